@@ -1,0 +1,34 @@
+"""minidl: a small, fast deep-learning framework built from Layer, Tensor and Device."""
+
+from minidl import layers, models, ops, optim
+from minidl.compiler.function import compile
+from minidl.core.conversion import from_dlpack, tensor
+from minidl.core.device import Device, available_devices, device
+from minidl.core.errors import MinidlError
+from minidl.core.random import seed
+from minidl.core.settings import settings
+from minidl.core.tape import Tape
+from minidl.core.tensor import Tensor, Variable
+from minidl.layers.calling import record
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Device",
+    "MinidlError",
+    "Tape",
+    "Tensor",
+    "Variable",
+    "available_devices",
+    "compile",
+    "device",
+    "from_dlpack",
+    "layers",
+    "models",
+    "ops",
+    "optim",
+    "record",
+    "seed",
+    "settings",
+    "tensor",
+]

@@ -1,0 +1,1 @@
+"""`md.compile`: trace a function once, improve its graph, plan its memory, and replay it."""

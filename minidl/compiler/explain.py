@@ -1,0 +1,133 @@
+"""What a compiled function launches, and how far each launch is from the device's limits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minidl.compiler.passes.place import Placed
+from minidl.compiler.program import Program
+from minidl.core.device import Buffer
+from minidl.core.matmul import Matmul
+from minidl.core.op import Problem
+from minidl.core.settings import format_bytes
+from minidl.core.spec import FLOAT32, Spec
+from minidl.ops.convolution import Convolve
+from minidl.tuning.measure import scratch
+
+PROFILE_RUNS = 5
+
+
+class Launched(NamedTuple):
+    op: str
+    layers: tuple[str, ...]
+    engine: str
+    algorithm: str
+    workspace_bytes: int
+    passed_over: tuple[str, ...]
+    bytes_moved: int  # each input read once and each output written once
+    operations: int  # floating-point, in convolutions and matrix products
+    seconds: float | None = None
+    floor_seconds: float | None = None  # bytes over bandwidth or operations over peak, whichever is more
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A compiled step, launch by launch. Print it for a table."""
+
+    device: str
+    launches: tuple[Launched, ...]
+    peak_bytes: int  # the arena, and the Variables and constants that the step uses
+    arena_bytes: int
+
+    def __str__(self) -> str:
+        timed = any(launch.seconds is not None for launch in self.launches)
+        rows = [["#", "op", "layers", "engine", "algorithm", "workspace", *(["µs", "floor µs"] if timed else []), ""]]
+        for number, launch in enumerate(self.launches, 1):
+            times = [f"{1e6 * (s or 0):.1f}" for s in (launch.seconds, launch.floor_seconds)] if timed else []
+            layers = ", ".join(launch.layers[:4]) + (f" and {len(launch.layers) - 4} more" if launch.layers[4:] else "")
+            choice = [launch.engine, launch.algorithm, format_bytes(launch.workspace_bytes)]
+            note = f"passed over: {'; '.join(launch.passed_over)}" if launch.passed_over else ""
+            rows.append([str(number), launch.op, layers, *choice, *times, note])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        summary = f"{len(self.launches)} launches on {self.device}. Planned peak memory {format_bytes(self.peak_bytes)}"
+        lines.append(f"{summary}, of which the arena is {format_bytes(self.arena_bytes)}.")
+        if timed:
+            total, floor = (sum(getattr(each, f) for each in self.launches) for f in ("seconds", "floor_seconds"))
+            lines.append(f"One at a time they take {1e3 * total:.3f} ms, against a floor of {1e3 * floor:.3f} ms.")
+        return "\n".join(lines)
+
+
+def _operations(problem: Problem) -> int:
+    if isinstance(problem.op, Convolve):
+        _, w, y = problem.op.shapes(*problem.inputs)
+        return 2 * math.prod(y) * math.prod(w[1:])
+    if isinstance(problem.op, Matmul):
+        return 2 * problem.outputs[0].size * problem.op.sizes(*problem.inputs)[1]
+    return 0
+
+
+def _described(placed: Placed) -> Launched:
+    node, choice = placed
+    layers = tuple(dict.fromkeys(path for path in [node.scope.path] if path))
+    moved = sum(value.spec.nbytes for value in {*node.inputs, *node.outputs})
+    largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
+    chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over
+    return Launched(f"{node.op.name} {largest}", layers, *chosen, moved, _operations(choice.problem))
+
+
+def _seconds(program: Program) -> list[float]:
+    """Each launch's time within a run of them all in order, on copies of the Variables and on random inputs."""
+    device, copies = program.device, dict[int, Buffer]()
+
+    def copied(buffer: Buffer) -> Buffer:
+        if buffer.address not in copies:
+            copies[buffer.address] = device.allocate(buffer.nbytes)
+            device.copy(copies[buffer.address], buffer)
+        return copies[buffer.address]
+
+    locate = program.locator(device.allocate(program.memory.nbytes), copied)
+    inputs = [x for x in program.graph.inputs if x in program.memory.offsets]
+    launches = [step.launch for step in program.steps(locate)]
+    runs = []
+    for _ in range(PROFILE_RUNS):
+        for x in inputs:
+            device.copy(locate(x), scratch(device, x.spec))
+        runs.append(device.time_each(launches))
+    return [sorted(times)[PROFILE_RUNS // 2] for times in zip(*runs, strict=True)]
+
+
+def _bandwidth(program: Program) -> float:
+    """Bytes a second, read plus written, of a copy far larger than any cache."""
+    device, spec = program.device, Spec((2**26,), FLOAT32)
+    source, target = scratch(device, spec), device.allocate(spec.nbytes)
+    return 2 * spec.nbytes / min(device.time_each([lambda: device.copy(target, source)] * PROFILE_RUNS))
+
+
+def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...], float]) -> float:
+    """Operations a second of a large matrix product in this launch's precision."""
+    device, scope, dtype = program.device, placed.node.scope, placed.node.inputs[0].spec.dtype
+    key = (dtype, scope.settings.precision)
+    if key not in rates:
+        side = 8192 if device.asynchronous else 1024
+        problem = Problem(Matmul(transpose_b=True), (Spec((side, side), dtype),) * 2)
+        choice = device.choose(problem, scope._replace(settings=scope.settings._replace(engines=())))
+        a, b, y = (scratch(device, problem.inputs[0]) for _ in range(3))
+        launch = device.bind(choice, [a, b], [y], device.allocate(choice.workspace_bytes))
+        rates[key] = _operations(problem) / min(device.time_each([launch] * PROFILE_RUNS))
+    return rates[key]
+
+
+def explain(program: Program, profile: bool) -> Explanation:
+    launches = list(map(_described, program.launches))
+    if profile:
+        bandwidth, rates = _bandwidth(program), dict[tuple[object, ...], float]()
+        for number, (placed, seconds) in enumerate(zip(program.launches, _seconds(program), strict=True)):
+            launch = launches[number]
+            computing = launch.operations and launch.operations / _peak_rate(program, placed, rates)
+            launches[number] = launch._replace(
+                seconds=seconds, floor_seconds=max(launch.bytes_moved / bandwidth, computing)
+            )
+    return Explanation(program.device.name, tuple(launches), program.peak_bytes, program.memory.nbytes)

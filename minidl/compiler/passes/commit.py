@@ -1,0 +1,72 @@
+"""How a step's assignments reach their Variables: last, unless a check has failed, and in place where that is safe."""
+
+from dataclasses import replace
+
+from minidl.core import expr
+from minidl.core.device import Device
+from minidl.core.elementwise import Elementwise
+from minidl.core.graph import Graph, Node, Value
+from minidl.core.settings import Scope
+from minidl.core.spec import INT64
+from minidl.core.status import status_of
+
+
+def copy_of(value: Value, scope: Scope) -> Node:
+    return Node.of(Elementwise(expr.arg(0, value.spec.dtype), value.spec.dtype), (value,), scope)
+
+
+def guard_writes(graph: Graph, device: Device) -> Graph:
+    """Give each write a final node of its own, which keeps the old value if the device's status word is set."""
+    word = status_of(device).word
+    writes = {variable: value for variable, value in graph.writes.items() if variable.size}
+    if not writes:
+        return replace(graph, writes=writes)
+    reads = {word: Value(word._spec)} | graph.reads
+    status, nodes = writes.get(word, reads[word]), list(graph.nodes)
+    for variable, value in writes.items():
+        if variable is not word:
+            old, new = (expr.arg(position, variable.dtype) for position in (1, 2))
+            keep_or_take = Elementwise(expr.where(expr.arg(0, INT64), old, new), variable.dtype)
+            nodes.append(Node.of(keep_or_take, (status, reads[variable], value), Scope()))
+            writes[variable] = nodes[-1].outputs[0]
+    return replace(graph, nodes=nodes, reads=reads, writes=writes)
+
+
+def storage_roots(graph: Graph) -> dict[Value, Value]:
+    """For each view, the value whose bytes it is."""
+    roots: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if node.is_view:
+            roots[node.outputs[0]] = roots.get(node.inputs[0], node.inputs[0])
+    return roots
+
+
+def order_writes(graph: Graph) -> Graph:
+    """Afterwards each written value can be computed straight into its Variable's buffer.
+
+    That holds as it stands when its node comes after every other reader of the old value, and reads that only at the
+    element that it writes. Any other is computed elsewhere and copied at the end.
+    """
+    roots, nodes, outputs = storage_roots(graph), list(graph.nodes), list(graph.outputs)
+    overwritten = {graph.reads[variable] for variable in graph.writes}
+    for position, value in enumerate(outputs):
+        if roots.get(value, value) in overwritten:
+            nodes.append(copy_of(value, Scope()))
+            outputs[position] = nodes[-1].outputs[0]
+    last_read = {
+        roots.get(value, value): n for n, node in enumerate(nodes) if not node.is_view for value in node.inputs
+    }
+    made_at = {value: n for n, node in enumerate(nodes) if not node.is_view for value in node.outputs}
+    writes = {}
+    for variable, value in graph.writes.items():
+        old, made = graph.reads[variable], made_at.pop(value, -1)
+        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, roots):
+            nodes.append(copy_of(value, Scope()))
+            value = nodes[-1].outputs[0]
+        writes[variable] = value
+    return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
+
+
+def _may_overwrite(node: Node, old: Value, new: Value, roots: dict[Value, Value]) -> bool:
+    readers = [position for position, value in enumerate(node.inputs) if roots.get(value, value) is old]
+    return all(node.op.reads_in_step(position) and node.inputs[position].spec == new.spec for position in readers)

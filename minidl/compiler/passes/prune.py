@@ -1,0 +1,56 @@
+"""Removing work: nodes that nothing needs, and nodes that repeat an earlier one."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from minidl.core.graph import Graph, Node, Value
+from minidl.core.shapes import Reshape
+
+
+def prune(graph: Graph) -> Graph:
+    needed, kept = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return replace(
+        graph,
+        nodes=kept[::-1],
+        constants={value: constant for value, constant in graph.constants.items() if value in needed},
+        reads={
+            variable: value for variable, value in graph.reads.items() if value in needed or variable in graph.writes
+        },
+    )
+
+
+def rewire(graph: Graph, equivalent: Callable[[Node], tuple[Value, ...] | None]) -> Graph:
+    """Drop each node for which `equivalent` names earlier values, and use those in place of its outputs."""
+    renamed: dict[Value, Value] = {}
+    nodes = []
+    for node in graph.nodes:
+        node = node._replace(inputs=tuple([renamed.get(value, value) for value in node.inputs]))
+        if (earlier := equivalent(node)) is None:
+            nodes.append(node)
+        else:
+            renamed.update(zip(node.outputs, earlier, strict=True))
+    outputs = [renamed.get(value, value) for value in graph.outputs]
+    writes = {variable: renamed.get(value, value) for variable, value in graph.writes.items()}
+    return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
+
+
+def share(graph: Graph) -> Graph:
+    """Compute each value once. Ops are pure, random ones too, so equal ops on the same inputs are equal."""
+    seen: dict[Hashable, tuple[Value, ...]] = {}
+    sources: dict[Value, Value] = {}  # of reshaped values
+
+    def equivalent(node: Node) -> tuple[Value, ...] | None:
+        if isinstance(node.op, Reshape):
+            source = sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
+            for candidate in (node.inputs[0], source):
+                if candidate.spec == node.outputs[0].spec:
+                    return (candidate,)
+        key = (node.op, node.inputs, (node.scope.settings, id(node.scope.log)) if node.op.contraction else None)
+        earlier = seen.setdefault(key, node.outputs)
+        return None if earlier is node.outputs else earlier
+
+    return rewire(graph, equivalent)

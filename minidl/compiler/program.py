@@ -1,0 +1,153 @@
+"""A Program: a graph with its algorithms chosen and its memory planned, ready to be bound and replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.compiler.memory import Lifetime, plan_memory
+from minidl.compiler.passes.commit import guard_writes, order_writes, storage_roots
+from minidl.compiler.passes.place import place
+from minidl.compiler.passes.prune import prune, share
+from minidl.core import status
+from minidl.core.conversion import upload
+from minidl.core.device import Buffer, Device, Step
+from minidl.core.errors import DeviceMemoryError
+from minidl.core.graph import Graph, Value
+from minidl.core.op import ChoiceLog, Launch
+from minidl.core.settings import format_bytes
+from minidl.core.spec import Spec
+from minidl.core.tensor import Tensor
+
+
+class Arena:
+    """The memory that one function's programs share. It grows to fit the largest, and the others are bound again."""
+
+    def __init__(self) -> None:
+        self.device: Device | None = None
+        self.buffer: Buffer | None = None
+        self.bound: dict[Program, Bound] = {}
+
+    def keep_only(self, programs: Sequence[Program]) -> None:
+        self.bound = {program: self.bound[program] for program in programs if program in self.bound}
+
+    def bind(self, program: Program) -> Bound:
+        if self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.memory.nbytes:
+            self.buffer, self.device, self.bound = None, program.device, {}
+            try:
+                self.buffer = program.device.allocate(program.memory.nbytes)
+            except DeviceMemoryError as error:
+                raise DeviceMemoryError(
+                    f"this compiled step needs {format_bytes(program.peak_bytes)}, of which "
+                    f"{format_bytes(program.memory.nbytes)} grows with the batch: {error}"
+                ) from None
+        self.bound[program] = program.bind(self.buffer)
+        return self.bound[program]
+
+
+class Bound(NamedTuple):
+    replay: Launch
+    inputs: list[tuple[Buffer, Spec] | None]  # None for an input that nothing reads
+    outputs: list[tuple[Buffer, Spec]]
+
+
+class Program:
+    @classmethod
+    def from_graph(cls, graph: Graph, device: Device) -> Program:
+        return cls(prune(share(guard_writes(graph, device))), device)
+
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph = graph = order_writes(graph)
+        self.device = device
+        self.launches = place(graph, device)
+        self._roots = storage_roots(graph)
+        self._variables = [(variable, variable._storage) for variable in graph.reads]
+        self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}
+        for value, constant in graph.constants.items():
+            self._fixed[value] = (constant if isinstance(constant, Tensor) else upload(constant, device))._storage
+        self.memory = plan_memory(self._lifetimes())
+        self._status = status.status_of(device) if status.status_of(device).word in graph.writes else None
+        logs: dict[ChoiceLog, ChoiceLog] = {}
+        for node, choice in self.launches:
+            if node.scope.log is not None:
+                logs.setdefault(node.scope.log, ChoiceLog()).note(choice, node.scope, device)
+        self._choices = [(log, noted.latest) for log, noted in logs.items() if noted.latest]
+
+    def _lifetimes(self) -> dict[Hashable, Lifetime]:
+        """Keyed by value, and for workspaces by the number of the launch."""
+        lifetimes: dict[Hashable, Lifetime] = {}
+
+        def use(values: Sequence[Value], time: int, born: int) -> None:
+            for value in values:
+                root = self._roots.get(value, value)
+                if root not in self._fixed:
+                    first = lifetimes[root].first if root in lifetimes else born
+                    lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
+
+        for time, (node, choice) in enumerate(self.launches):
+            use(node.inputs, time, born=-1)
+            use(node.outputs, time, born=time)
+            lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
+        use(self.graph.outputs, len(self.launches), born=-1)
+        return lifetimes
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What the Variables and constants that it uses take up."""
+        return sum({buffer.address: buffer.nbytes for buffer in self._fixed.values()}.values())
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.fixed_bytes + self.memory.nbytes
+
+    def is_stale(self) -> bool:
+        """Whether a Variable has left the buffer that this program would use, so that it can never run again."""
+        return any(variable._buffer is not buffer for variable, buffer in self._variables)
+
+    def locator(self, arena: Buffer, fixed: Callable[[Buffer], Buffer] = lambda b: b) -> Callable[[Any], Buffer]:
+        """A function from a value, or a launch's number for its workspace, to its buffer."""
+
+        def locate(name: Any) -> Buffer:
+            root = self._roots.get(name, name)
+            if root in self._fixed:
+                return fixed(self._fixed[root])
+            return arena.part(self.memory.offsets[root], self.memory.lifetimes[root].nbytes)
+
+        return locate
+
+    def steps(self, locate: Callable[[Any], Buffer]) -> list[Step]:
+        self.device.prepare([choice for _, choice in self.launches])
+        steps = []
+        for number, (node, choice) in enumerate(self.launches):
+            reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
+            steps.append(Step(self.device.bind(choice, reads, writes, workspace), reads, [*writes, workspace]))
+        return steps
+
+    def bind(self, arena: Buffer) -> Bound:
+        locate = self.locator(arena)
+        inputs = [(locate(x), x.spec) if x in self.memory.offsets else None for x in self.graph.inputs]
+        return Bound(self.device.capture(self.steps(locate)), inputs, [(locate(y), y.spec) for y in self.graph.outputs])
+
+    def run(self, inputs: Sequence[Any], arena: Arena) -> list[Tensor]:
+        device, bound = self.device, arena.bound.get(self) or arena.bind(self)
+        for x, slot in zip(inputs, bound.inputs, strict=True):
+            if slot is not None and isinstance(x, Tensor):
+                device.copy(slot[0], x._storage)
+            elif slot is not None:
+                device.write(*slot, np.asarray(x))
+        for variable in self.graph.writes:
+            variable._version += 1
+        for log, choices in self._choices:
+            log.latest = choices
+        bound.replay()
+        results = []
+        for buffer, spec in bound.outputs:  # copied, so that the next call does not overwrite them
+            results.append(Tensor(spec, device, device.allocate(spec.nbytes)))
+            device.copy(results[-1]._storage, buffer)
+        if self._status is not None:
+            self._status.unread = True
+            if not device.asynchronous:
+                status.raise_if_set(device)
+        return results

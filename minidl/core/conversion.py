@@ -1,0 +1,139 @@
+"""How NumPy arrays, Python numbers and other libraries' tensors become Tensors."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.core import tensor as tensors
+from minidl.core.device import Device
+from minidl.core.device import device as find_device
+from minidl.core.dispatch import apply, common_device
+from minidl.core.errors import DeviceError, DTypeError
+from minidl.core.graph import Value, tracing
+from minidl.core.op import Call, Composite, Gradients
+from minidl.core.spec import FLOAT32, FLOAT64, FLOATS, Array, DType, Spec, as_dtype, widened
+
+if TYPE_CHECKING:
+    from minidl.core.tensor import Tensor
+
+NUMBERS = (bool, int, float, np.number, np.bool_)
+_DLPACK_HOST, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
+
+
+def is_operand(value: object) -> bool:
+    return isinstance(value, (tensors.Tensor, np.ndarray, list, tuple, *NUMBERS))
+
+
+def as_array(value: Any, dtype: DType | None = None) -> Array:
+    """An array keeps its dtype. Python floats, alone or in lists, are float32."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DTypeError(f"a {type(value).__name__} could not be read as an array: {error}") from None
+    if array.dtype == object:
+        raise DTypeError(f"expected a tensor, an array or numbers, but got {type(value).__name__}.")
+    own = as_dtype(array.dtype)
+    if dtype is None:
+        dtype = FLOAT32 if own == FLOAT64 and type(value) in (float, list, tuple) else own
+    return array.astype(dtype, copy=False)
+
+
+def upload(array: Array, device: Device) -> Tensor:
+    spec = Spec(array.shape, array.dtype)
+    buffer = device.allocate(spec.nbytes)
+    device.write(buffer, spec, array)
+    return tensors.Tensor(spec, device, buffer)
+
+
+def tensor(array: Any, device: str | Device = "cpu", dtype: Any = None) -> Tensor:
+    """A copy of an array, a nested list or a number, on a device. An array keeps its dtype unless one is given."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(array, tensors.Tensor):
+        return move(tensors.elementwise.convert(array, array.dtype if dtype is None else dtype), find_device(device))
+    return upload(as_array(array, dtype), find_device(device))
+
+
+def from_dlpack(foreign: Any) -> Tensor:
+    """A tensor that shares another library's memory. Irregular strides or alignment make it a copy."""
+    if not hasattr(foreign, "__dlpack_device__"):
+        raise DTypeError(f"from_dlpack needs an object with __dlpack__, but got {type(foreign).__name__}.")
+    kind, index = foreign.__dlpack_device__()
+    if kind not in (_DLPACK_HOST, _DLPACK_PINNED, _DLPACK_CUDA):
+        raise DeviceError(f"from_dlpack takes CPU and CUDA memory, but got DLPack device type {kind}.")
+    device = find_device(f"cuda:{index}" if kind == _DLPACK_CUDA else "cpu")
+    try:
+        buffer, spec = device.adopt(foreign)
+    except (BufferError, RuntimeError) as error:
+        raise DTypeError(f"this {type(foreign).__name__} cannot be shared through DLPack: {error}") from None
+    return tensors.Tensor(spec, device, buffer)
+
+
+@dataclass(frozen=True)
+class Move(Composite):
+    source: Device
+    target: Device
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return (upload(inputs[0].numpy(), self.target),)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return [move(outputs[0], self.source)]
+
+
+def move(x: Tensor, device: Device) -> Tensor:
+    if x._device is device:
+        return x
+    trace = tracing.get()
+    if trace is not None and x._value is not None:
+        trace.place(device)  # which refuses a second device
+        return apply(tensors.shapes.Reshape(x.shape), x, device=device)[0]
+    return apply(Move(x.device, device), x)[0]
+
+
+def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tensor:
+    """A Tensor as it is. An array, or its stand-in in a trace, on `device` and, if it is floats, in `float_dtype`."""
+    if isinstance(value, tensors.Tensor):
+        if value._device is not None or device is None:
+            return value
+        if float_dtype is not None and value.dtype in FLOATS and value.dtype != float_dtype:
+            value = tensors.elementwise.convert(value, float_dtype)
+        return move(value, device)
+    array = as_array(value)
+    if float_dtype is not None and array.dtype in FLOATS:
+        array = as_array(value, float_dtype)
+    trace = tracing.get()
+    if trace is None:
+        return upload(array, device or find_device("cpu"))
+    constant = Value(Spec(array.shape, array.dtype))
+    trace.graph.constants[constant] = array.copy()
+    return tensors.Tensor._traced(trace, constant, device)
+
+
+def operands(*values: Any) -> list[Tensor]:
+    """The values as tensors on one device. Arrays go where the tensors are, floats in the weights' dtype."""
+    given = [value for value in values if isinstance(value, tensors.Tensor) and value._device is not None]
+    device = common_device(given)
+    if len(given) == len(values):
+        return given
+    dtypes = [x.dtype for x in given if isinstance(x, tensors.Variable)] + [widened(x.dtype) for x in given]
+    float_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), None)
+    return [placed(value, device, float_dtype) for value in values]
+
+
+def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
+    """A number as an operand. Outside a trace it is data, not code, so that a new value needs no new kernel."""
+    if tracing.get() is not None:
+        constant = tensors.shapes.full((), number, dtype, None)
+        constant._number = True
+        return constant
+    with np.errstate(over="ignore"):
+        return _uploaded(np.array(number, dtype).tobytes(), dtype, device or find_device("cpu"))
+
+
+@functools.lru_cache(maxsize=1024)
+def _uploaded(data: bytes, dtype: DType, device: Device) -> Tensor:
+    return upload(np.frombuffer(data, dtype).reshape(()), device)

@@ -1,0 +1,170 @@
+"""The Device interface, and finding a device by name."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.core.errors import DeviceError
+from minidl.core.op import Choice, Launch, Op, Problem
+from minidl.core.settings import Scope
+from minidl.core.spec import Array, Spec
+
+
+class Buffer(NamedTuple):
+    """A run of bytes on a device. It keeps the allocation that it is part of alive."""
+
+    memory: Any
+    offset: int
+    nbytes: int
+    address: int
+
+    def part(self, offset: int, nbytes: int) -> Buffer:
+        return Buffer(self.memory, self.offset + offset, nbytes, self.address + offset)
+
+
+class Step(NamedTuple):
+    """One launch of a compiled function, with the memory that it touches."""
+
+    launch: Launch
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+
+class Device(ABC):
+    """Memory, and a way to run problems on it. The interface for writing one is provisional."""
+
+    name: str
+    asynchronous = False  # whether launches return before they have run
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other == self.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __deepcopy__(self, memo: object) -> Device:
+        return self
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The hardware and the versions of the libraries that drive it."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
+        """Copy in an array of the spec's shape, whatever its strides, byte order and dtype."""
+
+    @abstractmethod
+    def read(self, buffer: Buffer, spec: Spec) -> Array:
+        """A row-major copy on the host."""
+
+    @abstractmethod
+    def copy(self, target: Buffer, source: Buffer) -> None: ...
+
+    @abstractmethod
+    def view(self, buffer: Buffer, spec: Spec) -> Any:
+        """The buffer as an array of the device's own library, sharing its memory."""
+
+    @abstractmethod
+    def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
+        """Take in a DLPack exporter: shared if its layout is one of ours, else copied."""
+
+    @abstractmethod
+    def choose(self, problem: Problem, scope: Scope) -> Choice: ...
+
+    @abstractmethod
+    def bind(
+        self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer
+    ) -> Launch: ...
+
+    def supports(self, op: type[Op]) -> bool:
+        """Whether there is a solver for an op that only the compiler makes."""
+        return False
+
+    def prepare(self, choices: Sequence[Choice]) -> None:  # noqa: B027 - optional
+        """Told of many choices before any is bound, a device can compile them together."""
+
+    def synchronize(self) -> None:  # noqa: B027 - optional
+        """Wait until every launch so far has run."""
+
+    def capture(self, steps: Sequence[Step]) -> Launch:
+        """One launch that has the effect of all the steps in order."""
+        launches = [step.launch for step in steps]
+
+        def replay() -> None:
+            for launch in launches:
+                launch()
+
+        return replay
+
+    @abstractmethod
+    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        """Run the launches in order, and give the seconds that each took on the device."""
+
+
+def strided(memory: Array, offset: int, spec: Spec) -> Array:
+    """Host bytes seen as the array that a spec describes."""
+    strides = [stride * spec.dtype.itemsize for stride in spec.strides]
+    return np.ndarray(spec.shape, spec.dtype, memory, offset, strides if spec.size else None)
+
+
+# Each module has `open_device(index)` and `count()`. None is imported until it is asked for.
+_MODULES = {"cuda": "minidl.devices.cuda", "cpu": "minidl.devices.cpu", "reference": "minidl.devices.reference"}
+_opened: dict[str, Device] = {}
+_opening = threading.RLock()
+
+
+def device(name: str | Device | None = None) -> Device:
+    """The device called "cpu", "cuda", "cuda:1" or "reference"; with no name, the best there is."""
+    if isinstance(name, Device):
+        return name
+    if name is None:
+        try:
+            return device("cuda")
+        except DeviceError:
+            return device("cpu")
+    if isinstance(name, str) and name in _opened:
+        return _opened[name]
+    match = (
+        re.fullmatch(r"(cpu|reference)|(cuda)(?::([0-9]{1,4}))?", name.strip().lower()) if type(name) is str else None
+    )
+    if not match:
+        raise DeviceError(f"there is no device called {name!r}. Use 'cpu', 'cuda', 'cuda:1' or 'reference'.")
+    index = int(match[3] or 0)
+    canonical = match[1] or f"cuda:{index}"
+    with _opening:
+        if canonical not in _opened:
+            _opened[canonical] = importlib.import_module(_MODULES[match[1] or match[2]]).open_device(index)
+        return _opened.setdefault(name, _opened[canonical])
+
+
+def survey() -> dict[str, Device | DeviceError]:
+    """Every device by name, best first, or why it cannot be used."""
+    found: dict[str, Device | DeviceError] = {}
+    try:
+        names = [f"cuda:{index}" for index in range(importlib.import_module(_MODULES["cuda"]).count())]
+    except DeviceError as error:
+        names, found["cuda"] = [], error
+    for name in (*names, "cpu", "reference"):
+        try:
+            found[name] = device(name)
+        except DeviceError as error:
+            found[name] = error
+    return found
+
+
+def available_devices() -> list[str]:
+    """The names of the devices that work here, best first."""
+    return [name for name, found in survey().items() if isinstance(found, Device)]

@@ -1,0 +1,122 @@
+"""`apply`, the one place where an op is checked, run or recorded, and noted for backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+from minidl.core import tensor as tensors
+from minidl.core.errors import DeviceError
+from minidl.core.graph import Node, Trace, Value, tracing
+from minidl.core.op import Composite, Op, Problem
+from minidl.core.settings import LOW_PRECISION, Scope, current_scope
+from minidl.core.spec import FLOAT32, Spec
+
+if TYPE_CHECKING:
+    from minidl.core.device import Buffer, Device
+    from minidl.core.tensor import Tensor
+
+
+class Listener(Protocol):
+    def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None: ...
+
+
+open_tapes: ContextVar[tuple[Listener, ...]] = ContextVar("tapes", default=())
+
+
+@contextmanager
+def untaped() -> Iterator[None]:
+    token = open_tapes.set(())
+    try:
+        yield
+    finally:
+        open_tapes.reset(token)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Ops inside really run, and no tape sees them."""
+    token = tracing.set(None)
+    try:
+        with untaped():
+            yield
+    finally:
+        tracing.reset(token)
+
+
+def common_device(inputs: Sequence[Tensor]) -> Device | None:
+    """The one device of the inputs. While tracing, stand-ins for NumPy arrays and numbers have none."""
+    found = None
+    for tensor in inputs:
+        if found is None:
+            found = tensor._device
+        elif tensor._device is not found and tensor._device is not None:
+            raise DeviceError(
+                f"the operands are on two devices, {found} and {tensor._device}. "
+                f"Tensors are never moved for you: call to_device('{found}') on the tensor or the layer."
+            )
+    return found
+
+
+def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor, ...]:
+    """Run an op, or record it if a trace is open. `device` is for ops without inputs."""
+    scope = current_scope()
+    device = common_device(inputs) or device
+    if op.contraction:
+        inputs = tuple(_for_contraction(tensor, scope) for tensor in inputs)
+    if isinstance(op, Composite):
+        with untaped():
+            outputs = op.forward(*inputs)
+    else:
+        problem = Problem(op, tuple([tensor._spec for tensor in inputs]))
+        specs = problem.outputs
+        trace = tracing.get()
+        if inputs and not all(spec.size for spec in problem.inputs):
+            # Whatever is made from nothing is a sum of no terms, or is itself empty. No solver meets this case.
+            outputs = tuple(tensors.shapes.full(spec.shape, 0, spec.dtype, device) for spec in specs)
+        elif trace is None:
+            outputs = _run(problem, inputs, specs, device or tensors.find_device("cpu"), scope)
+        else:
+            outputs = _record(trace, op, inputs, specs, device, scope)
+    for tape in open_tapes.get():
+        tape._note(op, inputs, outputs, scope)
+    return outputs
+
+
+def _for_contraction(tensor: Tensor, scope: Scope) -> Tensor:
+    dtype = LOW_PRECISION.get(scope.settings.precision, FLOAT32) if tensor.dtype == FLOAT32 else tensor.dtype
+    return tensor if tensor._spec == Spec(tensor.shape, dtype) else tensors.elementwise.convert(tensor, dtype)
+
+
+def _run(
+    problem: Problem, inputs: Sequence[Tensor], specs: Sequence[Spec], device: Device, scope: Scope
+) -> tuple[Tensor, ...]:
+    sources = [tensor._storage for tensor in inputs]
+    targets: list[Buffer]
+    if not problem.op.is_view(*problem.inputs):
+        choice = device.choose(problem, scope) if any(spec.size for spec in specs) else None
+        targets = [device.allocate(spec.nbytes) for spec in specs]
+        if choice is not None:
+            device.bind(choice, sources, targets, device.allocate(choice.workspace_bytes))()
+            if scope.log is not None:
+                scope.log.note(choice, scope, device)
+    elif isinstance(inputs[0], tensors.Variable):  # a Tensor never changes, so it cannot share a Variable's buffer
+        targets = [device.allocate(specs[0].nbytes)]
+        device.copy(targets[0], sources[0])
+    else:
+        targets = sources[:1]
+    return tuple([tensors.Tensor(spec, device, buffer) for spec, buffer in zip(specs, targets, strict=True)])
+
+
+def _record(
+    trace: Trace, op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec], device: Device | None, scope: Scope
+) -> tuple[Tensor, ...]:
+    if device is not None:
+        trace.place(device)
+    values = tuple([trace.read(x) if isinstance(x, tensors.Variable) else trace.value_of(x) for x in inputs])
+    node = Node(op, values, tuple(map(Value, specs)), scope)
+    trace.graph.nodes.append(node)
+    number = bool(inputs) and all(tensor._number for tensor in inputs)
+    return tuple([tensors.Tensor._traced(trace, value, device, number) for value in node.outputs])

@@ -1,0 +1,150 @@
+"""The elementwise op: any scalar expression over operands that broadcast."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.core import conversion, expr, reductions
+from minidl.core import tensor as tensors
+from minidl.core.dispatch import apply, common_device
+from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.expr import Expr
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.spec import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, Shape, Spec, promoted, widened
+
+if TYPE_CHECKING:
+    from minidl.core.tensor import Tensor
+
+
+@functools.lru_cache(maxsize=4096)
+def broadcast(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ShapeError(
+            f"shapes {' and '.join(map(str, shapes))} do not broadcast: from the right, sizes must be equal or 1."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    family = "elementwise"
+    formula: Expr
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return {"arg": "copy"}.get(self.formula.op, self.formula.op)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(broadcast(*[spec.shape for spec in inputs]), self.dtype),)
+
+    def reads_in_step(self, position: int) -> bool:
+        return True
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        rules = expr.gradients(self.formula, len(inputs)).values()
+        return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        count = len(call.specs)
+        available = {**call.kept, count: outputs[0]}
+        found: list[Tensor | None] = [None] * count
+        for position, rule in expr.gradients(self.formula, count).items():
+            if not call.wanted[position]:
+                continue
+            spec = call.specs[position]
+            formula, used = expr.compact(rule)
+            if not used:
+                found[position] = tensors.shapes.full(spec.shape, 0, spec.dtype, outputs[0]._device)
+                continue
+            parts = [available[number] for number in used]
+            summed = spec.shape != outputs[0].shape
+            if formula.op != "arg":
+                parts = list(apply(Elementwise(formula, widened(spec.dtype) if summed else spec.dtype), *parts))
+            found[position] = reductions.sum_to(parts[0], spec)
+        return found
+
+
+def _number_dtype(number: Any, dtype: DType | None) -> DType:
+    """What a Python number makes of `dtype`: nothing, unless it is of a higher kind or does not fit."""
+    if isinstance(number, tensors.Tensor):
+        kind = "f" if number.dtype in FLOATS else number.dtype.kind
+    else:
+        kind = "b" if isinstance(number, bool | np.bool_) else "i" if isinstance(number, int | np.integer) else "f"
+    if dtype in FLOATS or kind == "b":
+        return BOOL if dtype is None else dtype
+    if kind == "f":
+        return FLOAT32
+    for candidate in (dtype, INT64):
+        if candidate is not None and candidate != BOOL:
+            bounds = np.iinfo(candidate)
+            if isinstance(number, tensors.Tensor) or bounds.min <= int(number) <= bounds.max:
+                return candidate
+    raise DTypeError(f"the integer {number} does not fit in 64 bits. Write it as a float.")
+
+
+def _is_number(value: Any) -> bool:
+    return value._number if isinstance(value, tensors.Tensor) else isinstance(value, conversion.NUMBERS)
+
+
+def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = None) -> Tensor:
+    """Apply a formula over expressions to tensors, arrays and numbers, as one op."""
+    numeric = [_is_number(value) for value in values]
+    arrays = conversion.operands(*[value for value, number in zip(values, numeric, strict=True) if not number])
+    common = promoted(array.dtype for array in arrays) if arrays else None
+    for value, number in zip(values, numeric, strict=True):
+        if number:
+            common = _number_dtype(value, common)
+    assert common is not None
+    if not arrays and common in FLOATS and any(isinstance(value, tensors.Tensor) for value in values):
+        common = FLOAT64  # a compiled function's float arguments combine as Python's do
+    device, remaining = common_device(arrays), iter(arrays)
+    inputs, terms = [], []
+    for position, (value, number) in enumerate(zip(values, numeric, strict=True)):
+        if not number:
+            value = next(remaining)
+        elif not isinstance(value, tensors.Tensor):
+            value = conversion.scalar(value, widened(common), device)
+        inputs.append(value)
+        term = expr.arg(position, value.dtype)
+        terms.append(term.cast(widened(common)) if number else term)
+    result = formula(*terms)
+    if dtype is None:
+        dtype = common if result.dtype in FLOATS and common in FLOATS else result.dtype
+    return apply(Elementwise(result.cast(widened(dtype)), dtype), *inputs)[0]
+
+
+def primitive(name: str, *values: Any) -> Tensor:
+    return compute(functools.partial(expr.call, name), *values)
+
+
+def not_equal(a: Any, b: Any) -> Tensor:
+    return compute(lambda a, b: ~a.equals(b), a, b)
+
+
+def power(base: Any, exponent: Any) -> Tensor:
+    """`base ** exponent`. It is a float, unless the exponent is a Python integer from 1 to 64."""
+    if type(exponent) is not int or not 1 <= exponent <= 64:
+        return primitive("power", base, exponent)
+
+    def by_squaring(x: Expr, n: int = exponent) -> Expr:
+        return x if n == 1 else by_squaring(x * x, n // 2) if n % 2 == 0 else x * by_squaring(x, n - 1)
+
+    return compute(by_squaring, base)
+
+
+def convert(x: Tensor, dtype: DType) -> Tensor:
+    """A new tensor in the native layout."""
+    result = apply(Elementwise(expr.arg(0, x.dtype).cast(widened(dtype)), dtype), x)[0]
+    result._number = False
+    return result
+
+
+def astype(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype and not x._number else convert(x, dtype)

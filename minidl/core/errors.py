@@ -1,0 +1,43 @@
+"""The errors that a user can cause. Each says where, what was expected, what came, and the way out."""
+
+
+class MinidlError(Exception):
+    """The base of every error that minidl raises on purpose."""
+
+    where: str | None = None  # the layer in which it arose, set by the innermost one that it passes through
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{self.where}: {message}" if self.where else message
+
+
+class ArgumentError(MinidlError, ValueError):
+    """An argument or a setting has a value that makes no sense."""
+
+
+class ShapeError(MinidlError, ValueError):
+    """Shapes do not fit each other or the op."""
+
+
+class DTypeError(MinidlError, TypeError):
+    """An element type is unsupported, or does not fit the op."""
+
+
+class DeviceError(MinidlError):
+    """A device is missing, cannot meet a request, or is not the one that the other operands are on."""
+
+
+class DeviceMemoryError(DeviceError, MemoryError):
+    """A device has too little free memory."""
+
+
+class StateError(MinidlError):
+    """A call came at the wrong moment, such as `backward` with no `forward` before it."""
+
+
+class TraceError(MinidlError):
+    """A compiled function did something that cannot be replayed."""
+
+
+class FileError(MinidlError):
+    """A file is missing, damaged, or not what was expected."""

@@ -1,0 +1,26 @@
+"""Where minidl keeps its caches, and how it writes a file."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """The root of every cache. MINIDL_CACHE_DIR moves it."""
+    return Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_dir("minidl"))
+
+
+def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
+    """A reader sees the old file or the new one, never a part. `durable` makes that hold across a power cut too."""
+    path = path.resolve()
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

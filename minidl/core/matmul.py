@@ -1,0 +1,78 @@
+"""The matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from minidl.core import conversion, elementwise, shapes
+from minidl.core.dispatch import apply
+from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.spec import FLOATS, Spec
+
+if TYPE_CHECKING:
+    from minidl.core.tensor import Tensor
+
+
+def require_one_float_type(what: str, a: Spec, b: Spec) -> None:
+    if a.dtype != b.dtype or a.dtype not in FLOATS:
+        wanted = b.dtype if b.dtype in FLOATS else "float32"
+        raise DTypeError(
+            f"{what} needs both operands in one float type, but got {a.dtype} and {b.dtype}. Try astype('{wanted}')."
+        )
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """Two matrices, or two equally long stacks of them. Either can be read transposed, at no cost."""
+
+    family = "matmul"
+    contraction = True
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    def sizes(self, a: Spec, b: Spec) -> tuple[int, int, int]:
+        """Rows, inner length and columns."""
+        rows, inner = a.shape[:-3:-1] if self.transpose_a else a.shape[-2:]
+        return rows, inner, b.shape[-2 if self.transpose_b else -1]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        a, b = inputs
+        require_one_float_type("a matrix product", a, b)
+        rows, inner, columns = self.sizes(a, b)
+        if inner != b.shape[-1 if self.transpose_b else -2] or a.shape[:-2] != b.shape[:-2]:
+            raise ShapeError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
+        return (Spec((*a.shape[:-2], rows, columns), a.dtype),)
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        a, b, g = call.kept[0], call.kept[1], outputs[0]
+        for_a = (
+            (Matmul(self.transpose_b, True), b, g) if self.transpose_a else (Matmul(False, not self.transpose_b), g, b)
+        )
+        for_b = (
+            (Matmul(True, self.transpose_a), g, a) if self.transpose_b else (Matmul(not self.transpose_a, False), a, g)
+        )
+        return [apply(*rule)[0] if wanted else None for rule, wanted in zip((for_a, for_b), call.wanted, strict=True)]
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """NumPy's `a @ b` for floats: vectors, matrices, and stacks of matrices that broadcast."""
+    x, y = conversion.operands(a, b)
+    if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-2 if y.ndim > 1 else 0]:
+        raise ShapeError(f"shapes {x.shape} and {y.shape} cannot be multiplied: the inner sizes must be equal.")
+    if y.ndim == 1:
+        return matmul(x, y.reshape(y.size, 1)).reshape(x.shape[:-1])
+    if y.ndim == 2:
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return apply(Matmul(), rows, y)[0].reshape(*x.shape[:-1], y.shape[1])
+    if x.ndim == 1:
+        return matmul(x.reshape(1, x.size), y).reshape(*y.shape[:-2], y.shape[-1])
+    stack = elementwise.broadcast(x.shape[:-2], y.shape[:-2])
+    stacks = [shapes.broadcast_to(z, (*stack, *z.shape[-2:])).reshape(math.prod(stack), *z.shape[-2:]) for z in (x, y)]
+    return apply(Matmul(), *stacks)[0].reshape(*stack, x.shape[-2], y.shape[-1])

@@ -1,0 +1,65 @@
+"""The state of the two random streams: one for ops, and one for the first values of Variables.
+
+Both are counter-based. A draw is a pure function of the seed, the draw's number and each element's row-major position,
+so it is the same on every device, eager or compiled, and the whole state is three integers on the host.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from minidl.core import conversion
+from minidl.core.arguments import integer
+from minidl.core.device import Device
+from minidl.core.errors import ArgumentError, TraceError
+from minidl.core.graph import Value, tracing
+from minidl.core.spec import INT64, Spec
+from minidl.core.tensor import Tensor
+
+
+@dataclass
+class RandomState:
+    seed: int
+    draws: int = 0
+    initialisations: int = 0
+
+    def advance(self, draws: int) -> tuple[int, int]:
+        """The seed and the number of the next draw, after which `draws` are taken."""
+        self.draws += draws
+        return self.seed, self.draws - draws
+
+
+state = RandomState(int.from_bytes(os.urandom(8)) >> 1)
+
+
+def seed(n: int) -> None:
+    """Restart random numbers, for ops and for new Variables alike. Without a seed, every process differs."""
+    if integer("a seed", n, least=0) >= 2**63:
+        raise ArgumentError(f"a seed must be below 2**63, but got {n}.")
+    if tracing.get() is not None:
+        raise TraceError("md.seed cannot be replayed. Call it outside the compiled function.")
+    state.seed, state.draws, state.initialisations = int(n), 0, 0
+
+
+def next_draw(device: Device | None) -> tuple[Tensor, Tensor]:
+    """The seed and the number of a new draw, as the operands of a random op."""
+    trace = tracing.get()
+    if trace is None:
+        key, number = state.advance(1)
+        return conversion.scalar(key, INT64, device), conversion.scalar(number, INT64, device)
+    if trace.random_state is None:
+        trace.random_state = (
+            Tensor._traced(trace, Value(Spec((), INT64)), None),
+            Tensor._traced(trace, Value(Spec((), INT64)), None),
+        )
+    trace.draws += 1
+    return trace.random_state[0], trace.random_state[1] + (trace.draws - 1)
+
+
+def initialisation_generator() -> np.random.Generator:
+    """A generator for one new Variable."""
+    state.initialisations += 1
+    return np.random.Generator(np.random.Philox(key=state.initialisations << 64 | state.seed))

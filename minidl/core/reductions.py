@@ -1,0 +1,145 @@
+"""Sums, extremes and moments along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from minidl.core import conversion, elementwise, expr, shapes
+from minidl.core.arguments import Axes, axis_number, axis_numbers
+from minidl.core.dispatch import apply, untaped
+from minidl.core.errors import ShapeError
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.spec import FLOAT32, FLOATS, INT64, DType, Shape, Spec, widened
+
+if TYPE_CHECKING:
+    from minidl.core.tensor import Tensor
+
+
+def _collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _count(shape: Shape, axes: Sequence[int]) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The "sum", "max" or "min" along axes, which stay with size 1."""
+
+    family = "reduce"
+    kind: str
+    axes: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        shape = inputs[0].shape
+        if self.kind != "sum" and not _count(shape, self.axes):
+            raise ShapeError(f"{self.kind} needs at least one value, but shape {shape} has none along {self.axes}.")
+        return (Spec(_collapsed(shape, self.axes), self.dtype),)
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return () if self.kind == "sum" else (0, 1)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        spec = call.specs[0]
+        if self.kind == "sum":
+            return [shapes.broadcast_to(outputs[0].astype(spec.dtype), spec.shape)]
+        ties = call.kept[0] == call.kept[1]  # they share the gradient evenly
+        share = outputs[0] / ties.sum(self.axes, keepdims=True)
+        return [elementwise.compute(lambda tie, g: expr.where(tie, g, 0), ties, share)]
+
+
+@dataclass(frozen=True)
+class Moments(Op):
+    """The mean and the biased variance along axes, accurate however large the mean is."""
+
+    family = "reduce"
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        shape = inputs[0].shape
+        if not _count(shape, self.axes):
+            raise ShapeError(f"a variance needs at least one value, but shape {shape} has none along {self.axes}.")
+        return (Spec(_collapsed(shape, self.axes), widened(inputs[0].dtype)),) * 2
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        x, mean = call.kept[0], call.kept[1]
+        by_mean, by_variance = (0.0 if g is None else g / _count(x.shape, self.axes) for g in outputs)
+        return [
+            elementwise.compute(lambda x, m, a, b: a + 2 * b * (x - m), x, mean, by_mean, by_variance, dtype=x.dtype)
+        ]
+
+
+def _operand(x: Any, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
+    (tensor,) = conversion.operands(x)
+    return tensor, tuple(sorted(axis_numbers(axis, tensor.ndim)))
+
+
+def _finished(y: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    return y if keepdims else y.reshape([size for axis, size in enumerate(y.shape) if axis not in axes])
+
+
+def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum along axes. 16-bit floats are added as float32, and integers and bools as int64."""
+    x, axes = _operand(x, axis)
+    return _finished(apply(Reduce("sum", axes, x.dtype if x.dtype in FLOATS else INT64), x)[0], axes, keepdims)
+
+
+def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x, axes = _operand(x, axis)
+    dtype = x.dtype if x.dtype in FLOATS else FLOAT32
+    (total,) = apply(Reduce("sum", axes, widened(dtype)), x)
+    return _finished(elementwise.compute(lambda t, n: t / n, total, _count(x.shape, axes), dtype=dtype), axes, keepdims)
+
+
+def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    x, axes = _operand(x, axis)
+    x = x if x.dtype in FLOATS else x.astype(FLOAT32)
+    count = _count(x.shape, axes)
+    factor = count / (count - ddof) if count > ddof else math.nan
+    variance = elementwise.compute(lambda v, f: v * f, apply(Moments(axes), x)[1], factor, dtype=x.dtype)
+    return _finished(variance, axes, keepdims)
+
+
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x, axes = _operand(x, axis)
+    return _finished(apply(Reduce("max", axes, x.dtype), x)[0], axes, keepdims)
+
+
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    x, axes = _operand(x, axis)
+    return _finished(apply(Reduce("min", axes, x.dtype), x)[0], axes, keepdims)
+
+
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the largest value, or of the first one if several tie."""
+    (x,) = conversion.operands(x)
+    if axis is None:
+        return argmax(x.reshape(-1), 0).reshape((1,) * x.ndim if keepdims else ())
+    axis = axis_number(axis, x.ndim)
+    with untaped():
+        positions = shapes.positions(x, axis)
+        where_largest = elementwise.compute(
+            lambda x, largest, at: expr.where(x.equals(largest) | ~x.equals(x), at, 2**62),
+            *(x, max(x, axis, keepdims=True), positions),
+        )
+        return min(where_largest, axis, keepdims=keepdims)
+
+
+def sum_to(gradient: Tensor, spec: Spec) -> Tensor:
+    """Undo a broadcast from `spec`."""
+    padded = (1,) * (gradient.ndim - len(spec.shape)) + spec.shape
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1 and gradient.shape[axis] != 1)
+    total = apply(Reduce("sum", axes, spec.dtype), gradient)[0] if axes else gradient.astype(spec.dtype)
+    return total.reshape(spec.shape)

@@ -1,0 +1,190 @@
+"""The Tape, which notes op calls and derives gradients from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from minidl.core import conversion, shapes
+from minidl.core.dispatch import open_tapes, untaped
+from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
+from minidl.core.loss_scale import loss_scale_of
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.settings import Scope, current_scope, in_scope
+from minidl.core.spec import FLOATS, Spec
+from minidl.core.tensor import Tensor, Variable
+
+
+class _Entry(NamedTuple):
+    """One call. It names tensors by number, so that it keeps alive only those that its gradient reads."""
+
+    op: Op
+    inputs: tuple[int | None, ...]  # None where there can be no gradient
+    outputs: tuple[int, ...]
+    specs: tuple[Spec, ...]
+    kept: dict[int, Tensor]
+    versions: tuple[tuple[Variable, int], ...]
+    scope: Scope
+
+
+@dataclass(frozen=True)
+class _Derivative(Op):
+    """Ties gradients to what they came from, on any tape that is open while they are computed."""
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        raise StateError("minidl has no second derivatives. To use a gradient as a constant, pass it to stop_gradient.")
+
+
+class Tape:
+    """Notes the ops inside a `with` block, so that `gradients` can differentiate them."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] | None = []
+        self._variables: dict[int, Variable] = {}
+        self._seen: set[int] = set()
+
+    def __enter__(self) -> Self:
+        if self in open_tapes.get():
+            raise StateError("this Tape is already open. Nest a new one.")
+        open_tapes.set((*open_tapes.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        open_tapes.set(tuple(tape for tape in open_tapes.get() if tape is not self))
+
+    def watch(self, x: Tensor) -> Tensor:
+        """Declare an input whose gradient will be asked for, and return it."""
+        _require_differentiable(x, "watch")
+        self._seen.add(x._id)
+        return x
+
+    def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
+        if self._entries is None or not any(y.dtype in FLOATS for y in outputs):
+            return
+        specs = tuple([x._spec for x in inputs])
+        tensors = (*inputs, *outputs)
+        kept = {position: tensors[position] for position in op.keeps(*specs)}
+        versions = tuple([(x, x._version) for x in kept.values() if isinstance(x, Variable)])
+        self._variables.update((x._id, x) for x in inputs if isinstance(x, Variable))
+        self._seen.update(x._id for x in tensors)
+        numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
+        self._entries.append(_Entry(op, numbers, tuple([y._id for y in outputs]), specs, kept, versions, scope))
+
+    def gradients(
+        self, y: Tensor, wrt: Iterable[Tensor] | None = None, seed: Any = None, keep: bool = False
+    ) -> dict[Tensor, Tensor]:
+        """The gradient of `y`, keyed by each trainable Variable that it depends on, or by each item of `wrt`.
+
+        `wrt` lists Variables, watched inputs or intermediate results; one that `y` does not depend on gets zeros.
+        `seed` is the gradient of `y` itself, needed unless `y` is one number. `keep=True` allows another query.
+        """
+        _require_differentiable(y, "gradients")
+        if seed is None and y.size != 1:
+            raise ShapeError(f"gradients needs one number, but got shape {y.shape}. Take its mean, or pass seed=.")
+        if y._id not in self._seen and self._entries is not None:
+            raise StateError("this tensor was not computed under this Tape. Compute it inside the `with` block.")
+        if wrt is None:
+            return self._backward([(y, seed)], self._trainable(), keep, zeros=False)
+        targets = [wrt] if isinstance(wrt, Tensor) else list(wrt)
+        for x in targets:
+            _require_differentiable(x, "wrt")
+            if x._id not in self._seen and not isinstance(x, Variable):
+                raise StateError(f"wrt lists a {x._spec} tensor that this Tape never saw. Use it inside the block.")
+        return self._backward([(y, seed)], targets, keep, zeros=True)
+
+    def _trainable(self) -> list[Tensor]:
+        return [variable for variable in self._variables.values() if variable.trainable]
+
+    def _backward(
+        self, seeds: Sequence[tuple[Tensor, Any]], targets: Sequence[Tensor], keep: bool, zeros: bool
+    ) -> dict[Tensor, Tensor]:
+        if self._entries is None:
+            raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
+        entries, wanted = _between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
+        for entry in entries:
+            if any(variable._version != version for variable, version in entry.versions):
+                error = StateError(
+                    "a Variable that backward needs has changed since the forward pass. "
+                    "Take the gradients before updating, loading or moving the weights."
+                )
+                error.where = entry.scope.where
+                raise error
+        with untaped():
+            starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
+            half = any(entry.scope.settings.precision == "fp16" for entry in entries)
+            scale = loss_scale_of(seeds[0][0].device) if half and all(seed is None for _, seed in seeds) else None
+            found: dict[int, Tensor] = {}
+            for y, seed in starts:
+                _accumulate(found, y._id, scale.scaled(seed) if scale else seed)
+            if not keep:
+                self._entries = None
+            _propagate(entries, found, wanted, {x._id for x in targets})
+            results = {
+                x: found[x._id] if x._id in found else shapes.full(x.shape, 0, x.dtype, x._device)
+                for x in targets
+                if zeros or x._id in found
+            }
+            if scale:
+                results = scale.unscaled(results)
+        for x in results:
+            if isinstance(x, Variable):
+                x._loss_scaled = scale is not None
+        for tape in open_tapes.get():
+            tape._note(_Derivative(), [y for y, _ in seeds] + list(targets), list(results.values()), current_scope())
+        return results
+
+
+def _require_differentiable(x: object, what: str) -> None:
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"{what} takes a Tensor, but got {type(x).__name__}. Make one with md.tensor first.")
+    if x.dtype not in FLOATS:
+        raise DTypeError(f"only floats have gradients, but {what} got {x.dtype}.")
+
+
+def _seed_for(y: Tensor, seed: Any) -> Tensor:
+    if seed is None:
+        return shapes.full(y.shape, 1, y.dtype, y._device)
+    _, tensor = conversion.operands(y, seed)
+    if tensor.shape != y.shape:
+        raise ShapeError(f"the gradient of an output of shape {y.shape} has that shape too, but got {tensor.shape}.")
+    return tensor.astype(y.dtype)
+
+
+def _between(entries: Sequence[_Entry], sources: set[int], sinks: set[int]) -> tuple[list[_Entry], set[int]]:
+    """The entries on a path from a source to a sink, and every tensor that depends on a source."""
+    downstream, reached = set(sources), []
+    for entry in entries:
+        if not downstream.isdisjoint(entry.inputs):
+            downstream.update(entry.outputs)
+            reached.append(entry)
+    upstream: set[int | None] = set(sinks)
+    needed = []
+    for entry in reversed(reached):
+        if not upstream.isdisjoint(entry.outputs):
+            upstream.update(entry.inputs)
+            needed.append(entry)
+    return needed[::-1], downstream
+
+
+def _accumulate(found: dict[int, Tensor], number: int, gradient: Tensor) -> None:
+    found[number] = found[number] + gradient if number in found else gradient
+
+
+def _propagate(entries: list[_Entry], found: dict[int, Tensor], wanted: set[int], targets: set[int]) -> None:
+    """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
+    while entries:
+        entry = entries.pop()
+        arriving = [found.get(y) if y in targets else found.pop(y, None) for y in entry.outputs]
+        if all(gradient is None for gradient in arriving):
+            continue
+        call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]))
+        with in_scope(entry.scope):
+            try:
+                gradients = entry.op.gradient(call, *arriving)
+            except MinidlError as error:
+                error.where = error.where or entry.scope.where
+                raise
+            for number, gradient in zip(entry.inputs, gradients, strict=True):
+                if gradient is not None and number in wanted:
+                    _accumulate(found, number, gradient)

@@ -1,0 +1,91 @@
+"""What the devices share: running problems through the selector and, for two of them, host memory."""
+
+import timeit
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.core.device import Buffer, Device, strided
+from minidl.core.errors import DeviceMemoryError
+from minidl.core.op import Choice, Launch, Op, Problem
+from minidl.core.settings import Scope, format_bytes
+from minidl.core.spec import Array, Spec, as_dtype
+from minidl.tuning.measure import Binding
+from minidl.tuning.selector import Selector
+from minidl.tuning.solver import Context, Solver
+
+
+class SolverDevice(Device):
+    def __init__(self, name: str, hardware: str, libraries: str, solvers: Sequence[Solver]) -> None:
+        self.name, self.hardware, self.libraries = name, hardware, libraries
+        self.selector = Selector(self, solvers)
+
+    def describe(self) -> str:
+        return f"{self.hardware}; {self.libraries}"
+
+    def supports(self, op: type[Op]) -> bool:
+        return any(issubclass(op, solver.ops) for solver in self.selector.solvers)
+
+    def choose(self, problem: Problem, scope: Scope) -> Choice:
+        context = Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
+        return self.selector.choose(problem, context, scope)
+
+    def bind(self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
+        assert isinstance(choice.binding, Binding)
+        return choice.binding.bind(choice.problem, inputs, outputs, workspace)
+
+
+def regular_spec(array: Any, address: int, alignment: int) -> Spec | None:
+    """The spec under which another library's array can be used where it lies, if there is one."""
+    dtype = as_dtype(array.dtype)
+    for spec in (Spec(array.shape, dtype), Spec.row_major(array.shape, dtype)):
+        axes = zip(array.shape, array.strides, spec.strides, strict=True)
+        if address % alignment == 0 and all(size <= 1 or step == own * dtype.itemsize for size, step, own in axes):
+            return spec
+    return None
+
+
+def as_array(buffer: Buffer, spec: Spec) -> Array:
+    """A host buffer as an array, sharing its memory."""
+    return strided(buffer.memory, buffer.offset, spec)
+
+
+class HostDevice(SolverDevice):
+    """A device whose memory is NumPy's."""
+
+    ALIGNMENT = 64
+
+    def allocate(self, nbytes: int) -> Buffer:
+        try:
+            memory = np.empty(nbytes + self.ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError):
+            raise DeviceMemoryError(f"{self} cannot allocate {format_bytes(nbytes)}. Use a smaller batch.") from None
+        address = memory.ctypes.data
+        return Buffer(memory, 0, memory.size, address).part(-address % self.ALIGNMENT, nbytes)
+
+    def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
+        np.copyto(as_array(buffer, spec), array, casting="unsafe")
+
+    def read(self, buffer: Buffer, spec: Spec) -> Array:
+        return as_array(buffer, spec).copy(order="C")
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        count = source.nbytes
+        target.memory[target.offset : target.offset + count] = source.memory[source.offset : source.offset + count]
+
+    def view(self, buffer: Buffer, spec: Spec) -> Array:
+        return as_array(buffer, spec)
+
+    def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
+        array = np.from_dlpack(foreign)
+        if spec := regular_spec(array, array.ctypes.data, array.itemsize):
+            memory = array.transpose(spec.order).reshape(-1).view(np.uint8)
+            return Buffer(memory, 0, spec.nbytes, array.ctypes.data), spec
+        spec = Spec(array.shape, as_dtype(array.dtype))
+        buffer = self.allocate(spec.nbytes)
+        self.write(buffer, spec, array)
+        return buffer, spec
+
+    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        return [timeit.timeit(launch, number=1) for launch in launches]

@@ -1,0 +1,16 @@
+"""The reference device: a short, obvious NumPy solver for every op. Every faster solver is tested against it."""
+
+import numpy as np
+
+from minidl.devices.base import HostDevice
+from minidl.devices.reference.convolution import Im2col, TapByTap
+from minidl.devices.reference.functions import NumpyFunctions
+from minidl.tuning.solver import Solver
+
+
+def numpy_solvers() -> list[Solver]:
+    return [Im2col(), TapByTap(), NumpyFunctions()]
+
+
+def open_device(index: int) -> HostDevice:
+    return HostDevice("reference", "plain NumPy, for checking results", f"NumPy {np.__version__}", numpy_solvers())

@@ -1,0 +1,80 @@
+"""Two convolution solvers in NumPy: a fast one with a large workspace, and a slow one with none."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from minidl.core.op import Op, Problem
+from minidl.core.spec import Array, widened
+from minidl.devices.reference.solver import NumpySolver
+from minidl.devices.reference.taps import Tap, taps
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.tuning.solver import Candidate, Context
+
+
+def _grouped(op: Op, inputs: Sequence[Array], output: Array) -> tuple[Array, Array, Array, list[Tap]]:
+    """Views of the images as (group, sample, row, column, channel) and the filter as (group, output, row, column,
+    channel), which is how they lie in memory, and the taps."""
+    assert isinstance(op, Convolve)
+    stride, padding, dilation, groups = op.geometry
+    x, w, y = (array.transpose(0, 2, 3, 1) for array in op.roles(inputs, output))
+    cells = taps(x.shape[1:3], y.shape[1:3], w.shape[1:3], stride, [before for before, _ in padding], dilation)
+    x, y = (np.moveaxis(images.reshape(*images.shape[:3], groups, -1), 3, 0) for images in (x, y))
+    return x, w.reshape(groups, -1, *w.shape[1:]), y, cells
+
+
+class Im2col(NumpySolver):
+    """Lays every window out as a row in the workspace, so that the convolution is one matrix product a group."""
+
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        assert isinstance(problem.op, Convolve)
+        x, w, y = problem.op.shapes(*problem.inputs)
+        yield Candidate("im2col", math.prod((*x[:2], *w[2:], *y[2:])) * widened(problem.inputs[0].dtype).itemsize)
+
+    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+        x, w, y, cells = _grouped(op, inputs, outputs[0])
+        windows = workspace.view(x.dtype).reshape(*y.shape[:4], *w.shape[2:])
+        filters, results = w.reshape(*w.shape[:2], -1), y.reshape(len(y), -1, y.shape[-1])
+        rows = windows.reshape(len(y), -1, filters.shape[-1])
+        if isinstance(op, ConvBackwardData):
+            np.matmul(results, filters, out=rows)
+            x[...] = 0
+            for tap in cells:
+                x[:, :, *tap.image] += windows[:, :, *tap.output, tap.row, tap.column]
+            return
+        windows[...] = 0
+        for tap in cells:
+            windows[:, :, *tap.output, tap.row, tap.column] = x[:, :, *tap.image]
+        if isinstance(op, ConvForward):
+            np.matmul(rows, filters.mT, out=results)
+        else:
+            np.matmul(results.mT, rows, out=filters)
+
+
+class TapByTap(NumpySolver):
+    """Adds up one small product for each sample and kernel cell.
+
+    It declares no workspace: all it holds besides its operands is NumPy's temporary for one such product.
+    """
+
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        yield Candidate("tap_by_tap")
+
+    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+        x, w, y, cells = _grouped(op, inputs, outputs[0])
+        outputs[0][...] = 0
+        for sample in range(x.shape[1]):
+            for tap in cells:
+                image, result = x[:, sample, *tap.image], y[:, sample, *tap.output]
+                weights = w[:, None, :, tap.row, tap.column]
+                if isinstance(op, ConvForward):
+                    result += image @ weights.mT
+                elif isinstance(op, ConvBackwardData):
+                    image += result @ weights
+                else:
+                    weights += (result.mT @ image).sum(1, keepdims=True)

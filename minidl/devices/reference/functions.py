@@ -1,0 +1,156 @@
+"""One NumPy function for each op but convolution."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.core import expr
+from minidl.core.elementwise import Elementwise
+from minidl.core.matmul import Matmul
+from minidl.core.op import Op, Problem
+from minidl.core.reductions import Moments, Reduce
+from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Transpose, Unslice
+from minidl.core.spec import FLOAT64, FLOATS, Array
+from minidl.devices.reference import pooling
+from minidl.devices.reference.solver import NumpySolver
+from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
+from minidl.ops.random import Uniform
+from minidl.tuning.solver import Candidate, Context
+
+
+@functools.singledispatch
+def run(op: Op, *arrays: Array) -> None:
+    """Compute an op. The arrays are its inputs and then its outputs."""
+    raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_order(formula: expr.Expr) -> list[expr.Expr]:
+    return list(expr.walk([formula]))
+
+
+@run.register
+def _elementwise(op: Elementwise, *arrays: Array) -> None:
+    out = arrays[-1]
+    values: dict[expr.Expr, Any] = {}
+    for node in _in_order(op.formula):
+        operands = [values[operand] for operand in node.args]
+        if node.op == "arg":
+            values[node] = arrays[node.value]
+        elif node.op == "const":
+            values[node] = node.dtype.type(expr.constant_value(node))
+        elif node.op == "cast":
+            values[node] = operands[0].astype(node.value).astype(node.dtype, copy=False)
+        elif node.op == "where":
+            values[node] = np.where(*operands)
+        elif node is op.formula:
+            expr.PRIMITIVES[node.op].numpy(*operands, out=out)
+            return
+        else:
+            values[node] = expr.PRIMITIVES[node.op].numpy(*operands)
+    out[...] = values[op.formula]
+
+
+@run.register
+def _fill(op: Fill, out: Array) -> None:
+    out[...] = expr.constant_value(op.constant)
+
+
+@run.register
+def _arange(op: Arange, out: Array) -> None:
+    out[...] = np.arange(op.count)
+
+
+@run.register
+def _reduce(op: Reduce, x: Array, out: Array) -> None:
+    if op.kind == "sum":  # NumPy adds rows one after another, which float32 does not survive for long
+        out[...] = x.sum(op.axes, FLOAT64 if out.dtype in FLOATS else out.dtype, keepdims=True)
+    else:
+        out[...] = x.max(op.axes, keepdims=True) if op.kind == "max" else x.min(op.axes, keepdims=True)
+
+
+@run.register
+def _moments(op: Moments, x: Array, mean: Array, variance: Array) -> None:
+    exact = x.mean(op.axes, FLOAT64, keepdims=True)
+    mean[...] = exact
+    deviations = x - mean
+    variance[...] = (
+        np.square(deviations, out=np.asarray(deviations)).mean(op.axes, FLOAT64, keepdims=True) - (exact - mean) ** 2
+    )
+
+
+@run.register
+def _reshape(op: Reshape, x: Array, out: Array) -> None:
+    out[...] = x.reshape(op.shape)
+
+
+@run.register
+def _transpose(op: Transpose, x: Array, out: Array) -> None:
+    out[...] = x.transpose(op.axes)
+
+
+@run.register
+def _broadcast(op: Broadcast, x: Array, out: Array) -> None:
+    out[...] = x
+
+
+def _slices(ranges: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)
+
+
+@run.register
+def _slice(op: Slice, x: Array, out: Array) -> None:
+    out[...] = x[_slices(op.ranges)]
+
+
+@run.register
+def _unslice(op: Unslice, x: Array, out: Array) -> None:
+    out[...] = 0
+    out[_slices(op.ranges)] = x
+
+
+@run.register
+def _concatenate(op: Concatenate, *arrays: Array) -> None:
+    np.concatenate(arrays[:-1], op.axis, out=arrays[-1])
+
+
+@run.register
+def _matmul(op: Matmul, a: Array, b: Array, out: Array) -> None:
+    np.matmul(a.mT if op.transpose_a else a, b.mT if op.transpose_b else b, out=out)
+
+
+def philox(counter: Sequence[Any], key: int) -> list[Array]:
+    """Philox-4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011)."""
+    low = 2**32 - 1
+    a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
+    key0, key1 = key & low, key >> 32
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (right >> 32) ^ b ^ key0, right & low, (left >> 32) ^ d ^ key1, left & low
+        key0, key1 = (key0 + 0x9E3779B9) & low, (key1 + 0xBB67AE85) & low
+    return [a, b, c, d]
+
+
+@run.register
+def _uniform(op: Uniform, seed: Array, draw: Array, out: Array) -> None:
+    blocks = np.arange(-(-out.size // 4), dtype=np.uint64)
+    words = philox([blocks % 2**32, blocks >> 32, int(draw) % 2**32, int(draw) >> 32], int(seed))
+    out[...] = (np.stack(words, axis=1).reshape(-1)[: out.size] >> 8).reshape(out.shape) * 2.0**-24
+
+
+run.register(MaxPool, pooling.max_pool)
+run.register(MaxPoolBackward, pooling.max_pool_backward)
+run.register(AveragePool, pooling.average_pool)
+run.register(AveragePoolBackward, pooling.average_pool_backward)
+
+
+class NumpyFunctions(NumpySolver):
+    ops = tuple(op for op in run.registry if op is not object)
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        yield Candidate("numpy")
+
+    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+        run(op, *inputs, *outputs)

@@ -1,0 +1,42 @@
+"""The base of the NumPy solvers, which work on arrays and never on 16-bit floats."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from minidl.core.device import Buffer
+from minidl.core.op import Launch, Op, Problem
+from minidl.core.spec import HALVES, UINT8, Array, Spec, widened
+from minidl.devices.base import as_array
+from minidl.tuning.solver import Candidate, Context, Solver
+
+
+class NumpySolver(Solver):
+    engine = "numpy"
+
+    @abstractmethod
+    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None: ...
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        sources = list(map(as_array, inputs, problem.inputs))
+        targets = list(map(as_array, outputs, problem.outputs))
+        scratch = as_array(workspace, Spec((workspace.nbytes,), UINT8))
+
+        def launch() -> None:
+            results = [np.empty_like(y, widened(y.dtype)) if y.dtype in HALVES else y for y in targets]
+            with np.errstate(all="ignore"):  # infinities and NaNs are results, as on any other device
+                self.run(problem.op, [x.astype(widened(x.dtype), copy=False) for x in sources], results, scratch)
+                for target, result in zip(targets, results, strict=True):
+                    if result is not target:
+                        target[...] = result
+
+        return launch

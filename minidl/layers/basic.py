@@ -1,0 +1,101 @@
+"""The container, the dense layer, and layers that are one op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from minidl import ops
+from minidl.core.arguments import integer, real
+from minidl.core.errors import ArgumentError, ShapeError
+from minidl.core.spec import Array, Shape
+from minidl.core.tensor import Tensor
+from minidl.layers import init
+from minidl.layers.layer import Layer
+from minidl.layers.state import saved_width
+
+
+class Sequential(Layer):
+    """Layers applied in order. It can be indexed, sliced and assigned to like a list."""
+
+    def __init__(self, *layers: Layer) -> None:
+        super().__init__()
+        self._hold(list(layers))
+
+    def _hold(self, layers: list[Layer]) -> None:
+        for layer in layers:
+            if not isinstance(layer, Layer):
+                hint = "Unpack a list with Sequential(*layers)" if isinstance(layer, list) else "Subclass Layer"
+                hint = f"Make one with {layer.__name__}(...)" if isinstance(layer, type) else hint
+                raise ArgumentError(f"Sequential takes layers, but got {layer!r}. {hint}.")
+        self._layers = tuple(layers)
+
+    def forward(self, *inputs: Any) -> Any:
+        for layer in self._layers:
+            inputs = (layer(*inputs),)
+        return inputs[0]
+
+    def append(self, layer: Layer) -> None:
+        self._hold([*self._layers, layer])
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._layers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
+
+    def __setitem__(self, index: int, layer: Layer) -> None:
+        layers = list(self._layers)
+        layers[index] = layer
+        self._hold(layers)
+
+    def _attributes(self) -> dict[str, Any]:
+        return {"" if name == "_layers" else name: value for name, value in super()._attributes().items()}
+
+
+class Dense(Layer):
+    """A fully connected layer, `x @ weight.T + bias`. It takes its input width from the first input."""
+
+    def __init__(self, out_features: int, bias: bool = True) -> None:
+        super().__init__()
+        self.out_features = integer("out_features", out_features)
+        self.has_bias = bias
+
+    def build(self, input_shape: Shape) -> None:
+        if not input_shape:
+            raise ShapeError("expected (batch, features), but got a tensor of no dimensions.")
+        self.weight = self.parameter((self.out_features, input_shape[-1]), init.fan_in_uniform(input_shape[-1]))
+        self.bias = self.parameter((self.out_features,), init.zeros) if self.has_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 1)),)
+
+
+class ReLU(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu(x)
+
+
+class Dropout(Layer):
+    """In training, zeroes each value with probability `p` and scales the rest up to match."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = real("p", p, most=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.dropout(x, self.p) if self.training else x
+
+
+class Flatten(Layer):
+    """Each sample as one row, in (channel, height, width) order."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:1], math.prod(x.shape[1:]))

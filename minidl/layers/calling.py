@@ -1,0 +1,157 @@
+"""What happens around a layer's `forward`: inputs are placed, the layer is built, and a record is kept for `backward`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from minidl.core import tree
+from minidl.core.conversion import placed
+from minidl.core.dispatch import open_tapes
+from minidl.core.errors import DTypeError, MinidlError, ShapeError, StateError
+from minidl.core.graph import tracing
+from minidl.core.settings import current_scope, in_scope
+from minidl.core.spec import FLOAT64, FLOATS
+from minidl.core.tape import Tape
+from minidl.core.tensor import Tensor, Variable
+from minidl.layers import state
+from minidl.ops import stop_gradient
+
+if TYPE_CHECKING:
+    from minidl.layers.layer import Layer
+
+observers: ContextVar[tuple[tuple[Layer, list[Any]], ...]] = ContextVar("observers", default=())
+
+
+class Record(NamedTuple):
+    tape: Tape
+    inputs: tuple[Any, ...]
+    outputs: Any
+
+
+@contextmanager
+def record(layer: Layer) -> Iterator[list[Any]]:
+    """Collect a layer's output from each call inside the block, for example to ask a Tape for its gradient."""
+    seen: list[Any] = []
+    token = observers.set((*observers.get(), (layer, seen)))
+    try:
+        yield seen
+    finally:
+        observers.reset(token)
+
+
+def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def wrapped(layer: Layer, *inputs: Any, **options: Any) -> Any:
+        outer = current_scope()
+        if outer.layers and outer.layers[-1] is layer:  # super().forward
+            return forward(layer, *inputs, **options)
+        scope = outer._replace(layers=(*outer.layers, layer))
+        try:
+            if outer.layers:
+                outer.layers[-1]._adopt(layer)  # type: ignore[attr-defined]
+            inputs, options = _placed(layer, inputs, options)
+            if not layer._built:
+                _build(layer, inputs)
+            if trace := tracing.get():
+                trace.watch(layer)
+            with in_scope(layer._scope(scope)):
+                run = functools.partial(forward, layer, **options)
+                outputs = run(*inputs) if outer.layers else _run_outermost(layer, run, inputs)
+        except MinidlError as error:
+            error.where = error.where or scope.where
+            raise
+        for observed, seen in observers.get():
+            if observed is layer:
+                seen.append(outputs)
+        return outputs
+
+    wrapped._wrapped = True  # type: ignore[attr-defined]
+    return wrapped
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or (isinstance(x, Tensor) and x._device is None and not x._number)
+
+
+def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    leaves = tree.leaves_of((inputs, options))
+    if any(map(_is_array, leaves)):
+        device, dtype = layer._placement()
+        device = device or next((x._device for x in leaves if isinstance(x, Tensor) and x._device), None)
+        return tree.map_leaves(lambda x: placed(x, device, dtype) if _is_array(x) else x, (inputs, options))
+    if inputs and not isinstance(inputs[0], int | float) and not any(isinstance(x, Tensor) for x in leaves):
+        raise DTypeError(f"a layer takes tensors or NumPy arrays, but got {type(inputs[0]).__name__}. Try md.tensor.")
+    return inputs, options
+
+
+def _build(layer: Layer, inputs: Sequence[Any]) -> None:
+    """A layer that was not told otherwise is built where its input is, and in float64 for a float64 input."""
+    with_tensors = [x for x in inputs if any(isinstance(leaf, Tensor) for leaf in tree.leaves_of(x))]
+    tensors = [leaf for leaf in tree.leaves_of(with_tensors) if isinstance(leaf, Tensor)]
+    shapes = tree.map_leaves(lambda x: x.shape if isinstance(x, Tensor) else x, with_tensors)
+    device = tensors[0]._device if tensors else None
+    state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
+
+
+def _keep(layer: Layer, kept: Record | None) -> None:
+    if trace := tracing.get():
+        trace.records[id(layer)] = kept
+    else:
+        vars(layer)["_record"] = kept  # not a change that compiled functions need to hear of
+
+
+def _run_outermost(layer: Layer, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    if not layer.training or not open_tapes.get():
+        _keep(layer, None)
+    if not layer.training or open_tapes.get():
+        return run(*inputs)
+    # Each input gets an identity of its own, so that one tensor passed twice gets two gradients.
+    inputs = tree.map_leaves(lambda x: stop_gradient(x) if _has_gradient(x) else x, inputs)
+    with Tape() as tape:
+        outputs = run(*inputs)
+    _keep(layer, Record(tape, inputs, outputs))
+    return outputs
+
+
+def _has_gradient(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype in FLOATS and not x._number
+
+
+def backward(layer: Layer, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
+    trace = tracing.get()
+    kept: Record | None = trace.records.get(id(layer)) if trace else layer._record
+    if kept is None:
+        raise StateError(
+            f"{type(layer).__name__}.backward needs a forward before it: one on this very layer, in training mode and "
+            "outside any Tape or compiled function. Each forward serves one backward; for more, use md.Tape."
+        )
+    seeds = [(y, seed) for y, seed in _paired(kept.outputs, dy) if seed is not None and _has_gradient(y)]
+    inputs = [x for x in tree.leaves_of(kept.inputs) if _has_gradient(x)]
+    variables = dict.fromkeys(variable for _, variable in layer._named_variables() if variable.trainable)
+    used = [variable for variable in variables if variable._id in kept.tape._variables]
+    found = kept.tape._backward(seeds, [*inputs, *used], keep=False, zeros=True)
+    _keep(layer, None)
+    dx = tree.map_leaves(lambda x: found[x] if _has_gradient(x) else None, kept.inputs)
+    return dx[0] if len(dx) == 1 else dx, {variable: found[variable] for variable in used}
+
+
+def _paired(outputs: Any, dy: Any) -> Iterator[tuple[Any, Any]]:
+    if dy is None or not isinstance(outputs, tuple | list | dict):
+        yield outputs, dy
+    elif isinstance(outputs, dict) and isinstance(dy, dict) and outputs.keys() == dy.keys():
+        for key in outputs:
+            yield from _paired(outputs[key], dy[key])
+    elif not isinstance(outputs, dict) and isinstance(dy, tuple | list) and len(dy) == len(outputs):
+        for output, gradient in zip(outputs, dy, strict=True):
+            yield from _paired(output, gradient)
+    else:
+        raise ShapeError(
+            f"dy must mirror the outputs, a {type(outputs).__name__} of {len(outputs)}, but got a "
+            f"{type(dy).__name__} that does not. Put None for an output without a gradient."
+        )

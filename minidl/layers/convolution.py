@@ -1,0 +1,121 @@
+"""Convolution layers, and their preference for how much workspace an algorithm may use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from minidl import ops
+from minidl.core.arguments import PairLike, integer, one_of, pair
+from minidl.core.device import Device
+from minidl.core.errors import ArgumentError, ShapeError
+from minidl.core.op import Choice, ChoiceLog
+from minidl.core.settings import PREFERENCES, Scope, Settings, current_scope, parse_bytes
+from minidl.core.spec import Array, Shape
+from minidl.core.tensor import Tensor
+from minidl.layers import init
+from minidl.layers.layer import Layer
+from minidl.layers.state import saved_width
+from minidl.ops.convolution import ConvForward, Convolve, PaddingLike, parse_padding, require_images
+
+
+class Convolution(Layer):
+    """A two-dimensional convolution. It takes its input channels from the first input.
+
+    Pairs are (height, width). `padding` may also be "same" or ((top, bottom), (left, right)). `prefer` and
+    `workspace_byte_limit` govern the algorithms of all three directions, as in `md.settings`: this layer's preference
+    wins over the settings', and of two limits the smaller holds.
+    """
+
+    _engine: str | None = None
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: PairLike,
+        stride: PairLike = 1,
+        padding: PaddingLike = 0,
+        dilation: PairLike = 1,
+        groups: int = 1,
+        bias: bool = True,
+        prefer: str | None = None,
+        workspace_byte_limit: int | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.out_channels = integer("out_channels", out_channels)
+        self.kernel_size = pair("kernel_size", kernel_size)
+        self.stride = pair("stride", stride)
+        self.padding = parse_padding(padding) or "same"
+        self.dilation = pair("dilation", dilation)
+        self.groups = integer("groups", groups)
+        if self.out_channels % self.groups:
+            raise ArgumentError(f"out_channels must be a multiple of groups, but got {out_channels} and {groups}.")
+        self.has_bias = bias
+        self.prefer = prefer
+        self.workspace_byte_limit = workspace_byte_limit
+        self._log = ChoiceLog()
+
+    def build(self, input_shape: Shape) -> None:
+        require_images(input_shape)
+        if input_shape[1] % self.groups:
+            raise ShapeError(f"the input channels must be a multiple of groups={self.groups}, but got {input_shape}.")
+        shape = (self.out_channels, input_shape[1] // self.groups, *self.kernel_size)
+        self.weight = self.parameter(shape, init.fan_in_uniform(math.prod(shape[1:])))
+        self.bias = self.parameter((self.out_channels,), init.zeros) if self.has_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+    @property
+    def prefer(self) -> str:
+        """This layer's preference or, if it has none, that of the current settings."""
+        return self._settings(current_scope()).prefer
+
+    @prefer.setter
+    def prefer(self, prefer: str | None) -> None:
+        self._prefer = None if prefer is None else one_of("prefer", prefer, PREFERENCES)
+
+    @property
+    def workspace_byte_limit(self) -> int | None:
+        """This layer's limit in bytes or, if it has none, the one that applies to it now. None is no limit."""
+        return self._settings(current_scope()).limit if self._limit is None else self._limit
+
+    @workspace_byte_limit.setter
+    def workspace_byte_limit(self, limit: int | str | None) -> None:
+        self._limit = None if limit is None else parse_bytes(limit)
+
+    def plans(self) -> dict[str, Choice]:
+        """The choices for the latest input, by "forward", "backward_data" and "backward_filter".
+
+        A direction that has not run gets the choice that it would run with. It is empty before any input and after a
+        move to another device.
+        """
+        if self._log.latest is None:
+            return {}
+        choices, scope, device = self._log.latest
+        op, inputs = choices["forward"].problem
+        assert isinstance(op, Convolve)
+        for problem in ConvForward(op.geometry).backward_problems(*inputs[:2]):
+            if problem.op.direction not in choices:
+                choices[str(problem.op.direction)] = device.choose(problem, scope)
+        return dict(choices)
+
+    def _settings(self, scope: Scope) -> Settings:
+        return scope.settings.for_layer(self._prefer, self._limit)
+
+    def _scope(self, scope: Scope) -> Scope:
+        return scope._replace(settings=self._settings(scope), engine=self._engine, log=self._log)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 1) * self.groups, 1, 1),)
+
+    def _moved(self, device: Device) -> None:
+        super()._moved(device)
+        if self._log.latest is not None and self._log.latest.device is not device:
+            self._log.latest = None
+
+
+class CudnnConvolution(Convolution):
+    """A Convolution that requires cuDNN while it is on a GPU. On the CPU its preference governs the CPU's solvers."""
+
+    _engine = "cudnn"

@@ -1,0 +1,230 @@
+"""Layer, the base of every model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from minidl.core import random, structure, tree
+from minidl.core.arguments import sizes
+from minidl.core.device import Device
+from minidl.core.device import device as find_device
+from minidl.core.dispatch import untraced
+from minidl.core.errors import DTypeError, ShapeError, StateError
+from minidl.core.graph import Revision, Trace, Value, tracing
+from minidl.core.settings import Scope
+from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype
+from minidl.core.tensor import Tensor, Variable, relocate
+from minidl.layers import calling, state
+from minidl.layers.init import Initialiser
+
+_BOOKKEEPING = ("_record", "_loaded", "_compiled_methods")
+
+
+class Layer:
+    """Settings, Variables and child layers. A subclass writes `forward`, and `build` if it has Variables of its own.
+
+    Children and Variables are found among the attributes, inside lists, tuples and dicts too.
+    """
+
+    _training = True
+    _frozen = False
+    _built = True
+    _device: Device | None = None  # where it was told to be
+    _dtype: DType | None = None  # the float type that it was told to have
+    _loaded: dict[str, Array] | None = None  # values waiting for `build`
+    _record: calling.Record | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._built = cls.build is Layer.build
+        if not getattr(cls.forward, "_wrapped", False):
+            cls.forward = calling.wrap(cls.forward)  # type: ignore[method-assign]
+
+    def build(self, *input_shapes: Any) -> None:
+        """Make the Variables. It is called once, with the shapes of the first inputs, batch axis included."""
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        raise StateError("this layer has no forward method. Define one, from ops and other layers.")
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.forward(*inputs, **options)
+
+    def backward(self, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
+        """From the gradient of the last `forward`'s outputs, those of its inputs and of each trainable parameter."""
+        return calling.backward(self, dy)
+
+    def parameter(self, shape: Sequence[int], initialiser: Initialiser, trainable: bool = True) -> Variable:
+        """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
+        shape = sizes("a parameter's shape", shape)
+        loading = self._loaded is not None
+        values = np.zeros(shape, FLOAT32) if loading else initialiser(shape, random.initialisation_generator())
+        return Variable(np.asarray(values, self._dtype or FLOAT32), trainable, device=self._device)
+
+    def setup(self, *sample_shapes: Sequence[int], dtype: Any = None) -> Any:
+        """Build for inputs with these shapes, less the batch axis, and return the output's. Nothing is computed.
+
+        `dtype` is the inputs' type, or a list of one for each; by default the layer's float type.
+        """
+        dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(sample_shapes)
+        if not sample_shapes or len(dtypes) != len(sample_shapes):
+            raise ShapeError("setup takes one sample's shape for each input, such as setup((3, 224, 224)).")
+        device, own_dtype = self._placement()
+        trace, inputs = Trace(), []
+        for shape, each in zip(sample_shapes, dtypes, strict=True):
+            # A batch of two, because batch norm refuses to train on one.
+            spec = Spec((2, *sizes("a sample's shape", shape, 1)), as_dtype(each or own_dtype or FLOAT32))
+            inputs.append(Tensor._traced(trace, Value(spec), device))
+        with untraced():
+            tracing.set(trace)
+            outputs = self.forward(*inputs)
+        return tree.map_leaves(lambda y: y.shape[1:] if isinstance(y, Tensor) else y, outputs)
+
+    # Modes and placement
+
+    @property
+    def training(self) -> bool:
+        return self._training
+
+    def train(self) -> Self:
+        """Use batch statistics and dropout, and keep a record for `backward`. Frozen layers stay frozen."""
+        return self._set_everywhere(_training=True)
+
+    def eval(self) -> Self:
+        return self._set_everywhere(_training=False)
+
+    def freeze(self) -> Self:
+        """Give the parameters no gradients, and make batch norms use and keep their stored statistics."""
+        return self._set_everywhere(_frozen=True)._apply_frozen()
+
+    def unfreeze(self) -> Self:
+        return self._set_everywhere(_frozen=False)._apply_frozen()
+
+    def to_device(self, device: str | Device) -> Self:
+        """Move every Variable, with its optimiser state. Those not yet built are made there."""
+        target = find_device(device)
+        relocate([variable for _, variable in self._named_variables()], target)
+        for _, layer in self._named_layers():
+            layer._device = target
+            layer._moved(target)
+        return self
+
+    def as_type(self, dtype: Any) -> Self:
+        """Convert every float Variable. For mixed precision leave them, and use `md.settings(precision=...)`."""
+        if as_dtype(dtype) not in FLOATS:
+            raise DTypeError(f"a layer's Variables are floats, but as_type got {dtype!r}.")
+        relocate([variable for _, variable in self._named_variables()], dtype=as_dtype(dtype))
+        return self._set_everywhere(_dtype=as_dtype(dtype))
+
+    # State
+
+    def named_parameters(self) -> list[tuple[str, Variable]]:
+        """Each parameter once, frozen or not, under its first name."""
+        first = {variable: name for name, variable in reversed(self._named_variables())}
+        return [(first[variable], variable) for variable in self.parameters()]
+
+    def parameters(self) -> list[Variable]:
+        return [variable for variable in self.variables() if variable._is_parameter]
+
+    def variables(self) -> list[Variable]:
+        """The parameters and the statistics."""
+        state.require_built(self)
+        return list(dict.fromkeys(variable for _, variable in self._named_variables()))
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of every Variable, by name."""
+        return state.collect(self)
+
+    def load_state_dict(self, values: Mapping[str, Any]) -> None:
+        """Take over every value or, if a name or a shape does not match, raise and change nothing."""
+        with state.loading(self, values):
+            pass
+
+    # For minidl's own layers to override
+
+    def _attributes(self) -> dict[str, Any]:
+        """The attributes, under the names that their children and Variables go by."""
+        return {name: value for name, value in vars(self).items() if name not in _BOOKKEEPING}
+
+    def _scope(self, scope: Scope) -> Scope:
+        """The scope of this layer's ops."""
+        return scope
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...] | None:
+        """Input shapes for which `build` would make Variables like the saved ones, if the layer can tell."""
+        return None
+
+    def _moved(self, device: Device) -> None:
+        for name, value in list(vars(self).items()):
+            if type(value) is Tensor and value._buffer is not None:
+                with untraced():
+                    setattr(self, name, value.to_device(device))
+
+    # The tree of layers
+
+    def _members(self, kind: type[Any]) -> list[tuple[str, Any]]:
+        found = (member for name, value in self._attributes().items() for member in structure.members(name, value))
+        return [(name, value) for name, value in found if isinstance(value, kind)]
+
+    def _named_layers(self, prefix: str = "", above: tuple[Layer, ...] = ()) -> Iterator[tuple[str, Layer]]:
+        yield prefix, self
+        for name, child in self._members(Layer):
+            if child is not self and not any(child is ancestor for ancestor in above):
+                yield from child._named_layers(structure.joined(prefix, name), (*above, self))
+
+    def _named_variables(self) -> list[tuple[str, Variable]]:
+        return [
+            (structure.joined(prefix, name), variable)
+            for prefix, layer in self._named_layers()
+            for name, variable in layer._members(Variable)
+        ]
+
+    def _name_of(self, child: Any) -> str:
+        return next((name for name, layer in self._named_layers() if layer is child), type(child).__name__)
+
+    def _placement(self) -> tuple[Device | None, DType | None]:
+        """Where the weights are and their float type, or will be; None where nothing says."""
+        unbuilt = False
+        for _, layer in self._named_layers():
+            unbuilt = unbuilt or not layer._built
+            for _, variable in layer._members(Variable):
+                if variable.dtype in FLOATS:
+                    return variable.device, variable.dtype
+        return self._device, self._dtype or (FLOAT32 if unbuilt else None)
+
+    def _adopt(self, child: Layer) -> None:
+        """A child that was never told where to be, or which type to have, follows its parent."""
+        if self._device is not None and child._device is None:
+            child.to_device(self._device)
+        if self._dtype is not None and child._dtype is None:
+            child.as_type(self._dtype)
+
+    def _set_everywhere(self, **attributes: Any) -> Self:
+        for _, layer in self._named_layers():
+            vars(layer).update(attributes)
+        Revision.bump()
+        return self
+
+    def _apply_frozen(self) -> Self:
+        for _, variable in self._named_variables():
+            variable.trainable = variable._is_parameter and not self._frozen
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for _, member in structure.members(name, value):
+            if isinstance(member, Layer):
+                self._adopt(member)
+        super().__setattr__(name, value)
+        Revision.bump()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_record"}
+
+    def _fingerprint(self) -> Hashable:
+        modes = {"_training": self._training, "_frozen": self._frozen, "_device": self._device, "_dtype": self._dtype}
+        return structure.fingerprint(self._attributes() | modes)
+
+    def _containers(self) -> list[Any]:
+        return [found for value in self._attributes().values() for found in structure.mutable_containers(value)]

@@ -1,0 +1,106 @@
+"""Making a layer's Variables, and reading and loading their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from minidl.core.device import Device
+from minidl.core.dispatch import untraced
+from minidl.core.errors import StateError
+from minidl.core.graph import Revision
+from minidl.core.spec import Array, DType
+from minidl.core.state import as_arrays, require_match
+from minidl.core.structure import joined
+from minidl.core.tensor import Variable, relocate
+
+if TYPE_CHECKING:
+    from minidl.layers.layer import Layer
+
+
+@contextmanager
+def _undone_on_error(layer: Layer) -> Iterator[None]:
+    before = dict(vars(layer))
+    try:
+        yield
+    except BaseException:
+        vars(layer).clear()
+        vars(layer).update(before)
+        Revision.bump()
+        raise
+
+
+def _make_variables(
+    layer: Layer, shapes: Sequence[Any], device: Device | None = None, dtype: DType | None = None
+) -> None:
+    told = layer._device, layer._dtype
+    layer._device, layer._dtype = layer._device or device, layer._dtype or dtype
+    with untraced():
+        layer.build(*shapes)
+    relocate([variable for _, variable in layer._members(Variable)], layer._device, told[1])
+    (layer._device, layer._dtype), layer._built, layer._loaded = told, True, None
+    if layer._frozen:
+        layer.freeze()
+
+
+def build(layer: Layer, shapes: Sequence[Any], device: Device | None, dtype: DType | None) -> None:
+    """Run `layer.build`, and take over any values that were loaded before. The layer's own device and dtype win."""
+    with _undone_on_error(layer), untraced():
+        loaded = None if layer._loaded is None else collect(layer)
+        _make_variables(layer, shapes, device, dtype)
+        if loaded is not None:
+            layer.load_state_dict(loaded)
+
+
+def saved_width(saved: Mapping[str, Array], axis: int) -> int:
+    """A size of the saved weight. If that is missing or misshapen any will do, as the load is about to be refused."""
+    shape = saved["weight"].shape if "weight" in saved else ()
+    return max(shape[axis], 1) if axis < len(shape) else 1
+
+
+def require_built(root: Layer, or_loaded: bool = False) -> None:
+    for prefix, layer in root._named_layers("model"):
+        if not layer._built and not (or_loaded and layer._loaded is not None):
+            raise StateError(
+                f"{prefix} ({type(layer).__name__}) has no Variables yet, as it has not seen an input. "
+                "Call model.setup(sample_shape), or run the model once."
+            )
+
+
+def collect(root: Layer) -> dict[str, Array]:
+    require_built(root, or_loaded=True)
+    values = {name: variable.numpy() for name, variable in root._named_variables()}
+    for prefix, layer in root._named_layers():
+        values |= {joined(prefix, name): array.copy() for name, array in (layer._loaded or {}).items()}
+    return values
+
+
+@contextmanager
+def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
+    """Check the values on entry, and take them over when the block ends. An error in either changes nothing.
+
+    An unbuilt layer is built from the saved shapes if it can tell its input's from them, as minidl's own can. Any
+    other keeps its values, and checks them when its first input builds it.
+    """
+    unclaimed = as_arrays(values)
+    with ExitStack() as undo:
+        owned = {name for name, _ in root._named_variables()}
+        for prefix, layer in reversed(list(root._named_layers())):  # children first, so that each claims its own
+            if layer._built:
+                continue
+            undo.enter_context(_undone_on_error(layer))
+            start = f"{prefix}." if prefix else ""
+            names = [name for name in unclaimed if name.startswith(start) and name not in owned]
+            shapes = layer._shapes_for({name.removeprefix(start): unclaimed[name] for name in names})
+            if shapes is None:
+                layer._loaded = {name.removeprefix(start): unclaimed.pop(name).copy() for name in names}
+            else:
+                layer._loaded = {}  # so that no first values are drawn
+                _make_variables(layer, shapes)
+                owned.update(names)
+        variables = dict(root._named_variables())
+        require_match({name: variable._spec for name, variable in variables.items()}, unclaimed)
+        yield
+    for name, variable in variables.items():
+        variable.assign(unclaimed[name])

@@ -1,0 +1,168 @@
+"""Two-dimensional convolution: three ops, one for each direction, since each has its own best algorithm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from minidl.core.arguments import Pair, PairLike, integer, pair
+from minidl.core.conversion import operands
+from minidl.core.dispatch import apply
+from minidl.core.errors import ArgumentError, ShapeError
+from minidl.core.matmul import require_one_float_type
+from minidl.core.op import Call, Gradients, Op, Problem
+from minidl.core.spec import Shape, Spec
+from minidl.core.tensor import Tensor
+from minidl.ops.dense import with_bias
+
+Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
+PaddingLike = PairLike | Sequence[Sequence[int]] | str
+
+
+class Geometry(NamedTuple):
+    stride: Pair = (1, 1)
+    padding: Padding = ((0, 0), (0, 0))
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+    def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> Shape:
+        per_axis = zip(size, kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((n + sum(pads) - d * (k - 1) - 1) // s + 1 for n, k, s, pads, d in per_axis)
+
+
+def require_images(shape: Shape) -> None:
+    if len(shape) != 4:
+        hint = " For one image try x[None], and for grey images x[:, None]." if len(shape) == 3 else ""
+        raise ShapeError(f"images are (batch, channels, height, width), but got shape {shape}.{hint}")
+
+
+@dataclass(frozen=True)
+class Convolve(Op):
+    """What the three directions share: each computes one of the input, the filter and the output from the other two."""
+
+    family = "conv"
+    contraction = True
+    geometry: Geometry
+
+    def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
+        """The shapes of the forward convolution's input, filter and output."""
+        raise NotImplementedError
+
+    def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
+        """Anything that stands for this op's operands, in the order input, filter, output."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ConvForward(Convolve):
+    direction = "forward"
+
+    def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
+        x, w = inputs[0].shape, inputs[1].shape
+        return x, w, (x[0], w[0], *self.geometry.output_size(x[2:], w[2:]))
+
+    def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
+        return inputs[0], inputs[1], output
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x, w, groups = inputs[0].shape, inputs[1].shape, self.geometry.groups
+        require_images(x)
+        if len(w) != 4 or not all(w) or w[0] % groups:
+            raise ShapeError(f"a filter is (outputs, inputs / groups, height, width), but got {w} for {groups=}.")
+        if x[1] != w[1] * groups:
+            hint = " This looks channels-last: try x.transpose(0, 3, 1, 2)." if x[3] == w[1] * groups else ""
+            raise ShapeError(
+                f"expected {w[1] * groups} input channels, but got shape {x}. "
+                f"Images are (batch, channels, height, width).{hint}"
+            )
+        require_one_float_type("a convolution", inputs[0], inputs[1])
+        y = self.shapes(*inputs)[2]
+        if min(y[2:]) < 1:
+            raise ShapeError(
+                f"a {w[2]}×{w[3]} kernel with dilation {self.geometry.dilation} is larger than the padded "
+                f"{x[2]}×{x[3]} image. Use larger images or more padding."
+            )
+        return (Spec(y, inputs[0].dtype),)
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
+
+    def backward_problems(self, x: Spec, w: Spec) -> tuple[Problem, Problem]:
+        y = Spec(self.shapes(x, w)[2], x.dtype)
+        by_data, by_filter = ConvBackwardData(self.geometry, x.shape), ConvBackwardFilter(self.geometry, w.shape)
+        return Problem(by_data, (y, w)), Problem(by_filter, (x, y))
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        by_data, by_filter = self.backward_problems(*call.specs)
+        return [
+            apply(by_data.op, outputs[0], call.kept[1])[0] if call.wanted[0] else None,
+            apply(by_filter.op, call.kept[0], outputs[0])[0] if call.wanted[1] else None,
+        ]
+
+
+@dataclass(frozen=True)
+class ConvBackwardData(Convolve):
+    direction = "backward_data"
+    input_shape: Shape
+
+    def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
+        return self.input_shape, inputs[1].shape, inputs[0].shape
+
+    def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
+        return output, inputs[1], inputs[0]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(self.input_shape, inputs[0].dtype),)
+
+
+@dataclass(frozen=True)
+class ConvBackwardFilter(Convolve):
+    direction = "backward_filter"
+    filter_shape: Shape
+
+    def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
+        return inputs[0].shape, self.filter_shape, inputs[1].shape
+
+    def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
+        return inputs[0], output, inputs[1]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(self.filter_shape, inputs[0].dtype),)
+
+
+def parse_padding(padding: Any) -> Padding | None:
+    """Explicit padding for each edge, or None for "same"."""
+    if isinstance(padding, str):
+        if padding.lower() not in ("same", "valid"):
+            raise ArgumentError(f"padding is a number, a pair, a pair of pairs or 'same', but got {padding!r}.")
+        return None if padding.lower() == "same" else ((0, 0), (0, 0))
+    if isinstance(padding, tuple | list) and len(padding) == 2:
+        return pair("padding", padding[0], 0), pair("padding", padding[1], 0)
+    return (pair("padding", padding, 0),) * 2
+
+
+def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:
+    total = max((-(-size // stride) - 1) * stride + dilation * (kernel - 1) + 1 - size, 0)
+    return total // 2, total - total // 2
+
+
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PairLike = 1,
+    padding: PaddingLike = 0,
+    dilation: PairLike = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlate images with a filter of shape (outputs, inputs / groups, height, width).
+
+    `padding` is a number, (height, width), ((top, bottom), (left, right)), or "same": an output of ceil(size / stride),
+    with any odd cell at the end.
+    """
+    x, weight = operands(x, weight)
+    strides, dilations, edges = pair("stride", stride), pair("dilation", dilation), parse_padding(padding)
+    if edges is None and x.ndim == weight.ndim == 4:
+        rows, columns = map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations)
+        edges = rows, columns
+    geometry = Geometry(strides, edges or ((0, 0), (0, 0)), dilations, integer("groups", groups))
+    return with_bias(apply(ConvForward(geometry), x, weight)[0], bias)

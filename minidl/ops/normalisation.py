@@ -1,0 +1,103 @@
+"""Batch normalisation, as moments and elementwise maths, so that the compiler can fuse it with its neighbours."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minidl.core import expr
+from minidl.core.arguments import real
+from minidl.core.conversion import operands
+from minidl.core.dispatch import apply, untaped
+from minidl.core.elementwise import compute
+from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.op import Call, Composite, Gradients
+from minidl.core.reductions import Moments, Reduce
+from minidl.core.spec import Spec, widened
+from minidl.core.tensor import Tensor, Variable
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(1, x.shape[1], *(1,) * (x.ndim - 2))
+
+
+def _other_axes(x: Tensor) -> tuple[int, ...]:
+    return (0, *range(2, x.ndim))
+
+
+def _over_deviation(values: Tensor, variance: Tensor, eps: float) -> Tensor:
+    dtype = widened(variance.dtype)
+    return compute(lambda v, variance, eps: v / expr.call("sqrt", variance + eps), values, variance, eps, dtype=dtype)
+
+
+def _normalised(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    scale = _over_deviation(_per_channel(weight, x), variance, eps)
+    return compute(lambda x, m, s, b: (x - m) * s + b, x, mean, scale, _per_channel(bias, x), dtype=x.dtype)
+
+
+@dataclass(frozen=True)
+class BatchNormalise(Composite):
+    """From (x, weight, bias) to the result, the batch's mean and its variance. Only the result has a gradient."""
+
+    eps: float
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, weight, bias = inputs
+        mean, variance = apply(Moments(_other_axes(x)), x)
+        return _normalised(x, mean, variance, weight, bias, self.eps), mean, variance
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1, 4, 5)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        x, weight, mean, variance = (call.kept[position] for position in self.keeps())
+        g, count, total = outputs[0], x.size // x.shape[1], Reduce("sum", _other_axes(x), mean.dtype)
+        (sum_g,) = apply(total, g)
+        (sum_gx,) = apply(total, compute(lambda g, x, m: g * (x - m), g, x, mean))
+        by_x = None
+        if call.wanted[0]:
+            scale = _over_deviation(_per_channel(weight, x), variance, self.eps)
+            slope = compute(lambda s, t, v, eps, n: s * t / ((v + eps) * n), scale, sum_gx, variance, self.eps, count)
+            offset = compute(lambda s, t, n: s * t / n, scale, sum_g, count)
+            by_x = compute(
+                lambda g, x, m, s, a, b: g * s - b - (x - m) * a, g, x, mean, scale, slope, offset, dtype=x.dtype
+            )
+        by_weight, by_bias = _over_deviation(sum_gx, variance, self.eps), sum_g
+        return [by_x, by_weight.reshape(-1).astype(weight.dtype), by_bias.reshape(-1).astype(call.specs[2].dtype)]
+
+
+def batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalise each channel of (batch, channels, ...), then scale and shift it.
+
+    In training it uses the batch's statistics, and moves the running ones (Variables) towards them by `momentum`.
+    """
+    x, running_mean, running_var, weight, bias = operands(x, running_mean, running_var, weight, bias)
+    momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
+    for values in (weight, bias, running_mean, running_var):
+        if x.ndim < 2 or values.shape != x.shape[1:2]:
+            raise ShapeError(f"expected {values.size} channels, as in (batch, channels, ...), but got shape {x.shape}.")
+        if widened(values.dtype) != widened(x.dtype):
+            raise DTypeError(f"expected {values.dtype} input, but got {x.dtype}. Try astype('{values.dtype}').")
+    if not training:
+        return _normalised(x, _per_channel(running_mean, x), _per_channel(running_var, x), weight, bias, eps)
+    if not isinstance(running_mean, Variable) or not isinstance(running_var, Variable):
+        raise ArgumentError("batch_norm updates the running statistics in training, so they must be Variables.")
+    if x.size <= x.shape[1]:
+        raise ShapeError(
+            f"training needs more than one value per channel, but got shape {x.shape}. Use a larger batch, or eval()."
+        )
+    y, mean, variance = apply(BatchNormalise(eps), x, weight, bias)
+    count = x.size // x.shape[1]
+    with untaped():
+        for running, batch, unbiasing in ((running_mean, mean, 1.0), (running_var, variance, count / (count - 1))):
+            weights = (1 - momentum, momentum * unbiasing)
+            running.assign(compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), *weights))
+    return y

@@ -1,0 +1,87 @@
+"""Random tensors and dropout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minidl.core import expr
+from minidl.core.arguments import real, sizes
+from minidl.core.conversion import operands
+from minidl.core.device import Device
+from minidl.core.device import device as find_device
+from minidl.core.dispatch import apply, untaped
+from minidl.core.elementwise import compute
+from minidl.core.errors import DTypeError
+from minidl.core.op import Op
+from minidl.core.random import next_draw
+from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype
+from minidl.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Uniform(Op):
+    """Multiples of 2⁻²⁴ in [0, 1), from the seed and the number of the draw.
+
+    The element at row-major position i is the top 24 bits of word i % 4 of Philox-4x32-10, keyed by the seed, at the
+    counter (i // 4, draw).
+    """
+
+    family = "random"
+    shape: Shape
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(self.shape, FLOAT32),)
+
+
+def _uniform(shape: int | Sequence[int], device: str | Device | None) -> Tensor:
+    op, home = Uniform(sizes("a shape", shape)), None if device is None else find_device(device)
+    with untaped():
+        return apply(op, *next_draw(home), device=home)[0]
+
+
+def _float_type(dtype: Any) -> DType:
+    if as_dtype(dtype) not in FLOATS:
+        raise DTypeError(f"random tensors hold floats, but got dtype {dtype}. Scale one, then use floor and astype.")
+    return as_dtype(dtype)
+
+
+def random_uniform(
+    shape: int | Sequence[int],
+    low: float = 0.0,
+    high: float = 1.0,
+    *,
+    dtype: Any = "float32",
+    device: str | Device | None = None,
+) -> Tensor:
+    """Uniform values between `low` and `high`, on the CPU unless a device is named."""
+    dtype = _float_type(dtype)
+    return compute(lambda u, low, high: low + u * (high - low), _uniform(shape, device), low, high, dtype=dtype)
+
+
+def random_normal(
+    shape: int | Sequence[int],
+    mean: float = 0.0,
+    std: float = 1.0,
+    *,
+    dtype: Any = "float32",
+    device: str | Device | None = None,
+) -> Tensor:
+    """Normal values, on the CPU unless a device is named."""
+
+    def box_muller(u: expr.Expr, v: expr.Expr, mean: expr.Expr, std: expr.Expr) -> expr.Expr:
+        return mean + std * expr.call("sqrt", -2 * expr.call("log", 1 - u)) * expr.call("cos", 2 * math.pi * v)
+
+    dtype = _float_type(dtype)
+    return compute(box_muller, _uniform(shape, device), _uniform(shape, device), mean, std, dtype=dtype)
+
+
+def dropout(x: Any, p: float = 0.5) -> Tensor:
+    """Zero each value with probability `p`, and scale the rest so that the expected value stays."""
+    (x,), p = operands(x), real("p", p, most=1)
+    if x.dtype not in FLOATS:
+        raise DTypeError(f"dropout needs floats, but got {x.dtype}. Try astype('float32').")
+    if p == 0:
+        return x  # type: ignore[no-any-return]
+    kept = _uniform(x.shape, x._device) >= p
+    return compute(lambda kept, x, scale: expr.where(kept, x * scale, 0), kept, x, 1 / (1 - p) if p < 1 else 0.0)

@@ -1,0 +1,192 @@
+"""What every optimiser shares: parameter groups, the learning rate, and state that travels with each Variable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from minidl.core import structure
+from minidl.core.arguments import real
+from minidl.core.conversion import operands
+from minidl.core.dispatch import untaped
+from minidl.core.errors import ArgumentError, ShapeError
+from minidl.core.graph import Revision, tracing
+from minidl.core.loss_scale import assign_unless_overflowed
+from minidl.core.spec import FLOAT64, Array, DType, Spec, widened
+from minidl.core.state import as_arrays, require_match
+from minidl.core.tensor import Tensor, Variable
+
+Schedule = Callable[[Tensor], Any]  # from the number of steps taken, as a float64 tensor, to the learning rate
+Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
+
+
+class Rate:
+    """A learning rate: a Variable, so that changing it needs no new trace, or a schedule."""
+
+    def __init__(self, lr: float | Schedule) -> None:
+        self.variable = Variable(np.float64(0), trainable=False)
+        self.schedule: Schedule | None = None
+        self.set(lr)
+
+    def set(self, lr: float | Tensor | Schedule) -> None:
+        schedule = lr if callable(lr) else None
+        if schedule is None:
+            if isinstance(lr, Tensor) and lr._device is not None:
+                self.variable.to_device(lr._device)
+            self.variable.assign(lr if isinstance(lr, Tensor) else real("lr", lr))
+        if schedule is not self.schedule:
+            self.schedule = schedule
+            Revision.bump()
+
+    def at(self, steps: Variable) -> Tensor:
+        if self.schedule is None:
+            return self.variable.to_device(steps.device)
+        count = steps.astype(FLOAT64)
+        return operands(count, self.schedule(count))[1]
+
+
+class Group(NamedTuple):
+    variables: tuple[Variable, ...]
+    rate: Rate
+    options: dict[str, Any]  # those that differ from the optimiser's
+
+
+class Optimizer:
+    """Updates Variables from their gradients.
+
+    `params` lists Variables, or groups as dicts such as `{"params": [...], "lr": 0.01, "weight_decay": 0}`. `lr` is a
+    number or a schedule: a function, written in ops, from the number of steps taken to the rate.
+    """
+
+    _checks: ClassVar[dict[str, Callable[[Any], Any]]]  # each option's name, and what validates it
+
+    def __init__(self, params: Params, lr: float | Schedule, **options: Any) -> None:
+        for name, value in options.items():
+            setattr(self, name, value)
+        self._rate = Rate(lr)
+        if not isinstance(params, Iterable) or isinstance(params, Tensor):
+            raise ArgumentError(
+                f"an optimiser takes Variables, but got {type(params).__name__}. Try model.parameters()."
+            )
+        listed: list[Any] = list(params)
+        grouped = listed and all(isinstance(item, Mapping) for item in listed)
+        self._groups = tuple(self._group(dict(group)) for group in (listed if grouped else [{"params": listed}]))
+        self._variables = tuple(variable for group in self._groups for variable in group.variables)
+        if not self._variables or len(set(self._variables)) < len(self._variables):
+            raise ArgumentError("an optimiser needs at least one Variable, and each in one group only.")
+        self._steps = Variable(np.int64(0), trainable=False)
+        for variable in (self._steps, self._rate.variable):
+            variable.to_device(self._variables[0].device)
+
+    def _group(self, options: dict[str, Any]) -> Group:
+        variables = options.pop("params", ())
+        variables = tuple(dict.fromkeys([variables] if isinstance(variables, Tensor) else variables))
+        if not all(isinstance(variable, Variable) for variable in variables):
+            raise ArgumentError("an optimiser updates Variables only. Pass model.parameters().")
+        rate = Rate(options.pop("lr")) if "lr" in options else self._rate
+        if unknown := options.keys() - self._checks.keys():
+            known = ", ".join(["params", "lr", *self._checks])
+            raise ArgumentError(
+                f"a group of {type(self).__name__} takes {known}, but got {', '.join(sorted(unknown))}."
+            )
+        return Group(variables, rate, {name: self._checks[name](value) for name, value in options.items()})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, self._checks[name](value) if name in self._checks else value)
+        Revision.bump()
+
+    @property
+    def lr(self) -> Any:
+        """The rate or the schedule of every group that has none of its own."""
+        return self._rate.schedule or self._rate.variable.item()
+
+    @lr.setter
+    def lr(self, lr: float | Tensor | Schedule) -> None:
+        if tracing.get() is not None:
+            self._rate.variable.to_device(self._variables[0].device)
+        self._rate.set(lr)
+
+    def step(self, grads: Mapping[Any, Any]) -> None:
+        """Update each of this optimiser's trainable Variables that has a gradient, and advance the schedule once."""
+        if not isinstance(grads, Mapping):
+            raise ArgumentError(f"step takes a dict from Variables to gradients, but got {type(grads).__name__}.")
+        own = {v: self._gradient(v, grads[v]) for v in self._variables if v in grads and v.trainable}
+        if not own:
+            raise ArgumentError(
+                "none of the gradients belongs to a trainable Variable of this optimiser. "
+                "Are they from another model, or is this one frozen?"
+            )
+        self._steps.to_device(next(iter(own)).device)
+        with untaped():
+            updates = [(self._steps, self._steps + 1)]
+            for group in self._groups:
+                options, rate = self._options(group), group.rate.at(self._steps)
+                rates: dict[DType, Tensor] = {}
+                for variable in (variable for variable in group.variables if variable in own):
+                    dtype, slots = widened(variable.dtype), self._slots_of(variable, options)
+                    if dtype not in rates:
+                        rates[dtype] = rate.astype(dtype)
+                    updates += self._update(variable, own[variable], rates[dtype], slots, **options)
+            assign_unless_overflowed(updates, own)
+        if trace := tracing.get():
+            trace.watch(self)
+
+    @staticmethod
+    def _gradient(variable: Variable, gradient: Any) -> Tensor:
+        _, tensor = operands(variable, gradient)
+        if tensor.shape != variable.shape:
+            raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
+        return tensor
+
+    def _options(self, group: Group) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._checks} | group.options
+
+    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        """The state that one Variable needs. It starts as zeros."""
+        raise NotImplementedError
+
+    def _update(
+        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> list[tuple[Variable, Tensor]]:
+        """New values for a Variable and its state."""
+        raise NotImplementedError
+
+    def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
+        slots = variable._slots.setdefault(self, {})
+        for name, spec in self._slot_specs(Spec(variable.shape, widened(variable.dtype)), options).items():
+            if name not in slots:
+                slots[name] = Variable(np.zeros(spec.shape, spec.dtype), trainable=False, device=variable.device)
+        return slots
+
+    def _state(self) -> dict[str, Variable]:
+        state = {"steps": self._steps} | {f"lr.{n}": group.rate.variable for n, group in enumerate(self._groups)}
+        slots = [self._slots_of(v, self._options(group)) for group in self._groups for v in group.variables]
+        return state | {f"{name}.{n}": slot for n, named in enumerate(slots) for name, slot in named.items()}
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of the step count, the rates, and each Variable's state by its position among the parameters."""
+        return {name: variable.numpy() for name, variable in self._state().items()}
+
+    def load_state_dict(self, values: Mapping[str, Any]) -> None:
+        """Take over every value or, if a name or a shape does not match, raise and change nothing."""
+        with self._loading(values):
+            pass
+
+    @contextmanager
+    def _loading(self, values: Mapping[str, Any]) -> Iterator[None]:
+        """Check the values on entry, and take them over when the block ends."""
+        arrays, state = as_arrays(values), self._state()
+        require_match({name: variable._spec for name, variable in state.items()}, arrays)
+        yield
+        for name, variable in state.items():
+            variable.assign(arrays[name])
+
+    def _fingerprint(self) -> Hashable:
+        schedules = [group.rate.schedule for group in self._groups]
+        return structure.fingerprint({name: getattr(self, name) for name in self._checks} | {"lr": schedules})
+
+    def _containers(self) -> list[Any]:
+        return []

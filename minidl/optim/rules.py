@@ -1,0 +1,120 @@
+"""The update rules, with PyTorch's formulas."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from minidl.core import expr
+from minidl.core.arguments import real
+from minidl.core.elementwise import compute
+from minidl.core.errors import ArgumentError
+from minidl.core.spec import FLOAT64, INT64, Spec
+from minidl.core.tensor import Tensor, Variable
+from minidl.optim.optimizer import Optimizer, Params, Schedule
+
+Checks = dict[str, Callable[[Any], Any]]
+Updates = list[tuple[Variable, Tensor]]
+
+
+def _plus_scaled(a: Tensor, factor: Any, b: Tensor) -> Tensor:
+    return compute(lambda a, factor, b: a + factor * b, a, factor, b)
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum and weight decay."""
+
+    _checks: ClassVar[Checks] = {
+        "momentum": partial(real, "momentum"),
+        "weight_decay": partial(real, "weight_decay"),
+        "nesterov": bool,
+    }
+
+    def __init__(
+        self, params: Params, lr: float | Schedule, momentum: float = 0, weight_decay: float = 0, nesterov: bool = False
+    ) -> None:
+        if nesterov and not momentum:
+            raise ArgumentError("nesterov=True needs a momentum above 0, such as momentum=0.9.")
+        super().__init__(params, lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+
+    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        return {"velocity": like} if options["momentum"] else {}
+
+    def _update(
+        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Updates:
+        updates: Updates = []
+        if options["weight_decay"]:
+            gradient = _plus_scaled(gradient, options["weight_decay"], weight)
+        if options["momentum"]:
+            velocity = _plus_scaled(gradient, options["momentum"], slots["velocity"])
+            updates.append((slots["velocity"], velocity))
+            gradient = _plus_scaled(gradient, options["momentum"], velocity) if options["nesterov"] else velocity
+        return [*updates, (weight, compute(lambda w, lr, g: w - lr * g, weight, lr, gradient, dtype=weight.dtype))]
+
+
+def _betas(betas: Any) -> tuple[float, float]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2 or any(real("a beta", beta) >= 1 for beta in betas):
+        raise ArgumentError(f"betas are two numbers from 0 up to, but not including, 1, but got {betas!r}.")
+    return float(betas[0]), float(betas[1])
+
+
+class Adam(Optimizer):
+    """Adam. Weight decay is added to the gradient."""
+
+    _checks: ClassVar[Checks] = {
+        "betas": _betas,
+        "eps": partial(real, "eps"),
+        "weight_decay": partial(real, "weight_decay"),
+    }
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        return {"mean": like, "square": like, "count": Spec((), INT64)}
+
+    def _update(
+        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Updates:
+        (beta1, beta2), decay = options["betas"], options["weight_decay"]
+        start: Tensor = weight
+        if decay and self._decoupled:
+            start = compute(lambda w, lr, decay: w * (1 - lr * decay), weight, lr, decay)
+        elif decay:
+            gradient = _plus_scaled(gradient, decay, weight)
+        count = slots["count"] + 1
+        mean = compute(lambda m, g, rest: m + (g - m) * rest, slots["mean"], gradient, 1 - beta1)
+        square = compute(lambda v, g, beta, rest: v * beta + g * g * rest, slots["square"], gradient, beta2, 1 - beta2)
+        # The corrections are formed in float64, where 1 - 0.999 keeps its digits.
+        first, second = ((1 - beta ** count.astype(FLOAT64)).astype(lr.dtype) for beta in (beta1, beta2))
+
+        def stepped(*terms: expr.Expr) -> expr.Expr:
+            w, m, v, lr, first, second, eps = terms
+            return w - lr / first * m / (expr.call("sqrt", v / second) + eps)
+
+        new = compute(stepped, start, mean, square, lr, first, second, options["eps"], dtype=weight.dtype)
+        return [(slots["count"], count), (slots["mean"], mean), (slots["square"], square), (weight, new)]
+
+
+class AdamW(Adam):
+    """Adam with weight decay applied to the weights themselves."""
+
+    _decoupled = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Schedule = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)

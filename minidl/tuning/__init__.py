@@ -1,0 +1,1 @@
+"""Choosing, for each problem, the engine and the algorithm that run it."""
