@@ -1,6 +1,6 @@
 """minidl: a small, fast deep-learning framework built from Layer, Tensor and Device."""
 
-from minidl import layers, models, ops, optim
+from minidl import data, layers, models, ops, optim
 from minidl.compiler.function import compile
 from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
@@ -10,6 +10,7 @@ from minidl.core.settings import settings
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
+from minidl.training.saving import load, save
 
 __version__ = "0.1.0"
 
@@ -21,13 +22,16 @@ __all__ = [
     "Variable",
     "available_devices",
     "compile",
+    "data",
     "device",
     "from_dlpack",
     "layers",
+    "load",
     "models",
     "ops",
     "optim",
     "record",
+    "save",
     "seed",
     "settings",
     "tensor",

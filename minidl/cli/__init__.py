@@ -1,0 +1,77 @@
+"""The `minidl` command. Each subcommand is a module with a docstring, `add_arguments(parser)` and `run(arguments)`."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from minidl import __version__
+from minidl.cli import devices, train
+from minidl.core.errors import MinidlError
+
+COMMANDS = {"train": train, "devices": devices}
+FAILED, BAD_USAGE = 1, 2
+INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+class _UsageError(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Without abbreviations, a new flag cannot break a script that shortened an old one.
+    parser = _Parser(prog="minidl", description="Train convolutional networks.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"minidl {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. Whatever a user can cause ends in one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe gets each line when it is printed, and a path that the locale cannot spell is no error.
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
+    try:
+        arguments = _parser().parse_args(argv)
+        arguments.run(arguments)
+    except _UsageError as error:
+        return _fail(BAD_USAGE, str(error))
+    except MinidlError as error:
+        return _fail(FAILED, str(error))
+    except MemoryError:
+        return _fail(FAILED, "out of memory. Use a smaller batch, or less data.")
+    except KeyboardInterrupt:
+        return _fail(INTERRUPTED, "interrupted.")
+    except BrokenPipeError:
+        _drop_unwritable_output()
+        return _fail(PIPE_CLOSED, "stopped, because the program reading the output has closed it.")
+    except OSError as error:
+        _drop_unwritable_output()
+        return _fail(FAILED, f"stopped by the system: {error}.")
+    return 0
+
+
+def _fail(status: int, message: str) -> int:
+    with suppress(OSError):
+        print(f"minidl: {message}", file=sys.stderr)
+    return status
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes standard output as it exits, and would report the same failure a second time."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,1 @@
+"""Saving and loading, and the training loop behind `minidl train`."""
