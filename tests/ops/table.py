@@ -1,0 +1,276 @@
+"""The table of ops. A new op adds one row, and is then tested on every device, in both modes and both directions."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+import minidl as md
+from minidl import ops
+from minidl.core.spec import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, widened
+from tests.ops import strategies
+from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, shapes
+
+REAL = (FLOAT32, BFLOAT16, FLOAT32, FLOAT16, FLOAT64)
+NUMBERS = (*REAL, INT32, INT64, UINT8)
+SIGNED = (*REAL, INT32, INT64)
+ANY = (*NUMBERS, BOOL)
+
+
+class Case(NamedTuple):
+    """The arguments of one call: arrays, which become tensors, and then keywords."""
+
+    arrays: tuple
+    options: dict
+
+    @property
+    def size(self):
+        return sum(array.size for array in self.arrays)
+
+    def __repr__(self):
+        return f"Case({', '.join(f'{array.dtype}{list(array.shape)}' for array in self.arrays)}, {self.options})"
+
+
+def case(*arrays, **options):
+    return Case(arrays, options)
+
+
+class Row(NamedTuple):
+    name: str
+    call: Callable
+    strategy: Callable  # from a dtype to a strategy for Cases
+    dtypes: tuple = REAL
+    numpy: Callable | None = None  # the same call in NumPy, where it has one
+    smooth: bool = True  # whether the gradient is the slope, so that finite differences can check it
+    compiles: bool = True
+    on_gpu: int = 1  # how many examples a default run on a GPU takes
+
+    def cases(self, dtype=None):
+        return st.sampled_from(self.dtypes).flatmap(self.strategy) if dtype is None else self.strategy(dtype)
+
+
+def broadcasting(*domains):
+    @st.composite
+    def strategy(draw, dtype):
+        shape, whole = draw(shapes()), draw(st.integers(0, len(domains) - 1))
+        each = [shape if n == whole else draw(broadcastable(shape)) for n in range(len(domains))]
+        return case(*(draw(arrays(own, dtype, domain)) for own, domain in zip(each, domains, strict=True)))
+
+    return strategy
+
+
+UNARY, POSITIVE = broadcasting("any"), broadcasting("positive")
+BINARY, DIVISION, TIES = broadcasting("any", "any"), broadcasting("any", "nonzero"), broadcasting("ties", "ties")
+
+
+@st.composite
+def mixed_types(draw, dtype):
+    a, b = draw(BINARY(dtype)).arrays
+    return case(a, draw(arrays(b.shape, draw(st.sampled_from([widened(dtype), INT32, BOOL])))))
+
+
+@st.composite
+def selection(draw, dtype):
+    condition, x, y = draw(broadcasting("any", "any", "any")(dtype)).arrays
+    return case(draw(arrays(condition.shape, BOOL)), x, y)
+
+
+def reduction(domain="any", **extra):
+    @st.composite
+    def strategy(draw, dtype):
+        x = draw(arrays(draw(shapes()), dtype, domain))
+        return case(x, axis=draw(strategies.axes_of(x.ndim)), keepdims=draw(st.booleans()), **extra)
+
+    return strategy
+
+
+def along_an_axis(domain="any"):
+    @st.composite
+    def strategy(draw, dtype):
+        x = draw(arrays(draw(shapes(min_rank=1)), dtype, domain))
+        return case(x, axis=draw(st.integers(-x.ndim, x.ndim - 1)))
+
+    return strategy
+
+
+@st.composite
+def reshaping(draw, dtype):
+    x = draw(arrays(draw(shapes()), dtype))
+    sizes = [1] * draw(st.integers(1, 4))
+    for size in x.shape:
+        sizes[draw(st.integers(0, len(sizes) - 1))] *= size
+    return case(x, shape=(*sizes[:-1], draw(st.sampled_from([sizes[-1], -1]))))
+
+
+@st.composite
+def transposing(draw, dtype):
+    x = draw(arrays(draw(shapes()), dtype))
+    return case(x, axes=draw(st.permutations(range(x.ndim)) | st.none()))
+
+
+@st.composite
+def expanding(draw, dtype):
+    shape = draw(shapes(min_rank=1))
+    own = [size if draw(st.booleans()) else 1 for size in shape[draw(st.integers(0, 1)) :]]
+    return case(draw(arrays(tuple(own), dtype)), shape=shape)
+
+
+@st.composite
+def slicing(draw, dtype):
+    x = draw(arrays(draw(shapes(min_rank=1)), dtype))
+    return case(x, index=draw(strategies.indices(x.shape)))
+
+
+@st.composite
+def joining(draw, dtype):
+    shape = draw(shapes(min_rank=1))
+    axis = draw(st.integers(0, len(shape) - 1))
+    lengths = draw(st.lists(SIZES | st.just(0), min_size=1, max_size=3))
+    parts = [draw(arrays((*shape[:axis], length, *shape[axis + 1 :]), dtype)) for length in (*lengths, 2)]
+    return case(*parts, axis=axis - draw(st.sampled_from([0, len(shape)])))
+
+
+@st.composite
+def products(draw, dtype):
+    rows, inner, columns = (draw(CHANNELS | st.just(67)) for _ in range(3))
+    stack = tuple(draw(st.lists(st.integers(1, 3), max_size=2)))
+    a = draw(st.sampled_from([(*stack, rows, inner), (*draw(broadcastable(stack)), rows, inner), (inner,)]))
+    b = draw(st.sampled_from([(*draw(broadcastable(stack)), inner, columns), (inner, columns), (inner,)]))
+    return case(draw(arrays(a, dtype)), draw(arrays(b, dtype)))
+
+
+@st.composite
+def dense(draw, dtype):
+    batch, inputs, outputs = draw(st.lists(SIZES, max_size=3)), draw(CHANNELS), draw(CHANNELS)
+    return case(*(draw(arrays(shape, dtype)) for shape in [(*batch, inputs), (outputs, inputs), (outputs,)]))
+
+
+@st.composite
+def convolution(draw, dtype):
+    x, weight, options = draw(strategies.convolutions(dtype))
+    return case(x, weight, *([draw(arrays(weight.shape[:1], dtype))] if draw(st.booleans()) else []), **options)
+
+
+def pooling(average=False, **how):
+    @st.composite
+    def strategy(draw, dtype):
+        x, options = draw(strategies.poolings(dtype, **how))
+        return case(x, **options, **({"count_include_pad": draw(st.booleans())} if average else {}))
+
+    return strategy
+
+
+@st.composite
+def normalising(draw, dtype):
+    shape = (draw(st.integers(4, 9)), draw(CHANNELS), *draw(st.sampled_from([(5, 3), (1, 1), (), (6,), (8, 8)])))
+    weight, bias = (draw(arrays(shape[1:2], widened(dtype), domain)) for domain in ("nonzero", "any"))
+    return case(draw(arrays(shape, dtype)), weight, bias)
+
+
+def batch_norm(x, weight, bias, training):
+    statistics = [np.linspace(*ends, x.shape[1], dtype=weight.dtype) for ends in ((-1, 1), (0.5, 2))]
+    running = [md.Variable(values, trainable=False, device=x.device) for values in statistics]
+    return ops.batch_norm(x, *running, weight, bias, training, eps=2**-6)
+
+
+@st.composite
+def classifying(draw, dtype):
+    batch, classes, pixels = draw(SIZES), draw(CHANNELS | st.just(130)), draw(st.sampled_from([(), (), (3, 5), (4,)]))
+    labels = np.random.default_rng(draw(st.integers(0, 99))).integers(0, classes, (batch, *pixels))
+    label_type = draw(st.sampled_from([INT64, INT32, UINT8]))
+    ignored = draw(st.sampled_from([-100, 0]))
+    return case(draw(arrays((batch, classes, *pixels), dtype)), labels.astype(label_type), ignore_index=ignored)
+
+
+def there_and_back(x):
+    return (x.to_device("cpu" if x.device == "reference" else "reference") * 2).to_device(x.device)
+
+
+def _elementwise(name, strategy=UNARY, dtypes=REAL, **more):
+    return Row(name, getattr(ops, name), strategy, dtypes, **{"numpy": getattr(np, name, None), **more})
+
+
+def _operator(name, call, strategy, dtypes, **more):
+    return Row(name, call, strategy, dtypes, numpy=call, **more)
+
+
+def _cast(dtype, sources):
+    domain = "positive" if dtype == UINT8 else "any"  # C leaves a negative float as an unsigned integer undefined
+    return _operator(f"astype_{dtype}", lambda x: x.astype(dtype), broadcasting(domain), sources, smooth=False)
+
+
+def _numpy_softmax(x, axis):
+    return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+LARGE_WINDOWS = st.tuples(st.integers(15, 18), st.integers(17, 20))  # most have more cells than a byte can number
+
+ROWS = [
+    *(_elementwise(name) for name in ("exp", "sin", "cos", "tanh", "floor")),
+    *(_elementwise(name, POSITIVE) for name in ("sqrt", "log")),
+    *(_elementwise(name, UNARY, SIGNED) for name in ("abs", "negative", "square")),
+    *(_elementwise(name, BINARY, ANY, on_gpu=2) for name in ("add", "multiply")),
+    *(_elementwise(name, BINARY, ANY) for name in ("maximum", "minimum")),
+    _elementwise("relu", UNARY, NUMBERS, numpy=lambda x: x * (x > 0)),
+    _elementwise("sigmoid", numpy=lambda x: (1 + np.tanh(x / 2)) / 2),
+    _elementwise("silu", numpy=lambda x: x / (1 + np.exp(-x))),
+    _elementwise("subtract", BINARY, NUMBERS),
+    _elementwise("divide", DIVISION, NUMBERS),
+    _elementwise("power", broadcasting("positive", "nonzero")),
+    _elementwise("where", selection, ANY),
+    Row("maximum_of_ties", ops.maximum, TIES, smooth=False),
+    Row("clip", lambda x: ops.clip(x, -0.5, 0.75), UNARY, numpy=lambda x: np.clip(x, -0.5, 0.75)),
+    Row("mixed_types", operator.mul, mixed_types, numpy=operator.mul),
+    Row("stop_gradient", lambda x: x * ops.stop_gradient(x), UNARY, numpy=np.square, smooth=False),
+    _operator("floor_divide", operator.floordiv, DIVISION, NUMBERS),
+    _operator("remainder", operator.mod, DIVISION, NUMBERS),
+    _operator("integer_division", lambda a, b: a // b * 100 + a % b, DIVISION, (INT32, INT64)),
+    _operator("python_numbers", lambda x: 1.5 - 2 * x / 4 + x**3, UNARY, (FLOAT32, FLOAT64, INT32)),
+    _operator("less", lambda a, b: (a < b) | (a > b + b), TIES, NUMBERS),
+    _operator("less_equal", lambda a, b: (a <= b) & (a + a >= b), TIES, NUMBERS),
+    _operator("equal", operator.eq, TIES, ANY),
+    _operator("not_equal", operator.ne, TIES, ANY),
+    _operator("logic", lambda a, b: (a & ~b) | (b & ~a), BINARY, (BOOL,)),
+    _cast(BFLOAT16, (FLOAT32, FLOAT16, INT32)),
+    _cast(FLOAT32, ANY),
+    _cast(INT32, ANY),
+    _cast(UINT8, ANY),
+    Row("sum", ops.sum, reduction(), ANY, np.sum, on_gpu=4),
+    Row("mean", ops.mean, reduction(), ANY, np.mean, on_gpu=2),
+    Row("var", ops.var, reduction(), NUMBERS, np.var, on_gpu=3),
+    Row("max", ops.max, reduction(), ANY, np.max, on_gpu=2),
+    Row("min", ops.min, reduction(), ANY, np.min),
+    Row("max_of_ties", ops.max, reduction("ties"), smooth=False),
+    Row("argmax", ops.argmax, along_an_axis("ties"), NUMBERS, np.argmax),
+    Row("softmax", ops.softmax, along_an_axis(), numpy=_numpy_softmax),
+    Row("log_softmax", ops.log_softmax, along_an_axis(), numpy=lambda x, axis: np.log(_numpy_softmax(x, axis))),
+    _operator("reshape", lambda x, shape: x.reshape(shape), reshaping, ANY, on_gpu=3),
+    Row("transpose", ops.transpose, transposing, ANY, np.transpose, on_gpu=3),
+    Row("broadcast_to", ops.broadcast_to, expanding, ANY, np.broadcast_to, on_gpu=2),
+    _operator("slice", lambda x, index: x[index], slicing, ANY, on_gpu=4),
+    Row(
+        "concatenate",
+        lambda *parts, axis: ops.concatenate(parts, axis),
+        *(joining, ANY, lambda *parts, axis: np.concatenate(parts, axis)),
+        on_gpu=2,
+    ),
+    Row("matmul", ops.matmul, products, numpy=np.matmul, on_gpu=3),
+    Row("linear", ops.linear, dense, numpy=lambda x, weight, bias: x @ weight.T + bias, on_gpu=2),
+    Row("conv2d", ops.conv2d, convolution, on_gpu=4),
+    Row("max_pool", ops.max_pool2d, pooling(), on_gpu=3),
+    Row("max_pool_of_ties", ops.max_pool2d, pooling(domain="ties"), smooth=False),
+    Row("large_max_pool", ops.max_pool2d, pooling(kernels=LARGE_WINDOWS)),
+    Row("average_pool", ops.average_pool2d, pooling(average=True), on_gpu=3),
+    Row("large_average_pool", ops.average_pool2d, pooling(average=True, kernels=LARGE_WINDOWS)),
+    Row("batch_norm", lambda *tensors: batch_norm(*tensors, training=True), normalising, on_gpu=2),
+    Row("batch_norm_in_eval", lambda *tensors: batch_norm(*tensors, training=False), normalising),
+    Row("cross_entropy", ops.cross_entropy, classifying, on_gpu=2),
+    Row("dropout", lambda x: ops.dropout(x, 0.25), UNARY, on_gpu=2),
+    Row("random_uniform", lambda x: x + ops.random_uniform(x.shape, -1, 2, device=x.device), UNARY, (FLOAT32,)),
+    Row("random_normal", lambda x: x + ops.random_normal(x.shape, 1, math.e, device=x.device), UNARY, (FLOAT32,)),
+    Row("to_device", there_and_back, UNARY, numpy=lambda x: x * 2, compiles=False),
+]
+BY_NAME = {row.name: row for row in ROWS}

@@ -1,0 +1,113 @@
+"""Every row of the op table: devices against the reference, and the reference against NumPy and finite differences."""
+
+import importlib
+import pkgutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.core import expr
+from minidl.core.elementwise import Elementwise
+from minidl.core.op import Composite, Op
+from minidl.core.spec import FLOAT64, FLOATS
+from minidl.ops.convolution import Convolve
+from minidl.ops.pooling import Pool, PoolBackward
+from tests.ops.check import assert_engines, check, evaluate, in_float64, on_the_reference, seed_for
+from tests.ops.table import ROWS
+from tests.support.arrays import assert_within_rounding
+from tests.support.sampling import for_all, for_examples, sample
+from tests.support.watching import choices_of
+
+
+def rows(condition=lambda row: True):
+    return [pytest.param(row, id=row.name) for row in ROWS if condition(row)]
+
+
+def _matches(row, device, compiled):
+    def test(case):
+        assert_engines(check(row, device, compiled, case), device)
+
+    for_examples(row.cases(), test, row.name, device, row.on_gpu)
+
+
+@pytest.mark.parametrize("row", rows())
+def test_eager_ops_match_the_reference(row, device):
+    _matches(row, device, compiled=False)
+
+
+@pytest.mark.parametrize("row", rows(lambda row: row.compiles))
+def test_compiled_ops_match_the_reference(row, device):
+    _matches(row, device, compiled=True)
+
+
+@pytest.mark.parametrize("row", rows(lambda row: row.numpy))
+def test_the_reference_matches_numpy(row):
+    def test(case):
+        arrays = in_float64(case.arrays)
+        got = row.call(*(md.tensor(array, "reference") for array in arrays), **case.options).numpy()
+        expected = np.asarray(row.numpy(*arrays, **case.options))
+        assert (got.dtype in FLOATS) == (expected.dtype in FLOATS)
+        expected = expected.astype(FLOAT64 if got.dtype in FLOATS else got.dtype)
+        assert_within_rounding(got, expected, terms=case.size / max(got.size, 1))
+
+    for_all(row.cases(), test, row.name)
+
+
+@pytest.mark.parametrize("row", rows(lambda row: row.smooth and FLOAT64 in row.dtypes))
+def test_the_reference_gradients_match_finite_differences(row):
+    step = 1e-7  # small enough that no value of these arrays is likely to cross a kink
+
+    def test(case):
+        y, *gradients = on_the_reference(row, case)
+        positions = [n for n, array in enumerate(case.arrays) if array.dtype in FLOATS and y.dtype in FLOATS]
+        for position, gradient in zip(positions, gradients, strict=True):
+            direction = np.random.default_rng(position).uniform(-1, 1, gradient.shape)
+
+            def moved(distance, position=position, direction=direction):
+                arrays = [
+                    np.asarray(a + distance * direction) if n == position else a for n, a in enumerate(case.arrays)
+                ]
+                return evaluate(lambda *inputs: [row.call(*inputs, **case.options)], arrays, "reference")[0]
+
+            slopes = seed_for(y.shape) * (moved(step) - moved(-step)) / (2 * step)
+            noise = 64 * np.finfo(FLOAT64).eps / step * np.abs(y).max(initial=1) * np.sqrt(y.size)
+            assert (gradient * direction).sum() == pytest.approx(slopes.sum(), rel=1e-6, abs=noise)
+
+    for_all(row.cases(FLOAT64), test, row.name)
+
+
+@pytest.fixture(scope="module")
+def ops_that_ran():
+    taped = []
+    note = md.Tape._note
+
+    def noting(tape, op, *rest):
+        taped.append(op)
+        note(tape, op, *rest)
+
+    with mock.patch.object(md.Tape, "_note", noting), choices_of(md.device("reference")) as choices:
+        for row in ROWS:
+            for case in sample(row.cases(row.dtypes[0]), 4, row.name):
+                on_the_reference(row, case)
+    return {*taped, *(choice.problem.op for choice in choices)}
+
+
+def _subclasses(cls):
+    return {found for subclass in cls.__subclasses__() for found in (subclass, *_subclasses(subclass))}
+
+
+def test_every_op_has_a_row(ops_that_ran):
+    packages = ("minidl.core", "minidl.ops")
+    for package in packages:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+            importlib.import_module(module.name)
+    defined = {op for op in _subclasses(Op) if op.__module__.startswith(packages) and not op.__name__.startswith("_")}
+    abstract = {Composite, Convolve, Pool, PoolBackward}
+    assert defined - abstract - set(map(type, ops_that_ran)) == set()
+
+
+def test_every_primitive_has_a_row(ops_that_ran):
+    formulas = [op.formula for op in ops_that_ran if isinstance(op, Elementwise)]
+    assert {*expr.PRIMITIVES, "where", "cast"} - {node.op for node in expr.walk(formulas)} == set()

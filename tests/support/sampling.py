@@ -1,0 +1,29 @@
+"""Running a property on drawn examples, at a cost that suits the device."""
+
+import zlib
+
+import hypothesis
+
+from tests.support.watching import is_gpu
+
+
+def for_all(strategy, test, name):
+    """Run `test` on drawn examples. The name seeds them, so that each property gets its own."""
+    hypothesis.seed(zlib.crc32(name.encode()))(hypothesis.given(strategy)(lambda example: test(example)))()
+
+
+def sample(strategy, count, name):
+    """A few examples from the larger half of a draw, as Hypothesis's first ones have every size at 1."""
+    drawn = []
+    for_all(strategy, drawn.append, name)
+    larger = sorted(drawn, key=lambda example: -example.size)[: max(len(drawn) // 2, count)]
+    return larger[:: max(len(larger) // count, 1)][:count]
+
+
+def for_examples(strategy, test, name, device, on_gpu):
+    """On a GPU every new shape costs a compilation, so only `on_gpu` examples run unless --examples asks for more."""
+    if is_gpu(device) and hypothesis.settings.get_current_profile_name() == "sample":
+        for example in sample(strategy, on_gpu, name):
+            test(example)
+    else:
+        for_all(strategy, test, name)

@@ -1,0 +1,58 @@
+"""Looking into a device while it runs: which solvers it chooses, and whether they read memory that nobody wrote."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from minidl.compiler.program import Program
+from minidl.core.device import Step
+from minidl.core.spec import UINT8, Spec
+
+
+@contextmanager
+def choices_of(device):
+    """Collect every Choice that the device makes inside the block."""
+    made, choose = [], device.choose
+
+    def noting(problem, scope):
+        made.append(choose(problem, scope))
+        return made[-1]
+
+    with mock.patch.object(device, "choose", noting):
+        yield made
+
+
+@contextmanager
+def poisoned(device):
+    """Fill new buffers, and arena space from the moment that it is free, with bytes that are NaN in any float type."""
+    allocate, steps = device.allocate, Program.steps
+
+    def allocate_poisoned(nbytes):
+        buffer = allocate(nbytes)
+        if nbytes:
+            device.write(buffer, Spec((nbytes,), UINT8), np.full(nbytes, 0xFF, UINT8))
+        return buffer
+
+    def steps_with_poison(program, locate):
+        lifetimes = {name: life for name, life in program.memory.lifetimes.items() if life.nbytes}
+        poison = allocate_poisoned(max((life.nbytes for life in lifetimes.values()), default=0))
+
+        def spoil(buffer):
+            source = poison.part(0, buffer.nbytes)
+            return Step(lambda: device.copy(buffer, source), [source], [buffer])
+
+        interleaved = []
+        for number, step in enumerate(steps(program, locate)):
+            interleaved += [step, *(spoil(locate(name)) for name, life in lifetimes.items() if life.last == number)]
+        return interleaved
+
+    with (
+        mock.patch.object(device, "allocate", allocate_poisoned),
+        mock.patch.object(Program, "steps", steps_with_poison),
+    ):
+        yield
+
+
+def is_gpu(device):
+    return device.name.startswith("cuda")
