@@ -35,7 +35,7 @@ class Recipe:
 
     epochs: int = 2
     batch_size: int = 128
-    lr: float = 0.05
+    lr: float = 0.03
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class Recipe:
         integer("the batch size", self.batch_size, least=2)  # batch norm cannot train on a lone sample
         integer("a seed", self.seed, least=0)
         if real("the learning rate", self.lr) == 0:
-            raise ArgumentError("a learning rate of 0 would learn nothing. Use one above 0, such as 0.05.")
+            raise ArgumentError("a learning rate of 0 would learn nothing. Use one above 0, such as 0.03.")
 
 
 class Metrics(NamedTuple):

@@ -1,0 +1,54 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(device, capsys, monkeypatch):
+    """Runs an example as if `device` were the best there is, and gives what it printed."""
+    monkeypatch.setattr("minidl.device", lambda: device)
+
+    def run(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def figure(label, output):
+    return float(re.search(rf"^{label}: (\S+)$", output, re.MULTILINE)[1])
+
+
+def test_the_model_from_layers_learns_and_is_loaded_back(run):
+    output = run("model_from_layers.py")
+    assert figure("trained accuracy", output) == figure("loaded accuracy", output) > 0.7
+
+
+def test_forward_and_backward_by_hand_fit_the_curve(run):
+    output = run("forward_and_backward.py")
+    assert figure("loss at step 300", output) < figure("loss at step 0", output) / 5
+
+
+def test_a_run_that_switches_devices_follows_one_that_stays(run, device):
+    output = run("switch_devices.py")
+    assert ("reference" if device == "cpu" else device.name) in output
+    assert figure("largest difference", output) < 1e-3
+
+
+def test_the_four_preferences_agree_and_keep_their_limits(run):
+    output = run("workspace_preferences.py")
+    rows = [line.split() for line in output.splitlines()[1:-1]]
+    assert len(rows) == 12
+    assert [int(row[2]) for row in rows if row[0] == "no_workspace"] == [0, 0, 0]
+    assert max(int(row[2]) for row in rows if row[0] == "limited_workspace") <= 2**18
+    assert {row[3] for row in rows if row[0] == "autotune"} == {"measured"}
+    assert figure("largest difference", output) < 1e-4
+
+
+def test_every_example_has_a_test():
+    tested = re.findall(r'run\("(\w+\.py)"\)', Path(__file__).read_text())
+    assert sorted(tested) == sorted(path.name for path in EXAMPLES.glob("*.py"))
