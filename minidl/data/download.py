@@ -48,7 +48,7 @@ def fetch(url: str, path: Path, content: Content) -> None:
 
 
 def _download(url: str, path: Path, most: int) -> bytes:
-    # Imported here, as together they would add a third to the time that `import minidl` takes.
+    # Imported here, to keep `import minidl` quick.
     import http.client
     import urllib.request
 

@@ -51,7 +51,7 @@ def read(path: Path) -> TensorFile:
             return TensorFile({name: file.get_tensor(name) for name in names}, header)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}. Check its permissions.") from None
-    except SafetensorError as error:
+    except (SafetensorError, ValueError) as error:  # the second is NumPy's, for a shape that it cannot hold
         raise FileError(
             f"{path} is damaged, or is not a safetensors file ({error}). Copy it again or, if it is a pickle such as "
             "PyTorch's .pt, convert it to safetensors."

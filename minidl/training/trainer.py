@@ -20,6 +20,7 @@ from minidl.layers import Layer
 from minidl.optim import SGD, OneCycle
 
 MOMENTUM, WEIGHT_DECAY = 0.9, 5e-4
+MOST_EPOCHS = 10**9  # so that the count of steps fits the schedule's 64 bits
 SECONDS_BETWEEN_READS = 0.5  # reading the loss makes the host wait for the device, so it is not done every step
 
 Progress = Callable[[int, float], None]  # told the steps done in this epoch, and their mean loss
@@ -39,7 +40,8 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        integer("the number of epochs", self.epochs)
+        if integer("the number of epochs", self.epochs) > MOST_EPOCHS:
+            raise ArgumentError(f"the number of epochs must be at most {MOST_EPOCHS:,}, but got {self.epochs}.")
         integer("the batch size", self.batch_size, least=2)  # batch norm cannot train on a lone sample
         integer("a seed", self.seed, least=0)
         if real("the learning rate", self.lr) == 0:

@@ -90,6 +90,7 @@ def test_a_split_is_reported(capsys):
         ("--epoch 2", 2, "unrecognized arguments"),
         ("--prefer quickest", 2, "limited_workspace"),
         ("--epochs 0", 1, "epochs must be a whole number of at least 1"),
+        ("--epochs 99999999999999999999", 1, "epochs must be at most"),
         ("--batch-size 1", 1, "batch size must be a whole number of at least 2"),
         ("--lr 0", 1, "learning rate"),
         ("--lr nan", 1, "learning rate"),

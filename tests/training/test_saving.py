@@ -99,10 +99,11 @@ def test_a_missing_file_a_folder_and_a_file_cut_anywhere_are_refused_by_name(pat
             md.load(layer, path)
 
 
-def test_a_type_that_minidl_lacks_is_named(path):
-    header = json.dumps({"weight": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}).encode()
+@pytest.mark.parametrize(("dtype", "rank", "message"), [("F8_E4M3", 1, "weight as F8_E4M3"), ("U8", 70, "damaged")])
+def test_an_array_that_minidl_cannot_hold_is_refused(path, dtype, rank, message):
+    header = json.dumps({"weight": {"dtype": dtype, "shape": [1] * rank, "data_offsets": [0, 1]}}).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
-    with pytest.raises(FileError, match="weight as F8_E4M3"):
+    with pytest.raises(FileError, match=message):
         md.load(dense(), path)
 
 
