@@ -5,7 +5,9 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minidl.core.errors import ArgumentError, ShapeError
+import numpy as np
+
+from minidl.core.errors import ArgumentError, ShapeError, TraceError
 
 Pair = tuple[int, int]
 PairLike = int | Sequence[int]
@@ -23,11 +25,23 @@ def integer(name: str, value: Any, least: int = 1) -> int:
 
 
 def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    if getattr(value, "_number", False):
+        raise TraceError(
+            f"{name} is fixed when a function is traced, but a float argument is an input that can change. "
+            "Read it from a closure or a layer's attribute."
+        )
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not math.isfinite(value) or not least <= float(value) <= most:
         span = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
         raise ArgumentError(f"{name} must be a finite number {span}, but got {value!r}.")
     return float(value)
+
+
+def flag(name: str, value: Any, hint: str = "") -> bool:
+    """Only a real bool, because anything else is most likely an argument meant for another position."""
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} must be True or False, but got {value!r}.{hint}")
+    return bool(value)
 
 
 def pair(name: str, value: Any, least: int = 1) -> Pair:
@@ -48,7 +62,7 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
 
 def sizes(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
     """A shape, from one size or a sequence of them."""
-    listed = value if isinstance(value, tuple | list) else (value,)
+    listed = value if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1 else (value,)
     if not all(is_integer(size) and size >= least for size in listed):
         raise ShapeError(f"{name} must be whole numbers of at least {least}, but got {value!r}.")
     return tuple(int(size) for size in listed)

@@ -35,6 +35,10 @@ class StateError(MinidlError):
     """A call came at the wrong moment, such as `backward` with no `forward` before it."""
 
 
+class UnbuiltError(StateError, AttributeError):
+    """A layer was asked for a Variable before its first input."""
+
+
 class TraceError(MinidlError):
     """A compiled function did something that cannot be replayed."""
 

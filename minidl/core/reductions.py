@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from minidl.core import conversion, elementwise, expr, shapes
-from minidl.core.arguments import Axes, axis_number, axis_numbers
+from minidl.core.arguments import Axes, axis_number, axis_numbers, integer
 from minidl.core.dispatch import apply, untaped
 from minidl.core.errors import ShapeError
 from minidl.core.op import Call, Gradients, Op
@@ -106,7 +106,7 @@ def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     x, axes = _operand(x, axis)
     x = x if x.dtype in FLOATS else x.astype(FLOAT32)
-    count = _count(x.shape, axes)
+    count, ddof = _count(x.shape, axes), integer("ddof", ddof, least=0)
     factor = count / (count - ddof) if count > ddof else math.nan
     variance = elementwise.compute(lambda v, f: v * f, apply(Moments(axes), x)[1], factor, dtype=x.dtype)
     return _finished(variance, axes, keepdims)

@@ -22,9 +22,8 @@ def _listed(label: str, names: Sequence[str]) -> str:
 def require_match(expected: Mapping[str, Spec], values: Mapping[str, Array]) -> None:
     missing, surplus = [n for n in expected if n not in values], [n for n in values if n not in expected]
     if missing or surplus:
-        raise StateError(
-            f"the saved names do not match.{_listed('Missing', missing)}{_listed('Surplus', surplus)} Nothing was loaded."
-        )
+        names = _listed("Missing", missing) + _listed("Surplus", surplus)
+        raise StateError(f"the saved names do not match.{names} Nothing was loaded.")
     for name, spec in expected.items():
         if values[name].shape != spec.shape:
             raise ShapeError(f"{name} has shape {spec.shape}, but {values[name].shape} was saved. Nothing was loaded.")

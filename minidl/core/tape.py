@@ -86,6 +86,8 @@ class Tape:
             raise StateError("this tensor was not computed under this Tape. Compute it inside the `with` block.")
         if wrt is None:
             return self._backward([(y, seed)], self._trainable(), keep, zeros=False)
+        if not isinstance(wrt, Iterable):
+            raise ArgumentError(f"wrt lists tensors, such as model.parameters(), but got {type(wrt).__name__}.")
         targets = [wrt] if isinstance(wrt, Tensor) else list(wrt)
         for x in targets:
             _require_differentiable(x, "wrt")

@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from minidl.core import conversion, dispatch, elementwise, matmul, reductions, shapes, status
-from minidl.core.arguments import Axes
+from minidl.core.arguments import Axes, flag
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import DTypeError, ShapeError, TraceError
+from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, TraceError
 from minidl.core.graph import Revision, Trace, Value, escaped, tracing
 from minidl.core.spec import FLOATS, Array, DType, Shape, Spec, as_dtype
 
@@ -30,7 +30,9 @@ class Tensor:
     __slots__ = ("__weakref__", "_buffer", "_device", "_id", "_number", "_spec", "_trace", "_value")
     __array_ufunc__ = None  # so that `array * tensor` comes to `__rmul__`
 
-    def __init__(self, spec: Spec, device: Device | None, buffer: Buffer | None) -> None:
+    def __init__(self, spec: Spec, device: Device | None = None, buffer: Buffer | None = None) -> None:
+        if type(spec) is not Spec:
+            raise ArgumentError("a Tensor is not made by calling its class. Use md.tensor(values, device).")
         self._spec = spec
         self._device = device  # None only while tracing, for what a plain call would hold as a NumPy array or a number
         self._buffer = buffer
@@ -143,6 +145,15 @@ class Tensor:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def __copy__(self) -> Self:
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("tensors and layers cannot be pickled. Use .numpy(), state_dict() or md.save.")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise StateError("part of a tensor cannot be assigned to. Make a new one with ops.where or ops.concatenate.")
+
     __hash__ = object.__hash__
 
     # fmt: off
@@ -150,6 +161,7 @@ class Tensor:
     def __int__(self) -> int: return int(self.item())
     def __float__(self) -> float: return float(self.item())
     def __getitem__(self, index: Any) -> Tensor: return shapes.index(self, index)
+    def __pos__(self) -> Tensor: return self
     def __neg__(self) -> Tensor: return elementwise.primitive("negative", self)
     def __abs__(self) -> Tensor: return elementwise.primitive("abs", self)
     def __invert__(self) -> Tensor: return elementwise.primitive("logical_not", self)
@@ -208,7 +220,7 @@ class Variable(Tensor):
 
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
         array = value.numpy() if isinstance(value, Tensor) else conversion.as_array(value)
-        if trainable and array.dtype not in FLOATS:
+        if flag("trainable", trainable) and array.dtype not in FLOATS:
             raise DTypeError(f"a trainable Variable holds floats, but got {array.dtype}. Pass trainable=False.")
         self._id, self._trace, self._value, self._number = next(_ids), None, None, False
         self._is_parameter = self._trainable = bool(trainable)
@@ -254,6 +266,12 @@ class Variable(Tensor):
                 trace.graph.writes[self] = trace.value_of(source)
         self._version += 1
         return self
+
+    def _refuse_update(self, other: Any) -> NoReturn:
+        """Python would otherwise bind the name to a plain Tensor, and the layer would silently lose its parameter."""
+        raise StateError("a Variable is updated with assign, not with -= and the like. Try w.assign(w - step).")
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_update
 
     def numpy(self) -> Array:
         if tracing.get() is not None:  # a replay would not read it again

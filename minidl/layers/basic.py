@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from minidl import ops
-from minidl.core.arguments import integer, real
+from minidl.core.arguments import flag, integer, real
 from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
@@ -32,6 +32,8 @@ class Sequential(Layer):
         self._layers = tuple(layers)
 
     def forward(self, *inputs: Any) -> Any:
+        if not inputs:
+            raise ArgumentError("expected an input, but got none.")
         for layer in self._layers:
             inputs = (layer(*inputs),)
         return inputs[0]
@@ -63,7 +65,7 @@ class Dense(Layer):
     def __init__(self, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.out_features = integer("out_features", out_features)
-        self.has_bias = bias
+        self.has_bias = flag("bias", bias, " Dense takes only its output width: the first input gives the other.")
 
     def build(self, input_shape: Shape) -> None:
         if not input_shape:

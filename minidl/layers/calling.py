@@ -1,8 +1,9 @@
-"""What happens around a layer's `forward`: inputs are placed, the layer is built, and a record is kept for `backward`."""
+"""Around a layer's `forward`: inputs are placed, the layer is built, and a record is kept for `backward`."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ import numpy as np
 from minidl.core import tree
 from minidl.core.conversion import placed
 from minidl.core.dispatch import open_tapes
-from minidl.core.errors import DTypeError, MinidlError, ShapeError, StateError
+from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
 from minidl.core.graph import tracing
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.spec import FLOAT64, FLOATS
@@ -37,6 +38,8 @@ class Record(NamedTuple):
 @contextmanager
 def record(layer: Layer) -> Iterator[list[Any]]:
     """Collect a layer's output from each call inside the block, for example to ask a Tape for its gradient."""
+    if not hasattr(layer, "_named_layers"):
+        raise ArgumentError(f"md.record takes one of the model's layers, such as model[2], but got {layer!r}.")
     seen: list[Any] = []
     token = observers.set((*observers.get(), (layer, seen)))
     try:
@@ -66,6 +69,9 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         except MinidlError as error:
             error.where = error.where or scope.where
             raise
+        except TypeError:
+            _require_signature(scope.where, forward, (layer, *inputs), options)
+            raise
         for observed, seen in observers.get():
             if observed is layer:
                 seen.append(outputs)
@@ -73,6 +79,20 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     wrapped._wrapped = True  # type: ignore[attr-defined]
     return wrapped
+
+
+def _require_signature(
+    where: str | None, method: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]
+) -> None:
+    """Called only after a TypeError, to tell a call that does not fit from a fault inside the method."""
+    try:
+        inspect.signature(method).bind(*inputs, **options)
+    except TypeError as mismatch:
+        error = ArgumentError(
+            f"the {len(inputs) - 1} inputs given do not fit its {method.__name__} method: {mismatch}."
+        )
+        error.where = where
+        raise error from None
 
 
 def _is_array(x: Any) -> bool:
@@ -96,7 +116,11 @@ def _build(layer: Layer, inputs: Sequence[Any]) -> None:
     tensors = [leaf for leaf in tree.leaves_of(with_tensors) if isinstance(leaf, Tensor)]
     shapes = tree.map_leaves(lambda x: x.shape if isinstance(x, Tensor) else x, with_tensors)
     device = tensors[0]._device if tensors else None
-    state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
+    try:
+        state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
+    except TypeError:
+        _require_signature(None, type(layer).build, (layer, *shapes), {})
+        raise
 
 
 def _keep(layer: Layer, kept: Record | None) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from minidl import ops
-from minidl.core.arguments import PairLike, integer, one_of, pair
+from minidl.core.arguments import PairLike, flag, integer, one_of, pair
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.op import Choice, ChoiceLog
@@ -50,7 +50,7 @@ class Convolution(Layer):
         self.groups = integer("groups", groups)
         if self.out_channels % self.groups:
             raise ArgumentError(f"out_channels must be a multiple of groups, but got {out_channels} and {groups}.")
-        self.has_bias = bias
+        self.has_bias = flag("bias", bias)
         self.prefer = prefer
         self.workspace_byte_limit = workspace_byte_limit
         self._log = ChoiceLog()

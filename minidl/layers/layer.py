@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from minidl.core import random, structure, tree
-from minidl.core.arguments import sizes
+from minidl.core.arguments import is_integer, sizes
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import DTypeError, ShapeError, StateError
+from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, UnbuiltError
 from minidl.core.graph import Revision, Trace, Value, tracing
 from minidl.core.settings import Scope
 from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype
@@ -59,8 +59,12 @@ class Layer:
     def parameter(self, shape: Sequence[int], initialiser: Initialiser, trainable: bool = True) -> Variable:
         """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
         shape = sizes("a parameter's shape", shape)
+        if not callable(initialiser):
+            raise ArgumentError(f"an initialiser is a function, such as layers.init.zeros, but got {initialiser!r}.")
         loading = self._loaded is not None
         values = np.zeros(shape, FLOAT32) if loading else initialiser(shape, random.initialisation_generator())
+        if np.shape(values) != shape:
+            raise ShapeError(f"the initialiser of a parameter of shape {shape} gave shape {np.shape(values)}.")
         return Variable(np.asarray(values, self._dtype or FLOAT32), trainable, device=self._device)
 
     def setup(self, *sample_shapes: Sequence[int], dtype: Any = None) -> Any:
@@ -69,7 +73,8 @@ class Layer:
         `dtype` is the inputs' type, or a list of one for each; by default the layer's float type.
         """
         dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(sample_shapes)
-        if not sample_shapes or len(dtypes) != len(sample_shapes):
+        unpacked = len(sample_shapes) > 1 and all(map(is_integer, sample_shapes))
+        if not sample_shapes or unpacked or len(dtypes) != len(sample_shapes):
             raise ShapeError("setup takes one sample's shape for each input, such as setup((3, 224, 224)).")
         device, own_dtype = self._placement()
         trace, inputs = Trace(), []
@@ -191,7 +196,10 @@ class Layer:
             unbuilt = unbuilt or not layer._built
             for _, variable in layer._members(Variable):
                 if variable.dtype in FLOATS:
-                    return variable.device, variable.dtype
+                    # A child put into a list or a dict follows its parent only once it is called.
+                    device = self._device if layer._device is None else None
+                    dtype = self._dtype if layer._dtype is None else None
+                    return device or variable.device, variable.dtype if dtype is None else dtype
         return self._device, self._dtype or (FLOAT32 if unbuilt else None)
 
     def _adopt(self, child: Layer) -> None:
@@ -218,6 +226,16 @@ class Layer:
                 self._adopt(member)
         super().__setattr__(name, value)
         Revision.bump()
+
+    if not TYPE_CHECKING:  # which would take it to mean that a layer has every attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if self._built or name.startswith("_") or hasattr(type(self), name):
+                return object.__getattribute__(self, name)
+            raise UnbuiltError(
+                f"this {type(self).__name__} has no {name}. Its Variables are made when it sees its first input: "
+                "call model.setup(sample_shape), or run the model once."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_record"}

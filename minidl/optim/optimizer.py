@@ -32,6 +32,8 @@ class Rate:
         self.set(lr)
 
     def set(self, lr: float | Tensor | Schedule) -> None:
+        if isinstance(lr, type):
+            raise ArgumentError(f"lr is a number or a schedule, but got a class. Make one with {lr.__name__}(...).")
         schedule = lr if callable(lr) else None
         if schedule is None:
             if isinstance(lr, Tensor) and lr._device is not None:
@@ -45,7 +47,10 @@ class Rate:
         if self.schedule is None:
             return self.variable.to_device(steps.device)
         count = steps.astype(FLOAT64)
-        return operands(count, self.schedule(count))[1]
+        rate = operands(count, self.schedule(count))[1]
+        if rate.shape:
+            raise ShapeError(f"a schedule gives one number for each step, but this one gave shape {rate.shape}.")
+        return rate
 
 
 class Group(NamedTuple):
@@ -82,8 +87,9 @@ class Optimizer:
             variable.to_device(self._variables[0].device)
 
     def _group(self, options: dict[str, Any]) -> Group:
-        variables = options.pop("params", ())
-        variables = tuple(dict.fromkeys([variables] if isinstance(variables, Tensor) else variables))
+        variables = options.pop("params", None)
+        listed = isinstance(variables, Iterable) and not isinstance(variables, Tensor)
+        variables = list(variables) if listed else [variables]
         if not all(isinstance(variable, Variable) for variable in variables):
             raise ArgumentError("an optimiser updates Variables only. Pass model.parameters().")
         rate = Rate(options.pop("lr")) if "lr" in options else self._rate
@@ -92,7 +98,8 @@ class Optimizer:
             raise ArgumentError(
                 f"a group of {type(self).__name__} takes {known}, but got {', '.join(sorted(unknown))}."
             )
-        return Group(variables, rate, {name: self._checks[name](value) for name, value in options.items()})
+        checked = {name: self._checks[name](value) for name, value in options.items()}
+        return Group(tuple(dict.fromkeys(variables)), rate, checked)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, self._checks[name](value) if name in self._checks else value)

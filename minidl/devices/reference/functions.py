@@ -124,7 +124,8 @@ def _matmul(op: Matmul, a: Array, b: Array, out: Array) -> None:
 def philox(counter: Sequence[Any], key: int) -> list[Array]:
     """Philox-4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011)."""
     low = 2**32 - 1
-    a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
+    words: list[Array] = [np.asarray(word, np.uint64) for word in counter]
+    a, b, c, d = words
     key0, key1 = key & low, key >> 32
     for _ in range(10):
         left, right = a * 0xD2511F53, c * 0xCD9E8D57

@@ -32,7 +32,7 @@ def _divisors(op: AveragePool | AveragePoolBackward, x: Array, y: Array) -> Arra
     for size, outputs, kernel, stride, pad in zip(x.shape[2:], y.shape[2:], *op.window[:3], strict=True):
         starts, margin = np.arange(outputs) * stride - pad, pad if op.count_include_pad else 0
         counts.append(np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
-    return np.outer(*counts).astype(x.dtype)
+    return np.asarray(np.outer(*counts), x.dtype)
 
 
 def average_pool(op: AveragePool, x: Array, y: Array) -> None:
