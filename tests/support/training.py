@@ -16,7 +16,7 @@ def forward_backward(layer, x, dy, mode=lambda function: function):
 
 
 def tiny_cnn(device="cpu", seed=0):
-    """The convolution has no bias: batch norm would leave it a gradient of pure rounding noise, which Adam amplifies."""
+    """The convolution has no bias: after batch norm its gradient is rounding noise, which Adam would amplify."""
     md.seed(seed)
     model = layers.Sequential(
         *(layers.CudnnConvolution(4, 3, padding=1, bias=False), layers.BatchNorm(), layers.ReLU()),

@@ -1,0 +1,88 @@
+"""The Tape."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import ops
+from tests.support.arrays import assert_close
+from tests.support.training import batch, tiny_cnn
+
+
+def test_by_default_gradients_are_for_the_trainable_variables_that_were_used():
+    used, aside, fixed = md.Variable(2.0), md.Variable(1.0), md.Variable(5.0, trainable=False)
+    with md.Tape() as tape:
+        y, _ = used * used * fixed, aside + 1
+    assert {id(w): g.item() for w, g in tape.gradients(y).items()} == {id(used): 20}
+
+
+def test_wrt_takes_variables_watched_inputs_and_intermediates(device, mode):
+    w, unused = md.Variable([2.0, 3.0], device=device), md.Variable(1.0, device=device)
+
+    @mode
+    def gradients(x):
+        with md.Tape() as tape:
+            hidden = tape.watch(x) * w
+            y = hidden * hidden
+        return list(tape.gradients(y, [w, x, hidden, unused], seed=np.float32([1, 10])).values())
+
+    found = gradients(md.tensor([1.0, 2.0], device))
+    assert [g.numpy().tolist() for g in found] == [[4, 240], [8, 360], [4, 120], 0]
+
+
+def test_only_keep_allows_another_query():
+    w = md.Variable(3.0)
+    with md.Tape() as tape:
+        y = w * w
+    assert tape.gradients(y, keep=True)[w].item() == tape.gradients(y)[w].item() == 6
+    with pytest.raises(md.MinidlError, match="keep=True"):
+        tape.gradients(y)
+
+
+def test_a_variable_changed_since_forward_is_refused(mode):
+    w = md.Variable(3.0)
+    reset = mode(lambda: w.assign(0))
+    reset()
+    with md.Tape() as tape:
+        y = w * w
+    reset()
+    with pytest.raises(md.MinidlError, match="changed since"):
+        tape.gradients(y)
+
+
+def test_a_second_derivative_is_refused():
+    w = md.Variable(3.0)
+    with md.Tape() as outer:
+        with md.Tape() as inner:
+            y = w * w * w
+        slope = inner.gradients(y)[w]
+    with pytest.raises(md.MinidlError, match="second derivative"):
+        outer.gradients(slope)
+
+
+def test_a_result_from_outside_the_block_is_refused():
+    w = md.Variable(3.0)
+    with md.Tape() as tape:
+        y = w * w
+    with pytest.raises(md.MinidlError, match="inside the `with` block"):
+        tape.gradients(y + 1)
+
+
+def test_a_tape_keeps_alive_only_what_backward_reads():
+    w = md.Variable(3.0)
+    with md.Tape() as tape:
+        shifted = w + 1
+        y, alive = shifted + 1, weakref.ref(shifted)
+    del shifted
+    assert alive() is None
+    assert tape.gradients(y)[w].item() == 1
+
+
+def test_a_recorded_inner_output_has_a_gradient_in_eval_mode(device):
+    model = tiny_cnn(device).eval()
+    with md.Tape() as tape, md.record(model[4]) as seen:
+        score = ops.sum(model(batch()[0])[:, 1])
+    (features,) = seen
+    assert_close(tape.gradients(score, seen)[features], np.tile(model[5].weight.numpy()[1], (4, 1)))

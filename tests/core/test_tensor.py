@@ -1,0 +1,84 @@
+"""Tensors, Variables, and their exchange with other libraries."""
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import ops
+from minidl.core.spec import DTYPES
+from tests.support.arrays import assert_close, normal
+
+
+@pytest.mark.parametrize("dtype", sorted(DTYPES, key=str), ids=str)
+def test_a_tensor_keeps_the_arrays_dtype_and_values(device, dtype):
+    array = np.arange(120).reshape(2, 3, 4, 5).astype(dtype)
+    x = md.tensor(array, device)
+    assert (x.shape, x.dtype, x.device, x.numpy().dtype) == (array.shape, dtype, device, dtype)
+    assert x.numpy().tobytes() == array.tobytes()
+
+
+def test_making_and_reading_a_tensor_both_copy(device):
+    array = np.ones(3, np.float32)
+    x = md.tensor(array, device)
+    array[0] = x.numpy()[1] = 5
+    assert x.numpy().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ("float16", 2.5, "float16"),
+        ("uint8", 2, "uint8"),
+        ("uint8", 300, "int64"),
+        ("int32", 0.5, "float32"),
+        ("int64", "float16", "float16"),
+        ("bfloat16", "float16", "float32"),
+        ("bool", "int32", "int32"),
+    ],
+)
+def test_types_are_promoted_by_kind_and_then_by_width(a, b, expected):
+    assert (md.tensor([1], dtype=a) * (md.tensor([1], dtype=b) if isinstance(b, str) else b)).dtype == expected
+
+
+def test_an_array_on_the_left_goes_to_the_tensors_device_and_type(device):
+    y = np.float64([1, 2]) - md.tensor([3.0, 5.0], device)
+    assert (y.device, y.dtype, y.numpy().tolist()) == (device, "float32", [-2, -3])
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["row_major", "channels_last"])
+def test_dlpack_shares_memory_both_ways(order):
+    array = normal(2, 3, 4, 5).transpose(order)
+    x = md.from_dlpack(array)
+    assert np.shares_memory(np.from_dlpack(x), array)
+    assert_close(np.from_dlpack(x), array, 0)
+    assert_close((x * 2).reshape(2, -1), array.reshape(2, -1) * 2, 0)
+    assert_close(x.reshape(2, -1), array.reshape(2, -1), 0)
+
+
+def test_a_tensor_taken_through_dlpack_stays_on_its_device_and_sees_assignments(device):
+    w = md.Variable(normal(2, 3, 4, 5), device=device)
+    shared = md.from_dlpack(w)
+    w.assign(7)
+    assert shared.device is device
+    assert_close(shared, np.full(w.shape, 7), 0)
+
+
+def test_what_was_computed_from_a_variable_does_not_follow_its_assignments(device):
+    w = md.Variable([1.0, 2.0], device=device)
+    address, derived = w._storage.address, [w.reshape(2, 1), ops.stop_gradient(w), w[:], md.tensor(w, device)]
+    w.assign(w * 10)
+    assert w.numpy().tolist() == [10, 20]
+    assert w._storage.address == address
+    assert [x.numpy().ravel().tolist() for x in derived] == [[1, 2]] * 4
+
+
+def test_a_variable_is_hashed_by_identity_which_a_move_keeps(other_device):
+    a, b = md.Variable([1.0, 2.0]), md.Variable([1.0, 2.0])
+    names = {a: "a", b: "b"}
+    assert a.to_device(other_device) is a
+    assert (names[a], names[b], a.device) == ("a", "b", other_device)
+
+
+def test_the_default_device_is_the_first_available_and_names_stand_for_devices():
+    assert md.available_devices()[-2:] == ["cpu", "reference"]
+    assert md.device() is md.device(md.available_devices()[0]) is md.device(md.device())

@@ -1,0 +1,78 @@
+"""What every optimiser shares. The formulas are checked against PyTorch's elsewhere."""
+
+import pytest
+
+import minidl as md
+from minidl import optim
+from tests.support.arrays import assert_close, assert_same_state
+from tests.support.training import batch, step_of, tiny_cnn
+
+
+def test_a_step_updates_its_own_variables_and_skips_absent_and_frozen_ones():
+    own, absent, frozen, foreign = (md.Variable(1.0) for _ in range(4))
+    frozen.trainable = False
+    sgd = optim.SGD([own, absent, frozen], lr=0.25, weight_decay=1)
+    sgd.step({own: 1.0, frozen: 1.0, foreign: 1.0})
+    assert [w.item() for w in (own, absent, frozen, foreign)] == [0.5, 1, 1, 1]
+    with pytest.raises(md.MinidlError, match="another model"):
+        sgd.step({foreign: 1.0})
+
+
+def test_groups_have_their_own_options_and_the_schedule_advances_once(device, mode):
+    a, b, c = (md.Variable(0.0, device=device) for _ in range(3))
+    groups = [{"params": [a]}, {"params": [b], "momentum": 1}, {"params": [c], "lr": 10}]
+    sgd = optim.SGD(groups, lr=lambda step: step + 1)
+    step = mode(lambda: sgd.step({a: 1.0, b: 1.0, c: 1.0}))
+    for _ in range(3):
+        step()
+    assert [w.item() for w in (a, b, c)] == [-6, -14, -30]
+
+
+def test_the_rate_and_the_options_can_be_assigned_between_steps(device, mode):
+    w = md.Variable(0.0, device=device)
+    sgd = optim.SGD([w], lr=1)
+    step, path = mode(lambda: sgd.step({w: 1.0})), []
+    for name, value in [("lr", 1), ("lr", lambda step: step * 10), ("lr", 2), ("weight_decay", 1)]:
+        setattr(sgd, name, value)
+        step()
+        path.append(w.item())
+    assert path == [-1, -11, -13, 11]
+
+
+def test_the_rate_can_be_an_argument_of_the_step(device, mode):
+    w = md.Variable(1.0, device=device)
+    sgd = optim.SGD([w], lr=1)
+
+    @mode
+    def step(lr):
+        sgd.lr = lr
+        sgd.step({w: 1.0})
+
+    step(0.1)
+    step(0.01)
+    assert_close([w.item(), sgd.lr], [0.89, 0.01])
+
+
+def test_two_optimisers_keep_separate_state_for_one_variable():
+    w = md.Variable(0.0)
+    for sgd in [optim.SGD([w], lr=1, momentum=0.9) for _ in range(2)]:
+        sgd.step({w: 1.0})
+    assert w.item() == -2
+
+
+def test_a_loaded_state_continues_the_run():
+    model, resumed = tiny_cnn(), tiny_cnn(seed=1)
+    adam, resumed_adam = (optim.Adam(each.parameters(), optim.OneCycle(0.1, 10)) for each in (model, resumed))
+    step_of(model, adam)(*batch(0))
+    resumed.load_state_dict(model.state_dict())
+    resumed_adam.load_state_dict(adam.state_dict())
+    step_of(model, adam)(*batch(1))
+    step_of(resumed, resumed_adam)(*batch(1))
+    assert_same_state(resumed, model, 0)
+
+
+@pytest.mark.parametrize("total", [1, 2, 4, 100])
+def test_one_cycle_stays_within_its_bounds_and_at_its_last_rate(total):
+    rates = list(map(optim.OneCycle(1.0, total), range(total + 3)))
+    assert all(0 < rate <= 1 for rate in rates)
+    assert rates[-4:] == pytest.approx([1 / 25e4] * 4)
