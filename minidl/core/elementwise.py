@@ -44,8 +44,8 @@ class Elementwise(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (Spec(broadcast(*[spec.shape for spec in inputs]), self.dtype),)
 
-    def reads_in_step(self, position: int) -> bool:
-        return True
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        return inputs[position].shape == self.infer(*inputs)[0].shape and inputs[position].layout == "native"
 
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         rules = expr.gradients(self.formula, len(inputs)).values()

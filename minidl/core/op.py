@@ -46,8 +46,8 @@ class Op:
         """Whether the output is the first input's bytes, so that nothing has to run."""
         return False
 
-    def reads_in_step(self, position: int) -> bool:
-        """Whether an input of the output's shape is read only at the element being written, so they can be one buffer."""
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        """Whether an input is read only at the offset being written, so that the output can take its buffer."""
         return False
 
     def keeps(self, *inputs: Spec) -> Sequence[int]:

@@ -31,6 +31,13 @@ class SolverDevice(Device):
         context = Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
         return self.selector.choose(problem, context, scope)
 
+    def prepare(self, choices: Sequence[Choice]) -> None:
+        bound = [(choice.problem, choice.binding) for choice in choices if isinstance(choice.binding, Binding)]
+        self.compile([source for problem, b in bound for source in b.solver.sources(problem, b.context, b.candidate)])
+
+    def compile(self, sources: Sequence[str]) -> None:
+        """Compile many kernels at once, ahead of their being bound."""
+
     def bind(self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
         assert isinstance(choice.binding, Binding)
         return choice.binding.bind(choice.problem, inputs, outputs, workspace)

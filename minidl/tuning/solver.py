@@ -43,6 +43,10 @@ class Solver(ABC):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         """The likely fastest first. The selector stops at the first that fits, so later ones should cost nothing."""
 
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        """The kernels that `bind` will need compiled, so that a whole program's can be compiled in parallel."""
+        return []
+
     @abstractmethod
     def bind(
         self,

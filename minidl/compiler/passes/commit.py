@@ -60,13 +60,13 @@ def order_writes(graph: Graph) -> Graph:
     writes = {}
     for variable, value in graph.writes.items():
         old, made = graph.reads[variable], made_at.pop(value, -1)
-        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, roots):
+        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, roots):
             nodes.append(copy_of(value, Scope()))
             value = nodes[-1].outputs[0]
         writes[variable] = value
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
 
 
-def _may_overwrite(node: Node, old: Value, new: Value, roots: dict[Value, Value]) -> bool:
+def _may_overwrite(node: Node, old: Value, roots: dict[Value, Value]) -> bool:
     readers = [position for position, value in enumerate(node.inputs) if roots.get(value, value) is old]
-    return all(node.op.reads_in_step(position) and node.inputs[position].spec == new.spec for position in readers)
+    return all(node.op.reads_in_step(position, *node.problem.inputs) for position in readers)

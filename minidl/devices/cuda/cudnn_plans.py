@@ -1,0 +1,155 @@
+"""The `cudnn` engine: convolutions and matrix products as cuDNN's execution plans."""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import cudnn
+
+from minidl.core.device import Buffer
+from minidl.core.matmul import Matmul
+from minidl.core.op import Launch, Problem
+from minidl.core.spec import FLOAT32, FLOAT64, DType, Spec
+from minidl.devices.cuda.generated import size_refusal
+from minidl.devices.cuda.gpu import Gpu
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.tuning.solver import Candidate, Context, Solver
+
+LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
+_DECLINED = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
+
+
+def _data_type(dtype: DType) -> Any:
+    return getattr(
+        cudnn.data_type, {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE"}.get(dtype.name, "BFLOAT16")
+    )
+
+
+def _as_stack(spec: Spec, transposed: bool = False) -> tuple[list[int], list[int]]:
+    """cuDNN's matrices always come in stacks."""
+    count, rows, columns = (1, *spec.shape)[-3:]
+    if transposed:
+        return [count, columns, rows], [rows * columns, 1, columns]
+    return [count, rows, columns], [rows * columns, columns, 1]
+
+
+def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list[int]]:
+    """Few engines take unequal padding, so it is made equal where the extra cells would never be read."""
+    (x, w, y), geometry = op.shapes(*inputs), op.geometry
+    equal = geometry._replace(padding=((geometry.padding[0][0],) * 2, (geometry.padding[1][0],) * 2))
+    sizes = zip(equal.output_size(x[2:], w[2:]), y[2:], geometry.padding, strict=True)
+    return {
+        "pre_padding": [before for before, _ in geometry.padding],
+        "post_padding": [before if size == wanted else after for size, wanted, (before, after) in sizes],
+        "stride": list(geometry.stride),
+        "dilation": list(geometry.dilation),
+    }
+
+
+def _describe(graph: Any, problem: Problem) -> list[Any]:
+    """Add the problem to an empty graph, and return the tensors of its inputs and its output."""
+    op, (result,) = problem.op, problem.outputs
+    if isinstance(op, Matmul):
+        layouts = [*map(_as_stack, problem.inputs, (op.transpose_a, op.transpose_b)), _as_stack(result)]
+    else:
+        layouts = [(list(spec.shape), list(spec.strides)) for spec in (*problem.inputs, result)]
+    tensors = [
+        graph.tensor(*layout, _data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
+    ]
+    if isinstance(op, Convolve):
+        node = {"backward_data": graph.conv_dgrad, "backward_filter": graph.conv_wgrad}.get(
+            str(op.direction), graph.conv_fprop
+        )
+        output = node(*tensors[:2], **_convolution_options(op, problem.inputs))
+    else:
+        output = graph.matmul(*tensors)
+    output.set_output(True).set_dim(layouts[-1][0]).set_stride(layouts[-1][1]).set_data_type(_data_type(result.dtype))
+    return [*tensors, output]
+
+
+def _unwanted(dtype: DType, context: Context) -> list[Any]:
+    note = cudnn.numerical_note
+    notes = [note.REDUCED_PRECISION_REDUCTION]
+    if dtype == FLOAT32 and context.precision != "tf32":  # tensor cores would round float32 to 10 bits
+        notes += [note.TENSOR_CORE, note.DOWN_CONVERT_INPUTS]
+    return [*notes, note.NONDETERMINISTIC] if context.deterministic else notes
+
+
+class Plans:
+    """cuDNN's plans for one problem, in its own order of merit. Each is built when it is first asked for."""
+
+    def __init__(self, handle: Any, problem: Problem, context: Context) -> None:
+        dtype = problem.inputs[0].dtype
+        wide = _data_type(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+        self.graph = cudnn.pygraph(
+            handle=handle, io_data_type=_data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
+        )
+        self.tensors = _describe(self.graph, problem)
+        self.positions: dict[Hashable, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
+        self._workspaces: dict[int, int | None] = {}
+        try:
+            self.graph.validate()
+            self.graph.build_operation_graph()
+            self.graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        except _DECLINED:
+            return
+        self.graph.deselect_numeric_notes(_unwanted(dtype, context))
+        for position in range(self.graph.get_execution_plan_count()):
+            engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
+            self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
+
+    def needs_compiling(self, position: int) -> bool:
+        return cudnn.behavior_note.RUNTIME_COMPILATION in self.graph.get_behavior_notes_for_plan_at_index(position)
+
+    def workspace_bytes(self, position: int) -> int | None:
+        """Build the plan. None if it is ruled out or does not build, which is common."""
+        if position not in self._workspaces:
+            try:
+                self.graph.build_plan_at_index(position)
+                self._workspaces[position] = self.graph.get_workspace_size_plan_at_index(position)
+            except _DECLINED:
+                self._workspaces[position] = None
+        return self._workspaces[position]
+
+
+class Cudnn(Solver):
+    engine = "cudnn"
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Matmul)
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        gpu.activate()
+        self._handle = cudnn.create_handle()
+        cudnn.set_stream(self._handle, int(gpu.stream))
+        self._plans = functools.lru_cache(LIVE_PROBLEMS)(functools.partial(Plans, self._handle))
+
+    def refusal(self, problem: Problem, context: Context) -> str | None:
+        return size_refusal(problem)
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        self._gpu.activate()
+        plans = self._plans(problem, context)
+        # A plan that cuDNN must compile takes most of a second, so those are offered last.
+        for compiled in (False, True):
+            for configuration, position in plans.positions.items():
+                if (
+                    plans.needs_compiling(position) == compiled
+                    and (size := plans.workspace_bytes(position)) is not None
+                ):
+                    yield Candidate(plans.graph.get_plan_name_at_index(position), size, configuration)
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        self._gpu.activate()
+        plans = self._plans(problem, context)
+        position = plans.positions[candidate.configuration]
+        plans.workspace_bytes(position)
+        pointers = {t.get_uid(): buffer.address for t, buffer in zip(plans.tensors, (*inputs, *outputs), strict=True)}
+        return lambda: plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._handle)

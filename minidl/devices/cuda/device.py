@@ -1,0 +1,108 @@
+"""The CUDA device: CuPy's memory pool, one stream, and the GPU's solvers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cudnn
+import cupy
+import numpy as np
+from cuda.bindings import driver
+
+from minidl.core.device import Buffer, Step, strided
+from minidl.core.errors import DeviceMemoryError
+from minidl.core.op import Launch
+from minidl.core.settings import format_bytes
+from minidl.core.spec import UINT8, Array, Spec, as_dtype
+from minidl.devices.base import SolverDevice, regular_spec
+from minidl.devices.cuda import capture, nvrtc
+from minidl.devices.cuda.cudnn_plans import Cudnn
+from minidl.devices.cuda.generated import Generated, SmallProducts
+from minidl.devices.cuda.gpu import Gpu, checked, driver_version
+
+_NOTHING = Buffer(None, 0, 0, 0)
+_ALIGNMENT = 16  # what cuDNN and the generated kernels assume
+
+
+class CudaDevice(SolverDevice):
+    asynchronous = True
+
+    def __init__(self, index: int) -> None:
+        self.gpu = gpu = Gpu(index)
+        # A pool of our own: all work on it goes through one stream, so freed memory can be reused at once.
+        self._pool = cupy.cuda.MemoryPool()
+        hardware = (
+            f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {format_bytes(gpu.memory_bytes)}"
+        )
+        libraries = (
+            f"driver for CUDA {'.'.join(map(str, driver_version()))}, cuDNN {cudnn.backend_version_string()} "
+            f"(frontend {cudnn.__version__}), NVRTC {nvrtc.version()}, CuPy {cupy.__version__}"
+        )
+        super().__init__(f"cuda:{index}", hardware, libraries, [SmallProducts(gpu), Cudnn(gpu), Generated(gpu)])
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) or (self.gpu.index == 0 and isinstance(other, str) and other == "cuda")
+
+    __hash__ = SolverDevice.__hash__
+
+    def allocate(self, nbytes: int) -> Buffer:
+        if not nbytes:
+            return _NOTHING
+        self.gpu.activate()
+        try:
+            memory = self._pool.malloc(nbytes)
+        except (cupy.cuda.memory.OutOfMemoryError, OverflowError):
+            free = format_bytes(checked(driver.cuMemGetInfo())[0])
+            raise DeviceMemoryError(
+                f"{self} cannot allocate {format_bytes(nbytes)}, with {free} free. Use a smaller batch."
+            ) from None
+        return Buffer(memory, 0, nbytes, memory.ptr)
+
+    def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
+        if spec.nbytes:
+            # Our own pageable copy: the driver has staged it by the time it returns, whatever the caller does next.
+            host = np.array(array.transpose(spec.order), spec.dtype, order="C")
+            self.gpu.activate()
+            checked(driver.cuMemcpyHtoDAsync(buffer.address, host.ctypes.data, spec.nbytes, self.gpu.stream))
+
+    def read(self, buffer: Buffer, spec: Spec) -> Array:
+        host = np.empty(spec.nbytes, UINT8)
+        if spec.nbytes:
+            self.gpu.activate()
+            checked(driver.cuMemcpyDtoHAsync(host.ctypes.data, buffer.address, spec.nbytes, self.gpu.stream))
+            self.synchronize()
+        return np.asarray(strided(host, 0, spec), order="C")
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        if source.nbytes:
+            self.gpu.activate()
+            checked(driver.cuMemcpyDtoDAsync(target.address, source.address, source.nbytes, self.gpu.stream))
+
+    def view(self, buffer: Buffer, spec: Spec) -> Any:
+        self.gpu.activate()
+        self.synchronize()  # whoever takes the array knows nothing of our stream
+        if not spec.size:
+            return cupy.empty(spec.shape, spec.dtype)
+        strides = [stride * spec.dtype.itemsize for stride in spec.strides]
+        return cupy.ndarray(spec.shape, spec.dtype, buffer.memory + buffer.offset, strides)
+
+    def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
+        self.gpu.activate()
+        array = cupy.from_dlpack(foreign)
+        spec = regular_spec(array, array.data.ptr, _ALIGNMENT)
+        if spec is None:
+            spec = Spec(array.shape, as_dtype(array.dtype))
+            array = array.transpose(spec.order).copy()
+        cupy.cuda.get_current_stream().synchronize()
+        return Buffer(array.data, 0, spec.nbytes, array.data.ptr), spec
+
+    def compile(self, sources: Sequence[str]) -> None:
+        self.gpu.compile(sources)
+
+    def synchronize(self) -> None:
+        self.gpu.synchronize()
+
+    def capture(self, steps: Sequence[Step]) -> Launch:
+        return capture.capture_steps(self.gpu, steps)
+
+    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        return capture.time_each(self.gpu, launches)

@@ -1,0 +1,76 @@
+// The scalar primitives, under the names that they have in the expression table.
+// QUICK is set in kernels that handle 16-bit floats, where exact division and exponentials would set the pace.
+
+namespace op {
+
+template <class T> constexpr bool is_float = same<T, f32> || same<T, f64>;
+template <class T> constexpr bool quick = QUICK && same<T, f32>;
+
+template <class T> __device__ inline T add(T a, T b) { return a + b; }
+template <class T> __device__ inline T subtract(T a, T b) { return a - b; }
+template <class T> __device__ inline T multiply(T a, T b) { return a * b; }
+template <class T> __device__ inline T divide(T a, T b) { return quick<T> ? quick_divide(a, b) : a / b; }
+template <class T> __device__ inline T power(T a, T b) { return same<T, f32> ? powf(a, b) : ::pow(f64(a), f64(b)); }
+template <class T> __device__ inline T negative(T a) { return -a; }
+template <class T> __device__ inline T abs(T a) { return a <= 0 ? T(0) - a : a; }
+template <class T> __device__ inline T floor(T a) { return same<T, f32> ? floorf(a) : ::floor(f64(a)); }
+template <class T> __device__ inline T sqrt(T a) { return quick<T> ? quick_sqrt(a) : same<T, f32> ? sqrtf(a) : ::sqrt(f64(a)); }
+template <class T> __device__ inline T exp(T a) { return quick<T> ? __expf(a) : same<T, f32> ? expf(a) : ::exp(f64(a)); }
+template <class T> __device__ inline T log(T a) { return same<T, f32> ? logf(a) : ::log(f64(a)); }
+template <class T> __device__ inline T sin(T a) { return same<T, f32> ? sinf(a) : ::sin(f64(a)); }
+template <class T> __device__ inline T cos(T a) { return same<T, f32> ? cosf(a) : ::cos(f64(a)); }
+template <class T> __device__ inline T tanh(T a) { return same<T, f32> ? tanhf(a) : ::tanh(f64(a)); }
+template <class T> __device__ inline T sigmoid(T a) { return quick<T> ? __fdividef(1, 1 + __expf(-a)) : 1 / (1 + exp(-a)); }
+template <class T> __device__ inline bool less(T a, T b) { return a < b; }
+template <class T> __device__ inline bool less_equal(T a, T b) { return a <= b; }
+template <class T> __device__ inline bool equal(T a, T b) { return a == b; }
+template <class T> __device__ inline T where(bool condition, T a, T b) { return condition ? a : b; }
+__device__ inline bool logical_and(bool a, bool b) { return a & b; }
+__device__ inline bool logical_or(bool a, bool b) { return a | b; }
+__device__ inline bool logical_not(bool a) { return !a; }
+__device__ inline bool bit(u8 byte, int number) { return byte >> number & 1; }
+
+// As in NumPy, a NaN wins.
+template <class T> __device__ inline T maximum(T a, T b) {
+  if constexpr (same<T, f32>) return max_or_nan(a, b);
+  else return a > b || a != a ? a : b;
+}
+template <class T> __device__ inline T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> __device__ inline T relu(T a) { return maximum(a, T(0)); }
+
+template <class T> __device__ inline T truncated_remainder(T a, T b) {
+  if constexpr (is_float<T>) return same<T, f32> ? fmodf(a, b) : ::fmod(f64(a), f64(b));
+  else return b == 0 ? T(0) : T(a % b);
+}
+
+// As in Python, the remainder takes the divisor's sign. As in NumPy, an integer divided by zero is zero.
+template <class T> __device__ inline T remainder(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+
+template <class T> __device__ inline T floor_divide(T a, T b) {
+  if (b == 0) return is_float<T> ? T(a / b) : T(0);
+  const T rest = truncated_remainder(a, b), whole = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+  if constexpr (is_float<T>) return same<T, f32> ? rintf(whole) : ::rint(f64(whole));
+  else return whole;
+}
+
+template <class Half> __device__ inline f32 rounded(f32 value) {
+  if constexpr (same<Half, bf16>) return reinterpret<f32>(two_bf16(0, value));
+  else return from_f16(two_f16(value, 0));
+}
+
+// Philox-4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
+__device__ inline f32 philox(i64 seed, i64 draw, int position) {
+  u32 a = position / 4, b = 0, c = draw, d = draw >> 32, key0 = seed, key1 = seed >> 32;
+  EACH(turn, 10) {
+    const u64 left = u64(a) * 0xD2511F53u, right = u64(c) * 0xCD9E8D57u;
+    a = u32(right >> 32) ^ b ^ key0, b = right, c = u32(left >> 32) ^ d ^ key1, d = left;
+    key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
+  }
+  const u32 word = position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
+  return (word >> 8) * 0x1p-24f;
+}
+
+}  // namespace op

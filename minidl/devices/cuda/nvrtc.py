@@ -1,0 +1,94 @@
+"""Compiling kernels with NVRTC, which needs no GPU, and keeping the results on disk."""
+
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from minidl.core.errors import DeviceError
+from minidl.core.files import cache_folder, write_atomically
+from minidl.devices.cuda.generate import kernel_files
+
+CACHED_KERNELS = 20_000  # files of about 20 KiB
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DeviceError(f"NVRTC failed with {result[0].name}.")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+@functools.cache
+def version() -> str:
+    return ".".join(map(str, _checked(nvrtc.nvrtcVersion())))
+
+
+def _headers() -> dict[bytes, bytes]:
+    return {name.encode(): text.encode() for name, text in kernel_files().items() if name.endswith(".cuh")}
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    headers = _headers()
+    program = _checked(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"nest.cu", len(headers), [*headers.values()], [*headers])
+    )
+    try:
+        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--disable-warnings", b"--minimal"]
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise DeviceError(f"NVRTC {version()} could not compile a kernel for {architecture}:\n{log.decode()}")
+        cubin = b" " * _checked(nvrtc.nvrtcGetCUBINSize(program))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def _warn_unwritable(folder: Path) -> None:
+    warnings.warn(
+        f"compiled kernels cannot be kept in {folder}. Set MINIDL_CACHE_DIR to a writable folder.", stacklevel=1
+    )
+
+
+@functools.cache
+def _trim(folder: Path) -> None:
+    """Once a process: drop the older half of a cache that has outgrown its bound."""
+    if len(os.listdir(folder)) > CACHED_KERNELS:
+        with suppress(OSError):  # another process may be doing the same
+            for file in sorted(folder.iterdir(), key=os.path.getmtime)[: CACHED_KERNELS // 2]:
+                file.unlink()
+
+
+def cached_cubin(source: str, architecture: str) -> bytes:
+    """A cached file is a SHA-256 and then the code that it is of. A damaged one is compiled again."""
+    key = hashlib.sha256(b"\0".join([f"{version()} {architecture} {source}".encode(), *_headers().values()]))
+    path = cache_folder() / "cuda" / key.hexdigest()
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    cubin = compile_cubin(source, architecture)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _trim(path.parent)
+        write_atomically(path, hashlib.sha256(cubin).digest() + cubin, durable=False)
+    except OSError:
+        _warn_unwritable(path.parent)
+    return cubin
+
+
+def cached_cubins(sources: Sequence[str], architecture: str) -> list[bytes]:
+    """NVRTC releases the interpreter's lock, so threads compile in parallel."""
+    if len(sources) < 2:
+        return [cached_cubin(source, architecture) for source in sources]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(functools.partial(cached_cubin, architecture=architecture), sources))

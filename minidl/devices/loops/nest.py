@@ -1,0 +1,79 @@
+"""A Nest: the loops of one kernel, and what it computes at each point."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from minidl.core.expr import Expr
+from minidl.core.op import Problem
+from minidl.core.reductions import Moments, Reduce
+from minidl.core.spec import Shape, Spec, widened
+from minidl.devices.loops.elements import Elements, element
+from minidl.devices.loops.fused import Fused, Member, specs_within
+from minidl.devices.loops.index import At, ravel
+from minidl.devices.loops.scalars import TRUE, as_stored, both, load
+
+REDUCTIONS = (Reduce, Moments)
+ELEMENT_OPS = tuple(op for op in element.registry if op is not object)
+
+
+class Result(NamedTuple):
+    """A "store" of `value` at the point itself, or its "sum", "max", "min" or "moments" along the reduced axes.
+
+    An output lies in memory in the nest's order: over all axes for a store, and over the kept ones for a reduction.
+    """
+
+    kind: str
+    outputs: tuple[int, ...]  # two for moments, else one
+    value: Expr
+
+
+class Nest(NamedTuple):
+    shape: Shape
+    order: tuple[int, ...]  # outermost axis first
+    reduced: tuple[int, ...] | None  # None if nothing is reduced
+    body: Callable[[At], list[Result]]
+
+
+def nest_of(problem: Problem) -> Nest:
+    """The nest of a fused op, or of any one op that could be part of one."""
+    fused, count = Fused.of(problem), len(problem.inputs)
+    specs = specs_within(fused, problem.inputs)
+    makers: dict[int, tuple[Member, int]] = {}  # each value's member, and the number of that member's first output
+    for member in fused.members:
+        first, made = count + len(makers), member.op.infer(*(specs[n] for n in member.inputs))
+        makers.update({first + n: (member, first) for n in range(len(made))})
+
+    def body(at: At) -> list[Result]:
+        known: dict[tuple[int, At, Expr], Elements] = {}
+
+        def value(number: int, at: At, valid: Expr) -> Expr:
+            if number < count:
+                spec = problem.inputs[number]
+                return load(number, spec, ravel(at, spec.strides), valid)
+            member, first = makers[number]
+            if (first, at, valid) not in known:
+
+                def read(position: int, at: At, valid: Expr = TRUE, outer: Expr = valid) -> Expr:
+                    return value(member.inputs[position], at, both(outer, valid))
+
+                elements = element(member.op, at, read, [specs[n] for n in member.inputs])
+                known[first, at, valid] = tuple(as_stored(e, specs[first + n].dtype) for n, e in enumerate(elements))
+            return known[first, at, valid][number - first]
+
+        results = []
+        for slot, number in enumerate(fused.outputs):
+            (op, inputs), first = makers[number]
+            if not isinstance(op, REDUCTIONS):
+                results.append(Result("store", (slot,), value(number, at, TRUE)))
+            elif number == first:
+                term = value(inputs[0], at, TRUE).cast(widened(specs[number].dtype))
+                kind, slots = (op.kind, (slot,)) if isinstance(op, Reduce) else ("moments", (slot, slot + 1))
+                results.append(Result(kind, slots, term))
+        return results
+
+    roots = [makers[number][0] for number in fused.outputs]
+    for op, inputs in roots:
+        if isinstance(op, REDUCTIONS):
+            domain = Spec(specs[inputs[0]].shape, specs[inputs[0]].dtype)
+            return Nest(domain.shape, domain.order, op.axes, body)
+    return Nest(specs[fused.outputs[0]].shape, specs[fused.outputs[0]].order, None, body)

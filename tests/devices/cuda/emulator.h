@@ -1,0 +1,83 @@
+// Just enough of CUDA to run a generated kernel on the host. Each thread of a block is a fibre, so barriers work.
+#include <math.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __shared__ static
+#define __launch_bounds__(...)
+
+struct uint2 { unsigned x, y; } __attribute__((aligned(8)));
+struct uint4 { unsigned x, y, z, w; } __attribute__((aligned(16)));
+static struct { unsigned x, y; } threadIdx, blockIdx;
+
+#define __expf expf
+inline float __fdividef(float a, float b) { return a / b; }
+inline float quick_divide(float a, float b) { return a / b; }
+inline float quick_sqrt(float a) { return sqrtf(a); }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline void await_previous_kernel() {}
+
+inline unsigned one_bf16(float x) {
+  unsigned bits;
+  memcpy(&bits, &x, 4);
+  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+}
+inline unsigned one_f16(float x) {
+  const _Float16 half = x;
+  unsigned short bits;
+  memcpy(&bits, &half, 2);
+  return bits;
+}
+inline float from_f16(unsigned short bits) {
+  _Float16 half;
+  memcpy(&half, &bits, 2);
+  return half;
+}
+inline unsigned two_bf16(float low, float high) { return one_bf16(low) | one_bf16(high) << 16; }
+inline unsigned two_f16(float low, float high) { return one_f16(low) | one_f16(high) << 16; }
+
+namespace fibres {
+constexpr int MOST = 256, STACK = 1 << 17;
+static ucontext_t scheduler, contexts[MOST];
+static bool finished[MOST];
+static void (*kernel)();
+
+inline void thread() {
+  kernel();
+  finished[threadIdx.x] = true;
+}
+
+inline void run(void (*body)(), unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks) {
+  kernel = body;
+  for (blockIdx.y = 0; blockIdx.y < height; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < width; ++blockIdx.x) {
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+        finished[threadIdx.x] = false;
+        if (!barriers) {
+          thread();
+          continue;
+        }
+        ucontext_t& context = contexts[threadIdx.x];
+        getcontext(&context);
+        context.uc_stack = {stacks + threadIdx.x * STACK, 0, STACK};
+        context.uc_link = &scheduler;
+        makecontext(&context, thread, 0);
+      }
+      while (!finished[0])
+        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
+          if (!finished[threadIdx.x]) swapcontext(&scheduler, &contexts[threadIdx.x]);
+    }
+}
+}  // namespace fibres
+
+inline void __syncthreads() { swapcontext(&fibres::contexts[threadIdx.x], &fibres::scheduler); }
+
+#define EMULATE(name)                                                                                              \
+  extern "C" void run_##name(unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks, const Jobs* jobs) { \
+    static const Jobs* argument;                                                                                   \
+    argument = jobs;                                                                                               \
+    fibres::run([] { name(*argument); }, width, height, threads, barriers, stacks);                                \
+  }

@@ -1,0 +1,20 @@
+"""The generated kernels without a GPU: run on the host against the reference, and compiled by NVRTC."""
+
+import pytest
+
+from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.ops.check import check
+from tests.ops.table import ROWS
+from tests.support.sampling import sample
+
+
+@pytest.mark.skipif(COMPILER is None, reason="needs g++")
+@pytest.mark.parametrize("row", [pytest.param(row, id=row.name) for row in ROWS])
+def test_generated_kernels_match_the_reference_and_compile(row, pytestconfig):
+    device = EmulatedGpu()
+    for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, row.name):
+        check(row, device, row.compiles, case)
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from minidl.devices.cuda import nvrtc
+
+    assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.cached_cubins(list(device.emulator.libraries), "sm_90"))
