@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import assume
 
 import minidl as md
 from minidl.core import expr
@@ -57,7 +58,7 @@ def test_the_reference_matches_numpy(row):
 
 @pytest.mark.parametrize("row", rows(lambda row: row.smooth and FLOAT64 in row.dtypes))
 def test_the_reference_gradients_match_finite_differences(row):
-    step = 1e-7  # small enough that no value of these arrays is likely to cross a kink
+    step = 1e-7
 
     def test(case):
         y, *gradients = on_the_reference(row, case)
@@ -71,7 +72,9 @@ def test_the_reference_gradients_match_finite_differences(row):
                 ]
                 return evaluate(lambda *inputs: [row.call(*inputs, **case.options)], arrays, "reference")[0]
 
-            slopes = seed_for(y.shape) * (moved(step) - moved(-step)) / (2 * step)
+            ahead, behind = (moved(step) - y) / step, (y - moved(-step)) / step
+            assume(np.allclose(ahead, behind, rtol=1e-3, atol=1e-3))  # otherwise a value lies on a kink
+            slopes = seed_for(y.shape) * (ahead + behind) / 2
             noise = 64 * np.finfo(FLOAT64).eps / step * np.abs(y).max(initial=1) * np.sqrt(y.size)
             assert (gradient * direction).sum() == pytest.approx(slopes.sum(), rel=1e-6, abs=noise)
 
