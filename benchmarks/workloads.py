@@ -1,0 +1,84 @@
+"""The work that is timed, and minidl's way of doing it. Importing this loads no other framework.
+
+step, inputs = workloads.build(workloads.ROWS["resnet50"], "cuda")
+print(step.explain(*inputs, profile=True))
+"""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import minidl as md
+from benchmarks.custom import custom
+
+# A rate low enough that no model diverges on one batch repeated: NaNs would draw less power, and so run faster.
+LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
+MODELS = {**md.models.BY_NAME, "custom": custom}
+
+
+class Row(NamedTuple):
+    title: str
+    model: str
+    batch: int
+    size: int  # the height and the width of the images
+    target: float  # minidl's speed-up over the fastest peer
+    training: bool = True
+    channels: int = 3
+    classes: int = 1000
+
+    @property
+    def shape(self):
+        return (self.batch, self.channels, self.size, self.size)
+
+    def tiny(self):
+        """The same model on very little data, to check the code where there is no GPU."""
+        return self._replace(batch=min(self.batch, 4), size=min(self.size, 32 + self.size % 2))
+
+
+ROWS = {
+    "resnet50": Row("ResNet-50 training", "resnet50", 256, 224, 1.25),
+    "resnet18": Row("ResNet-18 training", "resnet18", 256, 224, 1.3),
+    "resnet18_32px": Row("32-pixel ResNet-18 training", "resnet18_32px", 512, 32, 1.15, classes=10),
+    "mobilenet_v2": Row("MobileNetV2 training", "mobilenet_v2", 256, 224, 1.1),
+    "small_cnn": Row("Small CNN training", "small_cnn", 128, 28, 1.5, channels=1, classes=10),
+    "custom": Row("A user's network, training", "custom", 256, 113, 1.0, classes=100),
+    "inference_256": Row("ResNet-50 inference", "resnet50", 256, 224, 1.3, training=False),
+    "inference_1": Row("ResNet-50 inference", "resnet50", 1, 224, 1.05, training=False),
+}
+
+
+def batch_for(row):
+    """Normal images in bf16, channels-last in memory, and labels. Every contestant gets these."""
+    generator = np.random.default_rng(0)
+    # Repeating a prime number of values is far quicker than drawing them all, and still no two images are alike.
+    values = generator.standard_normal(1_000_003, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
+    images = np.resize(values, (row.batch, row.size, row.size, row.channels)).view(ml_dtypes.bfloat16)
+    return images.transpose(0, 3, 1, 2), generator.integers(row.classes, size=row.batch)
+
+
+def model_for(row, device):
+    md.seed(0)
+    model = MODELS[row.model](row.classes).to_device(device)
+    model.setup(row.shape[1:])
+    return model if row.training else model.eval()
+
+
+def build(row, device="cuda", precision="bf16"):
+    """minidl's compiled step and its inputs on the device. `step(*inputs)` gives the loss, or in inference logits."""
+    model = model_for(row, device)
+    images, labels = (md.tensor(array, device) for array in batch_for(row))
+    sgd = md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY) if row.training else None
+
+    def train(images, labels):
+        with md.settings(precision=precision):
+            with md.Tape() as tape:
+                loss = md.ops.cross_entropy(model(images), labels)
+            sgd.step(tape.gradients(loss))
+            return loss
+
+    def infer(images):
+        with md.settings(precision=precision):
+            return model(images)
+
+    return (md.compile(train), (images, labels)) if row.training else (md.compile(infer), (images,))
