@@ -70,6 +70,8 @@ def assert_engines(choices, device):
         op, inputs = choice.problem
         if not is_gpu(device):
             expected = {"numpy"}
+        elif choice.algorithm.startswith("depthwise"):
+            expected = {"cuda"}
         elif op.direction and inputs[0].dtype != FLOAT64:
             expected = {"cudnn"}
         else:

@@ -74,6 +74,7 @@ def test_cudnn_convolution_is_right_and_reports_what_ran_under_each_preference(d
         assert layer.plans() == ran
         assert_engines(choices, device)
         for choice in ran.values():
+            assert choice.engine == "cudnn" or not is_gpu(device)
             assert_preference_held(choice, prefer, device)
 
     for_examples(CASES, test, prefer, device, on_gpu=2)

@@ -16,8 +16,10 @@ from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.devices.base import SolverDevice, regular_spec
 from minidl.devices.cuda import capture, nvrtc
 from minidl.devices.cuda.cudnn_plans import Cudnn
+from minidl.devices.cuda.depthwise import Depthwise
 from minidl.devices.cuda.generated import Generated, SmallProducts
 from minidl.devices.cuda.gpu import Gpu, checked, driver_version
+from minidl.devices.cuda.thin import Thin
 
 _NOTHING = Buffer(None, 0, 0, 0)
 _ALIGNMENT = 16  # what cuDNN and the generated kernels assume
@@ -37,7 +39,9 @@ class CudaDevice(SolverDevice):
             f"driver for CUDA {'.'.join(map(str, driver_version()))}, cuDNN {cudnn.backend_version_string()} "
             f"(frontend {cudnn.__version__}), NVRTC {nvrtc.version()}, CuPy {cupy.__version__}"
         )
-        super().__init__(f"cuda:{index}", hardware, libraries, [SmallProducts(gpu), Cudnn(gpu), Generated(gpu)])
+        plans = Cudnn(gpu)
+        solvers = [SmallProducts(gpu), Depthwise(gpu), Thin(gpu, plans), plans, Generated(gpu)]
+        super().__init__(f"cuda:{index}", hardware, libraries, solvers)
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) or (self.gpu.index == 0 and isinstance(other, str) and other == "cuda")

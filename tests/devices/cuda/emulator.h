@@ -1,4 +1,4 @@
-// Just enough of CUDA to run a generated kernel on the host. Each thread of a block is a fibre, so barriers work.
+// Just enough of CUDA to run a kernel on the host. Each thread of a block is a fibre, so barriers work.
 #include <math.h>
 #include <string.h>
 #include <ucontext.h>
@@ -75,7 +75,7 @@ inline void run(void (*body)(), unsigned width, unsigned height, unsigned thread
 
 inline void __syncthreads() { swapcontext(&fibres::contexts[threadIdx.x], &fibres::scheduler); }
 
-#define EMULATE(name)                                                                                              \
+#define EMULATE(name, Jobs)                                                                                        \
   extern "C" void run_##name(unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks, const Jobs* jobs) { \
     static const Jobs* argument;                                                                                   \
     argument = jobs;                                                                                               \

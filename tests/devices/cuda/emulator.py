@@ -1,8 +1,9 @@
-"""A device that runs the GPU's generated kernels on the host, compiled as C++, so that CI tests their logic."""
+"""A device that runs the GPU's kernels on the host, compiled as C++, so that CI tests their logic."""
 
 import ctypes
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,11 @@ STACKS = ctypes.create_string_buffer(256 << 17)
 
 
 def host_source(source):
-    files = kernel_files() | {"hardware.cuh": Path(__file__).with_name("emulator.h").read_text()}
-    for name, text in files.items():
+    kernels = re.findall(r"__global__ .*?(\w+)\(const __grid_constant__ (\w+)", source)
+    for name, text in (kernel_files() | {"hardware.cuh": ""}).items():
         source = source.replace(f'#include "{name}"', text)
-    return source + "EMULATE(nest) EMULATE(merge)\n"
+    header = Path(__file__).with_name("emulator.h").read_text()
+    return header + source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
 
 
 class Emulator:
@@ -50,14 +52,17 @@ class Emulator:
 
     def launcher(self, source, name, grid, threads, argument):
         self.compile([source])
-        run, barriers = getattr(self.libraries[source], f"run_{name}"), "finish(total" in source
+        run = getattr(self.libraries[source], f"run_{name}")
+        barriers = name != "nest" or "finish(total" in source  # fibres are slow, and only a nest that reduces waits
         return lambda: run(*grid, threads, barriers, STACKS, argument)
 
 
 class EmulatedGpu(HostDevice):
-    def __init__(self):
+    """`specialists` are functions from the runner to a solver that goes before the generated one."""
+
+    def __init__(self, *specialists):
         self.emulator = Emulator()
-        super().__init__("emulated", "the host", "g++", [Generated(self.emulator)])
+        super().__init__("emulated", "the host", "g++", [make(self.emulator) for make in (*specialists, Generated)])
 
     def compile(self, sources):
         self.emulator.compile(sources)

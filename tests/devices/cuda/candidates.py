@@ -1,0 +1,115 @@
+"""Running every candidate of one convolution solver, and comparing each with another way to the same result."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import minidl as md
+from minidl.core.op import Problem
+from minidl.core.settings import current_scope
+from minidl.core.spec import FLOAT64, Spec
+from minidl.ops.convolution import ConvForward, Geometry
+from minidl.tuning.measure import Binding
+from minidl.tuning.solver import Context
+from tests.support.arrays import assert_within_rounding
+from tests.support.watching import poisoned
+
+
+class Drawn(NamedTuple):
+    problems: list[Problem]
+
+    @property
+    def size(self):
+        return self.problems[0].outputs[0].size
+
+
+@st.composite
+def geometries(draw):
+    """A kernel's size, an image's size that it fits in, and the options of `problems`."""
+
+    def pairs(low, high):
+        return st.tuples(st.integers(low, high), st.integers(low, high))
+
+    kernel, stride, dilation = (
+        draw(pairs(1, 7) | st.just((3, 3))),
+        draw(pairs(1, 3)),
+        draw(st.just((1, 1)) | pairs(1, 3)),
+    )
+    padding, spare = draw(st.tuples(pairs(0, 3), pairs(0, 3))), draw(pairs(0, 14))
+    axes = zip(kernel, dilation, padding, spare, strict=True)
+    size = [max(d * (k - 1) + 1 - sum(pads), 1) + more for k, d, pads, more in axes]
+    return kernel, size, {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+def chosen(device, problem):
+    return device.choose(problem, current_scope())
+
+
+def problems(x, w, dtype, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
+    """The three directions of a convolution of these shapes."""
+    op, specs = ConvForward(Geometry(stride, padding, dilation, groups)), (Spec(x, dtype), Spec(w, dtype))
+    return [Problem(op, specs), *op.backward_problems(*specs)]
+
+
+def solver_of(device, kind):
+    return next(solver for solver in device.selector.solvers if type(solver) is kind)
+
+
+def context_of(device, precision="fp32"):
+    return Context(device.hardware, device.libraries, precision, False)
+
+
+def operands(problem):
+    """In 64ths, which every float type holds exactly, TF32 too."""
+    random = np.random.default_rng(0)
+    return [random.integers(-127, 128, spec.shape, np.int8) / np.float32(64) for spec in problem.inputs]
+
+
+def run(device, problem, binding, arrays):
+    with poisoned(device):
+        inputs = [device.allocate(spec.nbytes) for spec in problem.inputs]
+        output, workspace = map(device.allocate, (problem.outputs[0].nbytes, binding.candidate.workspace_bytes))
+    for buffer, spec, array in zip(inputs, problem.inputs, arrays, strict=True):
+        device.write(buffer, spec, array)
+    binding.bind(problem, inputs, [output], workspace)()
+    return device.read(output, problem.outputs[0])
+
+
+def first_result(device, solver, problem, arrays):
+    context = context_of(device)
+    return run(device, problem, Binding(solver, next(solver.candidates(problem, context)), context), arrays)
+
+
+def in_float64(problem, arrays):
+    device, wide = md.device("reference"), Problem(problem.op, tuple(Spec(a.shape, FLOAT64) for a in arrays))
+    solver = next(solver for solver in device.selector.solvers if isinstance(problem.op, solver.ops))
+    return first_result(device, solver, wide, arrays)
+
+
+def assert_candidates_match(device, kind, problem, expected=in_float64, precision="fp32", pick=list):
+    """`pick` takes the solver's candidates to those that are to run."""
+    solver, context, arrays = solver_of(device, kind), context_of(device, precision), operands(problem)
+    assert solver.suits(problem, context)
+    candidates, exact = pick(solver.candidates(problem, context)), expected(problem, arrays).astype(FLOAT64)
+    assert candidates
+    device.compile([source for each in candidates for source in solver.sources(problem, context, each)])
+    for candidate in candidates:
+        got = run(device, problem, Binding(solver, candidate, context), arrays)
+        terms = max(array.size for array in arrays) / exact.size
+        assert_within_rounding(got, exact, terms, f"{candidate.algorithm} on {problem} with {problem.op}")
+
+
+def plain_cudnn(problem, arrays):
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    device = md.device("cuda")
+    return first_result(device, solver_of(device, Cudnn), problem, arrays)
+
+
+def assert_compiles(sources):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from minidl.devices.cuda import nvrtc
+
+    assert {cubin[:4] for cubin in nvrtc.cached_cubins(sources, "sm_90")} == {b"\x7fELF"}

@@ -1,0 +1,108 @@
+"""The solver for thin convolutions: on the emulator, with the direct kernel in cuDNN's place, and on a GPU."""
+
+import pytest
+from hypothesis import strategies as st
+
+import minidl as md
+from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, Spec
+from minidl.devices.cuda.generated import Generated
+from minidl.devices.cuda.thin import Thin
+from tests.devices.cuda.candidates import (
+    Drawn,
+    assert_candidates_match,
+    assert_compiles,
+    chosen,
+    geometries,
+    plain_cudnn,
+    problems,
+)
+from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.support.sampling import sample
+
+needs_compiler = pytest.mark.skipif(COMPILER is None, reason="needs g++")
+
+
+def emulated():
+    return EmulatedGpu(lambda runner: Thin(runner, Generated(runner)))
+
+
+def stem(x, outputs, kernel, stride, dtype=BFLOAT16):
+    """The forward problem and the filter's gradient."""
+    return problems(x, (outputs, x[1], kernel, kernel), dtype, (stride, stride), ((kernel // 2,) * 2,) * 2)[::2]
+
+
+def one_of_each_packing(candidates):
+    firsts = {}
+    for candidate in candidates:
+        firsts.setdefault(candidate.configuration[0], candidate)
+    return list(firsts.values())
+
+
+@st.composite
+def convolutions(draw):
+    kernel, size, options = draw(geometries())
+    batch, channels, outputs = (draw(st.sampled_from(sizes)) for sizes in ([1, 2], [3, 1, 2, 4, 7, 13], [8, 1, 5]))
+    dtype = draw(st.sampled_from([BFLOAT16, FLOAT16, FLOAT32]))
+    return Drawn(problems((batch, channels, *size), (outputs, channels, *kernel), dtype, **options)[::2])
+
+
+def check_drawn(device, count):
+    for drawn in sample(convolutions(), count, "thin"):
+        for problem in drawn.problems:
+            with md.settings(precision="tf32"):
+                assert chosen(device, problem).algorithm.startswith("repacked")
+            assert_candidates_match(device, Thin, problem, precision="tf32", pick=one_of_each_packing)
+
+
+@needs_compiler
+def test_every_packing_matches_the_reference_and_compiles(pytestconfig):
+    device = emulated()
+    check_drawn(device, pytestconfig.getoption("--examples") or 1)
+    assert_compiles(list(device.emulator.libraries))
+
+
+@needs_compiler
+@pytest.mark.parametrize("layout", ["native", "row_major"])
+def test_images_of_several_tiles_in_either_layout_match_the_reference(layout):
+    problem, _ = stem((2, 3, 5, 701), 2, 7, 2)
+    problem = problem._replace(inputs=tuple(Spec(spec.shape, spec.dtype, layout) for spec in problem.inputs))
+    assert_candidates_match(emulated(), Thin, problem, pick=lambda candidates: [next(candidates)])
+
+
+@pytest.mark.parametrize(
+    ("x", "kernel", "stride", "expected"),
+    [
+        ((256, 3, 224, 224), 7, 2, "4x1 on 64 channels"),
+        ((256, 3, 224, 224), 3, 2, "1x1 on 32 channels"),
+        ((512, 3, 32, 32), 3, 1, "1x1 on 32 channels"),
+        ((128, 1, 28, 28), 3, 1, "1x1 on 16 channels"),
+        ((128, 100, 28, 28), 3, 1, "3x3 on 104 channels"),
+    ],
+)
+def test_the_packing_that_moves_least_comes_first(x, kernel, stride, expected):
+    assert all(expected in chosen(emulated(), problem).algorithm for problem in stem(x, 64, kernel, stride))
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "settings"),
+    [(64, BFLOAT16, {}), (3, FLOAT32, {"precision": "fp32"}), (3, BFLOAT16, {"prefer": "no_workspace"})],
+    ids=["fat", "exact float32", "no workspace"],
+)
+def test_other_convolutions_are_left_to_other_solvers(channels, dtype, settings):
+    with md.settings(**settings):
+        choices = [chosen(emulated(), problem) for problem in stem((2, channels, 9, 9), 8, 3, 1, dtype)]
+    assert all(choice.algorithm.startswith("direct") for choice in choices)
+
+
+@pytest.mark.gpu
+def test_every_packing_matches_the_reference_on_the_gpu(pytestconfig):
+    check_drawn(md.device("cuda"), pytestconfig.getoption("--examples") or 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "kernel", "stride"), [(224, 7, 2), (224, 3, 2), (32, 3, 1)])
+def test_large_stems_match_plain_cudnn(size, kernel, stride):
+    device = md.device("cuda")
+    for problem in stem((8, 3, size, size), 64, kernel, stride):
+        assert chosen(device, problem).algorithm.startswith("repacked")
+        assert_candidates_match(device, Thin, problem, plain_cudnn, pick=one_of_each_packing)
