@@ -71,7 +71,8 @@ def _operations(problem: Problem) -> int:
 
 def _described(placed: Placed) -> Launched:
     node, choice = placed
-    layers = tuple(dict.fromkeys(path for path in [node.scope.path] if path))
+    scopes = {tuple(map(id, scope.layers)): scope for scope in node.merged or [node.scope] if scope.layers}
+    layers = tuple(scope.path for scope in scopes.values())
     moved = sum(value.spec.nbytes for value in {*node.inputs, *node.outputs})
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
     chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over
@@ -88,7 +89,10 @@ def _seconds(program: Program) -> list[float]:
             device.copy(copies[buffer.address], buffer)
         return copies[buffer.address]
 
-    locate = program.locator(device.allocate(program.memory.nbytes), copied)
+    arena = device.allocate(program.arena_bytes)
+    locate = program.locator(arena, copied)
+    if program.filling is not None:
+        device.capture(program.filling.steps(program.filling.locator(arena, copied)))()
     inputs = [x for x in program.graph.inputs if x in program.memory.offsets]
     launches = [step.launch for step in program.steps(locate)]
     runs = []
@@ -130,4 +134,4 @@ def explain(program: Program, profile: bool) -> Explanation:
             launches[number] = launch._replace(
                 seconds=seconds, floor_seconds=max(launch.bytes_moved / bandwidth, computing)
             )
-    return Explanation(program.device.name, tuple(launches), program.peak_bytes, program.memory.nbytes)
+    return Explanation(program.device.name, tuple(launches), program.peak_bytes, program.arena_bytes)

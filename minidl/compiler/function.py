@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.guards import Guards
+from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
 from minidl.compiler.trace import Arguments, Traced, trace
 from minidl.core import tree
@@ -74,7 +75,7 @@ class Compiled:
         self._entries = [entry for entry in self._entries[: CACHED_PROGRAMS - 1] if not entry.program.is_stale()]
         self._arena.keep_only([entry.program for entry in self._entries])
         traced, recording = trace(self._function, arguments)
-        program = Program.from_graph(recording.graph, traced.device)
+        program = lower(recording.graph, traced.device)
         self._entries.insert(
             0, _Entry(arguments.key, str(arguments), traced, Guards(recording.watched.values()), program)
         )

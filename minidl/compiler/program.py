@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import guard_writes, order_writes, storage_roots
+from minidl.compiler.passes.commit import order_writes, storage_roots
 from minidl.compiler.passes.place import place
-from minidl.compiler.passes.prune import prune, share
 from minidl.core import status
 from minidl.core.conversion import upload
 from minidl.core.device import Buffer, Device, Step
@@ -34,14 +33,14 @@ class Arena:
         self.bound = {program: self.bound[program] for program in programs if program in self.bound}
 
     def bind(self, program: Program) -> Bound:
-        if self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.memory.nbytes:
+        if self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.arena_bytes:
             self.buffer, self.device, self.bound = None, program.device, {}
             try:
-                self.buffer = program.device.allocate(program.memory.nbytes)
+                self.buffer = program.device.allocate(program.arena_bytes)
             except DeviceMemoryError as error:
                 raise DeviceMemoryError(
                     f"this compiled step needs {format_bytes(program.peak_bytes)}, of which "
-                    f"{format_bytes(program.memory.nbytes)} grows with the batch: {error}"
+                    f"{format_bytes(program.arena_bytes)} grows with the batch: {error}"
                 ) from None
         self.bound[program] = program.bind(self.buffer)
         return self.bound[program]
@@ -49,16 +48,17 @@ class Arena:
 
 class Bound(NamedTuple):
     replay: Launch
+    fill: Launch | None
     inputs: list[tuple[Buffer, Spec] | None]  # None for an input that nothing reads
     outputs: list[tuple[Buffer, Spec]]
 
 
 class Program:
-    @classmethod
-    def from_graph(cls, graph: Graph, device: Device) -> Program:
-        return cls(prune(share(guard_writes(graph, device))), device)
+    """`filling` computes the Variables in which this program keeps what it derives from the user's."""
 
-    def __init__(self, graph: Graph, device: Device) -> None:
+    def __init__(self, graph: Graph, device: Device, filling: Program | None = None) -> None:
+        self.filling, self._filled_from = filling, list[int]()
+        self._sources = [v for v in filling.graph.reads if v not in filling.graph.writes] if filling else []
         self.graph = graph = order_writes(graph)
         self.device = device
         self.launches = place(graph, device)
@@ -68,6 +68,7 @@ class Program:
         for value, constant in graph.constants.items():
             self._fixed[value] = (constant if isinstance(constant, Tensor) else upload(constant, device))._storage
         self.memory = plan_memory(self._lifetimes())
+        self.arena_bytes: int = max(self.memory.nbytes, filling.arena_bytes if filling else 0)
         self._status = status.status_of(device) if status.status_of(device).word in graph.writes else None
         logs: dict[ChoiceLog, ChoiceLog] = {}
         for node, choice in self.launches:
@@ -96,15 +97,17 @@ class Program:
     @property
     def fixed_bytes(self) -> int:
         """What the Variables and constants that it uses take up."""
-        return sum({buffer.address: buffer.nbytes for buffer in self._fixed.values()}.values())
+        buffers = [*self._fixed.values(), *(variable._storage for variable in self._sources)]
+        return sum({buffer.address: buffer.nbytes for buffer in buffers}.values())
 
     @property
     def peak_bytes(self) -> int:
-        return self.fixed_bytes + self.memory.nbytes
+        return self.fixed_bytes + self.arena_bytes
 
     def is_stale(self) -> bool:
         """Whether a Variable has left the buffer that this program would use, so that it can never run again."""
-        return any(variable._buffer is not buffer for variable, buffer in self._variables)
+        moved = any(variable._buffer is not buffer for variable, buffer in self._variables)
+        return moved or (self.filling is not None and self.filling.is_stale())
 
     def locator(self, arena: Buffer, fixed: Callable[[Buffer], Buffer] = lambda b: b) -> Callable[[Any], Buffer]:
         """A function from a value, or a launch's number for its workspace, to its buffer."""
@@ -118,7 +121,7 @@ class Program:
         return locate
 
     def steps(self, locate: Callable[[Any], Buffer]) -> list[Step]:
-        self.device.prepare([choice for _, choice in self.launches])
+        self.device.prepare([choice for program in (self, self.filling) if program for _, choice in program.launches])
         steps = []
         for number, (node, choice) in enumerate(self.launches):
             reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
@@ -128,10 +131,14 @@ class Program:
     def bind(self, arena: Buffer) -> Bound:
         locate = self.locator(arena)
         inputs = [(locate(x), x.spec) if x in self.memory.offsets else None for x in self.graph.inputs]
-        return Bound(self.device.capture(self.steps(locate)), inputs, [(locate(y), y.spec) for y in self.graph.outputs])
+        outputs = [(locate(y), y.spec) for y in self.graph.outputs]
+        replay = self.device.capture(self.steps(locate))
+        return Bound(replay, self.filling.bind(arena).replay if self.filling else None, inputs, outputs)
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Tensor]:
         device, bound = self.device, arena.bound.get(self) or arena.bind(self)
+        if bound.fill is not None and self._filled_from != [variable._version for variable in self._sources]:
+            bound.fill()
         for x, slot in zip(inputs, bound.inputs, strict=True):
             if slot is not None and isinstance(x, Tensor):
                 device.copy(slot[0], x._storage)
@@ -142,6 +149,7 @@ class Program:
         for log, choices in self._choices:
             log.latest = choices
         bound.replay()
+        self._filled_from = [variable._version for variable in self._sources]
         results = []
         for buffer, spec in bound.outputs:  # copied, so that the next call does not overwrite them
             results.append(Tensor(spec, device, device.allocate(spec.nbytes)))

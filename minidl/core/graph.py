@@ -31,6 +31,7 @@ class Node(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     scope: Scope
+    merged: tuple[Scope, ...] = ()  # of the nodes that a pass has replaced with this one
 
     @classmethod
     def of(cls, op: Op, inputs: tuple[Value, ...], scope: Scope) -> Node:

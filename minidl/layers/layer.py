@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -187,7 +188,8 @@ class Layer:
         ]
 
     def _name_of(self, child: Any) -> str:
-        return next((name for name, layer in self._named_layers() if layer is child), type(child).__name__)
+        nearest_first = itertools.chain(self._members(Layer), self._named_layers())
+        return next((name for name, layer in nearest_first if layer is child), type(child).__name__)
 
     def _placement(self) -> tuple[Device | None, DType | None]:
         """Where the weights are and their float type, or will be; None where nothing says."""

@@ -9,6 +9,7 @@ from minidl.core.graph import Graph, Node, Value
 from minidl.core.settings import Scope
 from minidl.core.spec import INT64
 from minidl.core.status import status_of
+from minidl.devices.loops.fused import Batch
 
 
 def copy_of(value: Value, scope: Scope) -> Node:
@@ -60,13 +61,15 @@ def order_writes(graph: Graph) -> Graph:
     writes = {}
     for variable, value in graph.writes.items():
         old, made = graph.reads[variable], made_at.pop(value, -1)
-        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, roots):
+        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, roots):
             nodes.append(copy_of(value, Scope()))
             value = nodes[-1].outputs[0]
         writes[variable] = value
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
 
 
-def _may_overwrite(node: Node, old: Value, roots: dict[Value, Value]) -> bool:
+def _may_overwrite(node: Node, old: Value, new: Value, roots: dict[Value, Value]) -> bool:
     readers = [position for position, value in enumerate(node.inputs) if roots.get(value, value) is old]
-    return all(node.op.reads_in_step(position, *node.problem.inputs) for position in readers)
+    parts = len(node.op.parts) if isinstance(node.op, Batch) else 1  # which run side by side
+    own_part, specs = node.outputs.index(new) * parts // len(node.outputs), node.problem.inputs
+    return all(n * parts // len(specs) == own_part and node.op.reads_in_step(n, *specs) for n in readers)

@@ -12,6 +12,7 @@ from minidl.core.op import Launch, Problem
 from minidl.core.spec import FLOAT32, FLOAT64, DType, Spec
 from minidl.devices.cuda.generated import size_refusal
 from minidl.devices.cuda.gpu import Gpu
+from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
@@ -61,6 +62,10 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
             str(op.direction), graph.conv_fprop
         )
         output = node(*tensors[:2], **_convolution_options(op, problem.inputs))
+        if isinstance(op, ConvFused):  # cuDNN's ready-made kernels add the residual before the bias
+            output = graph.add(output, tensors[3]) if tensors[3:] else output
+            output = graph.bias(output, tensors[2])
+            output = graph.relu(output) if op.relu else output
     else:
         output = graph.matmul(*tensors)
     output.set_output(True).set_dim(layouts[-1][0]).set_stride(layouts[-1][1]).set_data_type(_data_type(result.dtype))
@@ -114,7 +119,7 @@ class Plans:
 
 class Cudnn(Solver):
     engine = "cudnn"
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Matmul)
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused, Matmul)
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -123,14 +128,23 @@ class Cudnn(Solver):
         cudnn.set_stream(self._handle, int(gpu.stream))
         self._plans = functools.lru_cache(LIVE_PROBLEMS)(functools.partial(Plans, self._handle))
 
+    def suits(self, problem: Problem, context: Context) -> bool:
+        """Thin and grouped convolutions gain more from their own solvers than from an epilogue."""
+        if isinstance(problem.op, ConvFused):
+            return problem.op.geometry.groups == 1 and all(
+                channels % 8 == 0 for channels in problem.inputs[1].shape[:2]
+            )
+        return True
+
     def refusal(self, problem: Problem, context: Context) -> str | None:
         return size_refusal(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         self._gpu.activate()
         plans = self._plans(problem, context)
-        # A plan that cuDNN must compile takes most of a second, so those are offered last.
-        for compiled in (False, True):
+        # A plan that cuDNN must compile takes most of a second, so those are offered last, and not
+        # at all where the unfused convolution can serve.
+        for compiled in (False,) if isinstance(problem.op, ConvFused) else (False, True):
             for configuration, position in plans.positions.items():
                 if (
                     plans.needs_compiling(position) == compiled

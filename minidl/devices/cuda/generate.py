@@ -15,6 +15,7 @@ from minidl.devices.loops.index import Index, ravel, simplified
 from minidl.devices.loops.nest import Nest, Result
 
 MERGE_THREADS, MERGE_COLUMNS = 256, 4
+RESIDENT_BLOCKS = 2  # at least, on a multiprocessor, which leaves each thread 128 registers
 
 
 @functools.cache
@@ -114,7 +115,7 @@ def generate(problem: Problem, nest: Nest, multiprocessors: int, may_split: bool
         "BLOCK_COLUMNS": plan.block_columns,
         "BLOCK_ROWS": plan.block_rows,
         "AHEAD": plan.ahead,
-        "RESIDENT_BLOCKS": 2,
+        "RESIDENT_BLOCKS": RESIDENT_BLOCKS,
         "BACKWARDS": bool(reductions),
         "SPLIT": split,
         "MERGE_THREADS": MERGE_THREADS,

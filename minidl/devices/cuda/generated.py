@@ -40,9 +40,8 @@ def size_refusal(problem: Problem) -> str | None:
 
 @functools.lru_cache(maxsize=2048)
 def _kernel(problem: Problem, multiprocessors: int, may_split: bool) -> Kernel:
-    lower = {Matmul: matmul_nest}.get(
-        type(problem.op), convolution_nest if isinstance(problem.op, Convolve) else nest_of
-    )
+    op = problem.op
+    lower = matmul_nest if isinstance(op, Matmul) else convolution_nest if isinstance(op, Convolve) else nest_of
     return generate(problem, lower(problem), multiprocessors, may_split)
 
 

@@ -1,15 +1,17 @@
 """A Nest: the loops of one kernel, and what it computes at each point."""
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from minidl.core.expr import Expr
+from minidl.core.expr import Expr, walk
 from minidl.core.op import Problem
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.spec import Shape, Spec, widened
 from minidl.devices.loops.elements import Elements, element
 from minidl.devices.loops.fused import Fused, Member, specs_within
-from minidl.devices.loops.index import At, ravel
+from minidl.devices.loops.index import ZERO, At, Index, ravel, unravel
 from minidl.devices.loops.scalars import TRUE, as_stored, both, load
 
 REDUCTIONS = (Reduce, Moments)
@@ -77,3 +79,19 @@ def nest_of(problem: Problem) -> Nest:
             domain = Spec(specs[inputs[0]].shape, specs[inputs[0]].dtype)
             return Nest(domain.shape, domain.order, op.axes, body)
     return Nest(specs[fused.outputs[0]].shape, specs[fused.outputs[0]].order, None, body)
+
+
+@functools.lru_cache(maxsize=1024)
+def flat_signature(problem: Problem) -> Hashable:
+    """Equal for problems that do the same to each element, whatever their shapes; None if positions matter."""
+    nest = nest_of(problem)
+    size = math.prod(nest.shape)
+    if nest.reduced is not None or any(spec.layout == "bits" for spec in (*problem.inputs, *problem.outputs)):
+        return None
+    position = Index.counting("i", 2**31) if size > 1 else ZERO
+    at = unravel(position, nest.shape, nest.order)
+    values = tuple(result.value for result in nest.body(tuple(at[axis] for axis in range(len(at)))))
+    for part in walk(values):
+        if part.op in ("index", "loop") or (part.op == "load" and part.value.offset not in (ZERO, position)):
+            return None
+    return values, tuple(spec.dtype for spec in (*problem.inputs, *problem.outputs)), math.gcd(size, 8)

@@ -7,6 +7,7 @@ import numpy as np
 
 from minidl.core.op import Op, Problem
 from minidl.core.spec import Array, widened
+from minidl.devices.fused_convolution import ConvFused
 from minidl.devices.reference.solver import NumpySolver
 from minidl.devices.reference.taps import Tap, taps
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
@@ -78,3 +79,24 @@ class TapByTap(NumpySolver):
                     image += result @ weights
                 else:
                     weights += (result.mT @ image).sum(1, keepdims=True)
+
+
+class WithEpilogue(NumpySolver):
+    """The fused convolution: another solver's forward convolution, finished in place."""
+
+    ops = (ConvFused,)
+
+    def __init__(self, plain: NumpySolver) -> None:
+        self.plain = plain
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        assert isinstance(problem.op, ConvFused)
+        return self.plain.candidates(problem.op.plain(*problem.inputs), context)
+
+    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+        assert isinstance(op, ConvFused)
+        self.plain.run(ConvForward(op.geometry), inputs[:2], outputs, workspace)
+        for term in inputs[2:]:
+            np.add(outputs[0], term, out=outputs[0])
+        if op.relu:
+            np.maximum(outputs[0], 0, out=outputs[0])

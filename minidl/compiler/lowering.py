@@ -1,0 +1,21 @@
+"""The passes, in order."""
+
+from minidl.compiler.passes.commit import guard_writes
+from minidl.compiler.passes.derived import keep_derived
+from minidl.compiler.passes.fold import fold_convolutions
+from minidl.compiler.passes.fusion import fuse
+from minidl.compiler.passes.prune import prune, share
+from minidl.compiler.passes.recompute import recompute
+from minidl.compiler.program import Program
+from minidl.core.device import Device
+from minidl.core.graph import Graph
+from minidl.devices.loops.fused import Fused
+
+
+def lower(graph: Graph, device: Device) -> Program:
+    def fused(graph: Graph) -> Graph:
+        return recompute(fuse(graph, device)) if device.supports(Fused) else graph
+
+    graph = prune(share(guard_writes(graph, device)))
+    graph, filling = keep_derived(fold_convolutions(graph, device), device)
+    return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)

@@ -1,0 +1,47 @@
+"""Keeping what is computed from Variables alone, such as bf16 weights and folded norms, from one call to the next."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from minidl.compiler.passes.prune import prune, rewire
+from minidl.core.device import Device
+from minidl.core.graph import Graph, Node, Value
+from minidl.core.tensor import Variable
+
+
+def sources_of(graph: Graph) -> dict[Value, frozenset[Variable]]:
+    """Each value that depends on nothing but Variables, with those Variables. Products are left to each call."""
+    sources = {value: frozenset([variable]) for variable, value in graph.reads.items()}
+    for node in graph.nodes:
+        if not node.op.contraction and all(value in sources for value in node.inputs):
+            sources.update(dict.fromkeys(node.outputs, frozenset().union(*(sources[x] for x in node.inputs))))
+    return sources
+
+
+def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
+    """The graph, reading its products' derived operands from Variables of its own; and the graph that fills those.
+
+    A graph that writes their sources refreshes them too, which fusion makes part of the same pass over the weights.
+    """
+    sources = sources_of(graph)
+    computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
+    operands = dict.fromkeys(value for node in graph.nodes if node.op.contraction for value in node.inputs)
+    kept = {
+        value: Variable(np.zeros(value.spec.shape, value.spec.dtype), trainable=False, device=device)
+        for value in operands
+        if value in computed and sources.get(value) and value.spec.size
+    }
+    filling = prune(Graph(graph.nodes, reads=graph.reads, writes={kept[value]: value for value in kept}))
+    reads = {variable: Value(variable._spec) for variable in kept.values()}
+    filling.reads |= {variable: Value(variable._spec) for variable in kept.values()}
+    graph = rewire(graph, lambda node: (reads[kept[node.outputs[0]]],) if node.outputs[0] in kept else None)
+
+    newer = {graph.reads[variable]: value for variable, value in graph.writes.items()}
+    refresh: list[Node] = []
+    for node in filling.nodes:
+        refresh.append(Node.of(node.op, tuple(newer.get(value, value) for value in node.inputs), node.scope))
+        newer.update(zip(node.outputs, refresh[-1].outputs, strict=True))
+    stale = {kept[value]: newer[value] for value in kept if not sources[value].isdisjoint(graph.writes)}
+    graph = replace(graph, nodes=graph.nodes + refresh, reads=graph.reads | reads, writes=graph.writes | stale)
+    return prune(graph), filling

@@ -1,0 +1,120 @@
+"""For inference: what follows a convolution goes into its filter, its bias and its own kernel."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from minidl.compiler.passes.derived import sources_of
+from minidl.compiler.passes.prune import prune
+from minidl.core import expr
+from minidl.core.device import Device
+from minidl.core.elementwise import Elementwise
+from minidl.core.errors import DeviceError
+from minidl.core.graph import Graph, Node, Value
+from minidl.core.op import Op
+from minidl.core.shapes import Fill, Reshape
+from minidl.core.spec import FLOAT32, DType, widened
+from minidl.devices.fused_convolution import ConvFused
+from minidl.ops.convolution import ConvForward
+
+_X, _Y = expr.arg(0, FLOAT32), expr.arg(1, FLOAT32)
+
+
+def _slope(node: Node, position: int) -> expr.Expr | None:
+    """The factor of an operand, if the node is that times the operand plus something that does not depend on it."""
+    assert isinstance(node.op, Elementwise)
+    formula, count = node.op.formula, len(node.inputs)
+    if not {part.op for part in expr.walk([formula])} <= {"arg", "const", "add", "subtract", "multiply", "divide"}:
+        return None
+    gradient = expr.gradients(formula, count).get(position)
+    if gradient is None or position in expr.compact(gradient)[1]:
+        return None
+    return expr.substitute(gradient, {expr.arg(count, formula.dtype): expr.const(1, formula.dtype)})
+
+
+class _Folding:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.graph, self.device = graph, device
+        self.fixed = {value for value, sources in sources_of(graph).items() if sources.isdisjoint(graph.writes)}
+        self.maker = {value: node for node in graph.nodes for value in node.outputs}
+        self.users: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in graph.results})
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.users[value].append(node)
+        self.replacements: dict[Value, list[Node]] = {}  # by the output of the last node that they stand for
+        self.taken: set[Value] = set()
+
+    def follower(self, value: Value) -> Node | None:
+        """The one node that uses a value, if it is elementwise, keeps the spec, and is not folded elsewhere."""
+        users = self.users[value]
+        if len(users) != 1 or (node := users[0]) is None or node.outputs[0] in self.taken:
+            return None
+        return node if isinstance(node.op, Elementwise) and node.outputs[0].spec == value.spec else None
+
+    def fold(self, convolution: Node) -> None:
+        (x, weight), (y,), dtype = convolution.inputs, convolution.outputs, convolution.outputs[0].spec.dtype
+        per_channel, wide = (1, y.spec.shape[1], 1, 1), widened(dtype)
+        added: list[Node] = []
+        absorbed: list[Node] = []
+
+        def add(op: Op, *inputs: Value) -> Value:
+            added.append(Node.of(op, inputs, convolution.scope))
+            return added[-1].outputs[0]
+
+        def converted(value: Value, dtype: DType) -> Value:
+            return add(Elementwise(expr.arg(0, value.spec.dtype).cast(widened(dtype)), dtype), value)
+
+        cast = self.maker.get(weight)  # scale the weights before they are rounded
+        exact = cast.inputs[0] if cast and cast.op == Elementwise(_X, dtype) else weight
+        shift, scaled = add(Fill(per_channel, expr.const(0, wide), wide)), exact
+        while (node := self.follower(y)) and (slope := _slope(node, node.inputs.index(y))):
+            others = [value for value in node.inputs if value is not y]
+            if slope.dtype != wide or not all(v in self.fixed and v.spec.shape in ((), per_channel) for v in others):
+                break
+            assert isinstance(node.op, Elementwise)
+            operands = [shift if value is y else value for value in node.inputs]
+            if slope is not expr.const(1, wide):
+                scale = add(Reshape((per_channel[1], 1, 1, 1)), add(Elementwise(slope, wide), *operands))
+                scaled = add(Elementwise(expr.arg(0, wide) * expr.arg(1, wide), wide), scaled, scale)
+            shift, (y,) = add(Elementwise(node.op.formula, wide), *operands), node.outputs
+            absorbed.append(node)
+        if not absorbed:
+            return
+        weight = weight if scaled is exact else converted(scaled, dtype)
+        unfused = Node.of(convolution.op, (x, weight), convolution.scope)
+        plus_shift = Elementwise(expr.arg(0, wide) + expr.arg(1, wide), dtype)
+        tail = [unfused, Node(plus_shift, (*unfused.outputs, shift), (y,), absorbed[-1].scope)]
+        fused = self.with_epilogue(convolution, (x, weight, converted(shift, dtype)), y, absorbed)
+        self.replacements[(fused or tail[-1]).outputs[0]] = added + ([fused] if fused else tail)
+
+    def with_epilogue(
+        self, convolution: Node, inputs: tuple[Value, ...], y: Value, absorbed: list[Node]
+    ) -> Node | None:
+        """The fused convolution, with any residual and ReLU that follow, if the device has an algorithm for it."""
+        assert isinstance(convolution.op, ConvForward)
+        absorbed, relu = list(absorbed), False
+        node = self.follower(y)
+        if node and node.op == Elementwise(_X + _Y, y.spec.dtype) and all(v.spec == y.spec for v in node.inputs):
+            inputs, (y,) = (*inputs, node.inputs[node.inputs[0] is y]), node.outputs
+            absorbed.append(node)
+            node = self.follower(y)
+        if node and node.op == Elementwise(expr.call("relu", _X), y.spec.dtype):
+            relu, (y,) = True, node.outputs
+            absorbed.append(node)
+        scopes = (convolution.scope, *(node.scope for node in absorbed))
+        fused = Node(ConvFused(convolution.op.geometry, relu), inputs, (y,), convolution.scope, scopes)
+        try:
+            self.device.choose(fused.problem, fused.scope)
+        except DeviceError:
+            return None
+        self.taken.update(node.outputs[0] for node in absorbed)
+        return fused
+
+
+def fold_convolutions(graph: Graph, device: Device) -> Graph:
+    """Only weights and statistics that the graph does not itself write are folded, so a training step is left alone."""
+    folding = _Folding(graph, device)
+    for node in graph.nodes:
+        if isinstance(node.op, ConvForward) and node.inputs[1] in folding.fixed:
+            folding.fold(node)
+    nodes = [new for node in graph.nodes for new in folding.replacements.get(node.outputs[0], [node])]
+    return prune(replace(graph, nodes=nodes))

@@ -1,0 +1,29 @@
+"""The fourth tuned problem, which only the compiler makes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minidl.core.op import Problem
+from minidl.core.spec import Shape, Spec
+from minidl.ops.convolution import ConvForward, Convolve
+
+
+@dataclass(frozen=True)
+class ConvFused(Convolve):
+    """A forward convolution, plus a bias of shape (1, outputs, 1, 1), plus a fourth input if given, then maybe ReLU."""
+
+    direction = "forward"
+    relu: bool
+
+    def plain(self, *inputs: Spec) -> Problem:
+        return Problem(ConvForward(self.geometry), inputs[:2])
+
+    def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
+        return ConvForward(self.geometry).shapes(*inputs[:2])
+
+    def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
+        return inputs[0], inputs[1], output
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.plain(*inputs).outputs

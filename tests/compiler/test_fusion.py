@@ -1,0 +1,251 @@
+"""Fusion: each fused kernel against the subgraph that it replaced, and what gets fused in real networks."""
+
+from collections import Counter
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import minidl as md
+from minidl import layers, ops, optim
+from minidl.compiler.passes import recompute
+from minidl.core.dispatch import apply
+from minidl.core.settings import Scope, in_scope
+from minidl.core.spec import UINT8, Spec
+from minidl.devices.loops.fused import Batch, Fused
+from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.support.arrays import assert_same_state, assert_within_rounding, normal
+from tests.support.sampling import sample
+from tests.support.watching import is_gpu, poisoned
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def fusing(request):
+    """A device that fuses."""
+    if request.param == "emulated" and COMPILER is None:
+        pytest.skip("needs g++")
+    return EmulatedGpu() if request.param == "emulated" else md.device("cuda")
+
+
+def read(device, buffer, spec):
+    if spec.layout != "bits":
+        return device.read(buffer, spec)
+    cells = np.unpackbits(device.read(buffer, Spec((spec.nbytes,), UINT8)), bitorder="little").astype(bool)
+    return cells.reshape([spec.shape[axis] for axis in spec.order]).transpose(np.argsort(spec.order))
+
+
+def subgraph_on_the_reference(problem, arrays):
+    if isinstance(problem.op, Batch):
+        each = len(arrays) // len(problem.op.parts)
+        parts = enumerate(problem.op.parts)
+        return [y for n, part in parts for y in subgraph_on_the_reference(part, arrays[n * each : (n + 1) * each])]
+    values = [md.tensor(array, "reference") for array in arrays]
+    with in_scope(Scope()):
+        for op, inputs in problem.op.members:
+            values += apply(op, *(values[number] for number in inputs), device=md.device("reference"))
+    return [values[number].numpy() for number in problem.op.outputs]
+
+
+@contextmanager
+def each_fused_kernel_checked(device):
+    """Replay launch by launch, comparing every fused one with its subgraph on the very inputs that it got."""
+    bind, checked = device.bind, []
+
+    def binding(choice, inputs, outputs, workspace):
+        launch, problem = bind(choice, inputs, outputs, workspace), choice.problem
+
+        def checking():
+            arrays = [read(device, *pair) for pair in zip(inputs, problem.inputs, strict=True)]
+            expected = subgraph_on_the_reference(problem, arrays)
+            launch()
+            largest = max(array.size for array in (*arrays, *expected))
+            for buffer, spec, exact in zip(outputs, problem.outputs, expected, strict=True):
+                exact = exact.astype(np.float64) if exact.dtype.kind in "fV" else exact
+                assert_within_rounding(read(device, buffer, spec), exact, largest / exact.size, problem.op.name)
+            checked.append(problem)
+
+        return checking if isinstance(problem.op, Fused | Batch) else launch
+
+    def one_by_one(steps):
+        return md.Device.capture(device, steps)
+
+    with mock.patch.object(device, "bind", binding), mock.patch.object(device, "capture", one_by_one):
+        yield checked
+
+
+# Each stage maps the latest tensor, and an earlier one of the same shape, to the next.
+STAGES = {
+    "relu": lambda x, earlier: ops.relu(x),
+    "silu": lambda x, earlier: ops.silu(x),
+    "clip": lambda x, earlier: ops.clip(x, -1, 1),
+    "residual": lambda x, earlier: ops.relu(x + earlier),
+    "product": lambda x, earlier: x * ops.tanh(earlier),
+    "gate": lambda x, earlier: x * ops.sigmoid(x.mean((2, 3), keepdims=True)),
+    "centre": lambda x, earlier: x - x.mean(1, keepdims=True),
+    "dropout": lambda x, earlier: ops.dropout(x, 0.25),
+    "concatenate": lambda x, earlier: ops.concatenate([x, earlier * 2], 1),
+    "max_pool": lambda x, earlier: ops.max_pool2d(x, 3, 2, 1),
+    "wide_pool": lambda x, earlier: ops.max_pool2d(x, 5, 1, 2),
+    "average_pool": lambda x, earlier: ops.average_pool2d(x, 2, 2, 1, count_include_pad=False),
+    "flip": lambda x, earlier: x[..., ::-1] + earlier,
+    "transpose": lambda x, earlier: x.transpose(0, 1, 3, 2),
+    "shuffle": lambda x, earlier: x.reshape(len(x), -1)[:, ::-1].reshape(x.shape),
+}
+
+
+class Drawn(NamedTuple):
+    stages: list
+    shape: tuple
+    precision: str
+    adam: bool
+
+    @property
+    def size(self):
+        return len(self.stages) * int(np.prod(self.shape[2:]))
+
+
+networks = st.builds(
+    Drawn,
+    st.lists(st.sampled_from([*STAGES, *["norm"] * 4, "conv", "conv"]), min_size=2, max_size=6),
+    st.tuples(st.integers(2, 6), st.sampled_from([8, 3, 12, 16, 40, 72]), st.integers(5, 13), st.integers(5, 13)),
+    st.sampled_from(["bf16", "fp32", "fp16"]),
+    st.booleans(),
+)
+
+
+class Network(layers.Layer):
+    def __init__(self, stages, channels):
+        super().__init__()
+        self.stages = stages
+        self.first = layers.Convolution(channels, 1)
+        makers = {"norm": layers.BatchNorm, "conv": lambda: layers.Convolution(channels, 1, bias=False)}
+        self.own = {n: makers[name]() for n, name in enumerate(stages) if name in makers}
+
+    def forward(self, x):
+        seen = [self.first(x)]
+        for n, name in enumerate(self.stages):
+            earlier = next(each for each in seen if each.shape == seen[-1].shape)
+            seen.append(self.own[n](seen[-1]) if n in self.own else STAGES[name](seen[-1], earlier))
+        return seen[-1].mean((2, 3))
+
+
+def training(model, optimiser):
+    def step(x, labels):
+        with md.Tape() as tape:
+            loss = ops.cross_entropy(model(x), labels)
+        optimiser.step(tape.gradients(loss))
+        return loss
+
+    return step
+
+
+def trained(drawn, device, mode, steps):
+    md.seed(0)
+    model = Network(drawn.stages, drawn.shape[1]).to_device(device)
+    model.setup(drawn.shape[1:])
+    parameters = model.parameters()
+    step = mode(training(model, optim.Adam(parameters, eps=1e-2) if drawn.adam else optim.SGD(parameters, 0.1, 0.9)))
+    with md.settings(precision=drawn.precision):
+        for seed in range(steps):
+            step(normal(*drawn.shape, seed=seed), np.arange(drawn.shape[0]) % 3)
+    return model
+
+
+def test_fused_kernels_of_drawn_networks_match_their_subgraphs(fusing, pytestconfig):
+    for drawn in sample(networks, pytestconfig.getoption("--examples") or (8 if is_gpu(fusing) else 4), "kernels"):
+        with poisoned(fusing), each_fused_kernel_checked(fusing) as checked:
+            trained(drawn, fusing, md.compile, steps=1)
+        assert max(len(problem.op.members) for problem in checked if isinstance(problem.op, Fused)) > 3, drawn
+
+
+def test_drawn_networks_train_the_same_fused_as_not(fusing, pytestconfig):
+    for drawn in sample(networks, pytestconfig.getoption("--examples") or (4 if is_gpu(fusing) else 2), "training"):
+        drawn = drawn._replace(precision="fp32")
+        with poisoned(fusing):
+            fused = trained(drawn, fusing, md.compile, steps=3)
+        assert_same_state(fused, trained(drawn, "reference", lambda step: step, steps=3), tolerance=1e-4)
+
+
+BLOCKS = Drawn(
+    ["norm", "relu", "max_pool", *["conv", "norm", "relu", "conv", "norm", "residual"] * 2],
+    (8, 40, 13, 11),
+    "bf16",
+    False,
+)
+
+
+def test_residual_blocks_with_bit_masks_match_their_subgraphs(fusing):
+    with poisoned(fusing), each_fused_kernel_checked(fusing) as checked:
+        trained(BLOCKS, fusing, md.compile, steps=2)
+    assert any(spec.layout == "bits" for problem in checked for spec in problem.outputs)
+    assert any(isinstance(problem.op, Batch) for problem in checked)
+
+
+def explained(model, shape):
+    model.to_device(EmulatedGpu()).setup(shape[1:])
+    step = md.compile(training(model, optim.SGD(model.parameters(), 0.1, 0.9, 1e-4)))
+    with md.settings(precision="bf16"):
+        return step.explain(np.broadcast_to(np.float32(0), shape), np.zeros(shape[0], int))
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu", "clip"])
+def test_a_norm_and_its_activation_take_two_kernels_each_way(activation):
+    def launches(depth):
+        found = explained(Network(["conv", "norm", activation] * depth + ["conv"], 72), (32, 72, 29, 31)).launches
+        return [launch for launch in found if not launch.operations]
+
+    deep, shallow = launches(5), launches(3)
+    passes = (sum(each.bytes_moved for each in deep) - sum(each.bytes_moved for each in shallow)) / (
+        2 * 32 * 72 * 29 * 31
+    )
+    assert len(deep) - len(shallow) == 2 * 4
+    assert passes / 2 == pytest.approx(8, abs=0.2)
+
+
+def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights():
+    names = Counter(each.op.split()[0] for each in explained(md.models.resnet18(10), (8, 3, 64, 64)).launches)
+    assert sum(count for name, count in names.items() if name.isdigit()) <= 12
+    assert names["copy"] == 1  # the input's; no weight is cast on its way into a convolution
+
+
+def test_recomputing_activations_lowers_the_peak_and_keeps_the_result(fusing):
+    drawn = Drawn(["conv", "norm", "relu"] * 4, (8, 16, 12, 12), "fp32", False)
+    plain, before = trained(drawn, fusing, md.compile, steps=2), explained(Network(drawn.stages, 16), drawn.shape)
+    with mock.patch.multiple(recompute, LARGE_STEP=0, TRAFFIC_BUDGET=1), poisoned(fusing):
+        assert explained(Network(drawn.stages, 16), drawn.shape).arena_bytes < before.arena_bytes
+        assert_same_state(trained(drawn, fusing, md.compile, steps=2), plain)
+
+
+def test_statistics_stay_accurate_under_a_large_mean(fusing):
+    x = normal(16, 8, 24, 24) + np.float32(10_000)
+    y = md.compile(lambda x, norm=layers.BatchNorm().to_device(fusing): ops.relu(norm(x)))(x)
+    exact = x.astype(np.float64) - x.mean((0, 2, 3), np.float64, keepdims=True)
+    # The mean itself is a float32, so it is off by up to a few times 2⁻¹¹.
+    np.testing.assert_allclose(y.numpy(), np.maximum(exact / exact.std((0, 2, 3), keepdims=True), 0), atol=4e-3)
+
+
+def test_variables_that_swap_values_are_not_overwritten_early(fusing):
+    a, b, c, d = (md.Variable(np.full(size, n, np.float32), device=fusing) for n, size in enumerate((64, 64, 8, 8)))
+
+    @md.compile
+    def swap():
+        for one, other in ((a, b), (c, d)):
+            old = one[::-1] + 10
+            one.assign(other * 1)
+            other.assign(old)
+
+    swap()
+    assert [set(v.numpy()) for v in (a, b, c, d)] == [{1}, {10}, {3}, {12}]
+
+
+def test_a_long_chain_of_shifted_reads_compiles_to_bounded_kernels():
+    def smooth(x):
+        for _ in range(30):
+            x = x[1:] + x[:-1]
+        return x
+
+    launches = md.compile(smooth).explain(md.tensor(normal(100), EmulatedGpu())).launches
+    assert 1 < len(launches) < 30
