@@ -1,0 +1,131 @@
+"""How far the timed bf16 step is from PyTorch in fp32, beside how far PyTorch's own bf16 autocast is.
+
+Each error is relative, in the Euclidean norm. The loss is a single number, so which side's is nearer is partly luck.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks import report, torch_models, workloads
+from benchmarks.contestants.with_torch import batch_for
+from benchmarks.schedule import ROOT
+
+
+@torch.no_grad()
+def as_if_trained(twin, images):
+    """Give the batch norms values that a wrong kernel could not ignore, as it could ones and zeros.
+
+    Residual branches are damped, and ReLUs more often on than off. Without that, a deep network magnifies rounding
+    until any bf16 gradient is as wrong as no gradient, and the comparison could not fail.
+    """
+    torch.manual_seed(0)
+    for layer in twin.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.weight.uniform_(0.5, 1.5)
+            layer.bias.uniform_(0.5, 1.5)
+            layer.momentum = 1.0
+    for layer in twin.modules():
+        if isinstance(layer, torch_models.ResidualBlock):
+            for parameter in (layer.bn3 if layer.bottleneck else layer.bn2).parameters():
+                parameter *= 0.25
+    training = twin.training
+    twin.train()(images.float())  # for running statistics that fit the data
+    twin.train(training)
+
+
+def with_torch(twin, images, labels, bf16):
+    twin.zero_grad()
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16), torch.set_grad_enabled(twin.training):
+        logits = twin(images if bf16 else images.float())
+    if not twin.training:
+        return {"logits": logits.double().cpu().numpy()}
+    loss = nn.functional.cross_entropy(logits.float(), labels)
+    loss.backward()
+    gradients = [parameter.grad.cpu().numpy().ravel() for parameter in twin.parameters()]
+    return {"loss": loss.item(), "gradients": np.concatenate(gradients, dtype=np.float64)}
+
+
+def with_minidl(row, model, device):
+    """The timed step returns no gradients, so they are read from what its first update does to the weights."""
+
+    def weights():
+        return np.concatenate([parameter.numpy().ravel() for parameter in model.parameters()], dtype=np.float64)
+
+    step, inputs = workloads.build(row, device, model=model)
+    before, result = weights(), step(*inputs).numpy().astype(np.float64)
+    if not row.training:
+        return {"logits": result}
+    return {"loss": result, "gradients": (before - weights()) / workloads.LR - workloads.WEIGHT_DECAY * before}
+
+
+def errors(row, device):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    model = workloads.model_for(row, device)
+    twin = torch_models.twin_of(model, row).to(memory_format=torch.channels_last).to(device)
+    if row.model == "mobilenet_v2":
+        model.classifier[0].p = twin.classifier[0].p = 0.0  # the two would drop different values
+    images, labels = batch_for(row, device)
+    as_if_trained(twin, batch_for(row._replace(batch=max(row.batch, 8)), device)[0])
+    model.load_state_dict({name: x.cpu().numpy() for name, x in twin.state_dict().items() if "num_batches" not in name})
+    exact, theirs = (with_torch(twin, images, labels, bf16) for bf16 in (False, True))
+    torch.cuda.empty_cache()
+    found = {"minidl": with_minidl(row, model, device), "torch": theirs}
+    return {
+        what: {name: float(np.linalg.norm(each[what] - value) / np.linalg.norm(value)) for name, each in found.items()}
+        for what, value in exact.items()
+    }
+
+
+def in_own_process(key, arguments):
+    """So that a fault on the GPU costs one row."""
+    command = [sys.executable, "-m", "benchmarks.accuracy", "--worker", key, "--device", arguments.device]
+    try:
+        done = subprocess.run(
+            command + ["--tiny"] * arguments.tiny, cwd=ROOT, capture_output=True, text=True, timeout=arguments.timeout
+        )
+    except subprocess.TimeoutExpired:
+        return {"error": "timed out"}
+    if done.returncode:
+        return {"error": f"exited with status {done.returncode}\n{done.stderr[-1500:]}"}
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, rows = parser.add_argument, list(workloads.ROWS)
+    add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=f"of {', '.join(rows)}")
+    add("--json", metavar="FILE", help="keep the results here, as they arrive")
+    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--tiny", action="store_true", help="use very little data, to check the code")
+    add("--jobs", type=int, default=4, help="how many rows run at once; the largest takes about 25 GiB")
+    add("--timeout", type=float, default=120, metavar="SECONDS", help="for one row")
+    add("--worker", choices=rows, help=argparse.SUPPRESS)
+    arguments, results = parser.parse_args(argv), {}
+    if arguments.worker:
+        row = workloads.ROWS[arguments.worker]
+        print(json.dumps(errors(row.tiny() if arguments.tiny else row, arguments.device)))
+        return 0
+    print(f"{'':<26}{'minidl':>10}{'PyTorch':>10}{'ratio':>8}", flush=True)
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        measured = pool.map(lambda key: in_own_process(key, arguments), arguments.only)
+        for key, result in zip(arguments.only, measured, strict=True):
+            results[key] = result
+            for what, error in result.items():
+                if what != "error":
+                    ours, theirs = error["minidl"], error["torch"]
+                    error = f"{ours:10.2e}{theirs:10.2e}{ours / theirs if theirs else float('nan'):8.2f}"
+                print(f"{key:<15}{what:<11}{error}", flush=True)
+            if arguments.json:
+                report.save(results, arguments.json)
+    return int(any("error" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

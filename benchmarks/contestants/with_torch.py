@@ -1,0 +1,110 @@
+"""PyTorch: eager, as a hand-captured CUDA graph, and under torch.compile."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks import torch_models, workloads
+from benchmarks.contestants import Contestant
+
+
+def batch_for(row, device):
+    images, labels = workloads.batch_for(row)
+    images = torch.from_numpy(images.view(np.int16)).view(torch.bfloat16)
+    return images.to(device, memory_format=torch.channels_last), torch.from_numpy(labels).to(device)
+
+
+def build(row, device, compiler):
+    model = torch_models.twin_of(workloads.model_for(row, "cpu"), row)
+    images, labels = batch_for(row, device)
+    if not row.training:
+        model = torch_models.fold_norms(model).to(torch.bfloat16).to(memory_format=torch.channels_last).to(device)
+        forward = compiler(model)
+        return torch.no_grad()(lambda: forward(images))
+
+    model.to(memory_format=torch.channels_last).to(device)
+    for norm in model.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.num_batches_tracked = None  # counting them is a launch that the others do not make
+    sgd = torch.optim.SGD(
+        model.parameters(), workloads.LR, workloads.MOMENTUM, weight_decay=workloads.WEIGHT_DECAY, fused=True
+    )
+    criterion = compiler(lambda images, labels: nn.functional.cross_entropy(model(images), labels))
+
+    def train():
+        sgd.zero_grad()
+        with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
+            loss = criterion(images, labels)
+        loss.backward()
+        sgd.step()
+        return loss.detach()
+
+    return train
+
+
+def give_way_while_compiling(turn):
+    """Compiling needs only the CPU. cuDNN and Triton tune in the first run of what was compiled, within a turn."""
+
+    def compiling(event):
+        return event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD")
+
+    def started(event):
+        if compiling(event):
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            turn.give_way()
+
+    torch._dynamo.on_compile_start(started)
+    torch._dynamo.on_compile_end(lambda event: compiling(event) and turn.take())
+
+
+def compiled(row, device, turn):
+    step = build(row, device, lambda function: torch.compile(function, mode="reduce-overhead", dynamic=False))
+    give_way_while_compiling(turn)
+
+    def marked():
+        torch.compiler.cudagraph_mark_step_begin()
+        return step()
+
+    return marked
+
+
+def captured(step, stream):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        result = step()
+
+    def replay(keep_alive=step):  # a graph holds addresses, and not the weights and inputs that are at them
+        graph.replay()
+        return result
+
+    return replay
+
+
+def enter(name, row, device, turn):
+    torch.backends.cudnn.benchmark = True
+    if name == "torch-compile":
+        step = compiled(row, device, turn)  # whose first call begins by compiling, and then takes the turn
+    else:
+        step = build(row, device, lambda function: function)
+        turn.take()
+    details = {"versions": f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"}
+    if device == "cpu":
+        step()
+        return Contestant(step, lambda: None, lambda: None, details)
+
+    torch.cuda.synchronize()
+    stream = torch.cuda.Stream() if name == "torch-graph" else None  # the default stream cannot be captured
+    with torch.cuda.stream(stream):
+        for _ in range(1 if stream is None else 3):
+            step()
+    torch.cuda.synchronize()
+    # Tuning, with its trial workspaces, is over. Graphs are recorded after this, which is when their memory is counted.
+    torch.cuda.reset_peak_memory_stats()
+    if name == "torch-graph":
+        step = captured(step, stream)
+    for _ in range(3):
+        step()
+    if name == "torch-compile":
+        details["graphs_skipped"] = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    return Contestant(step, torch.cuda.synchronize, torch.cuda.max_memory_allocated, details)

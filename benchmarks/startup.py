@@ -1,0 +1,46 @@
+"""From the start of a process to the end of ResNet-50's first training step, with empty caches and with warm ones."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks import workloads
+from benchmarks.schedule import ROOT
+
+TARGET_SECONDS = {"empty caches": 15, "warm caches": 4}
+
+
+def measure(device, size, timeout):
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {
+            name: os.path.join(folder, name) for name in ("MINIDL_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+        }
+        command = [sys.executable, "-m", "benchmarks.startup", device, size]
+        for state in TARGET_SECONDS:
+            start = time.time()
+            try:
+                done = subprocess.run(
+                    command, cwd=ROOT, env=os.environ | caches, capture_output=True, text=True, timeout=timeout
+                )
+            except subprocess.TimeoutExpired:
+                yield state, {"error": f"timed out after {timeout:.0f} s", "log": ""}
+                return
+            if done.returncode:
+                yield state, {"error": f"exited with status {done.returncode}", "log": done.stderr[-4000:]}
+                return
+            imported, built, stepped = (float(moment) - start for moment in done.stdout.split()[-3:])
+            yield state, {"seconds": stepped, "imported_at": imported, "built_at": built}
+
+
+def first_step(device, size):
+    imported, row = time.time(), workloads.ROWS["resnet50"]
+    step, inputs = workloads.build(row.tiny() if size == "tiny" else row, device)
+    built = time.time()
+    step(*inputs).item()
+    print(imported, built, time.time())
+
+
+if __name__ == "__main__":
+    first_step(*sys.argv[1:])
