@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import NoReturn
 
 from minidl import __version__
-from minidl.cli import devices, train
+from minidl.cli import devices, explain, train
 from minidl.core.errors import MinidlError
 
-COMMANDS = {"train": train, "devices": devices}
+COMMANDS = {"train": train, "explain": explain, "devices": devices}
 FAILED, BAD_USAGE = 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 

@@ -1,4 +1,4 @@
-"""Train a small convolutional network to classify images."""
+"""Train a convolutional network to classify images."""
 
 import argparse
 from pathlib import Path
@@ -6,43 +6,39 @@ from pathlib import Path
 from tqdm import tqdm
 
 from minidl import data, models
+from minidl.cli import options
 from minidl.core import random
 from minidl.core.device import device as find_device
 from minidl.core.errors import ShapeError
-from minidl.core.settings import PREFERENCES, Settings, settings
 from minidl.training.run_folder import new_run
 from minidl.training.trainer import Metrics, Recipe, Trainer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, default = parser.add_argument, " (default: %(default)s)"
+    add, default = parser.add_argument, options.DEFAULT
     add(
         "data",
         nargs="?",
         metavar="DATA",
         help="a folder of IDX files, or fashion-mnist (default: the slice of Fashion-MNIST that comes with minidl)",
     )
-    add("--device", help="cpu, cuda, cuda:1 or reference (default: the best there is)")
+    options.add_to(parser)
     add("--epochs", type=int, default=Recipe.epochs, metavar="N", help="passes over the training images" + default)
     add("--batch-size", type=int, default=Recipe.batch_size, metavar="N", help="images in a step" + default)
     add("--lr", type=float, default=Recipe.lr, metavar="RATE", help="the peak of the one-cycle schedule" + default)
     add("--seed", type=int, default=Recipe.seed, metavar="N", help="for the weights, order and any split" + default)
-    add("--prefer", choices=PREFERENCES, default=Settings().prefer, help="how convolutions are chosen" + default)
-    add("--workspace-limit", metavar="SIZE", help="the most workspace for one convolution: bytes, or such as 64MiB")
+    add("--augment", action="store_true", help="shift and flip the training images at random")
     add("--out", type=Path, metavar="RUN", help="the folder for the results (default: the next of runs/1, runs/2, ...)")
 
 
 def run(arguments: argparse.Namespace) -> None:
     # Everything that is quick to refuse comes before the data, which may have to be downloaded.
-    recipe = Recipe(arguments.epochs, arguments.batch_size, arguments.lr, arguments.seed)
+    recipe = Recipe(arguments.epochs, arguments.batch_size, arguments.lr, arguments.seed, arguments.augment)
     random.seed(recipe.seed)
     device = find_device(arguments.device)
-    with (
-        settings(prefer=arguments.prefer, workspace_byte_limit=arguments.workspace_limit),
-        new_run(arguments.out) as folder,
-    ):
+    with options.chosen_settings(arguments), new_run(arguments.out) as folder:
         dataset = data.load(arguments.data, recipe.seed)
-        model = models.small_cnn(dataset.classes).to_device(device)
+        model = models.BY_NAME[arguments.model](dataset.classes).to_device(device)
         try:
             trainer = Trainer(model, dataset, recipe)
         except ShapeError as error:

@@ -9,6 +9,6 @@ from minidl.models.small import small_cnn
 
 __all__ = ["mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn"]
 
-BY_NAME: dict[str, Callable[[int], Layer]] = {
+BY_NAME: dict[str, Callable[..., Layer]] = {
     make.__name__: make for make in (small_cnn, resnet18_32px, resnet18, resnet50, mobilenet_v2)
 }

@@ -18,6 +18,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.data.dataset import Dataset, batches, shuffled_batches
 from minidl.layers import Layer
 from minidl.optim import SGD, OneCycle
+from minidl.training.augmentation import augmented
 
 MOMENTUM, WEIGHT_DECAY = 0.9, 5e-4
 MOST_EPOCHS = 10**9  # so that the count of steps fits the schedule's 64 bits
@@ -38,6 +39,7 @@ class Recipe:
     batch_size: int = 128
     lr: float = 0.03
     seed: int = 0
+    augment: bool = False  # whether the training images are shifted and flipped at random
 
     def __post_init__(self) -> None:
         if integer("the number of epochs", self.epochs) > MOST_EPOCHS:
@@ -82,7 +84,7 @@ class Trainer:
         return Metrics(epoch, loss, accuracy, time.perf_counter() - start)
 
     def _train_on(self, images: Tensor, labels: Tensor) -> None:
-        x = scaled(images)
+        x = augmented(scaled(images)) if self.recipe.augment else scaled(images)
         with Tape() as tape:
             loss = ops.cross_entropy(self.model(x), labels)
         self.optimizer.step(tape.gradients(loss))

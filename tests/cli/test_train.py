@@ -57,10 +57,10 @@ def test_two_epochs_of_fashion_mnist_reach_90_and_a_half_percent():
     assert metrics()[-1]["accuracy"] >= 0.905
 
 
-def test_the_seed_and_the_rate_decide_the_weights():
-    for flags in ([], [], ["--seed", "1"], ["--lr", "0.001"]):
+def test_the_seed_rate_augmentation_and_precision_decide_the_weights():
+    for flags in ([], [], ["--seed", "1"], ["--lr", "0.001"], ["--augment"], ["--precision", "bf16"]):
         assert main([*SMALL, *flags]) == 0
-    first, again, *others = (Path(f"runs/{n}/weights.safetensors").read_bytes() for n in range(1, 5))
+    first, again, *others = (Path(f"runs/{n}/weights.safetensors").read_bytes() for n in range(1, 7))
     assert first == again
     assert first not in others
 
@@ -78,6 +78,14 @@ def test_the_device_preference_and_limit_reach_the_step(monkeypatch):
     assert seen == [("reference", "autotune", 2**21)]
 
 
+def test_another_model_trains_in_bf16_with_augmentation_and_its_weights_load(device):
+    flags = f"--model resnet18_32px --precision bf16 --augment --epochs 1 --device {device}"
+    assert main([*SMALL, *flags.split()]) == 0
+    md.load(model := md.models.resnet18_32px(3), "runs/1/weights.safetensors")
+    assert model.bn1.running_mean.numpy().any()
+    assert model.conv1.weight.dtype == np.float32
+
+
 def test_a_split_is_reported(capsys):
     assert main(["train", str(write_folder(Path("unsplit"), NAMES[:2])), "--seed", "5"]) == 0
     assert "held out (seed 5)" in capsys.readouterr().out
@@ -89,6 +97,8 @@ def test_a_split_is_reported(capsys):
         ("--epochs two", 2, "invalid int value: 'two'. See `minidl train --help`"),
         ("--epoch 2", 2, "unrecognized arguments"),
         ("--prefer quickest", 2, "limited_workspace"),
+        ("--model resnet19", 2, "resnet18_32px"),
+        ("--precision fp8", 2, "bf16"),
         ("--epochs 0", 1, "epochs must be a whole number of at least 1"),
         ("--epochs 99999999999999999999", 1, "epochs must be at most"),
         ("--batch-size 1", 1, "batch size must be a whole number of at least 2"),
