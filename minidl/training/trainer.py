@@ -84,7 +84,9 @@ class Trainer:
         return Metrics(epoch, loss, accuracy, time.perf_counter() - start)
 
     def _train_on(self, images: Tensor, labels: Tensor) -> None:
-        x = augmented(scaled(images)) if self.recipe.augment else scaled(images)
+        x = scaled(images)
+        if self.recipe.augment:
+            x = augmented(x.to_device(self._loss.device))  # a NumPy batch has no device until it meets a Variable
         with Tape() as tape:
             loss = ops.cross_entropy(self.model(x), labels)
         self.optimizer.step(tape.gradients(loss))

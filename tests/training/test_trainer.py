@@ -35,6 +35,17 @@ def test_loss_and_accuracy_weigh_every_sample_equally_in_every_epoch(dataset, de
         assert (metrics.loss, metrics.accuracy) == pytest.approx((loss, accuracy), rel=1e-5)
 
 
+def test_augmentation_changes_only_the_training_images_and_alike_on_every_device(dataset, other_device):
+    def epoch(device, augment):
+        md.seed(0)
+        return Trainer(linear(device), dataset, Recipe(batch_size=10, lr=1e-12, augment=augment)).run_epoch(1)
+
+    plain, here, there = epoch("cpu", False), epoch("cpu", True), epoch(other_device, True)
+    assert here.loss == pytest.approx(there.loss, rel=1e-5)
+    assert here.loss != pytest.approx(plain.loss, rel=1e-4)
+    assert here.accuracy == there.accuracy == plain.accuracy
+
+
 def test_a_sample_left_over_never_reaches_batch_norm_alone(dataset):
     model = layers.Sequential(layers.Flatten(), layers.BatchNorm(), layers.Dense(3))
     trainer = Trainer(model, dataset, Recipe(batch_size=16))
