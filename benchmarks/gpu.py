@@ -30,7 +30,7 @@ def parse(argv):
     add("--contestants", nargs="+", choices=list(MODULES), help="run just these, on every chosen row")
     add("--all-peers", action="store_true", help="also run the peers that are known not to be the best")
     add("--json", metavar="FILE", help="keep the results here, as they arrive")
-    add("--device", choices=["cuda", "cpu"], default="cuda")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="on the CPU, torch-graph is merely eager")
     add("--tiny", action="store_true", help="use very little data, to check the code; the times mean nothing")
     add("--jobs", type=int, default=max(os.cpu_count() * 3 // 4, 1), help="how many processes may run at once")
     add("--memory", type=float, default=75, metavar="GIB", help="the GPU memory that they may take together")

@@ -12,7 +12,7 @@ import numpy as np
 import minidl as md
 from benchmarks.custom import custom
 
-# A rate low enough that no model diverges on one batch repeated: NaNs would draw less power, and so run faster.
+# A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
 MODELS = {**md.models.BY_NAME, "custom": custom}
 

@@ -33,8 +33,8 @@ def test_the_chart_has_a_bar_for_each_time():
 
 def test_the_command_times_minidl_and_a_peer_on_the_same_work(tmp_path):
     pytest.importorskip("torch")
-    flags = "--device cpu --tiny --only small_cnn --contestants minidl torch-eager --json"
+    flags = "--device cpu --tiny --only custom --contestants minidl torch-eager --json"
     assert gpu.main([*flags.split(), str(tmp_path / "results")]) == 0
-    ours, theirs = (report.load([tmp_path / "results"])["small_cnn"][name] for name in ("minidl", "torch-eager"))
+    ours, theirs = (report.load([tmp_path / "results"])["custom"][name] for name in ("minidl", "torch-eager"))
     assert len(ours["rounds_ms"]) == len(theirs["rounds_ms"]) == 5
-    assert ours["mean_output"] == pytest.approx(theirs["mean_output"], rel=0.2)  # the loss after eight steps
+    assert ours["mean_output"] == pytest.approx(theirs["mean_output"], rel=0.01)  # the loss after eight steps
