@@ -6,6 +6,7 @@ from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.prune import prune, share
 from minidl.compiler.passes.recompute import recompute
+from minidl.compiler.passes.strided import skip_strided_zeros
 from minidl.compiler.program import Program
 from minidl.core.device import Device
 from minidl.core.graph import Graph
@@ -14,7 +15,7 @@ from minidl.devices.loops.fused import Fused
 
 def lower(graph: Graph, device: Device) -> Program:
     def fused(graph: Graph) -> Graph:
-        return recompute(fuse(graph, device)) if device.supports(Fused) else graph
+        return recompute(fuse(skip_strided_zeros(graph), device)) if device.supports(Fused) else graph
 
     graph = prune(share(guard_writes(graph, device)))
     graph, filling = keep_derived(fold_convolutions(graph, device), device)

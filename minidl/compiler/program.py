@@ -59,7 +59,8 @@ class Program:
     def __init__(self, graph: Graph, device: Device, filling: Program | None = None) -> None:
         self.filling, self._filled_from = filling, list[int]()
         self._sources = [v for v in filling.graph.reads if v not in filling.graph.writes] if filling else []
-        self.graph = graph = order_writes(graph)
+        graph = order_writes(graph)
+        self.graph: Graph = graph
         self.device = device
         self.launches = place(graph, device)
         self._roots = storage_roots(graph)

@@ -17,7 +17,7 @@ from minidl.core.settings import Scope, in_scope
 from minidl.core.spec import UINT8, Spec
 from minidl.devices.loops.fused import Batch, Fused
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
-from tests.support.arrays import assert_same_state, assert_within_rounding, normal
+from tests.support.arrays import assert_close, assert_same_state, assert_within_rounding, normal
 from tests.support.sampling import sample
 from tests.support.watching import is_gpu, poisoned
 
@@ -171,7 +171,7 @@ def test_drawn_networks_train_the_same_fused_as_not(fusing, pytestconfig):
 
 BLOCKS = Drawn(
     ["norm", "relu", "max_pool", *["conv", "norm", "relu", "conv", "norm", "residual"] * 2],
-    (8, 40, 13, 11),
+    (8, 40, 14, 12),
     "bf16",
     False,
 )
@@ -249,3 +249,18 @@ def test_a_long_chain_of_shifted_reads_compiles_to_bounded_kernels():
 
     launches = md.compile(smooth).explain(md.tensor(normal(100), EmulatedGpu())).launches
     assert 1 < len(launches) < 30
+
+
+@pytest.mark.parametrize("stride", [2, (3, 1)])
+def test_a_strided_pointwise_convolution_stores_no_zeros_in_backward(fusing, stride):
+    def gradient(x, w):
+        with md.Tape() as tape:
+            y = ops.conv2d(tape.watch(x), w, stride=stride, groups=2).sum() + ops.square(x).sum()
+        return tape.gradients(y, [x])[x]
+
+    arrays = normal(3, 16, 8, 7), normal(8, 8, 1, 1)
+    tensors, compiled = [md.tensor(array, fusing) for array in arrays], md.compile(gradient)
+    with poisoned(fusing):
+        assert_close(compiled(*tensors), gradient(*(md.tensor(array, "reference") for array in arrays)))
+    (product,) = (launch for launch in compiled.explain(*tensors).launches if launch.operations)
+    assert product.bytes_moved < arrays[0].nbytes

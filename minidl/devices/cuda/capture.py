@@ -12,6 +12,8 @@ from minidl.core.op import Launch
 from minidl.devices.cuda.gpu import Gpu, checked
 from minidl.devices.hazards import dependencies
 
+FILLS_THE_GPU = 16 * 2**20  # bytes touched by one step
+
 
 class CudaGraph:
     def __init__(self, gpu: Gpu, record: Callable[[], None]) -> None:
@@ -46,7 +48,7 @@ def _last_nodes(gpu: Gpu) -> list[Any]:
 
 def capture_steps(gpu: Gpu, steps: Sequence[Step]) -> CudaGraph:
     """Each step waits only for those whose memory it shares, so that independent ones can run side by side."""
-    waits = dependencies(steps)
+    waits = dependencies(steps, FILLS_THE_GPU)
 
     def record() -> None:
         ends: list[list[Any]] = []

@@ -38,7 +38,8 @@ def _literal(constant: Expr) -> str:
         return f"{name}({int(value)})" if abs(value) < 2**31 else f"{name}({int(value) % 2**64}ull)"
     if math.isfinite(value):
         return f"{name}({value!r})"
-    return f"{name}(reinterpret<f32>({'0x7fc00000u' if math.isnan(value) else '0x7f800000u' if value > 0 else '0xff800000u'}))"
+    bits = "0x7fc00000u" if math.isnan(value) else "0x7f800000u" if value > 0 else "0xff800000u"
+    return f"{name}(reinterpret<f32>({bits}))"
 
 
 def first_lane(offset: Index, lanes: int) -> Index | None:

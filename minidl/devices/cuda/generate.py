@@ -74,9 +74,8 @@ def _store(body: Block, result: Result, spec: Spec, offset: Index) -> None:
 def generate(problem: Problem, nest: Nest, multiprocessors: int, may_split: bool = True) -> Kernel:
     """`may_split` lets several blocks share a reduction, which takes workspace."""
     outputs, table = problem.outputs, tabulate(nest, problem)
-    point = table.point()
-    results = nest.body(point)
-    reductions = [result for result in results if result.kind != "store"]
+    results = nest.body(table.point())
+    reductions = list({result.outputs: result for result in results if result.kind != "store"}.values())
     dependence = Dependence(result.value for result in results)
 
     invariants = Block(dependence, table.lanes)
@@ -98,12 +97,13 @@ def generate(problem: Problem, nest: Nest, multiprocessors: int, may_split: bool
     for result in results:
         if result.kind == "store":
             spec = outputs[result.outputs[0]]
-            _store(body, result, spec, simplified(ravel(point, spec.strides)))
+            _store(body, result, spec, simplified(ravel(result.at, spec.strides)))
     accumulators, finish, merges = [], [], []
     for n, result in enumerate(reductions):
         kind, outs = _accumulator(result), ", ".join(f"out{slot}" for slot in result.outputs)
         accumulators.append(f"{kind} total{n}[LANES]; EACH({LANE}, LANES) total{n}[{LANE}] = {kind}::empty();")
-        body.lines.append(f"EACH({LANE}, LANES) total{n}[{LANE}].add({body.value(result.value)}, seen);")
+        for term in (each.value for each in results if each.outputs == result.outputs):
+            body.lines.append(f"EACH({LANE}, LANES) total{n}[{LANE}].add({body.value(term)}, seen);")
         finish.append(f"finish(total{n}, job, tile, split, column, row, partials{n}, {outs});")
         merges.append(f"if (blockIdx.y == {n}) merge_splits(partials{n}, job.splits, width, {outs});")
 

@@ -13,8 +13,8 @@ from minidl.core.op import Launch, Problem
 from minidl.devices.cuda.generate import MERGE_COLUMNS, MERGE_THREADS, Kernel, generate
 from minidl.devices.loops.contractions import convolution_nest, matmul_nest
 from minidl.devices.loops.fused import Batch, Fused
-from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS, nest_of
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS, by_patches, nest_of
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
 from minidl.tuning.solver import Candidate, Context, Solver
 
 MOST_ELEMENTS = 2**31 - 1  # kernels, cuDNN's too, count in 32 bits
@@ -41,8 +41,11 @@ def size_refusal(problem: Problem) -> str | None:
 @functools.lru_cache(maxsize=2048)
 def _kernel(problem: Problem, multiprocessors: int, may_split: bool) -> Kernel:
     op = problem.op
-    lower = matmul_nest if isinstance(op, Matmul) else convolution_nest if isinstance(op, Convolve) else nest_of
-    return generate(problem, lower(problem), multiprocessors, may_split)
+    if op.contraction:
+        nest = matmul_nest(problem) if isinstance(op, Matmul) else convolution_nest(problem)
+    else:
+        nest = by_patches(nest_of(problem), problem)
+    return generate(problem, nest, multiprocessors, may_split)
 
 
 class Generated(Solver):

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products as plain nests: right for every shape and type, and fast only when they are small."""
+"""Convolutions and matrix products as plain nests: right for every shape and type, and fast only when small."""
 
 from minidl.core import expr
 from minidl.core.expr import Expr
@@ -68,6 +68,6 @@ def convolution_nest(problem: Problem) -> Nest:
 
     def body(at: At) -> list[Result]:
         (total,) = loop(channels * w[2] * w[3], (zero,), lambda turn, total: (total + term(at, turn),))
-        return [Result("store", (0,), total)]
+        return [Result("store", (0,), total, at)]
 
     return Nest(result.shape, result.order, None, body)

@@ -142,7 +142,7 @@ def _remainder(index: Index, modulus: int) -> Index:
 
 @functools.lru_cache(maxsize=2**14)
 def simplified(index: Index) -> Index:
-    """Digits are joined before each is reduced by what its range allows, as reducing can hide that they belong together."""
+    """Digits are joined before each is reduced by what its range allows, which can hide that they belong together."""
     index = _joined(index)
     total = Index(constant=index.constant)
     for atom, factor in index.terms:

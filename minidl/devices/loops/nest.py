@@ -13,13 +13,14 @@ from minidl.devices.loops.elements import Elements, element
 from minidl.devices.loops.fused import Fused, Member, specs_within
 from minidl.devices.loops.index import ZERO, At, Index, ravel, unravel
 from minidl.devices.loops.scalars import TRUE, as_stored, both, load
+from minidl.ops.pooling import PoolBackward
 
 REDUCTIONS = (Reduce, Moments)
 ELEMENT_OPS = tuple(op for op in element.registry if op is not object)
 
 
 class Result(NamedTuple):
-    """A "store" of `value` at the point itself, or its "sum", "max", "min" or "moments" along the reduced axes.
+    """A "store" of `value` at a point, or its "sum", "max", "min" or "moments" along the reduced axes.
 
     An output lies in memory in the nest's order: over all axes for a store, and over the kept ones for a reduction.
     """
@@ -27,6 +28,7 @@ class Result(NamedTuple):
     kind: str
     outputs: tuple[int, ...]  # two for moments, else one
     value: Expr
+    at: At = ()  # of a store
 
 
 class Nest(NamedTuple):
@@ -66,7 +68,7 @@ def nest_of(problem: Problem) -> Nest:
         for slot, number in enumerate(fused.outputs):
             (op, inputs), first = makers[number]
             if not isinstance(op, REDUCTIONS):
-                results.append(Result("store", (slot,), value(number, at, TRUE)))
+                results.append(Result("store", (slot,), value(number, at, TRUE), at))
             elif number == first:
                 term = value(inputs[0], at, TRUE).cast(widened(specs[number].dtype))
                 kind, slots = (op.kind, (slot,)) if isinstance(op, Reduce) else ("moments", (slot, slot + 1))
@@ -79,6 +81,29 @@ def nest_of(problem: Problem) -> Nest:
             domain = Spec(specs[inputs[0]].shape, specs[inputs[0]].dtype)
             return Nest(domain.shape, domain.order, op.axes, body)
     return Nest(specs[fused.outputs[0]].shape, specs[fused.outputs[0]].order, None, body)
+
+
+def by_patches(nest: Nest, problem: Problem) -> Nest:
+    """Where pooling's gradient is taken, a nest whose every point is a patch of stride × stride cells.
+
+    Each cell's place in its windows is then known in advance, and the windows' gradients are loaded once for them all.
+    A reduction appears once for each cell.
+    """
+    ops = [member.op for member in Fused.of(problem).members]
+    strides = [op.window.stride for op in ops if isinstance(op, PoolBackward) and op.input_shape == nest.shape]
+    if not strides or any(isinstance(op, Moments) for op in ops) or not {2, 3} <= set(nest.reduced or (2, 3)):
+        return nest
+    down, across = (
+        stride if stride == 2 and size % 2 == 0 else 1 for stride, size in zip(strides[0], nest.shape[2:], strict=True)
+    )
+
+    def body(at: At) -> list[Result]:
+        cells = [
+            (*at[:2], at[2] * down + row, at[3] * across + column) for row in range(down) for column in range(across)
+        ]
+        return [result for cell in cells for result in nest.body(cell)]
+
+    return nest._replace(shape=(*nest.shape[:2], nest.shape[2] // down, nest.shape[3] // across), body=body)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,23 @@
+"""The data gradient of a strided 1×1 convolution is mostly zeros, which fusion can supply without storing them."""
+
+from dataclasses import replace
+
+from minidl.core.graph import Graph, Node
+from minidl.core.shapes import Unslice
+from minidl.ops.convolution import ConvBackwardData, Geometry
+
+
+def _without_stride(node: Node) -> list[Node]:
+    op = node.op
+    if not isinstance(op, ConvBackwardData) or node.inputs[1].spec.shape[2:] != (1, 1):
+        return [node]
+    if op.geometry.stride == (1, 1) or op.geometry.padding != Geometry().padding:
+        return [node]
+    ranges = tuple(range(0, size, step) for size, step in zip(op.input_shape, (1, 1, *op.geometry.stride), strict=True))
+    dense = ConvBackwardData(Geometry(groups=op.geometry.groups), tuple(map(len, ranges)))
+    product = Node.of(dense, node.inputs, node.scope)
+    return [product, node._replace(op=Unslice(ranges, op.input_shape), inputs=product.outputs)]
+
+
+def skip_strided_zeros(graph: Graph) -> Graph:
+    return replace(graph, nodes=[new for node in graph.nodes for new in _without_stride(node)])
