@@ -1,5 +1,6 @@
 """Fixtures for every test: the devices, the two modes, a private cache and fixed random numbers."""
 
+import itertools
 import os
 import tempfile
 
@@ -7,9 +8,11 @@ import hypothesis
 import pytest
 
 import minidl as md
+from minidl.tuning import database
 
 pytest.register_assert_rewrite("tests.support", "tests.ops.check")
 
+_NUMBERS = itertools.count()
 _SEEDED = {
     "derandomize": True,
     "database": None,
@@ -44,6 +47,23 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     md.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def tuning_database(request, monkeypatch, tmp_path_factory):
+    """The user's database, made private to each test, so that no test's choices depend on another's timings."""
+    private = database.Database(tmp_path_factory.getbasetemp() / f"tuning-{next(_NUMBERS)}.sqlite")
+    if "cache_folder" not in request.fixturenames:
+        monkeypatch.setattr(database, "users_database", lambda: private)
+    monkeypatch.delenv("MINIDL_TUNING_DB", raising=False)
+    return private
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty folder for every cache, of this process and of those that it starts."""
+    monkeypatch.setenv("MINIDL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,3 +1,4 @@
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -11,6 +12,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def run(device, capsys, monkeypatch):
     """Runs an example as if `device` were the best there is, and gives what it printed."""
     monkeypatch.setattr("minidl.device", lambda: device)
+
+    registry = importlib.import_module("minidl.core.device")
+    monkeypatch.setattr(registry, "_opened", dict(registry._opened))
+    monkeypatch.setattr(registry, "_registered", [])
 
     def run(name):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
@@ -47,6 +52,13 @@ def test_the_four_preferences_agree_and_keep_their_limits(run):
     assert max(int(row[2]) for row in rows if row[0] == "limited_workspace") <= 2**18
     assert {row[3] for row in rows if row[0] == "autotune"} == {"measured"}
     assert figure("largest difference", output) < 1e-4
+
+
+def test_a_users_solver_on_a_users_device_is_checked_timed_and_used(run):
+    output = run("own_solver.py")
+    assert "heuristic: pointwise matmul" in output
+    assert "measured" in output
+    assert figure("largest difference", output) < 1e-5
 
 
 def test_every_example_has_a_test():

@@ -4,15 +4,23 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 from minidl import __version__
-from minidl.cli import devices, explain, train
+from minidl.cli import cache, conv, devices, driver_flags, explain, train, tune
 from minidl.core.errors import MinidlError
 
-COMMANDS = {"train": train, "explain": explain, "devices": devices}
+COMMANDS = {
+    "train": train,
+    "explain": explain,
+    "devices": devices,
+    "tune": tune,
+    "cache": cache,
+    **dict.fromkeys(driver_flags.PRECISIONS, conv),
+}
 FAILED, BAD_USAGE = 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -34,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, command=name)
     return parser
 
 
@@ -45,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
         arguments = _parser().parse_args(argv)
-        arguments.run(arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"minidl: warning: {message}", file=sys.stderr)
+            arguments.run(arguments)
     except _UsageError as error:
         return _fail(BAD_USAGE, str(error))
     except MinidlError as error:

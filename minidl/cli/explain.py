@@ -1,63 +1,16 @@
 """Show what a network's compiled step launches, and the memory that it needs."""
 
 import argparse
-import math
-import re
 
-import numpy as np
-
-from minidl import models, ops
-from minidl.cli import options
-from minidl.compiler.function import compile
-from minidl.core.device import device as find_device
-from minidl.core.errors import ShapeError
-from minidl.core.spec import Shape
-from minidl.core.tape import Tape
-from minidl.core.tensor import Tensor
-from minidl.optim import SGD
-from minidl.training.trainer import MOMENTUM, WEIGHT_DECAY, Recipe
-
-MOST_VALUES = 2**44  # so that the size of every tensor fits in 64 bits
+from minidl.cli import options, step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--input", type=_shape, required=True, metavar="NxCxHxW", help="the batch's shape, such as 256x3x224x224")
+    step.add_to(parser, required=True)
     options.add_to(parser)
-    add("--inference", action="store_true", help="explain a forward pass in eval mode, not a training step")
-    add("--profile", action="store_true", help="run the step, and show each launch's time beside its floor")
-
-
-def _shape(text: str) -> Shape:
-    if not re.fullmatch(r"[1-9][0-9]{0,17}(?:[x×][1-9][0-9]{0,17}){3}", text):
-        raise argparse.ArgumentTypeError(
-            f"expected the batch, channels, height and width, such as 256x3x224x224, but got {text!r}"
-        )
-    shape = tuple(map(int, re.split("[x×]", text)))
-    if math.prod(shape) > MOST_VALUES:
-        raise argparse.ArgumentTypeError(f"{text} is more than {MOST_VALUES:,} values, which no device can hold")
-    return shape
+    parser.add_argument("--profile", action="store_true", help="run it, and show each launch's time beside its floor")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    shape, device = arguments.input, find_device(arguments.device)
-    # Only their shapes and types are used, so they need no memory.
-    images, labels = np.broadcast_to(np.float32(0), shape), np.broadcast_to(np.int64(0), shape[:1])
     with options.chosen_settings(arguments):
-        model = models.BY_NAME[arguments.model]().to_device(device)
-        try:
-            model.setup(shape[1:])
-        except ShapeError as error:
-            raise ShapeError(f"images of {'×'.join(map(str, shape[1:]))} do not fit the network. {error}") from None
-        if arguments.inference:
-            print(compile(model.eval()).explain(images, profile=arguments.profile))
-            return
-        sgd = SGD(model.parameters(), Recipe.lr, MOMENTUM, WEIGHT_DECAY)
-
-        def step(images: Tensor, labels: Tensor) -> Tensor:
-            with Tape() as tape:
-                loss = ops.cross_entropy(model(images), labels)
-            sgd.step(tape.gradients(loss))
-            return loss
-
-        print(compile(step).explain(images, labels, profile=arguments.profile))
+        print(step.explained(arguments, arguments.profile))

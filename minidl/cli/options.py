@@ -12,9 +12,14 @@ DEFAULT = " (default: %(default)s)"
 def add_to(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, Settings()
     add("--model", choices=list(models.BY_NAME), default="small_cnn", help="the network" + DEFAULT)
-    add("--device", help="cpu, cuda, cuda:1 or reference (default: the best there is)")
     add("--precision", choices=PRECISIONS, default=usual.precision, help="weights stay in fp32" + DEFAULT)
     add("--prefer", choices=PREFERENCES, default=usual.prefer, help="how convolutions are chosen" + DEFAULT)
+    add_place(parser)
+
+
+def add_place(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="cpu, cuda, cuda:1 or reference (default: the best there is)")
     add("--workspace-limit", metavar="SIZE", help="the most workspace for one convolution: bytes, or such as 64MiB")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from minidl.core.matmul import Matmul
 from minidl.core.op import Problem
 from minidl.core.settings import format_bytes
 from minidl.core.spec import FLOAT32, Spec
+from minidl.core.text import table
 from minidl.ops.convolution import Convolve
 from minidl.tuning.measure import scratch
 
@@ -50,8 +50,7 @@ class Explanation:
             choice = [launch.engine, launch.algorithm, format_bytes(launch.workspace_bytes)]
             note = f"passed over: {'; '.join(launch.passed_over)}" if launch.passed_over else ""
             rows.append([str(number), launch.op, layers, *choice, *times, note])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = [table(rows)]
         summary = f"{len(self.launches)} launches on {self.device}. Planned peak memory {format_bytes(self.peak_bytes)}"
         lines.append(f"{summary}, of which the arena is {format_bytes(self.arena_bytes)}.")
         if timed:
@@ -62,8 +61,7 @@ class Explanation:
 
 def _operations(problem: Problem) -> int:
     if isinstance(problem.op, Convolve):
-        _, w, y = problem.op.shapes(*problem.inputs)
-        return 2 * math.prod(y) * math.prod(w[1:])
+        return problem.op.operations(*problem.inputs)
     if isinstance(problem.op, Matmul):
         return 2 * problem.outputs[0].size * problem.op.sizes(*problem.inputs)[1]
     return 0

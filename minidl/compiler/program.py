@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.compiler.memory import Lifetime, plan_memory
 from minidl.compiler.passes.commit import order_writes, storage_roots
-from minidl.compiler.passes.place import place
+from minidl.compiler.passes.place import Placed, leaner, place
 from minidl.core import status
 from minidl.core.conversion import upload
 from minidl.core.device import Buffer, Device, Step
@@ -33,11 +33,13 @@ class Arena:
         self.bound = {program: self.bound[program] for program in programs if program in self.bound}
 
     def bind(self, program: Program) -> Bound:
-        if self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.arena_bytes:
+        while self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.arena_bytes:
             self.buffer, self.device, self.bound = None, program.device, {}
             try:
                 self.buffer = program.device.allocate(program.arena_bytes)
             except DeviceMemoryError as error:
+                if program.give_up_workspace():
+                    continue
                 raise DeviceMemoryError(
                     f"this compiled step needs {format_bytes(program.peak_bytes)}, of which "
                     f"{format_bytes(program.arena_bytes)} grows with the batch: {error}"
@@ -62,20 +64,33 @@ class Program:
         graph = order_writes(graph)
         self.graph: Graph = graph
         self.device = device
-        self.launches = place(graph, device)
+        launches = place(graph, device)
         self._roots = storage_roots(graph)
         self._variables = [(variable, variable._storage) for variable in graph.reads]
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}
         for value, constant in graph.constants.items():
             self._fixed[value] = (constant if isinstance(constant, Tensor) else upload(constant, device))._storage
-        self.memory = plan_memory(self._lifetimes())
-        self.arena_bytes: int = max(self.memory.nbytes, filling.arena_bytes if filling else 0)
         self._status = status.status_of(device) if status.status_of(device).word in graph.writes else None
+        self._plan(launches)
+
+    def _plan(self, launches: list[Placed]) -> None:
+        self.launches = launches
+        self.memory = plan_memory(self._lifetimes())
+        self.arena_bytes: int = max(self.memory.nbytes, self.filling.arena_bytes if self.filling else 0)
         logs: dict[ChoiceLog, ChoiceLog] = {}
         for node, choice in self.launches:
             if node.scope.log is not None:
-                logs.setdefault(node.scope.log, ChoiceLog()).note(choice, node.scope, device)
+                logs.setdefault(node.scope.log, ChoiceLog()).note(choice, node.scope, self.device)
         self._choices = [(log, noted.latest) for log, noted in logs.items() if noted.latest]
+
+    def give_up_workspace(self) -> bool:
+        """Shrink the arena by taking leaner convolutions. If that gains nothing, nothing changes."""
+        before, arena_bytes = self.launches, self.arena_bytes
+        while self.arena_bytes >= arena_bytes and (launches := leaner(self.launches, self.device)):
+            self._plan(launches)
+        if self.arena_bytes >= arena_bytes:
+            self._plan(before)
+        return self.arena_bytes < arena_bytes
 
     def _lifetimes(self) -> dict[Hashable, Lifetime]:
         """Keyed by value, and for workspaces by the number of the launch."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.core.errors import DeviceError
-from minidl.core.op import Choice, Launch, Op, Problem
+from minidl.core.op import Choice, Launch, Op, Problem, in_order
 from minidl.core.settings import Scope
 from minidl.core.spec import Array, Spec
 
@@ -42,6 +42,7 @@ class Device(ABC):
 
     name: str
     asynchronous = False  # whether launches return before they have run
+    alignment = 1  # in bytes, of the addresses that its solvers take, beyond that of one element
 
     def __repr__(self) -> str:
         return self.name
@@ -96,18 +97,15 @@ class Device(ABC):
     def prepare(self, choices: Sequence[Choice]) -> None:  # noqa: B027 - optional
         """Told of many choices before any is bound, a device can compile them together."""
 
+    def compile(self, sources: Sequence[str]) -> None:  # noqa: B027 - optional
+        """Compile many kernels at once, ahead of their being bound."""
+
     def synchronize(self) -> None:  # noqa: B027 - optional
         """Wait until every launch so far has run."""
 
     def capture(self, steps: Sequence[Step]) -> Launch:
         """One launch that has the effect of all the steps in order."""
-        launches = [step.launch for step in steps]
-
-        def replay() -> None:
-            for launch in launches:
-                launch()
-
-        return replay
+        return in_order([step.launch for step in steps])
 
     @abstractmethod
     def time_each(self, launches: Sequence[Launch]) -> list[float]:
@@ -124,6 +122,19 @@ def strided(memory: Array, offset: int, spec: Spec) -> Array:
 _MODULES = {"cuda": "minidl.devices.cuda", "cpu": "minidl.devices.cpu", "reference": "minidl.devices.reference"}
 _opened: dict[str, Device] = {}
 _opening = threading.RLock()
+_registered: list[str] = []
+
+
+def register_device(new: Device) -> None:
+    """Make a device of your own answer to its name, wherever a device's name is taken."""
+    name = getattr(new, "name", None)
+    if not (isinstance(new, Device) and isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*(:[0-9]+)?", name)):
+        raise DeviceError(f"register_device takes a Device with a lower-case name such as 'npu', but got {name!r}.")
+    with _opening:
+        if name in _opened or name.partition(":")[0] in _MODULES:
+            raise DeviceError(f"there is already a device called {name!r}. Give yours another name.")
+        _opened[name] = new
+        _registered.append(name)
 
 
 def device(name: str | Device | None = None) -> Device:
@@ -157,7 +168,7 @@ def survey() -> dict[str, Device | DeviceError]:
         names = [f"cuda:{index}" for index in range(importlib.import_module(_MODULES["cuda"]).count())]
     except DeviceError as error:
         names, found["cuda"] = [], error
-    for name in (*names, "cpu", "reference"):
+    for name in (*names, "cpu", "reference", *_registered):
         try:
             found[name] = device(name)
         except DeviceError as error:

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 from minidl.core import tensor as tensors
-from minidl.core.errors import DeviceError
+from minidl.core.errors import DeviceError, DeviceMemoryError
 from minidl.core.graph import Node, Trace, Value, tracing
-from minidl.core.op import Composite, Op, Problem
+from minidl.core.op import Choice, Composite, Op, Problem
 from minidl.core.settings import LOW_PRECISION, Scope, current_scope
 from minidl.core.spec import FLOAT32, Spec
 
@@ -99,7 +99,8 @@ def _run(
         choice = device.choose(problem, scope) if any(spec.size for spec in specs) else None
         targets = [device.allocate(spec.nbytes) for spec in specs]
         if choice is not None:
-            device.bind(choice, sources, targets, device.allocate(choice.workspace_bytes))()
+            choice, workspace = _with_workspace(choice, device, scope)
+            device.bind(choice, sources, targets, workspace)()
             if scope.log is not None:
                 scope.log.note(choice, scope, device)
     elif isinstance(inputs[0], tensors.Variable):  # a Tensor never changes, so it cannot share a Variable's buffer
@@ -108,6 +109,17 @@ def _run(
     else:
         targets = sources[:1]
     return tuple([tensors.Tensor(spec, device, buffer) for spec, buffer in zip(specs, targets, strict=True)])
+
+
+def _with_workspace(choice: Choice, device: Device, scope: Scope) -> tuple[Choice, Buffer]:
+    """Where memory is short a convolution takes a leaner algorithm, unless its bits must be the same in every run."""
+    try:
+        return choice, device.allocate(choice.workspace_bytes)
+    except DeviceMemoryError:
+        if choice.problem.op.direction is None or scope.settings.deterministic or not choice.workspace_bytes:
+            raise
+    leaner = scope._replace(settings=scope.settings.short_of_memory(choice.workspace_bytes))
+    return _with_workspace(device.choose(choice.problem, leaner), device, leaner)
 
 
 def _record(

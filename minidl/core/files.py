@@ -1,14 +1,30 @@
 """Where minidl keeps its caches, and how it writes a file."""
 
 import os
+import warnings
+from collections.abc import Hashable
 from pathlib import Path
 
 import platformdirs
+
+_warned: set[Hashable] = set()
 
 
 def cache_folder() -> Path:
     """The root of every cache. MINIDL_CACHE_DIR moves it."""
     return Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_dir("minidl"))
+
+
+def warn_once(subject: Hashable, message: str) -> None:
+    """For trouble with a cache, which would otherwise be reported at every use."""
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(message, stacklevel=2)
+
+
+def warn_unwritable() -> None:
+    folder = cache_folder()
+    warn_once(folder, f"kernels and tuning cannot be kept in {folder}. Set MINIDL_CACHE_DIR to a writable folder.")
 
 
 def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:

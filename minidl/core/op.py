@@ -84,6 +84,14 @@ class Problem(NamedTuple):
 Launch = Callable[[], None]
 
 
+def in_order(launches: Sequence[Launch]) -> Launch:
+    def launch() -> None:
+        for each in launches:
+            each()
+
+    return launch
+
+
 @dataclass(frozen=True)
 class Choice:
     """How a problem is run."""

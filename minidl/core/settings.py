@@ -20,7 +20,7 @@ PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 LOW_PRECISION = {"bf16": BFLOAT16, "fp16": FLOAT16}
 DEFAULT_LIMITS = {"fastest": None, "limited_workspace": 2**30, "no_workspace": 0, "autotune": 2**30}
 PREFERENCES = tuple(DEFAULT_LIMITS)
-ENGINES = ("cudnn", "cuda", "jit", "numpy")
+ENGINES = ["cudnn", "cuda", "jit", "numpy"]  # and those of registered solvers
 FAMILIES = ("conv", "matmul", "pool", "elementwise", "reduce", "shape", "random", "fused")
 
 _UNITS = {"": 1, **{p: 1000**n for n, p in enumerate("kmgt", 1)}, **{f"{p}i": 1024**n for n, p in enumerate("kmgt", 1)}}
@@ -56,6 +56,10 @@ class Settings(NamedTuple):
         if self.workspace_byte_limit is None or self.prefer == "no_workspace":
             return DEFAULT_LIMITS[self.prefer]
         return self.workspace_byte_limit
+
+    def short_of_memory(self, workspace_bytes: int) -> Settings:
+        """The settings to try next when that much workspace could not be had."""
+        return self.for_layer(None, workspace_bytes // 2)
 
     def allows(self, engine: str, family: str) -> bool:
         return all(family in families for name, families in self.engines if name == engine)

@@ -28,15 +28,14 @@ class SolverDevice(Device):
         return any(issubclass(op, solver.ops) for solver in self.selector.solvers)
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
-        context = Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
-        return self.selector.choose(problem, context, scope)
+        return self.selector.choose(problem, self.context(scope), scope)
+
+    def context(self, scope: Scope) -> Context:
+        return Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
 
     def prepare(self, choices: Sequence[Choice]) -> None:
         bound = [(choice.problem, choice.binding) for choice in choices if isinstance(choice.binding, Binding)]
         self.compile([source for problem, b in bound for source in b.solver.sources(problem, b.context, b.candidate)])
-
-    def compile(self, sources: Sequence[str]) -> None:
-        """Compile many kernels at once, ahead of their being bound."""
 
     def bind(self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
         assert isinstance(choice.binding, Binding)

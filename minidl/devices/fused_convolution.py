@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from minidl.core.op import Problem
-from minidl.core.spec import Shape, Spec
+from minidl.core.spec import Array, Shape, Spec
 from minidl.ops.convolution import ConvForward, Convolve
 
 
@@ -24,6 +26,11 @@ class ConvFused(Convolve):
 
     def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
         return inputs[0], inputs[1], output
+
+    def finish(self, result: Array, *terms: Array) -> Array:
+        for term in terms:
+            result += term
+        return np.maximum(result, 0, out=result) if self.relu else result
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return self.plain(*inputs).outputs

@@ -1,5 +1,6 @@
 """Two-dimensional convolution: three ops, one for each direction, since each has its own best algorithm."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.matmul import require_one_float_type
 from minidl.core.op import Call, Gradients, Op, Problem
-from minidl.core.spec import Shape, Spec
+from minidl.core.spec import Array, Shape, Spec
 from minidl.core.tensor import Tensor
 from minidl.ops.dense import with_bias
 
@@ -50,6 +51,14 @@ class Convolve(Op):
     def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
         """Anything that stands for this op's operands, in the order input, filter, output."""
         raise NotImplementedError
+
+    def operations(self, *inputs: Spec) -> int:
+        _, w, y = self.shapes(*inputs)
+        return 2 * math.prod(y) * math.prod(w[1:])
+
+    def finish(self, result: Array, *terms: Array) -> Array:
+        """What follows the convolution itself, in NumPy and in place. `terms` are the inputs after the first two."""
+        return result
 
 
 @dataclass(frozen=True)

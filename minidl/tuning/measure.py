@@ -1,19 +1,23 @@
-"""Timing candidates on scratch buffers, so that a search never touches the user's data."""
+"""Timing and checking candidates on scratch buffers, so that a search never touches the user's data."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from minidl.core.device import Buffer, Device
-from minidl.core.errors import DeviceMemoryError
 from minidl.core.op import Launch, Problem
-from minidl.core.spec import Spec
+from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array, Spec
+from minidl.tuning import oracle
 from minidl.tuning.solver import Candidate, Context, Solver
 
-RUNS = 3
-HOPELESS = 2.0  # a candidate this many times slower than the best so far is not run again
+GUARD_BYTES = 4096
+POISON = np.full(2**16, 0xFF, UINT8)  # NaN in every float type
+READ_BYTES = 2**22  # a result comes to the host in pieces of about this size
+# As fractions of the largest true value: several times the rounding of an honest algorithm, Winograd's included.
+TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 2e-4, FLOAT16: 1e-2, BFLOAT16: 3e-2}
+TF32_TOLERANCE = 1e-2
 
 
 class Binding(NamedTuple):
@@ -25,32 +29,90 @@ class Binding(NamedTuple):
         return self.solver.bind(problem, self.context, self.candidate, inputs, outputs, workspace)
 
 
-def scratch(device: Device, spec: Spec) -> Buffer:
-    """Random values, since zeros run faster than real data. One block is made on the host and repeated."""
-    buffer, block = device.allocate(spec.nbytes), Spec((min(spec.size, 2**16),), spec.dtype)
-    device.write(buffer.part(0, block.nbytes), block, np.random.default_rng(0).standard_normal(block.shape))
+def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
+    """Fill a buffer with copies of a block, all but the first made on the device."""
+    block = block.reshape(-1)[: buffer.nbytes // block.itemsize]
+    device.write(buffer.part(0, block.nbytes), Spec(block.shape, block.dtype), block)
     filled = block.nbytes
-    while filled < spec.nbytes:
-        count = min(filled, spec.nbytes - filled)
+    while filled < buffer.nbytes:
+        count = min(filled, buffer.nbytes - filled)
         device.copy(buffer.part(filled, count), buffer.part(0, count))
         filled += count
     return buffer
 
 
-def measure(device: Device, problem: Problem, bindings: Sequence[Binding]) -> dict[Binding, float]:
-    """Each candidate's best time in seconds. One workspace exists at a time; one that finds no memory never wins."""
-    inputs = [scratch(device, spec) for spec in problem.inputs]
-    outputs = [device.allocate(spec.nbytes) for spec in problem.outputs]
+def scratch(device: Device, spec: Spec) -> Buffer:
+    """Random values, since zeros run faster than real data."""
+    block = np.random.default_rng(0).standard_normal(min(spec.size, 2**16)).astype(spec.dtype)
+    return _repeat(device, device.allocate(spec.nbytes), block)
 
-    def best_time(binding: Binding, to_beat: float) -> float:
-        try:
-            launch = binding.bind(problem, inputs, outputs, device.allocate(binding.candidate.workspace_bytes))
-        except DeviceMemoryError:
-            return math.inf
-        second = device.time_each([launch] * 2)[1]  # the first run loads code and fills caches
-        return second if second > HOPELESS * to_beat else min(device.time_each([launch] * RUNS))
 
-    seconds: dict[Binding, float] = {}
-    for binding in bindings:
-        seconds[binding] = best_time(binding, min(seconds.values(), default=math.inf))
-    return seconds
+class Guarded:
+    """A buffer between two zones that nothing may write, and whose NaNs spoil a result that depends on them."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.device, self.whole = device, device.allocate(nbytes + 2 * GUARD_BYTES)
+        self.buffer = self.whole.part(GUARD_BYTES, nbytes)
+
+    def poison(self) -> None:
+        _repeat(self.device, self.whole, POISON)
+
+    def is_intact(self) -> bool:
+        zones = (self.whole.part(start, GUARD_BYTES) for start in (0, self.whole.nbytes - GUARD_BYTES))
+        return all((self.device.read(zone, Spec((GUARD_BYTES,), UINT8)) == POISON[0]).all() for zone in zones)
+
+
+class Bench:
+    """One problem's scratch operands. A candidate's workspace lasts only while it runs, so there is one at a time."""
+
+    def __init__(self, device: Device, problem: Problem) -> None:
+        self.device, self.problem = device, problem
+        *self._inputs, self._output = (Guarded(device, spec.nbytes) for spec in (*problem.inputs, *problem.outputs))
+        self._operands = oracle.operands(problem)
+        self._fill()
+
+    def _fill(self) -> None:
+        for guarded in (*self._inputs, self._output):
+            guarded.poison()
+        for guarded, array in zip(self._inputs, self._operands, strict=True):
+            _repeat(self.device, guarded.buffer, array)
+
+    def _bind(self, binding: Binding, workspace: Guarded) -> Launch:
+        return binding.bind(self.problem, [x.buffer for x in self._inputs], [self._output.buffer], workspace.buffer)
+
+    def seconds(self, binding: Binding, runs: int, hopeless: float) -> float:
+        """The best time, since noise only adds. A first run slower than `hopeless` is the only one."""
+        workspace = Guarded(self.device, binding.candidate.workspace_bytes)
+        launch = self._bind(binding, workspace)
+        (first,) = self.device.time_each([launch])
+        return first if first > hopeless else min(first, *self.device.time_each([launch] * runs))
+
+    def check(self, binding: Binding) -> tuple[float, str | None]:
+        """The candidate's error, and its fault if it has one."""
+        workspace = Guarded(self.device, binding.candidate.workspace_bytes)
+        workspace.poison()
+        self._fill()
+        self.device.time_each([self._bind(binding, workspace)] * 2)  # one that spoils its inputs is wrong the next time
+        error, dtype = self._error(), self.problem.inputs[0].dtype
+        if not all(guarded.is_intact() for guarded in (*self._inputs, self._output, workspace)):
+            return error, "it writes outside its buffers"
+        tolerance = TF32_TOLERANCE if (dtype, binding.context.precision) == (FLOAT32, "tf32") else TOLERANCES[dtype]
+        return error, None if error <= tolerance else f"its result is off by {error:.2g} of the largest value"
+
+    @functools.cached_property
+    def _expected(self) -> Array:
+        return oracle.result(self.problem, self._operands).reshape(-1)
+
+    def _error(self) -> float:
+        """Over the whole output, and at most 1. Pieces that repeat the first, as most do, need no arithmetic."""
+        (spec,), expected = self.problem.outputs, self._expected
+        step, itemsize = expected.size * max(READ_BYTES // expected.nbytes, 1), spec.dtype.itemsize
+        first, worst = b"", 0.0
+        for start in range(0, spec.size, step):
+            piece = Spec((min(step, spec.size - start),), spec.dtype)
+            got = self.device.read(self._output.buffer.part(start * itemsize, piece.nbytes), piece)
+            if not first.startswith(got.view(UINT8).data):
+                first = first or got.tobytes()
+                with np.errstate(invalid="ignore"):
+                    worst = np.maximum(worst, np.abs(got.astype(FLOAT64) - np.resize(expected, got.size)).max())
+        return float(np.fmin(worst / (np.abs(expected).max() or 1), 1))

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from minidl.core.device import Device
-from minidl.core.errors import DeviceError
+from minidl.core.errors import DeviceError, DeviceMemoryError
+from minidl.core.files import warn_once
 from minidl.core.op import Choice, Problem
 from minidl.core.settings import Scope, Settings, format_bytes, refuse_timed_determinism
-from minidl.tuning.measure import Binding, measure
+from minidl.tuning import database
+from minidl.tuning.measure import Binding
+from minidl.tuning.records import Record
+from minidl.tuning.search import Budget, search, trial_of
+from minidl.tuning.slices import Sliced
 from minidl.tuning.solver import Context, Solver
 
 REMEMBERED_PROBLEMS = 4096
 
 
-class _Known(NamedTuple):
-    """What is remembered of one problem in one context."""
+@dataclass
+class _Known:
+    """What this process has found out about one problem in one context."""
 
-    choices: dict[Hashable, Choice]
-    seconds: dict[Binding, float]
+    choices: dict[Hashable, Choice] = field(default_factory=dict)
+    measured: Record | None = None
 
 
 class Selector:
@@ -30,76 +35,161 @@ class Selector:
     def __init__(self, device: Device, solvers: Sequence[Solver]) -> None:
         self.device = device
         self.solvers = list(solvers)
+        self.budget = Budget()
+        self.micro_batching = True  # off only to measure what it gains
         self._known: OrderedDict[tuple[Problem, Context], _Known] = OrderedDict()
+
+    def forget(self) -> None:
+        self._known.clear()
 
     def choose(self, problem: Problem, context: Context, scope: Scope) -> Choice:
         known = self._recall(problem, context)
         request = (scope.settings, scope.engine)
         if request not in known.choices:
-            choice = self._choose(problem, context, scope, known)
+            choice = self._choose(_Request(self, problem, context, scope), known)
             known.choices[request] = choice
         return known.choices[request]
 
+    def searchable(self, problem: Problem, context: Context, scope: Scope) -> list[Solver]:
+        """The solvers whose candidates a search would run."""
+        return _Request(self, problem, context, scope).searchable()
+
     def _recall(self, problem: Problem, context: Context) -> _Known:
         key = (problem, context)
-        known = self._known.pop(key, None) or _Known({}, {})
+        known = self._known.pop(key, None) or _Known()
         self._known[key] = known
         if len(self._known) > REMEMBERED_PROBLEMS:
             self._known.popitem(last=False)
         return known
 
-    def _choose(self, problem: Problem, context: Context, scope: Scope, known: _Known) -> Choice:
-        settings, governed = scope.settings, problem.op.direction is not None
-        limit = settings.limit if governed else None
-        if governed:
-            refuse_timed_determinism(settings)
-        reasons: list[str] = []
-        too_large: list[Binding] = []
-        for _, solvers in itertools.groupby(self._solvers(problem, context, scope, reasons), lambda s: s.engine):
-            fitting = _fitting(solvers, problem, context, limit, too_large, reasons)
-            if (best := next(fitting, None)) is not None:
-                break
-        else:
-            raise self._nothing_fits(problem, limit, too_large, reasons)
-        if too_large:
-            better = too_large[0]
-            needs = format_bytes(better.candidate.workspace_bytes)
-            reasons.append(f"{better.solver.engine} {better.candidate.algorithm} needs {needs}, over the limit")
-        passed_over = tuple(reasons)
-        if governed and settings.prefer == "autotune":
-            untimed = [binding for binding in (best, *fitting) if binding not in known.seconds]
-            if untimed:
-                known.seconds.update(measure(self.device, problem, untimed))
-                known.choices.clear()  # the other preferences use a measurement when there is one
-        timed = [b for b in known.seconds if b.solver.engine == best.solver.engine and _fits(b, limit)]
-        measured = best in timed and not settings.deterministic
-        if measured:
-            best = min(timed, key=known.seconds.__getitem__)
-        algorithm, workspace_bytes, _ = best.candidate
-        source = "measured" if measured else "heuristic"
-        return Choice(problem, best.solver.engine, algorithm, workspace_bytes, source, passed_over, best)
+    def _choose(self, request: _Request, known: _Known) -> Choice:
+        if request.problem.op.direction is None:
+            return request.ranked()
+        refuse_timed_determinism(request.settings)
+        if request.settings.deterministic:
+            return request.ranked()
+        empty = Record.empty(request.problem, request.context)
+        record = database.recall(empty).merged(known.measured or empty)
+        choice = request.stored(record, "measured" if known.measured else "database")
+        wanted = request.settings.prefer == "autotune" and not (choice and request.is_covered(record))
+        if wanted and (found := self._search(request, record)):
+            known.measured = record = record.merged(found)
+            known.choices.clear()  # the other preferences use a measurement when there is one
+            choice = request.stored(record, "measured", just_searched=True)
+        return choice or request.ranked(record)
 
-    def _solvers(self, problem: Problem, context: Context, scope: Scope, reasons: list[str]) -> Iterator[Solver]:
-        """The solvers that may and can run the problem. Why the others do not is added to `reasons`."""
-        required = (
-            scope.engine if problem.op.direction and any(s.engine == scope.engine for s in self.solvers) else None
-        )
-        for solver in self.solvers:
+    def _search(self, request: _Request, record: Record) -> Record | None:
+        if self.budget.is_spent():
+            warn_once(
+                self.budget,
+                f"autotune has searched for {self.budget.spent:.0f} s, so new convolutions now follow the heuristic. "
+                "Raise MINIDL_TUNING_SECONDS, or run `minidl tune` beforehand.",
+            )
+            return None
+        problem, solvers = request.problem, request.searchable()
+        if next(request.fitting(), None) is None:
+            return None
+        try:
+            with self.budget.spending(problem) as tick:
+                found = search(self.device, problem, request.context, solvers, request.limit, record, tick=tick)
+        except DeviceMemoryError:
+            return None
+        database.remember(found)
+        return found
+
+
+class _Request:
+    """One problem under one set of settings, with the solvers that may and can run it."""
+
+    def __init__(self, selector: Selector, problem: Problem, context: Context, scope: Scope) -> None:
+        self.selector, self.problem, self.context, self.settings = selector, problem, context, scope.settings
+        governed = problem.op.direction is not None
+        self.limit = scope.settings.limit if governed else None
+        required = scope.engine if governed and any(s.engine == scope.engine for s in selector.solvers) else None
+        self.solvers: dict[Solver, str | None] = {}  # best first, each with the reason why it is out, if it is
+        for solver in selector.solvers:
             if isinstance(problem.op, solver.ops) and solver.suits(problem, context):
                 reason = _barred(solver, problem, scope.settings, required) or solver.refusal(problem, context)
-                if reason is None:
-                    yield solver
-                elif f"{solver.engine}: {reason}" not in reasons:
-                    reasons.append(f"{solver.engine}: {reason}")
+                self.solvers[solver] = reason
+                if governed and reason is None and selector.micro_batching and solver.sliceable:
+                    self.solvers[Sliced(solver, selector.device)] = None
 
-    def _nothing_fits(
-        self, problem: Problem, limit: int | None, too_large: Sequence[Binding], reasons: Sequence[str]
-    ) -> DeviceError:
-        message = f"{self.device} cannot run {problem}"
+    def fits(self, workspace_bytes: int) -> bool:
+        return self.limit is None or workspace_bytes <= self.limit
+
+    def fitting(self, reasons: list[str] | None = None, too_large: list[Binding] | None = None) -> Iterator[Binding]:
+        """The candidates in the heuristic's order. What is passed over on the way is noted in the lists."""
+        reasons, too_large = [] if reasons is None else reasons, [] if too_large is None else too_large
+        for solver, reason in self.solvers.items():
+            binding = None
+            for candidate in () if reason else solver.candidates(self.problem, self.context):
+                binding = Binding(solver, candidate, self.context)
+                if self.fits(candidate.workspace_bytes):
+                    yield binding
+                else:
+                    too_large.append(binding)
+            if binding is None and not isinstance(solver, Sliced):
+                reasons.append(f"{solver.engine}: {reason or 'it has no algorithm for this problem'}")
+
+    def searchable(self) -> list[Solver]:
+        allowed = [solver for solver, reason in self.solvers.items() if reason is None]
+        first = next(self.fitting(), None)
+        return [solver for solver in allowed if not solver.last_resort or first is None or first.solver.last_resort]
+
+    def is_covered(self, record: Record) -> bool:
+        """Whether a search would have nothing new to run."""
+        left = [s for s, reason in self.solvers.items() if reason is None and not record.covers(s.name, self.limit)]
+        return all(solver.last_resort for solver in left) and (not left or set(left).isdisjoint(self.searchable()))
+
+    def stored(self, record: Record, source: str, just_searched: bool = False) -> Choice | None:
+        """The fastest proven candidate that fits, unless the search that found it left out the heuristic's own.
+
+        A record is only a hint: what runs, and the workspace that it takes, come from the solver.
+        """
+        names = {solver.name for solver, reason in self.solvers.items() if reason is None}
+        proven = sorted((t for t in record.candidates if t.proven and t.solver in names), key=lambda t: t.seconds)
+        best = next((trial for trial in proven if self.fits(trial.workspace_bytes)), None)
+        if best is None:
+            return None
+        if not (just_searched or self.is_covered(record)):
+            first = next(self.fitting(), None)
+            if first is None or trial_of(first).identity not in {trial.identity for trial in record.candidates}:
+                return None
+        for solver in (s for s, reason in self.solvers.items() if reason is None and s.name == best.solver):
+            candidate = solver.restore(self.problem, self.context, best.algorithm, best.configuration)
+            if candidate is not None and self.fits(candidate.workspace_bytes):
+                reasons = [f"{s.engine}: {reason}" for s, reason in self.solvers.items() if reason]
+                if best is not proven[0]:
+                    reasons.append(_over_the_limit(proven[0].algorithm, proven[0].workspace_bytes))
+                return self._choice(Binding(solver, candidate, self.context), source, reasons)
+        return None
+
+    def ranked(self, record: Record | None = None) -> Choice:
+        """The heuristic's choice, which is never one that a search rejected."""
+        faults = {trial.identity: trial.fault for trial in record.candidates if trial.fault} if record else {}
+        reasons: list[str] = []
+        too_large: list[Binding] = []
+        for binding in self.fitting(reasons, too_large):
+            if faults and (fault := faults.get(trial_of(binding).identity)):
+                reasons.append(f"{binding.solver.engine} {binding.candidate.algorithm}: {fault}")
+                continue
+            for solver, (algorithm, workspace_bytes, _), _ in too_large[:1]:
+                reasons.append(_over_the_limit(f"{solver.engine} {algorithm}", workspace_bytes))
+            return self._choice(binding, "heuristic", reasons)
+        message = f"{self.selector.device} cannot run {self.problem}"
         if too_large:
             least = min(binding.candidate.workspace_bytes for binding in too_large)
-            message += f" within {limit} bytes of workspace; the smallest limit that would work is {least}"
-        return DeviceError(f"{message} ({'; '.join(reasons)})." if reasons else f"{message}.")
+            message += f" within {self.limit} bytes of workspace; the smallest limit that would work is {least}"
+        raise DeviceError(f"{message} ({'; '.join(dict.fromkeys(reasons))})." if reasons else f"{message}.")
+
+    def _choice(self, binding: Binding, source: str, reasons: Sequence[str]) -> Choice:
+        algorithm, workspace_bytes, _ = binding.candidate
+        passed_over = tuple(dict.fromkeys(reasons))
+        return Choice(self.problem, binding.solver.engine, algorithm, workspace_bytes, source, passed_over, binding)
+
+
+def _over_the_limit(name: str, workspace_bytes: int) -> str:
+    return f"{name} needs {format_bytes(workspace_bytes)}, over the limit"
 
 
 def _barred(solver: Solver, problem: Problem, settings: Settings, required: str | None) -> str | None:
@@ -108,27 +198,3 @@ def _barred(solver: Solver, problem: Problem, settings: Settings, required: str 
     if not settings.allows(solver.engine, problem.op.family):
         return f"the engines setting does not allow it for {problem.op.family}"
     return None
-
-
-def _fits(binding: Binding, limit: int | None) -> bool:
-    return limit is None or binding.candidate.workspace_bytes <= limit
-
-
-def _fitting(
-    solvers: Iterator[Solver],
-    problem: Problem,
-    context: Context,
-    limit: int | None,
-    too_large: list[Binding],
-    reasons: list[str],
-) -> Iterator[Binding]:
-    for solver in solvers:
-        binding = None
-        for candidate in solver.candidates(problem, context):
-            binding = Binding(solver, candidate, context)
-            if _fits(binding, limit):
-                yield binding
-            else:
-                too_large.append(binding)
-        if binding is None:
-            reasons.append(f"{solver.engine}: it has no algorithm for this problem")

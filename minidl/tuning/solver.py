@@ -1,8 +1,9 @@
 """Solver, the unit of hardware support, and the Context that its choices hold for."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from minidl.core.device import Buffer
 from minidl.core.op import Launch, Op, Problem
@@ -22,7 +23,16 @@ class Candidate(NamedTuple):
 
     algorithm: str
     workspace_bytes: int = 0
-    configuration: Hashable = None
+    configuration: Hashable = None  # numbers, text and tuples of them, as it is stored
+
+
+def plain(configuration: Any) -> Any:
+    """A configuration as it reads back from JSON."""
+    return json.loads(json.dumps(configuration, default=repr))
+
+
+def matching(candidates: Iterable[Candidate], algorithm: str, configuration: Any) -> Candidate | None:
+    return next((c for c in candidates if c.algorithm == algorithm and plain(c.configuration) == configuration), None)
 
 
 class Solver(ABC):
@@ -30,6 +40,13 @@ class Solver(ABC):
 
     engine: str
     ops: tuple[type[Op], ...]
+    last_resort = False  # too slow to be worth timing where anything else fits
+    sliceable = True  # whether slices of the batch may be tried, to save workspace
+
+    @property
+    def name(self) -> str:
+        """What the database files its candidates under."""
+        return f"{self.engine} {type(self).__name__}"
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         """Why it cannot run this problem, if it cannot."""
@@ -42,6 +59,10 @@ class Solver(ABC):
     @abstractmethod
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         """The likely fastest first. The selector stops at the first that fits, so later ones should cost nothing."""
+
+    def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
+        """The candidate that a stored record names, if it is still offered. The record may hold anything at all."""
+        return matching(self.candidates(problem, context), algorithm, configuration)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         """The kernels that `bind` will need compiled, so that a whole program's can be compiled in parallel."""

@@ -221,7 +221,8 @@ def test_recomputing_activations_lowers_the_peak_and_keeps_the_result(fusing):
 
 def test_statistics_stay_accurate_under_a_large_mean(fusing):
     x = normal(16, 8, 24, 24) + np.float32(10_000)
-    y = md.compile(lambda x, norm=layers.BatchNorm().to_device(fusing): ops.relu(norm(x)))(x)
+    norm = layers.BatchNorm().to_device(fusing)
+    y = md.compile(lambda x: ops.relu(norm(x)))(x)
     exact = x.astype(np.float64) - x.mean((0, 2, 3), np.float64, keepdims=True)
     # The mean itself is a float32, so it is off by up to a few times 2⁻¹¹.
     np.testing.assert_allclose(y.numpy(), np.maximum(exact / exact.std((0, 2, 3), keepdims=True), 0), atol=4e-3)

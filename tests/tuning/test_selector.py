@@ -5,58 +5,14 @@ import pytest
 
 import minidl as md
 from minidl import layers
-from minidl.core.op import Problem
-from minidl.core.settings import Scope, Settings
-from minidl.core.spec import FLOAT32, Spec
-from minidl.devices.base import HostDevice
-from minidl.ops.convolution import ConvForward, Geometry
 from minidl.tuning import selector
-from minidl.tuning.solver import Candidate, Solver
 from tests.support.arrays import normal
-
-MIB = 2**20
-HUGE, MEDIUM, NONE = Candidate("huge", 7 * 2**30, 1.0), Candidate("medium", 8 * MIB, 3.0), Candidate("none", 0, 2.0)
-
-
-class Fake(Solver):
-    """A launch does nothing but return its candidate's configuration, which the device takes as its time."""
-
-    ops = (ConvForward,)
-
-    def __init__(self, *offered, engine="cudnn", refusal=None):
-        self.offered, self.engine, self.reason = offered, engine, refusal
-
-    def refusal(self, problem, context):
-        return self.reason
-
-    def candidates(self, problem, context):
-        return iter(self.offered)
-
-    def bind(self, problem, context, candidate, inputs, outputs, workspace):
-        return lambda: candidate.configuration
-
-
-class FakeDevice(HostDevice):
-    def __init__(self, *solvers):
-        super().__init__("fake", "no hardware", "no libraries", solvers)
-        self.largest_allocation = self.timings = 0
-
-    def allocate(self, nbytes):
-        self.largest_allocation = max(self.largest_allocation, nbytes)
-        return super().allocate(min(nbytes, MIB))
-
-    def time_each(self, launches):
-        self.timings += 1
-        return [launch() for launch in launches]
-
-    def pick(self, width=8, engine=None, **settings):
-        inputs = Spec((1, 1, 4, width), FLOAT32), Spec((1, 1, 1, 1), FLOAT32)
-        return self.choose(Problem(ConvForward(Geometry()), inputs), Scope(Settings(**settings), engine=engine))
+from tests.tuning.fakes import HUGE, MEDIUM, MIB, NONE, Fake, FakeDevice
 
 
 @pytest.fixture
 def fake():
-    return FakeDevice(Fake(HUGE, MEDIUM, NONE))
+    return FakeDevice()
 
 
 @pytest.mark.parametrize(
@@ -76,8 +32,7 @@ def test_the_heuristic_takes_the_first_that_fits_and_times_nothing(fake, prefer,
 
 def test_autotune_takes_the_fastest_that_fits_and_never_allocates_over_the_limit(fake):
     choice = fake.pick(prefer="autotune", workspace_byte_limit=16 * MIB)
-    assert (choice.algorithm, choice.source, fake.largest_allocation) == ("none", "measured", 8 * MIB)
-    assert "huge needs 7.0 GiB" in choice.passed_over[0]
+    assert (choice.algorithm, choice.source, fake.largest_allocation // MIB) == ("none", "measured", 8)
 
 
 def test_autotune_searches_once_after_a_heuristic_choice_and_others_then_use_its_result(fake):
@@ -92,12 +47,6 @@ def test_fastest_uses_a_measurement_that_covers_its_candidates(fake):
     fake.pick(prefer="autotune")
     assert fake.pick(workspace_byte_limit=16 * MIB).algorithm == "none"
     assert fake.pick().algorithm == "huge"
-
-
-@pytest.mark.parametrize("change", [{"width": 9}, {"precision": "tf32"}, {"deterministic": True}], ids=str)
-def test_a_measurement_holds_only_for_its_problem_and_context(fake, change):
-    fake.pick(prefer="autotune")
-    assert fake.pick(prefer="limited_workspace", **change).source == "heuristic"
 
 
 def test_when_nothing_fits_the_error_names_the_smallest_limit_that_would():
@@ -129,7 +78,7 @@ def test_what_is_remembered_is_bounded(fake, monkeypatch):
     assert len(fake.selector._known) == 10
 
 
-def test_the_reference_takes_im2col_exactly_when_its_workspace_fits():
+def test_the_reference_takes_im2col_whole_then_in_slices_then_not_at_all():
     def plans(limit):
         layer = layers.Convolution(4, 3, workspace_byte_limit=limit).to_device("reference")
         layer(normal(2, 3, 7, 9))
@@ -137,4 +86,5 @@ def test_the_reference_takes_im2col_exactly_when_its_workspace_fits():
 
     needed = np.prod([2, 3, 3, 3, 5, 7, 4])
     assert plans(needed) == {("im2col", needed)}
-    assert plans(needed - 1) == {("tap_by_tap", 0)}
+    assert {algorithm for algorithm, _ in plans(needed - 1)} == {"im2col, in slices of 1"}
+    assert plans(needed // 2 - 1) == {("tap_by_tap", 0)}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from minidl.core.device import Device
-from minidl.core.errors import MinidlError
+from minidl.core.errors import DeviceError, MinidlError
 from minidl.core.graph import Graph, Node
 from minidl.core.op import Choice
 
@@ -11,6 +11,18 @@ from minidl.core.op import Choice
 class Placed(NamedTuple):
     node: Node
     choice: Choice
+
+
+def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:
+    """The same launches with the largest workspace of a convolution halved, if that can be done."""
+    free = [p for p in launches if p.node.op.direction and not p.node.scope.settings.deterministic]
+    if not (largest := max((choice.workspace_bytes for _, choice in free), default=0)):
+        return None
+    try:
+        scopes = {node: node.scope._replace(settings=node.scope.settings.short_of_memory(largest)) for node, _ in free}
+        return [Placed(n, device.choose(c.problem, scopes[n]) if n in scopes else c) for n, c in launches]
+    except DeviceError:
+        return None
 
 
 def place(graph: Graph, device: Device) -> list[Placed]:

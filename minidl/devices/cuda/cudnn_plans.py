@@ -14,7 +14,7 @@ from minidl.devices.cuda.generated import size_refusal
 from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
 _DECLINED = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
@@ -116,6 +116,11 @@ class Plans:
                 self._workspaces[position] = None
         return self._workspaces[position]
 
+    def candidate(self, configuration: Hashable) -> Candidate | None:
+        position = self.positions[configuration]
+        size = self.workspace_bytes(position)
+        return None if size is None else Candidate(self.graph.get_plan_name_at_index(position), size, configuration)
+
 
 class Cudnn(Solver):
     engine = "cudnn"
@@ -142,15 +147,20 @@ class Cudnn(Solver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         self._gpu.activate()
         plans = self._plans(problem, context)
-        # A plan that cuDNN must compile takes most of a second, so those are offered last, and not
-        # at all where the unfused convolution can serve.
+        # A plan that cuDNN must compile takes most of a second in every process. Those are offered only where there is
+        # no other, and not at all where the unfused convolution can serve.
         for compiled in (False,) if isinstance(problem.op, ConvFused) else (False, True):
-            for configuration, position in plans.positions.items():
-                if (
-                    plans.needs_compiling(position) == compiled
-                    and (size := plans.workspace_bytes(position)) is not None
-                ):
-                    yield Candidate(plans.graph.get_plan_name_at_index(position), size, configuration)
+            wanted = (name for name, position in plans.positions.items() if plans.needs_compiling(position) == compiled)
+            built = filter(None, map(plans.candidate, wanted))
+            if first := next(built, None):
+                yield first
+                yield from built
+                return
+
+    def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
+        self._gpu.activate()
+        plans = self._plans(problem, context)
+        return next((plans.candidate(name) for name in plans.positions if plain(name) == configuration), None)
 
     def bind(
         self,

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minidl.core.device import Buffer
-from minidl.core.op import Launch, Problem
+from minidl.core.op import Launch, Problem, in_order
 from minidl.core.spec import FLOAT32, FLOAT64, Shape
-from minidl.devices.cuda.generated import Runner, in_order, size_refusal
+from minidl.devices.cuda.generated import Runner, size_refusal
 from minidl.devices.cuda.handwritten import specialised
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver

@@ -22,16 +22,18 @@ from minidl.devices.cuda.gpu import Gpu, checked, driver_version
 from minidl.devices.cuda.thin import Thin
 
 _NOTHING = Buffer(None, 0, 0, 0)
-_ALIGNMENT = 16  # what cuDNN and the generated kernels assume
+POOL_SLACK = 2**28  # bytes
 
 
 class CudaDevice(SolverDevice):
     asynchronous = True
+    alignment = 16  # what cuDNN and the generated kernels assume
 
     def __init__(self, index: int) -> None:
         self.gpu = gpu = Gpu(index)
         # A pool of our own: all work on it goes through one stream, so freed memory can be reused at once.
-        self._pool = cupy.cuda.MemoryPool()
+        self._pool = cupy.cuda.MemoryPool(self._grow_pool)
+        self._pool_bound = POOL_SLACK
         hardware = (
             f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {format_bytes(gpu.memory_bytes)}"
         )
@@ -60,6 +62,13 @@ class CudaDevice(SolverDevice):
                 f"{self} cannot allocate {format_bytes(nbytes)}, with {free} free. Use a smaller batch."
             ) from None
         return Buffer(memory, 0, nbytes, memory.ptr)
+
+    def _grow_pool(self, nbytes: int) -> Any:
+        """Ever-changing sizes leave blocks that nothing fits, so the pool keeps to twice the most ever in use."""
+        self._pool_bound = max(self._pool_bound, 2 * (self._pool.used_bytes() + nbytes))
+        if self._pool.total_bytes() > self._pool_bound:
+            self._pool.free_all_blocks()
+        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
 
     def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
         if spec.nbytes:
@@ -92,7 +101,7 @@ class CudaDevice(SolverDevice):
     def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
         self.gpu.activate()
         array = cupy.from_dlpack(foreign)
-        spec = regular_spec(array, array.data.ptr, _ALIGNMENT)
+        spec = regular_spec(array, array.data.ptr, self.alignment)
         if spec is None:
             spec = Spec(array.shape, as_dtype(array.dtype))
             array = array.transpose(spec.order).copy()

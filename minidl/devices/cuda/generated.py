@@ -9,7 +9,7 @@ from typing import Protocol
 
 from minidl.core.device import Buffer
 from minidl.core.matmul import Matmul
-from minidl.core.op import Launch, Problem
+from minidl.core.op import Launch, Problem, in_order
 from minidl.devices.cuda.generate import MERGE_COLUMNS, MERGE_THREADS, Kernel, generate
 from minidl.devices.loops.contractions import convolution_nest, matmul_nest
 from minidl.devices.loops.fused import Batch, Fused
@@ -51,6 +51,7 @@ def _kernel(problem: Problem, multiprocessors: int, may_split: bool) -> Kernel:
 class Generated(Solver):
     engine = "cuda"
     ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter)
+    last_resort = True
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -105,14 +106,6 @@ class Generated(Solver):
 def _largest(kernels: Sequence[Kernel]) -> Kernel:
     """The parts of a batch differ only in their number of rows, and the longest one's code serves them all."""
     return max(kernels, key=lambda kernel: kernel.table.rows)
-
-
-def in_order(launches: Sequence[Launch]) -> Launch:
-    def launch() -> None:
-        for each in launches:
-            each()
-
-    return launch
 
 
 class SmallProducts(Generated):

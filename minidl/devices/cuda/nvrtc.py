@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import os
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from minidl.core.errors import DeviceError
-from minidl.core.files import cache_folder, write_atomically
+from minidl.core.files import cache_folder, warn_unwritable, write_atomically
 from minidl.devices.cuda.generate import kernel_files
 
 CACHED_KERNELS = 20_000  # files of about 20 KiB
@@ -53,13 +52,6 @@ def compile_cubin(source: str, architecture: str) -> bytes:
 
 
 @functools.cache
-def _warn_unwritable(folder: Path) -> None:
-    warnings.warn(
-        f"compiled kernels cannot be kept in {folder}. Set MINIDL_CACHE_DIR to a writable folder.", stacklevel=1
-    )
-
-
-@functools.cache
 def _trim(folder: Path) -> None:
     """Once a process: drop the older half of a cache that has outgrown its bound."""
     if len(os.listdir(folder)) > CACHED_KERNELS:
@@ -82,7 +74,7 @@ def cached_cubin(source: str, architecture: str) -> bytes:
         _trim(path.parent)
         write_atomically(path, hashlib.sha256(cubin).digest() + cubin, durable=False)
     except OSError:
-        _warn_unwritable(path.parent)
+        warn_unwritable()
     return cubin
 
 

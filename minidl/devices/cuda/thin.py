@@ -13,9 +13,9 @@ import numpy as np
 
 from minidl.core.arguments import Pair
 from minidl.core.device import Buffer
-from minidl.core.op import Launch, Problem
+from minidl.core.op import Launch, Problem, in_order
 from minidl.core.spec import FLOAT32, HALVES, Spec
-from minidl.devices.cuda.generated import Runner, in_order, size_refusal
+from minidl.devices.cuda.generated import Runner, size_refusal
 from minidl.devices.cuda.handwritten import specialised
 from minidl.ops.convolution import ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.tuning.solver import Candidate, Context, Solver
@@ -147,10 +147,10 @@ def _starts(packing: Packing) -> tuple[int, int]:
     return first, first + _round_up(packing.filter.nbytes, PART_ALIGNMENT)
 
 
-def _configuration(candidate: Candidate) -> tuple[Packing, Candidate]:
+def _configuration(problem: Problem, candidate: Candidate) -> tuple[Packing, Candidate]:
     assert isinstance(candidate.configuration, tuple)
-    packing, plan = candidate.configuration
-    return packing, plan
+    fold, plan = candidate.configuration
+    return next(packing for packing in _packings(problem) if packing.fold == fold), plan
 
 
 class Thin(Solver):
@@ -182,10 +182,10 @@ class Thin(Solver):
             _, depth, height, width = packing.filter.shape
             for plan in itertools.islice(self.inner.candidates(packing.inner, context), INNER_PLANS):
                 name = f"repacked as {height}x{width} on {depth} channels, {plan.algorithm}"
-                yield Candidate(name, _starts(packing)[1] + plan.workspace_bytes, (packing, plan))
+                yield Candidate(name, _starts(packing)[1] + plan.workspace_bytes, (packing.fold, plan))
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        packing, plan = _configuration(candidate)
+        packing, plan = _configuration(problem, candidate)
         return [_source(problem, packing), *self.inner.sources(packing.inner, context, plan)]
 
     def bind(
@@ -198,7 +198,7 @@ class Thin(Solver):
         workspace: Buffer,
     ) -> Launch:
         assert isinstance(problem.op, Convolve)
-        (packing, plan), (x, w, y) = _configuration(candidate), problem.op.roles(inputs, outputs[0])
+        (packing, plan), (x, w, y) = _configuration(problem, candidate), problem.op.roles(inputs, outputs[0])
         filter_start, rest_start = _starts(packing)
         images, weights = workspace.part(0, packing.images.nbytes), workspace.part(filter_start, packing.filter.nbytes)
         rest = workspace.part(rest_start, plan.workspace_bytes)

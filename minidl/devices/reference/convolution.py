@@ -96,7 +96,4 @@ class WithEpilogue(NumpySolver):
     def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         assert isinstance(op, ConvFused)
         self.plain.run(ConvForward(op.geometry), inputs[:2], outputs, workspace)
-        for term in inputs[2:]:
-            np.add(outputs[0], term, out=outputs[0])
-        if op.relu:
-            np.maximum(outputs[0], 0, out=outputs[0])
+        op.finish(outputs[0], *inputs[2:])

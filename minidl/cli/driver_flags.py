@@ -1,0 +1,131 @@
+"""A convolution written as AMD's MIOpenDriver takes it, so that a line logged by MIOpen can be pasted in."""
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from minidl.core.errors import ArgumentError, FileError, MinidlError
+from minidl.core.op import Problem
+from minidl.core.settings import LOW_PRECISION
+from minidl.core.spec import FLOAT32, Spec
+from minidl.devices.fused_convolution import ConvFused
+from minidl.ops.convolution import ConvForward, Geometry
+
+PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
+MOST = 2**31 - 1  # of any one flag, and of the elements of a tensor
+MOST_ITERATIONS = 10_000
+MOST_FILE_BYTES = 256 * 2**20
+
+_SIZES = [  # flag, long name, default, least, meaning
+    ("-n", "batchsize", 100, 1, "images in the batch"),
+    ("-c", "in_channels", 3, 1, "input channels"),
+    ("-H", "in_h", 32, 1, "input height"),
+    ("-W", "in_w", 32, 1, "input width"),
+    ("-k", "out_channels", 32, 1, "output channels"),
+    ("-y", "fil_h", 3, 1, "filter height"),
+    ("-x", "fil_w", 3, 1, "filter width"),
+    ("-p", "pad_h", 0, 0, "padding above and below"),
+    ("-q", "pad_w", 0, 0, "padding left and right"),
+    ("-u", "conv_stride_h", 1, 1, "vertical stride"),
+    ("-v", "conv_stride_w", 1, 1, "horizontal stride"),
+    ("-l", "dilation_h", 1, 1, "vertical dilation"),
+    ("-j", "dilation_w", 1, 1, "horizontal dilation"),
+    ("-g", "group_count", 1, 1, "groups"),
+]
+_SWITCHES = [
+    ("-b", "bias", 0, "also run the forward convolution fused with a bias"),
+    ("-t", "time", 1, "show times"),
+    ("-V", "verify", 1, "check every candidate against the reference, not only the winners"),
+    ("-s", "search", 0, "keep the results in the tuning database"),
+]
+
+
+def _between(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not (re.fullmatch("[0-9]{1,10}", text) and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, but got {text!r}")
+        return int(text)
+
+    return number
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    def add(flag: str, name: str, default: int, least: int, most: int, meaning: str) -> None:
+        text = f"{meaning} (default: {default})"
+        parser.add_argument(flag, f"--{name}", type=_between(least, most), default=default, metavar="N", help=text)
+
+    for flag, name, default, least, meaning in _SIZES:
+        add(flag, name, default, least, MOST, meaning)
+    for flag, name, default, meaning in _SWITCHES:
+        add(flag, name, default, 0, 1, f"1 to {meaning}")
+    add("-F", "forw", 0, 0, 7, "the sum of 1 for forward, 2 for backward-data and 4 for backward-filter; 0 for all")
+    add("-i", "iter", 10, 1, MOST_ITERATIONS, "timed runs of each candidate")
+    add("-_", "spatial_dim", 2, 2, 2, "only 2-D convolutions are supported")
+    parser.add_argument("-m", "--mode", type=str.lower, choices=["conv", "trans"], default="conv", help="transposed?")
+    for flag, name in (("-I", "in"), ("-f", "fil"), ("-O", "out")):
+        text = "accepted, but minidl always runs channels-last"
+        parser.add_argument(flag, f"--{name}_layout", type=str.upper, choices=["NCHW", "NHWC"], help=text)
+
+
+def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Problem]]:
+    """The problems that the flags ask for, each under the name of its direction."""
+    f, dtype = flags, LOW_PRECISION.get(precision, FLOAT32)
+    if f.in_channels % f.group_count or f.out_channels % f.group_count:
+        raise ArgumentError(f"-g {f.group_count} must divide -c {f.in_channels} and -k {f.out_channels}.")
+    kernel, padding = (f.fil_h, f.fil_w), ((f.pad_h, f.pad_h), (f.pad_w, f.pad_w))
+    geometry = Geometry((f.conv_stride_h, f.conv_stride_w), padding, (f.dilation_h, f.dilation_w), f.group_count)
+    inputs, outputs, size = f.in_channels, f.out_channels, [f.in_h, f.in_w]
+    if f.mode == "trans":  # it is the backward-data of the convolution that goes the other way
+        axes = zip(size, kernel, geometry.stride, padding, geometry.dilation, strict=True)
+        inputs, outputs, size = outputs, inputs, [(n - 1) * s - sum(p) + d * (k - 1) + 1 for n, k, s, p, d in axes]
+        if min(size) < 1:
+            raise ArgumentError("the padding leaves no output. Use a smaller -p or -q.")
+    specs = Spec((f.batchsize, inputs, *size), dtype), Spec((outputs, inputs // f.group_count, *kernel), dtype)
+    op = ConvForward(geometry)
+    padded = inputs * (size[0] + 2 * f.pad_h) * (size[1] + 2 * f.pad_w)
+    if (largest := max(padded, *(spec.size for spec in (*specs, *op.infer(*specs))))) > MOST:
+        raise ArgumentError(f"a tensor would have {largest:,} elements, but the most is {MOST:,}. Use smaller sizes.")
+    forward, by_data, by_filter = Problem(op, specs), *op.backward_problems(*specs)
+    ordered = (by_data, forward, by_filter) if f.mode == "trans" else (forward, by_data, by_filter)
+    names = ("forward", "backward_data", "backward_filter")
+    wanted = [(names[bit], problem) for bit, problem in enumerate(ordered) if (f.forw or 7) >> bit & 1]
+    if f.bias and (f.forw or 7) & 1 and f.mode == "conv":
+        fused = Problem(ConvFused(geometry, False), (*specs, Spec((1, outputs, 1, 1), dtype)))
+        wanted.insert(1, ("fused_forward", fused))
+    return wanted
+
+
+class _LineParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}.")
+
+
+def read_lines(path: Path) -> tuple[list[tuple[str, list[tuple[str, Problem]]]], int]:
+    """Each distinct convolution in a file or a log, with its precision, and how many other lines were passed over."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_FILE_BYTES + 1)
+    except UnicodeError:
+        raise FileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}.") from None
+    if len(text) > MOST_FILE_BYTES:
+        raise FileError(f"{path} is over {MOST_FILE_BYTES >> 20} MiB. Keep only its distinct lines, as `sort -u` does.")
+    parser, found, others = _LineParser(add_help=False, allow_abbrev=False), {}, 0
+    add_to(parser)
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.partition("#")[0]
+        if not (match := re.search(r"""(?:^|[\s"',;])(conv[a-z0-9]{0,8})\s+(-[^"',;]*)""", line, re.IGNORECASE)):
+            others += bool(line.strip())
+        elif (words := (match[1].lower(), *match[2].split())) not in found:
+            try:
+                if words[0] not in PRECISIONS:
+                    raise ArgumentError(f"{words[0]} is not supported, only {', '.join(PRECISIONS)}.")
+                found[words] = PRECISIONS[words[0]], problems(parser.parse_args(words[1:]), PRECISIONS[words[0]])
+            except MinidlError as error:
+                raise FileError(f"{path}, line {number}: {error}") from None
+    if not found:
+        raise FileError(f"{path} has no line such as `conv -n 32 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3`.")
+    return list(found.values()), others

@@ -1,0 +1,83 @@
+"""What a search finds out, as plain data: the same in memory, in the database and in an exported file."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from minidl.core.op import Problem
+from minidl.tuning.solver import Context, plain
+
+Text = Annotated[str, Meta(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # safe on a terminal
+Bytes = Annotated[int, Meta(ge=0, le=2**62)]
+Amount = Annotated[float, Meta(ge=0, le=1e300)]
+
+
+class Trial(msgspec.Struct, forbid_unknown_fields=True):
+    """One candidate that was run."""
+
+    solver: Text
+    algorithm: Text
+    configuration: Any
+    workspace_bytes: Bytes
+    seconds: Amount
+    error: Amount | None = None  # as a fraction of the largest true value; None if it was not checked
+    fault: Text | None = None  # why it must never be used
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self.solver, self.algorithm, json.dumps(self.configuration)
+
+    @property
+    def proven(self) -> bool:
+        return self.error is not None and self.fault is None
+
+
+class Record(msgspec.Struct, forbid_unknown_fields=True):
+    """Everything known of one problem in one context."""
+
+    problem: Text
+    hardware: Text
+    libraries: Text
+    precision: Text
+    deterministic: bool
+    searched: dict[Text, Bytes | None]  # by solver, the highest limit that needs no more search; None for any
+    candidates: list[Trial]
+
+    @classmethod
+    def empty(cls, problem: Problem, context: Context) -> Record:
+        return cls(describe(problem), *context, {}, [])
+
+    @property
+    def key(self) -> tuple[str, str, str, str, bool]:
+        return self.problem, self.hardware, self.libraries, self.precision, self.deterministic
+
+    def covers(self, solver: str, limit: int | None) -> bool:
+        highest = self.searched.get(solver, -1)
+        return highest is None or (limit is not None and limit <= highest)
+
+    def merged(self, newer: Record) -> Record:
+        """A newer time replaces an older one, but a verdict is kept until there is another."""
+        trials = {trial.identity: trial for trial in self.candidates}
+        for trial in newer.candidates:
+            older = trials.get(trial.identity, trial)
+            error = older.error if trial.error is None else trial.error
+            trials[trial.identity] = msgspec.structs.replace(trial, error=error, fault=trial.fault or older.fault)
+        searched = self.searched | {name: n for name, n in newer.searched.items() if not self.covers(name, n)}
+        return msgspec.structs.replace(self, searched=searched, candidates=list(trials.values()))
+
+
+def describe(problem: Problem) -> str:
+    """Every field of a problem, in a line. It is part of the stored format."""
+    words = [problem.op.name]
+    for shape, dtype, layout in problem.inputs:
+        words.append(f"{dtype}[{'x'.join(map(str, shape))}]" + ("" if layout == "native" else f":{layout}"))
+    for field in dataclasses.fields(problem.op):
+        value = getattr(problem.op, field.name)
+        for name, part in value._asdict().items() if hasattr(value, "_asdict") else [(field.name, value)]:
+            words.append(f"{name}={json.dumps(plain(part), separators=(',', ':'))}")
+    return " ".join(words)

@@ -1,0 +1,143 @@
+"""Micro-batching: a convolution run on slices of the batch, one after another, in one smaller workspace."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from minidl.core import expr
+from minidl.core.device import Buffer, Device
+from minidl.core.elementwise import Elementwise
+from minidl.core.op import Choice, Launch, Problem, in_order
+from minidl.core.settings import Scope
+from minidl.core.spec import Spec, widened
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
+from minidl.tuning.solver import Candidate, Context, Solver, matching
+
+SAVING = 0.75  # slices are offered only if they need at most this share of the last workspace offered
+FRUITLESS_HALVINGS = 3  # then the workspace is taken not to depend on the batch
+INNER_CANDIDATES = 3  # for each size of slice
+LEAST_WORKSPACE = 256  # bytes; any less is a library's own bookkeeping
+PART_ALIGNMENT = 256
+
+
+def batched(problem: Problem) -> list[bool]:
+    """Which of the inputs, and then the output, hold samples: all but the filter and a bias, the third input."""
+    assert isinstance(problem.op, Convolve)
+    count = len(problem.inputs)
+    _, weights, _ = problem.op.roles(range(count), count)
+    return [position not in (weights, 2 if count > 2 else None) for position in range(count + 1)]
+
+
+def with_batch(problem: Problem, batch: int) -> Problem:
+    op = problem.op
+    if isinstance(op, ConvBackwardData):
+        op = dataclasses.replace(op, input_shape=(batch, *op.input_shape[1:]))
+    specs = zip(problem.inputs, batched(problem), strict=False)
+    return Problem(op, tuple(s._replace(shape=(batch, *s.shape[1:])) if samples else s for s, samples in specs))
+
+
+def _batch(problem: Problem) -> int:
+    return problem.inputs[0].shape[0]
+
+
+def _total_bytes(problem: Problem) -> int:
+    """The room for the running sum of a filter's gradient, which is never kept in 16 bits."""
+    if not isinstance(problem.op, ConvBackwardFilter):
+        return 0
+    (result,) = problem.outputs
+    return -(-result.size * widened(result.dtype).itemsize // PART_ALIGNMENT) * PART_ALIGNMENT
+
+
+class Sliced(Solver):
+    """A configuration is the size of a slice, its candidate, and the candidate for a shorter last slice if any."""
+
+    def __init__(self, inner: Solver, device: Device) -> None:
+        self.inner, self.device = inner, device
+        self.engine, self.ops = inner.engine, inner.ops
+
+    @property
+    def name(self) -> str:
+        return f"{self.inner.name} in slices"
+
+    def _sizes(self, problem: Problem) -> list[int]:
+        """Half the batch, a quarter and so on, rounded up so that every slice starts on an aligned address."""
+        batch, specs = _batch(problem), zip((*problem.inputs, *problem.outputs), batched(problem), strict=True)
+        sample_bytes = [spec.nbytes // batch for spec, samples in specs if samples]
+        step = self.device.alignment // math.gcd(self.device.alignment, *sample_bytes)
+        sizes = {-(-batch // (step << halvings)) * step for halvings in range(1, batch.bit_length() + 1)}
+        return sorted((size for size in sizes if size < batch), reverse=True)
+
+    def _inner(self, problem: Problem, context: Context, batch: int) -> Iterator[Candidate]:
+        part = with_batch(problem, batch)
+        if self.inner.suits(part, context) and self.inner.refusal(part, context) is None:
+            yield from self.inner.candidates(part, context)
+
+    def _offers(self, problem: Problem, context: Context, size: int) -> Iterator[Candidate]:
+        left = _batch(problem) % size
+        for main in itertools.islice(self._inner(problem, context, size), INNER_CANDIDATES):
+            lasts = self._inner(problem, context, left) if left else ()
+            last = next((each for each in lasts if each.workspace_bytes <= main.workspace_bytes), None)
+            if last or not left:
+                name = f"{main.algorithm}, in slices of {size}"
+                yield Candidate(name, _total_bytes(problem) + main.workspace_bytes, (size, main, last))
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        bar, fruitless = next(self.inner.candidates(problem, context), Candidate("")).workspace_bytes, 0
+        for size in self._sizes(problem):
+            if SAVING * bar - _total_bytes(problem) < LEAST_WORKSPACE or fruitless == FRUITLESS_HALVINGS:
+                return
+            offers = [each for each in self._offers(problem, context, size) if each.workspace_bytes <= SAVING * bar]
+            yield from offers
+            bar, fruitless = (offers[0].workspace_bytes, 0) if offers else (bar, fruitless + 1)
+
+    def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
+        sizes = [size for size in self._sizes(problem) if algorithm.endswith(f" {size}")]
+        return matching(self._offers(problem, context, sizes[0]), algorithm, configuration) if sizes else None
+
+    def _slices(self, problem: Problem, candidate: Candidate) -> Iterator[tuple[int, Problem, Candidate]]:
+        assert isinstance(candidate.configuration, tuple)
+        (size, main, last), batch = candidate.configuration, _batch(problem)
+        for start in range(0, batch, size):
+            yield start, with_batch(problem, min(size, batch - start)), main if start + size <= batch else last
+
+    def _sums(self, problem: Problem) -> list[Choice]:
+        """The steps that start the running sum, add to it, and add the last term while rounding it."""
+        if not isinstance(problem.op, ConvBackwardFilter):
+            return []
+        term = Spec((problem.outputs[0].size,), problem.outputs[0].dtype)
+        total = term._replace(dtype=widened(term.dtype))
+        a, b = expr.arg(0, total.dtype), expr.arg(1, total.dtype)
+        steps = [(a, total, (term,)), (a + b, total, (term, total)), (a + b, term, (term, total))]
+        return [self.device.choose(Problem(Elementwise(f, to.dtype), specs), Scope()) for f, to, specs in steps]
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        kinds = {(part, inner) for _, part, inner in self._slices(problem, candidate)}
+        return [source for part, inner in kinds for source in self.inner.sources(part, context, inner)]
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        batch, sums, total = _batch(problem), self._sums(problem), workspace.part(0, _total_bytes(problem))
+        self.device.prepare(sums)
+        operands = list(zip((*inputs, *outputs), (*problem.inputs, *problem.outputs), batched(problem), strict=True))
+        launches = []
+        for start, part, inner in self._slices(problem, candidate):
+            *reads, write = (
+                buffer.part(spec.nbytes // batch * start, spec.nbytes // batch * _batch(part)) if samples else buffer
+                for buffer, spec, samples in operands
+            )
+            own = workspace.part(total.nbytes, inner.workspace_bytes)
+            launches.append(self.inner.bind(part, context, inner, reads, [write], own))
+            if sums:  # each slice's gradient passes through the output
+                step = 0 if not start else 1 if start + _batch(part) < batch else 2
+                terms, target = [write, total][: 1 + bool(step)], write if step == 2 else total
+                launches.append(self.device.bind(sums[step], terms, [target], own.part(0, 0)))
+        return in_order(launches)
