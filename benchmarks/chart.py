@@ -44,13 +44,17 @@ def draw(results):
     return figure
 
 
+def save(figure, path):
+    with mpl.rc_context({"svg.hashsalt": "minidl", "svg.fonttype": "none"}):  # the same results give the same file
+        figure.savefig(path, metadata={"Date": None})
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", metavar="FILE")
     parser.add_argument("--out", default=ROOT / "docs" / "performance.svg")
     arguments = parser.parse_args(argv)
-    with mpl.rc_context({"svg.hashsalt": "minidl", "svg.fonttype": "none"}):  # the same results give the same file
-        draw(report.load(arguments.files)).savefig(arguments.out, metadata={"Date": None})
+    save(draw(report.load(arguments.files)), arguments.out)
 
 
 if __name__ == "__main__":
