@@ -14,7 +14,7 @@ from benchmarks.schedule import ROOT
 from minidl.core.settings import format_bytes
 
 MIB = 2**20
-# The work, its precision and the limits. A CPU's workspaces are far smaller, as a thread works on a few tiles at a time.
+# The work, its precision and the limits. A CPU's workspaces are smaller, as a thread takes a few tiles at a time.
 WORK = {
     "cuda": (workloads.ROWS["resnet50"], "bf16", [0, MIB, 8 * MIB, 64 * MIB, 1024 * MIB]),
     "cpu": (workloads.ROWS["resnet18"]._replace(batch=32), "fp32", [0, MIB // 4, MIB, 8 * MIB, 1024 * MIB]),
@@ -43,16 +43,16 @@ def in_new_process(arguments):
     return result | {"seconds": result.pop("finished") - start}
 
 
-def step_seconds(device, step, inputs):
-    rounds, steps = [], 1
-    for _ in range(ROUNDS + 1):  # the first binds and captures
+def step_seconds(device, step, inputs, rounds=ROUNDS):
+    times, steps = [], 1
+    for _ in range(rounds + 1):  # the first binds and captures
         start = time.perf_counter()
         for _ in range(steps):
             step(*inputs)
         device.synchronize()
-        rounds.append((time.perf_counter() - start) / steps)
-        steps = max(round(ROUND_SECONDS / min(rounds)), 1)
-    return sorted(rounds[1:])[ROUNDS // 2]
+        times.append((time.perf_counter() - start) / steps)
+        steps = max(round(ROUND_SECONDS / min(times)), 1)
+    return sorted(times[1:])[rounds // 2]
 
 
 def under_limits(device, row, precision, limits):

@@ -64,12 +64,12 @@ def model_for(row, device):
     return model if row.training else model.eval()
 
 
-def build(row, device="cuda", precision="bf16", model=None):
+def build(row, device="cuda", precision="bf16", model=None, wrap=lambda optimizer: optimizer):
     """minidl's compiled step and its inputs on the device. `step(*inputs)` gives the loss, or in inference logits."""
     model = model_for(row, device) if model is None else model
     images, labels = (md.tensor(array, device) for array in batch_for(row))
     images = images.astype("float32") if precision == "fp32" else images
-    sgd = md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY) if row.training else None
+    sgd = wrap(md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY)) if row.training else None
 
     def train(images, labels):
         with md.settings(precision=precision):

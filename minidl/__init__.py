@@ -1,6 +1,6 @@
 """minidl: a small, fast deep-learning framework built from Layer, Tensor and Device."""
 
-from minidl import data, layers, models, ops, optim
+from minidl import data, distributed, layers, models, ops, optim
 from minidl.compiler.function import compile
 from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
@@ -24,6 +24,7 @@ __all__ = [
     "compile",
     "data",
     "device",
+    "distributed",
     "from_dlpack",
     "layers",
     "load",

@@ -1,12 +1,9 @@
 """The manual's Python runs, page by page, and its commands and links are real."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
-
-from minidl import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,6 +4,7 @@ from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.derived import keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
+from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import prune, share
 from minidl.compiler.passes.recompute import recompute
 from minidl.compiler.passes.strided import skip_strided_zeros
@@ -17,6 +18,6 @@ def lower(graph: Graph, device: Device) -> Program:
     def fused(graph: Graph) -> Graph:
         return recompute(fuse(skip_strided_zeros(graph), device)) if device.supports(Fused) else graph
 
-    graph = prune(share(guard_writes(graph, device)))
+    graph = hoist_collectives(prune(share(guard_writes(graph, device))))
     graph, filling = keep_derived(fold_convolutions(graph, device), device)
     return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)

@@ -108,6 +108,10 @@ class Program:
             use(node.outputs, time, born=time)
             lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
         use(self.graph.outputs, len(self.launches), born=-1)
+        for time, (node, _) in enumerate(self.launches if self.device.asynchronous else ()):
+            if node.op.collective:  # whatever took its memory would have to wait for it
+                use(node.inputs, len(self.launches), born=-1)
+                lifetimes[time] = lifetimes[time]._replace(last=len(self.launches))
         return lifetimes
 
     @property
@@ -141,7 +145,8 @@ class Program:
         steps = []
         for number, (node, choice) in enumerate(self.launches):
             reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
-            steps.append(Step(self.device.bind(choice, reads, writes, workspace), reads, [*writes, workspace]))
+            launch = self.device.bind(choice, reads, writes, workspace)
+            steps.append(Step(launch, reads, [*writes, workspace], node.op.collective))
         return steps
 
     def bind(self, arena: Buffer) -> Bound:

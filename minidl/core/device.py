@@ -7,12 +7,14 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.core.errors import DeviceError
 from minidl.core.op import Choice, Launch, Op, Problem, in_order
+from minidl.core.ranks import place
 from minidl.core.settings import Scope
 from minidl.core.spec import Array, Spec
 
@@ -35,6 +37,17 @@ class Step(NamedTuple):
     launch: Launch
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
+    collective: bool = False  # then it mostly waits, and other steps can run meanwhile
+
+
+@dataclass(frozen=True)
+class OnHost:
+    """A launch in which the host takes part each time, so that a device cannot record it."""
+
+    launch: Launch
+
+    def __call__(self) -> None:
+        self.launch()
 
 
 class Device(ABC):
@@ -138,7 +151,10 @@ def register_device(new: Device) -> None:
 
 
 def device(name: str | Device | None = None) -> Device:
-    """The device called "cpu", "cuda", "cuda:1" or "reference"; with no name, the best there is."""
+    """The device called "cpu", "cuda", "cuda:1" or "reference"; with no name, the best there is.
+
+    "cuda" is the first GPU or, under mpiexec, that of this process's rank on its host.
+    """
     if isinstance(name, Device):
         return name
     if name is None:
@@ -154,6 +170,8 @@ def device(name: str | Device | None = None) -> Device:
     if not match:
         raise DeviceError(f"there is no device called {name!r}. Use 'cpu', 'cuda', 'cuda:1' or 'reference'.")
     index = int(match[3] or 0)
+    if match[2] and match[3] is None and place().local_rank:
+        index = place().local_rank % max(importlib.import_module(_MODULES["cuda"]).count(), 1)
     canonical = match[1] or f"cuda:{index}"
     with _opening:
         if canonical not in _opened:

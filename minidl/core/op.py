@@ -33,6 +33,7 @@ class Op:
     # Convolutions and matrix products: `apply` hands them native layouts, in the precision that the settings ask for.
     contraction: ClassVar[bool] = False
     direction: ClassVar[str | None] = None  # set on the ops that `prefer` and the workspace limit govern
+    collective: ClassVar[bool] = False  # whether it waits for other ranks
 
     @property
     def name(self) -> str:

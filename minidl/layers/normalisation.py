@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from minidl import ops
 from minidl.core.arguments import real
 from minidl.core.errors import ShapeError
 from minidl.core.spec import Array, Shape
@@ -10,6 +9,7 @@ from minidl.core.tensor import Tensor
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
+from minidl.ops.normalisation import BatchNormalise, batch_norm_by
 
 
 class BatchNorm(Layer):
@@ -17,6 +17,8 @@ class BatchNorm(Layer):
 
     In eval mode, and while frozen, it uses the running statistics and leaves them as they are.
     """
+
+    _op = BatchNormalise
 
     def __init__(self, momentum: float = 0.1, eps: float = 1e-5) -> None:
         super().__init__()
@@ -34,7 +36,7 @@ class BatchNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         variables = self.running_mean, self.running_var, self.weight, self.bias
-        return ops.batch_norm(x, *variables, self.training and not self._frozen, self.momentum, self.eps)
+        return batch_norm_by(self._op, (x, *variables), self.training and not self._frozen, self.momentum, self.eps)
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1, saved_width(saved, 0)),)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from minidl.core import expr
 from minidl.core.arguments import real
@@ -12,6 +12,7 @@ from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
+from minidl.core.shapes import full
 from minidl.core.spec import Spec, widened
 from minidl.core.tensor import Tensor, Variable
 
@@ -39,25 +40,37 @@ class BatchNormalise(Composite):
     """From (x, weight, bias) to the result, the batch's mean and its variance. Only the result has a gradient."""
 
     eps: float
+    whole_batch: ClassVar[bool] = True  # or else `x` is one share of it
+
+    def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The mean and the variance and, where `x` is only a share, the number of values behind each."""
+        if not x.size:
+            return (full((1, x.shape[1], *(1,) * (x.ndim - 2)), 0, widened(x.dtype), x._device),) * 2
+        return apply(Moments(_other_axes(x)), x)
+
+    def over_batch(self, x: Tensor, *sums: Tensor) -> tuple[Tensor | int, ...]:
+        """That number, and the whole batch's sums from those over `x`."""
+        return x.size // x.shape[1], *sums
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
-        mean, variance = apply(Moments(_other_axes(x)), x)
-        return _normalised(x, mean, variance, weight, bias, self.eps), mean, variance
+        mean, variance, *count = self.statistics(x)
+        return _normalised(x, mean, variance, weight, bias, self.eps), mean, variance, *count
 
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1, 4, 5)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         x, weight, mean, variance = (call.kept[position] for position in self.keeps())
-        g, count, total = outputs[0], x.size // x.shape[1], Reduce("sum", _other_axes(x), mean.dtype)
+        g, total = outputs[0], Reduce("sum", _other_axes(x), mean.dtype)
         (sum_g,) = apply(total, g)
         (sum_gx,) = apply(total, compute(lambda g, x, m: g * (x - m), g, x, mean))
         by_x = None
         if call.wanted[0]:
+            count, all_g, all_gx = self.over_batch(x, sum_g, sum_gx)
             scale = _over_deviation(_per_channel(weight, x), variance, self.eps)
-            slope = compute(lambda s, t, v, eps, n: s * t / ((v + eps) * n), scale, sum_gx, variance, self.eps, count)
-            offset = compute(lambda s, t, n: s * t / n, scale, sum_g, count)
+            slope = compute(lambda s, t, v, eps, n: s * t / ((v + eps) * n), scale, all_gx, variance, self.eps, count)
+            offset = compute(lambda s, t, n: s * t / n, scale, all_g, count)
             by_x = compute(
                 lambda g, x, m, s, a, b: g * s - b - (x - m) * a, g, x, mean, scale, slope, offset, dtype=x.dtype
             )
@@ -79,7 +92,13 @@ def batch_norm(
 
     In training it uses the batch's statistics, and moves the running ones (Variables) towards them by `momentum`.
     """
-    x, running_mean, running_var, weight, bias = operands(x, running_mean, running_var, weight, bias)
+    return batch_norm_by(BatchNormalise, (x, running_mean, running_var, weight, bias), training, momentum, eps)
+
+
+def batch_norm_by(
+    op: type[BatchNormalise], inputs: Sequence[Any], training: bool, momentum: float, eps: float
+) -> Tensor:
+    x, running_mean, running_var, weight, bias = operands(*inputs)
     momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
     for values in (weight, bias, running_mean, running_var):
         if x.ndim < 2 or values.shape != x.shape[1:2]:
@@ -90,13 +109,15 @@ def batch_norm(
         return _normalised(x, _per_channel(running_mean, x), _per_channel(running_var, x), weight, bias, eps)
     if not isinstance(running_mean, Variable) or not isinstance(running_var, Variable):
         raise ArgumentError("batch_norm updates the running statistics in training, so they must be Variables.")
-    if x.size <= x.shape[1]:
+    if op.whole_batch and x.size == x.shape[1] > 0:
         raise ShapeError(
             f"training needs more than one value per channel, but got shape {x.shape}. Use a larger batch, or eval()."
         )
-    y, mean, variance = apply(BatchNormalise(eps), x, weight, bias)
-    count = x.size // x.shape[1]
+    y, mean, variance, *counted = apply(op(eps), x, weight, bias)
+    if not (counted or x.size):  # an empty batch has no statistics
+        return y
     with untaped():
+        count: Any = compute(lambda n: expr.call("maximum", n, 2), counted[0]) if counted else x.size // x.shape[1]
         for running, batch, unbiasing in ((running_mean, mean, 1.0), (running_var, variance, count / (count - 1))):
             weights = (1 - momentum, momentum * unbiasing)
             running.assign(compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), *weights))

@@ -15,6 +15,7 @@ from minidl.core.elementwise import compute
 from minidl.core.errors import DTypeError
 from minidl.core.op import Op
 from minidl.core.random import next_draw
+from minidl.core.ranks import place
 from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype
 from minidl.core.tensor import Tensor
 
@@ -34,10 +35,11 @@ class Uniform(Op):
         return (Spec(self.shape, FLOAT32),)
 
 
-def _uniform(shape: int | Sequence[int], device: str | Device | None) -> Tensor:
+def _uniform(shape: int | Sequence[int], device: str | Device | None, stream: int = 0) -> Tensor:
     op, home = Uniform(sizes("a shape", shape)), None if device is None else find_device(device)
     with untaped():
-        return apply(op, *next_draw(home), device=home)[0]
+        seed, draw = next_draw(home)
+        return apply(op, seed, draw + (stream << 44) if stream else draw, device=home)[0]
 
 
 def _float_type(dtype: Any) -> DType:
@@ -83,5 +85,5 @@ def dropout(x: Any, p: float = 0.5) -> Tensor:
         raise DTypeError(f"dropout needs floats, but got {x.dtype}. Try astype('float32').")
     if p == 0:
         return x  # type: ignore[no-any-return]
-    kept = _uniform(x.shape, x._device) >= p
+    kept = _uniform(x.shape, x._device, place().rank) >= p  # each rank has other samples, and its own mask
     return compute(lambda kept, x, scale: expr.where(kept, x * scale, 0), kept, x, 1 / (1 - p) if p < 1 else 0.0)

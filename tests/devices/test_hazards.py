@@ -13,10 +13,11 @@ def cells(buffers):
     return {buffer.address + n for buffer in buffers for n in range(buffer.nbytes)}
 
 
-@given(st.lists(st.builds(Step, st.none(), buffers, buffers), max_size=12), st.sampled_from([1000, 12]))
+@given(st.lists(st.builds(Step, st.none(), buffers, buffers, st.booleans()), max_size=12), st.sampled_from([1000, 12]))
 def test_a_step_waits_exactly_for_those_it_clashes_with(steps, large):
     def clash(a, b):
         both_large = all(sum(buffer.nbytes for buffer in (*s.reads, *s.writes)) >= large for s in (a, b))
+        both_large &= not (a.collective or b.collective)
         return both_large or cells(a.writes) & cells(b.reads + b.writes) or cells(a.reads) & cells(b.writes)
 
     ancestors = []

@@ -14,7 +14,7 @@ def sources_of(graph: Graph) -> dict[Value, frozenset[Variable]]:
     """Each value that depends on nothing but Variables, with those Variables. Products are left to each call."""
     sources = {value: frozenset([variable]) for variable, value in graph.reads.items()}
     for node in graph.nodes:
-        if not node.op.contraction and all(value in sources for value in node.inputs):
+        if not (node.op.contraction or node.op.collective) and all(value in sources for value in node.inputs):
             sources.update(dict.fromkeys(node.outputs, frozenset().union(*(sources[x] for x in node.inputs))))
     return sources
 

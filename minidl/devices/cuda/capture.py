@@ -7,8 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from minidl.core.device import Step
-from minidl.core.op import Launch
+from minidl.core.device import OnHost, Step
+from minidl.core.op import Launch, in_order
 from minidl.devices.cuda.gpu import Gpu, checked
 from minidl.devices.hazards import dependencies
 
@@ -46,7 +46,16 @@ def _last_nodes(gpu: Gpu) -> list[Any]:
     return [driver.CUgraphNode(int(node)) for node in nodes[:count]]
 
 
-def capture_steps(gpu: Gpu, steps: Sequence[Step]) -> CudaGraph:
+def capture_steps(gpu: Gpu, steps: Sequence[Step]) -> Launch:
+    """A graph for each run of steps that do not need the host: normally, one for them all."""
+    launches: list[Launch] = []
+    for on_host, group in itertools.groupby(steps, lambda step: isinstance(step.launch, OnHost)):
+        run = list(group)
+        launches += [step.launch for step in run] if on_host else [_graph_of(gpu, run)]
+    return launches[0] if len(launches) == 1 else in_order(launches)
+
+
+def _graph_of(gpu: Gpu, steps: Sequence[Step]) -> CudaGraph:
     """Each step waits only for those whose memory it shares, so that independent ones can run side by side."""
     waits = dependencies(steps, FILLS_THE_GPU)
 
@@ -66,17 +75,17 @@ def time_each(gpu: Gpu, launches: Sequence[Launch]) -> list[float]:
     """Timed inside a graph, so that Python's own time for a launch does not count."""
     gpu.activate()
     events = [checked(driver.cuEventCreate(0)) for _ in range(len(launches) + 1)]
+    in_graph = not any(isinstance(launch, OnHost) for launch in launches)
+    flags = driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL if in_graph else 0
 
     def record() -> None:
         for event, launch in itertools.zip_longest(events, launches):
-            checked(
-                driver.cuEventRecordWithFlags(event, gpu.stream, driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
-            )
+            checked(driver.cuEventRecordWithFlags(event, gpu.stream, flags))
             if launch is not None:
                 launch()
 
     try:
-        graph = CudaGraph(gpu, record)
+        graph = CudaGraph(gpu, record) if in_graph else record
         graph()
         gpu.synchronize()
         return [checked(driver.cuEventElapsedTime(*pair)) / 1000 for pair in itertools.pairwise(events)]

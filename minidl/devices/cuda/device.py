@@ -9,6 +9,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from minidl.core.device import Buffer, Step, strided
+from minidl.core.device import device as find_device
 from minidl.core.errors import DeviceMemoryError
 from minidl.core.op import Launch
 from minidl.core.settings import format_bytes
@@ -46,7 +47,7 @@ class CudaDevice(SolverDevice):
         super().__init__(f"cuda:{index}", hardware, libraries, solvers)
 
     def __eq__(self, other: object) -> bool:
-        return super().__eq__(other) or (self.gpu.index == 0 and isinstance(other, str) and other == "cuda")
+        return super().__eq__(other) or (isinstance(other, str) and other == "cuda" and find_device("cuda") is self)
 
     __hash__ = SolverDevice.__hash__
 

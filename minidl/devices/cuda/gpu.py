@@ -48,6 +48,7 @@ class Gpu:
         if (major, minor) < (7, 5):
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}, but CUDA 13 needs 7.5 or more.")
         self.index, self.architecture = index, f"sm_{major}{minor}"
+        self.uuid = bytes(checked(driver.cuDeviceGetUuid(device)).bytes)
         self.memory_bytes: int = checked(driver.cuDeviceTotalMem(device))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
         self.activate()

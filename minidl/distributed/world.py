@@ -1,0 +1,76 @@
+"""The job's ranks, through mpi4py."""
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from minidl.core.errors import DeviceError
+from minidl.core.ranks import place
+from minidl.core.spec import UINT8, Array
+
+PIECE_BYTES = 2**30  # older MPIs count in 32 bits
+
+
+@functools.cache
+def communicator() -> Any:
+    """From here on an uncaught exception ends the whole job, whose other ranks would otherwise wait for ever."""
+    try:
+        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+    except (ImportError, RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise DeviceError(
+            f"mpiexec started this process, but MPI does not load ({reason}), so each rank would train a copy of its "
+            "own. Install minidl's `mpi` extra: pip install '.[mpi]' in a checkout."
+        ) from None
+    if world.size != place().size:
+        raise DeviceError(
+            f"mpiexec started {place().size} ranks, but MPI sees {world.size}. "
+            "Use the mpiexec of the MPI library that mpi4py loads."
+        )
+    report = sys.excepthook
+
+    def report_and_abort(*exception: Any) -> None:
+        report(*exception)
+        abort(1)
+
+    sys.excepthook = report_and_abort
+    return world.Dup()  # so that a script's own messages cannot be taken for ours
+
+
+def abort(status: int) -> None:
+    """End every rank now, if there are others that may be waiting for this one."""
+    if communicator.cache_info().currsize and communicator().size > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        communicator().Abort(status)
+
+
+def _pieces(array: Array) -> list[Array]:
+    flat, step = array.reshape(-1), PIECE_BYTES // array.itemsize
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
+
+
+def from_first(array: Array) -> Array:
+    """Rank 0's values, of an array that has the same size on every rank."""
+    array = np.array(array, order="C")
+    for piece in _pieces(array) if place().launched else ():
+        communicator().Bcast(piece.view(UINT8))
+    return array
+
+
+def from_each(array: Array) -> Array:
+    """Every rank's values, stacked."""
+    stacked = np.repeat(array[None], place().size, 0)
+    if place().launched:
+        communicator().Allgather(np.array(array, order="C").reshape(-1).view(UINT8), stacked.reshape(-1).view(UINT8))
+    return stacked
+
+
+def add_up(array: Array) -> None:
+    """Replace a contiguous array with its sum over the ranks."""
+    in_place = importlib.import_module("mpi4py.MPI").IN_PLACE
+    for piece in _pieces(array):
+        communicator().Allreduce(in_place, piece)
