@@ -1,4 +1,4 @@
-"""How far the timed bf16 step is from PyTorch in fp32, beside how far PyTorch's own bf16 autocast is.
+"""How far the timed bf16 step is from PyTorch in fp32, beside how far PyTorch's own timed step is.
 
 Each error is relative, in the Euclidean norm. The loss is a single number, so which side's is nearer is partly luck.
 """
@@ -42,10 +42,11 @@ def as_if_trained(twin, images):
 
 def with_torch(twin, images, labels, bf16):
     twin.zero_grad()
-    with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16), torch.set_grad_enabled(twin.training):
+    if not twin.training:  # as it is timed: with its norms folded, and all in bf16
+        model = torch_models.fold_norms(twin.cpu()).to(images.device, torch.bfloat16) if bf16 else twin
+        return {"logits": torch.no_grad()(model)(images if bf16 else images.float()).double().cpu().numpy()}
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
         logits = twin(images if bf16 else images.float())
-    if not twin.training:
-        return {"logits": logits.double().cpu().numpy()}
     loss = nn.functional.cross_entropy(logits.float(), labels)
     loss.backward()
     gradients = [parameter.grad.cpu().numpy().ravel() for parameter in twin.parameters()]

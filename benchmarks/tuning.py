@@ -16,7 +16,7 @@ from minidl.core.settings import format_bytes
 MIB = 2**20
 # The work, its precision and the limits. A CPU's workspaces are smaller, as a thread takes a few tiles at a time.
 WORK = {
-    "cuda": (workloads.ROWS["resnet50"], "bf16", [0, MIB, 8 * MIB, 64 * MIB, 1024 * MIB]),
+    "cuda": (workloads.ROWS["resnet50"], "bf16", [MIB, 4 * MIB, 8 * MIB, 64 * MIB, 1024 * MIB]),
     "cpu": (workloads.ROWS["resnet18"]._replace(batch=32), "fp32", [0, MIB // 4, MIB, 8 * MIB, 1024 * MIB]),
 }
 ROUNDS, ROUND_SECONDS = 5, 0.1

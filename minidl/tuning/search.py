@@ -22,6 +22,7 @@ TOTAL_SECONDS = 300  # for a device in one process, unless MINIDL_TUNING_SECONDS
 QUIET_SECONDS = 2  # of searching, before progress is shown
 HOPELESS = 3.0  # a first run this many times slower than a rival's time is the only one...
 WARM_UP_SECONDS = 1e-3  # ...allowing this much for cold caches and pages
+LONG_SECONDS = 0.25  # a run this long is the only one too
 CLOSE = 1.1  # a candidate within this factor of its rival is timed again...
 ROUNDS, MOST_FINALISTS = 2, 12  # ...in rounds with the others, so that a slow spell cannot decide
 WORTHWHILE = 0.98  # more workspace must bring the time down to this share
@@ -118,12 +119,13 @@ class _Search:
         for binding in fresh:
             rival = self.rival(binding)
             if binding is fresh[0] or rival == math.inf or time.monotonic() < deadline:
-                hopeless = math.inf if self.effort.check_all else HOPELESS * rival + WARM_UP_SECONDS
+                hopeless = math.inf if self.effort.check_all else min(HOPELESS * rival + WARM_UP_SECONDS, LONG_SECONDS)
                 with self.running(binding):
                     self.trials[binding] = trial_of(binding, self.bench.seconds(binding, self.effort.runs, hopeless))
 
     def time_finalists(self) -> None:
         close = [binding for binding, trial in self.sound().items() if trial.seconds <= CLOSE * self.rival(binding)]
+        close = [binding for binding in close if self.trials[binding].seconds < LONG_SECONDS]
         finalists = sorted(close, key=lambda binding: self.trials[binding].seconds)[:MOST_FINALISTS]
         deadline = time.monotonic() + self.effort.seconds
         for _ in range(ROUNDS if len(finalists) > 1 else 0):

@@ -138,8 +138,13 @@ class _Request:
 
     def is_covered(self, record: Record) -> bool:
         """Whether a search would have nothing new to run."""
-        left = [s for s, reason in self.solvers.items() if reason is None and not record.covers(s.name, self.limit)]
-        return all(solver.last_resort for solver in left) and (not left or set(left).isdisjoint(self.searchable()))
+        allowed = [solver for solver, reason in self.solvers.items() if reason is None]
+        left = {solver for solver in allowed if not record.covers(solver.name, self.limit)}
+        if not all(solver.last_resort for solver in left):
+            return False
+        better = {solver.name for solver in allowed if not solver.last_resort}
+        served = any(t.proven and t.solver in better and self.fits(t.workspace_bytes) for t in record.candidates)
+        return not left or served or left.isdisjoint(self.searchable())  # the last of these builds plans
 
     def stored(self, record: Record, source: str, just_searched: bool = False) -> Choice | None:
         """The fastest proven candidate that fits, unless the search that found it left out the heuristic's own.

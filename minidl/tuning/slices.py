@@ -55,7 +55,7 @@ class Sliced(Solver):
 
     def __init__(self, inner: Solver, device: Device) -> None:
         self.inner, self.device = inner, device
-        self.engine, self.ops = inner.engine, inner.ops
+        self.engine, self.ops, self.last_resort = inner.engine, inner.ops, inner.last_resort
 
     @property
     def name(self) -> str:

@@ -46,7 +46,7 @@ def test_ranks_with_uneven_and_empty_shares_follow_one_process(trained, ranks, d
     assert follows(part(first, "compiled"), expected, 2e-5)
     assert follows(part(first, "eager"), expected, 2e-5)
     assert list(first["compiled/engines"]) == [engine]
-    assert errors.count("GPU of its own") == (device == "cuda:0")
+    assert errors.count("Warning: not every rank has a GPU") == (device == "cuda:0")
     assert follows(part(first, "bfloat16"), expected, 2e-2)
     assert not follows(part(first, "bfloat16"), expected, 2e-5)
     for other in others:

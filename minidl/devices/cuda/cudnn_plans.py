@@ -1,6 +1,8 @@
 """The `cudnn` engine: convolutions and matrix products as cuDNN's execution plans."""
 
+import atexit
 import functools
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +11,7 @@ import cudnn
 from minidl.core.device import Buffer
 from minidl.core.matmul import Matmul
 from minidl.core.op import Launch, Problem
-from minidl.core.spec import FLOAT32, FLOAT64, DType, Spec
+from minidl.core.spec import FLOAT32, FLOAT64, HALVES, DType, Spec
 from minidl.devices.cuda.generated import size_refusal
 from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.fused_convolution import ConvFused
@@ -17,6 +19,9 @@ from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvFor
 from minidl.tuning.solver import Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
+LEADING_PLANS = 4  # of cuDNN's order, among which that of a newer engine is moved to the front
+LARGE_OPERATIONS = 2**28  # from here on, cuDNN's naive engine is left to `Naive`
+_NAIVE_ENGINE = 0
 _DECLINED = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 
 
@@ -90,8 +95,9 @@ class Plans:
             handle=handle, io_data_type=_data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
         )
         self.tensors = _describe(self.graph, problem)
-        self.positions: dict[Hashable, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
+        self.positions: dict[Any, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
         self._workspaces: dict[int, int | None] = {}
+        _live.add(self)
         try:
             self.graph.validate()
             self.graph.build_operation_graph()
@@ -102,6 +108,12 @@ class Plans:
         for position in range(self.graph.get_execution_plan_count()):
             engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
             self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
+        if dtype in HALVES and isinstance(problem.op, Convolve) and not isinstance(problem.op, ConvFused):
+            # Now and then cuDNN puts an engine for older GPUs first, and loses up to tenfold. Hopper's have this knob.
+            leading = list(self.positions.items())[:LEADING_PLANS]
+            self.positions = {
+                n: at for n, at in leading if int(cudnn.knob_type.WORKSPACE) in dict(n[1])
+            } | self.positions
 
     def needs_compiling(self, position: int) -> bool:
         return cudnn.behavior_note.RUNTIME_COMPILATION in self.graph.get_behavior_notes_for_plan_at_index(position)
@@ -120,6 +132,25 @@ class Plans:
         position = self.positions[configuration]
         size = self.workspace_bytes(position)
         return None if size is None else Candidate(self.graph.get_plan_name_at_index(position), size, configuration)
+
+
+_live: weakref.WeakSet[Plans] = weakref.WeakSet()
+
+
+@atexit.register
+def _release_graphs() -> None:
+    """The frontend's bindings print a page about any that outlive the interpreter."""
+    for plans in list(_live):
+        vars(plans).clear()
+
+
+def _is_large(problem: Problem) -> bool:
+    op = problem.op
+    return (
+        isinstance(op, Convolve)
+        and not isinstance(op, ConvFused)
+        and op.operations(*problem.inputs) >= LARGE_OPERATIONS
+    )
 
 
 class Cudnn(Solver):
@@ -144,13 +175,17 @@ class Cudnn(Solver):
     def refusal(self, problem: Problem, context: Context) -> str | None:
         return size_refusal(problem)
 
+    def _offers(self, problem: Problem, engine: int) -> bool:
+        return engine != _NAIVE_ENGINE or not _is_large(problem)
+
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         self._gpu.activate()
         plans = self._plans(problem, context)
         # A plan that cuDNN must compile takes most of a second in every process. Those are offered only where there is
         # no other, and not at all where the unfused convolution can serve.
         for compiled in (False,) if isinstance(problem.op, ConvFused) else (False, True):
-            wanted = (name for name, position in plans.positions.items() if plans.needs_compiling(position) == compiled)
+            offered = (name for name in plans.positions if self._offers(problem, name[0]))
+            wanted = (name for name in offered if plans.needs_compiling(plans.positions[name]) == compiled)
             built = filter(None, map(plans.candidate, wanted))
             if first := next(built, None):
                 yield first
@@ -177,3 +212,18 @@ class Cudnn(Solver):
         plans.workspace_bytes(position)
         pointers = {t.get_uid(): buffer.address for t, buffer in zip(plans.tensors, (*inputs, *outputs), strict=True)}
         return lambda: plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._handle)
+
+
+class Naive(Cudnn):
+    """The one engine that never needs workspace. On a large problem it takes a thousand times as long as the others."""
+
+    last_resort, sliceable = True, False
+
+    def __init__(self, others: Cudnn) -> None:
+        vars(self).update(vars(others))
+
+    def suits(self, problem: Problem, context: Context) -> bool:
+        return _is_large(problem)
+
+    def _offers(self, problem: Problem, engine: int) -> bool:
+        return engine == _NAIVE_ENGINE

@@ -16,7 +16,7 @@ from minidl.core.settings import format_bytes
 from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.devices.base import SolverDevice, regular_spec
 from minidl.devices.cuda import capture, nvrtc
-from minidl.devices.cuda.cudnn_plans import Cudnn
+from minidl.devices.cuda.cudnn_plans import Cudnn, Naive
 from minidl.devices.cuda.depthwise import Depthwise
 from minidl.devices.cuda.generated import Generated, SmallProducts
 from minidl.devices.cuda.gpu import Gpu, checked, driver_version
@@ -43,7 +43,7 @@ class CudaDevice(SolverDevice):
             f"(frontend {cudnn.__version__}), NVRTC {nvrtc.version()}, CuPy {cupy.__version__}"
         )
         plans = Cudnn(gpu)
-        solvers = [SmallProducts(gpu), Depthwise(gpu), Thin(gpu, plans), plans, Generated(gpu)]
+        solvers = [SmallProducts(gpu), Depthwise(gpu), Thin(gpu, plans), plans, Generated(gpu), Naive(plans)]
         super().__init__(f"cuda:{index}", hardware, libraries, solvers)
 
     def __eq__(self, other: object) -> bool:

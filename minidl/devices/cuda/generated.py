@@ -51,7 +51,7 @@ def _kernel(problem: Problem, multiprocessors: int, may_split: bool) -> Kernel:
 class Generated(Solver):
     engine = "cuda"
     ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter)
-    last_resort = True
+    last_resort, sliceable = True, False
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
