@@ -50,6 +50,10 @@ class Op:
         """Whether an input is read only at the offset being written, so that the output can take its buffer."""
         return False
 
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        """Whether fusion must store an input, and not compute it inside this op's kernel."""
+        return False
+
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         """Which inputs and outputs the gradient rule reads."""
         return ()

@@ -97,6 +97,7 @@ def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The mean along axes. Integers and bools give float32."""
     x, axes = _operand(x, axis)
     dtype = x.dtype if x.dtype in FLOATS else FLOAT32
     (total,) = apply(Reduce("sum", axes, widened(dtype)), x)
@@ -104,6 +105,7 @@ def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
+    """The variance along axes: the sum of squared deviations over their count less `ddof`."""
     x, axes = _operand(x, axis)
     x = x if x.dtype in FLOATS else x.astype(FLOAT32)
     count, ddof = _count(x.shape, axes), integer("ddof", ddof, least=0)
@@ -113,11 +115,13 @@ def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> 
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest value along axes. Values that tie share the gradient."""
     x, axes = _operand(x, axis)
     return _finished(apply(Reduce("max", axes, x.dtype), x)[0], axes, keepdims)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest value along axes. Values that tie share the gradient."""
     x, axes = _operand(x, axis)
     return _finished(apply(Reduce("min", axes, x.dtype), x)[0], axes, keepdims)
 

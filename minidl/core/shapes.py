@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from minidl.core.device import Device
     from minidl.core.tensor import Tensor
 
+MOST_JOINED = 12  # parts in one concatenation, each of which costs its kernel a test for every element
+
 
 @dataclass(frozen=True)
 class Fill(Op):
@@ -67,6 +69,25 @@ class Reshape(Op):
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return [reshape(outputs[0], call.specs[0].shape)]
+
+
+@dataclass(frozen=True)
+class Stored(Op):
+    """The same values, which fusion must store: a link of a long chain, say, that it would keep computing again."""
+
+    family = "shape"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (inputs[0],)
+
+    def is_view(self, *inputs: Spec) -> bool:
+        return True
+
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        return True
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return outputs
 
 
 @dataclass(frozen=True)
@@ -138,6 +159,9 @@ class Concatenate(Op):
         _, before, after = rests.pop()
         return (Spec((*before, sum(spec.shape[self.axis] for spec in inputs), *after), inputs[0].dtype),)
 
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        return len(inputs) > MOST_JOINED // 2  # a kernel computes every part for each of its elements
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         edges = itertools.pairwise(itertools.accumulate((spec.shape[self.axis] for spec in call.specs), initial=0))
         return [
@@ -148,6 +172,10 @@ class Concatenate(Op):
 
 def full(shape: Shape, number: Any, dtype: DType, device: Device | None) -> Tensor:
     return apply(Fill(shape, expr.const(number, dtype), dtype), device=device)[0]
+
+
+def stored(x: Tensor) -> Tensor:
+    return apply(Stored(), x)[0]
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
@@ -176,19 +204,24 @@ def transpose(x: Any, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def broadcast_to(x: Any, shape: int | Sequence[int]) -> Tensor:
+    """`x` repeated along new leading axes, and along those where its size is 1."""
     (tensor,) = conversion.operands(x)
     shape = sizes("a shape", shape)
     return tensor if shape == tensor.shape else apply(Broadcast(shape), tensor)[0]
 
 
 def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
+    """Tensors joined along an axis that they already have."""
     if not isinstance(tensors, list | tuple) or not tensors:
         raise ShapeError("concatenate needs a list or tuple of at least one tensor.")
     parts = conversion.operands(*tensors)
     dtype = promoted(part.dtype for part in parts)
     op = Concatenate(axis_number(axis, parts[0].ndim))
     op.infer(*(part._spec for part in parts))
-    return apply(op, *(part.astype(dtype) for part in [part for part in parts if part.size] or parts))[0]
+    parts = [part.astype(dtype) for part in [part for part in parts if part.size] or parts]
+    while len(parts) > MOST_JOINED:
+        parts = [stored(apply(op, *parts[n : n + MOST_JOINED])[0]) for n in range(0, len(parts), MOST_JOINED)]
+    return apply(op, *parts)[0]
 
 
 def index(x: Tensor, key: Any) -> Tensor:
@@ -209,7 +242,9 @@ def index(x: Tensor, key: Any) -> Tensor:
         size = x.shape[len(ranges)]
         try:
             if not isinstance(item, slice) and not is_integer(item):
-                raise TypeError("an index is made of integers, slices, None and ...")
+                raise TypeError(
+                    "an index is made of integers, slices, None and .... For an array of them, use ops.take."
+                )
             picked = range(size)[item]
         except (IndexError, TypeError, ValueError) as error:
             raise ShapeError(f"{item!r} cannot index axis {len(ranges)} of shape {x.shape}: {error}") from None

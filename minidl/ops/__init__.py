@@ -6,10 +6,23 @@ Those that NumPy has take NumPy's names and arguments. Images are (batch, channe
 from minidl.core.matmul import matmul
 from minidl.core.reductions import argmax, max, mean, min, sum, var
 from minidl.core.shapes import broadcast_to, concatenate, reshape, transpose
-from minidl.ops.convolution import conv2d
+from minidl.ops.activations import erf, gelu, hard_swish, leaky_relu, prelu, relu6, softplus
+from minidl.ops.arranging import pad, split, stack
+from minidl.ops.attention import scaled_dot_product_attention
+from minidl.ops.convolution import conv1d, conv2d, conv_transpose2d
+from minidl.ops.custom import with_gradient
 from minidl.ops.dense import linear
-from minidl.ops.losses import cross_entropy, log_softmax, softmax
-from minidl.ops.normalisation import batch_norm
+from minidl.ops.indexing import argsort, embedding, take, take_along_axis, top_k
+from minidl.ops.losses import (
+    accuracy,
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    l1_loss,
+    log_softmax,
+    mse_loss,
+    softmax,
+)
+from minidl.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm
 from minidl.ops.pointwise import (
     abs,
     add,
@@ -37,24 +50,40 @@ from minidl.ops.pointwise import (
 )
 from minidl.ops.pooling import average_pool2d, max_pool2d
 from minidl.ops.random import dropout, random_normal, random_uniform
+from minidl.ops.resampling import adaptive_average_pool, upsample
 
 __all__ = [
     "abs",
+    "accuracy",
+    "adaptive_average_pool",
     "add",
     "argmax",
+    "argsort",
     "average_pool2d",
     "batch_norm",
+    "binary_cross_entropy_with_logits",
     "broadcast_to",
     "clip",
     "concatenate",
+    "conv1d",
     "conv2d",
+    "conv_transpose2d",
     "cos",
     "cross_entropy",
     "divide",
     "dropout",
+    "embedding",
+    "erf",
     "exp",
     "floor",
+    "gelu",
+    "group_norm",
+    "hard_swish",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
     "linear",
+    "local_response_norm",
     "log",
     "log_softmax",
     "matmul",
@@ -64,24 +93,37 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "mse_loss",
     "multiply",
     "negative",
+    "pad",
     "power",
+    "prelu",
     "random_normal",
     "random_uniform",
     "relu",
+    "relu6",
     "reshape",
+    "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "sin",
     "softmax",
+    "softplus",
+    "split",
     "sqrt",
     "square",
+    "stack",
     "stop_gradient",
     "subtract",
     "sum",
+    "take",
+    "take_along_axis",
     "tanh",
+    "top_k",
     "transpose",
+    "upsample",
     "var",
     "where",
+    "with_gradient",
 ]

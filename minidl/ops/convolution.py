@@ -13,6 +13,7 @@ from minidl.core.matmul import require_one_float_type
 from minidl.core.op import Call, Gradients, Op, Problem
 from minidl.core.spec import Array, Shape, Spec
 from minidl.core.tensor import Tensor
+from minidl.ops.arranging import pad
 from minidl.ops.dense import with_bias
 
 Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
@@ -120,7 +121,18 @@ class ConvBackwardData(Convolve):
         return output, inputs[1], inputs[0]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        require_one_float_type("a convolution", inputs[0], inputs[1])
         return (Spec(self.input_shape, inputs[0].dtype),)
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
+        return [
+            apply(ConvForward(self.geometry), outputs[0], call.kept[1])[0] if call.wanted[0] else None,
+            apply(by_filter, outputs[0], call.kept[0])[0] if call.wanted[1] else None,
+        ]
 
 
 @dataclass(frozen=True)
@@ -175,3 +187,87 @@ def conv2d(
         edges = rows, columns
     geometry = Geometry(strides, edges or ((0, 0), (0, 0)), dilations, integer("groups", groups))
     return with_bias(apply(ConvForward(geometry), x, weight)[0], bias)
+
+
+def require_signals(shape: Shape) -> None:
+    if len(shape) != 3:
+        raise ShapeError(f"signals are (batch, channels, length), but got shape {shape}.")
+
+
+def padding_of_row(padding: Any) -> PaddingLike:
+    """The padding of a signal, as that of an image of one row."""
+    return padding if isinstance(padding, str) else ((0, 0), pair("padding", padding, 0))
+
+
+def conv1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: int = 1,
+    padding: PairLike | str = 0,
+    dilation: int = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlate (batch, channels, length) with a filter of shape (outputs, inputs / groups, length).
+
+    `padding` is a number, (before, after) or "same".
+    """
+    x, weight = operands(x, weight)
+    require_signals(x.shape)
+    if weight.ndim != 3 or x.shape[1] != weight.shape[1] * integer("groups", groups):
+        raise ShapeError(
+            f"a filter for (batch, channels, length) is (outputs, channels / groups, length), but got {weight.shape} "
+            f"for shape {x.shape} and {groups=}."
+        )
+    rows = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
+    strides, dilations = (1, integer("stride", stride)), (1, integer("dilation", dilation))
+    y = conv2d(next(rows), next(rows), bias, strides, padding_of_row(padding), dilations, groups)
+    return y.reshape(*y.shape[:2], y.shape[3])
+
+
+def transposed_geometry(
+    stride: PairLike, padding: PaddingLike, output_padding: PairLike, dilation: PairLike, groups: int
+) -> tuple[Geometry, Pair]:
+    edges, extra = parse_padding(padding), pair("output_padding", output_padding, 0)
+    if edges is None:
+        raise ArgumentError("a transposed convolution's padding is given in numbers: what to crop from each edge.")
+    geometry = Geometry(pair("stride", stride), edges, pair("dilation", dilation), integer("groups", groups))
+    if any(n >= max(s, d) for n, s, d in zip(extra, geometry.stride, geometry.dilation, strict=True)):
+        raise ArgumentError(f"output_padding must be less than the stride or the dilation, but got {output_padding}.")
+    return geometry, extra
+
+
+def conv_transpose2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PairLike = 1,
+    padding: PaddingLike = 0,
+    output_padding: PairLike = 0,
+    groups: int = 1,
+    dilation: PairLike = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, which enlarges images by its stride. The filter is (inputs, outputs / groups, h, w).
+
+    `padding` is cropped from the edges of the result, and `output_padding` is given back at the bottom and the right.
+    """
+    x, weight = operands(x, weight)
+    geometry, extra = transposed_geometry(stride, padding, output_padding, dilation, groups)
+    require_images(x.shape)
+    if weight.ndim != 4 or not weight.size or weight.shape[0] != x.shape[1] or x.shape[1] % groups:
+        raise ShapeError(
+            f"a transposed filter is (inputs, outputs / groups, height, width), but got {weight.shape} for images of "
+            f"shape {x.shape} and {groups=}."
+        )
+    sizes, edges, zeros = [], [], []
+    for n, k, s, (before, after), d, more in zip(x.shape[2:], weight.shape[2:], *geometry[:3], extra, strict=True):
+        # A whole stride more would give the convolution that this transposes one more output.
+        uncropped, added = (0, 0) if more < s else (min(more, after), max(more - after, 0))
+        sizes.append((n - 1) * s + d * (k - 1) + 1 - before - after + more - added)
+        edges.append((before, after - uncropped))
+        zeros.append((0, added))
+    if min(*sizes, *x.shape[2:]) < 1:
+        raise ShapeError(f"a padding of {padding} leaves nothing of the result for images of shape {x.shape}.")
+    shape = (x.shape[0], weight.shape[1] * groups, *sizes)
+    (y,) = apply(ConvBackwardData(geometry._replace(padding=(edges[0], edges[1])), shape), x, weight)
+    return with_bias(pad(y, [(0, 0), (0, 0), *zeros]), bias)

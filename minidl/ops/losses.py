@@ -1,22 +1,24 @@
-"""Softmax and cross-entropy."""
+"""Softmax, the losses and accuracy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from minidl.core import expr, status
-from minidl.core.arguments import is_integer
+from minidl.core import expr
+from minidl.core.arguments import integer, is_integer, one_of, real
 from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
-from minidl.core.graph import tracing
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.shapes import positions
-from minidl.core.spec import FLOATS, INT64, INTEGERS, Array, Spec, widened
+from minidl.core.spec import FLOAT32, FLOATS, INTEGERS, Spec, widened
 from minidl.core.tensor import Tensor
-from minidl.ops.pointwise import exp, log, maximum, stop_gradient
+from minidl.ops.activations import soft_plus
+from minidl.ops.indexing import checked_integers
+from minidl.ops.pointwise import exp, log, maximum, stop_gradient, where
+
+REDUCTIONS = ("mean", "sum", "none")
 
 
 def _shifted(x: Any, axis: int) -> Tensor:
@@ -26,11 +28,13 @@ def _shifted(x: Any, axis: int) -> Tensor:
 
 
 def softmax(x: Any, axis: int = -1) -> Tensor:
+    """Exponentials that sum to 1 along an axis, in at least 32 bits."""
     powers = exp(_shifted(x, axis))
     return powers / powers.sum(axis, keepdims=True)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, accurate where that would round to 0."""
     shifted = _shifted(x, axis)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
@@ -70,30 +74,14 @@ class CrossEntropy(Composite):
         return [compute(formula, *terms, dtype=logits.dtype), None]
 
 
-def _out_of_range(classes: int) -> str:
-    return f"cross_entropy got the label {{value}}, but {classes} classes are labelled 0 to {classes - 1}."
-
-
-def _check_on_host(labels: Array, classes: int, ignore_index: int) -> None:
-    bad = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
-    if bad.size:
-        raise ArgumentError(_out_of_range(classes).format(value=bad[0]))
-
-
-def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100) -> Tensor:
-    """The mean negative log-likelihood of integer labels under softmax(logits), in at least 32 bits.
-
-    Logits are (batch, classes) with labels (batch,), or per pixel (batch, classes, ...) with labels (batch, ...).
-    Labels equal to `ignore_index` do not count; if none counts, the loss is 0.
-    """
+def _labelled(name: str, logits: Any, labels: Any, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Logits as (batch, classes, ...), and checked int64 labels as (batch, 1, ...)."""
     if not is_integer(ignore_index):
         raise ArgumentError(f"ignore_index must be a whole number, but got {ignore_index!r}.")
     given = labels if isinstance(labels, Tensor) else as_array(labels)
     logits, labels = operands(logits, given)
     if logits.dtype not in FLOATS or labels.dtype not in INTEGERS:
-        raise DTypeError(
-            f"cross_entropy takes float logits and integer labels, but got {logits.dtype} and {labels.dtype}."
-        )
+        raise DTypeError(f"{name} takes float logits and integer labels, but got {logits.dtype} and {labels.dtype}.")
     if logits.ndim == 1 and labels.size == 1:
         logits, labels = logits.reshape(1, -1), labels.reshape(1)
     if logits.ndim < 2 or labels.shape != (logits.shape[0], *logits.shape[2:]):
@@ -101,13 +89,110 @@ def cross_entropy(logits: Any, labels: Any, *, ignore_index: int = -100) -> Tens
             f"logits of shape (batch, classes, ...) go with labels of shape (batch, ...), holding class numbers, "
             f"but got {logits.shape} and {labels.shape}."
         )
-    classes, labels, trace = logits.shape[1], labels.astype(INT64), tracing.get()
-    check = partial(_check_on_host, classes=classes, ignore_index=ignore_index)
-    if isinstance(given, Tensor):
-        if trace is not None and given._value is not None:
-            trace.host_checks.append((given._value, check))
-        bad = compute(lambda label: ((label < 0) | (label >= classes)) & ~label.equals(ignore_index), labels)
-        status.forbid(bad, labels, _out_of_range(classes))
-    else:
-        check(given)
-    return apply(CrossEntropy(int(ignore_index)), logits, labels.reshape(logits.shape[0], 1, *logits.shape[2:]))[0]
+    classes = logits.shape[1]
+    message = f"{name} got the label {{value}}, but {classes} classes are labelled 0 to {classes - 1}."
+    labels = checked_integers(given, labels, range(classes), message, int(ignore_index))
+    return logits, labels.reshape(logits.shape[0], 1, *logits.shape[2:])
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    if one_of("reduction", reduction, REDUCTIONS) == "none":
+        return losses
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-likelihood of integer labels under softmax(logits), in at least 32 bits.
+
+    Logits are (batch, classes) with labels (batch,), or per pixel (batch, classes, ...) with labels (batch, ...).
+    `weight` has one value for each class, and the mean then divides by the labels' weights. `label_smoothing` spreads
+    that share of each label evenly over the classes. Labels equal to `ignore_index` do not count; if none counts, the
+    loss is 0. `reduction` is "mean", "sum" or "none", here and in the other losses.
+    """
+    smoothing = real("label_smoothing", label_smoothing, most=1)
+    if weight is not None:
+        logits, weight = operands(logits, weight)
+    logits, labels = _labelled("cross_entropy", logits, labels, ignore_index)
+    if weight is None and not smoothing and reduction == "mean":
+        return apply(CrossEntropy(int(ignore_index)), logits, labels)[0]
+    classes, wide = logits.shape[1], widened(logits.dtype)
+    if weight is not None and weight.shape != (classes,):
+        raise ShapeError(f"weight needs one value for each of the {classes} classes, but has shape {weight.shape}.")
+    weights = 1.0 if weight is None else weight.astype(wide).reshape(classes, *(1,) * (logits.ndim - 2))
+    chosen, counted = positions(logits, 1) == labels, labels != ignore_index
+
+    def term(log_p: expr.Expr, chosen: expr.Expr, weight: expr.Expr) -> expr.Expr:
+        loss = expr.where(chosen, log_p * (smoothing - 1), 0)  # so that another class may have a logit of -inf
+        return (loss - log_p * (smoothing / classes) if smoothing else loss) * weight
+
+    losses = where(counted, compute(term, log_softmax(logits, 1), chosen, weights).sum(1, keepdims=True), 0)
+    if reduction != "mean":
+        return _reduced(losses.reshape(logits.shape[0], *logits.shape[2:]), reduction)
+    total = counted.sum() if weight is None else where(chosen & counted, weights, 0).sum()
+    return losses.sum() / where(total == 0, 1, total)
+
+
+def _compared(name: str, x: Any, target: Any) -> list[Tensor]:
+    x, target = operands(x, target)
+    if x.dtype not in FLOATS:
+        raise DTypeError(f"{name} takes float predictions, but got {x.dtype}. Try astype('float32').")
+    if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would compare every pair, and still train a little
+        raise ShapeError(f"{name} compares tensors of one shape, but got {x.shape} and {target.shape}. Reshape one.")
+    return [x, target]
+
+
+def binary_cross_entropy_with_logits(
+    logits: Any, targets: Any, weight: Any = None, *, pos_weight: Any = None, reduction: str = "mean"
+) -> Tensor:
+    """The cross-entropy of targets between 0 and 1 under sigmoid(logits), without overflow.
+
+    `weight` scales each loss, and `pos_weight` only its positive part. Both broadcast against the logits.
+    """
+
+    def loss(x: expr.Expr, target: expr.Expr, weight: expr.Expr, positive: expr.Expr) -> expr.Expr:
+        target = target.cast(x.dtype)
+        return weight * (positive * target * soft_plus(-x) + (1 - target) * soft_plus(x))
+
+    x, targets = _compared("binary_cross_entropy_with_logits", logits, targets)
+    weights = [1.0 if each is None else each for each in (weight, pos_weight)]
+    losses = compute(loss, x, targets, *weights, dtype=widened(x.dtype))
+    if losses.shape != x.shape:
+        raise ShapeError(f"weight and pos_weight must broadcast to the logits' shape {x.shape}, not {losses.shape}.")
+    return _reduced(losses, reduction)
+
+
+def mse_loss(predictions: Any, targets: Any, *, reduction: str = "mean") -> Tensor:
+    """The squared difference of two tensors of one shape."""
+    x, y = _compared("mse_loss", predictions, targets)
+    return _reduced(compute(lambda x, y: (x - y) * (x - y), x, y, dtype=widened(x.dtype)), reduction)
+
+
+def l1_loss(predictions: Any, targets: Any, *, reduction: str = "mean") -> Tensor:
+    """The absolute difference of two tensors of one shape."""
+    x, y = _compared("l1_loss", predictions, targets)
+    return _reduced(compute(lambda x, y: expr.call("abs", x - y), x, y, dtype=widened(x.dtype)), reduction)
+
+
+def accuracy(logits: Any, labels: Any, k: int = 1, *, ignore_index: int = -100) -> Tensor:
+    """The share of labels that are among their `k` largest logits, with shapes as for `cross_entropy`.
+
+    Of equal logits the first ranks higher, and a sample with a NaN among its logits is wrong.
+    """
+    k = integer("k", k)
+    logits, labels = _labelled("accuracy", logits, labels, ignore_index)
+    logits, at, counted = stop_gradient(logits), positions(logits, 1), labels != ignore_index
+
+    def rank(x: expr.Expr, own: expr.Expr, at: expr.Expr, label: expr.Expr) -> expr.Expr:
+        return expr.where(x.equals(x), ((x > own) | (x.equals(own) & (at < label))).cast(at.dtype), k)
+
+    own = where(at == labels, logits, 0).sum(1, keepdims=True)
+    right = (compute(rank, logits, own, at, labels).sum(1, keepdims=True) < k) & counted
+    return right.sum().astype(FLOAT32) / maximum(counted.sum(), 1)

@@ -1,19 +1,21 @@
-"""Batch normalisation, as moments and elementwise maths, so that the compiler can fuse it with its neighbours."""
+"""Normalisation, as moments and elementwise maths, so that the compiler can fuse it with its neighbours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minidl.core import expr
-from minidl.core.arguments import real
+from minidl.core.arguments import integer, real, sizes
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
-from minidl.core.spec import Spec, widened
+from minidl.core.shapes import broadcast_to
+from minidl.core.spec import FLOATS, Shape, Spec, widened
 from minidl.core.tensor import Tensor, Variable
+from minidl.ops.resampling import Neighbours, resample
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -101,3 +103,62 @@ def batch_norm(
             weights = (1 - momentum, momentum * unbiasing)
             running.assign(compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), *weights))
     return y
+
+
+def _floats(x: Any, *others: Any) -> Tensor:
+    tensor = operands(x, *(other for other in others if other is not None))[0]
+    if tensor.dtype not in FLOATS:
+        raise DTypeError(f"normalising needs floats, but got {tensor.dtype}. Try astype('float32').")
+    return tensor
+
+
+def _standardised(x: Tensor, mean: Tensor, variance: Tensor, eps: float, affine: Sequence[Tensor]) -> Tensor:
+    scale = compute(lambda variance, eps: 1 / expr.call("sqrt", variance + eps), variance, real("eps", eps))
+    return compute(lambda x, m, s, w, b: (x - m) * s * w + b, x, mean, scale, *affine, dtype=x.dtype)
+
+
+def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape, spread: Shape) -> list[Any]:
+    found: list[Any] = [1.0, 0.0]
+    for position, given in enumerate((weight, bias)):
+        if given is not None:
+            _, tensor = operands(x, given)
+            if tensor.shape != shape:
+                raise ShapeError(f"a weight or bias of shape {tensor.shape} does not fit an input of shape {x.shape}.")
+            found[position] = tensor.reshape(spread)
+    return found
+
+
+def layer_norm(
+    x: Any, normalized_shape: int | Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """Normalise over the last axes, which have `normalized_shape`, then scale and shift by tensors of that shape."""
+    x, shape = _floats(x, weight, bias), sizes("normalized_shape", normalized_shape, 1)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(f"expected the last axes to have shape {shape}, but got shape {x.shape}.")
+    mean, variance = apply(Moments(tuple(range(x.ndim - len(shape), x.ndim))), x)
+    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, shape, shape))
+
+
+def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Normalise each sample's groups of channels in (batch, channels, ...), then scale and shift each channel."""
+    x, groups = _floats(x, weight, bias), integer("num_groups", num_groups)
+    if x.ndim < 2 or x.shape[1] % groups:
+        raise ShapeError(f"expected (batch, channels, ...) with channels a multiple of {groups}, but got {x.shape}.")
+    # A group's moments come from its channels', so that only small tensors are reshaped.
+    means, variances = apply(Moments(tuple(range(2, x.ndim))), x)
+    grouped = (x.shape[0], groups, x.shape[1] // groups)
+    mean, between = apply(Moments((2,)), means.reshape(grouped))
+    variance = between + variances.reshape(grouped).mean(2, keepdims=True)
+    mean, variance = (broadcast_to(each, grouped).reshape(means.shape) for each in (mean, variance))
+    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, x.shape[1:2], (1, *means.shape[1:])))
+
+
+def local_response_norm(x: Any, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """`x / (k + alpha / size * s) ** beta`, where `s` sums the squares of the `size` channels around each."""
+    x, size = _floats(x), integer("size", size)
+    if x.ndim < 2 or not x.shape[1]:
+        raise ShapeError(f"expected (batch, channels, ...), but got shape {x.shape}.")
+    squares = compute(lambda x: x * x, x, dtype=widened(x.dtype))
+    sums = resample(squares, 1, Neighbours(x.shape[1], x.shape[1], size // 2, (size - 1) // 2))
+    numbers = real("alpha", alpha) / size, -real("beta", beta), real("k", k)
+    return compute(lambda x, s, a, b, k: x * expr.call("power", k + a * s, b), x, sums, *numbers, dtype=x.dtype)

@@ -16,29 +16,43 @@ from minidl.core.tensor import Tensor
 __all__ = ["power"]
 
 
-def _unary(name: str) -> Callable[[Any], Tensor]:
+def _unary(name: str, doc: str) -> Callable[[Any], Tensor]:
     def function(x: Any) -> Tensor:
         return primitive(name, x)
 
-    function.__name__ = function.__qualname__ = name
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
     return function
 
 
-def _binary(name: str) -> Callable[[Any, Any], Tensor]:
+def _binary(name: str, doc: str) -> Callable[[Any, Any], Tensor]:
     def function(x1: Any, x2: Any) -> Tensor:
         return primitive(name, x1, x2)
 
-    function.__name__ = function.__qualname__ = name
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
     return function
 
 
-abs, negative, floor, sqrt, exp, log = map(_unary, ("abs", "negative", "floor", "sqrt", "exp", "log"))
-sin, cos, tanh, sigmoid, relu = map(_unary, ("sin", "cos", "tanh", "sigmoid", "relu"))
-add, subtract, multiply, divide = map(_binary, ("add", "subtract", "multiply", "divide"))
-maximum, minimum = map(_binary, ("maximum", "minimum"))
+abs = _unary("abs", "The absolute value.")
+negative = _unary("negative", "`-x`.")
+floor = _unary("floor", "The largest whole number that is not above `x`.")
+sqrt = _unary("sqrt", "The square root.")
+exp = _unary("exp", "The exponential.")
+log = _unary("log", "The natural logarithm.")
+sin = _unary("sin", "The sine, of radians.")
+cos = _unary("cos", "The cosine, of radians.")
+tanh = _unary("tanh", "The hyperbolic tangent.")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
+relu = _unary("relu", "`x` where it is positive, and 0 elsewhere.")
+add = _binary("add", "`x1 + x2`.")
+subtract = _binary("subtract", "`x1 - x2`.")
+multiply = _binary("multiply", "`x1 * x2`.")
+divide = _binary("divide", "`x1 / x2`, as floats.")
+maximum = _binary("maximum", "The larger of two values. If they tie they share the gradient.")
+minimum = _binary("minimum", "The smaller of two values. If they tie they share the gradient.")
 
 
 def square(x: Any) -> Tensor:
+    """`x * x`."""
     return power(x, 2)
 
 

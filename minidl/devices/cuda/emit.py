@@ -144,6 +144,8 @@ class Block:
             return c_index(node.value)
         if node.op == "load":
             return f"load_one({', '.join([f'in{node.value.slot} + ({c_index(node.value.offset)})', *operands])})"
+        if node.op == "gather":
+            return f"load_one(in{node.value.slot} + {operands[0]})"
         if node.op == "cast":
             return (
                 f"op::rounded<{c_type(node.value)}>({operands[0]})"

@@ -9,12 +9,14 @@ from minidl.core import expr
 from minidl.core.elementwise import Elementwise
 from minidl.core.expr import Expr
 from minidl.core.op import Op
-from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Transpose, Unslice
+from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Stored, Transpose, Unslice
 from minidl.core.spec import FLOAT32, INT32, Shape, Spec, widened
 from minidl.devices.loops.index import ZERO, At, Index, ravel, unravel
-from minidl.devices.loops.scalars import TRUE, below, both, divides, loop, number, select, within
+from minidl.devices.loops.scalars import TRUE, below, both, clamped, divides, gather, loop, number, select, within
+from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward, PoolBackward, Window
 from minidl.ops.random import Uniform
+from minidl.ops.resampling import Resample, band_of
 
 Elements = tuple[Expr, ...]
 
@@ -73,6 +75,11 @@ def _reshape(op: Reshape, at: At, read: Read, inputs: Sequence[Spec]) -> Element
     else:
         source = unravel(_row_major(at, op.shape), x.shape, range(len(x.shape)))
     return (read(0, tuple(source[axis] for axis in range(len(x.shape)))),)
+
+
+@element.register
+def _stored(op: Stored, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (read(0, at),)
 
 
 @element.register
@@ -179,3 +186,57 @@ def _pool_backward(op: PoolBackward, at: At, read: Read, inputs: Sequence[Spec])
         return (total + select(read(1, source, valid).equals(select(valid, number(cell), -1)), gradient, 0),)
 
     return loop(down * across, (expr.const(0, widened(inputs[0].dtype)),), step)
+
+
+def _with(at: At, axis: int, index: Index) -> At:
+    return (*at[:axis], index, *at[axis + 1 :])
+
+
+@element.register
+def _resample(op: Resample, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    band = band_of(op.stencil)
+
+    def step(tap: Index, total: Expr) -> Elements:
+        source = band.first(at[op.axis]) + tap
+        valid = within(source, op.stencil.inputs)
+        value = read(0, _with(at, op.axis, source), valid)
+        if band.common_weight is not None:
+            return (total + select(valid, value * band.common_weight, 0),)
+        weight = read(1, (at[op.axis], tap))
+        return (total + select(weight.equals(0), 0, value * weight),)
+
+    return loop(band.taps, (expr.const(0, inputs[0].dtype),), step)
+
+
+def _read_at(read: Read, position: int, spec: Spec, at: At, axis: int, index: Expr) -> Expr:
+    """An input's element whose place along one axis is data."""
+    offset = number(ravel(_with(at, axis, ZERO), spec.strides)) + clamped(index, spec.shape[axis]) * spec.strides[axis]
+    return gather(read(position, (ZERO,) * len(at)), spec, offset)
+
+
+@element.register
+def _take(op: Take, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (_read_at(read, 0, inputs[0], at, op.axis, read(1, (at[op.axis],))),)
+
+
+@element.register
+def _merge_runs(op: MergeRuns, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    """A binary search finds how many of the merged elements before this one come from the left run."""
+    left, rank = number(at[1] // (2 * op.width) * (2 * op.width)), number(at[1] % (2 * op.width))
+    right = expr.call("minimum", left + op.width, inputs[0].shape[1])
+    end = expr.call("minimum", right + op.width, inputs[0].shape[1])
+
+    def position(place: Expr) -> Expr:
+        return _read_at(read, 1, inputs[1], at, 1, place)
+
+    def precedes(first: Expr, second: Expr) -> Expr:
+        a, b = (_read_at(read, 0, inputs[0], at, 1, position(place)) for place in (first, second))
+        a, b = (b, a) if op.descending else (a, b)
+        return (a < b) | (a.equals(a) & ~b.equals(b))
+
+    taken, most = expr.call("maximum", rank - (end - right), 0), expr.call("minimum", rank, right - left)
+    for bit in reversed(range(op.width.bit_length())):
+        more = taken + (1 << bit)
+        taken = select((more <= most) & ~precedes(right + rank - more, left + more - 1), more, taken)
+    a, b = left + taken, right + rank - taken
+    return (position(select((b < end) & ((a >= right) | precedes(b, a)), b, a)),)

@@ -117,6 +117,6 @@ def flat_signature(problem: Problem) -> Hashable:
     at = unravel(position, nest.shape, nest.order)
     values = tuple(result.value for result in nest.body(tuple(at[axis] for axis in range(len(at)))))
     for part in walk(values):
-        if part.op in ("index", "loop") or (part.op == "load" and part.value.offset not in (ZERO, position)):
+        if part.op in ("index", "loop", "gather") or (part.op == "load" and part.value.offset not in (ZERO, position)):
             return None
     return values, tuple(spec.dtype for spec in (*problem.inputs, *problem.outputs)), math.gcd(size, 8)

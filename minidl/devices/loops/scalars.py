@@ -4,6 +4,7 @@
 |----------|----------------------------|----------|------------------------------------------------------------|
 | "index"  |                            | an Index | its value, as int32                                        |
 | "load"   | a condition, or nothing    | an Access| an input's element; anything at all if the condition fails |
+| "gather" | an int32 offset            | an Access| an input's element at that offset, which is always inside  |
 | "bit"    | a byte, a bit's number     |          | that bit                                                   |
 | "philox" | seed, draw, position       |          | the element of a Uniform                                   |
 | "loop"   | first values, next values  | a Counter| runs the counter, carrying values from turn to turn        |
@@ -71,13 +72,23 @@ def load(slot: int, spec: Spec, offset: Index, valid: Expr) -> Expr:
     return Expr("load", () if safe else (valid,), widened(spec.dtype), Access(slot, offset, spec.dtype))
 
 
+def gather(first: Expr, spec: Spec, offset: Expr) -> Expr:
+    """The element that lies `offset` beyond `first`, the load of a whole tensor's first, or the nearest one inside."""
+    assert first.op == "load", "an op that gathers needs its input in memory"
+    return Expr("gather", (clamped(offset, spec.size),), first.dtype, first.value)
+
+
+def clamped(value: Expr, size: int) -> Expr:
+    return expr.call("minimum", expr.call("maximum", value, 0), size - 1).cast(INT32)
+
+
 def _holds_only(value: Expr, dtype: DType) -> bool:
     """Whether every value that it can take is exact in this 16-bit type."""
     if value.op in ("where", "relu", "maximum", "minimum", "negative", "abs"):
         return all(_holds_only(operand, dtype) for operand in value.args[value.op == "where" :])
     if value.op == "const":
         return bool(float(dtype.type(float(value.value))) == float(value.value))
-    return (value.op == "load" and value.value.dtype == dtype) or (value.op == "cast" and value.value == dtype)
+    return value.value.dtype == dtype if value.op in ("load", "gather") else value.op == "cast" and value.value == dtype
 
 
 def as_stored(value: Expr, dtype: DType) -> Expr:

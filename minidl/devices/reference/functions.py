@@ -13,10 +13,12 @@ from minidl.core.op import Op, Problem
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Transpose, Unslice
 from minidl.core.spec import FLOAT64, FLOATS, Array
-from minidl.devices.reference import pooling
+from minidl.devices.reference import indexing, pooling
 from minidl.devices.reference.solver import NumpySolver
+from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
 from minidl.ops.random import Uniform
+from minidl.ops.resampling import Resample
 from minidl.tuning.solver import Candidate, Context
 
 
@@ -145,6 +147,9 @@ run.register(MaxPool, pooling.max_pool)
 run.register(MaxPoolBackward, pooling.max_pool_backward)
 run.register(AveragePool, pooling.average_pool)
 run.register(AveragePoolBackward, pooling.average_pool_backward)
+run.register(Take, indexing.take)
+run.register(MergeRuns, indexing.merge_runs)
+run.register(Resample, indexing.resample)
 
 
 class NumpyFunctions(NumpySolver):

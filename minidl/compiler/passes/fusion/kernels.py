@@ -42,6 +42,7 @@ def fuse(graph: Graph, device: Device) -> Graph:
     flow = Dataflow(graph, last={value for variable, value in graph.writes.items() if variable is not word})
     others = [n for n in range(len(flow.nodes)) if n not in flow.elements and n not in flow.reductions]
     required = [*graph.results, *(value for n in others for value in flow.nodes[n].inputs)]
+    required += [x for node in flow.nodes for x in _needed_in_memory(node)]
     stored = choose_stored(flow, required)
     levels, exposed = flow.levels(stored), {flow.source(value) for value in required}
     bits = {
@@ -60,6 +61,11 @@ def fuse(graph: Graph, device: Device) -> Graph:
     views = [n for n in flow.views if flow.source(flow.nodes[n].outputs[0]) in exposed]
     kept = [_Launch(flow.nodes[n], 0, n) for n in (*others, *views)]
     return prune(replace(graph, nodes=_in_order([*kept, *_batched(kernels)])))
+
+
+def _needed_in_memory(node: Node) -> list[Value]:
+    specs = node.problem.inputs
+    return [value for position, value in enumerate(node.inputs) if node.op.needs_in_memory(position, *specs)]
 
 
 def _related(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> list[list[int]]:

@@ -1,0 +1,109 @@
+"""Activation layers."""
+
+import math
+from collections.abc import Mapping
+
+from minidl import ops
+from minidl.core.arguments import flag, integer, one_of, real
+from minidl.core.errors import ShapeError
+from minidl.core.spec import Array, Shape
+from minidl.core.tensor import Tensor
+from minidl.layers import init as initialisers
+from minidl.layers.layer import Layer
+from minidl.layers.state import saved_width
+from minidl.ops.activations import GELU_FORMS
+
+
+class ReLU(Layer):
+    """Zeroes negative values."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu(x)
+
+
+class ReLU6(Layer):
+    """Holds values between 0 and 6."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu6(x)
+
+
+class LeakyReLU(Layer):
+    """Multiplies negative values by `negative_slope`."""
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        super().__init__()
+        self.negative_slope = real("negative_slope", negative_slope, least=-math.inf)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.leaky_relu(x, self.negative_slope)
+
+
+class PReLU(Layer):
+    """A leaky ReLU that learns its slope, `weight`, from `init`: one for all channels, or one for each."""
+
+    def __init__(self, per_channel: bool = False, init: float = 0.25) -> None:
+        super().__init__()
+        self.per_channel = flag("per_channel", per_channel, " The first input gives the number of channels.")
+        self.init = real("init", init, least=-math.inf)
+
+    def build(self, input_shape: Shape) -> None:
+        if self.per_channel and len(input_shape) < 2:
+            raise ShapeError(f"expected (batch, channels, ...), but got shape {input_shape}.")
+        self.weight = self.parameter(input_shape[1] if self.per_channel else 1, initialisers.constant(self.init))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.prelu(x, self.weight)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 0)),)
+
+
+class Sigmoid(Layer):
+    """`1 / (1 + exp(-x))`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.sigmoid(x)
+
+
+class Tanh(Layer):
+    """The hyperbolic tangent."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.tanh(x)
+
+
+class Softmax(Layer):
+    """Exponentials that sum to 1 along an axis. The losses take logits, so a model to be trained ends before this."""
+
+    def __init__(self, axis: int = -1) -> None:
+        super().__init__()
+        self.axis = integer("axis", axis, least=-64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.softmax(x, self.axis)
+
+
+class GELU(Layer):
+    """The Gaussian error linear unit: exact, or with `approximate="tanh"`."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = one_of("approximate", approximate, GELU_FORMS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.gelu(x, self.approximate)
+
+
+class SiLU(Layer):
+    """`x * sigmoid(x)`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.silu(x)
+
+
+class HardSwish(Layer):
+    """`x * relu6(x + 3) / 6`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.hard_swish(x)

@@ -1,0 +1,78 @@
+"""A model as text: its tree of layers with their settings, and a table of output shapes and parameter counts."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from minidl.core import tree
+from minidl.core.tensor import Tensor, Variable
+from minidl.layers import calling
+
+if TYPE_CHECKING:
+    from minidl.layers.layer import Layer
+
+
+def _count(variables: Iterable[Variable]) -> int:
+    return sum(variable.size for variable in set(variables) if variable._is_parameter)
+
+
+def _settings(layer: Layer) -> list[str]:
+    """The constructor's arguments that are kept under their own names, unless they are at their defaults."""
+    found = []
+    for name, parameter in inspect.signature(type(layer).__init__).parameters.items():
+        value = vars(layer).get(f"has_{name}", vars(layer).get(name))
+        leaves = tree.leaves_of(value)
+        plain = leaves and all(isinstance(leaf, bool | int | float | str | None) for leaf in leaves)
+        if plain and value != parameter.default and set(leaves) not in ({parameter.default}, {None}):
+            found.append(f"{name}={value!r}")
+    return found
+
+
+def as_text(root: Layer) -> str:
+    lines = []
+    for _, depth, name, layer in _walk(root):
+        own = [f"{name} {variable.shape}" for name, variable in layer._members(Variable)]
+        count = _count(variable for _, variable in layer._named_variables())
+        notes = [", ".join(own), f"{count:,} parameters" if count else "", "" if layer._built else "not built yet"]
+        label = f"{'  ' * depth}{name}: " if depth else ""
+        head = f"{label}{type(layer).__name__}({', '.join(_settings(layer))})"
+        lines.append(f"{head}  {'; '.join(filter(None, notes))}".rstrip())
+    return "\n".join(lines)
+
+
+def _walk(root: Layer) -> Iterable[tuple[str, int, str, Layer]]:
+    """Each layer with its path, its depth and its name within its parent."""
+    above: list[str] = []
+    for path, layer in root._named_layers("model"):
+        while above and not path.startswith(f"{above[-1]}."):
+            above.pop()
+        yield path, len(above), path.removeprefix(f"{above[-1]}." if above else ""), layer
+        above.append(path)
+
+
+def _shape_text(outputs: Any) -> str:
+    return " ".join(str(y.shape) for y in tree.leaves_of(outputs) if isinstance(y, Tensor))
+
+
+def summary(root: Layer, inputs: calling.Sketch) -> str:
+    root._sketch(inputs)  # which may build children that are then to be observed
+    seen: dict[int, list[Any]] = defaultdict(list)
+    token = calling.observers.set(tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values()))
+    try:
+        root._sketch(inputs)
+    finally:
+        calling.observers.reset(token)
+    rows = [("layer", "type", "output shape", "parameters")]
+    for _, depth, name, layer in _walk(root):
+        shapes = "; ".join(dict.fromkeys(map(_shape_text, seen[id(layer)]))) or "not called"
+        count = _count(variable for _, variable in layer._named_variables())
+        rows.append(("  " * depth + name, type(layer).__name__, shapes, f"{count:,}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
+    variables = {variable for _, variable in root._named_variables()}
+    total, trainable = _count(variables), _count(variable for variable in variables if variable.trainable)
+    others = sum(variable.size for variable in variables) - total
+    return "\n".join([*lines, f"{total:,} parameters, of which {trainable:,} trainable; {others:,} other values."])

@@ -1,0 +1,140 @@
+"""Activations, each one formula over the table of primitives, so that it fuses with whatever is around it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minidl.core import expr
+from minidl.core.arguments import one_of, real
+from minidl.core.conversion import operands
+from minidl.core.dispatch import apply
+from minidl.core.elementwise import compute
+from minidl.core.errors import ShapeError
+from minidl.core.expr import Expr
+from minidl.core.op import Call, Composite, Gradients
+from minidl.core.spec import FLOAT64, Spec
+from minidl.core.tensor import Tensor
+
+GELU_FORMS = ("none", "tanh")
+_NEGLIGIBLE_TAIL = 6.0  # erfc is 2e-17 here
+
+
+def relu6(x: Any) -> Tensor:
+    """`x` held between 0 and 6. Unlike `clip`, it has no gradient at the bounds themselves."""
+    return compute(_between_0_and_6, x)
+
+
+def _between_0_and_6(x: Expr) -> Expr:
+    return expr.where(x <= 0, 0, expr.where(x >= 6, 6, x))
+
+
+def hard_swish(x: Any) -> Tensor:
+    """`x * relu6(x + 3) / 6`."""
+    return compute(lambda x: x * _between_0_and_6(x + 3.0) * (1 / 6), x)
+
+
+def _leaky(x: Expr, slope: expr.Term) -> Expr:
+    return expr.where(x > 0, x, x * slope)
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `x * negative_slope` elsewhere."""
+    return compute(_leaky, x, real("negative_slope", negative_slope, least=-math.inf))
+
+
+def prelu(x: Any, weight: Any) -> Tensor:
+    """A leaky ReLU whose slope is a tensor: one value, or one for each channel of (batch, channels, ...)."""
+    x, weight = operands(x, weight)
+    if weight.size != 1 and weight.shape != x.shape[1:2]:
+        raise ShapeError(f"expected {weight.size} channels, as in (batch, channels, ...), but got shape {x.shape}.")
+    return compute(_leaky, x, weight.reshape(() if weight.size == 1 else (-1, *(1,) * (x.ndim - 2))), dtype=x.dtype)
+
+
+def soft_plus(x: Expr) -> Expr:
+    small = expr.call("exp", expr.where(x > 0, -x, x))  # not abs, whose gradient at 0 would lose the slope of a half
+    series_holds = small < (2.0**-18 if x.dtype == FLOAT64 else 2.0**-8)  # where 1 + small would round it away
+    logarithm = expr.where(series_holds, small * (1 - small * (0.5 - small * (1 / 3))), expr.call("log", 1 + small))
+    return expr.where(x > 0, x, 0) + logarithm
+
+
+def softplus(x: Any) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return compute(soft_plus, x)
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = expr.const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+@functools.cache
+def _tail_coefficients(degree: int) -> list[float]:
+    """Of erfc(z) * exp(z²) in u, which runs from 1 to -1 as z goes from 0 to the negligible tail."""
+
+    def scaled_tail(u: float) -> float:
+        z = 3 * (1 - u) / (2 + u)
+        return math.erfc(z) * math.exp(z * z)
+
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(scaled_tail), degree)
+    return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
+
+
+def _tail(x: Expr) -> Expr:
+    """erfc(|x|), to the precision of its type."""
+    z = expr.call("minimum", expr.call("abs", x), _NEGLIGIBLE_TAIL)
+    coefficients = _tail_coefficients(18 if x.dtype == FLOAT64 else 8)
+    return expr.call("exp", -(x * x)) * _polynomial(coefficients, (3 - 2 * z) / (3 + z))
+
+
+def _erf(x: Expr) -> Expr:
+    x = x * 1.0
+    taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
+    far = expr.where(x < 0, _tail(x) - 1, 1 - _tail(x))
+    return expr.where(x * x < 1 / 64, x * _polynomial(taylor, x * x), far)
+
+
+def _normal_below(x: Expr) -> Expr:
+    half_tail = _tail(x * math.sqrt(0.5)) * 0.5
+    return expr.where(x < 0, half_tail, 1 - half_tail)
+
+
+@dataclass(frozen=True)
+class WithSlope(Composite):
+    """A function that is approximated, with its exact derivative in place of the approximation's."""
+
+    value: Callable[[Expr], Expr]
+    slope: Callable[[Expr], Expr]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return (compute(self.value, inputs[0]),)
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (0,)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return [compute(lambda g, x: g * self.slope(x), outputs[0], call.kept[0])]
+
+
+_ERF = WithSlope(_erf, lambda x: expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi)))
+_GELU = WithSlope(
+    lambda x: x * _normal_below(x),
+    lambda x: _normal_below(x) + x * expr.call("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
+)
+
+
+def erf(x: Any) -> Tensor:
+    """The error function."""
+    return apply(_ERF, *operands(x))[0]
+
+
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """`x` times the probability that a normal value lies below it; `approximate="tanh"` is the usual approximation."""
+    if one_of("approximate", approximate, GELU_FORMS) == "none":
+        return apply(_GELU, *operands(x))[0]
+    return compute(lambda x: x * expr.call("sigmoid", x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi)), x)

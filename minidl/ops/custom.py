@@ -1,0 +1,88 @@
+"""Ops of the user's own: a function of tensors, and the rule for its gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minidl.core import shapes
+from minidl.core.conversion import operands
+from minidl.core.dispatch import apply, untaped
+from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.op import Call, Composite, Gradients
+from minidl.core.spec import Spec
+from minidl.core.tensor import Tensor
+from minidl.ops.pointwise import stop_gradient
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(Composite):
+    """One call of a user's op. It has already run, and only its results' number was needed in advance."""
+
+    label: str
+    rule: Callable[..., Any]
+    pending: list[Tensor]  # the results, until `forward` hands them over
+    count: int
+    several: bool  # whether the function returned a tuple
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        # Each gets an identity of its own, as the function may have returned one of its inputs.
+        return tuple(stop_gradient(self.pending.pop(0)) for _ in range(self.count))
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return range(len(inputs) + self.count)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        kept = list(call.kept.values())
+        inputs, ys = kept[: -self.count], tuple(kept[-self.count :])
+        dys = tuple(
+            shapes.full(y.shape, 0, y.dtype, y._device) if dy is None else dy for y, dy in zip(ys, outputs, strict=True)
+        )
+        found = self.rule(dys, ys, *inputs) if self.several else self.rule(dys[0], ys[0], *inputs)
+        found = found if isinstance(found, tuple | list) else (found,)
+        if len(found) != len(inputs):
+            raise ArgumentError(
+                f"the gradient of {self.label} must return one value for each of its {len(inputs)} inputs, None for "
+                f"one without a gradient, but returned {len(found)}."
+            )
+        return [
+            None if g is None else self._checked(g, x, n) for n, (g, x) in enumerate(zip(found, inputs, strict=True))
+        ]
+
+    def _checked(self, gradient: Any, x: Tensor, position: int) -> Tensor:
+        _, tensor = operands(x, gradient)
+        if tensor.shape != x.shape:
+            raise ShapeError(
+                f"the gradient of {self.label} has shape {tensor.shape} for input {position}, of shape {x.shape}. "
+                "Where an input was broadcast, sum over the axes that it lacks."
+            )
+        return tensor.astype(x.dtype)
+
+
+def with_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator that makes a function of tensors an op, whose gradient is `rule(dy, y, *inputs, **options)`.
+
+    Positional arguments are the tensors, and keywords are options. The rule returns a gradient, or None, for each
+    input. If the function returns a tuple, `dy` and `y` are tuples. Both are written in ops, and so run on any device.
+    """
+    if not callable(rule):
+        raise ArgumentError(f"with_gradient takes the function that gives the gradient, but got {rule!r}.")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        label = getattr(function, "__name__", "an op")
+
+        @functools.wraps(function)
+        def op(*values: Any, **options: Any) -> Any:
+            inputs = operands(*values)
+            with untaped():
+                y = function(*inputs, **options)
+            several = isinstance(y, tuple | list)
+            results = list(y) if several else [y]
+            if not results or not all(isinstance(result, Tensor) for result in results):
+                raise DTypeError(f"{label} must return a tensor or a tuple of them, but got {type(y).__name__}.")
+            outputs = apply(Custom(label, functools.partial(rule, **options), results, len(results), several), *inputs)
+            return outputs if several else outputs[0]
+
+        return op
+
+    return decorate

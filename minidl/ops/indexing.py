@@ -1,0 +1,213 @@
+"""Ops whose addresses are data: taking by index, and sorting.
+
+The gradient of taking adds rows into place. It is written as a sort, a scan and another take, so that no two threads
+write to one address and the result has the same bits in every run.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minidl.core import expr, shapes, status
+from minidl.core.arguments import axis_number, flag, integer
+from minidl.core.conversion import as_array, operands
+from minidl.core.dispatch import apply, untaped
+from minidl.core.elementwise import compute
+from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.graph import tracing
+from minidl.core.matmul import Matmul
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.settings import settings
+from minidl.core.spec import INT64, INTEGERS, Array, Spec, widened
+from minidl.core.tensor import Tensor
+from minidl.ops.arranging import move_axis
+from minidl.ops.pointwise import stop_gradient, where
+
+FEW_ROWS = 256  # up to here, one product with a one-hot matrix is quicker than sorting
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """The input at a vector of int64 positions along an axis. A position outside it counts as the nearest inside."""
+
+    family = "shape"
+    axis: int
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x, indices = inputs
+        return (Spec((*x.shape[: self.axis], indices.size, *x.shape[self.axis + 1 :]), x.dtype),)
+
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        return position == 0
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        return (1,)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        spec, g = call.specs[0], move_axis(outputs[0], self.axis, 0)
+        count, rows = spec.shape[self.axis], g.reshape(len(g), math.prod(g.shape[1:]))
+        sums = _added_into_rows(rows, call.kept[1], count).astype(spec.dtype)
+        return [move_axis(sums.reshape(count, *g.shape[1:]), 0, self.axis), None]
+
+
+@dataclass(frozen=True)
+class MergeRuns(Op):
+    """One round of a stable merge sort of each row of (rows, length) keys. NaN counts as the largest key.
+
+    It takes the keys and positions that sort each run of `width`, and gives those that sort runs twice as long.
+    """
+
+    family = "shape"
+    width: int
+    descending: bool
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (inputs[1],)
+
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        return True
+
+
+def rows_at(x: Tensor, indices: Tensor) -> Tensor:
+    """`x[indices]` for a vector of int64 that needs no check."""
+    return apply(Take(0), x, indices)[0]
+
+
+def _counting(count: int, like: Tensor) -> Tensor:
+    return apply(shapes.Arange(count), device=like._device)[0]
+
+
+def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
+    """Row `n` of the result is the sum of the rows whose index is `n`."""
+    length, targets = len(rows), _counting(count, rows)
+    if count <= FEW_ROWS or not length:
+        one_hot = (indices.reshape(length, 1) == targets).astype(rows.dtype)
+        with settings(precision="fp32"):
+            return apply(Matmul(transpose_a=True), one_hot, rows)[0]
+    order = argsort(indices)
+    keys, sums = rows_at(indices, order), rows_at(rows, order).astype(widened(rows.dtype))
+    here = _counting(length, rows)
+    for distance in (1 << n for n in range((length - 1).bit_length())):  # the last row of each key ends with its total
+        earlier = here - distance
+        same = ((rows_at(keys, earlier) == keys) & (earlier >= 0)).reshape(length, 1)
+        sums = compute(lambda own, same, other: own + expr.where(same, other, 0), sums, same, rows_at(sums, earlier))
+    last = shapes.full((count,), -1, INT64, rows._device)
+    for distance in (1 << n for n in reversed(range(length.bit_length()))):  # a binary search for that row
+        further = last + distance
+        last = where((further < length) & (rows_at(keys, further) <= targets), further, last)
+    return where((rows_at(keys, last) == targets).reshape(count, 1), rows_at(sums, last), 0)
+
+
+def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, ignored: int | None = None) -> Tensor:
+    """Integers as int64 where `beside` is. One outside the range raises the message, which names it as `{value}`."""
+
+    def check_on_host(values: Array) -> None:
+        bad = values[((values < allowed.start) | (values >= allowed.stop)) & (values != ignored)]
+        if bad.size:
+            raise ArgumentError(message.format(value=bad[0]))
+
+    def is_bad(value: expr.Expr) -> expr.Expr:
+        outside = (value < allowed.start) | (value >= allowed.stop)
+        return outside if ignored is None else outside & ~value.equals(ignored)
+
+    values, trace = operands(beside, given)[1].astype(INT64), tracing.get()
+    if isinstance(given, Tensor):
+        if trace is not None and given._value is not None:
+            trace.host_checks.append((given._value, check_on_host))
+        status.forbid(compute(is_bad, values), values, message)
+    else:
+        check_on_host(given)
+    return values
+
+
+def integers(what: str, values: Any) -> Tensor | Array:
+    given = values if isinstance(values, Tensor) else as_array(values)
+    if given.dtype not in INTEGERS:
+        raise DTypeError(
+            f"{what} are integers, but got {given.dtype}. Try astype('int64'), or setup(..., dtype='int64')."
+        )
+    return given
+
+
+def _positions_along(x: Tensor, indices: Any, axis: int) -> Tensor:
+    size = x.shape[axis]
+    message = f"the index {{value}} is outside an axis of size {size}."
+    checked = checked_integers(integers("indices", indices), x, range(-size, size), message)
+    return compute(lambda at: expr.where(at < 0, at + size, at), checked)
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
+    """The entries of `x` at integer positions along an axis, or of the flattened `x`. Negative ones count from the end.
+
+    A position outside the axis is an error.
+    """
+    (x,) = operands(x)
+    if axis is None:
+        x, axis = x.reshape(x.size), 0
+    axis = axis_number(axis, x.ndim)
+    positions = _positions_along(x, indices, axis)
+    (y,) = apply(Take(axis), x, positions.reshape(positions.size))
+    return y.reshape(*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
+
+
+def _along_axis(x: Tensor, positions: Tensor, axis: int) -> Tensor:
+    flat = positions * math.prod(x.shape[axis + 1 :])
+    for other in (other for other in range(x.ndim) if other != axis):
+        flat = flat + shapes.positions(x, other) * math.prod(x.shape[other + 1 :])
+    return rows_at(x.reshape(x.size), flat.reshape(flat.size)).reshape(flat.shape)
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+    """From each line of `x` along an axis, the entries at that line's own positions: PyTorch's `gather`."""
+    (x,) = operands(x)
+    axis = axis_number(axis, x.ndim)
+    positions = _positions_along(x, indices, axis)
+    if positions.ndim != x.ndim:
+        raise ShapeError(f"the indices need as many dimensions as shape {x.shape}, but have shape {positions.shape}.")
+    return _along_axis(x, positions, axis)
+
+
+def argsort(x: Any, axis: int = -1, *, descending: bool = False) -> Tensor:
+    """The positions that sort `x` along an axis. Equal values keep their order, and NaN counts as the largest."""
+    (x,), descending = operands(x), flag("descending", descending)
+    axis = axis_number(axis, x.ndim)
+    with untaped():
+        lines = move_axis(x, axis, x.ndim - 1)
+        keys = lines.reshape(math.prod(lines.shape[:-1]), x.shape[axis])
+        order = shapes.broadcast_to(shapes.positions(keys, 1), keys.shape)
+        for level in range(max(x.shape[axis] - 1, 0).bit_length()):
+            (order,) = apply(MergeRuns(1 << level, descending), keys, order)
+        return move_axis(order.reshape(lines.shape), x.ndim - 1, axis)
+
+
+def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest values along an axis, best first, and their positions. Of equals the first wins."""
+    (x,) = operands(x)
+    axis = axis_number(axis, x.ndim)
+    if integer("k", k, least=0) > x.shape[axis]:
+        raise ShapeError(f"k must be at most {x.shape[axis]}, the size of axis {axis} of shape {x.shape}, but got {k}.")
+    positions = argsort(x, axis, descending=flag("largest", largest))[(slice(None),) * axis + (slice(k),)]
+    return _along_axis(x, positions, axis), positions
+
+
+def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
+    """The rows of a (count, width) table at integer indices. The row `padding_idx` gets no gradient."""
+    given = integers("an embedding's indices", indices)
+    weight = operands(weight, given)[0]
+    if weight.ndim != 2:
+        raise ShapeError(f"an embedding's weight is (count, width), but got shape {weight.shape}.")
+    count, width = weight.shape
+    message = f"got the index {{value}}, but the {count} rows of the embedding are numbered 0 to {count - 1}."
+    checked = checked_integers(given, weight, range(count), message)
+    flat = checked.reshape(checked.size)
+    y = rows_at(weight, flat)
+    if padding_idx is not None:
+        y = where(flat.reshape(flat.size, 1) == padding_row(padding_idx, count), stop_gradient(y), y)
+    return y.reshape(*checked.shape, width)
+
+
+def padding_row(padding_idx: int, count: int) -> int:
+    if integer("padding_idx", padding_idx, least=-count) >= count:
+        raise ArgumentError(f"padding_idx must be one of the {count} rows, but got {padding_idx}.")
+    return padding_idx % count

@@ -1,0 +1,214 @@
+"""One direction of one recurrent layer over a whole sequence, with its gradient through time.
+
+The inputs are projected for all steps at once. A step is then one product and one elementwise kernel in each direction
+of differentiation, and the weights' gradients are one product over all steps. A step finds its part of a sequence by
+an index that is data, not by a slice, so that every step runs the same kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.core import expr, shapes
+from minidl.core.conversion import placed
+from minidl.core.dispatch import apply
+from minidl.core.elementwise import Elementwise
+from minidl.core.expr import Expr
+from minidl.core.matmul import Matmul
+from minidl.core.op import Call, Composite, Gradients
+from minidl.core.spec import DType, Spec, widened
+from minidl.core.tensor import Tensor
+from minidl.ops.arranging import split
+from minidl.ops.dense import linear
+from minidl.ops.indexing import Take
+from minidl.ops.pointwise import relu, sigmoid, tanh, where
+
+Tensors = Sequence[Tensor]
+Exprs = Sequence[Expr]
+
+
+class Slopes(NamedTuple):
+    """The gradients of one step, gate by gate."""
+
+    by_input: Exprs
+    by_hidden: Exprs
+    by_state: Sequence[Expr | None]  # apart from what reaches the hidden state through its product
+
+
+class Cell(NamedTuple):
+    """`forward(inputs, hiddens, states)` gives the new states and `saved` tensors; `backward(gradients, saved)`."""
+
+    gates: int
+    states: int
+    saved: int
+    forward: Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
+    backward: Callable[[Exprs, Exprs], Slopes]
+
+
+def _plain(activation: Callable[[Any], Tensor], slope: Callable[[Expr, Expr], Expr]) -> Cell:
+    def forward(x: Tensors, h: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+        y = activation(x[0] + h[0])
+        return [y], [y]
+
+    return Cell(1, 1, 1, forward, lambda g, saved: Slopes(*([slope(g[0], saved[0])],) * 2, [None]))
+
+
+def _lstm_forward(x: Tensors, h: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+    i, f, g, o = (squash(a + b) for squash, a, b in zip((sigmoid, sigmoid, tanh, sigmoid), x, h, strict=True))
+    memory = f * states[1] + i * g
+    shown = tanh(memory)
+    return [o * shown, memory], [i, f, g, o, shown, states[1]]
+
+
+def _lstm_backward(gradients: Exprs, saved: Exprs) -> Slopes:
+    dh, (i, f, g, o, shown, old) = gradients[0], saved
+    dc = gradients[1] + dh * o * (1 - shown * shown)
+    gates = [dc * g * i * (1 - i), dc * old * f * (1 - f), dc * i * (1 - g * g), dh * shown * o * (1 - o)]
+    return Slopes(gates, gates, [None, dc * f])
+
+
+def _gru_forward(x: Tensors, h: Tensors, states: Tensors) -> tuple[Tensors, Tensors]:
+    r, z = sigmoid(x[0] + h[0]), sigmoid(x[1] + h[1])
+    n = tanh(x[2] + r * h[2])
+    return [n + z * (states[0] - n)], [r, z, n, h[2], states[0]]
+
+
+def _gru_backward(gradients: Exprs, saved: Exprs) -> Slopes:
+    dh, (r, z, n, proposed, old) = gradients[0], saved
+    dn = dh * (1 - z) * (1 - n * n)
+    dr, dz = dn * proposed * r * (1 - r), dh * (old - n) * z * (1 - z)
+    return Slopes([dr, dz, dn], [dr, dz, dn * r], [dh * z])
+
+
+CELLS = {
+    "tanh": _plain(tanh, lambda g, y: g * (1 - y * y)),
+    "relu": _plain(relu, lambda g, y: expr.where(y > 0, g, 0)),
+    "lstm": Cell(4, 2, 6, _lstm_forward, _lstm_backward),
+    "gru": Cell(3, 1, 5, _gru_forward, _gru_backward),
+}
+
+
+def _step_index(step: int, copies: int, beside: Tensor) -> Tensor:
+    return placed(np.full(copies, step, np.int64), beside._device, None)
+
+
+@dataclass(frozen=True)
+class Recur(Composite):
+    """From (projected inputs, weight, bias, lengths, *states) to (hidden states, *last states, *saved).
+
+    Sequences are (steps, batch, ...). Beyond its length a sample keeps its state. Without `masked`, lengths are unread.
+    """
+
+    cell: Cell
+    reverse: bool
+    masked: bool
+
+    def _steps(self, count: int) -> range:
+        return range(count)[:: -1 if self.reverse else 1]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        projected, weight, bias, lengths, *states = inputs
+        (count, batch, width), narrow, gates = projected.shape, projected.dtype, self.cell.gates
+        biases, hidden = split(bias, gates), states[0].astype(narrow)
+        outputs: dict[int, Tensor] = {}
+        saved: list[Tensor] = []
+        for step in self._steps(count):
+            index = _step_index(step, 1, projected)
+            row = apply(Take(0), projected, index)[0].reshape(batch, width)
+            products = split(linear(hidden, weight), gates, 1)
+            x = [part.astype(widened(narrow)) for part in split(row, gates, 1)]
+            new, kept = self.cell.forward(x, [h + b for h, b in zip(products, biases, strict=True)], states)
+            if self.masked:
+                new = [where(index < lengths.reshape(batch, 1), a, b) for a, b in zip(new, states, strict=True)]
+            outputs[step] = hidden = new[0].astype(narrow)
+            states = [shapes.stored(state) for state in new]
+            saved += map(shapes.stored, kept)
+        y = shapes.concatenate([outputs[step] for step in range(count)])
+        return y.reshape(count, batch, width // gates), *states, *saved
+
+    def keeps(self, *inputs: Spec) -> Sequence[int]:
+        first_saved = len(inputs) + 1 + self.cell.states
+        return (1, 3, 4, len(inputs), *range(first_saved, first_saved + inputs[0].shape[0] * self.cell.saved))
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        """A step's kernel runs over (batch, gates, width), so what it carries to the next is held once for each gate."""
+        weight, lengths, first, y, *saved = (call.kept[position] for position in self.keeps(*call.specs))
+        (count, batch, width), gates, narrow, wide = y.shape, self.cell.gates, y.dtype, first.dtype
+        dy, *carried = (
+            shapes.full(like.shape, 0, like.dtype, y._device) if g is None else g
+            for g, like in zip(outputs, (y, *[first] * self.cell.states), strict=False)
+        )
+        dy, carried = dy.transpose(1, 0, 2), [g.reshape(batch, 1, width) for g in carried]
+        gate = shapes.positions(shapes.full((1, gates, 1), 0, wide, y._device), 1)
+        through_product = shapes.full((batch, width), 0, narrow, y._device)
+        by_input: dict[int, Tensor] = {}
+        by_hidden: dict[int, Tensor] = {}
+        for step in reversed(self._steps(count)):
+            index, kept = _step_index(step, gates, y), [saved.pop() for _ in range(self.cell.saved)][::-1]
+            dh = apply(Take(1), dy, index)[0].astype(wide) + through_product.reshape(batch, 1, width)
+            arriving = [dh if carried[0] is None else dh + carried[0], *carried[1:]]
+            terms = [gate, *arriving, *(x.reshape(batch, 1, width) for x in kept)]
+            if self.masked:
+                terms += [index.reshape(gates, 1), lengths.reshape(batch, 1, 1)]
+            by_input[step], by_hidden[step], *carried = self._step_back(terms, narrow, wide)
+            through_product = by_hidden[step].reshape(batch, gates * width) @ weight
+
+        def joined(by_step: dict[int, Tensor]) -> Tensor:
+            return shapes.concatenate([by_step[step] for step in range(count)]).reshape(count * batch, gates * width)
+
+        d_input = joined(by_input)
+        d_hidden = d_input if by_hidden[0] is by_input[0] else joined(by_hidden)
+        start = first.astype(narrow).reshape(1, batch, width)
+        before = shapes.concatenate([y[1:], start] if self.reverse else [start, y[:-1]]).reshape(count * batch, width)
+        (d_weight,) = apply(Matmul(transpose_a=True), d_hidden, before)
+        d_first = through_product.astype(wide) if carried[0] is None else through_product + carried[0][:, 0]
+        d_bias, d_others = d_hidden.astype(wide).sum(0), [g[:, 0] for g in carried[1:]]
+        return [d_input.reshape(call.specs[0].shape), d_weight, d_bias, None, d_first, *d_others]
+
+    def _step_back(self, terms: Tensors, narrow: DType, wide: DType) -> list[Any]:
+        """The gradients by the input's gates, by the hidden state's, and by each old state that has one of its own."""
+        states = self.cell.states
+
+        def formulas(gate: Expr, *rest: Expr) -> list[Expr | None]:
+            arriving = rest[:states]
+            slopes = self.cell.backward(arriving, rest[states : states + self.cell.saved])
+            found = [_of_gate(gate, slopes.by_input), _of_gate(gate, slopes.by_hidden), *slopes.by_state]
+            if not self.masked:
+                return found
+            idle: list[expr.Term] = [0, 0, *arriving]
+            return [expr.where(rest[-2] < rest[-1], 0 if a is None else a, b) for a, b in zip(found, idle, strict=True)]
+
+        found = formulas(*(expr.arg(position, x.dtype) for position, x in enumerate(terms)))
+        results: dict[Expr | None, Tensor | None] = {None: None}
+        for number, formula in enumerate(found):
+            if formula is not None and formula not in results:
+                result = apply(Elementwise(formula, narrow if number < 2 else wide), *terms)[0]
+                results[formula] = result if number < 2 else shapes.stored(result)
+        return [results[formula] for formula in found]
+
+
+def _of_gate(gate: Expr, values: Exprs) -> Expr:
+    chosen = values[0]
+    for number, value in enumerate(values[1:], 1):
+        chosen = expr.where(gate.equals(number), value, chosen)
+    return chosen
+
+
+def recur(
+    cell: Cell, x: Tensor, weights: Sequence[Any], states: Tensors, lengths: Tensor | None, reverse: bool
+) -> tuple[Tensor, Tensors]:
+    """Run over (steps, batch, features), with (weight_ih, weight_hh, bias_ih, bias_hh); the biases may be None.
+
+    It gives the hidden state of every step, zero beyond each sample's length, and the last states.
+    """
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    projected = linear(x, weight_ih, bias_ih)
+    wide = widened(projected.dtype)
+    bias = shapes.full(weight_hh.shape[:1], 0, wide, projected._device) if bias_hh is None else bias_hh.astype(wide)
+    inputs = [projected, weight_hh.astype(projected.dtype), bias, bias if lengths is None else lengths]
+    y, *rest = apply(Recur(cell, reverse, lengths is not None), *inputs, *(state.astype(wide) for state in states))
+    if lengths is not None:
+        y = where(shapes.positions(y, 0) < lengths.reshape(lengths.size, 1), y, 0)
+    return y, [last.astype(state.dtype) for last, state in zip(rest, states, strict=False)]

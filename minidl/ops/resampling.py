@@ -1,0 +1,230 @@
+"""Resizing and adaptive pooling: fixed linear maps along one axis at a time.
+
+Each map is a sparse matrix whose entries lie near a straight line. So is its transpose, which makes the gradient the
+same op again, and lets a kernel find its operands by index arithmetic and only look up their weights.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.core import shapes
+from minidl.core.arguments import flag, integer, one_of, real
+from minidl.core.conversion import operands, placed
+from minidl.core.dispatch import apply
+from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.spec import FLOATS, Array, Spec, widened
+from minidl.core.tensor import Tensor
+
+UPSAMPLING_MODES = ("nearest", "linear", "bilinear")
+FUSED_TAPS = 2  # with more, computing the operand again for each costs more than storing it
+
+Entries = tuple[Array, Array, Array]  # rows, columns and weights, of one length; those of one cell add up
+
+
+@dataclass(frozen=True)
+class Stencil:
+    """A matrix of `outputs` rows and `inputs` columns."""
+
+    inputs: int
+    outputs: int
+
+    def entries(self) -> Entries:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Transposed(Stencil):
+    original: Stencil
+
+    def entries(self) -> Entries:
+        rows, columns, weights = self.original.entries()
+        return columns, rows, weights
+
+
+@dataclass(frozen=True)
+class Nearest(Stencil):
+    step: float  # input cells for each output cell
+
+    def entries(self) -> Entries:
+        rows = np.arange(self.outputs)
+        sources = np.floor(rows.astype(np.float32) * np.float32(self.step))  # in PyTorch's precision, for its cells
+        return rows, np.minimum(sources.astype(int), self.inputs - 1), np.ones(self.outputs)
+
+
+@dataclass(frozen=True)
+class Linear(Stencil):
+    step: float
+    first: float  # where the first output cell lies in the input
+
+    def entries(self) -> Entries:
+        rows = np.arange(self.outputs)
+        at = np.clip(self.first + rows * self.step, 0, self.inputs - 1)
+        left = at.astype(int)
+        return np.tile(rows, 2), np.append(left, left + 1), np.append(1 - (at - left), at - left)
+
+
+def _windows(starts: Array, stops: Array, weights: Array) -> Entries:
+    lengths = stops - starts
+    rows = np.repeat(np.arange(len(starts)), lengths)
+    return rows, np.arange(len(rows)) + (stops - np.cumsum(lengths))[rows], weights[rows]
+
+
+@dataclass(frozen=True)
+class Averages(Stencil):
+    """Windows that cover the input as evenly as whole cells allow."""
+
+    def entries(self) -> Entries:
+        edges = np.arange(self.outputs + 1) * self.inputs
+        starts, stops = edges[:-1] // self.outputs, -(-edges[1:] // self.outputs)
+        return _windows(starts, stops, 1 / (stops - starts))
+
+
+@dataclass(frozen=True)
+class Neighbours(Stencil):
+    """The sum of each cell and those around it."""
+
+    before: int
+    after: int
+
+    def entries(self) -> Entries:
+        rows = np.arange(self.outputs)
+        stops = np.minimum(rows + self.after + 1, self.inputs)
+        return _windows(np.maximum(rows - self.before, 0), stops, np.ones(self.outputs))
+
+
+class Band(NamedTuple):
+    """Output `i` is the sum over each tap `k` of `weights[i, k]` times input `(i * rise + phase) // run + shift + k`."""
+
+    rise: int
+    run: int
+    phase: int
+    shift: int
+    weights: Array
+    common_weight: float | None  # if every tap inside the input has the same one
+
+    def first(self, output: Any) -> Any:
+        return (output * self.rise + self.phase) // self.run + self.shift
+
+    @property
+    def taps(self) -> int:
+        return int(self.weights.shape[1])
+
+
+@functools.lru_cache(maxsize=256)
+def band_of(stencil: Stencil) -> Band:
+    rows, columns, values = stencil.entries()
+    rows, columns, values = (each[values != 0] for each in (rows, columns, values))
+    # Kernels count in 32 bits, which a fraction of large terms would overflow.
+    slope = Fraction(stencil.inputs, stencil.outputs).limit_denominator(max(2**29 // stencil.inputs, 1))
+    rise, run = slope.numerator, slope.denominator
+    phase = min(range(0, run, -(-run // 8)), key=lambda phase: int(np.ptp(columns - (rows * rise + phase) // run)))
+    taps = columns - (rows * rise + phase) // run
+    weights = np.zeros((stencil.outputs, np.ptp(taps) + 1))
+    np.add.at(weights, (rows, taps - taps.min()), values)
+    band = Band(rise, run, phase, int(taps.min()), weights, None)
+    sources = band.first(np.arange(stencil.outputs))[:, None] + np.arange(band.taps)
+    distinct = np.unique(weights[(sources >= 0) & (sources < stencil.inputs)])
+    return band._replace(common_weight=float(distinct[0])) if len(distinct) == 1 else band
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """A stencil applied along an axis. The second input is its band's weights. A weight of 0 reads nothing."""
+
+    family = "pool"
+    axis: int
+    stencil: Stencil
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x = inputs[0]
+        return (Spec((*x.shape[: self.axis], self.stencil.outputs, *x.shape[self.axis + 1 :]), x.dtype),)
+
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        return band_of(self.stencil).taps > FUSED_TAPS
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        transposed = Transposed(self.stencil.outputs, self.stencil.inputs, self.stencil)
+        return [resample(outputs[0], self.axis, transposed), None]
+
+
+def resample(x: Tensor, axis: int, stencil: Stencil) -> Tensor:
+    band = band_of(stencil)
+    (y,) = apply(Resample(axis, stencil), x, placed(band.weights, x._device, widened(x.dtype)))
+    return shapes.stored(y) if band.taps > 2 * FUSED_TAPS else y
+
+
+def _signals(what: str, x: Any) -> Tensor:
+    (tensor,) = operands(x)
+    if tensor.ndim < 3 or not all(tensor.shape[2:]):
+        raise ShapeError(f"{what} takes (batch, channels, height, width) or the like, but got shape {tensor.shape}.")
+    if tensor.dtype not in FLOATS:
+        raise DTypeError(f"{what} needs floats, but got {tensor.dtype}. Try astype('float32').")
+    return tensor
+
+
+def _per_axis(name: str, value: Any, x: Tensor) -> list[Any]:
+    listed = list(value) if isinstance(value, list | tuple) else [value] * (x.ndim - 2)
+    if len(listed) != x.ndim - 2:
+        raise ShapeError(f"{name} is one number, or {x.ndim - 2} for shape {x.shape}, but got {value!r}.")
+    return listed
+
+
+def check_upsampling(size: Any, scale_factor: Any, mode: str, align_corners: bool) -> None:
+    if (size is None) == (scale_factor is None):
+        raise ArgumentError("upsampling takes either size= or scale_factor=, such as scale_factor=2.")
+    given = scale_factor if size is None else size
+    for each in given if isinstance(given, list | tuple) else [given]:
+        real("scale_factor", each) if size is None else integer("size", each)
+    if one_of("mode", mode, UPSAMPLING_MODES) == "nearest" and flag("align_corners", align_corners):
+        raise ArgumentError("align_corners is for interpolation. Use mode='bilinear', or leave it out.")
+
+
+def upsample(
+    x: Any,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+) -> Tensor:
+    """Resize the axes after (batch, channels) to a size or by a factor, up or down: PyTorch's `interpolate`.
+
+    `mode` is "nearest", or "linear" and "bilinear", which mean the same for any number of axes. With `align_corners`
+    the centres of the corner cells keep their places; without it, the outer edges do.
+    """
+    check_upsampling(size, scale_factor, mode, align_corners)
+    y = _signals("upsampling", x)
+    asked = _per_axis("scale_factor", scale_factor, y) if size is None else _per_axis("size", size, y)
+    for axis, (inputs, each) in enumerate(zip(y.shape[2:], asked, strict=True), 2):
+        outputs = math.floor(inputs * each) if size is None else int(each)
+        if not 1 <= outputs < 2**31:
+            raise ShapeError(f"an axis of size {inputs} cannot be resized to {outputs} cells.")
+        if outputs == inputs:
+            continue
+        step = 1 / each if size is None else inputs / outputs
+        if mode == "nearest":
+            y = resample(y, axis, Nearest(inputs, outputs, step))
+        elif align_corners:
+            y = resample(y, axis, Linear(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0))
+        else:
+            y = resample(y, axis, Linear(inputs, outputs, step, (step - 1) / 2))
+    return y
+
+
+def adaptive_average_pool(x: Any, output_size: int | Sequence[int | None]) -> Tensor:
+    """Average the axes after (batch, channels) down to a size, whatever theirs. None leaves an axis as it is."""
+    y = _signals("adaptive pooling", x)
+    asked = zip(y.shape[2:], _per_axis("output_size", output_size, y), strict=True)
+    target = [own if size is None else integer("output_size", size) for own, size in asked]
+    if whole := tuple(axis for axis, size in enumerate(target, 2) if size == 1):
+        y = y.mean(whole, keepdims=True)
+    for axis, size in enumerate(target, 2):
+        if size != y.shape[axis]:
+            y = resample(y, axis, Averages(y.shape[axis], size))
+    return y
