@@ -10,6 +10,7 @@ from minidl.core.settings import settings
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
+from minidl.layers.checking import check_gradients
 from minidl.training.saving import load, save
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "Tensor",
     "Variable",
     "available_devices",
+    "check_gradients",
     "compile",
     "data",
     "device",

@@ -15,7 +15,7 @@ from minidl.core.dispatch import apply, common_device
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.expr import Expr
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType, Shape, Spec, promoted, widened
+from minidl.core.spec import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, Shape, Spec, promoted, widened
 
 if TYPE_CHECKING:
     from minidl.core.tensor import Tensor
@@ -120,7 +120,14 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
     return apply(Elementwise(result.cast(widened(dtype)), dtype), *inputs)[0]
 
 
+def _beyond_a_byte(term: Expr) -> Expr:
+    """Pixels that meet a Python integer, as in `image - 128`, are widened so that they do not wrap round."""
+    return term.cast(INT32) if term.dtype == UINT8 else term
+
+
 def primitive(name: str, *values: Any) -> Tensor:
+    if name in ("add", "subtract", "multiply") and any(map(_is_number, values)):
+        return compute(lambda *terms: expr.call(name, *map(_beyond_a_byte, terms)), *values)
     return compute(functools.partial(expr.call, name), *values)
 
 
@@ -136,7 +143,7 @@ def power(base: Any, exponent: Any) -> Tensor:
     def by_squaring(x: Expr, n: int = exponent) -> Expr:
         return x if n == 1 else by_squaring(x * x, n // 2) if n % 2 == 0 else x * by_squaring(x, n - 1)
 
-    return compute(by_squaring, base)
+    return compute(lambda x: by_squaring(_beyond_a_byte(x)), base)
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:

@@ -45,3 +45,7 @@ class TraceError(MinidlError):
 
 class FileError(MinidlError):
     """A file is missing, damaged, or not what was expected."""
+
+
+class GradientError(MinidlError):
+    """A derived gradient is not the function's slope."""

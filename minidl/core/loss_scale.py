@@ -10,6 +10,7 @@ import numpy as np
 
 from minidl.core import expr
 from minidl.core.device import Device
+from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor, Variable
 
@@ -17,11 +18,15 @@ INITIAL_SCALE, LARGEST_SCALE = 2.0**16, 2.0**24
 STEPS_TO_DOUBLE = 2000
 
 
+def balanced_sum(terms: list[Tensor]) -> Tensor:
+    """In pairs, as a chain would be as deep as the model."""
+    while len(terms) > 1:
+        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) & ~1 :]
+    return terms[0]
+
+
 def any_not_finite(tensors: Iterable[Tensor]) -> Tensor:
-    flags = [compute(lambda x: ~(expr.call("abs", x) < math.inf), x).sum() for x in tensors]
-    while len(flags) > 1:  # a balanced sum, as a chain would be as deep as the model
-        flags = [a + b for a, b in zip(flags[::2], flags[1::2], strict=False)] + flags[len(flags) & ~1 :]
-    return flags[0] > 0
+    return balanced_sum([compute(lambda x: ~(expr.call("abs", x) < math.inf), x).sum() for x in tensors]) > 0
 
 
 class LossScale:
@@ -50,6 +55,15 @@ def _next_scale(scale: expr.Expr, overflowed: expr.Expr, good_steps: expr.Expr) 
 
 
 loss_scale_of = functools.cache(LossScale)
+
+
+def follow(variables: Iterable[Variable], target: Device) -> None:
+    """Give `target` the scale that these Variables, which are about to move there, have been trained with."""
+    trained = (x.device for x in variables if (x._loss_scaled or x._slots) and x.device is not target)
+    if source := next(trained, None):
+        with untraced():
+            for name, variable in vars(loss_scale_of(source)).items():
+                getattr(loss_scale_of(target), name).assign(variable.numpy())
 
 
 def assign_unless_overflowed(updates: Iterable[tuple[Variable, Tensor]], gradients: Mapping[Variable, Tensor]) -> None:

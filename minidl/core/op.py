@@ -123,12 +123,15 @@ class ChoiceLog:
 
     latest: Choices | None = None
 
+    def __init__(self, first: str = "forward") -> None:
+        self.first = first  # the direction that the layer's forward runs
+
     def note(self, choice: Choice, scope: Scope, device: Device) -> None:
         direction = choice.problem.op.direction
-        if direction == "forward":
+        if direction == self.first:
             self.latest = Choices({direction: choice}, scope, device)
         elif direction and self.latest and self.latest.scope is scope:
             self.latest.by_direction[direction] = choice
 
     def __deepcopy__(self, memo: object) -> ChoiceLog:
-        return ChoiceLog()
+        return ChoiceLog(self.first)

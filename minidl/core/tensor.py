@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from minidl.core import conversion, dispatch, elementwise, matmul, reductions, shapes, status
+from minidl.core import conversion, dispatch, elementwise, matmul, reductions, shapes, status, ufuncs
 from minidl.core.arguments import Axes, flag
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
@@ -28,7 +28,6 @@ class Tensor:
     """An immutable array on a device. Make one with `md.tensor`."""
 
     __slots__ = ("__weakref__", "_buffer", "_device", "_id", "_number", "_spec", "_trace", "_value")
-    __array_ufunc__ = None  # so that `array * tensor` comes to `__rmul__`
 
     def __init__(self, spec: Spec, device: Device | None = None, buffer: Buffer | None = None) -> None:
         if type(spec) is not Spec:
@@ -101,17 +100,17 @@ class Tensor:
     def T(self) -> Tensor:
         return shapes.transpose(self)
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.sum(self, axis, keepdims=keepdims)
+    def sum(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
+        return reductions.sum(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.mean(self, axis, keepdims=keepdims)
+    def mean(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
+        return reductions.mean(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.max(self, axis, keepdims=keepdims)
+    def max(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
+        return reductions.max(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
 
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.min(self, axis, keepdims=keepdims)
+    def min(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
+        return reductions.min(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         return reductions.argmax(self, axis, keepdims=keepdims)
@@ -133,6 +132,9 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return ufuncs.call(ufunc, method, inputs, options)
 
     def __dlpack__(self, **options: Any) -> Any:
         buffer = self._storage

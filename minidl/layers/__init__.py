@@ -1,24 +1,61 @@
 """Layers: they own the parameters, and leave gradients to the ops and hardware to the devices."""
 
 from minidl.layers import init
-from minidl.layers.basic import Dense, Dropout, Flatten, ReLU, Sequential
-from minidl.layers.convolution import Convolution, CudnnConvolution
+from minidl.layers.activations import GELU, HardSwish, LeakyReLU, PReLU, ReLU, ReLU6, Sigmoid, SiLU, Softmax, Tanh
+from minidl.layers.attention import MultiheadAttention
+from minidl.layers.basic import Dense, Dropout, Embedding, Sequential
+from minidl.layers.convolution import (
+    Convolution,
+    Convolution1D,
+    CudnnConvolution,
+    SeparableConvolution,
+    TransposedConvolution,
+)
 from minidl.layers.layer import Layer
-from minidl.layers.normalisation import BatchNorm
-from minidl.layers.pooling import AveragePooling, GlobalAveragePooling, MaxPooling
+from minidl.layers.normalisation import LRN, BatchNorm, GroupNorm, LayerNorm
+from minidl.layers.pooling import AdaptiveAveragePooling, AveragePooling, GlobalAveragePooling, MaxPooling
+from minidl.layers.recurrent import GRU, LSTM, RNN
+from minidl.layers.shaping import Add, Concatenate, Flatten, Padding, Reshape, Split, Upsampling
 
 __all__ = [
+    "GELU",
+    "GRU",
+    "LRN",
+    "LSTM",
+    "RNN",
+    "AdaptiveAveragePooling",
+    "Add",
     "AveragePooling",
     "BatchNorm",
+    "Concatenate",
     "Convolution",
+    "Convolution1D",
     "CudnnConvolution",
     "Dense",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GlobalAveragePooling",
+    "GroupNorm",
+    "HardSwish",
     "Layer",
+    "LayerNorm",
+    "LeakyReLU",
     "MaxPooling",
+    "MultiheadAttention",
+    "PReLU",
+    "Padding",
     "ReLU",
+    "ReLU6",
+    "Reshape",
+    "SeparableConvolution",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Split",
+    "Tanh",
+    "TransposedConvolution",
+    "Upsampling",
     "init",
 ]

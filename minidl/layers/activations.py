@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from minidl import ops
 from minidl.core.arguments import flag, integer, one_of, real
-from minidl.core.errors import ShapeError
 from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
 from minidl.layers import init as initialisers
 from minidl.layers.layer import Layer
+from minidl.layers.normalisation import channels_of
 from minidl.layers.state import saved_width
 from minidl.ops.activations import GELU_FORMS
 
@@ -48,9 +48,8 @@ class PReLU(Layer):
         self.init = real("init", init, least=-math.inf)
 
     def build(self, input_shape: Shape) -> None:
-        if self.per_channel and len(input_shape) < 2:
-            raise ShapeError(f"expected (batch, channels, ...), but got shape {input_shape}.")
-        self.weight = self.parameter(input_shape[1] if self.per_channel else 1, initialisers.constant(self.init))
+        shape = channels_of(input_shape) if self.per_channel else (1,)
+        self.weight = self.parameter(shape, initialisers.constant(self.init))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.prelu(x, self.weight)

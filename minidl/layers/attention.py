@@ -36,8 +36,9 @@ class MultiheadAttention(Layer):
         self.has_bias = flag("bias", bias)
 
     def build(self, *input_shapes: Shape) -> None:
-        _require_fit(*(*input_shapes, input_shapes[-1], input_shapes[-1])[:3])
-        width, *others = (shape[2] for shape in (*input_shapes, input_shapes[-1], input_shapes[-1])[:3])
+        shapes = (*input_shapes, *input_shapes[-1:] * 2, (), (), ())[:3]
+        _require_fit(*shapes)
+        width, *others = (shape[2] for shape in shapes)
         if width % self.num_heads:
             raise ShapeError(f"the width must be a multiple of num_heads={self.num_heads}, but got {input_shapes[0]}.")
         packed = others == [width, width]

@@ -1,10 +1,11 @@
-"""The container, the dense layer, and layers that are one op."""
+"""The container, the dense layer, dropout and the embedding."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from minidl import ops
 from minidl.core.arguments import flag, integer, real
@@ -14,6 +15,7 @@ from minidl.core.tensor import Tensor
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
+from minidl.ops.indexing import padding_row
 
 
 class Sequential(Layer):
@@ -80,11 +82,6 @@ class Dense(Layer):
         return ((1, saved_width(saved, 1)),)
 
 
-class ReLU(Layer):
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.relu(x)
-
-
 class Dropout(Layer):
     """In training, zeroes each value with probability `p` and scales the rest up to match."""
 
@@ -96,8 +93,26 @@ class Dropout(Layer):
         return ops.dropout(x, self.p) if self.training else x
 
 
-class Flatten(Layer):
-    """Each sample as one row, in (channel, height, width) order."""
+class Embedding(Layer):
+    """Looks up each integer of its input in `weight`, a table of normal values. The row `padding_idx` stays zero."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
+        super().__init__()
+        self.num_embeddings = integer("num_embeddings", num_embeddings)
+        self.embedding_dim = integer("embedding_dim", embedding_dim)
+        self.padding_idx = None if padding_idx is None else padding_row(padding_idx, num_embeddings)
+
+    def build(self, input_shape: Shape) -> None:
+        def table(shape: Shape, generator: np.random.Generator) -> Array:
+            values = init.normal()(shape, generator)
+            if self.padding_idx is not None:
+                values[self.padding_idx] = 0
+            return values
+
+        self.weight = self.parameter((self.num_embeddings, self.embedding_dim), table)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:1], math.prod(x.shape[1:]))
+        return ops.embedding(x, self.weight, self.padding_idx)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1,),)

@@ -13,9 +13,9 @@ import numpy as np
 
 from minidl.core import tree
 from minidl.core.conversion import placed
-from minidl.core.dispatch import open_tapes
+from minidl.core.dispatch import open_tapes, untraced
 from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-from minidl.core.graph import tracing
+from minidl.core.graph import Trace, Value, tracing
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.spec import FLOAT64, FLOATS
 from minidl.core.tape import Tape
@@ -25,6 +25,8 @@ from minidl.ops import stop_gradient
 
 if TYPE_CHECKING:
     from minidl.layers.layer import Layer
+
+Outline = tuple[tuple[Any, ...], dict[str, Any]]  # a call's inputs and options, with a Value for each tensor
 
 observers: ContextVar[tuple[tuple[Layer, list[Any]], ...]] = ContextVar("observers", default=())
 
@@ -72,6 +74,8 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         except TypeError:
             _require_signature(scope.where, forward, (layer, *inputs), options)
             raise
+        if not outer.layers and layer._first_call is None:
+            vars(layer)["_first_call"] = tree.map_leaves(_outline, (inputs, options))
         for observed, seen in observers.get():
             if observed is layer:
                 seen.append(outputs)
@@ -79,6 +83,19 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     wrapped._wrapped = True  # type: ignore[attr-defined]
     return wrapped
+
+
+def _outline(x: Any) -> Any:
+    return Value(x._spec) if isinstance(x, Tensor) else x
+
+
+def sketch(layer: Layer, call: Outline) -> Any:
+    """Trace a call without computing anything, for the shapes of its outputs. What is unbuilt gets built."""
+    trace, device = Trace(), layer._placement()[0]
+    inputs, options = tree.map_leaves(lambda x: Tensor._traced(trace, x, device) if isinstance(x, Value) else x, call)
+    with untraced():
+        tracing.set(trace)
+        return layer.forward(*inputs, **options)
 
 
 def _require_signature(
@@ -93,6 +110,13 @@ def _require_signature(
         )
         error.where = where
         raise error from None
+
+
+def require_tensor(x: Any) -> Tensor:
+    """For a layer that reads its input's shape before any op has seen it. A layer may be given numbers as well."""
+    if not isinstance(x, Tensor):
+        raise DTypeError(f"expected a tensor or a NumPy array, but got {type(x).__name__}. Try md.tensor.")
+    return x
 
 
 def _is_array(x: Any) -> bool:

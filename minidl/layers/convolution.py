@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from minidl import ops
 from minidl.core.arguments import PairLike, flag, integer, one_of, pair
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.op import Choice, ChoiceLog
+from minidl.core.op import Choice, ChoiceLog, Problem
 from minidl.core.settings import PREFERENCES, Scope, Settings, current_scope, parse_bytes
 from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.convolution import ConvForward, Convolve, PaddingLike, parse_padding, require_images
+from minidl.ops.convolution import (
+    ConvForward,
+    Convolve,
+    PaddingLike,
+    padding_of_row,
+    parse_padding,
+    require_images,
+    require_signals,
+    transposed_geometry,
+)
 
 
 class Convolution(Layer):
@@ -43,10 +53,10 @@ class Convolution(Layer):
     ) -> None:
         super().__init__()
         self.out_channels = integer("out_channels", out_channels)
-        self.kernel_size = pair("kernel_size", kernel_size)
-        self.stride = pair("stride", stride)
-        self.padding = parse_padding(padding) or "same"
-        self.dilation = pair("dilation", dilation)
+        self.kernel_size: Any = pair("kernel_size", kernel_size)
+        self.stride: Any = pair("stride", stride)
+        self.padding: Any = parse_padding(padding) or "same"
+        self.dilation: Any = pair("dilation", dilation)
         self.groups = integer("groups", groups)
         if self.out_channels % self.groups:
             raise ArgumentError(f"out_channels must be a multiple of groups, but got {out_channels} and {groups}.")
@@ -57,9 +67,14 @@ class Convolution(Layer):
 
     def build(self, input_shape: Shape) -> None:
         require_images(input_shape)
+        self._make((self.out_channels, self._per_group(input_shape), *self.kernel_size))
+
+    def _per_group(self, input_shape: Shape) -> int:
         if input_shape[1] % self.groups:
             raise ShapeError(f"the input channels must be a multiple of groups={self.groups}, but got {input_shape}.")
-        shape = (self.out_channels, input_shape[1] // self.groups, *self.kernel_size)
+        return input_shape[1] // self.groups
+
+    def _make(self, shape: Shape) -> None:
         self.weight = self.parameter(shape, init.fan_in_uniform(math.prod(shape[1:])))
         self.bias = self.parameter((self.out_channels,), init.zeros) if self.has_bias else None
 
@@ -93,9 +108,10 @@ class Convolution(Layer):
         if self._log.latest is None:
             return {}
         choices, scope, device = self._log.latest
-        op, inputs = choices["forward"].problem
+        op, inputs = first = choices[self._log.first].problem
         assert isinstance(op, Convolve)
-        for problem in ConvForward(op.geometry).backward_problems(*inputs[:2]):
+        forward, (x, weight, _) = ConvForward(op.geometry), op.roles(inputs, first.outputs[0])
+        for problem in (Problem(forward, (x, weight)), *forward.backward_problems(x, weight)):
             if problem.op.direction not in choices:
                 choices[str(problem.op.direction)] = device.choose(problem, scope)
         return dict(choices)
@@ -119,3 +135,111 @@ class CudnnConvolution(Convolution):
     """A Convolution that requires cuDNN while it is on a GPU. On the CPU its preference governs the CPU's solvers."""
 
     _engine = "cudnn"
+
+
+class Convolution1D(Convolution):
+    """A Convolution along (batch, channels, length). `padding` is a number, (before, after) or "same"."""
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: int,
+        stride: int = 1,
+        padding: PairLike | str = 0,
+        dilation: int = 1,
+        groups: int = 1,
+        bias: bool = True,
+        prefer: str | None = None,
+        workspace_byte_limit: int | str | None = None,
+    ) -> None:
+        super().__init__(out_channels, 1, 1, padding_of_row(padding), 1, groups, bias, prefer, workspace_byte_limit)
+        self.kernel_size, self.stride = integer("kernel_size", kernel_size), integer("stride", stride)
+        self.padding, self.dilation = padding, integer("dilation", dilation)
+
+    def build(self, input_shape: Shape) -> None:
+        require_signals(input_shape)
+        self._make((self.out_channels, self._per_group(input_shape), self.kernel_size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.conv1d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 1) * self.groups, 1),)
+
+
+class TransposedConvolution(Convolution):
+    """The transpose of a Convolution, which enlarges images by its stride. See `ops.conv_transpose2d`.
+
+    `plans()` names the directions of the convolution that it transposes, so its own forward is "backward_data".
+    """
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: PairLike,
+        stride: PairLike = 1,
+        padding: PaddingLike = 0,
+        output_padding: PairLike = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: PairLike = 1,
+        prefer: str | None = None,
+        workspace_byte_limit: int | str | None = None,
+    ) -> None:
+        super().__init__(
+            out_channels, kernel_size, stride, padding, dilation, groups, bias, prefer, workspace_byte_limit
+        )
+        _, self.output_padding = transposed_geometry(stride, padding, output_padding, dilation, groups)
+        self._log = ChoiceLog("backward_data")
+
+    def build(self, input_shape: Shape) -> None:
+        require_images(input_shape)
+        self._make((self._per_group(input_shape) * self.groups, self.out_channels // self.groups, *self.kernel_size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return ops.conv_transpose2d(x, self.weight, self.bias, *settings)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, -(-saved_width(saved, 0) // self.groups) * self.groups, 1, 1),)
+
+
+class SeparableConvolution(Layer):
+    """`depthwise`, with `depth_multiplier` filters for each channel, then `pointwise`, a 1×1 that has the bias."""
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: PairLike,
+        stride: PairLike = 1,
+        padding: PaddingLike = 0,
+        dilation: PairLike = 1,
+        depth_multiplier: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.depthwise = Depthwise(
+            integer("depth_multiplier", depth_multiplier), kernel_size, stride, padding, dilation
+        )
+        self.pointwise = Convolution(out_channels, 1, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pointwise(self.depthwise(x))  # type: ignore[no-any-return]
+
+
+class Depthwise(Convolution):
+    """A group for each channel of the first input."""
+
+    def __init__(
+        self, multiplier: int, kernel_size: PairLike, stride: PairLike, padding: PaddingLike, dilation: PairLike
+    ) -> None:
+        super().__init__(multiplier, kernel_size, stride, padding, dilation, bias=False)
+        self.multiplier = multiplier
+
+    def build(self, input_shape: Shape) -> None:
+        require_images(input_shape)
+        self.groups, self.out_channels = input_shape[1], input_shape[1] * self.multiplier
+        super().build(input_shape)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, max(saved_width(saved, 0) // self.multiplier, 1), 1, 1),)

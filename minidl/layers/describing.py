@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from minidl.core import tree
+from minidl.core.graph import Value
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers import calling
 
@@ -53,25 +54,28 @@ def _walk(root: Layer) -> Iterable[tuple[str, int, str, Layer]]:
         above.append(path)
 
 
-def _shape_text(outputs: Any) -> str:
-    return " ".join(str(y.shape) for y in tree.leaves_of(outputs) if isinstance(y, Tensor))
+def _shape_text(tensors: Any) -> str:
+    leaves = tree.leaves_of(tensors)
+    return " ".join(
+        str(y.spec.shape if isinstance(y, Value) else y.shape) for y in leaves if isinstance(y, Tensor | Value)
+    )
 
 
-def summary(root: Layer, inputs: calling.Sketch) -> str:
-    root._sketch(inputs)  # which may build children that are then to be observed
+def summary(root: Layer, call: calling.Outline) -> str:
+    calling.sketch(root, call)  # which may build children that are then to be observed
     seen: dict[int, list[Any]] = defaultdict(list)
     token = calling.observers.set(tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values()))
     try:
-        root._sketch(inputs)
+        calling.sketch(root, call)
     finally:
         calling.observers.reset(token)
-    rows = [("layer", "type", "output shape", "parameters")]
+    rows = [("layer", "type", "output shape", "parameters"), ("input", "", _shape_text(call), "")]
     for _, depth, name, layer in _walk(root):
         shapes = "; ".join(dict.fromkeys(map(_shape_text, seen[id(layer)]))) or "not called"
         count = _count(variable for _, variable in layer._named_variables())
         rows.append(("  " * depth + name, type(layer).__name__, shapes, f"{count:,}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
+    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]).rstrip() for row in rows]
     variables = {variable for _, variable in root._named_variables()}
     total, trainable = _count(variables), _count(variable for variable in variables if variable.trainable)
     others = sum(variable.size for variable in variables) - total

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from minidl.core import random, structure, tree
+from minidl.core import loss_scale, structure, tree
 from minidl.core.arguments import is_integer, sizes
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, UnbuiltError
-from minidl.core.graph import Revision, Trace, Value, tracing
+from minidl.core.errors import DTypeError, ShapeError, StateError, UnbuiltError
+from minidl.core.graph import Revision, Value
 from minidl.core.settings import Scope
 from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype
 from minidl.core.tensor import Tensor, Variable, relocate
-from minidl.layers import calling, state
-from minidl.layers.init import Initialiser
+from minidl.layers import calling, describing, state
+from minidl.layers.init import Initialiser, drawn
 
-_BOOKKEEPING = ("_record", "_loaded", "_compiled_methods")
+_BOOKKEEPING = ("_record", "_first_call", "_loaded", "_compiled_methods")
 
 
 class Layer:
@@ -37,6 +37,7 @@ class Layer:
     _dtype: DType | None = None  # the float type that it was told to have
     _loaded: dict[str, Array] | None = None  # values waiting for `build`
     _record: calling.Record | None = None
+    _first_call: calling.Outline | None = None  # for `summary`
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -48,6 +49,7 @@ class Layer:
         """Make the Variables. It is called once, with the shapes of the first inputs, batch axis included."""
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        """The outputs for a batch of inputs. Calling the layer is the same."""
         raise StateError("this layer has no forward method. Define one, from ops and other layers.")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
@@ -57,15 +59,10 @@ class Layer:
         """From the gradient of the last `forward`'s outputs, those of its inputs and of each trainable parameter."""
         return calling.backward(self, dy)
 
-    def parameter(self, shape: Sequence[int], initialiser: Initialiser, trainable: bool = True) -> Variable:
+    def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, trainable: bool = True) -> Variable:
         """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
         shape = sizes("a parameter's shape", shape)
-        if not callable(initialiser):
-            raise ArgumentError(f"an initialiser is a function, such as layers.init.zeros, but got {initialiser!r}.")
-        loading = self._loaded is not None
-        values = np.zeros(shape, FLOAT32) if loading else initialiser(shape, random.initialisation_generator())
-        if np.shape(values) != shape:
-            raise ShapeError(f"the initialiser of a parameter of shape {shape} gave shape {np.shape(values)}.")
+        values = drawn(initialiser, shape) if self._loaded is None else np.zeros(shape, FLOAT32)
         return Variable(np.asarray(values, self._dtype or FLOAT32), trainable, device=self._device)
 
     def setup(self, *sample_shapes: Sequence[int], dtype: Any = None) -> Any:
@@ -73,25 +70,41 @@ class Layer:
 
         `dtype` is the inputs' type, or a list of one for each; by default the layer's float type.
         """
+        call = self._outline(sample_shapes, dtype)
+        outputs = calling.sketch(self, call)
+        vars(self)["_first_call"] = call
+        return tree.map_leaves(lambda y: y.shape[1:] if isinstance(y, Tensor) else y, outputs)
+
+    def summary(self, *sample_shapes: Sequence[int], dtype: Any = None) -> None:
+        """Print each layer's output shape and parameter count. Nothing is computed.
+
+        The inputs are given as for `setup`, as a batch of two. By default they are those of `setup` or the first call.
+        """
+        call = self._outline(sample_shapes, dtype) if sample_shapes else self._first_call
+        if call is None:
+            raise StateError("this model has not seen an input. Give one sample's shape, as in summary((3, 224, 224)).")
+        print(describing.summary(self, call))
+
+    def __repr__(self) -> str:
+        return describing.as_text(self)
+
+    def _outline(self, sample_shapes: Sequence[Sequence[int]], dtype: Any) -> calling.Outline:
         dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(sample_shapes)
         unpacked = len(sample_shapes) > 1 and all(map(is_integer, sample_shapes))
         if not sample_shapes or unpacked or len(dtypes) != len(sample_shapes):
             raise ShapeError("setup takes one sample's shape for each input, such as setup((3, 224, 224)).")
-        device, own_dtype = self._placement()
-        trace, inputs = Trace(), []
-        for shape, each in zip(sample_shapes, dtypes, strict=True):
-            # A batch of two, because batch norm refuses to train on one.
-            spec = Spec((2, *sizes("a sample's shape", shape, 1)), as_dtype(each or own_dtype or FLOAT32))
-            inputs.append(Tensor._traced(trace, Value(spec), device))
-        with untraced():
-            tracing.set(trace)
-            outputs = self.forward(*inputs)
-        return tree.map_leaves(lambda y: y.shape[1:] if isinstance(y, Tensor) else y, outputs)
+        own_dtype = self._placement()[1] or FLOAT32
+        specs = (  # a batch of two, because batch norm refuses to train on one
+            Spec((2, *sizes("a sample's shape", shape, 1)), as_dtype(each or own_dtype))
+            for shape, each in zip(sample_shapes, dtypes, strict=True)
+        )
+        return tuple(map(Value, specs)), {}
 
     # Modes and placement
 
     @property
     def training(self) -> bool:
+        """Whether the layer is in training mode, as a new one is."""
         return self._training
 
     def train(self) -> Self:
@@ -99,6 +112,7 @@ class Layer:
         return self._set_everywhere(_training=True)
 
     def eval(self) -> Self:
+        """Use the stored statistics and no dropout."""
         return self._set_everywhere(_training=False)
 
     def freeze(self) -> Self:
@@ -106,12 +120,15 @@ class Layer:
         return self._set_everywhere(_frozen=True)._apply_frozen()
 
     def unfreeze(self) -> Self:
+        """Undo `freeze`."""
         return self._set_everywhere(_frozen=False)._apply_frozen()
 
     def to_device(self, device: str | Device) -> Self:
-        """Move every Variable, with its optimiser state. Those not yet built are made there."""
+        """Move every Variable, with its optimiser state and fp16's loss scale. Those not yet built are made there."""
         target = find_device(device)
-        relocate([variable for _, variable in self._named_variables()], target)
+        variables = [variable for _, variable in self._named_variables()]
+        loss_scale.follow(variables, target)
+        relocate(variables, target)
         for _, layer in self._named_layers():
             layer._device = target
             layer._moved(target)
@@ -132,6 +149,7 @@ class Layer:
         return [(first[variable], variable) for variable in self.parameters()]
 
     def parameters(self) -> list[Variable]:
+        """Each parameter once, frozen or not: what an optimiser takes."""
         return [variable for variable in self.variables() if variable._is_parameter]
 
     def variables(self) -> list[Variable]:
@@ -210,6 +228,11 @@ class Layer:
             child.to_device(self._device)
         if self._dtype is not None and child._dtype is None:
             child.as_type(self._dtype)
+
+    def _build_child(self, child: Layer, shape: Shape) -> None:
+        """Build a child made in `build` along with this layer, so that saved values find its Variables too."""
+        child._loaded = None if self._loaded is None else {}
+        state.make_variables(child, [shape], self._device, self._dtype)
 
     def _set_everywhere(self, **attributes: Any) -> Self:
         for _, layer in self._named_layers():

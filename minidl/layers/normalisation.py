@@ -1,15 +1,22 @@
 """Normalisation layers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from minidl import ops
-from minidl.core.arguments import real
+from minidl.core.arguments import flag, integer, real, sizes
 from minidl.core.errors import ShapeError
 from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
 from minidl.layers import init
+from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
+
+
+def channels_of(shape: Shape) -> Shape:
+    if len(shape) < 2:
+        raise ShapeError(f"expected (batch, channels, ...), but got shape {shape}.")
+    return shape[1:2]
 
 
 class BatchNorm(Layer):
@@ -24,9 +31,7 @@ class BatchNorm(Layer):
         self.eps = real("eps", eps)
 
     def build(self, input_shape: Shape) -> None:
-        if len(input_shape) < 2:
-            raise ShapeError(f"expected (batch, channels, ...), but got shape {input_shape}.")
-        channels = input_shape[1:2]
+        channels = channels_of(input_shape)
         self.weight = self.parameter(channels, init.ones)
         self.bias = self.parameter(channels, init.zeros)
         self.running_mean = self.parameter(channels, init.zeros, trainable=False)
@@ -38,3 +43,59 @@ class BatchNorm(Layer):
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1, saved_width(saved, 0)),)
+
+
+class LayerNorm(Layer):
+    """Normalises over the last axis, or over the last axes of `normalized_shape`, then scales and shifts each cell."""
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int] | None = None, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        super().__init__()
+        self.normalized_shape = None if normalized_shape is None else sizes("normalized_shape", normalized_shape, 1)
+        self.eps = real("eps", eps)
+        self.affine = flag("affine", affine)
+
+    def build(self, input_shape: Shape) -> None:
+        shape = self.normalized_shape or input_shape[-1:]
+        self.weight = self.parameter(shape, init.ones) if self.affine else None
+        self.bias = self.parameter(shape, init.zeros) if self.affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = self.normalized_shape or require_tensor(x).shape[-1:]
+        return ops.layer_norm(x, shape, self.weight, self.bias, self.eps)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 0)),)
+
+
+class GroupNorm(Layer):
+    """Normalises each sample's channels in `num_groups` groups, then scales and shifts each channel."""
+
+    def __init__(self, num_groups: int, *, eps: float = 1e-5, affine: bool = True) -> None:
+        super().__init__()
+        self.num_groups = integer("num_groups", num_groups)
+        self.eps = real("eps", eps)
+        self.affine = flag("affine", affine)
+
+    def build(self, input_shape: Shape) -> None:
+        self.weight = self.parameter(channels_of(input_shape), init.ones) if self.affine else None
+        self.bias = self.parameter(channels_of(input_shape), init.zeros) if self.affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 0)),)
+
+
+class LRN(Layer):
+    """Local response normalisation: `x / (k + alpha / size * s) ** beta`, where `s` sums `size` channels' squares."""
+
+    def __init__(self, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size = integer("size", size)
+        self.alpha, self.beta, self.k = real("alpha", alpha), real("beta", beta), real("k", k)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.local_response_norm(x, self.size, self.alpha, self.beta, self.k)

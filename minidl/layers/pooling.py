@@ -1,9 +1,12 @@
 """Pooling layers."""
 
+from collections.abc import Sequence
+
 from minidl import ops
-from minidl.core.arguments import PairLike
+from minidl.core.arguments import PairLike, integer
 from minidl.core.errors import ShapeError
 from minidl.core.tensor import Tensor
+from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.ops.pooling import Window
 
@@ -50,6 +53,19 @@ class GlobalAveragePooling(Layer):
     """The mean of each channel: from (batch, channels, ...) to (batch, channels)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim < 3:
+        if require_tensor(x).ndim < 3:
             raise ShapeError(f"expected (batch, channels, height, width), but got shape {x.shape}.")
         return x.mean(tuple(range(2, x.ndim)))
+
+
+class AdaptiveAveragePooling(Layer):
+    """Averages the axes after the channels down to `output_size`, whatever theirs. None leaves an axis as it is."""
+
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        super().__init__()
+        for size in output_size if isinstance(output_size, list | tuple) else [output_size]:
+            integer("output_size", 1 if size is None else size)
+        self.output_size = output_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.adaptive_average_pool(x, self.output_size)

@@ -127,7 +127,7 @@ class RNN(Recurrent):
 
 
 class LSTM(Recurrent):
-    """Long short-term memory, called as `RNN` is. The state is a pair `(h, c)`, and the gates are in the order i, f, g, o."""
+    """Long short-term memory, called as `RNN` is, with a pair `(h, c)` as its state. The gates are i, f, g, o."""
 
     _cell = "lstm"
 

@@ -31,7 +31,7 @@ def _undone_on_error(layer: Layer) -> Iterator[None]:
         raise
 
 
-def _make_variables(
+def make_variables(
     layer: Layer, shapes: Sequence[Any], device: Device | None = None, dtype: DType | None = None
 ) -> None:
     told = layer._device, layer._dtype
@@ -48,14 +48,14 @@ def build(layer: Layer, shapes: Sequence[Any], device: Device | None, dtype: DTy
     """Run `layer.build`, and take over any values that were loaded before. The layer's own device and dtype win."""
     with _undone_on_error(layer), untraced():
         loaded = None if layer._loaded is None else collect(layer)
-        _make_variables(layer, shapes, device, dtype)
+        make_variables(layer, shapes, device, dtype)
         if loaded is not None:
             layer.load_state_dict(loaded)
 
 
-def saved_width(saved: Mapping[str, Array], axis: int) -> int:
+def saved_width(saved: Mapping[str, Array], axis: int, name: str = "weight") -> int:
     """A size of the saved weight. If that is missing or misshapen any will do, as the load is about to be refused."""
-    shape = saved["weight"].shape if "weight" in saved else ()
+    shape = saved[name].shape if name in saved else ()
     return max(shape[axis], 1) if axis < len(shape) else 1
 
 
@@ -97,7 +97,7 @@ def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
                 layer._loaded = {name.removeprefix(start): unclaimed.pop(name).copy() for name in names}
             else:
                 layer._loaded = {}  # so that no first values are drawn
-                _make_variables(layer, shapes)
+                make_variables(layer, shapes)
                 owned.update(names)
         variables = dict(root._named_variables())
         require_match({name: variable._spec for name, variable in variables.items()}, unclaimed)

@@ -133,7 +133,7 @@ class Recur(Composite):
         return (1, 3, 4, len(inputs), *range(first_saved, first_saved + inputs[0].shape[0] * self.cell.saved))
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """A step's kernel runs over (batch, gates, width), so what it carries to the next is held once for each gate."""
+        """A step's kernel runs over (batch, gates, width), so what it carries on is held once for each gate."""
         weight, lengths, first, y, *saved = (call.kept[position] for position in self.keeps(*call.specs))
         (count, batch, width), gates, narrow, wide = y.shape, self.cell.gates, y.dtype, first.dtype
         dy, *carried = (

@@ -100,7 +100,7 @@ class Neighbours(Stencil):
 
 
 class Band(NamedTuple):
-    """Output `i` is the sum over each tap `k` of `weights[i, k]` times input `(i * rise + phase) // run + shift + k`."""
+    """Output `i` sums, over the taps `k`, `weights[i, k]` times input `(i * rise + phase) // run + shift + k`."""
 
     rise: int
     run: int

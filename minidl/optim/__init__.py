@@ -1,7 +1,23 @@
 """Optimisers and learning-rate schedules. They are written in ops, so a compiled step includes them."""
 
+from minidl.optim.gradients import Accumulator, clip_by_global_norm, global_norm
 from minidl.optim.optimizer import Optimizer
-from minidl.optim.rules import SGD, Adam, AdamW
-from minidl.optim.schedules import OneCycle
+from minidl.optim.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
+from minidl.optim.schedules import CosineDecay, ExponentialDecay, OneCycle, StepDecay, WarmUp
 
-__all__ = ["SGD", "Adam", "AdamW", "OneCycle", "Optimizer"]
+__all__ = [
+    "SGD",
+    "Accumulator",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "CosineDecay",
+    "ExponentialDecay",
+    "OneCycle",
+    "Optimizer",
+    "RMSProp",
+    "StepDecay",
+    "WarmUp",
+    "clip_by_global_norm",
+    "global_norm",
+]

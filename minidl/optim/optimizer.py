@@ -22,6 +22,8 @@ from minidl.core.tensor import Tensor, Variable
 Schedule = Callable[[Tensor], Any]  # from the number of steps taken, as a float64 tensor, to the learning rate
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
+SCHEDULED = -1.0  # saved as the rate of a group that follows a schedule
+
 
 class Rate:
     """A learning rate: a Variable, so that changing it needs no new trace, or a schedule."""
@@ -51,6 +53,13 @@ class Rate:
         if rate.shape:
             raise ShapeError(f"a schedule gives one number for each step, but this one gave shape {rate.shape}.")
         return rate
+
+
+def gradient_for(variable: Tensor, gradient: Any) -> Tensor:
+    _, tensor = operands(variable, gradient)
+    if tensor.shape != variable.shape:
+        raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
+    return tensor
 
 
 class Group(NamedTuple):
@@ -120,7 +129,7 @@ class Optimizer:
         """Update each of this optimiser's trainable Variables that has a gradient, and advance the schedule once."""
         if not isinstance(grads, Mapping):
             raise ArgumentError(f"step takes a dict from Variables to gradients, but got {type(grads).__name__}.")
-        own = {v: self._gradient(v, grads[v]) for v in self._variables if v in grads and v.trainable}
+        own = {v: gradient_for(v, grads[v]) for v in self._variables if v in grads and v.trainable}
         if not own:
             raise ArgumentError(
                 "none of the gradients belongs to a trainable Variable of this optimiser. "
@@ -140,13 +149,6 @@ class Optimizer:
             assign_unless_overflowed(updates, own)
         if trace := tracing.get():
             trace.watch(self)
-
-    @staticmethod
-    def _gradient(variable: Variable, gradient: Any) -> Tensor:
-        _, tensor = operands(variable, gradient)
-        if tensor.shape != variable.shape:
-            raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
-        return tensor
 
     def _options(self, group: Group) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._checks} | group.options
@@ -175,10 +177,14 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the step count, the rates, and each Variable's state by its position among the parameters."""
-        return {name: variable.numpy() for name, variable in self._state().items()}
+        scheduled = {f"lr.{n}": np.array(SCHEDULED) for n, group in enumerate(self._groups) if group.rate.schedule}
+        return {name: variable.numpy() for name, variable in self._state().items()} | scheduled
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
-        """Take over every value or, if a name or a shape does not match, raise and change nothing."""
+        """Take over every value or, if a name or a shape does not match, raise and change nothing.
+
+        A schedule is not state: a group that follows one, or that was saved following one, keeps its own `lr`.
+        """
         with self._loading(values):
             pass
 
@@ -189,7 +195,8 @@ class Optimizer:
         require_match({name: variable._spec for name, variable in state.items()}, arrays)
         yield
         for name, variable in state.items():
-            variable.assign(arrays[name])
+            if not (name.startswith("lr.") and arrays[name] == SCHEDULED):
+                variable.assign(arrays[name])
 
     def _fingerprint(self) -> Hashable:
         schedules = [group.rate.schedule for group in self._groups]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from minidl.core import expr
-from minidl.core.arguments import real
+from minidl.core.arguments import flag, real
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import FLOAT64, INT64, Spec
@@ -18,6 +18,22 @@ Updates = list[tuple[Variable, Tensor]]
 
 def _plus_scaled(a: Tensor, factor: Any, b: Tensor) -> Tensor:
     return compute(lambda a, factor, b: a + factor * b, a, factor, b)
+
+
+def _decayed(gradient: Tensor, decay: float, weight: Variable) -> Tensor:
+    return _plus_scaled(gradient, decay, weight) if decay else gradient
+
+
+def _descent(weight: Variable, lr: Tensor, direction: Tensor) -> tuple[Variable, Tensor]:
+    return weight, compute(lambda w, lr, g: w - lr * g, weight, lr, direction, dtype=weight.dtype)
+
+
+def _over_root(gradient: Tensor, square: Tensor, eps: float) -> Tensor:
+    return compute(lambda g, v, eps: g / (expr.call("sqrt", v) + eps), gradient, square, eps)
+
+
+def _mean_square(old: Tensor, gradient: Tensor, kept: float) -> Tensor:
+    return compute(lambda v, g, kept, rest: v * kept + g * g * rest, old, gradient, kept, 1 - kept)
 
 
 class SGD(Optimizer):
@@ -43,13 +59,12 @@ class SGD(Optimizer):
         self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
     ) -> Updates:
         updates: Updates = []
-        if options["weight_decay"]:
-            gradient = _plus_scaled(gradient, options["weight_decay"], weight)
+        gradient = _decayed(gradient, options["weight_decay"], weight)
         if options["momentum"]:
             velocity = _plus_scaled(gradient, options["momentum"], slots["velocity"])
             updates.append((slots["velocity"], velocity))
             gradient = _plus_scaled(gradient, options["momentum"], velocity) if options["nesterov"] else velocity
-        return [*updates, (weight, compute(lambda w, lr, g: w - lr * g, weight, lr, gradient, dtype=weight.dtype))]
+        return [*updates, _descent(weight, lr, gradient)]
 
 
 def _betas(betas: Any) -> tuple[float, float]:
@@ -92,7 +107,7 @@ class Adam(Optimizer):
             gradient = _plus_scaled(gradient, decay, weight)
         count = slots["count"] + 1
         mean = compute(lambda m, g, rest: m + (g - m) * rest, slots["mean"], gradient, 1 - beta1)
-        square = compute(lambda v, g, beta, rest: v * beta + g * g * rest, slots["square"], gradient, beta2, 1 - beta2)
+        square = _mean_square(slots["square"], gradient, beta2)
         # The corrections are formed in float64, where 1 - 0.999 keeps its digits.
         first, second = ((1 - beta ** count.astype(FLOAT64)).astype(lr.dtype) for beta in (beta1, beta2))
 
@@ -118,3 +133,78 @@ class AdamW(Adam):
         weight_decay: float = 0.01,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
+
+
+class RMSProp(Optimizer):
+    """Divides the gradient by the root of its running mean square or, if `centered`, of its running variance."""
+
+    _checks: ClassVar[Checks] = {
+        "alpha": partial(real, "alpha", most=1),
+        "centered": partial(flag, "centered"),
+        **{name: partial(real, name) for name in ("eps", "weight_decay", "momentum")},
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Schedule = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+    ) -> None:
+        options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
+        super().__init__(params, lr, **options)
+
+    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        needed = {"square": True, "mean": options["centered"], "velocity": options["momentum"]}
+        return {name: like for name in needed if needed[name]}
+
+    def _update(
+        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Updates:
+        gradient = _decayed(gradient, options["weight_decay"], weight)
+        square = _mean_square(slots["square"], gradient, options["alpha"])
+        updates: Updates = [(slots["square"], square)]
+        if options["centered"]:
+            mean = _plus_scaled(slots["mean"], 1 - options["alpha"], gradient - slots["mean"])
+            updates.append((slots["mean"], mean))
+            square = compute(lambda v, m: expr.call("maximum", v - m * m, 0), square, mean)  # rounding can go below
+        direction = _over_root(gradient, square, options["eps"])
+        if options["momentum"]:
+            direction = _plus_scaled(direction, options["momentum"], slots["velocity"])
+            updates.append((slots["velocity"], direction))
+        return [*updates, _descent(weight, lr, direction)]
+
+
+class AdaGrad(Optimizer):
+    """Divides the gradient by the root of the sum of its squares, and the rate by `1 + lr_decay × steps taken`."""
+
+    _checks: ClassVar[Checks] = {
+        name: partial(real, name) for name in ("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Schedule = 0.01,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+    ) -> None:
+        options = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
+        super().__init__(params, lr, initial_accumulator_value=initial_accumulator_value, **options)
+
+    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        return {"sum": like, "count": Spec((), INT64)}
+
+    def _update(
+        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Updates:
+        gradient, count = _decayed(gradient, options["weight_decay"], weight), slots["count"]
+        total = compute(lambda total, g: total + g * g, slots["sum"], gradient)
+        direction = _over_root(gradient, total + options["initial_accumulator_value"], options["eps"])
+        lr = compute(lambda lr, n, decay: lr / (1 + n * decay), lr, count, options["lr_decay"])
+        return [(count, count + 1), (slots["sum"], total), _descent(weight, lr, direction)]

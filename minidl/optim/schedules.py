@@ -10,10 +10,94 @@ from minidl.core.conversion import tensor
 from minidl.core.elementwise import compute
 from minidl.core.spec import FLOAT64
 from minidl.core.tensor import Tensor
+from minidl.ops import maximum, minimum
+from minidl.optim.optimizer import Schedule
+
+
+class _Schedule:
+    def __call__(self, step: Any) -> Any:
+        """The rate after `step` steps: a tensor for a tensor, and a float for a number."""
+        return self._at(step) if isinstance(step, Tensor) else self._at(tensor(step, dtype=FLOAT64)).item()
+
+    def _at(self, step: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+def _cosine(start: expr.Expr, end: expr.Expr, taken: expr.Expr, length: expr.Expr) -> expr.Expr:
+    progress = expr.where(taken >= length, 1.0, taken / length)
+    return end + (start - end) / 2 * (1 + expr.call("cos", math.pi * progress))
 
 
 @dataclass(frozen=True)
-class OneCycle:
+class StepDecay(_Schedule):
+    """Starts at `lr`, and multiplies it by `gamma` after every `step_size` steps."""
+
+    lr: float
+    step_size: int
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        real("lr", self.lr)
+        integer("step_size", self.step_size)
+        real("gamma", self.gamma)
+
+    def _at(self, step: Tensor) -> Tensor:
+        return self.lr * self.gamma ** (step // self.step_size)
+
+
+@dataclass(frozen=True)
+class ExponentialDecay(_Schedule):
+    """Starts at `lr`, and multiplies it by `gamma` after every step."""
+
+    lr: float
+    gamma: float
+
+    def __post_init__(self) -> None:
+        real("lr", self.lr)
+        real("gamma", self.gamma)
+
+    def _at(self, step: Tensor) -> Tensor:
+        return self.lr * self.gamma**step
+
+
+@dataclass(frozen=True)
+class CosineDecay(_Schedule):
+    """Half a cosine from `lr` down to `final_lr`, which it reaches after `total_steps` and then keeps."""
+
+    lr: float
+    total_steps: int
+    final_lr: float = 0.0
+
+    def __post_init__(self) -> None:
+        real("lr", self.lr)
+        integer("total_steps", self.total_steps)
+        real("final_lr", self.final_lr)
+
+    def _at(self, step: Tensor) -> Tensor:
+        return compute(_cosine, self.lr, self.final_lr, step, self.total_steps)
+
+
+@dataclass(frozen=True)
+class WarmUp(_Schedule):
+    """A straight rise over `steps` from `start_factor` of the first rate. Then `lr`, a rate or a schedule, begins."""
+
+    lr: float | Schedule
+    steps: int
+    start_factor: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not callable(self.lr):
+            real("lr", self.lr)
+        integer("steps", self.steps)
+        real("start_factor", self.start_factor, most=1)
+
+    def _at(self, step: Tensor) -> Tensor:
+        rate = self.lr(maximum(step - self.steps, 0)) if callable(self.lr) else self.lr
+        return minimum(self.start_factor + (1 - self.start_factor) * step / self.steps, 1) * rate
+
+
+@dataclass(frozen=True)
+class OneCycle(_Schedule):
     """Half a cosine up to `max_lr` over the first `pct_start` of the steps, and half a cosine down, as in PyTorch.
 
     It starts at `max_lr / div_factor`, ends `final_div_factor` times lower than that, and then stays there.
@@ -32,18 +116,12 @@ class OneCycle:
         real("div_factor", self.div_factor, least=1)
         real("final_div_factor", self.final_div_factor, least=1e-12)
 
-    def __call__(self, step: Any) -> Any:
-        """The rate after `step` steps: a tensor for a tensor, and a float for a number."""
-        if not isinstance(step, Tensor):
-            return self(tensor(step, dtype=FLOAT64)).item()
-
-        def cosine(start: expr.Expr, end: expr.Expr, taken: expr.Expr, length: expr.Expr) -> expr.Expr:
-            progress = expr.where(taken >= length, 1.0, taken / length)
-            return end + (start - end) / 2 * (1 + expr.call("cos", math.pi * progress))
-
+    def _at(self, step: Tensor) -> Tensor:
         def rate(*terms: expr.Expr) -> expr.Expr:
             step, first, top, last, peak, end = terms
-            return expr.where(step <= peak, cosine(first, top, step, peak), cosine(top, last, step - peak, end - peak))
+            return expr.where(
+                step <= peak, _cosine(first, top, step, peak), _cosine(top, last, step - peak, end - peak)
+            )
 
         first = self.max_lr / self.div_factor
         rates = (first, self.max_lr, first / self.final_div_factor)

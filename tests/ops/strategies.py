@@ -93,6 +93,21 @@ def convolutions(draw, dtype):
 
 
 @st.composite
+def transposed_convolutions(draw, dtype):
+    kernel, stride, dilation = draw(pairs(1, 4)), draw(pairs(1, 3)), draw(st.just((1, 1)) | pairs(1, 3))
+    padding, groups = draw(pairs(0, 2)), draw(st.sampled_from([1, 1, 2, 3]))
+    extra = tuple(draw(st.integers(0, max(each) - 1)) for each in zip(stride, dilation, strict=True))
+    size = [2 * pad + draw(st.integers(1, 4)) for pad in padding]
+    x = draw(arrays((draw(st.integers(1, 3)), groups * draw(CHANNELS), *size), dtype))
+    weight = draw(arrays((x.shape[1], draw(CHANNELS), *kernel), dtype))
+    return (
+        x,
+        weight,
+        {"stride": stride, "padding": padding, "output_padding": extra, "dilation": dilation, "groups": groups},
+    )
+
+
+@st.composite
 def poolings(draw, dtype, kernels=None, domain="any"):
     """The images and the keyword arguments of a pooling."""
     kernel = draw(pairs(1, 4) | st.just((2, 2)) if kernels is None else kernels)

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl import ops
 from minidl.core.spec import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, widened
+from minidl.ops.arranging import PADDING_MODES
+from minidl.ops.recurrent import CELLS, recur
 from tests.ops import strategies
-from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, shapes
+from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, pairs, shapes
 
 REAL = (FLOAT32, BFLOAT16, FLOAT32, FLOAT16, FLOAT64)
 NUMBERS = (*REAL, INT32, INT64, UINT8)
@@ -185,6 +187,76 @@ def classifying(draw, dtype):
     return case(draw(arrays((batch, classes, *pixels), dtype)), labels.astype(label_type), ignore_index=ignored)
 
 
+def integers_below(draw, shape, stop, start=0):
+    return np.asarray(np.random.default_rng(draw(st.integers(0, 99))).integers(start, stop, shape))
+
+
+@st.composite
+def taking(draw, dtype):
+    (x,), options = draw(along_an_axis()(dtype))
+    size, shape = x.shape[options["axis"]], draw(st.sampled_from([(), (1,), (9,), (2, 3)]))
+    return case(x, integers_below(draw, shape, size, -size), **options)
+
+
+@st.composite
+def long_table(draw, dtype):
+    """More rows than a one-hot product is used for, and indices that repeat."""
+    indices = integers_below(draw, (draw(SIZES), 3), 9) * 37
+    return case(indices, draw(arrays((300, draw(CHANNELS)), dtype)), padding_idx=draw(st.sampled_from([None, 0, -4])))
+
+
+@st.composite
+def sorting(draw, dtype):
+    x = draw(arrays(draw(st.sampled_from([(1,), (13,), (3, 7), (2, 5, 4, 3)])), dtype, "ties"))
+    return case(x, axis=draw(st.integers(-1, x.ndim - 1)), descending=draw(st.booleans()))
+
+
+def _numpy_argsort(x, axis, descending):
+    return np.argsort(-x.astype(FLOAT64) if descending else x, axis, kind="stable")
+
+
+def images(**options):
+    @st.composite
+    def strategy(draw, dtype):
+        x = draw(arrays((draw(st.integers(1, 3)), 2 * draw(SIZES), draw(SIZES), draw(SIZES)), dtype))
+        return case(x, **draw(st.fixed_dictionaries(options)))
+
+    return strategy
+
+
+@st.composite
+def transposed_convolution(draw, dtype):
+    x, weight, options = draw(strategies.transposed_convolutions(dtype))
+    return case(x, weight, **options)
+
+
+@st.composite
+def attending(draw, dtype):
+    batch, queries, keys, width = (draw(SIZES) for _ in range(4))
+    parts = [draw(arrays((batch, length, width), dtype)) for length in (queries, keys, keys)]
+    return case(*parts, draw(arrays((queries, keys), BOOL)), is_causal=draw(st.booleans()))
+
+
+@st.composite
+def sequences(draw, dtype):
+    cell, steps, batch = draw(st.sampled_from(["lstm", "gru", "tanh"])), draw(st.integers(1, 3)), draw(SIZES)
+    width = draw(SIZES)
+    rows = CELLS[cell].gates * width
+    sizes = [(steps, batch, 3), (rows, 3), (rows, width), (rows,), (batch, width)]
+    parts = [draw(arrays(shape, dtype)) / dtype.type(2) for shape in sizes]
+    return case(*parts, integers_below(draw, batch, steps + 1), cell=cell, reverse=draw(st.booleans()))
+
+
+def recurrence(x, weight_ih, weight_hh, bias, state, lengths, cell, reverse):
+    y, last = recur(CELLS[cell], x, (weight_ih, weight_hh, bias, bias), [state] * CELLS[cell].states, lengths, reverse)
+    return y + last[-1]
+
+
+@ops.with_gradient(lambda dy, y, x: dy * y)
+def own_exp(x):
+    return ops.exp(x)
+
+
 def there_and_back(x):
     return (x.to_device("cpu" if x.device == "reference" else "reference") * 2).to_device(x.device)
 
@@ -271,6 +343,24 @@ ROWS = [
     Row("dropout", lambda x: ops.dropout(x, 0.25), UNARY, on_gpu=2),
     Row("random_uniform", lambda x: x + ops.random_uniform(x.shape, -1, 2, device=x.device), UNARY, (FLOAT32,)),
     Row("random_normal", lambda x: x + ops.random_normal(x.shape, 1, math.e, device=x.device), UNARY, (FLOAT32,)),
+    Row("gelu", ops.gelu, UNARY, numpy=lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2),
+    Row("erf", ops.erf, UNARY, numpy=np.vectorize(math.erf)),
+    Row("softplus", ops.softplus, UNARY, numpy=lambda x: np.logaddexp(x, 0)),
+    Row("with_gradient", own_exp, UNARY, numpy=np.exp),
+    Row("take", ops.take, taking, ANY, np.take, on_gpu=3),
+    Row("embedding", ops.embedding, long_table, smooth=False),
+    Row("argsort", ops.argsort, sorting, NUMBERS, _numpy_argsort),
+    Row("stack", lambda x: ops.stack([x] * 13, -1), UNARY, numpy=lambda x: np.stack([x] * 13, -1)),
+    Row("pad", ops.pad, images(pad_width=pairs(0, 2), mode=st.sampled_from(PADDING_MODES)), numpy=np.pad),
+    Row("nearest", ops.upsample, images(scale_factor=st.sampled_from([2, 1.5, (3, 2)]))),
+    Row("bilinear", ops.upsample, images(size=pairs(1, 20), mode=st.just("bilinear"), align_corners=st.booleans())),
+    Row("adaptive_average_pool", ops.adaptive_average_pool, images(output_size=pairs(1, 6))),
+    Row("local_response_norm", ops.local_response_norm, images(size=st.integers(1, 6), alpha=st.just(0.5))),
+    Row("layer_norm", lambda x: ops.layer_norm(x, x.shape[1:], eps=2**-6), images()),
+    Row("group_norm", ops.group_norm, images(num_groups=st.integers(1, 2), eps=st.just(0.25))),
+    Row("conv_transpose2d", ops.conv_transpose2d, transposed_convolution, on_gpu=3),
+    Row("attention", ops.scaled_dot_product_attention, attending),
+    Row("recurrence", recurrence, sequences, on_gpu=2),
     Row("to_device", there_and_back, UNARY, numpy=lambda x: x * 2, compiles=False),
 ]
 BY_NAME = {row.name: row for row in ROWS}

@@ -1,0 +1,53 @@
+"""NumPy's functions given tensors. Those that minidl has run as its ops, and the rest on a copy of the values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from minidl.core import dispatch, elementwise, expr, matmul
+from minidl.core import tensor as tensors
+from minidl.core.errors import ArgumentError
+from minidl.core.spec import FLOATS
+
+if TYPE_CHECKING:
+    from minidl.core.tensor import Tensor
+
+_NAMES = {row.numpy: name for name, row in expr.PRIMITIVES.items()}
+_NAMES |= {np.bitwise_and: "logical_and", np.bitwise_or: "logical_or"}  # `array & tensor`
+_MIRRORED = {np.greater: "less", np.greater_equal: "less_equal"}
+
+
+def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    if method == "__call__" and not options:
+        if own := {np.matmul: matmul.matmul, np.power: elementwise.power, np.not_equal: elementwise.not_equal}.get(
+            ufunc
+        ):
+            return own(*inputs)
+        if ufunc in _NAMES:
+            return elementwise.primitive(_NAMES[ufunc], *inputs)
+        if ufunc in _MIRRORED:
+            return elementwise.primitive(_MIRRORED[ufunc], *inputs[::-1])
+    written = (*options.get("out", ()), *(inputs[:1] if method == "at" else ()))
+    if any(isinstance(x, tensors.Tensor) for x in written):
+        raise ArgumentError(f"np.{ufunc.__name__} cannot write into a tensor. Use the value that it returns.")
+
+    def copied(x: Any) -> Any:
+        return x.numpy() if isinstance(x, tensors.Tensor) else x
+
+    result = getattr(ufunc, method)(*map(copied, inputs), **{name: copied(x) for name, x in options.items()})
+    if dispatch.open_tapes.get() and getattr(result, "dtype", None) in FLOATS:
+        raise ArgumentError(
+            f"this use of np.{ufunc.__name__} is no op of minidl's, so it would cut off the gradient. "
+            "Write it with minidl.ops or, if no gradient is meant to flow, pass it x.numpy()."
+        )
+    return result
+
+
+def plain(x: Tensor, options: Mapping[str, Any]) -> Tensor:
+    """The operand of a reduction method, which `np.sum` and its like call with options of their own."""
+    if unknown := [name for name, value in options.items() if value is not None and name != "dtype"]:
+        raise ArgumentError(f"a tensor's reductions take axis, keepdims and dtype, but got {', '.join(unknown)}.")
+    return x if options.get("dtype") is None else x.astype(options["dtype"])
