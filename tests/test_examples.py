@@ -61,6 +61,27 @@ def test_a_users_solver_on_a_users_device_is_checked_timed_and_used(run):
     assert figure("largest difference", output) < 1e-5
 
 
+def test_grad_cam_points_at_what_decides_the_class(run):
+    output = run("grad_cam.py")
+    assert figure("accuracy", output) > 0.9
+    assert figure("share of peaks on the mark", output) > 0.8
+
+
+def test_the_unet_finds_the_discs_and_leaves_the_squares(run):
+    assert figure("intersection over union", run("unet.py")) > 0.7
+
+
+def test_the_gans_averaged_generator_reaches_the_data(run):
+    output = run("gan.py")
+    assert figure("distance after", output) < figure("distance before", output) / 5
+
+
+def test_the_character_lstm_learns_its_text(run):
+    output = run("char_lstm.py")
+    assert figure("loss", output) < 0.3
+    assert "ops own the maths, solvers own the hardware" in output
+
+
 def test_every_example_has_a_test():
     tested = re.findall(r'run\("(\w+\.py)"\)', Path(__file__).read_text())
     assert sorted(tested) == sorted(path.name for path in EXAMPLES.glob("*.py"))

@@ -56,9 +56,9 @@ def some(draw, **options):
 def _activation(ours, theirs, **options):
     @st.composite
     def strategy(draw):
-        x, drawn = 3 * images(draw), some(draw, **options)
+        x, drawn = 3 * images(draw), [draw(option) for option in options.values()]
         x.flat[:4] = (0, 6, 3.5, -30)[: x.size]
-        return Twins(ours(*drawn.values()), theirs(*drawn.values()), (x,))
+        return Twins(ours(*drawn), theirs(*drawn), (x,))
 
     return strategy()
 
