@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import minidl as md
 from minidl import models, optim
 from minidl.core.spec import FLOAT64, FLOATS
+from minidl.layers import init
 from tests.ops.check import assert_all_match, on_the_reference, seed_for
+from tests.ops.strategies import shapes
 from tests.ops.table import BY_NAME
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.sampling import for_all
@@ -58,6 +61,10 @@ def test_an_op_and_its_gradients_are_pytorchs(name):
     for_all(BY_NAME[name].cases(FLOAT64), test, name)
 
 
+def their_class(name):
+    return getattr(torch.optim, {"RMSProp": "RMSprop", "AdaGrad": "Adagrad"}.get(name, name))
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -67,13 +74,15 @@ def test_an_op_and_its_gradients_are_pytorchs(name):
         ("Adam", {}),
         ("Adam", {"betas": (0.5, 0.9), "eps": 0.01, "weight_decay": 0.1}),
         ("AdamW", {}),
+        ("RMSProp", {"eps": 0.1, "momentum": 0.5, "centered": True}),
+        ("AdaGrad", {"lr_decay": 0.1}),
     ],
     ids=str,
 )
 def test_an_optimiser_under_one_cycle_is_pytorchs(device, mode, name, options):
     w, theirs = md.Variable(normal(2, 3, 2, 2), device=device), torch.tensor(normal(2, 3, 2, 2))
     optimiser = getattr(optim, name)([w], optim.OneCycle(0.1, 10), **options)
-    their_optimiser = getattr(torch.optim, name)([theirs], 0.1, **options)
+    their_optimiser = their_class(name)([theirs], 0.1, **options)
     schedule = torch.optim.lr_scheduler.OneCycleLR(their_optimiser, 0.1, 10, cycle_momentum=False)
     step = mode(lambda gradient: optimiser.step({w: gradient}))
     for number in range(10):
@@ -83,6 +92,94 @@ def test_an_optimiser_under_one_cycle_is_pytorchs(device, mode, name, options):
         their_optimiser.step()
         schedule.step()
         assert_close(w, theirs.numpy(), 2e-6)
+
+
+SHARES = st.sampled_from([0.0, 0.1, 0.9])
+OPTIONS = {
+    "SGD": {"momentum": st.sampled_from([0.5, 0.9]), "nesterov": st.booleans()},
+    "Adam": {"betas": st.tuples(SHARES, SHARES)},
+    "AdamW": {"betas": st.tuples(SHARES, SHARES)},
+    "RMSProp": {"alpha": st.sampled_from([0.5, 0.99]), "momentum": SHARES, "centered": st.booleans()},
+    "AdaGrad": {"lr_decay": SHARES, "initial_accumulator_value": SHARES},
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_an_optimiser_with_groups_clipping_and_accumulation_is_pytorchs(name):
+    def groups(weights):
+        return [{"params": weights[:1]}, {"params": weights[1:], "lr": 0.02, "weight_decay": 0.3}]
+
+    def test(example):
+        options, sizes, batches, max_norm = example
+        values = [np.asarray(normal(*shape, seed=9) if shape else 0.5, FLOAT64) for shape in sizes]
+        ours, theirs = [md.Variable(x) for x in values], [torch.tensor(x, requires_grad=True) for x in values]
+        optimiser, their_optimiser = (
+            getattr(optim, name)(groups(ours), 0.1, **options),
+            their_class(name)(groups(theirs), 0.1, **options),
+        )
+        accumulator, generator = optim.Accumulator(), np.random.default_rng(0)
+        for _ in range(3):
+            their_optimiser.zero_grad()
+            for _ in range(batches):
+                gradients = [np.asarray(generator.standard_normal(x.shape)) for x in values]
+                accumulator.add(dict(zip(ours, gradients, strict=True)))
+                torch.autograd.backward(theirs, [torch.tensor(g) / batches for g in gradients])
+            mean = accumulator.take()
+            assert_close(optim.global_norm(mean), nn.utils.clip_grad_norm_(theirs, max_norm).item(), 1e-12)
+            optimiser.step(optim.clip_by_global_norm(mean, max_norm))
+            their_optimiser.step()
+        for x, y in zip(ours, theirs, strict=True):
+            assert_close(x, y.detach().numpy(), 1e-11)
+
+    options = st.fixed_dictionaries(OPTIONS[name] | {"weight_decay": SHARES})
+    for_all(
+        st.tuples(options, st.tuples(shapes(), shapes()), st.integers(1, 3), st.sampled_from([0.5, 1e9])), test, name
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*(lr_scheduler.step|epoch parameter)")
+@pytest.mark.parametrize("name", ["step", "exponential", "cosine", "warm-up", "warm-up and cosine"])
+def test_a_schedule_is_pytorchs(device, mode, name):
+    their, sgd = torch.optim.lr_scheduler, torch.optim.SGD([torch.zeros(1)], 0.5)
+    schedule, make = {
+        "step": (optim.StepDecay(0.5, 3, 0.3), lambda: their.StepLR(sgd, 3, 0.3)),
+        "exponential": (optim.ExponentialDecay(0.5, 0.9), lambda: their.ExponentialLR(sgd, 0.9)),
+        "cosine": (optim.CosineDecay(0.5, 9, 0.1), lambda: their.CosineAnnealingLR(sgd, 9, 0.1)),
+        "warm-up": (optim.WarmUp(0.5, 4, 0.2), lambda: their.LinearLR(sgd, 0.2, 1, 4)),
+        "warm-up and cosine": (
+            optim.WarmUp(optim.CosineDecay(0.5, 6), 3, 0.1),
+            lambda: their.SequentialLR(sgd, [their.LinearLR(sgd, 0.1, 1, 3), their.CosineAnnealingLR(sgd, 6)], [3]),
+        ),
+    }[name]
+    theirs, w = make(), md.Variable(np.float64(0), device=device)
+    optimiser = optim.SGD([w], schedule)
+    step = mode(lambda: optimiser.step({w: -1.0}))
+    for number in range(10):
+        w.assign(0)
+        step()
+        assert [w.item(), schedule(number)] == pytest.approx(theirs.get_last_lr() * 2, abs=1e-12)
+        theirs.step()
+
+
+@pytest.mark.parametrize(
+    ("ours", "name", "options"),
+    [
+        (init.constant(0.3), "constant_", {"val": 0.3}),
+        (init.uniform(-1, 3), "uniform_", {"a": -1, "b": 3}),
+        (init.normal(1, 2), "normal_", {"mean": 1, "std": 2}),
+        (init.xavier_uniform(2), "xavier_uniform_", {"gain": 2}),
+        (init.xavier_normal(), "xavier_normal_", {}),
+        (init.he_uniform(0.5), "kaiming_uniform_", {"a": 0.5}),
+        (init.he_normal(mode="fan_out"), "kaiming_normal_", {"mode": "fan_out"}),
+        (init.orthogonal(3), "orthogonal_", {"gain": 3}),
+    ],
+)
+def test_an_initialiser_has_pytorchs_distribution(ours, name, options):
+    torch.manual_seed(0)
+    w, shares = md.Variable(np.zeros((200, 80, 3, 2), "float32")), np.linspace(0.02, 0.98, 9)
+    init.fill(w, ours)
+    theirs = getattr(nn.init, name)(torch.empty(w.shape), **options).numpy()
+    assert np.quantile(w.numpy(), shares) == pytest.approx(np.quantile(theirs, shares), abs=0.04 * float(theirs.std()))
 
 
 def test_ten_steps_of_the_small_cnn_follow_pytorchs(device, mode):

@@ -1,5 +1,8 @@
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import minidl as md
 
@@ -16,3 +19,10 @@ def test_importing_minidl_loads_no_device_and_no_heavy_library():
 def test_every_public_name_exists():
     for package in (md, md.data, md.layers, md.models, md.ops, md.optim):
         assert [name for name in package.__all__ if not hasattr(package, name)] == []
+
+
+def test_the_reference_is_current_and_describes_every_name():
+    docs = Path(__file__).parents[1] / "docs"
+    text = runpy.run_path(str(docs / "make_api.py"))["reference"]()
+    assert text == (docs / "api.md").read_text(encoding="utf-8"), "run python docs/make_api.py"
+    assert re.findall(r"^### (.*)\n\n(?:`.*`\n\n)?#", text, re.MULTILINE) == []

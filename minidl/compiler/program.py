@@ -80,7 +80,7 @@ class Program:
         logs: dict[ChoiceLog, ChoiceLog] = {}
         for node, choice in self.launches:
             if node.scope.log is not None:
-                logs.setdefault(node.scope.log, ChoiceLog()).note(choice, node.scope, self.device)
+                logs.setdefault(node.scope.log, ChoiceLog(node.scope.log.first)).note(choice, node.scope, self.device)
         self._choices = [(log, noted.latest) for log, noted in logs.items() if noted.latest]
 
     def give_up_workspace(self) -> bool:

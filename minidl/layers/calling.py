@@ -143,6 +143,8 @@ def _build(layer: Layer, inputs: Sequence[Any]) -> None:
     try:
         state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
     except TypeError:
+        if inputs and not tensors:
+            require_tensor(inputs[0])
         _require_signature(None, type(layer).build, (layer, *shapes), {})
         raise
 

@@ -11,6 +11,7 @@ from minidl.core.dispatch import apply, untaped
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.spec import Spec
+from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
 from minidl.ops.pointwise import stop_gradient
 
@@ -74,8 +75,12 @@ def with_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Ca
         @functools.wraps(function)
         def op(*values: Any, **options: Any) -> Any:
             inputs = operands(*values)
-            with untaped():
+            with untaped(), Tape() as inner:
                 y = function(*inputs, **options)
+            if {x._id for x in inner._trainable()} - {x._id for x in inputs}:
+                raise ArgumentError(
+                    f"{label} reads a trainable Variable that its rule can give no gradient. Pass it as an input."
+                )
             several = isinstance(y, tuple | list)
             results = list(y) if several else [y]
             if not results or not all(isinstance(result, Tensor) for result in results):

@@ -25,6 +25,7 @@ from minidl.ops.arranging import move_axis
 from minidl.ops.pointwise import stop_gradient, where
 
 FEW_ROWS = 256  # up to here, one product with a one-hot matrix is quicker than sorting
+SMALL_ONE_HOT = 2**22  # elements: a larger one must be in proportion to the rows that it adds
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,12 @@ def _counting(count: int, like: Tensor) -> Tensor:
 def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     """Row `n` of the result is the sum of the rows whose index is `n`."""
     length, targets = len(rows), _counting(count, rows)
-    if count <= FEW_ROWS or not length:
+    if count <= FEW_ROWS and length * count <= max(8 * rows.size, SMALL_ONE_HOT):
         one_hot = (indices.reshape(length, 1) == targets).astype(rows.dtype)
         with settings(precision="fp32"):
             return apply(Matmul(transpose_a=True), one_hot, rows)[0]
+    if not length:
+        return shapes.full((count, rows.shape[1]), 0, rows.dtype, rows._device)
     order = argsort(indices)
     keys, sums = rows_at(indices, order), rows_at(rows, order).astype(widened(rows.dtype))
     here = _counting(length, rows)

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import minidl as md
+from examples.unet import UNet
 from minidl import layers, ops, optim
 from minidl.compiler.passes import recompute
 from minidl.core.dispatch import apply
@@ -19,7 +20,7 @@ from minidl.devices.loops.fused import Batch, Fused
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, assert_same_state, assert_within_rounding, normal
 from tests.support.sampling import sample
-from tests.support.watching import is_gpu, poisoned
+from tests.support.watching import choices_of, is_gpu, poisoned
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -184,11 +185,11 @@ def test_residual_blocks_with_bit_masks_match_their_subgraphs(fusing):
     assert any(isinstance(problem.op, Batch) for problem in checked)
 
 
-def explained(model, shape):
+def explained(model, shape, labels=None):
     model.to_device(EmulatedGpu()).setup(shape[1:])
     step = md.compile(training(model, optim.SGD(model.parameters(), 0.1, 0.9, 1e-4)))
     with md.settings(precision="bf16"):
-        return step.explain(np.broadcast_to(np.float32(0), shape), np.zeros(shape[0], int))
+        return step.explain(np.broadcast_to(np.float32(0), shape), np.zeros(labels or shape[0], int))
 
 
 @pytest.mark.parametrize("activation", ["relu", "silu", "clip"])
@@ -203,6 +204,30 @@ def test_a_norm_and_its_activation_take_two_kernels_each_way(activation):
     )
     assert len(deep) - len(shallow) == 2 * 4
     assert passes / 2 == pytest.approx(8, abs=0.2)
+
+
+@pytest.mark.parametrize("enlarging", ["transposed", "nearest"])
+def test_a_unet_stores_no_skipped_or_enlarged_activation_but_the_joined_one(enlarging):
+    model = UNet(widths=(32, 64))
+    model.enlarge = [layers.Upsampling(2)] if enlarging == "nearest" else model.enlarge
+    found = [each.op.split()[0] for each in explained(model, (16, 3, 128, 128), (16, 128, 128)).launches]
+    for op in ("MaxPool", "Concatenate", "Resample"):
+        assert all({"relu", "less"} & set(name.split("+")) for name in found if op in name)
+    assert sum("Concatenate" in name for name in found) == 1
+
+
+def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way_and_no_new_code():
+    def counts(steps):
+        lstm, device = layers.LSTM(64), EmulatedGpu()
+        with choices_of(device) as choices:
+            explanation = md.compile(lambda x: lstm.backward((lstm(x)[0], None))).explain(
+                md.tensor(normal(8, steps, 16), device)
+            )
+        return len(explanation.launches), len({choice.problem for choice in choices})
+
+    (short, short_kinds), (long, long_kinds) = counts(48), counts(96)
+    assert long - short < 48 * 4.5
+    assert long_kinds <= short_kinds + 2
 
 
 def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights():

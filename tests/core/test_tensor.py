@@ -28,7 +28,8 @@ def test_making_and_reading_a_tensor_both_copy(device):
     ("a", "b", "expected"),
     [
         ("float16", 2.5, "float16"),
-        ("uint8", 2, "uint8"),
+        ("uint8", 2, "int32"),
+        ("uint8", "uint8", "uint8"),
         ("uint8", 300, "int64"),
         ("int32", 0.5, "float32"),
         ("int64", "float16", "float16"),
@@ -82,3 +83,29 @@ def test_a_variable_is_hashed_by_identity_which_a_move_keeps(other_device):
 def test_the_default_device_is_the_first_available_and_names_stand_for_devices():
     assert md.available_devices()[-2:] == ["cpu", "reference"]
     assert md.device() is md.device(md.available_devices()[0]) is md.device(md.device())
+
+
+def test_numpys_functions_take_tensors(device):
+    values = np.array([[1, 2], [3, 4]], "float32")
+    x = md.tensor(values, device)
+    calls = [np.sum, np.mean, np.max, np.min, np.argmax, np.prod, np.var, np.exp, np.sqrt, np.arctan, np.isfinite]
+    calls += [lambda x: np.sum(x, 0, dtype="float64", keepdims=True), lambda x: values.T @ x, lambda x: values**x]
+    calls += [lambda x: x < values.T, lambda x: x <= values.T, lambda x: x != values.T, lambda x: np.float32(2) - x]
+    for call in calls:
+        np.testing.assert_allclose(np.asarray(call(x)), call(values), 1e-6)
+
+
+def test_numpys_functions_keep_the_gradient_or_refuse():
+    x = md.tensor([1.0, 2.0])
+    with md.Tape() as tape:
+        y = np.sum(np.exp(x))
+        with pytest.raises(md.MinidlError, match=r"np\.arctan .* gradient"):
+            np.arctan(x)
+    np.testing.assert_allclose(tape.gradients(y, [x])[x], np.exp([1, 2]), 1e-6)
+    with pytest.raises(md.MinidlError, match="cannot write into a tensor"):
+        np.exp(np.ones(2), out=x)
+
+
+def test_bytes_do_not_wrap_round_with_python_numbers(device, mode):
+    results = mode(lambda x: (x + 100, x - 128, 1 - x, 2 * x, x**2))(md.tensor(np.array([3, 200], "uint8"), device))
+    assert [y.numpy().tolist() for y in results] == [[103, 300], [-125, 72], [-2, -199], [6, 400], [9, 40000]]

@@ -70,7 +70,10 @@ TWINS["LeakyReLU"] = _activation(layers.LeakyReLU, nn.LeakyReLU, slope=st.sample
 TWINS["GELU"] = _activation(layers.GELU, nn.GELU, approximate=st.sampled_from(["none", "tanh"]))
 TWINS["LRN"] = _activation(
     *(layers.LRN, nn.LocalResponseNorm),
-    **{"size": st.integers(1, 6), "alpha": st.floats(0, 1), "beta": st.floats(0, 1), "k": st.floats(1, 2)},
+    size=st.integers(1, 6),
+    alpha=st.floats(0, 1),
+    beta=st.floats(0, 1),
+    k=st.floats(1, 2),
 )
 TWINS["adaptive_pooling"] = _activation(
     layers.AdaptiveAveragePooling, nn.AdaptiveAvgPool2d, size=SMALL | pairs(1, 9) | st.just((None, 3))
@@ -190,7 +193,7 @@ def attention(draw):
         inputs, keys, widths = inputs[:1], queries, (width, width)
     shapes = {
         "key_padding_mask": (batch, keys),
-        "attn_mask": draw(st.sampled_from([(), (batch * heads,)])) + (queries, keys),
+        "attn_mask": (*draw(st.sampled_from([(), (batch * heads,)])), queries, keys),
     }
     dtype = draw(st.sampled_from([BOOL, FLOAT64]))
     masks = {name: draw(strategies.arrays(shape, dtype)) for name, shape in shapes.items() if draw(FLAGS)}

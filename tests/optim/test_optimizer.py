@@ -1,9 +1,11 @@
 """What every optimiser shares. The formulas are checked against PyTorch's elsewhere."""
 
+import numpy as np
 import pytest
 
 import minidl as md
 from minidl import optim
+from minidl.core.loss_scale import loss_scale_of
 from tests.support.arrays import assert_close, assert_same_state
 from tests.support.training import batch, step_of, tiny_cnn
 
@@ -76,3 +78,46 @@ def test_one_cycle_stays_within_its_bounds_and_at_its_last_rate(total):
     rates = list(map(optim.OneCycle(1.0, total), range(total + 3)))
     assert all(0 < rate <= 1 for rate in rates)
     assert rates[-4:] == pytest.approx([1 / 25e4] * 4)
+
+
+def test_a_schedules_state_leaves_a_constant_rate_as_it_is():
+    w = md.Variable(np.float32(1))
+    scheduled, constant = optim.SGD([w], optim.CosineDecay(0.5, 1), 0.9), optim.SGD([w], 0.25, 0.9)
+    scheduled.step({w: 1.0})
+    constant.load_state_dict(scheduled.state_dict())
+    assert constant.lr == 0.25
+    assert constant.state_dict()["velocity.0"] == 1
+    constant.load_state_dict(optim.SGD([w], 0.0, 0.9).state_dict())
+    assert constant.lr == 0
+
+
+def test_accumulated_batches_make_the_update_of_one_large_batch(device, mode):
+    w, x = md.Variable(np.ones(3, "float32"), device=device), np.arange(24, dtype="float32").reshape(4, 2, 3)
+    sgd, accumulator = optim.SGD([w], 0.5), optim.Accumulator()
+
+    @mode
+    def step(rows, last, max_norm):
+        with md.Tape() as tape:
+            loss = (w * rows).sum(1).mean()
+        accumulator.add(tape.gradients(loss))
+        if last:
+            sgd.step(optim.clip_by_global_norm(accumulator.take(), max_norm))
+
+    for number, rows in enumerate(x):
+        step(rows, number % 2 == 1, 1e9 if number < 2 else 2.0)
+    first, second = x.reshape(2, 4, 3).mean(1)
+    assert w.numpy() == pytest.approx(1 - 0.5 * first - second / np.linalg.norm(second), rel=1e-6)
+
+
+def test_the_loss_scale_moves_with_a_model_in_training(other_device):
+    model, scales = md.layers.Dense(1), [loss_scale_of(each).scale for each in (md.device("cpu"), other_device)]
+    with md.settings(precision="fp16"), md.Tape() as tape:
+        loss = model(np.full((1, 1), 1e3, "float32")).astype("float32").sum()
+    before = [scale.item() for scale in scales]
+    scales[0].assign(4096)
+    tape.gradients(loss)  # which overflows
+    model.to_device(other_device)
+    moved = scales[1].item()
+    for scale, value in zip(scales, before, strict=True):
+        scale.assign(value)
+    assert moved == 2048

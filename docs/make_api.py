@@ -1,0 +1,49 @@
+"""Write docs/api.md from the public names' signatures and docstrings: `python docs/make_api.py`."""
+
+import inspect
+from pathlib import Path
+
+import minidl as md
+
+HEAD = """# Reference
+
+Made from the docstrings by `python docs/make_api.py`. `md` is `import minidl as md`."""
+
+
+def signature(name, function):
+    """Without `self` and annotations, whose text differs between versions of Python."""
+    listed = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    return f"`{name}{inspect.Signature([each.replace(annotation=each.empty) for each in listed])}`"
+
+
+def methods(cls):
+    """The described members that a class adds to its bases'."""
+    for name, member in vars(cls).items():
+        if not name.startswith("_") and inspect.isroutine(getattr(member, "fget", member)) and member.__doc__:
+            head = f"`{name}`" if isinstance(member, property) else signature(name, getattr(cls, name))
+            yield f"- {head}: {' '.join(member.__doc__.split())}"
+
+
+def entry(prefix, name, thing):
+    parts = [f"### {prefix}.{name}"]
+    if thing not in (md.Tensor, md.Device, md.MinidlError):  # which users are given, and do not make
+        parts.append(signature(name, thing))
+    parts += [inspect.cleandoc(thing.__doc__ or ""), "\n".join(methods(thing)) if inspect.isclass(thing) else ""]
+    return "\n\n".join(filter(None, parts))
+
+
+def sections(prefix, module):
+    things = {name: getattr(module, name) for name in sorted(module.__all__, key=str.lower)}
+    yield f"## {prefix}\n\n{inspect.cleandoc(module.__doc__)}"
+    yield from (entry(prefix, name, thing) for name, thing in things.items() if callable(thing))
+    for name, thing in things.items():
+        if inspect.ismodule(thing):
+            yield from sections(f"{prefix}.{name}".removeprefix("md."), thing)
+
+
+def reference():
+    return "\n\n".join([HEAD, *sections("md", md)]) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(reference(), encoding="utf-8")
