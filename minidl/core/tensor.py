@@ -25,7 +25,11 @@ _ids = itertools.count()
 
 
 class Tensor:
-    """An immutable array on a device. Make one with `md.tensor`."""
+    """An immutable array on a device. Make one with `md.tensor`.
+
+    As in NumPy it has `shape`, `dtype`, `ndim`, `size`, `T`, arithmetic, comparisons, `@` and slicing, and the methods
+    `astype`, `reshape`, `transpose`, `sum`, `mean`, `max`, `min` and `argmax`. `to_device` copies it from its `device`.
+    """
 
     __slots__ = ("__weakref__", "_buffer", "_device", "_id", "_number", "_spec", "_trace", "_value")
 

@@ -115,7 +115,8 @@ def _require_signature(
 def require_tensor(x: Any) -> Tensor:
     """For a layer that reads its input's shape before any op has seen it. A layer may be given numbers as well."""
     if not isinstance(x, Tensor):
-        raise DTypeError(f"expected a tensor or a NumPy array, but got {type(x).__name__}. Try md.tensor.")
+        hint = "If it is a recurrent layer's (y, state), pass on y alone" if isinstance(x, tuple) else "Try md.tensor"
+        raise DTypeError(f"expected a tensor or a NumPy array, but got {type(x).__name__}. {hint}.")
     return x
 
 
@@ -143,7 +144,7 @@ def _build(layer: Layer, inputs: Sequence[Any]) -> None:
     try:
         state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
     except TypeError:
-        if inputs and not tensors:
+        if inputs and (not tensors or layer._shapes_for({}) is not None):  # minidl's own layers take a tensor
             require_tensor(inputs[0])
         _require_signature(None, type(layer).build, (layer, *shapes), {})
         raise

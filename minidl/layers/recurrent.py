@@ -1,7 +1,7 @@
 """Recurrent layers, with PyTorch's formulas and its names for their Variables."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minidl import ops
@@ -56,7 +56,7 @@ class Recurrent(Layer):
     def forward(self, x: Tensor, state: Any = None, lengths: Any = None) -> tuple[Tensor, Any]:
         _require_sequences(require_tensor(x).shape)
         first, counted = self._first_states(x, state), None if lengths is None else self._lengths(x, lengths)
-        y, last = x.transpose(1, 0, 2), []
+        y, last = x.transpose(1, 0, 2), list[Sequence[Tensor]]()
         if counted is not None:  # whatever pads a sequence, even NaN, must not reach the weights' gradients
             y = ops.where(shapes.positions(y, 0) < counted.reshape(counted.size, 1), y, 0)
         for depth in range(self.num_layers):
@@ -65,8 +65,8 @@ class Recurrent(Layer):
             halves = []
             for direction in self._directions:
                 weights = [getattr(self, f"{name}_l{depth}{direction}", None) for name in _VARIABLES]
-                states = [each[len(last)] for each in first]
-                half, states = recur(CELLS[self._cell], y, weights, states, counted, reverse=bool(direction))
+                start = [each[len(last)] for each in first]
+                half, states = recur(CELLS[self._cell], y, weights, start, counted, reverse=bool(direction))
                 halves.append(half)
                 last.append(states)
             y = ops.concatenate(halves, 2) if self.bidirectional else halves[0]

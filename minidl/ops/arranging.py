@@ -40,7 +40,7 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     (x,) = operands(x)
     axis = axis_number(axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(indices_or_sections, list | tuple):
+    if isinstance(indices_or_sections, list | tuple) or getattr(indices_or_sections, "ndim", 0):
         cuts = sizes("the positions of a split", indices_or_sections, least=-size)
     elif size % (parts := integer("the number of parts", indices_or_sections)):
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {parts} equal parts.")
@@ -100,7 +100,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float =
     if mode == "constant" and value == 0:
         ranges = tuple(range(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
-        return x if shape == x.shape else apply(shapes.Unslice(ranges, shape), x)[0]  # type: ignore[no-any-return]
+        return x if shape == x.shape else apply(shapes.Unslice(ranges, shape), x)[0]
     for axis, (before, after) in enumerate(widths):
         if before or after:
             x = _padded_along(x, axis, before, after, mode, value.item())

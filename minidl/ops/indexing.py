@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from minidl.core import expr, shapes, status
 from minidl.core.arguments import axis_number, flag, integer
-from minidl.core.conversion import as_array, operands
+from minidl.core.conversion import as_array, operands, placed
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
@@ -79,6 +81,11 @@ def _counting(count: int, like: Tensor) -> Tensor:
     return apply(shapes.Arange(count), device=like._device)[0]
 
 
+def as_data(number: int, copies: int, beside: Tensor) -> Tensor:
+    """A number that differs between the turns of a loop. As data and not code, it lets all turns share one kernel."""
+    return placed(np.full(copies, number, INT64), beside._device, None)
+
+
 def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     """Row `n` of the result is the sum of the rows whose index is `n`."""
     length, targets = len(rows), _counting(count, rows)
@@ -92,13 +99,13 @@ def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     keys, sums = rows_at(indices, order), rows_at(rows, order).astype(widened(rows.dtype))
     here = _counting(length, rows)
     for distance in (1 << n for n in range((length - 1).bit_length())):  # the last row of each key ends with its total
-        earlier = here - distance
+        earlier = here - as_data(distance, 1, rows)
         same = ((rows_at(keys, earlier) == keys) & (earlier >= 0)).reshape(length, 1)
         sums = compute(lambda own, same, other: own + expr.where(same, other, 0), sums, same, rows_at(sums, earlier))
     last = shapes.full((count,), -1, INT64, rows._device)
     for distance in (1 << n for n in reversed(range(length.bit_length()))):  # a binary search for that row
-        further = last + distance
-        last = where((further < length) & (rows_at(keys, further) <= targets), further, last)
+        further = last + as_data(distance, 1, rows)
+        last = shapes.stored(where((further < length) & (rows_at(keys, further) <= targets), further, last))
     return where((rows_at(keys, last) == targets).reshape(count, 1), rows_at(sums, last), 0)
 
 

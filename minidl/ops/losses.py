@@ -194,5 +194,5 @@ def accuracy(logits: Any, labels: Any, k: int = 1, *, ignore_index: int = -100) 
         return expr.where(x.equals(x), ((x > own) | (x.equals(own) & (at < label))).cast(at.dtype), k)
 
     own = where(at == labels, logits, 0).sum(1, keepdims=True)
-    right = (compute(rank, logits, own, at, labels).sum(1, keepdims=True) < k) & counted
+    right: Tensor = (compute(rank, logits, own, at, labels).sum(1, keepdims=True) < k) & counted
     return right.sum().astype(FLOAT32) / maximum(counted.sum(), 1)

@@ -9,10 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minidl.core import expr, shapes
-from minidl.core.conversion import placed
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import Elementwise
 from minidl.core.expr import Expr
@@ -22,7 +19,7 @@ from minidl.core.spec import DType, Spec, widened
 from minidl.core.tensor import Tensor
 from minidl.ops.arranging import split
 from minidl.ops.dense import linear
-from minidl.ops.indexing import Take
+from minidl.ops.indexing import Take, as_data
 from minidl.ops.pointwise import relu, sigmoid, tanh, where
 
 Tensors = Sequence[Tensor]
@@ -90,10 +87,6 @@ CELLS = {
 }
 
 
-def _step_index(step: int, copies: int, beside: Tensor) -> Tensor:
-    return placed(np.full(copies, step, np.int64), beside._device, None)
-
-
 @dataclass(frozen=True)
 class Recur(Composite):
     """From (projected inputs, weight, bias, lengths, *states) to (hidden states, *last states, *saved).
@@ -115,7 +108,7 @@ class Recur(Composite):
         outputs: dict[int, Tensor] = {}
         saved: list[Tensor] = []
         for step in self._steps(count):
-            index = _step_index(step, 1, projected)
+            index = as_data(step, 1, projected)
             row = apply(Take(0), projected, index)[0].reshape(batch, width)
             products = split(linear(hidden, weight), gates, 1)
             x = [part.astype(widened(narrow)) for part in split(row, gates, 1)]
@@ -146,7 +139,7 @@ class Recur(Composite):
         by_input: dict[int, Tensor] = {}
         by_hidden: dict[int, Tensor] = {}
         for step in reversed(self._steps(count)):
-            index, kept = _step_index(step, gates, y), [saved.pop() for _ in range(self.cell.saved)][::-1]
+            index, kept = as_data(step, gates, y), [saved.pop() for _ in range(self.cell.saved)][::-1]
             dh = apply(Take(1), dy, index)[0].astype(wide) + through_product.reshape(batch, 1, width)
             arriving = [dh if carried[0] is None else dh + carried[0], *carried[1:]]
             terms = [gate, *arriving, *(x.reshape(batch, 1, width) for x in kept)]

@@ -86,7 +86,7 @@ class WarmUp(_Schedule):
     start_factor: float = 0.0
 
     def __post_init__(self) -> None:
-        if not callable(self.lr):
+        if not callable(self.lr) or isinstance(self.lr, type):
             real("lr", self.lr)
         integer("steps", self.steps)
         real("start_factor", self.start_factor, most=1)

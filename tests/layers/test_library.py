@@ -81,6 +81,7 @@ def test_a_number_is_no_input(layer):
         (lambda: layers.Embedding(4, 2)(SEQUENCES), "are integers"),
         (lambda: layers.LSTM(3)(IMAGES), r"\(batch, steps, features\)"),
         (lambda: layers.LSTM(3)(SEQUENCES, normal(1, 2, 3)), r"a pair \(h, c\)"),
+        (lambda: layers.Sequential(layers.LSTM(3), layers.Dense(2))(SEQUENCES), "pass on y alone"),
         (lambda: layers.GRU(3)(SEQUENCES, lengths=[1, 6]), "length 6"),
         (lambda: layers.MultiheadAttention(4)(SEQUENCES), "multiple of num_heads"),
         (lambda: layers.GroupNorm(3)(IMAGES), "multiple of 3"),
