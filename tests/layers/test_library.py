@@ -36,7 +36,7 @@ def first(outputs):
 @pytest.mark.parametrize("name", WITH_VARIABLES)
 def test_a_layer_is_saved_loaded_unbuilt_and_copied(name, tmp_path):
     make, x = WITH_VARIABLES[name]
-    layer, loaded = make().eval(), make().eval()
+    layer, loaded = (make().to_device("reference").eval() for _ in range(2))
     y = first(layer(x))
     shapes = make().setup(x.shape[1:], dtype=x.dtype)
     assert y.shape[1:] in (shapes, shapes[0])
@@ -51,8 +51,9 @@ def test_a_layer_is_saved_loaded_unbuilt_and_copied(name, tmp_path):
 @pytest.mark.parametrize("name", WITH_VARIABLES)
 def test_a_layers_gradients_are_its_slopes_and_bf16_is_near(name, device):
     make, x = WITH_VARIABLES[name]
-    md.check_gradients(make(), x)
-    layer = make().to_device(device).eval()
+    layer = make().to_device("reference")
+    md.check_gradients(layer, x)
+    layer.eval()
 
     def gradients():
         with md.Tape() as tape:
@@ -60,6 +61,7 @@ def test_a_layers_gradients_are_its_slopes_and_bf16_is_near(name, device):
         return tape.gradients(loss)
 
     exact = gradients()
+    layer.to_device(device)
     with md.settings(precision="bf16"):
         for variable, gradient in md.compile(gradients)().items():
             assert gradient.dtype == variable.dtype
