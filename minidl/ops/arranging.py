@@ -40,7 +40,7 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     (x,) = operands(x)
     axis = axis_number(axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(indices_or_sections, list | tuple) or getattr(indices_or_sections, "ndim", 0):
+    if isinstance(indices_or_sections, list | tuple) or getattr(indices_or_sections, "ndim", 0) == 1:
         cuts = sizes("the positions of a split", indices_or_sections, least=-size)
     elif size % (parts := integer("the number of parts", indices_or_sections)):
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {parts} equal parts.")

@@ -19,8 +19,8 @@ WITH_VARIABLES = {
     "GroupNorm": (lambda: layers.GroupNorm(2), IMAGES),
     "PReLU": (lambda: layers.PReLU(per_channel=True), IMAGES),
     "Embedding": (lambda: layers.Embedding(5, 3), INDICES),
-    "LSTM": (lambda: layers.LSTM(3, num_layers=2, bidirectional=True, dropout=0.5), SEQUENCES),
-    "GRU": (lambda: layers.GRU(3), SEQUENCES),
+    "LSTM": (lambda: layers.LSTM(3, num_layers=2, dropout=0.5), SEQUENCES[:, :2]),
+    "GRU": (lambda: layers.GRU(3, bias=False, bidirectional=True), SEQUENCES[:, :2]),
     "MultiheadAttention": (lambda: layers.MultiheadAttention(2, dropout=0.25), SEQUENCES),
 }
 WITHOUT = [
