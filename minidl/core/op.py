@@ -51,6 +51,10 @@ class Op:
         """Whether an input is read only at the offset being written, so that the output can take its buffer."""
         return False
 
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        """Whether fusion must store an input, and not compute it inside this op's kernel."""
+        return False
+
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         """Which inputs and outputs the gradient rule reads."""
         return ()
@@ -120,12 +124,15 @@ class ChoiceLog:
 
     latest: Choices | None = None
 
+    def __init__(self, first: str = "forward") -> None:
+        self.first = first  # the direction that the layer's forward runs
+
     def note(self, choice: Choice, scope: Scope, device: Device) -> None:
         direction = choice.problem.op.direction
-        if direction == "forward":
+        if direction == self.first:
             self.latest = Choices({direction: choice}, scope, device)
         elif direction and self.latest and self.latest.scope is scope:
             self.latest.by_direction[direction] = choice
 
     def __deepcopy__(self, memo: object) -> ChoiceLog:
-        return ChoiceLog()
+        return ChoiceLog(self.first)
