@@ -1,0 +1,61 @@
+"""The instruction sets that kernels are generated for, and which of them this processor runs."""
+
+import functools
+import os
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from minidl.core.errors import DeviceError
+
+_HOST = llvm.get_process_triple()
+_X86 = _HOST if _HOST.startswith("x86_64") else "x86_64-unknown-linux-gnu"
+_ARM = _HOST if _HOST.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"
+
+
+class Isa(NamedTuple):
+    name: str
+    vector_bytes: int
+    registers: int  # vector registers
+    fma: bool
+    triple: str
+    features: tuple[str, ...]  # in LLVM's spelling
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+
+_AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+ISAS = {  # best first
+    isa.name: isa
+    for isa in (
+        Isa("avx512", 64, 32, True, _X86, (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")),
+        Isa("avx2", 32, 16, True, _X86, _AVX2),
+        Isa("avx", 32, 16, False, _X86, ("avx",)),
+        Isa("neon", 16, 32, True, _ARM, ("neon",)),
+        Isa("generic", 16, 16, False, _HOST, ()),
+    )
+}
+
+
+@functools.cache
+def runnable() -> tuple[Isa, ...]:
+    """The sets that this processor and its operating system support, best first."""
+    try:
+        present = {name for name, has in llvm.get_host_cpu_features().items() if has}
+    except RuntimeError:  # LLVM cannot ask on every system
+        present = set()
+    present.add("neon")  # it is part of every 64-bit Arm
+    return tuple(isa for isa in ISAS.values() if isa.triple == _HOST and present.issuperset(isa.features))
+
+
+def chosen() -> Isa:
+    """The best set that runs here, or the one that MINIDL_ISA names."""
+    name = os.environ.get("MINIDL_ISA", "").strip().lower().replace("-", "")
+    if not name:
+        return runnable()[0]
+    if ISAS.get(name) not in runnable():
+        why = "this processor does not have it" if name in ISAS else "there is no such instruction set"
+        usable = ", ".join(isa.name for isa in runnable())
+        raise DeviceError(f"MINIDL_ISA is {os.environ['MINIDL_ISA']!r}, but {why}. Unset it, or use one of: {usable}.")
+    return ISAS[name]

@@ -1,0 +1,93 @@
+"""The kernel pool: from LLVM IR to callable machine code, compiled once and kept in memory and on disk.
+
+A file's name is a hash of the IR itself, the target, the processor and LLVM's version, so a change to any generator
+changes the name. LLVM kills the process on a damaged object file; each file therefore opens with a checksum of its
+name and its contents, and one that fails it is a miss.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from minidl.core.files import cache_folder, write_atomically
+from minidl.devices.cpu.isa import Isa
+
+KEPT_KERNELS = 1024  # a launch keeps its own kernel alive, so eviction never breaks one
+FORMAT = 1  # of the files, and of the way that `machine_code` compiles
+
+_libraries = itertools.count()
+
+
+class Kernel(NamedTuple):
+    address: int
+    library: Any  # the code is unloaded when this is dropped
+
+
+@functools.lru_cache(maxsize=KEPT_KERNELS)
+def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> Kernel:
+    """The kernel whose IR is `generate(isa, *key)`."""
+    return load(generate(isa, *key), isa)
+
+
+@functools.lru_cache(maxsize=KEPT_KERNELS)
+def load(source: str, isa: Isa) -> Kernel:
+    """The function that `source` calls `kernel`."""
+    builder = llvm.JITLibraryBuilder().add_object_img(_cached_code(source, isa)).add_current_process()
+    library = builder.export_symbol("kernel").link(_linker(), f"kernel{next(_libraries)}")
+    return Kernel(library["kernel"], library)
+
+
+def machine_code(source: str, isa: Isa) -> bytes:
+    """An object file. The set need not be one that this processor runs."""
+    machine = _machine(isa)
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = isa.triple, str(machine.target_data)
+        module.verify()
+        # Generators write their own vectors and unrolling.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return bytes(machine.emit_object(module))
+
+
+def _cached_code(source: str, isa: Isa) -> bytes:
+    identity = (FORMAT, isa, llvm.get_host_cpu_name(), llvm.llvm_version_info, source)
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()
+    path = cache_folder() / "cpu" / f"{name}.kernel"
+
+    def checksum(code: bytes) -> bytes:
+        return hashlib.sha256(name.encode() + code).digest()
+
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == checksum(stored[32:]):
+            return stored[32:]
+    code = machine_code(source, isa)
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, checksum(code) + code, durable=False)
+    return code
+
+
+@functools.cache
+def _machine(isa: Isa) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    # Naming a processor gives LLVM a model to schedule by. It also brings that processor's features.
+    processor = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(isa.name, "")
+    target = llvm.Target.from_triple(isa.triple)
+    return target.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
