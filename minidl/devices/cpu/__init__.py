@@ -1,12 +1,8 @@
-"""The CPU device. It runs the reference's NumPy solvers."""
+"""The CPU device. Its `jit` engine generates LLVM IR for each problem, and runs it on a pool of threads."""
 
-import platform
-
-import numpy as np
-
-from minidl.devices.base import HostDevice
-from minidl.devices.reference import numpy_solvers
+from minidl.devices.cpu import isa
+from minidl.devices.cpu.device import CpuDevice
 
 
-def open_device(index: int) -> HostDevice:
-    return HostDevice("cpu", f"{platform.machine()} processor", f"NumPy {np.__version__}", numpy_solvers())
+def open_device(index: int) -> CpuDevice:
+    return CpuDevice(isa.chosen())

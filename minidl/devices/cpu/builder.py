@@ -187,6 +187,14 @@ class Builder:
                 f"llvm.masked.store.{value.type.mangled}.p0", None, value, pointer, self.constant(I32, align), mask
             )
 
+    def gather(self, pointer: Pointer, offsets: Value) -> Value:
+        """Each lane from its own offset."""
+        type, lanes = pointer.element.vector(offsets.type.lanes), offsets.type.lanes
+        addresses = f"<{lanes} x ptr> {self.emit(I64, f'getelementptr {pointer.element}, {pointer}, {offsets}').name}"
+        function = f"{type} @llvm.masked.gather.{type.mangled}.v{lanes}p0"
+        self._declarations[f"declare {function}(<{lanes} x ptr>, <{lanes} x i1>, {type})"] = None
+        return self.emit(type, f"call {function}({addresses}, {self.constant(I1.vector(lanes), 1)}, {type} poison)")
+
     def _mask(self, mask: Value | int | None, lanes: int) -> Value | None:
         if isinstance(mask, int):
             return None if mask >= lanes else self.constants(I1, [lane < mask for lane in range(lanes)])

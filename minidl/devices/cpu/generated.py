@@ -1,0 +1,95 @@
+"""The `jit` engine's solver for everything that a nest can hold."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from minidl.core.device import Buffer
+from minidl.core.op import Launch, Problem
+from minidl.devices.base import in_order
+from minidl.devices.cpu import pool, threads
+from minidl.devices.cpu.generate import plan
+from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.reductions import MERGED_COLUMNS, merge
+from minidl.devices.loops.fused import Batch, Fused
+from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS
+from minidl.tuning.solver import Candidate, Context, Solver
+
+MOST_ELEMENTS = 2**31 - 1  # a nest's indices are int32
+_LINE = 64
+
+
+class _Prepared:
+    """All that binding a problem needs. Its code is compiled when it is first bound."""
+
+    def __init__(self, problem: Problem, isa: Isa) -> None:
+        self.isa, self.plan = isa, plan(problem, isa)
+        _, tasks, loops, parts, reductions = self.plan
+        counts = {
+            task.destination: (task.end_row - task.first_row)
+            * (task.end_column - task.first_column if loops.columns_reduced else 1)
+            for task in tasks
+        }
+        self.arrays = np.array(tasks, np.int64), np.array(list(counts.values()), np.int64)
+        self.tasks, self.counts = (array.ctypes.data for array in self.arrays)
+        self.partials: dict[tuple[int, ...], range] = {}  # each word's offset in the workspace
+        self.workspace_bytes = 0
+        for outputs, reduction in reductions.items() if parts > 1 else ():
+            step = -(-parts * loops.kept * reduction.held.itemsize // _LINE) * _LINE
+            self.partials[outputs] = range(self.workspace_bytes, self.workspace_bytes + reduction.words * step, step)
+            self.workspace_bytes += reduction.words * step
+
+    @functools.cached_property
+    def kernel(self) -> pool.Kernel:
+        return pool.load(self.plan.source, self.isa)
+
+    def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> list[Launch]:
+        keep = (self, inputs, outputs, workspace)
+        arguments = [self.tasks, *[buffer.address for buffer in (*inputs, *outputs)]]
+        merges = []
+        for slots, offsets in self.partials.items():
+            width, partials = self.plan.loops.kept, [workspace.address + offset for offset in offsets]
+            kernel = pool.kernel(merge, self.isa, self.plan.reductions[slots], math.gcd(width, self.isa.lanes(4)))
+            own = [width, self.plan.parts, self.counts, *partials, *(outputs[slot].address for slot in slots)]
+            merges.append(threads.launch(kernel, own, -(-width // MERGED_COLUMNS), keep))
+            arguments += partials
+        return [threads.launch(self.kernel, arguments, len(self.plan.tasks), keep), *merges]
+
+
+_prepared = functools.lru_cache(maxsize=pool.KEPT_KERNELS)(_Prepared)
+
+
+class Generated(Solver):
+    engine = "jit"
+    ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch)
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+
+    def refusal(self, problem: Problem, context: Context) -> str | None:
+        if any(spec.size > MOST_ELEMENTS for spec in (*problem.inputs, *problem.outputs)):
+            return "a tensor must have fewer than 2³¹ elements, so use a smaller batch"
+        return None
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        yield Candidate(
+            "generated", 0 if isinstance(problem.op, Batch) else _prepared(problem, self.isa).workspace_bytes
+        )
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        parts = problem.op.parts if isinstance(problem.op, Batch) else (problem,)
+        reads, writes, launches = len(inputs) // len(parts), len(outputs) // len(parts), []
+        for n, part in enumerate(parts):
+            own = inputs[n * reads : (n + 1) * reads], outputs[n * writes : (n + 1) * writes]
+            launches += _prepared(part, self.isa).bind(*own, workspace)
+        return in_order(launches)

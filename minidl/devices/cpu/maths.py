@@ -1,0 +1,151 @@
+"""Transcendental functions on vectors, within a few units in the last place.
+
+Each reduces its argument to a small range and sums a Taylor series there, as long as the type needs. A lane's result
+depends on neither its neighbours nor their number, so a value that two kernels compute is the same in both.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from minidl.devices.cpu.builder import F32, F64, Type, Value
+
+# In two parts, of which the first is short enough for its product with a whole number to be exact.
+_LN2 = (0.693145751953125, 1.4286068203094172321e-06)
+_HALF_PI = (1.57079632673412561417, 6.07710050650619224932e-11)
+LARGEST_ANGLE = 2.0**20  # beyond it, that product is no longer exact
+
+
+def from_library(name: str, *operands: Value) -> Value:
+    """The C library's function, a lane at a time."""
+    b, type = operands[0].builder, operands[0].type
+    function = name + "f" * (type.bits == 32)
+    return b.pack([b.call(function, type.vector(1), *(b.lane(x, n) for x in operands)) for n in range(type.lanes)])
+
+
+def unless_rare(rare: Value, usual: Value, exact: Callable[[], Value]) -> Value:
+    """`usual`, but `exact()` in the lanes that are rare. That is only computed if there is one."""
+    b = rare.builder
+    word = Type("i", rare.type.lanes)
+    with b.when(~b.emit(word, f"bitcast {rare} to {word}").equals(0), [usual]) as result:
+        result[0] = b.select(rare, exact(), usual)
+    return result[0]
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.builder.constant(x.type, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = x.builder.fmuladd(total, x, coefficient)
+    return total
+
+
+def _format(x: Value) -> tuple[int, int]:
+    """The number of bits in the fraction, and the exponent's bias."""
+    return (23, 127) if x.type.bits == 32 else (52, 1023)
+
+
+def _bits(x: Value) -> Value:
+    return x.builder.cast("bitcast", x, Type("i", x.type.bits))
+
+
+def _from_bits(bits: Value) -> Value:
+    return bits.builder.cast("bitcast", bits, Type("f", bits.type.bits))
+
+
+def _reduced(x: Value, period: tuple[float, float]) -> tuple[Value, Value]:
+    """The nearest whole number of periods, as an integer, and what is left over."""
+    b = x.builder
+    shifter = b.constant(x.type, 1.5 * 2 ** _format(x)[0])  # adding it pushes the fraction out
+    shifted = b.fmuladd(x, 1 / sum(period), shifter)
+    whole = shifted - shifter
+    return _bits(shifted) - _bits(shifter), b.fmuladd(whole, -period[1], b.fmuladd(whole, -period[0], x))
+
+
+def _power_of_two(exponent: Value) -> Value:
+    fraction, bias = _format(exponent)
+    return _from_bits((exponent + bias) << fraction)
+
+
+def _small_expm1(x: Value) -> Value:
+    series = [1 / math.factorial(n) for n in range(2, 8 if x.type.bits == 32 else 14)]
+    return x.builder.fmuladd(_polynomial(x, series), x * x, x)
+
+
+def exp(x: Value) -> Value:
+    b, limit = x.builder, 105 if x.type.bits == 32 else 750
+    whole, rest = _reduced(b.minimum(b.maximum(x, -limit), limit), _LN2)
+    half = whole >> 1  # in two steps, to reach both subnormal numbers and infinity
+    return (_small_expm1(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def tanh(x: Value) -> Value:
+    b = x.builder
+    whole, rest = _reduced(b.minimum(b.intrinsic("fabs", x), 20) * 2, _LN2)
+    scale = _power_of_two(whole)
+    expm1 = b.fmuladd(_small_expm1(rest), scale, scale - 1)
+    return b.intrinsic("copysign", expm1 / (expm1 + 2), x)
+
+
+def log(x: Value) -> Value:
+    """With x = 2ⁿ(1 + f) and s = f / (2 + f), it is n ln 2 + 2 atanh s."""
+    b, (fraction, bias) = x.builder, _format(x)
+    subnormal = x < 2.0 ** (1 - bias)
+    bits = _bits(b.select(subnormal, x * 2.0**fraction, x))
+    whole = (bits - _bits(b.constant(x.type, math.sqrt(0.5)))) >> fraction
+    f = _from_bits(bits - (whole << fraction)) - 1
+    n = b.convert(b.select(subnormal, whole - fraction, whole), x.type)
+    s = f / (f + 2)
+    square = s * s
+    series = square * _polynomial(square, [2 / (2 * k + 3) for k in range(4 if x.type.bits == 32 else 10)])
+    result = b.fmuladd(n, _LN2[0], b.fmuladd(n, _LN2[1], b.fmuladd(s, series - f, f)))
+    special = b.select(x < 0, math.nan, b.select(x.equals(0), -math.inf, x))
+    return b.select((x > 0) & (x < math.inf), result, special)
+
+
+def _wave(name: str, x: Value, quarter_turns: int) -> Value:
+    if x.type.bits == 64:
+        return from_library(name, x)
+    b = x.builder
+    whole, rest = _reduced(b.convert(x, F64), _HALF_PI)
+    quadrant, rest = b.convert(whole, Type("i", 32)) + quarter_turns, b.convert(rest, F32)
+    cosine, sine = (_polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + n) for k in range(6)]) for n in (0, 1))
+    value = b.select((quadrant & 1).equals(0), sine * rest, cosine)
+    value = b.select((quadrant & 2).equals(0), value, -value)
+    return unless_rare(b.intrinsic("fabs", x) > LARGEST_ANGLE, value, lambda: from_library(name, x))
+
+
+def sin(x: Value) -> Value:
+    return _wave("sin", x, 0)
+
+
+def cos(x: Value) -> Value:
+    return _wave("cos", x, 1)
+
+
+def power(x: Value, y: Value) -> Value:
+    """Float32 goes by way of float64's logarithm, whose error the exponent multiplies."""
+    if x.type.bits == 64:
+        return from_library("pow", x, y)
+    b = x.builder
+    size = b.intrinsic("fabs", x)
+    result = b.convert(exp(log(b.convert(size, F64)) * b.convert(y, F64)), F32)
+    result = b.select(size.equals(1) & y.equals(y), 1, result)
+    whole, even = (b.intrinsic("floor", each).equals(each) for each in (y, y * 0.5))
+    result = b.select(whole & ~even, b.intrinsic("copysign", result, x), result)
+    result = b.select((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
+    return b.select(y.equals(0) | x.equals(1), 1, result)
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """For float32, float64 holds the product of the divisor and any moderate quotient exactly."""
+    if x.type.bits == 64:
+        return from_library("fmod", x, y)
+    b = x.builder
+    dividend, divisor = b.convert(x, F64), b.convert(y, F64)
+    quotient = b.intrinsic("trunc", dividend / divisor)
+    rest = b.convert(dividend - quotient * divisor, F32)
+    moderate = (b.intrinsic("fabs", quotient) < 2.0**28) & rest.equals(rest)
+    return unless_rare(~moderate, rest, lambda: from_library("fmod", x, y))
