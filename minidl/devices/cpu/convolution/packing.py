@@ -1,0 +1,50 @@
+"""Repacking a filter into panels, [group][panel][tap][source channel][target channel], as products read it."""
+
+from functools import partial
+
+from minidl.devices.cpu.builder import Pointer, Value
+from minidl.devices.cpu.convolution.kernel import Index, Kernel
+from minidl.devices.cpu.convolution.plan import Conv, Stage, padded, parts
+from minidl.devices.cpu.isa import Isa
+
+TASK_CHANNELS = 64  # source channels that one task packs
+
+
+def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Value, to: Pointer, pitch: int) -> None:
+    """Copy one tap's weights between a vector's worth of source channels and as many target channels.
+
+    Each source channel that exists gets a row. Lanes past the last target channel hold weights that nothing keeps.
+    """
+    conv = b.conv
+    output, channel = (source, target) if conv.by_data else (target, source)
+    mask = conv.x.channels - channel if conv.by_data else b.left(channel, conv.x.channels)
+    start = b.filter + (tap * conv.x.channels + channel)
+    rows = []
+    for lane in range(b.lanes):
+        row = b.minimum(output + lane, conv.y.channels - 1) + group * conv.y.channels
+        rows.append(b.load(start + row * (conv.taps * conv.x.channels), b.lanes, mask))
+    for lane, vector in enumerate((rows if conv.by_data else b.transposed(rows))[: conv.source.channels]):
+        with b.when(source + lane < (conv.source.channels if conv.source.channels % b.lanes else 2**62)):
+            b.store(to + lane * pitch, vector)
+
+
+def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, Stage]:
+    """The bytes of a filter in panels `width` target channels wide, and the stage that packs it."""
+    depth, columns = conv.source.channels, conv.groups * padded(conv.target.channels, width)
+    stage = Stage(partial(_pack, isa, conv, width), columns // width * parts(depth, TASK_CHANNELS))
+    return columns * conv.taps * depth * conv.itemsize, stage
+
+
+def _pack(isa: Isa, conv: Conv, width: int) -> str:
+    b, depth, panels = Kernel(isa, conv), conv.source.channels, parts(conv.target.channels, width)
+    group, panel, block = b.digits(b.task, panels, parts(depth, TASK_CHANNELS))
+    first = block * TASK_CHANNELS
+    with (
+        b.loop("taps", 0, conv.taps) as tap,
+        b.loop("vectors", 0, width, b.lanes) as column,
+        b.loop("squares", first, b.minimum(first + TASK_CHANNELS, depth), b.lanes) as source,
+    ):
+        row = ((group * panels + panel) * conv.taps + tap.index) * depth + source.index
+        to = b.packed + (row * width + column.index)
+        copy_square(b, group, tap.index, source.index, panel * width + column.index, to, width)
+    return b.source()
