@@ -15,7 +15,7 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import I32, I64, Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Plan, Stage, even_block, parts
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, parts
 from minidl.devices.cpu.isa import Isa
 
 MOST_ROWS = 12  # each takes a general register
@@ -31,10 +31,11 @@ class Blocking(NamedTuple):
     tiles: int  # in a task
 
 
-def configurations(machine: Machine, conv: Conv) -> Iterator[tuple[int, ...]]:
+def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not conv.by_filter:
         pixels = conv.batch * math.prod(_grid(conv))
-        yield from map(tuple, best_tiles(machine.isa, conv.itemsize, conv.target.channels, MOST_ROWS, pixels)[:2])
+        for tile in best_tiles(machine.isa, conv.itemsize, conv.target.channels, MOST_ROWS, pixels)[:2]:
+            yield 1, tile
 
 
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import I32, Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, even_block, padded, parts
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, even_block, padded, parts
 from minidl.devices.cpu.isa import Isa
 
 PANEL_BYTES = 20 * 1024  # of a chunk's windows, which stay in the first-level cache
@@ -29,10 +29,9 @@ class Blocking(NamedTuple):
     splits: int
 
     def pitches(self, conv: Conv) -> tuple[int, int]:
-        """Of the gradients and the windows: an odd number of lines spreads a column over the sets of the cache."""
+        """Of the gradients and the windows. Spans are copied in whole vectors, which can overrun the last."""
         line = LINE // conv.itemsize
-        overrun = line * (self.piece % line > 0)  # spans are copied in whole vectors
-        return (parts(self.outputs, line) | 1) * line, (parts(self.columns + overrun, line) | 1) * line
+        return conv.pitch(self.outputs), conv.pitch(self.columns + line * (self.piece % line > 0))
 
     def scratch(self, conv: Conv) -> int:
         gradients, windows = self.pitches(conv)
@@ -45,10 +44,10 @@ def _spans(conv: Conv) -> tuple[int, int]:
     return conv.taps // taps, taps * conv.x.channels
 
 
-def configurations(machine: Machine, conv: Conv) -> Iterator[tuple[int, ...]]:
+def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if conv.by_filter:
         side = machine.cache_bytes // (1024 * conv.itemsize)
-        yield from ((side, side), (side // 2, side // 2))
+        yield from ((1, (n, n)) for n in (side, side // 2))
 
 
 def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> Plan:

@@ -82,6 +82,10 @@ class Kernel(Builder):
     def either(self, condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
         return Pointer(self, self.element, self.emit(I64, f"select {condition}, {then}, {otherwise}").name)
 
+    def vectors(self, start: Pointer, step: int) -> Callable[[int], Value]:
+        """A function that loads one of a series."""
+        return lambda number: self.load(start + number * step, self.lanes)
+
     def fetch(self, pointer: Pointer) -> None:
         """Prefetch into the second-level cache."""
         self.call("llvm.prefetch.p0", None, pointer, *(self.constant(I32, n) for n in (0, 2, 1)))

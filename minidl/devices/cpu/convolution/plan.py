@@ -75,6 +75,11 @@ class Conv(NamedTuple):
     def pixels(self, side: Side) -> int:
         return self.batch * math.prod(side.size)
 
+    def pitch(self, elements: int) -> int:
+        """Rounded up to an odd number of cache lines, so that rows this far apart fall into different sets."""
+        line = LINE // self.itemsize
+        return (parts(elements, line) | 1) * line
+
     def reaches(self, axis: int) -> list[int]:
         """Where each tap meets the input, from an output cell's index times the stride."""
         return [tap * self.dilation[axis] - self.before[axis] for tap in range(self.kernel[axis])]
@@ -88,6 +93,9 @@ class Machine(NamedTuple):
     def cache_bytes(self) -> int:
         """The second-level cache that processors with this set commonly have for each core."""
         return 2**20 if self.isa.name == "avx512" else 2**19
+
+
+Offer = tuple[float, tuple[int, ...]]  # an estimate of the speed, where the direct algorithm's is 1; and the parameters
 
 
 class Stage(NamedTuple):

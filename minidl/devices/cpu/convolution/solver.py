@@ -12,15 +12,21 @@ from minidl.core.device import Buffer
 from minidl.core.op import Launch, Problem
 from minidl.core.spec import FLOAT32, FLOAT64
 from minidl.devices.cpu import pool, threads
-from minidl.devices.cpu.convolution import direct, direct_gradient, gemm_gradient
+from minidl.devices.cpu.convolution import depthwise, direct, direct_gradient, gemm_gradient, winograd
 from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
-# Each has `configurations(machine, conv)` and `plan(machine, conv, *configuration)`. The likely fastest come first.
-ALGORITHMS = {"gemm_gradient": gemm_gradient, "direct_gradient": direct_gradient, "direct": direct}
+# Each has `offers(machine, conv)` and `plan(machine, conv, *parameters)`.
+ALGORITHMS = {
+    "depthwise": depthwise,
+    "winograd": winograd,
+    "gemm_gradient": gemm_gradient,
+    "direct_gradient": direct_gradient,
+    "direct": direct,
+}
 MOST_PIXELS = 2**30  # kernels number pixels in 32 bits
 MOST_PHASES = 4096
 
@@ -54,6 +60,7 @@ def _source(stage: Stage) -> str:
 class Convolutions(Solver):
     engine = "jit"
     ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused)
+    sliceable = False  # no workspace here grows with the batch
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
@@ -73,11 +80,10 @@ class Convolutions(Solver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         machine, conv = Machine(self.isa, threads.count()), Conv.of(problem)
-        for name, algorithm in ALGORITHMS.items():
-            for configuration in algorithm.configurations(machine, conv):
-                plan = _plan(machine, conv, (name, *configuration))
-                workspace_bytes = plan.workspace_bytes + plan.packed_bytes * plan.transformed
-                yield Candidate(plan.algorithm, workspace_bytes, (name, *configuration))
+        offers = [(speed, (name, *own)) for name, a in ALGORITHMS.items() for speed, own in a.offers(machine, conv)]
+        for _, configuration in sorted(offers, key=lambda offer: -offer[0]):
+            plan = _plan(machine, conv, configuration)
+            yield Candidate(plan.algorithm, plan.workspace_bytes + plan.packed_bytes * plan.transformed, configuration)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         plan = self._plan(problem, candidate)

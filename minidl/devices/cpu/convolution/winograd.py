@@ -1,0 +1,189 @@
+"""Winograd's convolution, for dense 3×3 and 5×5 filters with no stride, in all three directions.
+
+Transformed, the convolution is one matrix product for each cell of a tile: tiles × source channels by source channels
+× target channels, or for the filter's gradient outputs × tiles by tiles × inputs. A task takes a block of tiles
+through all three steps in its thread's scratch, so that they stay in cache.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from minidl.devices.cpu.builder import Value
+from minidl.devices.cpu.convolution import splits
+from minidl.devices.cpu.convolution.kernel import Ahead, Kernel, Matrix, Tile, best_tiles
+from minidl.devices.cpu.convolution.packing import copy_square
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, padded, parts
+from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, gather, spread
+from minidl.devices.cpu.isa import Isa
+
+FEWEST_CHANNELS = 8
+
+
+class Blocking(NamedTuple):
+    side: int  # of a transformed tile
+    tile: Tile
+    tiles: int  # in a block
+    sources: int  # channels in a block, in whole vectors
+    targets: int
+    splits: int = 1
+
+
+def speedup(machine: Machine, conv: Conv, side: int) -> float:
+    """Over the direct algorithm, estimated from cycles spent on products, on transforms and on moving the filter."""
+    lanes, sources, targets = machine.isa.lanes(conv.itemsize), conv.source.channels, conv.target.channels
+    product = sources * parts(targets, lanes) / 2
+    per_tile = 1.1 * product + 6 * (parts(sources, lanes) + parts(targets, lanes))
+    # A fused convolution's filter is transformed ahead of time, and only read.
+    filter_cycles = sources * targets * conv.itemsize * (0.15 if conv.addends else 0.5)
+    return (
+        conv.pixels(conv.target)
+        * conv.taps
+        * product
+        / (side**2 * (Transforms(conv, side).tiles * per_tile + filter_cycles))
+    )
+
+
+def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
+    plain = conv.groups == 1 and conv.stride == conv.dilation == (1, 1) and conv.kernel in ((3, 3), (5, 5))
+    if not plain or min(conv.x.channels, conv.y.channels) < FEWEST_CHANNELS:
+        return
+    for side in (n for n in POINTS if n > conv.kernel[0]):
+        for blocks in ((64, 128), (32, 64)) if conv.by_filter else ((48,), (24,), (96,)):
+            yield speedup(machine, conv, side), (side, *blocks)
+
+
+def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels: int = 0) -> Plan:
+    isa, lanes, transforms = machine.isa, machine.isa.lanes(conv.itemsize), Transforms(conv, side)
+    name = f"winograd F({transforms.cells}x{transforms.cells}, {conv.kernel[0]}x{conv.kernel[0]})"
+    if conv.by_filter:
+        tile = best_tiles(isa, conv.itemsize, conv.x.channels, 16)[0]
+        sources = even_block(conv.x.channels, most_channels, tile.vectors * lanes)
+        targets, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(transforms.tiles, most_tiles, 2)
+        blocks = parts(conv.x.channels, sources) * parts(conv.y.channels, targets)
+        count = splits.count(machine, blocks, parts(transforms.tiles, tiles), 1)
+        blocking = Blocking(side, tile, tiles, sources, targets, count)
+        scratch = side**2 * sum(_gradient_steps(conv, blocking))
+        source = partial(_gradient, isa, conv, blocking)
+        return splits.plan(machine, conv, f"{name} by {tiles}", source, blocks, count, scratch)
+    tile = best_tiles(isa, conv.itemsize, conv.target.channels, 16)[0]
+    width, blocks = tile.vectors * lanes, parts(transforms.tiles, most_tiles)
+    # With few blocks of tiles, threads share out the target channels too, and each transforms the same windows.
+    shares = min(parts(machine.threads, blocks), parts(conv.target.channels, width))
+    targets = padded(parts(conv.target.channels, shares), width)
+    shares = parts(conv.target.channels, targets)
+    tiles = parts(transforms.tiles, padded(blocks * shares, machine.threads) // shares)
+    tiles = padded(tiles, tile.rows) if blocks > 8 * machine.threads else tiles
+    blocking = Blocking(side, tile, tiles, padded(conv.source.channels, lanes), targets)
+    stage = Stage(partial(_convolve, isa, conv, blocking), shares * parts(transforms.tiles, tiles))
+    panels = shares * targets // width
+    packing = Stage(partial(_transform_filter, isa, conv, blocking), panels * parts(conv.source.channels, lanes))
+    scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking)
+    packed = shares * side**2 * _filter_step(conv, blocking)
+    return Plan(f"{name} by {tiles}", (stage,), scratch * conv.itemsize, packed * conv.itemsize, packing, True)
+
+
+def _slot(conv: Conv, blocking: Blocking) -> int:
+    """The room for one cell of a block's tiles, before or after the product."""
+    return conv.pitch(blocking.tiles * conv.pitch(max(blocking.sources, blocking.targets)))
+
+
+def _filter_step(conv: Conv, blocking: Blocking) -> int:
+    """The transformed filter is [share of the targets][cell][panel][source channel][target channel]."""
+    return conv.pitch(conv.source.channels * blocking.targets)
+
+
+def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    b, depth, step = Kernel(isa, conv), conv.source.channels, _filter_step(conv, blocking)
+    width, square = blocking.tile.vectors * b.lanes, b.lanes**2
+    share, panel, block = b.digits(b.task, blocking.targets // width, parts(depth, b.lanes))
+    first, squares = block * b.lanes, b.stack(b.element, conv.taps * square)
+    start = b.packed + (share * (blocking.side**2 * step) + (panel * depth + first) * width)
+    with b.loop("vectors", 0, width, b.lanes) as column:
+        with b.loop("taps", 0, conv.taps) as tap:
+            to = squares + (conv.taps - 1 - tap.index if conv.by_data else tap.index) * square
+            copy_square(b, 0, tap.index, first, share * blocking.targets + panel * width + column.index, to, b.lanes)
+        with b.loop("sources", 0, b.minimum(depth - first, b.lanes)) as row:
+            taps, to = squares + row.index * b.lanes, start + (row.index * width + column.index)
+            for n, value in spread(b, Transforms(conv, blocking.side).g, b.vectors(taps, square)):
+                b.store(to + n * step, value)
+    return b.source()
+
+
+def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    """Each cell's product is stored over the previous cell's windows, which halves the scratch."""
+    b, transforms, target, depth = Kernel(isa, conv), Transforms(conv, blocking.side), conv.target, conv.source.channels
+    side, tile, tiles, sources, targets, _ = blocking
+    slot, pitch, step = _slot(conv, blocking), conv.pitch(max(sources, targets)), _filter_step(conv, blocking)
+    width, scratch = tile.vectors * b.lanes, b.workspace + b.thread * ((side**2 + 1) * slot)
+    share, block = b.digits(b.task, parts(transforms.tiles, tiles))
+
+    with b.loop("windows", 0, tiles) as at:
+        transforms.spread_tile(b, True, block * tiles + at.index, 0, sources, scratch + (slot + at.index * pitch), slot)
+
+    with b.loop("cells", 0, side**2) as cell:
+        weights, results = b.packed + (share * side**2 + cell.index) * step, scratch + cell.index * slot
+
+        def next_panel(panel: Value, row: Value) -> Ahead:
+            """Each row of register tiles fetches its part."""
+            lines = parts(width, b.line * parts(tiles, tile.rows)) * b.line
+            start = weights + ((panel + 1) * (depth * width) + b.minimum(row * lines, max(width - lines, 0)) * depth)
+            return [(start + n, min(lines, width)) for n in range(0, lines, b.line)]
+
+        left, right = Matrix(results + slot, pitch), Matrix(weights, width, depth * width)
+        b.multiply(tile, (tiles, depth, targets), left, right, Matrix(results, pitch), None, next_panel)
+
+    first, size = share * targets, transforms.cells
+    with b.loop("results", 0, b.minimum(transforms.tiles - block * tiles, tiles)) as at:
+        sample, top, back = transforms.corner(b, block * tiles + at.index)
+        corner = b.pixel(target, sample, top, back)[0] * target.channels + first
+        with b.loop("channels", 0, b.minimum(target.channels - first, targets), b.lanes) as channel:
+            mask = b.left(first + channel.index, target.channels)
+            products = b.vectors(scratch + (at.index * pitch + channel.index), slot)
+            for n, value in gather(b, transforms.a, products):
+                r, s = divmod(n, size)
+                offset = corner + channel.index + (r * target.size[1] + s) * target.channels
+                for images in (b.written, *b.addends[1:]):
+                    b.fetch(images + offset + size * target.channels)
+                with b.when(b.pixel(target, sample, top + r, back + s)[1]):
+                    b.store(b.written + offset, b.finished(value, first + channel.index, offset, mask), mask)
+    return b.source()
+
+
+def _gradient_steps(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
+    """The room for one cell of the windows, of the gradients and of the sums."""
+    _, _, tiles, sources, targets, _ = blocking
+    shapes = (tiles, sources), (tiles, targets), (targets, sources)
+    return tuple(conv.pitch(rows * conv.pitch(columns)) for rows, columns in shapes)
+
+
+def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    b, transforms, x, y = Kernel(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
+    side, tile, tiles, inputs, outputs, count = blocking
+    steps, x_pitch, y_pitch = _gradient_steps(conv, blocking), conv.pitch(inputs), conv.pitch(outputs)
+    split, *block = b.digits(b.task, parts(y.channels, outputs), parts(x.channels, inputs))
+    first_output, first_input = block[0] * outputs, block[1] * inputs
+    result, windows = splits.buffers(b, split, count, side**2 * sum(steps))
+    gradients, sums = windows + side**2 * steps[0], windows + side**2 * (steps[0] + steps[1])
+
+    first_chunk, end_chunk = splits.share(split, count, parts(transforms.tiles, tiles))
+    with b.loop("chunks", first_chunk, end_chunk) as chunk:
+        with b.loop("tiles", 0, tiles) as at:
+            number = chunk.index * tiles + at.index
+            transforms.spread_tile(b, True, number, first_input, inputs, windows + at.index * x_pitch, steps[0])
+            transforms.spread_tile(b, False, number, first_output, outputs, gradients + at.index * y_pitch, steps[1])
+        with b.loop("cells", 0, side**2) as cell:
+            left = Matrix(gradients + cell.index * steps[1], 1, y_pitch)
+            right = Matrix(windows + cell.index * steps[0], x_pitch, tile.vectors * b.lanes)
+            total = Matrix(sums + cell.index * steps[2], x_pitch)
+            b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk)
+
+    with (
+        b.loop("outputs", 0, b.minimum(y.channels - first_output, outputs)) as output,
+        b.loop("inputs", 0, b.minimum(x.channels - first_input, inputs), b.lanes) as at,
+    ):
+        to = result + ((first_output + output.index) * (conv.taps * x.channels) + first_input + at.index)
+        mask = b.left(first_input + at.index, x.channels)
+        for tap, value in gather(b, transforms.g, b.vectors(sums + (output.index * x_pitch + at.index), steps[2])):
+            b.store(to + tap * x.channels, value, mask)
+    return b.source()
