@@ -1,11 +1,16 @@
 """Where minidl keeps its caches, and how it writes a file."""
 
+import functools
+import hashlib
 import os
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+CACHED_KERNELS = 20_000  # for each device, in files of up to some tens of KiB
 
 _warned: set[Hashable] = set()
 
@@ -40,3 +45,37 @@ def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@functools.cache
+def _trim(folder: Path) -> None:
+    """Once a process: drop the older half of a cache that has outgrown its bound."""
+    if len(os.listdir(folder)) > CACHED_KERNELS:
+        with suppress(OSError):  # another process may be doing the same
+            for file in sorted(folder.iterdir(), key=os.path.getmtime)[: CACHED_KERNELS // 2]:
+                file.unlink()
+
+
+def cached_kernel(device: str, identity: bytes, compile: Callable[[], bytes]) -> bytes:
+    """Code from the cache, or compiled and put there. `identity` is everything that the code depends on.
+
+    A file is named by a hash of that, and opens with a checksum of its name and its code. One that fails it is a miss.
+    """
+    name = hashlib.sha256(identity).hexdigest()
+    path = cache_folder() / device / name
+
+    def checked(code: bytes) -> bytes:
+        return hashlib.sha256(name.encode() + code).digest() + code
+
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored == checked(stored[32:]):
+            return stored[32:]
+    code = compile()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _trim(path.parent)
+        write_atomically(path, checked(code), durable=False)
+    except OSError:
+        warn_unwritable()
+    return code

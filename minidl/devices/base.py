@@ -42,14 +42,6 @@ class SolverDevice(Device):
         return choice.binding.bind(choice.problem, inputs, outputs, workspace)
 
 
-def in_order(launches: Sequence[Launch]) -> Launch:
-    def launch() -> None:
-        for each in launches:
-            each()
-
-    return launches[0] if len(launches) == 1 else launch
-
-
 def regular_spec(array: Any, address: int, alignment: int) -> Spec | None:
     """The spec under which another library's array can be used where it lies, if there is one."""
     dtype = as_dtype(array.dtype)

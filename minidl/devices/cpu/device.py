@@ -1,18 +1,32 @@
 """The CPU device."""
 
+from collections.abc import Sequence
+
 import llvmlite.binding as llvm
 import numpy as np
 
+from minidl.core.device import Buffer
 from minidl.devices.base import HostDevice
-from minidl.devices.cpu import threads
+from minidl.devices.cpu import convolution, pool, threads
 from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.memory import Recycler
 from minidl.devices.reference import numpy_solvers
 
 
 class CpuDevice(HostDevice):
     def __init__(self, isa: Isa) -> None:
-        self.isa = isa
+        self.isa, self.recycler = isa, Recycler(super().allocate)
         hardware = f"{llvm.get_host_cpu_name()} processor, {isa.name}, {threads.count()} threads"
         libraries = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, NumPy {np.__version__}"
-        super().__init__("cpu", hardware, libraries, [Generated(isa), *numpy_solvers()])
+        fallbacks = numpy_solvers()
+        for solver in fallbacks:
+            solver.last_resort = True
+        super().__init__("cpu", hardware, libraries, [Generated(isa), *convolution.solvers(isa), *fallbacks])
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return self.recycler.allocate(nbytes)
+
+    def compile(self, sources: Sequence[str]) -> None:
+        for source in dict.fromkeys(sources):  # in turn, as llvmlite lets one thread into LLVM at a time
+            pool.load(source, self.isa)

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from minidl.core.device import Buffer
-from minidl.core.op import Launch, Problem
-from minidl.devices.base import in_order
+from minidl.core.op import Launch, Problem, in_order
 from minidl.devices.cpu import pool, threads
 from minidl.devices.cpu.generate import plan
 from minidl.devices.cpu.isa import Isa
@@ -61,6 +60,10 @@ class _Prepared:
 _prepared = functools.lru_cache(maxsize=pool.KEPT_KERNELS)(_Prepared)
 
 
+def _parts(problem: Problem) -> Sequence[Problem]:
+    return problem.op.parts if isinstance(problem.op, Batch) else (problem,)
+
+
 class Generated(Solver):
     engine = "jit"
     ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch)
@@ -78,6 +81,9 @@ class Generated(Solver):
             "generated", 0 if isinstance(problem.op, Batch) else _prepared(problem, self.isa).workspace_bytes
         )
 
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        return [_prepared(part, self.isa).plan.source for part in _parts(problem)]
+
     def bind(
         self,
         problem: Problem,
@@ -87,7 +93,7 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        parts = problem.op.parts if isinstance(problem.op, Batch) else (problem,)
+        parts = _parts(problem)
         reads, writes, launches = len(inputs) // len(parts), len(outputs) // len(parts), []
         for n, part in enumerate(parts):
             own = inputs[n * reads : (n + 1) * reads], outputs[n * writes : (n + 1) * writes]

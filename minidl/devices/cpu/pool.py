@@ -1,20 +1,17 @@
 """The kernel pool: from LLVM IR to callable machine code, compiled once and kept in memory and on disk.
 
-A file's name is a hash of the IR itself, the target, the processor and LLVM's version, so a change to any generator
-changes the name. LLVM kills the process on a damaged object file; each file therefore opens with a checksum of its
-name and its contents, and one that fails it is a miss.
+A file is known by the IR itself, the target, the processor and LLVM's version, so a change to any generator is a miss.
+LLVM kills the process on an object file that is damaged or meant for another processor, and never sees one.
 """
 
-import contextlib
 import functools
-import hashlib
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from minidl.core.files import cache_folder, write_atomically
+from minidl.core.files import cached_kernel
 from minidl.devices.cpu.isa import Isa
 
 KEPT_KERNELS = 1024  # a launch keeps its own kernel alive, so eviction never breaks one
@@ -37,7 +34,9 @@ def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> Kernel:
 @functools.lru_cache(maxsize=KEPT_KERNELS)
 def load(source: str, isa: Isa) -> Kernel:
     """The function that `source` calls `kernel`."""
-    builder = llvm.JITLibraryBuilder().add_object_img(_cached_code(source, isa)).add_current_process()
+    identity = repr((FORMAT, isa, llvm.get_host_cpu_name(), llvm.llvm_version_info, source)).encode()
+    code = cached_kernel("cpu", identity, lambda: machine_code(source, isa))
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     library = builder.export_symbol("kernel").link(_linker(), f"kernel{next(_libraries)}")
     return Kernel(library["kernel"], library)
 
@@ -54,25 +53,6 @@ def machine_code(source: str, isa: Isa) -> bytes:
         passes = llvm.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
         return bytes(machine.emit_object(module))
-
-
-def _cached_code(source: str, isa: Isa) -> bytes:
-    identity = (FORMAT, isa, llvm.get_host_cpu_name(), llvm.llvm_version_info, source)
-    name = hashlib.sha256(repr(identity).encode()).hexdigest()
-    path = cache_folder() / "cpu" / f"{name}.kernel"
-
-    def checksum(code: bytes) -> bytes:
-        return hashlib.sha256(name.encode() + code).digest()
-
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == checksum(stored[32:]):
-            return stored[32:]
-    code = machine_code(source, isa)
-    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, checksum(code) + code, durable=False)
-    return code
 
 
 @functools.cache

@@ -1,8 +1,8 @@
-"""The thread pool. Its workers are Python threads that live in native code, so a launch costs no GIL and no lock.
+"""The thread pool. Its workers never enter Python, so a launch costs no GIL and no lock.
 
 Each thread has a queue holding a run of neighbouring tasks, which keeps a thread on the same part of a tensor from one
 kernel to the next. A thread that empties its own takes from the others, so the caller never waits for a worker that
-is asleep or has lost its core. A worker spins briefly between launches, then sleeps in Python.
+is asleep or has lost its core. A worker spins briefly between launches, then sleeps on a lock of its own.
 """
 
 import contextlib
@@ -10,25 +10,26 @@ import ctypes
 import functools
 import math
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from minidl.core.errors import DeviceError
 from minidl.core.op import Launch
 from minidl.devices.cpu import pool
-from minidl.devices.cpu.builder import I32, I64, Builder, Pointer, Value
+from minidl.devices.cpu.builder import I1, I32, I64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import ISAS, Isa
 
 MOST_THREADS = 1024
-SPINS = 1 << 14  # some hundreds of microseconds: longer than Python takes between two eager ops
+SPINS = 1 << 15  # about a millisecond: longer than Python takes between two eager ops
+SPINS_BETWEEN_YIELDS = 1 << 8
 
 # The shared state, in 64-bit words. What different threads write lies in different cache lines.
 _LINE = 16
-_BUSY, _FUNCTION, _ARGUMENTS, _ASLEEP, _UNFINISHED, _QUEUES = 0, 1, 2, _LINE, 2 * _LINE, 3 * _LINE
-_LEFT, _END = 0, 1  # within a queue: how many tasks nobody has taken, and the task after its last
-
-_Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_THREADS, _SLEEP, _WAKE, _BUSY, _FUNCTION, _ARGUMENTS = 0, 1, 2, _LINE, _LINE + 1, _LINE + 2
+_UNFINISHED, _QUEUES = 2 * _LINE, 3 * _LINE
+# Within a queue: how many tasks nobody has taken, the task after its last, and what belongs to its worker.
+_LEFT, _END, _ASLEEP, _ALARM, _NUMBER = range(5)
 
 
 @functools.cache
@@ -68,39 +69,35 @@ def launch(kernel: pool.Kernel, arguments: Sequence[int], tasks: int, keep: obje
 
     def run(alive: object = (kernel, keep)) -> None:
         team = _team()
-        if tasks > 1 and team.state[_ASLEEP]:
-            team.wake()
-        team.lead(team.state, job, team.size)
+        team.lead(team.address, job)
 
     return run
 
 
+def _from_python(name: str, *signature: Any) -> Any:
+    """Python's own threads and locks, which exist on every system and need no GIL."""
+    return ctypes.CFUNCTYPE(*signature)((f"PyThread_{name}", ctypes.pythonapi))
+
+
 class _Team:
     def __init__(self) -> None:
-        self.size = count()
-        self.state = (ctypes.c_int64 * (_QUEUES + self.size * _LINE))()
-        kernels = [pool.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker)]
-        # Workers may still be spinning while the interpreter shuts down, so none of this is ever freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, kernels)))
-        for kernel in kernels:
+        word, address = ctypes.c_int64, ctypes.c_void_p
+        self.state = state = (word * (_QUEUES + count() * _LINE))()
+        self.address = ctypes.addressof(state)
+        leader, worker = (pool.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
+        # Workers outlive the interpreter, so none of this is ever freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, leader, worker)))
+        for kernel in (leader, worker):
             kernel.library.detach()
-        self.lead, self._work = (_Native(kernel.address) for kernel in kernels)
-        self._alarms = [threading.Lock() for _ in range(1, self.size)]
-        for number in range(1, self.size):
-            threading.Thread(target=self._serve, args=(number,), name=f"minidl-{number}", daemon=True).start()
-
-    def wake(self) -> None:
-        self.state[_ASLEEP] = 0
-        for alarm in self._alarms:
-            if alarm.locked():
-                with contextlib.suppress(RuntimeError):  # another caller was quicker
-                    alarm.release()
-
-    def _serve(self, number: int) -> None:
-        while True:
-            self.state[_ASLEEP] = 1
-            self._alarms[number - 1].acquire()
-            self._work(self.state, number, self.size)
+        self.lead = ctypes.CFUNCTYPE(None, address, address)(leader.address)
+        sleep, wake = _from_python("acquire_lock", ctypes.c_int, address, ctypes.c_int), _from_python("release_lock", None)
+        state[_THREADS], state[_SLEEP], state[_WAKE] = count(), *(address.from_buffer(f).value for f in (sleep, wake))
+        for number in range(1, count()):
+            queue = _QUEUES + number * _LINE
+            state[queue + _NUMBER], state[queue + _ALARM] = number, _from_python("allocate_lock", address)()
+            sleep(state[queue + _ALARM], 1)
+            # If the system refuses a thread, the others take its tasks.
+            _from_python("start_new_thread", ctypes.c_ulong, address, address)(worker.address, self.address + 8 * queue)
 
 
 _team = functools.cache(_Team)
@@ -109,15 +106,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def _leader(isa: Isa) -> str:
-    """`(state, job, threads)`: deal out a job's tasks, work on them, and wait for the last."""
+    """`(state, job)`: deal out a job's tasks, work on them, and wait for the last."""
     b = Builder(isa)
     state, job = Pointer(b, I64, "%arguments"), Pointer(b, I64, b.emit(I64, f"inttoptr {b.task} to ptr").name)
-    function, tasks, threads = b.load(job), b.load(job + 1), b.thread
+    function, tasks, threads, zero = b.load(job), b.load(job + 1), b.load(state + _THREADS), b.constant(I64, 0)
     arguments = b.emit(I64, f"ptrtoint {job + 2} to i64")
     with b.when((tasks > 1) & (threads > 1), [b.constant(I64, 1)]) as busy:
         busy[0] = b.emit(I64, f"atomicrmw xchg {state + _BUSY}, i64 1 acquire")
     with b.when(busy[0].equals(1)), b.loop("alone", 0, tasks) as task:  # one task, or another caller has the workers
-        _call(b, function, arguments, task.index, b.constant(I64, 0))
+        _call(b, function, arguments, task.index, zero)
     with b.when(busy[0].equals(0)):
         for word, value in ((_FUNCTION, function), (_ARGUMENTS, arguments), (_UNFINISHED, tasks)):
             _publish(b, state + word, value)
@@ -126,27 +123,32 @@ def _leader(isa: Isa) -> str:
             start, end = ((tasks * (thread.index + n) + threads - 1) // threads for n in (0, 1))
             _publish(b, queue + _END, end)
             _publish(b, queue + _LEFT, end - start)
-        _drain(b, state, b.constant(I64, 0), threads)
-        with b.repeat("wait") as again:
-            _pause(b)
+            with b.when((end > start) & (_observe(b, queue + _ASLEEP) > 0)):
+                _publish(b, queue + _ASLEEP, zero)
+                _call(b, b.load(state + _WAKE), b.load(queue + _ALARM))
+        _drain(b, state, zero, threads)
+        with _spinning(b) as (_, again):
             again.append(_observe(b, state + _UNFINISHED) > 0)
-        _publish(b, state + _BUSY, b.constant(I64, 0))
+        _publish(b, state + _BUSY, zero)
     return b.source()
 
 
 def _worker(isa: Isa) -> str:
-    """`(state, thread, threads)`: run tasks until none has come for a while."""
+    """`(queue)`: run tasks for ever. One that falls asleep just as a job is dealt leaves its share to the others."""
     b = Builder(isa)
-    state, thread, idle = Pointer(b, I64, "%arguments"), b.task, b.stack(I64, 1)
-    b.store(idle, b.constant(I64, 0))
-    with b.repeat("spin") as again:
-        with b.when(_observe(b, state + (thread * _LINE + _QUEUES + _LEFT)) > 0):
-            _drain(b, state, thread, b.thread)
-            b.store(idle, b.constant(I64, 0))
-        _pause(b)
-        # While a job is running another is likely to follow, so that time does not count.
-        b.store(idle, b.select(_observe(b, state + _BUSY) > 0, b.load(idle) + 1, b.load(idle) + 8))
-        again.append(b.load(idle) < SPINS * 8)
+    queue = Pointer(b, I64, "%arguments")
+    thread = b.load(queue + _NUMBER)
+    state = queue + (-thread * _LINE - _QUEUES)
+    with b.repeat("serve") as ever:
+        with _spinning(b) as (spins, again):
+            idle = _observe(b, queue + _LEFT) <= 0
+            # While a job is running another is likely to follow.
+            again.append(idle & (spins < b.select(_observe(b, state + _BUSY) > 0, 8 * SPINS, SPINS)))
+        with b.when(idle):
+            _publish(b, queue + _ASLEEP, b.constant(I64, 1))
+            _call(b, b.load(state + _SLEEP), b.load(queue + _ALARM), b.constant(I32, 1))
+        _drain(b, state, thread, b.load(state + _THREADS))
+        ever.append(b.constant(I1, 1))
     return b.source()
 
 
@@ -163,9 +165,9 @@ def _drain(b: Builder, state: Pointer, thread: Value, threads: Value) -> None:
             again.append(left > 1)
 
 
-def _call(b: Builder, function: Value, arguments: Value, task: Value, thread: Value) -> None:
-    target, block = (b.emit(I64, f"inttoptr {address} to ptr").name for address in (function, arguments))
-    b.do(f"call void {target}(ptr {block}, {task}, {thread})")
+def _call(b: Builder, function: Value, address: Value, *numbers: Value) -> None:
+    target, first = (b.emit(I64, f"inttoptr {each} to ptr").name for each in (function, address))
+    b.do(f"call void {target}({', '.join([f'ptr {first}', *map(str, numbers)])})")
 
 
 def _observe(b: Builder, word: Pointer) -> Value:
@@ -176,8 +178,19 @@ def _publish(b: Builder, word: Pointer, value: Value) -> None:
     b.do(f"store atomic {value}, {word} release, align 8")
 
 
-def _pause(b: Builder) -> None:
-    if b.isa.triple.startswith("x86_64"):
-        b.call("llvm.x86.sse2.pause", None)
-    elif b.isa.triple.startswith(("aarch64", "arm64")):
-        b.call("llvm.aarch64.isb", None, b.constant(I32, 15))
+@contextlib.contextmanager
+def _spinning(b: Builder) -> Iterator[tuple[Value, list[Value]]]:
+    """A `repeat` that counts its turns. It offers its core now and then, as what it waits for may need just that."""
+    counter = b.stack(I64, 1)
+    b.store(counter, b.constant(I64, 0))
+    with b.repeat("spin") as again:
+        spins = b.load(counter) + 1
+        b.store(counter, spins)
+        if b.isa.triple.startswith("x86_64"):
+            b.call("llvm.x86.sse2.pause", None)
+        elif b.isa.triple.startswith(("aarch64", "arm64")):
+            b.call("llvm.aarch64.isb", None, b.constant(I32, 15))
+        if os.name == "posix":
+            with b.when((spins % SPINS_BETWEEN_YIELDS).equals(0)):
+                b.call("sched_yield", I32)
+        yield spins, again

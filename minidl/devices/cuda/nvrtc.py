@@ -1,21 +1,16 @@
 """Compiling kernels with NVRTC, which needs no GPU, and keeping the results on disk."""
 
 import functools
-import hashlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from minidl.core.errors import DeviceError
-from minidl.core.files import cache_folder, warn_unwritable, write_atomically
+from minidl.core.files import cached_kernel
 from minidl.devices.cuda.generate import kernel_files
-
-CACHED_KERNELS = 20_000  # files of about 20 KiB
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -51,31 +46,9 @@ def compile_cubin(source: str, architecture: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@functools.cache
-def _trim(folder: Path) -> None:
-    """Once a process: drop the older half of a cache that has outgrown its bound."""
-    if len(os.listdir(folder)) > CACHED_KERNELS:
-        with suppress(OSError):  # another process may be doing the same
-            for file in sorted(folder.iterdir(), key=os.path.getmtime)[: CACHED_KERNELS // 2]:
-                file.unlink()
-
-
 def cached_cubin(source: str, architecture: str) -> bytes:
-    """A cached file is a SHA-256 and then the code that it is of. A damaged one is compiled again."""
-    key = hashlib.sha256(b"\0".join([f"{version()} {architecture} {source}".encode(), *_headers().values()]))
-    path = cache_folder() / "cuda" / key.hexdigest()
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    cubin = compile_cubin(source, architecture)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _trim(path.parent)
-        write_atomically(path, hashlib.sha256(cubin).digest() + cubin, durable=False)
-    except OSError:
-        warn_unwritable()
-    return cubin
+    identity = b"\0".join([f"{version()} {architecture} {source}".encode(), *_headers().values()])
+    return cached_kernel("cuda", identity, lambda: compile_cubin(source, architecture))
 
 
 def cached_cubins(sources: Sequence[str], architecture: str) -> list[bytes]:
