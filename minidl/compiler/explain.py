@@ -89,8 +89,7 @@ def _seconds(program: Program) -> list[float]:
 
     arena = device.allocate(program.arena_bytes)
     locate = program.locator(arena, copied)
-    if program.filling is not None:
-        device.capture(program.filling.steps(program.filling.locator(arena, copied)))()
+    program.refill(arena, copied)()
     inputs = [x for x in program.graph.inputs if x in program.memory.offsets]
     launches = [step.launch for step in program.steps(locate)]
     runs = []

@@ -15,10 +15,11 @@ from minidl.core.conversion import upload
 from minidl.core.device import Buffer, Device, Step
 from minidl.core.errors import DeviceMemoryError
 from minidl.core.graph import Graph, Value
-from minidl.core.op import ChoiceLog, Launch
+from minidl.core.op import ChoiceLog, Launch, in_order
 from minidl.core.settings import format_bytes
 from minidl.core.spec import Spec
 from minidl.core.tensor import Tensor
+from minidl.tuning.measure import Binding
 
 
 class Arena:
@@ -50,7 +51,7 @@ class Arena:
 
 class Bound(NamedTuple):
     replay: Launch
-    fill: Launch | None
+    fill: Launch
     inputs: list[tuple[Buffer, Spec] | None]  # None for an input that nothing reads
     outputs: list[tuple[Buffer, Spec]]
 
@@ -59,13 +60,14 @@ class Program:
     """`filling` computes the Variables in which this program keeps what it derives from the user's."""
 
     def __init__(self, graph: Graph, device: Device, filling: Program | None = None) -> None:
-        self.filling, self._filled_from = filling, list[int]()
+        self.filling = filling
         self._sources = [v for v in filling.graph.reads if v not in filling.graph.writes] if filling else []
         graph = order_writes(graph)
         self.graph: Graph = graph
         self.device = device
         launches = place(graph, device)
         self._roots = storage_roots(graph)
+        self._steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
         self._variables = [(variable, variable._storage) for variable in graph.reads]
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}
         for value, constant in graph.constants.items():
@@ -75,6 +77,14 @@ class Program:
 
     def _plan(self, launches: list[Placed]) -> None:
         self.launches = launches
+        self._filled_from: list[int] | None = None
+        self._packed: dict[int, Buffer] = {}  # by launch: the filters that this program never writes, kept packed
+        self._watched = list(self._sources)
+        for number, (node, choice) in enumerate(launches):
+            nbytes = choice.binding.packed_bytes(choice.problem) if isinstance(choice.binding, Binding) else 0
+            if nbytes and (filter := self._roots.get(node.inputs[1], node.inputs[1])) in self._steady:
+                self._packed[number] = self.device.allocate(nbytes)
+                self._watched.append(self._steady[filter])
         self.memory = plan_memory(self._lifetimes())
         self.arena_bytes: int = max(self.memory.nbytes, self.filling.arena_bytes if self.filling else 0)
         logs: dict[ChoiceLog, ChoiceLog] = {}
@@ -112,8 +122,8 @@ class Program:
 
     @property
     def fixed_bytes(self) -> int:
-        """What the Variables and constants that it uses take up."""
-        buffers = [*self._fixed.values(), *(variable._storage for variable in self._sources)]
+        """What the Variables, constants and packed filters that it uses take up."""
+        buffers = [*self._fixed.values(), *self._packed.values(), *(variable._storage for variable in self._sources)]
         return sum({buffer.address: buffer.nbytes for buffer in buffers}.values())
 
     @property
@@ -141,19 +151,30 @@ class Program:
         steps = []
         for number, (node, choice) in enumerate(self.launches):
             reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
+            reads += [self._packed[number]] if number in self._packed else []
             steps.append(Step(self.device.bind(choice, reads, writes, workspace), reads, [*writes, workspace]))
         return steps
+
+    def refill(self, arena: Buffer, fixed: Callable[[Buffer], Buffer] = lambda b: b) -> Launch:
+        """The launch that brings all that is derived from Variables up to date."""
+        locate, filling = self.locator(arena, fixed), self.filling
+        launches = [self.device.capture(filling.steps(filling.locator(arena, fixed)))] if filling else []
+        for number, packed in self._packed.items():
+            node, choice = self.launches[number]
+            assert isinstance(choice.binding, Binding)
+            launches.append(choice.binding.bind_packing(choice.problem, locate(node.inputs[1]), packed))
+        return in_order(launches)
 
     def bind(self, arena: Buffer) -> Bound:
         locate = self.locator(arena)
         inputs = [(locate(x), x.spec) if x in self.memory.offsets else None for x in self.graph.inputs]
         outputs = [(locate(y), y.spec) for y in self.graph.outputs]
         replay = self.device.capture(self.steps(locate))
-        return Bound(replay, self.filling.bind(arena).replay if self.filling else None, inputs, outputs)
+        return Bound(replay, self.refill(arena), inputs, outputs)
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Tensor]:
         device, bound = self.device, arena.bound.get(self) or arena.bind(self)
-        if bound.fill is not None and self._filled_from != [variable._version for variable in self._sources]:
+        if self._filled_from != [variable._version for variable in self._watched]:
             bound.fill()
         for x, slot in zip(inputs, bound.inputs, strict=True):
             if slot is not None and isinstance(x, Tensor):
@@ -165,7 +186,7 @@ class Program:
         for log, choices in self._choices:
             log.latest = choices
         bound.replay()
-        self._filled_from = [variable._version for variable in self._sources]
+        self._filled_from = [variable._version for variable in self._watched]
         results = []
         for buffer, spec in bound.outputs:  # copied, so that the next call does not overwrite them
             results.append(Tensor(spec, device, device.allocate(spec.nbytes)))

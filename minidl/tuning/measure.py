@@ -28,6 +28,12 @@ class Binding(NamedTuple):
     def bind(self, problem: Problem, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
         return self.solver.bind(problem, self.context, self.candidate, inputs, outputs, workspace)
 
+    def packed_bytes(self, problem: Problem) -> int:
+        return self.solver.packed_bytes(problem, self.context, self.candidate)
+
+    def bind_packing(self, problem: Problem, filter: Buffer, packed: Buffer) -> Launch:
+        return self.solver.bind_packing(problem, self.context, self.candidate, filter, packed)
+
 
 def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
     """Fill a buffer with copies of a block, all but the first made on the device."""
@@ -78,7 +84,12 @@ class Bench:
             _repeat(self.device, guarded.buffer, array)
 
     def _bind(self, binding: Binding, workspace: Guarded) -> Launch:
-        return binding.bind(self.problem, [x.buffer for x in self._inputs], [self._output.buffer], workspace.buffer)
+        """A fused convolution, the one with a third input, is made for inference, which packs its filter only once."""
+        inputs = [x.buffer for x in self._inputs]
+        if inputs[2:] and (nbytes := binding.packed_bytes(self.problem)):
+            inputs.append(self.device.allocate(nbytes))
+            binding.bind_packing(self.problem, inputs[1], inputs[-1])()
+        return binding.bind(self.problem, inputs, [self._output.buffer], workspace.buffer)
 
     def seconds(self, binding: Binding, runs: int, hopeless: float) -> float:
         """The best time, since noise only adds. A first run slower than `hopeless` is the only one."""

@@ -68,6 +68,18 @@ class Solver(ABC):
         """The kernels that `bind` will need compiled, so that a whole program's can be compiled in parallel."""
         return []
 
+    def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
+        """The size of what a convolution makes of its filter alone, if that can be kept while the filter is unchanged.
+
+        A caller that keeps it fills it with `bind_packing`, and gives it to `bind` after the problem's own inputs.
+        """
+        return 0
+
+    def bind_packing(
+        self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
+    ) -> Launch:
+        raise NotImplementedError
+
     @abstractmethod
     def bind(
         self,

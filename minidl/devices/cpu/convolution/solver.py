@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,6 @@ ALGORITHMS = {
     "direct": direct,
 }
 MOST_PIXELS = 2**30  # kernels number pixels in 32 bits
-MOST_PHASES = 4096
 
 
 class _Spare(threading.local):
@@ -89,6 +88,15 @@ class Convolutions(Solver):
         plan = self._plan(problem, candidate)
         return [_source(stage) for stage in (plan.packing, *plan.stages) if stage]
 
+    def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
+        plan = self._plan(problem, candidate)
+        return plan.packed_bytes if plan.packing else 0
+
+    def bind_packing(
+        self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
+    ) -> Launch:
+        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, lambda: packed.address)
+
     def bind(
         self,
         problem: Problem,
@@ -99,20 +107,21 @@ class Convolutions(Solver):
         workspace: Buffer,
     ) -> Launch:
         assert isinstance(problem.op, Convolve)
-        plan, packed = self._plan(problem, candidate), ctypes.c_int64()
+        plan = self._plan(problem, candidate)
         buffers = (*problem.op.roles(inputs, outputs[0]), workspace, *inputs[2:])
-        arguments = [buffer.address for buffer in buffers]
-        arguments.insert(4, ctypes.addressof(packed))
-        launches = [
-            threads.launch(pool.load(_source(stage), self.isa), arguments, stage.tasks, buffers)
-            for stage in (plan.packing, *plan.stages)
-            if stage
-        ]
+        if len(inputs) > len(problem.inputs):
+            return self._launch(plan.stages, buffers, lambda: inputs[-1].address)
+        if plan.transformed:
+            return self._launch([plan.packing, *plan.stages], buffers, lambda: workspace.address + plan.workspace_bytes)
+        return self._launch([plan.packing, *plan.stages], buffers, lambda: spare.reserve(plan.packed_bytes))
+
+    def _launch(self, stages: Sequence[Stage | None], buffers: Sequence[Buffer], packed: Callable[[], int]) -> Launch:
+        where, arguments = ctypes.c_int64(), [buffer.address for buffer in buffers]
+        arguments.insert(4, ctypes.addressof(where))
+        launches = [threads.launch(pool.load(_source(s), self.isa), arguments, s.tasks, buffers) for s in stages if s]
 
         def launch() -> None:
-            packed.value = (
-                workspace.address + plan.workspace_bytes if plan.transformed else spare.reserve(plan.packed_bytes)
-            )
+            where.value = packed()
             for each in launches:
                 each()
 
