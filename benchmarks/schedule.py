@@ -56,8 +56,11 @@ class Worker:
 
     def grant(self, state):
         self.state = state
+        self.tell(None)
+
+    def tell(self, message):
         with suppress(OSError):  # its death is noticed at the next read
-            self.connection.send(None)
+            self.connection.send(message)
 
     def read(self):
         try:

@@ -1,4 +1,4 @@
-"""From the start of a process to the end of ResNet-50's first training step, with empty caches and with warm ones."""
+"""From the start of a process to the end of a model's first training step, with empty caches and with warm ones."""
 
 import os
 import subprocess
@@ -12,12 +12,12 @@ from benchmarks.schedule import ROOT
 TARGET_SECONDS = {"empty caches": 15, "warm caches": 4}
 
 
-def measure(device, size, timeout):
+def measure(device, size, timeout, row="resnet50", precision="bf16"):
     with tempfile.TemporaryDirectory() as folder:
         caches = {
             name: os.path.join(folder, name) for name in ("MINIDL_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
         }
-        command = [sys.executable, "-m", "benchmarks.startup", device, size]
+        command = [sys.executable, "-m", "benchmarks.startup", device, size, row, precision]
         for state in TARGET_SECONDS:
             start = time.time()
             try:
@@ -34,9 +34,9 @@ def measure(device, size, timeout):
             yield state, {"seconds": stepped, "imported_at": imported, "built_at": built}
 
 
-def first_step(device, size):
-    imported, row = time.time(), workloads.ROWS["resnet50"]
-    step, inputs = workloads.build(row.tiny() if size == "tiny" else row, device)
+def first_step(device, size, key, precision):
+    imported, row = time.time(), workloads.ROWS[key]
+    step, inputs = workloads.build(row.tiny() if size == "tiny" else row, device, precision)
     built = time.time()
     step(*inputs).item()
     print(imported, built, time.time())

@@ -68,6 +68,7 @@ def build(row, device="cuda", precision="bf16", model=None):
     """minidl's compiled step and its inputs on the device. `step(*inputs)` gives the loss, or in inference logits."""
     model = model_for(row, device) if model is None else model
     images, labels = (md.tensor(array, device) for array in batch_for(row))
+    images = images if precision == "bf16" else images.astype(np.float32)
     sgd = md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY) if row.training else None
 
     def train(images, labels):

@@ -14,11 +14,12 @@ def batch_for(row, device):
     return images.to(device, memory_format=torch.channels_last), torch.from_numpy(labels).to(device)
 
 
-def build(row, device, compiler):
+def build(row, device, compiler, dtype=torch.bfloat16):
     model = torch_models.twin_of(workloads.model_for(row, "cpu"), row)
     images, labels = batch_for(row, device)
+    images = images.to(dtype)
     if not row.training:
-        model = torch_models.fold_norms(model).to(torch.bfloat16).to(memory_format=torch.channels_last).to(device)
+        model = torch_models.fold_norms(model).to(dtype).to(memory_format=torch.channels_last).to(device)
         forward = compiler(model)
         return torch.no_grad()(lambda: forward(images))
 
@@ -33,7 +34,7 @@ def build(row, device, compiler):
 
     def train():
         sgd.zero_grad()
-        with torch.autocast(images.device.type, torch.bfloat16, cache_enabled=False):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
             loss = criterion(images, labels)
         loss.backward()
         sgd.step()

@@ -90,7 +90,10 @@ class _Team:
         for kernel in (leader, worker):
             kernel.library.detach()
         self.lead = ctypes.CFUNCTYPE(None, address, address)(leader.address)
-        sleep, wake = _from_python("acquire_lock", ctypes.c_int, address, ctypes.c_int), _from_python("release_lock", None)
+        sleep, wake = (
+            _from_python("acquire_lock", ctypes.c_int, address, ctypes.c_int),
+            _from_python("release_lock", None),
+        )
         state[_THREADS], state[_SLEEP], state[_WAKE] = count(), *(address.from_buffer(f).value for f in (sleep, wake))
         for number in range(1, count()):
             queue = _QUEUES + number * _LINE
