@@ -31,10 +31,12 @@ class Blocking(NamedTuple):
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     depthwise = conv.x.channels == conv.y.channels == 1 < conv.groups
     if depthwise and conv.taps <= MOST_TAPS and max(conv.stride) <= MOST_STRIDE:
-        columns = 4 if conv.taps <= 25 else 2
-        yield from ((10, (*tile, 1)) for tile in dict.fromkeys([(2, columns), (1, columns), (1, 2)]))
+        # Taller tiles save loads, but read more rows of the images at once, which pays only where those are short.
+        columns = 4 if conv.taps <= 25 and conv.stride[1] == 1 else 2
+        tiles = [(1 + (conv.target.size[1] <= 8), columns), (1, columns), (2, columns), (1, 2)]
+        yield from ((10, (*tile, 1)) for tile in dict.fromkeys(tiles))
         if conv.by_filter:
-            yield 5, (2, columns, 0)
+            yield 5, (*tiles[0], 0)
 
 
 def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) -> Plan:
@@ -100,9 +102,17 @@ def _depthwise(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         window = {cell: b.either(real, b.read + offset, zeros) for cell, (offset, real) in around.items()}
         cells = pixels(target, tile, itertools.product(*map(range, tile)))
         gradients = {cell: b.either(real, b.written + offset, zeros) for cell, (offset, real) in cells.items()}
+        coming = [  # a later tile's pixels, without those that an earlier one has read
+            images + (offset + b.lead(size[1] * pitch))
+            for images, own_cells, size in ((b.read, around, steps), (b.written, cells, tile))
+            for (r, s), (offset, _) in own_cells.items()
+            if (r + size[0], s) not in own_cells and (r, s + size[1]) not in own_cells
+        ]
         with b.loop("channels", 0, width, b.lanes) as at:
             mask, own = b.left(first + at.index, conv.groups), weights + at.index * conv.taps
             load = cache(lambda pointer: b.load(pointer + at.index, b.lanes, mask))
+            for pixel in coming:
+                b.prefetch(pixel + at.index)
             tap_at = cache(b.vectors(own, b.lanes))
             if conv.by_filter:
                 totals: dict[int, Value] = {}

@@ -16,9 +16,10 @@ from minidl.devices.cpu.builder import I32, I64, Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, parts
+from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa
 
-MOST_ROWS = 12  # each takes a general register
+THIN_CHANNELS = 16
 MOST_TILES = 64  # in a task
 LONGEST_RUN = 1024  # channels; longer pixels are cut up, where they divide
 
@@ -34,7 +35,7 @@ class Blocking(NamedTuple):
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not conv.by_filter:
         pixels = conv.batch * math.prod(_grid(conv))
-        for tile in best_tiles(machine.isa, conv.itemsize, conv.target.channels, MOST_ROWS, pixels)[:2]:
+        for tile in best_tiles(machine.isa, conv.itemsize, conv.target.channels, pixels)[:2]:
             yield 1, tile
 
 
@@ -102,7 +103,12 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     source_step, target_step = ((1, 1), conv.stride) if conv.by_data else (conv.stride, (1, 1))
     source_pitch, target_pitch = source.channels * conv.groups, target.channels * conv.groups
     passes, runs = _schedule(conv, blocking)
-    pass_at, run_at, zeros = b.table(passes), b.table(runs), b.zeros(blocking.run)
+    # With few channels, a tile that is clear of the padding at its sides takes a whole row of taps in one product.
+    thin = not conv.by_data and source.channels < THIN_CHANNELS and len(passes) == 1
+    joined = conv.taps // spans(conv)[0] if thin else 1
+    pass_at, run_at, zeros = b.table(passes), b.table(runs), b.zeros(joined * blocking.run)
+    step = rows * source_step[1]  # each turn of a product fetches this much of a later tile's source
+    fetched = range(0, step * (source.channels >= THIN_CHANNELS), b.line)
     several = any(adds for *_, adds, _ in passes)
     block_size = blocking.tiles * rows
     group, together, block = b.digits(b.task, parts(panels, blocking.panels), parts(pixels, block_size))
@@ -126,16 +132,25 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             places = b.convert(b.select(kept & (cells < pixels), place, -1), I64)
             row, column = row * source_step[0], column * source_step[1]
             corners = b.convert(b.pixel(source, sample, row, column)[0], I64) * (source_pitch * conv.itemsize)
+            ways = [(1, first_run)]  # the taps in one product, and the run to start from
+            if joined > 1:
+                outside = ~b.inside(column + conv.reaches(1)[0], max(source.size[1] - joined + 1, 0))
+                whole = b.total(narrow(outside)).equals(0)
+                ways = [(joined, b.select(whole, first_run, end_run)), (1, b.select(whole, end_run, first_run))]
             with b.loop("panels", first_panel, b.minimum(first_panel + blocking.panels, panels)) as panel:
                 weights = b.packed + (group * panels + panel.index) * panel_size
-                with b.loop("runs", first_run, end_run, 1, [b.zero] * (rows * vectors)) as run:
-                    down, across, channel, depth = run_at(run.index)
-                    real = b.pixel(source, sample, row + narrow(down), column + narrow(across))[1]
-                    shift = (down * source.size[1] + across) * source_pitch + group * source.channels + channel
-                    addresses = b.select(real, corners + number(b.read + shift), number(zeros))
-                    lefts = list(map(b.address, _scalars(b, addresses, rows)))
-                    right = Matrix(weights + depth * width, width)
-                    run.carried = b.product(run.carried, lefts, right, blocking.run)
+                sums = [b.zero] * (rows * vectors)
+                for taps, start in ways:
+                    with b.loop("runs", start, end_run, taps, sums) as run:
+                        down, across, channel, depth = run_at(run.index)
+                        real = b.pixel(source, sample, row + narrow(down), column + narrow(across))[1]
+                        shift = (down * source.size[1] + across) * source_pitch + group * source.channels + channel
+                        addresses = b.select(real, corners + number(b.read + shift), number(zeros))
+                        lefts = list(map(b.address, _scalars(b, addresses, rows)))
+                        right = Matrix(weights + depth * width, width)
+                        ahead = [(lefts[0] + (b.lead(step * source_pitch) + n), step) for n in fetched]
+                        run.carried = b.product(run.carried, lefts, right, taps * blocking.run, ahead=ahead)
+                    sums = run.carried
                 firsts = [panel.index * width + n * b.lanes for n in range(vectors)]
                 for r, place in enumerate(_scalars(b, places, rows)):
                     with b.when(place >= 0):
@@ -148,5 +163,6 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
                                 value = b.select(last > 0, b.finished(total[0], channel, offset, mask), total[0])
                             else:
                                 value = b.finished(value, channel, offset, mask)
+                            b.prefetch(b.written + offset + b.lead(rows * target_step[1] * target_pitch))
                             b.store(b.written + offset, value, mask)
     return b.source()

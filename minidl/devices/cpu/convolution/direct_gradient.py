@@ -11,13 +11,12 @@ from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_til
 from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, parts
 from minidl.devices.cpu.isa import Isa
 
-MOST_ROWS = 12  # each takes a general register
 BAND_PIXELS = 128  # summed for all of a task's tiles in turn, while they are in cache
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if conv.by_filter:
-        yield 0.9, best_tiles(machine.isa, conv.itemsize, conv.x.channels, MOST_ROWS, conv.y.channels)[0]
+        yield 0.9, best_tiles(machine.isa, conv.itemsize, conv.x.channels, conv.y.channels)[0]
 
 
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import I32, I64, Builder, Pointer, Type, Value
+from minidl.devices.cpu.builder import I64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.convolution.plan import LINE, Conv, Side, padded
 from minidl.devices.cpu.isa import Isa
+
+LEAD_BYTES = 3072
+MOST_ROWS = 12  # in a tile whose rows each take a general register
 
 Index = Value | int
 Ahead = Sequence[tuple[Pointer, int]]  # addresses to prefetch, each with its step for one turn of a product
@@ -19,7 +22,9 @@ class Tile(NamedTuple):
     vectors: int
 
 
-def best_tiles(isa: Isa, itemsize: int, columns: int, most_rows: int, whole: int | None = None) -> list[Tile]:
+def best_tiles(
+    isa: Isa, itemsize: int, columns: int, whole: int | None = None, most_rows: int = MOST_ROWS
+) -> list[Tile]:
     """The tiles that fill the registers, those that waste the fewest lanes and load the least first.
 
     A turn of the product holds a row of vectors, a broadcast and, without FMA, a product beside the sums. `whole` is
@@ -86,9 +91,9 @@ class Kernel(Builder):
         """A function that loads one of a series."""
         return lambda number: self.load(start + number * step, self.lanes)
 
-    def fetch(self, pointer: Pointer) -> None:
-        """Prefetch into the second-level cache."""
-        self.call("llvm.prefetch.p0", None, pointer, *(self.constant(I32, n) for n in (0, 2, 1)))
+    def lead(self, step: int) -> int:
+        """How far ahead to prefetch, in whole steps of this many elements, to hide the latency of memory."""
+        return padded(LEAD_BYTES // self.conv.itemsize, step)
 
     def digits(self, number: Value, *sizes: int) -> list[Value]:
         """The indices of an array's element, given the sizes of all its axes but the first."""
@@ -99,7 +104,7 @@ class Kernel(Builder):
             number = above
         return [number, *reversed(indices)]
 
-    def inside(self, index: Value, size: int) -> Value:
+    def inside(self, index: Value, size: Index) -> Value:
         return self.compare("lt", index, size, unsigned=True)
 
     def pixel(self, side: Side, sample: Value, row: Value, column: Value) -> tuple[Value, Value]:
@@ -145,7 +150,7 @@ class Kernel(Builder):
             start, lefts = right.start + loop.index * right.row_step, [row + loop.index * step for row in rows]
             for turn in range(turns):
                 for pointer, stride in ahead:
-                    self.fetch(pointer + (loop.index + turn) * stride)
+                    self.prefetch(pointer + (loop.index + turn) * stride)
                 columns = [
                     self.load(start + (turn * right.row_step + n * self.lanes), self.lanes, masks[n] if masks else None)
                     for n in range(vectors)
@@ -159,7 +164,7 @@ class Kernel(Builder):
     def multiply(
         self,
         tile: Tile,
-        sizes: tuple[int, int, int],
+        sizes: tuple[int, int, Index],
         left: Matrix,
         right: Matrix,
         result: Matrix,
@@ -168,11 +173,11 @@ class Kernel(Builder):
     ) -> None:
         """`result = left @ right` for (rows, depth, columns), plus what `result` holds if `adding`.
 
-        The columns are whole panels, each of a tile's width, and `right.column_step` leads from one to the next.
+        The columns are taken in whole panels, each of a tile's width, and `right.column_step` leads from one to the next.
         """
         (rows, depth, columns), width = sizes, tile.vectors * self.lanes
         whole = rows - rows % tile.rows
-        with self.loop("panels", 0, columns // width) as panel:
+        with self.loop("panels", 0, (columns + width - 1) // width) as panel:
             factors = right._replace(start=right.start + panel.index * right.column_step)
             for first, stop, height in ((0, whole, tile.rows), (whole, rows, rows - whole)):
                 if first == stop:

@@ -69,6 +69,11 @@ class Conv(NamedTuple):
         return math.prod(self.kernel)
 
     @property
+    def pointwise(self) -> bool:
+        """Whether each pixel is its own window."""
+        return self.kernel == self.stride == (1, 1) and self.before == (0, 0) and self.x.size == self.y.size
+
+    @property
     def weights(self) -> int:
         return self.groups * self.y.channels * self.taps * self.x.channels
 

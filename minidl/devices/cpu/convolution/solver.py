@@ -12,7 +12,7 @@ from minidl.core.device import Buffer
 from minidl.core.op import Launch, Problem
 from minidl.core.spec import FLOAT32, FLOAT64
 from minidl.devices.cpu import pool, threads
-from minidl.devices.cpu.convolution import depthwise, direct, direct_gradient, gemm_gradient, winograd
+from minidl.devices.cpu.convolution import depthwise, direct, direct_gradient, gemm_gradient, thin, winograd
 from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.fused_convolution import ConvFused
@@ -23,6 +23,7 @@ from minidl.tuning.solver import Candidate, Context, Solver
 ALGORITHMS = {
     "depthwise": depthwise,
     "winograd": winograd,
+    "thin": thin,
     "gemm_gradient": gemm_gradient,
     "direct_gradient": direct_gradient,
     "direct": direct,

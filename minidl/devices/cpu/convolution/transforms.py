@@ -63,7 +63,7 @@ class Transforms:
         with b.loop("channels", 0, count, b.lanes) as at:
             for r in range(size):
                 for s in range(size, size + self.cells):  # what the next tile adds
-                    b.fetch(start + at.index + (r * side.size[1] + s) * side.channels)
+                    b.prefetch(start + at.index + (r * side.size[1] + s) * side.channels)
             mask = b.left(at.index + first, side.channels, count if isinstance(first, Value) else None)
             cells = spread(b, self.b if windows else self.a, lambda n: b.load(pixels[n] + at.index, b.lanes, mask))
             for n, value in cells:

@@ -57,7 +57,7 @@ def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels
     isa, lanes, transforms = machine.isa, machine.isa.lanes(conv.itemsize), Transforms(conv, side)
     name = f"winograd F({transforms.cells}x{transforms.cells}, {conv.kernel[0]}x{conv.kernel[0]})"
     if conv.by_filter:
-        tile = best_tiles(isa, conv.itemsize, conv.x.channels, 16)[0]
+        tile = best_tiles(isa, conv.itemsize, conv.x.channels, None, 16)[0]
         sources = even_block(conv.x.channels, most_channels, tile.vectors * lanes)
         targets, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(transforms.tiles, most_tiles, 2)
         blocks = parts(conv.x.channels, sources) * parts(conv.y.channels, targets)
@@ -66,7 +66,7 @@ def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels
         scratch = side**2 * sum(_gradient_steps(conv, blocking))
         source = partial(_gradient, isa, conv, blocking)
         return splits.plan(machine, conv, f"{name} by {tiles}", source, blocks, count, scratch)
-    tile = best_tiles(isa, conv.itemsize, conv.target.channels, 16)[0]
+    tile = best_tiles(isa, conv.itemsize, conv.target.channels, None, 16)[0]
     width, blocks = tile.vectors * lanes, parts(transforms.tiles, most_tiles)
     # With few blocks of tiles, threads share out the target channels too, and each transforms the same windows.
     shares = min(parts(machine.threads, blocks), parts(conv.target.channels, width))
@@ -144,7 +144,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
                 r, s = divmod(n, size)
                 offset = corner + channel.index + (r * target.size[1] + s) * target.channels
                 for images in (b.written, *b.addends[1:]):
-                    b.fetch(images + offset + size * target.channels)
+                    b.prefetch(images + offset + size * target.channels)
                 with b.when(b.pixel(target, sample, top + r, back + s)[1]):
                     b.store(b.written + offset, b.finished(value, first + channel.index, offset, mask), mask)
     return b.source()
