@@ -22,12 +22,12 @@ from tests.support.sampling import sample
 from tests.support.watching import is_gpu, poisoned
 
 
-@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def fusing(request):
     """A device that fuses."""
     if request.param == "emulated" and COMPILER is None:
         pytest.skip("needs g++")
-    return EmulatedGpu() if request.param == "emulated" else md.device("cuda")
+    return EmulatedGpu() if request.param == "emulated" else md.device(request.param)
 
 
 def read(device, buffer, spec):

@@ -83,6 +83,9 @@ class Point:
         operands = [self.values[operand] for operand in node.args]
         if node.op == "load":
             return self._load(self.inputs[node.value.slot], node.value.offset, *operands)
+        if node.op == "gather":
+            start, spec = self.inputs[node.value.slot]
+            return primitives.from_memory(self._gather(start, *operands), spec.dtype)
         if node.op == "cast":
             return primitives.cast(operands[0], node.args[0].dtype, node.value)
         return primitives.primitive(node.op, node.args[-1].dtype, *operands)

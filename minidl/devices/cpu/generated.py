@@ -60,7 +60,7 @@ class _Prepared:
 _prepared = functools.lru_cache(maxsize=pool.KEPT_KERNELS)(_Prepared)
 
 
-def _parts(problem: Problem) -> Sequence[Problem]:
+def parts_of(problem: Problem) -> Sequence[Problem]:
     return problem.op.parts if isinstance(problem.op, Batch) else (problem,)
 
 
@@ -82,7 +82,7 @@ class Generated(Solver):
         )
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_prepared(part, self.isa).plan.source for part in _parts(problem)]
+        return [_prepared(part, self.isa).plan.source for part in parts_of(problem)]
 
     def bind(
         self,
@@ -93,7 +93,7 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        parts = _parts(problem)
+        parts = parts_of(problem)
         reads, writes, launches = len(inputs) // len(parts), len(outputs) // len(parts), []
         for n, part in enumerate(parts):
             own = inputs[n * reads : (n + 1) * reads], outputs[n * writes : (n + 1) * writes]

@@ -1,0 +1,128 @@
+"""The generated kernels under each instruction set, between guard bytes, and at sizes that take many tasks."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import ops
+from minidl.devices.cpu import isa, pool
+from minidl.devices.cpu.device import CpuDevice
+from minidl.devices.cpu.generate import plan
+from minidl.devices.cpu.generated import parts_of
+from minidl.tuning.measure import Guarded
+from tests.compiler.test_fusion import BLOCKS, each_fused_kernel_checked, trained
+from tests.ops.check import assert_engines, check, evaluate, in_float64
+from tests.ops.table import ROWS
+from tests.support.arrays import assert_within_rounding, normal
+from tests.support.sampling import sample
+from tests.support.watching import choices_of
+
+
+@pytest.fixture(params=isa.runnable(), ids=lambda each: each.name)
+def cpu(request):
+    return CpuDevice(request.param)
+
+
+@contextmanager
+def guarded(device):
+    """Every buffer lies between two zones of NaNs, which must be whole at the end."""
+    made, plain = [], md.device("reference")
+
+    def allocate(nbytes):
+        made.append(Guarded(plain, nbytes))
+        made[-1].poison()
+        return made[-1].buffer
+
+    with mock.patch.object(device, "allocate", allocate):
+        yield
+    assert made and all(each.is_intact() for each in made)
+
+
+def assert_matches(function, arrays, device, terms):
+    with guarded(device):
+        results = evaluate(function, arrays, device)
+    for got, exact in zip(results, evaluate(function, in_float64(arrays), "reference"), strict=True):
+        assert_within_rounding(got, exact, terms, f"{arrays[0].dtype}{arrays[0].shape}")
+
+
+def test_every_op_matches_the_reference(cpu, pytestconfig):
+    for row in ROWS:
+        for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, f"{row.name} {cpu.isa.name}"):
+            with guarded(cpu):
+                assert_engines(check(row, cpu, row.compiles, case), cpu)
+
+
+def test_residual_blocks_match_their_subgraphs(cpu):
+    with guarded(cpu), each_fused_kernel_checked(cpu) as checked:
+        trained(BLOCKS._replace(precision="fp32"), cpu, md.compile, steps=1)
+    assert any(spec.layout == "bits" for problem in checked for spec in problem.outputs)
+
+
+def test_channel_counts_below_at_and_between_vector_widths(cpu):
+    def function(x, scale):
+        y = ops.relu(x * ops.sqrt(abs(scale)))
+        return [y, y.sum((0, 2, 3))]
+
+    for channels in range(1, 71):
+        dtype = np.float64 if channels % 3 == 0 else np.float32
+        arrays = [normal(2, channels, 3, 1).astype(dtype), normal(1, channels, 1, 1, seed=1).astype(dtype)]
+        assert_matches(md.compile(function), arrays, cpu, terms=6)
+
+
+@pytest.mark.parametrize("name", [name for name, each in isa.ISAS.items() if each not in isa.runnable()])
+def test_sets_that_cannot_run_here_compile(name):
+    with choices_of(md.device("cpu")) as choices:
+        trained(BLOCKS, "cpu", md.compile, steps=1)
+        for row in ROWS:
+            check(row, md.device("cpu"), row.compiles, *sample(row.cases(), 1, f"{row.name} generic"))
+    problems = {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
+    assert len(problems) > len(ROWS)
+    assert all(pool.machine_code(plan(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems)
+
+
+@pytest.mark.parametrize(
+    "shape, axes",
+    [
+        ((9, 37, 45, 41), (0, 2, 3)),  # tasks share the rows
+        ((9, 37, 45, 41), (2, 3)),
+        ((9, 37, 45, 41), (1,)),
+        ((300_007,), (0,)),  # and here the columns
+        ((70, 9_001), (0,)),  # wider than a table
+        ((3, 200_003), (1,)),
+        ((200_003, 3), (0,)),
+    ],
+)
+def test_reductions_that_take_many_tasks(shape, axes, mode):
+    def function(x):
+        y = x * 2 + 1
+        return [y, y.sum(axes), y.max(axes), ops.var(x, axes), (x > 0).sum(axes)]
+
+    assert_matches(mode(function), [normal(*shape)], md.device("cpu"), terms=np.prod([shape[n] for n in axes]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["exp", "log", "sin", "cos", "tanh", "sigmoid"])
+def test_functions_are_within_a_few_units_over_the_whole_range(cpu, name, dtype):
+    info = np.finfo(dtype)
+    sizes = np.concatenate([np.geomspace(info.smallest_subnormal, info.max / 2, 3000), np.linspace(0, 80, 3000)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(dtype)
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name, lambda x: 1 / (1 + np.exp(-x)))(x.astype(np.longdouble)).astype(dtype)
+    got = getattr(ops, name)(md.tensor(x, cpu)).numpy()
+    np.testing.assert_allclose(got, exact, rtol=4 * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(cpu, dtype):
+    every = np.arange(2**16).astype(np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = every.astype(np.float32)
+        ties = wide[:-1] / 2 + wide[1:] / 2
+        x = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), [np.float32(65520)]])
+        expected = x.astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(md.tensor(every, cpu).astype(np.float32).numpy(), wide)
+    np.testing.assert_array_equal(md.tensor(x, cpu).astype(dtype).numpy().astype(np.float32), expected)
