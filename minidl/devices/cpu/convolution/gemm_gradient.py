@@ -49,7 +49,7 @@ def _in_place(conv: Conv) -> list[int]:
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if conv.by_filter:
         side = machine.cache_bytes // (1024 * conv.itemsize)
-        yield from ((1, (n, n)) for n in (side, side // 2))
+        yield from ((1 - n / 8, (side >> n, side >> n)) for n in range(3))
 
 
 def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> Plan:

@@ -173,7 +173,7 @@ class Kernel(Builder):
     ) -> None:
         """`result = left @ right` for (rows, depth, columns), plus what `result` holds if `adding`.
 
-        The columns are taken in whole panels, each of a tile's width, and `right.column_step` leads from one to the next.
+        The columns are taken in whole panels of a tile's width, and `right.column_step` leads from one to the next.
         """
         (rows, depth, columns), width = sizes, tile.vectors * self.lanes
         whole = rows - rows % tile.rows

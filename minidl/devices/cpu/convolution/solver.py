@@ -14,7 +14,6 @@ from minidl.core.spec import FLOAT32, FLOAT64
 from minidl.devices.cpu import pool, threads
 from minidl.devices.cpu.convolution import depthwise, direct, direct_gradient, gemm_gradient, thin, winograd
 from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
-from minidl.devices.cpu.isa import Isa
 from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
@@ -62,11 +61,11 @@ class Convolutions(Solver):
     ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused)
     sliceable = False  # no workspace here grows with the batch
 
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
 
     def _plan(self, problem: Problem, candidate: Candidate) -> Plan:
-        return _plan(Machine(self.isa, threads.count()), Conv.of(problem), candidate.configuration)
+        return _plan(self.machine, Conv.of(problem), candidate.configuration)
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         if problem.inputs[0].dtype not in (FLOAT32, FLOAT64):
@@ -79,10 +78,11 @@ class Convolutions(Solver):
         return None
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        machine, conv = Machine(self.isa, threads.count()), Conv.of(problem)
-        offers = [(speed, (name, *own)) for name, a in ALGORITHMS.items() for speed, own in a.offers(machine, conv)]
-        for _, configuration in sorted(offers, key=lambda offer: -offer[0]):
-            plan = _plan(machine, conv, configuration)
+        machine, conv = self.machine, Conv.of(problem)
+        offers = {(name, *own): speed for name, a in ALGORITHMS.items() for speed, own in a.offers(machine, conv)}
+        plans = {configuration: _plan(machine, conv, configuration) for configuration in offers}
+        for configuration in sorted(offers, key=lambda c: -offers[c] * min(plans[c].stages[0].tasks, machine.threads)):
+            plan = plans[configuration]
             yield Candidate(plan.algorithm, plan.workspace_bytes + plan.packed_bytes * plan.transformed, configuration)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
@@ -119,7 +119,8 @@ class Convolutions(Solver):
     def _launch(self, stages: Sequence[Stage | None], buffers: Sequence[Buffer], packed: Callable[[], int]) -> Launch:
         where, arguments = ctypes.c_int64(), [buffer.address for buffer in buffers]
         arguments.insert(4, ctypes.addressof(where))
-        launches = [threads.launch(pool.load(_source(s), self.isa), arguments, s.tasks, buffers) for s in stages if s]
+        kernels = [(pool.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
+        launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
 
         def launch() -> None:
             where.value = packed()

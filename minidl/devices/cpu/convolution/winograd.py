@@ -49,8 +49,8 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not plain or min(conv.x.channels, conv.y.channels) < FEWEST_CHANNELS:
         return
     for side in (n for n in POINTS if n > conv.kernel[0]):
-        for blocks in ((64, 128), (32, 64)) if conv.by_filter else ((48,), (24,), (96,)):
-            yield speedup(machine, conv, side), (side, *blocks)
+        for n, blocks in enumerate(((64, 128), (32, 64), (12, 64)) if conv.by_filter else ((48,), (24,), (96,))):
+            yield speedup(machine, conv, side) * (1 - n / 10), (side, *blocks)
 
 
 def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels: int = 0) -> Plan:

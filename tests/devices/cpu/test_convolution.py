@@ -1,0 +1,261 @@
+"""Every convolution algorithm under every instruction set, against the reference, in buffers with guards."""
+
+import ctypes
+import itertools
+import mmap
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import minidl as md
+from minidl import layers
+from minidl.core.device import Buffer
+from minidl.core.op import Problem
+from minidl.core.spec import FLOAT32, FLOAT64, Spec
+from minidl.devices.cpu import pool, threads
+from minidl.devices.cpu.convolution.plan import Machine
+from minidl.devices.cpu.convolution.solver import ALGORITHMS, Convolutions
+from minidl.devices.cpu.isa import ISAS, runnable
+from minidl.devices.fused_convolution import ConvFused
+from tests.devices.cuda.candidates import chosen, context_of, geometries, in_float64, operands, problems
+from tests.support.arrays import assert_close, assert_within_rounding, normal
+from tests.support.sampling import for_all, sample
+
+CPU = md.device("cpu")
+CONTEXT, CHANNELS, SAME = context_of(CPU), st.integers(1, 70), ((1, 1), (1, 1))
+by_name = {"ids": lambda isa: isa.name}
+
+
+def thorough():
+    """Each new shape costs a compilation, so the full cross runs only with --examples."""
+    return hypothesis.settings.get_current_profile_name() == "thorough"
+
+
+def with_fused(x, w, dtype, residual=True, **options):
+    """Forward, backward-data, backward-filter and the fused forward."""
+    three = problems(x, w, dtype, **options)
+    addends = Spec((1, w[0], 1, 1), dtype), *three[0].outputs[:residual]
+    return [*three, Problem(ConvFused(three[0].op.geometry, residual), (*three[0].inputs, *addends))]
+
+
+def solver_for(isa, more_threads=0):
+    """It may plan for more threads than there are, which runs the tasks of a larger machine."""
+    return Convolutions(Machine(isa, threads.count() + more_threads))
+
+
+def offered(solver, problem, algorithm):
+    return [each for each in solver.candidates(problem, CONTEXT) if each.configuration[0] == algorithm]
+
+
+def guarded(nbytes, at_end):
+    """A buffer of NaNs with a page that cannot be touched at one side, and more NaNs at the other."""
+    page = mmap.PAGESIZE
+    room = (nbytes // page + 2) * page
+    whole = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for fence in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
+    memory = whole[page:-page]
+    memory[:] = 0xFF
+    return Buffer(memory, 0, room, memory.ctypes.data).part((room - nbytes) * at_end, nbytes)
+
+
+def run(solver, problem, candidate, arrays, at_end, keep_packed):
+    inputs = [guarded(spec.nbytes, at_end) for spec in problem.inputs]
+    output, workspace = (guarded(n, at_end) for n in (problem.outputs[0].nbytes, candidate.workspace_bytes))
+    for buffer, spec, array in zip(inputs, problem.inputs, arrays, strict=True):
+        CPU.write(buffer, spec, array)
+    if keep_packed and (nbytes := solver.packed_bytes(problem, CONTEXT, candidate)):
+        inputs.append(guarded(nbytes, at_end))
+        solver.bind_packing(problem, CONTEXT, candidate, inputs[1], inputs[-1])()
+    before = [buffer.memory.tobytes() for buffer in inputs]
+    solver.bind(problem, CONTEXT, candidate, inputs, [output], workspace)()
+    assert before == [buffer.memory.tobytes() for buffer in inputs]
+    for memory, offset, nbytes, _ in (*inputs, output, workspace):
+        assert (np.delete(memory, slice(offset, offset + nbytes)) == 0xFF).all()
+    return CPU.read(output, problem.outputs[0])
+
+
+def assert_right(solver, problem, candidates):
+    arrays = operands(problem)
+    exact = in_float64(problem, arrays)
+    for candidate in candidates:
+        label = f"{candidate} on {problem} with {problem.op}, {solver.machine.threads} threads"
+        first, *others = (run(solver, problem, candidate, arrays, *way) for way in [(0, 1), (1, 1), (1, 0)])
+        assert_within_rounding(first, exact, max(array.size for array in arrays) / exact.size, label)
+        assert all(first.tobytes() == other.tobytes() for other in others), label
+
+
+class Case:
+    def __init__(self, problem, more_threads, number):
+        self.problem, self.more_threads, self.number, self.size = problem, more_threads, number, problem.inputs[0].size
+
+    def __repr__(self):
+        return repr(vars(self))
+
+
+@st.composite
+def cases(draw, algorithm, direction):
+    kernel, size, options = draw(geometries())
+    groups, inputs, outputs = draw(st.sampled_from([1, 1, 2, 3])), draw(CHANNELS), draw(CHANNELS)
+    if algorithm == "depthwise":
+        groups, inputs, outputs = draw(st.integers(2, 70)), 1, 1
+    elif algorithm == "thin":
+        groups, inputs, kernel = 1, draw(st.integers(1, 3)), (kernel[0], kernel[1] + 1)
+        size[1] += options["dilation"][1]
+    elif algorithm == "winograd":
+        groups, inputs, outputs, kernel = 1, max(inputs, 8), max(outputs, 8), draw(st.sampled_from([(3, 3), (5, 5)]))
+        size = [max(n, kernel[0] - sum(pads)) for n, pads in zip(size, options["padding"], strict=True)]
+        options |= {"stride": (1, 1), "dilation": (1, 1)}
+    elif draw(st.integers(0, 3)) == 3:
+        kernel, options = (1, 1), {}
+    x, w = (draw(st.integers(1, 3)), groups * inputs, *size), (groups * outputs, inputs, *kernel)
+    dtype = draw(st.sampled_from([FLOAT32, FLOAT64] if algorithm != "thin" or inputs == 1 else [FLOAT32]))
+    problem = with_fused(x, w, dtype, draw(st.booleans()), groups=groups, **options)[direction]
+    return Case(problem, draw(st.sampled_from([0, 1, 14])), draw(st.integers(0, 11)))
+
+
+DIRECTIONS = {  # as `with_fused` numbers them
+    "depthwise": (0, 1, 2, 3),
+    "winograd": (0, 1, 2, 3),
+    "thin": (1,),
+    "gemm_gradient": (2,),
+    "direct_gradient": (2,),
+    "direct": (0, 1, 3),
+}
+
+
+@pytest.mark.parametrize("isa", runnable(), **by_name)
+@pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
+def test_each_algorithm_matches_the_reference(isa, algorithm, direction):
+    def test(case):
+        solver = solver_for(isa, case.more_threads)
+        candidates = offered(solver, case.problem, algorithm)
+        assert_right(solver, case.problem, [candidates[case.number % len(candidates)]])
+
+    strategy, name = cases(algorithm, direction), f"{algorithm} {direction} {isa.name}"
+    if thorough():
+        for_all(strategy, test, name)
+    for case in sample(strategy, 1, name):
+        test(case)
+
+
+@pytest.mark.parametrize("channels", range(1, 71))
+def test_every_channel_count_is_right(channels):
+    cross = list(itertools.product(runnable(), range(4)))
+    for isa, direction in cross if thorough() else [cross[channels * 5 % len(cross)]]:
+        solver, x = solver_for(isa), (2, channels, 5, 6)
+        dense = with_fused(x, (71 - channels, channels, 3, 3), FLOAT32, padding=SAME)[direction]
+        depthwise = with_fused(x, (channels, 1, 3, 3), FLOAT32, padding=SAME, groups=channels)[direction]
+        firsts = [each for algorithm in ALGORITHMS for each in offered(solver, dense, algorithm)[:1]]
+        assert_right(solver, dense, firsts if thorough() else [firsts[channels // 4 % len(firsts)]])
+        assert_right(solver, depthwise, [next(solver.candidates(depthwise, CONTEXT))])
+
+
+LARGE = {  # past the sizes at which the algorithms start to cut their work up
+    "deep": ((1, 1100, 3, 4), (20, 1100, 3, 3), {"padding": SAME}),
+    "wide": ((1, 20, 4, 3), (1100, 20, 3, 3), {"padding": SAME, "stride": (2, 1)}),
+    "pointwise": ((3, 300, 9, 11), (270, 300, 1, 1), {}),
+    "stem": ((2, 3, 60, 70), (24, 3, 7, 7), {"padding": ((3, 3), (3, 2)), "stride": (2, 2)}),
+    "many tiles": ((3, 16, 50, 54), (8, 16, 3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_work_that_is_cut_into_blocks_is_right(name):
+    (x, w, options), solver = LARGE[name], solver_for(runnable()[0])
+    for problem in with_fused(x, w, FLOAT32, **options)[not thorough() :]:
+        own = [offered(solver, problem, algorithm)[: None if thorough() else 1] for algorithm in ALGORITHMS]
+        assert_right(solver, problem, itertools.chain(*own))
+
+
+@pytest.mark.parametrize("isa", [isa for isa in ISAS.values() if isa not in runnable()], **by_name)
+def test_sets_that_cannot_run_here_compile(isa):
+    solver, compiled = solver_for(isa), set()
+    shapes = ((9, 9, 3, 3), 1), ((9, 3, 3, 3), 1), ((9, 1, 3, 3), 9)
+    for w, groups in shapes:
+        for problem in with_fused((2, w[1] * groups, 5, 6), w, FLOAT32, padding=SAME, groups=groups)[1:]:
+            for candidate in solver.candidates(problem, CONTEXT):
+                if (key := (candidate.configuration[0], type(problem.op))) not in compiled:
+                    compiled.add(key)
+                    assert all(pool.machine_code(s, isa) for s in solver.sources(problem, CONTEXT, candidate))
+    assert {algorithm for algorithm, _ in compiled} == set(ALGORITHMS)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "expected"),
+    [
+        ((32, 64, 56, 56), (64, 64, 3, 3), {}, ["winograd"] * 3),
+        ((32, 64, 56, 56), (64, 64, 3, 3), {"stride": (2, 2)}, ["direct", "direct", "gemm"]),
+        ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": (2, 2)}, ["direct", "col2im", "gemm"]),
+        ((32, 96, 56, 56), (96, 1, 3, 3), {"groups": 96}, ["depthwise"] * 3),
+    ],
+)
+def test_the_heuristic_takes_the_specialised_algorithm_and_no_workspace_takes_none(x, w, options, expected):
+    three = problems(x, w, FLOAT32, **options)
+    assert [chosen(CPU, problem).algorithm.split()[0] for problem in three] == expected
+    with md.settings(prefer="no_workspace"):
+        assert {(chosen(CPU, p).engine, chosen(CPU, p).workspace_bytes) for p in three} == {("jit", 0)}
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "groups"),
+    [
+        ((1, 3, 224, 224), (64, 3, 7, 7), 1),
+        ((1, 64, 56, 56), (64, 64, 3, 3), 1),
+        ((1, 512, 7, 7), (512, 512, 3, 3), 1),
+        ((1, 960, 7, 7), (160, 960, 1, 1), 1),
+        ((1, 384, 14, 14), (384, 1, 3, 3), 384),
+    ],
+)
+def test_a_batch_of_one_gives_most_of_sixteen_threads_work(x, w, groups):
+    solver = Convolutions(Machine(ISAS["avx512"], 16))
+    for problem in with_fused(x, w, FLOAT32, padding=((w[2] // 2,) * 2,) * 2, groups=groups):
+        assert solver._plan(problem, next(solver.candidates(problem, CONTEXT))).stages[0].tasks >= 12, problem
+
+
+REPEATED = """
+import hashlib, numpy as np, minidl as md
+from minidl import layers
+md.seed(0)
+model = layers.Sequential(*(layers.Convolution(16, k, groups=g, bias=False) for k, g in [(3, 1), (3, 1), (3, 16)]))
+x, dy = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(4, 3, 40, 40), (4, 16, 34, 34)])
+def results():
+    y, (dx, grads) = model(x), model.backward(dy)
+    return [each.numpy() for each in (y, dx, *grads.values())]
+assert len({b"".join(each.tobytes() for each in results()) for _ in range(20)}) == 1
+ours = results()
+model.to_device("reference")
+for got, expected in zip(ours, results(), strict=True):
+    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+"""
+
+
+def test_sixteen_threads_give_the_same_bits_every_time():
+    subprocess.run([sys.executable, "-c", REPEATED], env=os.environ | {"MINIDL_THREADS": "16"}, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("bias", [False, True], ids=["plain", "fused"])
+@pytest.mark.parametrize("prefer", ["fastest", "autotune"])
+def test_compiled_inference_packs_a_filter_only_when_it_has_changed(bias, prefer):
+    layer, x, runs = layers.Convolution(4, 3, bias=bias, prefer=prefer).eval(), normal(2, 8, 6, 6), []
+    bind_packing = Convolutions.bind_packing
+
+    def counted(*arguments):
+        launch = bind_packing(*arguments)
+        return lambda: runs.append(launch())
+
+    with mock.patch.object(Convolutions, "bind_packing", counted):
+        infer = md.compile(layer)
+        infer(x)
+        for factor in (2, -1):
+            runs.clear()
+            layer.weight.assign(layer.weight * factor)
+            for _ in range(3):
+                assert_close(infer(x), layer(x))
+            assert len(runs) == 1
