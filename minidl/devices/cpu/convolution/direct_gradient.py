@@ -16,7 +16,10 @@ BAND_PIXELS = 128  # summed for all of a task's tiles in turn, while they are in
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if conv.by_filter:
-        yield 0.8 * min(conv.x.channels / machine.isa.lanes(conv.itemsize), 1), best_tiles(machine.isa, conv.itemsize, conv.x.channels, conv.y.channels)[0]
+        yield (
+            0.8 * min(conv.x.channels / machine.isa.lanes(conv.itemsize), 1),
+            best_tiles(machine.isa, conv.itemsize, conv.x.channels, conv.y.channels)[0],
+        )
 
 
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:

@@ -40,6 +40,15 @@ class Transforms:
         sample, row, column = b.digits(tile, *self.grid)
         return sample, row * self.cells, column * self.cells
 
+    def prefetch(self, b: Kernel, windows: bool, first: Value, count: int, part: Value, of: int) -> None:
+        """One of some parts of the images under `count` tiles. It leads by a row of tiles, as they are not in order."""
+        side, images = (b.conv.source, b.read) if windows else (b.conv.target, b.written)
+        elements = b.conv.pixels(side) * side.channels
+        size = parts(count * elements, self.tiles * of)
+        start = images + ((first + self.grid[1]) * elements // self.tiles + part * size)
+        for at in range(0, min(size, 32 * b.line), b.line):
+            b.prefetch(start + at)
+
     def spread_tile(
         self, b: Kernel, windows: bool, tile: Value, first: Index, count: int, to: Pointer, step: int
     ) -> None:

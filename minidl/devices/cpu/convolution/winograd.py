@@ -33,15 +33,11 @@ def speedup(machine: Machine, conv: Conv, side: int) -> float:
     """Over the direct algorithm, estimated from cycles spent on products, on transforms and on moving the filter."""
     lanes, sources, targets = machine.isa.lanes(conv.itemsize), conv.source.channels, conv.target.channels
     product = sources * parts(targets, lanes) / 2
-    per_tile = 1.1 * product + 6 * (parts(sources, lanes) + parts(targets, lanes))
-    # A fused convolution's filter is transformed ahead of time, and only read.
-    filter_cycles = sources * targets * conv.itemsize * (0.15 if conv.addends else 0.5)
-    return (
-        conv.pixels(conv.target)
-        * conv.taps
-        * product
-        / (side**2 * (Transforms(conv, side).tiles * per_tile + filter_cycles))
-    )
+    tiles, tap_bytes = Transforms(conv, side).tiles, sources * targets * conv.itemsize
+    packing = 0 if conv.addends else 0.25 * tap_bytes  # a fused convolution's filter is kept packed
+    transforms = 7 * tiles * (parts(sources, lanes) + parts(targets, lanes))
+    direct = conv.taps * (1.07 * conv.pixels(conv.target) * product + 0.1 * tap_bytes + packing)
+    return direct / (side**2 * (max(1.1 * tiles * product, 0.18 * tap_bytes) + transforms + packing))
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
@@ -49,7 +45,7 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not plain or min(conv.x.channels, conv.y.channels) < FEWEST_CHANNELS:
         return
     for side in (n for n in POINTS if n > conv.kernel[0]):
-        for n, blocks in enumerate(((64, 128), (32, 64), (12, 64)) if conv.by_filter else ((48,), (24,), (96,))):
+        for n, blocks in enumerate(((32, 128), (64, 128), (12, 64)) if conv.by_filter else ((36,), (18,), (96,))):
             yield speedup(machine, conv, side) * (1 - n / 10), (side, *blocks)
 
 
@@ -125,8 +121,12 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         weights, results = b.packed + (share * side**2 + cell.index) * step, scratch + cell.index * slot
 
         def next_panel(panel: Value, row: Value) -> Ahead:
-            """Each row of register tiles fetches its part."""
-            lines = parts(width, b.line * parts(tiles, tile.rows)) * b.line
+            """Each register tile fetches its part of that, of the next block's source and of this block's target."""
+            rows, panels = parts(tiles, tile.rows), targets // width
+            part = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
+            for windows in (True, False):
+                transforms.prefetch(b, windows, (block + int(windows)) * tiles, tiles, *part)
+            lines = parts(width, b.line * rows) * b.line
             start = weights + ((panel + 1) * (depth * width) + b.minimum(row * lines, max(width - lines, 0)) * depth)
             return [(start + n, min(lines, width)) for n in range(0, lines, b.line)]
 
@@ -173,10 +173,18 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             transforms.spread_tile(b, True, number, first_input, inputs, windows + at.index * x_pitch, steps[0])
             transforms.spread_tile(b, False, number, first_output, outputs, gradients + at.index * y_pitch, steps[1])
         with b.loop("cells", 0, side**2) as cell:
+
+            def next_chunk(panel: Value, row: Value) -> Ahead:
+                rows, panels = parts(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
+                part = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
+                for source in (True, False):
+                    transforms.prefetch(b, source, (chunk.index + 1) * tiles, tiles, *part)
+                return ()
+
             left = Matrix(gradients + cell.index * steps[1], 1, y_pitch)
             right = Matrix(windows + cell.index * steps[0], x_pitch, tile.vectors * b.lanes)
             total = Matrix(sums + cell.index * steps[2], x_pitch)
-            b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk)
+            b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk, next_chunk)
 
     with (
         b.loop("outputs", 0, b.minimum(y.channels - first_output, outputs)) as output,
