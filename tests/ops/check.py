@@ -69,7 +69,7 @@ def assert_engines(choices, device):
     for choice in choices:
         op, inputs = choice.problem
         if not is_gpu(device):
-            expected = {"jit", "numpy"} if op.contraction else {"jit"}
+            expected = {"jit"}
         elif choice.algorithm.startswith("depthwise"):
             expected = {"cuda"}
         elif op.direction and inputs[0].dtype != FLOAT64:

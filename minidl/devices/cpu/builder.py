@@ -119,8 +119,9 @@ class Builder:
         self._declarations: dict[str, None] = {}
         self._block, self._count = "entry", 0
 
-    def source(self) -> str:
-        head = "define void @kernel(ptr %arguments, i64 %task, i64 %thread) #0 {\nentry:"
+    def source(self, optimised: bool = True) -> str:
+        attributes = "#0" if optimised else "#0 noinline optnone"
+        head = f"define void @kernel(ptr %arguments, i64 %task, i64 %thread) {attributes} {{\nentry:"
         width = self.isa.vector_bytes * 8  # without these, LLVM splits 512-bit vectors in two
         tail = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
         return "\n".join([*self._declarations, head, *self._entry, *self._lines, "ret void\n}", tail])

@@ -11,6 +11,7 @@ from minidl.devices.cpu import convolution, pool, threads
 from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.memory import Recycler
+from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
 from minidl.devices.reference import numpy_solvers
 
 
@@ -22,7 +23,10 @@ class CpuDevice(HostDevice):
         fallbacks = numpy_solvers()
         for solver in fallbacks:
             solver.last_resort = True
-        super().__init__("cpu", hardware, libraries, [Generated(isa), *convolution.solvers(isa), *fallbacks])
+        generated, (convolutions,) = Generated(isa), convolution.solvers(isa)
+        products = [convolutions, MatrixProducts(convolutions)]
+        widened = [Widened(solver, generated) for solver in products]
+        super().__init__("cpu", hardware, libraries, [generated, SmallProducts(isa), *widened, *products, *fallbacks])
 
     def allocate(self, nbytes: int) -> Buffer:
         return self.recycler.allocate(nbytes)

@@ -12,6 +12,8 @@ from minidl.devices.cpu import primitives
 from minidl.devices.cpu.builder import I1, I8, I32, I64, Builder, Pointer, Type, Value
 from minidl.devices.loops.index import Counter, Digit, Index
 
+STREAMED_BYTES = 2**20  # a larger tensor is not in a core's own cache
+AHEAD_BYTES = 2048  # the processor's own prefetcher stops at the end of each page
 FEWEST_GATHERED = 5  # lanes: fewer are quicker loaded one by one
 
 
@@ -142,6 +144,13 @@ class Point:
         others = (self.lanes, offset.constant, *(f for atom, f in offset.terms if atom != along[0][0]))
         return not packed or all(number % 8 == 0 for number in others)
 
+    def _streamed(self, memory: Memory, first: Value) -> Pointer:
+        """The address of a run, with what follows it on its way into the cache."""
+        address = memory.start + first
+        if memory.spec.nbytes > STREAMED_BYTES:
+            self.b.prefetch(address + AHEAD_BYTES // memory.spec.dtype.itemsize)
+        return address
+
     def _load(self, memory: Memory, offset: Index, valid: Value | None = None) -> Value:
         b, (start, spec), packed = self.b, memory, memory.spec.layout == "bits"
         if self._is_run(offset, packed) and spec.size >= self.lanes:
@@ -149,7 +158,7 @@ class Point:
             if valid is None or valid.type.lanes == 1:
                 first = first if valid is None else b.select(valid, first, 0)  # where it is invalid, anything will do
                 if not packed:
-                    return primitives.from_memory(b.load(start + first, self.lanes), spec.dtype)
+                    return primitives.from_memory(b.load(self._streamed(memory, first), self.lanes), spec.dtype)
                 word = b.emit(Type("i", self.lanes), f"load i{self.lanes}, {start + (first >> 3)}, align 1")
                 return b.emit(I1.vector(self.lanes), f"bitcast {word} to {I1.vector(self.lanes)}")
             if not packed:
@@ -173,7 +182,7 @@ class Point:
             word = b.emit(Type("i", self.lanes), f"bitcast {value} to i{self.lanes}")
             b.do(f"store {word}, {start + (self._parts(offset)[0] >> 3)}, align 1")
         elif self._is_run(offset, packed=False):
-            b.store(start + self._parts(offset)[0], primitives.to_memory(value, spec.dtype))
+            b.store(self._streamed(memory, self._parts(offset)[0]), primitives.to_memory(value, spec.dtype))
         else:
             raw, at = primitives.to_memory(value, spec.dtype), self._index(offset)
             for n in range(self.lanes):

@@ -9,11 +9,13 @@ A task's bounds are data, so one kernel serves every batch size. Its arguments a
 inputs, the outputs and, if tasks share a reduction, an array for each word of its partial results.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from minidl.core import expr
 from minidl.core.expr import Expr
+from minidl.core.matmul import Matmul
 from minidl.core.op import Problem
 from minidl.devices.cpu.builder import I64, Builder, Value
 from minidl.devices.cpu.emit import Memory, Point, dependence
@@ -21,10 +23,12 @@ from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import stored_as
 from minidl.devices.cpu.reductions import Reduction, Table
 from minidl.devices.cpu.schedule import Loops, Task, loops_of, point_of, tasks_of
+from minidl.devices.loops.contractions import matmul_nest
 from minidl.devices.loops.index import Counter, ravel, simplified
 from minidl.devices.loops.nest import Result, by_patches, nest_of
 
-TABLE_BYTES = 2**14
+TABLE_BYTES = 2**15
+WORTH_OPTIMISING = 2**11  # vector operations: fewer take about a microsecond anyway, and compile five times as fast
 TILE_UNIT = 64  # columns: tasks never write to the same cache line, and every vector width divides it
 _WORK = {"power": 60, "philox": 60, "remainder": 30, "floor_divide": 30, "load": 2, "const": 0}
 _WORK |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "sigmoid"), 16)
@@ -46,7 +50,8 @@ def plan(problem: Problem, isa: Isa) -> Plan:
 def _results(problem: Problem) -> tuple[list[Result], Loops]:
     # The nest sees masks as plain bools; a Point knows which of them are packed.
     unpacked = tuple(spec._replace(layout="native") if spec.layout == "bits" else spec for spec in problem.inputs)
-    nest, outputs = nest_of(problem._replace(inputs=unpacked)), problem.outputs
+    nest = matmul_nest(problem) if isinstance(problem.op, Matmul) else nest_of(problem._replace(inputs=unpacked))
+    outputs = problem.outputs
     if len(nest.shape) == 4 and nest.shape[1] > 1:
         nest = by_patches(nest, problem)
     results = [
@@ -81,7 +86,9 @@ class _Kernel:
             for node, counters in self.depends.items()
             if self.lane in counters
         )
-        self.tasks, self.parts = tasks_of(loops, work + 2 * len(results), TILE_UNIT, widest)
+        work += 2 * len(results)
+        self.tasks, self.parts = tasks_of(loops, work, TILE_UNIT, widest)
+        self.optimised = math.prod(loops.extents) * work >= WORTH_OPTIMISING * self.lanes
         # Where addresses spell out the width anyway, so does the loop.
         self.one_tile = width <= self.lanes or (len(names) > 1 and self.tasks[0].end_column == width)
         self.tile = width if self.one_tile else widest or 0
@@ -126,7 +133,7 @@ class _Kernel:
                 self._columns(row, self._compute)
             if self.reductions:
                 self._finish(group, number, destination, end_row - first_row)
-        return b.source()
+        return b.source(self.optimised)
 
     def _counters(self, counters: Sequence[Counter], number: Value) -> dict[str, Value]:
         values = {}

@@ -15,7 +15,7 @@ from minidl.core.files import cached_kernel
 from minidl.devices.cpu.isa import Isa
 
 KEPT_KERNELS = 1024  # a launch keeps its own kernel alive, so eviction never breaks one
-FORMAT = 1  # of the files, and of the way that `machine_code` compiles
+FORMAT = 2  # of the files, and of the way that `machine_code` compiles
 
 _libraries = itertools.count()
 
@@ -43,27 +43,28 @@ def load(source: str, isa: Isa) -> Kernel:
 
 def machine_code(source: str, isa: Isa) -> bytes:
     """An object file. The set need not be one that this processor runs."""
-    machine = _machine(isa)
+    machine = _machine(isa, optimising="optnone" not in source)
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = isa.triple, str(machine.target_data)
         module.verify()
-        # Generators write their own vectors and unrolling.
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        # Generators write their own vectors, unrolling and hoisting, so more passes would only double the wait.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         return bytes(machine.emit_object(module))
 
 
 @functools.cache
-def _machine(isa: Isa) -> Any:
+def _machine(isa: Isa, optimising: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
     # Naming a processor gives LLVM a model to schedule by. It also brings that processor's features.
     processor = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(isa.name, "")
     target = llvm.Target.from_triple(isa.triple)
-    return target.create_target_machine(processor, features, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(processor, features, opt=2 * optimising, reloc="pic", codemodel="small")
 
 
 @functools.cache

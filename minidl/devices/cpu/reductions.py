@@ -17,7 +17,7 @@ from minidl.devices.cpu.builder import F64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import Isa
 
 State = list[Value]
-MERGED_COLUMNS = 256  # by one task
+MERGED_COLUMNS = 64  # by one task
 
 
 class Reduction(NamedTuple):

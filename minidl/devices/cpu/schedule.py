@@ -12,7 +12,7 @@ from minidl.devices.loops.nest import Nest
 MOST_TASKS = 128
 LEAST_WORK = 2**16  # scalar operations in a task, which take a few times as long as handing it over
 LEAST_TERMS = 128  # behind one partial result, so that merging them is a small part of the work
-LEAST_COLUMNS = 256  # in a tile: shorter runs of memory defeat the prefetcher
+LEAST_COLUMNS = 1024  # in a tile: shorter runs of memory defeat the prefetcher
 
 
 class Loops(NamedTuple):
