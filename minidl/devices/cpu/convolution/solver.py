@@ -1,0 +1,130 @@
+"""The solvers: they rank the algorithms' plans, and bind one to buffers."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.core.device import Buffer
+from minidl.core.op import Launch, Problem
+from minidl.core.spec import FLOAT32, FLOAT64
+from minidl.devices.cpu import pool, threads
+from minidl.devices.cpu.convolution import depthwise, direct, direct_gradient, gemm_gradient, thin, winograd
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
+from minidl.devices.fused_convolution import ConvFused
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.tuning.solver import Candidate, Context, Solver
+
+# Each has `offers(machine, conv)` and `plan(machine, conv, *parameters)`.
+ALGORITHMS = {
+    "depthwise": depthwise,
+    "winograd": winograd,
+    "thin": thin,
+    "gemm_gradient": gemm_gradient,
+    "direct_gradient": direct_gradient,
+    "direct": direct,
+}
+MOST_PIXELS = 2**30  # kernels number pixels in 32 bits
+
+
+class _Spare(threading.local):
+    """Room for the one repacked filter that is not workspace. A thread's launches run in turn, so they all share it."""
+
+    nbytes = address = 0
+
+    def reserve(self, nbytes: int) -> int:
+        if nbytes > self.nbytes:
+            self.memory = np.empty(nbytes + LINE, np.uint8)
+            self.nbytes, self.address = nbytes, padded(self.memory.ctypes.data, LINE)
+        return self.address
+
+
+spare = _Spare()
+
+
+@functools.lru_cache(maxsize=pool.KEPT_KERNELS)
+def _plan(machine: Machine, conv: Conv, configuration: tuple[Any, ...]) -> Plan:
+    plan: Plan = ALGORITHMS[configuration[0]].plan(machine, conv, *configuration[1:])
+    return plan
+
+
+@functools.lru_cache(maxsize=pool.KEPT_KERNELS)
+def _source(stage: Stage) -> str:
+    return stage.source()
+
+
+class Convolutions(Solver):
+    engine = "jit"
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused)
+    sliceable = False  # no workspace here grows with the batch
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+
+    def _plan(self, problem: Problem, candidate: Candidate) -> Plan:
+        return _plan(self.machine, Conv.of(problem), candidate.configuration)
+
+    def refusal(self, problem: Problem, context: Context) -> str | None:
+        if problem.inputs[0].dtype not in (FLOAT32, FLOAT64):
+            return "its products are in float32 and float64 only"
+        if not all(spec.size for spec in (*problem.inputs, *problem.outputs)):
+            return "there is nothing to multiply"
+        conv = Conv.of(problem)
+        if max(conv.pixels(conv.x), conv.pixels(conv.y)) > MOST_PIXELS:
+            return f"it takes at most {MOST_PIXELS} pixels"
+        return None
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        machine, conv = self.machine, Conv.of(problem)
+        offers = {(name, *own): speed for name, a in ALGORITHMS.items() for speed, own in a.offers(machine, conv)}
+        plans = {configuration: _plan(machine, conv, configuration) for configuration in offers}
+        for configuration in sorted(offers, key=lambda c: -offers[c] * min(plans[c].stages[0].tasks, machine.threads)):
+            plan = plans[configuration]
+            yield Candidate(plan.algorithm, plan.workspace_bytes + plan.packed_bytes * plan.transformed, configuration)
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        plan = self._plan(problem, candidate)
+        return [_source(stage) for stage in (plan.packing, *plan.stages) if stage]
+
+    def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
+        plan = self._plan(problem, candidate)
+        return plan.packed_bytes if plan.packing else 0
+
+    def bind_packing(
+        self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
+    ) -> Launch:
+        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, lambda: packed.address)
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        assert isinstance(problem.op, Convolve)
+        plan = self._plan(problem, candidate)
+        buffers = (*problem.op.roles(inputs, outputs[0]), workspace, *inputs[2:])
+        if len(inputs) > len(problem.inputs):
+            return self._launch(plan.stages, buffers, lambda: inputs[-1].address)
+        if plan.transformed:
+            return self._launch([plan.packing, *plan.stages], buffers, lambda: workspace.address + plan.workspace_bytes)
+        return self._launch([plan.packing, *plan.stages], buffers, lambda: spare.reserve(plan.packed_bytes))
+
+    def _launch(self, stages: Sequence[Stage | None], buffers: Sequence[Buffer], packed: Callable[[], int]) -> Launch:
+        where, arguments = ctypes.c_int64(), [buffer.address for buffer in buffers]
+        arguments.insert(4, ctypes.addressof(where))
+        kernels = [(pool.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
+        launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
+
+        def launch() -> None:
+            where.value = packed()
+            for each in launches:
+                each()
+
+        return launch
