@@ -1,6 +1,6 @@
 """minidl: a small, fast deep-learning framework built from Layer, Tensor and Device."""
 
-from minidl import data, layers, models, ops, optim
+from minidl import data, layers, models, ops, optim, training
 from minidl.compiler.function import compile
 from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
@@ -35,4 +35,5 @@ __all__ = [
     "seed",
     "settings",
     "tensor",
+    "training",
 ]

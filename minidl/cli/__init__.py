@@ -10,11 +10,15 @@ from contextlib import suppress
 from typing import NoReturn
 
 from minidl import __version__
-from minidl.cli import cache, conv, devices, driver_flags, explain, train, tune
+from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, predict, train, tune
 from minidl.core.errors import MinidlError
+from minidl.training.keeper import Stopped
 
 COMMANDS = {
     "train": train,
+    "evaluate": evaluate,
+    "predict": predict,
+    "export": export,
     "explain": explain,
     "devices": devices,
     "tune": tune,
@@ -62,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(FAILED, str(error))
     except MemoryError:
         return _fail(FAILED, "out of memory. Use a smaller batch, or less data.")
+    except Stopped as stopped:
+        return _fail(stopped.status, str(stopped))
     except KeyboardInterrupt:
         return _fail(INTERRUPTED, "interrupted.")
     except BrokenPipeError:

@@ -15,7 +15,7 @@ from minidl.core.spec import Shape
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
 from minidl.optim import SGD
-from minidl.training.trainer import MOMENTUM, WEIGHT_DECAY, Recipe
+from minidl.training.recipe import LR, MOMENTUM, WEIGHT_DECAY
 
 MOST_VALUES = 2**44  # so that the size of every tensor fits in 64 bits
 
@@ -48,7 +48,7 @@ def explained(arguments: argparse.Namespace, profile: bool = False) -> Explanati
         raise ShapeError(f"images of {'×'.join(map(str, shape[1:]))} do not fit the network. {error}") from None
     if arguments.inference:
         return compile(model.eval()).explain(images, profile=profile)
-    sgd = SGD(model.parameters(), Recipe.lr, MOMENTUM, WEIGHT_DECAY)
+    sgd = SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY)
 
     def step(images: Tensor, labels: Tensor) -> Tensor:
         with Tape() as tape:

@@ -1,73 +1,57 @@
-"""Train a convolutional network to classify images."""
+"""Train a network to classify images, or the rows of a table."""
 
 import argparse
+import os
 from pathlib import Path
 
-from tqdm import tqdm
-
-from minidl import data, models
 from minidl.cli import options
-from minidl.core import random
-from minidl.core.device import device as find_device
-from minidl.core.errors import ShapeError
-from minidl.training.run_folder import new_run
-from minidl.training.trainer import Metrics, Recipe, Trainer
+from minidl.core.errors import ArgumentError
+from minidl.core.settings import PRECISIONS, settings
+from minidl.data.sources import KINDS
+from minidl.training import networks, run_folder
+from minidl.training.fitting import SAVE_EVERY, fit
+from minidl.training.recipe import Recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, default = parser.add_argument, options.DEFAULT
-    add(
-        "data",
-        nargs="?",
-        metavar="DATA",
-        help="a folder of IDX files, or fashion-mnist (default: the slice of Fashion-MNIST that comes with minidl)",
-    )
-    options.add_to(parser)
-    add("--epochs", type=int, default=Recipe.epochs, metavar="N", help="passes over the training images" + default)
-    add("--batch-size", type=int, default=Recipe.batch_size, metavar="N", help="images in a step" + default)
-    add("--lr", type=float, default=Recipe.lr, metavar="RATE", help="the peak of the one-cycle schedule" + default)
-    add("--seed", type=int, default=Recipe.seed, metavar="N", help="for the weights, order and any split" + default)
-    add("--augment", action="store_true", help="shift and flip the training images at random")
-    add("--out", type=Path, metavar="RUN", help="the folder for the results (default: the next of runs/1, runs/2, ...)")
+    parser.epilog = "What is left out gets a default that suits the data or, on resuming, the run's own value."
+    add, optional = parser.add_argument, {"nargs": "?", "const": True}
+    add("data", nargs="?", metavar="DATA", help=f"{KINDS}, or fashion-mnist (default: the slice of it in minidl)")
+    add("--model", help=f"{', '.join(networks.NAMES)}, file.py:Class or file.onnx")
+    add("--pretrained", **optional, metavar="WEIGHTS", help="fine-tune a ResNet: timm's, a hub name or a file")  # type: ignore[arg-type]
+    add("--image-size", type=int, metavar="PIXELS", help="the side to which images are scaled and cropped")
+    add("--epochs", type=int, metavar="N", help="passes over the training samples")
+    add("--batch-size", type=int, metavar="N", help="samples in a step")
+    add("--lr", type=float, metavar="RATE", help="the peak of the one-cycle schedule")
+    add("--seed", type=int, metavar="N", help="for the weights, order, augmentation and any split (default: 0)")
+    add("--augment", action=argparse.BooleanOptionalAction, help="crop and flip at random (default: for photographs)")
+    options.add_reading(parser)
+    add("--out", metavar="RUN", help="the folder for the results (default: the next of runs/1, runs/2, ...)")
+    add("--resume", **optional, metavar="RUN", help="go on with this run, or that of --out, or the last in runs/")  # type: ignore[arg-type]
+    add("--save-every", type=float, default=SAVE_EVERY, metavar="SECONDS", help="within an epoch" + options.DEFAULT)
+    add("--tensorboard", action="store_true", help="also log the metrics in RUN/tensorboard")
+    add("--precision", choices=PRECISIONS, help="weights stay in fp32 (default: fp32)")
+    add("--deterministic", action="store_true", default=None, help="give the same bits every time, resumed or not")
+    add("--workers", type=int, metavar="N", help="how many images are decoded at once (default: one for each core)")
+    options.add_preference(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    # Everything that is quick to refuse comes before the data, which may have to be downloaded.
-    recipe = Recipe(arguments.epochs, arguments.batch_size, arguments.lr, arguments.seed, arguments.augment)
-    random.seed(recipe.seed)
-    device = find_device(arguments.device)
-    with options.chosen_settings(arguments), new_run(arguments.out) as folder:
-        dataset = data.load(arguments.data, recipe.seed)
-        model = models.BY_NAME[arguments.model](dataset.classes).to_device(device)
-        try:
-            trainer = Trainer(model, dataset, recipe)
-        except ShapeError as error:
-            raise ShapeError(f"images of {_image_size(dataset)} do not fit the network. {error}") from None
-        print(f"data    {dataset.origin}")
-        print(
-            f"        {len(dataset.training):,} training and {len(dataset.held_out):,} held-out images "
-            f"of {_image_size(dataset)}, in {dataset.classes} classes"
-        )
-        print(f"device  {device} ({device.describe()})")
-        print(f"run     {folder.path}")
-        for epoch in range(1, recipe.epochs + 1):
-            title = f"epoch {epoch}/{recipe.epochs}"
-            metrics = _run_with_bar(trainer, epoch, title)
-            folder.record(metrics, model)
-            print(f"{title}  loss {metrics.loss:.4f}  accuracy {metrics.accuracy:.2%}  {metrics.seconds:.1f} s")
-        print(f"saved   {folder.weights}")
+def run(given: argparse.Namespace) -> None:
+    # A flag whose value is optional takes any word after it, but in `--pretrained photos` that is the data.
+    if given.data is None and _is_data(given.pretrained):
+        given.data, given.pretrained = given.pretrained, True
+    if given.data is None and given.out and _is_data(given.resume):
+        given.data, given.resume = given.resume, True
+    if isinstance(given.resume, str):
+        if not run_folder.holds_run(folder := Path(given.resume)) or Path(given.out or folder) != folder:
+            raise ArgumentError(f"--resume takes the folder of a run, the same as any --out, but got {folder}.")
+        given.out = folder
+    chosen = [*Recipe.__struct_fields__, "out", "device", "workers", "save_every", "tensorboard"]
+    with settings(prefer=given.prefer, workspace_byte_limit=given.workspace_limit):
+        fit(given.data, resume=bool(given.resume), **{name: getattr(given, name) for name in chosen})
 
 
-def _image_size(dataset: data.Dataset) -> str:
-    return "×".join(map(str, dataset.training.images.shape[1:]))
-
-
-def _run_with_bar(trainer: Trainer, epoch: int, title: str) -> Metrics:
-    # `disable=None` shows the bar only on a terminal.
-    with tqdm(desc=title, total=trainer.steps_per_epoch, unit="step", leave=False, disable=None) as bar:
-
-        def show(steps: int, loss: float) -> None:
-            bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
-            bar.update(steps - bar.n)
-
-        return trainer.run_epoch(epoch, show)
+def _is_data(word: object) -> bool:
+    if not isinstance(word, str) or word.endswith(".safetensors") or run_folder.holds_run(Path(word)):
+        return False
+    return word == "fashion-mnist" or (os.path.exists(word) and not Path(word, "model.safetensors").exists())

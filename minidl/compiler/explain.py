@@ -77,7 +77,7 @@ def _described(placed: Placed) -> Launched:
     return Launched(f"{node.op.name} {largest}", layers, *chosen, moved, _operations(choice.problem))
 
 
-def _seconds(program: Program) -> list[float]:
+def launch_seconds(program: Program, runs: int = PROFILE_RUNS) -> list[float]:
     """Each launch's time within a run of them all in order, on copies of the Variables and on random inputs."""
     device, copies = program.device, dict[int, Buffer]()
 
@@ -93,12 +93,12 @@ def _seconds(program: Program) -> list[float]:
         device.capture(program.filling.steps(program.filling.locator(arena, copied)))()
     inputs = [x for x in program.graph.inputs if x in program.memory.offsets]
     launches = [step.launch for step in program.steps(locate)]
-    runs = []
-    for _ in range(PROFILE_RUNS):
+    timings = []
+    for _ in range(runs):
         for x in inputs:
             device.copy(locate(x), scratch(device, x.spec))
-        runs.append(device.time_each(launches))
-    return [sorted(times)[PROFILE_RUNS // 2] for times in zip(*runs, strict=True)]
+        timings.append(device.time_each(launches))
+    return [sorted(times)[runs // 2] for times in zip(*timings, strict=True)]
 
 
 def _bandwidth(program: Program) -> float:
@@ -126,7 +126,7 @@ def explain(program: Program, profile: bool) -> Explanation:
     launches = list(map(_described, program.launches))
     if profile:
         bandwidth, rates = _bandwidth(program), dict[tuple[object, ...], float]()
-        for number, (placed, seconds) in enumerate(zip(program.launches, _seconds(program), strict=True)):
+        for number, (placed, seconds) in enumerate(zip(program.launches, launch_seconds(program), strict=True)):
             launch = launches[number]
             computing = launch.operations and launch.operations / _peak_rate(program, placed, rates)
             launches[number] = launch._replace(

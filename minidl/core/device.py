@@ -14,7 +14,7 @@ import numpy as np
 from minidl.core.errors import DeviceError
 from minidl.core.op import Choice, Launch, Op, Problem, in_order
 from minidl.core.settings import Scope
-from minidl.core.spec import Array, Spec
+from minidl.core.spec import UINT8, Array, Spec
 
 
 class Buffer(NamedTuple):
@@ -99,6 +99,17 @@ class Device(ABC):
 
     def compile(self, sources: Sequence[str]) -> None:  # noqa: B027 - optional
         """Compile many kernels at once, ahead of their being bound."""
+
+    def pinned(self, nbytes: int) -> Array:
+        """Bytes on the host that `send` can copy from without making the host wait."""
+        return np.empty(nbytes, UINT8)
+
+    def send(self, buffer: Buffer, pinned: Array) -> None:
+        """Start copying bytes in, after the launches so far and beside later ones. Use neither until `await_sent`."""
+        self.write(buffer, Spec(pinned.shape, UINT8), pinned)
+
+    def await_sent(self) -> None:  # noqa: B027 - optional
+        """Wait until everything sent has arrived."""
 
     def synchronize(self) -> None:  # noqa: B027 - optional
         """Wait until every launch so far has run."""

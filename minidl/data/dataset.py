@@ -1,29 +1,142 @@
-"""Labelled images in memory, and the seeded ways to divide them: into two parts, and into batches."""
+"""Labelled samples, and the seeded ways to divide them: into two parts, and into batches."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.core.spec import Array
+from minidl.core.errors import FileError, ShapeError
+from minidl.core.spec import INT64, UINT8, Array, DType, Shape
+from minidl.data import images
 
 HELD_OUT_ONE_IN = 10
+MOST_CLASSES = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy:
+    """Stands for an array whose rows are read only when they are needed. `np.asarray` reads them all."""
+
+    keys: Array  # one for each row
+    sample: Shape  # 8-bit images are scaled and cropped to fit it
+    dtype: DType = UINT8
+    get: Callable[[Any], Array] | None = None  # from a key to its row; without it, the keys are image files
+    foreign: bool = False  # whether `get` is a user's code, which may not give the same twice or suit threads
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.keys), *self.sample)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: Array | slice) -> Lazy:
+        return replace(self, keys=self.keys[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self.read_into(array)
+        return np.asarray(array, dtype)
+
+    def read_into(self, out: Array) -> None:
+        for key, target in zip(self.keys.tolist(), out, strict=True):
+            row = self.get(key) if self.get else images.decode(key, self.sample)
+            if row.shape != self.sample and row.dtype == UINT8 and row.ndim == len(self.sample) == 3:
+                row = images.rescaled(row, self.sample)
+            if (row.shape, row.dtype) != (self.sample, self.dtype):
+                raise ShapeError(
+                    f"sample {key} is {row.dtype} of shape {row.shape}, but {self.dtype} of shape {self.sample} is "
+                    "needed. Only 8-bit images may differ in size."
+                )
+            target[...] = row
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Images as uint8 (count, channels, height, width), and their int64 class numbers."""
+    """Images (count, channels, height, width) or features (count, columns), and their int64 class numbers."""
 
-    images: Array
+    inputs: Array | Lazy  # uint8 images, or float32
     labels: Array
+    class_names: tuple[str, ...] = ()
+
+    @property
+    def images(self) -> Array:
+        """The inputs as one array in memory."""
+        return np.asarray(self.inputs)
+
+    @property
+    def files(self) -> Array | None:
+        """The samples' paths, if they are image files."""
+        return self.inputs.keys if isinstance(self.inputs, Lazy) and self.inputs.get is None else None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: Array | slice) -> Samples:
-        return Samples(self.images[rows], self.labels[rows])
+        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows])
+
+    def resized(self, shape: Shape) -> Samples:
+        """With 8-bit images scaled and cropped to (channels, height, width) as they are read."""
+        inputs = self.inputs
+        if inputs.shape[1:] == shape:
+            return self
+        if inputs.dtype != UINT8 or len(shape) != 3 or shape[0] not in (1, 3, inputs.shape[1]):
+            raise ShapeError(
+                f"the samples are {inputs.dtype} of shape {inputs.shape[1:]}, but the model takes {shape}. "
+                "Only 8-bit images can be resized."
+            )
+        if isinstance(inputs, Lazy):
+            return replace(self, inputs=replace(inputs, sample=shape))
+        return replace(self, inputs=Lazy(np.arange(len(inputs)), shape, get=inputs.__getitem__))
+
+    def relabelled(self, names: tuple[str, ...], origin: str) -> Samples:
+        """Numbered by another list of classes, which must have every class that has a sample here."""
+        numbers = {_folded(name): number for number, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
+        if not any(name.isdecimal() for name in names):  # then a number in the data can only be a class's position
+            numbers |= {str(number): number for number in range(len(names))}
+        table = np.array([numbers.get(name, numbers.get(_folded(name), -1)) for name in self.class_names], INT64)
+        if (unknown := table[self.labels] < 0).any():
+            known = ", ".join(map(repr, names[:10])) + ", …" * (len(names) > 10)
+            raise FileError(
+                f"{origin} has samples of the class {self.class_names[self.labels[unknown.argmax()]]!r}, but the "
+                f"training data has only {known}. Correct its name, or remove those samples."
+            )
+        return Samples(self.inputs, table[self.labels], names)
+
+
+def _folded(name: str) -> str:
+    """The same for names that a spreadsheet or a file system may have made of each other: Cat and cat, 1.0 and 1."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", " ".join(name.split())).casefold())
+
+
+def labelled(inputs: Array | Lazy, names: Sequence[str], origin: str, exact: bool = False) -> Samples:
+    """From each sample's class name. Unless names are `exact`, two that look like one class misspelt are refused."""
+    distinct = sorted(
+        set(names), key=lambda name: (0, int(name), name) if re.fullmatch(r"-?\d{1,18}", name) else (1, 0, name)
+    )
+    if len(distinct) > MOST_CLASSES:
+        raise FileError(f"{origin} has {len(distinct):,} classes, but the limit is {MOST_CLASSES:,}. Check its labels.")
+    spellings: dict[str, str] = {}
+    for name in () if exact else distinct:
+        if (other := spellings.setdefault(_folded(name), name)) != name:
+            raise FileError(f"{origin} has both {other!r} and {name!r} as labels. Spell one class in one way.")
+    numbers = {name: number for number, name in enumerate(distinct)}
+    return Samples(inputs, np.fromiter(map(numbers.__getitem__, names), INT64, len(names)), tuple(distinct))
+
+
+class Found(NamedTuple):
+    """What a source holds, before any split."""
+
+    training: Samples
+    held_out: Samples | None
+    origin: str
+    columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +145,13 @@ class Dataset:
 
     training: Samples
     held_out: Samples
-    classes: int
     origin: str
+    columns: tuple[str, ...] = ()  # the names of a table's features
+    fingerprint: str = ""  # of the source, to tell whether a run meets the same one again
+
+    @property
+    def classes(self) -> int:
+        return len(self.training.class_names)
 
 
 def split(samples: Samples, seed: int) -> tuple[Samples, Samples]:
@@ -48,7 +166,7 @@ def split(samples: Samples, seed: int) -> tuple[Samples, Samples]:
 
 def batches(count: int, batch_size: int) -> list[slice]:
     """Cover `count` rows. One row left over joins the batch before it, as batch norm cannot train on a lone sample."""
-    edges = [*range(0, max(count - 1, 1), batch_size), count]
+    edges = [*range(0, max(count - (batch_size > 1), 1), batch_size), count]
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 

@@ -9,6 +9,7 @@ from minidl.data.download import Content, fetch
 SLICE_FOLDER = Path(__file__).with_name("fashion_mnist_slice")
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # of the package dataset-fashion-mnist
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"  # it has no TLS; the checksums vouch for the files
+CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 FILES = {
     "train-images-idx3-ubyte.gz": Content(
         47_040_016, "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888"

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from minidl.core.errors import FileError
 from minidl.core.spec import INT64, INTEGERS, UINT8, Array
-from minidl.data.dataset import Dataset, Samples, split
+from minidl.data.arrays import MOST_CHANNELS, channels_first
+from minidl.data.dataset import MOST_CLASSES, Found, Samples
 from minidl.data.idx import read_idx
-
-MOST_CLASSES = 2**16
-MOST_CHANNELS = 4
 
 # The prefix admits EMNIST's names, such as emnist-digits-train-images-idx3-ubyte.gz, and no hidden file.
 _NAME = re.compile(
@@ -18,23 +16,15 @@ _NAME = re.compile(
 )
 
 
-def read_folder(folder: Path, seed: int) -> Dataset:
-    found = _find(folder)
-    if not found:
-        raise FileError(
-            f"{folder} holds no IDX files. It needs train-images-idx3-ubyte and train-labels-idx1-ubyte, and may have "
-            "a t10k- or test- pair too, each plain or .gz. Are they in a subfolder?"
-        )
+def read_folder(folder: Path) -> Found | None:
+    if not (found := _find(folder)):
+        return None
     training = _samples(folder, found, "train")
-    classes = int(training.labels.max()) + 1
+    classes = len(training.class_names)
     if training.labels.min() == classes - 1:
         raise FileError(f"every label in {found['train', 'labels']} is {classes - 1}. Training needs two classes.")
     if not any(part == "test" for part, _ in found):
-        training, held_out = split(training, seed)
-        if not len(held_out):
-            raise FileError(f"{folder} has no test files, and one image a class leaves none to hold out. Add images.")
-        origin = f"{folder}, which has no test files, so a tenth of each class is held out (seed {seed})"
-        return Dataset(training, held_out, classes, origin)
+        return Found(training, None, str(folder))
     held_out = _samples(folder, found, "test")
     if held_out.images.shape[1:] != training.images.shape[1:]:
         raise FileError(
@@ -42,18 +32,13 @@ def read_folder(folder: Path, seed: int) -> Dataset:
             f"are {training.images.shape[1:]}. Use files from one data set."
         )
     _require_below(classes, held_out.labels, found["test", "labels"], "the training labels")
-    return Dataset(training, held_out, classes, str(folder))
+    return Found(training, held_out, str(folder))
 
 
 def _find(folder: Path) -> dict[tuple[str, str], Path]:
     """The files by ("train" or "test", "images" or "labels"). One that is there both plain and packed is read plain."""
-    try:
-        named = [(path, _NAME.fullmatch(path.name.lower())) for path in sorted(folder.iterdir())]
-        matches = [(path, match) for path, match in named if match and path.is_file()]
-    except OSError as error:
-        raise FileError(
-            f"cannot read {folder}: {error.strerror}. Give a folder of IDX files, or fashion-mnist."
-        ) from None
+    named = [(path, _NAME.fullmatch(path.name.lower())) for path in sorted(folder.iterdir())]
+    matches = [(path, match) for path, match in named if match and path.is_file()]
     found: dict[tuple[str, str], tuple[Path, re.Match[str]]] = {}
     for path, match in sorted(matches, key=lambda item: bool(item[1]["packed"])):
         role = ("train" if match["part"] == "train" else "test", match["kind"])
@@ -76,18 +61,13 @@ def _samples(folder: Path, found: dict[tuple[str, str], Path], part: str) -> Sam
             f"{found[part, 'images']} holds {len(images):,} images, but {found[part, 'labels']} holds "
             f"{len(labels):,} labels. Use files from one data set."
         )
-    return Samples(images, labels)
+    return Samples(images, labels, tuple(map(str, range(labels.max() + 1))))
 
 
 def _images(path: Path) -> Array:
     array = read_idx(path)
-    if array.dtype == UINT8 and array.size:
-        if array.ndim == 3:
-            return array[:, None]
-        if array.ndim == 4 and array.shape[1] <= MOST_CHANNELS:
-            return array
-        if array.ndim == 4 and array.shape[3] <= MOST_CHANNELS:
-            return array.transpose(0, 3, 1, 2)
+    if array.dtype == UINT8 and array.size and (images := channels_first(array)) is not None:
+        return images
     raise FileError(
         f"{path} should hold images: unsigned bytes of shape (count, height, width), or with up to {MOST_CHANNELS} "
         f"channels before or after those two, and no size 0. It holds {array.dtype} of shape {array.shape}."

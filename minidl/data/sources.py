@@ -1,24 +1,98 @@
 """From what a user names as data to a data set."""
 
 import os
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from minidl.core.arguments import integer
-from minidl.core.errors import ArgumentError
-from minidl.data import fashion_mnist
-from minidl.data.dataset import Dataset
-from minidl.data.idx_folder import read_folder
+from minidl.core.errors import ArgumentError, FileError
+from minidl.data import arrays, cifar, fashion_mnist, idx_folder, image_folder, table
+from minidl.data.dataset import Dataset, Found, split
+
+KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a CSV or NPZ file"
 
 
-def load(source: str | os.PathLike[str] | None = None, seed: int = 0) -> Dataset:
-    """A folder of IDX files, "fashion-mnist", or by default the slice of Fashion-MNIST that comes with minidl.
+def load(
+    source: Any = None, seed: int = 0, *, held_out: Any = None, label: str | None = None, skip_damaged: bool = False
+) -> Dataset:
+    """A data set from a folder, a CSV or NPZ file, "fashion-mnist", or by default the slice of that in minidl.
 
-    `seed` decides which samples are held out where the source does not.
+    The source may also be a pair (inputs, labels), or any object with `__len__` and a `__getitem__` that gives
+    (input, label). `held_out` is a second source; if there is none and the first has no such part, `seed` picks one.
+    `label` names a CSV file's column of classes. `skip_damaged` leaves out images that cannot be decoded.
     """
-    seed = integer("a seed", seed, least=0)
-    if source is None:
-        return replace(read_folder(fashion_mnist.SLICE_FOLDER, seed), origin="minidl's slice of Fashion-MNIST")
-    if not isinstance(source, str | os.PathLike) or not str(source) or "\0" in str(source):
-        raise ArgumentError(f"the data is a folder of IDX files or 'fashion-mnist', but got {source!r:.80}.")
-    return read_folder(fashion_mnist.folder() if source == "fashion-mnist" else Path(source), seed)
+    seed, found = integer("a seed", seed, least=0), read(source, label, skip_damaged)
+    if held_out is not None:
+        other = read(held_out, label, skip_damaged, found.columns)
+        origin = f"{found.origin}, with {other.origin} held out"
+        found = found._replace(held_out=other.held_out or other.training, origin=origin)
+    training, others, origin, columns = found
+    if len(present := np.unique(training.labels)) < 2:
+        only = training.class_names[present[0]]
+        raise FileError(f"every sample in {origin} is of the class {only!r}. Training needs two classes.")
+    if others is None:
+        training, others = split(training, seed)
+        if not len(others):
+            raise FileError(f"{origin} has one sample a class, which leaves none to hold out. Check its labels.")
+        origin = f"{origin}; about a tenth of each class is held out (seed {seed})"
+    others = others.relabelled(training.class_names, f"the held-out part of {origin}")
+    return Dataset(training, others.resized(training.inputs.shape[1:]), origin, columns, fingerprint(found))
+
+
+def read(source: Any, label: str | None = None, skip_damaged: bool = False, features: Sequence[str] = ()) -> Found:
+    """All that a source holds. `features` are the columns to take from a table."""
+    if source is None or (isinstance(source, str) and source == "fashion-mnist"):
+        found = _read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, label, features)
+        names = fashion_mnist.CLASSES[: len(found.training.class_names)]
+        training, others = replace(found.training, class_names=names), found.held_out
+        origin = found.origin if source else "minidl's slice of Fashion-MNIST"
+        return Found(training, others and replace(others, class_names=names), origin)
+    if isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source):
+        found = _read_path(Path(source), label, features)
+    elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], tuple):
+        found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays"), None, "arrays")
+    elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | Mapping):
+        origin = f"the {type(source).__name__}"
+        found = Found(arrays.from_items(source, origin), None, origin)
+    else:
+        raise ArgumentError(f"the data is {KINDS}, (inputs, labels) or a sequence of pairs, but got {source!r:.80}.")
+    if skip_damaged:
+        training, others = image_folder.without_damaged(found.training), found.held_out
+        return found._replace(training=training, held_out=others and image_folder.without_damaged(others))
+    return found
+
+
+def _read_path(path: Path, label: str | None, features: Sequence[str]) -> Found:
+    try:
+        if path.is_dir():
+            for reader in (idx_folder, cifar, image_folder):
+                if found := reader.read_folder(path):
+                    return found  # type: ignore[no-any-return]
+        elif path.stat() and path.is_file():
+            if path.suffix.lower() in table.SUFFIXES:
+                return table.read_table(path, label, features)
+            if path.suffix.lower() == ".npz":
+                return arrays.read_npz(path)
+            if path.suffix.lower() == ".bin":
+                return Found(cifar.read([path]), None, str(path))
+    except OSError as error:
+        raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
+    raise FileError(f"{path} holds no data that minidl can read. Give {KINDS}, or fashion-mnist.")
+
+
+def fingerprint(found: Found) -> str:
+    """A checksum of the labels, and of the values in memory or the files' names. It is the same for a moved folder."""
+    checksum = 0
+    for samples in filter(None, found[:2]):
+        names = [] if samples.files is None else map(os.path.basename, samples.files)
+        checksum = zlib.crc32(os.fsencode("\0".join([*samples.class_names, *names])), checksum)
+        checksum = zlib.crc32(samples.labels.astype("<i8").data, checksum)
+        if isinstance(samples.inputs, np.ndarray):
+            for part in np.array_split(samples.inputs, samples.inputs.nbytes // 2**24 + 1):
+                checksum = zlib.crc32(part.tobytes(), checksum)
+    return f"{checksum:08x}"

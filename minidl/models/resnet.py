@@ -1,5 +1,6 @@
 """Residual networks, with timm's names for their parameters."""
 
+import os
 from collections.abc import Sequence
 
 from minidl import ops
@@ -7,6 +8,7 @@ from minidl.core.arguments import integer
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Dense, GlobalAveragePooling, Layer, MaxPooling, Sequential
 from minidl.models.parts import HeConvolution
+from minidl.models.pretrained import with_weights
 
 
 def _projection(in_channels: int, out_channels: int, stride: int) -> Sequential | None:
@@ -50,6 +52,9 @@ class Bottleneck(Layer):
 
 
 class ResNet(Layer):
+    # With pretrained weights, each channel's mean and deviation: it then takes (image - mean) / std, images in [0, 1].
+    input_statistics: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
     def __init__(
         self, block: type[BasicBlock | Bottleneck], depths: Sequence[int], classes: int, small_images: bool = False
     ) -> None:
@@ -71,9 +76,13 @@ class ResNet(Layer):
         return x
 
 
-def resnet18(classes: int = 1000) -> ResNet:
-    """ResNet-18, for images of about 224 pixels."""
-    return ResNet(BasicBlock, (2, 2, 2, 2), classes)
+def resnet18(classes: int = 1000, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
+    """ResNet-18, for images of about 224 pixels.
+
+    `pretrained` is a model on the Hugging Face hub, such as "timm/resnet18.a1_in1k", or a safetensors file with timm's
+    names. If that was trained for another number of classes, the head, `fc`, starts afresh.
+    """
+    return with_weights(ResNet(BasicBlock, (2, 2, 2, 2), classes), pretrained)
 
 
 def resnet18_32px(classes: int = 10) -> ResNet:
@@ -81,6 +90,6 @@ def resnet18_32px(classes: int = 10) -> ResNet:
     return ResNet(BasicBlock, (2, 2, 2, 2), classes, small_images=True)
 
 
-def resnet50(classes: int = 1000) -> ResNet:
-    """ResNet-50 v1.5, for images of about 224 pixels."""
-    return ResNet(Bottleneck, (3, 4, 6, 3), classes)
+def resnet50(classes: int = 1000, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
+    """ResNet-50 v1.5, for images of about 224 pixels. `pretrained` is as for `resnet18`: "timm/resnet50.a1_in1k"."""
+    return with_weights(ResNet(Bottleneck, (3, 4, 6, 3), classes), pretrained)

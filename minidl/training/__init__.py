@@ -1,1 +1,6 @@
-"""Saving and loading, and the training loop behind `minidl train`."""
+"""From labelled data to a trained classifier, in a run folder from which it can be resumed or used."""
+
+from minidl.training.classifier import Classifier, open_run
+from minidl.training.fitting import fit
+
+__all__ = ["Classifier", "fit", "open_run"]

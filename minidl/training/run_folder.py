@@ -1,4 +1,4 @@
-"""The folder in which a training run leaves its metrics and weights."""
+"""The folder in which a training run keeps its files, and which only one process at a time may use."""
 
 import itertools
 import json
@@ -6,74 +6,99 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
 
 from minidl.core.errors import FileError
-from minidl.core.files import write_atomically
-from minidl.layers import Layer
-from minidl.training.saving import save
-from minidl.training.trainer import Metrics
+from minidl.core.files import save_file
 
+VERSION = 1
 DEFAULT_PARENT = Path("runs")
+SETTINGS, METRICS, REPORT = "settings.json", "metrics.jsonl", "report.html"
+BEST, LATEST, CHECKPOINT = "best.safetensors", "weights.safetensors", "checkpoint.safetensors"
+_FILES = (SETTINGS, METRICS, REPORT, BEST, LATEST, CHECKPOINT)
+_LOCK = ".lock"
+
+T = TypeVar("T")
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.metrics = path / "metrics.jsonl"
-        self.weights = path / "weights.safetensors"
-        self._lines: list[str] = []
+def parsed(value: Any, kind: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except ValueError as error:
+        raise FileError(f"{path} is damaged: {error}. Restore it from a copy, or start a new run.") from None
 
-    def record(self, metrics: Metrics, model: Layer) -> None:
-        """Keep a finished epoch. Both files are replaced whole, so neither is ever left half written."""
-        save(model, self.weights)
-        self._lines.append(json.dumps(metrics._asdict(), allow_nan=False) + "\n")
-        try:
-            write_atomically(self.metrics, "".join(self._lines).encode())
-        except OSError as error:
-            raise FileError(f"cannot write {self.metrics}: {error.strerror}. Check that its disk has room.") from None
+
+def write_settings(folder: Path, settings: Any) -> None:
+    save_file(folder / SETTINGS, json.dumps({"version": VERSION, **msgspec.to_builtins(settings)}, indent=2).encode())
+
+
+def read_settings(folder: Path, kind: type[T]) -> T:
+    path = folder / SETTINGS
+    try:
+        settings = json.loads(path.read_bytes())
+        newer = settings["version"] > VERSION
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise FileError(f"cannot resume {folder}, as {path} is missing or damaged ({error}). Start anew.") from None
+    if newer:
+        raise FileError(f"{path} has version {settings['version']}, but this minidl reads up to {VERSION}. Upgrade.")
+    return parsed(settings, kind, path)
+
+
+def holds_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _FILES)
 
 
 @contextmanager
-def new_run(path: Path | None) -> Iterator[RunFolder]:
-    """Claim a folder that holds no run: `path`, or else the next of runs/1, runs/2 and so on.
+def claimed(path: Path | None, resume: bool) -> Iterator[Path]:
+    """`path`, or else the next of runs/1, runs/2 and so on; to resume, the last. Only then may it hold a run already.
 
-    A run that ends before it has recorded anything gives the folder up again, so that the command can be repeated.
+    A new run that ends before it has saved any weights gives the folder up again, so that the command can be repeated.
     """
+    import filelock
+
     try:
-        run = RunFolder(_next_numbered() if path is None else path)
-        made = path is None or not run.path.exists()
-        run.path.mkdir(parents=True, exist_ok=True)
-        if not _claim(run):
-            raise FileError(f"{run.path} already holds a run, which is never overwritten. Name another, or delete it.")
+        made = not (resume if path is None else path.exists())
+        folder = path or (DEFAULT_PARENT / str(_last_number()) if resume else _next_numbered())
+        if path is None and resume and not holds_run(folder):
+            raise FileError(f"there is no run in {DEFAULT_PARENT}/ to resume. Name the run's folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / _LOCK)  # the system lets go of it however the process ends
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise FileError(f"{folder} already holds a run, which is still going. Stop it, or name another.") from None
     except OSError as error:
         raise FileError(
             f"cannot keep a run in {path or DEFAULT_PARENT}: {error.strerror}. Name a folder that you can write to."
         ) from None
+    new = not holds_run(folder)
     try:
-        yield run
+        if not (new or resume):
+            raise FileError(
+                f"{folder} already holds a run, which is never overwritten. Go on with --resume, name another "
+                "folder, or delete it."
+            )
+        for left_by_a_kill in () if new else folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+            left_by_a_kill.unlink()
+        yield folder
     finally:
         with suppress(OSError):
-            if not run.weights.exists():
-                run.metrics.unlink()
+            if new and not any((folder / name).exists() for name in (BEST, CHECKPOINT)):
+                for name in (*_FILES, _LOCK):
+                    (folder / name).unlink(missing_ok=True)
                 if made:
-                    run.path.rmdir()
+                    folder.rmdir()
+        lock.release()
 
 
-def _claim(run: RunFolder) -> bool:
-    """Making the metrics file is the claim, so that of two runs started at once only one gets the folder."""
-    if os.path.lexists(run.weights):
-        return False
-    try:
-        run.metrics.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+def _last_number() -> int:
+    return max((int(path.name) for path in DEFAULT_PARENT.glob("*") if path.name.isdecimal()), default=0)
 
 
 def _next_numbered() -> Path:
     DEFAULT_PARENT.mkdir(exist_ok=True)
-    numbers = [int(path.name) for path in DEFAULT_PARENT.iterdir() if path.name.isdecimal()]
-    names = itertools.count(max(numbers, default=0) + 1)
+    names = itertools.count(_last_number() + 1)
     while True:
         with suppress(FileExistsError):  # another run has just taken this number
             (path := DEFAULT_PARENT / str(next(names))).mkdir()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core import random
+from minidl.core import random, tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, MinidlError, StateError, TraceError
@@ -15,11 +15,10 @@ from minidl.core.graph import tracing
 from minidl.core.loss_scale import loss_scale_of
 from minidl.core.spec import FLOAT32, INT32, INT64, Array, Spec
 from minidl.core.state import require_match
+from minidl.core.tensor_file import TensorFile
 from minidl.layers import Layer
 from minidl.layers.state import loading
 from minidl.optim import Optimizer
-from minidl.training import tensor_file
-from minidl.training.tensor_file import TensorFile
 
 Items = Mapping[str, Layer | Optimizer]
 
@@ -35,12 +34,13 @@ def save(what: Layer | Items, path: str | os.PathLike[str]) -> None:
     checkpoint, which also holds the random state and fp16's loss scale.
     """
     file = _checked("md.save", what, path)
-    if isinstance(what, Layer):
-        tensor_file.write(file, TensorFile(what.state_dict(), {}))
-        return
-    states = {name: item.state_dict() for name, item in what.items()} | {_PROCESS: _process_state(_home(what))}
+    tensor_file.write(file, TensorFile(what.state_dict(), {}) if isinstance(what, Layer) else checkpoint(what))
+
+
+def checkpoint(items: Items) -> TensorFile:
+    states = {name: item.state_dict() for name, item in items.items()} | {_PROCESS: _process_state(_home(items))}
     arrays = {f"{item}/{name}": array for item, state in states.items() for name, array in state.items()}
-    tensor_file.write(file, TensorFile(arrays, {"items": list(what)}))
+    return TensorFile(arrays, {"items": list(items)})
 
 
 def load(what: Layer | Items, path: str | os.PathLike[str]) -> None:
@@ -50,7 +50,11 @@ def load(what: Layer | Items, path: str | os.PathLike[str]) -> None:
     and the loss scale are restored when it names them all.
     """
     file = _checked("md.load", what, path)
-    arrays, header = tensor_file.read(file)
+    restore(what, tensor_file.read(file), file)
+
+
+def restore(what: Layer | Items, content: TensorFile, file: Path) -> None:
+    arrays, header = content
     saved = header.get("items")
     if saved is not None and not (saved and isinstance(saved, list) and all(map(_is_item_name, saved))):
         raise FileError(f"{file} is damaged: its metadata should list the items' names, but has {saved!r:.80}.")

@@ -1,132 +1,155 @@
-"""The loop that trains an image classifier: a compiled step, fed batches of 8-bit images."""
+"""The loop that trains a classifier: a compiled step fed by a loader, and how far it has come."""
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from minidl import ops
 from minidl.compiler.function import compile
-from minidl.core.arguments import integer, real
-from minidl.core.errors import ArgumentError, MinidlError
-from minidl.core.spec import FLOAT32
+from minidl.core.errors import MinidlError
+from minidl.core.spec import UINT8
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
-from minidl.data.dataset import Dataset, batches, shuffled_batches
-from minidl.layers import Layer
+from minidl.data.dataset import Dataset, Lazy
+from minidl.data.image_folder import SMALL_SIDE
+from minidl.data.loader import Loader
 from minidl.optim import SGD, OneCycle
-from minidl.training.augmentation import augmented
+from minidl.training.augmentation import augmented, with_margin
+from minidl.training.classifier import Classifier
+from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe
 
-MOMENTUM, WEIGHT_DECAY = 0.9, 5e-4
-MOST_EPOCHS = 10**9  # so that the count of steps fits the schedule's 64 bits
 SECONDS_BETWEEN_READS = 0.5  # reading the loss makes the host wait for the device, so it is not done every step
+MISTAKES_KEPT = 24
 
-Progress = Callable[[int, float], None]  # told the steps done in this epoch, and their mean loss
+Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class DivergenceError(MinidlError):
     """The loss is no longer a finite number."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """Nesterov SGD under a one-cycle schedule that peaks at `lr`. `seed` decides the order of the samples."""
-
-    epochs: int = 2
-    batch_size: int = 128
-    lr: float = 0.03
-    seed: int = 0
-    augment: bool = False  # whether the training images are shifted and flipped at random
-
-    def __post_init__(self) -> None:
-        if integer("the number of epochs", self.epochs) > MOST_EPOCHS:
-            raise ArgumentError(f"the number of epochs must be at most {MOST_EPOCHS:,}, but got {self.epochs}.")
-        integer("the batch size", self.batch_size, least=2)  # batch norm cannot train on a lone sample
-        integer("a seed", self.seed, least=0)
-        if real("the learning rate", self.lr) == 0:
-            raise ArgumentError("a learning rate of 0 would learn nothing. Use one above 0, such as 0.03.")
-
-
-class Metrics(NamedTuple):
+class Metrics(msgspec.Struct, frozen=True):
     epoch: int  # from 1
     loss: float  # the mean over the training samples
     accuracy: float  # the fraction of the held-out samples classed correctly
     seconds: float  # of training and evaluation together
 
 
-def scaled(images: Tensor) -> Tensor:
-    """8-bit images as the model takes them, in [0, 1]. Done inside the step, a quarter of the bytes travel."""
-    return images.astype(FLOAT32) / 255
+class Best(msgspec.Struct, frozen=True):
+    """The latest of the most accurate epochs, and what it made of the held-out samples."""
+
+    metrics: Metrics
+    confusion: list[tuple[Count, Count, Count]]  # a class, what it was taken for, and how often
+    mistakes: list[tuple[Count, Count, float]]  # a sample, what it was taken for, and with what probability
+
+
+class Progress(msgspec.Struct):
+    """What a checkpoint needs beside the model, the optimiser and the random state."""
+
+    history: list[Metrics] = []
+    best: Best | None = None
+    # Of the epoch under way:
+    steps: Count = 0
+    samples: Count = 0
+    loss: float = 0.0  # summed over those samples
+    seconds: float = 0.0
+    spent: dict[str, float] = {}  # the whole run's seconds, by what they went on
+
+    @property
+    def epoch(self) -> int:
+        return len(self.history) + 1
 
 
 class Trainer:
-    """Trains a model on the device that it is on, under the settings in force when an epoch is run."""
+    """Trains a classifier on its device, under the settings in force when an epoch is run."""
 
-    def __init__(self, model: Layer, dataset: Dataset, recipe: Recipe) -> None:
-        self.model, self.dataset, self.recipe = model, dataset, recipe
-        model.setup(dataset.training.images.shape[1:])
-        self.steps_per_epoch = len(batches(len(dataset.training), recipe.batch_size))
-        schedule = OneCycle(recipe.lr, recipe.epochs * self.steps_per_epoch)
-        self.optimizer = SGD(model.parameters(), schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
-        # Sums that stay on the device, so that the host can run ahead of it.
-        device = model.parameters()[0].device
+    def __init__(self, classifier: Classifier, dataset: Dataset, recipe: Recipe, workers: int | None = None) -> None:
+        assert recipe.batch_size and recipe.epochs and recipe.lr
+        self.classifier, self.recipe, self.progress = classifier, recipe, Progress()
+        device, shape = classifier._device, classifier._task.shape
+        training, self.held_out = dataset.training.resized(shape), dataset.held_out.resized(shape)
+        small = training is dataset.training and max(shape) <= SMALL_SIDE
+        if recipe.augment and isinstance(training.inputs, Lazy) and training.inputs.dtype == UINT8 and not small:
+            training = training.resized(with_margin(shape))
+        self.loader = Loader(training, recipe.batch_size, device, seed=recipe.seed, workers=workers)
+        self._held_out_loader = Loader(self.held_out, recipe.batch_size, device, workers=workers)
+        schedule = OneCycle(recipe.lr, recipe.epochs * len(self.loader))
+        self.optimizer = SGD(classifier.model.parameters(), schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
+        # A sum that stays on the device, so that the host can run ahead of it.
         self._loss = Variable(np.float64(0), trainable=False, device=device)
-        self._correct = Variable(np.int64(0), trainable=False, device=device)
-        self.step, self._score = compile(self._train_on), compile(self._evaluate_on)
+        self.recent_loss: float | None = None  # the epoch's mean when it was last read
+        self.step, self._compiled_for, self._clock = compile(self._train_on), set[int](), time.perf_counter()
 
-    def run_epoch(self, epoch: int, progress: Progress | None = None) -> Metrics:
-        """Train on every training sample once, then evaluate."""
-        start = time.perf_counter()
-        loss, accuracy = self._train(epoch, progress), self._evaluate(epoch)
-        return Metrics(epoch, loss, accuracy, time.perf_counter() - start)
-
-    def _train_on(self, images: Tensor, labels: Tensor) -> None:
-        x = scaled(images)
+    def _train_on(self, inputs: Tensor, labels: Tensor, draws: Tensor) -> None:
         if self.recipe.augment:
-            x = augmented(x.to_device(self._loss.device))  # a NumPy batch has no device until it meets a Variable
+            inputs = augmented(inputs, draws, self.classifier._task.shape)
         with Tape() as tape:
-            loss = ops.cross_entropy(self.model(x), labels)
+            loss = ops.cross_entropy(self.classifier._network(inputs), labels)
         self.optimizer.step(tape.gradients(loss))
         self._loss.assign(self._loss + loss * len(labels))
 
-    def _evaluate_on(self, images: Tensor, labels: Tensor) -> None:
-        logits = self.model(scaled(images))
-        self._loss.assign(self._loss + ops.cross_entropy(logits, labels) * len(labels))
-        self._correct.assign(self._correct + (logits.argmax(1) == labels).sum())
-
-    def _train(self, epoch: int, progress: Progress | None) -> float:
-        samples, seen, last_read = self.dataset.training, 0, time.perf_counter()
-        self.model.train()
+    def run_epoch(self, between: Callable[[], None] = lambda: None) -> Metrics:
+        """Train on the rest of the epoch's samples, then evaluate. Between batches, the run can be saved or stopped."""
+        progress, waited = self.progress, self.loader.seconds_waited
+        self.classifier._network.train()
+        self._loss.assign(progress.loss)
+        self._clock = time.perf_counter()
+        with closing(self.loader.epoch(progress.epoch, progress.steps)) as batches:
+            for batch in batches:
+                if (count := len(batch.labels)) in self._compiled_for:
+                    self.step(*batch)
+                else:
+                    self._compiled_for.add(count)
+                    with self.spending("compiling, and first steps"):
+                        self.step(*batch)
+                progress.steps, progress.samples = progress.steps + 1, progress.samples + count
+                if time.perf_counter() - self._clock >= SECONDS_BETWEEN_READS:
+                    self.catch_up()
+                between()
+        self.catch_up()
+        for activity, sign in (("waiting for data", 1), ("training steps", -1)):
+            progress.spent[activity] = progress.spent.get(activity, 0) + sign * (self.loader.seconds_waited - waited)
+        with self.spending("evaluating"):
+            predicted, probabilities = self.classifier._classify(self._held_out_loader, between)
+        self.require_finite(float(probabilities.sum()), "a held-out probability")  # only these see the last update
+        accuracy = float(np.mean(predicted == self.held_out.labels))
+        metrics = Metrics(progress.epoch, progress.loss / progress.samples, accuracy, progress.seconds)
+        if progress.best is None or accuracy >= progress.best.metrics.accuracy:
+            pairs, counts = np.unique(self.held_out.labels << 32 | predicted, return_counts=True)
+            confusion = list(zip((pairs >> 32).tolist(), (pairs % 2**32).tolist(), counts.tolist(), strict=True))
+            wrong = np.flatnonzero(predicted != self.held_out.labels)
+            worst = wrong[np.argsort(-probabilities[wrong], kind="stable")[:MISTAKES_KEPT]].tolist()
+            progress.best = Best(metrics, confusion, [(n, int(predicted[n]), float(probabilities[n])) for n in worst])
+        self.progress = Progress([*progress.history, metrics], progress.best, spent=progress.spent)
         self._loss.assign(0)
-        for done, rows in enumerate(shuffled_batches(len(samples), self.recipe.batch_size, self.recipe.seed, epoch), 1):
-            batch = samples.take(rows)
-            self.step(batch.images, batch.labels)
-            seen += len(batch)
-            if time.perf_counter() - last_read >= SECONDS_BETWEEN_READS:
-                loss, last_read = self._mean_loss(seen, "training", epoch), time.perf_counter()
-                if progress:
-                    progress(done, loss)
-        return self._mean_loss(seen, "training", epoch)
+        return metrics
 
-    def _evaluate(self, epoch: int) -> float:
-        samples = self.dataset.held_out
-        self.model.eval()
-        self._loss.assign(0)
-        self._correct.assign(0)
-        for rows in batches(len(samples), self.recipe.batch_size):
-            batch = samples.take(rows)
-            self._score(batch.images, batch.labels)
-        self._mean_loss(len(samples), "held-out", epoch)  # the only loss that sees the epoch's last update
-        return int(self._correct) / len(samples)
+    def catch_up(self) -> None:
+        """Wait for the device, and bring the loss and the times in `progress` up to date."""
+        self.progress.loss = self.require_finite(float(self._loss), "the training loss")
+        self.recent_loss = self.progress.loss / self.progress.samples if self.progress.samples else None
+        self._count("training steps")
 
-    def _mean_loss(self, count: int, which: str, epoch: int) -> float:
-        loss = float(self._loss) / count
-        if not math.isfinite(loss):
+    @contextmanager
+    def spending(self, activity: str, of_epoch: bool = True) -> Iterator[None]:
+        self.catch_up()
+        yield
+        self._count(activity, of_epoch)
+
+    def _count(self, activity: str, of_epoch: bool = True) -> None:
+        now, progress = time.perf_counter(), self.progress
+        progress.spent[activity] = progress.spent.get(activity, 0) + now - self._clock
+        progress.seconds, self._clock = progress.seconds + (now - self._clock) * of_epoch, now
+
+    def require_finite(self, value: float, what: str) -> float:
+        if not math.isfinite(value):
             raise DivergenceError(
-                f"training diverged: the {which} loss became {loss} in epoch {epoch}. "
-                f"Try a learning rate well below {self.recipe.lr:g}."
+                f"training diverged: {what} became {value} in epoch {self.progress.epoch}. Any earlier checkpoint is "
+                f"kept. Try a new run with a learning rate well below {self.recipe.lr:g}."
             )
-        return loss
+        return value

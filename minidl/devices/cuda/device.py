@@ -34,6 +34,8 @@ class CudaDevice(SolverDevice):
         # A pool of our own: all work on it goes through one stream, so freed memory can be reused at once.
         self._pool = cupy.cuda.MemoryPool(self._grow_pool)
         self._pool_bound = POOL_SLACK
+        self._sending = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self._launched = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
         hardware = (
             f"{gpu.name}, {gpu.architecture}, {gpu.multiprocessors} multiprocessors, {format_bytes(gpu.memory_bytes)}"
         )
@@ -76,6 +78,21 @@ class CudaDevice(SolverDevice):
             host = np.array(array.transpose(spec.order), spec.dtype, order="C")
             self.gpu.activate()
             checked(driver.cuMemcpyHtoDAsync(buffer.address, host.ctypes.data, spec.nbytes, self.gpu.stream))
+
+    def pinned(self, nbytes: int) -> Array:
+        self.gpu.activate()
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(nbytes), UINT8, nbytes)
+
+    def send(self, buffer: Buffer, pinned: Array) -> None:
+        self.gpu.activate()
+        # The pool may have handed out memory that earlier launches still use, so the second stream waits for them.
+        checked(driver.cuEventRecord(self._launched, self.gpu.stream))
+        checked(driver.cuStreamWaitEvent(self._sending, self._launched, 0))
+        checked(driver.cuMemcpyHtoDAsync(buffer.address, pinned.ctypes.data, pinned.nbytes, self._sending))
+
+    def await_sent(self) -> None:
+        self.gpu.activate()
+        checked(driver.cuStreamSynchronize(self._sending))
 
     def read(self, buffer: Buffer, spec: Spec) -> Array:
         host = np.empty(spec.nbytes, UINT8)

@@ -1,0 +1,23 @@
+"""Write a trained model, with its normalisation and its classes, as an ONNX file."""
+
+import argparse
+
+from minidl.cli import options
+from minidl.core.errors import ArgumentError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    parser.add_argument("path", metavar="OUT.onnx", help="the file to write")
+    parser.set_defaults(device="cpu")
+
+
+def run(given: argparse.Namespace) -> None:
+    if not given.path.lower().endswith(".onnx"):  # which also keeps a slip from replacing one of the run's files
+        raise ArgumentError(f"the exported file's name must end in .onnx, but is {given.path}.")
+    (classifier := options.opened_run(given)).export(given.path)
+    task = classifier._task
+    values = "pixels in [0, 1]" if task.eight_bit else "values as in the training data"
+    print(f"saved   {given.path}")
+    print(f"input   float32 (batch, {', '.join(map(str, task.shape))}), {values}")
+    print(f"output  logits (batch, {len(task.classes)}); the metadata's `classes` names them")

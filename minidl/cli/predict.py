@@ -1,0 +1,51 @@
+"""Classify images, or the rows of a table, with a trained model."""
+
+import argparse
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from minidl.cli import options
+from minidl.core.errors import FileError
+from minidl.core.spec import Array
+from minidl.data.image_folder import files_in, is_image
+from minidl.training.classifier import Classifier, holds_rows
+
+SHOWN = 3  # classes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="images, folders of them, or CSV or NPZ files")
+    add("--json", action="store_true", help="print a JSON object a line, with file, class and probability")
+
+
+def run(given: argparse.Namespace) -> None:
+    classifier = options.opened_run(given)
+    for sample, probabilities in _classified(classifier, given.files):
+        ranked = [(classifier.classes[n], float(probabilities[n])) for n in (-probabilities).argsort(kind="stable")]
+        if given.json:
+            print(json.dumps(sample | {"class": ranked[0][0], "probability": ranked[0][1]}))
+        else:
+            best, *others = (f"{name} {probability:.1%}" for name, probability in ranked[:SHOWN])
+            print(options.printable(f"{', row '.join(map(str, sample.values()))}: {best} (then {', '.join(others)})"))
+
+
+def _classified(classifier: Classifier, files: list[str]) -> Iterator[tuple[dict[str, Any], Array]]:
+    for tables, paths in itertools.groupby(files, holds_rows):
+        if tables:
+            for path in paths:
+                yield from (({"file": path, "row": n}, row) for n, row in enumerate(classifier.predict(path), 1))
+        else:
+            images = [image for path in paths for image in _images_at(path)]
+            rows = itertools.chain.from_iterable(classifier._predictions(images))
+            yield from zip(({"file": image} for image in images), rows, strict=True)
+
+
+def _images_at(path: str) -> list[str]:
+    if not (images := list(filter(is_image, files_in(path))) if os.path.isdir(path) else [path]):
+        raise FileError(f"{path} holds no images. Give image files, or a folder of them.")
+    return images

@@ -1,0 +1,153 @@
+"""Samples from Python: a pair of arrays, an NPZ file of them, or any object that can be indexed."""
+
+import math
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minidl.core.errors import ArgumentError, FileError, MinidlError
+from minidl.core.settings import format_bytes
+from minidl.core.spec import FLOAT32, UINT8, Array
+from minidl.data import images
+from minidl.data.dataset import Found, Lazy, Samples, labelled
+from minidl.data.idx import LARGEST_BYTES
+from minidl.data.image_folder import HELD_OUT, TRAINING, image_files
+
+MOST_CHANNELS = 4
+_INPUTS = {"x", "images", "image", "inputs", "features", "data", "arr_0"}
+_LABELS = {"y", "labels", "label", "targets", "target", "arr_1"}
+
+
+def channels_first(array: Array) -> Array | None:
+    """Images as (count, channels, height, width), if that is what they can be."""
+    if array.ndim == 3:
+        return array[:, None]
+    if array.ndim == 4 and min(array.shape[1], array.shape[3]) <= MOST_CHANNELS:
+        return array if array.shape[1] <= MOST_CHANNELS else array.transpose(0, 3, 1, 2)
+    return None
+
+
+def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentError) -> Array:
+    """8-bit images as they are, and any other numbers as float32."""
+    inputs = array if array.ndim == 2 else channels_first(array)
+    if inputs is None or not inputs.size or inputs.dtype.kind not in "buif":
+        raise error(
+            f"{origin} should be numbers: (count, features), (count, height, width), or images with up to "
+            f"{MOST_CHANNELS} channels before or after those two. It is {array.dtype} of shape {array.shape}."
+        )
+    if inputs.ndim == 4 and inputs.dtype == UINT8:
+        return inputs
+    with np.errstate(over="ignore"):
+        inputs = inputs.astype(FLOAT32, copy=False)
+    if not (finite := np.isfinite(inputs).all(tuple(range(1, inputs.ndim)))).all():
+        raise error(f"{origin} has NaN or infinity in row {finite.argmin()}. Fill in the value, or remove the row.")
+    return inputs
+
+
+def _names(labels: Array, count: int, origin: str, error: type[MinidlError]) -> list[str]:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and labels.dtype.kind in "buif" and np.isin(labels, (0, 1)).all():
+        labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels  # one-hot
+    if labels.shape != (count,):
+        raise error(f"{origin} has {count:,} samples, which need one label each, but labels of shape {labels.shape}.")
+    if labels.dtype.kind == "f":
+        if not (whole := (np.abs(labels) < 2**53) & (labels == np.floor(labels))).all():
+            raise error(f"{origin} has the label {labels[whole.argmin()]}. A class is a whole number or a name.")
+        labels = labels.astype(int)
+    return [os.fsdecode(label) if isinstance(label, bytes) else str(label) for label in labels.tolist()]
+
+
+def from_pair(inputs: Any, labels: Any, origin: str, error: type[MinidlError] = ArgumentError) -> Samples:
+    try:
+        array, labels = np.asanyarray(inputs), np.asarray(labels)
+    except ValueError as cause:
+        raise error(f"{origin} cannot be read as two arrays ({cause}). Give a list of (input, label) pairs.") from None
+    if isinstance(array, np.memmap) and array.ndim > 1:  # which may be larger than memory
+        first = as_inputs(np.asarray(array[:1]), origin, error)
+        rows: Array | Lazy = Lazy(
+            np.arange(len(array)), first.shape[1:], first.dtype, lambda n: _sample(array[n], f"sample {n}")
+        )
+    else:
+        rows = as_inputs(np.asarray(array), origin, error)
+    return labelled(rows, _names(labels, len(rows), origin, error), origin, exact=True)
+
+
+def _sample(given: Any, origin: str) -> Array:
+    if isinstance(given, str | os.PathLike):
+        return images.decode(os.fspath(given), None)
+    if hasattr(given, "getbands"):  # one of Pillow's images
+        given = images.as_shown(given)
+    return as_inputs(np.asarray(given)[None], origin)[0]  # type: ignore[no-any-return]
+
+
+def from_items(items: Any, origin: str) -> Samples:
+    """Each item is (input, label). All are visited once now for their labels, and again as they are needed."""
+    labels, paths = [], []
+    for number in range(len(items)):
+        if not isinstance(item := items[number], tuple | list) or len(item) != 2:
+            raise ArgumentError(f"item {number} of {origin} should be (input, label), but is {item!r:.80}.")
+        labels.append(np.asarray(item[1]).tolist())
+        if isinstance(item[0], str | os.PathLike):
+            paths.append(os.fspath(item[0]))
+    if not labels:
+        raise ArgumentError(f"{origin} is empty. Training needs samples.")
+
+    def get(number: int) -> Array:
+        return _sample(items[number][0], f"item {number} of {origin}")
+
+    if len(paths) == len(labels):
+        inputs = image_files(paths)
+    else:
+        first = get(0)
+        inputs = Lazy(np.arange(len(labels)), first.shape, first.dtype, get, foreign=True)
+    return labelled(inputs, _names(np.array(labels), len(labels), origin, ArgumentError), origin, exact=True)
+
+
+def read_npz(path: Path, labels_needed: bool = True) -> Found:
+    import zipfile
+
+    def part(names: tuple[str, ...]) -> Samples | None:
+        for name in names:
+            inputs, labels = (next((roles[name, r] for r in kind if (name, r) in roles), None) for kind in kinds)
+            if inputs and not labels_needed:
+                rows = as_inputs(_member(path, archive, inputs), f"{inputs} in {path}", FileError)
+                return labelled(rows, [""] * len(rows), str(path))
+            if inputs and labels:
+                arrays = (_member(path, archive, member) for member in (inputs, labels))
+                return from_pair(next(arrays), next(arrays), f"{inputs} in {path}", FileError)
+        return None
+
+    kinds, parts = (sorted(_INPUTS), sorted(_LABELS)), "|".join(sorted(TRAINING + HELD_OUT, reverse=True))
+    try:
+        with zipfile.ZipFile(path) as archive:
+            pattern = rf"(?:({parts})_?)?(.+?)(?:_?({parts}))?\.npy"
+            matches = {member: re.fullmatch(pattern, member.lower()) for member in archive.namelist()}
+            roles = {(m[1] or m[3] or "", m[2]): member for member, m in matches.items() if m}
+            training, held_out = part((*TRAINING, "")), part(HELD_OUT)
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise FileError(f"{path} is damaged, or is no NPZ file ({error}). Write it with numpy.savez.") from None
+    if first := training or held_out:
+        return Found(first, training and held_out, str(path))
+    held = ", ".join(member.removesuffix(".npy") for member in list(matches)[:10]) or "nothing"
+    raise FileError(f"{path} holds {held}. Name its arrays x and y, or x_train, y_train, x_test and y_test.")
+
+
+def _member(path: Path, archive: Any, name: str) -> Array:
+    """NumPy would allocate whatever the header claims, so that is checked first."""
+    formats = np.lib.format
+    with archive.open(name) as file:
+        old = formats.read_magic(file) == (1, 0)
+        shape, _, dtype = formats.read_array_header_1_0(file) if old else formats.read_array_header_2_0(file)
+        claimed, stored = math.prod(shape) * dtype.itemsize, archive.getinfo(name).file_size - file.tell()
+        if dtype.hasobject:
+            raise FileError(f"{name} in {path} is a pickle, which could run code. Save numbers or strings instead.")
+        if claimed != stored or math.prod(filter(None, shape)) * max(dtype.itemsize, 1) > LARGEST_BYTES:
+            truth = f"holds {stored:,}" if claimed != stored else f"the limit is {format_bytes(LARGEST_BYTES)}"
+            raise FileError(f"{name} in {path} claims {claimed:,} bytes, but {truth}. Write it again, or smaller.")
+        file.seek(0)
+        return formats.read_array(file, allow_pickle=False)

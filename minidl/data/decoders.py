@@ -1,0 +1,97 @@
+"""Decoding image files in other processes, as Pillow holds the interpreter's lock too long for threads to scale.
+
+A decoder reads a line of JSON, [shape, paths], and answers with a line that lists each file's error or null, and then
+the pixels, channels last. It ends when its input closes, so none outlives a parent that is killed.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from minidl.core.errors import FileError
+from minidl.core.spec import UINT8, Array
+from minidl.data.images import decode
+
+MOST_WORKERS = 16  # by default
+FEWEST_FILES = 256  # that repay starting processes
+_PIPE_BYTES = 2**19
+
+_idle: deque[subprocess.Popen[bytes]] = deque()
+
+
+def default_workers() -> int:
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MOST_WORKERS)
+
+
+def decode_here(paths: Sequence[str], out: Array) -> list[str | None]:
+    """Fill `out`, (files, channels, height, width), and give each file's error, or None."""
+    errors: list[str | None] = [None] * len(paths)
+    for number, path in enumerate(paths):
+        try:
+            out[number] = decode(path, out.shape[1:])
+        except FileError as error:
+            errors[number] = str(error)
+    return errors
+
+
+def decode_elsewhere(paths: Sequence[str], out: Array) -> list[str | None]:
+    """The same, for an `out` that is channels-last in memory. Each thread that calls this has a decoder to itself."""
+    try:
+        process = _idle.pop()
+    except IndexError:
+        process = _start()
+    assert process.stdin and process.stdout
+    with suppress(OSError, ValueError):
+        process.stdin.write(json.dumps([out.shape, list(paths)]).encode() + b"\n")
+        process.stdin.flush()
+        errors: list[str | None] = json.loads(process.stdout.readline())
+        if process.stdout.readinto(out.transpose(0, 2, 3, 1)) == out.nbytes:  # type: ignore[attr-defined]
+            _idle.append(process)
+            return errors
+    _end(process)
+    raise FileError(
+        f"a process ended while it decoded {paths[0]} and {len(paths) - 1} other images. It may have run out of "
+        "memory: try fewer workers, or 0 to see the error."
+    )
+
+
+def release() -> None:
+    """End the decoders that are not at work."""
+    with suppress(IndexError):
+        while True:
+            _end(_idle.pop())
+
+
+def _start() -> subprocess.Popen[bytes]:
+    # In a session of its own, it does not get the terminal's Ctrl-C while the parent finishes a step and saves.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-Wignore", "-c", f"import {__name__} as decoders; decoders.serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,
+        pipesize=_PIPE_BYTES,
+    )
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError), process:
+        process.kill()
+
+
+def serve() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent saves
+    for line in sys.stdin.buffer:
+        (count, channels, *size), paths = json.loads(line)
+        pixels = np.empty((count, *size, channels), UINT8)
+        errors = decode_here(paths, pixels.transpose(0, 3, 1, 2))
+        sys.stdout.buffer.writelines([json.dumps(errors).encode() + b"\n", pixels.data])
+        sys.stdout.buffer.flush()

@@ -1,0 +1,195 @@
+"""A CSV file with a label column, and either numeric features or a column of image paths."""
+
+import csv
+import itertools
+import re
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from minidl.core.errors import FileError
+from minidl.core.settings import format_bytes
+from minidl.core.spec import FLOAT32, Array
+from minidl.data.dataset import Found, labelled
+from minidl.data.idx import LARGEST_BYTES
+from minidl.data.image_folder import image_files, is_image
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+LABELS = ("label", "labels", "class", "target", "category", "species")
+HEADER_WITHIN = 100  # rows
+LONGEST_LINE = 2**24  # characters
+_SEPARATORS = ",;\t|"
+_ROW_NUMBERS = {"id", "index", "unnamed: 0"}  # as features, they would give away the labels of a sorted file
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+
+Row = tuple[int, list[str]]  # its line, and its cells
+
+
+def read_table(path: Path, label: str | None, features: Sequence[str] = (), labels_needed: bool = True) -> Found:
+    """`features` names the columns that a trained model takes. Without it, all but the label and row numbers count."""
+    wanted = list(LABELS) if label is None else [_key(label)]
+    with _table(path, wanted if labels_needed else list(map(_key, features))) as (separator, header, rows):
+        keys = list(map(_key, header))
+        target = _label_column(path, header, wanted) if labels_needed else None
+        if (first := next(rows, None)) is None:
+            raise FileError(f"{path} has a header but no rows. Add a row for each sample.")
+        others = [n for n, key in enumerate(keys) if key and n != target]
+        pictures = [] if features else [n for n in others if is_image(first[1][n])]
+        columns = _positions(path, header, features) or pictures or [n for n in others if keys[n] not in _ROW_NUMBERS]
+        if len(pictures) > 1 or not columns:
+            raise FileError(f"{path} needs numeric columns, or just one of image paths, but has {_listed(header)}.")
+        chosen = tuple(header[n] for n in columns)
+        _positions(path, header, chosen)
+        numbers, names, paths = _Numbers(path, chosen, separator), [], []
+        for line, cells in itertools.chain([first], rows):
+            names.append("" if target is None else cells[target])
+            if target is not None and not names[-1]:
+                raise FileError(f"{path}, line {line}, has no {header[target]!r}. Fill it in, or delete the row.")
+            if pictures:
+                paths.append(str(path.parent / cells[columns[0]].replace("\\", "/")))
+                if not Path(paths[-1]).is_file():
+                    raise FileError(f"{path}, line {line}: there is no file {paths[-1]}. Paths start at its folder.")
+            else:
+                numbers.add(line, [cells[n] for n in columns])
+    summary = next((cell for n, cell in enumerate(cells) if n not in columns and _SUMMARY.fullmatch(cell)), None)
+    if summary and names.count(summary) <= 1:
+        raise FileError(f"{path}, line {line}, says {summary!r}, and so seems to be no sample. Delete the row.")
+    unused = [name or "one without a name" for n, name in enumerate(header) if n not in {target, *columns} and cells[n]]
+    origin = f"{path}, without the columns {_listed(unused)}" if unused and not features else str(path)
+    samples = labelled(image_files(paths) if pictures else numbers.finished(), names, str(path))
+    return Found(samples, None, origin, () if pictures else chosen)
+
+
+def _key(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f"{name!r:.40}" for name in names[:12]) + ", …" * (len(names) > 12)
+
+
+@contextmanager
+def _table(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, list[str], Iterator[Row]]]:
+    """The header is the first row that has a wanted name. That also tells the separator, and passes over any title."""
+
+    def lines() -> Iterator[str]:
+        file.seek(0)
+        while line := file.readline(LONGEST_LINE):
+            if len(line) == LONGEST_LINE or "\0" in line:
+                raise csv.Error(f"it has zero bytes, or a line of more than {LONGEST_LINE:,} characters")
+            yield line
+
+    def rows(separator: str) -> Iterator[Row]:
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
+        return ((reader.line_num, cells) for row in reader if any(cells := list(map(str.strip, row))))
+
+    def checked(rest: Iterator[Row], width: int) -> Iterator[Row]:
+        for line, cells in rest:
+            if any(cells[width:]):
+                raise FileError(
+                    f"{path}, line {line}, has {len(cells)} cells, but the header has {width}. "
+                    f"Put quotes round any value that contains {separator!r}."
+                )
+            yield line, cells + [""] * (width - len(cells))
+
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            starts = {each: _start(rows(each)) for each in _SEPARATORS}
+            headers = [
+                (len(cells) < 2, line, separator, cells)
+                for separator, start in starts.items()
+                for line, cells in start
+                if not set(map(_key, cells)).isdisjoint(wanted)
+            ]
+            if not headers:
+                widest = max((cells for start in starts.values() for _, cells in start[:5]), key=len, default=[])
+                raise FileError(
+                    f"{path} has no header with a column called {' or '.join(map(repr, wanted[:6]))}; it starts with "
+                    f"{_listed(widest) or 'nothing'}. Add a header, or name the column of classes with --label."
+                )
+            _, header_line, separator, header = min(headers)
+            while not header[-1]:
+                header.pop()
+            yield separator, header, checked((row for row in rows(separator) if row[0] > header_line), len(header))
+    except UnicodeDecodeError:
+        raise FileError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
+    except csv.Error as error:
+        raise FileError(f"{path} cannot be read as CSV: {error}. Check its quotes, and save it as UTF-8.") from None
+
+
+def _start(rows: Iterator[Row]) -> list[Row]:
+    """Split by the wrong separator, a wide row is one cell, and longer than `csv` allows."""
+    start: list[Row] = []
+    try:
+        start.extend(itertools.islice(rows, HEADER_WITHIN))
+    except csv.Error as error:
+        if "field limit" not in str(error):
+            raise
+    return start
+
+
+def _label_column(path: Path, header: Sequence[str], wanted: Sequence[str]) -> int:
+    found = [n for n, name in enumerate(header) if _key(name) in wanted]
+    found = [n for n in found if _key(header[n]) == wanted[0]] or found
+    if len(found) > 1:
+        listed = _listed([header[n] for n in found])
+        raise FileError(f"{path} could have its classes in any of {listed}. Name one with --label, or rename the rest.")
+    return found[0]
+
+
+def _positions(path: Path, header: Sequence[str], names: Sequence[str]) -> list[int]:
+    places: dict[str, list[int]] = {}
+    for position, name in enumerate(header):
+        places.setdefault(_key(name), []).append(position)
+    for name in names:
+        if (count := len(places.get(_key(name), []))) != 1:
+            raise FileError(f"{path} needs one column called {name!r}, but has {count}. Correct its header.")
+    return [places[_key(name)][0] for name in names]
+
+
+class _Numbers:
+    """Gathers the features. A file may use a decimal point or a decimal comma, as long as it shows which."""
+
+    def __init__(self, path: Path, columns: Sequence[str], separator: str) -> None:
+        self.path, self.columns, self.values, self.lines = path, columns, array("f"), array("q")
+        self.first: dict[str, str] = {}  # for each mark, where it first stands
+        self.decimal = set() if separator == ";" else {"."}  # the marks that cannot be separating thousands
+
+    def where(self, line: int, column: int, cell: object) -> str:
+        return f"{self.path}, line {line}, column {self.columns[column]!r}, has {cell!r:.40}"
+
+    def add(self, line: int, cells: list[str]) -> None:
+        text, start = "".join(cells), len(self.values)
+        for mark in ".,":
+            if mark in text and not (mark in self.decimal and mark in self.first):
+                marked = [n for n, cell in enumerate(cells) if mark in cell]
+                self.first.setdefault(mark, self.where(line, marked[0], cells[marked[0]]))
+                if not all(_GROUPED.fullmatch(cells[n]) for n in marked):
+                    self.decimal.add(mark)
+        try:
+            self.values.extend(map(float, (cell.replace(",", ".") for cell in cells) if "," in text else cells))
+        except ValueError:
+            column = len(self.values) - start
+            raise FileError(
+                f"{self.where(line, column, cells[column])}, but a feature is a plain number, with no unit and no "
+                "separator of thousands. Correct it, or delete the row or the column."
+            ) from None
+        self.lines.append(line)
+        if len(self.values) * FLOAT32.itemsize > LARGEST_BYTES:
+            raise FileError(f"{self.path} passes the limit of {format_bytes(LARGEST_BYTES)} of features. Cut it down.")
+
+    def finished(self) -> Array:
+        advice = "Write every number with the same decimal mark, and with no separator of thousands."
+        if len(self.first) > 1:
+            raise FileError(f"{self.first[',']}, but {self.first['.']}. {advice}")
+        for mark in self.first.keys() - self.decimal:
+            raise FileError(f"{self.first[mark]}, in which {mark!r} may mark decimals or thousands. {advice}")
+        values = np.frombuffer(self.values, FLOAT32).reshape(-1, len(self.columns))
+        for row, column in np.argwhere(~np.isfinite(values))[:1]:
+            found = self.where(self.lines[row], column, float(values[row, column]))
+            raise FileError(f"{found}, but a feature is a finite number. Correct it, or delete the row.")
+        return values

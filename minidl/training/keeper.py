@@ -1,0 +1,119 @@
+"""Keeping a run safe: when its files are written and in what order, and stopping it at a signal."""
+
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from minidl.core import tensor_file
+from minidl.core.device import Buffer
+from minidl.core.errors import FileError
+from minidl.core.files import save_file
+from minidl.core.spec import FLOATS
+from minidl.core.tensor import Variable
+from minidl.core.tensor_file import TensorFile
+from minidl.training import run_folder, saving
+from minidl.training.trainer import Metrics, Progress, Trainer
+
+# The end of an epoch is saved unless that would take more than this share of the time since the last save.
+SHARE_FOR_SAVING = 0.03
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised once the run has been saved."""
+
+    def __init__(self, number: int, folder: Path) -> None:
+        super().__init__(f"interrupted, and saved. To go on: minidl train --resume {folder}")
+        self.status = 128 + number
+
+
+class Keeper:
+    """The only writer of a run's weights, checkpoint and metrics."""
+
+    def __init__(self, trainer: Trainer, folder: Path, save_every: float) -> None:
+        self.trainer, self.folder, self.save_every = trainer, folder, save_every
+        self._items: saving.Items = {"model": trainer.classifier.model, "optimizer": trainer.optimizer}
+        self._saved_at, self._saving_took, self._signal = time.monotonic(), 0.0, 0
+        self._unsaved_best: dict[Variable, Buffer] = {}
+
+    def restore(self) -> None:
+        """Go back to the checkpoint, if there is one yet. The metrics may have run ahead of it."""
+        if (path := self.folder / run_folder.CHECKPOINT).exists():
+            content = tensor_file.read(path)
+            progress = run_folder.parsed(content.header.get("progress"), Progress, path)
+            if progress.steps > len(self.trainer.loader) or bool(progress.history) != bool(progress.best):
+                raise FileError(f"{path} is not of this run. Restore it from a copy, or start a new run.")
+            saving.restore(self._items, content, path)
+            self.trainer.progress = progress
+        save_file(self.folder / run_folder.METRICS, b"".join(map(_line, self.trainer.progress.history)))
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """The first signal waits for the step to end. A second has its usual effect at once."""
+
+        def note(number: int, frame: Any) -> None:
+            self._signal = number
+            put_back()
+
+        def put_back() -> None:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (signal.SIG_IGN, None)}
+        try:
+            for number in before:
+                signal.signal(number, note)
+            yield
+        finally:
+            put_back()
+
+    def after_step(self) -> None:
+        if self._signal or time.monotonic() - self._saved_at >= self.save_every:
+            self.save()
+            if self._signal:
+                raise Stopped(self._signal, self.folder)
+
+    def after_epoch(self, last: bool) -> None:
+        progress, device = self.trainer.progress, self.trainer.classifier._device
+        if progress.best and progress.best.metrics is progress.history[-1]:
+            for variable in self.trainer.classifier.model.variables():
+                self._unsaved_best[variable] = device.allocate(variable._spec.nbytes)
+                device.copy(self._unsaved_best[variable], variable._storage)
+        if last or self._saving_took <= SHARE_FOR_SAVING * (time.monotonic() - self._saved_at):
+            self.save()
+        try:
+            with (self.folder / run_folder.METRICS).open("ab") as file:
+                file.write(_line(progress.history[-1]))
+        except OSError as error:
+            raise FileError(f"cannot write the metrics in {self.folder}: {error.strerror}. Make room.") from None
+
+    def save(self) -> None:
+        """The checkpoint goes last, so that whatever it says has been written really has."""
+        trainer, start = self.trainer, time.monotonic()
+        with trainer.spending("saving", of_epoch=False):
+            arrays, header = saving.checkpoint(self._items)
+            for name, array in arrays.items():  # the loss knows nothing yet of the last update
+                if array.dtype in FLOATS and not (finite := np.isfinite(array)).all():
+                    trainer.require_finite(float(array[~finite][0]), name)
+            task, named = msgspec.to_builtins(trainer.classifier._task), trainer.classifier.model._named_variables()
+            if best := self._unsaved_best:
+                weights = {name: variable.device.read(best[variable], variable._spec) for name, variable in named}
+                tensor_file.write(self.folder / run_folder.BEST, TensorFile(weights, {"task": task}))
+            weights = {name: arrays[f"model/{name}"] for name, _ in named}
+            tensor_file.write(self.folder / run_folder.LATEST, TensorFile(weights, {"task": task}))
+            header = {**header, "progress": msgspec.to_builtins(trainer.progress)}
+            tensor_file.write(self.folder / run_folder.CHECKPOINT, TensorFile(arrays, header))
+        self._unsaved_best, self._saved_at = {}, time.monotonic()
+        self._saving_took = self._saved_at - start
+
+
+def _line(metrics: Metrics) -> bytes:
+    return json.dumps(msgspec.to_builtins(metrics)).encode() + b"\n"
