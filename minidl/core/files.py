@@ -17,6 +17,19 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_dir("minidl"))
 
 
+def save_file(path: Path, data: bytes, durable: bool = True) -> None:
+    """Write atomically to a path that the user chose."""
+    try:
+        if path.exists() and not path.is_file():  # the rename would replace a device or a pipe
+            raise FileError(f"cannot save to {path}, which is not an ordinary file. Give a file's name.")
+        write_atomically(path, data, durable)
+    except OSError as error:
+        raise FileError(
+            f"cannot save to {path}: {error.strerror}. Its folder must exist, be writable and have room. "
+            "Any earlier file is untouched."
+        ) from None
+
+
 def warn_once(subject: Hashable, message: str) -> None:
     """For trouble with a cache, which would otherwise be reported at every use."""
     if subject not in _warned:
@@ -42,16 +55,3 @@ def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def save_file(path: Path, data: bytes, durable: bool = True) -> None:
-    """Write atomically to a path that the user chose."""
-    try:
-        if path.exists() and not path.is_file():  # the rename would replace a device or a pipe
-            raise FileError(f"cannot save to {path}, which is not an ordinary file. Give a file's name.")
-        write_atomically(path, data, durable)
-    except OSError as error:
-        raise FileError(
-            f"cannot save to {path}: {error.strerror}. Its folder must exist, be writable and have room. "
-            "Any earlier file is untouched."
-        ) from None

@@ -3,6 +3,8 @@
 import csv
 import itertools
 import re
+import unicodedata
+import warnings
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,34 +21,38 @@ from minidl.data.image_folder import image_files, is_image
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 LABELS = ("label", "labels", "class", "target", "category", "species")
-HEADER_WITHIN = 100  # rows
+SURVEYED = 100  # rows, for the header and then for what each column holds
 LONGEST_LINE = 2**24  # characters
 _SEPARATORS = ",;\t|"
 _ROW_NUMBERS = {"id", "index", "unnamed: 0"}  # as features, they would give away the labels of a sorted file
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|mean|average", re.IGNORECASE)
+# What is meant as a number, if with a sign or a unit. A column of those is read or refused, never left out as text.
+_AMOUNT = re.compile(r"\W{0,3}\d[\d.,'\s]{0,400}(?:[eE][-+]?\d+)?\D{0,5}")
+_PLAIN = str.maketrans(",−", ".-")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 Row = tuple[int, list[str]]  # its line, and its cells
 
 
 def read_table(path: Path, label: str | None, features: Sequence[str] = (), labels_needed: bool = True) -> Found:
-    """`features` names the columns that a trained model takes. Without it, all but the label and row numbers count."""
+    """`features` names the columns that a trained model takes. Without it, all numbers but row numbers count."""
     wanted = list(LABELS) if label is None else [_key(label)]
     with _table(path, wanted if labels_needed else list(map(_key, features))) as (separator, header, rows):
         keys = list(map(_key, header))
         target = _label_column(path, header, wanted) if labels_needed else None
-        if (first := next(rows, None)) is None:
+        if not (start := list(itertools.islice(rows, SURVEYED))):
             raise FileError(f"{path} has a header but no rows. Add a row for each sample.")
         others = [n for n, key in enumerate(keys) if key and n != target]
-        pictures = [] if features else [n for n in others if is_image(first[1][n])]
-        columns = _positions(path, header, features) or pictures or [n for n in others if keys[n] not in _ROW_NUMBERS]
+        pictures = [] if features else [n for n in others if is_image(start[0][1][n])]
+        numeric = [n for n in others if keys[n] not in _ROW_NUMBERS and any(_AMOUNT.fullmatch(r[n]) for _, r in start)]
+        columns = _positions(path, header, features) or pictures or numeric
         if len(pictures) > 1 or not columns:
             raise FileError(f"{path} needs numeric columns, or just one of image paths, but has {_listed(header)}.")
         chosen = tuple(header[n] for n in columns)
         _positions(path, header, chosen)
         numbers, names, paths = _Numbers(path, chosen, separator), [], []
-        for line, cells in itertools.chain([first], rows):
-            names.append("" if target is None else cells[target])
+        for line, cells in itertools.chain(start, rows):
+            names.append("" if target is None else unicodedata.normalize("NFC", " ".join(cells[target].split())))
             if target is not None and not names[-1]:
                 raise FileError(f"{path}, line {line}, has no {header[target]!r}. Fill it in, or delete the row.")
             if pictures:
@@ -55,13 +61,15 @@ def read_table(path: Path, label: str | None, features: Sequence[str] = (), labe
                     raise FileError(f"{path}, line {line}: there is no file {paths[-1]}. Paths start at its folder.")
             else:
                 numbers.add(line, [cells[n] for n in columns])
-    summary = next((cell for n, cell in enumerate(cells) if n not in columns and _SUMMARY.fullmatch(cell)), None)
-    if summary and names.count(summary) <= 1:
+    summary = next((cell for cell in cells if _SUMMARY.fullmatch(cell)), None)
+    if summary and summary not in names[:-1] and not any(summary in row for _, row in start[:-1]):
         raise FileError(f"{path}, line {line}, says {summary!r}, and so seems to be no sample. Delete the row.")
-    unused = [name or "one without a name" for n, name in enumerate(header) if n not in {target, *columns} and cells[n]]
-    origin = f"{path}, without the columns {_listed(unused)}" if unused and not features else str(path)
+    used = {target, *columns}
+    unused = [name or "(no name)" for n, name in enumerate(header) if n not in used and any(r[n] for _, r in start)]
+    if unused and not (features or pictures):
+        warnings.warn(f"left out of {path}, as text or row numbers: the columns {_listed(unused)}.", stacklevel=2)
     samples = labelled(image_files(paths) if pictures else numbers.finished(), names, str(path))
-    return Found(samples, None, origin, () if pictures else chosen)
+    return Found(samples, None, str(path), () if pictures else chosen)
 
 
 def _key(name: str) -> str:
@@ -125,7 +133,7 @@ def _start(rows: Iterator[Row]) -> list[Row]:
     """Split by the wrong separator, a wide row is one cell, and longer than `csv` allows."""
     start: list[Row] = []
     try:
-        start.extend(itertools.islice(rows, HEADER_WITHIN))
+        start.extend(itertools.islice(rows, SURVEYED))
     except csv.Error as error:
         if "field limit" not in str(error):
             raise
@@ -170,8 +178,9 @@ class _Numbers:
                 self.first.setdefault(mark, self.where(line, marked[0], cells[marked[0]]))
                 if not all(_GROUPED.fullmatch(cells[n]) for n in marked):
                     self.decimal.add(mark)
+        plain = text.isascii() and "," not in text
         try:
-            self.values.extend(map(float, (cell.replace(",", ".") for cell in cells) if "," in text else cells))
+            self.values.extend(map(float, cells if plain else (cell.translate(_PLAIN) for cell in cells)))
         except ValueError:
             column = len(self.values) - start
             raise FileError(
