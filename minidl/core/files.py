@@ -7,27 +7,12 @@ from pathlib import Path
 
 import platformdirs
 
-from minidl.core.errors import FileError
-
 _warned: set[Hashable] = set()
 
 
 def cache_folder() -> Path:
     """The root of every cache. MINIDL_CACHE_DIR moves it."""
     return Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_dir("minidl"))
-
-
-def save_file(path: Path, data: bytes, durable: bool = True) -> None:
-    """Write atomically to a path that the user chose."""
-    try:
-        if path.exists() and not path.is_file():  # the rename would replace a device or a pipe
-            raise FileError(f"cannot save to {path}, which is not an ordinary file. Give a file's name.")
-        write_atomically(path, data, durable)
-    except OSError as error:
-        raise FileError(
-            f"cannot save to {path}: {error.strerror}. Its folder must exist, be writable and have room. "
-            "Any earlier file is untouched."
-        ) from None
 
 
 def warn_once(subject: Hashable, message: str) -> None:

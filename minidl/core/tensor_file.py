@@ -10,7 +10,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from minidl.core.errors import FileError
-from minidl.core.files import save_file
+from minidl.core.files import write_atomically
 from minidl.core.spec import Array
 
 VERSION = 1
@@ -28,6 +28,19 @@ def write(path: Path, content: TensorFile) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in content.arrays.items()}
     data = safetensors.numpy.save(arrays, {_KEY: json.dumps({"version": VERSION, **content.header})})
     save_file(path, data)
+
+
+def save_file(path: Path, data: bytes, durable: bool = True) -> None:
+    """Write atomically to a path that the user chose."""
+    try:
+        if path.exists() and not path.is_file():  # the rename would replace a device or a pipe
+            raise FileError(f"cannot save to {path}, which is not an ordinary file. Give a file's name.")
+        write_atomically(path, data, durable)
+    except OSError as error:
+        raise FileError(
+            f"cannot save to {path}: {error.strerror}. Its folder must exist, be writable and have room. "
+            "Any earlier file is untouched."
+        ) from None
 
 
 def read(path: Path) -> TensorFile:

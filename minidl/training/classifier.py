@@ -19,9 +19,9 @@ from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, ShapeError
-from minidl.core.files import save_file
 from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
+from minidl.core.tensor_file import save_file
 from minidl.data import arrays, image_folder, images, sources, table
 from minidl.data.dataset import Samples, split
 from minidl.data.loader import Loader

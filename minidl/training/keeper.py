@@ -15,10 +15,9 @@ import numpy as np
 from minidl.core import tensor_file
 from minidl.core.device import Buffer
 from minidl.core.errors import FileError
-from minidl.core.files import save_file
 from minidl.core.spec import FLOATS
 from minidl.core.tensor import Variable
-from minidl.core.tensor_file import TensorFile
+from minidl.core.tensor_file import TensorFile, save_file
 from minidl.training import run_folder, saving
 from minidl.training.trainer import Metrics, Progress, Trainer
 

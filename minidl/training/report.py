@@ -15,8 +15,8 @@ from minidl.compiler.explain import launch_seconds
 from minidl.compiler.program import Arena
 from minidl.compiler.trace import Arguments
 from minidl.core.errors import DeviceMemoryError, FileError
-from minidl.core.files import save_file
 from minidl.core.spec import UINT8
+from minidl.core.tensor_file import save_file
 from minidl.data.dataset import Dataset, Samples
 from minidl.training import run_folder
 from minidl.training.trainer import Best, Trainer

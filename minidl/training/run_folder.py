@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from minidl.core.errors import FileError
-from minidl.core.files import save_file
+from minidl.core.tensor_file import save_file
 
 VERSION = 1
 DEFAULT_PARENT = Path("runs")
