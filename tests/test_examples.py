@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hub import use_weights
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -59,6 +61,19 @@ def test_a_users_solver_on_a_users_device_is_checked_timed_and_used(run):
     assert "heuristic: pointwise matmul" in output
     assert "measured" in output
     assert figure("largest difference", output) < 1e-5
+
+
+def test_a_pretrained_resnet_names_the_cat(run, monkeypatch):
+    use_weights("resnet18", monkeypatch)
+    monkeypatch.setattr("sys.argv", ["classify_photograph.py"])
+    assert run("classify_photograph.py").startswith("class 285: ")
+
+
+def test_fine_tuning_teaches_the_head_and_leaves_the_body(run, monkeypatch):
+    use_weights("resnet18", monkeypatch)
+    output = run("fine_tune.py")
+    assert figure("accuracy", output) > 0.9
+    assert figure("largest change in the body", output) == 0
 
 
 def test_every_example_has_a_test():

@@ -4,6 +4,7 @@ import sys
 import minidl as md
 
 HEAVY = {"cupy", "cudnn", "cuda", "llvmlite", "onnx", "mpi4py", "torch", "jax", "tqdm", "http", "ssl"}
+HEAVY |= {"PIL", "jinja2", "filelock", "huggingface_hub", "tensorboardX"}
 
 
 def test_importing_minidl_loads_no_device_and_no_heavy_library():
@@ -14,5 +15,5 @@ def test_importing_minidl_loads_no_device_and_no_heavy_library():
 
 
 def test_every_public_name_exists():
-    for package in (md, md.data, md.layers, md.models, md.ops, md.optim):
+    for package in (md, md.data, md.layers, md.models, md.ops, md.optim, md.training):
         assert [name for name in package.__all__ if not hasattr(package, name)] == []

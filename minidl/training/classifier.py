@@ -23,7 +23,7 @@ from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
 from minidl.core.tensor_file import save_file
 from minidl.data import arrays, image_folder, images, sources, table
-from minidl.data.dataset import Samples, split
+from minidl.data.dataset import Dataset, Samples, split
 from minidl.data.loader import Loader
 from minidl.layers import Layer
 from minidl.training import networks, run_folder
@@ -118,10 +118,10 @@ class Classifier:
 
     def evaluate(self, data: Any, *, label: str | None = None, skip_damaged: bool = False) -> Evaluation:
         """On the part of `data` that it sets apart, or that training held out of it. Of other data, on the whole."""
-        task = self._task
-        found = sources.read(data, label or task.label, skip_damaged, task.columns)
+        task, label = self._task, label or self._task.label
+        found = data if isinstance(data, Dataset) else sources.read(data, label, skip_damaged, task.columns)
         samples, origin = found.held_out or found.training, found.origin
-        if found.held_out or sources.fingerprint(found) == task.fingerprint:
+        if isinstance(found, Dataset) or found.held_out or sources.fingerprint(found) == task.fingerprint:
             samples, origin = found.held_out or split(samples, task.seed)[1], f"the held-out part of {origin}"
         samples = self._conformed(samples).relabelled(self.classes, origin)
         predicted, _ = self._classify(Loader(samples, BATCH_SIZE, self._device))

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import minidl as md
+from benchmarks import kills
 from minidl.cli import main
 from minidl.core.settings import current_scope
 from minidl.training.trainer import Trainer
 from tests.data.files import NAMES, stripes, write, write_folder
 
-SMALL = ["train", "stripes", "--device", "cpu", "--batch-size", "16"]
+SMALL = ["train", "stripes", "--device", "cpu", "--batch-size", "16", "--epochs", "2"]
+FILES = "settings metrics best weights checkpoint report"
 COMMAND = [sys.executable, "-m", "minidl", *SMALL]
 
 
@@ -48,6 +50,8 @@ def test_with_no_arguments_it_passes_80_percent_and_leaves_weights_that_do_too(c
     out, err = capsys.readouterr()
     assert f"accuracy {metrics()[-1]['accuracy']:.2%}" in out
     assert err == ""
+    assert main(["evaluate", "runs/1/weights.safetensors"]) == 0
+    assert "Ankle boot" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
@@ -70,7 +74,7 @@ def test_the_device_preference_and_limit_reach_the_step(monkeypatch):
 
     def spy(trainer, *arguments):
         settings = current_scope().settings
-        seen.append((trainer.model.parameters()[0].device.name, settings.prefer, settings.limit))
+        seen.append((trainer.classifier.model.parameters()[0].device.name, settings.prefer, settings.limit))
         return run_epoch(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "run_epoch", spy)
@@ -97,11 +101,18 @@ def test_a_split_is_reported(capsys):
         ("--epochs two", 2, "invalid int value: 'two'. See `minidl train --help`"),
         ("--epoch 2", 2, "unrecognized arguments"),
         ("--prefer quickest", 2, "limited_workspace"),
-        ("--model resnet19", 2, "resnet18_32px"),
+        ("--model resnet19", 1, "resnet18_32px"),
         ("--precision fp8", 2, "bf16"),
         ("--epochs 0", 1, "epochs must be a whole number of at least 1"),
         ("--epochs 99999999999999999999", 1, "epochs must be at most"),
         ("--batch-size 1", 1, "batch size must be a whole number of at least 2"),
+        ("--model small_cnn --pretrained", 1, "pretrained weights are for resnet18 and resnet50"),
+        ("--pretrained gone.safetensors", 1, "gone.safetensors, which does not exist"),
+        ("--model gone.py:Net", 1, "there is no file"),
+        ("--image-size 0", 1, "image size"),
+        ("--workers -1", 1, "workers"),
+        ("--resume", 1, "no run in runs/"),
+        ("--resume elsewhere", 1, "takes the folder of a run"),
         ("--lr 0", 1, "learning rate"),
         ("--lr nan", 1, "learning rate"),
         ("--seed -1", 1, "seed"),
@@ -135,26 +146,26 @@ def test_an_existing_run_is_never_overwritten(capsys):
     assert {path: path.read_bytes() for path in Path("a/b").iterdir()} == before
 
 
-def test_divergence_keeps_the_last_good_epoch_and_valid_json(capsys, monkeypatch):
-    run_epoch = Trainer.run_epoch
+def test_resume_finds_the_run_and_its_data_however_it_is_written(capsys):
+    assert main(SMALL) == 0
+    for epochs, flags in enumerate(("--resume", "--resume runs/1", "--resume stripes --out runs/1"), 3):
+        assert main(["train", *flags.split(), "--epochs", str(epochs), "--device", "cpu"]) == 0
+        assert f"resumed after {epochs - 1} epochs" in capsys.readouterr().out
+    assert [line["epoch"] for line in metrics()] == [1, 2, 3, 4, 5]
 
-    def diverge_in_the_second(trainer, epoch, progress):
-        if epoch == 2:
-            trainer.optimizer.lr = 1e30
-        return run_epoch(trainer, epoch, progress)
 
-    monkeypatch.setattr(Trainer, "run_epoch", diverge_in_the_second)
-    assert main(SMALL) == 1
-    assert "in epoch 2" in only_message(capsys.readouterr().err)
-    assert [line["epoch"] for line in metrics()] == [1]
-    md.load(model := md.models.small_cnn(3), "runs/1/weights.safetensors")
-    assert all(np.isfinite(array).all() for array in model.state_dict().values())
+def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(tmp_path):
+    assert kills.trial(tmp_path / "trial", kills=4, device="cpu").differing == []
 
 
 @pytest.mark.parametrize(
     ("stop", "status", "message"),
-    [(lambda p: p.send_signal(signal.SIGINT), 130, "interrupted"), (lambda p: p.stdout.close(), 141, "closed")],
-    ids=["ctrl-c", "closed pipe"],
+    [
+        (lambda p: p.send_signal(signal.SIGINT), 130, "saved. To go on: minidl train --resume runs/1"),
+        (lambda p: p.terminate(), 143, "saved"),
+        (lambda p: p.stdout.close(), 141, "closed"),
+    ],
+    ids=["ctrl-c", "sigterm", "closed pipe"],
 )
 def test_a_stopped_run_gives_one_message_and_keeps_its_epochs(stop, status, message):
     # A test runner started in the background ignores SIGINT, and its children would inherit that.
@@ -169,7 +180,7 @@ def test_a_stopped_run_gives_one_message_and_keeps_its_epochs(stop, status, mess
         assert message in only_message(process.stderr.read())
     assert process.returncode == status
     assert metrics()[0]["epoch"] == 1
-    assert sorted(os.listdir("runs/1")) == ["metrics.jsonl", "weights.safetensors"]
+    assert {name.partition(".")[0] for name in os.listdir("runs/1")} - {""} == set(FILES.split())
 
 
 def test_a_terminal_gets_a_progress_bar():

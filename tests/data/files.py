@@ -1,9 +1,10 @@
-"""IDX files for tests, written without any of minidl's code."""
+"""Data files for tests, written without any of minidl's code."""
 
 import gzip
 import struct
 
 import numpy as np
+from PIL import Image
 
 CODES = {"uint8": 0x08, "int8": 0x09, "int16": 0x0B, "int32": 0x0C, "float32": 0x0D, "float64": 0x0E}
 NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -35,3 +36,20 @@ def write_folder(folder, names=NAMES, training=48):
     for name, array in zip(names, (*stripes(training), *stripes(12, seed=1)), strict=False):
         write(folder / name, array)
     return folder
+
+
+def write_pictures(folder, names=("cat", "dog", "fox"), count=30, sizes=((12, 8),)):
+    """The stripes as JPEG and PNG files in turn, in a subfolder for each class."""
+    for number, (image, label) in enumerate(zip(*stripes(count), strict=True)):
+        path = folder / names[label] / f"{number:04}.{'jpg' if number % 2 else 'png'}"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).convert("RGB").resize(sizes[number % len(sizes)]).save(path)
+    return folder
+
+
+def write_table(path, names=("cat", "dog", "fox"), count=90):
+    """Three clusters, in features whose scales are far apart."""
+    noise = np.random.default_rng(0).normal(size=(count, 2))
+    rows = [f"{5000 + 900 * (n % 3) + 100 * a:.2f},{b / 1000:.6f},7,{names[n % 3]}" for n, (a, b) in enumerate(noise)]
+    path.write_text("\n".join(["mass,tilt,legs,label", *rows]))
+    return path

@@ -1,29 +1,27 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import minidl as md
-from minidl.training.augmentation import augmented
+from minidl.training.augmentation import augmented, with_margin
 
-IMAGE = np.arange(1, 61, dtype=np.float32).reshape(2, 5, 6)
-
-
-def variants():
-    padded = np.pad(IMAGE, ((0, 0), (2, 2), (2, 2)))
-    for top, left, step in itertools.product(range(5), range(5), (1, -1)):
-        yield padded[:, top : top + 5, left : left + 6][:, :, ::step].tobytes()
+IMAGE = np.arange(1, 235, dtype=np.uint8).reshape(2, 9, 13)
 
 
-def test_every_shift_and_flip_is_about_equally_likely_and_nothing_else_happens(device, mode):
-    results = mode(augmented)(md.tensor(np.stack([IMAGE] * 5000), device)).numpy()
-    numbers = {variant: number for number, variant in enumerate(variants())}
-    counts = np.bincount([numbers[result.tobytes()] for result in results], minlength=50)
-    assert 60 < counts.min() <= counts.max() < 140
+@pytest.mark.parametrize(
+    ("shape", "padding", "steps"), [((2, 9, 13), 2, (1, 1)), ((2, 5, 5), 0, (1, 2))], ids=["shifted", "cropped"]
+)
+def test_fifty_draws_in_a_row_give_every_place_and_flip_once(device, mode, shape, padding, steps):
+    padded = np.pad(IMAGE, ((0, 0), (padding, padding), (padding, padding)))
+    expected = [
+        padded[:, top * steps[0] :, left * steps[1] :][:, : shape[1], : shape[2]][:, :, ::flip].tobytes()
+        for top, left, flip in itertools.product(range(5), range(5), (1, -1))
+    ]
+    images, draws = np.stack([IMAGE] * 50), np.arange(2**31 - 50, 2**31).astype(np.int32)
+    results = mode(augmented)(md.tensor(images, device), md.tensor(draws, device), shape).numpy()
+    assert sorted(result.tobytes() for result in results) == sorted(expected)
 
 
-def test_each_call_draws_anew_and_the_seed_repeats_the_draws_compiled_or_not(device, mode):
-    images, function = md.tensor(np.stack([IMAGE] * 16), device), mode(augmented)
-    first, second = function(images).numpy(), function(images).numpy()
-    assert not np.array_equal(first, second)
-    md.seed(0)
-    np.testing.assert_array_equal([augmented(images).numpy(), augmented(images).numpy()], [first, second])
+def test_a_photograph_of_224_is_cropped_from_256():
+    assert with_margin((3, 224, 224)) == (3, 256, 256)

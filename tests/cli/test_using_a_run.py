@@ -1,0 +1,162 @@
+import json
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.cli import main
+from tests.data.files import write_pictures, write_table
+from tests.support.hub import use_weights
+
+NAMES = ("<script>", "=1+1", 'a"\x1b[2Jb')
+NETWORK = """
+import pathlib
+from minidl import layers
+pathlib.Path("ran").touch()
+class Net(layers.Sequential):
+    def __init__(self, width=8, num_classes=10):
+        super().__init__(layers.Dense(width), layers.Dense(num_classes))
+def narrow():
+    return layers.Dense(2)
+def broken(n):
+    return 1 / 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a command that must end with `status`, and gives what it printed."""
+
+    def run(line, status=0):
+        found, printed = main(line.split()), capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+def records(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.addresses = [], [], []
+        self.feed(Path(path).read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names_stay_text(command):
+    write_pictures(Path("all/train"), NAMES, sizes=((120, 80), (90, 70), (33, 21)))
+    write_pictures(Path("all/val"), NAMES, count=6)
+    mislabelled = shutil.copy(f"all/val/{NAMES[0]}/0000.png", f"all/val/{NAMES[1]}/wrong.png")
+    assert "images of 3×28×28" in (trained := command("train all --image-size 28 --epochs 8 --out run"))
+    assert "augmented" in trained
+    (result,) = records(command("evaluate run all --json"))
+    assert [tuple(result["classes"][name].values()) for name in NAMES] == [(2, 2), (2, 3), (2, 2)]
+    assert result["accuracy"] == 6 / 7
+    first, *others = records(command(f"predict run {mislabelled} all/train --json"))
+    assert first == {"file": mislabelled, "class": NAMES[0], "probability": pytest.approx(0.75, abs=0.25)}
+    assert [each["class"] for each in others] == [Path(each["file"]).parent.name for each in others]
+    assert len(others) == 30
+    for shown in (command("evaluate run all"), command("predict run all/val")):
+        assert "<script>" in shown and "=1+1" in shown and r'a"\x1b[2Jb' in shown and "\x1b" not in shown
+    page = Page("run/report.html")
+    assert "script" not in page.tags
+    assert set(NAMES) <= set(page.texts)
+    assert [address[:22] for address in page.addresses] == ["data:image/png;base64,"]
+    assert {f"{NAMES[1]}/wrong.png", "convolution, backward filter", "waiting for data"} <= set(page.texts)
+    assert page.tags.count("polyline") == 2
+
+
+def test_a_table_gets_a_dense_network_and_its_own_split_is_found_again(command):
+    write_table(Path("a.csv"))
+    assert "model   dense" in command("train a.csv --epochs 8")
+    assert "accuracy 100.00% on 9 samples: the held-out part" in command("evaluate runs/1 a.csv")
+    assert "on 30 samples: b.csv" in command(f"evaluate runs/1 {write_table(Path('b.csv'), count=30)}")
+    Path("new.csv").write_text("name;Legs;tilt;mass\nx;7;0;6800\ny;7;0,001;5000\n")
+    found = records(command("predict runs/1 new.csv --json"))
+    assert [(each["file"], each["row"], each["class"]) for each in found] == [
+        ("new.csv", 1, "fox"),
+        ("new.csv", 2, "cat"),
+    ]
+    np.savez("new.npz", x=[[5900, 0, 7]])
+    assert command("predict runs/1 new.npz").startswith("new.npz, row 1: dog ")
+    write_pictures(Path("pictures"))
+    for line, message in (
+        ("predict runs/1 pictures", "trained on floats of shape (3,)"),
+        ("predict runs/1 gone.csv", "no file gone.csv"),
+        (f"evaluate runs/1 {write_table(Path('c.csv'), ('cat', 'dog', 'owl'))}", "class 'owl'"),
+        ("evaluate pictures a.csv", "holds no run"),
+        ("evaluate runs/1/checkpoint.safetensors a.csv", "does not list its classes"),
+        ("export runs/1 runs/1/best.safetensors", "must end in .onnx"),
+        ("train a.csv --augment", "not for a table"),
+    ):
+        assert message in command(line, status=1)
+
+
+def test_a_users_code_runs_only_when_it_is_named(command):
+    Path("net.py").write_text(NETWORK)
+    command(f"train {write_table(Path('a.csv'))} --model net.py:Net --epochs 1")
+    Path("ran").unlink()
+    lines = ("evaluate runs/1 a.csv", "predict runs/1 a.csv", "train --resume runs/1 --epochs 2")
+    for line in (*lines, "export runs/1 a.onnx"):
+        assert "never runs code that you did not name" in command(line, status=1)
+    assert not Path("ran").exists()
+    for line in lines:
+        command(f"{line} --model net.py:Net")
+    for name, message in (("narrow", "has 3 classes"), ("broken", "line 11, raised ZeroDiv"), ("No", "no class")):
+        assert message in command(f"train a.csv --model net.py:{name}", status=1)
+
+
+def in_onnx_runtime(path, inputs):
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    (logits,) = session.run(None, {session.get_inputs()[0].name: inputs})
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
+    return [classes[n] for n in logits.argmax(1)], (powers / powers.sum(1, keepdims=True)).max(1)
+
+
+def test_photographs_are_fine_tuned_from_resnet_18_and_onnx_runtime_agrees_with_predict(command, monkeypatch):
+    use_weights("resnet18", monkeypatch)
+    write_pictures(Path("all"), count=15, sizes=((120, 80), (90, 70)))
+    assert "resnet18, pretrained" in command("train --pretrained all --image-size 32 --epochs 1 --batch-size 12")
+    found = records(command("predict runs/1 all/dog --json"))
+    images = np.stack([md.data.read_image(each["file"], 32) for each in found])
+    md.load(model := md.models.resnet18(3).eval(), "runs/1/best.safetensors")
+    mean, std = np.float32([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])[:, :, None, None]
+    expected = [each["probability"] for each in found]
+    np.testing.assert_allclose(md.ops.softmax(model((images - mean) / std)).numpy().max(1), expected, atol=1e-4)
+    pytest.importorskip("minidl.onnx")
+    command("export runs/1 out.onnx")
+    classes, probabilities = in_onnx_runtime("out.onnx", images)
+    assert classes == [each["class"] for each in found]
+    np.testing.assert_allclose(probabilities, expected, atol=1e-4)
+
+
+def test_an_onnx_model_is_trained_further_and_exported_with_its_normalisation(command):
+    onnx = pytest.importorskip("minidl.onnx")
+    onnx.export(md.layers.Sequential(md.layers.Dense(8), md.layers.ReLU(), md.layers.Dense(3)), (3,), "start.onnx")
+    command(f"train {write_table(Path('a.csv'))} --model start.onnx --epochs 10 --lr 0.1")
+    assert "accuracy 100.00%" in command("evaluate runs/1 a.csv")
+    command("export runs/1 out.onnx")
+    _, probabilities = in_onnx_runtime(
+        "out.onnx", np.loadtxt("a.csv", "f4", delimiter=",", skiprows=1, usecols=range(3))
+    )
+    expected = [each["probability"] for each in records(command("predict runs/1 a.csv --json"))]
+    np.testing.assert_allclose(probabilities, expected, atol=1e-4)
