@@ -33,6 +33,10 @@ def content(path):
     return {name: array.tobytes() for name, array in load_file(path).items()}
 
 
+def saved_at(path):
+    return path.exists() and path.stat().st_mtime_ns
+
+
 def trial(folder, kills, device):
     """The run saves after every step, so that many kills fall inside a save."""
     folder.mkdir(exist_ok=True)
@@ -47,14 +51,10 @@ def trial(folder, kills, device):
     subprocess.run(unbroken, check=True, stdout=subprocess.DEVNULL)
     whole, checkpoint = time.monotonic() - start, folder / "broken/checkpoint.safetensors"
     for kill in range(kills):
-        before = checkpoint.exists() and checkpoint.stat().st_mtime_ns
+        before = saved_at(checkpoint)
         with subprocess.Popen(broken, stdout=subprocess.DEVNULL) as process:
             # One kill in five comes while the process starts, and the others some steps after its first save.
-            while (
-                kill % 5
-                and process.poll() is None
-                and before == (checkpoint.exists() and checkpoint.stat().st_mtime_ns)
-            ):
+            while kill % 5 and process.poll() is None and before == saved_at(checkpoint):
                 time.sleep(0.002)
             time.sleep(moments.uniform(0, 0.04 if kill % 5 else min(whole / 4, 0.8)))
             process.kill()

@@ -105,9 +105,9 @@ def suited(recipe: Recipe, samples: Samples, shape: Shape, pretrained: bool) -> 
         else (2, 80, 20)
     )  # fmt: skip
     epochs = min(max(fewest, -(-steps // len(batches(len(samples), batch_size)))), most)
-    lr = LR * min(math.sqrt(batch_size / largest), 1)
+    lr = LR * min(math.sqrt(batch_size / largest), 1) if len(shape) == 3 else LR
     if recipe.model == "small_cnn":  # its dense layer grows with the image, and the stable rate shrinks to match
-        lr *= min(32 * 32 / math.prod(shape[1:]), 1)
+        lr = LR * min(batch_size / 128, 1) * min(32 * 32 / math.prod(shape[1:]), 1)
     return recipe.completed(
         pretrained=False,
         image_size=shape[1:] or None,

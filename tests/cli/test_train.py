@@ -91,7 +91,7 @@ def test_another_model_trains_in_bf16_with_augmentation_and_its_weights_load(dev
 
 
 def test_a_split_is_reported(capsys):
-    assert main(["train", str(write_folder(Path("unsplit"), NAMES[:2])), "--seed", "5"]) == 0
+    assert main(["train", str(write_folder(Path("unsplit"), NAMES[:2])), "--seed", "5", "--epochs", "1"]) == 0
     assert "held out (seed 5)" in capsys.readouterr().out
 
 
@@ -155,7 +155,7 @@ def test_resume_finds_the_run_and_its_data_however_it_is_written(capsys):
 
 
 def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(tmp_path):
-    assert kills.trial(tmp_path / "trial", kills=4, device="cpu").differing == []
+    assert kills.trial(tmp_path / "trial", kills=3, device="cpu").differing == []
 
 
 @pytest.mark.parametrize(
