@@ -26,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> None:
     classifier = options.opened_run(given)
     for sample, probabilities in _classified(classifier, given.files):
-        ranked = [(classifier.classes[n], float(probabilities[n])) for n in (-probabilities).argsort(kind="stable")]
+        likeliest = (-probabilities).argsort(kind="stable")[:SHOWN]
+        ranked = [(classifier.classes[n], float(probabilities[n])) for n in likeliest]
         if given.json:
             print(json.dumps(sample | {"class": ranked[0][0], "probability": ranked[0][1]}))
         else:
-            best, *others = (f"{name} {probability:.1%}" for name, probability in ranked[:SHOWN])
+            best, *others = (f"{name} {probability:.1%}" for name, probability in ranked)
             print(options.printable(f"{', row '.join(map(str, sample.values()))}: {best} (then {', '.join(others)})"))
 
 

@@ -72,6 +72,8 @@ def from_pair(inputs: Any, labels: Any, origin: str, error: type[MinidlError] = 
         rows: Array | Lazy = Lazy(
             np.arange(len(array)), first.shape[1:], first.dtype, lambda n: _sample(array[n], f"sample {n}")
         )
+    elif error is ArgumentError and array.ndim == 1 and array.size and isinstance(array[0], str | os.PathLike):
+        rows = image_files(list(map(os.fspath, array.tolist())))
     else:
         rows = as_inputs(np.asarray(array), origin, error)
     return labelled(rows, _names(labels, len(rows), origin, error), origin, exact=True)

@@ -16,7 +16,7 @@ from minidl.data.dataset import Found, Lazy, Samples, labelled
 TRAINING = ("train", "training")
 HELD_OUT = ("val", "valid", "validation", "dev", "test", "testing")  # the first that is there
 PHOTOGRAPH = (3, 224, 224)
-SMALL_SIDE = 64  # images no larger keep their size, if they all have the same
+SMALL_SIDE = 64  # images no larger keep their size
 _LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 _SURVEYED = 64
 
@@ -80,15 +80,15 @@ def _classes_in(folder: Path) -> Samples | None:
 
 
 def image_files(paths: Sequence[str]) -> Lazy:
-    """At their own size if that is small and shared, judging by some of them, and else as photographs."""
+    """At the size of the largest if all are small, judging by some of them, and else as photographs."""
     shapes = []
     for path in paths[:: -(-len(paths) // _SURVEYED)]:
         try:
             shapes.append(images.shape_of(path))
         except FileError:  # which is reported, or skipped, when the file is decoded
             continue
-    small = len({shape[1:] for shape in shapes}) == 1 and max(shapes[0][1:]) <= SMALL_SIDE
-    return Lazy(np.array(paths, object), max(shapes) if small else PHOTOGRAPH)
+    largest = tuple(map(max, zip(*shapes, strict=True))) or PHOTOGRAPH
+    return Lazy(np.array(paths, object), largest if max(largest) <= SMALL_SIDE else PHOTOGRAPH)
 
 
 def without_damaged(samples: Samples) -> Samples:

@@ -65,6 +65,7 @@ class Loader:
         self._row = lying((1, *inputs.shape[1:]), inputs.dtype)
         self._stays = self._device.asynchronous and not foreign and self._row.nbytes * len(samples) <= RESIDENT_BYTES
         self._resident: Tensor | None = None
+        self._upcoming: dict[int, tuple[list[Array], Array, Array]] = {}
         self.seconds_waited = 0.0  # for samples that had not been read yet
         if samples.files is not None:
             weakref.finalize(self, decoders.release)
@@ -74,21 +75,28 @@ class Loader:
 
     def epoch(self, number: int = 1, start: int = 0) -> Generator[Batch]:
         """An epoch's batches, from the one at position `start`."""
-        plan = self._plan(integer("the epoch", number, least=0))[integer("start", start, least=0) :]
+        number, start = integer("the epoch", number, least=0), integer("start", start, least=0)
+        plan, ordered_labels, ordered_draws = self._upcoming.pop(number, None) or self._arranged(number)
+        done, plan = sum(map(len, plan[:start])), plan[start:]
         if not plan:
             return
-        generator = np.random.default_rng(np.random.SeedSequence(self._seed or 0, spawn_key=[number, 1]))
-        order, draws = np.concatenate(plan), generator.integers(2**31, size=len(self._samples), dtype=INT32)
-        labels, draws_there = (upload(each[order], self._device) for each in (self._samples.labels, draws))
+        labels, draws = upload(ordered_labels, self._device), upload(ordered_draws, self._device)
         blocks = self._blocks(plan, gathered=self._stays)
-        fetch, done = self._gathered if self._stays else self._streamed, 0
-        with closing(fetch(blocks)) as arrivals:
+        with closing(self._gathered(blocks) if self._stays else self._streamed(blocks)) as arrivals:
             for block, inputs in zip(blocks, arrivals, strict=True):
                 first = done
                 for count in map(len, block):
-                    rest = _rows(labels, done, count), _rows(draws_there, done, count)
+                    rest = _rows(labels, done, count), _rows(draws, done, count)
                     yield Batch(_rows(inputs, done - first, count), *rest)
                     done += count
+        following = number + (self._seed is not None)
+        self._upcoming = {following: self._arranged(following)}  # while the device still has steps to run
+
+    def _arranged(self, epoch: int) -> tuple[list[Array], Array, Array]:
+        """The plan, and the labels and draws in its order."""
+        generator = np.random.default_rng(np.random.SeedSequence(self._seed or 0, spawn_key=[epoch, 1]))
+        order, draws = np.concatenate(plan := self._plan(epoch)), generator.integers(2**31, size=len(self._samples))
+        return plan, self._samples.labels[order], draws[order].astype(INT32)
 
     def _plan(self, epoch: int) -> list[Array]:
         """The rows of each batch. Nothing else here assumes that they cover the set, or are of one size."""

@@ -26,7 +26,7 @@ from minidl.data import arrays, image_folder, images, sources, table
 from minidl.data.dataset import Dataset, Samples, split
 from minidl.data.loader import Loader
 from minidl.layers import Layer
-from minidl.training import networks, run_folder
+from minidl.training import networks, run_folder, saving
 
 BATCH_SIZE = 64
 _MEASURED_VALUES = 2**24  # at most, for the mean and deviation
@@ -197,10 +197,10 @@ def open_run(run: str | os.PathLike[str], model: Any = None, device: str | Devic
     path = Path(run) / run_folder.BEST if os.path.isdir(run) else Path(run)
     if not os.path.isfile(path):
         raise FileError(f"{run} holds no run that has finished an epoch. Give the folder that `minidl train` named.")
-    weights, header = tensor_file.read(path)
-    if "task" not in header:
+    content = tensor_file.read(path)
+    if "task" not in content.header:
         raise FileError(f"{path} does not list its classes. Give a run's folder, or its best or latest weights.")
-    task = run_folder.parsed(header["task"], Task, path)
+    task = run_folder.parsed(content.header["task"], Task, path)
     made = networks.make(task.model, model, len(task.classes))
-    made.load_state_dict(weights)
+    saving.restore(made, content, path)
     return Classifier(made.eval(), task, find_device(device), path.parent)

@@ -102,6 +102,7 @@ def fit(
                 _train(keeper, say, log, verbose)
         except BaseException:
             with suppress(MinidlError):
+                keeper.save_best()
                 report.write(trainer, dataset, folder, finished=False)
             raise
         report.write(trainer, dataset, folder, finished=True)

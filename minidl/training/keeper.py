@@ -15,14 +15,14 @@ import numpy as np
 from minidl.core import tensor_file
 from minidl.core.device import Buffer
 from minidl.core.errors import FileError
-from minidl.core.spec import FLOATS
+from minidl.core.spec import FLOATS, Array
 from minidl.core.tensor import Variable
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.training import run_folder, saving
 from minidl.training.trainer import Metrics, Progress, Trainer
 
 # The end of an epoch is saved unless that would take more than this share of the time since the last save.
-SHARE_FOR_SAVING = 0.03
+SHARE_FOR_SAVING = 0.02
 
 
 class Stopped(KeyboardInterrupt):
@@ -102,16 +102,23 @@ class Keeper:
             for name, array in arrays.items():  # the loss knows nothing yet of the last update
                 if array.dtype in FLOATS and not (finite := np.isfinite(array)).all():
                     trainer.require_finite(float(array[~finite][0]), name)
-            task, named = msgspec.to_builtins(trainer.classifier._task), trainer.classifier.model._named_variables()
-            if best := self._unsaved_best:
-                weights = {name: variable.device.read(best[variable], variable._spec) for name, variable in named}
-                tensor_file.write(self.folder / run_folder.BEST, TensorFile(weights, {"task": task}))
-            weights = {name: arrays[f"model/{name}"] for name, _ in named}
-            tensor_file.write(self.folder / run_folder.LATEST, TensorFile(weights, {"task": task}))
+            self.save_best()
+            names = [name for name, _ in trainer.classifier.model._named_variables()]
+            self._write_weights(run_folder.LATEST, {name: arrays[f"model/{name}"] for name in names})
             header = {**header, "progress": msgspec.to_builtins(trainer.progress)}
             tensor_file.write(self.folder / run_folder.CHECKPOINT, TensorFile(arrays, header))
-        self._unsaved_best, self._saved_at = {}, time.monotonic()
+        self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - start
+
+    def save_best(self) -> None:
+        if best := self._unsaved_best:
+            named = self.trainer.classifier.model._named_variables()
+            self._write_weights(run_folder.BEST, {name: v.device.read(best[v], v._spec) for name, v in named})
+            self._unsaved_best = {}
+
+    def _write_weights(self, name: str, weights: dict[str, Array]) -> None:
+        header = {"task": msgspec.to_builtins(self.trainer.classifier._task)}
+        tensor_file.write(self.folder / name, TensorFile(weights, header))
 
 
 def _line(metrics: Metrics) -> bytes:

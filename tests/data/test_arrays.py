@@ -8,7 +8,7 @@ from PIL import Image
 import minidl as md
 from minidl.core.errors import ArgumentError, FileError, ShapeError
 from minidl.data import sources
-from tests.data.files import stripes
+from tests.data.files import stripes, write_pictures
 
 IMAGES, LABELS = stripes(30)
 
@@ -92,6 +92,12 @@ def test_an_object_is_read_when_needed_and_its_images_may_differ_in_size():
     assert np.abs(dataset.training.images[7, 0] - IMAGES[7].astype(int)).mean() < 25
     with pytest.raises(ShapeError, match=r"sample 2 is float32 of shape \(3,\)"):
         np.asarray(sources.read([([1, 2], 0), ([3, 4], 1), ([5, 6, 7], 0)]).training.inputs)
+
+
+def test_inputs_may_be_the_paths_of_images(tmp_path):
+    folder = sources.read(write_pictures(tmp_path)).training
+    for source in ((list(folder.files), folder.labels), list(zip(folder.files, folder.labels, strict=True))):
+        np.testing.assert_array_equal(sources.read(source).training.images, folder.images)
 
 
 def test_a_memory_mapped_array_stays_on_disk_through_a_split(tmp_path):

@@ -160,6 +160,15 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(device, mon
         assert all(np.isfinite(x).all() for key, x in load_file(f"run/{name}.safetensors").items() if "lr" not in key)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_divergence_loses_no_best_weights_that_were_waiting_to_be_saved(monkeypatch):
+    monkeypatch.setattr(keeper, "SHARE_FOR_SAVING", 0)
+    at_step(monkeypatch, 3, 1, lambda trainer: setattr(trainer.optimizer, "lr", 1e300))
+    with pytest.raises(DivergenceError):
+        fit(epochs=3, lr=0.01)
+    assert training.open_run("run", linear()).evaluate(DATA).accuracy == metrics()[1][2] > metrics()[0][2]
+
+
 def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_the_run_resumes(monkeypatch):
     def fill_the_disk(trainer):
         def fsync(descriptor):
