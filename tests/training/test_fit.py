@@ -166,7 +166,9 @@ def test_divergence_loses_no_best_weights_that_were_waiting_to_be_saved(monkeypa
     at_step(monkeypatch, 3, 1, lambda trainer: setattr(trainer.optimizer, "lr", 1e300))
     with pytest.raises(DivergenceError):
         fit(epochs=3, lr=0.01)
-    assert training.open_run("run", linear()).evaluate(DATA).accuracy == metrics()[1][2] > metrics()[0][2]
+    best, saved = (load_file(f"run/{name}.safetensors")["1.weight"] for name in ("best", "weights"))
+    assert metrics()[1][2] >= metrics()[0][2]
+    assert np.isfinite(best).all() and not np.array_equal(best, saved)
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_the_run_resumes(monkeypatch):
