@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.hub import use_weights
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -80,6 +82,19 @@ def test_the_character_lstm_learns_its_text(run):
     output = run("char_lstm.py")
     assert figure("loss", output) < 0.3
     assert "ops own the maths, solvers own the hardware" in output
+
+
+def test_a_pretrained_resnet_names_the_cat(run, monkeypatch):
+    use_weights("resnet18", monkeypatch)
+    monkeypatch.setattr("sys.argv", ["classify_photograph.py"])
+    assert run("classify_photograph.py").startswith("class 285: ")
+
+
+def test_fine_tuning_teaches_the_head_and_leaves_the_body(run, monkeypatch):
+    use_weights("resnet18", monkeypatch)
+    output = run("fine_tune.py")
+    assert figure("accuracy", output) > 0.9
+    assert figure("largest change in the body", output) == 0
 
 
 def test_every_example_has_a_test():
