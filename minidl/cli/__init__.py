@@ -12,6 +12,7 @@ from typing import NoReturn
 from minidl import __version__
 from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, predict, train, tune
 from minidl.core.errors import MinidlError
+from minidl.distributed import world
 from minidl.training.keeper import Stopped
 
 COMMANDS = {
@@ -80,8 +81,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(status: int, message: str) -> int:
+    """Of ranks that all fail, the first speaks. One that fails alone ends the others, which may be waiting for it."""
+    together = world.all_fail()
     with suppress(OSError):
-        print(f"minidl: {message}", file=sys.stderr)
+        if not together or world.leads():
+            print(f"minidl: {message}", file=sys.stderr)
+    if not together:
+        world.abort(status)
     return status
 
 

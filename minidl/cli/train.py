@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=PRECISIONS, help="weights stay in fp32 (default: fp32)")
     add("--deterministic", action="store_true", default=None, help="give the same bits every time, resumed or not")
     add("--workers", type=int, metavar="N", help="how many images are decoded at once (default: one for each core)")
+    both_ways = "under mpiexec, use the whole batch's statistics (default: if the ranks' shares are small)"
+    add("--sync-batch-norm", action=argparse.BooleanOptionalAction, help=both_ways)
     options.add_preference(parser)
 
 
@@ -46,7 +48,7 @@ def run(given: argparse.Namespace) -> None:
         if not run_folder.holds_run(folder := Path(given.resume)) or Path(given.out or folder) != folder:
             raise ArgumentError(f"--resume takes the folder of a run, the same as any --out, but got {folder}.")
         given.out = folder
-    chosen = [*Recipe.__struct_fields__, "out", "device", "workers", "save_every", "tensorboard"]
+    chosen = [*Recipe.__struct_fields__, "out", "device", "workers", "sync_batch_norm", "save_every", "tensorboard"]
     with settings(prefer=given.prefer, workspace_byte_limit=given.workspace_limit):
         fit(given.data, resume=bool(given.resume), **{name: getattr(given, name) for name in chosen})
 

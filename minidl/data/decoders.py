@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from minidl.core.cores import usable_cores
 from minidl.core.errors import FileError
 from minidl.core.spec import UINT8, Array
 from minidl.data.images import decode
@@ -27,7 +28,7 @@ _idle: deque[subprocess.Popen[bytes]] = deque()
 
 
 def default_workers() -> int:
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MOST_WORKERS)
+    return min(usable_cores(), MOST_WORKERS)
 
 
 def decode_here(paths: Sequence[str], out: Array) -> list[str | None]:

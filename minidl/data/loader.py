@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 import weakref
 from collections import deque
@@ -76,7 +77,7 @@ class Loader:
     def epoch(self, number: int = 1, start: int = 0) -> Generator[Batch]:
         """An epoch's batches, from the one at position `start`."""
         number, start = integer("the epoch", number, least=0), integer("start", start, least=0)
-        plan, ordered_labels, ordered_draws = self._upcoming.pop(number, None) or self._arranged(number)
+        plan, ordered_labels, ordered_draws = self._upcoming.get(number) or self._arranged(number)
         done, plan = sum(map(len, plan[:start])), plan[start:]
         if not plan:
             return
@@ -122,7 +123,7 @@ class Loader:
                 done += block._spec.nbytes
             self._resident = Tensor(Spec((count, self._row.size), self._row.dtype), device, whole)
         for rows in map(np.concatenate, blocks):
-            taken = ops.take(self._resident, rows, 0)  # type: ignore[attr-defined, unused-ignore]
+            taken = ops.take(self._resident, rows, 0)
             yield Tensor(self._spec(len(rows)), device, taken._storage)
 
     def _streamed(self, blocks: Sequence[list[Array]]) -> Generator[Tensor]:
@@ -138,7 +139,7 @@ class Loader:
             for rows in itertools.islice(waiting, count):
                 stage, spec = next(stages), self._spec(len(rows))
                 # Copying from memory is so quick that a thread needs a good share to be worth waking.
-                shares = min(threads, len(rows), threads if self._lazy else spec.nbytes // 2**21 + 1)
+                shares = min(threads, len(rows), threads if self._lazy else spec.nbytes // 2**21 + 1) or 1
                 parts = zip(np.array_split(rows, shares), np.array_split(strided(stage, 0, spec), shares), strict=True)
                 filling.append((stage, spec, [pool.submit(self._read, *part) for part in parts]))
 
@@ -184,7 +185,7 @@ def _rows(tensor: Tensor, first: int, count: int) -> Tensor:
     """Some rows, sharing the tensor's memory where they are aligned as the device needs."""
     device, spec = tensor.device, tensor._spec._replace(shape=(count, *tensor.shape[1:]))
     nbytes = spec.nbytes
-    buffer = part = tensor._storage.part(first * (nbytes // count), nbytes)
+    buffer = part = tensor._storage.part(first * math.prod(tensor.shape[1:]) * tensor.dtype.itemsize, nbytes)
     if part.address % device.alignment:
         device.copy(buffer := device.allocate(nbytes), part)
     return Tensor(spec, device, buffer)

@@ -114,8 +114,7 @@ class DataParallel(Optimizer):
             layout = np.array(zlib.crc32(repr([(v.shape, v.dtype) for v in variables]).encode()))
             if (world.from_each(layout) != layout).any():
                 raise StateError("the ranks' optimisers have different Variables. Make the same model on every rank.")
-            for variable in variables:
-                variable.assign(world.from_first(variable.numpy()))
+            world.equalise(variables)
             connected(variables[0].device)
 
     def __getattr__(self, name: str) -> Any:

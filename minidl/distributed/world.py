@@ -2,7 +2,10 @@
 
 import functools
 import importlib
+import os
 import sys
+import time
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,8 +13,12 @@ import numpy as np
 from minidl.core.errors import DeviceError
 from minidl.core.ranks import place
 from minidl.core.spec import UINT8, Array
+from minidl.core.tensor import Variable
 
 PIECE_BYTES = 2**30  # older MPIs count in 32 bits
+PATIENCE = 5.0  # seconds that a failing rank gives the others to fail too, and rank 0 to save what it can
+
+_failing: list[Any] = []  # a communicator on which no other call can be waiting
 
 
 @functools.cache
@@ -37,7 +44,31 @@ def communicator() -> Any:
         abort(1)
 
     sys.excepthook = report_and_abort
-    return world.Dup()  # so that a script's own messages cannot be taken for ours
+    own = world.Dup()  # so that a script's own messages cannot be taken for ours
+    _failing.append(world.Dup())
+    return own
+
+
+def join() -> None:
+    if place().launched:
+        communicator()
+
+
+def leads() -> bool:
+    """Whether this is the rank that writes files and prints."""
+    return place().rank == 0
+
+
+def all_fail() -> bool:
+    """Whether every rank comes here in time, as they do after a mistake that they all meet."""
+    if not _failing:
+        return False
+    arrived, end = _failing[0].Ibarrier(), time.monotonic() + PATIENCE
+    while not arrived.Test():
+        if time.monotonic() > end:
+            return False
+        time.sleep(0.01)
+    return True
 
 
 def abort(status: int) -> None:
@@ -59,6 +90,17 @@ def from_first(array: Array) -> Array:
     for piece in _pieces(array) if place().launched else ():
         communicator().Bcast(piece.view(UINT8))
     return array
+
+
+def equalise(variables: Iterable[Variable]) -> None:
+    """Give them rank 0's values."""
+    for variable in variables if place().size > 1 else ():
+        variable.assign(from_first(variable.numpy()))
+
+
+def text_from_first(text: str) -> str:
+    own = np.frombuffer(os.fsencode(text), UINT8)
+    return os.fsdecode(from_first(np.resize(own, int(from_first(np.array(own.size))))).tobytes())
 
 
 def from_each(array: Array) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from minidl.core import random
-from minidl.core.arguments import PairLike, real
+from minidl.core.arguments import PairLike, flag, real
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, MinidlError
@@ -17,8 +17,9 @@ from minidl.core.settings import current_scope, settings
 from minidl.core.spec import UINT8
 from minidl.data import decoders, sources
 from minidl.data.dataset import Dataset
+from minidl.distributed import size, world
 from minidl.layers import Layer
-from minidl.training import networks, report, run_folder, saving
+from minidl.training import networks, report, run_folder, saving, sharing
 from minidl.training.classifier import Classifier, Task, statistics
 from minidl.training.keeper import Keeper
 from minidl.training.recipe import Recipe, default_model, input_shape, suited
@@ -54,6 +55,7 @@ def fit(
     deterministic: bool | None = None,
     device: str | Device | None = None,
     workers: int | None = None,
+    sync_batch_norm: bool | None = None,
     save_every: float = SAVE_EVERY,
     tensorboard: bool = False,
     verbose: bool = True,
@@ -63,6 +65,7 @@ def fit(
     `data` is a Dataset, or anything that `data.load` takes. `model` is a Layer, or a name as `--model` takes it. The
     rest are the flags of `minidl train`; those left out get defaults that suit the data or, on resuming, the run's own.
     """
+    world.join()
     # Everything that is quick to refuse comes before the data, which may have to be downloaded.
     recipe = Recipe(
         model=networks.name_of(model),
@@ -80,21 +83,24 @@ def fit(
     ).checked()
     place = find_device(device or (model._device if isinstance(model, Layer) else None))
     save_every, usual = real("the seconds between saves", save_every), current_scope().settings
+    sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
+    verbose, tensorboard = verbose and world.leads(), tensorboard and world.leads()
     say: Callable[[str], None] = print if verbose else lambda line: None
     with ExitStack() as stack:
         stack.callback(decoders.release)
-        folder = stack.enter_context(run_folder.claimed(None if out is None else Path(out), resume))
-        saved = run_folder.read_settings(folder, Settings) if run_folder.holds_run(folder) else None
+        folder, begun = stack.enter_context(sharing.claimed(None if out is None else Path(out), resume))
+        saved = run_folder.read_settings(folder, Settings) if begun else None
         if saved:
             recipe, data = recipe.continuing(saved.recipe, folder).checked(), saved.data if data is None else data
         recipe = recipe.completed(seed=0, precision=usual.precision, deterministic=usual.deterministic)
         stack.enter_context(settings(precision=recipe.precision, deterministic=recipe.deterministic))
         dataset, chosen, classifier = _prepared(data, model, recipe, saved, folder, place)
-        trainer = Trainer(classifier, dataset, chosen.recipe, workers)
+        trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm)
         (keeper := Keeper(trainer, folder, save_every)).restore()
         if trainer.progress.epoch - (not trainer.progress.steps) > (chosen.recipe.epochs or 0):
             raise ArgumentError(f"{folder} is already past epoch {chosen.recipe.epochs}. Ask for more epochs.")
-        run_folder.write_settings(folder, chosen)
+        if world.leads():
+            run_folder.write_settings(folder, chosen)
         log = stack.enter_context(_tensorboard(folder, trainer.progress.epoch)) if tensorboard else lambda metrics: None
         say(_introduction(dataset, trainer, folder))
         try:
@@ -106,7 +112,9 @@ def fit(
                 report.write(trainer, dataset, folder, finished=False)
             raise
         report.write(trainer, dataset, folder, finished=True)
-        saving.load(classifier.model.eval(), folder / run_folder.BEST)
+        if world.leads():
+            saving.load(classifier.model, folder / run_folder.BEST)
+        world.equalise(classifier.model.eval().variables())
     best = trainer.progress.best
     assert best is not None
     say(f"saved   {folder / run_folder.BEST} (epoch {best.metrics.epoch}, accuracy {best.metrics.accuracy:.2%})")
@@ -150,7 +158,7 @@ def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> str:
         f"in {dataset.classes:,} classes",
         f"model   {recipe.model}{', pretrained' * bool(recipe.pretrained)}; batches of {recipe.batch_size}, "
         f"rate {recipe.lr:g}{', augmented' * bool(recipe.augment)}, {recipe.precision}",
-        f"device  {device} ({device.describe()})",
+        f"device  {device} ({device.describe()})" + f", on the first of {size()} ranks" * (size() > 1),
         f"run     {folder}",
     ]
     if progress.history or progress.steps:

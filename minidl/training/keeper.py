@@ -18,6 +18,7 @@ from minidl.core.errors import FileError
 from minidl.core.spec import FLOATS, Array
 from minidl.core.tensor import Variable
 from minidl.core.tensor_file import TensorFile, save_file
+from minidl.distributed import world
 from minidl.training import run_folder, saving
 from minidl.training.trainer import Metrics, Progress, Trainer
 
@@ -34,7 +35,7 @@ class Stopped(KeyboardInterrupt):
 
 
 class Keeper:
-    """The only writer of a run's weights, checkpoint and metrics."""
+    """The only writer of a run's weights, checkpoint and metrics. Of several ranks, only the first writes."""
 
     def __init__(self, trainer: Trainer, folder: Path, save_every: float) -> None:
         self.trainer, self.folder, self.save_every = trainer, folder, save_every
@@ -51,7 +52,8 @@ class Keeper:
                 raise FileError(f"{path} is not of this run. Restore it from a copy, or start a new run.")
             saving.restore(self._items, content, path)
             self.trainer.progress = progress
-        save_file(self.folder / run_folder.METRICS, b"".join(map(_line, self.trainer.progress.history)))
+        if world.leads():
+            save_file(self.folder / run_folder.METRICS, b"".join(map(_line, self.trainer.progress.history)))
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
@@ -75,12 +77,15 @@ class Keeper:
             put_back()
 
     def after_step(self) -> None:
-        if self._signal or time.monotonic() - self._saved_at >= self.save_every:
+        number = int(world.from_each(np.array(self._signal)).max())  # so that all ranks stop after the same step
+        if world.leads() and (number or time.monotonic() - self._saved_at >= self.save_every):
             self.save()
-            if self._signal:
-                raise Stopped(self._signal, self.folder)
+        if number:
+            raise Stopped(number, self.folder)
 
     def after_epoch(self, last: bool) -> None:
+        if not world.leads():
+            return
         progress, device = self.trainer.progress, self.trainer.classifier._device
         if progress.best and progress.best.metrics is progress.history[-1]:
             for variable in self.trainer.classifier.model.variables():

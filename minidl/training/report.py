@@ -18,6 +18,7 @@ from minidl.core.errors import DeviceMemoryError, FileError
 from minidl.core.spec import UINT8
 from minidl.core.tensor_file import save_file
 from minidl.data.dataset import Dataset, Samples
+from minidl.distributed import world
 from minidl.training import run_folder
 from minidl.training.trainer import Best, Trainer
 
@@ -30,7 +31,8 @@ def write(trainer: Trainer, dataset: Dataset, folder: Path, finished: bool) -> N
     import jinja2
 
     progress, classes = trainer.progress, trainer.classifier.classes
-    if progress.best is None:
+    launches = _launches(trainer) if finished else []  # a step needs every rank
+    if progress.best is None or not world.leads():
         return
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
@@ -45,7 +47,7 @@ def write(trainer: Trainer, dataset: Dataset, folder: Path, finished: bool) -> N
         matrix=_matrix(progress.best, len(classes)),
         mistakes=[_mistake(trainer.held_out, *each) for each in progress.best.mistakes],
         spent=Counter({what: max(seconds, 0) for what, seconds in progress.spent.items()}).most_common(),
-        launches=_launches(trainer) if finished else [],
+        launches=launches,
     )
     save_file(folder / run_folder.REPORT, page.encode(errors="replace"), durable=False)
 
@@ -101,11 +103,12 @@ def _launches(trainer: Trainer) -> list[tuple[str, float]]:
     trainer.classifier._network.train()
     trainer.step._arena, seconds = Arena(), dict[str, float]()
     with closing(trainer.loader.epoch()) as batches, suppress(DeviceMemoryError):
-        program = trainer.step._entry_for(Arguments.of(tuple(next(batches)), {})).program
+        program = trainer.step._entry_for(Arguments.of((*next(batches), trainer.batch_sizes[0]), {})).program
         batches.close()
         timed = launch_seconds(program, runs=3 if program.device.asynchronous else 1)
         for (node, _), taken in zip(program.launches, timed, strict=True):
             kind = "matrix products" if node.op.contraction else "norms, activations, pooling, update"
             kind = f"convolution, {node.op.direction.replace('_', ' ')}" if node.op.direction else kind
+            kind = "sums over ranks" if node.op.collective else kind
             seconds[kind] = seconds.get(kind, 0) + taken
     return sorted(seconds.items(), key=lambda item: -item[1])

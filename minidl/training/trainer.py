@@ -15,10 +15,11 @@ from minidl.core.errors import MinidlError
 from minidl.core.spec import UINT8
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
-from minidl.data.dataset import Dataset, Lazy
+from minidl.data.dataset import Dataset, Lazy, batches
 from minidl.data.image_folder import SMALL_SIDE
-from minidl.data.loader import Loader
+from minidl.distributed import DataParallel, average, synchronise_batch_norm, world
 from minidl.optim import SGD, OneCycle
+from minidl.training import sharing
 from minidl.training.augmentation import augmented, with_margin
 from minidl.training.classifier import Classifier
 from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe
@@ -68,7 +69,14 @@ class Progress(msgspec.Struct):
 class Trainer:
     """Trains a classifier on its device, under the settings in force when an epoch is run."""
 
-    def __init__(self, classifier: Classifier, dataset: Dataset, recipe: Recipe, workers: int | None = None) -> None:
+    def __init__(
+        self,
+        classifier: Classifier,
+        dataset: Dataset,
+        recipe: Recipe,
+        workers: int | None,
+        synchronised: bool | None,
+    ) -> None:
         assert recipe.batch_size and recipe.epochs and recipe.lr
         self.classifier, self.recipe, self.progress = classifier, recipe, Progress()
         device, shape = classifier._device, classifier._task.shape
@@ -76,22 +84,27 @@ class Trainer:
         small = training is dataset.training and max(shape) <= SMALL_SIDE
         if recipe.augment and isinstance(training.inputs, Lazy) and training.inputs.dtype == UINT8 and not small:
             training = training.resized(with_margin(shape))
-        self.loader = Loader(training, recipe.batch_size, device, seed=recipe.seed, workers=workers)
-        self._held_out_loader = Loader(self.held_out, recipe.batch_size, device, workers=workers)
+        self.loader = sharing.SharesLoader(training, recipe.batch_size, device, seed=recipe.seed, workers=workers)
+        self.batch_sizes = [rows.stop - rows.start for rows in batches(len(training), recipe.batch_size)]
+        self._classify_held_out = sharing.evaluator(classifier, self.held_out, recipe.batch_size, workers)
+        if sharing.too_small_for_batch_norm(self.batch_sizes) if synchronised is None else synchronised:
+            synchronise_batch_norm(classifier.model)
         schedule = OneCycle(recipe.lr, recipe.epochs * len(self.loader))
-        self.optimizer = SGD(classifier.model.parameters(), schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
+        sgd = SGD(classifier.model.parameters(), schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
+        self.optimizer = DataParallel(sgd)
         # A sum that stays on the device, so that the host can run ahead of it.
         self._loss = Variable(np.float64(0), trainable=False, device=device)
         self.recent_loss: float | None = None  # the epoch's mean when it was last read
         self.step, self._compiled_for, self._clock = compile(self._train_on), set[int](), time.perf_counter()
 
-    def _train_on(self, inputs: Tensor, labels: Tensor, draws: Tensor) -> None:
+    def _train_on(self, inputs: Tensor, labels: Tensor, draws: Tensor, count: int) -> None:
+        """`count` is the size of the batch, of which this rank has a share."""
         if self.recipe.augment:
             inputs = augmented(inputs, draws, self.classifier._task.shape)
         with Tape() as tape:
             loss = ops.cross_entropy(self.classifier._network(inputs), labels)
-        self.optimizer.step(tape.gradients(loss))
-        self._loss.assign(self._loss + loss * len(labels))
+        self.optimizer.step(tape.gradients(loss), len(labels))
+        self._loss.assign(self._loss + average({"loss": loss}, len(labels))["loss"] * count)
 
     def run_epoch(self, between: Callable[[], None] = lambda: None) -> Metrics:
         """Train on the rest of the epoch's samples, then evaluate. Between batches, the run can be saved or stopped."""
@@ -99,23 +112,23 @@ class Trainer:
         self.classifier._network.train()
         self._loss.assign(progress.loss)
         self._clock = time.perf_counter()
-        with closing(self.loader.epoch(progress.epoch, progress.steps)) as batches:
-            for batch in batches:
-                if (count := len(batch.labels)) in self._compiled_for:
-                    self.step(*batch)
+        with closing(self.loader.epoch(progress.epoch, progress.steps)) as shares:
+            for share in shares:
+                if (count := self.batch_sizes[progress.steps]) in self._compiled_for:
+                    self.step(*share, count)
                 else:
                     self._compiled_for.add(count)
                     with self.spending("compiling, and first steps"):
-                        self.step(*batch)
+                        self.step(*share, count)
                 progress.steps, progress.samples = progress.steps + 1, progress.samples + count
-                if time.perf_counter() - self._clock >= SECONDS_BETWEEN_READS:
+                if world.leads() and time.perf_counter() - self._clock >= SECONDS_BETWEEN_READS:
                     self.catch_up()
                 between()
         self.catch_up()
         for activity, sign in (("waiting for data", 1), ("training steps", -1)):
             progress.spent[activity] = progress.spent.get(activity, 0) + sign * (self.loader.seconds_waited - waited)
         with self.spending("evaluating"):
-            predicted, probabilities = self.classifier._classify(self._held_out_loader, between)
+            predicted, probabilities = self._classify_held_out(between)
         self.require_finite(float(probabilities.sum()), "a held-out probability")  # only these see the last update
         accuracy = float(np.mean(predicted == self.held_out.labels))
         metrics = Metrics(progress.epoch, progress.loss / progress.samples, accuracy, progress.seconds)

@@ -8,12 +8,11 @@ is asleep or has lost its core. A worker spins briefly between launches, then sl
 import contextlib
 import ctypes
 import functools
-import math
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
+from minidl.core.cores import usable_cores
 from minidl.core.errors import DeviceError
 from minidl.core.op import Launch
 from minidl.devices.cpu import pool
@@ -37,30 +36,10 @@ def count() -> int:
     """How many threads run a kernel, the caller included. It is fixed when first asked for."""
     text = os.environ.get("MINIDL_THREADS", "").strip()
     if not text:
-        return usable_cores()
+        return min(usable_cores(), MOST_THREADS)
     if not (text.isascii() and text.isdigit() and len(text) < 5 and 1 <= int(text) <= MOST_THREADS):
         raise DeviceError(f"MINIDL_THREADS is {text!r}. Unset it, or use a whole number from 1 to {MOST_THREADS}.")
     return int(text)
-
-
-def usable_cores(root: Path = Path("/")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([cores, MOST_THREADS, *map(math.ceil, _quotas(root))]))
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """The limits, in cores, of the control groups that this process is in, in either version's files."""
-    try:
-        groups = [line.split(":", 2)[-1] for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return
-    for group in {parent for name in groups for parent in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents)}:
-        for mount, files in (("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])):
-            with contextlib.suppress(OSError, ValueError, ZeroDivisionError):  # "max" and -1 both mean no limit
-                folder = root / "sys/fs/cgroup" / mount / group
-                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
-                if quota > 0:
-                    yield quota / period
 
 
 def launch(kernel: pool.Kernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Launch:

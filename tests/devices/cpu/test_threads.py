@@ -31,24 +31,6 @@ def output_of(process):
     return output
 
 
-@pytest.mark.parametrize(
-    "group, limits, cores",
-    [
-        ("0::/a/b", {"a/b/cpu.max": "max 100000"}, 16),
-        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "10000 100000"}, 1),
-        ("4:cpu,cpuacct:/box", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_the_size_follows_the_affinity_and_any_quota(tmp_path, monkeypatch, group, limits, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    for name, text in {"proc/self/cgroup": group, **{f"sys/fs/cgroup/{n}": t for n, t in limits.items()}}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert threads.usable_cores(tmp_path) == cores
-
-
 @pytest.mark.parametrize("text", ["0", "-2", "four", "1.5", "99999"])
 def test_a_bad_number_of_threads_is_refused(monkeypatch, text):
     monkeypatch.setenv("MINIDL_THREADS", text)

@@ -1,0 +1,57 @@
+"""How the ranks of a job divide a run: its folder, its batches and its held-out samples. One rank takes them whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from minidl.core.spec import Array
+from minidl.data.dataset import Samples
+from minidl.data.loader import Loader
+from minidl.distributed import share, size, world
+from minidl.training import run_folder
+from minidl.training.classifier import Classifier
+
+FEWEST_FOR_STATISTICS = 16  # samples in a usual share
+
+
+@contextmanager
+def claimed(path: Path | None, resume: bool) -> Iterator[tuple[Path, bool]]:
+    """The folder that rank 0 has claimed, and whether a run has begun in it."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(run_folder.claimed(path, resume)) if world.leads() else Path()
+        begun = world.from_first(np.array(run_folder.holds_run(folder)))
+        yield Path(world.text_from_first(str(folder))), bool(begun)
+
+
+class SharesLoader(Loader):
+    """Gives this rank's share of each batch."""
+
+    def _plan(self, epoch: int) -> list[Array]:
+        return [rows[share(len(rows))] for rows in super()._plan(epoch)]
+
+
+def too_small_for_batch_norm(batch_sizes: Sequence[int]) -> bool:
+    return size() > 1 and (max(batch_sizes) < FEWEST_FOR_STATISTICS * size() or min(batch_sizes) < 2 * size())
+
+
+def evaluator(
+    classifier: Classifier, samples: Samples, batch_size: int, workers: int | None
+) -> Callable[[Callable[[], None]], tuple[Array, Array]]:
+    """A function that classifies every sample once, with the statistics of rank 0, which are the ones saved."""
+    rows = share(len(samples))
+    own = samples.take(rows)
+    loader = Loader(own, -(-batch_size // size()), classifier._device, workers=workers) if len(own) else None
+
+    def classify(between: Callable[[], None]) -> tuple[Array, Array]:
+        if loader is not None and size() == 1:
+            return classifier._classify(loader, between)
+        world.equalise(variable for variable in classifier.model.variables() if not variable.trainable)
+        results = np.zeros((2, len(samples)))
+        if loader is not None:
+            results[:, rows] = classifier._classify(loader)  # the ranks' numbers of batches differ, so nothing between
+        world.add_up(results)
+        return results[0].astype(samples.labels.dtype), results[1]
+
+    return classify
