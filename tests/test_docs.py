@@ -1,27 +1,78 @@
-"""The manual's Python runs, page by page, and its commands and links are real."""
+"""Every block of code in the manual runs, page by page, and its links are real."""
 
 import re
+import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from minidl.cli import main
+from tests import distributed
+from tests.data.files import write_pictures, write_table
+from tests.support.hub import use_weights
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def blocks(page, language):
-    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [text for name, text in found if name == language]
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def code(page, language):
+    return "".join(text for name, text in blocks(page) if name == language)
+
+
+def each_page(language=None):
+    pages = [page for page in PAGES if language is None or code(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@each_page()
+def test_a_block_is_code_that_is_run_or_is_output(page):
+    assert {language for language, _ in blocks(page)} <= {"python", "sh", "json", "text"}
+
+
+@each_page("python")
 def test_the_python_of_a_page_runs_as_one_program(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "__main__"})
+    exec(compile(code(page, "python"), page.name, "exec"), {"__name__": "__main__"})
 
 
-@each_page
+def write_what_the_commands_name(folder):
+    pictures = sorted(write_pictures(folder / "photos", count=6).glob("cat/*"))
+    (folder / "new").mkdir()
+    for picture, name in zip(pictures, ["b.png", "a.jpg"], strict=True):
+        (folder / "new" / name).write_bytes(picture.read_bytes())
+    table = write_table(folder / "flowers.csv")
+    table.write_text(table.read_text().replace("label", "kind"))
+    (folder / "convolutions.txt").write_text("conv -n 2 -c 4 -H 8 -W 8 -k 4 -y 1 -x 1\n")
+
+
+@each_page("sh")
+def test_the_commands_of_a_page_succeed_in_order(page, tmp_path, monkeypatch):
+    write_what_the_commands_name(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for line in re.split(r"\n|&&", code(page, "sh")):
+        if "--pretrained" in line:
+            use_weights("resnet18", monkeypatch)
+        match shlex.split(line, comments=True):
+            case ["minidl", *arguments]:
+                assert main(arguments) == 0, line
+            case ["mpiexec", "-n", ranks, "minidl", *arguments]:
+                distributed.run(ranks, "-m", "minidl", *arguments, cwd=tmp_path)
+            case words:  # installing, and running these tests, are left to .ci/run
+                assert words[:2] in ([], ["pip", "install"], ["pytest"]), line
+
+
+@each_page()
+def test_every_extra_exists(page):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.findall(r"(?:\.\[|extra `)([\w-]+)", page.read_text())) <= set(extras)
+
+
+@each_page()
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page

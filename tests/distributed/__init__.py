@@ -20,9 +20,9 @@ def command(ranks, *arguments):
     return [*([MPIEXEC, "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
 
 
-def run(ranks, *arguments, check=True, **variables):
+def run(ranks, *arguments, check=True, cwd=ROOT, **variables):
     done = subprocess.run(
-        command(ranks, *arguments), cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=120
+        command(ranks, *arguments), cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=120
     )
     assert not (check and done.returncode), done.stdout + done.stderr
     return done
