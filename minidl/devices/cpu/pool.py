@@ -71,4 +71,5 @@ def _machine(isa: Isa, optimising: bool) -> Any:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # The older linker maps code and constants apart, and aborts if it happens to put over 2 GiB between them.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
