@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import msgspec
-from tqdm import tqdm
 
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, DeviceMemoryError
@@ -49,6 +48,8 @@ class Budget:
     @contextmanager
     def spending(self, problem: Problem) -> Iterator[Callable[[], object]]:
         """Gives a function to call for each candidate run. `disable=None` shows progress only on a terminal."""
+        from tqdm import tqdm
+
         start, self.searches = time.monotonic(), self.searches + 1
         title, delay = f"tuning {self.searches}: {problem}", max(QUIET_SECONDS - self.spent, 0)
         try:

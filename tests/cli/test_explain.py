@@ -23,14 +23,14 @@ def test_it_names_each_launchs_layers_and_inference_has_fewer(capsys, device):
     assert 0 < launches(inference) < launches(training) / 2
 
 
-def test_a_step_too_large_for_any_machine_is_sized_without_being_allocated(capsys):
+def test_a_step_of_many_gib_is_sized_without_being_allocated(capsys):
     tracemalloc.start()
     try:
-        text = explained(capsys, "--input 10000000x1x28x28 --device cpu")
+        text = explained(capsys, "--model mobilenet_v2 --input 1700x3x224x224 --device cpu")
         allocated = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert re.search(r"peak memory [\d.]+ TiB", text)
+    assert re.search(r"peak memory \d{2,3}\.\d+ GiB", text)
     assert allocated < 2**26
 
 

@@ -63,7 +63,7 @@ MISTAKES = {
     "layer_preference": (lambda: layers.CudnnConvolution(2, 3, prefer="quick"), "'autotune'"),
     "timed_determinism": (lambda: under(deterministic=True, prefer="autotune"), "timing"),
     "engines_as_list": (lambda: under(engines=["cudnn"]), "families"),
-    "no_engine_allowed": (lambda: under(engines={"numpy": []}), "engines setting"),
+    "no_engine_allowed": (lambda: under(engines={"jit": [], "numpy": []}), "engines setting"),
     "channels_last": (lambda: tiny_cnn()(normal(4, 6, 6, 2)), r"model\.0 \(CudnnConvolution\).*transpose"),
     "no_batch_axis": (lambda: tiny_cnn()(IMAGES[0]), r"x\[None\]"),
     "other_image_size": (lambda: tiny_cnn()(normal(4, 2, 8, 8)), r"model\.5 \(Dense\).*36"),

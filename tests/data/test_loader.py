@@ -79,6 +79,7 @@ def test_memory_does_not_grow_with_the_set():
         tracemalloc.stop()
         return most
 
+    peak(600)  # the device keeps the blocks that it allocates here
     assert peak(6000) < 1.2 * peak(600)
 
 
