@@ -49,3 +49,7 @@ class FileError(MinidlError):
 
 class GradientError(MinidlError):
     """A derived gradient is not the function's slope."""
+
+
+class MissingExtraError(MinidlError, ModuleNotFoundError):
+    """A part of minidl was imported without the packages of its extra."""

@@ -1,0 +1,13 @@
+"""Taking models out to ONNX and bringing them in. It needs the `onnx` extra, and `import minidl.onnx`."""
+
+from minidl.core.errors import MissingExtraError
+
+try:
+    import onnx  # noqa: F401
+except ImportError as error:
+    raise MissingExtraError(f"ONNX files need minidl's `onnx` extra ({error}): pip install '.[onnx]'.") from None
+
+from minidl.onnx import backend
+from minidl.onnx.imported import load
+
+__all__ = ["backend", "export", "load"]

@@ -1,0 +1,79 @@
+"""ONNX's standard backend interface. A device is "CPU", "CUDA", "CUDA:1" or any other name that minidl knows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.base import BackendRep, namedtupledict
+
+from minidl.compiler.function import compile
+from minidl.core import tree
+from minidl.core.conversion import tensor
+from minidl.core.device import device as find_device
+from minidl.core.errors import ArgumentError, DeviceError, FileError
+from minidl.onnx.imported import Imported
+from minidl.onnx.steps import NEWEST_OPSET
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class Prepared(BackendRep):
+    def __init__(self, model: onnx.ModelProto, device: str) -> None:
+        self._device = find_device(device)
+        self._layer = Imported(model).to_device(self._device)
+        self._forward: Any = compile(self._layer) if self._layer._plan.compiles else self._layer
+
+    def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
+        plan = self._layer._plan
+        if isinstance(inputs, Mapping):
+            if set(inputs) != set(names := [each.name for each in plan.inputs]):
+                raise ArgumentError(f"this model's inputs are {names}, but got {list(inputs)}.")
+            inputs = [inputs[name] for name in names]
+        arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+        outputs = tree.leaves_of(self._forward(*(tensor(array, self._device) for array in arrays)))
+        return namedtupledict("Outputs", plan.outputs)(*(y.numpy() for y in outputs))
+
+
+def supports_device(device: str) -> bool:
+    """Whether the device works here."""
+    try:
+        return bool(find_device(device))
+    except DeviceError:
+        return False
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Whether minidl has the device, and all that the model needs."""
+    try:
+        Imported(model)
+    except FileError:
+        return False
+    return supports_device(device)
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
+    """The model, compiled where it can be. Its `run(inputs)` takes a list or a dict of arrays, and gives a tuple."""
+    if not isinstance(model, onnx.ModelProto):
+        raise ArgumentError(f"the backend takes a model from onnx.load, but got {type(model).__name__}.")
+    return Prepared(model, device)
+
+
+def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    """Prepare a model and run it once."""
+    return prepare(model, device).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
+) -> tuple[Any, ...]:
+    """Run one node on a list of arrays, at the newest opset unless `opset_version` is given."""
+    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    declared = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), None)
+        for name, array in arrays.items()
+    ]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    opset = onnx.helper.make_opsetid("", options.get("opset_version", NEWEST_OPSET))
+    graph = onnx.helper.make_graph([node], node.op_type, declared, outputs)
+    return run_model(onnx.helper.make_model(graph, opset_imports=[opset]), arrays, device)

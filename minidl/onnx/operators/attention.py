@@ -1,0 +1,150 @@
+"""Matrix products and attention."""
+
+import math
+
+from minidl import ops
+from minidl.core import shapes
+from minidl.core.dispatch import apply
+from minidl.core.elementwise import compute
+from minidl.core.errors import ShapeError
+from minidl.core.matmul import Matmul
+from minidl.core.spec import BOOL, FLOAT64, FLOATS, widened
+from minidl.core.tensor import Tensor
+from minidl.onnx.operators.table import Operand, operator
+from minidl.ops.arranging import along
+from minidl.ops.attention import attend
+
+
+@operator("MatMul")
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b if a.dtype in FLOATS else (a.astype(FLOAT64) @ b.astype(FLOAT64)).astype(a.dtype)
+
+
+@operator("Gemm")
+def _gemm(
+    a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Tensor:
+    if b.ndim != 2:
+        raise ShapeError(f"the second operand is a matrix, but got shape {b.shape}.")
+    if a.ndim == 2 and a.dtype in FLOATS:
+        (y,) = apply(Matmul(bool(transA), bool(transB)), a, b)
+    else:
+        y = _matmul(a.transpose(*range(a.ndim - 2), -1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
+    if c is None or not beta:
+        return y if alpha == 1 else (y * alpha).astype(y.dtype)
+    if alpha == beta == 1:
+        return compute(lambda y, c: y + c, y, c, dtype=y.dtype)
+    return compute(lambda y, c: y * alpha + c * beta, y, c, dtype=y.dtype)
+
+
+def _arranged(x: Tensor, labels: str, *groups: str) -> Tensor:
+    """With the axes of each group as one, and summed over those in none."""
+    order = "".join(groups)
+    if rest := [axis for axis, label in enumerate(labels) if label not in order]:
+        x, labels = x.sum(rest).astype(x.dtype), "".join(label for label in labels if label in order)
+    sizes = [math.prod(x.shape[labels.index(label)] for label in group) for group in groups]
+    return (x if labels == order else x.transpose([labels.index(label) for label in order])).reshape(sizes)
+
+
+@operator("Einsum")
+def _einsum(*factors: Tensor, equation: str) -> Tensor:
+    """From left to right, each pair as one matrix product. Digits label the axes of an ellipsis, from the right."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = []
+    for x, text in zip(factors, left.split(","), strict=True):
+        labels = text.replace("...", "0123456789"[: x.ndim - len(text) + 3][::-1])
+        while repeated := [axis for axis, label in enumerate(labels) if labels.index(label) < axis]:
+            axis = repeated[0]
+            diagonal = shapes.positions(x, axis) == shapes.positions(x, labels.index(labels[axis]))
+            x, labels = ops.where(diagonal, x, 0).sum(axis).astype(x.dtype), labels[:axis] + labels[axis + 1 :]
+        terms.append((x, labels))
+    dots = "".join(sorted({label for _, labels in terms for label in labels if label.isdigit()}, reverse=True))
+    once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
+    result = result.replace("...", dots) if arrow else dots + "".join(once)
+    a, of_a = terms.pop(0)
+    while terms:
+        b, of_b = terms.pop(0)
+        kept = result + "".join(labels for _, labels in terms)
+        stack, inner = ("".join(c for c in of_a if c in of_b and (c in kept) == keep) for keep in (True, False))
+        rows, columns = (
+            "".join(c for c in one if c not in other and c in kept) for one, other in ((of_a, of_b), (of_b, of_a))
+        )
+        y = _matmul(_arranged(a, of_a, *stack, rows, inner), _arranged(b, of_b, *stack, inner, columns))
+        sizes = [a.shape[of_a.index(c)] for c in rows] + [b.shape[of_b.index(c)] for c in columns]
+        a, of_a = y.reshape([*y.shape[:-2], *sizes]), stack + rows + columns
+    return _arranged(a, of_a, *result)
+
+
+def _in_heads(x: Tensor, heads: int) -> Tensor:
+    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).transpose(0, 2, 1, 3)
+
+
+def _like(y: Tensor, x: Tensor) -> Tensor:
+    return (y if x.ndim == 4 else y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)).astype(x.dtype)
+
+
+@operator("Attention", outputs=3)
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    is_causal: int,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    softmax_precision: int = 1,
+    qk_matmul_output_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    q, k, v = _in_heads(query, q_num_heads), _in_heads(key, kv_num_heads), _in_heads(value, kv_num_heads)
+    own, keys = shapes.positions(q, 2), k.shape[2]  # each query's place among the keys
+    if past_key is not None and past_value is not None:
+        k, v = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2)
+        own, keys = own + past_key.shape[2], k.shape[2]
+    at, masks = shapes.positions(k, 2).reshape(keys), []
+    if mask is not None:
+        widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
+        masks.append(ops.pad(mask, widths, constant_values=False if mask.dtype == BOOL else -math.inf))
+    if lengths is not None:
+        masks.append(at < (lengths := lengths.reshape(-1, 1, 1, 1)))
+        own = own + lengths - q.shape[2]
+    if is_causal or right_window_size >= 0:
+        masks.append(at <= own + (0 if is_causal else right_window_size))
+    if left_window_size >= 0:
+        masks.append(at >= own - left_window_size)
+    (batch, heads, _, width), groups = q.shape, k.shape[1]
+    for_each_head = (
+        ops.broadcast_to(x[:, :, None], (batch, groups, heads // groups, *x.shape[2:])).reshape(
+            batch, heads, *x.shape[2:]
+        )
+        for x in (k, v)
+    )
+    wide = [x.astype(widened(q.dtype)) for x in (q, *for_each_head)]
+    y, _ = attend(wide[0], wide[1], wide[2], masks, 0, False, 1 / math.sqrt(width) if scale is None else scale)
+    return _like(y, query), k, v
+
+
+@operator("RotaryEmbedding")
+def _rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Operand = None,
+    *,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    interleaved: int = 0,
+) -> Tensor:
+    heads = _in_heads(x, num_heads)
+    turned = rotary_embedding_dim or heads.shape[3]
+    cos, sin = ((table if positions is None else ops.take(table, positions, 0))[:, None] for table in (cos, sin))
+    halves = ((0, turned, 2), (1, turned, 2)) if interleaved else ((0, turned // 2), (turned // 2, turned))
+    a, b = (along(heads, 3, *bounds) for bounds in halves)
+    y = ops.stack([cos * a - sin * b, sin * a + cos * b], 4 if interleaved else 3).reshape(*heads.shape[:3], turned)
+    return _like(ops.concatenate([y, heads[..., turned:]], 3), x)

@@ -1,0 +1,156 @@
+"""Arithmetic, comparisons, activations, casts and random values."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minidl import ops
+from minidl.core import shapes
+from minidl.core.elementwise import compute
+from minidl.core.expr import Expr, call, where
+from minidl.core.spec import BOOL, FLOAT64, FLOATS
+from minidl.core.tensor import Tensor
+from minidl.onnx.operators.table import Operand, enter, operator
+from minidl.onnx.reading import TYPES
+
+
+def _number(value: Any) -> Any:
+    """One value that is known on the host, as a Python number, which leaves the other operand its type."""
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+
+
+def _rounded(x: Expr) -> Expr:
+    below = call("floor", x)
+    odd = call("remainder", below, 2).equals(1)
+    return where((x - below > 0.5) | ((x - below).equals(0.5) & odd), below + 1, below)
+
+
+def _below_zero(x: Expr, scale: float = 1.0) -> Expr:
+    """`exp(x * scale) - 1`, with no infinity in the other half to spoil the gradient."""
+    return call("exp", where(x > 0, 0, x) * scale) - 1
+
+
+def _towards_zero(a: Expr, b: Expr) -> Expr:
+    """Whether flooring a quotient of integers took it one further from zero."""
+    return ~call("remainder", a, b).equals(0) & ~(a < 0).equals(b < 0)
+
+
+enter(
+    Abs=ops.abs,
+    Add=ops.add,
+    And=lambda a, b: a & b,
+    CastLike=lambda x, like: x.astype(like.dtype),
+    Ceil=lambda x: -ops.floor(-x),
+    Celu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x, 1 / alpha)), x),
+    Cos=ops.cos,
+    Elu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x)), x),
+    Equal=lambda a, b: a == b,
+    Erf=ops.erf,
+    Exp=ops.exp,
+    Floor=ops.floor,
+    Gelu=lambda x, *, approximate: ops.gelu(x, approximate),
+    Greater=lambda a, b: a > b,
+    GreaterOrEqual=lambda a, b: a >= b,
+    HardSigmoid=lambda x, *, alpha, beta: ops.clip(x * alpha + beta, 0, 1),
+    HardSwish=ops.hard_swish,
+    Identity=lambda x: x,
+    IsNaN=lambda x: x != x,
+    LeakyRelu=lambda x, *, alpha: ops.leaky_relu(x, alpha),
+    Less=lambda a, b: a < b,
+    LessOrEqual=lambda a, b: a <= b,
+    Log=ops.log,
+    Max=lambda *terms: functools.reduce(ops.maximum, terms),
+    Mean=lambda *terms: functools.reduce(ops.add, terms) / len(terms),
+    Min=lambda *terms: functools.reduce(ops.minimum, terms),
+    Mish=lambda x: x * ops.tanh(ops.softplus(x)),
+    Mul=ops.multiply,
+    Neg=ops.negative,
+    Not=lambda x: ~x,
+    Or=lambda a, b: a | b,
+    PRelu=lambda x, slope: compute(lambda x, slope: where(x > 0, x, x * slope), x, slope, dtype=x.dtype),
+    Reciprocal=lambda x: 1 / x,
+    Relu=ops.relu,
+    Round=lambda x: compute(_rounded, x),
+    Selu=lambda x, *, alpha, gamma: compute(lambda x: gamma * where(x > 0, x, alpha * _below_zero(x)), x),
+    Sigmoid=ops.sigmoid,
+    Sign=lambda x: compute(lambda x: where(x > 0, 1, where(x < 0, -1, 0)), x, dtype=x.dtype),
+    Sin=ops.sin,
+    Softplus=ops.softplus,
+    Softsign=lambda x: x / (1 + abs(x)),
+    Sqrt=ops.sqrt,
+    Sub=ops.subtract,
+    Sum=lambda *terms: functools.reduce(ops.add, terms),
+    Swish=lambda x, *, alpha: x * ops.sigmoid(x * alpha),
+    Tanh=ops.tanh,
+    ThresholdedRelu=lambda x, *, alpha: ops.where(x > alpha, x, 0),
+    Where=ops.where,
+    Xor=lambda a, b: a != b,
+)
+
+
+@operator("Cast", to=TYPES.__contains__)
+def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:  # the last two are for 8 bits
+    return x.astype(TYPES[to])
+
+
+@operator("Clip")
+def _clip(x: Tensor, *, min: Operand = None, max: Operand = None) -> Tensor:
+    low, high = _number(min), _number(max)
+    if isinstance(low, float) and isinstance(high, float) and (low, high) == (0, 6):
+        return ops.relu6(x)
+    return ops.clip(x, low, high).astype(x.dtype)
+
+
+@operator("Div")
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype in FLOATS:
+        return a / b
+    return compute(lambda a, b: call("floor_divide", a, b) + _towards_zero(a, b).cast(a.dtype), a, b)
+
+
+@operator("Mod")
+def _remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    if not fmod:
+        return a % b
+    if a.dtype in FLOATS:
+        return ops.where(a < 0, -(-a % abs(b)), a % abs(b))
+    return compute(lambda a, b: call("remainder", a, b) - where(_towards_zero(a, b), b, 0), a, b)
+
+
+@operator("Pow")
+def _power(base: Tensor, exponent: Operand) -> Tensor:
+    power = _number(exponent) if exponent is not None and not exponent.ndim else exponent
+    if isinstance(power, int | float) and power in range(1, 65):
+        return ops.power(base, int(power)).astype(base.dtype)
+    if base.dtype in FLOATS:
+        return ops.power(base, power).astype(base.dtype)
+    exact = ops.power(base.astype(FLOAT64), power)
+    return (exact * (1 + 2.0**-48)).astype(base.dtype)  # a whole number must not be cut from just below itself
+
+
+@operator("IsInf")
+def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    return ((x == math.inf) & bool(detect_positive)) | ((x == -math.inf) & bool(detect_negative))
+
+
+@operator("Dropout", outputs=2)
+def _dropout(
+    x: Tensor, *, ratio: float = 0.5, training_mode: bool = False, seed: int = 0, training: bool, count: int
+) -> tuple[Tensor, ...]:
+    p = ratio if training or training_mode else 0
+    if count == 1:
+        return (ops.dropout(x, p),)
+    scales = ops.dropout(shapes.full(x.shape, 1, x.dtype, x._device), p)
+    return x * scales if p else x, scales.astype(BOOL)
+
+
+@operator("RandomUniformLike")
+def _uniform(x: Tensor, *, low: float, high: float, dtype: int = 0, seed: float = 0, training: bool) -> Tensor:
+    return ops.random_uniform(x.shape, low, high, dtype=TYPES.get(dtype, x.dtype), device=x._device)
+
+
+@operator("RandomNormalLike")
+def _normal(x: Tensor, *, mean: float, scale: float, dtype: int = 0, seed: float = 0, training: bool) -> Tensor:
+    return ops.random_normal(x.shape, mean, scale, dtype=TYPES.get(dtype, x.dtype), device=x._device)

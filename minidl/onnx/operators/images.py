@@ -1,0 +1,303 @@
+"""Convolution, pooling and resizing."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minidl import ops
+from minidl.core.arguments import axis_numbers, integer
+from minidl.core.errors import ShapeError
+from minidl.core.spec import FLOAT64, FLOATS, Array
+from minidl.core.tensor import Tensor
+from minidl.onnx.operators.reducing import extremes
+from minidl.onnx.operators.table import among, enter, operator, unrolled
+from minidl.ops.arranging import along
+from minidl.ops.dense import with_bias
+from minidl.ops.resampling import Entries, Linear, Nearest, Stencil, resample
+
+MOST_ENTRIES = 2**24  # in the table of weights that resizes or averages one axis
+
+Sizes = Sequence[int]
+_AUTO_PAD = among("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_ROUNDINGS: dict[str, Any] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+}
+
+enter(
+    GlobalAveragePool=lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
+    GlobalMaxPool=lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True),
+)
+
+
+@dataclass(frozen=True)
+class Sliding(Stencil):
+    """A window along one axis. As a stencil it averages."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count_include_pad: bool = False
+
+    def entries(self) -> Entries:
+        unrolled(self.outputs * self.kernel * self.dilation, "weights", MOST_ENTRIES)
+        cells = np.arange(self.outputs)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
+        inside = (cells >= 0) & (cells < self.inputs)
+        counts = (cells < self.inputs + self.after if self.count_include_pad else inside).sum(1)
+        rows = np.nonzero(inside)[0]
+        return rows, cells[inside], 1 / counts[rows]
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches beyond the input."""
+        return (self.outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1 - self.before - self.inputs
+
+
+def _shared(total: int, auto_pad: str) -> tuple[int, int]:
+    return (total // 2, total - total // 2)[:: 1 if auto_pad == "SAME_UPPER" else -1]
+
+
+def _windows(
+    x: Tensor,
+    kernel: Sizes,
+    strides: Sizes,
+    dilations: Sizes,
+    pads: Sizes,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    counted: int = 0,
+) -> list[Sliding]:
+    rank, found = x.ndim - 2, []
+    pads = pads or [0] * 2 * rank
+    axes = zip(
+        x.shape[2:], kernel, strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:], strict=True
+    )
+    for size, k, s, d, before, after in axes:
+        span = (integer("a kernel's size", k) - 1) * integer("a dilation", d) + 1
+        if auto_pad.startswith("SAME"):
+            before, after = _shared(max((-(-size // s) - 1) * s + span - size, 0), auto_pad)
+        count = (size + before + after - span + (s - 1) * ceil_mode) // integer("a stride", s) + 1
+        count -= bool(ceil_mode and (count - 1) * s >= size + before)
+        if count < 1:
+            raise ShapeError(f"a window of {tuple(kernel)} does not fit shape {x.shape}. Use larger inputs.")
+        found.append(Sliding(size, count, k, s, d, before, after, bool(counted)))
+    return found
+
+
+def _as_images(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape[:2], 1, x.shape[2]) if x.ndim == 3 else x
+
+
+def _like(y: Tensor, x: Tensor) -> Tensor:
+    return y.reshape(*y.shape[:2], y.shape[3]) if x.ndim == 3 else y
+
+
+def _two(values: Sequence[Any], first: Any) -> list[Any]:
+    """A signal's setting, or none at all, as an image's."""
+    return [first] * (2 - len(values)) + list(values)
+
+
+@operator("Conv", kernel_shape=lambda kernel: len(kernel) <= 2, auto_pad=_AUTO_PAD)
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+) -> Tensor:
+    edges = [(each.before, each.after) for each in _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)]
+    settings = _two(strides, 1), _two(edges, (0, 0)), _two(dilations, 1), group
+    return _like(ops.conv2d(_as_images(x), _as_images(weight), bias, *settings), x)
+
+
+@operator("ConvTranspose", kernel_shape=lambda kernel: len(kernel) <= 2, auto_pad=_AUTO_PAD)
+def _transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    output_padding: Sizes = (),
+    output_shape: Sizes = (),
+) -> Tensor:
+    images, filters, rank = _as_images(x), _as_images(weight), x.ndim - 2
+    strides, dilations, extra = _two(strides, 1), _two(dilations, 1), _two(output_padding, 0)
+    edges = _two(list(zip(pads[:rank], pads[rank:], strict=True)), (0, 0))
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = _two(output_shape[-rank:], 1) if output_shape else np.multiply(images.shape[2:], strides).tolist()
+        axes = zip(images.shape[2:], filters.shape[2:], strides, dilations, extra, wanted, strict=True)
+        totals = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, k, s, d, more, size in axes]
+        edges = [_shared(total, auto_pad) if total > 0 else (0, total) for total in totals]
+    cropped = [(before, max(after, 0)) for before, after in edges]
+    y = ops.conv_transpose2d(images, filters, None, strides, cropped, extra, group, dilations)
+    return _like(with_bias(ops.pad(y, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in edges)]), bias), x)
+
+
+def _natively(x: Tensor, windows: list[Sliding]) -> tuple[list[int], list[int], list[int], bool] | None:
+    """The kernel, stride, padding and ceil mode with which minidl's own pooling has these windows, if any do."""
+    if x.dtype not in FLOATS or len(windows) > 2:
+        return None
+    if any(w.dilation > 1 or 2 * w.before > w.kernel or (w.count_include_pad and w.before != w.after) for w in windows):
+        return None
+    kernel, stride, padding = ([getattr(w, name) for w in windows] for name in ("kernel", "stride", "before"))
+    for ceil_mode in (False, True):
+        if all(w.inputs + 2 * w.before >= w.kernel for w in windows):
+            native = _windows(x, kernel, stride, (), padding * 2, "NOTSET", ceil_mode)
+            if [w.outputs for w in native] == [w.outputs for w in windows]:
+                return _two(kernel, 1), _two(stride, 1), _two(padding, 0), ceil_mode
+    return None
+
+
+@operator("MaxPool", auto_pad=_AUTO_PAD)
+def _max_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+) -> Tensor:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if settings := _natively(x, windows):
+        return _like(ops.max_pool2d(_as_images(x), *settings), x)
+    widths = [(0, 0), (0, 0), *((w.before, max(w.overhang, 0)) for w in windows)]
+    x = ops.pad(x, widths, constant_values=extremes(x.dtype)[0])
+    for axis, w in enumerate(windows, 2):
+        starts = [tap * w.dilation for tap in range(unrolled(w.kernel, "cells in a window", 256))]
+        x = functools.reduce(
+            ops.maximum, [along(x, axis, at, at + (w.outputs - 1) * w.stride + 1, w.stride) for at in starts]
+        )
+    return x
+
+
+@operator("AveragePool", auto_pad=_AUTO_PAD)
+def _average_pool(
+    x: Tensor,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Tensor:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, count_include_pad)
+    if settings := _natively(x, windows):
+        return _like(ops.average_pool2d(_as_images(x), *settings, bool(count_include_pad)), x)
+    for axis, window in enumerate(windows, 2):
+        x = resample(x, axis, window)
+    return x
+
+
+@dataclass(frozen=True)
+class Interpolation(Stencil):
+    """Output `i` lies at `first + i * step` in the input. `mode` is "linear", "cubic" or a rounding to the nearest."""
+
+    step: float
+    first: float
+    mode: str
+    cubic: float
+    width: float  # of the filter, above 1 to antialias
+    exclude_outside: bool
+
+    def entries(self) -> Entries:
+        rows = np.arange(self.outputs)
+        at = np.round(self.first + rows * self.step, 9)  # so that a tie is exact
+        if self.mode in _ROUNDINGS:
+            return rows, np.clip(_ROUNDINGS[self.mode](at), 0, self.inputs - 1).astype(int), np.ones(self.outputs)
+        reach, a = math.ceil(self.width * (2 if self.mode == "cubic" else 1)), self.cubic
+        cells: Array = np.floor(at).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
+        d = abs(cells - at[:, None]) / self.width
+        weights = np.maximum(1 - d, 0)
+        if self.mode == "cubic":
+            weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2 * (d < 2))
+        if self.exclude_outside:
+            weights = weights * ((cells >= 0) & (cells < self.inputs))
+        weights = weights / weights.sum(1, keepdims=True)
+        return np.repeat(rows, 2 * reach), np.clip(cells, 0, self.inputs - 1).ravel(), weights.ravel()
+
+
+def _placing(transformation: str, inputs: int, outputs: int, scale: float) -> tuple[float, float]:
+    """The step and the first position."""
+    if transformation == "align_corners":
+        return (inputs - 1) / max(outputs - 1, 1), 0
+    if transformation == "asymmetric" or (transformation == "pytorch_half_pixel" and outputs == 1):
+        return 1 / scale, 0
+    if transformation == "tf_half_pixel_for_nn":
+        return 1 / scale, 0.5 / scale
+    centring = (inputs - outputs / scale) / 2 if transformation == "half_pixel_symmetric" else 0
+    return 1 / scale, (1 / scale - 1) / 2 + centring
+
+
+@operator(
+    *("Resize", "Upsample"),
+    mode=among("nearest", "linear", "cubic"),
+    nearest_mode=among(*_ROUNDINGS),
+    keep_aspect_ratio_policy=among("stretch", "not_larger", "not_smaller"),
+    coordinate_transformation_mode=among(
+        *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+        *("align_corners", "asymmetric"),
+    ),
+)
+def _resize(
+    x: Tensor,
+    *,
+    roi: Any = None,  # it and extrapolation_value are only for tf_crop_and_resize
+    scales: Sequence[float] = (),
+    sizes: Sizes = (),
+    axes: Sizes | None = None,
+    mode: str,
+    coordinate_transformation_mode: str = "asymmetric",
+    nearest_mode: str = "",
+    cubic_coeff_a: float = 0,
+    antialias: int = 0,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:
+    over = axis_numbers(axes, x.ndim)
+    if not sizes:
+        sizes = [math.floor(np.float32(x.shape[axis] * scale)) for axis, scale in zip(over, scales, strict=True)]
+    else:
+        scales = [size / x.shape[axis] for axis, size in zip(over, sizes, strict=True)]
+        if keep_aspect_ratio_policy != "stretch":
+            scales = [(min if keep_aspect_ratio_policy == "not_larger" else max)(scales)] * len(over)
+            sizes = [math.floor(x.shape[axis] * scales[0] + 0.5) for axis in over]
+    y = x if x.dtype in FLOATS else x.astype(FLOAT64)
+    for axis, outputs, scale in zip(over, sizes, scales, strict=True):
+        inputs, width = x.shape[axis], max(1 / scale, 1) if antialias else 1
+        if (inputs, scale) == (outputs, 1):
+            continue
+        unrolled(4 * integer("a resized axis", outputs) * math.ceil(width), "weights", MOST_ENTRIES)
+        step, first = _placing(coordinate_transformation_mode, inputs, outputs, scale)
+        way = mode if mode != "nearest" else nearest_mode or ("floor" if scale >= 1 else "ceil")
+        if way == "linear" and width == 1:
+            y = resample(y, axis, Linear(inputs, outputs, step, first))
+        elif (way, first) == ("floor", 0) and step in (0.5, 0.25, 0.125):  # which float32 holds exactly
+            y = resample(y, axis, Nearest(inputs, outputs, step))
+        else:
+            stencil = Interpolation(inputs, outputs, step, first, way, cubic_coeff_a, width, bool(exclude_outside))
+            y = resample(y, axis, stencil)
+    return y.astype(x.dtype)

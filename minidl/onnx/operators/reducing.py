@@ -1,0 +1,186 @@
+"""Reductions, and what is made of them: softmax and the normalisations."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl import ops
+from minidl.core import shapes
+from minidl.core.arguments import axis_number, axis_numbers
+from minidl.core.dispatch import apply
+from minidl.core.reductions import Moments
+from minidl.core.spec import BOOL, FLOATS, DType, widened
+from minidl.core.tensor import Tensor, Variable
+from minidl.onnx.operators.table import among, operator
+from minidl.ops.arranging import along
+from minidl.ops.resampling import Neighbours, resample
+
+Axes = tuple[int, ...]
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    if dtype in FLOATS or dtype == BOOL:
+        return (False, True) if dtype == BOOL else (-math.inf, math.inf)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def _sum(x: Tensor, axes: Axes) -> Tensor:
+    return x.sum(axes, keepdims=True)
+
+
+def _shifted(x: Tensor, axis: int, distance: int, filling: int) -> Tensor:
+    widths = [(distance * (each == axis), 0) for each in range(x.ndim)]
+    return along(ops.pad(x, widths, constant_values=filling), axis, x.shape[axis])
+
+
+def _running(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor], neutral: int) -> Tensor:
+    """Each value combined with all before it, in doubling strides."""
+    for level in range(max(x.shape[axis] - 1, 0).bit_length()):
+        x = shapes.stored(combine(x, _shifted(x, axis, 1 << level, neutral)))
+    return x
+
+
+def _product(x: Tensor, axes: Axes) -> Tensor:
+    for axis in axes:
+        x = along(_running(x, axis, ops.multiply, 1), axis, -1, None)
+    return x
+
+
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    top = ops.stop_gradient(x).max(axes, keepdims=True)
+    top = ops.where(abs(top) == math.inf, 0, top)
+    return ops.log(_sum(ops.exp(x - top), axes)) + top
+
+
+def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor], of_nothing: Any = 0) -> None:
+    @operator(f"Reduce{name}")
+    def rule(x: Tensor, *, axes: list[int] | None = None, keepdims: int, noop_with_empty_axes: int = 0) -> Tensor:
+        over = axis_numbers(axes or (() if noop_with_empty_axes else None), x.ndim)
+        shape = tuple(1 if axis in over else size for axis, size in enumerate(x.shape) if keepdims or axis not in over)
+        if x.size:
+            return reduce(x, over).astype(x.dtype).reshape(shape)
+        return shapes.full(shape, of_nothing(x.dtype) if callable(of_nothing) else of_nothing, x.dtype, x._device)
+
+
+_reduction("Sum", _sum)
+_reduction("Mean", lambda x, axes: x.mean(axes, keepdims=True))
+_reduction("Max", lambda x, axes: x.max(axes, keepdims=True), lambda dtype: extremes(dtype)[0])
+_reduction("Min", lambda x, axes: x.min(axes, keepdims=True), lambda dtype: extremes(dtype)[1])
+_reduction("Prod", _product, 1)
+_reduction("L1", lambda x, axes: _sum(abs(x), axes))
+_reduction("L2", lambda x, axes: ops.sqrt(_sum(x * x, axes)))
+_reduction("SumSquare", lambda x, axes: _sum(x * x, axes))
+_reduction("LogSum", lambda x, axes: ops.log(_sum(x, axes)), -math.inf)
+_reduction("LogSumExp", _log_sum_exp, -math.inf)
+
+
+@operator("CumSum")
+def _cumulative_sum(x: Tensor, *, axis: Any, exclusive: int, reverse: int) -> Tensor:
+    axis, step = axis_number(np.reshape(axis, ()).item(), x.ndim), -1 if reverse else 1
+    sums = _running(along(x, axis, None, None, step).astype(widened(x.dtype)), axis, ops.add, 0)
+    return along(_shifted(sums, axis, exclusive, 0), axis, None, None, step).astype(x.dtype)
+
+
+@operator("ArgMax")
+def _position_of_largest(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+    if not select_last_index:
+        return x.argmax(axis, keepdims=bool(keepdims))
+    backwards = along(x, axis_number(axis, x.ndim), None, None, -1)
+    return x.shape[axis] - 1 - backwards.argmax(axis, keepdims=bool(keepdims))
+
+
+@operator("ArgMin")
+def _position_of_smallest(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+    smallest = x == x.min(axis, keepdims=True)
+    return _position_of_largest(
+        smallest.astype("int32"), axis=axis, keepdims=keepdims, select_last_index=select_last_index
+    )
+
+
+@operator("TopK", outputs=2)
+def _top_k(x: Tensor, *, k: Any, axis: int, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+    return ops.top_k(x, np.reshape(k, ()).item(), axis, largest=bool(largest))
+
+
+def _softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
+    @operator(name)
+    def rule(x: Tensor, *, axis: int, opset: int) -> Tensor:
+        if not x.size:
+            return x
+        if opset >= 13 or axis in (-1, x.ndim - 1):
+            return function(x, axis).astype(x.dtype)
+        return function(x.reshape(math.prod(x.shape[:axis]), -1), 1).astype(x.dtype).reshape(x.shape)
+
+
+_softmax("Softmax", ops.softmax)
+_softmax("LogSoftmax", ops.log_softmax)
+
+
+@operator("BatchNormalization")
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    training: bool,
+) -> Tensor:
+    learning = training and isinstance(mean, Variable) and isinstance(var, Variable)
+    if isinstance(weight, Variable) and weight._is_parameter and not weight.trainable:  # frozen
+        learning = False
+    return ops.batch_norm(x, mean, var, weight, bias, learning, 1 - momentum, epsilon)
+
+
+@operator("InstanceNormalization")
+def _instance_norm(x: Tensor, weight: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    return ops.group_norm(x, x.shape[1], weight, bias, epsilon)
+
+
+@operator("GroupNormalization")
+def _group_norm(x: Tensor, *affine: Tensor, num_groups: int, epsilon: float, stash_type: int = 1) -> Tensor:
+    # Before opset 21 they have one value for each group.
+    weight, bias = (ops.broadcast_to(a.reshape(-1, 1), (a.size, x.shape[1] // a.size)).reshape(-1) for a in affine)
+    return ops.group_norm(x, num_groups, weight, bias, epsilon)
+
+
+@operator("LayerNormalization", outputs=3)
+def _layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float, stash_type: int, count: int
+) -> tuple[Tensor, ...]:
+    shape = x.shape[axis:]
+    if weight.shape == shape and (bias is None or bias.shape == shape):
+        y = ops.layer_norm(x, shape, weight, bias, epsilon)
+    else:
+        y = ops.layer_norm(x, shape, eps=epsilon) * weight + (0 if bias is None else bias)
+    if count == 1:
+        return (y,)
+    mean, variance = apply(Moments(tuple(range(x.ndim - len(shape), x.ndim))), x)
+    return y, mean, 1 / ops.sqrt(variance + epsilon)
+
+
+@operator("RMSNormalization")
+def _rms_norm(x: Tensor, weight: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
+    wide = x.astype(widened(x.dtype))
+    squares = (wide * wide).mean(tuple(range(x.ndim))[axis:], keepdims=True)
+    return (wide / ops.sqrt(squares + epsilon)).astype(x.dtype) * weight
+
+
+@operator("LpNormalization", p=among(1, 2))
+def _unit_length(x: Tensor, *, axis: int, p: int) -> Tensor:
+    total = _sum(abs(x) if p == 1 else x * x, (axis,))
+    total = ops.where(total == 0, 1, total)
+    return x / (total if p == 1 else ops.sqrt(total))
+
+
+@operator("LRN")
+def _local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    if size % 2:
+        return ops.local_response_norm(x, size, alpha, beta, bias)
+    # A window of even size reaches further up here, and further down in PyTorch's convention.
+    sums = resample(x * x, 1, Neighbours(x.shape[1], x.shape[1], size // 2 - 1, size // 2))
+    return x * (bias + alpha / size * sums) ** -beta

@@ -1,0 +1,184 @@
+"""Operators that move values, and those that make them from shapes."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from minidl import ops
+from minidl.core import shapes
+from minidl.core.arguments import axis_number, axis_numbers
+from minidl.core.conversion import operands
+from minidl.core.elementwise import broadcast
+from minidl.core.errors import ShapeError
+from minidl.core.spec import FLOAT32, INT64, Array
+from minidl.core.tensor import Tensor
+from minidl.onnx.operators.table import Operand, among, enter, operator, unrolled
+from minidl.ops.arranging import PADDING_MODES, along
+
+Sizes = list[int]
+
+enter(
+    Concat=lambda *parts, axis: ops.concatenate(parts, axis),
+    Expand=lambda x, *, shape: ops.broadcast_to(x, broadcast(x.shape, tuple(shape))),
+    Flatten=lambda x, *, axis: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
+    Transpose=lambda x, *, perm=None: ops.transpose(x, perm),
+)
+
+
+@operator("Shape")
+def _shape(x: Operand, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(np.shape(x)[start:end], INT64)  # type: ignore[arg-type]
+
+
+@operator("Size")
+def _size(x: Operand) -> Array:
+    return np.array(math.prod(np.shape(x)), INT64)  # type: ignore[arg-type]
+
+
+@operator("Constant")
+def _constant(
+    *,
+    value: Operand = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Operand:
+    forms = (value_float, FLOAT32), (value_floats, FLOAT32), (value_int, INT64), (value_ints, INT64)
+    (found,) = [value] if value is not None else [np.array(*form) for form in forms if form[0] is not None]
+    return found
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(*, input: Sizes, value: Operand = None) -> Array:
+    return np.broadcast_to(np.zeros((), FLOAT32) if value is None else np.reshape(value, ()), input)
+
+
+@operator("Range")
+def _range(start: Tensor, *, limit: Any, delta: Any, stash_type: int = 1) -> Tensor:
+    count = max(math.ceil((limit - start.item()) / delta), 0)
+    steps = shapes.positions(shapes.full((count,), 0, start.dtype, start._device), 0)
+    return (start + steps * delta).astype(start.dtype)
+
+
+@operator("Reshape")
+def _reshape(x: Tensor, *, shape: Sizes, allowzero: int = 0) -> Tensor:
+    return x.reshape([size or (0 if allowzero else x.shape[axis]) for axis, size in enumerate(shape)])
+
+
+@operator("Squeeze")
+def _squeeze(x: Tensor, *, axes: Sizes | None = None) -> Tensor:
+    gone = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axis_numbers(axes, x.ndim)
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
+@operator("Unsqueeze")
+def _unsqueeze(x: Tensor, *, axes: Sizes) -> Tensor:
+    shape = list(x.shape)
+    for axis in sorted(axis_numbers(axes, x.ndim + np.size(axes))):
+        shape.insert(axis, 1)
+    return x.reshape(shape)
+
+
+@operator("Split", outputs=None)
+def _split(x: Tensor, *, axis: int, split: Sizes | None = None, num_outputs: int = 0, count: int) -> list[Tensor]:
+    size = x.shape[axis]
+    if split and (sum(split) != size or len(split) != count):
+        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {count} parts of sizes {split}.")
+    return ops.split(x, list(itertools.accumulate((split or [-(-size // count)] * count)[:-1])), axis)
+
+
+@operator("Slice")
+def _slice(x: Tensor, *, starts: Sizes, ends: Sizes, axes: Sizes | None = None, steps: Sizes | None = None) -> Tensor:
+    key = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes or range(len(ends)), starts, ends, steps or [1] * len(ends), strict=True):
+        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(key)]
+
+
+@operator("Tile")
+def _tile(x: Tensor, *, repeats: Sizes) -> Tensor:
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spread = x.reshape([each for size in x.shape for each in (1, size)])
+    return ops.broadcast_to(spread, [each for pair in pairs for each in pair]).reshape([a * b for a, b in pairs])
+
+
+@operator("Pad", mode=among(*PADDING_MODES))
+def _pad(
+    x: Tensor, *, pads: Sizes, mode: str, value: float = 0, constant_value: Any = None, axes: Sizes | None = None
+) -> Tensor:
+    widths, half = [(0, 0)] * x.ndim, len(pads) // 2
+    for axis, before, after in zip(axis_numbers(axes, x.ndim), pads[:half], pads[half:], strict=True):
+        widths[axis] = max(before, 0), max(after, 0)
+        if min(before, after) < 0:
+            x = along(x, axis, max(-before, 0), min(after, 0) or None)
+        if mode != "constant":
+            unrolled(sum(widths[axis]) // max(x.shape[axis], 1), "repetitions")
+    return ops.pad(x, widths, mode, value if constant_value is None else np.reshape(constant_value, ()).item())
+
+
+@operator("Trilu")
+def _triangle(x: Tensor, *, k: int = 0, upper: int) -> Tensor:
+    above = shapes.positions(x, x.ndim - 1) - shapes.positions(x, x.ndim - 2)
+    return ops.where(above >= k if upper else above <= k, x, False)
+
+
+@operator("DepthToSpace", mode=among("DCR", "CRD"))
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (n, c, h, w), b = x.shape, blocksize
+    if mode == "DCR":
+        blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c // b**2, h * b, w * b)
+
+
+@operator("SpaceToDepth", mode=among("DCR", "CRD"))
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    (n, c, h, w), b = x.shape, blocksize
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return x.reshape(n, c, h // b, b, w // b, b).transpose(order).reshape(n, c * b * b, h // b, w // b)
+
+
+@operator("Gather")
+def _gather(x: Tensor, indices: Operand, *, axis: int) -> Tensor:
+    if isinstance(indices, np.ndarray) and not indices.ndim:
+        return x[(slice(None),) * axis_number(axis, x.ndim) + (indices.item(),)]
+    return ops.take(x, indices, axis)
+
+
+@operator("GatherElements")
+def _gather_elements(x: Tensor, indices: Operand, *, axis: int) -> Tensor:
+    key = [slice(size) for size in np.shape(indices)]  # type: ignore[arg-type]
+    key[axis] = slice(None)
+    return ops.take_along_axis(x[tuple(key)], indices, axis)
+
+
+def _rows(x: Tensor, indices: Any, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
+    """`x` with the axes that each tuple of `indices` spans as one, and the tuples as positions along that."""
+    spanned = x.shape[: batch_dims + indices.shape[-1]]
+    rows = operands(x, np.zeros(indices.shape[:-1], INT64))[1]
+    for axis, size in enumerate(spanned):
+        if axis < batch_dims:
+            rows = rows * size + shapes.positions(rows, axis)
+        else:
+            rows = rows * size + ops.take(shapes.positions(x, axis), indices[..., axis - batch_dims])
+    return x.reshape(math.prod(spanned), *x.shape[len(spanned) :]), rows
+
+
+@operator("GatherND")
+def _gather_tuples(x: Tensor, indices: Operand, *, batch_dims: int = 0) -> Tensor:
+    return ops.take(*_rows(x, indices, batch_dims), axis=0)
+
+
+@operator("ScatterND")
+def _scatter_tuples(x: Tensor, updates: Tensor, *, indices: Operand) -> Tensor:
+    at = np.asarray(indices)
+    spanned = x.shape[: at.shape[-1]]
+    count = unrolled(math.prod(spanned), "rows", 2**27)
+    sources = np.arange(count).reshape(spanned)
+    sources[tuple(np.moveaxis(at, -1, 0))] = count + np.arange(math.prod(at.shape[:-1])).reshape(at.shape[:-1])
+    rows = [each.reshape(-1, *x.shape[len(spanned) :]) for each in (x, updates)]
+    return ops.take(ops.concatenate(rows), sources, 0)

@@ -1,0 +1,58 @@
+"""The table of operators. A rule's signature says how it is called.
+
+Positional parameters are the node's inputs, as tensors. Keyword-only ones are attributes, or inputs of the same name,
+as Python values: so one rule serves the opsets before and after `axes`, say, became an input. A parameter annotated
+`Operand` gets a value that is known on the host as an array. A rule may also ask for `opset`, for `count`, the number
+of the node's outputs, and for `training`.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from minidl.core.errors import ShapeError
+from minidl.core.spec import Array
+from minidl.core.tensor import Tensor
+
+Operand = Tensor | Array | None
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+Test = Callable[[Any], bool]
+
+MOST_UNROLLED = 2**14
+
+
+class Operator(NamedTuple):
+    rule: Callable[..., Any]
+    parameters: Mapping[str, inspect.Parameter]
+    outputs: int | None  # how many of the operator's outputs the rule gives; None for any number
+    allows: Mapping[str, Test]  # for attributes of which only some values are supported
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in self.parameters and self.parameters[keyword].kind is inspect.Parameter.KEYWORD_ONLY
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, outputs: int | None = 1, **allows: Test) -> Callable[[Rule], Rule]:
+    def enter(rule: Rule) -> Rule:
+        OPERATORS.update(dict.fromkeys(names, Operator(rule, inspect.signature(rule).parameters, outputs, allows)))
+        return rule
+
+    return enter
+
+
+def enter(**rules: Callable[..., Any]) -> None:
+    for name, rule in rules.items():
+        operator(name)(rule)
+
+
+def among(*values: Any) -> Test:
+    return lambda value: value in values
+
+
+def unrolled(count: int, what: str, most: int = MOST_UNROLLED) -> int:
+    """A number that a file can claim, and that costs time on the host even while nothing is computed."""
+    if count > most:
+        raise ShapeError(f"it asks for {count:,} {what}, but minidl's limit is {most:,}.")
+    return count

@@ -1,0 +1,97 @@
+"""Reading an ONNX file and its tensors, trusting neither."""
+
+import graphlib
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from minidl.core.errors import FileError
+from minidl.core.spec import DTYPES, Array, DType
+
+MOST_FILE_BYTES = 2**31  # protobuf's own limit
+MOST_WEIGHT_BYTES = 2**36  # with external data
+MOST_NODES = 200_000
+
+TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+
+
+def damaged(fault: str) -> FileError:
+    return FileError(f"the model is damaged: {fault}. Copy or export it again.")
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        if not path.is_file():
+            raise FileError("there is no such file. Give the path of an ONNX file.")
+        if path.stat().st_size > MOST_FILE_BYTES:
+            raise FileError("an ONNX file has at most 2 GiB. Save a larger model with external data.")
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise FileError(f"it cannot be read: {error.strerror}. Check its permissions.") from None
+    except DecodeError:
+        raise FileError("it is damaged, or is not an ONNX file. Copy or export it again.") from None
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With each call of one of the model's own functions replaced by its body."""
+    bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
+    calls = {key: [(n.domain, n.op_type, n.overload) for n in nodes] for key, nodes in bodies.items()}
+    sizes: dict[Any, int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(calls).static_order():
+            sizes[key] = 1 + sum(sizes[called] for called in calls.get(key, ()))
+    except graphlib.CycleError:
+        raise damaged("one of its functions calls itself") from None
+    if sum(sizes.get((n.domain, n.op_type, n.overload), 1) for n in model.graph.node) > MOST_NODES:
+        raise FileError(f"the model has more than {MOST_NODES:,} nodes, which is minidl's limit.")
+    nested = any(
+        a.g.node or a.graphs for nodes in (model.graph.node, *bodies.values()) for n in nodes for a in n.attribute
+    )
+    if not bodies or nested:  # a subgraph's calls were not counted, and its operator is about to be refused
+        return model
+    return onnx.inliner.inline_local_functions(model)
+
+
+def read_tensors(tensors: list[onnx.TensorProto], folder: Path | None) -> list[Array]:
+    """Their values. What they claim is checked before anything is allocated."""
+    if any(min(tensor.dims, default=0) < 0 for tensor in tensors):
+        raise damaged("a tensor has a negative size")
+    claimed = [math.prod(tensor.dims) * TYPES[tensor.data_type].itemsize for tensor in tensors]
+    if sum(claimed) > MOST_WEIGHT_BYTES:
+        raise FileError(f"the model claims {sum(claimed):,} bytes of weights, but minidl reads at most 64 GiB.")
+    return [_values(tensor, size, folder) for tensor, size in zip(tensors, claimed, strict=True)]
+
+
+def _values(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return _external(tensor, size, folder).view(TYPES[tensor.data_type]).reshape(tuple(tensor.dims))
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError:
+        raise damaged(f"{tensor.name!r} does not hold the values of its shape, {tuple(tensor.dims)}") from None
+
+
+def _external(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+    if folder is None:
+        raise FileError(f"{tensor.name!r} is in external data. Read the model with onnx.load, which fetches that.")
+    relative = Path(location)
+    try:
+        if relative.anchor or ".." in relative.parts or not (folder / relative).resolve().is_relative_to(folder):
+            raise FileError(
+                f"{tensor.name!r} is kept in {location!r}, but external data is read only from the model's own folder, "
+                "by a relative path without `..` or a link that leads out. Copy the data beside the model."
+            )
+        if not (file := folder / relative).is_file():
+            raise FileError(f"{tensor.name!r} is kept in {location!r}, which is missing. Put it beside the model.")
+        if int(entries.get("length", size)) != size or not 0 <= offset <= file.stat().st_size - size:
+            raise damaged(f"{location!r} does not hold the {size:,} bytes of {tensor.name!r} at offset {offset}")
+        return np.fromfile(file, np.uint8, size, offset=offset)
+    except OSError as error:
+        raise FileError(f"{location!r} cannot be read: {error.strerror}. Check its permissions.") from None

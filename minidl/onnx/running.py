@@ -1,0 +1,125 @@
+"""Running steps. A value is a Tensor or, if shapes and constants alone decide it, an array on the host.
+
+What is on the host is computed at once, even under a trace, so shape arithmetic leaves nothing in a compiled program.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from minidl.core import shapes
+from minidl.core.conversion import placed
+from minidl.core.device import Buffer, Device
+from minidl.core.dispatch import untraced
+from minidl.core.errors import FileError, MinidlError, TraceError
+from minidl.core.graph import tracing
+from minidl.core.settings import Scope, in_scope
+from minidl.core.spec import FLOATS, Array, DType
+from minidl.core.tensor import Tensor
+from minidl.devices.base import HostDevice
+from minidl.devices.reference import numpy_solvers
+from minidl.onnx.operators.table import Operand
+from minidl.onnx.steps import Step
+
+MOST_HOST_BYTES = 2**31  # computed from constants and shapes, in one pass over a model
+
+Values = dict[str, Any]
+
+
+def _within_limit(nbytes: int) -> int:
+    if nbytes > MOST_HOST_BYTES:
+        raise FileError(f"the model asks for {nbytes:,} bytes of computed constants, but minidl's limit is 2 GiB.")
+    return nbytes
+
+
+class _Host(HostDevice):
+    def allocate(self, nbytes: int) -> Buffer:
+        return super().allocate(_within_limit(nbytes))
+
+
+@functools.cache
+def _host() -> Device:
+    return _Host("host", "plain NumPy", f"NumPy {np.__version__}", numpy_solvers())
+
+
+def as_tensor(value: Any, device: Device | None) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.size == 1 and tracing.get() is not None:  # as code, which the compiler can fold
+        return shapes.full(value.shape, value.item(), value.dtype, device)
+    return placed(value, device, None)
+
+
+def _plain(value: Tensor | Array, keyword: str) -> Any:
+    if isinstance(value, Tensor) and tracing.get() is not None:
+        raise TraceError(
+            f"its {keyword} depends on the values of the model's inputs, so the model cannot be compiled or exported. "
+            "Call it as it is."
+        )
+    return np.asarray(value).tolist()
+
+
+@contextmanager
+def _naming(step: Step) -> Iterator[None]:
+    where = f"the {step.op_type} node {step.name!r}"
+    try:
+        yield
+    except MinidlError as error:
+        error.args = (f"in {where}, {error.args[0]}",)
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FileError(
+            f"{where} does not fit its inputs ({error}). Check their shapes, or export the model again."
+        ) from error
+
+
+def _call(step: Step, values: Values, device: Device | None, training: bool) -> list[Any]:
+    operator = step.operator
+    as_given = [parameter.annotation is Operand for parameter in operator.parameters.values()]
+    operands = [
+        None if not name else values[name] if any(as_given[n : n + 1]) else as_tensor(values[name], device)
+        for n, name in enumerate(step.operands)
+    ]
+    keywords = step.attributes | ({"training": training} if operator.takes("training") else {})
+    for keyword, name in step.named.items():
+        given = operator.parameters[keyword].annotation is Operand
+        keywords[keyword] = values[name] if given else _plain(values[name], keyword)
+    results = operator.rule(*operands, **keywords)
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def on_host(step: Step, values: Values) -> bool:
+    """Rules that ask for `training` draw random numbers or keep statistics, and always run on the device."""
+    return not step.operator.takes("training") and all(isinstance(values.get(x), np.ndarray) for x in step.inputs)
+
+
+class Pass:
+    """One run over a model's steps."""
+
+    def __init__(self, values: Values, device: Device | None, dtype: DType | None, training: bool) -> None:
+        self.values, self.device, self.dtype, self.training = values, device, dtype, training
+        self.host_bytes = 0
+
+    def take(self, step: Step) -> None:
+        with _naming(step):
+            if on_host(step, self.values):
+                with untraced(), in_scope(Scope()):
+                    results = list(map(np.asarray, _call(step, self.values, _host(), False)))
+            else:
+                results = _call(step, self.values, self.device, self.training)
+                if self.dtype is not None:  # the file's constants and casts must not undo `as_type`
+                    results = [y.astype(self.dtype) if y.dtype in FLOATS else y for y in results]
+            self.host_bytes = _within_limit(self.host_bytes + sum(y.nbytes for y in results if type(y) is np.ndarray))
+            self.values.update(zip(step.outputs, results[: len(step.outputs)], strict=True))
+
+    def run(self, steps: Sequence[Step], outputs: Sequence[str]) -> list[Tensor]:
+        last_reader = {name: step for step in steps for name in step.inputs if name not in outputs}
+        for step in steps:
+            self.take(step)
+            for name in step.inputs:
+                if last_reader.get(name) is step:
+                    self.values.pop(name, None)
+        return [as_tensor(self.values[name], self.device) for name in outputs]

@@ -1,0 +1,147 @@
+"""From a model's nodes to steps, each a rule with its arguments; or to the list of all that minidl lacks."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from minidl.core.errors import FileError
+from minidl.onnx import reading
+from minidl.onnx.operators import OPERATORS
+from minidl.onnx.operators.table import Operator
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+_STANDARD = ("", "ai.onnx")
+
+
+class UnsupportedError(FileError):
+    """A sound model that needs something that minidl lacks."""
+
+
+@dataclasses.dataclass
+class Step:
+    name: str
+    op_type: str
+    operands: list[str]  # the names of the positional arguments; "" for one that is left out
+    named: dict[str, str]  # those of the inputs that the rule takes by keyword
+    attributes: dict[str, Any]
+    outputs: list[str]
+
+    @property
+    def operator(self) -> Operator:
+        return OPERATORS[self.op_type]
+
+    @property
+    def inputs(self) -> list[str]:
+        return [name for name in (*self.operands, *self.named.values()) if name]
+
+
+def _value(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRINGS:
+        return [each.decode() for each in value]
+    return value.decode() if attribute.type == attribute.STRING else value
+
+
+def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that the outputs depend on, and the values that are read."""
+    read, nodes = {output.name for output in graph.output}, []
+    for node in reversed(graph.node):
+        if not read.isdisjoint(node.output):
+            read.update(filter(None, node.input))
+            nodes.append(node)
+    return nodes[::-1], read
+
+
+def _lacking_in(node: onnx.NodeProto, opset: int, read: set[str]) -> Iterator[str]:
+    kind = node.op_type
+    if node.domain not in _STANDARD or kind not in OPERATORS:
+        yield kind if node.domain in _STANDARD else f"{node.domain}.{kind}"
+        return
+    operator, schema = OPERATORS[kind], onnx.defs.get_schema(kind, opset)
+    known = onnx.defs.get_schema(kind, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
+    if schema.since_version != known.since_version:
+        yield f"{kind} of opset {opset}"
+        return
+    for attribute in node.attribute:
+        name, value = attribute.name, _value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            yield from _lacking_types(value.data_type)
+        elif not (operator.takes(name) and operator.allows.get(name, lambda value: True)(value)):
+            default = schema.attributes[name].default_value if name in schema.attributes else None
+            if default is None or not default.name or value != _value(default):
+                shown = onnx.TensorProto.DataType.Name(value) if name == "to" else value
+                yield (
+                    f"{kind} with {name}={shown}"
+                    if isinstance(shown, int | float | str | list)
+                    else f"{kind} with {name}"
+                )
+    for position, output in enumerate(node.output):
+        if output in read and operator.outputs is not None and position >= operator.outputs:
+            yield f"{kind} with the output {schema.outputs[position].name}"
+
+
+def _lacking_types(*numbers: int) -> Iterator[str]:
+    return (f"tensors of {onnx.TensorProto.DataType.Name(n)}" for n in numbers if n not in reading.TYPES)
+
+
+def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str]) -> Step:
+    operator, schema = OPERATORS[node.op_type], onnx.defs.get_schema(node.op_type, opset)
+    values = {name: _value(a.default_value) for name, a in schema.attributes.items() if a.default_value.name}
+    values |= {attribute.name: _value(attribute) for attribute in node.attribute}
+    checked = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    for attribute in node.attribute:
+        if attribute.type == attribute.TENSOR:  # which is checked as it is read, and may be external
+            (values[attribute.name],) = reading.read_tensors([attribute.t], folder)
+        else:
+            checked.attribute.append(attribute)
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    if node.op_type != "Constant" and not schema.deprecated:
+        onnx.checker.check_node(checked, context)
+    outputs = list(node.output)
+    while operator.outputs is not None and outputs[-1] not in read:
+        outputs.pop()
+    values |= {"opset": opset, "count": len(outputs)}
+    step = Step(node.name or outputs[-1], node.op_type, [], {}, {}, outputs)
+    step.attributes = {name: value for name, value in values.items() if operator.takes(name)}
+    for position, name in enumerate(node.input):
+        keyword = schema.inputs[min(position, len(schema.inputs) - 1)].name.lower()
+        if not operator.takes(keyword):
+            step.operands.append(name)
+        elif name:
+            step.named[keyword] = name
+    inspect.signature(operator.rule).bind_partial(*step.operands)
+    return step
+
+
+def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
+    graph = model.graph
+    opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=0)
+    if not graph.output or not model.opset_import:
+        raise FileError("it is cut short, or is not an ONNX model: it lacks outputs or an opset. Copy it again.")
+    nodes, read = _needed(graph)
+    lacking = {found for node in nodes for found in _lacking_in(node, opset, read)}
+    lacking.update(_lacking_types(*(tensor.data_type for tensor in graph.initializer if tensor.name in read)))
+    lacking.update(["sparse tensors"] if graph.sparse_initializer else [])
+    for value in (*graph.input, *graph.output):
+        if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+            lacking.add(f"values of {kind}")
+        elif value.type.tensor_type.elem_type:
+            lacking.update(_lacking_types(value.type.tensor_type.elem_type))
+    if lacking:
+        raise UnsupportedError(
+            f"the model needs what minidl lacks: {'; '.join(sorted(each[:100] for each in lacking))}. Export it "
+            f"without these, at an opset from {OLDEST_OPSET} to {NEWEST_OPSET}. docs/onnx.md lists what is supported."
+        )
+    made = {"", *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
+    for node in nodes:
+        if not made.issuperset(node.input) or not made.isdisjoint(filter(None, node.output)):
+            raise reading.damaged(f"its {node.op_type} node {node.name!r} is out of order, or lacks an input")
+        made.update(node.output)
+    if missing := read - made:
+        raise reading.damaged(f"nothing computes its output {missing.pop()!r}")
+    return [_step(node, opset, folder, read) for node in nodes]
