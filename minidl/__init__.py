@@ -1,5 +1,8 @@
 """minidl: a small, fast deep-learning framework built from Layer, Tensor and Device."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from minidl import data, distributed, layers, models, ops, optim, training
 from minidl.compiler.function import compile
 from minidl.core.conversion import from_dlpack, tensor
@@ -40,3 +43,10 @@ __all__ = [
     "tensor",
     "training",
 ]
+
+if not TYPE_CHECKING:  # which would take it to mean that the package has every attribute
+
+    def __getattr__(name):
+        if name == "onnx":  # an extra, and slow to import
+            return importlib.import_module("minidl.onnx")
+        raise AttributeError(f"module 'minidl' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Taking models out to ONNX and bringing them in. It needs the `onnx` extra, and `import minidl.onnx`."""
+"""Taking models out to ONNX and bringing them in. It needs the `onnx` extra."""
 
 from minidl.core.errors import MissingExtraError
 
@@ -8,6 +8,7 @@ except ImportError as error:
     raise MissingExtraError(f"ONNX files need minidl's `onnx` extra ({error}): pip install '.[onnx]'.") from None
 
 from minidl.onnx import backend
+from minidl.onnx.exporting import export
 from minidl.onnx.imported import load
 
 __all__ = ["backend", "export", "load"]

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from minidl.core.device import Device
+from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
 from minidl.core.errors import ArgumentError, DTypeError, FileError, MinidlError, ShapeError
 from minidl.core.graph import Trace, Value, tracing
@@ -72,6 +73,7 @@ class Plan:
         self.constants: Values = dict(
             zip((t.name for t in tensors), reading.read_tensors(tensors, folder), strict=True)
         )
+        self.fixed = {tensor.name for tensor in tensors if tensor.doc_string == reading.NOT_A_PARAMETER}
         self.on_host: set[str] = set()  # the values that must be known to run a step
         for step in reversed(self.steps):
             self.on_host.update(name for keyword, name in step.named.items() if keyword not in ("min", "max"))
@@ -117,10 +119,14 @@ class Plan:
             and position not in _FIXED.get(op_type, ())
         }
         read = dict.fromkeys([*(name for name, _, _ in uses), *self.outputs])
-        weights |= {name: self.constants.pop(name) for name in read if fits(name)}
+        weights |= {
+            name: self.constants.pop(name)
+            for name in read
+            if fits(name) and (name in learnt or self.constants[name].size > 1)
+        }
         self.constants = {name: array for name, array in self.constants.items() if name in read}
         return {
-            name: Variable(weights[name], name in learnt and not _is_mask(weights.pop(name)))
+            name: Variable(weights[name], name in learnt and name not in self.fixed and not _is_mask(weights.pop(name)))
             for name in list(weights)
             if name in read
         }
@@ -148,9 +154,9 @@ class Plan:
                 self.inputs = [each._replace(shape=(None, *each.shape[1:])) for each in self.inputs if each.shape]
 
     def _sketch(self, variables: dict[str, Variable], shapes: list[Any]) -> Values:
-        trace, run = Trace(), Pass(self.constants | variables, None, None, False)
+        trace, run = Trace(), Pass(self.constants | variables, find_device("cpu"), None, False)
         for each, shape in zip(self.inputs, shapes, strict=True):
-            run.values[each.name] = Tensor._traced(trace, Value(Spec(shape, each.dtype)), None)
+            run.values[each.name] = Tensor._traced(trace, Value(Spec(shape, each.dtype)), run.device)
         with untraced():
             tracing.set(trace)
             for step in self.steps:

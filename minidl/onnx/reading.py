@@ -16,8 +16,13 @@ from minidl.core.spec import DTYPES, Array, DType
 MOST_FILE_BYTES = 2**31  # protobuf's own limit
 MOST_WEIGHT_BYTES = 2**36  # with external data
 MOST_NODES = 200_000
+NOT_A_PARAMETER = "not a parameter"  # the description that minidl gives such an initializer
 
 TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+
+
+class UnsupportedError(FileError):
+    """A sound model that needs something that minidl lacks."""
 
 
 def damaged(fault: str) -> FileError:

@@ -17,10 +17,6 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _STANDARD = ("", "ai.onnx")
 
 
-class UnsupportedError(FileError):
-    """A sound model that needs something that minidl lacks."""
-
-
 @dataclasses.dataclass
 class Step:
     name: str
@@ -133,7 +129,7 @@ def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
         elif value.type.tensor_type.elem_type:
             lacking.update(_lacking_types(value.type.tensor_type.elem_type))
     if lacking:
-        raise UnsupportedError(
+        raise reading.UnsupportedError(
             f"the model needs what minidl lacks: {'; '.join(sorted(each[:100] for each in lacking))}. Export it "
             f"without these, at an opset from {OLDEST_OPSET} to {NEWEST_OPSET}. docs/onnx.md lists what is supported."
         )

@@ -54,11 +54,15 @@ def prelu(x: Any, weight: Any) -> Tensor:
     return compute(_leaky, x, weight.reshape(() if weight.size == 1 else (-1, *(1,) * (x.ndim - 2))), dtype=x.dtype)
 
 
+def log_of_one_plus(x: Expr) -> Expr:
+    """For `x` of 0 or more."""
+    series_holds = x < (2.0**-18 if x.dtype == FLOAT64 else 2.0**-8)  # where 1 + x would round it away
+    return expr.where(series_holds, x * (1 - x * (0.5 - x * (1 / 3))), expr.call("log", 1 + x))
+
+
 def soft_plus(x: Expr) -> Expr:
     small = expr.call("exp", expr.where(x > 0, -x, x))  # not abs, whose gradient at 0 would lose the slope of a half
-    series_holds = small < (2.0**-18 if x.dtype == FLOAT64 else 2.0**-8)  # where 1 + small would round it away
-    logarithm = expr.where(series_holds, small * (1 - small * (0.5 - small * (1 / 3))), expr.call("log", 1 + small))
-    return expr.where(x > 0, x, 0) + logarithm
+    return expr.where(x > 0, x, 0) + log_of_one_plus(small)
 
 
 def softplus(x: Any) -> Tensor:
@@ -121,7 +125,7 @@ class WithSlope(Composite):
         return [compute(lambda g, x: g * self.slope(x), outputs[0], call.kept[0])]
 
 
-_ERF = WithSlope(_erf, lambda x: expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi)))
+ERF = WithSlope(_erf, lambda x: expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi)))
 _GELU = WithSlope(
     lambda x: x * _normal_below(x),
     lambda x: _normal_below(x) + x * expr.call("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
@@ -130,7 +134,7 @@ _GELU = WithSlope(
 
 def erf(x: Any) -> Tensor:
     """The error function."""
-    return apply(_ERF, *operands(x))[0]
+    return apply(ERF, *operands(x))[0]
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:

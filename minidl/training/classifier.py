@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,6 @@ from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, ShapeError
 from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
-from minidl.core.tensor_file import save_file
 from minidl.data import arrays, image_folder, images, sources, table
 from minidl.data.dataset import Dataset, Samples, split
 from minidl.data.loader import Loader
@@ -129,15 +127,10 @@ class Classifier:
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file from float32 samples, images in [0, 1], to logits. Its metadata lists the classes."""
-        import tempfile
+        from minidl.onnx import export
 
-        with tempfile.TemporaryDirectory() as folder:
-            networks.onnx().export(self._network.eval(), self._task.shape, bare := Path(folder, "model.onnx"))
-            onnx = importlib.import_module("onnx")
-            exported = onnx.load(bare)
-        for key in ("classes", "columns") if self._task.columns else ("classes",):
-            exported.metadata_props.add(key=key, value=json.dumps(getattr(self._task, key)))
-        save_file(Path(path), exported.SerializeToString())
+        names = {key: json.dumps(listed) for key in ("classes", "columns") if (listed := getattr(self._task, key))}
+        export(self._network, self._task.shape, path, dtype=FLOAT32, metadata=names)
 
     def _conformed(self, samples: Samples) -> Samples:
         if (samples.inputs.dtype == UINT8) != self._task.eight_bit:

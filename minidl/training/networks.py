@@ -1,6 +1,5 @@
 """From the name of a model to a Layer: one of minidl's, a class in a Python file, or an ONNX file."""
 
-import importlib
 import inspect
 import os
 import runpy
@@ -46,20 +45,15 @@ def make(recorded: str, given: Any, classes: int, pretrained: str | bool = False
     if name in NAMES:
         return models.BY_NAME.get(name, _dense)(classes)
     if name.lower().endswith(".onnx"):
-        return onnx().load(name)  # type: ignore[no-any-return]
+        from minidl.onnx import load
+
+        return load(name)
     if given is None:
         raise ArgumentError(
             f"this run's model is {name!r}, and opening a run never runs code that you did not name. "
             "Name it with --model file.py:Class or, in Python, pass model=."
         )
     return _from_code(*name.rsplit(":", 1), classes=classes)
-
-
-def onnx() -> Any:
-    try:
-        return importlib.import_module("minidl.onnx")
-    except ImportError as error:
-        raise FileError(f"ONNX files need minidl's `onnx` extra ({error}): pip install '.[onnx]'.") from None
 
 
 def _from_code(*where: str, classes: int) -> Layer:

@@ -15,6 +15,7 @@ from minidl.core.spec import FLOAT64, FLOATS, Array
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
+from minidl.onnx.reading import UnsupportedError
 from minidl.ops.arranging import along
 from minidl.ops.dense import with_bias
 from minidl.ops.resampling import Entries, Linear, Nearest, Stencil, resample
@@ -93,6 +94,8 @@ def _windows(
 
 
 def _as_images(x: Tensor) -> Tensor:
+    if x.ndim > 4:  # a node need not say so in its attributes
+        raise UnsupportedError("minidl lacks convolution in more than two dimensions.")
     return x.reshape(*x.shape[:2], 1, x.shape[2]) if x.ndim == 3 else x
 
 

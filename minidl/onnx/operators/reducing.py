@@ -10,10 +10,12 @@ from minidl import ops
 from minidl.core import shapes
 from minidl.core.arguments import axis_number, axis_numbers
 from minidl.core.dispatch import apply
+from minidl.core.elementwise import compute
 from minidl.core.reductions import Moments
 from minidl.core.spec import BOOL, FLOATS, DType, widened
 from minidl.core.tensor import Tensor, Variable
 from minidl.onnx.operators.table import among, operator
+from minidl.ops.activations import log_of_one_plus
 from minidl.ops.arranging import along
 from minidl.ops.resampling import Neighbours, resample
 
@@ -60,7 +62,7 @@ def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor], of_nothing: 
         over = axis_numbers(axes or (() if noop_with_empty_axes else None), x.ndim)
         shape = tuple(1 if axis in over else size for axis, size in enumerate(x.shape) if keepdims or axis not in over)
         if x.size:
-            return reduce(x, over).astype(x.dtype).reshape(shape)
+            return reduce(x.astype(widened(x.dtype)), over).astype(x.dtype).reshape(shape)
         return shapes.full(shape, of_nothing(x.dtype) if callable(of_nothing) else of_nothing, x.dtype, x._device)
 
 
@@ -114,8 +116,15 @@ def _softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
         return function(x.reshape(math.prod(x.shape[:axis]), -1), 1).astype(x.dtype).reshape(x.shape)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """Unlike PyTorch's, ONNX's must be accurate for a probability near 1, so the sum leaves out the largest term."""
+    shifted = x.astype(widened(x.dtype)) - ops.stop_gradient(x).max(axis, keepdims=True)
+    rest = _sum(ops.exp(shifted) - (shifted == 0), (axis,)) + (_sum(shifted == 0, (axis,)) - 1)
+    return shifted - compute(log_of_one_plus, rest)
+
+
 _softmax("Softmax", ops.softmax)
-_softmax("LogSoftmax", ops.log_softmax)
+_softmax("LogSoftmax", _log_softmax)
 
 
 @operator("BatchNormalization")

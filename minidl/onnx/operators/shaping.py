@@ -110,13 +110,17 @@ def _pad(
     x: Tensor, *, pads: Sizes, mode: str, value: float = 0, constant_value: Any = None, axes: Sizes | None = None
 ) -> Tensor:
     widths, half = [(0, 0)] * x.ndim, len(pads) // 2
+    kept = [slice(None)] * x.ndim
     for axis, before, after in zip(axis_numbers(axes, x.ndim), pads[:half], pads[half:], strict=True):
         widths[axis] = max(before, 0), max(after, 0)
-        if min(before, after) < 0:
-            x = along(x, axis, max(-before, 0), min(after, 0) or None)
-        if mode != "constant":
+        cut = max(-before, 0), min(after, 0) or None
+        if mode == "constant":  # which may be cut into from the far side
+            kept[axis] = slice(*cut)
+        else:
+            x = along(x, axis, *cut) if min(before, after) < 0 else x
             unrolled(sum(widths[axis]) // max(x.shape[axis], 1), "repetitions")
-    return ops.pad(x, widths, mode, value if constant_value is None else np.reshape(constant_value, ()).item())
+    y = ops.pad(x, widths, mode, value if constant_value is None else np.reshape(constant_value, ()).item())
+    return y[tuple(kept)] if min(pads, default=0) < 0 else y
 
 
 @operator("Trilu")

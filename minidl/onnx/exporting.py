@@ -1,0 +1,92 @@
+"""Writing a Layer as an ONNX file."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from minidl.core.errors import ArgumentError, FileError, MinidlError
+from minidl.core.tensor_file import save_file
+from minidl.layers import Layer
+from minidl.onnx.idioms import recognised
+from minidl.onnx.reading import MOST_FILE_BYTES
+from minidl.onnx.tracing import Term, batch_dependent, terms_of
+from minidl.onnx.translation import translate
+from minidl.onnx.writer import Writer
+
+OPSET, IR_VERSION = 18, 8
+
+
+def _constant(term: Term, w: Writer) -> str:
+    """An array that has the batch among its axes must be the same all along it, as a first state of zeros is."""
+    sizes = zip(*(spec.shape for spec in term.specs), strict=True)
+    one = term.op[(..., *(slice(1) if len(set(each)) > 1 else slice(None) for each in sizes))]
+    if not all(np.array_equal(np.broadcast_to(one, array.shape), array, equal_nan=True) for array in term.ops):
+        raise batch_dependent(f"an array of shape {term.shape} has other values at other batch sizes")
+    name = w.constant(one, term.dtype)
+    return name if one.shape == term.shape else w.node("Expand", name, w.shape(term))
+
+
+def _numbered(name: str, terms: list[Term]) -> dict[str, Term]:
+    return {f"{name}_{n}" if len(terms) > 1 else name: term for n, term in enumerate(terms)}
+
+
+def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
+    inputs, terms, outputs = terms_of(model, [value.spec for value in model._outline(shapes, dtype)[0]])
+    named = _numbered("input", inputs)
+    w = Writer(next(iter(named)))
+    w.names = {term: name for name, term in named.items()}
+    variables = {variable: name for name, variable in reversed(model._named_variables())}
+    taken = {*named, *_numbered("output", outputs)}
+    for term in terms:
+        try:
+            if term.kind == "Variable":
+                name = variables.get(term.op, f"variable:{len(w.initializers)}")
+                w.names[term] = name = f"model.{name}" if name in taken or ":" in name else name
+                w.initializers[name] = term.op.numpy()
+                w.fixed.update([] if term.op._is_parameter else [name])
+            elif term.kind == "Constant":
+                w.names[term] = _constant(term, w)
+            else:
+                w.names[term] = recognised(term, w) or translate(term.op, term, w)
+        except MinidlError as error:
+            error.where = term.where
+            raise
+    if (size := sum(array.nbytes for array in w.initializers.values())) > MOST_FILE_BYTES - 2**26:
+        raise FileError(
+            f"the model has {size:,} bytes of weights, but an ONNX file holds under 2 GiB. Export it in parts."
+        )
+    return w.graph(type(model).__name__, inputs, _numbered("output", outputs))
+
+
+def export(
+    model: Layer,
+    sample_shape: Sequence[Any],
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write what a model computes in eval mode as an ONNX file that takes a batch of any size.
+
+    `sample_shape` is one sample's shape or, for several inputs, a list of shapes. `dtype` is as for `setup`.
+    """
+    if not isinstance(model, Layer) or not isinstance(path, str | os.PathLike):
+        given = f"{type(model).__name__} and {type(path).__name__}"
+        raise ArgumentError(f"export takes a Layer, a sample's shape and a path, but the first and last are {given}.")
+    if not isinstance(metadata, Mapping | None) or any(
+        type(x) is not str for pair in (metadata or {}).items() for x in pair
+    ):
+        raise ArgumentError(f"metadata is a dict from text to text, but got {metadata!r:.80}. Try json.dumps.")
+    several = isinstance(sample_shape, list | tuple) and any(isinstance(each, list | tuple) for each in sample_shape)
+    written = onnx.helper.make_model(
+        _graph(model, sample_shape if several else [sample_shape], dtype),
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="minidl",
+    )
+    onnx.helper.set_model_props(written, dict(metadata or {}))
+    save_file(Path(path), written.SerializeToString())

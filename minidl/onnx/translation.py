@@ -1,0 +1,283 @@
+"""Each of minidl's ops, and each scalar primitive, in ONNX's operators."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from minidl.core import expr
+from minidl.core.elementwise import Elementwise
+from minidl.core.errors import TraceError
+from minidl.core.matmul import Matmul
+from minidl.core.reductions import Moments, Reduce
+from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Stored, Transpose, Unslice
+from minidl.core.spec import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
+from minidl.onnx.operators.recurrent import GATES
+from minidl.onnx.tracing import Term, batch_dependent
+from minidl.onnx.writer import Writer
+from minidl.ops.activations import ERF, WithSlope
+from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
+from minidl.ops.indexing import MergeRuns, Take
+from minidl.ops.pooling import AveragePool, MaxPool, Pool
+from minidl.ops.random import Uniform
+from minidl.ops.recurrent import CELLS, Recur
+from minidl.ops.resampling import Resample, band_of
+
+_PRIMITIVES = {
+    **{name: name.title() for name in ("add", "abs", "relu", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh")},
+    **{name: name.title() for name in ("sigmoid", "less", "equal", "where")},
+    **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow", "maximum": "Max", "minimum": "Min"},
+    **{"negative": "Neg", "less_equal": "LessOrEqual", "logical_and": "And", "logical_or": "Or", "logical_not": "Not"},
+}
+
+
+@functools.singledispatch
+def translate(op: Any, term: Term, w: Writer) -> str:
+    """Write the nodes that compute a term, whose operands are written, and give its name."""
+    raise TraceError(f"ONNX has no operator for {op.name}. Export a model that takes no gradients in its forward.")
+
+
+def _primitive(name: str, dtype: DType, args: list[str], w: Writer) -> str:
+    """`dtype` is the operands'."""
+    if name == "remainder" and dtype in FLOATS:  # before opset 28, that of floats has only the sign of the dividend
+        rest, zero = w.node("Mod", *args, fmod=1), w.constant(0, dtype)
+        differs = w.node("Less", w.node("Mul", rest, w.node("Sign", args[1])), zero)
+        return w.node("Where", differs, w.node("Add", rest, args[1]), rest)
+    if name == "floor_divide":
+        exact = w.node("Div", w.node("Sub", args[0], _primitive("remainder", dtype, args, w)), args[1])
+        return w.node("Round", exact) if dtype in FLOATS else exact
+    if name == "relu" and dtype not in FLOATS:
+        return w.node("Max", *args, w.constant(0, dtype))
+    return w.node("Mod" if name == "remainder" else _PRIMITIVES[name], *args)
+
+
+@translate.register
+def _elementwise(op: Elementwise, term: Term, w: Writer) -> str:
+    walks = [list(expr.walk([each.formula])) for each in term.ops]
+    if len({tuple(part.op for part in walk) for walk in walks}) > 1:
+        raise batch_dependent("a formula differs between batch sizes")
+    names: dict[expr.Expr, str] = {}
+    for part, *others in zip(*walks, strict=True):
+        args = [names[operand] for operand in part.args]
+        if part.op == "arg":
+            names[part] = w.cast(w[term.args[part.value]], term.args[part.value].dtype, part.dtype)
+        elif part.op == "const":
+            names[part] = w.number([expr.constant_value(each) for each in (part, *others)], part.dtype)
+        elif part.op == "cast":
+            names[part] = w.cast(w.cast(args[0], part.args[0].dtype, part.value), part.value, part.dtype)
+        else:  # ONNX has no arithmetic on bools, and runtimes have little on narrow integers
+            own, first = part.args[-1].dtype, int(part.op == "where")
+            wide = INT32 if own.itemsize < 4 and not part.op.startswith("logical") else own
+            args[first:] = [w.cast(arg, own, wide) for arg in args[first:]]
+            compares = part.op in ("less", "less_equal", "equal")
+            names[part] = w.cast(_primitive(part.op, wide, args, w), BOOL if compares else wide, part.dtype)
+    return w.cast(names[op.formula], op.formula.dtype, op.dtype)
+
+
+@translate.register
+def _error_function(op: WithSlope, term: Term, w: Writer) -> str:
+    x = w.cast(w[term.args[0]], term.args[0].dtype, dtype := widened(term.dtype))
+    if op is ERF:
+        return w.cast(w.node("Erf", x), dtype, term.dtype)
+    root, one, half = (w.constant(number, dtype) for number in (math.sqrt(2), 1, 0.5))  # GELU, as runtimes look for it
+    doubled = w.node("Mul", x, w.node("Add", w.node("Erf", w.node("Div", x, root)), one))
+    return w.cast(w.node("Mul", doubled, half), dtype, term.dtype)
+
+
+@translate.register
+def _fill(op: Fill, term: Term, w: Writer) -> str:
+    value = w.number([expr.constant_value(each.constant) for each in term.ops], op.dtype)
+    return w.node("Expand", value, w.shape(term)) if op.shape else value
+
+
+@translate.register
+def _arange(op: Arange, term: Term, w: Writer) -> str:
+    return w.node("Range", w.constant(0), w.number([each.count for each in term.ops]), w.constant(1))
+
+
+@translate.register
+def _uniform(op: Uniform, term: Term, w: Writer) -> str:
+    return w.node("RandomUniformLike", w.node("Expand", w.constant(0, FLOAT32), w.shape(term)))
+
+
+@translate.register
+def _reshape(op: Reshape | Stored, term: Term, w: Writer) -> str:
+    sizes = [set(each) for each in zip(*(spec.shape for spec in term.specs), strict=True)]
+    if sum(len(each) > 1 for each in sizes) > 1:
+        return w.node("Reshape", w[term.args[0]], w.shape(term))
+    return w.node("Reshape", w[term.args[0]], w.constant([-1 if len(each) > 1 else each.pop() for each in sizes]))
+
+
+@translate.register
+def _transpose(op: Transpose, term: Term, w: Writer) -> str:
+    return w.node("Transpose", w[term.args[0]], perm=op.axes) if len(op.axes) > 1 else w[term.args[0]]
+
+
+@translate.register
+def _broadcast(op: Broadcast, term: Term, w: Writer) -> str:
+    return w.node("Expand", w[term.args[0]], w.shape(term))
+
+
+@translate.register
+def _concatenate(op: Concatenate, term: Term, w: Writer) -> str:
+    return w.node("Concat", *(w[arg] for arg in term.args), axis=op.axis)
+
+
+@translate.register
+def _slice(op: Slice, term: Term, w: Writer) -> str:
+    (x,) = term.args
+    traces = list(zip(term.ops, x.specs, strict=True))
+    axes = [n for n in range(len(x.shape)) if any(each.ranges[n] != range(spec.shape[n]) for each, spec in traces)]
+    if not axes:
+        return w[x]
+    starts = w.vector([[each.ranges[n].start for n in axes] for each in term.ops])
+    ends = w.vector([[-(2**31) if (stop := each.ranges[n].stop) < 0 else stop for n in axes] for each in term.ops])
+    steps = w.vector([[each.ranges[n].step for n in axes] for each in term.ops])
+    return w.node("Slice", w[x], starts, ends, w.constant(axes), steps)
+
+
+@translate.register
+def _pad(op: Unslice, term: Term, w: Writer) -> str:
+    if any(each.step != 1 for each in op.ranges):
+        return translate.dispatch(object)(op, term, w)
+    pads = [
+        [r.start for r in each.ranges] + [size - r.stop for size, r in zip(each.shape, each.ranges, strict=True)]
+        for each in term.ops
+    ]
+    return w.node("Pad", w[term.args[0]], w.vector(pads))
+
+
+@translate.register
+def _take(op: Take, term: Term, w: Writer) -> str:
+    return w.node("Gather", *(w[arg] for arg in term.args), axis=op.axis)
+
+
+@translate.register
+def _sort(op: MergeRuns, term: Term, w: Writer) -> str:
+    """Only a sort's last round is ever used, so each is written as the whole sort."""
+    keys, length = term.args[0], w.vector([spec.shape[1:] for spec in term.specs])
+    name = w.cast(w[keys], keys.dtype, widened(keys.dtype) if keys.dtype in FLOATS else INT64)
+    return w.several(2, "TopK", name, length, largest=int(op.descending))[1]
+
+
+def reduced(op_type: str, name: str, axes: tuple[int, ...], w: Writer) -> str:
+    return w.node(op_type, name, w.constant(axes)) if axes else name
+
+
+@translate.register
+def _reduce(op: Reduce, term: Term, w: Writer) -> str:
+    wide = widened(op.dtype) if op.dtype in FLOATS else INT64
+    x = w.cast(w[term.args[0]], term.args[0].dtype, wide)
+    return w.cast(reduced(f"Reduce{op.kind.title()}", x, op.axes, w), wide, op.dtype)
+
+
+@translate.register
+def _moments(op: Moments, term: Term, w: Writer) -> str:
+    x = w.cast(w[term.args[0]], term.args[0].dtype, term.dtype)
+    mean = reduced("ReduceMean", x, op.axes, w)
+    deviations = w.node("Sub", x, mean)
+    return (
+        mean if term is term.siblings[0] else reduced("ReduceMean", w.node("Mul", deviations, deviations), op.axes, w)
+    )
+
+
+@translate.register
+def product(op: Matmul, term: Term, w: Writer, *bias: str) -> str:
+    a, b = (w[arg] for arg in term.args)
+    if len(term.shape) == 2:
+        return w.node("Gemm", a, b, *bias, transA=int(op.transpose_a), transB=int(op.transpose_b))
+    flipped = ((a, op.transpose_a), (b, op.transpose_b))
+    return w.node("MatMul", *(w.node("Transpose", x, perm=(0, 2, 1)) if flip else x for x, flip in flipped))
+
+
+@translate.register(ConvForward)
+@translate.register(ConvBackwardData)
+def convolution(op: Convolve, term: Term, w: Writer, *bias: str) -> str:
+    (x, weight), (stride, padding, dilation, groups) = term.args, op.geometry
+    settings = {"strides": stride, "dilations": dilation, "group": groups, "kernel_shape": weight.shape[2:]}
+    settings["pads"] = [edge for edges in zip(*padding, strict=True) for edge in edges]
+    if isinstance(op, ConvForward):
+        return w.node("Conv", w[x], w[weight], *bias, **settings)
+    axes = zip(term.shape[2:], x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+    extra = [size + sum(pads) - (n - 1) * s - (k - 1) * d - 1 for size, n, k, s, pads, d in axes]
+    return w.node("ConvTranspose", w[x], w[weight], *bias, output_padding=extra, **settings)
+
+
+@translate.register(MaxPool)
+@translate.register(AveragePool)
+def _pool(op: Pool, term: Term, w: Writer) -> str:
+    """Runtimes differ over `ceil_mode`, so it is written as padding unless that would be counted."""
+    (x,), (kernel, stride, padding, _) = term.args, op.window
+    axes = zip(x.shape[2:], term.shape[2:], kernel, stride, padding, strict=True)
+    ends = tuple(max((count - 1) * s + k - size - pad, pad) for size, count, k, s, pad in axes)
+    settings: dict[str, Any] = {"kernel_shape": kernel, "strides": stride, "pads": padding + ends}
+    if not isinstance(op, AveragePool):
+        return w.node("MaxPool", w[x], **settings)
+    if op.count_include_pad and any(padding):
+        if ends == padding:
+            return w.node("AveragePool", w[x], **settings, count_include_pad=1)
+        settings["pads"] = (0, 0, ends[0] - padding[0], ends[1] - padding[1])
+        return w.node("AveragePool", w.node("Pad", w[x], w.constant((0, 0, *padding) * 2)), **settings)
+    return w.node("AveragePool", w[x], **settings)
+
+
+@translate.register
+def _resample(op: Resample, term: Term, w: Writer) -> str:
+    if len(set(term.ops)) > 1:
+        raise batch_dependent("an axis that grows with the batch is resized")
+    x, band, wide = term.args[0], band_of(op.stencil), widened(term.dtype)
+    first = band.first(np.arange(len(band.weights)))[:, None]
+    cells = first + np.where(band.weights != 0, np.arange(band.taps), abs(band.weights).argmax(1)[:, None])
+    if (np.count_nonzero(band.weights, 1) == 1).all() and (band.weights.sum(1) == 1).all():
+        return w.node("Gather", w[x], w.constant(cells[:, 0]), axis=op.axis)
+    taps = w.node("Gather", w.cast(w[x], x.dtype, wide), w.constant(cells.clip(0, x.shape[op.axis] - 1)), axis=op.axis)
+    weights = w.constant(band.weights.reshape(band.weights.shape + (1,) * (len(x.shape) - op.axis - 1)), wide)
+    return w.cast(
+        w.node("ReduceSum", w.node("Mul", taps, weights), w.constant([op.axis + 1]), keepdims=0), wide, x.dtype
+    )
+
+
+def _projection(term: Term) -> tuple[Term, Term, Term | None]:
+    """The rows, the weight and the bias that `recur` passed to `linear`."""
+    (rows,) = term.args
+    rows, bias = (rows, None) if rows.kind == "Matmul" else rows.args
+    return rows.args[0], rows.args[1], bias
+
+
+@translate.register
+def _recur(op: Recur, term: Term, w: Writer) -> str:
+    projected, weight_hh, bias_hh, lengths, *states = term.args
+    (rows, weight_ih, bias_ih), axis_0 = _projection(projected), w.constant([0])
+    cell, dtype, width = next(name for name in CELLS if CELLS[name] is op.cell), projected.dtype, weight_hh.shape[1]
+
+    def in_onnx_order(name: str, axis: int) -> str:
+        if op.cell.gates == 1:
+            return name
+        gates = w.several(op.cell.gates, "Split", name, num_outputs=op.cell.gates, axis=axis)
+        return w.node("Concat", *(gates[n] for n in np.argsort(GATES[cell])), axis=axis)
+
+    def as_row(x: Term | None) -> str:
+        if x is None:
+            return w.constant(np.zeros((1, weight_hh.shape[0])), dtype)
+        return in_onnx_order(w.node("Reshape", w.cast(w[x], x.dtype, dtype), w.constant([1, -1])), 1)
+
+    settings: dict[str, Any] = {"hidden_size": width, "direction": "reverse" if op.reverse else "forward"}
+    settings |= {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}.get(cell, {})  # type: ignore[arg-type]
+    y, *lasts = w.several(
+        1 + len(states),
+        cell.upper() if op.cell.gates > 1 else "RNN",
+        w.node("Reshape", w[rows], w.vector([(spec.shape[0], -1, rows.shape[1]) for spec in projected.specs])),
+        *(w.node("Unsqueeze", in_onnx_order(w[weight], 0), axis_0) for weight in (weight_ih, weight_hh)),
+        w.node("Concat", as_row(bias_ih), as_row(bias_hh), axis=1),
+        w.cast(w[lengths], lengths.dtype, INT32) if op.masked else "",
+        *(w.node("Unsqueeze", w.cast(w[state], state.dtype, dtype), axis_0) for state in states),
+        **settings,
+    )
+    if not (place := term.siblings.index(term)):
+        return w.node("Squeeze", y, w.constant([1]))
+    last = w.cast(w.node("Squeeze", lasts[place - 1], axis_0), dtype, term.dtype)
+    if not op.masked:
+        return last
+    empty = w.node("Equal", w.node("Unsqueeze", w[lengths], w.constant([1])), w.constant(0, lengths.dtype))
+    return w.node("Where", empty, w[states[place - 1]], last)  # runtimes give zeros for a sequence of no steps
