@@ -63,9 +63,9 @@ def _normalisation(term: Term, w: Writer) -> str | None:
             [x, Term("Moments") as mean, Term("divide(1.0, sqrt(add(x0, x1)))", [variance, eps]), weight, bias],
         ) if mean.args == [x] and mean.siblings == [mean, variance] and (epsilon := _number(eps)) is not None:
             first = len(x.shape) - len(weight.shape)
-            if 0 < first < len(x.shape) and mean.op.axes == tuple(range(first, len(x.shape))):
-                if weight.shape == bias.shape == x.shape[first:]:
-                    return w.node("LayerNormalization", w[x], w[weight], w[bias], axis=first, epsilon=epsilon)
+            last_axes = 0 < first < len(x.shape) and mean.op.axes == tuple(range(first, len(x.shape)))
+            if last_axes and weight.shape == bias.shape == x.shape[first:]:
+                return w.node("LayerNormalization", w[x], w[weight], w[bias], axis=first, epsilon=epsilon)
         case Term(
             "multiply(x0, power(add(x4, multiply(x2, x1)), x3))",
             [x, Term("Resample", [Term("multiply(x0, x0)", [squared]), _]) as sums, *numbers],

@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import onnx
 
 from minidl.core.device import Device
@@ -14,13 +13,13 @@ from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
 from minidl.core.errors import ArgumentError, DTypeError, FileError, MinidlError, ShapeError
 from minidl.core.graph import Trace, Value, tracing
-from minidl.core.spec import FLOATS, Array, DType, Shape, Spec
+from minidl.core.spec import FLOATS, Array, DType, Spec
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers import Layer
 from minidl.layers.calling import require_tensor
 from minidl.onnx import reading
 from minidl.onnx.running import Pass, Values, on_host
-from minidl.onnx.steps import Step, steps_of
+from minidl.onnx.steps import steps_of
 
 _UNLIKELY_BATCH = 1009  # the size of no other axis
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "RNN", "GRU", "LSTM")

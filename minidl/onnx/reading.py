@@ -35,7 +35,7 @@ def read_model(path: Path) -> onnx.ModelProto:
             raise FileError("there is no such file. Give the path of an ONNX file.")
         if path.stat().st_size > MOST_FILE_BYTES:
             raise FileError("an ONNX file has at most 2 GiB. Save a larger model with external data.")
-        return onnx.ModelProto.FromString(path.read_bytes())
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise FileError(f"it cannot be read: {error.strerror}. Check its permissions.") from None
     except DecodeError:

@@ -28,7 +28,7 @@ BATCHES = (13, 37, 263)
 
 @dataclass(eq=False, repr=False)
 class Term:
-    """A value. `kind` is its op's class or formula, or "Input", "Variable" or "Constant". Lists have an entry a trace."""
+    """A value, with its spec and op in each trace. `kind` names the op or is "Input", "Variable" or "Constant"."""
 
     kind: str
     args: list["Term"]
@@ -58,7 +58,7 @@ def batch_dependent(what: str) -> TraceError:
 
 
 class _Recording:
-    """One trace. As a tape it hears of the composite ops that ONNX has whole, and keeps them in place of their parts."""
+    """One trace. As a tape it hears of the composite ops that ONNX has whole, which replace their parts."""
 
     def __init__(self, model: Layer, specs: Sequence[Spec], batch: int) -> None:
         self.trace = Trace()
@@ -113,6 +113,8 @@ def _kind(op: Op) -> str:
 def terms_of(model: Layer, specs: Sequence[Spec]) -> tuple[list[Term], list[Term], list[Term]]:
     """The inputs, all other terms with operands first, and the outputs."""
     with _in_eval_mode(model):
+        if not all(layer._built for _, layer in model._named_layers()):
+            _Recording(model, specs, BATCHES[0])
         recordings = [_Recording(model, specs, batch) for batch in BATCHES]
     known: dict[tuple[Value, ...], Term] = {}
     terms: list[Term] = []
@@ -128,7 +130,7 @@ def terms_of(model: Layer, specs: Sequence[Spec]) -> tuple[list[Term], list[Term
         held = [recording.held.get(value) for recording, value in zip(recordings, values, strict=True)]
         if isinstance(held[0], Variable) and held[0] is held[1] is held[2]:
             return term(values, "Variable", [], held)
-        if any(each is None or isinstance(each, Variable) for each in held):
+        if any(each is None for each in held):
             raise batch_dependent("the ops are connected differently at different batch sizes")
         return term(values, "Constant", [], list(map(np.asarray, held)))
 

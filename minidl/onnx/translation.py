@@ -24,12 +24,8 @@ from minidl.ops.random import Uniform
 from minidl.ops.recurrent import CELLS, Recur
 from minidl.ops.resampling import Resample, band_of
 
-_PRIMITIVES = {
-    **{name: name.title() for name in ("add", "abs", "relu", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh")},
-    **{name: name.title() for name in ("sigmoid", "less", "equal", "where")},
-    **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow", "maximum": "Max", "minimum": "Min"},
-    **{"negative": "Neg", "less_equal": "LessOrEqual", "logical_and": "And", "logical_or": "Or", "logical_not": "Not"},
-}
+_RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "remainder": "Mod", "power": "Pow"}
+_RENAMED |= {"maximum": "Max", "minimum": "Min", "negative": "Neg", "less_equal": "LessOrEqual"}
 
 
 @functools.singledispatch
@@ -49,7 +45,7 @@ def _primitive(name: str, dtype: DType, args: list[str], w: Writer) -> str:
         return w.node("Round", exact) if dtype in FLOATS else exact
     if name == "relu" and dtype not in FLOATS:
         return w.node("Max", *args, w.constant(0, dtype))
-    return w.node("Mod" if name == "remainder" else _PRIMITIVES[name], *args)
+    return w.node(_RENAMED.get(name, name.removeprefix("logical_").title()), *args)
 
 
 @translate.register
@@ -263,7 +259,8 @@ def _recur(op: Recur, term: Term, w: Writer) -> str:
         return in_onnx_order(w.node("Reshape", w.cast(w[x], x.dtype, dtype), w.constant([1, -1])), 1)
 
     settings: dict[str, Any] = {"hidden_size": width, "direction": "reverse" if op.reverse else "forward"}
-    settings |= {"gru": {"linear_before_reset": 1}, "relu": {"activations": ["Relu"]}}.get(cell, {})  # type: ignore[arg-type]
+    if cell in ("gru", "relu"):
+        settings |= {"linear_before_reset": 1} if cell == "gru" else {"activations": ["Relu"]}
     y, *lasts = w.several(
         1 + len(states),
         cell.upper() if op.cell.gates > 1 else "RNN",

@@ -62,7 +62,7 @@ class Sliding(Stencil):
         return (self.outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1 - self.before - self.inputs
 
 
-def _shared(total: int, auto_pad: str) -> tuple[int, int]:
+def _shared(total: int, auto_pad: str) -> tuple[int, ...]:
     return (total // 2, total - total // 2)[:: 1 if auto_pad == "SAME_UPPER" else -1]
 
 

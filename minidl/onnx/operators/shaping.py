@@ -60,7 +60,7 @@ def _constant_of_shape(*, input: Sizes, value: Operand = None) -> Array:
 def _range(start: Tensor, *, limit: Any, delta: Any, stash_type: int = 1) -> Tensor:
     count = max(math.ceil((limit - start.item()) / delta), 0)
     steps = shapes.positions(shapes.full((count,), 0, start.dtype, start._device), 0)
-    return (start + steps * delta).astype(start.dtype)
+    return ops.add(start, steps * delta).astype(start.dtype)
 
 
 @operator("Reshape")
