@@ -51,6 +51,18 @@ def shapes():
     ]
 
 
+def torch_calls(shape, x, w, dy):
+    """PyTorch's functions for the forward convolution, the data's gradient and the filter's."""
+    import torch
+
+    options = shape.stride, shape.padding, (1, 1), False, (0, 0), 1
+
+    def backward(which):
+        return torch.ops.aten.convolution_backward(dy, x, w, None, *options, [n == which for n in range(3)])[which]
+
+    return lambda: torch.convolution(x, w, None, *options), lambda: backward(0), lambda: backward(1)
+
+
 def contests(shape):
     """Each direction's problem, with a function that solves it in minidl and one that does in PyTorch."""
     import torch
@@ -60,12 +72,7 @@ def contests(shape):
     arrays = [random.random((n, h, w, c), np.float32).transpose(0, 3, 1, 2) - 0.5 for n, c, h, w in sizes]
     ours = [md.tensor(array) for array in arrays]
     x, w, dy = (torch.from_numpy(array).clone(memory_format=torch.channels_last) for array in arrays)
-    options = shape.stride, shape.padding, (1, 1), False, (0, 0), 1
-
-    def backward(which):
-        return torch.ops.aten.convolution_backward(dy, x, w, None, *options, [n == which for n in range(3)])[which]
-
-    theirs = lambda: torch.convolution(x, w, None, *options), lambda: backward(0), lambda: backward(1)
+    theirs = torch_calls(shape, x, w, dy)
     for problem, positions, peer in zip(problems.values(), [(0, 1), (2, 1), (0, 2)], theirs, strict=True):
         yield problem, lambda op=problem.op, at=positions: apply(op, *(ours[n] for n in at))[0], peer
 
