@@ -100,7 +100,7 @@ def in_own_process(key, arguments):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    add, rows = parser.add_argument, list(workloads.ROWS)
+    add, rows = parser.add_argument, [key for key, row in workloads.ROWS.items() if row.model in workloads.MODELS]
     add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=f"of {', '.join(rows)}")
     add("--json", metavar="FILE", help="keep the results here, as they arrive")
     add("--device", choices=["cuda", "cpu"], default="cuda")

@@ -30,6 +30,8 @@ ROWS = {
     "small_cnn_eager": Row(_SMALL._replace(title="Small CNN training, eager"), {"torch-eager": 1}, "minidl-eager"),
     "resnet18": Row(_RESNET, {"torch-eager": 1.6, "torch-compile": 1}, leaner=True),
     "mobilenet_v2": Row(workloads.ROWS["mobilenet_v2"]._replace(batch=32), {"torch-eager": 1.5, "torch-compile": None}),
+    "unet": Row(workloads.ROWS["unet"]._replace(batch=8, size=128), {"torch-eager": 1, "torch-compile": None}),
+    "lstm": Row(workloads.ROWS["lstm"], {"torch-eager": None}),
     "inference_1": Row(_INFERENCE._replace(batch=1), _SERVERS),
     "inference_32": Row(_INFERENCE, _SERVERS),
 }

@@ -15,9 +15,11 @@ PLAN = {
     "resnet50": (13, ["torch-compile", "jax"]),
     "resnet18_32px": (3, ["torch-compile", "jax"]),
     "resnet18": (5, ["torch-compile", "jax"]),
+    "unet": (5, ["torch-compile"]),
     "custom": (3, ["torch-compile"]),
     "inference_256": (3, ["torch-compile"]),
     "inference_1": (1, ["torch-compile", "torch-graph"]),
+    "lstm": (1, ["torch-graph", "torch-eager"]),  # torch.compile leaves an LSTM as it is
     "small_cnn": (1, ["torch-graph", "jax"]),
 }
 ORDER = ["torch-compile", "jax", "minidl", "torch-graph", "torch-eager"]  # likewise

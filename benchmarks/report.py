@@ -50,10 +50,10 @@ def verdict(row, entries):
     if "ms" not in ours or fastest is None:
         return "nothing to compare"
     ratio = entries[fastest]["ms"] / ours["ms"]
-    outcome = "met" if ratio >= row.target else "MISSED"
+    outcome = f"target {row.target}×: {'met' if ratio >= row.target else 'MISSED'}" if row.target else "no target"
     if any("error" in entry for entry in entries.values()):
         outcome += ", but a peer failed"
-    text = f"{ratio:.2f}× as fast as {fastest} (target {row.target}×: {outcome})"
+    text = f"{ratio:.2f}× as fast as {fastest} ({outcome})"
     if leanest is not None:
         text += f", in {ours['peak_bytes'] / entries[leanest]['peak_bytes']:.2f}× the memory of {leanest}"
     return text + ("; from separate runs" if len({entry["run"] for entry in entries.values()}) > 1 else "")

@@ -121,6 +121,40 @@ def custom(channels, classes):
     return nn.Sequential(*stages, GlobalAveragePooling(), nn.Linear(72, classes))
 
 
+def double_convolution(inputs, width):
+    first, second = normed(inputs, width, 3), normed(width, width, 3)
+    return nn.Sequential(*first, nn.ReLU(inplace=True), *second, nn.ReLU(inplace=True))
+
+
+class UNet(nn.Module):
+    def __init__(self, channels, classes, widths=(32, 64, 128, 256)):
+        super().__init__()
+        self.down = nn.ModuleList(double_convolution(*pair) for pair in pairwise((channels, *widths)))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(*pair, 2, 2) for pair in pairwise(widths[::-1]))
+        self.up = nn.ModuleList(double_convolution(2 * width, width) for width in widths[-2::-1])
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x):
+        skipped = []
+        for block in self.down[:-1]:
+            skipped.append(block(x))
+            x = F.max_pool2d(skipped[-1], 2)
+        x = self.down[-1](x)
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([skipped.pop(), enlarge(x)], 1))
+        return self.head(x)
+
+
+class NextCharacters(nn.Module):
+    def __init__(self, channels, classes, width=256):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(classes, width), nn.Linear(width, classes)
+        self.lstm = nn.LSTM(width, width, num_layers=2, batch_first=True)
+
+    def forward(self, characters):
+        return self.head(self.lstm(self.embedding(characters))[0]).flatten(0, 1)
+
+
 MODELS = {
     "small_cnn": small_cnn,
     "resnet18_32px": lambda channels, classes: resnet(channels, classes, (2, 2, 2, 2), small_images=True),
@@ -128,6 +162,8 @@ MODELS = {
     "resnet50": lambda channels, classes: resnet(channels, classes, (3, 4, 6, 3), bottleneck=True),
     "mobilenet_v2": mobilenet_v2,
     "custom": custom,
+    "unet": UNet,
+    "lstm": NextCharacters,
 }
 
 

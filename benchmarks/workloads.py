@@ -11,25 +11,36 @@ import numpy as np
 
 import minidl as md
 from benchmarks.custom import custom
+from examples.char_lstm import CharLSTM
+from examples.unet import UNet
 
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
-MODELS = {**md.models.BY_NAME, "custom": custom}
+MODELS = {**md.models.BY_NAME, "custom": custom}  # the classifiers of images
+
+
+class NextCharacters(CharLSTM):
+    def forward(self, characters):
+        logits, _ = super().forward(characters)
+        return logits.reshape(characters.size, -1)
+
+
+EXAMPLES = {"unet": UNet, "lstm": NextCharacters}
 
 
 class Row(NamedTuple):
     title: str
     model: str
     batch: int
-    size: int  # the height and the width of the images
-    target: float  # minidl's speed-up over the fastest peer
+    size: int  # the height and the width of the images, or the length of the texts
+    target: float | None  # minidl's speed-up over the fastest peer; None where it is only reported
     training: bool = True
     channels: int = 3
     classes: int = 1000
 
     @property
     def shape(self):
-        return (self.batch, self.channels, self.size, self.size)
+        return (self.batch, self.size) if self.model == "lstm" else (self.batch, self.channels, self.size, self.size)
 
     def tiny(self):
         """The same model on very little data, to check the code where there is no GPU."""
@@ -43,24 +54,29 @@ ROWS = {
     "mobilenet_v2": Row("MobileNetV2 training", "mobilenet_v2", 256, 224, 1.1),
     "small_cnn": Row("Small CNN training", "small_cnn", 128, 28, 1.5, channels=1, classes=10),
     "custom": Row("A user's network, training", "custom", 256, 113, 1.0, classes=100),
+    "unet": Row("U-Net training", "unet", 32, 256, 1.0, classes=8),
+    "lstm": Row("Character LSTM training", "lstm", 64, 64, None, classes=96),
     "inference_256": Row("ResNet-50 inference", "resnet50", 256, 224, 1.3, training=False),
     "inference_1": Row("ResNet-50 inference", "resnet50", 1, 224, 1.05, training=False),
 }
 
 
 def batch_for(row):
-    """Normal images in bf16, channels-last in memory, and labels. Every contestant gets these."""
+    """Normal images in bf16, channels-last in memory, or texts; and labels. Every contestant gets these."""
     generator = np.random.default_rng(0)
+    if row.model == "lstm":
+        return generator.integers(row.classes, size=row.shape), generator.integers(row.classes, size=np.prod(row.shape))
     # Repeating a prime number of values is far quicker than drawing them all, and still no two images are alike.
     values = generator.standard_normal(1_000_003, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
     images = np.resize(values, (row.batch, row.size, row.size, row.channels)).view(ml_dtypes.bfloat16)
-    return images.transpose(0, 3, 1, 2), generator.integers(row.classes, size=row.batch)
+    labels = generator.integers(row.classes, size=images.shape[:3] if row.model == "unet" else row.batch)
+    return images.transpose(0, 3, 1, 2), labels
 
 
 def model_for(row, device):
     md.seed(0)
-    model = MODELS[row.model](row.classes).to_device(device)
-    model.setup(row.shape[1:])
+    model = (MODELS | EXAMPLES)[row.model](row.classes).to_device(device)
+    model.setup(row.shape[1:], dtype="int64" if row.model == "lstm" else "float32")
     return model if row.training else model.eval()
 
 
@@ -68,7 +84,7 @@ def build(row, device="cuda", precision="bf16", model=None, wrap=lambda optimize
     """minidl's compiled step and its inputs on the device. `step(*inputs)` gives the loss, or in inference logits."""
     model = model_for(row, device) if model is None else model
     images, labels = (md.tensor(array, device) for array in batch_for(row))
-    images = images.astype("float32") if precision == "fp32" else images
+    images = images.astype("float32") if precision == "fp32" and row.model != "lstm" else images
     sgd = wrap(md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY)) if row.training else None
 
     def train(images, labels):

@@ -8,16 +8,17 @@ from benchmarks import torch_models, workloads
 from benchmarks.contestants import Contestant
 
 
-def batch_for(row, device):
+def batch_for(row, device, dtype=torch.bfloat16):
     images, labels = workloads.batch_for(row)
+    if row.model == "lstm":
+        return torch.from_numpy(images).to(device), torch.from_numpy(labels).to(device)
     images = torch.from_numpy(images.view(np.int16)).view(torch.bfloat16)
-    return images.to(device, memory_format=torch.channels_last), torch.from_numpy(labels).to(device)
+    return images.to(device, dtype, memory_format=torch.channels_last), torch.from_numpy(labels).to(device)
 
 
 def build(row, device, compiler, dtype=torch.bfloat16):
     model = torch_models.twin_of(workloads.model_for(row, "cpu"), row)
-    images, labels = batch_for(row, device)
-    images = images.to(dtype)
+    images, labels = batch_for(row, device, dtype)
     if not row.training:
         model = torch_models.fold_norms(model).to(dtype).to(memory_format=torch.channels_last).to(device)
         forward = compiler(model)
