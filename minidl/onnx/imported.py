@@ -1,7 +1,7 @@
 """An ONNX model as a Layer."""
 
 import os
-from collections import defaultdict
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,17 +21,11 @@ from minidl.onnx import reading
 from minidl.onnx.running import Pass, Values, on_host
 from minidl.onnx.steps import steps_of
 
-_UNLIKELY_BATCH = 1009  # the size of no other axis
+_OTHER_BATCH = 101  # a prime, so that no other sizes multiply to it
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "RNN", "GRU", "LSTM")
 # What these read at these positions is a fixed figure, such as the mean of the pixels, and not something learnt.
-_FIXED = {
-    "BatchNormalization": (3, 4),
-    "Sub": (1,),
-    "Div": (1,),
-    "Pow": (1,),
-    "Clip": (1, 2),
-    "RotaryEmbedding": (1, 2),
-}
+_FIXED = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,), "Pow": (1,), "RotaryEmbedding": (1, 2)}
+_FIXED |= dict.fromkeys(("RNN", "GRU", "LSTM"), (5, 6))
 
 
 class Input(NamedTuple):
@@ -69,34 +63,32 @@ class Plan:
         self.inputs = [Input.of(value) for value in graph.input if value.name not in stored]
         read = {*self.outputs, *(name for step in self.steps for name in step.inputs)}
         tensors = [tensor for tensor in graph.initializer if tensor.name in read]
-        self.constants: Values = dict(
-            zip((t.name for t in tensors), reading.read_tensors(tensors, folder), strict=True)
-        )
+        arrays = reading.read_tensors(tensors, folder)
+        self.constants: Values = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
         self.fixed = {tensor.name for tensor in tensors if tensor.doc_string == reading.NOT_A_PARAMETER}
-        self.on_host: set[str] = set()  # the values that must be known to run a step
+        varying = {each.name for each in self.inputs}  # with the inputs' values, and not only with their shapes
+        for step in self.steps:
+            varying.update(() if varying.isdisjoint(step.values_read) else step.outputs)
+        self.on_host = {name for step in self.steps for key, name in step.named.items() if key not in ("min", "max")}
+        self.compiles = self.on_host.isdisjoint(varying)
         for step in reversed(self.steps):
-            self.on_host.update(name for keyword, name in step.named.items() if keyword not in ("min", "max"))
-            if step.op_type not in ("Shape", "Size") and not self.on_host.isdisjoint(step.outputs):
-                self.on_host.update(step.inputs)
-        self.compiles = self.on_host.isdisjoint(each.name for each in self.inputs)
+            if varying.isdisjoint(step.outputs) and not self.on_host.isdisjoint(step.outputs):
+                self.on_host.update(step.values_read)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def _untie(self) -> None:
         """Exporters store equal tensors once. What they pass through Identity, and statistics, were never one."""
-        readers = defaultdict(list)
+        readers = Counter(name for step in self.steps for name in step.inputs)
         for step in self.steps:
-            for name in step.inputs:
-                readers[name].append(step)
-        for step in list(self.steps):
             if step.op_type == "Identity" and step.inputs[0] in self.constants:
                 self.constants[step.outputs[0]] = self.constants[step.inputs[0]]
-                self.steps.remove(step)
             for position in (3, 4) if step.op_type == "BatchNormalization" else ():
-                if (name := step.operands[position]) in self.constants and len(readers[name]) > 1:
+                if (name := step.operands[position]) in self.constants and readers[name] > 1:
                     step.operands[position] = own = f"{step.outputs[0]}.running_{('mean', 'var')[position - 3]}"
                     self.constants[own] = self.constants[name]
+        self.steps = [step for step in self.steps if step.outputs[0] not in self.constants]
 
     def take_variables(self) -> dict[str, Variable]:
         """Compute what is constant, and make a Variable of each array of floats that the device reads."""
@@ -110,7 +102,11 @@ class Plan:
         folding, steps, self.steps = Pass(self.constants, None, None, False), self.steps, []
         for step in steps:
             folding.take(step) if on_host(step, self.constants) else self.steps.append(step)
-        uses = [(name, step.op_type, n) for step in self.steps for n, name in enumerate(step.inputs)]
+        uses = [
+            (name, step.op_type, n)
+            for step in self.steps
+            for n, name in enumerate([*step.operands, *step.named.values()])
+        ]
         learnt = {  # some exporters keep all weights in Constant nodes
             name
             for name, op_type, position in uses
@@ -118,39 +114,44 @@ class Plan:
             and position not in _FIXED.get(op_type, ())
         }
         read = dict.fromkeys([*(name for name, _, _ in uses), *self.outputs])
-        weights |= {
-            name: self.constants.pop(name)
-            for name in read
-            if fits(name) and (name in learnt or self.constants[name].size > 1)
-        }
+        arrays = [name for name in read if fits(name) and (name in learnt or self.constants[name].size > 1)]
+        weights |= {name: self.constants.pop(name) for name in arrays}
         self.constants = {name: array for name, array in self.constants.items() if name in read}
-        return {
-            name: Variable(weights[name], name in learnt and name not in self.fixed and not _is_mask(weights.pop(name)))
-            for name in list(weights)
-            if name in read
-        }
+        learnt = {name for name in learnt - self.fixed if name in weights and not _is_mask(weights[name])}
+        return {name: Variable(weights.pop(name), name in learnt) for name in list(weights) if name in read}
 
     def check(self, variables: dict[str, Variable]) -> None:
-        """Where the shapes are known, trace the model; and free its batch size if the file fixes that needlessly."""
-        shapes = [each.shape for each in self.inputs]
-        if not self.compiles or not shapes or any(not shape or None in shape[1:] for shape in shapes):
-            return
-        batches = {shape[0] for shape in shapes if shape}
-        batch = batches.pop() if len(batches) == 1 else None
-        values = self._sketch(variables, [(shape[0] or 1, *shape[1:]) for shape in shapes if shape])
-        if batch is None:
-            return
-        for step in self.steps:  # to a Reshape, 0 means the size that the axis has
-            target = self.constants.get(step.named.get("shape", "")) if step.op_type == "Reshape" else None
-            if target is not None and target.all() and (*target[:1],) == values[step.operands[0]].shape[:1] == (batch,):
-                step.named, step.attributes = {}, {"shape": [0, *target[1:].tolist()]}
-        with suppress(MinidlError):
-            others = self._sketch(variables, [(_UNLIKELY_BATCH, *shape[1:]) for shape in shapes if shape])
-            if all(
-                values[y].shape == (batch, *others[y].shape[1:]) and len(others[y]) == _UNLIKELY_BATCH
-                for y in self.outputs
+        """Where the shapes are known, trace the model, so that parts that do not fit are found now."""
+        shapes = [each.shape or (None, None) for each in self.inputs]
+        if self.compiles and shapes and not any(None in shape[1:] for shape in shapes):
+            values = self._sketch(variables, [(shape[0] or 1, *shape[1:]) for shape in shapes])
+            if (batch := shapes[0][0]) and all(shape[0] == batch for shape in shapes):
+                with suppress(MinidlError):
+                    self._free_batch(variables, values, batch)
+
+    def _free_batch(self, variables: dict[str, Variable], values: Values, batch: int) -> None:
+        """Exporters fix the batch size unless told otherwise. Lift that, if every value then grows in step with it."""
+        for step in self.steps:
+            target = self.constants.get(step.named.get("shape", step.named.get("sizes", "")))
+            if (
+                target is None
+                or not target.all()
+                or not (*target[:1],) == values[step.operands[0]].shape[:1] == (batch,)
             ):
-                self.inputs = [each._replace(shape=(None, *each.shape[1:])) for each in self.inputs if each.shape]
+                continue
+            if step.op_type == "Reshape":  # to which 0 means the size that the axis has
+                step.named, step.attributes = {}, {"shape": [0, *target[1:].tolist()]}
+            elif step.op_type == "Resize" and "axes" not in step.attributes:
+                step.named, step.attributes = (
+                    {},
+                    step.attributes | {"sizes": target[1:].tolist(), "axes": range(1, len(target))},
+                )
+        others = self._sketch(variables, [(_OTHER_BATCH, *values[each.name].shape[1:]) for each in self.inputs])
+        growing = {name for name, x in values.items() if others[name].shape != x.shape}
+        made = [y for step in self.steps if growing.intersection(step.values_read) for y in step.outputs]
+        in_step = all(others[y].size * batch == values[y].size * _OTHER_BATCH for y in made)
+        if in_step and all(others[y].shape == (_OTHER_BATCH, *values[y].shape[1:]) for y in self.outputs):
+            self.inputs = [each._replace(shape=(None, *values[each.name].shape[1:])) for each in self.inputs]
 
     def _sketch(self, variables: dict[str, Variable], shapes: list[Any]) -> Values:
         trace, run = Trace(), Pass(self.constants | variables, find_device("cpu"), None, False)

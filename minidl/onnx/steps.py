@@ -34,6 +34,11 @@ class Step:
     def inputs(self) -> list[str]:
         return [name for name in (*self.operands, *self.named.values()) if name]
 
+    @property
+    def values_read(self) -> list[str]:
+        """The inputs of which it needs more than the shape and the type."""
+        return self.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(self.op_type)]
+
 
 def _value(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)

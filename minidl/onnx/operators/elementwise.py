@@ -41,7 +41,6 @@ enter(
     Abs=ops.abs,
     Add=ops.add,
     And=lambda a, b: a & b,
-    CastLike=lambda x, like: x.astype(like.dtype),
     Ceil=lambda x: -ops.floor(-x),
     Celu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x, 1 / alpha)), x),
     Cos=ops.cos,
@@ -93,6 +92,11 @@ enter(
 @operator("Cast", to=TYPES.__contains__)
 def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:  # the last two are for 8 bits
     return x.astype(TYPES[to])
+
+
+@operator("CastLike")
+def _cast_like(x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = "up") -> Operand:
+    return x.astype(like.dtype)
 
 
 @operator("Clip")

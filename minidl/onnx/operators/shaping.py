@@ -29,12 +29,12 @@ enter(
 
 @operator("Shape")
 def _shape(x: Operand, *, start: int = 0, end: int | None = None) -> Array:
-    return np.array(np.shape(x)[start:end], INT64)  # type: ignore[arg-type]
+    return np.array(x.shape[start:end], INT64)
 
 
 @operator("Size")
 def _size(x: Operand) -> Array:
-    return np.array(math.prod(np.shape(x)), INT64)  # type: ignore[arg-type]
+    return np.array(math.prod(x.shape), INT64)
 
 
 @operator("Constant")
@@ -155,7 +155,7 @@ def _gather(x: Tensor, indices: Operand, *, axis: int) -> Tensor:
 
 @operator("GatherElements")
 def _gather_elements(x: Tensor, indices: Operand, *, axis: int) -> Tensor:
-    key = [slice(size) for size in np.shape(indices)]  # type: ignore[arg-type]
+    key = [slice(size) for size in indices.shape]
     key[axis] = slice(None)
     return ops.take_along_axis(x[tuple(key)], indices, axis)
 
@@ -177,12 +177,21 @@ def _gather_tuples(x: Tensor, indices: Operand, *, batch_dims: int = 0) -> Tenso
     return ops.take(*_rows(x, indices, batch_dims), axis=0)
 
 
+def _scattered(x: Tensor, updates: Tensor, at: tuple[Array, ...]) -> Tensor:
+    """`x` after `x[at] = updates`, by taking from both. The positions must be known on the host."""
+    spanned, shape = x.shape[: len(at)], np.broadcast(*at).shape
+    sources = np.arange(unrolled(math.prod(spanned), "rows", 2**27)).reshape(spanned)
+    sources[at] = sources.size + np.arange(math.prod(shape)).reshape(shape)
+    return ops.take(ops.concatenate([each.reshape(-1, *x.shape[len(at) :]) for each in (x, updates)]), sources, 0)
+
+
 @operator("ScatterND")
 def _scatter_tuples(x: Tensor, updates: Tensor, *, indices: Operand) -> Tensor:
-    at = np.asarray(indices)
-    spanned = x.shape[: at.shape[-1]]
-    count = unrolled(math.prod(spanned), "rows", 2**27)
-    sources = np.arange(count).reshape(spanned)
-    sources[tuple(np.moveaxis(at, -1, 0))] = count + np.arange(math.prod(at.shape[:-1])).reshape(at.shape[:-1])
-    rows = [each.reshape(-1, *x.shape[len(spanned) :]) for each in (x, updates)]
-    return ops.take(ops.concatenate(rows), sources, 0)
+    return _scattered(x, updates, tuple(np.moveaxis(np.asarray(indices), -1, 0)))
+
+
+@operator("ScatterElements")
+def _scatter_elements(x: Tensor, updates: Tensor, *, indices: Operand, axis: int) -> Tensor:
+    at = list(np.indices(indices.shape, sparse=True))
+    at[axis] = np.asarray(indices)
+    return _scattered(x, updates, tuple(at))

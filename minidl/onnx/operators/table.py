@@ -8,13 +8,11 @@ of the node's outputs, and for `training`.
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from minidl.core.errors import ShapeError
-from minidl.core.spec import Array
-from minidl.core.tensor import Tensor
 
-Operand = Tensor | Array | None
+Operand = Annotated[Any, "a Tensor, or an array if it is known on the host"]
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 Test = Callable[[Any], bool]
 
