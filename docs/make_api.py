@@ -42,7 +42,7 @@ def sections(prefix, module):
 
 
 def reference():
-    return "\n\n".join([HEAD, *sections("md", md)]) + "\n"
+    return "\n\n".join([HEAD, *sections("md", md), *sections("md.onnx", md.onnx)]) + "\n"
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def test_importing_minidl_loads_no_device_and_no_heavy_library():
 
 
 def test_every_public_name_exists():
-    for package in (md, md.data, md.layers, md.models, md.ops, md.optim, md.training):
+    for package in (md, md.data, md.layers, md.models, md.onnx, md.ops, md.optim, md.training):
         assert [name for name in package.__all__ if not hasattr(package, name)] == []
 
 

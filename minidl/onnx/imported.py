@@ -197,7 +197,7 @@ class Imported(Layer):
         plan = self._plan
         if len(inputs) != len(plan.inputs):
             names = ", ".join(repr(each.name) for each in plan.inputs)
-            raise ArgumentError(f"this model takes {len(plan.inputs)} inputs ({names}), but got {len(inputs)}.")
+            raise ArgumentError(f"this model's inputs are [{names}], but it was given {len(inputs)}.")
         values = plan.constants | self._weights
         for each, x in zip(plan.inputs, inputs, strict=True):
             values[each.name] = each.accept(require_tensor(x), self._dtype)

@@ -20,7 +20,7 @@ def _stacked(x: Tensor, stack: Shape) -> Tensor:
     return shapes.broadcast_to(x, (*stack, *x.shape[-2:])).reshape(math.prod(stack), *x.shape[-2:])
 
 
-def _softmax_or_zeros(scores: Tensor) -> Tensor:
+def softmax_or_zeros(scores: Tensor) -> Tensor:
     """Along the last axis. A row of nothing but minus infinity, which attends to nothing, gets zeros."""
     top = stop_gradient(scores).max(-1, keepdims=True)
     powers = compute(lambda x, top: expr.call("exp", x - expr.where(top.equals(-math.inf), 0, top)), scores, top)
@@ -45,7 +45,7 @@ def attend(
         scores = scores.reshape(shape)
         masked = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(scores.dtype)
         scores = masked.reshape(products.shape)
-    weights = dropout(_softmax_or_zeros(scores), dropout_p)
+    weights = dropout(softmax_or_zeros(scores), dropout_p)
     (y,) = apply(Matmul(), weights.astype(products.dtype), _stacked(value, stack))
     return y.reshape(*shape[:-1], value.shape[-1]), weights.reshape(shape)
 

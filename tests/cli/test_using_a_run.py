@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import minidl as md
@@ -125,7 +126,7 @@ def test_a_users_code_runs_only_when_it_is_named(command):
 
 
 def in_onnx_runtime(path, inputs):
-    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    session = onnxruntime.InferenceSession(path)
     (logits,) = session.run(None, {session.get_inputs()[0].name: inputs})
     powers = np.exp(logits - logits.max(1, keepdims=True))
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
@@ -142,7 +143,6 @@ def test_photographs_are_fine_tuned_from_resnet_18_and_onnx_runtime_agrees_with_
     mean, std = np.float32([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])[:, :, None, None]
     expected = [each["probability"] for each in found]
     np.testing.assert_allclose(md.ops.softmax(model((images - mean) / std)).numpy().max(1), expected, atol=1e-4)
-    pytest.importorskip("minidl.onnx")
     command("export runs/1 out.onnx")
     classes, probabilities = in_onnx_runtime("out.onnx", images)
     assert classes == [each["class"] for each in found]
@@ -150,8 +150,7 @@ def test_photographs_are_fine_tuned_from_resnet_18_and_onnx_runtime_agrees_with_
 
 
 def test_an_onnx_model_is_trained_further_and_exported_with_its_normalisation(command):
-    onnx = pytest.importorskip("minidl.onnx")
-    onnx.export(md.layers.Sequential(md.layers.Dense(8), md.layers.ReLU(), md.layers.Dense(3)), (3,), "start.onnx")
+    md.onnx.export(md.layers.Sequential(md.layers.Dense(8), md.layers.ReLU(), md.layers.Dense(3)), (3,), "start.onnx")
     command(f"train {write_table(Path('a.csv'))} --model start.onnx --epochs 10 --lr 0.1")
     assert "accuracy 100.00%" in command("evaluate runs/1 a.csv")
     command("export runs/1 out.onnx")

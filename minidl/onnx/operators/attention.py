@@ -12,7 +12,7 @@ from minidl.core.spec import BOOL, FLOAT64, FLOATS, widened
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import Operand, operator
 from minidl.ops.arranging import along
-from minidl.ops.attention import attend
+from minidl.ops.attention import softmax_or_zeros
 
 
 @operator("MatMul")
@@ -83,7 +83,7 @@ def _like(y: Tensor, x: Tensor) -> Tensor:
     return (y if x.ndim == 4 else y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)).astype(x.dtype)
 
 
-@operator("Attention", outputs=3)
+@operator("Attention", outputs=4)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -97,6 +97,7 @@ def _attention(
     q_num_heads: int = 0,
     kv_num_heads: int = 0,
     scale: float | None = None,
+    softcap: float,
     left_window_size: int = -1,
     right_window_size: int = -1,
     softmax_precision: int = 1,
@@ -107,27 +108,32 @@ def _attention(
     if past_key is not None and past_value is not None:
         k, v = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2)
         own, keys = own + past_key.shape[2], k.shape[2]
-    at, masks = shapes.positions(k, 2).reshape(keys), []
+    (batch, heads, _, width), groups, wide = q.shape, k.shape[1], widened(q.dtype)
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        """A group of heads shares its keys and values, so its queries are rows of one matrix."""
+        rows = a.astype(wide).reshape(batch, groups, -1, a.shape[3])
+        return (rows @ b.astype(wide)).reshape(batch, heads, -1, b.shape[3]).astype(wide)
+
+    raw = product(q, k.transpose(0, 1, 3, 2)) * (1 / math.sqrt(width) if scale is None else scale)
+    scores = capped = softcap * ops.tanh(raw / softcap) if softcap else raw
+    at, allowed = shapes.positions(raw, 3), []
     if mask is not None:
-        widths = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
-        masks.append(ops.pad(mask, widths, constant_values=False if mask.dtype == BOOL else -math.inf))
+        bias = ops.where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.astype(wide)
+        scores = scores + ops.pad(
+            bias, [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])], "constant", -math.inf
+        )
     if lengths is not None:
-        masks.append(at < (lengths := lengths.reshape(-1, 1, 1, 1)))
+        allowed.append(at < (lengths := lengths.reshape(-1, 1, 1, 1)))
         own = own + lengths - q.shape[2]
     if is_causal or right_window_size >= 0:
-        masks.append(at <= own + (0 if is_causal else right_window_size))
+        allowed.append(at <= own + (0 if is_causal else right_window_size))
     if left_window_size >= 0:
-        masks.append(at >= own - left_window_size)
-    (batch, heads, _, width), groups = q.shape, k.shape[1]
-    for_each_head = (
-        ops.broadcast_to(x[:, :, None], (batch, groups, heads // groups, *x.shape[2:])).reshape(
-            batch, heads, *x.shape[2:]
-        )
-        for x in (k, v)
-    )
-    wide = [x.astype(widened(q.dtype)) for x in (q, *for_each_head)]
-    y, _ = attend(wide[0], wide[1], wide[2], masks, 0, False, 1 / math.sqrt(width) if scale is None else scale)
-    return _like(y, query), k, v
+        allowed.append(at >= own - left_window_size)
+    for each in allowed:
+        scores = ops.where(each, scores, -math.inf)
+    stages = raw, capped, scores, softmax_or_zeros(scores)
+    return _like(product(stages[3], v), query), k, v, stages[qk_matmul_output_mode].astype(q.dtype)
 
 
 @operator("RotaryEmbedding")

@@ -1,0 +1,218 @@
+import copy
+import warnings
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import layers, ops, optim
+from tests.onnx.support import as_if_trained, assert_all_close, in_runtime, model_of, saved
+from tests.support.arrays import assert_close, assert_same_state, normal
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def ours(path):
+    model = layers.Sequential(
+        *(layers.Convolution(4, 3), layers.BatchNorm(0.3), layers.ReLU(), layers.MaxPooling(2)),
+        *(layers.Flatten(), layers.Dense(3)),
+    )
+    model.setup((2, 6, 6))
+    md.onnx.export(as_if_trained(model), (2, 6, 6), path)
+    return model
+
+
+def trained(model, mode=lambda step: step):
+    sgd = optim.SGD(model.train().parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+
+    @mode
+    def step(x):
+        with md.Tape() as tape:
+            loss = ops.cross_entropy(model(x), np.arange(5) % 3)
+        sgd.step(tape.gradients(loss))
+
+    for seed in range(3):
+        step(normal(5, 2, 6, 6, seed=seed))
+    return model
+
+
+def by_name(model):
+    return dict(sorted(model.state_dict().items()))
+
+
+def test_it_trains_as_the_model_that_was_exported(ours, path, device):
+    loaded = md.onnx.load(path).to_device(device)
+    assert not loaded.training
+    assert_same_state(by_name(trained(loaded, md.compile)), by_name(trained(ours.to_device("reference"))), 1e-4)
+
+
+def test_it_is_copied_frozen_saved_moved_and_exported_again(ours, path, other_device):
+    loaded = md.onnx.load(path).to_device(other_device)
+    frozen = copy.deepcopy(loaded).freeze()
+    (with_head := layers.Sequential(frozen, layers.Dense(3)).to_device(other_device)).setup((2, 6, 6))
+    trained(with_head)
+    assert_same_state(by_name(frozen), by_name(ours), 0)
+    md.save(trained(loaded), weights := path.with_suffix(".safetensors"))
+    md.load(ours.to_device("reference"), weights)
+    md.onnx.export(loaded, (2, 6, 6), path)
+    assert_close(in_runtime(path, x := normal(3, 2, 6, 6))[0], ours.eval()(x))
+    assert_close(loaded.eval().as_type("float64").to_device("reference")(x), ours(x))
+
+
+def test_inputs_are_checked_against_what_the_file_declares(ours, path):
+    loaded, x = md.onnx.load(path), normal(1, 2, 6, 6)
+    for inputs, message in (
+        ([x[..., 1:]], r"'input' has shape \(any, 2, 6, 6\), but got \(1, 2, 6, 5\)"),
+        ([x.astype("uint8")], "is float32, but got uint8"),
+        ([x, x], r"inputs are \['input'\], but it was given 2"),
+    ):
+        with pytest.raises(md.MinidlError, match=message):
+            loaded(*inputs)
+
+
+def test_only_what_looks_learnt_is_a_parameter(path):
+    text = """(float[n, 2] x) => (float[n, 2] y) {
+        a = Sub(x, mean) b = Mul(a, factor) c = Add(b, mask) twin = Identity(w)
+        d = BatchNormalization(c, w, twin, mean, w) y = Dropout(d, factor) }"""
+    constants = {"mean": normal(2), "factor": np.float32(0.5), "mask": np.float32([0, -1e9]), "w": np.float32([1, 1])}
+    loaded = md.onnx.load(saved(model_of(text, **constants), path)).to_device("reference")
+    assert sorted(dict(loaded.named_parameters())) == ["twin", "w"]
+    assert loaded(x := normal(50, 2)).numpy().all()
+    assert 0.3 < np.mean(loaded.train()(x).numpy()[:, 0] == 0) < 0.7
+    assert_same_state(
+        {name: loaded.state_dict()[name] for name in ("mean", "w")}, {k: constants[k] for k in ("mean", "w")}
+    )
+
+
+def test_weights_in_constant_nodes_are_parameters(path):
+    text = "(float[n, 2] x) => (float[n, 1] y) { w = Constant<value = float[2, 1] {1, 2}>() y = MatMul(x, w) }"
+    assert list(dict(md.onnx.load(saved(model_of(text), path)).named_parameters())) == ["w"]
+
+
+def test_shape_arithmetic_launches_nothing(path):
+    text = """(float[n, m, 4] x) => (float[n, k] y) {
+        s = Shape(x) n = Gather(s, zero) m = Gather(s, one) wide = Mul(m, four) to = Concat<axis = 0>(n, wide)
+        flat = Reshape(x, to) y = Relu(flat) }"""
+    constants = {"zero": np.array([0]), "one": np.array([1]), "four": np.array([4])}
+    run = md.compile(md.onnx.load(saved(model_of(text, **constants), path)))
+    for x in (normal(2, 3, 4), normal(5, 1, 4)):
+        assert_close(run(x), np.maximum(x, 0).reshape(len(x), -1))
+        assert len(run.explain(x).launches) == 1
+
+
+def test_a_shape_that_depends_on_values_runs_but_does_not_compile(path):
+    loaded = md.onnx.load(saved(model_of("(float[6] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }"), path))
+    assert loaded(normal(6), np.array([3, -1])).shape == (3, 2)
+    with pytest.raises(md.MinidlError, match="its shape depends on the values"):
+        md.compile(loaded)(normal(6), np.array([3, -1]))
+
+
+@pytest.mark.parametrize(
+    "body, free",
+    [
+        ("y = Reshape(x, flat)", True),
+        ('y = Resize(x, "", "", larger)', True),
+        ("a = ReduceMax<keepdims = 1>(x) y = Sub(x, a)", False),
+        ("a = Transpose<perm = [1, 0, 2, 3]>(x) y = Reshape(a, flat)", False),
+    ],
+)
+def test_a_file_fixed_at_a_batch_of_one_gives_three_right_rows_or_refuses_them(body, free, path):
+    constants = {"flat": np.array([1, -1]), "larger": np.array([1, 2, 5, 4])}
+    saved(model_of(f"(float[1, 2, 3, 3] x) => (y) {{ {body} }}", **constants), path)
+    loaded, x = md.onnx.load(path).to_device("reference"), normal(3, 2, 3, 3)
+    rows = [in_runtime(path, row[None])[0] for row in x]
+    assert_close(loaded(x[:1]), rows[0])
+    if free:
+        assert_close(loaded(x), np.concatenate(rows))
+    else:
+        with pytest.raises(md.MinidlError, match="dynamic axes"):
+            loaded(x)
+
+
+@pytest.mark.parametrize(
+    "auto_pad, expected", [("SAME_UPPER", [30, 41, 52, 3, 4]), ("SAME_LOWER", [20, 30, 40, 51, 2])]
+)
+def test_auto_pad_with_dilation_is_as_specified(auto_pad, expected, path):
+    """A span of 4 needs 3 cells of padding, of which the odd one goes at the named end."""
+    text = f'(float[1, 1, 5] x) => (y) {{ y = Conv<auto_pad = "{auto_pad}", dilations = [3]>(x, w) }}'
+    loaded = md.onnx.load(saved(model_of(text, w=np.float32([[[1, 10]]])), path)).to_device("reference")
+    assert_close(loaded(np.float32([[[1, 2, 3, 4, 5]]]))[0, 0], expected)
+
+
+@pytest.mark.parametrize(
+    "opset, body",
+    [
+        (7, 'y = Upsample<scales = [1.0, 1.0, 2.0, 3.0], mode = "linear">(x)'),
+        (9, "a = Slice<starts = [1], ends = [9], axes = [2]>(x) y = Clip<min = 0.0>(a)"),
+        (9, "a = Pad<pads = [0, 0, 1, -1, 0, 0, 2, 1], value = 3.0>(x) y = LogSoftmax<axis = 2>(a)"),
+        (10, "s = Constant<value = float[4] {1, 1, 0.6, 1.5}>() y = Resize(x, s)"),
+        (11, "a, b = Split<axis = 3, split = [1, 5]>(x) c = Squeeze<axes = [3]>(a) y = ReduceSum<axes = [-1]>(c)"),
+        (12, 'y = MaxPool<kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_UPPER">(x)'),
+        (12, "y = AveragePool<kernel_shape = [3, 3], pads = [0, 2, 1, 0], count_include_pad = 1>(x)"),
+        (19, "y = AveragePool<kernel_shape = [3, 3], strides = [3, 2], dilations = [2, 2], ceil_mode = 1>(x)"),
+        (12, 'y = Einsum<equation = "bcij,bdik,...e->cdkj">(x, x, x)'),
+        (18, "s = Constant<value = float[2] {2, 3}>() y = GroupNormalization<num_groups = 2>(x, s, s)"),
+    ],
+)
+def test_older_opsets_and_rarer_options_agree_with_onnx_runtime(opset, body, path):
+    saved(model_of(f"(float[2, 4, 7, 6] x) => (y) {{ {body} }}", opset), path)
+    x = normal(2, 4, 7, 6)
+    assert_all_close(md.onnx.load(path).to_device("reference")(x), in_runtime(path, x))
+
+
+@pytest.mark.parametrize("kind, gates, rest", [("GRU", 3, ""), ("LSTM", 4, ", h, p")])
+def test_the_cells_that_minidl_lacks_keep_to_lengths_in_both_directions(kind, gates, rest, path):
+    text = f"""(float[5, 3, 4] x, int32[3] lengths) => (y, last) {{
+        y, last = {kind}<hidden_size = 2, direction = "bidirectional">(x, w, r, b, lengths, h{rest}) }}"""
+    shapes = {"w": (2 * gates, 4), "r": (2 * gates, 2), "b": (4 * gates,), "h": (3, 2), "p": (6,)}
+    saved(model_of(text, **{name: normal(2, *shape) for name, shape in shapes.items()}), path)
+    inputs = normal(5, 3, 4), np.int32([5, 1, 3])
+    assert_all_close(md.onnx.load(path).to_device("reference")(*inputs), in_runtime(path, *inputs))
+
+
+def from_pytorch(twin, x, path, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch = pytest.importorskip("torch")
+        torch.onnx.export(twin.eval(), (torch.from_numpy(x),), path, verbose=False, **options)
+    return md.onnx.load(path)
+
+
+@pytest.mark.parametrize("name, dynamo", [("resnet18", True), ("mobilenet_v2", False)])
+def test_a_network_from_pytorch_agrees_and_fuses_as_ours(name, dynamo, path):
+    torch, torch_models = pytest.importorskip("torch"), pytest.importorskip("benchmarks.torch_models")
+    ours, twin, x = md.models.BY_NAME[name](10).eval(), torch_models.MODELS[name](3, 10), normal(3, 3, 32, 32)
+    ours.setup(x.shape[1:])
+    twin.load_state_dict({name: torch.from_numpy(array) for name, array in as_if_trained(ours).state_dict().items()})
+    loaded = from_pytorch(twin, x[:1], path, dynamo=dynamo)
+    theirs, own = ([(each.op, each.algorithm) for each in md.compile(m).explain(x).launches] for m in (loaded, ours))
+    assert theirs == own
+    assert_close(md.compile(loaded.to_device("reference"))(x), twin(torch.from_numpy(x)).detach().numpy(), 1e-4)
+
+
+def test_a_recurrent_and_attentive_model_from_pytorch_agrees_forward_and_backward(path):
+    torch = pytest.importorskip("torch")
+    nn, tokens = torch.nn, np.random.default_rng(0).integers(9, size=(3, 7))
+    torch.manual_seed(0)
+
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.lstm = nn.Embedding(9, 6), nn.LSTM(6, 4, batch_first=True, bidirectional=True)
+            self.encoder = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
+            self.gru = nn.GRU(8, 3, batch_first=True)
+
+        def forward(self, tokens):
+            return self.gru(self.encoder(self.lstm(self.table(tokens))[0], src_key_padding_mask=tokens == 0))[0][:, -1]
+
+    options = {"dynamo": False, "opset_version": 14, "input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    loaded = from_pytorch(twin := Reader(), tokens[:2], path, **options).to_device("reference").train()
+    (expected := twin(torch.from_numpy(tokens))).sum().backward()
+    assert_close(y := loaded(tokens), expected.detach().numpy())
+    _, gradients = loaded.backward(np.ones(y.shape, "float32"))
+    assert_close(gradients[dict(loaded.named_parameters())["table.weight"]], twin.table.weight.grad.numpy())
+    assert sum(each.size for each in gradients) == sum(each.numel() for each in twin.parameters())
