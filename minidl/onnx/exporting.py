@@ -53,7 +53,7 @@ def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
             else:
                 w.names[term] = recognised(term, w) or translate(term.op, term, w)
         except MinidlError as error:
-            error.where = term.where
+            error.where = term.scope.where
             raise
     if (size := sum(array.nbytes for array in w.initializers.values())) > MOST_FILE_BYTES - 2**26:
         raise FileError(

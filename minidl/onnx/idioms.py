@@ -5,6 +5,7 @@ from typing import Any
 
 from minidl.core import expr
 from minidl.core.spec import FLOAT32
+from minidl.layers import BatchNorm
 from minidl.onnx import translation
 from minidl.onnx.tracing import Term
 from minidl.onnx.writer import Writer
@@ -57,7 +58,9 @@ def _normalisation(term: Term, w: Writer) -> str | None:
             [x, mean, Term("divide(x0, sqrt(add(x1, x2)))", [weight, variance, eps]), bias],
         ) if len(x.shape) > 1 and x.specs == term.specs and (epsilon := _number(eps)) is not None:
             vectors = [w[vector] for each in (weight, bias, mean, variance) if (vector := _per_channel(each, x))]
-            return w.node("BatchNormalization", w[x], *vectors, epsilon=epsilon) if len(vectors) == 4 else None
+            momentum = next((each.momentum for each in term.scope.layers if isinstance(each, BatchNorm)), 0.1)
+            if len(vectors) == 4:
+                return w.node("BatchNormalization", w[x], *vectors, epsilon=epsilon, momentum=1 - momentum)
         case Term(
             "add(multiply(multiply(subtract(x0, x1), x2), x3), x4)",
             [x, Term("Moments") as mean, Term("divide(1.0, sqrt(add(x0, x1)))", [variance, eps]), weight, bias],

@@ -34,7 +34,7 @@ class Term:
     args: list["Term"]
     specs: list[Spec]
     ops: list[Any]  # or, for a Variable or a constant, what holds its values
-    where: str | None = None
+    scope: Scope = field(default_factory=Scope)
     siblings: list["Term"] = field(default_factory=list)  # all the outputs of its op
 
     @property
@@ -147,6 +147,6 @@ def terms_of(model: Layer, specs: Sequence[Spec]) -> tuple[list[Term], list[Term
                 continue
         siblings = [term(values, _kind(ops[0]), args, ops) for values in outputs]
         for each in siblings:
-            each.where, each.siblings = nodes[0].scope.where, siblings
+            each.scope, each.siblings = nodes[0].scope, siblings
     results = list(map(found, zip(*(each.outputs for each in recordings), strict=True)))
     return inputs, terms[len(inputs) :], results

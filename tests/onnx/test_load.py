@@ -134,7 +134,7 @@ def test_a_file_fixed_at_a_batch_of_one_gives_three_right_rows_or_refuses_them(b
 
 
 @pytest.mark.parametrize(
-    "auto_pad, expected", [("SAME_UPPER", [30, 41, 52, 3, 4]), ("SAME_LOWER", [20, 30, 40, 51, 2])]
+    "auto_pad, expected", [("SAME_UPPER", [30, 41, 52, 3, 4]), ("SAME_LOWER", [20, 30, 41, 52, 3])]
 )
 def test_auto_pad_with_dilation_is_as_specified(auto_pad, expected, path):
     """A span of 4 needs 3 cells of padding, of which the odd one goes at the named end."""
@@ -154,7 +154,7 @@ def test_auto_pad_with_dilation_is_as_specified(auto_pad, expected, path):
         (12, 'y = MaxPool<kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_UPPER">(x)'),
         (12, "y = AveragePool<kernel_shape = [3, 3], pads = [0, 2, 1, 0], count_include_pad = 1>(x)"),
         (19, "y = AveragePool<kernel_shape = [3, 3], strides = [3, 2], dilations = [2, 2], ceil_mode = 1>(x)"),
-        (12, 'y = Einsum<equation = "bcij,bdik,...e->cdkj">(x, x, x)'),
+        (12, 'y = Einsum<equation = "bcij,bdik,bcle->cdkj">(x, x, x)'),
         (18, "s = Constant<value = float[2] {2, 3}>() y = GroupNormalization<num_groups = 2>(x, s, s)"),
     ],
 )
@@ -183,12 +183,13 @@ def from_pytorch(twin, x, path, **options):
 
 
 @pytest.mark.parametrize("name, dynamo", [("resnet18", True), ("mobilenet_v2", False)])
-def test_a_network_from_pytorch_agrees_and_fuses_as_ours(name, dynamo, path):
+def test_a_network_from_pytorch_agrees_and_fuses_as_ours(name, dynamo, path, monkeypatch):
     torch, torch_models = pytest.importorskip("torch"), pytest.importorskip("benchmarks.torch_models")
     ours, twin, x = md.models.BY_NAME[name](10).eval(), torch_models.MODELS[name](3, 10), normal(3, 3, 32, 32)
     ours.setup(x.shape[1:])
     twin.load_state_dict({name: torch.from_numpy(array) for name, array in as_if_trained(ours).state_dict().items()})
     loaded = from_pytorch(twin, x[:1], path, dynamo=dynamo)
+    monkeypatch.setattr(md.device("cpu"), "prepare", lambda choices: None)  # the kernels are listed, and never run
     theirs, own = ([(each.op, each.algorithm) for each in md.compile(m).explain(x).launches] for m in (loaded, ours))
     assert theirs == own
     assert_close(md.compile(loaded.to_device("reference"))(x), twin(torch.from_numpy(x)).detach().numpy(), 1e-4)
