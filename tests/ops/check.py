@@ -3,7 +3,7 @@
 import numpy as np
 
 import minidl as md
-from minidl.core.spec import FLOAT64, FLOATS
+from minidl.core.spec import FLOAT64, FLOATS, HALVES
 from tests.support.arrays import assert_within_rounding
 from tests.support.watching import choices_of, is_gpu, poisoned
 
@@ -69,7 +69,9 @@ def assert_engines(choices, device):
     for choice in choices:
         op, inputs = choice.problem
         if not is_gpu(device):
-            expected = {"jit"}
+            # The jit multiplies float32 copies of 16-bit operands, and those are workspace.
+            copies_too_large = inputs and inputs[0].dtype in HALVES and "over the limit" in str(choice.passed_over)
+            expected = {"jit", "numpy"} if copies_too_large else {"jit"}
         elif choice.algorithm.startswith("depthwise"):
             expected = {"cuda"}
         elif op.direction and inputs[0].dtype != FLOAT64:

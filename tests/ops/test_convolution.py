@@ -34,9 +34,8 @@ def assert_preference_held(choice, prefer, device):
     assert limit is None or choice.workspace_bytes <= limit
     assert choice.source == "measured" or prefer != "autotune"
     if not is_gpu(device) and choice.source == "heuristic":
-        x, w, y = choice.problem.op.shapes(*choice.problem.inputs)
-        fits = limit is None or 4 * np.prod((*x[:2], *w[2:], *y[2:])) <= limit
-        assert choice.algorithm == ("im2col" if fits else "tap_by_tap")
+        ranked = choice.binding.solver.candidates(choice.problem, choice.binding.context)
+        assert choice.binding.candidate == next(c for c in ranked if limit is None or c.workspace_bytes <= limit)
 
 
 @pytest.mark.parametrize("prefer", PREFERENCES)
@@ -154,7 +153,7 @@ def test_a_view_has_the_result_and_the_tuning_key_of_a_fresh_copy(device, mode, 
     x, dy = VIEWS[view](*shape), VIEWS[view](2, 2, *shape[2:])
     results = forward_backward(layer, x, dy, mode)
     problems = [choice.problem for choice in layer.plans().values()]
-    expected = forward_backward(layer, np.array(x, FLOAT32, order="C"), np.array(dy, FLOAT32, order="C"))
+    expected = forward_backward(layer, np.array(x, FLOAT32, order="C"), np.array(dy, FLOAT32, order="C"), mode)
     for got, fresh in zip(results, expected, strict=True):
         assert_close(got, fresh)
     assert problems == [choice.problem for choice in layer.plans().values()]

@@ -21,9 +21,9 @@ def sample(strategy, count, name):
 
 
 def for_examples(strategy, test, name, device, on_gpu):
-    """On a GPU every new shape costs a compilation, so only `on_gpu` examples run unless --examples asks for more."""
-    if is_gpu(device) and hypothesis.settings.get_current_profile_name() == "sample":
-        for example in sample(strategy, on_gpu, name):
+    """Every new shape costs a compilation, so only a few examples run unless --examples asks for more."""
+    if device != "reference" and hypothesis.settings.get_current_profile_name() == "sample":
+        for example in sample(strategy, on_gpu if is_gpu(device) else max(on_gpu, 4), name):
             test(example)
     else:
         for_all(strategy, test, name)

@@ -66,7 +66,7 @@ class Value:
     def __lshift__(self, other: Operand) -> Value: return self.builder.binary("shl", self, other)
     def __rshift__(self, other: Operand) -> Value: return self.builder.binary("ashr", self, other)
     def __invert__(self) -> Value: return self ^ -1
-    def __neg__(self) -> Value: return self.builder.emit(self.type, f"fneg {self}") if self.type.kind == "f" else 0 - self
+    def __neg__(self) -> Value: return -0.0 - self  # the zero's sign matters only to floats
     def __lt__(self, other: Operand) -> Value: return self.builder.compare("lt", self, other)
     def __le__(self, other: Operand) -> Value: return self.builder.compare("le", self, other)
     def __gt__(self, other: Operand) -> Value: return self.builder.compare("gt", self, other)

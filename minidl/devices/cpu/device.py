@@ -7,7 +7,9 @@ import numpy as np
 
 from minidl.core.device import Buffer
 from minidl.devices.base import HostDevice
-from minidl.devices.cpu import convolution, pool, threads
+from minidl.devices.cpu import pool, threads
+from minidl.devices.cpu.convolution.plan import Machine
+from minidl.devices.cpu.convolution.solver import Convolutions
 from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.memory import Recycler
@@ -23,7 +25,7 @@ class CpuDevice(HostDevice):
         fallbacks = numpy_solvers()
         for solver in fallbacks:
             solver.last_resort = True
-        generated, (convolutions,) = Generated(isa), convolution.solvers(isa)
+        generated, convolutions = Generated(isa), Convolutions(Machine(isa, threads.count()))
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
         super().__init__("cpu", hardware, libraries, [generated, SmallProducts(isa), *widened, *products, *fallbacks])

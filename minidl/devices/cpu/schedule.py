@@ -56,11 +56,11 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
         name, size, reduced = f"i{axis}", nest.shape[axis], axis in (nest.reduced or ())
         if size == 1:
             continue
-        if found and found[-1][1] == reduced and divided.isdisjoint((name, (inner := found[-1][0]).name)):
-            if all(each.get(name, 0) == each.get(inner.name, 0) * inner.size for each in factors):
-                found[-1] = (Counter(inner.name, inner.size * size), reduced)
-                continue
-        found.append((Counter(name, size), reduced))
+        alike = found and found[-1][1] == reduced and divided.isdisjoint((name, (inner := found[-1][0]).name))
+        if alike and all(each.get(name, 0) == each.get(inner.name, 0) * inner.size for each in factors):
+            found[-1] = (Counter(inner.name, inner.size * size), reduced)
+        else:
+            found.append((Counter(name, size), reduced))
     columns, *outer = found or [(Counter("i", 1), False)]
     groups, rows = (tuple(c for c, reduced in reversed(outer) if reduced == wanted) for wanted in (False, True))
     return Loops(groups, rows, *columns)

@@ -73,7 +73,8 @@ class _Team:
             _from_python("acquire_lock", ctypes.c_int, address, ctypes.c_int),
             _from_python("release_lock", None),
         )
-        state[_THREADS], state[_SLEEP], state[_WAKE] = count(), *(address.from_buffer(f).value for f in (sleep, wake))
+        state[_THREADS] = count()
+        state[_SLEEP], state[_WAKE] = (address.from_buffer(function).value or 0 for function in (sleep, wake))
         for number in range(1, count()):
             queue = _QUEUES + number * _LINE
             state[queue + _NUMBER], state[queue + _ALARM] = number, _from_python("allocate_lock", address)()

@@ -100,7 +100,7 @@ def _depthwise(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
         around = pixels(source, steps, dict.fromkeys((r[2], s[2]) for r, s in terms))
         window = {cell: b.either(real, b.read + offset, zeros) for cell, (offset, real) in around.items()}
-        cells = pixels(target, tile, itertools.product(*map(range, tile)))
+        cells = pixels(target, tile, itertools.product(range(tile[0]), range(tile[1])))
         gradients = {cell: b.either(real, b.written + offset, zeros) for cell, (offset, real) in cells.items()}
         coming = [  # a later tile's pixels, without those that an earlier one has read
             images + (offset + b.lead(size[1] * pitch))

@@ -63,8 +63,8 @@ class Kernel(Builder):
         self.zero = self.constant(self.element.vector(self.lanes), 0)
         self._constants: list[str] = []
 
-    def source(self) -> str:
-        return "\n".join([*self._constants, super().source()])
+    def source(self, optimised: bool = True) -> str:
+        return "\n".join([*self._constants, super().source(optimised)])
 
     def _constant(self, element: Type, count: int, contents: str) -> Pointer:
         name = f"@constant{len(self._constants)}"

@@ -67,9 +67,10 @@ class Convolutions(Solver):
     def _plan(self, problem: Problem, candidate: Candidate) -> Plan:
         return _plan(self.machine, Conv.of(problem), candidate.configuration)
 
+    def suits(self, problem: Problem, context: Context) -> bool:
+        return problem.inputs[0].dtype in (FLOAT32, FLOAT64)
+
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        if problem.inputs[0].dtype not in (FLOAT32, FLOAT64):
-            return "its products are in float32 and float64 only"
         if not all(spec.size for spec in (*problem.inputs, *problem.outputs)):
             return "there is nothing to multiply"
         conv = Conv.of(problem)

@@ -29,7 +29,7 @@ class Transforms:
 
         def powers(count: int, divisors: Sequence[float]) -> Rows:
             finite = [[p**n / divisor for n in range(count)] for p, divisor in zip(points, divisors, strict=True)]
-            return [*finite, [0] * (count - 1) + [1]]
+            return [*finite, [0.0] * (count - 1) + [1.0]]
 
         self.a = powers(self.cells, [1] * len(points))
         self.g = powers(taps, [math.prod(p - q for q in roots) for p, roots in zip(points, others, strict=True)])
