@@ -37,12 +37,16 @@ def saved_at(path):
     return path.exists() and path.stat().st_mtime_ns
 
 
+def partial_files(folder):
+    return set(folder.glob(".*.partial"))
+
+
 def trial(folder, kills, device):
     """The run saves after every step, so that many kills fall inside a save."""
     folder.mkdir(exist_ok=True)
     (folder / "net.py").write_text(NETWORK)
     images = np.random.default_rng(0).integers(0, 256, (8 * STEPS_AN_EPOCH, 10, 10), np.uint8)
-    labels, moments, in_a_save = images[:, 5, 5] // 86, random.Random(0), 0
+    labels, moments, half_written = images[:, 5, 5] // 86, random.Random(0), set()
     np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=images[:16], y_test=labels[:16])
     flags = f"--augment --deterministic --batch-size 8 --epochs {4 * kills} --save-every 0 --device {device} --resume"
     command = [sys.executable, "-m", "minidl", "train", folder / "data.npz", "--model", folder / "net.py:network"]
@@ -57,13 +61,17 @@ def trial(folder, kills, device):
             while kill % 5 and process.poll() is None and before == saved_at(checkpoint):
                 time.sleep(0.002)
             time.sleep(moments.uniform(0, 0.04 if kill % 5 else min(whole / 4, 0.8)))
+            # Two in five then wait for a file to be half written, which is too brief for chance to find.
+            while kill % 5 in (1, 3) and process.poll() is None and not partial_files(checkpoint.parent):
+                pass
             process.kill()
         if process.returncode >= 0:
             raise RuntimeError(f"the run ended by itself, with status {process.returncode}, before kill {kill + 1}")
-        in_a_save += any((folder / "broken").glob(".*.partial"))
+        half_written |= partial_files(checkpoint.parent)
     subprocess.run(broken, check=True, stdout=subprocess.DEVNULL)
     names = ("best.safetensors", "weights.safetensors", "checkpoint.safetensors", "metrics.jsonl")
-    return Outcome(in_a_save, [n for n in names if content(folder / "broken" / n) != content(folder / "unbroken" / n)])
+    differing = [n for n in names if content(folder / "broken" / n) != content(folder / "unbroken" / n)]
+    return Outcome(len(half_written), differing)
 
 
 def main():

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl import ops
 from minidl.core.arguments import integer
 from minidl.core.conversion import upload
 from minidl.core.device import Device, strided
@@ -23,6 +22,7 @@ from minidl.core.spec import INT32, Array, Spec
 from minidl.core.tensor import Tensor
 from minidl.data import decoders
 from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
+from minidl.ops.indexing import rows_at
 
 RESIDENT_BYTES = 2**30
 # Samples travel in blocks of whole batches, so that small batches share the cost of a transfer.
@@ -35,6 +35,15 @@ class Batch(NamedTuple):
     inputs: Tensor  # as they are stored, so 8-bit images are still uint8
     labels: Tensor
     draws: Tensor  # a random int32 of at least 0 for each sample, to augment it with
+
+
+class _Arranged(NamedTuple):
+    """An epoch's rows, batch by batch, and on the device all of them in order, with their labels and draws."""
+
+    plan: list[Array]
+    order: Tensor
+    labels: Tensor
+    draws: Tensor
 
 
 class Loader:
@@ -66,7 +75,7 @@ class Loader:
         self._row = lying((1, *inputs.shape[1:]), inputs.dtype)
         self._stays = self._device.asynchronous and not foreign and self._row.nbytes * len(samples) <= RESIDENT_BYTES
         self._resident: Tensor | None = None
-        self._upcoming: dict[int, tuple[list[Array], Array, Array]] = {}
+        self._upcoming: dict[int, _Arranged] = {}
         self.seconds_waited = 0.0  # for samples that had not been read yet
         if samples.files is not None:
             weakref.finalize(self, decoders.release)
@@ -77,27 +86,28 @@ class Loader:
     def epoch(self, number: int = 1, start: int = 0) -> Generator[Batch]:
         """An epoch's batches, from the one at position `start`."""
         number, start = integer("the epoch", number, least=0), integer("start", start, least=0)
-        plan, ordered_labels, ordered_draws = self._upcoming.get(number) or self._arranged(number)
-        done, plan = sum(map(len, plan[:start])), plan[start:]
+        arranged = self._upcoming.get(number) or self._arranged(number)
+        done, plan = sum(map(len, arranged.plan[:start])), arranged.plan[start:]
         if not plan:
             return
-        labels, draws = upload(ordered_labels, self._device), upload(ordered_draws, self._device)
-        blocks = self._blocks(plan, gathered=self._stays)
-        with closing(self._gathered(blocks) if self._stays else self._streamed(blocks)) as arrivals:
-            for block, inputs in zip(blocks, arrivals, strict=True):
+        labels, draws, blocks = _Rows(arranged.labels), _Rows(arranged.draws), self._blocks(plan, gathered=self._stays)
+        arrivals = self._gathered(blocks, arranged.order, done) if self._stays else self._streamed(blocks)
+        with closing(arrivals):
+            for block, inputs in zip(blocks, map(_Rows, arrivals), strict=True):
                 first = done
                 for count in map(len, block):
-                    rest = _rows(labels, done, count), _rows(draws, done, count)
-                    yield Batch(_rows(inputs, done - first, count), *rest)
+                    yield Batch(inputs.at(done - first, count), labels.at(done, count), draws.at(done, count))
                     done += count
-        following = number + (self._seed is not None)
-        self._upcoming = {following: self._arranged(following)}  # while the device still has steps to run
+        if self._seed is None:
+            self._upcoming = {number: arranged}
+        else:
+            self._upcoming = {number + 1: self._arranged(number + 1)}  # while the device still has steps to run
 
-    def _arranged(self, epoch: int) -> tuple[list[Array], Array, Array]:
-        """The plan, and the labels and draws in its order."""
+    def _arranged(self, epoch: int) -> _Arranged:
         generator = np.random.default_rng(np.random.SeedSequence(self._seed or 0, spawn_key=[epoch, 1]))
         order, draws = np.concatenate(plan := self._plan(epoch)), generator.integers(2**31, size=len(self._samples))
-        return plan, self._samples.labels[order], draws[order].astype(INT32)
+        listed = order, self._samples.labels[order], draws[order].astype(INT32)
+        return _Arranged(plan, *(upload(array, self._device) for array in listed))
 
     def _plan(self, epoch: int) -> list[Array]:
         """The rows of each batch. Nothing else here assumes that they cover the set, or are of one size."""
@@ -113,7 +123,7 @@ class Loader:
     def _spec(self, count: int) -> Spec:
         return self._row._replace(shape=(count, *self._row.shape[1:]))
 
-    def _gathered(self, blocks: Sequence[list[Array]]) -> Generator[Tensor]:
+    def _gathered(self, blocks: Sequence[list[Array]], order: Tensor, first: int) -> Generator[Tensor]:
         """From a copy of the whole set that stays on the device, as a row of values for each sample."""
         device, count = self._device, len(self._samples)
         if self._resident is None:
@@ -122,9 +132,9 @@ class Loader:
                 device.copy(whole.part(done, block._spec.nbytes), block._storage)
                 done += block._spec.nbytes
             self._resident = Tensor(Spec((count, self._row.size), self._row.dtype), device, whole)
-        for rows in map(np.concatenate, blocks):
-            taken = ops.take(self._resident, rows, 0)
-            yield Tensor(self._spec(len(rows)), device, taken._storage)
+        for size in (sum(map(len, block)) for block in blocks):
+            yield Tensor(self._spec(size), device, rows_at(self._resident, _Rows(order).at(first, size))._storage)
+            first += size
 
     def _streamed(self, blocks: Sequence[list[Array]]) -> Generator[Tensor]:
         """While the device works on one block, the next is on its way, and threads fill pinned memory with more."""
@@ -181,11 +191,16 @@ class Loader:
             out[...] = inputs[rows]
 
 
-def _rows(tensor: Tensor, first: int, count: int) -> Tensor:
-    """Some rows, sharing the tensor's memory where they are aligned as the device needs."""
-    device, spec = tensor.device, tensor._spec._replace(shape=(count, *tensor.shape[1:]))
-    nbytes = spec.nbytes
-    buffer = part = tensor._storage.part(first * math.prod(tensor.shape[1:]) * tensor.dtype.itemsize, nbytes)
-    if part.address % device.alignment:
-        device.copy(buffer := device.allocate(nbytes), part)
-    return Tensor(spec, device, buffer)
+class _Rows:
+    """Cuts a tensor into runs of rows, which share its memory where they are aligned as the device needs."""
+
+    def __init__(self, whole: Tensor) -> None:
+        (_, *self._sample), self._dtype, self._layout = whole._spec
+        self._device, self._buffer = whole.device, whole._storage
+        self._row_bytes = math.prod(self._sample) * whole.dtype.itemsize
+
+    def at(self, first: int, count: int) -> Tensor:
+        buffer = part = self._buffer.part(first * self._row_bytes, count * self._row_bytes)
+        if part.address % self._device.alignment:
+            self._device.copy(buffer := self._device.allocate(part.nbytes), part)
+        return Tensor(Spec((count, *self._sample), self._dtype, self._layout), self._device, buffer)

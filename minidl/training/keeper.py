@@ -18,12 +18,12 @@ from minidl.core.errors import FileError
 from minidl.core.spec import FLOATS, Array
 from minidl.core.tensor import Variable
 from minidl.core.tensor_file import TensorFile, save_file
-from minidl.distributed import world
+from minidl.distributed import size, world
 from minidl.training import run_folder, saving
 from minidl.training.trainer import Metrics, Progress, Trainer
 
 # The end of an epoch is saved unless that would take more than this share of the time since the last save.
-SHARE_FOR_SAVING = 0.02
+SHARE_FOR_SAVING = 0.01
 
 
 class Stopped(KeyboardInterrupt):
@@ -41,6 +41,8 @@ class Keeper:
         self.trainer, self.folder, self.save_every = trainer, folder, save_every
         self._items: saving.Items = {"model": trainer.classifier.model, "optimizer": trainer.optimizer}
         self._saved_at, self._saving_took, self._signal = time.monotonic(), 0.0, 0
+        self._leads, self._alone = world.leads(), size() == 1
+        self._named = trainer.classifier.model._named_variables()
         self._unsaved_best: dict[Variable, Buffer] = {}
 
     def restore(self) -> None:
@@ -52,7 +54,7 @@ class Keeper:
                 raise FileError(f"{path} is not of this run. Restore it from a copy, or start a new run.")
             saving.restore(self._items, content, path)
             self.trainer.progress = progress
-        if world.leads():
+        if self._leads:
             save_file(self.folder / run_folder.METRICS, b"".join(map(_line, self.trainer.progress.history)))
 
     @contextmanager
@@ -77,18 +79,19 @@ class Keeper:
             put_back()
 
     def after_step(self) -> None:
-        number = int(world.from_each(np.array(self._signal)).max())  # so that all ranks stop after the same step
-        if world.leads() and (number or time.monotonic() - self._saved_at >= self.save_every):
+        # All ranks stop after the same step.
+        number = self._signal if self._alone else int(world.from_each(np.array(self._signal)).max())
+        if self._leads and (number or time.monotonic() - self._saved_at >= self.save_every):
             self.save()
         if number:
             raise Stopped(number, self.folder)
 
     def after_epoch(self, last: bool) -> None:
-        if not world.leads():
+        if not self._leads:
             return
         progress, device = self.trainer.progress, self.trainer.classifier._device
         if progress.best and progress.best.metrics is progress.history[-1]:
-            for variable in self.trainer.classifier.model.variables():
+            for _, variable in self._named:
                 self._unsaved_best[variable] = device.allocate(variable._spec.nbytes)
                 device.copy(self._unsaved_best[variable], variable._storage)
         if last or self._saving_took <= SHARE_FOR_SAVING * (time.monotonic() - self._saved_at):
@@ -108,8 +111,7 @@ class Keeper:
                 if array.dtype in FLOATS and not (finite := np.isfinite(array)).all():
                     trainer.require_finite(float(array[~finite][0]), name)
             self.save_best()
-            names = [name for name, _ in trainer.classifier.model._named_variables()]
-            self._write_weights(run_folder.LATEST, {name: arrays[f"model/{name}"] for name in names})
+            self._write_weights(run_folder.LATEST, {name: arrays[f"model/{name}"] for name, _ in self._named})
             header = {**header, "progress": msgspec.to_builtins(trainer.progress)}
             tensor_file.write(self.folder / run_folder.CHECKPOINT, TensorFile(arrays, header))
         self._saved_at = time.monotonic()
@@ -117,8 +119,7 @@ class Keeper:
 
     def save_best(self) -> None:
         if best := self._unsaved_best:
-            named = self.trainer.classifier.model._named_variables()
-            self._write_weights(run_folder.BEST, {name: v.device.read(best[v], v._spec) for name, v in named})
+            self._write_weights(run_folder.BEST, {name: v.device.read(best[v], v._spec) for name, v in self._named})
             self._unsaved_best = {}
 
     def _write_weights(self, name: str, weights: dict[str, Array]) -> None:

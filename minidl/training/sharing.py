@@ -29,7 +29,9 @@ class SharesLoader(Loader):
     """Gives this rank's share of each batch."""
 
     def _plan(self, epoch: int) -> list[Array]:
-        return [rows[share(len(rows))] for rows in super()._plan(epoch)]
+        plan = super()._plan(epoch)
+        shares = {count: share(count) for count in set(map(len, plan))}
+        return [rows[shares[len(rows)]] for rows in plan]
 
 
 def too_small_for_batch_norm(batch_sizes: Sequence[int]) -> bool:

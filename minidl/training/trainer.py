@@ -108,7 +108,7 @@ class Trainer:
 
     def run_epoch(self, between: Callable[[], None] = lambda: None) -> Metrics:
         """Train on the rest of the epoch's samples, then evaluate. Between batches, the run can be saved or stopped."""
-        progress, waited = self.progress, self.loader.seconds_waited
+        progress, waited, leads = self.progress, self.loader.seconds_waited, world.leads()
         self.classifier._network.train()
         self._loss.assign(progress.loss)
         self._clock = time.perf_counter()
@@ -121,10 +121,9 @@ class Trainer:
                     with self.spending("compiling, and first steps"):
                         self.step(*share, count)
                 progress.steps, progress.samples = progress.steps + 1, progress.samples + count
-                if world.leads() and time.perf_counter() - self._clock >= SECONDS_BETWEEN_READS:
+                if leads and time.perf_counter() - self._clock >= SECONDS_BETWEEN_READS:
                     self.catch_up()
                 between()
-        self.catch_up()
         for activity, sign in (("waiting for data", 1), ("training steps", -1)):
             progress.spent[activity] = progress.spent.get(activity, 0) + sign * (self.loader.seconds_waited - waited)
         with self.spending("evaluating"):
