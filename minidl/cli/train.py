@@ -45,7 +45,8 @@ def run(given: argparse.Namespace) -> None:
     if given.data is None and given.out and _is_data(given.resume):
         given.data, given.resume = given.resume, True
     if isinstance(given.resume, str):
-        if not run_folder.holds_run(folder := Path(given.resume)) or Path(given.out or folder) != folder:
+        folder = Path(given.resume)
+        if not run_folder.holds_run(folder) or Path(given.out or folder).resolve() != folder.resolve():
             raise ArgumentError(f"--resume takes the folder of a run, the same as any --out, but got {folder}.")
         given.out = folder
     chosen = [*Recipe.__struct_fields__, "out", "device", "workers", "sync_batch_norm", "save_every", "tensorboard"]

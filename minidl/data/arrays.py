@@ -107,6 +107,8 @@ def from_items(items: Any, origin: str) -> Samples:
     else:
         first = get(0)
         inputs = Lazy(np.arange(len(labels)), first.shape, first.dtype, get, foreign=True)
+    if len(set(map(np.shape, labels))) > 1:
+        raise ArgumentError(f"the labels of {origin} differ in shape. Give each sample one class.")
     return labelled(inputs, _names(np.array(labels), len(labels), origin, ArgumentError), origin, exact=True)
 
 

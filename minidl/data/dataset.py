@@ -65,6 +65,11 @@ class Samples:
     labels: Array
     class_names: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        arrays = isinstance(self.inputs, np.ndarray | Lazy) and isinstance(self.labels, np.ndarray)
+        if not arrays or self.labels.shape != self.inputs.shape[:1]:
+            raise ShapeError("samples are two arrays of the same length. Try data.load((inputs, labels)).")
+
     @property
     def images(self) -> Array:
         """The inputs as one array in memory."""
@@ -102,12 +107,16 @@ class Samples:
             numbers |= {str(number): number for number in range(len(names))}
         table = np.array([numbers.get(name, numbers.get(_folded(name), -1)) for name in self.class_names], INT64)
         if (unknown := table[self.labels] < 0).any():
-            known = ", ".join(map(repr, names[:10])) + ", …" * (len(names) > 10)
             raise FileError(
                 f"{origin} has samples of the class {self.class_names[self.labels[unknown.argmax()]]!r}, but the "
-                f"training data has only {known}. Correct its name, or remove those samples."
+                f"training data has only {listed(names)}. Correct its name, or remove those samples."
             )
         return Samples(self.inputs, table[self.labels], names)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(f"{name!r:.80}" for name in names[:12]) + ", …" * (len(names) > 12)
 
 
 def _folded(name: str) -> str:

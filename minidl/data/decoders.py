@@ -20,7 +20,7 @@ from minidl.core.errors import FileError
 from minidl.core.spec import UINT8, Array
 from minidl.data.images import decode
 
-MOST_WORKERS = 16  # by default
+USUAL_WORKERS, MOST_WORKERS = 16, 256
 FEWEST_FILES = 256  # that repay starting processes
 _PIPE_BYTES = 2**19
 
@@ -28,7 +28,7 @@ _idle: deque[subprocess.Popen[bytes]] = deque()
 
 
 def default_workers() -> int:
-    return min(usable_cores(), MOST_WORKERS)
+    return min(usable_cores(), USUAL_WORKERS)
 
 
 def decode_here(paths: Sequence[str], out: Array) -> list[str | None]:

@@ -11,7 +11,7 @@ import numpy as np
 from minidl.core.errors import FileError
 from minidl.core.spec import UINT8, Array
 from minidl.data import decoders, images
-from minidl.data.dataset import Found, Lazy, Samples, labelled
+from minidl.data.dataset import Found, Lazy, Samples, labelled, listed
 
 TRAINING = ("train", "training")
 HELD_OUT = ("val", "valid", "validation", "dev", "test", "testing")  # the first that is there
@@ -35,8 +35,10 @@ def _refuse(error: OSError) -> None:
 
 def files_in(folder: str | Path) -> Iterator[str]:
     """Every file below a folder, in an order that is the same everywhere, but for hidden ones and systems' litter."""
-    for parent, folders, names in os.walk(folder, onerror=_refuse):
-        folders[:] = _shown(folders)
+    seen = set(Path(folder).resolve().parents)  # a link that leads back up is not followed
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        seen.add(Path(parent).resolve())
+        folders[:] = [name for name in _shown(folders) if Path(parent, name).resolve() not in seen]
         yield from (os.path.join(parent, name) for name in _shown(names))
 
 
@@ -53,10 +55,27 @@ def read_folder(folder: Path) -> Found | None:
         training, held_out = held_out, None
         if len(_subfolders(folder)) > len(parts):
             raise FileError(f"{folder} has {training.name}/ but no train/. Move the training classes into train/.")
+    if training is None:
+        _refuse_parts_by_other_names(folder)
+    elif beside := [f.name for f in _subfolders(folder) if f not in parts.values() and any(map(is_image, files_in(f)))]:
+        message = f"passed over the images in {listed(beside)}: the classes are the folders in {training}."
+        warnings.warn(message, stacklevel=2)
     if (samples := _classes_in(training or folder)) is None:
         return None
     others = _classes_in(held_out) if held_out else None
     return Found(samples, others, f"{training}, with {held_out} held out" if others else str(training or folder))
+
+
+def _refuse_parts_by_other_names(folder: Path) -> None:
+    """Or a model would learn to tell seg_train/ from seg_test/."""
+    for first in (path for path in _subfolders(folder) if "train" in path.name.lower()):
+        classes = [path.name for path in _subfolders(first)]
+        for other in _subfolders(folder) if len(classes) > 1 else ():
+            if other != first and all((other / name).is_dir() for name in classes):
+                raise FileError(
+                    f"{first} and {other} have the same subfolders, and so seem to be parts of the data, not classes. "
+                    "Rename them train and val."
+                )
 
 
 def _classes_in(folder: Path) -> Samples | None:
@@ -74,8 +93,8 @@ def _classes_in(folder: Path) -> Samples | None:
         return None
     others.update("images outside any class's folder" for name in _shown(os.listdir(folder)) if is_image(name))
     if others:
-        listed = "; ".join(f"{count:,} × {what}" for what, count in others.most_common(5))
-        warnings.warn(f"passed over in {folder}: {listed}.", stacklevel=2)
+        counts = "; ".join(f"{count:,} × {what}" for what, count in others.most_common(5))
+        warnings.warn(f"passed over in {folder}: {counts}.", stacklevel=2)
     return labelled(image_files(paths), names, str(folder), exact=True)
 
 
@@ -109,6 +128,6 @@ def without_damaged(samples: Samples) -> Samples:
     if damaged.all():
         raise FileError(f"none of the {len(files):,} images can be read. For one, {errors[0]}")
     if count := int(damaged.sum()):
-        listed = ", ".join(files[damaged][:10]) + ", …" * (count > 10)
-        warnings.warn(f"skipped {count:,} of {len(files):,} images as damaged: {listed}", stacklevel=2)
+        some = ", ".join(files[damaged][:10]) + ", …" * (count > 10)
+        warnings.warn(f"skipped {count:,} of {len(files):,} images as damaged: {some}", stacklevel=2)
     return samples.take(~damaged)

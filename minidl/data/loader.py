@@ -70,6 +70,8 @@ class Loader:
         self._samples, self._batch_size = samples, integer("the batch size", batch_size)
         self._device, self._seed = find_device(device), None if seed is None else integer("a seed", seed, least=0)
         self._workers = usual if workers is None else integer("the number of workers", workers, least=0)
+        if self._workers > decoders.MOST_WORKERS:
+            raise ArgumentError(f"the number of workers must be at most {decoders.MOST_WORKERS}, but got {workers}.")
         # The layout in which the samples already lie, so that filling a block is a plain copy.
         lying = Spec.row_major if isinstance(inputs, np.ndarray) and inputs.flags.c_contiguous else Spec
         self._row = lying((1, *inputs.shape[1:]), inputs.dtype)

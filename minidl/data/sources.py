@@ -1,7 +1,11 @@
 """From what a user names as data to a data set."""
 
+import itertools
 import os
+import re
+import warnings
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +16,10 @@ import numpy as np
 from minidl.core.arguments import integer
 from minidl.core.errors import ArgumentError, FileError
 from minidl.data import arrays, cifar, fashion_mnist, idx_folder, image_folder, table
-from minidl.data.dataset import Dataset, Found, split
+from minidl.data.dataset import Dataset, Found, Samples, listed, split
 
 KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a CSV or NPZ file"
+_MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
 def load(
@@ -34,7 +39,9 @@ def load(
     training, others, origin, columns = found
     if len(present := np.unique(training.labels)) < 2:
         only = training.class_names[present[0]]
-        raise FileError(f"every sample in {origin} is of the class {only!r}. Training needs two classes.")
+        hint = "" if training.files is None else " If their folders are further down, give the one that holds them."
+        raise FileError(f"every sample in {origin} is of the class {only!r}. Training needs two classes.{hint}")
+    _warn_of_odd_classes(training, origin)
     if others is None:
         training, others = split(training, seed)
         if not len(others):
@@ -44,8 +51,23 @@ def load(
     return Dataset(training, others.resized(training.inputs.shape[1:]), origin, columns, fingerprint(found))
 
 
+def _warn_of_odd_classes(samples: Samples, origin: str) -> None:
+    """Each may be meant, but is more often a gap, a row of totals, a measurement or a slip of the shift key."""
+    names, spellings = samples.class_names, Counter(map(str.casefold, samples.class_names))
+    odd = {
+        "look like missing values": list(filter(_MISSING.fullmatch, names)),
+        "differ only in letter case": [name for name in names if spellings[name.casefold()] > 1],
+        "have a single sample": [names[n] for n in np.flatnonzero(np.bincount(samples.labels) == 1)],
+    }
+    for what, found in odd.items():
+        if found:
+            warnings.warn(f"{origin} has classes that {what}: {listed(found)}. Check its labels.", stacklevel=3)
+
+
 def read(source: Any, label: str | None = None, skip_damaged: bool = False, features: Sequence[str] = ()) -> Found:
     """All that a source holds. `features` are the columns to take from a table."""
+    if not isinstance(label, str | None):
+        raise ArgumentError(f"label is the name of a CSV file's column, but got {label!r:.80}.")
     if source is None or (isinstance(source, str) and source == "fashion-mnist"):
         found = _read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, label, features)
         names = fashion_mnist.CLASSES[: len(found.training.class_names)]
@@ -68,11 +90,14 @@ def read(source: Any, label: str | None = None, skip_damaged: bool = False, feat
 
 
 def _read_path(path: Path, label: str | None, features: Sequence[str]) -> Found:
+    instead = ""
     try:
         if path.is_dir():
             for reader in (idx_folder, cifar, image_folder):
                 if found := reader.read_folder(path):
                     return found  # type: ignore[no-any-return]
+            if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_folder.files_in(path), 1000)}):
+                instead = f": its files end in {listed(suffixes)}"
         elif path.stat() and path.is_file():
             if path.suffix.lower() in table.SUFFIXES:
                 return table.read_table(path, label, features)
@@ -82,7 +107,7 @@ def _read_path(path: Path, label: str | None, features: Sequence[str]) -> Found:
                 return Found(cifar.read([path]), None, str(path))
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
-    raise FileError(f"{path} holds no data that minidl can read. Give {KINDS}, or fashion-mnist.")
+    raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
 
 
 def fingerprint(found: Found) -> str:

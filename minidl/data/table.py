@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 import unicodedata
 import warnings
 from array import array
@@ -15,7 +16,7 @@ import numpy as np
 from minidl.core.errors import FileError
 from minidl.core.settings import format_bytes
 from minidl.core.spec import FLOAT32, Array
-from minidl.data.dataset import Found, labelled
+from minidl.data.dataset import Found, labelled, listed
 from minidl.data.idx import LARGEST_BYTES
 from minidl.data.image_folder import image_files, is_image
 
@@ -37,7 +38,8 @@ Row = tuple[int, list[str]]  # its line, and its cells
 def read_table(path: Path, label: str | None, features: Sequence[str] = (), labels_needed: bool = True) -> Found:
     """`features` names the columns that a trained model takes. Without it, all numbers but row numbers count."""
     wanted = list(LABELS) if label is None else [_key(label)]
-    with _table(path, wanted if labels_needed else list(map(_key, features))) as (separator, header, rows):
+    advice = "Add a header, or name the column of classes with --label" if labels_needed else "Use the training names"
+    with _table(path, wanted if labels_needed else list(map(_key, features)), advice) as (separator, header, rows):
         keys = list(map(_key, header))
         target = _label_column(path, header, wanted) if labels_needed else None
         if not (start := list(itertools.islice(rows, SURVEYED))):
@@ -47,7 +49,7 @@ def read_table(path: Path, label: str | None, features: Sequence[str] = (), labe
         numeric = [n for n in others if keys[n] not in _ROW_NUMBERS and any(_AMOUNT.fullmatch(r[n]) for _, r in start)]
         columns = _positions(path, header, features) or pictures or numeric
         if len(pictures) > 1 or not columns:
-            raise FileError(f"{path} needs numeric columns, or just one of image paths, but has {_listed(header)}.")
+            raise FileError(f"{path} needs numeric columns, or just one of image paths, but has {listed(header)}.")
         chosen = tuple(header[n] for n in columns)
         _positions(path, header, chosen)
         numbers, names, paths = _Numbers(path, chosen, separator), [], []
@@ -65,9 +67,11 @@ def read_table(path: Path, label: str | None, features: Sequence[str] = (), labe
     if summary and summary not in names[:-1] and not any(summary in row for _, row in start[:-1]):
         raise FileError(f"{path}, line {line}, says {summary!r}, and so seems to be no sample. Delete the row.")
     used = {target, *columns}
-    unused = [name or "(no name)" for n, name in enumerate(header) if n not in used and any(r[n] for _, r in start)]
+    unused = [
+        name or "(no name)" for n, name in enumerate(header) if n not in used and (name or any(r[n] for _, r in start))
+    ]
     if unused and not (features or pictures):
-        warnings.warn(f"left out of {path}, as text or row numbers: the columns {_listed(unused)}.", stacklevel=2)
+        warnings.warn(f"left out of {path}, as text, empty or row numbers: the columns {listed(unused)}.", stacklevel=2)
     samples = labelled(image_files(paths) if pictures else numbers.finished(), names, str(path))
     return Found(samples, None, str(path), () if pictures else chosen)
 
@@ -76,12 +80,8 @@ def _key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"{name!r:.40}" for name in names[:12]) + ", …" * (len(names) > 12)
-
-
 @contextmanager
-def _table(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, list[str], Iterator[Row]]]:
+def _table(path: Path, wanted: Sequence[str], advice: str) -> Iterator[tuple[str, list[str], Iterator[Row]]]:
     """The header is the first row that has a wanted name. That also tells the separator, and passes over any title."""
 
     def lines() -> Iterator[str]:
@@ -91,24 +91,29 @@ def _table(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, list[str], 
                 raise csv.Error(f"it has zero bytes, or a line of more than {LONGEST_LINE:,} characters")
             yield line
 
-    def rows(separator: str) -> Iterator[Row]:
-        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True)
+    def rows(separator: str, strict: bool = False) -> Iterator[Row]:
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=strict)
         return ((reader.line_num, cells) for row in reader if any(cells := list(map(str.strip, row))))
 
-    def checked(rest: Iterator[Row], width: int) -> Iterator[Row]:
-        for line, cells in rest:
-            if any(cells[width:]):
-                raise FileError(
-                    f"{path}, line {line}, has {len(cells)} cells, but the header has {width}. "
-                    f"Put quotes round any value that contains {separator!r}."
-                )
-            yield line, cells + [""] * (width - len(cells))
+    def samples() -> Iterator[Row]:
+        line, width = 0, len(header)
+        try:
+            for line, cells in rows(separator, strict=True):  # or a quote left open would swallow the rows after it
+                if line > header_line and any(cells[width:]):
+                    raise FileError(
+                        f"{path}, line {line}, has {len(cells)} cells, but the header in line {header_line} has "
+                        f"{width}. Name every column, and put quotes round any value that contains {separator!r}."
+                    )
+                if line > header_line:
+                    yield line, cells + [""] * (width - len(cells))
+        except csv.Error as error:
+            raise csv.Error(f"after line {line}, {error}") from None
 
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             starts = {each: _start(rows(each)) for each in _SEPARATORS}
             headers = [
-                (len(cells) < 2, line, separator, cells)
+                (_doubt(cells, start), line, separator, cells[: _width(cells)])
                 for separator, start in starts.items()
                 for line, cells in start
                 if not set(map(_key, cells)).isdisjoint(wanted)
@@ -117,16 +122,24 @@ def _table(path: Path, wanted: Sequence[str]) -> Iterator[tuple[str, list[str], 
                 widest = max((cells for start in starts.values() for _, cells in start[:5]), key=len, default=[])
                 raise FileError(
                     f"{path} has no header with a column called {' or '.join(map(repr, wanted[:6]))}; it starts with "
-                    f"{_listed(widest) or 'nothing'}. Add a header, or name the column of classes with --label."
+                    f"{listed(widest) or 'nothing'}. {advice}."
                 )
             _, header_line, separator, header = min(headers)
-            while not header[-1]:
-                header.pop()
-            yield separator, header, checked((row for row in rows(separator) if row[0] > header_line), len(header))
+            yield separator, header, samples()
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise FileError(f"{path} cannot be read as CSV: {error}. Check its quotes, and save it as UTF-8.") from None
+
+
+def _width(cells: list[str]) -> int:
+    return len(cells) - next(n for n, cell in enumerate(reversed(cells)) if cell)
+
+
+def _doubt(cells: list[str], start: list[Row]) -> tuple[bool, bool]:
+    """A title such as "Class,Biology" can hold a wanted name too, but is narrow. So can a sample, with its numbers."""
+    narrow = _width(cells) < statistics.median_high(_width(row) for _, row in start)
+    return len(cells) < 2, narrow or any(map(_AMOUNT.fullmatch, cells))
 
 
 def _start(rows: Iterator[Row]) -> list[Row]:
@@ -144,8 +157,8 @@ def _label_column(path: Path, header: Sequence[str], wanted: Sequence[str]) -> i
     found = [n for n, name in enumerate(header) if _key(name) in wanted]
     found = [n for n in found if _key(header[n]) == wanted[0]] or found
     if len(found) > 1:
-        listed = _listed([header[n] for n in found])
-        raise FileError(f"{path} could have its classes in any of {listed}. Name one with --label, or rename the rest.")
+        names = listed([header[n] for n in found])
+        raise FileError(f"{path} could have its classes in any of {names}. Name one with --label, or rename the rest.")
     return found[0]
 
 

@@ -51,6 +51,9 @@ def record(layer: Layer) -> Iterator[list[Any]]:
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
+    # An op would read a list of tensors as one array, which has no gradient.
+    takes_one = forward.__module__.startswith("minidl.") and forward.__annotations__.get("x") in (Tensor, "Tensor")
+
     @functools.wraps(forward)
     def wrapped(layer: Layer, *inputs: Any, **options: Any) -> Any:
         outer = current_scope()
@@ -61,8 +64,10 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
             if outer.layers:
                 outer.layers[-1]._adopt(layer)  # type: ignore[attr-defined]
             inputs, options = _placed(layer, inputs, options)
+            if takes_one and inputs and isinstance(inputs[0], tuple | list):
+                require_tensor(inputs[0])
             if not layer._built:
-                _build(layer, inputs)
+                _build(layer, _by_position(layer, forward, inputs, options) if options else inputs)
             if trace := tracing.get():
                 trace.watch(layer)
             with in_scope(layer._scope(scope)):
@@ -133,6 +138,13 @@ def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> A
     if inputs and not isinstance(inputs[0], int | float) and not any(isinstance(x, Tensor) for x in leaves):
         raise DTypeError(f"a layer takes tensors or NumPy arrays, but got {type(inputs[0]).__name__}. Try md.tensor.")
     return inputs, options
+
+
+def _by_position(layer: Layer, forward: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Inputs given by name count for `build` too, as far as it takes them."""
+    named = inspect.signature(forward).bind(layer, *inputs, **options).args[1:]
+    kinds = [parameter.kind for parameter in inspect.signature(layer.build).parameters.values()]
+    return named if inspect.Parameter.VAR_POSITIONAL in kinds else named[: max(len(inputs), len(kinds))]
 
 
 def _build(layer: Layer, inputs: Sequence[Any]) -> None:

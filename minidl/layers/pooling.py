@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from minidl import ops
-from minidl.core.arguments import PairLike, integer
+from minidl.core.arguments import PairLike, flag, integer
 from minidl.core.errors import ShapeError
 from minidl.core.tensor import Tensor
 from minidl.layers.calling import require_tensor
@@ -41,7 +41,7 @@ class AveragePooling(Layer):
         self.kernel_size, self.stride, self.padding, self.ceil_mode = Window.parse(
             kernel_size, stride, padding, ceil_mode
         )
-        self.count_include_pad = count_include_pad
+        self.count_include_pad = flag("count_include_pad", count_include_pad)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.average_pool2d(

@@ -14,7 +14,7 @@ from minidl.core.graph import Revision, tracing
 from minidl.core.loss_scale import balanced_sum
 from minidl.core.spec import INT64, widened
 from minidl.core.tensor import Tensor, Variable
-from minidl.optim.optimizer import gradient_for
+from minidl.optim.optimizer import SlotOwner, gradient_for
 
 
 def _checked(what: str, grads: Any) -> dict[Tensor, Tensor]:
@@ -43,7 +43,7 @@ def clip_by_global_norm(grads: Mapping[Any, Any], max_norm: float | Tensor) -> d
         return {x: compute(lambda g, f: g * f, g, factor, dtype=g.dtype) for x, g in gradients.items()}
 
 
-class Accumulator:
+class Accumulator(SlotOwner):
     """Averages the gradients of several small batches, so that one update stands for a large one.
 
     `add` each batch's gradients, and give the optimiser `take()` after the last. In a compiled step, let a bool
@@ -87,6 +87,3 @@ class Accumulator:
 
     def _fingerprint(self) -> Hashable:
         return len(self._variables)
-
-    def _containers(self) -> list[Any]:
-        return []

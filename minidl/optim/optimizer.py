@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -68,7 +68,24 @@ class Group(NamedTuple):
     options: dict[str, Any]  # those that differ from the optimiser's
 
 
-class Optimizer:
+class SlotOwner:
+    """Keeps state in slots on its Variables, so that the state moves with them. A copy takes its slots along."""
+
+    _variables: Collection[Variable]
+
+    def __getstate__(self) -> Any:
+        return vars(self), [(v, v._slots[self]) for v in self._variables if self in v._slots]
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state[0])
+        for variable, slots in state[1]:
+            variable._slots[self] = slots
+
+    def _containers(self) -> list[Any]:
+        return []
+
+
+class Optimizer(SlotOwner):
     """Updates Variables from their gradients.
 
     `params` lists Variables, or groups as dicts such as `{"params": [...], "lr": 0.01, "weight_decay": 0}`. `lr` is a
@@ -76,6 +93,7 @@ class Optimizer:
     """
 
     _checks: ClassVar[dict[str, Callable[[Any], Any]]]  # each option's name, and what validates it
+    _variables: tuple[Variable, ...]
 
     def __init__(self, params: Params, lr: float | Schedule, **options: Any) -> None:
         for name, value in options.items():
@@ -201,6 +219,3 @@ class Optimizer:
     def _fingerprint(self) -> Hashable:
         schedules = [group.rate.schedule for group in self._groups]
         return structure.fingerprint({name: getattr(self, name) for name in self._checks} | {"lr": schedules})
-
-    def _containers(self) -> list[Any]:
-        return []

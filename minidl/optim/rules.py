@@ -42,7 +42,7 @@ class SGD(Optimizer):
     _checks: ClassVar[Checks] = {
         "momentum": partial(real, "momentum"),
         "weight_decay": partial(real, "weight_decay"),
-        "nesterov": bool,
+        "nesterov": partial(flag, "nesterov"),
     }
 
     def __init__(

@@ -52,6 +52,11 @@ class Task(msgspec.Struct, frozen=True):
         if self.eight_bit:
             images.checked_size(self.shape[1:])
 
+    @property
+    def inputs(self) -> str:
+        shape = self.shape
+        return f"images of {'×'.join(map(str, shape))}" if shape[1:] else f"rows of {shape[0]:,} features"
+
 
 def statistics(samples: Samples) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Each feature's or channel's mean and deviation. 8-bit images have a known range, and need none."""
@@ -99,14 +104,13 @@ class Classifier:
     def __init__(self, model: Layer, task: Task, device: Device, run: Path) -> None:
         self.model, self.classes, self.run = model.to_device(device), task.classes, run
         self._task, self._device, self._network = task, device, Normalised(model, task)
-        what = f"images of {'×'.join(map(str, task.shape))}" if task.shape[1:] else f"rows of {task.shape[0]} features"
         try:
             outputs = model.setup(task.shape)
         except ShapeError as error:
-            raise ShapeError(f"{what} do not fit the network. {error}") from None
+            raise ShapeError(f"{task.inputs} do not fit the network. {error}") from None
         if outputs != (len(task.classes),):
             raise ShapeError(
-                f"the data has {len(task.classes)} classes, but for {what} the model gives shape {outputs}. "
+                f"the data has {len(task.classes)} classes, but for {task.inputs} the model gives shape {outputs}. "
                 "Make its last layer give one value for each class."
             )
         self._probabilities = compile(lambda x: ops.softmax(self._network(x), 1))
@@ -120,9 +124,9 @@ class Classifier:
         """On the part of `data` that it sets apart, or that training held out of it. Of other data, on the whole."""
         task, label = self._task, label or self._task.label
         found = data if isinstance(data, Dataset) else sources.read(data, label, skip_damaged, task.columns)
-        samples, origin = found.held_out or found.training, found.origin
+        samples, origin = found.training, f"all of {found.origin}"
         if isinstance(found, Dataset) or found.held_out or sources.fingerprint(found) == task.fingerprint:
-            samples, origin = found.held_out or split(samples, task.seed)[1], f"the held-out part of {origin}"
+            samples, origin = found.held_out or split(samples, task.seed)[1], f"the held-out part of {found.origin}"
         samples = self._conformed(samples).relabelled(self.classes, origin)
         predicted, _ = self._classify(Loader(samples, BATCH_SIZE, self._device))
         return Evaluation(origin, self.classes, samples.labels, predicted)
@@ -164,7 +168,14 @@ class Classifier:
         samples = self._conformed(Samples(inputs, np.zeros(len(inputs), INT64)))
         self._network.eval()
         with closing(Loader(samples, BATCH_SIZE, self._device).epoch()) as batches:
-            yield from (self._probabilities(batch.inputs).numpy() for batch in batches)
+            for number, batch in enumerate(batches):
+                probabilities = self._probabilities(batch.inputs).numpy()
+                if (undefined := np.isnan(probabilities).any(1)).any():
+                    raise ArgumentError(
+                        f"the model overflows on sample {number * BATCH_SIZE + undefined.argmax() + 1}. "
+                        "Check that its values are on the scale of the training data."
+                    )
+                yield probabilities
 
 
 def holds_rows(path: str | os.PathLike[str]) -> bool:
@@ -184,7 +195,11 @@ def _unlabelled(given: Any, columns: Sequence[str]) -> Any:
     listed = [given] if isinstance(given, str | os.PathLike) else given
     if isinstance(listed, list | tuple) and listed and all(isinstance(each, str | os.PathLike) for each in listed):
         return image_folder.image_files(list(map(os.fspath, listed)))
-    return arrays.as_inputs(np.asarray(given), "what is to be classified")
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ShapeError("the samples to be classified differ in shape. Give each in a call of its own.") from None
+    return arrays.as_inputs(array, "what is to be classified")
 
 
 def open_run(run: str | os.PathLike[str], model: Any = None, device: str | Device | None = None) -> Classifier:

@@ -35,6 +35,10 @@ class Settings(msgspec.Struct, frozen=True):
     recipe: Recipe
     task: Task
 
+    def __post_init__(self) -> None:
+        if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
+            raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
+
 
 def fit(
     data: Any = None,
@@ -83,6 +87,9 @@ def fit(
     ).checked()
     place = find_device(device or (model._device if isinstance(model, Layer) else None))
     save_every, usual = real("the seconds between saves", save_every), current_scope().settings
+    resume = flag("resume", resume, " Name the run's folder with out=.")
+    if not isinstance(out, str | os.PathLike | None) or out == "":
+        raise ArgumentError(f"out is the path of the run's folder, but got {out!r:.80}.")
     sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
     verbose, tensorboard = verbose and world.leads(), tensorboard and world.leads()
     say: Callable[[str], None] = print if verbose else lambda line: None
@@ -91,6 +98,8 @@ def fit(
         folder, begun = stack.enter_context(sharing.claimed(None if out is None else Path(out), resume))
         saved = run_folder.read_settings(folder, Settings) if begun else None
         if saved:
+            if data is None and saved.data and os.path.isabs(saved.data) and not os.path.exists(saved.data):
+                raise FileError(f"{folder} trained on {saved.data}, which has gone. Name the data where it is now.")
             recipe, data = recipe.continuing(saved.recipe, folder).checked(), saved.data if data is None else data
         recipe = recipe.completed(seed=0, precision=usual.precision, deterministic=usual.deterministic)
         stack.enter_context(settings(precision=recipe.precision, deterministic=recipe.deterministic))
@@ -130,7 +139,7 @@ def _prepared(
     if not isinstance(data, Dataset):
         dataset = sources.load(data, seed, label=recipe.label, skip_damaged=bool(recipe.skip_damaged))
     if saved and saved.task.fingerprint != dataset.fingerprint:
-        raise FileError(f"{dataset.origin} is not the data that {folder} began with. Give that, or start a new run.")
+        raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
     samples, name = dataset.training, recipe.model or default_model(recipe, dataset.training)
     restoring = (folder / run_folder.CHECKPOINT).exists()
     model = networks.make(name, given, dataset.classes, not restoring and (recipe.pretrained or False))
@@ -151,10 +160,9 @@ def _prepared(
 
 def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> str:
     recipe, progress, task, device = trainer.recipe, trainer.progress, trainer.classifier._task, trainer._loss.device
-    what = f"images of {'×'.join(map(str, task.shape))}" if task.shape[1:] else f"rows of {task.shape[0]:,} features"
     lines = [
         f"data    {dataset.origin}",
-        f"        {len(dataset.training):,} training and {len(dataset.held_out):,} held-out {what}, "
+        f"        {len(dataset.training):,} training and {len(dataset.held_out):,} held-out {task.inputs}, "
         f"in {dataset.classes:,} classes",
         f"model   {recipe.model}{', pretrained' * bool(recipe.pretrained)}; batches of {recipe.batch_size}, "
         f"rate {recipe.lr:g}{', augmented' * bool(recipe.augment)}, {recipe.precision}",

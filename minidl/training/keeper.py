@@ -52,8 +52,16 @@ class Keeper:
             progress = run_folder.parsed(content.header.get("progress"), Progress, path)
             if progress.steps > len(self.trainer.loader) or bool(progress.history) != bool(progress.best):
                 raise FileError(f"{path} is not of this run. Restore it from a copy, or start a new run.")
+            if progress.best and not (self.folder / run_folder.BEST).exists():
+                raise FileError(
+                    f"{self.folder} has lost its {run_folder.BEST}. Put that back, or a copy of {run_folder.LATEST}."
+                )
             saving.restore(self._items, content, path)
             self.trainer.progress = progress
+        elif (metrics := self.folder / run_folder.METRICS).exists() and metrics.stat().st_size:
+            raise FileError(
+                f"{path} is missing, and starting again would overwrite the run. Put it back, or start a new run."
+            )
         if self._leads:
             save_file(self.folder / run_folder.METRICS, b"".join(map(_line, self.trainer.progress.history)))
 

@@ -62,10 +62,11 @@ def _curve(values: Sequence[float]) -> dict[str, Any]:
         return [n * step for n in range(min(math.floor(low / step), last - 1), last + 1)]
 
     up, span = ticks(min(values), max(values), max(values) / 100 or 1), max(len(values) - 1, 1)
+    epochs = sorted({1, *ticks(1, len(values), 1)})
     return {
         "points": [(n / span, (value - up[0]) / (up[-1] - up[0]), value) for n, value in enumerate(values)],
         "up": [(n / (len(up) - 1), f"{tick:.4g}") for n, tick in enumerate(up)],
-        "across": [((tick - 1) / span, int(tick)) for tick in ticks(1, len(values), 1) if 1 <= tick <= len(values)],
+        "across": [((tick - 1) / span, int(tick)) for tick in epochs if 1 <= tick <= len(values)],
     }
 
 

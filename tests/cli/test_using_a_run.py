@@ -160,3 +160,16 @@ def test_an_onnx_model_is_trained_further_and_exported_with_its_normalisation(co
     )
     expected = [each["probability"] for each in records(command("predict runs/1 a.csv --json"))]
     np.testing.assert_allclose(probabilities, expected, atol=1e-4)
+
+
+def test_moved_data_other_columns_and_absurd_values_are_named(command):
+    write_table(Path("a.csv"))
+    command("train a.csv --epochs 1 --out run")
+    Path("a.csv").rename("b.csv")
+    assert "a.csv, which has gone" in command(f"train --resume run --out {Path('run').resolve()}", 1)
+    Path("c.csv").write_text("x,y\n1,2\n")
+    assert "--label" not in command("predict run c.csv", 1)
+    Path("c.csv").write_text("mass,tilt,legs\n5000,0,7\n5000,1e38,7\n")
+    assert "overflows on sample 2" in command("predict run c.csv --json", 1)
+    with pytest.raises(md.MinidlError, match="differ in shape"):
+        md.training.open_run("run").predict([[1, 2, 3], [1]])

@@ -113,7 +113,33 @@ def test_a_class_can_be_called_train_and_test_images_without_labels_are_passed_o
     assert md.data.load(write_pictures(tmp_path / "a", names=("bus", "train", "test"))).classes == 3
     write_pictures(tmp_path / "b/train")
     write_pictures(tmp_path / "b", names=("test",), count=1)
-    assert len(md.data.load(tmp_path / "b").held_out) == 3
+    with pytest.warns(UserWarning, match="passed over the images in 'test'"):
+        assert len(md.data.load(tmp_path / "b").held_out) == 3
+
+
+def test_parts_by_other_names_are_not_taken_for_classes(tmp_path):
+    for part in ("seg_train", "seg_test"):
+        write_pictures(tmp_path / part, count=6)
+    with pytest.raises(FileError, match="seem to be parts of the data, not classes"):
+        md.data.load(tmp_path)
+
+
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    write_pictures(tmp_path / "more", count=6)
+    write_pictures(tmp_path / "all", count=6)
+    for name, target in (("more", "more/cat"), ("itself", "all/cat"), ("up", "all")):
+        (tmp_path / "all/cat" / name).symlink_to(tmp_path / target)
+    dataset = md.data.load(tmp_path / "all")
+    assert np.bincount([*dataset.training.labels, *dataset.held_out.labels]).tolist() == [4, 2, 2]
+
+
+def test_folders_that_differ_only_in_case_or_hold_only_other_files_are_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="differ only in letter case: 'Cat', 'cat'"):
+        md.data.load(write_pictures(tmp_path, names=("Cat", "cat", "dog"), count=6))
+    for path in list(tmp_path.glob("*/*")):
+        path.rename(path.with_suffix(".HEIC"))
+    with pytest.raises(FileError, match=r"its files end in '\.HEIC'"):
+        md.data.load(tmp_path)
 
 
 def test_half_a_jpeg_is_an_error_naming_it_or_a_counted_skip(tmp_path):

@@ -17,6 +17,7 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": "Flowers, by label; 2024,,\n,,\n" + CLEAN,
+    "title with a label's name": "Species,,\nClass,Biology,\n" + CLEAN,
     "blank rows": CLEAN.replace("\n", "\n\n,,\n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "quotes and spaces": "".join(', '.join(f'"{c} "' for c in line.split(",")) + "\n" for line in CLEAN.splitlines()),
@@ -47,7 +48,8 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_as_the_clean_one(tmp_path, form)
         (CLEAN.replace("1200", "NaN"), "line 3, column 'width', has nan"),
         (CLEAN.replace("1200", "1e39"), "line 3, column 'width', has inf"),
         (CLEAN.replace("1200", '"1,200"'), "line 3, column 'width', has '1,200', but .* has '5.1'"),
-        (CLEAN.replace("1200", "1,200"), "line 3, has 4 cells, but the header has 3"),
+        (CLEAN.replace("1200", "1,200"), "line 3, has 4 cells, but the header in line 1 has 3"),
+        (CLEAN.replace("rosé", '"rosé'), "after line 2, unexpected end of data. Check its quotes"),
         ("mass,label\n5 kg,a\n6 kg,b\n", "line 2, column 'mass', has '5 kg'"),
         ("mass;label\n1.200;a\n950;b\n", "line 2, column 'mass', has '1.200', in which '.' may mark decimals or"),
         ('mass,label\n"1,200",a\n950,b\n', "has '1,200', in which ',' may mark decimals or"),
@@ -94,3 +96,18 @@ def test_image_paths_start_at_the_files_folder(tmp_path):
     assert samples.labels.tolist() == [1, 0]
     with pytest.raises(FileError, match=r"line 2: there is no file .*gone\.png"):
         read(tmp_path, "file,label\ngone.png,a\n")
+
+
+def test_a_sample_of_the_class_target_is_no_header_and_an_empty_column_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="the columns 'late'"):
+        found = read(tmp_path, "0,late,label\n" + "1,,target\n" * 100 + "2,5,other\n")
+    assert (found.columns, len(found.training)) == (("0",), 101)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"), [("9,#N/A\n9,#N/A\n", "missing values: '#N/A'"), ("9,Summe\n", "a single sample: 'Summe'")]
+)
+def test_a_label_that_seems_to_be_no_class_gets_a_warning(tmp_path, rows, message):
+    (tmp_path / "a.csv").write_text("x,label\n1,a\n2,a\n3,b\n4,b\n" + rows)
+    with pytest.warns(UserWarning, match=message):
+        md.data.load(tmp_path / "a.csv")

@@ -177,3 +177,24 @@ def test_a_model_prints_its_settings_shapes_and_counts(capsys):
     ]
     assert_close(model[1].running_mean, statistics, 0)
     assert model.backward(normal(2, 100))[0].shape == IMAGES.shape
+
+
+def test_inputs_given_by_name_build_a_layer_as_those_given_by_position_do():
+    class Masked(layers.Layer):
+        def build(self, shape):
+            self.weight = self.parameter(shape[1:], init.ones)
+
+        def forward(self, x, mask):
+            return x * mask * self.weight
+
+    attention, memory = layers.MultiheadAttention(2), normal(2, 3, 4)
+    y = attention(query=SEQUENCES, key=memory, value=memory, is_causal=False)
+    assert_close(y.numpy(), attention(SEQUENCES, memory, memory).numpy())
+    assert Masked()(x=SEQUENCES, mask=SEQUENCES).shape == SEQUENCES.shape
+
+
+@pytest.mark.parametrize("after", [layers.ReLU, layers.Dropout, layers.BatchNorm])
+def test_several_outputs_are_never_read_as_one_array_without_a_gradient(after):
+    for before in (layers.Split(2, 2), layers.LSTM(2)):
+        with pytest.raises(md.MinidlError, match=r"model\.1 .* expected a tensor"):
+            layers.Sequential(before, after())(SEQUENCES)

@@ -1,5 +1,7 @@
 """What every optimiser shares. The formulas are checked against PyTorch's elsewhere."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,18 @@ def test_the_loss_scale_moves_with_a_model_in_training(other_device):
     for scale, value in zip(scales, before, strict=True):
         scale.assign(value)
     assert moved == 2048
+
+
+def test_a_deep_copy_of_a_model_with_its_optimiser_and_accumulator_goes_on_alike_and_apart():
+    def step(w, adam, accumulator):
+        accumulator.add({w: w * 3})
+        adam.step(accumulator.take())
+        accumulator.add({w: w - 5})
+        return w.numpy()
+
+    weight = md.Variable([1.0, -2.0])
+    original = weight, optim.Adam([weight], lr=0.5), optim.Accumulator()
+    step(*original)
+    twin = copy.deepcopy(original)
+    np.testing.assert_array_equal([step(*original) for _ in range(2)], [step(*twin) for _ in range(2)])
+    assert_same_state(original[1].state_dict(), twin[1].state_dict())

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file
 
 import minidl as md
 from minidl import layers, ops, training
+from minidl.core import ranks
 from minidl.core.errors import ArgumentError, FileError
 from minidl.training import keeper, trainer
 from minidl.training.trainer import DivergenceError
@@ -219,3 +221,39 @@ def test_a_run_of_version_1_opens_and_resumes_and_a_newer_or_damaged_one_is_refu
         Path("run/settings.json").write_text(settings.replace(old, new))
         with pytest.raises(FileError, match=message):
             resume()
+
+
+@pytest.mark.parametrize(("name", "message"), [("checkpoint", "would overwrite the run"), ("best", "has lost its")])
+def test_a_run_that_has_lost_a_file_is_not_resumed_over_the_rest(name, message):
+    fit()
+    Path(f"run/{name}.safetensors").unlink()
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    with pytest.raises(FileError, match=message):
+        fit(resume=True, epochs=3)
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+def test_settings_with_a_gap_are_refused():
+    fit()
+    (path := Path("run/settings.json")).write_text(path.read_text().replace('"lr": 0.', '"lr": null, "was": 0.'))
+    with pytest.raises(FileError, match="is damaged: its recipe needs"):
+        fit(resume=True)
+
+
+@pytest.mark.parametrize("options", [{"resume": "run"}, {"out": 5}, {"out": ""}, {"workers": 10**5}], ids=str)
+def test_a_wrong_argument_is_refused_and_leaves_nothing(options):
+    with pytest.raises(ArgumentError, match=next(iter(options))):
+        fit(**options)
+    assert not list(Path().iterdir())
+
+
+def test_a_step_asks_nothing_about_the_ranks(monkeypatch):
+    """Reading the environment would cost more than the rest of the host's work for a step."""
+
+    def reads(batch_size):
+        with monkeypatch.context() as patch:
+            patch.setattr(ranks, "Place", mock.Mock(wraps=ranks.Place))
+            fit(f"run{batch_size}", batch_size=batch_size, epochs=1)
+            return ranks.Place.call_count
+
+    assert reads(2) == reads(24)
