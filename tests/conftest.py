@@ -30,6 +30,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="minidl-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ.setdefault("MINIDL_CACHE_DIR", folder.name)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy's and PyTorch's threads spin on the other workers' cores
     hypothesis.configuration.set_hypothesis_home_dir(os.path.join(folder.name, "hypothesis"))
     if examples := config.getoption("--examples"):
         hypothesis.settings.register_profile("thorough", max_examples=examples, **_SEEDED)

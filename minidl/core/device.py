@@ -8,7 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -65,6 +65,9 @@ class Device(ABC):
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError("a device cannot be pickled, nor what is on it. Use its name, state_dict() or md.save.")
 
     def __deepcopy__(self, memo: object) -> Device:
         return self

@@ -51,8 +51,9 @@ def record(layer: Layer) -> Iterator[list[Any]]:
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
+    ours = str(forward.__module__).startswith("minidl.")
     # An op would read a list of tensors as one array, which has no gradient.
-    takes_one = forward.__module__.startswith("minidl.") and forward.__annotations__.get("x") in (Tensor, "Tensor")
+    takes_one = ours and forward.__annotations__.get("x") in (Tensor, "Tensor")
 
     @functools.wraps(forward)
     def wrapped(layer: Layer, *inputs: Any, **options: Any) -> Any:

@@ -89,7 +89,7 @@ def test_a_table_gets_a_dense_network_and_its_own_split_is_found_again(command):
     write_table(Path("a.csv"))
     assert "model   dense" in command("train a.csv --epochs 8")
     assert "accuracy 100.00% on 9 samples: the held-out part" in command("evaluate runs/1 a.csv")
-    assert "on 30 samples: b.csv" in command(f"evaluate runs/1 {write_table(Path('b.csv'), count=30)}")
+    assert "on 30 samples: all of b.csv" in command(f"evaluate runs/1 {write_table(Path('b.csv'), count=30)}")
     Path("new.csv").write_text("name;Legs;tilt;mass\nx;7;0;6800\ny;7;0,001;5000\n")
     found = records(command("predict runs/1 new.csv --json"))
     assert [(each["file"], each["row"], each["class"]) for each in found] == [

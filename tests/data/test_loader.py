@@ -70,16 +70,18 @@ def test_a_decoders_error_or_death_is_reported_and_leaves_no_thread(pictures):
 
 
 def test_memory_does_not_grow_with_the_set():
+    """On the reference device, as the CPU's reuses whatever blocks earlier tests have left."""
+
     def peak(count):
         image = np.zeros((64, 64, 3), np.uint8)
-        loader = Loader(sources.read([(image, n % 2) for n in range(count)]).training, 8, "cpu", seed=0)
+        loader = Loader(sources.read([(image, n % 2) for n in range(count)]).training, 8, "reference", seed=0)
         tracemalloc.start()
         assert sum(len(batch.labels) for batch in loader.epoch()) == count
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
-    peak(600)  # the device keeps the blocks that it allocates here
+    peak(600)  # which imports the thread pool
     assert peak(6000) < 1.2 * peak(600)
 
 

@@ -41,39 +41,48 @@ inline unsigned two_f16(float low, float high) { return one_f16(low) | one_f16(h
 
 namespace fibres {
 constexpr int MOST = 256, STACK = 1 << 17;
-static ucontext_t scheduler, contexts[MOST];
+static void *scheduler[5], *threads[MOST][5];
 static bool finished[MOST];
 static void (*kernel)();
 
-inline void thread() {
-  kernel();
-  finished[threadIdx.x] = true;
+// setcontext makes a system call each time, so it only starts a fibre, and these switch between them.
+__attribute__((noinline)) static void resume(void** place) { __builtin_longjmp(place, 1); }
+__attribute__((noinline)) static void pass(void** from, void** to) {
+  if (!__builtin_setjmp(from)) resume(to);
 }
 
-inline void run(void (*body)(), unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks) {
+static void thread() {
+  while (true) {
+    pass(threads[threadIdx.x], scheduler);
+    kernel();
+    finished[threadIdx.x] = true;
+  }
+}
+
+__attribute__((noinline)) static void start(char* stack) {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stack, 0, STACK};
+  makecontext(&context, thread, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+static void run(void (*body)(), unsigned width, unsigned height, unsigned count, bool barriers, char* stacks) {
   kernel = body;
+  for (threadIdx.x = 0; barriers && threadIdx.x < count; ++threadIdx.x) start(stacks + threadIdx.x * STACK);
   for (blockIdx.y = 0; blockIdx.y < height; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < width; ++blockIdx.x) {
-      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-        finished[threadIdx.x] = false;
-        if (!barriers) {
-          thread();
-          continue;
-        }
-        ucontext_t& context = contexts[threadIdx.x];
-        getcontext(&context);
-        context.uc_stack = {stacks + threadIdx.x * STACK, 0, STACK};
-        context.uc_link = &scheduler;
-        makecontext(&context, thread, 0);
-      }
-      while (!finished[0])
-        for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
-          if (!finished[threadIdx.x]) swapcontext(&scheduler, &contexts[threadIdx.x]);
+      memset(finished, 0, sizeof finished);
+      do
+        for (threadIdx.x = 0; threadIdx.x < count; ++threadIdx.x)
+          if (!barriers) kernel();
+          else if (!finished[threadIdx.x]) pass(scheduler, threads[threadIdx.x]);
+      while (barriers && !finished[0]);
     }
 }
 }  // namespace fibres
 
-inline void __syncthreads() { swapcontext(&fibres::contexts[threadIdx.x], &fibres::scheduler); }
+inline void __syncthreads() { fibres::pass(fibres::threads[threadIdx.x], fibres::scheduler); }
 
 #define EMULATE(name, Jobs)                                                                                        \
   extern "C" void run_##name(unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks, const Jobs* jobs) { \

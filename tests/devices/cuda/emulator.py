@@ -1,20 +1,23 @@
 """A device that runs the GPU's kernels on the host, compiled as C++, so that CI tests their logic."""
 
 import ctypes
-import hashlib
+import functools
 import os
 import re
 import shutil
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from minidl.core.files import cache_folder
 from minidl.devices.base import HostDevice
 from minidl.devices.cuda.generate import kernel_files
 from minidl.devices.cuda.generated import Generated
 
 COMPILER = shutil.which("g++")
+# A misaligned access, which the GPU refuses and the host would forgive, traps.
+CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+FLAGS = ["-std=c++17", "-w", "-fPIC", "-fwrapv", "-fno-gnu-unique", "-fno-exceptions", "-pipe", *CHECKS]
 STACKS = ctypes.create_string_buffer(256 << 17)
 
 
@@ -22,8 +25,27 @@ def host_source(source):
     kernels = re.findall(r"__global__ .*?(\w+)\(const __grid_constant__ (\w+)", source)
     for name, text in (kernel_files() | {"hardware.cuh": ""}).items():
         source = source.replace(f'#include "{name}"', text)
-    header = Path(__file__).with_name("emulator.h").read_text()
-    return header + source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
+    return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
+
+
+@functools.cache
+def workshop():
+    """A folder with the header compiled, as reading it is most of the work for a kernel."""
+    folder = tempfile.TemporaryDirectory()
+    header = shutil.copy(Path(__file__).with_name("emulator.h"), folder.name)
+    subprocess.run([COMPILER, *FLAGS, "-x", "c++-header", header], check=True)
+    return folder
+
+
+@functools.cache
+def library(source, folder):
+    descriptor, path = tempfile.mkstemp(".so", dir=folder)
+    os.close(descriptor)
+    inputs = ["-include", f"{folder}/emulator.h", "-x", "c++", "-", "-nodefaultlibs", "-lgcc", "-lm"]
+    command = [COMPILER, *FLAGS, "-shared", *inputs, "-o", path]
+    done = subprocess.run(command, input=host_source(source), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:3000] + source
+    return ctypes.CDLL(path)
 
 
 class Emulator:
@@ -34,21 +56,9 @@ class Emulator:
 
     def compile(self, sources):
         missing = [source for source in dict.fromkeys(sources) if source not in self.libraries]
+        build = functools.partial(library, folder=workshop().name)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self.libraries.update(zip(missing, pool.map(self._build, missing), strict=True))
-
-    @staticmethod
-    def _build(source):
-        text = host_source(source).encode()
-        path = cache_folder() / "emulated" / f"{hashlib.sha256(text).hexdigest()}.so"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # A misaligned access, which the GPU refuses and the host would forgive, traps.
-            checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fwrapv", "-fno-gnu-unique"]
-            command = [COMPILER, "-std=c++17", "-w", "-shared", "-fPIC", *checks, "-x", "c++", "-", "-o", path]
-            done = subprocess.run(command, input=text, capture_output=True)
-            assert done.returncode == 0, done.stderr.decode()[:3000] + source
-        return ctypes.CDLL(str(path))
+            self.libraries.update(zip(missing, pool.map(build, missing), strict=True))
 
     def launcher(self, source, name, grid, threads, argument):
         self.compile([source])
