@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minidl.core.errors import DeviceError
+from minidl.core.errors import ArgumentError, DeviceError
 from minidl.core.op import Choice, Launch, Op, Problem, in_order
 from minidl.core.ranks import place
 from minidl.core.settings import Scope
