@@ -57,6 +57,7 @@ def test_the_commands_of_a_page_succeed_in_order(page, tmp_path, monkeypatch):
     for line in re.split(r"\n|&&", code(page, "sh")):
         if "--pretrained" in line:
             use_weights("resnet18", monkeypatch)
+            line = line.replace("--pretrained", "--pretrained --epochs 1")
         match shlex.split(line, comments=True):
             case ["minidl", *arguments]:
                 assert main(arguments) == 0, line

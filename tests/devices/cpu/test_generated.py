@@ -78,7 +78,8 @@ def test_sets_that_cannot_run_here_compile(name):
     with choices_of(md.device("cpu")) as choices:
         trained(BLOCKS, "cpu", md.compile, steps=1)
         for row in ROWS:
-            check(row, md.device("cpu"), row.compiles, *sample(row.cases(), 1, f"{row.name} generic"))
+            cases = sample(row.cases(), 1, f"{row.name} {isa.chosen().name}")  # whose kernels are in the cache
+            check(row, md.device("cpu"), row.compiles, *cases)
     problems = {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
     assert len(problems) > len(ROWS)
     assert all(pool.machine_code(plan(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems)

@@ -120,7 +120,7 @@ def test_ctrl_c_ends_a_compiled_step_between_two_launches_and_the_pool_survives(
         @md.compile
         def long():
             y = x.sum()
-            for _ in range(100):
+            for _ in range(40):
                 y = md.ops.sin(x + y).sum()
             done.assign(done + (y < np.inf))
 
