@@ -39,7 +39,7 @@ def describe(entry):
         )
     text = f"{entry['ms']:9.3f} ms  ({min(entry['rounds_ms']):.3f} to {max(entry['rounds_ms']):.3f})"
     if entry["peak_bytes"]:
-        text = f"{text:<36}peak {format_bytes(entry['peak_bytes'])}"
+        text = f"{text:<35} peak {format_bytes(entry['peak_bytes'])}"
     if "planned_bytes" in entry:
         text += f" (planned {format_bytes(entry['planned_bytes'])}), {entry['launches']} launches"
     return text + (", NOT ALL IN CUDA GRAPHS" if entry.get("graphs_skipped") else "")
