@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from minidl import data, distributed, layers, models, ops, optim, training
+from minidl import layers, ops, optim
 from minidl.compiler.function import compile
 from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
@@ -14,7 +14,6 @@ from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
 from minidl.layers.checking import check_gradients
-from minidl.training.saving import load, save
 
 __version__ = "0.1.0"
 
@@ -44,9 +43,18 @@ __all__ = [
     "training",
 ]
 
-if not TYPE_CHECKING:  # which would take it to mean that the package has every attribute
+if TYPE_CHECKING:
+    from minidl import data, distributed, models, training
+    from minidl.training.saving import load, save
+else:
 
     def __getattr__(name):
-        if name == "onnx":  # an extra, and slow to import
-            return importlib.import_module("minidl.onnx")
+        """These are imported when they are first used. `onnx` is an extra, and so is not in `__all__`."""
+        if name in ("data", "distributed", "models", "onnx", "training"):
+            return importlib.import_module(f"minidl.{name}")
+        if name in ("load", "save"):
+            return getattr(importlib.import_module("minidl.training.saving"), name)
         raise AttributeError(f"module 'minidl' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

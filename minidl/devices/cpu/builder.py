@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ class Type(NamedTuple):
     bits: int
     lanes: int = 1
 
+    @functools.cache  # noqa: B019 - there are few types
     def __str__(self) -> str:
         name = {16: "half", 32: "float", 64: "double"}[self.bits] if self.kind == "f" else f"i{self.bits}"
         return name if self.lanes == 1 else f"<{self.lanes} x {name}>"
@@ -272,6 +274,8 @@ class Builder:
     def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """Python numbers become constants, and scalars are repeated across the lanes of any vector."""
         types = [x.type for x in operands if isinstance(x, Value)] or [I64]
+        if types.count(type := types[0]) == len(types) and lanes <= type.lanes:  # as they mostly are
+            return [x if isinstance(x, Value) else self.constant(type, x) for x in operands]
         type = types[0].vector(max(lanes, *(t.lanes for t in types)))
         assert all(t[:2] == type[:2] for t in types), f"operands of types {', '.join(map(str, types))}"
         return [self.splat(x, type.lanes) if isinstance(x, Value) else self.constant(type, x) for x in operands]

@@ -16,6 +16,8 @@ from minidl.devices.cpu.memory import Recycler
 from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
 from minidl.devices.reference import numpy_solvers
 
+MOST_COMPILERS = 8
+
 
 class CpuDevice(HostDevice):
     def __init__(self, isa: Isa) -> None:
@@ -34,5 +36,5 @@ class CpuDevice(HostDevice):
         return self.recycler.allocate(nbytes)
 
     def compile(self, sources: Sequence[str]) -> None:
-        for source in dict.fromkeys(sources):  # in turn, as llvmlite lets one thread into LLVM at a time
-            pool.load(source, self.isa)
+        if len(distinct := set(sources)) > 2:  # fewer are compiled when they are bound
+            pool.load_all(sorted(distinct, key=len, reverse=True), self.isa, min(threads.count(), MOST_COMPILERS))

@@ -4,12 +4,16 @@ A file is known by the IR itself, the target, the processor and LLVM's version, 
 LLVM kills the process on an object file that is damaged or meant for another processor, and never sees one.
 """
 
+import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Collection, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from minidl.core.files import cached_kernel
 from minidl.devices.cpu.isa import Isa
@@ -41,9 +45,15 @@ def load(source: str, isa: Isa) -> Kernel:
     return Kernel(library["kernel"], library)
 
 
+def load_all(sources: Collection[str], isa: Isa, threads: int) -> None:
+    _linker()  # so that the threads share one
+    with ThreadPoolExecutor(threads, "minidl-compiler") as compilers:
+        list(compilers.map(lambda source: load(source, isa), sources))
+
+
 def machine_code(source: str, isa: Isa) -> bytes:
     """An object file. The set need not be one that this processor runs."""
-    machine = _machine(isa, optimising="optnone" not in source)
+    machine = _machine(isa, "optnone" not in source, threading.get_ident())
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = isa.triple, str(machine.target_data)
         module.verify()
@@ -53,11 +63,25 @@ def machine_code(source: str, isa: Isa) -> bytes:
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return bytes(machine.emit_object(module))
+        return _emit_object(machine, module)
 
 
-@functools.cache
-def _machine(isa: Isa, optimising: bool) -> Any:
+def _emit_object(machine: Any, module: Any) -> bytes:
+    """`machine.emit_object`, without the lock by which llvmlite lets one thread into LLVM at a time.
+
+    Most of the compiling happens here, and LLVM needs no lock between threads that have a context and a machine each.
+    """
+    with ffi.OutputString() as error:
+        if not (buffer := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+@functools.lru_cache(maxsize=64)
+def _machine(isa: Isa, optimising: bool, thread: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)

@@ -50,6 +50,9 @@ class _Delegating(Solver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         return self.inner.candidates(self.related(problem), context)
 
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        return self.inner.sources(self.related(problem), context, candidate)
+
 
 class MatrixProducts(_Delegating):
     """Each way of transposing the operands is one direction of a 1×1 convolution, whose pixels are the rows."""

@@ -41,6 +41,12 @@ def test_a_kernel_is_compiled_once_for_each_processor(cache_folder):
         assert compilations(1) == 1
 
 
+def test_kernels_compiled_side_by_side_are_each_right(cache_folder):
+    numbers = range(1000, 1100)
+    pool.load_all([storing(number) for number in numbers], GENERIC, threads=8)
+    assert [compilations(number) for number in numbers] == [0] * len(numbers)
+
+
 @pytest.mark.parametrize("damage", ["empty", "cut short", "one bit", "another kernel's"])
 def test_a_damaged_file_is_a_miss_and_is_replaced(cache_folder, damage):
     compilations(1)
