@@ -108,6 +108,9 @@ def cases(draw, algorithm, direction):
     elif algorithm == "thin":
         groups, inputs, kernel = 1, draw(st.integers(1, 3)), (kernel[0], kernel[1] + 1)
         size[1] += options["dilation"][1]
+    elif algorithm == "grey_gradient":
+        groups, kernel = 1, (min(kernel[0], 3), min(kernel[1], 4))
+        inputs = draw(st.integers(1, 12 // (kernel[0] * kernel[1])))
     elif algorithm == "winograd":
         groups, inputs, outputs, kernel = 1, max(inputs, 8), max(outputs, 8), draw(st.sampled_from([(3, 3), (5, 5)]))
         size = [max(n, kernel[0] - sum(pads)) for n, pads in zip(size, options["padding"], strict=True)]
@@ -124,6 +127,7 @@ DIRECTIONS = {  # as `with_fused` numbers them
     "depthwise": (0, 1, 2, 3),
     "winograd": (0, 1, 2, 3),
     "thin": (1,),
+    "grey_gradient": (2,),
     "gemm_gradient": (2,),
     "direct_gradient": (2,),
     "direct": (0, 1, 3),
@@ -162,6 +166,9 @@ LARGE = {  # past the sizes at which the algorithms start to cut their work up
     "wide": ((1, 20, 4, 3), (1100, 20, 3, 3), {"padding": SAME, "stride": (2, 1)}),
     "pointwise": ((3, 300, 9, 11), (270, 300, 1, 1), {}),
     "stem": ((2, 3, 60, 70), (24, 3, 7, 7), {"padding": ((3, 3), (3, 2)), "stride": (2, 2)}),
+    "grey": ((3, 1, 9, 40), (70, 1, 3, 3), {"padding": SAME}),
+    "mostly padding": ((5, 20, 7, 6), (24, 20, 3, 3), {"padding": ((6, 6), (6, 7)), "dilation": (6, 5)}),
+    "thin and mostly padding": ((5, 2, 3, 4), (9, 2, 2, 3), {"padding": ((5, 4), (3, 6)), "stride": (2, 1)}),
     "many tiles": ((3, 16, 50, 54), (8, 16, 3, 3), {}),
 }
 

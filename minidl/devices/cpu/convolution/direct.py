@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import I32, I64, Pointer, Value
+from minidl.devices.cpu.builder import I1, I32, I64, Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, parts
@@ -85,6 +85,12 @@ def _schedule(conv: Conv, blocking: Blocking) -> tuple[list[tuple[int, ...]], li
     return passes, runs or [(0, 0, 0, 0)]
 
 
+def _mostly_padding(conv: Conv) -> bool:
+    """Whether most taps meet padding, as under wide padding or dilation. A tile then skips those that it can."""
+    met = (sum(max(end - first, 0) for _, first, end in conv.meetings(axis)) for axis in (0, 1))
+    return 2 * math.prod(met) < conv.taps * math.prod(conv.y.size)
+
+
 def _scalars(b: Kernel, vector: Value, count: int) -> list[Value]:
     """The first lanes, by way of memory: extracting them would take turns from the multiplications."""
     spill = b.stack(I64, vector.type.lanes)
@@ -109,7 +115,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     pass_at, run_at, zeros = b.table(passes), b.table(runs), b.zeros(joined * blocking.run)
     step = rows * source_step[1]  # each turn of a product fetches this much of a later tile's source
     fetched = range(0, step * (source.channels >= THIN_CHANNELS), b.line)
-    several = any(adds for *_, adds, _ in passes)
+    several, skipping = any(adds for *_, adds, _ in passes), _mostly_padding(conv)
     block_size = blocking.tiles * rows
     group, together, block = b.digits(b.task, parts(panels, blocking.panels), parts(pixels, block_size))
     first_panel, first_pixel = together * blocking.panels, block * block_size
@@ -125,7 +131,10 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         with b.loop("tiles", first_pixel, b.minimum(first_pixel + block_size, pixels), rows) as tile:
             cells = b.constants(I32, [min(n, rows - 1) for n in range(4 if rows <= 4 else 8 if rows <= 8 else 16)])
             cells += narrow(tile.index)
-            sample, row, column = b.digits(b.minimum(cells, pixels - 1), *grid)
+            if skipping:  # samples innermost, so that a tile's pixels meet the padding together
+                row, column, sample = b.digits(b.minimum(cells, pixels - 1), grid[1], conv.batch)
+            else:
+                sample, row, column = b.digits(b.minimum(cells, pixels - 1), *grid)
             place, kept = b.pixel(
                 target, sample, row * target_step[0] + narrow(top), column * target_step[1] + narrow(left)
             )
@@ -149,7 +158,10 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
                         lefts = list(map(b.address, _scalars(b, addresses, rows)))
                         right = Matrix(weights + depth * width, width)
                         ahead = [(lefts[0] + (b.lead(step * source_pitch) + n), step) for n in fetched]
-                        run.carried = b.product(run.carried, lefts, right, taps * blocking.run, ahead=ahead)
+                        needed = b.total(narrow(real)) > 0 if skipping else b.constant(I1, 1)
+                        with b.when(needed, run.carried) as more:
+                            more[:] = b.product(more, lefts, right, taps * blocking.run, ahead=ahead)
+                        run.carried = more
                     sums = run.carried
                 firsts = [panel.index * width + n * b.lanes for n in range(vectors)]
                 for r, place in enumerate(_scalars(b, places, rows)):

@@ -35,13 +35,7 @@ def _gradient(isa: Isa, conv: Conv, tile: Tile, outputs: int) -> str:
     width, band = tile.vectors * b.lanes, parts(BAND_PIXELS, y.size[1])
     x_pitch, y_pitch = x.channels * conv.groups, y.channels * conv.groups
     group, block, panel, r, s = b.digits(b.task, parts(y.channels, outputs), parts(x.channels, width), *conv.kernel)
-
-    def met(axis: int) -> list[tuple[int, int, int]]:
-        """Each tap's reach, and the range of the output cells for which it is inside the input."""
-        stride, size = conv.stride[axis], x.size[axis]
-        return [(n, max(parts(-n, stride), 0), min(parts(size - n, stride), y.size[axis])) for n in conv.reaches(axis)]
-
-    (down, top, bottom), (across, left, right) = b.table(met(0))(r), b.table(met(1))(s)
+    (down, top, bottom), (across, left, right) = b.table(conv.meetings(0))(r), b.table(conv.meetings(1))(s)
     masks = [b.left(panel * width + n * b.lanes, x.channels, width) for n in range(tile.vectors)]
     with (
         b.loop("bands", 0, conv.batch * parts(y.size[0], band)) as turn,

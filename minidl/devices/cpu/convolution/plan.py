@@ -89,6 +89,11 @@ class Conv(NamedTuple):
         """Where each tap meets the input, from an output cell's index times the stride."""
         return [tap * self.dilation[axis] - self.before[axis] for tap in range(self.kernel[axis])]
 
+    def meetings(self, axis: int) -> list[tuple[int, int, int]]:
+        """Each tap's reach, and the range of the output cells for which it is inside the input."""
+        stride, size, outputs = self.stride[axis], self.x.size[axis], self.y.size[axis]
+        return [(n, max(parts(-n, stride), 0), min(parts(size - n, stride), outputs)) for n in self.reaches(axis)]
+
 
 class Machine(NamedTuple):
     isa: Isa

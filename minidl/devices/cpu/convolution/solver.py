@@ -12,7 +12,15 @@ from minidl.core.device import Buffer
 from minidl.core.op import Launch, Problem
 from minidl.core.spec import FLOAT32, FLOAT64
 from minidl.devices.cpu import pool, threads
-from minidl.devices.cpu.convolution import depthwise, direct, direct_gradient, gemm_gradient, thin, winograd
+from minidl.devices.cpu.convolution import (
+    depthwise,
+    direct,
+    direct_gradient,
+    gemm_gradient,
+    grey_gradient,
+    thin,
+    winograd,
+)
 from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
 from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
@@ -23,6 +31,7 @@ ALGORITHMS = {
     "depthwise": depthwise,
     "winograd": winograd,
     "thin": thin,
+    "grey_gradient": grey_gradient,
     "gemm_gradient": gemm_gradient,
     "direct_gradient": direct_gradient,
     "direct": direct,
