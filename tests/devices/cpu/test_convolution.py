@@ -184,7 +184,7 @@ def test_work_that_is_cut_into_blocks_is_right(name):
 @pytest.mark.parametrize("isa", [isa for isa in ISAS.values() if isa not in runnable()], **by_name)
 def test_sets_that_cannot_run_here_compile(isa):
     solver, compiled = solver_for(isa), set()
-    shapes = ((9, 9, 3, 3), 1), ((9, 3, 3, 3), 1), ((9, 1, 3, 3), 9)
+    shapes = ((9, 9, 3, 3), 1), ((9, 1, 3, 3), 1), ((9, 1, 3, 3), 9)
     for w, groups in shapes:
         for problem in with_fused((2, w[1] * groups, 5, 6), w, FLOAT32, padding=SAME, groups=groups)[1:]:
             for candidate in solver.candidates(problem, CONTEXT):
