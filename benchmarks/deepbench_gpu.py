@@ -11,6 +11,7 @@ import random
 import statistics
 import tempfile
 import time
+import types
 from contextlib import contextmanager
 
 import minidl as md
@@ -19,16 +20,20 @@ from minidl.core.device import Step
 from minidl.core.op import in_order
 from minidl.core.settings import current_scope
 from minidl.core.spec import BFLOAT16, FLOAT32
+from minidl.tuning import search
 from minidl.tuning.measure import scratch
 
 DTYPES = {"bf16": BFLOAT16, "fp32": FLOAT32}
 GRAPH_SECONDS, MOST_REPEATS, ROUNDS = 3e-3, 50, 3
-lock = None
+lock, waited = None, 0.0
 
 
 @contextmanager
 def turn(synchronize):
+    global waited
+    asked = time.monotonic()
     with lock:
+        waited += time.monotonic() - asked
         yield
         synchronize()
 
@@ -41,6 +46,7 @@ def start_worker(shared):
     lock, device = shared, md.device("cuda")
     for name in ("write", "read", "copy", "time_each"):
         setattr(device, name, turn(device.synchronize)(getattr(device, name)))
+    search.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() - waited)  # or waits use up its budget
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     for precision in DTYPES:

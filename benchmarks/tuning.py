@@ -59,10 +59,12 @@ def under_limits(device, row, precision, limits):
     """Each case with its times, from the choices that the one search stored."""
     selector, (step, inputs) = device.selector, workloads.build(row, device, precision)
     cases = [(limit, sliced, False) for limit in limits for sliced in (True, False)]
-    solvers, timed = selector.solvers, {}
+    timed = {}
     for limit, sliced, alone in cases + [(limits[-1], False, True)] * device.asynchronous:
         selector.micro_batching = sliced
-        selector.solvers = [solver for solver in solvers if not (alone and solver.name == "cudnn Thin")]
+        if alone:  # which takes a search of its own, as a search checks only its winners
+            selector.solvers = [solver for solver in selector.solvers if solver.name != "cudnn Thin"]
+            os.environ["MINIDL_CACHE_DIR"] += "/alone"
         selector.forget()
         with md.settings(prefer="autotune", workspace_byte_limit=limit):
             fresh = md.compile(step.__wrapped__)

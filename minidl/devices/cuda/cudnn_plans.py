@@ -77,9 +77,11 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     return [*tensors, output]
 
 
-def _unwanted(dtype: DType, context: Context) -> list[Any]:
-    note = cudnn.numerical_note
+def _unwanted(problem: Problem, context: Context) -> list[Any]:
+    note, op, dtype = cudnn.numerical_note, problem.op, problem.inputs[0].dtype
     notes = [note.REDUCED_PRECISION_REDUCTION]
+    if isinstance(op, Convolve) and max(op.shapes(*problem.inputs)[1][2:]) > 3:  # such tiles can be 1% off
+        notes += [note.WINOGRAD, note.WINOGRAD_TILE_4x4, note.WINOGRAD_TILE_6x6, note.WINOGRAD_TILE_13x13]
     if dtype == FLOAT32 and context.precision != "tf32":  # tensor cores would round float32 to 10 bits
         notes += [note.TENSOR_CORE, note.DOWN_CONVERT_INPUTS]
     return [*notes, note.NONDETERMINISTIC] if context.deterministic else notes
@@ -104,7 +106,7 @@ class Plans:
             self.graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         except _DECLINED:
             return
-        self.graph.deselect_numeric_notes(_unwanted(dtype, context))
+        self.graph.deselect_numeric_notes(_unwanted(problem, context))
         for position in range(self.graph.get_execution_plan_count()):
             engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
             self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
@@ -173,6 +175,8 @@ class Cudnn(Solver):
         return True
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
+        if isinstance(problem.op, Matmul) and problem.inputs[0].dtype == FLOAT32 and context.precision != "tf32":
+            return "its matrix product rounds float32 to TF32, though no plan carries that note"
         return size_refusal(problem)
 
     def _offers(self, problem: Problem, engine: int) -> bool:

@@ -16,6 +16,7 @@ from minidl.core.settings import format_bytes
 from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.devices.base import SolverDevice, regular_spec
 from minidl.devices.cuda import capture, nvrtc
+from minidl.devices.cuda.cublas import Cublas
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive
 from minidl.devices.cuda.depthwise import Depthwise
 from minidl.devices.cuda.generated import Generated, SmallProducts
@@ -45,8 +46,8 @@ class CudaDevice(SolverDevice):
             f"(frontend {cudnn.__version__}), NVRTC {nvrtc.version()}, CuPy {cupy.__version__}"
         )
         plans = Cudnn(gpu)
-        solvers = [SmallProducts(gpu), Depthwise(gpu), Thin(gpu, plans), plans, Generated(gpu), Naive(plans)]
-        super().__init__(f"cuda:{index}", hardware, libraries, solvers)
+        special = [SmallProducts(gpu), Cublas(gpu), Depthwise(gpu), Thin(gpu, plans)]
+        super().__init__(f"cuda:{index}", hardware, libraries, [*special, plans, Generated(gpu), Naive(plans)])
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) or (isinstance(other, str) and other == "cuda" and find_device("cuda") is self)
