@@ -5,8 +5,9 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from minidl.core.files import cache_folder, write_atomically
+from minidl.core.files import cache_folder
 from minidl.core.settings import format_bytes
+from minidl.core.tensor_file import save_file
 from minidl.core.text import table
 from minidl.tuning import database
 from minidl.tuning.records import Record
@@ -53,7 +54,7 @@ def _export(arguments: argparse.Namespace) -> None:
     if arguments.file is None:
         print(database.to_json(records).decode(), end="")
     else:
-        write_atomically(arguments.file, database.to_json(records))
+        save_file(arguments.file, database.to_json(records))
         print(f"exported {len(records)} records to {arguments.file}")
 
 

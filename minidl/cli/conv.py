@@ -10,10 +10,10 @@ from typing import Any
 
 from minidl.cli import driver_flags, options
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, DeviceError, FileError
-from minidl.core.files import write_atomically
+from minidl.core.errors import ArgumentError, DeviceError, FileError, MissingExtraError
 from minidl.core.op import Problem
 from minidl.core.settings import current_scope, format_bytes, settings
+from minidl.core.tensor_file import save_file
 from minidl.core.text import table
 from minidl.devices.base import SolverDevice
 from minidl.ops.convolution import Convolve
@@ -97,7 +97,7 @@ def _blank_figure(path: Path) -> Any:
     try:
         return importlib.import_module("matplotlib.figure").Figure(figsize=(8, 5), layout="constrained")
     except ImportError:
-        raise ArgumentError("--plot needs Matplotlib. Install minidl's `plot` extra: pip install '.[plot]'.") from None
+        raise MissingExtraError("--plot needs minidl's `plot` extra: pip install '.[plot]'.") from None
 
 
 def _plot(figure: Any, results: list[dict[str, Any]], path: Path) -> None:
@@ -116,4 +116,4 @@ def _plot(figure: Any, results: list[dict[str, Any]], path: Path) -> None:
     axes.set_title(results[0]["problem"], fontsize=8, wrap=True)
     axes.legend()
     figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower())
-    write_atomically(path, image.getvalue())
+    save_file(path, image.getvalue())

@@ -12,7 +12,7 @@ from minidl.core import random
 from minidl.core.arguments import PairLike, flag, real
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, FileError, MinidlError
+from minidl.core.errors import ArgumentError, FileError, MinidlError, MissingExtraError
 from minidl.core.settings import current_scope, settings
 from minidl.core.spec import UINT8
 from minidl.data import decoders, sources
@@ -199,7 +199,7 @@ def _tensorboard(folder: Path, first_epoch: int) -> Iterator[Callable[[Metrics],
     try:
         from tensorboardX import SummaryWriter
     except ImportError:
-        raise FileError("logging for TensorBoard needs minidl's extra: pip install '.[tensorboard]'.") from None
+        raise MissingExtraError("TensorBoard logs need minidl's extra: pip install '.[tensorboard]'.") from None
 
     def log(metrics: Metrics) -> None:
         for name in ("loss", "accuracy", "seconds"):

@@ -1,6 +1,7 @@
 """`minidl conv`, `tune` and `cache`."""
 
 import json
+import os
 
 import pytest
 
@@ -126,6 +127,14 @@ def test_records_survive_export_clear_and_import(cli, tmp_path, tuning_database,
     assert "0 records" in cli("cache list")
     cli(f"cache import {tmp_path}/shared.json")
     assert (tuning_database.records(), cli("cache list")) == (before, listing)
+
+
+def test_an_export_names_the_file_that_it_cannot_write_and_replaces_no_pipe(tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("pipe", "gone/a.json"):
+        assert main(["cache", "export", str(tmp_path / name)]) == 1
+        assert f"cannot save to {tmp_path / name}" in capsys.readouterr().err
+    assert (tmp_path / "pipe").is_fifo()
 
 
 @pytest.mark.parametrize(
