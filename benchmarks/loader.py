@@ -110,7 +110,7 @@ class Epochs(io.StringIO):
 
 
 def bare_seconds(name, images, labels, steps, device, precision):
-    model = md.models.BY_NAME[name](10).to_device(device)
+    model = getattr(md.models, name)(10).to_device(device)
     model.setup(images.shape[1:])
     sgd = optim.SGD(model.parameters(), 0.001, 0.9, 5e-4, nesterov=True)
 

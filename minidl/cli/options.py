@@ -13,7 +13,7 @@ _DEVICE = "cpu, cuda, cuda:1 or reference (default: the best there is)"
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, Settings()
-    add("--model", choices=list(models.BY_NAME), default="small_cnn", help="the network" + DEFAULT)
+    add("--model", choices=models.__all__, default="small_cnn", help="the network" + DEFAULT)
     add("--precision", choices=PRECISIONS, default=usual.precision, help="weights stay in fp32" + DEFAULT)
     add_preference(parser)
 

@@ -41,7 +41,7 @@ def explained(arguments: argparse.Namespace, profile: bool = False) -> Explanati
     shape, device = arguments.input, find_device(arguments.device)
     # Only their shapes and types are used, so they need no memory.
     images, labels = np.broadcast_to(np.float32(0), shape), np.broadcast_to(np.int64(0), shape[:1])
-    model = models.BY_NAME[arguments.model]().to_device(device)
+    model = getattr(models, arguments.model)().to_device(device)
     try:
         model.setup(shape[1:])
     except ShapeError as error:

@@ -1,21 +1,12 @@
 """MobileNetV2, with torchvision's names for its parameters."""
 
-from minidl.core import expr
 from minidl.core.arguments import integer
-from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
-from minidl.layers import BatchNorm, Dense, Dropout, GlobalAveragePooling, Layer, Sequential
+from minidl.layers import BatchNorm, Dense, Dropout, GlobalAveragePooling, Layer, ReLU6, Sequential
 from minidl.models.parts import HeConvolution
 
 # Expansion, channels, blocks, and the stride of the first block.
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))
-
-
-class ReLU6(Layer):
-    """Holds values between 0 and 6. Unlike `ops.clip`, it has no gradient at the bounds themselves."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return compute(lambda x: expr.where(x <= 0, 0, expr.where(x >= 6, 6, x)), x)
 
 
 def _activated(channels: int, kernel_size: int, stride: int = 1, groups: int = 1) -> Sequential:

@@ -76,7 +76,7 @@ class ResNet(Layer):
         return x
 
 
-def resnet18(classes: int = 1000, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
+def resnet18(classes: int = 1000, *, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
     """ResNet-18, for images of about 224 pixels.
 
     `pretrained` is a model on the Hugging Face hub, such as "timm/resnet18.a1_in1k", or a safetensors file with timm's
@@ -90,6 +90,6 @@ def resnet18_32px(classes: int = 10) -> ResNet:
     return ResNet(BasicBlock, (2, 2, 2, 2), classes, small_images=True)
 
 
-def resnet50(classes: int = 1000, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
+def resnet50(classes: int = 1000, *, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
     """ResNet-50 v1.5, for images of about 224 pixels. `pretrained` is as for `resnet18`: "timm/resnet50.a1_in1k"."""
     return with_weights(ResNet(Bottleneck, (3, 4, 6, 3), classes), pretrained)

@@ -1,5 +1,6 @@
 """A small convolutional network for images of a few dozen pixels."""
 
+from minidl.core.arguments import integer
 from minidl.layers import BatchNorm, CudnnConvolution, Dense, Flatten, MaxPooling, ReLU, Sequential
 
 
@@ -8,5 +9,5 @@ def small_cnn(classes: int = 10) -> Sequential:
     return Sequential(
         *(CudnnConvolution(32, 3, padding=1, bias=False), BatchNorm(), ReLU(), MaxPooling(2)),
         *(CudnnConvolution(64, 3, padding=1, bias=False), BatchNorm(), ReLU(), MaxPooling(2)),
-        *(Flatten(), Dense(classes)),
+        *(Flatten(), Dense(integer("classes", classes))),
     )

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,14 @@ from minidl.layers import Dense, Flatten, Layer, ReLU, Sequential
 
 PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 IN_PYTHON = "a Layer made in Python"
-NAMES = (*models.BY_NAME, "dense")
 
 
 def _dense(classes: int) -> Sequential:
     return Sequential(Flatten(), Dense(128), ReLU(), Dense(128), ReLU(), Dense(classes))
+
+
+_MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in models.__all__} | {"dense": _dense}
+NAMES = tuple(_MAKERS)
 
 
 def name_of(model: Any) -> str | None:
@@ -39,11 +43,11 @@ def make(recorded: str, given: Any, classes: int, pretrained: str | bool = False
     if pretrained:
         if name not in PRETRAINED:
             raise ArgumentError(f"pretrained weights are for {' and '.join(PRETRAINED)}, but the model is {name}.")
-        return models.BY_NAME[name](classes, pretrained=PRETRAINED[name] if pretrained is True else pretrained)
+        return _MAKERS[name](classes, pretrained=PRETRAINED[name] if pretrained is True else pretrained)
     if isinstance(given, Layer):
         return given
     if name in NAMES:
-        return models.BY_NAME.get(name, _dense)(classes)
+        return _MAKERS[name](classes)
     if name.lower().endswith(".onnx"):
         from minidl.onnx import load
 

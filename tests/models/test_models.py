@@ -4,7 +4,6 @@ import pytest
 import minidl as md
 from benchmarks import workloads
 from minidl import models
-from minidl.models.mobilenet import ReLU6
 
 
 @pytest.mark.parametrize(
@@ -22,12 +21,11 @@ def test_a_model_has_the_published_number_of_parameters(name, classes, count):
     assert sum(parameter.size for parameter in model.parameters()) == count
 
 
-def test_every_model_can_be_found_by_name_and_takes_a_number_of_classes():
-    assert sorted(models.BY_NAME) == models.__all__
-    for make in models.BY_NAME.values():
-        assert make(classes=7).setup((1, 28, 28)) == (7,)
-        with pytest.raises(md.MinidlError, match="got 0"):
-            make(classes=0)
+@pytest.mark.parametrize("name", models.__all__)
+def test_every_model_takes_a_number_of_classes(name):
+    assert getattr(models, name)(classes=7).setup((1, 28, 28)) == (7,)
+    with pytest.raises(md.MinidlError, match="classes must be"):
+        getattr(models, name)(classes=0)
 
 
 def test_a_resnet_has_timms_names_and_hes_first_weights():
@@ -41,7 +39,7 @@ def test_a_resnet_has_timms_names_and_hes_first_weights():
 
 
 def test_relu6_keeps_nan_and_has_no_gradient_at_its_bounds(device):
-    layer = ReLU6()
+    layer = md.layers.ReLU6()
     y = layer(md.tensor([-1, 0, 3, 6, 7, np.nan], device))
     np.testing.assert_array_equal(y.numpy(), [0, 0, 3, 6, 6, np.nan])
     assert layer.backward(md.tensor([2.0] * 6, device))[0].numpy()[:5].tolist() == [0, 0, 2, 0, 0]

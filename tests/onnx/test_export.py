@@ -37,9 +37,9 @@ def exported(model, path, *inputs, tolerance=1e-4):
     return op_types(path)
 
 
-@pytest.mark.parametrize("name", md.models.BY_NAME)
+@pytest.mark.parametrize("name", md.models.__all__)
 def test_each_model_is_an_ordinary_graph_that_agrees(name, path):
-    found = exported(md.models.BY_NAME[name](10), path, normal(3, 3, 32, 32), tolerance=1e-3)
+    found = exported(getattr(md.models, name)(10), path, normal(3, 3, 32, 32), tolerance=1e-3)
     usual = {"Conv", "BatchNormalization", "Relu", "Clip", "Add", "MaxPool", "GlobalAveragePool", "Reshape", "Gemm"}
     assert {"Conv", "BatchNormalization", "Gemm"} <= set(found) <= usual
     assert found.count("Reshape") == 1
