@@ -22,6 +22,7 @@ LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses
 LEADING_PLANS = 4  # of cuDNN's order, among which that of a newer engine is moved to the front
 LARGE_OPERATIONS = 2**28  # from here on, cuDNN's naive engine is left to `Naive`
 _NAIVE_ENGINE = 0
+_COARSE_ENGINE = 17  # of the filter's gradient: beyond 3×3 it can be 1% off in float32, and no note says so
 _DECLINED = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 
 
@@ -77,11 +78,9 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     return [*tensors, output]
 
 
-def _unwanted(problem: Problem, context: Context) -> list[Any]:
-    note, op, dtype = cudnn.numerical_note, problem.op, problem.inputs[0].dtype
+def _unwanted(dtype: DType, context: Context) -> list[Any]:
+    note = cudnn.numerical_note
     notes = [note.REDUCED_PRECISION_REDUCTION]
-    if isinstance(op, Convolve) and max(op.shapes(*problem.inputs)[1][2:]) > 3:  # such tiles can be 1% off
-        notes += [note.WINOGRAD, note.WINOGRAD_TILE_4x4, note.WINOGRAD_TILE_6x6, note.WINOGRAD_TILE_13x13]
     if dtype == FLOAT32 and context.precision != "tf32":  # tensor cores would round float32 to 10 bits
         notes += [note.TENSOR_CORE, note.DOWN_CONVERT_INPUTS]
     return [*notes, note.NONDETERMINISTIC] if context.deterministic else notes
@@ -106,7 +105,7 @@ class Plans:
             self.graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         except _DECLINED:
             return
-        self.graph.deselect_numeric_notes(_unwanted(problem, context))
+        self.graph.deselect_numeric_notes(_unwanted(dtype, context))
         for position in range(self.graph.get_execution_plan_count()):
             engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
             self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
@@ -180,6 +179,8 @@ class Cudnn(Solver):
         return size_refusal(problem)
 
     def _offers(self, problem: Problem, engine: int) -> bool:
+        if engine == _COARSE_ENGINE and isinstance(problem.op, ConvBackwardFilter):
+            return max(problem.op.filter_shape[2:]) <= 3
         return engine != _NAIVE_ENGINE or not _is_large(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
