@@ -7,7 +7,11 @@ import minidl as md
 
 HEAD = """# Reference
 
-Made from the docstrings by `python docs/make_api.py`. `md` is `import minidl as md`."""
+Made from the docstrings by `python docs/make_api.py`. `md` is `import minidl as md`.
+
+What is named here, and the command line, keep working in every later release. All else in the package is internal,
+but for [`minidl.extend`](tuning.md#a-solver-or-a-device-of-your-own), which is provisional."""
+DEVICE_METHODS = ("describe", "synchronize")
 
 
 def signature(name, function):
@@ -19,7 +23,8 @@ def signature(name, function):
 def methods(cls):
     """The described members that a class adds to its bases'."""
     for name, member in vars(cls).items():
-        if not name.startswith("_") and inspect.isroutine(getattr(member, "fget", member)) and member.__doc__:
+        public = name in DEVICE_METHODS if cls is md.Device else not name.startswith("_")
+        if public and inspect.isroutine(getattr(member, "fget", member)) and member.__doc__:
             head = f"`{name}`" if isinstance(member, property) else signature(name, getattr(cls, name))
             yield f"- {head}: {' '.join(member.__doc__.split())}"
 

@@ -109,6 +109,10 @@ def compile(function: Callable[..., Any]) -> Compiled:
     Its Python code runs only while it is traced, so values that it reads from globals or closures are fixed then.
     Tensors, NumPy arrays and floats among the arguments are inputs. Their shapes and dtypes, every other argument, the
     settings and the state of the layers used decide whether an earlier trace can be replayed.
+
+    The result has `explain(*args, profile=False)`, which says what a call would launch and changes nothing. Print that,
+    or read its `peak_bytes` and its `launches`, each with `op`, `layers`, `engine`, `algorithm`, `workspace_bytes`,
+    `passed_over` and, if profiled, `seconds` and `floor_seconds`.
     """
     if not callable(function):
         raise ArgumentError(f"md.compile takes a function or a layer, but got {type(function).__name__}.")

@@ -51,7 +51,9 @@ class OnHost:
 
 
 class Device(ABC):
-    """Memory, and a way to run problems on it. The interface for writing one is provisional."""
+    """Memory, and a way to run ops on it. Get one with `md.device`. It equals its `name`."""
+
+    # All but `describe` and `synchronize` is for writing a device, and is provisional, as `minidl.extend` is.
 
     name: str
     asynchronous = False  # whether launches return before they have run

@@ -20,6 +20,7 @@ from minidl.devices.loops.fused import Batch, Fused
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, assert_same_state, assert_within_rounding, normal
 from tests.support.sampling import sample
+from tests.support.training import step_of
 from tests.support.watching import choices_of, is_gpu, poisoned
 
 
@@ -133,22 +134,12 @@ class Network(layers.Layer):
         return seen[-1].mean((2, 3))
 
 
-def training(model, optimiser):
-    def step(x, labels):
-        with md.Tape() as tape:
-            loss = ops.cross_entropy(model(x), labels)
-        optimiser.step(tape.gradients(loss))
-        return loss
-
-    return step
-
-
 def trained(drawn, device, mode, steps):
     md.seed(0)
     model = Network(drawn.stages, drawn.shape[1]).to_device(device)
     model.setup(drawn.shape[1:])
     parameters = model.parameters()
-    step = mode(training(model, optim.Adam(parameters, eps=1e-2) if drawn.adam else optim.SGD(parameters, 0.1, 0.9)))
+    step = mode(step_of(model, optim.Adam(parameters, eps=1e-2) if drawn.adam else optim.SGD(parameters, 0.1, 0.9)))
     with md.settings(precision=drawn.precision):
         for seed in range(steps):
             step(normal(*drawn.shape, seed=seed), np.arange(drawn.shape[0]) % 3)
@@ -187,7 +178,7 @@ def test_residual_blocks_with_bit_masks_match_their_subgraphs(fusing):
 
 def explained(model, shape, labels=None):
     model.to_device(EmulatedGpu()).setup(shape[1:])
-    step = md.compile(training(model, optim.SGD(model.parameters(), 0.1, 0.9, 1e-4)))
+    step = md.compile(step_of(model, optim.SGD(model.parameters(), 0.1, 0.9, 1e-4)))
     with md.settings(precision="bf16"):
         return step.explain(np.broadcast_to(np.float32(0), shape), np.zeros(labels or shape[0], int))
 

@@ -34,7 +34,7 @@ class Type(NamedTuple):
 
 
 I1, I8, I16, I32, I64 = (Type("i", bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = (Type("f", bits) for bits in (16, 32, 64))
+F32, F64 = Type("f", 32), Type("f", 64)
 
 
 @dataclass(slots=True, eq=False)

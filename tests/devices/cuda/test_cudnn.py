@@ -1,22 +1,52 @@
-"""Which of cuDNN's plans are offered."""
+"""cuDNN's plans on problems large enough for its tensor cores and transforms. The heuristic checks none of them."""
+
+import itertools
 
 import pytest
 
 import minidl as md
-from minidl.core.settings import current_scope
-from minidl.core.spec import FLOAT32
+from minidl.core.matmul import Matmul
+from minidl.core.op import Problem
+from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, Spec
+from minidl.devices.fused_convolution import ConvFused
 from minidl.tuning.measure import Bench, Binding
-from tests.devices.cuda.candidates import problems, solver_of
+from tests.devices.cuda.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
+
+pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [3, 5])
-def test_no_plan_that_the_heuristic_could_take_is_too_coarse_for_float32(kernel):
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [(1, {}), (3, {}), (5, {}), (7, {}), (3, {"stride": (2, 2)}), (3, {"dilation": (2, 2)}), (3, {"groups": 4})],
+    ids=str,
+)
+def test_no_plan_is_too_coarse_for_float32(kernel, options):
     from minidl.devices.cuda.cudnn_plans import Cudnn
 
     device, padding = md.device("cuda"), ((kernel // 2,) * 2,) * 2
-    solver, context = solver_of(device, Cudnn), device.context(current_scope())
-    for problem in problems((16, 192, 28, 28), (32, 192, kernel, kernel), FLOAT32, padding=padding):
+    solver, context, w = (
+        solver_of(device, Cudnn),
+        context_of(device),
+        (32, 96 // options.get("groups", 1), kernel, kernel),
+    )
+    forward, *backward = problems((16, 96, 28, 28), w, FLOAT32, padding=padding, **options)
+    fused = Problem(ConvFused(forward.op.geometry, True), (*forward.inputs, Spec((1, 32, 1, 1), FLOAT32)))
+    for problem in (forward, *backward, fused):
         bench, candidates = Bench(device, problem), list(solver.candidates(problem, context))
         faults = {each.algorithm: bench.check(Binding(solver, each, context))[1] for each in candidates}
-        assert faults and not any(faults.values()), (problem, faults)
+        assert faults or problem is fused
+        assert [(problem.op.name, name, fault) for name, fault in faults.items() if fault] == []
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("sizes", [(256, 512, 128), (301, 1001, 37), (3, 130, 515, 67)], ids=str)
+def test_a_large_product_of_any_sizes_is_right_on_cudnn(sizes, dtype):
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    device, (*stack, rows, inner, columns) = md.device("cuda"), sizes
+    a, b = ([Spec((*stack, *pair[::way]), dtype) for way in (1, -1)] for pair in ((rows, inner), (inner, columns)))
+    for s, t in itertools.product((False, True), repeat=2):
+        problem = Problem(Matmul(s, t), (a[s], b[t]))
+        with md.settings(precision="tf32"):
+            assert chosen(device, problem).engine == "cudnn"
+        assert_candidates_match(device, Cudnn, problem, precision="tf32", pick=lambda each: [next(each)])
