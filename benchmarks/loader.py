@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 import minidl as md
 from minidl import cli, ops, optim
-from minidl.data import decoders, loader, sources
+from minidl.data import dataset, decoders, loader, sources
 
 SIDE, BATCH = 256, 128  # of the photographs as they reach the device
 # A model, an image's shape, the batch size, the steps in an epoch, and the epochs.
@@ -62,13 +62,13 @@ class Photographs(torch.utils.data.Dataset):
 
 def from_jpegs(folder, count, device_name):
     write_jpegs(folder, count)
-    samples, workers = sources.read(folder).training.resized((3, SIDE, SIDE)), decoders.default_workers()
+    samples, workers = dataset.resized(sources.read(folder).training, (3, SIDE, SIDE)), decoders.default_workers()
     on_gpu = device_name != "cpu" and torch.cuda.is_available()
     options = {"num_workers": workers, "pin_memory": on_gpu, "persistent_workers": True}
     theirs = torch.utils.data.DataLoader(Photographs(samples), BATCH, shuffle=True, **options)
     next(iter(theirs))  # which forks its workers before minidl has a GPU or a thread
     device = md.device(device_name)
-    whole, tenth = (md.data.Loader(samples.take(slice(n)), BATCH, device, seed=0) for n in (count, count // 10))
+    whole, tenth = (md.data.Loader(samples.take(slice(n)), BATCH, device=device, seed=0) for n in (count, count // 10))
     whole._stays = tenth._stays = False  # or a second epoch would decode nothing
 
     def with_torch():
@@ -82,7 +82,7 @@ def from_jpegs(folder, count, device_name):
 
     def with_minidl(batches):
         start = time.perf_counter()
-        memory = max(resident_mib() for _ in batches.epoch())
+        memory = max(resident_mib() for _ in batches)
         device.synchronize()
         return time.perf_counter() - start, memory
 

@@ -31,7 +31,7 @@ def methods(cls):
 
 def entry(prefix, name, thing):
     parts = [f"### {prefix}.{name}"]
-    if thing not in (md.Tensor, md.Device, md.MinidlError):  # which users are given, and do not make
+    if thing not in (md.Tensor, md.Device, md.MinidlError, md.data.Dataset):  # which users are given, and do not make
         parts.append(signature(name, thing))
     parts += [inspect.cleandoc(thing.__doc__ or ""), "\n".join(methods(thing)) if inspect.isclass(thing) else ""]
     return "\n\n".join(filter(None, parts))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.core.errors import FileError, ShapeError
+from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
 from minidl.core.spec import INT64, UINT8, Array, DType, Shape
 from minidl.data import images
 
@@ -59,7 +59,10 @@ class Lazy:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Images (count, channels, height, width) or features (count, columns), and their int64 class numbers."""
+    """Images (count, channels, height, width) or features (count, columns), and their class numbers.
+
+    Where `load` reads the `inputs` only as needed, they are no array, but have its `shape` and `dtype`.
+    """
 
     inputs: Array | Lazy  # uint8 images, or float32
     labels: Array
@@ -69,6 +72,13 @@ class Samples:
         arrays = isinstance(self.inputs, np.ndarray | Lazy) and isinstance(self.labels, np.ndarray)
         if not arrays or self.labels.shape != self.inputs.shape[:1]:
             raise ShapeError("samples are two arrays of the same length. Try data.load((inputs, labels)).")
+        if self.inputs.dtype.kind not in "buif" or self.labels.dtype.kind not in "ui":
+            raise DTypeError(
+                f"samples are numbers with whole numbers as labels, but got {self.inputs.dtype} and "
+                f"{self.labels.dtype}. Try data.load((inputs, labels))."
+            )
+        if self.class_names and ((self.labels < 0) | (self.labels >= len(self.class_names))).any():
+            raise ArgumentError(f"each label must be the position of one of the classes {listed(self.class_names)}.")
 
     @property
     def images(self) -> Array:
@@ -84,34 +94,37 @@ class Samples:
         return len(self.labels)
 
     def take(self, rows: Array | slice) -> Samples:
+        """Some of the samples, by a slice, an array of positions or a mask."""
         return replace(self, inputs=self.inputs[rows], labels=self.labels[rows])
 
-    def resized(self, shape: Shape) -> Samples:
-        """With 8-bit images scaled and cropped to (channels, height, width) as they are read."""
-        inputs = self.inputs
-        if inputs.shape[1:] == shape:
-            return self
-        if inputs.dtype != UINT8 or len(shape) != 3 or shape[0] not in (1, 3, inputs.shape[1]):
-            raise ShapeError(
-                f"the samples are {inputs.dtype} of shape {inputs.shape[1:]}, but the model takes {shape}. "
-                "Only 8-bit images can be resized."
-            )
-        if isinstance(inputs, Lazy):
-            return replace(self, inputs=replace(inputs, sample=shape))
-        return replace(self, inputs=Lazy(np.arange(len(inputs)), shape, get=inputs.__getitem__))
 
-    def relabelled(self, names: tuple[str, ...], origin: str) -> Samples:
-        """Numbered by another list of classes, which must have every class that has a sample here."""
-        numbers = {_folded(name): number for number, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
-        if not any(name.isdecimal() for name in names):  # then a number in the data can only be a class's position
-            numbers |= {str(number): number for number in range(len(names))}
-        table = np.array([numbers.get(name, numbers.get(_folded(name), -1)) for name in self.class_names], INT64)
-        if (unknown := table[self.labels] < 0).any():
-            raise FileError(
-                f"{origin} has samples of the class {self.class_names[self.labels[unknown.argmax()]]!r}, but the "
-                f"training data has only {listed(names)}. Correct its name, or remove those samples."
-            )
-        return Samples(self.inputs, table[self.labels], names)
+def resized(samples: Samples, shape: Shape) -> Samples:
+    """With 8-bit images scaled and cropped to (channels, height, width) as they are read."""
+    inputs = samples.inputs
+    if inputs.shape[1:] == shape:
+        return samples
+    if inputs.dtype != UINT8 or len(shape) != 3 or shape[0] not in (1, 3, inputs.shape[1]):
+        raise ShapeError(
+            f"the samples are {inputs.dtype} of shape {inputs.shape[1:]}, but the model takes {shape}. "
+            "Only 8-bit images can be resized."
+        )
+    if isinstance(inputs, Lazy):
+        return replace(samples, inputs=replace(inputs, sample=shape))
+    return replace(samples, inputs=Lazy(np.arange(len(inputs)), shape, get=inputs.__getitem__))
+
+
+def relabelled(samples: Samples, names: tuple[str, ...], origin: str) -> Samples:
+    """Numbered by another list of classes, which must have every class that has a sample here."""
+    numbers = {_folded(name): number for number, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
+    if not any(name.isdecimal() for name in names):  # then a number in the data can only be a class's position
+        numbers |= {str(number): number for number in range(len(names))}
+    table = np.array([numbers.get(name, numbers.get(_folded(name), -1)) for name in samples.class_names], INT64)
+    if (unknown := table[samples.labels] < 0).any():
+        raise FileError(
+            f"{origin} has samples of the class {samples.class_names[samples.labels[unknown.argmax()]]!r}, but the "
+            f"training data has only {listed(names)}. Correct its name, or remove those samples."
+        )
+    return Samples(samples.inputs, table[samples.labels], names)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -121,7 +134,7 @@ def listed(names: Sequence[str]) -> str:
 
 def _folded(name: str) -> str:
     """The same for names that a spreadsheet or a file system may have made of each other: Cat and cat, 1.0 and 1."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", " ".join(name.split())).casefold())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", " ".join(name.split())).casefold())
 
 
 def labelled(inputs: Array | Lazy, names: Sequence[str], origin: str, exact: bool = False) -> Samples:
@@ -150,17 +163,13 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Samples to train on, and others to measure the result with. `origin` says where both came from."""
+    """What `load` gives: `training` and `held_out` samples, their `origin` in words, and a table's `columns`."""
 
     training: Samples
     held_out: Samples
     origin: str
-    columns: tuple[str, ...] = ()  # the names of a table's features
-    fingerprint: str = ""  # of the source, to tell whether a run meets the same one again
-
-    @property
-    def classes(self) -> int:
-        return len(self.training.class_names)
+    columns: tuple[str, ...]  # the names of the features
+    _fingerprint: str  # of the source, to tell whether a run meets the same one again
 
 
 def split(samples: Samples, seed: int) -> tuple[Samples, Samples]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError
+from minidl.core.errors import FileError
 from minidl.core.settings import format_bytes
 from minidl.core.spec import Array, DType, Shape
 
@@ -25,11 +25,8 @@ _CHUNK_BYTES = 2**20
 _ADVICE = "The file is damaged or incomplete: copy or download it again."
 
 
-def read_idx(path: str | os.PathLike[str]) -> Array:
+def read_idx(path: Path) -> Array:
     """The array in an IDX file, plain or gzipped, of up to 16 GiB."""
-    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-        raise ArgumentError(f"read_idx takes a file's path, but got {path!r:.80}.")
-    path = Path(path)
     try:
         with path.open("rb") as raw:
             packed = raw.peek(2).startswith(_GZIP_MAGIC)  # not by its name: browsers unpack files and keep the .gz

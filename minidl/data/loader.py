@@ -31,12 +31,6 @@ BLOCKS_AHEAD = 4
 GATHERED_BYTES = 2**26  # a block's size where it is gathered on the device
 
 
-class Batch(NamedTuple):
-    inputs: Tensor  # as they are stored, so 8-bit images are still uint8
-    labels: Tensor
-    draws: Tensor  # a random int32 of at least 0 for each sample, to augment it with
-
-
 class _Arranged(NamedTuple):
     """An epoch's rows, batch by batch, and on the device all of them in order, with their labels and draws."""
 
@@ -47,18 +41,19 @@ class _Arranged(NamedTuple):
 
 
 class Loader:
-    """Feeds samples to a device in bounded memory, shuffled anew for each epoch if there is a `seed`.
+    """Feeds samples to a device, by default the best there is, in bounded memory.
 
-    The order, and each sample's draw, depend only on the seed and the epoch. `workers` read at once: by default one
-    for each core, but only one for a user's own object. With 0, no process is started.
+    Each loop over it is the next epoch, in batches of (inputs, labels); 8-bit images are still uint8. With a `seed`
+    they are shuffled, in an order that depends only on that and the epoch. `workers` read at once: by default one for
+    each core, but only one for a user's own object. With 0, no process is started.
     """
 
     def __init__(
         self,
         samples: Samples,
         batch_size: int,
-        device: str | Device | None = None,
         *,
+        device: str | Device | None = None,
         seed: int | None = None,
         workers: int | None = None,
     ) -> None:
@@ -78,27 +73,35 @@ class Loader:
         self._stays = self._device.asynchronous and not foreign and self._row.nbytes * len(samples) <= RESIDENT_BYTES
         self._resident: Tensor | None = None
         self._upcoming: dict[int, _Arranged] = {}
-        self.seconds_waited = 0.0  # for samples that had not been read yet
+        self._loops = itertools.count(1)
+        self._seconds_waited = 0.0  # for samples that had not been read yet
         if samples.files is not None:
             weakref.finalize(self, decoders.release)
 
     def __len__(self) -> int:
         return len(batches(len(self._samples), self._batch_size))
 
-    def epoch(self, number: int = 1, start: int = 0) -> Generator[Batch]:
-        """An epoch's batches, from the one at position `start`."""
-        number, start = integer("the epoch", number, least=0), integer("start", start, least=0)
+    def __iter__(self) -> Generator[tuple[Tensor, ...]]:
+        return self.epoch(next(self._loops))
+
+    def epoch(self, number: int, *, start: int = 0, draws: bool = False) -> Generator[tuple[Tensor, ...]]:
+        """The batches of this epoch, counted from 1, but for the first `start` of them.
+
+        With `draws`, each has a third item: a random int32 of at least 0 for each sample, to augment it with.
+        """
+        number, start = integer("the epoch", number), integer("start", start, least=0)
         arranged = self._upcoming.get(number) or self._arranged(number)
         done, plan = sum(map(len, arranged.plan[:start])), arranged.plan[start:]
         if not plan:
             return
-        labels, draws, blocks = _Rows(arranged.labels), _Rows(arranged.draws), self._blocks(plan, gathered=self._stays)
+        beside = [_Rows(arranged.labels), _Rows(arranged.draws)] if draws else [_Rows(arranged.labels)]
+        blocks = self._blocks(plan, gathered=self._stays)
         arrivals = self._gathered(blocks, arranged.order, done) if self._stays else self._streamed(blocks)
         with closing(arrivals):
             for block, inputs in zip(blocks, map(_Rows, arrivals), strict=True):
                 first = done
                 for count in map(len, block):
-                    yield Batch(inputs.at(done - first, count), labels.at(done, count), draws.at(done, count))
+                    yield inputs.at(done - first, count), *(each.at(done, count) for each in beside)
                     done += count
         if self._seed is None:
             self._upcoming = {number: arranged}
@@ -160,7 +163,7 @@ class Loader:
                 (stage, spec, reads), start = filling.popleft(), time.perf_counter()
                 for read in reads:
                     read.result()
-                self.seconds_waited += time.perf_counter() - start
+                self._seconds_waited += time.perf_counter() - start
                 block = Tensor(spec, device, device.allocate(spec.nbytes))
                 device.send(block._storage, stage[: spec.nbytes])
                 yield block

@@ -16,20 +16,21 @@ import numpy as np
 from minidl.core.arguments import integer
 from minidl.core.errors import ArgumentError, FileError
 from minidl.data import arrays, cifar, fashion_mnist, idx_folder, image_folder, table
-from minidl.data.dataset import Dataset, Found, Samples, listed, split
+from minidl.data.dataset import Dataset, Found, Lazy, Samples, listed, relabelled, resized, split
 
 KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a CSV or NPZ file"
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
 def load(
-    source: Any = None, seed: int = 0, *, held_out: Any = None, label: str | None = None, skip_damaged: bool = False
+    source: Any = None, *, seed: int = 0, held_out: Any = None, label: str | None = None, skip_damaged: bool = False
 ) -> Dataset:
     """A data set from a folder, a CSV or NPZ file, "fashion-mnist", or by default the slice of that in minidl.
 
-    The source may also be a pair (inputs, labels), or any object with `__len__` and a `__getitem__` that gives
-    (input, label). `held_out` is a second source; if there is none and the first has no such part, `seed` picks one.
-    `label` names a CSV file's column of classes. `skip_damaged` leaves out images that cannot be decoded.
+    The source may also be a pair (inputs, labels), a part of another data set, or any object with `__len__` and a
+    `__getitem__` that gives (input, label). `held_out` is a second source; if there is none and the first has no such
+    part, `seed` picks one. `label` names a CSV file's column of classes. `skip_damaged` leaves out images that cannot
+    be decoded.
     """
     seed, found = integer("a seed", seed, least=0), read(source, label, skip_damaged)
     if held_out is not None:
@@ -47,8 +48,8 @@ def load(
         if not len(others):
             raise FileError(f"{origin} has one sample a class, which leaves none to hold out. Check its labels.")
         origin = f"{origin}; about a tenth of each class is held out (seed {seed})"
-    others = others.relabelled(training.class_names, f"the held-out part of {origin}")
-    return Dataset(training, others.resized(training.inputs.shape[1:]), origin, columns, fingerprint(found))
+    others = relabelled(others, training.class_names, f"the held-out part of {origin}")
+    return Dataset(training, resized(others, training.inputs.shape[1:]), origin, columns, fingerprint(found))
 
 
 def _warn_of_odd_classes(samples: Samples, origin: str) -> None:
@@ -76,6 +77,9 @@ def read(source: Any, label: str | None = None, skip_damaged: bool = False, feat
         return Found(training, others and replace(others, class_names=names), origin)
     if isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source):
         found = _read_path(Path(source), label, features)
+    elif isinstance(source, Samples) and len(source) and source.class_names:
+        inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
+        found = Found(replace(source, inputs=inputs), None, "the samples")
     elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], tuple):
         found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays"), None, "arrays")
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | Mapping):

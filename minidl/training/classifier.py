@@ -21,7 +21,7 @@ from minidl.core.errors import ArgumentError, FileError, ShapeError
 from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
 from minidl.data import arrays, image_folder, images, sources, table
-from minidl.data.dataset import Dataset, Samples, split
+from minidl.data.dataset import Dataset, Samples, relabelled, resized, split
 from minidl.data.loader import Loader
 from minidl.layers import Layer
 from minidl.training import networks, run_folder, saving
@@ -125,8 +125,8 @@ class Classifier:
         samples, origin = found.training, f"all of {found.origin}"
         if isinstance(found, Dataset) or found.held_out or sources.fingerprint(found) == task.fingerprint:
             samples, origin = found.held_out or split(samples, task.seed)[1], f"the held-out part of {found.origin}"
-        samples = self._conformed(samples).relabelled(self.classes, origin)
-        predicted, _ = self._classify(Loader(samples, BATCH_SIZE, self._device))
+        samples = relabelled(self._conformed(samples), self.classes, origin)
+        predicted, _ = self._classify(Loader(samples, BATCH_SIZE, device=self._device))
         return Evaluation(origin, self.classes, samples.labels, predicted)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -143,15 +143,15 @@ class Classifier:
                 f"this model was trained on {taken}, but got {samples.inputs.dtype} of shape "
                 f"{samples.inputs.shape[1:]}. Give it samples of the kind that it was trained on."
             )
-        return samples.resized(self._task.shape)
+        return resized(samples, self._task.shape)
 
     def _classify(self, loader: Loader, between: Any = lambda: None) -> tuple[Array, Array]:
         """Each sample's likeliest class and its probability. Nothing is read until all has been launched."""
         self._network.eval()
         results = []
-        with closing(loader.epoch()) as batches:
-            for batch in batches:
-                results.append(self._likeliest(batch.inputs))
+        with closing(loader.epoch(1)) as batches:
+            for inputs, _ in batches:
+                results.append(self._likeliest(inputs))
                 between()
         predicted, probabilities = (np.concatenate([x.numpy() for x in each]) for each in zip(*results, strict=True))
         return predicted, probabilities
@@ -160,9 +160,9 @@ class Classifier:
         inputs = _unlabelled(given, self._task.columns)
         samples = self._conformed(Samples(inputs, np.zeros(len(inputs), INT64)))
         self._network.eval()
-        with closing(Loader(samples, BATCH_SIZE, self._device).epoch()) as batches:
-            for number, batch in enumerate(batches):
-                probabilities = self._probabilities(batch.inputs).numpy()
+        with closing(Loader(samples, BATCH_SIZE, device=self._device).epoch(1)) as batches:
+            for number, (inputs, _) in enumerate(batches):
+                probabilities = self._probabilities(inputs).numpy()
                 if (undefined := np.isnan(probabilities).any(1)).any():
                     raise ArgumentError(
                         f"the model overflows on sample {number * BATCH_SIZE + undefined.argmax() + 1}. "

@@ -137,12 +137,12 @@ def _prepared(
     random.seed(seed := recipe.seed or 0)
     dataset = data
     if not isinstance(data, Dataset):
-        dataset = sources.load(data, seed, label=recipe.label, skip_damaged=bool(recipe.skip_damaged))
-    if saved and saved.task.fingerprint != dataset.fingerprint:
+        dataset = sources.load(data, seed=seed, label=recipe.label, skip_damaged=bool(recipe.skip_damaged))
+    if saved and saved.task.fingerprint != dataset._fingerprint:
         raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
     samples, name = dataset.training, recipe.model or default_model(recipe, dataset.training)
     restoring = (folder / run_folder.CHECKPOINT).exists()
-    model = networks.make(name, given, dataset.classes, not restoring and (recipe.pretrained or False))
+    model = networks.make(name, given, len(samples.class_names), not restoring and (recipe.pretrained or False))
     if saved:
         task = msgspec.structs.replace(saved.task, model=name)
     else:
@@ -152,7 +152,7 @@ def _prepared(
         classes, eight_bit = samples.class_names, samples.inputs.dtype == UINT8
         mean, std = expected or statistics(samples)
         task = Task(
-            name, classes, shape, eight_bit, mean, std, dataset.columns, recipe.label, seed, dataset.fingerprint
+            name, classes, shape, eight_bit, mean, std, dataset.columns, recipe.label, seed, dataset._fingerprint
         )
     source = (data if data == "fashion-mnist" else os.path.abspath(data)) if isinstance(data, str | Path) else None
     return dataset, Settings(source, recipe, task), Classifier(model, task, device, folder)
@@ -163,7 +163,7 @@ def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> str:
     lines = [
         f"data    {dataset.origin}",
         f"        {len(dataset.training):,} training and {len(dataset.held_out):,} held-out {task.inputs}, "
-        f"in {dataset.classes:,} classes",
+        f"in {len(task.classes):,} classes",
         f"model   {recipe.model}{', pretrained' * bool(recipe.pretrained)}; batches of {recipe.batch_size}, "
         f"rate {recipe.lr:g}{', augmented' * bool(recipe.augment)}, {recipe.precision}",
         f"device  {device} ({device.describe()})" + f", on the first of {size()} ranks" * (size() > 1),

@@ -17,7 +17,7 @@ from minidl.compiler.trace import Arguments
 from minidl.core.errors import DeviceMemoryError, FileError
 from minidl.core.spec import UINT8
 from minidl.core.tensor_file import save_file
-from minidl.data.dataset import Dataset, Samples
+from minidl.data.dataset import Dataset, Samples, resized
 from minidl.distributed import world
 from minidl.training import run_folder
 from minidl.training.trainer import Best, Trainer
@@ -89,7 +89,7 @@ def _mistake(samples: Samples, row: int, predicted: int, probability: float) -> 
         from PIL import Image
 
         with suppress(FileError):  # the file has gone since, but its name is still of use
-            pixels = (sample if sample.files is None else sample.resized((3, THUMBNAIL, THUMBNAIL))).images[0]
+            pixels = (sample if sample.files is None else resized(sample, (3, THUMBNAIL, THUMBNAIL))).images[0]
             if pixels.dtype != UINT8:
                 pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(UINT8)
             image = Image.fromarray(pixels[:3].transpose(1, 2, 0) if len(pixels) > 2 else pixels[0])
@@ -103,7 +103,7 @@ def _launches(trainer: Trainer) -> list[tuple[str, float]]:
     """One step's seconds by kind of launch, on scratch memory, which takes the place of the step's own."""
     trainer.classifier._network.train()
     trainer.step._arena, seconds = Arena(), dict[str, float]()
-    with closing(trainer.loader.epoch()) as batches, suppress(DeviceMemoryError):
+    with closing(trainer.loader.epoch(1, draws=True)) as batches, suppress(DeviceMemoryError):
         program = trainer.step._entry_for(Arguments.of((*next(batches), trainer.batch_sizes[0]), {})).program
         batches.close()
         timed = launch_seconds(program, runs=3 if program.device.asynchronous else 1)

@@ -44,7 +44,7 @@ def evaluator(
     """A function that classifies every sample once, with the statistics of rank 0, which are the ones saved."""
     rows = share(len(samples))
     own = samples.take(rows)
-    loader = Loader(own, -(-batch_size // size()), classifier._device, workers=workers) if len(own) else None
+    loader = Loader(own, -(-batch_size // size()), device=classifier._device, workers=workers) if len(own) else None
 
     def classify(between: Callable[[], None]) -> tuple[Array, Array]:
         if loader is not None and size() == 1:

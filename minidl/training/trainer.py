@@ -15,7 +15,7 @@ from minidl.core.errors import MinidlError
 from minidl.core.spec import UINT8
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
-from minidl.data.dataset import Dataset, Lazy, batches
+from minidl.data.dataset import Dataset, Lazy, batches, resized
 from minidl.data.image_folder import SMALL_SIDE
 from minidl.distributed import DataParallel, average, synchronise_batch_norm, world
 from minidl.optim import SGD, OneCycle
@@ -80,11 +80,13 @@ class Trainer:
         assert recipe.batch_size and recipe.epochs and recipe.lr
         self.classifier, self.recipe, self.progress = classifier, recipe, Progress()
         device, shape = classifier._device, classifier._task.shape
-        training, self.held_out = dataset.training.resized(shape), dataset.held_out.resized(shape)
+        training, self.held_out = resized(dataset.training, shape), resized(dataset.held_out, shape)
         small = training is dataset.training and max(shape) <= SMALL_SIDE
         if recipe.augment and isinstance(training.inputs, Lazy) and training.inputs.dtype == UINT8 and not small:
-            training = training.resized(with_margin(shape))
-        self.loader = sharing.SharesLoader(training, recipe.batch_size, device, seed=recipe.seed, workers=workers)
+            training = resized(training, with_margin(shape))
+        self.loader = sharing.SharesLoader(
+            training, recipe.batch_size, device=device, seed=recipe.seed, workers=workers
+        )
         self.batch_sizes = [rows.stop - rows.start for rows in batches(len(training), recipe.batch_size)]
         self._classify_held_out = sharing.evaluator(classifier, self.held_out, recipe.batch_size, workers)
         if sharing.too_small_for_batch_norm(self.batch_sizes) if synchronised is None else synchronised:
@@ -108,11 +110,11 @@ class Trainer:
 
     def run_epoch(self, between: Callable[[], None] = lambda: None) -> Metrics:
         """Train on the rest of the epoch's samples, then evaluate. Between batches, the run can be saved or stopped."""
-        progress, waited, leads = self.progress, self.loader.seconds_waited, world.leads()
+        progress, waited, leads = self.progress, self.loader._seconds_waited, world.leads()
         self.classifier._network.train()
         self._loss.assign(progress.loss)
         self._clock = time.perf_counter()
-        with closing(self.loader.epoch(progress.epoch, progress.steps)) as shares:
+        with closing(self.loader.epoch(progress.epoch, start=progress.steps, draws=True)) as shares:
             for share in shares:
                 if (count := self.batch_sizes[progress.steps]) in self._compiled_for:
                     self.step(*share, count)
@@ -125,7 +127,7 @@ class Trainer:
                     self.catch_up()
                 between()
         for activity, sign in (("waiting for data", 1), ("training steps", -1)):
-            progress.spent[activity] = progress.spent.get(activity, 0) + sign * (self.loader.seconds_waited - waited)
+            progress.spent[activity] = progress.spent.get(activity, 0) + sign * (self.loader._seconds_waited - waited)
         with self.spending("evaluating"):
             predicted, probabilities = self._classify_held_out(between)
         self.require_finite(float(probabilities.sum()), "a held-out probability")  # only these see the last update

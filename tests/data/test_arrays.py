@@ -100,6 +100,12 @@ def test_inputs_may_be_the_paths_of_images(tmp_path):
         np.testing.assert_array_equal(sources.read(source).training.images, folder.images)
 
 
+def test_a_part_of_a_data_set_is_a_source(tmp_path):
+    part = md.data.load(write_pictures(tmp_path)).training
+    dataset = md.data.load(part.take(slice(3, None)), held_out=part.take(slice(3)))
+    assert [*dataset.held_out.files, *dataset.training.files] == list(part.files)
+
+
 def test_a_memory_mapped_array_stays_on_disk_through_a_split(tmp_path):
     np.save(tmp_path / "x.npy", IMAGES)
     mapped, in_memory = (md.data.load((np.load(tmp_path / "x.npy", mode), LABELS)).training for mode in ("r", None))

@@ -22,7 +22,7 @@ def test_the_usual_names_are_recognised(tmp_path, spelling):
     for samples, (images, labels) in ((dataset.training, stripes(48)), (dataset.held_out, stripes(12, seed=1))):
         np.testing.assert_array_equal(samples.images, images[:, None], strict=True)
         np.testing.assert_array_equal(samples.labels, labels.astype(np.int64), strict=True)
-    assert dataset.classes == 3
+    assert len(dataset.training.class_names) == 3
 
 
 def test_hidden_files_folders_and_packed_twins_are_passed_over(tmp_path):
@@ -49,7 +49,7 @@ def test_colour_images_come_out_channels_first(tmp_path, axes):
 
 def test_without_test_files_a_seeded_tenth_of_each_class_is_held_out_and_reported(tmp_path):
     write_folder(tmp_path, NAMES[:2], training=90)
-    first, again, other = (md.data.load(tmp_path, seed) for seed in (7, 7, 8))
+    first, again, other = (md.data.load(tmp_path, seed=seed) for seed in (7, 7, 8))
     assert np.bincount(first.held_out.labels).tolist() == [3, 3, 3]
     assert "held out (seed 7)" in first.origin
     assert np.array_equal(first.held_out.images, again.held_out.images)

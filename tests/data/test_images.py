@@ -94,7 +94,7 @@ def test_other_files_and_empty_folders_are_counted_in_a_warning(tmp_path):
     (write_pictures(tmp_path) / "cat/a.HEIC").write_text("")
     (tmp_path / "owl").mkdir()
     with pytest.warns(UserWarning, match=r"1 × \.heic; 1 × owl/"):
-        assert md.data.load(tmp_path).classes == 3
+        assert len(md.data.load(tmp_path).training.class_names) == 3
 
 
 @pytest.mark.parametrize(("training", "held_out"), [("train", "val"), ("Train", "TEST"), ("training", "validation")])
@@ -110,7 +110,7 @@ def test_the_classes_are_those_of_the_training_part(tmp_path, training, held_out
 
 
 def test_a_class_can_be_called_train_and_test_images_without_labels_are_passed_over(tmp_path):
-    assert md.data.load(write_pictures(tmp_path / "a", names=("bus", "train", "test"))).classes == 3
+    assert len(md.data.load(write_pictures(tmp_path / "a", names=("bus", "train", "test"))).training.class_names) == 3
     write_pictures(tmp_path / "b/train")
     write_pictures(tmp_path / "b", names=("test",), count=1)
     with pytest.warns(UserWarning, match="passed over the images in 'test'"):

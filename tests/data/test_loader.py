@@ -8,47 +8,58 @@ import minidl as md
 from minidl.core.errors import FileError
 from minidl.data import Loader, Samples, decoders, sources
 from minidl.data import loader as module
-from minidl.data.dataset import shuffled_batches
+from minidl.data.dataset import resized, shuffled_batches
 from tests.data.files import write_pictures
 
 
-def read(loader, *arguments):
-    return [[tensor.numpy() for tensor in batch] for batch in loader.epoch(*arguments)]
+def read(loader, number=1, start=0):
+    return [[tensor.numpy() for tensor in batch] for batch in loader.epoch(number, start=start, draws=True)]
 
 
 @pytest.fixture
 def pictures(tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "FEWEST_FILES", 0)
-    yield sources.read(write_pictures(tmp_path, sizes=((20, 30), (50, 9), (7, 7)))).training.resized((3, 9, 11))
+    yield resized(sources.read(write_pictures(tmp_path, sizes=((20, 30), (50, 9), (7, 7)))).training, (3, 9, 11))
     decoders.release()
 
 
 @pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
 @pytest.mark.parametrize("shape", [(3,), (1, 5, 3), (3, 5, 3), "channels last"])
 def test_batches_are_the_planned_rows_across_many_blocks(device, monkeypatch, resident, shape):
-    if resident and not hasattr(md.ops, "take"):
-        pytest.skip("needs ops.take")
     monkeypatch.setattr(module, "BLOCK_BATCHES", 2)
     monkeypatch.setattr(module, "GATHERED_BYTES", 2000)
     inputs = np.random.default_rng(0).integers(0, 256, (99, 5, 3, 3), np.uint8).transpose(0, 3, 1, 2)
     if shape != "channels last":
         inputs = inputs.ravel()[: 99 * np.prod(shape)].reshape(99, *shape).astype("u1" if shape[1:] else "f4")
-    loader = Loader(Samples(inputs, np.arange(99)), 7, device, seed=3)
+    loader = Loader(Samples(inputs, np.arange(99)), 7, device=device, seed=3)
     loader._stays = resident
     for epoch, start in ((1, 0), (2, 5), (2, 14)):
         found, plan = read(loader, epoch, start), shuffled_batches(99, 7, 3, epoch)[start:]
         np.testing.assert_equal([batch[:2] for batch in found], [[inputs[rows], rows] for rows in plan])
 
 
+def test_each_loop_over_a_loader_is_the_next_epoch():
+    loader = Loader(Samples(np.zeros((20, 1), "f4"), np.arange(20)), 8, device="cpu", seed=3)
+    for epoch in (1, 2):
+        np.testing.assert_equal([labels.numpy() for _, labels in loader], shuffled_batches(20, 8, 3, epoch))
+
+
+def test_labels_that_are_no_class_numbers_are_refused():
+    with pytest.raises(md.MinidlError, match="whole numbers as labels"):
+        Samples(np.zeros((2, 1), "f4"), np.array(["cat", "dog"]))
+    with pytest.raises(md.MinidlError, match="position of one of the classes 'cat', 'dog'"):
+        Samples(np.zeros((2, 1), "f4"), np.array([1, 2]), ("cat", "dog"))
+
+
 def test_0_1_and_4_workers_give_the_same_batches(pictures):
-    alone, *others = (read(Loader(pictures, 8, "cpu", seed=1, workers=n)) for n in (0, 1, 4))
+    alone, *others = (read(Loader(pictures, 8, device="cpu", seed=1, workers=n)) for n in (0, 1, 4))
     np.testing.assert_equal(others, [alone, alone])
     np.testing.assert_array_equal(alone[1][0], pictures.images[shuffled_batches(30, 8, 1, 1)[1]])
 
 
 def test_a_samples_draw_depends_on_the_seed_and_the_epoch_but_not_on_the_batches():
     def draws(size, seed, epoch):
-        batches = read(Loader(Samples(np.zeros((50, 1), "f4"), np.arange(50)), size, "cpu", seed=seed), epoch)
+        batches = read(Loader(Samples(np.zeros((50, 1), "f4"), np.arange(50)), size, device="cpu", seed=seed), epoch)
         return tuple(sorted(pair for _, *both in batches for pair in zip(*both, strict=True)))
 
     assert draws(4, 0, 1) == draws(16, 0, 1)
@@ -56,7 +67,7 @@ def test_a_samples_draw_depends_on_the_seed_and_the_epoch_but_not_on_the_batches
 
 
 def test_a_decoders_error_or_death_is_reported_and_leaves_no_thread(pictures):
-    loader, threads = Loader(pictures, 8, "cpu", workers=1), threading.active_count()
+    loader, threads = Loader(pictures, 8, device="cpu", workers=1), threading.active_count()
     read(loader)
     for process in decoders._idle:
         process.kill()
@@ -74,9 +85,9 @@ def test_memory_does_not_grow_with_the_set():
 
     def peak(count):
         image = np.zeros((64, 64, 3), np.uint8)
-        loader = Loader(sources.read([(image, n % 2) for n in range(count)]).training, 8, "reference", seed=0)
+        loader = Loader(sources.read([(image, n % 2) for n in range(count)]).training, 8, device="reference", seed=0)
         tracemalloc.start()
-        assert sum(len(batch.labels) for batch in loader.epoch()) == count
+        assert sum(len(labels) for _, labels in loader) == count
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -93,5 +104,5 @@ def test_a_block_is_not_sent_into_memory_that_queued_launches_still_read(monkeyp
     rows = np.repeat(np.arange(200, dtype=np.float32)[:, None], 2**16, 1)
     slow = md.tensor(np.zeros((4096, 4096), np.float32), "cuda")
     step = md.compile(lambda x: x.mean(1) + (slow @ slow).sum())
-    results = [step(batch.inputs) for batch in Loader(Samples(rows, np.arange(200)), 4, "cuda").epoch()]
+    results = [step(x) for x, _ in Loader(Samples(rows, np.arange(200)), 4, device="cuda")]
     np.testing.assert_allclose(np.concatenate([x.numpy() for x in results]), np.arange(200), rtol=1e-5)

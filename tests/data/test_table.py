@@ -55,6 +55,7 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_as_the_clean_one(tmp_path, form)
         ('mass,label\n"1,200",a\n950,b\n', "has '1,200', in which ',' may mark decimals or"),
         (CLEAN.replace("rosé", ""), "line 3, has no 'label'"),
         (CLEAN.replace("rosé", "Rose"), "both 'Rose' and 'rose'"),
+        (CLEAN.replace("rosé", "ｒｏｓｅ"), "both 'rose' and 'ｒｏｓｅ'"),
         (CLEAN + "16.1,1196,Total\n", "line 5, says 'Total'"),
         (CLEAN.replace("label", "kind"), "starts with 'length', 'width', 'kind'.*--label"),
         (CLEAN.replace("length", "width"), "one column called 'width', but has 2"),
