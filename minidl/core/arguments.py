@@ -32,8 +32,8 @@ def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> f
         )
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not math.isfinite(value) or not least <= float(value) <= most:
-        span = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
-        raise ArgumentError(f"{name} must be a finite number {span}, but got {value!r}.")
+        span = f" of at least {least:g}" if most == math.inf else f" from {least:g} to {most:g}"
+        raise ArgumentError(f"{name} must be a finite number{'' if least == -math.inf else span}, but got {value!r}.")
     return float(value)
 
 

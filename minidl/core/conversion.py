@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from minidl.core import tensor as tensors
+from minidl.core import tree
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.dispatch import apply, common_device
+from minidl.core.dispatch import apply, common_device, open_tapes
 from minidl.core.errors import DeviceError, DTypeError
 from minidl.core.graph import Value, tracing
 from minidl.core.op import Call, Composite, Gradients
@@ -28,8 +29,14 @@ def is_operand(value: object) -> bool:
     return isinstance(value, (tensors.Tensor, np.ndarray, list, tuple, *NUMBERS))
 
 
+def _is_float_tensor(value: object) -> bool:
+    return isinstance(value, tensors.Tensor) and value.dtype in FLOATS
+
+
 def as_array(value: Any, dtype: DType | None = None) -> Array:
     """An array keeps its dtype. Python floats, alone or in lists, are float32."""
+    if isinstance(value, list | tuple) and open_tapes.get() and any(map(_is_float_tensor, tree.leaves_of(value))):
+        raise DTypeError("a list of tensors would be read as an array, which has no gradient. Join it with ops.stack.")
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -122,6 +129,12 @@ def operands(*values: Any) -> list[Tensor]:
     dtypes = [x.dtype for x in given if isinstance(x, tensors.Variable)] + [widened(x.dtype) for x in given]
     float_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), None)
     return [placed(value, device, float_dtype) for value in values]
+
+
+def as_floats(x: Any) -> Tensor:
+    """One operand, as float32 if it holds integers or bools."""
+    (tensor,) = operands(x)
+    return tensor if tensor.dtype in FLOATS else tensor.astype(FLOAT32)
 
 
 def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:

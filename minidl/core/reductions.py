@@ -106,8 +106,7 @@ def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The variance along axes: the sum of squared deviations over their count less `ddof`."""
-    x, axes = _operand(x, axis)
-    x = x if x.dtype in FLOATS else x.astype(FLOAT32)
+    x, axes = _operand(conversion.as_floats(x), axis)
     count, ddof = _count(x.shape, axes), integer("ddof", ddof, least=0)
     factor = count / (count - ddof) if count > ddof else math.nan
     variance = elementwise.compute(lambda v, f: v * f, apply(Moments(axes), x)[1], factor, dtype=x.dtype)

@@ -17,7 +17,7 @@ from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, TraceError
 from minidl.core.graph import Revision, Trace, Value, escaped, tracing
-from minidl.core.spec import FLOATS, Array, DType, Shape, Spec, as_dtype
+from minidl.core.spec import FLOATS, Array, DType, Shape, Spec, as_dtype, widened
 
 __all__ = ["Tensor", "Variable", "elementwise", "find_device", "shapes"]
 
@@ -140,6 +140,9 @@ class Tensor:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return ufuncs.call(ufunc, method, inputs, options)
 
+    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+        return ufuncs.call_function(function, inputs, options)
+
     def __dlpack__(self, **options: Any) -> Any:
         buffer = self._storage
         status.raise_if_set(self.device)
@@ -219,17 +222,16 @@ def _refuse_read(tensor: Tensor) -> NoReturn:
 class Variable(Tensor):
     """A tensor that can be assigned to: a weight, a running statistic, an optimiser's state.
 
-    It keeps its buffer for as long as it stays on a device, so compiled functions see every assignment.
+    It keeps its buffer for as long as it stays on a device, so compiled functions see every assignment. An op
+    with nothing to do, such as `astype` to its own type, may return the Variable itself; `ops.stop_gradient` copies it.
     """
 
     __slots__ = ("_is_parameter", "_loss_scaled", "_slots", "_trainable", "_version")
 
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
         array = value.numpy() if isinstance(value, Tensor) else conversion.as_array(value)
-        if flag("trainable", trainable) and array.dtype not in FLOATS:
-            raise DTypeError(f"a trainable Variable holds floats, but got {array.dtype}. Pass trainable=False.")
         self._id, self._trace, self._value, self._number = next(_ids), None, None, False
-        self._is_parameter = self._trainable = bool(trainable)
+        self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
         self._loss_scaled = False  # whether its latest gradient came through a loss scale, and may have overflowed
         self._version = 0
         self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # by optimiser
@@ -243,11 +245,13 @@ class Variable(Tensor):
 
     @property
     def trainable(self) -> bool:
+        """Whether it gets gradients and updates. It can be set, to freeze or train this one Variable."""
         return self._trainable
 
     @trainable.setter
     def trainable(self, trainable: bool) -> None:
-        self._trainable = bool(trainable)
+        self._trainable = _checked_trainable(trainable, self.dtype)
+        self._is_parameter |= self._trainable
         Revision.bump()
 
     def assign(self, value: Any) -> Self:
@@ -277,7 +281,7 @@ class Variable(Tensor):
         """Python would otherwise bind the name to a plain Tensor, and the layer would silently lose its parameter."""
         raise StateError("a Variable is updated with assign, not with -= and the like. Try w.assign(w - step).")
 
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_update
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = _refuse_update
 
     def numpy(self) -> Array:
         if tracing.get() is not None:  # a replay would not read it again
@@ -302,6 +306,12 @@ class Variable(Tensor):
         return twin
 
 
+def _checked_trainable(trainable: bool, dtype: DType) -> bool:
+    if flag("trainable", trainable) and dtype not in FLOATS:
+        raise DTypeError(f"a trainable Variable holds floats, but got {dtype}. Pass trainable=False.")
+    return bool(trainable)
+
+
 def relocate(variables: list[Variable], device: Device | None = None, dtype: DType | None = None) -> None:
     """Move Variables and their optimiser state, or change their float type: all of them or, on an error, none."""
     moves = []
@@ -309,7 +319,9 @@ def relocate(variables: list[Variable], device: Device | None = None, dtype: DTy
         for owner in variables:
             slots = [slot for state in owner._slots.values() for slot in state.values()]
             for variable in (owner, *slots):
-                retyped = dtype if dtype is not None and variable.dtype in FLOATS else variable.dtype
+                retyped = variable.dtype
+                if dtype is not None and retyped in FLOATS:  # in 16 bits, Adam's squares would round to zero
+                    retyped = dtype if variable is owner else widened(dtype)
                 if variable._device is not (device or variable._device) or retyped != variable.dtype:
                     array = variable.numpy().astype(retyped, copy=False)
                     moves.append((variable, conversion.upload(array, device or variable.device)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.core import dispatch, elementwise, expr, matmul
+from minidl.core import dispatch, elementwise, expr, matmul, tree
 from minidl.core import tensor as tensors
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import FLOATS
@@ -22,10 +22,9 @@ _MIRRORED = {np.greater: "less", np.greater_equal: "less_equal"}
 
 def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if method == "__call__" and not options:
-        if own := {np.matmul: matmul.matmul, np.power: elementwise.power, np.not_equal: elementwise.not_equal}.get(
-            ufunc
-        ):
-            return own(*inputs)
+        own = {np.matmul: matmul.matmul, np.power: elementwise.power, np.not_equal: elementwise.not_equal}
+        if ufunc in own:
+            return own[ufunc](*inputs)
         if ufunc in _NAMES:
             return elementwise.primitive(_NAMES[ufunc], *inputs)
         if ufunc in _MIRRORED:
@@ -38,12 +37,25 @@ def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, A
         return x.numpy() if isinstance(x, tensors.Tensor) else x
 
     result = getattr(ufunc, method)(*map(copied, inputs), **{name: copied(x) for name, x in options.items()})
-    if dispatch.open_tapes.get() and getattr(result, "dtype", None) in FLOATS:
+    _refuse_lost_gradient(ufunc.__name__, result)
+    return result
+
+
+def call_function(function: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Any function that is no ufunc, run as NumPy would: through a method of the tensor, or else on a copy."""
+    result = np.empty(0).__array_function__(function, (), inputs, options)
+    if not function.__name__.endswith("_like"):  # those read only the shape
+        _refuse_lost_gradient(function.__name__, result)
+    return result
+
+
+def _refuse_lost_gradient(name: str, result: Any) -> None:
+    arrays = [x for x in tree.leaves_of(result) if isinstance(x, np.ndarray | np.generic)]
+    if dispatch.open_tapes.get() and any(x.dtype in FLOATS for x in arrays):
         raise ArgumentError(
-            f"this use of np.{ufunc.__name__} is no op of minidl's, so it would cut off the gradient. "
+            f"this use of np.{name} is no op of minidl's, so it would cut off the gradient. "
             "Write it with minidl.ops or, if no gradient is meant to flow, pass it x.numpy()."
         )
-    return result
 
 
 def plain(x: Tensor, options: Mapping[str, Any]) -> Tensor:

@@ -50,7 +50,11 @@ class Sequential(Layer):
         return iter(self._layers)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
+        if not isinstance(index, slice):
+            return self._layers[index]
+        part = Sequential(*self._layers[index])
+        part._training = self._training
+        return part
 
     def __setitem__(self, index: int, layer: Layer) -> None:
         layers = list(self._layers)

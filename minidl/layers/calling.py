@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -69,6 +70,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
                 require_tensor(inputs[0])
             if not layer._built:
                 _build(layer, _by_position(layer, forward, inputs, options) if options else inputs)
+                _warn_if_stray(layer, outer.layers)
             if trace := tracing.get():
                 trace.watch(layer)
             with in_scope(layer._scope(scope)):
@@ -161,6 +163,16 @@ def _build(layer: Layer, inputs: Sequence[Any]) -> None:
             require_tensor(inputs[0])
         _require_signature(None, type(layer).build, (layer, *shapes), {})
         raise
+
+
+def _warn_if_stray(layer: Layer, callers: Sequence[Any]) -> None:
+    held = (found for caller in reversed(callers) for _, found in caller._named_layers())
+    if callers and layer._members(Variable) and not any(found is layer for found in held):
+        warnings.warn(
+            f"{type(callers[-1]).__name__} calls a {type(layer).__name__} that is not among its attributes, so its "
+            "Variables are neither trained nor saved. Keep it in an attribute, or in a list or a dict there.",
+            stacklevel=3,
+        )
 
 
 def _keep(layer: Layer, kept: Record | None) -> None:

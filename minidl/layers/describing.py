@@ -27,9 +27,14 @@ def _settings(layer: Layer) -> list[str]:
         value = vars(layer).get(f"has_{name}", vars(layer).get(name))
         leaves = tree.leaves_of(value)
         plain = leaves and all(isinstance(leaf, bool | int | float | str | None) for leaf in leaves)
-        if plain and value != parameter.default and set(leaves) not in ({parameter.default}, {None}):
+        if plain and repr(value) != repr(parameter.default) and not _all_are(leaves, parameter.default):
             found.append(f"{name}={value!r}")
     return found
+
+
+def _all_are(leaves: list[Any], default: Any) -> bool:
+    """A stride of (1, 1) is at its default of 1. None stands for a setting that was not given."""
+    return set(leaves) == {None} or (isinstance(default, int | float) and set(leaves) == {default})
 
 
 def as_text(root: Layer) -> str:

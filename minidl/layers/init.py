@@ -61,7 +61,7 @@ def ones(shape: Shape, generator: np.random.Generator) -> Array:
 
 def fan_in_uniform(fan_in: int) -> Initialiser:
     """Uniform within ±1 / sqrt(fan_in), as PyTorch starts its dense and convolution weights."""
-    bound = 1 / math.sqrt(max(fan_in, 1))
+    bound = 1 / math.sqrt(max(real("fan_in", fan_in), 1))
     return lambda shape, generator: generator.random(shape, np.float32) * (2 * bound) - bound
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from minidl.core import expr
 from minidl.core.arguments import one_of, real
-from minidl.core.conversion import operands
+from minidl.core.conversion import as_floats, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.errors import ShapeError
@@ -48,7 +48,7 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
 
 def prelu(x: Any, weight: Any) -> Tensor:
     """A leaky ReLU whose slope is a tensor: one value, or one for each channel of (batch, channels, ...)."""
-    x, weight = operands(x, weight)
+    x, weight = map(as_floats, operands(x, weight))
     if weight.size != 1 and weight.shape != x.shape[1:2]:
         raise ShapeError(f"expected {weight.size} channels, as in (batch, channels, ...), but got shape {x.shape}.")
     return compute(_leaky, x, weight.reshape(() if weight.size == 1 else (-1, *(1,) * (x.ndim - 2))), dtype=x.dtype)
@@ -67,7 +67,7 @@ def soft_plus(x: Expr) -> Expr:
 
 def softplus(x: Any) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
-    return compute(soft_plus, x)
+    return compute(soft_plus, as_floats(x))
 
 
 def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
@@ -139,6 +139,7 @@ def erf(x: Any) -> Tensor:
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
     """`x` times the probability that a normal value lies below it; `approximate="tanh"` is the usual approximation."""
+    x = as_floats(x)
     if one_of("approximate", approximate, GELU_FORMS) == "none":
-        return apply(_GELU, *operands(x))[0]
+        return apply(_GELU, x)[0]
     return compute(lambda x: x * expr.call("sigmoid", x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi)), x)

@@ -6,7 +6,7 @@ from typing import Any
 
 from minidl.core import expr
 from minidl.core.arguments import integer, is_integer, one_of, real
-from minidl.core.conversion import as_array, operands
+from minidl.core.conversion import as_array, as_floats, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
@@ -23,7 +23,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 def _shifted(x: Any, axis: int) -> Tensor:
     """Less the largest value, so that no exponential overflows, and in at least 32 bits."""
-    (x,) = operands(x)
+    x = as_floats(x)
     return compute(lambda x, top: x - top, x, stop_gradient(x).max(axis, keepdims=True), dtype=widened(x.dtype))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core.arguments import Pair, PairLike, pair
+from minidl.core.arguments import Pair, PairLike, flag, pair
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
@@ -25,7 +25,7 @@ class Window(NamedTuple):
         kernel, pads = pair("kernel_size", kernel_size), pair("padding", padding, 0)
         if any(2 * pad > size for pad, size in zip(pads, kernel, strict=True)):
             raise ArgumentError(f"padding may be at most half the kernel, but got {pads} for a kernel of {kernel}.")
-        return cls(kernel, kernel if stride is None else pair("stride", stride), pads, bool(ceil_mode))
+        return cls(kernel, kernel if stride is None else pair("stride", stride), pads, flag("ceil_mode", ceil_mode))
 
     @property
     def cells(self) -> int:
@@ -111,4 +111,4 @@ def average_pool2d(
 ) -> Tensor:
     """The mean of each window. The stride defaults to the kernel."""
     window = Window.parse(kernel_size, stride, padding, ceil_mode)
-    return apply(AveragePool(window, bool(count_include_pad)), *operands(x))[0]
+    return apply(AveragePool(window, flag("count_include_pad", count_include_pad)), *operands(x))[0]

@@ -182,7 +182,8 @@ def check_upsampling(size: Any, scale_factor: Any, mode: str, align_corners: boo
     given = scale_factor if size is None else size
     for each in given if isinstance(given, list | tuple) else [given]:
         real("scale_factor", each) if size is None else integer("size", each)
-    if one_of("mode", mode, UPSAMPLING_MODES) == "nearest" and flag("align_corners", align_corners):
+    one_of("mode", mode, UPSAMPLING_MODES)
+    if flag("align_corners", align_corners) and mode == "nearest":
         raise ArgumentError("align_corners is for interpolation. Use mode='bilinear', or leave it out.")
 
 

@@ -99,11 +99,26 @@ def test_numpys_functions_keep_the_gradient_or_refuse():
     x = md.tensor([1.0, 2.0])
     with md.Tape() as tape:
         y = np.sum(np.exp(x))
-        with pytest.raises(md.MinidlError, match=r"np\.arctan .* gradient"):
-            np.arctan(x)
+        for call in (np.arctan, np.var, lambda x: np.concatenate([x, x]), lambda x: np.split(x, 2)):
+            with pytest.raises(md.MinidlError, match=r"np\..* gradient"):
+                call(x)
+        assert np.allclose(x, np.ones_like(x) + np.arange(2))
     np.testing.assert_allclose(tape.gradients(y, [x])[x], np.exp([1, 2]), 1e-6)
     with pytest.raises(md.MinidlError, match="cannot write into a tensor"):
         np.exp(np.ones(2), out=x)
+
+
+def test_a_list_of_tensors_is_refused_where_it_would_lose_their_gradients():
+    losses = [md.tensor(1.0), md.tensor(2.0)]
+    assert ops.sum(losses).item() == 3
+    with md.Tape(), pytest.raises(md.MinidlError, match=r"ops\.stack"):
+        ops.sum(losses)
+
+
+@pytest.mark.parametrize("op", [ops.softmax, ops.log_softmax, ops.softplus, lambda x: ops.prelu(x, 0.5)])
+def test_activations_take_integers_as_floats(op):
+    for values in (np.uint8([3, 200]), np.int64([-1, 2])):
+        assert_close(op(md.tensor(values, "reference")), op(md.tensor(values, "reference", "float32")), 0)
 
 
 def test_bytes_do_not_wrap_round_with_python_numbers(device, mode):

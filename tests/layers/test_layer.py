@@ -190,3 +190,31 @@ def test_a_subclass_can_call_the_forward_that_it_overrides():
     layer.load_state_dict({"weight": [[1.0], [-1.0]]})
     assert layer(np.float32([[3]])).numpy().tolist() == [[3, 0]]
     assert layer.backward([[1.0, 1.0]])[0].item() == 1
+
+
+def test_a_layer_made_anew_in_each_forward_is_warned_of():
+    class Forgetful(layers.Layer):
+        def forward(self, x):
+            return layers.Dense(2)(layers.ReLU()(x))
+
+    with pytest.warns(UserWarning, match="Forgetful calls a Dense .* neither trained nor saved"):
+        Forgetful().setup((3,))
+
+
+def test_a_statistic_made_trainable_is_a_parameter():
+    norm = layers.BatchNorm()
+    norm.setup((3,))
+    norm.running_mean.trainable = True
+    assert [name for name, _ in norm.named_parameters()] == ["weight", "bias", "running_mean"]
+
+
+def test_a_slice_keeps_the_mode():
+    assert not tiny_cnn().eval()[:2].training
+
+
+def test_a_layer_whose_defaults_are_lists_or_arrays_can_be_printed():
+    class Stack(layers.Layer):
+        def __init__(self, widths=[8], depths=[1], mean=np.zeros(3)):  # noqa: B006, B008
+            self.widths, self.depths, self.mean = widths, depths, mean
+
+    assert str(Stack([4, 2], mean=0.5)) == "Stack(widths=[4, 2], mean=0.5)"

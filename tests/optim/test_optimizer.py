@@ -138,3 +138,12 @@ def test_a_deep_copy_of_a_model_with_its_optimiser_and_accumulator_goes_on_alike
     twin = copy.deepcopy(original)
     np.testing.assert_array_equal([step(*original) for _ in range(2)], [step(*twin) for _ in range(2)])
     assert_same_state(original[1].state_dict(), twin[1].state_dict())
+
+
+def test_adams_state_stays_in_32_bits_when_its_weights_are_halved():
+    dense = md.layers.Dense(1, bias=False).to_device("reference")
+    dense.load_state_dict({"weight": [[0.0]]})
+    adam = optim.Adam(dense.parameters(), lr=0.25)
+    for dtype in ("float32", "float16"):
+        adam.step({dense.as_type(dtype).weight: [[2.0**-10]]})
+    assert dense.weight.item() == -0.5
