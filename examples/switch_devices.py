@@ -5,7 +5,7 @@ import numpy as np
 import minidl as md
 from minidl import data, models, ops, optim
 
-away = "reference" if md.device() == "cpu" else md.device().name  # a GPU, if there is one
+away = "reference" if md.device() == "cpu" else md.available_devices()[0]  # a GPU, if there is one
 samples = data.load().training
 
 
@@ -26,8 +26,8 @@ def train(itinerary):
     losses = []
     for number, device in enumerate(itinerary):
         model.to_device(device)
-        batch = samples.take(slice(16 * number, 16 * (number + 1)))
-        losses.append(step(batch.images / 255, batch.labels).item())  # NumPy arrays go where the weights are
+        rows = slice(16 * number, 16 * (number + 1))
+        losses.append(step(samples.images[rows] / 255, samples.labels[rows]).item())  # arrays go where the weights are
     return np.array(losses)
 
 

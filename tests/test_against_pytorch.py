@@ -145,9 +145,9 @@ def test_a_schedule_is_pytorchs(device, mode, name):
         "step": (optim.StepDecay(0.5, 3, 0.3), lambda: their.StepLR(sgd, 3, 0.3)),
         "exponential": (optim.ExponentialDecay(0.5, 0.9), lambda: their.ExponentialLR(sgd, 0.9)),
         "cosine": (optim.CosineDecay(0.5, 9, 0.1), lambda: their.CosineAnnealingLR(sgd, 9, 0.1)),
-        "warm-up": (optim.WarmUp(0.5, 4, 0.2), lambda: their.LinearLR(sgd, 0.2, 1, 4)),
+        "warm-up": (optim.WarmUp(0.5, 4, start_factor=0.2), lambda: their.LinearLR(sgd, 0.2, 1, 4)),
         "warm-up and cosine": (
-            optim.WarmUp(optim.CosineDecay(0.5, 6), 3, 0.1),
+            optim.WarmUp(optim.CosineDecay(0.5, 6), 3, start_factor=0.1),
             lambda: their.SequentialLR(sgd, [their.LinearLR(sgd, 0.1, 1, 3), their.CosineAnnealingLR(sgd, 6)], [3]),
         ),
     }[name]

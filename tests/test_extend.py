@@ -2,6 +2,7 @@ import pytest
 
 import minidl as md
 from minidl import extend
+from minidl.core.settings import current_scope
 from tests.tuning.fakes import NONE, Fake, FakeDevice
 
 
@@ -16,7 +17,7 @@ def test_a_registered_solver_goes_first_and_can_be_named_in_an_allow_list():
     assert device.pick().engine == "cudnn"
     extend.register_solver(device, Fake(NONE, engine="own"))
     assert device.pick().engine == "own"
-    with md.settings(engines={"own": []}) as settings:
-        assert device.pick(engines=settings.engines).engine == "cudnn"
+    with md.settings(engines={"own": []}):
+        assert device.pick(engines=current_scope().settings.engines).engine == "cudnn"
     with pytest.raises(md.MinidlError, match="instance of Solver"):
         extend.register_solver(device, Fake)

@@ -52,5 +52,5 @@ def printable(name: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)
 
 
-def chosen_settings(given: argparse.Namespace) -> AbstractContextManager[Settings]:
+def chosen_settings(given: argparse.Namespace) -> AbstractContextManager[None]:
     return settings(precision=given.precision, prefer=given.prefer, workspace_byte_limit=given.workspace_limit)

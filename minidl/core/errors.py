@@ -2,9 +2,9 @@
 
 
 class MinidlError(Exception):
-    """The base of every error that minidl raises on purpose."""
+    """The base of every error that minidl raises on purpose. `where` names the layer in which it arose, or is None."""
 
-    where: str | None = None  # the layer in which it arose, set by the innermost one that it passes through
+    where: str | None = None  # set by the innermost layer that it passes through
 
     def __str__(self) -> str:
         message = super().__str__()

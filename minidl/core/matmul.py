@@ -11,7 +11,7 @@ from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import FLOATS, Spec
+from minidl.core.spec import FLOATS, Shape, Spec
 
 if TYPE_CHECKING:
     from minidl.core.tensor import Tensor
@@ -61,6 +61,11 @@ class Matmul(Op):
         return [apply(*rule)[0] if wanted else None for rule, wanted in zip((for_a, for_b), call.wanted, strict=True)]
 
 
+def stacked(x: Tensor, stack: Shape) -> Tensor:
+    """The matrices of `x`, broadcast to the leading axes `stack`, along one axis."""
+    return shapes.broadcast_to(x, (*stack, *x.shape[-2:])).reshape(math.prod(stack), *x.shape[-2:])
+
+
 def matmul(a: Any, b: Any) -> Tensor:
     """NumPy's `a @ b` for floats: vectors, matrices, and stacks of matrices that broadcast."""
     x, y = conversion.operands(a, b)
@@ -74,5 +79,4 @@ def matmul(a: Any, b: Any) -> Tensor:
     if x.ndim == 1:
         return matmul(x.reshape(1, x.size), y).reshape(*y.shape[:-2], y.shape[-1])
     stack = elementwise.broadcast(x.shape[:-2], y.shape[:-2])
-    stacks = [shapes.broadcast_to(z, (*stack, *z.shape[-2:])).reshape(math.prod(stack), *z.shape[-2:]) for z in (x, y)]
-    return apply(Matmul(), *stacks)[0].reshape(*stack, x.shape[-2], y.shape[-1])
+    return apply(Matmul(), stacked(x, stack), stacked(y, stack))[0].reshape(*stack, x.shape[-2], y.shape[-1])

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from minidl.core.arguments import is_integer, one_of
+from minidl.core.arguments import flag, is_integer, one_of
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import BFLOAT16, FLOAT16
 
@@ -126,7 +126,7 @@ def settings(
     prefer: str | None = None,
     workspace_byte_limit: int | str | None = None,
     engines: Mapping[str, Iterable[str]] | None = None,
-) -> Iterator[Settings]:
+) -> Iterator[None]:
     """Change how ops run inside a `with` block. What is left out keeps its value.
 
     `precision` is "fp32", "tf32", "bf16" or "fp16". `deterministic=True` gives the same bits in every run. `prefer` is
@@ -142,14 +142,12 @@ def settings(
     if precision is not None:
         new = new._replace(precision=one_of("precision", precision, PRECISIONS))
     if deterministic is not None:
-        if deterministic not in (True, False):
-            raise ArgumentError(f"deterministic must be True or False, but got {deterministic!r}.")
-        new = new._replace(deterministic=bool(deterministic))
+        new = new._replace(deterministic=flag("deterministic", deterministic))
     if engines is not None:
         new = new._replace(engines=_allow_list(engines))
     refuse_timed_determinism(new)
     with in_scope(scope._replace(settings=new)):
-        yield new
+        yield
 
 
 def refuse_timed_determinism(settings: Settings) -> None:

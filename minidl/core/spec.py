@@ -40,6 +40,11 @@ def as_dtype(name: Any) -> DType:
     return dtype
 
 
+def require_floats(what: str, dtype: DType) -> None:
+    if dtype not in FLOATS:
+        raise DTypeError(f"{what} needs floats, but got {dtype}. Try astype('float32').")
+
+
 def widened(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: 16-bit floats are only a way to store float32."""
     return FLOAT32 if dtype in HALVES else dtype

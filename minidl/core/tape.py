@@ -72,7 +72,7 @@ class Tape:
         self._entries.append(_Entry(op, numbers, tuple([y._id for y in outputs]), specs, kept, versions, scope))
 
     def gradients(
-        self, y: Tensor, wrt: Iterable[Tensor] | None = None, seed: Any = None, keep: bool = False
+        self, y: Tensor, wrt: Iterable[Tensor] | None = None, seed: Any = None, *, keep: bool = False
     ) -> dict[Tensor, Tensor]:
         """The gradient of `y`, keyed by each trainable Variable that it depends on, or by each item of `wrt`.
 

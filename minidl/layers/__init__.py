@@ -1,4 +1,8 @@
-"""Layers: they own the parameters, and leave gradients to the ops and hardware to the devices."""
+"""Layers: they own the parameters, and leave gradients to the ops and hardware to the devices.
+
+A layer's settings can be read as attributes named after its arguments, except `bias`, which is the Variable or None.
+Its Variables are attributes too, under PyTorch's names, such as `weight` and `running_mean`.
+"""
 
 from minidl.layers import init
 from minidl.layers.activations import GELU, HardSwish, LeakyReLU, PReLU, ReLU, ReLU6, Sigmoid, SiLU, Softmax, Tanh

@@ -33,7 +33,7 @@ class MultiheadAttention(Layer):
         super().__init__()
         self.num_heads = integer("num_heads", num_heads)
         self.dropout = real("dropout", dropout, most=1)
-        self.has_bias = flag("bias", bias)
+        self._has_bias = flag("bias", bias)
 
     def build(self, *input_shapes: Shape) -> None:
         shapes = (*input_shapes, *input_shapes[-1:] * 2, (), (), ())[:3]
@@ -45,8 +45,8 @@ class MultiheadAttention(Layer):
         self.in_proj_weight = self.parameter((3 * width, width), init.xavier_uniform()) if packed else None
         for name, inputs in zip(() if packed else _SEPARATE, (width, *others), strict=False):
             setattr(self, name, self.parameter((width, inputs), init.xavier_uniform()))
-        self.in_proj_bias = self.parameter(3 * width, init.zeros) if self.has_bias else None
-        self.out_proj = Dense(width, self.has_bias)
+        self.in_proj_bias = self.parameter(3 * width, init.zeros) if self._has_bias else None
+        self.out_proj = Dense(width, self._has_bias)
         self._build_child(self.out_proj, (1, width))
 
     def forward(

@@ -41,6 +41,7 @@ class Sequential(Layer):
         return inputs[0]
 
     def append(self, layer: Layer) -> None:
+        """Add a layer at the end."""
         self._hold([*self._layers, layer])
 
     def __len__(self) -> int:
@@ -71,13 +72,13 @@ class Dense(Layer):
     def __init__(self, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.out_features = integer("out_features", out_features)
-        self.has_bias = flag("bias", bias, " Dense takes only its output width: the first input gives the other.")
+        self._has_bias = flag("bias", bias, " Dense takes only its output width: the first input gives the other.")
 
     def build(self, input_shape: Shape) -> None:
         if not input_shape:
             raise ShapeError("expected (batch, features), but got a tensor of no dimensions.")
         self.weight = self.parameter((self.out_features, input_shape[-1]), init.fan_in_uniform(input_shape[-1]))
-        self.bias = self.parameter((self.out_features,), init.zeros) if self.has_bias else None
+        self.bias = self.parameter((self.out_features,), init.zeros) if self._has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)

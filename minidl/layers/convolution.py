@@ -60,7 +60,7 @@ class Convolution(Layer):
         self.groups = integer("groups", groups)
         if self.out_channels % self.groups:
             raise ArgumentError(f"out_channels must be a multiple of groups, but got {out_channels} and {groups}.")
-        self.has_bias = flag("bias", bias)
+        self._has_bias = flag("bias", bias)
         self.prefer = prefer
         self.workspace_byte_limit = workspace_byte_limit
         self._log = ChoiceLog()
@@ -76,7 +76,7 @@ class Convolution(Layer):
 
     def _make(self, shape: Shape) -> None:
         self.weight = self.parameter(shape, init.fan_in_uniform(math.prod(shape[1:])))
-        self.bias = self.parameter((self.out_channels,), init.zeros) if self.has_bias else None
+        self.bias = self.parameter((self.out_channels,), init.zeros) if self._has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
@@ -93,17 +93,18 @@ class Convolution(Layer):
     @property
     def workspace_byte_limit(self) -> int | None:
         """This layer's limit in bytes or, if it has none, the one that applies to it now. None is no limit."""
-        return self._settings(current_scope()).limit if self._limit is None else self._limit
+        own = self._workspace_byte_limit
+        return self._settings(current_scope()).limit if own is None else own
 
     @workspace_byte_limit.setter
     def workspace_byte_limit(self, limit: int | str | None) -> None:
-        self._limit = None if limit is None else parse_bytes(limit)
+        self._workspace_byte_limit = None if limit is None else parse_bytes(limit)
 
     def plans(self) -> dict[str, Choice]:
         """The choices for the latest input, by "forward", "backward_data" and "backward_filter".
 
-        A direction that has not run gets the choice that it would run with. It is empty before any input and after a
-        move to another device.
+        Each has a `problem`, `engine`, `algorithm`, `workspace_bytes` and `source`. A direction that has not run gets
+        the choice that it would run with. It is empty before any input and after a move to another device.
         """
         if self._log.latest is None:
             return {}
@@ -117,7 +118,7 @@ class Convolution(Layer):
         return dict(choices)
 
     def _settings(self, scope: Scope) -> Settings:
-        return scope.settings.for_layer(self._prefer, self._limit)
+        return scope.settings.for_layer(self._prefer, self._workspace_byte_limit)
 
     def _scope(self, scope: Scope) -> Scope:
         return scope._replace(settings=self._settings(scope), engine=self._engine, log=self._log)
@@ -149,6 +150,7 @@ class Convolution1D(Convolution):
         dilation: int = 1,
         groups: int = 1,
         bias: bool = True,
+        *,
         prefer: str | None = None,
         workspace_byte_limit: int | str | None = None,
     ) -> None:
@@ -183,6 +185,7 @@ class TransposedConvolution(Convolution):
         groups: int = 1,
         bias: bool = True,
         dilation: PairLike = 1,
+        *,
         prefer: str | None = None,
         workspace_byte_limit: int | str | None = None,
     ) -> None:
@@ -205,7 +208,10 @@ class TransposedConvolution(Convolution):
 
 
 class SeparableConvolution(Layer):
-    """`depthwise`, with `depth_multiplier` filters for each channel, then `pointwise`, a 1×1 that has the bias."""
+    """`depthwise`, with `depth_multiplier` filters for each channel, then `pointwise`, a 1×1 that has the bias.
+
+    Both are Convolutions, which hold the settings and have `plans()`. `prefer` and the limit apply to each.
+    """
 
     def __init__(
         self,
@@ -214,32 +220,29 @@ class SeparableConvolution(Layer):
         stride: PairLike = 1,
         padding: PaddingLike = 0,
         dilation: PairLike = 1,
+        *,
         depth_multiplier: int = 1,
         bias: bool = True,
+        prefer: str | None = None,
+        workspace_byte_limit: int | str | None = None,
     ) -> None:
         super().__init__()
-        self.depthwise = Depthwise(
-            integer("depth_multiplier", depth_multiplier), kernel_size, stride, padding, dilation
-        )
-        self.pointwise = Convolution(out_channels, 1, bias=bias)
+        multiplier = integer("depth_multiplier", depth_multiplier)
+        workspace: dict[str, Any] = {"prefer": prefer, "workspace_byte_limit": workspace_byte_limit}
+        self.depthwise = Depthwise(multiplier, kernel_size, stride, padding, dilation, bias=False, **workspace)
+        self.pointwise = Convolution(out_channels, 1, bias=bias, **workspace)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.pointwise(self.depthwise(x))  # type: ignore[no-any-return]
 
 
 class Depthwise(Convolution):
-    """A group for each channel of the first input."""
-
-    def __init__(
-        self, multiplier: int, kernel_size: PairLike, stride: PairLike, padding: PaddingLike, dilation: PairLike
-    ) -> None:
-        super().__init__(multiplier, kernel_size, stride, padding, dilation, bias=False)
-        self.multiplier = multiplier
+    """A group for each channel of the first input. Until then, `out_channels` is that of one group."""
 
     def build(self, input_shape: Shape) -> None:
         require_images(input_shape)
-        self.groups, self.out_channels = input_shape[1], input_shape[1] * self.multiplier
+        self.groups, self.out_channels = input_shape[1], input_shape[1] * self.out_channels
         super().build(input_shape)
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, max(saved_width(saved, 0) // self.multiplier, 1), 1, 1),)
+        return ((1, max(saved_width(saved, 0) // self.out_channels, 1), 1, 1),)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from minidl.core import tree
 from minidl.core.graph import Value
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.text import table
 from minidl.layers import calling
 
 if TYPE_CHECKING:
@@ -21,10 +22,10 @@ def _count(variables: Iterable[Variable]) -> int:
 
 
 def _settings(layer: Layer) -> list[str]:
-    """The constructor's arguments that are kept under their own names, unless they are at their defaults."""
+    """The constructor's arguments that are kept under their names, private or not, unless at their defaults."""
     found = []
     for name, parameter in inspect.signature(type(layer).__init__).parameters.items():
-        value = vars(layer).get(f"has_{name}", vars(layer).get(name))
+        value = next((vars(layer)[key] for key in (f"_has_{name}", name, f"_{name}") if key in vars(layer)), None)
         leaves = tree.leaves_of(value)
         plain = leaves and all(isinstance(leaf, bool | int | float | str | None) for leaf in leaves)
         if plain and repr(value) != repr(parameter.default) and not _all_are(leaves, parameter.default):
@@ -79,9 +80,9 @@ def summary(root: Layer, call: calling.Outline) -> str:
         shapes = "; ".join(dict.fromkeys(map(_shape_text, seen[id(layer)]))) or "not called"
         count = _count(variable for _, variable in layer._named_variables())
         rows.append(("  " * depth + name, type(layer).__name__, shapes, f"{count:,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]).rstrip() for row in rows]
+    width = max(len(row[-1]) for row in rows)
+    lines = table([(*row[:-1], row[-1].rjust(width)) for row in rows])
     variables = {variable for _, variable in root._named_variables()}
     total, trainable = _count(variables), _count(variable for variable in variables if variable.trainable)
     others = sum(variable.size for variable in variables) - total
-    return "\n".join([*lines, f"{total:,} parameters, of which {trainable:,} trainable; {others:,} other values."])
+    return f"{lines}\n{total:,} parameters, of which {trainable:,} trainable; {others:,} other values."

@@ -56,10 +56,14 @@ class Layer:
         return self.forward(*inputs, **options)
 
     def backward(self, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
-        """From the gradient of the last `forward`'s outputs, those of its inputs and of each trainable parameter."""
+        """From the gradient of the last `forward`'s outputs, those of its inputs and of each trainable parameter.
+
+        It returns `(dx, grads)`. `dy` mirrors the outputs and `dx` the positional inputs, with None for integers.
+        `grads` is a dict from Variables to their gradients.
+        """
         return calling.backward(self, dy)
 
-    def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, trainable: bool = True) -> Variable:
+    def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, *, trainable: bool = True) -> Variable:
         """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
         shape = sizes("a parameter's shape", shape)
         values = drawn(initialiser, shape) if self._loaded is None else np.zeros(shape, FLOAT32)

@@ -36,7 +36,7 @@ class Recurrent(Layer):
         super().__init__()
         self.hidden_size = integer("hidden_size", hidden_size)
         self.num_layers = integer("num_layers", num_layers)
-        self.has_bias = flag("bias", bias)
+        self._has_bias = flag("bias", bias)
         self.dropout = real("dropout", dropout, most=1)
         self.bidirectional = flag("bidirectional", bidirectional)
 
@@ -49,7 +49,7 @@ class Recurrent(Layer):
         rows, start = CELLS[self._cell].gates * self.hidden_size, init.fan_in_uniform(self.hidden_size)
         for depth, direction in itertools.product(range(self.num_layers), self._directions):
             inputs = len(self._directions) * self.hidden_size if depth else input_shape[2]
-            made = [(rows, inputs), (rows, self.hidden_size), *([(rows,)] * 2 if self.has_bias else [])]
+            made = [(rows, inputs), (rows, self.hidden_size), *([(rows,)] * 2 if self._has_bias else [])]
             for name, shape in zip(_VARIABLES, made, strict=False):
                 setattr(self, f"{name}_l{depth}{direction}", self.parameter(shape, start))
 

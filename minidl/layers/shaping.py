@@ -69,13 +69,12 @@ class Reshape(Layer):
     def __init__(self, shape: int | Sequence[int]) -> None:
         super().__init__()
         self.shape = sizes("a sample's shape", shape, least=-1)
+        if self.shape.count(-1) > 1:
+            raise ShapeError(f"only one size may be -1, but got {shape}. Leave out the batch axis.")
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:1], *self.shape) if require_tensor(x).size else self._empty(x)
-
-    def _empty(self, x: Tensor) -> Tensor:
-        """No samples leave -1 open, so it is worked out from one sample's size."""
-        missing = math.prod(x.shape[1:]) // max(-math.prod(self.shape), 1)
+        # An empty batch would leave -1 open, so it is worked out from one sample's size.
+        missing = math.prod(require_tensor(x).shape[1:]) // max(-math.prod(self.shape), 1)
         return x.reshape(*x.shape[:1], *(missing if size == -1 else size for size in self.shape))
 
 
@@ -91,7 +90,7 @@ class Padding(Layer):
         listed = isinstance(padding, list | tuple)
         self.padding: Any = tuple(map(self._edges, padding)) if listed else integer("padding", padding, 0)  # type: ignore[arg-type]
         self.mode = one_of("mode", mode, PADDING_MODES)
-        self.value = value if value in (math.inf, -math.inf) else real("value", value, least=-math.inf)
+        self.value = value if isinstance(value, float) and math.isinf(value) else real("value", value, least=-math.inf)
 
     @staticmethod
     def _edges(padding: Any) -> tuple[int, ...]:
@@ -127,4 +126,6 @@ class Upsampling(Layer):
         self.scale_factor, self.size, self.mode, self.align_corners = scale_factor, size, mode, align_corners
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.upsample(x, self.size, self.scale_factor, self.mode, self.align_corners)
+        return ops.upsample(
+            x, size=self.size, scale_factor=self.scale_factor, mode=self.mode, align_corners=self.align_corners
+        )

@@ -22,5 +22,5 @@ class HeConvolution(Convolution):
     def __init__(self, out_channels: int, kernel_size: int, stride: int = 1, groups: int = 1) -> None:
         super().__init__(out_channels, kernel_size, stride, kernel_size // 2, groups=groups, bias=False)
 
-    def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, trainable: bool = True) -> Variable:
-        return super().parameter(shape, he_normal, trainable)
+    def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, *, trainable: bool = True) -> Variable:
+        return super().parameter(shape, he_normal, trainable=trainable)

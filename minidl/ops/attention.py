@@ -9,15 +9,11 @@ from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import broadcast, compute
 from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.matmul import Matmul
-from minidl.core.spec import BOOL, FLOATS, Shape, widened
+from minidl.core.matmul import Matmul, stacked
+from minidl.core.spec import BOOL, FLOATS, widened
 from minidl.core.tensor import Tensor
 from minidl.ops.pointwise import stop_gradient, where
 from minidl.ops.random import dropout
-
-
-def _stacked(x: Tensor, stack: Shape) -> Tensor:
-    return shapes.broadcast_to(x, (*stack, *x.shape[-2:])).reshape(math.prod(stack), *x.shape[-2:])
 
 
 def softmax_or_zeros(scores: Tensor) -> Tensor:
@@ -33,7 +29,7 @@ def attend(
     """The result and the weights. A mask is True where attention is allowed, or floats to add to the scores."""
     stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     shape = (*stack, query.shape[-2], key.shape[-2])
-    (products,) = apply(Matmul(transpose_b=True), _stacked(query, stack), _stacked(key, stack))
+    (products,) = apply(Matmul(transpose_b=True), stacked(query, stack), stacked(key, stack))
     scores = compute(lambda x, scale: x * scale, products, scale, dtype=widened(products.dtype))
     if is_causal:
         scores = where(shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
@@ -46,7 +42,7 @@ def attend(
         masked = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(scores.dtype)
         scores = masked.reshape(products.shape)
     weights = dropout(softmax_or_zeros(scores), dropout_p)
-    (y,) = apply(Matmul(), weights.astype(products.dtype), _stacked(value, stack))
+    (y,) = apply(Matmul(), weights.astype(products.dtype), stacked(value, stack))
     return y.reshape(*shape[:-1], value.shape[-1]), weights.reshape(shape)
 
 
@@ -57,6 +53,7 @@ def scaled_dot_product_attention(
     attn_mask: Any = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
+    *,
     scale: float | None = None,
 ) -> Tensor:
     """`softmax(query @ key.T * scale) @ value` over the last two axes, which are (length, width).

@@ -23,7 +23,7 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import settings
 from minidl.core.spec import INT64, INTEGERS, Array, Spec, widened
 from minidl.core.tensor import Tensor
-from minidl.ops.arranging import move_axis
+from minidl.ops.arranging import along, move_axis
 from minidl.ops.pointwise import stop_gradient, where
 
 FEW_ROWS = 256  # up to here, one product with a one-hot matrix is quicker than sorting
@@ -197,7 +197,7 @@ def top_k(x: Any, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tens
     axis = axis_number(axis, x.ndim)
     if integer("k", k, least=0) > x.shape[axis]:
         raise ShapeError(f"k must be at most {x.shape[axis]}, the size of axis {axis} of shape {x.shape}, but got {k}.")
-    positions = argsort(x, axis, descending=flag("largest", largest))[(slice(None),) * axis + (slice(k),)]
+    positions = along(argsort(x, axis, descending=flag("largest", largest)), axis, k)
     return _along_axis(x, positions, axis), positions
 
 

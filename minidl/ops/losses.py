@@ -12,7 +12,7 @@ from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.shapes import positions
-from minidl.core.spec import FLOAT32, FLOATS, INTEGERS, Spec, widened
+from minidl.core.spec import FLOAT32, FLOATS, INTEGERS, Spec, require_floats, widened
 from minidl.core.tensor import Tensor
 from minidl.ops.activations import soft_plus
 from minidl.ops.indexing import checked_integers
@@ -142,8 +142,7 @@ def cross_entropy(
 
 def _compared(name: str, x: Any, target: Any) -> list[Tensor]:
     x, target = operands(x, target)
-    if x.dtype not in FLOATS:
-        raise DTypeError(f"{name} takes float predictions, but got {x.dtype}. Try astype('float32').")
+    require_floats(name, x.dtype)
     if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would compare every pair, and still train a little
         raise ShapeError(f"{name} compares tensors of one shape, but got {x.shape} and {target.shape}. Reshape one.")
     return [x, target]

@@ -13,7 +13,7 @@ from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full
-from minidl.core.spec import FLOATS, Shape, Spec, widened
+from minidl.core.spec import Shape, Spec, require_floats, widened
 from minidl.core.tensor import Tensor, Variable
 from minidl.ops.resampling import Neighbours, resample
 
@@ -127,8 +127,7 @@ def batch_norm_by(
 
 def _floats(x: Any, *others: Any) -> Tensor:
     tensor = operands(x, *(other for other in others if other is not None))[0]
-    if tensor.dtype not in FLOATS:
-        raise DTypeError(f"normalising needs floats, but got {tensor.dtype}. Try astype('float32').")
+    require_floats("normalising", tensor.dtype)
     return tensor
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from minidl.core.arguments import Pair, PairLike, flag, pair
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import FLOATS, INT32, UINT8, Shape, Spec
+from minidl.core.spec import INT32, UINT8, Shape, Spec, require_floats
 from minidl.core.tensor import Tensor
 from minidl.ops.convolution import require_images
 
@@ -33,8 +33,7 @@ class Window(NamedTuple):
 
     def output(self, x: Spec) -> Spec:
         require_images(x.shape)
-        if x.dtype not in FLOATS:
-            raise DTypeError(f"pooling needs floats, but got {x.dtype}. Try astype('float32').")
+        require_floats("pooling", x.dtype)
         sizes = []
         for size, kernel, stride, pad in zip(x.shape[2:], self.kernel, self.stride, self.padding, strict=True):
             count = (size + 2 * pad - kernel + (stride - 1) * self.ceil_mode) // stride + 1

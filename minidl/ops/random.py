@@ -16,7 +16,7 @@ from minidl.core.errors import DTypeError
 from minidl.core.op import Op
 from minidl.core.random import next_draw
 from minidl.core.ranks import place
-from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype
+from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype, require_floats
 from minidl.core.tensor import Tensor
 
 
@@ -81,8 +81,7 @@ def random_normal(
 def dropout(x: Any, p: float = 0.5) -> Tensor:
     """Zero each value with probability `p`, and scale the rest so that the expected value stays."""
     (x,), p = operands(x), real("p", p, most=1)
-    if x.dtype not in FLOATS:
-        raise DTypeError(f"dropout needs floats, but got {x.dtype}. Try astype('float32').")
+    require_floats("dropout", x.dtype)
     if p == 0:
         return x  # type: ignore[no-any-return]
     kept = _uniform(x.shape, x._device, place().rank) >= p  # each rank has other samples, and its own mask

@@ -19,7 +19,7 @@ from minidl.core.spec import DType, Spec, widened
 from minidl.core.tensor import Tensor
 from minidl.ops.arranging import split
 from minidl.ops.dense import linear
-from minidl.ops.indexing import Take, as_data
+from minidl.ops.indexing import Take, as_data, rows_at
 from minidl.ops.pointwise import relu, sigmoid, tanh, where
 
 Tensors = Sequence[Tensor]
@@ -109,7 +109,7 @@ class Recur(Composite):
         saved: list[Tensor] = []
         for step in self._steps(count):
             index = as_data(step, 1, projected)
-            row = apply(Take(0), projected, index)[0].reshape(batch, width)
+            row = rows_at(projected, index).reshape(batch, width)
             products = split(linear(hidden, weight), gates, 1)
             x = [part.astype(widened(narrow)) for part in split(row, gates, 1)]
             new, kept = self.cell.forward(x, [h + b for h, b in zip(products, biases, strict=True)], states)

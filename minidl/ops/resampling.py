@@ -17,9 +17,9 @@ from minidl.core import shapes
 from minidl.core.arguments import flag, integer, one_of, real
 from minidl.core.conversion import operands, placed
 from minidl.core.dispatch import apply
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import FLOATS, Array, Spec, widened
+from minidl.core.spec import Array, Spec, require_floats, widened
 from minidl.core.tensor import Tensor
 
 UPSAMPLING_MODES = ("nearest", "linear", "bilinear")
@@ -164,8 +164,7 @@ def _signals(what: str, x: Any) -> Tensor:
     (tensor,) = operands(x)
     if tensor.ndim < 3 or not all(tensor.shape[2:]):
         raise ShapeError(f"{what} takes (batch, channels, height, width) or the like, but got shape {tensor.shape}.")
-    if tensor.dtype not in FLOATS:
-        raise DTypeError(f"{what} needs floats, but got {tensor.dtype}. Try astype('float32').")
+    require_floats(what, tensor.dtype)
     return tensor
 
 
@@ -189,6 +188,7 @@ def check_upsampling(size: Any, scale_factor: Any, mode: str, align_corners: boo
 
 def upsample(
     x: Any,
+    *,
     size: int | Sequence[int] | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",

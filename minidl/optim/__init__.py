@@ -1,4 +1,7 @@
-"""Optimisers and learning-rate schedules. They are written in ops, so a compiled step includes them."""
+"""Optimisers and learning-rate schedules. They are written in ops, so a compiled step includes them.
+
+A schedule keeps its arguments as attributes that cannot be changed. `schedule(n)` is its rate after `n` steps.
+"""
 
 from minidl.optim.gradients import Accumulator, clip_by_global_norm, global_norm
 from minidl.optim.optimizer import Optimizer

@@ -86,16 +86,21 @@ class SlotOwner:
 
 
 class Optimizer(SlotOwner):
-    """Updates Variables from their gradients.
+    """The base of minidl's optimisers, which update Variables from their gradients. It is not for use on its own.
 
     `params` lists Variables, or groups as dicts such as `{"params": [...], "lr": 0.01, "weight_decay": 0}`. `lr` is a
-    number or a schedule: a function, written in ops, from the number of steps taken to the rate.
+    number or a schedule: a function, written in ops, from the number of steps taken to the rate. `lr` and the other
+    options, such as `momentum`, are attributes that can be assigned between steps.
     """
 
     _checks: ClassVar[dict[str, Callable[[Any], Any]]]  # each option's name, and what validates it
     _variables: tuple[Variable, ...]
 
     def __init__(self, params: Params, lr: float | Schedule, **options: Any) -> None:
+        if not hasattr(self, "_checks"):
+            raise ArgumentError(
+                "Optimizer has no update rule. Use SGD or Adam, or write your own with Variable.assign."
+            )
         for name, value in options.items():
             setattr(self, name, value)
         self._rate = Rate(lr)
@@ -123,7 +128,7 @@ class Optimizer(SlotOwner):
         if unknown := options.keys() - self._checks.keys():
             known = ", ".join(["params", "lr", *self._checks])
             raise ArgumentError(
-                f"a group of {type(self).__name__} takes {known}, but got {', '.join(sorted(unknown))}."
+                f"a group of {type(self).__name__} takes {known}, but got {', '.join(sorted(map(str, unknown)))}."
             )
         checked = {name: self._checks[name](value) for name, value in options.items()}
         return Group(tuple(dict.fromkeys(variables)), rate, checked)

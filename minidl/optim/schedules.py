@@ -1,7 +1,7 @@
 """Learning-rate schedules. Each is a function of the step count, computed on the device as part of the step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from minidl.core import expr
@@ -83,6 +83,7 @@ class WarmUp(_Schedule):
 
     lr: float | Schedule
     steps: int
+    _: KW_ONLY
     start_factor: float = 0.0
 
     def __post_init__(self) -> None:
@@ -105,6 +106,7 @@ class OneCycle(_Schedule):
 
     max_lr: float
     total_steps: int
+    _: KW_ONLY
     pct_start: float = 0.3
     div_factor: float = 25.0
     final_div_factor: float = 1e4

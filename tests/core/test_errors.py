@@ -93,6 +93,8 @@ MISTAKES = {
     "optimising_nested_lists": (lambda: optim.SGD([[W]], 0.1), "parameters"),
     "group_of_a_layer": (lambda: optim.SGD([{"params": tiny_cnn()[0]}], 0.1), "parameters"),
     "group_option": (lambda: optim.SGD([{"params": [W], "betas": 1}], 0.1), "betas"),
+    "optimiser_without_a_rule": (lambda: optim.Optimizer([W], 0.1), "SGD"),
+    "batch_axis_in_a_reshape": (lambda: layers.Reshape((-1, -1)), "batch axis"),
     "negative_rate": (lambda: optim.SGD([W], -1), "lr"),
     "schedule_class": (lambda: optim.SGD([W], optim.OneCycle), r"OneCycle\(\.\.\.\)"),
     "schedule_of_many": (lambda: optim.SGD([W], lambda step: W).step({W: W}), "one number"),

@@ -17,9 +17,9 @@ from tests.support.watching import choices_of
 def test_settings_nest_keep_the_smaller_limit_and_end_with_their_block():
     with (
         md.settings(precision="bf16", workspace_byte_limit="1KiB"),
-        md.settings(prefer="autotune", workspace_byte_limit="1MiB") as inner,
+        md.settings(prefer="autotune", workspace_byte_limit="1MiB"),
     ):
-        assert inner == Settings("bf16", prefer="autotune", workspace_byte_limit=1024)
+        assert current_scope().settings == Settings("bf16", prefer="autotune", workspace_byte_limit=1024)
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(current_scope).result().settings == Settings()
     assert current_scope().settings == Settings("fp32", False, "fastest", None)

@@ -17,6 +17,12 @@ def test_each_preference_has_its_default_limit(prefer, limit):
     assert layers.Convolution(2, 3, workspace_byte_limit="8MiB").workspace_byte_limit == 2**23
 
 
+def test_a_separable_convolution_hands_its_preference_and_limit_to_both_parts_and_prints_them():
+    layer = layers.SeparableConvolution(2, 3, prefer="limited_workspace", workspace_byte_limit="1KiB")
+    assert str(layer).count("prefer='limited_workspace', workspace_byte_limit=1024") == 2
+    assert [part.workspace_byte_limit for part in (layer.depthwise, layer.pointwise)] == [1024, 1024]
+
+
 def test_plans_are_empty_before_any_input_and_after_a_move(other_device):
     layer = layers.Convolution(2, 3)
     layer.setup((3, 5, 5))
