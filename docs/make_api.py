@@ -12,6 +12,8 @@ Made from the docstrings by `python docs/make_api.py`. `md` is `import minidl as
 What is named here, and the command line, keep working in every later release. All else in the package is internal,
 but for [`minidl.extend`](tuning.md#a-solver-or-a-device-of-your-own), which is provisional."""
 DEVICE_METHODS = ("describe", "synchronize")
+# Users are given these, and do not make them.
+GIVEN = (md.Tensor, md.Device, md.MinidlError, md.data.Dataset, md.training.Classifier, md.training.Evaluation)
 
 
 def signature(name, function):
@@ -31,7 +33,7 @@ def methods(cls):
 
 def entry(prefix, name, thing):
     parts = [f"### {prefix}.{name}"]
-    if thing not in (md.Tensor, md.Device, md.MinidlError, md.data.Dataset):  # which users are given, and do not make
+    if thing not in GIVEN:
         parts.append(signature(name, thing))
     parts += [inspect.cleandoc(thing.__doc__ or ""), "\n".join(methods(thing)) if inspect.isclass(thing) else ""]
     return "\n\n".join(filter(None, parts))

@@ -10,7 +10,7 @@ from minidl.core.text import table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     add = parser.add_argument
-    add("data", nargs="?", metavar="DATA", help="as for train; where it has a held-out part, only that counts")
+    add("data", nargs="?", metavar="DATA", help="as for train; only any held-out part counts (default: the run's own)")
     options.add_reading(parser)
     add("--json", action="store_true", help="print one JSON object")
 

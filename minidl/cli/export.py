@@ -3,7 +3,6 @@
 import argparse
 
 from minidl.cli import options
-from minidl.core.errors import ArgumentError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    if not given.path.lower().endswith(".onnx"):  # which also keeps a slip from replacing one of the run's files
-        raise ArgumentError(f"the exported file's name must end in .onnx, but is {given.path}.")
     (classifier := options.opened_run(given)).export(given.path)
     task = classifier._task
     values = "pixels in [0, 1]" if task.eight_bit else "values as in the training data"

@@ -38,7 +38,7 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def opened_run(given: argparse.Namespace) -> Classifier:
-    return open_run(given.folder, given.model, given.device)
+    return open_run(given.folder, given.model, device=given.device)
 
 
 def add_reading(parser: argparse.ArgumentParser) -> None:

@@ -82,7 +82,7 @@ def from_pair(inputs: Any, labels: Any, origin: str, error: type[MinidlError] = 
 def _sample(given: Any, origin: str) -> Array:
     if isinstance(given, str | os.PathLike):
         return images.decode(os.fspath(given), None)
-    if hasattr(given, "getbands"):  # one of Pillow's images
+    if images.is_pillows(given):
         given = images.as_shown(given)
     return as_inputs(np.asarray(given)[None], origin)[0]  # type: ignore[no-any-return]
 

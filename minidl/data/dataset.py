@@ -170,6 +170,7 @@ class Dataset:
     origin: str
     columns: tuple[str, ...]  # the names of the features
     _fingerprint: str  # of the source, to tell whether a run meets the same one again
+    _seed: int | None  # of the split, if one was made
 
 
 def split(samples: Samples, seed: int) -> tuple[Samples, Samples]:

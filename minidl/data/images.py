@@ -72,7 +72,8 @@ def _opened(path: str) -> Iterator[Image]:
 
     too_large = f"{path} claims more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down, or remove it."
     if not os.path.isfile(path):  # opening a pipe would wait for ever
-        raise FileError(f"there is no file {path}. Check the path of the image.")
+        found = f"{path} is a folder" if os.path.isdir(path) else f"there is no file {path}"
+        raise FileError(f"{found}. Give the path of an image.")
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
@@ -88,6 +89,10 @@ def _opened(path: str) -> Iterator[Image]:
         raise FileError(
             f"cannot read the image {path}: {reason}. Replace or remove it; training can also --skip-damaged."
         ) from None
+
+
+def is_pillows(thing: object) -> bool:
+    return hasattr(thing, "getbands")
 
 
 def as_shown(image: Image) -> Image:

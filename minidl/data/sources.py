@@ -49,7 +49,8 @@ def load(
             raise FileError(f"{origin} has one sample a class, which leaves none to hold out. Check its labels.")
         origin = f"{origin}; about a tenth of each class is held out (seed {seed})"
     others = relabelled(others, training.class_names, f"the held-out part of {origin}")
-    return Dataset(training, resized(others, training.inputs.shape[1:]), origin, columns, fingerprint(found))
+    others = resized(others, training.inputs.shape[1:])
+    return Dataset(training, others, origin, columns, fingerprint(found), seed if found.held_out is None else None)
 
 
 def _warn_of_odd_classes(samples: Samples, origin: str) -> None:

@@ -76,6 +76,10 @@ def read_table(path: Path, label: str | None, features: Sequence[str] = (), labe
     return Found(samples, None, str(path), () if pictures else chosen)
 
 
+def same_columns(some: Sequence[str], others: Sequence[str]) -> bool:
+    return list(map(_key, some)) == list(map(_key, others))
+
+
 def _key(name: str) -> str:
     return " ".join(name.split()).casefold()
 

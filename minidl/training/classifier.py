@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
-import msgspec
 import numpy as np
 
 from minidl import ops
@@ -18,62 +18,33 @@ from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, ShapeError
-from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
+from minidl.core.spec import FLOAT32, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
 from minidl.data import arrays, image_folder, images, sources, table
-from minidl.data.dataset import Dataset, Samples, relabelled, resized, split
+from minidl.data.dataset import Dataset, Found, Lazy, Samples, listed, relabelled, resized, split
 from minidl.data.loader import Loader
 from minidl.layers import Layer
 from minidl.training import networks, run_folder, saving
+from minidl.training.task import Task
 
 BATCH_SIZE = 64
-_MEASURED_VALUES = 2**24  # at most, for the mean and deviation
 
 
-class Task(msgspec.Struct, frozen=True):
-    """What is stored beside the weights. The model takes (input - mean) / std, with 8-bit images first in [0, 1]."""
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """Each sample's true class in `labels`, and the `predicted` one, as positions in `classes`.
 
-    model: str
-    classes: tuple[str, ...]
-    shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]  # of one sample
-    eight_bit: bool
-    mean: tuple[float, ...]  # for each channel or feature; empty for none
-    std: tuple[float, ...]
-    columns: tuple[str, ...]
-    label: str | None
-    seed: int  # of any split
-    fingerprint: str  # of the data
+    `origin` says which samples they are.
+    """
 
-    def __post_init__(self) -> None:
-        if len(self.shape) not in (1, 3) or len(self.mean) != len(self.std) or len(self.mean) not in (0, self.shape[0]):
-            raise ValueError("its shape, mean and std do not fit each other")
-        if self.eight_bit:
-            images.checked_size(self.shape[1:])
-
-    @property
-    def inputs(self) -> str:
-        shape = self.shape
-        return f"images of {'×'.join(map(str, shape))}" if shape[1:] else f"rows of {shape[0]:,} features"
-
-
-def statistics(samples: Samples) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each feature's or channel's mean and deviation. 8-bit images have a known range, and need none."""
-    if samples.inputs.dtype == UINT8:
-        return (), ()
-    values = np.asarray(samples.inputs[:: int(np.prod(samples.inputs.shape)) // _MEASURED_VALUES + 1])
-    axes = (0, *range(2, values.ndim))
-    deviations = values.std(axes, FLOAT64).astype(FLOAT32)
-    return tuple(values.mean(axes, FLOAT64).tolist()), tuple(np.where(deviations > 0, deviations, 1).tolist())
-
-
-class Evaluation(NamedTuple):
     origin: str
     classes: tuple[str, ...]
-    labels: Array  # each sample's class, by its number
+    labels: Array
     predicted: Array
 
     @property
     def accuracy(self) -> float:
+        """The fraction of the samples that were classed rightly."""
         return float(np.mean(self.labels == self.predicted))
 
     def by_class(self) -> dict[str, tuple[int, int]]:
@@ -97,7 +68,7 @@ class Normalised(Layer):
 
 
 class Classifier:
-    """A trained `model` with its `classes` and preprocessing. `fit` and `open_run` make one."""
+    """What `fit` and `open_run` give: a trained `model`, the names of its `classes`, and the folder of its `run`."""
 
     def __init__(self, model: Layer, task: Task, device: Device, run: Path) -> None:
         self.model, self.classes, self.run = model.to_device(device), task.classes, run
@@ -115,13 +86,27 @@ class Classifier:
         self._likeliest = compile(lambda x: ((p := self._probabilities(x)).argmax(1), p.max(1)))
 
     def predict(self, inputs: Any) -> Array:
-        """The probabilities, (samples, classes), for an array of samples, some image files, or a CSV or NPZ file."""
+        """The probabilities, (samples, classes), for an array of samples, some images, or a CSV or NPZ file.
+
+        An image is a path or one of Pillow's. An array is of the kind that was trained on: uint8 for image files.
+        """
         return np.concatenate(list(self._predictions(inputs)))
 
-    def evaluate(self, data: Any, *, label: str | None = None, skip_damaged: bool = False) -> Evaluation:
-        """On the part of `data` that it sets apart, or that training held out of it. Of other data, on the whole."""
+    def evaluate(self, data: Any = None, *, label: str | None = None, skip_damaged: bool = False) -> Evaluation:
+        """On the part of `data` that it sets apart, or that training held out of it. Of other data, on the whole.
+
+        By default it reads the run's own data again, which must not have changed.
+        """
         task, label = self._task, label or self._task.label
-        found = data if isinstance(data, Dataset) else sources.read(data, label, skip_damaged, task.columns)
+        if data is None:
+            found: Dataset | Found = self._own_data()
+        else:
+            found = data if isinstance(data, Dataset) else sources.read(data, label, skip_damaged, task.columns)
+        if found.columns and task.columns and not table.same_columns(found.columns, task.columns):
+            raise ArgumentError(
+                f"the model takes the columns {listed(task.columns)}, but the data set has {listed(found.columns)}. "
+                "Give the file's path instead, so that they are found by name."
+            )
         samples, origin = found.training, f"all of {found.origin}"
         if isinstance(found, Dataset) or found.held_out or sources.fingerprint(found) == task.fingerprint:
             samples, origin = found.held_out or split(samples, task.seed)[1], f"the held-out part of {found.origin}"
@@ -133,8 +118,19 @@ class Classifier:
         """Write an ONNX file from float32 samples, images in [0, 1], to logits. Its metadata lists the classes."""
         from minidl.onnx import export
 
-        names = {key: json.dumps(listed) for key in ("classes", "columns") if (listed := getattr(self._task, key))}
+        is_path = isinstance(path, str | os.PathLike)
+        if not is_path or Path(path).suffix.lower() != ".onnx":  # so that no slip replaces one of the run's files
+            raise ArgumentError(f"the exported file's name must end in .onnx, but is {path}.")
+        names = {key: json.dumps(each) for key in ("classes", "columns") if (each := getattr(self._task, key))}
         export(self._network, self._task.shape, path, dtype=FLOAT32, metadata=names)
+
+    def _own_data(self) -> Found:
+        settings, task = run_folder.read_settings(self.run), self._task
+        source = run_folder.recorded_data(settings, self.run)
+        found = sources.read(source, task.label, bool(settings.recipe.skip_damaged), task.columns)
+        if sources.fingerprint(found) != task.fingerprint:
+            raise FileError(f"{self.run} was trained on data that has changed, or came from Python. Name the data.")
+        return found
 
     def _conformed(self, samples: Samples) -> Samples:
         if (samples.inputs.dtype == UINT8) != self._task.eight_bit:
@@ -145,7 +141,7 @@ class Classifier:
             )
         return resized(samples, self._task.shape)
 
-    def _classify(self, loader: Loader, between: Any = lambda: None) -> tuple[Array, Array]:
+    def _classify(self, loader: Loader, between: Callable[[], None] = lambda: None) -> tuple[Array, Array]:
         """Each sample's likeliest class and its probability. Nothing is read until all has been launched."""
         self._network.eval()
         results = []
@@ -157,8 +153,8 @@ class Classifier:
         return predicted, probabilities
 
     def _predictions(self, given: Any) -> Iterator[Array]:
-        inputs = _unlabelled(given, self._task.columns)
-        samples = self._conformed(Samples(inputs, np.zeros(len(inputs), INT64)))
+        rows = _unlabelled(given, self._task)
+        samples = self._conformed(Samples(rows, np.zeros(len(rows), INT64)))
         self._network.eval()
         with closing(Loader(samples, BATCH_SIZE, device=self._device).epoch(1)) as batches:
             for number, (inputs, _) in enumerate(batches):
@@ -175,27 +171,41 @@ def holds_rows(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() in (*table.SUFFIXES, ".npz")
 
 
-def _unlabelled(given: Any, columns: Sequence[str]) -> Any:
+def _unlabelled(given: Any, task: Task) -> Array | Lazy:
     if isinstance(given, str | os.PathLike) and holds_rows(given):
         if not (path := Path(given)).is_file():
             raise FileError(f"there is no file {path}. Check its path.")
         if path.suffix.lower() == ".npz":
             found = arrays.read_npz(path, labels_needed=False)
             return (found.held_out or found.training).inputs
-        if not columns:
+        if not task.columns:
             raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")
-        return table.read_table(path, None, columns, labels_needed=False).training.inputs
-    listed = [given] if isinstance(given, str | os.PathLike) else given
-    if isinstance(listed, list | tuple) and listed and all(isinstance(each, str | os.PathLike) for each in listed):
-        return image_folder.image_files(list(map(os.fspath, listed)))
+        return table.read_table(path, None, task.columns, labels_needed=False).training.inputs
+    if isinstance(given, str | os.PathLike) or images.is_pillows(given):
+        given = [given]
+    elif isinstance(given, np.ndarray) and given.dtype.kind in "OU":
+        given = given.tolist()
+    if isinstance(given, list | tuple) and given:
+        if all(isinstance(each, str | os.PathLike) for each in given):
+            return image_folder.image_files(list(map(os.fspath, given)))
+        if all(map(images.is_pillows, given)):
+            return arrays.from_items([(image, 0) for image in given], "the images").inputs
     try:
         array = np.asarray(given)
     except ValueError:
         raise ShapeError("the samples to be classified differ in shape. Give each in a call of its own.") from None
+    colours_last = array.ndim == 3 and array.shape[2] in (3, 4) and array.shape[1:] != task.shape[1:]
+    if colours_last or (array.shape == task.shape and len(array) > 1):  # a colour image could pass for some grey ones
+        raise ShapeError(f"an array of shape {array.shape} seems to be one sample, not several. Put it in a list.")
     return arrays.as_inputs(array, "what is to be classified")
 
 
-def open_run(run: str | os.PathLike[str], model: Any = None, device: str | Device | None = None) -> Classifier:
+def open_run(
+    run: str | os.PathLike[str],
+    model: Layer | str | os.PathLike[str] | None = None,
+    *,
+    device: str | Device | None = None,
+) -> Classifier:
     """The classifier with a run's best weights or, given one of the run's weights files, with those.
 
     A model of the user's own is never made unasked: pass it as `model`, a Layer or "file.py:Class".

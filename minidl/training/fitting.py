@@ -20,24 +20,14 @@ from minidl.data.dataset import Dataset
 from minidl.distributed import size, world
 from minidl.layers import Layer
 from minidl.training import networks, report, run_folder, saving, sharing
-from minidl.training.classifier import Classifier, Task, statistics
+from minidl.training.classifier import Classifier
 from minidl.training.keeper import Keeper
 from minidl.training.recipe import Recipe, default_model, input_shape, suited
+from minidl.training.run_folder import Settings
+from minidl.training.task import Task, statistics
 from minidl.training.trainer import Metrics, Trainer
 
 SAVE_EVERY = 60.0  # seconds
-
-
-class Settings(msgspec.Struct, frozen=True):
-    """A run's settings.json."""
-
-    data: str | None  # None for the slice, and for data from Python
-    recipe: Recipe
-    task: Task
-
-    def __post_init__(self) -> None:
-        if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
-            raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
 
 
 def fit(
@@ -68,6 +58,7 @@ def fit(
 
     `data` is a Dataset, or anything that `data.load` takes. `model` is a Layer, or a name as `--model` takes it. The
     rest are the flags of `minidl train`; those left out get defaults that suit the data or, on resuming, the run's own.
+    `md.settings` stands for `--prefer` and `--workspace-limit`. Training begins with `md.seed(seed)`.
     """
     world.join()
     # Everything that is quick to refuse comes before the data, which may have to be downloaded.
@@ -88,19 +79,19 @@ def fit(
     place = find_device(device or (model._device if isinstance(model, Layer) else None))
     save_every, usual = real("the seconds between saves", save_every), current_scope().settings
     resume = flag("resume", resume, " Name the run's folder with out=.")
-    if not isinstance(out, str | os.PathLike | None) or out == "":
+    if not isinstance(out, str | os.PathLike | None) or out == "" or "\0" in str(out):
         raise ArgumentError(f"out is the path of the run's folder, but got {out!r:.80}.")
     sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
-    verbose, tensorboard = verbose and world.leads(), tensorboard and world.leads()
+    verbose = flag("verbose", verbose) and world.leads()
+    tensorboard = flag("tensorboard", tensorboard) and world.leads()
     say: Callable[[str], None] = print if verbose else lambda line: None
     with ExitStack() as stack:
         stack.callback(decoders.release)
         folder, begun = stack.enter_context(sharing.claimed(None if out is None else Path(out), resume))
-        saved = run_folder.read_settings(folder, Settings) if begun else None
+        saved = run_folder.read_settings(folder) if begun else None
         if saved:
-            if data is None and saved.data and os.path.isabs(saved.data) and not os.path.exists(saved.data):
-                raise FileError(f"{folder} trained on {saved.data}, which has gone. Name the data where it is now.")
-            recipe, data = recipe.continuing(saved.recipe, folder).checked(), saved.data if data is None else data
+            data = run_folder.recorded_data(saved, folder) if data is None else data
+            recipe = recipe.continuing(saved.recipe, folder).checked()
         recipe = recipe.completed(seed=0, precision=usual.precision, deterministic=usual.deterministic)
         stack.enter_context(settings(precision=recipe.precision, deterministic=recipe.deterministic))
         dataset, chosen, classifier = _prepared(data, model, recipe, saved, folder, place)
@@ -134,11 +125,12 @@ def fit(
 def _prepared(
     data: Any, given: Any, recipe: Recipe, saved: Settings | None, folder: Path, device: Device
 ) -> tuple[Dataset, Settings, Classifier]:
-    random.seed(seed := recipe.seed or 0)
-    dataset = data
+    random.seed(recipe.seed or 0)
+    dataset, seed = data, saved.task.seed if saved else recipe.seed or 0
     if not isinstance(data, Dataset):
         dataset = sources.load(data, seed=seed, label=recipe.label, skip_damaged=bool(recipe.skip_damaged))
-    if saved and saved.task.fingerprint != dataset._fingerprint:
+    seed = seed if dataset._seed is None else dataset._seed
+    if saved and (saved.task.fingerprint, saved.task.seed) != (dataset._fingerprint, seed):
         raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
     samples, name = dataset.training, recipe.model or default_model(recipe, dataset.training)
     restoring = (folder / run_folder.CHECKPOINT).exists()

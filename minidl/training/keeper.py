@@ -1,6 +1,7 @@
 """Keeping a run safe: when its files are written and in what order, and stopping it at a signal."""
 
 import json
+import shlex
 import signal
 import threading
 import time
@@ -30,7 +31,7 @@ class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, raised once the run has been saved."""
 
     def __init__(self, number: int, folder: Path) -> None:
-        super().__init__(f"interrupted, and saved. To go on: minidl train --resume {folder}")
+        super().__init__(f"interrupted, and saved. To go on: minidl train --resume {shlex.quote(str(folder))}")
         self.status = 128 + number
 
 

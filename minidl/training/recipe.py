@@ -47,6 +47,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         recipe = Recipe(**{name: checks[name](v) if name in checks else v for name, v in self.chosen().items()})
         if (recipe.epochs or 0) > MOST_EPOCHS:
             raise ArgumentError(f"the number of epochs must be at most {MOST_EPOCHS:,}, but got {self.epochs}.")
+        if recipe.pretrained == "" or not isinstance(recipe.pretrained, str | bool | None):
+            raise ArgumentError(f"pretrained is True, a name on the hub or a file, but got {self.pretrained!r:.80}.")
+        if not isinstance(recipe.label, str | None):
+            raise ArgumentError(f"label is the name of a CSV file's column, but got {self.label!r:.80}.")
         if recipe.lr == 0:
             raise ArgumentError("a learning rate of 0 would learn nothing. Use one above 0, such as 0.03.")
         return recipe

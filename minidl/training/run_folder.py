@@ -12,6 +12,8 @@ import msgspec
 
 from minidl.core.errors import FileError
 from minidl.core.tensor_file import save_file
+from minidl.training.recipe import Recipe
+from minidl.training.task import Task
 
 VERSION = 1
 DEFAULT_PARENT = Path("runs")
@@ -23,6 +25,18 @@ _LOCK = ".lock"
 T = TypeVar("T")
 
 
+class Settings(msgspec.Struct, frozen=True):
+    """A run's settings.json."""
+
+    data: str | None  # None for the slice, and for data from Python
+    recipe: Recipe
+    task: Task
+
+    def __post_init__(self) -> None:
+        if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
+            raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
+
+
 def parsed(value: Any, kind: type[T], path: Path) -> T:
     try:
         return msgspec.convert(value, kind)
@@ -30,20 +44,26 @@ def parsed(value: Any, kind: type[T], path: Path) -> T:
         raise FileError(f"{path} is damaged: {error}. Restore it from a copy, or start a new run.") from None
 
 
-def write_settings(folder: Path, settings: Any) -> None:
+def write_settings(folder: Path, settings: Settings) -> None:
     save_file(folder / SETTINGS, json.dumps({"version": VERSION, **msgspec.to_builtins(settings)}, indent=2).encode())
 
 
-def read_settings(folder: Path, kind: type[T]) -> T:
+def read_settings(folder: Path) -> Settings:
     path = folder / SETTINGS
     try:
         settings = json.loads(path.read_bytes())
         newer = settings["version"] > VERSION
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise FileError(f"cannot resume {folder}, as {path} is missing or damaged ({error}). Start anew.") from None
+        raise FileError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
     if newer:
         raise FileError(f"{path} has version {settings['version']}, but this minidl reads up to {VERSION}. Upgrade.")
-    return parsed(settings, kind, path)
+    return parsed(settings, Settings, path)
+
+
+def recorded_data(settings: Settings, folder: Path) -> str | None:
+    if settings.data and os.path.isabs(settings.data) and not os.path.exists(settings.data):
+        raise FileError(f"{folder} trained on {settings.data}, which has gone. Name the data where it is now.")
+    return settings.data
 
 
 def holds_run(folder: Path) -> bool:

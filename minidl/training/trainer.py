@@ -108,7 +108,7 @@ class Trainer:
         self.optimizer.step(tape.gradients(loss), len(labels))
         self._loss.assign(self._loss + average({"loss": loss}, len(labels))["loss"] * count)
 
-    def run_epoch(self, between: Callable[[], None] = lambda: None) -> Metrics:
+    def run_epoch(self, between: Callable[[], None]) -> Metrics:
         """Train on the rest of the epoch's samples, then evaluate. Between batches, the run can be saved or stopped."""
         progress, waited, leads = self.progress, self.loader._seconds_waited, world.leads()
         self.classifier._network.train()

@@ -14,7 +14,7 @@ import minidl as md
 from minidl import layers, ops, training
 from minidl.core import ranks
 from minidl.core.errors import ArgumentError, FileError
-from minidl.training import keeper, trainer
+from minidl.training import keeper, networks, trainer
 from minidl.training.trainer import DivergenceError
 from tests.data.files import stripes
 
@@ -214,6 +214,8 @@ def test_a_run_of_version_1_opens_and_resumes_and_a_newer_or_damaged_one_is_refu
     shutil.move("run/table.csv", "table.csv")
     model = layers.Dense(2)
     assert training.open_run("run", model).predict([[10, 1], [90, 1]]).argmax(1).tolist() == [1, 0]
+    assert training.open_run("run", model).evaluate("table.csv").origin == "the held-out part of table.csv"
+    assert md.data.load("table.csv").held_out.images[:, 0].tolist() == [25, 75]  # as when the run was made
     assert resume().classes == ("high", "low")
     assert [line[0] for line in metrics()] == [1, 2, 3]
     settings = Path("run/settings.json").read_text()
@@ -221,6 +223,15 @@ def test_a_run_of_version_1_opens_and_resumes_and_a_newer_or_damaged_one_is_refu
         Path("run/settings.json").write_text(settings.replace(old, new))
         with pytest.raises(FileError, match=message):
             resume()
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("dense", "1.weight 3.weight 5.weight"), ("small_cnn", "0.weight 1.weight 4.weight 5.weight 9.weight")],
+)
+def test_a_model_that_runs_record_by_name_keeps_the_names_of_its_weights(name, weights):
+    (model := networks.make(name, None, 3)).setup((1, 8, 8))
+    assert [key for key in model.state_dict() if key.endswith("weight")] == weights.split()
 
 
 @pytest.mark.parametrize(("name", "message"), [("checkpoint", "would overwrite the run"), ("best", "has lost its")])
@@ -240,7 +251,11 @@ def test_settings_with_a_gap_are_refused():
         fit(resume=True)
 
 
-@pytest.mark.parametrize("options", [{"resume": "run"}, {"out": 5}, {"out": ""}, {"workers": 10**5}], ids=str)
+WRONG = [{"resume": "run"}, {"out": 5}, {"out": ""}, {"out": "\0"}, {"workers": 10**5}]
+WRONG += [{"label": 3}, {"pretrained": ""}, {"tensorboard": "no"}]
+
+
+@pytest.mark.parametrize("options", WRONG, ids=str)
 def test_a_wrong_argument_is_refused_and_leaves_nothing(options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
         fit(**options)
