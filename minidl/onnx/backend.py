@@ -18,10 +18,16 @@ from minidl.onnx.steps import NEWEST_OPSET
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
-class Prepared(BackendRep):
+def _imported(model: onnx.ModelProto) -> Imported:
+    if not isinstance(model, onnx.ModelProto):
+        raise ArgumentError(f"the backend takes a model from onnx.load, but got {type(model).__name__}.")
+    return Imported(model)
+
+
+class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, device: str) -> None:
         self._device = find_device(device)
-        self._layer = Imported(model).to_device(self._device)
+        self._layer = _imported(model).to_device(self._device)
         self._forward: Any = compile(self._layer) if self._layer._plan.compiles else self._layer
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
@@ -46,7 +52,7 @@ def supports_device(device: str) -> bool:
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
     """Whether minidl has the device, and all that the model needs."""
     try:
-        Imported(model)
+        _imported(model)
     except FileError:
         return False
     return supports_device(device)
@@ -54,9 +60,7 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
     """The model, compiled where it can be. Its `run(inputs)` takes a list or a dict of arrays, and gives a tuple."""
-    if not isinstance(model, onnx.ModelProto):
-        raise ArgumentError(f"the backend takes a model from onnx.load, but got {type(model).__name__}.")
-    return Prepared(model, device)
+    return _Prepared(model, device)
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
@@ -68,7 +72,12 @@ def run_node(
     node: onnx.NodeProto, inputs: Sequence[Any], device: str = "CPU", outputs_info: Any = None, **options: Any
 ) -> tuple[Any, ...]:
     """Run one node on a list of arrays, at the newest opset unless `opset_version` is given."""
-    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    if not isinstance(node, onnx.NodeProto) or not isinstance(inputs, list | tuple):
+        given = f"{type(node).__name__} and {type(inputs).__name__}"
+        raise ArgumentError(f"run_node takes a NodeProto and a list of arrays, but got {given}.")
+    if len(names := [name for name in node.input if name]) != len(inputs):
+        raise ArgumentError(f"this node's inputs are {names}, but it was given {len(inputs)}.")
+    arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
     declared = [
         onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), None)
         for name, array in arrays.items()

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from minidl.core.errors import ArgumentError, FileError, MinidlError
+from minidl.core.errors import ArgumentError, MinidlError
 from minidl.core.tensor_file import save_file
 from minidl.layers import Layer
 from minidl.onnx.idioms import recognised
-from minidl.onnx.reading import MOST_FILE_BYTES
 from minidl.onnx.tracing import Term, batch_dependent, terms_of
 from minidl.onnx.translation import translate
 from minidl.onnx.writer import Writer
@@ -36,18 +35,12 @@ def _numbered(name: str, terms: list[Term]) -> dict[str, Term]:
 
 def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
     inputs, terms, outputs = terms_of(model, [value.spec for value in model._outline(shapes, dtype)[0]])
-    named = _numbered("input", inputs)
-    w = Writer(next(iter(named)))
-    w.names = {term: name for name, term in named.items()}
-    variables = {variable: name for name, variable in reversed(model._named_variables())}
-    taken = {*named, *_numbered("output", outputs)}
+    first_names = {variable: name for name, variable in reversed(model._named_variables())}
+    w = Writer(_numbered("input", inputs), _numbered("output", outputs), first_names)
     for term in terms:
         try:
             if term.kind == "Variable":
-                name = variables.get(term.op, f"variable:{len(w.initializers)}")
-                w.names[term] = name = f"model.{name}" if name in taken or ":" in name else name
-                w.initializers[name] = term.op.numpy()
-                w.fixed.update([] if term.op._is_parameter else [name])
+                w.names[term] = w.variable(term.op)
             elif term.kind == "Constant":
                 w.names[term] = _constant(term, w)
             else:
@@ -55,11 +48,7 @@ def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
         except MinidlError as error:
             error.where = term.scope.where
             raise
-    if (size := sum(array.nbytes for array in w.initializers.values())) > MOST_FILE_BYTES - 2**26:
-        raise FileError(
-            f"the model has {size:,} bytes of weights, but an ONNX file holds under 2 GiB. Export it in parts."
-        )
-    return w.graph(type(model).__name__, inputs, _numbered("output", outputs))
+    return w.graph(type(model).__name__)
 
 
 def export(

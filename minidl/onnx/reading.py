@@ -16,7 +16,7 @@ from minidl.core.spec import DTYPES, Array, DType
 MOST_FILE_BYTES = 2**31  # protobuf's own limit
 MOST_WEIGHT_BYTES = 2**36  # with external data
 MOST_NODES = 200_000
-NOT_A_PARAMETER = "not a parameter"  # the description that minidl gives such an initializer
+LEARNT, NOT_LEARNT = "parameter", "not a parameter"  # the descriptions that minidl gives a Variable's initializer
 
 TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 

@@ -45,12 +45,14 @@ def _host() -> Device:
     return _Host("host", "plain NumPy", f"NumPy {np.__version__}", numpy_solvers())
 
 
-def as_tensor(value: Any, device: Device | None) -> Any:
+def _as_tensor(value: Any, device: Device | None, float_dtype: DType | None = None) -> Any:
+    """A single number keeps its type, since an epsilon may be too small for the layer's."""
     if not isinstance(value, np.ndarray):
         return value
     if value.size == 1 and tracing.get() is not None:  # as code, which the compiler can fold
         return shapes.full(value.shape, value.item(), value.dtype, device)
-    return placed(value, device, None)
+    x = placed(value, device, None)
+    return x.astype(float_dtype) if float_dtype is not None and x.dtype in FLOATS and x.size != 1 else x
 
 
 def _plain(value: Tensor | Array, keyword: str) -> Any:
@@ -76,13 +78,11 @@ def _naming(step: Step) -> Iterator[None]:
         ) from error
 
 
-def _call(step: Step, values: Values, device: Device | None, training: bool) -> list[Any]:
+def _call(step: Step, values: Values, device: Device | None, dtype: DType | None, training: bool) -> list[Any]:
     operator = step.operator
-    as_given = [parameter.annotation is Operand for parameter in operator.parameters.values()]
-    operands = [
-        None if not name else values[name] if any(as_given[n : n + 1]) else as_tensor(values[name], device)
-        for n, name in enumerate(step.operands)
-    ]
+    as_given = {n for n, parameter in enumerate(operator.parameters.values()) if parameter.annotation is Operand}
+    operands = [values[name] if name else None for name in step.operands]
+    operands = [x if n in as_given else _as_tensor(x, device, dtype) for n, x in enumerate(operands)]
     keywords = step.attributes | ({"training": training} if operator.takes("training") else {})
     for keyword, name in step.named.items():
         given = operator.parameters[keyword].annotation is Operand
@@ -107,9 +107,9 @@ class Pass:
         with _naming(step):
             if on_host(step, self.values):
                 with untraced(), in_scope(Scope()):
-                    results = list(map(np.asarray, _call(step, self.values, _host(), False)))
+                    results = list(map(np.asarray, _call(step, self.values, _host(), None, False)))
             else:
-                results = _call(step, self.values, self.device, self.training)
+                results = _call(step, self.values, self.device, self.dtype, self.training)
                 if self.dtype is not None:  # the file's constants and casts must not undo `as_type`
                     results = [y.astype(self.dtype) if y.dtype in FLOATS else y for y in results]
             self.host_bytes = _within_limit(self.host_bytes + sum(y.nbytes for y in results if type(y) is np.ndarray))
@@ -122,4 +122,4 @@ class Pass:
             for name in step.inputs:
                 if last_reader.get(name) is step:
                     self.values.pop(name, None)
-        return [as_tensor(self.values[name], self.device) for name in outputs]
+        return [_as_tensor(self.values[name], self.device, self.dtype) for name in outputs]

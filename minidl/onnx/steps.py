@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +47,14 @@ def _value(attribute: onnx.AttributeProto) -> Any:
     return value.decode() if attribute.type == attribute.STRING else value
 
 
-def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
+def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
     """The nodes that the outputs depend on, and the values that are read."""
-    read, nodes = {output.name for output in graph.output}, []
-    for node in reversed(graph.node):
+    read, kept = set(outputs), []
+    for node in reversed(nodes):
         if not read.isdisjoint(node.output):
             read.update(filter(None, node.input))
-            nodes.append(node)
-    return nodes[::-1], read
+            kept.append(node)
+    return kept[::-1], read
 
 
 def _lacking_in(node: onnx.NodeProto, opset: int, read: set[str]) -> Iterator[str]:
@@ -124,7 +124,7 @@ def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
     opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=0)
     if not graph.output or not model.opset_import:
         raise FileError("it is cut short, or is not an ONNX model: it lacks outputs or an opset. Copy it again.")
-    nodes, read = _needed(graph)
+    nodes, read = needed(graph.node, (value.name for value in graph.output))
     lacking = {found for node in nodes for found in _lacking_in(node, opset, read)}
     lacking.update(_lacking_types(*(tensor.data_type for tensor in graph.initializer if tensor.name in read)))
     lacking.update(["sparse tensors"] if graph.sparse_initializer else [])

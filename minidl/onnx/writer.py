@@ -1,26 +1,37 @@
 """An ONNX graph in the making, with numbers that may depend on the batch size."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import onnx
 
+from minidl.core.errors import FileError
 from minidl.core.spec import FLOATS, INT64, Array, DType
-from minidl.onnx.reading import NOT_A_PARAMETER
+from minidl.core.tensor import Variable
+from minidl.onnx.reading import LEARNT, MOST_FILE_BYTES, NOT_LEARNT
+from minidl.onnx.steps import needed
 from minidl.onnx.tracing import BATCHES, Term, batch_dependent
 
 
 class Writer:
-    def __init__(self, first_input: str) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.initializers: dict[str, Array] = {}
-        self.fixed: set[str] = set()  # the initializers that are not parameters
-        self.names: dict[Term, str] = {}
-        self._first_input, self._numbers = first_input, itertools.count()
-        self._shared: dict[Any, Any] = {}
+    def __init__(self, inputs: dict[str, Term], outputs: dict[str, Term], variables: dict[Variable, str]) -> None:
+        self.names = {term: name for name, term in inputs.items()}
+        self._inputs, self._outputs, self._variables = inputs, outputs, variables
+        self._taken = {*inputs, *outputs, *variables.values()}
+        self._numbers = itertools.count()
+        self._nodes: list[onnx.NodeProto] = []
+        self._initializers: dict[str, Array] = {}
+        self._marks: dict[str, str] = {}
+        self._written: dict[Hashable, list[str]] = {}  # the outputs of each distinct node
+        self._constants: dict[Hashable, str] = {}
+
+    def _fresh(self, stem: str) -> str:
+        while (name := f"{stem}_{next(self._numbers)}") in self._taken:
+            pass
+        return name
 
     def __getitem__(self, term: Term) -> str:
         return self.names[term]
@@ -28,13 +39,13 @@ class Writer:
     def several(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
         """A node's outputs. An equal node is written once."""
         node = onnx.helper.make_node(op_type, inputs, [], **attributes)
-        key = count, node.SerializeToString(), op_type.startswith("Random") and len(self.nodes)
-        if key not in self._shared:
-            node.name = f"{op_type}_{next(self._numbers)}"
-            node.output.extend(f"{node.name}:{n}" for n in range(count))
-            self.nodes.append(node)
-            self._shared[key] = list(node.output)
-        return self._shared[key]  # type: ignore[no-any-return]
+        key = count, node.SerializeToString(), op_type.startswith("Random") and len(self._nodes)
+        if key not in self._written:
+            self._written[key] = [self._fresh(op_type) for _ in range(count)]
+            node.output.extend(self._written[key])
+            node.name = node.output[0]
+            self._nodes.append(node)
+        return self._written[key]
 
     def node(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         return self.several(1, op_type, *inputs, **attributes)[0]
@@ -44,8 +55,18 @@ class Writer:
         array = np.asarray(values, dtype)
         if array.ndim and dtype in FLOATS:
             return self.node("Constant", value=onnx.numpy_helper.from_array(array))
-        name: str = self._shared.setdefault((dtype, array.shape, array.tobytes()), f"constant:{len(self.initializers)}")
-        self.initializers[name] = array
+        key = dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = name = self._fresh("constant")
+            self._initializers[name] = array
+        return self._constants[key]
+
+    def variable(self, variable: Variable) -> str:
+        name = self._variables.get(variable) or self._fresh("variable")
+        if name in self._inputs or name in self._outputs:
+            name = self._fresh(name)
+        self._initializers[name] = variable.numpy()
+        self._marks[name] = LEARNT if variable._is_parameter else NOT_LEARNT
         return name
 
     def cast(self, name: str, source: DType, target: DType) -> str:
@@ -62,7 +83,7 @@ class Writer:
             or (slope.denominator > 1 and dtype not in FLOATS)
         ):
             raise batch_dependent(f"a size or a number is {', '.join(map(str, values))} for batches of {BATCHES}")
-        batch = self.node("Gather", self.node("Shape", self._first_input), self.constant(0))
+        batch = self.node("Gather", self.node("Shape", next(iter(self._inputs))), self.constant(0))
         name = self.cast(batch, INT64, dtype)
         for op_type, operand, neutral in (("Mul", slope, 1), ("Add", values[0] - slope * BATCHES[0], 0)):
             name = name if operand == neutral else self.node(op_type, name, self.constant(float(operand), dtype))
@@ -83,35 +104,32 @@ class Writer:
     def shape(self, term: Term) -> str:
         return self.vector([spec.shape for spec in term.specs])
 
-    def graph(self, name: str, inputs: list[Term], outputs: dict[str, Term]) -> onnx.GraphProto:
+    def graph(self, name: str) -> onnx.GraphProto:
         """With only what the outputs need."""
-        made = {output for node in self.nodes for output in node.output}
+        if (size := sum(array.nbytes for array in self._initializers.values())) > MOST_FILE_BYTES - 2**26:
+            raise FileError(
+                f"the model has {size:,} bytes of weights, but an ONNX file holds under 2 GiB. Export it in parts."
+            )
+        made = {output for node in self._nodes for output in node.output}
         renamed: dict[str, str] = {}
-        for output, term in outputs.items():
+        for output, term in self._outputs.items():
             if self[term] in made and self[term] not in renamed:
                 renamed[self[term]] = output
             else:
-                self.nodes.append(onnx.helper.make_node("Identity", [self[term]], [output]))
-        needed, nodes = set(outputs), []
-        for node in reversed(self.nodes):
+                self._nodes.append(onnx.helper.make_node("Identity", [self[term]], [output]))
+        for node in self._nodes:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(each, each) for each in names]
-            if not needed.isdisjoint(node.output):
-                needed.update(node.input)
-                nodes.append(node)
-        stored = [
-            onnx.numpy_helper.from_array(array, each) for each, array in self.initializers.items() if each in needed
-        ]
-        for tensor in stored:
-            if tensor.name in self.fixed:
-                tensor.doc_string = NOT_A_PARAMETER
-        return onnx.helper.make_graph(
-            nodes[::-1],
-            name,
-            [_declared(self[term], term) for term in inputs],
-            [_declared(*each) for each in outputs.items()],
-            stored,
-        )
+        nodes, read = needed(self._nodes, self._outputs)
+        inputs, outputs = ([_declared(*each) for each in side.items()] for side in (self._inputs, self._outputs))
+        stored = [self._initializer(each) for each in self._initializers if each in read]
+        return onnx.helper.make_graph(nodes, name, inputs, outputs, stored)
+
+    def _initializer(self, name: str) -> onnx.TensorProto:
+        tensor = onnx.numpy_helper.from_array(self._initializers[name], name)
+        if name in self._marks:
+            tensor.doc_string = self._marks[name]
+        return tensor
 
 
 def _declared(name: str, term: Term) -> onnx.ValueInfoProto:

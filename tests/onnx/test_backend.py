@@ -49,10 +49,17 @@ def test_inputs_and_outputs_go_by_position_or_by_name(device):
 
 def test_a_node_runs_at_the_opset_asked_for():
     node, x = onnx.helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), "float32")
-    assert [backend.run_node(node, [x], **options)[0].max() for options in ({}, {"opset_version": 11})] == [
-        1 / 4,
-        1 / 8,
-    ]
+    assert backend.run_node(node, [x])[0].max() == 1 / 4
+    assert backend.run_node(node, [x], opset_version=11)[0].max() == 1 / 8
+
+
+def test_a_mistake_is_named():
+    with pytest.raises(md.MinidlError, match=r"a model from onnx\.load"):
+        backend.is_compatible("model.onnx")
+    with pytest.raises(md.MinidlError, match="a NodeProto and a list"):
+        backend.run_node("Add", [normal(2)])
+    with pytest.raises(md.MinidlError, match=r"inputs are \['a', 'b'\], but it was given 1"):
+        backend.run_node(onnx.helper.make_node("Add", ["a", "b"], ["c"]), [normal(2)])
 
 
 def test_it_says_what_it_can_run():

@@ -63,6 +63,45 @@ def test_it_is_copied_frozen_saved_moved_and_exported_again(ours, path, other_de
     assert_close(loaded.eval().as_type("float64").to_device("reference")(x), ours(x))
 
 
+class Unusual(layers.Layer):
+    """With parameters that a guess would miss, a norm that runs twice, and arrays that are not Variables."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre, self.temperature = md.Variable(normal(2, 1, 1)), md.Variable(np.float32(2))
+        self.order = md.Variable(np.array([1, 0]), trainable=False)
+        self.norm, self.pool, self.head = layers.BatchNorm(), layers.AdaptiveAveragePooling(4), layers.Dense(3)
+
+    def forward(self, x):
+        x = self.norm(ops.take(self.norm(x), self.order, 1) ** 2) - self.centre
+        return self.head(self.pool(x).reshape(len(x), -1) @ np.eye(32, dtype="float32")) / self.temperature
+
+
+def test_a_file_of_ours_has_exactly_the_variables_that_were_exported(path):
+    md.onnx.export(model := Unusual().to_device("reference"), (2, 6, 6), path)
+    loaded = trained(md.onnx.load(path).to_device("reference"))
+    assert_same_state(by_name(loaded), by_name(trained(model)), 1e-4)
+    x = normal(3, 2, 6, 6)
+    assert_close(loaded.eval().as_type("float64")(x), model.eval()(x), 1e-4)
+
+
+def test_exporting_again_keeps_the_files_names_and_input_types(path):
+    text = "(int32[n] at, float16[n, 2] x) => (y) { rows = Gather(Gather_0, at) a = Mul(rows, x) y = Add(a, bias) }"
+    model = model_of(text, Gather_0=normal(3, 2).astype("float16"), bias=np.float16([1, 2]))
+    model.graph.initializer[1].name = model.graph.node[2].input[1] = "onnx::Add_7"
+    md.onnx.export(loaded := md.onnx.load(saved(model, path)).to_device("reference"), [(), (2,)], path)
+    assert_same_state(by_name(md.onnx.load(path)), by_name(loaded), 0)
+    inputs = np.int32([2, 0]), normal(2, 2).astype("float16")
+    assert_all_close(in_runtime(path, *inputs), loaded(*inputs), 2e-3)
+
+
+def test_the_length_of_a_vector_of_zeros_has_a_gradient(path):
+    saved(model_of("(float[n, 2] x) => (y) { y = ReduceL2<axes = [1]>(x) }", 13), path)
+    loaded = md.onnx.load(path).to_device("reference").train()
+    assert_close(y := loaded(np.float32([[0, 0], [3, 4]])), [[0], [5]])
+    assert_close(loaded.backward(np.ones(y.shape, "float32"))[0], [[0, 0], [0.6, 0.8]])
+
+
 def test_inputs_are_checked_against_what_the_file_declares(ours, path):
     loaded, x = md.onnx.load(path), normal(1, 2, 6, 6)
     for inputs, message in (
@@ -76,10 +115,10 @@ def test_inputs_are_checked_against_what_the_file_declares(ours, path):
 
 def test_only_what_looks_learnt_is_a_parameter(path):
     text = """(float[n, 2] x) => (float[n, 2] y) {
-        a = Sub(x, mean) b = Mul(a, factor) c = Add(b, mask) twin = Identity(w)
+        a = Sub(x, mean) b = Mul(a, scale) c = Add(b, mask) twin = Identity(w)
         d = BatchNormalization(c, w, twin, mean, w) y = Dropout(d, factor) }"""
     constants = {"mean": normal(2), "factor": np.float32(0.5), "mask": np.float32([0, -1e9]), "w": np.float32([1, 1])}
-    loaded = md.onnx.load(saved(model_of(text, **constants), path)).to_device("reference")
+    loaded = md.onnx.load(saved(model_of(text, scale=np.float32([2]), **constants), path)).to_device("reference")
     assert sorted(dict(loaded.named_parameters())) == ["twin", "w"]
     assert loaded(x := normal(50, 2)).numpy().all()
     assert 0.3 < np.mean(loaded.train()(x).numpy()[:, 0] == 0) < 0.7
@@ -118,6 +157,7 @@ def test_a_shape_that_depends_on_values_runs_but_does_not_compile(path):
         ('y = Resize(x, "", "", larger)', True),
         ("a = ReduceMax<keepdims = 1>(x) y = Sub(x, a)", False),
         ("a = Transpose<perm = [1, 0, 2, 3]>(x) y = Reshape(a, flat)", False),
+        ("a = Flatten<axis = 2>(x) b = ArgMax<axis = 1>(x) y = Gather(a, b)", False),
     ],
 )
 def test_a_file_fixed_at_a_batch_of_one_gives_three_right_rows_or_refuses_them(body, free, path):

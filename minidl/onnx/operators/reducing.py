@@ -50,6 +50,12 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
     return x
 
 
+def _length(x: Tensor, axes: Axes) -> Tensor:
+    """That of a vector of zeros has a gradient of zeros, where the root's own would be NaN."""
+    squares = _sum(x * x, axes)
+    return ops.where(squares == 0, 0, ops.sqrt(ops.where(squares == 0, 1, squares)))
+
+
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     top = ops.stop_gradient(x).max(axes, keepdims=True)
     top = ops.where(abs(top) == math.inf, 0, top)
@@ -72,7 +78,7 @@ _reduction("Max", lambda x, axes: x.max(axes, keepdims=True), lambda dtype: extr
 _reduction("Min", lambda x, axes: x.min(axes, keepdims=True), lambda dtype: extremes(dtype)[1])
 _reduction("Prod", _product, 1)
 _reduction("L1", lambda x, axes: _sum(abs(x), axes))
-_reduction("L2", lambda x, axes: ops.sqrt(_sum(x * x, axes)))
+_reduction("L2", _length)
 _reduction("SumSquare", lambda x, axes: _sum(x * x, axes))
 _reduction("LogSum", lambda x, axes: ops.log(_sum(x, axes)), -math.inf)
 _reduction("LogSumExp", _log_sum_exp, -math.inf)

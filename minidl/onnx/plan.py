@@ -1,0 +1,146 @@
+"""A model's inputs, steps and constants, and which of its tensors are Variables."""
+
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import onnx
+
+from minidl.core.errors import DTypeError, ShapeError
+from minidl.core.spec import FLOATS, Array, DType
+from minidl.core.tensor import Tensor, Variable
+from minidl.onnx import reading
+from minidl.onnx.running import Pass, Values, on_host
+from minidl.onnx.steps import Step, steps_of
+
+_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "RNN", "GRU", "LSTM")
+# What these read at these positions is a fixed figure, such as the mean of the pixels, and not something learnt.
+_FIXED = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,), "Pow": (1,), "RotaryEmbedding": (1, 2)}
+_FIXED |= dict.fromkeys(("RNN", "GRU", "LSTM"), (5, 6))
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...] | None  # None for what the file leaves open
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> Self:
+        declared = value.type.tensor_type
+        shape = tuple(size.dim_value if size.dim_value > 0 else None for size in declared.shape.dim)
+        return cls(value.name, reading.TYPES[declared.elem_type], shape if declared.HasField("shape") else None)
+
+    def dtype_in(self, float_dtype: DType | None) -> DType:
+        """Its type in a layer that `as_type` may have converted."""
+        return (float_dtype or self.dtype) if self.dtype in FLOATS else self.dtype
+
+    def accept(self, x: Tensor, float_dtype: DType | None) -> Tensor:
+        shape = x.shape if self.shape is None else self.shape
+        if len(shape) != x.ndim or any(size not in (None, own) for size, own in zip(shape, x.shape, strict=True)):
+            declared = str(shape).replace("None", "any")
+            raise ShapeError(
+                f"the input {self.name!r} has shape {declared}, but got {x.shape}. "
+                "Give it that shape, or export the model again with dynamic axes."
+            )
+        if (x.dtype in FLOATS) != (self.dtype in FLOATS):
+            raise DTypeError(f"the input {self.name!r} is {self.dtype}, but got {x.dtype}. Try astype('{self.dtype}').")
+        return x.astype(self.dtype_in(float_dtype))
+
+
+class Plan:
+    """All of a model but its Variables. Copies of a layer share it."""
+
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        model = reading.inlined(model)
+        graph, self.steps = model.graph, steps_of(model, folder)
+        self.outputs = [value.name for value in graph.output]
+        stored = {tensor.name for tensor in graph.initializer}
+        self.inputs = [Input.of(value) for value in graph.input if value.name not in stored]
+        read = self._read()
+        tensors = [tensor for tensor in graph.initializer if tensor.name in read]
+        arrays = reading.read_tensors(tensors, folder)
+        self.constants: Values = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
+        self._marks = {t.name: t.doc_string for t in tensors if t.doc_string in (reading.LEARNT, reading.NOT_LEARNT)}
+
+        varying = {each.name for each in self.inputs}  # with the inputs' values, and not only with their shapes
+        for step in self.steps:
+            if not varying.isdisjoint(step.values_read):
+                varying.update(step.outputs)
+        # Sizes, axes and the like, and what they are computed from. Clip takes its limits from anywhere.
+        self._settings = {name for step in self.steps if step.op_type != "Clip" for name in step.named.values()}
+        self.compiles = self._settings.isdisjoint(varying)
+        for step in reversed(self.steps):
+            if varying.isdisjoint(step.outputs) and not self._settings.isdisjoint(step.outputs):
+                self._settings.update(step.values_read)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def take_variables(self) -> dict[str, Variable]:
+        """Make Variables of the weights, and compute what the remaining constants decide."""
+        self._untie()
+        weights = {name: self.constants.pop(name) for name in list(self.constants) if self._can_vary(name)}
+        self._fold()
+        if not weights:  # some exporters keep them all in Constant nodes
+            names = (name for step in self.steps if step.op_type in _WITH_WEIGHTS for name in step.operands)
+            weights = {name: self.constants.pop(name) for name in names if self._can_vary(name)}
+        learnt = self._learnt(weights)
+        return {name: Variable(weights.pop(name), name in learnt) for name in list(weights)}
+
+    def _read(self) -> set[str]:
+        return {*self.outputs, *(name for step in self.steps for name in step.inputs)}
+
+    def _can_vary(self, name: str) -> bool:
+        array = self.constants.get(name)
+        if array is None or name in self._settings:
+            return False
+        return name in self._marks or (array.dtype in FLOATS and array.ndim > 0)
+
+    def _untie(self) -> None:
+        """Other exporters store equal tensors once. What they pass through Identity, and statistics, were never one."""
+        readers = Counter(name for step in self.steps for name in step.inputs)
+
+        def may_be_merged(name: str) -> bool:
+            return name in self.constants and name not in self._marks
+
+        for step in self.steps:
+            if step.op_type == "Identity" and may_be_merged(step.inputs[0]):
+                self.constants[step.outputs[0]] = self.constants[step.inputs[0]]
+            if step.op_type == "BatchNormalization":
+                for position, statistic in ((3, "running_mean"), (4, "running_var")):
+                    if may_be_merged(name := step.operands[position]) and readers[name] > 1:
+                        step.operands[position] = own = f"{step.outputs[0]}.{statistic}"
+                        self.constants[own] = self.constants[name]
+        self._keep([step for step in self.steps if step.outputs[0] not in self.constants])
+
+    def _fold(self) -> None:
+        folding, remaining = Pass(self.constants, None, None, False), []
+        for step in self.steps:
+            if on_host(step, self.constants):
+                folding.take(step)
+            else:
+                remaining.append(step)
+        self._keep(remaining)
+
+    def _keep(self, steps: list[Step]) -> None:
+        self.steps = steps
+        read = self._read()
+        self.constants = {name: array for name, array in self.constants.items() if name in read}
+
+    def _learnt(self, weights: dict[str, Array]) -> set[str]:
+        """Those that minidl's export marked so and, of the unmarked, those that are used as parameters are."""
+        guessed = {
+            name
+            for step in self.steps
+            for position, name in enumerate(step.operands)
+            if name in weights
+            and position not in _FIXED.get(step.op_type, ())
+            and not (step.op_type == "Mul" and weights[name].size == 1)  # as the scale of attention is
+        }
+        unmarked = {name for name in guessed - self._marks.keys() if not _is_mask(weights[name])}
+        return unmarked | {name for name, mark in self._marks.items() if mark == reading.LEARNT}
+
+
+def _is_mask(array: Array) -> bool:
+    """Whether it holds a stand-in for infinity, which weight decay or an average would turn into NaN."""
+    return bool(array.size) and not max(float(array.max()), -float(array.min())) < 1e4

@@ -1,0 +1,72 @@
+"""Tracing an imported model, to find parts that do not fit and to learn whether it takes any batch size."""
+
+from contextlib import suppress
+from typing import Any
+
+from minidl.core.device import device as find_device
+from minidl.core.dispatch import untraced
+from minidl.core.errors import MinidlError
+from minidl.core.graph import Trace, Value, tracing
+from minidl.core.spec import Spec
+from minidl.core.tensor import Tensor, Variable
+from minidl.onnx.plan import Plan
+from minidl.onnx.running import Pass, Values
+from minidl.onnx.steps import Step
+
+_OTHER_BATCH = 101  # a prime, so that no other sizes multiply to it
+
+
+def examine(plan: Plan, variables: dict[str, Variable]) -> None:
+    """Exporters fix the batch size unless told otherwise. That is lifted, if every value then grows in step with it."""
+    shapes = [each.shape for each in plan.inputs if each.shape and None not in each.shape[1:]]
+    if not plan.compiles or not shapes or len(shapes) < len(plan.inputs):
+        return
+    values = _sketch(plan, variables, [(shape[0] or 1, *shape[1:]) for shape in shapes])
+    batch = shapes[0][0]
+    if batch is None or any(shape[0] != batch for shape in shapes):
+        return
+    with suppress(MinidlError):
+        for step in plan.steps:
+            _leave_batch_open(step, plan.constants, values, batch)
+        others = _sketch(plan, variables, [(_OTHER_BATCH, *shape[1:]) for shape in shapes])
+        outputs_follow = all(others[y].shape == (_OTHER_BATCH, *values[y].shape[1:]) for y in plan.outputs)
+        if outputs_follow and all(_follows(step, values, others, batch) for step in plan.steps):
+            for n, shape in enumerate(shapes):
+                plan.inputs[n] = plan.inputs[n]._replace(shape=(None, *shape[1:]))
+
+
+def _sketch(plan: Plan, variables: dict[str, Variable], shapes: list[Any]) -> Values:
+    trace, run = Trace(), Pass(plan.constants | variables, find_device("cpu"), None, False)
+    for each, shape in zip(plan.inputs, shapes, strict=True):
+        run.values[each.name] = Tensor._traced(trace, Value(Spec(shape, each.dtype)), run.device)
+    with untraced():
+        tracing.set(trace)
+        for step in plan.steps:
+            run.take(step)
+    return run.values
+
+
+def _leave_batch_open(step: Step, constants: Values, values: Values, batch: int) -> None:
+    """Where a step is given a shape that begins with the batch size, as its operand's does, have it keep that axis."""
+    keyword = {"Reshape": "shape", "Resize": "sizes"}.get(step.op_type)
+    if keyword not in step.named or "axes" in step.attributes or step.named[keyword] not in constants:
+        return
+    target = constants[step.named[keyword]].tolist()
+    if 0 in target or target[:1] != [batch] or values[step.operands[0]].shape[:1] != (batch,):
+        return
+    step.named = {}
+    if step.op_type == "Reshape":
+        step.attributes = {"shape": [0, *target[1:]]}
+    else:
+        step.attributes |= {"sizes": target[1:], "axes": range(1, len(target))}
+
+
+def _follows(step: Step, values: Values, others: Values, batch: int) -> bool:
+    """Whether a step does for the other batch what it does for the file's own."""
+    if all(others[x].shape == values[x].shape for x in step.values_read):
+        return True
+    if step.op_type.startswith("Gather"):  # positions among the samples were worked out for the file's own batch
+        x, axis = step.operands[0], step.attributes.get("axis", step.attributes.get("batch_dims", 0))
+        if others[x].shape[axis] != values[x].shape[axis]:
+            return False
+    return all(others[y].size * batch == values[y].size * _OTHER_BATCH for y in step.outputs)
