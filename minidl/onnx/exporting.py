@@ -66,9 +66,8 @@ def export(
     if not isinstance(model, Layer) or not isinstance(path, str | os.PathLike):
         given = f"{type(model).__name__} and {type(path).__name__}"
         raise ArgumentError(f"export takes a Layer, a sample's shape and a path, but the first and last are {given}.")
-    if not isinstance(metadata, Mapping | None) or any(
-        type(x) is not str for pair in (metadata or {}).items() for x in pair
-    ):
+    metadata = {} if metadata is None else metadata
+    if not isinstance(metadata, Mapping) or not all(isinstance(x, str) for x in (*metadata, *metadata.values())):
         raise ArgumentError(f"metadata is a dict from text to text, but got {metadata!r:.80}. Try json.dumps.")
     several = isinstance(sample_shape, list | tuple) and any(isinstance(each, list | tuple) for each in sample_shape)
     written = onnx.helper.make_model(
@@ -77,5 +76,5 @@ def export(
         ir_version=IR_VERSION,
         producer_name="minidl",
     )
-    onnx.helper.set_model_props(written, dict(metadata or {}))
+    onnx.helper.set_model_props(written, dict(metadata))
     save_file(Path(path), written.SerializeToString())

@@ -47,6 +47,10 @@ def _value(attribute: onnx.AttributeProto) -> Any:
     return value.decode() if attribute.type == attribute.STRING else value
 
 
+def _defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
+    return {name: _value(each.default_value) for name, each in schema.attributes.items() if each.default_value.name}
+
+
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
     """The nodes that the outputs depend on, and the values that are read."""
     read, kept = set(outputs), []
@@ -67,19 +71,15 @@ def _lacking_in(node: onnx.NodeProto, opset: int, read: set[str]) -> Iterator[st
     if schema.since_version != known.since_version:
         yield f"{kind} of opset {opset}"
         return
+    defaults = _defaults(schema)
     for attribute in node.attribute:
         name, value = attribute.name, _value(attribute)
+        supported = operator.takes(name) and operator.allows.get(name, lambda value: True)(value)
         if isinstance(value, onnx.TensorProto):
             yield from _lacking_types(value.data_type)
-        elif not (operator.takes(name) and operator.allows.get(name, lambda value: True)(value)):
-            default = schema.attributes[name].default_value if name in schema.attributes else None
-            if default is None or not default.name or value != _value(default):
-                shown = onnx.TensorProto.DataType.Name(value) if name == "to" else value
-                yield (
-                    f"{kind} with {name}={shown}"
-                    if isinstance(shown, int | float | str | list)
-                    else f"{kind} with {name}"
-                )
+        elif not supported and (name not in defaults or value != defaults[name]):
+            shown = onnx.TensorProto.DataType.Name(value) if name == "to" else value
+            yield f"{kind} with {name}" + (f"={shown}" if isinstance(shown, int | float | str | list) else "")
     for position, output in enumerate(node.output):
         if output in read and operator.outputs is not None and position >= operator.outputs:
             yield f"{kind} with the output {schema.outputs[position].name}"
@@ -91,8 +91,7 @@ def _lacking_types(*numbers: int) -> Iterator[str]:
 
 def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str]) -> Step:
     operator, schema = OPERATORS[node.op_type], onnx.defs.get_schema(node.op_type, opset)
-    values = {name: _value(a.default_value) for name, a in schema.attributes.items() if a.default_value.name}
-    values |= {attribute.name: _value(attribute) for attribute in node.attribute}
+    values = _defaults(schema) | {attribute.name: _value(attribute) for attribute in node.attribute}
     checked = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
     for attribute in node.attribute:
         if attribute.type == attribute.TENSOR:  # which is checked as it is read, and may be external

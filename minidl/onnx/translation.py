@@ -172,10 +172,10 @@ def _reduce(op: Reduce, term: Term, w: Writer) -> str:
 def _moments(op: Moments, term: Term, w: Writer) -> str:
     x = w.cast(w[term.args[0]], term.args[0].dtype, term.dtype)
     mean = reduced("ReduceMean", x, op.axes, w)
+    if term is term.siblings[0]:
+        return mean
     deviations = w.node("Sub", x, mean)
-    return (
-        mean if term is term.siblings[0] else reduced("ReduceMean", w.node("Mul", deviations, deviations), op.axes, w)
-    )
+    return reduced("ReduceMean", w.node("Mul", deviations, deviations), op.axes, w)
 
 
 @translate.register
@@ -229,9 +229,8 @@ def _resample(op: Resample, term: Term, w: Writer) -> str:
         return w.node("Gather", w[x], w.constant(cells[:, 0]), axis=op.axis)
     taps = w.node("Gather", w.cast(w[x], x.dtype, wide), w.constant(cells.clip(0, x.shape[op.axis] - 1)), axis=op.axis)
     weights = w.constant(band.weights.reshape(band.weights.shape + (1,) * (len(x.shape) - op.axis - 1)), wide)
-    return w.cast(
-        w.node("ReduceSum", w.node("Mul", taps, weights), w.constant([op.axis + 1]), keepdims=0), wide, x.dtype
-    )
+    sums = w.node("ReduceSum", w.node("Mul", taps, weights), w.constant([op.axis + 1]), keepdims=0)
+    return w.cast(sums, wide, x.dtype)
 
 
 def _projection(term: Term) -> tuple[Term, Term, Term | None]:
