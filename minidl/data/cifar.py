@@ -19,10 +19,10 @@ def read_folder(folder: Path) -> Found | None:
     if (folder / "data_batch_1").is_file():
         raise FileError(f"{folder} is CIFAR-10's Python version, whose pickles could run code. Use its binary version.")
     training, held_out = sorted(folder.glob("data_batch_*.bin")), list(folder.glob("test_batch.bin"))
-    return Found(read(training), read(held_out) if held_out else None, str(folder)) if training else None
+    return Found(_read(training), _read(held_out) if held_out else None, str(folder)) if training else None
 
 
-def read(paths: Sequence[Path]) -> Samples:
+def _read(paths: Sequence[Path]) -> Samples:
     sizes = [path.stat().st_size for path in paths]
     if sum(sizes) > LARGEST_BYTES:
         raise FileError(f"{paths[0]} and its fellows pass the limit of {format_bytes(LARGEST_BYTES)}. Use fewer.")

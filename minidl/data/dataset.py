@@ -134,6 +134,7 @@ def listed(names: Sequence[str]) -> str:
 
 def _folded(name: str) -> str:
     """The same for names that a spreadsheet or a file system may have made of each other: Cat and cat, 1.0 and 1."""
+    name = "".join(character for character in name if unicodedata.category(character) != "Cf")  # which are invisible
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", " ".join(name.split())).casefold())
 
 

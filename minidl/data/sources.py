@@ -108,8 +108,6 @@ def _read_path(path: Path, label: str | None, features: Sequence[str]) -> Found:
                 return table.read_table(path, label, features)
             if path.suffix.lower() == ".npz":
                 return arrays.read_npz(path)
-            if path.suffix.lower() == ".bin":
-                return Found(cifar.read([path]), None, str(path))
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
     raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")

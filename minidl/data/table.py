@@ -45,18 +45,21 @@ def read_table(path: Path, label: str | None, features: Sequence[str] = (), labe
         if not (start := list(itertools.islice(rows, SURVEYED))):
             raise FileError(f"{path} has a header but no rows. Add a row for each sample.")
         others = [n for n, key in enumerate(keys) if key and n != target]
-        pictures = [] if features else [n for n in others if is_image(start[0][1][n])]
+        mostly_images = (n for n in others if 2 * sum(is_image(row[n]) for _, row in start) >= len(start))
+        pictures = [] if features else list(mostly_images)
         numeric = [n for n in others if keys[n] not in _ROW_NUMBERS and any(_AMOUNT.fullmatch(r[n]) for _, r in start)]
         columns = _positions(path, header, features) or pictures or numeric
         if len(pictures) > 1 or not columns:
             raise FileError(f"{path} needs numeric columns, or just one of image paths, but has {listed(header)}.")
         chosen = tuple(header[n] for n in columns)
         _positions(path, header, chosen)
-        numbers, names, paths = _Numbers(path, chosen, separator), [], []
+        point = separator in ",|" or len(header) == 1  # where commas mark decimals, spreadsheets use the other two
+        numbers, names, paths = _Numbers(path, chosen, point), [], []
         for line, cells in itertools.chain(start, rows):
+            for needed in (target, *pictures):
+                if needed is not None and not cells[needed]:
+                    raise FileError(f"{path}, line {line}, has no {header[needed]!r}. Fill it in, or delete the row.")
             names.append("" if target is None else unicodedata.normalize("NFC", " ".join(cells[target].split())))
-            if target is not None and not names[-1]:
-                raise FileError(f"{path}, line {line}, has no {header[target]!r}. Fill it in, or delete the row.")
             if pictures:
                 paths.append(str(path.parent / cells[columns[0]].replace("\\", "/")))
                 if not Path(paths[-1]).is_file():
@@ -124,6 +127,8 @@ def _table(path: Path, wanted: Sequence[str], advice: str) -> Iterator[tuple[str
             ]
             if not headers:
                 widest = max((cells for start in starts.values() for _, cells in start[:5]), key=len, default=[])
+                if len(widest) == 1 and not set(_key(widest[0]).split()).isdisjoint(wanted):
+                    advice = "Separate the columns with commas, semicolons, tabs or bars"
                 raise FileError(
                     f"{path} has no header with a column called {' or '.join(map(repr, wanted[:6]))}; it starts with "
                     f"{listed(widest) or 'nothing'}. {advice}."
@@ -179,10 +184,10 @@ def _positions(path: Path, header: Sequence[str], names: Sequence[str]) -> list[
 class _Numbers:
     """Gathers the features. A file may use a decimal point or a decimal comma, as long as it shows which."""
 
-    def __init__(self, path: Path, columns: Sequence[str], separator: str) -> None:
+    def __init__(self, path: Path, columns: Sequence[str], point_is_decimal: bool) -> None:
         self.path, self.columns, self.values, self.lines = path, columns, array("f"), array("q")
         self.first: dict[str, str] = {}  # for each mark, where it first stands
-        self.decimal = set() if separator == ";" else {"."}  # the marks that cannot be separating thousands
+        self.decimal = {"."} if point_is_decimal else set()  # the marks that cannot be separating thousands
 
     def where(self, line: int, column: int, cell: object) -> str:
         return f"{self.path}, line {line}, column {self.columns[column]!r}, has {cell!r:.40}"
