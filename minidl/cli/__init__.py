@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from minidl import __version__
-from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, predict, train, tune
+from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, options, predict, train, tune
 from minidl.core.errors import MinidlError
 from minidl.distributed import world
 from minidl.training.keeper import Stopped
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"minidl: warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             arguments.run(arguments)
     except _UsageError as error:
         return _fail(BAD_USAGE, str(error))
@@ -80,12 +80,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _tell(message: str) -> None:
+    print("minidl:", "\n".join(map(options.printable, message.split("\n"))), file=sys.stderr)
+
+
 def _fail(status: int, message: str) -> int:
     """Of ranks that all fail, the first speaks. One that fails alone ends the others, which may be waiting for it."""
     together = world.all_fail()
     with suppress(OSError):
         if not together or world.leads():
-            print(f"minidl: {message}", file=sys.stderr)
+            _tell(message)
     if not together:
         world.abort(status)
     return status

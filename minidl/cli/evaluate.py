@@ -5,10 +5,12 @@ import json
 
 from minidl.cli import options
 from minidl.core.text import table
+from minidl.training import open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
+    options.add_device(parser)
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="as for train; only any held-out part counts (default: the run's own)")
     options.add_reading(parser)
@@ -16,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    result = options.opened_run(given).evaluate(given.data, label=given.label, skip_damaged=bool(given.skip_damaged))
+    classifier = open_run(given.folder, given.model, device=given.device)
+    result = classifier.evaluate(given.data, label=given.label, skip_damaged=bool(given.skip_damaged))
     counts = result.by_class()
     if given.json:
         classes = {name: {"right": right, "samples": count} for name, (right, count) in counts.items()}

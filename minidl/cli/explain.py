@@ -2,15 +2,20 @@
 
 import argparse
 
+from minidl import models
 from minidl.cli import options, step
+from minidl.core.settings import PRECISIONS, settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_to(parser, required=True)
-    options.add_to(parser)
-    parser.add_argument("--profile", action="store_true", help="run it, and show each launch's time beside its floor")
+    add, default = parser.add_argument, options.DEFAULT
+    add("--model", choices=models.__all__, default="small_cnn", help="the network" + default)
+    add("--precision", choices=PRECISIONS, default="fp32", help="weights stay in fp32" + default)
+    options.add_preference(parser)
+    add("--profile", action="store_true", help="run it, and show each launch's time beside its floor")
 
 
-def run(arguments: argparse.Namespace) -> None:
-    with options.chosen_settings(arguments):
-        print(step.explained(arguments, arguments.profile))
+def run(given: argparse.Namespace) -> None:
+    with settings(precision=given.precision, prefer=given.prefer, workspace_byte_limit=given.workspace_limit):
+        print(step.explained(given, given.profile))

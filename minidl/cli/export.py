@@ -3,16 +3,17 @@
 import argparse
 
 from minidl.cli import options
+from minidl.training import open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     parser.add_argument("path", metavar="OUT.onnx", help="the file to write")
-    parser.set_defaults(device="cpu")
 
 
 def run(given: argparse.Namespace) -> None:
-    (classifier := options.opened_run(given)).export(given.path)
+    classifier = open_run(given.folder, given.model, device="cpu")
+    classifier.export(given.path)
     task = classifier._task
     values = "pixels in [0, 1]" if task.eight_bit else "values as in the training data"
     print(f"saved   {given.path}")

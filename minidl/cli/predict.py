@@ -11,20 +11,21 @@ from minidl.cli import options
 from minidl.core.errors import FileError
 from minidl.core.spec import Array
 from minidl.data.image_folder import files_in, is_image
-from minidl.training.classifier import Classifier, holds_rows
+from minidl.training.classifier import Classifier, holds_rows, open_run
 
 SHOWN = 3  # classes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
+    options.add_device(parser)
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="images, folders of them, or CSV or NPZ files")
     add("--json", action="store_true", help="print a JSON object a line, with file, class and probability")
 
 
 def run(given: argparse.Namespace) -> None:
-    classifier = options.opened_run(given)
+    classifier = open_run(given.folder, given.model, device=given.device)
     for sample, probabilities in _classified(classifier, given.files):
         likeliest = (-probabilities).argsort(kind="stable")[:SHOWN]
         ranked = [(classifier.classes[n], float(probabilities[n])) for n in likeliest]

@@ -85,6 +85,10 @@ def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names
     assert page.tags.count("polyline") == 2
 
 
+def test_a_files_name_in_a_message_cannot_command_the_terminal(command):
+    assert r"cannot read a\x1b[2Jb" in command("train a\x1b[2Jb", status=1)
+
+
 def test_a_table_gets_a_dense_network_and_its_own_split_is_found_again(command):
     write_table(Path("a.csv"))
     assert "model   dense" in command("train a.csv --epochs 8")
