@@ -176,7 +176,8 @@ class Dataset:
 
 def split(samples: Samples, seed: int) -> tuple[Samples, Samples]:
     """Hold out a tenth of each class, rounded up, but never a class's only sample."""
-    shuffled = np.random.default_rng(seed).permutation(len(samples))
+    # A stored run finds its held-out samples again this way, and NumPy promises to keep only the raw stream.
+    shuffled = np.argsort(np.random.PCG64(seed).random_raw(len(samples)), kind="stable")
     by_class = shuffled[np.argsort(samples.labels[shuffled], kind="stable")]
     held = np.zeros(len(samples), bool)
     for rows in np.split(by_class, np.cumsum(np.bincount(samples.labels))[:-1]):

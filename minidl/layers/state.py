@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.errors import StateError
@@ -76,6 +78,14 @@ def collect(root: Layer) -> dict[str, Array]:
     return values
 
 
+def _require_ties_agree(variables: Mapping[str, Variable], values: Mapping[str, Array]) -> None:
+    firsts: dict[Variable, str] = {}
+    for name, variable in variables.items():
+        first = firsts.setdefault(variable, name)
+        if first != name and not np.array_equal(values[first], values[name], equal_nan=True):
+            raise StateError(f"{first} and {name} are one tied Variable, but their values differ. Untie them first.")
+
+
 @contextmanager
 def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
     """Check the values on entry, and take them over when the block ends. An error in either changes nothing.
@@ -101,6 +111,7 @@ def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
                 owned.update(names)
         variables = dict(root._named_variables())
         require_match({name: variable._spec for name, variable in variables.items()}, unclaimed)
+        _require_ties_agree(variables, unclaimed)
         yield
     for name, variable in variables.items():
         variable.assign(unclaimed[name])

@@ -179,6 +179,10 @@ def test_tied_weights_are_one_parameter_through_a_move_and_a_copy(other_device):
     twin(np.float32([[2]]))
     assert [g.item() for g in twin.backward([[1.0]])[1].values()] == [12]
     assert len(model.parameters()) == 1
+    with pytest.raises(md.MinidlError, match=r"0\.factor and 1\.factor are one tied Variable"):
+        model.load_state_dict({name: array + n for n, (name, array) in enumerate(model.state_dict().items())})
+    model.load_state_dict(twin.state_dict())
+    assert model[1].factor.item() == 3
 
 
 def test_a_subclass_can_call_the_forward_that_it_overrides():

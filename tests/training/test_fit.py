@@ -215,7 +215,7 @@ def test_a_run_of_version_1_opens_and_resumes_and_a_newer_or_damaged_one_is_refu
     model = layers.Dense(2)
     assert training.open_run("run", model).predict([[10, 1], [90, 1]]).argmax(1).tolist() == [1, 0]
     assert training.open_run("run", model).evaluate("table.csv").origin == "the held-out part of table.csv"
-    assert md.data.load("table.csv").held_out.images[:, 0].tolist() == [25, 75]  # as when the run was made
+    assert md.data.load("table.csv").held_out.images[:, 0].tolist() == [15, 80]  # as when the run was made
     assert resume().classes == ("high", "low")
     assert [line[0] for line in metrics()] == [1, 2, 3]
     settings = Path("run/settings.json").read_text()
