@@ -103,5 +103,9 @@ class Spec(NamedTuple):
             step *= self.shape[axis]
         return tuple(strides)
 
+    def zeros(self) -> Array:
+        """One zero, repeated without taking memory, which a device can write without copying."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
     def __str__(self) -> str:
         return f"{self.dtype}[{'×'.join(map(str, self.shape))}]"

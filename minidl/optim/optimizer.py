@@ -190,7 +190,7 @@ class Optimizer(SlotOwner):
         slots = variable._slots.setdefault(self, {})
         for name, spec in self._slot_specs(Spec(variable.shape, widened(variable.dtype)), options).items():
             if name not in slots:
-                slots[name] = Variable(np.zeros(spec.shape, spec.dtype), trainable=False, device=variable.device)
+                slots[name] = Variable(spec.zeros(), trainable=False, device=variable.device)
         return slots
 
     def _state(self) -> dict[str, Variable]:

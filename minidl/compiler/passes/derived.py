@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from minidl.compiler.passes.prune import prune, rewire
 from minidl.core.device import Device
 from minidl.core.graph import Graph, Node, Value
@@ -28,7 +26,7 @@ def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
     computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
     operands = dict.fromkeys(value for node in graph.nodes if node.op.contraction for value in node.inputs)
     kept = {
-        value: Variable(np.zeros(value.spec.shape, value.spec.dtype), trainable=False, device=device)
+        value: Variable(value.spec.zeros(), trainable=False, device=device)
         for value in operands
         if value in computed and sources.get(value) and value.spec.size
     }

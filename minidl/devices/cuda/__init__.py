@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 
 from minidl.core.device import Device
 from minidl.core.errors import DeviceError
@@ -40,9 +41,13 @@ def open_device(index: int) -> Device:
     if missing := [package for module, package in _PACKAGES.items() if importlib.util.find_spec(module) is None]:
         raise DeviceError(f"there is a GPU, but {' and '.join(missing)} must be installed to use it. {_INSTALL}")
     try:
-        for library in ("nvrtc", "cudnn"):
-            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library)
-        device: Device = importlib.import_module("minidl.devices.cuda.device").CudaDevice(index)
+        with ThreadPoolExecutor(1) as pool:  # the driver takes as long to make its context as the packages to load
+            driver = importlib.import_module("cuda.bindings.driver")
+            pool.submit(driver.cuDevicePrimaryCtxRetain, driver.cuDeviceGet(index)[1])
+            for library in ("nvrtc", "cudnn"):
+                importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library)
+            module = importlib.import_module("minidl.devices.cuda.device")
+        device: Device = module.CudaDevice(index)
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise DeviceError(f"there is a GPU, but its libraries do not load ({reason}). {_INSTALL}") from error

@@ -75,10 +75,14 @@ class CudaDevice(SolverDevice):
         return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
 
     def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
-        if spec.nbytes:
+        if not spec.nbytes:
+            return
+        self.gpu.activate()
+        if not any(array.strides) and not any(array.flat[:1].tobytes()):  # one zero, repeated
+            checked(driver.cuMemsetD8Async(buffer.address, 0, spec.nbytes, self.gpu.stream))
+        else:
             # Our own pageable copy: the driver has staged it by the time it returns, whatever the caller does next.
             host = np.array(array.transpose(spec.order), spec.dtype, order="C")
-            self.gpu.activate()
             checked(driver.cuMemcpyHtoDAsync(buffer.address, host.ctypes.data, spec.nbytes, self.gpu.stream))
 
     def pinned(self, nbytes: int) -> Array:

@@ -165,5 +165,10 @@ def unravel(flat: Index, shape: Sequence[int], order: Sequence[int]) -> dict[int
 
 
 def ravel(at: Sequence[Index], strides: Sequence[int]) -> Index:
+    return _ravel(tuple(at), tuple(strides))
+
+
+@functools.lru_cache(maxsize=2**12)
+def _ravel(at: At, strides: tuple[int, ...]) -> Index:
     terms = [(atom, factor * stride) for index, stride in zip(at, strides, strict=True) for atom, factor in index.terms]
     return _joined(Index(terms, sum(index.constant * stride for index, stride in zip(at, strides, strict=True))))
