@@ -14,12 +14,14 @@ from minidl.core import status
 from minidl.core.conversion import upload
 from minidl.core.device import Buffer, Device, Step
 from minidl.core.errors import DeviceMemoryError
-from minidl.core.graph import Graph, Value
+from minidl.core.graph import Graph, Node, Value
 from minidl.core.op import ChoiceLog, Launch, in_order
 from minidl.core.settings import format_bytes
 from minidl.core.spec import Spec
 from minidl.core.tensor import Tensor
 from minidl.tuning.measure import Binding
+
+BESIDE_FILTER = 3  # launches; more hold the gradient's operands for longer
 
 
 class Arena:
@@ -102,6 +104,15 @@ class Program:
             self._plan(before)
         return self.arena_bytes < arena_bytes
 
+    def _launches_beside(self, node: Node) -> int:
+        """How many later launches may overlap with a node whose result only the update needs.
+
+        A sum over ranks mostly waits. A filter's gradient takes the multiprocessors that the others leave idle.
+        """
+        if not self.device.asynchronous:
+            return 0
+        return len(self.launches) if node.op.collective else BESIDE_FILTER * (node.op.direction == "backward_filter")
+
     def _lifetimes(self) -> dict[Hashable, Lifetime]:
         """Keyed by value, and for workspaces by the number of the launch."""
         lifetimes: dict[Hashable, Lifetime] = {}
@@ -118,10 +129,11 @@ class Program:
             use(node.outputs, time, born=time)
             lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
         use(self.graph.outputs, len(self.launches), born=-1)
-        for time, (node, _) in enumerate(self.launches if self.device.asynchronous else ()):
-            if node.op.collective:  # whatever took its memory would have to wait for it
-                use(node.inputs, len(self.launches), born=-1)
-                lifetimes[time] = lifetimes[time]._replace(last=len(self.launches))
+        for time, (node, _) in enumerate(self.launches):
+            if beside := self._launches_beside(node):  # whatever took its memory would have to wait for it
+                for name in lifetimes.keys() & {time, *(self._roots.get(value, value) for value in node.inputs)}:
+                    last = max(lifetimes[name].last, min(time + beside, len(self.launches)))
+                    lifetimes[name] = lifetimes[name]._replace(last=last)
         return lifetimes
 
     @property
@@ -157,7 +169,7 @@ class Program:
             reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
             reads += [self._packed[number]] if number in self._packed else []
             launch = self.device.bind(choice, reads, writes, workspace)
-            steps.append(Step(launch, reads, [*writes, workspace], node.op.collective))
+            steps.append(Step(launch, reads, [*writes, workspace], self._launches_beside(node) > 0))
         return steps
 
     def refill(self, arena: Buffer, fixed: Callable[[Buffer], Buffer] = lambda b: b) -> Launch:

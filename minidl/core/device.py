@@ -37,7 +37,7 @@ class Step(NamedTuple):
     launch: Launch
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
-    collective: bool = False  # then it mostly waits, and other steps can run meanwhile
+    aside: bool = False  # whether the steps after it are meant to run meanwhile
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ def dependencies(steps: Sequence[Step], large: int) -> list[list[int]]:
     """For each step, the earlier ones that write what it touches or read what it writes, less those already implied.
 
     Steps that touch `large` bytes or more also wait for each other: they fill the device, and side by side they would
-    only drive each other's data out of its cache. A collective does not fill it.
+    only drive each other's data out of its cache. Those that run aside are exempt.
     """
     accesses = [
         (number, buffer.address, buffer.address + buffer.nbytes, writes)
@@ -21,7 +21,7 @@ def dependencies(steps: Sequence[Step], large: int) -> list[list[int]]:
         for buffer in buffers
         if buffer.nbytes
     ]
-    sizes = [sum(buffer.nbytes for buffer in (*step.reads, *step.writes)) * (not step.collective) for step in steps]
+    sizes = [sum(buffer.nbytes for buffer in (*step.reads, *step.writes)) * (not step.aside) for step in steps]
     accesses = sorted(accesses + [(number, -1, 0, 1) for number, size in enumerate(sizes) if size >= large])
     owner, start, end, writing = np.array(accesses, np.int64).reshape(-1, 4).T
     bounds = np.searchsorted(owner, np.arange(len(steps) + 1))

@@ -17,7 +17,7 @@ def cells(buffers):
 def test_a_step_waits_exactly_for_those_it_clashes_with(steps, large):
     def clash(a, b):
         both_large = all(sum(buffer.nbytes for buffer in (*s.reads, *s.writes)) >= large for s in (a, b))
-        both_large &= not (a.collective or b.collective)
+        both_large &= not (a.aside or b.aside)
         return both_large or cells(a.writes) & cells(b.reads + b.writes) or cells(a.reads) & cells(b.writes)
 
     ancestors = []

@@ -11,7 +11,7 @@ from minidl.devices.loops.nest import Nest
 THREADS = 256
 WIDEST_REDUCING_BLOCK = 16  # columns: 256 contiguous bytes suit memory, and narrow blocks leave few partial results
 BYTES_IN_FLIGHT = 128  # a thread
-REDUCING_BLOCKS, STREAMING_BLOCKS = 4, 8  # a multiprocessor
+REDUCING_BLOCKS, STREAMING_BLOCKS = 2, 8  # a multiprocessor
 
 
 class Table(NamedTuple):
