@@ -11,15 +11,9 @@ from minidl.layers import Convolution
 from minidl.layers.init import Initialiser
 
 
-def _he_filter(shape: Shape, generator: np.random.Generator) -> Array:
-    """A filter of variance 2 / fan-out, which keeps the size of gradients through a ReLU.
-
-    It is uniform, as normal values take three times as long to draw: half a second for ResNet-50.
-    """
-    bound, values = math.sqrt(6 / (shape[0] * math.prod(shape[2:]))), generator.random(shape, np.float32)
-    values *= 2 * bound
-    values -= bound
-    return values
+def he_normal(shape: Shape, generator: np.random.Generator) -> Array:
+    """A filter of variance 2 / fan-out, which keeps the size of gradients through a ReLU."""
+    return generator.standard_normal(shape, np.float32) * math.sqrt(2 / (shape[0] * math.prod(shape[2:])))
 
 
 class HeConvolution(Convolution):
@@ -29,4 +23,4 @@ class HeConvolution(Convolution):
         super().__init__(out_channels, kernel_size, stride, kernel_size // 2, groups=groups, bias=False)
 
     def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, *, trainable: bool = True) -> Variable:
-        return super().parameter(shape, _he_filter, trainable=trainable)
+        return super().parameter(shape, he_normal, trainable=trainable)

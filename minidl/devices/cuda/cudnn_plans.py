@@ -2,6 +2,8 @@
 
 import atexit
 import functools
+import os
+import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -24,6 +26,11 @@ LARGE_OPERATIONS = 2**28  # from here on, cuDNN's naive engine is left to `Naive
 _NAIVE_ENGINE = 0
 _COARSE_ENGINE = 17  # of the filter's gradient: beyond 3×3 it can be 1% off in float32, and no note says so
 _DECLINED = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
+
+# At its first matrix product the frontend spends a second importing this, for engines that are off unless a variable
+# turns them on. It goes on without a module that cannot be imported.
+if not os.environ.get("CUDNN_FRONTEND_ENABLE_FROST_ENGINES"):
+    sys.modules.setdefault("cudnn.gemm.frost.heuristics", None)  # type: ignore[arg-type]
 
 
 def _data_type(dtype: DType) -> Any:
