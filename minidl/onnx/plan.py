@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
 import onnx
 
 from minidl.core.errors import DTypeError, ShapeError
@@ -42,7 +43,8 @@ class Input(NamedTuple):
                 f"the input {self.name!r} has shape {declared}, but got {x.shape}. "
                 "Give it that shape, or export the model again with dynamic axes."
             )
-        if (x.dtype in FLOATS) != (self.dtype in FLOATS):
+        # An integer is widened but never narrowed: a trace cannot see whether its values would wrap around.
+        if not (x.dtype in FLOATS if self.dtype in FLOATS else np.can_cast(x.dtype, self.dtype)):
             raise DTypeError(f"the input {self.name!r} is {self.dtype}, but got {x.dtype}. Try astype('{self.dtype}').")
         return x.astype(self.dtype_in(float_dtype))
 

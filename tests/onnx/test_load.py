@@ -113,6 +113,14 @@ def test_inputs_are_checked_against_what_the_file_declares(ours, path):
             loaded(*inputs)
 
 
+def test_integer_inputs_are_widened_but_never_narrowed(path):
+    loaded = md.onnx.load(saved(model_of("(int32[n] x) => (int32[n] y) { y = Add(x, x) }"), path))
+    assert loaded(np.uint8([200, 7])).numpy().tolist() == [400, 14]
+    for wider in ("int64", "uint32", "bfloat16"):
+        with pytest.raises(md.MinidlError, match=f"is int32, but got {wider}"):
+            loaded(np.array([2**31, 7]).astype(wider))
+
+
 def test_only_what_looks_learnt_is_a_parameter(path):
     text = """(float[n, 2] x) => (float[n, 2] y) {
         a = Sub(x, mean) b = Mul(a, scale) c = Add(b, mask) twin = Identity(w)
