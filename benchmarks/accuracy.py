@@ -1,6 +1,7 @@
 """How far the timed bf16 step is from PyTorch in fp32, beside how far PyTorch's own timed step is.
 
-Each error is relative, in the Euclidean norm. The loss is a single number, so which side's is nearer is partly luck.
+Each error is relative, in the Euclidean norm. Gradients and logits are those of one batch. The losses are those of
+several, all from the same weights: of a single number, which side's is nearer is mostly luck.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import minidl as md
 from benchmarks import report, torch_models, workloads
 from benchmarks.contestants.with_torch import batch_for
 from benchmarks.schedule import ROOT
@@ -40,44 +42,54 @@ def as_if_trained(twin, images):
     twin.train(training)
 
 
-def with_torch(twin, images, labels, bf16):
-    twin.zero_grad()
+def with_torch(row, twin, device, bf16, batches):
+    def loss_of(images, labels):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
+            logits = twin(images if bf16 else images.float())
+        return nn.functional.cross_entropy(logits.float(), labels)
+
+    images, labels = batch_for(row, device)
     if not twin.training:  # as it is timed: with its norms folded, and all in bf16
         model = torch_models.fold_norms(twin.cpu()).to(images.device, torch.bfloat16) if bf16 else twin
         return {"logits": torch.no_grad()(model)(images if bf16 else images.float()).double().cpu().numpy()}
-    with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
-        logits = twin(images if bf16 else images.float())
-    loss = nn.functional.cross_entropy(logits.float(), labels)
-    loss.backward()
+    twin.zero_grad()
+    loss_of(images, labels).backward()
     gradients = [parameter.grad.cpu().numpy().ravel() for parameter in twin.parameters()]
-    return {"loss": loss.item(), "gradients": np.concatenate(gradients, dtype=np.float64)}
+    with torch.no_grad():
+        losses = [loss_of(*batch_for(row, device, seed=seed)).item() for seed in range(batches)]
+    return {"loss": np.array(losses), "gradients": np.concatenate(gradients, dtype=np.float64)}
 
 
-def with_minidl(row, model, device):
+def with_minidl(row, model, state, device, batches):
     """The timed step returns no gradients, so they are read from what its first update does to the weights."""
 
     def weights():
         return np.concatenate([parameter.numpy().ravel() for parameter in model.parameters()], dtype=np.float64)
 
+    def loss_of(seed):
+        model.load_state_dict(state)  # each step changes them
+        return step(*(md.tensor(array, device) for array in workloads.batch_for(row, seed))).item()
+
+    model.load_state_dict(state)
     step, inputs = workloads.build(row, device, model=model)
     before, result = weights(), step(*inputs).numpy().astype(np.float64)
     if not row.training:
         return {"logits": result}
-    return {"loss": result, "gradients": (before - weights()) / workloads.LR - workloads.WEIGHT_DECAY * before}
+    gradients = (before - weights()) / workloads.LR - workloads.WEIGHT_DECAY * before
+    return {"loss": np.array([loss_of(seed) for seed in range(batches)]), "gradients": gradients}
 
 
-def errors(row, device):
+def errors(row, device, batches):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     model = workloads.model_for(row, device)
     twin = torch_models.twin_of(model, row).to(memory_format=torch.channels_last).to(device)
     if row.model == "mobilenet_v2":
         model.classifier[0].p = twin.classifier[0].p = 0.0  # the two would drop different values
-    images, labels = batch_for(row, device)
     as_if_trained(twin, batch_for(row._replace(batch=max(row.batch, 8)), device)[0])
-    model.load_state_dict({name: x.cpu().numpy() for name, x in twin.state_dict().items() if "num_batches" not in name})
-    exact, theirs = (with_torch(twin, images, labels, bf16) for bf16 in (False, True))
+    state = {name: x.cpu().numpy().copy() for name, x in twin.state_dict().items() if "num_batches" not in name}
+    exact, theirs = (with_torch(row, twin, device, bf16, batches) for bf16 in (False, True))
     torch.cuda.empty_cache()
-    found = {"minidl": with_minidl(row, model, device), "torch": theirs}
+    found = {"minidl": with_minidl(row, model, state, device, batches), "torch": theirs}
     return {
         what: {name: float(np.linalg.norm(each[what] - value) / np.linalg.norm(value)) for name, each in found.items()}
         for what, value in exact.items()
@@ -87,10 +99,9 @@ def errors(row, device):
 def in_own_process(key, arguments):
     """So that a fault on the GPU costs one row."""
     command = [sys.executable, "-m", "benchmarks.accuracy", "--worker", key, "--device", arguments.device]
+    command += ["--batches", str(arguments.batches)] + ["--tiny"] * arguments.tiny
     try:
-        done = subprocess.run(
-            command + ["--tiny"] * arguments.tiny, cwd=ROOT, capture_output=True, text=True, timeout=arguments.timeout
-        )
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=arguments.timeout)
     except subprocess.TimeoutExpired:
         return {"error": "timed out"}
     if done.returncode:
@@ -105,13 +116,14 @@ def main(argv=None):
     add("--json", metavar="FILE", help="keep the results here, as they arrive")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--tiny", action="store_true", help="use very little data, to check the code")
+    add("--batches", type=int, default=64, help="for the losses; with 64, luck moves their ratio by about 15%%")
     add("--jobs", type=int, default=4, help="how many rows run at once; the largest takes about 25 GiB")
-    add("--timeout", type=float, default=120, metavar="SECONDS", help="for one row")
+    add("--timeout", type=float, default=240, metavar="SECONDS", help="for one row")
     add("--worker", choices=rows, help=argparse.SUPPRESS)
     arguments, results = parser.parse_args(argv), {}
     if arguments.worker:
         row = workloads.ROWS[arguments.worker]
-        print(json.dumps(errors(row.tiny() if arguments.tiny else row, arguments.device)))
+        print(json.dumps(errors(row.tiny() if arguments.tiny else row, arguments.device, arguments.batches)))
         return 0
     print(f"{'':<26}{'minidl':>10}{'PyTorch':>10}{'ratio':>8}", flush=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:

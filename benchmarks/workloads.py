@@ -61,9 +61,9 @@ ROWS = {
 }
 
 
-def batch_for(row):
+def batch_for(row, seed=0):
     """Normal images in bf16, channels-last in memory, or texts; and labels. Every contestant gets these."""
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(seed)
     if row.model == "lstm":
         return generator.integers(row.classes, size=row.shape), generator.integers(row.classes, size=np.prod(row.shape))
     # Repeating a prime number of values is far quicker than drawing them all, and still no two images are alike.

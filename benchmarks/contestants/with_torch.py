@@ -8,8 +8,8 @@ from benchmarks import torch_models, workloads
 from benchmarks.contestants import Contestant
 
 
-def batch_for(row, device, dtype=torch.bfloat16):
-    images, labels = workloads.batch_for(row)
+def batch_for(row, device, dtype=torch.bfloat16, seed=0):
+    images, labels = workloads.batch_for(row, seed)
     if row.model == "lstm":
         return torch.from_numpy(images).to(device), torch.from_numpy(labels).to(device)
     images = torch.from_numpy(images.view(np.int16)).view(torch.bfloat16)

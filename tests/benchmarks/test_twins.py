@@ -41,7 +41,7 @@ def test_the_jax_twin_has_pytorchs_logits_in_training_and_folded(name):
         np.testing.assert_allclose(found, twin.train(training)(images), atol=2e-2)
 
 
-def test_the_timed_steps_gradients_are_about_as_accurate_as_pytorchs():
-    errors = accuracy.errors(workloads.ROWS["custom"].tiny(), "cpu")
+def test_the_timed_steps_loss_and_gradients_are_about_as_accurate_as_pytorchs():
+    errors = accuracy.errors(workloads.ROWS["custom"].tiny(), "cpu", batches=64)
     assert 0 < errors["gradients"]["minidl"] < 1.5 * errors["gradients"]["torch"] < 0.1
-    assert errors["loss"]["minidl"] < 5e-3
+    assert 0 < errors["loss"]["minidl"] < 1.5 * errors["loss"]["torch"] < 5e-3
