@@ -190,6 +190,11 @@ class Builder:
                 f"llvm.masked.store.{value.type.mangled}.p0", None, value, pointer, self.constant(I32, align), mask
             )
 
+    def store_uncached(self, pointer: Pointer, value: Value) -> None:
+        """Without first fetching the line. The vector must be aligned, and other threads see it only after a fence."""
+        align = value.type.lanes * pointer.element.bits // 8
+        self.do(f"store {value}, {pointer}, align {align}, !nontemporal !{{i32 1}}")
+
     def gather(self, pointer: Pointer, offsets: Value) -> Value:
         """Each lane from its own offset."""
         type, lanes = pointer.element.vector(offsets.type.lanes), offsets.type.lanes

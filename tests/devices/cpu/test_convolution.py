@@ -181,6 +181,33 @@ def test_work_that_is_cut_into_blocks_is_right(name):
         assert_right(solver, problem, itertools.chain(*own))
 
 
+@pytest.mark.parametrize("isa", ISAS.values(), **by_name)
+def test_a_transformed_filter_too_large_for_the_cache_is_stored_past_it_in_whole_lines(isa):
+    solver = solver_for(isa, more_threads=3)
+    for problem in problems((1, 347, 4, 5), (341, 347, 3, 3), FLOAT32, padding=SAME)[:2]:
+        candidate = next(each for each in offered(solver, problem, "winograd") if "4x4" in each.algorithm)
+        packing = solver.sources(problem, CONTEXT, candidate)[0]
+        assert ("nontemporal" in packing) == (isa.vector_bytes == 64)
+        assert pool.machine_code(packing, isa)
+        if isa in runnable():
+            assert_right(solver, problem, [candidate])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_aligns_the_workspace_that_such_stores_need(precision):
+    layer, x = layers.CudnnConvolution(341, 3, padding=1), md.tensor(normal(3, 347, 13, 13), CPU)
+    layer.to_device(CPU).setup(x.shape[1:])
+    with md.settings(prefer="no_workspace"):
+        direct = layer(x).numpy()
+    with md.settings(precision=precision):
+        step = md.compile(lambda x: layer(x).astype("float32"))
+        assert any("winograd F(4x4" in launch.algorithm for launch in step.explain(x).launches)
+        for result in (step(x), layer(x).astype("float32")):
+            assert (
+                np.abs(result.numpy() - direct).max() < (1e-4 if precision == "fp32" else 2e-2) * np.abs(direct).max()
+            )
+
+
 @pytest.mark.parametrize("isa", [isa for isa in ISAS.values() if isa not in runnable()], **by_name)
 def test_sets_that_cannot_run_here_compile(isa):
     solver, compiled = solver_for(isa), set()

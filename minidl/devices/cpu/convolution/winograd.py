@@ -13,11 +13,12 @@ from minidl.devices.cpu.builder import Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.kernel import Ahead, Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import copy_square
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, padded, parts
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, Stage, even_block, padded, parts
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, gather, spread
 from minidl.devices.cpu.isa import Isa
 
 FEWEST_CHANNELS = 8
+CACHED_BYTES = 2**24  # a larger transformed filter has left the cache by the time it is read
 
 
 class Blocking(NamedTuple):
@@ -95,6 +96,8 @@ def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     share, panel, block = b.digits(b.task, blocking.targets // width, parts(depth, b.lanes))
     first, squares = block * b.lanes, b.stack(b.element, conv.taps * square)
     start = b.packed + (share * (blocking.side**2 * step) + (panel * depth + first) * width)
+    nbytes = blocking.side**2 * depth * conv.target.channels * conv.itemsize
+    uncached = nbytes > CACHED_BYTES and isa.vector_bytes == LINE  # memory takes part of a line slowly
     with b.loop("vectors", 0, width, b.lanes) as column:
         with b.loop("taps", 0, conv.taps) as tap:
             to = squares + (conv.taps - 1 - tap.index if conv.by_data else tap.index) * square
@@ -102,7 +105,9 @@ def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         with b.loop("sources", 0, b.minimum(depth - first, b.lanes)) as row:
             taps, to = squares + row.index * b.lanes, start + (row.index * width + column.index)
             for n, value in spread(b, Transforms(conv, blocking.side).g, b.vectors(taps, square)):
-                b.store(to + n * step, value)
+                (b.store_uncached if uncached else b.store)(to + n * step, value)
+    if uncached:
+        b.do("fence seq_cst")
     return b.source()
 
 
