@@ -105,8 +105,11 @@ def claimed(path: Path | None, resume: bool) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             if new and not any((folder / name).exists() for name in (BEST, CHECKPOINT)):
-                for name in (*_FILES, _LOCK):
+                for name in _FILES:
                     (folder / name).unlink(missing_ok=True)
+                if os.name == "nt":  # Windows deletes no lock that is held, whether by this run or by the next.
+                    lock.release()
+                (folder / _LOCK).unlink(missing_ok=True)
                 if made:
                     folder.rmdir()
         lock.release()
