@@ -15,6 +15,7 @@ from minidl.core import conversion
 from minidl.core.arguments import integer
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, TraceError
+from minidl.core.forks import Lock, in_forked_child
 from minidl.core.graph import Value, tracing
 from minidl.core.spec import INT64, Spec
 from minidl.core.tensor import Tensor
@@ -28,11 +29,26 @@ class RandomState:
 
     def advance(self, draws: int) -> tuple[int, int]:
         """The seed and the number of the next draw, after which `draws` are taken."""
-        self.draws += draws
-        return self.seed, self.draws - draws
+        with _counting:
+            self.draws += draws
+            return self.seed, self.draws - draws
 
 
-state = RandomState(int.from_bytes(os.urandom(8)) >> 1)
+def _arbitrary_seed() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+def _part_from_parent() -> None:
+    """Give a forked child a seed of its own, unless `md.seed` or a checkpoint chose the one that it inherits."""
+    global _unchosen_seed
+    if state.seed == _unchosen_seed:
+        state.seed = _unchosen_seed = _arbitrary_seed()
+
+
+_counting = Lock()
+_unchosen_seed = _arbitrary_seed()
+state = RandomState(_unchosen_seed)
+in_forked_child(_part_from_parent)
 
 
 def seed(n: int) -> None:
@@ -61,5 +77,7 @@ def next_draw(device: Device | None) -> tuple[Tensor, Tensor]:
 
 def initialisation_generator() -> np.random.Generator:
     """A generator for one new Variable."""
-    state.initialisations += 1
-    return np.random.Generator(np.random.Philox(key=state.initialisations << 64 | state.seed))
+    with _counting:
+        state.initialisations += 1
+        key = state.initialisations << 64 | state.seed
+    return np.random.Generator(np.random.Philox(key=key))

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ import numpy as np
 
 from minidl.core.cores import usable_cores
 from minidl.core.errors import FileError
+from minidl.core.forks import in_forked_child, undisturbed
 from minidl.core.spec import UINT8, Array
 from minidl.data.images import decode
 
@@ -24,6 +26,7 @@ USUAL_WORKERS, MOST_WORKERS = 16, 256
 FEWEST_FILES = 256  # that repay starting processes
 _PIPE_BYTES = 2**19
 
+_started: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 _idle: deque[subprocess.Popen[bytes]] = deque()
 
 
@@ -70,17 +73,39 @@ def release() -> None:
             _end(_idle.pop())
 
 
+@undisturbed()
 def _start() -> subprocess.Popen[bytes]:
-    # In a session of its own, it does not get the terminal's Ctrl-C while the parent finishes a step and saves.
-    return subprocess.Popen(
+    # In a session or a group of its own, it misses the terminal's Ctrl-C while the parent finishes a step and saves.
+    process = subprocess.Popen(
         [sys.executable, "-P", "-Wignore", "-c", f"import {__name__} as decoders; decoders.serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
         start_new_session=True,
-        pipesize=_PIPE_BYTES,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
+    _started.add(process)
+    if sys.platform == "linux":
+        import fcntl
+
+        assert process.stdout
+        with suppress(PermissionError):  # A user's allowance for pipes can run out, and a small pipe is only slower.
+            fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return process
+
+
+def _disown() -> None:
+    """Let go of a parent's decoders, without sending them what one of its threads was still writing."""
+    for process in list(_started):
+        for pipe in (process.stdin, process.stdout):
+            pipe.raw.close()  # type: ignore[union-attr]
+        process.poll()  # This finds that the process is no child of ours, so that nothing will wait for it or end it.
+    _started.clear()
+    _idle.clear()
+
+
+in_forked_child(_disown)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
