@@ -7,18 +7,19 @@ import math
 import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.core import tree
 from minidl.core.arguments import integer
-from minidl.core.conversion import upload
+from minidl.core.conversion import as_array, upload
 from minidl.core.device import Device, strided
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, FileError
-from minidl.core.spec import INT32, Array, Spec
+from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
+from minidl.core.spec import INT32, Array, Spec, as_dtype
 from minidl.core.tensor import Tensor
 from minidl.data import decoders
 from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
@@ -29,79 +30,105 @@ RESIDENT_BYTES = 2**30
 BLOCK_BYTES, BLOCK_BATCHES = 2**23, 16
 BLOCKS_AHEAD = 4
 GATHERED_BYTES = 2**26  # a block's size where it is gathered on the device
+BYTES_FOR_A_THREAD = 2**21  # Copying less than this from memory is not worth waking another thread.
+
+
+class _Field:
+    """One of the arrays that a loader feeds, with a row for each sample."""
+
+    def __init__(self, rows: Array | Lazy) -> None:
+        self.rows, self.lazy = rows, isinstance(rows, Lazy)
+        # Blocks get the layout in which the samples already lie, so that filling one is a plain copy.
+        lying = Spec.row_major if isinstance(rows, np.ndarray) and rows.flags.c_contiguous else Spec
+        self.row = lying((1, *rows.shape[1:]), as_dtype(rows.dtype))
+        # A single number for each sample, such as a class, is sent for a whole epoch at once, and not in blocks.
+        self.in_blocks = self.lazy or (len(rows.shape) > 1 and self.row.size > 0)
+
+    def spec(self, count: int) -> Spec:
+        return self.row._replace(shape=(count, *self.row.shape[1:]))
 
 
 class _Arranged(NamedTuple):
-    """An epoch's rows, batch by batch, and on the device all of them in order, with their labels and draws."""
+    """An epoch's rows, batch by batch, and on the device all of them in order, with their draws and small fields."""
 
     plan: list[Array]
     order: Tensor
-    labels: Tensor
     draws: Tensor
+    small: dict[_Field, Tensor]
+
+
+Block = dict[_Field, Tensor]
 
 
 class Loader:
     """Feeds samples to a device, by default the best there is, in bounded memory.
 
-    Each loop over it is the next epoch, in batches of (inputs, labels); 8-bit images are still uint8. With a `seed`
-    they are shuffled, in an order that depends only on that and the epoch. `workers` read at once: by default one for
-    each core, but only one for a user's own object. With 0, no process is started.
+    `samples` is an array with a row for each sample, a tuple or dict of such arrays, or a part of a data set. Each
+    loop over the loader is the next epoch. Its batches have the same structure and dtypes; those of a data set are
+    (inputs, labels), and 8-bit images are still uint8. With a `seed` they are shuffled, in an order that depends only
+    on that and the epoch. `workers` read at once: by default one for each core, but only one for a user's own object.
+    With 0, no process is started.
     """
 
     def __init__(
         self,
-        samples: Samples,
+        samples: Any,
         batch_size: int,
         *,
         device: str | Device | None = None,
         seed: int | None = None,
         workers: int | None = None,
     ) -> None:
-        if not isinstance(samples, Samples) or not len(samples):
-            raise ArgumentError(f"a Loader takes samples, such as data.load(...).training, but got {samples!r:.80}.")
-        inputs = samples.inputs
-        foreign = isinstance(inputs, Lazy) and inputs.foreign
+        arrays: list[Array | Lazy] = []
+        self._structure = tree.flatten(_as_arrays(samples), arrays)
+        self._count, self._fields = _common_length(arrays), list(map(_Field, arrays))
+        self._large = [field for field in self._fields if field.in_blocks]
+        self._sample_bytes = sum(field.row.nbytes for field in self._large)
+        foreign = any(isinstance(array, Lazy) and array.foreign for array in arrays)
         usual = 1 if foreign else decoders.default_workers()
-        self._samples, self._batch_size = samples, integer("the batch size", batch_size)
+        self._batch_size = integer("the batch size", batch_size)
         self._device, self._seed = find_device(device), None if seed is None else integer("a seed", seed, least=0)
         self._workers = usual if workers is None else integer("the number of workers", workers, least=0)
         if self._workers > decoders.MOST_WORKERS:
             raise ArgumentError(f"the number of workers must be at most {decoders.MOST_WORKERS}, but got {workers}.")
-        # The layout in which the samples already lie, so that filling a block is a plain copy.
-        lying = Spec.row_major if isinstance(inputs, np.ndarray) and inputs.flags.c_contiguous else Spec
-        self._row = lying((1, *inputs.shape[1:]), inputs.dtype)
-        self._stays = self._device.asynchronous and not foreign and self._row.nbytes * len(samples) <= RESIDENT_BYTES
-        self._resident: Tensor | None = None
+        self._stays = self._device.asynchronous and not foreign and self._sample_bytes * self._count <= RESIDENT_BYTES
+        self._resident: Block | None = None
         self._upcoming: dict[int, _Arranged] = {}
         self._loops = itertools.count(1)
         self._seconds_waited = 0.0  # for samples that had not been read yet
-        if samples.files is not None:
+        if any(isinstance(array, Lazy) and array.get is None for array in arrays):
             weakref.finalize(self, decoders.release)
 
     def __len__(self) -> int:
-        return len(batches(len(self._samples), self._batch_size))
+        return len(batches(self._count, self._batch_size))
 
-    def __iter__(self) -> Generator[tuple[Tensor, ...]]:
+    def __iter__(self) -> Generator[Any]:
         return self.epoch(next(self._loops))
 
-    def epoch(self, number: int, *, start: int = 0, draws: bool = False) -> Generator[tuple[Tensor, ...]]:
+    def epoch(self, number: int, *, start: int = 0, draws: bool = False) -> Generator[Any]:
         """The batches of this epoch, counted from 1, but for the first `start` of them.
 
-        With `draws`, each has a third item: a random int32 of at least 0 for each sample, to augment it with.
+        With `draws`, each is a tuple with one more item: a random int32 of at least 0 for each sample, to augment it
+        with.
         """
         number, start = integer("the epoch", number), integer("start", start, least=0)
         arranged = self._upcoming.get(number) or self._arranged(number)
         done, plan = sum(map(len, arranged.plan[:start])), arranged.plan[start:]
         if not plan:
             return
-        beside = [_Rows(arranged.labels), _Rows(arranged.draws)] if draws else [_Rows(arranged.labels)]
-        blocks = self._blocks(plan, gathered=self._stays)
+        # Each field's rows on the device, and the position in the epoch at which they begin.
+        at_hand = {field: (_Rows(tensor), 0) for field, tensor in arranged.small.items()}
+        blocks, all_draws = self._blocks(plan, gathered=self._stays), _Rows(arranged.draws)
         arrivals = self._gathered(blocks, arranged.order, done) if self._stays else self._streamed(blocks)
         with closing(arrivals):
-            for block, inputs in zip(blocks, map(_Rows, arrivals), strict=True):
-                first = done
+            for block, arrived in zip(blocks, arrivals, strict=True):
+                at_hand |= {field: (_Rows(tensor), done) for field, tensor in arrived.items()}
+                sources = [at_hand[field] for field in self._fields]
                 for count in map(len, block):
-                    yield inputs.at(done - first, count), *(each.at(done, count) for each in beside)
+                    batch = tree.unflatten(self._structure, (rows.at(done - first, count) for rows, first in sources))
+                    if draws:
+                        batch = (*(batch if isinstance(batch, tuple) else [batch]), all_draws.at(done, count))
+                    yield batch
                     done += count
         if self._seed is None:
             self._upcoming = {number: arranged}
@@ -110,62 +137,81 @@ class Loader:
 
     def _arranged(self, epoch: int) -> _Arranged:
         generator = np.random.default_rng(np.random.SeedSequence(self._seed or 0, spawn_key=[epoch, 1]))
-        order, draws = np.concatenate(plan := self._plan(epoch)), generator.integers(2**31, size=len(self._samples))
-        listed = order, self._samples.labels[order], draws[order].astype(INT32)
-        return _Arranged(plan, *(upload(array, self._device) for array in listed))
+        order, draws = np.concatenate(plan := self._plan(epoch)), generator.integers(2**31, size=self._count)
+        small = {
+            field: upload(np.asarray(field.rows[order], field.row.dtype), self._device)
+            for field in self._fields
+            if not field.in_blocks
+        }
+        return _Arranged(plan, upload(order, self._device), upload(draws[order].astype(INT32), self._device), small)
 
     def _plan(self, epoch: int) -> list[Array]:
         """The rows of each batch. Nothing else here assumes that they cover the set, or are of one size."""
         if self._seed is None:
-            return [np.arange(rows.start, rows.stop) for rows in batches(len(self._samples), self._batch_size)]
-        return shuffled_batches(len(self._samples), self._batch_size, self._seed, epoch)
+            return [np.arange(rows.start, rows.stop) for rows in batches(self._count, self._batch_size)]
+        return shuffled_batches(self._count, self._batch_size, self._seed, epoch)
 
     def _blocks(self, plan: list[Array], gathered: bool) -> list[list[Array]]:
-        batch_bytes = self._batch_size * self._row.nbytes
+        batch_bytes = self._batch_size * self._sample_bytes or 1
         size = max(GATHERED_BYTES // batch_bytes if gathered else min(BLOCK_BYTES // batch_bytes, BLOCK_BATCHES), 1)
         return [plan[first : first + size] for first in range(0, len(plan), size)]
 
-    def _spec(self, count: int) -> Spec:
-        return self._row._replace(shape=(count, *self._row.shape[1:]))
-
-    def _gathered(self, blocks: Sequence[list[Array]], order: Tensor, first: int) -> Generator[Tensor]:
-        """From a copy of the whole set that stays on the device, as a row of values for each sample."""
-        device, count = self._device, len(self._samples)
+    def _gathered(self, blocks: Sequence[list[Array]], order: Tensor, first: int) -> Generator[Block]:
+        """Blocks taken from a copy of the whole set that stays on the device."""
         if self._resident is None:
-            whole, done = device.allocate(count * self._row.nbytes), 0
-            for block in self._streamed(self._blocks([np.arange(count)[r] for r in batches(count, 64)], False)):
-                device.copy(whole.part(done, block._spec.nbytes), block._storage)
-                done += block._spec.nbytes
-            self._resident = Tensor(Spec((count, self._row.size), self._row.dtype), device, whole)
+            self._resident = self._uploaded()
         for size in (sum(map(len, block)) for block in blocks):
-            yield Tensor(self._spec(size), device, rows_at(self._resident, _Rows(order).at(first, size))._storage)
+            rows = _Rows(order).at(first, size)
+            yield {
+                field: Tensor(field.spec(size), self._device, rows_at(whole, rows)._storage)
+                for field, whole in self._resident.items()
+            }
             first += size
 
-    def _streamed(self, blocks: Sequence[list[Array]]) -> Generator[Tensor]:
+    def _uploaded(self) -> Block:
+        """The whole of each large field on the device, as a flat row of values for each sample."""
+        device, count, done = self._device, self._count, 0
+        buffers = {field: device.allocate(count * field.row.nbytes) for field in self._large}
+        blocks = self._blocks([np.arange(rows.start, rows.stop) for rows in batches(count, 64)], gathered=False)
+        for block, arrived in zip(blocks, self._streamed(blocks), strict=True):
+            for field, tensor in arrived.items():
+                device.copy(buffers[field].part(done * field.row.nbytes, tensor._spec.nbytes), tensor._storage)
+            done += sum(map(len, block))
+        return {f: Tensor(Spec((count, f.row.size), f.row.dtype), device, buffer) for f, buffer in buffers.items()}
+
+    def _streamed(self, blocks: Sequence[list[Array]]) -> Generator[Block]:
         """While the device works on one block, the next is on its way, and threads fill pinned memory with more."""
         from concurrent.futures import Future, ThreadPoolExecutor
 
         device, threads = self._device, max(self._workers, 1)
-        largest = max(sum(map(len, block)) for block in blocks) * self._row.nbytes
-        stages = itertools.cycle([device.pinned(largest) for _ in blocks[:BLOCKS_AHEAD]])
-        waiting, filling = map(np.concatenate, blocks), deque[tuple[Array, Spec, list[Future[None]]]]()
+        largest = max(sum(map(len, block)) for block in blocks)
+        stages = itertools.cycle(
+            [{field: device.pinned(largest * field.row.nbytes) for field in self._large} for _ in blocks[:BLOCKS_AHEAD]]
+        )
+        waiting, filling = map(np.concatenate, blocks), deque[tuple[dict[_Field, Array], int, list[Future[None]]]]()
 
         def fill(count: int) -> None:
             for rows in itertools.islice(waiting, count):
-                stage, spec = next(stages), self._spec(len(rows))
-                # Copying from memory is so quick that a thread needs a good share to be worth waking.
-                shares = min(threads, len(rows), threads if self._lazy else spec.nbytes // 2**21 + 1) or 1
-                parts = zip(np.array_split(rows, shares), np.array_split(strided(stage, 0, spec), shares), strict=True)
-                filling.append((stage, spec, [pool.submit(self._read, *part) for part in parts]))
+                stage, reads = next(stages), []
+                for field, memory in stage.items():
+                    out = strided(memory, 0, field.spec(len(rows)))
+                    worthwhile = threads if field.lazy else out.nbytes // BYTES_FOR_A_THREAD + 1
+                    shares = min(threads, len(rows), worthwhile) or 1
+                    for part in zip(np.array_split(rows, shares), np.array_split(out, shares), strict=True):
+                        reads.append(pool.submit(self._read, field.rows, *part))
+                filling.append((stage, len(rows), reads))
 
-        def send() -> Iterator[Tensor]:
+        def send() -> Iterator[Block]:
             while filling:
-                (stage, spec, reads), start = filling.popleft(), time.perf_counter()
+                (stage, count, reads), start = filling.popleft(), time.perf_counter()
                 for read in reads:
                     read.result()
                 self._seconds_waited += time.perf_counter() - start
-                block = Tensor(spec, device, device.allocate(spec.nbytes))
-                device.send(block._storage, stage[: spec.nbytes])
+                block = {}
+                for field, memory in stage.items():
+                    spec = field.spec(count)
+                    block[field] = Tensor(spec, device, device.allocate(spec.nbytes))
+                    device.send(block[field]._storage, memory[: spec.nbytes])
                 yield block
 
         pool, sent = ThreadPoolExecutor(threads, "minidl-loader"), send()
@@ -181,19 +227,51 @@ class Loader:
             pool.shutdown(cancel_futures=True)
             device.await_sent()
 
-    @property
-    def _lazy(self) -> bool:
-        return isinstance(self._samples.inputs, Lazy)
-
-    def _read(self, rows: Array, out: Array) -> None:
-        inputs, files = self._samples.inputs, self._samples.files
-        if files is not None and self._workers and len(files) >= decoders.FEWEST_FILES:
-            if error := next(filter(None, decoders.decode_elsewhere(files[rows].tolist(), out)), None):
+    def _read(self, array: Array | Lazy, rows: Array, out: Array) -> None:
+        if not isinstance(array, Lazy):
+            out[...] = array[rows]
+        elif array.get is None and self._workers and len(array) >= decoders.FEWEST_FILES:
+            if error := next(filter(None, decoders.decode_elsewhere(array.keys[rows].tolist(), out)), None):
                 raise FileError(error)
-        elif isinstance(inputs, Lazy):
-            inputs[rows].read_into(out)
         else:
-            out[...] = inputs[rows]
+            array[rows].read_into(out)
+
+
+def _as_arrays(given: Any) -> Any:
+    """The same tuples and dicts, with an array in the place of whatever can be read as one."""
+    if isinstance(given, Samples):
+        return _as_arrays((given.inputs,) if given.labels is None else (given.inputs, given.labels))
+    if isinstance(given, Mapping):
+        return {name: _as_arrays(item) for name, item in given.items()}
+    if isinstance(given, tuple):
+        items = map(_as_arrays, given)
+        return given._make(items) if hasattr(given, "_make") else tuple(items)
+    if isinstance(given, list) and given and (isinstance(given[0], tuple) or getattr(given[0], "shape", ())):
+        raise ArgumentError(
+            "a list of arrays could be the samples, or their inputs and labels. Join samples with numpy.stack, and "
+            "give several arrays as a tuple or a dict."
+        )
+    try:
+        array = given if isinstance(given, np.ndarray | Lazy) else as_array(given)
+        as_dtype(array.dtype)
+    except DTypeError:
+        array = None
+    if array is None or not array.shape:
+        got = f"an array of {given.dtype}" if isinstance(given, np.ndarray) and given.shape else f"{given!r:.80}"
+        raise ArgumentError(
+            "a Loader takes arrays of numbers, tuples and dicts of them, or samples such as data.load(...).training, "
+            f"but got {got}."
+        )
+    return array
+
+
+def _common_length(arrays: Sequence[Array | Lazy]) -> int:
+    lengths = list(map(len, arrays))
+    if len(set(lengths)) > 1:
+        raise ShapeError(f"each of a Loader's arrays needs a row for each sample, but their lengths are {lengths}.")
+    if not any(lengths):
+        raise ArgumentError("a Loader needs at least one sample, but got none.")
+    return lengths[0]
 
 
 class _Rows:

@@ -1,11 +1,13 @@
 import threading
 import tracemalloc
+from operator import itemgetter
 
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl.core.errors import FileError
+from minidl.core.tree import leaves_of, map_leaves
 from minidl.data import Loader, Samples, decoders, sources
 from minidl.data import loader as module
 from minidl.data.dataset import resized, shuffled_batches
@@ -36,6 +38,48 @@ def test_batches_are_the_planned_rows_across_many_blocks(device, monkeypatch, re
     for epoch, start in ((1, 0), (2, 5), (2, 14)):
         found, plan = read(loader, epoch, start), shuffled_batches(99, 7, 3, epoch)[start:]
         np.testing.assert_equal([batch[:2] for batch in found], [[inputs[rows], rows] for rows in plan])
+
+
+@pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
+def test_tuples_and_dicts_of_any_arrays_keep_their_structure_and_their_rows(device, monkeypatch, resident):
+    monkeypatch.setattr(module, "BLOCK_BATCHES", 2)
+    monkeypatch.setattr(module, "GATHERED_BYTES", 2000)
+    values = np.random.default_rng(0).integers(0, 200, (45, 2, 3, 5))
+    arrays = {
+        "pair": (values.astype("u1"), values[:, 0] > 99),
+        "signal": values[:, :, 0].astype(">f4"),
+        "tokens": values[:, 0, 0].astype("i4"),
+        "price": values[:, 0, 0, 0] / 7,
+    }
+    loader = Loader(arrays, 7, device=device, seed=3)
+    loader._stays = resident
+    for start in (0, 3):
+        for batch, rows in zip(loader.epoch(2, start=start), shuffled_batches(45, 7, 3, 2)[start:], strict=True):
+            np.testing.assert_equal(map_leaves(md.Tensor.numpy, batch), map_leaves(itemgetter(rows), arrays))
+    assert [x.dtype.name for x in leaves_of(batch)] == ["uint8", "bool", "float32", "int32", "float64"]
+
+
+def test_one_array_needs_no_labels_and_draws_come_last():
+    assert [x.numpy().tolist() for x in Loader([1, 2, 3, 4], 2, device="cpu")] == [[1, 2], [3, 4]]
+    batch, draws = next(Loader({"x": np.ones((4, 3))}, 2, device="cpu").epoch(1, draws=True))
+    assert (batch["x"].shape, draws.shape) == ((2, 3), (2,))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ((np.ones(3), np.ones(4)), r"lengths are \[3, 4\]"),
+        ((np.ones(2), np.array(["cat", "dog"])), "got an array of <U3"),
+        ([np.ones(3), np.ones(3)], "as a tuple or a dict"),
+        ("photos", "got 'photos'"),
+        ({"x": np.ones(3), "n": 3}, "got 3"),
+        (np.ones((0, 3)), "at least one sample"),
+        ({}, "at least one sample"),
+    ],
+)
+def test_what_has_no_row_of_numbers_for_each_sample_is_refused(given, message):
+    with pytest.raises(md.MinidlError, match=message):
+        Loader(given, 2, device="cpu")
 
 
 def test_each_loop_over_a_loader_is_the_next_epoch():
