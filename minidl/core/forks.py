@@ -15,10 +15,11 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-def in_forked_child(callback: Callable[[], object]) -> None:
+def in_forked_child(callback: Callable[[], None]) -> Callable[[], None]:
     """Have every forked child call this first, to forget the threads, processes and devices of its parent."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=callback)
+    return callback
 
 
 class Lock:

@@ -1,7 +1,7 @@
 """The tuning database: one SQLite file, shared by any number of processes, and JSON to exchange its records.
 
-A connection lasts for one transaction, so threads and forks need no care. The journal is SQLite's default and not a
-write-ahead log, which would not work on a network drive or in a read-only folder.
+A connection lasts for one transaction, which a fork waits for, as a child must not inherit one. The journal is SQLite's
+default and not a write-ahead log, which would not work on a network drive or in a read-only folder.
 """
 
 import json
@@ -9,12 +9,14 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 import msgspec
 
 from minidl.core.errors import FileError
 from minidl.core.files import cache_folder, warn_once, warn_unwritable
+from minidl.core.forks import undisturbed
 from minidl.tuning.records import Record
 
 VERSION = 1  # of the file, and of exported JSON
@@ -41,10 +43,11 @@ class Database:
         try:
             if writing:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            address = (
-                f"{self.path.absolute().as_uri()}?mode={'rwc' if writing else 'rw'}"  # "rw" reads a read-only file
-            )
-            with closing(sqlite3.connect(address, WAIT_SECONDS, isolation_level=None, uri=True)) as connection:
+            address = f"{_uri(self.path.absolute())}?mode={'rwc' if writing else 'rw'}"  # "rw" reads a read-only file
+            with (
+                undisturbed(),
+                closing(sqlite3.connect(address, timeout=WAIT_SECONDS, isolation_level=None, uri=True)) as connection,
+            ):
                 connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
                 yield connection if self._has_table(connection, create=writing) else None
                 connection.execute("COMMIT")
@@ -94,6 +97,11 @@ class Database:
                     record = (_find(connection, record) or record).merged(record)
                 row = (*record.key, msgspec.json.encode(record))
                 connection.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def _uri(path: PurePath) -> str:
+    """An absolute path as SQLite takes it. It refuses a host's name, so that of a Windows share stays in the path."""
+    return f"file:{quote(os.fsencode(path), safe='')}"
 
 
 def _find(connection: sqlite3.Connection, like: Record) -> Record | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from minidl.core.device import Buffer
+from minidl.core.forks import cached_property
 from minidl.core.op import Launch, Problem, in_order
 from minidl.devices.cpu import pool, threads
 from minidl.devices.cpu.generate import plan
@@ -40,7 +41,7 @@ class _Prepared:
             self.partials[outputs] = range(self.workspace_bytes, self.workspace_bytes + reduction.words * step, step)
             self.workspace_bytes += reduction.words * step
 
-    @functools.cached_property
+    @cached_property
     def kernel(self) -> pool.Kernel:
         return pool.load(self.plan.source, self.isa)
 

@@ -24,6 +24,15 @@ class Isa(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
+    @property
+    def arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def system(self) -> str:
+        """The operating system, such as "linux", "windows" or "darwin24.0.0"."""
+        return self.triple.split("-")[2]
+
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 ISAS = {  # best first

@@ -16,7 +16,8 @@ SLACK = 2**26
 class Recycler:
     """A block is used again once the last array or buffer that looks into it has gone.
 
-    A block can come back on any thread and at any moment, so there is no lock, and every step is atomic.
+    A block can come back on any thread and at any moment, so there is no lock, every step is atomic, and loops go
+    over copies.
     """
 
     def __init__(self, fresh: Callable[[int], Buffer]) -> None:
@@ -25,7 +26,7 @@ class Recycler:
         self._lent: dict[int, tuple[Buffer, object]] = {}  # by the identity of the reference that reports its return
 
     def idle_bytes(self) -> int:
-        return sum(size * len(blocks) for size, blocks in list(self._idle.items()))
+        return sum(size * len(blocks) for size, blocks in self._idle.copy().items())
 
     def allocate(self, nbytes: int) -> Buffer:
         if nbytes not in KEPT_SIZES:
@@ -36,7 +37,7 @@ class Recycler:
             block = self._idle[size].pop()
         except IndexError:
             # Ever-changing sizes leave blocks that nothing fits, so the total keeps to twice the most ever in use.
-            used = size + sum(block.nbytes for block, _ in list(self._lent.values()))
+            used = size + sum(block.nbytes for block, _ in self._lent.copy().values())
             self._bound = max(self._bound, 2 * used)
             if used + self.idle_bytes() > self._bound:
                 self._idle.clear()

@@ -2,31 +2,41 @@
 
 A file is known by the IR itself, the target, the processor and LLVM's version, so a change to any generator is a miss.
 LLVM kills the process on an object file that is damaged or meant for another processor, and never sees one.
+LLVM has locks and global state of its own, so it is only called inside `undisturbed`.
 """
 
 import ctypes
 import functools
 import itertools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Hashable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from minidl.core.files import cached_kernel
-from minidl.devices.cpu.isa import Isa
+from minidl.core.forks import Lock, undisturbed
+from minidl.devices.cpu.isa import ISAS, Isa
 
 KEPT_KERNELS = 1024  # a launch keeps its own kernel alive, so eviction never breaks one
 FORMAT = 2  # of the files, and of the way that `machine_code` compiles
 
-_libraries = itertools.count()
+_numbers = itertools.count()
+_unused_libraries: deque[Any] = deque()
+_linking = Lock()
 
 
-class Kernel(NamedTuple):
-    address: int
-    library: Any  # the code is unloaded when this is dropped
+class Kernel:
+    """Loaded machine code. Any thread may drop it at any moment, so it is left for the next `load` to unload."""
+
+    def __init__(self, library: Any) -> None:
+        self.address: int = library["kernel"]
+        weakref.finalize(self, _unused_libraries.append, library).atexit = False
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
@@ -36,26 +46,37 @@ def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> Kernel:
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
+@undisturbed()
 def load(source: str, isa: Isa) -> Kernel:
     """The function that `source` calls `kernel`."""
     identity = repr((FORMAT, isa, llvm.get_host_cpu_name(), llvm.llvm_version_info, source)).encode()
     code = cached_kernel("cpu", identity, lambda: machine_code(source, isa))
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-    library = builder.export_symbol("kernel").link(_linker(), f"kernel{next(_libraries)}")
-    return Kernel(library["kernel"], library)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("kernel")
+    with _linking:
+        while _unused_libraries:
+            _unused_libraries.pop().close()
+        return Kernel(builder.link(_linker(), f"kernel{next(_numbers)}"))
 
 
 def load_all(sources: Collection[str], isa: Isa, threads: int) -> None:
-    _linker()  # so that the threads share one
-    with ThreadPoolExecutor(threads, "minidl-compiler") as compilers:
-        list(compilers.map(lambda source: load(source, isa), sources))
+    """Load kernels side by side, ahead of their use."""
+    loads: list[Future[Kernel]] = []
+    compilers = ThreadPoolExecutor(threads, "minidl-compiler")
+    try:
+        # Python refuses new work once the main thread has ended. Each kernel is then loaded when it is bound.
+        with suppress(RuntimeError):
+            loads.extend(compilers.submit(load, source, isa) for source in sources)
+        for each in loads:
+            each.result()
+    finally:
+        compilers.shutdown(cancel_futures=True)
 
 
 def machine_code(source: str, isa: Isa) -> bytes:
     """An object file. The set need not be one that this processor runs."""
     machine = _machine(isa, "optnone" not in source, threading.get_ident())
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = isa.triple, str(machine.target_data)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         # Generators write their own vectors, unrolling and hoisting, so more passes would only double the wait.
         passes = llvm.create_new_module_pass_manager()
@@ -88,12 +109,18 @@ def _machine(isa: Isa, optimising: bool, thread: int) -> Any:
     # Naming a processor gives LLVM a model to schedule by. It also brings that processor's features.
     processor = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(isa.name, "")
     target = llvm.Target.from_triple(isa.triple)
-    return target.create_target_machine(processor, features, opt=2 * optimising, reloc="pic", codemodel="small")
+    # The linker on Windows may put code and constants any distance apart, so addresses there take all 64 bits.
+    far = {"reloc": "static", "codemodel": "jitdefault", "jit": True}
+    addressing = far if isa.system == "windows" else {"reloc": "pic", "codemodel": "small"}
+    return target.create_target_machine(processor, features, opt=2 * optimising, **addressing)
 
 
 @functools.cache
 def _linker() -> Any:
+    """JITLink, which keeps a kernel's constants within its reach, or on Windows, which lacks that, the older linker.
+
+    Neither has a page that is writable and executable at once, which macOS on Arm forbids.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # The older linker maps code and constants apart, and aborts if it happens to put over 2 GiB between them.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=ISAS["generic"].system != "windows", suppress_errors=True)

@@ -3,6 +3,11 @@
 Each thread has a queue holding a run of neighbouring tasks, which keeps a thread on the same part of a tensor from one
 kernel to the next. A thread that empties its own takes from the others, so the caller never waits for a worker that
 is asleep or has lost its core. A worker spins briefly between launches, then sleeps on a lock of its own.
+
+Any number of Python threads may launch at once. One has the workers, and each of the others runs its own tasks.
+
+Nothing relies on x86's ordering of memory. The leader writes a job and then releases each queue's count, which a thread
+acquires as it takes a task. That thread releases the count of unfinished tasks, which the leader acquires.
 """
 
 import contextlib
@@ -14,6 +19,7 @@ from typing import Any
 
 from minidl.core.cores import usable_cores
 from minidl.core.errors import DeviceError
+from minidl.core.forks import Lock, in_forked_child
 from minidl.core.op import Launch
 from minidl.devices.cpu import pool
 from minidl.devices.cpu.builder import I1, I32, I64, Builder, Pointer, Value
@@ -47,7 +53,7 @@ def launch(kernel: pool.Kernel, arguments: Sequence[int], tasks: int, keep: obje
     job = (ctypes.c_int64 * (2 + len(arguments)))(kernel.address, tasks, *arguments)
 
     def run(alive: object = (kernel, keep)) -> None:
-        team = _team()
+        team = _team or _start_team()
         team.lead(team.address, job)
 
     return run
@@ -66,8 +72,6 @@ class _Team:
         leader, worker = (pool.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
         # Workers outlive the interpreter, so none of this is ever freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, leader, worker)))
-        for kernel in (leader, worker):
-            kernel.library.detach()
         self.lead = ctypes.CFUNCTYPE(None, address, address)(leader.address)
         sleep, wake = (
             _from_python("acquire_lock", ctypes.c_int, address, ctypes.c_int),
@@ -83,9 +87,22 @@ class _Team:
             _from_python("start_new_thread", ctypes.c_ulong, address, address)(worker.address, self.address + 8 * queue)
 
 
-_team = functools.cache(_Team)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_team.cache_clear)  # a child has no workers, and starts its own
+_team: _Team | None = None
+_starting = Lock()
+
+
+def _start_team() -> _Team:
+    global _team
+    with _starting:
+        _team = _team or _Team()
+        return _team
+
+
+@in_forked_child
+def _forget_team() -> None:
+    """A child has no workers, and starts its own."""
+    global _team
+    _team = None
 
 
 def _leader(isa: Isa) -> str:
@@ -142,8 +159,10 @@ def _drain(b: Builder, state: Pointer, thread: Value, threads: Value) -> None:
             # A job cannot end before a task that was taken does, so what is read after taking one belongs to it.
             left = b.emit(I64, f"atomicrmw sub {queue + _LEFT}, i64 1 acquire")
             with b.when(left > 0):
-                task = _observe(b, queue + _END) - left
-                _call(b, _observe(b, state + _FUNCTION), _observe(b, state + _ARGUMENTS), task, thread)
+                task, function = _observe(b, queue + _END) - left, _observe(b, state + _FUNCTION)
+                if b.isa.arm:  # Another core wrote the code, and this one may have fetched what lay there before.
+                    _refetch_instructions(b)
+                _call(b, function, _observe(b, state + _ARGUMENTS), task, thread)
                 b.emit(I64, f"atomicrmw sub {state + _UNFINISHED}, i64 1 release")
             again.append(left > 1)
 
@@ -151,6 +170,10 @@ def _drain(b: Builder, state: Pointer, thread: Value, threads: Value) -> None:
 def _call(b: Builder, function: Value, address: Value, *numbers: Value) -> None:
     target, first = (b.emit(I64, f"inttoptr {each} to ptr").name for each in (function, address))
     b.do(f"call void {target}({', '.join([f'ptr {first}', *map(str, numbers)])})")
+
+
+def _refetch_instructions(b: Builder) -> None:
+    b.call("llvm.aarch64.isb", None, b.constant(I32, 15))
 
 
 def _observe(b: Builder, word: Pointer) -> Value:
@@ -171,9 +194,8 @@ def _spinning(b: Builder) -> Iterator[tuple[Value, list[Value]]]:
         b.store(counter, spins)
         if b.isa.triple.startswith("x86_64"):
             b.call("llvm.x86.sse2.pause", None)
-        elif b.isa.triple.startswith(("aarch64", "arm64")):
-            b.call("llvm.aarch64.isb", None, b.constant(I32, 15))
-        if os.name == "posix":
-            with b.when((spins % SPINS_BETWEEN_YIELDS).equals(0)):
-                b.call("sched_yield", I32)
+        elif b.isa.arm:  # Its `yield` does nothing on most cores, and this takes about as long as x86's pause.
+            _refetch_instructions(b)
+        with b.when((spins % SPINS_BETWEEN_YIELDS).equals(0)):
+            b.call("SwitchToThread" if b.isa.system == "windows" else "sched_yield", I32)
         yield spins, again

@@ -47,6 +47,12 @@ def test_kernels_compiled_side_by_side_are_each_right(cache_folder):
     assert [compilations(number) for number in numbers] == [0] * len(numbers)
 
 
+def test_compiling_without_llvmlites_lock_gives_the_code_of_its_public_call():
+    with mock.patch.object(pool, "_emit_object", lambda machine, module: machine.emit_object(module)):
+        expected = pool.machine_code(storing(3), GENERIC)
+    assert pool.machine_code(storing(3), GENERIC) == expected
+
+
 @pytest.mark.parametrize("damage", ["empty", "cut short", "one bit", "another kernel's"])
 def test_a_damaged_file_is_a_miss_and_is_replaced(cache_folder, damage):
     compilations(1)
@@ -77,8 +83,10 @@ def test_an_overgrown_folder_is_trimmed(cache_folder, monkeypatch):
 def test_eviction_unloads_a_kernel_unless_a_launch_holds_it():
     step, x = md.compile(lambda x: x * 3 + x), np.ones(5, np.float32)
     step(x)
-    unused = weakref.ref(pool.load(storing(7), GENERIC).library)
+    pool.load(storing(7), GENERIC)
     pool.load.cache_clear()
+    unused = weakref.ref(pool._unused_libraries[-1])
+    assert result_of(pool.load(storing(8), GENERIC)) == 8
     assert unused() is None
     assert step(x).numpy().tolist() == [4] * 5
 

@@ -21,7 +21,7 @@ from minidl.devices.cpu.convolution import (
     thin,
     winograd,
 )
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage
 from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
@@ -42,13 +42,13 @@ MOST_PIXELS = 2**30  # kernels number pixels in 32 bits
 class _Spare(threading.local):
     """Room for the one repacked filter that is not workspace. A thread's launches run in turn, so they all share it."""
 
-    nbytes = address = 0
+    buffer = Buffer(None, 0, 0, 0)
 
-    def reserve(self, nbytes: int) -> int:
-        if nbytes > self.nbytes:
-            self.memory = np.empty(nbytes + LINE, np.uint8)
-            self.nbytes, self.address = nbytes, padded(self.memory.ctypes.data, LINE)
-        return self.address
+    def reserve(self, nbytes: int) -> Buffer:
+        if nbytes > self.buffer.nbytes:
+            memory = np.empty(nbytes + LINE, np.uint8)
+            self.buffer = Buffer(memory, 0, memory.size, memory.ctypes.data).part(-memory.ctypes.data % LINE, nbytes)
+        return self.buffer
 
 
 spare = _Spare()
@@ -106,7 +106,7 @@ class Convolutions(Solver):
     def bind_packing(
         self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
     ) -> Launch:
-        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, lambda: packed.address)
+        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, lambda: packed)
 
     def bind(
         self,
@@ -121,19 +121,23 @@ class Convolutions(Solver):
         plan = self._plan(problem, candidate)
         buffers = (*problem.op.roles(inputs, outputs[0]), workspace, *inputs[2:])
         if len(inputs) > len(problem.inputs):
-            return self._launch(plan.stages, buffers, lambda: inputs[-1].address)
+            return self._launch(plan.stages, buffers, lambda: inputs[-1])
         if plan.transformed:
-            return self._launch([plan.packing, *plan.stages], buffers, lambda: workspace.address + plan.workspace_bytes)
+            after_workspace = workspace.part(plan.workspace_bytes, plan.packed_bytes)
+            return self._launch([plan.packing, *plan.stages], buffers, lambda: after_workspace)
         return self._launch([plan.packing, *plan.stages], buffers, lambda: spare.reserve(plan.packed_bytes))
 
-    def _launch(self, stages: Sequence[Stage | None], buffers: Sequence[Buffer], packed: Callable[[], int]) -> Launch:
+    def _launch(
+        self, stages: Sequence[Stage | None], buffers: Sequence[Buffer], packed: Callable[[], Buffer]
+    ) -> Launch:
         where, arguments = ctypes.c_int64(), [buffer.address for buffer in buffers]
         arguments.insert(4, ctypes.addressof(where))
         kernels = [(pool.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
         launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
 
         def launch() -> None:
-            where.value = packed()
+            filter = packed()  # This call holds it, as Python frees a daemon thread's spare room while a kernel runs.
+            where.value = filter.address
             for each in launches:
                 each()
 
