@@ -7,8 +7,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
 from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
@@ -17,6 +18,49 @@ from minidl.data import images
 
 HELD_OUT_ONE_IN = 10
 MOST_CLASSES = 2**16
+IGNORED = 255  # In a mask, this marks a pixel that counts for no class.
+FEATURE_ROLES = ("number", "category", "boolean", "date")
+
+
+class Column(msgspec.Struct, frozen=True):
+    """What a column is taken for: one of `FEATURE_ROLES`, or label, group, identifier, image, ignored or unused."""
+
+    name: str
+    role: str
+    detail: str = ""  # This is for the user, such as "12% missing".
+    format: str = ""  # This makes the column of a later file be read in the same way.
+
+
+def features(columns: Sequence[Column]) -> tuple[str, ...]:
+    """Return the names of the columns that a model takes."""
+    return tuple(column.name for column in columns if column.role in FEATURE_ROLES)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source is to be read: what the user asked for, and what a trained model needs."""
+
+    label: str | None = None
+    task: str | None = None
+    group: str | None = None
+    ignore: tuple[str, ...] = ()
+    skip_damaged: bool = False
+    columns: tuple[Column, ...] = ()  # If there are any, these are the roles, and none is guessed.
+    classes: tuple[str, ...] = ()
+    labelled: bool = True  # Without labels, every row is kept, so that each gets a prediction.
+    version: int = 2  # A run of version 1 must find the samples that it began with.
+
+
+class Records(Protocol):
+    """A table's rows as the user wrote them."""
+
+    def __getitem__(self, rows: Array | slice) -> Records: ...
+
+    def name(self, row: int) -> str:
+        """Return what lets a user find the row again: its number, and any identifier."""
+
+    def hashes(self) -> Array:
+        """Return uint64 (rows, features). Equal values have equal hashes, in any file and any release."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,26 +103,35 @@ class Lazy:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Images (count, channels, height, width) or features (count, columns), and their class numbers.
+    """Images (count, channels, height, width) or features (count, columns), and a label for each.
 
+    By the `task`, a label is a position in `class_names`, a quantity, a 0 or 1 for each class, or a mask of positions.
     Where `load` reads the `inputs` only as needed, they are no array, but have its `shape` and `dtype`.
     """
 
     inputs: Array | Lazy  # uint8 images, or float32
-    labels: Array
+    labels: Any  # An array; masks may be Lazy.
     class_names: tuple[str, ...] = ()
+    task: str = "classification"
+    groups: Array | None = None  # Samples with the same name here stay on one side of a split.
+    records: Records | None = None
+    digests: Array | None = None  # See `identity.identified`.
 
     def __post_init__(self) -> None:
-        arrays = isinstance(self.inputs, np.ndarray | Lazy) and isinstance(self.labels, np.ndarray)
-        if not arrays or self.labels.shape != self.inputs.shape[:1]:
+        arrays = all(isinstance(each, np.ndarray | Lazy) for each in (self.inputs, self.labels))
+        if not arrays or self.labels.shape[:1] != self.inputs.shape[:1]:
             raise ShapeError("samples are two arrays of the same length. Try data.load((inputs, labels)).")
-        if self.inputs.dtype.kind not in "buif" or self.labels.dtype.kind not in "ui":
+        if self.inputs.dtype.kind not in "buif" or self.labels.dtype.kind not in "buif":
             raise DTypeError(
-                f"samples are numbers with whole numbers as labels, but got {self.inputs.dtype} and "
-                f"{self.labels.dtype}. Try data.load((inputs, labels))."
+                f"samples and their labels are numbers, but got {self.inputs.dtype} and {self.labels.dtype}. "
+                "Try data.load((inputs, labels))."
             )
-        if self.class_names and ((self.labels < 0) | (self.labels >= len(self.class_names))).any():
-            raise ArgumentError(f"each label must be the position of one of the classes {listed(self.class_names)}.")
+        if self.class_names and self.task == "classification":
+            labels, count = self.labels, len(self.class_names)
+            if labels.ndim != 1 or labels.dtype.kind not in "ui" or ((labels < 0) | (labels >= count)).any():
+                raise ArgumentError(
+                    f"each label must be the position of one of the classes {listed(self.class_names)}."
+                )
 
     @property
     def images(self) -> Array:
@@ -95,7 +148,14 @@ class Samples:
 
     def take(self, rows: Array | slice) -> Samples:
         """Some of the samples, by a slice, an array of positions or a mask."""
-        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows])
+        aligned = {name: getattr(self, name) for name in ("inputs", "labels", "groups", "records", "digests")}
+        return replace(self, **{name: each[rows] for name, each in aligned.items() if each is not None})
+
+    def name(self, row: int) -> str:
+        """What lets a user find a sample again: its file, or its row's number and identifier."""
+        if self.files is not None:
+            return str(self.files[row])
+        return f"sample {row}" if self.records is None else self.records.name(row)
 
 
 def resized(samples: Samples, shape: Shape) -> Samples:
@@ -159,7 +219,9 @@ class Found(NamedTuple):
     training: Samples
     held_out: Samples | None
     origin: str
-    columns: tuple[str, ...] = ()
+    columns: tuple[Any, ...] = ()
+    validation: Samples | None = None  # This chooses the epoch, and `held_out` gives the final score.
+    notes: tuple[str, ...] = ()  # These tell the user what was decided in reading.
 
 
 @dataclass(frozen=True, eq=False)

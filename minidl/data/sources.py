@@ -37,7 +37,7 @@ def load(
         other = read(held_out, label, skip_damaged, found.columns)
         origin = f"{found.origin}, with {other.origin} held out"
         found = found._replace(held_out=other.held_out or other.training, origin=origin)
-    training, others, origin, columns = found
+    training, others, origin, columns = found[:4]
     if len(present := np.unique(training.labels)) < 2:
         only = training.class_names[present[0]]
         hint = "" if training.files is None else " If their folders are further down, give the one that holds them."

@@ -89,7 +89,7 @@ def test_each_loop_over_a_loader_is_the_next_epoch():
 
 
 def test_labels_that_are_no_class_numbers_are_refused():
-    with pytest.raises(md.MinidlError, match="whole numbers as labels"):
+    with pytest.raises(md.MinidlError, match="labels are numbers"):
         Samples(np.zeros((2, 1), "f4"), np.array(["cat", "dog"]))
     with pytest.raises(md.MinidlError, match="position of one of the classes 'cat', 'dog'"):
         Samples(np.zeros((2, 1), "f4"), np.array([1, 2]), ("cat", "dog"))

@@ -1,0 +1,196 @@
+"""From the labels as a user gives them to a task, and to the numbers that a model is trained on."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.core.errors import ArgumentError, FileError
+from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
+from minidl.data import dataset
+from minidl.data.dataset import MOST_CLASSES, Reading, Samples, listed
+
+TASKS = ("classification", "regression", "multilabel", "segmentation")
+FEW_CLASSES = 20  # A label with no more different whole numbers than this is taken for classes.
+_OTHER_NAMES = {"classes": TASKS[0], "quantity": TASKS[1], "labels": TASKS[2], "multi-label": TASKS[2]}
+_NAMES_CLASSES = re.compile(r"(^|[\W_])(labels?|class|category|species|digit)([\W_]|id|$)", re.IGNORECASE)
+
+
+def task_named(name: Any) -> str:
+    """Return the task that a user means by `name`."""
+    task = _OTHER_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else None
+    if task not in (*TASKS, "custom"):
+        raise ArgumentError(f"the task is one of {', '.join(TASKS)}, but got {name!r:.80}.")
+    return str(task)
+
+
+def labelled(
+    inputs: Any,
+    values: Array | Sequence[str],
+    origin: str,
+    reading: Reading,
+    exact: bool = False,
+    name: str | Sequence[str] | None = None,
+) -> Samples:
+    """Return samples for the task that `reading` names or, failing that, the one that the labels `values` suggest.
+
+    `values` holds a number, a text or a row of numbers for each input. `name` is the name of their column, or of each
+    of their columns. Unless texts are `exact`, two that look like one class misspelt are refused.
+    """
+    array = values if isinstance(values, np.ndarray) else np.array(values, object)
+    what = f"the label {name!r} of {origin}" if isinstance(name, str) else f"the label of {origin}"
+    if array.shape[:1] != (len(inputs),):
+        raise ArgumentError(f"{origin} has {len(inputs):,} samples, but labels of shape {array.shape}. Give one each.")
+    if array.dtype.kind == "f" and not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
+        raise ArgumentError(f"{what} is NaN or infinite in row {finite.argmin()}. Fill it in, or remove the row.")
+    task = reading.task or _guessed_task(array, name, what)
+    if task == "classification":
+        return dataset.labelled(inputs, _class_names(array, name, what), origin, exact)
+    if task == "multilabel":
+        present, names = _label_sets(array, name, what)
+        return Samples(inputs, present, names, task=task)
+    if task == "segmentation":
+        masks = _masks(array, inputs, what)
+        count = int(masks.max(initial=0, where=masks != dataset.IGNORED)) + 1
+        return Samples(inputs, masks, tuple(map(str, range(count))), task=task)
+    if task == "regression":
+        return Samples(inputs, _quantities(array, what), task=task)
+    if not _is_numeric(array):
+        raise ArgumentError(f"a loss of your own takes numbers, but {what} is text. Number the labels.")
+    return Samples(inputs, array.astype(FLOAT32 if array.dtype.kind in "bf" else INT64), task=task)
+
+
+def _is_numeric(array: Array) -> bool:
+    return array.dtype.kind in "buif"
+
+
+def _is_whole(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool(((np.abs(array) < 2**53) & (array == np.floor(array))).all())
+
+
+def _is_binary(array: Array) -> bool:
+    return _is_numeric(array) and bool(((array == 0) | (array == 1)).all())
+
+
+def _texts(array: Array) -> list[str]:
+    return [
+        value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value) for value in array.tolist()
+    ]
+
+
+def _guessed_task(array: Array, name: str | Sequence[str] | None, what: str) -> str:
+    if array.ndim > 2:
+        return "segmentation"
+    if array.ndim == 2 and array.shape[1] > 1:
+        if not _is_binary(array):
+            return "regression"
+        return "classification" if (array.sum(1) == 1).all() else "multilabel"
+    column = array.reshape(-1)
+    if _is_numeric(column):
+        return _task_of_numbers(column, name if isinstance(name, str) else None, what)
+    texts = set(_texts(column))
+    if _separator(texts, ";|,"):
+        return "multilabel"
+    if _separator(texts, " "):
+        raise FileError(
+            f"{what} may be one class or several labels, as in {listed(sorted(texts, key=len)[-2:])}. "
+            "Choose with --task classification or --task multilabel."
+        )
+    return "classification"
+
+
+def _task_of_numbers(column: Array, name: str | None, what: str) -> str:
+    distinct, counts = np.unique(column, return_counts=True)
+    if len(distinct) <= 2:
+        return "classification"
+    if not _is_whole(column) or len(distinct) > max(len(column) / 2, 5):
+        return "regression"
+    if len(distinct) <= FEW_CLASSES:
+        return "classification"
+    consecutive = distinct[0] in (0, 1) and distinct[-1] - distinct[0] < len(distinct)
+    evenly_used = counts.min() > 1 and counts.max() <= 10 * counts.min()
+    if name is None:
+        return "classification" if column.dtype.kind != "f" and (consecutive or evenly_used) else "regression"
+    if _NAMES_CLASSES.search(name) and (consecutive or evenly_used):
+        return "classification"
+    if consecutive and evenly_used:
+        raise FileError(
+            f"{what} has the whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be classes or a "
+            "quantity. Choose with --task classification or --task regression."
+        )
+    return "regression"
+
+
+def _separator(texts: set[str], candidates: str) -> str | None:
+    """Return the mark that joins several labels in these texts, if their parts combine as labels do."""
+    for mark in candidates:
+        sets = {frozenset(_parts(text, mark)) for text in texts}
+        uses = Counter(part for parts in sets for part in parts)
+        shared = {part for part, count in uses.items() if count > 1}
+        # Commas and spaces also stand in ordinary names, so they need more combinations than there are parts.
+        alone = any(frozenset([part]) in sets for part in shared)
+        if shared and (mark in ";|" or (alone and len(sets) > len(uses))):
+            return mark
+    return None
+
+
+def _parts(text: str, mark: str) -> list[str]:
+    return [part for piece in text.split(mark) if (part := piece.strip(" []'\""))]
+
+
+def _class_names(array: Array, name: str | Sequence[str] | None, what: str) -> list[str]:
+    if array.ndim == 2 and array.shape[1] > 1 and _is_binary(array) and (array.sum(1) == 1).all():
+        array = array.argmax(1) if name is None else np.array(name, object)[array.argmax(1)]
+    if array.size != len(array):
+        raise ArgumentError(f"classes need one label each, but {what} has shape {array.shape}. Try another task.")
+    column = array.reshape(-1)
+    return _texts(column.astype(INT64) if column.dtype.kind == "f" and _is_whole(column) else column)
+
+
+def _label_sets(array: Array, name: str | Sequence[str] | None, what: str) -> tuple[Array, tuple[str, ...]]:
+    """Return a matrix with a 1 for each label that a sample has, and the labels' names."""
+    if array.ndim == 2 and _is_binary(array):
+        names = map(str, range(array.shape[1])) if name is None or isinstance(name, str) else name
+        return array.astype(UINT8), tuple(names)
+    if array.ndim != 1 or _is_numeric(array):
+        raise ArgumentError(f"several labels are texts such as 'a;b', or columns of 0 and 1, but {what} is neither.")
+    texts, rows = np.unique(_texts(array), return_inverse=True)
+    mark = next((mark for mark in ";|," if any(mark in text for text in texts)), " ")
+    sets = [_parts(text, mark) for text in texts.tolist()]
+    spellings: dict[str, str] = {}
+    for part in sorted({part for parts in sets for part in parts}):
+        if (first := spellings.setdefault(part.casefold(), part)) != part:
+            warnings.warn(f"{what} has both {first!r} and {part!r}, which are taken for one label.", stacklevel=2)
+    if len(spellings) > MOST_CLASSES or len(spellings) * len(array) > 2**32:
+        raise FileError(f"{what} has {len(spellings):,} different labels, which is too many. Check the label.")
+    numbers = {key: number for number, key in enumerate(spellings)}
+    present = np.zeros((len(sets), len(numbers)), UINT8)
+    for row, parts in zip(present, sets, strict=True):
+        row[[numbers[part.casefold()] for part in parts]] = 1
+    return present[rows], tuple(spellings.values())
+
+
+def _masks(array: Array, inputs: Any, what: str) -> Array:
+    masks = array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array
+    fits = masks.ndim == 3 and masks.shape[1:] == inputs.shape[2:] and _is_numeric(masks) and _is_whole(masks)
+    if not fits or masks.min() < 0 or masks.max() > dataset.IGNORED:
+        raise ArgumentError(
+            f"{what} is {array.dtype} of shape {array.shape}. Segmentation needs a mask of each image's size, with "
+            "classes from 0 to 254: in a folder, as images/ and masks/. For any other target, give fit a loss."
+        )
+    if set(np.unique(masks).tolist()) == {0, dataset.IGNORED}:  # A black-and-white mask has no pixels to ignore.
+        masks = masks > 0
+    return masks.astype(UINT8)
+
+
+def _quantities(array: Array, what: str) -> Array:
+    try:
+        numbers = array.astype(FLOAT64)
+    except (ValueError, TypeError) as error:
+        raise FileError(f"a regression needs numbers, but {what} has others ({error}). Correct them.") from None
+    if numbers.ndim > 2 or not (np.abs(numbers) <= np.finfo(FLOAT32).max).all():
+        raise ArgumentError(f"a regression needs one finite number or one row of them a sample. Check {what}.")
+    return numbers.astype(FLOAT32)
