@@ -47,6 +47,10 @@ class FileError(MinidlError):
     """A file is missing, damaged, or not what was expected."""
 
 
+class FileInUseError(FileError):
+    """A file cannot be replaced while another program has it open, as on Windows."""
+
+
 class GradientError(MinidlError):
     """A derived gradient is not the function's slope."""
 

@@ -1,42 +1,92 @@
 """Reading and writing safetensors files, with a versioned header of minidl's own in their metadata."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from minidl.core.errors import FileError
-from minidl.core.files import write_atomically
-from minidl.core.spec import Array
+from minidl.core import status
+from minidl.core.errors import FileError, FileInUseError
+from minidl.core.files import Content, is_in_use, write_atomically
+from minidl.core.spec import UINT8, Array, Spec, as_dtype
+from minidl.core.tensor import Tensor
 
 VERSION = 1
+PIECE_BYTES = 2**22  # how much of a tensor is fetched from its device at a time
 # One key holds the whole header, because safetensors writes several in an order that differs from run to run.
 _KEY = "minidl"
-_DTYPES = {"BOOL", "BF16", "F16", "F32", "F64", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64))}
+# The format's names for the dtypes, in the order that it stores them in: widest first, so that each is aligned.
+_DTYPES = {
+    "uint64": "U64",
+    "int64": "I64",
+    "float64": "F64",
+    "float32": "F32",
+    "uint32": "U32",
+    "int32": "I32",
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "uint16": "U16",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+}
 
 
 class TensorFile(NamedTuple):
-    arrays: Mapping[str, Array]
+    arrays: Mapping[str, Any]  # NumPy arrays or, for `write`, tensors too
     header: Mapping[str, Any]  # empty for a file that another program wrote
 
 
 def write(path: Path, content: TensorFile) -> None:
-    arrays = {name: np.asarray(array, order="C") for name, array in content.arrays.items()}
-    data = safetensors.numpy.save(arrays, {_KEY: json.dumps({"version": VERSION, **content.header})})
-    save_file(path, data)
+    """Write the file piece by piece. The library's own writer needs every array whole and row-major on the host."""
+    values = {name: x if isinstance(x, Tensor) else np.asarray(x) for name, x in content.arrays.items()}
+    names = sorted(values, key=lambda name: (list(_DTYPES).index(as_dtype(values[name].dtype).name), name))
+    index: dict[str, Any] = {"__metadata__": {_KEY: json.dumps({"version": VERSION, **content.header})}}
+    end = 0
+    for name in names:
+        x = values[name]
+        start, end = end, end + x.size * x.dtype.itemsize
+        index[name] = {"dtype": _DTYPES[x.dtype.name], "shape": x.shape, "data_offsets": (start, end)}
+    text = json.dumps(index, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield len(text).to_bytes(8, "little") + text
+        for x in map(values.__getitem__, names):
+            for piece in _pieces_of(x) if isinstance(x, Tensor) else [x]:
+                yield np.ascontiguousarray(piece, as_dtype(x.dtype)).reshape(-1).view(UINT8).data
+
+    save_file(path, pieces())
 
 
-def save_file(path: Path, data: bytes, durable: bool = True) -> None:
+def _pieces_of(x: Tensor) -> Iterator[Array]:
+    """A tensor's values in row-major order, as copies of a few rows each."""
+    status.raise_if_set(x.device)
+    spec = x._spec if x._spec.order != tuple(range(x.ndim)) else Spec((x.size,), x.dtype)
+    count, *row = spec.shape
+    row_bytes = math.prod(row) * x.dtype.itemsize
+    step = max(PIECE_BYTES // max(row_bytes, 1), 1)
+    for first in range(0, count, step):
+        part = spec._replace(shape=(min(step, count - first), *row))
+        yield x.device.read(x._storage.part(first * row_bytes, part.nbytes), part)
+
+
+def save_file(path: Path, content: Content, durable: bool = True) -> None:
     """Write atomically to a path that the user chose."""
     try:
         if path.exists() and not path.is_file():  # the rename would replace a device or a pipe
             raise FileError(f"cannot save to {path}, which is not an ordinary file. Give a file's name.")
-        write_atomically(path, data, durable)
+        write_atomically(path, content, durable)
     except OSError as error:
+        if is_in_use(error):
+            raise FileInUseError(
+                f"cannot replace {path}, which is open in a program or is read-only. Close it, or make it writable."
+            ) from None
         raise FileError(
             f"cannot save to {path}: {error.strerror}. Its folder must exist, be writable and have room. "
             "Any earlier file is untouched."
@@ -51,7 +101,7 @@ def read(path: Path) -> TensorFile:
         with safe_open(path, framework="np") as file:
             header, names = _header(path, (file.metadata() or {}).get(_KEY)), file.keys()
             for name in names:
-                if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
+                if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES.values():
                     raise FileError(f"{path} holds {name} as {dtype}, which minidl lacks. Convert it to float32.")
             return TensorFile({name: file.get_tensor(name) for name in names}, header)
     except OSError as error:

@@ -71,8 +71,13 @@ def require_built(root: Layer, or_loaded: bool = False) -> None:
 
 
 def collect(root: Layer) -> dict[str, Array]:
+    return {name: np.asarray(value) for name, value in uncopied(root).items()}
+
+
+def uncopied(root: Layer) -> dict[str, Variable | Array]:
+    """What `collect` copies, with each Variable standing for its values."""
     require_built(root, or_loaded=True)
-    values = {name: variable.numpy() for name, variable in root._named_variables()}
+    values: dict[str, Variable | Array] = dict(root._named_variables())
     for prefix, layer in root._named_layers():
         values |= {joined(prefix, name): array.copy() for name, array in (layer._loaded or {}).items()}
     return values

@@ -200,8 +200,12 @@ class Optimizer(SlotOwner):
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the step count, the rates, and each Variable's state by its position among the parameters."""
+        return {name: np.asarray(value) for name, value in self._uncopied().items()}
+
+    def _uncopied(self) -> dict[str, Variable | Array]:
+        """What `state_dict` copies, with each Variable standing for its values."""
         scheduled = {f"lr.{n}": np.array(SCHEDULED) for n, group in enumerate(self._groups) if group.rate.schedule}
-        return {name: variable.numpy() for name, variable in self._state().items()} | scheduled
+        return {**self._state(), **scheduled}
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         """Take over every value or, if a name or a shape does not match, raise and change nothing.

@@ -5,6 +5,7 @@ import shlex
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,8 @@ import numpy as np
 
 from minidl.core import tensor_file
 from minidl.core.device import Buffer
-from minidl.core.errors import FileError
+from minidl.core.errors import FileError, FileInUseError
+from minidl.core.files import SECONDS_FOR_READERS
 from minidl.core.spec import FLOATS, Array
 from minidl.core.tensor import Variable
 from minidl.core.tensor_file import TensorFile, save_file
@@ -91,7 +93,7 @@ class Keeper:
         # All ranks stop after the same step.
         number = self._signal if self._alone else int(world.from_each(np.array(self._signal)).max())
         if self._leads and (number or time.monotonic() - self._saved_at >= self.save_every):
-            self.save()
+            self._save_around_readers(final=bool(number))
         if number:
             raise Stopped(number, self.folder)
 
@@ -104,19 +106,31 @@ class Keeper:
                 self._unsaved_best[variable] = device.allocate(variable._spec.nbytes)
                 device.copy(self._unsaved_best[variable], variable._storage)
         if last or self._saving_took <= SHARE_FOR_SAVING * (time.monotonic() - self._saved_at):
-            self.save()
+            self._save_around_readers(final=last)
         try:
             with (self.folder / run_folder.METRICS).open("ab") as file:
                 file.write(_line(progress.history[-1]))
         except OSError as error:
             raise FileError(f"cannot write the metrics in {self.folder}: {error.strerror}. Make room.") from None
 
+    def _save_around_readers(self, final: bool) -> None:
+        """On Windows a program that keeps a run's file open puts a save off, and the final one waits for it."""
+        while True:
+            try:
+                return self.save()
+            except FileInUseError as error:
+                warnings.warn(f"{error} {'Waiting' if final else 'Training goes on unsaved'} until then.", stacklevel=1)
+                self._saved_at, self._saving_took = time.monotonic(), SECONDS_FOR_READERS
+                if not final:
+                    return
+
     def save(self) -> None:
         """The checkpoint goes last, so that whatever it says has been written really has."""
         trainer, start = self.trainer, time.monotonic()
         with trainer.spending("saving", of_epoch=False):
             arrays, header = saving.checkpoint(self._items)
-            for name, array in arrays.items():  # the loss knows nothing yet of the last update
+            for name, value in arrays.items():  # the loss knows nothing yet of the last update
+                array = np.asarray(value)
                 if array.dtype in FLOATS and not (finite := np.isfinite(array)).all():
                     trainer.require_finite(float(array[~finite][0]), name)
             self.save_best()

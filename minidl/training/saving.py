@@ -15,9 +15,10 @@ from minidl.core.graph import tracing
 from minidl.core.loss_scale import loss_scale_of
 from minidl.core.spec import FLOAT32, INT32, INT64, Array, Spec
 from minidl.core.state import require_match
+from minidl.core.tensor import Tensor
 from minidl.core.tensor_file import TensorFile
 from minidl.layers import Layer
-from minidl.layers.state import loading
+from minidl.layers.state import loading, uncopied
 from minidl.optim import Optimizer
 
 Items = Mapping[str, Layer | Optimizer]
@@ -34,11 +35,19 @@ def save(what: Layer | Items, path: str | os.PathLike[str]) -> None:
     checkpoint, which also holds the random state and fp16's loss scale.
     """
     file = _checked("md.save", what, path)
-    tensor_file.write(file, TensorFile(what.state_dict(), {}) if isinstance(what, Layer) else checkpoint(what))
+    tensor_file.write(file, TensorFile(_state_of(what), {}) if isinstance(what, Layer) else checkpoint(what))
+
+
+def _state_of(item: Layer | Optimizer) -> Mapping[str, Tensor | Array]:
+    """An item's `state_dict`. Unless a subclass has its own, the Variables are not copied, which spares memory."""
+    if isinstance(item, Layer):
+        return uncopied(item) if type(item).state_dict is Layer.state_dict else item.state_dict()
+    return item._uncopied() if type(item).state_dict is Optimizer.state_dict else item.state_dict()
 
 
 def checkpoint(items: Items) -> TensorFile:
-    states = {name: item.state_dict() for name, item in items.items()} | {_PROCESS: _process_state(_home(items))}
+    """A checkpoint's content. It holds the Variables themselves, so write it before they change."""
+    states = {name: _state_of(item) for name, item in items.items()} | {_PROCESS: _process_state(_home(items))}
     arrays = {f"{item}/{name}": array for item, state in states.items() for name, array in state.items()}
     return TensorFile(arrays, {"items": list(items)})
 

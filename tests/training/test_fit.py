@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -12,11 +13,12 @@ from safetensors.numpy import load_file
 
 import minidl as md
 from minidl import layers, ops, training
-from minidl.core import ranks
+from minidl.core import files, ranks
 from minidl.core.errors import ArgumentError, FileError
 from minidl.training import keeper, networks, trainer
 from minidl.training.trainer import DivergenceError
 from tests.data.files import stripes
+from tests.support.systems import in_use
 
 DATA = md.data.load(stripes(49), held_out=stripes(12, seed=1))
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
@@ -192,6 +194,22 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_the_run_resumes(mo
     assert not list(Path("run").glob("*.partial"))
     fit(resume=True)
     assert metrics() == metrics("unbroken")
+
+
+def test_a_file_that_a_reader_holds_puts_saving_off_and_the_final_save_waits(monkeypatch):
+    def replace(source, target, replace=os.replace):
+        if Path(target).name == "weights.safetensors" and next(attempts) < 20:
+            raise in_use()
+        replace(source, target)
+
+    fit("unbroken")
+    attempts = itertools.count()
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(files, "SECONDS_FOR_READERS", 0)
+    with pytest.warns(UserWarning, match="is open in a program") as caught:
+        fit(save_every=0)
+    assert "goes on" in str(caught[0].message) and "Waiting" in str(caught[-1].message)
+    assert Path("run/weights.safetensors").read_bytes() == Path("unbroken/weights.safetensors").read_bytes()
 
 
 def test_tensorboard_gets_every_epoch():

@@ -107,6 +107,7 @@ def test_an_array_that_minidl_cannot_hold_is_refused(path, dtype, rank, message)
         md.load(dense(), path)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
 def test_a_save_that_dies_halfway_leaves_the_previous_file(path):
     md.save(previous := dense(), path)
     program = (
