@@ -10,7 +10,7 @@ from typing import Any
 from minidl.cli import options
 from minidl.core.errors import FileError
 from minidl.core.spec import Array
-from minidl.data.image_folder import files_in, is_image
+from minidl.data.image_files import files_in, is_image
 from minidl.training.classifier import Classifier, holds_rows, open_run
 
 SHOWN = 3  # classes

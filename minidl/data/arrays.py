@@ -4,6 +4,7 @@ import math
 import os
 import re
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from minidl.core.errors import ArgumentError, FileError, MinidlError
 from minidl.core.settings import format_bytes
-from minidl.core.spec import FLOAT32, UINT8, Array
-from minidl.data import images
-from minidl.data.dataset import Found, Lazy, Samples, labelled
+from minidl.core.spec import FLOAT32, INT64, UINT8, Array
+from minidl.data import deep_images, images, targets
+from minidl.data.dataset import Found, Reading, Samples
 from minidl.data.idx import LARGEST_BYTES
-from minidl.data.image_folder import HELD_OUT, TRAINING, image_files
+from minidl.data.image_files import image_files
+from minidl.data.lazy import Lazy
+from minidl.data.parts import HELD_OUT, TEST, TRAINING, VALIDATION
 
 MOST_CHANNELS = 4
 _INPUTS = {"x", "images", "image", "inputs", "features", "data", "arr_0"}
@@ -48,21 +51,9 @@ def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentErro
     return inputs
 
 
-def _names(labels: Array, count: int, origin: str, error: type[MinidlError]) -> list[str]:
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "buif" and np.isin(labels, (0, 1)).all():
-        labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels  # one-hot
-    if labels.shape != (count,):
-        raise error(f"{origin} has {count:,} samples, which need one label each, but labels of shape {labels.shape}.")
-    if labels.dtype.kind == "f":
-        if not (whole := (np.abs(labels) < 2**53) & (labels == np.floor(labels))).all():
-            raise error(f"{origin} has the label {labels[whole.argmin()]}. A class is a whole number or a name.")
-        labels = labels.astype(int)
-    return [os.fsdecode(label) if isinstance(label, bytes) else str(label) for label in labels.tolist()]
-
-
-def from_pair(inputs: Any, labels: Any, origin: str, error: type[MinidlError] = ArgumentError) -> Samples:
+def from_pair(
+    inputs: Any, labels: Any, origin: str, reading: Reading, error: type[MinidlError] = ArgumentError
+) -> Samples:
     try:
         array, labels = np.asanyarray(inputs), np.asarray(labels)
     except ValueError as cause:
@@ -76,24 +67,27 @@ def from_pair(inputs: Any, labels: Any, origin: str, error: type[MinidlError] = 
         rows = image_files(list(map(os.fspath, array.tolist())))
     else:
         rows = as_inputs(np.asarray(array), origin, error)
-    return labelled(rows, _names(labels, len(rows), origin, error), origin, exact=True)
+    try:
+        return targets.labelled(rows, labels, origin, reading, exact=True)
+    except ArgumentError as cause:
+        raise error(str(cause)) from None
 
 
 def _sample(given: Any, origin: str) -> Array:
     if isinstance(given, str | os.PathLike):
         return images.decode(os.fspath(given), None)
-    if images.is_pillows(given):
+    if images.is_pillows(given) and not deep_images.is_deep(given):
         given = images.as_shown(given)
     return as_inputs(np.asarray(given)[None], origin)[0]  # type: ignore[no-any-return]
 
 
-def from_items(items: Any, origin: str) -> Samples:
+def from_items(items: Any, origin: str, reading: Reading) -> Samples:
     """Each item is (input, label). All are visited once now for their labels, and again as they are needed."""
     labels, paths = [], []
     for number in range(len(items)):
         if not isinstance(item := items[number], tuple | list) or len(item) != 2:
             raise ArgumentError(f"item {number} of {origin} should be (input, label), but is {item!r:.80}.")
-        labels.append(np.asarray(item[1]).tolist())
+        labels.append(np.asarray(item[1]))
         if isinstance(item[0], str | os.PathLike):
             paths.append(os.fspath(item[0]))
     if not labels:
@@ -106,24 +100,25 @@ def from_items(items: Any, origin: str) -> Samples:
         inputs = image_files(paths)
     else:
         first = get(0)
-        inputs = Lazy(np.arange(len(labels)), first.shape, first.dtype, get, foreign=True)
+        dtype = UINT8 if images.is_pillows(items[0][0]) else first.dtype  # Deep ones are scaled as files are.
+        inputs = Lazy(np.arange(len(labels)), first.shape, dtype, get, foreign=True)
     if len(set(map(np.shape, labels))) > 1:
-        raise ArgumentError(f"the labels of {origin} differ in shape. Give each sample one class.")
-    return labelled(inputs, _names(np.array(labels), len(labels), origin, ArgumentError), origin, exact=True)
+        raise ArgumentError(f"the labels of {origin} differ in shape. Give all the same shape.")
+    return targets.labelled(inputs, np.stack(labels), origin, reading, exact=True)
 
 
-def read_npz(path: Path, labels_needed: bool = True) -> Found:
+def read_npz(path: Path, reading: Reading) -> Found:
     import zipfile
 
-    def part(names: tuple[str, ...]) -> Samples | None:
+    def part(names: tuple[str, ...], reading: Reading) -> Samples | None:
         for name in names:
             inputs, labels = (next((roles[name, r] for r in kind if (name, r) in roles), None) for kind in kinds)
-            if inputs and not labels_needed:
+            if inputs and not reading.labelled:
                 rows = as_inputs(_member(path, archive, inputs), f"{inputs} in {path}", FileError)
-                return labelled(rows, [""] * len(rows), str(path))
+                return Samples(rows, np.zeros(len(rows), INT64), ("",))
             if inputs and labels:
                 arrays = (_member(path, archive, member) for member in (inputs, labels))
-                return from_pair(next(arrays), next(arrays), f"{inputs} in {path}", FileError)
+                return from_pair(next(arrays), next(arrays), f"{inputs} in {path}", reading, FileError)
         return None
 
     kinds, parts = (sorted(_INPUTS), sorted(_LABELS)), "|".join(sorted(TRAINING + HELD_OUT, reverse=True))
@@ -132,11 +127,15 @@ def read_npz(path: Path, labels_needed: bool = True) -> Found:
             pattern = rf"(?:({parts})_?)?(.+?)(?:_?({parts}))?\.npy"
             matches = {member: re.fullmatch(pattern, member.lower()) for member in archive.namelist()}
             roles = {(m[1] or m[3] or "", m[2]): member for member, m in matches.items() if m}
-            training, held_out = part((*TRAINING, "")), part(HELD_OUT)
+            training = part((*TRAINING, ""), reading)
+            later = replace(reading, task=training.task) if training else reading
+            validation, test = part(VALIDATION, later), part(TEST, later)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise FileError(f"{path} is damaged, or is no NPZ file ({error}). Write it with numpy.savez.") from None
-    if first := training or held_out:
-        return Found(first, training and held_out, str(path))
+    if training and validation and test and reading.version > 1 and reading.labelled:
+        return Found(training, test, str(path), validation=validation)
+    if first := training or validation or test:
+        return Found(first, training and (validation or test), str(path))
     held = ", ".join(member.removesuffix(".npy") for member in list(matches)[:10]) or "nothing"
     raise FileError(f"{path} holds {held}. Name its arrays x and y, or x_train, y_train, x_test and y_test.")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -13,12 +13,14 @@ import msgspec
 import numpy as np
 
 from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
-from minidl.core.spec import INT64, UINT8, Array, DType, Shape
-from minidl.data import images
+from minidl.core.spec import INT64, UINT8, Array, Shape
+from minidl.data.images import Decoding
+from minidl.data.lazy import IGNORED as IGNORED
+from minidl.data.lazy import Lazy as Lazy
+from minidl.data.lazy import LazyMasks
 
 HELD_OUT_ONE_IN = 10
 MOST_CLASSES = 2**16
-IGNORED = 255  # In a mask, this marks a pixel that counts for no class.
 FEATURE_ROLES = ("number", "category", "boolean", "date")
 
 
@@ -61,44 +63,6 @@ class Records(Protocol):
 
     def hashes(self) -> Array:
         """Return uint64 (rows, features). Equal values have equal hashes, in any file and any release."""
-
-
-@dataclass(frozen=True, eq=False)
-class Lazy:
-    """Stands for an array whose rows are read only when they are needed. `np.asarray` reads them all."""
-
-    keys: Array  # one for each row
-    sample: Shape  # 8-bit images are scaled and cropped to fit it
-    dtype: DType = UINT8
-    get: Callable[[Any], Array] | None = None  # from a key to its row; without it, the keys are image files
-    foreign: bool = False  # whether `get` is a user's code, which may not give the same twice or suit threads
-
-    @property
-    def shape(self) -> Shape:
-        return (len(self.keys), *self.sample)
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, rows: Array | slice) -> Lazy:
-        return replace(self, keys=self.keys[rows])
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = np.empty(self.shape, self.dtype)
-        self.read_into(array)
-        return np.asarray(array, dtype)
-
-    def read_into(self, out: Array) -> None:
-        for key, target in zip(self.keys.tolist(), out, strict=True):
-            row = self.get(key) if self.get else images.decode(key, self.sample)
-            if row.shape != self.sample and row.dtype == UINT8 and row.ndim == len(self.sample) == 3:
-                row = images.rescaled(row, self.sample)
-            if (row.shape, row.dtype) != (self.sample, self.dtype):
-                raise ShapeError(
-                    f"sample {key} is {row.dtype} of shape {row.shape}, but {self.dtype} of shape {self.sample} is "
-                    "needed. Only 8-bit images may differ in size."
-                )
-            target[...] = row
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,19 +122,28 @@ class Samples:
         return f"sample {row}" if self.records is None else self.records.name(row)
 
 
-def resized(samples: Samples, shape: Shape) -> Samples:
-    """With 8-bit images scaled and cropped to (channels, height, width) as they are read."""
-    inputs = samples.inputs
-    if inputs.shape[1:] == shape:
+def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) -> Samples:
+    """Return the samples with 8-bit images, and any masks, brought to (channels, height, width) as they are read.
+
+    With a `decoding` that has a range of values, deeper images become 8-bit ones too.
+    """
+    inputs, labels = samples.inputs, samples.labels
+    scalable = inputs.dtype == UINT8 or bool(decoding and decoding.value_range)
+    dtype = UINT8 if scalable else inputs.dtype
+    if (inputs.shape[1:], inputs.dtype) == (shape, dtype) and not (decoding and isinstance(inputs, Lazy)):
         return samples
-    if inputs.dtype != UINT8 or len(shape) != 3 or shape[0] not in (1, 3, inputs.shape[1]):
-        raise ShapeError(
-            f"the samples are {inputs.dtype} of shape {inputs.shape[1:]}, but the model takes {shape}. "
-            "Only 8-bit images can be resized."
-        )
-    if isinstance(inputs, Lazy):
-        return replace(samples, inputs=replace(inputs, sample=shape))
-    return replace(samples, inputs=Lazy(np.arange(len(inputs)), shape, get=inputs.__getitem__))
+    if inputs.shape[1:] != shape:
+        if not (scalable and len(shape) == len(inputs.shape) - 1 == 3 and shape[0] in (1, 3, inputs.shape[1])):
+            raise ShapeError(
+                f"the samples are {inputs.dtype} of shape {inputs.shape[1:]}, but the model takes {shape}."
+                + " Only 8-bit images can be resized." * (not scalable)
+            )
+        if samples.task == "segmentation":
+            masks = Lazy.of(labels)
+            labels = LazyMasks(masks.keys, shape[1:], UINT8, masks.get, masks.foreign)
+    inputs = Lazy.of(inputs)
+    inputs = replace(inputs, sample=shape, dtype=dtype, decoding=decoding or inputs.decoding)
+    return replace(samples, inputs=inputs, labels=labels)
 
 
 def relabelled(samples: Samples, names: tuple[str, ...], origin: str) -> Samples:

@@ -1,7 +1,7 @@
 """Decoding image files in other processes, as Pillow holds the interpreter's lock too long for threads to scale.
 
-A decoder reads a line of JSON, [shape, paths], and answers with a line that lists each file's error or null, and then
-the pixels, channels last. It ends when its input closes, so none outlives a parent that is killed.
+A decoder reads a line of JSON, [shape, paths, decoding], and answers with a line that lists each file's error or null,
+and then the pixels, channels last. It ends when its input closes, so none outlives a parent that is killed.
 """
 
 import json
@@ -14,13 +14,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
+import msgspec
 import numpy as np
 
 from minidl.core.cores import usable_cores
 from minidl.core.errors import FileError
 from minidl.core.forks import in_forked_child, undisturbed
 from minidl.core.spec import UINT8, Array
-from minidl.data.images import decode
+from minidl.data.images import WHOLE, Decoding, decode
 
 USUAL_WORKERS, MOST_WORKERS = 16, 256
 FEWEST_FILES = 256  # that repay starting processes
@@ -34,18 +35,18 @@ def default_workers() -> int:
     return min(usable_cores(), USUAL_WORKERS)
 
 
-def decode_here(paths: Sequence[str], out: Array) -> list[str | None]:
+def decode_here(paths: Sequence[str], out: Array, decoding: Decoding = WHOLE) -> list[str | None]:
     """Fill `out`, (files, channels, height, width), and give each file's error, or None."""
     errors: list[str | None] = [None] * len(paths)
     for number, path in enumerate(paths):
         try:
-            out[number] = decode(path, out.shape[1:])
+            out[number] = decode(path, out.shape[1:], decoding)
         except FileError as error:
             errors[number] = str(error)
     return errors
 
 
-def decode_elsewhere(paths: Sequence[str], out: Array) -> list[str | None]:
+def decode_elsewhere(paths: Sequence[str], out: Array, decoding: Decoding = WHOLE) -> list[str | None]:
     """The same, for an `out` that is channels-last in memory. Each thread that calls this has a decoder to itself."""
     try:
         process = _idle.pop()
@@ -53,7 +54,7 @@ def decode_elsewhere(paths: Sequence[str], out: Array) -> list[str | None]:
         process = _start()
     assert process.stdin and process.stdout
     with suppress(OSError, ValueError):
-        process.stdin.write(json.dumps([out.shape, list(paths)]).encode() + b"\n")
+        process.stdin.write(json.dumps([out.shape, list(paths), msgspec.to_builtins(decoding)]).encode() + b"\n")
         process.stdin.flush()
         errors: list[str | None] = json.loads(process.stdout.readline())
         if process.stdout.readinto(out.transpose(0, 2, 3, 1)) == out.nbytes:  # type: ignore[attr-defined]
@@ -116,8 +117,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def serve() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent saves
     for line in sys.stdin.buffer:
-        (count, channels, *size), paths = json.loads(line)
+        (count, channels, *size), paths, decoding = json.loads(line)
         pixels = np.empty((count, *size, channels), UINT8)
-        errors = decode_here(paths, pixels.transpose(0, 3, 1, 2))
+        errors = decode_here(paths, pixels.transpose(0, 3, 1, 2), msgspec.convert(decoding, Decoding))
         sys.stdout.buffer.writelines([json.dumps(errors).encode() + b"\n", pixels.data])
         sys.stdout.buffer.flush()

@@ -1,76 +1,81 @@
-"""A folder with a subfolder of images for each class."""
+"""A folder of images whose labels are the names of its subfolders."""
 
 import os
+import unicodedata
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
+from minidl.core.errors import ArgumentError, FileError
+from minidl.data import targets
+from minidl.data.dataset import Found, Reading, Samples, labelled, listed
+from minidl.data.image_files import (
+    files_in,
+    groups_of,
+    image_files,
+    is_image,
+    kinds_of,
+    shown,
+    subfolders,
+    warn_of_passed_over,
+)
+from minidl.data.parts import HELD_OUT, TRAINING, Parts
 
-from minidl.core.errors import FileError
-from minidl.core.spec import UINT8, Array
-from minidl.data import decoders, images
-from minidl.data.dataset import Found, Lazy, Samples, labelled, listed
-
-TRAINING = ("train", "training")
-HELD_OUT = ("val", "valid", "validation", "dev", "test", "testing")  # the first that is there
-PHOTOGRAPH = (3, 224, 224)
-SMALL_SIDE = 64  # images no larger keep their size
-_LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
-_SURVEYED = 64
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(images.SUFFIXES)
-
-
-def _shown(names: Sequence[str]) -> list[str]:
-    return sorted(name for name in names if not name.startswith(".") and name.lower() not in _LITTER)
+LONGEST_SYMBOL = 2  # In names as short as this, letter case may be what tells classes apart: a and A, or Aa and AA.
 
 
-def _refuse(error: OSError) -> None:
-    raise error
+class _File(NamedTuple):
+    path: str
+    folders: tuple[str, ...]  # These lead from the data's folder, or its part's, to the file.
 
 
-def files_in(folder: str | Path) -> Iterator[str]:
-    """Every file below a folder, in an order that is the same everywhere, but for hidden ones and systems' litter."""
-    seen = set(Path(folder).resolve().parents)  # a link that leads back up is not followed
-    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        seen.add(Path(parent).resolve())
-        folders[:] = [name for name in _shown(folders) if Path(parent, name).resolve() not in seen]
-        yield from (os.path.join(parent, name) for name in _shown(names))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [folder / name for name in _shown(os.listdir(folder)) if (folder / name).is_dir()]
-
-
-def read_folder(folder: Path) -> Found | None:
-    # A folder called train or test that has no subfolders is a class, or holds images without labels.
-    parts = {path.name.lower(): path for path in _subfolders(folder) if path.name.lower() in TRAINING + HELD_OUT}
-    parts = {name: path for name, path in parts.items() if _subfolders(path)}
-    training, held_out = (next((parts[n] for n in names if n in parts), None) for names in (TRAINING, HELD_OUT))
-    if training is None and held_out is not None:
-        training, held_out = held_out, None
-        if len(_subfolders(folder)) > len(parts):
-            raise FileError(f"{folder} has {training.name}/ but no train/. Move the training classes into train/.")
-    if training is None:
-        _refuse_parts_by_other_names(folder)
-    elif beside := [f.name for f in _subfolders(folder) if f not in parts.values() and any(map(is_image, files_in(f)))]:
-        message = f"passed over the images in {listed(beside)}: the classes are the folders in {training}."
-        warnings.warn(message, stacklevel=2)
-    if (samples := _classes_in(training or folder)) is None:
+def read_folder(folder: Path, reading: Reading) -> Found | None:
+    """Return the images in a folder that has a subfolder for each class, or None if it has no such images."""
+    parts = _parts(folder, reading.version)
+    files = _images_in(folder / (parts.training or ""), reading.version)
+    if not files:
         return None
-    others = _classes_in(held_out) if held_out else None
-    return Found(samples, others, f"{training}, with {held_out} held out" if others else str(training or folder))
+    if parts.training:
+        others = [_images_in(folder / name, reading.version) if name else [] for name in parts[1:]]
+        origin = parts._replace(held_out=parts.held_out if others[0] else None).origin(folder)
+    else:
+        origin, (files, *others) = _parts_inside_classes(folder, files, reading.version)
+    level = _level_of_classes(files, reading, origin)
+    training, held_out, validation = (_samples(each, level, reading, origin) for each in (files, *others))
+    assert training is not None
+    notes = (f"the classes are the folders at level {level + 1}",) * (level > 0)
+    return Found(training, held_out, origin, validation=validation, notes=notes)
+
+
+def _parts(folder: Path, version: int) -> Parts:
+    # A folder called train or test that has no subfolders is a class, or holds images without labels.
+    below = subfolders(folder)
+    names = [path.name for path in below if path.name.lower() in TRAINING + HELD_OUT and subfolders(path)]
+    parts = Parts.among(names, version)
+    if not parts.training and parts.held_out:
+        if len(below) > len(names):
+            raise FileError(f"{folder} has {parts.held_out}/ but no train/. Move the training classes into train/.")
+        parts = Parts(parts.held_out, None, None)
+    if not parts.training:
+        _refuse_parts_by_other_names(folder)
+    elif beside := [path.name for path in below if path.name not in parts and any(map(is_image, files_in(path)))]:
+        message = (
+            f"passed over the images in {listed(beside)}: the classes are the folders in {folder / parts.training}."
+        )
+        warnings.warn(message, stacklevel=2)
+    if parts.training:
+        warn_of_passed_over(folder, _loose_images(folder))
+    return parts
 
 
 def _refuse_parts_by_other_names(folder: Path) -> None:
     """Or a model would learn to tell seg_train/ from seg_test/."""
-    for first in (path for path in _subfolders(folder) if "train" in path.name.lower()):
-        classes = [path.name for path in _subfolders(first)]
-        for other in _subfolders(folder) if len(classes) > 1 else ():
+    for first in (path for path in subfolders(folder) if "train" in path.name.lower()):
+        classes = [path.name for path in subfolders(first)]
+        for other in subfolders(folder) if len(classes) > 1 else ():
             if other != first and all((other / name).is_dir() for name in classes):
                 raise FileError(
                     f"{first} and {other} have the same subfolders, and so seem to be parts of the data, not classes. "
@@ -78,56 +83,105 @@ def _refuse_parts_by_other_names(folder: Path) -> None:
                 )
 
 
-def _classes_in(folder: Path) -> Samples | None:
-    paths, names, others = [], [], Counter[str]()
-    for subfolder in _subfolders(folder):
+def _parts_inside_classes(folder: Path, files: list[_File], version: int) -> tuple[str, list[list[_File]]]:
+    """Return the origin and each part's files, where the parts may lie as ants/train/ and ants/test/ do."""
+    inner = {"".join(file.folders[1:2]).lower() for file in files}
+    parts = Parts.among(inner)
+    if version == 1 or not parts.training or not inner <= set(parts):
+        return str(folder), [files, [], []]
+    by_part = defaultdict[str | None, list[_File]](list)
+    for path, (first, part, *rest) in files:
+        by_part[part.lower()].append(_File(path, (first, *rest)))
+    return parts.origin(folder / "*"), [by_part[name] for name in parts]
+
+
+def _loose_images(folder: Path) -> Counter[str]:
+    return Counter({"images outside any class's folder": sum(map(is_image, shown(os.listdir(folder))))})
+
+
+def _images_in(folder: Path, version: int) -> list[_File]:
+    files, others = list[_File](), Counter[str]()
+    for subfolder in subfolders(folder):
         found = list(files_in(subfolder))
-        pictures = list(filter(is_image, found))
-        paths += pictures
-        names += [subfolder.name] * len(pictures)
-        if pictures:
-            others.update(Path(path).suffix.lower() or "no suffix" for path in found if not is_image(path))
+        if paths := [path for path in found if is_image(path, version)]:
+            start = len(str(subfolder)) + 1
+            files += (_File(path, (subfolder.name, *path[start:].split(os.sep)[:-1])) for path in paths)
+            others += kinds_of(path for path in found if not is_image(path, version))
         else:
             others[f"{subfolder.name}/, which has no images"] += 1
-    if not paths:
+    if files:
+        warn_of_passed_over(folder, others + _loose_images(folder))
+    return files
+
+
+def _level_of_classes(files: Sequence[_File], reading: Reading, origin: str) -> int:
+    """Return how many folders lie above those that name the classes."""
+    if reading.version == 1:
+        return 0
+    chains = {tuple(map(_key, folders)) for folders in {file.folders for file in files}}
+    levels = [{chain[level] for chain in chains if chain[level:]} for level in range(max(map(len, chains)))]
+    known = set(map(_key, reading.classes))
+    if matching := [level for level, names in enumerate(levels) if names <= known]:
+        return matching[0]
+
+    def choice(level: int) -> str:
+        names = sorted({file.folders[level] for file in files if file.folders[level:]})
+        return f"--label {level + 1} for {listed(names)}"
+
+    if reading.label is not None and not known:
+        if reading.label not in [str(level + 1) for level in range(len(levels))]:
+            raise ArgumentError(
+                f"the labels of {origin} are its folders' names, so it has no label {reading.label!r}. Leave that "
+                f"out, or give the level of the folders: {'; '.join(map(choice, range(len(levels))))}."
+            )
+        return int(reading.label) - 1
+    doubtful = [level for level in range(1, len(levels)) if _recurs(chains, level)]
+    if doubtful and not known:
+        raise FileError(
+            f"folders of the same names recur in {origin}, so it is not clear which are the classes. Choose "
+            f"{', or '.join(map(choice, [0, *doubtful]))}. With --group folder, the others are groups."
+        )
+    return 0
+
+
+def _recurs(chains: set[tuple[str, ...]], level: int) -> bool:
+    """Return whether the folders at this level could be classes: there are several, and one has several parents."""
+    parents = Counter(chain[-1] for chain in {chain[: level + 1] for chain in chains if chain[level:]})
+    return len(parents) > 1 and max(parents.values()) > 1
+
+
+def _tidied(name: str) -> str:
+    """Return a folder's name without what cannot be seen: stray spaces, format marks, and how accents are stored."""
+    visible = "".join(character for character in name if unicodedata.category(character) != "Cf")
+    return unicodedata.normalize("NFC", " ".join(visible.split())) or name
+
+
+def _key(name: str) -> str:
+    """Return the same text for names that can only mean one class."""
+    return tidy.casefold() if len(tidy := _tidied(name)) > LONGEST_SYMBOL else tidy
+
+
+def _class_names(folders: list[str], origin: str) -> list[str]:
+    spellings = defaultdict[str, list[str]](list)
+    for name, _ in Counter(folders).most_common():
+        spellings[_key(name)].append(name)
+    for names in spellings.values():
+        if len(names) > 1:
+            warnings.warn(f"the folders {listed(names)} in {origin} are taken for one class.", stacklevel=2)
+    classes = {name: _tidied(names[0]) for names in spellings.values() for name in names}
+    return [classes[name] for name in folders]
+
+
+def _samples(files: Sequence[_File], level: int, reading: Reading, origin: str) -> Samples | None:
+    if not files:
         return None
-    others.update("images outside any class's folder" for name in _shown(os.listdir(folder)) if is_image(name))
-    if others:
-        counts = "; ".join(f"{count:,} × {what}" for what, count in others.most_common(5))
-        warnings.warn(f"passed over in {folder}: {counts}.", stacklevel=2)
-    return labelled(image_files(paths), names, str(folder), exact=True)
-
-
-def image_files(paths: Sequence[str]) -> Lazy:
-    """At the size of the largest if all are small, judging by some of them, and else as photographs."""
-    shapes = []
-    for path in paths[:: -(-len(paths) // _SURVEYED)]:
-        try:
-            shapes.append(images.shape_of(path))
-        except FileError:  # which is reported, or skipped, when the file is decoded
-            continue
-    largest = tuple(map(max, zip(*shapes, strict=True))) or PHOTOGRAPH
-    return Lazy(np.array(paths, object), largest if max(largest) <= SMALL_SIDE else PHOTOGRAPH)
-
-
-def without_damaged(samples: Samples) -> Samples:
-    """Decode every image once, and leave out, with a warning, those that fail."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    if (files := samples.files) is None:
-        return samples
-    decode = decoders.decode_elsewhere if len(files) >= decoders.FEWEST_FILES else decoders.decode_here
-
-    def check(paths: Array) -> list[str | None]:
-        return decode(paths.tolist(), np.empty((len(paths), 1, 1, 1), UINT8))
-
-    with ThreadPoolExecutor(decoders.default_workers()) as pool:
-        errors = [error for some in pool.map(check, np.array_split(files, -(-len(files) // 32))) for error in some]
-    decoders.release()
-    damaged = np.array([error is not None for error in errors])
-    if damaged.all():
-        raise FileError(f"none of the {len(files):,} images can be read. For one, {errors[0]}")
-    if count := int(damaged.sum()):
-        some = ", ".join(files[damaged][:10]) + ", …" * (count > 10)
-        warnings.warn(f"skipped {count:,} of {len(files):,} images as damaged: {some}", stacklevel=2)
-    return samples.take(~damaged)
+    if above := next((file.path for file in files if len(file.folders) <= level), None):
+        raise FileError(f"{above} lies above the classes' folders, so it has no class. Move it into one.")
+    paths, names = [file.path for file in files], [file.folders[level] for file in files]
+    names = names if reading.version == 1 else _class_names(names, origin)
+    if reading.task in (None, "classification"):
+        samples = labelled(image_files(paths), names, origin, exact=True)
+    else:
+        samples = targets.labelled(image_files(paths), names, origin, reading, exact=True)
+    other_folders = [file.folders[:level] + file.folders[level + 1 :] for file in files]
+    return replace(samples, groups=groups_of(paths, other_folders, reading))

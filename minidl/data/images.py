@@ -1,37 +1,77 @@
-"""From an image file to the 8-bit pixels that a viewer would show. Pillow is imported when the first is read."""
+"""From an image file to 8-bit pixels of the size that a model takes. Each decoder is imported when it is first used."""
 
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 import numpy as np
 
-from minidl.core.arguments import PairLike, pair
+from minidl.core.arguments import PairLike, flag, pair
 from minidl.core.errors import ArgumentError, FileError, MinidlError
-from minidl.core.spec import FLOAT32, UINT8, Array, Shape
+from minidl.core.spec import FLOAT32, Array, Shape
+from minidl.data import deep_images
+from minidl.data.deep_images import MOST_PIXELS, Bands, ValueRange
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_PIXELS = 80_000_000
 LARGEST_SIDE = 4096  # of an image as a model takes it
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # Pillow would hand some others to outside programs
+FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+SUFFIXES = (*FIRST_SUFFIXES, ".heic", ".heif", ".hif", ".avif", ".jpe", ".pbm", ".pnm")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # Pillow would hand some others to outside programs.
+_ORIENTATION_TAG = 274
 
 
-def read_image(path: str | os.PathLike[str], size: PairLike | None = None) -> Array:
+class Decoding(msgspec.Struct, frozen=True):
+    """How images become a model's inputs. A run stores it, so that later images are treated as its own were."""
+
+    # An image of other proportions is padded with its mean colour, cropped about its centre, or stretched.
+    fit: Literal["pad", "crop", "stretch"] = "pad"
+    value_range: ValueRange | None = None  # Without one, each deep image is scaled by its own.
+    pillow_only: bool = False  # Runs of version 1 saw what Pillow reads, scaled by the range of its type.
+
+    def __post_init__(self) -> None:
+        if self.value_range and not -math.inf < self.value_range[0] < self.value_range[1] < math.inf:
+            raise ValueError("its range of values is empty")
+
+    def eight_bit(self, bands: Bands) -> Array:
+        own = not (self.value_range or self.pillow_only)
+        return deep_images.as_eight_bit(bands, deep_images.own_range(bands.values) if own else self.value_range)
+
+
+WHOLE = Decoding()
+FIRST_RELEASE = Decoding("crop", pillow_only=True)
+
+
+def read_image(
+    path: str | os.PathLike[str],
+    size: PairLike | None = None,
+    *,
+    crop: bool = False,
+    value_range: tuple[float, float] | None = None,
+) -> Array:
     """An image as float32 (3, height, width) in [0, 1], upright, with white behind whatever is transparent.
 
-    With `size`, one number or (height, width), it is scaled to cover that and cropped about its centre, exactly as
-    `minidl predict` does.
+    With `size`, one number or (height, width), it is scaled to fit that and padded, exactly as `minidl predict` does.
+    With `crop`, it is scaled to cover it and cropped about its centre. `value_range` gives the values of a 12-bit,
+    16-bit or float image that become 0 and 1. An image of 2 bands, or of more than 3, keeps them all.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"read_image takes a file's path, but got {path!r:.80}.")
-    pixels = decode(os.fspath(path), None if size is None else (3, *checked_size(size)))
+    sides, name = None if size is None else checked_size(size), os.fspath(path)
+    try:
+        given = None if value_range is None else msgspec.convert(list(map(float, value_range)), ValueRange)
+        decoding = Decoding("crop" if flag("crop", crop) else "pad", given)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"value_range is a low and a higher number, but got {value_range!r:.80}.") from None
+    bands = 3 if sides is None else shape_of(name)[0]
+    pixels = decode(name, sides and (3 if bands == 1 else bands, *sides), decoding)
     return np.ascontiguousarray(pixels, FLOAT32) / 255
 
 
@@ -41,51 +81,98 @@ def checked_size(size: PairLike) -> tuple[int, int]:
     return sides
 
 
-def decode(path: str, shape: Shape | None) -> Array:
-    """uint8 (channels, height, width): of `shape`, or else in colour at the image's own size."""
+def decode(path: str, shape: Shape | None, decoding: Decoding = WHOLE) -> Array:
+    """Return uint8 (channels, height, width): of `shape`, or else in colour at the image's own size."""
     from PIL import ImageOps
 
-    with _opened(path) as image:
+    if not decoding.pillow_only and (bands := bands_of(path)) is not None:
+        pixels = decoding.eight_bit(bands)
+        return rescaled(pixels, shape or (3 if len(pixels) == 1 else len(pixels), *pixels.shape[1:]), decoding, path)
+    with opened(path) as image:
+        size = image.size
         if shape:
-            image.draft(None, (max(shape[1:]),) * 2)  # a large JPEG is then decoded at a half to an eighth of its size
+            image.draft(None, (max(shape[1:]),) * 2)  # A large JPEG is then decoded at a half to an eighth of its size.
+        drafted = image.size
         ImageOps.exif_transpose(image, in_place=True)
-        return _fitted(as_shown(image), shape or (3, image.height, image.width))
+        width, height = size if image.size == drafted else size[::-1]
+        if shape and shape[0] not in (1, 3):
+            raise FileError(f"{path} is an ordinary picture, but the model takes images of {shape[0]} bands.")
+        return _fitted(as_shown(image), shape or (3, height, width), decoding, (height, width))
+
+
+def bands_of(path: str) -> Bands | None:
+    """Return the stored values of a deep image, or None for an ordinary one."""
+    with _reading(path):
+        return deep_images.read_bands(path)
 
 
 def shape_of(path: str) -> Shape:
-    """(1 or 3 channels, height, width), from the header alone."""
-    with _opened(path) as image:
-        return (1 if image.getbands()[0] in "1LIF" else 3, image.height, image.width)
+    """Return (channels, height, width) of the upright image. Of an ordinary one, only the header is read."""
+    if (bands := bands_of(path)) is not None:
+        return bands.values.shape
+    with opened(path) as image:
+        # Pillow gives a TIFF's size upright already, and would decode a whole PNG in search of its orientation.
+        tagged = image.format != "TIFF" and "exif" in image.info
+        turned = tagged and image.getexif().get(_ORIENTATION_TAG) in (5, 6, 7, 8)
+        return (1 if image.getbands()[0] in "1LIF" else 3, *(image.size if turned else image.size[::-1]))
 
 
-def rescaled(pixels: Array, shape: Shape) -> Array:
+def rescaled(pixels: Array, shape: Shape, decoding: Decoding = WHOLE, name: str = "an image") -> Array:
+    """Return uint8 (channels, height, width) pixels at `shape`. Grey, colour and RGBA can become grey or colour."""
     from PIL import Image
 
-    if len(pixels) == 2:  # which need not be grey and opacity
-        return np.concatenate([rescaled(plane[None], (1, *shape[1:])) for plane in pixels])
-    return _fitted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), shape)
+    size = pixels.shape[1:]
+    if len(pixels) == shape[0] != 3:  # Such bands need not be colours and opacity.
+        return np.concatenate([_fitted(Image.fromarray(band), (1, *shape[1:]), decoding, size) for band in pixels])
+    if len(pixels) not in (1, 3, 4) or shape[0] not in (1, 3):
+        raise FileError(f"{name} has {len(pixels)} bands, but the model takes {shape[0]}.")
+    image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    return _fitted(image, shape, decoding, size)
+
+
+def placed(size: Shape, frame: Shape) -> tuple[slice, slice]:
+    """Return the rows and columns of an image of (height, width) `size`, scaled to fit the middle of `frame`."""
+    scale = min(frame[0] / size[0], frame[1] / size[1])
+    height, width = (max(round(side * scale), 1) for side in size)
+    top, left = (frame[0] - height) // 2, (frame[1] - width) // 2
+    return slice(top, top + height), slice(left, left + width)
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Image]:
+def opened(path: str) -> Iterator[Image]:
+    """Open a file with Pillow. Whatever goes wrong with it inside the block becomes a FileError."""
+    from PIL import Image
+
+    with _reading(path), open(path, "rb") as file:
+        formats: tuple[str, ...] = _FORMATS
+        if file.read(8)[4:] == b"ftyp":
+            import pillow_heif
+
+            pillow_heif.register_heif_opener()
+            formats = ("AVIF", "HEIF")
+        with Image.open(file, formats=formats) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise deep_images.too_large(path)
+            yield image
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
     from PIL import Image, UnidentifiedImageError
 
-    too_large = f"{path} claims more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down, or remove it."
-    if not os.path.isfile(path):  # opening a pipe would wait for ever
+    if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         found = f"{path} is a folder" if os.path.isdir(path) else f"there is no file {path}"
         raise FileError(f"{found}. Give the path of an image.")
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise FileError(too_large)
-            yield image
-    except (MinidlError, MemoryError):
+        yield
+    except (MinidlError, MemoryError, ImportError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise FileError(too_large) from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        unknown = isinstance(error, UnidentifiedImageError)
-        reason = f"it is none of {', '.join(_FORMATS)}" if unknown else getattr(error, "strerror", None) or error
+        raise deep_images.too_large(path) from None
+    except Exception as error:  # The decoders raise many kinds.
+        reason = getattr(error, "strerror", None) or error
+        if isinstance(error, UnidentifiedImageError):
+            reason = f"it is none of {', '.join(_FORMATS)}, HEIC, AVIF"
         raise FileError(
             f"cannot read the image {path}: {reason}. Replace or remove it; training can also --skip-damaged."
         ) from None
@@ -96,11 +183,11 @@ def is_pillows(thing: object) -> bool:
 
 
 def as_shown(image: Image) -> Image:
+    """Return the image in 8-bit grey or colour."""
     from PIL import Image
 
-    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these to 255, not scale them
-        scale = 255 if image.mode == "F" else 1 / 257
-        return Image.fromarray(np.rint(np.nan_to_num(np.asarray(image)) * scale).clip(0, 255).astype(UINT8))
+    if deep_images.is_deep(image):  # `convert` would clip these to 255, not scale them.
+        return Image.fromarray(deep_images.as_eight_bit(Bands(np.asarray(image)), None))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
@@ -111,12 +198,18 @@ def as_shown(image: Image) -> Image:
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def _fitted(image: Image, shape: Shape) -> Array:
+def _fitted(image: Image, shape: Shape, decoding: Decoding, size: Shape) -> Array:
+    """`size` is the image's before any draft, whose rounding would otherwise move it against its mask."""
     from PIL import Image, ImageOps
 
-    channels, height, width = shape
-    if image.size != (width, height):
-        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    (channels, height, width), smooth = shape, Image.Resampling.BILINEAR
+    rows, columns = placed(size, shape[1:]) if decoding.fit == "pad" else (slice(0, height), slice(0, width))
+    if image.size != (wanted := (columns.stop - columns.start, rows.stop - rows.start)):
+        image = ImageOps.fit(image, wanted, smooth) if decoding.fit == "crop" else image.resize(wanted, smooth)
     if len(image.getbands()) != channels:
         image = image.convert("L" if channels == 1 else "RGB")
+    if image.size != (width, height):
+        mean_colour: Any = image.resize((1, 1), Image.Resampling.BOX).getpixel((0, 0))
+        image, whole = Image.new(image.mode, (width, height), mean_colour), image
+        image.paste(whole, (columns.start, rows.start))
     return np.asarray(image).reshape(height, width, -1).transpose(2, 0, 1)

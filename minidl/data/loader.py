@@ -231,7 +231,8 @@ class Loader:
         if not isinstance(array, Lazy):
             out[...] = array[rows]
         elif array.get is None and self._workers and len(array) >= decoders.FEWEST_FILES:
-            if error := next(filter(None, decoders.decode_elsewhere(array.keys[rows].tolist(), out)), None):
+            errors = decoders.decode_elsewhere(array.keys[rows].tolist(), out, array.decoding)
+            if error := next(filter(None, errors), None):
                 raise FileError(error)
         else:
             array[rows].read_into(out)

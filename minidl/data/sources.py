@@ -15,8 +15,8 @@ import numpy as np
 
 from minidl.core.arguments import integer
 from minidl.core.errors import ArgumentError, FileError
-from minidl.data import arrays, cifar, fashion_mnist, idx_folder, image_folder, table
-from minidl.data.dataset import Dataset, Found, Lazy, Samples, listed, relabelled, resized, split
+from minidl.data import archives, arrays, cifar, fashion_mnist, idx_folder, image_files, image_folder, table
+from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, listed, relabelled, resized, split
 
 KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a CSV or NPZ file"
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
@@ -82,15 +82,15 @@ def read(source: Any, label: str | None = None, skip_damaged: bool = False, feat
         inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
         found = Found(replace(source, inputs=inputs), None, "the samples")
     elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], tuple):
-        found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays"), None, "arrays")
+        found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays", Reading()), None, "arrays")
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | Mapping):
         origin = f"the {type(source).__name__}"
-        found = Found(arrays.from_items(source, origin), None, origin)
+        found = Found(arrays.from_items(source, origin, Reading()), None, origin)
     else:
         raise ArgumentError(f"the data is {KINDS}, (inputs, labels) or a sequence of pairs, but got {source!r:.80}.")
     if skip_damaged:
-        training, others = image_folder.without_damaged(found.training), found.held_out
-        return found._replace(training=training, held_out=others and image_folder.without_damaged(others))
+        training, others = image_files.without_damaged(found.training), found.held_out
+        return found._replace(training=training, held_out=others and image_files.without_damaged(others))
     return found
 
 
@@ -98,16 +98,21 @@ def _read_path(path: Path, label: str | None, features: Sequence[str]) -> Found:
     instead = ""
     try:
         if path.is_dir():
-            for reader in (idx_folder, cifar, image_folder):
-                if found := reader.read_folder(path):
-                    return found  # type: ignore[no-any-return]
-            if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_folder.files_in(path), 1000)}):
+            if (
+                found := idx_folder.read_folder(path)
+                or cifar.read_folder(path)
+                or image_folder.read_folder(path, Reading(label))
+            ):
+                return found
+            if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
                 instead = f": its files end in {listed(suffixes)}"
         elif path.stat() and path.is_file():
             if path.suffix.lower() in table.SUFFIXES:
                 return table.read_table(path, label, features)
             if path.suffix.lower() == ".npz":
-                return arrays.read_npz(path)
+                return arrays.read_npz(path, Reading())
+            if path.suffix.lower() == ".zip":
+                return _read_path(archives.unpacked(path), label, features)
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
     raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")

@@ -18,7 +18,7 @@ from minidl.core.settings import format_bytes
 from minidl.core.spec import FLOAT32, Array
 from minidl.data.dataset import Found, labelled, listed
 from minidl.data.idx import LARGEST_BYTES
-from minidl.data.image_folder import image_files, is_image
+from minidl.data.image_files import image_files, is_image
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 LABELS = ("label", "labels", "class", "target", "category", "species")

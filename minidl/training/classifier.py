@@ -20,8 +20,8 @@ from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, ShapeError
 from minidl.core.spec import FLOAT32, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
-from minidl.data import arrays, image_folder, images, sources, table
-from minidl.data.dataset import Dataset, Found, Lazy, Samples, listed, relabelled, resized, split
+from minidl.data import arrays, image_files, images, sources, table
+from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, listed, relabelled, resized, split
 from minidl.data.loader import Loader
 from minidl.layers import Layer
 from minidl.training import networks, run_folder, saving
@@ -176,7 +176,7 @@ def _unlabelled(given: Any, task: Task) -> Array | Lazy:
         if not (path := Path(given)).is_file():
             raise FileError(f"there is no file {path}. Check its path.")
         if path.suffix.lower() == ".npz":
-            found = arrays.read_npz(path, labels_needed=False)
+            found = arrays.read_npz(path, Reading(labelled=False))
             return (found.held_out or found.training).inputs
         if not task.columns:
             raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")
@@ -187,9 +187,9 @@ def _unlabelled(given: Any, task: Task) -> Array | Lazy:
         given = given.tolist()
     if isinstance(given, list | tuple) and given:
         if all(isinstance(each, str | os.PathLike) for each in given):
-            return image_folder.image_files(list(map(os.fspath, given)))
+            return image_files.image_files(list(map(os.fspath, given)))
         if all(map(images.is_pillows, given)):
-            return arrays.from_items([(image, 0) for image in given], "the images").inputs
+            return arrays.from_items([(image, 0) for image in given], "the images", Reading()).inputs
     try:
         array = np.asarray(given)
     except ValueError:

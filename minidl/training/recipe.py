@@ -9,7 +9,7 @@ from minidl.core.arguments import flag, integer, real
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import UINT8, Shape
 from minidl.data.dataset import Samples, batches
-from minidl.data.image_folder import PHOTOGRAPH, SMALL_SIDE
+from minidl.data.image_files import PHOTOGRAPH, SMALL_SIDE
 from minidl.data.images import checked_size
 
 MOMENTUM, WEIGHT_DECAY, LR = 0.9, 5e-4, 0.03

@@ -16,7 +16,7 @@ from minidl.core.spec import UINT8
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.data.dataset import Dataset, Lazy, batches, resized
-from minidl.data.image_folder import SMALL_SIDE
+from minidl.data.image_files import SMALL_SIDE
 from minidl.distributed import DataParallel, average, synchronise_batch_norm, world
 from minidl.optim import SGD, OneCycle
 from minidl.training import sharing

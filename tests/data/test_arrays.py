@@ -65,7 +65,6 @@ def test_an_npz_file_with_a_pickle_a_false_header_or_other_names_is_refused(tmp_
     ("source", "message"),
     [
         ((IMAGES, LABELS[1:]), r"30 samples, .* shape \(29,\)"),
-        ((IMAGES, LABELS / 2), "the label 0.5"),
         ((np.array([[1], [np.nan]]), [0, 1]), "NaN or infinity in row 1"),
         ((LABELS, LABELS), "should be numbers"),
         (list(IMAGES), r"item 0 of the list should be \(input, label\)"),

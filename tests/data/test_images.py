@@ -17,7 +17,7 @@ def test_an_image_is_float32_channels_first_in_0_to_1(tmp_path):
     Image.fromarray(NOISE).save(tmp_path / "a.png")
     expected = NOISE.transpose(2, 0, 1).astype(np.float32) / 255
     np.testing.assert_array_equal(md.data.read_image(tmp_path / "a.png"), expected, strict=True)
-    np.testing.assert_array_equal(md.data.read_image(tmp_path / "a.png", 40), expected[:, :, 10:50])
+    np.testing.assert_array_equal(md.data.read_image(tmp_path / "a.png", 40, crop=True), expected[:, :, 10:50])
 
 
 @pytest.mark.parametrize("size", [None, (16, 8)])
@@ -91,9 +91,9 @@ def test_suffixes_of_any_case_are_samples_and_litter_is_neither_sample_nor_class
 
 
 def test_other_files_and_empty_folders_are_counted_in_a_warning(tmp_path):
-    (write_pictures(tmp_path) / "cat/a.HEIC").write_text("")
+    (write_pictures(tmp_path) / "cat/a.NEF").write_text("")
     (tmp_path / "owl").mkdir()
-    with pytest.warns(UserWarning, match=r"1 × \.heic; 1 × owl/"):
+    with pytest.warns(UserWarning, match=r"1 × \.nef; 1 × owl/"):
         assert len(md.data.load(tmp_path).training.class_names) == 3
 
 
@@ -134,11 +134,11 @@ def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
 
 
 def test_folders_that_differ_only_in_case_or_hold_only_other_files_are_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="differ only in letter case: 'Cat', 'cat'"):
+    with pytest.warns(UserWarning, match="'Cat', 'cat' in .* are taken for one class"):
         md.data.load(write_pictures(tmp_path, names=("Cat", "cat", "dog"), count=6))
     for path in list(tmp_path.glob("*/*")):
-        path.rename(path.with_suffix(".HEIC"))
-    with pytest.raises(FileError, match=r"its files end in '\.HEIC'"):
+        path.rename(path.with_suffix(".NEF"))
+    with pytest.raises(FileError, match=r"its files end in '\.NEF'"):
         md.data.load(tmp_path)
 
 

@@ -1,0 +1,73 @@
+"""A zip file as a folder. It is unpacked once, into the cache."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minidl.core.errors import FileError
+from minidl.core.files import cache_folder
+from minidl.core.settings import format_bytes
+from minidl.data.image_files import shown
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
+
+MOST_FILES = 5_000_000
+# Even blank images pack less well than this, and an archive that is small enough may pack as well as it likes.
+LARGEST_RATIO, ALWAYS_ALLOWED_BYTES = 200, 2**30
+_UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
+
+
+def unpacked(path: Path) -> Path:
+    """Return the folder with the archive's content: the innermost one that holds all of it."""
+    import lzma
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            listing = repr([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
+            folder = cache_folder() / "archives" / hashlib.sha256(listing.encode()).hexdigest()[:16] / path.name
+            if not folder.is_dir():
+                _unpack(archive, path, folder)
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
+        raise FileError(f"cannot unpack {path} ({error}). Copy it again, or unpack it and give the folder.") from None
+    while len(names := shown(os.listdir(folder))) == 1 and _has_subfolders(folder / names[0]):
+        folder /= names[0]
+    return folder
+
+
+def _has_subfolders(path: Path) -> bool:
+    return path.is_dir() and any((path / name).is_dir() for name in shown(os.listdir(path)))
+
+
+def _unpack(archive: "ZipFile", path: Path, folder: Path) -> None:
+    members, instead = archive.infolist(), "Unpack it yourself, and give the folder."
+    size = sum(member.file_size for member in members)
+    if len(members) > MOST_FILES or size > max(ALWAYS_ALLOWED_BYTES, LARGEST_RATIO * path.stat().st_size):
+        raise FileError(f"{path} claims to hold {len(members):,} files of {format_bytes(size)} in all. {instead}")
+    if any(member.flag_bits & _ENCRYPTED_FLAG for member in members):
+        raise FileError(f"{path} has a password. {instead}")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if size > shutil.disk_usage(folder.parent).free:
+        raise FileError(f"{path} holds {format_bytes(size)}, for which {cache_folder()} has no room. {instead}")
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (partial := Path(scratch, "content")).mkdir()
+        written = set[str]()
+        for member in members:
+            if not member.flag_bits & _UTF8_FLAG:  # Macs write UTF-8 without saying so.
+                name = member.filename.encode("cp437", "replace").decode(errors="replace")
+                member.filename = member.filename if "\ufffd" in name or "?" in name else name
+            member.filename = member.filename.replace("\\", "/")
+            # `extract` keeps every name inside the folder, makes no links, and writes no more than is claimed.
+            if (file := archive.extract(member, partial)) in written and not member.is_dir():
+                raise FileError(f"{path} holds {member.filename!r} twice. {instead}")
+            written.add(file)
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Otherwise another process has just unpacked the same archive.
+                raise
