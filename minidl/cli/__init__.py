@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from minidl import __version__
-from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, options, predict, train, tune
+from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, predict, train, tune
 from minidl.core.errors import MinidlError
+from minidl.core.text import printable
 from minidl.distributed import world
 from minidl.training.keeper import Stopped
 
@@ -41,7 +42,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     # Without abbreviations, a new flag cannot break a script that shortened an old one.
-    parser = _Parser(prog="minidl", description="Train convolutional networks.", allow_abbrev=False)
+    parser = _Parser(prog="minidl", description="Train neural networks.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"minidl {__version__}")
     commands = parser.add_subparsers(title="commands", required=True)
     for name, module in COMMANDS.items():
@@ -81,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _tell(message: str) -> None:
-    print("minidl:", "\n".join(map(options.printable, message.split("\n"))), file=sys.stderr)
+    print("minidl:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
 def _fail(status: int, message: str) -> int:

@@ -1,10 +1,10 @@
-"""Measure a trained model's accuracy on labelled data, class by class."""
+"""Measure a trained model's score on labelled samples that it was not trained on."""
 
 import argparse
 import json
 
 from minidl.cli import options
-from minidl.core.text import table
+from minidl.core.text import headed, printable, table
 from minidl.training import open_run
 
 
@@ -20,14 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> None:
     classifier = open_run(given.folder, given.model, device=given.device)
     result = classifier.evaluate(given.data, label=given.label, skip_damaged=bool(given.skip_damaged))
-    counts = result.by_class()
     if given.json:
-        classes = {name: {"right": right, "samples": count} for name, (right, count) in counts.items()}
-        print(json.dumps({"accuracy": result.accuracy, "samples": len(result.labels), "classes": classes}))
+        print(json.dumps(result._record()))
         return
-    rows = [
-        [options.printable(name), f"{right:,}", f"{count:,}", f"{right / count:.2%}" if count else "-"]
-        for name, (right, count) in counts.items()
-    ]
-    print(table([["class", "right", "samples", "accuracy"], *rows]))
-    print(f"\naccuracy {result.accuracy:.2%} on {len(result.labels):,} samples: {result.origin}")
+    if counts := result._class_counts():
+        heading = [
+            "class",
+            "right",
+            "pixels" if classifier.task == "segmentation" else "samples",
+            "recall",
+            "precision",
+        ]
+        rows = [
+            [printable(name), f"{right:,}", f"{count:,}", _share(right, count), _share(right, predicted)]
+            for name, right, predicted, count in counts
+        ]
+        print(table([heading, *rows]), end="\n\n")
+    print(headed([line for line in result._lines() if line[0] != "recall"]))
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.2%}" if whole else "-"

@@ -1,8 +1,9 @@
-"""Write a trained model, with its normalisation and its classes, as an ONNX file."""
+"""Write a trained model, with its preprocessing and its classes, as an ONNX file."""
 
 import argparse
 
 from minidl.cli import options
+from minidl.core.text import headed
 from minidl.training import open_run
 
 
@@ -14,8 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> None:
     classifier = open_run(given.folder, given.model, device="cpu")
     classifier.export(given.path)
-    task = classifier._task
-    values = "pixels in [0, 1]" if task.eight_bit else "values as in the training data"
-    print(f"saved   {given.path}")
-    print(f"input   float32 (batch, {', '.join(map(str, task.shape))}), {values}")
-    print(f"output  logits (batch, {len(task.classes)}); the metadata's `classes` names them")
+    taken, given_back = classifier._preparation.explanation(), classifier._task.explanation()
+    print(headed([("saved", given.path), ("input", taken), ("output", given_back)]))

@@ -31,10 +31,5 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--label", metavar="COLUMN", help="a CSV file's column of classes (default: label, class, target, ...)")
+    add("--label", metavar="COLUMN", help="a table's column to be predicted (default: label, class, target, ...)")
     add("--skip-damaged", action="store_true", default=None, help="leave out and count unreadable images")
-
-
-def printable(name: str) -> str:
-    """A name from the user's data, without any character that would break a line or command the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in name)

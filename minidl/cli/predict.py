@@ -10,8 +10,10 @@ from typing import Any
 from minidl.cli import options
 from minidl.core.errors import FileError
 from minidl.core.spec import Array
+from minidl.core.text import printable
 from minidl.data.image_files import files_in, is_image
-from minidl.training.classifier import Classifier, holds_rows, open_run
+from minidl.training.classifier import Classifier, open_run
+from minidl.training.unlabelled import holds_rows, unlabelled
 
 SHOWN = 3  # classes
 
@@ -33,7 +35,7 @@ def run(given: argparse.Namespace) -> None:
             print(json.dumps(sample | {"class": ranked[0][0], "probability": ranked[0][1]}))
         else:
             best, *others = (f"{name} {probability:.1%}" for name, probability in ranked)
-            print(options.printable(f"{', row '.join(map(str, sample.values()))}: {best} (then {', '.join(others)})"))
+            print(printable(f"{', row '.join(map(str, sample.values()))}: {best} (then {', '.join(others)})"))
 
 
 def _classified(classifier: Classifier, files: list[str]) -> Iterator[tuple[dict[str, Any], Array]]:
@@ -43,7 +45,7 @@ def _classified(classifier: Classifier, files: list[str]) -> Iterator[tuple[dict
                 yield from (({"file": path, "row": n}, row) for n, row in enumerate(classifier.predict(path), 1))
         else:
             images = [image for path in paths for image in _images_at(path)]
-            rows = itertools.chain.from_iterable(classifier._predictions(images))
+            rows = itertools.chain.from_iterable(classifier._predictions(unlabelled(images, classifier._description)))
             yield from zip(({"file": image} for image in images), rows, strict=True)
 
 

@@ -1,4 +1,4 @@
-"""Train a network to classify images, or the rows of a table."""
+"""Train a network on images or a table: to give classes, a quantity, several labels, or masks."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from minidl.cli import options
 from minidl.core.errors import ArgumentError
 from minidl.core.settings import PRECISIONS, settings
+from minidl.data.dataset import TASKS
 from minidl.data.sources import KINDS
 from minidl.training import networks, run_folder
 from minidl.training.fitting import SAVE_EVERY, fit
@@ -26,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="for the weights, order, augmentation and any split (default: 0)")
     add("--augment", action=argparse.BooleanOptionalAction, help="crop and flip at random (default: for photographs)")
     options.add_reading(parser)
+    add("--task", help=f"{', '.join(TASKS)} (default: as the labels suggest)")
+    add("--group", metavar="COLUMN", help="keep the samples of each patient or site on one side of the split")
+    add("--ignore", action="append", metavar="COLUMNS", help="a table's columns to leave out, separated by commas")
+    add("--validate", action=argparse.BooleanOptionalAction, help="set samples aside to choose the best epoch by")
     add("--out", metavar="RUN", help="the folder for the results (default: the next of runs/1, runs/2, ...)")
     add("--resume", **optional, metavar="RUN", help="go on with this run, or that of --out, or the last in runs/")  # type: ignore[arg-type]
     add("--save-every", type=float, default=SAVE_EVERY, metavar="SECONDS", help="within an epoch" + options.DEFAULT)

@@ -1,17 +1,18 @@
-"""Labelled samples, and the seeded ways to divide them: into two parts, and into batches."""
+"""Labelled samples, and the seeded way to divide them into batches."""
 
 from __future__ import annotations
 
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 
+from minidl.core.arguments import flag
 from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
 from minidl.core.spec import INT64, UINT8, Array, Shape
 from minidl.data.images import Decoding
@@ -19,9 +20,10 @@ from minidl.data.lazy import IGNORED as IGNORED
 from minidl.data.lazy import Lazy as Lazy
 from minidl.data.lazy import LazyMasks
 
-HELD_OUT_ONE_IN = 10
+TASKS = ("classification", "regression", "multilabel", "segmentation")
 MOST_CLASSES = 2**16
 FEATURE_ROLES = ("number", "category", "boolean", "date")
+_OTHER_NAMES = {"classes": TASKS[0], "quantity": TASKS[1], "labels": TASKS[2], "multi-label": TASKS[2]}
 
 
 class Column(msgspec.Struct, frozen=True):
@@ -52,6 +54,22 @@ class Reading:
     labelled: bool = True  # Without labels, every row is kept, so that each gets a prediction.
     version: int = 2  # A run of version 1 must find the samples that it began with.
 
+    @classmethod
+    def checked(
+        cls, label: Any = None, task: Any = None, group: Any = None, ignore: Any = None, skip_damaged: Any = False
+    ) -> Reading:
+        """Return what a user asked for, in plain types."""
+        for what, name in (("label", label), ("group", group)):
+            if not isinstance(name, str | None):
+                raise ArgumentError(f"{what} is the name of a table's column, but got {name!r:.80}.")
+        ignore = () if ignore is None else ignore if isinstance(ignore, list | tuple) else [ignore]
+        if not all(isinstance(name, str) for name in ignore):
+            raise ArgumentError(f"ignore is a list of the names of a table's columns, but got {ignore!r:.80}.")
+        task = _OTHER_NAMES.get(task.lower(), task.lower()) if isinstance(task, str) else task
+        if not isinstance(task, str | None) or task not in (None, *TASKS):
+            raise ArgumentError(f"the task is one of {', '.join(TASKS)}, but got {task!r:.80}.")
+        return cls(label, task, group, tuple(ignore), flag("skip_damaged", skip_damaged))
+
 
 class Records(Protocol):
     """A table's rows as the user wrote them."""
@@ -80,6 +98,7 @@ class Samples:
     groups: Array | None = None  # Samples with the same name here stay on one side of a split.
     records: Records | None = None
     digests: Array | None = None  # See `identity.identified`.
+    positions: Array | None = None  # Where each sample stood in its source.
 
     def __post_init__(self) -> None:
         arrays = all(isinstance(each, np.ndarray | Lazy) for each in (self.inputs, self.labels))
@@ -113,13 +132,16 @@ class Samples:
     def take(self, rows: Array | slice) -> Samples:
         """Some of the samples, by a slice, an array of positions or a mask."""
         aligned = {name: getattr(self, name) for name in ("inputs", "labels", "groups", "records", "digests")}
+        aligned["positions"] = np.arange(len(self)) if self.positions is None else self.positions
         return replace(self, **{name: each[rows] for name, each in aligned.items() if each is not None})
 
     def name(self, row: int) -> str:
         """What lets a user find a sample again: its file, or its row's number and identifier."""
         if self.files is not None:
             return str(self.files[row])
-        return f"sample {row}" if self.records is None else self.records.name(row)
+        if self.records is not None:
+            return self.records.name(row)
+        return f"sample {row if self.positions is None else self.positions[row]} (counting from 0)"
 
 
 def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) -> Samples:
@@ -146,26 +168,12 @@ def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) ->
     return replace(samples, inputs=inputs, labels=labels)
 
 
-def relabelled(samples: Samples, names: tuple[str, ...], origin: str) -> Samples:
-    """Numbered by another list of classes, which must have every class that has a sample here."""
-    numbers = {_folded(name): number for number, name in enumerate(names)} | {n: i for i, n in enumerate(names)}
-    if not any(name.isdecimal() for name in names):  # then a number in the data can only be a class's position
-        numbers |= {str(number): number for number in range(len(names))}
-    table = np.array([numbers.get(name, numbers.get(_folded(name), -1)) for name in samples.class_names], INT64)
-    if (unknown := table[samples.labels] < 0).any():
-        raise FileError(
-            f"{origin} has samples of the class {samples.class_names[samples.labels[unknown.argmax()]]!r}, but the "
-            f"training data has only {listed(names)}. Correct its name, or remove those samples."
-        )
-    return Samples(samples.inputs, table[samples.labels], names)
-
-
 def listed(names: Sequence[str]) -> str:
     """The first few, for a message."""
     return ", ".join(f"{name!r:.80}" for name in names[:12]) + ", …" * (len(names) > 12)
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """The same for names that a spreadsheet or a file system may have made of each other: Cat and cat, 1.0 and 1."""
     name = "".join(character for character in name if unicodedata.category(character) != "Cf")  # which are invisible
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", " ".join(name.split())).casefold())
@@ -180,7 +188,7 @@ def labelled(inputs: Array | Lazy, names: Sequence[str], origin: str, exact: boo
         raise FileError(f"{origin} has {len(distinct):,} classes, but the limit is {MOST_CLASSES:,}. Check its labels.")
     spellings: dict[str, str] = {}
     for name in () if exact else distinct:
-        if (other := spellings.setdefault(_folded(name), name)) != name:
+        if (other := spellings.setdefault(folded(name), name)) != name:
             raise FileError(f"{origin} has both {other!r} and {name!r} as labels. Spell one class in one way.")
     numbers = {name: number for number, name in enumerate(distinct)}
     return Samples(inputs, np.fromiter(map(numbers.__getitem__, names), INT64, len(names)), tuple(distinct))
@@ -192,32 +200,30 @@ class Found(NamedTuple):
     training: Samples
     held_out: Samples | None
     origin: str
-    columns: tuple[Any, ...] = ()
+    columns: tuple[Column, ...] = ()
     validation: Samples | None = None  # This chooses the epoch, and `held_out` gives the final score.
     notes: tuple[str, ...] = ()  # These tell the user what was decided in reading.
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """What `load` gives: `training` and `held_out` samples, their `origin` in words, and a table's `columns`."""
+    """What `load` gives: `training` and `held_out` samples, their `origin` in words, and a table's `columns`.
+
+    `validation` has the samples that choose the epoch, if the source sets some apart for that, and is otherwise None.
+    """
 
     training: Samples
     held_out: Samples
     origin: str
-    columns: tuple[str, ...]  # the names of the features
-    _fingerprint: str  # of the source, to tell whether a run meets the same one again
-    _seed: int | None  # of the split, if one was made
-
-
-def split(samples: Samples, seed: int) -> tuple[Samples, Samples]:
-    """Hold out a tenth of each class, rounded up, but never a class's only sample."""
-    # A stored run finds its held-out samples again this way, and NumPy promises to keep only the raw stream.
-    shuffled = np.argsort(np.random.PCG64(seed).random_raw(len(samples)), kind="stable")
-    by_class = shuffled[np.argsort(samples.labels[shuffled], kind="stable")]
-    held = np.zeros(len(samples), bool)
-    for rows in np.split(by_class, np.cumsum(np.bincount(samples.labels))[:-1]):
-        held[rows[1::HELD_OUT_ONE_IN]] = True
-    return samples.take(~held), samples.take(held)
+    columns: tuple[str, ...]  # The names of the features.
+    validation: Samples | None
+    _roles: tuple[Column, ...]
+    _reading: Reading
+    _read_again: Callable[[Reading], Dataset]  # This is for a run that keeps to the rules of version 1.
+    _notes: tuple[str, ...]
+    _warnings: tuple[str, ...]
+    _fingerprint: str  # This tells whether a run meets the same source again.
+    _seed: int | None  # Of the split, if one was made.
 
 
 def batches(count: int, batch_size: int) -> list[slice]:

@@ -1,12 +1,14 @@
 """From what a user names as data to a data set."""
 
+import functools
 import itertools
 import os
 import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,42 +17,113 @@ import numpy as np
 
 from minidl.core.arguments import integer
 from minidl.core.errors import ArgumentError, FileError
+from minidl.core.spec import Array
 from minidl.data import archives, arrays, cifar, fashion_mnist, idx_folder, image_files, image_folder, table
-from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, listed, relabelled, resized, split
+from minidl.data.dataset import Column, Dataset, Found, Lazy, Reading, Samples, features, listed, resized
+from minidl.data.identity import Seen, identified, units
+from minidl.data.splitting import split, without_seen
+from minidl.data.targets import relabelled
 
 KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a CSV or NPZ file"
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
 def load(
-    source: Any = None, *, seed: int = 0, held_out: Any = None, label: str | None = None, skip_damaged: bool = False
+    source: Any = None,
+    *,
+    seed: int = 0,
+    held_out: Any = None,
+    label: str | None = None,
+    task: str | None = None,
+    group: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    skip_damaged: bool = False,
 ) -> Dataset:
-    """A data set from a folder, a CSV or NPZ file, "fashion-mnist", or by default the slice of that in minidl.
+    """A data set from a folder, a table, an NPZ file, "fashion-mnist", or by default the slice of that in minidl.
 
     The source may also be a pair (inputs, labels), a part of another data set, or any object with `__len__` and a
     `__getitem__` that gives (input, label). `held_out` is a second source; if there is none and the first has no such
-    part, `seed` picks one. `label` names a CSV file's column of classes. `skip_damaged` leaves out images that cannot
-    be decoded.
+    part, `seed` picks one. The rest are the flags of `minidl train`.
     """
-    seed, found = integer("a seed", seed, least=0), read(source, label, skip_damaged)
-    if held_out is not None:
-        other = read(held_out, label, skip_damaged, found.columns)
-        origin = f"{found.origin}, with {other.origin} held out"
-        found = found._replace(held_out=other.held_out or other.training, origin=origin)
-    training, others, origin, columns = found[:4]
-    if len(present := np.unique(training.labels)) < 2:
-        only = training.class_names[present[0]]
-        hint = "" if training.files is None else " If their folders are further down, give the one that holds them."
+    return loaded(source, Reading.checked(label, task, group, ignore, skip_damaged), seed, held_out)
+
+
+def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Dataset:
+    seed = integer("a seed", seed, least=0)
+    with recording_warnings() as warned:
+        found = read(source, reading)
+        if held_out is not None:
+            found = _with_held_out(found, held_out, reading)
+        training, validation, others, origin = _divided(found, seed, reading.version)
+    return Dataset(
+        training=training,
+        held_out=others,
+        origin=origin,
+        columns=features(found.columns),
+        validation=validation,
+        _roles=found.columns,
+        _reading=reading,
+        _read_again=functools.partial(loaded, source, seed=seed, held_out=held_out),
+        _notes=found.notes,
+        _warnings=tuple(warned),
+        _fingerprint=fingerprint(found, reading.version),
+        _seed=seed if found.held_out is None else None,
+    )
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """Fill the list with what the block tells the user. Its warnings are given as it ends."""
+    texts: list[str] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield texts
+    finally:
+        for each in {str(each.message): each for each in caught}.values():
+            texts += [str(each.message)] * (each.category is UserWarning)
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+
+
+def _with_held_out(found: Found, source: Any, reading: Reading) -> Found:
+    task = "custom" if reading.task == "custom" else found.training.task
+    other = read(source, replace(reading, task=task, columns=found.columns, classes=found.training.class_names))
+    origin = f"{found.origin}, with {other.origin} held out"
+    return found._replace(held_out=other.held_out or other.training, origin=origin)
+
+
+def _divided(found: Found, seed: int, version: int) -> tuple[Samples, Samples | None, Samples, str]:
+    """Return the training, validation and held-out samples, with no copy in two of them, and their origin."""
+    training, validation, held_out, origin = found.training, found.validation, found.held_out, found.origin
+    _require_variety(training, origin)
+
+    def alike(part: Samples, name: str) -> Samples:
+        part = relabelled(part, training.task, training.class_names, f"the {name} part of {origin}")
+        return part if len(part.inputs.shape) == 2 else resized(part, training.inputs.shape[1:])
+
+    if held_out is None:
+        training, held_out = split(training, seed, origin, version)
+        share = (
+            "the groups" if training.groups is not None else "each class" if training.task == "classification" else "it"
+        )
+        return training, validation, held_out, f"{origin}; about a tenth of {share} is held out (seed {seed})"
+    validation, held_out = validation and alike(validation, "validation"), alike(held_out, "held-out")
+    if version > 1:
+        validation = validation and without_seen(validation, Seen.of(training), "validation")
+        held_out = without_seen(held_out, Seen.of(training, validation), "held-out")
+    return training, validation, held_out, origin
+
+
+def _require_variety(samples: Samples, origin: str) -> None:
+    if samples.task == "regression" and (samples.labels == samples.labels[0]).all():
+        raise FileError(f"every sample in {origin} has the label {samples.labels[0]}, so there is nothing to learn.")
+    if samples.task != "classification":
+        return
+    if len(present := np.unique(samples.labels)) < 2:
+        only = samples.class_names[present[0]]
+        hint = "" if samples.files is None else " If their folders are further down, give the one that holds them."
         raise FileError(f"every sample in {origin} is of the class {only!r}. Training needs two classes.{hint}")
-    _warn_of_odd_classes(training, origin)
-    if others is None:
-        training, others = split(training, seed)
-        if not len(others):
-            raise FileError(f"{origin} has one sample a class, which leaves none to hold out. Check its labels.")
-        origin = f"{origin}; about a tenth of each class is held out (seed {seed})"
-    others = relabelled(others, training.class_names, f"the held-out part of {origin}")
-    others = resized(others, training.inputs.shape[1:])
-    return Dataset(training, others, origin, columns, fingerprint(found), seed if found.held_out is None else None)
+    _warn_of_odd_classes(samples, origin)
 
 
 def _warn_of_odd_classes(samples: Samples, origin: str) -> None:
@@ -66,66 +139,86 @@ def _warn_of_odd_classes(samples: Samples, origin: str) -> None:
             warnings.warn(f"{origin} has classes that {what}: {listed(found)}. Check its labels.", stacklevel=3)
 
 
-def read(source: Any, label: str | None = None, skip_damaged: bool = False, features: Sequence[str] = ()) -> Found:
-    """All that a source holds. `features` are the columns to take from a table."""
-    if not isinstance(label, str | None):
-        raise ArgumentError(f"label is the name of a CSV file's column, but got {label!r:.80}.")
+def read(source: Any, reading: Reading = Reading()) -> Found:  # noqa: B008 - A Reading is immutable.
+    """Return all that a source holds, with the digests by which its samples can be recognised."""
+    found = _found(source, reading)
+    parts = {name: part for name in ("training", "validation", "held_out") if (part := getattr(found, name))}
+    if reading.group is not None and found.training.groups is None:
+        raise ArgumentError(
+            f"{found.origin} has no groups by {reading.group!r}. They need a table or a folder of images."
+        )
+    if reading.ignore and not found.columns:
+        raise ArgumentError(f"{found.origin} is no table, so it has no columns to ignore.")
+    if reading.task not in (None, "custom", found.training.task):
+        raise ArgumentError(f"the labels of {found.origin} are for {found.training.task}, not for {reading.task}.")
+    if reading.skip_damaged:
+        parts = {name: image_files.without_damaged(part, reading.version) for name, part in parts.items()}
+    return found._replace(**{name: identified(part) for name, part in parts.items()})  # type: ignore[arg-type]
+
+
+def _found(source: Any, reading: Reading) -> Found:
     if source is None or (isinstance(source, str) and source == "fashion-mnist"):
-        found = _read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, label, features)
+        found = _read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, reading)
         names = fashion_mnist.CLASSES[: len(found.training.class_names)]
         training, others = replace(found.training, class_names=names), found.held_out
         origin = found.origin if source else "minidl's slice of Fashion-MNIST"
         return Found(training, others and replace(others, class_names=names), origin)
     if isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source):
-        found = _read_path(Path(source), label, features)
-    elif isinstance(source, Samples) and len(source) and source.class_names:
+        found = _read_path(Path(source), reading)
+    elif isinstance(source, Samples) and len(source) and (source.class_names or source.task != "classification"):
         inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
         found = Found(replace(source, inputs=inputs), None, "the samples")
     elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], tuple):
-        found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays", Reading()), None, "arrays")
+        found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays", reading), None, "arrays")
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | Mapping):
         origin = f"the {type(source).__name__}"
-        found = Found(arrays.from_items(source, origin, Reading()), None, origin)
+        found = Found(arrays.from_items(source, origin, reading), None, origin)
     else:
         raise ArgumentError(f"the data is {KINDS}, (inputs, labels) or a sequence of pairs, but got {source!r:.80}.")
-    if skip_damaged:
-        training, others = image_files.without_damaged(found.training), found.held_out
-        return found._replace(training=training, held_out=others and image_files.without_damaged(others))
     return found
 
 
-def _read_path(path: Path, label: str | None, features: Sequence[str]) -> Found:
+def _read_path(path: Path, reading: Reading) -> Found:
     instead = ""
     try:
         if path.is_dir():
             if (
                 found := idx_folder.read_folder(path)
                 or cifar.read_folder(path)
-                or image_folder.read_folder(path, Reading(label))
+                or image_folder.read_folder(path, reading)
             ):
                 return found
             if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
                 instead = f": its files end in {listed(suffixes)}"
         elif path.stat() and path.is_file():
             if path.suffix.lower() in table.SUFFIXES:
-                return table.read_table(path, label, features)
+                found = table.read_table(path, reading.label, features(reading.columns))
+                return found._replace(columns=tuple(Column(str(name), "number") for name in found.columns))
             if path.suffix.lower() == ".npz":
-                return arrays.read_npz(path, Reading())
+                return arrays.read_npz(path, reading)
             if path.suffix.lower() == ".zip":
-                return _read_path(archives.unpacked(path), label, features)
+                return _read_path(archives.unpacked(path), reading)
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
     raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
 
 
-def fingerprint(found: Found) -> str:
-    """A checksum of the labels, and of the values in memory or the files' names. It is the same for a moved folder."""
+def fingerprint(found: Found, version: int = 2) -> str:
+    """Return a checksum of the labels, and of the values or the files' names. It is the same for a moved folder."""
     checksum = 0
-    for samples in filter(None, found[:2]):
+    for samples in filter(None, (found.training, found.held_out, found.validation)):
         names = [] if samples.files is None else map(os.path.basename, samples.files)
         checksum = zlib.crc32(os.fsencode("\0".join([*samples.class_names, *names])), checksum)
-        checksum = zlib.crc32(samples.labels.astype("<i8").data, checksum)
-        if isinstance(samples.inputs, np.ndarray):
-            for part in np.array_split(samples.inputs, samples.inputs.nbytes // 2**24 + 1):
+        for array in _checked_arrays(samples, version):
+            for part in np.array_split(array, array.nbytes // 2**24 + 1):
                 checksum = zlib.crc32(part.tobytes(), checksum)
     return f"{checksum:08x}"
+
+
+def _checked_arrays(samples: Samples, version: int) -> list[Array]:
+    in_memory = isinstance(samples.inputs, np.ndarray)
+    if version == 1:
+        return [samples.labels.astype("<i8"), *([samples.images] if in_memory else [])]
+    # A damaged file may be replaced before a run resumes, as long as the split stays the same.
+    arrays = [samples.digests if in_memory else None, units(samples), samples.labels]
+    return [array for array in arrays if isinstance(array, np.ndarray)]

@@ -4,27 +4,19 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError
+from minidl.core.errors import ArgumentError, FileError, MinidlError
 from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.data import dataset
-from minidl.data.dataset import MOST_CLASSES, Reading, Samples, listed
+from minidl.data.dataset import MOST_CLASSES, Reading, Samples, folded, listed
 
-TASKS = ("classification", "regression", "multilabel", "segmentation")
 FEW_CLASSES = 20  # A label with no more different whole numbers than this is taken for classes.
-_OTHER_NAMES = {"classes": TASKS[0], "quantity": TASKS[1], "labels": TASKS[2], "multi-label": TASKS[2]}
 _NAMES_CLASSES = re.compile(r"(^|[\W_])(labels?|class|category|species|digit)([\W_]|id|$)", re.IGNORECASE)
-
-
-def task_named(name: Any) -> str:
-    """Return the task that a user means by `name`."""
-    task = _OTHER_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else None
-    if task not in (*TASKS, "custom"):
-        raise ArgumentError(f"the task is one of {', '.join(TASKS)}, but got {name!r:.80}.")
-    return str(task)
 
 
 def labelled(
@@ -44,9 +36,11 @@ def labelled(
     what = f"the label {name!r} of {origin}" if isinstance(name, str) else f"the label of {origin}"
     if array.shape[:1] != (len(inputs),):
         raise ArgumentError(f"{origin} has {len(inputs):,} samples, but labels of shape {array.shape}. Give one each.")
+    if reading.task == "custom" and _is_numeric(array):
+        return _as_they_are(inputs, array, origin, name)
     if array.dtype.kind == "f" and not (finite := np.isfinite(array).reshape(len(array), -1).all(1)).all():
         raise ArgumentError(f"{what} is NaN or infinite in row {finite.argmin()}. Fill it in, or remove the row.")
-    task = reading.task or _guessed_task(array, name, what)
+    task = _guessed_task(array, name, what) if reading.task in (None, "custom") else reading.task
     if task == "classification":
         return dataset.labelled(inputs, _class_names(array, name, what), origin, exact)
     if task == "multilabel":
@@ -56,11 +50,50 @@ def labelled(
         masks = _masks(array, inputs, what)
         count = int(masks.max(initial=0, where=masks != dataset.IGNORED)) + 1
         return Samples(inputs, masks, tuple(map(str, range(count))), task=task)
-    if task == "regression":
-        return Samples(inputs, _quantities(array, what), task=task)
-    if not _is_numeric(array):
-        raise ArgumentError(f"a loss of your own takes numbers, but {what} is text. Number the labels.")
-    return Samples(inputs, array.astype(FLOAT32 if array.dtype.kind in "bf" else INT64), task=task)
+    return Samples(inputs, _quantities(array, what), task="regression")
+
+
+def _as_they_are(inputs: Any, array: Array, origin: str, name: str | Sequence[str] | None) -> Samples:
+    """Return samples for a user's own loss. They have a task, with its scores, if that leaves the labels unchanged."""
+    labels = array.astype(FLOAT32 if array.dtype.kind in "bf" else INT64)
+    with suppress(MinidlError):  # These say that the labels suit no task.
+        guess = labelled(inputs, array, origin, Reading(), name=name)
+        if np.array_equal(guess.labels, labels):
+            return replace(guess, labels=labels)
+    return Samples(inputs, labels, task="custom")
+
+
+def relabelled(samples: Samples, task: str, classes: tuple[str, ...], origin: str) -> Samples:
+    """Return the samples with their labels numbered by a model's `classes`, which must have all that occur here."""
+    if task == "custom" and not (classes and samples.task == "classification"):
+        return samples
+    if task not in (samples.task, "custom"):
+        raise ArgumentError(f"the task is {task}, but {origin} has labels for {samples.task}. Name the task.")
+    if samples.class_names == classes:
+        return samples
+    if samples.task == "segmentation":  # A mask holds positions, and may lack the last few classes.
+        if len(samples.class_names) > len(classes):
+            raise FileError(f"{origin} has the classes {listed(samples.class_names)}, which are too many.")
+        return replace(samples, class_names=classes)
+    numbers = {folded(name): number for number, name in enumerate(classes)} | {n: i for i, n in enumerate(classes)}
+    table = np.array([numbers.get(name, numbers.get(folded(name), -1)) for name in samples.class_names], INT64)
+    occurring = np.flatnonzero(samples.labels.any(0)) if samples.task == "multilabel" else np.unique(samples.labels)
+    if unknown := [samples.class_names[number] for number in occurring if table[number] < 0]:
+        codes = unknown[0].isdecimal() and not any(name.isdecimal() for name in classes)
+        advice = (
+            "Replace the codes with the names that they stand for"
+            if codes
+            else "Correct its name, or remove those samples"
+        )
+        raise FileError(
+            f"{origin} has samples of the class {unknown[0]!r}, but the training data has only "
+            f"{listed(classes)}. {advice}."
+        )
+    if samples.task == "classification":
+        return replace(samples, labels=table[samples.labels], class_names=classes)
+    labels = np.zeros((len(samples), len(classes)), samples.labels.dtype)
+    labels[:, table[occurring]] = samples.labels[:, occurring]
+    return replace(samples, labels=labels, class_names=classes)
 
 
 def _is_numeric(array: Array) -> bool:

@@ -1,203 +1,169 @@
-"""A model together with what is needed to use it: its classes, and how its inputs are prepared."""
+"""A model together with what is needed to use it: its task, and how its inputs are prepared."""
 
 from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from minidl import ops
 from minidl.compiler.function import compile
 from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, ShapeError
-from minidl.core.spec import FLOAT32, INT64, UINT8, Array
+from minidl.core.spec import FLOAT32, Array
 from minidl.core.tensor import Tensor
-from minidl.data import arrays, image_files, images, sources, table
-from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, listed, relabelled, resized, split
+from minidl.data import targets
+from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
 from minidl.layers import Layer
-from minidl.training import networks, run_folder, saving
-from minidl.training.task import Task
+from minidl.training import networks, run_folder, saving, unseen
+from minidl.training.description import Description
+from minidl.training.evaluation import Evaluation
+from minidl.training.tasks import Custom, Loss
+from minidl.training.unlabelled import unlabelled
 
 BATCH_SIZE = 64
+ROWS_IN_A_BATCH = 1024  # The rows of a table are so small that they go in larger batches.
 
 
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """Each sample's true class in `labels`, and the `predicted` one, as positions in `classes`.
-
-    `origin` says which samples they are.
-    """
-
-    origin: str
-    classes: tuple[str, ...]
-    labels: Array
-    predicted: Array
-
-    @property
-    def accuracy(self) -> float:
-        """The fraction of the samples that were classed rightly."""
-        return float(np.mean(self.labels == self.predicted))
-
-    def by_class(self) -> dict[str, tuple[int, int]]:
-        """For each class, how many of its samples were classed rightly, and how many it has."""
-        hits = self.labels[self.labels == self.predicted]
-        right, counts = (np.bincount(each, minlength=len(self.classes)).tolist() for each in (hits, self.labels))
-        return dict(zip(self.classes, zip(right, counts, strict=True), strict=True))
-
-
-class Normalised(Layer):
-    """The model behind its normalisation, as one layer that can be exported."""
-
-    def __init__(self, model: Layer, task: Task) -> None:
+class _Exported(Layer):
+    def __init__(self, network: Layer, finish: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        spread = (1, -1, *[1] * (len(task.shape) - 1))
-        self.model, self.mean, self.std = model, *(np.array(x, FLOAT32).reshape(spread) for x in (task.mean, task.std))
+        self.network, self.finish = network, finish
 
-    def forward(self, x: Tensor) -> Any:
-        x = x.astype(FLOAT32) / 255 if x.dtype == UINT8 else x
-        return self.model((x - self.mean) / self.std if self.mean.size else x)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.finish(self.network(x))
 
 
 class Classifier:
-    """What `fit` and `open_run` give: a trained `model`, the names of its `classes`, and the folder of its `run`."""
+    """What `fit` and `open_run` give: a trained `model`, its `task`, any `classes`, and its `run` folder."""
 
-    def __init__(self, model: Layer, task: Task, device: Device, run: Path) -> None:
-        self.model, self.classes, self.run = model.to_device(device), task.classes, run
-        self._task, self._device, self._network = task, device, Normalised(model, task)
-        try:
-            outputs = model.setup(task.shape)
-        except ShapeError as error:
-            raise ShapeError(f"{task.inputs} do not fit the network. {error}") from None
-        if outputs != (len(task.classes),):
-            raise ShapeError(
-                f"the data has {len(task.classes)} classes, but for {task.inputs} the model gives shape {outputs}. "
-                "Make its last layer give one value for each class."
-            )
-        self._probabilities = compile(lambda x: ops.softmax(self._network(x), 1))
-        self._likeliest = compile(lambda x: ((p := self._probabilities(x)).argmax(1), p.max(1)))
+    def __init__(self, model: Layer, description: Description, device: Device, run: Path, loss: Loss | None) -> None:
+        self.model, self.run = model.to_device(device), run
+        self.task, self.classes = description.task.name, description.task.classes
+        self._description, self._device, self._own_loss = description, device, loss
+        self._task, self._preparation = description.task, description.preparation
+        self._network = self._preparation.network(model).to_device(device)
+        self._predicted = compile(lambda inputs: self._task.predictions(self._network(inputs)))
+        self._summarised = compile(self._summaries_of)
 
     def predict(self, inputs: Any) -> Array:
-        """The probabilities, (samples, classes), for an array of samples, some images, or a CSV or NPZ file.
+        """The predictions for an array of samples, some images, a table or an NPZ file.
 
-        An image is a path or one of Pillow's. An array is of the kind that was trained on: uint8 for image files.
+        They are probabilities (samples, classes), or (samples, classes, height, width) for segmentation. For a
+        regression they are the quantities. An image is a path or one of Pillow's. An array is of the kind that was
+        trained on: uint8 for image files.
         """
-        return np.concatenate(list(self._predictions(inputs)))
+        samples = unlabelled(inputs, self._description)
+        predictions = np.concatenate(list(self._predictions(samples)))
+        if (undefined := ~np.isfinite(predictions.reshape(len(samples), -1)).all(1)).any():
+            raise ArgumentError(
+                f"the model overflows on {samples.name(int(undefined.argmax()))}. "
+                "Check that its values are on the scale of the training data."
+            )
+        if remarks := [(row, text) for row, text in enumerate(self._preparation.remarks(samples)) if text]:
+            row, text = remarks[0]
+            some = f"{len(remarks):,} of {len(samples):,} predictions"
+            warnings.warn(f"{some} may not be reliable. In {samples.name(row)}: {text}.", stacklevel=2)
+        return predictions
 
     def evaluate(self, data: Any = None, *, label: str | None = None, skip_damaged: bool = False) -> Evaluation:
         """On the part of `data` that it sets apart, or that training held out of it. Of other data, on the whole.
 
-        By default it reads the run's own data again, which must not have changed.
+        Samples that were trained on are left out, and counted. By default it reads the run's own data again, which
+        must not have changed.
         """
-        task, label = self._task, label or self._task.label
-        if data is None:
-            found: Dataset | Found = self._own_data()
-        else:
-            found = data if isinstance(data, Dataset) else sources.read(data, label, skip_damaged, task.columns)
-        if found.columns and task.columns and not table.same_columns(found.columns, task.columns):
+        if isinstance(self._task, Custom) and self._own_loss is None:
+            raise ArgumentError("this run is scored by a loss of your own. In Python, give that to open_run as loss=.")
+        chosen = unseen.samples_of(data, self._description, self.run, label, skip_damaged)
+        samples = self._conformed(chosen.samples, chosen.origin)
+        summaries = self._summaries(self._loader(samples))
+        if (undefined := ~np.isfinite(summaries).all(1)).any():
             raise ArgumentError(
-                f"the model takes the columns {listed(task.columns)}, but the data set has {listed(found.columns)}. "
-                "Give the file's path instead, so that they are found by name."
+                f"the model overflows on {samples.name(int(undefined.argmax()))} of {chosen.origin}. "
+                "Check that its values are on the scale of the training data."
             )
-        samples, origin = found.training, f"all of {found.origin}"
-        if isinstance(found, Dataset) or found.held_out or sources.fingerprint(found) == task.fingerprint:
-            samples, origin = found.held_out or split(samples, task.seed)[1], f"the held-out part of {found.origin}"
-        samples = relabelled(self._conformed(samples), self.classes, origin)
-        predicted, _ = self._classify(Loader(samples, BATCH_SIZE, device=self._device))
-        return Evaluation(origin, self.classes, samples.labels, predicted)
+        doubts = list(chosen.doubts)
+        if remarks := list(filter(None, self._preparation.remarks(chosen.samples))):
+            doubts.append(f"{len(remarks):,} of the samples are unlike the training data. In the first, {remarks[0]}.")
+        return Evaluation(chosen.origin, chosen.left_out, self._task, samples, summaries, tuple(doubts))
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX file from float32 samples, images in [0, 1], to logits. Its metadata lists the classes."""
+        """Write an ONNX file from samples, with images in [0, 1], to logits or quantities.
+
+        The preprocessing is inside it. Its metadata describes the input and the output, and lists any classes.
+        """
         from minidl.onnx import export
 
         is_path = isinstance(path, str | os.PathLike)
-        if not is_path or Path(path).suffix.lower() != ".onnx":  # so that no slip replaces one of the run's files
+        if not is_path or Path(path).suffix.lower() != ".onnx":  # No slip may replace one of the run's files.
             raise ArgumentError(f"the exported file's name must end in .onnx, but is {path}.")
-        names = {key: json.dumps(each) for key in ("classes", "columns") if (each := getattr(self._task, key))}
-        export(self._network, self._task.shape, path, dtype=FLOAT32, metadata=names)
+        task, preparation = self._task, self._preparation
+        metadata = {"task": task.name, "input": preparation.explanation(), "output": task.explanation()}
+        metadata |= {"classes": json.dumps(task.classes)} if task.classes else {}
+        network = _Exported(self._network, task.exported)
+        export(network, preparation.shape, path, dtype=preparation.dtype, metadata=metadata | preparation.metadata())
 
-    def _own_data(self) -> Found:
-        settings, task = run_folder.read_settings(self.run), self._task
-        source = run_folder.recorded_data(settings, self.run)
-        found = sources.read(source, task.label, bool(settings.recipe.skip_damaged), task.columns)
-        if sources.fingerprint(found) != task.fingerprint:
-            raise FileError(f"{self.run} was trained on data that has changed, or came from Python. Name the data.")
-        return found
+    def _output_shape(self) -> Any:
+        """Build the model, and return the shape of what it gives for one sample."""
+        try:
+            return self._network.setup(self._preparation.shape, dtype=self._preparation.dtype)
+        except ShapeError as error:
+            raise ShapeError(f"{self._preparation.describe()} do not fit the network. {error}") from None
 
-    def _conformed(self, samples: Samples) -> Samples:
-        if (samples.inputs.dtype == UINT8) != self._task.eight_bit:
-            taken = "8-bit images" if self._task.eight_bit else f"floats of shape {self._task.shape}"
-            raise ArgumentError(
-                f"this model was trained on {taken}, but got {samples.inputs.dtype} of shape "
-                f"{samples.inputs.shape[1:]}. Give it samples of the kind that it was trained on."
+    def _require_fit(self) -> None:
+        if not self._task.fits(output := self._output_shape(), self._preparation.shape):
+            raise ShapeError(
+                f"the data has {self._task.describe()}, but for {self._preparation.describe()} the model gives shape "
+                f"{output}. {self._task.advice}"
             )
-        return resized(samples, self._task.shape)
 
-    def _classify(self, loader: Loader, between: Callable[[], None] = lambda: None) -> tuple[Array, Array]:
-        """Each sample's likeliest class and its probability. Nothing is read until all has been launched."""
+    def _loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        loss = (self._own_loss or self._task.loss)(outputs, labels)
+        if not isinstance(loss, Tensor) or loss.shape != ():
+            found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise ShapeError(
+                f"a loss gives a Tensor of one number, but this gave {found}. Use ops, and end with a mean."
+            )
+        return loss
+
+    def _summaries_of(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        outputs = self._network(inputs)
+        if isinstance(self._task, Custom):
+            return self._loss(outputs, labels).astype(FLOAT32) * np.ones((len(labels), 1), FLOAT32)
+        return self._task.summaries(outputs, labels)
+
+    def _conformed(self, samples: Samples, origin: str) -> Samples:
+        return self._preparation.conformed(targets.relabelled(samples, self._task.name, self.classes, origin))
+
+    def _loader(self, samples: Samples) -> Loader:
+        return Loader(samples, ROWS_IN_A_BATCH if len(samples.inputs.shape) == 2 else BATCH_SIZE, device=self._device)
+
+    def _summaries(self, loader: Loader, between: Callable[[], None] = lambda: None) -> Array:
+        """Return the task's summary of each sample. Nothing is read until all has been launched."""
         self._network.eval()
         results = []
         with closing(loader.epoch(1)) as batches:
-            for inputs, _ in batches:
-                results.append(self._likeliest(inputs))
+            for inputs, labels in batches:
+                results.append(self._summarised(inputs, labels))
                 between()
-        predicted, probabilities = (np.concatenate([x.numpy() for x in each]) for each in zip(*results, strict=True))
-        return predicted, probabilities
+        return np.concatenate([result.numpy() for result in results])
 
-    def _predictions(self, given: Any) -> Iterator[Array]:
-        rows = _unlabelled(given, self._task)
-        samples = self._conformed(Samples(rows, np.zeros(len(rows), INT64)))
+    def _predictions(self, samples: Samples) -> Iterator[Array]:
+        """Yield the predictions batch by batch."""
+        samples = self._preparation.conformed(replace(samples, labels=np.zeros(len(samples), int), task="custom"))
         self._network.eval()
-        with closing(Loader(samples, BATCH_SIZE, device=self._device).epoch(1)) as batches:
-            for number, (inputs, _) in enumerate(batches):
-                probabilities = self._probabilities(inputs).numpy()
-                if (undefined := np.isnan(probabilities).any(1)).any():
-                    raise ArgumentError(
-                        f"the model overflows on sample {number * BATCH_SIZE + undefined.argmax() + 1}. "
-                        "Check that its values are on the scale of the training data."
-                    )
-                yield probabilities
-
-
-def holds_rows(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in (*table.SUFFIXES, ".npz")
-
-
-def _unlabelled(given: Any, task: Task) -> Array | Lazy:
-    if isinstance(given, str | os.PathLike) and holds_rows(given):
-        if not (path := Path(given)).is_file():
-            raise FileError(f"there is no file {path}. Check its path.")
-        if path.suffix.lower() == ".npz":
-            found = arrays.read_npz(path, Reading(labelled=False))
-            return (found.held_out or found.training).inputs
-        if not task.columns:
-            raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")
-        return table.read_table(path, None, task.columns, labels_needed=False).training.inputs
-    if isinstance(given, str | os.PathLike) or images.is_pillows(given):
-        given = [given]
-    elif isinstance(given, np.ndarray) and given.dtype.kind in "OU":
-        given = given.tolist()
-    if isinstance(given, list | tuple) and given:
-        if all(isinstance(each, str | os.PathLike) for each in given):
-            return image_files.image_files(list(map(os.fspath, given)))
-        if all(map(images.is_pillows, given)):
-            return arrays.from_items([(image, 0) for image in given], "the images", Reading()).inputs
-    try:
-        array = np.asarray(given)
-    except ValueError:
-        raise ShapeError("the samples to be classified differ in shape. Give each in a call of its own.") from None
-    colours_last = array.ndim == 3 and array.shape[2] in (3, 4) and array.shape[1:] != task.shape[1:]
-    if colours_last or (array.shape == task.shape and len(array) > 1):  # a colour image could pass for some grey ones
-        raise ShapeError(f"an array of shape {array.shape} seems to be one sample, not several. Put it in a list.")
-    return arrays.as_inputs(array, "what is to be classified")
+        with closing(self._loader(samples).epoch(1)) as batches:
+            for inputs, _ in batches:
+                yield self._predicted(inputs).numpy()
 
 
 def open_run(
@@ -205,10 +171,12 @@ def open_run(
     model: Layer | str | os.PathLike[str] | None = None,
     *,
     device: str | Device | None = None,
+    loss: Loss | None = None,
 ) -> Classifier:
-    """The classifier with a run's best weights or, given one of the run's weights files, with those.
+    """The model with the weights that a run kept or, given one of the run's weights files, with those.
 
-    A model of the user's own is never made unasked: pass it as `model`, a Layer or "file.py:Class".
+    A model of the user's own is never made unasked: pass it as `model`, a Layer or "file.py:Class". `loss` is needed
+    only to evaluate a run that has no other score.
     """
     if not isinstance(run, str | os.PathLike):
         raise ArgumentError(f"a run is the path of its folder, but got {run!r:.80}.")
@@ -216,9 +184,9 @@ def open_run(
     if not os.path.isfile(path):
         raise FileError(f"{run} holds no run that has finished an epoch. Give the folder that `minidl train` named.")
     content = tensor_file.read(path)
-    if "task" not in content.header:
-        raise FileError(f"{path} does not list its classes. Give a run's folder, or its best or latest weights.")
-    task = run_folder.parsed(content.header["task"], Task, path)
-    made = networks.make(task.model, model, len(task.classes))
+    description = run_folder.description_in(content.header, path)
+    made = networks.make(description.model, model, description.task.outputs)
+    classifier = Classifier(made.eval(), description, find_device(device), path.parent, loss)
     saving.restore(made, content, path)
-    return Classifier(made.eval(), task, find_device(device), path.parent)
+    classifier._require_fit()
+    return classifier

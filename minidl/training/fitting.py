@@ -1,33 +1,36 @@
 """`fit`: the whole of `minidl train`, from Python."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from minidl.core import random
+from minidl.core import tensor_file
 from minidl.core.arguments import PairLike, flag, real
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, FileError, MinidlError, MissingExtraError
+from minidl.core.errors import ArgumentError, MinidlError, MissingExtraError
 from minidl.core.settings import current_scope, settings
-from minidl.core.spec import UINT8
-from minidl.data import decoders, sources
+from minidl.core.text import headed
+from minidl.data import decoders
 from minidl.data.dataset import Dataset
-from minidl.distributed import size, world
+from minidl.data.identity import Seen
+from minidl.distributed import world
 from minidl.layers import Layer
-from minidl.training import networks, report, run_folder, saving, sharing
+from minidl.training import account, networks, report, run_folder, saving, sharing
 from minidl.training.classifier import Classifier
+from minidl.training.evaluation import Evaluation, in_words
 from minidl.training.keeper import Keeper
-from minidl.training.recipe import Recipe, default_model, input_shape, suited
-from minidl.training.run_folder import Settings
-from minidl.training.task import Task, statistics
-from minidl.training.trainer import Metrics, Trainer
+from minidl.training.planning import planned
+from minidl.training.progress import Metrics
+from minidl.training.recipe import Recipe
+from minidl.training.tasks import Loss
+from minidl.training.trainer import Trainer
+from minidl.training.unseen import CHOSEN_ON_HELD_OUT
 
 SAVE_EVERY = 60.0  # seconds
+HELD_OUT = "the held-out part"
 
 
 def fit(
@@ -44,6 +47,11 @@ def fit(
     seed: int | None = None,
     augment: bool | None = None,
     label: str | None = None,
+    task: str | None = None,
+    group: str | None = None,
+    ignore: str | Sequence[str] | None = None,
+    loss: Loss | None = None,
+    validate: bool | None = None,
     skip_damaged: bool | None = None,
     precision: str | None = None,
     deterministic: bool | None = None,
@@ -54,11 +62,12 @@ def fit(
     tensorboard: bool = False,
     verbose: bool = True,
 ) -> Classifier:
-    """Train a classifier in the run folder `out`, and return it with the weights of its best epoch.
+    """Train a model in the run folder `out`, and return it with the weights that the run kept.
 
-    `data` is a Dataset, or anything that `data.load` takes. `model` is a Layer, or a name as `--model` takes it. The
-    rest are the flags of `minidl train`; those left out get defaults that suit the data or, on resuming, the run's own.
-    `md.settings` stands for `--prefer` and `--workspace-limit`. Training begins with `md.seed(seed)`.
+    `data` is a Dataset, or anything that `data.load` takes. `model` is a Layer, or a name as `--model` takes it.
+    `loss(outputs, labels)` gives a batch's mean loss, in place of the task's. The rest are the flags of `minidl train`;
+    those left out get defaults that suit the data or, on resuming, the run's own. `md.settings` stands for `--prefer`
+    and `--workspace-limit`. Training begins with `md.seed(seed)`.
     """
     world.join()
     # Everything that is quick to refuse comes before the data, which may have to be downloaded.
@@ -72,6 +81,10 @@ def fit(
         seed=seed,
         augment=augment,
         label=label,
+        task=task,
+        group=group,
+        ignore=ignore,  # type: ignore[arg-type]
+        validate=validate,
         skip_damaged=skip_damaged,
         precision=precision,
         deterministic=deterministic,
@@ -81,10 +94,12 @@ def fit(
     resume = flag("resume", resume, " Name the run's folder with out=.")
     if not isinstance(out, str | os.PathLike | None) or out == "" or "\0" in str(out):
         raise ArgumentError(f"out is the path of the run's folder, but got {out!r:.80}.")
+    if not (loss is None or callable(loss)):
+        raise ArgumentError(f"loss is a function of outputs and labels, such as ops.l1_loss, but got {loss!r:.80}.")
     sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
     verbose = flag("verbose", verbose) and world.leads()
     tensorboard = flag("tensorboard", tensorboard) and world.leads()
-    say: Callable[[str], None] = print if verbose else lambda line: None
+    say: Callable[[account.Lines], None] = (lambda lines: print(headed(lines))) if verbose else lambda lines: None
     with ExitStack() as stack:
         stack.callback(decoders.release)
         folder, begun = stack.enter_context(sharing.claimed(None if out is None else Path(out), resume))
@@ -92,81 +107,48 @@ def fit(
         if saved:
             data = run_folder.recorded_data(saved, folder) if data is None else data
             recipe = recipe.continuing(saved.recipe, folder).checked()
-        recipe = recipe.completed(seed=0, precision=usual.precision, deterministic=usual.deterministic)
-        stack.enter_context(settings(precision=recipe.precision, deterministic=recipe.deterministic))
-        dataset, chosen, classifier = _prepared(data, model, recipe, saved, folder, place)
+        precision = None if usual.precision == "fp32" else usual.precision  # Otherwise the kind of input decides.
+        recipe = recipe.completed(seed=0, precision=precision, deterministic=usual.deterministic)
+        dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place)
+        stack.enter_context(settings(precision=chosen.recipe.precision, deterministic=chosen.recipe.deterministic))
         trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm)
         (keeper := Keeper(trainer, folder, save_every)).restore()
         if trainer.progress.epoch - (not trainer.progress.steps) > (chosen.recipe.epochs or 0):
             raise ArgumentError(f"{folder} is already past epoch {chosen.recipe.epochs}. Ask for more epochs.")
         if world.leads():
             run_folder.write_settings(folder, chosen)
+            run_folder.write_seen(folder, Seen.of(dataset.training, dataset.validation))
         log = stack.enter_context(_tensorboard(folder, trainer.progress.epoch)) if tensorboard else lambda metrics: None
         say(_introduction(dataset, trainer, folder))
         try:
             with keeper.catching_signals():
-                _train(keeper, say, log, verbose)
+                _train(keeper, log, verbose)
         except BaseException:
             with suppress(MinidlError):
                 keeper.save_best()
-                report.write(trainer, dataset, folder, finished=False)
+                so_far = trainer.latest_summaries
+                result = None if so_far is None else Evaluation(HELD_OUT, 0, classifier._task, trainer.held_out, so_far)
+                report.write(trainer, dataset, chosen.warnings, result)
             raise
-        report.write(trainer, dataset, folder, finished=True)
-        if world.leads():
-            saving.load(classifier.model, folder / run_folder.BEST)
-        world.equalise(classifier.model.eval().variables())
-    best = trainer.progress.best
-    assert best is not None
-    say(f"saved   {folder / run_folder.BEST} (epoch {best.metrics.epoch}, accuracy {best.metrics.accuracy:.2%})")
-    say(f"report  {folder / run_folder.REPORT}")
+        launches = report.launches(trainer)
+        result = _finished(trainer, folder)
+        report.write(trainer, dataset, chosen.warnings, result, launches)
+    assert trainer.progress.kept
+    kept = f"{folder / run_folder.BEST} (epoch {trainer.progress.kept.epoch})"
+    say([*result._lines(), ("saved", kept), ("report", str(folder / run_folder.REPORT))])
     return classifier
 
 
-def _prepared(
-    data: Any, given: Any, recipe: Recipe, saved: Settings | None, folder: Path, device: Device
-) -> tuple[Dataset, Settings, Classifier]:
-    random.seed(recipe.seed or 0)
-    dataset, seed = data, saved.task.seed if saved else recipe.seed or 0
-    if not isinstance(data, Dataset):
-        dataset = sources.load(data, seed=seed, label=recipe.label, skip_damaged=bool(recipe.skip_damaged))
-    seed = seed if dataset._seed is None else dataset._seed
-    if saved and (saved.task.fingerprint, saved.task.seed) != (dataset._fingerprint, seed):
-        raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
-    samples, name = dataset.training, recipe.model or default_model(recipe, dataset.training)
-    restoring = (folder / run_folder.CHECKPOINT).exists()
-    model = networks.make(name, given, len(samples.class_names), not restoring and (recipe.pretrained or False))
-    if saved:
-        task = msgspec.structs.replace(saved.task, model=name)
-    else:
-        expected, recipe = getattr(model, "input_statistics", None), recipe.completed(model=name)
-        shape = input_shape(recipe, samples, pretrained=bool(expected))
-        recipe = suited(recipe, samples, shape, pretrained=bool(expected))
-        classes, eight_bit = samples.class_names, samples.inputs.dtype == UINT8
-        mean, std = expected or statistics(samples)
-        task = Task(
-            name, classes, shape, eight_bit, mean, std, dataset.columns, recipe.label, seed, dataset._fingerprint
-        )
-    source = (data if data == "fashion-mnist" else os.path.abspath(data)) if isinstance(data, str | Path) else None
-    return dataset, Settings(source, recipe, task), Classifier(model, task, device, folder)
-
-
-def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> str:
-    recipe, progress, task, device = trainer.recipe, trainer.progress, trainer.classifier._task, trainer._loss.device
-    lines = [
-        f"data    {dataset.origin}",
-        f"        {len(dataset.training):,} training and {len(dataset.held_out):,} held-out {task.inputs}, "
-        f"in {len(task.classes):,} classes",
-        f"model   {recipe.model}{', pretrained' * bool(recipe.pretrained)}; batches of {recipe.batch_size}, "
-        f"rate {recipe.lr:g}{', augmented' * bool(recipe.augment)}, {recipe.precision}",
-        f"device  {device} ({device.describe()})" + f", on the first of {size()} ranks" * (size() > 1),
-        f"run     {folder}",
-    ]
+def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> account.Lines:
+    progress, run = trainer.progress, str(folder)
     if progress.history or progress.steps:
-        lines[-1] += f", resumed after {len(progress.history)} epochs and {progress.steps} steps"
-    return "\n".join(lines)
+        run += f", resumed after {len(progress.history)} epochs and {progress.steps} steps"
+    return (
+        account.of_data(dataset, trainer) + account.of_columns(trainer) + account.of_training(trainer) + [("run", run)]
+    )
 
 
-def _train(keeper: Keeper, say: Callable[[str], None], log: Callable[[Metrics], None], verbose: bool) -> None:
+def _train(keeper: Keeper, log: Callable[[Metrics], None], verbose: bool) -> None:
     from tqdm import tqdm
 
     trainer, epochs = keeper.trainer, keeper.trainer.recipe.epochs or 0
@@ -183,7 +165,23 @@ def _train(keeper: Keeper, say: Callable[[str], None], log: Callable[[Metrics], 
             metrics = trainer.run_epoch(between)
         keeper.after_epoch(last=epoch == epochs)
         log(metrics)
-        say(f"{title}  loss {metrics.loss:.4f}  accuracy {metrics.accuracy:.2%}  {metrics.seconds:.1f} s")
+        if verbose:
+            scores = "validation " * trainer.validates + in_words(metrics.scores, "  ")
+            print(f"{title}  loss {metrics.loss:.4f}  {scores}  {metrics.seconds:.1f} s")
+
+
+def _finished(trainer: Trainer, folder: Path) -> Evaluation:
+    """Give the model the weights that were kept, and return their score on the held-out samples."""
+    classifier, path = trainer.classifier, folder / run_folder.BEST
+    doubts: tuple[str, ...] = ()
+    if world.leads():
+        content = tensor_file.read(path)
+        saving.restore(classifier.model, content, path)
+        doubts = (CHOSEN_ON_HELD_OUT,) * run_folder.description_in(content.header, path).chosen_on_held_out
+    world.equalise(classifier.model.eval().variables())
+    summaries = trainer.final_summaries()
+    trainer.require_finite(float(summaries.sum(dtype=float)), "a held-out prediction")
+    return Evaluation(HELD_OUT, 0, classifier._task, trainer.held_out, summaries, doubts)
 
 
 @contextmanager
@@ -194,8 +192,8 @@ def _tensorboard(folder: Path, first_epoch: int) -> Iterator[Callable[[Metrics],
         raise MissingExtraError("TensorBoard logs need minidl's extra: pip install '.[tensorboard]'.") from None
 
     def log(metrics: Metrics) -> None:
-        for name in ("loss", "accuracy", "seconds"):
-            writer.add_scalar(name, getattr(metrics, name), metrics.epoch)
+        for name, value in {"loss": metrics.loss, **metrics.scores, "seconds": metrics.seconds}.items():
+            writer.add_scalar(name, value, metrics.epoch)
         writer.flush()
 
     with SummaryWriter(str(folder.resolve() / "tensorboard"), purge_step=first_epoch) as writer:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from minidl.core import tensor_file
@@ -23,7 +22,8 @@ from minidl.core.tensor import Variable
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.distributed import size, world
 from minidl.training import run_folder, saving
-from minidl.training.trainer import Metrics, Progress, Trainer
+from minidl.training.progress import Metrics
+from minidl.training.trainer import Trainer
 
 # The end of an epoch is saved unless that would take more than this share of the time since the last save.
 SHARE_FOR_SAVING = 0.01
@@ -52,10 +52,10 @@ class Keeper:
         """Go back to the checkpoint, if there is one yet. The metrics may have run ahead of it."""
         if (path := self.folder / run_folder.CHECKPOINT).exists():
             content = tensor_file.read(path)
-            progress = run_folder.parsed(content.header.get("progress"), Progress, path)
-            if progress.steps > len(self.trainer.loader) or bool(progress.history) != bool(progress.best):
+            progress = run_folder.progress_in(content.header, path)
+            if progress.steps > len(self.trainer.loader) or bool(progress.history) != bool(progress.kept):
                 raise FileError(f"{path} is not of this run. Restore it from a copy, or start a new run.")
-            if progress.best and not (self.folder / run_folder.BEST).exists():
+            if progress.kept and not (self.folder / run_folder.BEST).exists():
                 raise FileError(
                     f"{self.folder} has lost its {run_folder.BEST}. Put that back, or a copy of {run_folder.LATEST}."
                 )
@@ -101,7 +101,7 @@ class Keeper:
         if not self._leads:
             return
         progress, device = self.trainer.progress, self.trainer.classifier._device
-        if progress.best and progress.best.metrics is progress.history[-1]:
+        if progress.kept and progress.kept.epoch == len(progress.history):
             for _, variable in self._named:
                 self._unsaved_best[variable] = device.allocate(variable._spec.nbytes)
                 device.copy(self._unsaved_best[variable], variable._storage)
@@ -135,7 +135,7 @@ class Keeper:
                     trainer.require_finite(float(array[~finite][0]), name)
             self.save_best()
             self._write_weights(run_folder.LATEST, {name: arrays[f"model/{name}"] for name, _ in self._named})
-            header = {**header, "progress": msgspec.to_builtins(trainer.progress)}
+            header = {**header, **run_folder.header(progress=trainer.progress)}
             tensor_file.write(self.folder / run_folder.CHECKPOINT, TensorFile(arrays, header))
         self._saved_at = time.monotonic()
         self._saving_took = self._saved_at - start
@@ -146,9 +146,9 @@ class Keeper:
             self._unsaved_best = {}
 
     def _write_weights(self, name: str, weights: dict[str, Array]) -> None:
-        header = {"task": msgspec.to_builtins(self.trainer.classifier._task)}
+        header = run_folder.header(description=self.trainer.classifier._description)
         tensor_file.write(self.folder / name, TensorFile(weights, header))
 
 
 def _line(metrics: Metrics) -> bytes:
-    return json.dumps(msgspec.to_builtins(metrics)).encode() + b"\n"
+    return json.dumps(metrics.record()).encode() + b"\n"

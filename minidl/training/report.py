@@ -1,13 +1,13 @@
 """A run's report.html: one file with no script, which fetches nothing."""
 
 import base64
+import colorsys
 import io
-import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,91 +15,137 @@ from minidl.compiler.explain import launch_seconds
 from minidl.compiler.program import Arena
 from minidl.compiler.trace import Arguments
 from minidl.core.errors import DeviceMemoryError, FileError
-from minidl.core.spec import UINT8
+from minidl.core.spec import UINT8, Array
 from minidl.core.tensor_file import save_file
-from minidl.data.dataset import Dataset, Samples, resized
+from minidl.data.dataset import IGNORED, Dataset, Samples
 from minidl.distributed import world
-from minidl.training import run_folder
-from minidl.training.trainer import Best, Trainer
+from minidl.training import account, charts, run_folder
+from minidl.training.classifier import Classifier
+from minidl.training.evaluation import Evaluation, is_share, shown, title
+from minidl.training.trainer import Trainer
 
-MATRIX_CLASSES = 25  # of more, those with the most mistakes are shown
+MATRIX_CLASSES = 25  # Of more classes, those with the most mistakes are shown.
+LISTED_CLASSES = 200  # Of more classes, those with the lowest recall are listed.
+PLOTTED_QUANTITIES = 4
+MISTAKES, SEGMENTATION_MISTAKES = 24, 8
 THUMBNAIL = 128
 
 
-def write(trainer: Trainer, dataset: Dataset, folder: Path, finished: bool) -> None:
-    """Only a finished run has its step profiled, as a stopped one should end at once."""
+class Mistake(NamedTuple):
+    name: str
+    words: str
+    pictures: list[str]  # These are PNG files in Base64.
+
+
+def write(
+    trainer: Trainer,
+    dataset: Dataset,
+    warnings: Sequence[str],
+    result: Evaluation | None,
+    launches: Sequence[tuple[str, float]] | None = None,
+) -> None:
+    """Write the report. A run that was stopped has no `launches`, and may have no `result`, as it must end at once."""
     import jinja2
 
-    progress, classes = trainer.progress, trainer.classifier.classes
-    launches = _launches(trainer) if finished else []  # a step needs every rank
-    if progress.best is None or not world.leads():
+    progress, classifier = trainer.progress, trainer.classifier
+    if progress.kept is None or not world.leads():
         return
+    headline, finished = classifier._task.headline, launches is not None
+    scale, unit = (100, "%") if is_share(headline) else (1, "")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
-        name=folder.resolve().name,
-        dataset=dataset,
-        recipe=trainer.recipe,
-        device=trainer.classifier._device,
+        name=classifier.run.resolve().name,
+        task=classifier.task,
+        headline=title(headline),
+        score=result and shown(headline, result.metrics[headline]),
+        scores=[line for line in (result._lines() if result else ()) if line[0] != "warning"],
+        warnings=[*(result._warnings() if result else ()), *warnings],
+        account=account.of_data(dataset, trainer) + account.of_training(trainer),
+        columns=classifier._description.columns,
         progress=progress,
-        classes=classes,
-        loss=_curve([metrics.loss for metrics in progress.history]),
-        accuracy=_curve([100 * metrics.accuracy for metrics in progress.history]),
-        matrix=_matrix(progress.best, len(classes)),
-        mistakes=[_mistake(trainer.held_out, *each) for each in progress.best.mistakes],
+        epochs=trainer.recipe.epochs,
+        validates=trainer.validates,
+        loss=charts.curve([metrics.loss for metrics in progress.history]),
+        watched=charts.curve([scale * metrics.scores[headline] for metrics in progress.history], unit),
+        classes=classifier.classes,
+        matrix=_matrix(result) if result and classifier.task == "classification" else None,
+        by_class=_by_class(result) if result else [],
+        scatters=_scatters(result) if result and classifier.task == "regression" else [],
+        mistakes=_mistakes(result, classifier, finished) if result and classifier.task != "custom" else None,
+        colours=[f"#{bytes(colour).hex()}" for colour in _palette()] if classifier.task == "segmentation" else [],
         spent=Counter({what: max(seconds, 0) for what, seconds in progress.spent.items()}).most_common(),
         launches=launches,
     )
-    save_file(folder / run_folder.REPORT, page.encode(errors="replace"), durable=False)
+    save_file(classifier.run / run_folder.REPORT, page.encode(errors="replace"), durable=False)
 
 
-def _curve(values: Sequence[float]) -> dict[str, Any]:
-    """Points and ticks as fractions of the plot, with round numbers on both axes."""
-
-    def ticks(low: float, high: float, least: float) -> list[float]:
-        rough = max((high - low) / 4, least)
-        step = min(size for n in (1, 2, 5, 10) if (size := n * 10 ** math.floor(math.log10(rough))) >= rough)
-        last = math.ceil(high / step)
-        return [n * step for n in range(min(math.floor(low / step), last - 1), last + 1)]
-
-    up, span = ticks(min(values), max(values), max(values) / 100 or 1), max(len(values) - 1, 1)
-    epochs = sorted({1, *ticks(1, len(values), 1)})
-    return {
-        "points": [(n / span, (value - up[0]) / (up[-1] - up[0]), value) for n, value in enumerate(values)],
-        "up": [(n / (len(up) - 1), f"{tick:.4g}") for n, tick in enumerate(up)],
-        "across": [((tick - 1) / span, int(tick)) for tick in epochs if 1 <= tick <= len(values)],
-    }
-
-
-def _matrix(best: Best, classes: int) -> dict[str, Any]:
-    counts, totals, missed = Counter[tuple[int, int]](), Counter[int](), Counter(dict.fromkeys(range(classes), 0))
-    for label, predicted, count in best.confusion:
-        counts[label, predicted] = count
+def _matrix(result: Evaluation) -> dict[str, Any]:
+    counts = Counter(zip(result.labels.tolist(), result.predicted.tolist(), strict=True))
+    totals, missed = Counter[int](), Counter(dict.fromkeys(range(len(result.classes)), 0))
+    for (label, predicted), count in counts.items():
         totals[label] += count
         for involved in (label, predicted) if label != predicted else ():
             missed[involved] += count
     return {"shown": sorted(label for label, _ in missed.most_common(MATRIX_CLASSES)), "n": counts, "totals": totals}
 
 
-def _mistake(samples: Samples, row: int, predicted: int, probability: float) -> dict[str, Any]:
-    sample, picture = samples.take(slice(row, row + 1)), ""
-    name = f"held-out sample {row}" if sample.files is None else str(sample.files[0])
-    if len(shape := sample.inputs.shape[1:]) == 1:
-        name = ", ".join(f"{value:.4g}" for value in sample.images[0, :8]) + ", …" * (shape[0] > 8)
-    else:
-        from PIL import Image
-
-        with suppress(FileError):  # the file has gone since, but its name is still of use
-            pixels = (sample if sample.files is None else resized(sample, (3, THUMBNAIL, THUMBNAIL))).images[0]
-            if pixels.dtype != UINT8:
-                pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(UINT8)
-            image = Image.fromarray(pixels[:3].transpose(1, 2, 0) if len(pixels) > 2 else pixels[0])
-            image.thumbnail((THUMBNAIL, THUMBNAIL))
-            image.save(file := io.BytesIO(), "PNG")
-            picture = base64.b64encode(file.getvalue()).decode()
-    return {"name": name, "picture": picture, "label": sample.labels[0], "taken": predicted, "p": probability}
+def _by_class(result: Evaluation) -> list[tuple[int, int, int, int]]:
+    """Return classes' positions, each with how often it was found rightly, was predicted, and was the label."""
+    rows = [(number, *counts[1:]) for number, counts in enumerate(result._class_counts())]
+    return sorted(sorted(rows, key=lambda row: row[1] / row[3] if row[3] else 1)[:LISTED_CLASSES])
 
 
-def _launches(trainer: Trainer) -> list[tuple[str, float]]:
+def _scatters(result: Evaluation) -> list[charts.Chart]:
+    true, predicted = (each.reshape(len(each), -1).T[:PLOTTED_QUANTITIES] for each in (result.labels, result.predicted))
+    return list(map(charts.scatter, true, predicted))
+
+
+def _mistakes(result: Evaluation, classifier: Classifier, finished: bool) -> list[Mistake]:
+    task, samples = result._task, result._samples
+    errors, segments = task.errors(result._summaries, samples.labels), samples.task == "segmentation"
+    worst = np.argsort(-errors, kind="stable")[: SEGMENTATION_MISTAKES if segments else MISTAKES]
+    mistakes = []
+    for row in worst[errors[worst] > 0].tolist():
+        sample, pictures = samples.take(slice(row, row + 1)), []
+        if len(sample.inputs.shape) == 4:
+            with suppress(FileError):  # The file has gone since, but its name is still of use.
+                pictures = _pictures(sample, classifier if finished else None)
+        label = None if segments else samples.labels[row]
+        mistakes.append(Mistake(samples.name(row), task.mistake(result._summaries[row], label), pictures))
+    return mistakes
+
+
+def _pictures(sample: Samples, classifier: Classifier | None) -> list[str]:
+    """Return the image as the model saw it and, for segmentation, its mask and the one that `classifier` predicts."""
+    pixels = sample.images[0]
+    if pixels.dtype != UINT8:
+        pixels = (255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1)).astype(UINT8)
+    pictures = [pixels[:3].transpose(1, 2, 0) if len(pixels) > 2 else pixels[0]]
+    if sample.task == "segmentation":
+        masks = [true := np.asarray(sample.labels)[0]]
+        if classifier is not None:
+            masks.append(np.where(true == IGNORED, IGNORED, next(classifier._predictions(sample))[0].argmax(0)))
+        pictures += [_palette()[mask] for mask in masks]
+    return list(map(_thumbnail, pictures))
+
+
+def _palette() -> Array:
+    """Return a colour for each value of a mask. Neighbouring classes get hues that are far apart."""
+    colours = np.array([colorsys.hsv_to_rgb(0.382 * number % 1, 0.7, 240) for number in range(256)], UINT8)
+    colours[0], colours[IGNORED] = 40, 255
+    return colours
+
+
+def _thumbnail(pixels: Array) -> str:
+    from PIL import Image
+
+    image = Image.fromarray(pixels)
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def launches(trainer: Trainer) -> list[tuple[str, float]]:
     """One step's seconds by kind of launch, on scratch memory, which takes the place of the step's own."""
     trainer.classifier._network.train()
     trainer.step._arena, seconds = Arena(), dict[str, float]()

@@ -3,23 +3,27 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from minidl.core import tensor_file
 from minidl.core.errors import FileError
-from minidl.core.tensor_file import save_file
+from minidl.core.tensor_file import TensorFile, save_file
+from minidl.data.identity import Seen
+from minidl.training.description import Description, DescriptionOfVersion1
+from minidl.training.progress import Progress, ProgressOfVersion1
 from minidl.training.recipe import Recipe
-from minidl.training.task import Task
 
-VERSION = 1
+VERSION = 2
 DEFAULT_PARENT = Path("runs")
 SETTINGS, METRICS, REPORT = "settings.json", "metrics.jsonl", "report.html"
 BEST, LATEST, CHECKPOINT = "best.safetensors", "weights.safetensors", "checkpoint.safetensors"
-_FILES = (SETTINGS, METRICS, REPORT, BEST, LATEST, CHECKPOINT)
+SEEN = "seen.safetensors"
+_FILES = (SETTINGS, METRICS, REPORT, BEST, LATEST, CHECKPOINT, SEEN)
 _LOCK = ".lock"
 
 T = TypeVar("T")
@@ -30,11 +34,24 @@ class Settings(msgspec.Struct, frozen=True):
 
     data: str | None  # None for the slice, and for data from Python
     recipe: Recipe
-    task: Task
+    description: Description
+    warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
             raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
+
+
+class _SettingsOfVersion1(msgspec.Struct, frozen=True):
+    data: str | None
+    recipe: Recipe
+    task: DescriptionOfVersion1
+
+    def __post_init__(self) -> None:
+        self.migrated()
+
+    def migrated(self) -> Settings:
+        return Settings(self.data, self.recipe, self.task.migrated())
 
 
 def parsed(value: Any, kind: type[T], path: Path) -> T:
@@ -52,12 +69,52 @@ def read_settings(folder: Path) -> Settings:
     path = folder / SETTINGS
     try:
         settings = json.loads(path.read_bytes())
-        newer = settings["version"] > VERSION
+        version = settings["version"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise FileError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
-    if newer:
-        raise FileError(f"{path} has version {settings['version']}, but this minidl reads up to {VERSION}. Upgrade.")
+    if _checked_version(version, path) == 1:
+        return parsed(settings, _SettingsOfVersion1, path).migrated()
     return parsed(settings, Settings, path)
+
+
+def _checked_version(version: Any, path: Path) -> int:
+    if (number := parsed(version, int, path)) > VERSION:
+        raise FileError(f"{path} has version {number}, but this minidl reads up to {VERSION}. Upgrade.")
+    return number
+
+
+def header(**parts: Description | Progress) -> dict[str, Any]:
+    """Return the metadata for one of a run's safetensors files."""
+    return {"run_version": VERSION, **msgspec.to_builtins(parts)}
+
+
+def description_in(header: Mapping[str, Any], path: Path) -> Description:
+    version = _checked_version(header.get("run_version", 1), path)
+    if ("task" if version == 1 else "description") not in header:
+        raise FileError(f"{path} does not describe its task. Give a run's folder, or its best or latest weights.")
+    if version == 1:
+        return parsed(header["task"], DescriptionOfVersion1, path).migrated()
+    return parsed(header["description"], Description, path)
+
+
+def progress_in(header: Mapping[str, Any], path: Path) -> Progress:
+    if _checked_version(header.get("run_version", 1), path) == 1:
+        return parsed(header.get("progress"), ProgressOfVersion1, path).migrated()
+    return parsed(header.get("progress"), Progress, path)
+
+
+def write_seen(folder: Path, seen: Seen) -> None:
+    tensor_file.write(folder / SEEN, TensorFile(seen.arrays(), header()))
+
+
+def read_seen(folder: Path) -> Seen | None:
+    """Return what the run was trained on. A run of version 1 has no record of it."""
+    if not (path := folder / SEEN).exists():
+        return None
+    try:
+        return Seen.from_arrays(tensor_file.read(path).arrays)
+    except (KeyError, ValueError):
+        raise FileError(f"{path} is damaged. Restore it from a copy, or delete it.") from None
 
 
 def recorded_data(settings: Settings, folder: Path) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.spec import Array
+from minidl.core.spec import FLOAT32, Array
 from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
 from minidl.distributed import share, size, world
@@ -40,20 +40,21 @@ def too_small_for_batch_norm(batch_sizes: Sequence[int]) -> bool:
 
 def evaluator(
     classifier: Classifier, samples: Samples, batch_size: int, workers: int | None
-) -> Callable[[Callable[[], None]], tuple[Array, Array]]:
-    """A function that classifies every sample once, with the statistics of rank 0, which are the ones saved."""
+) -> Callable[[Callable[[], None]], Array]:
+    """Return a function that summarises every sample once, with the statistics of rank 0, which are the ones saved."""
     rows = share(len(samples))
     own = samples.take(rows)
     loader = Loader(own, -(-batch_size // size()), device=classifier._device, workers=workers) if len(own) else None
 
-    def classify(between: Callable[[], None]) -> tuple[Array, Array]:
+    def summarise(between: Callable[[], None]) -> Array:
         if loader is not None and size() == 1:
-            return classifier._classify(loader, between)
+            return classifier._summaries(loader, between)
         world.equalise(variable for variable in classifier.model.variables() if not variable.trainable)
-        results = np.zeros((2, len(samples)))
-        if loader is not None:
-            results[:, rows] = classifier._classify(loader)  # the ranks' numbers of batches differ, so nothing between
-        world.add_up(results)
-        return results[0].astype(samples.labels.dtype), results[1]
+        # The ranks' numbers of batches differ, so they do nothing together between batches.
+        found = np.zeros((0, 0)) if loader is None else classifier._summaries(loader)
+        summaries = np.zeros((len(samples), int(world.from_each(np.array(found.shape[1])).max())), FLOAT32)
+        summaries[rows, : found.shape[1]] = found
+        world.add_up(summaries)
+        return summaries
 
-    return classify
+    return summarise

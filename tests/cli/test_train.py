@@ -16,7 +16,7 @@ from minidl.training.trainer import Trainer
 from tests.data.files import NAMES, stripes, write, write_folder
 
 SMALL = ["train", "stripes", "--device", "cpu", "--batch-size", "16", "--epochs", "2"]
-FILES = "settings metrics best weights checkpoint report"
+FILES = "settings metrics best weights checkpoint report seen"
 COMMAND = [sys.executable, "-m", "minidl", *SMALL]
 
 

@@ -64,12 +64,12 @@ class Page(HTMLParser):
 
 def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names_stay_text(command):
     write_pictures(Path("all/train"), NAMES, sizes=((120, 80), (90, 70), (33, 21)))
-    write_pictures(Path("all/val"), NAMES, count=6)
+    write_pictures(Path("all/val"), NAMES, count=6, sizes=((13, 9),))
     mislabelled = shutil.copy(f"all/val/{NAMES[0]}/0000.png", f"all/val/{NAMES[1]}/wrong.png")
     assert "images of 3×28×28" in (trained := command("train all --image-size 28 --epochs 8 --out run"))
     assert "augmented" in trained
     (result,) = records(command("evaluate run all --json"))
-    assert [tuple(result["classes"][name].values()) for name in NAMES] == [(2, 2), (2, 3), (2, 2)]
+    assert [tuple(result["classes"][name].values())[:2] for name in NAMES] == [(2, 2), (2, 3), (2, 2)]
     assert result["accuracy"] == 6 / 7
     first, *others = records(command(f"predict run {mislabelled} all/train --json"))
     assert first == {"file": mislabelled, "class": NAMES[0], "probability": pytest.approx(0.75, abs=0.25)}
@@ -81,7 +81,7 @@ def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names
     assert "script" not in page.tags
     assert set(NAMES) <= set(page.texts)
     assert [address[:22] for address in page.addresses] == ["data:image/png;base64,"]
-    assert {f"{NAMES[1]}/wrong.png", "convolution, backward filter", "waiting for data"} <= set(page.texts)
+    assert {mislabelled, "convolution, backward filter", "waiting for data"} <= set(page.texts)
     assert page.tags.count("polyline") == 2
 
 
@@ -93,7 +93,7 @@ def test_a_table_gets_a_dense_network_and_its_own_split_is_found_again(command):
     write_table(Path("a.csv"))
     assert "model   dense" in command("train a.csv --epochs 8")
     assert "accuracy 100.00% on 9 samples: the held-out part" in command("evaluate runs/1 a.csv")
-    assert "on 30 samples: all of b.csv" in command(f"evaluate runs/1 {write_table(Path('b.csv'), count=30)}")
+    assert "left out 81 samples" in command(f"evaluate runs/1 {write_table(Path('b.csv'), count=120)}")
     Path("new.csv").write_text("name;Legs;tilt;mass\nx;7;0;6800\ny;7;0,001;5000\n")
     found = records(command("predict runs/1 new.csv --json"))
     assert [(each["file"], each["row"], each["class"]) for each in found] == [
@@ -108,7 +108,7 @@ def test_a_table_gets_a_dense_network_and_its_own_split_is_found_again(command):
         ("predict runs/1 gone.csv", "no file gone.csv"),
         (f"evaluate runs/1 {write_table(Path('c.csv'), ('cat', 'dog', 'owl'))}", "class 'owl'"),
         ("evaluate pictures a.csv", "holds no run"),
-        ("evaluate runs/1/checkpoint.safetensors a.csv", "does not list its classes"),
+        ("evaluate runs/1/checkpoint.safetensors a.csv", "does not describe its task"),
         ("export runs/1 runs/1/best.safetensors", "must end in .onnx"),
         ("train a.csv --augment", "not for a table"),
     ):
@@ -173,6 +173,6 @@ def test_moved_data_other_columns_and_absurd_values_are_named(command):
     Path("c.csv").write_text("x,y\n1,2\n")
     assert "--label" not in command("predict run c.csv", 1)
     Path("c.csv").write_text("mass,tilt,legs\n5000,0,7\n5000,1e38,7\n")
-    assert "overflows on sample 2" in command("predict run c.csv --json", 1)
+    assert "overflows on " in command("predict run c.csv --json", 1)
     with pytest.raises(md.MinidlError, match="differ in shape"):
         md.training.open_run("run").predict([[1, 2, 3], [1]])

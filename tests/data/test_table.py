@@ -3,7 +3,7 @@ import pytest
 
 import minidl as md
 from minidl.core.errors import FileError
-from minidl.data import sources
+from minidl.data import table
 from tests.data.files import write_pictures
 
 CLEAN = "length,width,label\n5.1,-3.25,rose\n4.9,1200,rosé\n6.125,2e-3,rose\n"
@@ -29,13 +29,13 @@ SAVED = {
 
 def read(tmp_path, text, **options):
     (tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return sources.read(tmp_path / "a.csv", **options)
+    return table.read_table(tmp_path / "a.csv", options.get("label"), options.get("features", ()))
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_a_spreadsheet_saves_it_reads_as_the_clean_one(tmp_path, form):
-    samples, _, _, columns = read(tmp_path, SAVED[form])
+    samples, _, _, columns = read(tmp_path, SAVED[form])[:4]
     np.testing.assert_array_equal(samples.inputs, np.float32([[5.1, -3.25], [4.9, 1200], [6.125, 0.002]]), strict=True)
     assert (samples.labels.tolist(), samples.class_names, columns) == ([0, 1, 0], ("rose", "rosé"), ("length", "width"))
 

@@ -143,12 +143,12 @@ def test_a_resumed_run_can_be_longer_but_keeps_its_data_and_recipe():
 
 def test_the_best_weights_are_of_the_best_epoch_even_if_that_was_not_saved_at_once(device, monkeypatch):
     def spoil(trainer):
-        assert trainer.progress.best.metrics.epoch == 2
+        assert trainer.progress.kept.epoch == 2
         (weight := trainer.classifier.model[1].weight).assign(-100 * weight.numpy())
 
     monkeypatch.setattr(keeper, "SHARE_FOR_SAVING", 0)
     at_step(monkeypatch, 3, 5, spoil)
-    best = fit(epochs=3, lr=0.1, device=device).evaluate(stripes(12, seed=1)).accuracy
+    best = fit(epochs=3, lr=0.1, validate=True, device=device).evaluate(stripes(12, seed=1)).accuracy
     latest = training.open_run("run/weights.safetensors", linear()).evaluate(stripes(12, seed=1)).accuracy
     assert (best, latest) == (metrics()[1][2], metrics()[2][2]) == (1, 0)
 
@@ -189,7 +189,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole_and_the_run_resumes(mo
     with monkeypatch.context() as full, pytest.raises(FileError, match="No space left"):
         at_step(full, 2, 2, fill_the_disk)
         fit(save_every=0)
-    assert len(before) == 3
+    assert len(before) == 4
     assert {path: path.read_bytes() for path in before} == before
     assert not list(Path("run").glob("*.partial"))
     fit(resume=True)
@@ -237,7 +237,7 @@ def test_a_run_of_version_1_opens_and_resumes_and_a_newer_or_damaged_one_is_refu
     assert resume().classes == ("high", "low")
     assert [line[0] for line in metrics()] == [1, 2, 3]
     settings = Path("run/settings.json").read_text()
-    for old, new, message in (('"version": 1', '"version": 2', "Upgrade"), ('"seed": 0', '"seed": []', "damaged")):
+    for old, new, message in (('"version": 2', '"version": 3', "Upgrade"), ('"seed": 0', '"seed": []', "damaged")):
         Path("run/settings.json").write_text(settings.replace(old, new))
         with pytest.raises(FileError, match=message):
             resume()

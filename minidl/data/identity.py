@@ -1,0 +1,160 @@
+"""Which samples belong together, as copies of each other or members of one group, and which a model has seen."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from minidl.core.spec import FLOAT32, INT64, Array
+from minidl.data.dataset import Samples
+
+UINT64 = np.dtype(np.uint64)
+BLOCK_BYTES = 2**24  # Samples that are read as needed are visited in blocks of this size.
+# Where so many rows share each pattern of values, holding patterns out would measure something that never occurs.
+ROWS_PER_COMMON_PATTERN = 8
+# Real columns are correlated, so they repeat more often than shuffled ones. This allows for that.
+CORRELATION_ALLOWANCE = 10
+
+
+def identified(samples: Samples) -> Samples:
+    """Return the samples with `digests`: a 64-bit number for each, which is equal where the inputs are.
+
+    Runs store digests, so the way in which they are computed must never change.
+    """
+    if samples.digests is not None:
+        return samples
+    if (cells := _cells(samples)) is not None:
+        digests = _combined(cells.T, len(cells))
+    elif samples.files is not None:
+        digests = np.fromiter(map(_file_digest, samples.files), UINT64, len(samples))
+    else:
+        digests = np.fromiter((_digest(row.tobytes()) for row in _rows(samples)), UINT64, len(samples))
+    return replace(samples, digests=digests)
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+
+
+def _file_digest(path: str) -> int:
+    try:
+        return _digest(Path(path).read_bytes() if Path(path).is_file() else b"")
+    except OSError:  # Decoding the file will report this.
+        return 0
+
+
+def _rows(samples: Samples) -> Iterator[Array]:
+    step = BLOCK_BYTES // (math.prod(samples.inputs.shape[1:]) * samples.inputs.dtype.itemsize) + 1
+    for start in range(0, len(samples), step):
+        yield from np.asarray(samples.inputs[start : start + step])
+
+
+def _cells(samples: Samples) -> Array | None:
+    """Return an integer for each feature of each row, or None if the samples are not rows in memory."""
+    if len(samples.inputs.shape) != 2:
+        return None
+    if samples.records is not None:
+        return np.asarray(samples.records.hashes())
+    if isinstance(samples.inputs, np.ndarray):
+        return (samples.inputs.astype(FLOAT32) + 0).view(np.uint32)  # Adding zero turns -0.0 into 0.0.
+    return None
+
+
+def _combined(columns: Iterable[Array], count: int) -> Array:
+    """Mix the columns into one number a row, with the finaliser of the SplitMix64 generator."""
+    state = np.zeros(count, UINT64)
+    for column in columns:
+        state += column + np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            state ^= state >> np.uint64(shift)
+            state *= np.uint64(factor)
+    return state
+
+
+def _share_with_a_twin(digests: Array) -> float:
+    counts = np.unique(digests, return_counts=True)[1]
+    return float(counts[counts > 1].sum() / len(digests))
+
+
+def coincidence(samples: Samples) -> float:
+    """Return the share of new samples that may be expected to equal one of these by chance.
+
+    Two people can give the same answers to a few questions. How often that happens shows when each column is shuffled
+    on its own. The result is 1 where rows are so few in kind that being equal says nothing about being a copy.
+    """
+    digests = identified(samples).digests
+    assert digests is not None
+    twins = _share_with_a_twin(digests)
+    if not twins or (cells := _cells(samples)) is None:
+        return 0.0
+    bits = np.random.PCG64(0)
+    order, offsets = np.argsort(bits.random_raw(len(cells))), bits.random_raw(cells.shape[1]) % len(cells)
+    columns = (column[np.roll(order, int(offset))] for column, offset in zip(cells.T, offsets, strict=True))
+    by_chance = _share_with_a_twin(_combined(columns, len(cells)))
+    if by_chance > 0.5 and len(np.unique(digests)) * ROWS_PER_COMMON_PATTERN <= len(digests):
+        return 1.0
+    # Copies repeat a column's rare values too, so a few of their shuffled rows are equal even in a table of noise.
+    return min(twins, CORRELATION_ALLOWANCE * by_chance, 0.5) if by_chance > 0.002 else 0.0
+
+
+def units(samples: Samples) -> Array:
+    """Return for each sample the position of the first that it is tied to, through any chain of copies and groups."""
+    samples = identified(samples)
+    keys = [samples.digests] * (coincidence(samples) < 1) + [samples.groups]
+    ties = [np.unique(key, return_inverse=True)[1] for key in keys if key is not None]
+    first = np.arange(len(samples))
+    while True:
+        before = first
+        for tie in ties:
+            lowest = np.full(len(samples), len(samples))
+            np.minimum.at(lowest, tie, first)
+            first = lowest[tie]
+        if np.array_equal(first := first[first], before):
+            return first
+
+
+def _group_digests(samples: Samples) -> Array:
+    if samples.groups is None:
+        return np.empty(0, UINT64)
+    names, positions = np.unique(samples.groups, return_inverse=True)
+    return np.array([_digest(str(name).encode(errors="backslashreplace")) for name in names], UINT64)[positions]
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """The samples and the groups that have influenced a model, as digests."""
+
+    samples: Array
+    groups: Array
+    coincidence: Array  # One number; see the function of that name.
+
+    @classmethod
+    def of(cls, training: Samples, validation: Samples | None = None) -> Seen:
+        parts = [identified(part) for part in (training, validation) if part is not None]
+        digests = np.unique(np.concatenate([part.digests for part in parts if part.digests is not None]))
+        groups = np.unique(np.concatenate([_group_digests(part) for part in parts]))
+        return cls(digests, groups, np.array(coincidence(parts[0])))
+
+    def arrays(self) -> dict[str, Array]:
+        return {"samples": self.samples.view(INT64), "groups": self.groups.view(INT64), "coincidence": self.coincidence}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Array]) -> Seen:
+        return cls(arrays["samples"].view(UINT64), arrays["groups"].view(UINT64), arrays["coincidence"].reshape(()))
+
+    def among(self, samples: Samples) -> Array:
+        """Return which of the samples were seen, or are of a group that was.
+
+        Rows that equal seen ones no more often than chance would have it are new rows, and do not count.
+        """
+        digests, chance = identified(samples).digests, float(self.coincidence)
+        assert digests is not None
+        seen = np.isin(digests, self.samples)
+        if seen.mean() <= chance + 3 * math.sqrt(chance * (1 - chance) / len(seen)) and (chance == 1 or not seen.all()):
+            seen[:] = False
+        return seen if samples.groups is None else seen | np.isin(_group_digests(samples), self.groups)

@@ -1,0 +1,72 @@
+"""Setting samples aside, so that a score measured on them says how a model does on new ones."""
+
+import warnings
+
+import numpy as np
+
+from minidl.core.errors import FileError
+from minidl.core.spec import INT64, Array
+from minidl.data.dataset import Samples, listed
+from minidl.data.identity import Seen, identified, units
+
+HELD_OUT_ONE_IN = 10
+BANDS = 5  # A quantity's range is cut into this many bands, and each gives its share.
+
+
+def set_aside(samples: Samples, seed: int, one_in: int = HELD_OUT_ONE_IN, version: int = 2) -> Array:
+    """Return a mask of one sample in ten or so, from each class, but never a class's only sample.
+
+    Copies of a sample go to one side together, and so do the members of a group. In runs of version 1 they did not.
+    """
+    first = np.arange(len(samples)) if version == 1 else units(samples)
+    leaders, unit_of = np.unique(first, return_inverse=True)
+    strata = _strata(samples, first, one_in)[leaders]
+    # A stored run finds its held-out samples again this way, and NumPy promises to keep only the raw stream.
+    shuffled = np.argsort(np.random.PCG64(seed).random_raw(len(leaders)), kind="stable")
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    aside = np.zeros(len(leaders), bool)
+    for members in np.split(by_stratum, np.cumsum(np.bincount(strata))[:-1]):
+        aside[members[1::one_in]] = True
+    return aside[unit_of]
+
+
+def _strata(samples: Samples, first: Array, one_in: int) -> Array:
+    """Return a number for each sample, such that each number should be equally common on both sides."""
+    if samples.task == "classification":
+        strata = samples.labels.astype(INT64)
+        strata[first[strata != strata[first]]] = len(samples.class_names)  # These units hold several classes.
+        return strata
+    if samples.task == "regression" and samples.groups is None and len(samples) >= 2 * BANDS * one_in:
+        order = np.argsort(samples.labels.reshape(len(samples), -1)[:, 0], kind="stable")
+        return np.argsort(order) * BANDS // len(samples)
+    return np.zeros(len(samples), INT64)
+
+
+def split(samples: Samples, seed: int, origin: str, version: int = 2) -> tuple[Samples, Samples]:
+    """Return the samples to train on and those to hold out."""
+    aside = set_aside(samples, seed, version=version)
+    if not aside.any():
+        unit = "sample" if samples.groups is None else "group"
+        raise FileError(
+            f"{origin} has one {unit}{' a class' * (samples.task == 'classification')}, not counting copies, which "
+            "leaves none to hold out. Check its labels, or add data."
+        )
+    training, held_out = samples.take(~aside), samples.take(aside)
+    if samples.task == "classification" and len(lost := np.setdiff1d(held_out.labels, training.labels)):
+        names = listed([samples.class_names[number] for number in lost])
+        warnings.warn(f"the classes {names} occur only in held-out groups, so they cannot be learnt.", stacklevel=2)
+    return training, held_out
+
+
+def without_seen(samples: Samples, seen: Seen, part: str) -> Samples:
+    """Return a part that the user set aside, less its copies of samples that are trained on."""
+    samples = identified(samples)
+    copies = seen.among(samples)
+    tied = "copies of training samples" + " or in their groups" * (samples.groups is not None)
+    if copies.all():
+        warnings.warn(f"all the {part} samples are {tied}, so their score says nothing of new data.", stacklevel=2)
+    elif copies.any():
+        some = listed([samples.name(int(number)) for number in np.flatnonzero(copies)[:13]])
+        warnings.warn(f"left out {copies.sum():,} of {len(copies):,} {part} samples, as {tied}: {some}.", stacklevel=2)
+        return samples.take(~copies)
+    return samples

@@ -1,0 +1,109 @@
+"""From what the user gave `fit` to all that a run needs: its samples, its task, its model and its recipe."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from minidl.core import random
+from minidl.core.device import Device
+from minidl.core.errors import ArgumentError, FileError
+from minidl.data import sources
+from minidl.data.dataset import Dataset, Reading
+from minidl.data.splitting import set_aside
+from minidl.training import networks, preparations, run_folder
+from minidl.training.classifier import Classifier
+from minidl.training.description import Description
+from minidl.training.recipe import Recipe
+from minidl.training.run_folder import Settings
+from minidl.training.tasks import Custom, Loss, task_for
+
+
+def planned(
+    data: Any, given: Any, loss: Loss | None, recipe: Recipe, saved: Settings | None, folder: Path, device: Device
+) -> tuple[Dataset, Settings, Classifier]:
+    """`given` is the user's model. A resumed run keeps all that was decided when it began, which is in `saved`."""
+    random.seed(recipe.seed or 0)
+    if saved and saved.description.own_loss != (loss is not None):
+        began = "a loss of your own. Give fit that again" if loss is None else "its task's loss. Leave yours out"
+        raise ArgumentError(f"{folder} began with {began}, or start a new run.")
+    with sources.recording_warnings() as warned:
+        dataset = _dataset(data, recipe, saved, loss is not None)
+        if saved:
+            classifier = _resumed(dataset, given, loss, recipe, saved.description, folder, device)
+        else:
+            recipe, classifier = _begun(dataset, given, loss, recipe, folder, device)
+    classifier._require_fit()
+    if recipe.validate and dataset.validation is None:
+        dataset = _with_validation(dataset, classifier._description.seed)
+    told = dict.fromkeys([*(saved.warnings if saved else ()), *dataset._warnings, *warned])
+    is_path = isinstance(data, str | os.PathLike)
+    source = (data if data == "fashion-mnist" else os.path.abspath(data)) if is_path else None
+    return dataset, Settings(source, recipe, classifier._description, tuple(told)), classifier
+
+
+def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool) -> Dataset:
+    if isinstance(data, Dataset):
+        for name in () if saved else ("task", "group", "ignore"):
+            if getattr(recipe, name) not in (None, getattr(data._reading, name), data.training.task):
+                raise ArgumentError(f"this data set has been read and split already. Give {name} to data.load instead.")
+        return data._read_again(saved.description.reading()) if saved and saved.description.began_in == 1 else data
+    reading = Reading.checked(recipe.label, recipe.task, recipe.group, recipe.ignore, bool(recipe.skip_damaged))
+    if saved:
+        reading = replace(saved.description.reading(), ignore=reading.ignore, skip_damaged=reading.skip_damaged)
+    if own_loss and recipe.task is None:
+        reading = replace(reading, task="custom")
+    return sources.loaded(data, reading, saved.description.seed if saved else recipe.seed or 0)
+
+
+def _begun(
+    dataset: Dataset, given: Any, loss: Loss | None, recipe: Recipe, folder: Path, device: Device
+) -> tuple[Recipe, Classifier]:
+    training, task = dataset.training, task_for(dataset.training, loss is not None)
+    own = recipe.model is not None and recipe.model not in networks.NAMES
+    model = networks.make(recipe.model or "", given, task.outputs, recipe.pretrained or False) if own else None
+    kind = preparations.kind_for(training, recipe, model)
+    name = recipe.model or kind.default_model(recipe, training)
+    if model is None:
+        model = networks.make(name, None, task.outputs, recipe.pretrained or False)
+    recipe = recipe.completed(model=name)
+    preparation = kind.fitted(training, recipe, model, dataset._roles)
+    recipe = preparation.suited(recipe, training, model, device)
+    description = Description(
+        model=name,
+        task=task,
+        preparation=preparation,
+        own_loss=loss is not None,
+        columns=dataset._roles,
+        label=recipe.label or dataset._reading.label,
+        group=dataset._reading.group,
+        seed=(recipe.seed or 0) if dataset._seed is None else dataset._seed,
+        fingerprint=dataset._fingerprint,
+    )
+    classifier = Classifier(model, description, device, folder, loss)
+    if loss is not None and recipe.task is None and not task.fits(classifier._output_shape(), preparation.shape):
+        # The outputs mean something that only the user's loss knows, so that is the score too.
+        description = msgspec.structs.replace(description, task=Custom.fitted(training, own_loss=True))
+        classifier = Classifier(model, description, device, folder, loss)
+    off = dict.fromkeys(("pretrained", "augment", "validate", "skip_damaged"), False)
+    return recipe.completed(precision="fp32", **off), classifier
+
+
+def _resumed(
+    dataset: Dataset, given: Any, loss: Loss | None, recipe: Recipe, saved: Description, folder: Path, device: Device
+) -> Classifier:
+    if dataset._fingerprint != saved.fingerprint or dataset._seed not in (None, saved.seed):
+        raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
+    name, restoring = recipe.model or saved.model, (folder / run_folder.CHECKPOINT).exists()
+    model = networks.make(name, given, saved.task.outputs, not restoring and (recipe.pretrained or False))
+    return Classifier(model, msgspec.structs.replace(saved, model=name, chosen_on_held_out=False), device, folder, loss)
+
+
+def _with_validation(dataset: Dataset, seed: int) -> Dataset:
+    """Return the data set with a tenth of its training samples set aside, unless it has too few."""
+    aside = set_aside(dataset.training, seed + 1)
+    if not aside.any():
+        return dataset
+    return replace(dataset, training=dataset.training.take(~aside), validation=dataset.training.take(aside))

@@ -1,0 +1,139 @@
+"""Arrays that are no images: rows of features, integer tokens, and signals along one axis."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from minidl.core import random
+from minidl.core.device import Device
+from minidl.core.errors import ArgumentError, MinidlError
+from minidl.core.spec import FLOAT32, INT64, UINT8, Array, DType, Shape
+from minidl.data.dataset import Column, Lazy, Samples
+from minidl.layers import Embedding, Layer
+from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
+from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
+
+FAR = 10  # A value this many deviations from the training mean gets a remark.
+ELONGATED = 8  # Samples are signals if one side is this many times the other, and that is too short for an image.
+NARROWEST_IMAGE = 16
+FEWEST_TO_VALIDATE = 200  # A tenth of fewer samples than this would choose an epoch mostly by chance.
+
+
+class Arrays(Preparation, frozen=True, tag="arrays"):
+    """Features and a signal's channels are standardised. Tokens reach the model as they are."""
+
+    mean: Floats = ()
+    std: Floats = ()
+    axis: int = 0  # The axis of a sample along which `mean` and `std` lie.
+    tokens: bool = False
+
+    def __post_init__(self) -> None:
+        lengths = {len(self.mean), len(self.std)}
+        if not 0 <= self.axis < len(self.shape) or lengths not in ({0}, {self.shape[self.axis]}):
+            raise ValueError("its shape, mean and std do not fit each other")
+
+    @staticmethod
+    def are_signals(training: Samples, recipe: Recipe, model: Layer | None) -> bool:
+        """Whether samples of two axes, which were read as grey images, are (channels, steps) or (steps, channels)."""
+        channels, *sides = training.inputs.shape[1:]
+        if channels != 1 or training.inputs.dtype == UINT8 or training.files is not None or recipe.image_size:
+            return False
+        if model is not None:
+            return not _takes(model, (1, *sides)) and _takes(model, tuple(sides))
+        elongated = min(sides) < NARROWEST_IMAGE and max(sides) >= ELONGATED * min(sides)
+        return recipe.model == "signal_cnn" or (elongated and recipe.model is None)
+
+    @classmethod
+    def default_model(cls, recipe: Recipe, training: Samples) -> str:
+        return "dense" if len(training.inputs.shape) == 2 else "signal_cnn"
+
+    @classmethod
+    def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
+        if recipe.image_size or recipe.augment or recipe.pretrained:
+            raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
+        values = some_inputs(training)
+        shape = values.shape[1:][-2:]
+        if any(isinstance(layer, Embedding) for _, layer in model._named_layers()) and _are_whole(values):
+            return cls(shape, tokens=True)
+        if len(shape) == 1 and not _takes(model, shape):  # Each row may be a signal with a single channel.
+            shape = next((each for each in ((1, *shape), (*shape, 1)) if _takes(model, each)), shape)
+        axis = int(np.argmin(shape))
+        return cls(shape, *statistics(values.reshape(-1, *shape), axis), axis)
+
+    @classmethod
+    def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
+        return cls(shape, mean, std)
+
+    def suited(self, recipe: Recipe, training: Samples, model: Layer, device: Device) -> Recipe:
+        batch_size = recipe.batch_size or batch_size_for(len(training), 128)
+        epochs = epochs_for(len(training), batch_size, fewest=10, steps=1000, most=100)
+        validate = len(training) >= FEWEST_TO_VALIDATE
+        return recipe.completed(batch_size=batch_size, epochs=epochs, lr=LR, validate=validate)
+
+    @property
+    def dtype(self) -> DType:
+        return INT64 if self.tokens else FLOAT32
+
+    def conformed(self, samples: Samples) -> Samples:
+        inputs = samples.inputs
+        if inputs.dtype == UINT8 or _long_axes(inputs.shape[1:]) != _long_axes(self.shape):
+            raise ArgumentError(
+                f"this model was trained on {'tokens' if self.tokens else 'floats'} of shape {self.shape}, but got "
+                f"{inputs.dtype} of shape {inputs.shape[1:]}. Give it samples of the kind that it was trained on."
+            )
+        if (inputs.shape[1:], inputs.dtype) == (self.shape, self.dtype):
+            return samples
+        if isinstance(inputs, np.ndarray):
+            return replace(samples, inputs=self._converted(inputs))
+
+        def get(row: int) -> Array:
+            return np.asarray(self._converted(np.asarray(inputs[row : row + 1]))[0])
+
+        return replace(samples, inputs=Lazy(np.arange(len(inputs)), self.shape, self.dtype, get, inputs.foreign))
+
+    def _converted(self, inputs: Array) -> Array:
+        if self.tokens and not _are_whole(inputs):
+            raise ArgumentError("this model takes tokens, which are whole numbers below 16,777,216. Check the samples.")
+        return inputs.reshape(-1, *self.shape).astype(self.dtype, copy=False)
+
+    def network(self, model: Layer) -> Layer:
+        return Normalised(model, self.mean, self.std, len(self.shape), self.axis)
+
+    def remarks(self, samples: Samples) -> list[str]:
+        if len(self.shape) > 1 or self.tokens:
+            return super().remarks(samples)
+        far = np.abs(self.conformed(samples).images - np.float32(self.mean)) > FAR * np.float32(self.std)
+        firsts = np.where(far.any(1), far.argmax(1) + 1, 0).tolist()
+        return [f"feature {first} is far outside the training range" if first else "" for first in firsts]
+
+    def describe(self) -> str:
+        if self.tokens:
+            return f"sequences of {math.prod(self.shape):,} tokens"
+        return (
+            f"signals of {self.shape[0]}×{self.shape[1]}" if self.shape[1:] else f"rows of {self.shape[0]:,} features"
+        )
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size > 1]
+
+
+def _are_whole(values: Array) -> bool:
+    """Whether these float32 values were whole numbers, and small enough to have been kept exactly."""
+    return bool(((np.abs(values) < 2**24) & (values == np.floor(values))).all())
+
+
+def _takes(model: Layer, shape: Shape) -> bool:
+    """Whether the model can run on samples of this shape. It is tried on a copy, which leaves no trace."""
+    initialisations = random.state.initialisations
+    try:
+        copy.deepcopy(model).setup(shape)
+    except (MinidlError, ValueError):  # A forward method that unpacks its input's shape raises the second.
+        return False
+    finally:
+        random.state.initialisations = initialisations
+    return True

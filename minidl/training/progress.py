@@ -1,0 +1,65 @@
+"""How far a run has come, as its checkpoint keeps it."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Metrics(msgspec.Struct, frozen=True):
+    """One epoch's results."""
+
+    epoch: int  # The first is 1.
+    loss: float  # The mean over the training samples.
+    scores: dict[str, float]  # The task's metrics on the validation samples or, if there are none, the held-out ones.
+    seconds: float  # Of training and evaluation together.
+
+    def record(self) -> dict[str, Any]:
+        """Return the line of metrics.jsonl."""
+        return {"epoch": self.epoch, "loss": self.loss, **self.scores, "seconds": self.seconds}
+
+
+class Kept(msgspec.Struct, frozen=True):
+    """The epoch whose weights the run would end with now."""
+
+    epoch: int
+    merit: float | None = None  # On the validation samples, if there are any.
+
+
+class Progress(msgspec.Struct):
+    """What a checkpoint needs beside the model, the optimiser and the random state."""
+
+    history: list[Metrics] = []
+    kept: Kept | None = None
+    # These are of the epoch under way.
+    steps: Count = 0
+    samples: Count = 0
+    loss: float = 0.0  # The sum over those samples.
+    seconds: float = 0.0
+    spent: dict[str, float] = {}  # The whole run's seconds, by what they went on.
+
+    @property
+    def epoch(self) -> int:
+        return len(self.history) + 1
+
+
+class _MetricsOfVersion1(msgspec.Struct):
+    epoch: int
+    loss: float
+    accuracy: float
+    seconds: float
+
+
+class _BestOfVersion1(msgspec.Struct):
+    metrics: _MetricsOfVersion1
+
+
+class ProgressOfVersion1(Progress):
+    history: list[_MetricsOfVersion1] = []  # type: ignore[assignment]
+    best: _BestOfVersion1 | None = None
+
+    def migrated(self) -> Progress:
+        history = [Metrics(each.epoch, each.loss, {"accuracy": each.accuracy}, each.seconds) for each in self.history]
+        kept = Kept(self.best.metrics.epoch) if self.best else None
+        return Progress(history, kept, self.steps, self.samples, self.loss, self.seconds, self.spent)

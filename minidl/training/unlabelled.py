@@ -1,0 +1,59 @@
+"""From whatever a user wants predictions for to samples."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minidl.core.errors import FileError, ShapeError
+from minidl.core.spec import INT64, Array, Shape
+from minidl.data import arrays, image_files, images, table
+from minidl.data.dataset import Lazy, Reading, Samples, features
+from minidl.training.description import Description
+
+
+def holds_rows(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in (*table.SUFFIXES, ".npz")
+
+
+def unlabelled(given: Any, description: Description) -> Samples:
+    """Return a sample for each input, whose label means nothing."""
+    if isinstance(given, str | os.PathLike) and holds_rows(given):
+        return _in_file(Path(given), description)
+    inputs = _inputs(given, description.preparation.shape)
+    return Samples(inputs, np.zeros(len(inputs), INT64))
+
+
+def _in_file(path: Path, description: Description) -> Samples:
+    if not path.is_file():
+        raise FileError(f"there is no file {path}. Check its path.")
+    reading = replace(description.reading(), labelled=False, group=None)
+    if path.suffix.lower() == ".npz":
+        found = arrays.read_npz(path, reading)
+        return found.held_out or found.training
+    if not description.columns:
+        raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")
+    return table.read_table(path, None, features(reading.columns), labels_needed=False).training
+
+
+def _inputs(given: Any, shape: Shape) -> Array | Lazy:
+    if isinstance(given, str | os.PathLike) or images.is_pillows(given):
+        given = [given]
+    elif isinstance(given, np.ndarray) and given.dtype.kind in "OU":
+        given = given.tolist()
+    if isinstance(given, list | tuple) and given:
+        if all(isinstance(each, str | os.PathLike) for each in given):
+            return image_files.image_files(list(map(os.fspath, given)))
+        if all(map(images.is_pillows, given)):
+            return arrays.from_items([(image, 0) for image in given], "the images", Reading()).inputs
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ShapeError("the samples to be predicted differ in shape. Give each in a call of its own.") from None
+    # One colour image could pass for several grey ones.
+    colours_last = array.ndim == len(shape) == 3 and array.shape[2] in (3, 4) and array.shape[1:] != shape[1:]
+    if colours_last or (array.shape == shape and len(array) > 1):
+        raise ShapeError(f"an array of shape {array.shape} seems to be one sample, not several. Put it in a list.")
+    return arrays.as_inputs(array, "what is to be predicted")
