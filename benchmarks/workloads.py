@@ -16,7 +16,7 @@ from examples.unet import UNet
 
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
-MODELS = {name: getattr(md.models, name) for name in md.models.__all__} | {"custom": custom}  # which classify images
+MODELS = {name: getattr(md.models, name) for name in md.models.__all__} | {"custom": custom}
 
 
 class NextCharacters(CharLSTM):

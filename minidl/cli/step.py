@@ -39,11 +39,11 @@ def _shape(text: str) -> Shape:
 
 def explained(arguments: argparse.Namespace, profile: bool = False) -> Explanation:
     shape, device = arguments.input, find_device(arguments.device)
-    # Only their shapes and types are used, so they need no memory.
-    images, labels = np.broadcast_to(np.float32(0), shape), np.broadcast_to(np.int64(0), shape[:1])
+    # Only the shapes and types of the images and labels are used, so they need no memory.
+    images = np.broadcast_to(np.float32(0), shape)
     model = getattr(models, arguments.model)().to_device(device)
     try:
-        model.setup(shape[1:])
+        labels = np.broadcast_to(np.int64(0), (shape[0], *model.setup(shape[1:])[1:]))
     except ShapeError as error:
         raise ShapeError(f"images of {'×'.join(map(str, shape[1:]))} do not fit the network. {error}") from None
     if arguments.inference:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 from minidl.cli import options
@@ -20,12 +21,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", nargs="?", metavar="DATA", help=f"{KINDS}, or fashion-mnist (default: the slice of it in minidl)")
     add("--model", help=f"{', '.join(networks.NAMES)}, file.py:Class or file.onnx")
     add("--pretrained", **optional, metavar="WEIGHTS", help="fine-tune a ResNet: timm's, a hub name or a file")  # type: ignore[arg-type]
-    add("--image-size", type=int, metavar="PIXELS", help="the side to which images are scaled and cropped")
+    add(
+        "--image-size",
+        type=_size,
+        metavar="SIZE",
+        help="what images are scaled to fit: 224, or height x width, 128x512",
+    )
     add("--epochs", type=int, metavar="N", help="passes over the training samples")
     add("--batch-size", type=int, metavar="N", help="samples in a step")
     add("--lr", type=float, metavar="RATE", help="the peak of the one-cycle schedule")
     add("--seed", type=int, metavar="N", help="for the weights, order, augmentation and any split (default: 0)")
-    add("--augment", action=argparse.BooleanOptionalAction, help="crop and flip at random (default: for photographs)")
+    add("--augment", action=argparse.BooleanOptionalAction, help="move images at random (default: for large files)")
+    add("--mirror", action="store_true", default=None, help="mirror half of the training images, left to right")
+    add("--crop", action="store_true", default=None, help="crop images to the model's size, rather than pad them")
+    add("--head-epochs", type=int, metavar="N", help="the first epochs of fine-tuning, in which only the head trains")
     options.add_reading(parser)
     add("--task", help=f"{', '.join(TASKS)} (default: as the labels suggest)")
     add("--group", metavar="COLUMN", help="keep the samples of each patient or site on one side of the split")
@@ -35,12 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", **optional, metavar="RUN", help="go on with this run, or that of --out, or the last in runs/")  # type: ignore[arg-type]
     add("--save-every", type=float, default=SAVE_EVERY, metavar="SECONDS", help="within an epoch" + options.DEFAULT)
     add("--tensorboard", action="store_true", help="also log the metrics in RUN/tensorboard")
-    add("--precision", choices=PRECISIONS, help="weights stay in fp32 (default: fp32)")
+    add("--precision", choices=PRECISIONS, help="weights stay in fp32 (default: fp32; for images on a GPU, bf16)")
     add("--deterministic", action="store_true", default=None, help="give the same bits every time, resumed or not")
     add("--workers", type=int, metavar="N", help="how many images are decoded at once (default: one for each core)")
     both_ways = "under mpiexec, use the whole batch's statistics (default: if the ranks' shares are small)"
     add("--sync-batch-norm", action=argparse.BooleanOptionalAction, help=both_ways)
     options.add_preference(parser)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(-?[0-9]{1,18})(?:[xX×]([0-9]{1,18}))?", text)):
+        raise argparse.ArgumentTypeError(f"expected a side or a height and a width, such as 128x512, but got {text!r}")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def run(given: argparse.Namespace) -> None:

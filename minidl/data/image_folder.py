@@ -121,22 +121,23 @@ def _level_of_classes(files: Sequence[_File], reading: Reading, origin: str) -> 
     chains = {tuple(map(_key, folders)) for folders in {file.folders for file in files}}
     levels = [{chain[level] for chain in chains if chain[level:]} for level in range(max(map(len, chains)))]
     known = set(map(_key, reading.classes))
-    if matching := [level for level, names in enumerate(levels) if names <= known]:
-        return matching[0]
+    chosen = next((level for level in range(len(levels)) if reading.label == str(level + 1)), None)
+    if known:  # These images are for a trained model, and may be arranged otherwise than its own were.
+        matching = [level for level, names in enumerate(levels) if names <= known]
+        return matching[0] if matching and chosen not in matching else chosen or 0
+    if chosen is not None:
+        return chosen
 
     def choice(level: int) -> str:
         names = sorted({file.folders[level] for file in files if file.folders[level:]})
         return f"--label {level + 1} for {listed(names)}"
 
-    if reading.label is not None and not known:
-        if reading.label not in [str(level + 1) for level in range(len(levels))]:
-            raise ArgumentError(
-                f"the labels of {origin} are its folders' names, so it has no label {reading.label!r}. Leave that "
-                f"out, or give the level of the folders: {'; '.join(map(choice, range(len(levels))))}."
-            )
-        return int(reading.label) - 1
-    doubtful = [level for level in range(1, len(levels)) if _recurs(chains, level)]
-    if doubtful and not known:
+    if reading.label is not None:
+        raise ArgumentError(
+            f"the labels of {origin} are its folders' names, so it has no label {reading.label!r}. Leave that out, or "
+            f"give the level of the folders: {'; '.join(map(choice, range(len(levels))))}."
+        )
+    if doubtful := [level for level in range(1, len(levels)) if _recurs(chains, level)]:
         raise FileError(
             f"folders of the same names recur in {origin}, so it is not clear which are the classes. Choose "
             f"{', or '.join(map(choice, [0, *doubtful]))}. With --group folder, the others are groups."
@@ -179,7 +180,7 @@ def _samples(files: Sequence[_File], level: int, reading: Reading, origin: str) 
         raise FileError(f"{above} lies above the classes' folders, so it has no class. Move it into one.")
     paths, names = [file.path for file in files], [file.folders[level] for file in files]
     names = names if reading.version == 1 else _class_names(names, origin)
-    if reading.task in (None, "classification"):
+    if reading.task in (None, "classification", "custom"):
         samples = labelled(image_files(paths), names, origin, exact=True)
     else:
         samples = targets.labelled(image_files(paths), names, origin, reading, exact=True)

@@ -22,17 +22,20 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 LARGEST_SIDE = 4096  # of an image as a model takes it
+SMALLEST_DRAFT = 64  # A draft's size is rounded up, which would shift a smaller one noticeably.
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 SUFFIXES = (*FIRST_SUFFIXES, ".heic", ".heif", ".hif", ".avif", ".jpe", ".pbm", ".pnm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # Pillow would hand some others to outside programs.
 _ORIENTATION_TAG = 274
 
+# An image of other proportions is padded with its mean colour, cropped about its centre, or stretched.
+Fit = Literal["pad", "crop", "stretch"]
+
 
 class Decoding(msgspec.Struct, frozen=True):
     """How images become a model's inputs. A run stores it, so that later images are treated as its own were."""
 
-    # An image of other proportions is padded with its mean colour, cropped about its centre, or stretched.
-    fit: Literal["pad", "crop", "stretch"] = "pad"
+    fit: Fit = "pad"
     value_range: ValueRange | None = None  # Without one, each deep image is scaled by its own.
     pillow_only: bool = False  # Runs of version 1 saw what Pillow reads, scaled by the range of its type.
 
@@ -90,8 +93,8 @@ def decode(path: str, shape: Shape | None, decoding: Decoding = WHOLE) -> Array:
         return rescaled(pixels, shape or (3 if len(pixels) == 1 else len(pixels), *pixels.shape[1:]), decoding, path)
     with opened(path) as image:
         size = image.size
-        if shape:
-            image.draft(None, (max(shape[1:]),) * 2)  # A large JPEG is then decoded at a half to an eighth of its size.
+        if shape:  # A large JPEG is then decoded at a half to an eighth of its size.
+            image.draft(None, (max(*shape[1:], 1 if decoding.pillow_only else SMALLEST_DRAFT),) * 2)
         drafted = image.size
         ImageOps.exif_transpose(image, in_place=True)
         width, height = size if image.size == drafted else size[::-1]

@@ -108,6 +108,8 @@ def value_range(inputs: Lazy) -> ValueRange | None:
     if inputs.get is None:  # A few TIFFs among many photographs must not be missed.
         tiffs = [path for path in keys if path.lower().endswith((".tif", ".tiff"))]
         keys = list(dict.fromkeys(spread(keys, SURVEYED_FOR_RANGE) + spread(tiffs, SURVEYED_FOR_RANGE)))
+    elif inputs.extremes(keys[0]) is None:
+        return None
     else:
         keys = spread(keys, SURVEYED_FOR_RANGE)
     found = [extremes for extremes in map(inputs.extremes, keys) if extremes is not None]

@@ -42,7 +42,7 @@ class _Pair(NamedTuple):
 def read_folder(folder: Path, reading: Reading) -> Found | None:
     """Return the samples of images/ and masks/, with any parts above or below those, or None if it has no such pair."""
     parts, places = _places(folder)
-    if not places[0] or reading.version == 1 or reading.task not in (None, "segmentation"):
+    if not places[0] or reading.version == 1 or reading.task not in (None, "segmentation", "custom"):
         return None
     if reading.label is not None and not reading.classes:
         raise ArgumentError(

@@ -18,9 +18,21 @@ import numpy as np
 from minidl.core.arguments import integer
 from minidl.core.errors import ArgumentError, FileError
 from minidl.core.spec import Array
-from minidl.data import archives, arrays, cifar, fashion_mnist, idx_folder, image_files, image_folder, table
+from minidl.data import (
+    archives,
+    arrays,
+    cifar,
+    fashion_mnist,
+    idx_folder,
+    image_files,
+    image_folder,
+    mask_folder,
+    table,
+)
 from minidl.data.dataset import Column, Dataset, Found, Lazy, Reading, Samples, features, listed, resized
 from minidl.data.identity import Seen, identified, units
+from minidl.data.images import Decoding
+from minidl.data.lazy import value_range
 from minidl.data.splitting import split, without_seen
 from minidl.data.targets import relabelled
 
@@ -55,6 +67,10 @@ def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Da
         if held_out is not None:
             found = _with_held_out(found, held_out, reading)
         training, validation, others, origin = _divided(found, seed, reading.version)
+    if training.files is not None and (values := value_range(Lazy.of(training.inputs))):
+        shape, decoding = training.inputs.shape[1:], Decoding(value_range=values)
+        training, others = resized(training, shape, decoding), resized(others, shape, decoding)
+        validation = validation and resized(validation, shape, decoding)
     return Dataset(
         training=training,
         held_out=others,
@@ -182,11 +198,7 @@ def _read_path(path: Path, reading: Reading) -> Found:
     instead = ""
     try:
         if path.is_dir():
-            if (
-                found := idx_folder.read_folder(path)
-                or cifar.read_folder(path)
-                or image_folder.read_folder(path, reading)
-            ):
+            if found := _read_folder(path, reading):
                 return found
             if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
                 instead = f": its files end in {listed(suffixes)}"
@@ -201,6 +213,15 @@ def _read_path(path: Path, reading: Reading) -> Found:
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
     raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
+
+
+def _read_folder(folder: Path, reading: Reading) -> Found | None:
+    return (
+        idx_folder.read_folder(folder)
+        or cifar.read_folder(folder)
+        or mask_folder.read_folder(folder, reading)
+        or image_folder.read_folder(folder, reading)
+    )
 
 
 def fingerprint(found: Found, version: int = 2) -> str:

@@ -3,5 +3,6 @@
 from minidl.models.mobilenet import mobilenet_v2
 from minidl.models.resnet import resnet18, resnet18_32px, resnet50
 from minidl.models.small import small_cnn
+from minidl.models.u_net import unet
 
-__all__ = ["mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn"]
+__all__ = ["mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet"]

@@ -40,6 +40,9 @@ def of_training(trainer: Trainer) -> Lines:
     recipe, device = trainer.recipe, trainer.classifier._device
     model = f"{recipe.model}{', pretrained' * bool(recipe.pretrained)}"
     steps = f"batches of {recipe.batch_size}, rate {recipe.lr:g}{', augmented' * bool(recipe.augment)}"
+    steps += ", cropped" * bool(recipe.crop) + ", mirrored" * bool(recipe.mirror)
+    if recipe.head_epochs:
+        model += f", the head alone up to epoch {recipe.head_epochs} and then the body gently"
     loss = ", your own loss" * trainer.classifier._description.own_loss
     if trainer.validates:
         choice = "each epoch is scored on the validation samples, and the best is kept"

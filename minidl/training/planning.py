@@ -70,6 +70,8 @@ def _begun(
         model = networks.make(name, None, task.outputs, recipe.pretrained or False)
     recipe = recipe.completed(model=name)
     preparation = kind.fitted(training, recipe, model, dataset._roles)
+    if loss is not None:  # The user's loss may not allow for images and masks that have moved.
+        recipe = recipe.completed(augment=False)
     recipe = preparation.suited(recipe, training, model, device)
     description = Description(
         model=name,

@@ -25,6 +25,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     lr: float | None = None
     seed: int | None = None
     augment: bool | None = None
+    mirror: bool | None = None
+    crop: bool | None = None
+    head_epochs: int | None = None  # In these, only a pretrained model's head trains.
     label: str | None = None
     task: str | None = None
     group: str | None = None
@@ -43,6 +46,9 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             "lr": lambda value: real("the learning rate", value),
             "seed": lambda value: integer("a seed", value, least=0),
             "augment": lambda value: flag("augment", value),
+            "mirror": lambda value: flag("mirror", value),
+            "crop": lambda value: flag("crop", value),
+            "head_epochs": lambda value: integer("the number of head epochs", value, least=0),
             "validate": lambda value: flag("validate", value),
             "task": lambda value: Reading.checked(task=value).task,
             "ignore": lambda value: Reading.checked(ignore=value).ignore,

@@ -51,7 +51,8 @@ class _SettingsOfVersion1(msgspec.Struct, frozen=True):
         self.migrated()
 
     def migrated(self) -> Settings:
-        return Settings(self.data, self.recipe, self.task.migrated())
+        recipe = self.recipe.completed(crop=len(self.task.shape) == 3, mirror=self.recipe.augment)
+        return Settings(self.data, recipe, self.task.migrated())
 
 
 def parsed(value: Any, kind: type[T], path: Path) -> T:

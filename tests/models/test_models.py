@@ -23,7 +23,7 @@ def test_a_model_has_the_published_number_of_parameters(name, classes, count):
 
 @pytest.mark.parametrize("name", models.__all__)
 def test_every_model_takes_a_number_of_classes(name):
-    assert getattr(models, name)(classes=7).setup((1, 28, 28)) == (7,)
+    assert getattr(models, name)(classes=7).setup((1, 28, 30)) == ((7, 28, 30) if name == "unet" else (7,))
     with pytest.raises(md.MinidlError, match="classes must be"):
         getattr(models, name)(classes=0)
 

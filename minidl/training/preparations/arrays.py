@@ -53,7 +53,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
 
     @classmethod
     def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
-        if recipe.image_size or recipe.augment or recipe.pretrained:
+        if recipe.image_size or recipe.augment or recipe.mirror or recipe.crop or recipe.pretrained:
             raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
         values = some_inputs(training)
         shape = values.shape[1:][-2:]

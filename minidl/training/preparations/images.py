@@ -1,102 +1,161 @@
 """Images."""
 
-import math
+import json
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError
-from minidl.core.spec import UINT8, Shape
+from minidl.core.spec import UINT8, Array, Shape
 from minidl.core.tensor import Tensor
-from minidl.data.dataset import Column, Lazy, Samples, resized
-from minidl.data.image_files import PHOTOGRAPH, SMALL_SIDE
-from minidl.data.images import checked_size
+from minidl.data import images, lazy
+from minidl.data.dataset import Column, Samples, resized
+from minidl.data.image_files import SMALL_SIDE
+from minidl.data.images import Decoding, Fit
+from minidl.data.lazy import Lazy
 from minidl.layers import Layer
-from minidl.training.augmentation import augmented, with_margin
+from minidl.optim import AdamW, OneCycle, Optimizer
+from minidl.training import augmentation, fine_tuning, image_defaults
 from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
-from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
+from minidl.training.recipe import Recipe
 from minidl.training.tasks import Loss
-
-_LARGEST_SIDES = {"small_cnn": SMALL_SIDE, "resnet18_32px": 32}  # by default, of images that have to be resized anyway
 
 
 class Images(Preparation, frozen=True, tag="images"):
-    """The model takes (input - mean) / std, with 8-bit images first in [0, 1]."""
+    """The model takes (input - mean) / std, with 8-bit images first in [0, 1]. Deep files become 8-bit images."""
 
     eight_bit: bool
     mean: Floats  # There is one for each channel, or none.
     std: Floats
+    decoding: Decoding = images.WHOLE
+    adam: bool = False  # The rate at which SGD is stable depends on the loss, and is known only for classes.
 
     def __post_init__(self) -> None:
         if len(self.shape) != 3 or len(self.mean) != len(self.std) or len(self.mean) not in (0, self.shape[0]):
             raise ValueError("its shape, mean and std do not fit each other")
         if self.eight_bit:
-            checked_size(self.shape[1:])
+            images.checked_size(self.shape[1:])
 
     @classmethod
     def default_model(cls, recipe: Recipe, training: Samples) -> str:
-        size = recipe.image_size or (training.inputs.shape[2:] if training.files is None else (SMALL_SIDE,))
-        return "resnet18" if recipe.pretrained or max(size) > SMALL_SIDE else "small_cnn"
+        return image_defaults.model_for(training, recipe)
 
     @classmethod
     def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
-        shape, eight_bit = training.inputs.shape[1:], training.inputs.dtype == UINT8
-        if expected := getattr(model, "input_statistics", None):
-            if not eight_bit:
-                raise ArgumentError("pretrained weights need 8-bit images. Give them as uint8, from 0 to 255.")
-            return cls((3, *(recipe.image_size or PHOTOGRAPH[1:])), eight_bit, *expected)
-        if training.files is not None and shape == PHOTOGRAPH:
-            shape = (3, *[_LARGEST_SIDES.get(recipe.model or "", shape[1])] * 2)
-        mean, std = ((), ()) if eight_bit else statistics(some_inputs(training))
-        return cls((shape[0], *(recipe.image_size or shape[1:])), eight_bit, mean, std)
+        inputs, expected = training.inputs, getattr(model, "input_statistics", None)
+        channels, size = inputs.shape[1], image_defaults.size_for(training, recipe, pretrained=bool(expected))
+        if recipe.crop and training.task == "segmentation":
+            raise ArgumentError("a mask covers its whole image, so segmentation cannot crop. Leave that out.")
+        rgba = channels == 4 and inputs.dtype == UINT8 and training.files is None
+        if expected and channels not in (1, 3) and not rgba:
+            raise ArgumentError(f"pretrained weights are for grey or colour images, but these have {channels} bands.")
+        fit: Fit = "crop" if recipe.crop else "pad"
+        adam = training.task in image_defaults.ADAM_LR
+        if inputs.dtype != UINT8 and not expected and size == inputs.shape[2:]:
+            return cls((channels, *size), False, *statistics(some_inputs(training)), Decoding(fit), adam)
+        decoding, (mean, std) = Decoding(fit, lazy.value_range(Lazy.of(inputs))), expected or ((), ())
+        return cls((3 if expected else channels, *size), True, mean, std, decoding, adam)
 
     @classmethod
     def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
-        return cls(shape, eight_bit, mean, std)
+        return cls(shape, eight_bit, mean, std, images.FIRST_RELEASE)
 
     def suited(self, recipe: Recipe, training: Samples, model: Layer, device: Device) -> Recipe:
-        shape, pretrained = self.shape, bool(getattr(model, "input_statistics", None))
-        largest = 32 if min(shape[1:]) > SMALL_SIDE or pretrained else 128
-        batch_size = recipe.batch_size or batch_size_for(len(training), largest)
-        fewest, steps, most = (3, 100, 10) if pretrained else (10, 300, 30) if shape[0] > 1 else (2, 80, 20)
-        lr = LR * min(math.sqrt(batch_size / largest), 1)
-        if recipe.model == "small_cnn":  # its dense layer grows with the image, and the stable rate shrinks to match
-            lr = LR * min(batch_size / 128, 1) * min(32 * 32 / math.prod(shape[1:]), 1)
-        return recipe.completed(
-            image_size=shape[1:],
-            epochs=epochs_for(len(training), batch_size, fewest, steps, most),
-            batch_size=batch_size,
-            lr=float(f"{lr:.2g}"),
-            augment=training.files is not None and training.inputs.shape[1:] == PHOTOGRAPH,
-        )
+        return image_defaults.suited(recipe, training, model, self.shape, device)
 
     def conformed(self, samples: Samples) -> Samples:
-        if (samples.inputs.dtype == UINT8) != self.eight_bit:
+        if (samples.inputs.dtype == UINT8) != self.eight_bit and not self.decoding.value_range:
             taken = "8-bit images" if self.eight_bit else f"floats of shape {self.shape}"
             raise ArgumentError(
                 f"this model was trained on {taken}, but got {samples.inputs.dtype} of shape "
                 f"{samples.inputs.shape[1:]}. Give it samples of the kind that it was trained on."
             )
-        return resized(samples, self.shape)
+        return resized(samples, self.shape, self.decoding)
 
     def network(self, model: Layer) -> Layer:
         return Normalised(model, self.mean, self.std, len(self.shape))
 
+    def remarks(self, samples: Samples) -> list[str]:
+        inputs = samples.inputs
+        if not self.eight_bit or (isinstance(inputs, np.ndarray) and inputs.dtype == UINT8):
+            return super().remarks(samples)
+        inputs = Lazy.of(inputs)
+        return [self._remark(inputs.extremes(key)) for key in inputs.keys.tolist()]
+
+    def _remark(self, extremes: Array | None) -> str:
+        if extremes is None:
+            return ""
+        least, darkest, brightest, greatest = extremes
+        values = f"its values run from {least:.4g} to {greatest:.4g}"
+        if self.decoding.value_range is None:
+            return "" if self.decoding.pillow_only else f"{values}, but the training images had 8 bits"
+        low, high = self.decoding.value_range
+        beyond = darkest < low - (high - low) / 2 or brightest > high + (high - low) / 2
+        flattened = 0 < greatest - least < (high - low) / 255
+        return f"{values}, but those of the training images from {low:.4g} to {high:.4g}" * bool(beyond or flattened)
+
+    def mask(self, probabilities: Array, path: str | None) -> Array:
+        """Return the likeliest class of each pixel of the image at `path`, at that image's own size."""
+        from PIL import Image
+
+        size = probabilities.shape[1:] if path is None else images.shape_of(path)[1:]
+        best, mask = np.full(size, -np.inf, np.float32), np.zeros(size, UINT8)
+        for number, plane in enumerate(probabilities[:, *images.placed(size, probabilities.shape[1:])]):
+            image = Image.fromarray(plane.astype(np.float32)).resize((size[1], size[0]), Image.Resampling.BILINEAR)
+            mask[(enlarged := np.asarray(image)) > best] = number
+            np.maximum(best, enlarged, out=best)
+        return mask
+
     def for_training(self, samples: Samples, recipe: Recipe) -> Samples:
         training = self.conformed(samples)
-        small = training is samples and max(self.shape) <= SMALL_SIDE
-        if recipe.augment and isinstance(training.inputs, Lazy) and self.eight_bit and not small:
-            return resized(training, with_margin(self.shape))
+        small = samples.inputs.shape[1:] == self.shape and max(self.shape) <= SMALL_SIDE
+        if recipe.augment and recipe.crop and isinstance(training.inputs, Lazy) and self.eight_bit and not small:
+            return resized(training, augmentation.with_margin(self.shape))
         return training
 
     def training_loss(
         self, network: Layer, inputs: Tensor, labels: Tensor, draws: Tensor, loss: Loss, recipe: Recipe
     ) -> Tensor:
-        return loss(network(augmented(inputs, draws, self.shape) if recipe.augment else inputs), labels)
+        masks = labels.ndim == 3
+        if recipe.augment and recipe.crop:
+            inputs = augmentation.cropped(inputs, draws, self.shape[1:])
+        elif recipe.augment:
+            inputs = augmentation.moved(inputs, draws)
+            labels = augmentation.moved_masks(labels, draws) if masks else labels
+        if recipe.mirror:
+            inputs = augmentation.mirrored(inputs, draws)
+            labels = augmentation.mirrored(labels, draws) if masks else labels
+        return loss(network(inputs), labels)
+
+    def optimizer(self, model: Layer, recipe: Recipe, steps_per_epoch: int) -> Optimizer:
+        assert recipe.lr and recipe.epochs
+        steps = recipe.epochs * steps_per_epoch
+        if recipe.head_epochs is not None:
+            return fine_tuning.optimizer(model, recipe.lr, recipe.head_epochs * steps_per_epoch, steps)
+        if self.adam:
+            return AdamW(model.parameters(), OneCycle(recipe.lr, steps))
+        return super().optimizer(model, recipe, steps_per_epoch)
+
+    def begin_epoch(self, model: Layer, recipe: Recipe, epoch: int) -> None:
+        if recipe.head_epochs is not None:
+            fine_tuning.choose_what_trains(model, head_only=epoch <= recipe.head_epochs)
 
     def describe(self) -> str:
-        return f"images of {'×'.join(map(str, self.shape))}"
+        scaled = ""
+        if self.decoding.value_range:
+            scaled = ", scaled from {:.6g} (black) to {:.6g} (white)".format(*self.decoding.value_range)
+        return f"images of {'×'.join(map(str, self.shape))}{scaled}"
 
     def explanation(self) -> str:
-        values = "pixels in [0, 1]" if self.eight_bit else "values as in the training data"
+        values = "values as in the training data"
+        if self.eight_bit:
+            options = ", crop=True" * (self.decoding.fit == "crop")
+            options += f", value_range={self.decoding.value_range}" * bool(self.decoding.value_range)
+            values = f"pixels in [0, 1], as minidl.data.read_image(path, {self.shape[1:]}{options}) gives them"
         return f"float32 (batch, {', '.join(map(str, self.shape))}), {values}"
+
+    def metadata(self) -> dict[str, str]:
+        found = {"fit": self.decoding.fit} if self.eight_bit else {}
+        return found | ({"value_range": json.dumps(self.decoding.value_range)} if self.decoding.value_range else {})

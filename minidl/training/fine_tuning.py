@@ -1,0 +1,59 @@
+"""Fine-tuning a pretrained network: its new head first, and then gently the rest, which is its body.
+
+A head that is still random sends gradients that undo what the body has learnt, and small batches spoil the statistics
+of its batch norms. So the body waits, and those statistics never change.
+"""
+
+import math
+
+from minidl import ops
+from minidl.core.tensor import Tensor
+from minidl.layers import BatchNorm, Layer
+from minidl.optim import AdamW, OneCycle, Optimizer
+
+HEAD_LR = 0.01
+BODY_SHARE = 0.01  # The body's rate is this share of the head's.
+HEAD_STEPS = 60  # In so many steps a head learns most of what it can.
+LARGEST_HEAD_SHARE = 0.6  # of the epochs
+
+
+def applies_to(model: Layer) -> bool:
+    """Return whether the model is pretrained, and its user has not already chosen what trains by freezing the rest."""
+    pretrained = getattr(model, "input_statistics", None) and isinstance(getattr(model, "fc", None), Layer)
+    return bool(pretrained) and not any(layer._frozen for _, layer in model._named_layers())
+
+
+def head_epochs(epochs: int, steps_per_epoch: int) -> int:
+    """Return for how many epochs the head trains alone.
+
+    A small set spends most of its epochs so, as it has little to teach the body. A large one spends one.
+    """
+    return min(math.ceil(HEAD_STEPS / steps_per_epoch), math.floor(LARGEST_HEAD_SHARE * epochs))
+
+
+def optimizer(model: Layer, lr: float, head_steps: int, steps: int) -> Optimizer:
+    """Adam's steps do not depend on the scale of the features, which differs much between sets of weights."""
+    gentle = OneCycle(lr * BODY_SHARE, max(steps - head_steps, 1))
+
+    def body_rate(step: Tensor) -> Tensor:
+        rate: Tensor = gentle(ops.maximum(step - head_steps, 0))
+        return rate
+
+    head = _head(model.unfreeze()).parameters()
+    body = [variable for variable in model.parameters() if variable not in set(head)]
+    return AdamW([{"params": head}, {"params": body, "lr": body_rate}], OneCycle(lr, steps))
+
+
+def choose_what_trains(model: Layer, head_only: bool) -> None:
+    if head_only:
+        _head(model.freeze()).unfreeze()
+        return
+    in_head = {id(layer) for _, layer in _head(model)._named_layers()}
+    for _, layer in model.unfreeze()._named_layers():
+        if isinstance(layer, BatchNorm) and id(layer) not in in_head:
+            layer.eval()
+
+
+def _head(model: Layer) -> Layer:
+    head: Layer = model.fc  # type: ignore[attr-defined]
+    return head
