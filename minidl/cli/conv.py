@@ -10,7 +10,7 @@ from typing import Any
 
 from minidl.cli import driver_flags, options
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, DeviceError, FileError, MissingExtraError
+from minidl.core.errors import ArgumentError, FileError, MissingExtraError, UnavailableError
 from minidl.core.op import Problem
 from minidl.core.settings import current_scope, format_bytes, settings
 from minidl.core.tensor_file import save_file
@@ -58,7 +58,7 @@ def _measure(device: SolverDevice, problem: Problem, effort: Effort, keep: bool)
     context, selector, limit = device.context(scope), device.selector, scope.settings.limit
     try:
         device.choose(problem, scope)
-    except DeviceError:
+    except UnavailableError:
         if len(problem.inputs) == 2:  # a model does without the fused forward where there is none
             raise
     solvers, empty = selector.searchable(problem, context, scope), Record.empty(problem, context)

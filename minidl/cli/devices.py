@@ -1,17 +1,125 @@
-"""List the devices that were found, and say why any cannot be used."""
+"""List the devices that were found, say why any cannot be used, and check that they compute rightly."""
 
 import argparse
+import platform
+from collections.abc import Sequence
 
+import numpy as np
+
+from minidl import __version__, layers, ops
+from minidl.compiler.function import compile
 from minidl.core.device import Device, device, survey
+from minidl.core.errors import DeviceError, MinidlError, UnavailableError
+from minidl.core.matmul import Matmul
+from minidl.core.spec import Array
+from minidl.core.tape import Tape
+from minidl.core.tensor import Tensor
+from minidl.core.text import table
+from minidl.devices.base import SolverDevice
+from minidl.devices.checkup import Finding, checkup
+
+WORKS = ("forward", "backward data", "backward filter", "product", "other")
+STEP_TOLERANCE = 1e-3  # as a fraction of each gradient's largest value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--check", action="store_true", help="run every engine against the reference, and time it")
     parser.epilog = "A * marks the device that is used when none is named."
 
 
 def run(arguments: argparse.Namespace) -> None:
-    found, default = survey(), device()
+    found, default = survey(), _default()
     width = max(map(len, found))
     for name, each in found.items():
         description = each.describe() if isinstance(each, Device) else f"unusable: {each}"
         print(f"{'*' if each is default else ' '} {name:<{width}}  {description}")
+    if not arguments.check:
+        return
+    print(f"\nminidl {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    failed = [name for name, each in found.items() if not isinstance(each, UnavailableError) and not _passes(each)]
+    if failed:
+        raise DeviceError(f"the check failed on {' and '.join(failed)}. Please report all of this output.")
+    print("\nEvery check passed.")
+
+
+def _default() -> Device | None:
+    """None where a broken GPU makes the default an error, which the list shows."""
+    try:
+        return device()
+    except DeviceError:
+        return None
+
+
+def _passes(target: Device | DeviceError) -> bool:
+    """Check one device, and print what was found."""
+    if isinstance(target, DeviceError):
+        return False
+    print(f"\n{target}")
+    faults = []
+    try:
+        if isinstance(target, SolverDevice):
+            findings = checkup(target)
+            print(_summary(findings))
+            faults += [f"{f.solver.name} in {f.precision} on {f.problem}: {f.fault}" for f in findings if f.fault]
+        error = _step_error(target)
+        print(f"A compiled training step is within {error:.0e} of the reference.")
+        if not error <= STEP_TOLERANCE:
+            faults.append("a compiled training step gives wrong gradients")
+    except MinidlError as raised:
+        faults.append(str(raised))
+    for fault in faults:
+        print(f"FAILED: {fault}")
+    return not faults
+
+
+def _work(finding: Finding) -> str:
+    op = finding.problem.op
+    return "product" if isinstance(op, Matmul) else (op.direction or "other").replace("_", " ")
+
+
+def _best_rate(findings: Sequence[Finding]) -> str:
+    """Operations a second for contractions, and bytes a second for the rest."""
+    if any(finding.fault for finding in findings):
+        return "FAILED"
+    rates = []
+    for _, _, problem, seconds, _, _ in findings:
+        amount = problem.operations or sum(spec.nbytes for spec in (*problem.inputs, *problem.outputs))
+        rates.append((amount / max(seconds or 0, 1e-9) / 1e9, "GFLOP/s" if problem.operations else "GB/s"))
+    rate, unit = max(rates, default=(0, ""))
+    return f"{rate:,.{0 if rate >= 10 else 1}f} {unit}" if rates else "-"
+
+
+def _summary(findings: Sequence[Finding]) -> str:
+    """A row for each solver in each precision, with its best rate in each direction and its worst error."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.solver.name, finding.precision), []).append(finding)
+    rows: list[Sequence[str]] = [("engine", "precision", *WORKS, "error")]
+    for (name, precision), group in sorted(groups.items(), key=lambda item: item[0][0]):
+        rates = [_best_rate([finding for finding in group if _work(finding) == work]) for work in WORKS]
+        errors = [finding.error for finding in group if finding.error is not None]
+        rows.append((name, precision, *rates, f"{max(errors):.0e}" if errors else "-"))
+    return table(rows)
+
+
+def _step_error(target: Device) -> float:
+    """The worst error of a small network's compiled gradients, which tries fusion and the replay of a whole step."""
+    random = np.random.default_rng(0)
+    images, labels = random.standard_normal((8, 3, 16, 16), np.float32), random.integers(10, size=8)
+    model = layers.Sequential(
+        layers.Convolution(16, 3, bias=False), layers.BatchNorm(), layers.Tanh(), layers.Flatten(), layers.Dense(10)
+    )
+    model.to_device("reference").setup(images.shape[1:])
+
+    def gradients(model: layers.Layer, images: Array, labels: Array) -> list[Tensor]:
+        with Tape() as tape:
+            loss = ops.cross_entropy(model(images), labels)
+        found = tape.gradients(loss)
+        return [found[parameter] for parameter in model.parameters()]
+
+    expected = [gradient.numpy() for gradient in gradients(model, images, labels)]
+    model.to_device(target)
+    step = compile(gradients)
+    step(model, -images, labels)
+    pairs = zip(step(model, images, labels), expected, strict=True)
+    return float(np.max([np.abs(got.numpy() - right).max() / np.abs(right).max() for got, right in pairs]))

@@ -7,7 +7,7 @@ from pathlib import Path
 from minidl import models
 from minidl.cli import driver_flags, options, step
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, DeviceError
+from minidl.core.errors import ArgumentError, UnavailableError
 from minidl.core.settings import PRECISIONS, current_scope, settings
 from minidl.devices.base import SolverDevice
 from minidl.tuning import database
@@ -40,6 +40,6 @@ def run(arguments: argparse.Namespace) -> None:
             step.explained(arguments)
         for precision, problems in lines:
             for direction, problem in problems:
-                with settings(precision=precision), suppress(*[DeviceError] * (direction == "fused_forward")):
+                with settings(precision=precision), suppress(*[UnavailableError] * (direction == "fused_forward")):
                     print(device.choose(problem, current_scope()))
     print(f"searched {budget.searches} problems in {budget.spent:.1f} s; the results are in {users.path}")

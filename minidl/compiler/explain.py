@@ -13,7 +13,6 @@ from minidl.core.op import Problem
 from minidl.core.settings import format_bytes
 from minidl.core.spec import FLOAT32, Spec
 from minidl.core.text import table
-from minidl.ops.convolution import Convolve
 from minidl.tuning.measure import scratch
 
 PROFILE_RUNS = 5
@@ -59,14 +58,6 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _operations(problem: Problem) -> int:
-    if isinstance(problem.op, Convolve):
-        return problem.op.operations(*problem.inputs)
-    if isinstance(problem.op, Matmul):
-        return 2 * problem.outputs[0].size * problem.op.sizes(*problem.inputs)[1]
-    return 0
-
-
 def _described(placed: Placed) -> Launched:
     node, choice = placed
     scopes = {tuple(map(id, scope.layers)): scope for scope in node.merged or [node.scope] if scope.layers}
@@ -74,7 +65,7 @@ def _described(placed: Placed) -> Launched:
     moved = sum(value.spec.nbytes for value in {*node.inputs, *node.outputs})
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
     chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over
-    return Launched(f"{node.op.name} {largest}", layers, *chosen, moved, _operations(choice.problem))
+    return Launched(f"{node.op.name} {largest}", layers, *chosen, moved, choice.problem.operations)
 
 
 def launch_seconds(program: Program, runs: int = PROFILE_RUNS) -> list[float]:
@@ -117,7 +108,7 @@ def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...],
         choice = device.choose(problem, scope._replace(settings=scope.settings._replace(engines=())))
         a, b, y = (scratch(device, problem.inputs[0]) for _ in range(3))
         launch = device.bind(choice, [a, b], [y], device.allocate(choice.workspace_bytes))
-        rates[key] = _operations(problem) / min(device.time_each([launch] * PROFILE_RUNS))
+        rates[key] = problem.operations / min(device.time_each([launch] * PROFILE_RUNS))
     return rates[key]
 
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, DeviceError
+from minidl.core.errors import ArgumentError, DeviceError, UnavailableError, UnusedGpuError
+from minidl.core.files import warn_once
 from minidl.core.op import Choice, Launch, Op, Problem, in_order
 from minidl.core.ranks import place
-from minidl.core.settings import Scope
+from minidl.core.settings import PRECISIONS, Scope
 from minidl.core.spec import UINT8, Array, Spec
 
 
@@ -53,9 +54,10 @@ class OnHost:
 class Device(ABC):
     """Memory, and a way to run ops on it. Get one with `md.device`. It equals its `name`."""
 
-    # All but `describe` and `synchronize` is for writing a device, and is provisional, as `minidl.extend` is.
+    # All but `describe`, `precisions` and `synchronize` is for writing a device, and is as provisional as `extend`.
 
     name: str
+    precisions: tuple[str, ...] = PRECISIONS  # those in which it can run convolutions and matrix products
     asynchronous = False  # whether launches return before they have run
     alignment = 1  # in bytes, of the addresses that its solvers take, beyond that of one element
 
@@ -169,14 +171,17 @@ def register_device(new: Device) -> None:
 def device(name: str | Device | None = None) -> Device:
     """The device called "cpu", "cuda", "cuda:1" or "reference"; with no name, the best there is.
 
-    "cuda" is the first GPU or, under mpiexec, that of this process's rank on its host.
+    "cuda" is the first GPU or, under mpiexec or srun, that of this process's rank on its host. A GPU whose driver or
+    libraries are broken is an error, and not a reason to take the CPU.
     """
     if isinstance(name, Device):
         return name
     if name is None:
         try:
             return device("cuda")
-        except DeviceError:
+        except UnavailableError as error:
+            if isinstance(error, UnusedGpuError):
+                warn_once(UnusedGpuError, f"using the CPU, though there is a GPU: {error}")
             return device("cpu")
     if isinstance(name, str) and name in _opened:
         return _opened[name]

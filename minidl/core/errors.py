@@ -27,6 +27,18 @@ class DeviceError(MinidlError):
     """A device is missing, cannot meet a request, or is not the one that the other operands are on."""
 
 
+class UnavailableError(DeviceError):
+    """There is no such device, or it has no way to run a problem. Nothing is broken, so another way may be tried."""
+
+
+class UnusedGpuError(UnavailableError):
+    """There is a GPU, but it is too old, or minidl's packages for it are not installed."""
+
+
+class LibraryError(DeviceError):
+    """A driver or a library is installed but does not work. It is never taken as a reason to try something slower."""
+
+
 class DeviceMemoryError(DeviceError, MemoryError):
     """A device has too little free memory."""
 

@@ -47,6 +47,9 @@ class Matmul(Op):
             raise ShapeError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
         return (Spec((*a.shape[:-2], rows, columns), a.dtype),)
 
+    def operations(self, *inputs: Spec) -> int:
+        return 2 * math.prod(inputs[0].shape[:-2]) * math.prod(self.sizes(*inputs))
+
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 

@@ -55,6 +55,10 @@ class Op:
         """Whether fusion must store an input, and not compute it inside this op's kernel."""
         return False
 
+    def operations(self, *inputs: Spec) -> int:
+        """The multiplications and additions of a contraction. Other ops are bound by memory, and count none."""
+        return 0
+
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         """Which inputs and outputs the gradient rule reads."""
         return ()
@@ -81,6 +85,10 @@ class Problem(NamedTuple):
     @property
     def outputs(self) -> tuple[Spec, ...]:
         return self.op.infer(*self.inputs)
+
+    @property
+    def operations(self) -> int:
+        return self.op.operations(*self.inputs)
 
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(map(str, self.inputs))})"

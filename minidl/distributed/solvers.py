@@ -1,5 +1,6 @@
 """The solvers of a sum over ranks: NCCL between GPUs, and MPI for the rest."""
 
+import atexit
 import importlib
 import itertools
 import warnings
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core.device import Buffer, Device, OnHost
-from minidl.core.errors import DeviceError
+from minidl.core.errors import DeviceError, LibraryError
 from minidl.core.op import Launch, Op, Problem
 from minidl.core.ranks import place
 from minidl.core.spec import HALVES, UINT8, Spec, widened
@@ -81,7 +82,21 @@ class Nccl(_Bucketed):
             self.communicator = self.nccl.NcclCommunicator(place().size, name, place().rank)
         except (ImportError, OSError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0]
-            raise DeviceError(f"NCCL does not start ({reason}). It comes with minidl's `cuda` extra.") from error
+            raise LibraryError(
+                f"NCCL does not start ({reason}). It comes with minidl's `cuda` or `cuda12` extra, and says more "
+                "under NCCL_DEBUG=WARN."
+            ) from error
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        """NCCL keeps a communicator until every graph that captured it is gone, and waits for that when told to end."""
+        try:
+            self.gpu.activate()
+            self.gpu.synchronize()
+        finally:
+            for graph in list(self.gpu.graphs):
+                graph.destroy()
+            self.communicator.destroy()
 
     def add_up(self, buffer: Buffer, spec: Spec) -> None:
         dtype, stream = getattr(self.nccl, f"NCCL_{spec.dtype.name.upper()}"), int(self.gpu.stream)

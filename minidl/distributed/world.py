@@ -29,13 +29,13 @@ def communicator() -> Any:
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise DeviceError(
-            f"mpiexec started this process, but MPI does not load ({reason}), so each rank would train a copy of its "
-            "own. Install minidl's `mpi` extra: pip install '.[mpi]' in a checkout."
+            f"a launcher started this process, but MPI does not load ({reason}), so each rank would train a copy of "
+            "its own. Install minidl's `mpi` extra: pip install '.[mpi]' in a checkout."
         ) from None
     if world.size != place().size:
         raise DeviceError(
-            f"mpiexec started {place().size} ranks, but MPI sees {world.size}. "
-            "Use the mpiexec of the MPI library that mpi4py loads."
+            f"the launcher started {place().size} ranks, but MPI sees {world.size}. Use the mpiexec of the MPI library "
+            "that mpi4py loads, or srun with the --mpi=pmi2 or --mpi=pmix that this library was built for."
         )
     report = sys.excepthook
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from minidl.core.device import Buffer, Device
 from minidl.core.op import Launch, Problem
 from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array, Spec
-from minidl.tuning import oracle
+from minidl.tuning import oracle as convolution_oracle
 from minidl.tuning.solver import Candidate, Context, Solver
 
 GUARD_BYTES = 4096
@@ -68,11 +68,19 @@ class Guarded:
         return all((self.device.read(zone, Spec((GUARD_BYTES,), UINT8)) == POISON[0]).all() for zone in zones)
 
 
+class Oracle(Protocol):
+    """A source of operands and of their true result, in the order of memory. Each repeats to fill its buffer."""
+
+    def operands(self, problem: Problem) -> list[Array]: ...
+
+    def result(self, problem: Problem, arrays: list[Array]) -> Array: ...
+
+
 class Bench:
     """One problem's scratch operands. A candidate's workspace lasts only while it runs, so there is one at a time."""
 
-    def __init__(self, device: Device, problem: Problem) -> None:
-        self.device, self.problem = device, problem
+    def __init__(self, device: Device, problem: Problem, oracle: Oracle = convolution_oracle) -> None:
+        self.device, self.problem, self._oracle = device, problem, oracle
         *self._inputs, self._output = (Guarded(device, spec.nbytes) for spec in (*problem.inputs, *problem.outputs))
         self._operands = oracle.operands(problem)
         self._fill()
@@ -112,7 +120,7 @@ class Bench:
 
     @functools.cached_property
     def _expected(self) -> Array:
-        return oracle.result(self.problem, self._operands).reshape(-1)
+        return self._oracle.result(self.problem, self._operands).reshape(-1)
 
     def _error(self) -> float:
         """Over the whole output, and at most 1. Pieces that repeat the first, as most do, need no arithmetic."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError, DeviceMemoryError
+from minidl.core.errors import ArgumentError, DeviceMemoryError, LibraryError
 from minidl.core.op import Problem
 from minidl.tuning.measure import Bench, Binding
 from minidl.tuning.records import Record, Trial
@@ -89,6 +89,8 @@ class _Search:
             yield
         except (DeviceMemoryError, MemoryError):
             self.leave_out(binding)
+        except LibraryError:  # This is no fault of the candidate's, and must not be remembered as one.
+            raise
         except Exception as error:  # a solver may be a user's own
             self.reject(binding, f"it failed with {error!a:.200}")
         self.tick()

@@ -7,16 +7,17 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from minidl.core.device import Device
-from minidl.core.errors import DeviceError, DeviceMemoryError
+from minidl.core.errors import DeviceError, DeviceMemoryError, UnavailableError
 from minidl.core.files import warn_once
 from minidl.core.op import Choice, Problem
-from minidl.core.settings import Scope, Settings, format_bytes, refuse_timed_determinism
+from minidl.core.settings import LOW_PRECISION, Scope, Settings, format_bytes, refuse_timed_determinism
+from minidl.core.spec import FLOAT32
 from minidl.tuning import database
 from minidl.tuning.measure import Binding
 from minidl.tuning.records import Record
 from minidl.tuning.search import Budget, search, trial_of
 from minidl.tuning.slices import Sliced
-from minidl.tuning.solver import Context, Solver
+from minidl.tuning.solver import LARGE_OPERATIONS, Context, Solver
 
 REMEMBERED_PROBLEMS = 4096
 
@@ -46,13 +47,38 @@ class Selector:
         known = self._recall(problem, context)
         request = (scope.settings, scope.engine)
         if request not in known.choices:
+            self._require_precision(problem, context)
             choice = self._choose(_Request(self, problem, context, scope), known)
+            self._warn_of_last_resort(choice, scope)
             known.choices[request] = choice
         return known.choices[request]
 
     def searchable(self, problem: Problem, context: Context, scope: Scope) -> list[Solver]:
         """The solvers whose candidates a search would run."""
         return _Request(self, problem, context, scope).searchable()
+
+    def _require_precision(self, problem: Problem, context: Context) -> None:
+        if not problem.op.contraction:
+            return
+        dtype, offered = problem.inputs[0].dtype, self.device.precisions
+        needed = next((name for name, half in LOW_PRECISION.items() if half == dtype), "fp32")
+        if dtype == FLOAT32 and context.precision == "tf32":
+            needed = "tf32"
+        if needed not in offered:
+            raise DeviceError(
+                f"{self.device} ({context.hardware}) has no {needed} arithmetic for {problem}. "
+                f"Use the precision {' or '.join(map(repr, offered))}, with weights and inputs in float32."
+            )
+
+    def _warn_of_last_resort(self, choice: Choice, scope: Scope) -> None:
+        assert isinstance(choice.binding, Binding)
+        if choice.binding.solver.last_resort and choice.problem.operations >= LARGE_OPERATIONS:
+            reasons = "; ".join(choice.passed_over) or "nothing faster fits"
+            warn_once(
+                (self.device.name, choice.problem),
+                f"{scope.where + ': ' if scope.where else ''}{choice.problem} runs on {self.device}'s last resort, "
+                f"{choice.engine} {choice.algorithm}, which may be many times slower ({reasons}).",
+            )
 
     def _recall(self, problem: Problem, context: Context) -> _Known:
         key = (problem, context)
@@ -129,7 +155,7 @@ class _Request:
                 else:
                     too_large.append(binding)
             if binding is None and not isinstance(solver, Sliced):
-                reasons.append(f"{solver.engine}: {reason or 'it has no algorithm for this problem'}")
+                reasons.append(f"{solver.engine}: {reason or solver.why_no_candidate(self.problem, self.context)}")
 
     def searchable(self) -> list[Solver]:
         allowed = [solver for solver, reason in self.solvers.items() if reason is None]
@@ -185,7 +211,7 @@ class _Request:
         if too_large:
             least = min(binding.candidate.workspace_bytes for binding in too_large)
             message += f" within {self.limit} bytes of workspace; the smallest limit that would work is {least}"
-        raise DeviceError(f"{message} ({'; '.join(dict.fromkeys(reasons))})." if reasons else f"{message}.")
+        raise UnavailableError(f"{message} ({'; '.join(dict.fromkeys(reasons))})." if reasons else f"{message}.")
 
     def _choice(self, binding: Binding, source: str, reasons: Sequence[str]) -> Choice:
         algorithm, workspace_bytes, _ = binding.candidate

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from minidl.core.device import Buffer
 from minidl.core.op import Launch, Op, Problem
 
+LARGE_OPERATIONS = 2**28  # From here on, a last resort takes so much longer than the rest that the user is told.
+
 
 class Context(NamedTuple):
     """Everything but the problem that a timing or a result depends on."""
@@ -55,6 +57,10 @@ class Solver(ABC):
     def suits(self, problem: Problem, context: Context) -> bool:
         """False where a specialised solver has nothing to offer, so that it is passed over without comment."""
         return True
+
+    def why_no_candidate(self, problem: Problem, context: Context) -> str:
+        """The reason to give the user when `candidates` has yielded nothing."""
+        return "it has no algorithm for this problem"
 
     @abstractmethod
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:

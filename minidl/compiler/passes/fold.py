@@ -8,7 +8,7 @@ from minidl.compiler.passes.prune import prune
 from minidl.core import expr
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
-from minidl.core.errors import DeviceError
+from minidl.core.errors import UnavailableError
 from minidl.core.graph import Graph, Node, Value
 from minidl.core.op import Op
 from minidl.core.shapes import Fill, Reshape
@@ -104,7 +104,7 @@ class _Folding:
         fused = Node(ConvFused(convolution.op.geometry, relu), inputs, (y,), convolution.scope, scopes)
         try:
             self.device.choose(fused.problem, fused.scope)
-        except DeviceError:
+        except UnavailableError:
             return None
         self.taken.update(node.outputs[0] for node in absorbed)
         return fused

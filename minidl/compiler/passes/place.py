@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from minidl.core.device import Device
-from minidl.core.errors import DeviceError, MinidlError
+from minidl.core.errors import MinidlError, UnavailableError
 from minidl.core.graph import Graph, Node
 from minidl.core.op import Choice
 
@@ -21,7 +21,7 @@ def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:
     try:
         scopes = {node: node.scope._replace(settings=node.scope.settings.short_of_memory(largest)) for node, _ in free}
         return [Placed(n, device.choose(c.problem, scopes[n]) if n in scopes else c) for n, c in launches]
-    except DeviceError:
+    except UnavailableError:
         return None
 
 

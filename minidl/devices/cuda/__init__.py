@@ -3,52 +3,69 @@
 import importlib
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 
 from minidl.core.device import Device
-from minidl.core.errors import DeviceError
+from minidl.core.errors import UnavailableError, UnusedGpuError
+from minidl.devices.cuda import libraries
 
-_INSTALL = "Install minidl with its `cuda` extra: pip install '.[cuda]' in a checkout."
-_PACKAGES = {"cupy": "cupy-cuda13x", "cudnn": "nvidia-cudnn-frontend"}
+OLDEST_ARCHITECTURE = (7, 5)
+_PACKAGES = {"cupy": "CuPy", "cudnn": "cuDNN's frontend"}  # by their modules
+_NO_GPU = ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
+
+
+def _started_driver() -> ModuleType:
+    """The driver's bindings, once the driver has started."""
+    with libraries.blamed("cuda-bindings"):
+        try:
+            driver = importlib.import_module("cuda.bindings.driver")
+        except ModuleNotFoundError as error:
+            if error.name not in ("cuda", "cuda.bindings"):
+                raise
+            raise UnavailableError(
+                f"the GPU packages are not installed. With an NVIDIA GPU, {libraries.install_advice()}"
+            ) from None
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):  # The bindings raise these when there is no driver library to load.
+        raise UnavailableError(
+            f"no NVIDIA driver was found. A GPU needs driver {libraries.OLDEST_DRIVER} or newer."
+        ) from None
+    if status.name in _NO_GPU:
+        raise UnavailableError(
+            f"the NVIDIA driver found no GPU ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    if status:
+        message = f"the NVIDIA driver does not start ({status.name}). Check nvidia-smi."
+        # PyTorch brings the bindings too, so they alone do not show that minidl was meant to use a GPU.
+        raise UnavailableError(message) if _missing_packages() else libraries.failure(message)
+    return driver
+
+
+def _missing_packages() -> list[str]:
+    return [package for module, package in _PACKAGES.items() if importlib.util.find_spec(module) is None]
 
 
 def count() -> int:
     """How many GPUs the driver has. If none, a DeviceError says why."""
-    try:
-        driver = importlib.import_module("cuda.bindings.driver")
-    except ImportError:
-        raise DeviceError(f"the GPU packages are not installed. {_INSTALL} It needs an NVIDIA GPU.") from None
-    try:
-        (status,) = driver.cuInit(0)
-    except (RuntimeError, OSError):
-        raise DeviceError(
-            "no NVIDIA driver was found. A GPU needs driver 580 or newer, and then the `cuda` extra."
-        ) from None
-    if status:
-        raise DeviceError(
-            f"the NVIDIA driver found no usable GPU ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
-        )
-    version = driver.cuDriverGetVersion()[1]
-    if version < 13000:
-        raise DeviceError(
-            f"the NVIDIA driver supports CUDA {version // 1000}, but 13 is needed. Install driver 580 or newer."
-        )
-    return int(driver.cuDeviceGetCount()[1])
+    return int(_started_driver().cuDeviceGetCount()[1])
 
 
 def open_device(index: int) -> Device:
+    """An UnavailableError means that there is no such GPU to use. Any other means that there is one, but it fails."""
     if index >= (found := count()):
-        raise DeviceError(f"there is no cuda:{index}. GPUs count from 0, and this machine has {found}.")
-    if missing := [package for module, package in _PACKAGES.items() if importlib.util.find_spec(module) is None]:
-        raise DeviceError(f"there is a GPU, but {' and '.join(missing)} must be installed to use it. {_INSTALL}")
-    try:
-        with ThreadPoolExecutor(1) as pool:  # the driver takes as long to make its context as the packages to load
-            driver = importlib.import_module("cuda.bindings.driver")
-            pool.submit(driver.cuDevicePrimaryCtxRetain, driver.cuDeviceGet(index)[1])
-            for library in ("nvrtc", "cudnn"):
-                importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library)
-            module = importlib.import_module("minidl.devices.cuda.device")
-        device: Device = module.CudaDevice(index)
-    except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise DeviceError(f"there is a GPU, but its libraries do not load ({reason}). {_INSTALL}") from error
+        raise UnavailableError(f"there is no cuda:{index}. GPUs count from 0, and this machine has {found}.")
+    driver = _started_driver()
+    gpu, version, attributes = driver.cuDeviceGet(index)[1], driver.cuDriverGetVersion()[1], driver.CUdevice_attribute
+    major = driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu)[1]
+    minor = driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu)[1]
+    if (major, minor) < OLDEST_ARCHITECTURE:
+        raise UnusedGpuError(f"cuda:{index} has compute capability {major}.{minor}, but minidl needs 7.5 or more.")
+    if missing := _missing_packages():
+        raise UnusedGpuError(f"cuda:{index} needs {' and '.join(missing)}, so {libraries.install_advice(version)}")
+    with ThreadPoolExecutor(1) as pool:  # The driver takes as long to make its context as the packages to load.
+        pool.submit(driver.cuDevicePrimaryCtxRetain, gpu)
+        libraries.load(version)
+        module = importlib.import_module("minidl.devices.cuda.device")
+    device: Device = module.CudaDevice(index, (major, minor))
     return device

@@ -13,6 +13,8 @@ from minidl.devices.cuda.gpu import Gpu, checked
 from minidl.devices.hazards import dependencies
 
 FILLS_THE_GPU = 16 * 2**20  # bytes touched by one step
+# From CUDA 13 on, the calls on a capture's dependencies also take and return data about each edge.
+_NO_EDGE_DATA = (None,) if driver.CUDA_VERSION >= 13000 else ()
 
 
 class CudaGraph:
@@ -29,7 +31,14 @@ class CudaGraph:
             self._executable = checked(driver.cuGraphInstantiate(graph, 0))
         finally:
             driver.cuGraphDestroy(graph)
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        self._release = weakref.finalize(self, driver.cuGraphExecDestroy, self._executable)
+        self._release.atexit = False
+        gpu.graphs.add(self)
+
+    def destroy(self) -> None:
+        """Free the graph now. Launching it afterwards is an error that the driver reports."""
+        self._executable = driver.CUgraphExec(0)
+        self._release()
 
     def __call__(self) -> None:
         self._gpu.activate()
@@ -38,11 +47,11 @@ class CudaGraph:
 
 def _continue_after(gpu: Gpu, nodes: Sequence[Any]) -> None:
     replace = driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-    checked(driver.cuStreamUpdateCaptureDependencies(gpu.stream, list(nodes), None, len(nodes), replace))
+    checked(driver.cuStreamUpdateCaptureDependencies(gpu.stream, list(nodes), *_NO_EDGE_DATA, len(nodes), replace))
 
 
 def _last_nodes(gpu: Gpu) -> list[Any]:
-    _, _, _, nodes, _, count = checked(driver.cuStreamGetCaptureInfo(gpu.stream))
+    _, _, _, nodes, *_, count = checked(driver.cuStreamGetCaptureInfo(gpu.stream))
     return [driver.CUgraphNode(int(node)) for node in nodes[:count]]
 
 

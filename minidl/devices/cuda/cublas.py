@@ -10,8 +10,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from cuda import pathfinder
-
 from minidl.core.device import Buffer
 from minidl.core.errors import DeviceError, DeviceMemoryError
 from minidl.core.matmul import Matmul
@@ -19,11 +17,12 @@ from minidl.core.op import Launch, Problem
 from minidl.core.spec import FLOAT32, FLOAT64, Spec
 from minidl.devices.cuda.generated import SMALL_PRODUCT, size_refusal
 from minidl.devices.cuda.gpu import Gpu
+from minidl.devices.cuda.libraries import broken, shared_library
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.tuning.solver import Candidate, Context, Solver
 
 WORKSPACES = (2**25, 2**20, 2**14)  # from what NVIDIA advises for Hopper to the least; more lets it split a long sum
-_OUT_OF_MEMORY = 3
+_NOT_INITIALISED, _OUT_OF_MEMORY = 1, 3
 
 
 def _product(problem: Problem) -> tuple[Matmul, Spec, Spec]:
@@ -46,6 +45,8 @@ def _is_pointwise(op: Convolve, inputs: Sequence[Spec]) -> bool:
 def _checked(status: int) -> None:
     if status == _OUT_OF_MEMORY:
         raise DeviceMemoryError("cuBLAS is out of memory. Use a smaller batch.")
+    if status == _NOT_INITIALISED:
+        raise broken("cuBLAS", RuntimeError("CUBLAS_STATUS_NOT_INITIALIZED"))
     if status:
         raise DeviceError(f"cuBLAS reported status {status}.")
 
@@ -61,8 +62,7 @@ class Cublas(Solver):
     @functools.cached_property
     def _opened(self) -> tuple[Any, ctypes.c_void_p]:
         """The library and a handle, which a step in 16 bits never pays for."""
-
-        library, handle = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path), ctypes.c_void_p()
+        library, handle = shared_library("cublas")[0], ctypes.c_void_p()
         self._gpu.activate()
         _checked(library.cublasCreate_v2(ctypes.byref(handle)))
         _checked(library.cublasSetStream_v2(handle, ctypes.c_void_p(int(self._gpu.stream))))

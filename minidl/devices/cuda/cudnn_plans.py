@@ -14,18 +14,20 @@ from minidl.core.device import Buffer
 from minidl.core.matmul import Matmul
 from minidl.core.op import Launch, Problem
 from minidl.core.spec import FLOAT32, FLOAT64, HALVES, DType, Spec
+from minidl.devices.cuda.cudnn_errors import decline_reason
 from minidl.devices.cuda.generated import size_refusal
 from minidl.devices.cuda.gpu import Gpu
+from minidl.devices.cuda.libraries import blamed, broken
 from minidl.devices.fused_convolution import ConvFused
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
-from minidl.tuning.solver import Candidate, Context, Solver, plain
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
+from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
 LEADING_PLANS = 4  # of cuDNN's order, among which that of a newer engine is moved to the front
-LARGE_OPERATIONS = 2**28  # from here on, cuDNN's naive engine is left to `Naive`
 _NAIVE_ENGINE = 0
 _COARSE_ENGINE = 17  # of the filter's gradient: beyond 3×3 it can be 1% off in float32, and no note says so
-_DECLINED = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
+# Any working cuDNN has a plan for this, on any GPU and under any settings.
+_EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32)))
 
 # At its first matrix product the frontend spends a second importing this, for engines that are off unless a variable
 # turns them on. It goes on without a module that cannot be imported.
@@ -105,12 +107,14 @@ class Plans:
         self.tensors = _describe(self.graph, problem)
         self.positions: dict[Any, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
         self._workspaces: dict[int, int | None] = {}
+        self.declined: str | None = None  # cuDNN's first reason for having no plan, or for not building one
         _live.add(self)
         try:
             self.graph.validate()
             self.graph.build_operation_graph()
             self.graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        except _DECLINED:
+        except Exception as error:
+            self._note_decline(error)
             return
         self.graph.deselect_numeric_notes(_unwanted(dtype, context))
         for position in range(self.graph.get_execution_plan_count()):
@@ -123,6 +127,10 @@ class Plans:
                 n: at for n, at in leading if int(cudnn.knob_type.WORKSPACE) in dict(n[1])
             } | self.positions
 
+    def _note_decline(self, error: Exception) -> None:
+        reason = decline_reason(error, cudnn.cudnnGraphNotSupportedError)
+        self.declined = self.declined or reason
+
     def needs_compiling(self, position: int) -> bool:
         return cudnn.behavior_note.RUNTIME_COMPILATION in self.graph.get_behavior_notes_for_plan_at_index(position)
 
@@ -132,7 +140,8 @@ class Plans:
             try:
                 self.graph.build_plan_at_index(position)
                 self._workspaces[position] = self.graph.get_workspace_size_plan_at_index(position)
-            except _DECLINED:
+            except Exception as error:
+                self._note_decline(error)
                 self._workspaces[position] = None
         return self._workspaces[position]
 
@@ -153,24 +162,39 @@ def _release_graphs() -> None:
 
 
 def _is_large(problem: Problem) -> bool:
-    op = problem.op
-    return (
-        isinstance(op, Convolve)
-        and not isinstance(op, ConvFused)
-        and op.operations(*problem.inputs) >= LARGE_OPERATIONS
-    )
+    """Whether cuDNN's naive engine is left to `Naive`."""
+    unfused = isinstance(problem.op, Convolve) and not isinstance(problem.op, ConvFused)
+    return unfused and problem.operations >= LARGE_OPERATIONS
+
+
+class Planner:
+    """cuDNN's handle on one GPU, and the plans of the problems that it has met lately."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        gpu.activate()
+        with blamed("cuDNN"):
+            self.handle = cudnn.create_handle()
+            cudnn.set_stream(self.handle, int(gpu.stream))
+        self._plans = functools.lru_cache(LIVE_PROBLEMS)(functools.partial(Plans, self.handle))
+
+    def plans(self, problem: Problem, context: Context) -> Plans:
+        self._gpu.activate()
+        return self._plans(problem, context)
+
+    def require_working(self, context: Context) -> None:
+        """Raise unless cuDNN can plan an easy problem. The frontend reports some of its own failures as declines."""
+        plans = self.plans(_EASY_PROBLEM, context._replace(precision="fp32", deterministic=False))
+        if not any(map(plans.candidate, plans.positions)):
+            raise broken("cuDNN", RuntimeError(plans.declined or "it has no plan for a small convolution"))
 
 
 class Cudnn(Solver):
     engine = "cudnn"
     ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused, Matmul)
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        gpu.activate()
-        self._handle = cudnn.create_handle()
-        cudnn.set_stream(self._handle, int(gpu.stream))
-        self._plans = functools.lru_cache(LIVE_PROBLEMS)(functools.partial(Plans, self._handle))
+    def __init__(self, planner: Planner) -> None:
+        self._planner = planner
 
     def suits(self, problem: Problem, context: Context) -> bool:
         """Thin and grouped convolutions gain more from their own solvers than from an epilogue."""
@@ -191,8 +215,7 @@ class Cudnn(Solver):
         return engine != _NAIVE_ENGINE or not _is_large(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        self._gpu.activate()
-        plans = self._plans(problem, context)
+        plans = self._planner.plans(problem, context)
         # A plan that cuDNN must compile takes most of a second in every process. Those are offered only where there is
         # no other, and not at all where the unfused convolution can serve.
         for compiled in (False,) if isinstance(problem.op, ConvFused) else (False, True):
@@ -203,10 +226,16 @@ class Cudnn(Solver):
                 yield first
                 yield from built
                 return
+        self._planner.require_working(context)
+
+    def why_no_candidate(self, problem: Problem, context: Context) -> str:
+        plans = self._planner.plans(problem, context)
+        if plans.positions:
+            return "none of its fast plans builds under these settings"
+        return f"it declines this problem: {plans.declined}"
 
     def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
-        self._gpu.activate()
-        plans = self._plans(problem, context)
+        plans = self._planner.plans(problem, context)
         return next((plans.candidate(name) for name in plans.positions if plain(name) == configuration), None)
 
     def bind(
@@ -218,21 +247,17 @@ class Cudnn(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        self._gpu.activate()
-        plans = self._plans(problem, context)
+        plans = self._planner.plans(problem, context)
         position = plans.positions[candidate.configuration]
         plans.workspace_bytes(position)
         pointers = {t.get_uid(): buffer.address for t, buffer in zip(plans.tensors, (*inputs, *outputs), strict=True)}
-        return lambda: plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._handle)
+        return lambda: plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._planner.handle)
 
 
 class Naive(Cudnn):
     """The one engine that never needs workspace. On a large problem it takes a thousand times as long as the others."""
 
     last_resort, sliceable = True, False
-
-    def __init__(self, others: Cudnn) -> None:
-        vars(self).update(vars(others))
 
     def suits(self, problem: Problem, context: Context) -> bool:
         return _is_large(problem)

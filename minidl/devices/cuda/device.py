@@ -17,7 +17,7 @@ from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.devices.base import SolverDevice, regular_spec
 from minidl.devices.cuda import capture, nvrtc
 from minidl.devices.cuda.cublas import Cublas
-from minidl.devices.cuda.cudnn_plans import Cudnn, Naive
+from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
 from minidl.devices.cuda.depthwise import Depthwise
 from minidl.devices.cuda.generated import Generated, SmallProducts
 from minidl.devices.cuda.gpu import Gpu, checked, driver_version
@@ -25,14 +25,17 @@ from minidl.devices.cuda.thin import Thin
 
 _NOTHING = Buffer(None, 0, 0, 0)
 POOL_SLACK = 2**28  # bytes
+AMPERE = (8, 0)  # the first compute capability with bf16 and TF32
 
 
 class CudaDevice(SolverDevice):
     asynchronous = True
     alignment = 16  # what cuDNN and the generated kernels assume
 
-    def __init__(self, index: int) -> None:
-        self.gpu = gpu = Gpu(index)
+    def __init__(self, index: int, capability: tuple[int, int]) -> None:
+        self.gpu = gpu = Gpu(index, capability)
+        if capability < AMPERE:
+            self.precisions = ("fp32", "fp16")
         # A pool of our own: all work on it goes through one stream, so freed memory can be reused at once.
         self._pool = cupy.cuda.MemoryPool(self._grow_pool)
         self._pool_bound = POOL_SLACK
@@ -45,9 +48,10 @@ class CudaDevice(SolverDevice):
             f"driver for CUDA {'.'.join(map(str, driver_version()))}, cuDNN {cudnn.backend_version_string()} "
             f"(frontend {cudnn.__version__}), NVRTC {nvrtc.version()}, CuPy {cupy.__version__}"
         )
-        plans = Cudnn(gpu)
+        planner = Planner(gpu)
+        plans = Cudnn(planner)
         special = [SmallProducts(gpu), Cublas(gpu), Depthwise(gpu), Thin(gpu, plans)]
-        super().__init__(f"cuda:{index}", hardware, libraries, [*special, plans, Generated(gpu), Naive(plans)])
+        super().__init__(f"cuda:{index}", hardware, libraries, [*special, plans, Generated(gpu), Naive(planner)])
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) or (isinstance(other, str) and other == "cuda" and find_device("cuda") is self)

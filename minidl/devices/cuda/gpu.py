@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-import cupy
 from cuda.bindings import driver
 
 from minidl.core.errors import DeviceError, DeviceMemoryError
@@ -38,23 +37,20 @@ class _Module:
 
 
 class Gpu:
-    def __init__(self, index: int) -> None:
-        device, attribute = checked(driver.cuDeviceGet(index)), driver.CUdevice_attribute
-        major, minor, self.multiprocessors = (
-            int(checked(driver.cuDeviceGetAttribute(getattr(attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)))
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        )
+    def __init__(self, index: int, capability: tuple[int, int]) -> None:
+        device = checked(driver.cuDeviceGet(index))
+        count = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.multiprocessors = int(checked(driver.cuDeviceGetAttribute(count, device)))
         self.name: str = checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
-        if (major, minor) < (7, 5):
-            raise DeviceError(f"{self.name} has compute capability {major}.{minor}, but CUDA 13 needs 7.5 or more.")
-        self.index, self.architecture = index, f"sm_{major}{minor}"
+        self.index, self.architecture = index, f"sm_{capability[0]}{capability[1]}"
+        nvrtc.require_support(self.architecture)
         self.uuid = bytes(checked(driver.cuDeviceGetUuid(device)).bytes)
         self.memory_bytes: int = checked(driver.cuDeviceTotalMem(device))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
         self.activate()
-        self._stream = cupy.cuda.Stream(non_blocking=True)
-        self.stream = driver.CUstream(self._stream.ptr)
+        self.stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self._modules: OrderedDict[str, _Module] = OrderedDict()
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # the CudaGraphs that are alive
 
     def activate(self) -> None:
         """Make this the calling thread's GPU. Another library, or another of our devices, may have changed that."""

@@ -11,17 +11,24 @@ from cuda.bindings import nvrtc
 from minidl.core.errors import DeviceError
 from minidl.core.files import cached_kernel
 from minidl.devices.cuda.generate import kernel_files
+from minidl.devices.cuda.libraries import broken, failure
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise DeviceError(f"NVRTC failed with {result[0].name}.")
+        raise broken("NVRTC", RuntimeError(result[0].name))
     return result[1] if len(result) == 2 else result[1:]
 
 
 @functools.cache
 def version() -> str:
     return ".".join(map(str, _checked(nvrtc.nvrtcVersion())))
+
+
+def require_support(architecture: str) -> None:
+    """Raise if the GPU is newer than the compiler."""
+    if int(architecture.removeprefix("sm_")) not in _checked(nvrtc.nvrtcGetSupportedArchs()):
+        raise failure(f"NVRTC {version()} cannot compile for this GPU's {architecture}. Upgrade `cuda-toolkit`.")
 
 
 def _headers() -> dict[bytes, bytes]:
@@ -35,10 +42,12 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     )
     try:
         options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--disable-warnings", b"--minimal"]
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+        result = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if result[0] == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
             log = b" " * _checked(nvrtc.nvrtcGetProgramLogSize(program))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise DeviceError(f"NVRTC {version()} could not compile a kernel for {architecture}:\n{log.decode()}")
+        _checked(result)
         cubin = b" " * _checked(nvrtc.nvrtcGetCUBINSize(program))
         _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return bytes(cubin)

@@ -1,0 +1,141 @@
+"""The checkup: every solver of a device, run on a few problems, compared with the reference, and timed."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.core import expr
+from minidl.core.device import device as find_device
+from minidl.core.elementwise import Elementwise
+from minidl.core.matmul import Matmul
+from minidl.core.op import Problem
+from minidl.core.reductions import Reduce
+from minidl.core.settings import LOW_PRECISION, Scope, Settings
+from minidl.core.spec import FLOAT32, FLOAT64, Array, DType, Spec
+from minidl.devices.base import SolverDevice
+from minidl.devices.fused_convolution import ConvFused
+from minidl.ops.convolution import ConvForward, Convolve, Geometry
+from minidl.ops.pooling import AveragePool, Window
+from minidl.tuning.measure import Bench, Binding
+from minidl.tuning.solver import Solver
+
+TIMED_RUNS = 3
+SLOW_SECONDS = 0.02  # A first run that takes this long is the only one that is timed.
+
+# Layers of the kinds that have solvers of their own: channels, outputs, side of the image, kernel, stride and groups.
+_LAYERS = [
+    (64, 64, 56, 3, 1, 1),
+    (256, 128, 28, 1, 1, 1),
+    (3, 64, 112, 7, 2, 1),
+    (96, 96, 56, 3, 1, 96),
+]
+
+
+class Finding(NamedTuple):
+    """How one solver did on one problem."""
+
+    solver: Solver
+    precision: str
+    problem: Problem
+    seconds: float | None = None
+    error: float | None = None  # as a fraction of the largest true value
+    fault: str | None = None
+
+
+def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
+    for channels, outputs, side, kernel, stride, groups in _LAYERS:
+        op = ConvForward(Geometry((stride, stride), ((kernel // 2,) * 2,) * 2, groups=groups))
+        x, w = Spec((batch, channels, side, side), dtype), Spec((outputs, channels // groups, kernel, kernel), dtype)
+        yield Problem(op, (x, w))
+        yield from op.backward_problems(x, w)
+        if (channels, outputs, side, kernel, stride, groups) == _LAYERS[0]:
+            yield Problem(ConvFused(op.geometry, relu=True), (x, w, Spec((1, outputs, 1, 1), dtype)))
+
+
+def _products(dtype: DType, side: int) -> Iterator[Problem]:
+    """A dense layer's three directions, and a product that is small enough to have a solver of its own."""
+    for op in (Matmul(transpose_b=True), Matmul(), Matmul(transpose_a=True)):
+        yield Problem(op, (Spec((side, side), dtype),) * 2)
+    yield Problem(Matmul(), (Spec((32, 40), dtype), Spec((40, 24), dtype)))
+
+
+def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
+    x = Spec((batch, 64, 28, 28), dtype)
+    yield Problem(Elementwise(expr.call("tanh", expr.arg(0, dtype)) * expr.arg(1, dtype), dtype), (x, x))
+    yield Problem(Reduce("sum", (0, 2, 3), dtype), (x,))
+    yield Problem(AveragePool(Window.parse(3, 2, 1, False), False), (x,))
+
+
+def _problems(device: SolverDevice, precision: str) -> list[Problem]:
+    """A CPU computes every precision in float32, so there the others need only show that they convert rightly."""
+    dtype, (batch, side) = LOW_PRECISION.get(precision, FLOAT32), (32, 1024) if device.asynchronous else (2, 256)
+    if precision != "fp32" and not device.asynchronous:
+        return [] if precision == "tf32" else [next(_convolutions(dtype, batch)), next(_products(dtype, side))]
+    contractions = [*_convolutions(dtype, batch), *_products(dtype, side)]
+    return contractions if precision == "tf32" else [*contractions, *_memory_bound(dtype, batch)]
+
+
+class _ReferenceOracle:
+    """Random operands, and their result in float64 on the reference device. Both are in the order of memory."""
+
+    def operands(self, problem: Problem) -> list[Array]:
+        random = np.random.default_rng(0)
+        return [random.standard_normal(spec.size, np.float32).astype(spec.dtype) for spec in problem.inputs]
+
+    def result(self, problem: Problem, arrays: list[Array]) -> Array:
+        reference = find_device("reference")
+        wide = Problem(problem.op, tuple(spec._replace(dtype=FLOAT64) for spec in problem.inputs))
+        inputs = [reference.adopt(array.astype(FLOAT64))[0] for array in arrays]
+        (spec,), choice = wide.outputs, reference.choose(wide, Scope())
+        output = reference.allocate(spec.nbytes)
+        reference.bind(choice, inputs, [output], reference.allocate(choice.workspace_bytes))()
+        return reference.read(output, Spec((spec.size,), spec.dtype)).astype(FLOAT64)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
+
+
+def _plan(device: SolverDevice) -> tuple[dict[tuple[str, Problem], list[Binding]], list[Finding]]:
+    """Each solver's first candidate for each problem that it takes, and the solvers that failed to offer one.
+
+    A last resort is slow to compile and to run, so it gets only one problem of each kind.
+    """
+    bindings: dict[tuple[str, Problem], list[Binding]] = {}
+    failures: list[Finding] = []
+    for precision in device.precisions:
+        context, tried = device.context(Scope(Settings(precision))), set[tuple[Solver, type]]()
+        for problem in _problems(device, precision):
+            for solver in device.selector.solvers:
+                kind = (solver, type(problem.op))
+                if not isinstance(problem.op, solver.ops) or (solver.last_resort and kind in tried):
+                    continue
+                try:
+                    takes = solver.suits(problem, context) and not solver.refusal(problem, context)
+                    candidate = next(iter(solver.candidates(problem, context)), None) if takes else None
+                except Exception as error:
+                    failures.append(Finding(solver, precision, problem, fault=_describe(error)))
+                    continue
+                if candidate is not None:
+                    tried.add(kind)
+                    bindings.setdefault((precision, problem), []).append(Binding(solver, candidate, context))
+    return bindings, failures
+
+
+def checkup(device: SolverDevice) -> list[Finding]:
+    """Run every solver in every precision that the device has. A solver that raises is a finding like any other."""
+    bindings, findings = _plan(device)
+    planned = [(problem, binding) for (_, problem), each in bindings.items() for binding in each]
+    device.compile([source for problem, (s, candidate, c) in planned for source in s.sources(problem, c, candidate)])
+    for (precision, problem), each in bindings.items():
+        is_convolution = isinstance(problem.op, Convolve)
+        bench = Bench(device, problem) if is_convolution else Bench(device, problem, _ReferenceOracle())
+        for binding in each:
+            try:
+                error, fault = bench.check(binding)
+                seconds = bench.seconds(binding, TIMED_RUNS, SLOW_SECONDS)
+                findings.append(Finding(binding.solver, precision, problem, seconds, error, fault))
+            except Exception as raised:
+                findings.append(Finding(binding.solver, precision, problem, fault=_describe(raised)))
+    return findings
