@@ -13,6 +13,9 @@ Pair = tuple[int, int]
 PairLike = int | Sequence[int]
 Axes = int | Sequence[int] | None
 
+# Kernels number the cells along an axis in 32 bits, and a tile of windows may reach some strides beyond the padding.
+LONGEST_STEP, LONGEST_PADDED_SIDE = 2**24, 2**30
+
 
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -51,6 +54,20 @@ def pair(name: str, value: Any, least: int = 1) -> Pair:
     if len(value) != 2:
         raise ArgumentError(f"{name} must be one number or a (height, width) pair, but got {value!r}.")
     return integer(name, value[0], least), integer(name, value[1], least)
+
+
+def require_window_fits(size: int, span: int, stride: int, padding: Sequence[int]) -> None:
+    """Check the limits of a window that slides along an axis of `size` cells, and covers `span` of them."""
+    if span > LONGEST_STEP or stride > LONGEST_STEP or max(padding) > LONGEST_STEP:
+        raise ArgumentError(
+            f"a stride, a padding and a kernel with its dilation may each be at most {LONGEST_STEP:,} cells, but got "
+            f"{stride:,}, {max(padding):,} and {span:,}. Use smaller ones."
+        )
+    if size + sum(padding) > LONGEST_PADDED_SIDE:
+        raise ShapeError(
+            f"a window slides over at most {LONGEST_PADDED_SIDE:,} cells, padding included, but got "
+            f"{size + sum(padding):,}. Cut the input into pieces."
+        )
 
 
 def one_of(name: str, value: Any, options: Iterable[str]) -> str:

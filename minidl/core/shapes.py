@@ -248,6 +248,8 @@ def index(x: Tensor, key: Any) -> Tensor:
             picked = range(size)[item]
         except (IndexError, TypeError, ValueError) as error:
             raise ShapeError(f"{item!r} cannot index axis {len(ranges)} of shape {x.shape}: {error}") from None
-        ranges.append(picked if isinstance(picked, range) else range(picked, picked + 1))
+        taken_here = picked if isinstance(picked, range) else range(picked, picked + 1)
+        # A step that is never taken may be of any size, which a kernel could not count.
+        ranges.append(range(taken_here[0], taken_here[0] + 1) if len(taken_here) == 1 else taken_here)
         shape += [len(picked)] if isinstance(picked, range) else []
     return reshape(apply(Slice(tuple(ranges)), x)[0], shape)

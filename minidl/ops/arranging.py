@@ -78,8 +78,9 @@ def _padded_along(x: Tensor, axis: int, before: int, after: int, mode: str, valu
     elif max(before, after) >= size:
         period = x if mode == "wrap" else shapes.concatenate([x, along(x, axis, size - 2, 0, -1)], axis)
         start, length = -before % period.shape[axis], before + size + after
-        repeated = shapes.concatenate([period] * -(-(start + length) // period.shape[axis]), axis)
-        return along(repeated, axis, start, start + length)
+        copies, outer, inner = -(-(start + length) // period.shape[axis]), x.shape[:axis], period.shape[axis:]
+        repeated = shapes.broadcast_to(period.reshape(*outer, 1, *inner), (*outer, copies, *inner))
+        return along(repeated.reshape(shape(copies * inner[0])), axis, start, start + length)
     elif mode == "reflect":
         head, tail = along(x, axis, before, 0, -1), along(x, axis, -2, -2 - after, -1)
     else:

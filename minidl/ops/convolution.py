@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core.arguments import Pair, PairLike, integer, pair
+from minidl.core.arguments import Pair, PairLike, integer, pair, require_window_fits
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, ShapeError
@@ -29,6 +29,10 @@ class Geometry(NamedTuple):
     def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> Shape:
         per_axis = zip(size, kernel, self.stride, self.padding, self.dilation, strict=True)
         return tuple((n + sum(pads) - d * (k - 1) - 1) // s + 1 for n, k, s, pads, d in per_axis)
+
+    def require_within_limits(self, size: Sequence[int], kernel: Sequence[int]) -> None:
+        for n, k, s, pads, d in zip(size, kernel, self.stride, self.padding, self.dilation, strict=True):
+            require_window_fits(n, max(d * (k - 1) + 1, d), s, pads)
 
 
 def require_images(shape: Shape) -> None:
@@ -85,6 +89,7 @@ class ConvForward(Convolve):
                 f"Images are (batch, channels, height, width).{hint}"
             )
         require_one_float_type("a convolution", inputs[0], inputs[1])
+        self.geometry.require_within_limits(x[2:], w[2:])
         y = self.shapes(*inputs)[2]
         if min(y[2:]) < 1:
             raise ShapeError(
@@ -122,6 +127,7 @@ class ConvBackwardData(Convolve):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         require_one_float_type("a convolution", inputs[0], inputs[1])
+        self.geometry.require_within_limits(self.input_shape[2:], inputs[1].shape[2:])
         return (Spec(self.input_shape, inputs[0].dtype),)
 
     def keeps(self, *inputs: Spec) -> Sequence[int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core.arguments import Pair, PairLike, flag, pair
+from minidl.core.arguments import Pair, PairLike, flag, pair, require_window_fits
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, ShapeError
@@ -12,6 +12,8 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.spec import INT32, UINT8, Shape, Spec, require_floats
 from minidl.core.tensor import Tensor
 from minidl.ops.convolution import require_images
+
+WIDEST_WINDOW = 2**16  # cells: a kernel visits the padding too, so a larger window must be in proportion to the image
 
 
 class Window(NamedTuple):
@@ -36,10 +38,13 @@ class Window(NamedTuple):
         require_floats("pooling", x.dtype)
         sizes = []
         for size, kernel, stride, pad in zip(x.shape[2:], self.kernel, self.stride, self.padding, strict=True):
+            require_window_fits(size, kernel, stride, (pad, pad))
             count = (size + 2 * pad - kernel + (stride - 1) * self.ceil_mode) // stride + 1
             sizes.append(count - 1 if (count - 1) * stride >= size + pad else count)  # none starts beyond the image
         if min(*sizes, *x.shape[2:]) < 1:
             raise ShapeError(f"a pooling window of {self.kernel} does not fit images of shape {x.shape}.")
+        if self.cells > max(WIDEST_WINDOW, min(4 * x.shape[2] * x.shape[3], 2**30)):
+            raise ShapeError(f"a pooling window of {self.kernel} is far too large for images of shape {x.shape}.")
         return Spec((*x.shape[:2], *sizes), x.dtype)
 
 

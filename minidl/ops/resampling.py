@@ -23,6 +23,7 @@ from minidl.core.spec import Array, Spec, require_floats, widened
 from minidl.core.tensor import Tensor
 
 UPSAMPLING_MODES = ("nearest", "linear", "bilinear")
+LONGEST_AXIS = 2**26  # cells: the weights for an axis are worked out on the host, at about 100 bytes a cell
 FUSED_TAPS = 2  # with more, computing the operand again for each costs more than storing it
 
 Entries = tuple[Array, Array, Array]  # rows, columns and weights, of one length; those of one cell add up
@@ -95,8 +96,8 @@ class Neighbours(Stencil):
 
     def entries(self) -> Entries:
         rows = np.arange(self.outputs)
-        stops = np.minimum(rows + self.after + 1, self.inputs)
-        return _windows(np.maximum(rows - self.before, 0), stops, np.ones(self.outputs))
+        stops = np.minimum(rows + min(self.after, self.inputs) + 1, self.inputs)
+        return _windows(np.maximum(rows - min(self.before, self.inputs), 0), stops, np.ones(self.outputs))
 
 
 class Band(NamedTuple):
@@ -155,6 +156,11 @@ class Resample(Op):
 
 
 def resample(x: Tensor, axis: int, stencil: Stencil) -> Tensor:
+    if max(stencil.inputs, stencil.outputs) > LONGEST_AXIS:
+        raise ShapeError(
+            f"an axis of size {stencil.inputs} cannot be resized to {stencil.outputs} cells: the limit for both is "
+            f"{LONGEST_AXIS:,}. Cut it into pieces."
+        )
     band = band_of(stencil)
     (y,) = apply(Resample(axis, stencil), x, placed(band.weights, x._device, widened(x.dtype)))
     return shapes.stored(y) if band.taps > 2 * FUSED_TAPS else y
@@ -203,8 +209,8 @@ def upsample(
     y = _signals("upsampling", x)
     asked = _per_axis("scale_factor", scale_factor, y) if size is None else _per_axis("size", size, y)
     for axis, (inputs, each) in enumerate(zip(y.shape[2:], asked, strict=True), 2):
-        outputs = math.floor(inputs * each) if size is None else int(each)
-        if not 1 <= outputs < 2**31:
+        outputs = math.floor(min(inputs * each, 2**63)) if size is None else int(each)
+        if outputs < 1:
             raise ShapeError(f"an axis of size {inputs} cannot be resized to {outputs} cells.")
         if outputs == inputs:
             continue

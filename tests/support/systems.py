@@ -1,5 +1,7 @@
 """What differs between operating systems, and running a script in a process of its own."""
 
+import ctypes
+import mmap
 import os
 import subprocess
 import sys
@@ -16,6 +18,16 @@ def in_use():
     error = PermissionError(13, "Access is denied")
     error.winerror = 5
     return error
+
+
+def forbid_page(address):
+    """Make any access to the page at this address end the process."""
+    page = ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE)
+    if os.name == "nt":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*page, 0) == 0
 
 
 def output_of(script, *arguments, **environment):

@@ -14,10 +14,10 @@ from minidl.devices.cpu.generate import plan
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.reductions import MERGED_COLUMNS, merge
 from minidl.devices.loops.fused import Batch, Fused
+from minidl.devices.loops.limits import counts_in_32_bits
 from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS
 from minidl.tuning.solver import Candidate, Context, Solver
 
-MOST_ELEMENTS = 2**31 - 1  # a nest's indices are int32
 _LINE = 64
 
 
@@ -73,9 +73,9 @@ class Generated(Solver):
         self.isa = isa
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        if any(spec.size > MOST_ELEMENTS for spec in (*problem.inputs, *problem.outputs)):
-            return "a tensor must have fewer than 2³¹ elements, so use a smaller batch"
-        return None
+        return (
+            None if counts_in_32_bits(problem) else "a tensor must have fewer than 2³¹ elements, so use a smaller batch"
+        )
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         yield Candidate(

@@ -13,11 +13,11 @@ from minidl.core.op import Launch, Problem, in_order
 from minidl.devices.cuda.generate import MERGE_COLUMNS, MERGE_THREADS, Kernel, generate
 from minidl.devices.loops.contractions import convolution_nest, matmul_nest
 from minidl.devices.loops.fused import Batch, Fused
+from minidl.devices.loops.limits import counts_in_32_bits
 from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS, by_patches, nest_of
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
 from minidl.tuning.solver import Candidate, Context, Solver
 
-MOST_ELEMENTS = 2**31 - 1  # kernels, cuDNN's too, count in 32 bits
 MOST_POINTERS = 4000  # a kernel's arguments must fit in 32 KiB
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
 
@@ -33,7 +33,7 @@ class Runner(Protocol):
 
 
 def size_refusal(problem: Problem) -> str | None:
-    if any(spec.size > MOST_ELEMENTS for spec in (*problem.inputs, *problem.outputs)):
+    if not counts_in_32_bits(problem, terms_too=True):  # as cuDNN's kernels must too
         return "a tensor on the GPU must have fewer than 2³¹ elements, so use a smaller batch"
     return None
 

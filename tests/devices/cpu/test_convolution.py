@@ -1,6 +1,5 @@
 """Every convolution algorithm under every instruction set, against the reference, in buffers with guards."""
 
-import ctypes
 import itertools
 import mmap
 import os
@@ -26,6 +25,7 @@ from minidl.devices.fused_convolution import ConvFused
 from tests.devices.cuda.candidates import chosen, context_of, geometries, in_float64, operands, problems
 from tests.support.arrays import assert_close, assert_within_rounding, normal
 from tests.support.sampling import for_all, sample
+from tests.support.systems import forbid_page
 
 CPU = md.device("cpu")
 CONTEXT, CHANNELS, SAME = context_of(CPU), st.integers(1, 70), ((1, 1), (1, 1))
@@ -59,7 +59,7 @@ def guarded(nbytes, at_end):
     room = (nbytes // page + 2) * page
     whole = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for fence in (0, page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
+        forbid_page(whole.ctypes.data + fence)
     memory = whole[page:-page]
     memory[:] = 0xFF
     return Buffer(memory, 0, room, memory.ctypes.data).part((room - nbytes) * at_end, nbytes)

@@ -20,6 +20,7 @@ from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa
 
 THIN_CHANNELS = 16
+MOST_FETCHED_LINES = 32  # each is an instruction, and a wide stride would ask for any number
 MOST_TILES = 64  # in a task
 LONGEST_RUN = 1024  # channels; longer pixels are cut up, where they divide
 
@@ -114,7 +115,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     joined = conv.taps // spans(conv)[0] if thin else 1
     pass_at, run_at, zeros = b.table(passes), b.table(runs), b.zeros(joined * blocking.run)
     step = rows * source_step[1]  # each turn of a product fetches this much of a later tile's source
-    fetched = range(0, step * (source.channels >= THIN_CHANNELS), b.line)
+    fetched = range(0, step * (source.channels >= THIN_CHANNELS), b.line)[:MOST_FETCHED_LINES]
     several, skipping = any(adds for *_, adds, _ in passes), _mostly_padding(conv)
     block_size = blocking.tiles * rows
     group, together, block = b.digits(b.task, parts(panels, blocking.panels), parts(pixels, block_size))
@@ -140,7 +141,9 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             )
             places = b.convert(b.select(kept & (cells < pixels), place, -1), I64)
             row, column = row * source_step[0], column * source_step[1]
-            corners = b.convert(b.pixel(source, sample, row, column)[0], I64) * (source_pitch * conv.itemsize)
+            # A window's corner may lie far into the padding, where a pixel's number needs 64 bits.
+            corners = b.pixel(source, *(b.convert(n, I64) for n in (sample, row, column)))[0]
+            corners *= source_pitch * conv.itemsize
             ways = [(1, first_run)]  # the taps in one product, and the run to start from
             if joined > 1:
                 outside = ~b.inside(column + conv.reaches(1)[0], max(source.size[1] - joined + 1, 0))

@@ -56,7 +56,7 @@ struct Tile {
     Cell window[WINDOW_H][WINDOW_W];
     EACH(u, WINDOW_H) EACH(v, WINDOW_W) {
       const bool inside = (u32(top + WINDOW_ROWS[u]) < WINDOWED_H) & (u32(left + WINDOW_COLUMNS[v]) < WINDOWED_W);
-      window[u][v].load_if(inside, corner + (WINDOW_ROWS[u] * WINDOWED_W + WINDOW_COLUMNS[v]) * i64(CHANNELS));
+      window[u][v].load_if(inside, corner + (i64(WINDOW_ROWS[u]) * WINDOWED_W + WINDOW_COLUMNS[v]) * CHANNELS);
     }
     EACH(u, WINDOW_H) EACH(v, WINDOW_W) EACH(r, KERNEL_H) EACH(s, KERNEL_W) {
       const int i = partner(WINDOW_ROWS[u], r, STRIDE_H, DILATION_H, BEFORE_H, TILE_H);
