@@ -67,13 +67,13 @@ def load(driver_version: int) -> None:
     runtime, runtime_path = shared_library("cudart")
     # cuDNN's frontend opens the runtime by name. It would miss a wheel's, or take a system's of another version.
     os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", runtime_path)
-    (nvrtc, nvrtc_path), (cudnn, cudnn_path) = shared_library("nvrtc"), shared_library("cudnn")
+    (compiler, compiler_path), (cudnn, cudnn_path) = shared_library("nvrtc"), shared_library("cudnn")
     with blamed("cuDNN"):  # cuDNN would load this part at its first call, and end the process if it could not.
         ctypes.CDLL(os.path.join(os.path.dirname(cudnn_path), _CUDNN_GRAPH))
     number, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    compiler.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     runtime.cudaRuntimeGetVersion(ctypes.byref(number))
-    built_for = {runtime_path: number.value // 1000, nvrtc_path: major.value}
+    built_for = {runtime_path: number.value // 1000, compiler_path: major.value}
     built_for[cudnn_path] = cudnn.cudnnGetCudartVersion() // 1000
     for path, needed in built_for.items():
         if needed > driver_version // 1000:

@@ -1,5 +1,6 @@
 """Running every candidate of one convolution solver, and comparing each with another way to the same result."""
 
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,9 @@ def geometries(draw):
     axes = zip(kernel, dilation, padding, spare, strict=True)
     size = [max(d * (k - 1) + 1 - sum(pads), 1) + more for k, d, pads, more in axes]
     return kernel, size, {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+ARCHITECTURES = ("sm_75", "sm_90", "sm_120")  # the oldest that minidl takes, the H100's and the newest
 
 
 def chosen(device, problem):
@@ -109,7 +113,11 @@ def plain_cudnn(problem, arrays):
 
 
 def assert_compiles(sources):
+    """Each for one of the architectures, or for all under MINIDL_TEST_EVERY_ARCHITECTURE, which `.ci/run` sets."""
     pytest.importorskip("cuda.bindings.nvrtc")
     from minidl.devices.cuda import nvrtc
 
-    assert {cubin[:4] for cubin in nvrtc.cached_cubins(sources, "sm_90")} == {b"\x7fELF"}
+    every = os.environ.get("MINIDL_TEST_EVERY_ARCHITECTURE")
+    for number, architecture in enumerate(ARCHITECTURES):
+        own = [source for source in sources if every or len(source) % len(ARCHITECTURES) == number]
+        assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.cached_cubins(own, architecture))

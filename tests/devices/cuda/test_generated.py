@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.devices.cuda.candidates import assert_compiles
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
 from tests.ops.check import check
 from tests.ops.table import ROWS
@@ -14,7 +15,4 @@ def test_generated_kernels_match_the_reference_and_compile(row, pytestconfig):
     device = EmulatedGpu()
     for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, row.name):
         check(row, device, row.compiles, case)
-    pytest.importorskip("cuda.bindings.nvrtc")
-    from minidl.devices.cuda import nvrtc
-
-    assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.cached_cubins(list(device.emulator.libraries), "sm_90"))
+    assert_compiles(list(device.emulator.libraries))
