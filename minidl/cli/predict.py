@@ -1,55 +1,124 @@
-"""Classify images, or the rows of a table, with a trained model."""
+"""Make predictions for images, or for the rows of a table, with a trained model."""
 
 import argparse
-import itertools
 import json
 import os
-from collections.abc import Iterator
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from minidl.cli import options
-from minidl.core.errors import FileError
-from minidl.core.spec import Array
-from minidl.core.text import printable
-from minidl.data.image_files import files_in, is_image
-from minidl.training.classifier import Classifier, open_run
-from minidl.training.unlabelled import holds_rows, unlabelled
+import numpy as np
 
-SHOWN = 3  # classes
+from minidl.cli import options
+from minidl.core.errors import ArgumentError, FileError
+from minidl.core.text import headed, printable
+from minidl.data import masks, table
+from minidl.training import predicting
+from minidl.training.classifier import Classifier, open_run
+from minidl.training.predicting import Answer
+from minidl.training.preparations import Images
+from minidl.training.tasks import Task
+from minidl.training.unlabelled import holds_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     options.add_device(parser)
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="images, folders of them, or CSV or NPZ files")
-    add("--json", action="store_true", help="print a JSON object a line, with file, class and probability")
+    add("files", nargs="+", metavar="FILE", help="images, folders of them, tables or NPZ files")
+    add("--out", type=Path, metavar="PATH", help="a table to write the predictions to, or a folder for masks")
+    add("--json", action="store_true", help="print a JSON object for each sample")
 
 
 def run(given: argparse.Namespace) -> None:
     classifier = open_run(given.folder, given.model, device=given.device)
-    for sample, probabilities in _classified(classifier, given.files):
-        likeliest = (-probabilities).argsort(kind="stable")[:SHOWN]
-        ranked = [(classifier.classes[n], float(probabilities[n])) for n in likeliest]
-        if given.json:
-            print(json.dumps(sample | {"class": ranked[0][0], "probability": ranked[0][1]}))
-        else:
-            best, *others = (f"{name} {probability:.1%}" for name, probability in ranked)
-            print(printable(f"{', row '.join(map(str, sample.values()))}: {best} (then {', '.join(others)})"))
+    files = predicting.files_at(given.files)
+    answers = predicting.answers(classifier, files)
+    if classifier.task == "segmentation":
+        answers = _as_masks(answers, classifier, _mask_paths(files, given.out) if given.out else {})
+    elif given.out:
+        table.check_destination(given.out, files)
+        if len(files) > 1 and any(map(table.is_table, files)):
+            raise ArgumentError("--out writes a table back with its predictions, so it takes one table at a time.")
+        answers = _written(list(answers), classifier._task, given.out)
+    count, remarked, failed = 0, [], []
+    for answer in answers:
+        if given.json or not given.out:
+            print(_line(answer, classifier._task, given.json))
+        count += 1
+        if answer.prediction is None:
+            failed.append(answer)
+        elif answer.remark:
+            remarked.append(answer._replace(prediction=None))
+    if given.out and not given.json:
+        print(headed([("saved", f"{given.out}, with {count - len(failed):,} predictions")]))
+    if remarked:
+        warnings.warn(
+            f"{len(remarked):,} of {count:,} predictions may not be reliable. {_first(remarked)}", stacklevel=1
+        )
+    if failed:
+        raise FileError(f"{len(failed):,} of {count:,} samples got no prediction. {_first(failed)}")
 
 
-def _classified(classifier: Classifier, files: list[str]) -> Iterator[tuple[dict[str, Any], Array]]:
-    for tables, paths in itertools.groupby(files, holds_rows):
-        if tables:
-            for path in paths:
-                yield from (({"file": path, "row": n}, row) for n, row in enumerate(classifier.predict(path), 1))
-        else:
-            images = [image for path in paths for image in _images_at(path)]
-            rows = itertools.chain.from_iterable(classifier._predictions(unlabelled(images, classifier._description)))
-            yield from zip(({"file": image} for image in images), rows, strict=True)
+def _first(answers: Sequence[Answer]) -> str:
+    return f"The first is {answers[0].name}: {answers[0].remark.removesuffix('.')}."
 
 
-def _images_at(path: str) -> list[str]:
-    if not (images := list(filter(is_image, files_in(path))) if os.path.isdir(path) else [path]):
-        raise FileError(f"{path} holds no images. Give image files, or a folder of them.")
-    return images
+def _line(answer: Answer, task: Task, as_json: bool) -> str:
+    place: dict[str, Any] = {"file": answer.file} | ({} if answer.row is None else {"row": answer.row})
+    if answer.prediction is None:
+        record, words = {"error": answer.remark}, f"no prediction: {answer.remark}"
+    else:
+        record, words = task.answer(answer.prediction)
+        if answer.remark:
+            record, words = record | {"remark": answer.remark}, f"{words}; but {answer.remark}"
+    return json.dumps(place | record) if as_json else printable(f"{answer.name}: {words}")
+
+
+def _written(answers: list[Answer], task: Task, out: Path) -> Iterator[Answer]:
+    """Write the answers as a table: the user's own, if they came from one, with more columns."""
+    source = answers[0].samples.records if answers[0].samples else None
+    added: dict[str, Sequence[Any]] = {}
+    if source is None:
+        added["file"] = [answer.file for answer in answers]
+        if any(answer.row for answer in answers):
+            added["row"] = [answer.row for answer in answers]
+    if predictions := [answer.prediction for answer in answers if answer.prediction is not None]:
+        for name, column in task.columns(np.stack(predictions)).items():
+            values = iter(column)
+            added[name] = [None if answer.prediction is None else next(values) for answer in answers]
+    if any(answer.remark for answer in answers):
+        added["remark"] = [answer.remark or None for answer in answers]
+    table.write_predictions(out, added, source)
+    return iter(answers)
+
+
+def _mask_paths(files: Sequence[str], out: Path) -> dict[str, Path]:
+    """Return where each image's mask goes. The images' subfolders are kept, and no file is ever replaced."""
+    if any(map(holds_rows, files)) or out.suffix.lower() in table.WRITTEN:
+        raise ArgumentError("for segmentation, --out is a folder, which gets a mask for each image file.")
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
+    beneath = {file: out / os.path.relpath(file, root) for file in files}
+    stems = Counter(str(path.with_suffix("")).casefold() for path in beneath.values())
+    paths = {}
+    for file, path in beneath.items():
+        shares_its_stem = stems[str(path.with_suffix("")).casefold()] > 1
+        paths[file] = path.with_name(f"{path.name if shares_its_stem else path.stem}.png")
+        if os.path.lexists(paths[file]):
+            raise FileError(f"{paths[file]} is there already, and may be a mask that you drew. Name another folder.")
+    return paths
+
+
+def _as_masks(answers: Iterator[Answer], classifier: Classifier, paths: dict[str, Path]) -> Iterator[Answer]:
+    """Yield the answers with a mask of each image's own size as the prediction, and write those that have a path."""
+    assert isinstance(classifier._preparation, Images)
+    for answer in answers:
+        if answer.prediction is not None:
+            mask = classifier._preparation.mask(answer.prediction, answer.file if answer.row is None else None)
+            answer = answer._replace(prediction=mask)
+            if path := paths.get(answer.file):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                masks.write_mask(path, mask, classifier.classes)
+        yield answer

@@ -93,7 +93,7 @@ def coincidence(samples: Samples) -> float:
     if not twins or (cells := _cells(samples)) is None:
         return 0.0
     bits = np.random.PCG64(0)
-    order, offsets = np.argsort(bits.random_raw(len(cells))), bits.random_raw(cells.shape[1]) % len(cells)
+    order, offsets = np.argsort(bits.random_raw(len(cells))), np.asarray(bits.random_raw(cells.shape[1])) % len(cells)
     columns = (column[np.roll(order, int(offset))] for column, offset in zip(cells.T, offsets, strict=True))
     by_chance = _share_with_a_twin(_combined(columns, len(cells)))
     if by_chance > 0.5 and len(np.unique(digests)) * ROWS_PER_COMMON_PATTERN <= len(digests):

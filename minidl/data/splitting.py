@@ -38,7 +38,7 @@ def _strata(samples: Samples, first: Array, one_in: int) -> Array:
         return strata
     if samples.task == "regression" and samples.groups is None and len(samples) >= 2 * BANDS * one_in:
         order = np.argsort(samples.labels.reshape(len(samples), -1)[:, 0], kind="stable")
-        return np.argsort(order) * BANDS // len(samples)
+        return np.asarray(np.argsort(order) * BANDS // len(samples))
     return np.zeros(len(samples), INT64)
 
 

@@ -157,7 +157,8 @@ class Evaluation:
 
     def _record(self) -> dict[str, Any]:
         """Return the result for a program, as JSON."""
-        record = {"task": self._task.name, **self.metrics, "interval": self.interval, "baseline": self.baseline}
+        record: dict[str, Any] = {"task": self._task.name, **self.metrics}
+        record |= {"interval": self.interval, "baseline": self.baseline}
         record |= {"samples": len(self._samples), "left_out": self.left_out}
         if self.classes:
             record["classes"] = {

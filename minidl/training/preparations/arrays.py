@@ -106,7 +106,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
     def remarks(self, samples: Samples) -> list[str]:
         if len(self.shape) > 1 or self.tokens:
             return super().remarks(samples)
-        far = np.abs(self.conformed(samples).images - np.float32(self.mean)) > FAR * np.float32(self.std)
+        far = np.abs(self.conformed(samples).images - np.array(self.mean, FLOAT32)) > FAR * np.array(self.std, FLOAT32)
         firsts = np.where(far.any(1), far.argmax(1) + 1, 0).tolist()
         return [f"feature {first} is far outside the training range" if first else "" for first in firsts]
 
