@@ -19,13 +19,15 @@ def set_aside(samples: Samples, seed: int, one_in: int = HELD_OUT_ONE_IN, versio
     Copies of a sample go to one side together, and so do the members of a group. In runs of version 1 they did not.
     """
     first = np.arange(len(samples)) if version == 1 else units(samples)
-    leaders, unit_of = np.unique(first, return_inverse=True)
+    leaders, unit_of, sizes = np.unique(first, return_inverse=True, return_counts=True)
     strata = _strata(samples, first, one_in)[leaders]
     # A stored run finds its held-out samples again this way, and NumPy promises to keep only the raw stream.
     shuffled = np.argsort(np.random.PCG64(seed).random_raw(len(leaders)), kind="stable")
     by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
     aside = np.zeros(len(leaders), bool)
     for members in np.split(by_stratum, np.cumsum(np.bincount(strata))[:-1]):
+        if 2 * sizes[members[1::one_in]].sum() > sizes[members].sum():  # One large group must not take most samples.
+            members = members[np.argsort(sizes[members] < sizes[members].max(), kind="stable")]
         aside[members[1::one_in]] = True
     return aside[unit_of]
 

@@ -15,7 +15,10 @@ from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.data import dataset
 from minidl.data.dataset import MOST_CLASSES, Reading, Samples, folded, listed
 
-FEW_CLASSES = 20  # A label with no more different whole numbers than this is taken for classes.
+# A label with few different whole numbers is taken for classes, and one with more than some for a quantity, unless its
+# name or its spread says otherwise.
+FEW_CLASSES, SOME_CLASSES = 10, 20
+EVENLY = 10  # Numbers are used evenly if none is more than this many times as common as another.
 _NAMES_CLASSES = re.compile(r"(^|[\W_])(labels?|class|category|species|digit)([\W_]|id|$)", re.IGNORECASE)
 
 
@@ -132,6 +135,11 @@ def _guessed_task(array: Array, name: str | Sequence[str] | None, what: str) -> 
             f"{what} may be one class or several labels, as in {listed(sorted(texts, key=len)[-2:])}. "
             "Choose with --task classification or --task multilabel."
         )
+    if len(texts) > max(len(column) / 2, SOME_CLASSES) and isinstance(name, str):
+        raise FileError(
+            f"{what} has {len(texts):,} different texts in {len(column):,} rows, such as {listed(sorted(texts)[:3])}, "
+            "and so seems to name rows rather than classes. Choose another --label, or --task classification."
+        )
     return "classification"
 
 
@@ -141,18 +149,18 @@ def _task_of_numbers(column: Array, name: str | None, what: str) -> str:
         return "classification"
     if not _is_whole(column) or len(distinct) > max(len(column) / 2, 5):
         return "regression"
-    if len(distinct) <= FEW_CLASSES:
-        return "classification"
     consecutive = distinct[0] in (0, 1) and distinct[-1] - distinct[0] < len(distinct)
-    evenly_used = counts.min() > 1 and counts.max() <= 10 * counts.min()
-    if name is None:
-        return "classification" if column.dtype.kind != "f" and (consecutive or evenly_used) else "regression"
-    if _NAMES_CLASSES.search(name) and (consecutive or evenly_used):
+    evenly_used = counts.min() > 1 and counts.max() <= EVENLY * counts.min()
+    like_classes = consecutive or evenly_used
+    meant_as_classes = column.dtype.kind != "f" if name is None else bool(_NAMES_CLASSES.search(name))
+    if len(distinct) <= FEW_CLASSES or (meant_as_classes and (like_classes or len(distinct) <= SOME_CLASSES)):
         return "classification"
-    if consecutive and evenly_used:
+    if len(distinct) <= SOME_CLASSES and consecutive and evenly_used:
+        return "classification"
+    if meant_as_classes or len(distinct) <= SOME_CLASSES or (consecutive and evenly_used):
         raise FileError(
-            f"{what} has the whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which may be classes or a "
-            "quantity. Choose with --task classification or --task regression."
+            f"{what} has {len(distinct):,} different whole numbers from {distinct[0]:g} to {distinct[-1]:g}, which may "
+            "be classes or a quantity. Choose with --task classification or --task regression."
         )
     return "regression"
 

@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.core.errors import FileError
+from minidl.data import Samples
+from minidl.data.identity import Seen, identified, units
+from minidl.data.splitting import set_aside
+
+
+def noise(count, seed=0, columns=4):
+    random = np.random.default_rng(seed)
+    return Samples(random.normal(size=(count, columns)).astype("f4"), random.integers(0, 2, count), ("a", "b"))
+
+
+def answers(count, seed, columns):
+    """Rows of a few small numbers, of which some are equal by chance."""
+    return replace(noise(count, seed), inputs=np.random.default_rng(seed).integers(0, 3, (count, columns)).astype("f4"))
+
+
+def test_copies_and_groups_are_tied_through_any_chain():
+    samples = noise(40).take(np.array([0, 1, 2, 1, 3, 3, *range(4, 40)]))
+    groups = np.array(["p", "p", "q", "r", "r", "s", *map(str, range(36))])
+    assert units(replace(samples, groups=groups))[:7].tolist() == [0, 0, 2, 0, 0, 0, 6]
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_row_and_its_copies_are_on_one_side(task):
+    samples = noise(300).take(np.arange(900) % 300)
+    if task == "regression":
+        samples = Samples(samples.inputs, samples.inputs[:, 0], task=task)
+    aside = set_aside(samples, 0).reshape(3, 300)
+    assert (aside == aside[0]).all()
+    assert 28 <= aside[0].sum() <= 33
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_groups_stay_whole_and_a_large_one_is_trained_on(seed):
+    groups = np.array(["large"] * 160 + ["b", "c"] * 20)
+    aside = set_aside(replace(noise(200), groups=groups), seed)
+    assert aside.sum() == 20
+    assert len(set(groups[aside])) == 1
+
+
+def test_one_group_cannot_be_split():
+    with pytest.raises(FileError, match="has one group"):
+        md.data.load(replace(noise(20), groups=np.array(["a"] * 20)))
+
+
+def test_rows_that_are_equal_by_chance_are_no_copies():
+    few_kinds = answers(1000, 0, columns=2)
+    assert len(np.unique(few_kinds.inputs[set_aside(few_kinds, 0)], axis=0)) == 9
+    seen = Seen.of(training := answers(1000, 0, columns=9))
+    new = answers(500, 1, columns=9)
+    assert np.isin(identified(new).digests, seen.samples).sum() > 10
+    assert not seen.among(new).any()
+    assert seen.among(training.take(slice(1, None))).all()
+
+
+def test_copies_of_training_samples_leave_a_part_that_the_user_held_out():
+    samples = noise(50)
+    with pytest.warns(UserWarning, match="left out 5 of 15 held-out samples, as copies"):
+        dataset = md.data.load(samples.take(slice(40)), held_out=samples.take(slice(35, None)))
+    np.testing.assert_array_equal(dataset.held_out.inputs, samples.inputs[40:])
+    assert dataset.held_out.name(0) == "sample 40 (counting from 0)"
