@@ -12,6 +12,7 @@ from typing import Any
 from minidl import models
 from minidl.core.errors import ArgumentError, FileError, MinidlError
 from minidl.layers import Dense, Flatten, Layer, ReLU, Sequential
+from minidl.training.signal_network import SignalNetwork
 
 PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 IN_PYTHON = "a Layer made in Python"
@@ -22,6 +23,7 @@ def _dense(classes: int) -> Sequential:
 
 
 _MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in models.__all__} | {"dense": _dense}
+_MAKERS["signal_cnn"] = SignalNetwork
 NAMES = tuple(_MAKERS)
 
 

@@ -39,8 +39,9 @@ def planned(
     if recipe.validate and dataset.validation is None:
         dataset = _with_validation(dataset, classifier._description.seed)
     told = dict.fromkeys([*(saved.warnings if saved else ()), *dataset._warnings, *warned])
-    is_path = isinstance(data, str | os.PathLike)
-    source = (data if data == "fashion-mnist" else os.path.abspath(data)) if is_path else None
+    source = saved.data if saved else None
+    if isinstance(data, str | os.PathLike):
+        source = "fashion-mnist" if data == "fashion-mnist" else os.path.abspath(data)
     return dataset, Settings(source, recipe, classifier._description, tuple(told)), classifier
 
 

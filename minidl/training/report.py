@@ -2,6 +2,7 @@
 
 import base64
 import colorsys
+import functools
 import io
 from collections import Counter
 from collections.abc import Sequence
@@ -45,15 +46,12 @@ def write(
     launches: Sequence[tuple[str, float]] | None = None,
 ) -> None:
     """Write the report. A run that was stopped has no `launches`, and may have no `result`, as it must end at once."""
-    import jinja2
-
     progress, classifier = trainer.progress, trainer.classifier
     if progress.kept is None or not world.leads():
         return
     headline, finished = classifier._task.headline, launches is not None
     scale, unit = (100, "%") if is_share(headline) else (1, "")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    page = environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8")).render(
+    page = _template().render(
         name=classifier.run.resolve().name,
         task=classifier.task,
         headline=title(headline),
@@ -77,6 +75,14 @@ def write(
         launches=launches,
     )
     save_file(classifier.run / run_folder.REPORT, page.encode(errors="replace"), durable=False)
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return environment.from_string(Path(__file__).with_name("report.html").read_text("utf-8"))
 
 
 def _matrix(result: Evaluation) -> dict[str, Any]:

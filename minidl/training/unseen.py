@@ -43,6 +43,9 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         unknown = f"{run} has no {run_folder.SEEN}, so any samples that were trained on could not be left out."
         return Chosen(samples, origin, 0, doubts if own else (unknown,))
     trained_on = seen.among(samples)
+    if own and description.began_in == 1 and trained_on.any():  # Its held-out part stays the one that it reported.
+        copies = f"{trained_on.sum():,} of these samples are copies of training samples, so the score is too high."
+        return Chosen(samples, origin, 0, (*doubts, copies))
     if trained_on.all():
         return Chosen(
             samples, origin, 0, ("all these samples were trained on, so the score says nothing of new ones.",)

@@ -10,7 +10,9 @@ ROWS = np.arange(600)
 
 
 def labelled(values, name=None, task=None):
-    return targets.labelled(np.zeros((len(values), 1, 2, 2), np.float32), values, "a.csv", Reading(task=task), name=name)
+    return targets.labelled(
+        np.zeros((len(values), 1, 2, 2), np.float32), values, "a.csv", Reading(task=task), name=name
+    )
 
 
 @pytest.mark.parametrize(

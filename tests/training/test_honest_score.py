@@ -61,7 +61,9 @@ def test_the_held_out_labels_influence_no_weight(validate, capsys):
 def test_with_val_and_test_the_first_chooses_the_epoch_and_the_second_gives_the_score(capsys):
     x = noise(160, columns=2)[0]
     y = x[:, 0] > 0
-    np.savez("a.npz", x_train=x[:100], y_train=y[:100], x_val=x[100:130], y_val=~y[100:130], x_test=x[130:], y_test=y[130:])
+    np.savez(
+        "a.npz", x_train=x[:100], y_train=y[:100], x_val=x[100:130], y_val=~y[100:130], x_test=x[130:], y_test=y[130:]
+    )
     classifier = fit("a.npz", lambda: layers.Dense(2), lr=0.5)
     printed = capsys.readouterr().out
     assert "100 training, 30 validation and 30 held-out" in printed
@@ -72,7 +74,7 @@ def test_with_val_and_test_the_first_chooses_the_epoch_and_the_second_gives_the_
 def test_eight_tables_of_noise_score_as_chance(capsys):
     scores = []
     for seed in range(8):
-        fit(noise(200, seed, columns=5), lambda: layers.Dense(2), f"run{seed}", lr=3)
+        fit(noise(200, seed, columns=5), lambda: layers.Dense(2), f"run{seed}", lr=3, epochs=5)
         scores.append(printed_accuracy(capsys))
     assert np.mean(scores) == pytest.approx(0.5, abs=0.08)
 
@@ -80,7 +82,7 @@ def test_eight_tables_of_noise_score_as_chance(capsys):
 def test_rows_that_come_twice_under_other_identifiers_score_as_chance(capsys):
     x, y = noise(300)
     twice = np.random.default_rng(0).permutation(600) % 300
-    fit(write("a.csv", y[twice], id=range(600), **named(x[twice])), epochs=15, validate=False)
+    fit(write("a.csv", y[twice], id=range(600), **named(x[twice])), lr=0.1, validate=False)
     assert last_loss() < 0.3
     assert printed_accuracy(capsys) < 0.7
 
@@ -88,9 +90,9 @@ def test_rows_that_come_twice_under_other_identifiers_score_as_chance(capsys):
 def test_a_patients_samples_score_as_chance_when_they_are_kept_together(capsys):
     (x, y), patients = noise(200), np.arange(600) % 200
     table = write("a.csv", y[patients], patient=patients, **named(x[patients] + 0.1 * noise(600, 1)[0]))
-    fit(table, out="leaky", ignore="patient", validate=False)
+    fit(table, out="leaky", ignore="patient", lr=0.1, validate=False)
     assert printed_accuracy(capsys) > 0.85
-    classifier = fit(table, group="patient", validate=False)
+    classifier = fit(table, group="patient", lr=0.1, validate=False)
     assert printed_accuracy(capsys) < 0.7
     later = write("b.csv", y, patient=range(200), **named(x + 0.1 * noise(200, 2)[0]))
     assert classifier.evaluate(later).left_out == 200 - len(classifier.evaluate().labels) // 3
@@ -139,5 +141,5 @@ def test_a_rare_class_is_learnt_and_a_model_that_finds_none_of_it_says_so(capsys
         assert "finds none of the samples of 'sick'" in text
         assert "95% interval of the accuracy: 91.67% to 97.61%" in text  # This is Wilson's for 191 of 200.
     # Unweighted, the best rule for classes that overlap this much would find a quarter of the sick.
-    classifier = fit((x + [1.6, 0] * (y == "sick")[:, None], y), lambda: layers.Dense(2), "other", epochs=3)
+    classifier = fit((x + [1.6, 0] * (y == "sick")[:, None], y), lambda: layers.Dense(2), "other", lr=0.3)
     assert np.mean(classifier.predict(noise(500, 1, columns=2)[0] + [1.6, 0]).argmax(1) == 0) > 0.4

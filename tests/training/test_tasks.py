@@ -103,7 +103,9 @@ def test_the_metrics_follow_their_definitions():
     classifier, masks = fit("masks", "masks", epochs=1, lr=0.01), SPOTS[:9, 0] // 64 % 2
     masks[:, 0] = 255
     given = classifier.predict(~SPOTS[:9]).argmax(1)[:, 1:]
-    iou = np.mean([((given == c) & (masks[:, 1:] == c)).sum() / ((given == c) | (masks[:, 1:] == c)).sum() for c in (0, 1)])
+    iou = np.mean(
+        [((given == c) & (masks[:, 1:] == c)).sum() / ((given == c) | (masks[:, 1:] == c)).sum() for c in (0, 1)]
+    )
     assert classifier.evaluate((~SPOTS[:9], masks)).metrics["iou"] == pytest.approx(iou)
 
 
@@ -136,11 +138,11 @@ def convolutional():
 
 
 @pytest.mark.parametrize(
-    ("shape", "model"), [((2, 16), convolutional), ((16,), convolutional), ((4, 2), Recurrent), ((24, 2), lambda: None)]
+    ("shape", "model"), [((2, 16), convolutional), ((16,), convolutional), ((4, 2), Recurrent), ((16, 2), lambda: None)]
 )
 def test_signals_reach_the_model_with_one_axis_of_time(shape, model):
     labels = np.arange(60) % 2
     signals = (np.random.default_rng(0).normal(size=(*shape[::-1], 60)) + 3 * labels).T * 40 + 900
-    options = {"epochs": 3, "batch_size": 9, "device": "reference", "verbose": False}
+    options = {"epochs": 3, "batch_size": 18, "lr": 0.2, "device": "reference", "verbose": False}
     training.fit((signals, labels), model(), out="run", **options)
     assert training.open_run("run", model(), device="reference").predict(signals[:6]).argmax(1).tolist() == [0, 1] * 3
