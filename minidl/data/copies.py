@@ -16,12 +16,12 @@ LEAST_DETAIL, LARGEST_DIFFERENCE = 2, 32  # Both are in grey levels.
 LEAF, TREES = 512, 6
 
 
-def sketches(paths: Sequence[str]) -> Array:
+def sketches(paths: Sequence[str], workers: int | None = None) -> Array:
     """Return a row of uint8 for each image: a tiny grey copy and its mean colour, or zeros if it cannot be read.
 
     Runs store sketches, so the way in which they are made must not change.
     """
-    pixels, errors = thumbnails(paths, (3, SIDE, SIDE), Decoding("stretch"))
+    pixels, errors = thumbnails(paths, (3, SIDE, SIDE), Decoding("stretch"), workers)
     grey = np.einsum("nchw,c->nhw", pixels, np.array([77, 150, 29], np.uint16)) >> 8  # JPEG keeps this best.
     rows = np.concatenate([grey.reshape(-1, SIDE**2), pixels.sum((2, 3)) // SIDE**2], 1, dtype=UINT8, casting="unsafe")
     rows[np.array([error is not None for error in errors], bool)] = 0

@@ -52,6 +52,7 @@ class Reading:
     columns: tuple[Column, ...] = ()  # If there are any, these are the roles, and none is guessed.
     classes: tuple[str, ...] = ()
     labelled: bool = True  # Without labels, every row is kept, so that each gets a prediction.
+    workers: int | None = None  # This many images are decoded at once.
     version: int = 2  # A run of version 1 must find the samples that it began with.
 
     @classmethod
@@ -98,6 +99,7 @@ class Samples:
     groups: Array | None = None  # Samples with the same name here stay on one side of a split.
     records: Records | None = None
     digests: Array | None = None  # See `identity.identified`.
+    sketches: Array | None = None  # See `copies.sketches`.
     positions: Array | None = None  # Where each sample stood in its source.
 
     def __post_init__(self) -> None:
@@ -131,7 +133,9 @@ class Samples:
 
     def take(self, rows: Array | slice) -> Samples:
         """Some of the samples, by a slice, an array of positions or a mask."""
-        aligned = {name: getattr(self, name) for name in ("inputs", "labels", "groups", "records", "digests")}
+        aligned = {
+            name: getattr(self, name) for name in ("inputs", "labels", "groups", "records", "digests", "sketches")
+        }
         aligned["positions"] = np.arange(len(self)) if self.positions is None else self.positions
         return replace(self, **{name: each[rows] for name, each in aligned.items() if each is not None})
 

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.spec import FLOAT32, INT64, Array
+from minidl.core.spec import FLOAT32, UINT8, Array
+from minidl.data import copies
 from minidl.data.dataset import Samples
 
 UINT64 = np.dtype(np.uint64)
+MOST_SKETCHES = 100_000  # To sketch more files than this would hold up the start of a run too long.
 BLOCK_BYTES = 2**24  # Samples that are read as needed are visited in blocks of this size.
 # Where so many rows share each pattern of values, holding patterns out would measure something that never occurs.
 ROWS_PER_COMMON_PATTERN = 8
@@ -21,9 +23,10 @@ ROWS_PER_COMMON_PATTERN = 8
 CORRELATION_ALLOWANCE = 10
 
 
-def identified(samples: Samples) -> Samples:
+def identified(samples: Samples, workers: int | None = None) -> Samples:
     """Return the samples with `digests`: a 64-bit number for each, which is equal where the inputs are.
 
+    Image files also get `sketches`, which are alike where one was saved again from the other.
     Runs store digests, so the way in which they are computed must never change.
     """
     if samples.digests is not None:
@@ -32,6 +35,8 @@ def identified(samples: Samples) -> Samples:
         digests = _combined(cells.T, len(cells))
     elif samples.files is not None:
         digests = np.fromiter(map(_file_digest, samples.files), UINT64, len(samples))
+        if len(samples) <= MOST_SKETCHES:
+            samples = replace(samples, sketches=copies.sketches(samples.files.tolist(), workers))
     else:
         digests = np.fromiter((_digest(row.tobytes()) for row in _rows(samples)), UINT64, len(samples))
     return replace(samples, digests=digests)
@@ -106,6 +111,7 @@ def units(samples: Samples) -> Array:
     """Return for each sample the position of the first that it is tied to, through any chain of copies and groups."""
     samples = identified(samples)
     keys = [samples.digests] * (coincidence(samples) < 1) + [samples.groups]
+    keys += [] if samples.sketches is None else [copies.families(samples.sketches)]
     ties = [np.unique(key, return_inverse=True)[1] for key in keys if key is not None]
     first = np.arange(len(samples))
     while True:
@@ -125,12 +131,16 @@ def _group_digests(samples: Samples) -> Array:
     return np.array([_digest(str(name).encode(errors="backslashreplace")) for name in names], UINT64)[positions]
 
 
+_LAYOUT = (UINT64, UINT64, (copies.SKETCH_BYTES,), ())
+
+
 @dataclass(frozen=True, eq=False)
 class Seen:
     """The samples and the groups that have influenced a model, as digests."""
 
     samples: Array
     groups: Array
+    sketches: Array
     coincidence: Array  # One number; see the function of that name.
 
     @classmethod
@@ -138,23 +148,35 @@ class Seen:
         parts = [identified(part) for part in (training, validation) if part is not None]
         digests = np.unique(np.concatenate([part.digests for part in parts if part.digests is not None]))
         groups = np.unique(np.concatenate([_group_digests(part) for part in parts]))
-        return cls(digests, groups, np.array(coincidence(parts[0])))
+        sketches = [part.sketches for part in parts if part.sketches is not None]
+        return cls(
+            digests,
+            groups,
+            np.concatenate([np.empty((0, copies.SKETCH_BYTES), UINT8), *sketches]),
+            np.array(coincidence(parts[0])),
+        )
 
     def arrays(self) -> dict[str, Array]:
-        return {"samples": self.samples.view(INT64), "groups": self.groups.view(INT64), "coincidence": self.coincidence}
+        return dict(vars(self))
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Seen:
-        return cls(arrays["samples"].view(UINT64), arrays["groups"].view(UINT64), arrays["coincidence"].reshape(()))
+        seen = cls(**arrays)
+        if (seen.samples.dtype, seen.groups.dtype, seen.sketches.shape[1:], seen.coincidence.shape) != _LAYOUT:
+            raise ValueError("its arrays have other types or shapes")
+        return seen
 
     def among(self, samples: Samples) -> Array:
         """Return which of the samples were seen, or are of a group that was.
 
         Rows that equal seen ones no more often than chance would have it are new rows, and do not count.
         """
-        digests, chance = identified(samples).digests, float(self.coincidence)
+        samples = identified(samples)
+        digests, chance = samples.digests, float(self.coincidence)
         assert digests is not None
         seen = np.isin(digests, self.samples)
         if seen.mean() <= chance + 3 * math.sqrt(chance * (1 - chance) / len(seen)) and (chance == 1 or not seen.all()):
             seen[:] = False
+        if samples.sketches is not None and (count := len(self.sketches)):
+            seen[~seen] = copies.families(np.concatenate([self.sketches, samples.sketches[~seen]]))[count:] < count
         return seen if samples.groups is None else seen | np.isin(_group_digests(samples), self.groups)

@@ -104,14 +104,16 @@ def groups_of(paths: Sequence[str], folders: Sequence[Sequence[str]], reading: R
     return None if "" in groups else np.array(groups, object)
 
 
-def thumbnails(paths: Sequence[str], shape: Shape, decoding: Decoding) -> tuple[Array, list[str | None]]:
+def thumbnails(
+    paths: Sequence[str], shape: Shape, decoding: Decoding, workers: int | None = None
+) -> tuple[Array, list[str | None]]:
     """Decode every image at a small `shape`. Return the pixels, and each file's error or None."""
     from concurrent.futures import ThreadPoolExecutor
 
-    decode = decoders.decode_elsewhere if len(paths) >= decoders.FEWEST_FILES else decoders.decode_here
+    decode = decoders.decode_elsewhere if len(paths) >= decoders.FEWEST_FILES and workers != 0 else decoders.decode_here
     pixels = np.zeros((len(paths), *shape[1:], shape[0]), UINT8).transpose(0, 3, 1, 2)
     runs = [slice(start, start + 32) for start in range(0, len(paths), 32)]
-    with ThreadPoolExecutor(decoders.default_workers()) as pool:
+    with ThreadPoolExecutor(decoders.default_workers() if workers is None else max(workers, 1)) as pool:
         found = pool.map(lambda rows: decode(paths[rows], pixels[rows], decoding), runs)
         errors = [error for some in found for error in some]
     decoders.release()

@@ -169,7 +169,7 @@ def read(source: Any, reading: Reading = Reading()) -> Found:  # noqa: B008 - A 
         raise ArgumentError(f"the labels of {found.origin} are for {found.training.task}, not for {reading.task}.")
     if reading.skip_damaged:
         parts = {name: image_files.without_damaged(part, reading.version) for name, part in parts.items()}
-    return found._replace(**{name: identified(part) for name, part in parts.items()})  # type: ignore[arg-type]
+    return found._replace(**{name: identified(part, reading.workers) for name, part in parts.items()})  # type: ignore[arg-type]
 
 
 def _found(source: Any, reading: Reading) -> Found:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minidl.core import tensor_file
-from minidl.core.arguments import PairLike, flag, real
+from minidl.core.arguments import PairLike, flag, integer, real
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, MinidlError, MissingExtraError
@@ -100,6 +100,7 @@ def fit(
     resume = flag("resume", resume, " Name the run's folder with out=.")
     if not isinstance(out, str | os.PathLike | None) or out == "" or "\0" in str(out):
         raise ArgumentError(f"out is the path of the run's folder, but got {out!r:.80}.")
+    workers = None if workers is None else integer("the number of workers", workers, least=0)
     if not (loss is None or callable(loss)):
         raise ArgumentError(f"loss is a function of outputs and labels, such as ops.l1_loss, but got {loss!r:.80}.")
     sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
@@ -115,7 +116,7 @@ def fit(
             recipe = recipe.continuing(saved.recipe, folder).checked()
         precision = None if usual.precision == "fp32" else usual.precision  # Otherwise the kind of input decides.
         recipe = recipe.completed(seed=0, precision=precision, deterministic=usual.deterministic)
-        dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place)
+        dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place, workers)
         stack.enter_context(settings(precision=chosen.recipe.precision, deterministic=chosen.recipe.deterministic))
         trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm)
         (keeper := Keeper(trainer, folder, save_every)).restore()

@@ -22,7 +22,14 @@ from minidl.training.tasks import Custom, Loss, task_for
 
 
 def planned(
-    data: Any, given: Any, loss: Loss | None, recipe: Recipe, saved: Settings | None, folder: Path, device: Device
+    data: Any,
+    given: Any,
+    loss: Loss | None,
+    recipe: Recipe,
+    saved: Settings | None,
+    folder: Path,
+    device: Device,
+    workers: int | None,
 ) -> tuple[Dataset, Settings, Classifier]:
     """`given` is the user's model. A resumed run keeps all that was decided when it began, which is in `saved`."""
     random.seed(recipe.seed or 0)
@@ -30,7 +37,7 @@ def planned(
         began = "a loss of your own. Give fit that again" if loss is None else "its task's loss. Leave yours out"
         raise ArgumentError(f"{folder} began with {began}, or start a new run.")
     with sources.recording_warnings() as warned:
-        dataset = _dataset(data, recipe, saved, loss is not None)
+        dataset = _dataset(data, recipe, saved, loss is not None, workers)
         if saved:
             classifier = _resumed(dataset, given, loss, recipe, saved.description, folder, device)
         else:
@@ -45,7 +52,7 @@ def planned(
     return dataset, Settings(source, recipe, classifier._description, tuple(told)), classifier
 
 
-def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool) -> Dataset:
+def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool, workers: int | None) -> Dataset:
     if isinstance(data, Dataset):
         for name in () if saved else ("task", "group", "ignore"):
             if getattr(recipe, name) not in (None, getattr(data._reading, name), data.training.task):
@@ -56,7 +63,9 @@ def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool) 
         reading = replace(saved.description.reading(), ignore=reading.ignore, skip_damaged=reading.skip_damaged)
     if own_loss and recipe.task is None:
         reading = replace(reading, task="custom")
-    return sources.loaded(data, reading, saved.description.seed if saved else recipe.seed or 0)
+    return sources.loaded(
+        data, replace(reading, workers=workers), saved.description.seed if saved else recipe.seed or 0
+    )
 
 
 def _begun(

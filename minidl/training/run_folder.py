@@ -114,7 +114,7 @@ def read_seen(folder: Path) -> Seen | None:
         return None
     try:
         return Seen.from_arrays(tensor_file.read(path).arrays)
-    except (KeyError, ValueError):
+    except (TypeError, ValueError):
         raise FileError(f"{path} is damaged. Restore it from a copy, or delete it.") from None
 
 

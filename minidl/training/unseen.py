@@ -29,16 +29,19 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         data = data._read_again(description.reading()) if description.began_in == 1 else data
         _require_columns(data, description)
         samples, origin = data.held_out, f"the held-out part of {data.origin}"
-        own = data._fingerprint == description.fingerprint
+        own = data._fingerprint == description.fingerprint and data._seed in (None, description.seed)
+        kept_apart = own
     else:
         found = _own_data(description, run) if data is None else _read(data, description, label, skip_damaged)
         samples, origin = found.held_out or found.training, f"the held-out part of {found.origin}"
         own = data is None or sources.fingerprint(found, description.began_in) == description.fingerprint
-        if found.held_out is None and own:
+        if kept_apart := own and found.held_out is None:
             samples = samples.take(set_aside(samples, description.seed, version=description.began_in))
         elif found.held_out is None:
             origin = f"all of {found.origin}"
     doubts: tuple[str, ...] = (CHOSEN_ON_HELD_OUT,) * (own and description.chosen_on_held_out)
+    if kept_apart and description.began_in > 1:
+        return Chosen(samples, origin, 0, doubts)
     if (seen := run_folder.read_seen(run) or _seen_again(description, run)) is None:
         unknown = f"{run} has no {run_folder.SEEN}, so any samples that were trained on could not be left out."
         return Chosen(samples, origin, 0, doubts if own else (unknown,))
