@@ -42,7 +42,7 @@ CASES = {
 
 def fit(case, out="run", **options):
     inputs, labels, model, usual = CASES[case]
-    options = {"epochs": 4, "batch_size": 14, "device": "reference", "verbose": False} | usual | options
+    options = {"epochs": 4, "batch_size": 14, "lr": 0.2, "device": "reference", "verbose": False} | usual | options
     return training.fit((inputs, labels), model(), out=out, **options)
 
 
@@ -143,6 +143,6 @@ def convolutional():
 def test_signals_reach_the_model_with_one_axis_of_time(shape, model):
     labels = np.arange(60) % 2
     signals = (np.random.default_rng(0).normal(size=(*shape[::-1], 60)) + 3 * labels).T * 40 + 900
-    options = {"epochs": 3, "batch_size": 18, "lr": 0.2, "device": "reference", "verbose": False}
+    options = {"epochs": 3, "batch_size": 18, "lr": 0.05, "device": "reference", "verbose": False}
     training.fit((signals, labels), model(), out="run", **options)
     assert training.open_run("run", model(), device="reference").predict(signals[:6]).argmax(1).tolist() == [0, 1] * 3

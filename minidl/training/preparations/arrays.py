@@ -14,9 +14,11 @@ from minidl.core.errors import ArgumentError, MinidlError
 from minidl.core.spec import FLOAT32, INT64, UINT8, Array, DType, Shape
 from minidl.data.dataset import Column, Lazy, Samples
 from minidl.layers import Embedding, Layer
+from minidl.optim import AdamW, OneCycle, Optimizer
 from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
 
+ADAM_LR = 0.005
 FAR = 10  # A value this many deviations from the training mean gets a remark.
 ELONGATED = 8  # Samples are signals if one side is this many times the other, and that is too short for an image.
 NARROWEST_IMAGE = 16
@@ -30,6 +32,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
     std: Floats = ()
     axis: int = 0  # The axis of a sample along which `mean` and `std` lie.
     tokens: bool = False
+    adam: bool = False  # A stable rate for SGD is known only for a dense network that gives classes.
 
     def __post_init__(self) -> None:
         lengths = {len(self.mean), len(self.std)}
@@ -58,11 +61,16 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         values = some_inputs(training)
         shape = values.shape[1:][-2:]
         if any(isinstance(layer, Embedding) for _, layer in model._named_layers()) and _are_whole(values):
-            return cls(shape, tokens=True)
+            return cls(shape, tokens=True, adam=True)
         if len(shape) == 1 and not _takes(model, shape):  # Each row may be a signal with a single channel.
             shape = next((each for each in ((1, *shape), (*shape, 1)) if _takes(model, each)), shape)
         axis = int(np.argmin(shape))
-        return cls(shape, *statistics(values.reshape(-1, *shape), axis), axis)
+        return cls(
+            shape,
+            *statistics(values.reshape(-1, *shape), axis),
+            axis,
+            adam=len(shape) > 1 or training.task != "classification",
+        )
 
     @classmethod
     def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
@@ -72,7 +80,15 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         batch_size = recipe.batch_size or batch_size_for(len(training), 128)
         epochs = epochs_for(len(training), batch_size, fewest=10, steps=1000, most=100)
         validate = len(training) >= FEWEST_TO_VALIDATE
-        return recipe.completed(batch_size=batch_size, epochs=epochs, lr=LR, validate=validate)
+        return recipe.completed(
+            batch_size=batch_size, epochs=epochs, lr=ADAM_LR if self.adam else LR, validate=validate
+        )
+
+    def optimizer(self, model: Layer, recipe: Recipe, steps_per_epoch: int) -> Optimizer:
+        if not self.adam:
+            return super().optimizer(model, recipe, steps_per_epoch)
+        assert recipe.lr and recipe.epochs
+        return AdamW(model.parameters(), OneCycle(recipe.lr, recipe.epochs * steps_per_epoch))
 
     @property
     def dtype(self) -> DType:
