@@ -127,7 +127,7 @@ def test_a_loss_of_the_users_own_is_minimised_and_is_needed_to_resume():
 class Recurrent(layers.Layer):
     def __init__(self):
         super().__init__()
-        self.gru, self.head = layers.GRU(4), layers.Dense(2)
+        self.gru, self.head = layers.GRU(16), layers.Dense(2)
 
     def forward(self, x):
         return self.head(self.gru(x)[0].mean(1))

@@ -1,0 +1,100 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from minidl.cli import main
+from tests.data.files import write_pictures
+
+pytestmark = pytest.mark.filterwarnings("default")
+
+NETWORKS = """
+from minidl import layers
+def linear(classes):
+    return layers.Sequential(layers.Flatten(), layers.Dense(classes))
+def pixelwise(classes):
+    return layers.Convolution(classes, 1)
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs a command with a small model. It must end with `status`, and gives what it printed on both streams."""
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text(NETWORKS)
+
+    def run(line, status=0, model="linear"):
+        found, printed = main([*line.split(), f"--model=net.py:{model}", "--device=reference"]), capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return run
+
+
+def rows(path):
+    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
+
+
+def test_a_file_that_cannot_be_read_is_named_and_does_not_stop_the_rest(command):
+    command(f"train {write_pictures(Path('all'))} --epochs 3 --out run")
+    shutil.copytree("all/dog", "new")
+    Path("new/0004.jpg").write_bytes(b"no image")
+    Path("new/notes.pdf").touch()
+    out, err = command("predict run new gone.png all/cat/0000.png --json --out out.csv", status=1)
+    records = list(map(json.loads, out.splitlines()))
+    expected = [*["dog"] * 2, None, *["dog"] * 8, None, "cat"]
+    assert (
+        [record.get("class") for record in records]
+        == [row["prediction"] or None for row in rows("out.csv")]
+        == expected
+    )
+    assert [row["file"] for row in rows("out.csv")] == [record["file"] for record in records]
+    assert "no file gone.png" in records[-2]["error"] == rows("out.csv")[-2]["remark"]
+    assert "1 × .pdf" in err
+    assert "2 of 13 samples got no prediction" in err
+
+
+def test_a_quantity_is_guessed_scored_and_written_back_beside_the_users_own_cells(command):
+    areas = np.random.default_rng(0).uniform(30, 200, 150).round(1)
+    houses = (f"H{n},{area},{n % 7},\x1b[2J{n % 2},{round(9e4 + 2e3 * area)}" for n, area in enumerate(areas))
+    Path("a.csv").write_text("\n".join(["house id,area,agent,kind\x1b[2J,price", *houses]))
+    out, _ = command("train a.csv --label price --ignore agent --epochs 15 --lr 0.1 --out run")
+    for told in ("label   price", "task    regression", "number: area", "ignored: agent", "identifier: house id"):
+        assert told in out
+    assert r"category: kind\x1b[2J" in out
+    assert "\x1b" not in out
+    result = json.loads(command("evaluate run --json").out)
+    assert result["interval"][1] >= result["r2"] > 0.95
+    assert result["mae"] <= result["rmse"] < result["baseline"]["rmse"] / 4
+    assert "(house id H" in Path("run/report.html").read_text("utf-8")
+    Path("new.csv").write_text("note,kind\x1b[2J,area\n007,\x1b[2J0,100\nb,\x1b[2J1,\nc,\x1b[2J1,100000\n")
+    assert "1 of 3 predictions may not be reliable" in command("predict run new.csv --out out.csv").err
+    first, gap, absurd = rows("out.csv")
+    assert (first["note"], first["area"], first["remark"]) == ("007", "100", "")
+    assert float(first["prediction"]) == pytest.approx(290_000, rel=0.05)
+    assert gap["prediction"]
+    assert "outside the training range" in absurd["remark"]
+    assert "also an input" in command("predict run new.csv --out new.csv", status=1).err
+    assert "one table at a time" in command("predict run new.csv a.csv --out out.csv", status=1).err
+
+
+def test_masks_are_written_at_each_images_own_size_and_replace_no_file(command):
+    bright = np.random.default_rng(0).random((30, 8, 8)) > 0.5
+    for folder, pixels in (("all/images", bright * 200 + 20), ("all/masks", bright * 255)):
+        Path(folder).mkdir(parents=True)
+        for number, image in enumerate(pixels.astype(np.uint8)):
+            Image.fromarray(image).save(f"{folder}/{number}.png")
+    command("train all --epochs 8 --lr 0.3 --no-augment --out run", model="pixelwise")
+    Path("new").mkdir()
+    halves = np.broadcast_to(np.arange(16) < 8, (12, 16))
+    for name in ("a.png", "a.bmp"):
+        Image.fromarray((halves * 200 + 20).astype(np.uint8)).save(f"new/{name}")
+    command("predict run new --out masks", model="pixelwise")
+    for name in ("a.png.png", "a.bmp.png"):
+        with Image.open(f"masks/{name}") as mask:
+            np.testing.assert_array_equal(mask, halves * 255)
+    assert "is there already" in command("predict run all/images --out all/masks", 1, "pixelwise").err
