@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -99,6 +100,18 @@ def call(name: str, *terms: Term) -> Expr:
     return Expr(name, args, BOOL if kind == "compare" else args[0].dtype)
 
 
+def is_finite(x: Expr) -> Expr:
+    return call("abs", x) < math.inf
+
+
+def unless_zero(gradient: Expr, product: Expr) -> Expr:
+    """Return a gradient's product with a slope, or 0 where the gradient is 0, even if the slope is infinite or NaN.
+
+    This keeps a value that was masked or not selected, and so has a gradient of 0, out of every other gradient.
+    """
+    return where(gradient.equals(0), 0, product)
+
+
 def _unified(terms: Sequence[Term], floating: bool) -> tuple[Expr, ...]:
     dtypes = [term.dtype for term in terms if isinstance(term, Expr)]
     if floating or not dtypes or any(isinstance(term, float) for term in terms):
@@ -160,6 +173,25 @@ PRIMITIVES: dict[str, Primitive] = {
 }
 
 
+# The gradient rules of these only pass on, negate or drop the gradient. All others multiply it by a slope.
+_BOUNDED_SLOPES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}
+
+
+def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
+    if node.op == "cast":
+        return [g.cast(node.args[0].dtype)]
+    if node.op == "where":
+        return [None, where(node.args[0], g, 0), where(node.args[0], 0, g)]
+    rule = PRIMITIVES[node.op].gradient
+    if rule is None:
+        return [const(0, g.dtype)] * len(node.args)
+    parts = rule(g, node, *node.args)
+    constants = [constant_value(operand) for operand in node.args if operand.op == "const"]
+    if node.op in _BOUNDED_SLOPES or (node.op == "multiply" and any(map(math.isfinite, constants))):
+        return parts
+    return [None if part is None else unless_zero(g, part) for part in parts]
+
+
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Every node under `roots` once, operands first."""
     seen: set[Expr] = set()
@@ -197,16 +229,7 @@ def gradients(root: Expr, count: int) -> dict[int, Expr]:
     for expr in reversed(list(walk([root]))):
         if expr not in found or expr.dtype not in FLOATS or not expr.args:
             continue
-        g = found[expr]
-        parts: Sequence[Expr | None]
-        if expr.op == "cast":
-            parts = [g.cast(expr.args[0].dtype)]
-        elif expr.op == "where":
-            parts = [None, where(expr.args[0], g, 0), where(expr.args[0], 0, g)]
-        else:
-            rule = PRIMITIVES[expr.op].gradient
-            parts = rule(g, expr, *expr.args) if rule else [const(0, g.dtype)] * len(expr.args)
-        for operand, part in zip(expr.args, parts, strict=True):
+        for operand, part in zip(expr.args, _operand_gradients(expr, found[expr]), strict=True):
             if part is not None and operand.dtype in FLOATS:
                 found[operand] = found[operand] + part if operand in found else part
     return {expr.value: gradient for expr, gradient in found.items() if expr.op == "arg" and expr.dtype in FLOATS}

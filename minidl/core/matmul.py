@@ -11,7 +11,8 @@ from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import FLOATS, Shape, Spec
+from minidl.core.settings import LOW_PRECISION, current_scope
+from minidl.core.spec import FLOAT32, FLOATS, Shape, Spec, widened
 
 if TYPE_CHECKING:
     from minidl.core.tensor import Tensor
@@ -23,6 +24,18 @@ def require_one_float_type(what: str, a: Spec, b: Spec) -> None:
         raise DTypeError(
             f"{what} needs both operands in one float type, but got {a.dtype} and {b.dtype}. Try astype('{wanted}')."
         )
+
+
+def factors(a: Any, b: Any) -> list[Tensor]:
+    """The operands of a product or a convolution. A float32 one, such as a sum, widens a 16-bit one beside it.
+
+    Under a 16-bit `precision` they are left as they are if `apply` is about to give them one type.
+    """
+    pair, lowered = conversion.operands(a, b), LOW_PRECISION.get(current_scope().settings.precision, FLOAT32)
+    dtypes = {lowered if x.dtype == FLOAT32 else x.dtype for x in pair}
+    if len(dtypes) == 2 and all(widened(dtype) == FLOAT32 for dtype in dtypes):
+        return [x.astype(FLOAT32) for x in pair]
+    return pair
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,7 @@ def stacked(x: Tensor, stack: Shape) -> Tensor:
 
 def matmul(a: Any, b: Any) -> Tensor:
     """NumPy's `a @ b` for floats: vectors, matrices, and stacks of matrices that broadcast."""
-    x, y = conversion.operands(a, b)
+    x, y = factors(a, b)
     if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-2 if y.ndim > 1 else 0]:
         raise ShapeError(f"shapes {x.shape} and {y.shape} cannot be multiplied: the inner sizes must be equal.")
     if y.ndim == 1:

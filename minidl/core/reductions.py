@@ -76,9 +76,11 @@ class Moments(Op):
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         x, mean = call.kept[0], call.kept[1]
         by_mean, by_variance = (0.0 if g is None else g / _count(x.shape, self.axes) for g in outputs)
-        return [
-            elementwise.compute(lambda x, m, a, b: a + 2 * b * (x - m), x, mean, by_mean, by_variance, dtype=x.dtype)
-        ]
+
+        def formula(x: expr.Expr, mean: expr.Expr, a: expr.Expr, b: expr.Expr) -> expr.Expr:
+            return a + expr.unless_zero(b, 2 * b * (x - mean))
+
+        return [elementwise.compute(formula, x, mean, by_mean, by_variance, dtype=x.dtype)]
 
 
 def _operand(x: Any, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
@@ -91,26 +93,24 @@ def _finished(y: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum along axes. 16-bit floats are added as float32, and integers and bools as int64."""
+    """The sum along axes. 16-bit floats give float32, and integers and bools int64."""
     x, axes = _operand(x, axis)
-    return _finished(apply(Reduce("sum", axes, x.dtype if x.dtype in FLOATS else INT64), x)[0], axes, keepdims)
+    return _finished(apply(Reduce("sum", axes, widened(x.dtype) if x.dtype in FLOATS else INT64), x)[0], axes, keepdims)
 
 
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean along axes. Integers and bools give float32."""
+    """The mean along axes. 16-bit floats, integers and bools give float32."""
     x, axes = _operand(x, axis)
-    dtype = x.dtype if x.dtype in FLOATS else FLOAT32
-    (total,) = apply(Reduce("sum", axes, widened(dtype)), x)
-    return _finished(elementwise.compute(lambda t, n: t / n, total, _count(x.shape, axes), dtype=dtype), axes, keepdims)
+    (total,) = apply(Reduce("sum", axes, widened(x.dtype) if x.dtype in FLOATS else FLOAT32), x)
+    return _finished(total / _count(x.shape, axes), axes, keepdims)
 
 
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The variance along axes: the sum of squared deviations over their count less `ddof`."""
+    """The variance along axes, in at least 32 bits: the sum of squared deviations over their count less `ddof`."""
     x, axes = _operand(conversion.as_floats(x), axis)
     count, ddof = _count(x.shape, axes), integer("ddof", ddof, least=0)
     factor = count / (count - ddof) if count > ddof else math.nan
-    variance = elementwise.compute(lambda v, f: v * f, apply(Moments(axes), x)[1], factor, dtype=x.dtype)
-    return _finished(variance, axes, keepdims)
+    return _finished(apply(Moments(axes), x)[1] * factor, axes, keepdims)
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:

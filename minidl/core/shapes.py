@@ -13,13 +13,17 @@ from minidl.core.arguments import axis_number, axis_numbers, is_integer, sizes
 from minidl.core.dispatch import apply
 from minidl.core.errors import ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import INT64, DType, Shape, Spec, promoted
+from minidl.core.spec import BOOL, INT64, DType, Shape, Spec, promoted
 
 if TYPE_CHECKING:
     from minidl.core.device import Device
     from minidl.core.tensor import Tensor
 
 MOST_JOINED = 12  # parts in one concatenation, each of which costs its kernel a test for every element
+SELECTING_BY_MASK = (
+    "To select by a mask, use ops.take(x, np.flatnonzero(mask), axis=0). "
+    "In a compiled function, where shapes cannot depend on values, use ops.where."
+)
 
 
 @dataclass(frozen=True)
@@ -224,6 +228,15 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     return apply(op, *parts)[0]
 
 
+def _instead_of(item: Any, axis: int) -> str:
+    """Advice for an index that is an array."""
+    if getattr(item, "dtype", None) == BOOL or (isinstance(item, list) and all(type(x) is bool for x in item)):
+        if len(getattr(item, "shape", [0])) != 1:
+            return "To select by a mask of the tensor's own shape, use ops.take(x, np.flatnonzero(mask))."
+        return SELECTING_BY_MASK.replace("axis=0", f"axis={axis}")
+    return f"For an array of integers, use ops.take(x, indices, axis={axis})."
+
+
 def index(x: Tensor, key: Any) -> Tensor:
     """NumPy's basic indexing: integers, slices, None and the ellipsis."""
     items = list(key) if isinstance(key, tuple) else [key]
@@ -242,9 +255,7 @@ def index(x: Tensor, key: Any) -> Tensor:
         size = x.shape[len(ranges)]
         try:
             if not isinstance(item, slice) and not is_integer(item):
-                raise TypeError(
-                    "an index is made of integers, slices, None and .... For an array of them, use ops.take."
-                )
+                raise TypeError(f"an index is made of integers, slices, None and .... {_instead_of(item, len(ranges))}")
             picked = range(size)[item]
         except (IndexError, TypeError, ValueError) as error:
             raise ShapeError(f"{item!r} cannot index axis {len(ranges)} of shape {x.shape}: {error}") from None

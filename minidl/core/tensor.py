@@ -313,15 +313,19 @@ def _checked_trainable(trainable: bool, dtype: DType) -> bool:
 
 
 def relocate(variables: list[Variable], device: Device | None = None, dtype: DType | None = None) -> None:
-    """Move Variables and their optimiser state, or change their float type: all of them or, on an error, none."""
+    """Move Variables and their optimiser state, or change their float type: all of them or, on an error, none.
+
+    Only parameters take a 16-bit type. Statistics and optimiser state stay in 32 bits.
+    """
     moves = []
     with dispatch.untraced():
         for owner in variables:
             slots = [slot for state in owner._slots.values() for slot in state.values()]
             for variable in (owner, *slots):
                 retyped = variable.dtype
-                if dtype is not None and retyped in FLOATS:  # in 16 bits, Adam's squares would round to zero
-                    retyped = dtype if variable is owner else widened(dtype)
+                if dtype is not None and retyped in FLOATS:
+                    # In 16 bits a running variance would overflow, and Adam's squares would round to zero.
+                    retyped = dtype if variable._is_parameter else widened(dtype)
                 if variable._device is not (device or variable._device) or retyped != variable.dtype:
                     array = variable.numpy().astype(retyped, copy=False)
                     moves.append((variable, conversion.upload(array, device or variable.device)))

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from minidl import ops
+from minidl.core import expr
 from minidl.core.arguments import flag, integer, real
 from minidl.core.conversion import operands
+from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.spec import BOOL, Array, Shape
 from minidl.core.tensor import Tensor
@@ -66,8 +68,12 @@ class MultiheadAttention(Layer):
         value = key if value is None else value
         _require_fit(*(require_tensor(x).shape for x in (query, key, value)))
         (batch, queries, width), heads, keys = query.shape, self.num_heads, key.shape[1]
+        padding = _allowing("key_padding_mask", key_padding_mask, key, {(batch, keys): (batch, 1, 1, 1, keys)})
+        if padding:
+            cleaned = {x: _with_finite_padding(x, padding[0].reshape(batch, keys, 1)) for x in {key: 0, value: 0}}
+            query, key, value = (cleaned.get(x, x) for x in (query, key, value))
         masks = [
-            *_allowing("key_padding_mask", key_padding_mask, key, {(batch, keys): (batch, 1, 1, 1, keys)}),
+            *padding,
             *_allowing(
                 *("attn_mask", attn_mask, key),
                 {(queries, keys): (queries, keys), (batch * heads, queries, keys): (batch, heads, 1, queries, keys)},
@@ -97,6 +103,12 @@ class MultiheadAttention(Layer):
             (1, 1, width),
             *((1, 1, saved_width(saved, 1, name) if name in saved else width) for name in _SEPARATE[1:]),
         )
+
+
+def _with_finite_padding(x: Tensor, allowed: Tensor) -> Tensor:
+    """`x` with zeros for NaN and infinities in its padding, which would reach the gradients of the projections."""
+    allowed = allowed if allowed.dtype == BOOL else allowed != -math.inf
+    return compute(lambda x, allowed: expr.where(allowed | expr.is_finite(x), x, 0), x, allowed)
 
 
 def _require_fit(query: Shape, key: Shape, value: Shape) -> None:

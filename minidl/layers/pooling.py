@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from minidl import ops
 from minidl.core.arguments import PairLike, flag, integer
 from minidl.core.errors import ShapeError
+from minidl.core.spec import FLOAT32, FLOATS
 from minidl.core.tensor import Tensor
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
@@ -55,7 +56,7 @@ class GlobalAveragePooling(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if require_tensor(x).ndim < 3:
             raise ShapeError(f"expected (batch, channels, height, width), but got shape {x.shape}.")
-        return x.mean(tuple(range(2, x.ndim)))
+        return x.mean(tuple(range(2, x.ndim))).astype(x.dtype if x.dtype in FLOATS else FLOAT32)
 
 
 class AdaptiveAveragePooling(Layer):

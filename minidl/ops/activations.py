@@ -122,7 +122,7 @@ class WithSlope(Composite):
         return (0,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return [compute(lambda g, x: g * self.slope(x), outputs[0], call.kept[0])]
+        return [compute(lambda g, x: expr.unless_zero(g, g * self.slope(x)), outputs[0], call.kept[0])]
 
 
 ERF = WithSlope(_erf, lambda x: expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi)))

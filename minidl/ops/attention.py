@@ -10,7 +10,8 @@ from minidl.core.dispatch import apply
 from minidl.core.elementwise import broadcast, compute
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.matmul import Matmul, stacked
-from minidl.core.spec import BOOL, FLOATS, widened
+from minidl.core.settings import LOW_PRECISION, current_scope, settings
+from minidl.core.spec import BOOL, FLOATS, HALVES, widened
 from minidl.core.tensor import Tensor
 from minidl.ops.pointwise import stop_gradient, where
 from minidl.ops.random import dropout
@@ -20,29 +21,60 @@ def softmax_or_zeros(scores: Tensor) -> Tensor:
     """Along the last axis. A row of nothing but minus infinity, which attends to nothing, gets zeros."""
     top = stop_gradient(scores).max(-1, keepdims=True)
     powers = compute(lambda x, top: expr.call("exp", x - expr.where(top.equals(-math.inf), 0, top)), scores, top)
-    return compute(lambda p, total: p / expr.where(total.equals(0), 1, total), powers, powers.sum(-1, keepdims=True))
+    # A weight of 0 passes no gradient back, whatever the value that it was multiplied by.
+    return compute(lambda p, total: expr.where(p.equals(0), 0, p / total), powers, powers.sum(-1, keepdims=True))
+
+
+def _finite_part(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` with zeros for what is not finite, and whether each row of it held any such value."""
+    spoiled = compute(lambda x: ~expr.is_finite(x), x)
+    return where(spoiled, 0, x), spoiled.sum(-1, keepdims=True) > 0
+
+
+def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """The scaled products, in at least 32 bits. TF32 holds both 16-bit types exactly, and is nearly as fast."""
+    precision = current_scope().settings.precision
+    with settings(precision="tf32" if precision in LOW_PRECISION or {query.dtype, key.dtype} <= HALVES else precision):
+        (products,) = apply(Matmul(transpose_b=True), *(x.astype(widened(x.dtype)) for x in (query, key)))
+    return products * scale
+
+
+def _masked(scores: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != BOOL and mask.dtype not in FLOATS:
+        raise DTypeError(f"an attention mask holds bools or floats, but got {mask.dtype}. Try astype('bool').")
+    if broadcast(mask.shape, scores.shape) != scores.shape:
+        raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {scores.shape}.")
+    if mask.dtype == BOOL:
+        return where(mask, scores, -math.inf)
+    return compute(
+        lambda x, mask: expr.where(mask.equals(-math.inf), mask, x + mask), scores, mask.astype(scores.dtype)
+    )
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], dropout_p: float, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The result and the weights. A mask is True where attention is allowed, or floats to add to the scores."""
+    """The result and the weights. A mask is True where attention is allowed, or floats to add to the scores.
+
+    A masked pair still meets in the products, where its weight of 0 would not cancel a NaN. So the products get only
+    finite values, and a query that is allowed to meet any other gets NaN afterwards.
+    """
     stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     shape = (*stack, query.shape[-2], key.shape[-2])
-    (products,) = apply(Matmul(transpose_b=True), stacked(query, stack), stacked(key, stack))
-    scores = compute(lambda x, scale: x * scale, products, scale, dtype=widened(products.dtype))
+    query, key, value = (stacked(x, stack) for x in (query, key, value))
+    if is_causal or masks:
+        (query, bad_queries), (key, bad_keys), (value, bad_values) = map(_finite_part, (query, key, value))
+    scores = _scores(query, key, scale)
     if is_causal:
         scores = where(shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
     for mask in masks:
-        if mask.dtype != BOOL and mask.dtype not in FLOATS:
-            raise DTypeError(f"an attention mask holds bools or floats, but got {mask.dtype}. Try astype('bool').")
-        if broadcast(mask.shape, shape) != shape:
-            raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {shape}.")
-        scores = scores.reshape(shape)
-        masked = where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + mask.astype(scores.dtype)
-        scores = masked.reshape(products.shape)
+        scores = _masked(scores.reshape(shape), mask).reshape(scores.shape)
     weights = dropout(softmax_or_zeros(scores), dropout_p)
-    (y,) = apply(Matmul(), weights.astype(products.dtype), stacked(value, stack))
+    (y,) = apply(Matmul(), weights.astype(value.dtype), value)
+    if is_causal or masks:
+        bad_pairs = bad_queries | (bad_keys | bad_values).reshape(len(key), 1, key.shape[1])
+        spoiled = (bad_pairs & (scores != -math.inf)).max(-1, keepdims=True)
+        y, weights = (compute(lambda x, bad: x * expr.where(bad, math.nan, 1), x, spoiled) for x in (y, weights))
     return y.reshape(*shape[:-1], value.shape[-1]), weights.reshape(shape)
 
 
@@ -59,7 +91,7 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.T * scale) @ value` over the last two axes, which are (length, width).
 
     `attn_mask` is True where attention is allowed, or floats that are added to the scores. `scale` defaults to
-    1 / sqrt(width). A query that may attend to nothing gets zeros.
+    1 / sqrt(width). A query that may attend to nothing gets zeros, and what is masked may be anything, even NaN.
     """
     query, key, value, *masks = operands(query, key, value, *([] if attn_mask is None else [attn_mask]))
     if min(query.ndim, key.ndim, value.ndim) < 2 or (query.shape[-1], value.shape[-2]) != key.shape[:-3:-1]:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minidl.core.arguments import Pair, PairLike, integer, pair, require_window_fits
-from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.matmul import require_one_float_type
+from minidl.core.matmul import factors, require_one_float_type
 from minidl.core.op import Call, Gradients, Op, Problem
 from minidl.core.spec import Array, Shape, Spec
 from minidl.core.tensor import Tensor
@@ -186,7 +185,7 @@ def conv2d(
     `padding` is a number, (height, width), ((top, bottom), (left, right)), or "same": an output of ceil(size / stride),
     with any odd cell at the end.
     """
-    x, weight = operands(x, weight)
+    x, weight = factors(x, weight)
     strides, dilations, edges = pair("stride", stride), pair("dilation", dilation), parse_padding(padding)
     if edges is None and x.ndim == weight.ndim == 4:
         rows, columns = map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations)
@@ -218,7 +217,7 @@ def conv1d(
 
     `padding` is a number, (before, after) or "same".
     """
-    x, weight = operands(x, weight)
+    x, weight = factors(x, weight)
     require_signals(x.shape)
     if weight.ndim != 3 or x.shape[1] != weight.shape[1] * integer("groups", groups):
         raise ShapeError(
@@ -257,7 +256,7 @@ def conv_transpose2d(
 
     `padding` is cropped from the edges of the result, and `output_padding` is given back at the bottom and the right.
     """
-    x, weight = operands(x, weight)
+    x, weight = factors(x, weight)
     geometry, extra = transposed_geometry(stride, padding, output_padding, dilation, groups)
     require_images(x.shape)
     if weight.ndim != 4 or not weight.size or weight.shape[0] != x.shape[1] or x.shape[1] % groups:

@@ -7,7 +7,7 @@ from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.errors import ShapeError
-from minidl.core.matmul import Matmul
+from minidl.core.matmul import Matmul, factors
 from minidl.core.tensor import Tensor
 
 
@@ -23,7 +23,7 @@ def with_bias(y: Tensor, bias: Any) -> Tensor:
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     """`x @ weight.T + bias` along the last axis of `x`. The weight is (outputs, inputs)."""
-    x, weight = operands(x, weight)
+    x, weight = factors(x, weight)
     if weight.ndim != 2:
         raise ShapeError(f"a dense weight is (outputs, inputs), but got shape {weight.shape}.")
     if x.shape[-1:] != weight.shape[1:]:

@@ -21,9 +21,9 @@ from minidl.core.graph import tracing
 from minidl.core.matmul import Matmul
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import settings
-from minidl.core.spec import INT64, INTEGERS, Array, Spec, widened
+from minidl.core.spec import BOOL, INT64, INTEGERS, Array, Spec, widened
 from minidl.core.tensor import Tensor
-from minidl.ops.arranging import along, move_axis
+from minidl.ops.arranging import along, move_axis, split
 from minidl.ops.pointwise import stop_gradient, where
 
 FEW_ROWS = 256  # up to here, one product with a one-hot matrix is quicker than sorting
@@ -86,13 +86,30 @@ def as_data(number: int, copies: int, beside: Tensor) -> Tensor:
     return placed(np.full(copies, number, INT64), beside._device, None)
 
 
+def _one_hot_product(one_hot: Tensor, rows: Tensor) -> Tensor:
+    """`one_hot.T @ rows`, in which a row reaches only the sum that selects it.
+
+    Zero times infinity is NaN, so what is not finite stays out of the product and is counted in columns of its own.
+    """
+
+    def total(finite: expr.Expr, rises: expr.Expr, falls: expr.Expr) -> expr.Expr:
+        return finite + expr.where(rises > 0, math.inf, 0) - expr.where(falls > 0, math.inf, 0)
+
+    parts = [
+        compute(lambda x: expr.where(expr.is_finite(x), x, 0), rows),
+        compute(lambda x: ~(x < math.inf), rows, dtype=rows.dtype),  # NaN both rises and falls
+        compute(lambda x: ~(x > -math.inf), rows, dtype=rows.dtype),
+    ]
+    with settings(precision="fp32"):
+        (sums,) = apply(Matmul(transpose_a=True), one_hot.astype(rows.dtype), shapes.concatenate(parts, 1))
+    return compute(total, *split(sums, 3, 1))
+
+
 def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     """Row `n` of the result is the sum of the rows whose index is `n`."""
     length, targets = len(rows), _counting(count, rows)
     if count <= FEW_ROWS and length * count <= max(8 * rows.size, SMALL_ONE_HOT):
-        one_hot = (indices.reshape(length, 1) == targets).astype(rows.dtype)
-        with settings(precision="fp32"):
-            return apply(Matmul(transpose_a=True), one_hot, rows)[0]
+        return _one_hot_product(indices.reshape(length, 1) == targets, rows)
     if not length:
         return shapes.full((count, rows.shape[1]), 0, rows.dtype, rows._device)
     order = argsort(indices)
@@ -133,6 +150,8 @@ def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, i
 
 def integers(what: str, values: Any) -> Tensor | Array:
     given = values if isinstance(values, Tensor) else as_array(values)
+    if given.dtype == BOOL:  # Converted to integers, a mask would pick the entries 0 and 1.
+        raise DTypeError(f"{what} are integers, but got bools. {shapes.SELECTING_BY_MASK}")
     if given.dtype not in INTEGERS:
         raise DTypeError(
             f"{what} are integers, but got {given.dtype}. Try astype('int64'), or setup(..., dtype='int64')."

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
+
 from minidl.core import expr
 from minidl.core.arguments import real, sizes
 from minidl.core.conversion import operands
@@ -16,7 +18,7 @@ from minidl.core.errors import DTypeError
 from minidl.core.op import Op
 from minidl.core.random import next_draw
 from minidl.core.ranks import place
-from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype, require_floats
+from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype, require_floats, widened
 from minidl.core.tensor import Tensor
 
 
@@ -48,6 +50,14 @@ def _float_type(dtype: Any) -> DType:
     return as_dtype(dtype)
 
 
+def _gap(y: expr.Expr, dtype: DType) -> expr.Expr:
+    """A step from `y` that rounds to its neighbour in `dtype`: a little over half a unit in the last place."""
+    limits = ml_dtypes.finfo(dtype)
+    half_unit = float(limits.eps) / 2
+    least = max(float(limits.smallest_subnormal), float(ml_dtypes.finfo(y.dtype).tiny))
+    return expr.call("maximum", expr.call("abs", y) * (half_unit * (1 + 2 * half_unit)), least)
+
+
 def random_uniform(
     shape: int | Sequence[int],
     low: float = 0.0,
@@ -56,9 +66,15 @@ def random_uniform(
     dtype: Any = "float32",
     device: str | Device | None = None,
 ) -> Tensor:
-    """Uniform values between `low` and `high`, on the CPU unless a device is named."""
+    """Uniform values from `low` up to, but not including, `high`, on the CPU unless a device is named."""
     dtype = _float_type(dtype)
-    return compute(lambda u, low, high: low + u * (high - low), _uniform(shape, device), low, high, dtype=dtype)
+
+    def scaled(u: expr.Expr, low: expr.Expr, high: expr.Expr) -> expr.Expr:
+        y = (low + u * (high - low)).cast(dtype)  # This rounding may reach `high`, or pass `low`.
+        gap = _gap(y, dtype)
+        return expr.where(low < high, expr.where(y >= high, y - gap, expr.where(y < low, y + gap, y)), y)
+
+    return compute(scaled, _uniform(shape, device).astype(widened(dtype)), low, high, dtype=dtype)
 
 
 def random_normal(

@@ -230,7 +230,7 @@ def adaptive_average_pool(x: Any, output_size: int | Sequence[int | None]) -> Te
     asked = zip(y.shape[2:], _per_axis("output_size", output_size, y), strict=True)
     target = [own if size is None else integer("output_size", size) for own, size in asked]
     if whole := tuple(axis for axis, size in enumerate(target, 2) if size == 1):
-        y = y.mean(whole, keepdims=True)
+        y = y.mean(whole, keepdims=True).astype(y.dtype)
     for axis, size in enumerate(target, 2):
         if size != y.shape[axis]:
             y = resample(y, axis, Averages(y.shape[axis], size))

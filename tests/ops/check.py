@@ -46,11 +46,16 @@ def on_the_reference(row, case):
     return evaluate(forward_and_backward(row, case), in_float64(case.arrays), "reference")
 
 
+def without_noise(exact):
+    """Zeros for a result that is only float64's rounding of operands of about 1, which cancel exactly."""
+    return np.zeros_like(exact) if exact.dtype in FLOATS and (np.abs(exact) < 1e-13).all() else exact
+
+
 def assert_all_match(results, expected, case):
     largest = max(array.size for array in (*case.arrays, *expected))
     for number, (got, exact) in enumerate(zip(results, expected, strict=True)):
         label = f"{f'gradient {number}' if number else 'the result'} of {case}"
-        assert_within_rounding(got, exact, terms=largest / max(exact.size, 1), label=label)
+        assert_within_rounding(got, without_noise(exact), terms=largest / max(exact.size, 1), label=label)
 
 
 def check(row, device, compiled, case):

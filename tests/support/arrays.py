@@ -6,6 +6,8 @@ import numpy as np
 import minidl as md
 from minidl.core.spec import FLOATS, HALVES
 
+MOST_ERROR = 2**-7  # of a result as a whole, in any type: two roundings to bfloat16 at their worst
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
@@ -20,32 +22,45 @@ def host(x):
     return x.numpy() if isinstance(x, md.Tensor) else np.asarray(x)
 
 
-def assert_close(got, expected, tolerance=1e-5):
-    """Equal shapes, and values within a tolerance that is relative above 1 and absolute below."""
+def _largest(values):
+    return np.abs(values[np.isfinite(values)]).max(initial=0)
+
+
+def assert_close(got, expected, tolerance=1e-5, label=""):
+    """Equal shapes, and each value within a tolerance that is relative to itself, and to the largest if that is below 1.
+
+    Only where all should be zero, which has no size to be relative to, is the tolerance absolute.
+    """
     got, expected = (host(x).astype(np.float64) for x in (got, expected))
-    assert got.shape == expected.shape
-    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
+    assert got.shape == expected.shape, label
+    scale = min(_largest(expected), 1) or 1
+    np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=False, err_msg=label)
 
 
 def assert_same_state(got, expected, tolerance=1e-5):
     got, expected = (x if isinstance(x, dict) else x.state_dict() for x in (got, expected))
     assert list(got) == list(expected)
     for name in expected:
-        np.testing.assert_allclose(got[name], expected[name], tolerance, tolerance, equal_nan=False, err_msg=name)
+        assert_close(got[name], expected[name], tolerance, name)
 
 
 def assert_within_rounding(got, exact, terms=1, label=""):
-    """`got` is the float64 result, but for the rounding of its own dtype in a sum of `terms` values of about 1.
+    """`got` is the float64 result, but for the rounding of its own dtype, relative to the largest right value.
 
     16-bit floats are computed as float32 and rounded at most four times, by half a unit each. Wider ones round at
-    every step and get 64 units, which is still 60 times finer than one TF32 rounding.
+    every step and get 64 units, which is still 60 times finer than one TF32 rounding. A sum of `terms` values of about
+    1 keeps their rounding errors even if they cancel, and that is allowed for up to `MOST_ERROR` of the right answer.
     """
     assert got.shape == exact.shape, label
     if got.dtype not in FLOATS:
         assert got.dtype == exact.dtype, label
         assert got.tobytes() == exact.tobytes(), f"{label}: {got} is not {exact}"  # a poisoned bool also equals True
         return
-    units = 2 if got.dtype in HALVES else 64
-    scale = max(np.abs(exact[np.isfinite(exact)]).max(initial=1), np.sqrt(terms))
-    allowed = units * float(ml_dtypes.finfo(got.dtype).eps) * scale
-    np.testing.assert_allclose(got.astype(np.float64), exact, rtol=0, atol=allowed, equal_nan=False, err_msg=label)
+    rounding = (2 if got.dtype in HALVES else 64) * float(ml_dtypes.finfo(got.dtype).eps)
+    got, scale, of_terms = got.astype(np.float64), _largest(exact), rounding * np.sqrt(terms)
+    allowed = max(rounding * scale, min(of_terms, MOST_ERROR * scale) if terms > 1 else 0) if scale else of_terms
+    np.testing.assert_allclose(got, exact, rtol=0, atol=allowed, equal_nan=False, err_msg=label)
+    if scale:  # Two units of bfloat16 are 1.6%. One value may be that far out, but roundings do not all lean one way.
+        got, exact = (values[np.isfinite(exact)] / scale for values in (got, exact))
+        lean = np.vdot(got - exact, exact) / np.vdot(exact, exact)
+        assert abs(lean) <= MOST_ERROR, f"{label}: the values are off by {lean:.2%} on the whole"

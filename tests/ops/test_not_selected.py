@@ -1,0 +1,169 @@
+"""What is masked, padded or not selected reaches no result and no gradient, even if it is NaN or infinite."""
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import layers, ops
+from tests.support.arrays import assert_close, normal
+
+NAN, INF = np.nan, np.inf
+
+
+def total_and_gradients(mode, device, function, *arrays, variables=()):
+    """The sum of a function's result, then its gradient by each array and by each Variable."""
+
+    @mode
+    def run(*inputs):
+        with md.Tape() as tape:
+            total = function(*inputs).sum()
+        return [total, *tape.gradients(total, [*inputs, *variables]).values()]
+
+    return [x.numpy() for x in run(*(md.tensor(np.float32(array), device) for array in arrays))]
+
+
+def assert_all_close(got, expected):
+    for each, right in zip(got, expected, strict=True):
+        assert_close(each, right)
+
+
+@pytest.mark.parametrize("count", [3, 300], ids=["few rows", "many rows"])
+def test_an_infinite_gradient_of_take_stays_in_its_own_row(device, mode, count):
+    x = [-1, 4] + [9] * (count - 2)
+    _, gradient = total_and_gradients(mode, device, lambda x: ops.sqrt(ops.take(ops.relu(x), [0, 1])), x)
+    assert gradient.tolist() == [0, 0.25] + [0] * (count - 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_gradient_of_an_embedding_adds_what_is_not_finite_as_addition_does(device, dtype):
+    table = md.Variable(np.zeros((6, 1), dtype), device=device)
+    with md.Tape() as tape:
+        y = ops.embedding([0, 0, 1, 2, 2, 3, 4, 4], table)
+    gradient = tape.gradients(y, seed=np.array([INF, 1, -INF, INF, -INF, NAN, 2, 3], dtype)[:, None])[table]
+    np.testing.assert_array_equal(gradient.numpy()[:, 0], [INF, -INF, NAN, NAN, 5, 0])
+
+
+SELECTIONS = {
+    "where": lambda y, x: ops.where(x > 0, y, 0),
+    "slice": lambda y, x: y[2:],
+    "take": lambda y, x: ops.take(y, [2]),
+    "take_along_axis": lambda y, x: ops.take_along_axis(y, [2]),
+    "split": lambda y, x: ops.split(y, 3)[2],
+}
+
+
+@pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
+def test_the_slope_of_a_value_that_is_not_selected_does_not_count(device, mode, select):
+    found = total_and_gradients(mode, device, lambda x, w: select(ops.sqrt(x) * w, x), [-1, 0, 4], 3)
+    assert_all_close(found, [6, [0, 0, 0.75], 2])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(ops.exp, ops.log, ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.square, ops.silu, ops.erf, ops.gelu),
+        *(ops.softplus, ops.hard_swish, ops.softmax, ops.log_softmax, ops.local_response_norm),
+        *(lambda x: 1 / x, lambda x: x**x, lambda x: x % x[:, ::-1], lambda x: ops.prelu(x, x[0, :1])),
+        *(lambda x: ops.layer_norm(x, 2, x[0], x[0]), lambda x: ops.group_norm(x, 1), lambda x: ops.var(x, 1)),
+        *(lambda x: x.max(1), lambda x: ops.mse_loss(x, x * 2, reduction="none")),
+        lambda x: ops.binary_cross_entropy_with_logits(x, x, reduction="none"),
+    ],
+)
+def test_no_op_lets_a_dropped_sample_into_a_gradient(function):
+    def first_sample(*rows):
+        return total_and_gradients(lambda f: f, "reference", lambda x: function(x)[0], rows)
+
+    total, gradient = first_sample([0.5, 2])
+    assert_all_close(first_sample([0.5, 2], [NAN, 1], [INF, -INF]), [total, [gradient[0], [0, 0], [0, 0]]])
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        *(ops.max, ops.relu, lambda y: ops.maximum(y, 0), lambda y: ops.clip(y, 0), lambda y: ops.top_k(y, 1)[0]),
+        lambda y: ops.max_pool2d(y.reshape(1, 1, 1, 2), (1, 2)),
+    ],
+    ids=["max", "relu", "maximum", "clip", "top_k", "max_pool"],
+)
+def test_the_infinite_slope_of_a_value_that_loses_does_not_count(device, mode, select):
+    assert_all_close(total_and_gradients(mode, device, lambda x: select(ops.log(x)), [0, 4]), [np.log(4), [0, 0.25]])
+
+
+def test_a_value_that_is_selected_keeps_its_nan(device, mode):
+    _, gradient = total_and_gradients(mode, device, lambda x: ops.sqrt(x)[:2], [-1, 0, -1])
+    np.testing.assert_array_equal(gradient, [NAN, INF, 0])
+
+
+def test_what_dropout_drops_does_not_count(device, mode):
+    _, gradient = total_and_gradients(mode, device, lambda x: ops.dropout(ops.sqrt(x)), np.zeros(32))
+    assert set(gradient.tolist()) == {0, INF}
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "weight": np.float32([1, 2])}])
+def test_the_logits_of_an_ignored_label_do_not_count(device, mode, options):
+    def loss(*others):
+        return total_and_gradients(
+            mode, device, lambda x: ops.cross_entropy(x, [1, -100, -100], **options), [[1, 2], *others]
+        )
+
+    assert_all_close(loss([NAN, 0], [INF, -INF]), loss([0, 0], [0, 0]))
+
+
+@pytest.mark.parametrize("mask", [np.array([True, True, False]), np.float32([0, 0, -INF])], ids=["bools", "floats"])
+def test_masked_keys_and_values_do_not_count(device, mode, mask):
+    def attended(filling):
+        query, key, value = (normal(3, 4, seed=seed) for seed in range(3))
+        key[2] = value[2] = filling
+        function = lambda *parts: ops.scaled_dot_product_attention(*parts, mask)  # noqa: E731
+        return total_and_gradients(mode, device, function, query, key, value)
+
+    expected = attended(0)
+    for filling in (NAN, -INF, 3e38):
+        assert_all_close(attended(filling), expected)
+
+
+def test_a_nan_reaches_only_the_queries_that_may_attend_to_it(device, mode):
+    def causal(x):
+        return ops.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x = normal(4, 4)
+    x[2, 0] = NAN
+    assert np.isnan(mode(causal)(md.tensor(x, device)).numpy()).all(1).tolist() == [False, False, True, True]
+    total, gradient = total_and_gradients(mode, device, lambda x: causal(x)[:2], x)
+    assert_all_close([total, gradient[:2]], total_and_gradients(lambda f: f, "reference", causal, x[:2]))
+    assert not gradient[2:].any()
+
+
+PADDING = np.array([[False, False, True]])
+PADDED = {
+    "self-attention": (lambda: layers.MultiheadAttention(2), lambda f, x: f(x, key_padding_mask=PADDING)[:, :2]),
+    "cross-attention": (lambda: layers.MultiheadAttention(2), lambda f, x: f(x[:, :2], x, key_padding_mask=PADDING)),
+    "lstm": (lambda: layers.LSTM(4, bidirectional=True), lambda f, x: f(x, lengths=np.array([2]))[0]),
+    "gru": (lambda: layers.GRU(4), lambda f, x: f(x, lengths=np.array([2]))[1]),
+}
+
+
+@pytest.mark.parametrize(("make", "padded"), PADDED.values(), ids=PADDED)
+def test_a_padded_sequence_has_the_gradients_of_the_short_one(device, mode, make, padded):
+    layer, x = make().to_device("reference"), normal(1, 3, 4)
+    layer.setup((3, 4))
+    x[0, 2] = [NAN, INF, -INF, 1]
+
+    def short(x):
+        y = layer(x)
+        return y if isinstance(y, md.Tensor) else y[isinstance(layer, layers.GRU)]
+
+    total, by_x, *others = total_and_gradients(lambda f: f, "reference", short, x[:, :2], variables=layer.parameters())
+    layer.to_device(device)
+    found = total_and_gradients(mode, device, lambda x: padded(layer, x), x, variables=layer.parameters())
+    assert_all_close(found, [total, np.pad(by_x, [(0, 0), (0, 1), (0, 0)]), *others])
+
+
+@pytest.mark.parametrize("mask", [np.array([True, True, False]), [True, True, False]], ids=["array", "list"])
+def test_the_advice_for_selecting_by_a_mask_gives_the_masked_rows(device, mask):
+    x = md.tensor(np.arange(6).reshape(3, 2), device)
+    for attempt in (lambda: x[mask], lambda: x[md.tensor(mask, device)], lambda: ops.take(x, mask, 0)):
+        with pytest.raises(md.MinidlError, match=r"use ops.take\(x, np.flatnonzero\(mask\), axis=0\)"):
+            attempt()
+    for each in (mask, md.tensor(mask, device)):
+        assert ops.take(x, np.flatnonzero(each), axis=0).numpy().tolist() == [[0, 1], [2, 3]]
