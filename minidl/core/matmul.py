@@ -12,7 +12,7 @@ from minidl.core.dispatch import apply
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import LOW_PRECISION, current_scope
-from minidl.core.spec import FLOAT32, FLOATS, Shape, Spec, widened
+from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, widened
 
 if TYPE_CHECKING:
     from minidl.core.tensor import Tensor
@@ -26,13 +26,18 @@ def require_one_float_type(what: str, a: Spec, b: Spec) -> None:
         )
 
 
+def product_type(dtype: DType) -> DType:
+    """The type that the current `precision` gives an operand of a product or a convolution."""
+    return LOW_PRECISION.get(current_scope().settings.precision, dtype) if dtype == FLOAT32 else dtype
+
+
 def factors(a: Any, b: Any) -> list[Tensor]:
     """The operands of a product or a convolution. A float32 one, such as a sum, widens a 16-bit one beside it.
 
     Under a 16-bit `precision` they are left as they are if `apply` is about to give them one type.
     """
-    pair, lowered = conversion.operands(a, b), LOW_PRECISION.get(current_scope().settings.precision, FLOAT32)
-    dtypes = {lowered if x.dtype == FLOAT32 else x.dtype for x in pair}
+    pair = conversion.operands(a, b)
+    dtypes = {product_type(x.dtype) for x in pair}
     if len(dtypes) == 2 and all(widened(dtype) == FLOAT32 for dtype in dtypes):
         return [x.astype(FLOAT32) for x in pair]
     return pair

@@ -70,7 +70,8 @@ class MultiheadAttention(Layer):
         (batch, queries, width), heads, keys = query.shape, self.num_heads, key.shape[1]
         padding = _allowing("key_padding_mask", key_padding_mask, key, {(batch, keys): (batch, 1, 1, 1, keys)})
         if padding:
-            cleaned = {x: _with_finite_padding(x, padding[0].reshape(batch, keys, 1)) for x in {key: 0, value: 0}}
+            allowed = padding[0].reshape(batch, keys, 1)
+            cleaned = {x: _without_padding(x, allowed, is_query=x is query) for x in dict.fromkeys((key, value))}
             query, key, value = (cleaned.get(x, x) for x in (query, key, value))
         masks = [
             *padding,
@@ -105,10 +106,13 @@ class MultiheadAttention(Layer):
         )
 
 
-def _with_finite_padding(x: Tensor, allowed: Tensor) -> Tensor:
-    """`x` with zeros for NaN and infinities in its padding, which would reach the gradients of the projections."""
+def _without_padding(x: Tensor, allowed: Tensor, is_query: bool) -> Tensor:
+    """`x` with zeros for its padding, where a NaN would reach the gradients of the projections.
+
+    A padded query still gets a result, so its finite values stay.
+    """
     allowed = allowed if allowed.dtype == BOOL else allowed != -math.inf
-    return compute(lambda x, allowed: expr.where(allowed | expr.is_finite(x), x, 0), x, allowed)
+    return compute(lambda x, kept: expr.where(kept | expr.is_finite(x) if is_query else kept, x, 0), x, allowed)
 
 
 def _require_fit(query: Shape, key: Shape, value: Shape) -> None:

@@ -9,7 +9,7 @@ from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import broadcast, compute
 from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.matmul import Matmul, stacked
+from minidl.core.matmul import Matmul, product_type, stacked
 from minidl.core.settings import LOW_PRECISION, current_scope, settings
 from minidl.core.spec import BOOL, FLOATS, HALVES, widened
 from minidl.core.tensor import Tensor
@@ -46,9 +46,8 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
         raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {scores.shape}.")
     if mask.dtype == BOOL:
         return where(mask, scores, -math.inf)
-    return compute(
-        lambda x, mask: expr.where(mask.equals(-math.inf), mask, x + mask), scores, mask.astype(scores.dtype)
-    )
+    mask = mask.astype(scores.dtype)
+    return compute(lambda x, mask: expr.where(mask.equals(-math.inf), mask, x + mask), scores, mask)
 
 
 def attend(
@@ -61,7 +60,7 @@ def attend(
     """
     stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     shape = (*stack, query.shape[-2], key.shape[-2])
-    query, key, value = (stacked(x, stack) for x in (query, key, value))
+    query, key, value = (stacked(x, stack) for x in (query, key, value.astype(product_type(value.dtype))))
     if is_causal or masks:
         (query, bad_queries), (key, bad_keys), (value, bad_values) = map(_finite_part, (query, key, value))
     scores = _scores(query, key, scale)

@@ -5,11 +5,13 @@ import pytest
 
 import minidl as md
 from minidl.compiler import memory, program
+from minidl.core.spec import FLOAT64, FLOATS
 from minidl.devices.base import HostDevice
 from minidl.devices.reference.functions import NumpyFunctions
-from tests.ops.check import check
-from tests.ops.table import BY_NAME, case
-from tests.support.arrays import normal
+from tests.ops.check import assert_all_match, check, evaluate, forward_and_backward, on_the_reference, without_noise
+from tests.ops.table import BY_NAME, ROWS, case
+from tests.support.arrays import assert_close, assert_within_rounding, normal
+from tests.support.sampling import sample
 
 
 class Forgetful(NumpyFunctions):
@@ -39,3 +41,38 @@ def test_a_read_of_freed_arena_space_is_noticed_even_if_nothing_has_reused_it(mo
     monkeypatch.setattr(program, "plan_memory", freeing_early)
     with pytest.raises(AssertionError, match="nan"):
         check(BY_NAME["exp"], HostDevice("plain", "", "", [NumpyFunctions()]), True, case(normal(4)))
+
+
+def wrong_versions(right, exact):
+    """Zeros, and the values 1% larger and smaller. Whole numbers move to the next, and bools are flipped."""
+    if exact.dtype in FLOATS:
+        return [(exact * factor).astype(right.dtype) for factor in (0, 1.01, 0.99)]
+    return [np.zeros_like(right), ~right if right.dtype == bool else right + 1]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_zeros_and_an_error_of_one_percent_are_noticed_in_every_result_and_gradient(row):
+    tried = 0
+    for drawn in sample(row.cases(), 4, row.name):
+        expected = on_the_reference(row, drawn)
+        results = evaluate(forward_and_backward(row, drawn), drawn.arrays, "reference")
+        assert_all_match(results, expected, drawn)
+        for number, (right, exact) in enumerate(zip(results, expected, strict=True)):
+            # Rounding to bfloat16 can take a third off the error, unless there are several values for it to even out.
+            if len(np.unique(abs(exact))) < 8 if right.dtype.name == "bfloat16" else not without_noise(exact).any():
+                continue
+            for wrong in wrong_versions(right, exact):
+                tried += 1
+                with pytest.raises(AssertionError):
+                    assert_all_match([*results[:number], wrong, *results[number + 1 :]], expected, drawn)
+    assert tried
+
+
+@pytest.mark.parametrize("size", [1e-20, 1e-4, 1, 1e4])
+def test_tolerances_are_relative_to_the_right_answer(size):
+    exact = normal(16).astype(FLOAT64) * size
+    for compare in (assert_close, assert_within_rounding, lambda *pair: assert_within_rounding(*pair, terms=10**6)):
+        compare(exact.astype(np.float32), exact)
+        for factor in (0, 1.01):
+            with pytest.raises(AssertionError):
+                compare((exact * factor).astype(np.float32), exact)

@@ -27,7 +27,7 @@ def _largest(values):
 
 
 def assert_close(got, expected, tolerance=1e-5, label=""):
-    """Equal shapes, and each value within a tolerance that is relative to itself, and to the largest if that is below 1.
+    """Equal shapes, and values within a tolerance that is relative to their own size and to the largest, up to 1.
 
     Only where all should be zero, which has no size to be relative to, is the tolerance absolute.
     """
