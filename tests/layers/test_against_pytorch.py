@@ -15,7 +15,7 @@ from tests.ops import strategies
 from tests.ops.check import seed_for
 from tests.ops.strategies import CHANNELS, SIZES, pairs
 from tests.ops.table import integers_below
-from tests.support.arrays import assert_close
+from tests.support.arrays import assert_close, without_noise
 from tests.support.sampling import for_all, sample
 
 torch = pytest.importorskip("torch")
@@ -327,7 +327,8 @@ def assert_agree(example, device, mode, dtype, tolerance):
 
     inputs, options = on_device(example.inputs), on_device(example.options)
     for got, exact in zip(mode(lambda inputs: run(inputs, options))(inputs), expected, strict=True):
-        scale = np.abs(exact).max(initial=1)
+        exact = without_noise(exact)
+        scale = np.abs(exact).max(initial=0) or 1
         assert_close(got.numpy() / scale, exact / scale, tolerance)
 
 

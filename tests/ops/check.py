@@ -4,7 +4,7 @@ import numpy as np
 
 import minidl as md
 from minidl.core.spec import FLOAT64, FLOATS, HALVES
-from tests.support.arrays import assert_within_rounding
+from tests.support.arrays import assert_within_rounding, without_noise
 from tests.support.watching import choices_of, is_gpu, poisoned
 
 
@@ -44,11 +44,6 @@ def evaluate(function, arrays, device):
 
 def on_the_reference(row, case):
     return evaluate(forward_and_backward(row, case), in_float64(case.arrays), "reference")
-
-
-def without_noise(exact):
-    """Zeros for a result that is only float64's rounding of operands of about 1, which cancel exactly."""
-    return np.zeros_like(exact) if exact.dtype in FLOATS and (np.abs(exact) < 1e-13).all() else exact
 
 
 def assert_all_match(results, expected, case):

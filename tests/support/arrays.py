@@ -26,6 +26,11 @@ def _largest(values):
     return np.abs(values[np.isfinite(values)]).max(initial=0)
 
 
+def without_noise(exact, noise=1e-13):
+    """Zeros for a result that is nothing but rounding: by default float64's, of operands of about 1 that cancel."""
+    return np.zeros_like(exact) if exact.dtype in FLOATS and (np.abs(exact) < noise).all() else exact
+
+
 def assert_close(got, expected, tolerance=1e-5, label=""):
     """Equal shapes, and values within a tolerance that is relative to their own size and to the largest, up to 1.
 
@@ -41,7 +46,8 @@ def assert_same_state(got, expected, tolerance=1e-5):
     got, expected = (x if isinstance(x, dict) else x.state_dict() for x in (got, expected))
     assert list(got) == list(expected)
     for name in expected:
-        assert_close(got[name], expected[name], tolerance, name)
+        # A bias before a batch norm has a gradient of 0, and so holds only float32's rounding.
+        assert_close(got[name], without_noise(expected[name], tolerance / 1000), tolerance, name)
 
 
 def assert_within_rounding(got, exact, terms=1, label=""):

@@ -47,7 +47,7 @@ def test_a_layer_comes_back_bit_for_bit(path, device, dtype):
     md.save(saved, str(path))
     md.load(loaded, str(path))
     assert bits(loaded.state_dict()) == bits(saved.state_dict())
-    assert {variable.dtype.name for variable in loaded.variables()} == {dtype}
+    assert {variable.dtype.name for variable in loaded.parameters()} == {dtype}
 
 
 def test_a_layers_file_is_plain_safetensors_in_both_directions(path):
