@@ -53,3 +53,19 @@ def write_table(path, names=("cat", "dog", "fox"), count=90):
     rows = [f"{5000 + 900 * (n % 3) + 100 * a:.2f},{b / 1000:.6f},7,{names[n % 3]}" for n, (a, b) in enumerate(noise)]
     path.write_text("\n".join(["mass,tilt,legs,label", *rows]))
     return path
+
+
+def write_segmented(folder, count=6, sizes=((14, 22),), mask_image=Image.fromarray, name="{}.png"):
+    """Images with a red and a green box, and their masks of 0, 1 and 2, as `mask_image` turns them into pictures."""
+    generator = np.random.default_rng(0)
+    for kind in ("images", "masks"):
+        (folder / kind).mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        mask = np.zeros(size := sizes[number % len(sizes)], np.uint8)
+        for label, first in ((1, 0), (2, size[1] // 2)):
+            top, left = generator.integers(size[0] - 5), first + generator.integers(size[1] // 2 - 4)
+            mask[top : top + 6, left : left + 5] = label
+        pixels = generator.integers(0, 100, (*size, 3), np.uint8) + 150 * np.eye(3, k=-1, dtype=np.uint8)[mask]
+        Image.fromarray(pixels).save(folder / "images" / f"{number}.png")
+        mask_image(mask).save(folder / "masks" / name.format(number))
+    return folder

@@ -1,0 +1,182 @@
+"""Training on images with default settings, from the files to the score."""
+
+import json
+import zipfile
+
+import numpy as np
+import pillow_heif
+import pytest
+import tifffile
+from PIL import Image, ImageDraw
+
+import minidl as md
+from minidl import training
+from minidl.cli import main
+from minidl.data import masks
+from minidl.training import run_folder
+from tests.data.files import write_pictures, write_segmented
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def fit(data, *model, out="run", **options):
+    return training.fit(data, *model, **{"out": out, "device": "cpu", "verbose": False} | options)
+
+
+def write_classes(folder, draw, suffix=".png", counts=(24, 12)):
+    """`draw(generator, label)` gives an image of Pillow's, or the values of a TIFF."""
+    generator = np.random.default_rng(0)
+    for part, count in zip(("train", "test"), counts, strict=True):
+        for number in range(2 * count):
+            path, image = folder / part / "ab"[number % 2] / f"{number}{suffix}", draw(generator, number % 2)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tifffile.imwrite(path, image) if isinstance(image, np.ndarray) else image.save(path)
+    return folder
+
+
+def arrow(generator, label):
+    image = Image.fromarray(generator.integers(200, 256, (100, 100), np.uint8))
+    (x, y), way = generator.integers(38, 62, 2), 1 - 2 * label
+    outline = [(-28, -4), (8, -4), (8, -16), (28, 0), (8, 16), (8, 4), (-28, 4)]
+    ImageDraw.Draw(image).polygon([(x + way * a, y + b) for a, b in outline], fill=0)
+    return image
+
+
+def test_arrows_are_not_mirrored(tmp_path):
+    assert fit(write_classes(tmp_path / "arrows", arrow)).evaluate().accuracy == 1
+
+
+def test_evidence_at_the_edge_of_a_wide_image_counts(tmp_path):
+    def wide(generator, label):
+        pixels, top = generator.integers(0, 100, (80, 320), np.uint8), generator.integers(50)
+        pixels[top : top + 30, -8:] = 255 if label else pixels[:30, :8]
+        return Image.fromarray(pixels)
+
+    model = fit(write_classes(tmp_path / "wide", wide))
+    assert model._preparation.shape == (3, 32, 128)
+    assert model.evaluate().accuracy == 1
+
+
+def bar(generator, label):
+    values = generator.uniform(0, 0.6, (12, 12))
+    (values.T if label else values)[generator.integers(12)] += 0.4
+    return values
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [lambda x: (100 + x).astype("f4"), lambda x: (4095 * x).astype("u2"), lambda x: np.stack([x] * 5, 2) * 1e-6],
+    ids=["floats near 100", "12 bits", "five tiny bands"],
+)
+def test_deep_images_are_scaled_by_the_range_of_the_training_data(tmp_path, stored, monkeypatch):
+    if stored(np.ones((1, 1))).ndim == 3:
+        write = tifffile.imwrite
+        monkeypatch.setattr(tifffile, "imwrite", lambda *given: write(*given, planarconfig="contig"))
+    folder = write_classes(tmp_path / "deep", lambda *given: stored(bar(*given)), ".tif", counts=(100, 12))
+    fit(folder)
+    model, path = training.open_run("run", device="cpu"), folder / "test/a/0.tif"
+    assert model.evaluate().accuracy == 1
+    ends = stored(np.array([[0.0, 1.0]]))
+    np.testing.assert_allclose(
+        model._preparation.decoding.value_range, (ends.min(), ends.max()), atol=np.ptp(ends) / 99
+    )
+    tifffile.imwrite(path, tifffile.imread(path) * 9)
+    with pytest.warns(UserWarning, match="but those of the training images from"):
+        model.predict(path)
+
+
+def test_every_jpeg_and_heic_file_gets_an_answer(tmp_path, capsys):
+    fit(write_pictures(tmp_path / "pictures"), epochs=1)
+    (new := tmp_path / "new").mkdir()
+    image = Image.open(tmp_path / "pictures/cat/0000.png").resize((96, 64))
+    pillow_heif.from_pillow(image).save(heic := tmp_path / "a.heic", quality=90)
+    for number in range(8):
+        image.save(new / f"{number}.jpg", quality=95)
+    for number in range(16):
+        (new / f"IMG_{number}.HEIC").write_bytes(heic.read_bytes())
+    assert not main(["predict", "run", str(new), "--json", "--device", "cpu"])
+    answers = [json.loads(line)["probability"] for line in capsys.readouterr().out.splitlines()]
+    np.testing.assert_allclose(answers, [answers[0]] * 24, atol=0.02)
+
+
+def test_a_zip_of_class_folders_trains_as_the_folder_does(tmp_path, monkeypatch):
+    folder = write_pictures(tmp_path / "pictures")
+    with zipfile.ZipFile("pictures.zip", "w") as archive:
+        for path in folder.glob("*/*"):
+            archive.write(path, path.relative_to(tmp_path))
+            archive.writestr(f"__MACOSX/pictures/{path.parent.name}/._{path.name}", "litter")
+    plain, zipped = fit(folder, epochs=1), fit("pictures.zip", epochs=1, out="zipped")
+    np.testing.assert_equal(zipped.model.state_dict(), plain.model.state_dict())
+    assert zipped.evaluate().labels.tolist() == [0, 1, 2]
+
+
+def test_a_unet_learns_masks_and_gives_them_at_each_images_own_size(tmp_path):
+    folder = write_segmented(tmp_path / "cells", count=20, sizes=((14, 22), (14, 22), (10, 10)))
+    model = fit(folder, md.models.unet(3, widths=(8, 8)), epochs=12, batch_size=6, lr=0.03, mirror=True)
+    assert (model.task, model.classes) == ("segmentation", ("0", "1", "2"))
+    assert model.evaluate().metrics["iou"] > 0.85
+    path = str(folder / "images/2.png")
+    masks.write_mask(tmp_path / "mask.png", model._preparation.mask(model.predict(path)[0], path), model.classes)
+    assert (np.asarray(Image.open("mask.png")) == np.asarray(Image.open(folder / "masks/2.png"))).mean() > 0.9
+
+
+class Pretrained(md.layers.Layer):
+    input_statistics = (0.5,) * 3, (0.25,) * 3
+
+    def __init__(self):
+        super().__init__()
+        md.seed(0)
+        self.conv, self.norm, self.fc = md.layers.Convolution(4, 3), md.layers.BatchNorm(), md.layers.Dense(3)
+        self.setup((3, 8, 12))
+
+    def forward(self, x):
+        return self.fc(md.ops.relu(self.norm(self.conv(x))).reshape(len(x), -1))
+
+
+def changes(folder, model, **options):
+    before = model.state_dict()
+    after = fit(folder, model, image_size=(8, 12), **options).model.state_dict()
+    return {name: np.abs(after[name] - before[name]).max() for name in before}
+
+
+def test_fine_tuning_trains_the_head_first_and_then_the_body_gently(tmp_path):
+    folder = write_pictures(tmp_path / "pictures")
+    first = changes(folder, Pretrained(), epochs=2, head_epochs=2, out="first")
+    assert [name for name, change in first.items() if change] == ["fc.weight", "fc.bias"]
+    both = changes(folder, Pretrained(), epochs=4)
+    assert run_folder.read_settings(tmp_path / "run").recipe.head_epochs == 2
+    assert 0 < both["conv.weight"] < both["fc.weight"] / 20
+    assert both["norm.running_mean"] == both["norm.running_var"] == 0
+
+
+def test_what_a_user_has_frozen_stays_frozen(tmp_path):
+    (model := Pretrained()).conv.freeze()
+    assert changes(write_pictures(tmp_path / "pictures"), model, epochs=3)["conv.weight"] == 0
+
+
+@pytest.mark.parametrize("steps", [2, 6], ids=["in the head's epochs", "in the body's"])
+def test_fine_tuning_resumes_to_the_same_bits(tmp_path, monkeypatch, steps):
+    from minidl.training.keeper import Keeper
+
+    def stop(keeper, after_step=Keeper.after_step):
+        after_step(keeper)
+        if int(keeper.trainer.progress.steps) + 4 * (keeper.trainer.progress.epoch - 1) == steps:
+            raise RuntimeError
+
+    folder = write_pictures(tmp_path / "pictures")
+    options = {"image_size": (8, 12), "epochs": 2, "deterministic": True, "augment": True, "save_every": 0}
+    unbroken = fit(folder, Pretrained(), out="unbroken", **options)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(Keeper, "after_step", stop)
+        fit(folder, Pretrained(), **options)
+    np.testing.assert_equal(fit(folder, Pretrained(), resume=True).model.state_dict(), unbroken.model.state_dict())
+
+
+@pytest.mark.parametrize("asked", [None, "fp32"])
+def test_a_gpu_trains_on_images_in_bf16_unless_told_otherwise(tmp_path, device, asked, capsys):
+    fit(write_pictures(tmp_path / "pictures", count=9), "dense", epochs=1, device=device, precision=asked, verbose=True)
+    on_gpu = str(device).startswith("cuda") and "bf16" in md.device(device).precisions
+    assert f", {'bf16' if on_gpu and not asked else 'fp32'}, " in capsys.readouterr().out
