@@ -20,6 +20,13 @@ def test_an_image_is_float32_channels_first_in_0_to_1(tmp_path):
     np.testing.assert_array_equal(md.data.read_image(tmp_path / "a.png", 40, crop=True), expected[:, :, 10:50])
 
 
+def test_an_image_of_other_proportions_is_padded_with_its_mean_colour(tmp_path):
+    Image.fromarray(NOISE).save(tmp_path / "a.png")
+    found = 255 * md.data.read_image(tmp_path / "a.png", 60).transpose(1, 2, 0)
+    np.testing.assert_allclose(found[10:50], NOISE, atol=0.01)
+    np.testing.assert_allclose(found[[0, 9, 50, 59]] - NOISE.mean((0, 1)), 0, atol=1)
+
+
 @pytest.mark.parametrize("size", [None, (16, 8)])
 def test_exif_orientation_6_comes_out_upright(tmp_path, size):
     stored, exif = np.zeros((32, 64), np.uint8), Image.Exif()
@@ -46,6 +53,7 @@ def palette():
         ("16 bits.png", Image.new("I;16", (8, 8), 77 * 257), {}, (77, 77, 77)),
         ("half clear.png", Image.new("RGBA", (8, 8), (0, 0, 255, 128)), {}, (127, 127, 255)),
         ("clear grey.png", Image.new("LA", (8, 8), (0, 0)), {}, (255, 255, 255)),
+        ("a.avif", Image.new("RGB", (8, 8), (77, 77, 77)), {}, (77, 77, 77)),
         ("one bit.bmp", Image.new("1", (8, 8), 1), {}, (255, 255, 255)),
     ],
 )

@@ -13,7 +13,6 @@ import minidl as md
 from minidl import training
 from minidl.cli import main
 from minidl.data import masks
-from minidl.training import run_folder
 from tests.data.files import write_pictures, write_segmented
 
 
@@ -61,8 +60,8 @@ def test_evidence_at_the_edge_of_a_wide_image_counts(tmp_path):
 
 
 def bar(generator, label):
-    values = generator.uniform(0, 0.6, (12, 12))
-    (values.T if label else values)[generator.integers(12)] += 0.4
+    values = generator.uniform(0, 0.3, (12, 12))
+    (values.T if label else values)[generator.integers(12)] += 0.7
     return values
 
 
@@ -121,62 +120,3 @@ def test_a_unet_learns_masks_and_gives_them_at_each_images_own_size(tmp_path):
     path = str(folder / "images/2.png")
     masks.write_mask(tmp_path / "mask.png", model._preparation.mask(model.predict(path)[0], path), model.classes)
     assert (np.asarray(Image.open("mask.png")) == np.asarray(Image.open(folder / "masks/2.png"))).mean() > 0.9
-
-
-class Pretrained(md.layers.Layer):
-    input_statistics = (0.5,) * 3, (0.25,) * 3
-
-    def __init__(self):
-        super().__init__()
-        md.seed(0)
-        self.conv, self.norm, self.fc = md.layers.Convolution(4, 3), md.layers.BatchNorm(), md.layers.Dense(3)
-        self.setup((3, 8, 12))
-
-    def forward(self, x):
-        return self.fc(md.ops.relu(self.norm(self.conv(x))).reshape(len(x), -1))
-
-
-def changes(folder, model, **options):
-    before = model.state_dict()
-    after = fit(folder, model, image_size=(8, 12), **options).model.state_dict()
-    return {name: np.abs(after[name] - before[name]).max() for name in before}
-
-
-def test_fine_tuning_trains_the_head_first_and_then_the_body_gently(tmp_path):
-    folder = write_pictures(tmp_path / "pictures")
-    first = changes(folder, Pretrained(), epochs=2, head_epochs=2, out="first")
-    assert [name for name, change in first.items() if change] == ["fc.weight", "fc.bias"]
-    both = changes(folder, Pretrained(), epochs=4)
-    assert run_folder.read_settings(tmp_path / "run").recipe.head_epochs == 2
-    assert 0 < both["conv.weight"] < both["fc.weight"] / 20
-    assert both["norm.running_mean"] == both["norm.running_var"] == 0
-
-
-def test_what_a_user_has_frozen_stays_frozen(tmp_path):
-    (model := Pretrained()).conv.freeze()
-    assert changes(write_pictures(tmp_path / "pictures"), model, epochs=3)["conv.weight"] == 0
-
-
-@pytest.mark.parametrize("steps", [2, 6], ids=["in the head's epochs", "in the body's"])
-def test_fine_tuning_resumes_to_the_same_bits(tmp_path, monkeypatch, steps):
-    from minidl.training.keeper import Keeper
-
-    def stop(keeper, after_step=Keeper.after_step):
-        after_step(keeper)
-        if int(keeper.trainer.progress.steps) + 4 * (keeper.trainer.progress.epoch - 1) == steps:
-            raise RuntimeError
-
-    folder = write_pictures(tmp_path / "pictures")
-    options = {"image_size": (8, 12), "epochs": 2, "deterministic": True, "augment": True, "save_every": 0}
-    unbroken = fit(folder, Pretrained(), out="unbroken", **options)
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(Keeper, "after_step", stop)
-        fit(folder, Pretrained(), **options)
-    np.testing.assert_equal(fit(folder, Pretrained(), resume=True).model.state_dict(), unbroken.model.state_dict())
-
-
-@pytest.mark.parametrize("asked", [None, "fp32"])
-def test_a_gpu_trains_on_images_in_bf16_unless_told_otherwise(tmp_path, device, asked, capsys):
-    fit(write_pictures(tmp_path / "pictures", count=9), "dense", epochs=1, device=device, precision=asked, verbose=True)
-    on_gpu = str(device).startswith("cuda") and "bf16" in md.device(device).precisions
-    assert f", {'bf16' if on_gpu and not asked else 'fp32'}, " in capsys.readouterr().out

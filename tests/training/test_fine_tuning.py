@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import training
+from minidl.training import run_folder
+from minidl.training.keeper import Keeper
+from tests.data.files import write_pictures
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def fit(data, *model, out="run", **options):
+    return training.fit(data, *model, **{"out": out, "device": "cpu", "verbose": False} | options)
+
+
+class Pretrained(md.layers.Layer):
+    input_statistics = (0.5,) * 3, (0.25,) * 3
+
+    def __init__(self):
+        super().__init__()
+        md.seed(0)
+        self.conv, self.norm, self.fc = md.layers.Convolution(4, 3), md.layers.BatchNorm(), md.layers.Dense(3)
+        self.setup((3, 8, 12))
+
+    def forward(self, x):
+        return self.fc(md.ops.relu(self.norm(self.conv(x))).reshape(len(x), -1))
+
+
+def changes(folder, model, **options):
+    before = model.state_dict()
+    after = fit(folder, model, image_size=(8, 12), **options).model.state_dict()
+    return {name: np.abs(after[name] - before[name]).max() for name in before}
+
+
+def test_fine_tuning_trains_the_head_first_and_then_the_body_gently(tmp_path):
+    folder = write_pictures(tmp_path / "pictures")
+    first = changes(folder, Pretrained(), epochs=2, head_epochs=2, out="first")
+    assert [name for name, change in first.items() if change] == ["fc.weight", "fc.bias"]
+    both = changes(folder, Pretrained(), epochs=4)
+    assert run_folder.read_settings(tmp_path / "run").recipe.head_epochs == 2
+    assert 0 < both["conv.weight"] < both["fc.weight"] / 20
+    assert both["norm.running_mean"] == both["norm.running_var"] == 0
+
+
+def test_what_a_user_has_frozen_stays_frozen(tmp_path):
+    (model := Pretrained()).conv.freeze()
+    assert changes(write_pictures(tmp_path / "pictures"), model, epochs=3)["conv.weight"] == 0
+
+
+@pytest.mark.parametrize("steps", [2, 6], ids=["in the head's epochs", "in the body's"])
+def test_fine_tuning_resumes_to_the_same_bits(tmp_path, monkeypatch, steps):
+    def stop(keeper, after_step=Keeper.after_step):
+        after_step(keeper)
+        if int(keeper.trainer.progress.steps) + 4 * (keeper.trainer.progress.epoch - 1) == steps:
+            raise RuntimeError
+
+    folder = write_pictures(tmp_path / "pictures")
+    options = {"image_size": (8, 12), "epochs": 2, "deterministic": True, "augment": True, "save_every": 0}
+    unbroken = fit(folder, Pretrained(), out="unbroken", **options)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(Keeper, "after_step", stop)
+        fit(folder, Pretrained(), **options)
+    np.testing.assert_equal(fit(folder, Pretrained(), resume=True).model.state_dict(), unbroken.model.state_dict())
+
+
+@pytest.mark.parametrize("asked", [None, "fp32"])
+def test_a_gpu_trains_on_images_in_bf16_unless_told_otherwise(tmp_path, device, asked, capsys):
+    fit(write_pictures(tmp_path / "pictures", count=9), "dense", epochs=1, device=device, precision=asked, verbose=True)
+    on_gpu = str(device).startswith("cuda") and "bf16" in md.device(device).precisions
+    assert f", {'bf16' if on_gpu and not asked else 'fp32'}, " in capsys.readouterr().out
