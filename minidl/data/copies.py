@@ -12,7 +12,8 @@ SIDE = 12
 SKETCH_BYTES = SIDE**2 + 3
 MOST_COPIES = 12  # More images than this that are all alike show one scene, as from a camera that never moves.
 NEARNESS = 0.3  # A copy's distance is at most this share of the distance to the nearest images that are no copies.
-LEAST_DETAIL, LARGEST_DIFFERENCE = 2, 32  # Both are in grey levels.
+LEAST_DETAIL = 2  # This is in grey levels.
+UNEVENNESS = 4  # Saving changes a whole picture a little. A change this many times the usual one is a change of content.
 LEAF, TREES = 512, 6
 
 
@@ -32,7 +33,7 @@ def families(sketches: Array) -> Array:
     """Return for each sketch the position of the first that is a copy of it, directly or through others.
 
     Two images are copies if they are far nearer to each other than to the rest, and agree in detail that covers a good
-    part of them. So drawings on a plain ground, and scenes that differ in one small thing, are never taken for copies.
+    part of them. That keeps apart drawings on a plain ground, and scenes in which one thing has visibly changed.
     """
     first = np.arange(len(sketches))
     detailed = np.flatnonzero(np.concatenate([_detail(some) for some in _in_leaves(sketches)]) >= LEAST_DETAIL)
@@ -81,5 +82,6 @@ def _pairs(sketches: Array) -> Array:
     near = distances <= NEARNESS**2 * np.partition(distances, rank, 1)[:, rank]
     pairs = np.argwhere(np.triu(near & near.T & (np.count_nonzero(near, 0) <= MOST_COPIES), 1))
     differences = values[pairs[:, 0]] - values[pairs[:, 1]]
-    agree = _upper_quartile(differences) <= _detail(sketches[pairs[:, 0]]) / 2
-    return np.asarray(pairs[agree & (np.abs(differences).max(1) <= LARGEST_DIFFERENCE)])
+    usual = _upper_quartile(differences)
+    slight = usual <= _detail(sketches[pairs[:, 0]]) / 2
+    return np.asarray(pairs[slight & (np.abs(differences).max(1) <= UNEVENNESS * (usual + 1))])

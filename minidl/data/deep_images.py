@@ -125,16 +125,14 @@ def as_eight_bit(bands: Bands, value_range: ValueRange | None) -> Array:
 
 
 def extremes(values: Array) -> Array:
-    """Return an image's least value, the least and the greatest that fill 2 × 2 pixels, and its greatest value."""
+    """Return an image's least value, the least and the greatest that two neighbours reach, and its greatest value."""
     values = values.astype(np.promote_types(values.dtype, FLOAT32))
     values[~(np.abs(values) < LARGEST_VALUE)] = np.nan
-    darkest = brightest = values
-    for axis in (1, 2):
-        if values.shape[axis] > 1:
-            darkest = np.maximum(np.delete(darkest, 0, axis), np.delete(darkest, -1, axis))
-            brightest = np.minimum(np.delete(brightest, 0, axis), np.delete(brightest, -1, axis))
     least, greatest = np.fmin.reduce, np.fmax.reduce  # These pass over NaN.
-    return np.array([least(values, None), least(darkest, None), greatest(brightest, None), greatest(values, None)])
+    neighbours = [(values[:, 1:], values[:, :-1]), (values[:, :, 1:], values[:, :, :-1])]
+    darkest = least([least(np.maximum(*both), None, initial=np.nan) for both in neighbours])
+    brightest = greatest([greatest(np.minimum(*both), None, initial=np.nan) for both in neighbours])
+    return np.array([least(values, None), darkest, brightest, greatest(values, None)], float)
 
 
 def common_range(all_extremes: Iterable[Array]) -> ValueRange:
@@ -146,8 +144,8 @@ def common_range(all_extremes: Iterable[Array]) -> ValueRange:
     if not len(rows):
         return 0.0, 1.0
     low, high = rows[:, 0].min(), rows[:, 3].max()
-    usual_low = np.quantile(rows[:, 1], 1 - USUAL_SHARE, method="higher")
-    usual_high = np.quantile(rows[:, 2], USUAL_SHARE, method="lower")
+    usual_low = np.quantile(rows[:, 1], 1 - USUAL_SHARE, method="lower")
+    usual_high = np.quantile(rows[:, 2], USUAL_SHARE, method="higher")
     if (width := usual_high - usual_low) > 0:
         low, high = max(low, usual_low - width), min(high, usual_high + width)
     return (float(low), float(high)) if low < high else (min(float(low), 0.0), max(float(high), 1.0))

@@ -72,7 +72,7 @@ def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape, device
         augment=_are_large_files(training) and training.task in ("classification", "multilabel", "segmentation"),
         mirror=False,
         crop=False,
-        precision="bf16" if device.asynchronous and "bf16" in getattr(device, "precisions", ()) else None,
+        precision="bf16" if device.asynchronous and "bf16" in device.precisions else None,
     )
     if fine_tuning.applies_to(model):
         steps = len(batches(len(training), batch_size))

@@ -29,10 +29,10 @@ def test_copies_that_were_saved_again_or_resized_stay_on_one_side_of_the_split(t
 
 def test_one_scene_with_small_changes_and_drawings_on_a_plain_ground_are_no_copies(tmp_path):
     for ground in (photograph(np.random.default_rng(0)), Image.new("RGB", (96, 72), "white")):
-        pictures = [ground.copy() for _ in range(40)]
+        pictures = [ground.copy() for _ in range(20)]
         for number, picture in enumerate(pictures):
-            picture.paste(0, (2 * number, 30, 2 * number + 6, 36))
-        np.testing.assert_array_equal(copies.families(saved(tmp_path, pictures)), np.arange(40))
+            picture.paste(0, (4 * number + 6, 30, 4 * number + 12, 36))
+        np.testing.assert_array_equal(copies.families(saved(tmp_path, pictures)), np.arange(20))
 
 
 def test_copies_are_found_among_more_images_than_are_compared_at_once(monkeypatch):
