@@ -9,7 +9,7 @@ from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
 from minidl.core.errors import MinidlError
 from minidl.core.random import seed
-from minidl.core.settings import settings
+from minidl.core.settings import set_default_settings, settings
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
@@ -38,6 +38,7 @@ __all__ = [
     "record",
     "save",
     "seed",
+    "set_default_settings",
     "settings",
     "tensor",
     "training",

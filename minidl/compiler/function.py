@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from minidl.compiler.arguments import Circumstances, Flat
+from minidl.compiler.effects import trace
 from minidl.compiler.explain import Explanation, explain
-from minidl.compiler.guards import Guards
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
-from minidl.compiler.trace import Arguments, Traced, trace
-from minidl.core import tree
+from minidl.compiler.trace import Replay
 from minidl.core.dispatch import open_tapes
 from minidl.core.errors import ArgumentError
+from minidl.core.forks import Lock
 from minidl.core.graph import tracing
+from minidl.core.structure import Wrapper
 from minidl.layers.calling import observers
 
 CACHED_PROGRAMS = 32
@@ -23,92 +26,126 @@ TRACES_BEFORE_WARNING = 8
 
 
 class _Entry(NamedTuple):
-    key: Hashable
-    arguments: str  # described for a warning
-    traced: Traced
-    guards: Guards
+    circumstances: Circumstances
+    replay: Replay
     program: Program
 
 
-class Compiled:
-    """A function that is traced on its first call with each kind of arguments, and replayed from then on."""
+class Compiled(Wrapper):
+    """A function that is traced on its first call with each kind of arguments, and replayed from then on.
+
+    Its programs share one arena, so the threads that call it take turns.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
         self._entries: list[_Entry] = []  # the latest used first
         self._arena = Arena()
         self._traces = 0
+        self._turn = Lock()
 
     def __get__(self, instance: Any, owner: Any = None) -> Compiled:
         """As a method, it is compiled for each object separately."""
-        if instance is None:
+        if instance is None or not hasattr(self.__wrapped__, "__get__"):
             return self
-        methods: _Methods = vars(instance).setdefault("_compiled_methods", _Methods())
+        methods: _Methods | None = vars(instance).get("_compiled_methods")
+        if methods is None or methods.owner != id(instance):  # A shallow copy has the original's.
+            methods = vars(instance)["_compiled_methods"] = _Methods(id(instance))
         if self not in methods.bound:
-            methods.bound[self] = Compiled(self._function.__get__(instance, owner))
+            methods.bound.setdefault(self, Compiled(self.__wrapped__.__get__(instance, owner)))
         return methods.bound[self]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
+        """A copy of a compiled layer or method has a copy of the object. It is traced afresh."""
+        twin = memo[id(self)] = Compiled(self.__wrapped__)
+        twin.__wrapped__ = copy.deepcopy(self.__wrapped__, memo)
+        return twin
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.get() is not None or open_tapes.get() or observers.get():  # whoever is listening must see the ops
-            return self._function(*args, **kwargs)
-        arguments = Arguments.of(args, kwargs)
-        entry = self._entry_for(arguments)
-        outputs = iter(entry.program.run(entry.traced.inputs_for(arguments), self._arena))
-        leaves = [next(outputs) if leaf is Traced else leaf for leaf in entry.traced.result_leaves]
-        return tree.unflatten(entry.traced.result_structure, iter(leaves))
+            return self.__wrapped__(*args, **kwargs)
+        arguments = Flat.of_arguments(args, kwargs)
+        with self._turn:
+            (_, replay, program), leaves = self._find(arguments) or self._trace(arguments)
+            return replay.outcome.deliver(program.run(replay.inputs_from(leaves), self._arena), leaves)
 
     def explain(self, *args: Any, profile: bool = False, **kwargs: Any) -> Explanation:
         """What a call with these arguments would launch, and the memory that it would need. No Variable changes.
 
         Nothing is allocated or run unless `profile` is true; then each launch is timed on scratch memory.
         """
-        return explain(self._entry_for(Arguments.of(args, kwargs)).program, profile)
+        program = self._program_for(*args, **kwargs)
+        with self._turn, program.device.exclusive:
+            return explain(program, profile)
 
-    def _entry_for(self, arguments: Arguments) -> _Entry:
+    def _program_for(self, /, *args: Any, **kwargs: Any) -> Program:
+        arguments = Flat.of_arguments(args, kwargs)
+        with self._turn:
+            entry, _ = self._find(arguments) or self._trace(arguments, will_run=False)
+        return entry.program
+
+    def _find(self, arguments: Flat) -> tuple[_Entry, Sequence[Any]] | None:
+        circumstances = Circumstances.now()
         for position, entry in enumerate(self._entries):
-            if entry.key == arguments.key and entry.guards.hold():
+            if entry.circumstances == circumstances and (leaves := entry.replay.leaves_for(arguments)) is not None:
                 if position:
                     self._entries.insert(0, self._entries.pop(position))
-                return entry
+                return entry, leaves
+        return None
+
+    def _trace(self, arguments: Flat, will_run: bool = True) -> tuple[_Entry, Sequence[Any]]:
         self._count_trace(arguments)
         self._entries = [entry for entry in self._entries[: CACHED_PROGRAMS - 1] if not entry.program.is_stale()]
         self._arena.keep_only([entry.program for entry in self._entries])
-        traced, recording = trace(self._function, arguments)
-        program = lower(recording.graph, traced.device)
-        self._entries.insert(
-            0, _Entry(arguments.key, str(arguments), traced, Guards(recording.watched.values()), program)
-        )
-        return self._entries[0]
+        recording, replay, reusable = trace(self.__wrapped__, arguments)
+        if not will_run:
+            recording.undo()
+        entry = _Entry(Circumstances.now(), replay, lower(recording.graph, recording.device))
+        if reusable:
+            self._entries.insert(0, entry)
+        return entry, recording.leaves
 
-    def _count_trace(self, arguments: Arguments) -> None:
+    def _count_trace(self, arguments: Flat) -> None:
         self._traces += 1
-        if self._traces == TRACES_BEFORE_WARNING and self._entries:
-            same = next((entry for entry in self._entries if entry.key == arguments.key), None)
-            cause = same.guards.change() if same else f"it got {arguments} after {self._entries[0].arguments}"
+        if self._traces == TRACES_BEFORE_WARNING:
             warnings.warn(
                 f"{getattr(self, '__name__', 'a compiled function')} is being traced for the {self._traces}th time, "
-                f"because {cause}. Tracing is slow: keep shapes and layers fixed, and pass changing numbers as floats.",
+                f"because {self._cause_of_tracing(arguments)}. Tracing is slow: keep shapes and layers fixed, and pass "
+                "what changes as a tensor, an array or a float.",
                 stacklevel=4,
             )
+
+    def _cause_of_tracing(self, arguments: Flat) -> str:
+        now = Circumstances.now()
+        for circumstances, replay, _ in self._entries:
+            if circumstances == now and replay.arguments.matches(arguments):
+                if place := replay.guards.broken():
+                    return place.describe_change()
+                if replay.carried:
+                    return f"what it keeps in `{replay.carried[0].path}` or the like has changed in shape or in kind"
+                return "its arguments include one tensor twice, or one that it also has from elsewhere"
+        if not self._entries:
+            return "it makes an object anew at each call"
+        return f"it got {arguments}{now} after {self._entries[0].replay.arguments}{self._entries[0].circumstances}"
 
 
 class _Methods:
     """An object's compiled methods. A copy of the object starts without any."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: int | None = None) -> None:
+        self.owner = owner
         self.bound: dict[Compiled, Compiled] = {}
 
-    def __deepcopy__(self, memo: object) -> _Methods:
-        return _Methods()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, ()
 
 
 def compile(function: Callable[..., Any]) -> Compiled:
     """Make a function of tensors fast. It computes the same as before, within rounding.
 
-    Its Python code runs only while it is traced, so values that it reads from globals or closures are fixed then.
-    Tensors, NumPy arrays and floats among the arguments are inputs. Their shapes and dtypes, every other argument, the
-    settings and the state of the layers used decide whether an earlier trace can be replayed.
+    Its Python code runs only while it is traced. Tensors, arrays and floats among the arguments are inputs. It is
+    traced again for other shapes, dtypes, arguments or settings, and when an attribute, a global or anything else that
+    it read has changed. What a replay could not repeat, such as counting in Python or drawing from NumPy, is an error.
 
     The result has `explain(*args, profile=False)`, which says what a call would launch and changes nothing. Print that,
     or read its `peak_bytes` and its `launches`, each with `op`, `layers`, `engine`, `algorithm`, `workspace_bytes`,

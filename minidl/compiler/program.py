@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +75,6 @@ class Program:
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}
         for value, constant in graph.constants.items():
             self._fixed[value] = (constant if isinstance(constant, Tensor) else upload(constant, device))._storage
-        self._status = status.status_of(device) if status.status_of(device).word in graph.writes else None
         self._plan(launches)
 
     def _plan(self, launches: list[Placed]) -> None:
@@ -190,26 +190,36 @@ class Program:
         return Bound(replay, self.refill(arena), inputs, outputs)
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Tensor]:
-        device, bound = self.device, arena.bound.get(self) or arena.bind(self)
-        if self._filled_from != [variable._version for variable in self._watched]:
-            bound.fill()
-        for x, slot in zip(inputs, bound.inputs, strict=True):
-            if slot is not None and isinstance(x, Tensor):
-                device.copy(slot[0], x._storage)
-            elif slot is not None:
-                device.write(*slot, np.asarray(x))
-        for variable in self.graph.writes:
-            variable._version += 1
-        for log, choices in self._choices:
-            log.latest = choices
-        bound.replay()
-        self._filled_from = [variable._version for variable in self._watched]
-        results = []
-        for buffer, spec in bound.outputs:  # copied, so that the next call does not overwrite them
-            results.append(Tensor(spec, device, device.allocate(spec.nbytes)))
-            device.copy(results[-1]._storage, buffer)
-        if self._status is not None:
-            self._status.unread = True
-            if not device.asynchronous:
-                status.raise_if_set(device)
+        """Replay the program. The caller has the arena to itself."""
+        device, word = self.device, self.graph.status_word
+        with device.exclusive:
+            bound = arena.bound.get(self) or arena.bind(self)
+            versions = [variable._version for variable in self._watched]
+            if self._filled_from != versions:
+                bound.fill()
+                self._filled_from = versions
+            for x, slot in zip(inputs, bound.inputs, strict=True):
+                if slot is not None and isinstance(x, Tensor):
+                    device.copy(slot[0], x._storage)
+                elif slot is not None:
+                    device.write(*slot, np.asarray(x))
+            for log, choices in self._choices:
+                log.latest = choices
+            if word is None:
+                bound.replay()
+            else:
+                status.launch_checked(partial(self._replay_writes, bound), word, word in self.graph.writes)
+            results = []
+            for buffer, spec in bound.outputs:  # copied, so that the next call does not overwrite them
+                results.append(Tensor(spec, device, device.allocate(spec.nbytes)))
+                device.copy(results[-1]._storage, buffer)
         return results
+
+    def _replay_writes(self, bound: Bound) -> None:
+        """Replay a program that writes Variables. It refreshes what it derives from them too."""
+        try:
+            bound.replay()
+        finally:  # Only now, or another thread could derive values from the old ones and take them for the new.
+            for variable in self.graph.writes:
+                variable._version += 1
+        self._filled_from = [variable._version for variable in self._watched]

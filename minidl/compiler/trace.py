@@ -1,102 +1,237 @@
-"""Calling a function on stand-ins for its arguments, to record its graph."""
+"""Calling a function on stand-ins for its arguments, to record its graph, what it read and what it changed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from minidl.compiler.arguments import Flat, Input
+from minidl.compiler.guards import Guards
+from minidl.compiler.observer import Effect, Observer
+from minidl.compiler.places import PLAIN, Field, Place, Source, equivalent
+from minidl.compiler.reads import Reads
+from minidl.compiler.results import Outcome, is_traced
 from minidl.core import random, tree
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.graph import Trace, Value, tracing
-from minidl.core.settings import Settings, current_scope
-from minidl.core.spec import FLOAT64, Array, Spec, as_dtype
-from minidl.core.structure import Same
+from minidl.core.errors import TraceError
+from minidl.core.graph import Graph, Trace, Value, tracing
+from minidl.core.spec import Array
 from minidl.core.tensor import Tensor, Variable
 
 
-class Input(NamedTuple):
-    """The part of a run-time input that a trace depends on."""
+class _ArrayStandIn(Tensor):
+    """Stands for a NumPy array, which `x *= 2` would change for the caller too."""
 
-    spec: Spec
-    device: Device | None  # None for a NumPy array or a number
-    number: bool = False
+    __slots__ = ()
 
+    def _refuse_update(self, other: Any) -> NoReturn:
+        raise TraceError(
+            "an operator such as *= would change the caller's NumPy array inside a compiled function, which a replay "
+            "cannot repeat. Write x = x * 2 and the like."
+        )
 
-def _key_of(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor):
-        return Same(leaf) if isinstance(leaf, Variable) else Input(leaf._spec, leaf._device)
-    if isinstance(leaf, np.ndarray):
-        return Input(Spec.row_major(leaf.shape, as_dtype(leaf.dtype)), None)
-    if isinstance(leaf, float | np.floating):
-        return Input(Spec((), FLOAT64), None, number=True)
-    return (type(leaf), leaf) if isinstance(leaf, Hashable) else Same(leaf)
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _refuse_update
 
 
-class Arguments(NamedTuple):
-    """One call's arguments, taken apart."""
-
-    leaves: list[Any]
-    key: tuple[Hashable, tuple[Hashable, ...], Settings]
-
-    @classmethod
-    def of(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        leaves: list[Any] = []
-        structure = tree.flatten((args, kwargs), leaves)
-        return cls(leaves, (structure, tuple(map(_key_of, leaves)), current_scope().settings))
-
-    def __str__(self) -> str:
-        keyed = zip(self.leaves, self.key[1], strict=True)
-        described = [str(key.spec) if isinstance(key, Input) else repr(leaf)[:40] for leaf, key in keyed]
-        changed = [f"{name}={v!r}" for name, v in self.key[2]._asdict().items() if v != Settings._field_defaults[name]]
-        return f"({', '.join(described)})" + (f" under {', '.join(changed)}" if changed else "")
+class Change(NamedTuple):
+    place: Place
+    before: Any
+    after: Any
 
 
-class Traced(NamedTuple):
-    """How a call's arguments become the graph's inputs, and the graph's outputs its result."""
+class Replay(NamedTuple):
+    """When a trace serves a call, how the call's values become its inputs, and how its outputs become the result."""
 
-    device: Device
-    positions: list[int]  # of the inputs among the arguments' leaves
+    arguments: Flat
+    carried: list[Place]  # The places that the function changes. What they hold counts as further arguments.
+    state: Flat | None
+    guards: Guards
+    constants: frozenset[int]  # The numbers of the tensors that the function has from elsewhere.
+    tensor_positions: list[int]
+    aliases: list[int]
+    positions: list[int]  # Of the graph's inputs among the leaves.
     host_checks: list[tuple[int, Callable[[Array], None]]]
     draws: int
-    result_structure: Hashable
-    result_leaves: list[Any]  # with this class in place of each of the graph's outputs
+    outcome: Outcome
 
-    def inputs_for(self, arguments: Arguments) -> list[Any]:
+    def leaves_for(self, arguments: Flat) -> Sequence[Any] | None:
+        """The leaves of the arguments and of the carried state, or None if this trace does not serve the call."""
+        leaves = arguments.leaves
+        if not self.arguments.matches(arguments):
+            return None
+        if self.state is not None:
+            state = Flat.of_state([place.read() for place in self.carried])
+            if not self.state.matches(state):
+                return None
+            leaves = [*leaves, *state.leaves]
+        if _aliases(leaves, self.tensor_positions, self.constants) != self.aliases:
+            return None
+        return leaves if self.guards.hold() else None
+
+    def inputs_from(self, leaves: Sequence[Any]) -> list[Any]:
         for position, check in self.host_checks:
-            check(arguments.leaves[position])
-        inputs = [arguments.leaves[position] for position in self.positions]
+            check(leaves[position])
+        inputs = [leaves[position] for position in self.positions]
         return [*inputs, *random.state.advance(self.draws)] if self.draws else inputs
 
 
-def trace(function: Callable[..., Any], arguments: Arguments) -> tuple[Traced, Trace]:
-    recording = Trace()
-    graph, stand_ins = recording.graph, list(arguments.leaves)
-    inputs = {position: key for position, key in enumerate(arguments.key[1]) if isinstance(key, Input)}
-    arrays: dict[Value, int] = {}
-    for position, (spec, device, number) in inputs.items():
-        graph.inputs.append(Value(spec))
-        stand_ins[position] = Tensor._traced(recording, graph.inputs[-1], device, number)
-        if device is None:
-            arrays[graph.inputs[-1]] = position
-        else:
-            recording.place(device)
-    args, kwargs = tree.unflatten(arguments.key[0], iter(stand_ins))
-    token = tracing.set(recording)
-    try:
-        result = function(*args, **kwargs)
-    finally:
-        tracing.reset(token)
-        recording.records.clear()
-    leaves: list[Any] = []
-    structure = tree.flatten(result, leaves)
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor) and leaf._value is not None:
-            graph.outputs.append(recording.value_of(leaf))
-            leaves[position] = Traced
-    graph.inputs += [recording.value_of(part) for part in recording.random_state or ()]
-    checks = [(arrays[value], check) for value, check in recording.host_checks if value in arrays]
-    device = recording.device or find_device("cpu")
-    return Traced(device, list(inputs), checks, recording.draws, structure, leaves), recording
+def _aliases(leaves: Sequence[Any], positions: Sequence[int], constants: frozenset[int]) -> list[int]:
+    """Which input tensors are one and the same, or are one of the constants. A gradient depends on that."""
+    numbers = [leaves[position]._id for position in positions]
+    if len(set(numbers) - constants) == len(numbers):
+        return []
+    firsts: dict[int, int] = {}
+    return [n if n in constants else firsts.setdefault(n, -1 - position) for position, n in enumerate(numbers)]
+
+
+def _source_of(function: Any) -> Source:
+    function = inspect.unwrap(getattr(function, "forward", function))
+    code = getattr(function, "__code__", None)
+    return Source(code.co_filename, code.co_firstlineno) if code else Source(type(function).__name__, 0)
+
+
+class Recording:
+    """One run of a function on stand-ins. Its changes to Python's objects stay until they are undone."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Flat, carried: Sequence[Place] = ()) -> None:
+        self._trace, self._reads = Trace(), Reads(_source_of(function))
+        self._arguments, self._carried = arguments, list(carried)
+        self._positions: list[int] = []
+        originals = [place.read() for place in carried]
+        self._state = Flat.of_state(originals)
+        self.leaves = [*arguments.leaves, *self._state.leaves]
+        self._stand_ins = self._make_stand_ins([*arguments.keys, *self._state.keys])
+        self._take_roots(function)
+        observer, installed = Observer(self._reads), self._install_state(originals)
+        try:
+            self._result = self._run(function, observer)
+        except BaseException:
+            self._collect_changes(originals, installed)
+            self.undo()
+            raise
+        self._collect_changes(originals, installed)
+        self.effects: list[Effect] = observer.effects
+
+    @property
+    def graph(self) -> Graph:
+        return self._trace.graph
+
+    @property
+    def device(self) -> Device:
+        return self._trace.device or find_device("cpu")
+
+    def undo(self) -> None:
+        for place, before, _ in reversed(self.changes):
+            place.write(before)
+
+    def _make_stand_ins(self, keys: Sequence[Hashable]) -> list[Any]:
+        stand_ins, by_number = list(self.leaves), dict[int, Tensor]()
+        for position, (leaf, key) in enumerate(zip(self.leaves, keys, strict=True)):
+            if not isinstance(key, Input):
+                continue
+            if isinstance(leaf, Tensor) and leaf._id in by_number:
+                stand_ins[position] = by_number[leaf._id]
+                continue
+            self._positions.append(position)
+            self.graph.inputs.append(Value(key.spec))
+            stand_in = stand_ins[position] = Tensor._traced(self._trace, self.graph.inputs[-1], key.device, key.number)
+            if isinstance(leaf, Tensor):
+                self._trace.place(leaf.device)
+                stand_in._id = leaf._id  # To a tape it is that tensor, which the function may also have from elsewhere.
+                by_number[leaf._id] = stand_in
+            elif not key.number:
+                stand_in.__class__ = _ArrayStandIn
+        return stand_ins
+
+    def _take_roots(self, function: Callable[..., Any]) -> None:
+        self._reads.take(function, getattr(function, "__name__", "model"))
+        structure = self._arguments.structure
+        dict_keys = [key for path in structure.paths() for key in path] if structure else []
+        for kind in tree.classes_in(structure) if structure else ():
+            self._reads.take(kind, kind.__name__)
+        for leaf in (*self._stand_ins, *dict_keys):
+            if type(leaf) not in PLAIN and not is_traced(leaf):
+                self._reads.take(leaf, f"(the {type(leaf).__name__} passed in)")
+
+    def _install_state(self, originals: Sequence[Any]) -> list[Any]:
+        """Put stand-ins in place of the tensors that the function carries from call to call."""
+        assert self._state.structure is not None
+        values = self._state.structure.unflatten(self._stand_ins[len(self._arguments.leaves) :])
+        for place, value in zip(self._carried, values, strict=True):
+            if any(map(is_traced, tree.leaves_of(value))):
+                place.write(value)
+        return [place.read() for place in self._carried]
+
+    def _run(self, function: Callable[..., Any], observer: Observer) -> Any:
+        structure, given = self._arguments.structure, self._stand_ins[: len(self._arguments.leaves)]
+        args, kwargs = structure.unflatten(given) if structure else (tuple(given), {})
+        token = tracing.set(self._trace)
+        try:
+            result = observer.call(function, args, kwargs)
+        finally:
+            tracing.reset(token)
+            self._trace.records.clear()
+        if structure is not None:
+            leaves, now = tree.flatten((args, kwargs))
+            if hash(now) != hash(structure) or not all(map(equivalent, leaves, given)):
+                way_out = "Return the new value instead, change a copy, or keep a running total in an md.Variable."
+                raise Effect(_source_of(function), "changes a container among its arguments", way_out).refusal()
+        return result
+
+    def _collect_changes(self, originals: Sequence[Any], installed: Sequence[Any]) -> None:
+        self.changes: list[Change] = []
+        carried = {place.identity for place in self._carried}
+        for place in self._reads.places.values():
+            if place.identity not in carried and not place.holds():
+                self.changes.append(Change(place, place.seen, place.read()))
+        afters = [place.read() for place in self._carried]
+        for place, original, value, after in zip(self._carried, originals, installed, afters, strict=True):
+            if equivalent(after, value):
+                place.write(original)
+            else:
+                self.changes.append(Change(place, original, after))
+
+    def outcome(self) -> Outcome:
+        """Make the graph's outputs of the result, and of what the function left in places that a replay can write."""
+        writes = [(place, after) for place, _, after in self.changes if place.repeatable]
+        passed = {id(leaf): position for position, leaf in enumerate(self._stand_ins) if is_traced(leaf)}
+        return Outcome(self._result, writes, self._trace, passed, self._reads.known)
+
+    def replay(self, outcome: Outcome) -> Replay:
+        trace, reads = self._trace, self._reads
+        self.graph.inputs += [trace.value_of(part) for part in trace.random_state or ()]
+        inputs = zip(self.graph.inputs, self._positions, strict=False)
+        arrays = {value: position for value, position in inputs if isinstance(self.leaves[position], np.ndarray)}
+        checks = [(arrays[value], check) for value, check in trace.host_checks if value in arrays]
+
+        tensors = [x for x, _ in reads.known.values() if isinstance(x, Tensor) and not is_traced(x)]
+        tensors += [x for x in self.graph.constants.values() if isinstance(x, Tensor)]
+        constants = frozenset(x._id for x in tensors if not isinstance(x, Variable))
+        positions = [
+            n for n, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and is_traced(self._stand_ins[n])
+        ]
+
+        carried = {place.identity for place in self._carried}
+        places = [place for place in reads.places.values() if place.identity not in carried]
+        # A Variable may have been moved during the trace, before anything read it, so its buffer is noted only now.
+        variables = dict.fromkeys([*self.graph.reads, *(x for x in tensors if isinstance(x, Variable))])
+        for variable in variables:
+            path = reads.path_of(variable) if id(variable) in reads.known else "a Variable"
+            places.append(Field(variable, "_buffer", f"the device or dtype of {path}").noted(reads.source))
+        return Replay(
+            self._arguments.without_values(),
+            self._carried,
+            self._state.without_values() if self._carried else None,
+            Guards(places, reads.reporting | set(map(id, variables))),
+            constants,
+            positions,
+            _aliases(self.leaves, positions, constants),
+            self._positions,
+            checks,
+            trace.draws,
+            outcome,
+        )

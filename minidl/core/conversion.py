@@ -79,6 +79,22 @@ def from_dlpack(foreign: Any) -> Tensor:
     return tensors.Tensor(spec, device, buffer)
 
 
+def is_foreign(value: object) -> bool:
+    """Whether a value is a tensor of another library, such as PyTorch."""
+    return hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray | tensors.Tensor)
+
+
+def from_foreign(foreign: Any) -> Array | Tensor:
+    """Another library's tensor as a NumPy array or, if it is on a GPU, as a copy there."""
+    if foreign.__dlpack_device__()[0] != _DLPACK_CUDA:
+        return as_array(foreign)
+    shared = from_dlpack(foreign)
+    own = tensors.Tensor(shared._spec, shared.device, shared.device.allocate(shared._spec.nbytes))
+    own.device.copy(own._storage, shared._storage)
+    own.device.synchronize()  # The other library may reuse its memory as soon as this returns.
+    return own
+
+
 @dataclass(frozen=True)
 class Move(Composite):
     source: Device

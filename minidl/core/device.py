@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import re
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from minidl.core.errors import ArgumentError, DeviceError, UnavailableError, UnusedGpuError
 from minidl.core.files import warn_once
+from minidl.core.forks import Lock
 from minidl.core.op import Choice, Launch, Op, Problem, in_order
 from minidl.core.ranks import place
 from minidl.core.settings import PRECISIONS, Scope
@@ -59,6 +60,8 @@ class Device(ABC):
     name: str
     precisions: tuple[str, ...] = PRECISIONS  # those in which it can run convolutions and matrix products
     asynchronous = False  # whether launches return before they have run
+    # Held around each use of the device, if its launches must not come from two threads at once.
+    exclusive: AbstractContextManager[None] = nullcontext()
     alignment = 1  # in bytes, of the addresses that its solvers take, beyond that of one element
 
     def __repr__(self) -> str:
@@ -152,7 +155,7 @@ def strided(memory: Array, offset: int, spec: Spec) -> Array:
 # Each module has `open_device(index)` and `count()`. None is imported until it is asked for.
 _MODULES = {"cuda": "minidl.devices.cuda", "cpu": "minidl.devices.cpu", "reference": "minidl.devices.reference"}
 _opened: dict[str, Device] = {}
-_opening = threading.RLock()
+_opening = Lock()
 _registered: list[str] = []
 
 

@@ -99,8 +99,9 @@ def _run(
         choice = device.choose(problem, scope) if any(spec.size for spec in specs) else None
         targets = [device.allocate(spec.nbytes) for spec in specs]
         if choice is not None:
-            choice, workspace = _with_workspace(choice, device, scope)
-            device.bind(choice, sources, targets, workspace)()
+            with device.exclusive:
+                choice, workspace = _with_workspace(choice, device, scope)
+                device.bind(choice, sources, targets, workspace)()
             if scope.log is not None:
                 scope.log.note(choice, scope, device)
     elif isinstance(inputs[0], tensors.Variable):  # a Tensor never changes, so it cannot share a Variable's buffer

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minidl.core.errors import DeviceError, TraceError
 from minidl.core.op import Op, Problem
@@ -57,29 +57,11 @@ class Graph:
     constants: dict[Value, Tensor | Array] = field(default_factory=dict)
     reads: dict[Variable, Value] = field(default_factory=dict)
     writes: dict[Variable, Value] = field(default_factory=dict)
+    status_word: Variable | None = None  # see core/status.py
 
     @property
     def results(self) -> list[Value]:
         return [*self.outputs, *self.writes.values()]
-
-
-class Watched(Protocol):
-    """A Python object that a trace depends on, such as a layer. A replay is valid while its fingerprint holds."""
-
-    def _fingerprint(self) -> Hashable: ...
-
-    def _containers(self) -> list[Any]:
-        """Its lists and dicts, which can change without its knowing."""
-
-
-class Revision:
-    """Counts changes to anything watched, so that a replay compares fingerprints only after one."""
-
-    count = 0
-
-    @classmethod
-    def bump(cls) -> None:
-        cls.count += 1
 
 
 class Trace:
@@ -88,15 +70,12 @@ class Trace:
     def __init__(self) -> None:
         self.graph = Graph()
         self.device: Device | None = None
-        self.watched: dict[int, Watched] = {}
         self.draws = 0  # random ops so far
         self.random_state: tuple[Tensor, Tensor] | None = None  # the seed and the counter, given at each replay
         self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # for inputs that come as NumPy arrays
         self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
+        self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
         self._captured: dict[int, Value] = {}
-
-    def watch(self, thing: Watched) -> None:
-        self.watched[id(thing)] = thing
 
     def place(self, device: Device) -> None:
         if self.device not in (None, device):
@@ -110,7 +89,6 @@ class Trace:
         """A Variable's value at this point of the trace."""
         if variable not in self.graph.reads:
             self.place(variable.device)
-            self.watch(variable)
             self.graph.reads[variable] = Value(variable._spec)
         return self.graph.writes.get(variable) or self.graph.reads[variable]
 

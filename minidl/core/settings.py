@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from minidl.core.arguments import flag, is_integer, one_of
-from minidl.core.errors import ArgumentError
+from minidl.core.errors import ArgumentError, StateError
 from minidl.core.spec import BFLOAT16, FLOAT16
 
 if TYPE_CHECKING:
@@ -95,8 +95,12 @@ class Scope(NamedTuple):
         return f"{self.path} ({type(self.layers[-1]).__name__})" if self.layers else None
 
 
-_scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 - a Scope is immutable
-current_scope = _scope.get
+_scope: ContextVar[Scope] = ContextVar("scope")
+_default_scope = Scope()
+
+
+def current_scope() -> Scope:
+    return _scope.get(_default_scope)
 
 
 @contextmanager
@@ -127,7 +131,7 @@ def settings(
     workspace_byte_limit: int | str | None = None,
     engines: Mapping[str, Iterable[str]] | None = None,
 ) -> Iterator[None]:
-    """Change how ops run inside a `with` block. What is left out keeps its value.
+    """Change how ops run on this thread, inside a `with` block. What is left out keeps its value.
 
     `precision` is "fp32", "tf32", "bf16" or "fp16". `deterministic=True` gives the same bits in every run. `prefer` is
     "fastest", "limited_workspace", "no_workspace" or "autotune". `workspace_byte_limit` is in bytes, or text such as
@@ -135,9 +139,33 @@ def settings(
     listed for it, so `{"cudnn": []}` turns cuDNN off.
     """
     scope = current_scope()
-    new = scope.settings.for_layer(
+    new = _changed(scope.settings, precision, deterministic, prefer, workspace_byte_limit, engines)
+    with in_scope(scope._replace(settings=new)):
+        yield
+
+
+def set_default_settings(
+    *,
+    precision: str | None = None,
+    deterministic: bool | None = None,
+    prefer: str | None = None,
+    workspace_byte_limit: int | str | None = None,
+    engines: Mapping[str, Iterable[str]] | None = None,
+) -> None:
+    """Set how ops run in every thread of this process, outside any `with md.settings` block.
+
+    The arguments are those of `settings`. What is left out goes back to minidl's own default.
+    """
+    global _default_scope
+    if _scope.get(None) is not None:
+        raise StateError("the default settings cannot be set inside md.settings or a layer. Set them beforehand.")
+    _default_scope = Scope(_changed(Settings(), precision, deterministic, prefer, workspace_byte_limit, engines))
+
+
+def _changed(old: Settings, precision: Any, deterministic: Any, prefer: Any, limit: Any, engines: Any) -> Settings:
+    new = old.for_layer(
         None if prefer is None else one_of("prefer", prefer, PREFERENCES),
-        None if workspace_byte_limit is None else parse_bytes(workspace_byte_limit),
+        None if limit is None else parse_bytes(limit),
     )
     if precision is not None:
         new = new._replace(precision=one_of("precision", precision, PRECISIONS))
@@ -146,8 +174,7 @@ def settings(
     if engines is not None:
         new = new._replace(engines=_allow_list(engines))
     refuse_timed_determinism(new)
-    with in_scope(scope._replace(settings=new)):
-        yield
+    return new
 
 
 def refuse_timed_determinism(settings: Settings) -> None:

@@ -1,11 +1,15 @@
 """Checks on values that live on a device.
 
-A failed check sets the device's status word. A compiled step leaves every Variable as it was while the word is set, and
-the host raises the error when it next reads from that device, so checking costs the step no synchronisation.
+A failed check sets a status word. A compiled step leaves every Variable as it was while its word is set.
+
+On a device that runs each launch before it returns, every program has a word of its own, which is read after each run.
+An asynchronous device has one word. The main thread raises the error when it next reads from that device, so checking
+costs its steps no synchronisation. Any other thread may hand its results on, so it waits and raises at once.
 """
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,7 +19,9 @@ from minidl.core import elementwise, expr
 from minidl.core import tensor as tensors
 from minidl.core.dispatch import untaped
 from minidl.core.errors import ArgumentError
-from minidl.core.graph import tracing
+from minidl.core.forks import Lock
+from minidl.core.graph import Graph, tracing
+from minidl.core.op import Launch
 from minidl.core.spec import INT64
 
 if TYPE_CHECKING:
@@ -25,28 +31,38 @@ if TYPE_CHECKING:
 # A word that is set holds (the offending value + _BIAS) * _MESSAGES + the number of its message.
 _MESSAGES, _BIAS = 2**16, 2**45
 _messages: dict[str, int] = {}
+_CLEAR = np.zeros((), INT64)
 
 
 @dataclass
-class Status:
+class _Status:
+    """The word of an asynchronous device."""
+
     word: Variable
-    unread: bool = False  # whether a check has been launched since the host last looked
+    unread: bool = False  # whether the main thread has launched a check since it last looked
 
 
-_statuses: dict[Device, Status] = {}
+_statuses: dict[Device, _Status] = {}
+_registering = Lock()
 
 
-def status_of(device: Device) -> Status:
-    if device not in _statuses:
-        _statuses[device] = Status(tensors.Variable(np.zeros((), INT64), trainable=False, device=device))
-    return _statuses[device]
+def word_in(graph: Graph, device: Device) -> Variable:
+    """The Variable that a graph's checks set."""
+    if graph.status_word is None:
+        with _registering:
+            known = _statuses.get(device)
+            graph.status_word = known.word if known else tensors.Variable(_CLEAR, trainable=False, device=device)
+            if device.asynchronous:
+                _statuses.setdefault(device, _Status(graph.status_word))
+    return graph.status_word
 
 
 def forbid(bad: Tensor, values: Tensor, message: str) -> None:
     """Fail if `bad` is true anywhere. The message names one of the integer `values` there as `{value}`."""
     if not bad.size:
         return
-    number = _messages.setdefault(message, len(_messages))
+    with _registering:
+        number = _messages.setdefault(message, len(_messages))
 
     def encoded(bad: expr.Expr, value: expr.Expr) -> expr.Expr:
         bounded = expr.call("maximum", expr.call("minimum", value.cast(INT64), _BIAS), 1 - _BIAS)
@@ -54,10 +70,10 @@ def forbid(bad: Tensor, values: Tensor, message: str) -> None:
 
     with untaped():
         code = elementwise.compute(encoded, bad, values).max()
-        if tracing.get() is None:
+        if (trace := tracing.get()) is None:
             _raise_for(code.item())
         else:
-            word = status_of(code.device).word
+            word = word_in(trace.graph, code.device)
             word.assign(elementwise.compute(lambda old, new: expr.where(old, old, new), word, code))
 
 
@@ -67,11 +83,39 @@ def _raise_for(code: int, note: str = "") -> None:
         raise ArgumentError(list(_messages)[number].format(value=value - _BIAS) + note)
 
 
+def _take(word: Variable) -> int:
+    """Read a word, and clear it."""
+    code: int = word.device.read(word._storage, word._spec).item()
+    if code:
+        word.device.write(word._storage, word._spec, _CLEAR)
+    return code
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def launch_checked(launch: Launch, word: Variable, sets_word: bool) -> None:
+    """Run a program that reads this word and, if `sets_word`, has checks. The caller holds `device.exclusive`."""
+    shared = _statuses.get(word.device)
+    if shared is not None and _is_main_thread():
+        shared.unread |= sets_word
+        launch()
+        return
+    set_aside = _take(word) if shared is not None and shared.unread else 0  # The main thread has yet to hear of this.
+    try:
+        launch()
+    finally:
+        code = _take(word) if sets_word else 0
+        if set_aside:
+            word.device.write(word._storage, word._spec, np.array(set_aside, INT64))
+    _raise_for(code, " The compiled step that met it changed no Variable.")
+
+
 def raise_if_set(device: Device) -> None:
+    """Raise the error, if any, that a compiled step of this thread's has met on the device."""
     status = _statuses.get(device)
-    if status is not None and status.unread:
-        status.unread = False
-        buffer, spec = status.word._storage, status.word._spec
-        if code := device.read(buffer, spec).item():
-            device.write(buffer, spec, np.zeros((), INT64))
-            _raise_for(code, " The compiled step that met it, and any since, changed no Variable.")
+    if status is not None and status.unread and _is_main_thread():
+        with device.exclusive:
+            code, status.unread = _take(status.word), False
+        _raise_for(code, " The compiled step that met it, and any since, changed no Variable.")

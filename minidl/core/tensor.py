@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, Self
 from weakref import WeakKeyDictionary
@@ -12,11 +12,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from minidl.core import conversion, dispatch, elementwise, matmul, reductions, shapes, status, ufuncs
+from minidl.core.alarms import ring
 from minidl.core.arguments import Axes, flag
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, TraceError
-from minidl.core.graph import Revision, Trace, Value, escaped, tracing
+from minidl.core.graph import Trace, Value, escaped, tracing
 from minidl.core.spec import FLOATS, Array, DType, Shape, Spec, as_dtype, widened
 
 __all__ = ["Tensor", "Variable", "elementwise", "find_device", "shapes"]
@@ -241,7 +242,7 @@ class Variable(Tensor):
     def _rehouse(self, tensor: Tensor) -> None:
         self._spec, self._device, self._buffer = tensor._spec, tensor._device, tensor._buffer
         self._version += 1
-        Revision.bump()
+        ring(self)
 
     @property
     def trainable(self) -> bool:
@@ -252,7 +253,7 @@ class Variable(Tensor):
     def trainable(self, trainable: bool) -> None:
         self._trainable = _checked_trainable(trainable, self.dtype)
         self._is_parameter |= self._trainable
-        Revision.bump()
+        ring(self)
 
     def assign(self, value: Any) -> Self:
         """Overwrite the values with a tensor, an array or a number."""
@@ -292,12 +293,6 @@ class Variable(Tensor):
         """Move this Variable, with its optimiser state. It stays the same object."""
         relocate([self], find_device(device))
         return self
-
-    def _fingerprint(self) -> Hashable:
-        return self._storage.address, self._spec, self._device, self._trainable
-
-    def _containers(self) -> list[Any]:
-        return []
 
     def __deepcopy__(self, memo: object) -> Self:
         with dispatch.untraced():

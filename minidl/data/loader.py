@@ -79,8 +79,7 @@ class Loader:
         seed: int | None = None,
         workers: int | None = None,
     ) -> None:
-        arrays: list[Array | Lazy] = []
-        self._structure = tree.flatten(_as_arrays(samples), arrays)
+        arrays, self._structure = tree.flatten(_as_arrays(samples))
         self._count, self._fields = _common_length(arrays), list(map(_Field, arrays))
         self._large = [field for field in self._fields if field.in_blocks]
         self._sample_bytes = sum(field.row.nbytes for field in self._large)
@@ -125,7 +124,7 @@ class Loader:
                 at_hand |= {field: (_Rows(tensor), done) for field, tensor in arrived.items()}
                 sources = [at_hand[field] for field in self._fields]
                 for count in map(len, block):
-                    batch = tree.unflatten(self._structure, (rows.at(done - first, count) for rows, first in sources))
+                    batch = self._structure.unflatten(rows.at(done - first, count) for rows, first in sources)
                     if draws:
                         batch = (*(batch if isinstance(batch, tuple) else [batch]), all_draws.at(done, count))
                     yield batch

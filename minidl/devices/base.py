@@ -8,6 +8,7 @@ import numpy as np
 
 from minidl.core.device import Buffer, Device, strided
 from minidl.core.errors import DeviceMemoryError
+from minidl.core.forks import Lock
 from minidl.core.op import Choice, Launch, Op, Problem
 from minidl.core.settings import Scope, format_bytes
 from minidl.core.spec import Array, Spec, as_dtype
@@ -20,6 +21,7 @@ class SolverDevice(Device):
     def __init__(self, name: str, hardware: str, libraries: str, solvers: Sequence[Solver]) -> None:
         self.name, self.hardware, self.libraries = name, hardware, libraries
         self.selector = Selector(self, solvers)
+        self._choosing = Lock()
 
     def describe(self) -> str:
         return f"{self.hardware}; {self.libraries}"
@@ -28,7 +30,8 @@ class SolverDevice(Device):
         return any(issubclass(op, solver.ops) for solver in self.selector.solvers)
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
-        return self.selector.choose(problem, self.context(scope), scope)
+        with self.exclusive, self._choosing:
+            return self.selector.choose(problem, self.context(scope), scope)
 
     def context(self, scope: Scope) -> Context:
         return Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)

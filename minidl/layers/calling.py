@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from minidl.core import tree
-from minidl.core.conversion import placed
+from minidl.core.conversion import from_foreign, is_foreign, placed
+from minidl.core.device import device as find_device
 from minidl.core.dispatch import open_tapes, untraced
 from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
+from minidl.core.forks import Lock
 from minidl.core.graph import Trace, Value, tracing
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.spec import FLOAT64, FLOATS
@@ -30,6 +33,9 @@ if TYPE_CHECKING:
 Outline = tuple[tuple[Any, ...], dict[str, Any]]  # a call's inputs and options, with a Value for each tensor
 
 observers: ContextVar[tuple[tuple[Layer, list[Any]], ...]] = ContextVar("observers", default=())
+
+setting_up = Lock()  # held while a layer is built or placed by its first call
+_being_built: set[int] = set()  # Such a layer counts as built a moment before it has its loaded values.
 
 
 class Record(NamedTuple):
@@ -68,11 +74,9 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
             inputs, options = _placed(layer, inputs, options)
             if takes_one and inputs and isinstance(inputs[0], tuple | list):
                 require_tensor(inputs[0])
-            if not layer._built:
-                _build(layer, _by_position(layer, forward, inputs, options) if options else inputs)
+            unready = not layer._built or id(layer) in _being_built
+            if unready and build_once(layer, _by_position(layer, forward, inputs, options) if options else inputs):
                 _warn_if_stray(layer, outer.layers)
-            if trace := tracing.get():
-                trace.watch(layer)
             with in_scope(layer._scope(scope)):
                 run = functools.partial(forward, layer, **options)
                 outputs = run(*inputs) if outer.layers else _run_outermost(layer, run, inputs)
@@ -134,9 +138,11 @@ def _is_array(x: Any) -> bool:
 
 def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     leaves = tree.leaves_of((inputs, options))
+    if any(map(is_foreign, leaves)):
+        return _placed(layer, *tree.map_leaves(lambda x: from_foreign(x) if is_foreign(x) else x, (inputs, options)))
     if any(map(_is_array, leaves)):
         device, dtype = layer._placement()
-        device = device or next((x._device for x in leaves if isinstance(x, Tensor) and x._device), None)
+        device = device or next((x._device for x in leaves if isinstance(x, Tensor) and x._device), find_device("cpu"))
         return tree.map_leaves(lambda x: placed(x, device, dtype) if _is_array(x) else x, (inputs, options))
     if inputs and not isinstance(inputs[0], int | float) and not any(isinstance(x, Tensor) for x in leaves):
         raise DTypeError(f"a layer takes tensors or NumPy arrays, but got {type(inputs[0]).__name__}. Try md.tensor.")
@@ -148,6 +154,19 @@ def _by_position(layer: Layer, forward: Callable[..., Any], inputs: tuple[Any, .
     named = inspect.signature(forward).bind(layer, *inputs, **options).args[1:]
     kinds = [parameter.kind for parameter in inspect.signature(layer.build).parameters.values()]
     return named if inspect.Parameter.VAR_POSITIONAL in kinds else named[: max(len(inputs), len(kinds))]
+
+
+def build_once(layer: Layer, inputs: Sequence[Any]) -> bool:
+    """Build a layer, unless another thread has done so meanwhile. Return whether this one did."""
+    with setting_up:
+        if layer._built:
+            return False
+        _being_built.add(id(layer))
+        try:
+            _build(layer, inputs)
+        finally:
+            _being_built.discard(id(layer))
+        return True
 
 
 def _build(layer: Layer, inputs: Sequence[Any]) -> None:
@@ -177,9 +196,16 @@ def _warn_if_stray(layer: Layer, callers: Sequence[Any]) -> None:
 
 def _keep(layer: Layer, kept: Record | None) -> None:
     if trace := tracing.get():
-        trace.records[id(layer)] = kept
+        trace.records[id(layer)], trace.outermost_layers[id(layer)] = kept, layer
+    elif kept is None:
+        forget_record(layer)
     else:
-        vars(layer)["_record"] = kept  # not a change that compiled functions need to hear of
+        vars(layer).setdefault("_records", threading.local()).latest = kept
+
+
+def forget_record(layer: Layer) -> None:
+    if layer._records is not None:
+        layer._records.latest = None
 
 
 def _run_outermost(layer: Layer, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
@@ -201,11 +227,12 @@ def _has_gradient(x: Any) -> bool:
 
 def backward(layer: Layer, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
     trace = tracing.get()
-    kept: Record | None = trace.records.get(id(layer)) if trace else layer._record
+    kept: Record | None = trace.records.get(id(layer)) if trace else getattr(layer._records, "latest", None)
     if kept is None:
         raise StateError(
-            f"{type(layer).__name__}.backward needs a forward before it: one on this very layer, in training mode and "
-            "outside any Tape or compiled function. Each forward serves one backward; for more, use md.Tape."
+            f"{type(layer).__name__}.backward needs a forward before it: one on this very layer and thread, in "
+            "training mode and outside any Tape. Compile both in one function, or neither. Each forward serves one "
+            "backward; for more, use md.Tape."
         )
     seeds = [(y, seed) for y, seed in _paired(kept.outputs, dy) if seed is not None and _has_gradient(y)]
     inputs = [x for x in tree.leaves_of(kept.inputs) if _has_gradient(x)]

@@ -40,8 +40,7 @@ def check_gradients(function: Callable[..., Any], *inputs: Any, tolerance: float
 
 
 def _check(function: Any, inputs: Sequence[Any], options: dict[str, Any], tolerance: float) -> None:
-    leaves: list[Any] = []
-    structure, names = tree.flatten(tuple(inputs), leaves), dict[Variable, str]()
+    (leaves, structure), names = tree.flatten(tuple(inputs)), dict[Variable, str]()
     device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
     if isinstance(function, Layer):
         function = copy.deepcopy(function).as_type(FLOAT64)
@@ -57,7 +56,7 @@ def _check(function: Any, inputs: Sequence[Any], options: dict[str, Any], tolera
 
     def outputs() -> list[Tensor]:
         random.state.draws = draws
-        found = tree.leaves_of(function(*tree.unflatten(structure, iter(leaves)), **options))
+        found = tree.leaves_of(function(*structure.unflatten(leaves), **options))
         return [y for y in found if isinstance(y, Tensor) and y.dtype in FLOATS]
 
     with Tape() as tape:

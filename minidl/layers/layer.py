@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from minidl.core import loss_scale, structure, tree
-from minidl.core.arguments import is_integer, sizes
+from minidl.core.alarms import ring
+from minidl.core.arguments import flag, is_integer, sizes
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import DTypeError, ShapeError, StateError, UnbuiltError
-from minidl.core.graph import Revision, Value
+from minidl.core.errors import DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
+from minidl.core.graph import Value
 from minidl.core.settings import Scope
 from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype
 from minidl.core.tensor import Tensor, Variable, relocate
 from minidl.layers import calling, describing, state
 from minidl.layers.init import Initialiser, drawn
 
-_BOOKKEEPING = ("_record", "_first_call", "_loaded", "_compiled_methods")
+BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods")
 
 
 class Layer:
     """Settings, Variables and child layers. A subclass writes `forward`, and `build` if it has Variables of its own.
 
-    Children and Variables are found among the attributes, inside lists, tuples and dicts too.
+    Children and Variables are found among the attributes, inside lists, dicts, dataclasses and the like too.
     """
 
     _training = True
@@ -36,7 +38,7 @@ class Layer:
     _device: Device | None = None  # where it was told to be
     _dtype: DType | None = None  # the float type that it was told to have
     _loaded: dict[str, Array] | None = None  # values waiting for `build`
-    _record: calling.Record | None = None
+    _records: threading.local | None = None  # for `backward`: each thread's latest call
     _first_call: calling.Outline | None = None  # for `summary`
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -66,8 +68,16 @@ class Layer:
     def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, *, trainable: bool = True) -> Variable:
         """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
         shape = sizes("a parameter's shape", shape)
-        values = drawn(initialiser, shape) if self._loaded is None else np.zeros(shape, FLOAT32)
-        return Variable(np.asarray(values, self._dtype or FLOAT32), trainable, device=self._device)
+        spec = Spec(shape, self._dtype or FLOAT32)
+        if spec.size >= 2**31:
+            raise ShapeError(
+                f"a tensor must have fewer than 2**31 elements, but this parameter would have shape {shape}."
+            )
+        try:
+            values = drawn(initialiser, shape) if self._loaded is None else np.zeros(shape, FLOAT32)
+            return Variable(np.asarray(values, spec.dtype), trainable, device=self._device)
+        except MemoryError as error:
+            raise DeviceMemoryError(f"a parameter of shape {shape} does not fit in memory: {error}") from None
 
     def setup(self, *sample_shapes: Sequence[int], dtype: Any = None) -> Any:
         """Build for inputs with these shapes, less the batch axis, and return the output's. Nothing is computed.
@@ -111,9 +121,12 @@ class Layer:
         """Whether the layer is in training mode, as a new one is."""
         return self._training
 
-    def train(self) -> Self:
-        """Use batch statistics and dropout, and keep a record for `backward`. Frozen layers stay frozen."""
-        return self._set_everywhere(_training=True)
+    def train(self, mode: bool = True) -> Self:
+        """Use batch statistics and dropout, and keep a record for `backward`. Frozen layers stay frozen.
+
+        `train(False)` is `eval()`.
+        """
+        return self._set_everywhere(_training=flag("mode", mode))
 
     def eval(self) -> Self:
         """Use the stored statistics and no dropout."""
@@ -174,7 +187,7 @@ class Layer:
 
     def _attributes(self) -> dict[str, Any]:
         """The attributes, under the names that their children and Variables go by."""
-        return {name: value for name, value in vars(self).items() if name not in _BOOKKEEPING}
+        return {name: value for name, value in vars(self).copy().items() if name not in BOOKKEEPING}
 
     def _scope(self, scope: Scope) -> Scope:
         """The scope of this layer's ops."""
@@ -228,10 +241,15 @@ class Layer:
 
     def _adopt(self, child: Layer) -> None:
         """A child that was never told where to be, or which type to have, follows its parent."""
-        if self._device is not None and child._device is None:
-            child.to_device(self._device)
-        if self._dtype is not None and child._dtype is None:
-            child.as_type(self._dtype)
+        if (self._device is not None and child._device is None) or (self._dtype is not None and child._dtype is None):
+            child._follow_parent(self)
+
+    def _follow_parent(self, parent: Layer) -> None:
+        with calling.setting_up:
+            if parent._device is not None and self._device is None:
+                self.to_device(parent._device)
+            if parent._dtype is not None and self._dtype is None:
+                self.as_type(parent._dtype)
 
     def _build_child(self, child: Layer, shape: Shape) -> None:
         """Build a child made in `build` along with this layer, so that saved values find its Variables too."""
@@ -241,7 +259,7 @@ class Layer:
     def _set_everywhere(self, **attributes: Any) -> Self:
         for _, layer in self._named_layers():
             vars(layer).update(attributes)
-        Revision.bump()
+            ring(vars(layer))
         return self
 
     def _apply_frozen(self) -> Self:
@@ -259,7 +277,11 @@ class Layer:
             if isinstance(member, Layer):
                 self._adopt(member)
         super().__setattr__(name, value)
-        Revision.bump()
+        ring(vars(self))
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        ring(vars(self))
 
     if not TYPE_CHECKING:  # which would take it to mean that a layer has every attribute
 
@@ -272,11 +294,4 @@ class Layer:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_record"}
-
-    def _fingerprint(self) -> Hashable:
-        modes = {"_training": self._training, "_frozen": self._frozen, "_device": self._device, "_dtype": self._dtype}
-        return structure.fingerprint(self._attributes() | modes)
-
-    def _containers(self) -> list[Any]:
-        return [found for value in self._attributes().values() for found in structure.mutable_containers(value)]
+        return {name: value for name, value in vars(self).items() if name != "_records"}

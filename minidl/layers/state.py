@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.errors import StateError
-from minidl.core.graph import Revision
 from minidl.core.spec import Array, DType
 from minidl.core.state import as_arrays, require_match
 from minidl.core.structure import joined
 from minidl.core.tensor import Variable, relocate
+from minidl.layers.hidden import refuse_hidden
 
 if TYPE_CHECKING:
     from minidl.layers.layer import Layer
@@ -29,7 +30,7 @@ def _undone_on_error(layer: Layer) -> Iterator[None]:
     except BaseException:
         vars(layer).clear()
         vars(layer).update(before)
-        Revision.bump()
+        ring(vars(layer))
         raise
 
 
@@ -68,6 +69,7 @@ def require_built(root: Layer, or_loaded: bool = False) -> None:
                 f"{prefix} ({type(layer).__name__}) has no Variables yet, as it has not seen an input. "
                 "Call model.setup(sample_shape), or run the model once."
             )
+    refuse_hidden(root)
 
 
 def collect(root: Layer) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from minidl.core import expr, tree
 from minidl.core.dispatch import open_tapes, untraced
 from minidl.core.elementwise import Elementwise
 from minidl.core.errors import DTypeError, TraceError
-from minidl.core.graph import Node, Revision, Trace, Value, tracing
+from minidl.core.graph import Node, Trace, Value, tracing
 from minidl.core.op import Op
 from minidl.core.settings import Scope, in_scope
 from minidl.core.shapes import Reshape, Stored
@@ -100,8 +100,7 @@ def _in_eval_mode(model: Layer) -> Iterator[None]:
         yield
     finally:
         for layer, training, first_call in before:
-            vars(layer).update(_training=training, _first_call=first_call)
-        Revision.bump()
+            layer._training, layer._first_call = training, first_call
 
 
 def _kind(op: Op) -> str:

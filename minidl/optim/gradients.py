@@ -1,7 +1,7 @@
 """What is done to gradients between the Tape and the optimiser: clipping and accumulation."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ from minidl.core import expr
 from minidl.core.dispatch import untaped
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, StateError
-from minidl.core.graph import Revision, tracing
 from minidl.core.loss_scale import balanced_sum
 from minidl.core.spec import INT64, widened
 from minidl.core.tensor import Tensor, Variable
@@ -65,7 +64,6 @@ class Accumulator(SlotOwner):
                 if x not in self._variables:  # as optimiser state, the sum moves along with its Variable
                     zeros = np.zeros(x.shape, widened(x.dtype))
                     x._slots[self], self._variables[x] = {"sum": Variable(zeros, False, device=x.device)}, None
-                    Revision.bump()
                 x._slots[self]["sum"].assign(x._slots[self]["sum"] + gradient)
             self._count.assign(self._count + 1)
 
@@ -81,9 +79,4 @@ class Accumulator(SlotOwner):
                 means[x] = compute(lambda total, n: total / expr.call("maximum", n, 1), total, self._count)
                 total.assign(0)
             self._count.assign(0)
-        if trace := tracing.get():
-            trace.watch(self)
         return means
-
-    def _fingerprint(self) -> Hashable:
-        return len(self._variables)

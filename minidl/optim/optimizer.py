@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from minidl.core import structure
 from minidl.core.arguments import real
 from minidl.core.conversion import operands
 from minidl.core.dispatch import untaped
 from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.graph import Revision, tracing
+from minidl.core.graph import tracing
 from minidl.core.loss_scale import assign_unless_overflowed
 from minidl.core.spec import FLOAT64, Array, DType, Spec, widened
 from minidl.core.state import as_arrays, require_match
@@ -41,9 +40,7 @@ class Rate:
             if isinstance(lr, Tensor) and lr._device is not None:
                 self.variable.to_device(lr._device)
             self.variable.assign(lr if isinstance(lr, Tensor) else real("lr", lr))
-        if schedule is not self.schedule:
-            self.schedule = schedule
-            Revision.bump()
+        self.schedule = schedule
 
     def at(self, steps: Variable) -> Tensor:
         if self.schedule is None:
@@ -80,9 +77,6 @@ class SlotOwner:
         vars(self).update(state[0])
         for variable, slots in state[1]:
             variable._slots[self] = slots
-
-    def _containers(self) -> list[Any]:
-        return []
 
 
 class Optimizer(SlotOwner):
@@ -135,7 +129,6 @@ class Optimizer(SlotOwner):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, self._checks[name](value) if name in self._checks else value)
-        Revision.bump()
 
     @property
     def lr(self) -> Any:
@@ -170,8 +163,6 @@ class Optimizer(SlotOwner):
                         rates[dtype] = rate.astype(dtype)
                     updates += self._update(variable, own[variable], rates[dtype], slots, **options)
             assign_unless_overflowed(updates, own)
-        if trace := tracing.get():
-            trace.watch(self)
 
     def _options(self, group: Group) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._checks} | group.options
@@ -224,7 +215,3 @@ class Optimizer(SlotOwner):
         for name, variable in state.items():
             if not (name.startswith("lr.") and arrays[name] == SCHEDULED):
                 variable.assign(arrays[name])
-
-    def _fingerprint(self) -> Hashable:
-        schedules = [group.rate.schedule for group in self._groups]
-        return structure.fingerprint({name: getattr(self, name) for name in self._checks} | {"lr": schedules})

@@ -14,7 +14,6 @@ import numpy as np
 
 from minidl.compiler.explain import launch_seconds
 from minidl.compiler.program import Arena
-from minidl.compiler.trace import Arguments
 from minidl.core.errors import DeviceMemoryError, FileError
 from minidl.core.spec import UINT8, Array
 from minidl.core.tensor_file import save_file
@@ -156,7 +155,7 @@ def launches(trainer: Trainer) -> list[tuple[str, float]]:
     trainer.classifier._network.train()
     trainer.step._arena, seconds = Arena(), dict[str, float]()
     with closing(trainer.loader.epoch(1, draws=True)) as batches, suppress(DeviceMemoryError):
-        program = trainer.step._entry_for(Arguments.of((*next(batches), trainer.batch_sizes[0]), {})).program
+        program = trainer.step._program_for(*next(batches), trainer.batch_sizes[0])
         batches.close()
         timed = launch_seconds(program, runs=3 if program.device.asynchronous else 1)
         for (node, _), taken in zip(program.launches, timed, strict=True):

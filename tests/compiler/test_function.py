@@ -14,16 +14,6 @@ from tests.support.training import batch, step_of, tiny_cnn
 from tests.support.watching import poisoned
 
 
-def counted(function):
-    traces = []
-
-    def counting(*args, **kwargs):
-        traces.append(None)
-        return function(*args, **kwargs)
-
-    return md.compile(counting), traces
-
-
 def test_arguments_and_results_may_be_nested(device):
     pair = namedtuple("pair", "first second")
     function = md.compile(lambda xs, *, by: {"scaled": pair(xs[0] * by["a"], [xs[1]]), "name": "n", "none": None})
@@ -34,25 +24,25 @@ def test_arguments_and_results_may_be_nested(device):
 
 
 def test_floats_and_values_are_inputs_while_specs_other_arguments_and_settings_are_the_key():
-    function, traces = counted(lambda x, n: x * n)
+    function = md.compile(lambda x, n: x * n)
     for x, n, expected in [(normal(2), 1.0, 1), (normal(2, seed=1), 2.0, 1), (normal(3), 2.0, 2), (normal(3), 2, 3)]:
         assert_close(function(x, n), x * n)
-        assert len(traces) == expected
+        assert function._traces == expected
     with md.settings(precision="bf16"):
         function(normal(2), 1.0)
     function(normal(2), 1.0)
-    assert len(traces) == 4
+    assert function._traces == 4
 
 
 def test_repeated_tracing_warns_of_its_cause_and_the_cache_is_bounded():
-    function, traces = counted(lambda x: x + 1)
+    function = md.compile(lambda x: x + 1)
     with pytest.warns(UserWarning, match=rf"float32\[{TRACES_BEFORE_WARNING}\].*after"):
         for size in range(1, CACHED_PROGRAMS + 2):
             function(normal(size))
     function(normal(2))
-    assert len(traces) == CACHED_PROGRAMS + 1
+    assert function._traces == CACHED_PROGRAMS + 1
     function(normal(1))
-    assert len(traces) == CACHED_PROGRAMS + 2
+    assert function._traces == CACHED_PROGRAMS + 2
 
 
 CHANGES = {
@@ -93,11 +83,11 @@ def test_a_child_replaced_inside_a_list_is_noticed():
 
 def test_switching_between_training_and_eval_reuses_both_traces():
     model = tiny_cnn()
-    function, traces = counted(model)
+    function = md.compile(model)
     for switch in (model.train, model.eval) * 3:
         switch()
         function(batch()[0])
-    assert len(traces) == 2
+    assert function._traces == 2
 
 
 @pytest.mark.parametrize("prefer", ["fastest", "autotune"])
@@ -139,10 +129,13 @@ def test_reading_a_value_while_tracing_names_the_line():
 
 
 def test_a_tensor_that_escapes_a_trace_is_refused():
-    kept = []
-    md.compile(lambda x: kept.append(x + 1))(normal(2))
+    def raising(x):
+        raise KeyError(x + 1)
+
+    with pytest.raises(KeyError) as caught:
+        md.compile(raising)(normal(2))
     with pytest.raises(md.MinidlError, match="Return it"):
-        kept[0] * 2
+        caught.value.args[0] * 2
 
 
 def test_a_compiled_function_works_inside_another_and_under_a_tape():

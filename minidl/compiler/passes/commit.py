@@ -8,7 +8,7 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.graph import Graph, Node, Value
 from minidl.core.settings import Scope
 from minidl.core.spec import INT64
-from minidl.core.status import status_of
+from minidl.core.status import word_in
 from minidl.devices.loops.fused import Batch
 
 
@@ -17,11 +17,11 @@ def copy_of(value: Value, scope: Scope) -> Node:
 
 
 def guard_writes(graph: Graph, device: Device) -> Graph:
-    """Give each write a final node of its own, which keeps the old value if the device's status word is set."""
-    word = status_of(device).word
+    """Give each write a final node of its own, which keeps the old value if the status word is set."""
     writes = {variable: value for variable, value in graph.writes.items() if variable.size}
     if not writes:
         return replace(graph, writes=writes)
+    word = word_in(graph, device)
     reads = {word: Value(word._spec)} | graph.reads
     status, nodes = writes.get(word, reads[word]), list(graph.nodes)
     for variable, value in writes.items():

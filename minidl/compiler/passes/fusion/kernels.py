@@ -13,7 +13,6 @@ from minidl.compiler.passes.fusion.storage import choose_stored, packs_as_bits
 from minidl.compiler.passes.prune import prune, share
 from minidl.core.device import Device
 from minidl.core.graph import Graph, Node, Value
-from minidl.core.status import status_of
 from minidl.devices.loops.fused import Batch, Fused, Member
 from minidl.devices.loops.nest import REDUCTIONS, flat_signature
 
@@ -38,7 +37,7 @@ class _Launch(NamedTuple):
 
 def fuse(graph: Graph, device: Device) -> Graph:
     graph = share(separate_masks(graph))
-    word = status_of(device).word
+    word = graph.status_word
     flow = Dataflow(graph, last={value for variable, value in graph.writes.items() if variable is not word})
     others = [n for n in range(len(flow.nodes)) if n not in flow.elements and n not in flow.reductions]
     required = [*graph.results, *(value for n in others for value in flow.nodes[n].inputs)]

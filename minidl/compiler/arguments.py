@@ -1,0 +1,140 @@
+"""A call's arguments, taken apart into the inputs of a program and the key that selects the program."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.compiler.modules import is_users
+from minidl.core import tree
+from minidl.core.conversion import from_foreign, is_foreign
+from minidl.core.device import Device
+from minidl.core.settings import Settings, current_scope
+from minidl.core.spec import FLOAT64, Spec, as_dtype
+from minidl.core.tensor import Tensor, Variable
+
+
+class Input(NamedTuple):
+    """The part of a run-time input that a trace depends on."""
+
+    spec: Spec
+    device: Device | None  # None for a NumPy array or a number
+    number: bool = False
+
+
+_NUMBER = Input(Spec((), FLOAT64), None, number=True)
+_FOREIGN = object()  # Another library's tensor, which has yet to be converted.
+
+
+class Same:
+    """Compares by identity, and keeps its object alive so that the identity cannot be reused."""
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.thing is self.thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+
+def constant_key(leaf: Any) -> Hashable:
+    """What must be equal for a trace that saw this value, and took it as fixed, to serve another."""
+    if isinstance(leaf, float | complex | np.generic | np.ndarray):
+        return type(leaf), np.shape(leaf), np.asarray(leaf).dtype, np.asarray(leaf).tobytes()
+    if isinstance(leaf, set | frozenset | slice):
+        parts = (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else leaf
+        return type(leaf), tuple(map(constant_key, parts))
+    if isinstance(leaf, MethodType):
+        return Same(leaf.__self__), Same(leaf.__func__)
+    # A class of the user's may call two objects equal that differ in what the function reads.
+    by_value = isinstance(leaf, Hashable) and not isinstance(leaf, Tensor) and not is_users(type(leaf).__module__)
+    return (type(leaf), leaf) if by_value else Same(leaf)
+
+
+def _argument_key(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return Same(leaf) if isinstance(leaf, Variable) else Input(leaf._spec, leaf._device)
+    if isinstance(leaf, np.ndarray):
+        return Input(Spec.row_major(leaf.shape, as_dtype(leaf.dtype)), None)
+    if type(leaf) in (int, bool, str):
+        return type(leaf), leaf
+    if isinstance(leaf, float | np.floating):
+        return _NUMBER
+    return _FOREIGN if is_foreign(leaf) else constant_key(leaf)
+
+
+def _state_key(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
+        return Input(leaf._spec, leaf.device)
+    return constant_key(leaf)
+
+
+class Flat(NamedTuple):
+    """A tree of values as its leaves, each with a key. The key of a run-time input is an `Input`."""
+
+    leaves: Sequence[Any]
+    structure: tree.Structure | None  # None for a tuple of leaves
+    keys: list[Hashable]
+
+    @classmethod
+    def of_arguments(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
+        leaves: Sequence[Any] = args
+        structure = None
+        if kwargs or not tree.leaf_types.issuperset(map(type, args)):
+            leaves, structure = tree.flatten((args, kwargs))
+            structure = structure if kwargs or not tree.leaf_types.issuperset(map(type, args)) else None
+        keys = list(map(_argument_key, leaves))
+        if _FOREIGN in keys:
+            leaves = [from_foreign(leaf) if key is _FOREIGN else leaf for leaf, key in zip(leaves, keys, strict=True)]
+            keys = list(map(_argument_key, leaves))
+        if structure is not None and _NUMBER in keys:  # A float in a record is a setting, on which code may branch.
+            fixed = zip(leaves, keys, tree.in_records(structure), strict=True)
+            keys = [constant_key(leaf) if inside and key is _NUMBER else key for leaf, key, inside in fixed]
+        return cls(leaves, structure, keys)
+
+    @classmethod
+    def of_state(cls, values: Sequence[Any]) -> Flat:
+        """What a function leaves in Python's objects for its next call. Only the tensors in it are inputs."""
+        leaves, structure = tree.flatten(tuple(values))
+        return cls(leaves, structure, list(map(_state_key, leaves)))
+
+    def matches(self, other: Flat) -> bool:
+        # The hashes come first, because comparing the keys of two dicts of gradients would run an op.
+        return (
+            self.keys == other.keys
+            and hash(self.structure) == hash(other.structure)
+            and self.structure == other.structure
+        )
+
+    def without_values(self) -> Flat:
+        """A copy that keeps no input alive."""
+        return self._replace(
+            leaves=[None if type(key) is Input else leaf for leaf, key in zip(self.leaves, self.keys, strict=True)]
+        )
+
+    def __str__(self) -> str:
+        keyed = zip(self.leaves, self.keys, strict=True)
+        return f"({', '.join(str(key.spec) if isinstance(key, Input) else repr(leaf)[:40] for leaf, key in keyed)})"
+
+
+class Circumstances(NamedTuple):
+    """What a trace depends on besides its arguments and its guards."""
+
+    settings: Settings
+    inside_layer: bool
+
+    @classmethod
+    def now(cls) -> Circumstances:
+        scope = current_scope()
+        return cls(scope.settings, bool(scope.layers))
+
+    def __str__(self) -> str:
+        changed = [
+            f"{name}={v!r}" for name, v in self.settings._asdict().items() if v != Settings._field_defaults[name]
+        ]
+        return f" under {', '.join(changed)}" if changed else ""

@@ -1,0 +1,56 @@
+"""Which modules' code is followed while a function is traced."""
+
+import enum
+import functools
+import sys
+import sysconfig
+
+
+class Role(enum.Enum):
+    FOLLOWED = enum.auto()  # What its code reads is guarded: the user's, and that of layers and optimisers.
+    LIBRARY = enum.auto()  # It depends on nothing but its arguments, and may call code that is followed.
+    GENERIC = enum.auto()  # A library that may read any attribute of an object that it is given.
+    IGNORED = enum.auto()  # Neither it nor what it calls has a bearing on the graph.
+
+
+_ROLES = {
+    **dict.fromkeys(["numpy", "ml_dtypes", "optree", "torch"], Role.LIBRARY),
+    **dict.fromkeys(["minidl.core", "minidl.ops", "minidl.compiler", "minidl.onnx"], Role.LIBRARY),
+    **dict.fromkeys(["minidl.layers.calling", "minidl.layers.layer", "minidl.layers.state"], Role.LIBRARY),
+    **dict.fromkeys(["minidl.devices", "minidl.tuning", "minidl.core.device", "minidl.core.status"], Role.IGNORED),
+    **dict.fromkeys(["minidl.distributed.world", "minidl.distributed.solvers"], Role.IGNORED),
+    "minidl.layers.hidden": Role.IGNORED,
+    "minidl.onnx.imported": Role.FOLLOWED,
+}
+_STANDARD_ROLES = {
+    **dict.fromkeys(["importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"], Role.IGNORED),
+    **dict.fromkeys(["collections", "_collections_abc", "configparser", "copy", "dataclasses", "json"], Role.GENERIC),
+    **dict.fromkeys(["os", "pickle", "queue", "string", "weakref"], Role.GENERIC),
+}
+
+
+def _is_standard(package: str) -> bool:
+    """A file of the user's may have the name of a standard module, so its folder decides."""
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return package in sys.stdlib_module_names and (file is None or file.startswith(sysconfig.get_path("stdlib")))
+
+
+@functools.cache
+def role_of(module: str | None) -> Role:
+    """The role of the module with this name, which is that of its package unless it has its own."""
+    name = str(module)
+    package = name.partition(".")[0]
+    if _is_standard(package):
+        return _STANDARD_ROLES.get(package, Role.LIBRARY)
+    while name and name not in _ROLES:
+        name = name.rpartition(".")[0]
+    return _ROLES.get(name, Role.FOLLOWED)
+
+
+def is_ours(module: str | None) -> bool:
+    """Whether a module is minidl's, whose globals and classes are taken never to change."""
+    return str(module).partition(".")[0] == "minidl"
+
+
+def is_users(module: str | None) -> bool:
+    return role_of(module) is Role.FOLLOWED and not is_ours(module)

@@ -1,0 +1,172 @@
+"""Watching a function run, through Python's profiling hook, to learn which code it runs and what it does once only."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from minidl.compiler.modules import Role, is_ours, is_users, role_of
+from minidl.compiler.places import Source
+from minidl.compiler.reads import Reads
+from minidl.core.errors import TraceError
+from minidl.core.random import initialisation_generator
+from minidl.core.tensor import Variable
+from minidl.layers import calling
+from minidl.layers.layer import Layer
+
+PASS_IT_IN = "Do that outside the function, and pass the result as an argument."
+DRAW_WITH_OPS = "Use ops.random_uniform or ops.random_normal, or draw outside the function and pass the array."
+
+_CLOCKS = [getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")]
+_OUTSIDE_WORLD = {
+    **{id(clock): "reads the clock" for clock in _CLOCKS},
+    id(open): "opens a file",
+    id(input): "asks for input",
+    id(os.urandom): "draws random numbers",
+}
+
+
+class Effect(NamedTuple):
+    """Something that a function did, and that a replay would not."""
+
+    source: Source
+    what: str
+    way_out: str
+
+    def refusal(self) -> TraceError:
+        text = linecache.getline(*self.source).strip()
+        return TraceError(
+            f"{self.source.file}, line {self.source.line}{f' (`{text}`)' if text else ''} {self.what} inside a "
+            f"compiled function, which a replay cannot repeat. {self.way_out}"
+        )
+
+
+def _module_of(frame: FrameType) -> str | None:
+    return frame.f_globals.get("__name__")
+
+
+class Observer:
+    """Tells `reads` of each frame that runs, and collects the effects that leave no mark in any place."""
+
+    def __init__(self, reads: Reads) -> None:
+        self.effects: list[Effect] = []
+        self._reads = reads
+        self._root: FrameType | None = None
+        self._ignored: FrameType | None = None  # Nothing counts until this frame returns, or its `print` does.
+        self._afterwards: Callable[[], None] | None = None
+        self._iterators: dict[FrameType, str] = {}  # The frames that can name an iterator from outside, with its path.
+        special: dict[Any, Callable[[FrameType], None]] = {
+            calling.build_once: self._set_up,
+            Layer._follow_parent: self._set_up,
+            Layer._members: self._list_members,
+            Layer._placement: self._find_placement,
+            Variable.__init__: self._make_variable,
+            initialisation_generator: self._draw,
+            random.SystemRandom.getrandbits: self._draw,
+            random.SystemRandom.random: self._draw,
+            random.Random.seed: self._seed,
+        }
+        self._special = {id(function.__code__): handler for function, handler in special.items()}
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        profiler, self._root, hook = sys.getprofile(), sys._getframe(), self._on_event
+        sys.setprofile(hook)
+        try:
+            result = function(*args, **kwargs)
+            if sys.getprofile() is not hook:
+                raise TraceError("a profiler was started inside a compiled function. Start it around the call instead.")
+            return result
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):  # Before Python 3.12, cProfile can only be put back in its own way.
+                profiler.enable()
+            self._root = self._ignored = None
+            self._iterators.clear()
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._ignored is not None:
+            if frame is self._ignored and (event == "return" or argument is print):
+                afterwards, self._ignored, self._afterwards = self._afterwards, None, None
+                if afterwards is not None:
+                    afterwards()
+        elif event == "call":
+            role = role_of(frame.f_globals.get("__name__"))
+            if handler := self._special.get(id(frame.f_code)):
+                handler(frame)
+            elif role is not Role.LIBRARY:
+                self._enter(frame, role)
+        elif event == "c_call":
+            if is_users(frame.f_globals.get("__name__")):
+                self._call_builtin(frame, argument)
+        elif event == "return" and is_users(frame.f_globals.get("__name__")):
+            self._reads.enter(frame)  # What the frame has called may have made its chains lead elsewhere.
+
+    def _enter(self, frame: FrameType, role: Role) -> None:
+        if role is Role.IGNORED or frame.f_code.co_name == "__del__":
+            self._ignored = frame
+        elif role is Role.FOLLOWED:
+            for end in self._reads.enter(frame):
+                if isinstance(end, Iterator):
+                    self._iterators[frame] = self._reads.path_of(end)
+        elif frame.f_back is not None and is_users(_module_of(frame.f_back)):
+            for argument in list(frame.f_locals.values()):
+                self._reads.take_whole(argument)
+
+    def _call_builtin(self, frame: FrameType, builtin: Any) -> None:
+        if builtin is print:
+            self._ignored = frame
+        elif builtin is next and frame in self._iterators:
+            self._note(frame, f"takes the next item of `{self._iterators[frame]}`", PASS_IT_IN)
+        elif id(builtin) in _OUTSIDE_WORLD:
+            self._note(frame, _OUTSIDE_WORLD[id(builtin)], PASS_IT_IN)
+        elif getattr(builtin, "__qualname__", "") in ("datetime.now", "datetime.today", "date.today"):
+            self._note(frame, "reads the clock", PASS_IT_IN)
+
+    def _callers(self, frame: FrameType | None) -> Iterator[FrameType]:
+        """The frame and its callers, as far as the first of the user's."""
+        while frame is not None and frame is not self._root:
+            yield frame
+            if is_users(_module_of(frame)):
+                return
+            frame = frame.f_back
+
+    def _note(self, frame: FrameType, what: str, way_out: str) -> None:
+        *_, users = self._callers(frame)
+        self.effects.append(Effect(Source(users.f_code.co_filename, users.f_lineno), what, way_out))
+
+    def _set_up(self, frame: FrameType) -> None:
+        """A layer from outside is built or placed only once, so that is no effect of the function's."""
+        layer = frame.f_locals[frame.f_code.co_varnames[0]]
+        if id(layer) in self._reads.known:
+            self._ignored, self._afterwards = frame, lambda: self._reads.forget_setup(layer)
+
+    def _list_members(self, frame: FrameType) -> None:
+        self._reads.take_members(frame.f_locals["self"])
+
+    def _find_placement(self, frame: FrameType) -> None:
+        """This depends only on where a layer's Variables are, which is guarded anyway."""
+        self._ignored = frame
+
+    def _make_variable(self, frame: FrameType) -> None:
+        for caller in self._callers(frame):
+            module = _module_of(caller)
+            keeps_state = is_ours(module) and role_of(module) is Role.FOLLOWED  # An optimiser makes its state once.
+            if module == "minidl.core.loss_scale" or (
+                keeps_state and id(caller.f_locals.get("self")) in self._reads.known
+            ):
+                return
+        self._note(frame, "makes a new Variable, layer or optimiser", "Make it once, outside the function.")
+
+    def _draw(self, frame: FrameType) -> None:
+        if not any(caller.f_code is Layer.parameter.__code__ for caller in self._callers(frame)):
+            self._note(frame, "draws random numbers on the host", DRAW_WITH_OPS)
+
+    def _seed(self, frame: FrameType) -> None:
+        if frame.f_locals["a"] is None:
+            self._draw(frame)

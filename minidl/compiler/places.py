@@ -1,0 +1,238 @@
+"""The places in Python's memory that a traced function can read and change, each with what it held at first."""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections import deque
+from collections.abc import Hashable, Mapping
+from contextvars import ContextVar
+from types import CellType, GeneratorType, MappingProxyType, MethodType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from minidl.core.alarms import ring
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
+PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), range, type(...)})
+
+
+def equivalent(a: Any, b: Any) -> bool:
+    """Whether no code can tell two values apart: they are one object, or immutable and equal in type and in bits."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(equivalent, a, b))
+    if isinstance(a, float | complex | np.generic):
+        return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+    return (type(a) in PLAIN or type(a) is MethodType) and bool(a == b)
+
+
+class Source(NamedTuple):
+    """A line of code."""
+
+    file: str
+    line: int
+
+
+class Place:
+    """`path` is how the code spells it, such as "model.config.gain", and `source` is where."""
+
+    # Whether a replay can put into it what the traced function did.
+    repeatable = True
+    guarded = True  # Whether a trace depends on what it holds, rather than only on its not being changed.
+    seen: Any
+    source: Source
+
+    def __init__(self, owner: Any, key: Any, path: str) -> None:
+        self.owner, self.key, self.path = owner, key, path
+
+    @property
+    def identity(self) -> Hashable:
+        return type(self), id(self.owner), self.key
+
+    def noted(self, source: Source) -> Self:
+        """Remember what the place holds now, and which line reads it."""
+        self.seen, self.source = self.read(), source
+        return self
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        """Put in something that `read` gave, as far as that is possible."""
+
+    def holds(self) -> bool:
+        return equivalent(self.read(), self.seen)
+
+    def describe_change(self) -> str:
+        values = self.seen, self.read()
+        if all(type(value) in PLAIN or value is ABSENT for value in values):
+            return f"`{self.path}` has changed from {values[0]!r:.40} to {values[1]!r:.40}"
+        return f"`{self.path}` has changed"
+
+
+class Entry(Place):
+    """One key of a dict, which may hold a module's globals or an object's attributes."""
+
+    def read(self) -> Any:
+        return dict.get(self.owner, self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        if value is ABSENT:
+            dict.pop(self.owner, self.key, None)
+        else:
+            dict.__setitem__(self.owner, self.key, value)
+        ring(self.owner)
+
+
+class ClassEntry(Place):
+    """An attribute that a class itself defines, or does not."""
+
+    def read(self) -> Any:
+        return vars(self.owner).get(self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        if value is not ABSENT:
+            setattr(self.owner, self.key, value)
+        elif self.key in vars(self.owner):
+            delattr(self.owner, self.key)
+
+
+class Field(Place):
+    """An attribute that is in no dict: a slot, or the contents of a closure's cell."""
+
+    def read(self) -> Any:
+        try:
+            return object.__getattribute__(self.owner, self.key)
+        except (AttributeError, ValueError):  # An empty cell raises the second.
+            return ABSENT
+
+    def write(self, value: Any) -> None:
+        if value is not ABSENT:
+            object.__setattr__(self.owner, self.key, value)
+        elif self.read() is not ABSENT:
+            object.__delattr__(self.owner, self.key)
+        ring(self.owner)
+
+    @classmethod
+    def of_cell(cls, cell: CellType, name: str) -> Field:
+        return cls(cell, "cell_contents", name)
+
+
+class Contents(Place):
+    """All that is in a list, a set or a deque, as a tuple; or in a dict, as a tuple of pairs."""
+
+    KINDS = (list, dict, set, deque, MappingProxyType)
+
+    def read(self) -> tuple[Any, ...]:
+        return tuple(self.owner.items() if isinstance(self.owner, Mapping) else self.owner)
+
+    def write(self, value: Any) -> None:
+        self.owner.clear()
+        (self.owner.update if isinstance(self.owner, dict | set) else self.owner.extend)(value)
+
+
+class Names(Place):
+    """Which attributes an object has in its dict, apart from those that `key` lists."""
+
+    repeatable = False
+
+    def read(self) -> tuple[str, ...]:
+        return tuple(name for name in list(self.owner) if name not in self.key)
+
+
+class Length(Place):
+    """The length of a container."""
+
+    repeatable = False
+
+    def read(self) -> int:
+        return len(self.owner)
+
+
+class Remaining(Place):
+    """How many items an iterator has left, if it can tell."""
+
+    repeatable = guarded = False
+
+    def read(self) -> int:
+        if isinstance(self.owner, GeneratorType):
+            return self.owner.gi_frame.f_lasti if self.owner.gi_frame else -1
+        return operator.length_hint(self.owner, -1)
+
+
+class Context(Place):
+    """The value of a context variable."""
+
+    repeatable = False
+    owner: ContextVar[Any]
+
+    def read(self) -> Any:
+        return self.owner.get(ABSENT)
+
+
+class Form(Place):
+    """The shape and dtype of an array whose values are not used."""
+
+    repeatable = False
+
+    def read(self) -> Any:
+        return tuple(self.owner.shape), str(self.owner.dtype)
+
+
+class Values(Place):
+    """The elements of a NumPy array, or of anything else that NumPy can look into."""
+
+    repeatable = False
+
+    def read(self) -> tuple[Any, ...]:
+        array = np.asarray(self.owner)
+        return array.shape, array.dtype, array.tobytes()
+
+    def write(self, value: Any) -> None:
+        array, (shape, dtype, data) = np.asarray(self.owner), value
+        if (array.shape, array.dtype) == (shape, dtype) and not dtype.hasobject:
+            array[...] = np.frombuffer(data, dtype).reshape(shape)
+
+    def holds(self) -> bool:
+        return bool(self.read() == self.seen)
+
+
+class Draws(Place):
+    """The state of a random generator of Python's, NumPy's or PyTorch's."""
+
+    repeatable = guarded = False
+
+    @staticmethod
+    def suits(thing: object) -> bool:
+        if isinstance(thing, random.Random):
+            return not isinstance(thing, random.SystemRandom)
+        module = str(type(thing).__module__)
+        names = {kind.__name__ for kind in type(thing).__mro__}
+        return module.startswith(("numpy.random", "torch")) and bool(names & {"Generator", "RandomState"})
+
+    def read(self) -> Any:
+        if isinstance(self.owner, random.Random):
+            return self.owner.getstate()
+        if hasattr(self.owner, "bit_generator"):
+            return self.owner.bit_generator.state
+        return self.owner.get_state(legacy=False) if hasattr(self.owner, "randint") else self.owner.get_state()
+
+    def write(self, value: Any) -> None:
+        if isinstance(self.owner, random.Random):
+            self.owner.setstate(value)
+        elif hasattr(self.owner, "bit_generator"):
+            self.owner.bit_generator.state = value
+        else:
+            self.owner.set_state(value)
+
+    def holds(self) -> bool:
+        return _comparable(self.read()) == _comparable(self.seen)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _comparable(part) for name, part in state.items()}
+    return np.asarray(state).tobytes() if hasattr(state, "shape") else state

@@ -1,0 +1,153 @@
+"""What a replay hands back: the function's result, and the values that it leaves in Python's objects."""
+
+from __future__ import annotations
+
+import enum
+import gc
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.compiler.modules import is_users
+from minidl.compiler.places import PLAIN, Place
+from minidl.core import tree
+from minidl.core.errors import TraceError
+from minidl.core.graph import Trace
+from minidl.core.tensor import Tensor
+from minidl.layers import calling
+
+
+def is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf._value is not None
+
+
+class _Computed(NamedTuple):
+    """An output of the graph."""
+
+    number: int
+
+
+class _Passed(NamedTuple):
+    """A leaf of the arguments, or of the carried state."""
+
+    position: int
+
+
+class _Fresh(NamedTuple):
+    """An array or a set that the function makes anew at each call, so that the caller may change it."""
+
+    value: Any
+
+
+@dataclass
+class _Pairs:
+    """A dict whose keys are traced too, as those of the gradients of inputs are."""
+
+    items: list[tuple[Any, Any]]
+
+
+def _has_traced_keys(value: Any) -> bool:
+    return isinstance(value, dict) and any(map(is_traced, value))
+
+
+def _as_pairs(value: Any) -> Any:
+    if _has_traced_keys(value):
+        return _Pairs([(key, tree.map_leaves(_as_pairs, item, _has_traced_keys)) for key, item in value.items()])
+    return value
+
+
+def _is_pairs(value: Any) -> bool:
+    return isinstance(value, _Pairs)
+
+
+def _as_dict(value: Any) -> Any:
+    return {key: tree.map_leaves(_as_dict, item, _is_pairs) for key, item in value.items} if _is_pairs(value) else value
+
+
+def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
+    """Whether an object that the function made, and that cannot be made again from parts, holds a traced tensor."""
+    waiting, seen = [thing], set[int]()
+    while waiting:
+        thing = waiting.pop()
+        if is_traced(thing):
+            return True
+        if id(thing) not in seen and id(thing) not in known and not isinstance(thing, type | ModuleType | Tensor):
+            seen.add(id(thing))
+            waiting += (thing.__closure__ or ()) if isinstance(thing, FunctionType) else gc.get_referents(thing)
+    return False
+
+
+class Outcome:
+    """A function's result and assignments, with a mark in place of each leaf that differs from call to call.
+
+    `passed` gives the position of each stand-in by its identity. `known` has the objects from before the call.
+    """
+
+    def __init__(
+        self,
+        result: Any,
+        writes: Sequence[tuple[Place, Any]],
+        trace: Trace,
+        passed: Mapping[int, int],
+        known: Container[int],
+    ) -> None:
+        def is_from_outside(value: Any) -> bool:
+            return id(value) in known and not any(map(is_traced, tree.leaves_of(value)))
+
+        self._places, self._called_layers = [place for place, _ in writes], list(trace.outermost_layers.values())
+        self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
+        whole = (result, *(value for _, value in writes)) if writes else result
+        self._keyed_by_tensors = any(map(_has_traced_keys, tree.leaves_of(whole, _has_traced_keys)))
+        if self._keyed_by_tensors:
+            whole = tree.map_leaves(_as_pairs, whole, _has_traced_keys)
+        self._leaves, self._structure = tree.flatten(whole, is_from_outside)
+        outputs: dict[int, _Computed] = {}
+        for position, leaf in enumerate(self._leaves):
+            if id(leaf) in passed:
+                self._leaves[position] = _Passed(passed[id(leaf)])
+            elif is_traced(leaf):
+                if id(leaf) not in outputs:
+                    outputs[id(leaf)] = _Computed(len(outputs))
+                    trace.graph.outputs.append(trace.value_of(leaf))
+                self._leaves[position] = outputs[id(leaf)]
+            elif type(leaf) in PLAIN or id(leaf) in known or isinstance(leaf, Tensor):
+                continue
+            elif _hides_traced_tensor(leaf, known):
+                raise TraceError(
+                    f"a compiled function returns or keeps a {type(leaf).__name__} that holds tensors, which a replay "
+                    "cannot make again. Put them in a dataclass, a tuple or a dict."
+                )
+            elif isinstance(leaf, set | bytearray) or (isinstance(leaf, np.ndarray) and not _is_view_of(leaf, known)):
+                self._leaves[position] = _Fresh(leaf)
+            elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
+                self.repeatable = False
+
+    def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any]) -> Any:
+        """Make the function's assignments, and return its result."""
+        for layer in self._called_layers:  # Otherwise `backward` would take the latest plain call for this one.
+            calling.forget_record(layer)
+        leaves = []
+        for leaf in self._leaves:
+            kind = type(leaf)
+            if kind is _Computed:
+                leaf = outputs[leaf.number]
+            elif kind is _Passed:
+                leaf = given[leaf.position]
+            elif kind is _Fresh:
+                leaf = leaf.value.copy()
+            leaves.append(leaf)
+        whole = self._structure.unflatten(leaves)
+        if self._keyed_by_tensors:
+            whole = tree.map_leaves(_as_dict, whole, _is_pairs)
+        if not self._places:
+            return whole
+        for place, value in zip(self._places, whole[1:], strict=True):
+            place.write(value)
+        return whole[0]
+
+
+def _is_view_of(array: Any, known: Container[int]) -> bool:
+    return id(array.base) in known

@@ -1,0 +1,26 @@
+"""How minidl's own layers and Variables tell the traces that read them of a change.
+
+A large model has thousands of attributes, too many to compare before each replay. Other objects cannot be made to
+report their changes, and so are compared.
+"""
+
+import weakref
+from collections.abc import Container
+
+_alarms: set[weakref.ref["Alarm"]] = set()
+
+
+class Alarm:
+    """Collects in `rung` the identities of those of the `watched` objects that have been changed."""
+
+    def __init__(self, watched: Container[int]) -> None:
+        self.watched, self.rung = watched, set[int]()
+        _alarms.add(weakref.ref(self, _alarms.discard))
+
+
+def ring(changed: object) -> None:
+    """Report a change that has just been made to a Variable, or to the dict of a layer's attributes."""
+    for reference in _alarms.copy():
+        alarm = reference()
+        if alarm is not None and id(changed) in alarm.watched:
+            alarm.rung.add(id(changed))

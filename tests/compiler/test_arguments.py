@@ -1,0 +1,139 @@
+"""What a compiled function takes and returns."""
+
+import collections
+import copy
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import layers, optim
+from minidl.core.errors import TraceError
+from tests.support.arrays import assert_close, normal
+
+
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Checked:
+    first: object
+    second: object
+
+    def __post_init__(self):
+        assert self.first is not None
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+CONTAINERS = {
+    "dataclass": Pair,
+    "frozen_dataclass_with_slots": Checked,
+    "namespace": lambda a, b: types.SimpleNamespace(first=a, second=b),
+    "dict_of_own_class": lambda a, b: Attributes(first=a, second=b),
+    "named_tuple": collections.namedtuple("Named", "first second"),
+    "ordered_dict": lambda a, b: collections.OrderedDict(z=a, a=b),
+    "default_dict": lambda a, b: collections.defaultdict(list, z=a, a=b),
+    "user_dict": lambda a, b: collections.UserDict(z=a, a=b),
+    "deque": lambda a, b: collections.deque([a, b]),
+    "list_of_own_class": lambda a, b, kind=type("Items", (list,), {}): kind([a, b]),  # noqa: B008
+}
+
+
+def parts(container):
+    if hasattr(container, "first"):
+        return container.first, container.second
+    return tuple(container.values() if hasattr(container, "values") else container)
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_the_usual_containers_are_arguments_and_results(kind, device):
+    make = CONTAINERS[kind]
+    function = md.compile(lambda pair: make(parts(pair)[0] + parts(pair)[1], parts(pair)[1] * 2))
+    for n in (1, 2):
+        given = make(md.tensor([10.0 * n], device), np.float32([n]))
+        result = function(given)
+        assert type(result) is type(given)
+        assert [part.item() for part in parts(result)] == [11 * n, 2 * n]
+    assert function._traces == 1
+
+
+def test_tensors_in_an_object_that_cannot_be_made_again_are_refused():
+    class Output:
+        def __init__(self, y):
+            self.y = y
+
+    with pytest.raises(TraceError, match=r"Output that holds tensors.*dataclass"):
+        md.compile(lambda x: Output(x * 2))(normal(2))
+
+
+def test_each_call_returns_its_own_arrays_and_the_very_objects_that_it_had_from_outside():
+    options = {"a": 1}
+    function = md.compile(lambda rate: (np.zeros(1), options, rate))
+    function(0.5)[0][0] = 1
+    zeros, same, rate = function(0.25)
+    assert (zeros[0], same is options, rate) == (0, True, 0.25)
+
+
+def test_a_tensor_of_pytorch_is_an_input(device, mode):
+    torch = pytest.importorskip("torch")
+    model, x = layers.Dense(2).to_device(device), torch.ones(1, 3)
+    if device.asynchronous and torch.cuda.is_available():
+        x = x.cuda()
+    function = mode(model)
+    for _ in range(2):
+        assert_close(function(x.mul_(2)), model(x.cpu().numpy()))
+
+
+def test_one_tensor_in_two_roles_has_one_gradient(device):
+    a, b, held = (md.tensor(value, device) for value in (2.0, 3.0, 5.0))
+
+    def gradient(x, y):
+        with md.Tape() as tape:
+            loss = tape.watch(x) * y * held
+        return tape.gradients(loss, [x])
+
+    compiled = md.compile(gradient)
+    for pair in [(a, b), (a, a), (held, b), (b, a), (b, b), (held, held), (a, held)]:
+        assert compiled(*pair)[pair[0]].item() == gradient(*pair)[pair[0]].item()
+
+
+def test_the_gradients_of_two_models_each_reach_their_own(device):
+    weights = [md.Variable(1.0, device=device) for _ in range(2)]
+    sgd = optim.SGD(weights, 1.0)
+    update = md.compile(sgd.step)
+    for weight, gradient in zip(weights * 2, (0.1, 0.2, 0.3, 0.4), strict=True):
+        update({weight: md.tensor(gradient, device)})
+    assert_close([weight.item() for weight in weights], [0.6, 0.4])
+
+
+def test_a_deep_copy_of_a_compiled_layer_has_weights_of_its_own(device):
+    model, x = layers.Dense(1, bias=False).to_device(device), np.float32([[2]])
+    model.load_state_dict({"weight": [[3.0]]})
+    function, step = md.compile(model), md.compile(lambda x: model(x))
+    assert (function(x).item(), step(x).item()) == (6, 6)
+    twin, twin_step = copy.deepcopy((function, step))
+    model.weight.assign(5)
+    assert (twin(x).item(), function(x).item(), twin_step(x).item()) == (6, 10, 10)
+
+
+def test_a_shallow_copy_has_its_own_compiled_methods():
+    class Scale:
+        gain = 1
+
+        @md.compile
+        def apply(self, x):
+            return x * self.gain
+
+    first, x = Scale(), md.tensor(1.0)
+    first.apply(x)
+    second = copy.copy(first)
+    second.gain = 2
+    assert (first.apply(x).item(), second.apply(x).item()) == (1, 2)

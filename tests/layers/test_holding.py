@@ -1,0 +1,128 @@
+"""A layer is found wherever its parent holds it, or holding it there is an error."""
+
+import collections
+import dataclasses
+import functools
+import types
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import layers, optim
+from minidl.core.errors import StateError
+from tests.support.arrays import assert_same_state, normal
+
+
+@dataclasses.dataclass
+class Parts:
+    inner: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class SlottedParts:
+    inner: object
+
+
+class Plain:
+    def __init__(self, inner):
+        self.inner = inner
+
+
+class Parent(layers.Layer):
+    def __init__(self, hold, get):
+        self.held, self.get = hold(layers.Dense(2)), get
+
+    def forward(self, x):
+        return self.get(self.held)(x)
+
+
+FOUND = {
+    "held.inner": [(kind, lambda held: held.inner) for kind in (Parts, SlottedParts)]
+    + [(lambda layer: types.SimpleNamespace(inner=layer), lambda held: held.inner)]
+    + [(lambda layer: collections.UserDict(inner=layer), lambda held: held["inner"])],
+    "held.0": [(lambda layer: collections.deque([layer]), lambda held: held[0])],
+    "held": [(md.compile, lambda held: held)],
+    "held.0.inner": [(lambda layer: [Parts(md.compile(layer))], lambda held: held[0].inner)],
+}
+
+
+@pytest.mark.parametrize(("name", "hold", "get"), [(name, *way) for name, ways in FOUND.items() for way in ways])
+def test_a_held_layer_is_moved_trained_and_saved(name, hold, get, device, mode, tmp_path):
+    model, twin, x = Parent(hold, get).to_device(device), Parent(hold, get), np.ones((1, 3), np.float32)
+    model.setup((3,))
+    assert [(each, w.device) for each, w in model.named_parameters()] == [
+        (f"{name}.{w}", device) for w in ("weight", "bias")
+    ]
+    sgd = optim.SGD(model.parameters(), 0.5)
+
+    @mode
+    def step():
+        with md.Tape() as tape:
+            loss = model(x).sum()
+        sgd.step(tape.gradients(loss))
+
+    step()
+    assert model.state_dict()[f"{name}.bias"].tolist() == [-0.5, -0.5]
+    md.save(model, tmp_path / "model.safetensors")
+    md.load(twin, tmp_path / "model.safetensors")
+    assert_same_state(twin, model, 0)
+    np.testing.assert_allclose(twin.eval()(x), model.eval()(x), 1e-5)
+
+
+HIDDEN = {
+    "object": Plain,
+    "set": lambda layer: {layer},
+    "closure": lambda layer: lambda x: layer(x),
+    "method": lambda layer: layer.forward,
+    "compiled_method": lambda layer: md.compile(layer.forward),
+    "partial": functools.partial,
+    "variable_in_an_object": lambda layer: [Plain({"w": md.Variable(1.0)})],
+}
+
+
+@pytest.mark.parametrize("hold", HIDDEN)
+def test_a_layer_held_where_it_has_no_name_is_an_error(hold):
+    model = Parent(HIDDEN[hold], None)
+    for use in (model.parameters, model.state_dict):
+        with pytest.raises(StateError, match=r"model\.held.* neither trained nor saved"):
+            use()
+
+
+def test_a_layer_may_point_to_its_trainer_its_optimiser_and_its_own_children():
+    model = layers.Sequential(layers.Dense(2))
+    model.setup((3,))
+    model[0].trainer = Plain([model, layers.Dense(1)])
+    model.sgd, model.first = optim.SGD(model.parameters(), 0.1), model[0].forward
+    assert list(model.state_dict()) == ["0.weight", "0.bias"]
+
+
+@pytest.mark.parametrize("first_use", ["setup", "call", "compiled_call"])
+def test_a_float64_constant_does_not_make_the_weights_float64(first_use):
+    class Centred(layers.Layer):
+        def __init__(self):
+            self.dense = layers.Dense(2)
+
+        def forward(self, x):
+            return self.dense(x - np.array([0.5, 0.25]))
+
+    model = Centred()
+    if first_use == "setup":
+        model.setup((2,))
+    else:
+        (model if first_use == "call" else md.compile(model))(normal(1, 2))
+    assert model.dense.weight.dtype == np.float32
+
+
+def test_train_takes_the_mode():
+    model = layers.Sequential(layers.Dropout())
+    assert [model.train(mode)[0].training for mode in (False, True)] == [False, True]
+    with pytest.raises(md.MinidlError, match="mode"):
+        model.train(normal(2))
+
+
+def test_a_parameter_that_is_too_large_is_an_error_and_leaves_the_layer_unbuilt():
+    model = layers.Dense(10**6)
+    with pytest.raises(md.MinidlError, match=r"\(1000000, 1000000\)"):
+        model.setup((10**6,))
+    assert model.setup((1,)) == (10**6,)
