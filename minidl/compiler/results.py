@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import gc
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -42,8 +41,7 @@ class _Fresh(NamedTuple):
     value: Any
 
 
-@dataclass
-class _Pairs:
+class _Pairs(NamedTuple):
     """A dict whose keys are traced too, as those of the gradients of inputs are."""
 
     items: list[tuple[Any, Any]]

@@ -26,11 +26,10 @@ _registering = Lock()
 
 
 def is_record(value: object) -> bool:
-    """Whether a value is a dataclass or a namespace of data. One that can be called, such as a layer, is not."""
-    named = (
-        dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace) or hasattr(type(value), "__attrs_attrs__")
-    )
-    return named and not callable(value)
+    """Whether a value is a dataclass or a namespace of the user's data. A callable one, such as a layer, is not."""
+    kind = type(value)
+    has_fields = dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__") or issubclass(kind, SimpleNamespace)
+    return has_fields and not callable(value) and not str(kind.__module__).startswith("minidl.")
 
 
 def attributes_of(thing: object) -> dict[str, Any]:

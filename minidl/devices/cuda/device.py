@@ -11,6 +11,7 @@ from cuda.bindings import driver
 from minidl.core.device import Buffer, Step, strided
 from minidl.core.device import device as find_device
 from minidl.core.errors import DeviceMemoryError
+from minidl.core.forks import Lock
 from minidl.core.op import Launch
 from minidl.core.settings import format_bytes
 from minidl.core.spec import UINT8, Array, Spec, as_dtype
@@ -34,6 +35,9 @@ class CudaDevice(SolverDevice):
 
     def __init__(self, index: int, capability: tuple[int, int]) -> None:
         self.gpu = gpu = Gpu(index, capability)
+        # While one thread captures the stream, another's launch would join that graph. cuDNN's and cuBLAS's handles,
+        # too, serve one thread at a time.
+        self.exclusive = Lock()
         if capability < AMPERE:
             self.precisions = ("fp32", "fp16")
         # A pool of our own: all work on it goes through one stream, so freed memory can be reused at once.
@@ -63,7 +67,8 @@ class CudaDevice(SolverDevice):
             return _NOTHING
         self.gpu.activate()
         try:
-            memory = self._pool.malloc(nbytes)
+            with self.exclusive:  # Growing the pool may free blocks, which would spoil a capture.
+                memory = self._pool.malloc(nbytes)
         except (cupy.cuda.memory.OutOfMemoryError, OverflowError):
             free = format_bytes(checked(driver.cuMemGetInfo())[0])
             raise DeviceMemoryError(
@@ -83,11 +88,13 @@ class CudaDevice(SolverDevice):
             return
         self.gpu.activate()
         if not any(array.strides) and not any(array.flat[:1].tobytes()):  # one zero, repeated
-            checked(driver.cuMemsetD8Async(buffer.address, 0, spec.nbytes, self.gpu.stream))
+            with self.exclusive:
+                checked(driver.cuMemsetD8Async(buffer.address, 0, spec.nbytes, self.gpu.stream))
         else:
             # Our own pageable copy: the driver has staged it by the time it returns, whatever the caller does next.
             host = np.array(array.transpose(spec.order), spec.dtype, order="C")
-            checked(driver.cuMemcpyHtoDAsync(buffer.address, host.ctypes.data, spec.nbytes, self.gpu.stream))
+            with self.exclusive:
+                checked(driver.cuMemcpyHtoDAsync(buffer.address, host.ctypes.data, spec.nbytes, self.gpu.stream))
 
     def pinned(self, nbytes: int) -> Array:
         self.gpu.activate()
@@ -96,8 +103,9 @@ class CudaDevice(SolverDevice):
     def send(self, buffer: Buffer, pinned: Array) -> None:
         self.gpu.activate()
         # The pool may have handed out memory that earlier launches still use, so the second stream waits for them.
-        checked(driver.cuEventRecord(self._launched, self.gpu.stream))
-        checked(driver.cuStreamWaitEvent(self._sending, self._launched, 0))
+        with self.exclusive:
+            checked(driver.cuEventRecord(self._launched, self.gpu.stream))
+            checked(driver.cuStreamWaitEvent(self._sending, self._launched, 0))
         checked(driver.cuMemcpyHtoDAsync(buffer.address, pinned.ctypes.data, pinned.nbytes, self._sending))
 
     def await_sent(self) -> None:
@@ -108,17 +116,18 @@ class CudaDevice(SolverDevice):
         host = np.empty(spec.nbytes, UINT8)
         if spec.nbytes:
             self.gpu.activate()
-            checked(driver.cuMemcpyDtoHAsync(host.ctypes.data, buffer.address, spec.nbytes, self.gpu.stream))
-            self.synchronize()
+            with self.exclusive:
+                checked(driver.cuMemcpyDtoHAsync(host.ctypes.data, buffer.address, spec.nbytes, self.gpu.stream))
+                self.gpu.synchronize()
         return np.asarray(strided(host, 0, spec), order="C")
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         if source.nbytes:
             self.gpu.activate()
-            checked(driver.cuMemcpyDtoDAsync(target.address, source.address, source.nbytes, self.gpu.stream))
+            with self.exclusive:
+                checked(driver.cuMemcpyDtoDAsync(target.address, source.address, source.nbytes, self.gpu.stream))
 
     def view(self, buffer: Buffer, spec: Spec) -> Any:
-        self.gpu.activate()
         self.synchronize()  # whoever takes the array knows nothing of our stream
         if not spec.size:
             return cupy.empty(spec.shape, spec.dtype)
@@ -136,13 +145,18 @@ class CudaDevice(SolverDevice):
         return Buffer(array.data, 0, spec.nbytes, array.data.ptr), spec
 
     def compile(self, sources: Sequence[str]) -> None:
-        self.gpu.compile(sources)
+        with self.exclusive:
+            self.gpu.compile(sources)
 
     def synchronize(self) -> None:
-        self.gpu.synchronize()
+        self.gpu.activate()
+        with self.exclusive:
+            self.gpu.synchronize()
 
     def capture(self, steps: Sequence[Step]) -> Launch:
-        return capture.capture_steps(self.gpu, steps)
+        with self.exclusive:
+            return capture.capture_steps(self.gpu, steps)
 
     def time_each(self, launches: Sequence[Launch]) -> list[float]:
-        return capture.time_each(self.gpu, launches)
+        with self.exclusive:
+            return capture.time_each(self.gpu, launches)
