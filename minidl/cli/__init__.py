@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser().parse_args(argv)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            warnings.showwarning = _show_warning
             arguments.run(arguments)
     except _UsageError as error:
         return _fail(BAD_USAGE, str(error))
@@ -83,6 +83,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _tell(message: str) -> None:
     print("minidl:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    if world.leads() or category is not UserWarning:  # Every rank reads the same data, and finds the same in it.
+        _tell(f"warning: {message}")
 
 
 def _fail(status: int, message: str) -> int:

@@ -145,7 +145,7 @@ class Samples:
             return str(self.files[row])
         if self.records is not None:
             return self.records.name(row)
-        return f"sample {row if self.positions is None else self.positions[row]} (counting from 0)"
+        return f"the sample at index {row if self.positions is None else self.positions[row]}"
 
 
 def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) -> Samples:

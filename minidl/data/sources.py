@@ -230,16 +230,17 @@ def fingerprint(found: Found, version: int = 2) -> str:
     for samples in filter(None, (found.training, found.held_out, found.validation)):
         names = [] if samples.files is None else map(os.path.basename, samples.files)
         checksum = zlib.crc32(os.fsencode("\0".join([*samples.class_names, *names])), checksum)
-        for array in _checked_arrays(samples, version):
+        for array, dtype in _checked_arrays(samples, version):
             for part in np.array_split(array, array.nbytes // 2**24 + 1):
-                checksum = zlib.crc32(part.tobytes(), checksum)
+                checksum = zlib.crc32(part.astype(dtype, copy=False).tobytes(), checksum)
     return f"{checksum:08x}"
 
 
-def _checked_arrays(samples: Samples, version: int) -> list[Array]:
+def _checked_arrays(samples: Samples, version: int) -> list[tuple[Array, Any]]:
+    """Return the arrays that a fingerprint covers, each with the type in which it does."""
     in_memory = isinstance(samples.inputs, np.ndarray)
     if version == 1:
-        return [samples.labels.astype("<i8"), *([samples.images] if in_memory else [])]
+        return [(samples.labels, "<i8"), *([(samples.images, samples.inputs.dtype)] if in_memory else [])]
     # A damaged file may be replaced before a run resumes, as long as the split stays the same.
-    arrays = [samples.digests if in_memory else None, units(samples), samples.labels]
-    return [array for array in arrays if isinstance(array, np.ndarray)]
+    arrays = [(samples.digests if in_memory else None, "<u8"), (units(samples), "<i8"), (samples.labels, "<f4")]
+    return [(array, dtype) for array, dtype in arrays if isinstance(array, np.ndarray)]

@@ -144,6 +144,8 @@ class Evaluation:
         if self.interval:
             low, high = (shown(headline, end) for end in self.interval)
             lines.append(("", f"95% interval of the {title(headline)}: {low} to {high}"))
+        elif self.baseline:
+            lines.append(("", "there are too few samples or groups for an interval"))
         if self.baseline:
             lines.append(("", f"{self._task.guess}: {in_words(self.baseline)}"))
         if self.left_out:
@@ -151,7 +153,7 @@ class Evaluation:
         present = [(right / count, name, count) for name, right, _, count in self._class_counts() if count]
         counts = [count for _, _, count in present]
         if present and max(counts) >= UNEVEN * min(counts):
-            worst = [f"{name} {recall:.1%} of {count:,}" for recall, name, count in sorted(present)[:12]]
+            worst = [f"{name}: {recall:.1%} of {count:,}" for recall, name, count in sorted(present)[:12]]
             lines.append(("recall", "; ".join(worst) + "; the rest are higher" * (len(present) > 12)))
         return lines + [("warning", warning) for warning in self._warnings()]
 

@@ -64,4 +64,4 @@ def test_copies_of_training_samples_leave_a_part_that_the_user_held_out():
     with pytest.warns(UserWarning, match="left out 5 of 15 held-out samples, as copies"):
         dataset = md.data.load(samples.take(slice(40)), held_out=samples.take(slice(35, None)))
     np.testing.assert_array_equal(dataset.held_out.inputs, samples.inputs[40:])
-    assert dataset.held_out.name(0) == "sample 40 (counting from 0)"
+    assert dataset.held_out.name(0) == "the sample at index 40"

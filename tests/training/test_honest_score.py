@@ -137,7 +137,7 @@ def test_a_rare_class_is_learnt_and_a_model_that_finds_none_of_it_says_so(capsys
     fit((x, y), lambda: layers.Dense(2), epochs=3)
     for text in (capsys.readouterr().out, Path("run/report.html").read_text("utf-8").replace("&#39;", "'")):
         assert "always guessing the commonest class: accuracy 95.50%" in text
-        assert "sick 0.0% of 9" in text
+        assert "sick: 0.0% of 9" in text
         assert "finds none of the samples of 'sick'" in text
         assert "95% interval of the accuracy: 91.67% to 97.61%" in text  # This is Wilson's for 191 of 200.
     # Unweighted, the best rule for classes that overlap this much finds 13% of the sick; weighted, it finds 47%.

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
-from minidl import layers, ops, training
+from minidl import data, layers, ops, training
 from minidl.core.errors import ArgumentError, ShapeError, StateError
 from minidl.training.keeper import Keeper
 
@@ -122,6 +122,14 @@ def test_a_loss_of_the_users_own_is_minimised_and_is_needed_to_resume():
         training.fit((X, labels), layers.Dense(1), resume=True, **options)
     with pytest.raises(ShapeError, match="Tensor of one number, but this gave shape"):
         training.fit((X, labels), layers.Dense(1), loss=lambda y, labels: y, **options | {"out": "other"})
+
+
+def test_a_data_set_that_was_loaded_beforehand_gives_a_loss_its_labels_unchanged():
+    dataset = data.load(CASES["tokens"][:2])
+    classifier = training.fit(
+        dataset, tagger(), loss=token_loss, out="run", epochs=1, device="reference", verbose=False
+    )
+    assert classifier.evaluate(dataset).metrics == {"held_out_loss": pytest.approx(lines("run")[0]["held_out_loss"])}
 
 
 class Recurrent(layers.Layer):

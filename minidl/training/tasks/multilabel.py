@@ -59,6 +59,10 @@ class Multilabel(Task, frozen=True, tag="multilabel"):
     def errors(self, summaries: Array, labels: Any) -> Array:
         return np.asarray(np.where(self.predicted(summaries) == labels, 0, np.abs(summaries - labels)).sum(1))
 
+    def merit(self, summaries: Array, labels: Any) -> float:
+        """The F1 of a few samples moves in large steps, so the Brier loss decides."""
+        return -float(np.average(np.square(summaries - labels), weights=np.where(labels, self.weights, 1)))
+
     def class_counts(self, summaries: Array, labels: Any) -> Array:
         return np.asarray(self.tallies(summaries, labels)[:, :3].sum(0))
 
