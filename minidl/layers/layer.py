@@ -189,6 +189,10 @@ class Layer:
         """The attributes, under the names that their children and Variables go by."""
         return {name: value for name, value in vars(self).copy().items() if name not in BOOKKEEPING}
 
+    def _unless_saved(self) -> Mapping[str, Array]:
+        """The values of the Variables that an earlier release's files lack."""
+        return {}
+
     def _scope(self, scope: Scope) -> Scope:
         """The scope of this layer's ops."""
         return scope

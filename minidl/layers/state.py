@@ -100,7 +100,8 @@ def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
     An unbuilt layer is built from the saved shapes if it can tell its input's from them, as minidl's own can. Any
     other keeps its values, and checks them when its first input builds it.
     """
-    unclaimed = as_arrays(values)
+    unsaved = {joined(at, name): x for at, layer in root._named_layers() for name, x in layer._unless_saved().items()}
+    unclaimed = unsaved | as_arrays(values)
     with ExitStack() as undo:
         owned = {name for name, _ in root._named_variables()}
         for prefix, layer in reversed(list(root._named_layers())):  # children first, so that each claims its own

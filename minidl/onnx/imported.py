@@ -1,7 +1,7 @@
 """An ONNX model as a Layer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import onnx
 
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, DTypeError, FileError, MinidlError, ShapeError
-from minidl.core.spec import DType
+from minidl.core.spec import Array, DType
 from minidl.core.tensor import Tensor
 from minidl.layers import Layer
 from minidl.layers.calling import Outline, require_tensor
@@ -58,6 +58,10 @@ class Imported(Layer):
 
     def _attributes(self) -> dict[str, Any]:
         return {"" if name == "_weights" else name: value for name, value in super()._attributes().items()}
+
+    def _unless_saved(self) -> Mapping[str, Array]:
+        """The first release left these constants out of its files, and never changed them."""
+        return self._plan.optional
 
     def _placement(self) -> tuple[Device | None, DType | None]:
         """Arrays keep their type until `accept` gives each the one that the file declares."""

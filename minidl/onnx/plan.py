@@ -1,6 +1,7 @@
 """A model's inputs, steps and constants, and which of its tensors are Variables."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,14 +11,12 @@ import onnx
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.spec import FLOATS, Array, DType
 from minidl.core.tensor import Tensor, Variable
-from minidl.onnx import reading
+from minidl.onnx import reading, weights
 from minidl.onnx.running import Pass, Values, on_host
 from minidl.onnx.steps import Step, steps_of
 
-_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "RNN", "GRU", "LSTM")
-# What these read at these positions is a fixed figure, such as the mean of the pixels, and not something learnt.
-_FIXED = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,), "Pow": (1,), "RotaryEmbedding": (1, 2)}
-_FIXED |= dict.fromkeys(("RNN", "GRU", "LSTM"), (5, 6))
+# The first release made weights of these operators' constants, in a file that had no others.
+_FIRST_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "RNN", "GRU", "LSTM")
 
 
 class Input(NamedTuple):
@@ -62,7 +61,11 @@ class Plan:
         tensors = [tensor for tensor in graph.initializer if tensor.name in read]
         arrays = reading.read_tensors(tensors, folder)
         self.constants: Values = {tensor.name: array for tensor, array in zip(tensors, arrays, strict=True)}
-        self._marks = {t.name: t.doc_string for t in tensors if t.doc_string in (reading.LEARNT, reading.NOT_LEARNT)}
+        self._initializers = set(self.constants)
+        described = {tensor.name: tensor.doc_string for tensor in tensors}
+        described |= {name: tensor.doc_string for name, tensor in reading.in_constant_nodes(graph.node).items()}
+        self._marks = {name: text for name, text in described.items() if text in (reading.LEARNT, reading.NOT_LEARNT)}
+        self.optional: dict[str, Array] = {}  # the first values of the Variables that saved weights may lack
 
         varying = {each.name for each in self.inputs}  # with the inputs' values, and not only with their shapes
         for step in self.steps:
@@ -80,14 +83,31 @@ class Plan:
 
     def take_variables(self) -> dict[str, Variable]:
         """Make Variables of the weights, and compute what the remaining constants decide."""
-        self._untie()
-        weights = {name: self.constants.pop(name) for name in list(self.constants) if self._can_vary(name)}
+        self._fold(lambda step: step.op_type == "Constant")
+        twins = self._untie()
+        stored = [name for name in self.constants if twins.get(name, name) in self._initializers or name in self._marks]
+        found = self._taken(stored)
+        if found and not self._marks:  # minidl's own files mark all their weights
+            floats = self._floats()
+            hidden = set(weights.placed_as_weights(self.steps, floats | found)) - weights.stand_ins(self.steps, floats)
+            self.optional = self._taken(name for name in floats if name in hidden)
         self._fold()
-        if not weights:  # some exporters keep them all in Constant nodes
-            names = (name for step in self.steps if step.op_type in _WITH_WEIGHTS for name in step.operands)
-            weights = {name: self.constants.pop(name) for name in names if self._can_vary(name)}
-        learnt = self._learnt(weights)
-        return {name: Variable(weights.pop(name), name in learnt) for name in list(weights)}
+        if not found:  # some exporters keep them all in Constant nodes
+            read = (name for step in self.steps if step.op_type in _FIRST_WITH_WEIGHTS for name in step.operands)
+            placed = list(weights.placed_as_weights(self.steps, self._floats()))
+            placed += weights.vectors_after_weights(self.steps, self._floats(), placed.copy())
+            found, self.optional = self._taken(read), self._taken(placed)
+        found |= self.optional
+        learnt = weights.used_as_parameters(self.steps, found) - self._marks.keys()
+        learnt |= {name for name, mark in self._marks.items() if mark == reading.LEARNT}
+        return {name: Variable(found.pop(name), name in learnt) for name in list(found)}
+
+    def _taken(self, names: Iterable[str]) -> dict[str, Array]:
+        """Remove from the constants those of these that can be Variables."""
+        return {name: self.constants.pop(name) for name in names if self._can_vary(name)}
+
+    def _floats(self) -> dict[str, Array]:
+        return {name: array for name, array in self.constants.items() if self._can_vary(name)}
 
     def _read(self) -> set[str]:
         return {*self.outputs, *(name for step in self.steps for name in step.inputs)}
@@ -98,8 +118,12 @@ class Plan:
             return False
         return name in self._marks or (array.dtype in FLOATS and array.ndim > 0)
 
-    def _untie(self) -> None:
-        """Other exporters store equal tensors once. What they pass through Identity, and statistics, were never one."""
+    def _untie(self) -> dict[str, str]:
+        """Copy the constants that were never one, and give each copy's original.
+
+        Other exporters store equal tensors once. What they pass through Identity, and statistics, are such tensors.
+        """
+        twins: dict[str, str] = {}
         readers = Counter(name for step in self.steps for name in step.inputs)
 
         def may_be_merged(name: str) -> bool:
@@ -108,17 +132,19 @@ class Plan:
         for step in self.steps:
             if step.op_type == "Identity" and may_be_merged(step.inputs[0]):
                 self.constants[step.outputs[0]] = self.constants[step.inputs[0]]
+                twins[step.outputs[0]] = twins.get(step.inputs[0], step.inputs[0])
             if step.op_type == "BatchNormalization":
                 for position, statistic in ((3, "running_mean"), (4, "running_var")):
                     if may_be_merged(name := step.operands[position]) and readers[name] > 1:
                         step.operands[position] = own = f"{step.outputs[0]}.{statistic}"
-                        self.constants[own] = self.constants[name]
+                        self.constants[own], twins[own] = self.constants[name], twins.get(name, name)
         self._keep([step for step in self.steps if step.outputs[0] not in self.constants])
+        return twins
 
-    def _fold(self) -> None:
+    def _fold(self, chosen: Callable[[Step], bool] = lambda step: True) -> None:
         folding, remaining = Pass(self.constants, None, None, False), []
         for step in self.steps:
-            if on_host(step, self.constants):
+            if chosen(step) and on_host(step, self.constants):
                 folding.take(step)
             else:
                 remaining.append(step)
@@ -128,21 +154,3 @@ class Plan:
         self.steps = steps
         read = self._read()
         self.constants = {name: array for name, array in self.constants.items() if name in read}
-
-    def _learnt(self, weights: dict[str, Array]) -> set[str]:
-        """Those that minidl's export marked so and, of the unmarked, those that are used as parameters are."""
-        guessed = {
-            name
-            for step in self.steps
-            for position, name in enumerate(step.operands)
-            if name in weights
-            and position not in _FIXED.get(step.op_type, ())
-            and not (step.op_type == "Mul" and weights[name].size == 1)  # as the scale of attention is
-        }
-        unmarked = {name for name in guessed - self._marks.keys() if not _is_mask(weights[name])}
-        return unmarked | {name for name, mark in self._marks.items() if mark == reading.LEARNT}
-
-
-def _is_mask(array: Array) -> bool:
-    """Whether it holds a stand-in for infinity, which weight decay or an average would turn into NaN."""
-    return bool(array.size) and not max(float(array.max()), -float(array.min())) < 1e4

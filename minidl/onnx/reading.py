@@ -2,6 +2,8 @@
 
 import graphlib
 import math
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +64,25 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_local_functions(model)
 
 
+def in_constant_nodes(nodes: Iterable[onnx.NodeProto]) -> dict[str, onnx.TensorProto]:
+    """The tensors that Constant nodes hold, by the name of the node's output."""
+    constants = (node for node in nodes if node.op_type == "Constant" and node.output)
+    return {node.output[0]: each.t for node in constants for each in node.attribute if each.type == each.TENSOR}
+
+
 def read_tensors(tensors: list[onnx.TensorProto], folder: Path | None) -> list[Array]:
     """Their values. What they claim is checked before anything is allocated."""
+    return [_values(tensor, size, folder) for tensor, size in zip(tensors, claimed_bytes(tensors), strict=True)]
+
+
+def claimed_bytes(tensors: list[onnx.TensorProto]) -> list[int]:
+    """The size of each, if together they are within the limit."""
     if any(min(tensor.dims, default=0) < 0 for tensor in tensors):
         raise damaged("a tensor has a negative size")
     claimed = [math.prod(tensor.dims) * TYPES[tensor.data_type].itemsize for tensor in tensors]
     if sum(claimed) > MOST_WEIGHT_BYTES:
         raise FileError(f"the model claims {sum(claimed):,} bytes of weights, but minidl reads at most 64 GiB.")
-    return [_values(tensor, size, folder) for tensor, size in zip(tensors, claimed, strict=True)]
+    return claimed
 
 
 def _values(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array:
@@ -81,6 +94,20 @@ def _values(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array:
         raise damaged(f"{tensor.name!r} does not hold the values of its shape, {tuple(tensor.dims)}") from None
 
 
+def _belongs_to(folder: Path, file: Path) -> bool:
+    """Whether a file lies in the model's folder or, if that is in the Hugging Face cache, among the cache's blobs.
+
+    Both paths are free of links. In that cache `<repository>/snapshots/<revision>/` holds links to
+    `<repository>/blobs/<hash>`, which may in turn be a link to the blobs that all repositories share.
+    """
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    shared = re.fullmatch("[0-9a-f]{64}", file.name) and file.parent.name == file.name[:2]
+    return file.is_relative_to(folder) or any(
+        file.parent == each / "blobs" or (shared and file.parent.parent == each.parent / "blobs")
+        for each in repositories
+    )
+
+
 def _external(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries.get("location", ""), int(entries.get("offset", 0))
@@ -88,7 +115,7 @@ def _external(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array
         raise FileError(f"{tensor.name!r} is in external data. Read the model with onnx.load, which fetches that.")
     relative = Path(location)
     try:
-        if relative.anchor or ".." in relative.parts or not (folder / relative).resolve().is_relative_to(folder):
+        if relative.anchor or ".." in relative.parts or not _belongs_to(folder, (folder / relative).resolve()):
             raise FileError(
                 f"{tensor.name!r} is kept in {location!r}, but external data is read only from the model's own folder, "
                 "by a relative path without `..` or a link that leads out. Copy the data beside the model."

@@ -144,4 +144,6 @@ def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
         made.update(node.output)
     if missing := read - made:
         raise reading.damaged(f"nothing computes its output {missing.pop()!r}")
+    stored = [tensor for tensor in graph.initializer if tensor.name in read]
+    reading.claimed_bytes(stored + [a.t for node in nodes for a in node.attribute if a.type == a.TENSOR])
     return [_step(node, opset, folder, read) for node in nodes]

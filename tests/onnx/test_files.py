@@ -12,6 +12,7 @@ from minidl import layers
 from minidl.core.errors import FileError
 from tests.onnx.support import model_of, saved
 from tests.support.arrays import assert_close, normal
+from tests.support.systems import needs_posix
 
 WEIGHT = normal(4, 3)
 PRODUCT = "(float[n, 4] x) => (float[n, 3] y) { y = MatMul(x, w) }"
@@ -114,6 +115,7 @@ def test_external_data_is_read_from_the_files_folder(path):
         md.onnx.backend.prepare(external(location="data/w.bin"))
 
 
+@needs_posix
 def test_external_data_is_read_from_nowhere_else(path):
     outside = path.parent.parent / "w.bin"
     for file in (outside, path.parent / "w.bin"):
@@ -122,6 +124,74 @@ def test_external_data_is_read_from_nowhere_else(path):
     (path.parent / "up").symlink_to(outside.parent)
     for location in ("../w.bin", "../folder/w.bin", outside, path.parent / "w.bin", "link.bin", "up/w.bin"):
         assert "only from the model's own folder" in refusal(external(location=location), path)
+
+
+@pytest.fixture
+def snapshot(tmp_path):
+    """The folder `onnx` of a model in the Hugging Face cache, with the model's file and a link to its blobs."""
+    (folder := tmp_path / "hub/models--owner--name/snapshots/0123abcd/onnx").mkdir(parents=True)
+    (blobs := tmp_path / "hub/models--owner--name/blobs").mkdir()
+    saved(external(location="model.onnx_data"), blobs / "aa")
+    for name, blob in (("model.onnx", "aa"), ("model.onnx_data", "bb")):
+        (folder / name).symlink_to(f"../../../blobs/{blob}")
+    return folder
+
+
+@needs_posix
+@pytest.mark.parametrize(
+    "place, loads",
+    [
+        ("hub/models--owner--name/blobs/bb", True),
+        (f"hub/blobs/cc/{'c' * 64}", True),
+        ("hub/models--owner--other/blobs/bb", False),
+        ("hub/models--owner--name/refs/main", False),
+        ("hub/blobs/cc/token", False),
+        (f"blobs/cc/{'c' * 64}", False),
+        ("token", False),
+    ],
+)
+def test_in_the_hugging_face_cache_a_link_may_lead_only_to_the_models_blobs(snapshot, tmp_path, place, loads):
+    (file := tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(WEIGHT.tobytes())
+    if not (blob := snapshot.parents[2] / "blobs/bb").exists():
+        blob.symlink_to(file)
+    if loads:
+        assert_close(md.onnx.load(snapshot / "model.onnx").state_dict()["w"], WEIGHT, 0)
+    else:
+        with pytest.raises(FileError, match="only from the model's own folder"):
+            md.onnx.load(snapshot / "model.onnx")
+
+
+@needs_posix
+def test_the_cache_opens_no_other_way_out(snapshot, tmp_path):
+    (blobs := snapshot.parents[2] / "blobs").joinpath("bb").write_bytes(WEIGHT.tobytes())
+    assert "own folder" in refusal(external(location="../../../blobs/bb"), snapshot / "other.onnx")
+    blobs.symlink_to(blobs.rename(tmp_path / "private"))
+    with pytest.raises(FileError, match="own folder"):
+        md.onnx.load(snapshot / "model.onnx")
+
+
+def test_constant_nodes_keep_to_the_folder_and_count_towards_the_limit(path):
+    def in_constants(count, dims, location):
+        names = [f"c{n}" for n in range(count)]
+        (tensor,) = external(location=location).graph.initializer
+        tensor.dims[:] = dims
+        model = model_of(f"() => (y) {{ y = Sum({', '.join(names)}) }}")
+        for name in names:
+            model.graph.node.insert(0, onnx.helper.make_node("Constant", [], [name], value=tensor))
+        return model
+
+    assert "own folder" in refusal(in_constants(1, WEIGHT.shape, "../w.bin"), path)
+    assert "at most 64 GiB" in refusal(in_constants(65, [2**28], "w.bin"), path)
+
+
+@pytest.mark.parametrize("far", [2**29, 2**31 - 1, 2**31, 2**62])
+@pytest.mark.parametrize("node", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])
+def test_a_tiny_file_with_huge_strides_and_padding_is_refused(node, far, path):
+    window, weight = ("", ", w") if "Conv" in node else (f"kernel_shape = [{2 * far - 1}, 1],", "")
+    attributes = f"{window} strides = [{far}, 1], pads = [{far - 1}, 0, {far - 1}, 0]"
+    text = f"(float[1, 1, 4, 8] x) => (y) {{ y = {node}<{attributes}>(x{weight}) }}"
+    assert "do not fit" in refusal(model_of(text, w=np.ones((1, 1, 1, 1), "float32")), path)
 
 
 @pytest.mark.parametrize(

@@ -135,11 +135,6 @@ def test_only_what_looks_learnt_is_a_parameter(path):
     )
 
 
-def test_weights_in_constant_nodes_are_parameters(path):
-    text = "(float[n, 2] x) => (float[n, 1] y) { w = Constant<value = float[2, 1] {1, 2}>() y = MatMul(x, w) }"
-    assert list(dict(md.onnx.load(saved(model_of(text), path)).named_parameters())) == ["w"]
-
-
 def test_shape_arithmetic_launches_nothing(path):
     text = """(float[n, m, 4] x) => (float[n, k] y) {
         s = Shape(x) n = Gather(s, zero) m = Gather(s, one) wide = Mul(m, four) to = Concat<axis = 0>(n, wide)

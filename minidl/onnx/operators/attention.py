@@ -1,5 +1,7 @@
 """Matrix products and attention."""
 
+import functools
+import itertools
 import math
 
 from minidl import ops
@@ -8,7 +10,7 @@ from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.errors import ShapeError
 from minidl.core.matmul import Matmul
-from minidl.core.spec import BOOL, FLOAT64, FLOATS, widened
+from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import Operand, operator
 from minidl.ops.arranging import along
@@ -17,7 +19,24 @@ from minidl.ops.attention import softmax_or_zeros
 
 @operator("MatMul")
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if a.dtype in FLOATS else (a.astype(FLOAT64) @ b.astype(FLOAT64)).astype(a.dtype)
+    return a @ b if a.dtype in FLOATS else _integer_product(a, b)
+
+
+def _integer_product(a: Tensor, b: Tensor) -> Tensor:
+    """The exact product, by long multiplication with digits so short that their sums in float64 never round."""
+    bits = (53 - max(a.shape[-1:], default=1).bit_length()) // 2
+    count = math.ceil(8 * a.dtype.itemsize / bits)
+
+    def digits(x: Tensor) -> list[Tensor]:
+        rests = itertools.accumulate(range(count - 1), lambda rest, _: rest // (1 << bits), initial=x.astype(INT64))
+        return [(rest % (1 << bits)).astype(FLOAT64) for rest in rests]
+
+    of_a, of_b = digits(a), digits(b)
+    places = [
+        functools.reduce(ops.add, [(of_a[n] @ of_b[place - n]).astype(INT64) for n in range(place + 1)])
+        for place in reversed(range(count))
+    ]
+    return functools.reduce(lambda total, place: total * (1 << bits) + place, places).astype(a.dtype)
 
 
 @operator("Gemm")
@@ -30,6 +49,9 @@ def _gemm(
         (y,) = apply(Matmul(bool(transA), bool(transB)), a, b)
     else:
         y = _matmul(a.transpose(*range(a.ndim - 2), -1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
+    if y.dtype not in FLOATS:  # whole factors keep the sum exact
+        wide, factor = (INT64, int) if alpha.is_integer() and beta.is_integer() else (FLOAT64, float)
+        return (y.astype(wide) * factor(alpha) + (0 if c is None else c.astype(wide) * factor(beta))).astype(y.dtype)
     if c is None or not beta:
         return y if alpha == 1 else (y * alpha).astype(y.dtype)
     if alpha == beta == 1:

@@ -9,8 +9,8 @@ import numpy as np
 from minidl import ops
 from minidl.core import shapes
 from minidl.core.elementwise import compute
-from minidl.core.expr import Expr, call, where
-from minidl.core.spec import BOOL, FLOAT64, FLOATS
+from minidl.core.expr import Expr, call, const, where
+from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import Operand, enter, operator
 from minidl.onnx.reading import TYPES
@@ -21,7 +21,8 @@ def _number(value: Any) -> Any:
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
 
 
-def _rounded(x: Expr) -> Expr:
+def rounded(x: Expr) -> Expr:
+    """The nearest whole number, and of two the even one."""
     below = call("floor", x)
     odd = call("remainder", below, 2).equals(1)
     return where((x - below > 0.5) | ((x - below).equals(0.5) & odd), below + 1, below)
@@ -71,7 +72,7 @@ enter(
     PRelu=lambda x, slope: compute(lambda x, slope: where(x > 0, x, x * slope), x, slope, dtype=x.dtype),
     Reciprocal=lambda x: 1 / x,
     Relu=ops.relu,
-    Round=lambda x: compute(_rounded, x),
+    Round=lambda x: compute(rounded, x),
     Selu=lambda x, *, alpha, gamma: compute(lambda x: gamma * where(x > 0, x, alpha * _below_zero(x)), x),
     Sigmoid=ops.sigmoid,
     Sign=lambda x: compute(lambda x: where(x > 0, 1, where(x < 0, -1, 0)), x, dtype=x.dtype),
@@ -108,7 +109,7 @@ def _clip(x: Tensor, *, min: Operand = None, max: Operand = None) -> Tensor:
 
 
 @operator("Div")
-def _divide(a: Tensor, b: Tensor) -> Tensor:
+def divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in FLOATS:
         return a / b
     return compute(lambda a, b: call("floor_divide", a, b) + _towards_zero(a, b).cast(a.dtype), a, b)
@@ -123,15 +124,37 @@ def _remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     return compute(lambda a, b: call("remainder", a, b) - where(_towards_zero(a, b), b, 0), a, b)
 
 
+def _whole_power(base: Expr, exponent: Expr) -> Expr:
+    """The power of an integer to a whole exponent, by squaring. A negative exponent gives the quotient, cut to zero."""
+    base, exponent = base.cast(INT64), exponent.cast(INT64)
+    # Only the powers of 0, 1 and -1 fit beyond the 63rd, or are not 0 below the 0th, and those repeat in twos.
+    bits = where((exponent < 0) | (exponent > 63), 62 + call("remainder", exponent, 2), exponent)
+    power, square = const(1, INT64), base
+    for _ in range(6):
+        power = where(call("remainder", bits, 2).equals(1), power * square, power)
+        square, bits = square * square, call("floor_divide", bits, 2)
+    return where((exponent < 0) & ((base > 1) | (base < -1)), 0, power)
+
+
+def _power_of_integer(base: Expr, exponent: Expr) -> Expr:
+    if exponent.dtype not in FLOATS:
+        return _whole_power(base, exponent).cast(base.dtype)
+    inexact = call("power", base.cast(FLOAT64), exponent.cast(FLOAT64))
+    nearest = call("floor", inexact + 0.5)  # A whole number must not be cut from just below itself.
+    fractional = where(call("abs", inexact - nearest) <= inexact * 2.0**-50, nearest, inexact).cast(base.dtype)
+    return where(call("floor", exponent).equals(exponent), _whole_power(base, exponent).cast(base.dtype), fractional)
+
+
 @operator("Pow")
 def _power(base: Tensor, exponent: Operand) -> Tensor:
     power = _number(exponent) if exponent is not None and not exponent.ndim else exponent
     if isinstance(power, int | float) and power in range(1, 65):
         return ops.power(base, int(power)).astype(base.dtype)
-    if base.dtype in FLOATS:
-        return ops.power(base, power).astype(base.dtype)
-    exact = ops.power(base.astype(FLOAT64), power)
-    return (exact * (1 + 2.0**-48)).astype(base.dtype)  # a whole number must not be cut from just below itself
+    if base.dtype not in FLOATS:
+        return compute(_power_of_integer, base, exponent, dtype=base.dtype)
+    if exponent.dtype not in FLOATS:  # float32 would lose whether a large one is odd
+        return ops.power(base.astype(FLOAT64), power).astype(base.dtype)
+    return ops.power(base, power).astype(base.dtype)
 
 
 @operator("IsInf")

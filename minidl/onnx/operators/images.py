@@ -4,15 +4,18 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from minidl import ops
 from minidl.core.arguments import axis_numbers, integer
+from minidl.core.elementwise import compute
 from minidl.core.errors import ShapeError
 from minidl.core.spec import FLOAT64, FLOATS, Array
 from minidl.core.tensor import Tensor
+from minidl.onnx.operators.elementwise import rounded
 from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
 from minidl.onnx.reading import UnsupportedError
@@ -242,6 +245,15 @@ class Interpolation(Stencil):
         return np.repeat(rows, 2 * reach), np.clip(cells, 0, self.inputs - 1).ravel(), weights.ravel()
 
 
+def _as_meant(scale: float) -> float:
+    """The simple fraction that a float32 scale is the rounding of, such as 1/3, or else the scale itself.
+
+    Positions that lie exactly on a cell, or half way between two, would otherwise all fall to one side.
+    """
+    fractions = (float(Fraction(scale).limit_denominator(most)) for most in (2**4, 2**8, 2**12))
+    return next((each for each in fractions if np.float32(each) == np.float32(scale)), scale)
+
+
 def _placing(transformation: str, inputs: int, outputs: int, scale: float) -> tuple[float, float]:
     """The step and the first position."""
     if transformation == "align_corners":
@@ -283,12 +295,13 @@ def _resize(
     over = axis_numbers(axes, x.ndim)
     if not sizes:
         sizes = [math.floor(np.float32(x.shape[axis] * scale)) for axis, scale in zip(over, scales, strict=True)]
+        scales = list(map(_as_meant, scales))
     else:
         scales = [size / x.shape[axis] for axis, size in zip(over, sizes, strict=True)]
         if keep_aspect_ratio_policy != "stretch":
             scales = [(min if keep_aspect_ratio_policy == "not_larger" else max)(scales)] * len(over)
-            sizes = [math.floor(x.shape[axis] * scales[0] + 0.5) for axis in over]
-    y = x if x.dtype in FLOATS else x.astype(FLOAT64)
+            sizes = [math.floor(round(x.shape[axis] * scales[0], 9) + 0.5) for axis in over]
+    y = x if x.dtype in FLOATS or mode == "nearest" else x.astype(FLOAT64)
     for axis, outputs, scale in zip(over, sizes, scales, strict=True):
         inputs, width = x.shape[axis], max(1 / scale, 1) if antialias else 1
         if (inputs, scale) == (outputs, 1):
@@ -296,11 +309,15 @@ def _resize(
         unrolled(4 * integer("a resized axis", outputs) * math.ceil(width), "weights", MOST_ENTRIES)
         step, first = _placing(coordinate_transformation_mode, inputs, outputs, scale)
         way = mode if mode != "nearest" else nearest_mode or ("floor" if scale >= 1 else "ceil")
-        if way == "linear" and width == 1:
+        stencil = Interpolation(inputs, outputs, step, first, way, cubic_coeff_a, width, bool(exclude_outside))
+        if y.dtype not in FLOATS:
+            y = ops.take(y, stencil.entries()[1], axis)
+        elif way == "linear" and width == 1:
             y = resample(y, axis, Linear(inputs, outputs, step, first))
         elif (way, first) == ("floor", 0) and step in (0.5, 0.25, 0.125):  # which float32 holds exactly
             y = resample(y, axis, Nearest(inputs, outputs, step))
         else:
-            stencil = Interpolation(inputs, outputs, step, first, way, cubic_coeff_a, width, bool(exclude_outside))
             y = resample(y, axis, stencil)
+    if y.dtype != x.dtype:  # Integers are rounded, and a cubic's overshoot must not wrap around.
+        y = ops.clip(compute(rounded, y), *map(float, extremes(x.dtype)))
     return y.astype(x.dtype)

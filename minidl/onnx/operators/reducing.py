@@ -12,8 +12,9 @@ from minidl.core.arguments import axis_number, axis_numbers
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.reductions import Moments
-from minidl.core.spec import BOOL, FLOATS, DType, widened
+from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.core.tensor import Tensor, Variable
+from minidl.onnx.operators.elementwise import divide
 from minidl.onnx.operators.table import among, operator
 from minidl.ops.activations import log_of_one_plus
 from minidl.ops.arranging import along
@@ -50,6 +51,18 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
     return x
 
 
+def _mean(x: Tensor, axes: Axes) -> Tensor:
+    if x.dtype in FLOATS:
+        return x.mean(axes, keepdims=True)
+    total = _sum(x, axes).astype(x.dtype if x.dtype.itemsize == 8 else INT64)
+    return divide(total, shapes.full((), math.prod(x.shape[axis] for axis in axes), total.dtype, x._device))
+
+
+def _in_floats(reduce: Callable[[Tensor, Axes], Tensor]) -> Callable[[Tensor, Axes], Tensor]:
+    """A reduction that takes integers as float64, where minidl's own ops would take them as float32."""
+    return lambda x, axes: reduce(x if x.dtype in FLOATS else x.astype(FLOAT64), axes)
+
+
 def _length(x: Tensor, axes: Axes) -> Tensor:
     """That of a vector of zeros has a gradient of zeros, where the root's own would be NaN."""
     squares = _sum(x * x, axes)
@@ -73,15 +86,15 @@ def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor], of_nothing: 
 
 
 _reduction("Sum", _sum)
-_reduction("Mean", lambda x, axes: x.mean(axes, keepdims=True))
+_reduction("Mean", _mean)
 _reduction("Max", lambda x, axes: x.max(axes, keepdims=True), lambda dtype: extremes(dtype)[0])
 _reduction("Min", lambda x, axes: x.min(axes, keepdims=True), lambda dtype: extremes(dtype)[1])
 _reduction("Prod", _product, 1)
 _reduction("L1", lambda x, axes: _sum(abs(x), axes))
-_reduction("L2", _length)
+_reduction("L2", _in_floats(_length))
 _reduction("SumSquare", lambda x, axes: _sum(x * x, axes))
-_reduction("LogSum", lambda x, axes: ops.log(_sum(x, axes)), -math.inf)
-_reduction("LogSumExp", _log_sum_exp, -math.inf)
+_reduction("LogSum", _in_floats(lambda x, axes: ops.log(_sum(x, axes))), -math.inf)
+_reduction("LogSumExp", _in_floats(_log_sum_exp), -math.inf)
 
 
 @operator("CumSum")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from minidl.core.arguments import axis_number, axis_numbers
 from minidl.core.conversion import operands
 from minidl.core.elementwise import broadcast
 from minidl.core.errors import ShapeError
-from minidl.core.spec import FLOAT32, INT64, Array
+from minidl.core.spec import FLOAT32, FLOATS, INT64, Array, widened
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import Operand, among, enter, operator, unrolled
 from minidl.ops.arranging import PADDING_MODES, along
@@ -58,9 +59,10 @@ def _constant_of_shape(*, input: Sizes, value: Operand = None) -> Array:
 
 @operator("Range")
 def _range(start: Tensor, *, limit: Any, delta: Any, stash_type: int = 1) -> Tensor:
-    count = max(math.ceil((limit - start.item()) / delta), 0)
+    span = limit - start.item()
+    count = max(math.ceil(span / delta if start.dtype in FLOATS else Fraction(span, delta)), 0)
     steps = shapes.positions(shapes.full((count,), 0, start.dtype, start._device), 0)
-    return ops.add(start, steps * delta).astype(start.dtype)
+    return ops.add(start, steps.astype(widened(start.dtype)) * delta).astype(start.dtype)
 
 
 @operator("Reshape")
