@@ -60,7 +60,8 @@ def _passes(target: Device | DeviceError) -> bool:
         if isinstance(target, SolverDevice):
             findings = checkup(target)
             print(_summary(findings))
-            faults += [f"{f.solver.name} in {f.precision} on {f.problem}: {f.fault}" for f in findings if f.fault]
+            firsts = {(f.solver, f.fault): f for f in reversed(findings) if f.fault}  # A broken library fails alike.
+            faults += [f"{f.solver.name} in {f.precision} on {f.problem}: {f.fault}" for f in firsts.values()][::-1]
         error = _step_error(target)
         print(f"A compiled training step is within {error:.0e} of the reference.")
         if not error <= STEP_TOLERANCE:

@@ -6,13 +6,14 @@ import importlib.metadata
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from minidl.core.errors import LibraryError, MinidlError
 
 # Kernels whose arguments take more than 4 KiB need CUDA 12.1. The first long-lived driver after that is 12.2's.
 OLDEST_CUDA, OLDEST_DRIVER = 12020, 535
 _EXTRAS = {12: "cuda12", 13: "cuda"}  # by the major version of CUDA
-_CUDNN_GRAPH = "cudnn_graph64_9.dll" if os.name == "nt" else "libcudnn_graph.so.9"
+_PARTS_OF_CUDNN = ("graph", "heuristic", "engines_*")
 _CUPY_BUILDS = ("cupy-cuda12x", "cupy-cuda13x")
 
 
@@ -33,8 +34,7 @@ def broken(library: str, error: BaseException) -> LibraryError:
     """The error for a library that failed in a way that no input explains."""
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
     return failure(
-        f"{library} does not work ({reason:.400}). Install minidl's `cuda` or `cuda12` extra into a new environment, "
-        "and take other copies of NVIDIA's libraries out of LD_LIBRARY_PATH."
+        f"{library} does not work ({reason:.400}). Install minidl's `cuda` or `cuda12` extra into a new environment."
     )
 
 
@@ -68,8 +68,7 @@ def load(driver_version: int) -> None:
     # cuDNN's frontend opens the runtime by name. It would miss a wheel's, or take a system's of another version.
     os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", runtime_path)
     (compiler, compiler_path), (cudnn, cudnn_path) = shared_library("nvrtc"), shared_library("cudnn")
-    with blamed("cuDNN"):  # cuDNN would load this part at its first call, and end the process if it could not.
-        ctypes.CDLL(os.path.join(os.path.dirname(cudnn_path), _CUDNN_GRAPH))
+    _load_parts_of_cudnn(Path(cudnn_path))
     number, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     compiler.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     runtime.cudaRuntimeGetVersion(ctypes.byref(number))
@@ -81,9 +80,32 @@ def load(driver_version: int) -> None:
                 f"{path} is for CUDA {needed}, but the NVIDIA driver supports {_dotted(driver_version)}. Update the "
                 f"driver or, in a new environment, {install_advice(driver_version)}"
             )
-    for module, package in (("cupy", "CuPy"), ("cudnn", "cuDNN's frontend")):
-        with blamed(package):
-            importlib.import_module(module)
+    with blamed("CuPy"):
+        importlib.import_module("cupy")
+    _import_frontend()
+
+
+def _load_parts_of_cudnn(main: Path) -> None:
+    """Load cuDNN's parts from beside its main library.
+
+    Left to itself it looks for them by name, so it mixes in those of any other version on LD_LIBRARY_PATH, and it ends
+    the process if the first is missing.
+    """
+    graph, heuristic, engines = (main.name.replace("cudnn", f"cudnn_{part}") for part in _PARTS_OF_CUDNN)
+    with blamed("cuDNN"):
+        for path in (main.with_name(graph), main.with_name(heuristic), *sorted(main.parent.glob(engines))):
+            ctypes.CDLL(str(path))
+
+
+def _import_frontend() -> None:
+    """Import cuDNN's frontend out of sight of LD_LIBRARY_PATH, where it would prefer a cuDNN to the one loaded."""
+    hidden = os.environ.pop("LD_LIBRARY_PATH", None)
+    try:
+        with blamed("cuDNN's frontend"):
+            importlib.import_module("cudnn")
+    finally:
+        if hidden is not None:
+            os.environ["LD_LIBRARY_PATH"] = hidden
 
 
 def _dotted(version: int) -> str:

@@ -14,8 +14,8 @@ import minidl
 
 driver = pytest.importorskip("cuda.bindings.driver")
 
-# The frontend opens the runtime as this script does, at its first plan. Where CuPy and the frontend are not installed
-# they are stood in for, since it is the libraries under them that are being looked for.
+# At the first plan, the frontend opens the runtime and cuDNN opens its engines as this script does. Where CuPy and the
+# frontend are not installed they are stood in for, since it is the libraries under them that are being looked for.
 LOAD = """
 import ctypes, importlib.util, os, sys, types
 for name in ("cupy", "cudnn"):
@@ -25,21 +25,25 @@ from minidl.devices.cuda import libraries
 libraries.load(99000)
 libraries.shared_library("cublas")
 ctypes.CDLL(os.environ["CUDNN_FRONTEND_CUDART_LIB_NAME"], os.RTLD_NOLOAD)
+ctypes.CDLL("libcudnn_engines_precompiled.so.9")
 print(open("/proc/self/maps").read())
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's map of memory")
-def test_everything_that_planning_needs_is_loaded_from_the_wheels():
+def test_everything_that_planning_needs_is_loaded_from_the_wheels(tmp_path):
     wheels = importlib.util.find_spec("nvidia")
     if wheels is None or not any(Path(folder, "cudnn").is_dir() for folder in wheels.submodule_search_locations):
         pytest.skip("needs cuDNN's wheel")
-    hidden = {"LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "CUDNN_FRONTEND_CUDART_LIB_NAME"}
+    hidden = {"CUDA_HOME", "CUDA_PATH", "CUDNN_FRONTEND_CUDART_LIB_NAME"}
     variables = {name: value for name, value in os.environ.items() if name not in hidden}
+    for name in ("libcudnn.so.9", "libcudnn_engines_precompiled.so.9", "libcudart.so.12", "libcudart.so.13"):
+        (tmp_path / name).write_text("a system's copy, which must be left alone")
+    variables["LD_LIBRARY_PATH"] = str(tmp_path)
     done = subprocess.run([sys.executable, "-c", LOAD], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     mapped = {Path(line.split(maxsplit=5)[-1]) for line in done.stdout.splitlines() if ".so" in line}
-    for library in ("libcudart.", "libnvrtc.", "libcudnn.", "libcudnn_graph.", "libcublas."):
+    for library in ("libcudart.", "libnvrtc.", "libcudnn.", "libcudnn_graph.", "libcudnn_heuristic.", "libcublas."):
         copies = [path for path in mapped if path.name.startswith(library)]
         assert len(copies) == 1, f"{library}so is loaded {len(copies)} times"
         assert any(copies[0].is_relative_to(Path(folder).resolve()) for folder in wheels.submodule_search_locations)
