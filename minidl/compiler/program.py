@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from minidl.core.conversion import upload
 from minidl.core.device import Buffer, Device, Step
 from minidl.core.errors import DeviceMemoryError
 from minidl.core.graph import Graph, Node, Value
+from minidl.core.interrupts import uninterrupted
 from minidl.core.op import ChoiceLog, Launch, in_order
 from minidl.core.settings import format_bytes
 from minidl.core.spec import Spec
@@ -218,7 +220,9 @@ class Program:
     def _replay_writes(self, bound: Bound) -> None:
         """Replay a program that writes Variables. It refreshes what it derives from them too."""
         try:
-            bound.replay()
+            # Ctrl-C could stop the host between two launches that write Variables. A GPU gets them all in one call.
+            with nullcontext() if self.device.asynchronous else uninterrupted():
+                bound.replay()
         finally:  # Only now, or another thread could derive values from the old ones and take them for the new.
             for variable in self.graph.writes:
                 variable._version += 1

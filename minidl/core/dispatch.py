@@ -16,11 +16,15 @@ from minidl.core.spec import FLOAT32, Spec
 
 if TYPE_CHECKING:
     from minidl.core.device import Buffer, Device
-    from minidl.core.tensor import Tensor
+    from minidl.core.tensor import Tensor, Variable
 
 
 class Listener(Protocol):
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None: ...
+
+    def _note_assignment(self, variable: Variable) -> None: ...
+
+    def _follows(self, tensor: Tensor) -> bool: ...
 
 
 open_tapes: ContextVar[tuple[Listener, ...]] = ContextVar("tapes", default=())

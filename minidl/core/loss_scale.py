@@ -1,17 +1,20 @@
-"""Dynamic loss scaling, which keeps fp16 gradients from rounding to zero."""
+"""Dynamic loss scaling, which keeps fp16 gradients from rounding to zero.
+
+Each model has a scale of its own, which its Variables share from their first fp16 backward pass on.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
 from minidl.core import expr
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
-from minidl.core.elementwise import compute
+from minidl.core.elementwise import compute, primitive
 from minidl.core.tensor import Tensor, Variable
 
 INITIAL_SCALE, LARGEST_SCALE = 2.0**16, 2.0**24
@@ -19,56 +22,75 @@ STEPS_TO_DOUBLE = 2000
 
 
 def balanced_sum(terms: list[Tensor]) -> Tensor:
-    """In pairs, as a chain would be as deep as the model."""
+    """The sum, taken in pairs, as a chain would be as deep as the model."""
     while len(terms) > 1:
         terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) & ~1 :]
     return terms[0]
 
 
 def any_not_finite(tensors: Iterable[Tensor]) -> Tensor:
-    return balanced_sum([compute(lambda x: ~(expr.call("abs", x) < math.inf), x).sum() for x in tensors]) > 0
+    return balanced_sum([compute(lambda x: ~expr.is_finite(x), x).sum() for x in tensors]) > 0
 
 
 class LossScale:
     """Halves after a backward pass that overflowed, and doubles after a long run of good ones."""
 
     def __init__(self, device: Device) -> None:
-        self.scale = Variable(np.float32(INITIAL_SCALE), trainable=False, device=device)
-        self.good_steps = Variable(np.int32(0), trainable=False, device=device)
+        with untraced():
+            self.scale = Variable(np.float32(INITIAL_SCALE), trainable=False, device=device)
+            self.good_steps = Variable(np.int32(0), trainable=False, device=device)
+
+    def update(self, used: Tensor, overflowed: Tensor) -> None:
+        """Learn from a backward pass at the scale `used`. A good pass at less than its own scale proves nothing."""
+        counted = self.good_steps + (used == self.scale).astype(self.good_steps.dtype)
+        good_steps = compute(lambda bad, steps: expr.where(bad, 0, steps), overflowed, counted)
+        self.scale.assign(compute(_next_scale, self.scale, used, overflowed, good_steps))
+        self.good_steps.assign(good_steps % STEPS_TO_DOUBLE)
+
+
+def _next_scale(scale: expr.Expr, used: expr.Expr, overflowed: expr.Expr, good_steps: expr.Expr) -> expr.Expr:
+    grown = expr.where(good_steps.equals(STEPS_TO_DOUBLE) & (scale < LARGEST_SCALE), scale * 2, scale)
+    return expr.where(overflowed, expr.call("maximum", used * 0.5, 1), grown)
+
+
+_of_no_model = functools.cache(LossScale)  # By device, for functions that have no parameters.
+
+
+def _scales_of(models: Mapping[Variable, Hashable], device: Device) -> list[LossScale]:
+    """The scales of these Variables, each of which is given with its model. One that has none gets its model's."""
+    by_model = {model: x._loss_scale for x, model in models.items() if x._loss_scale is not None}
+    scales: dict[LossScale, None] = {}
+    for x, model in models.items():
+        if x._loss_scale is None:
+            x._loss_scale = by_model[model] = by_model.get(model) or LossScale(device)
+        scales[x._loss_scale] = None
+    return list(scales) or [_of_no_model(device)]
+
+
+class ScaledBackward:
+    """One backward pass in fp16. Through several models it runs at the least of their scales."""
+
+    def __init__(self, models: Mapping[Variable, Hashable], device: Device) -> None:
+        self._scales = _scales_of(models, device)
+        for each in self._scales:
+            each.scale.to_device(device)
+            each.good_steps.to_device(device)
+        self._used: Tensor = self._scales[0].scale
+        for each in self._scales[1:]:
+            self._used = primitive("minimum", self._used, each.scale)
 
     def scaled(self, seed: Tensor) -> Tensor:
-        return compute(lambda g, scale: g * scale, seed, self.scale, dtype=seed.dtype)
+        return compute(lambda g, scale: g * scale, seed, self._used, dtype=seed.dtype)
 
-    def unscaled(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        results = {x: compute(lambda g, scale: g / scale, g, self.scale, dtype=g.dtype) for x, g in gradients.items()}
-        if results:
-            overflowed = any_not_finite(results.values())
-            good_steps = compute(lambda bad, steps: expr.where(bad, 0, steps + 1), overflowed, self.good_steps)
-            self.scale.assign(compute(_next_scale, self.scale, overflowed, good_steps))
-            self.good_steps.assign(good_steps % STEPS_TO_DOUBLE)
-        return results
-
-
-def _next_scale(scale: expr.Expr, overflowed: expr.Expr, good_steps: expr.Expr) -> expr.Expr:
-    grown = expr.where(good_steps.equals(STEPS_TO_DOUBLE) & (scale < LARGEST_SCALE), scale * 2, scale)
-    return expr.where(overflowed & (scale > 1), scale * 0.5, grown)
-
-
-loss_scale_of = functools.cache(LossScale)
-
-
-def follow(variables: Iterable[Variable], target: Device) -> None:
-    """Give `target` the scale that these Variables, which are about to move there, have been trained with."""
-    trained = (x.device for x in variables if (x._loss_scaled or x._slots) and x.device is not target)
-    if source := next(trained, None):
-        with untraced():
-            for name, variable in vars(loss_scale_of(source)).items():
-                getattr(loss_scale_of(target), name).assign(variable.numpy())
-
-
-def assign_unless_overflowed(updates: Iterable[tuple[Variable, Tensor]], gradients: Mapping[Variable, Tensor]) -> None:
-    """Make the updates, or none of them if a gradient that went through a loss scale is not finite."""
-    scaled = [gradient for variable, gradient in gradients.items() if variable._loss_scaled]
-    overflowed = any_not_finite(scaled) if scaled else None
-    for variable, value in updates:
-        variable.assign(value if overflowed is None else compute(expr.where, overflowed, variable, value))
+    def unscaled(self, gradients: Mapping[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
+        """The true gradients, and whether any overflowed. Each model's scale follows its own gradients."""
+        results = {x: compute(lambda g, scale: g / scale, g, self._used, dtype=g.dtype) for x, g in gradients.items()}
+        by_scale: dict[LossScale, list[Tensor]] = defaultdict(list)
+        for x, gradient in results.items():
+            own = x._loss_scale if isinstance(x, Variable) else None
+            for each in [own] if own is not None and own in self._scales else self._scales:
+                by_scale[each].append(gradient)
+        overflows = {each: any_not_finite(found) for each, found in by_scale.items()}
+        for each, overflowed in overflows.items():
+            each.update(self._used, overflowed)
+        return results, functools.reduce(Tensor.__or__, overflows.values())

@@ -76,6 +76,12 @@ class Reshape(Op):
 
 
 @dataclass(frozen=True)
+class StopGradient(Reshape):
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return [None]
+
+
+@dataclass(frozen=True)
 class Stored(Op):
     """The same values, which fusion must store: a link of a long chain, say, that it would keep computing again."""
 

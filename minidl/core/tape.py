@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from minidl.core import conversion, shapes
-from minidl.core.dispatch import open_tapes, untaped
+from minidl.core import conversion, expr, shapes
+from minidl.core.device import Device
+from minidl.core.dispatch import apply, open_tapes, untaped
+from minidl.core.elementwise import compute, convert
 from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-from minidl.core.loss_scale import loss_scale_of
+from minidl.core.loss_scale import ScaledBackward
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import Scope, current_scope, in_scope
 from minidl.core.spec import FLOATS, Spec
@@ -28,9 +30,21 @@ class _Entry(NamedTuple):
     scope: Scope
 
 
+class Origin(NamedTuple):
+    """What a gradient was computed from."""
+
+    tensors: frozenset[int]
+    versions: tuple[tuple[Variable, int], ...]
+
+    def dependencies(self) -> tuple[int, ...]:
+        """The tensors that it is still a function of. It is a constant for a Variable that has changed since."""
+        changed = {variable._id for variable, version in self.versions if variable._version != version}
+        return tuple(self.tensors - changed)
+
+
 @dataclass(frozen=True)
 class _Derivative(Op):
-    """Ties gradients to what they came from, on any tape that is open while they are computed."""
+    """Ties a gradient to what it came from, on any tape that meets it."""
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         raise StateError("minidl has no second derivatives. To use a gradient as a constant, pass it to stop_gradient.")
@@ -43,6 +57,10 @@ class Tape:
         self._entries: list[_Entry] | None = []
         self._variables: dict[int, Variable] = {}
         self._seen: set[int] = set()
+        self._stopped: set[int] = set()  # the results of stop_gradient
+        self._tied: set[int] = set()  # the gradients of earlier queries that it has met
+        self._models: dict[int, int] = {}  # for each Variable, the identity of the outermost layer that first used it
+        self._assigned: dict[Variable, tuple[Tensor, int]] = {}  # each statistic's old value, and its version now
 
     def __enter__(self) -> Self:
         if self in open_tapes.get():
@@ -57,7 +75,14 @@ class Tape:
         """Declare an input whose gradient will be asked for, and return it."""
         _require_differentiable(x, "watch")
         self._seen.add(x._id)
+        self._stopped.discard(x._id)
         return x
+
+    def _follows(self, x: Tensor) -> bool:
+        """Whether a gradient may have to pass through a tensor."""
+        if self._entries is None or x.dtype not in FLOATS:
+            return False
+        return x.trainable if isinstance(x, Variable) else x._id in self._seen and x._id not in self._stopped
 
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
         if self._entries is None or not any(y.dtype in FLOATS for y in outputs):
@@ -66,10 +91,45 @@ class Tape:
         tensors = (*inputs, *outputs)
         kept = {position: tensors[position] for position in op.keeps(*specs)}
         versions = tuple([(x, x._version) for x in kept.values() if isinstance(x, Variable)])
-        self._variables.update((x._id, x) for x in inputs if isinstance(x, Variable))
+        for x in inputs:
+            if x._origin is not None:
+                self._note_gradient(x, scope)
+            elif isinstance(x, Variable) and x._id not in self._variables:
+                self._variables[x._id], self._models[x._id] = x, id(scope.layers[0]) if scope.layers else 0
+        if isinstance(op, shapes.StopGradient):
+            self._stopped.add(outputs[0]._id)
         self._seen.update(x._id for x in tensors)
         numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
         self._entries.append(_Entry(op, numbers, tuple([y._id for y in outputs]), specs, kept, versions, scope))
+
+    def _note_gradient(self, x: Tensor, scope: Scope) -> None:
+        """Make it an error to differentiate a gradient by what it came from, which would count it as a constant."""
+        if self._entries is not None and x._origin is not None and x._id not in self._tied:
+            self._tied.add(x._id)
+            for variable, version in x._origin.versions:
+                if variable._version == version and variable._id not in self._variables:
+                    self._variables[variable._id], self._models[variable._id] = variable, 0
+            self._entries.append(_Entry(_Derivative(), x._origin.dependencies(), (x._id,), (), {}, (), scope))
+
+    def _note_assignment(self, variable: Variable) -> None:
+        """Keep the value of a statistic that an fp16 forward pass is about to change, in case the step overflows."""
+        if current_scope().settings.precision == "fp16" and not variable._is_parameter:
+            with untaped():
+                old = self._assigned[variable][0] if variable in self._assigned else convert(variable, variable.dtype)
+            self._assigned[variable] = old, variable._version + 1
+
+    def _undo_assignments(self, overflowed: Tensor) -> None:
+        for variable, (old, version) in self._assigned.items():
+            if variable._version == version:
+                variable.assign(compute(expr.where, overflowed.to_device(variable.device), old, variable))
+                self._assigned[variable] = old, variable._version
+
+    def _scaling(self, targets: Sequence[Tensor], device: Device) -> ScaledBackward:
+        """The loss scaling of the models that get gradients or, if only inputs do, of all that were used."""
+        parameters = [x for x in self._variables.values() if x._is_parameter]
+        wanted = {x._id for x in targets}
+        own = [x for x in parameters if x._id in wanted] or parameters
+        return ScaledBackward({x: self._models[x._id] for x in own}, device)
 
     def gradients(
         self, y: Tensor, wrt: Iterable[Tensor] | None = None, seed: Any = None, *, keep: bool = False
@@ -82,7 +142,8 @@ class Tape:
         _require_differentiable(y, "gradients")
         if seed is None and y.size != 1:
             raise ShapeError(f"gradients needs one number, but got shape {y.shape}. Take its mean, or pass seed=.")
-        if y._id not in self._seen and self._entries is not None:
+        self._note_gradient(y, current_scope())
+        if y._id not in self._seen and y._origin is None and self._entries is not None:
             raise StateError("this tensor was not computed under this Tape. Compute it inside the `with` block.")
         if wrt is None:
             return self._backward([(y, seed)], self._trainable(), keep, zeros=False)
@@ -112,10 +173,13 @@ class Tape:
                 )
                 error.where = entry.scope.where
                 raise error
+        used = {number for entry in entries for number in entry.inputs}
+        sources = _upstream(self._entries, {y._id for y, _ in seeds})
+        reached = [x for x in targets if x._id in used]
         with untaped():
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
             half = any(entry.scope.settings.precision == "fp16" for entry in entries)
-            scale = loss_scale_of(seeds[0][0].device) if half and all(seed is None for _, seed in seeds) else None
+            scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
             found: dict[int, Tensor] = {}
             for y, seed in starts:
                 _accumulate(found, y._id, scale.scaled(seed) if scale else seed)
@@ -127,13 +191,17 @@ class Tape:
                 for x in targets
                 if zeros or x._id in found
             }
-            if scale:
-                results = scale.unscaled(results)
-        for x in results:
+            if scale and results:
+                results, overflowed = scale.unscaled(results)
+                self._undo_assignments(overflowed)
+            given = {seed._id for _, seed in starts}  # A seed that came through unchanged is still the caller's.
+            results = {x: apply(shapes.Reshape(g.shape), g)[0] if g._id in given else g for x, g in results.items()}
+        versions = tuple([(x, x._version) for x in self._variables.values() if x._id in sources])
+        origin = Origin(frozenset({*sources, *given}), versions)
+        for x, gradient in results.items():
+            gradient._origin = origin
             if isinstance(x, Variable):
                 x._loss_scaled = scale is not None
-        for tape in open_tapes.get():
-            tape._note(_Derivative(), [y for y, _ in seeds] + list(targets), list(results.values()), current_scope())
         return results
 
 
@@ -151,6 +219,15 @@ def _seed_for(y: Tensor, seed: Any) -> Tensor:
     if tensor.shape != y.shape:
         raise ShapeError(f"the gradient of an output of shape {y.shape} has that shape too, but got {tensor.shape}.")
     return tensor.astype(y.dtype)
+
+
+def _upstream(entries: Sequence[_Entry], sinks: set[int]) -> set[int]:
+    """The sinks, and every tensor that they depend on."""
+    found = set(sinks)
+    for entry in reversed(entries):
+        if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, shapes.StopGradient):
+            found.update(number for number in entry.inputs if number is not None)
+    return found
 
 
 def _between(entries: Sequence[_Entry], sources: set[int], sinks: set[int]) -> tuple[list[_Entry], set[int]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,7 +19,12 @@ from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, TraceError
 from minidl.core.graph import Trace, Value, escaped, tracing
+from minidl.core.interrupts import uninterrupted
 from minidl.core.spec import FLOATS, Array, DType, Shape, Spec, as_dtype, widened
+
+if TYPE_CHECKING:
+    from minidl.core.loss_scale import LossScale
+    from minidl.core.tape import Origin
 
 __all__ = ["Tensor", "Variable", "elementwise", "find_device", "shapes"]
 
@@ -32,7 +38,7 @@ class Tensor:
     `astype`, `reshape`, `transpose`, `sum`, `mean`, `max`, `min` and `argmax`. `to_device` copies it from its `device`.
     """
 
-    __slots__ = ("__weakref__", "_buffer", "_device", "_id", "_number", "_spec", "_trace", "_value")
+    __slots__ = ("__weakref__", "_buffer", "_device", "_id", "_number", "_origin", "_spec", "_trace", "_value")
 
     def __init__(self, spec: Spec, device: Device | None = None, buffer: Buffer | None = None) -> None:
         if type(spec) is not Spec:
@@ -44,6 +50,7 @@ class Tensor:
         self._trace: Trace | None = None
         self._value: Value | None = None
         self._number = False  # whether it stands for a Python number, which takes the dtype of what it meets
+        self._origin: Origin | None = None  # set on a gradient that a Tape gave
 
     @staticmethod
     def _traced(trace: Trace, value: Value, device: Device | None, number: bool = False) -> Tensor:
@@ -136,6 +143,7 @@ class Tensor:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        ufuncs.refuse_copy_with_gradient(self)
         return np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -227,13 +235,25 @@ class Variable(Tensor):
     with nothing to do, such as `astype` to its own type, may return the Variable itself; `ops.stop_gradient` copies it.
     """
 
-    __slots__ = ("_is_parameter", "_loss_scaled", "_slots", "_trainable", "_version")
+    __slots__ = (
+        "_is_parameter",
+        "_loss_scale",
+        "_loss_scaled",
+        "_may_be_idle",
+        "_saved_as",
+        "_slots",
+        "_trainable",
+        "_version",
+    )
 
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
         array = value.numpy() if isinstance(value, Tensor) else conversion.as_array(value)
-        self._id, self._trace, self._value, self._number = next(_ids), None, None, False
+        self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
         self._loss_scaled = False  # whether its latest gradient came through a loss scale, and may have overflowed
+        self._loss_scale: LossScale | None = None  # its model's, from the first backward pass in fp16
+        self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
+        self._saved_as: str | None = None  # its name in the latest checkpoint that its layer took part in
         self._version = 0
         self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # by optimiser
         home = find_device(device or (value.device if isinstance(value, Tensor) else "cpu"))
@@ -262,6 +282,8 @@ class Variable(Tensor):
             value = conversion.as_array(value, self.dtype)
         if value.shape not in (self.shape, ()):
             raise ShapeError(f"a Variable of shape {self.shape} cannot be assigned a value of shape {value.shape}.")
+        for tape in dispatch.open_tapes.get():
+            tape._note_assignment(self)
         if trace is None and not isinstance(value, Tensor):
             self.device.write(self._storage, self._spec, np.broadcast_to(value, self.shape))
         else:
@@ -294,9 +316,10 @@ class Variable(Tensor):
         relocate([self], find_device(device))
         return self
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: Any) -> Self:
         with dispatch.untraced():
             twin = type(self)(self, self._is_parameter)
+        twin._loss_scale = copy.deepcopy(self._loss_scale, memo)
         twin._trainable = self._trainable
         return twin
 
@@ -327,5 +350,8 @@ def relocate(variables: list[Variable], device: Device | None = None, dtype: DTy
     trace = tracing.get()
     if trace is not None and any(variable in trace.graph.reads for variable, _ in moves):
         raise TraceError("a compiled function cannot move or convert a Variable that it uses. Do that before the call.")
-    for variable, tensor in moves:
-        variable._rehouse(tensor)
+    if not moves:
+        return
+    with uninterrupted():
+        for variable, tensor in moves:
+            variable._rehouse(tensor)

@@ -15,7 +15,8 @@ from minidl.core.files import Content, is_in_use, write_atomically
 from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.core.tensor import Tensor
 
-VERSION = 1
+VERSION = 1  # what a file has unless its header says otherwise
+NEWEST_VERSION = 2
 PIECE_BYTES = 2**22  # how much of a tensor is fetched from its device at a time
 # One key holds the whole header, because safetensors writes several in an order that differs from run to run.
 _KEY = "minidl"
@@ -122,8 +123,9 @@ def _header(path: Path, text: str | None) -> dict[str, Any]:
         header = None
     if not isinstance(header, dict) or type(header.get("version")) is not int or header["version"] < 1:
         raise FileError(f"{path} is damaged: its metadata should give a format version, but is {text[:80]!r}.")
-    if header["version"] > VERSION:
+    if header["version"] > NEWEST_VERSION:
         raise FileError(
-            f"{path} has format version {header['version']}, but this minidl reads up to {VERSION}. Upgrade minidl."
+            f"{path} has format version {header['version']}, but this minidl reads up to {NEWEST_VERSION}. "
+            "Upgrade minidl."
         )
     return header

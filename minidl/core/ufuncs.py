@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _NAMES = {row.numpy: name for name, row in expr.PRIMITIVES.items()}
 _NAMES |= {np.bitwise_and: "logical_and", np.bitwise_or: "logical_or"}  # `array & tensor`
 _MIRRORED = {np.greater: "less", np.greater_equal: "less_equal"}
+_result_is_checked: ContextVar[bool] = ContextVar("inside a NumPy function", default=False)
 
 
 def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
@@ -37,16 +39,30 @@ def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, A
         return x.numpy() if isinstance(x, tensors.Tensor) else x
 
     result = getattr(ufunc, method)(*map(copied, inputs), **{name: copied(x) for name, x in options.items()})
-    _refuse_lost_gradient(ufunc.__name__, result)
+    _refuse_lost_gradient(ufunc.__name__, (result, written))
     return result
 
 
 def call_function(function: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Any function that is no ufunc, run as NumPy would: through a method of the tensor, or else on a copy."""
-    result = np.empty(0).__array_function__(function, (), inputs, options)
+    token = _result_is_checked.set(True)
+    try:
+        result = np.empty(0).__array_function__(function, (), inputs, options)
+    finally:
+        _result_is_checked.reset(token)
     if not function.__name__.endswith("_like"):  # those read only the shape
-        _refuse_lost_gradient(function.__name__, result)
+        written = inputs[:1] if result is None else ()  # as by np.copyto
+        _refuse_lost_gradient(function.__name__, (result, written))
     return result
+
+
+def refuse_copy_with_gradient(x: Tensor) -> None:
+    """Raise if NumPy is about to read a tensor that an open Tape follows, as in `np.mean([a, b])`."""
+    if not _result_is_checked.get() and any(tape._follows(x) for tape in dispatch.open_tapes.get()):
+        raise ArgumentError(
+            "NumPy would read this tensor as an array, which cuts off its gradient. Write the step with minidl.ops "
+            "(ops.stack joins a list) or, if no gradient is meant to flow, pass it x.numpy()."
+        )
 
 
 def _refuse_lost_gradient(name: str, result: Any) -> None:

@@ -216,6 +216,8 @@ def _run_outermost(layer: Layer, run: Callable[..., Any], inputs: tuple[Any, ...
     # Each input gets an identity of its own, so that one tensor passed twice gets two gradients.
     inputs = tree.map_leaves(lambda x: stop_gradient(x) if _has_gradient(x) else x, inputs)
     with Tape() as tape:
+        for x in filter(_has_gradient, tree.leaves_of(inputs)):
+            tape.watch(x)
         outputs = run(*inputs)
     _keep(layer, Record(tape, inputs, outputs))
     return outputs

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from minidl.core import loss_scale, structure, tree
+from minidl.core import structure, tree
 from minidl.core.alarms import ring
 from minidl.core.arguments import flag, is_integer, sizes
 from minidl.core.device import Device
@@ -143,16 +143,14 @@ class Layer:
     def to_device(self, device: str | Device) -> Self:
         """Move every Variable, with its optimiser state and fp16's loss scale. Those not yet built are made there."""
         target = find_device(device)
-        variables = [variable for _, variable in self._named_variables()]
-        loss_scale.follow(variables, target)
-        relocate(variables, target)
+        relocate([variable for _, variable in self._named_variables()], target)
         for _, layer in self._named_layers():
             layer._device = target
             layer._moved(target)
         return self
 
     def as_type(self, dtype: Any) -> Self:
-        """Convert every float Variable. For mixed precision leave them, and use `md.settings(precision=...)`."""
+        """Convert the parameters. Statistics keep at least 32 bits. For mixed precision, see `md.settings`."""
         if as_dtype(dtype) not in FLOATS:
             raise DTypeError(f"a layer's Variables are floats, but as_type got {dtype!r}.")
         relocate([variable for _, variable in self._named_variables()], dtype=as_dtype(dtype))

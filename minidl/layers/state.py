@@ -10,8 +10,9 @@ import numpy as np
 
 from minidl.core.alarms import ring
 from minidl.core.device import Device
-from minidl.core.dispatch import untraced
+from minidl.core.dispatch import untaped, untraced
 from minidl.core.errors import StateError
+from minidl.core.interrupts import uninterrupted
 from minidl.core.spec import Array, DType
 from minidl.core.state import as_arrays, require_match
 from minidl.core.structure import joined
@@ -73,7 +74,7 @@ def require_built(root: Layer, or_loaded: bool = False) -> None:
 
 
 def collect(root: Layer) -> dict[str, Array]:
-    return {name: np.asarray(value) for name, value in uncopied(root).items()}
+    return {name: x.numpy() if isinstance(x, Variable) else x for name, x in uncopied(root).items()}
 
 
 def uncopied(root: Layer) -> dict[str, Variable | Array]:
@@ -83,6 +84,15 @@ def uncopied(root: Layer) -> dict[str, Variable | Array]:
     for prefix, layer in root._named_layers():
         values |= {joined(prefix, name): array.copy() for name, array in (layer._loaded or {}).items()}
     return values
+
+
+def _as_expected(variables: Mapping[str, Variable], values: Mapping[str, Array]) -> dict[str, Array]:
+    """The saved values, with a tied Variable's under each of its names, and without PyTorch's counts of batches."""
+    saved = {variables[name]: value for name, value in values.items() if name in variables}
+    norms = (name.removesuffix("running_mean") for name in variables if name.endswith("running_mean"))
+    counts = {f"{prefix}num_batches_tracked" for prefix in norms} - variables.keys()
+    tied = {name: saved[variable] for name, variable in variables.items() if variable in saved}
+    return tied | {name: value for name, value in values.items() if name not in counts}
 
 
 def _require_ties_agree(variables: Mapping[str, Variable], values: Mapping[str, Array]) -> None:
@@ -118,8 +128,10 @@ def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
                 make_variables(layer, shapes)
                 owned.update(names)
         variables = dict(root._named_variables())
+        unclaimed = _as_expected(variables, unclaimed)
         require_match({name: variable._spec for name, variable in variables.items()}, unclaimed)
         _require_ties_agree(variables, unclaimed)
         yield
-    for name, variable in variables.items():
-        variable.assign(unclaimed[name])
+    with untaped(), uninterrupted():
+        for name, variable in variables.items():
+            variable.assign(unclaimed[name])

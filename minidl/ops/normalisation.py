@@ -13,7 +13,7 @@ from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full
-from minidl.core.spec import Shape, Spec, require_floats, widened
+from minidl.core.spec import FLOAT16, Shape, Spec, require_floats, widened
 from minidl.core.tensor import Tensor, Variable
 from minidl.ops.resampling import Neighbours, resample
 
@@ -117,11 +117,17 @@ def batch_norm_by(
     y, mean, variance, *counted = apply(op(eps), x, weight, bias)
     if not (counted or x.size):  # an empty batch has no statistics
         return y
+    moved: list[Tensor] = []
     with untaped():
         count: Any = compute(lambda n: expr.call("maximum", n, 2), counted[0]) if counted else x.size // x.shape[1]
         for running, batch, unbiasing in ((running_mean, mean, 1.0), (running_var, variance, count / (count - 1))):
             weights = (1 - momentum, momentum * unbiasing)
-            running.assign(compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), *weights))
+            new = compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), *weights)
+            if x.dtype == FLOAT16:  # Its activations overflow now and then, which must not spoil the statistics.
+                new = compute(lambda old, new: expr.where(expr.is_finite(new), new, old), running, new)
+            moved.append(new)
+    running_mean.assign(moved[0])  # An open Tape sees this, and undoes it if an fp16 step overflows.
+    running_var.assign(moved[1])
     return y
 
 

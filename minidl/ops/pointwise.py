@@ -1,15 +1,13 @@
 """Elementwise functions. Operands broadcast, and a Python number takes the dtype of the tensor beside it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from minidl.core import expr
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, power, primitive
-from minidl.core.op import Call, Gradients
-from minidl.core.shapes import Reshape
+from minidl.core.shapes import StopGradient
 from minidl.core.spec import BOOL
 from minidl.core.tensor import Tensor
 
@@ -75,12 +73,6 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     if max is not None:
         x = compute(lambda x, high: expr.where(x > high, high, x), x, max)
     return operands(x)[0]
-
-
-@dataclass(frozen=True)
-class StopGradient(Reshape):
-    def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return [None]
 
 
 def stop_gradient(x: Any) -> Tensor:

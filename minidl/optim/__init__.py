@@ -3,7 +3,8 @@
 A schedule keeps its arguments as attributes that cannot be changed. `schedule(n)` is its rate after `n` steps.
 """
 
-from minidl.optim.gradients import Accumulator, clip_by_global_norm, global_norm
+from minidl.optim.accumulator import Accumulator
+from minidl.optim.gradients import clip_by_global_norm, global_norm
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
 from minidl.optim.schedules import CosineDecay, ExponentialDecay, OneCycle, StepDecay, WarmUp

@@ -2,81 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
-from minidl.core.arguments import real
-from minidl.core.conversion import operands
-from minidl.core.dispatch import untaped
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.graph import tracing
-from minidl.core.loss_scale import assign_unless_overflowed
-from minidl.core.spec import FLOAT64, Array, DType, Spec, widened
+from minidl.core import expr
+from minidl.core.device import Device
+from minidl.core.dispatch import untaped, untraced
+from minidl.core.elementwise import compute
+from minidl.core.errors import ArgumentError
+from minidl.core.interrupts import uninterrupted
+from minidl.core.loss_scale import any_not_finite
+from minidl.core.spec import HALVES, Array, DType, Spec, widened
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Tensor, Variable
+from minidl.optim.gradients import gradient_for
+from minidl.optim.groups import Group, ParameterGroup, Rate, Schedule, listed_variables
+from minidl.optim.slots import SlotOwner, stands_for_none
 
-Schedule = Callable[[Tensor], Any]  # from the number of steps taken, as a float64 tensor, to the learning rate
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
+Update = tuple[Tensor, dict[str, Tensor]]  # a weight's new value, and those of its slots
+Writes = list[tuple[Variable, Tensor]]
 
 SCHEDULED = -1.0  # saved as the rate of a group that follows a schedule
+MASTER = "master"  # the slot that holds a 16-bit weight in float32, where small updates add up
 
 
-class Rate:
-    """A learning rate: a Variable, so that changing it needs no new trace, or a schedule."""
-
-    def __init__(self, lr: float | Schedule) -> None:
-        self.variable = Variable(np.float64(0), trainable=False)
-        self.schedule: Schedule | None = None
-        self.set(lr)
-
-    def set(self, lr: float | Tensor | Schedule) -> None:
-        if isinstance(lr, type):
-            raise ArgumentError(f"lr is a number or a schedule, but got a class. Make one with {lr.__name__}(...).")
-        schedule = lr if callable(lr) else None
-        if schedule is None:
-            if isinstance(lr, Tensor) and lr._device is not None:
-                self.variable.to_device(lr._device)
-            self.variable.assign(lr if isinstance(lr, Tensor) else real("lr", lr))
-        self.schedule = schedule
-
-    def at(self, steps: Variable) -> Tensor:
-        if self.schedule is None:
-            return self.variable.to_device(steps.device)
-        count = steps.astype(FLOAT64)
-        rate = operands(count, self.schedule(count))[1]
-        if rate.shape:
-            raise ShapeError(f"a schedule gives one number for each step, but this one gave shape {rate.shape}.")
-        return rate
+def _unrounded(weight: Variable, master: Variable) -> Tensor:
+    """A 16-bit weight's master copy, wherever nothing but this optimiser has changed the weight since."""
+    return compute(lambda w, master: expr.where(master.cast(weight.dtype).equals(w), master, w), weight, master)
 
 
-def gradient_for(variable: Tensor, gradient: Any) -> Tensor:
-    _, tensor = operands(variable, gradient)
-    if tensor.shape != variable.shape:
-        raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
-    return tensor
-
-
-class Group(NamedTuple):
-    variables: tuple[Variable, ...]
-    rate: Rate
-    options: dict[str, Any]  # those that differ from the optimiser's
-
-
-class SlotOwner:
-    """Keeps state in slots on its Variables, so that the state moves with them. A copy takes its slots along."""
-
-    _variables: Collection[Variable]
-
-    def __getstate__(self) -> Any:
-        return vars(self), [(v, v._slots[self]) for v in self._variables if self in v._slots]
-
-    def __setstate__(self, state: Any) -> None:
-        vars(self).update(state[0])
-        for variable, slots in state[1]:
-            variable._slots[self] = slots
+def _unless(skipped: Tensor | None, writes: Writes) -> Writes:
+    return writes if skipped is None else [(x, compute(expr.where, skipped, x, new)) for x, new in writes]
 
 
 class Optimizer(SlotOwner):
@@ -84,7 +44,7 @@ class Optimizer(SlotOwner):
 
     `params` lists Variables, or groups as dicts such as `{"params": [...], "lr": 0.01, "weight_decay": 0}`. `lr` is a
     number or a schedule: a function, written in ops, from the number of steps taken to the rate. `lr` and the other
-    options, such as `momentum`, are attributes that can be assigned between steps.
+    options, such as `momentum`, are attributes that can be assigned between steps, and `param_groups` has each group's.
     """
 
     _checks: ClassVar[dict[str, Callable[[Any], Any]]]  # each option's name, and what validates it
@@ -97,35 +57,27 @@ class Optimizer(SlotOwner):
             )
         for name, value in options.items():
             setattr(self, name, value)
-        self._rate = Rate(lr)
         if not isinstance(params, Iterable) or isinstance(params, Tensor):
             raise ArgumentError(
                 f"an optimiser takes Variables, but got {type(params).__name__}. Try model.parameters()."
             )
-        listed: list[Any] = list(params)
+        listed: Any = params if isinstance(params, set | frozenset) else list(params)
         grouped = listed and all(isinstance(item, Mapping) for item in listed)
-        self._groups = tuple(self._group(dict(group)) for group in (listed if grouped else [{"params": listed}]))
-        self._variables = tuple(variable for group in self._groups for variable in group.variables)
+        groups = [dict(group) for group in listed] if grouped else [{"params": listed}]
+        members = [listed_variables(group.pop("params", None)) for group in groups]
+        self._variables = tuple(variable for variables in members for variable in variables)
         if not self._variables or len(set(self._variables)) < len(self._variables):
             raise ArgumentError("an optimiser needs at least one Variable, and each in one group only.")
-        self._steps = Variable(np.int64(0), trainable=False)
-        for variable in (self._steps, self._rate.variable):
-            variable.to_device(self._variables[0].device)
+        self._rate = Rate(lr, self._device)
+        self._groups = tuple(Group(variables, self._device) for variables in members)
+        for group, given in zip(self._groups, groups, strict=True):
+            for name, value in given.items():
+                group.override(self, name, value)
+        self._steps = Variable(np.int64(0), trainable=False, device=self._device)
 
-    def _group(self, options: dict[str, Any]) -> Group:
-        variables = options.pop("params", None)
-        listed = isinstance(variables, Iterable) and not isinstance(variables, Tensor)
-        variables = list(variables) if listed else [variables]
-        if not all(isinstance(variable, Variable) for variable in variables):
-            raise ArgumentError("an optimiser updates Variables only. Pass model.parameters().")
-        rate = Rate(options.pop("lr")) if "lr" in options else self._rate
-        if unknown := options.keys() - self._checks.keys():
-            known = ", ".join(["params", "lr", *self._checks])
-            raise ArgumentError(
-                f"a group of {type(self).__name__} takes {known}, but got {', '.join(sorted(map(str, unknown)))}."
-            )
-        checked = {name: self._checks[name](value) for name, value in options.items()}
-        return Group(tuple(dict.fromkeys(variables)), rate, checked)
+    @property
+    def _device(self) -> Device:
+        return self._variables[0].device
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, self._checks[name](value) if name in self._checks else value)
@@ -133,16 +85,27 @@ class Optimizer(SlotOwner):
     @property
     def lr(self) -> Any:
         """The rate or the schedule of every group that has none of its own."""
-        return self._rate.schedule or self._rate.variable.item()
+        return self._rate.get()
 
     @lr.setter
     def lr(self, lr: float | Tensor | Schedule) -> None:
-        if tracing.get() is not None:
-            self._rate.variable.to_device(self._variables[0].device)
-        self._rate.set(lr)
+        if all(group.has_own_rate for group in self._groups):
+            raise ArgumentError(
+                "every group of this optimiser has a rate of its own, so this one would not be used. "
+                'Set theirs, as in optimizer.param_groups[0]["lr"] = 0.1.'
+            )
+        self._rate.set(lr, self._device)
+
+    @property
+    def param_groups(self) -> list[ParameterGroup]:
+        """The groups, each like a dict whose options can be read and set: `param_groups[1]["lr"] = 0.1`."""
+        return [ParameterGroup(self, group) for group in self._groups]
 
     def step(self, grads: Mapping[Any, Any]) -> None:
-        """Update each of this optimiser's trainable Variables that has a gradient, and advance the schedule once."""
+        """Update each of this optimiser's trainable Variables that has a gradient, and advance the schedule once.
+
+        Ctrl-C leaves all of the step or none of it.
+        """
         if not isinstance(grads, Mapping):
             raise ArgumentError(f"step takes a dict from Variables to gradients, but got {type(grads).__name__}.")
         own = {v: gradient_for(v, grads[v]) for v in self._variables if v in grads and v.trainable}
@@ -153,50 +116,74 @@ class Optimizer(SlotOwner):
             )
         self._steps.to_device(next(iter(own)).device)
         with untaped():
-            updates = [(self._steps, self._steps + 1)]
+            writes: Writes = [(self._steps, self._steps + 1)]
             for group in self._groups:
-                options, rate = self._options(group), group.rate.at(self._steps)
-                rates: dict[DType, Tensor] = {}
-                for variable in (variable for variable in group.variables if variable in own):
-                    dtype, slots = widened(variable.dtype), self._slots_of(variable, options)
-                    if dtype not in rates:
-                        rates[dtype] = rate.astype(dtype)
-                    updates += self._update(variable, own[variable], rates[dtype], slots, **options)
-            assign_unless_overflowed(updates, own)
+                writes += self._writes_of(group, own)
+            scaled = [gradient for variable, gradient in own.items() if variable._loss_scaled]
+            writes = _unless(any_not_finite(scaled) if scaled else None, writes)
+            with uninterrupted():
+                for variable, value in writes:
+                    variable.assign(value)
 
-    def _options(self, group: Group) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._checks} | group.options
+    def _writes_of(self, group: Group, gradients: Mapping[Variable, Tensor]) -> Writes:
+        """The new values of a group's Variables and their slots. They are computed in at least 32 bits."""
+        options, rate = group.options_in(self), group.rate_in(self).at(self._steps)
+        rates: dict[DType, Tensor] = {}
+        writes: Writes = []
+        for variable in (variable for variable in group.variables if variable in gradients):
+            dtype, slots = widened(variable.dtype), self._slots_of(variable, options)
+            if dtype not in rates:
+                rates[dtype] = rate.astype(dtype)
+            gradient = gradients[variable].astype(dtype)
+            start = _unrounded(variable, slots[MASTER]) if MASTER in slots else variable
+            new, state = self._update(start, gradient, rates[dtype], slots, **options)
+            if MASTER in slots:
+                state[MASTER] = new
+            own = [*((slots[name], value) for name, value in state.items()), (variable, new.astype(variable.dtype))]
+            writes += _unless(stands_for_none(variable, gradient), own)
+        return writes
 
     def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
         """The state that one Variable needs. It starts as zeros."""
         raise NotImplementedError
 
     def _update(
-        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
-    ) -> list[tuple[Variable, Tensor]]:
-        """New values for a Variable and its state."""
+        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Update:
+        """The update rule. The weight, the gradient and the rate have one type, of at least 32 bits."""
         raise NotImplementedError
 
     def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
-        slots = variable._slots.setdefault(self, {})
-        for name, spec in self._slot_specs(Spec(variable.shape, widened(variable.dtype)), options).items():
+        """The slots that a Variable needs, in its present type and under these options."""
+        slots, like = variable._slots.setdefault(self, {}), Spec(variable.shape, widened(variable.dtype))
+        specs = self._slot_specs(like, options) | ({MASTER: like} if variable.dtype in HALVES else {})
+        for name in specs:
             if name not in slots:
-                slots[name] = Variable(spec.zeros(), trainable=False, device=variable.device)
-        return slots
+                with untraced():
+                    slots[name] = Variable(specs[name].zeros(), trainable=False, device=variable.device)
+        return {name: slots[name] for name in specs}
+
+    def _rates(self) -> dict[str, Rate]:
+        """Each group's rate and, if some group has one of its own, the optimiser's."""
+        rates = {f"lr.{n}": group.rate_in(self) for n, group in enumerate(self._groups)}
+        return rates | ({"lr": self._rate} if any(group.has_own_rate for group in self._groups) else {})
 
     def _state(self) -> dict[str, Variable]:
-        state = {"steps": self._steps} | {f"lr.{n}": group.rate.variable for n, group in enumerate(self._groups)}
-        slots = [self._slots_of(v, self._options(group)) for group in self._groups for v in group.variables]
-        return state | {f"{name}.{n}": slot for n, named in enumerate(slots) for name, slot in named.items()}
+        """The step count and the slots."""
+        slots = [
+            self._slots_of(variable, group.options_in(self)) for group in self._groups for variable in group.variables
+        ]
+        named = {f"{name}.{n}": slot for n, own in enumerate(slots) for name, slot in own.items()}
+        return {"steps": self._steps} | named
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the step count, the rates, and each Variable's state by its position among the parameters."""
-        return {name: np.asarray(value) for name, value in self._uncopied().items()}
+        return {name: x.numpy() if isinstance(x, Tensor) else x for name, x in self._uncopied().items()}
 
     def _uncopied(self) -> dict[str, Variable | Array]:
         """What `state_dict` copies, with each Variable standing for its values."""
-        scheduled = {f"lr.{n}": np.array(SCHEDULED) for n, group in enumerate(self._groups) if group.rate.schedule}
-        return {**self._state(), **scheduled}
+        rates = self._rates().items()
+        return {**self._state(), **{name: np.array(SCHEDULED) if r.schedule else r.variable for name, r in rates}}
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         """Take over every value or, if a name or a shape does not match, raise and change nothing.
@@ -210,8 +197,24 @@ class Optimizer(SlotOwner):
     def _loading(self, values: Mapping[str, Any]) -> Iterator[None]:
         """Check the values on entry, and take them over when the block ends."""
         arrays, state = as_arrays(values), self._state()
-        require_match({name: variable._spec for name, variable in state.items()}, arrays)
+        # The weights may have had another type when they were saved. A master copy of zeros yields to its weight.
+        masters = {name: arrays.pop(name) for name in list(arrays) if name.startswith(f"{MASTER}.")}
+        arrays |= {n: masters.get(n, slot._spec.zeros()) for n, slot in state.items() if n.startswith(f"{MASTER}.")}
+        rates = [f"lr.{n}" for n in range(len(self._groups))] + (["lr"] if "lr" in arrays else [])
+        specs = {name: x._spec for name, x in state.items()} | dict.fromkeys(rates, self._rate.variable._spec)
+        require_match(specs, arrays)
         yield
-        for name, variable in state.items():
-            if not (name.startswith("lr.") and arrays[name] == SCHEDULED):
+        with untaped(), uninterrupted():
+            for name, variable in state.items():
                 variable.assign(arrays[name])
+            self._load_rates([float(arrays[name]) for name in rates])
+
+    def _load_rates(self, saved: list[float]) -> None:
+        """Take each group's rate, and then the optimiser's if it was saved. A group whose rate differs keeps that."""
+        rates = list(zip(self._groups, saved, strict=False))
+        shared = [*saved[len(rates) :], *(lr for group, lr in rates if not group.has_own_rate), SCHEDULED][0]
+        if shared != SCHEDULED:
+            self._rate.variable.assign(shared)
+        for group, lr in rates:
+            if lr != SCHEDULED and not group.rate_in(self).schedule and (group.has_own_rate or lr != shared):
+                group.override(self, "lr", lr)

@@ -10,22 +10,22 @@ from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import FLOAT64, INT64, Spec
 from minidl.core.tensor import Tensor, Variable
-from minidl.optim.optimizer import Optimizer, Params, Schedule
+from minidl.optim.groups import Schedule
+from minidl.optim.optimizer import Optimizer, Params, Update
 
 Checks = dict[str, Callable[[Any], Any]]
-Updates = list[tuple[Variable, Tensor]]
 
 
 def _plus_scaled(a: Tensor, factor: Any, b: Tensor) -> Tensor:
     return compute(lambda a, factor, b: a + factor * b, a, factor, b)
 
 
-def _decayed(gradient: Tensor, decay: float, weight: Variable) -> Tensor:
+def _decayed(gradient: Tensor, decay: float, weight: Tensor) -> Tensor:
     return _plus_scaled(gradient, decay, weight) if decay else gradient
 
 
-def _descent(weight: Variable, lr: Tensor, direction: Tensor) -> tuple[Variable, Tensor]:
-    return weight, compute(lambda w, lr, g: w - lr * g, weight, lr, direction, dtype=weight.dtype)
+def _descent(weight: Tensor, lr: Tensor, direction: Tensor) -> Tensor:
+    return compute(lambda w, lr, g: w - lr * g, weight, lr, direction)
 
 
 def _over_root(gradient: Tensor, square: Tensor, eps: float) -> Tensor:
@@ -56,15 +56,14 @@ class SGD(Optimizer):
         return {"velocity": like} if options["momentum"] else {}
 
     def _update(
-        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
-    ) -> Updates:
-        updates: Updates = []
+        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Update:
+        state = {}
         gradient = _decayed(gradient, options["weight_decay"], weight)
         if options["momentum"]:
-            velocity = _plus_scaled(gradient, options["momentum"], slots["velocity"])
-            updates.append((slots["velocity"], velocity))
+            state["velocity"] = velocity = _plus_scaled(gradient, options["momentum"], slots["velocity"])
             gradient = _plus_scaled(gradient, options["momentum"], velocity) if options["nesterov"] else velocity
-        return [*updates, _descent(weight, lr, gradient)]
+        return _descent(weight, lr, gradient), state
 
 
 def _betas(betas: Any) -> tuple[float, float]:
@@ -97,10 +96,10 @@ class Adam(Optimizer):
         return {"mean": like, "square": like, "count": Spec((), INT64)}
 
     def _update(
-        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
-    ) -> Updates:
+        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Update:
         (beta1, beta2), decay = options["betas"], options["weight_decay"]
-        start: Tensor = weight
+        start = weight
         if decay and self._decoupled:
             start = compute(lambda w, lr, decay: w * (1 - lr * decay), weight, lr, decay)
         elif decay:
@@ -115,8 +114,8 @@ class Adam(Optimizer):
             w, m, v, lr, first, second, eps = terms
             return w - lr / first * m / (expr.call("sqrt", v / second) + eps)
 
-        new = compute(stepped, start, mean, square, lr, first, second, options["eps"], dtype=weight.dtype)
-        return [(slots["count"], count), (slots["mean"], mean), (slots["square"], square), (weight, new)]
+        new = compute(stepped, start, mean, square, lr, first, second, options["eps"])
+        return new, {"count": count, "mean": mean, "square": square}
 
 
 class AdamW(Adam):
@@ -162,20 +161,20 @@ class RMSProp(Optimizer):
         return {name: like for name in needed if needed[name]}
 
     def _update(
-        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
-    ) -> Updates:
+        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Update:
         gradient = _decayed(gradient, options["weight_decay"], weight)
         square = _mean_square(slots["square"], gradient, options["alpha"])
-        updates: Updates = [(slots["square"], square)]
+        state = {"square": square}
         if options["centered"]:
             mean = _plus_scaled(slots["mean"], 1 - options["alpha"], gradient - slots["mean"])
-            updates.append((slots["mean"], mean))
+            state["mean"] = mean
             square = compute(lambda v, m: expr.call("maximum", v - m * m, 0), square, mean)  # rounding can go below
         direction = _over_root(gradient, square, options["eps"])
         if options["momentum"]:
             direction = _plus_scaled(direction, options["momentum"], slots["velocity"])
-            updates.append((slots["velocity"], direction))
-        return [*updates, _descent(weight, lr, direction)]
+            state["velocity"] = direction
+        return _descent(weight, lr, direction), state
 
 
 class AdaGrad(Optimizer):
@@ -201,10 +200,10 @@ class AdaGrad(Optimizer):
         return {"sum": like, "count": Spec((), INT64)}
 
     def _update(
-        self, weight: Variable, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
-    ) -> Updates:
+        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    ) -> Update:
         gradient, count = _decayed(gradient, options["weight_decay"], weight), slots["count"]
         total = compute(lambda total, g: total + g * g, slots["sum"], gradient)
         direction = _over_root(gradient, total + options["initial_accumulator_value"], options["eps"])
         lr = compute(lambda lr, n, decay: lr / (1 + n * decay), lr, count, options["lr_decay"])
-        return [(count, count + 1), (slots["sum"], total), _descent(weight, lr, direction)]
+        return _descent(weight, lr, direction), {"count": count + 1, "sum": total}

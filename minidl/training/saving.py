@@ -4,15 +4,15 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from minidl.core import random, tensor_file
-from minidl.core.device import Device
-from minidl.core.device import device as find_device
 from minidl.core.errors import ArgumentError, FileError, MinidlError, StateError, TraceError
 from minidl.core.graph import tracing
-from minidl.core.loss_scale import loss_scale_of
+from minidl.core.interrupts import uninterrupted
 from minidl.core.spec import FLOAT32, INT32, INT64, Array, Spec
 from minidl.core.state import require_match
 from minidl.core.tensor import Tensor
@@ -20,12 +20,15 @@ from minidl.core.tensor_file import TensorFile
 from minidl.layers import Layer
 from minidl.layers.state import loading, uncopied
 from minidl.optim import Optimizer
+from minidl.training import by_name
+from minidl.training.by_name import Items as Items
 
-Items = Mapping[str, Layer | Optimizer]
+CHECKPOINT_VERSION = 2
 
 # A checkpoint's arrays are named "item/array". Those of the process take the one name that no item can have.
 _PROCESS = ""
-_PROCESS_SPECS = {"random": Spec((3,), INT64), "loss_scale": Spec((), FLOAT32), "good_steps": Spec((), INT32)}
+_PROCESS_SPECS = {"random": Spec((3,), INT64)}
+_SCALE_IN_VERSION_1 = {"loss_scale": Spec((), FLOAT32), "good_steps": Spec((), INT32)}
 
 
 def save(what: Layer | Items, path: str | os.PathLike[str]) -> None:
@@ -47,16 +50,24 @@ def _state_of(item: Layer | Optimizer) -> Mapping[str, Tensor | Array]:
 
 def checkpoint(items: Items) -> TensorFile:
     """A checkpoint's content. It holds the Variables themselves, so write it before they change."""
-    states = {name: _state_of(item) for name, item in items.items()} | {_PROCESS: _process_state(_home(items))}
+    states = {name: _state_of(item) for name, item in items.items()} | {_PROCESS: _process_state()}
     arrays = {f"{item}/{name}": array for item, state in states.items() for name, array in state.items()}
-    return TensorFile(arrays, {"items": list(items)})
+    _remember_names(items)
+    owners = msgspec.to_builtins(by_name.owners_in(items))
+    return TensorFile(arrays, {"version": CHECKPOINT_VERSION, "items": list(items), **owners})
+
+
+def _remember_names(items: Items) -> None:
+    """Let an optimiser that is loaded on its own find the names that its parameters have in the checkpoint."""
+    for variable, name in by_name.names_in(items).items():
+        variable._saved_as = name
 
 
 def load(what: Layer | Items, path: str | os.PathLike[str]) -> None:
     """Load a file into a layer, or a checkpoint into a dict like the one saved. If anything is amiss, nothing changes.
 
     Values go to wherever the Variables are now. A dict may name only some of a checkpoint's items; the random state
-    and the loss scale are restored when it names them all.
+    is restored when it names them all. An optimiser's state goes to its parameters by their names in the layers.
     """
     file = _checked("md.load", what, path)
     restore(what, tensor_file.read(file), file)
@@ -78,54 +89,65 @@ def restore(what: Layer | Items, content: TensorFile, file: Path) -> None:
     elif saved is None:
         raise FileError(f"{file} holds one layer's weights, not a checkpoint. Use md.load(layer, path).")
     else:
-        _load_checkpoint(what, saved, arrays, file)
+        _load_checkpoint(what, saved, content, file)
 
 
-def _load_checkpoint(items: Items, saved: list[str], arrays: Mapping[str, Array], file: Path) -> None:
+def _load_checkpoint(items: Items, saved: list[str], content: TensorFile, file: Path) -> None:
     if missing := [name for name in items if name not in saved]:
         raise StateError(
             f"{file} holds {saved}, but not {missing}. Use the names it was saved with. Nothing was loaded."
         )
 
+    arrays, header = content
+
     def part(item: str) -> dict[str, Array]:
         return {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"{item}/")}
 
-    with ExitStack() as checked:  # every item is checked on the way in, and none is written until the way out
+    process, whole = part(_PROCESS), items.keys() == set(saved)
+    # Every item is checked on the way in, and none is written until the way out.
+    with uninterrupted(), ExitStack() as checked:
         for name, item in items.items():
-            with _blaming(f"{file}, item {name!r}"):
-                values = part(name)
-                checked.enter_context(loading(item, values) if isinstance(item, Layer) else item._loading(values))
-        if items.keys() == set(saved):
-            with _blaming(str(file)):
-                checked.enter_context(_loading_process_state(_home(items), part(_PROCESS)))
+            if isinstance(item, Layer):  # Layers come first, as loading builds them and so names their Variables.
+                with _blaming(f"{file}, item {name!r}"):
+                    checked.enter_context(loading(item, part(name)))
+        with _blaming(str(file)):
+            owners = _owners(items, header, process)
+            if whole:
+                checked.enter_context(_loading_random_state(process["random"]))
+        for name, item in items.items():
+            if isinstance(item, Optimizer):
+                with _blaming(f"{file}, item {name!r}"):
+                    state, groups = part(name), owners.parameters.get(name)
+                    if groups is not None:
+                        earlier = {x: x._saved_as for x in item._variables if x._saved_as and x._saved_as in arrays}
+                        state = by_name.in_own_order(item, state, groups, earlier | by_name.names_in(items))
+                    checked.enter_context(item._loading(state))
+        by_name.restore_loss_scales(items, owners.loss_scales)
+        _remember_names(items)
 
 
-def _process_state(device: Device) -> dict[str, Array]:
-    streams, scale = random.state, loss_scale_of(device)
-    return {
-        "random": np.array([streams.seed, streams.draws, streams.initialisations], INT64),
-        "loss_scale": scale.scale.numpy(),
-        "good_steps": scale.good_steps.numpy(),
-    }
+def _owners(items: Items, header: Mapping[str, Any], process: Mapping[str, Array]) -> by_name.Owners:
+    if header["version"] == 1:
+        require_match(_PROCESS_SPECS | _SCALE_IN_VERSION_1, process)
+        return by_name.owners_in_version_1(items, process["loss_scale"], process["good_steps"])
+    require_match(_PROCESS_SPECS, process)
+    try:
+        return msgspec.convert(header, by_name.Owners)
+    except msgspec.ValidationError as error:
+        raise FileError(f"its metadata is damaged: {error}.") from None
+
+
+def _process_state() -> dict[str, Array]:
+    return {"random": np.array([random.state.seed, random.state.draws, random.state.initialisations], INT64)}
 
 
 @contextmanager
-def _loading_process_state(device: Device, values: Mapping[str, Array]) -> Iterator[None]:
-    require_match(_PROCESS_SPECS, values)
-    counters, scale = [int(counter) for counter in values["random"]], loss_scale_of(device)
-    if not all(0 <= counter < 2**63 for counter in counters) or not 0 < values["loss_scale"] < np.inf:
-        raise FileError(f"the random state {counters} or the loss scale {values['loss_scale']} is damaged.")
+def _loading_random_state(values: Array) -> Iterator[None]:
+    counters = [int(counter) for counter in values]
+    if not all(0 <= counter < 2**63 for counter in counters):
+        raise FileError(f"the random state {counters} is damaged.")
     yield
     random.state.seed, random.state.draws, random.state.initialisations = counters
-    scale.scale.assign(values["loss_scale"])
-    scale.good_steps.assign(values["good_steps"])
-
-
-def _home(items: Items) -> Device:
-    """Where training happens. Each device has its own loss scale, and a file names none, so that it can go anywhere."""
-    trained = [item._variables[0].device for item in items.values() if isinstance(item, Optimizer)]
-    placed = [item._placement()[0] for item in items.values() if isinstance(item, Layer)]
-    return next(filter(None, trained + placed), None) or find_device("cpu")
 
 
 @contextmanager

@@ -2,12 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 import minidl as md
-from minidl import ops, optim
-from minidl.core.loss_scale import INITIAL_SCALE, STEPS_TO_DOUBLE, loss_scale_of
+from minidl import optim
+from minidl.core import loss_scale
 from minidl.core.settings import Settings, current_scope, parse_bytes
 from tests.support.arrays import assert_close
 from tests.support.training import batch, step_of, tiny_cnn
@@ -33,10 +32,10 @@ def test_a_limit_is_bytes_or_text(size, expected):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("tf32", "float32"), ("bf16", "bfloat16"), ("fp16", "float16")])
-def test_mixed_precision_runs_products_in_its_type_and_follows_fp32(device, mode, precision, dtype):
+def test_mixed_precision_runs_products_in_its_type_and_follows_fp32(device, mode, precision, dtype, monkeypatch):
     model, exact = tiny_cnn(device), tiny_cnn("reference")
     step, exact_step = (step_of(each, optim.SGD(each.parameters(), 0.05)) for each in (model, exact))
-    loss_scale_of(device).scale.assign(1024)  # low enough that no step is skipped
+    monkeypatch.setattr(loss_scale, "INITIAL_SCALE", 1024)  # low enough that no step is skipped
     step, expected = mode(step), [exact_step(*batch()).item() for _ in range(3)]
     with md.settings(precision=precision), choices_of(device) as choices:
         losses = [step(*batch()).item() for _ in range(3)]
@@ -44,44 +43,3 @@ def test_mixed_precision_runs_products_in_its_type_and_follows_fp32(device, mode
     assert {str(variable.dtype) for variable in model.variables()} == {"float32"}
     assert expected[0] - expected[2] > 0.2
     assert_close(losses, expected, 4 * 2**-8)  # four roundings to bfloat16
-
-
-@pytest.fixture
-def scale(device):
-    loss_scale_of.cache_clear()
-    yield loss_scale_of(device)
-    loss_scale_of.cache_clear()
-
-
-def fp16_step(w, factor, mode):
-    sgd = optim.SGD([w], lr=1)
-
-    @mode
-    def step():
-        with md.settings(precision="fp16"), md.Tape() as tape:
-            loss = ops.linear(np.ones((1, 1), np.float32), w).astype("float32").sum() * factor
-        gradients = tape.gradients(loss)
-        sgd.step(gradients)
-        return gradients[w]
-
-    return step
-
-
-def test_fp16_returns_unscaled_gradients_that_would_have_rounded_to_zero(device, mode, scale):
-    assert np.float16(2.0**-30) == 0
-    assert fp16_step(md.Variable([[1.0]], device=device), 2.0**-30, mode)().item() == 2.0**-30
-
-
-def test_an_fp16_overflow_skips_the_update_and_halves_the_scale(device, mode, scale):
-    w = md.Variable([[3.0]], device=device)
-    step = fp16_step(w, 1.0, mode)
-    step()
-    assert (w.item(), scale.scale.item()) == (3, INITIAL_SCALE / 2)
-    step()
-    assert (w.item(), scale.scale.item()) == (2, INITIAL_SCALE / 2)
-
-
-def test_the_loss_scale_doubles_after_a_long_run_of_good_steps(device, mode, scale):
-    scale.good_steps.assign(STEPS_TO_DOUBLE - 1)
-    fp16_step(md.Variable([[3.0]], device=device), 2.0**-10, mode)()
-    assert (scale.scale.item(), scale.good_steps.item()) == (2 * INITIAL_SCALE, 0)

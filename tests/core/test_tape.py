@@ -86,3 +86,73 @@ def test_a_recorded_inner_output_has_a_gradient_in_eval_mode(device):
         score = ops.sum(model(batch()[0])[:, 1])
     (features,) = seen
     assert_close(tape.gradients(score, seen)[features], np.tile(model[5].weight.numpy()[1], (4, 1)))
+
+
+@pytest.mark.parametrize(
+    "through_numpy",
+    [
+        lambda w: np.mean([w * 3, w * 5]),
+        lambda w: np.sum((w, w), axis=0),
+        lambda w: np.asarray(w),
+        lambda w: np.array(w * 2),
+        lambda w: np.stack([w, w]),
+        lambda w: np.exp([w]),
+        lambda w: np.copyto(np.zeros(()), w),
+        lambda w: np.add.at(np.zeros(1), 0, w),
+    ],
+)
+def test_no_gradient_is_dropped_on_the_way_through_numpy(mode, through_numpy):
+    w = md.Variable(1.0)
+
+    @mode
+    def gradient():
+        with md.Tape():
+            through_numpy(w)
+
+    with pytest.raises(md.MinidlError, match=r"gradient|compiled function"):
+        gradient()
+
+
+def test_numpy_may_read_under_a_tape_what_has_no_gradient():
+    w, data = md.Variable([1.0, 3.0]), md.tensor([5.0])
+    with md.Tape():
+        y = w * 2
+        found = [np.asarray(x).tolist() for x in (data, ops.stop_gradient(y), y > 2, y.numpy(), np.argsort(y))]
+    assert found == [[5], [2, 6], [False, True], [2, 6], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    "penalty", [lambda w, g: g * g, lambda w, g: md.optim.global_norm({w: g})], ids=["square", "global_norm"]
+)
+def test_a_gradient_under_a_later_tape_is_never_taken_for_a_constant(mode, penalty):
+    w = md.Variable(3.0)
+
+    @mode
+    def penalised(as_used):
+        with md.Tape() as first:
+            y = w * w
+        slope = first.gradients(y)[w]
+        with md.Tape() as second:
+            loss = w + penalty(w, as_used(slope))
+        return second.gradients(loss)[w]
+
+    with pytest.raises(md.MinidlError, match="stop_gradient"):
+        penalised(lambda slope: slope)
+    assert penalised(ops.stop_gradient).item() == 1
+
+
+def test_a_gradient_is_a_constant_for_what_it_does_not_depend_on():
+    w, other, seed = md.Variable(3.0), md.Variable(1.0), md.tensor(1.0)
+    with md.Tape() as first:
+        y, shifted = w * w, w + 1
+    slope, _ = first.gradients(y, keep=True)[w], first.gradients(shifted, seed=seed)
+
+    def gradient_of(function, x):
+        with md.Tape() as tape:
+            y = function()
+        return tape.gradients(y, [x])[x].item()
+
+    assert gradient_of(lambda: slope * other, other) == 6
+    assert gradient_of(lambda: seed * w, w) == 1
+    w.assign(4)
+    assert gradient_of(lambda: slope * w, w) == 6

@@ -1,13 +1,13 @@
 """What every optimiser shares. The formulas are checked against PyTorch's elsewhere."""
 
 import copy
+import signal
 
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl import optim
-from minidl.core.loss_scale import loss_scale_of
 from tests.support.arrays import assert_close, assert_same_state
 from tests.support.training import batch, step_of, tiny_cnn
 
@@ -111,20 +111,6 @@ def test_accumulated_batches_make_the_update_of_one_large_batch(device, mode):
     assert w.numpy() == pytest.approx(1 - 0.5 * first - second / np.linalg.norm(second), rel=1e-6)
 
 
-def test_the_loss_scale_moves_with_a_model_in_training(other_device):
-    model, scales = md.layers.Dense(1), [loss_scale_of(each).scale for each in (md.device("cpu"), other_device)]
-    with md.settings(precision="fp16"), md.Tape() as tape:
-        loss = model(np.full((1, 1), 1e3, "float32")).astype("float32").sum()
-    before = [scale.item() for scale in scales]
-    scales[0].assign(4096)
-    tape.gradients(loss)  # which overflows
-    model.to_device(other_device)
-    moved = scales[1].item()
-    for scale, value in zip(scales, before, strict=True):
-        scale.assign(value)
-    assert moved == 2048
-
-
 def test_a_deep_copy_of_a_model_with_its_optimiser_and_accumulator_goes_on_alike_and_apart():
     def step(w, adam, accumulator):
         accumulator.add({w: w * 3})
@@ -147,3 +133,153 @@ def test_adams_state_stays_in_32_bits_when_its_weights_are_halved():
     for dtype in ("float32", "float16"):
         adam.step({dense.as_type(dtype).weight: [[2.0**-10]]})
     assert dense.weight.item() == -0.5
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda w: optim.SGD(w, 1e-4, momentum=0.5, weight_decay=1e-3),
+        lambda w: optim.AdamW(w, 1e-4, weight_decay=1),
+        lambda w: optim.RMSProp(w, 1e-5),
+        lambda w: optim.AdaGrad(w, 2e-4),
+    ],
+    ids=["SGD", "AdamW", "RMSProp", "AdaGrad"],
+)
+def test_small_updates_of_16_bit_weights_add_up(device, mode, make, dtype):
+    narrow, wide = (md.Variable(md.tensor([1.0], dtype=each), device=device) for each in (dtype, "float32"))
+    optimizer = make([narrow, wide])
+    step = mode(lambda: optimizer.step({narrow: [1.0], wide: [1.0]}))
+    for _ in range(100):
+        step()
+    assert narrow.item() == wide.astype(dtype).item() < 1
+    narrow.assign(3)
+    step()
+    assert narrow.item() == 3
+
+
+def test_a_state_keeps_what_16_bit_weights_cannot_and_loads_for_either_type():
+    def trained(dtype, steps, state=None):
+        sgd = optim.SGD([w := md.Variable(md.tensor(1.0, dtype=dtype))], 2**-10)
+        if state:
+            sgd.load_state_dict(state)
+        for _ in range(steps):
+            sgd.step({w: 1.0})
+        return w.item(), sgd.state_dict()
+
+    narrow, wide = trained("bfloat16", 2)[1], trained("float32", 2)[1]
+    assert trained("bfloat16", 2, narrow)[0] == 1 - 2**-8
+    assert trained("bfloat16", 2, wide)[0] == 1
+    assert trained("float32", 2, narrow)[0] == 1 - 2**-9
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1e19, "float32"), (8e37, "float32"), (1e-30, "float32"), (1e200, "float64"), (16e3, "float16")]
+)
+def test_clipping_neither_overflows_nor_underflows(device, mode, size, dtype):
+    a, b = (md.Variable(np.zeros(1, dtype), device=device) for _ in range(2))
+    most = min(size, 1.0)
+
+    @mode
+    def clipped(*gradients):
+        grads = dict(zip((a, b), gradients, strict=True))
+        return optim.global_norm(grads), *optim.clip_by_global_norm(grads, most).values()
+
+    norm, *found = clipped(*(md.tensor(np.array([n * size], dtype), device) for n in (3, 4)))
+    assert_close([g.item() for g in found], [0.6 * most, 0.8 * most], 1e-3 if dtype == "float16" else 1e-6)
+    assert size == 8e37 or norm.item() == pytest.approx(5 * size, rel=1e-6, abs=0)
+
+
+def test_each_groups_rate_and_options_can_be_read_and_set(device, mode):
+    a, b = (md.Variable(0.0, device=device) for _ in range(2))
+    sgd = optim.SGD([{"params": [a]}, {"params": [b], "lr": 10}], lr=1)
+    step = mode(lambda: sgd.step({a: 1.0, b: 1.0}))
+    step()
+    sgd.lr, sgd.param_groups[1]["lr"] = 2, 20
+    step()
+    assert [(group["lr"], group["params"][0].item()) for group in sgd.param_groups] == [(2, -3), (20, -30)]
+    sgd.param_groups[0]["lr"] *= 2
+    sgd.param_groups[1]["weight_decay"] = 1
+    step()
+    assert (a.item(), b.item(), sgd.param_groups[0]["weight_decay"]) == (-7, 550, 0)
+    with pytest.raises(md.MinidlError, match="param_groups"):
+        sgd.lr = 0.1
+    resumed = optim.SGD([{"params": [a]}, {"params": [b]}], lr=1)
+    resumed.load_state_dict(sgd.state_dict())
+    assert [group["lr"] for group in resumed.param_groups] == [4, 20]
+
+
+def test_the_only_groups_rate_is_the_optimisers():
+    sgd = optim.SGD([md.Variable(0.0)], lr=1)
+    sgd.param_groups[0]["lr"] = 2
+    assert sgd.lr == 2
+    sgd.lr = 3
+    assert sgd.param_groups[0]["lr"] == 3
+
+
+def test_an_accumulator_weighs_batches_by_their_counts(device, mode):
+    w, accumulator = md.Variable(0.0, device=device), optim.Accumulator()
+    add = mode(lambda gradient, count: accumulator.add({w: gradient}, count=count))
+    for gradient, count in [(1.0, 3), (5.0, 1.0), (np.nan, md.tensor(0, device))]:
+        add(gradient, count)
+    assert mode(accumulator.take)()[w].item() == 2
+    with pytest.raises(md.MinidlError, match="count"):
+        accumulator.add({w: 1.0}, count=-1)
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["one function", "three functions"])
+def test_a_head_that_no_accumulated_batch_used_stays_still(device, mode, together):
+    body, head, plain = (md.Variable(0.0, device=device) for _ in range(3))
+    sgd, accumulator = optim.SGD([body, head, plain], lr=1, momentum=0.5), optim.Accumulator()
+    inner = (lambda function: function) if together else mode
+    add = inner(lambda used, slope: accumulator.add({body: 1.0} | ({head: slope} if used else {})))
+    take, update = inner(lambda: optim.clip_by_global_norm(accumulator.take(), 9)), inner(sgd.step)
+
+    def step(used, slope):
+        add(used, slope)
+        update(take())
+
+    step, path = mode(step) if together else step, []
+    for used, slope in [(True, 1.0), (False, 1.0), (False, 1.0), (True, 0.0), (False, 1.0)]:
+        step(used, slope)
+        path.append(head.item())
+    assert path == [-1, -1, -1, -1.5, -1.5]  # A gradient of 0 is one, and lets the momentum act.
+    sgd.step({head: 1.0})
+    assert head.item() == -2.75
+
+
+def test_ctrl_c_at_any_launch_or_copy_leaves_all_of_a_step_or_none(mode, monkeypatch):
+    device, calls, interrupt_at = md.device("reference"), [], None
+
+    def interrupting(function):
+        def call(*arguments):
+            calls.append(function)
+            if len(calls) == interrupt_at:
+                signal.raise_signal(signal.SIGINT)
+            return function(*arguments)
+
+        return call
+
+    bind = device.bind
+    monkeypatch.setattr(device, "bind", lambda *arguments: interrupting(bind(*arguments)))
+    monkeypatch.setattr(device, "copy", interrupting(device.copy))
+    weights = [md.Variable(np.zeros(n, "float32"), device=device) for n in (1, 2, 3)]
+    sgd = optim.SGD(weights, lr=1, momentum=1)
+    step = mode(lambda: sgd.step({w: np.ones(w.shape, "float32") for w in weights}))
+    for _ in range(2):
+        calls.clear()
+        step()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for interrupt_at in range(1, len(calls) + 1):  # noqa: B007 - `interrupting` reads it
+            calls.clear()
+            with pytest.raises(KeyboardInterrupt):
+                step()
+            state = sgd.state_dict()
+            steps = int(state["steps"])
+            assert [state[f"velocity.{n}"][0] for n in range(3)] == [steps] * 3
+            assert [w.numpy()[0] for w in weights] == [-steps * (steps + 1) / 2] * 3
+        assert steps > 2
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -11,10 +11,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import minidl as md
-from minidl import layers, models, ops, optim
-from minidl.core import random
+from minidl import layers, models, optim
+from minidl.core import random, tensor_file
 from minidl.core.errors import ArgumentError, FileError, ShapeError, StateError, TraceError
-from minidl.core.loss_scale import loss_scale_of
 from tests.training import resumable
 from tests.training.resumable import STEPS, Run
 
@@ -74,7 +73,7 @@ def test_files_of_version_1_still_load():
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ('{"version": 2}', "format version 2, but this minidl reads up to 1. Upgrade"),
+        ('{"version": 3}', "format version 3, but this minidl reads up to 2. Upgrade"),
         ('{"version": "1"}', "damaged"),
         ("{", "damaged"),
         ('{"version": 1, "items": 3}', "damaged"),
@@ -147,7 +146,7 @@ def test_a_load_with_a_missing_name_changes_nothing_in_any_item(path, device, na
     md.save(Run(device, seed=1).train_until(1).items, path)
     arrays = load_file(path)
     del arrays[name]
-    save_file(arrays, path, {"minidl": '{"version": 1, "items": ["model", "adam"]}'})
+    save_file(arrays, path, {"minidl": json.dumps(tensor_file.read(path).header)})
     run = Run(device, seed=2)
     before = snapshot(run.items)
     with pytest.raises(StateError, match=f"{path.name}.*Missing: {name.partition('/')[2]}"):
@@ -218,25 +217,82 @@ def test_a_compiled_function_uses_weights_loaded_after_a_larger_model_has_run(pa
     np.testing.assert_allclose(compiled(x).numpy(), expected, atol=1e-5)
 
 
-def test_a_checkpoint_restores_the_loss_scale_on_the_device_that_loads_it(path, other_device):
-    def items(device):
-        layer = dense(device=device)
-        return {"model": layer, "sgd": optim.SGD(layer.parameters(), lr=0.1, momentum=0.9)}
+def fp16_backward(layer, factor):
+    with md.settings(precision="fp16"), md.Tape() as tape:
+        loss = layer(np.ones((4, 2), np.float32)).sum() * factor
+    tape.gradients(loss)
+    return layer.weight._loss_scale.scale.item(), layer.bias._loss_scale.good_steps.item()
 
-    source, target = items("cpu"), items(other_device)
-    here, there = loss_scale_of(md.device("cpu")), loss_scale_of(other_device)
-    md.save(source, untouched := path.with_name("untouched"))
-    try:
-        with md.settings(precision="fp16"):
-            for factor in (1e6, 1e-6):  # one step that overflows, and one that does not
-                with md.Tape() as tape:
-                    loss = ops.sum(source["model"](np.ones((4, 2), np.float32))).astype("float32") * factor
-                source["sgd"].step(tape.gradients(loss))
-        md.save(source, path)
-        md.load(target, path)
-        assert (there.scale.item(), there.good_steps.item()) == (here.scale.item(), 1)
-        assert there.scale.item() == load_file(untouched)["/loss_scale"] / 2
-        assert snapshot(target) == snapshot(source)
-    finally:
-        md.load(source, untouched)
-        md.load(target, untouched)
+
+def test_a_checkpoint_restores_each_models_loss_scale_on_the_device_that_loads_it(path, other_device):
+    source, target = ({name: dense(device=device) for name in "abc"} for device in ("cpu", other_device))
+    for name, factor in [("a", 1e6), ("a", 1e6), ("b", 1e6), ("b", 1e-6)]:
+        fp16_backward(source[name], factor)
+    fp16_backward(target["c"], 1e6)
+    md.save(source, path)
+    md.load(target, path)
+    assert [fp16_backward(layer, 1e-6) for layer in target.values()] == [(2**14, 1), (2**15, 2), (2**16, 1)]
+
+
+def test_the_loss_scale_of_version_1_goes_to_each_model(path):
+    content = tensor_file.read(FIXTURES / "checkpoint-v1.safetensors")
+    tensor_file.write(path, content._replace(arrays={**content.arrays, "/loss_scale": np.float32(8)}))
+    md.load({"model": (layer := dense())}, path)
+    assert fp16_backward(layer, 1e-6)[0] == 8
+
+
+def twins():
+    model = layers.Sequential(*(layers.Dense(2, bias=False) for _ in range(3)))
+    model.setup((2,))
+    return model
+
+
+ARRANGEMENTS = {
+    "reversed": lambda a, b, c: [{"params": [c], "lr": 0.5}, {"params": [b, a]}],
+    "a set": lambda a, b, c: [{"params": {a, b}}, {"params": [c], "lr": 0.5}],
+    "other groups": lambda a, b, c: [{"params": [b]}, {"params": [c]}, {"params": [a]}],
+}
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["in one load", "in two loads"])
+@pytest.mark.parametrize("arrange", ARRANGEMENTS.values(), ids=ARRANGEMENTS)
+def test_an_optimisers_state_goes_to_its_parameters_by_name(path, arrange, apart):
+    def step(model, sgd):
+        sgd.step({w: np.full((2, 2), n + 1, np.float32) for n, w in enumerate(model.parameters())})
+        return model
+
+    a, b, c = (model := twins()).parameters()
+    sgd = optim.SGD([{"params": [a, b]}, {"params": [c], "lr": 4}], lr=1, momentum=0.5)
+    md.save({"model": step(model, sgd), "sgd": sgd}, path)
+    other = twins()
+    items = {"sgd": optim.SGD(arrange(*other.parameters()), lr=9, momentum=0.5), "model": other}
+    for names in [["model"], ["sgd"]] if apart else [items]:
+        md.load({name: items[name] for name in names}, path)
+    assert bits(step(other, items["sgd"]).state_dict()) == bits(step(model, sgd).state_dict())
+
+
+def test_an_optimiser_of_other_parameters_or_mixed_rates_is_refused(path):
+    a, b, c = (model := twins()).parameters()
+    md.save({"model": model, "sgd": optim.SGD([{"params": [a]}, {"params": [b], "lr": 2}], 1, 0.5)}, path)
+    for parameters, message in [([a, c], "has model/2.weight"), ([a], "1 parameters"), ([a, b], "different rates")]:
+        with pytest.raises(StateError, match=message):
+            md.load({"model": model, "sgd": optim.SGD(parameters, 1, 0.5)}, path)
+
+
+@pytest.mark.parametrize("kept", ["0.weight", "2.weight"])
+def test_a_tied_weight_that_is_stored_once_loads(path, kept):
+    model = twins()
+    model[2].weight = model[0].weight
+    save_file({kept: np.eye(2, dtype=np.float32), "1.weight": np.zeros((2, 2), np.float32)}, path)
+    md.load(model, path)
+    assert model[2].weight is model[0].weight
+    np.testing.assert_array_equal(model[0].weight.numpy(), np.eye(2))
+
+
+def test_pytorchs_count_of_batches_is_passed_over_beside_a_batch_norm_only():
+    state = {f"0.{name}": [2.0] for name in ("weight", "bias", "running_mean", "running_var")}
+    model = layers.Sequential(layers.BatchNorm())
+    with pytest.raises(StateError, match=r"Surplus: 1\.num_batches_tracked\."):
+        model.load_state_dict(state | {f"{n}.num_batches_tracked": np.array(7) for n in (0, 1)})
+    model.load_state_dict(state | {"0.num_batches_tracked": np.array(7)})
+    assert model[0].running_var.item() == 2

@@ -1,0 +1,93 @@
+"""Averaging the gradients of several batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from minidl.core import expr
+from minidl.core.arguments import real
+from minidl.core.dispatch import untaped, untraced
+from minidl.core.elementwise import compute
+from minidl.core.errors import ArgumentError, StateError
+from minidl.core.graph import tracing
+from minidl.core.interrupts import uninterrupted
+from minidl.core.spec import BOOL, Spec, widened
+from minidl.core.tensor import Tensor, Variable
+from minidl.optim.gradients import checked_gradients
+from minidl.optim.slots import SlotOwner
+
+
+class Accumulator(SlotOwner):
+    """Averages the gradients of several small batches, so that one update stands for a large one.
+
+    `add` each batch's gradients, and give the optimiser `take()` after the last. In a compiled step, let a bool
+    argument say which batch that is: each value is traced once.
+    """
+
+    def __init__(self) -> None:
+        self._variables: dict[Variable, None] = {}
+        self._count = Variable(np.float64(0), trainable=False)
+
+    def add(self, grads: Mapping[Any, Any], count: float | Tensor = 1) -> None:
+        """Add the mean gradients of a batch of `count` samples. A Variable that has none counts as having zeros."""
+        gradients = {x: g for x, g in checked_gradients("add", grads).items() if isinstance(x, Variable)}
+        if len(gradients) < len(grads):
+            raise ArgumentError("an Accumulator keeps the gradients of Variables only. Leave out those of inputs.")
+        if isinstance(count, Tensor) and count.shape:
+            raise ArgumentError(f"count is one number, but got shape {count.shape}.")
+        count = count if isinstance(count, Tensor) else real("count", count)
+        self._count.to_device(next(iter(gradients)).device)
+        with untaped(), uninterrupted():
+            total_count = self._count + count
+            for x, gradient in gradients.items():
+                slots = self._slots_of(x)
+                slots["sum"].assign(compute(_plus_weighted, slots["sum"], gradient, count))
+                slots["added"].assign(True)
+            self._count.assign(total_count)
+        self._added_in_this_trace().update(gradients)
+
+    def take(self) -> dict[Tensor, Tensor]:
+        """The mean of the gradients added since the last call, weighted by their counts.
+
+        A Variable that got none is left out, so that the optimiser leaves it alone. A compiled function, whose
+        result has fixed keys, gives it zeros that minidl's optimisers pass over.
+        """
+        if not self._variables:
+            raise StateError("this Accumulator has nothing to take. Call add with some gradients first.")
+        self._count.to_device(next(iter(self._variables)).device)
+        if trace := tracing.get():
+            given, certain = list(self._variables), self._added_in_this_trace()
+            for x in given:
+                x._may_be_idle |= len(certain) < len(given)
+            certain.clear()
+        else:
+            given = [x for x in self._variables if x._slots[self]["added"].item()]
+        with untaped(), uninterrupted():
+            divisor = compute(lambda n: expr.where(n > 0, n, 1), self._count)
+            sums = {x: x._slots[self]["sum"] for x in given}
+            means: dict[Tensor, Tensor] = {x: total / divisor.astype(total.dtype) for x, total in sums.items()}
+            for slots in (x._slots[self] for x in self._variables):
+                slots["idle"].assign(~slots["added"] if trace else False)
+                slots["added"].assign(False)
+                slots["sum"].assign(0)
+            self._count.assign(0)
+        return means
+
+    def _slots_of(self, x: Variable) -> dict[str, Variable]:
+        """A Variable's sum, whether it has been added to, and whether the latest `take` gave zeros for want of that."""
+        if x not in self._variables:
+            specs = {"sum": Spec(x.shape, widened(x.dtype)), "added": Spec((), BOOL), "idle": Spec((), BOOL)}
+            with untraced():
+                x._slots[self] = {name: Variable(spec.zeros(), False, device=x.device) for name, spec in specs.items()}
+            self._variables[x] = None
+        return x._slots[self]
+
+    def _added_in_this_trace(self) -> set[Variable]:
+        """The Variables that every replay adds to. Usually those are all, and the optimiser need check none."""
+        trace = tracing.get()
+        return set() if trace is None else trace.records.setdefault(id(self), set())  # type: ignore[no-any-return]
+
+
+def _plus_weighted(total: expr.Expr, gradient: expr.Expr, count: expr.Expr) -> expr.Expr:
+    return total + expr.where(count.equals(0), 0, gradient * count)  # A mean over no samples may be anything.

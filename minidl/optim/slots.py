@@ -1,0 +1,29 @@
+"""State that an optimiser or an Accumulator keeps on each of its Variables."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from minidl.core.tensor import Tensor, Variable
+
+
+class SlotOwner:
+    """Keeps state in slots on its Variables, so that the state moves with them. A copy takes its slots along."""
+
+    _variables: Collection[Variable]
+
+    def __getstate__(self) -> Any:
+        return vars(self), [(v, v._slots[self]) for v in self._variables if self in v._slots]
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state[0])
+        for variable, slots in state[1]:
+            variable._slots[self] = slots
+
+
+def stands_for_none(variable: Variable, gradient: Tensor) -> Tensor | None:
+    """Whether a gradient is the zeros that a compiled `Accumulator.take` gives for none. None if it cannot be."""
+    flags: list[Tensor] = [slots["idle"] for slots in variable._slots.values() if "idle" in slots]
+    if not (variable._may_be_idle and flags):
+        return None
+    return functools.reduce(Tensor.__or__, flags) & ((gradient != 0).sum() == 0)
