@@ -17,7 +17,7 @@ def test_at_exit_the_graphs_go_before_the_communicator_that_would_wait_for_them(
     nccl = types.SimpleNamespace(get_unique_id=lambda: bytes(128), NcclCommunicator=lambda *_: calls.communicator)
     monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", lambda name: None)
-    monkeypatch.setattr(solvers.atexit, "register", at_exit.append)
+    monkeypatch.setattr(solvers, "atexit", types.SimpleNamespace(register=at_exit.append))
     calls.gpu.graphs = []
     solvers.Nccl(AllReduce, md.device("cpu"), calls.gpu)
     calls.gpu.graphs += [calls.first, calls.second]
