@@ -283,3 +283,22 @@ def test_ctrl_c_at_any_launch_or_copy_leaves_all_of_a_step_or_none(mode, monkeyp
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_a_compiled_update_learns_that_its_gradients_may_stand_for_none_or_have_overflowed():
+    body, head = md.Variable([[0.0]]), md.Variable([[0.0]])
+    sgd, accumulator = optim.SGD([body, head], lr=1, momentum=0.5), optim.Accumulator()
+    update, one = md.compile(sgd.step), md.tensor([[1.0]])
+
+    @md.compile
+    def gradients(*used):
+        accumulator.add(dict.fromkeys(used, one))
+        return accumulator.take()
+
+    for used in [(body, head), (body,)]:
+        update(gradients(*used))
+    assert (body.item(), head.item()) == (-2.5, -1)
+    with md.settings(precision="fp16"), md.Tape() as tape:
+        loss = (one @ body + one @ head).sum() * 1e9
+    update(tape.gradients(loss))
+    assert (body.item(), head.item()) == (-2.5, -1)

@@ -1,6 +1,7 @@
 """Thin convolutions, such as a network's first: repacked by kernels/thin.cu into ones that fill the tensor cores.
 
-A repacked filter may have rows of zeros, through which an infinite input spoils more outputs than it otherwise would.
+The zeros of a repacked filter meet only zeros, or inputs of the same window, so a value that is not finite reaches no
+other outputs.
 """
 
 import functools
@@ -55,7 +56,8 @@ def _packing(problem: Problem, fold: Pair, gather: Geometry, size: Sequence[int]
     # 48 channels are slower than 64, so beyond 16 a folded depth goes up in steps of 32.
     depth = _round_up(folded, ALIGNED_CHANNELS if fold == (1, 1) else 16 if folded <= 16 else 32)
     images = Spec((x.shape[0], depth, *size), x.dtype)
-    weights = Spec((w.shape[0], depth, -(-w.shape[2] // fold[0]), w.shape[3] // fold[1]), w.dtype)
+    taps_down = (w.shape[2] - fold[0]) // gather.stride[0] + 1
+    weights = Spec((w.shape[0], depth, taps_down, w.shape[3] // fold[1]), w.dtype)
     if isinstance(problem.op, ConvForward):
         inner = Problem(ConvForward(left), (images, weights))
     else:
@@ -102,9 +104,11 @@ def _packings(problem: Problem) -> tuple[Packing, ...]:
         stride = geometry.stride[0]
         if w[2] * w[3] > 1:
             packings.append(_packing(problem, (w[2], w[3]), geometry, y[2:], Geometry()))
-        if stride < w[2] and stride * w[3] > 1 and geometry.dilation[0] == 1:
-            size = (y[2] + (w[2] - 1) // stride, y[3])
-            packings.append(_packing(problem, (stride, w[3]), geometry, size, Geometry()))
+        if 2 * stride <= w[2] and stride * w[3] > 1 and geometry.dilation[0] == 1:
+            # Each cell also holds the rows left over after the last whole stride, so the last tap ends with the window.
+            taps, spare_rows = divmod(w[2], stride)
+            size = (y[2] + taps - 1, y[3])
+            packings.append(_packing(problem, (stride + spare_rows, w[3]), geometry, size, Geometry()))
 
     def traffic(packing: Packing) -> int:
         """Packed images are written and read once; each tap then reads them from cache, at about half the cost."""

@@ -149,6 +149,34 @@ def test_each_algorithm_matches_the_reference(isa, algorithm, direction):
         test(case)
 
 
+@pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
+def test_a_value_that_is_not_finite_reaches_only_its_own_windows(algorithm, direction):
+    inputs, groups = {"depthwise": (9, 9), "thin": (3, 1), "grey_gradient": (1, 1)}.get(algorithm, (9, 1))
+    problem = with_fused((2, inputs, 9, 10), (9, inputs // groups, 3, 3), FLOAT32, padding=SAME, groups=groups)
+    solver, arrays = solver_for(runnable()[0]), operands(problem := problem[direction])
+    arrays[0][0, 0, 0, 0], arrays[0][1, -1, 5, 4] = np.inf, np.nan if direction != 2 else 1
+    exact = in_float64(problem, arrays)
+    assert 0 < (~np.isfinite(exact)).sum() < exact.size / 2
+    for keep_packed in (0, 1):
+        got = run(solver, problem, offered(solver, problem, algorithm)[0], arrays, 0, keep_packed)
+        np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+def test_winograd_falls_back_only_for_the_launches_that_need_it(monkeypatch):
+    problem, solver = problems((1, 9, 9, 10), (9, 9, 3, 3), FLOAT32, padding=SAME)[0], solver_for(runnable()[0])
+    candidate, launched, launch = offered(solver, problem, "winograd")[0], [], threads.launch
+    monkeypatch.setattr(threads, "launch", lambda *job: lambda: launched.append(launch(*job)()))
+    buffers = [guarded(n, 0) for n in (*(spec.nbytes for spec in (*problem.inputs, *problem.outputs)), 2**20)]
+    CPU.write(buffers[1], problem.inputs[1], operands(problem)[1])
+    convolve, counts = solver.bind(problem, CONTEXT, candidate, buffers[:2], buffers[2:3], buffers[3]), []
+    for value in (1, np.inf, 1):
+        CPU.write(buffers[0], problem.inputs[0], np.full(problem.inputs[0].shape, value, FLOAT32))
+        launched.clear()
+        convolve()
+        counts.append(len(launched))
+    assert counts[0] == counts[2] < counts[1]
+
+
 @pytest.mark.parametrize("channels", range(1, 71))
 def test_every_channel_count_is_right(channels):
     cross = list(itertools.product(runnable(), range(4)))

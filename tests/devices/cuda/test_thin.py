@@ -1,5 +1,6 @@
 """The solver for thin convolutions: on the emulator, with the direct kernel in cuDNN's place, and on a GPU."""
 
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -7,16 +8,23 @@ import minidl as md
 from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, Spec
 from minidl.devices.cuda.generated import Generated
 from minidl.devices.cuda.thin import Thin
+from minidl.tuning.measure import Binding
 from tests.devices.cuda.candidates import (
     Drawn,
     assert_candidates_match,
     assert_compiles,
     chosen,
+    context_of,
     geometries,
+    in_float64,
+    operands,
     plain_cudnn,
     problems,
+    run,
+    solver_of,
 )
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.support.arrays import assert_within_rounding
 from tests.support.sampling import sample
 
 needs_compiler = pytest.mark.skipif(COMPILER is None, reason="needs g++")
@@ -62,6 +70,14 @@ def test_every_packing_matches_the_reference_and_compiles(pytestconfig):
 
 
 @needs_compiler
+def test_the_gradient_of_a_filter_whose_packed_rows_overlap_matches_the_reference():
+    problem = stem((1, 2, 11, 6), 2, 8, 3)[1]
+    assert_candidates_match(
+        emulated(), Thin, problem, pick=lambda candidates: [c for c in candidates if c.configuration[0] == (5, 8)][:1]
+    )
+
+
+@needs_compiler
 @pytest.mark.parametrize("layout", ["native", "row_major"])
 def test_images_of_several_tiles_in_either_layout_match_the_reference(layout):
     problem, _ = stem((2, 3, 5, 701), 2, 7, 2)
@@ -70,9 +86,25 @@ def test_images_of_several_tiles_in_either_layout_match_the_reference(layout):
 
 
 @pytest.mark.parametrize(
+    "on", [pytest.param("emulator", marks=needs_compiler), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_an_infinity_reaches_only_its_own_windows(on):
+    device = emulated() if on == "emulator" else md.device("cuda")
+    solver, context = solver_of(device, Thin), context_of(device)
+    problem, _ = stem((1, 3, 20, 9), 8, 7, 2)
+    arrays = operands(problem)
+    arrays[0][0, 1, 10, 4] = np.inf  # Row 10 comes just after the window of output row 3.
+    exact = in_float64(problem, arrays)
+    for candidate in one_of_each_packing(solver.candidates(problem, context)):
+        got = run(device, problem, Binding(solver, candidate, context), arrays).astype(np.float64)
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(exact), candidate.algorithm)
+        assert_within_rounding(got[np.isfinite(exact)].astype(BFLOAT16), exact[np.isfinite(exact)])
+
+
+@pytest.mark.parametrize(
     ("x", "kernel", "stride", "expected"),
     [
-        ((256, 3, 224, 224), 7, 2, "4x1 on 64 channels"),
+        ((256, 3, 224, 224), 7, 2, "3x1 on 64 channels"),
         ((256, 3, 224, 224), 3, 2, "1x1 on 32 channels"),
         ((512, 3, 32, 32), 3, 1, "1x1 on 32 channels"),
         ((128, 1, 28, 28), 3, 1, "1x1 on 16 channels"),

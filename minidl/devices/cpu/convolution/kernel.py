@@ -50,7 +50,10 @@ class Matrix(NamedTuple):
 
 
 class Kernel(Builder):
-    """Every kernel takes the same arguments: x, w, y, the workspace, where to find the packed filter, the addends."""
+    """Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, the addends.
+
+    The first word says where to find the packed filter, and `report_unless_finite` sets the second.
+    """
 
     def __init__(self, isa: Isa, conv: Conv) -> None:
         super().__init__(isa)
@@ -121,6 +124,12 @@ class Kernel(Builder):
         for addend, at in zip(self.addends, (channel, offset), strict=False):
             value += self.load(addend + at, self.lanes, mask)
         return self.maximum(value, 0) if self.conv.relu else value
+
+    def report_unless_finite(self, total: Value) -> None:
+        """Tell the launch if a sum of results, lane by lane, is infinite or NaN."""
+        total = self.total(total)
+        with self.when(~(total - total).equals(0)):
+            self.store(self.pointer(4, I64) + 1, self.constant(I64, 1))
 
     def transposed(self, rows: list[Value]) -> list[Value]:
         """A square of vectors, by swapping ever smaller blocks across the diagonal."""

@@ -122,6 +122,7 @@ class Plan(NamedTuple):
     packed_bytes: int = 0
     packing: Stage | None = None  # fills the packed filter from the filter alone, before the stages
     transformed: bool = False  # the packed filter is more than a repacking, and so counts as workspace
+    finite_only: bool = False  # a value that is not finite spreads to other windows, which the stages then report
 
 
 def parts(total: int, size: int) -> int:

@@ -120,25 +120,40 @@ class Convolutions(Solver):
         assert isinstance(problem.op, Convolve)
         plan = self._plan(problem, candidate)
         buffers = (*problem.op.roles(inputs, outputs[0]), workspace, *inputs[2:])
+
+        @functools.cache
+        def without_workspace() -> Launch:
+            """The best algorithm that needs no workspace, which is compiled only if it is needed."""
+            best = next(each for each in self.candidates(problem, context) if not each.workspace_bytes)
+            return self.bind(problem, context, best, inputs[: len(problem.inputs)], outputs, workspace)
+
+        again = without_workspace if plan.finite_only else None
         if len(inputs) > len(problem.inputs):
-            return self._launch(plan.stages, buffers, lambda: inputs[-1])
+            return self._launch(plan.stages, buffers, lambda: inputs[-1], again)
         if plan.transformed:
             after_workspace = workspace.part(plan.workspace_bytes, plan.packed_bytes)
-            return self._launch([plan.packing, *plan.stages], buffers, lambda: after_workspace)
-        return self._launch([plan.packing, *plan.stages], buffers, lambda: spare.reserve(plan.packed_bytes))
+            return self._launch([plan.packing, *plan.stages], buffers, lambda: after_workspace, again)
+        return self._launch([plan.packing, *plan.stages], buffers, lambda: spare.reserve(plan.packed_bytes), again)
 
     def _launch(
-        self, stages: Sequence[Stage | None], buffers: Sequence[Buffer], packed: Callable[[], Buffer]
+        self,
+        stages: Sequence[Stage | None],
+        buffers: Sequence[Buffer],
+        packed: Callable[[], Buffer],
+        again: Callable[[], Launch] | None = None,
     ) -> Launch:
-        where, arguments = ctypes.c_int64(), [buffer.address for buffer in buffers]
-        arguments.insert(4, ctypes.addressof(where))
+        """`again` gives the launch to run as well if the stages report a result that is not finite."""
+        words, arguments = (ctypes.c_int64 * 2)(), [buffer.address for buffer in buffers]
+        arguments.insert(4, ctypes.addressof(words))
         kernels = [(pool.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
         launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
 
         def launch() -> None:
             filter = packed()  # This call holds it, as Python frees a daemon thread's spare room while a kernel runs.
-            where.value = filter.address
+            words[0], words[1] = filter.address, 0
             for each in launches:
                 each()
+            if again and words[1]:
+                again()()
 
         return launch

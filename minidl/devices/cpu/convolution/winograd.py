@@ -3,6 +3,10 @@
 Transformed, the convolution is one matrix product for each cell of a tile: tiles × source channels by source channels
 × target channels, or for the filter's gradient outputs × tiles by tiles × inputs. A task takes a block of tiles
 through all three steps in its thread's scratch, so that they stay in cache.
+
+The transforms mix all the pixels of a tile, so an infinity or a NaN would spoil outputs whose windows do not hold it.
+The kernels therefore add up their results as they store them, and report a sum that is not finite. The solver then
+does the whole convolution again by the direct algorithm.
 """
 
 from collections.abc import Iterator
@@ -62,7 +66,9 @@ def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels
         blocking = Blocking(side, tile, tiles, sources, targets, count)
         scratch = side**2 * sum(_gradient_steps(conv, blocking))
         source = partial(_gradient, isa, conv, blocking)
-        return splits.plan(machine, conv, f"{name} by {tiles}", source, blocks, count, scratch)
+        return splits.plan(machine, conv, f"{name} by {tiles}", source, blocks, count, scratch)._replace(
+            finite_only=True
+        )
     tile = best_tiles(isa, conv.itemsize, conv.target.channels, None, 16)[0]
     width, blocks = tile.vectors * lanes, parts(transforms.tiles, most_tiles)
     # With few blocks of tiles, threads share out the target channels too, and each transforms the same windows.
@@ -77,7 +83,8 @@ def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels
     packing = Stage(partial(_transform_filter, isa, conv, blocking), panels * parts(conv.source.channels, lanes))
     scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking)
     packed = shares * side**2 * _filter_step(conv, blocking)
-    return Plan(f"{name} by {tiles}", (stage,), scratch * conv.itemsize, packed * conv.itemsize, packing, True)
+    sizes = scratch * conv.itemsize, packed * conv.itemsize
+    return Plan(f"{name} by {tiles}", (stage,), *sizes, packing, transformed=True, finite_only=True)
 
 
 def _slot(conv: Conv, blocking: Blocking) -> int:
@@ -139,19 +146,22 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         b.multiply(tile, (tiles, depth, targets), left, right, Matrix(results, pitch), None, next_panel)
 
     first, size = share * targets, transforms.cells
-    with b.loop("results", 0, b.minimum(transforms.tiles - block * tiles, tiles)) as at:
+    with b.loop("results", 0, b.minimum(transforms.tiles - block * tiles, tiles), 1, [b.zero]) as at:
         sample, top, back = transforms.corner(b, block * tiles + at.index)
         corner = b.pixel(target, sample, top, back)[0] * target.channels + first
-        with b.loop("channels", 0, b.minimum(target.channels - first, targets), b.lanes) as channel:
+        with b.loop("channels", 0, b.minimum(target.channels - first, targets), b.lanes, at.carried) as channel:
             mask = b.left(first + channel.index, target.channels)
             products = b.vectors(scratch + (at.index * pitch + channel.index), slot)
             for n, value in gather(b, transforms.a, products):
+                channel.carried[0] += value
                 r, s = divmod(n, size)
                 offset = corner + channel.index + (r * target.size[1] + s) * target.channels
                 for images in (b.written, *b.addends[1:]):
                     b.prefetch(images + offset + size * target.channels)
                 with b.when(b.pixel(target, sample, top + r, back + s)[1]):
                     b.store(b.written + offset, b.finished(value, first + channel.index, offset, mask), mask)
+        at.carried = channel.carried
+    b.report_unless_finite(at.carried[0])
     return b.source()
 
 
@@ -191,12 +201,13 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             total = Matrix(sums + cell.index * steps[2], x_pitch)
             b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk, next_chunk)
 
-    with (
-        b.loop("outputs", 0, b.minimum(y.channels - first_output, outputs)) as output,
-        b.loop("inputs", 0, b.minimum(x.channels - first_input, inputs), b.lanes) as at,
-    ):
-        to = result + ((first_output + output.index) * (conv.taps * x.channels) + first_input + at.index)
-        mask = b.left(first_input + at.index, x.channels)
-        for tap, value in gather(b, transforms.g, b.vectors(sums + (output.index * x_pitch + at.index), steps[2])):
-            b.store(to + tap * x.channels, value, mask)
+    with b.loop("outputs", 0, b.minimum(y.channels - first_output, outputs), 1, [b.zero]) as output:
+        with b.loop("inputs", 0, b.minimum(x.channels - first_input, inputs), b.lanes, output.carried) as at:
+            to = result + ((first_output + output.index) * (conv.taps * x.channels) + first_input + at.index)
+            mask = b.left(first_input + at.index, x.channels)
+            for tap, value in gather(b, transforms.g, b.vectors(sums + (output.index * x_pitch + at.index), steps[2])):
+                at.carried[0] += value
+                b.store(to + tap * x.channels, value, mask)
+        output.carried = at.carried
+    b.report_unless_finite(output.carried[0])
     return b.source()

@@ -17,7 +17,7 @@ using T = ELEMENT;
 constexpr int LANES = 16 / sizeof(T), PIECES = DEPTH / LANES, FOLDED = FOLD_H * FOLD_W * CHANNELS;
 constexpr int TILES_H = (PACKED_H - 1) / TILE_H + 1, TILES_W = (PACKED_W - 1) / TILE_W + 1;
 constexpr int LINE = STAGE_W * CHANNELS, STAGED = STAGE_H * LINE;
-constexpr int TAPS_H = (KERNEL_H - 1) / FOLD_H + 1, TAPS_W = KERNEL_W / FOLD_W;
+constexpr int TAPS_H = (KERNEL_H - FOLD_H) / STRIDE_H + 1, TAPS_W = KERNEL_W / FOLD_W;
 
 struct Job {
   const T* images;
@@ -64,8 +64,10 @@ __device__ inline void pack_images(const Job& job) {
 // Where an element of the packed filter lies in the filter, or -1 for one of its zeros.
 __device__ inline int place_in_filter(u32 at) {
   const int depth = at % DEPTH, tap = at / DEPTH % (TAPS_H * TAPS_W), output = at / (DEPTH * TAPS_H * TAPS_W);
-  const int r = tap / TAPS_W * FOLD_H + depth / (FOLD_W * CHANNELS), s = tap % TAPS_W * FOLD_W + depth / CHANNELS % FOLD_W;
-  if (depth >= FOLDED || r >= KERNEL_H) return -1;
+  const int down = tap / TAPS_W, row = depth / (FOLD_W * CHANNELS);
+  const int r = down * STRIDE_H + row, s = tap % TAPS_W * FOLD_W + depth / CHANNELS % FOLD_W;
+  const bool in_next_tap = row >= STRIDE_H && down < TAPS_H - 1;  // Cells overlap where FOLD_H exceeds the stride.
+  if (depth >= FOLDED || in_next_tap) return -1;
   return output * FILTER_STEPS[0] + depth % CHANNELS * FILTER_STEPS[1] + r * FILTER_STEPS[2] + s * FILTER_STEPS[3];
 }
 
