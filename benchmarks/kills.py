@@ -1,4 +1,4 @@
-"""Kill a deterministic run with SIGKILL at random moments, resume it each time, and compare it with an unbroken one."""
+"""Kill a deterministic run at random moments, resume it each time, and compare it with an unbroken one."""
 
 import argparse
 import json
@@ -64,8 +64,9 @@ def trial(folder, kills, device):
             # Two in five then wait for a file to be half written, which is too brief for chance to find.
             while kill % 5 in (1, 3) and process.poll() is None and not partial_files(checkpoint.parent):
                 pass
+            ended = process.poll() is not None
             process.kill()
-        if process.returncode >= 0:
+        if ended:
             raise RuntimeError(f"the run ended by itself, with status {process.returncode}, before kill {kill + 1}")
         half_written |= partial_files(checkpoint.parent)
     subprocess.run(broken, check=True, stdout=subprocess.DEVNULL)

@@ -14,7 +14,7 @@ import numpy as np
 
 from minidl.core.errors import ArgumentError, DeviceError, UnavailableError, UnusedGpuError
 from minidl.core.files import warn_once
-from minidl.core.forks import Lock
+from minidl.core.forks import Lock, undisturbed
 from minidl.core.op import Choice, Launch, Op, Problem, in_order
 from minidl.core.ranks import place
 from minidl.core.settings import PRECISIONS, Scope
@@ -197,7 +197,7 @@ def device(name: str | Device | None = None) -> Device:
     if match[2] and match[3] is None and place().local_rank:
         index = place().local_rank % max(importlib.import_module(_MODULES["cuda"]).count(), 1)
     canonical = match[1] or f"cuda:{index}"
-    with _opening:
+    with undisturbed(), _opening:  # A forked child could never finish an import that another thread had begun.
         if canonical not in _opened:
             _opened[canonical] = importlib.import_module(_MODULES[match[1] or match[2]]).open_device(index)
         return _opened.setdefault(name, _opened[canonical])

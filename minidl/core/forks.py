@@ -5,14 +5,20 @@ freed in the child. A lock inside another library cannot be, so calls into one g
 """
 
 import atexit
+
+# This and `logging`, which it imports, take locks around a fork. Being imported first, they take them only once the
+# threads inside `undisturbed`, which may need those locks, have left.
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.001
 
 
 def in_forked_child(callback: Callable[[], None]) -> Callable[[], None]:
@@ -65,57 +71,55 @@ class cached_property(Generic[T]):
         return value
 
 
-class _Gate:
-    """Any number of threads may be inside. One that closes the gate waits until the others have left."""
+class _Gate(ContextDecorator):
+    """Any number of threads may be inside. One that closes the gate waits until the others have left.
+
+    Passing is frequent and closing is rare, so there is no lock. Each side first announces itself and then looks for
+    the other, so at least one of them sees that it must wait.
+    """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._inside: set[int] = set()
+        self._depths: dict[int, int] = {}  # of the threads inside
         self._closed_by: set[int] = set()
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         thread = threading.get_ident()
-        if thread in self._inside:
-            yield
-            return
-        try:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._closed_by or thread in self._closed_by)
-                self._inside.add(thread)
-            yield
-        finally:
-            with self._changed:
-                self._inside.discard(thread)
-                self._changed.notify_all()
+        depth = self._depths[thread] = self._depths.get(thread, 0) + 1
+        while self._closed_by and depth == 1 and thread not in self._closed_by:
+            del self._depths[thread]
+            while self._closed_by:
+                time.sleep(_POLL_SECONDS)
+            self._depths[thread] = 1
+
+    def __exit__(self, *exception: object) -> None:
+        thread = threading.get_ident()
+        if self._depths[thread] > 1:
+            self._depths[thread] -= 1
+        else:
+            del self._depths[thread]
 
     def close(self) -> None:
-        thread = threading.get_ident()
-        with self._changed:
-            self._closed_by.add(thread)
-            self._changed.wait_for(lambda: self._inside <= {thread})
+        self._closed_by.add(thread := threading.get_ident())
+        while self._depths.copy().keys() - {thread}:
+            time.sleep(_POLL_SECONDS)
 
     def open(self) -> None:
-        with self._changed:
-            self._closed_by.discard(threading.get_ident())
-            self._changed.notify_all()
+        self._closed_by.discard(threading.get_ident())
 
     def forget_other_threads(self) -> None:
-        self._changed, self._closed_by = threading.Condition(), set()
-        self._inside &= {threading.get_ident()}
+        self._closed_by = set()
+        self._depths = {thread: depth for thread, depth in self._depths.items() if thread == threading.get_ident()}
 
 
 _gate = _Gate()
 
 
-@contextmanager
-def undisturbed() -> Iterator[None]:
+def undisturbed() -> _Gate:
     """A block, or a decorated function, that a fork and the end of the process wait for.
 
     Threads inside run side by side. They must not wait for a thread that has yet to come in.
     """
-    with _gate.entered():
-        yield
+    return _gate
 
 
 class _LastAtExit:

@@ -11,7 +11,7 @@ from typing import Any
 
 import optree
 
-from minidl.core.forks import Lock
+from minidl.core.forks import Lock, undisturbed
 
 Structure = optree.PyTreeSpec
 
@@ -75,7 +75,7 @@ def _register_subclass(kind: type, base: Any) -> None:
 def _classify(value: object) -> None:
     """Tell optree about the value's class if it is a container."""
     kind = type(value)
-    with _registering:
+    with undisturbed(), _registering:
         if kind in _container_types:
             return
         if base := next((base for base in (dict, list, tuple) if isinstance(value, base)), None):
@@ -91,7 +91,8 @@ def _classify(value: object) -> None:
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
     """The tree's leaves, and the structure whose `unflatten` puts them together. `is_leaf` keeps containers whole."""
     while True:
-        leaves, structure = optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
+        with undisturbed():  # optree aborts the process if Python ends a daemon thread inside it.
+            leaves, structure = optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
         strangers = [leaf for leaf in leaves if type(leaf) not in leaf_types and not (is_leaf and is_leaf(leaf))]
         if not strangers:
             return leaves, structure

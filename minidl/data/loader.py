@@ -7,8 +7,9 @@ import math
 import time
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from minidl.core.spec import INT32, Array, Spec, as_dtype
 from minidl.core.tensor import Tensor
 from minidl.data import decoders
 from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
+from minidl.data.readers import Readers
 from minidl.ops.indexing import rows_at
 
 RESIDENT_BYTES = 2**30
@@ -180,14 +182,15 @@ class Loader:
 
     def _streamed(self, blocks: Sequence[list[Array]]) -> Generator[Block]:
         """While the device works on one block, the next is on its way, and threads fill pinned memory with more."""
-        from concurrent.futures import Future, ThreadPoolExecutor
-
         device, threads = self._device, max(self._workers, 1)
         largest = max(sum(map(len, block)) for block in blocks)
         stages = itertools.cycle(
             [{field: device.pinned(largest * field.row.nbytes) for field in self._large} for _ in blocks[:BLOCKS_AHEAD]]
         )
-        waiting, filling = map(np.concatenate, blocks), deque[tuple[dict[_Field, Array], int, list[Future[None]]]]()
+        waiting, filling = (
+            map(np.concatenate, blocks),
+            deque[tuple[dict[_Field, Array], int, list[Callable[[], None]]]](),
+        )
 
         def fill(count: int) -> None:
             for rows in itertools.islice(waiting, count):
@@ -197,14 +200,14 @@ class Loader:
                     worthwhile = threads if field.lazy else out.nbytes // BYTES_FOR_A_THREAD + 1
                     shares = min(threads, len(rows), worthwhile) or 1
                     for part in zip(np.array_split(rows, shares), np.array_split(out, shares), strict=True):
-                        reads.append(pool.submit(self._read, field.rows, *part))
+                        reads.append(readers.start(partial(self._read, field.rows, *part)))
                 filling.append((stage, len(rows), reads))
 
         def send() -> Iterator[Block]:
             while filling:
                 (stage, count, reads), start = filling.popleft(), time.perf_counter()
-                for read in reads:
-                    read.result()
+                for wait in reads:
+                    wait()
                 self._seconds_waited += time.perf_counter() - start
                 block = {}
                 for field, memory in stage.items():
@@ -213,7 +216,7 @@ class Loader:
                     device.send(block[field]._storage, memory[: spec.nbytes])
                 yield block
 
-        pool, sent = ThreadPoolExecutor(threads, "minidl-loader"), send()
+        readers, sent = Readers(threads), send()
         try:
             fill(BLOCKS_AHEAD)
             arriving = next(sent, None)
@@ -223,7 +226,7 @@ class Loader:
                 arrived, arriving = arriving, next(sent, None)
                 yield arrived
         finally:
-            pool.shutdown(cancel_futures=True)
+            readers.stop()
             device.await_sent()
 
     def _read(self, array: Array | Lazy, rows: Array, out: Array) -> None:

@@ -1,6 +1,7 @@
 """Keeping a run safe: when its files are written and in what order, and stopping it at a signal."""
 
 import json
+import os
 import shlex
 import signal
 import threading
@@ -33,7 +34,8 @@ class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, raised once the run has been saved."""
 
     def __init__(self, number: int, folder: Path) -> None:
-        super().__init__(f"interrupted, and saved. To go on: minidl train --resume {shlex.quote(str(folder))}")
+        quoted = f'"{folder}"' if os.name == "nt" else shlex.quote(str(folder))
+        super().__init__(f"interrupted, and saved. To go on: minidl train --resume {quoted}")
         self.status = 128 + number
 
 

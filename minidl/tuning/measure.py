@@ -1,12 +1,12 @@
 """Timing and checking candidates on scratch buffers, so that a search never touches the user's data."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from minidl.core.device import Buffer, Device
+from minidl.core.forks import cached_property
 from minidl.core.op import Launch, Problem
 from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array, Spec
 from minidl.tuning import oracle as convolution_oracle
@@ -118,7 +118,7 @@ class Bench:
         tolerance = TF32_TOLERANCE if (dtype, binding.context.precision) == (FLOAT32, "tf32") else TOLERANCES[dtype]
         return error, None if error <= tolerance else f"its result is off by {error:.2g} of the largest value"
 
-    @functools.cached_property
+    @cached_property
     def _expected(self) -> Array:
         return self._oracle.result(self.problem, self._operands).reshape(-1)
 

@@ -14,6 +14,7 @@ from minidl.cli import main
 from minidl.core.settings import current_scope
 from minidl.training.trainer import Trainer
 from tests.data.files import NAMES, stripes, write, write_folder
+from tests.support.systems import needs_posix
 
 SMALL = ["train", "stripes", "--device", "cpu", "--batch-size", "16", "--epochs", "2"]
 FILES = "settings metrics best weights checkpoint report seen"
@@ -158,6 +159,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(tm
     assert kills.trial(tmp_path / "trial", kills=3, device="cpu").differing == []
 
 
+@needs_posix
 @pytest.mark.parametrize(
     ("stop", "status", "message"),
     [

@@ -1,11 +1,13 @@
 """What is stored, what it serves, and every way in which the file can let us down."""
 
+import os
 import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from urllib.parse import unquote, urlsplit
 
 import pytest
 
@@ -125,7 +127,9 @@ def test_a_folder_that_cannot_be_written_is_one_warning_and_the_process_still_re
 
 
 def test_a_shipped_database_is_consulted_and_never_changed(tmp_path, monkeypatch):
-    shipped = Path(shutil.copy(FIXTURES / "tuning-v1.sqlite", tmp_path / "shipped ?#%.sqlite"))
+    shipped = Path(
+        shutil.copy(FIXTURES / "tuning-v1.sqlite", tmp_path / f"shipped {'?' * (os.name != 'nt')}#%é.sqlite")
+    )
     monkeypatch.setenv("MINIDL_TUNING_DB", str(shipped))
     device = FakeDevice(LADDER)
     assert [(c.algorithm, c.source) for c in (device.tune(), device.tune(MIB))] == [
@@ -134,6 +138,11 @@ def test_a_shipped_database_is_consulted_and_never_changed(tmp_path, monkeypatch
     ]
     assert device.tune(width=9).source == "measured"
     assert shipped.read_bytes() == (FIXTURES / "tuning-v1.sqlite").read_bytes()
+
+
+def test_a_path_on_a_windows_share_gives_sqlite_no_hosts_name():
+    address = urlsplit(database._uri(PureWindowsPath(r"\\server\share\tuning.sqlite")))
+    assert (address.netloc, unquote(address.path)) == ("", r"\\server\share\tuning.sqlite")
 
 
 def test_a_missing_shipped_database_is_a_warning(tmp_path, monkeypatch):

@@ -60,7 +60,10 @@ def launch(kernel: pool.Kernel, arguments: Sequence[int], tasks: int, keep: obje
 
 
 def _from_python(name: str, *signature: Any) -> Any:
-    """Python's own threads and locks, which exist on every system and need no GIL."""
+    """A function of CPython's stable C interface for threads and locks, which exist on every system.
+
+    Workers call these from machine code and without the GIL, which nothing in `threading` allows.
+    """
     return ctypes.CFUNCTYPE(*signature)((f"PyThread_{name}", ctypes.pythonapi))
 
 
@@ -111,6 +114,8 @@ def _leader(isa: Isa) -> str:
     state, job = Pointer(b, I64, "%arguments"), Pointer(b, I64, b.emit(I64, f"inttoptr {b.task} to ptr").name)
     function, tasks, threads, zero = b.load(job), b.load(job + 1), b.load(state + _THREADS), b.constant(I64, 0)
     arguments = b.emit(I64, f"ptrtoint {job + 2} to i64")
+    if isa.arm:  # Another Python thread may have written the code.
+        _refetch_instructions(b)
     with b.when((tasks > 1) & (threads > 1), [b.constant(I64, 1)]) as busy:
         busy[0] = b.emit(I64, f"atomicrmw xchg {state + _BUSY}, i64 1 acquire")
     with b.when(busy[0].equals(1)), b.loop("alone", 0, tasks) as task:  # one task, or another caller has the workers

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from minidl.core.forks import cached_property
 from minidl.core.op import Op, Problem
 from minidl.core.spec import Spec
 
@@ -45,7 +46,7 @@ class Fused(Op):
     def __hash__(self) -> int:
         return self._hash
 
-    @functools.cached_property
+    @cached_property
     def _hash(self) -> int:
         return hash((self.members, self.outputs))
 

@@ -9,7 +9,7 @@ import pytest
 
 import minidl as md
 from minidl.core import files
-from minidl.devices.cpu import isa, memory, pool
+from minidl.devices.cpu import isa, memory, pool, threads
 from minidl.devices.cpu.builder import I64, Builder, Pointer
 from minidl.devices.cpu.device import CpuDevice
 
@@ -89,6 +89,16 @@ def test_eviction_unloads_a_kernel_unless_a_launch_holds_it():
     assert result_of(pool.load(storing(8), GENERIC)) == 8
     assert unused() is None
     assert step(x).numpy().tolist() == [4] * 5
+
+
+@pytest.mark.parametrize("triple", ["arm64-apple-darwin23.0.0", "aarch64-unknown-linux-gnu"])
+def test_on_arm_the_threads_order_their_memory_and_fetch_new_code_afresh(triple):
+    arm = isa.ISAS["neon"]._replace(triple=triple)
+    for generate in (threads._leader, threads._worker):
+        assert pool.machine_code(generate(arm), arm)
+        module = pool.llvm.parse_assembly(generate(arm))
+        words = set(pool._machine(arm, True, 0).emit_assembly(module).split())
+        assert words >= {"ldar", "stlr", "isb"}
 
 
 def test_the_instruction_set_can_be_lowered_and_is_part_of_the_context(monkeypatch):
