@@ -13,9 +13,7 @@ SKETCH_BYTES = SIDE**2 + 3
 MOST_COPIES = 12  # More images than this that are all alike show one scene, as from a camera that never moves.
 NEARNESS = 0.3  # A copy's distance is at most this share of the distance to the nearest images that are no copies.
 LEAST_DETAIL = 2  # This is in grey levels.
-UNEVENNESS = (
-    4  # Saving changes a whole picture a little. A change this many times the usual one is a change of content.
-)
+UNEVENNESS = 4  # Saving changes a whole picture a little. So many times that, in one place, is new content.
 LEAF, TREES = 512, 6
 
 
@@ -70,7 +68,7 @@ def _leaves(sketches: Array, rows: Array) -> Iterator[Array]:
         if len(rows := waiting.pop()) <= LEAF:
             yield rows
             continue
-        signs = (bits.random_raw(sketches.shape[1]) % 2).astype(np.float32) * 2 - 1
+        signs = np.asarray(bits.random_raw(sketches.shape[1]) % 2, np.float32) * 2 - 1
         heights = np.concatenate([sketches[some] @ signs for some in _in_leaves(rows)])
         waiting += np.array_split(rows[np.argsort(heights, kind="stable")], 2)
 

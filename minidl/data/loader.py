@@ -249,7 +249,7 @@ def _as_arrays(given: Any) -> Any:
     if isinstance(given, tuple):
         items = map(_as_arrays, given)
         return given._make(items) if hasattr(given, "_make") else tuple(items)
-    if isinstance(given, list) and given and (isinstance(given[0], tuple) or getattr(given[0], "shape", ())):
+    if isinstance(given, list) and given and (isinstance(given[0], tuple) or len(getattr(given[0], "shape", ())) > 0):
         raise ArgumentError(
             "a list of arrays could be the samples, or their inputs and labels. Join samples with numpy.stack, and "
             "give several arrays as a tuple or a dict."

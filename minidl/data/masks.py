@@ -82,7 +82,7 @@ def _read(path: str) -> _Pixels:
 
 def _codes(colours: Array) -> Array:
     red, green, blue = np.moveaxis(colours.astype(INT32), -1, 0)
-    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
+    return np.asarray(np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue))
 
 
 def _distinct(values: Array) -> frozenset[int]:

@@ -32,8 +32,8 @@ class UNet(Layer):
         x = self.down[-1](x)
         for enlarge, block in zip(self.enlarge, self.up, strict=True):
             x = block(ops.concatenate([skipped.pop(), enlarge(x)], axis=1))
-        x = self.head(x)
-        return x[:, :, :height, :width] if padded else x
+        logits: Tensor = self.head(x)
+        return logits[:, :, :height, :width] if padded else logits
 
 
 def unet(classes: int = 2, widths: Sequence[int] = (16, 32, 64, 128)) -> UNet:

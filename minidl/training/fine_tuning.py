@@ -5,14 +5,14 @@ of its batch norms. So the body waits, and those statistics never change.
 """
 
 import math
+from typing import Any
 
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Layer
-from minidl.optim import AdamW, OneCycle, Optimizer
+from minidl.optim import OneCycle
 
-HEAD_LR = 0.01
-BODY_SHARE = 0.01  # The body's rate is this share of the head's.
+BODY_SHARE = {"sgd": 0.03, "adam": 0.01}  # The body's rate is this share of the head's.
 HEAD_STEPS = 60  # In so many steps a head learns most of what it can.
 LARGEST_HEAD_SHARE = 0.6  # of the epochs
 
@@ -31,17 +31,17 @@ def head_epochs(epochs: int, steps_per_epoch: int) -> int:
     return min(math.ceil(HEAD_STEPS / steps_per_epoch), math.floor(LARGEST_HEAD_SHARE * epochs))
 
 
-def optimizer(model: Layer, lr: float, head_steps: int, steps: int) -> Optimizer:
-    """Adam's steps do not depend on the scale of the features, which differs much between sets of weights."""
-    gentle = OneCycle(lr * BODY_SHARE, max(steps - head_steps, 1))
+def groups(model: Layer, body_lr: float, head_steps: int, steps: int) -> list[dict[str, Any]]:
+    """Return an optimiser's groups: the head, and the body with a cycle of its own, which begins after `head_steps`."""
+    gentle = OneCycle(body_lr, max(steps - head_steps, 1))
 
     def body_rate(step: Tensor) -> Tensor:
         rate: Tensor = gentle(ops.maximum(step - head_steps, 0))
         return rate
 
     head = _head(model.unfreeze()).parameters()
-    body = [variable for variable in model.parameters() if variable not in set(head)]
-    return AdamW([{"params": head}, {"params": body, "lr": body_rate}], OneCycle(lr, steps))
+    in_head = set(head)
+    return [{"params": head}, {"params": [v for v in model.parameters() if v not in in_head], "lr": body_rate}]
 
 
 def choose_what_trains(model: Layer, head_only: bool) -> None:

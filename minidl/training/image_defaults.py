@@ -15,6 +15,7 @@ from minidl.training import fine_tuning, networks
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
 
 ADAM_LR = {"regression": 0.001, "multilabel": 0.001, "segmentation": 0.005}
+ADAM_HEAD_LR = 0.01
 # For each model, the side of a square with as many pixels as it gets, and what the sides should be multiples of.
 _SIDES = {"small_cnn": (SMALL_SIDE, 4), "resnet18_32px": (32, 4)}
 _USUAL_SIDE, _SIDE_FOR_MASKS = (PHOTOGRAPH[1], 32), (256, 32)
@@ -76,7 +77,8 @@ def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape, device
     )
     if fine_tuning.applies_to(model):
         steps = len(batches(len(training), batch_size))
-        return recipe.completed(lr=fine_tuning.HEAD_LR, head_epochs=fine_tuning.head_epochs(recipe.epochs or 1, steps))
+        lr = ADAM_HEAD_LR if training.task in ADAM_LR else LR
+        return recipe.completed(lr=lr, head_epochs=fine_tuning.head_epochs(recipe.epochs or 1, steps))
     if recipe.head_epochs is not None:
         raise ArgumentError("head epochs are for a pretrained model in which nothing is frozen. Leave them out.")
     if training.task in ADAM_LR:

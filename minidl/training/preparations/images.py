@@ -16,10 +16,10 @@ from minidl.data.image_files import SMALL_SIDE
 from minidl.data.images import Decoding, Fit
 from minidl.data.lazy import Lazy
 from minidl.layers import Layer
-from minidl.optim import AdamW, OneCycle, Optimizer
+from minidl.optim import SGD, AdamW, OneCycle, Optimizer
 from minidl.training import augmentation, fine_tuning, image_defaults
 from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
-from minidl.training.recipe import Recipe
+from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe
 from minidl.training.tasks import Loss
 
 
@@ -131,12 +131,13 @@ class Images(Preparation, frozen=True, tag="images"):
 
     def optimizer(self, model: Layer, recipe: Recipe, steps_per_epoch: int) -> Optimizer:
         assert recipe.lr and recipe.epochs
-        steps = recipe.epochs * steps_per_epoch
+        steps, groups = recipe.epochs * steps_per_epoch, [{"params": model.parameters()}]
         if recipe.head_epochs is not None:
-            return fine_tuning.optimizer(model, recipe.lr, recipe.head_epochs * steps_per_epoch, steps)
+            body_lr = recipe.lr * fine_tuning.BODY_SHARE["adam" if self.adam else "sgd"]
+            groups = fine_tuning.groups(model, body_lr, recipe.head_epochs * steps_per_epoch, steps)
         if self.adam:
-            return AdamW(model.parameters(), OneCycle(recipe.lr, steps))
-        return super().optimizer(model, recipe, steps_per_epoch)
+            return AdamW(groups, OneCycle(recipe.lr, steps))
+        return SGD(groups, OneCycle(recipe.lr, steps), MOMENTUM, WEIGHT_DECAY, nesterov=True)
 
     def begin_epoch(self, model: Layer, recipe: Recipe, epoch: int) -> None:
         if recipe.head_epochs is not None:
