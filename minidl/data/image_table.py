@@ -14,9 +14,12 @@ from minidl.core.spec import Array
 from minidl.data.dataset import Reading
 from minidl.data.image_files import files_in, image_files, is_image, shown, some_of, subfolders
 from minidl.data.lazy import Lazy
+from minidl.data.parts import HELD_OUT, TRAINING
 
 # The images are looked for beside the table, and below the folders there that have such a word in their names.
-IMAGE_FOLDER = re.compile(r"image|img|photo|picture|pics|train|val|test", re.IGNORECASE)
+IMAGE_FOLDER = re.compile(
+    rf"image|img|photo|picture|(?<![a-z])({'|'.join(('pics', *TRAINING, *HELD_OUT))})(?![a-z])", re.IGNORECASE
+)
 USUAL_SHARE = 0.8  # So many of a column's cells must name images.
 
 
@@ -73,7 +76,7 @@ def image_column(path: Path, columns: Mapping[str, list[str]]) -> str | None:
     # A column of small numbers can match files called 1.png and 2.png by chance, but it repeats them.
     varied = {name: cells for name, cells in filled.items() if len(set(cells)) >= USUAL_SHARE * len(cells)}
     named = [name for name, cells in varied.items() if _mostly(map(index.matches, cells))]
-    if len(named := [name for name in named if name.strip()] or named) > 1:
+    if len(named) > 1:
         raise FileError(f"the columns {some_of(named)} of {path} could each name its images. --ignore all but one.")
     return named[0] if named else None
 

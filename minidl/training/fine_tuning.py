@@ -12,7 +12,7 @@ from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Layer
 from minidl.optim import OneCycle
 
-BODY_SHARE = {"sgd": 0.03, "adam": 0.01}  # The body's rate is this share of the head's.
+BODY_SHARE = 0.01  # The body's rate is this share of the head's.
 HEAD_STEPS = 60  # In so many steps a head learns most of what it can.
 LARGEST_HEAD_SHARE = 0.6  # of the epochs
 

@@ -38,7 +38,7 @@ def stateful():
 
 
 def fit(out="run", model=linear, **options):
-    options = {"batch_size": 10, "epochs": 2, "device": "cpu", "verbose": False} | options
+    options = {"batch_size": 10, "epochs": 2, "device": "cpu", "precision": "fp32", "verbose": False} | options
     return training.fit(DATA, model(), out=out, **options)
 
 

@@ -133,7 +133,7 @@ class Images(Preparation, frozen=True, tag="images"):
         assert recipe.lr and recipe.epochs
         steps, groups = recipe.epochs * steps_per_epoch, [{"params": model.parameters()}]
         if recipe.head_epochs is not None:
-            body_lr = recipe.lr * fine_tuning.BODY_SHARE["adam" if self.adam else "sgd"]
+            body_lr = recipe.lr * fine_tuning.BODY_SHARE
             groups = fine_tuning.groups(model, body_lr, recipe.head_epochs * steps_per_epoch, steps)
         if self.adam:
             return AdamW(groups, OneCycle(recipe.lr, steps))
