@@ -1,6 +1,7 @@
 """A folder of images whose labels are the names of its subfolders."""
 
 import os
+import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
@@ -25,6 +26,7 @@ from minidl.data.image_files import (
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
 
 LONGEST_SYMBOL = 2  # In names as short as this, letter case may be what tells classes apart: a and A, or Aa and AA.
+_MASK = re.compile(r"[-_. ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)
 
 
 class _File(NamedTuple):
@@ -104,6 +106,9 @@ def _images_in(folder: Path, version: int) -> list[_File]:
     for subfolder in subfolders(folder):
         found = list(files_in(subfolder))
         if paths := [path for path in found if is_image(path, version)]:
+            if version > 1 and (drawn := _masks_among(paths)):
+                paths = [path for path in paths if path not in drawn]
+                others["masks beside their images, which train only from a folder of their own"] += len(drawn)
             start = len(str(subfolder)) + 1
             files += (_File(path, (subfolder.name, *path[start:].split(os.sep)[:-1])) for path in paths)
             others += kinds_of(path for path in found if not is_image(path, version))
@@ -112,6 +117,12 @@ def _images_in(folder: Path, version: int) -> list[_File]:
     if files:
         warn_of_passed_over(folder, others + _loose_images(folder))
     return files
+
+
+def _masks_among(paths: list[str]) -> set[str]:
+    """Return the files such as a_mask.png that lie beside a.png. They would give their class away."""
+    stems = {os.path.splitext(path)[0] for path in paths}
+    return {path for path in paths if (match := _MASK.search(path)) and path[: match.start()] in stems}
 
 
 def _level_of_classes(files: Sequence[_File], reading: Reading, origin: str) -> int:

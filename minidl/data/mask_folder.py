@@ -26,8 +26,8 @@ from minidl.data.image_files import (
 from minidl.data.lazy import LazyMasks
 from minidl.data.parts import Parts
 
-IMAGES = ("images", "image", "imgs", "img", "jpegimages")
-MASKS = ("masks", "mask", "labels", "label", "annotations", "segmentations", "segmentationclass", "ground_truth", "gt")
+IMAGES = re.compile("(jpeg|png)?images?|imgs?|frames?|inputs?")
+MASKS = re.compile("masks?|labels?|annotations?|segmentations?(class)?|ground ?truths?|gt")
 LARGEST_MISMATCH = 0.02  # A mask's proportions may differ by this much from its image's, as rounding can make them.
 _ROLE = "masks?|labels?|segmentation|seg|gt|images?|img"
 _AFFIX = re.compile(rf"^({_ROLE})[-_. ]?|[-_. ]({_ROLE})$")
@@ -41,8 +41,10 @@ class _Pair(NamedTuple):
 
 def read_folder(folder: Path, reading: Reading) -> Found | None:
     """Return the samples of images/ and masks/, with any parts above or below those, or None if it has no such pair."""
+    if reading.version == 1 or reading.task not in (None, "segmentation", "custom"):
+        return None
     parts, places = _places(folder)
-    if not places[0] or reading.version == 1 or reading.task not in (None, "segmentation", "custom"):
+    if not places[0]:
         return None
     if reading.label is not None and not reading.classes:
         raise ArgumentError(
@@ -60,28 +62,39 @@ def read_folder(folder: Path, reading: Reading) -> Found | None:
     return Found(training, held_out, origin, validation=validation, notes=(note,) * bool(note))
 
 
-def _both_in(folder: Path) -> tuple[Path, Path] | None:
-    below = {path.name.lower(): path for path in subfolders(folder)}
-    pictures = next((below[name] for name in IMAGES if name in below), None)
-    drawn = next((below[name] for name in MASKS if name in below and any(map(is_image, files_in(below[name])))), None)
-    return (pictures, drawn) if pictures and drawn else None
+def _couples(folder: Path) -> dict[str, tuple[Path, Path]]:
+    """Return each subfolder of images with that of its masks, by what else their names say: "train" or ""."""
+    pictures, drawn = dict[str, Path](), dict[str, Path]()
+    for path in subfolders(folder):
+        name = re.sub("[-_ .]+", " ", path.name.lower())
+        if MASKS.search(name) and any(map(is_image, files_in(path))):
+            drawn[IMAGES.sub("", MASKS.sub("", name)).strip()] = path
+        elif IMAGES.search(name):
+            pictures[IMAGES.sub("", name).strip()] = path
+    return {rest: (pictures[rest], drawn[rest]) for rest in pictures if rest in drawn}
 
 
 def _places(folder: Path) -> tuple[Parts, list[tuple[Path, Path] | None]]:
     """Return the parts, and each one's folders of images and of masks."""
-    if both := _both_in(folder):
-        below = [path.name for path in subfolders(both[0])]
-        parts = Parts.among([name for name in below if (both[1] / name).is_dir()])
-        if not parts.training:
-            return Parts(None, None, None), [both, None, None]
-        places = [(both[0] / name, both[1] / name) if name else None for name in parts]
-        folder = both[0]
-    else:
-        below = [path.name for path in subfolders(folder)]
-        parts = Parts.among([name for name in below if any(Parts.among([name])) and _both_in(folder / name)])
-        places = [_both_in(folder / name) if name else None for name in parts]
-    if places[0] and (unused := [name for name in below if name not in parts]):
-        warnings.warn(f"passed over {listed(unused)} in {folder}: they are no parts with masks.", stacklevel=2)
+    couples = _couples(folder)
+    if not couples:  # The parts may lie above, as in train/images/.
+        above = (path for path in subfolders(folder) if any(Parts.among([path.name])))
+        couples = {path.name: couple for path in above for couple in _couples(path).values()}
+    elif len(couples) == 1:  # Or they may lie below, as in images/train/.
+        ((pictures, drawn),) = couples.values()
+        below = {path.name: (path, drawn / path.name) for path in subfolders(pictures) if (drawn / path.name).is_dir()}
+        if Parts.among(below).training:
+            couples, folder = below, pictures
+    if not couples:
+        return Parts(None, None, None), [None] * 3
+    if not (parts := Parts.among(couples)).training:
+        if len(couples) > 1:
+            raise FileError(f"{folder} has masks for {listed(list(couples))}. Name the parts train, val and test.")
+        parts = Parts(next(iter(couples)), None, None)
+    places = [None if name is None else couples[name] for name in parts]
+    used = {each for couple in places if couple for path in couple for each in (path, path.parent)}
+    if unused := [path.name for path in subfolders(folder) if path not in used and any(map(is_image, files_in(path)))]:
+        warnings.warn(f"passed over the images in {listed(unused)} of {folder}: they have no masks.", stacklevel=2)
     return parts, places
 
 

@@ -41,6 +41,12 @@ def test_the_parts_may_lie_inside_the_classes(tmp_path):
     assert (found.training.labels.tolist(), found.held_out.class_names) == ([0, 0, 1, 1], ("b",))
 
 
+def test_a_mask_beside_its_image_is_no_sample(tmp_path):
+    (write_pictures(tmp_path) / "cat/0000_mask.png").write_bytes((tmp_path / "cat/0000.png").read_bytes())
+    with pytest.warns(UserWarning, match="1 × masks beside their images"):
+        assert len(read(tmp_path).training) == 30
+
+
 def test_a_pattern_finds_groups_in_the_files_names(tmp_path):
     assert set(read(write_pictures(tmp_path), group="^00(.)").training.groups) == {"0", "1", "2"}
     with pytest.raises(FileError, match=r"0000\.png has no 'patient' in its name"):

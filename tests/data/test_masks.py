@@ -84,8 +84,8 @@ def test_255_beside_class_numbers_counts_for_no_class_and_nor_does_padding(tmp_p
     np.testing.assert_array_equal(labels[:, 3:-3, 1:], boxes(samples)[:, 3:-3, 1:])
 
 
-@pytest.mark.parametrize("layout", ["{part}/{kind}", "{kind}/{part}"])
-def test_the_parts_may_lie_above_or_below(tmp_path, layout):
+@pytest.mark.parametrize("layout", ["{part}/{kind}", "{kind}/{part}", "{part}_{kind}"])
+def test_the_parts_may_lie_above_below_or_in_the_names(tmp_path, layout):
     for part, size in (("train", 22), ("val", 20), ("test", 18)):
         for kind in write_segmented(tmp_path / "scratch", size - 16, ((14, size),)).iterdir():
             (place := tmp_path / "data" / layout.format(part=part, kind=kind.name)).parent.mkdir(
