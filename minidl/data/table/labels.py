@@ -1,0 +1,117 @@
+"""Which of a table's columns holds the label, and what it says for each row."""
+
+import unicodedata
+import warnings
+from collections import Counter
+
+import numpy as np
+
+from minidl.core.errors import FileError
+from minidl.core.spec import Array
+from minidl.data.dataset import Reading, listed
+from minidl.data.table.cells import Cells, category_key, matches
+from minidl.data.table.layout import Sheet, name_key
+from minidl.data.table.numbers import Numbers
+from minidl.data.table.roles import FEW, holds_numbers
+from minidl.data.table.values import Reader, is_mostly
+
+USUAL_NAMES = ("label", "labels", "target", "class", "species", "category")
+_ALSO_OF_FEATURES = USUAL_NAMES[3:]
+
+
+def label_positions(sheet: Sheet, reading: Reading) -> list[int]:
+    """Return the columns that the user or a trained model names or, failing that, the one with a usual name."""
+    if reading.label is not None:
+        names = [reading.label] if sheet.positions(reading.label) else reading.label.split(",")
+    else:
+        names = [column.name for column in reading.columns if column.role == "label"]
+    advice = "Add a header, or name the right column with --label"
+    return list(dict.fromkeys(sheet.position(name, advice) for name in names)) or [_guessed(sheet, reading)]
+
+
+def _guessed(sheet: Sheet, reading: Reading) -> int:
+    taken = {n for name in (*reading.ignore, reading.group) if name for n in sheet.positions(name)}
+    keys = {n: name_key(name) for n, name in enumerate(sheet.names) if name.strip() and n not in taken}
+    found = [n for n, key in keys.items() if key == "label"] or [n for n, key in keys.items() if key in USUAL_NAMES]
+    if not found:
+        sheet.position("label", "Name the column to be predicted with --label, and add a header if there is none")
+    if len(found) == 1 and keys[found[0]] in _ALSO_OF_FEATURES and not reading.columns and reading.version > 1:
+        last = max(keys)
+        if keys[found[0]] == "category":
+            found += [n for n in keys if n != found[0] and (n == last or _may_be_classes(sheet, n))]
+        elif found[0] != last and _may_be_classes(sheet, last):
+            found.append(last)
+    if len(found) != 1:
+        choices = listed([sheet.names[n] for n in found or keys])
+        raise FileError(f"{sheet.origin} could have its label in any of {choices}. Name one with --label.")
+    return found[0]
+
+
+def _may_be_classes(sheet: Sheet, position: int) -> bool:
+    cells = Cells(sheet.columns[position])
+    distinct = (~cells.missing).sum()
+    return bool(distinct == 2 or (2 < distinct <= min(FEW, len(sheet) / 2) and not holds_numbers(Numbers(cells))))
+
+
+def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple[Array, Array]:
+    """Return each row's label, as numbers or texts, and which rows have one."""
+    columns = [_labels_in(reader, position, reading, alone=len(positions) == 1) for position in positions]
+    labels = columns[0][0] if len(columns) == 1 else np.stack([labels for labels, _ in columns], 1)
+    present = np.all([present for _, present in columns], 0)
+    sheet, name = reader.sheet, listed([reader.sheet.names[n] for n in positions])
+    if not present.any():
+        raise FileError(f"{sheet.origin} has no row with a value for {name}. Fill them in, or name another --label.")
+    if len(absent := sheet.row_numbers[reader.rows[~present]]):
+        shown = ", ".join(map(str, absent[:8])) + ", …" * (len(absent) > 8)
+        warnings.warn(
+            f"left out of {sheet.origin}, for having no {name}: {len(absent):,} of its rows ({shown}).", stacklevel=2
+        )
+    return labels, present
+
+
+def _labels_in(reader: Reader, position: int, reading: Reading, alone: bool) -> tuple[Array, Array]:
+    cells = reader.cells(position)
+    if reading.version == 1:  # The first release took each spelling for a class, NA too.
+        written = reader.sheet.columns[position].take(reader.rows).to_pylist()
+        names = np.array([unicodedata.normalize("NFC", " ".join(text.split())) for text in written], object)
+        return names, names != ""
+    numbers = Numbers(cells)
+    if not alone and not np.isnan((truths := cells.truths())[~cells.gaps]).any():
+        values = truths
+    elif not alone or _is_numeric(numbers, reading):
+        values = reader.numbers(position, numbers).numbers
+        if not is_mostly(cells, ~np.isnan(values)):
+            example = reader.example(position, cells, np.isnan(values))
+            raise FileError(f"{example}, but this label must be a number in one unit. Correct it, or the --label.")
+    else:
+        names, present = _class_names(cells, reading)
+        return names[cells.codes], present[cells.codes]
+    return values[cells.codes], ~np.isnan(values)[cells.codes]
+
+
+def _is_numeric(numbers: Numbers, reading: Reading) -> bool:
+    """Classes keep their spelling unless all are bare numbers: `007`, `5 mg` and `none` are names."""
+    cells = numbers.cells
+    if reading.task in ("regression", "custom", "multilabel"):
+        return reading.task != "multilabel"
+    if reading.task is None and numbers.readable.sum() > FEW and holds_numbers(numbers):
+        return not matches(cells.texts, r"0\d+").any()
+    is_bare = numbers.readable & ~matches(cells.texts, r"0\d+|\d{16,}") & (not numbers.units())
+    return bool(is_bare.any() and (is_bare | cells.missing | matches(cells.texts, "[-–—.]+")).all())
+
+
+def _class_names(cells: Cells, reading: Reading) -> tuple[Array, Array]:
+    """Return each text as its class is most often spelt, and which texts are classes at all."""
+    texts = cells.texts.to_pylist()
+    missing = cells.missing & ~np.isin(texts, reading.classes)
+    if "+" not in texts and (~missing).sum() > 2:
+        missing |= matches(cells.texts, "[-–—.]+") & ~np.isin(texts, reading.classes)
+    if reading.task == "multilabel" or (reading.task is None and cells.rows(matches(cells.texts, r".+[;|].+")) > 1):
+        missing &= np.array(texts, object) != ""  # An empty cell says that none of the labels applies.
+    counts = Counter[str]()
+    for text, count in zip(texts, cells.counts.tolist(), strict=True):
+        counts[text] += count
+    # Short names such as `Aa` and `AA` may well be two classes, so they are left for the user to be asked about.
+    keys = {text: category_key(text) if len(text) > 2 and not text[0].isdigit() else text for text in counts}
+    spellings = {keys[text]: text for text in sorted(counts, key=lambda text: (counts[text], text))}
+    return np.array([spellings[keys[text]] for text in texts], object), ~missing

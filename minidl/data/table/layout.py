@@ -1,0 +1,196 @@
+"""Where the table lies among a file's rows: its header, and the rows below it that are no samples."""
+
+import re
+import statistics
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from minidl.core.errors import FileError
+from minidl.core.spec import Array
+from minidl.data.dataset import listed
+from minidl.data.table.cells import is_gap
+
+SURVEYED = 100  # The header is among this many rows.
+FOOT = 12  # Rows of totals and means are among this many.
+_NUMBER = re.compile(r"\W{0,3}\d[\d.,'\s]{0,400}([eE][-+]?\d+)?\W{0,3}")
+_SUMMARY = re.compile(
+    r"(grand|sub|column|overall)?(totals?|sum|mean|average|avg|median|sd|std|stdev|stddev|standarddeviation|variance)"
+    r"|summe|gesamt|mittelwert|moyenne|somme|promedio|totale|totaal"
+)
+_SUMMARY_OR_NAME = re.compile(r"min|max|minimum|maximum|count|n|se|sem|cv|range")
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """A table as it was written: the header's `names`, and for each an Arrow array of the texts below it."""
+
+    origin: str
+    names: list[str]
+    columns: list[pa.Array]
+    row_numbers: Array  # These are the numbers that a spreadsheet shows.
+    separator: str = ","
+    faults: Mapping[int, str] = field(default_factory=dict)  # These say what is wrong with the row at a position.
+    typed: Sequence[Any] | None = None  # If the file has types, these are its columns with them.
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def where(self, row: int, column: int | None = None) -> str:
+        """Return a row's or a cell's place, for a message."""
+        place = f"{self.origin}, row {self.row_numbers[row]},"
+        return place if column is None else f"{place} column {self.names[column]!r},"
+
+    def positions(self, name: str) -> list[int]:
+        """Return the columns with this name or, failing that, with one that differs only in case and spacing."""
+        return self._places.get(name.strip()) or self._places.get("\0" + name_key(name), [])
+
+    def position(self, name: str, advice: str = "Correct its header") -> int:
+        """Return the one column with this name."""
+        if len(found := self.positions(name)) == 1:
+            return found[0]
+        if found:
+            raise FileError(f"{self.origin} needs one column called {name!r}, but has {len(found)}. Rename the rest.")
+        if len(self.names) == 1 and name_key(name) in name_key(self.names[0]):
+            advice = "Separate the columns with commas, semicolons, tabs or bars"
+        raise FileError(f"{self.origin} has no column called {name!r}, but only {listed(self.names)}. {advice}.")
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            for spelling in (name.strip(), "\0" + name_key(name)):
+                places.setdefault(spelling, []).append(position)
+        return places
+
+
+def name_key(name: str) -> str:
+    """Return what is the same for `Body Mass`, `body_mass` and `bodyMass`."""
+    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+class Header(NamedTuple):
+    """The row that names the columns."""
+
+    position: int
+    names: list[str]
+    hits: int  # This many of the wanted names are in it.
+    agreement: float  # This share of the rows below it have as many cells.
+
+    @property
+    def merit(self) -> tuple[float, ...]:
+        """How well the rows were split, by which a separator is chosen."""
+        return self.hits, len(self.names) > 1, self.agreement, len(self.names)
+
+
+def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> Header:
+    """Return the header among a file's first rows. A title may hold a wanted name too, but is narrow."""
+    widths = {n: width for n, row in enumerate(rows) if (width := _width(row))}
+    if not widths:
+        return Header(0, [], 0, 0)
+    usual, keys = statistics.median_high(widths.values()), set(map(name_key, wanted))
+    first_wide = next(n for n, width in widths.items() if width >= usual)
+    # Titles do not reach past the first few full rows, and looking further would be slow in a wide table.
+    candidates = [n for n in widths if n <= first_wide + 10]
+    hits = {n: len(keys.intersection(map(name_key, rows[n]))) for n in candidates}
+
+    def doubts(n: int) -> tuple[int, ...]:
+        is_sample = n > first_wide and any(map(_is_number, rows[n]))
+        return 2 * widths[n] <= usual, is_sample or not hits[n], widths[n] < usual, -hits[n] * (not is_sample)
+
+    best = min(candidates, key=doubts)
+    below = [len(rows[n]) == len(rows[best]) for n in widths if n > best]
+    return Header(best, list(rows[best]), hits[best], sum(below) / max(len(below), 1))
+
+
+def _width(row: Sequence[str]) -> int:
+    return next((len(row) - n for n, cell in enumerate(reversed(row)) if cell.strip()), 0)
+
+
+def _is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell.strip()) is not None
+
+
+def sheet_below(
+    header: Header,
+    rows: pa.Array,
+    origin: str,
+    separator: str = ",",
+    faults: Mapping[int, str] | None = None,
+    typed: Array | None = None,
+) -> Sheet:
+    """Return the rows below a header, less the empty ones. `rows` is an Arrow array of lists, with the whole file."""
+    offsets, cells = rows.offsets.to_numpy(), rows.values
+    filled = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(cells), "").to_numpy(zero_copy_only=False))
+    # A row's width reaches to its last filled cell, and is 0 or less if it has none.
+    widths = np.append(-1, filled)[np.searchsorted(filled, offsets[1:])] + 1 - offsets[:-1]
+    kept = np.flatnonzero((widths > 0) & (np.arange(len(rows)) > header.position))
+    starts, lengths, widths = offsets[kept], np.diff(offsets)[kept], widths[kept]
+    named, count = len(header.names), max(len(header.names), widths.max(initial=0))
+    columns = [cells.take(pa.array(starts + n, mask=lengths <= n)).fill_null("") for n in range(count)]
+    found = {row: f"has {widths[row]} cells, but the header has {named}" for row in np.flatnonzero(widths > named)}
+    found |= {np.searchsorted(kept, n): fault for n, fault in (faults or {}).items() if n > header.position}
+    names = header.names + [""] * (count - named)
+    by_row = {int(row): found[row] for row in sorted(found) if row < len(kept)}
+    return Sheet(origin, names, columns, kept + 1, separator, by_row, None if typed is None else list(typed[kept].T))
+
+
+def rows_that_are_no_samples(sheet: Sheet) -> dict[int, str]:
+    """Return the positions of units below the header, of repeated headers and of summaries, each with what it is."""
+    found = dict.fromkeys(_repeated_headers(sheet), "the header again")
+    if len(sheet) > 1 and _starts_with_units(sheet):
+        found[0] = "a row of units"
+    return dict(sorted((found | _summaries(sheet)).items()))
+
+
+def _repeated_headers(sheet: Sheet) -> list[int]:
+    rows = np.arange(len(sheet))
+    for name, column in zip(sheet.names, sheet.columns, strict=True):
+        if len(rows):
+            rows = rows[pc.equal(column.take(rows), name).to_numpy(zero_copy_only=False)]
+    return list(rows.tolist())
+
+
+def _starts_with_units(sheet: Sheet) -> bool:
+    """Units are words above numbers, in a row that has no number and nothing in common with the rows below."""
+    words = others = 0
+    for column in sheet.columns:
+        first, *rest = (cell.strip() for cell in column[:SURVEYED].to_pylist())
+        if is_gap(first):
+            continue
+        if first in rest or (_is_number(first) and first[0] not in "(["):
+            return False
+        present = [cell for cell in rest if not is_gap(cell)]
+        if present and 2 * sum(map(_is_number, present)) > len(present):
+            words += 1
+        elif first[0] not in "([":
+            others += 1
+    only_dashes = all(column[0].as_py().strip() in ("", "-", "–") for column in sheet.columns)
+    return only_dashes or words > 1 or (words == 1 and not others)
+
+
+def _summaries(sheet: Sheet) -> dict[int, str]:
+    """A summary is a row at the foot whose only text is a word such as Mean, which no other row has in that column."""
+    start = max(len(sheet) - FOOT, 1)
+    foot = zip(*(column[start:].to_pylist() for column in sheet.columns), strict=True)
+    found: dict[int, str] = {}
+    is_certain = False
+    for row, cells in reversed(list(enumerate(foot, start))):
+        texts = {n: cell for n, cell in enumerate(cells) if not (is_gap(cell) or _is_number(cell))}
+        words = {re.sub(r"\(.*\)|\W", "", cell).casefold() for cell in texts.values()}
+        word = words.pop() if len(words) == 1 else ""
+        is_alone = (pc.sum(pc.equal(sheet.columns[n], cell)).as_py() == 1 for n, cell in texts.items())
+        if (_SUMMARY.fullmatch(word) or _SUMMARY_OR_NAME.fullmatch(word)) and all(is_alone):
+            found[row] = f"a summary ({next(iter(texts.values())).strip()})"
+            is_certain |= bool(_SUMMARY.fullmatch(word))
+        elif len(cells) > 1 and not any(cell.strip() for cell in cells[1:]) and word and " " in cells[0].strip():
+            found[row] = "a note"
+        else:
+            break
+    return found if is_certain else {}

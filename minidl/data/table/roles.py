@@ -1,0 +1,123 @@
+"""What a column is taken for, by its name and its values."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from minidl.core.errors import FileError
+from minidl.core.spec import Array
+from minidl.data.dataset import listed
+from minidl.data.table.cells import Cells, matches
+from minidl.data.table.dates import Dates
+from minidl.data.table.numbers import Numbers
+from minidl.data.table.values import Format, Reader, Values, is_mostly
+
+FEW = 20  # So few different values may be codes, and so few rows show no pattern.
+_SAMPLE = (
+    "sample|specimen|subject|patient|participant|individual|person|animal|mouse|customer|client|user|member|employee|"
+    "student|passenger|respondent|account|case|record|row|order|invoice|ticket|transaction|serial|accession|obs|image"
+)
+# These are matched against a name's words, in lower case with a space between each two.
+_NAMES_A_SAMPLE = re.compile(
+    rf"(.* )?({_SAMPLE}) ?(id|identifier|number|num|no|nr|code|key|index)|id|idx|index|key|no|nr|row|row ?names|obs"
+    r"|unnamed \d+|index level \d+|subject|patient|participant|specimen|(.* )?(uuid|guid|mrn|ssn)"
+)
+_NAMES_AN_ID = re.compile(r"(.* )?(id|identifier)( .*)?")
+_NAMES_A_CODE = re.compile(r"(.* )?(zip|(zip|post|postal)? ?code)")
+_NAMES_A_TIME = re.compile(r"(.* )?(year|month|week|day|date|hour|time|age)s?( .*)?")
+
+
+class Guess(NamedTuple):
+    """A column's role and the reason for it. Only a feature has `values`."""
+
+    role: str
+    detail: str = ""
+    values: Values | None = None
+
+
+def guess_role(reader: Reader, position: int, cells: Cells) -> Guess:
+    name = reader.sheet.names[position]
+    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?=#)", " ", name).replace("#", "no"))).lower()
+    if cells.gaps.all() and (~cells.missing).sum() < 2:
+        return Guess("unused", "empty")
+    if not name.strip():
+        return Guess("unused", "it has no name")
+    numbers = Numbers(cells)
+    is_numeric = holds_numbers(numbers)
+    if not (is_numeric and _has_fractions(numbers)):
+        if _NAMES_A_SAMPLE.fullmatch(words) or (_NAMES_AN_ID.fullmatch(words) and not _has_common_values(cells)):
+            return Guess("identifier", "by its name")
+        if is_numeric and _numbers_the_rows(numbers) and not _NAMES_A_TIME.fullmatch(words):
+            return Guess("identifier", "it numbers the rows")
+        is_numeric &= not (_NAMES_A_CODE.fullmatch(words) or _NAMES_AN_ID.fullmatch(words))
+    if is_numeric and not _has_several_units(reader, position, numbers):
+        values = reader.numbers(position, numbers)
+        return Guess("number", values.format.unit and f"in {values.format.unit}", values)
+    if is_mostly(cells, (dates := Dates(cells)).readable):
+        values = reader.dates(position, dates)
+        return Guess("date", values.format.first and f"{values.format.first} first", values)
+    return _role_of_text(cells)
+
+
+def holds_numbers(numbers: Numbers) -> bool:
+    """Whether a column is of numbers, if with a few slips or words, rather than of codes such as 1, 2, 2A and 3+."""
+    cells, readable = numbers.cells, numbers.readable
+    words = ~(readable | cells.gaps)
+    if not readable.any() or not words.any():
+        return bool(readable.any())
+    if readable.sum() > FEW or _has_fractions(numbers):
+        return is_mostly(cells, readable) or words.sum() <= min(3, readable.sum() / 2)
+    is_slip = cells.counts[words].max() == 1 and not matches(cells.texts.filter(words), r"\d+\S+").any()
+    return bool(is_slip) and is_mostly(cells, readable)
+
+
+def _has_fractions(numbers: Numbers) -> bool:
+    return bool((numbers.values("") % 1 > 0).any() or "." in numbers.marks)
+
+
+def _has_common_values(cells: Cells) -> bool:
+    """Such an identifier names a shop or a region, which later rows will have too, rather than a sample."""
+    return len(cells.texts) <= 100 and len(cells.codes) >= 50 * len(cells.texts)
+
+
+def _numbers_the_rows(numbers: Numbers) -> bool:
+    """Whether whole numbers count up, in any order or with restarts, as no measurement does."""
+    values: Array = numbers.values(".")[numbers.cells.codes]
+    distinct = np.unique(values[~np.isnan(values)])
+    if len(distinct) < FEW or numbers.units():
+        return False
+    if len(distinct) >= 0.95 * len(values) and (np.median(np.diff(distinct)) == 1 or (np.diff(values) > 0).all()):
+        return True
+    steps = np.diff(values)
+    return len(distinct) >= len(values) / 4 and bool(np.mean(steps[steps != 0] == 1) >= 0.9)
+
+
+def _has_several_units(reader: Reader, position: int, numbers: Numbers) -> bool:
+    """A few amounts in different units, such as `6 months` and `1 year`, are categories. Many are an error."""
+    units = numbers.units()
+    if len(units) < 2 or max(units.values()) >= 0.95 * units.total():
+        return False
+    if numbers.readable.sum() > FEW and len(units) <= 5:
+        raise FileError(
+            f"{reader.sheet.origin} has the units {listed(sorted(units))} in its column "
+            f"{reader.sheet.names[position]!r}. Write it in one unit, or leave it out with --ignore."
+        )
+    return True
+
+
+def _role_of_text(cells: Cells) -> Guess:
+    present, distinct = cells.rows(~cells.missing), int((~cells.missing).sum())
+    if distinct > FEW and distinct > present / 2:
+        if cells.rows(matches(cells.texts, r"\S+ \S+ \S+ .*")) > present / 2:
+            return Guess("unused", "free text")
+        return Guess("identifier", "most of its values differ")
+    truths = cells.truths()
+    if set(truths[~cells.gaps].tolist()) == {0, 1}:
+        return Guess("boolean", "", Values(truths))
+    categories, codes = cells.categories()
+    if len(categories) == 1 and not cells.missing.any():
+        return Guess("unused", "the same in every row")
+    if max(map(len, categories)) == 2 and len((by_case := cells.categories(cased=True))[0]) > len(categories):
+        return Guess("category", f"{len(by_case[0]):,} values", Values(by_case[1], Format(cased=True), by_case[0]))
+    return Guess("category", f"{len(categories):,} value{'s' * (len(categories) > 1)}", Values(codes, Format(), categories))

@@ -1,0 +1,45 @@
+"""A table's samples as the user wrote them, by which they are named, compared and written back."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from minidl.core.spec import Array
+
+if TYPE_CHECKING:
+    from minidl.data.table.layout import Sheet
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some rows of a sheet. It is a table's `Records`."""
+
+    sheet: "Sheet"
+    positions: Array  # in the sheet
+    features: tuple[str, ...]
+    values: Array  # This is float32 (rows of the sheet, features), with a category as its position in `categories`.
+    categories: tuple[tuple[str, ...], ...]  # for each feature
+    identifiers: tuple[int, ...]  # These columns help a user to find a row.
+    remarks: Mapping[int, str]  # These say what could not be read, by position in the sheet.
+
+    def __getitem__(self, rows: Array | slice) -> "Rows":
+        return replace(self, positions=self.positions[rows])
+
+    def name(self, row: int) -> str:
+        position, sheet = int(self.positions[row]), self.sheet
+        cells = ((sheet.names[n], sheet.columns[n][position].as_py()) for n in self.identifiers[:2])
+        known_as = ", ".join(f"{name} {cell.strip():.60}".strip() for name, cell in cells if cell.strip())
+        return f"row {sheet.row_numbers[position]}" + f" ({known_as})" * bool(known_as)
+
+    def hashes(self) -> Array:
+        values = self.values[self.positions]
+        hashes = np.where(np.isnan(values), np.float32(np.inf), values + 0).view(np.uint32).astype(np.uint64)
+        for n, categories in enumerate(self.categories):
+            if categories:
+                digests = [hashlib.blake2b(name.encode(), digest_size=8).digest() for name in categories]
+                present = ~np.isnan(values[:, n])
+                hashes[present, n] = np.frombuffer(b"".join(digests), "<u8")[values[present, n].astype(int)]
+        return hashes

@@ -1,0 +1,125 @@
+"""From a column's texts to its values, in a given role and in the spelling that its file shows."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from minidl.core.errors import FileError
+from minidl.core.spec import Array
+from minidl.data.table.cells import Cells
+from minidl.data.table.dates import Dates, from_serial_numbers
+from minidl.data.table.layout import Sheet
+from minidl.data.table.numbers import Numbers
+
+_SAMPLED = 2000  # This many rows of each column show the habits of a file.
+
+
+class Format(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a column was written. It settles what a later file, perhaps of one row, leaves open."""
+
+    decimal: str = ""
+    unit: str = ""
+    first: str = ""  # "day" or "month"
+    cased: bool = False  # whether `Aa` and `AA` are two categories
+
+    @classmethod
+    def parsed(cls, text: str) -> "Format":
+        try:
+            return msgspec.json.decode(text or "{}", type=cls)
+        except msgspec.DecodeError as error:
+            raise FileError(f"a column's format in this run is damaged: {error}. Train the model again.") from None
+
+    def __str__(self) -> str:
+        return msgspec.json.encode(self).decode() if self != Format() else ""
+
+
+class Values(NamedTuple):
+    """A column as numbers, one for each distinct text. A category is its position in `categories`."""
+
+    numbers: Array
+    format: Format = Format()
+    categories: tuple[str, ...] = ()
+
+
+class Reader:
+    """Reads the chosen `rows` of a sheet. If it is `strict`, a value that can be read in two ways is an error."""
+
+    def __init__(self, sheet: Sheet, rows: Array, strict: bool) -> None:
+        self.sheet, self.rows, self.strict = sheet, rows, strict
+
+    def cells(self, position: int) -> Cells:
+        column = self.sheet.columns[position]
+        return Cells(column if len(self.rows) == len(column) else column.take(self.rows))
+
+    def example(self, position: int, cells: Cells, chosen: Array) -> str:
+        """Return where the first of the chosen texts stands, and what it is, for a message."""
+        row, text = cells.first(chosen)
+        return f"{self.sheet.where(self.rows[row], position)} has {text!r:.60}"
+
+    def values(self, position: int, cells: Cells, role: str, known: Format) -> Values:
+        if role == "category":
+            categories, codes = cells.categories(known.cased)
+            return Values(codes, known, categories)
+        if role == "boolean":
+            return Values(cells.truths())
+        if role == "date":
+            dates, serial = self.dates(position, Dates(cells), known), from_serial_numbers(Numbers(cells).values("."))
+            return dates._replace(numbers=np.where(np.isnan(dates.numbers), serial, dates.numbers))
+        values = self.numbers(position, Numbers(cells), known)
+        if np.isnan(values.numbers[~cells.gaps]).all():  # A column of 1 and 0 may come back as TRUE and FALSE.
+            return values._replace(numbers=cells.truths())
+        return values
+
+    def numbers(self, position: int, numbers: Numbers, known: Format | None = None) -> Values:
+        """The decimal mark is the one that the column shows or, failing that, the rest of the file."""
+        units, marks = numbers.units(), numbers.decimal_marks()
+        unit = (known and known.unit) or max(units, key=units.__getitem__, default="")
+        if not marks and numbers.doubtful.any():
+            marks = self.decimal_marks or set(numbers.mark_implied_by_whole_numbers())
+            marks = marks or set((known and known.decimal) or self._usual_mark(numbers))
+        decimal = next(iter(marks)) if len(marks) == 1 else ""
+        if self.strict and not decimal and numbers.doubtful.any():
+            raise FileError(
+                f"{self.example(position, numbers.cells, numbers.doubtful)}, in which the mark may stand for decimals "
+                "or for thousands. Write every number with the same decimal mark, and with no separator of thousands."
+            )
+        return Values(numbers.values(decimal, unit), Format(decimal or "." * (self.sheet.separator == ","), unit))
+
+    def _usual_mark(self, numbers: Numbers) -> str:
+        """Where commas mark decimals, spreadsheets separate cells with semicolons or tabs."""
+        return "." if self.sheet.separator in ",|" and "," not in numbers.marks else ""
+
+    def dates(self, position: int, dates: Dates, known: Format | None = None) -> Values:
+        """What comes first is what the column shows or, failing that, the rest of the file."""
+        orders = dates.orders()
+        if not orders and dates.doubtful.any():
+            orders = self._orders or ({known.first} if known else set())
+        first = next(iter(orders)) if len(orders) == 1 else ""
+        if self.strict and not first and dates.doubtful.any():
+            raise FileError(
+                f"{self.example(position, dates.cells, dates.doubtful)}, in which the day or the month may come first. "
+                "Write the dates as 2024-01-31, or leave the column out with --ignore."
+            )
+        return Values(dates.values(first), Format(first=first))
+
+    @cached_property
+    def decimal_marks(self) -> set[str]:
+        """The decimal marks that the file's columns of numbers show."""
+        columns = (Numbers(cells) for cells in self._sampled)
+        return {mark for each in columns if is_mostly(each.cells, each.readable) for mark in each.decimal_marks()}
+
+    @cached_property
+    def _orders(self) -> set[str]:
+        return {order for cells in self._sampled for order in Dates(cells).orders()}
+
+    @cached_property
+    def _sampled(self) -> list[Cells]:
+        rows = self.rows[:: len(self.rows) // _SAMPLED + 1]
+        return [Cells(column.take(rows)) for column in self.sheet.columns]
+
+
+def is_mostly(cells: Cells, readable: Array) -> bool:
+    """Whether four in five of the cells that hold anything are readable."""
+    return bool(readable.any()) and cells.rows(readable) >= 0.8 * cells.rows(~cells.gaps)
