@@ -31,7 +31,10 @@ def write_houses(path: Path, rows: int = 2000, columns: int = 80, seed: int = 0)
         else:
             count = int(generator.integers(3, 26))
             codes = generator.choice(count, rows, p=generator.dirichlet(np.ones(count)))
-            cells, effect = np.array([f"{code + 1}{'ABC'[code % 3]}" for code in range(count)])[codes], generator.normal(size=count)[codes]
+            cells, effect = (
+                np.array([f"{code + 1}{'ABC'[code % 3]}" for code in range(count)])[codes],
+                generator.normal(size=count)[codes],
+            )
         gaps = generator.random(rows) < (generator.uniform(0.02, 0.3) if n % 3 == 2 else 0)
         table[f"{kind}_{n}"] = np.where(gaps, "NA" if n % 2 else "", cells.astype(str))
         if n < columns // 4:

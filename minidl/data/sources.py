@@ -29,14 +29,14 @@ from minidl.data import (
     mask_folder,
     table,
 )
-from minidl.data.dataset import Column, Dataset, Found, Lazy, Reading, Samples, features, listed, resized
+from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, listed, resized
 from minidl.data.identity import Seen, identified, units
 from minidl.data.images import Decoding
 from minidl.data.lazy import value_range
 from minidl.data.splitting import split, without_seen
 from minidl.data.targets import relabelled
 
-KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a CSV or NPZ file"
+KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a table or an NPZ file"
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -181,6 +181,8 @@ def _found(source: Any, reading: Reading) -> Found:
         return Found(training, others and replace(others, class_names=names), origin)
     if isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source):
         found = _read_path(Path(source), reading)
+    elif table.is_frame(source):
+        found = table.read_table(source, reading)
     elif isinstance(source, Samples) and len(source) and (source.class_names or source.task != "classification"):
         inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
         found = Found(replace(source, inputs=inputs), None, "the samples")
@@ -203,9 +205,8 @@ def _read_path(path: Path, reading: Reading) -> Found:
             if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
                 instead = f": its files end in {listed(suffixes)}"
         elif path.stat() and path.is_file():
-            if path.suffix.lower() in table.SUFFIXES:
-                found = table.read_table(path, reading.label, features(reading.columns))
-                return found._replace(columns=tuple(Column(str(name), "number") for name in found.columns))
+            if table.is_table(path):
+                return table.read_table(path, reading)
             if path.suffix.lower() == ".npz":
                 return arrays.read_npz(path, reading)
             if path.suffix.lower() == ".zip":

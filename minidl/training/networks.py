@@ -13,6 +13,7 @@ from minidl import models
 from minidl.core.errors import ArgumentError, FileError, MinidlError
 from minidl.layers import Dense, Flatten, Layer, ReLU, Sequential
 from minidl.training.signal_network import SignalNetwork
+from minidl.training.table_network import TableNetwork
 
 PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 IN_PYTHON = "a Layer made in Python"
@@ -23,7 +24,7 @@ def _dense(classes: int) -> Sequential:
 
 
 _MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in models.__all__} | {"dense": _dense}
-_MAKERS["signal_cnn"] = SignalNetwork
+_MAKERS |= {"signal_cnn": SignalNetwork, "tabular": TableNetwork}
 NAMES = tuple(_MAKERS)
 
 

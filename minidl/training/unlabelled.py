@@ -10,18 +10,20 @@ import numpy as np
 from minidl.core.errors import FileError, ShapeError
 from minidl.core.spec import INT64, Array, Shape
 from minidl.data import arrays, image_files, images, table
-from minidl.data.dataset import Lazy, Reading, Samples, features
+from minidl.data.dataset import Lazy, Reading, Samples
 from minidl.training.description import Description
 
 
 def holds_rows(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() in (*table.SUFFIXES, ".npz")
+    return table.is_table(path) or Path(path).suffix.lower() == ".npz"
 
 
 def unlabelled(given: Any, description: Description) -> Samples:
     """Return a sample for each input, whose label means nothing."""
     if isinstance(given, str | os.PathLike) and holds_rows(given):
         return _in_file(Path(given), description)
+    if table.is_frame(given) and description.columns:
+        return table.read_table(given, replace(description.reading(), labelled=False, group=None)).training
     inputs = _inputs(given, description.preparation.shape)
     return Samples(inputs, np.zeros(len(inputs), INT64))
 
@@ -35,7 +37,7 @@ def _in_file(path: Path, description: Description) -> Samples:
         return found.held_out or found.training
     if not description.columns:
         raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")
-    return table.read_table(path, None, features(reading.columns), labels_needed=False).training
+    return table.read_table(path, reading).training
 
 
 def _inputs(given: Any, shape: Shape) -> Array | Lazy:

@@ -1,6 +1,8 @@
 """What a column is taken for, by its name and its values."""
 
 import re
+import warnings
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +38,8 @@ class Guess(NamedTuple):
     values: Values | None = None
 
 
-def guess_role(reader: Reader, position: int, cells: Cells) -> Guess:
+def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Guess:
+    """`grouped` says whether the user has named the groups already."""
     name = reader.sheet.names[position]
     words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?=#)", " ", name).replace("#", "no"))).lower()
     if cells.gaps.all() and (~cells.missing).sum() < 2:
@@ -47,6 +50,8 @@ def guess_role(reader: Reader, position: int, cells: Cells) -> Guess:
     is_numeric = holds_numbers(numbers)
     if not (is_numeric and _has_fractions(numbers)):
         if _NAMES_A_SAMPLE.fullmatch(words) or (_NAMES_AN_ID.fullmatch(words) and not _has_common_values(cells)):
+            if not grouped:
+                _warn_of_groups(reader.sheet.origin, name, numbers)
             return Guess("identifier", "by its name")
         if is_numeric and _numbers_the_rows(numbers) and not _NAMES_A_TIME.fullmatch(words):
             return Guess("identifier", "it numbers the rows")
@@ -79,6 +84,18 @@ def _has_fractions(numbers: Numbers) -> bool:
 def _has_common_values(cells: Cells) -> bool:
     """Such an identifier names a shop or a region, which later rows will have too, rather than a sample."""
     return len(cells.texts) <= 100 and len(cells.codes) >= 50 * len(cells.texts)
+
+
+def _warn_of_groups(origin: str, name: str, numbers: Numbers) -> None:
+    cells = numbers.cells
+    distinct, rows = int((~cells.missing).sum()), cells.rows(~cells.missing)
+    counts_up = np.mean(np.diff(numbers.values(".")[cells.codes], prepend=0) == 1) >= 0.9
+    if distinct > 1 and rows >= 2 * distinct and not counts_up:
+        warnings.warn(
+            f"the {rows:,} rows of {origin} have only {distinct:,} values of {name!r}. If rows with the "
+            f"same one are alike, the score will be too high for new ones. Keep them together with --group {name!r}.",
+            stacklevel=2,
+        )
 
 
 def _numbers_the_rows(numbers: Numbers) -> bool:
@@ -115,9 +132,18 @@ def _role_of_text(cells: Cells) -> Guess:
     truths = cells.truths()
     if set(truths[~cells.gaps].tolist()) == {0, 1}:
         return Guess("boolean", "", Values(truths))
-    categories, codes = cells.categories()
+    categories, codes = cells.categories(cased := _case_counts(cells))
     if len(categories) == 1 and not cells.missing.any():
         return Guess("unused", "the same in every row")
-    if max(map(len, categories)) == 2 and len((by_case := cells.categories(cased=True))[0]) > len(categories):
-        return Guess("category", f"{len(by_case[0]):,} values", Values(by_case[1], Format(cased=True), by_case[0]))
-    return Guess("category", f"{len(categories):,} value{'s' * (len(categories) > 1)}", Values(codes, Format(), categories))
+    detail = f"{len(categories):,} value{'s' * (len(categories) > 1)}"
+    return Guess("category", detail, Values(codes, Format(cased=cased), categories))
+
+
+def _case_counts(cells: Cells) -> bool:
+    """Whether pairs of letters, such as the genotypes AA, Aa and aa, differ in case too often for it to be a slip."""
+    if not (cells.missing | matches(cells.texts, r"\pL\pL")).all():
+        return False
+    commonest = Counter[str]()
+    for key, count in zip(cells.keys(), cells.counts.tolist(), strict=True):
+        commonest[key] = max(commonest[key], count) if key else commonest[key] + count
+    return commonest.total() < 0.8 * len(cells.codes)

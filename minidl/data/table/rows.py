@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minidl.core.spec import Array
+from minidl.data.dataset import Column
 
 if TYPE_CHECKING:
     from minidl.data.table.layout import Sheet
@@ -19,7 +20,7 @@ class Rows:
 
     sheet: "Sheet"
     positions: Array  # in the sheet
-    features: tuple[str, ...]
+    features: tuple[Column, ...]
     values: Array  # This is float32 (rows of the sheet, features), with a category as its position in `categories`.
     categories: tuple[tuple[str, ...], ...]  # for each feature
     identifiers: tuple[int, ...]  # These columns help a user to find a row.

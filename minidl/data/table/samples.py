@@ -79,14 +79,14 @@ def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]
 
 
 def _fixed_roles(sheet: Sheet, reading: Reading, label_at: list[int]) -> dict[int, str]:
-    """Return the roles that the user has given. A trained model's data may lack the columns that were not used."""
+    """Return the roles that the user has given. A trained model's data may lack the columns that were ignored."""
     asked = [(name, "ignored") for name in reading.ignore] + [(reading.group, "group")] * (reading.group is not None)
     roles = dict.fromkeys(label_at, "label")
     for given, role in asked:
         assert given is not None
         for name in [given] if sheet.positions(given) or role == "group" else given.split(","):
             positions = sheet.positions(name)
-            if not reading.columns and (role == "group" or not positions):
+            if role == "group" or not (positions or reading.columns):
                 positions = [sheet.position(name, f"Correct --{role.removesuffix('d')}")]
             if not set(positions).isdisjoint(label_at):
                 raise ArgumentError(f"{name!r} is the label, so it cannot also be given to --{role.removesuffix('d')}.")
@@ -126,13 +126,13 @@ class _Gathering:
 
     def guessed(self, fixed: dict[int, str]) -> tuple[Column, ...]:
         """Take each column that has no fixed role for what it seems to be."""
-        columns, has_images = [], "image" in fixed.values()
+        columns, has_images, grouped = [], "image" in fixed.values(), "group" in fixed.values()
         for position, name in enumerate(map(str.strip, self.sheet.names)):
             if position in fixed or has_images:
                 columns.append(Column(name, fixed.get(position, "unused")))
                 continue
             cells = self.reader.cells(position)
-            role, detail, values = guess_role(self.reader, position, cells)
+            role, detail, values = guess_role(self.reader, position, cells, grouped)
             if values is not None:
                 self.sheet.position(name)  # A feature's name must be its own, or a later file could not be matched.
                 self._add(position, cells, role, values)
@@ -166,11 +166,15 @@ class _Gathering:
         kind = f"a {role}" + f" in {values.format.unit}" * bool(values.format.unit)
         if self.reader.strict:
             example = self.reader.example(position, cells, unread)
-            message = f"{example}, which is not {kind}. Such cells count as missing, and there are {cells.rows(unread):,}."
+            message = (
+                f"{example}, which is not {kind}. Such cells count as missing, and there are {cells.rows(unread):,}."
+            )
             warnings.warn(message, stacklevel=2)
             return
         rows = np.flatnonzero(unread[cells.codes])
-        for row, text in zip(self.reader.rows[rows].tolist(), cells.texts.take(cells.codes[rows]).to_pylist(), strict=True):
+        for row, text in zip(
+            self.reader.rows[rows].tolist(), cells.texts.take(cells.codes[rows]).to_pylist(), strict=True
+        ):
             self.remarks[row].append(f"{self.sheet.names[position].strip()}: {text!r:.40} is not clearly {kind}")
 
     def records(self, columns: tuple[Column, ...]) -> Rows:
@@ -181,7 +185,8 @@ class _Gathering:
         naming = [column.name for role in ("identifier", "group") for column in columns if column.role == role]
         identifiers = tuple(position for name in naming for position in sheet.positions(name))
         remarks = {row: "; ".join(each) for row, each in self.remarks.items()}
-        return Rows(sheet, rows, features(columns), values, tuple(self.categories), identifiers, remarks)
+        taken = tuple(column for column in columns if column.role in FEATURE_ROLES)
+        return Rows(sheet, rows, taken, values, tuple(self.categories), identifiers, remarks)
 
 
 def _summary(cells: Cells, values: Values) -> list[str]:

@@ -54,7 +54,9 @@ def write(out: Path, added: Mapping[str, Sequence[Any]], source: Records | None)
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, data)
     except OSError as error:
-        raise FileError(f"cannot write {out}: {error.strerror}. Close it if it is open, or give another path.") from None
+        raise FileError(
+            f"cannot write {out}: {error.strerror}. Close it if it is open, or give another path."
+        ) from None
 
 
 def _joined(added: Mapping[str, Sequence[Any]], source: Rows | None) -> _Table:

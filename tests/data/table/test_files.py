@@ -1,0 +1,199 @@
+import datetime
+import gzip
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import xlsxwriter
+from pyarrow import parquet
+
+import minidl as md
+from minidl.core.errors import FileError
+from minidl.data import sources
+from minidl.data.dataset import Reading, features
+from minidl.data.table import files
+from tests.data.files import write_pictures
+from tests.data.table import read
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+HEADER = "length,mass,laid,pen,ringed,label\n"
+ROWS = "5.1,3800,2007-11-11,1A,TRUE,rose\n4.9,-3.25,2007-11-26,2,FALSE,rosé\n6.125,NA,2008-01-02,1A,TRUE,rose\n"
+CLEAN = HEADER + ROWS
+VALUES = np.float32([[5.1, 3800, 13828, 0, 1], [4.9, -3.25, 13843, 1, 0], [6.125, np.nan, 13880, 0, 1]])
+
+
+def dated(*dates):
+    return CLEAN.replace("2007-11-11", dates[0]).replace("2007-11-26", dates[1]).replace("2008-01-02", dates[2])
+
+
+SAVED = {
+    "clean": CLEAN,
+    "byte-order mark": "\ufeff" + CLEAN,
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("3800", "3.800"),
+    "bars": CLEAN.replace(",", "|"),
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "title": 'Flowers, by label; 2024,,\n"open\n,,\n' + CLEAN,
+    "title with a label's name": "Species,,\nClass,Biology,\n" + CLEAN,
+    "two rows of names": "size,,,,,what\n" + CLEAN,
+    "units": HEADER + "mm,(g),,,,\n" + ROWS,
+    "summaries": CLEAN + ",,,,,\n5.4,1898,,,,Mean\n0.7,#DIV/0!,,,,SD\n3,2,,,,n\nSource: our garden,,,,,\n",
+    "total in a column of numbers": CLEAN + "Total:,3796.75\n",
+    "header repeated": CLEAN.replace("6.125", HEADER + "6.125"),
+    "blank rows": CLEAN.replace("\n", "\n\n,,\n \n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "quotes and spaces": "".join(" , ".join(f'"{c} "' for c in line.split(",")) + "\n" for line in CLEAN.splitlines()),
+    "letter case": CLEAN.replace("label", "Class").replace("1A,TRUE,rose", "1a,yes,ROSE", 1),
+    "invisible characters": CLEAN.replace("rose\n", "rose\u200b\xa0\n", 1),
+    "decomposed accent": CLEAN.replace("é", "e\u0301"),
+    "thousands": CLEAN.replace("3800", '"3,800.0"'),
+    "thousands with no decimals": CLEAN.replace("3800", '"3,800"'),
+    "thousands by spaces": CLEAN.replace("3800", "3\u202f800"),
+    "currency": CLEAN.replace("3800", '"$3,800"').replace("-3.25", "($3.25)"),
+    "units in cells": CLEAN.replace("3800", "3800 g").replace("-3.25", "-3.25g"),
+    "typographic minus": CLEAN.replace("-3.", "−3."),
+    "trailing minus": CLEAN.replace("-3.25", "3.25-"),
+    "exponent": CLEAN.replace("3800", "3.8E+03"),
+    **{f"gap as {gap}": CLEAN.replace("NA", gap) for gap in ("", "#DIV/0!", "n/a", "?", "-", "NaN", "inf")},
+    "dates with dots": dated("11.11.2007", "26.11.2007", "2.1.2008"),
+    "day first": dated("11/11/2007", "26/11/2007", "02/01/08"),
+    "month first": dated("11/11/2007", "11/26/2007", "1/2/2008"),
+    "named months": dated("11 Nov 2007", '"November 26, 2007"', "02-JAN-08"),
+    "times": dated("2007/11/11 00:00", "2007-11-26T05:30:00+05:30", "2008-01-02 12:00 AM"),
+}  # fmt: skip
+
+
+def assert_clean(found):
+    np.testing.assert_array_equal(found.training.inputs, VALUES, strict=True)
+    assert (found.training.labels.tolist(), found.training.class_names) == ([0, 1, 0], ("rose", "rosé"))
+    assert features(found.columns) == ("length", "mass", "laid", "pen", "ringed")
+    assert [column.role for column in found.columns] == ["number", "number", "date", "category", "boolean", "label"]
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
+    found = read(tmp_path, SAVED[form])
+    assert_clean(found)
+    np.testing.assert_array_equal(found.training.digests, read(tmp_path, CLEAN).training.digests)
+
+
+def test_rows_that_are_passed_over_are_named_and_the_rest_keep_a_spreadsheets_numbers(tmp_path):
+    found = read(tmp_path, "Title\n\n" + SAVED["units"] + "5,,,,,Mean")
+    assert found.notes == ("passed over: row 4, a row of units; row 8, a summary (Mean)",)
+    assert found.training.name(0) == "row 5"
+
+
+@pytest.mark.parametrize("last", ["7,average", "7,Max"])
+def test_a_last_row_that_only_resembles_a_summary_is_a_sample(tmp_path, last):
+    assert len(read(tmp_path, f"x,label\n1,average\n2,good\n{last}\n").training) == 3
+
+
+TYPED = {
+    "length": [5.1, 4.9, 6.125],
+    "mass": [3800, -3.25, None],
+    "laid": [datetime.date(2007, 11, 11), datetime.date(2007, 11, 26), datetime.date(2008, 1, 2)],
+    "pen": ["1A", "2", "1A"],
+    "ringed": [True, False, True],
+    "label": ["rose", "rosé", "rose"],
+}
+
+
+def test_gzip_parquet_a_frame_and_a_workbook_read_as_the_clean_file(tmp_path):
+    assert_clean(read(tmp_path, gzip.compress(CLEAN.encode()), "a.CSV.gz"))
+    assert_clean(sources.read(pa.table(TYPED)))
+    parquet.write_table(pa.table(TYPED), tmp_path / "a.parquet")
+    assert_clean(sources.read(tmp_path / "a.parquet"))
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx", {"default_date_format": "d/m/yy"}) as book:
+        book.add_worksheet("About").write_row(0, 0, ["Made", "by us"])
+        sheet = book.add_worksheet("Data")
+        sheet.write(0, 0, "Flowers")
+        for n, (name, cells) in enumerate(TYPED.items()):
+            sheet.write_column(2, n + 1, [name, *cells])
+        sheet.write_formula(5, 2, "=1/0", value="#DIV/0!")
+    assert_clean(found := sources.read(tmp_path / "a.xlsx"))
+    assert (found.training.name(0), found.origin) == ("row 4", f"{tmp_path / 'a.xlsx'} (sheet 'Data')")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("3800", "3,800"), "row 2, has 7 cells, but the header has 6"),
+        (CLEAN.replace("rosé", '"rosé'), "row 3, has a quote that is not closed"),
+        (CLEAN.replace("rosé", "x" * 200_000), "row 3, has a cell of more than 131,072 characters"),
+        ("mass;label\n1.200;a\n950;b\n", "row 2, column 'mass', has '1.200', in which the mark may stand for"),
+        ('mass,label\n"1,200",a\n950,b\n', "has '1,200', in which the mark may stand for"),
+        ('mass,label\n"1,200",a\n9.5,b\n"9,5",b\n', "has '1,200', in which the mark may stand for"),
+        (dated("01/02/2007", "01/03/2007", "01/04/2007"), "row 2, column 'laid', has '01/02/2007', in which the day"),
+        (CLEAN.replace(",", " "), "Separate the columns with commas"),
+        (CLEAN.replace("label", "kind"), "only 'length', 'mass', .*--label"),
+        (CLEAN.replace("length", "mass"), "one column called 'mass', but has 2"),
+        (CLEAN.encode("utf-16-le")[:60], "zero bytes"),
+        (b"x,label\n\x81\x8d\xff,a\n", "not text in UTF-8"),
+        ("id,label\n1,a\n2,b\n", "no column to learn from .*'id': by its name"),
+        ("length,label\n", "no rows"),
+        ("", "is empty"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
+)
+def test_anything_else_gets_a_message_naming_the_cause(tmp_path, text, message):
+    with pytest.raises(FileError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.csv.gz"])
+def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name):
+    with pytest.raises(FileError, match=f"{name}.*(Save|save) it again"):
+        read(tmp_path, CLEAN, name)
+
+
+def test_a_table_past_a_limit_is_refused_before_it_is_held(tmp_path, monkeypatch):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write("A1", "label")
+        sheet.write("XFD1048576", 1)
+    with pytest.raises(FileError, match=r"1,048,576 rows and 16,384 columns.*stray cell"):
+        sources.read(tmp_path / "a.xlsx")
+    with pytest.raises(FileError, match="the limits are 65,536 columns"):
+        read(tmp_path, "label" + ",x" * 70_000 + "\na" + ",1" * 70_000)
+    monkeypatch.setattr(files, "LARGEST_BYTES", 2**16)
+    with pytest.raises(FileError, match="more than the limit"):
+        read(tmp_path, gzip.compress(b"1,a\n" * 2**16), "a.csv.gz")
+
+
+def test_a_models_columns_are_found_by_name_in_any_order_and_spelling(tmp_path):
+    columns = read(tmp_path, "bodyMass,Length,label\n1.5,2,a\n3,4,b\n").columns
+    found = read(tmp_path, "note;LENGTH ;body mass\nx;7;8,5\n", columns=columns, labelled=False)
+    assert found.training.inputs.tolist() == [[8.5, 7]]
+    with pytest.raises(FileError, match="no column called 'bodyMass', but only 'length'"):
+        read(tmp_path, "length\n1\n", columns=columns, labelled=False)
+
+
+def test_a_sample_of_the_class_target_is_no_header(tmp_path):
+    found = read(tmp_path, "0,1,label\n" + "1,3,target\n" * 5 + "2,5,other\n")
+    assert (features(found.columns), len(found.training)) == (("0", "1"), 6)
+
+
+def test_image_paths_start_at_the_files_folder(tmp_path):
+    write_pictures(tmp_path / "all")
+    with pytest.warns(UserWarning, match="does not name"):
+        samples = read(tmp_path, "id,file,label\n1,all/cat/0000.png,b\n2,all\\dog\\0001.jpg,a\n").training
+    np.testing.assert_allclose(samples.images[1] / 255, md.data.read_image(tmp_path / "all/dog/0001.jpg"), rtol=1e-6)
+    assert samples.labels.tolist() == [1, 0]
+
+
+def test_a_run_of_the_first_release_finds_the_rows_and_classes_that_it_had(tmp_path):
+    (tmp_path / "a.csv").write_text("x,Category,y\n1,1.0,a\n2,NA,b\n3,Mean,\n")
+    samples = sources.read(tmp_path / "a.csv", Reading(task="classification", version=1)).training
+    assert samples.class_names == ("1.0", "Mean", "NA")
+
+
+def test_no_library_for_tables_is_loaded_until_one_is_read():
+    code = "import sys, minidl.training; print({'pyarrow', 'python_calamine', 'xlsxwriter'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
