@@ -46,7 +46,7 @@ def test_a_file_that_cannot_be_read_is_named_and_does_not_stop_the_rest(command)
     Path("new/notes.pdf").touch()
     out, err = command("predict run new gone.png all/cat/0000.png --json --out out.csv", status=1)
     records = list(map(json.loads, out.splitlines()))
-    expected = [*["dog"] * 2, None, *["dog"] * 8, None, "cat"]
+    expected = ["dog", None, *["dog"] * 9, None, "cat"]
     assert (
         [record.get("class") for record in records]
         == [row["prediction"] or None for row in rows("out.csv")]

@@ -89,9 +89,9 @@ def test_a_files_name_in_a_message_cannot_command_the_terminal(command):
     assert r"cannot read a\x1b[2Jb" in command("train a\x1b[2Jb", status=1)
 
 
-def test_a_table_gets_a_dense_network_and_its_own_split_is_found_again(command):
+def test_a_table_gets_the_tabular_network_and_its_own_split_is_found_again(command):
     write_table(Path("a.csv"))
-    assert "model   dense" in command("train a.csv --epochs 8")
+    assert "model   tabular" in command("train a.csv --epochs 8")
     assert "accuracy 100.00% on 9 samples: the held-out part" in command("evaluate runs/1 a.csv")
     assert "left out 81 samples" in command(f"evaluate runs/1 {write_table(Path('b.csv'), count=120)}")
     Path("new.csv").write_text("name;Legs;tilt;mass\nx;7;0;6800\ny;7;0,001;5000\n")
@@ -167,7 +167,7 @@ def test_an_onnx_model_is_trained_further_and_exported_with_its_normalisation(co
 
 def test_moved_data_other_columns_and_absurd_values_are_named(command):
     write_table(Path("a.csv"))
-    command("train a.csv --epochs 1 --out run")
+    command("train a.csv --model dense --epochs 1 --out run")
     Path("a.csv").rename("b.csv")
     assert "a.csv, which has gone" in command(f"train --resume run --out {Path('run').resolve()}", 1)
     Path("c.csv").write_text("x,y\n1,2\n")

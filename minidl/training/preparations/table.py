@@ -118,7 +118,7 @@ class Table(Preparation, frozen=True, tag="table"):
         inputs, records = samples.inputs, samples.records
         if inputs.dtype == UINT8 or inputs.shape[1:] != self.shape:
             raise ArgumentError(
-                f"this model was trained on a table, as floats of shape {self.shape}, but got {inputs.dtype} of shape "
+                f"this model was trained on floats of shape {self.shape}, but got {inputs.dtype} of shape "
                 f"{inputs.shape[1:]}. Give it samples of the kind that it was trained on."
             )
         if not isinstance(records, Rows):
