@@ -21,6 +21,7 @@ BLOCK_BYTES = 2**24  # Samples that are read as needed are visited in blocks of 
 ROWS_PER_COMMON_PATTERN = 8
 # Real columns are correlated, so they repeat more often than shuffled ones. This allows for that.
 CORRELATION_ALLOWANCE = 10
+NEGLIGIBLE = 0.002  # So small a share of equal rows cannot move a score, whether they are copies or not.
 
 
 def identified(samples: Samples, workers: int | None = None) -> Samples:
@@ -95,7 +96,7 @@ def coincidence(samples: Samples) -> float:
     digests = identified(samples).digests
     assert digests is not None
     twins = _share_with_a_twin(digests)
-    if not twins or (cells := _cells(samples)) is None:
+    if twins <= NEGLIGIBLE or (cells := _cells(samples)) is None:
         return 0.0
     bits = np.random.PCG64(0)
     order, offsets = np.argsort(bits.random_raw(len(cells))), np.asarray(bits.random_raw(cells.shape[1])) % len(cells)
@@ -104,7 +105,7 @@ def coincidence(samples: Samples) -> float:
     if by_chance > 0.5 and len(np.unique(digests)) * ROWS_PER_COMMON_PATTERN <= len(digests):
         return 1.0
     # Copies repeat a column's rare values too, so a few of their shuffled rows are equal even in a table of noise.
-    return min(twins, CORRELATION_ALLOWANCE * by_chance, 0.5) if by_chance > 0.002 else 0.0
+    return min(twins, CORRELATION_ALLOWANCE * by_chance, 0.5) if by_chance > NEGLIGIBLE else 0.0
 
 
 def units(samples: Samples) -> Array:

@@ -37,7 +37,7 @@ def _strata(samples: Samples, first: Array, one_in: int) -> Array:
     if samples.task == "classification":
         strata = samples.labels.astype(INT64)
         strata[first[strata != strata[first]]] = len(samples.class_names)  # These units hold several classes.
-        return strata
+        return np.asarray(strata)
     if samples.task == "regression" and samples.groups is None and len(samples) >= 2 * BANDS * one_in:
         order = np.argsort(samples.labels.reshape(len(samples), -1)[:, 0], kind="stable")
         return np.asarray(np.argsort(order) * BANDS // len(samples))

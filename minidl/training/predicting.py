@@ -65,7 +65,8 @@ def _predicted(classifier: Classifier, samples: Samples) -> Iterator[tuple[Array
     remarks = None
     for batch in classifier._predictions(samples):
         remarks = remarks or iter(classifier._preparation.remarks(samples))
-        for prediction, defined in zip(batch, np.isfinite(batch.reshape(len(batch), -1)).all(1), strict=True):
+        finite = np.asarray(np.isfinite(batch.reshape(len(batch), -1)).all(1))
+        for prediction, defined in zip(batch, finite, strict=True):
             remark = next(remarks)
             yield (prediction, remark) if defined else (None, OVERFLOW)
 
