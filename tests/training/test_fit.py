@@ -64,7 +64,7 @@ def stop(trainer):
 
 
 def test_the_small_cnn_learns_an_easy_task_and_the_run_opens_again(device):
-    trained = training.fit(DATA, out="run", epochs=4, device=device, verbose=False)
+    trained = training.fit(DATA, out="run", epochs=4, precision="fp32", device=device, verbose=False)
     assert metrics()[-1][1] < metrics()[0][1] / 2
     images, labels = stripes(9, seed=2)
     probabilities = trained.predict(images)
