@@ -28,6 +28,7 @@ from minidl.data import (
     image_folder,
     mask_folder,
     table,
+    table_folder,
 )
 from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, listed, resized
 from minidl.data.identity import Seen, identified, units
@@ -36,7 +37,10 @@ from minidl.data.lazy import value_range
 from minidl.data.splitting import split, without_seen
 from minidl.data.targets import relabelled
 
-KINDS = "a folder with a subfolder of images for each class, a folder of IDX or CIFAR-10 files, a table or an NPZ file"
+KINDS = (
+    "a folder or a zip file with a subfolder of images for each class, or with images and labels.csv or masks, "
+    "a folder of IDX or CIFAR-10 files, a table or an NPZ file"
+)
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -221,6 +225,7 @@ def _read_folder(folder: Path, reading: Reading) -> Found | None:
         idx_folder.read_folder(folder)
         or cifar.read_folder(folder)
         or mask_folder.read_folder(folder, reading)
+        or table_folder.read_folder(folder, reading)
         or image_folder.read_folder(folder, reading)
     )
 

@@ -38,9 +38,9 @@ def write_folder(folder, names=NAMES, training=48):
     return folder
 
 
-def write_pictures(folder, names=("cat", "dog", "fox"), count=30, sizes=((12, 8),)):
+def write_pictures(folder, names=("cat", "dog", "fox"), count=30, sizes=((12, 8),), seed=0):
     """The stripes as JPEG and PNG files in turn, in a subfolder for each class."""
-    for number, (image, label) in enumerate(zip(*stripes(count), strict=True)):
+    for number, (image, label) in enumerate(zip(*stripes(count, seed), strict=True)):
         path = folder / names[label] / f"{number:04}.{'jpg' if number % 2 else 'png'}"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).convert("RGB").resize(sizes[number % len(sizes)]).save(path)

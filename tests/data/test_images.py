@@ -108,11 +108,11 @@ def test_other_files_and_empty_folders_are_counted_in_a_warning(tmp_path):
 @pytest.mark.parametrize(("training", "held_out"), [("train", "val"), ("Train", "TEST"), ("training", "validation")])
 def test_the_classes_are_those_of_the_training_part(tmp_path, training, held_out):
     write_pictures(tmp_path / training)
-    write_pictures(tmp_path / held_out, names=("Dog", "fox", "fox"), count=6, sizes=((30, 30),))
+    write_pictures(tmp_path / held_out, names=("Dog", "fox", "fox"), count=6, sizes=((30, 30),), seed=1)
     dataset = md.data.load(tmp_path)
     assert (len(dataset.training), dataset.held_out.labels.tolist()) == (30, [1, 1, 2, 2, 2, 2])
     assert dataset.held_out.images.shape == (6, 3, 8, 12)
-    write_pictures(tmp_path / held_out, names=("owl",), count=1)
+    write_pictures(tmp_path / held_out, names=("owl",), count=1, seed=2)
     with pytest.raises(FileError, match="class 'owl', but the training data has only 'cat', 'dog', 'fox'"):
         md.data.load(tmp_path)
 
