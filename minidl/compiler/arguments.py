@@ -23,6 +23,7 @@ class Input(NamedTuple):
     spec: Spec
     device: Device | None  # None for a NumPy array or a number
     number: bool = False
+    gradient: bool = False  # A Tape refuses to differentiate one.
 
 
 _NUMBER = Input(Spec((), FLOAT64), None, number=True)
@@ -58,7 +59,9 @@ def constant_key(leaf: Any) -> Hashable:
 
 def _argument_key(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
-        return Same(leaf) if isinstance(leaf, Variable) else Input(leaf._spec, leaf._device)
+        if isinstance(leaf, Variable):
+            return Same(leaf)
+        return Input(leaf._spec, leaf._device, False, leaf._origin is not None)
     if isinstance(leaf, np.ndarray):
         return Input(Spec.row_major(leaf.shape, as_dtype(leaf.dtype)), None)
     if type(leaf) in (int, bool, str):

@@ -15,7 +15,8 @@ from minidl.compiler.places import PLAIN, Place
 from minidl.core import tree
 from minidl.core.errors import TraceError
 from minidl.core.graph import Trace
-from minidl.core.tensor import Tensor
+from minidl.core.tape import Origin
+from minidl.core.tensor import Tensor, Variable
 from minidl.layers import calling
 
 
@@ -103,6 +104,7 @@ class Outcome:
             whole = tree.map_leaves(_as_pairs, whole, _has_traced_keys)
         self._leaves, self._structure = tree.flatten(whole, is_from_outside)
         outputs: dict[int, _Computed] = {}
+        gradients: dict[int, tuple[tuple[Variable, ...], list[int]]] = {}  # By origin: its Variables and its outputs.
         for position, leaf in enumerate(self._leaves):
             if id(leaf) in passed:
                 self._leaves[position] = _Passed(passed[id(leaf)])
@@ -110,6 +112,8 @@ class Outcome:
                 if id(leaf) not in outputs:
                     outputs[id(leaf)] = _Computed(len(outputs))
                     trace.graph.outputs.append(trace.value_of(leaf))
+                    if (origin := leaf._origin) is not None:
+                        gradients.setdefault(id(origin), (origin.unchanged(), []))[1].append(len(outputs) - 1)
                 self._leaves[position] = outputs[id(leaf)]
             elif type(leaf) in PLAIN or id(leaf) in known or isinstance(leaf, Tensor):
                 continue
@@ -122,11 +126,16 @@ class Outcome:
                 self._leaves[position] = _Fresh(leaf)
             elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
                 self.repeatable = False
+        self._gradients = list(gradients.values())
 
     def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any]) -> Any:
         """Make the function's assignments, and return its result."""
         for layer in self._called_layers:  # Otherwise `backward` would take the latest plain call for this one.
             calling.forget_record(layer)
+        for variables, numbers in self._gradients:  # A later Tape must not take these for constants.
+            origin = Origin.of(variables, [x._id for x in given if isinstance(x, Tensor)])
+            for number in numbers:
+                outputs[number]._origin = origin
         leaves = []
         for leaf in self._leaves:
             kind = type(leaf)

@@ -142,6 +142,7 @@ class Recording:
             if isinstance(leaf, Tensor):
                 self._trace.place(leaf.device)
                 stand_in._id = leaf._id  # To a tape it is that tensor, which the function may also have from elsewhere.
+                stand_in._origin = leaf._origin
                 by_number[leaf._id] = stand_in
             elif not key.number:
                 stand_in.__class__ = _ArrayStandIn
@@ -222,6 +223,9 @@ class Recording:
         for variable in variables:
             path = reads.path_of(variable) if id(variable) in reads.known else "a Variable"
             places.append(Field(variable, "_buffer", f"the device or dtype of {path}").noted(reads.source))
+            if variable in self.graph.writes:  # These tell an optimiser whether to check a gradient, and are set once.
+                for mark, what in (("_loss_scale", "the loss scale"), ("_may_be_idle", "the accumulation")):
+                    places.append(Field(variable, mark, f"{what} of {path}").noted(reads.source))
         return Replay(
             self._arguments.without_values(),
             self._carried,

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 
 from minidl.core import expr
+from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute, primitive
@@ -56,14 +57,21 @@ def _next_scale(scale: expr.Expr, used: expr.Expr, overflowed: expr.Expr, good_s
 _of_no_model = functools.cache(LossScale)  # By device, for functions that have no parameters.
 
 
+def share(scale: LossScale | None, x: Variable, device: Device) -> LossScale:
+    """A Variable's scale. If it has none, it gets the one given, or else a new one."""
+    if x._loss_scale is None:
+        x._loss_scale = scale or LossScale(device)
+        ring(x)  # From now on its optimiser checks for overflows.
+    return x._loss_scale
+
+
 def _scales_of(models: Mapping[Variable, Hashable], device: Device) -> list[LossScale]:
     """The scales of these Variables, each of which is given with its model. One that has none gets its model's."""
     by_model = {model: x._loss_scale for x, model in models.items() if x._loss_scale is not None}
     scales: dict[LossScale, None] = {}
     for x, model in models.items():
-        if x._loss_scale is None:
-            x._loss_scale = by_model[model] = by_model.get(model) or LossScale(device)
-        scales[x._loss_scale] = None
+        by_model[model] = share(by_model.get(model), x, device)
+        scales[by_model[model]] = None
     return list(scales) or [_of_no_model(device)]
 
 

@@ -41,6 +41,15 @@ class Origin(NamedTuple):
         changed = {variable._id for variable, version in self.versions if variable._version != version}
         return tuple(self.tensors - changed)
 
+    def unchanged(self) -> tuple[Variable, ...]:
+        return tuple([variable for variable, version in self.versions if variable._version == version])
+
+    @classmethod
+    def of(cls, variables: Iterable[Variable], tensors: Iterable[int]) -> Origin:
+        """The origin of a gradient of these Variables as they are now, and of the tensors with these numbers."""
+        versions = tuple([(x, x._version) for x in variables])
+        return cls(frozenset([*tensors, *(x._id for x, _ in versions)]), versions)
+
 
 @dataclass(frozen=True)
 class _Derivative(Op):
@@ -106,8 +115,8 @@ class Tape:
         """Make it an error to differentiate a gradient by what it came from, which would count it as a constant."""
         if self._entries is not None and x._origin is not None and x._id not in self._tied:
             self._tied.add(x._id)
-            for variable, version in x._origin.versions:
-                if variable._version == version and variable._id not in self._variables:
+            for variable in x._origin.unchanged():
+                if variable._id not in self._variables:
                     self._variables[variable._id], self._models[variable._id] = variable, 0
             self._entries.append(_Entry(_Derivative(), x._origin.dependencies(), (x._id,), (), {}, (), scope))
 
@@ -196,12 +205,9 @@ class Tape:
                 self._undo_assignments(overflowed)
             given = {seed._id for _, seed in starts}  # A seed that came through unchanged is still the caller's.
             results = {x: apply(shapes.Reshape(g.shape), g)[0] if g._id in given else g for x, g in results.items()}
-        versions = tuple([(x, x._version) for x in self._variables.values() if x._id in sources])
-        origin = Origin(frozenset({*sources, *given}), versions)
-        for x, gradient in results.items():
+        origin = Origin.of([x for x in self._variables.values() if x._id in sources], sources | given)
+        for gradient in results.values():
             gradient._origin = origin
-            if isinstance(x, Variable):
-                x._loss_scaled = scale is not None
         return results
 
 

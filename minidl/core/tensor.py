@@ -238,7 +238,6 @@ class Variable(Tensor):
     __slots__ = (
         "_is_parameter",
         "_loss_scale",
-        "_loss_scaled",
         "_may_be_idle",
         "_saved_as",
         "_slots",
@@ -250,7 +249,6 @@ class Variable(Tensor):
         array = value.numpy() if isinstance(value, Tensor) else conversion.as_array(value)
         self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
-        self._loss_scaled = False  # whether its latest gradient came through a loss scale, and may have overflowed
         self._loss_scale: LossScale | None = None  # its model's, from the first backward pass in fp16
         self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
         self._saved_as: str | None = None  # its name in the latest checkpoint that its layer took part in

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core import expr
+from minidl.core.alarms import ring
 from minidl.core.arguments import real
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.elementwise import compute
@@ -58,8 +59,9 @@ class Accumulator(SlotOwner):
         self._count.to_device(next(iter(self._variables)).device)
         if trace := tracing.get():
             given, certain = list(self._variables), self._added_in_this_trace()
-            for x in given:
-                x._may_be_idle |= len(certain) < len(given)
+            for x in given if len(certain) < len(given) else ():
+                x._may_be_idle = True
+                ring(x)
             certain.clear()
         else:
             given = [x for x in self._variables if x._slots[self]["added"].item()]

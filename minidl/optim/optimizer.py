@@ -119,7 +119,7 @@ class Optimizer(SlotOwner):
             writes: Writes = [(self._steps, self._steps + 1)]
             for group in self._groups:
                 writes += self._writes_of(group, own)
-            scaled = [gradient for variable, gradient in own.items() if variable._loss_scaled]
+            scaled = [gradient for variable, gradient in own.items() if variable._loss_scale is not None]
             writes = _unless(any_not_finite(scaled) if scaled else None, writes)
             with uninterrupted():
                 for variable, value in writes:

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from minidl.core.errors import FileError, StateError
-from minidl.core.loss_scale import INITIAL_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE, LossScale
+from minidl.core.loss_scale import INITIAL_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE, LossScale, share
 from minidl.core.spec import Array
 from minidl.core.tensor import Variable
 from minidl.layers import Layer
@@ -82,7 +82,7 @@ def restore_loss_scales(items: Items, saved: list[SavedScale]) -> None:
         members = [variables[label] for label in each.variables if label in variables]
         shared = next((x._loss_scale for x in members if x._loss_scale is not None), None)
         for x in members:
-            x._loss_scale = shared = x._loss_scale or shared or LossScale(x.device)
+            shared = share(shared, x, x.device)
             values[shared] = each.scale, each.good_steps
     for loss_scale, (scale, good_steps) in values.items():
         loss_scale.scale.assign(scale)

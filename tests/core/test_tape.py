@@ -141,6 +141,26 @@ def test_a_gradient_under_a_later_tape_is_never_taken_for_a_constant(mode, penal
     assert penalised(ops.stop_gradient).item() == 1
 
 
+@pytest.mark.parametrize("compiled", ["first", "second", "both"])
+def test_a_gradient_stays_one_on_its_way_into_or_out_of_a_compiled_function(compiled):
+    w = md.Variable(3.0)
+
+    def first():
+        with md.Tape() as tape:
+            y = w * w
+        return tape.gradients(y)[w]
+
+    def second(slope):
+        with md.Tape() as tape:
+            y = w + slope * slope
+        return tape.gradients(y)[w]
+
+    first, second = (md.compile(f) if compiled in (f.__name__, "both") else f for f in (first, second))
+    assert second(ops.stop_gradient(first())).item() == 1
+    with pytest.raises(md.MinidlError, match="stop_gradient"):
+        second(first())
+
+
 def test_a_gradient_is_a_constant_for_what_it_does_not_depend_on():
     w, other, seed = md.Variable(3.0), md.Variable(1.0), md.tensor(1.0)
     with md.Tape() as first:
