@@ -51,6 +51,12 @@ class Elementwise(Op):
         rules = expr.gradients(self.formula, len(inputs)).values()
         return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
 
+    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
+        def is_operand(term: Expr) -> bool:
+            return is_operand(term.args[0]) if term.op == "cast" else term.op == "arg"
+
+        return later or (self.formula.op == "where" and all(map(is_operand, self.formula.args)))
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         count = len(call.specs)
         available = {**call.kept, count: outputs[0]}

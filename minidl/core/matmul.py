@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from minidl.core import conversion, elementwise, shapes
+from minidl.core import conversion, elementwise, expr, shapes
 from minidl.core.dispatch import apply
 from minidl.core.errors import DTypeError, ShapeError
 from minidl.core.op import Call, Gradients, Op
@@ -71,8 +71,14 @@ class Matmul(Op):
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
+    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
+        return later and len(inputs[0].shape) == 2  # A stack of products, as in attention, mixes the rows.
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         a, b, g = call.kept[0], call.kept[1], outputs[0]
+        if call.selected and call.wanted[1] and a.ndim == 2 and not self.transpose_a:
+            # The gradient of `b` sums over all rows, where a dropped row's 0 would not cancel a NaN in `a`.
+            a = elementwise.compute(lambda a, used: expr.where(used > 0, a, 0), a, (g != 0).sum(1, keepdims=True))
         for_a = (
             (Matmul(self.transpose_b, True), b, g) if self.transpose_a else (Matmul(False, not self.transpose_b), g, b)
         )

@@ -23,6 +23,7 @@ class Call(NamedTuple):
     specs: tuple[Spec, ...]  # of the inputs
     kept: dict[int, Tensor]  # what `Op.keeps` asked for, numbered through the inputs and then the outputs
     wanted: tuple[bool, ...]  # which inputs need a gradient
+    selected: bool = False  # whether later ops select among the output's rows, so that some may have no gradient
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class Op:
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         """Which inputs and outputs the gradient rule reads."""
         return ()
+
+    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
+        """Whether whole rows of the inputs may be left unused, given whether later ops do that to the output's."""
+        return later
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         """The inputs' gradients from those of the outputs (None for an output without one), made of other ops."""

@@ -258,12 +258,15 @@ def _accumulate(found: dict[int, Tensor], number: int, gradient: Tensor) -> None
 
 def _propagate(entries: list[_Entry], found: dict[int, Tensor], wanted: set[int], targets: set[int]) -> None:
     """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
+    selected: set[int] = set()  # The tensors whose every use so far selects among their rows.
     while entries:
         entry = entries.pop()
         arriving = [found.get(y) if y in targets else found.pop(y, None) for y in entry.outputs]
         if all(gradient is None for gradient in arriving):
             continue
-        call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]))
+        later = all(y in selected for y, gradient in zip(entry.outputs, arriving, strict=True) if gradient is not None)
+        call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]), later)
+        selects = entry.op.selects_rows(later, *entry.specs)
         with in_scope(entry.scope):
             try:
                 gradients = entry.op.gradient(call, *arriving)
@@ -272,4 +275,8 @@ def _propagate(entries: list[_Entry], found: dict[int, Tensor], wanted: set[int]
                 raise
             for number, gradient in zip(entry.inputs, gradients, strict=True):
                 if gradient is not None and number in wanted:
+                    if not selects:
+                        selected.discard(number)
+                    elif number not in found:
+                        selected.add(number)
                     _accumulate(found, number, gradient)

@@ -85,6 +85,12 @@ class _Recording:
     def _value_of(self, x: Tensor) -> Value:
         return self.trace.read(x) if isinstance(x, Variable) else self.trace.value_of(x)
 
+    def _note_assignment(self, variable: Variable) -> None:
+        """An export has no step to undo."""
+
+    def _follows(self, tensor: Tensor) -> bool:
+        return False
+
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
         if isinstance(op, Recur | WithSlope):
             kept = outputs[: 1 + op.cell.states] if isinstance(op, Recur) else outputs

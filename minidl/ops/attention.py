@@ -28,7 +28,7 @@ def softmax_or_zeros(scores: Tensor) -> Tensor:
 def _finite_part(x: Tensor) -> tuple[Tensor, Tensor]:
     """`x` with zeros for what is not finite, and whether each row of it held any such value."""
     spoiled = compute(lambda x: ~expr.is_finite(x), x)
-    return where(spoiled, 0, x), spoiled.sum(-1, keepdims=True) > 0
+    return compute(lambda x, bad: expr.where(bad, 0, x), x, spoiled), spoiled.sum(-1, keepdims=True) > 0
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:

@@ -47,6 +47,9 @@ class Take(Op):
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (1,)
 
+    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
+        return True
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         spec, g = call.specs[0], move_axis(outputs[0], self.axis, 0)
         count, rows = spec.shape[self.axis], g.reshape(len(g), math.prod(g.shape[1:]))

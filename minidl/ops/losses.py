@@ -133,7 +133,8 @@ def cross_entropy(
         loss = expr.where(chosen, log_p * (smoothing - 1), 0)  # so that another class may have a logit of -inf
         return (loss - log_p * (smoothing / classes) if smoothing else loss) * weight
 
-    losses = where(counted, compute(term, log_softmax(logits, 1), chosen, weights).sum(1, keepdims=True), 0)
+    losses = compute(term, log_softmax(logits, 1), chosen, weights).sum(1, keepdims=True)
+    losses = compute(lambda counted, loss: expr.where(counted, loss, 0), counted, losses)
     if reduction != "mean":
         return _reduced(losses.reshape(logits.shape[0], *logits.shape[2:]), reduction)
     total = counted.sum() if weight is None else where(chosen & counted, weights, 0).sum()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from minidl.core import expr
 from minidl.core.arguments import real, sizes
@@ -52,9 +53,9 @@ def _float_type(dtype: Any) -> DType:
 
 def _gap(y: expr.Expr, dtype: DType) -> expr.Expr:
     """A step from `y` that rounds to its neighbour in `dtype`: a little over half a unit in the last place."""
-    limits = ml_dtypes.finfo(dtype)
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     half_unit = float(limits.eps) / 2
-    least = max(float(limits.smallest_subnormal), float(ml_dtypes.finfo(y.dtype).tiny))
+    least = max(float(limits.smallest_subnormal), float(np.finfo(y.dtype).tiny))
     return expr.call("maximum", expr.call("abs", y) * (half_unit * (1 + 2 * half_unit)), least)
 
 

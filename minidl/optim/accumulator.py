@@ -88,7 +88,7 @@ class Accumulator(SlotOwner):
     def _added_in_this_trace(self) -> set[Variable]:
         """The Variables that every replay adds to. Usually those are all, and the optimiser need check none."""
         trace = tracing.get()
-        return set() if trace is None else trace.records.setdefault(id(self), set())  # type: ignore[no-any-return]
+        return set() if trace is None else trace.records.setdefault(id(self), set())
 
 
 def _plus_weighted(total: expr.Expr, gradient: expr.Expr, count: expr.Expr) -> expr.Expr:

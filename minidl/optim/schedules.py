@@ -11,7 +11,7 @@ from minidl.core.elementwise import compute
 from minidl.core.spec import FLOAT64
 from minidl.core.tensor import Tensor
 from minidl.ops import maximum, minimum
-from minidl.optim.optimizer import Schedule
+from minidl.optim.groups import Schedule
 
 
 class _Schedule:

@@ -67,7 +67,7 @@ def owners_in_version_1(items: Items, scale: Array, good_steps: Array) -> Owners
     """Version 1 keeps an optimiser's state by position, and one loss scale, with which each item now starts."""
     if not 0 < scale <= LARGEST_SCALE:
         raise FileError(f"the loss scale {scale} is damaged.")
-    if (scale, good_steps) == (INITIAL_SCALE, 0):  # It was never used.
+    if (float(scale), int(good_steps)) == (INITIAL_SCALE, 0):  # It was never used.
         return Owners({}, [])
     labels = _labels(items, names_in(items)).values()
     by_item = ([label for label in labels if label.startswith(f"{item}/")] for item in items)

@@ -94,6 +94,22 @@ def test_a_value_that_is_selected_keeps_its_nan(device, mode):
     np.testing.assert_array_equal(gradient, [NAN, INF, 0])
 
 
+@pytest.mark.parametrize(
+    "select",
+    [lambda y: ops.where(np.array([[True], [False]]), y, 0), lambda y: y.sum(1)[0], lambda y: ops.take(y, [0], axis=0)],
+    ids=["where", "slice", "take"],
+)
+def test_a_dropped_row_does_not_reach_the_gradients_of_dense_layers(device, mode, select):
+    model = layers.Sequential(layers.Dense(3), layers.LayerNorm(), layers.GELU(), layers.Dense(2)).to_device(device)
+    model.setup((2,))
+
+    def found(*rows):
+        return total_and_gradients(mode, device, lambda x: select(model(x)), rows, variables=model.parameters())
+
+    assert_all_close(found([1, 2], [NAN, INF]), found([1, 2], [0, 0]))
+    assert np.isnan(found([NAN, 2], [0, 0])[2][:, 0]).all()
+
+
 def test_what_dropout_drops_does_not_count(device, mode):
     _, gradient = total_and_gradients(mode, device, lambda x: ops.dropout(ops.sqrt(x)), np.zeros(32))
     assert set(gradient.tolist()) == {0, INF}
