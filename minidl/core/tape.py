@@ -14,7 +14,7 @@ from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeErro
 from minidl.core.loss_scale import ScaledBackward
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import Scope, current_scope, in_scope
-from minidl.core.spec import FLOATS, Spec
+from minidl.core.spec import FLOATS, DType, Spec, widened
 from minidl.core.tensor import Tensor, Variable
 
 
@@ -189,16 +189,16 @@ class Tape:
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
             half = any(entry.scope.settings.precision == "fp16" for entry in entries)
             scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
-            found: dict[int, Tensor] = {}
+            sums = _Sums()
             for y, seed in starts:
-                _accumulate(found, y._id, scale.scaled(seed) if scale else seed)
+                sums.add(y._id, scale.scaled(seed) if scale else seed)
             if not keep:
                 self._entries = None
-            _propagate(entries, found, wanted, {x._id for x in targets})
+            _propagate(entries, sums, wanted, {x._id for x in targets})
             results = {
-                x: found[x._id] if x._id in found else shapes.full(x.shape, 0, x.dtype, x._device)
+                x: sums.total(x._id) if x._id in sums else shapes.full(x.shape, 0, x.dtype, x._device)
                 for x in targets
-                if zeros or x._id in found
+                if zeros or x._id in sums
             }
             if scale and results:
                 results, overflowed = scale.unscaled(results)
@@ -252,21 +252,46 @@ def _between(entries: Sequence[_Entry], sources: set[int], sinks: set[int]) -> t
     return needed[::-1], downstream
 
 
-def _accumulate(found: dict[int, Tensor], number: int, gradient: Tensor) -> None:
-    found[number] = found[number] + gradient if number in found else gradient
+class _Sums:
+    """Each tensor's gradient, as the sum of those from its uses so far."""
+
+    def __init__(self) -> None:
+        self._totals: dict[int, Tensor] = {}
+        self._dtypes: dict[int, DType] = {}  # Of the gradients that have had more than one term.
+        self.selected: set[int] = set()  # The tensors whose every use so far selects among their rows.
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._totals
+
+    def add(self, number: int, gradient: Tensor, selects_rows: bool = False) -> None:
+        """Add a term. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
+        if not selects_rows:
+            self.selected.discard(number)
+        elif number not in self:
+            self.selected.add(number)
+        if number in self:
+            total = self._totals[number]
+            dtype = widened(total.dtype) if number in self._dtypes else None
+            gradient = compute(lambda a, b: a + b, total, gradient, dtype=dtype)
+            self._dtypes.setdefault(number, gradient.dtype)
+        self._totals[number] = gradient
+
+    def total(self, number: int, keep: bool = True) -> Tensor:
+        total = self._totals[number] if keep else self._totals.pop(number)
+        return total.astype(self._dtypes[number]) if number in self._dtypes else total
 
 
-def _propagate(entries: list[_Entry], found: dict[int, Tensor], wanted: set[int], targets: set[int]) -> None:
+def _propagate(entries: list[_Entry], sums: _Sums, wanted: set[int], targets: set[int]) -> None:
     """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
-    selected: set[int] = set()  # The tensors whose every use so far selects among their rows.
     while entries:
         entry = entries.pop()
-        arriving = [found.get(y) if y in targets else found.pop(y, None) for y in entry.outputs]
-        if all(gradient is None for gradient in arriving):
+        reached = [y for y in entry.outputs if y in sums]
+        if not reached:
             continue
-        later = all(y in selected for y, gradient in zip(entry.outputs, arriving, strict=True) if gradient is not None)
-        call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]), later)
-        selects = entry.op.selects_rows(later, *entry.specs)
+        arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
+        selected = sums.selected.issuperset(reached)
+        call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]), selected)
+        selects_rows = entry.op.selects_rows(selected, *entry.specs)
         with in_scope(entry.scope):
             try:
                 gradients = entry.op.gradient(call, *arriving)
@@ -275,8 +300,4 @@ def _propagate(entries: list[_Entry], found: dict[int, Tensor], wanted: set[int]
                 raise
             for number, gradient in zip(entry.inputs, gradients, strict=True):
                 if gradient is not None and number in wanted:
-                    if not selects:
-                        selected.discard(number)
-                    elif number not in found:
-                        selected.add(number)
-                    _accumulate(found, number, gradient)
+                    sums.add(number, gradient, selects_rows)

@@ -18,7 +18,7 @@ from minidl.core.dispatch import untraced
 from minidl.core.errors import DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
 from minidl.core.graph import Value
 from minidl.core.settings import Scope
-from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype
+from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype, widened
 from minidl.core.tensor import Tensor, Variable, relocate
 from minidl.layers import calling, describing, state
 from minidl.layers.init import Initialiser, drawn
@@ -68,7 +68,8 @@ class Layer:
     def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, *, trainable: bool = True) -> Variable:
         """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
         shape = sizes("a parameter's shape", shape)
-        spec = Spec(shape, self._dtype or FLOAT32)
+        dtype = self._dtype or FLOAT32
+        spec = Spec(shape, dtype if trainable else widened(dtype))  # A statistic keeps at least 32 bits.
         if spec.size >= 2**31:
             raise ShapeError(
                 f"a tensor must have fewer than 2**31 elements, but this parameter would have shape {shape}."

@@ -49,6 +49,18 @@ def test_sums_means_and_variances_of_16_bit_floats_are_float32(device, mode, dty
     assert_close([each.item() for each in found], [exact.sum(), exact.mean(), exact.var()])
 
 
+def test_the_gradient_of_a_16_bit_weight_with_many_uses_is_summed_in_32_bits(device, mode):
+    w = md.Variable(md.tensor([1.0], dtype=BFLOAT16), device=device)
+
+    @mode
+    def gradient():
+        with md.Tape() as tape:
+            y = sum((w * factor).sum() for factor in [1.0] * 8 + [256.0, 256.0])
+        return tape.gradients(y)[w]
+
+    assert (gradient().dtype, gradient().item()) == (BFLOAT16, 520)
+
+
 def test_a_16_bit_layer_takes_a_sum_that_16_bits_cannot_hold(device, mode):
     dense = layers.Dense(1, bias=False).to_device(device)
     dense.load_state_dict({"weight": [[0.5]]})

@@ -47,7 +47,7 @@ def assert_same_state(got, expected, tolerance=1e-5):
     assert list(got) == list(expected)
     for name in expected:
         # A bias before a batch norm has a gradient of 0, and so holds only float32's rounding.
-        assert_close(got[name], without_noise(expected[name], tolerance / 1000), tolerance, name)
+        assert_close(got[name], without_noise(host(expected[name]), tolerance / 1000), tolerance, name)
 
 
 def assert_within_rounding(got, exact, terms=1, label=""):
