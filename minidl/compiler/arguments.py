@@ -12,9 +12,11 @@ from minidl.compiler.modules import is_users
 from minidl.core import tree
 from minidl.core.conversion import from_foreign, is_foreign
 from minidl.core.device import Device
-from minidl.core.settings import Settings, current_scope
+from minidl.core.settings import Settings
 from minidl.core.spec import FLOAT64, Spec, as_dtype
 from minidl.core.tensor import Tensor, Variable
+
+Key = object  # Keys are only ever compared.
 
 
 class Input(NamedTuple):
@@ -39,11 +41,8 @@ class Same:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Same) and other.thing is self.thing
 
-    def __hash__(self) -> int:
-        return id(self.thing)
 
-
-def constant_key(leaf: Any) -> Hashable:
+def constant_key(leaf: Any) -> Key:
     """What must be equal for a trace that saw this value, and took it as fixed, to serve another."""
     if isinstance(leaf, float | complex | np.generic | np.ndarray):
         return type(leaf), np.shape(leaf), np.asarray(leaf).dtype, np.asarray(leaf).tobytes()
@@ -57,7 +56,7 @@ def constant_key(leaf: Any) -> Hashable:
     return (type(leaf), leaf) if by_value else Same(leaf)
 
 
-def _argument_key(leaf: Any) -> Hashable:
+def _argument_key(leaf: Any) -> Key:
     if isinstance(leaf, Tensor):
         if isinstance(leaf, Variable):
             return Same(leaf)
@@ -71,7 +70,7 @@ def _argument_key(leaf: Any) -> Hashable:
     return _FOREIGN if is_foreign(leaf) else constant_key(leaf)
 
 
-def _state_key(leaf: Any) -> Hashable:
+def _state_key(leaf: Any) -> Key:
     if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
         return Input(leaf._spec, leaf.device)
     return constant_key(leaf)
@@ -82,7 +81,7 @@ class Flat(NamedTuple):
 
     leaves: Sequence[Any]
     structure: tree.Structure | None  # None for a tuple of leaves
-    keys: list[Hashable]
+    keys: list[Key]
 
     @classmethod
     def of_arguments(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
@@ -107,12 +106,11 @@ class Flat(NamedTuple):
         return cls(leaves, structure, list(map(_state_key, leaves)))
 
     def matches(self, other: Flat) -> bool:
+        if self.keys != other.keys:
+            return False
+        mine, theirs = self.structure, other.structure
         # The hashes come first, because comparing the keys of two dicts of gradients would run an op.
-        return (
-            self.keys == other.keys
-            and hash(self.structure) == hash(other.structure)
-            and self.structure == other.structure
-        )
+        return mine is theirs or (hash(mine) == hash(theirs) and mine == theirs)
 
     def without_values(self) -> Flat:
         """A copy that keeps no input alive."""
@@ -125,19 +123,6 @@ class Flat(NamedTuple):
         return f"({', '.join(str(key.spec) if isinstance(key, Input) else repr(leaf)[:40] for leaf, key in keyed)})"
 
 
-class Circumstances(NamedTuple):
-    """What a trace depends on besides its arguments and its guards."""
-
-    settings: Settings
-    inside_layer: bool
-
-    @classmethod
-    def now(cls) -> Circumstances:
-        scope = current_scope()
-        return cls(scope.settings, bool(scope.layers))
-
-    def __str__(self) -> str:
-        changed = [
-            f"{name}={v!r}" for name, v in self.settings._asdict().items() if v != Settings._field_defaults[name]
-        ]
-        return f" under {', '.join(changed)}" if changed else ""
+def describe_settings(settings: Settings) -> str:
+    changed = [f"{name}={v!r}" for name, v in settings._asdict().items() if v != Settings._field_defaults[name]]
+    return f" under {', '.join(changed)}" if changed else ""

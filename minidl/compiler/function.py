@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from minidl.compiler.arguments import Circumstances, Flat
+from minidl.compiler.arguments import Flat, describe_settings
 from minidl.compiler.effects import trace
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
@@ -18,11 +18,21 @@ from minidl.core.dispatch import open_tapes
 from minidl.core.errors import ArgumentError
 from minidl.core.forks import Lock
 from minidl.core.graph import tracing
+from minidl.core.settings import Settings, current_scope
 from minidl.core.structure import Wrapper
 from minidl.layers.calling import observers
 
 CACHED_PROGRAMS = 32
 TRACES_BEFORE_WARNING = 8
+
+
+Circumstances = tuple[Settings, bool]
+
+
+def _circumstances() -> Circumstances:
+    """What a trace depends on besides its arguments and guards: the settings, and whether a layer is the caller."""
+    scope = current_scope()
+    return scope.settings, bool(scope.layers)
 
 
 class _Entry(NamedTuple):
@@ -36,6 +46,8 @@ class Compiled(Wrapper):
 
     Its programs share one arena, so the threads that call it take turns.
     """
+
+    __slots__ = ("_arena", "_entries", "_traces", "_turn")  # So the attributes in its dict are the user's.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -85,7 +97,7 @@ class Compiled(Wrapper):
         return entry.program
 
     def _find(self, arguments: Flat) -> tuple[_Entry, Sequence[Any]] | None:
-        circumstances = Circumstances.now()
+        circumstances = _circumstances()
         for position, entry in enumerate(self._entries):
             if entry.circumstances == circumstances and (leaves := entry.replay.leaves_for(arguments)) is not None:
                 if position:
@@ -100,7 +112,7 @@ class Compiled(Wrapper):
         recording, replay, reusable = trace(self.__wrapped__, arguments)
         if not will_run:
             recording.undo()
-        entry = _Entry(Circumstances.now(), replay, lower(recording.graph, recording.device))
+        entry = _Entry(_circumstances(), replay, lower(recording.graph, recording.device))
         if reusable:
             self._entries.insert(0, entry)
         return entry, recording.leaves
@@ -116,7 +128,7 @@ class Compiled(Wrapper):
             )
 
     def _cause_of_tracing(self, arguments: Flat) -> str:
-        now = Circumstances.now()
+        now = _circumstances()
         for circumstances, replay, _ in self._entries:
             if circumstances == now and replay.arguments.matches(arguments):
                 if place := replay.guards.broken():
@@ -126,7 +138,8 @@ class Compiled(Wrapper):
                 return "its arguments include one tensor twice, or one that it also has from elsewhere"
         if not self._entries:
             return "it makes an object anew at each call"
-        return f"it got {arguments}{now} after {self._entries[0].replay.arguments}{self._entries[0].circumstances}"
+        (settings, _), latest, _ = self._entries[0]
+        return f"it got {arguments}{describe_settings(now[0])} after {latest.arguments}{describe_settings(settings)}"
 
 
 class _Methods:

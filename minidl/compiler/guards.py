@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, repeat
-from types import MappingProxyType
 from typing import Any
 
 from minidl.compiler.places import ABSENT, ClassEntry, Contents, Entry, Field, Names, Place
@@ -11,6 +10,11 @@ from minidl.core.alarms import Alarm
 
 _END = (object(),)
 _NOTHING = repeat(ABSENT)
+
+
+def _is_bound_anew(place: ClassEntry) -> bool:
+    """Whether each lookup on the class gives a new object, as it does for a class method."""
+    return getattr(place.owner, place.key, ABSENT) is not getattr(place.owner, place.key, ABSENT)
 
 
 class Guards:
@@ -28,14 +32,13 @@ class Guards:
         self._asked: list[Place] = []  # Those that hold no object, such as an array's values.
         self._containers: list[Any] = []
         self._views: list[Iterable[Any]] = []
-        lookups: dict[Any, list[tuple[Any, Any]]] = {}
+        entries, attributes = list[Place](), list[Place]()
         for place in self._places:
             owner = place.owner
             if id(owner) in reporting:
                 self._reported.setdefault(id(owner), []).append(place)
-            elif isinstance(place, Entry | ClassEntry | Field):
-                get = {Entry: dict.get, ClassEntry: MappingProxyType.get, Field: getattr}[type(place)]
-                lookups.setdefault(get, []).append((vars(owner) if type(place) is ClassEntry else owner, place.key))
+            elif isinstance(place, Entry | Field) or (isinstance(place, ClassEntry) and not _is_bound_anew(place)):
+                (entries if isinstance(place, Entry) else attributes).append(place)
                 self._compared.append(place)
             elif isinstance(place, Contents | Names):
                 with_values = isinstance(place, Contents) and isinstance(owner, Mapping)
@@ -44,7 +47,8 @@ class Guards:
                 self._compared.append(place)
             else:
                 self._asked.append(place)
-        self._lookups = [(get, *zip(*pairs, strict=True)) for get, pairs in lookups.items()]
+        self._dicts, self._keys = [place.owner for place in entries], [place.key for place in entries]
+        self._owners, self._names = [place.owner for place in attributes], [place.key for place in attributes]
         self._objects: list[Any] = [None]  # So the first test fails, and takes them.
         self._sizes: list[int] = []
         self._alarm = Alarm(self._reported)
@@ -69,13 +73,13 @@ class Guards:
         return True
 
     def _current_objects(self) -> Iterator[Any]:
-        looked_up = [map(get, owners, keys, _NOTHING) for get, owners, keys in self._lookups]
-        return chain(*looked_up, *self._views, _END)
+        entries = map(dict.get, self._dicts, self._keys, _NOTHING)
+        return chain(entries, map(getattr, self._owners, self._names, _NOTHING), *self._views, _END)
 
     def _compared_places_hold(self) -> bool:
         try:
             same = all(map(operator.is_, self._current_objects(), self._objects))
-            if same and list(map(len, self._containers)) == self._sizes:
+            if same and (not self._containers or list(map(len, self._containers)) == self._sizes):
                 return True
             # These are taken first, so that what another thread changes meanwhile is noticed at the next call.
             objects, sizes = list(self._current_objects()), list(map(len, self._containers))

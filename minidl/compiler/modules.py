@@ -40,6 +40,8 @@ def role_of(module: str | None) -> Role:
     """The role of the module with this name, which is that of its package unless it has its own."""
     name = str(module)
     package = name.partition(".")[0]
+    if name.startswith("namedtuple_"):  # The methods that `collections` writes for a named tuple.
+        return Role.LIBRARY
     if _is_standard(package):
         return _STANDARD_ROLES.get(package, Role.LIBRARY)
     while name and name not in _ROLES:

@@ -84,7 +84,8 @@ class Observer:
             return result
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
-            if hasattr(profiler, "enable"):  # Before Python 3.12, cProfile can only be put back in its own way.
+            # Before Python 3.12, cProfile can only be put back in its own way.
+            if profiler is not None and hasattr(profiler, "enable"):
                 profiler.enable()
             self._root = self._ignored = None
             self._iterators.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import random
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from types import CellType, GeneratorType, MappingProxyType, MethodType
 from typing import Any, NamedTuple, Self
@@ -49,7 +49,7 @@ class Place:
         self.owner, self.key, self.path = owner, key, path
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> tuple[Any, ...]:
         return type(self), id(self.owner), self.key
 
     def noted(self, source: Source) -> Self:
@@ -121,6 +121,16 @@ class Field(Place):
         return cls(cell, "cell_contents", name)
 
 
+class ThreadField(Field):
+    """An attribute of a `threading.local`, as the calling thread sees it."""
+
+    def read(self) -> Any:
+        return getattr(self.owner, self.key, ABSENT)
+
+    def write(self, value: Any) -> None:
+        Entry(vars(self.owner), self.key, self.path).write(value)
+
+
 class Contents(Place):
     """All that is in a list, a set or a deque, as a tuple; or in a dict, as a tuple of pairs."""
 
@@ -131,7 +141,11 @@ class Contents(Place):
 
     def write(self, value: Any) -> None:
         self.owner.clear()
-        (self.owner.update if isinstance(self.owner, dict | set) else self.owner.extend)(value)
+        if isinstance(self.owner, dict):
+            for key, item in value:
+                self.owner[key] = item
+        else:
+            (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
 
 
 class Names(Place):
@@ -229,7 +243,7 @@ class Draws(Place):
             self.owner.set_state(value)
 
     def holds(self) -> bool:
-        return _comparable(self.read()) == _comparable(self.seen)
+        return bool(_comparable(self.read()) == _comparable(self.seen))
 
 
 def _comparable(state: Any) -> Any:

@@ -14,8 +14,10 @@ import inspect
 import io
 import operator
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
@@ -47,6 +49,7 @@ from minidl.compiler.places import (
     Place,
     Remaining,
     Source,
+    ThreadField,
     Values,
 )
 from minidl.core import structure, tree
@@ -106,6 +109,9 @@ class Reads:
                 start = variables.get(chain.name, ABSENT)
             elif is_ours(module):
                 continue
+            elif chain.scope == "global" and chain.name in ("globals", "eval", "exec"):
+                start = frame.f_globals
+                self._meet(start, "globals()")
             elif chain.scope == "global":
                 start = self._guard(Entry(frame.f_globals, chain.name, chain.name), chain.assigns and not chain.links)
             else:
@@ -215,20 +221,23 @@ class Reads:
         """Guard each place in which Python would look for an attribute, and return its value if it is stored."""
         path = f"{self.path_of(thing)}.{name}"
         if isinstance(thing, ModuleType):
-            if name not in vars(thing):
-                getattr(thing, name, None)  # A package may import a part of itself on first use.
+            if name not in vars(thing) and not assigns:
+                with suppress(AttributeError, ImportError):
+                    getattr(thing, name)  # A package may import a part of itself on first use.
             value = self._guard(Entry(vars(thing), name, path), assigns)
             return _COMPUTED if value is ABSENT and not assigns else value
         own, kind = _own_attributes(thing), thing if isinstance(thing, type) else type(thing)
         defined = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
         if isinstance(defined, MemberDescriptorType) and kind is not thing:
             return self._guard(Field(thing, name, path), assigns)
+        if isinstance(thing, threading.local) and not hasattr(type(defined), "__get__"):
+            return self._guard(ThreadField(thing, name, path), assigns)
         if own is not None:
             value = self._guard(Entry(own, name, path), assigns)
             if value is not ABSENT and not inspect.isdatadescriptor(defined):
                 return value
         for base in kind.__mro__:
-            if is_users(base.__module__) or (name in vars(base) and is_ours(base.__module__)):
+            if is_users(base.__module__) or (name == "forward" and name in vars(base) and base is not Layer):
                 self._guard(ClassEntry(base, name, f"{base.__name__}.{name}"), assigns)
         if defined is not ABSENT and not hasattr(type(defined), "__get__"):
             return defined
@@ -267,11 +276,10 @@ class Reads:
     def _apply_loose_name(self, thing: Any, name: str) -> None:
         (source, optional), before = self._loose[name], self.source
         self.source = source
-        kind = thing if isinstance(thing, type) else type(thing)
         if name == EVERY_NAME:
             users = not isinstance(thing, ModuleType) or is_users(thing.__name__)
             values = self._every_attribute(thing) if users else []
-        elif optional or name in (_own_attributes(thing) or ()) or any(name in vars(base) for base in kind.__mro__):
+        elif optional or _has_attribute(thing, name):
             values = [self._attribute(thing, name, assigns=optional)]
         else:
             values = []
@@ -319,7 +327,8 @@ class Reads:
             for name in _LAYER_MODES:
                 self._guard(Entry(own, name, f"{path}.{name.lstrip('_')}"))
             self._escape(self._attribute(thing, "forward"), "")
-        self._meet_operators(type(thing))
+        if any(is_users(base.__module__) for base in type(thing).__mro__):  # A class method gets hold of the class.
+            self._escape(type(thing), type(thing).__name__)
 
     def _meet_operators(self, kind: type) -> None:
         """Python calls methods such as `__call__` and `__getitem__` with no instruction that names them."""
@@ -388,9 +397,11 @@ class Reads:
             return []
         if isinstance(thing, Iterator):
             self._guard(Remaining(thing, None, path))
-        if hasattr(thing, "__wrapped__") and not is_users(getattr(thing, "__module__", None)):
-            return []  # A library's cache is none of the user's state.
-        return [("", part) for part in gc.get_referents(thing) if not isinstance(part, type)]
+        parts = [part for part in gc.get_referents(thing) if not isinstance(part, type)]
+        if hasattr(thing, "cache_info"):  # What is cached may be read, but the cache's own dict is not for changing.
+            values = [value for part in parts for value in (part.values() if type(part) is dict else [part])]
+            parts = values if is_users(thing.__module__) else []
+        return [("", part) for part in parts]
 
     def _look_into_function(self, function: FunctionType, path: str) -> list[tuple[str, Any]]:
         module = function.__globals__.get("__name__")
@@ -428,15 +439,21 @@ def _items(thing: Any) -> Sequence[tuple[str, Any]]:
 
 def _own_attributes(thing: Any) -> dict[str, Any] | None:
     try:
-        own = object.__getattribute__(thing, "__dict__")
+        own = None if isinstance(thing, threading.local) else object.__getattribute__(thing, "__dict__")
     except AttributeError:
         return None
     return own if isinstance(own, dict) else None
 
 
+def _has_attribute(thing: Any, name: str) -> bool:
+    own = vars(thing) if isinstance(thing, threading.local) else _own_attributes(thing)
+    bases = (thing if isinstance(thing, type) else type(thing)).__mro__
+    return name in (own or ()) or any(name in vars(base) for base in bases)
+
+
 def _has_attributes(thing: Any) -> bool:
     """Whether an object has attributes that can change, and that followed code or its caller may depend on."""
-    if isinstance(thing, ModuleType | Layer):
+    if isinstance(thing, ModuleType | Layer | structure.Wrapper | threading.local):
         return True
     kind = thing if isinstance(thing, type) else type(thing)
     if isinstance(thing, FunctionType):

@@ -127,6 +127,7 @@ class Outcome:
             elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
                 self.repeatable = False
         self._gradients = list(gradients.values())
+        self._is_one_output = bool(outputs) and self._structure.is_leaf()
 
     def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any]) -> Any:
         """Make the function's assignments, and return its result."""
@@ -136,6 +137,8 @@ class Outcome:
             origin = Origin.of(variables, [x._id for x in given if isinstance(x, Tensor)])
             for number in numbers:
                 outputs[number]._origin = origin
+        if self._is_one_output:
+            return outputs[0]
         leaves = []
         for leaf in self._leaves:
             kind = type(leaf)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minidl.compiler.arguments import Flat, Input
+from minidl.compiler.arguments import Flat, Input, Key
 from minidl.compiler.guards import Guards
 from minidl.compiler.observer import Effect, Observer
 from minidl.compiler.places import PLAIN, Field, Place, Source, equivalent
@@ -68,7 +68,8 @@ class Replay(NamedTuple):
             if not self.state.matches(state):
                 return None
             leaves = [*leaves, *state.leaves]
-        if _aliases(leaves, self.tensor_positions, self.constants) != self.aliases:
+        positions = self.tensor_positions
+        if (len(positions) > 1 or self.constants) and _aliases(leaves, positions, self.constants) != self.aliases:
             return None
         return leaves if self.guards.hold() else None
 
@@ -82,7 +83,7 @@ class Replay(NamedTuple):
 def _aliases(leaves: Sequence[Any], positions: Sequence[int], constants: frozenset[int]) -> list[int]:
     """Which input tensors are one and the same, or are one of the constants. A gradient depends on that."""
     numbers = [leaves[position]._id for position in positions]
-    if len(set(numbers) - constants) == len(numbers):
+    if len(set(numbers)) == len(numbers) and constants.isdisjoint(numbers):
         return []
     firsts: dict[int, int] = {}
     return [n if n in constants else firsts.setdefault(n, -1 - position) for position, n in enumerate(numbers)]
@@ -128,7 +129,7 @@ class Recording:
         for place, before, _ in reversed(self.changes):
             place.write(before)
 
-    def _make_stand_ins(self, keys: Sequence[Hashable]) -> list[Any]:
+    def _make_stand_ins(self, keys: Sequence[Key]) -> list[Any]:
         stand_ins, by_number = list(self.leaves), dict[int, Tensor]()
         for position, (leaf, key) in enumerate(zip(self.leaves, keys, strict=True)):
             if not isinstance(key, Input):

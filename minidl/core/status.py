@@ -92,7 +92,7 @@ def _take(word: Variable) -> int:
 
 
 def _is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
+    return threading.current_thread() is threading.main_thread()
 
 
 def launch_checked(launch: Launch, word: Variable, sets_word: bool) -> None:

@@ -13,7 +13,7 @@ import optree
 
 from minidl.core.forks import Lock, undisturbed
 
-Structure = optree.PyTreeSpec
+Structure = Any  # an optree.PyTreeSpec, whose own annotations cannot say what `unflatten` gives
 
 _NAMESPACE = "minidl"
 # By default optree sorts a dict's keys, and the keys of gradients are Variables. This block is never left.
@@ -110,7 +110,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
 
 
 def _is_record_type(kind: type | None) -> bool:
-    return kind in _container_types and not issubclass(kind, dict | list | tuple | deque | UserDict | UserList)  # type: ignore[arg-type]
+    return kind in _container_types and not issubclass(kind, dict | list | tuple | deque | UserDict | UserList)
 
 
 def in_records(structure: Structure) -> list[bool]:

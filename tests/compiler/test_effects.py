@@ -1,6 +1,7 @@
 """What a compiled function does to Python's objects is repeated by each replay, or refused when it is traced."""
 
 import copy
+import functools
 import itertools
 import random
 import time
@@ -119,6 +120,20 @@ def test_a_list_that_is_filled_afresh_by_each_call_is_repeated(device):
         function(md.tensor(float(n), device))
         assert [y.item() for y in own.outputs] == [2 * n, 3 * n]
     assert function._traces == 2
+
+
+def test_caches_that_a_function_fills_stay_usable(device):
+    shared, own = functools.lru_cache(maxsize=2)(lambda n: md.tensor(np.arange(n, dtype="f4"), device)), {}
+
+    def function(x):
+        if len(x) not in own:
+            own[len(x)] = shared(len(x)) * 2
+        return x + own[len(x)] + shared(len(x))
+
+    compiled = md.compile(function)
+    for n in (1, 2, 3, 1, 3):
+        x = md.tensor(np.ones(n, "f4"), device)
+        assert compiled(x).numpy().tolist() == function(x).numpy().tolist() == [1 + 3 * k for k in range(n)]
 
 
 def count(own, x):

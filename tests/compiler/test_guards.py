@@ -11,6 +11,7 @@ import logging
 import operator
 import os
 import sys
+import threading
 import types
 import weakref
 
@@ -193,6 +194,31 @@ def class_attribute():
 def class_attribute_shadowed():
     thing = type("Thing", (), {"gain": 1})()
     return lambda x: x * thing.gain, setter(thing, "gain")
+
+
+@case
+def read_by_a_class_method():
+    thing = type("Thing", (), {"gain": 1, "scale": classmethod(lambda cls, x: x * cls.gain)})()
+    return lambda x: thing.scale(x), setter(type(thing), "gain")
+
+
+@case
+def global_by_its_name():
+    return eval("lambda x: x * globals()['gain']", scope := {"gain": 1}), lambda: scope.update(gain=2)
+
+
+@case
+def thread_local():
+    local = threading.local()
+    local.gain = 1
+    return lambda x: x * local.gain, setter(local, "gain")
+
+
+@case
+def attribute_of_a_compiled_function():
+    inner = md.compile(lambda x: x * inner.gain)
+    inner.gain = 1
+    return lambda x: inner(x), setter(inner, "gain")
 
 
 @case
