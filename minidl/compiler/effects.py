@@ -40,7 +40,7 @@ def _effect_of(change: Change) -> Effect:
 
 
 def _once_only(recording: Recording) -> list[Effect]:
-    return recording.effects + [_effect_of(change) for change in recording.changes if not change.place.repeatable]
+    return recording.effects + [_effect_of(change) for change in recording.changes if not change.repeatable]
 
 
 def _has_settled(change: Change) -> bool:
@@ -52,7 +52,7 @@ def _has_settled(change: Change) -> bool:
 
 def _places_to_carry(function: Callable[..., Any], arguments: Flat, first: Recording) -> list[Place]:
     """Run the function on until it settles, and undo those runs. Return every place that it changes."""
-    carried: dict[Hashable, Place] = {place.identity: place for place, _, _ in first.changes if place.repeatable}
+    carried: dict[Hashable, Place] = {each.place.identity: each.place for each in first.changes if each.repeatable}
     with ExitStack() as undoing:
         for _ in range(RUNS_TO_SETTLE):
             run = Recording(function, arguments, list(carried.values()))
@@ -81,7 +81,5 @@ def trace(function: Callable[..., Any], arguments: Flat) -> Traced:
     except BaseException:
         recording.undo()
         raise
-    for place, before, _ in reversed(recording.changes):
-        if place.repeatable:
-            place.write(before)
+    recording.undo(only_repeatable=True)
     return Traced(recording, recording.replay(outcome), not once_only and outcome.repeatable)

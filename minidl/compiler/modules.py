@@ -4,6 +4,7 @@ import enum
 import functools
 import sys
 import sysconfig
+from pathlib import Path
 
 
 class Role(enum.Enum):
@@ -56,3 +57,12 @@ def is_ours(module: str | None) -> bool:
 
 def is_users(module: str | None) -> bool:
     return role_of(module) is Role.FOLLOWED and not is_ours(module)
+
+
+@functools.cache
+def is_installed(file: str | None) -> bool:
+    """Whether a file belongs to an installed package other than minidl."""
+    path = Path(file or "")
+    return (
+        not {"site-packages", "dist-packages"}.isdisjoint(path.parts) and Path(__file__).parents[1] not in path.parents
+    )

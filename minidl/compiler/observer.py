@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import linecache
 import os
 import random
 import sys
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, MethodWrapperType
 from typing import Any, NamedTuple
 
 from minidl.compiler.modules import Role, is_ours, is_users, role_of
@@ -28,7 +29,6 @@ _OUTSIDE_WORLD = {
     **{id(clock): "reads the clock" for clock in _CLOCKS},
     id(open): "opens a file",
     id(input): "asks for input",
-    id(os.urandom): "draws random numbers",
 }
 
 
@@ -51,6 +51,11 @@ def _module_of(frame: FrameType) -> str | None:
     return frame.f_globals.get("__name__")
 
 
+def _is_opaque_iterator(thing: object) -> bool:
+    """Whether it is an iterator whose position cannot be guarded. A file may be there only to be printed to."""
+    return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase) and not is_users(type(thing).__module__)
+
+
 class Observer:
     """Tells `reads` of each frame that runs, and collects the effects that leave no mark in any place."""
 
@@ -60,7 +65,6 @@ class Observer:
         self._root: FrameType | None = None
         self._ignored: FrameType | None = None  # Nothing counts until this frame returns, or its `print` does.
         self._afterwards: Callable[[], None] | None = None
-        self._iterators: dict[FrameType, str] = {}  # The frames that can name an iterator from outside, with its path.
         special: dict[Any, Callable[[FrameType], None]] = {
             calling.build_once: self._set_up,
             Layer._follow_parent: self._set_up,
@@ -68,8 +72,6 @@ class Observer:
             Layer._placement: self._find_placement,
             Variable.__init__: self._make_variable,
             initialisation_generator: self._draw,
-            random.SystemRandom.getrandbits: self._draw,
-            random.SystemRandom.random: self._draw,
             random.Random.seed: self._seed,
         }
         self._special = {id(function.__code__): handler for function, handler in special.items()}
@@ -88,7 +90,6 @@ class Observer:
             if profiler is not None and hasattr(profiler, "enable"):
                 profiler.enable()
             self._root = self._ignored = None
-            self._iterators.clear()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._ignored is not None:
@@ -103,7 +104,9 @@ class Observer:
             elif role is not Role.LIBRARY:
                 self._enter(frame, role)
         elif event == "c_call":
-            if is_users(frame.f_globals.get("__name__")):
+            if argument is os.urandom:
+                self._draw(frame)
+            elif is_users(frame.f_globals.get("__name__")):
                 self._call_builtin(frame, argument)
         elif event == "return" and is_users(frame.f_globals.get("__name__")):
             self._reads.enter(frame)  # What the frame has called may have made its chains lead elsewhere.
@@ -112,9 +115,9 @@ class Observer:
         if role is Role.IGNORED or frame.f_code.co_name == "__del__":
             self._ignored = frame
         elif role is Role.FOLLOWED:
-            for end in self._reads.enter(frame):
-                if isinstance(end, Iterator):
-                    self._iterators[frame] = self._reads.path_of(end)
+            for end, source in self._reads.enter(frame):
+                if _is_opaque_iterator(end.__self__ if isinstance(end, MethodWrapperType) else end):
+                    self.effects.append(Effect(source, f"takes items from `{self._reads.path_of(end)}`", PASS_IT_IN))
         elif frame.f_back is not None and is_users(_module_of(frame.f_back)):
             for argument in list(frame.f_locals.values()):
                 self._reads.take_whole(argument)
@@ -122,8 +125,8 @@ class Observer:
     def _call_builtin(self, frame: FrameType, builtin: Any) -> None:
         if builtin is print:
             self._ignored = frame
-        elif builtin is next and frame in self._iterators:
-            self._note(frame, f"takes the next item of `{self._iterators[frame]}`", PASS_IT_IN)
+        elif isinstance(builtin.__self__, io.IOBase) and builtin.__name__.startswith("read"):
+            self._note(frame, "reads a file", PASS_IT_IN)
         elif id(builtin) in _OUTSIDE_WORLD:
             self._note(frame, _OUTSIDE_WORLD[id(builtin)], PASS_IT_IN)
         elif getattr(builtin, "__qualname__", "") in ("datetime.now", "datetime.today", "date.today"):

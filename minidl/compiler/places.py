@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import random
 from collections import deque
@@ -50,7 +51,7 @@ class Place:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return type(self), id(self.owner), self.key
+        return Entry if isinstance(self, Entry) else type(self), id(self.owner), self.key
 
     def noted(self, source: Source) -> Self:
         """Remember what the place holds now, and which line reads it."""
@@ -85,6 +86,29 @@ class Entry(Place):
         else:
             dict.__setitem__(self.owner, self.key, value)
         ring(self.owner)
+
+
+class Mode(Entry):
+    """An attribute that every layer has, in its dict or else as the default that its class gives."""
+
+    def __init__(self, layer: object, name: str, path: str) -> None:
+        super().__init__(vars(layer), name, path)
+        self._default = getattr(type(layer), name)
+
+    def read(self) -> Any:
+        return self.owner.get(self.key, self._default)
+
+
+class Item(Place):
+    """One position of a list."""
+
+    def read(self) -> Any:
+        return self.owner[self.key] if -len(self.owner) <= self.key < len(self.owner) else ABSENT
+
+    def write(self, value: Any) -> None:
+        """Code that adds or removes items has had the whole list, whose `Contents` is written too."""
+        if value is not ABSENT and self.read() is not ABSENT:
+            self.owner[self.key] = value
 
 
 class ClassEntry(Place):
@@ -167,14 +191,14 @@ class Length(Place):
 
 
 class Remaining(Place):
-    """How many items an iterator has left, if it can tell."""
+    """How far an iterator has come, as well as can be told."""
 
     repeatable = guarded = False
 
-    def read(self) -> int:
-        if isinstance(self.owner, GeneratorType):
-            return self.owner.gi_frame.f_lasti if self.owner.gi_frame else -1
-        return operator.length_hint(self.owner, -1)
+    def read(self) -> Any:
+        if isinstance(self.owner, GeneratorType) and (frame := self.owner.gi_frame):
+            return frame.f_lasti, *frame.f_locals.values()
+        return operator.length_hint(self.owner, -1), isinstance(self.owner, itertools.count) and repr(self.owner)
 
 
 class Context(Place):

@@ -33,7 +33,7 @@ from typing import Any
 import numpy as np
 
 from minidl.compiler.bytecode import EVERY_NAME, Chain, Link, accesses
-from minidl.compiler.modules import Role, is_ours, is_users, role_of
+from minidl.compiler.modules import Role, is_installed, is_ours, is_users, role_of
 from minidl.compiler.places import (
     ABSENT,
     PLAIN,
@@ -44,7 +44,9 @@ from minidl.compiler.places import (
     Entry,
     Field,
     Form,
+    Item,
     Length,
+    Mode,
     Names,
     Place,
     Remaining,
@@ -94,7 +96,7 @@ class Reads:
         self._escape(thing, path)
         self._finish()
 
-    def enter(self, frame: FrameType) -> list[Any]:
+    def enter(self, frame: FrameType) -> list[tuple[Any, Source]]:
         """Follow a frame's code from its variables as they are now. Return the known objects at its chains' ends."""
         code, variables, module = frame.f_code, frame.f_locals, frame.f_globals.get("__name__")
         found, ends = accesses(code), []
@@ -116,12 +118,12 @@ class Reads:
                 start = self._guard(Entry(frame.f_globals, chain.name, chain.name), chain.assigns and not chain.links)
             else:
                 start = self._import(chain.name, frame.f_globals.get("__package__"))
-            ends.append(self._follow(start, chain))
+            ends.append((self._follow(start, chain), self.source))
         for name, (line, optional) in found.loose.items():
             self.source = Source(code.co_filename, line)
             self._loosen(name, optional)
         self._finish()
-        return [end for end in ends if id(end) in self.known]
+        return [(end, source) for end, source in ends if id(end) in self.known]
 
     def take_whole(self, thing: object) -> None:
         """Guard every attribute of a known object, at any depth, for code that is not followed."""
@@ -201,6 +203,8 @@ class Reads:
             return None
         if link.kind == "item" and type(thing) is dict:
             return self._guard(Entry(thing, link.key, f"{path}[{link.key!r}]"))
+        if link.kind == "item" and type(thing) is list and isinstance(link.key, int):
+            return self._guard(Item(thing, link.key, f"{path}[{link.key}]"))
         if link.kind == "attribute" and link.key == EVERY_NAME and _has_attributes(thing):
             for value in self._every_attribute(thing):
                 self._escape(value, "")
@@ -295,7 +299,7 @@ class Reads:
         noted, value = self.places.setdefault(place.identity, place), place.read()
         if noted is place:
             place.seen, place.source = value, self.source
-            if isinstance(place, Entry | ClassEntry | Field | Context):
+            if isinstance(place, Entry | ClassEntry | Field | Item | Context):
                 self._meet(value, place.path)
         elif assigns:
             noted.source = self.source
@@ -325,7 +329,7 @@ class Reads:
                 self.places[place.identity] = place
         if isinstance(thing, Layer):
             for name in _LAYER_MODES:
-                self._guard(Entry(own, name, f"{path}.{name.lstrip('_')}"))
+                self._guard(Mode(thing, name, f"{path}.{name.lstrip('_')}"))
             self._escape(self._attribute(thing, "forward"), "")
         if any(is_users(base.__module__) for base in type(thing).__mro__):  # A class method gets hold of the class.
             self._escape(type(thing), type(thing).__name__)
@@ -358,6 +362,13 @@ class Reads:
         """Guard what can be had of an escaped object other than by an attribute, and return the objects so had."""
         if isinstance(thing, Tensor | np.generic | np.dtype | np.ufunc | io.IOBase):
             return []
+        if thing is sys.modules:
+            modules = {
+                name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType and is_users(name)
+            }
+            return [
+                (f"[{name!r}]", each) for name, each in modules.items() if not is_installed(vars(each).get("__file__"))
+            ]
         if isinstance(thing, structure.Wrapper):
             return [("", thing.__wrapped__)]
         if (

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from minidl.compiler.arguments import Flat, Input, Key
 from minidl.compiler.guards import Guards
+from minidl.compiler.modules import is_installed, is_users
 from minidl.compiler.observer import Effect, Observer
-from minidl.compiler.places import PLAIN, Field, Place, Source, equivalent
+from minidl.compiler.places import ABSENT, PLAIN, Draws, Field, Mode, Place, Source, equivalent
 from minidl.compiler.reads import Reads
 from minidl.compiler.results import Outcome, is_traced
 from minidl.core import random, tree
@@ -23,10 +26,21 @@ from minidl.core.spec import Array
 from minidl.core.tensor import Tensor, Variable
 
 
+def _posing_as(kind: type) -> Any:
+    """A `__class__` that makes `isinstance` say, in the user's code alone, what it would of the plain argument."""
+    return property(lambda self: kind if is_users(sys._getframe(1).f_globals.get("__name__")) else type(self))
+
+
+class _NumberStandIn(Tensor):
+    __slots__ = ()
+    __class__ = _posing_as(float)
+
+
 class _ArrayStandIn(Tensor):
     """Stands for a NumPy array, which `x *= 2` would change for the caller too."""
 
     __slots__ = ()
+    __class__ = _posing_as(np.ndarray)
 
     def _refuse_update(self, other: Any) -> NoReturn:
         raise TraceError(
@@ -41,6 +55,17 @@ class Change(NamedTuple):
     place: Place
     before: Any
     after: Any
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is an installed library's own business, as filling a cache is. To undo it could do harm."""
+        if not is_installed(self.place.source.file) or isinstance(self.place, Mode | Draws):
+            return False
+        return not any(map(is_traced, tree.leaves_of(self.after)))
+
+    @property
+    def repeatable(self) -> bool:
+        return self.place.repeatable and not self.is_private
 
 
 class Replay(NamedTuple):
@@ -125,9 +150,10 @@ class Recording:
     def device(self) -> Device:
         return self._trace.device or find_device("cpu")
 
-    def undo(self) -> None:
-        for place, before, _ in reversed(self.changes):
-            place.write(before)
+    def undo(self, only_repeatable: bool = False) -> None:
+        for change in reversed(self.changes):
+            if change.repeatable if only_repeatable else not change.is_private:
+                change.place.write(change.before)
 
     def _make_stand_ins(self, keys: Sequence[Key]) -> list[Any]:
         stand_ins, by_number = list(self.leaves), dict[int, Tensor]()
@@ -145,8 +171,8 @@ class Recording:
                 stand_in._id = leaf._id  # To a tape it is that tensor, which the function may also have from elsewhere.
                 stand_in._origin = leaf._origin
                 by_number[leaf._id] = stand_in
-            elif not key.number:
-                stand_in.__class__ = _ArrayStandIn
+            else:
+                stand_in.__class__ = _NumberStandIn if key.number else _ArrayStandIn
         return stand_ins
 
     def _take_roots(self, function: Callable[..., Any]) -> None:
@@ -187,8 +213,12 @@ class Recording:
     def _collect_changes(self, originals: Sequence[Any], installed: Sequence[Any]) -> None:
         self.changes: list[Change] = []
         carried = {place.identity for place in self._carried}
-        for place in self._reads.places.values():
-            if place.identity not in carried and not place.holds():
+        for place in list(self._reads.places.values()):
+            if place.identity in carried or place.holds():
+                continue
+            if place.seen is ABSENT and isinstance(place.read(), ModuleType):  # An import happens once, and stays.
+                self._reads.take(place.noted(place.source).seen, place.path)
+            else:
                 self.changes.append(Change(place, place.seen, place.read()))
         afters = [place.read() for place in self._carried]
         for place, original, value, after in zip(self._carried, originals, installed, afters, strict=True):
@@ -199,7 +229,7 @@ class Recording:
 
     def outcome(self) -> Outcome:
         """Make the graph's outputs of the result, and of what the function left in places that a replay can write."""
-        writes = [(place, after) for place, _, after in self.changes if place.repeatable]
+        writes = [(change.place, change.after) for change in self.changes if change.repeatable]
         passed = {id(leaf): position for position, leaf in enumerate(self._stand_ins) if is_traced(leaf)}
         return Outcome(self._result, writes, self._trace, passed, self._reads.known)
 

@@ -271,7 +271,11 @@ class Layer:
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Variable) and type(value) in (Tensor, np.ndarray):
+        if (
+            isinstance(vars(self).get(name), Variable)
+            and isinstance(value, Tensor | np.ndarray)
+            and not isinstance(value, Variable)
+        ):
             raise StateError(
                 f"{type(self).__name__}.{name} is a Variable, and a plain value in its place would be neither trained "
                 f"nor saved. Write layer.{name}.assign(value), or put in an md.Variable."

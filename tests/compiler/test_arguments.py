@@ -82,6 +82,14 @@ def test_each_call_returns_its_own_arrays_and_the_very_objects_that_it_had_from_
     assert (zeros[0], same is options, rate) == (0, True, 0.25)
 
 
+def test_isinstance_knows_an_array_and_a_float(device, mode):
+    def function(x, gain):
+        x = x / 255 if isinstance(x, np.ndarray) else x
+        return md.tensor(x, device) * (gain if isinstance(gain, float) else 1)
+
+    assert_close(mode(function)(np.float32([255]), 2.0), [2])
+
+
 def test_a_tensor_of_pytorch_is_an_input(device, mode):
     torch = pytest.importorskip("torch")
     model, x = layers.Dense(2).to_device(device), torch.ones(1, 3)

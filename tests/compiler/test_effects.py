@@ -2,8 +2,10 @@
 
 import copy
 import functools
+import importlib
 import itertools
 import random
+import sys
 import time
 import types
 
@@ -136,6 +138,22 @@ def test_caches_that_a_function_fills_stay_usable(device):
         assert compiled(x).numpy().tolist() == function(x).numpy().tolist() == [1 + 3 * k for k in range(n)]
 
 
+def test_an_import_inside_a_function_stays(tmp_path, monkeypatch, request):
+    (tmp_path / "imported_late.py").write_text("GAIN = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("imported_late"))
+
+    @md.compile
+    def function(x):
+        if "imported_late" not in sys.modules:
+            importlib.import_module("imported_late")
+        return x * sys.modules["imported_late"].GAIN
+
+    assert function(md.tensor(1.0)).item() == 2
+    sys.modules["imported_late"].GAIN = 3
+    assert function(md.tensor(1.0)).item() == 3
+
+
 def count(own, x):
     own.calls += 1
 
@@ -202,7 +220,7 @@ REFUSED = {
     draw_from_python: "random numbers",
     draw_first_values: "random numbers",
     read_the_clock: "reads the clock",
-    take_from_an_iterator: r"next item of `own\.counter`",
+    take_from_an_iterator: r"takes items from `own\.counter`",
     make_a_variable: "makes a new Variable.*outside",
     make_a_layer: "makes a new Variable, layer",
     make_an_optimiser: "makes a new Variable, layer or optimiser",

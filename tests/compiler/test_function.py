@@ -84,9 +84,9 @@ def test_a_child_replaced_inside_a_list_is_noticed():
 def test_switching_between_training_and_eval_reuses_both_traces():
     model = tiny_cnn()
     function = md.compile(model)
-    for switch in (model.train, model.eval) * 3:
-        switch()
+    for switch in (model.eval, model.train) * 3:
         function(batch()[0])
+        switch()
     assert function._traces == 2
 
 
