@@ -79,7 +79,8 @@ class Compiled(Wrapper):
         arguments = Flat.of_arguments(args, kwargs)
         with self._turn:
             (_, replay, program), leaves = self._find(arguments) or self._trace(arguments)
-            return replay.outcome.deliver(program.run(replay.inputs_from(leaves), self._arena), leaves)
+            outputs = program.run(replay.inputs_from(leaves), self._arena)
+            return replay.outcome.deliver(outputs, leaves, (args, kwargs))
 
     def explain(self, *args: Any, profile: bool = False, **kwargs: Any) -> Explanation:
         """What a call with these arguments would launch, and the memory that it would need. No Variable changes.

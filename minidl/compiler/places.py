@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from minidl.core import tree
 from minidl.core.alarms import ring
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
@@ -170,6 +171,17 @@ class Contents(Place):
                 self.owner[key] = item
         else:
             (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
+
+
+class Attributes(Place):
+    """All of a record's attributes, as a tuple of pairs."""
+
+    def read(self) -> tuple[Any, ...]:
+        return tuple(tree.attributes_of(self.owner).items())
+
+    def write(self, value: Any) -> None:
+        for name, item in (dict.fromkeys(tree.attributes_of(self.owner), ABSENT) | dict(value)).items():
+            Field(self.owner, name, self.path).write(item)
 
 
 class Names(Place):

@@ -281,7 +281,7 @@ class Reads:
         (source, optional), before = self._loose[name], self.source
         self.source = source
         if name == EVERY_NAME:
-            users = not isinstance(thing, ModuleType) or is_users(thing.__name__)
+            users = not isinstance(thing, ModuleType) or _is_own_module(thing)
             values = self._every_attribute(thing) if users else []
         elif optional or _has_attribute(thing, name):
             values = [self._attribute(thing, name, assigns=optional)]
@@ -363,12 +363,8 @@ class Reads:
         if isinstance(thing, Tensor | np.generic | np.dtype | np.ufunc | io.IOBase):
             return []
         if thing is sys.modules:
-            modules = {
-                name: each for name, each in sys.modules.copy().items() if type(each) is ModuleType and is_users(name)
-            }
-            return [
-                (f"[{name!r}]", each) for name, each in modules.items() if not is_installed(vars(each).get("__file__"))
-            ]
+            modules = {} if is_installed(self.source.file) else sys.modules.copy()
+            return [(f"[{name!r}]", module) for name, module in modules.items() if _is_own_module(module)]
         if isinstance(thing, structure.Wrapper):
             return [("", thing.__wrapped__)]
         if (
@@ -426,6 +422,11 @@ class Reads:
             return []
         names = ["__code__", *(name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))]
         return [("", self._guard(Field(function, name, f"{path}.{name}"))) for name in names][1:]
+
+
+def _is_own_module(module: Any) -> bool:
+    """Whether a module is of the user's own program. One that is installed can lead on to thousands of others."""
+    return type(module) is ModuleType and is_users(module.__name__) and not is_installed(vars(module).get("__file__"))
 
 
 def _is_on_host(array: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.compiler.modules import is_users
-from minidl.compiler.places import PLAIN, Place
+from minidl.compiler.places import PLAIN, Attributes, Contents, Place
 from minidl.core import tree
 from minidl.core.errors import TraceError
 from minidl.core.graph import Trace
@@ -24,6 +24,14 @@ def is_traced(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and leaf._value is not None
 
 
+def places_in(containers: Sequence[Any]) -> list[Place]:
+    """The places of the containers among a call's arguments: the items of each, and its attributes."""
+    places: list[Place] = [
+        Contents(each, None, "an argument") for each in containers if isinstance(each, Contents.KINDS)
+    ]
+    return places + [Attributes(each, None, "an argument") for each in containers if type(each) not in Contents.KINDS]
+
+
 class _Computed(NamedTuple):
     """An output of the graph."""
 
@@ -31,7 +39,7 @@ class _Computed(NamedTuple):
 
 
 class _Passed(NamedTuple):
-    """A leaf of the arguments, or of the carried state."""
+    """A leaf of the arguments or of the carried state; or, numbered after those, a container among the arguments."""
 
     position: int
 
@@ -82,19 +90,21 @@ def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
 class Outcome:
     """A function's result and assignments, with a mark in place of each leaf that differs from call to call.
 
+    `writes` pairs each new value with its place or, for a place in the arguments, with its number in `places_in`.
     `passed` gives the position of each stand-in by its identity. `known` has the objects from before the call.
     """
 
     def __init__(
         self,
         result: Any,
-        writes: Sequence[tuple[Place, Any]],
+        writes: Sequence[tuple[Place | int, Any]],
         trace: Trace,
         passed: Mapping[int, int],
+        leaf_count: int,
         known: Container[int],
     ) -> None:
         def is_from_outside(value: Any) -> bool:
-            return id(value) in known and not any(map(is_traced, tree.leaves_of(value)))
+            return id(value) in passed or (id(value) in known and not any(map(is_traced, tree.leaves_of(value))))
 
         self._places, self._called_layers = [place for place, _ in writes], list(trace.outermost_layers.values())
         self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
@@ -126,10 +136,13 @@ class Outcome:
                 self._leaves[position] = _Fresh(leaf)
             elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
                 self.repeatable = False
+        self._needs_containers = any(isinstance(place, int) for place in self._places) or any(
+            type(leaf) is _Passed and leaf.position >= leaf_count for leaf in self._leaves
+        )
         self._gradients = list(gradients.values())
         self._is_one_output = bool(outputs) and self._structure.is_leaf()
 
-    def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any]) -> Any:
+    def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any], arguments: Any) -> Any:
         """Make the function's assignments, and return its result."""
         for layer in self._called_layers:  # Otherwise `backward` would take the latest plain call for this one.
             calling.forget_record(layer)
@@ -139,7 +152,10 @@ class Outcome:
                 outputs[number]._origin = origin
         if self._is_one_output:
             return outputs[0]
-        leaves = []
+        leaves, argument_places = [], []
+        if self._needs_containers:
+            containers = tree.mutable_containers(arguments)
+            given, argument_places = [*given, *containers], places_in(containers)
         for leaf in self._leaves:
             kind = type(leaf)
             if kind is _Computed:
@@ -155,7 +171,7 @@ class Outcome:
         if not self._places:
             return whole
         for place, value in zip(self._places, whole[1:], strict=True):
-            place.write(value)
+            (argument_places[place] if isinstance(place, int) else place).write(value)
         return whole[0]
 
 

@@ -16,7 +16,7 @@ from minidl.compiler.modules import is_installed, is_users
 from minidl.compiler.observer import Effect, Observer
 from minidl.compiler.places import ABSENT, PLAIN, Draws, Field, Mode, Place, Source, equivalent
 from minidl.compiler.reads import Reads
-from minidl.compiler.results import Outcome, is_traced
+from minidl.compiler.results import Outcome, is_traced, places_in
 from minidl.core import random, tree
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
@@ -197,18 +197,15 @@ class Recording:
     def _run(self, function: Callable[..., Any], observer: Observer) -> Any:
         structure, given = self._arguments.structure, self._stand_ins[: len(self._arguments.leaves)]
         args, kwargs = structure.unflatten(given) if structure else (tuple(given), {})
+        # The function gets copies of the containers among its arguments. A replay makes its changes in the caller's.
+        self._containers = tree.mutable_containers((args, kwargs)) if structure else []
+        self._argument_places = [place.noted(self._reads.source) for place in places_in(self._containers)]
         token = tracing.set(self._trace)
         try:
-            result = observer.call(function, args, kwargs)
+            return observer.call(function, args, kwargs)
         finally:
             tracing.reset(token)
             self._trace.records.clear()
-        if structure is not None:
-            leaves, now = tree.flatten((args, kwargs))
-            if hash(now) != hash(structure) or not all(map(equivalent, leaves, given)):
-                way_out = "Return the new value instead, change a copy, or keep a running total in an md.Variable."
-                raise Effect(_source_of(function), "changes a container among its arguments", way_out).refusal()
-        return result
 
     def _collect_changes(self, originals: Sequence[Any], installed: Sequence[Any]) -> None:
         self.changes: list[Change] = []
@@ -229,9 +226,11 @@ class Recording:
 
     def outcome(self) -> Outcome:
         """Make the graph's outputs of the result, and of what the function left in places that a replay can write."""
-        writes = [(change.place, change.after) for change in self.changes if change.repeatable]
+        writes: list[tuple[Place | int, Any]] = [(each.place, each.after) for each in self.changes if each.repeatable]
+        writes += [(n, place.read()) for n, place in enumerate(self._argument_places) if not place.holds()]
         passed = {id(leaf): position for position, leaf in enumerate(self._stand_ins) if is_traced(leaf)}
-        return Outcome(self._result, writes, self._trace, passed, self._reads.known)
+        passed |= {id(container): position for position, container in enumerate(self._containers, len(self.leaves))}
+        return Outcome(self._result, writes, self._trace, passed, len(self.leaves), self._reads.known)
 
     def replay(self, outcome: Outcome) -> Replay:
         trace, reads = self._trace, self._reads

@@ -123,3 +123,11 @@ def in_records(structure: Structure) -> list[bool]:
 def classes_in(structure: Structure) -> set[type]:
     """The classes of all the containers."""
     return set() if structure.type is None else {structure.type}.union(*map(classes_in, structure.children()))
+
+
+def mutable_containers(tree: Any) -> list[Any]:
+    """The containers other than tuples, outermost first. Trees of one structure give theirs in the same order."""
+    nodes: list[Any] = []
+    flatten(tree)  # This meets any new classes, for each of which the walk below would start again.
+    flatten(tree, is_leaf=lambda node: bool(nodes.append(node)))  # type: ignore[func-returns-value]
+    return [node for node in nodes if type(node) not in leaf_types and not isinstance(node, tuple)]

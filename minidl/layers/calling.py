@@ -137,6 +137,8 @@ def _is_array(x: Any) -> bool:
 
 
 def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if not options and all(isinstance(x, Tensor) and x._device is not None for x in inputs):
+        return inputs, options
     leaves = tree.leaves_of((inputs, options))
     if any(map(is_foreign, leaves)):
         return _placed(layer, *tree.map_leaves(lambda x: from_foreign(x) if is_foreign(x) else x, (inputs, options)))

@@ -239,17 +239,28 @@ def test_what_no_replay_could_repeat_is_refused_by_its_line_and_changes_nothing(
     assert own.generator.random() == np.random.default_rng(0).random()
 
 
-def test_changing_an_argument_is_refused(device):
-    def add(x, metrics):
-        metrics["total"] += x
+def test_a_change_to_a_container_among_the_arguments_reaches_the_caller(device):
+    @md.compile
+    def add(batch, metrics, *, state):
+        batch["x"] = batch.pop("pixels") / 2
+        metrics["total"] += batch["x"]
+        state.recent[:] = [state.recent[1], batch["x"]]
+        state.batch = batch
+        return metrics
 
+    metrics, recent = {"total": 0.0}, [None, None]
+    for n in range(1, 6):
+        batch, state = {"pixels": md.tensor(2.0 * n, device)}, types.SimpleNamespace(recent=recent)
+        assert add(batch, metrics, state=state) is metrics
+        assert (list(batch), state.batch is batch, state.recent is recent) == (["x"], True, True)
+    assert (metrics["total"].item(), [x.item() for x in recent]) == (15, [4, 5])
+    assert add._traces == 3
+
+
+def test_changing_an_array_argument_in_place_is_refused():
     def scale(x):
         x *= 2
 
-    metrics = {"total": 0.0}
-    with pytest.raises(TraceError, match=r"container among its arguments.*md\.Variable"):
-        md.compile(add)(md.tensor(1.0, device), metrics)
-    assert metrics == {"total": 0.0}
     with pytest.raises(TraceError, match="x = x"):
         md.compile(scale)(normal(2))
 
