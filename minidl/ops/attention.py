@@ -34,7 +34,9 @@ def _finite_part(x: Tensor) -> tuple[Tensor, Tensor]:
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     """The scaled products, in at least 32 bits. TF32 holds both 16-bit types exactly, and is nearly as fast."""
     precision = current_scope().settings.precision
-    with settings(precision="tf32" if precision in LOW_PRECISION or {query.dtype, key.dtype} <= HALVES else precision):
+    if precision in LOW_PRECISION or {query.dtype, key.dtype} <= HALVES:
+        precision = "tf32" if "tf32" in query.device.precisions else "fp32"
+    with settings(precision=precision):
         (products,) = apply(Matmul(transpose_b=True), *(x.astype(widened(x.dtype)) for x in (query, key)))
     return products * scale
 

@@ -13,7 +13,7 @@ from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full
-from minidl.core.spec import FLOAT16, Shape, Spec, require_floats, widened
+from minidl.core.spec import FLOAT16, DType, Shape, Spec, require_floats, widened
 from minidl.core.tensor import Tensor, Variable
 from minidl.ops.resampling import Neighbours, resample
 
@@ -137,9 +137,16 @@ def _floats(x: Any, *others: Any) -> Tensor:
     return tensor
 
 
-def _standardised(x: Tensor, mean: Tensor, variance: Tensor, eps: float, affine: Sequence[Tensor]) -> Tensor:
+def _wide(x: Tensor) -> Tensor:
+    """`x` in at least 32 bits. The terms of a norm's gradient nearly cancel, so they are added unrounded."""
+    return x.astype(widened(x.dtype))
+
+
+def _standardised(
+    x: Tensor, mean: Tensor, variance: Tensor, eps: float, affine: Sequence[Tensor], dtype: DType
+) -> Tensor:
     scale = compute(lambda variance, eps: 1 / expr.call("sqrt", variance + eps), variance, real("eps", eps))
-    return compute(lambda x, m, s, w, b: (x - m) * s * w + b, x, mean, scale, *affine, dtype=x.dtype)
+    return compute(lambda x, m, s, w, b: (x - m) * s * w + b, x, mean, scale, *affine, dtype=dtype)
 
 
 def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape, spread: Shape) -> list[Any]:
@@ -160,8 +167,9 @@ def layer_norm(
     x, shape = _floats(x, weight, bias), sizes("normalized_shape", normalized_shape, 1)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ShapeError(f"expected the last axes to have shape {shape}, but got shape {x.shape}.")
+    x, dtype = _wide(x), x.dtype
     mean, variance = apply(Moments(tuple(range(x.ndim - len(shape), x.ndim))), x)
-    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, shape, shape))
+    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, shape, shape), dtype)
 
 
 def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
@@ -169,13 +177,14 @@ def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, ep
     x, groups = _floats(x, weight, bias), integer("num_groups", num_groups)
     if x.ndim < 2 or x.shape[1] % groups:
         raise ShapeError(f"expected (batch, channels, ...) with channels a multiple of {groups}, but got {x.shape}.")
+    x, dtype = _wide(x), x.dtype
     # A group's moments come from its channels', so that only small tensors are reshaped.
     means, variances = apply(Moments(tuple(range(2, x.ndim))), x)
     grouped = (x.shape[0], groups, x.shape[1] // groups)
     mean, between = apply(Moments((2,)), means.reshape(grouped))
     variance = between + variances.reshape(grouped).mean(2, keepdims=True)
     mean, variance = (broadcast_to(each, grouped).reshape(means.shape) for each in (mean, variance))
-    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, x.shape[1:2], (1, *means.shape[1:])))
+    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, x.shape[1:2], (1, *means.shape[1:])), dtype)
 
 
 def local_response_norm(x: Any, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
@@ -183,7 +192,8 @@ def local_response_norm(x: Any, size: int = 5, alpha: float = 1e-4, beta: float 
     x, size = _floats(x), integer("size", size)
     if x.ndim < 2 or not x.shape[1]:
         raise ShapeError(f"expected (batch, channels, ...), but got shape {x.shape}.")
-    squares = compute(lambda x: x * x, x, dtype=widened(x.dtype))
+    x, dtype = _wide(x), x.dtype
+    squares = compute(lambda x: x * x, x)
     sums = resample(squares, 1, Neighbours(x.shape[1], x.shape[1], size // 2, (size - 1) // 2))
     numbers = real("alpha", alpha) / size, -real("beta", beta), real("k", k)
-    return compute(lambda x, s, a, b, k: x * expr.call("power", k + a * s, b), x, sums, *numbers, dtype=x.dtype)
+    return compute(lambda x, s, a, b, k: x * expr.call("power", k + a * s, b), x, sums, *numbers, dtype=dtype)

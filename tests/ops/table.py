@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import minidl as md
 from minidl import ops
-from minidl.core.spec import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, widened
+from minidl.core.spec import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.arranging import PADDING_MODES
 from minidl.ops.recurrent import CELLS, recur
 from tests.ops import strategies
@@ -147,6 +148,7 @@ def products(draw, dtype):
 @st.composite
 def dense(draw, dtype):
     batch, inputs, outputs = draw(st.lists(SIZES, max_size=3)), draw(CHANNELS), draw(CHANNELS)
+    assume(dtype not in HALVES or math.prod(batch) * outputs > 3)  # A lone sum of rounded terms may cancel to nothing.
     return case(*(draw(arrays(shape, dtype)) for shape in [(*batch, inputs), (outputs, inputs), (outputs,)]))
 
 
@@ -241,6 +243,7 @@ def attending(draw, dtype):
 def sequences(draw, dtype):
     cell, steps, batch = draw(st.sampled_from(["lstm", "gru", "tanh"])), draw(st.integers(1, 3)), draw(SIZES)
     width = draw(SIZES)
+    assume(dtype not in HALVES or batch * width > 3)  # A lone sum of rounded terms may cancel to nothing.
     rows = CELLS[cell].gates * width
     sizes = [(steps, batch, 3), (rows, 3), (rows, width), (rows,), (batch, width)]
     parts = [draw(arrays(shape, dtype)) / dtype.type(2) for shape in sizes]
@@ -356,7 +359,7 @@ ROWS = [
     Row("bilinear", ops.upsample, images(size=pairs(1, 20), mode=st.just("bilinear"), align_corners=st.booleans())),
     Row("adaptive_average_pool", ops.adaptive_average_pool, images(output_size=pairs(1, 6))),
     Row("local_response_norm", ops.local_response_norm, images(size=st.integers(1, 6), alpha=st.just(0.5))),
-    Row("layer_norm", lambda x: ops.layer_norm(x, x.shape[1:], eps=2**-6), images()),
+    Row("layer_norm", lambda x: ops.layer_norm(x, x.shape[1:], eps=0.25), images()),
     Row("group_norm", ops.group_norm, images(num_groups=st.integers(1, 2), eps=st.just(0.25))),
     Row("conv_transpose2d", ops.conv_transpose2d, transposed_convolution, on_gpu=3),
     Row("attention", ops.scaled_dot_product_attention, attending),

@@ -61,6 +61,18 @@ def test_the_gradient_of_a_16_bit_weight_with_many_uses_is_summed_in_32_bits(dev
     assert (gradient().dtype, gradient().item()) == (BFLOAT16, 520)
 
 
+@pytest.mark.parametrize("norm", [lambda x: ops.layer_norm(x, 2, eps=0.01), lambda x: ops.group_norm(x, 1, eps=0.01)])
+def test_the_terms_of_a_norms_gradient_cancel_in_32_bits(device, mode, norm):
+    def gradient(x):
+        with md.Tape() as tape:
+            y = norm(x)[0, 0]
+        return tape.gradients(y, [x])[x]
+
+    assert_close(
+        mode(gradient)(md.tensor([[1, 4]], device, BFLOAT16)), gradient(md.tensor([[1, 4]], dtype=FLOAT64)), 2**-8
+    )
+
+
 def test_a_16_bit_layer_takes_a_sum_that_16_bits_cannot_hold(device, mode):
     dense = layers.Dense(1, bias=False).to_device(device)
     dense.load_state_dict({"weight": [[0.5]]})
