@@ -12,11 +12,11 @@ from minidl.data.dataset import Reading
 COUNT = 24
 
 
-def write(folder, cell="{:03}.png", images="images", table="labels.csv", label=lambda n: "ab"[n % 2], first=0):
+def write(folder, cell="{:03}.png", images="images", table="labels.csv", label=lambda n: "ab"[n % 2]):
     (folder / images).mkdir(parents=True, exist_ok=True)
     rows = ["name,width,patient,label"]
-    for n in range(first, first + COUNT):
-        Image.new("L", (8, 8), 4 * n).save(folder / images / f"{n:03}.png")
+    for n in range(COUNT):
+        Image.new("L", (8, 8), 10 * n).save(folder / images / f"{n:03}.png")
         rows.append(f"{cell.format(n)},{100 + n * 7 % 11},p{n // 4},{label(n)}")
     (folder / table).write_text("\n".join(rows))
     return folder
@@ -30,7 +30,7 @@ def read(source, **options):
 @pytest.mark.parametrize("cell", ["images/{:03}.png", "images\\{:03}.png", "{:03}.png", "{:03}.JPG", "{:03}", "{}"])
 def test_a_table_names_its_images_with_or_without_their_folder_and_suffix(tmp_path, cell, given):
     samples = read(write(tmp_path, cell) / given).training
-    np.testing.assert_array_equal(samples.images[:, 0, 0, 0], 4 * np.arange(COUNT))
+    np.testing.assert_array_equal(samples.images[:, 0, 0, 0], 10 * np.arange(COUNT))
     assert samples.labels.tolist() == [0, 1] * (COUNT // 2)
 
 

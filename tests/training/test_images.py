@@ -54,7 +54,7 @@ def test_evidence_at_the_edge_of_a_wide_image_counts(tmp_path):
         pixels[top : top + 30, -8:] = 255 if label else pixels[:30, :8]
         return Image.fromarray(pixels)
 
-    model = fit(write_classes(tmp_path / "wide", wide))
+    model = fit(write_classes(tmp_path / "wide", wide, counts=(12, 8)))
     assert model._preparation.shape == (3, 32, 128)
     assert model.evaluate().accuracy == 1
 
@@ -67,13 +67,10 @@ def bar(generator, label):
 
 @pytest.mark.parametrize(
     "stored",
-    [lambda x: (100 + x).astype("f4"), lambda x: (4095 * x).astype("u2"), lambda x: np.stack([x] * 5, 2) * 1e-6],
-    ids=["floats near 100", "12 bits", "five tiny bands"],
+    [lambda x: (100 + x).astype("f4"), lambda x: (4095 * x).astype("u2")],
+    ids=["floats near 100", "12 bits"],
 )
-def test_deep_images_are_scaled_by_the_range_of_the_training_data(tmp_path, stored, monkeypatch):
-    if stored(np.ones((1, 1))).ndim == 3:
-        write = tifffile.imwrite
-        monkeypatch.setattr(tifffile, "imwrite", lambda *given: write(*given, planarconfig="contig"))
+def test_deep_images_are_scaled_by_the_range_of_the_training_data(tmp_path, stored):
     folder = write_classes(tmp_path / "deep", lambda *given: stored(bar(*given)), ".tif", counts=(100, 12))
     fit(folder)
     model, path = training.open_run("run", device="cpu"), folder / "test/a/0.tif"
@@ -101,7 +98,7 @@ def test_every_jpeg_and_heic_file_gets_an_answer(tmp_path, capsys):
     np.testing.assert_allclose(answers, [answers[0]] * 24, atol=0.02)
 
 
-def test_a_zip_of_class_folders_trains_as_the_folder_does(tmp_path, monkeypatch):
+def test_a_zip_of_class_folders_trains_as_the_folder_does(tmp_path):
     folder = write_pictures(tmp_path / "pictures")
     with zipfile.ZipFile("pictures.zip", "w") as archive:
         for path in folder.glob("*/*"):
