@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import ops
+from minidl.core.dispatch import apply
 from minidl.core.spec import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.arranging import PADDING_MODES
+from minidl.ops.normalisation import BatchNormalise
 from minidl.ops.recurrent import CELLS, recur
 from tests.ops import strategies
 from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, pairs, shapes
@@ -175,9 +177,10 @@ def normalising(draw, dtype):
 
 
 def batch_norm(x, weight, bias, training):
+    if training:  # The op alone, as a compiled function cannot make the Variables for the running statistics.
+        return apply(BatchNormalise(eps=2**-6), x, weight, bias)[0]
     statistics = [np.linspace(*ends, x.shape[1], dtype=weight.dtype) for ends in ((-1, 1), (0.5, 2))]
-    running = [md.Variable(values, trainable=False, device=x.device) for values in statistics]
-    return ops.batch_norm(x, *running, weight, bias, training, eps=2**-6)
+    return ops.batch_norm(x, *(md.tensor(values, x.device) for values in statistics), weight, bias, eps=2**-6)
 
 
 @st.composite
