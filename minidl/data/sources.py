@@ -35,6 +35,7 @@ from minidl.data.identity import Seen, identified, units
 from minidl.data.images import Decoding
 from minidl.data.lazy import value_range
 from minidl.data.splitting import split, without_seen
+from minidl.data.table.rows import coded_like
 from minidl.data.targets import relabelled
 
 KINDS = (
@@ -119,7 +120,7 @@ def _divided(found: Found, seed: int, version: int) -> tuple[Samples, Samples | 
 
     def alike(part: Samples, name: str) -> Samples:
         part = relabelled(part, training.task, training.class_names, f"the {name} part of {origin}")
-        return part if len(part.inputs.shape) == 2 else resized(part, training.inputs.shape[1:])
+        return coded_like(part, training) if len(part.inputs.shape) == 2 else resized(part, training.inputs.shape[1:])
 
     if held_out is None:
         training, held_out = split(training, seed, origin, version)

@@ -128,9 +128,9 @@ def _guessed_task(array: Array, name: str | Sequence[str] | None, what: str) -> 
     if _is_numeric(column):
         return _task_of_numbers(column, name if isinstance(name, str) else None, what)
     texts = set(_texts(column))
-    if _separator(texts, ";|,"):
+    if label_separator(texts, ";|,"):
         return "multilabel"
-    if _separator(texts, " "):
+    if label_separator(texts, " "):
         raise FileError(
             f"{what} may be one class or several labels, as in {listed(sorted(texts, key=len)[-2:])}. "
             "Choose with --task classification or --task multilabel."
@@ -165,7 +165,7 @@ def _task_of_numbers(column: Array, name: str | None, what: str) -> str:
     return "regression"
 
 
-def _separator(texts: set[str], candidates: str) -> str | None:
+def label_separator(texts: set[str], candidates: str) -> str | None:
     """Return the mark that joins several labels in these texts, if their parts combine as labels do."""
     for mark in candidates:
         sets = {frozenset(_parts(text, mark)) for text in texts}

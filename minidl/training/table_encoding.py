@@ -11,9 +11,9 @@ import numpy as np
 from minidl import ops
 from minidl.core.spec import FLOAT32, FLOAT64, INT64, Array
 from minidl.core.tensor import Tensor
+from minidl.data.table.rows import UNKNOWN
 from minidl.layers import Layer
 
-UNKNOWN = -1  # This is the code of a category that the model has no input for.
 PERIODS = (365.2425, 7.0, 1.0)  # A date also counts by its place in the year, the week and the day.
 FEW_CATEGORIES, FEWEST_ROWS = 32, 3  # Of more categories than the first, those with fewer rows get no input.
 SOFT_LIMIT = 4.0  # In deviations from the mean.
@@ -44,12 +44,17 @@ class Feature(msgspec.Struct, frozen=True, omit_defaults=True):
     missing: float = 0.0  # This is the share of rows with a gap.
     scales: tuple[Scale, ...] = ()
     range: tuple[float, float] | None = None
-    categories: tuple[str, ...] = ()  # A category's code is its position here.
+    categories: tuple[str, ...] = ()  # Each of these has an input.
+    codes: tuple[int, ...] = ()  # These are the training file's, so that a data set's arrays can be given to the model.
     shares: Floats = ()  # These are the categories' shares of the rows.
 
     def __post_init__(self) -> None:
-        if len(self.shares) != len(self.categories):
-            raise ValueError("a feature needs a share for each category")
+        if not len(self.shares) == len(self.codes) == len(self.categories):
+            raise ValueError("a feature needs a code and a share for each category")
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(zip(self.categories, self.codes, strict=True))
 
     def is_far_from(self, values: Array) -> Array:
         """Return which values lie half the training range outside it or, as in another unit, ten times too low."""
@@ -97,13 +102,14 @@ def fitted_category(name: str, codes: Array, categories: Sequence[str], most: in
     """Return the feature for a column of positions in `categories`. Only the `most` commonest get an input."""
     present = codes[~np.isnan(codes)].astype(INT64)
     counts = np.bincount(present, minlength=len(categories))
-    fewest = FEWEST_ROWS if np.count_nonzero(counts) > FEW_CATEGORIES else 1
+    fewest = min(FEWEST_ROWS, counts.max()) if np.count_nonzero(counts) > FEW_CATEGORIES else 1
     kept = np.sort(np.argsort(-counts, kind="stable")[: min(most, np.count_nonzero(counts >= fewest))])
     return Feature(
         name,
         "category",
         1 - len(present) / len(codes),
         categories=tuple(categories[n] for n in kept),
+        codes=tuple(kept.tolist()),
         shares=tuple((counts[kept] / len(codes)).tolist()),
     )
 
@@ -122,7 +128,9 @@ class Encoder(Layer):
         group = 0
         for column, feature in enumerate(features):
             flags += [(group, column, feature.missing)] * (feature.missing > 0)
-            categories += [(group, column, code, share) for code, share in enumerate(feature.shares)]
+            categories += [
+                (group, column, code, share) for code, share in zip(feature.codes, feature.shares, strict=True)
+            ]
             for offset, scale in enumerate(feature.scales):
                 height = RAMPS_NORM / math.sqrt(len(scale.levels) or 1)
                 for (start, end), level in zip(itertools.pairwise(scale.knots), scale.levels, strict=True):

@@ -14,6 +14,7 @@ from minidl.data.table.layout import Sheet, name_key
 from minidl.data.table.numbers import Numbers
 from minidl.data.table.roles import FEW, holds_numbers
 from minidl.data.table.values import Reader, is_mostly
+from minidl.data.targets import label_separator
 
 USUAL_NAMES = ("label", "labels", "target", "class", "species", "category")
 _ALSO_OF_FEATURES = USUAL_NAMES[3:]
@@ -106,7 +107,7 @@ def _class_names(cells: Cells, reading: Reading) -> tuple[Array, Array]:
     missing = cells.missing & ~np.isin(texts, reading.classes)
     if "+" not in texts and (~missing).sum() > 2:
         missing |= matches(cells.texts, "[-–—.]+") & ~np.isin(texts, reading.classes)
-    if reading.task == "multilabel" or (reading.task is None and cells.rows(matches(cells.texts, r".+[;|].+")) > 1):
+    if reading.task == "multilabel" or (reading.task is None and label_separator(set(texts) - {""}, ";|,")):
         missing &= np.array(texts, object) != ""  # An empty cell says that none of the labels applies.
     counts = Counter[str]()
     for text, count in zip(texts, cells.counts.tolist(), strict=True):

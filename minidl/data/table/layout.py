@@ -130,7 +130,10 @@ def sheet_below(
     filled = np.flatnonzero(pc.not_equal(pc.utf8_trim_whitespace(cells), "").to_numpy(zero_copy_only=False))
     # A row's width reaches to its last filled cell, and is 0 or less if it has none.
     widths = np.append(-1, filled)[np.searchsorted(filled, offsets[1:])] + 1 - offsets[:-1]
-    kept = np.flatnonzero((widths > 0) & (np.arange(len(rows)) > header.position))
+    is_filled = widths > 0
+    if len(header.names) == 1:  # In a table of one column, an empty row among the others is an empty cell.
+        is_filled = np.logical_or.accumulate(is_filled[::-1])[::-1]
+    kept = np.flatnonzero(is_filled & (np.arange(len(rows)) > header.position))
     starts, lengths, widths = offsets[kept], np.diff(offsets)[kept], widths[kept]
     named, count = len(header.names), max(len(header.names), widths.max(initial=0))
     columns = [cells.take(pa.array(starts + n, mask=lengths <= n)).fill_null("") for n in range(count)]
@@ -172,7 +175,7 @@ def _starts_with_units(sheet: Sheet) -> bool:
         elif first[0] not in "([":
             others += 1
     only_dashes = all(column[0].as_py().strip() in ("", "-", "–") for column in sheet.columns)
-    return only_dashes or words > 1 or (words == 1 and not others)
+    return (only_dashes and len(sheet.columns) > 1) or words > 1 or (words == 1 and not others)
 
 
 def _summaries(sheet: Sheet) -> dict[int, str]:

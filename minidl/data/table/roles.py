@@ -11,7 +11,7 @@ from minidl.core.errors import FileError
 from minidl.core.spec import Array
 from minidl.data.dataset import listed
 from minidl.data.table.cells import Cells, matches
-from minidl.data.table.dates import Dates
+from minidl.data.table.dates import Dates, from_serial_numbers
 from minidl.data.table.numbers import Numbers
 from minidl.data.table.values import Format, Reader, Values, is_mostly
 
@@ -22,10 +22,12 @@ _SAMPLE = (
 )
 # These are matched against a name's words, in lower case with a space between each two.
 _NAMES_A_SAMPLE = re.compile(
-    rf"(.* )?({_SAMPLE}) ?(id|identifier|number|num|no|nr|code|key|index)|id|idx|index|key|no|nr|row|row ?names|obs"
-    r"|unnamed \d+|index level \d+|subject|patient|participant|specimen|(.* )?(uuid|guid|mrn|ssn)"
+    rf"(.* )?({_SAMPLE}) ?(id|identifier|number|num|no|nr|code|key|index)|id|idx|index|no|nr|row|row ?names|obs"
+    r"|unnamed \d+|index level \d+|(.* )?(uuid|guid|mrn|ssn)"
 )
-_NAMES_AN_ID = re.compile(r"(.* )?(id|identifier)( .*)?")
+_NAMES_AN_ID = re.compile(r"(.* )?(id|identifier)( .*)?|key")
+_NAMES_A_PERSON = re.compile(r"subject|patient|participant|specimen")  # A subject may also be Biology.
+_NAMES_A_DATE = re.compile(r"(.* )?date( .*)?")
 _NAMES_A_CODE = re.compile(r"(.* )?(zip|(zip|post|postal)? ?code)")
 _NAMES_A_TIME = re.compile(r"(.* )?(year|month|week|day|date|hour|time|age)s?( .*)?")
 
@@ -48,8 +50,10 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
         return Guess("unused", "it has no name")
     numbers = Numbers(cells)
     is_numeric = holds_numbers(numbers)
+    if is_numeric and _NAMES_A_DATE.fullmatch(words) and is_mostly(cells, _are_serial_dates(numbers)):
+        return Guess("date", "as a spreadsheet's serial numbers", reader.dates(position, Dates(cells)))
     if not (is_numeric and _has_fractions(numbers)):
-        if _NAMES_A_SAMPLE.fullmatch(words) or (_NAMES_AN_ID.fullmatch(words) and not _has_common_values(cells)):
+        if _is_named_as_an_identifier(words, cells):
             if not grouped:
                 _warn_of_groups(reader.sheet.origin, name, numbers)
             return Guess("identifier", "by its name")
@@ -81,9 +85,16 @@ def _has_fractions(numbers: Numbers) -> bool:
     return bool((numbers.values("") % 1 > 0).any() or "." in numbers.marks)
 
 
-def _has_common_values(cells: Cells) -> bool:
-    """Such an identifier names a shop or a region, which later rows will have too, rather than a sample."""
-    return len(cells.texts) <= 100 and len(cells.codes) >= 50 * len(cells.texts)
+def _are_serial_dates(numbers: Numbers) -> Array:
+    return ~np.isnan(from_serial_numbers(numbers.values("."))) & (not numbers.units())
+
+
+def _is_named_as_an_identifier(words: str, cells: Cells) -> bool:
+    if _NAMES_A_PERSON.fullmatch(words):
+        return is_mostly(cells, matches(cells.texts, r".*\d.*"))
+    # An identifier with a few common values names a shop or a region, which later rows will have too.
+    has_common_values = len(cells.texts) <= 100 and len(cells.codes) >= 50 * len(cells.texts)
+    return bool(_NAMES_A_SAMPLE.fullmatch(words) or (_NAMES_AN_ID.fullmatch(words) and not has_common_values))
 
 
 def _warn_of_groups(origin: str, name: str, numbers: Numbers) -> None:

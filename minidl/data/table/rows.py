@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minidl.core.spec import Array
-from minidl.data.dataset import Column
+from minidl.data.dataset import Column, Samples
 
 if TYPE_CHECKING:
     from minidl.data.table.layout import Sheet
+
+UNKNOWN = -1  # This is the code of a category that a vocabulary lacks.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,11 @@ class Rows:
         known_as = ", ".join(f"{name} {cell.strip():.60}".strip() for name, cell in cells if cell.strip())
         return f"row {sheet.row_numbers[position]}" + f" ({known_as})" * bool(known_as)
 
+    def codes(self, feature: int, vocabulary: Mapping[str, int]) -> Array:
+        """Return a column of categories in the codes of a `vocabulary`, rather than in those of its own file."""
+        codes = np.array([*(vocabulary.get(name, UNKNOWN) for name in self.categories[feature]), np.nan], np.float32)
+        return np.asarray(codes[np.nan_to_num(self.values[self.positions, feature], nan=-1).astype(int)])
+
     def hashes(self) -> Array:
         values = self.values[self.positions]
         hashes = np.where(np.isnan(values), np.float32(np.inf), values + 0).view(np.uint32).astype(np.uint64)
@@ -44,3 +51,14 @@ class Rows:
                 present = ~np.isnan(values[:, n])
                 hashes[present, n] = np.frombuffer(b"".join(digests), "<u8")[values[present, n].astype(int)]
         return hashes
+
+
+def coded_like(samples: Samples, others: Samples) -> Samples:
+    """Return samples whose inputs have the codes that `others`, from another file, have for the same categories."""
+    if not (isinstance(samples.records, Rows) and isinstance(others.records, Rows)):
+        return samples
+    inputs = np.array(samples.inputs)
+    for feature, names in enumerate(others.records.categories):
+        if names:
+            inputs[:, feature] = samples.records.codes(feature, {name: code for code, name in enumerate(names)})
+    return replace(samples, inputs=inputs)

@@ -68,14 +68,16 @@ def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]
     rows = np.delete(np.arange(len(sheet)), list(others))
     if not len(rows):
         raise FileError(f"{sheet.origin} has a header but no rows. Add a row for each sample.")
-    for row in [row for row in sheet.faults if row not in others and reading.labelled][:1]:
+    if reading.labelled and (row := min(sheet.faults.keys() - others.keys(), default=None)) is not None:
         raise FileError(
             f"{sheet.where(row)} {sheet.faults[row]}. Name every column, and put quotes round any value that contains "
             f"{sheet.separator!r}."
         )
-    named = [f"row {sheet.row_numbers[row]}, {what}" for row, what in others.items()]
-    note = f"passed over: {'; '.join(named[:8])}{'; …' * (len(named) > 8)}"
-    return rows, (note,) if others else ()
+    first = [f"row {sheet.row_numbers[row]}, {what}" for row, what in list(others.items())[:8]]
+    named = "; ".join(first) + "; …" * (len(others) > len(first))
+    if others and not reading.labelled:
+        warnings.warn(f"in {sheet.origin}, these rows get no prediction: {named}.", stacklevel=2)
+    return rows, (f"passed over: {named}",) if others else ()
 
 
 def _fixed_roles(sheet: Sheet, reading: Reading, label_at: list[int]) -> dict[int, str]:

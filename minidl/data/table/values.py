@@ -65,8 +65,7 @@ class Reader:
         if role == "boolean":
             return Values(cells.truths())
         if role == "date":
-            dates, serial = self.dates(position, Dates(cells), known), from_serial_numbers(Numbers(cells).values("."))
-            return dates._replace(numbers=np.where(np.isnan(dates.numbers), serial, dates.numbers))
+            return self.dates(position, Dates(cells), known)
         values = self.numbers(position, Numbers(cells), known)
         if np.isnan(values.numbers[~cells.gaps]).all():  # A column of 1 and 0 may come back as TRUE and FALSE.
             return values._replace(numbers=cells.truths())
@@ -102,7 +101,8 @@ class Reader:
                 f"{self.example(position, dates.cells, dates.doubtful)}, in which the day or the month may come first. "
                 "Write the dates as 2024-01-31, or leave the column out with --ignore."
             )
-        return Values(dates.values(first), Format(first=first))
+        days, serial = dates.values(first), from_serial_numbers(Numbers(dates.cells).values("."))
+        return Values(np.where(np.isnan(days), serial, days), Format(first=first))
 
     @cached_property
     def decimal_marks(self) -> set[str]:

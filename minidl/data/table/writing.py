@@ -23,7 +23,7 @@ from minidl.data.table.values import Reader
 WORKBOOK_ROWS, WORKBOOK_COLUMNS = 2**20, 2**14
 _ROWS_AT_ONCE = 4096
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@＝＋－＠]")
-_HARMLESS = re.compile(r"\s*[-+]?[$€£]?[\d.,' \xa0\u202f]*([eE][-+]?\d+)?\s*[%€]?\s*")  # a number, or a lone sign
+_HARMLESS = re.compile(r"\s*[-+]?[$€£]?([\d.,']|\s(?=\d{3}\b))*([eE][-+]?\d+)?\s*[%€]?\s*")  # a number, or a lone sign
 
 
 class _Table(NamedTuple):

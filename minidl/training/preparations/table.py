@@ -12,16 +12,16 @@ import numpy as np
 from minidl import ops
 from minidl.core.device import Device
 from minidl.core.errors import ArgumentError
-from minidl.core.spec import FLOAT32, UINT8, Array, Shape
+from minidl.core.spec import FLOAT32, UINT8, Shape
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import FEATURE_ROLES, Column, Samples
-from minidl.data.table.rows import Rows
+from minidl.data.table.rows import UNKNOWN, Rows
 from minidl.layers import Layer
 from minidl.optim import Adam, AdamW, OneCycle, Optimizer
 from minidl.training.preparations.arrays import ADAM_LR, FEWEST_TO_VALIDATE
 from minidl.training.preparations.base import Floats, Preparation
 from minidl.training.recipe import Recipe, batch_size_for, epochs_for
-from minidl.training.table_encoding import UNKNOWN, Encoder, Feature, Scale, fitted_category, fitted_number
+from minidl.training.table_encoding import Encoder, Feature, Scale, fitted_category, fitted_number
 from minidl.training.table_network import MEMBERS, TableNetwork
 from minidl.training.tasks import Loss
 
@@ -121,26 +121,25 @@ class Table(Preparation, frozen=True, tag="table"):
                 f"this model was trained on floats of shape {self.shape}, but got {inputs.dtype} of shape "
                 f"{inputs.shape[1:]}. Give it samples of the kind that it was trained on."
             )
-        if not isinstance(records, Rows):
+        if isinstance(records, Rows):
+            self._require_roles(records.features)
+        if not (categorical := [n for n, feature in enumerate(self.features) if feature.role == "category"]):
             return samples
-        for feature, column in zip(self.features, records.features, strict=True):
+        values = np.array(inputs, FLOAT32)
+        for n in categorical:
+            if isinstance(records, Rows):
+                values[:, n] = records.codes(n, self.features[n].vocabulary)
+            else:
+                values[~(np.isin(values[:, n], self.features[n].codes) | np.isnan(values[:, n])), n] = UNKNOWN
+        return replace(samples, inputs=values)
+
+    def _require_roles(self, columns: Sequence[Column]) -> None:
+        for feature, column in zip(self.features, columns, strict=True):
             if (feature.role == "category") != (column.role == "category"):
                 raise ArgumentError(
                     f"the model takes {feature.name!r} for a {feature.role}, but the data set has it as a "
                     f"{column.role}. Give the file's path instead, so that it is read as the training data was."
                 )
-        if not (categorical := [n for n, feature in enumerate(self.features) if feature.role == "category"]):
-            return samples
-        values = np.array(inputs, FLOAT32)
-        for n in categorical:
-            values[:, n] = self._codes(records, n)
-        return replace(samples, inputs=values)
-
-    def _codes(self, records: Rows, n: int) -> Array:
-        """Return a column of categories in the model's codes rather than in those of its own file."""
-        known = {name: code for code, name in enumerate(self.features[n].categories)}
-        codes = np.array([*(known.get(name, UNKNOWN) for name in records.categories[n]), np.nan], FLOAT32)
-        return np.asarray(codes[np.nan_to_num(records.values[records.positions, n], nan=-1).astype(int)])
 
     def remarks(self, samples: Samples) -> list[str]:
         values, records, found = self.conformed(samples).images, samples.records, defaultdict[int, list[str]](list)
@@ -166,7 +165,7 @@ class Table(Preparation, frozen=True, tag="table"):
         roles = {feature.role for feature in self.features}
         forms = {
             "number": "numbers as they stand",
-            "category": f"a category as its position in `categories`, or {UNKNOWN} for any other",
+            "category": f"a category as its code in `categories`, or {UNKNOWN} for any other",
             "boolean": "1 for true and 0 for false",
             "date": "dates in days since 1970",
         }
@@ -178,7 +177,7 @@ class Table(Preparation, frozen=True, tag="table"):
         return {
             "columns": json.dumps([feature.name for feature in features]),
             "roles": json.dumps([feature.role for feature in features]),
-            "categories": json.dumps({each.name: each.categories for each in features if each.role == "category"}),
+            "categories": json.dumps({each.name: each.vocabulary for each in features if each.role == "category"}),
         }
 
 

@@ -26,7 +26,8 @@ def cells(path):
 
 def test_rows_come_back_as_they_were_in_their_own_separator_and_decimal_mark(tmp_path):
     text = "Title\nx;prediction\n(g);\n1,5;été\nNA;007\n2;b\nMean;1,75\n".encode("cp1252")
-    written = write(tmp_path, text, {"prediction": [0.25, 1.0, None]}).read_bytes().decode()
+    with pytest.warns(UserWarning, match="no prediction: row 3, a row of units; row 7, a summary"):
+        written = write(tmp_path, text, {"prediction": [0.25, 1.0, None]}).read_bytes().decode()
     assert written.split("\r\n") == [
         *["\ufeffx;prediction;prediction 2", "(g);;", "1,5;été;0,25", "NA;007;1,0", "2;b;", "Mean;1,75;", ""]
     ]
@@ -53,6 +54,11 @@ def test_a_bad_row_is_remarked_on_and_stops_no_other(tmp_path):
         3: "x: 'three' is not clearly a number",
     }
     assert "3,b,extra,2" in write(tmp_path, text, {"p": range(5)}).read_text("utf-8")
+
+
+def test_an_empty_cell_of_a_table_with_one_column_is_a_row(tmp_path):
+    written = write(tmp_path, "x\n\n1\n\n3\n\n", {"p": "abcd"}).read_text("utf-8-sig")
+    assert written.split() == ["x,p", ",a", "1,b", ",c", "3,d"]
 
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.xlsx"])
