@@ -102,7 +102,7 @@ def test_a_save_takes_little_memory_however_large_a_weight_is(path, device, monk
     layer, shape = (md.layers.Dense(1500), (1500,)) if kind == "Dense" else (md.layers.Convolution(500, 3), (500, 3, 3))
     layer.to_device(device).setup(shape)
     items = {"model": layer, "adam": md.optim.Adam(layer.parameters())}
-    items["adam"].state_dict()  # This makes its state.
+    md.save(items, path)  # This makes the state of the optimiser, and imports what saving needs.
     tracemalloc.start()
     try:
         for what in (layer, items):
