@@ -27,6 +27,6 @@ def test_the_size_follows_the_affinity_and_any_quota(tmp_path, monkeypatch, grou
 def test_the_ranks_on_a_host_divide_its_cores(tmp_path, monkeypatch, ranks, bound_to, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16 if process else bound_to), raising=False)
     monkeypatch.setattr(os, "getppid", lambda: 1)
-    for name, value in {"PMI_RANK": 0, "PMI_SIZE": 64, "MPI_LOCALNRANKS": ranks}.items():
+    for name, value in {"PMI_RANK": 0, "PMI_SIZE": 64, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": ranks}.items():
         monkeypatch.setenv(name, str(value))
     assert usable_cores(tmp_path) == cores
