@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,8 +19,9 @@ MOST_SKETCHES = 100_000  # To sketch more files than this would hold up the star
 BLOCK_BYTES = 2**24  # Samples that are read as needed are visited in blocks of this size.
 # Where so many rows share each pattern of values, holding patterns out would measure something that never occurs.
 ROWS_PER_COMMON_PATTERN = 8
-# Real columns are correlated, so they repeat more often than shuffled ones. This allows for that.
-CORRELATION_ALLOWANCE = 10
+# Columns are correlated, so rows repeat more often than once a column is shuffled. This allows for that.
+CORRELATION_ALLOWANCE = 4
+MOST_BY_CHANCE = 0.8  # If a larger share of some samples equal training samples, they are those samples.
 NEGLIGIBLE = 0.002  # So small a share of equal rows cannot move a score, whether they are copies or not.
 
 
@@ -90,22 +91,32 @@ def _share_with_a_twin(digests: Array) -> float:
 def coincidence(samples: Samples) -> float:
     """Return the share of new samples that may be expected to equal one of these by chance.
 
-    Two people can give the same answers to a few questions. How often that happens shows when each column is shuffled
-    on its own. The result is 1 where rows are so few in kind that being equal says nothing about being a copy.
+    Two people can give the same answers to a few questions. Such twins are about as common once the most varied column
+    is shuffled, whereas copies vanish. The result is 1 where rows are so few in kind that being equal means nothing.
     """
     digests = identified(samples).digests
     assert digests is not None
     twins = _share_with_a_twin(digests)
     if twins <= NEGLIGIBLE or (cells := _cells(samples)) is None:
         return 0.0
-    bits = np.random.PCG64(0)
-    order, offsets = np.argsort(bits.random_raw(len(cells))), np.asarray(bits.random_raw(cells.shape[1])) % len(cells)
-    columns = (column[np.roll(order, int(offset))] for column, offset in zip(cells.T, offsets, strict=True))
-    by_chance = _share_with_a_twin(_combined(columns, len(cells)))
-    if by_chance > 0.5 and len(np.unique(digests)) * ROWS_PER_COMMON_PATTERN <= len(digests):
+    few_kinds = len(np.unique(digests)) * ROWS_PER_COMMON_PATTERN <= len(digests)
+    if few_kinds and _twins_after_shuffling(cells, range(cells.shape[1])) > 0.5:
         return 1.0
-    # Copies repeat a column's rare values too, so a few of their shuffled rows are equal even in a table of noise.
-    return min(twins, CORRELATION_ALLOWANCE * by_chance, 0.5) if by_chance > NEGLIGIBLE else 0.0
+    agreement = [np.square(np.unique(column, return_counts=True)[1] / len(column)).sum() for column in cells.T]
+    most_varied = int(np.argmin(agreement))
+    # Some copies survive the shuffle, as both happen to get the same value.
+    by_chance = _twins_after_shuffling(cells, [most_varied]) - twins * agreement[most_varied]
+    return float(min(twins, CORRELATION_ALLOWANCE * by_chance, MOST_BY_CHANCE)) if by_chance > NEGLIGIBLE else 0.0
+
+
+def _twins_after_shuffling(cells: Array, shuffled: Container[int]) -> float:
+    bits = np.random.PCG64(0)  # A split must be found again, and NumPy promises to keep only the raw stream.
+    order = np.argsort(bits.random_raw(len(cells)))
+    columns = (
+        column[np.roll(order, bits.random_raw() % len(cells))] if number in shuffled else column
+        for number, column in enumerate(cells.T)
+    )
+    return _share_with_a_twin(_combined(columns, len(cells)))
 
 
 def units(samples: Samples) -> Array:
@@ -176,7 +187,8 @@ class Seen:
         digests, chance = samples.digests, float(self.coincidence)
         assert digests is not None
         seen = np.isin(digests, self.samples)
-        if seen.mean() <= chance + 3 * math.sqrt(chance * (1 - chance) / len(seen)) and (chance == 1 or not seen.all()):
+        plausible = 1.25 * chance + 3 * math.sqrt(chance * (1 - chance) / len(seen))  # Both shares are estimates.
+        if chance == 1 or seen.mean() <= min(plausible, MOST_BY_CHANCE):
             seen[:] = False
         if samples.sketches is not None and (count := len(self.sketches)):
             seen[~seen] = copies.families(np.concatenate([self.sketches, samples.sketches[~seen]]))[count:] < count

@@ -28,7 +28,9 @@ def of_columns(trainer: Trainer) -> Lines:
     roles: dict[str, list[str]] = {}
     for column in trainer.classifier._description.columns:
         if column.role != "label":
-            roles.setdefault(column.role, []).append(column.name + f" ({column.detail})" * bool(column.detail))
+            roles.setdefault(column.role, []).append(
+                (column.name or "''") + f" ({column.detail})" * bool(column.detail)
+            )
     return [("" if n else "columns", f"{role}: {_some(names)}") for n, (role, names) in enumerate(roles.items())]
 
 

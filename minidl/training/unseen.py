@@ -86,7 +86,7 @@ def _own_data(description: Description, run: Path) -> Found:
     settings = run_folder.read_settings(run)
     source, recipe = run_folder.recorded_data(settings, run), settings.recipe
     changed = FileError(f"{run} was trained on data that has changed, or came from Python. Name the data.")
-    if source is None and (description.task.name != "classification" or description.group):
+    if source is None and (description.task.name != "classification" or description.group or description.columns):
         raise changed
     reading = replace(description.reading(), ignore=recipe.ignore or (), skip_damaged=bool(recipe.skip_damaged))
     found = sources.read(source, reading)

@@ -59,6 +59,23 @@ def test_rows_that_are_equal_by_chance_are_no_copies():
     assert seen.among(training.take(slice(1, None))).all()
 
 
+def test_chance_is_judged_rightly_where_columns_go_together():
+    def people(seed):
+        random = np.random.default_rng(seed)
+        job, age = random.integers(0, 30, 2000), random.integers(18, 80, 2000)
+        columns = [age, *((job * n + (random.random(2000) < 0.1)) % 30 for n in (1, 7, 11, 13, 17, 19))]
+        return replace(noise(2000), inputs=np.stack(columns, 1, dtype="f4"))
+
+    seen, new = Seen.of(people(0)), identified(people(1))
+    assert np.isin(new.digests, seen.samples).mean() > 0.2
+    assert not seen.among(new).any()
+    assert seen.among(people(0)).all()
+    twice = noise(500).take(np.arange(1000) % 500)
+    assert (
+        Seen.of(twice).among(replace(twice, inputs=np.concatenate([twice.inputs[:20], -twice.inputs[20:]]))).sum() == 20
+    )
+
+
 def test_copies_of_training_samples_leave_a_part_that_the_user_held_out():
     samples = noise(50)
     with pytest.warns(UserWarning, match="left out 5 of 15 held-out samples, as copies"):

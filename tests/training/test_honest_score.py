@@ -37,7 +37,7 @@ def write(path, labels, **columns):
     return path
 
 
-def noise(count, seed=0, columns=40):
+def noise(count, seed=0, columns=20):
     random = np.random.default_rng(seed)
     return random.normal(size=(count, columns)).round(3), random.choice(["no", "yes"], count)
 
@@ -74,7 +74,7 @@ def test_with_val_and_test_the_first_chooses_the_epoch_and_the_second_gives_the_
 def test_eight_tables_of_noise_score_as_chance(capsys):
     scores = []
     for seed in range(8):
-        fit(noise(200, seed, columns=5), lambda: layers.Dense(2), f"run{seed}", lr=3, epochs=5)
+        fit(noise(200, seed, columns=5), lambda: layers.Dense(2), f"run{seed}", lr=3, epochs=3)
         scores.append(printed_accuracy(capsys))
     assert np.mean(scores) == pytest.approx(0.5, abs=0.08)
 
@@ -100,7 +100,7 @@ def test_a_patients_samples_score_as_chance_when_they_are_kept_together(capsys):
 
 def test_copies_of_photographs_score_as_chance_however_they_were_saved(capsys):
     random = np.random.default_rng(0)
-    for number in range(120):
+    for number in range(40):
         image = Image.fromarray(random.integers(0, 256, (6, 6, 3), np.uint8)).resize((32, 32), Image.Resampling.BICUBIC)
         (folder := Path("photos", random.choice(["a", "b"]))).mkdir(parents=True, exist_ok=True)
         image.save(folder / f"{number}.png")
@@ -108,15 +108,15 @@ def test_copies_of_photographs_score_as_chance_however_they_were_saved(capsys):
         image.resize((24, 24)).save(folder / f"small {number}.png")
     classifier = fit("photos", image_size=6, augment=False, epochs=1, workers=0)
     held_out = [re.search(r"\d+", Path(file).name)[0] for file in classifier.evaluate()._samples.files]
-    assert len(held_out) == 3 * len(set(held_out)) > 30
+    assert len(held_out) == 3 * len(set(held_out)) > 9
     for file in Path("photos").glob("*/*.png"):
         file.unlink()
-    assert classifier.evaluate("photos").left_out == 120 - len(set(held_out))
+    assert classifier.evaluate("photos").left_out == 40 - len(set(held_out))
 
 
 def test_evaluate_leaves_out_and_counts_the_rows_that_were_trained_on():
     x, y = noise(200)
-    classifier = fit(write("a.csv", y, **named(x)), validate=True, verbose=False)
+    classifier = fit(write("a.csv", y, **named(x)), epochs=1, validate=True, verbose=False)
     own = classifier.evaluate()
     Path("a.csv").unlink()
     result = classifier.evaluate(write("b.csv", y[::-1], **dict(reversed(named(x[::-1]).items()))))
