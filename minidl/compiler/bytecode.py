@@ -16,6 +16,8 @@ EVERY_NAME = "*"  # Stands for an attribute whose name is computed, as in `getat
 _PADDING = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN"}
 _ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _ATTRIBUTE_WRITES = {"STORE_ATTR", "DELETE_ATTR"}
+_WRITES = _ATTRIBUTE_WRITES | {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}
+_WRITES_BY_NAME = {"setattr", "delattr", "__setattr__", "__delattr__", "vars", "__dict__", "globals", "exec"}
 _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
@@ -42,6 +44,7 @@ class Accesses(NamedTuple):
     # Attributes of objects that no chain names, such as a call's result. Each has a line, and says whether the
     # attribute may be absent.
     loose: dict[str, tuple[int, bool]]
+    assigned: frozenset[str]  # The attributes, globals and closure variables that it may assign to or delete.
 
 
 class _Instruction(NamedTuple):
@@ -154,4 +157,7 @@ def accesses(code: CodeType) -> Accesses:
             loosen(EVERY_NAME, each.line, False)
         if called in _REFLECTION and link is None:
             loosen(EVERY_NAME, each.line, False)
-    return Accesses(tuple(chains), loose)
+    assigned = {each.value for each in instructions if each.name in _WRITES}
+    if not _WRITES_BY_NAME.isdisjoint(code.co_names):
+        assigned.add(EVERY_NAME)
+    return Accesses(tuple(chains), loose, frozenset(assigned))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import linecache
 import os
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType, MethodWrapperType
@@ -51,6 +53,12 @@ def _module_of(frame: FrameType) -> str | None:
     return frame.f_globals.get("__name__")
 
 
+def _handles_signal(frame: FrameType) -> bool:
+    """Whether a new frame is a signal's handler, which is given the frame that it has interrupted."""
+    values = [part for value in frame.f_locals.values() for part in (value[:3] if type(value) is tuple else [value])]
+    return any(value is frame.f_back for value in values)
+
+
 def _is_opaque_iterator(thing: object) -> bool:
     """Whether it is an iterator whose position cannot be guarded. A file may be there only to be printed to."""
     return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase) and not is_users(type(thing).__module__)
@@ -65,9 +73,11 @@ class Observer:
         self._root: FrameType | None = None
         self._ignored: FrameType | None = None  # Nothing counts until this frame returns, or its `print` does.
         self._afterwards: Callable[[], None] | None = None
+        self._thread, self._collecting = threading.get_ident(), False
         special: dict[Any, Callable[[FrameType], None]] = {
             calling.build_once: self._set_up,
             Layer._follow_parent: self._set_up,
+            Layer._set_everywhere: self._set_modes,
             Layer._members: self._list_members,
             Layer._placement: self._find_placement,
             Variable.__init__: self._make_variable,
@@ -78,6 +88,9 @@ class Observer:
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         profiler, self._root, hook = sys.getprofile(), sys._getframe(), self._on_event
+        # The collector runs callbacks and finalisers that are no part of the function. These two bracket them.
+        gc.callbacks.insert(0, self._before_collection)
+        gc.callbacks.append(self._after_collection)
         sys.setprofile(hook)
         try:
             result = function(*args, **kwargs)
@@ -89,9 +102,21 @@ class Observer:
             # Before Python 3.12, cProfile can only be put back in its own way.
             if profiler is not None and hasattr(profiler, "enable"):
                 profiler.enable()
+            gc.callbacks.remove(self._before_collection)
+            gc.callbacks.remove(self._after_collection)
             self._root = self._ignored = None
 
+    def _before_collection(self, phase: str, info: object) -> None:
+        if threading.get_ident() == self._thread:
+            self._collecting = True
+
+    def _after_collection(self, phase: str, info: object) -> None:
+        if phase == "stop" and threading.get_ident() == self._thread:
+            self._collecting = False
+
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._collecting:
+            return
         if self._ignored is not None:
             if frame is self._ignored and (event == "return" or argument is print):
                 afterwards, self._ignored, self._afterwards = self._afterwards, None, None
@@ -112,7 +137,7 @@ class Observer:
             self._reads.enter(frame)  # What the frame has called may have made its chains lead elsewhere.
 
     def _enter(self, frame: FrameType, role: Role) -> None:
-        if role is Role.IGNORED or frame.f_code.co_name == "__del__":
+        if role is Role.IGNORED or frame.f_code.co_name == "__del__" or _handles_signal(frame):
             self._ignored = frame
         elif role is Role.FOLLOWED:
             for end, source in self._reads.enter(frame):
@@ -149,6 +174,9 @@ class Observer:
         layer = frame.f_locals[frame.f_code.co_varnames[0]]
         if id(layer) in self._reads.known:
             self._ignored, self._afterwards = frame, lambda: self._reads.forget_setup(layer)
+
+    def _set_modes(self, frame: FrameType) -> None:
+        self._reads.assigned |= {*frame.f_locals["attributes"], "trainable"}
 
     def _list_members(self, frame: FrameType) -> None:
         self._reads.take_members(frame.f_locals["self"])

@@ -21,6 +21,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
+    CellType,
     FrameType,
     FunctionType,
     GeneratorType,
@@ -82,6 +83,7 @@ class Reads:
         self.known: dict[int, tuple[Any, str]] = {}  # Each object by its identity, with its path.
         self.reporting: set[int] = set()  # The owners of places that ring an alarm when they change.
         self.source = source  # The line being followed.
+        self.assigned: set[str] = set()  # The names that any followed code may assign to.
         self._escaped: set[int] = set()
         self._open: list[Any] = []  # The escaped objects that have attributes.
         self._loose: dict[str, tuple[Source, bool]] = {}
@@ -90,6 +92,13 @@ class Reads:
 
     def path_of(self, thing: object) -> str:
         return self.known[id(thing)][1]
+
+    def could_have_changed(self, place: Place) -> bool:
+        """Whether the function has code that can change a place. If not, a change is another thread's."""
+        if not isinstance(place, Entry | ClassEntry | Field) or (Contents, id(place.owner), None) in self.places:
+            return True
+        name = place.path if isinstance(place.owner, CellType) else str(place.key)
+        return not self.assigned.isdisjoint({EVERY_NAME, name, name.lstrip("_")})
 
     def take(self, thing: object, path: str) -> None:
         """Start from an object that the function is given, or from the function itself."""
@@ -100,6 +109,7 @@ class Reads:
         """Follow a frame's code from its variables as they are now. Return the known objects at its chains' ends."""
         code, variables, module = frame.f_code, frame.f_locals, frame.f_globals.get("__name__")
         found, ends = accesses(code), []
+        self.assigned |= found.assigned
         if code.co_flags & inspect.CO_VARARGS:  # An object can come in by way of a method, without having escaped.
             extra = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
             for thing in extra if type(extra) is tuple else ():

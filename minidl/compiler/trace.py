@@ -215,7 +215,7 @@ class Recording:
                 continue
             if place.seen is ABSENT and isinstance(place.read(), ModuleType):  # An import happens once, and stays.
                 self._reads.take(place.noted(place.source).seen, place.path)
-            else:
+            elif self._reads.could_have_changed(place) or any(map(is_traced, tree.leaves_of(place.read()))):
                 self.changes.append(Change(place, place.seen, place.read()))
         afters = [place.read() for place in self._carried]
         for place, original, value, after in zip(self._carried, originals, installed, afters, strict=True):

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -136,16 +137,30 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray) or (isinstance(x, Tensor) and x._device is None and not x._number)
 
 
+def _replaced(
+    inputs: tuple[Any, ...], options: dict[str, Any], wanted: Callable[[Any], bool], convert: Callable[[Any], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments with some leaves converted. One that has none is not copied, so that `forward` can change it."""
+
+    def replaced(argument: Any) -> Any:
+        leaves, structure = tree.flatten(argument)
+        if not any(map(wanted, leaves)):
+            return argument
+        return structure.unflatten([convert(leaf) if wanted(leaf) else leaf for leaf in leaves])
+
+    return tuple(map(replaced, inputs)), {name: replaced(value) for name, value in options.items()}
+
+
 def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not options and all(isinstance(x, Tensor) and x._device is not None for x in inputs):
         return inputs, options
     leaves = tree.leaves_of((inputs, options))
     if any(map(is_foreign, leaves)):
-        return _placed(layer, *tree.map_leaves(lambda x: from_foreign(x) if is_foreign(x) else x, (inputs, options)))
+        return _placed(layer, *_replaced(inputs, options, is_foreign, from_foreign))
     if any(map(_is_array, leaves)):
         device, dtype = layer._placement()
         device = device or next((x._device for x in leaves if isinstance(x, Tensor) and x._device), find_device("cpu"))
-        return tree.map_leaves(lambda x: placed(x, device, dtype) if _is_array(x) else x, (inputs, options))
+        return _replaced(inputs, options, _is_array, lambda x: placed(x, device, dtype))
     if inputs and not isinstance(inputs[0], int | float) and not any(isinstance(x, Tensor) for x in leaves):
         raise DTypeError(f"a layer takes tensors or NumPy arrays, but got {type(inputs[0]).__name__}. Try md.tensor.")
     return inputs, options
@@ -215,13 +230,20 @@ def _run_outermost(layer: Layer, run: Callable[..., Any], inputs: tuple[Any, ...
         _keep(layer, None)
     if not layer.training or open_tapes.get():
         return run(*inputs)
-    # Each input gets an identity of its own, so that one tensor passed twice gets two gradients.
-    inputs = tree.map_leaves(lambda x: stop_gradient(x) if _has_gradient(x) else x, inputs)
+    # An input gets an identity of its own, so that one tensor passed twice gets two gradients. A container is copied
+    # for that only where it must be.
+    counts = Counter(map(id, tree.leaves_of(inputs)))
+
+    def is_shared(x: Any) -> bool:
+        return _has_gradient(x) and (counts[id(x)] > 1 or isinstance(x, Variable) or any(x is each for each in inputs))
+
+    inputs, _ = _replaced(inputs, {}, is_shared, stop_gradient)
+    as_given = tree.map_leaves(lambda x: x, inputs)
     with Tape() as tape:
         for x in filter(_has_gradient, tree.leaves_of(inputs)):
             tape.watch(x)
         outputs = run(*inputs)
-    _keep(layer, Record(tape, inputs, outputs))
+    _keep(layer, Record(tape, as_given, outputs))
     return outputs
 
 

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import importlib
 import itertools
 import random
+import signal
 import sys
 import time
 import types
@@ -152,6 +154,30 @@ def test_an_import_inside_a_function_stays(tmp_path, monkeypatch, request):
     assert function(md.tensor(1.0)).item() == 2
     sys.modules["imported_late"].GAIN = 3
     assert function(md.tensor(1.0)).item() == 3
+
+
+def test_what_the_collector_or_a_signal_runs_meanwhile_is_no_effect_of_the_function():
+    own = types.SimpleNamespace(times=[], signals=0)
+
+    def on_collection(phase, info):
+        own.times.append(time.perf_counter())
+
+    def on_signal(*arguments):
+        own.signals += 1
+
+    def function(x):
+        gc.collect(0)
+        signal.raise_signal(signal.SIGTERM)
+        return x * (own is not None)
+
+    handler = signal.signal(signal.SIGTERM, on_signal)
+    gc.callbacks.append(on_collection)
+    try:
+        assert md.compile(function)(md.tensor(2.0)).item() == 2
+    finally:
+        gc.callbacks.remove(on_collection)
+        signal.signal(signal.SIGTERM, handler)
+    assert (own.signals, bool(own.times)) == (1, True)
 
 
 def count(own, x):

@@ -100,6 +100,25 @@ def test_a_model_is_built_once_by_whichever_thread_comes_first(device, mode):
         assert_close(on_threads(lambda _, function=function: function(x).numpy()), [expected] * THREADS)
 
 
+def test_what_another_thread_changes_during_a_trace_stays_and_is_noticed(device):
+    model, tracing, changed = layers.Dropout(1), threading.Event(), threading.Event()
+    model.gain, x = 1, md.tensor([1.0], device)
+
+    @md.compile
+    def function(x):
+        y = model(x) + model.gain
+        tracing.set()
+        changed.wait()
+        return y
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(function, x)
+        tracing.wait()
+        model.eval().gain = 2
+        changed.set()
+    assert (first.result().item(), model.gain, model.training, function(x).item()) == (1, 2, False, 3)
+
+
 def test_backward_belongs_to_the_forward_of_its_own_thread(device):
     model, between = layers.Dense(1, bias=False).to_device(device), threading.Barrier(THREADS, timeout=60)
 

@@ -114,6 +114,17 @@ def test_a_float64_constant_does_not_make_the_weights_float64(first_use):
     assert model.dense.weight.dtype == np.float32
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_forward_may_change_a_container_that_it_is_given(training, device, mode):
+    class Summing(layers.Layer):
+        def forward(self, x, cache):
+            cache.inner = cache.inner + x
+            return cache.inner
+
+    function, cache = mode(Summing().to_device(device).train(training)), Parts(md.tensor([0.0], device))
+    assert [function(np.float32([1]), cache).item() for _ in range(3)] == [1, 2, 3]
+
+
 def test_train_takes_the_mode():
     model = layers.Sequential(layers.Dropout())
     assert [model.train(mode)[0].training for mode in (False, True)] == [False, True]
