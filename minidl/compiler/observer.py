@@ -74,17 +74,6 @@ class Observer:
         self._ignored: FrameType | None = None  # Nothing counts until this frame returns, or its `print` does.
         self._afterwards: Callable[[], None] | None = None
         self._thread, self._collecting = threading.get_ident(), False
-        special: dict[Any, Callable[[FrameType], None]] = {
-            calling.build_once: self._set_up,
-            Layer._follow_parent: self._set_up,
-            Layer._set_everywhere: self._set_modes,
-            Layer._members: self._list_members,
-            Layer._placement: self._find_placement,
-            Variable.__init__: self._make_variable,
-            initialisation_generator: self._draw,
-            random.Random.seed: self._seed,
-        }
-        self._special = {id(function.__code__): handler for function, handler in special.items()}
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         profiler, self._root, hook = sys.getprofile(), sys._getframe(), self._on_event
@@ -104,7 +93,7 @@ class Observer:
                 profiler.enable()
             gc.callbacks.remove(self._before_collection)
             gc.callbacks.remove(self._after_collection)
-            self._root = self._ignored = None
+            self._root = self._ignored = self._afterwards = None
 
     def _before_collection(self, phase: str, info: object) -> None:
         if threading.get_ident() == self._thread:
@@ -124,8 +113,8 @@ class Observer:
                     afterwards()
         elif event == "call":
             role = role_of(frame.f_globals.get("__name__"))
-            if handler := self._special.get(id(frame.f_code)):
-                handler(frame)
+            if handler := _HANDLERS.get(id(frame.f_code)):
+                handler(self, frame)
             elif role is not Role.LIBRARY:
                 self._enter(frame, role)
         elif event == "c_call":
@@ -202,3 +191,16 @@ class Observer:
     def _seed(self, frame: FrameType) -> None:
         if frame.f_locals["a"] is None:
             self._draw(frame)
+
+
+# The functions, outside followed code, whose calls matter. They are known by the identity of their code.
+_HANDLERS: dict[int, Callable[[Observer, FrameType], None]] = {
+    id(calling.build_once.__code__): Observer._set_up,
+    id(Layer._follow_parent.__code__): Observer._set_up,
+    id(Layer._set_everywhere.__code__): Observer._set_modes,
+    id(Layer._members.__code__): Observer._list_members,
+    id(Layer._placement.__code__): Observer._find_placement,
+    id(Variable.__init__.__code__): Observer._make_variable,
+    id(initialisation_generator.__code__): Observer._draw,
+    id(random.Random.seed.__code__): Observer._seed,
+}

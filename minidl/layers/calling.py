@@ -108,7 +108,10 @@ def sketch(layer: Layer, call: Outline) -> Any:
     inputs, options = tree.map_leaves(lambda x: Tensor._traced(trace, x, device) if isinstance(x, Value) else x, call)
     with untraced():
         tracing.set(trace)
-        return layer.forward(*inputs, **options)
+        try:
+            return layer.forward(*inputs, **options)
+        finally:
+            trace.records.clear()  # They point back to the trace, and would keep the model alive with it.
 
 
 def _require_signature(

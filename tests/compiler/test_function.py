@@ -1,6 +1,8 @@
 """`md.compile`: when it traces, and what it takes and returns."""
 
 import copy
+import gc
+import weakref
 from collections import namedtuple
 
 import numpy as np
@@ -170,3 +172,19 @@ def test_programs_for_different_shapes_share_one_arena(device):
             x = normal(rows, 8)
             assert_close(function(x), np.maximum(x @ w.numpy(), 0) @ w.numpy())
     assert function._arena.buffer.nbytes == function.explain(normal(64, 8)).arena_bytes
+
+
+def test_a_step_holds_no_batch_and_frees_its_weights_as_soon_as_it_is_dropped(device):
+    model = layers.Sequential(layers.Flatten(), layers.Dense(3), layers.BatchNorm()).to_device(device)
+    x, labels = (md.tensor(array, device) for array in batch())
+    model.setup(x.shape[1:])
+    step = md.compile(step_of(model, optim.SGD(model.parameters(), 0.1, momentum=0.9)))
+    gc.disable()
+    try:
+        step(x, labels)
+        weight, x = weakref.ref(model[1].weight), weakref.ref(x)
+        assert x() is None
+        del model, step
+        assert weight() is None
+    finally:
+        gc.enable()
