@@ -28,7 +28,7 @@ install_wheels() {
         --target "$2" --only-binary :all: --no-binary minidl --excludes "$scratch/not-for-the-cpu.txt" ".[test]" "${@:3}"
 }
 
-# Trains where the checkout cannot be imported, kills and resumes the run, and uses it. Arguments go to the script.
+# Trains where the checkout cannot be imported, kills and resumes the run, and uses it. It takes `--machine`.
 train_and_use() {
     mkdir "$scratch/work"
     (cd "$scratch/work" && emulated_python -P "$checkout/.ci/platforms.d/train.py" "$@")

@@ -8,6 +8,7 @@ import pytest
 import minidl as md
 from minidl.cli import main
 from minidl.tuning import database
+from tests.support.systems import needs_posix
 
 LINE = "-n 4 -c 8 -H 9 -W 11 -k 16 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1 -l 1 -j 2 -g 2"
 LOGGED = f"MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv {LINE} --in_layout NHWC -m conv -F 1 -t 1"
@@ -129,6 +130,7 @@ def test_records_survive_export_clear_and_import(cli, tmp_path, tuning_database,
     assert (tuning_database.records(), cli("cache list")) == (before, listing)
 
 
+@needs_posix
 def test_an_export_names_the_file_that_it_cannot_write_and_replaces_no_pipe(tmp_path, capsys):
     os.mkfifo(tmp_path / "pipe")
     for name in ("pipe", "gone/a.json"):

@@ -11,6 +11,7 @@ import minidl as md
 from minidl.cli import main
 from tests.data.files import write_pictures, write_table
 from tests.support.hub import use_weights
+from tests.support.systems import needs_posix
 
 NAMES = ("<script>", "=1+1", 'a"\x1b[2Jb')
 NETWORK = """
@@ -62,6 +63,7 @@ class Page(HTMLParser):
         self.texts.append(text)
 
 
+@needs_posix
 def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names_stay_text(command):
     write_pictures(Path("all/train"), NAMES, sizes=((120, 80), (90, 70), (33, 21)))
     write_pictures(Path("all/val"), NAMES, count=6, sizes=((13, 9),))

@@ -8,6 +8,7 @@ from minidl.core.errors import FileError
 from minidl.data import archives, sources
 from minidl.data.dataset import Reading
 from tests.data.files import write_pictures
+from tests.support.systems import needs_posix
 
 
 def read(folder, **options):
@@ -30,6 +31,7 @@ def test_subfolders_that_cannot_be_classes_raise_no_doubt(tmp_path, names):
 
 
 @pytest.mark.parametrize("twin", ["ants ", " ants", "ants\u200b", "ants\xa0"])
+@needs_posix
 def test_folders_whose_names_look_alike_are_one_class(tmp_path, twin):
     with pytest.warns(UserWarning, match="are taken for one class"):
         samples = read(write_pictures(tmp_path, names=("ants", twin, "bees"), count=6)).training

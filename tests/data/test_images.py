@@ -9,6 +9,7 @@ from PIL import Image
 import minidl as md
 from minidl.core.errors import ArgumentError, FileError
 from tests.data.files import write_pictures
+from tests.support.systems import needs_posix
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)
 
@@ -132,6 +133,7 @@ def test_parts_by_other_names_are_not_taken_for_classes(tmp_path):
         md.data.load(tmp_path)
 
 
+@needs_posix
 def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
     write_pictures(tmp_path / "more", count=6)
     write_pictures(tmp_path / "all", count=6)
@@ -141,6 +143,7 @@ def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
     assert np.bincount([*dataset.training.labels, *dataset.held_out.labels]).tolist() == [4, 2, 2]
 
 
+@needs_posix
 def test_folders_that_differ_only_in_case_or_hold_only_other_files_are_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="'Cat', 'cat' in .* are taken for one class"):
         md.data.load(write_pictures(tmp_path, names=("Cat", "cat", "dog"), count=6))

@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, links or permissions")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, links, permissions or file names")
 
 
 def in_use():
