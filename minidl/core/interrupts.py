@@ -18,7 +18,7 @@ def uninterrupted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # Python runs handlers in the main thread only.
         yield
         return
-    handlers = {number: handler for number in _STOPPING if callable(handler := signal.getsignal(number))}
+    handlers: dict[int, Any] = {n: handler for n in _STOPPING if callable(handler := signal.getsignal(n))}
     waiting: list[tuple[int, Any]] = []
     holding = True
 

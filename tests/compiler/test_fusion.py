@@ -14,6 +14,7 @@ from examples.unet import UNet
 from minidl import layers, ops, optim
 from minidl.compiler.passes import recompute
 from minidl.core.dispatch import apply
+from minidl.core.reductions import Moments, Reduce
 from minidl.core.settings import Scope, in_scope
 from minidl.core.spec import UINT8, Spec
 from minidl.devices.loops.fused import Batch, Fused
@@ -45,10 +46,21 @@ def subgraph_on_the_reference(problem, arrays):
         parts = enumerate(problem.op.parts)
         return [y for n, part in parts for y in subgraph_on_the_reference(part, arrays[n * each : (n + 1) * each])]
     values = [md.tensor(array, "reference") for array in arrays]
+    sizes = [0] * len(values)
     with in_scope(Scope()):
         for op, inputs in problem.op.members:
-            values += apply(op, *(values[number] for number in inputs), device=md.device("reference"))
-    return [values[number].numpy() for number in problem.op.outputs]
+            operands = [values[number] for number in inputs]
+            values += apply(op, *operands, device=md.device("reference"))
+            sizes += [size_of_terms(op, *operands)] + [0] * (len(values) - len(sizes) - 1)
+    return [(values[number].numpy(), sizes[number]) for number in problem.op.outputs]
+
+
+def size_of_terms(op, *operands):
+    """How large a sum or a mean would be if its terms did not cancel, as those of a normalised tensor do."""
+    if not (isinstance(op, Moments) or (isinstance(op, Reduce) and op.kind == "sum")):
+        return 0
+    squares = np.square(operands[0].numpy().astype(np.float64))
+    return np.sqrt((squares.mean if isinstance(op, Moments) else squares.sum)(op.axes).max())
 
 
 @contextmanager
@@ -63,10 +75,10 @@ def each_fused_kernel_checked(device):
             arrays = [read(device, *pair) for pair in zip(inputs, problem.inputs, strict=True)]
             expected = subgraph_on_the_reference(problem, arrays)
             launch()
-            largest = max(array.size for array in (*arrays, *expected))
-            for buffer, spec, exact in zip(outputs, problem.outputs, expected, strict=True):
+            largest = max(array.size for array in (*arrays, *(exact for exact, _ in expected)))
+            for buffer, spec, (exact, size) in zip(outputs, problem.outputs, expected, strict=True):
                 exact = exact.astype(np.float64) if exact.dtype.kind in "fV" else exact
-                assert_within_rounding(read(device, buffer, spec), exact, largest / exact.size, problem.op.name)
+                assert_within_rounding(read(device, buffer, spec), exact, largest / exact.size, problem.op.name, size)
             checked.append(problem)
 
         return checking if isinstance(problem.op, Fused | Batch) else launch

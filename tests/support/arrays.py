@@ -50,12 +50,13 @@ def assert_same_state(got, expected, tolerance=1e-5):
         assert_close(got[name], without_noise(host(expected[name]), tolerance / 1000), tolerance, name)
 
 
-def assert_within_rounding(got, exact, terms=1, label=""):
+def assert_within_rounding(got, exact, terms=1, label="", size_of_terms=0):
     """`got` is the float64 result, but for the rounding of its own dtype, relative to the largest right value.
 
     16-bit floats are computed as float32 and rounded at most four times, by half a unit each. Wider ones round at
     every step and get 64 units, which is still 60 times finer than one TF32 rounding. A sum of `terms` values of about
     1 keeps their rounding errors even if they cancel, and that is allowed for up to `MOST_ERROR` of the right answer.
+    Where the terms are known, `size_of_terms` allows for float32's rounding of them, however far they cancel.
     """
     assert got.shape == exact.shape, label
     if got.dtype not in FLOATS:
@@ -65,8 +66,10 @@ def assert_within_rounding(got, exact, terms=1, label=""):
     rounding = (2 if got.dtype in HALVES else 64) * float(ml_dtypes.finfo(got.dtype).eps)
     got, scale, of_terms = got.astype(np.float64), _largest(exact), rounding * np.sqrt(terms)
     allowed = max(rounding * scale, min(of_terms, MOST_ERROR * scale) if terms > 1 else 0) if scale else of_terms
-    np.testing.assert_allclose(got, exact, rtol=0, atol=allowed, equal_nan=False, err_msg=label)
-    if scale:  # Two units of bfloat16 are 1.6%. One value may be that far out, but roundings do not all lean one way.
+    slack = 64 * float(np.finfo(np.float32).eps) * size_of_terms
+    np.testing.assert_allclose(got, exact, rtol=0, atol=max(allowed, slack), equal_nan=False, err_msg=label)
+    # Two units of bfloat16 are 1.6%. One value may be that far out, but roundings do not all lean one way.
+    if MOST_ERROR * scale > slack:
         got, exact = (values[np.isfinite(exact)] / scale for values in (got, exact))
         lean = np.vdot(got - exact, exact) / np.vdot(exact, exact)
         assert abs(lean) <= MOST_ERROR, f"{label}: the values are off by {lean:.2%} on the whole"
