@@ -16,7 +16,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from types import (
@@ -35,6 +35,7 @@ import numpy as np
 
 from minidl.compiler.bytecode import EVERY_NAME, Chain, Link, accesses
 from minidl.compiler.modules import Role, is_installed, is_ours, is_users, role_of
+from minidl.compiler.objects import has_attribute, has_attributes, is_on_host, is_own_module, items_of, own_attributes
 from minidl.compiler.places import (
     ABSENT,
     PLAIN,
@@ -142,9 +143,9 @@ class Reads:
             thing = waiting.pop()
             if id(thing) in self.known and self._first_time("whole", id(thing)):
                 self._escape(thing, "")
-                if _has_attributes(thing) and not isinstance(thing, type | ModuleType):
+                if has_attributes(thing) and not isinstance(thing, type | ModuleType):
                     waiting += self._every_attribute(thing)
-                waiting += [item for _, item in _items(thing)]
+                waiting += [item for _, item in items_of(thing)]
                 self._finish()
 
     def take_members(self, layer: Layer) -> None:
@@ -163,7 +164,7 @@ class Reads:
             self._escape(holder, "")
             self._finish()
             inside = self._every_attribute(holder) if tree.is_record(holder) else []
-            for item in (*inside, *(item for _, item in _items(holder))):
+            for item in (*inside, *(item for _, item in items_of(holder))):
                 self._take_holder(item)
 
     def forget_setup(self, layer: Layer) -> None:
@@ -174,7 +175,7 @@ class Reads:
             if (id(place.owner) in owners or isinstance(place, Draws)) and not place.holds():
                 place.seen = place.read()
                 if isinstance(place, Contents):
-                    for name, item in _items(place.owner):
+                    for name, item in items_of(place.owner):
                         self._escape(item, f"{place.path}{name}")
                 else:
                     self._escape(place.seen, place.path)
@@ -215,11 +216,11 @@ class Reads:
             return self._guard(Entry(thing, link.key, f"{path}[{link.key!r}]"))
         if link.kind == "item" and type(thing) is list and isinstance(link.key, int):
             return self._guard(Item(thing, link.key, f"{path}[{link.key}]"))
-        if link.kind == "attribute" and link.key == EVERY_NAME and _has_attributes(thing):
+        if link.kind == "attribute" and link.key == EVERY_NAME and has_attributes(thing):
             for value in self._every_attribute(thing):
                 self._escape(value, "")
             return _COMPUTED
-        if link.kind == "attribute" and _has_attributes(thing):
+        if link.kind == "attribute" and has_attributes(thing):
             return self._attribute(thing, link.key, assigns)
         self._escape(thing, path)
         return _COMPUTED
@@ -240,7 +241,7 @@ class Reads:
                     getattr(thing, name)  # A package may import a part of itself on first use.
             value = self._guard(Entry(vars(thing), name, path), assigns)
             return _COMPUTED if value is ABSENT and not assigns else value
-        own, kind = _own_attributes(thing), thing if isinstance(thing, type) else type(thing)
+        own, kind = own_attributes(thing), thing if isinstance(thing, type) else type(thing)
         defined = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
         if isinstance(defined, MemberDescriptorType) and kind is not thing:
             return self._guard(Field(thing, name, path), assigns)
@@ -267,7 +268,7 @@ class Reads:
         return _COMPUTED
 
     def _every_attribute(self, thing: Any) -> list[Any]:
-        own = _own_attributes(thing)
+        own = own_attributes(thing)
         if own is not None and not isinstance(thing, ModuleType):
             self._guard(Names(own, _NO_MEMBERS, self.path_of(thing)))
         kinds = [
@@ -291,9 +292,9 @@ class Reads:
         (source, optional), before = self._loose[name], self.source
         self.source = source
         if name == EVERY_NAME:
-            users = not isinstance(thing, ModuleType) or _is_own_module(thing)
+            users = not isinstance(thing, ModuleType) or is_own_module(thing)
             values = self._every_attribute(thing) if users else []
-        elif optional or _has_attribute(thing, name):
+        elif optional or has_attribute(thing, name):
             values = [self._attribute(thing, name, assigns=optional)]
         else:
             values = []
@@ -328,9 +329,9 @@ class Reads:
                 self._guard(Field(thing, name, f"{path}.{name.lstrip('_')}"))
         if isinstance(thing, ModuleType) and thing.__name__ in _GLOBAL_GENERATORS:
             self._escape(_GLOBAL_GENERATORS[thing.__name__](thing), path)
-        if not _has_attributes(thing) or isinstance(thing, type | ModuleType | FunctionType):
+        if not has_attributes(thing) or isinstance(thing, type | ModuleType | FunctionType):
             return
-        own = _own_attributes(thing)
+        own = own_attributes(thing)
         if isinstance(thing, Layer) and is_ours(type(thing).__module__):
             self.reporting.add(id(own))
         elif not is_ours(type(thing).__module__):
@@ -364,7 +365,7 @@ class Reads:
             path = self.path_of(thing)
             for name, item in self._look_into(thing, path):
                 self._escape(item, f"{path}{name}")
-            if _has_attributes(thing):
+            if has_attributes(thing):
                 self._open.append(thing)
                 self._apply_loose_names(thing)
 
@@ -374,7 +375,7 @@ class Reads:
             return []
         if thing is sys.modules:
             modules = {} if is_installed(self.source.file) else sys.modules.copy()
-            return [(f"[{name!r}]", module) for name, module in modules.items() if _is_own_module(module)]
+            return [(f"[{name!r}]", module) for name, module in modules.items() if is_own_module(module)]
         if isinstance(thing, structure.Wrapper):
             return [("", thing.__wrapped__)]
         if (
@@ -382,15 +383,15 @@ class Reads:
             or is_foreign(thing)
             or hasattr(type(thing), "typecode")
         ):
-            self._guard(Values(thing, None, path) if _is_on_host(thing) else Field(thing, "_version", path))
-            return _items(thing)
+            self._guard(Values(thing, None, path) if is_on_host(thing) else Field(thing, "_version", path))
+            return items_of(thing)
         if Draws.suits(thing):
             self._guard(Draws(thing, None, path))
             return []
         if isinstance(thing, Contents.KINDS):
             self._guard(Contents(thing, None, path))
         if isinstance(thing, (tuple, frozenset, *Contents.KINDS)):
-            return _items(thing)
+            return items_of(thing)
         if isinstance(thing, FunctionType):
             return self._look_into_function(thing, path)
         if isinstance(thing, MethodType) and role_of(getattr(thing.__func__, "__module__", None)) is Role.FOLLOWED:
@@ -432,57 +433,3 @@ class Reads:
             return []
         names = ["__code__", *(name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))]
         return [("", self._guard(Field(function, name, f"{path}.{name}"))) for name in names][1:]
-
-
-def _is_own_module(module: Any) -> bool:
-    """Whether a module is of the user's own program. One that is installed can lead on to thousands of others."""
-    return type(module) is ModuleType and is_users(module.__name__) and not is_installed(vars(module).get("__file__"))
-
-
-def _is_on_host(array: Any) -> bool:
-    try:
-        return np.asarray(array) is not None
-    except (TypeError, RuntimeError):
-        return False
-
-
-def _items(thing: Any) -> Sequence[tuple[str, Any]]:
-    """The objects in a container, each with what its path adds to the container's."""
-    if isinstance(thing, np.ndarray) and thing.dtype.hasobject:
-        thing = tuple(thing.flat)
-    if not isinstance(thing, (tuple, frozenset, *Contents.KINDS)):
-        return []
-    if not hasattr(type(thing), "items"):
-        return [(f"[{number}]", item) for number, item in enumerate(thing) if type(item) not in PLAIN]
-    pairs = list(thing.items())  # type: ignore[union-attr]
-    named = [(f"[{key!r}]" if type(key) in PLAIN else "[...]", item) for key, item in pairs if type(item) not in PLAIN]
-    return named + [("[...]", key) for key, _ in pairs if type(key) not in PLAIN]
-
-
-def _own_attributes(thing: Any) -> dict[str, Any] | None:
-    try:
-        own = None if isinstance(thing, threading.local) else object.__getattribute__(thing, "__dict__")
-    except AttributeError:
-        return None
-    return own if isinstance(own, dict) else None
-
-
-def _has_attribute(thing: Any, name: str) -> bool:
-    own = vars(thing) if isinstance(thing, threading.local) else _own_attributes(thing)
-    bases = (thing if isinstance(thing, type) else type(thing)).__mro__
-    return name in (own or ()) or any(name in vars(base) for base in bases)
-
-
-def _has_attributes(thing: Any) -> bool:
-    """Whether an object has attributes that can change, and that followed code or its caller may depend on."""
-    if isinstance(thing, ModuleType | Layer | structure.Wrapper | threading.local):
-        return True
-    kind = thing if isinstance(thing, type) else type(thing)
-    if isinstance(thing, FunctionType):
-        return is_users(thing.__module__)
-    if any(role_of(base.__module__) is Role.FOLLOWED for base in kind.__mro__):
-        return not isinstance(thing, Tensor)
-    standard = not is_ours(kind.__module__) and role_of(kind.__module__) is not Role.IGNORED
-    if not standard or kind is thing or isinstance(thing, io.IOBase) or Draws.suits(thing) or is_foreign(thing):
-        return False
-    return _own_attributes(thing) is not None and not callable(thing)
