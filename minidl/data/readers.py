@@ -15,7 +15,10 @@ class Readers:
         """Begin a read, and return the function that waits for it."""
         if (process := os.getpid()) not in self._pools:
             self._pools = {process: ThreadPoolExecutor(self._threads, "minidl-loader")}
-        future = self._pools[process].submit(read)
+        try:
+            future = self._pools[process].submit(read)
+        except RuntimeError:  # Python starts no work once the main thread has ended, though other threads go on.
+            return read
         return lambda: future.result() if os.getpid() == process else read()
 
     def stop(self) -> None:

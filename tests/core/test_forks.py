@@ -124,6 +124,19 @@ def test_a_process_ends_cleanly_while_daemon_threads_are_busy(work):
     assert output_of(script, MINIDL_THREADS="3").strip() == "ending"
 
 
+def test_a_thread_that_outlives_the_main_one_still_loads_and_compiles():
+    script = """
+        def work():
+            threading.main_thread().join()
+            total = md.compile(lambda x: (x - x.mean()).max() + x.min() + x.sum())
+            print(*(total(x).item() for x in loader))
+
+        loader = md.data.Loader(np.ones((4, 2**16), "f4"), 2, device="cpu")
+        threading.Thread(target=work).start()
+    """
+    assert output_of(script).split() == [str(2.0**17 + 1)] * 2
+
+
 def test_spawned_children_compute_and_draw_apart(tmp_path):
     (program := tmp_path / "program.py").write_text(
         textwrap.dedent("""

@@ -96,7 +96,7 @@ def test_half_of_a_pair_is_refused_naming_the_other_half(tmp_path, name):
 def test_a_source_that_is_no_folder_of_idx_files_is_refused(tmp_path):
     with pytest.raises(FileError, match="holds no data that minidl can read"):
         md.data.load(tmp_path)
-    with pytest.raises(FileError, match="missing: (No such file|.*not f(i|ou)nd)"):
+    with pytest.raises(FileError, match=r"missing: (No such file|.*not f(i|ou)nd)"):
         md.data.load(tmp_path / "missing")
     for source in ("", 3):
         with pytest.raises(ArgumentError, match="a folder of IDX or"):
