@@ -50,6 +50,12 @@ def global_norm(grads: Mapping[Any, Any]) -> Tensor:
     return _norm(gradients).astype(FLOAT64 if any(g.dtype == FLOAT64 for g in gradients) else FLOAT32)
 
 
+def _clipping_factor(norm: expr.Expr, most: expr.Expr) -> expr.Expr:
+    """PyTorch adds 1e-6 to the norm. That margin shrinks here with a small bound, which it would swamp."""
+    padded = norm + expr.call("minimum", most * 1e-5, 1e-6)
+    return expr.where(padded <= most, 1, most / padded)
+
+
 def clip_by_global_norm(grads: Mapping[Any, Any], max_norm: float | Tensor) -> dict[Tensor, Tensor]:
     """The gradients, all scaled by one factor if their `global_norm` is above `max_norm`."""
     gradients = checked_gradients("clip_by_global_norm", grads)
@@ -57,5 +63,5 @@ def clip_by_global_norm(grads: Mapping[Any, Any], max_norm: float | Tensor) -> d
         isinstance(max_norm, int | float | np.number) and 0 <= max_norm <= math.inf
     ):
         raise ArgumentError(f"max_norm must be a number of at least 0, but got {max_norm!r}.")
-    factor = compute(lambda norm, most: expr.where(norm <= most, 1, most / norm), _norm(gradients.values()), max_norm)
+    factor = compute(_clipping_factor, _norm(gradients.values()), max_norm)
     return {x: compute(lambda g, factor: g * factor, g, factor, dtype=g.dtype) for x, g in gradients.items()}

@@ -186,7 +186,7 @@ def test_clipping_neither_overflows_nor_underflows(device, mode, size, dtype):
         return optim.global_norm(grads), *optim.clip_by_global_norm(grads, most).values()
 
     norm, *found = clipped(*(md.tensor(np.array([n * size], dtype), device) for n in (3, 4)))
-    assert_close([g.item() for g in found], [0.6 * most, 0.8 * most], 1e-3 if dtype == "float16" else 1e-6)
+    assert_close([g.item() for g in found], [0.6 * most, 0.8 * most], 1e-3 if dtype == "float16" else 1e-5)
     assert size == 8e37 or norm.item() == pytest.approx(5 * size, rel=1e-6, abs=0)
 
 
