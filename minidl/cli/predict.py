@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     options.add_device(parser)
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="images, folders of them, tables or NPZ files")
+    add("files", nargs="+", metavar="FILE", help="images, folders or zip files of them, tables or NPZ files")
     add("--out", type=Path, metavar="PATH", help="a table to write the predictions to, or a folder for masks")
     add("--json", action="store_true", help="print a JSON object for each sample")
 

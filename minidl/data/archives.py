@@ -1,7 +1,6 @@
 """A zip file as a folder. It is unpacked once, into the cache."""
 
 import hashlib
-import os
 import shutil
 import tempfile
 import zlib
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING
 from minidl.core.errors import FileError
 from minidl.core.files import cache_folder
 from minidl.core.settings import format_bytes
-from minidl.data.image_files import shown
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -23,7 +21,7 @@ _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 
 
 def unpacked(path: Path) -> Path:
-    """Return the folder with the archive's content: the innermost one that holds all of it."""
+    """Return the folder with the archive's content."""
     import lzma
     import zipfile
 
@@ -35,13 +33,7 @@ def unpacked(path: Path) -> Path:
                 _unpack(archive, path, folder)
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
         raise FileError(f"cannot unpack {path} ({error}). Copy it again, or unpack it and give the folder.") from None
-    while len(names := shown(os.listdir(folder))) == 1 and _has_subfolders(folder / names[0]):
-        folder /= names[0]
     return folder
-
-
-def _has_subfolders(path: Path) -> bool:
-    return path.is_dir() and any((path / name).is_dir() for name in shown(os.listdir(path)))
 
 
 def _unpack(archive: "ZipFile", path: Path, folder: Path) -> None:

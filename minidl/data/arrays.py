@@ -20,7 +20,7 @@ from minidl.data.image_files import image_files
 from minidl.data.lazy import Lazy
 from minidl.data.parts import HELD_OUT, TEST, TRAINING, VALIDATION
 
-MOST_CHANNELS = 4
+MOST_CHANNELS = 4  # An axis so short holds channels. So does a longer one, if it is shorter than the image's sides.
 _INPUTS = {"x", "images", "image", "inputs", "features", "data", "arr_0"}
 _LABELS = {"y", "labels", "label", "targets", "target", "arr_1"}
 
@@ -29,9 +29,12 @@ def channels_first(array: Array) -> Array | None:
     """Images as (count, channels, height, width), if that is what they can be."""
     if array.ndim == 3:
         return array[:, None]
-    if array.ndim == 4 and min(array.shape[1], array.shape[3]) <= MOST_CHANNELS:
-        return array if array.shape[1] <= MOST_CHANNELS else array.transpose(0, 3, 1, 2)
-    return None
+    if array.ndim != 4:
+        return None
+    first, middle, last = array.shape[1:]
+    if first <= MOST_CHANNELS or first < min(middle, last):
+        return array
+    return array.transpose(0, 3, 1, 2) if last <= MOST_CHANNELS or last < min(first, middle) else None
 
 
 def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentError) -> Array:
@@ -39,8 +42,8 @@ def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentErro
     inputs = array if array.ndim == 2 else channels_first(array)
     if inputs is None or not inputs.size or inputs.dtype.kind not in "buif":
         raise error(
-            f"{origin} should be numbers: (count, features), (count, height, width), or images with up to "
-            f"{MOST_CHANNELS} channels before or after those two. It is {array.dtype} of shape {array.shape}."
+            f"{origin} should be numbers: (count, features), (count, height, width), or images with fewer channels "
+            f"than rows and columns, before or after those two. It is {array.dtype} of shape {array.shape}."
         )
     if inputs.ndim == 4 and inputs.dtype == UINT8:
         return inputs
@@ -54,6 +57,9 @@ def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentErro
 def from_pair(
     inputs: Any, labels: Any, origin: str, reading: Reading, error: type[MinidlError] = ArgumentError
 ) -> Samples:
+    if isinstance(inputs, list | tuple) and inputs and all(map(images.is_pillows, inputs)):
+        pictures = from_items([(image, 0) for image in inputs], origin, Reading()).inputs
+        return targets.labelled(pictures, np.asarray(labels), origin, reading, exact=True)
     try:
         array, labels = np.asanyarray(inputs), np.asarray(labels)
     except ValueError as cause:

@@ -12,7 +12,7 @@ SIDE = 12
 SKETCH_BYTES = SIDE**2 + 3
 MOST_COPIES = 12  # More images than this that are all alike show one scene, as from a camera that never moves.
 NEARNESS = 0.3  # A copy's distance is at most this share of the distance to the nearest images that are no copies.
-LEAST_DETAIL = 2  # This is in grey levels.
+LEAST_DETAIL = 1  # This is in grey levels.
 UNEVENNESS = 4  # Saving changes a whole picture a little. So many times that, in one place, is new content.
 LEAF, TREES = 512, 6
 

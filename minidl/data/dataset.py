@@ -228,6 +228,7 @@ class Dataset:
     _warnings: tuple[str, ...]
     _fingerprint: str  # This tells whether a run meets the same source again.
     _seed: int | None  # Of the split, if one was made.
+    _only_copies_held_out: bool
 
 
 def batches(count: int, batch_size: int) -> list[slice]:

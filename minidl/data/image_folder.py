@@ -49,7 +49,14 @@ def read_folder(folder: Path, reading: Reading) -> Found | None:
     training, held_out, validation = (_samples(each, level, reading, origin) for each in (files, *others))
     assert training is not None
     notes = (f"the classes are the folders at level {level + 1}",) * (level > 0)
+    if reading.group is None and held_out is None and _has_several_folders_a_class(files, level):
+        notes += ("if a class's folders are patients or sites, the score is too high without --group folder",)
     return Found(training, held_out, origin, validation=validation, notes=notes)
+
+
+def _has_several_folders_a_class(files: Sequence[_File], level: int) -> bool:
+    folders = {file.folders for file in files}
+    return len({chain[level] for chain in folders}) < len(folders) < len(files)
 
 
 def _parts(folder: Path, version: int) -> Parts:
@@ -148,12 +155,13 @@ def _level_of_classes(files: Sequence[_File], reading: Reading, origin: str) -> 
             f"the labels of {origin} are its folders' names, so it has no label {reading.label!r}. Leave that out, or "
             f"give the level of the folders: {'; '.join(map(choice, range(len(levels))))}."
         )
-    if doubtful := [level for level in range(1, len(levels)) if _recurs(chains, level)]:
+    first = next((level for level, names in enumerate(levels) if len(names) > 1), 0)  # As in train/train/ants.
+    if doubtful := [level for level in range(first + 1, len(levels)) if _recurs(chains, level)]:
         raise FileError(
             f"folders of the same names recur in {origin}, so it is not clear which are the classes. Choose "
-            f"{', or '.join(map(choice, [0, *doubtful]))}. With --group folder, the others are groups."
+            f"{', or '.join(map(choice, [first, *doubtful]))}. With --group folder, the others are groups."
         )
-    return 0
+    return first
 
 
 def _recurs(chains: set[tuple[str, ...]], level: int) -> bool:

@@ -20,6 +20,7 @@ from minidl.data.parts import HELD_OUT, TRAINING
 IMAGE_FOLDER = re.compile(
     rf"image|img|photo|picture|(?<![a-z])({'|'.join(('pics', *TRAINING, *HELD_OUT))})(?![a-z])", re.IGNORECASE
 )
+LABELS_FILE = re.compile("label|annotation|truth|target|class|metadata", re.IGNORECASE)
 USUAL_SHARE = 0.8  # So many of a column's cells must name images.
 
 
@@ -71,7 +72,7 @@ def image_column(path: Path, columns: Mapping[str, list[str]]) -> str | None:
     filled = {name: [cell.strip() for cell in cells if cell.strip()] for name, cells in columns.items()}
     if suffixed := next((name for name, cells in filled.items() if _mostly(map(is_image, cells))), None):
         return suffixed
-    if not (index := _Index(path, everywhere="label" in path.stem.lower())).files:
+    if not (index := _Index(path, everywhere=bool(LABELS_FILE.search(path.stem)))).files:
         return None
     # A column of small numbers can match files called 1.png and 2.png by chance, but it repeats them.
     varied = {name: cells for name, cells in filled.items() if len(set(cells)) >= USUAL_SHARE * len(cells)}

@@ -56,6 +56,7 @@ def read_image(
     path: str | os.PathLike[str],
     size: PairLike | None = None,
     *,
+    grey: bool = False,
     crop: bool = False,
     value_range: tuple[float, float] | None = None,
 ) -> Array:
@@ -63,7 +64,8 @@ def read_image(
 
     With `size`, one number or (height, width), it is scaled to fit that and padded, exactly as `minidl predict` does.
     With `crop`, it is scaled to cover it and cropped about its centre. `value_range` gives the values of a 12-bit,
-    16-bit or float image that become 0 and 1. An image of 2 bands, or of more than 3, keeps them all.
+    16-bit or float image that become 0 and 1. An image of 2 bands, or of more than 3, keeps them all. With
+    `grey`, the result has one channel, for a model that was trained on grey images.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"read_image takes a file's path, but got {path!r:.80}.")
@@ -73,8 +75,11 @@ def read_image(
         decoding = Decoding("crop" if flag("crop", crop) else "pad", given)
     except (TypeError, ValueError):
         raise ArgumentError(f"value_range is a low and a higher number, but got {value_range!r:.80}.") from None
-    bands = 3 if sides is None else shape_of(name)[0]
-    pixels = decode(name, sides and (3 if bands == 1 else bands, *sides), decoding)
+    shape = None
+    if flag("grey", grey) or sides:
+        bands, *own = shape_of(name)
+        shape = (1 if grey else 3 if bands == 1 else bands, *(sides or own))
+    pixels = decode(name, shape, decoding)
     return np.ascontiguousarray(pixels, FLOAT32) / 255
 
 

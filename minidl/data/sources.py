@@ -30,11 +30,11 @@ from minidl.data import (
     table,
     table_folder,
 )
-from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, listed, resized
-from minidl.data.identity import Seen, identified, units
+from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, folded, listed, resized
+from minidl.data.identity import identified, units
 from minidl.data.images import Decoding
 from minidl.data.lazy import value_range
-from minidl.data.splitting import split, without_seen
+from minidl.data.splitting import described, split, without_copies
 from minidl.data.table.rows import coded_like
 from minidl.data.targets import relabelled
 
@@ -42,6 +42,7 @@ KINDS = (
     "a folder or a zip file with a subfolder of images for each class, or with images and labels.csv or masks, "
     "a folder of IDX or CIFAR-10 files, a table or an NPZ file"
 )
+_NOTES = re.compile(r"(read_?me|licen[cs]e|copying|citation|notes?\b).*|.*\.(md|pdf|html?|docx?|rtf|url|zip)")
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -71,7 +72,16 @@ def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Da
         found = read(source, reading)
         if held_out is not None:
             found = _with_held_out(found, held_out, reading)
-        training, validation, others, origin = _divided(found, seed, reading.version)
+        training, validation, origin, only_copies = found.training, found.validation, found.origin, False
+        _require_variety(training, origin)
+        if found.held_out is None:
+            training, others = split(training, seed, origin, reading.version)
+            origin = f"{origin}; {described(training, seed)}"
+        else:
+            validation, others = _parts_alike(found, found.held_out)
+            if reading.version > 1:
+                validation, unseen = without_copies(training, validation, others)
+                others, only_copies = unseen or others, unseen is None
     if training.files is not None and (values := value_range(Lazy.of(training.inputs))):
         shape, decoding = training.inputs.shape[1:], Decoding(value_range=values)
         training, others = resized(training, shape, decoding), resized(others, shape, decoding)
@@ -89,6 +99,7 @@ def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Da
         _warnings=tuple(warned),
         _fingerprint=fingerprint(found, reading.version),
         _seed=seed if found.held_out is None else None,
+        _only_copies_held_out=only_copies,
     )
 
 
@@ -113,26 +124,15 @@ def _with_held_out(found: Found, source: Any, reading: Reading) -> Found:
     return found._replace(held_out=other.held_out or other.training, origin=origin)
 
 
-def _divided(found: Found, seed: int, version: int) -> tuple[Samples, Samples | None, Samples, str]:
-    """Return the training, validation and held-out samples, with no copy in two of them, and their origin."""
-    training, validation, held_out, origin = found.training, found.validation, found.held_out, found.origin
-    _require_variety(training, origin)
+def _parts_alike(found: Found, held_out: Samples) -> tuple[Samples | None, Samples]:
+    """Return the validation and the held-out samples, with the training samples' classes, codes and shape."""
+    training = found.training
 
     def alike(part: Samples, name: str) -> Samples:
-        part = relabelled(part, training.task, training.class_names, f"the {name} part of {origin}")
+        part = relabelled(part, training.task, training.class_names, f"the {name} part of {found.origin}")
         return coded_like(part, training) if len(part.inputs.shape) == 2 else resized(part, training.inputs.shape[1:])
 
-    if held_out is None:
-        training, held_out = split(training, seed, origin, version)
-        share = (
-            "the groups" if training.groups is not None else "each class" if training.task == "classification" else "it"
-        )
-        return training, validation, held_out, f"{origin}; about a tenth of {share} is held out (seed {seed})"
-    validation, held_out = validation and alike(validation, "validation"), alike(held_out, "held-out")
-    if version > 1:
-        validation = validation and without_seen(validation, Seen.of(training), "validation")
-        held_out = without_seen(held_out, Seen.of(training, validation), "held-out")
-    return training, validation, held_out, origin
+    return found.validation and alike(found.validation, "validation"), alike(held_out, "held-out")
 
 
 def _require_variety(samples: Samples, origin: str) -> None:
@@ -205,7 +205,7 @@ def _read_path(path: Path, reading: Reading) -> Found:
     instead = ""
     try:
         if path.is_dir():
-            if found := _read_folder(path, reading):
+            if found := _read_folder(path if reading.version == 1 else _unwrapped(path, reading), reading):
                 return found
             if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
                 instead = f": its files end in {listed(suffixes)}"
@@ -219,6 +219,20 @@ def _read_path(path: Path, reading: Reading) -> Found:
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
     raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
+
+
+def _unwrapped(folder: Path, reading: Reading) -> Path:
+    """Return the folder that holds the data, where archives and those who unpack them have put others round it."""
+    classes = set(map(folded, reading.classes))
+    while len(below := image_files.subfolders(folder)) == 1 and not below[0].is_symlink():
+        beside = (name.lower() for name in image_files.shown(os.listdir(folder)) if name != below[0].name)
+        if folded(below[0].name) in classes or not all(map(_NOTES.fullmatch, beside)):
+            break
+        inside = image_files.shown(os.listdir(below[0]))
+        if not image_files.subfolders(below[0]) and not any(map(table.is_table, inside)):
+            break  # This is the only class.
+        folder = below[0]
+    return folder
 
 
 def _read_folder(folder: Path, reading: Reading) -> Found | None:

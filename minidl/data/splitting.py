@@ -60,14 +60,31 @@ def split(samples: Samples, seed: int, origin: str, version: int = 2) -> tuple[S
     return training, held_out
 
 
-def without_seen(samples: Samples, seen: Seen, part: str) -> Samples:
-    """Return a part that the user set aside, less its copies of samples that are trained on."""
+def described(samples: Samples, seed: int) -> str:
+    """Return what `split` does with such samples, in words."""
+    share = "the groups" if samples.groups is not None else "each class" if samples.task == "classification" else "it"
+    return f"about a tenth of {share} is held out (seed {seed})"
+
+
+def without_copies(
+    training: Samples, validation: Samples | None, held_out: Samples
+) -> tuple[Samples | None, Samples | None]:
+    """Return the parts that the user set aside, less their copies of earlier parts, or None where nothing is left."""
+    validation = validation and _without_seen(validation, Seen.of(training), "validation")
+    if validation and Seen.of(validation).among(held_out).all():
+        warnings.warn("the held-out samples repeat the validation samples, so those choose no epoch.", stacklevel=2)
+        validation = None
+    return validation, _without_seen(held_out, Seen.of(training, validation), "held-out")
+
+
+def _without_seen(samples: Samples, seen: Seen, part: str) -> Samples | None:
     samples = identified(samples)
     copies = seen.among(samples)
     tied = "copies of training samples" + " or in their groups" * (samples.groups is not None)
     if copies.all():
-        warnings.warn(f"all the {part} samples are {tied}, so their score says nothing of new data.", stacklevel=2)
-    elif copies.any():
+        warnings.warn(f"all the {part} samples are {tied}, so their score would say nothing of new data.", stacklevel=2)
+        return None
+    if copies.any():
         some = listed([samples.name(int(number)) for number in np.flatnonzero(copies)[:13]])
         warnings.warn(f"left out {copies.sum():,} of {len(copies):,} {part} samples, as {tied}: {some}.", stacklevel=2)
         return samples.take(~copies)

@@ -10,10 +10,8 @@ from minidl.core.errors import FileError
 from minidl.data import table
 from minidl.data.dataset import Found, Reading, listed
 from minidl.data.image_files import files_in, is_image, shown, subfolders
-from minidl.data.image_table import IMAGE_FOLDER
+from minidl.data.image_table import IMAGE_FOLDER, LABELS_FILE
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
-
-_NAMES_LABELS = re.compile("label|annotation|truth|target|class", re.IGNORECASE)
 
 
 def read_folder(folder: Path, reading: Reading) -> Found | None:
@@ -44,7 +42,7 @@ def _tables(folder: Path) -> dict[str, list[Path]]:
     found: dict[str, list[Path]] = {}
     for place in (folder, *(path for path in subfolders(folder) if path.name.lower() in TRAINING + HELD_OUT)):
         for name in filter(table.is_table, shown(os.listdir(place))):
-            if not name.lower().endswith(".txt") or _NAMES_LABELS.search(name):
+            if not name.lower().endswith(".txt") or LABELS_FILE.search(name):
                 words = re.findall("[a-z]+", (name if place == folder else place.name).lower())
                 part = next((word for word in words if word in TRAINING + HELD_OUT), "")
                 found.setdefault(part, []).append(place / name)
@@ -65,7 +63,7 @@ def _needs_a_table(folder: Path, reading: Reading) -> bool:
 
 
 def _only(tables: list[Path]) -> Path:
-    if len(likely := [path for path in tables if _NAMES_LABELS.search(path.name)] or tables) > 1:
+    if len(likely := [path for path in tables if LABELS_FILE.search(path.name)] or tables) > 1:
         names = listed([path.name for path in likely])
         raise FileError(f"{tables[0].parent} could have its labels in any of {names}. Give that file as the data.")
     return likely[0]

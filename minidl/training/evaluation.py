@@ -12,6 +12,7 @@ from minidl.core.spec import FLOAT64, Array
 from minidl.data.dataset import Samples, listed
 from minidl.data.identity import units
 from minidl.training.tasks import Classification, Custom, Task
+from minidl.training.unseen import ALL_TRAINED_ON
 
 Z_95 = 1.959964  # A normal value lies within this many deviations of its mean 95 times in 100.
 RESAMPLES = 1000
@@ -83,11 +84,11 @@ class Evaluation:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """The 95% confidence interval of the main score, or None if there are too few samples to give one.
+        """The 95% confidence interval of the main score, or None if too few samples were not trained on.
 
         Copies of a sample count once, and so does a group.
         """
-        return self._interval
+        return None if self._trained_on else self._interval
 
     @property
     def baseline(self) -> dict[str, float]:
@@ -103,6 +104,10 @@ class Evaluation:
         """Return each class with how often it was found rightly, was predicted, and was the label."""
         counts = self._task.class_counts(self._summaries, self._samples.labels).tolist()
         return list(zip(self.classes, *counts, strict=True))
+
+    @property
+    def _trained_on(self) -> bool:
+        return ALL_TRAINED_ON in self._doubts
 
     @cached_property
     def _tallies(self) -> Array:
@@ -140,11 +145,11 @@ class Evaluation:
         """Return the result for a reader, as headings and texts."""
         headline, metrics = self._task.headline, self.metrics
         score = f"{in_words(metrics)} on {len(self._samples):,} samples: {self.origin}"
-        lines = [("score", score)]
+        lines = [("fit" if self._trained_on else "score", score)]
         if self.interval:
             low, high = (shown(headline, end) for end in self.interval)
             lines.append(("", f"95% interval of the {title(headline)}: {low} to {high}"))
-        elif self.baseline:
+        elif self.baseline and not self._trained_on:
             lines.append(("", "there are too few samples or groups for an interval"))
         if self.baseline:
             lines.append(("", f"{self._task.guess}: {in_words(self.baseline)}"))
@@ -162,6 +167,7 @@ class Evaluation:
         record: dict[str, Any] = {"task": self._task.name, **self.metrics}
         record |= {"interval": self.interval, "baseline": self.baseline}
         record |= {"samples": len(self._samples), "left_out": self.left_out}
+        record["trained_on"] = len(self._samples) if self._trained_on else self.left_out
         if self.classes:
             record["classes"] = {
                 name: {

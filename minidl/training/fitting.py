@@ -113,7 +113,7 @@ def fit(
         saved = run_folder.read_settings(folder) if begun else None
         if saved:
             data = run_folder.recorded_data(saved, folder) if data is None else data
-            recipe = recipe.continuing(saved.recipe, folder).checked()
+            recipe = recipe.continuing(saved.kept_recipe(), folder).checked()
         precision = None if usual.precision == "fp32" else usual.precision  # Otherwise the kind of input decides.
         recipe = recipe.completed(seed=0, precision=precision, deterministic=usual.deterministic)
         dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place, workers)

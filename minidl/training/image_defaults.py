@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from minidl.core.device import Device
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import Shape
 from minidl.data.dataset import Samples, batches
@@ -51,7 +50,7 @@ def size_for(training: Samples, recipe: Recipe, pretrained: bool) -> Shape:
     return tuple((multiple * multiples.clip(2, LARGEST_SIDE // multiple)).tolist())
 
 
-def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape, device: Device) -> Recipe:
+def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape) -> Recipe:
     """Return the recipe with defaults for whatever the user left open."""
     pretrained, masks = bool(getattr(model, "input_statistics", None)), training.task == "segmentation"
     if (recipe.augment or recipe.mirror) and not masks and len(training.labels.shape) > 2:
@@ -73,7 +72,6 @@ def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape, device
         augment=_are_large_files(training) and training.task in ("classification", "multilabel", "segmentation"),
         mirror=False,
         crop=False,
-        precision="bf16" if device.asynchronous and "bf16" in device.precisions else None,
     )
     if fine_tuning.applies_to(model):
         steps = len(batches(len(training), batch_size))

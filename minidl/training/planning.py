@@ -12,7 +12,7 @@ from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, FileError
 from minidl.data import sources
 from minidl.data.dataset import Dataset, Reading
-from minidl.data.splitting import set_aside
+from minidl.data.splitting import described, set_aside, split
 from minidl.training import networks, preparations, run_folder
 from minidl.training.classifier import Classifier
 from minidl.training.description import Description
@@ -38,6 +38,8 @@ def planned(
         raise ArgumentError(f"{folder} began with {began}, or start a new run.")
     with sources.recording_warnings() as warned:
         dataset = _dataset(data, recipe, saved, loss is not None, workers)
+        if dataset._only_copies_held_out:
+            dataset = _split_anew(dataset, saved.description.seed if saved else recipe.seed or 0)
         if saved:
             classifier = _resumed(dataset, given, loss, recipe, saved.description, folder, device)
         else:
@@ -49,7 +51,9 @@ def planned(
     source = saved.data if saved else None
     if isinstance(data, str | os.PathLike):
         source = "fashion-mnist" if data == "fashion-mnist" else os.path.abspath(data)
-    return dataset, Settings(source, recipe, classifier._description, tuple(told)), classifier
+    completed = recipe.completed(precision=classifier._preparation.usual_precision(device))
+    chosen = Settings(source, completed, classifier._description, tuple(told), recipe.precision is None)
+    return dataset, chosen, classifier
 
 
 def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool, workers: int | None) -> Dataset:
@@ -84,7 +88,7 @@ def _begun(
     preparation = kind.fitted(training, recipe, model, dataset._roles)
     if loss is not None:  # The user's loss may not allow for images and masks that have moved.
         recipe = recipe.completed(augment=False)
-    recipe = preparation.suited(recipe, training, model, device)
+    recipe = preparation.suited(recipe, training, model)
     description = Description(
         model=name,
         task=task,
@@ -94,6 +98,7 @@ def _begun(
         label=recipe.label or dataset._reading.label,
         group=dataset._reading.group,
         seed=(recipe.seed or 0) if dataset._seed is None else dataset._seed,
+        split=dataset._seed is not None,
         fingerprint=dataset._fingerprint,
     )
     classifier = Classifier(model, description, device, folder, loss)
@@ -102,7 +107,7 @@ def _begun(
         description = msgspec.structs.replace(description, task=Custom.fitted(training, own_loss=True))
         classifier = Classifier(model, description, device, folder, loss)
     off = dict.fromkeys(("pretrained", "augment", "validate", "skip_damaged"), False)
-    return recipe.completed(precision="fp32", **off), classifier
+    return recipe.completed(**off), classifier
 
 
 def _resumed(
@@ -113,6 +118,15 @@ def _resumed(
     name, restoring = recipe.model or saved.model, (folder / run_folder.CHECKPOINT).exists()
     model = networks.make(name, given, saved.task.outputs, not restoring and (recipe.pretrained or False))
     return Classifier(model, msgspec.structs.replace(saved, model=name, chosen_on_held_out=False), device, folder, loss)
+
+
+def _split_anew(dataset: Dataset, seed: int) -> Dataset:
+    """Return the data set with some training samples held out in the place of its own part, unless it has too few."""
+    if not set_aside(dataset.training, seed).any():
+        return dataset
+    training, held_out = split(dataset.training, seed, dataset.origin)
+    origin = f"the training part of {dataset.origin}; {described(training, seed)}"
+    return replace(dataset, training=training, held_out=held_out, validation=None, origin=origin, _seed=seed)
 
 
 def _with_validation(dataset: Dataset, seed: int) -> Dataset:

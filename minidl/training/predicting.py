@@ -10,13 +10,15 @@ import numpy as np
 
 from minidl.core.errors import FileError
 from minidl.core.spec import Array
-from minidl.data import image_files
+from minidl.data import archives, image_files
 from minidl.data.dataset import Samples
 from minidl.training.classifier import Classifier
 from minidl.training.preparations import Images
 from minidl.training.unlabelled import holds_rows, unlabelled
 
 OVERFLOW = "the model overflows on it. Check that its values are on the scale of the training data"
+
+_Outcome = tuple[Array | None, str]  # This is an Answer's prediction and its remark.
 
 
 class Answer(NamedTuple):
@@ -34,13 +36,14 @@ class Answer(NamedTuple):
 
 
 def files_at(paths: Sequence[str]) -> list[str]:
-    """Return the paths, with each folder replaced by the images below it."""
+    """Return the paths, with each folder or zip file replaced by the images below it."""
     files = []
     for path in paths:
-        if not os.path.isdir(path):
+        zipped = path.lower().endswith(".zip") and os.path.isfile(path)
+        if not (zipped or os.path.isdir(path)):
             files.append(path)
             continue
-        found = list(image_files.files_in(path))
+        found = list(image_files.files_in(archives.unpacked(Path(path)) if zipped else path))
         if not (images := list(filter(image_files.is_image, found))):
             raise FileError(f"{path} holds no images. Give image files, or a folder of them.")
         others = image_files.kinds_of(itertools.filterfalse(image_files.is_image, found))
@@ -51,17 +54,37 @@ def files_at(paths: Sequence[str]) -> list[str]:
 
 def answers(classifier: Classifier, files: Sequence[str]) -> Iterator[Answer]:
     """Yield an answer for each image, and for each row of any other file, in their order."""
-    for are_tables, paths in itertools.groupby(files, holds_rows):
+    for are_tables, group in itertools.groupby(files, holds_rows):
+        paths = list(group)
         if are_tables:
             for path in paths:
                 samples = unlabelled(path, classifier._description)
-                for row, (prediction, remark) in enumerate(_predicted(classifier, samples), 1):
+                for row, (prediction, remark) in enumerate(_outcomes(classifier, samples), 1):
                     yield Answer(path, row, prediction, remark, samples)
         else:
-            yield from _for_images(classifier, list(paths))
+            outcomes = _outcomes(classifier, unlabelled(paths, classifier._description))
+            yield from (Answer(path, None, *outcome) for path, outcome in zip(paths, outcomes, strict=True))
 
 
-def _predicted(classifier: Classifier, samples: Samples) -> Iterator[tuple[Array | None, str]]:
+def _outcomes(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
+    """Yield each sample's outcome. Files are checked only once one has failed, as that decodes them twice."""
+    preparation, done = classifier._preparation, 0
+    try:
+        for outcome in _predicted(classifier, samples):
+            yield outcome
+            done += 1
+    except FileError:
+        if (rest := samples.take(slice(done, None))).files is None or not isinstance(preparation, Images):
+            raise
+        errors = image_files.errors_of(rest.files.tolist(), preparation.shape[0], preparation.decoding)
+        if not any(errors):
+            raise
+        others = _outcomes(classifier, rest.take(np.array([not error for error in errors])))
+        for error in errors:
+            yield (None, error) if error else next(others)
+
+
+def _predicted(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
     remarks = None
     for batch in classifier._predictions(samples):
         remarks = remarks or iter(classifier._preparation.remarks(samples))
@@ -69,21 +92,3 @@ def _predicted(classifier: Classifier, samples: Samples) -> Iterator[tuple[Array
         for prediction, defined in zip(batch, finite, strict=True):
             remark = next(remarks)
             yield (prediction, remark) if defined else (None, OVERFLOW)
-
-
-def _for_images(classifier: Classifier, paths: list[str]) -> Iterator[Answer]:
-    """Files are checked one by one only once one has failed, as that decodes each of them twice."""
-    preparation, done = classifier._preparation, 0
-    try:
-        for path, answer in zip(paths, _predicted(classifier, unlabelled(paths, classifier._description)), strict=True):
-            yield Answer(path, None, *answer)
-            done += 1
-    except FileError:
-        assert isinstance(preparation, Images)
-        errors = image_files.errors_of(rest := paths[done:], preparation.shape[0], preparation.decoding)
-        if not any(errors):
-            raise
-        readable = [path for path, error in zip(rest, errors, strict=True) if not error]
-        others = _for_images(classifier, readable)
-        for path, error in zip(rest, errors, strict=True):
-            yield Answer(path, None, None, error) if error else next(others)

@@ -36,10 +36,15 @@ class Settings(msgspec.Struct, frozen=True):
     recipe: Recipe
     description: Description
     warnings: tuple[str, ...] = ()
+    precision_by_device: bool = False  # The user named none, so each device that the run goes on with gets its own.
 
     def __post_init__(self) -> None:
         if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
             raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
+
+    def kept_recipe(self) -> Recipe:
+        """Return the choices that hold when the run is resumed."""
+        return msgspec.structs.replace(self.recipe, precision=None) if self.precision_by_device else self.recipe
 
 
 class _SettingsOfVersion1(msgspec.Struct, frozen=True):

@@ -14,6 +14,7 @@ from minidl.training import run_folder
 from minidl.training.description import Description
 
 CHOSEN_ON_HELD_OUT = "this run's epoch was chosen on its held-out samples, so their score is too high."
+ALL_TRAINED_ON = "all these samples were trained on, so the score says nothing of new ones."
 
 
 class Chosen(NamedTuple):
@@ -31,13 +32,13 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         _require_columns(data, description)
         samples, origin = data.held_out, f"the held-out part of {data.origin}"
         own = data._fingerprint == description.fingerprint and data._seed in (None, description.seed)
-        kept_apart = own
+        kept_apart = own and not data._only_copies_held_out
     else:
         found = _own_data(description, run) if data is None else _read(data, description, label, skip_damaged)
         samples, origin = found.held_out or found.training, f"the held-out part of {found.origin}"
         own = data is None or sources.fingerprint(found, description.began_in) == description.fingerprint
-        if kept_apart := own and found.held_out is None:
-            samples = samples.take(set_aside(samples, description.seed, version=description.began_in))
+        if kept_apart := own and (found.held_out is None or description.split):
+            samples = found.training.take(set_aside(found.training, description.seed, version=description.began_in))
         elif found.held_out is None:
             origin = f"all of {found.origin}"
     doubts: tuple[str, ...] = (CHOSEN_ON_HELD_OUT,) * (own and description.chosen_on_held_out)
@@ -51,9 +52,7 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         copies = f"{trained_on.sum():,} of these samples are copies of training samples, so the score is too high."
         return Chosen(samples, origin, 0, (*doubts, copies))
     if trained_on.all():
-        return Chosen(
-            samples, origin, 0, ("all these samples were trained on, so the score says nothing of new ones.",)
-        )
+        return Chosen(samples, f"{origin}, which the model was trained on", 0, (ALL_TRAINED_ON,))
     if trained_on.any():
         samples, origin = samples.take(~trained_on), f"what was not trained on of {origin.removeprefix('all of ')}"
     return Chosen(samples, origin, int(trained_on.sum()), doubts)
@@ -102,6 +101,6 @@ def _seen_again(description: Description, run: Path) -> Seen | None:
     except FileError:
         return None
     training = found.training
-    if found.held_out is None:
+    if found.held_out is None or description.split:
         training = training.take(~set_aside(training, description.seed, version=description.began_in))
     return Seen.of(training, found.validation)

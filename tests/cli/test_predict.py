@@ -98,3 +98,14 @@ def test_masks_are_written_at_each_images_own_size_and_replace_no_file(command):
         with Image.open(f"masks/{name}") as mask:
             np.testing.assert_array_equal(mask, halves * 255)
     assert "is there already" in command("predict run all/images --out all/masks", 1, "pixelwise").err
+
+
+def test_a_row_whose_image_is_missing_and_a_zip_of_images_get_their_answers(command):
+    files = sorted(write_pictures(Path("all"), count=9).glob("*/*"))
+    Path("a.csv").write_text("\n".join(["file,label", *(f"{file},{file.parent.name}" for file in files)]))
+    command("train a.csv --epochs 1 --out run")
+    files[1].unlink()
+    assert "1 of 9 samples got no prediction" in command("predict run a.csv --out out.csv", status=1).err
+    assert [bool(row["prediction"]) for row in rows("out.csv")] == [True, False, *[True] * 7]
+    shutil.make_archive("new", "zip", "all")
+    assert len(command("predict run new.zip").out.splitlines()) == 8

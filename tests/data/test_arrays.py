@@ -125,3 +125,9 @@ def test_cifar_10s_batches_are_read_and_checked(tmp_path):
         (tmp_path / "test_batch.bin").write_bytes(content)
         with pytest.raises(FileError, match=message):
             md.data.load(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(6, 8, 12), (8, 12, 6)])
+def test_images_may_have_many_bands_first_or_last(shape):
+    images = np.random.default_rng(0).random((10, *shape))
+    assert md.data.load((images, np.arange(10) % 2)).training.inputs.shape[1:] == (6, 8, 12)

@@ -43,3 +43,8 @@ def test_copies_are_found_among_more_images_than_are_compared_at_once(monkeypatc
         np.concatenate([originals, originals + generator.integers(0, 4, originals.shape, np.uint8)])
     )
     np.testing.assert_array_equal(found, np.tile(np.arange(500), 2))
+
+
+def test_copies_of_a_texture_with_little_contrast_are_found(tmp_path):
+    textures = [Image.fromarray(each) for each in np.random.default_rng(0).integers(100, 156, (16, 72, 96), np.uint8)]
+    np.testing.assert_array_equal(copies.families(saved(tmp_path, textures * 2)), np.tile(np.arange(16), 2))

@@ -1,3 +1,4 @@
+import shutil
 import zipfile
 
 import numpy as np
@@ -68,3 +69,18 @@ def test_a_zip_is_unpacked_only_into_its_own_folder_and_within_limits(tmp_path, 
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(FileError, match=r"cannot unpack .*a\.zip"):
         md.data.load(path)
+
+
+@pytest.mark.parametrize("layout", ["pets/{}", "pets/pets/{}", "{0}/{0}"])
+def test_folders_round_the_data_are_looked_through(tmp_path, layout):
+    for part, count in (("train", 9), ("test", 3)):
+        write_pictures(tmp_path / "all" / layout.format(part), count=count, seed=count)
+    (tmp_path / "all/README.txt").touch()
+    for source in (tmp_path / "all", shutil.make_archive(tmp_path / "all", "zip", tmp_path / "all")):
+        found = read(source)
+        assert (found.training.class_names, len(found.training), len(found.held_out)) == (("cat", "dog", "fox"), 9, 3)
+
+
+def test_the_only_folder_is_a_class_if_the_model_knows_it(tmp_path):
+    write_pictures(tmp_path, names=("cat/a", "cat/b", "cat/c"), count=3)
+    assert read(tmp_path, classes=("cat", "dog")).training.class_names == ("cat",)

@@ -60,6 +60,14 @@ def test_a_run_keeps_the_split_of_a_data_set_that_had_its_own_seed():
         trained(md.data.load((images, labels)), resume=True)
 
 
+def test_an_exported_model_of_grey_images_says_how_to_read_them():
+    images, labels = stripes(30)
+    classifier = trained(([Image.fromarray(image) for image in images], labels))
+    assert "read_image(path, (8, 12), grey=True)" in classifier._preparation.explanation()
+    Image.fromarray(images[0]).save("a.png")
+    np.testing.assert_allclose(md.data.read_image("a.png", (8, 12), grey=True), images[:1] / 255, rtol=1e-6)
+
+
 def test_an_export_never_replaces_the_weights():
     classifier = trained(stripes(30))
     before = (best := Path("run/best.safetensors")).read_bytes()

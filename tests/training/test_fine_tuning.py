@@ -5,6 +5,7 @@ import minidl as md
 from minidl import training
 from minidl.training import run_folder
 from minidl.training.keeper import Keeper
+from minidl.training.preparations import Images
 from tests.data.files import write_pictures
 
 
@@ -72,3 +73,13 @@ def test_a_gpu_trains_on_images_in_bf16_unless_told_otherwise(tmp_path, device, 
     fit(write_pictures(tmp_path / "pictures", count=9), "dense", epochs=1, device=device, precision=asked, verbose=True)
     on_gpu = str(device).startswith("cuda") and "bf16" in md.device(device).precisions
     assert f", {'bf16' if on_gpu and not asked else 'fp32'}, " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("asked", "resumed_in"), [(None, "fp32"), ("bf16", "bf16")])
+def test_a_resumed_run_keeps_only_a_precision_that_was_asked_for(tmp_path, monkeypatch, capsys, asked, resumed_in):
+    folder = write_pictures(tmp_path / "pictures", count=9)
+    with monkeypatch.context() as patch:
+        patch.setattr(Images, "usual_precision", lambda *_: "bf16")  # This stands for a GPU.
+        fit(folder, "dense", epochs=1, device="reference", precision=asked)
+    fit(folder, resume=True, epochs=2, device="reference", verbose=True)
+    assert f", {resumed_in}, " in capsys.readouterr().out

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from minidl import layers, training
+from minidl import data, layers, training
 from minidl.core.errors import FileError
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -19,8 +19,8 @@ def memoriser():
     return layers.Sequential(layers.Flatten(), layers.Dense(64), layers.ReLU(), layers.Dense(2))
 
 
-def fit(data, model=memoriser, out="run", **options):
-    return training.fit(data, model(), out=out, **{"epochs": 10, "batch_size": 64, "device": "reference"} | options)
+def fit(source, model=memoriser, out="run", **options):
+    return training.fit(source, model(), out=out, **{"epochs": 10, "batch_size": 64, "device": "reference"} | options)
 
 
 def printed_accuracy(capsys):
@@ -143,3 +143,28 @@ def test_a_rare_class_is_learnt_and_a_model_that_finds_none_of_it_says_so(capsys
     # Unweighted, the best rule for classes that overlap this much finds 13% of the sick; weighted, it finds 47%.
     classifier = fit((x + [1.6, 0] * (y == "sick")[:, None], y), lambda: layers.Dense(2), "other", lr=0.3)
     assert np.mean(classifier.predict(noise(500, 1, columns=2)[0] + [1.6, 0]).argmax(1) == 0) > 0.3
+
+
+def test_a_test_part_of_nothing_but_copies_gives_way_to_a_split(capsys):
+    x, y = noise(200)
+    np.savez("a.npz", x_train=x, y_train=y, x_test=x[:50], y_test=y[:50])
+    with pytest.warns(UserWarning, match="all the held-out samples are copies"):
+        classifier = fit("a.npz", epochs=1, validate=False)
+    assert "179 training and 21 held-out" in capsys.readouterr().out
+    assert len(classifier.evaluate().labels) == 21
+    assert classifier.evaluate((x[1:], y[1:])).left_out == 178
+
+
+def test_a_test_part_that_repeats_the_validation_part_chooses_no_epoch():
+    x, y = noise(40)
+    np.savez("a.npz", x_train=x[:30], y_train=y[:30], x_val=x[30:], y_val=y[30:], x_test=x[30:], y_test=y[30:])
+    with pytest.warns(UserWarning, match="repeat the validation samples"):
+        dataset = data.load("a.npz")
+    assert (len(dataset.training), dataset.validation, len(dataset.held_out)) == (30, None, 10)
+
+
+def test_a_score_on_nothing_but_training_samples_is_called_a_fit_and_has_no_interval():
+    dataset = data.load(noise(40))
+    result = fit(dataset, epochs=1, verbose=False).evaluate(dataset.training)
+    assert result._lines()[0][0] == "fit"
+    assert (result.interval, result._record()["trained_on"]) == (None, len(dataset.training))

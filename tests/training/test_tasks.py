@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from safetensors.numpy import load_file
 
-from minidl import data, layers, ops, training
+from minidl import Variable, data, layers, ops, training
 from minidl.core.errors import ArgumentError, ShapeError, StateError
 from minidl.training.keeper import Keeper
 
@@ -130,6 +130,20 @@ def test_a_data_set_that_was_loaded_beforehand_gives_a_loss_its_labels_unchanged
         dataset, tagger(), loss=token_loss, out="run", epochs=1, device="reference", verbose=False
     )
     assert classifier.evaluate(dataset).metrics == {"held_out_loss": pytest.approx(lines("run")[0]["held_out_loss"])}
+
+
+def test_tokens_reach_a_model_that_looks_them_up_without_an_embedding():
+    class Lookup(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = Variable(np.zeros((6, 2), "f4"))
+
+        def forward(self, tokens):
+            return ops.take(self.table, tokens[:, 0], 0)
+
+    labels = TOKENS[:, 0] % 2
+    classifier = training.fit((TOKENS, labels), Lookup(), out="run", epochs=1, device="reference", verbose=False)
+    assert classifier.predict(TOKENS).argmax(1).tolist() == labels.tolist()
 
 
 class Recurrent(layers.Layer):

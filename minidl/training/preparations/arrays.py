@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from minidl.core import random
-from minidl.core.device import Device
 from minidl.core.errors import ArgumentError, MinidlError
 from minidl.core.spec import FLOAT32, INT64, UINT8, Array, DType, Shape
 from minidl.data.dataset import Column, Lazy, Samples
@@ -60,7 +59,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
             raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
         values = some_inputs(training)
         shape = values.shape[1:][-2:]
-        if any(isinstance(layer, Embedding) for _, layer in model._named_layers()) and _are_whole(values):
+        if _are_whole(values) and _takes_tokens(model, shape):
             return cls(shape, tokens=True, adam=True)
         if len(shape) == 1 and not _takes(model, shape):  # Each row may be a signal with a single channel.
             shape = next((each for each in ((1, *shape), (*shape, 1)) if _takes(model, each)), shape)
@@ -76,7 +75,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
     def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
         return cls(shape, mean, std)
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer, device: Device) -> Recipe:
+    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         batch_size = recipe.batch_size or batch_size_for(len(training), 128)
         epochs = epochs_for(len(training), batch_size, fewest=10, steps=1000, most=100)
         validate = len(training) >= FEWEST_TO_VALIDATE
@@ -143,11 +142,18 @@ def _are_whole(values: Array) -> bool:
     return bool(((np.abs(values) < 2**24) & (values == np.floor(values))).all())
 
 
-def _takes(model: Layer, shape: Shape) -> bool:
+def _takes_tokens(model: Layer, shape: Shape) -> bool:
+    """Whether the model looks its input up: in an Embedding, or in some other way that floats cannot serve."""
+    if any(isinstance(layer, Embedding) for _, layer in model._named_layers()):
+        return True
+    return not _takes(model, shape) and _takes(model, shape, INT64)
+
+
+def _takes(model: Layer, shape: Shape, dtype: DType = FLOAT32) -> bool:
     """Whether the model can run on samples of this shape. It is tried on a copy, which leaves no trace."""
     initialisations = random.state.initialisations
     try:
-        copy.deepcopy(model).setup(shape)
+        copy.deepcopy(model).setup(shape, dtype=dtype)
     except (MinidlError, ValueError):  # A forward method that unpacks its input's shape raises the second.
         return False
     finally:

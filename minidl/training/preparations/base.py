@@ -39,7 +39,7 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
     def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
         raise NotImplementedError
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer, device: Device) -> Recipe:
+    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         """Return the recipe with defaults for whatever the user left open."""
         raise NotImplementedError
 
@@ -63,6 +63,10 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
         return [""] * len(samples)
 
     # These train.
+
+    def usual_precision(self, device: Device) -> str:
+        """Return the precision to train in on this device, unless the user names one."""
+        return "fp32"
 
     def for_training(self, samples: Samples, recipe: Recipe) -> Samples:
         return self.conformed(samples)

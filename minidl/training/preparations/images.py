@@ -62,8 +62,11 @@ class Images(Preparation, frozen=True, tag="images"):
     def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
         return cls(shape, eight_bit, mean, std, images.FIRST_RELEASE)
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer, device: Device) -> Recipe:
-        return image_defaults.suited(recipe, training, model, self.shape, device)
+    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
+        return image_defaults.suited(recipe, training, model, self.shape)
+
+    def usual_precision(self, device: Device) -> str:
+        return "bf16" if device.asynchronous and "bf16" in device.precisions else "fp32"
 
     def conformed(self, samples: Samples) -> Samples:
         if (samples.inputs.dtype == UINT8) != self.eight_bit and not self.decoding.value_range:
@@ -152,7 +155,7 @@ class Images(Preparation, frozen=True, tag="images"):
     def explanation(self) -> str:
         values = "values as in the training data"
         if self.eight_bit:
-            options = ", crop=True" * (self.decoding.fit == "crop")
+            options = ", grey=True" * (self.shape[0] == 1) + ", crop=True" * (self.decoding.fit == "crop")
             options += f", value_range={self.decoding.value_range}" * bool(self.decoding.value_range)
             values = f"pixels in [0, 1], as minidl.data.read_image(path, {self.shape[1:]}{options}) gives them"
         return f"float32 (batch, {', '.join(map(str, self.shape))}), {values}"

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 
 from minidl import ops
-from minidl.core.device import Device
 from minidl.core.errors import ArgumentError
 from minidl.core.spec import FLOAT32, UINT8, Shape
 from minidl.core.tensor import Tensor
@@ -70,7 +69,7 @@ class Table(Preparation, frozen=True, tag="table"):
         scales = (Scale(*each) for each in zip(mean, std, strict=True))
         return cls(shape, tuple(Feature(name, "number", scales=(s,)) for name, s in zip(columns, scales, strict=True)))
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer, device: Device) -> Recipe:
+    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         """The default network is kept from overfitting by its penalty. Any other needs its epoch chosen."""
         count, is_default = len(training), isinstance(model, TableNetwork)
         largest = 128 if count < 20_000 else 256 if count < 200_000 else 512

@@ -24,7 +24,7 @@ class Regression(Task, frozen=True, tag="regression"):
 
     headline: ClassVar[str] = "r2"
     guess: ClassVar[str] = "always guessing the mean"
-    advice: ClassVar[str] = "Make its last layer give one value for each quantity."
+    advice: ClassVar[str] = "Make its last layer give one value for each quantity, or give fit a loss of your own."
 
     centre: tuple[float, ...] = (0.0,)
     spread: tuple[float, ...] = (1.0,)
