@@ -124,7 +124,8 @@ class Encoder(Layer):
 
     def __init__(self, features: Sequence[Feature], bounded: bool) -> None:
         super().__init__()
-        numbers, ramps, flags, categories = [], [], [], []
+        # An input is listed as its group, the column that it is computed from, and the constants that it needs.
+        numbers, ramps, flags, categories = (list[Floats]() for _ in range(4))
         group = 0
         for column, feature in enumerate(features):
             flags += [(group, column, feature.missing)] * (feature.missing > 0)

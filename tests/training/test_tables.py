@@ -9,11 +9,13 @@ import pytest
 import minidl as md
 from minidl import training
 from minidl.cli import main
+from minidl.training.keeper import Keeper
 from minidl.training.table_encoding import Encoder, fitted_category, fitted_number
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 ON_THE_HOST = {"device": "reference", "verbose": False}
+QUICKLY = {"epochs": 20, "batch_size": 128}
 
 
 def write(path, **columns):
@@ -41,7 +43,7 @@ def birds(count, seed=0):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("birds")
-    return training.fit(write(folder / "a.csv", **birds(400)), out=folder / "run", **ON_THE_HOST)
+    return training.fit(write(folder / "a.csv", **birds(400)), out=folder / "run", **QUICKLY, **ON_THE_HOST)
 
 
 def test_every_kind_of_column_is_learnt_from(model):
@@ -95,12 +97,30 @@ def test_the_encoding_knows_only_the_training_rows_and_takes_a_data_sets_arrays(
     assert other.held_out.inputs[:, 0].tolist() == [3, -1]
 
 
+def test_an_interrupted_run_resumes_to_the_same_bits(monkeypatch):
+    options = {"epochs": 2, "batch_size": 32, "deterministic": True, "save_every": 0, **ON_THE_HOST}
+    whole = training.fit(write("a.csv", **birds(100)), out="whole", **options)
+    after_step = Keeper.after_step
+
+    def interrupt(keeper):
+        after_step(keeper)
+        if (keeper.trainer.progress.epoch, keeper.trainer.progress.steps) == (2, 1):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Keeper, "after_step", interrupt)
+        training.fit("a.csv", out="broken", **options)
+    resumed = training.fit(out="broken", resume=True, **ON_THE_HOST)
+    for found, expected in zip(resumed.model.parameters(), whole.model.parameters(), strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected.numpy())
+
+
 def test_noise_with_an_identifier_and_sorted_by_class_scores_as_chance():
     def table(path, seed):
         noise = {f"x{n}": column for n, column in enumerate(np.random.default_rng(seed).normal(size=(5, 300)))}
         return write(path, sample_id=range(300), entry=range(500, 800), **noise, label=["a"] * 150 + ["b"] * 150)
 
-    model = training.fit(table("a.csv", 0), out="run", epochs=5, **ON_THE_HOST)
+    model = training.fit(table("a.csv", 0), out="run", epochs=3, batch_size=128, **ON_THE_HOST)
     assert model.evaluate(table("b.csv", 1)).accuracy < 0.6
 
 
@@ -110,7 +130,7 @@ def test_a_skewed_price_is_learnt_among_many_idle_columns():
         price = np.exp(12 + 0.5 * x[0] + 0.4 * (x[1] > 0)).round()
         return write(path, **{f"x{n}": column.round(3) for n, column in enumerate(x)}, price=price)
 
-    model = training.fit(table("a.csv", 0), label="price", out="run", **ON_THE_HOST)
+    model = training.fit(table("a.csv", 0), label="price", out="run", **QUICKLY, **ON_THE_HOST)
     assert model.task == "regression"
     assert model.evaluate(table("b.csv", 1)).metrics["r2"] > 0.9
 

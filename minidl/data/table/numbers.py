@@ -75,9 +75,10 @@ class Numbers:
         return set(np.unique(self._marks[self.doubtful]).tolist())
 
     def decimal_marks(self) -> set[str]:
-        """Return the marks that the column shows to be decimal ones."""
+        """Return the marks that the column shows to be decimal ones, but for a rare slip."""
         only = {".": np.isnan(self._with_comma), ",": np.isnan(self._with_point)}
-        return {mark for mark, texts in only.items() if (texts & self.readable).any()}
+        counts = {mark: self.cells.rows(texts & self.readable) for mark, texts in only.items()}
+        return {mark for mark, count in counts.items() if count > sum(counts.values()) / 20}
 
     def mark_implied_by_whole_numbers(self) -> str:
         """Return the decimal mark if 950 and 1,200 are both common: no format gives three decimals to only some."""
@@ -97,7 +98,7 @@ class Numbers:
     def values(self, decimal: str, unit: str = "") -> Array:
         """Return each text's number. It is NaN if the text is none, has another unit, or needs an unknown `decimal`."""
         first, second = (self._with_comma, self._with_point) if decimal == "," else (self._with_point, self._with_comma)
-        values = np.where(np.isnan(first), second, first)
+        values: Array = np.where(np.isnan(first), second, first)
         if unit:
             values[(self._units != "") & (self._units != unit)] = np.nan
         return values if decimal else np.where(self.doubtful, np.nan, values)

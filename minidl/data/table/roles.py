@@ -57,7 +57,7 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
             if not grouped:
                 _warn_of_groups(reader.sheet.origin, name, numbers)
             return Guess("identifier", "by its name")
-        if is_numeric and _numbers_the_rows(numbers) and not _NAMES_A_TIME.fullmatch(words):
+        if is_numeric and _numbers_the_rows(numbers, is_first=position == 0) and not _NAMES_A_TIME.fullmatch(words):
             return Guess("identifier", "it numbers the rows")
         is_numeric &= not (_NAMES_A_CODE.fullmatch(words) or _NAMES_AN_ID.fullmatch(words))
     if is_numeric and not _has_several_units(reader, position, numbers):
@@ -109,15 +109,16 @@ def _warn_of_groups(origin: str, name: str, numbers: Numbers) -> None:
         )
 
 
-def _numbers_the_rows(numbers: Numbers) -> bool:
+def _numbers_the_rows(numbers: Numbers, is_first: bool) -> bool:
     """Whether whole numbers count up, in any order or with restarts, as no measurement does."""
     values: Array = numbers.values(".")[numbers.cells.codes]
     distinct = np.unique(values[~np.isnan(values)])
     if len(distinct) < FEW or numbers.units():
         return False
-    if len(distinct) >= 0.95 * len(values) and (np.median(np.diff(distinct)) == 1 or (np.diff(values) > 0).all()):
+    steps, gap = np.diff(values), np.median(np.diff(distinct))
+    # A population also grows from row to row, but in long steps, and it does not come first.
+    if len(distinct) >= 0.95 * len(values) and (gap == 1 or ((steps > 0).all() and (is_first or gap <= 10))):
         return True
-    steps = np.diff(values)
     return len(distinct) >= len(values) / 4 and bool(np.mean(steps[steps != 0] == 1) >= 0.9)
 
 

@@ -65,6 +65,15 @@ def test_whole_numbers_beside_grouped_ones_show_that_the_mark_is_for_thousands(t
     assert column(tmp_path, [f"{age * 20:,}" for age in AGES])[1].tolist() == (AGES * 20).tolist()
 
 
+def test_one_slip_of_the_decimal_mark_casts_no_doubt_on_the_rest(tmp_path):
+    assert column(tmp_path, ["5,5", "64.125", *(AGES + 0.5)])[1][:2].tolist() == [5.5, 64.125]
+
+
+def test_a_quantity_that_grows_from_row_to_row_is_no_identifier(tmp_path):
+    rows = (f"{1900 + n},{count},{'ab'[n % 2]}\n" for n, count in enumerate(np.cumsum(AGES)))
+    assert [each.role for each in read(tmp_path, "year,cars,label\n" + "".join(rows)).columns[:2]] == ["number"] * 2
+
+
 def test_two_letters_keep_their_case(tmp_path):
     assert column(tmp_path, ["AA", "Aa", "aa", "Aa"])[1].tolist() == [0, 1, 2, 1]
 
