@@ -3,7 +3,6 @@
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 
 import minidl as md
 from minidl.core import tree
@@ -11,6 +10,8 @@ from tests.support.arrays import assert_close
 
 
 def in_runtime(path, *inputs):
+    import onnxruntime  # Importing it crashes under QEMU, where the tests that do not need it still run.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
