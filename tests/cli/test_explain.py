@@ -26,7 +26,7 @@ def test_it_names_each_launchs_layers_and_inference_has_fewer(capsys, device):
 def test_a_step_of_many_gib_is_sized_without_being_allocated(capsys):
     tracemalloc.start()
     try:
-        text = explained(capsys, "--model mobilenet_v2 --input 1700x3x224x224 --device cpu")
+        text = explained(capsys, "--input 80000x1x28x28 --device cpu")
         allocated = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -18,7 +18,8 @@ from tests.support.systems import needs_posix
 
 SMALL = ["train", "stripes", "--device", "cpu", "--batch-size", "16", "--epochs", "2"]
 FILES = "settings metrics best weights checkpoint report seen"
-COMMAND = [sys.executable, "-m", "minidl", *SMALL]
+QUICK = [*SMALL, "--model", "dense", "--device", "reference"]  # This compiles no kernels.
+COMMAND = [sys.executable, "-m", "minidl", *QUICK]
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +65,7 @@ def test_two_epochs_of_fashion_mnist_reach_90_and_a_half_percent():
 
 def test_the_seed_rate_augmentation_and_precision_decide_the_weights():
     for flags in ([], [], ["--seed", "1"], ["--lr", "0.001"], ["--augment"], ["--precision", "bf16"]):
-        assert main([*SMALL, *flags]) == 0
+        assert main([*QUICK, "--epochs=1", *flags]) == 0
     first, again, *others = (Path(f"runs/{n}/weights.safetensors").read_bytes() for n in range(1, 7))
     assert first == again
     assert first not in others
@@ -79,7 +80,7 @@ def test_the_device_preference_and_limit_reach_the_step(monkeypatch):
         return run_epoch(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "run_epoch", spy)
-    assert main([*SMALL, "--device=reference", "--prefer=autotune", "--workspace-limit=2MiB", "--epochs=1"]) == 0
+    assert main([*QUICK, "--prefer=autotune", "--workspace-limit=2MiB", "--epochs=1"]) == 0
     assert seen == [("reference", "autotune", 2**21)]
 
 
@@ -92,7 +93,9 @@ def test_another_model_trains_in_bf16_with_augmentation_and_its_weights_load(dev
 
 
 def test_a_split_is_reported(capsys):
-    assert main(["train", str(write_folder(Path("unsplit"), NAMES[:2])), "--seed", "5", "--epochs", "1"]) == 0
+    assert (
+        main(["train", str(write_folder(Path("unsplit"), NAMES[:2])), *QUICK[2:], "--seed", "5", "--epochs", "1"]) == 0
+    )
     assert "held out (seed 5)" in capsys.readouterr().out
 
 

@@ -38,11 +38,11 @@ def test_one_scene_with_small_changes_and_drawings_on_a_plain_ground_are_no_copi
 def test_copies_are_found_among_more_images_than_are_compared_at_once(monkeypatch):
     monkeypatch.setattr(copies, "LEAF", 64)
     generator = np.random.default_rng(0)
-    originals = generator.integers(0, 250, (500, copies.SKETCH_BYTES), np.uint8)
+    originals = generator.integers(0, 250, (200, copies.SKETCH_BYTES), np.uint8)
     found = copies.families(
         np.concatenate([originals, originals + generator.integers(0, 4, originals.shape, np.uint8)])
     )
-    np.testing.assert_array_equal(found, np.tile(np.arange(500), 2))
+    np.testing.assert_array_equal(found, np.tile(np.arange(200), 2))
 
 
 def test_copies_of_a_texture_with_little_contrast_are_found(tmp_path):

@@ -9,10 +9,7 @@ from minidl import layers, training
 from minidl.core.errors import ArgumentError, FileError, ShapeError
 from tests.data.files import stripes, write_pictures, write_table
 
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def trained(data, out="run", **options):

@@ -8,14 +8,11 @@ from minidl.training.keeper import Keeper
 from minidl.training.preparations import Images
 from tests.data.files import write_pictures
 
-
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def fit(data, *model, out="run", **options):
-    return training.fit(data, *model, **{"out": out, "device": "cpu", "verbose": False} | options)
+    return training.fit(data, *model, **{"out": out, "device": "reference", "verbose": False} | options)
 
 
 class Pretrained(md.layers.Layer):
@@ -80,6 +77,6 @@ def test_a_resumed_run_keeps_only_a_precision_that_was_asked_for(tmp_path, monke
     folder = write_pictures(tmp_path / "pictures", count=9)
     with monkeypatch.context() as patch:
         patch.setattr(Images, "usual_precision", lambda *_: "bf16")  # This stands for a GPU.
-        fit(folder, "dense", epochs=1, device="reference", precision=asked)
-    fit(folder, resume=True, epochs=2, device="reference", verbose=True)
+        fit(folder, "dense", epochs=1, precision=asked)
+    fit(folder, resume=True, epochs=2, verbose=True)
     assert f", {resumed_in}, " in capsys.readouterr().out

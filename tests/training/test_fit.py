@@ -24,9 +24,7 @@ DATA = md.data.load(stripes(49), held_out=stripes(12, seed=1))
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 def linear():

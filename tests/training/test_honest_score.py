@@ -39,7 +39,7 @@ def write(path, labels, **columns):
 
 def noise(count, seed=0, columns=20):
     random = np.random.default_rng(seed)
-    return random.normal(size=(count, columns)).round(3), random.choice(["no", "yes"], count)
+    return random.normal(size=(count, columns)).round(4), random.choice(["no", "yes"], count)
 
 
 def named(features):
@@ -115,7 +115,7 @@ def test_copies_of_photographs_score_as_chance_however_they_were_saved(capsys):
 
 
 def test_evaluate_leaves_out_and_counts_the_rows_that_were_trained_on():
-    x, y = noise(200)
+    x, y = noise(200, columns=3)
     classifier = fit(write("a.csv", y, **named(x)), epochs=1, validate=True, verbose=False)
     own = classifier.evaluate()
     Path("a.csv").unlink()

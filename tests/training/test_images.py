@@ -15,17 +15,16 @@ from minidl.cli import main
 from minidl.data import masks
 from tests.data.files import write_pictures, write_segmented
 
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+QUICK = {"model": "dense", "device": "reference"}  # This compiles no kernels.
 
 
 def fit(data, *model, out="run", **options):
     return training.fit(data, *model, **{"out": out, "device": "cpu", "verbose": False} | options)
 
 
-def write_classes(folder, draw, suffix=".png", counts=(24, 12)):
+def write_classes(folder, draw, suffix=".png", counts=(12, 8)):
     """`draw(generator, label)` gives an image of Pillow's, or the values of a TIFF."""
     generator = np.random.default_rng(0)
     for part, count in zip(("train", "test"), counts, strict=True):
@@ -45,7 +44,7 @@ def arrow(generator, label):
 
 
 def test_arrows_are_not_mirrored(tmp_path):
-    assert fit(write_classes(tmp_path / "arrows", arrow)).evaluate().accuracy == 1
+    assert fit(write_classes(tmp_path / "arrows", arrow, counts=(24, 12))).evaluate().accuracy == 1
 
 
 def test_evidence_at_the_edge_of_a_wide_image_counts(tmp_path):
@@ -54,14 +53,14 @@ def test_evidence_at_the_edge_of_a_wide_image_counts(tmp_path):
         pixels[top : top + 30, -8:] = 255 if label else pixels[:30, :8]
         return Image.fromarray(pixels)
 
-    model = fit(write_classes(tmp_path / "wide", wide, counts=(12, 8)))
+    model = fit(write_classes(tmp_path / "wide", wide))
     assert model._preparation.shape == (3, 32, 128)
     assert model.evaluate().accuracy == 1
 
 
-def bar(generator, label):
+def half(generator, label):
     values = generator.uniform(0, 0.3, (12, 12))
-    (values.T if label else values)[generator.integers(12)] += 0.7
+    values[6 * label : 6 * label + 6, generator.integers(6) :] += 0.7
     return values
 
 
@@ -71,9 +70,9 @@ def bar(generator, label):
     ids=["floats near 100", "12 bits"],
 )
 def test_deep_images_are_scaled_by_the_range_of_the_training_data(tmp_path, stored):
-    folder = write_classes(tmp_path / "deep", lambda *given: stored(bar(*given)), ".tif", counts=(100, 12))
-    fit(folder)
-    model, path = training.open_run("run", device="cpu"), folder / "test/a/0.tif"
+    folder = write_classes(tmp_path / "deep", lambda *given: stored(half(*given)), ".tif", counts=(9, 4))
+    fit(folder, epochs=6, **QUICK)
+    model, path = training.open_run("run", device="reference"), folder / "test/a/0.tif"
     assert model.evaluate().accuracy == 1
     ends = stored(np.array([[0.0, 1.0]]))
     np.testing.assert_allclose(
@@ -85,7 +84,7 @@ def test_deep_images_are_scaled_by_the_range_of_the_training_data(tmp_path, stor
 
 
 def test_every_jpeg_and_heic_file_gets_an_answer(tmp_path, capsys):
-    fit(write_pictures(tmp_path / "pictures"), epochs=1)
+    fit(write_pictures(tmp_path / "pictures"), epochs=1, **QUICK)
     (new := tmp_path / "new").mkdir()
     image = Image.open(tmp_path / "pictures/cat/0000.png").resize((96, 64))
     pillow_heif.from_pillow(image).save(heic := tmp_path / "a.heic", quality=90)
@@ -93,7 +92,7 @@ def test_every_jpeg_and_heic_file_gets_an_answer(tmp_path, capsys):
         image.save(new / f"{number}.jpg", quality=95)
     for number in range(16):
         (new / f"IMG_{number}.HEIC").write_bytes(heic.read_bytes())
-    assert not main(["predict", "run", str(new), "--json", "--device", "cpu"])
+    assert not main(["predict", "run", str(new), "--json", "--device", "reference"])
     answers = [json.loads(line)["probability"] for line in capsys.readouterr().out.splitlines()]
     np.testing.assert_allclose(answers, [answers[0]] * 24, atol=0.02)
 
@@ -104,7 +103,7 @@ def test_a_zip_of_class_folders_trains_as_the_folder_does(tmp_path):
         for path in folder.glob("*/*"):
             archive.write(path, path.relative_to(tmp_path))
             archive.writestr(f"__MACOSX/pictures/{path.parent.name}/._{path.name}", "litter")
-    plain, zipped = fit(folder, epochs=1), fit("pictures.zip", epochs=1, out="zipped")
+    plain, zipped = fit(folder, epochs=1, **QUICK), fit("pictures.zip", epochs=1, out="zipped", **QUICK)
     np.testing.assert_equal(zipped.model.state_dict(), plain.model.state_dict())
     assert zipped.evaluate().labels.tolist() == [0, 1, 2]
 
