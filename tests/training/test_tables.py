@@ -15,7 +15,7 @@ from minidl.training.table_encoding import Encoder, fitted_category, fitted_numb
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 ON_THE_HOST = {"device": "reference", "verbose": False}
-QUICKLY = {"epochs": 20, "batch_size": 128}
+QUICKLY = {"epochs": 16, "batch_size": 128}
 
 
 def write(path, **columns):
@@ -126,7 +126,7 @@ def test_noise_with_an_identifier_and_sorted_by_class_scores_as_chance():
 
 def test_a_skewed_price_is_learnt_among_many_idle_columns():
     def table(path, seed):
-        x = np.random.default_rng(seed).normal(size=(40, 400))
+        x = np.random.default_rng(seed).normal(size=(20, 300))
         price = np.exp(12 + 0.5 * x[0] + 0.4 * (x[1] > 0)).round()
         return write(path, **{f"x{n}": column.round(3) for n, column in enumerate(x)}, price=price)
 

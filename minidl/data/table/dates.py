@@ -32,15 +32,19 @@ class Dates:
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
         self._day_first, self._month_first = np.full((2, len(cells.texts)), np.nan)
-        chosen = np.flatnonzero(matches(cells.texts, r".{0,30}\d.{0,40}"))
-        parts = pc.extract_regex(pc.utf8_lower(cells.texts.take(chosen)), _MOMENT)
+        chosen = np.flatnonzero(matches(cells.texts, r".*\d.*"))
+        if len(chosen):
+            self._read(chosen)
+        self.readable: Array = ~(np.isnan(self._day_first) & np.isnan(self._month_first))
+        self.doubtful: Array = np.abs(self._day_first - self._month_first) > 0
+
+    def _read(self, chosen: Array) -> None:
+        parts = pc.extract_regex(pc.utf8_lower(self.cells.texts.take(chosen)), _MOMENT)
         chosen, parts = chosen[parts.is_valid().to_numpy(zero_copy_only=False)], parts.drop_null()
         if len(chosen):
             dates = parts.field("date").dictionary_encode()
             days = np.array([_days(text) for text in dates.dictionary.to_pylist()])[dates.indices.to_numpy()]
             self._day_first[chosen], self._month_first[chosen] = days.T + _time_of_day(parts)
-        self.readable: Array = ~(np.isnan(self._day_first) & np.isnan(self._month_first))
-        self.doubtful: Array = np.abs(self._day_first - self._month_first) > 0
 
     def orders(self) -> set[str]:
         """Return what the column shows to come first: "day", "month", both or neither."""

@@ -11,7 +11,7 @@ from minidl.data.table.cells import Cells, matches
 
 _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # A unit that touches its number must be a known one, since `1A` and `11th` are codes.
-_UNIT = r" ?(?:\p{Sc}|%|‰|° ?[CF]?|[kmcμn]?[gmls]|m[L23]|h|min|lbs?|oz|ft|in)| \p{L}[\p{L}/23]{0,11}\.?"
+_UNIT = r" ?(?:\p{Sc}|%|‰|° ?[CF]?|[kmcμn]?[gmls]|m[L23]|h|min|lbs?|oz|ft|in)| [A-Za-zÀ-ӿ][A-Za-zÀ-ӿ/23]*\.?"
 _AMOUNT = (
     r"^(?P<before>\(?[-+]?)(?P<currency>[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF)? ?(?P<sign>[-+]?)"
     rf"(?P<digits>[\d.,' ]*\d)(?P<exponent>[eE][-+]?\d+)?(?P<unit>{_UNIT})?(?P<after>[-)]?)$"
@@ -30,11 +30,13 @@ class Numbers:
         self._with_point, self._with_comma = np.full((2, len(texts)), np.nan)
         self._units = np.full(len(texts), "", object)
         self._marks = np.full(len(texts), "", "U1")  # This is the mark of a text that can be read in two ways.
-        plain = matches(texts, _PLAIN) & ~matches(texts, r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        plain = matches(texts, _PLAIN)
         self._with_point[plain] = texts.filter(plain).cast(pa.float64()).to_numpy()
         unmarked = plain & ~pc.match_substring(texts, ".").to_numpy(zero_copy_only=False)
         self._with_comma[unmarked] = self._with_point[unmarked]
-        if (others := ~plain & matches(texts, r".{0,6}\p{Nd}.{0,60}")).any():
+        grouped = matches(texts, r"[-+]?[1-9]\d{0,2}\.\d{3}")
+        self._with_comma[grouped], self._marks[grouped] = np.round(self._with_point[grouped] * 1000), "."
+        if (others := ~plain & matches(texts, r".*[\d０-９].*")).any():
             self._read_amounts(np.flatnonzero(others))
         for values in (self._with_point, self._with_comma):
             values[np.abs(values) > np.finfo(FLOAT32).max] = np.nan
@@ -59,7 +61,7 @@ class Numbers:
             bare = pc.replace_substring_regex(joined("digits", "exponent").filter(fits), separators, "")
             values[chosen[fits]] = pc.replace_substring(bare, ",", ".").cast(pa.float64()).to_numpy() * sign[fits]
         units = pc.replace_substring_regex(pc.utf8_lower(joined("currency", "unit")), r" |\.$", "")
-        singular = pc.replace_substring_regex(units, r"(\pL\pL)s$", r"\1")
+        singular = pc.replace_substring_regex(units, r"([a-z]{2})s$", r"\1")
         self._units[chosen] = singular.to_numpy(zero_copy_only=False)
         for mark in ".,":
             self._marks[chosen[matches(digits, rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}")]] = mark

@@ -43,7 +43,7 @@ class Guess(NamedTuple):
 def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Guess:
     """`grouped` says whether the user has named the groups already."""
     name = reader.sheet.names[position]
-    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?=#)", " ", name).replace("#", "no"))).lower()
+    words = _words(name)
     if cells.gaps.all() and (~cells.missing).sum() < 2:
         return Guess("unused", "empty")
     if not name.strip():
@@ -67,6 +67,20 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
         values = reader.dates(position, dates)
         return Guess("date", values.format.first and f"{values.format.first} first", values)
     return _role_of_text(cells)
+
+
+def role_beside_images(origin: str, name: str, cells: Cells, grouped: bool) -> Guess:
+    """No other column is a feature of a table that names images, but an identifier still says which belong together."""
+    if not _is_named_as_an_identifier(_words(name), cells):
+        return Guess("unused")
+    if not grouped:
+        _warn_of_groups(origin, name, Numbers(cells))
+    return Guess("identifier")
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).replace("#", " no")
+    return " ".join(re.findall(r"[^\W_]+", spaced)).lower()
 
 
 def holds_numbers(numbers: Numbers) -> bool:
@@ -153,7 +167,7 @@ def _role_of_text(cells: Cells) -> Guess:
 
 def _case_counts(cells: Cells) -> bool:
     """Whether pairs of letters, such as the genotypes AA, Aa and aa, differ in case too often for it to be a slip."""
-    if not (cells.missing | matches(cells.texts, r"\pL\pL")).all():
+    if not (cells.missing | matches(cells.texts, "[A-Za-z]{2}")).all():
         return False
     commonest = Counter[str]()
     for key, count in zip(cells.keys(), cells.counts.tolist(), strict=True):

@@ -15,8 +15,8 @@ from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, 
 from minidl.data.table import files, is_frame
 from minidl.data.table.cells import Cells
 from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels
-from minidl.data.table.layout import SURVEYED, Sheet, rows_that_are_no_samples
-from minidl.data.table.roles import guess_role
+from minidl.data.table.layout import SURVEYED, Sheet, name_key, rows_that_are_no_samples
+from minidl.data.table.roles import guess_role, role_beside_images
 from minidl.data.table.rows import Rows
 from minidl.data.table.values import Format, Reader, Values
 
@@ -27,7 +27,7 @@ def read(source: Any, reading: Reading) -> Found:
         path, sheet = Path("table"), files.sheet_of_frame(source, f"the {type(source).__name__}")
     else:
         path, sheet = Path(source), files.read_sheet(Path(source), _wanted_names(reading))
-    label_at = label_positions(sheet, reading) if reading.labelled else []
+    label_at = _label_positions(path, sheet, reading) if reading.labelled else []
     rows, notes = _sample_rows(sheet, reading)
     if label_at:
         labels, present = read_labels(Reader(sheet, rows, strict=True), label_at, reading)
@@ -60,6 +60,17 @@ def _wanted_names(reading: Reading) -> list[str]:
     if reading.label is not None:
         return [*names, reading.label, *reading.label.split(",")]
     return [*names, *USUAL_NAMES] if reading.labelled else names
+
+
+def _label_positions(path: Path, sheet: Sheet, reading: Reading) -> list[int]:
+    """Of two columns, one of which names images, the other is the label whatever it is called."""
+    named = {n for n, name in enumerate(sheet.names) if name.strip()}
+    is_open = reading.label is None and not reading.columns and len(named) == 2
+    if is_open and {name_key(sheet.names[n]) for n in named}.isdisjoint(USUAL_NAMES):
+        reader = Reader(sheet, np.arange(len(sheet)), strict=False)
+        if images := _image_role(path, reader, reading, {}):
+            return list(named - images.keys())
+    return label_positions(sheet, reading)
 
 
 def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]]:
@@ -130,11 +141,14 @@ class _Gathering:
         """Take each column that has no fixed role for what it seems to be."""
         columns, has_images, grouped = [], "image" in fixed.values(), "group" in fixed.values()
         for position, name in enumerate(map(str.strip, self.sheet.names)):
-            if position in fixed or has_images:
-                columns.append(Column(name, fixed.get(position, "unused")))
+            if position in fixed:
+                columns.append(Column(name, fixed[position]))
                 continue
             cells = self.reader.cells(position)
-            role, detail, values = guess_role(self.reader, position, cells, grouped)
+            if has_images:
+                role, detail, values = role_beside_images(self.sheet.origin, name, cells, grouped)
+            else:
+                role, detail, values = guess_role(self.reader, position, cells, grouped)
             if values is not None:
                 self.sheet.position(name)  # A feature's name must be its own, or a later file could not be matched.
                 self._add(position, cells, role, values)

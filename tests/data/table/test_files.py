@@ -188,6 +188,14 @@ def test_image_paths_start_at_the_files_folder(tmp_path):
     assert samples.labels.tolist() == [1, 0]
 
 
+def test_beside_images_a_lone_column_is_the_label_and_a_repeated_identifier_suggests_groups(tmp_path):
+    paths = [path.relative_to(tmp_path) for path in sorted(write_pictures(tmp_path / "all", count=6).glob("*/*"))]
+    samples = read(tmp_path, "id,breed\n" + "".join(f"{path},{path.parent.name}\n" for path in paths)).training
+    assert samples.class_names == ("cat", "dog", "fox")
+    with pytest.warns(UserWarning, match="--group 'patient_id'"):
+        read(tmp_path, "file,patient_id,label\n" + "".join(f"{p},P{n // 3},{n % 2}\n" for n, p in enumerate(paths)))
+
+
 def test_a_run_of_the_first_release_finds_the_rows_and_classes_that_it_had(tmp_path):
     (tmp_path / "a.csv").write_text("x,Category,y\n1,1.0,a\n2,NA,b\n3,Mean,\n")
     samples = sources.read(tmp_path / "a.csv", Reading(task="classification", version=1)).training
