@@ -27,7 +27,7 @@ INNER_PLANS = 8  # for each packing. Under a tight limit every plan offered is b
 MOST_THREADS = 256
 PIECE_BYTES = 16
 TILE_PIECES = 4096
-MOST_STAGED = 6144  # elements, each of which passes through a register
+MOST_STAGED = 3600  # elements, each of which passes through a register. With 6144, some tiles took half as long again.
 PART_ALIGNMENT = 256
 
 

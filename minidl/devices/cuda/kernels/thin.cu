@@ -52,7 +52,7 @@ __device__ inline void pack_images(const Job& job) {
     offsets[lane] = tap / FOLD_W * (DILATION_H * LINE) + tap % FOLD_W * (DILATION_W * CHANNELS) + (first + lane) % CHANNELS;
   }
   T* const to = job.packed_images + ((image * PACKED_H + row) * PACKED_W + column) * DEPTH + first;
-#pragma unroll 2
+#pragma unroll 1
   for (u32 cell = threadIdx.x / PIECES; cell < TILE_H * TILE_W; cell += THREADS / PIECES) {
     const int i = cell / TILE_W, j = cell % TILE_W, corner = i * (STRIDE_H * LINE) + j * (STRIDE_W * CHANNELS);
     T values[LANES];
