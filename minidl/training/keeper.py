@@ -34,7 +34,9 @@ class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, raised once the run has been saved."""
 
     def __init__(self, number: int, folder: Path) -> None:
-        quoted = f'"{folder}"' if os.name == "nt" else shlex.quote(str(folder))
+        quoted = shlex.quote(str(folder))
+        if os.name == "nt" and quoted != str(folder):  # Its command prompt knows only double quotes.
+            quoted = f'"{folder}"'
         super().__init__(f"interrupted, and saved. To go on: minidl train --resume {quoted}")
         self.status = 128 + number
 
