@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -42,8 +42,20 @@ class Same:
         return isinstance(other, Same) and other.thing is self.thing
 
 
+class AnyOf:
+    """Equals the key of any fixed value of one type."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is tuple and other[0] is self.kind
+
+
 def constant_key(leaf: Any) -> Key:
     """What must be equal for a trace that saw this value, and took it as fixed, to serve another."""
+    if type(leaf) is float:
+        return float, leaf.hex()
     if isinstance(leaf, float | complex | np.generic | np.ndarray):
         return type(leaf), np.shape(leaf), np.asarray(leaf).dtype, np.asarray(leaf).tobytes()
     if isinstance(leaf, set | frozenset | slice):
@@ -84,11 +96,12 @@ class Flat(NamedTuple):
     keys: list[Key]
 
     @classmethod
-    def of_arguments(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
+    def of_arguments(cls, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Container[int] = ()) -> Flat:
+        """`whole` has the identities of containers that count as leaves."""
         leaves: Sequence[Any] = args
         structure = None
         if kwargs or not tree.leaf_types.issuperset(map(type, args)):
-            leaves, structure = tree.flatten((args, kwargs))
+            leaves, structure = tree.flatten((args, kwargs), (lambda node: id(node) in whole) if whole else None)
             structure = structure if kwargs or not tree.leaf_types.issuperset(map(type, args)) else None
         keys = list(map(_argument_key, leaves))
         if _FOREIGN in keys:
@@ -111,6 +124,10 @@ class Flat(NamedTuple):
         mine, theirs = self.structure, other.structure
         # The hashes come first, because comparing the keys of two dicts of gradients would run an op.
         return mine is theirs or (hash(mine) == hash(theirs) and mine == theirs)
+
+    def with_floats_at(self, positions: Container[int]) -> Flat:
+        """A copy that matches any floats at these positions."""
+        return self._replace(keys=[_NUMBER if n in positions else key for n, key in enumerate(self.keys)])
 
     def without_values(self) -> Flat:
         """A copy that keeps no input alive."""

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from minidl.compiler.arguments import Flat, Input
 from minidl.compiler.observer import DRAW_WITH_OPS, PASS_IT_IN, Effect
 from minidl.compiler.places import Draws, Place, Remaining
-from minidl.compiler.trace import Change, Recording, Replay
+from minidl.compiler.trace import Change, Plan, Recording, Replay
 
 RUNS_TO_SETTLE = 4
 
@@ -50,12 +50,13 @@ def _has_settled(change: Change) -> bool:
     return before.matches(after)
 
 
-def _places_to_carry(function: Callable[..., Any], arguments: Flat, first: Recording) -> list[Place]:
+def _places_to_carry(function: Callable[..., Any], plan: Plan, first: Recording) -> list[Place]:
     """Run the function on until it settles, and undo those runs. Return every place that it changes."""
-    carried: dict[Hashable, Place] = {each.place.identity: each.place for each in first.changes if each.repeatable}
+    carried: dict[Hashable, Place] = {place.identity: place for place in plan.carried}
+    carried |= {each.place.identity: each.place for each in first.changes if each.repeatable}
     with ExitStack() as undoing:
         for _ in range(RUNS_TO_SETTLE):
-            run = Recording(function, arguments, list(carried.values()))
+            run = Recording(function, plan._replace(carried=tuple(carried.values())))
             undoing.callback(run.undo)
             if effects := _once_only(run):
                 raise effects[0].refusal()
@@ -66,17 +67,17 @@ def _places_to_carry(function: Callable[..., Any], arguments: Flat, first: Recor
     raise _effect_of(unsettled[0]).refusal()
 
 
-def trace(function: Callable[..., Any], arguments: Flat) -> Traced:
+def trace(function: Callable[..., Any], plan: Plan) -> Traced:
     """Record a call. Its assignments are undone, since the replay makes them; after an error, all is as it was."""
-    recording = Recording(function, arguments)
+    recording = Recording(function, plan)
     try:
         outcome = recording.outcome()
         once_only = bool(_once_only(recording))
         if recording.changes or once_only:
-            carried = _places_to_carry(function, arguments, recording)
+            carried = _places_to_carry(function, plan, recording)
             if not once_only:
                 recording.undo()
-                recording = Recording(function, arguments, carried)
+                recording = Recording(function, plan._replace(carried=tuple(carried)))
                 outcome = recording.outcome()
     except BaseException:
         recording.undo()

@@ -6,13 +6,14 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 from minidl.compiler.arguments import Flat, describe_settings
-from minidl.compiler.effects import trace
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
+from minidl.compiler.retracing import Tracer
 from minidl.compiler.trace import Replay
 from minidl.core.dispatch import open_tapes
 from minidl.core.errors import ArgumentError
@@ -47,19 +48,22 @@ class Compiled(Wrapper):
     Its programs share one arena, so the threads that call it take turns.
     """
 
-    __slots__ = ("_arena", "_entries", "_traces", "_turn")  # So the attributes in its dict are the user's.
+    __slots__ = ("_arena", "_entries", "_tracer", "_traces", "_turn")  # Its dict is left to the user.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._entries: list[_Entry] = []  # the latest used first
         self._arena = Arena()
+        self._tracer = Tracer()
         self._traces = 0
         self._turn = Lock()
 
-    def __get__(self, instance: Any, owner: Any = None) -> Compiled:
-        """As a method, it is compiled for each object separately."""
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """As a method, it is compiled for each object separately, unless the object has only slots to keep that in."""
         if instance is None or not hasattr(self.__wrapped__, "__get__"):
             return self
+        if not hasattr(instance, "__dict__"):
+            return MethodType(self, instance)
         methods: _Methods | None = vars(instance).get("_compiled_methods")
         if methods is None or methods.owner != id(instance):  # A shallow copy has the original's.
             methods = vars(instance)["_compiled_methods"] = _Methods(id(instance))
@@ -76,9 +80,8 @@ class Compiled(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.get() is not None or open_tapes.get() or observers.get():  # whoever is listening must see the ops
             return self.__wrapped__(*args, **kwargs)
-        arguments = Flat.of_arguments(args, kwargs)
         with self._turn:
-            (_, replay, program), leaves = self._find(arguments) or self._trace(arguments)
+            (_, replay, program), leaves = self._find(args, kwargs) or self._trace(args, kwargs)
             outputs = program.run(replay.inputs_from(leaves), self._arena)
             return replay.outcome.deliver(outputs, leaves, (args, kwargs))
 
@@ -92,13 +95,12 @@ class Compiled(Wrapper):
             return explain(program, profile)
 
     def _program_for(self, /, *args: Any, **kwargs: Any) -> Program:
-        arguments = Flat.of_arguments(args, kwargs)
         with self._turn:
-            entry, _ = self._find(arguments) or self._trace(arguments, will_run=False)
+            entry, _ = self._find(args, kwargs) or self._trace(args, kwargs, will_run=False)
         return entry.program
 
-    def _find(self, arguments: Flat) -> tuple[_Entry, Sequence[Any]] | None:
-        circumstances = _circumstances()
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Entry, Sequence[Any]] | None:
+        arguments, circumstances = Flat.of_arguments(args, kwargs, self._tracer.whole), _circumstances()
         for position, entry in enumerate(self._entries):
             if entry.circumstances == circumstances and (leaves := entry.replay.leaves_for(arguments)) is not None:
                 if position:
@@ -106,11 +108,14 @@ class Compiled(Wrapper):
                 return entry, leaves
         return None
 
-    def _trace(self, arguments: Flat, will_run: bool = True) -> tuple[_Entry, Sequence[Any]]:
-        self._count_trace(arguments)
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], will_run: bool = True
+    ) -> tuple[_Entry, Sequence[Any]]:
+        self._count_trace(Flat.of_arguments(args, kwargs, self._tracer.whole))
         self._entries = [entry for entry in self._entries[: CACHED_PROGRAMS - 1] if not entry.program.is_stale()]
         self._arena.keep_only([entry.program for entry in self._entries])
-        recording, replay, reusable = trace(self.__wrapped__, arguments)
+        earlier = [entry.replay for entry in self._entries]
+        recording, replay, reusable = self._tracer.trace(self.__wrapped__, args, kwargs, earlier)
         if not will_run:
             recording.undo()
         entry = _Entry(_circumstances(), replay, lower(recording.graph, recording.device))
@@ -132,8 +137,10 @@ class Compiled(Wrapper):
         now = _circumstances()
         for circumstances, replay, _ in self._entries:
             if circumstances == now and replay.arguments.matches(arguments):
-                if place := replay.guards.broken():
-                    return place.describe_change()
+                if places := replay.guards.broken():
+                    return places[0].describe_change()
+                if replay.fixed:
+                    return "its code needs the value of a float argument, and that has changed"
                 if replay.carried:
                     return f"what it keeps in `{replay.carried[0].path}` or the like has changed in shape or in kind"
                 return "its arguments include one tensor twice, or one that it also has from elsewhere"
@@ -160,6 +167,7 @@ def compile(function: Callable[..., Any]) -> Compiled:
     Its Python code runs only while it is traced. Tensors, arrays and floats among the arguments are inputs. It is
     traced again for other shapes, dtypes, arguments or settings, and when an attribute, a global or anything else that
     it read has changed. What a replay could not repeat, such as counting in Python or drawing from NumPy, is an error.
+    `print` and logging happen only while it is traced.
 
     The result has `explain(*args, profile=False)`, which says what a call would launch and changes nothing. Print that,
     or read its `peak_bytes` and its `launches`, each with `op`, `layers`, `engine`, `algorithm`, `workspace_bytes`,

@@ -59,9 +59,9 @@ class Guards:
             return False
         return self._compared_places_hold() and (not self._asked or all(place.holds() for place in self._asked))
 
-    def broken(self) -> Place | None:
-        """The first place that has changed, if any has."""
-        return next((place for place in self._places if not place.holds()), None)
+    def broken(self) -> list[Place]:
+        """The places that have changed."""
+        return [place for place in self._places if not place.holds()]
 
     def _reported_places_hold(self) -> bool:
         rung = self._alarm.rung

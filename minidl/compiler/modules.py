@@ -20,11 +20,14 @@ _ROLES = {
     **dict.fromkeys(["minidl.layers.calling", "minidl.layers.layer", "minidl.layers.state"], Role.LIBRARY),
     **dict.fromkeys(["minidl.devices", "minidl.tuning", "minidl.core.device", "minidl.core.status"], Role.IGNORED),
     **dict.fromkeys(["minidl.distributed.world", "minidl.distributed.solvers"], Role.IGNORED),
+    **dict.fromkeys(["debugpy", "pydevd", "_pydevd_bundle", "ipdb"], Role.IGNORED),
+    "tqdm": Role.GENERIC,
     "minidl.layers.hidden": Role.IGNORED,
     "minidl.onnx.imported": Role.FOLLOWED,
 }
 _STANDARD_ROLES = {
     **dict.fromkeys(["importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"], Role.IGNORED),
+    **dict.fromkeys(["bdb", "linecache", "pdb", "traceback"], Role.IGNORED),
     **dict.fromkeys(["collections", "_collections_abc", "configparser", "copy", "dataclasses", "json"], Role.GENERIC),
     **dict.fromkeys(["os", "pickle", "queue", "string", "weakref"], Role.GENERIC),
 }

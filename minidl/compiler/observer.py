@@ -10,14 +10,20 @@ import random
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from types import FrameType, MethodWrapperType
+from concurrent.futures import ThreadPoolExecutor
+from types import CodeType, FrameType, MethodWrapperType
 from typing import Any, NamedTuple
 
+from minidl.compiler.bytecode import accesses
 from minidl.compiler.modules import Role, is_ours, is_users, role_of
 from minidl.compiler.places import Source
 from minidl.compiler.reads import Reads
+from minidl.compiler.results import is_traced
+from minidl.core import tree
 from minidl.core.errors import TraceError
+from minidl.core.graph import tracing
 from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
 from minidl.layers import calling
@@ -29,8 +35,12 @@ DRAW_WITH_OPS = "Use ops.random_uniform or ops.random_normal, or draw outside th
 _CLOCKS = [getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")]
 _OUTSIDE_WORLD = {
     **{id(clock): "reads the clock" for clock in _CLOCKS},
-    id(open): "opens a file",
     id(input): "asks for input",
+}
+# These count even when a library calls them for the user, as `np.load` and `Path.exists` do.
+_FILE_SYSTEM = {
+    id(open): "opens a file",
+    **dict.fromkeys(map(id, (os.stat, os.lstat, os.listdir, os.scandir)), "looks for a file"),
 }
 
 
@@ -40,13 +50,16 @@ class Effect(NamedTuple):
     source: Source
     what: str
     way_out: str
+    certain: bool = True  # False where the code only mentions something, perhaps on a branch that was not taken.
 
     def refusal(self) -> TraceError:
         text = linecache.getline(*self.source).strip()
-        return TraceError(
+        error = TraceError(
             f"{self.source.file}, line {self.source.line}{f' (`{text}`)' if text else ''} {self.what} inside a "
             f"compiled function, which a replay cannot repeat. {self.way_out}"
         )
+        error.perhaps_not_run = not self.certain
+        return error
 
 
 def _module_of(frame: FrameType) -> str | None:
@@ -64,10 +77,20 @@ def _is_opaque_iterator(thing: object) -> bool:
     return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase) and not is_users(type(thing).__module__)
 
 
+def _writes_file(builtin: Any) -> bool:
+    """Whether a method writes to a file other than the terminal, which is there to be printed to."""
+    file = builtin.__self__
+    is_file = isinstance(file, io.IOBase) or type(file).__module__ == "_csv"
+    return is_file and builtin.__name__.startswith("write") and file is not sys.stdout and file is not sys.stderr
+
+
 class Observer:
     """Tells `reads` of each frame that runs, and collects the effects that leave no mark in any place."""
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Reads, by_line: bool = False) -> None:
+        # The lines that have run. They cannot be watched while a debugger or a coverage tool has the tracing hook.
+        self._lines: dict[CodeType, set[int]] | None = defaultdict(set) if by_line and not sys.gettrace() else None
+        self._cached_call: tuple[FrameType, Any] | None = None  # With the trace that goes on when it returns.
         self.effects: list[Effect] = []
         self._reads = reads
         self._root: FrameType | None = None
@@ -76,17 +99,23 @@ class Observer:
         self._thread, self._collecting = threading.get_ident(), False
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        profiler, self._root, hook = sys.getprofile(), sys._getframe(), self._on_event
+        profiler, self._root, hook = sys.getprofile(), sys._getframe(), self._hook()
         # The collector runs callbacks and finalisers that are no part of the function. These two bracket them.
         gc.callbacks.insert(0, self._before_collection)
         gc.callbacks.append(self._after_collection)
+        if self._lines is not None:
+            sys.settrace(self._on_frame)
         sys.setprofile(hook)
         try:
             result = function(*args, **kwargs)
             if sys.getprofile() is not hook:
                 raise TraceError("a profiler was started inside a compiled function. Start it around the call instead.")
+            if self._lines is not None and sys.gettrace() != self._on_frame:
+                raise TraceError("a debugger was started inside a compiled function. Start it before the call instead.")
             return result
         finally:
+            if sys.gettrace() == self._on_frame:
+                sys.settrace(None)
             sys.setprofile(profiler if callable(profiler) else None)
             # Before Python 3.12, cProfile can only be put back in its own way.
             if profiler is not None and hasattr(profiler, "enable"):
@@ -102,6 +131,27 @@ class Observer:
     def _after_collection(self, phase: str, info: object) -> None:
         if phase == "stop" and threading.get_ident() == self._thread:
             self._collecting = False
+
+    def _hook(self) -> Callable[[FrameType, str, Any], None]:
+        """The profiling hook. Nearly all events come from inside minidl's ops, and it drops those at once."""
+        on_event, quiet = self._on_event, _quiet_namespaces()
+
+        def hook(frame: FrameType, event: str, argument: Any) -> None:
+            if id(frame.f_globals) not in quiet:
+                on_event(frame, event, argument)
+
+        return hook
+
+    def _on_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
+        return self._on_line if is_users(_module_of(frame)) else None
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        assert self._lines is not None
+        lines = self._lines[frame.f_code]
+        if event == "line" and frame.f_lineno not in lines and self._ignored is None and not self._collecting:
+            lines.add(frame.f_lineno)
+            self._follow(frame)
+        return self._on_line
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._collecting:
@@ -120,27 +170,49 @@ class Observer:
         elif event == "c_call":
             if argument is os.urandom:
                 self._draw(frame)
+            elif id(argument) in _FILE_SYSTEM and self._is_for_user(frame):
+                self._note(frame, _FILE_SYSTEM[id(argument)], PASS_IT_IN)
             elif is_users(frame.f_globals.get("__name__")):
                 self._call_builtin(frame, argument)
         elif event == "return" and is_users(frame.f_globals.get("__name__")):
-            self._reads.enter(frame)  # What the frame has called may have made its chains lead elsewhere.
+            self._follow(frame, leaving=True)  # What the frame has called may have made its chains lead elsewhere.
+            if self._cached_call is not None and self._cached_call[0] is frame:
+                tracing.set(self._cached_call[1])
+                self._cached_call = None
 
     def _enter(self, frame: FrameType, role: Role) -> None:
         if role is Role.IGNORED or frame.f_code.co_name == "__del__" or _handles_signal(frame):
             self._ignored = frame
         elif role is Role.FOLLOWED:
-            for end, source in self._reads.enter(frame):
-                if _is_opaque_iterator(end.__self__ if isinstance(end, MethodWrapperType) else end):
-                    self.effects.append(Effect(source, f"takes items from `{self._reads.path_of(end)}`", PASS_IT_IN))
+            self._follow(frame)
+            if frame.f_code in self._reads.cached:
+                self._compute_for_cache(frame)
         elif frame.f_back is not None and is_users(_module_of(frame.f_back)):
+            self._reads.source = Source(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)
+            self._reads.assigned |= accesses(frame.f_code).assigned
             for argument in list(frame.f_locals.values()):
                 self._reads.take_whole(argument)
+
+    def _follow(self, frame: FrameType, leaving: bool = False) -> None:
+        by_line = self._lines is not None and is_users(_module_of(frame))
+        for end, source in self._reads.enter(frame, self._lines[frame.f_code] if by_line else None):  # type: ignore[index]
+            if not leaving and _is_opaque_iterator(end.__self__ if isinstance(end, MethodWrapperType) else end):
+                what = f"takes items from `{self._reads.path_of(end)}`"
+                self.effects.append(Effect(source, what, PASS_IT_IN, certain=False))
+
+    def _compute_for_cache(self, frame: FrameType) -> None:
+        """Let the ops of a cached function really run, since its result outlives the trace."""
+        if self._cached_call is None and not any(map(is_traced, tree.leaves_of(list(frame.f_locals.values())))):
+            self._cached_call = frame, tracing.get()
+            tracing.set(None)
 
     def _call_builtin(self, frame: FrameType, builtin: Any) -> None:
         if builtin is print:
             self._ignored = frame
         elif isinstance(builtin.__self__, io.IOBase) and builtin.__name__.startswith("read"):
             self._note(frame, "reads a file", PASS_IT_IN)
+        elif _writes_file(builtin):
+            self._note(frame, "writes to a file", "Return the value, and write it outside the function.")
         elif id(builtin) in _OUTSIDE_WORLD:
             self._note(frame, _OUTSIDE_WORLD[id(builtin)], PASS_IT_IN)
         elif getattr(builtin, "__qualname__", "") in ("datetime.now", "datetime.today", "date.today"):
@@ -153,6 +225,11 @@ class Observer:
             if is_users(_module_of(frame)):
                 return
             frame = frame.f_back
+
+    def _is_for_user(self, frame: FrameType) -> bool:
+        """Whether a frame is the user's, or works for one of the user's with none of minidl's in between."""
+        modules = [_module_of(caller) for caller in self._callers(frame)]
+        return bool(modules) and is_users(modules[-1]) and not any(map(is_ours, modules))
 
     def _note(self, frame: FrameType, what: str, way_out: str) -> None:
         *_, users = self._callers(frame)
@@ -188,6 +265,19 @@ class Observer:
         if not any(caller.f_code is Layer.parameter.__code__ for caller in self._callers(frame)):
             self._note(frame, "draws random numbers on the host", DRAW_WITH_OPS)
 
+    def _read_environment(self, frame: FrameType) -> None:
+        if frame.f_locals["self"] is os.environ and self._is_for_user(frame):
+            name = frame.f_locals["key"]
+            self._reads.take_answer(os.environ.get, (name,), f"os.environ[{name!r}]")
+
+    def _read_event(self, frame: FrameType) -> None:
+        if id(event := frame.f_locals["self"]) in self._reads.known:
+            self._reads.take_answer(event.is_set, (), f"{self._reads.path_of(event)}.is_set()")
+
+    def _use_thread(self, frame: FrameType) -> None:
+        if self._is_for_user(frame):
+            self._note(frame, "hands work to another thread", "Call the compiled function from each thread instead.")
+
     def _seed(self, frame: FrameType) -> None:
         if frame.f_locals["a"] is None:
             self._draw(frame)
@@ -203,4 +293,15 @@ _HANDLERS: dict[int, Callable[[Observer, FrameType], None]] = {
     id(Variable.__init__.__code__): Observer._make_variable,
     id(initialisation_generator.__code__): Observer._draw,
     id(random.Random.seed.__code__): Observer._seed,
+    id(type(os.environ).__getitem__.__code__): Observer._read_environment,
+    id(threading.Event.is_set.__code__): Observer._read_event,
+    id(threading.Thread.start.__code__): Observer._use_thread,
+    id(ThreadPoolExecutor.submit.__code__): Observer._use_thread,
 }
+_MODULES_WITH_HANDLERS = {each.__module__ for each in (calling.build_once, Layer, Variable, initialisation_generator)}
+
+
+def _quiet_namespaces() -> set[int]:
+    """The identities of the globals of minidl's modules whose frames never matter."""
+    names = [name for name in list(sys.modules) if is_ours(name) and name not in _MODULES_WITH_HANDLERS]
+    return {id(vars(sys.modules[name])) for name in names if role_of(name) is Role.LIBRARY}

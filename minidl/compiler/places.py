@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import os
 import random
 from collections import deque
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ import numpy as np
 from minidl.core import tree
 from minidl.core.alarms import ring
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), range, type(...)})
 
@@ -53,6 +55,11 @@ class Place:
     @property
     def identity(self) -> tuple[Any, ...]:
         return Entry if isinstance(self, Entry) else type(self), id(self.owner), self.key
+
+    @property
+    def is_users(self) -> bool:
+        """Whether the line that reads it is outside minidl, and it is no mode of a layer."""
+        return not isinstance(self, Mode) and not self.source.file.startswith(_PACKAGE)
 
     def noted(self, source: Source) -> Self:
         """Remember what the place holds now, and which line reads it."""
@@ -221,6 +228,19 @@ class Context(Place):
 
     def read(self) -> Any:
         return self.owner.get(ABSENT)
+
+
+class Answer(Place):
+    """What the bound method `owner` returns for the arguments `key`, such as an environment variable."""
+
+    repeatable = False
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return Answer, id(self.owner.__self__), self.key
+
+    def read(self) -> Any:
+        return self.owner(*self.key)
 
 
 class Form(Place):

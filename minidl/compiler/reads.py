@@ -16,12 +16,13 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     CellType,
+    CodeType,
     FrameType,
     FunctionType,
     GeneratorType,
@@ -39,6 +40,7 @@ from minidl.compiler.objects import has_attribute, has_attributes, is_on_host, i
 from minidl.compiler.places import (
     ABSENT,
     PLAIN,
+    Answer,
     ClassEntry,
     Contents,
     Context,
@@ -85,6 +87,7 @@ class Reads:
         self.reporting: set[int] = set()  # The owners of places that ring an alarm when they change.
         self.source = source  # The line being followed.
         self.assigned: set[str] = set()  # The names that any followed code may assign to.
+        self.cached: set[CodeType] = set()  # The code of the user's functions whose results functools keeps.
         self._escaped: set[int] = set()
         self._open: list[Any] = []  # The escaped objects that have attributes.
         self._loose: dict[str, tuple[Source, bool]] = {}
@@ -106,8 +109,15 @@ class Reads:
         self._escape(thing, path)
         self._finish()
 
-    def enter(self, frame: FrameType) -> list[tuple[Any, Source]]:
-        """Follow a frame's code from its variables as they are now. Return the known objects at its chains' ends."""
+    def take_answer(self, method: Callable[..., Any], arguments: tuple[Any, ...], path: str) -> None:
+        """Guard what a library's method returns."""
+        self._guard(Answer(method, arguments, path))
+
+    def enter(self, frame: FrameType, lines: Container[int] | None = None) -> list[tuple[Any, Source]]:
+        """Follow a frame's code, or only some `lines`, from its variables as they are now.
+
+        Return the known objects at the ends of its chains.
+        """
         code, variables, module = frame.f_code, frame.f_locals, frame.f_globals.get("__name__")
         found, ends = accesses(code), []
         self.assigned |= found.assigned
@@ -117,6 +127,8 @@ class Reads:
                 if id(thing) in self.known:
                     self._escape(thing, "")
         for chain in found.chains:
+            if lines is not None and chain.line not in lines:
+                continue
             self.source = Source(code.co_filename, chain.line)
             if chain.scope == "local":
                 start = variables.get(chain.name, ABSENT)
@@ -419,6 +431,7 @@ class Reads:
         if hasattr(thing, "cache_info"):  # What is cached may be read, but the cache's own dict is not for changing.
             values = [value for part in parts for value in (part.values() if type(part) is dict else [part])]
             parts = values if is_users(thing.__module__) else []
+            self.cached |= {part.__code__ for part in parts if part is thing.__wrapped__ and type(part) is FunctionType}
         return [("", part) for part in parts]
 
     def _look_into_function(self, function: FunctionType, path: str) -> list[tuple[str, Any]]:
@@ -426,7 +439,8 @@ class Reads:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         places = [Field.of_cell(cell, name) for name, cell in cells if name != "__class__"]
         if role_of(module) is not Role.FOLLOWED:  # A decorator's wrapper leads on to the function that it wraps.
-            return [("", place.read()) for place in places if callable(place.read())]
+            wrapped = [("", place.read()) for place in places if callable(place.read())]
+            return [*wrapped, (".registry", vars(function).get("registry"))]  # Single dispatch has several.
         for place in places:
             self._guard(place)
         if is_ours(module):

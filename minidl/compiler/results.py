@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import abc
 import enum
 import gc
 from collections.abc import Container, Mapping, Sequence
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from minidl.compiler.modules import is_users
 from minidl.compiler.places import PLAIN, Attributes, Contents, Place
+from minidl.compiler.stand_ins import Spare, is_float
 from minidl.core import tree
 from minidl.core.errors import TraceError
 from minidl.core.graph import Trace
@@ -38,10 +40,23 @@ class _Computed(NamedTuple):
     number: int
 
 
+class _Float(NamedTuple):
+    """An output of the graph that Python's arithmetic gave, from floats among the arguments."""
+
+    number: int
+
+
 class _Passed(NamedTuple):
     """A leaf of the arguments or of the carried state; or, numbered after those, a container among the arguments."""
 
     position: int
+
+
+class _Counted(NamedTuple):
+    """An integer among the arguments, with another added to it."""
+
+    position: int
+    offset: int
 
 
 class _Fresh(NamedTuple):
@@ -56,22 +71,60 @@ class _Pairs(NamedTuple):
     items: list[tuple[Any, Any]]
 
 
+class _Object(NamedTuple):
+    """An object of the user's own class that the function makes anew at each call."""
+
+    kind: type
+    attributes: dict[str, Any]
+
+
 def _has_traced_keys(value: Any) -> bool:
     return isinstance(value, dict) and any(map(is_traced, value))
 
 
-def _as_pairs(value: Any) -> Any:
-    if _has_traced_keys(value):
-        return _Pairs([(key, tree.map_leaves(_as_pairs, item, _has_traced_keys)) for key, item in value.items()])
-    return value
+def _is_only_attributes(value: Any) -> bool:
+    """Whether an object of the user's has no more to it than its attributes. A new layer is not made again."""
+    kinds = type(value).__mro__[:-1]
+    ordinary = all(is_users(kind.__module__) or kind in (abc.ABC, Generic) for kind in kinds)
+    return bool(kinds) and ordinary and not any({"__new__", "__del__"} & vars(kind).keys() for kind in kinds)
 
 
-def _is_pairs(value: Any) -> bool:
-    return isinstance(value, _Pairs)
+def _opened(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> Any:
+    """A tree in which what `tree` cannot take apart, but a replay can put together, is `_Pairs` or an `_Object`."""
+
+    def is_closed(node: Any) -> bool:
+        is_new = id(node) not in known and id(node) not in above
+        return _has_traced_keys(node) or (is_new and _is_only_attributes(node) and not tree.is_record(node))
+
+    def open_one(node: Any) -> Any:
+        if _has_traced_keys(node):
+            return _Pairs([(key, _opened(item, known, above)) for key, item in node.items()])
+        if is_closed(node):
+            return _Object(type(node), _opened(tree.attributes_of(node), known, (*above, id(node))))
+        return node
+
+    def is_leaf(node: Any) -> bool:
+        return is_closed(node) or not any(map(is_closed, tree.leaves_of(node, is_closed)))
+
+    return tree.map_leaves(open_one, value, is_leaf)
 
 
-def _as_dict(value: Any) -> Any:
-    return {key: tree.map_leaves(_as_dict, item, _is_pairs) for key, item in value.items} if _is_pairs(value) else value
+def _closed(value: Any) -> Any:
+    """The inverse of `_opened`."""
+
+    def is_open(node: Any) -> bool:
+        return isinstance(node, _Pairs | _Object)
+
+    def close_one(node: Any) -> Any:
+        if isinstance(node, _Pairs):
+            return {key: _closed(item) for key, item in node.items}
+        if isinstance(node, _Object):
+            return tree.with_attributes(node.kind, {name: _closed(item) for name, item in node.attributes.items()})
+        return node
+
+    return tree.map_leaves(
+        close_one, value, lambda node: is_open(node) or not any(map(is_open, tree.leaves_of(node, is_open)))
+    )
 
 
 def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
@@ -109,22 +162,26 @@ class Outcome:
         self._places, self._called_layers = [place for place, _ in writes], list(trace.outermost_layers.values())
         self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
         whole = (result, *(value for _, value in writes)) if writes else result
-        self._keyed_by_tensors = any(map(_has_traced_keys, tree.leaves_of(whole, _has_traced_keys)))
-        if self._keyed_by_tensors:
-            whole = tree.map_leaves(_as_pairs, whole, _has_traced_keys)
+        opened = _opened(whole, known)
+        self._was_opened, whole = opened is not whole, opened
         self._leaves, self._structure = tree.flatten(whole, is_from_outside)
+        # A float that is kept in another place stays a tensor, or each of its values would need a trace of its own.
+        handed_back = [result, *(value for place, value in writes if isinstance(place, int))]
+        floats = {id(leaf) for leaf in tree.leaves_of(handed_back) if is_float(leaf)}
         outputs: dict[int, _Computed] = {}
         gradients: dict[int, tuple[tuple[Variable, ...], list[int]]] = {}  # By origin: its Variables and its outputs.
         for position, leaf in enumerate(self._leaves):
             if id(leaf) in passed:
                 self._leaves[position] = _Passed(passed[id(leaf)])
+            elif type(leaf) is Spare:
+                self._leaves[position] = _Counted(leaf.position, leaf.offset) if leaf.offset else _Passed(leaf.position)
             elif is_traced(leaf):
                 if id(leaf) not in outputs:
                     outputs[id(leaf)] = _Computed(len(outputs))
                     trace.graph.outputs.append(trace.value_of(leaf))
                     if (origin := leaf._origin) is not None:
                         gradients.setdefault(id(origin), (origin.unchanged(), []))[1].append(len(outputs) - 1)
-                self._leaves[position] = outputs[id(leaf)]
+                self._leaves[position] = _Float(*outputs[id(leaf)]) if id(leaf) in floats else outputs[id(leaf)]
             elif type(leaf) in PLAIN or id(leaf) in known or isinstance(leaf, Tensor):
                 continue
             elif _hides_traced_tensor(leaf, known):
@@ -140,7 +197,7 @@ class Outcome:
             type(leaf) is _Passed and leaf.position >= leaf_count for leaf in self._leaves
         )
         self._gradients = list(gradients.values())
-        self._is_one_output = bool(outputs) and self._structure.is_leaf()
+        self._is_one_output = bool(outputs) and not floats and self._structure.is_leaf()
 
     def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any], arguments: Any) -> Any:
         """Make the function's assignments, and return its result."""
@@ -160,14 +217,18 @@ class Outcome:
             kind = type(leaf)
             if kind is _Computed:
                 leaf = outputs[leaf.number]
+            elif kind is _Float:
+                leaf = outputs[leaf.number].item()
             elif kind is _Passed:
                 leaf = given[leaf.position]
+            elif kind is _Counted:
+                leaf = given[leaf.position] + leaf.offset
             elif kind is _Fresh:
                 leaf = leaf.value.copy()
             leaves.append(leaf)
         whole = self._structure.unflatten(leaves)
-        if self._keyed_by_tensors:
-            whole = tree.map_leaves(_as_dict, whole, _is_pairs)
+        if self._was_opened:
+            whole = _closed(whole)
         if not self._places:
             return whole
         for place, value in zip(self._places, whole[1:], strict=True):

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.arguments import Flat, Input, Key
+from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key
 from minidl.compiler.guards import Guards
-from minidl.compiler.modules import is_installed, is_users
+from minidl.compiler.modules import is_installed
 from minidl.compiler.observer import Effect, Observer
 from minidl.compiler.places import ABSENT, PLAIN, Draws, Field, Mode, Place, Source, equivalent
 from minidl.compiler.reads import Reads
 from minidl.compiler.results import Outcome, is_traced, places_in
+from minidl.compiler.stand_ins import Spare, as_host_value
 from minidl.core import random, tree
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
@@ -26,29 +26,13 @@ from minidl.core.spec import Array
 from minidl.core.tensor import Tensor, Variable
 
 
-def _posing_as(kind: type) -> Any:
-    """A `__class__` that makes `isinstance` say, in the user's code alone, what it would of the plain argument."""
-    return property(lambda self: kind if is_users(sys._getframe(1).f_globals.get("__name__")) else type(self))
+class Plan(NamedTuple):
+    """How a call is to be traced."""
 
-
-class _NumberStandIn(Tensor):
-    __slots__ = ()
-    __class__ = _posing_as(float)
-
-
-class _ArrayStandIn(Tensor):
-    """Stands for a NumPy array, which `x *= 2` would change for the caller too."""
-
-    __slots__ = ()
-    __class__ = _posing_as(np.ndarray)
-
-    def _refuse_update(self, other: Any) -> NoReturn:
-        raise TraceError(
-            "an operator such as *= would change the caller's NumPy array inside a compiled function, which a replay "
-            "cannot repeat. Write x = x * 2 and the like."
-        )
-
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _refuse_update
+    arguments: Flat
+    carried: tuple[Place, ...] = ()  # The places whose tensors are inputs.
+    fixed: tuple[int, ...] = ()  # The positions of the float arguments that are not inputs.
+    by_line: bool = False  # Whether to follow only the lines that run, which takes longer.
 
 
 class Change(NamedTuple):
@@ -72,6 +56,7 @@ class Replay(NamedTuple):
     """When a trace serves a call, how the call's values become its inputs, and how its outputs become the result."""
 
     arguments: Flat
+    fixed: list[tuple[int, Key]]  # The float arguments whose values it has taken as fixed, by position.
     carried: list[Place]  # The places that the function changes. What they hold counts as further arguments.
     state: Flat | None
     guards: Guards
@@ -87,6 +72,8 @@ class Replay(NamedTuple):
         """The leaves of the arguments and of the carried state, or None if this trace does not serve the call."""
         leaves = arguments.leaves
         if not self.arguments.matches(arguments):
+            return None
+        if self.fixed and any(constant_key(leaves[position]) != key for position, key in self.fixed):
             return None
         if self.state is not None:
             state = Flat.of_state([place.read() for place in self.carried])
@@ -123,7 +110,9 @@ def _source_of(function: Any) -> Source:
 class Recording:
     """One run of a function on stand-ins. Its changes to Python's objects stay until they are undone."""
 
-    def __init__(self, function: Callable[..., Any], arguments: Flat, carried: Sequence[Place] = ()) -> None:
+    def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
+        arguments, carried, self._fixed, by_line = plan
+        self._spares_used: set[int] = set()
         self._trace, self._reads = Trace(), Reads(_source_of(function))
         self._arguments, self._carried = arguments, list(carried)
         self._positions: list[int] = []
@@ -131,13 +120,15 @@ class Recording:
         self._state = Flat.of_state(originals)
         self.leaves = [*arguments.leaves, *self._state.leaves]
         self._stand_ins = self._make_stand_ins([*arguments.keys, *self._state.keys])
-        self._take_roots(function)
-        observer, installed = Observer(self._reads), self._install_state(originals)
+        observer, installed = Observer(self._reads, by_line), self._install_state(originals)
         try:
+            self._take_roots(function)
             self._result = self._run(function, observer)
-        except BaseException:
+        except BaseException as error:
             self._collect_changes(originals, installed)
             self.undo()
+            if isinstance(error, TraceError) and is_traced(error.wanted):
+                error.wanted_inputs, error.wanted = self._floats_behind(error.wanted), None
             raise
         self._collect_changes(originals, installed)
         self.effects: list[Effect] = observer.effects
@@ -155,9 +146,35 @@ class Recording:
             if change.repeatable if only_repeatable else not change.is_private:
                 change.place.write(change.before)
 
+    def spares_used(self) -> set[int]:
+        """The positions of the arguments that were left open, but whose values turned out to matter."""
+        if any(place.key == "type" for place in self._reads.places.values()):  # It sees through any stand-in.
+            return {stand_in.position for stand_in in self._stand_ins if type(stand_in) is Spare}
+        return self._spares_used
+
+    def changes_arguments(self) -> bool:
+        return not all(place.holds() for place in self._argument_places)
+
+    def reaches(self, container: object) -> bool:
+        """Whether the function has a container from elsewhere than its arguments."""
+        return id(container) in self._reads.known
+
+    def _floats_behind(self, tensor: Any) -> frozenset[int]:
+        """The positions of the floats from which a value is computed; none if it has another input or a Variable."""
+        sources = {tensor._value}
+        for node in reversed(self.graph.nodes):
+            if not sources.isdisjoint(node.outputs):
+                sources = sources.difference(node.outputs).union(node.inputs)
+        inputs = zip(self.graph.inputs, self._positions, strict=True)
+        floats = {value: position for value, position in inputs if self._stand_ins[position]._number}
+        sources -= self.graph.constants.keys()
+        return frozenset(floats[value] for value in sources) if sources <= floats.keys() else frozenset()
+
     def _make_stand_ins(self, keys: Sequence[Key]) -> list[Any]:
         stand_ins, by_number = list(self.leaves), dict[int, Tensor]()
         for position, (leaf, key) in enumerate(zip(self.leaves, keys, strict=True)):
+            if isinstance(key, AnyOf):
+                stand_ins[position] = Spare(leaf, position, self._spares_used)
             if not isinstance(key, Input):
                 continue
             if isinstance(leaf, Tensor) and leaf._id in by_number:
@@ -172,7 +189,7 @@ class Recording:
                 stand_in._origin = leaf._origin
                 by_number[leaf._id] = stand_in
             else:
-                stand_in.__class__ = _NumberStandIn if key.number else _ArrayStandIn
+                stand_ins[position] = as_host_value(stand_in)
         return stand_ins
 
     def _take_roots(self, function: Callable[..., Any]) -> None:
@@ -182,7 +199,7 @@ class Recording:
         for kind in tree.classes_in(structure) if structure else ():
             self._reads.take(kind, kind.__name__)
         for leaf in (*self._stand_ins, *dict_keys):
-            if type(leaf) not in PLAIN and not is_traced(leaf):
+            if type(leaf) not in (*PLAIN, Spare) and not is_traced(leaf):
                 self._reads.take(leaf, f"(the {type(leaf).__name__} passed in)")
 
     def _install_state(self, originals: Sequence[Any]) -> list[Any]:
@@ -257,7 +274,8 @@ class Recording:
                 for mark, what in (("_loss_scale", "the loss scale"), ("_may_be_idle", "the accumulation")):
                     places.append(Field(variable, mark, f"{what} of {path}").noted(reads.source))
         return Replay(
-            self._arguments.without_values(),
+            self._arguments.with_floats_at(self._fixed).without_values(),
+            [(position, self._arguments.keys[position]) for position in self._fixed],
             self._carried,
             self._state.without_values() if self._carried else None,
             Guards(places, reads.reporting | set(map(id, variables))),

@@ -5,7 +5,8 @@ report their changes, and so are compared.
 """
 
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container
+from typing import Any
 
 _alarms: set[weakref.ref["Alarm"]] = set()
 
@@ -24,3 +25,25 @@ def ring(changed: object) -> None:
         alarm = reference()
         if alarm is not None and id(changed) in alarm.watched:
             alarm.rung.add(id(changed))
+
+
+def _ringing(method: Callable[..., Any]) -> Any:
+    def changing(self: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            ring(self)
+
+    return changing
+
+
+class RingingDict(dict[str, Any]):
+    """The dict of a layer's attributes, which reports writes that go straight to it.
+
+    Assigning to an attribute calls none of these methods, so `Layer.__setattr__` reports that.
+    """
+
+    __slots__ = ()
+    __setitem__, __delitem__, __ior__ = _ringing(dict.__setitem__), _ringing(dict.__delitem__), _ringing(dict.__ior__)
+    update, setdefault, clear = _ringing(dict.update), _ringing(dict.setdefault), _ringing(dict.clear)
+    pop, popitem = _ringing(dict.pop), _ringing(dict.popitem)

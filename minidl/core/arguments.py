@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, ShapeError, TraceError
+from minidl.core.errors import ArgumentError, ShapeError
 
 Pair = tuple[int, int]
 PairLike = int | Sequence[int]
@@ -29,10 +29,7 @@ def integer(name: str, value: Any, least: int = 1) -> int:
 
 def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
     if getattr(value, "_number", False):
-        raise TraceError(
-            f"{name} is fixed when a function is traced, but a float argument is an input that can change. "
-            "Read it from a closure or a layer's attribute."
-        )
+        value = float(value)  # This raises, so that the function is traced again with that float fixed.
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not math.isfinite(value) or not least <= float(value) <= most:
         span = f" of at least {least:g}" if most == math.inf else f" from {least:g} to {most:g}"

@@ -54,6 +54,11 @@ class UnbuiltError(StateError, AttributeError):
 class TraceError(MinidlError):
     """A compiled function did something that cannot be replayed."""
 
+    # These tell the compiler whether tracing in another way could succeed.
+    wanted: object = None  # The traced tensor whose value was asked for.
+    wanted_inputs: frozenset[int] = frozenset()  # The positions of the float arguments that alone decide that value.
+    perhaps_not_run = False  # Whether the line at fault may be on a branch that was not taken.
+
 
 class FileError(MinidlError):
     """A file is missing, damaged, or not what was expected."""

@@ -1,6 +1,8 @@
 """Holding back Ctrl-C while several Variables are being changed, so that all of them change or none."""
 
-import signal
+# `signal` wraps these functions to turn each handler into an enum. For a function that raises an error and catches it,
+# which costs as much as a small training step.
+import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -39,16 +39,21 @@ def attributes_of(thing: object) -> dict[str, Any]:
     return {**(own or {}), **slots}
 
 
+def with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
+    """A new object of a class, with these attributes and without a call of its `__init__`."""
+    thing = kind.__new__(kind)  # type: ignore[call-overload]
+    for name, value in attributes.items():
+        object.__setattr__(thing, name, value)
+    return thing
+
+
 def _register_record(kind: type) -> None:
     def flatten_record(record: Any) -> tuple[Iterable[Any], tuple[str, ...]]:
         attributes = attributes_of(record)
         return attributes.values(), tuple(attributes)
 
     def unflatten_record(names: Any, values: Iterable[Any]) -> Any:
-        record = kind.__new__(kind)  # type: ignore[call-overload]
-        for name, value in zip(names, values, strict=True):
-            object.__setattr__(record, name, value)
-        return record
+        return with_attributes(kind, dict(zip(names, values, strict=True)))
 
     optree.register_pytree_node(kind, flatten_record, unflatten_record, namespace=_NAMESPACE)
 

@@ -220,7 +220,7 @@ def _keep(layer: Layer, kept: Record | None) -> None:
     elif kept is None:
         forget_record(layer)
     else:
-        vars(layer).setdefault("_records", threading.local()).latest = kept
+        (layer._records or vars(layer).setdefault("_records", threading.local())).latest = kept
 
 
 def forget_record(layer: Layer) -> None:

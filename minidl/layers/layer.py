@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from minidl.core import structure, tree
-from minidl.core.alarms import ring
+from minidl.core.alarms import RingingDict, ring
 from minidl.core.arguments import flag, is_integer, sizes
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
@@ -40,6 +40,13 @@ class Layer:
     _loaded: dict[str, Array] | None = None  # values waiting for `build`
     _records: threading.local | None = None  # for `backward`: each thread's latest call
     _first_call: calling.Outline | None = None  # for `summary`
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to an own `__new__`.
+            raise TypeError(f"{cls.__name__}() takes no arguments")
+        layer = super().__new__(cls)
+        object.__setattr__(layer, "__dict__", RingingDict())
+        return layer
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -262,7 +269,6 @@ class Layer:
     def _set_everywhere(self, **attributes: Any) -> Self:
         for _, layer in self._named_layers():
             vars(layer).update(attributes)
-            ring(vars(layer))
         return self
 
     def _apply_frozen(self) -> Self:

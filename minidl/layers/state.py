@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.errors import StateError
@@ -31,7 +30,6 @@ def _undone_on_error(layer: Layer) -> Iterator[None]:
     except BaseException:
         vars(layer).clear()
         vars(layer).update(before)
-        ring(vars(layer))
         raise
 
 

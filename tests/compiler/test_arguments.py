@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -66,12 +67,8 @@ def test_the_usual_containers_are_arguments_and_results(kind, device):
 
 
 def test_tensors_in_an_object_that_cannot_be_made_again_are_refused():
-    class Output:
-        def __init__(self, y):
-            self.y = y
-
-    with pytest.raises(TraceError, match=r"Output that holds tensors.*dataclass"):
-        md.compile(lambda x: Output(x * 2))(normal(2))
+    with pytest.raises(TraceError, match=r"partial that holds tensors.*dataclass"):
+        md.compile(lambda x: functools.partial(max, x * 2))(normal(2))
 
 
 def test_each_call_returns_its_own_arrays_and_the_very_objects_that_it_had_from_outside():

@@ -1,0 +1,136 @@
+"""Choosing how to trace a call, so that the trace gives the plain result and serves as many later calls as it can.
+
+A first trace takes floats as inputs, and all else as fixed. Where that fails, or did not serve the next call:
+
+- A float whose value the code needs, to branch on or to hand to `math`, is fixed.
+- A container that the function changes, and has both as an argument and by another way, is passed whole, not copied.
+- An argument that differs from call to call but is never looked at, such as a file's name in a batch, is left open.
+- A place in which the caller has put another tensor becomes an input.
+- Only the lines that run are followed, so that what an untaken branch would read may change freely.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key
+from minidl.compiler.effects import Traced, trace
+from minidl.compiler.places import Place
+from minidl.compiler.stand_ins import Spare
+from minidl.compiler.trace import Plan, Recording, Replay
+from minidl.core import tree
+from minidl.core.errors import TraceError
+
+
+def _holds_other_tensors(place: Place) -> bool:
+    """Whether a place differs from what a trace saw there only in the values of tensors."""
+    if not place.repeatable or tree.mutable_containers(place.seen):
+        return False
+    before = Flat.of_state([place.seen])
+    return any(type(key) is Input for key in before.keys) and before.matches(Flat.of_state([place.read()]))
+
+
+def _differences(arguments: Flat, earlier: Flat) -> set[int]:
+    """The positions of the ints, floats and strings that are not those of an earlier call of the same structure."""
+    if len(arguments.keys) != len(earlier.keys) or not arguments._replace(keys=earlier.keys).matches(earlier):
+        return set()
+    return {
+        position
+        for position, (leaf, key, old) in enumerate(zip(arguments.leaves, arguments.keys, earlier.keys, strict=True))
+        if type(leaf) in Spare.KINDS and type(key) is not Input and (type(old) is AnyOf or old != key)
+    }
+
+
+def _with_keys(plan: Plan, keys: dict[int, Key]) -> Plan:
+    merged = [keys.get(position, key) for position, key in enumerate(plan.arguments.keys)]
+    return plan._replace(arguments=plan.arguments._replace(keys=merged))
+
+
+def _with_floats_fixed(plan: Plan, error: Exception) -> Plan | None:
+    """The plan with those floats fixed that may have caused an error; None if none can have."""
+    floats = [position for position, key in enumerate(plan.arguments.keys) if type(key) is Input and key.number]
+    if isinstance(error, TraceError):
+        floats = [position for position in floats if position in error.wanted_inputs]
+    elif not isinstance(error, TypeError | AttributeError | ValueError):
+        return None
+    keys = {position: constant_key(plan.arguments.leaves[position]) for position in floats}
+    return _with_keys(plan, keys)._replace(fixed=(*plan.fixed, *floats)) if floats else None
+
+
+class Tracer:
+    """Traces the calls of one function, and keeps what they have shown about it."""
+
+    def __init__(self) -> None:
+        self.whole: dict[int, Any] = {}  # The containers that are not taken apart, by identity.
+        self._needed: set[tuple[int, int]] = set()  # The values known to matter, by structure's hash and position.
+        self._inputs: dict[Hashable, Place] = {}
+        self._by_line = False
+
+    def trace(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], earlier: Sequence[Replay]
+    ) -> Traced:
+        plan = Plan(Flat.of_arguments(args, kwargs, self.whole))
+        traced = self._trace_widely(function, plan, earlier) or self._trace_somehow(function, plan)
+        if shared := self._shared_containers(traced.recording, (args, kwargs)):
+            traced.recording.undo()
+            self.whole = {id(container): container for container in shared}
+            return self._trace_somehow(function, Plan(Flat.of_arguments(args, kwargs, self.whole)))
+        return traced
+
+    def _trace_somehow(self, function: Callable[..., Any], plan: Plan) -> Traced:
+        while True:
+            try:
+                return trace(function, plan)
+            except Exception as error:
+                if narrower := _with_floats_fixed(plan, error):
+                    plan = narrower
+                elif isinstance(error, TraceError) and error.perhaps_not_run and not plan.by_line:
+                    plan = plan._replace(by_line=True)
+                else:
+                    raise
+
+    def _trace_widely(self, function: Callable[..., Any], plan: Plan, earlier: Sequence[Replay]) -> Traced | None:
+        """A trace that is indifferent to what kept the earlier ones from serving, if there is one."""
+        arguments, structure = plan.arguments, hash(plan.arguments.structure)
+        self._learn_from(arguments, earlier)
+        spare = _differences(arguments, earlier[0].arguments) if earlier else set()
+        plan = plan._replace(carried=tuple(self._inputs.values()), by_line=self._by_line)
+        while True:
+            spare = {position for position in spare if (structure, position) not in self._needed}
+            if not (spare or plan.carried or plan.by_line):
+                return None
+            keys: dict[int, Key] = {position: AnyOf(type(arguments.leaves[position])) for position in spare}
+            try:
+                traced = self._trace_somehow(function, _with_keys(plan, keys))
+            except Exception:  # If the fault is the function's own, an ordinary trace will raise it.
+                self._needed |= {(structure, position) for position in spare}
+                self._inputs.clear()
+                return None
+            if not (used := traced.recording.spares_used()):
+                return traced
+            traced.recording.undo()
+            self._needed |= {(structure, position) for position in used}
+
+    def _learn_from(self, arguments: Flat, earlier: Sequence[Replay]) -> None:
+        replay = next((each for each in earlier if each.arguments.matches(arguments)), None)
+        for place in replay.guards.broken() if replay else ():
+            if _holds_other_tensors(place):
+                unread = self._inputs[place.identity] = copy.copy(place)
+                unread.seen = None
+            elif place.is_users:
+                self._by_line = True
+
+    def _shared_containers(self, recording: Recording, arguments: Any) -> list[Any]:
+        """The containers for which a copy will not do, as a change by one way must show by the other."""
+        if not recording.changes and not recording.changes_arguments():
+            return []
+        containers = tree.mutable_containers(arguments)
+        counts = Counter(map(id, containers))
+        shared = [each for each in containers if counts[id(each)] > 1 or recording.reaches(each)]
+        written = {id(change.place.owner) for change in recording.changes}
+        owners = {id(owner) for each in shared for owner in (each, getattr(each, "__dict__", each))}
+        changed = recording.changes_arguments() or not written.isdisjoint(owners)
+        return shared if changed and any(id(each) not in self.whole for each in shared) else []
