@@ -54,7 +54,7 @@ class Dates:
     def values(self, first: str) -> Array:
         """Return each text's moment. It is NaN if the text is none, or if it is doubtful and `first` is empty."""
         one, other = (self._day_first, self._month_first) if first == "day" else (self._month_first, self._day_first)
-        values: Array = np.where(np.isnan(one), other, one)
+        values = np.asarray(np.where(np.isnan(one), other, one))
         return values if first else np.where(self.doubtful, np.nan, values)
 
 

@@ -100,7 +100,7 @@ class Numbers:
     def values(self, decimal: str, unit: str = "") -> Array:
         """Return each text's number. It is NaN if the text is none, has another unit, or needs an unknown `decimal`."""
         first, second = (self._with_comma, self._with_point) if decimal == "," else (self._with_point, self._with_comma)
-        values: Array = np.where(np.isnan(first), second, first)
+        values = np.asarray(np.where(np.isnan(first), second, first))
         if unit:
             values[(self._units != "") & (self._units != unit)] = np.nan
         return values if decimal else np.where(self.doubtful, np.nan, values)
