@@ -12,12 +12,13 @@ import cudnn
 
 from minidl.core.device import Buffer
 from minidl.core.matmul import Matmul
-from minidl.core.op import Launch, Problem
+from minidl.core.op import Launch, Problem, in_order
 from minidl.core.spec import FLOAT32, FLOAT64, HALVES, DType, Spec
 from minidl.devices.cuda.cudnn_errors import decline_reason
 from minidl.devices.cuda.generated import size_refusal
 from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.cuda.libraries import blamed, broken
+from minidl.devices.cuda.mending import mending, mending_source
 from minidl.devices.fused_convolution import ConvFused
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
@@ -87,9 +88,21 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     return [*tensors, output]
 
 
-def _unwanted(dtype: DType, context: Context) -> list[Any]:
+def _gains_from_transforms(problem: Problem, context: Context) -> bool:
+    """Whether Winograd and FFT plans are worth mending. Beside tensor cores they gain nothing, and are left out.
+
+    A fused ReLU would turn a spoilt output into a finite one, which could not be found again.
+    """
+    op, dtype = problem.op, problem.inputs[0].dtype
+    exact = dtype == FLOAT64 or (dtype == FLOAT32 and context.precision != "tf32")
+    if not exact or not isinstance(op, Convolve) or isinstance(op, ConvFused):
+        return False
+    return op.shapes(*problem.inputs)[1][2:] != (1, 1)
+
+
+def _unwanted(dtype: DType, context: Context, transforms: bool) -> list[Any]:
     note = cudnn.numerical_note
-    notes = [note.REDUCED_PRECISION_REDUCTION]
+    notes = [note.REDUCED_PRECISION_REDUCTION] + ([] if transforms else [note.WINOGRAD, note.FFT])
     if dtype == FLOAT32 and context.precision != "tf32":  # tensor cores would round float32 to 10 bits
         notes += [note.TENSOR_CORE, note.DOWN_CONVERT_INPUTS]
     return [*notes, note.NONDETERMINISTIC] if context.deterministic else notes
@@ -98,7 +111,7 @@ def _unwanted(dtype: DType, context: Context) -> list[Any]:
 class Plans:
     """cuDNN's plans for one problem, in its own order of merit. Each is built when it is first asked for."""
 
-    def __init__(self, handle: Any, problem: Problem, context: Context) -> None:
+    def __init__(self, handle: Any, problem: Problem, context: Context, transforms: bool) -> None:
         dtype = problem.inputs[0].dtype
         wide = _data_type(FLOAT64 if dtype == FLOAT64 else FLOAT32)
         self.graph = cudnn.pygraph(
@@ -116,7 +129,7 @@ class Plans:
         except Exception as error:
             self._note_decline(error)
             return
-        self.graph.deselect_numeric_notes(_unwanted(dtype, context))
+        self.graph.deselect_numeric_notes(_unwanted(dtype, context, transforms))
         for position in range(self.graph.get_execution_plan_count()):
             engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
             self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
@@ -171,7 +184,7 @@ class Planner:
     """cuDNN's handle on one GPU, and the plans of the problems that it has met lately."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         gpu.activate()
         with blamed("cuDNN"):
             self.handle = cudnn.create_handle()
@@ -179,8 +192,16 @@ class Planner:
         self._plans = functools.lru_cache(LIVE_PROBLEMS)(functools.partial(Plans, self.handle))
 
     def plans(self, problem: Problem, context: Context) -> Plans:
-        self._gpu.activate()
-        return self._plans(problem, context)
+        self.gpu.activate()
+        return self._plans(problem, context, _gains_from_transforms(problem, context))
+
+    def is_transform(self, problem: Problem, context: Context, candidate: Candidate) -> bool:
+        """Whether a plan is Winograd's or an FFT. The frontend tells only by refusing it where those are ruled out."""
+        if not _gains_from_transforms(problem, context):
+            return False
+        self.gpu.activate()
+        direct = self._plans(problem, context, False)
+        return candidate.configuration not in direct.positions or direct.candidate(candidate.configuration) is None
 
     def require_working(self, context: Context) -> None:
         """Raise unless cuDNN can plan an easy problem. The frontend reports some of its own failures as declines."""
@@ -215,6 +236,8 @@ class Cudnn(Solver):
         return engine != _NAIVE_ENGINE or not _is_large(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        if isinstance(problem.op, ConvFused) and self._prefers_transform(problem.op.plain(*problem.inputs), context):
+            return
         plans = self._planner.plans(problem, context)
         # A plan that cuDNN must compile takes most of a second in every process. Those are offered only where there is
         # no other, and not at all where the unfused convolution can serve.
@@ -227,6 +250,14 @@ class Cudnn(Solver):
                 yield from built
                 return
         self._planner.require_working(context)
+
+    def _prefers_transform(self, problem: Problem, context: Context) -> bool:
+        """If so, the transform gains more than fusing would."""
+        first = next(self.candidates(problem, context), None) if _gains_from_transforms(problem, context) else None
+        return first is not None and self._planner.is_transform(problem, context, first)
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        return [mending_source(problem)] if self._planner.is_transform(problem, context, candidate) else []
 
     def why_no_candidate(self, problem: Problem, context: Context) -> str:
         plans = self._planner.plans(problem, context)
@@ -251,7 +282,13 @@ class Cudnn(Solver):
         position = plans.positions[candidate.configuration]
         plans.workspace_bytes(position)
         pointers = {t.get_uid(): buffer.address for t, buffer in zip(plans.tensors, (*inputs, *outputs), strict=True)}
-        return lambda: plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._planner.handle)
+
+        def launch() -> None:
+            plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._planner.handle)
+
+        if self._planner.is_transform(problem, context, candidate):
+            return in_order([launch, mending(self._planner.gpu, problem, inputs, outputs[0])])
+        return launch
 
 
 class Naive(Cudnn):
