@@ -9,7 +9,7 @@ from minidl.cli import options
 from minidl.core.errors import ArgumentError
 from minidl.core.settings import PRECISIONS, settings
 from minidl.data.dataset import TASKS
-from minidl.data.sources import KINDS
+from minidl.data.paths import KINDS
 from minidl.training import networks, run_folder
 from minidl.training.fitting import SAVE_EVERY, fit
 from minidl.training.recipe import Recipe

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,7 @@ def from_pair(
     inputs: Any, labels: Any, origin: str, reading: Reading, error: type[MinidlError] = ArgumentError
 ) -> Samples:
     if isinstance(inputs, list | tuple) and inputs and all(map(images.is_pillows, inputs)):
-        pictures = from_items([(image, 0) for image in inputs], origin, Reading()).inputs
-        return targets.labelled(pictures, np.asarray(labels), origin, reading, exact=True)
+        return targets.labelled(pictures(inputs), np.asarray(labels), origin, reading, exact=True)
     try:
         array, labels = np.asanyarray(inputs), np.asarray(labels)
     except ValueError as cause:
@@ -111,6 +111,11 @@ def from_items(items: Any, origin: str, reading: Reading) -> Samples:
     if len(set(map(np.shape, labels))) > 1:
         raise ArgumentError(f"the labels of {origin} differ in shape. Give all the same shape.")
     return targets.labelled(inputs, np.stack(labels), origin, reading, exact=True)
+
+
+def pictures(given: Sequence[Any]) -> Array | Lazy:
+    """Return Pillow's images as inputs, which take the size of the first."""
+    return from_items([(image, 0) for image in given], "the images", Reading()).inputs
 
 
 def read_npz(path: Path, reading: Reading) -> Found:

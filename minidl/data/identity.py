@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
+import zlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from minidl.core.spec import FLOAT32, UINT8, Array
 from minidl.data import copies
-from minidl.data.dataset import Samples
+from minidl.data.dataset import Found, Samples
 
 UINT64 = np.dtype(np.uint64)
 MOST_SKETCHES = 100_000  # To sketch more files than this would hold up the start of a run too long.
@@ -193,3 +196,25 @@ class Seen:
         if samples.sketches is not None and (count := len(self.sketches)):
             seen[~seen] = copies.families(np.concatenate([self.sketches, samples.sketches[~seen]]))[count:] < count
         return seen if samples.groups is None else seen | np.isin(_group_digests(samples), self.groups)
+
+
+def fingerprint(found: Found, version: int = 2) -> str:
+    """Return a checksum of the labels, and of the values or the files' names. It is the same for a moved folder."""
+    checksum = 0
+    for samples in filter(None, (found.training, found.held_out, found.validation)):
+        names = [] if samples.files is None else map(os.path.basename, samples.files)
+        checksum = zlib.crc32(os.fsencode("\0".join([*samples.class_names, *names])), checksum)
+        for array, dtype in _checked_arrays(samples, version):
+            for part in np.array_split(array, array.nbytes // 2**24 + 1):
+                checksum = zlib.crc32(part.astype(dtype, copy=False).tobytes(), checksum)
+    return f"{checksum:08x}"
+
+
+def _checked_arrays(samples: Samples, version: int) -> list[tuple[Array, Any]]:
+    """Return the arrays that a fingerprint covers, each with the type in which it does."""
+    in_memory = isinstance(samples.inputs, np.ndarray)
+    if version == 1:
+        return [(samples.labels, "<i8"), *([(samples.images, samples.inputs.dtype)] if in_memory else [])]
+    # A damaged file may be replaced before a run resumes, as long as the split stays the same.
+    arrays = [(samples.digests if in_memory else None, "<u8"), (units(samples), "<i8"), (samples.labels, "<f4")]
+    return [(array, dtype) for array, dtype in arrays if isinstance(array, np.ndarray)]

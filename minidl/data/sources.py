@@ -1,11 +1,9 @@
 """From what a user names as data to a data set."""
 
 import functools
-import itertools
 import os
 import re
 import warnings
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,32 +15,21 @@ import numpy as np
 
 from minidl.core.arguments import integer
 from minidl.core.errors import ArgumentError, FileError
-from minidl.core.spec import Array
 from minidl.data import (
-    archives,
     arrays,
-    cifar,
     fashion_mnist,
-    idx_folder,
     image_files,
-    image_folder,
-    mask_folder,
     table,
-    table_folder,
 )
-from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, folded, listed, resized
-from minidl.data.identity import identified, units
+from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, listed, resized
+from minidl.data.identity import fingerprint, identified
 from minidl.data.images import Decoding
 from minidl.data.lazy import value_range
+from minidl.data.paths import KINDS, read_path
 from minidl.data.splitting import described, split, without_copies
 from minidl.data.table.rows import coded_like
 from minidl.data.targets import relabelled
 
-KINDS = (
-    "a folder or a zip file with a subfolder of images for each class, or with images and labels.csv or masks, "
-    "a folder of IDX or CIFAR-10 files, a table or an NPZ file"
-)
-_NOTES = re.compile(r"(read_?me|licen[cs]e|copying|citation|notes?\b).*|.*\.(md|pdf|html?|docx?|rtf|url|zip)")
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -179,13 +166,13 @@ def read(source: Any, reading: Reading = Reading()) -> Found:  # noqa: B008 - A 
 
 def _found(source: Any, reading: Reading) -> Found:
     if source is None or (isinstance(source, str) and source == "fashion-mnist"):
-        found = _read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, reading)
+        found = read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, reading)
         names = fashion_mnist.CLASSES[: len(found.training.class_names)]
         training, others = replace(found.training, class_names=names), found.held_out
         origin = found.origin if source else "minidl's slice of Fashion-MNIST"
         return Found(training, others and replace(others, class_names=names), origin)
     if isinstance(source, str | os.PathLike) and str(source) and "\0" not in str(source):
-        found = _read_path(Path(source), reading)
+        found = read_path(Path(source), reading)
     elif table.is_frame(source):
         found = table.read_table(source, reading)
     elif isinstance(source, Samples) and len(source) and (source.class_names or source.task != "classification"):
@@ -199,69 +186,3 @@ def _found(source: Any, reading: Reading) -> Found:
     else:
         raise ArgumentError(f"the data is {KINDS}, (inputs, labels) or a sequence of pairs, but got {source!r:.80}.")
     return found
-
-
-def _read_path(path: Path, reading: Reading) -> Found:
-    instead = ""
-    try:
-        if path.is_dir():
-            if found := _read_folder(path if reading.version == 1 else _unwrapped(path, reading), reading):
-                return found
-            if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
-                instead = f": its files end in {listed(suffixes)}"
-        elif path.stat() and path.is_file():
-            if table.is_table(path):
-                return table.read_table(path, reading)
-            if path.suffix.lower() == ".npz":
-                return arrays.read_npz(path, reading)
-            if path.suffix.lower() == ".zip":
-                return _read_path(archives.unpacked(path), reading)
-    except OSError as error:
-        raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
-    raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
-
-
-def _unwrapped(folder: Path, reading: Reading) -> Path:
-    """Return the folder that holds the data, where archives and those who unpack them have put others round it."""
-    classes = set(map(folded, reading.classes))
-    while len(below := image_files.subfolders(folder)) == 1 and not below[0].is_symlink():
-        beside = (name.lower() for name in image_files.shown(os.listdir(folder)) if name != below[0].name)
-        if folded(below[0].name) in classes or not all(map(_NOTES.fullmatch, beside)):
-            break
-        inside = image_files.shown(os.listdir(below[0]))
-        if not image_files.subfolders(below[0]) and not any(map(table.is_table, inside)):
-            break  # This is the only class.
-        folder = below[0]
-    return folder
-
-
-def _read_folder(folder: Path, reading: Reading) -> Found | None:
-    return (
-        idx_folder.read_folder(folder)
-        or cifar.read_folder(folder)
-        or mask_folder.read_folder(folder, reading)
-        or table_folder.read_folder(folder, reading)
-        or image_folder.read_folder(folder, reading)
-    )
-
-
-def fingerprint(found: Found, version: int = 2) -> str:
-    """Return a checksum of the labels, and of the values or the files' names. It is the same for a moved folder."""
-    checksum = 0
-    for samples in filter(None, (found.training, found.held_out, found.validation)):
-        names = [] if samples.files is None else map(os.path.basename, samples.files)
-        checksum = zlib.crc32(os.fsencode("\0".join([*samples.class_names, *names])), checksum)
-        for array, dtype in _checked_arrays(samples, version):
-            for part in np.array_split(array, array.nbytes // 2**24 + 1):
-                checksum = zlib.crc32(part.astype(dtype, copy=False).tobytes(), checksum)
-    return f"{checksum:08x}"
-
-
-def _checked_arrays(samples: Samples, version: int) -> list[tuple[Array, Any]]:
-    """Return the arrays that a fingerprint covers, each with the type in which it does."""
-    in_memory = isinstance(samples.inputs, np.ndarray)
-    if version == 1:
-        return [(samples.labels, "<i8"), *([(samples.images, samples.inputs.dtype)] if in_memory else [])]
-    # A damaged file may be replaced before a run resumes, as long as the split stays the same.
-    arrays = [(samples.digests if in_memory else None, "<u8"), (units(samples), "<i8"), (samples.labels, "<f4")]
-    return [(array, dtype) for array, dtype in arrays if isinstance(array, np.ndarray)]

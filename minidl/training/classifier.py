@@ -64,11 +64,7 @@ class Classifier:
         """
         samples = unlabelled(inputs, self._description)
         predictions = np.concatenate(list(self._predictions(samples)))
-        if (undefined := ~np.isfinite(predictions.reshape(len(samples), -1)).all(1)).any():
-            raise ArgumentError(
-                f"the model overflows on {samples.name(int(undefined.argmax()))}. "
-                "Check that its values are on the scale of the training data."
-            )
+        _require_finite(predictions, samples)
         if remarks := [(row, text) for row, text in enumerate(self._preparation.remarks(samples)) if text]:
             row, text = remarks[0]
             some = f"{len(remarks):,} of {len(samples):,} predictions"
@@ -86,11 +82,7 @@ class Classifier:
         chosen = unseen.samples_of(data, self._description, self.run, label, skip_damaged)
         samples = self._conformed(chosen.samples, chosen.origin)
         summaries = self._summaries(self._loader(samples))
-        if (undefined := ~np.isfinite(summaries).all(1)).any():
-            raise ArgumentError(
-                f"the model overflows on {samples.name(int(undefined.argmax()))} of {chosen.origin}. "
-                "Check that its values are on the scale of the training data."
-            )
+        _require_finite(summaries, samples, f" of {chosen.origin}")
         doubts = list(chosen.doubts)
         if remarks := list(filter(None, self._preparation.remarks(chosen.samples))):
             doubts.append(f"{len(remarks):,} of the samples are unlike the training data. In the first, {remarks[0]}.")
@@ -164,6 +156,14 @@ class Classifier:
         with closing(self._loader(samples).epoch(1)) as batches:
             for inputs, _ in batches:
                 yield self._predicted(inputs).numpy()
+
+
+def _require_finite(results: Array, samples: Samples, place: str = "") -> None:
+    if (undefined := ~np.isfinite(results.reshape(len(samples), -1)).all(1)).any():
+        raise ArgumentError(
+            f"the model overflows on {samples.name(int(undefined.argmax()))}{place}. "
+            "Check that its values are on the scale of the training data."
+        )
 
 
 def open_run(

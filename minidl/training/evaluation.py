@@ -133,7 +133,8 @@ class Evaluation:
         found, task = list(self._doubts), self._task
         if missed := [name for name, right, _, count in self._class_counts() if count and not right]:
             found.append(f"the model finds none of the samples of {listed(missed)}.")
-        if baseline := self.baseline:
+        # Where the samples are all of one class, guessing it cannot be beaten.
+        if (baseline := self.baseline) and baseline[task.headline] < 1:
             score, guessing = self.metrics[task.headline], baseline[task.headline]
             if score <= guessing:
                 found.append(f"the model's {title(task.headline)} is no better than {task.guess}.")

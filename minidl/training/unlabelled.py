@@ -10,7 +10,7 @@ import numpy as np
 from minidl.core.errors import FileError, ShapeError
 from minidl.core.spec import INT64, Array, Shape
 from minidl.data import arrays, image_files, images, table
-from minidl.data.dataset import Lazy, Reading, Samples
+from minidl.data.dataset import Lazy, Samples
 from minidl.training.description import Description
 
 
@@ -49,7 +49,7 @@ def _inputs(given: Any, shape: Shape) -> Array | Lazy:
         if all(isinstance(each, str | os.PathLike) for each in given):
             return image_files.image_files(list(map(os.fspath, given)))
         if all(map(images.is_pillows, given)):
-            return arrays.from_items([(image, 0) for image in given], "the images", Reading()).inputs
+            return arrays.pictures(given)
     try:
         array = np.asarray(given)
     except ValueError:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from minidl.core.errors import ArgumentError, FileError
 from minidl.data import sources
 from minidl.data.dataset import Dataset, Found, Samples, features, listed
-from minidl.data.identity import Seen
+from minidl.data.identity import Seen, fingerprint
 from minidl.data.splitting import set_aside
 from minidl.training import run_folder
 from minidl.training.description import Description
@@ -36,7 +36,7 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
     else:
         found = _own_data(description, run) if data is None else _read(data, description, label, skip_damaged)
         samples, origin = found.held_out or found.training, f"the held-out part of {found.origin}"
-        own = data is None or sources.fingerprint(found, description.began_in) == description.fingerprint
+        own = data is None or fingerprint(found, description.began_in) == description.fingerprint
         if kept_apart := own and (found.held_out is None or description.split):
             samples = found.training.take(set_aside(found.training, description.seed, version=description.began_in))
         elif found.held_out is None:
@@ -89,7 +89,7 @@ def _own_data(description: Description, run: Path) -> Found:
         raise changed
     reading = replace(description.reading(), ignore=recipe.ignore or (), skip_damaged=bool(recipe.skip_damaged))
     found = sources.read(source, reading)
-    if sources.fingerprint(found, description.began_in) != description.fingerprint:
+    if fingerprint(found, description.began_in) != description.fingerprint:
         raise changed
     return found
 

@@ -77,7 +77,7 @@ def test_a_plot_is_written(cli, tmp_path):
         ("conv -c 3 -g 2", 1, "must divide"),
         ("conv -y 40", 1, "larger than"),
         ("conv -n 2000000000", 1, "elements"),
-        ("conv -p 1000000000 -u 2000000000", 1, "elements"),
+        ("conv -p 1000000000 -u 2000000000", 1, "a stride, a padding"),
         ("conv --plot out.txt", 1, ".svg"),
         ("tune", 1, "either"),
         ("tune lines --model resnet18", 1, "either"),
