@@ -45,6 +45,7 @@ class Accesses(NamedTuple):
     # attribute may be absent.
     loose: dict[str, tuple[int, bool]]
     assigned: frozenset[str]  # The attributes, globals and closure variables that it may assign to or delete.
+    catches: bool  # Whether it has a `try` statement, or suppresses errors.
 
 
 class _Instruction(NamedTuple):
@@ -160,4 +161,7 @@ def accesses(code: CodeType) -> Accesses:
     assigned = {each.value for each in instructions if each.name in _WRITES}
     if not _WRITES_BY_NAME.isdisjoint(code.co_names):
         assigned.add(EVERY_NAME)
-    return Accesses(tuple(chains), loose, frozenset(assigned))
+    # A `with` block begins its handler in the same way, but goes on to call `__exit__`.
+    handlers = [second.name for first, second in itertools.pairwise(instructions) if first.name == "PUSH_EXC_INFO"]
+    catches = any(name != "WITH_EXCEPT_START" for name in handlers) or "suppress" in code.co_names
+    return Accesses(tuple(chains), loose, frozenset(assigned), catches)

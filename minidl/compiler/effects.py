@@ -14,8 +14,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from minidl.compiler.arguments import Flat, Input
-from minidl.compiler.observer import DRAW_WITH_OPS, PASS_IT_IN, Effect
 from minidl.compiler.places import Draws, Place, Remaining
+from minidl.compiler.refusals import DRAW_WITH_OPS, PASS_IT_IN, Effect
 from minidl.compiler.trace import Change, Plan, Recording, Replay
 
 RUNS_TO_SETTLE = 4

@@ -5,24 +5,21 @@ from __future__ import annotations
 import io
 import threading
 from collections.abc import Sequence
-from types import (
-    FunctionType,
-    ModuleType,
-)
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from minidl.compiler.modules import Role, is_installed, is_ours, is_users, role_of
-from minidl.compiler.places import (
-    PLAIN,
-    Contents,
-    Draws,
-)
+from minidl.compiler.places import PLAIN, Contents, Draws
 from minidl.core import structure
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor
 from minidl.layers.layer import Layer
+
+
+def is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf._value is not None
 
 
 def is_own_module(module: Any) -> bool:

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import gc
-import io
-import linecache
 import os
 import random
 import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FrameType, MethodWrapperType
-from typing import Any, NamedTuple
+from typing import Any
 
 from minidl.compiler.bytecode import accesses
 from minidl.compiler.modules import Role, is_ours, is_users, role_of
+from minidl.compiler.objects import is_traced
 from minidl.compiler.places import Source
 from minidl.compiler.reads import Reads
-from minidl.compiler.results import is_traced
+from minidl.compiler.refusals import (
+    DRAW_WITH_OPS,
+    FILE_SYSTEM,
+    PASS_IT_IN,
+    Effect,
+    effect_of_builtin,
+    is_opaque_iterator,
+)
 from minidl.core import tree
 from minidl.core.errors import TraceError
 from minidl.core.graph import tracing
@@ -28,38 +33,6 @@ from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
 from minidl.layers import calling
 from minidl.layers.layer import Layer
-
-PASS_IT_IN = "Do that outside the function, and pass the result as an argument."
-DRAW_WITH_OPS = "Use ops.random_uniform or ops.random_normal, or draw outside the function and pass the array."
-
-_CLOCKS = [getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")]
-_OUTSIDE_WORLD = {
-    **{id(clock): "reads the clock" for clock in _CLOCKS},
-    id(input): "asks for input",
-}
-# These count even when a library calls them for the user, as `np.load` and `Path.exists` do.
-_FILE_SYSTEM = {
-    id(open): "opens a file",
-    **dict.fromkeys(map(id, (os.stat, os.lstat, os.listdir, os.scandir)), "looks for a file"),
-}
-
-
-class Effect(NamedTuple):
-    """Something that a function did, and that a replay would not."""
-
-    source: Source
-    what: str
-    way_out: str
-    certain: bool = True  # False where the code only mentions something, perhaps on a branch that was not taken.
-
-    def refusal(self) -> TraceError:
-        text = linecache.getline(*self.source).strip()
-        error = TraceError(
-            f"{self.source.file}, line {self.source.line}{f' (`{text}`)' if text else ''} {self.what} inside a "
-            f"compiled function, which a replay cannot repeat. {self.way_out}"
-        )
-        error.perhaps_not_run = not self.certain
-        return error
 
 
 def _module_of(frame: FrameType) -> str | None:
@@ -70,18 +43,6 @@ def _handles_signal(frame: FrameType) -> bool:
     """Whether a new frame is a signal's handler, which is given the frame that it has interrupted."""
     values = [part for value in frame.f_locals.values() for part in (value[:3] if type(value) is tuple else [value])]
     return any(value is frame.f_back for value in values)
-
-
-def _is_opaque_iterator(thing: object) -> bool:
-    """Whether it is an iterator whose position cannot be guarded. A file may be there only to be printed to."""
-    return isinstance(thing, Iterator) and not isinstance(thing, io.IOBase) and not is_users(type(thing).__module__)
-
-
-def _writes_file(builtin: Any) -> bool:
-    """Whether a method writes to a file other than the terminal, which is there to be printed to."""
-    file = builtin.__self__
-    is_file = isinstance(file, io.IOBase) or type(file).__module__ == "_csv"
-    return is_file and builtin.__name__.startswith("write") and file is not sys.stdout and file is not sys.stderr
 
 
 class Observer:
@@ -170,8 +131,8 @@ class Observer:
         elif event == "c_call":
             if argument is os.urandom:
                 self._draw(frame)
-            elif id(argument) in _FILE_SYSTEM and self._is_for_user(frame):
-                self._note(frame, _FILE_SYSTEM[id(argument)], PASS_IT_IN)
+            elif id(argument) in FILE_SYSTEM and self._is_for_user(frame):
+                self._note(frame, FILE_SYSTEM[id(argument)], PASS_IT_IN)
             elif is_users(frame.f_globals.get("__name__")):
                 self._call_builtin(frame, argument)
         elif event == "return" and is_users(frame.f_globals.get("__name__")):
@@ -185,7 +146,7 @@ class Observer:
             self._ignored = frame
         elif role is Role.FOLLOWED:
             self._follow(frame)
-            if frame.f_code in self._reads.cached:
+            if any(frame.f_code is getattr(cache.__wrapped__, "__code__", None) for cache in self._reads.caches):
                 self._compute_for_cache(frame)
         elif frame.f_back is not None and is_users(_module_of(frame.f_back)):
             self._reads.source = Source(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)
@@ -196,7 +157,7 @@ class Observer:
     def _follow(self, frame: FrameType, leaving: bool = False) -> None:
         by_line = self._lines is not None and is_users(_module_of(frame))
         for end, source in self._reads.enter(frame, self._lines[frame.f_code] if by_line else None):  # type: ignore[index]
-            if not leaving and _is_opaque_iterator(end.__self__ if isinstance(end, MethodWrapperType) else end):
+            if not leaving and is_opaque_iterator(end.__self__ if isinstance(end, MethodWrapperType) else end):
                 what = f"takes items from `{self._reads.path_of(end)}`"
                 self.effects.append(Effect(source, what, PASS_IT_IN, certain=False))
 
@@ -209,14 +170,8 @@ class Observer:
     def _call_builtin(self, frame: FrameType, builtin: Any) -> None:
         if builtin is print:
             self._ignored = frame
-        elif isinstance(builtin.__self__, io.IOBase) and builtin.__name__.startswith("read"):
-            self._note(frame, "reads a file", PASS_IT_IN)
-        elif _writes_file(builtin):
-            self._note(frame, "writes to a file", "Return the value, and write it outside the function.")
-        elif id(builtin) in _OUTSIDE_WORLD:
-            self._note(frame, _OUTSIDE_WORLD[id(builtin)], PASS_IT_IN)
-        elif getattr(builtin, "__qualname__", "") in ("datetime.now", "datetime.today", "date.today"):
-            self._note(frame, "reads the clock", PASS_IT_IN)
+        elif found := effect_of_builtin(builtin):
+            self._note(frame, *found)
 
     def _callers(self, frame: FrameType | None) -> Iterator[FrameType]:
         """The frame and its callers, as far as the first of the user's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import operator
 import os
@@ -241,6 +242,19 @@ class Answer(Place):
 
     def read(self) -> Any:
         return self.owner(*self.key)
+
+
+class Cached(Place):
+    """All that a `functools.lru_cache` holds, which only the collector can list. It may come to hold more."""
+
+    repeatable = False
+
+    def read(self) -> list[Any]:
+        parts = [part for part in gc.get_referents(self.owner) if not isinstance(part, type)]
+        return [value for part in parts for value in (part.values() if type(part) is dict else [part])]
+
+    def holds(self) -> bool:
+        return set(map(id, self.seen)).issubset(map(id, self.read()))
 
 
 class Form(Place):

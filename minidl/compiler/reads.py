@@ -22,7 +22,6 @@ from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FrameType,
     FunctionType,
     GeneratorType,
@@ -41,6 +40,7 @@ from minidl.compiler.places import (
     ABSENT,
     PLAIN,
     Answer,
+    Cached,
     ClassEntry,
     Contents,
     Context,
@@ -87,7 +87,8 @@ class Reads:
         self.reporting: set[int] = set()  # The owners of places that ring an alarm when they change.
         self.source = source  # The line being followed.
         self.assigned: set[str] = set()  # The names that any followed code may assign to.
-        self.cached: set[CodeType] = set()  # The code of the user's functions whose results functools keeps.
+        self.catches_errors = False  # Whether any of the user's code that has run may do so.
+        self.caches: list[Any] = []  # The user's functions whose results functools keeps.
         self._escaped: set[int] = set()
         self._open: list[Any] = []  # The escaped objects that have attributes.
         self._loose: dict[str, tuple[Source, bool]] = {}
@@ -121,6 +122,7 @@ class Reads:
         code, variables, module = frame.f_code, frame.f_locals, frame.f_globals.get("__name__")
         found, ends = accesses(code), []
         self.assigned |= found.assigned
+        self.catches_errors |= found.catches and not is_ours(module)
         if code.co_flags & inspect.CO_VARARGS:  # An object can come in by way of a method, without having escaped.
             extra = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
             for thing in extra if type(extra) is tuple else ():
@@ -429,9 +431,8 @@ class Reads:
             self._guard(Remaining(thing, None, path))
         parts = [part for part in gc.get_referents(thing) if not isinstance(part, type)]
         if hasattr(thing, "cache_info"):  # What is cached may be read, but the cache's own dict is not for changing.
-            values = [value for part in parts for value in (part.values() if type(part) is dict else [part])]
-            parts = values if is_users(thing.__module__) else []
-            self.cached |= {part.__code__ for part in parts if part is thing.__wrapped__ and type(part) is FunctionType}
+            parts = Cached(thing, None, path).read() if is_users(thing.__module__) else []
+            self.caches += [thing] if parts else []
         return [("", part) for part in parts]
 
     def _look_into_function(self, function: FunctionType, path: str) -> list[tuple[str, Any]]:

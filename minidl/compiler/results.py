@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import abc
 import enum
 import gc
 from collections.abc import Container, Mapping, Sequence
 from types import FunctionType, ModuleType
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.compiler.modules import is_users
+from minidl.compiler.objects import is_traced
+from minidl.compiler.opening import closed, opened
 from minidl.compiler.places import PLAIN, Attributes, Contents, Place
 from minidl.compiler.stand_ins import Spare, is_float
 from minidl.core import tree
@@ -20,10 +21,6 @@ from minidl.core.graph import Trace
 from minidl.core.tape import Origin
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers import calling
-
-
-def is_traced(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf._value is not None
 
 
 def places_in(containers: Sequence[Any]) -> list[Place]:
@@ -65,74 +62,12 @@ class _Fresh(NamedTuple):
     value: Any
 
 
-class _Pairs(NamedTuple):
-    """A dict whose keys are traced too, as those of the gradients of inputs are."""
-
-    items: list[tuple[Any, Any]]
-
-
-class _Object(NamedTuple):
-    """An object of the user's own class that the function makes anew at each call."""
-
-    kind: type
-    attributes: dict[str, Any]
-
-
-def _has_traced_keys(value: Any) -> bool:
-    return isinstance(value, dict) and any(map(is_traced, value))
-
-
-def _is_only_attributes(value: Any) -> bool:
-    """Whether an object of the user's has no more to it than its attributes. A new layer is not made again."""
-    kinds = type(value).__mro__[:-1]
-    ordinary = all(is_users(kind.__module__) or kind in (abc.ABC, Generic) for kind in kinds)
-    return bool(kinds) and ordinary and not any({"__new__", "__del__"} & vars(kind).keys() for kind in kinds)
-
-
-def _opened(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> Any:
-    """A tree in which what `tree` cannot take apart, but a replay can put together, is `_Pairs` or an `_Object`."""
-
-    def is_closed(node: Any) -> bool:
-        is_new = id(node) not in known and id(node) not in above
-        return _has_traced_keys(node) or (is_new and _is_only_attributes(node) and not tree.is_record(node))
-
-    def open_one(node: Any) -> Any:
-        if _has_traced_keys(node):
-            return _Pairs([(key, _opened(item, known, above)) for key, item in node.items()])
-        if is_closed(node):
-            return _Object(type(node), _opened(tree.attributes_of(node), known, (*above, id(node))))
-        return node
-
-    def is_leaf(node: Any) -> bool:
-        return is_closed(node) or not any(map(is_closed, tree.leaves_of(node, is_closed)))
-
-    return tree.map_leaves(open_one, value, is_leaf)
-
-
-def _closed(value: Any) -> Any:
-    """The inverse of `_opened`."""
-
-    def is_open(node: Any) -> bool:
-        return isinstance(node, _Pairs | _Object)
-
-    def close_one(node: Any) -> Any:
-        if isinstance(node, _Pairs):
-            return {key: _closed(item) for key, item in node.items}
-        if isinstance(node, _Object):
-            return tree.with_attributes(node.kind, {name: _closed(item) for name, item in node.attributes.items()})
-        return node
-
-    return tree.map_leaves(
-        close_one, value, lambda node: is_open(node) or not any(map(is_open, tree.leaves_of(node, is_open)))
-    )
-
-
 def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
     """Whether an object that the function made, and that cannot be made again from parts, holds a traced tensor."""
     waiting, seen = [thing], set[int]()
     while waiting:
         thing = waiting.pop()
-        if is_traced(thing):
+        if type(thing) is Spare or is_traced(thing):
             return True
         if id(thing) not in seen and id(thing) not in known and not isinstance(thing, type | ModuleType | Tensor):
             seen.add(id(thing))
@@ -162,8 +97,8 @@ class Outcome:
         self._places, self._called_layers = [place for place, _ in writes], list(trace.outermost_layers.values())
         self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
         whole = (result, *(value for _, value in writes)) if writes else result
-        opened = _opened(whole, known)
-        self._was_opened, whole = opened is not whole, opened
+        in_parts = opened(whole, known)
+        self._was_opened, whole = in_parts is not whole, in_parts
         self._leaves, self._structure = tree.flatten(whole, is_from_outside)
         # A float that is kept in another place stays a tensor, or each of its values would need a trace of its own.
         handed_back = [result, *(value for place, value in writes if isinstance(place, int))]
@@ -228,7 +163,7 @@ class Outcome:
             leaves.append(leaf)
         whole = self._structure.unflatten(leaves)
         if self._was_opened:
-            whole = _closed(whole)
+            whole = closed(whole)
         if not self._places:
             return whole
         for place, value in zip(self._places, whole[1:], strict=True):

@@ -48,9 +48,15 @@ def _staying_a_float(name: str) -> Callable[..., Any]:
     return operator
 
 
+def _hash_of_float(self: Tensor) -> int:
+    """The hash of the value for the user's code, which may look a float up in a dict, and of the identity for ours."""
+    return hash(float(self)) if is_users(sys._getframe(1).f_globals.get("__name__")) else object.__hash__(self)
+
+
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_OPERATORS = ["__neg__", "__abs__", *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r"))]
-_Number: type = _tensor_posing_as(float, **{name: _staying_a_float(name) for name in _OPERATORS})
+_OPERATOR_NAMES = ["__neg__", "__abs__", *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r"))]
+_OPERATORS = {name: _staying_a_float(name) for name in _OPERATOR_NAMES}
+_Number: type = _tensor_posing_as(float, __hash__=_hash_of_float, **_OPERATORS)
 _Array = _tensor_posing_as(np.ndarray, **{f"__i{name}__": _refuse_update for name in _ARITHMETIC})
 
 
@@ -61,10 +67,7 @@ def is_float(value: object) -> bool:
 
 def as_host_value(tensor: Tensor) -> Tensor:
     """The same traced tensor, as the float or the NumPy array that it stands for."""
-    twin: Tensor = object.__new__(_Number if tensor._number else _Array)
-    for name in set(Tensor.__slots__) - {"__weakref__"}:
-        setattr(twin, name, getattr(tensor, name))
-    return twin
+    return tensor._copy_as(_Number if tensor._number else _Array)
 
 
 class Spare:
@@ -96,6 +99,9 @@ class Spare:
         if type(other) is type(self._value) is int:
             return Spare(self._value + other, self.position, self._used, self.offset + other)
         return self._use() + other
+
+    def __radd__(self, other: Any) -> Any:
+        return self + other if type(other) is type(self._value) is int else other + self._use()
 
     def __bool__(self) -> bool:
         return bool(self._use())

@@ -12,10 +12,11 @@ import numpy as np
 from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key
 from minidl.compiler.guards import Guards
 from minidl.compiler.modules import is_installed
+from minidl.compiler.objects import is_traced
 from minidl.compiler.observer import Effect, Observer
-from minidl.compiler.places import ABSENT, PLAIN, Draws, Field, Mode, Place, Source, equivalent
+from minidl.compiler.places import ABSENT, PLAIN, Cached, Draws, Field, Mode, Place, Source, equivalent
 from minidl.compiler.reads import Reads
-from minidl.compiler.results import Outcome, is_traced, places_in
+from minidl.compiler.results import Outcome, places_in
 from minidl.compiler.stand_ins import Spare, as_host_value
 from minidl.core import random, tree
 from minidl.core.device import Device
@@ -124,12 +125,16 @@ class Recording:
         try:
             self._take_roots(function)
             self._result = self._run(function, observer)
+            if self._reads.catches_errors and self._floats_wanted():
+                raise TraceError("a compiled function has caught the error that asks for a float to be fixed.")
         except BaseException as error:
             self._collect_changes(originals, installed)
             self.undo()
-            if isinstance(error, TraceError) and is_traced(error.wanted):
-                error.wanted_inputs, error.wanted = self._floats_behind(error.wanted), None
+            if isinstance(error, TraceError):
+                error.wanted_inputs = self._floats_wanted()
             raise
+        finally:
+            self._trace.wanted.clear()  # They point back to the trace.
         self._collect_changes(originals, installed)
         self.effects: list[Effect] = observer.effects
 
@@ -148,7 +153,8 @@ class Recording:
 
     def spares_used(self) -> set[int]:
         """The positions of the arguments that were left open, but whose values turned out to matter."""
-        if any(place.key == "type" for place in self._reads.places.values()):  # It sees through any stand-in.
+        # `type` sees through a stand-in, and a handler could hide that a builtin has rejected one.
+        if self._reads.catches_errors or any(place.key == "type" for place in self._reads.places.values()):
             return {stand_in.position for stand_in in self._stand_ins if type(stand_in) is Spare}
         return self._spares_used
 
@@ -158,6 +164,9 @@ class Recording:
     def reaches(self, container: object) -> bool:
         """Whether the function has a container from elsewhere than its arguments."""
         return id(container) in self._reads.known
+
+    def _floats_wanted(self) -> frozenset[int]:
+        return frozenset[int]().union(*map(self._floats_behind, filter(is_traced, self._trace.wanted)))
 
     def _floats_behind(self, tensor: Any) -> frozenset[int]:
         """The positions of the floats from which a value is computed; none if it has another input or a Variable."""
@@ -265,6 +274,7 @@ class Recording:
 
         carried = {place.identity for place in self._carried}
         places = [place for place in reads.places.values() if place.identity not in carried]
+        places += [Cached(cache, None, reads.path_of(cache)).noted(reads.source) for cache in reads.caches]
         # A Variable may have been moved during the trace, before anything read it, so its buffer is noted only now.
         variables = dict.fromkeys([*self.graph.reads, *(x for x in tensors if isinstance(x, Variable))])
         for variable in variables:

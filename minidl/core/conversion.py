@@ -120,8 +120,10 @@ def move(x: Tensor, device: Device) -> Tensor:
 def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tensor:
     """A Tensor as it is. An array, or its stand-in in a trace, on `device` and, if it is floats, in `float_dtype`."""
     if isinstance(value, tensors.Tensor):
-        if value._device is not None or device is None:
+        if value._device is not None:
             return value
+        if device is None:  # An op that has nothing to do returns this, which must no longer pose as an array.
+            return value if type(value) is tensors.Tensor else value._copy_as(tensors.Tensor)
         if float_dtype is not None and value.dtype in FLOATS and value.dtype != float_dtype:
             value = tensors.elementwise.convert(value, float_dtype)
         return move(value, device)

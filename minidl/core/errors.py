@@ -55,8 +55,9 @@ class TraceError(MinidlError):
     """A compiled function did something that cannot be replayed."""
 
     # These tell the compiler whether tracing in another way could succeed.
-    wanted: object = None  # The traced tensor whose value was asked for.
-    wanted_inputs: frozenset[int] = frozenset()  # The positions of the float arguments that alone decide that value.
+    wanted_inputs: frozenset[int] = (
+        frozenset()
+    )  # The positions of the floats whose values were asked for.
     perhaps_not_run = False  # Whether the line at fault may be on a branch that was not taken.
 
 

@@ -75,6 +75,7 @@ class Trace:
         self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # for inputs that come as NumPy arrays
         self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
         self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
+        self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain
         self._captured: dict[int, Value] = {}
 
     def place(self, device: Device) -> None:

@@ -58,6 +58,13 @@ class Tensor:
         tensor._trace, tensor._value, tensor._number = trace, value, number
         return tensor
 
+    def _copy_as(self, kind: type) -> Tensor:
+        """The same tensor as an object of another class with the same slots."""
+        twin: Tensor = object.__new__(kind)
+        for name in Tensor.__slots__[1:]:
+            setattr(twin, name, getattr(self, name))
+        return twin
+
     @property
     def shape(self) -> Shape:
         return self._spec.shape
@@ -217,17 +224,16 @@ class Tensor:
 
 
 def _refuse_read(tensor: Tensor) -> NoReturn:
-    if tracing.get() is None:
+    if (trace := tracing.get()) is None:
         raise escaped()
+    trace.wanted.append(tensor)
     package = str(Path(__file__).parents[1])
     frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)]
     line = next(frame for frame in reversed(frames) if Path(np.__file__).parent not in Path(frame.filename).parents)
-    error = TraceError(
+    raise TraceError(
         f"{line.filename}, line {line.lineno} (`{line.line}`) reads the value of a {tensor._spec} tensor inside a "
         "compiled function, where values do not exist yet. Return the tensor and read it outside, or use ops.where."
     )
-    error.wanted = tensor
-    raise error
 
 
 class Variable(Tensor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,6 +42,7 @@ class Layer:
     _records: threading.local | None = None  # for `backward`: each thread's latest call
     _first_call: calling.Outline | None = None  # for `summary`
 
+    @functools.wraps(lambda cls: None, assigned=())  # So a class without `__init__` is shown to take no arguments.
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to an own `__new__`.
             raise TypeError(f"{cls.__name__}() takes no arguments")

@@ -42,11 +42,28 @@ def floats_that_python_and_ops_need(compile, xs):
     return [function(x, {"rate": 0.5, "width": 4.0, "gain": 2.2}) for x in xs]
 
 
+@traced_at_most(3)
+def a_float_as_a_key_and_inside_try(compile, xs):
+    function = compile(lambda x, key, width: x * {1.0: 5}.get(key, 2) * _or_one(math.sqrt, width))
+    return [function(x, float(n // 4), 4.0 + n // 2 * 5) for n, x in enumerate(xs)]
+
+
+@traced_at_most(2)
+def a_cache_that_is_cleared(compile, xs):
+    held = types.SimpleNamespace(gain=1.5)
+    gain = functools.lru_cache(lambda: held.gain)
+    function = compile(lambda x: x * gain())
+    before = gain(), function(xs[1])
+    held.gain = 2.5
+    gain.cache_clear()
+    return before, function(xs[1])
+
+
 @traced_at_most(1)
 def the_types_of_floats_and_arrays(compile, xs):
     def function(x, gain):
         kinds = [[isinstance(v, k) for k in (md.Tensor, np.ndarray, float, numbers.Real)] for v in (x, gain)]
-        return kinds, isinstance(md.tensor(x), md.Tensor), md.tensor(x) * gain
+        return kinds, isinstance(ops.dropout(x, 0.0), md.Tensor), md.tensor(x) * gain
 
     function = compile(function)
     return [function(x.numpy(), 0.5) for x in xs]
@@ -91,6 +108,14 @@ def fields_that_are_not_read(compile, xs):
     return [function(x, state(2.0, n, 1 / (n + 1))) for n, x in enumerate(xs)]
 
 
+def _or_one(function, *args):
+    try:
+        return function(*args)
+    except Exception:
+        return 1
+
+
+NAMED = types.SimpleNamespace(**{"2": 5})
 USES = {
     "product": lambda x, n, s: x * n,
     "reflected": lambda x, n, s: n * x + (1 - n),
@@ -105,6 +130,7 @@ USES = {
     "method": lambda x, n, s: x * s.startswith("2"),
     "numpy": lambda x, n, s: x * np.asarray([n], np.float32),
     "type": lambda x, n, s: x * (2 if type(n) is int else 3),
+    "hidden": lambda x, n, s: x * _or_one(getattr, NAMED, s),
     "power": lambda x, n, s: x * 2**n * 0.5 ** (n + 1),
 }
 for name, use in USES.items():

@@ -1,0 +1,71 @@
+"""Taking apart the results that are no containers to `tree`, so that a replay can put them together again."""
+
+import abc
+from collections.abc import Container
+from typing import Any, Generic, NamedTuple
+
+from minidl.compiler.modules import is_users
+from minidl.compiler.objects import is_traced
+from minidl.core import tree
+
+
+class _Pairs(NamedTuple):
+    """A dict whose keys are traced too, as those of the gradients of inputs are."""
+
+    items: list[tuple[Any, Any]]
+
+
+class _Object(NamedTuple):
+    """An object of the user's own class that the function makes anew at each call."""
+
+    kind: type
+    attributes: dict[str, Any]
+
+
+def _has_traced_keys(value: Any) -> bool:
+    return isinstance(value, dict) and any(map(is_traced, value))
+
+
+def _is_only_attributes(value: Any) -> bool:
+    """Whether an object of the user's has no more to it than its attributes. A new layer is not made again."""
+    kinds = type(value).__mro__[:-1]
+    ordinary = all(is_users(kind.__module__) or kind in (abc.ABC, Generic) for kind in kinds)
+    return bool(kinds) and ordinary and not any({"__new__", "__del__"} & vars(kind).keys() for kind in kinds)
+
+
+def opened(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> Any:
+    """A tree in which what `tree` cannot take apart, but a replay can put together, is `_Pairs` or an `_Object`."""
+
+    def is_closed(node: Any) -> bool:
+        is_new = id(node) not in known and id(node) not in above
+        return _has_traced_keys(node) or (is_new and _is_only_attributes(node) and not tree.is_record(node))
+
+    def open_one(node: Any) -> Any:
+        if _has_traced_keys(node):
+            return _Pairs([(key, opened(item, known, above)) for key, item in node.items()])
+        if is_closed(node):
+            return _Object(type(node), opened(tree.attributes_of(node), known, (*above, id(node))))
+        return node
+
+    def is_leaf(node: Any) -> bool:
+        return is_closed(node) or not any(map(is_closed, tree.leaves_of(node, is_closed)))
+
+    return tree.map_leaves(open_one, value, is_leaf)
+
+
+def closed(value: Any) -> Any:
+    """The inverse of `opened`."""
+
+    def is_open(node: Any) -> bool:
+        return isinstance(node, _Pairs | _Object)
+
+    def close_one(node: Any) -> Any:
+        if isinstance(node, _Pairs):
+            return {key: closed(item) for key, item in node.items}
+        if isinstance(node, _Object):
+            return tree.with_attributes(node.kind, {name: closed(item) for name, item in node.attributes.items()})
+        return node
+
+    return tree.map_leaves(
+        close_one, value, lambda node: is_open(node) or not any(map(is_open, tree.leaves_of(node, is_open)))
+    )
