@@ -12,6 +12,7 @@ A first trace takes floats as inputs, and all else as fixed. Where that fails, o
 from __future__ import annotations
 
 import copy
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -115,9 +116,13 @@ class Tracer:
             self._needed |= {(structure, position) for position in used}
 
     def _learn_from(self, arguments: Flat, earlier: Sequence[Replay]) -> None:
+        # A place that is an input holds a stand-in during the trace, which the other workers of a pool would meet.
+        is_worker = threading.current_thread() is not threading.main_thread()
         replay = next((each for each in earlier if each.arguments.matches(arguments)), None)
+        if is_worker:
+            self._inputs.clear()
         for place in replay.guards.broken() if replay else ():
-            if _holds_other_tensors(place):
+            if not is_worker and _holds_other_tensors(place):
                 unread = self._inputs[place.identity] = copy.copy(place)
                 unread.seen = None
             elif place.is_users:

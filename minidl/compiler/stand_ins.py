@@ -14,6 +14,7 @@ import numpy as np
 
 from minidl.compiler.modules import is_users
 from minidl.core.errors import TraceError
+from minidl.core.graph import tracing
 from minidl.core.tensor import Tensor
 
 
@@ -48,15 +49,22 @@ def _staying_a_float(name: str) -> Callable[..., Any]:
     return operator
 
 
-def _hash_of_float(self: Tensor) -> int:
-    """The hash of the value for the user's code, which may look a float up in a dict, and of the identity for ours."""
-    return hash(float(self)) if is_users(sys._getframe(1).f_globals.get("__name__")) else object.__hash__(self)
+def _needing_the_value(name: str) -> Callable[..., Any]:
+    """A method that is the float's for the traced code of the user, who may make a name or a dict's key of it."""
+
+    def method(self: Tensor, *others: Any) -> Any:
+        if tracing.get() is not None and is_users(sys._getframe(1).f_globals.get("__name__")):
+            return getattr(float(self), name)(*others)
+        return getattr(Tensor, name)(self, *others)
+
+    return method
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OPERATOR_NAMES = ["__neg__", "__abs__", *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r"))]
 _OPERATORS = {name: _staying_a_float(name) for name in _OPERATOR_NAMES}
-_Number: type = _tensor_posing_as(float, __hash__=_hash_of_float, **_OPERATORS)
+_AS_KEY_OR_TEXT = {name: _needing_the_value(name) for name in ("__hash__", "__repr__", "__format__")}
+_Number: type = _tensor_posing_as(float, **_OPERATORS, **_AS_KEY_OR_TEXT)
 _Array = _tensor_posing_as(np.ndarray, **{f"__i{name}__": _refuse_update for name in _ARITHMETIC})
 
 

@@ -241,14 +241,18 @@ class Recording:
                 continue
             if place.seen is ABSENT and isinstance(place.read(), ModuleType):  # An import happens once, and stays.
                 self._reads.take(place.noted(place.source).seen, place.path)
-            elif self._reads.could_have_changed(place) or any(map(is_traced, tree.leaves_of(place.read()))):
+            elif self._is_own_change(place):
                 self.changes.append(Change(place, place.seen, place.read()))
         afters = [place.read() for place in self._carried]
         for place, original, value, after in zip(self._carried, originals, installed, afters, strict=True):
             if equivalent(after, value):
                 place.write(original)
-            else:
+            elif self._is_own_change(place):
                 self.changes.append(Change(place, original, after))
+
+    def _is_own_change(self, place: Place) -> bool:
+        """Whether the function, rather than another thread, has changed a place."""
+        return self._reads.could_have_changed(place) or any(map(is_traced, tree.leaves_of(place.read())))
 
     def outcome(self) -> Outcome:
         """Make the graph's outputs of the result, and of what the function left in places that a replay can write."""

@@ -1,7 +1,7 @@
 """Holding back Ctrl-C while several Variables are being changed, so that all of them change or none."""
 
-# `signal` wraps these functions to turn each handler into an enum. For a function that raises an error and catches it,
-# which costs as much as a small training step.
+# The public `signal` wraps these functions to look each handler up in an enum. That raises and catches an error for a
+# handler that is a function, and would add half to the time of a small training step.
 import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Iterator

@@ -49,6 +49,12 @@ def a_float_as_a_key_and_inside_try(compile, xs):
 
 
 @traced_at_most(2)
+def a_float_in_a_name(compile, xs):
+    function = compile(lambda x, limit: {f"over {limit}": x * limit, str(limit): x})
+    return [function(x, 0.5 + n // 3) for n, x in enumerate(xs)]
+
+
+@traced_at_most(2)
 def a_cache_that_is_cleared(compile, xs):
     held = types.SimpleNamespace(gain=1.5)
     gain = functools.lru_cache(lambda: held.gain)
