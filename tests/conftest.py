@@ -31,6 +31,7 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ.setdefault("MINIDL_CACHE_DIR", folder.name)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy's and PyTorch's threads spin on the other workers' cores
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles minidl anew
     hypothesis.configuration.set_hypothesis_home_dir(os.path.join(folder.name, "hypothesis"))
     if examples := config.getoption("--examples"):
         hypothesis.settings.register_profile("thorough", max_examples=examples, **_SEEDED)

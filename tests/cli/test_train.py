@@ -93,9 +93,8 @@ def test_another_model_trains_in_bf16_with_augmentation_and_its_weights_load(dev
 
 
 def test_a_split_is_reported(capsys):
-    assert (
-        main(["train", str(write_folder(Path("unsplit"), NAMES[:2])), *QUICK[2:], "--seed", "5", "--epochs", "1"]) == 0
-    )
+    write_folder(Path("unsplit"), NAMES[:2])
+    assert main(["train", "unsplit", *QUICK[2:], "--seed", "5", "--epochs", "1"]) == 0
     assert "held out (seed 5)" in capsys.readouterr().out
 
 

@@ -119,7 +119,7 @@ def test_a_table_gets_the_tabular_network_and_its_own_split_is_found_again(comma
 
 def test_a_users_code_runs_only_when_it_is_named(command):
     Path("net.py").write_text(NETWORK)
-    command(f"train {write_table(Path('a.csv'))} --model net.py:Net --epochs 1")
+    command(f"train {write_table(Path('a.csv'))} --model net.py:Net --epochs 1 --device reference")
     Path("ran").unlink()
     lines = ("evaluate runs/1 a.csv", "predict runs/1 a.csv", "train --resume runs/1 --epochs 2")
     for line in (*lines, "export runs/1 a.onnx"):
@@ -142,10 +142,11 @@ def in_onnx_runtime(path, inputs):
 def test_photographs_are_fine_tuned_from_resnet_18_and_onnx_runtime_agrees_with_predict(command, monkeypatch):
     use_weights("resnet18", monkeypatch)
     write_pictures(Path("all"), count=15, sizes=((120, 80), (90, 70)))
-    assert "resnet18, pretrained" in command("train --pretrained all --image-size 32 --epochs 1 --batch-size 12")
-    found = records(command("predict runs/1 all/dog --json"))
+    flags = "--image-size 32 --epochs 1 --batch-size 12 --device reference"  # One step does not repay compiling.
+    assert "resnet18, pretrained" in command(f"train --pretrained all {flags}")
+    found = records(command("predict runs/1 all/dog --json --device reference"))
     images = np.stack([md.data.read_image(each["file"], 32) for each in found])
-    md.load(model := md.models.resnet18(3).eval(), "runs/1/best.safetensors")
+    md.load(model := md.models.resnet18(3).to_device("reference").eval(), "runs/1/best.safetensors")
     mean, std = np.float32([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])[:, :, None, None]
     expected = [each["probability"] for each in found]
     np.testing.assert_allclose(md.ops.softmax(model((images - mean) / std)).numpy().max(1), expected, atol=1e-4)
@@ -169,7 +170,7 @@ def test_an_onnx_model_is_trained_further_and_exported_with_its_normalisation(co
 
 def test_moved_data_other_columns_and_absurd_values_are_named(command):
     write_table(Path("a.csv"))
-    command("train a.csv --model dense --epochs 1 --out run")
+    command("train a.csv --model dense --epochs 1 --out run --device reference")
     Path("a.csv").rename("b.csv")
     assert "a.csv, which has gone" in command(f"train --resume run --out {Path('run').resolve()}", 1)
     Path("c.csv").write_text("x,y\n1,2\n")

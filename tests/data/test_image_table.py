@@ -61,7 +61,7 @@ def test_a_row_without_an_image_is_an_error_and_an_image_without_a_row_is_counte
     with pytest.raises(FileError, match=r"row 7 of .* names the image '005'"):
         read(tmp_path)
     with pytest.warns(UserWarning, match=r"skipped 1 of 24|passed over 1 images .*x\.png") as caught:
-        assert len(read(tmp_path, skip_damaged=True).training) == COUNT - 1
+        assert len(read(tmp_path, skip_damaged=True, group="patient").training) == COUNT - 1
     assert len(caught) == 2
 
 
