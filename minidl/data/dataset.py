@@ -111,6 +111,8 @@ class Samples:
                 f"samples and their labels are numbers, but got {self.inputs.dtype} and {self.labels.dtype}. "
                 "Try data.load((inputs, labels))."
             )
+        if self.groups is not None and (not isinstance(self.groups, np.ndarray) or self.groups.shape != (len(self),)):
+            raise ShapeError(f"groups is an array with a name for each of the {len(self):,} samples. Try np.array.")
         if self.class_names and self.task == "classification":
             labels, count = self.labels, len(self.class_names)
             if labels.ndim != 1 or labels.dtype.kind not in "ui" or ((labels < 0) | (labels >= count)).any():

@@ -178,6 +178,9 @@ def _found(source: Any, reading: Reading) -> Found:
     elif isinstance(source, Samples) and len(source) and (source.class_names or source.task != "classification"):
         inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
         found = Found(replace(source, inputs=inputs), None, "the samples")
+    elif isinstance(source, Samples):  # These have no names for their classes, so their labels are read as a pair's.
+        samples = arrays.from_pair(source.inputs, source.labels, "the samples", reading)
+        found = Found(replace(samples, groups=source.groups), None, "the samples")
     elif isinstance(source, tuple | list) and len(source) == 2 and not isinstance(source[0], tuple):
         found = Found(arrays.from_pair(source[0], source[1], "the pair of arrays", reading), None, "arrays")
     elif hasattr(source, "__len__") and hasattr(source, "__getitem__") and not isinstance(source, str | Mapping):

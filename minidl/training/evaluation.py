@@ -126,6 +126,8 @@ class Evaluation:
         draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
         scores = [self._task.metrics(sums)[self._task.headline] for sums in np.tensordot(draws, blocks, 1)]
         low, high = np.quantile(scores, (0.025, 0.975))
+        if low == 1 and is_share(self._task.headline):  # Resampling cannot show mistakes where there are none.
+            return _wilson(1, len(leaders))
         return float(low), float(high)
 
     def _warnings(self) -> list[str]:

@@ -125,7 +125,7 @@ def _split_anew(dataset: Dataset, seed: int) -> Dataset:
     if not set_aside(dataset.training, seed).any():
         return dataset
     training, held_out = split(dataset.training, seed, dataset.origin)
-    origin = f"the training part of {dataset.origin}; {described(training, seed)}"
+    origin = f"{dataset.origin}, which has nothing new; instead, {described(training, seed)}"
     return replace(dataset, training=training, held_out=held_out, validation=None, origin=origin, _seed=seed)
 
 

@@ -39,6 +39,7 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         own = data is None or fingerprint(found, description.began_in) == description.fingerprint
         if kept_apart := own and (found.held_out is None or description.split):
             samples = found.training.take(set_aside(found.training, description.seed, version=description.began_in))
+            origin += ", for which part of the training samples stood in" * (found.held_out is not None)
         elif found.held_out is None:
             origin = f"all of {found.origin}"
     doubts: tuple[str, ...] = (CHOSEN_ON_HELD_OUT,) * (own and description.chosen_on_held_out)

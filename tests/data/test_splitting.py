@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.errors import FileError
+from minidl.core.errors import FileError, ShapeError
 from minidl.data import Samples
 from minidl.data.identity import Seen, identified, units
 from minidl.data.splitting import set_aside
@@ -82,3 +82,11 @@ def test_copies_of_training_samples_leave_a_part_that_the_user_held_out():
         dataset = md.data.load(samples.take(slice(40)), held_out=samples.take(slice(35, None)))
     np.testing.assert_array_equal(dataset.held_out.inputs, samples.inputs[40:])
     assert dataset.held_out.name(0) == "the sample at index 40"
+
+
+def test_arrays_may_come_with_an_array_of_groups():
+    inputs, groups = noise(80).inputs, np.arange(80) // 4
+    held_out = md.data.load(Samples(inputs, inputs[:, 0], groups=groups)).held_out
+    assert (held_out.task, len(held_out), len(set(held_out.groups))) == ("regression", 8, 2)
+    with pytest.raises(ShapeError, match="a name for each of the 80 samples"):
+        Samples(inputs, inputs[:, 0], groups=groups[:8])

@@ -109,6 +109,13 @@ def test_the_metrics_follow_their_definitions():
     assert classifier.evaluate((~SPOTS[:9], masks)).metrics["iou"] == pytest.approx(iou)
 
 
+def test_a_few_samples_without_a_mistake_leave_the_score_in_doubt():
+    classifier, corners = fit("several labels"), 3 * np.sign(X[:20]) + X[:20]
+    result = classifier.evaluate((corners, corners > 0))
+    assert result.metrics["f1"] == 1
+    assert result.interval == pytest.approx((0.839, 1), abs=1e-3)  # This is Wilson's for 20 of 20.
+
+
 def test_a_loss_of_the_users_own_is_minimised_and_is_needed_to_resume():
     def upper_decile(outputs, labels):
         errors = labels - outputs[:, 0]
