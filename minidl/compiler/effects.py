@@ -69,6 +69,7 @@ def _places_to_carry(function: Callable[..., Any], plan: Plan, first: Recording)
 
 def trace(function: Callable[..., Any], plan: Plan) -> Traced:
     """Record a call. Its assignments are undone, since the replay makes them; after an error, all is as it was."""
+    open_state, plan = plan.open_state, plan._replace(open_state=False)  # Whether it settles depends on the values.
     recording = Recording(function, plan)
     try:
         outcome = recording.outcome()
@@ -77,7 +78,7 @@ def trace(function: Callable[..., Any], plan: Plan) -> Traced:
             carried = _places_to_carry(function, plan, recording)
             if not once_only:
                 recording.undo()
-                recording = Recording(function, plan._replace(carried=tuple(carried)))
+                recording = Recording(function, plan._replace(carried=tuple(carried), open_state=open_state))
                 outcome = recording.outcome()
     except BaseException:
         recording.undo()

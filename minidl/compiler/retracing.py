@@ -6,6 +6,7 @@ A first trace takes floats as inputs, and all else as fixed. Where that fails, o
 - A container that the function changes, and has both as an argument and by another way, is passed whole, not copied.
 - An argument that differs from call to call but is never looked at, such as a file's name in a batch, is left open.
 - A place in which the caller has put another tensor becomes an input.
+- A float that the function overwrites unread, as in `self.temperature = temperature`, is left open.
 - Only the lines that run are followed, so that what an untaken branch would read may change freely.
 """
 
@@ -68,7 +69,7 @@ class Tracer:
         self.whole: dict[int, Any] = {}  # The containers that are not taken apart, by identity.
         self._needed: set[tuple[int, int]] = set()  # The values known to matter, by structure's hash and position.
         self._inputs: dict[Hashable, Place] = {}
-        self._by_line = False
+        self._by_line = self._state_is_needed = False
 
     def trace(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], earlier: Sequence[Replay]
@@ -98,10 +99,12 @@ class Tracer:
         arguments, structure = plan.arguments, hash(plan.arguments.structure)
         self._learn_from(arguments, earlier)
         spare = _differences(arguments, earlier[0].arguments) if earlier else set()
+        has_state = any(each.carried and each.arguments.matches(arguments) for each in earlier)
         plan = plan._replace(carried=tuple(self._inputs.values()), by_line=self._by_line)
         while True:
             spare = {position for position in spare if (structure, position) not in self._needed}
-            if not (spare or plan.carried or plan.by_line):
+            plan = plan._replace(open_state=has_state and not self._state_is_needed)
+            if not (spare or plan.carried or plan.by_line or plan.open_state):
                 return None
             keys: dict[int, Key] = {position: AnyOf(type(arguments.leaves[position])) for position in spare}
             try:
@@ -109,11 +112,13 @@ class Tracer:
             except Exception:  # If the fault is the function's own, an ordinary trace will raise it.
                 self._needed |= {(structure, position) for position in spare}
                 self._inputs.clear()
+                self._state_is_needed |= plan.open_state
                 return None
             if not (used := traced.recording.spares_used()):
                 return traced
             traced.recording.undo()
             self._needed |= {(structure, position) for position in used}
+            self._state_is_needed |= max(used) >= len(arguments.leaves)
 
     def _learn_from(self, arguments: Flat, earlier: Sequence[Replay]) -> None:
         # A place that is an input holds a stand-in during the trace, which the other workers of a pool would meet.

@@ -13,9 +13,10 @@ from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key
 from minidl.compiler.guards import Guards
 from minidl.compiler.modules import is_installed
 from minidl.compiler.objects import is_traced
-from minidl.compiler.observer import Effect, Observer
+from minidl.compiler.observer import Observer
 from minidl.compiler.places import ABSENT, PLAIN, Cached, Draws, Field, Mode, Place, Source, equivalent
 from minidl.compiler.reads import Reads
+from minidl.compiler.refusals import Effect
 from minidl.compiler.results import Outcome, places_in
 from minidl.compiler.stand_ins import Spare, as_host_value
 from minidl.core import random, tree
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     carried: tuple[Place, ...] = ()  # The places whose tensors are inputs.
     fixed: tuple[int, ...] = ()  # The positions of the float arguments that are not inputs.
     by_line: bool = False  # Whether to follow only the lines that run, which takes longer.
+    open_state: bool = False  # Whether the floats in the carried places are left open, as they are only overwritten.
 
 
 class Change(NamedTuple):
@@ -112,13 +114,16 @@ class Recording:
     """One run of a function on stand-ins. Its changes to Python's objects stay until they are undone."""
 
     def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
-        arguments, carried, self._fixed, by_line = plan
+        arguments, carried, self._fixed, by_line, open_state = plan
         self._spares_used: set[int] = set()
         self._trace, self._reads = Trace(), Reads(_source_of(function))
         self._arguments, self._carried = arguments, list(carried)
         self._positions: list[int] = []
         originals = [place.read() for place in carried]
         self._state = Flat.of_state(originals)
+        if open_state:
+            keyed = zip(self._state.leaves, self._state.keys, strict=True)
+            self._state = self._state._replace(keys=[AnyOf(float) if type(x) is float else key for x, key in keyed])
         self.leaves = [*arguments.leaves, *self._state.leaves]
         self._stand_ins = self._make_stand_ins([*arguments.keys, *self._state.keys])
         observer, installed = Observer(self._reads, by_line), self._install_state(originals)
@@ -152,7 +157,7 @@ class Recording:
                 change.place.write(change.before)
 
     def spares_used(self) -> set[int]:
-        """The positions of the arguments that were left open, but whose values turned out to matter."""
+        """The positions of the leaves that were left open, but whose values turned out to matter."""
         # `type` sees through a stand-in, and a handler could hide that a builtin has rejected one.
         if self._reads.catches_errors or any(place.key == "type" for place in self._reads.places.values()):
             return {stand_in.position for stand_in in self._stand_ins if type(stand_in) is Spare}
@@ -216,7 +221,7 @@ class Recording:
         assert self._state.structure is not None
         values = self._state.structure.unflatten(self._stand_ins[len(self._arguments.leaves) :])
         for place, value in zip(self._carried, values, strict=True):
-            if any(map(is_traced, tree.leaves_of(value))):
+            if any(type(leaf) is Spare or is_traced(leaf) for leaf in tree.leaves_of(value)):
                 place.write(value)
         return [place.read() for place in self._carried]
 

@@ -55,9 +55,7 @@ class TraceError(MinidlError):
     """A compiled function did something that cannot be replayed."""
 
     # These tell the compiler whether tracing in another way could succeed.
-    wanted_inputs: frozenset[int] = (
-        frozenset()
-    )  # The positions of the floats whose values were asked for.
+    wanted_inputs: frozenset[int] = frozenset()  # The positions of the floats whose values were asked for.
     perhaps_not_run = False  # Whether the line at fault may be on a branch that was not taken.
 
 

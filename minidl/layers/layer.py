@@ -42,13 +42,15 @@ class Layer:
     _records: threading.local | None = None  # for `backward`: each thread's latest call
     _first_call: calling.Outline | None = None  # for `summary`
 
-    @functools.wraps(lambda cls: None, assigned=())  # So a class without `__init__` is shown to take no arguments.
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to an own `__new__`.
-            raise TypeError(f"{cls.__name__}() takes no arguments")
-        layer = super().__new__(cls)
-        object.__setattr__(layer, "__dict__", RingingDict())
-        return layer
+    if not TYPE_CHECKING:  # which would no longer check the arguments of a layer
+
+        @functools.wraps(lambda cls: None, assigned=())  # So `help` shows no arguments where there are none.
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            if (args or kwargs) and cls.__init__ is object.__init__:  # Python leaves this check to an own `__new__`.
+                raise TypeError(f"{cls.__name__}() takes no arguments")
+            layer = super().__new__(cls)
+            object.__setattr__(layer, "__dict__", RingingDict())
+            return layer
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

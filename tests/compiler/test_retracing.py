@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import inspect
 import io
 import math
 import numbers
@@ -52,6 +53,30 @@ def a_float_as_a_key_and_inside_try(compile, xs):
 def a_float_in_a_name(compile, xs):
     function = compile(lambda x, limit: {f"over {limit}": x * limit, str(limit): x})
     return [function(x, 0.5 + n // 3) for n, x in enumerate(xs)]
+
+
+@traced_at_most(2)
+def a_float_that_is_put_in_an_attribute(compile, xs):
+    held = types.SimpleNamespace(temperature=9.0, gain=2.0)
+
+    @compile
+    def function(x, temperature):
+        held.temperature = temperature
+        return x / held.temperature
+
+    return [(function(x, n + 1.0), held.temperature) for n, x in enumerate(xs)]
+
+
+@traced_at_most(CALLS)
+def a_float_that_is_read_before_it_is_overwritten(compile, xs):
+    held = types.SimpleNamespace(rate=9.0)
+
+    @compile
+    def function(x, rate):
+        before, held.rate = held.rate, rate
+        return x * before, before
+
+    return [function(x, n + 1.0) for n, x in enumerate(xs)]
 
 
 @traced_at_most(2)
@@ -280,6 +305,19 @@ def test_another_tracing_hook_stays_and_sees_the_lines():
     finally:
         sys.settrace(before)
     assert lines["line"] >= 3
+
+
+def test_indexing_an_array_by_an_argument_shows_a_way_out_that_works():
+    table, steps = np.float32([5, 6, 7]), np.array([2, 0])
+    with pytest.raises(TraceError, match="make that array a tensor"):
+        md.compile(lambda steps: table[steps])(steps)
+    assert md.compile(lambda steps: md.tensor(table)[steps])(steps).numpy().tolist() == [7, 5]
+
+
+def test_a_layer_without_settings_takes_no_arguments():
+    assert str(inspect.signature(layers.ReLU)) == "()"
+    with pytest.raises(TypeError, match="no arguments"):
+        layers.ReLU(inplace=True)
 
 
 def _in_a_pool(path):
