@@ -7,6 +7,7 @@ instruction that a later Python adds makes the guards wider, never narrower.
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,7 @@ _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
 _REFLECTION = _BY_NAME | {"vars", "attrgetter", "methodcaller", "__dict__", "__getattribute__", "__setattr__"}
+_FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*\})")  # `str.format` reads `gain` for "{0.gain}".
 
 
 class Link(NamedTuple):
@@ -156,6 +158,9 @@ def accesses(code: CodeType) -> Accesses:
             loosen(each.value, each.line, each.name in _ATTRIBUTE_WRITES)
         elif each.name == "MATCH_CLASS":
             loosen(EVERY_NAME, each.line, False)
+        elif each.name in _CONSTANTS and type(each.value) is str and "format" in code.co_names:
+            for name in _FORMATTED_ATTRIBUTE.findall(each.value):
+                loosen(name, each.line, False)
         if called in _REFLECTION and link is None:
             loosen(EVERY_NAME, each.line, False)
     assigned = {each.value for each in instructions if each.name in _WRITES}

@@ -230,7 +230,7 @@ def _refuse_read(tensor: Tensor) -> NoReturn:
     package = str(Path(__file__).parents[1])
     frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)]
     line = next(frame for frame in reversed(frames) if Path(np.__file__).parent not in Path(frame.filename).parents)
-    as_index = " To index a NumPy array by it, make that array a tensor." if tensor.dtype.kind == "i" else ""
+    as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
     raise TraceError(
         f"{line.filename}, line {line.lineno} (`{line.line}`) reads the value of a {tensor._spec} tensor inside a "
         "compiled function, where values do not exist yet. Return the tensor and read it outside, or use ops.where."

@@ -80,6 +80,13 @@ def a_float_that_is_read_before_it_is_overwritten(compile, xs):
 
 
 @traced_at_most(2)
+def an_attribute_in_a_format_string(compile, xs):
+    held = types.SimpleNamespace()
+    function = compile(lambda x: {"top {0.k}".format(held): x})  # noqa: UP030, UP032
+    return [function(xs[0]) for held.k in (1, 1, 5)]
+
+
+@traced_at_most(2)
 def a_cache_that_is_cleared(compile, xs):
     held = types.SimpleNamespace(gain=1.5)
     gain = functools.lru_cache(lambda: held.gain)
@@ -309,9 +316,9 @@ def test_another_tracing_hook_stays_and_sees_the_lines():
 
 def test_indexing_an_array_by_an_argument_shows_a_way_out_that_works():
     table, steps = np.float32([5, 6, 7]), np.array([2, 0])
-    with pytest.raises(TraceError, match="make that array a tensor"):
+    with pytest.raises(TraceError, match=r"ops\.take"):
         md.compile(lambda steps: table[steps])(steps)
-    assert md.compile(lambda steps: md.tensor(table)[steps])(steps).numpy().tolist() == [7, 5]
+    assert md.compile(lambda steps: ops.take(table, steps))(steps).numpy().tolist() == [7, 5]
 
 
 def test_a_layer_without_settings_takes_no_arguments():
