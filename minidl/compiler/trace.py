@@ -68,6 +68,7 @@ class Replay(NamedTuple):
     aliases: list[int]
     positions: list[int]  # Of the graph's inputs among the leaves.
     host_checks: list[tuple[int, Callable[[Array], None]]]
+    exclusions: list[tuple[int, Callable[[Any], bool]]]
     draws: int
     outcome: Outcome
 
@@ -86,6 +87,9 @@ class Replay(NamedTuple):
         positions = self.tensor_positions
         if (len(positions) > 1 or self.constants) and _aliases(leaves, positions, self.constants) != self.aliases:
             return None
+        for position, is_excluded in self.exclusions:
+            if is_excluded(leaves[position]):
+                return None
         return leaves if self.guards.hold() else None
 
     def inputs_from(self, leaves: Sequence[Any]) -> list[Any]:
@@ -196,6 +200,7 @@ class Recording:
                 continue
             self._positions.append(position)
             self.graph.inputs.append(Value(key.spec))
+            self._trace.examples[self.graph.inputs[-1]] = leaf
             stand_in = stand_ins[position] = Tensor._traced(self._trace, self.graph.inputs[-1], key.device, key.number)
             if isinstance(leaf, Tensor):
                 self._trace.place(leaf.device)
@@ -237,6 +242,7 @@ class Recording:
         finally:
             tracing.reset(token)
             self._trace.records.clear()
+            self._trace.examples.clear()
 
     def _collect_changes(self, originals: Sequence[Any], installed: Sequence[Any]) -> None:
         self.changes: list[Change] = []
@@ -270,8 +276,10 @@ class Recording:
     def replay(self, outcome: Outcome) -> Replay:
         trace, reads = self._trace, self._reads
         self.graph.inputs += [trace.value_of(part) for part in trace.random_state or ()]
-        inputs = zip(self.graph.inputs, self._positions, strict=False)
-        arrays = {value: position for value, position in inputs if isinstance(self.leaves[position], np.ndarray)}
+        inputs = dict(zip(self.graph.inputs, self._positions, strict=False))
+        arrays = {
+            value: position for value, position in inputs.items() if isinstance(self.leaves[position], np.ndarray)
+        }
         checks = [(arrays[value], check) for value, check in trace.host_checks if value in arrays]
 
         tensors = [x for x, _ in reads.known.values() if isinstance(x, Tensor) and not is_traced(x)]
@@ -303,6 +311,7 @@ class Recording:
             _aliases(self.leaves, positions, constants),
             self._positions,
             checks,
+            [(inputs[value], is_excluded) for value, is_excluded in trace.exclusions],
             trace.draws,
             outcome,
         )

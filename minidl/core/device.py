@@ -58,6 +58,7 @@ class Device(ABC):
     # All but `describe`, `precisions` and `synchronize` is for writing a device, and is as provisional as `extend`.
 
     name: str
+    on_host = False  # whether its memory is the host's, which can be read without waiting
     precisions: tuple[str, ...] = PRECISIONS  # those in which it can run convolutions and matrix products
     asynchronous = False  # whether launches return before they have run
     # Held around each use of the device, if its launches must not come from two threads at once.

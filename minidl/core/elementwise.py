@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Elementwise(Op):
     family = "elementwise"
     formula: Expr
     dtype: DType
+    masks: bool = field(default=False, compare=False, repr=False)  # Only the tape reads it: see `compute`.
 
     @property
     def name(self) -> str:
@@ -51,11 +52,8 @@ class Elementwise(Op):
         rules = expr.gradients(self.formula, len(inputs)).values()
         return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
 
-    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
-        def is_operand(term: Expr) -> bool:
-            return is_operand(term.args[0]) if term.op == "cast" else term.op == "arg"
-
-        return later or (self.formula.op == "where" and all(map(is_operand, self.formula.args)))
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or self.masks
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         count = len(call.specs)
@@ -99,8 +97,11 @@ def _is_number(value: Any) -> bool:
     return value._number if isinstance(value, tensors.Tensor) else isinstance(value, conversion.NUMBERS)
 
 
-def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = None) -> Tensor:
-    """Apply a formula over expressions to tensors, arrays and numbers, as one op."""
+def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = None, masks: bool = False) -> Tensor:
+    """Apply a formula over expressions to tensors, arrays and numbers, as one op.
+
+    `masks` declares that the formula drops values that may be NaN, which backward must then keep out of its products.
+    """
     numeric = [_is_number(value) for value in values]
     arrays = conversion.operands(*[value for value, number in zip(values, numeric, strict=True) if not number])
     common = promoted(array.dtype for array in arrays) if arrays else None
@@ -123,7 +124,7 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
     result = formula(*terms)
     if dtype is None:
         dtype = common if result.dtype in FLOATS and common in FLOATS else result.dtype
-    return apply(Elementwise(result.cast(widened(dtype)), dtype), *inputs)[0]
+    return apply(Elementwise(result.cast(widened(dtype)), dtype, masks), *inputs)[0]
 
 
 def _beyond_a_byte(term: Expr) -> Expr:

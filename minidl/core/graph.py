@@ -73,6 +73,8 @@ class Trace:
         self.draws = 0  # random ops so far
         self.random_state: tuple[Tensor, Tensor] | None = None  # the seed and the counter, given at each replay
         self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # for inputs that come as NumPy arrays
+        self.examples: dict[Value, Any] = {}  # what the call that is being traced gave for each input
+        self.exclusions: list[tuple[Value, Callable[[Any], bool]]] = []  # tests for inputs that it does not serve
         self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
         self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
         self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain

@@ -40,6 +40,28 @@ class LossScale:
         with untraced():
             self.scale = Variable(np.float32(INITIAL_SCALE), trainable=False, device=device)
             self.good_steps = Variable(np.int32(0), trainable=False, device=device)
+        self._earlier: dict[Variable, tuple[Variable, Variable]] = {}  # Each value before this step, and if it is set.
+
+    def remember(self, variable: Variable, value: Tensor) -> None:
+        """Keep the value that a statistic, or the scale, had when this step began, for `settle`."""
+        if variable not in self._earlier:
+            with untraced():
+                arrays = variable._spec.zeros(), np.False_
+                earlier, is_set = (Variable(array, trainable=False, device=variable.device) for array in arrays)
+            self._earlier[variable] = earlier, is_set
+        earlier, is_set = (each.to_device(variable.device) for each in self._earlier[variable])
+        earlier.assign(compute(expr.where, is_set, earlier, value))
+        is_set.assign(True)
+
+    def settle(self, skipped: Tensor) -> None:
+        """End a step of several ranks. If it is skipped, each undoes it and halves its scale, whichever overflowed."""
+        for variable, kept in self._earlier.items():
+            earlier, is_set = (each.to_device(variable.device) for each in kept)
+            undone = skipped.to_device(variable.device) & is_set
+            before = compute(_halved, earlier) if variable is self.scale else earlier
+            variable.assign(compute(expr.where, undone, before, variable))
+            is_set.assign(False)
+        self.good_steps.assign(compute(expr.where, skipped, 0, self.good_steps))
 
     def update(self, used: Tensor, overflowed: Tensor) -> None:
         """Learn from a backward pass at the scale `used`. A good pass at less than its own scale proves nothing."""
@@ -49,9 +71,13 @@ class LossScale:
         self.good_steps.assign(good_steps % STEPS_TO_DOUBLE)
 
 
+def _halved(scale: expr.Expr) -> expr.Expr:
+    return expr.call("maximum", scale * 0.5, 1)
+
+
 def _next_scale(scale: expr.Expr, used: expr.Expr, overflowed: expr.Expr, good_steps: expr.Expr) -> expr.Expr:
     grown = expr.where(good_steps.equals(STEPS_TO_DOUBLE) & (scale < LARGEST_SCALE), scale * 2, scale)
-    return expr.where(overflowed, expr.call("maximum", used * 0.5, 1), grown)
+    return expr.where(overflowed, _halved(used), grown)
 
 
 _of_no_model = functools.cache(LossScale)  # By device, for functions that have no parameters.
@@ -86,6 +112,12 @@ class ScaledBackward:
         self._used: Tensor = self._scales[0].scale
         for each in self._scales[1:]:
             self._used = primitive("minimum", self._used, each.scale)
+
+    def remember(self, statistics: Mapping[Variable, Tensor]) -> None:
+        """Keep the scales, and the statistics' values from before the forward pass, in case another rank overflows."""
+        for each in self._scales:
+            for variable, value in {**statistics, each.scale: each.scale}.items():
+                each.remember(variable, value)
 
     def scaled(self, seed: Tensor) -> Tensor:
         return compute(lambda g, scale: g * scale, seed, self._used, dtype=seed.dtype)

@@ -43,6 +43,16 @@ def factors(a: Any, b: Any) -> list[Tensor]:
     return pair
 
 
+def has_gradient(g: Tensor, axis: int | tuple[int, ...]) -> Tensor:
+    """Whether a gradient is anything but 0 along an axis, which stays with size 1."""
+    return (g != 0).sum(axis, keepdims=True) > 0
+
+
+def zero_unless(used: Tensor, x: Tensor) -> Tensor:
+    """A factor with zeros where it is not used. A product's sums would multiply a NaN there by 0, and give NaN."""
+    return elementwise.compute(expr.where, used, x, 0)
+
+
 @dataclass(frozen=True)
 class Matmul(Op):
     """Two matrices, or two equally long stacks of them. Either can be read transposed, at no cost."""
@@ -71,14 +81,14 @@ class Matmul(Op):
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
-    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
-        return later and len(inputs[0].shape) == 2  # A stack of products, as in attention, mixes the rows.
-
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         a, b, g = call.kept[0], call.kept[1], outputs[0]
-        if call.selected and call.wanted[1] and a.ndim == 2 and not self.transpose_a:
-            # The gradient of `b` sums over all rows, where a dropped row's 0 would not cancel a NaN in `a`.
-            a = elementwise.compute(lambda a, used: expr.where(used > 0, a, 0), a, (g != 0).sum(1, keepdims=True))
+        if call.selected and call.wanted[1]:
+            rows = has_gradient(g, -1)
+            a = zero_unless(rows.reshape(*g.shape[:-2], 1, g.shape[-2]) if self.transpose_a else rows, a)
+        if call.selected and call.wanted[0]:
+            columns = has_gradient(g, -2)
+            b = zero_unless(columns.reshape(*g.shape[:-2], g.shape[-1], 1) if self.transpose_b else columns, b)
         for_a = (
             (Matmul(self.transpose_b, True), b, g) if self.transpose_a else (Matmul(False, not self.transpose_b), g, b)
         )

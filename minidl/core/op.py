@@ -23,7 +23,7 @@ class Call(NamedTuple):
     specs: tuple[Spec, ...]  # of the inputs
     kept: dict[int, Tensor]  # what `Op.keeps` asked for, numbered through the inputs and then the outputs
     wanted: tuple[bool, ...]  # which inputs need a gradient
-    selected: bool = False  # whether later ops select among the output's rows, so that some may have no gradient
+    selected: bool = False  # whether later ops may drop parts of the output, which then have a gradient of 0
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Op:
         """Which inputs and outputs the gradient rule reads."""
         return ()
 
-    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
-        """Whether whole rows of the inputs may be left unused, given whether later ops do that to the output's."""
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        """Whether parts of the inputs may never reach the loss, given whether that holds for the output."""
         return later
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:

@@ -137,10 +137,8 @@ class Slice(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (Spec(tuple(map(len, self.ranges)), inputs[0].dtype),)
 
-    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
-        shape = inputs[0].shape
-        leading = max(len(shape) - 1, 1)  # Each element of a vector may stand for a row, as a sample's loss does.
-        return later or tuple(map(len, self.ranges[:leading])) != shape[:leading]
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or tuple(map(len, self.ranges)) != inputs[0].shape
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return apply(Unslice(self.ranges, call.specs[0].shape), outputs[0])

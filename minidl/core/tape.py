@@ -13,8 +13,10 @@ from minidl.core.elementwise import compute, convert
 from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
 from minidl.core.loss_scale import ScaledBackward
 from minidl.core.op import Call, Gradients, Op
+from minidl.core.ranks import place
+from minidl.core.selection import Selection
 from minidl.core.settings import Scope, current_scope, in_scope
-from minidl.core.spec import FLOATS, DType, Spec, widened
+from minidl.core.spec import FLOATS, DType, Shape, Spec, widened
 from minidl.core.tensor import Tensor, Variable
 
 
@@ -25,6 +27,7 @@ class _Entry(NamedTuple):
     inputs: tuple[int | None, ...]  # None where there can be no gradient
     outputs: tuple[int, ...]
     specs: tuple[Spec, ...]
+    output_shapes: tuple[Shape, ...]
     kept: dict[int, Tensor]
     versions: tuple[tuple[Variable, int], ...]
     scope: Scope
@@ -109,7 +112,8 @@ class Tape:
             self._stopped.add(outputs[0]._id)
         self._seen.update(x._id for x in tensors)
         numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
-        self._entries.append(_Entry(op, numbers, tuple([y._id for y in outputs]), specs, kept, versions, scope))
+        results, output_shapes = tuple([y._id for y in outputs]), tuple([y.shape for y in outputs])
+        self._entries.append(_Entry(op, numbers, results, specs, output_shapes, kept, versions, scope))
 
     def _note_gradient(self, x: Tensor, scope: Scope) -> None:
         """Make it an error to differentiate a gradient by what it came from, which would count it as a constant."""
@@ -118,7 +122,8 @@ class Tape:
             for variable in x._origin.unchanged():
                 if variable._id not in self._variables:
                     self._variables[variable._id], self._models[variable._id] = variable, 0
-            self._entries.append(_Entry(_Derivative(), x._origin.dependencies(), (x._id,), (), {}, (), scope))
+            sources = x._origin.dependencies()
+            self._entries.append(_Entry(_Derivative(), sources, (x._id,), (), (x.shape,), {}, (), scope))
 
     def _note_assignment(self, variable: Variable) -> None:
         """Keep the value of a statistic that an fp16 forward pass is about to change, in case the step overflows."""
@@ -194,13 +199,15 @@ class Tape:
                 sums.add(y._id, scale.scaled(seed) if scale else seed)
             if not keep:
                 self._entries = None
-            _propagate(entries, sums, wanted, {x._id for x in targets})
+            _propagate(entries, sums, Selection([y._id for y, _ in seeds]), wanted, {x._id for x in targets})
             results = {
                 x: sums.total(x._id) if x._id in sums else shapes.full(x.shape, 0, x.dtype, x._device)
                 for x in targets
                 if zeros or x._id in sums
             }
             if scale and results:
+                if place().size > 1:
+                    scale.remember({x: old for x, (old, version) in self._assigned.items() if x._version == version})
                 results, overflowed = scale.unscaled(results)
                 self._undo_assignments(overflowed)
             given = {seed._id for _, seed in starts}  # A seed that came through unchanged is still the caller's.
@@ -258,17 +265,12 @@ class _Sums:
     def __init__(self) -> None:
         self._totals: dict[int, Tensor] = {}
         self._dtypes: dict[int, DType] = {}  # Of the gradients that have had more than one term.
-        self.selected: set[int] = set()  # The tensors whose every use so far selects among their rows.
 
     def __contains__(self, number: int) -> bool:
         return number in self._totals
 
-    def add(self, number: int, gradient: Tensor, selects_rows: bool = False) -> None:
+    def add(self, number: int, gradient: Tensor) -> None:
         """Add a term. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
-        if not selects_rows:
-            self.selected.discard(number)
-        elif number not in self:
-            self.selected.add(number)
         if number in self:
             total = self._totals[number]
             dtype = widened(total.dtype) if number in self._dtypes else None
@@ -281,17 +283,16 @@ class _Sums:
         return total.astype(self._dtypes[number]) if number in self._dtypes else total
 
 
-def _propagate(entries: list[_Entry], sums: _Sums, wanted: set[int], targets: set[int]) -> None:
+def _propagate(entries: list[_Entry], sums: _Sums, selection: Selection, wanted: set[int], targets: set[int]) -> None:
     """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
     while entries:
         entry = entries.pop()
-        reached = [y for y in entry.outputs if y in sums]
+        reached = [(y, shape) for y, shape in zip(entry.outputs, entry.output_shapes, strict=True) if y in sums]
         if not reached:
             continue
         arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
-        selected = sums.selected.issuperset(reached)
+        selected = any(selection.is_selected_from(y, shape) for y, shape in reached)
         call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]), selected)
-        selects_rows = entry.op.selects_rows(selected, *entry.specs)
         with in_scope(entry.scope):
             try:
                 gradients = entry.op.gradient(call, *arriving)
@@ -300,4 +301,5 @@ def _propagate(entries: list[_Entry], sums: _Sums, wanted: set[int], targets: se
                 raise
             for number, gradient in zip(entry.inputs, gradients, strict=True):
                 if gradient is not None and number in wanted:
-                    sums.add(number, gradient, selects_rows)
+                    sums.add(number, gradient)
+                    selection.note_use(number, entry.op, entry.specs, selected)

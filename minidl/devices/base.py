@@ -64,6 +64,7 @@ class HostDevice(SolverDevice):
     """A device whose memory is NumPy's."""
 
     ALIGNMENT = 64
+    on_host = True
 
     def allocate(self, nbytes: int) -> Buffer:
         try:

@@ -15,10 +15,11 @@ from minidl.core.dispatch import untaped
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, StateError, TraceError
 from minidl.core.graph import tracing
+from minidl.core.loss_scale import any_not_finite
 from minidl.core.ranks import place
 from minidl.core.shapes import full
 from minidl.core.spec import BFLOAT16, FLOAT32, FLOATS, Array, widened
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, Variable
 from minidl.distributed import world
 from minidl.distributed.all_reduce import all_reduce, connected
 from minidl.optim import Optimizer
@@ -93,6 +94,16 @@ def average(values: Mapping[Key, Any], samples: float | Tensor = 1, dtype: str |
         return tensors | {key: mean.astype(sent[key].dtype) for key, mean in means}
 
 
+def _settle_overflows(averaged: Mapping[Variable, Tensor]) -> None:
+    """Keep the ranks' statistics and loss scales in step after fp16. Only the average shows all that one overflowed."""
+    scaled = {x: x._loss_scale for x in averaged if x._loss_scale is not None}
+    if scaled:
+        with untaped():
+            skipped = any_not_finite(averaged[x] for x in scaled)
+            for scale in dict.fromkeys(scaled.values()):
+                scale.settle(skipped)
+
+
 class DataParallel(Optimizer):
     """Wraps an optimiser, so that each step takes the mean of every rank's gradients.
 
@@ -130,6 +141,8 @@ class DataParallel(Optimizer):
         if isinstance(grads, Mapping) and (own := {v: grads[v] for v in self._variables if v in grads and v.trainable}):
             grads = average({v: operands(v, gradient)[1] for v, gradient in own.items()}, samples, self._dtype)
         self.optimizer.step(grads)
+        if size() > 1:
+            _settle_overflows(grads)
 
     def state_dict(self) -> dict[str, Array]:
         """The wrapped optimiser's."""

@@ -112,7 +112,9 @@ def _without_padding(x: Tensor, allowed: Tensor, is_query: bool) -> Tensor:
     A padded query still gets a result, so its finite values stay.
     """
     allowed = allowed if allowed.dtype == BOOL else allowed != -math.inf
-    return compute(lambda x, kept: expr.where(kept | expr.is_finite(x) if is_query else kept, x, 0), x, allowed)
+    return compute(
+        lambda x, kept: expr.where(kept | expr.is_finite(x) if is_query else kept, x, 0), x, allowed, masks=True
+    )
 
 
 def _require_fit(query: Shape, key: Shape, value: Shape) -> None:

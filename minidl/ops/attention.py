@@ -13,7 +13,7 @@ from minidl.core.matmul import Matmul, product_type, stacked
 from minidl.core.settings import LOW_PRECISION, current_scope, settings
 from minidl.core.spec import BOOL, FLOATS, HALVES, widened
 from minidl.core.tensor import Tensor
-from minidl.ops.pointwise import stop_gradient, where
+from minidl.ops.pointwise import stop_gradient
 from minidl.ops.random import dropout
 
 
@@ -25,10 +25,10 @@ def softmax_or_zeros(scores: Tensor) -> Tensor:
     return compute(lambda p, total: expr.where(p.equals(0), 0, p / total), powers, powers.sum(-1, keepdims=True))
 
 
-def _finite_part(x: Tensor) -> tuple[Tensor, Tensor]:
+def _finite_part(x: Tensor, masks: bool) -> tuple[Tensor, Tensor]:
     """`x` with zeros for what is not finite, and whether each row of it held any such value."""
     spoiled = compute(lambda x: ~expr.is_finite(x), x)
-    return compute(lambda x, bad: expr.where(bad, 0, x), x, spoiled), spoiled.sum(-1, keepdims=True) > 0
+    return compute(lambda x, bad: expr.where(bad, 0, x), x, spoiled, masks=masks), spoiled.sum(-1, keepdims=True) > 0
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
@@ -47,7 +47,7 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     if broadcast(mask.shape, scores.shape) != scores.shape:
         raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {scores.shape}.")
     if mask.dtype == BOOL:
-        return where(mask, scores, -math.inf)
+        return compute(expr.where, mask, scores, -math.inf)
     mask = mask.astype(scores.dtype)
     return compute(lambda x, mask: expr.where(mask.equals(-math.inf), mask, x + mask), scores, mask)
 
@@ -64,10 +64,13 @@ def attend(
     shape = (*stack, query.shape[-2], key.shape[-2])
     query, key, value = (stacked(x, stack) for x in (query, key, value.astype(product_type(value.dtype))))
     if is_causal or masks:
-        (query, bad_queries), (key, bad_keys), (value, bad_values) = map(_finite_part, (query, key, value))
+        drops = bool(masks) or shape[-1] > shape[-2]  # Causality alone hides only the keys after the last query.
+        (query, bad_queries), (key, bad_keys), (value, bad_values) = (
+            _finite_part(x, drops) for x in (query, key, value)
+        )
     scores = _scores(query, key, scale)
     if is_causal:
-        scores = where(shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
+        scores = compute(expr.where, shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
     for mask in masks:
         scores = _masked(scores.reshape(shape), mask).reshape(scores.shape)
     weights = dropout(softmax_or_zeros(scores), dropout_p)

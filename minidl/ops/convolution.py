@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from minidl.core.arguments import Pair, PairLike, integer, pair, require_window_fits
+from minidl.core.conversion import placed
 from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.matmul import factors, require_one_float_type
+from minidl.core.matmul import factors, has_gradient, require_one_float_type, zero_unless
 from minidl.core.op import Call, Gradients, Op, Problem
-from minidl.core.spec import Array, Shape, Spec
+from minidl.core.spec import INT64, Array, Shape, Spec
 from minidl.core.tensor import Tensor
 from minidl.ops.arranging import pad
 from minidl.ops.dense import with_bias
+from minidl.ops.indexing import Take
 
 Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
 PaddingLike = PairLike | Sequence[Sequence[int]] | str
@@ -32,6 +36,27 @@ class Geometry(NamedTuple):
     def require_within_limits(self, size: Sequence[int], kernel: Sequence[int]) -> None:
         for n, k, s, pads, d in zip(size, kernel, self.stride, self.padding, self.dilation, strict=True):
             require_window_fits(n, max(d * (k - 1) + 1, d), s, pads)
+
+
+def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool = False) -> Tensor:
+    """The input of a convolution, with zeros in the cells that reach no output that has a gradient in `g`."""
+    batch, groups = len(x), geometry.groups
+    if not (x.size and g.size):
+        return x
+    by_group = g if groups == 1 else g.reshape(batch, groups, g.shape[1] // groups, *g.shape[2:])
+    used = has_gradient(by_group, -3).reshape(batch, groups, *g.shape[2:])
+    for axis, taps, stride, (before, _), dilation in zip((2, 3), kernel, *geometry[:3], strict=True):
+        # For each cell and tap, this finds the output that they reach. One more, which is unused, stands for none.
+        cells, offsets = np.arange(x.shape[axis], dtype=INT64)[:, None], np.arange(taps) * dilation - before
+        outputs, missed = (cells * stride + offsets, 0) if transposed else np.divmod(cells - offsets, stride)
+        outputs = np.where((missed == 0) & (outputs >= 0) & (outputs < g.shape[axis]), outputs, g.shape[axis])
+        padded = pad(used, [(0, int(each == axis)) for each in range(4)])
+        (reached,) = apply(Take(axis), padded, placed(outputs.reshape(-1), x._device, None))
+        used = reached.reshape(*used.shape[:axis], *outputs.shape, *used.shape[axis + 1 :]).max(axis + 1)
+    if groups > 1:
+        group_of_channel = np.arange(x.shape[1], dtype=INT64) // (x.shape[1] // groups)
+        (used,) = apply(Take(1), used, placed(group_of_channel, x._device, None))
+    return zero_unless(used, x)
 
 
 def require_images(shape: Shape) -> None:
@@ -107,9 +132,12 @@ class ConvForward(Convolve):
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         by_data, by_filter = self.backward_problems(*call.specs)
+        x = call.kept[0]
+        if call.selected and call.wanted[1]:
+            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:])
         return [
             apply(by_data.op, outputs[0], call.kept[1])[0] if call.wanted[0] else None,
-            apply(by_filter.op, call.kept[0], outputs[0])[0] if call.wanted[1] else None,
+            apply(by_filter.op, x, outputs[0])[0] if call.wanted[1] else None,
         ]
 
 
@@ -134,9 +162,12 @@ class ConvBackwardData(Convolve):
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
+        x = call.kept[0]
+        if call.selected and call.wanted[1]:
+            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], transposed=True)
         return [
             apply(ConvForward(self.geometry), outputs[0], call.kept[1])[0] if call.wanted[0] else None,
-            apply(by_filter, outputs[0], call.kept[0])[0] if call.wanted[1] else None,
+            apply(by_filter, outputs[0], x)[0] if call.wanted[1] else None,
         ]
 
 

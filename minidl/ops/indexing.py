@@ -47,7 +47,7 @@ class Take(Op):
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (1,)
 
-    def selects_rows(self, later: bool, *inputs: Spec) -> bool:
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return True
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:

@@ -11,6 +11,7 @@ from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
+from minidl.core.peeking import may_hold
 from minidl.core.shapes import positions
 from minidl.core.spec import FLOAT32, FLOATS, INTEGERS, Spec, require_floats, widened
 from minidl.core.tensor import Tensor
@@ -19,6 +20,7 @@ from minidl.ops.indexing import checked_integers
 from minidl.ops.pointwise import exp, log, maximum, stop_gradient, where
 
 REDUCTIONS = ("mean", "sum", "none")
+USUALLY_IGNORED = -100
 
 
 def _shifted(x: Any, axis: int) -> Tensor:
@@ -44,6 +46,7 @@ class CrossEntropy(Composite):
     """From logits, and int64 labels with a class axis of size 1, to the loss and what its gradient reuses."""
 
     ignore_index: int
+    masks: bool  # whether any label may be ignored
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         logits, labels = inputs
@@ -61,6 +64,9 @@ class CrossEntropy(Composite):
 
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1, 3, 4, 5)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or self.masks
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         logits, labels, top, total, count = (call.kept[position] for position in self.keeps())
@@ -101,12 +107,17 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return losses.mean() if reduction == "mean" else losses.sum()
 
 
+def _weighted(weight: expr.Expr, loss: expr.Expr) -> expr.Expr:
+    """The product, in which a weight of 0 drops a loss that is not finite. The weight keeps its gradient elsewhere."""
+    return weight * expr.where(weight.equals(0) & ~expr.is_finite(loss), 0, loss)
+
+
 def cross_entropy(
     logits: Any,
     labels: Any,
     weight: Any = None,
     *,
-    ignore_index: int = -100,
+    ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
 ) -> Tensor:
@@ -114,15 +125,18 @@ def cross_entropy(
 
     Logits are (batch, classes) with labels (batch,), or per pixel (batch, classes, ...) with labels (batch, ...).
     `weight` has one value for each class, and the mean then divides by the labels' weights. `label_smoothing` spreads
-    that share of each label evenly over the classes. Labels equal to `ignore_index` do not count; if none counts, the
-    loss is 0. `reduction` is "mean", "sum" or "none", here and in the other losses.
+    that share of each label evenly over the classes. Labels equal to `ignore_index`, or else to -100, do not count;
+    if none counts, the loss is 0. `reduction` is "mean", "sum" or "none", here and in the other losses.
     """
     smoothing = real("label_smoothing", label_smoothing, most=1)
+    given_labels, given_weight, is_given = labels, weight, ignore_index is not None
+    ignore_index = USUALLY_IGNORED if ignore_index is None else ignore_index
     if weight is not None:
         logits, weight = operands(logits, weight)
     logits, labels = _labelled("cross_entropy", logits, labels, ignore_index)
+    masks = is_given or may_hold(given_labels, ignore_index, on_gpu=False)
     if weight is None and not smoothing and reduction == "mean":
-        return apply(CrossEntropy(int(ignore_index)), logits, labels)[0]
+        return apply(CrossEntropy(int(ignore_index), masks), logits, labels)[0]
     classes, wide = logits.shape[1], widened(logits.dtype)
     if weight is not None and weight.shape != (classes,):
         raise ShapeError(f"weight needs one value for each of the {classes} classes, but has shape {weight.shape}.")
@@ -131,10 +145,11 @@ def cross_entropy(
 
     def term(log_p: expr.Expr, chosen: expr.Expr, weight: expr.Expr) -> expr.Expr:
         loss = expr.where(chosen, log_p * (smoothing - 1), 0)  # so that another class may have a logit of -inf
-        return (loss - log_p * (smoothing / classes) if smoothing else loss) * weight
+        return _weighted(weight, loss - log_p * (smoothing / classes) if smoothing else loss)
 
+    masks = masks or (weight is not None and may_hold(given_weight, 0))
     losses = compute(term, log_softmax(logits, 1), chosen, weights).sum(1, keepdims=True)
-    losses = compute(lambda counted, loss: expr.where(counted, loss, 0), counted, losses)
+    losses = compute(lambda counted, loss: expr.where(counted, loss, 0), counted, losses, masks=masks)
     if reduction != "mean":
         return _reduced(losses.reshape(logits.shape[0], *logits.shape[2:]), reduction)
     total = counted.sum() if weight is None else where(chosen & counted, weights, 0).sum()
@@ -159,11 +174,12 @@ def binary_cross_entropy_with_logits(
 
     def loss(x: expr.Expr, target: expr.Expr, weight: expr.Expr, positive: expr.Expr) -> expr.Expr:
         target = target.cast(x.dtype)
-        return weight * (positive * target * soft_plus(-x) + (1 - target) * soft_plus(x))
+        return _weighted(weight, _weighted(positive * target, soft_plus(-x)) + _weighted(1 - target, soft_plus(x)))
 
     x, targets = _compared("binary_cross_entropy_with_logits", logits, targets)
     weights = [1.0 if each is None else each for each in (weight, pos_weight)]
-    losses = compute(loss, x, targets, *weights, dtype=widened(x.dtype))
+    masks = weight is not None and may_hold(weight, 0)
+    losses = compute(loss, x, targets, *weights, dtype=widened(x.dtype), masks=masks)
     if losses.shape != x.shape:
         raise ShapeError(f"weight and pos_weight must broadcast to the logits' shape {x.shape}, not {losses.shape}.")
     return _reduced(losses, reduction)
@@ -181,7 +197,7 @@ def l1_loss(predictions: Any, targets: Any, *, reduction: str = "mean") -> Tenso
     return _reduced(compute(lambda x, y: expr.call("abs", x - y), x, y, dtype=widened(x.dtype)), reduction)
 
 
-def accuracy(logits: Any, labels: Any, k: int = 1, *, ignore_index: int = -100) -> Tensor:
+def accuracy(logits: Any, labels: Any, k: int = 1, *, ignore_index: int = USUALLY_IGNORED) -> Tensor:
     """The share of labels that are among their `k` largest logits, with shapes as for `cross_entropy`.
 
     Of equal logits the first ranks higher, and a sample with a NaN among its logits is wrong.

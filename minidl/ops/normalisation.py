@@ -10,6 +10,7 @@ from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
 from minidl.core.errors import ArgumentError, DTypeError, ShapeError
+from minidl.core.matmul import has_gradient, zero_unless
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full
@@ -61,9 +62,16 @@ class BatchNormalise(Composite):
     def keeps(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1, 4, 5)
 
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return False  # Every sample and position reaches all the others through the statistics.
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         x, weight, mean, variance = (call.kept[position] for position in self.keeps())
         g, total = outputs[0], Reduce("sum", _other_axes(x), mean.dtype)
+        if call.selected and self.whole_batch:  # Only a whole channel can be dropped.
+            used = has_gradient(g, total.axes)
+            x, mean = zero_unless(used, x), zero_unless(used, mean)
+            variance = compute(expr.where, used, variance, 1)
         (sum_g,) = apply(total, g)
         (sum_gx,) = apply(total, compute(lambda g, x, m: g * (x - m), g, x, mean))
         by_x = None

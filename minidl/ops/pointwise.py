@@ -63,7 +63,7 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     """`x` where the condition holds, and `y` elsewhere."""
     if getattr(condition, "dtype", BOOL) != BOOL:  # so that its type has no say in the result's
         condition = condition.astype(BOOL)
-    return compute(expr.where, condition, x, y)
+    return compute(expr.where, condition, x, y, masks=True)
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:

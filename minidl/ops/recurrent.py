@@ -5,15 +5,16 @@ of differentiation, and the weights' gradients are one product over all steps. A
 an index that is data, not by a slice, so that every step runs the same kernel.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minidl.core import expr, shapes
 from minidl.core.dispatch import apply
-from minidl.core.elementwise import Elementwise
+from minidl.core.elementwise import Elementwise, compute
 from minidl.core.expr import Expr
-from minidl.core.matmul import Matmul
+from minidl.core.matmul import Matmul, has_gradient, zero_unless
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.spec import DType, Spec, widened
 from minidl.core.tensor import Tensor
@@ -145,7 +146,7 @@ class Recur(Composite):
             terms = [gate, *arriving, *(x.reshape(batch, 1, width) for x in kept)]
             if self.masked:
                 terms += [index.reshape(gates, 1), lengths.reshape(batch, 1, 1)]
-            by_input[step], by_hidden[step], *carried = self._step_back(terms, narrow, wide)
+            by_input[step], by_hidden[step], *carried = self._step_back(terms, narrow, wide, call.selected)
             through_product = by_hidden[step].reshape(batch, gates * width) @ weight
 
         def joined(by_step: dict[int, Tensor]) -> Tensor:
@@ -155,12 +156,14 @@ class Recur(Composite):
         d_hidden = d_input if by_hidden[0] is by_input[0] else joined(by_hidden)
         start = first.astype(narrow).reshape(1, batch, width)
         before = shapes.concatenate([y[1:], start] if self.reverse else [start, y[:-1]]).reshape(count * batch, width)
+        if call.selected:
+            before = zero_unless(has_gradient(d_hidden, 1), before)
         (d_weight,) = apply(Matmul(transpose_a=True), d_hidden, before)
         d_first = through_product.astype(wide) if carried[0] is None else through_product + carried[0][:, 0]
         d_bias, d_others = d_hidden.astype(wide).sum(0), [g[:, 0] for g in carried[1:]]
         return [d_input.reshape(call.specs[0].shape), d_weight, d_bias, None, d_first, *d_others]
 
-    def _step_back(self, terms: Tensors, narrow: DType, wide: DType) -> list[Any]:
+    def _step_back(self, terms: Tensors, narrow: DType, wide: DType, selected: bool) -> list[Any]:
         """The gradients by the input's gates, by the hidden state's, and by each old state that has one of its own."""
         states = self.cell.states
 
@@ -168,6 +171,9 @@ class Recur(Composite):
             arriving = rest[:states]
             slopes = self.cell.backward(arriving, rest[states : states + self.cell.saved])
             found = [_of_gate(gate, slopes.by_input), _of_gate(gate, slopes.by_hidden), *slopes.by_state]
+            if selected:  # A state that nothing uses passes no gradient back, even if it is NaN.
+                unused = functools.reduce(Expr.__and__, [g.equals(0) for g in arriving])
+                found = [None if each is None else expr.where(unused, 0, each) for each in found]
             if not self.masked:
                 return found
             idle: list[expr.Term] = [0, 0, *arriving]
@@ -203,5 +209,5 @@ def recur(
     inputs = [projected, weight_hh.astype(projected.dtype), bias, bias if lengths is None else lengths]
     y, *rest = apply(Recur(cell, reverse, lengths is not None), *inputs, *(state.astype(wide) for state in states))
     if lengths is not None:
-        y = where(shapes.positions(y, 0) < lengths.reshape(lengths.size, 1), y, 0)
+        y = compute(expr.where, shapes.positions(y, 0) < lengths.reshape(lengths.size, 1), y, 0)
     return y, [last.astype(state.dtype) for last, state in zip(rest, states, strict=False)]

@@ -72,6 +72,27 @@ def order(device, folder):
     print(*(launch.op.split()[0] for launch in plan.launches))
 
 
+def overflow(device, folder):
+    """Take an fp16 step in which only the second rank overflows, between two good ones, and save each state."""
+    states = {}
+    for name, mode in {"eager": lambda function: function, "compiled": md.compile}.items():
+        model = layers.Sequential(layers.Dense(3), layers.BatchNorm()).to_device(device)
+        model.setup((2,))
+        sgd = distributed.DataParallel(optim.SGD(model.parameters(), lr=0.05))
+
+        @mode
+        def step(x, factor, model=model, sgd=sgd):
+            with md.settings(precision="fp16"), md.Tape() as tape:
+                loss = model(x)[0].sum() * factor
+            sgd.step(tape.gradients(loss))
+
+        for number, factor in enumerate([1e-3, 1e6 if distributed.rank() else 1e-3, 1e-3]):
+            step(np.random.default_rng(number).normal(size=(4, 2)).astype(np.float32), factor)
+            state = model.state_dict() | {"scale": model.parameters()[0]._loss_scale.scale.numpy()}
+            states |= {f"{name}{number}/{key}": value for key, value in state.items()}
+    np.savez(Path(folder, f"{distributed.rank()}.npz"), **states)
+
+
 def fail(device, folder, how):
     weight = md.Variable(np.zeros(3, np.float32))
     sgd = distributed.DataParallel(optim.SGD([weight], lr=0.1))

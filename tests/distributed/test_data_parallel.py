@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -54,6 +55,15 @@ def test_ranks_with_uneven_and_empty_shares_follow_one_process(trained, ranks, d
         assert np.array_equal(other["compiled/1.running_var"], first["compiled/1.running_var"])
         assert not np.array_equal(other["unsynchronised/1.running_var"], first["unsynchronised/1.running_var"])
         assert not np.array_equal(other["mask"], first["mask"])
+
+
+def test_every_rank_undoes_an_fp16_step_in_which_one_overflowed(tmp_path):
+    run(2, *JOB, "overflow", "reference", tmp_path)
+    for rank, mode in itertools.product(range(2), ["eager", "compiled"]):
+        before, skipped, after = (part(np.load(tmp_path / f"{rank}.npz"), f"{mode}{number}") for number in range(3))
+        assert [each.pop("scale") for each in (before, skipped, after)] == [2**16, 2**15, 2**15]
+        assert follows(skipped, before, 0)
+        assert not np.array_equal(after["1.running_mean"], before["1.running_mean"])
 
 
 def test_buckets_start_before_backward_has_ended(device):

@@ -1,5 +1,7 @@
 """What is masked, padded or not selected reaches no result and no gradient, even if it is NaN or infinite."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -108,6 +110,102 @@ def test_a_dropped_row_does_not_reach_the_gradients_of_dense_layers(device, mode
 
     assert_all_close(found([1, 2], [NAN, INF]), found([1, 2], [0, 0]))
     assert np.isnan(found([NAN, 2], [0, 0])[2][:, 0]).all()
+
+
+def assert_filling_does_not_count(mode, device, model, loss, shape, dropped):
+    """The gradients are the same with NaN as with zeros in the part `dropped` of the model's input."""
+    model.to_device(device).setup(shape[1:])
+
+    @mode
+    def gradients(x):
+        with md.Tape() as tape:
+            total = loss(model(x)).sum()
+        return [total, *tape.gradients(total, [x, *model.parameters()]).values()]
+
+    def found(filling):
+        x = normal(*shape)
+        x[dropped] = filling
+        return [each.numpy() for each in gradients(md.tensor(x, device))]
+
+    expected = found(0)
+    assert all(np.isfinite(each).all() for each in expected)
+    assert_all_close(found(NAN), expected)
+
+
+LOSSES = {
+    "ignore_index": lambda y: ops.cross_entropy(y, [0, 1], ignore_index=1),
+    "-100": lambda y: ops.cross_entropy(y, [0, -100], label_smoothing=0.1),
+    "class weight": lambda y: ops.cross_entropy(y, [0, 1], np.float32([1, 0])),
+    "weight": lambda y: ops.binary_cross_entropy_with_logits(y, np.float32([[1, 0], [NAN, 1]]), np.float32([[1], [0]])),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_sample_that_the_loss_drops_reaches_no_weight(device, mode, loss):
+    model = layers.Sequential(layers.Convolution(2, 2), layers.Tanh(), layers.Flatten(), layers.Dense(2))
+    assert_filling_does_not_count(mode, device, model, loss, (2, 1, 3, 3), 1)
+
+
+@pytest.mark.parametrize("as_given", [np.array, lambda labels: md.tensor(labels, "cpu")], ids=["array", "tensor"])
+def test_a_compiled_step_pays_for_ignored_labels_only_once_it_gets_one(as_given):
+    weight = md.Variable(np.zeros((2, 2), np.float32))
+
+    @md.compile
+    def gradient(x, labels):
+        with md.Tape() as tape:
+            loss = ops.cross_entropy(ops.linear(x, weight), labels)
+        return tape.gradients(loss)[weight]
+
+    x = np.float32([[2, 4], [NAN, 1]])
+    usual, padded = as_given([0, 1]), as_given([0, -100])
+    launches = len(gradient.explain(x, usual).launches)
+    assert np.isnan(gradient(x, usual).numpy()).all()
+    assert gradient(x, padded).numpy().tolist() == [[-1, -2], [1, 2]]
+    assert len(gradient.explain(x, padded).launches) > launches
+
+
+def attended(y, **options):
+    return ops.scaled_dot_product_attention(y, y, y, **options)
+
+
+def two_attend_to_two(y):
+    return ops.scaled_dot_product_attention(np.ones((2, 2, 2), np.float32), y, y, np.array([True, True, False]))
+
+
+DROPPED = {
+    "strided": (
+        lambda: layers.Convolution(2, 3, stride=2, padding=1, dilation=(1, 2)),
+        *(lambda y: y[..., :2], (1, 2, 5, 9), np.s_[..., 6:]),
+    ),
+    "grouped": (lambda: layers.Convolution(4, 2, groups=2), lambda y: y[:, :2], (1, 4, 3, 3), np.s_[:, 2:]),
+    "transposed": (
+        lambda: layers.TransposedConvolution(2, 3, stride=2),
+        lambda y: y[:, :, :4],
+        (1, 2, 3, 2),
+        np.s_[:, :, 2],
+    ),
+    "signal": (lambda: layers.Convolution1D(2, 2), lambda y: ops.split(y, 2, 2)[0], (1, 2, 5), np.s_[..., 3:]),
+    "channel": (layers.BatchNorm, lambda y: y[:2, 0], (3, 2), np.s_[:, 1]),
+    "later steps": (lambda: layers.LSTM(2), lambda y: y[0][:, :2], (1, 3, 2), np.s_[:, 2]),
+    "sequence": (lambda: layers.GRU(2), lambda y: y[1][:, 0], (2, 2, 2), 1),
+    "attention": (lambda: layers.Dense(2), lambda y: attended(y)[0], (2, 3, 2), 1),
+    "causal": (lambda: layers.Dense(2), lambda y: attended(y, is_causal=True)[:, :2], (1, 3, 2), np.s_[:, 2]),
+    "masked keys": (lambda: layers.Dense(2), two_attend_to_two, (2, 3, 2), np.s_[:, 2]),
+    "similarities": (lambda: layers.Dense(2), lambda y: (y @ y.transpose())[:2, :2], (3, 2), 2),
+}
+
+
+@pytest.mark.parametrize(("make", "select", "shape", "dropped"), DROPPED.values(), ids=DROPPED)
+def test_an_input_that_reaches_only_dropped_outputs_reaches_no_weight(mode, make, select, shape, dropped):
+    assert_filling_does_not_count(mode, "reference", make(), select, shape, dropped)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda y: math.prod(ops.split(y, 2, 1)), lambda y: y[:, ::-2] * y[:, ::2], lambda y: y + y[:1], ops.dropout]
+)
+def test_a_product_whose_whole_result_counts_gets_no_extra_pass(use, monkeypatch):
+    monkeypatch.setattr("minidl.core.matmul.zero_unless", lambda *_: pytest.fail("a factor was cleared"))
+    total_and_gradients(lambda f: f, "reference", lambda x: use(x @ x), normal(4, 4))
 
 
 def test_what_dropout_drops_does_not_count(device, mode):
