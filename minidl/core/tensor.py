@@ -160,6 +160,7 @@ class Tensor:
         return ufuncs.call_function(function, inputs, options)
 
     def __dlpack__(self, **options: Any) -> Any:
+        ufuncs.refuse_copy_with_gradient(self)
         buffer = self._storage
         status.raise_if_set(self.device)
         return self.device.view(buffer, self._spec).__dlpack__(**options)

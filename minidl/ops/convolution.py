@@ -5,19 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from minidl.core.arguments import Pair, PairLike, integer, pair, require_window_fits
-from minidl.core.conversion import placed
 from minidl.core.dispatch import apply
 from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.matmul import factors, has_gradient, require_one_float_type, zero_unless
 from minidl.core.op import Call, Gradients, Op, Problem
-from minidl.core.spec import INT64, Array, Shape, Spec
+from minidl.core.shapes import Unslice, broadcast_to
+from minidl.core.spec import Array, Shape, Spec
 from minidl.core.tensor import Tensor
-from minidl.ops.arranging import pad
+from minidl.ops.arranging import along, pad
 from minidl.ops.dense import with_bias
-from minidl.ops.indexing import Take
 
 Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
 PaddingLike = PairLike | Sequence[Sequence[int]] | str
@@ -38,6 +35,16 @@ class Geometry(NamedTuple):
             require_window_fits(n, max(d * (k - 1) + 1, d), s, pads)
 
 
+def _any_in_windows(marks: Tensor, axis: int, taps: int, dilation: int) -> Tensor:
+    """Whether each window along an axis holds a mark. The windows double in length, so a long one takes few ops."""
+    length = 1
+    while length < taps:
+        added = min(length, taps - length)
+        marks = along(marks, axis, -added * dilation) | along(marks, axis, added * dilation, None)
+        length += added
+    return marks
+
+
 def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool = False) -> Tensor:
     """The input of a convolution, with zeros in the cells that reach no output that has a gradient in `g`."""
     batch, groups = len(x), geometry.groups
@@ -45,17 +52,19 @@ def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, tra
         return x
     by_group = g if groups == 1 else g.reshape(batch, groups, g.shape[1] // groups, *g.shape[2:])
     used = has_gradient(by_group, -3).reshape(batch, groups, *g.shape[2:])
-    for axis, taps, stride, (before, _), dilation in zip((2, 3), kernel, *geometry[:3], strict=True):
-        # For each cell and tap, this finds the output that they reach. One more, which is unused, stands for none.
-        cells, offsets = np.arange(x.shape[axis], dtype=INT64)[:, None], np.arange(taps) * dilation - before
-        outputs, missed = (cells * stride + offsets, 0) if transposed else np.divmod(cells - offsets, stride)
-        outputs = np.where((missed == 0) & (outputs >= 0) & (outputs < g.shape[axis]), outputs, g.shape[axis])
-        padded = pad(used, [(0, int(each == axis)) for each in range(4)])
-        (reached,) = apply(Take(axis), padded, placed(outputs.reshape(-1), x._device, None))
-        used = reached.reshape(*used.shape[:axis], *outputs.shape, *used.shape[axis + 1 :]).max(axis + 1)
+    for axis, taps, stride, (before, after), dilation in zip((2, 3), kernel, *geometry[:3], strict=True):
+        size, reach = x.shape[axis], (taps - 1) * dilation
+        if transposed:
+            padded = pad(used, [(before, after) if each == axis else (0, 0) for each in range(4)])
+            used = along(_any_in_windows(padded, axis, taps, dilation), axis, 0, size * stride, stride)
+        else:  # Each output marks the last cell of its window in the padded image, and the mark spreads backwards.
+            shape, ranges = list(used.shape), list(map(range, used.shape))
+            shape[axis] = before + size + after + reach
+            ranges[axis] = range(reach, reach + used.shape[axis] * stride, stride)
+            (marks,) = apply(Unslice(tuple(ranges), tuple(shape)), used)
+            used = along(_any_in_windows(marks, axis, taps, dilation), axis, before, before + size)
     if groups > 1:
-        group_of_channel = np.arange(x.shape[1], dtype=INT64) // (x.shape[1] // groups)
-        (used,) = apply(Take(1), used, placed(group_of_channel, x._device, None))
+        used = broadcast_to(used[:, :, None], (batch, groups, x.shape[1] // groups, *x.shape[2:])).reshape(x.shape)
     return zero_unless(used, x)
 
 

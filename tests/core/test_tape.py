@@ -94,6 +94,7 @@ def test_a_recorded_inner_output_has_a_gradient_in_eval_mode(device):
         lambda w: np.mean([w * 3, w * 5]),
         lambda w: np.sum((w, w), axis=0),
         lambda w: np.asarray(w),
+        lambda w: np.from_dlpack(w * 2),
         lambda w: np.array(w * 2),
         lambda w: np.stack([w, w]),
         lambda w: np.exp([w]),

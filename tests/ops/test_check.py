@@ -46,7 +46,9 @@ def test_a_read_of_freed_arena_space_is_noticed_even_if_nothing_has_reused_it(mo
 def wrong_versions(right, exact):
     """Zeros, and the values 1% larger and smaller. Whole numbers move to the next, and bools are flipped."""
     if exact.dtype in FLOATS:
-        return [(exact * factor).astype(right.dtype) for factor in (0, 1.01, 0.99)]
+        # Rounding to bfloat16 can take a third off the error, unless there are several values for it to even out.
+        error = 0.02 if right.dtype.name == "bfloat16" and len(np.unique(abs(exact))) < 8 else 0.01
+        return [(exact * factor).astype(right.dtype) for factor in (0, 1 + error, 1 - error)]
     return [np.zeros_like(right), ~right if right.dtype == bool else right + 1]
 
 
@@ -58,8 +60,7 @@ def test_zeros_and_an_error_of_one_percent_are_noticed_in_every_result_and_gradi
         results = evaluate(forward_and_backward(row, drawn), drawn.arrays, "reference")
         assert_all_match(results, expected, drawn)
         for number, (right, exact) in enumerate(zip(results, expected, strict=True)):
-            # Rounding to bfloat16 can take a third off the error, unless there are several values for it to even out.
-            if len(np.unique(abs(exact))) < 8 if right.dtype.name == "bfloat16" else not without_noise(exact).any():
+            if not without_noise(exact).any():
                 continue
             for wrong in wrong_versions(right, exact):
                 tried += 1

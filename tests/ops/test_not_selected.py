@@ -196,8 +196,8 @@ DROPPED = {
 
 
 @pytest.mark.parametrize(("make", "select", "shape", "dropped"), DROPPED.values(), ids=DROPPED)
-def test_an_input_that_reaches_only_dropped_outputs_reaches_no_weight(mode, make, select, shape, dropped):
-    assert_filling_does_not_count(mode, "reference", make(), select, shape, dropped)
+def test_an_input_that_reaches_only_dropped_outputs_reaches_no_weight(device, make, select, shape, dropped):
+    assert_filling_does_not_count(md.compile, device, make(), select, shape, dropped)
 
 
 @pytest.mark.parametrize(
