@@ -68,7 +68,7 @@ class Replay(NamedTuple):
     aliases: list[int]
     positions: list[int]  # Of the graph's inputs among the leaves.
     host_checks: list[tuple[int, Callable[[Array], None]]]
-    exclusions: list[tuple[int, Callable[[Any], bool]]]
+    exclusions: list[tuple[int, Callable[[Any], bool]]]  # Tests for the leaves whose values it does not serve.
     draws: int
     outcome: Outcome
 
