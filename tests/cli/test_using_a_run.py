@@ -66,7 +66,7 @@ class Page(HTMLParser):
 @needs_posix
 def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names_stay_text(command):
     write_pictures(Path("all/train"), NAMES, sizes=((120, 80), (90, 70), (33, 21)))
-    write_pictures(Path("all/val"), NAMES, count=6, sizes=((13, 9),))
+    write_pictures(Path("all/val"), NAMES, count=6, sizes=((13, 9),), seed=1)
     mislabelled = shutil.copy(f"all/val/{NAMES[0]}/0000.png", f"all/val/{NAMES[1]}/wrong.png")
     assert "images of 3×28×28" in (trained := command("train all --image-size 28 --epochs 8 --out run"))
     assert "augmented" in trained
