@@ -47,7 +47,7 @@ def trial(folder, kills, device):
     (folder / "net.py").write_text(NETWORK)
     images = np.random.default_rng(0).integers(0, 256, (8 * STEPS_AN_EPOCH, 10, 10), np.uint8)
     labels, moments, half_written = images[:, 5, 5] // 86, random.Random(0), set()
-    np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=images[:16], y_test=labels[:16])
+    np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=~images[:16], y_test=labels[:16])
     flags = f"--augment --deterministic --batch-size 8 --epochs {4 * kills} --save-every 0 --device {device} --resume"
     command = [sys.executable, "-m", "minidl", "train", folder / "data.npz", "--model", folder / "net.py:network"]
     unbroken, broken = ([*command, *flags.split(), "--out", folder / name] for name in ("unbroken", "broken"))

@@ -135,7 +135,7 @@ def in_memory(folder, name, shape, batch, steps, epochs, device):
     """The command's whole time counts, from its second epoch's end to its last but one's: evaluating and saving too."""
     generator, precision = np.random.default_rng(0), "bf16" if device.asynchronous else "fp32"
     images, labels = generator.integers(0, 256, (batch * steps, *shape), np.uint8), np.arange(batch * steps) % 10
-    np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=images[:batch], y_test=labels[:batch])
+    np.savez(folder / "data.npz", x_train=images, y_train=labels, x_test=~images[:batch], y_test=labels[:batch])
     flags = (
         f"--model {name} --batch-size {batch} --epochs {epochs} --lr 0.001 --precision {precision} --device {device}"
     )
