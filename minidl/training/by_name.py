@@ -4,7 +4,7 @@ A Variable's name is that of its array in the checkpoint, such as "model/0.weigh
 holds has none, and goes by its position in its optimiser.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Annotated
 
 import msgspec
@@ -109,6 +109,20 @@ def in_own_order(optimizer: Optimizer, state: Mapping[str, Array], saved: Groups
             )
         renumbered |= {f"lr.{number}": rate for rate in rates[:1]}
     return renumbered
+
+
+def with_room_for(unsaved: Set[Variable], optimizer: Optimizer, state: Mapping[str, Array]) -> dict[str, Array]:
+    """A state of version 1, with empty slots for parameters that its release took for constants, as in ONNX models."""
+    variables = optimizer._variables
+    now_at = dict(enumerate(number for number, x in enumerate(variables) if x not in unsaved))
+    renumbered = {}
+    for name, value in state.items():
+        slot, _, position = name.partition(".")
+        is_slot = slot != "lr" and position.isdecimal() and int(position) in now_at
+        renumbered[f"{slot}.{now_at[int(position)]}" if is_slot else name] = value
+    added = {str(number) for number, x in enumerate(variables) if x in unsaved}
+    empty = {name: x._spec.zeros() for name, x in optimizer._state().items() if name.partition(".")[2] in added}
+    return empty | renumbered
 
 
 def _saved_positions(optimizer: Optimizer, saved: list[str | None], names: Names) -> dict[Variable, int]:

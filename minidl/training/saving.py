@@ -121,6 +121,9 @@ def _load_checkpoint(items: Items, saved: list[str], content: TensorFile, file: 
                     if groups is not None:
                         earlier = {x: x._saved_as for x in item._variables if x._saved_as and x._saved_as in arrays}
                         state = by_name.in_own_order(item, state, groups, earlier | by_name.names_in(items))
+                    elif header["version"] == 1:
+                        unsaved = {x for x, saved_as in by_name.names_in(items).items() if saved_as not in arrays}
+                        state = by_name.with_room_for(unsaved, item, state)
                     checked.enter_context(item._loading(state))
         by_name.restore_loss_scales(items, owners.loss_scales)
         _remember_names(items)

@@ -1,5 +1,7 @@
 """Finding a model's weights wherever its file keeps them."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -96,3 +98,16 @@ def test_the_constants_in_a_file_of_ours_stay_constants(tmp_path):
     model = md.layers.Sequential(md.layers.Dense(4), Function(lambda x: x @ ARRAYS["m"] + ARRAYS["v"]))
     md.onnx.export(model, (3,), tmp_path / "model.onnx")
     assert parameters(md.onnx.load(tmp_path / "model.onnx")) == parameters(model)
+
+
+def test_a_checkpoint_from_before_constants_were_parameters_resumes():
+    """The first release saved it after one step, and gave these weights after a second."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    model = md.onnx.load(fixtures / "constant-bias.onnx").train()
+    assert parameters(model) == "bias first second"
+    sgd = md.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    md.load({"model": model, "sgd": sgd}, fixtures / "constant-bias-v1.safetensors")
+    with md.Tape() as tape:
+        loss = model(np.ones((1, 2), np.float32)).sum()
+    sgd.step(tape.gradients(loss))
+    assert_close(model.state_dict()["first"], [[0.6833146, 0.1321912, 0.7923245], [1.8824145, 1.6149415, -0.2730058]])
