@@ -1,5 +1,6 @@
 """Fixtures for every test: the devices, the two modes, a private cache and fixed random numbers."""
 
+import gc
 import itertools
 import os
 import tempfile
@@ -36,6 +37,15 @@ def pytest_configure(config):
     if examples := config.getoption("--examples"):
         hypothesis.settings.register_profile("thorough", max_examples=examples, **_SEEDED)
     hypothesis.settings.load_profile("thorough" if examples else "sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Plain `pytest` leaves out the thorough tests. Naming a path or a marker, or giving `--examples`, does not."""
+    named = config.args_source is pytest.Config.ArgsSource.ARGS
+    if not (named or config.getoption("-m") or config.getoption("-k") or config.getoption("--examples")):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    gc.freeze()  # Otherwise every full collection walks through all that has been imported.
 
 
 def pytest_runtest_setup(item):

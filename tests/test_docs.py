@@ -9,7 +9,7 @@ import pytest
 
 from minidl.cli import main
 from tests import distributed
-from tests.data.files import write_pictures, write_table
+from tests.data.files import write_pictures, write_segmented, write_table
 from tests.support.hub import use_weights
 
 ROOT = Path(__file__).parents[1]
@@ -47,10 +47,15 @@ def write_what_the_commands_name(folder):
         (folder / "new" / name).write_bytes(picture.read_bytes())
     table = write_table(folder / "flowers.csv")
     table.write_text(table.read_text().replace("label", "kind"))
+    write_segmented(folder / "cells")
+    scans = write_pictures(folder / "scans", names=["images"] * 3, count=12).glob("images/*")
+    ages = [f"{scan.name},{20.5 + 3.7 * number}" for number, scan in enumerate(sorted(scans))]
+    (folder / "scans" / "labels.csv").write_text("\n".join(["file,age", *ages]))
     (folder / "convolutions.txt").write_text("conv -n 2 -c 4 -H 8 -W 8 -k 4 -y 1 -x 1\n")
 
 
 @each_page("sh")
+@pytest.mark.thorough
 def test_the_commands_of_a_page_succeed_in_order(page, tmp_path, monkeypatch):
     write_what_the_commands_name(tmp_path)
     monkeypatch.chdir(tmp_path)

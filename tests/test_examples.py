@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.hub import use_weights
 
+pytestmark = pytest.mark.thorough
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

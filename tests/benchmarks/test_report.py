@@ -2,6 +2,8 @@ import pytest
 
 from benchmarks import gpu, report
 
+pytestmark = pytest.mark.thorough
+
 
 def entry(ms, gib=1, run="first"):
     return {"ms": ms, "rounds_ms": [ms] * 5, "peak_bytes": gib * 2**30, "run": run}

@@ -1,7 +1,11 @@
 import textwrap
 import time
 
+import pytest
+
 from benchmarks import schedule
+
+pytestmark = pytest.mark.thorough
 
 # A worker's script, run as `python -c SCRIPT descriptor`.
 START = """

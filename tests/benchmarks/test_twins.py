@@ -3,6 +3,8 @@ import pytest
 
 from benchmarks import workloads
 
+pytestmark = pytest.mark.thorough
+
 torch = pytest.importorskip("torch")
 accuracy = pytest.importorskip("benchmarks.accuracy")
 torch_models = pytest.importorskip("benchmarks.torch_models")

@@ -40,6 +40,7 @@ def only_message(stderr):
     return line
 
 
+@pytest.mark.thorough
 def test_with_no_arguments_it_passes_80_percent_and_leaves_weights_that_do_too(capsys):
     assert main(["train"]) == 0
     assert [list(line) for line in metrics()] == [["epoch", "loss", "accuracy", "seconds"]] * 2
@@ -84,6 +85,7 @@ def test_the_device_preference_and_limit_reach_the_step(monkeypatch):
     assert seen == [("reference", "autotune", 2**21)]
 
 
+@pytest.mark.thorough
 def test_another_model_trains_in_bf16_with_augmentation_and_its_weights_load(device):
     flags = f"--model resnet18_32px --precision bf16 --augment --epochs 1 --device {device}"
     assert main([*SMALL, *flags.split()]) == 0
@@ -157,6 +159,7 @@ def test_resume_finds_the_run_and_its_data_however_it_is_written(capsys):
     assert [line["epoch"] for line in metrics()] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.thorough
 def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(tmp_path):
     assert kills.trial(tmp_path / "trial", kills=3, device="cpu").differing == []
 

@@ -139,6 +139,7 @@ def in_onnx_runtime(path, inputs):
     return [classes[n] for n in logits.argmax(1)], (powers / powers.sum(1, keepdims=True)).max(1)
 
 
+@pytest.mark.thorough
 def test_photographs_are_fine_tuned_from_resnet_18_and_onnx_runtime_agrees_with_predict(command, monkeypatch):
     use_weights("resnet18", monkeypatch)
     write_pictures(Path("all"), count=15, sizes=((120, 80), (90, 70)))

@@ -158,6 +158,7 @@ def trained(drawn, device, mode, steps):
     return model
 
 
+@pytest.mark.thorough
 def test_fused_kernels_of_drawn_networks_match_their_subgraphs(fusing, pytestconfig):
     for drawn in sample(networks, pytestconfig.getoption("--examples") or (8 if is_gpu(fusing) else 4), "kernels"):
         with poisoned(fusing), each_fused_kernel_checked(fusing) as checked:
@@ -165,6 +166,7 @@ def test_fused_kernels_of_drawn_networks_match_their_subgraphs(fusing, pytestcon
         assert max(len(problem.op.members) for problem in checked if isinstance(problem.op, Fused)) > 3, drawn
 
 
+@pytest.mark.thorough
 def test_drawn_networks_train_the_same_fused_as_not(fusing, pytestconfig):
     for drawn in sample(networks, pytestconfig.getoption("--examples") or (4 if is_gpu(fusing) else 2), "training"):
         drawn = drawn._replace(precision="fp32")
@@ -181,6 +183,7 @@ BLOCKS = Drawn(
 )
 
 
+@pytest.mark.thorough
 def test_residual_blocks_with_bit_masks_match_their_subgraphs(fusing):
     with poisoned(fusing), each_fused_kernel_checked(fusing) as checked:
         trained(BLOCKS, fusing, md.compile, steps=2)
@@ -239,6 +242,7 @@ def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights()
     assert names["copy"] == 1  # the input's; no weight is cast on its way into a convolution
 
 
+@pytest.mark.thorough
 def test_recomputing_activations_lowers_the_peak_and_keeps_the_result(fusing):
     drawn = Drawn(["conv", "norm", "relu"] * 4, (8, 16, 12, 12), "fp32", False)
     plain, before = trained(drawn, fusing, md.compile, steps=2), explained(Network(drawn.stages, 16), drawn.shape)

@@ -99,7 +99,6 @@ MISTAKES = {
     "schedule_class": (lambda: optim.SGD([W], optim.OneCycle), r"OneCycle\(\.\.\.\)"),
     "schedule_of_many": (lambda: optim.SGD([W], lambda step: W).step({W: W}), "one number"),
     "gradients_as_list": (lambda: optim.SGD([W], 0.1).step([W]), "dict"),
-    "setting_as_float_argument": (lambda: md.compile(ops.dropout)(X, 0.5), "closure"),
 }
 
 

@@ -39,6 +39,7 @@ def follows(arrays, expected, tolerance):
         pytest.param(2, "cuda:0", "mpi", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.thorough
 def test_ranks_with_uneven_and_empty_shares_follow_one_process(trained, ranks, device, engine):
     (alone,), _ = trained(None, "reference")
     (first, *others), errors = trained(ranks, device)

@@ -12,6 +12,8 @@ from safetensors.numpy import load_file
 from tests.data.files import stripes
 from tests.distributed import command, run
 
+pytestmark = pytest.mark.thorough
+
 # In its second epoch, the last rank does as MISHAP says.
 MODEL = """
 import os, signal

@@ -46,6 +46,7 @@ def test_relu6_keeps_nan_and_has_no_gradient_at_its_bounds(device):
 
 
 @pytest.mark.parametrize("name", workloads.MODELS)
+@pytest.mark.thorough
 def test_a_model_has_the_logits_and_gradients_of_its_pytorch_twin(name):
     torch = pytest.importorskip("torch")
     torch_models = pytest.importorskip("benchmarks.torch_models")

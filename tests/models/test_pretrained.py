@@ -14,6 +14,7 @@ PHOTOGRAPHS = [Path(skimage.__file__).parent / "data" / name for name in ("chels
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.thorough
 def test_the_logits_are_pytorchs_and_name_the_cat_and_the_coffee(name, device, monkeypatch):
     path = use_weights(name, monkeypatch)
     model = getattr(md.models, name)(pretrained=f"timm/{name}.a1_in1k").to_device(device).eval()

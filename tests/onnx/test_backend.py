@@ -12,6 +12,8 @@ from tests.onnx import conformance
 from tests.onnx.support import model_of
 from tests.support.arrays import assert_close, normal
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def cases():

@@ -226,6 +226,7 @@ def from_pytorch(twin, x, path, **options):
 
 
 @pytest.mark.parametrize("name, dynamo", [("resnet18", True), ("mobilenet_v2", False)])
+@pytest.mark.thorough
 def test_a_network_from_pytorch_agrees_and_fuses_as_ours(name, dynamo, path, monkeypatch):
     torch, torch_models = pytest.importorskip("torch"), pytest.importorskip("benchmarks.torch_models")
     ours, twin, x = getattr(md.models, name)(10).eval(), torch_models.MODELS[name](3, 10), normal(3, 3, 32, 32)

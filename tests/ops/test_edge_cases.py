@@ -10,6 +10,7 @@ from tests.support.training import batch, forward_backward, step_of, tiny_cnn
 from tests.support.watching import is_gpu
 
 
+@pytest.mark.thorough
 def test_a_tensor_of_more_than_two_to_the_31_elements_is_right_or_refused(device, mode):
     last_column = mode(lambda x: ops.broadcast_to(x, (2, 2**30 + 1))[:, -1])
     x = md.tensor(np.array([[3], [5]], np.uint8), device)

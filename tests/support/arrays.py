@@ -67,7 +67,8 @@ def assert_within_rounding(got, exact, terms=1, label="", size_of_terms=0):
     got, scale, of_terms = got.astype(np.float64), _largest(exact), rounding * np.sqrt(terms)
     allowed = max(rounding * scale, min(of_terms, MOST_ERROR * scale) if terms > 1 else 0) if scale else of_terms
     slack = 64 * float(np.finfo(np.float32).eps) * size_of_terms
-    np.testing.assert_allclose(got, exact, rtol=0, atol=max(allowed, slack), equal_nan=False, err_msg=label)
+    with np.printoptions(threshold=20, edgeitems=2):  # Printing the arrays takes far longer than comparing them.
+        np.testing.assert_allclose(got, exact, rtol=0, atol=max(allowed, slack), equal_nan=False, err_msg=label)
     # Two units of bfloat16 are 1.6%. One value may be that far out, but roundings do not all lean one way.
     if MOST_ERROR * scale > slack:
         got, exact = (values[np.isfinite(exact)] / scale for values in (got, exact))

@@ -43,10 +43,12 @@ def arrow(generator, label):
     return image
 
 
+@pytest.mark.thorough
 def test_arrows_are_not_mirrored(tmp_path):
     assert fit(write_classes(tmp_path / "arrows", arrow, counts=(24, 12))).evaluate().accuracy == 1
 
 
+@pytest.mark.thorough
 def test_evidence_at_the_edge_of_a_wide_image_counts(tmp_path):
     def wide(generator, label):
         pixels, top = generator.integers(0, 100, (80, 320), np.uint8), generator.integers(50)
@@ -108,6 +110,7 @@ def test_a_zip_of_class_folders_trains_as_the_folder_does(tmp_path):
     assert zipped.evaluate().labels.tolist() == [0, 1, 2]
 
 
+@pytest.mark.thorough
 def test_a_unet_learns_masks_and_gives_them_at_each_images_own_size(tmp_path):
     folder = write_segmented(tmp_path / "cells", count=20, sizes=((14, 22), (14, 22), (10, 10)))
     model = fit(folder, md.models.unet(3, widths=(8, 8)), epochs=12, batch_size=6, lr=0.03, mirror=True)

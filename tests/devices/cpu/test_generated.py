@@ -49,6 +49,7 @@ def assert_matches(function, arrays, device, terms):
         assert_within_rounding(got, exact, terms, f"{arrays[0].dtype}{arrays[0].shape}")
 
 
+@pytest.mark.thorough
 def test_every_op_matches_the_reference(cpu, pytestconfig):
     for row in ROWS:
         for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, f"{row.name} {cpu.isa.name}"):
@@ -74,6 +75,7 @@ def test_channel_counts_below_at_and_between_vector_widths(cpu):
 
 
 @pytest.mark.parametrize("name", [name for name, each in isa.ISAS.items() if each not in isa.runnable()])
+@pytest.mark.thorough
 def test_sets_that_cannot_run_here_compile(name):
     with choices_of(md.device("cpu")) as choices:
         trained(BLOCKS, "cpu", md.compile, steps=1)

@@ -63,6 +63,7 @@ def test_every_task_runs_once_and_workers_wake_to_take_part():
     output_of(start(script, 16))
 
 
+@pytest.mark.thorough
 def test_deterministic_training_repeats_and_sums_do_not_depend_on_the_threads():
     script = """
         import hashlib

@@ -8,6 +8,8 @@ from tests.ops.check import check
 from tests.ops.table import ROWS
 from tests.support.sampling import sample
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
 @pytest.mark.parametrize("row", [pytest.param(row, id=row.name) for row in ROWS])
