@@ -121,8 +121,11 @@ def with_room_for(unsaved: Set[Variable], optimizer: Optimizer, state: Mapping[s
         is_slot = slot != "lr" and position.isdecimal() and int(position) in now_at
         renumbered[f"{slot}.{now_at[int(position)]}" if is_slot else name] = value
     added = {str(number) for number, x in enumerate(variables) if x in unsaved}
-    empty = {name: x._spec.zeros() for name, x in optimizer._state().items() if name.partition(".")[2] in added}
-    return empty | renumbered
+    for name, value in optimizer.state_dict().items() if added else ():
+        slot, _, position = name.partition(".")
+        if slot != "lr" and position in added:
+            renumbered[name] = np.zeros_like(value)
+    return renumbered
 
 
 def _saved_positions(optimizer: Optimizer, saved: list[str | None], names: Names) -> dict[Variable, int]:

@@ -112,14 +112,16 @@ def test_a_child_forked_in_the_middle_of_a_launch_can_run_kernels():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_ctrl_c_ends_a_compiled_step_between_two_launches_and_the_pool_survives():
+def test_ctrl_c_leaves_all_of_a_compiled_step_or_none_and_the_pool_survives():
     script = """
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        x, done = md.tensor(np.ones(2**23, np.float32)), md.Variable(np.int64(0), trainable=False)
+        x = md.tensor(np.ones(2**23, np.float32))
+        begun, done = (md.Variable(np.int64(0), trainable=False) for _ in range(2))
 
         @md.compile
         def long():
+            begun.assign(begun + 1)
             y = x.sum()
             for _ in range(40):
                 y = md.ops.sin(x + y).sum()
@@ -130,12 +132,12 @@ def test_ctrl_c_ends_a_compiled_step_between_two_launches_and_the_pool_survives(
             print(flush=True)
             long()
         except KeyboardInterrupt:
-            print(done.item(), x.sum().item() == 2**23)
+            print(begun.item() == done.item(), x.sum().item() == 2**23)
     """
     process = start(script, 2)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
-    assert output_of(process).split() == ["1", "True"]
+    assert output_of(process).split() == ["True", "True"]
 
 
 def test_python_threads_can_launch_at_once():
