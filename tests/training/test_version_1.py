@@ -33,7 +33,10 @@ def run(request, in_an_empty_folder):
 def test_it_predicts_and_evaluates_with_the_preprocessing_that_it_was_trained_with(run):
     data, model, expected = run
     classifier = training.open_run(".", model(), device="reference")
-    np.testing.assert_allclose(classifier.predict(expected["inputs"]), expected["probabilities"], atol=1e-5)
+    errors = np.abs(classifier.predict(expected["inputs"]) - expected["probabilities"]).max(1)
+    # Releases of Pillow decode a JPEG a grey level apart, for the first release of minidl too.
+    allowed = [1e-4 if name.endswith(".jpg") else 1e-5 for name in expected["inputs"]] if data == "photos" else 1e-5
+    assert (errors <= allowed).all(), errors
     for given in (None, data):
         result = classifier.evaluate(given)
         assert result.labels.tolist() == expected["held_out_labels"]
