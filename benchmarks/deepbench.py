@@ -16,8 +16,9 @@ import numpy as np
 
 import minidl as md
 from minidl.core.dispatch import apply
-from minidl.core.op import Problem
-from minidl.core.spec import FLOAT32, Spec
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
 
 TARGET_MEAN, TARGET_LEAST = 1.2, 0.7

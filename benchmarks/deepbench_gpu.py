@@ -16,10 +16,9 @@ from contextlib import contextmanager
 
 import minidl as md
 from benchmarks import deepbench, report
-from minidl.core.device import Step
-from minidl.core.op import in_order
+from minidl.core.device import Step, in_order
 from minidl.core.settings import current_scope
-from minidl.core.spec import BFLOAT16, FLOAT32
+from minidl.ir.dtypes import BFLOAT16, FLOAT32
 from minidl.tuning import search
 from minidl.tuning.measure import scratch
 

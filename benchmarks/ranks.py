@@ -12,7 +12,7 @@ import minidl as md
 from benchmarks import workloads
 from benchmarks.schedule import ROOT
 from benchmarks.tuning import step_seconds
-from minidl.core.settings import format_bytes
+from minidl.support.sizes import format_bytes
 
 CPU_BATCH, CPU_ROUNDS, CPU_TARGET = 32, 3, 1.7
 # Assumed, not measured: for so many GPUs, the bytes a second that each can send round a ring, and a bucket's latency.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.startup import TARGET_SECONDS
 from benchmarks.workloads import ROWS
-from minidl.core.files import write_atomically
-from minidl.core.settings import format_bytes
+from minidl.support.files import write_atomically
+from minidl.support.sizes import format_bytes
 
 # Results are {row: {contestant: measurements}}; under "startup", the state of the caches stands for the contestant.
 

@@ -11,7 +11,7 @@ import time
 import minidl as md
 from benchmarks import report, workloads
 from benchmarks.schedule import ROOT
-from minidl.core.settings import format_bytes
+from minidl.support.sizes import format_bytes
 
 MIB = 2**20
 # The work, its precision and the limits. A CPU's workspaces are smaller, as a thread takes a few tiles at a time.

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import chart
 from benchmarks.schedule import ROOT
-from minidl.core.settings import format_bytes
+from minidl.support.sizes import format_bytes
 
 
 def draw(runs):

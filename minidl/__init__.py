@@ -7,13 +7,13 @@ from minidl import layers, ops, optim
 from minidl.compiler.function import compile
 from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
-from minidl.core.errors import MinidlError
 from minidl.core.random import seed
 from minidl.core.settings import set_default_settings, settings
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
 from minidl.layers.checking import check_gradients
+from minidl.support.errors import MinidlError
 
 __version__ = "0.1.0"
 

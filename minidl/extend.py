@@ -1,12 +1,12 @@
 """Adding a solver or a device of your own. This module is provisional: it may change between releases."""
 
 from minidl.core.device import Buffer, Device, device, register_device
-from minidl.core.errors import ArgumentError
-from minidl.core.op import Problem
 from minidl.core.settings import ENGINES
 from minidl.devices.base import HostDevice, SolverDevice, as_array
 from minidl.devices.reference import numpy_solvers
+from minidl.ir.operation import Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
+from minidl.support.errors import ArgumentError
 from minidl.tuning.solver import Candidate, Context, Solver
 
 __all__ = [

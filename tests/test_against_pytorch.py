@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import models, optim
-from minidl.core.spec import FLOAT64, FLOATS
+from minidl.ir.dtypes import FLOAT64, FLOATS
 from minidl.layers import init
 from tests.ops.check import assert_all_match, on_the_reference, seed_for
 from tests.ops.strategies import shapes

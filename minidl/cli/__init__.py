@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from minidl import __version__
 from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, export, predict, train, tune
-from minidl.core.errors import MinidlError
-from minidl.core.text import printable
 from minidl.distributed import world
+from minidl.support.errors import MinidlError
+from minidl.support.text import printable
 from minidl.training.keeper import Stopped
 
 COMMANDS = {

@@ -5,10 +5,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from minidl.core.files import cache_folder
-from minidl.core.settings import format_bytes
 from minidl.core.tensor_file import save_file
-from minidl.core.text import table
+from minidl.support.files import cache_folder
+from minidl.support.sizes import format_bytes
+from minidl.support.text import table
 from minidl.tuning import database
 from minidl.tuning.records import Record
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from minidl.cli import driver_flags, options
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, FileError, MissingExtraError, UnavailableError
-from minidl.core.op import Problem
-from minidl.core.settings import current_scope, format_bytes, settings
+from minidl.core.settings import current_scope, settings
 from minidl.core.tensor_file import save_file
-from minidl.core.text import table
 from minidl.devices.base import SolverDevice
+from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
+from minidl.support.errors import ArgumentError, FileError, MissingExtraError, UnavailableError
+from minidl.support.sizes import format_bytes
+from minidl.support.text import table
 from minidl.tuning import database
 from minidl.tuning.records import Record, describe
 from minidl.tuning.search import Effort, search

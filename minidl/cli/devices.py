@@ -9,14 +9,14 @@ import numpy as np
 from minidl import __version__, layers, ops
 from minidl.compiler.function import compile
 from minidl.core.device import Device, device, survey
-from minidl.core.errors import DeviceError, MinidlError, UnavailableError
-from minidl.core.matmul import Matmul
-from minidl.core.spec import Array
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
-from minidl.core.text import table
 from minidl.devices.base import SolverDevice
 from minidl.devices.checkup import Finding, checkup
+from minidl.ir.dtypes import Array
+from minidl.ops.products import Matmul
+from minidl.support.errors import DeviceError, MinidlError, UnavailableError
+from minidl.support.text import table
 
 WORKS = ("forward", "backward data", "backward filter", "product", "other")
 STEP_TOLERANCE = 1e-3  # as a fraction of each gradient's largest value

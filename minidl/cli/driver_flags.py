@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from minidl.core.errors import ArgumentError, FileError, MinidlError
-from minidl.core.op import Problem
-from minidl.core.settings import LOW_PRECISION
-from minidl.core.spec import FLOAT32, Spec
-from minidl.devices.fused_convolution import ConvFused
+from minidl.codegen.fused_convolution import ConvFused
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.scope import LOW_PRECISION
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
+from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 MOST = 2**31 - 1  # of any one flag, and of the elements of a tensor

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from minidl.cli import options
-from minidl.core.text import headed, printable, table
+from minidl.support.text import headed, printable, table
 from minidl.training import open_run
 
 

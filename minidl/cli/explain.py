@@ -4,7 +4,8 @@ import argparse
 
 from minidl import models
 from minidl.cli import options, step
-from minidl.core.settings import PRECISIONS, settings
+from minidl.core.settings import settings
+from minidl.ir.scope import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 
 from minidl.cli import options
-from minidl.core.text import headed
+from minidl.support.text import headed
 from minidl.training import open_run
 
 

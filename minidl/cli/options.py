@@ -2,7 +2,7 @@
 
 import argparse
 
-from minidl.core.settings import PREFERENCES, Settings
+from minidl.ir.scope import PREFERENCES, Settings
 
 DEFAULT = " (default: %(default)s)"
 

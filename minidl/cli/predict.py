@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from minidl.cli import options
-from minidl.core.errors import ArgumentError, FileError
-from minidl.core.text import headed, printable
 from minidl.data import masks, table
+from minidl.support.errors import ArgumentError, FileError
+from minidl.support.text import headed, printable
 from minidl.training import predicting
 from minidl.training.classifier import Classifier, open_run
 from minidl.training.predicting import Answer

@@ -10,11 +10,11 @@ from minidl import models, ops
 from minidl.compiler.explain import Explanation
 from minidl.compiler.function import compile
 from minidl.core.device import device as find_device
-from minidl.core.errors import ShapeError
-from minidl.core.spec import Shape
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
+from minidl.ir.spec import Shape
 from minidl.optim import SGD
+from minidl.support.errors import ShapeError
 from minidl.training.recipe import LR, MOMENTUM, WEIGHT_DECAY
 
 MOST_VALUES = 2**44  # so that the size of every tensor fits in 64 bits

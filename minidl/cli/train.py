@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 
 from minidl.cli import options
-from minidl.core.errors import ArgumentError
-from minidl.core.settings import PRECISIONS, settings
+from minidl.core.settings import settings
 from minidl.data.dataset import TASKS
 from minidl.data.paths import KINDS
+from minidl.ir.scope import PRECISIONS
+from minidl.support.errors import ArgumentError
 from minidl.training import networks, run_folder
 from minidl.training.fitting import SAVE_EVERY, fit
 from minidl.training.recipe import Recipe

@@ -7,9 +7,10 @@ from pathlib import Path
 from minidl import models
 from minidl.cli import driver_flags, options, step
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, UnavailableError
-from minidl.core.settings import PRECISIONS, current_scope, settings
+from minidl.core.settings import current_scope, settings
 from minidl.devices.base import SolverDevice
+from minidl.ir.scope import PRECISIONS
+from minidl.support.errors import ArgumentError, UnavailableError
 from minidl.tuning import database
 from minidl.tuning.search import Budget
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.compiler.modules import is_users
-from minidl.core import tree
 from minidl.core.conversion import from_foreign, is_foreign
 from minidl.core.device import Device
-from minidl.core.settings import Settings
-from minidl.core.spec import FLOAT64, Spec, as_dtype
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import FLOAT64, as_dtype
+from minidl.ir.scope import Settings
+from minidl.ir.spec import Spec
+from minidl.support import tree
 
 Key = object  # Keys are only ever compared.
 

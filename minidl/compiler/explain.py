@@ -8,11 +8,12 @@ from typing import NamedTuple
 from minidl.compiler.passes.place import Placed
 from minidl.compiler.program import Program
 from minidl.core.device import Buffer
-from minidl.core.matmul import Matmul
-from minidl.core.op import Problem
-from minidl.core.settings import format_bytes
-from minidl.core.spec import FLOAT32, Spec
-from minidl.core.text import table
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul
+from minidl.support.sizes import format_bytes
+from minidl.support.text import table
 from minidl.tuning.measure import scratch
 
 PROFILE_RUNS = 5

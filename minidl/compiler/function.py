@@ -16,12 +16,13 @@ from minidl.compiler.program import Arena, Program
 from minidl.compiler.retracing import Tracer
 from minidl.compiler.trace import Replay
 from minidl.core.dispatch import open_tapes
-from minidl.core.errors import ArgumentError
-from minidl.core.forks import Lock
-from minidl.core.graph import tracing
-from minidl.core.settings import Settings, current_scope
-from minidl.core.structure import Wrapper
+from minidl.core.settings import current_scope
+from minidl.core.trace import tracing
+from minidl.ir.scope import Settings
 from minidl.layers.calling import observers
+from minidl.support.errors import ArgumentError
+from minidl.support.forks import Lock
+from minidl.support.structure import Wrapper
 
 CACHED_PROGRAMS = 32
 TRACES_BEFORE_WARNING = 8

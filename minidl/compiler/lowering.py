@@ -1,5 +1,6 @@
 """The passes, in order."""
 
+from minidl.codegen.fused import Fused
 from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.derived import keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
@@ -10,8 +11,7 @@ from minidl.compiler.passes.recompute import recompute
 from minidl.compiler.passes.strided import skip_strided_zeros
 from minidl.compiler.program import Program
 from minidl.core.device import Device
-from minidl.core.graph import Graph
-from minidl.devices.loops.fused import Fused
+from minidl.ir.graph import Graph
 
 
 def lower(graph: Graph, device: Device) -> Program:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minidl.support.sizes import round_up
+
 ALIGNMENT = 256
 
 
@@ -26,7 +28,7 @@ def plan_memory(lifetimes: Mapping[Hashable, Lifetime]) -> MemoryPlan:
     """Largest first, each at the lowest offset that is free for the whole of its life."""
     names = sorted(lifetimes, key=lambda name: (-lifetimes[name].nbytes, lifetimes[name].first))
     first, last, sizes = np.array([lifetimes[name] for name in names], np.int64).reshape(-1, 3).T
-    sizes = -(-sizes // ALIGNMENT) * ALIGNMENT
+    sizes = round_up(sizes, ALIGNMENT)
     starts = np.zeros_like(sizes)
     for n in range(len(names)):
         rivals = np.flatnonzero((first[:n] <= last[n]) & (last[:n] >= first[n]))

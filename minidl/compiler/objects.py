@@ -12,10 +12,10 @@ import numpy as np
 
 from minidl.compiler.modules import Role, is_installed, is_ours, is_users, role_of
 from minidl.compiler.places import PLAIN, Contents, Draws
-from minidl.core import structure
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor
 from minidl.layers.layer import Layer
+from minidl.support import structure
 
 
 def is_traced(leaf: object) -> bool:

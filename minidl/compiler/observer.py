@@ -26,13 +26,13 @@ from minidl.compiler.refusals import (
     effect_of_builtin,
     is_opaque_iterator,
 )
-from minidl.core import tree
-from minidl.core.errors import TraceError
-from minidl.core.graph import tracing
 from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
+from minidl.core.trace import tracing
 from minidl.layers import calling
 from minidl.layers.layer import Layer
+from minidl.support import tree
+from minidl.support.errors import TraceError
 
 
 def _module_of(frame: FrameType) -> str | None:

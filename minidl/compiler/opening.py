@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple
 
 from minidl.compiler.modules import is_users
 from minidl.compiler.objects import is_traced
-from minidl.core import tree
+from minidl.support import tree
 
 
 class _Pairs(NamedTuple):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from minidl.core import tree
 from minidl.core.alarms import ring
+from minidl.support import tree
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()

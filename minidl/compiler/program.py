@@ -13,15 +13,14 @@ from minidl.compiler.memory import Lifetime, plan_memory
 from minidl.compiler.passes.commit import order_writes, storage_roots
 from minidl.compiler.passes.place import Placed, leaner, place
 from minidl.core import status
-from minidl.core.conversion import upload
-from minidl.core.device import Buffer, Device, Step
-from minidl.core.errors import DeviceMemoryError
-from minidl.core.graph import Graph, Node, Value
-from minidl.core.interrupts import uninterrupted
-from minidl.core.op import ChoiceLog, Launch, in_order
-from minidl.core.settings import format_bytes
-from minidl.core.spec import Spec
-from minidl.core.tensor import Tensor
+from minidl.core.choice_log import ChoiceLog
+from minidl.core.device import Buffer, Device, Launch, Step, in_order
+from minidl.core.tensor import Tensor, upload
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceMemoryError
+from minidl.support.interrupts import uninterrupted
+from minidl.support.sizes import format_bytes
 from minidl.tuning.measure import Binding
 
 BESIDE_FILTER = 3  # launches; more hold the gradient's operands for longer

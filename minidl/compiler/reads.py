@@ -58,10 +58,10 @@ from minidl.compiler.places import (
     ThreadField,
     Values,
 )
-from minidl.core import structure, tree
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.layer import BOOKKEEPING, Layer
+from minidl.support import structure, tree
 
 # What minidl reads of every layer and Variable in code that is not followed.
 _LAYER_MODES = ("_training", "_frozen", "_device", "_dtype")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from minidl.compiler.modules import is_users
 from minidl.compiler.places import Source
-from minidl.core.errors import TraceError
+from minidl.support.errors import TraceError
 
 PASS_IT_IN = "Do that outside the function, and pass the result as an argument."
 DRAW_WITH_OPS = "Use ops.random_uniform or ops.random_normal, or draw outside the function and pass the array."

@@ -15,12 +15,11 @@ from minidl.compiler.objects import is_traced
 from minidl.compiler.opening import closed, opened
 from minidl.compiler.places import PLAIN, Attributes, Contents, Place
 from minidl.compiler.stand_ins import Spare, is_float
-from minidl.core import tree
-from minidl.core.errors import TraceError
-from minidl.core.graph import Trace
-from minidl.core.tape import Origin
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Origin, Tensor, Variable
+from minidl.core.trace import Trace
 from minidl.layers import calling
+from minidl.support import tree
+from minidl.support.errors import TraceError
 
 
 def places_in(containers: Sequence[Any]) -> list[Place]:

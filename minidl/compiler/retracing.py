@@ -23,8 +23,8 @@ from minidl.compiler.effects import Traced, trace
 from minidl.compiler.places import Place
 from minidl.compiler.stand_ins import Spare
 from minidl.compiler.trace import Plan, Recording, Replay
-from minidl.core import tree
-from minidl.core.errors import TraceError
+from minidl.support import tree
+from minidl.support.errors import TraceError
 
 
 def _holds_other_tensors(place: Place) -> bool:

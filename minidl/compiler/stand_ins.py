@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minidl.compiler.modules import is_users
-from minidl.core.errors import TraceError
-from minidl.core.graph import tracing
 from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
+from minidl.support.errors import TraceError
 
 
 def _tensor_posing_as(kind: type, **methods: Any) -> type:

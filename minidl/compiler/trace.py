@@ -19,13 +19,15 @@ from minidl.compiler.reads import Reads
 from minidl.compiler.refusals import Effect
 from minidl.compiler.results import Outcome, places_in
 from minidl.compiler.stand_ins import Spare, as_host_value
-from minidl.core import random, tree
+from minidl.core import random
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import TraceError
-from minidl.core.graph import Graph, Trace, Value, tracing
-from minidl.core.spec import Array
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir.dtypes import Array
+from minidl.ir.graph import Graph, Value
+from minidl.support import tree
+from minidl.support.errors import TraceError
 
 
 class Plan(NamedTuple):

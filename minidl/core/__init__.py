@@ -1,4 +1,1 @@
-"""Tensors, ops, the tape and the device interface: everything that the rest of minidl is written in."""
-
-# Tensor's operators call ops, and ops make tensors. That cycle resolves only when it is entered from this side.
-import minidl.core.tensor  # noqa: F401
+"""Tensor, Variable, dispatch, the Tape, settings and the Device interface, with the few ops that they need."""

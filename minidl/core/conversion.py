@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minidl.core import tensor as tensors
-from minidl.core import tree
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import apply, common_device, open_tapes
-from minidl.core.errors import DeviceError, DTypeError
-from minidl.core.graph import Value, tracing
+from minidl.core.fill import Fill
+from minidl.core.movement import Reshape
 from minidl.core.op import Call, Composite, Gradients
-from minidl.core.spec import FLOAT32, FLOAT64, FLOATS, Array, DType, Spec, as_dtype, widened
+from minidl.core.tensor import Tensor, Variable, upload
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, Array, DType, as_dtype, widened
+from minidl.ir.expr import const
+from minidl.ir.graph import Value
+from minidl.ir.spec import Spec
+from minidl.support import tree
+from minidl.support.errors import DeviceError, DTypeError
 
-if TYPE_CHECKING:
-    from minidl.core.tensor import Tensor
-
-NUMBERS = (bool, int, float, np.number, np.bool_)
 _DLPACK_HOST, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
 
-def is_operand(value: object) -> bool:
-    return isinstance(value, (tensors.Tensor, np.ndarray, list, tuple, *NUMBERS))
-
-
 def _is_float_tensor(value: object) -> bool:
-    return isinstance(value, tensors.Tensor) and value.dtype in FLOATS
+    return isinstance(value, Tensor) and value.dtype in FLOATS
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
@@ -49,18 +46,11 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     return array.astype(dtype, copy=False)
 
 
-def upload(array: Array, device: Device) -> Tensor:
-    spec = Spec(array.shape, array.dtype)
-    buffer = device.allocate(spec.nbytes)
-    device.write(buffer, spec, array)
-    return tensors.Tensor(spec, device, buffer)
-
-
 def tensor(array: Any, device: str | Device = "cpu", dtype: Any = None) -> Tensor:
     """A copy of an array, a nested list or a number, on a device. An array keeps its dtype unless one is given."""
     dtype = None if dtype is None else as_dtype(dtype)
-    if isinstance(array, tensors.Tensor):
-        return move(tensors.elementwise.convert(array, array.dtype if dtype is None else dtype), find_device(device))
+    if isinstance(array, Tensor):
+        return move(array._converted(array.dtype if dtype is None else dtype), find_device(device))
     return upload(as_array(array, dtype), find_device(device))
 
 
@@ -76,12 +66,12 @@ def from_dlpack(foreign: Any) -> Tensor:
         buffer, spec = device.adopt(foreign)
     except (BufferError, RuntimeError) as error:
         raise DTypeError(f"this {type(foreign).__name__} cannot be shared through DLPack: {error}") from None
-    return tensors.Tensor(spec, device, buffer)
+    return Tensor(spec, device, buffer)
 
 
 def is_foreign(value: object) -> bool:
     """Whether a value is a tensor of another library, such as PyTorch."""
-    return hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray | tensors.Tensor)
+    return hasattr(type(value), "__dlpack_device__") and not isinstance(value, np.ndarray | Tensor)
 
 
 def from_foreign(foreign: Any) -> Array | Tensor:
@@ -89,7 +79,7 @@ def from_foreign(foreign: Any) -> Array | Tensor:
     if foreign.__dlpack_device__()[0] != _DLPACK_CUDA:
         return as_array(foreign)
     shared = from_dlpack(foreign)
-    own = tensors.Tensor(shared._spec, shared.device, shared.device.allocate(shared._spec.nbytes))
+    own = Tensor(shared._spec, shared.device, shared.device.allocate(shared._spec.nbytes))
     own.device.copy(own._storage, shared._storage)
     own.device.synchronize()  # The other library may reuse its memory as soon as this returns.
     return own
@@ -113,19 +103,19 @@ def move(x: Tensor, device: Device) -> Tensor:
     trace = tracing.get()
     if trace is not None and x._value is not None:
         trace.place(device)  # which refuses a second device
-        return apply(tensors.shapes.Reshape(x.shape), x, device=device)[0]
+        return apply(Reshape(x.shape), x, device=device)[0]
     return apply(Move(x.device, device), x)[0]
 
 
 def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tensor:
     """A Tensor as it is. An array, or its stand-in in a trace, on `device` and, if it is floats, in `float_dtype`."""
-    if isinstance(value, tensors.Tensor):
+    if isinstance(value, Tensor):
         if value._device is not None:
             return value
         if device is None:  # An op that has nothing to do returns this, which must no longer pose as an array.
-            return value if type(value) is tensors.Tensor else value._copy_as(tensors.Tensor)
+            return value if type(value) is Tensor else value._copy_as(Tensor)
         if float_dtype is not None and value.dtype in FLOATS and value.dtype != float_dtype:
-            value = tensors.elementwise.convert(value, float_dtype)
+            value = value._converted(float_dtype)
         return move(value, device)
     array = as_array(value)
     if float_dtype is not None and array.dtype in FLOATS:
@@ -135,16 +125,16 @@ def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tens
         return upload(array, device or find_device("cpu"))
     constant = Value(Spec(array.shape, array.dtype))
     trace.graph.constants[constant] = array.copy()
-    return tensors.Tensor._traced(trace, constant, device)
+    return Tensor._traced(trace, constant, device)
 
 
 def operands(*values: Any) -> list[Tensor]:
     """The values as tensors on one device. Arrays go where the tensors are, floats in the weights' dtype."""
-    given = [value for value in values if isinstance(value, tensors.Tensor) and value._device is not None]
+    given = [value for value in values if isinstance(value, Tensor) and value._device is not None]
     device = common_device(given)
     if len(given) == len(values):
         return given
-    dtypes = [x.dtype for x in given if isinstance(x, tensors.Variable)] + [widened(x.dtype) for x in given]
+    dtypes = [x.dtype for x in given if isinstance(x, Variable)] + [widened(x.dtype) for x in given]
     float_dtype = next((dtype for dtype in dtypes if dtype in FLOATS), None)
     return [placed(value, device, float_dtype) for value in values]
 
@@ -158,7 +148,7 @@ def as_floats(x: Any) -> Tensor:
 def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     """A number as an operand. Outside a trace it is data, not code, so that a new value needs no new kernel."""
     if tracing.get() is not None:
-        constant = tensors.shapes.full((), number, dtype, None)
+        (constant,) = apply(Fill((), const(number, dtype), dtype))
         constant._number = True
         return constant
     with np.errstate(over="ignore"):

@@ -5,20 +5,31 @@ from __future__ import annotations
 import importlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, DeviceError, UnavailableError, UnusedGpuError
-from minidl.core.files import warn_once
-from minidl.core.forks import Lock, undisturbed
-from minidl.core.op import Choice, Launch, Op, Problem, in_order
-from minidl.core.ranks import place
-from minidl.core.settings import PRECISIONS, Scope
-from minidl.core.spec import UINT8, Array, Spec
+from minidl.ir.dtypes import UINT8, Array
+from minidl.ir.operation import Choice, Operation, Problem
+from minidl.ir.scope import PRECISIONS, Scope
+from minidl.ir.spec import Spec
+from minidl.support.errors import ArgumentError, DeviceError, UnavailableError, UnusedGpuError
+from minidl.support.files import warn_once
+from minidl.support.forks import Lock, undisturbed
+from minidl.support.ranks import place
+
+Launch = Callable[[], None]
+
+
+def in_order(launches: Sequence[Launch]) -> Launch:
+    def launch() -> None:
+        for each in launches:
+            each()
+
+    return launch
 
 
 class Buffer(NamedTuple):
@@ -114,7 +125,7 @@ class Device(ABC):
         self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer
     ) -> Launch: ...
 
-    def supports(self, op: type[Op]) -> bool:
+    def supports(self, op: type[Operation]) -> bool:
         """Whether there is a solver for an op that only the compiler makes."""
         return False
 

@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from minidl.core import tensor as tensors
-from minidl.core.errors import DeviceError, DeviceMemoryError
-from minidl.core.graph import Node, Trace, Value, tracing
-from minidl.core.op import Choice, Composite, Op, Problem
-from minidl.core.settings import LOW_PRECISION, Scope, current_scope
-from minidl.core.spec import FLOAT32, Spec
-
-if TYPE_CHECKING:
-    from minidl.core.device import Buffer, Device
-    from minidl.core.tensor import Tensor, Variable
+from minidl.core.device import Buffer, Device
+from minidl.core.device import device as find_device
+from minidl.core.fill import Fill
+from minidl.core.op import Composite, Op
+from minidl.core.settings import current_scope
+from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.expr import const
+from minidl.ir.graph import Node, Value
+from minidl.ir.operation import Choice, Problem
+from minidl.ir.scope import LOW_PRECISION, Scope
+from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceError, DeviceMemoryError
 
 
 class Listener(Protocol):
@@ -79,9 +83,10 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
         trace = tracing.get()
         if inputs and not all(spec.size for spec in problem.inputs):
             # Whatever is made from nothing is a sum of no terms, or is itself empty. No solver meets this case.
-            outputs = tuple(tensors.shapes.full(spec.shape, 0, spec.dtype, device) for spec in specs)
+            zeros = (Fill(spec.shape, const(0, spec.dtype), spec.dtype) for spec in specs)
+            outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
         elif trace is None:
-            outputs = _run(problem, inputs, specs, device or tensors.find_device("cpu"), scope)
+            outputs = _run(problem, inputs, specs, device or find_device("cpu"), scope)
         else:
             outputs = _record(trace, op, inputs, specs, device, scope)
     for tape in open_tapes.get():
@@ -91,7 +96,7 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
 
 def _for_contraction(tensor: Tensor, scope: Scope) -> Tensor:
     dtype = LOW_PRECISION.get(scope.settings.precision, FLOAT32) if tensor.dtype == FLOAT32 else tensor.dtype
-    return tensor if tensor._spec == Spec(tensor.shape, dtype) else tensors.elementwise.convert(tensor, dtype)
+    return tensor if tensor._spec == Spec(tensor.shape, dtype) else tensor._converted(dtype)
 
 
 def _run(
@@ -108,12 +113,12 @@ def _run(
                 device.bind(choice, sources, targets, workspace)()
             if scope.log is not None:
                 scope.log.note(choice, scope, device)
-    elif isinstance(inputs[0], tensors.Variable):  # a Tensor never changes, so it cannot share a Variable's buffer
+    elif isinstance(inputs[0], Variable):  # a Tensor never changes, so it cannot share a Variable's buffer
         targets = [device.allocate(specs[0].nbytes)]
         device.copy(targets[0], sources[0])
     else:
         targets = sources[:1]
-    return tuple([tensors.Tensor(spec, device, buffer) for spec, buffer in zip(specs, targets, strict=True)])
+    return tuple([Tensor(spec, device, buffer) for spec, buffer in zip(specs, targets, strict=True)])
 
 
 def _with_workspace(choice: Choice, device: Device, scope: Scope) -> tuple[Choice, Buffer]:
@@ -132,8 +137,8 @@ def _record(
 ) -> tuple[Tensor, ...]:
     if device is not None:
         trace.place(device)
-    values = tuple([trace.read(x) if isinstance(x, tensors.Variable) else trace.value_of(x) for x in inputs])
+    values = tuple([trace.read(x) if isinstance(x, Variable) else trace.value_of(x) for x in inputs])
     node = Node(op, values, tuple(map(Value, specs)), scope)
     trace.graph.nodes.append(node)
     number = bool(inputs) and all(tensor._number for tensor in inputs)
-    return tuple([tensors.Tensor._traced(trace, value, device, number) for value in node.outputs])
+    return tuple([Tensor._traced(trace, value, device, number) for value in node.outputs])

@@ -5,30 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from minidl.core import conversion, expr, reductions
-from minidl.core import tensor as tensors
+from minidl.core import conversion, shapes
 from minidl.core.dispatch import apply, common_device
-from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.expr import Expr
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, Shape, Spec, promoted, widened
-
-if TYPE_CHECKING:
-    from minidl.core.tensor import Tensor
-
-
-@functools.lru_cache(maxsize=4096)
-def broadcast(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(
-            f"shapes {' and '.join(map(str, shapes))} do not broadcast: from the right, sizes must be equal or 1."
-        ) from None
+from minidl.core.tensor import NUMBERS, Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, promoted, widened
+from minidl.ir.expr import Expr
+from minidl.ir.spec import Spec, broadcast
+from minidl.support.errors import DTypeError
 
 
 @dataclass(frozen=True)
@@ -65,19 +54,19 @@ class Elementwise(Op):
             spec = call.specs[position]
             formula, used = expr.compact(rule)
             if not used:
-                found[position] = tensors.shapes.full(spec.shape, 0, spec.dtype, outputs[0]._device)
+                found[position] = shapes.full(spec.shape, 0, spec.dtype, outputs[0]._device)
                 continue
             parts = [available[number] for number in used]
             summed = spec.shape != outputs[0].shape
             if formula.op != "arg":
                 parts = list(apply(Elementwise(formula, widened(spec.dtype) if summed else spec.dtype), *parts))
-            found[position] = reductions.sum_to(parts[0], spec)
+            found[position] = parts[0] if summed else parts[0].astype(spec.dtype)
         return found
 
 
 def _number_dtype(number: Any, dtype: DType | None) -> DType:
     """What a Python number makes of `dtype`: nothing, unless it is of a higher kind or does not fit."""
-    if isinstance(number, tensors.Tensor):
+    if isinstance(number, Tensor):
         kind = "f" if number.dtype in FLOATS else number.dtype.kind
     else:
         kind = "b" if isinstance(number, bool | np.bool_) else "i" if isinstance(number, int | np.integer) else "f"
@@ -88,13 +77,13 @@ def _number_dtype(number: Any, dtype: DType | None) -> DType:
     for candidate in (dtype, INT64):
         if candidate is not None and candidate != BOOL:
             bounds = np.iinfo(candidate)
-            if isinstance(number, tensors.Tensor) or bounds.min <= int(number) <= bounds.max:
+            if isinstance(number, Tensor) or bounds.min <= int(number) <= bounds.max:
                 return candidate
     raise DTypeError(f"the integer {number} does not fit in 64 bits. Write it as a float.")
 
 
 def _is_number(value: Any) -> bool:
-    return value._number if isinstance(value, tensors.Tensor) else isinstance(value, conversion.NUMBERS)
+    return value._number if isinstance(value, Tensor) else isinstance(value, NUMBERS)
 
 
 def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = None, masks: bool = False) -> Tensor:
@@ -109,14 +98,14 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
         if number:
             common = _number_dtype(value, common)
     assert common is not None
-    if not arrays and common in FLOATS and any(isinstance(value, tensors.Tensor) for value in values):
+    if not arrays and common in FLOATS and any(isinstance(value, Tensor) for value in values):
         common = FLOAT64  # a compiled function's float arguments combine as Python's do
     device, remaining = common_device(arrays), iter(arrays)
     inputs, terms = [], []
     for position, (value, number) in enumerate(zip(values, numeric, strict=True)):
         if not number:
             value = next(remaining)
-        elif not isinstance(value, tensors.Tensor):
+        elif not isinstance(value, Tensor):
             value = conversion.scalar(value, widened(common), device)
         inputs.append(value)
         term = expr.arg(position, value.dtype)
@@ -158,7 +147,3 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
     result = apply(Elementwise(expr.arg(0, x.dtype).cast(widened(dtype)), dtype), x)[0]
     result._number = False
     return result
-
-
-def astype(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype and not x._number else convert(x, dtype)

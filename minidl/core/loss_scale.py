@@ -11,12 +11,12 @@ from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
-from minidl.core import expr
 from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute, primitive
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir import expr
 
 INITIAL_SCALE, LARGEST_SCALE = 2.0**16, 2.0**24
 STEPS_TO_DOUBLE = 2000
@@ -88,7 +88,8 @@ def share(scale: LossScale | None, x: Variable, device: Device) -> LossScale:
     if x._loss_scale is None:
         x._loss_scale = scale or LossScale(device)
         ring(x)  # From now on its optimiser checks for overflows.
-    return x._loss_scale
+    own: LossScale = x._loss_scale
+    return own
 
 
 def _scales_of(models: Mapping[Variable, Hashable], device: Device) -> list[LossScale]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from minidl.core import shapes
 from minidl.core.conversion import as_array
-from minidl.core.graph import Trace, Value, tracing
+from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Transpose
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir.graph import Value
 
-_REARRANGING = (shapes.Reshape, shapes.Transpose, shapes.Broadcast, shapes.Slice, shapes.Concatenate)
+_REARRANGING = (Reshape, Transpose, Broadcast, Slice, Concatenate)
 
 
 def may_hold(values: Any, number: float, *, on_gpu: bool = True) -> bool:

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from minidl.core import conversion
-from minidl.core.arguments import integer
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError, TraceError
-from minidl.core.forks import Lock, in_forked_child
-from minidl.core.graph import Value, tracing
-from minidl.core.spec import INT64, Spec
 from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import INT64
+from minidl.ir.graph import Value
+from minidl.ir.spec import Spec
+from minidl.support.arguments import integer
+from minidl.support.errors import ArgumentError, TraceError
+from minidl.support.forks import Lock, in_forked_child
 
 
 @dataclass

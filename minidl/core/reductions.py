@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from minidl.core import conversion, elementwise, expr, shapes
-from minidl.core.arguments import Axes, axis_number, axis_numbers, integer
+from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply, untaped
-from minidl.core.errors import ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import FLOAT32, FLOATS, INT64, DType, Shape, Spec, widened
-
-if TYPE_CHECKING:
-    from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, DType, widened
+from minidl.ir.spec import Shape, Spec
+from minidl.support.arguments import Axes, axis_number, axis_numbers, integer
+from minidl.support.errors import ShapeError
 
 
 def _collapsed(shape: Shape, axes: Sequence[int]) -> Shape:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from minidl.core.movement import Slice
 from minidl.core.op import Op
-from minidl.core.shapes import Slice
-from minidl.core.spec import Shape, Spec
+from minidl.ir.spec import Shape, Spec
 
 
 class Selection:

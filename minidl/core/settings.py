@@ -1,99 +1,19 @@
-"""Settings, and the Scope that carries them from a layer to its ops and on to their gradients."""
+"""The current scope, and the functions with which users change its settings."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any
 
-from minidl.core.arguments import flag, is_integer, one_of
-from minidl.core.errors import ArgumentError, StateError
-from minidl.core.spec import BFLOAT16, FLOAT16
+from minidl.ir.scope import PRECISIONS, PREFERENCES, Scope, Settings
+from minidl.support.arguments import flag, one_of
+from minidl.support.errors import ArgumentError, StateError
+from minidl.support.sizes import parse_bytes
 
-if TYPE_CHECKING:
-    from minidl.core.op import ChoiceLog
-
-PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
-LOW_PRECISION = {"bf16": BFLOAT16, "fp16": FLOAT16}
-DEFAULT_LIMITS = {"fastest": None, "limited_workspace": 2**30, "no_workspace": 0, "autotune": 2**30}
-PREFERENCES = tuple(DEFAULT_LIMITS)
 ENGINES = ["cudnn", "cuda", "jit", "numpy"]  # and those of registered solvers
 FAMILIES = ("conv", "matmul", "pool", "elementwise", "reduce", "shape", "random", "fused")
-
-_UNITS = {"": 1, **{p: 1000**n for n, p in enumerate("kmgt", 1)}, **{f"{p}i": 1024**n for n, p in enumerate("kmgt", 1)}}
-
-
-def parse_bytes(size: Any) -> int:
-    """A number of bytes, from a whole number or from text such as "64MiB" or "1.5 GB"."""
-    if (is_integer(size) or (isinstance(size, float) and size.is_integer())) and size >= 0:
-        return int(size)
-    pattern = r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt]i?)?b)?\s*"
-    if isinstance(size, str) and (match := re.fullmatch(pattern, size.lower())):
-        return int(Fraction(match[1]) * _UNITS[match[2] or ""])
-    raise ArgumentError(
-        f"a workspace limit is a whole number of bytes, 0 or more, or text such as '64MiB' or '1GB', but got {size!r}."
-    )
-
-
-def format_bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
-
-
-class Settings(NamedTuple):
-    precision: str = "fp32"
-    deterministic: bool = False
-    prefer: str = "fastest"
-    workspace_byte_limit: int | None = None
-    engines: tuple[tuple[str, tuple[str, ...]], ...] = ()
-
-    @property
-    def limit(self) -> int | None:
-        """The most workspace that one convolution may have, or None for no limit."""
-        if self.workspace_byte_limit is None or self.prefer == "no_workspace":
-            return DEFAULT_LIMITS[self.prefer]
-        return self.workspace_byte_limit
-
-    def short_of_memory(self, workspace_bytes: int) -> Settings:
-        """The settings to try next when that much workspace could not be had."""
-        return self.for_layer(None, workspace_bytes // 2)
-
-    def allows(self, engine: str, family: str) -> bool:
-        return all(family in families for name, families in self.engines if name == engine)
-
-    def for_layer(self, prefer: str | None, limit: int | None) -> Settings:
-        """A layer's own preference wins; of two limits, the smaller."""
-        limits = [each for each in (limit, self.workspace_byte_limit) if each is not None]
-        return self._replace(prefer=prefer or self.prefer, workspace_byte_limit=min(limits, default=None))
-
-
-class Named(Protocol):
-    """What a scope needs of a layer."""
-
-    def _name_of(self, child: Any) -> str: ...
-
-
-class Scope(NamedTuple):
-    """Where an op was called. Its gradient runs in the same scope."""
-
-    settings: Settings = Settings()
-    layers: tuple[Named, ...] = ()  # outermost first
-    engine: str | None = None  # required of convolutions, on a device that has it
-    log: ChoiceLog | None = None
-
-    @property
-    def path(self) -> str:
-        """Such as "model.2.conv"; empty outside any layer."""
-        names = [parent._name_of(child) for parent, child in zip(self.layers, self.layers[1:], strict=False)]
-        return ".".join(["model", *names]) if self.layers else ""
-
-    @property
-    def where(self) -> str | None:
-        return f"{self.path} ({type(self.layers[-1]).__name__})" if self.layers else None
-
 
 _scope: ContextVar[Scope] = ContextVar("scope")
 _default_scope = Scope()

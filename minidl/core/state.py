@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minidl.core.conversion import as_array
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError
-from minidl.core.spec import FLOATS, Array, Spec
+from minidl.ir.dtypes import FLOATS, Array
+from minidl.ir.spec import Spec
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 
 
 def as_arrays(values: Mapping[str, Any]) -> dict[str, Array]:

@@ -11,22 +11,19 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minidl.core import elementwise, expr
-from minidl.core import tensor as tensors
+from minidl.core import elementwise
+from minidl.core.device import Device, Launch
 from minidl.core.dispatch import untaped
-from minidl.core.errors import ArgumentError
-from minidl.core.forks import Lock
-from minidl.core.graph import Graph, tracing
-from minidl.core.op import Launch
-from minidl.core.spec import INT64
-
-if TYPE_CHECKING:
-    from minidl.core.device import Device
-    from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import tracing
+from minidl.ir import expr
+from minidl.ir.dtypes import INT64
+from minidl.ir.graph import Graph
+from minidl.support.errors import ArgumentError
+from minidl.support.forks import Lock
 
 # A word that is set holds (the offending value + _BIAS) * _MESSAGES + the number of its message.
 _MESSAGES, _BIAS = 2**16, 2**45
@@ -51,7 +48,7 @@ def word_in(graph: Graph, device: Device) -> Variable:
     if graph.status_word is None:
         with _registering:
             known = _statuses.get(device)
-            graph.status_word = known.word if known else tensors.Variable(_CLEAR, trainable=False, device=device)
+            graph.status_word = known.word if known else Variable(_CLEAR, trainable=False, device=device)
             if device.asynchronous:
                 _statuses.setdefault(device, _Status(graph.status_word))
     return graph.status_word

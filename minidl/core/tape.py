@@ -6,18 +6,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from minidl.core import conversion, expr, shapes
+from minidl.core import conversion, shapes
 from minidl.core.device import Device
 from minidl.core.dispatch import apply, open_tapes, untaped
 from minidl.core.elementwise import compute, convert
-from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
 from minidl.core.loss_scale import ScaledBackward
+from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.ranks import place
+from minidl.core.reductions import sum_to
 from minidl.core.selection import Selection
-from minidl.core.settings import Scope, current_scope, in_scope
-from minidl.core.spec import FLOATS, DType, Shape, Spec, widened
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.settings import current_scope, in_scope
+from minidl.core.tensor import Origin, Tensor, Variable
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOATS, DType, widened
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Shape, Spec
+from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
+from minidl.support.ranks import place
 
 
 class _Entry(NamedTuple):
@@ -31,27 +36,6 @@ class _Entry(NamedTuple):
     kept: dict[int, Tensor]
     versions: tuple[tuple[Variable, int], ...]
     scope: Scope
-
-
-class Origin(NamedTuple):
-    """What a gradient was computed from."""
-
-    tensors: frozenset[int]
-    versions: tuple[tuple[Variable, int], ...]
-
-    def dependencies(self) -> tuple[int, ...]:
-        """The tensors that it is still a function of. It is a constant for a Variable that has changed since."""
-        changed = {variable._id for variable, version in self.versions if variable._version != version}
-        return tuple(self.tensors - changed)
-
-    def unchanged(self) -> tuple[Variable, ...]:
-        return tuple([variable for variable, version in self.versions if variable._version == version])
-
-    @classmethod
-    def of(cls, variables: Iterable[Variable], tensors: Iterable[int]) -> Origin:
-        """The origin of a gradient of these Variables as they are now, and of the tensors with these numbers."""
-        versions = tuple([(x, x._version) for x in variables])
-        return cls(frozenset([*tensors, *(x._id for x, _ in versions)]), versions)
 
 
 @dataclass(frozen=True)
@@ -108,7 +92,7 @@ class Tape:
                 self._note_gradient(x, scope)
             elif isinstance(x, Variable) and x._id not in self._variables:
                 self._variables[x._id], self._models[x._id] = x, id(scope.layers[0]) if scope.layers else 0
-        if isinstance(op, shapes.StopGradient):
+        if isinstance(op, StopGradient):
             self._stopped.add(outputs[0]._id)
         self._seen.update(x._id for x in tensors)
         numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
@@ -211,7 +195,7 @@ class Tape:
                 results, overflowed = scale.unscaled(results)
                 self._undo_assignments(overflowed)
             given = {seed._id for _, seed in starts}  # A seed that came through unchanged is still the caller's.
-            results = {x: apply(shapes.Reshape(g.shape), g)[0] if g._id in given else g for x, g in results.items()}
+            results = {x: apply(Reshape(g.shape), g)[0] if g._id in given else g for x, g in results.items()}
         origin = Origin.of([x for x in self._variables.values() if x._id in sources], sources | given)
         for gradient in results.values():
             gradient._origin = origin
@@ -238,7 +222,7 @@ def _upstream(entries: Sequence[_Entry], sinks: set[int]) -> set[int]:
     """The sinks, and every tensor that they depend on."""
     found = set(sinks)
     for entry in reversed(entries):
-        if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, shapes.StopGradient):
+        if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, StopGradient):
             found.update(number for number in entry.inputs if number is not None)
     return found
 
@@ -299,7 +283,7 @@ def _propagate(entries: list[_Entry], sums: _Sums, selection: Selection, wanted:
             except MinidlError as error:
                 error.where = error.where or entry.scope.where
                 raise
-            for number, gradient in zip(entry.inputs, gradients, strict=True):
+            for number, spec, gradient in zip(entry.inputs, entry.specs, gradients, strict=True):
                 if gradient is not None and number in wanted:
-                    sums.add(number, gradient)
+                    sums.add(number, gradient if gradient.shape == spec.shape else sum_to(gradient, spec))
                     selection.note_use(number, entry.op, entry.specs, selected)

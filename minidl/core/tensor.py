@@ -4,31 +4,62 @@ from __future__ import annotations
 
 import copy
 import itertools
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, Protocol, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from minidl.core import conversion, dispatch, elementwise, matmul, reductions, shapes, status, ufuncs
 from minidl.core.alarms import ring
-from minidl.core.arguments import Axes, flag
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError, StateError, TraceError
-from minidl.core.graph import Trace, Value, escaped, tracing
-from minidl.core.interrupts import uninterrupted
-from minidl.core.spec import FLOATS, Array, DType, Shape, Spec, as_dtype, widened
+from minidl.ir.dtypes import FLOATS, Array, DType, as_dtype
+from minidl.ir.graph import Value
+from minidl.ir.spec import Shape, Spec
+from minidl.support.arguments import Axes, flag
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 
-if TYPE_CHECKING:
-    from minidl.core.loss_scale import LossScale
-    from minidl.core.tape import Origin
 
-__all__ = ["Tensor", "Variable", "elementwise", "find_device", "shapes"]
+class Methods(NamedTuple):
+    """The functions that a tensor's methods call. Ops make tensors, so `ops/methods.py` hands them down to here."""
 
+    primitive: Callable[..., Tensor]
+    power: Callable[[Any, Any], Tensor]
+    not_equal: Callable[[Any, Any], Tensor]
+    matmul: Callable[[Any, Any], Tensor]
+    subscript: Callable[[Tensor, Any], Tensor]
+    reshape: Callable[[Tensor, Any], Tensor]
+    transpose: Callable[[Tensor, Any], Tensor]
+    reduce: Callable[[str, Tensor, Axes, bool, dict[str, Any]], Tensor]
+    convert: Callable[[Tensor, DType], Tensor]
+    move: Callable[[Tensor, Device], Tensor]
+    assign: Callable[[Variable, Any], None]
+    relocate: Callable[[list[Variable], Device], None]
+    duplicate: Callable[[Any], Any]
+    as_array: Callable[[Any], Array]
+    read: Callable[[Tensor], Array]
+    export: Callable[[Tensor], Any]
+    call_ufunc: Callable[..., Any]
+    call_function: Callable[..., Any]
+    refuse_read: Callable[[Tensor], NoReturn]
+    refuse_copy_with_gradient: Callable[[Tensor], None]
+
+
+class Recording(Protocol):
+    """What a tensor needs of the trace that it belongs to."""
+
+    device: Device | None
+
+
+NUMBERS = (bool, int, float, np.number, np.bool_)
 _ids = itertools.count()
+_ops: Methods
+
+
+def implement(methods: Methods) -> None:
+    """Give tensors their methods. Importing `minidl` does this once."""
+    global _ops
+    _ops = methods
 
 
 class Tensor:
@@ -47,13 +78,13 @@ class Tensor:
         self._device = device  # None only while tracing, for what a plain call would hold as a NumPy array or a number
         self._buffer = buffer
         self._id = next(_ids)
-        self._trace: Trace | None = None
+        self._trace: Recording | None = None
         self._value: Value | None = None
         self._number = False  # whether it stands for a Python number, which takes the dtype of what it meets
         self._origin: Origin | None = None  # set on a gradient that a Tape gave
 
     @staticmethod
-    def _traced(trace: Trace, value: Value, device: Device | None, number: bool = False) -> Tensor:
+    def _traced(trace: Recording, value: Value, device: Device | None, number: bool = False) -> Tensor:
         tensor = Tensor(value.spec, device, None)
         tensor._trace, tensor._value, tensor._number = trace, value, number
         return tensor
@@ -88,14 +119,12 @@ class Tensor:
     @property
     def _storage(self) -> Buffer:
         if self._buffer is None:
-            _refuse_read(self)
+            _ops.refuse_read(self)
         return self._buffer
 
     def numpy(self) -> Array:
         """A copy of the values."""
-        buffer = self._storage
-        status.raise_if_set(self.device)
-        return self.device.read(buffer, self._spec)
+        return _ops.read(self)
 
     def item(self) -> Any:
         """The one value, as a Python number."""
@@ -104,35 +133,40 @@ class Tensor:
         return self.numpy().item()
 
     def to_device(self, device: str | Device) -> Tensor:
-        return conversion.move(self, find_device(device))
+        return _ops.move(self, find_device(device))
 
     def astype(self, dtype: Any) -> Tensor:
-        return elementwise.astype(self, as_dtype(dtype))
+        dtype = as_dtype(dtype)
+        return self if self.dtype == dtype and not self._number else self._converted(dtype)
+
+    def _converted(self, dtype: DType) -> Tensor:
+        """Return a new tensor of this type, even if it is already this one's."""
+        return _ops.convert(self, dtype)
 
     def reshape(self, *shape: Any) -> Tensor:
-        return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return _ops.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Tensor:
-        return shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return _ops.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property
     def T(self) -> Tensor:
-        return shapes.transpose(self)
+        return _ops.transpose(self, None)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return reductions.sum(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
+        return _ops.reduce("sum", self, axis, keepdims, numpy)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return reductions.mean(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
+        return _ops.reduce("mean", self, axis, keepdims, numpy)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return reductions.max(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
+        return _ops.reduce("max", self, axis, keepdims, numpy)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return reductions.min(ufuncs.plain(self, numpy), axis, keepdims=keepdims)
+        return _ops.reduce("min", self, axis, keepdims, numpy)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.argmax(self, axis, keepdims=keepdims)
+        return _ops.reduce("argmax", self, axis, keepdims, {})
 
     def __len__(self) -> int:
         if not self.shape:
@@ -150,20 +184,18 @@ class Tensor:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        ufuncs.refuse_copy_with_gradient(self)
+        _ops.refuse_copy_with_gradient(self)
         return np.asarray(self.numpy(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return ufuncs.call(ufunc, method, inputs, options)
+        return _ops.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
-        return ufuncs.call_function(function, inputs, options)
+        return _ops.call_function(function, inputs, options)
 
     def __dlpack__(self, **options: Any) -> Any:
-        ufuncs.refuse_copy_with_gradient(self)
-        buffer = self._storage
-        status.raise_if_set(self.device)
-        return self.device.view(buffer, self._spec).__dlpack__(**options)
+        _ops.refuse_copy_with_gradient(self)
+        return _ops.export(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
         return self.device.view(self._storage, self._spec).__dlpack_device__()
@@ -186,57 +218,42 @@ class Tensor:
     def __bool__(self) -> bool: return bool(self.item())
     def __int__(self) -> int: return int(self.item())
     def __float__(self) -> float: return float(self.item())
-    def __getitem__(self, index: Any) -> Tensor: return shapes.index(self, index)
+    def __getitem__(self, index: Any) -> Tensor: return _ops.subscript(self, index)
     def __pos__(self) -> Tensor: return self
-    def __neg__(self) -> Tensor: return elementwise.primitive("negative", self)
-    def __abs__(self) -> Tensor: return elementwise.primitive("abs", self)
-    def __invert__(self) -> Tensor: return elementwise.primitive("logical_not", self)
-    def __add__(self, other: Any) -> Tensor: return elementwise.primitive("add", self, other)
-    def __radd__(self, other: Any) -> Tensor: return elementwise.primitive("add", other, self)
-    def __sub__(self, other: Any) -> Tensor: return elementwise.primitive("subtract", self, other)
-    def __rsub__(self, other: Any) -> Tensor: return elementwise.primitive("subtract", other, self)
-    def __mul__(self, other: Any) -> Tensor: return elementwise.primitive("multiply", self, other)
-    def __rmul__(self, other: Any) -> Tensor: return elementwise.primitive("multiply", other, self)
-    def __truediv__(self, other: Any) -> Tensor: return elementwise.primitive("divide", self, other)
-    def __rtruediv__(self, other: Any) -> Tensor: return elementwise.primitive("divide", other, self)
-    def __floordiv__(self, other: Any) -> Tensor: return elementwise.primitive("floor_divide", self, other)
-    def __rfloordiv__(self, other: Any) -> Tensor: return elementwise.primitive("floor_divide", other, self)
-    def __mod__(self, other: Any) -> Tensor: return elementwise.primitive("remainder", self, other)
-    def __rmod__(self, other: Any) -> Tensor: return elementwise.primitive("remainder", other, self)
-    def __pow__(self, other: Any) -> Tensor: return elementwise.power(self, other)
-    def __rpow__(self, other: Any) -> Tensor: return elementwise.power(other, self)
-    def __matmul__(self, other: Any) -> Tensor: return matmul.matmul(self, other)
-    def __rmatmul__(self, other: Any) -> Tensor: return matmul.matmul(other, self)
-    def __and__(self, other: Any) -> Tensor: return elementwise.primitive("logical_and", self, other)
-    def __rand__(self, other: Any) -> Tensor: return elementwise.primitive("logical_and", other, self)
-    def __or__(self, other: Any) -> Tensor: return elementwise.primitive("logical_or", self, other)
-    def __ror__(self, other: Any) -> Tensor: return elementwise.primitive("logical_or", other, self)
-    def __lt__(self, other: Any) -> Tensor: return elementwise.primitive("less", self, other)
-    def __le__(self, other: Any) -> Tensor: return elementwise.primitive("less_equal", self, other)
-    def __gt__(self, other: Any) -> Tensor: return elementwise.primitive("less", other, self)
-    def __ge__(self, other: Any) -> Tensor: return elementwise.primitive("less_equal", other, self)
+    def __neg__(self) -> Tensor: return _ops.primitive("negative", self)
+    def __abs__(self) -> Tensor: return _ops.primitive("abs", self)
+    def __invert__(self) -> Tensor: return _ops.primitive("logical_not", self)
+    def __add__(self, other: Any) -> Tensor: return _ops.primitive("add", self, other)
+    def __radd__(self, other: Any) -> Tensor: return _ops.primitive("add", other, self)
+    def __sub__(self, other: Any) -> Tensor: return _ops.primitive("subtract", self, other)
+    def __rsub__(self, other: Any) -> Tensor: return _ops.primitive("subtract", other, self)
+    def __mul__(self, other: Any) -> Tensor: return _ops.primitive("multiply", self, other)
+    def __rmul__(self, other: Any) -> Tensor: return _ops.primitive("multiply", other, self)
+    def __truediv__(self, other: Any) -> Tensor: return _ops.primitive("divide", self, other)
+    def __rtruediv__(self, other: Any) -> Tensor: return _ops.primitive("divide", other, self)
+    def __floordiv__(self, other: Any) -> Tensor: return _ops.primitive("floor_divide", self, other)
+    def __rfloordiv__(self, other: Any) -> Tensor: return _ops.primitive("floor_divide", other, self)
+    def __mod__(self, other: Any) -> Tensor: return _ops.primitive("remainder", self, other)
+    def __rmod__(self, other: Any) -> Tensor: return _ops.primitive("remainder", other, self)
+    def __pow__(self, other: Any) -> Tensor: return _ops.power(self, other)
+    def __rpow__(self, other: Any) -> Tensor: return _ops.power(other, self)
+    def __matmul__(self, other: Any) -> Tensor: return _ops.matmul(self, other)
+    def __rmatmul__(self, other: Any) -> Tensor: return _ops.matmul(other, self)
+    def __and__(self, other: Any) -> Tensor: return _ops.primitive("logical_and", self, other)
+    def __rand__(self, other: Any) -> Tensor: return _ops.primitive("logical_and", other, self)
+    def __or__(self, other: Any) -> Tensor: return _ops.primitive("logical_or", self, other)
+    def __ror__(self, other: Any) -> Tensor: return _ops.primitive("logical_or", other, self)
+    def __lt__(self, other: Any) -> Tensor: return _ops.primitive("less", self, other)
+    def __le__(self, other: Any) -> Tensor: return _ops.primitive("less_equal", self, other)
+    def __gt__(self, other: Any) -> Tensor: return _ops.primitive("less", other, self)
+    def __ge__(self, other: Any) -> Tensor: return _ops.primitive("less_equal", other, self)
     # fmt: on
 
     def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return elementwise.primitive("equal", self, other) if conversion.is_operand(other) else NotImplemented
+        return _ops.primitive("equal", self, other) if is_operand(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return elementwise.not_equal(self, other) if conversion.is_operand(other) else NotImplemented
-
-
-def _refuse_read(tensor: Tensor) -> NoReturn:
-    if (trace := tracing.get()) is None:
-        raise escaped()
-    trace.wanted.append(tensor)
-    package = str(Path(__file__).parents[1])
-    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)]
-    line = next(frame for frame in reversed(frames) if Path(np.__file__).parent not in Path(frame.filename).parents)
-    as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
-    raise TraceError(
-        f"{line.filename}, line {line.lineno} (`{line.line}`) reads the value of a {tensor._spec} tensor inside a "
-        "compiled function, where values do not exist yet. Return the tensor and read it outside, or use ops.where."
-        + as_index
-    )
+        return _ops.not_equal(self, other) if is_operand(other) else NotImplemented
 
 
 class Variable(Tensor):
@@ -257,16 +274,16 @@ class Variable(Tensor):
     )
 
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
-        array = value.numpy() if isinstance(value, Tensor) else conversion.as_array(value)
+        array = value.numpy() if isinstance(value, Tensor) else _ops.as_array(value)
         self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
-        self._loss_scale: LossScale | None = None  # its model's, from the first backward pass in fp16
+        self._loss_scale: Any = None  # its model's LossScale, from the first backward pass in fp16
         self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
         self._saved_as: str | None = None  # its name in the latest checkpoint that its layer took part in
         self._version = 0
         self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # by optimiser
         home = find_device(device or (value.device if isinstance(value, Tensor) else "cpu"))
-        self._rehouse(conversion.upload(array, home))
+        self._rehouse(upload(array, home))
 
     def _rehouse(self, tensor: Tensor) -> None:
         self._spec, self._device, self._buffer = tensor._spec, tensor._device, tensor._buffer
@@ -286,27 +303,7 @@ class Variable(Tensor):
 
     def assign(self, value: Any) -> Self:
         """Overwrite the values with a tensor, an array or a number."""
-        trace = tracing.get()
-        if not isinstance(value, Tensor):
-            value = conversion.as_array(value, self.dtype)
-        if value.shape not in (self.shape, ()):
-            raise ShapeError(f"a Variable of shape {self.shape} cannot be assigned a value of shape {value.shape}.")
-        for tape in dispatch.open_tapes.get():
-            tape._note_assignment(self)
-        if trace is None and not isinstance(value, Tensor):
-            self.device.write(self._storage, self._spec, np.broadcast_to(value, self.shape))
-        else:
-            with dispatch.untaped():
-                _, source = conversion.operands(self, value)
-                source = shapes.broadcast_to(source, self.shape)
-                if source._spec != self._spec or isinstance(source, Variable):
-                    source = elementwise.convert(source, self.dtype)
-            if trace is None:
-                self.device.copy(self._storage, source._storage)
-            else:
-                trace.read(self)
-                trace.graph.writes[self] = trace.value_of(source)
-        self._version += 1
+        _ops.assign(self, value)
         return self
 
     def _refuse_update(self, other: Any) -> NoReturn:
@@ -315,19 +312,13 @@ class Variable(Tensor):
 
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = _refuse_update
 
-    def numpy(self) -> Array:
-        if tracing.get() is not None:  # a replay would not read it again
-            _refuse_read(self)
-        return super().numpy()
-
     def to_device(self, device: str | Device) -> Self:
         """Move this Variable, with its optimiser state. It stays the same object."""
-        relocate([self], find_device(device))
+        _ops.relocate([self], find_device(device))
         return self
 
     def __deepcopy__(self, memo: Any) -> Self:
-        with dispatch.untraced():
-            twin = type(self)(self, self._is_parameter)
+        twin: Self = _ops.duplicate(self)
         twin._loss_scale = copy.deepcopy(self._loss_scale, memo)
         twin._trainable = self._trainable
         return twin
@@ -339,28 +330,34 @@ def _checked_trainable(trainable: bool, dtype: DType) -> bool:
     return bool(trainable)
 
 
-def relocate(variables: list[Variable], device: Device | None = None, dtype: DType | None = None) -> None:
-    """Move Variables and their optimiser state, or change their float type: all of them or, on an error, none.
+class Origin(NamedTuple):
+    """What a gradient was computed from."""
 
-    Only parameters take a 16-bit type. Statistics and optimiser state stay in 32 bits.
-    """
-    moves = []
-    with dispatch.untraced():
-        for owner in variables:
-            slots = [slot for state in owner._slots.values() for slot in state.values()]
-            for variable in (owner, *slots):
-                retyped = variable.dtype
-                if dtype is not None and retyped in FLOATS:
-                    # In 16 bits a running variance would overflow, and Adam's squares would round to zero.
-                    retyped = dtype if variable._is_parameter else widened(dtype)
-                if variable._device is not (device or variable._device) or retyped != variable.dtype:
-                    array = variable.numpy().astype(retyped, copy=False)
-                    moves.append((variable, conversion.upload(array, device or variable.device)))
-    trace = tracing.get()
-    if trace is not None and any(variable in trace.graph.reads for variable, _ in moves):
-        raise TraceError("a compiled function cannot move or convert a Variable that it uses. Do that before the call.")
-    if not moves:
-        return
-    with uninterrupted():
-        for variable, tensor in moves:
-            variable._rehouse(tensor)
+    tensors: frozenset[int]
+    versions: tuple[tuple[Variable, int], ...]
+
+    def dependencies(self) -> tuple[int, ...]:
+        """The tensors that it is still a function of. It is a constant for a Variable that has changed since."""
+        changed = {variable._id for variable, version in self.versions if variable._version != version}
+        return tuple(self.tensors - changed)
+
+    def unchanged(self) -> tuple[Variable, ...]:
+        return tuple([variable for variable, version in self.versions if variable._version == version])
+
+    @classmethod
+    def of(cls, variables: Iterable[Variable], tensors: Iterable[int]) -> Origin:
+        """The origin of a gradient of these Variables as they are now, and of the tensors with these numbers."""
+        versions = tuple([(x, x._version) for x in variables])
+        return cls(frozenset([*tensors, *(x._id for x, _ in versions)]), versions)
+
+
+def upload(array: Array, device: Device) -> Tensor:
+    """Return a copy of an array on a device."""
+    spec = Spec(array.shape, array.dtype)
+    buffer = device.allocate(spec.nbytes)
+    device.write(buffer, spec, array)
+    return Tensor(spec, device, buffer)
+
+
+def is_operand(value: object) -> bool:
+    return isinstance(value, (Tensor, np.ndarray, list, tuple, *NUMBERS))

@@ -10,10 +10,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from minidl.core import status
-from minidl.core.errors import FileError, FileInUseError
-from minidl.core.files import Content, is_in_use, write_atomically
-from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import UINT8, Array, as_dtype
+from minidl.ir.spec import Spec
+from minidl.support.errors import FileError, FileInUseError
+from minidl.support.files import Content, is_in_use, write_atomically
 
 VERSION = 1  # what a file has unless its header says otherwise
 NEWEST_VERSION = 2

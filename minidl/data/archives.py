@@ -7,9 +7,9 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from minidl.core.errors import FileError
-from minidl.core.files import cache_folder
-from minidl.core.settings import format_bytes
+from minidl.support.errors import FileError
+from minidl.support.files import cache_folder
+from minidl.support.sizes import format_bytes
 
 if TYPE_CHECKING:
     from zipfile import ZipFile

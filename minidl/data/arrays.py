@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError, MinidlError
-from minidl.core.settings import format_bytes
-from minidl.core.spec import FLOAT32, INT64, UINT8, Array
 from minidl.data import deep_images, images, targets
 from minidl.data.dataset import Found, Reading, Samples
 from minidl.data.idx import LARGEST_BYTES
 from minidl.data.image_files import image_files
 from minidl.data.lazy import Lazy
 from minidl.data.parts import HELD_OUT, TEST, TRAINING, VALIDATION
+from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array
+from minidl.support.errors import ArgumentError, FileError, MinidlError
+from minidl.support.sizes import format_bytes
 
 MOST_CHANNELS = 4  # An axis so short holds channels. So does a longer one, if it is shorter than the image's sides.
 _INPUTS = {"x", "images", "image", "inputs", "features", "data", "arr_0"}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.settings import format_bytes
-from minidl.core.spec import INT64, UINT8
 from minidl.data.dataset import Found, Samples
 from minidl.data.idx import LARGEST_BYTES
+from minidl.ir.dtypes import INT64, UINT8
+from minidl.support.errors import FileError
+from minidl.support.sizes import format_bytes
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 RECORD_BYTES = 1 + 3 * 32 * 32

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minidl.core.spec import FLOAT64, UINT8, Array
 from minidl.data.image_files import thumbnails
 from minidl.data.images import Decoding
+from minidl.ir.dtypes import FLOAT64, UINT8, Array
 
 SIDE = 12
 SKETCH_BYTES = SIDE**2 + 3

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
-from minidl.core.arguments import flag
-from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
-from minidl.core.spec import INT64, UINT8, Array, Shape
 from minidl.data.images import Decoding
 from minidl.data.lazy import IGNORED as IGNORED
 from minidl.data.lazy import Lazy as Lazy
 from minidl.data.lazy import LazyMasks
+from minidl.ir.dtypes import INT64, UINT8, Array
+from minidl.ir.spec import Shape
+from minidl.support.arguments import flag
+from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError
 
 TASKS = ("classification", "regression", "multilabel", "segmentation")
 MOST_CLASSES = 2**16

@@ -17,11 +17,11 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from minidl.core.cores import usable_cores
-from minidl.core.errors import FileError
-from minidl.core.forks import in_forked_child, undisturbed
-from minidl.core.spec import UINT8, Array
 from minidl.data.images import WHOLE, Decoding, decode
+from minidl.ir.dtypes import UINT8, Array
+from minidl.support.cores import usable_cores
+from minidl.support.errors import FileError
+from minidl.support.forks import in_forked_child, undisturbed
 
 USUAL_WORKERS, MOST_WORKERS = 16, 256
 FEWEST_FILES = 256  # that repay starting processes

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.spec import FLOAT32, UINT8, Array
+from minidl.ir.dtypes import FLOAT32, UINT8, Array
+from minidl.support.errors import FileError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,9 +6,9 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
-from minidl.core.errors import FileError
-from minidl.core.files import write_atomically
 from minidl.data.idx import GZIP_ERRORS
+from minidl.support.errors import FileError
+from minidl.support.files import write_atomically
 
 TIMEOUT_SECONDS = 30
 _CHUNK_BYTES = 2**16

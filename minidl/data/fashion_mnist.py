@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from minidl.core.files import cache_folder
 from minidl.data.download import Content, fetch
+from minidl.support.files import cache_folder
 
 SLICE_FOLDER = Path(__file__).with_name("fashion_mnist_slice")
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # of the package dataset-fashion-mnist

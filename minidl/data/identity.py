@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.spec import FLOAT32, UINT8, Array
 from minidl.data import copies
 from minidl.data.dataset import Found, Samples
+from minidl.ir.dtypes import FLOAT32, UINT8, Array
 
 UINT64 = np.dtype(np.uint64)
 MOST_SKETCHES = 100_000  # To sketch more files than this would hold up the start of a run too long.

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.settings import format_bytes
-from minidl.core.spec import Array, DType, Shape
+from minidl.ir.dtypes import Array, DType
+from minidl.ir.spec import Shape
+from minidl.support.errors import FileError
+from minidl.support.sizes import format_bytes
 
 LARGEST_BYTES = 16 * 2**30
 LARGEST_RANK = 8

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from minidl.core.errors import FileError
-from minidl.core.spec import INT64, INTEGERS, UINT8, Array
 from minidl.data.arrays import MOST_CHANNELS, channels_first
 from minidl.data.dataset import MOST_CLASSES, Found, Samples
 from minidl.data.idx import read_idx
+from minidl.ir.dtypes import INT64, INTEGERS, UINT8, Array
+from minidl.support.errors import FileError
 
 # The prefix admits EMNIST's names, such as emnist-digits-train-images-idx3-ubyte.gz, and no hidden file.
 _NAME = re.compile(

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError
-from minidl.core.spec import UINT8, Array, Shape
 from minidl.data import decoders, images
 from minidl.data.dataset import Reading, Samples
 from minidl.data.images import Decoding
 from minidl.data.lazy import Lazy, spread
+from minidl.ir.dtypes import UINT8, Array
+from minidl.ir.spec import Shape
+from minidl.support.errors import ArgumentError, FileError
 
 PHOTOGRAPH = (3, 224, 224)
 SMALL_SIDE = 64  # Images that are no larger keep their size.

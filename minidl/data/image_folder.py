@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from minidl.core.errors import ArgumentError, FileError
 from minidl.data import targets
 from minidl.data.dataset import Found, Reading, Samples, labelled, listed
 from minidl.data.image_files import (
@@ -24,6 +23,7 @@ from minidl.data.image_files import (
     warn_of_passed_over,
 )
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
+from minidl.support.errors import ArgumentError, FileError
 
 LONGEST_SYMBOL = 2  # In names as short as this, letter case may be what tells classes apart: a and A, or Aa and AA.
 _MASK = re.compile(r"[-_. ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from minidl.core.errors import FileError
-from minidl.core.spec import Array
 from minidl.data.dataset import Reading
 from minidl.data.image_files import files_in, image_files, is_image, shown, some_of, subfolders
 from minidl.data.lazy import Lazy
 from minidl.data.parts import HELD_OUT, TRAINING
+from minidl.ir.dtypes import Array
+from minidl.support.errors import FileError
 
 # The images are looked for beside the table, and below the folders there that have such a word in their names.
 IMAGE_FOLDER = re.compile(

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 import numpy as np
 
-from minidl.core.arguments import PairLike, flag, pair
-from minidl.core.errors import ArgumentError, FileError, MinidlError
-from minidl.core.spec import FLOAT32, Array, Shape
 from minidl.data import deep_images
 from minidl.data.deep_images import MOST_PIXELS, Bands, ValueRange
+from minidl.ir.dtypes import FLOAT32, Array
+from minidl.ir.spec import Shape
+from minidl.support.arguments import PairLike, flag, pair
+from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 if TYPE_CHECKING:
     from PIL.Image import Image

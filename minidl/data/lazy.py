@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import FileError, ShapeError
-from minidl.core.spec import UINT8, Array, DType, Shape
 from minidl.data import deep_images, images
 from minidl.data.deep_images import Bands, ValueRange
 from minidl.data.images import Decoding
+from minidl.ir.dtypes import UINT8, Array, DType
+from minidl.ir.spec import Shape
+from minidl.support.errors import FileError, ShapeError
+from minidl.support.sizes import ceil_div
 
 IGNORED = 255  # In a mask, this marks a pixel that counts for no class.
 SURVEYED_FOR_RANGE = 256
@@ -99,7 +101,7 @@ def nearest(size: int, count: int) -> Array:
 
 def spread(keys: Any, count: int) -> Any:
     """Return at most `count` of the keys, from all over."""
-    return keys[:: max(-(-len(keys) // count), 1)]
+    return keys[:: max(ceil_div(len(keys), count), 1)]
 
 
 def value_range(inputs: Lazy) -> ValueRange | None:

@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.core import tree
-from minidl.core.arguments import integer
-from minidl.core.conversion import as_array, upload
+from minidl.core.conversion import as_array
 from minidl.core.device import Device, strided
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, DTypeError, FileError, ShapeError
-from minidl.core.spec import INT32, Array, Spec, as_dtype
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, upload
 from minidl.data import decoders
 from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
 from minidl.data.readers import Readers
+from minidl.ir.dtypes import INT32, Array, as_dtype
+from minidl.ir.spec import Spec
 from minidl.ops.indexing import rows_at
+from minidl.support import tree
+from minidl.support.arguments import integer
+from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError
 
 RESIDENT_BYTES = 2**30
 # Samples travel in blocks of whole batches, so that small batches share the cost of a transfer.

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError
-from minidl.core.spec import UINT8
 from minidl.data import decoders, images, masks
 from minidl.data.dataset import Found, Reading, Samples, listed
 from minidl.data.image_files import (
@@ -25,6 +23,8 @@ from minidl.data.image_files import (
 )
 from minidl.data.lazy import LazyMasks
 from minidl.data.parts import Parts
+from minidl.ir.dtypes import UINT8
+from minidl.support.errors import ArgumentError, FileError
 
 IMAGES = re.compile("(jpeg|png)?images?|imgs?|frames?|inputs?")
 MASKS = re.compile("masks?|labels?|annotations?|segmentations?(class)?|ground ?truths?|gt")

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.files import write_atomically
-from minidl.core.spec import INT32, UINT8, Array, Shape
 from minidl.data import images
 from minidl.data.dataset import listed
 from minidl.data.lazy import IGNORED
+from minidl.ir.dtypes import INT32, UINT8, Array
+from minidl.ir.spec import Shape
+from minidl.support.errors import FileError
+from minidl.support.files import write_atomically
 
 COLOUR = 1 << 24  # A pixel's code is its value if it is grey, and otherwise this plus its colour as 0xRRGGBB.
 WHITE = 255

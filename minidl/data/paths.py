@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from minidl.core.errors import FileError
 from minidl.data import archives, arrays, cifar, idx_folder, image_files, image_folder, mask_folder, table, table_folder
 from minidl.data.dataset import Found, Reading, folded, listed
+from minidl.support.errors import FileError
 
 KINDS = (
     "a folder or a zip file with a subfolder of images for each class, or with images and labels.csv or masks, "

@@ -13,8 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.arguments import integer
-from minidl.core.errors import ArgumentError, FileError
 from minidl.data import (
     arrays,
     fashion_mnist,
@@ -29,6 +27,8 @@ from minidl.data.paths import KINDS, read_path
 from minidl.data.splitting import described, split, without_copies
 from minidl.data.table.rows import coded_like
 from minidl.data.targets import relabelled
+from minidl.support.arguments import integer
+from minidl.support.errors import ArgumentError, FileError
 
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 

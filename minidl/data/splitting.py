@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.spec import INT64, Array
 from minidl.data.dataset import Samples, listed
 from minidl.data.identity import Seen, identified, units
+from minidl.ir.dtypes import INT64, Array
+from minidl.support.errors import FileError
 
 HELD_OUT_ONE_IN = 10
 BANDS = 5  # A quantity's range is cut into this many bands, and each gives its share.

@@ -6,12 +6,12 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from minidl.core.errors import FileError
 from minidl.data import table
 from minidl.data.dataset import Found, Reading, listed
 from minidl.data.image_files import files_in, is_image, shown, subfolders
 from minidl.data.image_table import IMAGE_FOLDER, LABELS_FILE
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
+from minidl.support.errors import FileError
 
 
 def read_folder(folder: Path, reading: Reading) -> Found | None:

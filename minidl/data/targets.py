@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError, MinidlError
-from minidl.core.spec import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.data import dataset
 from minidl.data.dataset import MOST_CLASSES, Reading, Samples, folded, listed
+from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT8, Array
+from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 # A label with few different whole numbers is taken for classes, and one with more than some for a quantity, unless its
 # name or its spread says otherwise.

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.device import Buffer, Device, strided
-from minidl.core.errors import DeviceMemoryError
-from minidl.core.forks import Lock
-from minidl.core.op import Choice, Launch, Op, Problem
-from minidl.core.settings import Scope, format_bytes
-from minidl.core.spec import Array, Spec, as_dtype
+from minidl.core.device import Buffer, Device, Launch, strided
+from minidl.ir.dtypes import Array, as_dtype
+from minidl.ir.operation import Choice, Operation, Problem
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceMemoryError
+from minidl.support.forks import Lock
+from minidl.support.sizes import format_bytes
 from minidl.tuning.measure import Binding
 from minidl.tuning.selector import Selector
 from minidl.tuning.solver import Context, Solver
@@ -26,7 +28,7 @@ class SolverDevice(Device):
     def describe(self) -> str:
         return f"{self.hardware}; {self.libraries}"
 
-    def supports(self, op: type[Op]) -> bool:
+    def supports(self, op: type[Operation]) -> bool:
         return any(issubclass(op, solver.ops) for solver in self.selector.solvers)
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:

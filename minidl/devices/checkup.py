@@ -5,18 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core import expr
+from minidl.codegen.fused_convolution import ConvFused
 from minidl.core.device import device as find_device
 from minidl.core.elementwise import Elementwise
-from minidl.core.matmul import Matmul
-from minidl.core.op import Problem
 from minidl.core.reductions import Reduce
-from minidl.core.settings import LOW_PRECISION, Scope, Settings
-from minidl.core.spec import FLOAT32, FLOAT64, Array, DType, Spec
 from minidl.devices.base import SolverDevice
-from minidl.devices.fused_convolution import ConvFused
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from minidl.ir.operation import Problem
+from minidl.ir.scope import LOW_PRECISION, Scope, Settings
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Convolve, Geometry
 from minidl.ops.pooling import AveragePool, Window
+from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench, Binding
 from minidl.tuning.solver import Solver
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from minidl.core.device import Device
 from minidl.core.dispatch import apply, common_device, untaped, untraced
-from minidl.core.errors import DeviceError
 from minidl.core.op import Op
-from minidl.core.spec import INT32, Spec
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import INT32
+from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceError
 
 
 @dataclass(frozen=True)

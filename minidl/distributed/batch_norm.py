@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from minidl.core import expr
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError
-from minidl.core.ranks import place
 from minidl.core.shapes import full
-from minidl.core.spec import FLOAT64
 from minidl.core.tensor import Tensor
 from minidl.distributed.all_reduce import all_reduce
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64
 from minidl.layers import BatchNorm, Layer
 from minidl.ops.normalisation import BatchNormalise
+from minidl.support.errors import ArgumentError
+from minidl.support.ranks import place
 
 
 def _count(x: Tensor) -> Tensor:

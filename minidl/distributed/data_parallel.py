@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from minidl.core import expr
-from minidl.core.arguments import integer, one_of, real
 from minidl.core.conversion import operands
 from minidl.core.dispatch import untaped
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError, StateError, TraceError
-from minidl.core.graph import tracing
 from minidl.core.loss_scale import any_not_finite
-from minidl.core.ranks import place
 from minidl.core.shapes import full
-from minidl.core.spec import BFLOAT16, FLOAT32, FLOATS, Array, widened
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import tracing
 from minidl.distributed import world
 from minidl.distributed.all_reduce import all_reduce, connected
+from minidl.ir import expr
+from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, Array, widened
 from minidl.optim import Optimizer
+from minidl.support.arguments import integer, one_of, real
+from minidl.support.errors import ArgumentError, StateError, TraceError
+from minidl.support.ranks import place
 
 BUCKET_BYTES = 25 * 2**20
 LAST_BUCKET_BYTES = 2**20  # the first layers' gradients come last, when no work is left to hide them behind

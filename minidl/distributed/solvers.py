@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.device import Buffer, Device, OnHost
-from minidl.core.errors import DeviceError, LibraryError
-from minidl.core.op import Launch, Op, Problem
-from minidl.core.ranks import place
-from minidl.core.spec import HALVES, UINT8, Spec, widened
+from minidl.core.device import Buffer, Device, Launch, OnHost
+from minidl.core.op import Op
 from minidl.devices.base import HostDevice, SolverDevice, as_array
 from minidl.distributed import world
+from minidl.ir.dtypes import HALVES, UINT8, widened
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceError, LibraryError
+from minidl.support.ranks import place
 from minidl.tuning.solver import Candidate, Context, Solver
 
 

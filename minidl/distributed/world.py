@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import DeviceError
-from minidl.core.ranks import place
-from minidl.core.spec import UINT8, Array
 from minidl.core.tensor import Variable
+from minidl.ir.dtypes import UINT8, Array
+from minidl.support.errors import DeviceError
+from minidl.support.ranks import place
 
 PIECE_BYTES = 2**30  # older MPIs count in 32 bits
 PATIENCE = 5.0  # seconds that a failing rank gives the others to fail too, and rank 0 to save what it can

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping
 
 from minidl import ops
-from minidl.core.arguments import flag, integer, one_of, real
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 from minidl.layers import init as initialisers
 from minidl.layers.layer import Layer
 from minidl.layers.normalisation import channels_of
 from minidl.layers.state import saved_width
 from minidl.ops.activations import GELU_FORMS
+from minidl.support.arguments import flag, integer, one_of, real
 
 
 class ReLU(Layer):

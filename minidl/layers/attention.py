@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from minidl import ops
-from minidl.core import expr
-from minidl.core.arguments import flag, integer, real
 from minidl.core.conversion import operands
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.spec import BOOL, Array, Shape
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, Array
+from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.basic import Dense
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
 from minidl.ops.attention import attend
+from minidl.support.arguments import flag, integer, real
+from minidl.support.errors import ArgumentError, ShapeError
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")  # for keys or values of another width
 

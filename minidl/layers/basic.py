@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from minidl import ops
-from minidl.core.arguments import flag, integer, real
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
 from minidl.ops.indexing import padding_row
+from minidl.support.arguments import flag, integer, real
+from minidl.support.errors import ArgumentError, ShapeError
 
 
 class Sequential(Layer):

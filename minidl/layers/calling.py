@@ -14,19 +14,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from minidl.core import tree
 from minidl.core.conversion import from_foreign, is_foreign, placed
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import open_tapes, untraced
-from minidl.core.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-from minidl.core.forks import Lock
-from minidl.core.graph import Trace, Value, tracing
 from minidl.core.settings import current_scope, in_scope
-from minidl.core.spec import FLOAT64, FLOATS
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir.dtypes import FLOAT64, FLOATS
+from minidl.ir.graph import Value
 from minidl.layers import state
 from minidl.ops import stop_gradient
+from minidl.support import tree
+from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
+from minidl.support.forks import Lock
 
 if TYPE_CHECKING:
     from minidl.layers.layer import Layer

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import random, tree
-from minidl.core.arguments import real
+from minidl.core import random
 from minidl.core.conversion import as_array, tensor
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import ArgumentError, GradientError
 from minidl.core.settings import settings
-from minidl.core.spec import FLOAT64, FLOATS, Array
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.layers.layer import Layer
+from minidl.support import tree
+from minidl.support.arguments import real
+from minidl.support.errors import ArgumentError, GradientError
 
 DIRECTIONS = 3
 STEPS = (1e-6, 1e-8, 1e-4)  # another serves where the first crosses a kink, or drowns in rounding

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from minidl import ops
-from minidl.core.arguments import PairLike, flag, integer, one_of, pair
+from minidl.core.choice_log import ChoiceLog
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.op import Choice, ChoiceLog, Problem
-from minidl.core.settings import PREFERENCES, Scope, Settings, current_scope, parse_bytes
-from minidl.core.spec import Array, Shape
+from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.operation import Choice, Problem
+from minidl.ir.scope import PREFERENCES, Scope, Settings
+from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
@@ -27,6 +28,9 @@ from minidl.ops.convolution import (
     require_signals,
     transposed_geometry,
 )
+from minidl.support.arguments import PairLike, flag, integer, one_of, pair
+from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.sizes import parse_bytes, round_up
 
 
 class Convolution(Layer):
@@ -204,7 +208,7 @@ class TransposedConvolution(Convolution):
         return ops.conv_transpose2d(x, self.weight, self.bias, *settings)
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, -(-saved_width(saved, 0) // self.groups) * self.groups, 1, 1),)
+        return ((1, round_up(saved_width(saved, 0), self.groups), 1, 1),)
 
 
 class SeparableConvolution(Layer):

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from minidl.core import tree
-from minidl.core.graph import Value
 from minidl.core.tensor import Tensor, Variable
-from minidl.core.text import table
+from minidl.ir.graph import Value
 from minidl.layers import calling
+from minidl.support import tree
+from minidl.support.text import table
 
 if TYPE_CHECKING:
     from minidl.layers.layer import Layer

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.core import structure, tree
-from minidl.core.errors import StateError
 from minidl.core.tensor import Variable
+from minidl.support import structure, tree
+from minidl.support.errors import StateError
 
 if TYPE_CHECKING:
     from minidl.layers.layer import Layer

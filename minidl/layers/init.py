@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from minidl.core import random
-from minidl.core.arguments import one_of, real
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Variable
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
+from minidl.support.arguments import one_of, real
+from minidl.support.errors import ArgumentError, ShapeError
 
 __all__ = [
     "constant",

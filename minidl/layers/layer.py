@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from minidl.core import structure, tree
 from minidl.core.alarms import RingingDict, ring
-from minidl.core.arguments import flag, is_integer, sizes
+from minidl.core.assignment import relocate
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
-from minidl.core.graph import Value
-from minidl.core.settings import Scope
-from minidl.core.spec import FLOAT32, FLOATS, Array, DType, Shape, Spec, as_dtype, widened
-from minidl.core.tensor import Tensor, Variable, relocate
+from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import FLOAT32, FLOATS, Array, DType, as_dtype, widened
+from minidl.ir.graph import Value
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Shape, Spec
 from minidl.layers import calling, describing, state
 from minidl.layers.init import Initialiser, drawn
+from minidl.support import structure, tree
+from minidl.support.arguments import flag, is_integer, sizes
+from minidl.support.errors import DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
 
 BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods")
 

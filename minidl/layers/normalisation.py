@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from minidl import ops
-from minidl.core.arguments import flag, integer, real, sizes
-from minidl.core.errors import ShapeError
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
 from minidl.ops.normalisation import BatchNormalise, batch_norm_by
+from minidl.support.arguments import flag, integer, real, sizes
+from minidl.support.errors import ShapeError
 
 
 def channels_of(shape: Shape) -> Shape:

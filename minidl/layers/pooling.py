@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from minidl import ops
-from minidl.core.arguments import PairLike, flag, integer
-from minidl.core.errors import ShapeError
-from minidl.core.spec import FLOAT32, FLOATS
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import FLOAT32, FLOATS
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.ops.pooling import Window
+from minidl.support.arguments import PairLike, flag, integer
+from minidl.support.errors import ShapeError
 
 
 class MaxPooling(Layer):

@@ -6,17 +6,18 @@ from typing import Any
 
 from minidl import ops
 from minidl.core import shapes
-from minidl.core.arguments import flag, integer, one_of, real
 from minidl.core.conversion import operands
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
 from minidl.ops.indexing import checked_integers, integers
 from minidl.ops.recurrent import CELLS, recur
+from minidl.support.arguments import flag, integer, one_of, real
+from minidl.support.errors import ArgumentError, ShapeError
 
 _VARIABLES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 

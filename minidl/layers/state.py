@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from minidl.core.assignment import relocate
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
-from minidl.core.errors import StateError
-from minidl.core.interrupts import uninterrupted
-from minidl.core.spec import Array, DType
 from minidl.core.state import as_arrays, require_match
-from minidl.core.structure import joined
-from minidl.core.tensor import Variable, relocate
+from minidl.core.tensor import Variable
+from minidl.ir.dtypes import Array, DType
 from minidl.layers.hidden import refuse_hidden
+from minidl.support.errors import StateError
+from minidl.support.interrupts import uninterrupted
+from minidl.support.structure import joined
 
 if TYPE_CHECKING:
     from minidl.layers.layer import Layer

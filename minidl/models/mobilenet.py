@@ -1,9 +1,9 @@
 """MobileNetV2, with torchvision's names for its parameters."""
 
-from minidl.core.arguments import integer
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Dense, Dropout, GlobalAveragePooling, Layer, ReLU6, Sequential
 from minidl.models.parts import HeConvolution
+from minidl.support.arguments import integer
 
 # Expansion, channels, blocks, and the stride of the first block.
 _STAGES = ((1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Variable
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 from minidl.layers import Convolution
 from minidl.layers.init import Initialiser
 

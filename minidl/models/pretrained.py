@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from minidl.core import tensor_file
-from minidl.core.errors import ArgumentError, FileError, MinidlError
-from minidl.core.spec import FLOATS
+from minidl.ir.dtypes import FLOATS
+from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 if TYPE_CHECKING:
     from minidl.models.resnet import ResNet

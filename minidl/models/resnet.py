@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 
 from minidl import ops
-from minidl.core.arguments import integer
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Dense, GlobalAveragePooling, Layer, MaxPooling, Sequential
 from minidl.models.parts import HeConvolution
 from minidl.models.pretrained import with_weights
+from minidl.support.arguments import integer
 
 
 def _projection(in_channels: int, out_channels: int, stride: int) -> Sequential | None:

@@ -1,7 +1,7 @@
 """A small convolutional network for images of a few dozen pixels."""
 
-from minidl.core.arguments import integer
 from minidl.layers import BatchNorm, CudnnConvolution, Dense, Flatten, MaxPooling, ReLU, Sequential
+from minidl.support.arguments import integer
 
 
 def small_cnn(classes: int = 10) -> Sequential:

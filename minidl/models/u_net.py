@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from minidl import ops
-from minidl.core.arguments import integer, sizes
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Convolution, Layer, ReLU, Sequential, TransposedConvolution
 from minidl.models.parts import HeConvolution
+from minidl.support.arguments import integer, sizes
 
 
 def _block(width: int) -> Sequential:

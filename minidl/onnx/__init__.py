@@ -1,6 +1,6 @@
 """Taking models out to ONNX and bringing them in. It needs the `onnx` extra."""
 
-from minidl.core.errors import MissingExtraError
+from minidl.support.errors import MissingExtraError
 
 try:
     import onnx  # noqa: F401

@@ -8,12 +8,12 @@ import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
 from minidl.compiler.function import compile
-from minidl.core import tree
 from minidl.core.conversion import tensor
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, DeviceError, FileError
 from minidl.onnx.imported import Imported
 from minidl.onnx.steps import NEWEST_OPSET
+from minidl.support import tree
+from minidl.support.errors import ArgumentError, DeviceError, FileError
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

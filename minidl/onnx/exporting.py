@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from minidl.core.errors import ArgumentError, MinidlError
 from minidl.core.tensor_file import save_file
 from minidl.layers import Layer
 from minidl.onnx.idioms import recognised
 from minidl.onnx.tracing import Term, batch_dependent, terms_of
 from minidl.onnx.translation import translate
 from minidl.onnx.writer import Writer
+from minidl.support.errors import ArgumentError, MinidlError
 
 OPSET, IR_VERSION = 18, 8
 

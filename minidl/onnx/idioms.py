@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from minidl.core import expr
-from minidl.core.spec import FLOAT32
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32
 from minidl.layers import BatchNorm
 from minidl.onnx import translation
 from minidl.onnx.tracing import Term

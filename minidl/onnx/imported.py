@@ -8,15 +8,15 @@ from typing import Any
 import onnx
 
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError, DTypeError, FileError, MinidlError, ShapeError
-from minidl.core.spec import Array, DType
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array, DType
 from minidl.layers import Layer
 from minidl.layers.calling import Outline, require_tensor
 from minidl.onnx import reading
 from minidl.onnx.plan import Plan
 from minidl.onnx.running import Pass
 from minidl.onnx.sketching import examine
+from minidl.support.errors import ArgumentError, DTypeError, FileError, MinidlError, ShapeError
 
 # What ONNX's checker, and the reading of a node, raise for a model that breaks the format's rules.
 _MALFORMED = (onnx.checker.ValidationError, onnx.defs.SchemaError, RuntimeError, LookupError, TypeError, ValueError)

@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 import onnx
 
-from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.spec import FLOATS, Array, DType
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.onnx import reading, weights
 from minidl.onnx.running import Pass, Values, on_host
 from minidl.onnx.steps import Step, steps_of
+from minidl.support.errors import DTypeError, ShapeError
 
 # The first release made weights of these operators' constants, in a file that had no others.
 _FIRST_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "RNN", "GRU", "LSTM")

@@ -12,8 +12,8 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from minidl.core.errors import FileError
-from minidl.core.spec import DTYPES, Array, DType
+from minidl.ir.dtypes import DTYPES, Array, DType
+from minidl.support.errors import FileError
 
 MOST_FILE_BYTES = 2**31  # protobuf's own limit
 MOST_WEIGHT_BYTES = 2**36  # with external data

@@ -14,15 +14,16 @@ from minidl.core import shapes
 from minidl.core.conversion import placed
 from minidl.core.device import Buffer, Device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import FileError, MinidlError, TraceError
-from minidl.core.graph import tracing
-from minidl.core.settings import Scope, in_scope
-from minidl.core.spec import FLOATS, Array, DType
+from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
 from minidl.devices.base import HostDevice
 from minidl.devices.reference import numpy_solvers
+from minidl.ir.dtypes import FLOATS, Array, DType
+from minidl.ir.scope import Scope
 from minidl.onnx.operators.table import Operand
 from minidl.onnx.steps import Step
+from minidl.support.errors import FileError, MinidlError, TraceError
 
 MOST_HOST_BYTES = 2**31  # computed from constants and shapes, in one pass over a model
 

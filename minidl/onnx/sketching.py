@@ -5,13 +5,14 @@ from typing import Any
 
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
-from minidl.core.errors import MinidlError
-from minidl.core.graph import Trace, Value, tracing
-from minidl.core.spec import Spec
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir.graph import Value
+from minidl.ir.spec import Spec
 from minidl.onnx.plan import Plan
 from minidl.onnx.running import Pass, Values
 from minidl.onnx.steps import Step
+from minidl.support.errors import MinidlError
 
 _OTHER_BATCH = 101  # a prime, so that no other sizes multiply to it
 

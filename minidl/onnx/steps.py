@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx
 
-from minidl.core.errors import FileError
 from minidl.onnx import reading
 from minidl.onnx.operators import OPERATORS
 from minidl.onnx.operators.table import Operator
+from minidl.support.errors import FileError
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _STANDARD = ("", "ai.onnx")

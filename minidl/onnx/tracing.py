@@ -7,20 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr, tree
 from minidl.core.dispatch import open_tapes, untraced
 from minidl.core.elementwise import Elementwise
-from minidl.core.errors import DTypeError, TraceError
-from minidl.core.graph import Node, Trace, Value, tracing
+from minidl.core.movement import Reshape, Stored
 from minidl.core.op import Op
-from minidl.core.settings import Scope, in_scope
-from minidl.core.shapes import Reshape, Stored
-from minidl.core.spec import DType, Shape, Spec
+from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir import expr
+from minidl.ir.dtypes import DType
+from minidl.ir.graph import Node, Value
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Shape, Spec
 from minidl.layers import Layer
 from minidl.ops.activations import WithSlope
 from minidl.ops.random import Uniform
 from minidl.ops.recurrent import Recur
+from minidl.support import tree
+from minidl.support.errors import DTypeError, TraceError
 
 # Primes, and no usual size of an axis. Two fix a straight line, and the third tests it.
 BATCHES = (13, 37, 263)

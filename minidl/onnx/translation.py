@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr
 from minidl.core.elementwise import Elementwise
-from minidl.core.errors import TraceError
-from minidl.core.matmul import Matmul
+from minidl.core.fill import Arange, Fill
+from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored, Transpose, Unslice
 from minidl.core.reductions import Moments, Reduce
-from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Stored, Transpose, Unslice
-from minidl.core.spec import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
 from minidl.onnx.operators.recurrent import GATES
 from minidl.onnx.tracing import Term, batch_dependent
 from minidl.onnx.writer import Writer
@@ -20,9 +19,11 @@ from minidl.ops.activations import ERF, WithSlope
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
 from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, MaxPool, Pool
+from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
 from minidl.ops.recurrent import CELLS, Recur
 from minidl.ops.resampling import Resample, band_of
+from minidl.support.errors import TraceError
 
 _RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "remainder": "Mod", "power": "Pow"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "negative": "Neg", "less_equal": "LessOrEqual"}

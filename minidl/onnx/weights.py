@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from minidl.core.spec import Array
+from minidl.ir.dtypes import Array
 from minidl.onnx.steps import Step
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")

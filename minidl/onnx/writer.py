@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from minidl.core.errors import FileError
-from minidl.core.spec import FLOATS, INT64, Array, DType
 from minidl.core.tensor import Variable
+from minidl.ir.dtypes import FLOATS, INT64, Array, DType
 from minidl.onnx.reading import LEARNT, MOST_FILE_BYTES, NOT_LEARNT
 from minidl.onnx.steps import needed
 from minidl.onnx.tracing import BATCHES, Term, batch_dependent
+from minidl.support.errors import FileError
 
 
 class Writer:

@@ -3,9 +3,9 @@
 Those that NumPy has take NumPy's names and arguments. Images are (batch, channels, height, width).
 """
 
-from minidl.core.matmul import matmul
 from minidl.core.reductions import argmax, max, mean, min, sum, var
 from minidl.core.shapes import broadcast_to, concatenate, reshape, transpose
+from minidl.core.tensor import implement as _implement
 from minidl.ops.activations import erf, gelu, hard_swish, leaky_relu, prelu, relu6, softplus
 from minidl.ops.arranging import pad, split, stack
 from minidl.ops.attention import scaled_dot_product_attention
@@ -22,6 +22,7 @@ from minidl.ops.losses import (
     mse_loss,
     softmax,
 )
+from minidl.ops.methods import METHODS as _METHODS
 from minidl.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm
 from minidl.ops.pointwise import (
     abs,
@@ -49,8 +50,11 @@ from minidl.ops.pointwise import (
     where,
 )
 from minidl.ops.pooling import average_pool2d, max_pool2d
+from minidl.ops.products import matmul
 from minidl.ops.random import dropout, random_normal, random_uniform
 from minidl.ops.resampling import adaptive_average_pool, upsample
+
+_implement(_METHODS)
 
 __all__ = [
     "abs",

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr
-from minidl.core.arguments import one_of, real
 from minidl.core.conversion import as_floats, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.errors import ShapeError
-from minidl.core.expr import Expr
 from minidl.core.op import Call, Composite, Gradients
-from minidl.core.spec import FLOAT64, Spec
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64
+from minidl.ir.expr import Expr
+from minidl.ir.spec import Spec
+from minidl.support.arguments import one_of, real
+from minidl.support.errors import ShapeError
 
 GELU_FORMS = ("none", "tanh")
 _NEGLIGIBLE_TAIL = 6.0  # erfc is 2e-17 here

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from minidl.core import shapes
-from minidl.core.arguments import axis_number, integer, is_integer, one_of, sizes
 from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
-from minidl.core.errors import ArgumentError, ShapeError
+from minidl.core.movement import Unslice
 from minidl.core.tensor import Tensor
+from minidl.support.arguments import axis_number, integer, is_integer, one_of, sizes
+from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.sizes import ceil_div
 
 PADDING_MODES = ("constant", "reflect", "edge", "wrap")
 
@@ -78,7 +80,7 @@ def _padded_along(x: Tensor, axis: int, before: int, after: int, mode: str, valu
     elif max(before, after) >= size:
         period = x if mode == "wrap" else shapes.concatenate([x, along(x, axis, size - 2, 0, -1)], axis)
         start, length = -before % period.shape[axis], before + size + after
-        copies, outer, inner = -(-(start + length) // period.shape[axis]), x.shape[:axis], period.shape[axis:]
+        copies, outer, inner = ceil_div(start + length, period.shape[axis]), x.shape[:axis], period.shape[axis:]
         repeated = shapes.broadcast_to(period.reshape(*outer, 1, *inner), (*outer, copies, *inner))
         return along(repeated.reshape(shape(copies * inner[0])), axis, start, start + length)
     elif mode == "reflect":
@@ -101,7 +103,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float =
     if mode == "constant" and value == 0:
         ranges = tuple(range(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
-        return x if shape == x.shape else apply(shapes.Unslice(ranges, shape), x)[0]
+        return x if shape == x.shape else apply(Unslice(ranges, shape), x)[0]
     for axis, (before, after) in enumerate(widths):
         if before or after:
             x = _padded_along(x, axis, before, after, mode, value.item())

@@ -3,18 +3,21 @@
 import math
 from typing import Any
 
-from minidl.core import expr, shapes
-from minidl.core.arguments import flag, real
+from minidl.core import shapes
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
-from minidl.core.elementwise import broadcast, compute
-from minidl.core.errors import DTypeError, ShapeError
-from minidl.core.matmul import Matmul, product_type, stacked
-from minidl.core.settings import LOW_PRECISION, current_scope, settings
-from minidl.core.spec import BOOL, FLOATS, HALVES, widened
+from minidl.core.elementwise import compute
+from minidl.core.settings import current_scope, settings
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, FLOATS, HALVES, widened
+from minidl.ir.scope import LOW_PRECISION
+from minidl.ir.spec import broadcast
 from minidl.ops.pointwise import stop_gradient
+from minidl.ops.products import Matmul, product_type, stacked
 from minidl.ops.random import dropout
+from minidl.support.arguments import flag, real
+from minidl.support.errors import DTypeError, ShapeError
 
 
 def softmax_or_zeros(scores: Tensor) -> Tensor:

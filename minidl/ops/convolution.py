@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core.arguments import Pair, PairLike, integer, pair, require_window_fits
 from minidl.core.dispatch import apply
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.matmul import factors, has_gradient, require_one_float_type, zero_unless
-from minidl.core.op import Call, Gradients, Op, Problem
-from minidl.core.shapes import Unslice, broadcast_to
-from minidl.core.spec import Array, Shape, Spec
+from minidl.core.movement import Unslice
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.shapes import broadcast_to
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Shape, Spec
 from minidl.ops.arranging import along, pad
 from minidl.ops.dense import with_bias
+from minidl.ops.products import factors, has_gradient, require_one_float_type, zero_unless
+from minidl.support.arguments import Pair, PairLike, integer, pair, require_window_fits
+from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.sizes import ceil_div
 
 Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
 PaddingLike = PairLike | Sequence[Sequence[int]] | str
@@ -140,13 +144,14 @@ class ConvForward(Convolve):
         return Problem(by_data, (y, w)), Problem(by_filter, (x, y))
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        by_data, by_filter = self.backward_problems(*call.specs)
+        by_data = ConvBackwardData(self.geometry, call.specs[0].shape)
+        by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
         x = call.kept[0]
         if call.selected and call.wanted[1]:
             x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:])
         return [
-            apply(by_data.op, outputs[0], call.kept[1])[0] if call.wanted[0] else None,
-            apply(by_filter.op, x, outputs[0])[0] if call.wanted[1] else None,
+            apply(by_data, outputs[0], call.kept[1])[0] if call.wanted[0] else None,
+            apply(by_filter, x, outputs[0])[0] if call.wanted[1] else None,
         ]
 
 
@@ -207,7 +212,7 @@ def parse_padding(padding: Any) -> Padding | None:
 
 
 def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:
-    total = max((-(-size // stride) - 1) * stride + dilation * (kernel - 1) + 1 - size, 0)
+    total = max((ceil_div(size, stride) - 1) * stride + dilation * (kernel - 1) + 1 - size, 0)
     return total // 2, total - total // 2
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from minidl.core import shapes
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, untaped
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
-from minidl.core.spec import Spec
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
+from minidl.ir.spec import Spec
 from minidl.ops.pointwise import stop_gradient
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 
 @dataclass(frozen=True, eq=False)

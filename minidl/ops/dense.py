@@ -6,9 +6,9 @@ from typing import Any
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.errors import ShapeError
-from minidl.core.matmul import Matmul, factors
 from minidl.core.tensor import Tensor
+from minidl.ops.products import Matmul, factors
+from minidl.support.errors import ShapeError
 
 
 def with_bias(y: Tensor, bias: Any) -> Tensor:

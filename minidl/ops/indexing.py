@@ -11,20 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr, shapes, status
-from minidl.core.arguments import axis_number, flag, integer
+from minidl.core import shapes, status
 from minidl.core.conversion import as_array, operands, placed
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError
-from minidl.core.graph import tracing
-from minidl.core.matmul import Matmul
+from minidl.core.fill import Arange
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import settings
-from minidl.core.spec import BOOL, INT64, INTEGERS, Array, Spec, widened
 from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, INT64, INTEGERS, Array, widened
+from minidl.ir.spec import Spec
 from minidl.ops.arranging import along, move_axis, split
 from minidl.ops.pointwise import stop_gradient, where
+from minidl.ops.products import Matmul
+from minidl.support.arguments import axis_number, flag, integer
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 FEW_ROWS = 256  # up to here, one product with a one-hot matrix is quicker than sorting
 SMALL_ONE_HOT = 2**22  # elements: a larger one must be in proportion to the rows that it adds
@@ -81,7 +84,7 @@ def rows_at(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _counting(count: int, like: Tensor) -> Tensor:
-    return apply(shapes.Arange(count), device=like._device)[0]
+    return apply(Arange(count), device=like._device)[0]
 
 
 def as_data(number: int, copies: int, beside: Tensor) -> Tensor:

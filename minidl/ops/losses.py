@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minidl.core import expr
-from minidl.core.arguments import integer, is_integer, one_of, real
 from minidl.core.conversion import as_array, as_floats, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.peeking import may_hold
 from minidl.core.shapes import positions
-from minidl.core.spec import FLOAT32, FLOATS, INTEGERS, Spec, require_floats, widened
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, FLOATS, INTEGERS, require_floats, widened
+from minidl.ir.spec import Spec
 from minidl.ops.activations import soft_plus
 from minidl.ops.indexing import checked_integers
 from minidl.ops.pointwise import exp, log, maximum, stop_gradient, where
+from minidl.support.arguments import integer, is_integer, one_of, real
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 REDUCTIONS = ("mean", "sum", "none")
 USUALLY_IGNORED = -100

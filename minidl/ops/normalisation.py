@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from minidl.core import expr
-from minidl.core.arguments import integer, real, sizes
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError, DTypeError, ShapeError
-from minidl.core.matmul import has_gradient, zero_unless
 from minidl.core.op import Call, Composite, Gradients
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full
-from minidl.core.spec import FLOAT16, DType, Shape, Spec, require_floats, widened
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT16, DType, require_floats, widened
+from minidl.ir.spec import Shape, Spec
+from minidl.ops.products import has_gradient, zero_unless
 from minidl.ops.resampling import Neighbours, resample
+from minidl.support.arguments import integer, real, sizes
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from minidl.core import expr
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, power, primitive
-from minidl.core.shapes import StopGradient
-from minidl.core.spec import BOOL
+from minidl.core.movement import StopGradient
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL
 
 __all__ = ["power"]
 

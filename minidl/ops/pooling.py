@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core.arguments import Pair, PairLike, flag, pair, require_window_fits
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
-from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import INT32, UINT8, Shape, Spec, require_floats
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import INT32, UINT8, require_floats
+from minidl.ir.spec import Shape, Spec
 from minidl.ops.convolution import require_images
+from minidl.support.arguments import Pair, PairLike, flag, pair, require_window_fits
+from minidl.support.errors import ArgumentError, ShapeError
 
 WIDEST_WINDOW = 2**16  # cells: a kernel visits the padding too, so a larger window must be in proportion to the image
 

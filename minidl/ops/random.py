@@ -8,19 +8,20 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from minidl.core import expr
-from minidl.core.arguments import real, sizes
 from minidl.core.conversion import operands
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
-from minidl.core.errors import DTypeError
 from minidl.core.op import Op
 from minidl.core.random import next_draw
-from minidl.core.ranks import place
-from minidl.core.spec import FLOAT32, FLOATS, DType, Shape, Spec, as_dtype, require_floats, widened
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, FLOATS, DType, as_dtype, require_floats, widened
+from minidl.ir.spec import Shape, Spec
+from minidl.support.arguments import real, sizes
+from minidl.support.errors import DTypeError
+from minidl.support.ranks import place
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core import expr, shapes
+from minidl.core import shapes
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import Elementwise, compute
-from minidl.core.expr import Expr
-from minidl.core.matmul import Matmul, has_gradient, zero_unless
 from minidl.core.op import Call, Composite, Gradients
-from minidl.core.spec import DType, Spec, widened
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import DType, widened
+from minidl.ir.expr import Expr
+from minidl.ir.spec import Spec
 from minidl.ops.arranging import split
 from minidl.ops.dense import linear
 from minidl.ops.indexing import Take, as_data, rows_at
 from minidl.ops.pointwise import relu, sigmoid, tanh, where
+from minidl.ops.products import Matmul, has_gradient, zero_unless
 
 Tensors = Sequence[Tensor]
 Exprs = Sequence[Expr]

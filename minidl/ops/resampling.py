@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.core import shapes
-from minidl.core.arguments import flag, integer, one_of, real
 from minidl.core.conversion import operands, placed
 from minidl.core.dispatch import apply
-from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.spec import Array, Spec, require_floats, widened
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array, require_floats, widened
+from minidl.ir.spec import Spec
+from minidl.support.arguments import flag, integer, one_of, real
+from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.sizes import ceil_div
 
 UPSAMPLING_MODES = ("nearest", "linear", "bilinear")
 LONGEST_AXIS = 2**26  # cells: the weights for an axis are worked out on the host, at about 100 bytes a cell
@@ -83,7 +85,7 @@ class Averages(Stencil):
 
     def entries(self) -> Entries:
         edges = np.arange(self.outputs + 1) * self.inputs
-        starts, stops = edges[:-1] // self.outputs, -(-edges[1:] // self.outputs)
+        starts, stops = edges[:-1] // self.outputs, ceil_div(edges[1:], self.outputs)
         return _windows(starts, stops, 1 / (stops - starts))
 
 
@@ -125,7 +127,7 @@ def band_of(stencil: Stencil) -> Band:
     # Kernels count in 32 bits, which a fraction of large terms would overflow.
     slope = Fraction(stencil.inputs, stencil.outputs).limit_denominator(max(2**29 // stencil.inputs, 1))
     rise, run = slope.numerator, slope.denominator
-    phase = min(range(0, run, -(-run // 8)), key=lambda phase: int(np.ptp(columns - (rows * rise + phase) // run)))
+    phase = min(range(0, run, ceil_div(run, 8)), key=lambda phase: int(np.ptp(columns - (rows * rise + phase) // run)))
     taps = columns - (rows * rise + phase) // run
     weights = np.zeros((stencil.outputs, np.ptp(taps) + 1))
     np.add.at(weights, (rows, taps - taps.min()), values)

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr
 from minidl.core.alarms import ring
-from minidl.core.arguments import real
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError, StateError
-from minidl.core.graph import tracing
-from minidl.core.interrupts import uninterrupted
-from minidl.core.spec import BOOL, Spec, widened
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import tracing
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, widened
+from minidl.ir.spec import Spec
 from minidl.optim.gradients import checked_gradients
 from minidl.optim.slots import SlotOwner
+from minidl.support.arguments import real
+from minidl.support.errors import ArgumentError, StateError
+from minidl.support.interrupts import uninterrupted
 
 
 class Accumulator(SlotOwner):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr
 from minidl.core.conversion import operands
 from minidl.core.elementwise import compute, primitive
-from minidl.core.errors import ArgumentError, ShapeError
 from minidl.core.loss_scale import balanced_sum
-from minidl.core.spec import FLOAT32, FLOAT64
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.support.errors import ArgumentError, ShapeError
 
 
 def gradient_for(variable: Tensor, gradient: Any) -> Tensor:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from minidl.core.arguments import real
 from minidl.core.conversion import operands
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped
-from minidl.core.errors import ArgumentError, ShapeError
-from minidl.core.graph import tracing
-from minidl.core.spec import FLOAT64
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import FLOAT64
+from minidl.support.arguments import real
+from minidl.support.errors import ArgumentError, ShapeError
 
 if TYPE_CHECKING:
     from minidl.optim.optimizer import Optimizer

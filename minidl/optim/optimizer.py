@@ -8,19 +8,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from minidl.core import expr
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError
-from minidl.core.interrupts import uninterrupted
 from minidl.core.loss_scale import any_not_finite
-from minidl.core.spec import HALVES, Array, DType, Spec, widened
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir import expr
+from minidl.ir.dtypes import HALVES, Array, DType, widened
+from minidl.ir.spec import Spec
 from minidl.optim.gradients import gradient_for
 from minidl.optim.groups import Group, ParameterGroup, Rate, Schedule, listed_variables
 from minidl.optim.slots import SlotOwner, stands_for_none
+from minidl.support.errors import ArgumentError
+from minidl.support.interrupts import uninterrupted
 
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
 Update = tuple[Tensor, dict[str, Tensor]]  # a weight's new value, and those of its slots

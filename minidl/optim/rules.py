@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-from minidl.core import expr
-from minidl.core.arguments import flag, real
 from minidl.core.elementwise import compute
-from minidl.core.errors import ArgumentError
-from minidl.core.spec import FLOAT64, INT64, Spec
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64, INT64
+from minidl.ir.spec import Spec
 from minidl.optim.groups import Schedule
 from minidl.optim.optimizer import Optimizer, Params, Update
+from minidl.support.arguments import flag, real
+from minidl.support.errors import ArgumentError
 
 Checks = dict[str, Callable[[Any], Any]]
 

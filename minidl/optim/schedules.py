@@ -4,14 +4,14 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from minidl.core import expr
-from minidl.core.arguments import integer, real
 from minidl.core.conversion import tensor
 from minidl.core.elementwise import compute
-from minidl.core.spec import FLOAT64
 from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64
 from minidl.ops import maximum, minimum
 from minidl.optim.groups import Schedule
+from minidl.support.arguments import integer, real
 
 
 class _Schedule:

@@ -7,9 +7,10 @@ import numpy as np
 
 from minidl import ops
 from minidl.core.shapes import full
-from minidl.core.spec import FLOAT32, UINT8, Shape
 from minidl.core.tensor import Tensor
 from minidl.data.lazy import IGNORED, nearest
+from minidl.ir.dtypes import FLOAT32, UINT8
+from minidl.ir.spec import Shape
 
 PLACES = 5  # An image can lie at so many places along each axis.
 LARGEST_SHIFT = PLACES // 2  # This is in pixels, in each direction.

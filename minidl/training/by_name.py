@@ -10,12 +10,12 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from minidl.core.errors import FileError, StateError
 from minidl.core.loss_scale import INITIAL_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE, LossScale, share
-from minidl.core.spec import Array
 from minidl.core.tensor import Variable
+from minidl.ir.dtypes import Array
 from minidl.layers import Layer
 from minidl.optim import Optimizer
+from minidl.support.errors import FileError, StateError
 
 Items = Mapping[str, Layer | Optimizer]
 Names = Mapping[Variable, str]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.spec import Array
+from minidl.ir.dtypes import Array
 
 MOST_POINTS = 1000  # A scatter plot of more samples shows an evenly spaced selection.
 

@@ -17,13 +17,13 @@ from minidl.compiler.function import compile
 from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, FileError, ShapeError
-from minidl.core.spec import FLOAT32, Array
 from minidl.core.tensor import Tensor
 from minidl.data import targets
 from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
+from minidl.ir.dtypes import FLOAT32, Array
 from minidl.layers import Layer
+from minidl.support.errors import ArgumentError, FileError, ShapeError
 from minidl.training import networks, run_folder, saving, unseen
 from minidl.training.description import Description
 from minidl.training.evaluation import Evaluation

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import StateError
-from minidl.core.spec import FLOAT64, Array
 from minidl.data.dataset import Samples, listed
 from minidl.data.identity import units
+from minidl.ir.dtypes import FLOAT64, Array
+from minidl.support.errors import StateError
 from minidl.training.tasks import Classification, Custom, Task
 from minidl.training.unseen import ALL_TRAINED_ON
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from minidl.core import tensor_file
-from minidl.core.arguments import PairLike, flag, integer, real
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.errors import ArgumentError, MinidlError, MissingExtraError
 from minidl.core.settings import current_scope, settings
-from minidl.core.text import headed
 from minidl.data import decoders
 from minidl.data.dataset import Dataset
 from minidl.data.identity import Seen
 from minidl.distributed import world
 from minidl.layers import Layer
+from minidl.support.arguments import PairLike, flag, integer, real
+from minidl.support.errors import ArgumentError, MinidlError, MissingExtraError
+from minidl.support.text import headed
 from minidl.training import account, networks, report, run_folder, saving, sharing
 from minidl.training.classifier import Classifier
 from minidl.training.evaluation import Evaluation, in_words

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError
-from minidl.core.spec import Shape
 from minidl.data.dataset import Samples, batches
 from minidl.data.image_files import PHOTOGRAPH, SMALL_SIDE, shapes_of
 from minidl.data.images import LARGEST_SIDE
+from minidl.ir.spec import Shape
 from minidl.layers import Layer
+from minidl.support.errors import ArgumentError
 from minidl.training import fine_tuning, networks
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from minidl.core import tensor_file
 from minidl.core.device import Buffer
-from minidl.core.errors import FileError, FileInUseError
-from minidl.core.files import SECONDS_FOR_READERS
-from minidl.core.spec import FLOATS, Array
 from minidl.core.tensor import Variable
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.distributed import size, world
+from minidl.ir.dtypes import FLOATS, Array
+from minidl.support.errors import FileError, FileInUseError
+from minidl.support.files import SECONDS_FOR_READERS
 from minidl.training import run_folder, saving
 from minidl.training.progress import Metrics
 from minidl.training.trainer import Trainer

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from minidl import models
-from minidl.core.errors import ArgumentError, FileError, MinidlError
 from minidl.layers import Dense, Flatten, Layer, ReLU, Sequential
+from minidl.support.errors import ArgumentError, FileError, MinidlError
 from minidl.training.signal_network import SignalNetwork
 from minidl.training.table_network import TableNetwork
 

@@ -9,10 +9,10 @@ import msgspec
 
 from minidl.core import random
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError, FileError
 from minidl.data import sources
 from minidl.data.dataset import Dataset, Reading
 from minidl.data.splitting import described, set_aside, split
+from minidl.support.errors import ArgumentError, FileError
 from minidl.training import networks, preparations, run_folder
 from minidl.training.classifier import Classifier
 from minidl.training.description import Description

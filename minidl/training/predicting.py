@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.spec import Array
 from minidl.data import archives, image_files
 from minidl.data.dataset import Samples
+from minidl.ir.dtypes import Array
+from minidl.support.errors import FileError
 from minidl.training.classifier import Classifier
 from minidl.training.preparations import Images
 from minidl.training.unlabelled import holds_rows, unlabelled

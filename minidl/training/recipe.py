@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
-from minidl.core.arguments import flag, integer, real
-from minidl.core.errors import ArgumentError
 from minidl.data.dataset import Reading, batches
 from minidl.data.images import checked_size
+from minidl.support.arguments import flag, integer, real
+from minidl.support.errors import ArgumentError
 
 MOMENTUM, WEIGHT_DECAY, LR = 0.9, 5e-4, 0.03
 MOST_EPOCHS = 10**9  # so that the count of steps fits the schedule's 64 bits

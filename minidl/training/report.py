@@ -14,11 +14,11 @@ import numpy as np
 
 from minidl.compiler.explain import launch_seconds
 from minidl.compiler.program import Arena
-from minidl.core.errors import DeviceMemoryError, FileError
-from minidl.core.spec import UINT8, Array
 from minidl.core.tensor_file import save_file
 from minidl.data.dataset import IGNORED, Dataset, Samples
 from minidl.distributed import world
+from minidl.ir.dtypes import UINT8, Array
+from minidl.support.errors import DeviceMemoryError, FileError
 from minidl.training import account, charts, run_folder
 from minidl.training.classifier import Classifier
 from minidl.training.evaluation import Evaluation, is_share, shown, title

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from minidl.core import tensor_file
-from minidl.core.errors import FileError
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.data.identity import Seen
+from minidl.support.errors import FileError
 from minidl.training.description import Description, DescriptionOfVersion1
 from minidl.training.progress import Progress, ProgressOfVersion1
 from minidl.training.recipe import Recipe

@@ -10,16 +10,17 @@ import msgspec
 import numpy as np
 
 from minidl.core import random, tensor_file
-from minidl.core.errors import ArgumentError, FileError, MinidlError, StateError, TraceError
-from minidl.core.graph import tracing
-from minidl.core.interrupts import uninterrupted
-from minidl.core.spec import FLOAT32, INT32, INT64, Array, Spec
 from minidl.core.state import require_match
 from minidl.core.tensor import Tensor
 from minidl.core.tensor_file import TensorFile
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import FLOAT32, INT32, INT64, Array
+from minidl.ir.spec import Spec
 from minidl.layers import Layer
 from minidl.layers.state import loading, uncopied
 from minidl.optim import Optimizer
+from minidl.support.errors import ArgumentError, FileError, MinidlError, StateError, TraceError
+from minidl.support.interrupts import uninterrupted
 from minidl.training import by_name
 from minidl.training.by_name import Items as Items
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.core.spec import FLOAT32, Array
 from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
 from minidl.distributed import share, size, world
+from minidl.ir.dtypes import FLOAT32, Array
+from minidl.support.sizes import ceil_div
 from minidl.training import run_folder
 from minidl.training.classifier import Classifier
 
@@ -44,7 +45,7 @@ def evaluator(
     """Return a function that summarises every sample once, with the statistics of rank 0, which are the ones saved."""
     rows = share(len(samples))
     own = samples.take(rows)
-    loader = Loader(own, -(-batch_size // size()), device=classifier._device, workers=workers) if len(own) else None
+    loader = Loader(own, ceil_div(batch_size, size()), device=classifier._device, workers=workers) if len(own) else None
 
     def summarise(between: Callable[[], None]) -> Array:
         if loader is not None and size() == 1:

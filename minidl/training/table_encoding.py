@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from minidl import ops
-from minidl.core.spec import FLOAT32, FLOAT64, INT64, Array
 from minidl.core.tensor import Tensor
 from minidl.data.table.rows import UNKNOWN
+from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, Array
 from minidl.layers import Layer
 
 PERIODS = (365.2425, 7.0, 1.0)  # A date also counts by its place in the year, the week and the day.

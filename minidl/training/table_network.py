@@ -3,8 +3,9 @@
 import numpy as np
 
 from minidl import ops
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 from minidl.layers import Dense, Dropout, Layer, init
 
 MEMBERS, WIDTH, DROPOUT = 4, 128, 0.1

@@ -8,12 +8,12 @@ from contextlib import closing, contextmanager
 import numpy as np
 
 from minidl.compiler.function import compile
-from minidl.core.errors import MinidlError
-from minidl.core.spec import FLOAT64, Array
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.data.dataset import Dataset, batches
 from minidl.distributed import DataParallel, average, synchronise_batch_norm, world
+from minidl.ir.dtypes import FLOAT64, Array
+from minidl.support.errors import MinidlError
 from minidl.training import sharing
 from minidl.training.classifier import Classifier
 from minidl.training.progress import Kept, Metrics, Progress

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import FileError, ShapeError
-from minidl.core.spec import INT64, Array, Shape
 from minidl.data import arrays, image_files, images, table
 from minidl.data.dataset import Lazy, Samples
+from minidl.ir.dtypes import INT64, Array
+from minidl.ir.spec import Shape
+from minidl.support.errors import FileError, ShapeError
 from minidl.training.description import Description
 
 

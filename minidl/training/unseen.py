@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minidl.core.errors import ArgumentError, FileError
 from minidl.data import sources
 from minidl.data.dataset import Dataset, Found, Samples, features, listed
 from minidl.data.identity import Seen, fingerprint
 from minidl.data.splitting import set_aside
+from minidl.support.errors import ArgumentError, FileError
 from minidl.training import run_folder
 from minidl.training.description import Description
 

@@ -14,9 +14,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from minidl.core.errors import FileError
-from minidl.core.files import cache_folder, warn_once, warn_unwritable
-from minidl.core.forks import undisturbed
+from minidl.support.errors import FileError
+from minidl.support.files import cache_folder, warn_once, warn_unwritable
+from minidl.support.forks import undisturbed
 from minidl.tuning.records import Record
 
 VERSION = 1  # of the file, and of exported JSON

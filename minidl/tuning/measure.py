@@ -5,10 +5,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from minidl.core.device import Buffer, Device
-from minidl.core.forks import cached_property
-from minidl.core.op import Launch, Problem
-from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array, Spec
+from minidl.core.device import Buffer, Device, Launch
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.support.forks import cached_property
 from minidl.tuning import oracle as convolution_oracle
 from minidl.tuning.solver import Candidate, Context, Solver
 

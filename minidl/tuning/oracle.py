@@ -8,8 +8,8 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.core.op import Problem
-from minidl.core.spec import FLOAT64, Array
+from minidl.ir.dtypes import FLOAT64, Array
+from minidl.ir.operation import Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
 from minidl.tuning.slices import batched, with_batch
 

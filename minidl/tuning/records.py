@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from minidl.core.op import Problem
+from minidl.ir.operation import Problem
 from minidl.tuning.solver import Context, plain
 
 Text = Annotated[str, Meta(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # safe on a terminal

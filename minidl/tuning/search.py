@@ -11,8 +11,8 @@ from typing import NamedTuple
 import msgspec
 
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError, DeviceMemoryError, LibraryError
-from minidl.core.op import Problem
+from minidl.ir.operation import Problem
+from minidl.support.errors import ArgumentError, DeviceMemoryError, LibraryError
 from minidl.tuning.measure import Bench, Binding
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.solver import Context, Solver, plain

@@ -7,11 +7,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from minidl.core.device import Device
-from minidl.core.errors import DeviceError, DeviceMemoryError, UnavailableError
-from minidl.core.files import warn_once
-from minidl.core.op import Choice, Problem
-from minidl.core.settings import LOW_PRECISION, Scope, Settings, format_bytes, refuse_timed_determinism
-from minidl.core.spec import FLOAT32
+from minidl.core.settings import refuse_timed_determinism
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Choice, Problem
+from minidl.ir.scope import LOW_PRECISION, Scope, Settings
+from minidl.support.errors import DeviceError, DeviceMemoryError, UnavailableError
+from minidl.support.files import warn_once
+from minidl.support.sizes import format_bytes
 from minidl.tuning import database
 from minidl.tuning.measure import Binding
 from minidl.tuning.records import Record

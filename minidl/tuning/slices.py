@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl.core import expr
-from minidl.core.device import Buffer, Device
+from minidl.core.device import Buffer, Device, Launch, in_order
 from minidl.core.elementwise import Elementwise
-from minidl.core.op import Choice, Launch, Problem, in_order
-from minidl.core.settings import Scope
-from minidl.core.spec import Spec, widened
+from minidl.ir import expr
+from minidl.ir.dtypes import widened
+from minidl.ir.operation import Choice, Problem
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
+from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver, matching
 
 SAVING = 0.75  # slices are offered only if they need at most this share of the last workspace offered
@@ -66,7 +68,7 @@ class Sliced(Solver):
         batch, specs = _batch(problem), zip((*problem.inputs, *problem.outputs), batched(problem), strict=True)
         sample_bytes = [spec.nbytes // batch for spec, samples in specs if samples]
         step = self.device.alignment // math.gcd(self.device.alignment, *sample_bytes)
-        sizes = {-(-batch // (step << halvings)) * step for halvings in range(1, batch.bit_length() + 1)}
+        sizes = {ceil_div(batch, step << halvings) * step for halvings in range(1, batch.bit_length() + 1)}
         return sorted((size for size in sizes if size < batch), reverse=True)
 
     def _inner(self, problem: Problem, context: Context, batch: int) -> Iterator[Candidate]:

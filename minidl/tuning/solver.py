@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from minidl.core.device import Buffer
-from minidl.core.op import Launch, Op, Problem
+from minidl.core.device import Buffer, Launch
+from minidl.ir.operation import Operation, Problem
 
 LARGE_OPERATIONS = 2**28  # From here on, a last resort takes so much longer than the rest that the user is told.
 
@@ -41,7 +41,7 @@ class Solver(ABC):
     """Runs some ops on one kind of hardware. It allocates nothing. The interface for writing one is provisional."""
 
     engine: str
-    ops: tuple[type[Op], ...]
+    ops: tuple[type[Operation], ...]
     last_resort = False  # too slow to be worth timing where anything else fits
     sliceable = True  # whether slices of the batch may be tried, to save workspace
 

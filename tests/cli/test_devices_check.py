@@ -3,12 +3,12 @@
 import pytest
 
 from minidl.cli import devices, main
-from minidl.core.errors import LibraryError, UnavailableError
-from minidl.core.matmul import Matmul
 from minidl.devices import checkup
 from minidl.devices.base import HostDevice, as_array
 from minidl.devices.reference import numpy_solvers
 from minidl.devices.reference.functions import NumpyFunctions
+from minidl.ops.products import Matmul
+from minidl.support.errors import LibraryError, UnavailableError
 from tests.tuning.fakes import Candidate, Fake
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import minidl as md
 from minidl.cli import devices, main
-from minidl.core.errors import DeviceError
+from minidl.support.errors import DeviceError
 
 
 def test_devices_lists_each_with_its_versions_and_marks_the_default(capsys):

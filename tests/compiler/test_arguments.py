@@ -11,7 +11,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, optim
-from minidl.core.errors import TraceError
+from minidl.support.errors import TraceError
 from tests.support.arrays import assert_close, normal
 
 

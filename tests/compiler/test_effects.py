@@ -16,7 +16,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops, optim
-from minidl.core.errors import StateError, TraceError
+from minidl.support.errors import StateError, TraceError
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.training import batch, tiny_cnn
 

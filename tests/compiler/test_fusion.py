@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 import minidl as md
 from examples.unet import UNet
 from minidl import layers, ops, optim
+from minidl.codegen.fused import Batch, Fused
 from minidl.compiler.passes import recompute
 from minidl.core.dispatch import apply
 from minidl.core.reductions import Moments, Reduce
-from minidl.core.settings import Scope, in_scope
-from minidl.core.spec import UINT8, Spec
-from minidl.devices.loops.fused import Batch, Fused
+from minidl.core.settings import in_scope
+from minidl.ir.dtypes import UINT8
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, assert_same_state, assert_within_rounding, normal
 from tests.support.sampling import sample

@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 import minidl as md
 from minidl import layers, ops
-from minidl.core import tree
-from minidl.core.errors import TraceError
+from minidl.support import tree
+from minidl.support.errors import TraceError
 
 CALLS = 6
 PROGRAMS = {}

@@ -9,7 +9,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops, optim
-from minidl.core.errors import ArgumentError, StateError
+from minidl.support.errors import ArgumentError, StateError
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.training import batch, step_of, tiny_cnn
 

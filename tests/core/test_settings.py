@@ -7,7 +7,9 @@ import pytest
 import minidl as md
 from minidl import optim
 from minidl.core import loss_scale
-from minidl.core.settings import Settings, current_scope, parse_bytes
+from minidl.core.settings import current_scope
+from minidl.ir.scope import Settings
+from minidl.support.sizes import parse_bytes
 from tests.support.arrays import assert_close
 from tests.support.training import batch, step_of, tiny_cnn
 from tests.support.watching import choices_of

@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl import ops
-from minidl.core.spec import DTYPES
+from minidl.ir.dtypes import DTYPES
 from tests.support.arrays import assert_close, normal
 
 

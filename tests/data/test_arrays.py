@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import minidl as md
-from minidl.core.errors import ArgumentError, FileError, ShapeError
 from minidl.data import sources
+from minidl.support.errors import ArgumentError, FileError, ShapeError
 from tests.data.files import stripes, write_pictures
 
 IMAGES, LABELS = stripes(30)

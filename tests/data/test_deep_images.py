@@ -5,8 +5,8 @@ import tifffile
 from PIL import Image, ImageOps
 
 import minidl as md
-from minidl.core.errors import FileError
 from minidl.data import decoders, deep_images, images
+from minidl.support.errors import FileError
 
 LEVELS = np.random.default_rng(0).permutation(256).reshape(16, 16)
 COLOURS = np.stack([LEVELS, LEVELS.T, 255 - LEVELS], 2)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.errors import FileError
 from minidl.data import fashion_mnist
 from minidl.data.download import Content
+from minidl.support.errors import FileError
 from tests.data.files import NAMES, write_folder
 
 PACKED = [f"{name}.gz" for name in NAMES]

@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from minidl.core.errors import FileError
 from minidl.data import idx
+from minidl.support.errors import FileError
 from tests.data.files import CODES, encode, header, write
 
 packings = pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.errors import ArgumentError, FileError
+from minidl.support.errors import ArgumentError, FileError
 from tests.data.files import NAMES, stripes, write, write_folder
 
 SPELLINGS = {

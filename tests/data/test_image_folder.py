@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.errors import FileError
 from minidl.data import archives, sources
 from minidl.data.dataset import Reading
+from minidl.support.errors import FileError
 from tests.data.files import write_pictures
 from tests.support.systems import needs_posix
 

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from minidl import training
-from minidl.core.errors import FileError
 from minidl.data import sources
 from minidl.data.dataset import Reading
+from minidl.support.errors import FileError
 
 COUNT = 24
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import minidl as md
-from minidl.core.errors import ArgumentError, FileError
+from minidl.support.errors import ArgumentError, FileError
 from tests.data.files import write_pictures
 from tests.support.systems import needs_posix
 

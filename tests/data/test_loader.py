@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.errors import FileError
-from minidl.core.tree import leaves_of, map_leaves
 from minidl.data import Loader, Samples, decoders, sources
 from minidl.data import loader as module
 from minidl.data.dataset import resized, shuffled_batches
+from minidl.support.errors import FileError
+from minidl.support.tree import leaves_of, map_leaves
 from tests.data.files import write_pictures
 
 

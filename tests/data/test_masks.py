@@ -3,9 +3,9 @@ import pytest
 from PIL import Image, ImageFilter
 
 import minidl as md
-from minidl.core.errors import FileError
 from minidl.data import masks, sources
 from minidl.data.dataset import Reading, resized
+from minidl.support.errors import FileError
 from tests.data.files import write_segmented
 
 COLOURS = np.array([[0, 0, 0], [0, 128, 0], [128, 0, 0]], np.uint8)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.errors import FileError, ShapeError
 from minidl.data import Samples
 from minidl.data.identity import Seen, identified, units
 from minidl.data.splitting import set_aside
+from minidl.support.errors import FileError, ShapeError
 
 
 def noise(count, seed=0, columns=4):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from minidl.core.errors import FileError, MinidlError
 from minidl.data import targets
 from minidl.data.dataset import Reading
+from minidl.support.errors import FileError, MinidlError
 
 RANDOM = np.random.default_rng(0)
 ROWS = np.arange(600)

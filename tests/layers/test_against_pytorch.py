@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import layers, ops
-from minidl.core import tree
-from minidl.core.spec import BOOL, FLOAT32, FLOAT64, FLOATS
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS
+from minidl.support import tree
 from tests.ops import strategies
 from tests.ops.check import seed_for
 from tests.ops.strategies import CHANNELS, SIZES, pairs

@@ -10,7 +10,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, optim
-from minidl.core.errors import StateError
+from minidl.support.errors import StateError
 from tests.support.arrays import assert_same_state, normal
 
 

@@ -7,7 +7,7 @@ import skimage
 from safetensors.numpy import load_file, save_file
 
 import minidl as md
-from minidl.core.errors import ArgumentError, FileError
+from minidl.support.errors import ArgumentError, FileError
 from tests.support.hub import use_weights
 
 PHOTOGRAPHS = [Path(skimage.__file__).parent / "data" / name for name in ("chelsea.png", "coffee.png")]

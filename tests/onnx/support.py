@@ -5,7 +5,7 @@ import onnx
 import onnx.parser
 
 import minidl as md
-from minidl.core import tree
+from minidl.support import tree
 from tests.support.arrays import assert_close
 
 

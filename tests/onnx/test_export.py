@@ -11,7 +11,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
-from minidl.core.spec import BFLOAT16, FLOAT32, FLOAT64
+from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from tests.onnx.support import Function, as_if_trained, assert_all_close, in_runtime, op_types
 from tests.ops.table import ROWS
 from tests.support.arrays import assert_close, assert_same_state, normal

@@ -9,7 +9,7 @@ import pytest
 
 import minidl as md
 from minidl import layers
-from minidl.core.errors import FileError
+from minidl.support.errors import FileError
 from tests.onnx.support import model_of, saved
 from tests.support.arrays import assert_close, normal
 from tests.support.systems import needs_posix

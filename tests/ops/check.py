@@ -3,7 +3,7 @@
 import numpy as np
 
 import minidl as md
-from minidl.core.spec import FLOAT64, FLOATS, HALVES
+from minidl.ir.dtypes import FLOAT64, FLOATS, HALVES
 from tests.support.arrays import assert_within_rounding, without_noise
 from tests.support.watching import choices_of, is_gpu, poisoned
 

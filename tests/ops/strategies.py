@@ -6,7 +6,7 @@ Hypothesis draws shapes and attributes. The values come from NumPy, through a dr
 import numpy as np
 from hypothesis import strategies as st
 
-from minidl.core.spec import BOOL, FLOATS
+from minidl.ir.dtypes import BOOL, FLOATS
 
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 16])
 CHANNELS = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24])

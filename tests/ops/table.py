@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl import ops
 from minidl.core.dispatch import apply
-from minidl.core.spec import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
+from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.arranging import PADDING_MODES
 from minidl.ops.normalisation import BatchNormalise
 from minidl.ops.recurrent import CELLS, recur

@@ -5,9 +5,9 @@ import pytest
 
 import minidl as md
 from minidl.compiler import memory, program
-from minidl.core.spec import FLOAT64, FLOATS
 from minidl.devices.base import HostDevice
 from minidl.devices.reference.functions import NumpyFunctions
+from minidl.ir.dtypes import FLOAT64, FLOATS
 from tests.ops.check import assert_all_match, check, evaluate, forward_and_backward, on_the_reference
 from tests.ops.table import BY_NAME, ROWS, case
 from tests.support.arrays import assert_close, assert_within_rounding, normal, without_noise

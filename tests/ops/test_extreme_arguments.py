@@ -10,17 +10,18 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import ops
-from minidl.core import expr
-from minidl.core.arguments import LONGEST_STEP
+from minidl.codegen.fused import Fused, Member
+from minidl.codegen.limits import counts_in_32_bits
 from minidl.core.elementwise import Elementwise
-from minidl.core.errors import DeviceMemoryError
-from minidl.core.op import Problem
 from minidl.core.reductions import Reduce
-from minidl.core.spec import FLOAT32, Spec
 from minidl.devices.cpu.isa import runnable
-from minidl.devices.cuda.depthwise import Depthwise
-from minidl.devices.loops.fused import Fused, Member
-from minidl.devices.loops.limits import counts_in_32_bits
+from minidl.devices.gpu.depthwise import Depthwise
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.support.arguments import LONGEST_STEP
+from minidl.support.errors import DeviceMemoryError
 from tests.devices.cpu.test_convolution import CONTEXT, assert_right, solver_for
 from tests.devices.cuda.candidates import assert_candidates_match, problems
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu

@@ -204,7 +204,7 @@ def test_an_input_that_reaches_only_dropped_outputs_reaches_no_weight(device, ma
     "use", [lambda y: math.prod(ops.split(y, 2, 1)), lambda y: y[:, ::-2] * y[:, ::2], lambda y: y + y[:1], ops.dropout]
 )
 def test_a_product_whose_whole_result_counts_gets_no_extra_pass(use, monkeypatch):
-    monkeypatch.setattr("minidl.core.matmul.zero_unless", lambda *_: pytest.fail("a factor was cleared"))
+    monkeypatch.setattr("minidl.ops.products.zero_unless", lambda *_: pytest.fail("a factor was cleared"))
     total_and_gradients(lambda f: f, "reference", lambda x: use(x @ x), normal(4, 4))
 
 

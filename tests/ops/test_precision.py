@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
-from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from minidl.ops import random
 from tests.support.arrays import assert_close
 

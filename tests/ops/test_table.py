@@ -9,10 +9,10 @@ import pytest
 from hypothesis import assume
 
 import minidl as md
-from minidl.core import expr
 from minidl.core.elementwise import Elementwise
 from minidl.core.op import Composite, Op
-from minidl.core.spec import FLOAT64, FLOATS
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64, FLOATS
 from minidl.ops.convolution import Convolve
 from minidl.ops.pooling import Pool, PoolBackward
 from tests.ops.check import assert_engines, check, evaluate, in_float64, on_the_reference, seed_for

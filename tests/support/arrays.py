@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 import minidl as md
-from minidl.core.spec import FLOATS, HALVES
+from minidl.ir.dtypes import FLOATS, HALVES
 
 MOST_ERROR = 2**-7  # of a result as a whole, in any type: two roundings to bfloat16 at their worst
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from minidl.compiler.program import Program
 from minidl.core.device import Step
-from minidl.core.spec import UINT8, Spec
+from minidl.ir.dtypes import UINT8
+from minidl.ir.spec import Spec
 
 
 @contextmanager

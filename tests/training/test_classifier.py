@@ -6,7 +6,7 @@ from PIL import Image
 
 import minidl as md
 from minidl import layers, training
-from minidl.core.errors import ArgumentError, FileError, ShapeError
+from minidl.support.errors import ArgumentError, FileError, ShapeError
 from tests.data.files import stripes, write_pictures, write_table
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 
 import minidl as md
 from minidl import layers, ops, training
-from minidl.core import files, ranks
-from minidl.core.errors import ArgumentError, FileError
+from minidl.support import files, ranks
+from minidl.support.errors import ArgumentError, FileError
 from minidl.training import keeper, networks, trainer
 from minidl.training.trainer import DivergenceError
 from tests.data.files import stripes

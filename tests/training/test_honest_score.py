@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from minidl import data, layers, training
-from minidl.core.errors import FileError
+from minidl.support.errors import FileError
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from minidl.core.errors import FileError
+from minidl.support.errors import FileError
 from minidl.training.run_folder import claimed
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import minidl as md
 from minidl import layers, models, optim
 from minidl.core import random, tensor_file
-from minidl.core.errors import ArgumentError, FileError, ShapeError, StateError, TraceError
+from minidl.support.errors import ArgumentError, FileError, ShapeError, StateError, TraceError
 from tests.training import resumable
 from tests.training.resumable import STEPS, Run
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from minidl import Variable, data, layers, ops, training
-from minidl.core.errors import ArgumentError, ShapeError, StateError
+from minidl.support.errors import ArgumentError, ShapeError, StateError
 from minidl.training.keeper import Keeper
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

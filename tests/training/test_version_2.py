@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from minidl import training
-from minidl.core.errors import FileError
+from minidl.support.errors import FileError
 from tests.training.test_version_1 import FIXTURES, MODELS
 
 pytestmark = [pytest.mark.usefixtures("in_an_empty_folder"), pytest.mark.filterwarnings("ignore:.*not be reliable")]

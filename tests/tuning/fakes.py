@@ -2,14 +2,15 @@
 
 import ctypes
 
-from minidl.core.errors import DeviceMemoryError
-from minidl.core.op import Problem
-from minidl.core.settings import Scope, Settings
-from minidl.core.spec import FLOAT32, Spec
 from minidl.devices.base import HostDevice, as_array
 from minidl.devices.reference.convolution import TapByTap
 from minidl.devices.reference.functions import NumpyFunctions
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.scope import Scope, Settings
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
+from minidl.support.errors import DeviceMemoryError
 from minidl.tuning.solver import Candidate, Solver
 
 MIB = 2**20

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from minidl.core.spec import FLOAT64
+from minidl.ir.dtypes import FLOAT64
 from minidl.ops.convolution import Geometry
 from minidl.tuning import database
 from minidl.tuning.solver import Candidate

@@ -5,12 +5,13 @@ import pytest
 
 import minidl as md
 from minidl import layers
-from minidl.core import files
-from minidl.core.errors import LibraryError
-from minidl.core.op import Problem
-from minidl.core.spec import FLOAT32, Spec
-from minidl.devices.fused_convolution import ConvFused
+from minidl.codegen.fused_convolution import ConvFused
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
+from minidl.support import files
+from minidl.support.errors import LibraryError
 from tests.tuning.fakes import HUGE, NONE, Fake, FakeDevice
 
 LARGE = Problem(ConvForward(Geometry()), (Spec((32, 64, 56, 56), FLOAT32), Spec((64, 64, 3, 3), FLOAT32)))

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import layers
-from minidl.core.settings import PREFERENCES, Scope
-from minidl.core.spec import BFLOAT16, FLOAT32, FLOAT64
+from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from minidl.ir.scope import PREFERENCES, Scope
 from minidl.tuning import database, measure, oracle
 from minidl.tuning.measure import Binding
 from minidl.tuning.slices import Sliced

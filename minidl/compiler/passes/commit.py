@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from minidl.core import expr
+from minidl.codegen.fused import Batch
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
-from minidl.core.graph import Graph, Node, Value
-from minidl.core.settings import Scope
-from minidl.core.spec import INT64
 from minidl.core.status import word_in
-from minidl.devices.loops.fused import Batch
+from minidl.ir import expr
+from minidl.ir.dtypes import INT64
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.scope import Scope
 
 
 def copy_of(value: Value, scope: Scope) -> Node:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from minidl.compiler.passes.prune import prune, rewire
 from minidl.core.device import Device
-from minidl.core.graph import Graph, Node, Value
 from minidl.core.tensor import Variable
+from minidl.ir.graph import Graph, Node, Value
 
 
 def sources_of(graph: Graph) -> dict[Value, frozenset[Variable]]:

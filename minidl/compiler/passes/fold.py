@@ -3,18 +3,19 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from minidl.codegen.fused_convolution import ConvFused
 from minidl.compiler.passes.derived import sources_of
 from minidl.compiler.passes.prune import prune
-from minidl.core import expr
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
-from minidl.core.errors import UnavailableError
-from minidl.core.graph import Graph, Node, Value
-from minidl.core.op import Op
-from minidl.core.shapes import Fill, Reshape
-from minidl.core.spec import FLOAT32, DType, widened
-from minidl.devices.fused_convolution import ConvFused
+from minidl.core.fill import Fill
+from minidl.core.movement import Reshape
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, DType, widened
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.operation import Operation
 from minidl.ops.convolution import ConvForward
+from minidl.support.errors import UnavailableError
 
 _X, _Y = expr.arg(0, FLOAT32), expr.arg(1, FLOAT32)
 
@@ -56,7 +57,7 @@ class _Folding:
         added: list[Node] = []
         absorbed: list[Node] = []
 
-        def add(op: Op, *inputs: Value) -> Value:
+        def add(op: Operation, *inputs: Value) -> Value:
             added.append(Node.of(op, inputs, convolution.scope))
             return added[-1].outputs[0]
 

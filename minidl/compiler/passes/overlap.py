@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from minidl.core.graph import Graph, Value
+from minidl.ir.graph import Graph, Value
 
 
 def hoist_collectives(graph: Graph) -> Graph:

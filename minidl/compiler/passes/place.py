@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from minidl.core.device import Device
-from minidl.core.errors import MinidlError, UnavailableError
-from minidl.core.graph import Graph, Node
-from minidl.core.op import Choice
+from minidl.ir.graph import Graph, Node
+from minidl.ir.operation import Choice
+from minidl.support.errors import MinidlError, UnavailableError
 
 
 class Placed(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from minidl.core.graph import Graph, Node, Value
-from minidl.core.shapes import Reshape
+from minidl.core.movement import Reshape
+from minidl.ir.graph import Graph, Node, Value
 
 
 def prune(graph: Graph) -> Graph:

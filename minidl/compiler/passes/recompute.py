@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import replace
 
-from minidl.core.graph import Graph, Node, Value
-from minidl.devices.loops.fused import Fused
+from minidl.codegen.fused import Fused
+from minidl.ir.graph import Graph, Node, Value
 
 LARGE_STEP = 4 * 2**30  # bytes held at the peak; below this, memory is seldom what limits a user
 TRAFFIC_BUDGET = 0.01  # of the bytes that the step moves

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from minidl.core.graph import Graph, Node
-from minidl.core.shapes import Unslice
+from minidl.core.movement import Unslice
+from minidl.ir.graph import Graph, Node
 from minidl.ops.convolution import ConvBackwardData, Geometry
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from minidl.core.spec import Array
+from minidl.ir.dtypes import Array
 
 # These stand for a missing value in any column. Their case counts, since Na is sodium and Nan is a name.
 MISSING = r"|NA|na|N/A|n/a|N\.A\.|n\.a\.|NaN|nan|NAN|NaT|NULL|null|<NA>|\\N|\?|#[A-Z][A-Z/0_.]*[!?]?|#{3,}"

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
 
-from minidl.core.spec import Array
 from minidl.data.table.cells import Cells, matches
+from minidl.ir.dtypes import Array
 
 EPOCH = datetime.datetime(1970, 1, 1)
 _SERIAL_OF_EPOCH = 25569  # Spreadsheets count days from the end of 1899.

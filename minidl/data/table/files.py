@@ -18,11 +18,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from minidl.core.errors import FileError
-from minidl.core.settings import format_bytes
 from minidl.data.dataset import listed
 from minidl.data.table import PARQUET, WORKBOOKS
 from minidl.data.table.layout import SURVEYED, Header, Sheet, find_header, sheet_below
+from minidl.support.errors import FileError
+from minidl.support.sizes import format_bytes
 
 LARGEST_BYTES = 2**32  # of a file, once it is unpacked
 MOST_CELLS = 2**29

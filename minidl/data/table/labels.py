@@ -6,8 +6,6 @@ from collections import Counter
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.spec import Array
 from minidl.data.dataset import Reading, listed
 from minidl.data.table.cells import Cells, category_key, matches
 from minidl.data.table.layout import Sheet, name_key
@@ -15,6 +13,8 @@ from minidl.data.table.numbers import Numbers
 from minidl.data.table.roles import FEW, holds_numbers
 from minidl.data.table.values import Reader, is_mostly
 from minidl.data.targets import label_separator
+from minidl.ir.dtypes import Array
+from minidl.support.errors import FileError
 
 USUAL_NAMES = ("label", "labels", "target", "class", "species", "category")
 _ALSO_OF_FEATURES = USUAL_NAMES[3:]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from minidl.core.spec import FLOAT32, Array
 from minidl.data.table.cells import Cells, matches
+from minidl.ir.dtypes import FLOAT32, Array
 
 _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # A unit that touches its number must be a known one, since `1A` and `11th` are codes.

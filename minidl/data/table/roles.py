@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.spec import Array
 from minidl.data.dataset import listed
 from minidl.data.table.cells import Cells, matches
 from minidl.data.table.dates import Dates, from_serial_numbers
 from minidl.data.table.numbers import Numbers
 from minidl.data.table.values import Format, Reader, Values, is_mostly
+from minidl.ir.dtypes import Array
+from minidl.support.errors import FileError
 
 FEW = 20  # So few different values may be codes, and so few rows show no pattern.
 _SAMPLE = (

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minidl.core.spec import Array
 from minidl.data.dataset import Column, Samples
+from minidl.ir.dtypes import Array
 
 if TYPE_CHECKING:
     from minidl.data.table.layout import Sheet

@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.errors import ArgumentError, FileError
-from minidl.core.spec import FLOAT32, INT64, Array
 from minidl.data import image_table, targets
 from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, features, listed
 from minidl.data.table import files, is_frame
@@ -19,6 +17,8 @@ from minidl.data.table.layout import SURVEYED, Sheet, name_key, rows_that_are_no
 from minidl.data.table.roles import guess_role, role_beside_images
 from minidl.data.table.rows import Rows
 from minidl.data.table.values import Format, Reader, Values
+from minidl.ir.dtypes import FLOAT32, INT64, Array
+from minidl.support.errors import ArgumentError, FileError
 
 
 def read(source: Any, reading: Reading) -> Found:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from minidl.core.errors import FileError
-from minidl.core.spec import Array
 from minidl.data.table.cells import Cells
 from minidl.data.table.dates import Dates, from_serial_numbers
 from minidl.data.table.layout import Sheet
 from minidl.data.table.numbers import Numbers
+from minidl.ir.dtypes import Array
+from minidl.support.errors import FileError
 
 _SAMPLED = 2000  # This many rows of each column show the habits of a file.
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from minidl.core.errors import FileError
-from minidl.core.files import write_atomically
 from minidl.data.dataset import Records
 from minidl.data.table.layout import Sheet, name_key
 from minidl.data.table.rows import Rows
 from minidl.data.table.values import Reader
+from minidl.support.errors import FileError
+from minidl.support.files import write_atomically
 
 WORKBOOK_ROWS, WORKBOOK_COLUMNS = 2**20, 2**14
 _ROWS_AT_ONCE = 4096

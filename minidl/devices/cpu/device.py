@@ -7,7 +7,7 @@ import numpy as np
 
 from minidl.core.device import Buffer
 from minidl.devices.base import HostDevice
-from minidl.devices.cpu import pool, threads
+from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import Convolutions
 from minidl.devices.cpu.generated import Generated
@@ -37,4 +37,6 @@ class CpuDevice(HostDevice):
 
     def compile(self, sources: Sequence[str]) -> None:
         if len(distinct := set(sources)) > 2:  # fewer are compiled when they are bound
-            pool.load_all(sorted(distinct, key=len, reverse=True), self.isa, min(threads.count(), MOST_COMPILERS))
+            kernel_cache.load_all(
+                sorted(distinct, key=len, reverse=True), self.isa, min(threads.count(), MOST_COMPILERS)
+            )

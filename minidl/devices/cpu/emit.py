@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from minidl.core import expr
-from minidl.core.expr import Expr
-from minidl.core.spec import Spec
+from minidl.codegen.index import Counter, Digit, Index
 from minidl.devices.cpu import primitives
 from minidl.devices.cpu.builder import I1, I8, I32, I64, Builder, Pointer, Type, Value
-from minidl.devices.loops.index import Counter, Digit, Index
+from minidl.ir import expr
+from minidl.ir.expr import Expr
+from minidl.ir.spec import Spec
 
 STREAMED_BYTES = 2**20  # a larger tensor is not in a core's own cache
 AHEAD_BYTES = 2048  # the processor's own prefetcher stops at the end of each page

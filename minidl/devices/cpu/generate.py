@@ -13,19 +13,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from minidl.core import expr
-from minidl.core.expr import Expr
-from minidl.core.matmul import Matmul
-from minidl.core.op import Problem
+from minidl.codegen.contractions import matmul_nest
+from minidl.codegen.index import Counter, ravel, simplified
+from minidl.codegen.nest import Result, by_patches, nest_of
 from minidl.devices.cpu.builder import I64, Builder, Value
 from minidl.devices.cpu.emit import Memory, Point, dependence
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import stored_as
 from minidl.devices.cpu.reductions import Reduction, Table
 from minidl.devices.cpu.schedule import Loops, Task, loops_of, point_of, tasks_of
-from minidl.devices.loops.contractions import matmul_nest
-from minidl.devices.loops.index import Counter, ravel, simplified
-from minidl.devices.loops.nest import Result, by_patches, nest_of
+from minidl.ir import expr
+from minidl.ir.expr import Expr
+from minidl.ir.operation import Problem
+from minidl.ops.products import Matmul
 
 TABLE_BYTES = 2**15
 WORTH_OPTIMISING = 2**11  # vector operations: fewer take about a microsecond anyway, and compile five times as fast

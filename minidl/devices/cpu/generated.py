@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minidl.core.device import Buffer
-from minidl.core.forks import cached_property
-from minidl.core.op import Launch, Problem, in_order
-from minidl.devices.cpu import pool, threads
+from minidl.codegen.fused import Batch, Fused
+from minidl.codegen.limits import counts_in_32_bits
+from minidl.codegen.nest import ELEMENT_OPS, REDUCTIONS
+from minidl.core.device import Buffer, Launch, in_order
+from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.generate import plan
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.reductions import MERGED_COLUMNS, merge
-from minidl.devices.loops.fused import Batch, Fused
-from minidl.devices.loops.limits import counts_in_32_bits
-from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS
+from minidl.ir.operation import Problem
+from minidl.support.forks import cached_property
+from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
 _LINE = 64
@@ -42,8 +43,8 @@ class _Prepared:
             self.workspace_bytes += reduction.words * step
 
     @cached_property
-    def kernel(self) -> pool.Kernel:
-        return pool.load(self.plan.source, self.isa)
+    def kernel(self) -> kernel_cache.Kernel:
+        return kernel_cache.load(self.plan.source, self.isa)
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> list[Launch]:
         keep = (self, inputs, outputs, workspace)
@@ -51,14 +52,16 @@ class _Prepared:
         merges = []
         for slots, offsets in self.partials.items():
             width, partials = self.plan.loops.kept, [workspace.address + offset for offset in offsets]
-            kernel = pool.kernel(merge, self.isa, self.plan.reductions[slots], math.gcd(width, self.isa.lanes(4)))
+            kernel = kernel_cache.kernel(
+                merge, self.isa, self.plan.reductions[slots], math.gcd(width, self.isa.lanes(4))
+            )
             own = [width, self.plan.parts, self.counts, *partials, *(outputs[slot].address for slot in slots)]
-            merges.append(threads.launch(kernel, own, -(-width // MERGED_COLUMNS), keep))
+            merges.append(threads.launch(kernel, own, ceil_div(width, MERGED_COLUMNS), keep))
             arguments += partials
         return [threads.launch(self.kernel, arguments, len(self.plan.tasks), keep), *merges]
 
 
-_prepared = functools.lru_cache(maxsize=pool.KEPT_KERNELS)(_Prepared)
+_prepared = functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)(_Prepared)
 
 
 def parts_of(problem: Problem) -> Sequence[Problem]:

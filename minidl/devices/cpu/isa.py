@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from minidl.core.errors import DeviceError
+from minidl.support.errors import DeviceError
 
 _HOST = llvm.get_process_triple()
 _X86 = _HOST if _HOST.startswith("x86_64") else "x86_64-unknown-linux-gnu"

@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from minidl.core.device import Buffer
-from minidl.core.errors import DeviceMemoryError
+from minidl.support.errors import DeviceMemoryError
+from minidl.support.sizes import round_up
 
 KEPT_SIZES = range(2**16, 2**28)  # bytes: malloc reuses smaller blocks itself, and larger ones go back to the system
 SLACK = 2**26
@@ -32,7 +33,7 @@ class Recycler:
         if nbytes not in KEPT_SIZES:
             return self._new(nbytes)
         unit = 1 << (nbytes.bit_length() - 4)  # eight sizes to each doubling
-        size = -(-nbytes // unit) * unit
+        size = round_up(nbytes, unit)
         try:
             block = self._idle[size].pop()
         except IndexError:

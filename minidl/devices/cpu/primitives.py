@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from minidl.core.spec import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, DType
 from minidl.devices.cpu import maths
 from minidl.devices.cpu.builder import F32, I1, I8, I16, I32, I64, Type, Value
+from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, DType
 
 
 def held_as(dtype: DType) -> Type:

@@ -7,15 +7,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from minidl.core import expr
-from minidl.core.device import Buffer
+from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
-from minidl.core.matmul import Matmul
-from minidl.core.op import Launch, Problem, in_order
-from minidl.core.spec import FLOAT32, HALVES, Spec
 from minidl.devices.base import HostDevice
 from minidl.devices.cpu.generated import Generated
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, HALVES
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
+from minidl.ops.products import Matmul
 from minidl.tuning.solver import Candidate, Context, Solver
 
 SMALL_PRODUCT = 2**16  # multiplications for one matrix

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.devices.cpu import primitives
 from minidl.devices.cpu.builder import F64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import Isa
+from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 
 State = list[Value]
 MERGED_COLUMNS = 64  # by one task

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from minidl.devices.loops.index import At, Counter, Digit, Index
-from minidl.devices.loops.nest import Nest
+from minidl.codegen.index import At, Counter, Digit, Index
+from minidl.codegen.nest import Nest
+from minidl.support.sizes import ceil_div
 
 # None of these depends on the number of threads, and so neither does the order of any sum.
 MOST_TASKS = 128
@@ -67,7 +68,7 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
 
 
 def _pieces(extent: int, count: int, unit: int = 1) -> Sequence[tuple[int, int]]:
-    units = -(-extent // unit)
+    units = ceil_div(extent, unit)
     count = max(1, min(count, units))
     return list(itertools.pairwise(min(extent, units * n // count * unit) for n in range(count + 1)))
 
@@ -79,7 +80,7 @@ def tasks_of(loops: Loops, work: int, unit: int, widest: int | None) -> tuple[li
     """
     groups, rows, columns = loops.extents
     wanted = max(1, min(MOST_TASKS, groups * rows * columns * work // LEAST_WORK))
-    least_tiles = -(-columns // widest) if widest else 1
+    least_tiles = ceil_div(columns, widest) if widest else 1
     across_groups = _pieces(groups, wanted // least_tiles)
     wanted //= len(across_groups)
     terms = rows * (columns if loops.columns_reduced else 1)

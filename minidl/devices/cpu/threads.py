@@ -17,13 +17,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl.core.cores import usable_cores
-from minidl.core.errors import DeviceError
-from minidl.core.forks import Lock, in_forked_child
-from minidl.core.op import Launch
-from minidl.devices.cpu import pool
+from minidl.core.device import Launch
+from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.builder import I1, I32, I64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import ISAS, Isa
+from minidl.support.cores import usable_cores
+from minidl.support.errors import DeviceError
+from minidl.support.forks import Lock, in_forked_child
 
 MOST_THREADS = 1024
 SPINS = 1 << 15  # about a millisecond: longer than Python takes between two eager ops
@@ -48,7 +48,7 @@ def count() -> int:
     return int(text)
 
 
-def launch(kernel: pool.Kernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Launch:
+def launch(kernel: kernel_cache.Kernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Launch:
     """A call of `kernel(arguments, task, thread)` for every task. It keeps `keep`, the buffers, alive."""
     job = (ctypes.c_int64 * (2 + len(arguments)))(kernel.address, tasks, *arguments)
 
@@ -72,7 +72,7 @@ class _Team:
         word, address = ctypes.c_int64, ctypes.c_void_p
         self.state = state = (word * (_QUEUES + count() * _LINE))()
         self.address = ctypes.addressof(state)
-        leader, worker = (pool.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
+        leader, worker = (kernel_cache.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
         # Workers outlive the interpreter, so none of this is ever freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, leader, worker)))
         self.lead = ctypes.CFUNCTYPE(None, address, address)(leader.address)

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 from minidl.core.device import Device
-from minidl.core.errors import UnavailableError, UnusedGpuError
 from minidl.devices.cuda import libraries
+from minidl.support.errors import UnavailableError, UnusedGpuError
 
 OLDEST_ARCHITECTURE = (7, 5)
 _PACKAGES = {"cupy": "CuPy", "cudnn": "cuDNN's frontend"}  # by their modules

@@ -7,8 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from minidl.core.device import OnHost, Step
-from minidl.core.op import Launch, in_order
+from minidl.core.device import Launch, OnHost, Step, in_order
 from minidl.devices.cuda.gpu import Gpu, checked
 from minidl.devices.hazards import dependencies
 

@@ -10,15 +10,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl.core.device import Buffer
-from minidl.core.errors import DeviceError, DeviceMemoryError
-from minidl.core.matmul import Matmul
-from minidl.core.op import Launch, Problem
-from minidl.core.spec import FLOAT32, FLOAT64, Spec
-from minidl.devices.cuda.generated import SMALL_PRODUCT, size_refusal
+from minidl.core.device import Buffer, Launch
 from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.cuda.libraries import broken, shared_library
+from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
+from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
+from minidl.ops.products import Matmul
+from minidl.support.errors import DeviceError, DeviceMemoryError
 from minidl.tuning.solver import Candidate, Context, Solver
 
 WORKSPACES = (2**25, 2**20, 2**14)  # from what NVIDIA advises for Hopper to the least; more lets it split a long sum

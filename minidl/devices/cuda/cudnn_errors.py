@@ -1,7 +1,7 @@
 """Telling "cuDNN has no plan for this" from "cuDNN is broken", which its frontend raises as the same types."""
 
-from minidl.core.errors import DeviceMemoryError
 from minidl.devices.cuda.libraries import broken
+from minidl.support.errors import DeviceMemoryError
 
 # The frontend quotes the status that cuDNN returned.
 _BROKEN = ("SUBLIBRARY", "libcudart")

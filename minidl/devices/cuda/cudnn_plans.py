@@ -10,17 +10,18 @@ from typing import Any
 
 import cudnn
 
-from minidl.core.device import Buffer
-from minidl.core.matmul import Matmul
-from minidl.core.op import Launch, Problem, in_order
-from minidl.core.spec import FLOAT32, FLOAT64, HALVES, DType, Spec
+from minidl.codegen.fused_convolution import ConvFused
+from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.cudnn_errors import decline_reason
-from minidl.devices.cuda.generated import size_refusal
 from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.cuda.libraries import blamed, broken
-from minidl.devices.cuda.mending import mending, mending_source
-from minidl.devices.fused_convolution import ConvFused
+from minidl.devices.gpu.generated import size_refusal
+from minidl.devices.gpu.mending import mending, mending_source
+from minidl.ir.dtypes import FLOAT32, FLOAT64, HALVES, DType
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
+from minidl.ops.products import Matmul
 from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them

@@ -8,21 +8,21 @@ import cupy
 import numpy as np
 from cuda.bindings import driver
 
-from minidl.core.device import Buffer, Step, strided
+from minidl.core.device import Buffer, Launch, Step, strided
 from minidl.core.device import device as find_device
-from minidl.core.errors import DeviceMemoryError
-from minidl.core.forks import Lock
-from minidl.core.op import Launch
-from minidl.core.settings import format_bytes
-from minidl.core.spec import UINT8, Array, Spec, as_dtype
 from minidl.devices.base import SolverDevice, regular_spec
 from minidl.devices.cuda import capture, nvrtc
 from minidl.devices.cuda.cublas import Cublas
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
-from minidl.devices.cuda.depthwise import Depthwise
-from minidl.devices.cuda.generated import Generated, SmallProducts
 from minidl.devices.cuda.gpu import Gpu, checked, driver_version
-from minidl.devices.cuda.thin import Thin
+from minidl.devices.gpu.depthwise import Depthwise
+from minidl.devices.gpu.generated import Generated, SmallProducts
+from minidl.devices.gpu.thin import Thin
+from minidl.ir.dtypes import UINT8, Array, as_dtype
+from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceMemoryError
+from minidl.support.forks import Lock
+from minidl.support.sizes import format_bytes
 
 _NOTHING = Buffer(None, 0, 0, 0)
 POOL_SLACK = 2**28  # bytes

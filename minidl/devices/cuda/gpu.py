@@ -8,9 +8,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from minidl.core.errors import DeviceError, DeviceMemoryError
-from minidl.core.op import Launch
+from minidl.core.device import Launch
 from minidl.devices.cuda import nvrtc
+from minidl.support.errors import DeviceError, DeviceMemoryError
 
 LOADED_MODULES = 4096  # more stay loaded only while a compiled function uses them
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from minidl.core.errors import LibraryError, MinidlError
+from minidl.support.errors import LibraryError, MinidlError
 
 # Kernels whose arguments take more than 4 KiB need CUDA 12.1. The first long-lived driver after that is 12.2's.
 OLDEST_CUDA, OLDEST_DRIVER = 12020, 535

@@ -8,10 +8,10 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from minidl.core.errors import DeviceError
-from minidl.core.files import cached_kernel
-from minidl.devices.cuda.generate import kernel_files
 from minidl.devices.cuda.libraries import broken, failure
+from minidl.devices.gpu.generate import kernel_files
+from minidl.support.errors import DeviceError
+from minidl.support.files import cached_kernel
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

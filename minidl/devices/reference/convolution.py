@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minidl.core.op import Op, Problem
-from minidl.core.spec import Array, widened
-from minidl.devices.fused_convolution import ConvFused
+from minidl.codegen.fused_convolution import ConvFused
 from minidl.devices.reference.solver import NumpySolver
 from minidl.devices.reference.taps import Tap, taps
+from minidl.ir.dtypes import Array, widened
+from minidl.ir.operation import Operation, Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context
 
 
-def _grouped(op: Op, inputs: Sequence[Array], output: Array) -> tuple[Array, Array, Array, list[Tap]]:
+def _grouped(op: Operation, inputs: Sequence[Array], output: Array) -> tuple[Array, Array, Array, list[Tap]]:
     """Views of the images as (group, sample, row, column, channel) and the filter as (group, output, row, column,
     channel), which is how they lie in memory, and the taps."""
     assert isinstance(op, Convolve)
@@ -35,7 +35,7 @@ class Im2col(NumpySolver):
         x, w, y = problem.op.shapes(*problem.inputs)
         yield Candidate("im2col", math.prod((*x[:2], *w[2:], *y[2:])) * widened(problem.inputs[0].dtype).itemsize)
 
-    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+    def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         x, w, y, cells = _grouped(op, inputs, outputs[0])
         windows = workspace.view(x.dtype).reshape(*y.shape[:4], *w.shape[2:])
         filters, results = w.reshape(*w.shape[:2], -1), y.reshape(len(y), -1, y.shape[-1])
@@ -66,7 +66,7 @@ class TapByTap(NumpySolver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         yield Candidate("tap_by_tap")
 
-    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+    def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         x, w, y, cells = _grouped(op, inputs, outputs[0])
         outputs[0][...] = 0
         for sample in range(x.shape[1]):
@@ -93,7 +93,7 @@ class WithEpilogue(NumpySolver):
         assert isinstance(problem.op, ConvFused)
         return self.plain.candidates(problem.op.plain(*problem.inputs), context)
 
-    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+    def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         assert isinstance(op, ConvFused)
         self.plain.run(ConvForward(op.geometry), inputs[:2], outputs, workspace)
         op.finish(outputs[0], *inputs[2:])

@@ -6,24 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import expr
 from minidl.core.elementwise import Elementwise
-from minidl.core.matmul import Matmul
-from minidl.core.op import Op, Problem
+from minidl.core.fill import Arange, Fill
+from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Transpose, Unslice
 from minidl.core.reductions import Moments, Reduce
-from minidl.core.shapes import Arange, Broadcast, Concatenate, Fill, Reshape, Slice, Transpose, Unslice
-from minidl.core.spec import FLOAT64, FLOATS, Array
 from minidl.devices.reference import indexing, pooling
 from minidl.devices.reference.solver import NumpySolver
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64, FLOATS, Array
+from minidl.ir.operation import Operation, Problem
 from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
+from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
 from minidl.ops.resampling import Resample
+from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context
 
 
 @functools.singledispatch
-def run(op: Op, *arrays: Array) -> None:
+def run(op: Operation, *arrays: Array) -> None:
     """Compute an op. The arrays are its inputs and then its outputs."""
     raise NotImplementedError
 
@@ -138,7 +140,7 @@ def philox(counter: Sequence[Any], key: int) -> list[Array]:
 
 @run.register
 def _uniform(op: Uniform, seed: Array, draw: Array, out: Array) -> None:
-    blocks = np.arange(-(-out.size // 4), dtype=np.uint64)
+    blocks = np.arange(ceil_div(out.size, 4), dtype=np.uint64)
     words = philox([blocks % 2**32, blocks >> 32, int(draw) % 2**32, int(draw) >> 32], int(seed))
     out[...] = (np.stack(words, axis=1).reshape(-1)[: out.size] >> 8).reshape(out.shape) * 2.0**-24
 
@@ -158,5 +160,5 @@ class NumpyFunctions(NumpySolver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         yield Candidate("numpy")
 
-    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
+    def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         run(op, *inputs, *outputs)

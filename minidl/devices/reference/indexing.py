@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from minidl.core.spec import Array
+from minidl.ir.dtypes import Array
 from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.resampling import Resample, band_of
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from minidl.core.spec import Array
 from minidl.devices.reference.taps import Tap, taps
+from minidl.ir.dtypes import Array
 from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward, Pool
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minidl.core.device import Buffer
-from minidl.core.op import Launch, Op, Problem
-from minidl.core.spec import HALVES, UINT8, Array, Spec, widened
+from minidl.core.device import Buffer, Launch
 from minidl.devices.base import as_array
+from minidl.ir.dtypes import HALVES, UINT8, Array, widened
+from minidl.ir.operation import Operation, Problem
+from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
 
@@ -16,7 +17,7 @@ class NumpySolver(Solver):
     engine = "numpy"
 
     @abstractmethod
-    def run(self, op: Op, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None: ...
+    def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None: ...
 
     def bind(
         self,

@@ -8,13 +8,13 @@ from minidl import ops
 from minidl.core import shapes
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.errors import ShapeError
-from minidl.core.matmul import Matmul
-from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.table import Operand, operator
 from minidl.ops.arranging import along
 from minidl.ops.attention import softmax_or_zeros
+from minidl.ops.products import Matmul
+from minidl.support.errors import ShapeError
 
 
 @operator("MatMul")

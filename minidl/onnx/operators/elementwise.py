@@ -9,9 +9,9 @@ import numpy as np
 from minidl import ops
 from minidl.core import shapes
 from minidl.core.elementwise import compute
-from minidl.core.expr import Expr, call, const, where
-from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from minidl.ir.expr import Expr, call, const, where
 from minidl.onnx.operators.table import Operand, enter, operator
 from minidl.onnx.reading import TYPES
 

@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from minidl import ops
-from minidl.core.arguments import axis_numbers, integer
 from minidl.core.elementwise import compute
-from minidl.core.errors import ShapeError
-from minidl.core.spec import FLOAT64, FLOATS, Array
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.onnx.operators.elementwise import rounded
 from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
@@ -22,6 +20,9 @@ from minidl.onnx.reading import UnsupportedError
 from minidl.ops.arranging import along
 from minidl.ops.dense import with_bias
 from minidl.ops.resampling import Entries, Linear, Nearest, Stencil, resample
+from minidl.support.arguments import axis_numbers, integer
+from minidl.support.errors import ShapeError
+from minidl.support.sizes import ceil_div
 
 MOST_ENTRIES = 2**24  # in the table of weights that resizes or averages one axis
 
@@ -87,7 +88,7 @@ def _windows(
     for size, k, s, d, before, after in axes:
         span = (integer("a kernel's size", k) - 1) * integer("a dilation", d) + 1
         if auto_pad.startswith("SAME"):
-            before, after = _shared(max((-(-size // s) - 1) * s + span - size, 0), auto_pad)
+            before, after = _shared(max((ceil_div(size, s) - 1) * s + span - size, 0), auto_pad)
         count = (size + before + after - span + (s - 1) * ceil_mode) // integer("a stride", s) + 1
         count -= bool(ceil_mode and (count - 1) * s >= size + before)
         if count < 1:

@@ -5,10 +5,10 @@ from typing import Any
 
 from minidl import ops
 from minidl.core import shapes
-from minidl.core.errors import ShapeError
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import among, operator, unrolled
 from minidl.ops.recurrent import CELLS, recur
+from minidl.support.errors import ShapeError
 
 # For each of minidl's gates, its place in ONNX's order.
 GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,)}

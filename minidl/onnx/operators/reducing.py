@@ -8,17 +8,17 @@ import numpy as np
 
 from minidl import ops
 from minidl.core import shapes
-from minidl.core.arguments import axis_number, axis_numbers
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.reductions import Moments
-from minidl.core.spec import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.onnx.operators.elementwise import divide
 from minidl.onnx.operators.table import among, operator
 from minidl.ops.activations import log_of_one_plus
 from minidl.ops.arranging import along
 from minidl.ops.resampling import Neighbours, resample
+from minidl.support.arguments import axis_number, axis_numbers
 
 Axes = tuple[int, ...]
 

@@ -9,14 +9,15 @@ import numpy as np
 
 from minidl import ops
 from minidl.core import shapes
-from minidl.core.arguments import axis_number, axis_numbers
 from minidl.core.conversion import operands
-from minidl.core.elementwise import broadcast
-from minidl.core.errors import ShapeError
-from minidl.core.spec import FLOAT32, FLOATS, INT64, Array, widened
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, Array, widened
+from minidl.ir.spec import broadcast
 from minidl.onnx.operators.table import Operand, among, enter, operator, unrolled
 from minidl.ops.arranging import PADDING_MODES, along
+from minidl.support.arguments import axis_number, axis_numbers
+from minidl.support.errors import ShapeError
+from minidl.support.sizes import ceil_div
 
 Sizes = list[int]
 
@@ -89,7 +90,7 @@ def _split(x: Tensor, *, axis: int, split: Sizes | None = None, num_outputs: int
     size = x.shape[axis]
     if split and (sum(split) != size or len(split) != count):
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {count} parts of sizes {split}.")
-    return ops.split(x, list(itertools.accumulate((split or [-(-size // count)] * count)[:-1])), axis)
+    return ops.split(x, list(itertools.accumulate((split or [ceil_div(size, count)] * count)[:-1])), axis)
 
 
 @operator("Slice")

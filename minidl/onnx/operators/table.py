@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from minidl.core.errors import ShapeError
+from minidl.support.errors import ShapeError
 
 Operand = Annotated[Any, "a Tensor, or an array if it is known on the host"]
 Rule = TypeVar("Rule", bound=Callable[..., Any])

@@ -9,11 +9,12 @@ from typing import Self
 import numpy as np
 
 from minidl.core import random
-from minidl.core.errors import ArgumentError, MinidlError
-from minidl.core.spec import FLOAT32, INT64, UINT8, Array, DType, Shape
 from minidl.data.dataset import Column, Lazy, Samples
+from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array, DType
+from minidl.ir.spec import Shape
 from minidl.layers import Embedding, Layer
 from minidl.optim import AdamW, OneCycle, Optimizer
+from minidl.support.errors import ArgumentError, MinidlError
 from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
 

@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 
 from minidl.core.device import Device
-from minidl.core.spec import FLOAT32, FLOAT64, UINT8, Array, DType
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import Column, Samples
+from minidl.ir.dtypes import FLOAT32, FLOAT64, UINT8, Array, DType
 from minidl.layers import Layer
 from minidl.optim import SGD, OneCycle, Optimizer
 from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe

@@ -7,16 +7,17 @@ from typing import Self
 import numpy as np
 
 from minidl.core.device import Device
-from minidl.core.errors import ArgumentError
-from minidl.core.spec import UINT8, Array, Shape
 from minidl.core.tensor import Tensor
 from minidl.data import images, lazy
 from minidl.data.dataset import Column, Samples, resized
 from minidl.data.image_files import SMALL_SIDE
 from minidl.data.images import Decoding, Fit
 from minidl.data.lazy import Lazy
+from minidl.ir.dtypes import UINT8, Array
+from minidl.ir.spec import Shape
 from minidl.layers import Layer
 from minidl.optim import SGD, AdamW, OneCycle, Optimizer
+from minidl.support.errors import ArgumentError
 from minidl.training import augmentation, fine_tuning, image_defaults
 from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
 from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe

@@ -10,13 +10,14 @@ from typing import Any, Self
 import numpy as np
 
 from minidl import ops
-from minidl.core.errors import ArgumentError
-from minidl.core.spec import FLOAT32, UINT8, Shape
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import FEATURE_ROLES, Column, Samples
 from minidl.data.table.rows import UNKNOWN, Rows
+from minidl.ir.dtypes import FLOAT32, UINT8
+from minidl.ir.spec import Shape
 from minidl.layers import Layer
 from minidl.optim import Adam, AdamW, OneCycle, Optimizer
+from minidl.support.errors import ArgumentError
 from minidl.training.preparations.arrays import ADAM_LR, FEWEST_TO_VALIDATE
 from minidl.training.preparations.base import Floats, Preparation
 from minidl.training.recipe import Recipe, batch_size_for, epochs_for

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Self
 import msgspec
 import numpy as np
 
-from minidl.core.spec import Array, Shape
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import Samples, listed
+from minidl.ir.dtypes import Array
+from minidl.ir.spec import Shape
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # From a batch's outputs and labels to one number.
 

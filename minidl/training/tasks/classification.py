@@ -7,9 +7,9 @@ import numpy as np
 
 from minidl import ops
 from minidl.core.shapes import positions
-from minidl.core.spec import FLOAT32, FLOAT64, INT64, Array
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import Samples
+from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, Array
 from minidl.training.tasks.base import Task, rarity_weights, rounded
 
 SHOWN = 3  # A prediction in words names this many classes.

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minidl import ops
-from minidl.core.spec import FLOAT32, INT64, UINT8, Array
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import Samples, listed
+from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array
 from minidl.training.tasks.base import Task, mean_ratio, rarity_weights, rounded
 
 THRESHOLD = 0.5  # A sample is given each label that is likelier than this.

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minidl import ops
-from minidl.core.spec import FLOAT32, FLOAT64, Array, Shape
 from minidl.core.tensor import Tensor
 from minidl.data.dataset import Samples
+from minidl.ir.dtypes import FLOAT32, FLOAT64, Array
+from minidl.ir.spec import Shape
 from minidl.training.tasks.base import Task, rounded
 
 SKEWED = 1.0  # A quantity that is never negative is modelled by its logarithm above this skewness.

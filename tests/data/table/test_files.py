@@ -10,10 +10,10 @@ import xlsxwriter
 from pyarrow import parquet
 
 import minidl as md
-from minidl.core.errors import FileError
 from minidl.data import sources
 from minidl.data.dataset import Reading, features
 from minidl.data.table import files
+from minidl.support.errors import FileError
 from tests.data.files import write_pictures
 from tests.data.table import read
 

@@ -1,6 +1,6 @@
 import pytest
 
-from minidl.core.errors import FileError
+from minidl.support.errors import FileError
 from tests.data.table import read
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from minidl.core.errors import ArgumentError, FileError
+from minidl.support.errors import ArgumentError, FileError
 from tests.data.table import column, read
 
 pytestmark = pytest.mark.filterwarnings("error")

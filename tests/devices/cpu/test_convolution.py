@@ -14,14 +14,15 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import layers
+from minidl.codegen.fused_convolution import ConvFused
 from minidl.core.device import Buffer
-from minidl.core.op import Problem
-from minidl.core.spec import FLOAT32, FLOAT64, Spec
-from minidl.devices.cpu import pool, threads
+from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import ALGORITHMS, Convolutions
 from minidl.devices.cpu.isa import ISAS, runnable
-from minidl.devices.fused_convolution import ConvFused
+from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from tests.devices.cuda.candidates import chosen, context_of, geometries, in_float64, operands, problems
 from tests.support.arrays import assert_close, assert_within_rounding, normal
 from tests.support.sampling import for_all, sample
@@ -216,7 +217,7 @@ def test_a_transformed_filter_too_large_for_the_cache_is_stored_past_it_in_whole
         candidate = next(each for each in offered(solver, problem, "winograd") if "4x4" in each.algorithm)
         packing = solver.sources(problem, CONTEXT, candidate)[0]
         assert ("nontemporal" in packing) == (isa.vector_bytes == 64)
-        assert pool.machine_code(packing, isa)
+        assert kernel_cache.machine_code(packing, isa)
         if isa in runnable():
             assert_right(solver, problem, [candidate])
 
@@ -245,7 +246,7 @@ def test_sets_that_cannot_run_here_compile(isa):
             for candidate in solver.candidates(problem, CONTEXT):
                 if (key := (candidate.configuration[0], type(problem.op))) not in compiled:
                     compiled.add(key)
-                    assert all(pool.machine_code(s, isa) for s in solver.sources(problem, CONTEXT, candidate))
+                    assert all(kernel_cache.machine_code(s, isa) for s in solver.sources(problem, CONTEXT, candidate))
     assert {algorithm for algorithm, _ in compiled} == set(ALGORITHMS)
 
 

@@ -40,12 +40,12 @@ def test_a_bad_number_of_threads_is_refused(monkeypatch, text):
 
 def test_every_task_runs_once_and_workers_wake_to_take_part():
     script = """
-        from minidl.devices.cpu import isa, pool, threads
+        from minidl.devices.cpu import isa, kernel_cache, threads
         from minidl.devices.cpu.builder import I64, Builder
         b = Builder(isa.chosen())
         for slot, index in enumerate((b.task, b.thread)):
             b.emit(I64, f"atomicrmw add {b.pointer(slot, I64) + index}, i64 1 monotonic")
-        kernel, runs, by_thread = pool.load(b.source(), b.isa), np.zeros(2**18, np.int64), np.zeros(16, np.int64)
+        kernel, runs, by_thread = kernel_cache.load(b.source(), b.isa), np.zeros(2**18, "i8"), np.zeros(16, "i8")
         for tasks in [*range(1, 200)] * 10 + [2**18] * 20:
             runs[:tasks] = 0
             if tasks == len(runs):

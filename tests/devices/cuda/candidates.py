@@ -8,9 +8,10 @@ import pytest
 from hypothesis import strategies as st
 
 import minidl as md
-from minidl.core.op import Problem
 from minidl.core.settings import current_scope
-from minidl.core.spec import FLOAT64, Spec
+from minidl.ir.dtypes import FLOAT64
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.tuning.measure import Binding
 from minidl.tuning.solver import Context

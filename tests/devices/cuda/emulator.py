@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from minidl.devices.base import HostDevice
-from minidl.devices.cuda.generate import kernel_files
-from minidl.devices.cuda.generated import Generated
+from minidl.devices.gpu.generate import kernel_files
+from minidl.devices.gpu.generated import Generated
 
 COMPILER = shutil.which("g++")
 # A misaligned access, which the GPU refuses and the host would forgive, traps.

@@ -7,9 +7,10 @@ import pytest
 from hypothesis import strategies as st
 
 import minidl as md
-from minidl.core.matmul import Matmul
-from minidl.core.op import Problem
-from minidl.core.spec import FLOAT32, FLOAT64, Spec
+from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul
 from tests.devices.cuda.candidates import Drawn, assert_candidates_match, chosen, problems
 from tests.support.arrays import normal
 from tests.support.sampling import sample

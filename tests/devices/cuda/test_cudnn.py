@@ -5,10 +5,11 @@ import itertools
 import pytest
 
 import minidl as md
-from minidl.core.matmul import Matmul
-from minidl.core.op import Problem
-from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, Spec
-from minidl.devices.fused_convolution import ConvFused
+from minidl.codegen.fused_convolution import ConvFused
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench, Binding
 from tests.devices.cuda.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
 

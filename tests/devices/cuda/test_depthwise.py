@@ -4,8 +4,8 @@ import pytest
 from hypothesis import strategies as st
 
 import minidl as md
-from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from minidl.devices.cuda.depthwise import Depthwise
+from minidl.devices.gpu.depthwise import Depthwise
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.devices.cuda.candidates import (
     Drawn,
     assert_candidates_match,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.core.spec import FLOAT32, FLOAT64
-from minidl.devices.cuda.mending import mending
+from minidl.devices.gpu.mending import mending
+from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.tuning.measure import Binding
 from tests.devices.cuda.candidates import assert_compiles, context_of, in_float64, problems, run, solver_of
 from tests.devices.cuda.emulator import COMPILER, EmulatedGpu

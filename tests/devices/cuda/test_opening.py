@@ -9,11 +9,11 @@ import pytest
 import minidl as md
 from minidl.cli import main
 from minidl.core import device as devices
-from minidl.core import files
-from minidl.core.errors import DeviceMemoryError, LibraryError
 from minidl.devices import cuda
 from minidl.devices.cuda import libraries
 from minidl.devices.cuda.cudnn_errors import decline_reason
+from minidl.support import files
+from minidl.support.errors import DeviceMemoryError, LibraryError
 
 driver = pytest.importorskip("cuda.bindings.driver")
 pathfinder = pytest.importorskip("cuda.pathfinder")

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import strategies as st
 
 import minidl as md
-from minidl.core.spec import BFLOAT16, FLOAT16, FLOAT32, Spec
-from minidl.devices.cuda.generated import Generated
-from minidl.devices.cuda.thin import Thin
+from minidl.devices.gpu.generated import Generated
+from minidl.devices.gpu.thin import Thin
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from minidl.ir.spec import Spec
 from minidl.tuning.measure import Binding
 from tests.devices.cuda.candidates import (
     Drawn,

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from minidl.codegen.nest import ELEMENT_OPS, REDUCTIONS
 from minidl.core.elementwise import Elementwise
-from minidl.core.graph import Graph, Node, Value
-from minidl.core.spec import Shape
-from minidl.devices.loops.nest import ELEMENT_OPS, REDUCTIONS
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.spec import Shape
 
 LAST = 1 << 30  # the level of the Variables' writes
 

@@ -7,14 +7,14 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from minidl.codegen.fused import Batch, Fused, Member
+from minidl.codegen.nest import REDUCTIONS, flat_signature
 from minidl.compiler.passes.fusion.dataflow import LAST, Dataflow
 from minidl.compiler.passes.fusion.masks import separate_masks
 from minidl.compiler.passes.fusion.storage import choose_stored, packs_as_bits
 from minidl.compiler.passes.prune import prune, share
 from minidl.core.device import Device
-from minidl.core.graph import Graph, Node, Value
-from minidl.devices.loops.fused import Batch, Fused, Member
-from minidl.devices.loops.nest import REDUCTIONS, flat_signature
+from minidl.ir.graph import Graph, Node, Value
 
 MOST_ROOTS, MOST_REDUCTIONS, MOST_LOADS = 8, 4, 64  # of one kernel, which must fit a thread's registers
 BATCH_POINTERS = 2000  # a kernel's arguments must fit in 32 KiB

@@ -3,11 +3,11 @@
 import functools
 from dataclasses import replace
 
-from minidl.core import expr
 from minidl.core.elementwise import Elementwise
-from minidl.core.expr import Expr
-from minidl.core.graph import Graph, Node, Value
-from minidl.core.spec import BOOL
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL
+from minidl.ir.expr import Expr
+from minidl.ir.graph import Graph, Node, Value
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,14 +5,16 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+from minidl.codegen.elements import overlapping_windows
+from minidl.codegen.scalars import UNROLLED_TURNS
 from minidl.compiler.passes.fusion.dataflow import Dataflow, Slot
-from minidl.core import expr
 from minidl.core.elementwise import Elementwise
-from minidl.core.graph import Node, Value
-from minidl.core.shapes import Arange, Broadcast, Fill
-from minidl.core.spec import BOOL, FLOAT64, Spec
-from minidl.devices.loops.elements import overlapping_windows
-from minidl.devices.loops.scalars import UNROLLED_TURNS
+from minidl.core.fill import Arange, Fill
+from minidl.core.movement import Broadcast
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, FLOAT64
+from minidl.ir.graph import Node, Value
+from minidl.ir.spec import Spec
 from minidl.ops.pooling import Pool, PoolBackward
 from minidl.ops.random import Uniform
 

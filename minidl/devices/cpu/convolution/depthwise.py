@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from minidl.core.arguments import Pair
 from minidl.devices.cpu.builder import Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.kernel import Kernel
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block, padded, parts
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block, padded
 from minidl.devices.cpu.isa import Isa
+from minidl.support.arguments import Pair
+from minidl.support.sizes import ceil_div
 
 MOST_TAPS = 128  # every tap is unrolled
 MOST_STRIDE = 4
@@ -43,12 +44,12 @@ def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) 
     isa, lanes, size = machine.isa, machine.isa.lanes(conv.itemsize), conv.target.size
     # A tile of the data gradient holds every phase of the stride, so that all tiles are alike.
     tile = (padded(rows, conv.stride[0]), padded(columns, conv.stride[1])) if conv.by_data else (rows, columns)
-    name, strips = f"depthwise {tile[0]}x{tile[1]}", conv.batch * parts(size[0], tile[0])
+    name, strips = f"depthwise {tile[0]}x{tile[1]}", conv.batch * ceil_div(size[0], tile[0])
     count = min(strips, (2 if conv.by_filter else 8) * machine.threads) if may_split else 1
     channels = even_block(conv.groups, conv.groups * count // machine.threads, lanes)
     source, blocks = (
         partial(_depthwise, isa, conv, Blocking(tile, channels, count, may_split)),
-        parts(conv.groups, channels),
+        ceil_div(conv.groups, channels),
     )
     if not conv.by_filter:
         as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), addends=0, relu=False)
@@ -71,8 +72,8 @@ def _depthwise(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     """The weights, and the sums of their gradient, are [vector of channels][tap][lane]."""
     b, source, target, pitch = Kernel(isa, conv), conv.source, conv.target, conv.groups
     (tile, channels, count, may_split), zeros = blocking, b.zeros(blocking.channels)
-    strips = parts(target.size[0], tile[0])
-    split, block = b.digits(b.task, parts(conv.groups, channels))
+    strips = ceil_div(target.size[0], tile[0])
+    split, block = b.digits(b.task, ceil_div(conv.groups, channels))
     first, terms = block * channels, list(itertools.product(*map(_meetings, (conv, conv), (0, 1), tile)))
     terms.sort(key=lambda term: (term[0][2], term[1][2]))  # a cell of the window is used up before the next is loaded
     width, weights, result = b.minimum(conv.groups - first, channels), b.packed + first * conv.taps, b.filter
@@ -84,7 +85,7 @@ def _depthwise(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
     with (
         b.loop("strips", *splits.share(split, count, conv.batch * strips)) as strip,
-        b.loop("tiles", 0, parts(target.size[1], tile[1])) as across,
+        b.loop("tiles", 0, ceil_div(target.size[1], tile[1])) as across,
     ):
         sample, down = b.digits(strip.index, strips)
         steps = [n // s if conv.by_data else n * s for n, s in zip(tile, conv.stride, strict=True)]

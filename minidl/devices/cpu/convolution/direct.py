@@ -15,9 +15,10 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import I1, I32, I64, Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, parts
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 THIN_CHANNELS = 16
 MOST_FETCHED_LINES = 32  # each is an instruction, and a wide stride would ask for any number
@@ -43,15 +44,15 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     """A task's panels stay in the second-level cache while pixels stream by. A panel too deep for that takes passes."""
     width, depth = vectors * machine.isa.lanes(conv.itemsize), conv.source.channels
-    panels, tiles = parts(conv.target.channels, width), parts(conv.batch * math.prod(_grid(conv)), rows)
+    panels, tiles = ceil_div(conv.target.channels, width), ceil_div(conv.batch * math.prod(_grid(conv)), rows)
     cached = machine.cache_bytes * 3 // 8 // (width * conv.itemsize)  # rows of panels
     run = next((n for n in range(min(depth, LONGEST_RUN), LONGEST_RUN // 8, -1) if depth % n == 0), depth)
-    wanted = parts(4 * machine.threads, conv.groups)  # tasks
+    wanted = ceil_div(4 * machine.threads, conv.groups)  # tasks
     together = even_block(panels, min(cached // (conv.taps * depth), panels * tiles // wanted))
-    blocks = parts(wanted, parts(panels, together))
+    blocks = ceil_div(wanted, ceil_div(panels, together))
     runs = even_block(conv.taps * depth // run, cached // run)
     blocking = Blocking(Tile(rows, vectors), run, runs, together, even_block(tiles, min(tiles // blocks, MOST_TILES)))
-    tasks = conv.groups * parts(panels, together) * parts(tiles, blocking.tiles)
+    tasks = conv.groups * ceil_div(panels, together) * ceil_div(tiles, blocking.tiles)
     stage = Stage(partial(_convolve, machine.isa, conv, blocking), tasks)
     return Plan(
         f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}", (stage,), 0, *packing(machine.isa, conv, width)
@@ -60,7 +61,7 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
 
 def _grid(conv: Conv) -> tuple[int, ...]:
     """The size of the images that tiles are cut from: of one phase, for the data gradient."""
-    return tuple(map(parts, conv.x.size, conv.stride)) if conv.by_data else conv.y.size
+    return tuple(map(ceil_div, conv.x.size, conv.stride)) if conv.by_data else conv.y.size
 
 
 def _phases(conv: Conv, axis: int) -> list[list[tuple[int, int]]]:
@@ -104,7 +105,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     source, target, width = conv.source, conv.target, vectors * b.lanes
     pixels, panels, panel_size = (
         conv.batch * math.prod(grid),
-        parts(target.channels, width),
+        ceil_div(target.channels, width),
         conv.taps * source.channels * width,
     )
     source_step, target_step = ((1, 1), conv.stride) if conv.by_data else (conv.stride, (1, 1))
@@ -118,7 +119,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     fetched = range(0, step * (source.channels >= THIN_CHANNELS), b.line)[:MOST_FETCHED_LINES]
     several, skipping = any(adds for *_, adds, _ in passes), _mostly_padding(conv)
     block_size = blocking.tiles * rows
-    group, together, block = b.digits(b.task, parts(panels, blocking.panels), parts(pixels, block_size))
+    group, together, block = b.digits(b.task, ceil_div(panels, blocking.panels), ceil_div(pixels, block_size))
     first_panel, first_pixel = together * blocking.panels, block * block_size
 
     def number(pointer: Pointer) -> Value:

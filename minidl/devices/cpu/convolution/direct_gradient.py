@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block, parts
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 BAND_PIXELS = 128  # summed for all of a task's tiles in turn, while they are in cache
 
@@ -24,24 +25,26 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
 
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     width = vectors * machine.isa.lanes(conv.itemsize)
-    others = conv.groups * conv.taps * parts(conv.x.channels, width)
+    others = conv.groups * conv.taps * ceil_div(conv.x.channels, width)
     outputs = even_block(conv.y.channels, min(conv.y.channels * others // (4 * machine.threads), 256), rows)
     source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), outputs)
-    return Plan(f"direct {rows}x{width}", (Stage(source, others * parts(conv.y.channels, outputs)),))
+    return Plan(f"direct {rows}x{width}", (Stage(source, others * ceil_div(conv.y.channels, outputs)),))
 
 
 def _gradient(isa: Isa, conv: Conv, tile: Tile, outputs: int) -> str:
     b, x, y = Kernel(isa, conv), conv.x, conv.y
-    width, band = tile.vectors * b.lanes, parts(BAND_PIXELS, y.size[1])
+    width, band = tile.vectors * b.lanes, ceil_div(BAND_PIXELS, y.size[1])
     x_pitch, y_pitch = x.channels * conv.groups, y.channels * conv.groups
-    group, block, panel, r, s = b.digits(b.task, parts(y.channels, outputs), parts(x.channels, width), *conv.kernel)
+    group, block, panel, r, s = b.digits(
+        b.task, ceil_div(y.channels, outputs), ceil_div(x.channels, width), *conv.kernel
+    )
     (down, top, bottom), (across, left, right) = b.table(conv.meetings(0))(r), b.table(conv.meetings(1))(s)
     masks = [b.left(panel * width + n * b.lanes, x.channels, width) for n in range(tile.vectors)]
     with (
-        b.loop("bands", 0, conv.batch * parts(y.size[0], band)) as turn,
+        b.loop("bands", 0, conv.batch * ceil_div(y.size[0], band)) as turn,
         b.loop("tiles", block * outputs, b.minimum((block + 1) * outputs, y.channels), tile.rows) as first,
     ):
-        sample, strip = b.digits(turn.index, parts(y.size[0], band))
+        sample, strip = b.digits(turn.index, ceil_div(y.size[0], band))
         # Rows past the last output channel repeat it, and store the same sums again.
         channels = [group * y.channels + b.minimum(first.index + n, y.channels - 1) for n in range(tile.rows)]
         start = b.filter + ((r * conv.kernel[1] + s) * x.channels + panel * width)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import Value
 from minidl.devices.cpu.convolution import splits, windows
 from minidl.devices.cpu.convolution.kernel import Ahead, Kernel, Matrix, Tile, best_tiles
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, even_block, padded, parts
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, even_block, padded
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 PANEL_BYTES = 12 * 1024  # of a chunk's windows, which stay in the first-level cache
 MOST_PIXELS = 64  # in a chunk
@@ -60,8 +61,8 @@ def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> 
     tile = best_tiles(machine.isa, conv.itemsize, together * piece, None, min(outputs, 16))[0]
     width = tile.vectors * lanes
     pixels = even_block(conv.pixels(conv.y), min(PANEL_BYTES // (width * conv.itemsize), MOST_PIXELS), 4)
-    blocks = conv.groups * parts(conv.y.channels, outputs) * parts(spans, together) * parts(length, piece)
-    count = splits.count(machine, blocks, parts(conv.pixels(conv.y), pixels), 1)
+    blocks = conv.groups * ceil_div(conv.y.channels, outputs) * ceil_div(spans, together) * ceil_div(length, piece)
+    count = splits.count(machine, blocks, ceil_div(conv.pixels(conv.y), pixels), 1)
     blocking = Blocking(tile, outputs, together, piece, padded(together * piece, width), pixels, count)
     source = partial(_gradient, machine.isa, conv, blocking)
     return splits.plan(
@@ -73,7 +74,7 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     b, x, y, (spans, length) = Kernel(isa, conv), conv.x, conv.y, windows.spans(conv)
     tile, outputs, together, piece, columns, chunk_pixels, count = blocking
     x_pitch, y_pitch, pixels = x.channels * conv.groups, y.channels * conv.groups, conv.pixels(y)
-    sizes = conv.groups, parts(y.channels, outputs), parts(spans, together), parts(length, piece)
+    sizes = conv.groups, ceil_div(y.channels, outputs), ceil_div(spans, together), ceil_div(length, piece)
     split, group, *block = b.digits(b.task, *sizes)
     first_output, first_span, first_column = block[0] * outputs, block[1] * together, block[2] * piece
     block_spans = b.minimum(spans - first_span, together)
@@ -84,16 +85,16 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         (first_span, first_span + block_spans),
         (group * y.channels + first_output, group * x.channels + first_column),
     )
-    kept, tiles = block_spans * b.minimum(length - first_column, piece), parts(outputs, tile.rows)
+    kept, tiles = block_spans * b.minimum(length - first_column, piece), ceil_div(outputs, tile.rows)
     with b.loop("clear", 0, sum(room[:2]), b.lanes) as at:  # stale bytes might be slow denormals
         b.store(gradients + at.index, b.zero)
 
-    first_chunk, end_chunk = splits.share(split, count, parts(pixels, chunk_pixels))
+    first_chunk, end_chunk = splits.share(split, count, ceil_div(pixels, chunk_pixels))
     with b.loop("chunks", first_chunk, end_chunk) as chunk:
         first, end = chunk.index * chunk_pixels, (chunk.index + 1) * chunk_pixels
         dy, dense = b.written + (first * y_pitch + skips[0]), b.read + (first * x_pitch + skips[1])
         # Products read past a pixel's last channel, so what lies near the end of an operand is always copied.
-        copied = [end + parts(max(width, outputs), n or 1) > (pixels if n else 0) for n in _in_place(conv)]
+        copied = [end + ceil_div(max(width, outputs), n or 1) > (pixels if n else 0) for n in _in_place(conv)]
         with b.when(copied[0]), b.loop("pixels", 0, chunk_pixels) as slot:
             high = (pixels - first - slot.index) * y_pitch - skips[0]
             windows.move(b, gradients + slot.index * gradient_pitch, dy + slot.index * y_pitch, outputs, high * 0, high)
@@ -106,7 +107,7 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             number, every, wanted = panel * tiles + row, tiles * columns // width, []
             for start, step, channels in [(dy, y_pitch, outputs), (dense, x_pitch, piece)][: 1 + conv.pointwise]:
                 start += number * channels // every + chunk_pixels * step
-                wanted += [(start + n, step) for n in range(0, parts(channels, every), b.line)]
+                wanted += [(start + n, step) for n in range(0, ceil_div(channels, every), b.line)]
             if not conv.pointwise and x.channels >= b.line:
                 bounds = (end + (number + n) * chunk_pixels // every for n in (0, 1))
                 with windows.each_span(b, next(bounds), next(bounds), numbers, skips[1]) as span:

@@ -11,8 +11,9 @@ from functools import partial
 from minidl.devices.cpu.builder import Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.kernel import MOST_ROWS, Kernel, Matrix
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, even_block, parts
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, even_block
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 LONGEST_ROW = 2**14  # elements; the kernel holds a row of zeros
 
@@ -20,13 +21,13 @@ LONGEST_ROW = 2**14  # elements; the kernel holds a row of zeros
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     window = conv.taps * conv.x.channels
     if conv.by_filter and conv.groups == 1 and window <= MOST_ROWS and conv.x.size[1] * conv.x.channels <= LONGEST_ROW:
-        needed = parts(conv.y.channels, machine.isa.lanes(conv.itemsize))
+        needed = ceil_div(conv.y.channels, machine.isa.lanes(conv.itemsize))
         yield 1.5, (even_block(needed, min((machine.isa.registers - 2) // (window + 1), 4)),)
 
 
 def plan(machine: Machine, conv: Conv, vectors: int) -> Plan:
     width = vectors * machine.isa.lanes(conv.itemsize)
-    panels = parts(conv.y.channels, width)
+    panels = ceil_div(conv.y.channels, width)
     count = splits.count(machine, panels, conv.batch * conv.y.size[0], 1)
     source = partial(_gradient, machine.isa, conv, vectors, count)
     return splits.plan(machine, conv, f"windows {conv.taps * conv.x.channels}x{width}", source, panels, count, 0)
@@ -36,11 +37,11 @@ def _gradient(isa: Isa, conv: Conv, vectors: int, count: int) -> str:
     b, x, y = Kernel(isa, conv), conv.x, conv.y
     cells = list(itertools.product(range(conv.kernel[0]), conv.reaches(1), range(x.channels)))
     width, stride, zeros = vectors * b.lanes, conv.stride[1], b.zeros(x.size[1] * x.channels)
-    split, panel = b.digits(b.task, parts(y.channels, width))
+    split, panel = b.digits(b.task, ceil_div(y.channels, width))
     masks = [b.left(panel * width + n * b.lanes, y.channels, width) for n in range(vectors)]
     # The columns from `left` to `right` have windows that are clear of the padding at their sides.
-    left = min(parts(conv.before[1], stride), y.size[1])
-    right = max(min(parts(x.size[1] - conv.reaches(1)[-1], stride), y.size[1]), left)
+    left = min(ceil_div(conv.before[1], stride), y.size[1])
+    right = max(min(ceil_div(x.size[1] - conv.reaches(1)[-1], stride), y.size[1]), left)
     totals = [b.zero] * (len(cells) * vectors)
     with b.loop("rows", *splits.share(split, count, conv.batch * y.size[0]), 1, totals) as line:
         sample, row = b.digits(line.index, y.size[0])

@@ -4,8 +4,9 @@ from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Index, Kernel
-from minidl.devices.cpu.convolution.plan import Conv, Stage, padded, parts
+from minidl.devices.cpu.convolution.plan import Conv, Stage, padded
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 TASK_CHANNELS = 64  # source channels that one task packs
 
@@ -31,13 +32,13 @@ def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Valu
 def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, Stage]:
     """The bytes of a filter in panels `width` target channels wide, and the stage that packs it."""
     depth, columns = conv.source.channels, conv.groups * padded(conv.target.channels, width)
-    stage = Stage(partial(_pack, isa, conv, width), columns // width * parts(depth, TASK_CHANNELS))
+    stage = Stage(partial(_pack, isa, conv, width), columns // width * ceil_div(depth, TASK_CHANNELS))
     return columns * conv.taps * depth * conv.itemsize, stage
 
 
 def _pack(isa: Isa, conv: Conv, width: int) -> str:
-    b, depth, panels = Kernel(isa, conv), conv.source.channels, parts(conv.target.channels, width)
-    group, panel, block = b.digits(b.task, panels, parts(depth, TASK_CHANNELS))
+    b, depth, panels = Kernel(isa, conv), conv.source.channels, ceil_div(conv.target.channels, width)
+    group, panel, block = b.digits(b.task, panels, ceil_div(depth, TASK_CHANNELS))
     first = block * TASK_CHANNELS
     with (
         b.loop("taps", 0, conv.taps) as tap,

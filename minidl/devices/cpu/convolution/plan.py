@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minidl.core.arguments import Pair
-from minidl.core.op import Problem
+from minidl.codegen.fused_convolution import ConvFused
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.fused_convolution import ConvFused
+from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
+from minidl.support.arguments import Pair
+from minidl.support.sizes import ceil_div
 
 LINE = 64  # bytes in a cache line
 
@@ -83,7 +84,7 @@ class Conv(NamedTuple):
     def pitch(self, elements: int) -> int:
         """Rounded up to an odd number of cache lines, so that rows this far apart fall into different sets."""
         line = LINE // self.itemsize
-        return (parts(elements, line) | 1) * line
+        return (ceil_div(elements, line) | 1) * line
 
     def reaches(self, axis: int) -> list[int]:
         """Where each tap meets the input, from an output cell's index times the stride."""
@@ -92,7 +93,7 @@ class Conv(NamedTuple):
     def meetings(self, axis: int) -> list[tuple[int, int, int]]:
         """Each tap's reach, and the range of the output cells for which it is inside the input."""
         stride, size, outputs = self.stride[axis], self.x.size[axis], self.y.size[axis]
-        return [(n, max(parts(-n, stride), 0), min(parts(size - n, stride), outputs)) for n in self.reaches(axis)]
+        return [(n, max(ceil_div(-n, stride), 0), min(ceil_div(size - n, stride), outputs)) for n in self.reaches(axis)]
 
 
 class Machine(NamedTuple):
@@ -125,14 +126,10 @@ class Plan(NamedTuple):
     finite_only: bool = False  # a value that is not finite spreads to other windows, which the stages then report
 
 
-def parts(total: int, size: int) -> int:
-    return -(-total // size)
-
-
 def padded(total: int, multiple: int) -> int:
-    return parts(total, multiple) * multiple
+    return ceil_div(total, multiple) * multiple
 
 
 def even_block(total: int, most: int, multiple: int = 1) -> int:
     """The size that cuts `total` into the fewest blocks of about `most` or less, all much alike."""
-    return padded(parts(total, parts(total, padded(max(most, 1), multiple))), multiple)
+    return padded(ceil_div(total, ceil_div(total, padded(max(most, 1), multiple))), multiple)

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.device import Buffer
-from minidl.core.op import Launch, Problem
-from minidl.core.spec import FLOAT32, FLOAT64
-from minidl.devices.cpu import pool, threads
+from minidl.codegen.fused_convolution import ConvFused
+from minidl.core.device import Buffer, Launch
+from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution import (
     depthwise,
     direct,
@@ -22,7 +21,8 @@ from minidl.devices.cpu.convolution import (
     winograd,
 )
 from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage
-from minidl.devices.fused_convolution import ConvFused
+from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.ir.operation import Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
@@ -54,13 +54,13 @@ class _Spare(threading.local):
 spare = _Spare()
 
 
-@functools.lru_cache(maxsize=pool.KEPT_KERNELS)
+@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _plan(machine: Machine, conv: Conv, configuration: tuple[Any, ...]) -> Plan:
     plan: Plan = ALGORITHMS[configuration[0]].plan(machine, conv, *configuration[1:])
     return plan
 
 
-@functools.lru_cache(maxsize=pool.KEPT_KERNELS)
+@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _source(stage: Stage) -> str:
     return stage.source()
 
@@ -145,7 +145,7 @@ class Convolutions(Solver):
         """`again` gives the launch to run as well if the stages report a result that is not finite."""
         words, arguments = (ctypes.c_int64 * 2)(), [buffer.address for buffer in buffers]
         arguments.insert(4, ctypes.addressof(words))
-        kernels = [(pool.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
+        kernels = [(kernel_cache.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
         launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
 
         def launch() -> None:

@@ -8,8 +8,9 @@ from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded, parts
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 MERGED_WEIGHTS = 4096  # by one task
 
@@ -18,7 +19,7 @@ def count(machine: Machine, blocks: int, chunks: int, overhead: float) -> int:
     """The number of splits that ends soonest, if starting and merging a task costs as much as `overhead` chunks."""
 
     def duration(splits: int) -> float:
-        return parts(blocks * splits, machine.threads) * (parts(chunks, splits) + overhead)
+        return ceil_div(blocks * splits, machine.threads) * (ceil_div(chunks, splits) + overhead)
 
     return min(range(1, min(chunks, 4 * machine.threads) + 1), key=duration)
 
@@ -29,7 +30,7 @@ def plan(
     """The workspace is a gradient for each split, if there are several, then `scratch` elements for each thread."""
     stages = [Stage(source, blocks * splits)]
     if splits > 1:
-        stages.append(Stage(partial(_merge, machine.isa, conv, splits), parts(conv.weights, MERGED_WEIGHTS)))
+        stages.append(Stage(partial(_merge, machine.isa, conv, splits), ceil_div(conv.weights, MERGED_WEIGHTS)))
     return Plan(name, tuple(stages), (_pitch(conv) * splits * (splits > 1) + machine.threads * scratch) * conv.itemsize)
 
 

@@ -9,9 +9,10 @@ from functools import partial
 
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block, padded, parts
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block, padded
 from minidl.devices.cpu.convolution.windows import each_span, move, spans
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 LONGEST_WINDOW = 1024
 CHUNK_BYTES = 12 * 1024  # of windows, which stay in the first-level cache beside a panel of the filter
@@ -29,14 +30,14 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     chunk = padded(CHUNK_BYTES // (pitch * conv.itemsize) + 1, rows)
     band = even_block(height, max(height * conv.batch // (8 * machine.threads), 2 * conv.kernel[0]))
     source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), pitch, chunk, band)
-    stage, scratch = Stage(source, conv.batch * parts(height, band)), machine.threads * chunk * pitch * conv.itemsize
+    stage, scratch = Stage(source, conv.batch * ceil_div(height, band)), machine.threads * chunk * pitch * conv.itemsize
     as_matrix = conv._replace(kernel=(1, 1), x=Side(conv.x.size, window))
     return Plan(f"col2im {rows}x{width}", (stage,), scratch, *packing(machine.isa, as_matrix, width))
 
 
 def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, band_rows: int) -> str:
     b, x, y, (count, length) = Kernel(isa, conv), conv.x, conv.y, spans(conv)
-    sample, band = b.digits(b.task, parts(x.size[0], band_rows))
+    sample, band = b.digits(b.task, ceil_div(x.size[0], band_rows))
     top, bottom = band * band_rows, b.minimum((band + 1) * band_rows, x.size[0])
     start, end = ((sample * x.size[0] + row) * (x.size[1] * x.channels) for row in (top, bottom))
     with b.loop("clear", start, end, b.lanes) as at:
@@ -57,7 +58,7 @@ def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, b
             for n, value in enumerate(sums):
                 b.store(corner + (n // tile.vectors * pitch + n % tile.vectors * b.lanes), value)
         # A load waits for an earlier store that it overlaps, which is most of the time that a short span takes.
-        apart = parts(8, conv.stride[1] * x.channels) if length <= 8 else 1
+        apart = ceil_div(8, conv.stride[1] * x.channels) if length <= 8 else 1
         with (
             each_span(b, chunk.index, stop, (0, count), 0, apart) as span,
             b.when(b.inside(span.row - top, bottom - top)),

@@ -11,7 +11,8 @@ import numpy as np
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Index, Kernel
-from minidl.devices.cpu.convolution.plan import Conv, Side, parts
+from minidl.devices.cpu.convolution.plan import Conv, Side
+from minidl.support.sizes import ceil_div
 
 Rows = list[list[float]]
 Cells = Iterator[tuple[int, Value]]  # numbered row by row
@@ -23,7 +24,7 @@ class Transforms:
     def __init__(self, conv: Conv, side: int) -> None:
         points, taps = POINTS[side], conv.kernel[0]
         self.side, self.cells = side, side - taps + 1  # of a transformed tile, and of a tile of the target
-        self.grid = parts(conv.target.size[0], self.cells), parts(conv.target.size[1], self.cells)
+        self.grid = ceil_div(conv.target.size[0], self.cells), ceil_div(conv.target.size[1], self.cells)
         self.tiles = conv.batch * math.prod(self.grid)
         others = [[q for q in points if q != p] for p in points]
 
@@ -44,7 +45,7 @@ class Transforms:
         """One of some parts of the images under `count` tiles. It leads by a row of tiles, as they are not in order."""
         side, images = (b.conv.source, b.read) if windows else (b.conv.target, b.written)
         elements = b.conv.pixels(side) * side.channels
-        size = parts(count * elements, self.tiles * of)
+        size = ceil_div(count * elements, self.tiles * of)
         start = images + ((first + self.grid[1]) * elements // self.tiles + part * size)
         for at in range(0, min(size, 32 * b.line), b.line):
             b.prefetch(start + at)

@@ -17,9 +17,10 @@ from minidl.devices.cpu.builder import Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.kernel import Ahead, Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import copy_square
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, Stage, even_block, padded, parts
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, Stage, even_block, padded
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, gather, spread
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import ceil_div
 
 FEWEST_CHANNELS = 8
 CACHED_BYTES = 2**24  # a larger transformed filter has left the cache by the time it is read
@@ -37,10 +38,10 @@ class Blocking(NamedTuple):
 def speedup(machine: Machine, conv: Conv, side: int) -> float:
     """Over the direct algorithm, estimated from cycles spent on products, on transforms and on moving the filter."""
     lanes, sources, targets = machine.isa.lanes(conv.itemsize), conv.source.channels, conv.target.channels
-    product = sources * parts(targets, lanes) / 2
+    product = sources * ceil_div(targets, lanes) / 2
     tiles, tap_bytes = Transforms(conv, side).tiles, sources * targets * conv.itemsize
     packing = 0 if conv.addends else 0.25 * tap_bytes  # a fused convolution's filter is kept packed
-    transforms = 7 * tiles * (parts(sources, lanes) + parts(targets, lanes))
+    transforms = 7 * tiles * (ceil_div(sources, lanes) + ceil_div(targets, lanes))
     direct = conv.taps * (1.07 * conv.pixels(conv.target) * product + 0.1 * tap_bytes + packing)
     return direct / (side**2 * (max(1.1 * tiles * product, 0.18 * tap_bytes) + transforms + packing))
 
@@ -61,8 +62,8 @@ def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels
         tile = best_tiles(isa, conv.itemsize, conv.x.channels, None, 16)[0]
         sources = even_block(conv.x.channels, most_channels, tile.vectors * lanes)
         targets, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(transforms.tiles, most_tiles, 2)
-        blocks = parts(conv.x.channels, sources) * parts(conv.y.channels, targets)
-        count = splits.count(machine, blocks, parts(transforms.tiles, tiles), 1)
+        blocks = ceil_div(conv.x.channels, sources) * ceil_div(conv.y.channels, targets)
+        count = splits.count(machine, blocks, ceil_div(transforms.tiles, tiles), 1)
         blocking = Blocking(side, tile, tiles, sources, targets, count)
         scratch = side**2 * sum(_gradient_steps(conv, blocking))
         source = partial(_gradient, isa, conv, blocking)
@@ -70,17 +71,17 @@ def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels
             finite_only=True
         )
     tile = best_tiles(isa, conv.itemsize, conv.target.channels, None, 16)[0]
-    width, blocks = tile.vectors * lanes, parts(transforms.tiles, most_tiles)
+    width, blocks = tile.vectors * lanes, ceil_div(transforms.tiles, most_tiles)
     # With few blocks of tiles, threads share out the target channels too, and each transforms the same windows.
-    shares = min(parts(machine.threads, blocks), parts(conv.target.channels, width))
-    targets = padded(parts(conv.target.channels, shares), width)
-    shares = parts(conv.target.channels, targets)
-    tiles = parts(transforms.tiles, padded(blocks * shares, machine.threads) // shares)
+    shares = min(ceil_div(machine.threads, blocks), ceil_div(conv.target.channels, width))
+    targets = padded(ceil_div(conv.target.channels, shares), width)
+    shares = ceil_div(conv.target.channels, targets)
+    tiles = ceil_div(transforms.tiles, padded(blocks * shares, machine.threads) // shares)
     tiles = padded(tiles, tile.rows) if blocks > 8 * machine.threads else tiles
     blocking = Blocking(side, tile, tiles, padded(conv.source.channels, lanes), targets)
-    stage = Stage(partial(_convolve, isa, conv, blocking), shares * parts(transforms.tiles, tiles))
+    stage = Stage(partial(_convolve, isa, conv, blocking), shares * ceil_div(transforms.tiles, tiles))
     panels = shares * targets // width
-    packing = Stage(partial(_transform_filter, isa, conv, blocking), panels * parts(conv.source.channels, lanes))
+    packing = Stage(partial(_transform_filter, isa, conv, blocking), panels * ceil_div(conv.source.channels, lanes))
     scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking)
     packed = shares * side**2 * _filter_step(conv, blocking)
     sizes = scratch * conv.itemsize, packed * conv.itemsize
@@ -100,7 +101,7 @@ def _filter_step(conv: Conv, blocking: Blocking) -> int:
 def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     b, depth, step = Kernel(isa, conv), conv.source.channels, _filter_step(conv, blocking)
     width, square = blocking.tile.vectors * b.lanes, b.lanes**2
-    share, panel, block = b.digits(b.task, blocking.targets // width, parts(depth, b.lanes))
+    share, panel, block = b.digits(b.task, blocking.targets // width, ceil_div(depth, b.lanes))
     first, squares = block * b.lanes, b.stack(b.element, conv.taps * square)
     start = b.packed + (share * (blocking.side**2 * step) + (panel * depth + first) * width)
     nbytes = blocking.side**2 * depth * conv.target.channels * conv.itemsize
@@ -124,7 +125,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     side, tile, tiles, sources, targets, _ = blocking
     slot, pitch, step = _slot(conv, blocking), conv.pitch(max(sources, targets)), _filter_step(conv, blocking)
     width, scratch = tile.vectors * b.lanes, b.workspace + b.thread * ((side**2 + 1) * slot)
-    share, block = b.digits(b.task, parts(transforms.tiles, tiles))
+    share, block = b.digits(b.task, ceil_div(transforms.tiles, tiles))
 
     with b.loop("windows", 0, tiles) as at:
         transforms.spread_tile(b, True, block * tiles + at.index, 0, sources, scratch + (slot + at.index * pitch), slot)
@@ -134,11 +135,11 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
         def next_panel(panel: Value, row: Value) -> Ahead:
             """Each register tile fetches its part of that, of the next block's source and of this block's target."""
-            rows, panels = parts(tiles, tile.rows), targets // width
+            rows, panels = ceil_div(tiles, tile.rows), targets // width
             part = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
             for windows in (True, False):
                 transforms.prefetch(b, windows, (block + int(windows)) * tiles, tiles, *part)
-            lines = parts(width, b.line * rows) * b.line
+            lines = ceil_div(width, b.line * rows) * b.line
             start = weights + ((panel + 1) * (depth * width) + b.minimum(row * lines, max(width - lines, 0)) * depth)
             return [(start + n, min(lines, width)) for n in range(0, lines, b.line)]
 
@@ -176,12 +177,12 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     b, transforms, x, y = Kernel(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
     side, tile, tiles, inputs, outputs, count = blocking
     steps, x_pitch, y_pitch = _gradient_steps(conv, blocking), conv.pitch(inputs), conv.pitch(outputs)
-    split, *block = b.digits(b.task, parts(y.channels, outputs), parts(x.channels, inputs))
+    split, *block = b.digits(b.task, ceil_div(y.channels, outputs), ceil_div(x.channels, inputs))
     first_output, first_input = block[0] * outputs, block[1] * inputs
     result, windows = splits.buffers(b, split, count, side**2 * sum(steps))
     gradients, sums = windows + side**2 * steps[0], windows + side**2 * (steps[0] + steps[1])
 
-    first_chunk, end_chunk = splits.share(split, count, parts(transforms.tiles, tiles))
+    first_chunk, end_chunk = splits.share(split, count, ceil_div(transforms.tiles, tiles))
     with b.loop("chunks", first_chunk, end_chunk) as chunk:
         with b.loop("tiles", 0, tiles) as at:
             number = chunk.index * tiles + at.index
@@ -190,7 +191,7 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         with b.loop("cells", 0, side**2) as cell:
 
             def next_chunk(panel: Value, row: Value) -> Ahead:
-                rows, panels = parts(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
+                rows, panels = ceil_div(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
                 part = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
                 for source in (True, False):
                     transforms.prefetch(b, source, (chunk.index + 1) * tiles, tiles, *part)

@@ -1,0 +1,245 @@
+"""For each op that a nest can hold: one element of its output, in terms of elements of its inputs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from minidl.codegen.index import ZERO, At, Index, ravel, unravel
+from minidl.codegen.scalars import TRUE, below, both, clamped, divides, gather, loop, number, select, within
+from minidl.core.elementwise import Elementwise
+from minidl.core.fill import Arange, Fill
+from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored, Transpose, Unslice
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT32, INT32, widened
+from minidl.ir.expr import Expr
+from minidl.ir.operation import Operation
+from minidl.ir.spec import Shape, Spec
+from minidl.ops.indexing import MergeRuns, Take
+from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward, PoolBackward, Window
+from minidl.ops.random import Uniform
+from minidl.ops.resampling import Resample, band_of
+from minidl.support.sizes import ceil_div
+
+Elements = tuple[Expr, ...]
+
+
+class Read(Protocol):
+    def __call__(self, position: int, at: At, valid: Expr = TRUE) -> Expr:
+        """An input's element. Where `valid` is false, `at` may lie outside it and the result must be discarded."""
+
+
+@functools.singledispatch
+def element(op: Operation, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    """Each output's element at `at`, before it is rounded to the output's type."""
+    raise NotImplementedError
+
+
+def _broadcast_from(at: At, shape: Shape) -> At:
+    return tuple(index if size > 1 else ZERO for index, size in zip(at[len(at) - len(shape) :], shape, strict=True))
+
+
+def _row_major(at: At, shape: Shape) -> Index:
+    return ravel(at, Spec(shape, INT32, "row_major").strides)
+
+
+@element.register
+def _elementwise(op: Elementwise, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    operands = [node for node in expr.walk([op.formula]) if node.op == "arg"]
+    values = {x: read(x.value, _broadcast_from(at, inputs[x.value].shape)) for x in operands}
+    return (expr.substitute(op.formula, values),)
+
+
+@element.register
+def _fill(op: Fill, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (op.constant,)
+
+
+@element.register
+def _arange(op: Arange, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (number(at[0]),)
+
+
+@element.register
+def _uniform(op: Uniform, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (Expr("philox", (read(0, ()), read(1, ()), number(_row_major(at, op.shape))), FLOAT32),)
+
+
+@element.register
+def _broadcast(op: Broadcast, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (read(0, _broadcast_from(at, inputs[0].shape)),)
+
+
+@element.register
+def _reshape(op: Reshape, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    x = inputs[0]
+    if op.is_view(x):  # going by memory order gives the same element, in a form that simplifies
+        source = unravel(ravel(at, Spec(op.shape, x.dtype).strides), x.shape, x.order)
+    else:
+        source = unravel(_row_major(at, op.shape), x.shape, range(len(x.shape)))
+    return (read(0, tuple(source[axis] for axis in range(len(x.shape)))),)
+
+
+@element.register
+def _stored(op: Stored, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (read(0, at),)
+
+
+@element.register
+def _transpose(op: Transpose, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (read(0, tuple(at[op.axes.index(axis)] for axis in range(len(at)))),)
+
+
+@element.register
+def _slice(op: Slice, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (read(0, tuple(index * taken.step + taken.start for index, taken in zip(at, op.ranges, strict=True))),)
+
+
+def undo_stride(distance: Index, stride: int, count: int) -> tuple[Index, Expr]:
+    """The number below `count` that, times the stride, gives this distance; and whether there is one."""
+    return distance // stride, both(within(distance, (count - 1) * stride + 1), divides(stride, distance))
+
+
+@element.register
+def _unslice(op: Unslice, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    found = [
+        undo_stride((index - taken.start) * (1 if taken.step > 0 else -1), abs(taken.step), len(taken))
+        for index, taken in zip(at, op.ranges, strict=True)
+    ]
+    valid = functools.reduce(both, (inside for _, inside in found), TRUE)
+    value = read(0, tuple(index for index, _ in found), valid)
+    return (select(valid, value, expr.const(0, value.dtype)),)
+
+
+@element.register
+def _concatenate(op: Concatenate, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    def among(positions: range, start: int) -> Expr:
+        """By halves, so that a long list makes a shallow expression."""
+        index = at[op.axis] - start
+        if len(positions) == 1:
+            valid = within(index, inputs[positions[0]].shape[op.axis])
+            return read(positions[0], (*at[: op.axis], index, *at[op.axis + 1 :]), valid)
+        left, right = positions[: len(positions) // 2], positions[len(positions) // 2 :]
+        length = sum(inputs[position].shape[op.axis] for position in left)
+        return select(below(index, length), among(left, start), among(right, start + length))
+
+    return (among(range(len(inputs)), 0),)
+
+
+def _cell_of_window(window: Window, at: At, cell: Index, image: Shape) -> tuple[At, Expr]:
+    """Where in the image a cell of the window at `at` lies, and whether that is inside it."""
+    offsets = (cell // window.kernel[1], cell % window.kernel[1])
+    row, column = (at[2 + n] * window.stride[n] + offsets[n] - window.padding[n] for n in (0, 1))
+    return (*at[:2], row, column), both(within(row, image[2]), within(column, image[3]))
+
+
+def _divisor(op: AveragePool | AveragePoolBackward, at: At, image: Shape) -> Expr:
+    counts = []
+    for index, size, kernel, stride, pad in zip(at[2:], image[2:], *op.window[:3], strict=True):
+        start, margin = index * stride - pad, pad if op.count_include_pad else 0
+        before = select(below(start, -margin), number(start * -1 - margin), 0)
+        after = select(below(start, size + margin - kernel + 1), 0, number(start + (kernel - size - margin)))
+        counts.append(kernel - before - after)
+    return counts[0] * counts[1]
+
+
+@element.register
+def _max_pool(op: MaxPool, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    def step(turn: Index, best: Expr, winner: Expr) -> Elements:
+        cell = turn * -1 + (op.window.cells - 1)  # backwards, so that the first of equals is the last to claim it
+        source, valid = _cell_of_window(op.window, at, cell, inputs[0].shape)
+        value = read(0, source, valid)
+        return select(valid, expr.call("maximum", value, best), best), select(
+            both(valid, value >= best), number(cell), winner
+        )
+
+    return loop(op.window.cells, (expr.const(-math.inf, inputs[0].dtype), expr.const(0, INT32)), step)
+
+
+@element.register
+def _average_pool(op: AveragePool, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    def step(cell: Index, total: Expr) -> Elements:
+        source, valid = _cell_of_window(op.window, at, cell, inputs[0].shape)
+        return (total + select(valid, read(0, source, valid), 0),)
+
+    (total,) = loop(op.window.cells, (expr.const(0, inputs[0].dtype),), step)
+    return (total / _divisor(op, at, inputs[0].shape),)
+
+
+def overlapping_windows(window: Window) -> tuple[int, int]:
+    """How many windows, down and across, can hold one cell of the image."""
+    return ceil_div(window.kernel[0], window.stride[0]), ceil_div(window.kernel[1], window.stride[1])
+
+
+@element.register
+def _pool_backward(op: PoolBackward, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    window, (down, across) = op.window, overlapping_windows(op.window)
+
+    def step(turn: Index, total: Expr) -> Elements:
+        source, cell, valid = at[:2], ZERO, TRUE
+        for n, back in enumerate((turn // across, turn % across)):
+            padded = at[2 + n] + window.padding[n]
+            index, offset = padded // window.stride[n] - back, padded % window.stride[n] + back * window.stride[n]
+            valid = both(valid, both(within(index, inputs[0].shape[2 + n]), below(offset, window.kernel[n])))
+            source, cell = (*source, index), cell * window.kernel[n] + offset
+        gradient = read(0, source, valid)
+        if isinstance(op, AveragePoolBackward):
+            return (total + select(valid, gradient / _divisor(op, source, op.input_shape), 0),)
+        assert isinstance(op, MaxPoolBackward)
+        return (total + select(read(1, source, valid).equals(select(valid, number(cell), -1)), gradient, 0),)
+
+    return loop(down * across, (expr.const(0, widened(inputs[0].dtype)),), step)
+
+
+def _with(at: At, axis: int, index: Index) -> At:
+    return (*at[:axis], index, *at[axis + 1 :])
+
+
+@element.register
+def _resample(op: Resample, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    band = band_of(op.stencil)
+
+    def step(tap: Index, total: Expr) -> Elements:
+        source = band.first(at[op.axis]) + tap
+        valid = within(source, op.stencil.inputs)
+        value = read(0, _with(at, op.axis, source), valid)
+        if band.common_weight is not None:
+            return (total + select(valid, value * band.common_weight, 0),)
+        weight = read(1, (at[op.axis], tap))
+        return (total + select(weight.equals(0), 0, value * weight),)
+
+    return loop(band.taps, (expr.const(0, inputs[0].dtype),), step)
+
+
+def _read_at(read: Read, position: int, spec: Spec, at: At, axis: int, index: Expr) -> Expr:
+    """An input's element whose place along one axis is data."""
+    offset = number(ravel(_with(at, axis, ZERO), spec.strides)) + clamped(index, spec.shape[axis]) * spec.strides[axis]
+    return gather(read(position, (ZERO,) * len(at)), spec, offset)
+
+
+@element.register
+def _take(op: Take, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    return (_read_at(read, 0, inputs[0], at, op.axis, read(1, (at[op.axis],))),)
+
+
+@element.register
+def _merge_runs(op: MergeRuns, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    """A binary search finds how many of the merged elements before this one come from the left run."""
+    left, rank = number(at[1] // (2 * op.width) * (2 * op.width)), number(at[1] % (2 * op.width))
+    right = expr.call("minimum", left + op.width, inputs[0].shape[1])
+    end = expr.call("minimum", right + op.width, inputs[0].shape[1])
+
+    def position(place: Expr) -> Expr:
+        return _read_at(read, 1, inputs[1], at, 1, place)
+
+    def precedes(first: Expr, second: Expr) -> Expr:
+        a, b = (_read_at(read, 0, inputs[0], at, 1, position(place)) for place in (first, second))
+        a, b = (b, a) if op.descending else (a, b)
+        return (a < b) | (a.equals(a) & ~b.equals(b))
+
+    taken, most = expr.call("maximum", rank - (end - right), 0), expr.call("minimum", rank, right - left)
+    for bit in reversed(range(op.width.bit_length())):
+        more = taken + (1 << bit)
+        taken = select((more <= most) & ~precedes(right + rank - more, left + more - 1), more, taken)
+    a, b = left + taken, right + rank - taken
+    return (position(select((b < end) & ((a >= right) | precedes(b, a)), b, a)),)

@@ -1,0 +1,98 @@
+"""The ops that the compiler makes out of others."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minidl.ir.operation import Operation, Problem
+from minidl.ir.spec import Spec
+from minidl.support.forks import cached_property
+
+
+class Member(NamedTuple):
+    """A node of a subgraph. Values are numbered through the subgraph's inputs and then each member's outputs."""
+
+    op: Operation
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fused(Operation):
+    """A subgraph that runs as one loop. It is also this op's shape rule, and what its kernel is tested against.
+
+    Every output is either of the loop's shape, or a reduction of a value of that shape; all reduce the same axes.
+    """
+
+    family = "fused"
+    members: tuple[Member, ...]
+    outputs: tuple[int, ...]
+    packed: frozenset[int] = frozenset()  # the outputs that are masks stored as bits
+
+    @classmethod
+    def of(cls, problem: Problem) -> Fused:
+        if isinstance(problem.op, Fused):
+            return problem.op
+        count = len(problem.inputs)
+        outputs = tuple(range(count, count + len(problem.outputs)))
+        return cls((Member(problem.op, tuple(range(count))),), outputs)
+
+    @property
+    def name(self) -> str:
+        names = list(dict.fromkeys(m.op.name for m in self.members if m.op.name not in ("Fill", "Reshape", "copy")))
+        return "+".join(names[:6]) + ("+…" if names[6:] else "") or "copy"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.members, self.outputs))
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        specs = specs_within(self, inputs)
+        return tuple(specs[n]._replace(layout="bits") if n in self.packed else specs[n] for n in self.outputs)
+
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        specs, in_step, out_of_step = specs_within(self, inputs), {position}, set[int]()
+        first = len(inputs)
+        for member in self.members:
+            operands = [specs[n] for n in member.inputs]
+            results = range(first, first + len(member.op.infer(*operands)))
+            first = results.stop
+            for slot, number in enumerate(member.inputs):
+                same = member.op.is_view(*operands) or member.op.reads_in_step(slot, *operands)
+                if number in out_of_step or (number in in_step and not same):
+                    out_of_step.update(results)
+                elif number in in_step:
+                    in_step.update(results)
+        return out_of_step.isdisjoint(self.outputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def specs_within(op: Fused, inputs: tuple[Spec, ...]) -> list[Spec]:
+    """The spec of every value of the subgraph."""
+    specs = [spec._replace(layout="native") if spec.layout == "bits" else spec for spec in inputs]
+    for member in op.members:
+        specs += member.op.infer(*(specs[number] for number in member.inputs))
+    return specs
+
+
+@dataclass(frozen=True)
+class Batch(Operation):
+    """Independent problems that do the same to each element of tensors of different sizes, in one launch."""
+
+    family = "fused"
+    parts: tuple[Problem, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{len(self.parts)} × {self.parts[0].op.name}"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return tuple(spec for part in self.parts for spec in part.outputs)
+
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        part, slot = divmod(position, len(self.parts[0].inputs))
+        return self.parts[part].op.reads_in_step(slot, *self.parts[part].inputs)

@@ -1,0 +1,44 @@
+"""Whether a problem is small enough for kernels whose indices are int32."""
+
+import math
+
+from minidl.codegen.fused import Batch, Fused, specs_within
+from minidl.codegen.index import Digit, Index
+from minidl.codegen.nest import nest_of
+from minidl.ir.expr import walk
+from minidl.ir.operation import Problem
+
+MOST_ELEMENTS = 2**31 - 1
+
+
+def counts_in_32_bits(problem: Problem, terms_too: bool = False) -> bool:
+    """Whether every index fits, and with `terms_too` the number of terms in a reduction.
+
+    A value inside a fused op is never stored. It may have more elements than a tensor, if no one index runs over them.
+    """
+    if isinstance(problem.op, Batch):
+        return all(counts_in_32_bits(part, terms_too) for part in problem.op.parts)
+    if any(spec.size > MOST_ELEMENTS for spec in (*problem.inputs, *problem.outputs)):
+        return False
+    within = specs_within(problem.op, problem.inputs) if isinstance(problem.op, Fused) else []
+    if all(spec.size <= MOST_ELEMENTS for spec in within):
+        return True
+    if any(size > MOST_ELEMENTS for spec in within for size in spec.shape):
+        return False
+    nest = nest_of(problem)
+    if terms_too and math.prod(nest.shape[axis] for axis in nest.reduced or ()) > MOST_ELEMENTS:
+        return False
+    results = nest.body(tuple(Index.counting(f"i{axis}", size) for axis, size in enumerate(nest.shape)))
+    nodes = list(walk(result.value for result in results))
+    numbers_fit = all(_fits(node.value) for node in nodes if node.op == "index")
+    return numbers_fit and all(_digits_fit(node.value.offset) for node in nodes if node.op == "load")
+
+
+def _fits(index: Index) -> bool:
+    return max(-index.low, index.high) <= MOST_ELEMENTS and _digits_fit(index)
+
+
+def _digits_fit(index: Index) -> bool:
+    """A sum or a product that wraps around on the way still comes out right, but a quotient does not."""
+    digits = [atom for atom, _ in index.terms if isinstance(atom, Digit)]
+    return all(_fits(each.base) and max(each.divisor, each.modulus or 0) <= MOST_ELEMENTS for each in digits)

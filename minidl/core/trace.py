@@ -1,0 +1,85 @@
+"""The Trace, which records a graph from ordinary op calls."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from minidl.core.device import Device
+from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import Array
+from minidl.ir.graph import Graph, Value
+from minidl.support.errors import DeviceError, TraceError
+
+
+class Trace:
+    """Records op calls into a graph, without running them."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.device: Device | None = None
+        self.draws = 0  # random ops so far
+        self.random_state: tuple[Tensor, Tensor] | None = None  # the seed and the counter, given at each replay
+        self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # for inputs that come as NumPy arrays
+        self.examples: dict[Value, Any] = {}  # what the call that is being traced gave for each input
+        self.exclusions: list[tuple[Value, Callable[[Any], bool]]] = []  # tests for inputs that it does not serve
+        self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
+        self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
+        self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain
+        self._captured: dict[int, Value] = {}
+
+    def place(self, device: Device) -> None:
+        if self.device not in (None, device):
+            raise DeviceError(
+                f"a compiled function runs on one device, but this one uses both {self.device} and {device}. "
+                "Move its tensors and layers with to_device before the call."
+            )
+        self.device = device
+
+    def read(self, variable: Variable) -> Value:
+        """A Variable's value at this point of the trace."""
+        if variable not in self.graph.reads:
+            self.place(variable.device)
+            self.graph.reads[variable] = Value(variable._spec)
+        return self.graph.writes.get(variable) or self.graph.reads[variable]
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if tensor._value is not None:
+            if tensor._trace is not self:
+                raise escaped()
+            return tensor._value
+        if tensor._id not in self._captured:
+            self.place(tensor.device)
+            self._captured[tensor._id] = Value(tensor._spec)
+            self.graph.constants[self._captured[tensor._id]] = tensor
+        return self._captured[tensor._id]
+
+
+def escaped() -> TraceError:
+    return TraceError(
+        "this tensor was made inside a compiled function and has no value outside it. Return it from that function."
+    )
+
+
+tracing: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def refuse_read(tensor: Tensor) -> NoReturn:
+    """Raise the error for reading values that do not exist yet, naming the user's line."""
+    if (trace := tracing.get()) is None:
+        raise escaped()
+    trace.wanted.append(tensor)
+    package = str(Path(__file__).parents[1])
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)]
+    line = next(frame for frame in reversed(frames) if Path(np.__file__).parent not in Path(frame.filename).parents)
+    as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
+    raise TraceError(
+        f"{line.filename}, line {line.lineno} (`{line.line}`) reads the value of a {tensor._spec} tensor inside a "
+        "compiled function, where values do not exist yet. Return the tensor and read it outside, or use ops.where."
+        + as_index
+    )

@@ -1,0 +1,1 @@
+"""What all GPUs share: generated and handwritten kernels, and their schedules."""

@@ -1,0 +1,189 @@
+"""Depthwise convolutions, which cuDNN runs some twenty times slower than memory allows, by kernels/depthwise.cu."""
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from minidl.core.device import Buffer, Launch, in_order
+from minidl.devices.gpu.generated import Runner, size_refusal
+from minidl.devices.gpu.handwritten import specialised
+from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Shape
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.support.sizes import ceil_div
+from minidl.tuning.solver import Candidate, Context, Solver
+
+THREADS = 128
+MERGE_THREADS, MERGE_COLUMNS = 256, 8
+REGISTERS = 2**16  # in a multiprocessor
+SPARE_REGISTERS = 24  # of a thread's, for addresses and counters
+BUDGETS = ((8, 3), (8, 4), (4, 5))  # bytes in one load and blocks on a multiprocessor, the likely fastest first
+LONGEST_TILE = 8
+
+
+class Span(NamedTuple):
+    """One axis of a tile."""
+
+    cells: int
+    window: tuple[int, ...]  # the offsets of the other image's cells that those meet
+    tiles: int
+
+
+class Tiling(NamedTuple):
+    lanes: int
+    resident_blocks: int
+    rows: Span
+    columns: Span
+
+
+class Grid(NamedTuple):
+    blocks: int
+    workers: int
+    splits: int
+
+
+def _shapes(problem: Problem) -> tuple[Shape, Shape, Shape]:
+    """The shapes of the image that is cut into tiles, of the filter, and of the image that is read in windows."""
+    assert isinstance(problem.op, Convolve)
+    x, w, y = problem.op.shapes(*problem.inputs)
+    return (x, w, y) if isinstance(problem.op, ConvBackwardData) else (y, w, x)
+
+
+def _spans(problem: Problem, axis: int) -> Iterator[Span]:
+    assert isinstance(problem.op, Convolve)
+    (tiled, w, _), geometry = _shapes(problem), problem.op.geometry
+    stride, size = geometry.stride[axis], tiled[2 + axis]
+    reaches = [tap * geometry.dilation[axis] - geometry.padding[axis][0] for tap in range(w[2 + axis])]
+    by_data = isinstance(problem.op, ConvBackwardData)
+    step = stride if by_data else 1
+    for cells in range(step, LONGEST_TILE + 1, step):
+        pairs = itertools.product(range(cells), reaches)
+        if by_data:
+            window = {(cell - reach) // stride for cell, reach in pairs if (cell - reach) % stride == 0}
+        else:
+            window = {cell * stride + reach for cell, reach in pairs}
+        yield Span(cells, tuple(sorted(window)), ceil_div(size, cells))
+
+
+def _best_tiling(problem: Problem, load_bytes: int, resident_blocks: int) -> Tiling | None:
+    """Of the tiles that fit in registers, the one that covers an image with the fewest loads and stores."""
+    (channels, _, height, width), itemsize = _shapes(problem)[1], problem.inputs[0].dtype.itemsize
+    registers = REGISTERS // (THREADS * resident_blocks) - SPARE_REGISTERS
+    lanes = math.gcd(channels, load_bytes // itemsize)
+    while lanes > 1 and 2 * lanes * height * width > registers:
+        lanes //= 2
+    words = -(-lanes * itemsize // 4)
+
+    def fits(rows: Span, columns: Span) -> bool:
+        window, tile = len(rows.window) * len(columns.window) * words, rows.cells * columns.cells
+        # The window's registers come free as a tile's sums fill up, so only about half of those are extra.
+        extra = tile * words if isinstance(problem.op, ConvBackwardFilter) else tile * lanes // 2
+        return lanes * height * width + window + extra <= registers
+
+    def accesses(spans: tuple[Span, Span]) -> int:
+        rows, columns = spans
+        return rows.tiles * columns.tiles * (len(rows.window) * len(columns.window) + rows.cells * columns.cells)
+
+    fitting = [spans for spans in itertools.product(_spans(problem, 0), _spans(problem, 1)) if fits(*spans)]
+    return Tiling(lanes, resident_blocks, *min(fitting, key=accesses)) if fitting else None
+
+
+@functools.lru_cache(maxsize=512)
+def _tilings(problem: Problem) -> tuple[Tiling, ...]:
+    """Empty if the kernel or the stride is too large for the registers."""
+    return tuple(tiling for budget in BUDGETS if (tiling := _best_tiling(problem, *budget)))
+
+
+def _source(problem: Problem, tiling: Tiling) -> str:
+    assert isinstance(problem.op, Convolve)
+    (tiled, w, windowed), geometry = _shapes(problem), problem.op.geometry
+    pairs = {
+        "TILED": tiled[2:],
+        "WINDOWED": windowed[2:],
+        "KERNEL": w[2:],
+        "STRIDE": geometry.stride,
+        "DILATION": geometry.dilation,
+        "BEFORE": tuple(before for before, _ in geometry.padding),
+        "TILE": (tiling.rows.cells, tiling.columns.cells),
+        "WINDOW": (len(tiling.rows.window), len(tiling.columns.window)),
+    }
+    constants: dict[str, int | tuple[int, ...]] = {
+        **{f"{name}_{axis}": n for name, pair in pairs.items() for axis, n in zip("HW", pair, strict=True)},
+        "WINDOW_ROWS": tiling.rows.window,
+        "WINDOW_COLUMNS": tiling.columns.window,
+        "CHANNELS": w[0],
+        "LANES": tiling.lanes,
+        "BY_DATA": isinstance(problem.op, ConvBackwardData),
+        "BY_FILTER": isinstance(problem.op, ConvBackwardFilter),
+        "THREADS": THREADS,
+        "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "MERGE_THREADS": MERGE_THREADS,
+        "MERGE_COLUMNS": MERGE_COLUMNS,
+        "QUICK": False,
+    }
+    return specialised("depthwise.cu", problem.inputs[0].dtype, constants)
+
+
+class Depthwise(Solver):
+    """The filter's gradient always takes workspace; where none is allowed it is left to the other solvers."""
+
+    engine = "cuda"
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+
+    def suits(self, problem: Problem, context: Context) -> bool:
+        assert isinstance(problem.op, Convolve)
+        x, w, _ = problem.op.shapes(*problem.inputs)
+        return (
+            type(problem.op) in self.ops
+            and 1 < problem.op.geometry.groups == x[1] == w[0]
+            and all(spec.size and spec.layout == "native" and spec.dtype != FLOAT64 for spec in problem.inputs)
+            and bool(_tilings(problem))
+        )
+
+    def refusal(self, problem: Problem, context: Context) -> str | None:
+        return size_refusal(problem)
+
+    def _grid(self, problem: Problem, tiling: Tiling) -> Grid:
+        """No more blocks than run at once, so that each thread loads its filter, or writes its sums, only once."""
+        batch, channels, _, _ = _shapes(problem)[0]
+        team, tiles = channels // tiling.lanes, batch * tiling.rows.tiles * tiling.columns.tiles
+        workers = min(max(self.runner.multiprocessors * tiling.resident_blocks * THREADS // team, 1), max(tiles, 1))
+        blocks = -(-workers * team // THREADS)
+        return Grid(blocks, workers, min(blocks, workers))
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        split_bytes = problem.outputs[0].size * FLOAT32.itemsize if isinstance(problem.op, ConvBackwardFilter) else 0
+        for tiling in _tilings(problem):
+            lanes, resident_blocks, rows, columns = tiling
+            name = f"depthwise {rows.cells}x{columns.cells}x{lanes}, {resident_blocks} blocks"
+            yield Candidate(name, self._grid(problem, tiling).splits * split_bytes, tiling)
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        assert isinstance(candidate.configuration, Tiling)
+        return [_source(problem, candidate.configuration)]
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        assert isinstance(candidate.configuration, Tiling)
+        source, grid = _source(problem, candidate.configuration), self._grid(problem, candidate.configuration)
+        pointers = [buffer.address for buffer in (*inputs, *outputs, workspace)]
+        job = struct.pack("4Q3i0Q", *pointers, problem.inputs[0].shape[0], grid.workers, grid.splits)
+        first = self.runner.launcher(source, "depthwise", (grid.blocks, 1), THREADS, job)
+        if not isinstance(problem.op, ConvBackwardFilter):
+            return first
+        blocks = ceil_div(problem.outputs[0].size, MERGE_COLUMNS)
+        return in_order([first, self.runner.launcher(source, "merge", (blocks, 1), MERGE_THREADS, job)])

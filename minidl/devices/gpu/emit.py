@@ -1,0 +1,178 @@
+"""Expressions as CUDA statements. A value that differs between lanes is an array; any other is computed once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from minidl.codegen.index import Atom, Counter, Index
+from minidl.ir import expr
+from minidl.ir.dtypes import BFLOAT16, BOOL, FLOATS, DType
+from minidl.ir.expr import Expr
+
+LANE = "l"
+
+
+def c_type(dtype: DType) -> str:
+    return "bool" if dtype == BOOL else "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def _atom(atom: Atom) -> str:
+    if isinstance(atom, Counter):
+        return atom.name
+    base = f"u32({c_index(atom.base)})" if atom.base.low >= 0 else f"({c_index(atom.base)})"  # unsigned is quicker
+    return (
+        f"int({base}{f' / {atom.divisor}' if atom.divisor > 1 else ''}{f' % {atom.modulus}' if atom.modulus else ''})"
+    )
+
+
+def c_index(index: Index) -> str:
+    terms = [_atom(atom) + ("" if factor == 1 else f" * {factor}") for atom, factor in index.terms]
+    return " + ".join([*terms, str(index.constant)] if index.constant or not terms else terms)
+
+
+def _literal(constant: Expr) -> str:
+    value, name = expr.constant_value(constant), c_type(constant.dtype)
+    if constant.dtype not in FLOATS:
+        return f"{name}({int(value)})" if abs(value) < 2**31 else f"{name}({int(value) % 2**64}ull)"
+    if math.isfinite(value):
+        return f"{name}({value!r})"
+    bits = "0x7fc00000u" if math.isnan(value) else "0x7f800000u" if value > 0 else "0xff800000u"
+    return f"{name}(reinterpret<f32>({bits}))"
+
+
+def first_lane(offset: Index, lanes: int) -> Index | None:
+    """The offset of lane 0, if the lanes are neighbours in memory and start on a multiple of their number."""
+    base = offset - Index.counting(LANE, lanes)
+    aligned = all(factor % lanes == 0 for factor in (base.constant, *(factor for _, factor in base.terms)))
+    return base if aligned and LANE not in base.counters else None
+
+
+class Dependence:
+    """Which counters each expression changes with."""
+
+    def __init__(self, roots: Iterable[Expr]) -> None:
+        self.nodes = list(expr.walk(roots))
+        self.of: dict[Expr, frozenset[str]] = {}
+        for node in self.nodes:
+            counters = frozenset[str]().union(*(self.of[operand] for operand in node.args))
+            if node.op == "index":
+                counters = node.value.counters
+            elif node.op == "load":
+                counters |= node.value.offset.counters
+            elif node.op == "carry":
+                counters = frozenset({node.value[0], LANE})
+            elif node.op == "loop":
+                counters = counters - {node.value.name} | {LANE}
+            self.of[node] = counters
+
+
+class Block:
+    """The statements of one C scope. Values named in an enclosing scope are not computed again."""
+
+    def __init__(self, dependence: Dependence, lanes: int, outer: Block | None = None) -> None:
+        self.dependence, self.lanes = dependence, lanes
+        self.lines: list[str] = []
+        self.names: dict[Expr, str] = dict(outer.names) if outer else {}
+        self._numbers: itertools.count[int] = outer._numbers if outer else itertools.count()
+
+    def inner(self) -> Block:
+        return Block(self.dependence, self.lanes, self)
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def varies(self, node: Expr) -> bool:
+        return LANE in self.dependence.of[node]
+
+    def pack_of(self, load: Expr) -> tuple[int, Index] | None:
+        """How many elements one access can fetch for all lanes and where, unless each lane must fetch its own."""
+        if not self.varies(load):
+            return 1, load.value.offset
+        base = first_lane(load.value.offset, self.lanes)
+        return None if base is None or any(map(self.varies, load.args)) else (self.lanes, base)
+
+    def fetch(self, load: Expr, pack: str) -> str:
+        """Load into a declared Pack, and return the lane's element of it."""
+        count, base = self.pack_of(load) or (0, load.value.offset)
+        source = f"in{load.value.slot} + ({c_index(base)})"
+        self.lines.append(
+            f"{pack}.load_if({self.value(load.args[0])}, {source});" if load.args else f"{pack}.load({source});"
+        )
+        return f"{pack}[{LANE if count > 1 else 0}]"
+
+    def value(self, root: Expr) -> str:
+        """C for the expression's value in the current lane, after any statements that it needs."""
+        pending = [root]
+        while pending:
+            node = pending[-1]
+            missing = [] if node.op == "loop" else [operand for operand in node.args if operand not in self.names]
+            if missing and node not in self.names:
+                pending += reversed(missing)
+            elif pending.pop() not in self.names:
+                self.names[node] = self._define(node)
+        return self.names[root]
+
+    def array(self, node: Expr) -> str:
+        """The name of a new array with the value of every lane."""
+        text, name = self.value(node), self.fresh("v")
+        self.lines.append(f"{c_type(node.dtype)} {name}[LANES]; EACH({LANE}, LANES) {name}[{LANE}] = {text};")
+        return name
+
+    def _define(self, node: Expr) -> str:
+        if node.op == "const":
+            return _literal(node)
+        if node.op == "loop":
+            return self._loop(node)
+        if node.op == "result":
+            return f"{self.names[node.args[0]]}_{node.value}[{LANE}]"
+        if node.op == "load" and (found := self.pack_of(node)):
+            pack = self.fresh("p")
+            self.lines.append(f"Pack<{c_type(node.value.dtype)}, {found[0]}> {pack};")
+            return self.fetch(node, pack)
+        text, name, ctype = self._formula(node), self.fresh("v"), c_type(node.dtype)
+        if not self.varies(node):
+            self.lines.append(f"const {ctype} {name} = {text};")
+            return name
+        self.lines.append(f"{ctype} {name}[LANES]; EACH({LANE}, LANES) {name}[{LANE}] = {text};")
+        return f"{name}[{LANE}]"
+
+    def _formula(self, node: Expr) -> str:
+        operands = [self.names[operand] for operand in node.args]
+        if node.op == "index":
+            return c_index(node.value)
+        if node.op == "load":
+            return f"load_one({', '.join([f'in{node.value.slot} + ({c_index(node.value.offset)})', *operands])})"
+        if node.op == "gather":
+            return f"load_one(in{node.value.slot} + {operands[0]})"
+        if node.op == "cast":
+            return (
+                f"op::rounded<{c_type(node.value)}>({operands[0]})"
+                if expr.rounds(node)
+                else f"{c_type(node.dtype)}({operands[0]})"
+            )
+        return f"op::{node.op}({', '.join(operands)})"
+
+    def _loop(self, loop: Expr) -> str:
+        (counter, turns), name, count = loop.value, self.fresh("c"), len(loop.args) // 2
+        for node in expr.walk(loop.args):
+            if counter not in self.dependence.of[node]:
+                self.value(node)
+        body = self.inner()
+        for position, first in enumerate(loop.args[:count]):
+            carried = f"{name}_{position}"
+            self.lines.append(
+                f"{c_type(first.dtype)} {carried}[LANES]; EACH({LANE}, LANES) {carried}[{LANE}] = {self.names[first]};"
+            )
+            body.names[Expr("carry", (), first.dtype, (counter, position))] = f"{carried}[{LANE}]"
+        following = [body.array(value) for value in loop.args[count:]]
+        body.lines += [
+            f"EACH({LANE}, LANES) {name}_{n}[{LANE}] = {array}[{LANE}];" for n, array in enumerate(following)
+        ]
+        self.lines += [
+            f"for (int {counter} = 0; {counter} < {turns}; ++{counter}) {{",
+            *(f"  {line}" for line in body.lines),
+            "}",
+        ]
+        return name

@@ -1,0 +1,240 @@
+"""Scalar expressions, and the one table of primitives from which NumPy calls, kernels and gradients all come."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, promoted, widened
+from minidl.support.errors import DTypeError
+
+
+class Expr:
+    """One node of an expression. Equal expressions are one object, so `==` is identity and sharing is automatic.
+
+    `op` is a primitive's name, or "arg" (`value` is the operand's position), "const" (`value` is its `repr`, which
+    tells -0.0 from 0.0 and equals itself for NaN) or "cast" (`value` is the dtype to round to).
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "op", "value")
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    value: Any
+
+    def __new__(cls, op: str, args: tuple[Expr, ...], dtype: DType, value: Hashable = None) -> Expr:
+        key = (op, args, dtype, value)
+        expr = _interned.get(key)
+        if expr is None:
+            expr = _interned[key] = super().__new__(cls)
+            expr.op, expr.args, expr.dtype, expr.value = key
+        return expr
+
+    def __repr__(self) -> str:
+        if self.op in ("arg", "const"):
+            return f"x{self.value}" if self.op == "arg" else str(self.value)
+        return f"{self.value if self.op == 'cast' else self.op}({', '.join(map(repr, self.args))})"
+
+    def cast(self, dtype: DType) -> Expr:
+        """A cast to a 16-bit float rounds, and the result is still held as float32."""
+        return self if dtype == self.dtype else Expr("cast", (self,), widened(dtype), dtype)
+
+    # fmt: off
+    def __add__(self, other: Term) -> Expr: return call("add", self, other)
+    def __radd__(self, other: Term) -> Expr: return call("add", other, self)
+    def __sub__(self, other: Term) -> Expr: return call("subtract", self, other)
+    def __rsub__(self, other: Term) -> Expr: return call("subtract", other, self)
+    def __mul__(self, other: Term) -> Expr: return call("multiply", self, other)
+    def __rmul__(self, other: Term) -> Expr: return call("multiply", other, self)
+    def __truediv__(self, other: Term) -> Expr: return call("divide", self, other)
+    def __rtruediv__(self, other: Term) -> Expr: return call("divide", other, self)
+    def __neg__(self) -> Expr: return call("negative", self)
+    def __lt__(self, other: Term) -> Expr: return call("less", self, other)
+    def __le__(self, other: Term) -> Expr: return call("less_equal", self, other)
+    def __gt__(self, other: Term) -> Expr: return call("less", other, self)
+    def __ge__(self, other: Term) -> Expr: return call("less_equal", other, self)
+    def equals(self, other: Term) -> Expr: return call("equal", self, other)
+    def __and__(self, other: Term) -> Expr: return call("logical_and", self, other)
+    def __or__(self, other: Term) -> Expr: return call("logical_or", self, other)
+    def __invert__(self) -> Expr: return call("logical_not", self)
+    # fmt: on
+
+
+Term = Expr | float
+_interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+
+
+def arg(position: int, dtype: DType) -> Expr:
+    return Expr("arg", (), widened(dtype), position)
+
+
+def const(value: float, dtype: DType) -> Expr:
+    with np.errstate(over="ignore"):
+        return Expr("const", (), widened(dtype), repr(widened(dtype).type(value).item()))
+
+
+def constant_value(expr: Expr) -> float:
+    return (
+        float(expr.value) if expr.dtype in FLOATS else expr.value == "True" if expr.dtype == BOOL else int(expr.value)
+    )
+
+
+def where(condition: Expr, then: Term, otherwise: Term) -> Expr:
+    branches = _unified((then, otherwise), floating=False)
+    return Expr("where", (condition.cast(BOOL), *branches), branches[0].dtype)
+
+
+def call(name: str, *terms: Term) -> Expr:
+    """Apply a primitive to operands brought to one type."""
+    kind = PRIMITIVES[name].kind
+    args = _unified(terms, floating=kind == "float")
+    if kind == "logic" and args[0].dtype != BOOL:
+        raise DTypeError(f"{name} needs bool operands, but got {args[0].dtype}. Compare first, or use astype('bool').")
+    if kind == "number" and args[0].dtype == BOOL:
+        raise DTypeError(f"{name} is not defined on bools. Convert first, with astype('int32').")
+    return Expr(name, args, BOOL if kind == "compare" else args[0].dtype)
+
+
+def is_finite(x: Expr) -> Expr:
+    return call("abs", x) < math.inf
+
+
+def unless_zero(gradient: Expr, product: Expr) -> Expr:
+    """Return a gradient's product with a slope, or 0 where the gradient is 0, even if the slope is infinite or NaN.
+
+    This keeps a value that was masked or not selected, and so has a gradient of 0, out of every other gradient.
+    """
+    return where(gradient.equals(0), 0, product)
+
+
+def _unified(terms: Sequence[Term], floating: bool) -> tuple[Expr, ...]:
+    dtypes = [term.dtype for term in terms if isinstance(term, Expr)]
+    if floating or not dtypes or any(isinstance(term, float) for term in terms):
+        dtypes.append(FLOAT32)
+    dtype = promoted(dtypes)
+    return tuple(term.cast(dtype) if isinstance(term, Expr) else const(term, dtype) for term in terms)
+
+
+class Primitive(NamedTuple):
+    """`gradient(g, y, *operands)` gives each operand's gradient from the result `y` and its gradient `g`.
+
+    `kind` says what it takes: "any" type, a "number" (no bools), a "float" (integers are converted), "logic" (bools),
+    or it is a "compare", which gives a bool. A device's kernels spell each primitive under the same name.
+    """
+
+    kind: str
+    numpy: Callable[..., Any]
+    gradient: Callable[..., tuple[Expr | None, ...]] | None = None
+
+
+def _share(g: Expr, wins: Expr, a: Expr, b: Expr) -> Expr:
+    return where(a.equals(b), g * 0.5, where(wins, g, 0))
+
+
+def _power_gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    by_base = where(b.equals(0), 0, g * b * call("power", a, b - 1))
+    return by_base, where(a.equals(0) & (b >= 0), 0, g * y * call("log", a))
+
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive("any", np.add, lambda g, y, a, b: (g, g)),
+    "subtract": Primitive("number", np.subtract, lambda g, y, a, b: (g, -g)),
+    "multiply": Primitive("any", np.multiply, lambda g, y, a, b: (g * b, g * a)),
+    "divide": Primitive("float", np.divide, lambda g, y, a, b: (g / b, -g * y / b)),
+    "floor_divide": Primitive("number", np.floor_divide),
+    "remainder": Primitive("number", np.remainder, lambda g, y, a, b: (g, -g * call("floor_divide", a, b))),
+    "power": Primitive("float", np.power, _power_gradient),
+    "maximum": Primitive("any", np.maximum, lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, b > a, a, b))),
+    "minimum": Primitive("any", np.minimum, lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, b < a, a, b))),
+    "negative": Primitive("number", np.negative, lambda g, y, a: (-g,)),
+    "abs": Primitive("number", np.abs, lambda g, y, a: (where(a > 0, g, where(a < 0, -g, 0)),)),
+    "relu": Primitive("number", lambda a, **out: np.maximum(a, 0, **out), lambda g, y, a: (where(a > 0, g, 0),)),
+    "floor": Primitive("float", np.floor),
+    "sqrt": Primitive("float", np.sqrt, lambda g, y, a: (g * 0.5 / y,)),
+    "exp": Primitive("float", np.exp, lambda g, y, a: (g * y,)),
+    "log": Primitive("float", np.log, lambda g, y, a: (g / a,)),
+    "sin": Primitive("float", np.sin, lambda g, y, a: (g * call("cos", a),)),
+    "cos": Primitive("float", np.cos, lambda g, y, a: (-g * call("sin", a),)),
+    "tanh": Primitive("float", np.tanh, lambda g, y, a: (g * (1 - y * y),)),
+    "sigmoid": Primitive(
+        "float", lambda a, **out: np.divide(1, 1 + np.exp(-a), **out), lambda g, y, a: (g * y * (1 - y),)
+    ),
+    "less": Primitive("compare", np.less),
+    "less_equal": Primitive("compare", np.less_equal),
+    "equal": Primitive("compare", np.equal),
+    "logical_and": Primitive("logic", np.logical_and),
+    "logical_or": Primitive("logic", np.logical_or),
+    "logical_not": Primitive("logic", np.logical_not),
+}
+
+
+# The gradient rules of these only pass on, negate or drop the gradient. All others multiply it by a slope.
+_BOUNDED_SLOPES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}
+
+
+def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
+    if node.op == "cast":
+        return [g.cast(node.args[0].dtype)]
+    if node.op == "where":
+        return [None, where(node.args[0], g, 0), where(node.args[0], 0, g)]
+    rule = PRIMITIVES[node.op].gradient
+    if rule is None:
+        return [const(0, g.dtype)] * len(node.args)
+    parts = rule(g, node, *node.args)
+    constants = [constant_value(operand) for operand in node.args if operand.op == "const"]
+    if node.op in _BOUNDED_SLOPES or (node.op == "multiply" and any(map(math.isfinite, constants))):
+        return parts
+    return [None if part is None else unless_zero(g, part) for part in parts]
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every node under `roots` once, operands first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            stack.extend((operand, False) for operand in reversed(expr.args))
+
+
+def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
+    done = dict(replacements)
+    for expr in walk([root]):
+        if expr not in done:
+            done[expr] = Expr(expr.op, tuple(done[operand] for operand in expr.args), expr.dtype, expr.value)
+    return done[root]
+
+
+@functools.lru_cache(maxsize=4096)
+def compact(root: Expr) -> tuple[Expr, tuple[int, ...]]:
+    """The expression with its operands renumbered from zero, and the positions that they had."""
+    used = sorted((expr for expr in walk([root]) if expr.op == "arg"), key=lambda expr: expr.value)
+    renumbered = substitute(root, {expr: arg(position, expr.dtype) for position, expr in enumerate(used)})
+    return renumbered, tuple(expr.value for expr in used)
+
+
+@functools.lru_cache(maxsize=4096)
+def gradients(root: Expr, count: int) -> dict[int, Expr]:
+    """The gradient for each of `count` operands that has one. The result's own gradient is operand number `count`."""
+    found = {root: arg(count, root.dtype)}
+    for expr in reversed(list(walk([root]))):
+        if expr not in found or expr.dtype not in FLOATS or not expr.args:
+            continue
+        for operand, part in zip(expr.args, _operand_gradients(expr, found[expr]), strict=True):
+            if part is not None and operand.dtype in FLOATS:
+                found[operand] = found[operand] + part if operand in found else part
+    return {expr.value: gradient for expr, gradient in found.items() if expr.op == "arg" and expr.dtype in FLOATS}
+
+
+def rounds(expr: Expr) -> bool:
+    """Whether this node is a rounding to a 16-bit float."""
+    return expr.op == "cast" and expr.value in HALVES

@@ -1,0 +1,81 @@
+"""Operation, and the values that pass between an operation and the solver that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from minidl.ir.spec import Spec
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What a node of a graph computes: attributes and a shape rule. It holds no buffer and knows no device.
+
+    Those that users' code applies to tensors derive from `core.op.Op`, which adds the gradient rule.
+    """
+
+    family: ClassVar[str]  # its name in an allow list
+    # Convolutions and matrix products: `apply` hands them native layouts, in the precision that the settings ask for.
+    contraction: ClassVar[bool] = False
+    direction: ClassVar[str | None] = None  # set on the ops that `prefer` and the workspace limit govern
+    collective: ClassVar[bool] = False  # whether it waits for other ranks
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        """The outputs' specs. All validation happens here."""
+        raise NotImplementedError
+
+    def is_view(self, *inputs: Spec) -> bool:
+        """Whether the output is the first input's bytes, so that nothing has to run."""
+        return False
+
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        """Whether an input is read only at the offset being written, so that the output can take its buffer."""
+        return False
+
+    def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
+        """Whether fusion must store an input, and not compute it inside this op's kernel."""
+        return False
+
+    def operations(self, *inputs: Spec) -> int:
+        """The multiplications and additions of a contraction. Other ops are bound by memory, and count none."""
+        return 0
+
+
+class Problem(NamedTuple):
+    """An op with the specs of its inputs: all that a solver needs, and nothing about the machine."""
+
+    op: Operation
+    inputs: tuple[Spec, ...]
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return self.op.infer(*self.inputs)
+
+    @property
+    def operations(self) -> int:
+        return self.op.operations(*self.inputs)
+
+    def __str__(self) -> str:
+        return f"{self.op.name}({', '.join(map(str, self.inputs))})"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a problem is run."""
+
+    problem: Problem
+    engine: str
+    algorithm: str
+    workspace_bytes: int
+    source: str  # "heuristic", "measured" or "database"
+    passed_over: tuple[str, ...]  # why each better engine or algorithm was not taken
+    binding: Hashable  # the device's own note of the solver and its configuration
+
+    def __repr__(self) -> str:
+        return f"Choice({self.problem}: {self.engine} {self.algorithm}, {self.workspace_bytes} bytes, {self.source})"

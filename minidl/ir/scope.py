@@ -1,0 +1,64 @@
+"""Settings, and the Scope that carries them from a layer to its ops and on to their gradients."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+from minidl.ir.dtypes import BFLOAT16, FLOAT16
+
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+LOW_PRECISION = {"bf16": BFLOAT16, "fp16": FLOAT16}
+DEFAULT_LIMITS = {"fastest": None, "limited_workspace": 2**30, "no_workspace": 0, "autotune": 2**30}
+PREFERENCES = tuple(DEFAULT_LIMITS)
+
+
+class Settings(NamedTuple):
+    precision: str = "fp32"
+    deterministic: bool = False
+    prefer: str = "fastest"
+    workspace_byte_limit: int | None = None
+    engines: tuple[tuple[str, tuple[str, ...]], ...] = ()
+
+    @property
+    def limit(self) -> int | None:
+        """The most workspace that one convolution may have, or None for no limit."""
+        if self.workspace_byte_limit is None or self.prefer == "no_workspace":
+            return DEFAULT_LIMITS[self.prefer]
+        return self.workspace_byte_limit
+
+    def short_of_memory(self, workspace_bytes: int) -> Settings:
+        """The settings to try next when that much workspace could not be had."""
+        return self.for_layer(None, workspace_bytes // 2)
+
+    def allows(self, engine: str, family: str) -> bool:
+        return all(family in families for name, families in self.engines if name == engine)
+
+    def for_layer(self, prefer: str | None, limit: int | None) -> Settings:
+        """A layer's own preference wins; of two limits, the smaller."""
+        limits = [each for each in (limit, self.workspace_byte_limit) if each is not None]
+        return self._replace(prefer=prefer or self.prefer, workspace_byte_limit=min(limits, default=None))
+
+
+class Named(Protocol):
+    """What a scope needs of a layer."""
+
+    def _name_of(self, child: Any) -> str: ...
+
+
+class Scope(NamedTuple):
+    """Where an op was called. Its gradient runs in the same scope."""
+
+    settings: Settings = Settings()
+    layers: tuple[Named, ...] = ()  # outermost first
+    engine: str | None = None  # required of convolutions, on a device that has it
+    log: Any = None  # The ChoiceLog of the innermost convolution layer, if there is one.
+
+    @property
+    def path(self) -> str:
+        """Such as "model.2.conv"; empty outside any layer."""
+        names = [parent._name_of(child) for parent, child in zip(self.layers, self.layers[1:], strict=False)]
+        return ".".join(["model", *names]) if self.layers else ""
+
+    @property
+    def where(self) -> str | None:
+        return f"{self.path} ({type(self.layers[-1]).__name__})" if self.layers else None

@@ -1,0 +1,53 @@
+"""The functions behind the methods and operators of Tensor and Variable."""
+
+from typing import Any
+
+from minidl.core import assignment, conversion, elementwise, reductions, shapes, status
+from minidl.core.tensor import Methods, Tensor, Variable
+from minidl.core.trace import refuse_read, tracing
+from minidl.ir.dtypes import Array
+from minidl.ops import products, ufuncs
+from minidl.support.arguments import Axes
+
+
+def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, numpy_options: dict[str, Any]) -> Tensor:
+    result: Tensor = getattr(reductions, name)(ufuncs.plain(x, numpy_options), axis, keepdims=keepdims)
+    return result
+
+
+def _read(x: Tensor) -> Array:
+    if isinstance(x, Variable) and tracing.get() is not None:  # A replay would not read it again.
+        refuse_read(x)
+    buffer = x._storage
+    status.raise_if_set(x.device)
+    return x.device.read(buffer, x._spec)
+
+
+def _export(x: Tensor) -> Any:
+    buffer = x._storage
+    status.raise_if_set(x.device)
+    return x.device.view(buffer, x._spec)
+
+
+METHODS = Methods(
+    primitive=elementwise.primitive,
+    power=elementwise.power,
+    not_equal=elementwise.not_equal,
+    matmul=products.matmul,
+    subscript=shapes.index,
+    reshape=shapes.reshape,
+    transpose=shapes.transpose,
+    reduce=_reduce,
+    convert=elementwise.convert,
+    move=conversion.move,
+    assign=assignment.assign,
+    relocate=assignment.relocate,
+    duplicate=assignment.duplicate,
+    as_array=conversion.as_array,
+    read=_read,
+    export=_export,
+    call_ufunc=ufuncs.call,
+    call_function=ufuncs.call_function,
+    refuse_read=refuse_read,
+    refuse_copy_with_gradient=ufuncs.refuse_copy_with_gradient,
+)

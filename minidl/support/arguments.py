@@ -1,0 +1,98 @@
+"""Checks for the plain Python arguments of layers, ops and optimisers."""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from minidl.support.errors import ArgumentError, ShapeError
+
+Pair = tuple[int, int]
+PairLike = int | Sequence[int]
+Axes = int | Sequence[int] | None
+
+# Kernels number the cells along an axis in 32 bits, and a tile of windows may reach some strides beyond the padding.
+LONGEST_STEP, LONGEST_PADDED_SIDE = 2**24, 2**30
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: Any, least: int = 1) -> int:
+    if not is_integer(value) or value < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, but got {value!r}.")
+    return int(value)
+
+
+def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    if getattr(value, "_number", False):
+        value = float(value)  # This raises, so that the function is traced again with that float fixed.
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_real or not math.isfinite(value) or not least <= float(value) <= most:
+        span = f" of at least {least:g}" if most == math.inf else f" from {least:g} to {most:g}"
+        raise ArgumentError(f"{name} must be a finite number{'' if least == -math.inf else span}, but got {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any, hint: str = "") -> bool:
+    """Only a real bool, because anything else is most likely an argument meant for another position."""
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} must be True or False, but got {value!r}.{hint}")
+    return bool(value)
+
+
+def pair(name: str, value: Any, least: int = 1) -> Pair:
+    """One number for both directions, or (height, width)."""
+    if not isinstance(value, tuple | list):
+        value = (value, value)
+    if len(value) != 2:
+        raise ArgumentError(f"{name} must be one number or a (height, width) pair, but got {value!r}.")
+    return integer(name, value[0], least), integer(name, value[1], least)
+
+
+def require_window_fits(size: int, span: int, stride: int, padding: Sequence[int]) -> None:
+    """Check the limits of a window that slides along an axis of `size` cells, and covers `span` of them."""
+    if span > LONGEST_STEP or stride > LONGEST_STEP or max(padding) > LONGEST_STEP:
+        raise ArgumentError(
+            f"a stride, a padding and a kernel with its dilation may each be at most {LONGEST_STEP:,} cells, but got "
+            f"{stride:,}, {max(padding):,} and {span:,}. Use smaller ones."
+        )
+    if size + sum(padding) > LONGEST_PADDED_SIDE:
+        raise ShapeError(
+            f"a window slides over at most {LONGEST_PADDED_SIDE:,} cells, padding included, but got "
+            f"{size + sum(padding):,}. Cut the input into pieces."
+        )
+
+
+def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+    options = tuple(options)
+    if not isinstance(value, str) or value not in options:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}, but got {value!r}.")
+    return value
+
+
+def sizes(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
+    """A shape, from one size or a sequence of them."""
+    listed = value if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1 else (value,)
+    if not all(is_integer(size) and size >= least for size in listed):
+        raise ShapeError(f"{name} must be whole numbers of at least {least}, but got {value!r}.")
+    return tuple(int(size) for size in listed)
+
+
+def axis_number(axis: Any, rank: int) -> int:
+    if not is_integer(axis) or not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis!r} does not exist in a tensor of {rank} dimensions.")
+    return int(axis) % rank
+
+
+def axis_numbers(axes: Axes, rank: int) -> tuple[int, ...]:
+    """Axes counted from the front, in the order given; None means all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    found = tuple(axis_number(axis, rank) for axis in (axes if isinstance(axes, Sequence) else (axes,)))
+    if len(set(found)) != len(found):
+        raise ShapeError(f"axes {axes!r} name an axis twice.")
+    return found

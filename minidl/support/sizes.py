@@ -1,0 +1,42 @@
+"""Arithmetic on sizes, and numbers of bytes as people write them."""
+
+import re
+from fractions import Fraction
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from minidl.support.arguments import is_integer
+from minidl.support.errors import ArgumentError
+
+_Count = TypeVar("_Count", int, NDArray[Any])
+_UNITS = {"": 1, **{p: 1000**n for n, p in enumerate("kmgt", 1)}, **{f"{p}i": 1024**n for n, p in enumerate("kmgt", 1)}}
+
+
+def ceil_div(count: _Count, size: int) -> _Count:
+    """Return how many groups of `size` it takes to hold `count` items."""
+    groups: _Count = -(-count // size)
+    return groups
+
+
+def round_up(count: _Count, multiple: int) -> _Count:
+    """Return the least multiple that is at least `count`."""
+    rounded: _Count = ceil_div(count, multiple) * multiple
+    return rounded
+
+
+def parse_bytes(size: Any) -> int:
+    """A number of bytes, from a whole number or from text such as "64MiB" or "1.5 GB"."""
+    if (is_integer(size) or (isinstance(size, float) and size.is_integer())) and size >= 0:
+        return int(size)
+    pattern = r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt]i?)?b)?\s*"
+    if isinstance(size, str) and (match := re.fullmatch(pattern, size.lower())):
+        return int(Fraction(match[1]) * _UNITS[match[2] or ""])
+    raise ArgumentError(
+        f"a workspace limit is a whole number of bytes, 0 or more, or text such as '64MiB' or '1GB', but got {size!r}."
+    )
+
+
+def format_bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
