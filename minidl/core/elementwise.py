@@ -37,7 +37,7 @@ class Elementwise(Op):
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
         return inputs[position].shape == self.infer(*inputs)[0].shape and inputs[position].layout == "native"
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         rules = expr.gradients(self.formula, len(inputs)).values()
         return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
 
@@ -46,10 +46,10 @@ class Elementwise(Op):
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         count = len(call.specs)
-        available = {**call.kept, count: outputs[0]}
+        available = {**call.saved, count: outputs[0]}
         found: list[Tensor | None] = [None] * count
         for position, rule in expr.gradients(self.formula, count).items():
-            if not call.wanted[position]:
+            if not call.needs_grad[position]:
                 continue
             spec = call.specs[position]
             formula, used = expr.compact(rule)

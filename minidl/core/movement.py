@@ -146,5 +146,5 @@ class Concatenate(Op):
         edges = itertools.pairwise(itertools.accumulate((spec.shape[self.axis] for spec in call.specs), initial=0))
         return [
             outputs[0][(slice(None),) * self.axis + (slice(*edge),)] if wanted else None
-            for edge, wanted in zip(edges, call.wanted, strict=True)
+            for edge, wanted in zip(edges, call.needs_grad, strict=True)
         ]

@@ -17,18 +17,18 @@ Gradients = Sequence[Tensor | None]
 class Call(NamedTuple):
     """What a gradient rule knows of the call that it differentiates."""
 
-    specs: tuple[Spec, ...]  # of the inputs
-    kept: dict[int, Tensor]  # what `Op.keeps` asked for, numbered through the inputs and then the outputs
-    wanted: tuple[bool, ...]  # which inputs need a gradient
-    selected: bool = False  # whether later ops may drop parts of the output, which then have a gradient of 0
+    specs: tuple[Spec, ...]  # The inputs' specs.
+    saved: dict[int, Tensor]  # The tensors that `Op.saves` asked for, by their positions.
+    needs_grad: tuple[bool, ...]  # Whether each input needs a gradient.
+    selected: bool = False  # Whether later ops may drop parts of the output, which then have a gradient of 0.
 
 
 @dataclass(frozen=True)
 class Op(Operation):
     """An operation that can be applied to tensors, and so has a gradient rule."""
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
-        """Which inputs and outputs the gradient rule reads."""
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        """Return the positions, among the inputs and then the outputs, of what the gradient rule reads."""
         return ()
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:

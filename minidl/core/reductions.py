@@ -45,14 +45,14 @@ class Reduce(Op):
             raise ShapeError(f"{self.kind} needs at least one value, but shape {shape} has none along {self.axes}.")
         return (Spec(_collapsed(shape, self.axes), self.dtype),)
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return () if self.kind == "sum" else (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         spec = call.specs[0]
         if self.kind == "sum":
             return [shapes.broadcast_to(outputs[0].astype(spec.dtype), spec.shape)]
-        ties = call.kept[0] == call.kept[1]  # they share the gradient evenly
+        ties = call.saved[0] == call.saved[1]  # they share the gradient evenly
         share = outputs[0] / ties.sum(self.axes, keepdims=True)
         return [elementwise.compute(lambda tie, g: expr.where(tie, g, 0), ties, share)]
 
@@ -70,11 +70,11 @@ class Moments(Op):
             raise ShapeError(f"a variance needs at least one value, but shape {shape} has none along {self.axes}.")
         return (Spec(_collapsed(shape, self.axes), widened(inputs[0].dtype)),) * 2
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        x, mean = call.kept[0], call.kept[1]
+        x, mean = call.saved[0], call.saved[1]
         by_mean, by_variance = (0.0 if g is None else g / _count(x.shape, self.axes) for g in outputs)
 
         def formula(x: expr.Expr, mean: expr.Expr, a: expr.Expr, b: expr.Expr) -> expr.Expr:

@@ -33,7 +33,7 @@ class _Entry(NamedTuple):
     outputs: tuple[int, ...]
     specs: tuple[Spec, ...]
     output_shapes: tuple[Shape, ...]
-    kept: dict[int, Tensor]
+    saved: dict[int, Tensor]
     versions: tuple[tuple[Variable, int], ...]
     scope: Scope
 
@@ -85,8 +85,8 @@ class Tape:
             return
         specs = tuple([x._spec for x in inputs])
         tensors = (*inputs, *outputs)
-        kept = {position: tensors[position] for position in op.keeps(*specs)}
-        versions = tuple([(x, x._version) for x in kept.values() if isinstance(x, Variable)])
+        saved = {position: tensors[position] for position in op.saves(*specs)}
+        versions = tuple([(x, x._version) for x in saved.values() if isinstance(x, Variable)])
         for x in inputs:
             if x._origin is not None:
                 self._note_gradient(x, scope)
@@ -97,7 +97,7 @@ class Tape:
         self._seen.update(x._id for x in tensors)
         numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
         results, output_shapes = tuple([y._id for y in outputs]), tuple([y.shape for y in outputs])
-        self._entries.append(_Entry(op, numbers, results, specs, output_shapes, kept, versions, scope))
+        self._entries.append(_Entry(op, numbers, results, specs, output_shapes, saved, versions, scope))
 
     def _note_gradient(self, x: Tensor, scope: Scope) -> None:
         """Make it an error to differentiate a gradient by what it came from, which would count it as a constant."""
@@ -276,7 +276,7 @@ def _propagate(entries: list[_Entry], sums: _Sums, selection: Selection, wanted:
             continue
         arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
         selected = any(selection.is_selected_from(y, shape) for y, shape in reached)
-        call = Call(entry.specs, entry.kept, tuple([number in wanted for number in entry.inputs]), selected)
+        call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
         with in_scope(entry.scope):
             try:
                 gradients = entry.op.gradient(call, *arriving)

@@ -119,11 +119,11 @@ class WithSlope(Composite):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return (compute(self.value, inputs[0]),)
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return [compute(lambda g, x: expr.unless_zero(g, g * self.slope(x)), outputs[0], call.kept[0])]
+        return [compute(lambda g, x: expr.unless_zero(g, g * self.slope(x)), outputs[0], call.saved[0])]
 
 
 ERF = WithSlope(_erf, lambda x: expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi)))

@@ -135,7 +135,7 @@ class ConvForward(Convolve):
             )
         return (Spec(y, inputs[0].dtype),)
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
     def backward_problems(self, x: Spec, w: Spec) -> tuple[Problem, Problem]:
@@ -146,12 +146,12 @@ class ConvForward(Convolve):
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         by_data = ConvBackwardData(self.geometry, call.specs[0].shape)
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
-        x = call.kept[0]
-        if call.selected and call.wanted[1]:
+        x = call.saved[0]
+        if call.selected and call.needs_grad[1]:
             x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:])
         return [
-            apply(by_data, outputs[0], call.kept[1])[0] if call.wanted[0] else None,
-            apply(by_filter, x, outputs[0])[0] if call.wanted[1] else None,
+            apply(by_data, outputs[0], call.saved[1])[0] if call.needs_grad[0] else None,
+            apply(by_filter, x, outputs[0])[0] if call.needs_grad[1] else None,
         ]
 
 
@@ -171,17 +171,17 @@ class ConvBackwardData(Convolve):
         self.geometry.require_within_limits(self.input_shape[2:], inputs[1].shape[2:])
         return (Spec(self.input_shape, inputs[0].dtype),)
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
-        x = call.kept[0]
-        if call.selected and call.wanted[1]:
+        x = call.saved[0]
+        if call.selected and call.needs_grad[1]:
             x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], transposed=True)
         return [
-            apply(ConvForward(self.geometry), outputs[0], call.kept[1])[0] if call.wanted[0] else None,
-            apply(by_filter, outputs[0], x)[0] if call.wanted[1] else None,
+            apply(ConvForward(self.geometry), outputs[0], call.saved[1])[0] if call.needs_grad[0] else None,
+            apply(by_filter, outputs[0], x)[0] if call.needs_grad[1] else None,
         ]
 
 

@@ -30,11 +30,11 @@ class Custom(Composite):
         # Each gets an identity of its own, as the function may have returned one of its inputs.
         return tuple(stop_gradient(self.pending.pop(0)) for _ in range(self.count))
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs) + self.count)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        kept = list(call.kept.values())
+        kept = list(call.saved.values())
         inputs, ys = kept[: -self.count], tuple(kept[-self.count :])
         dys = tuple(
             shapes.full(y.shape, 0, y.dtype, y._device) if dy is None else dy for y, dy in zip(ys, outputs, strict=True)

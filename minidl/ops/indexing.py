@@ -47,7 +47,7 @@ class Take(Op):
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return position == 0
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (1,)
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
@@ -56,7 +56,7 @@ class Take(Op):
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         spec, g = call.specs[0], move_axis(outputs[0], self.axis, 0)
         count, rows = spec.shape[self.axis], g.reshape(len(g), math.prod(g.shape[1:]))
-        sums = _added_into_rows(rows, call.kept[1], count).astype(spec.dtype)
+        sums = _added_into_rows(rows, call.saved[1], count).astype(spec.dtype)
         return [move_axis(sums.reshape(count, *g.shape[1:]), 0, self.axis), None]
 
 

@@ -63,14 +63,14 @@ class CrossEntropy(Composite):
         count = maximum(counted.sum(), 1)
         return losses.sum() / count, top, total, count
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1, 3, 4, 5)
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return later or self.masks
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        logits, labels, top, total, count = (call.kept[position] for position in self.keeps())
+        logits, labels, top, total, count = (call.saved[position] for position in self.saves())
 
         def formula(*terms: expr.Expr) -> expr.Expr:
             x, top, total, at, label, g = terms

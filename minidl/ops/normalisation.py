@@ -60,14 +60,14 @@ class BatchNormalise(Composite):
         mean, variance, *count = self.statistics(x)
         return _normalised(x, mean, variance, weight, bias, self.eps), mean, variance, *count
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1, 4, 5)
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return False  # Every sample and position reaches all the others through the statistics.
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        x, weight, mean, variance = (call.kept[position] for position in self.keeps())
+        x, weight, mean, variance = (call.saved[position] for position in self.saves())
         g, total = outputs[0], Reduce("sum", _other_axes(x), mean.dtype)
         if call.selected and self.whole_batch:  # Only a whole channel can be dropped.
             used = has_gradient(g, total.axes)
@@ -76,7 +76,7 @@ class BatchNormalise(Composite):
         (sum_g,) = apply(total, g)
         (sum_gx,) = apply(total, compute(lambda g, x, m: g * (x - m), g, x, mean))
         by_x = None
-        if call.wanted[0]:
+        if call.needs_grad[0]:
             count, all_g, all_gx = self.over_batch(x, sum_g, sum_gx)
             scale = _over_deviation(_per_channel(weight, x), variance, self.eps)
             slope = compute(lambda s, t, v, eps, n: s * t / ((v + eps) * n), scale, all_gx, variance, self.eps, count)

@@ -63,11 +63,11 @@ class MaxPool(Pool):
         y = self.window.output(inputs[0])
         return y, Spec(y.shape, UINT8 if self.window.cells <= 256 else INT32)
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (2,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return apply(MaxPoolBackward(self.window, call.specs[0].shape), outputs[0], call.kept[2])
+        return apply(MaxPoolBackward(self.window, call.specs[0].shape), outputs[0], call.saved[2])
 
 
 @dataclass(frozen=True)

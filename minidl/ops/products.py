@@ -79,15 +79,15 @@ class Matmul(Op):
     def operations(self, *inputs: Spec) -> int:
         return 2 * math.prod(inputs[0].shape[:-2]) * math.prod(self.sizes(*inputs))
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        a, b, g = call.kept[0], call.kept[1], outputs[0]
-        if call.selected and call.wanted[1]:
+        a, b, g = call.saved[0], call.saved[1], outputs[0]
+        if call.selected and call.needs_grad[1]:
             rows = has_gradient(g, -1)
             a = zero_unless(rows.reshape(*g.shape[:-2], 1, g.shape[-2]) if self.transpose_a else rows, a)
-        if call.selected and call.wanted[0]:
+        if call.selected and call.needs_grad[0]:
             columns = has_gradient(g, -2)
             b = zero_unless(columns.reshape(*g.shape[:-2], g.shape[-1], 1) if self.transpose_b else columns, b)
         for_a = (
@@ -96,7 +96,9 @@ class Matmul(Op):
         for_b = (
             (Matmul(True, self.transpose_a), g, a) if self.transpose_b else (Matmul(not self.transpose_a, False), a, g)
         )
-        return [apply(*rule)[0] if wanted else None for rule, wanted in zip((for_a, for_b), call.wanted, strict=True)]
+        return [
+            apply(*rule)[0] if wanted else None for rule, wanted in zip((for_a, for_b), call.needs_grad, strict=True)
+        ]
 
 
 def stacked(x: Tensor, stack: Shape) -> Tensor:

@@ -124,13 +124,13 @@ class Recur(Composite):
         y = shapes.concatenate([outputs[step] for step in range(count)])
         return y.reshape(count, batch, width // gates), *states, *saved
 
-    def keeps(self, *inputs: Spec) -> Sequence[int]:
+    def saves(self, *inputs: Spec) -> Sequence[int]:
         first_saved = len(inputs) + 1 + self.cell.states
         return (1, 3, 4, len(inputs), *range(first_saved, first_saved + inputs[0].shape[0] * self.cell.saved))
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         """A step's kernel runs over (batch, gates, width), so what it carries on is held once for each gate."""
-        weight, lengths, first, y, *saved = (call.kept[position] for position in self.keeps(*call.specs))
+        weight, lengths, first, y, *saved = (call.saved[position] for position in self.saves(*call.specs))
         (count, batch, width), gates, narrow, wide = y.shape, self.cell.gates, y.dtype, first.dtype
         dy, *carried = (
             shapes.full(like.shape, 0, like.dtype, y._device) if g is None else g
