@@ -18,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(["numpy", "ml_dtypes", "optree", "torch"], Role.LIBRARY),
     **dict.fromkeys(["minidl.support", "minidl.ir", "minidl.core", "minidl.ops"], Role.LIBRARY),
     **dict.fromkeys(["minidl.codegen", "minidl.compiler", "minidl.onnx"], Role.LIBRARY),
-    **dict.fromkeys(["minidl.layers.calling", "minidl.layers.layer", "minidl.layers.state"], Role.LIBRARY),
+    **dict.fromkeys([f"minidl.layers.{name}" for name in ("base", "calling", "layer", "state")], Role.LIBRARY),
     **dict.fromkeys(["minidl.devices", "minidl.tuning", "minidl.core.device", "minidl.core.status"], Role.IGNORED),
     **dict.fromkeys(["minidl.distributed.world", "minidl.distributed.solvers"], Role.IGNORED),
     **dict.fromkeys(["debugpy", "pydevd", "_pydevd_bundle", "ipdb"], Role.IGNORED),

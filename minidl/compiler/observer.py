@@ -30,6 +30,7 @@ from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
 from minidl.core.trace import tracing
 from minidl.layers import calling
+from minidl.layers.base import LayerBase
 from minidl.layers.layer import Layer
 from minidl.support import tree
 from minidl.support.errors import TraceError
@@ -253,7 +254,9 @@ _HANDLERS: dict[int, Callable[[Observer, FrameType], None]] = {
     id(threading.Thread.start.__code__): Observer._use_thread,
     id(ThreadPoolExecutor.submit.__code__): Observer._use_thread,
 }
-_MODULES_WITH_HANDLERS = {each.__module__ for each in (calling.build_once, Layer, Variable, initialisation_generator)}
+_MODULES_WITH_HANDLERS = {
+    each.__module__ for each in (calling.build_once, Layer, LayerBase, Variable, initialisation_generator)
+}
 
 
 def _quiet_namespaces() -> set[int]:

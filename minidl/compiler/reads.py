@@ -60,7 +60,8 @@ from minidl.compiler.places import (
 )
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor, Variable
-from minidl.layers.layer import BOOKKEEPING, Layer
+from minidl.layers.base import BOOKKEEPING
+from minidl.layers.layer import Layer
 from minidl.support import structure, tree
 
 # What minidl reads of every layer and Variable in code that is not followed.

@@ -119,7 +119,9 @@ class DataParallel(Optimizer):
             raise ArgumentError(f"DataParallel wraps an optimiser such as SGD, but got {type(optimizer).__name__}.")
         if tracing.get() is not None:
             raise TraceError("DataParallel cannot be made in a compiled function. Make it beforehand.")
-        vars(self).update(optimizer=optimizer, _dtype=_checked(dtype))
+        # These two are the wrapper's own, and `__setattr__` would pass them on to the optimiser.
+        object.__setattr__(self, "optimizer", optimizer)
+        object.__setattr__(self, "_dtype", _checked(dtype))
         if place().launched:
             variables = optimizer._variables
             layout = np.array(zlib.crc32(repr([(v.shape, v.dtype) for v in variables]).encode()))

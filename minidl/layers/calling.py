@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,17 +24,13 @@ from minidl.core.trace import Trace, tracing
 from minidl.ir.dtypes import FLOAT64, FLOATS
 from minidl.ir.graph import Value
 from minidl.layers import state
+from minidl.layers.base import LayerBase, Outline
 from minidl.ops import stop_gradient
 from minidl.support import tree
 from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
 from minidl.support.forks import Lock
 
-if TYPE_CHECKING:
-    from minidl.layers.layer import Layer
-
-Outline = tuple[tuple[Any, ...], dict[str, Any]]  # a call's inputs and options, with a Value for each tensor
-
-observers: ContextVar[tuple[tuple[Layer, list[Any]], ...]] = ContextVar("observers", default=())
+observers: ContextVar[tuple[tuple[LayerBase, list[Any]], ...]] = ContextVar("observers", default=())
 
 setting_up = Lock()  # held while a layer is built or placed by its first call
 _being_built: set[int] = set()  # Such a layer counts as built a moment before it has its loaded values.
@@ -47,7 +43,7 @@ class Record(NamedTuple):
 
 
 @contextmanager
-def record(layer: Layer) -> Iterator[list[Any]]:
+def record(layer: LayerBase) -> Iterator[list[Any]]:
     """Collect a layer's output from each call inside the block, for example to ask a Tape for its gradient."""
     if not hasattr(layer, "_named_layers"):
         raise ArgumentError(f"md.record takes one of the model's layers, such as model[2], but got {layer!r}.")
@@ -65,7 +61,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     takes_one = ours and forward.__annotations__.get("x") in (Tensor, "Tensor")
 
     @functools.wraps(forward)
-    def wrapped(layer: Layer, *inputs: Any, **options: Any) -> Any:
+    def wrapped(layer: LayerBase, *inputs: Any, **options: Any) -> Any:
         outer = current_scope()
         if outer.layers and outer.layers[-1] is layer:  # super().forward
             return forward(layer, *inputs, **options)
@@ -103,7 +99,7 @@ def _outline(x: Any) -> Any:
     return Value(x._spec) if isinstance(x, Tensor) else x
 
 
-def sketch(layer: Layer, call: Outline) -> Any:
+def sketch(layer: LayerBase, call: Outline) -> Any:
     """Trace a call without computing anything, for the shapes of its outputs. What is unbuilt gets built."""
     trace, device = Trace(), layer._placement()[0]
     inputs, options = tree.map_leaves(lambda x: Tensor._traced(trace, x, device) if isinstance(x, Value) else x, call)
@@ -155,7 +151,7 @@ def _replaced(
     return tuple(map(replaced, inputs)), {name: replaced(value) for name, value in options.items()}
 
 
-def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _placed(layer: LayerBase, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not options and all(isinstance(x, Tensor) and x._device is not None for x in inputs):
         return inputs, options
     leaves = tree.leaves_of((inputs, options))
@@ -170,14 +166,16 @@ def _placed(layer: Layer, inputs: tuple[Any, ...], options: dict[str, Any]) -> A
     return inputs, options
 
 
-def _by_position(layer: Layer, forward: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _by_position(
+    layer: LayerBase, forward: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
     """Inputs given by name count for `build` too, as far as it takes them."""
     named = inspect.signature(forward).bind(layer, *inputs, **options).args[1:]
     kinds = [parameter.kind for parameter in inspect.signature(layer.build).parameters.values()]
     return named if inspect.Parameter.VAR_POSITIONAL in kinds else named[: max(len(inputs), len(kinds))]
 
 
-def build_once(layer: Layer, inputs: Sequence[Any]) -> bool:
+def build_once(layer: LayerBase, inputs: Sequence[Any]) -> bool:
     """Build a layer, unless another thread has done so meanwhile. Return whether this one did."""
     with setting_up:
         if layer._built:
@@ -190,7 +188,7 @@ def build_once(layer: Layer, inputs: Sequence[Any]) -> bool:
         return True
 
 
-def _build(layer: Layer, inputs: Sequence[Any]) -> None:
+def _build(layer: LayerBase, inputs: Sequence[Any]) -> None:
     """A layer that was not told otherwise is built where its input is, and in float64 for a float64 input."""
     with_tensors = [x for x in inputs if any(isinstance(leaf, Tensor) for leaf in tree.leaves_of(x))]
     tensors = [leaf for leaf in tree.leaves_of(with_tensors) if isinstance(leaf, Tensor)]
@@ -205,7 +203,7 @@ def _build(layer: Layer, inputs: Sequence[Any]) -> None:
         raise
 
 
-def _warn_if_stray(layer: Layer, callers: Sequence[Any]) -> None:
+def _warn_if_stray(layer: LayerBase, callers: Sequence[Any]) -> None:
     held = (found for caller in reversed(callers) for _, found in caller._named_layers())
     if callers and layer._members(Variable) and not any(found is layer for found in held):
         warnings.warn(
@@ -215,7 +213,7 @@ def _warn_if_stray(layer: Layer, callers: Sequence[Any]) -> None:
         )
 
 
-def _keep(layer: Layer, kept: Record | None) -> None:
+def _keep(layer: LayerBase, kept: Record | None) -> None:
     if trace := tracing.get():
         trace.records[id(layer)], trace.outermost_layers[id(layer)] = kept, layer
     elif kept is None:
@@ -224,15 +222,15 @@ def _keep(layer: Layer, kept: Record | None) -> None:
         (layer._records or vars(layer).setdefault("_records", threading.local())).latest = kept
 
 
-def forget_record(layer: Layer) -> None:
+def forget_record(layer: LayerBase) -> None:
     if layer._records is not None:
         layer._records.latest = None
 
 
-def _run_outermost(layer: Layer, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    if not layer.training or not open_tapes.get():
+def _run_outermost(layer: LayerBase, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    if not layer._training or not open_tapes.get():
         _keep(layer, None)
-    if not layer.training or open_tapes.get():
+    if not layer._training or open_tapes.get():
         return run(*inputs)
     # An input gets an identity of its own, so that one tensor passed twice gets two gradients. A container is copied
     # for that only where it must be.
@@ -255,7 +253,7 @@ def _has_gradient(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dtype in FLOATS and not x._number
 
 
-def backward(layer: Layer, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
+def backward(layer: LayerBase, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
     trace = tracing.get()
     kept: Record | None = trace.records.get(id(layer)) if trace else getattr(layer._records, "latest", None)
     if kept is None:

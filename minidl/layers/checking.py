@@ -32,12 +32,12 @@ def check_gradients(function: Callable[..., Any], *inputs: Any, tolerance: float
     """
     if not callable(function):
         raise ArgumentError(f"check_gradients takes a layer or a function, but got {type(function).__name__}.")
-    tolerance, before = real("tolerance", tolerance), dataclasses.replace(random.state)
+    tolerance, before = real("tolerance", tolerance), dataclasses.astuple(random.state)
     try:
         with untraced(), settings(precision="fp32"):
             _check(function, inputs, options, tolerance)
     finally:
-        vars(random.state).update(vars(before))
+        random.state.seed, random.state.draws, random.state.initialisations = before
 
 
 def _check(function: Any, inputs: Sequence[Any], options: dict[str, Any], tolerance: float) -> None:

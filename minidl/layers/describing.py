@@ -5,23 +5,21 @@ from __future__ import annotations
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.graph import Value
 from minidl.layers import calling
+from minidl.layers.base import LayerBase, Outline
 from minidl.support import tree
 from minidl.support.text import table
-
-if TYPE_CHECKING:
-    from minidl.layers.layer import Layer
 
 
 def _count(variables: Iterable[Variable]) -> int:
     return sum(variable.size for variable in set(variables) if variable._is_parameter)
 
 
-def _settings(layer: Layer) -> list[str]:
+def _settings(layer: LayerBase) -> list[str]:
     """The constructor's arguments that are kept under their names, private or not, unless at their defaults."""
     found = []
     for name, parameter in inspect.signature(type(layer).__init__).parameters.items():
@@ -38,7 +36,7 @@ def _all_are(leaves: list[Any], default: Any) -> bool:
     return set(leaves) == {None} or (isinstance(default, int | float) and set(leaves) == {default})
 
 
-def as_text(root: Layer) -> str:
+def as_text(root: LayerBase) -> str:
     lines = []
     for _, depth, name, layer in _walk(root):
         own = [f"{name} {variable.shape}" for name, variable in layer._members(Variable)]
@@ -50,7 +48,7 @@ def as_text(root: Layer) -> str:
     return "\n".join(lines)
 
 
-def _walk(root: Layer) -> Iterable[tuple[str, int, str, Layer]]:
+def _walk(root: LayerBase) -> Iterable[tuple[str, int, str, LayerBase]]:
     """Each layer with its path, its depth and its name within its parent."""
     above: list[str] = []
     for path, layer in root._named_layers("model"):
@@ -67,7 +65,7 @@ def _shape_text(tensors: Any) -> str:
     )
 
 
-def summary(root: Layer, call: calling.Outline) -> str:
+def summary(root: LayerBase, call: Outline) -> str:
     calling.sketch(root, call)  # which may build children that are then to be observed
     seen: dict[int, list[Any]] = defaultdict(list)
     token = calling.observers.set(tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values()))

@@ -7,20 +7,14 @@ import gc
 import sys
 from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from minidl.core.tensor import Variable
+from minidl.layers.base import LayerBase
 from minidl.support import structure, tree
 from minidl.support.errors import StateError
-
-if TYPE_CHECKING:
-    from minidl.layers.layer import Layer
-
-
-def _is_layer(thing: object) -> bool:
-    return hasattr(type(thing), "_named_layers")
 
 
 def _inside(thing: Any) -> Iterable[Any]:
@@ -40,7 +34,7 @@ def _held_by(holder: Any) -> Iterator[Any]:
     waiting, seen = [holder], {id(holder): holder}
     while waiting:
         thing = waiting.pop()
-        if _is_layer(thing) or isinstance(thing, Variable):
+        if isinstance(thing, LayerBase | Variable):
             yield thing
         elif not isinstance(thing, int | float | str | type | None):
             for _, part in structure.members("", list(_inside(thing))):
@@ -49,7 +43,7 @@ def _held_by(holder: Any) -> Iterator[Any]:
                     waiting.append(part)
 
 
-def refuse_hidden(root: Layer) -> None:
+def refuse_hidden(root: LayerBase) -> None:
     variables = {variable for _, variable in root._named_variables()}
     layers = {id(layer) for _, layer in root._named_layers()}
 
@@ -64,9 +58,8 @@ def refuse_hidden(root: Layer) -> None:
             held = [] if id(value) in layers else list(_held_by(value))
             left_out = [each for each in held if each is not value and is_left_out(each)]
             # Something that holds this layer in turn, such as its trainer, is no part of it.
-            if left_out and not any(
-                inner is layer for each in filter(_is_layer, held) for _, inner in each._named_layers()
-            ):
+            below = (inner for each in held if isinstance(each, LayerBase) for _, inner in each._named_layers())
+            if left_out and not any(inner is layer for inner in below):
                 raise StateError(
                     f"{structure.joined(prefix, name)} is a {type(value).__name__} that holds a "
                     f"{type(left_out[0]).__name__}, which would be neither trained nor saved there. Keep that in an "

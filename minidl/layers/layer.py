@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,33 +14,22 @@ from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
 from minidl.core.tensor import Tensor, Variable
-from minidl.ir.dtypes import FLOAT32, FLOATS, Array, DType, as_dtype, widened
+from minidl.ir.dtypes import FLOAT32, FLOATS, Array, as_dtype, widened
 from minidl.ir.graph import Value
-from minidl.ir.scope import Scope
 from minidl.ir.spec import Shape, Spec
 from minidl.layers import calling, describing, state
+from minidl.layers.base import LayerBase, Outline
 from minidl.layers.init import Initialiser, drawn
 from minidl.support import structure, tree
 from minidl.support.arguments import flag, is_integer, sizes
 from minidl.support.errors import DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
 
-BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods")
 
-
-class Layer:
+class Layer(LayerBase):
     """Settings, Variables and child layers. A subclass writes `forward`, and `build` if it has Variables of its own.
 
     Children and Variables are found among the attributes, inside lists, dicts, dataclasses and the like too.
     """
-
-    _training = True
-    _frozen = False
-    _built = True
-    _device: Device | None = None  # where it was told to be
-    _dtype: DType | None = None  # the float type that it was told to have
-    _loaded: dict[str, Array] | None = None  # values waiting for `build`
-    _records: threading.local | None = None  # for `backward`: each thread's latest call
-    _first_call: calling.Outline | None = None  # for `summary`
 
     if not TYPE_CHECKING:  # which would no longer check the arguments of a layer
 
@@ -116,7 +103,7 @@ class Layer:
     def __repr__(self) -> str:
         return describing.as_text(self)
 
-    def _outline(self, sample_shapes: Sequence[Sequence[int]], dtype: Any) -> calling.Outline:
+    def _outline(self, sample_shapes: Sequence[Sequence[int]], dtype: Any) -> Outline:
         dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(sample_shapes)
         unpacked = len(sample_shapes) > 1 and all(map(is_integer, sample_shapes))
         if not sample_shapes or unpacked or len(dtypes) != len(sample_shapes):
@@ -195,65 +182,14 @@ class Layer:
         with state.loading(self, values):
             pass
 
-    # For minidl's own layers to override
-
-    def _attributes(self) -> dict[str, Any]:
-        """The attributes, under the names that their children and Variables go by."""
-        return {name: value for name, value in vars(self).copy().items() if name not in BOOKKEEPING}
-
-    def _unless_saved(self) -> Mapping[str, Array]:
-        """The values of the Variables that an earlier release's files lack."""
-        return {}
-
-    def _scope(self, scope: Scope) -> Scope:
-        """The scope of this layer's ops."""
-        return scope
-
-    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...] | None:
-        """Input shapes for which `build` would make Variables like the saved ones, if the layer can tell."""
-        return None
+    # Passing placement and modes down the tree
 
     def _moved(self, device: Device) -> None:
+        """Move the plain tensors among the attributes, after `to_device` has moved the Variables."""
         for name, value in list(vars(self).items()):
             if type(value) is Tensor and value._buffer is not None:
                 with untraced():
                     setattr(self, name, value.to_device(device))
-
-    # The tree of layers
-
-    def _members(self, kind: type[Any]) -> list[tuple[str, Any]]:
-        found = (member for name, value in self._attributes().items() for member in structure.members(name, value))
-        return [(name, value) for name, value in found if isinstance(value, kind)]
-
-    def _named_layers(self, prefix: str = "", above: tuple[Layer, ...] = ()) -> Iterator[tuple[str, Layer]]:
-        yield prefix, self
-        for name, child in self._members(Layer):
-            if child is not self and not any(child is ancestor for ancestor in above):
-                yield from child._named_layers(structure.joined(prefix, name), (*above, self))
-
-    def _named_variables(self) -> list[tuple[str, Variable]]:
-        return [
-            (structure.joined(prefix, name), variable)
-            for prefix, layer in self._named_layers()
-            for name, variable in layer._members(Variable)
-        ]
-
-    def _name_of(self, child: Any) -> str:
-        nearest_first = itertools.chain(self._members(Layer), self._named_layers())
-        return next((name for name, layer in nearest_first if layer is child), type(child).__name__)
-
-    def _placement(self) -> tuple[Device | None, DType | None]:
-        """Where the weights are and their float type, or will be; None where nothing says."""
-        unbuilt = False
-        for _, layer in self._named_layers():
-            unbuilt = unbuilt or not layer._built
-            for _, variable in layer._members(Variable):
-                if variable.dtype in FLOATS:
-                    # A child put into a list or a dict follows its parent only once it is called.
-                    device = self._device if layer._device is None else None
-                    dtype = self._dtype if layer._dtype is None else None
-                    return device or variable.device, variable.dtype if dtype is None else dtype
-        return self._device, self._dtype or (FLOAT32 if unbuilt else None)
 
     def _adopt(self, child: Layer) -> None:
         """A child that was never told where to be, or which type to have, follows its parent."""
@@ -274,7 +210,8 @@ class Layer:
 
     def _set_everywhere(self, **attributes: Any) -> Self:
         for _, layer in self._named_layers():
-            vars(layer).update(attributes)
+            for name, value in attributes.items():
+                Layer.__setattr__(layer, name, value)
         return self
 
     def _apply_frozen(self) -> Self:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +14,15 @@ from minidl.core.dispatch import untaped, untraced
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array, DType
+from minidl.layers.base import LayerBase
 from minidl.layers.hidden import refuse_hidden
 from minidl.support.errors import StateError
 from minidl.support.interrupts import uninterrupted
 from minidl.support.structure import joined
 
-if TYPE_CHECKING:
-    from minidl.layers.layer import Layer
-
 
 @contextmanager
-def _undone_on_error(layer: Layer) -> Iterator[None]:
+def _undone_on_error(layer: LayerBase) -> Iterator[None]:
     before = dict(vars(layer))
     try:
         yield
@@ -35,7 +33,7 @@ def _undone_on_error(layer: Layer) -> Iterator[None]:
 
 
 def make_variables(
-    layer: Layer, shapes: Sequence[Any], device: Device | None = None, dtype: DType | None = None
+    layer: LayerBase, shapes: Sequence[Any], device: Device | None = None, dtype: DType | None = None
 ) -> None:
     told = layer._device, layer._dtype
     layer._device, layer._dtype = layer._device or device, layer._dtype or dtype
@@ -47,7 +45,7 @@ def make_variables(
         layer.freeze()
 
 
-def build(layer: Layer, shapes: Sequence[Any], device: Device | None, dtype: DType | None) -> None:
+def build(layer: LayerBase, shapes: Sequence[Any], device: Device | None, dtype: DType | None) -> None:
     """Run `layer.build`, and take over any values that were loaded before. The layer's own device and dtype win."""
     with _undone_on_error(layer), untraced():
         loaded = None if layer._loaded is None else collect(layer)
@@ -62,7 +60,7 @@ def saved_width(saved: Mapping[str, Array], axis: int, name: str = "weight") -> 
     return max(shape[axis], 1) if axis < len(shape) else 1
 
 
-def require_built(root: Layer, or_loaded: bool = False) -> None:
+def require_built(root: LayerBase, or_loaded: bool = False) -> None:
     for prefix, layer in root._named_layers("model"):
         if not layer._built and not (or_loaded and layer._loaded is not None):
             raise StateError(
@@ -72,11 +70,11 @@ def require_built(root: Layer, or_loaded: bool = False) -> None:
     refuse_hidden(root)
 
 
-def collect(root: Layer) -> dict[str, Array]:
+def collect(root: LayerBase) -> dict[str, Array]:
     return {name: x.numpy() if isinstance(x, Variable) else x for name, x in uncopied(root).items()}
 
 
-def uncopied(root: Layer) -> dict[str, Variable | Array]:
+def uncopied(root: LayerBase) -> dict[str, Variable | Array]:
     """What `collect` copies, with each Variable standing for its values."""
     require_built(root, or_loaded=True)
     values: dict[str, Variable | Array] = dict(root._named_variables())
@@ -103,7 +101,7 @@ def _require_ties_agree(variables: Mapping[str, Variable], values: Mapping[str, 
 
 
 @contextmanager
-def loading(root: Layer, values: Mapping[str, Any]) -> Iterator[None]:
+def loading(root: LayerBase, values: Mapping[str, Any]) -> Iterator[None]:
     """Check the values on entry, and take them over when the block ends. An error in either changes nothing.
 
     An unbuilt layer is built from the saved shapes if it can tell its input's from them, as minidl's own can. Any

@@ -1,41 +1,37 @@
-"""Giving a ResNet the weights that timm publishes, from the Hugging Face hub or from a file."""
+"""Giving a network the weights that timm publishes, from the Hugging Face hub or from a file."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from minidl.core import tensor_file
 from minidl.ir.dtypes import FLOATS
+from minidl.layers import Layer
 from minidl.support.errors import ArgumentError, FileError, MinidlError
-
-if TYPE_CHECKING:
-    from minidl.models.resnet import ResNet
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and deviation of red, green and blue
 WEIGHTS = "model.safetensors"
 
 
-def with_weights(model: ResNet, source: str | os.PathLike[str] | None) -> ResNet:
-    if source is None:
-        return model
+def load_weights(model: Layer, source: str | os.PathLike[str], head: str) -> None:
+    """Load published weights. The child named `head` keeps its own if theirs are for another number of classes."""
     path = _located(source)
     weights = {name: x for name, x in tensor_file.read(path).arrays.items() if not name.endswith("num_batches_tracked")}
     for name in (name for name, x in weights.items() if x.dtype in FLOATS and not np.isfinite(x).all()):
         raise FileError(f"{path} is damaged: {name} holds NaN or infinity. Copy or download it again.")
     model.setup((3, 224, 224))  # so that every saved shape is checked against the architecture's
-    if "fc.weight" not in weights or weights["fc.weight"].shape[:1] != model.fc.weight.shape[:1]:
-        weights |= {f"fc.{name}": fresh for name, fresh in model.fc.state_dict().items()}
+    fresh = {f"{head}.{name}": x for name, x in getattr(model, head).state_dict().items()}
+    saved = weights.get(f"{head}.weight")
+    if saved is None or saved.shape[:1] != fresh[f"{head}.weight"].shape[:1]:
+        weights |= fresh
     try:
         model.load_state_dict(weights)
     except MinidlError as error:
         raise FileError(f"{os.fspath(source)} holds the weights of another network: {error}") from None
-    model.input_statistics = IMAGENET
-    return model
 
 
 def _located(source: object) -> Path:

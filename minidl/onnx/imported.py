@@ -11,7 +11,8 @@ from minidl.core.device import Device
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import Array, DType
 from minidl.layers import Layer
-from minidl.layers.calling import Outline, require_tensor
+from minidl.layers.base import Outline
+from minidl.layers.calling import require_tensor
 from minidl.onnx import reading
 from minidl.onnx.plan import Plan
 from minidl.onnx.running import Pass

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT64
 from minidl.support.arguments import real
 from minidl.support.errors import ArgumentError, ShapeError
-
-if TYPE_CHECKING:
-    from minidl.optim.optimizer import Optimizer
 
 Schedule = Callable[[Tensor], Any]  # from the number of steps taken, as a float64 tensor, to the learning rate
 
@@ -76,50 +73,3 @@ class Group:
         self.variables = variables
         self.own_options: dict[str, Any] = {}
         self.own_rate, self.has_own_rate = Rate(0, device), False
-
-    def rate_in(self, optimizer: Optimizer) -> Rate:
-        return self.own_rate if self.has_own_rate else optimizer._rate
-
-    def options_in(self, optimizer: Optimizer) -> dict[str, Any]:
-        return {name: getattr(optimizer, name) for name in optimizer._checks} | self.own_options
-
-    def override(self, optimizer: Optimizer, name: str, value: Any) -> None:
-        """Give the group an option, or a rate, of its own."""
-        if name == "lr":
-            self.own_rate.set(value, optimizer._device)
-            self.has_own_rate = True
-        elif name in optimizer._checks:
-            self.own_options[name] = optimizer._checks[name](value)
-        else:
-            known = ", ".join(["lr", *optimizer._checks])
-            raise ArgumentError(f"a group of {type(optimizer).__name__} has the options {known}, but got {name}.")
-
-
-class ParameterGroup(Mapping[str, Any]):
-    """A group as users read and set it: a dict of "params", "lr", "momentum" and so on."""
-
-    def __init__(self, optimizer: Optimizer, group: Group) -> None:
-        self._optimizer, self._group = optimizer, group
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        optimizer, group = self._optimizer, self._group
-        inherited = not group.has_own_rate if name == "lr" else name in optimizer._checks.keys() - group.own_options
-        if inherited and len(optimizer._groups) == 1:  # The only group's options stay the optimiser's.
-            setattr(optimizer, name, value)
-        else:
-            group.override(optimizer, name, value)
-
-    def __getitem__(self, name: str) -> Any:
-        optimizer, group = self._optimizer, self._group
-        if name == "params":
-            return list(group.variables)
-        return group.rate_in(optimizer).get() if name == "lr" else group.options_in(optimizer)[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(["params", "lr", *self._optimizer._checks])
-
-    def __len__(self) -> int:
-        return 2 + len(self._optimizer._checks)
-
-    def __repr__(self) -> str:
-        return repr({**self, "params": f"{len(self._group.variables)} Variables"})

@@ -18,7 +18,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import HALVES, Array, DType, widened
 from minidl.ir.spec import Spec
 from minidl.optim.gradients import gradient_for
-from minidl.optim.groups import Group, ParameterGroup, Rate, Schedule, listed_variables
+from minidl.optim.groups import Group, Rate, Schedule, listed_variables
 from minidl.optim.slots import SlotOwner, stands_for_none
 from minidl.support.errors import ArgumentError
 from minidl.support.interrupts import uninterrupted
@@ -73,7 +73,7 @@ class Optimizer(SlotOwner):
         self._groups = tuple(Group(variables, self._device) for variables in members)
         for group, given in zip(self._groups, groups, strict=True):
             for name, value in given.items():
-                group.override(self, name, value)
+                self._override(group, name, value)
         self._steps = Variable(np.int64(0), trainable=False, device=self._device)
 
     @property
@@ -102,6 +102,23 @@ class Optimizer(SlotOwner):
         """The groups, each like a dict whose options can be read and set: `param_groups[1]["lr"] = 0.1`."""
         return [ParameterGroup(self, group) for group in self._groups]
 
+    def _rate_of(self, group: Group) -> Rate:
+        return group.own_rate if group.has_own_rate else self._rate
+
+    def _options_of(self, group: Group) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._checks} | group.own_options
+
+    def _override(self, group: Group, name: str, value: Any) -> None:
+        """Give a group an option, or a rate, of its own."""
+        if name == "lr":
+            group.own_rate.set(value, self._device)
+            group.has_own_rate = True
+        elif name in self._checks:
+            group.own_options[name] = self._checks[name](value)
+        else:
+            known = ", ".join(["lr", *self._checks])
+            raise ArgumentError(f"a group of {type(self).__name__} has the options {known}, but got {name}.")
+
     def step(self, grads: Mapping[Any, Any]) -> None:
         """Update each of this optimiser's trainable Variables that has a gradient, and advance the schedule once.
 
@@ -128,7 +145,7 @@ class Optimizer(SlotOwner):
 
     def _writes_of(self, group: Group, gradients: Mapping[Variable, Tensor]) -> Writes:
         """The new values of a group's Variables and their slots. They are computed in at least 32 bits."""
-        options, rate = group.options_in(self), group.rate_in(self).at(self._steps)
+        options, rate = self._options_of(group), self._rate_of(group).at(self._steps)
         rates: dict[DType, Tensor] = {}
         writes: Writes = []
         for variable in (variable for variable in group.variables if variable in gradients):
@@ -166,13 +183,13 @@ class Optimizer(SlotOwner):
 
     def _rates(self) -> dict[str, Rate]:
         """Each group's rate and, if some group has one of its own, the optimiser's."""
-        rates = {f"lr.{n}": group.rate_in(self) for n, group in enumerate(self._groups)}
+        rates = {f"lr.{n}": self._rate_of(group) for n, group in enumerate(self._groups)}
         return rates | ({"lr": self._rate} if any(group.has_own_rate for group in self._groups) else {})
 
     def _state(self) -> dict[str, Variable]:
         """The step count and the slots."""
         slots = [
-            self._slots_of(variable, group.options_in(self)) for group in self._groups for variable in group.variables
+            self._slots_of(variable, self._options_of(group)) for group in self._groups for variable in group.variables
         ]
         named = {f"{name}.{n}": slot for n, own in enumerate(slots) for name, slot in own.items()}
         return {"steps": self._steps} | named
@@ -217,5 +234,35 @@ class Optimizer(SlotOwner):
         if shared != SCHEDULED:
             self._rate.variable.assign(shared)
         for group, lr in rates:
-            if lr != SCHEDULED and not group.rate_in(self).schedule and (group.has_own_rate or lr != shared):
-                group.override(self, "lr", lr)
+            if lr != SCHEDULED and not self._rate_of(group).schedule and (group.has_own_rate or lr != shared):
+                self._override(group, "lr", lr)
+
+
+class ParameterGroup(Mapping[str, Any]):
+    """A group as users read and set it: a dict of "params", "lr", "momentum" and so on."""
+
+    def __init__(self, optimizer: Optimizer, group: Group) -> None:
+        self._optimizer, self._group = optimizer, group
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        optimizer, group = self._optimizer, self._group
+        inherited = not group.has_own_rate if name == "lr" else name in optimizer._checks.keys() - group.own_options
+        if inherited and len(optimizer._groups) == 1:  # The only group's options stay the optimiser's.
+            setattr(optimizer, name, value)
+        else:
+            optimizer._override(group, name, value)
+
+    def __getitem__(self, name: str) -> Any:
+        optimizer, group = self._optimizer, self._group
+        if name == "params":
+            return list(group.variables)
+        return optimizer._rate_of(group).get() if name == "lr" else optimizer._options_of(group)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["params", "lr", *self._optimizer._checks])
+
+    def __len__(self) -> int:
+        return 2 + len(self._optimizer._checks)
+
+    def __repr__(self) -> str:
+        return repr({**self, "params": f"{len(self._group.variables)} Variables"})

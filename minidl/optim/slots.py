@@ -16,8 +16,10 @@ class SlotOwner:
         return vars(self), [(v, v._slots[self]) for v in self._variables if self in v._slots]
 
     def __setstate__(self, state: Any) -> None:
-        vars(self).update(state[0])
-        for variable, slots in state[1]:
+        attributes, held = state
+        for name, value in attributes.items():
+            object.__setattr__(self, name, value)  # A wrapper's `__setattr__` would pass it on.
+        for variable, slots in held:
             variable._slots[self] = slots
 
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from minidl.data.dataset import listed
-from minidl.data.table import PARQUET, WORKBOOKS
+from minidl.data.table.formats import PARQUET, WORKBOOKS
 from minidl.data.table.layout import SURVEYED, Header, Sheet, find_header, sheet_below
 from minidl.support.errors import FileError
 from minidl.support.sizes import format_bytes

@@ -10,8 +10,9 @@ import numpy as np
 
 from minidl.data import image_table, targets
 from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, features, listed
-from minidl.data.table import files, is_frame
+from minidl.data.table import files
 from minidl.data.table.cells import Cells
+from minidl.data.table.formats import is_frame
 from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels
 from minidl.data.table.layout import SURVEYED, Sheet, name_key, rows_that_are_no_samples
 from minidl.data.table.roles import guess_role, role_beside_images

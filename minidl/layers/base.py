@@ -1,0 +1,98 @@
+"""A layer as a node of a tree: its flags, its children and its Variables.
+
+Calling, building, loading and describing a layer are written against this class, and `Layer` puts them together.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from minidl.core.device import Device
+from minidl.core.tensor import Variable
+from minidl.ir.dtypes import FLOAT32, FLOATS, Array, DType
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Shape
+from minidl.support import structure
+
+Outline = tuple[tuple[Any, ...], dict[str, Any]]  # A call's inputs and options, with a Value for each tensor.
+
+BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods")
+
+
+class LayerBase:
+    """The part of `Layer` that holds its state and finds its children and Variables."""
+
+    _training = True
+    _frozen = False
+    _built = True
+    _device: Device | None = None  # This is None unless the layer was told where to be.
+    _dtype: DType | None = None  # This is None unless the layer was told which float type to have.
+    _loaded: dict[str, Array] | None = None  # These values are waiting for `build`.
+    _records: threading.local | None = None  # Each thread's latest call is kept for `backward`.
+    _first_call: Outline | None = None  # The first call is kept for `summary`.
+
+    # `Layer` defines these. They are called on the layer, since a subclass may override them.
+    build: Callable[..., None]
+    forward: Callable[..., Any]
+    freeze: Callable[..., Any]
+    load_state_dict: Callable[..., None]
+
+    # For minidl's own layers to override
+
+    def _attributes(self) -> dict[str, Any]:
+        """The attributes, under the names that their children and Variables go by."""
+        return {name: value for name, value in vars(self).copy().items() if name not in BOOKKEEPING}
+
+    def _unless_saved(self) -> Mapping[str, Array]:
+        """The values of the Variables that an earlier release's files lack."""
+        return {}
+
+    def _scope(self, scope: Scope) -> Scope:
+        """The scope of this layer's ops."""
+        return scope
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...] | None:
+        """Input shapes for which `build` would make Variables like the saved ones, if the layer can tell."""
+        return None
+
+    # The tree of layers
+
+    def _members(self, kind: type[Any]) -> list[tuple[str, Any]]:
+        """Return the attributes of a type, and those inside containers, each under its dotted name."""
+        found = (member for name, value in self._attributes().items() for member in structure.members(name, value))
+        return [(name, value) for name, value in found if isinstance(value, kind)]
+
+    def _named_layers(self, prefix: str = "", above: tuple[LayerBase, ...] = ()) -> Iterator[tuple[str, Any]]:
+        """Yield this layer and every layer below it, parents first, each under its path."""
+        yield prefix, self
+        for name, child in self._members(LayerBase):
+            if child is not self and not any(child is ancestor for ancestor in above):
+                yield from child._named_layers(structure.joined(prefix, name), (*above, self))
+
+    def _named_variables(self) -> list[tuple[str, Variable]]:
+        """Return the Variables of the whole tree. A tied Variable appears under each of its names."""
+        return [
+            (structure.joined(prefix, name), variable)
+            for prefix, layer in self._named_layers()
+            for name, variable in layer._members(Variable)
+        ]
+
+    def _name_of(self, child: Any) -> str:
+        nearest_first = itertools.chain(self._members(LayerBase), self._named_layers())
+        return next((name for name, layer in nearest_first if layer is child), type(child).__name__)
+
+    def _placement(self) -> tuple[Device | None, DType | None]:
+        """Where the weights are and their float type, or will be; None where nothing says."""
+        unbuilt = False
+        for _, layer in self._named_layers():
+            unbuilt = unbuilt or not layer._built
+            for _, variable in layer._members(Variable):
+                if variable.dtype in FLOATS:
+                    # A child put into a list or a dict follows its parent only once it is called.
+                    device = self._device if layer._device is None else None
+                    dtype = self._dtype if layer._dtype is None else None
+                    return device or variable.device, variable.dtype if dtype is None else dtype
+        return self._device, self._dtype or (FLOAT32 if unbuilt else None)
