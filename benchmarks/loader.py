@@ -28,7 +28,7 @@ def resident_mib():
 
 
 def device_mib(device):
-    return device._pool.total_bytes() / 2**20 if device.asynchronous else 0
+    return device.runtime.pool.total_bytes() / 2**20 if device.asynchronous else 0
 
 
 def write_jpegs(folder, count):

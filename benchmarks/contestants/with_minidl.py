@@ -12,7 +12,7 @@ def enter(name, row, device, turn):
     turn.take()
     step(*inputs)
     device.synchronize()
-    pool = device._pool if device.asynchronous else None
+    pool = device.runtime.pool if device.asynchronous else None
     if pool is not None:
         pool.free_all_blocks()  # from here on, what the pool holds is its high-water mark
     details = {"versions": device.describe(), "planned_bytes": plan.peak_bytes, "launches": len(plan.launches)}

@@ -6,13 +6,13 @@ import itertools
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from minidl.core.device import Buffer, Device, Launch, OnHost
 from minidl.core.op import Op
 from minidl.devices.base import HostDevice, SolverDevice, as_array
+from minidl.devices.gpu.device import GpuDevice
 from minidl.distributed import world
 from minidl.ir.dtypes import HALVES, UINT8, widened
 from minidl.ir.operation import Problem
@@ -73,9 +73,10 @@ class Mpi(_Bucketed):
 class Nccl(_Bucketed):
     engine = "nccl"
 
-    def __init__(self, op: type[Op], device: Device, gpu: Any) -> None:
+    def __init__(self, op: type[Op], device: GpuDevice) -> None:
         super().__init__(op, device)
-        self.gpu = gpu
+        self.gpu = gpu = device.runtime
+        self.graphs = device.recorder.graphs
         try:
             importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nccl")
             self.nccl = importlib.import_module("cupy.cuda.nccl")
@@ -96,7 +97,7 @@ class Nccl(_Bucketed):
             self.gpu.activate()
             self.gpu.synchronize()
         finally:
-            for graph in list(self.gpu.graphs):
+            for graph in list(self.graphs):
                 graph.destroy()
             self.communicator.destroy()
 
@@ -109,9 +110,9 @@ class Nccl(_Bucketed):
 def install(op: type[Op], device: Device) -> None:
     if not isinstance(device, SolverDevice):
         raise DeviceError(f"{device} cannot sum over ranks, as it takes no solvers. Derive it from SolverDevice.")
-    gpu = getattr(device, "gpu", None)
-    gpus = [row.tobytes() for row in world.from_each(np.frombuffer(gpu.uuid if gpu else bytes(16), UINT8))]
+    uuid = device.runtime.uuid if isinstance(device, GpuDevice) else bytes(16)
+    gpus = [row.tobytes() for row in world.from_each(np.frombuffer(uuid, UINT8))]
     direct = len(set(gpus)) == len(gpus) and bytes(16) not in gpus
     if not direct and any(map(any, gpus)) and place().rank == 0:
         warnings.warn("not every rank has a GPU of its own, so sums go through MPI, which is slower.", stacklevel=1)
-    device.selector.solvers.insert(0, Nccl(op, device, gpu) if direct else Mpi(op, device))
+    device.selector.solvers.insert(0, Nccl(op, device) if direct and isinstance(device, GpuDevice) else Mpi(op, device))

@@ -20,7 +20,7 @@ from minidl.core.settings import in_scope
 from minidl.ir.dtypes import UINT8
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, assert_same_state, assert_within_rounding, normal
 from tests.support.sampling import sample
 from tests.support.training import step_of

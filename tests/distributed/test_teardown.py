@@ -6,7 +6,6 @@ from unittest import mock
 
 import pytest
 
-import minidl as md
 from minidl.distributed import solvers
 from minidl.distributed.all_reduce import AllReduce
 
@@ -18,9 +17,9 @@ def test_at_exit_the_graphs_go_before_the_communicator_that_would_wait_for_them(
     monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", lambda name: None)
     monkeypatch.setattr(solvers, "atexit", types.SimpleNamespace(register=at_exit.append))
-    calls.gpu.graphs = []
-    solvers.Nccl(AllReduce, md.device("cpu"), calls.gpu)
-    calls.gpu.graphs += [calls.first, calls.second]
+    graphs = []
+    solvers.Nccl(AllReduce, types.SimpleNamespace(runtime=calls.gpu, recorder=types.SimpleNamespace(graphs=graphs)))
+    graphs += [calls.first, calls.second]
     (handler,) = at_exit
     handler()
     order = [name for name, _, _ in calls.mock_calls if name != "gpu.activate"]

@@ -23,8 +23,8 @@ from minidl.ir.spec import Spec
 from minidl.support.arguments import LONGEST_STEP
 from minidl.support.errors import DeviceMemoryError
 from tests.devices.cpu.test_convolution import CONTEXT, assert_right, solver_for
-from tests.devices.cuda.candidates import assert_candidates_match, problems
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.candidates import assert_candidates_match, problems
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, normal
 from tests.support.sampling import for_examples
 

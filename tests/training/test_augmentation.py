@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl.training.augmentation import cropped, mirrored, moved, moved_masks, with_margin
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 
 IMAGE = np.arange(1, 235, dtype=np.uint8).reshape(2, 9, 13)
 

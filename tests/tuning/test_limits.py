@@ -17,7 +17,7 @@ from minidl.tuning import database, measure, oracle
 from minidl.tuning.measure import Binding
 from minidl.tuning.slices import Sliced
 from minidl.tuning.solver import plain
-from tests.devices.cuda.candidates import geometries, in_float64, operands, problems, run
+from tests.devices.gpu.candidates import geometries, in_float64, operands, problems, run
 from tests.support.arrays import assert_within_rounding, normal
 
 anywhere = pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

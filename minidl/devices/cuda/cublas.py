@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from minidl.core.device import Buffer, Launch
-from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.cuda.libraries import broken, shared_library
 from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
+from minidl.devices.gpu.runtime import Runtime
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -57,7 +57,7 @@ class Cublas(Solver):
     ops = (Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter)
     sliceable = False
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Runtime) -> None:
         self._gpu = gpu
 
     @functools.cached_property

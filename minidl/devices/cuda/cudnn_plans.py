@@ -13,9 +13,9 @@ import cudnn
 from minidl.codegen.fused_convolution import ConvFused
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.cudnn_errors import decline_reason
-from minidl.devices.cuda.gpu import Gpu
 from minidl.devices.cuda.libraries import blamed, broken
 from minidl.devices.gpu.generated import size_refusal
+from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.mending import mending, mending_source
 from minidl.ir.dtypes import FLOAT32, FLOAT64, HALVES, DType
 from minidl.ir.operation import Problem
@@ -184,8 +184,9 @@ def _is_large(problem: Problem) -> bool:
 class Planner:
     """cuDNN's handle on one GPU, and the plans of the problems that it has met lately."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
+    def __init__(self, kernels: KernelCache) -> None:
+        self.kernels = kernels
+        self.gpu = gpu = kernels.runtime
         gpu.activate()
         with blamed("cuDNN"):
             self.handle = cudnn.create_handle()
@@ -288,7 +289,7 @@ class Cudnn(Solver):
             plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._planner.handle)
 
         if self._planner.is_transform(problem, context, candidate):
-            return in_order([launch, mending(self._planner.gpu, problem, inputs, outputs[0])])
+            return in_order([launch, mending(self._planner.kernels, problem, inputs, outputs[0])])
         return launch
 
 

@@ -1,1 +1,1 @@
-"""What all GPUs share: generated and handwritten kernels, and their schedules."""
+"""All that GPUs of any vendor share: the device, its kernels and their schedules, over a Runtime and a Target."""

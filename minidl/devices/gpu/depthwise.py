@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.generated import Runner, size_refusal
-from minidl.devices.gpu.handwritten import specialised
+from minidl.devices.gpu.generated import size_refusal
+from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.sources import specialised
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
@@ -154,7 +155,9 @@ class Depthwise(Solver):
         """No more blocks than run at once, so that each thread loads its filter, or writes its sums, only once."""
         batch, channels, _, _ = _shapes(problem)[0]
         team, tiles = channels // tiling.lanes, batch * tiling.rows.tiles * tiling.columns.tiles
-        workers = min(max(self.runner.multiprocessors * tiling.resident_blocks * THREADS // team, 1), max(tiles, 1))
+        workers = min(
+            max(self.runner.target.multiprocessors * tiling.resident_blocks * THREADS // team, 1), max(tiles, 1)
+        )
         blocks = -(-workers * team // THREADS)
         return Grid(blocks, workers, min(blocks, workers))
 

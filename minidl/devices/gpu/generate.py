@@ -1,15 +1,14 @@
 """From a nest to the source of its kernel, by filling in kernels/nest.cu."""
 
-import functools
 import re
 from collections.abc import Sequence
-from importlib import resources
 from typing import NamedTuple
 
 from minidl.codegen.index import Index, ravel, simplified
 from minidl.codegen.nest import Nest, Result
 from minidl.devices.gpu.emit import LANE, Block, Dependence, c_index, c_type, first_lane
 from minidl.devices.gpu.schedule import Schedule, Table, schedule, tabulate
+from minidl.devices.gpu.sources import kernel_files
 from minidl.ir import expr
 from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Problem
@@ -17,12 +16,6 @@ from minidl.ir.spec import Spec
 
 MERGE_THREADS, MERGE_COLUMNS = 256, 4
 RESIDENT_BLOCKS = 2  # at least, on a multiprocessor, which leaves each thread 128 registers
-
-
-@functools.cache
-def kernel_files() -> dict[str, str]:
-    folder = resources.files("minidl.devices.gpu") / "kernels"
-    return {file.name: file.read_text(encoding="utf-8") for file in sorted(folder.iterdir(), key=lambda f: f.name)}
 
 
 class Kernel(NamedTuple):

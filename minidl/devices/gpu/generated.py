@@ -5,7 +5,6 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 from minidl.codegen.contractions import convolution_nest, matmul_nest
 from minidl.codegen.fused import Batch, Fused
@@ -13,6 +12,7 @@ from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, REDUCTIONS, by_patches, nest_of
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.generate import MERGE_COLUMNS, MERGE_THREADS, Kernel, generate
+from minidl.devices.gpu.kernel_cache import Runner
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
 from minidl.ops.products import Matmul
@@ -21,16 +21,6 @@ from minidl.tuning.solver import Candidate, Context, Solver
 
 MOST_POINTERS = 4000  # a kernel's arguments must fit in 32 KiB
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
-
-
-class Runner(Protocol):
-    """What generated kernels need of a GPU."""
-
-    multiprocessors: int
-
-    def compile(self, sources: Sequence[str]) -> None: ...
-
-    def launcher(self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch: ...
 
 
 def size_refusal(problem: Problem) -> str | None:
@@ -64,7 +54,7 @@ class Generated(Solver):
 
     def _kernels(self, problem: Problem, may_split: bool) -> list[Kernel]:
         parts = problem.op.parts if isinstance(problem.op, Batch) else (problem,)
-        return [_kernel(part, self.runner.multiprocessors, may_split) for part in parts]
+        return [_kernel(part, self.runner.target.multiprocessors, may_split) for part in parts]
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Sequence
 
 from minidl.core.device import Buffer, Launch
-from minidl.devices.gpu.generated import Runner
-from minidl.devices.gpu.handwritten import specialised
+from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.sources import specialised
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.generated import Runner, size_refusal
-from minidl.devices.gpu.handwritten import specialised
+from minidl.devices.gpu.generated import size_refusal
+from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.sources import specialised
 from minidl.ir.dtypes import FLOAT32, HALVES
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec

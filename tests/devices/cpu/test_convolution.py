@@ -23,7 +23,7 @@ from minidl.devices.cpu.isa import ISAS, runnable
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
-from tests.devices.cuda.candidates import chosen, context_of, geometries, in_float64, operands, problems
+from tests.devices.gpu.candidates import chosen, context_of, geometries, in_float64, operands, problems
 from tests.support.arrays import assert_close, assert_within_rounding, normal
 from tests.support.sampling import for_all, sample
 from tests.support.systems import forbid_page

@@ -11,7 +11,7 @@ from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
-from tests.devices.cuda.candidates import Drawn, assert_candidates_match, chosen, problems
+from tests.devices.gpu.candidates import Drawn, assert_candidates_match, chosen, problems
 from tests.support.arrays import normal
 from tests.support.sampling import sample
 

@@ -11,7 +11,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench, Binding
-from tests.devices.cuda.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
+from tests.devices.gpu.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
 
 pytestmark = pytest.mark.gpu
 

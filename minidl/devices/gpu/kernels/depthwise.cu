@@ -9,7 +9,7 @@
 // tap joins which two cells is known at compile time. It is as large as the registers allow: each window cell is loaded
 // and widened once for all its uses, and a whole window's loads are in flight together.
 
-#include "hardware.cuh"
+#include "intrinsics.cuh"
 #include "memory.cuh"
 #include "primitives.cuh"
 #include "reductions.cuh"

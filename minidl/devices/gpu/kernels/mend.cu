@@ -4,7 +4,7 @@
 // It always spoils them to infinity or NaN, so the finite ones need no second look. With finite operands this kernel
 // only reads the result once. Sizes are arguments, so that one kernel serves every problem of a direction and a type.
 
-#include "hardware.cuh"
+#include "intrinsics.cuh"
 #include "memory.cuh"
 
 using T = ELEMENT;

@@ -7,7 +7,7 @@
 
 $constants
 
-#include "hardware.cuh"
+#include "intrinsics.cuh"
 #include "memory.cuh"
 #include "primitives.cuh"
 #include "reductions.cuh"

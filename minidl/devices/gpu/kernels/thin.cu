@@ -9,7 +9,7 @@
 // out only once where their elements lie. The tile is large enough to repay that, and small enough for several blocks
 // to share a multiprocessor, where one's loads hide behind another's stores.
 
-#include "hardware.cuh"
+#include "intrinsics.cuh"
 #include "memory.cuh"
 
 using T = ELEMENT;

@@ -7,8 +7,8 @@ import minidl as md
 from minidl.devices.gpu.mending import mending
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.tuning.measure import Binding
-from tests.devices.cuda.candidates import assert_compiles, context_of, in_float64, problems, run, solver_of
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.candidates import assert_compiles, context_of, in_float64, problems, run, solver_of
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import normal
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minidl.core.device import Buffer, Step
-from minidl.devices.hazards import dependencies
+from minidl.devices.gpu.hazards import dependencies
 
 buffers = st.lists(st.builds(lambda at, n: Buffer(None, 0, n, at), st.integers(0, 40), st.integers(0, 8)), max_size=3)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.devices.cuda.candidates import assert_compiles
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.candidates import assert_compiles
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.ops.check import check
 from tests.ops.table import ROWS
 from tests.support.sampling import sample

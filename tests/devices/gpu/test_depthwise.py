@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl.devices.gpu.depthwise import Depthwise
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from tests.devices.cuda.candidates import (
+from tests.devices.gpu.candidates import (
     Drawn,
     assert_candidates_match,
     assert_compiles,
@@ -17,7 +17,7 @@ from tests.devices.cuda.candidates import (
     problems,
     solver_of,
 )
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.sampling import sample
 
 ONE = ((1, 1), (1, 1))

@@ -11,19 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from minidl.devices.base import HostDevice
-from minidl.devices.gpu.generate import kernel_files
 from minidl.devices.gpu.generated import Generated
+from minidl.devices.gpu.sources import headers
+from minidl.devices.gpu.target import Target
 
 COMPILER = shutil.which("g++")
 # A misaligned access, which the GPU refuses and the host would forgive, traps.
 CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 FLAGS = ["-std=c++17", "-w", "-fPIC", "-fwrapv", "-fno-gnu-unique", "-fno-exceptions", "-pipe", *CHECKS]
+# It has few multiprocessors, so that small tensors already take several turns and splits.
+TARGET = Target("host", 3, 32, 1024, 48 * 2**10, 2**16, 32764, intrinsics="")
 STACKS = ctypes.create_string_buffer(256 << 17)
 
 
 def host_source(source):
     kernels = re.findall(r"__global__ .*?(\w+)\(const __grid_constant__ (\w+)", source)
-    for name, text in (kernel_files() | {"hardware.cuh": ""}).items():
+    for name, text in headers(TARGET).items():
         source = source.replace(f'#include "{name}"', text)
     return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
 
@@ -49,7 +52,7 @@ def library(source, folder):
 
 
 class Emulator:
-    multiprocessors = 3  # few, so that small tensors already take several turns and splits
+    target = TARGET
 
     def __init__(self):
         self.libraries = {}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl.core.settings import current_scope
+from minidl.devices.gpu.kernel_cache import binaries
 from minidl.ir.dtypes import FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -116,9 +117,9 @@ def plain_cudnn(problem, arrays):
 def assert_compiles(sources):
     """Each for one of the architectures, or for all under MINIDL_TEST_EVERY_ARCHITECTURE, which `.ci/run` sets."""
     pytest.importorskip("cuda.bindings.nvrtc")
-    from minidl.devices.cuda import nvrtc
+    from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
 
     every = os.environ.get("MINIDL_TEST_EVERY_ARCHITECTURE")
     for number, architecture in enumerate(ARCHITECTURES):
         own = [source for source in sources if every or len(source) % len(ARCHITECTURES) == number]
-        assert all(cubin.startswith(b"\x7fELF") for cubin in nvrtc.cached_cubins(own, architecture))
+        assert all(cubin.startswith(b"\x7fELF") for cubin in binaries(Nvrtc(nvidia_target(architecture, 1)), own))

@@ -10,7 +10,7 @@ from minidl.devices.gpu.thin import Thin
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from minidl.ir.spec import Spec
 from minidl.tuning.measure import Binding
-from tests.devices.cuda.candidates import (
+from tests.devices.gpu.candidates import (
     Drawn,
     assert_candidates_match,
     assert_compiles,
@@ -24,7 +24,7 @@ from tests.devices.cuda.candidates import (
     run,
     solver_of,
 )
-from tests.devices.cuda.emulator import COMPILER, EmulatedGpu
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_within_rounding
 from tests.support.sampling import sample
 

@@ -1,0 +1,33 @@
+"""The source of kernels: the files in kernels/, and how they are specialised to a problem."""
+
+import functools
+from collections.abc import Mapping
+from importlib import resources
+
+from minidl.devices.gpu.emit import c_type
+from minidl.devices.gpu.target import Target
+from minidl.ir.dtypes import DType
+
+
+@functools.cache
+def kernel_files() -> dict[str, str]:
+    """Return the text of each file in kernels/, by its name."""
+    folder = resources.files("minidl.devices.gpu") / "kernels"
+    return {file.name: file.read_text(encoding="utf-8") for file in sorted(folder.iterdir(), key=lambda f: f.name)}
+
+
+def headers(target: Target) -> dict[str, str]:
+    """Return the text of each header that a kernel may include, by its name."""
+    shared = {name: text for name, text in kernel_files().items() if name.endswith(".cuh")}
+    return shared | {"intrinsics.cuh": f"constexpr int WARP = {target.warp_width};\n{target.intrinsics}"}
+
+
+def specialised(file: str, dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> str:
+    """Return a hand-written file's source after its constants. Its element type is ELEMENT, and a tuple is an array."""
+    lines = [f"#define ELEMENT {c_type(dtype)}"]
+    for name, value in constants.items():
+        if isinstance(value, tuple):
+            lines.append(f"__device__ constexpr int {name}[] = {{{', '.join(map(str, value))}}};")
+        else:
+            lines.append(f"constexpr int {name} = {value:d};")
+    return "\n".join([*lines, kernel_files()[file]])
