@@ -14,6 +14,7 @@ from minidl.core.op import Composite, Op
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
+from minidl.ir.bounds import hull
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.expr import const
 from minidl.ir.graph import Node, Value
@@ -87,11 +88,19 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
             outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
         elif trace is None:
             outputs = _run(problem, inputs, specs, device or find_device("cpu"), scope)
+            if inputs and inputs[0]._bounds is not None:
+                _pass_bounds_on(op, inputs, outputs[0])
         else:
             outputs = _record(trace, op, inputs, specs, device, scope)
     for tape in open_tapes.get():
         tape._note(op, inputs, outputs, scope)
     return outputs
+
+
+def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
+    known = hull(inputs[position]._bounds for position in op.copies(*[x._spec for x in inputs]))
+    if known is not None:
+        output._bounds = known if output.dtype == inputs[0].dtype else known.cast(output.dtype)
 
 
 def _for_contraction(tensor: Tensor, scope: Scope) -> Tensor:

@@ -41,6 +41,16 @@ class Elementwise(Op):
         rules = expr.gradients(self.formula, len(inputs)).values()
         return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
 
+    def copies(self, *inputs: Spec) -> Sequence[int]:
+        x = expr.arg(0, inputs[0].dtype)
+        return (0,) if self.formula is x.cast(widened(self.dtype)) else ()
+
+    def drops_infinities(self) -> bool:
+        if self.formula.op == "where":  # As in `clip`, it may choose between the two values that it compares.
+            condition, *branches = self.formula.args
+            return condition.op == "less" and set(condition.args) == set(branches)
+        return self.formula.op in ("maximum", "minimum")
+
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return later or self.masks
 

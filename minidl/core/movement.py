@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,15 @@ def _in_memory(spec: Spec) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Reshape(Op):
+class Rearrangement(Op):
+    """An op whose output holds only values of its inputs."""
+
+    def copies(self, *inputs: Spec) -> Sequence[int]:
+        return range(len(inputs))
+
+
+@dataclass(frozen=True)
+class Reshape(Rearrangement):
     family = "shape"
     shape: Shape
 
@@ -49,7 +58,7 @@ class StopGradient(Reshape):
 
 
 @dataclass(frozen=True)
-class Stored(Op):
+class Stored(Rearrangement):
     """The same values, which fusion must store: a link of a long chain, say, that it would keep computing again."""
 
     family = "shape"
@@ -68,7 +77,7 @@ class Stored(Op):
 
 
 @dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(Rearrangement):
     family = "shape"
     axes: tuple[int, ...]
 
@@ -83,7 +92,7 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
-class Broadcast(Op):
+class Broadcast(Rearrangement):
     family = "shape"
     shape: Shape
 
@@ -97,7 +106,7 @@ class Broadcast(Op):
 
 
 @dataclass(frozen=True)
-class Slice(Op):
+class Slice(Rearrangement):
     family = "shape"
     ranges: tuple[range, ...]
 
@@ -127,7 +136,7 @@ class Unslice(Op):
 
 
 @dataclass(frozen=True)
-class Concatenate(Op):
+class Concatenate(Rearrangement):
     family = "shape"
     axis: int
 

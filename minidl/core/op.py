@@ -31,6 +31,14 @@ class Op(Operation):
         """Return the positions, among the inputs and then the outputs, of what the gradient rule reads."""
         return ()
 
+    def copies(self, *inputs: Spec) -> Sequence[int]:
+        """Which inputs the output's values are all taken from, perhaps cast. There are none if it computes any."""
+        return ()
+
+    def drops_infinities(self) -> bool:
+        """Whether the op keeps the largest or the least of some values, so that an infinite one can lose."""
+        return False
+
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         """Whether parts of the inputs may never reach the loss, given whether that holds for the output."""
         return later

@@ -48,6 +48,9 @@ class Reduce(Op):
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return () if self.kind == "sum" else (0, 1)
 
+    def drops_infinities(self) -> bool:
+        return self.kind != "sum"
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         spec = call.specs[0]
         if self.kind == "sum":

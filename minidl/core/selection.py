@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from enum import IntEnum
 
 import numpy as np
 
@@ -12,26 +14,60 @@ from minidl.core.op import Op
 from minidl.ir.spec import Shape, Spec
 
 
+class Dropped(IntEnum):
+    """Which of a tensor's values may never reach the loss."""
+
+    NOTHING = 0
+    INFINITIES = 1  # Those that lose a comparison. NaN wins it.
+    ANYTHING = 2
+
+
+def concerns(dropped: Dropped, op: Op, specs: Sequence[Spec]) -> bool:
+    """Whether an op's gradient rule must allow for what is dropped from its output.
+
+    An op that mixes all its values, as batch norm does, has made NaN of any infinity.
+    """
+    return op.drops_values(True, *specs) if dropped is Dropped.INFINITIES else dropped is Dropped.ANYTHING
+
+
 class Selection:
-    """Follows tensors by number. One is selected from unless some use of it is known to count all of it.
+    """Follows tensors by number. Anything may be dropped from one, unless some use of it is known to drop less.
 
     Products and convolutions pay a pass over their operands to keep a dropped NaN out of their gradients, and this
     spares them that where nothing can be dropped.
     """
 
     def __init__(self, seeds: Sequence[int]) -> None:
-        self._whole = set(seeds)
+        self._dropped = dict.fromkeys(seeds, Dropped.NOTHING)
         self._slices: dict[int, list[Slice]] = defaultdict(list)
 
-    def is_selected_from(self, number: int, shape: Shape) -> bool:
-        return number not in self._whole and not _cover(self._slices.get(number, ()), shape)
+    def dropped_from(self, number: int, shape: Shape) -> Dropped:
+        dropped = self._dropped.get(number, Dropped.ANYTHING)
+        return Dropped.NOTHING if dropped and _cover(self._slices.get(number, ()), shape) else dropped
 
-    def note_use(self, number: int, op: Op, specs: Sequence[Spec], later: bool) -> None:
-        """Note that an op reads a tensor. `later` says whether that op's own result is selected from."""
-        if not op.drops_values(later, *specs):
-            self._whole.add(number)
-        elif isinstance(op, Slice) and not later:
-            self._slices[number].append(op)
+    def note_use(self, number: int, op: Op, specs: Sequence[Spec], later: Dropped) -> None:
+        """Note that an op reads a tensor. `later` is what may be dropped from that op's own result."""
+        if op.drops_values(later is Dropped.ANYTHING, *specs):
+            if isinstance(op, Slice) and not later:
+                self._slices[number].append(op)
+            return
+        # A product spreads an infinity over outputs of both signs, so the search for a loser ends at the first.
+        loses = op.drops_infinities() or (concerns(later, op, specs) and not op.contraction)
+        dropped = Dropped.INFINITIES if loses else Dropped.NOTHING
+        self._dropped[number] = min(dropped, self._dropped.get(number, dropped))
+
+
+@functools.lru_cache(maxsize=1024)
+def windows_cover(size: int, count: int, taps: int, stride: int, before: int, dilation: int = 1) -> bool:
+    """Whether `count` windows read every cell of an axis. The first starts `before` cells ahead of the axis."""
+    if dilation == 1 and taps >= stride:
+        return (count - 1) * stride + taps - before >= size
+    if count * taps < size:
+        return False
+    read = np.zeros(size, bool)
+    for first in range(-before, taps * dilation - before, dilation):
+        read[first if first >= 0 else first % stride : max(first + count * stride - stride + 1, 0) : stride] = True
+    return bool(read.all())
 
 
 def _cover(slices: Sequence[Slice], shape: Shape) -> bool:

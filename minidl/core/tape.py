@@ -14,7 +14,7 @@ from minidl.core.loss_scale import ScaledBackward
 from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import sum_to
-from minidl.core.selection import Selection
+from minidl.core.selection import Selection, concerns
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.ir import expr
@@ -275,7 +275,8 @@ def _propagate(entries: list[_Entry], sums: _Sums, selection: Selection, wanted:
         if not reached:
             continue
         arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
-        selected = any(selection.is_selected_from(y, shape) for y, shape in reached)
+        dropped = max(selection.dropped_from(y, shape) for y, shape in reached)
+        selected = concerns(dropped, entry.op, entry.specs)
         call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
         with in_scope(entry.scope):
             try:
@@ -286,4 +287,4 @@ def _propagate(entries: list[_Entry], sums: _Sums, selection: Selection, wanted:
             for number, spec, gradient in zip(entry.inputs, entry.specs, gradients, strict=True):
                 if gradient is not None and number in wanted:
                     sums.add(number, gradient if gradient.shape == spec.shape else sum_to(gradient, spec))
-                    selection.note_use(number, entry.op, entry.specs, selected)
+                    selection.note_use(number, entry.op, entry.specs, dropped)

@@ -13,6 +13,7 @@ import numpy as np
 from minidl.core.alarms import ring
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
+from minidl.ir import bounds
 from minidl.ir.dtypes import FLOATS, Array, DType, as_dtype
 from minidl.ir.graph import Value
 from minidl.ir.spec import Shape, Spec
@@ -69,7 +70,18 @@ class Tensor:
     `astype`, `reshape`, `transpose`, `sum`, `mean`, `max`, `min` and `argmax`. `to_device` copies it from its `device`.
     """
 
-    __slots__ = ("__weakref__", "_buffer", "_device", "_id", "_number", "_origin", "_spec", "_trace", "_value")
+    __slots__ = (
+        "__weakref__",
+        "_bounds",
+        "_buffer",
+        "_device",
+        "_id",
+        "_number",
+        "_origin",
+        "_spec",
+        "_trace",
+        "_value",
+    )
 
     def __init__(self, spec: Spec, device: Device | None = None, buffer: Buffer | None = None) -> None:
         if type(spec) is not Spec:
@@ -82,6 +94,7 @@ class Tensor:
         self._value: Value | None = None
         self._number = False  # whether it stands for a Python number, which takes the dtype of what it meets
         self._origin: Origin | None = None  # set on a gradient that a Tape gave
+        self._bounds: bounds.Bounds | None = None  # Known for values that were copied from the host's memory.
 
     @staticmethod
     def _traced(trace: Recording, value: Value, device: Device | None, number: bool = False) -> Tensor:
@@ -195,6 +208,7 @@ class Tensor:
 
     def __dlpack__(self, **options: Any) -> Any:
         _ops.refuse_copy_with_gradient(self)
+        self._bounds = None  # The other library can write to it.
         return _ops.export(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
@@ -276,6 +290,7 @@ class Variable(Tensor):
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
         array = value.numpy() if isinstance(value, Tensor) else _ops.as_array(value)
         self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
+        self._bounds = None
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
         self._loss_scale: Any = None  # its model's LossScale, from the first backward pass in fp16
         self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
@@ -356,7 +371,10 @@ def upload(array: Array, device: Device) -> Tensor:
     spec = Spec(array.shape, array.dtype)
     buffer = device.allocate(spec.nbytes)
     device.write(buffer, spec, array)
-    return Tensor(spec, device, buffer)
+    tensor = Tensor(spec, device, buffer)
+    if not device.on_host:
+        tensor._bounds = bounds.worth_noting(array)
+    return tensor
 
 
 def is_operand(value: object) -> bool:

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.core.conversion import as_array
-from minidl.core.device import Device, strided
+from minidl.core.device import Buffer, Device, strided
 from minidl.core.device import device as find_device
 from minidl.core.tensor import Tensor, upload
 from minidl.data import decoders
 from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
 from minidl.data.readers import Readers
+from minidl.ir import bounds
 from minidl.ir.dtypes import INT32, Array, as_dtype
 from minidl.ir.spec import Spec
 from minidl.ops.indexing import rows_at
@@ -165,7 +166,7 @@ class Loader:
         for size in (sum(map(len, block)) for block in blocks):
             rows = _Rows(order).at(first, size)
             yield {
-                field: Tensor(field.spec(size), self._device, rows_at(whole, rows)._storage)
+                field: _tensor(field.spec(size), self._device, rows_at(whole, rows)._storage, whole._bounds)
                 for field, whole in self._resident.items()
             }
             first += size
@@ -175,11 +176,16 @@ class Loader:
         device, count, done = self._device, self._count, 0
         buffers = {field: device.allocate(count * field.row.nbytes) for field in self._large}
         blocks = self._blocks([np.arange(rows.start, rows.stop) for rows in batches(count, 64)], gathered=False)
+        known: dict[_Field, list[bounds.Bounds | None]] = {field: [] for field in self._large}
         for block, arrived in zip(blocks, self._streamed(blocks), strict=True):
             for field, tensor in arrived.items():
+                known[field].append(tensor._bounds)
                 device.copy(buffers[field].part(done * field.row.nbytes, tensor._spec.nbytes), tensor._storage)
             done += sum(map(len, block))
-        return {f: Tensor(Spec((count, f.row.size), f.row.dtype), device, buffer) for f, buffer in buffers.items()}
+        return {
+            field: _tensor(Spec((count, field.row.size), field.row.dtype), device, buffer, bounds.hull(known[field]))
+            for field, buffer in buffers.items()
+        }
 
     def _streamed(self, blocks: Sequence[list[Array]]) -> Generator[Block]:
         """While the device works on one block, the next is on its way, and threads fill pinned memory with more."""
@@ -213,7 +219,8 @@ class Loader:
                 block = {}
                 for field, memory in stage.items():
                     spec = field.spec(count)
-                    block[field] = Tensor(spec, device, device.allocate(spec.nbytes))
+                    known = None if device.on_host else bounds.worth_noting(strided(memory, 0, spec))
+                    block[field] = _tensor(spec, device, device.allocate(spec.nbytes), known)
                     device.send(block[field]._storage, memory[: spec.nbytes])
                 yield block
 
@@ -278,16 +285,22 @@ def _common_length(arrays: Sequence[Array | Lazy]) -> int:
     return lengths[0]
 
 
+def _tensor(spec: Spec, device: Device, buffer: Buffer, known: bounds.Bounds | None) -> Tensor:
+    tensor = Tensor(spec, device, buffer)
+    tensor._bounds = known
+    return tensor
+
+
 class _Rows:
     """Cuts a tensor into runs of rows, which share its memory where they are aligned as the device needs."""
 
     def __init__(self, whole: Tensor) -> None:
         (_, *self._sample), self._dtype, self._layout = whole._spec
-        self._device, self._buffer = whole.device, whole._storage
+        self._device, self._buffer, self._bounds = whole.device, whole._storage, whole._bounds
         self._row_bytes = math.prod(self._sample) * whole.dtype.itemsize
 
     def at(self, first: int, count: int) -> Tensor:
         buffer = part = self._buffer.part(first * self._row_bytes, count * self._row_bytes)
         if part.address % self._device.alignment:
             self._device.copy(buffer := self._device.allocate(part.nbytes), part)
-        return Tensor(Spec((count, *self._sample), self._dtype, self._layout), self._device, buffer)
+        return _tensor(Spec((count, *self._sample), self._dtype, self._layout), self._device, buffer, self._bounds)

@@ -50,6 +50,9 @@ class Take(Op):
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (1,)
 
+    def copies(self, *inputs: Spec) -> Sequence[int]:
+        return (0,)
+
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return True
 

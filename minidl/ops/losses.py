@@ -135,7 +135,7 @@ def cross_entropy(
     if weight is not None:
         logits, weight = operands(logits, weight)
     logits, labels = _labelled("cross_entropy", logits, labels, ignore_index)
-    masks = is_given or may_hold(given_labels, ignore_index, on_gpu=False)
+    masks = is_given or may_hold(given_labels, ignore_index)
     if weight is None and not smoothing and reduction == "mean":
         return apply(CrossEntropy(int(ignore_index), masks), logits, labels)[0]
     classes, wide = logits.shape[1], widened(logits.dtype)

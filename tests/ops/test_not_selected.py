@@ -1,5 +1,6 @@
 """What is masked, padded or not selected reaches no result and no gradient, even if it is NaN or infinite."""
 
+import itertools
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
+from minidl.core.selection import windows_cover
 from tests.support.arrays import assert_close, normal
 
 NAN, INF = np.nan, np.inf
@@ -162,6 +164,97 @@ def test_a_compiled_step_pays_for_ignored_labels_only_once_it_gets_one(as_given)
     assert np.isnan(gradient(x, usual).numpy()).all()
     assert gradient(x, padded).numpy().tolist() == [[-1, -2], [1, 2]]
     assert len(gradient.explain(x, padded).launches) > launches
+
+
+@pytest.fixture(params=["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
+def unseen_device(request, monkeypatch):
+    """A device whose memory the host cannot look at."""
+    if request.param == "cuda":
+        return md.device("cuda")
+    monkeypatch.setattr(md.device("reference"), "on_host", False)
+    return md.device("reference")
+
+
+def loaded(values, device):
+    return next(iter(md.data.Loader(np.array(values), 2, device=device)))
+
+
+FROM_THE_HOST = {
+    "tensor": md.tensor,
+    "moved": lambda values, device: md.tensor(values).to_device(device),
+    "view": lambda values, device: md.tensor([values, values], device).T[:, 1],
+    "cast": lambda values, device: md.tensor(values, device).astype("float32").astype("int32"),
+    "taken": lambda values, device: ops.take(md.tensor(values, device), md.tensor([-1, 0], device) + 1),
+    "loader": loaded,
+    "loader's block": lambda values, device: loaded([[value] for value in values], device).reshape(2),
+}
+DROPPING_LOSSES = {
+    "label": (lambda y, labels: ops.cross_entropy(y, labels.astype("int64")[:2]), [0, 1], [0, -100]),
+    "weight": (lambda y, weight: ops.cross_entropy(y, [0, 1], weight.astype("float32")), [1, 2], [1, 0]),
+}
+
+
+def weight_gradient(loss, device):
+    weight, x = md.Variable(np.zeros((2, 2), np.float32), device=device), np.float32([[2, 4], [NAN, 1]])
+
+    def gradient(given):
+        with md.Tape() as tape:
+            total = loss(ops.linear(x, weight), given)
+        return tape.gradients(total)[weight]
+
+    return gradient
+
+
+@pytest.mark.parametrize("make", FROM_THE_HOST.values(), ids=FROM_THE_HOST)
+@pytest.mark.parametrize(("loss", "usual", "dropping"), DROPPING_LOSSES.values(), ids=DROPPING_LOSSES)
+def test_a_step_on_a_gpu_pays_only_for_samples_that_may_be_dropped(unseen_device, make, loss, usual, dropping):
+    gradient = weight_gradient(loss, unseen_device)
+    compiled = md.compile(gradient)
+    launches = len(compiled.explain(make(usual, unseen_device)).launches)
+    for function in (gradient, compiled):
+        assert function(make(dropping, unseen_device)).numpy().tolist() == [[-1, -2], [1, 2]]
+    assert len(compiled.explain(make(dropping, unseen_device)).launches) > launches
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda device: md.tensor([100, 0], device) - 100,
+        lambda device: md.tensor([0, 156], device).astype("int8"),
+        lambda device: ops.concatenate([md.tensor([0], device), md.tensor([-99], device) - 1]),
+        lambda device: md.Variable([0, 1], trainable=False, device=device).assign([0, -100]),
+    ],
+    ids=["computed", "wrapped round", "joined", "variable"],
+)
+def test_labels_that_the_host_never_saw_may_be_ignored(unseen_device, mode, make):
+    gradient = mode(weight_gradient(ops.cross_entropy, unseen_device))
+    gradient(md.tensor([0, 1], unseen_device))
+    assert gradient(make(unseen_device)).numpy().tolist() == [[-1, -2], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        ops.max,
+        lambda y: ops.min(-y),
+        lambda y: ops.maximum(y[0], y[1]),
+        lambda y: ops.clip(y, 0),
+        lambda y: ops.maximum(y, 0),
+    ],
+    ids=["max", "min", "maximum of two", "clip", "maximum"],
+)
+def test_an_infinity_that_loses_reaches_no_weight(device, mode, select):
+    weight = md.Variable(np.float32([[1, 2]]), device=device)
+    found = total_and_gradients(
+        mode, device, lambda x: select(ops.linear(x, weight)), [[3, 4], [-INF, 1]], variables=[weight]
+    )
+    assert np.abs(found[2]).tolist() == [[3, 4]]
+
+
+def test_windows_cover_an_axis_if_they_read_each_of_its_cells():
+    for size, count, taps, stride, before, dilation in itertools.product(*[range(1, 5)] * 4, range(4), range(1, 4)):
+        read = {n * stride + tap * dilation - before for n in range(count) for tap in range(taps)}
+        assert windows_cover(size, count, taps, stride, before, dilation) == (read >= set(range(size)))
 
 
 def attended(y, **options):
