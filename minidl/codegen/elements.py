@@ -13,6 +13,7 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, INT32, widened
 from minidl.ir.expr import Expr
+from minidl.ir.layout import dense_strides, row_major
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.indexing import MergeRuns, Take
@@ -40,7 +41,7 @@ def _broadcast_from(at: At, shape: Shape) -> At:
 
 
 def _row_major(at: At, shape: Shape) -> Index:
-    return ravel(at, Spec(shape, INT32, "row_major").strides)
+    return ravel(at, dense_strides(shape, row_major(len(shape))))
 
 
 @element.register

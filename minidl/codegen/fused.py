@@ -52,7 +52,7 @@ class Fused(Operation):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         specs = specs_within(self, inputs)
-        return tuple(specs[n]._replace(layout="bits") if n in self.packed else specs[n] for n in self.outputs)
+        return tuple(specs[n]._replace(bits=True) if n in self.packed else specs[n] for n in self.outputs)
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
         specs, in_step, out_of_step = specs_within(self, inputs), {position}, set[int]()
@@ -73,7 +73,7 @@ class Fused(Operation):
 @functools.lru_cache(maxsize=4096)
 def specs_within(op: Fused, inputs: tuple[Spec, ...]) -> list[Spec]:
     """The spec of every value of the subgraph."""
-    specs = [spec._replace(layout="native") if spec.layout == "bits" else spec for spec in inputs]
+    specs = [spec._replace(bits=False) for spec in inputs]
     for member in op.members:
         specs += member.op.infer(*(specs[number] for number in member.inputs))
     return specs

@@ -112,7 +112,7 @@ def flat_signature(problem: Problem) -> Hashable:
     """Equal for problems that do the same to each element, whatever their shapes; None if positions matter."""
     nest = nest_of(problem)
     size = math.prod(nest.shape)
-    if nest.reduced is not None or any(spec.layout == "bits" for spec in (*problem.inputs, *problem.outputs)):
+    if nest.reduced is not None or any(spec.bits for spec in (*problem.inputs, *problem.outputs)):
         return None
     position = Index.counting("i", 2**31) if size > 1 else ZERO
     at = unravel(position, nest.shape, nest.order)

@@ -65,11 +65,11 @@ def divides(divisor: int, index: Index) -> Expr:
 
 
 def load(slot: int, spec: Spec, offset: Index, valid: Expr) -> Expr:
-    if spec.layout == "bits":
+    if spec.bits:
         byte = load(slot, Spec((spec.nbytes,), UINT8), offset // 8, valid)
         return Expr("bit", (byte, number(offset % 8)), BOOL)
-    offset = simplified(offset)
-    safe = valid is TRUE or (offset.low >= 0 and offset.high < spec.size)
+    offset = simplified(offset + spec.offset)
+    safe = valid is TRUE or (offset.low >= 0 and offset.high < spec.span)
     return Expr("load", () if safe else (valid,), widened(spec.dtype), Access(slot, offset, spec.dtype))
 
 

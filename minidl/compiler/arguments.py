@@ -13,6 +13,7 @@ from minidl.core.conversion import from_foreign, is_foreign
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOAT64, as_dtype
+from minidl.ir.layout import row_major
 from minidl.ir.scope import Settings
 from minidl.ir.spec import Spec
 from minidl.support import tree
@@ -75,7 +76,7 @@ def _argument_key(leaf: Any) -> Key:
             return Same(leaf)
         return Input(leaf._spec, leaf._device, False, leaf._origin is not None)
     if isinstance(leaf, np.ndarray):
-        return Input(Spec.row_major(leaf.shape, as_dtype(leaf.dtype)), None)
+        return Input(Spec.dense(leaf.shape, as_dtype(leaf.dtype), row_major(leaf.ndim)), None)
     if type(leaf) in (int, bool, str):
         return type(leaf), leaf
     if isinstance(leaf, float | np.floating):

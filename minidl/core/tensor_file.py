@@ -74,7 +74,7 @@ def _pieces_of(x: Tensor) -> Iterator[Array]:
     row_bytes = math.prod(row) * x.dtype.itemsize
     step = max(PIECE_BYTES // max(row_bytes, 1), 1)
     for first in range(0, count, step):
-        part = spec._replace(shape=(min(step, count - first), *row))
+        part = spec.resized((min(step, count - first), *row))
         yield x.device.read(x._storage.part(first * row_bytes, part.nbytes), part)
 
 

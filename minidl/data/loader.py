@@ -23,6 +23,7 @@ from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
 from minidl.data.readers import Readers
 from minidl.ir import bounds
 from minidl.ir.dtypes import INT32, Array, as_dtype
+from minidl.ir.layout import Order, channels_last, completed, moving_axes, row_major
 from minidl.ir.spec import Spec
 from minidl.ops.indexing import rows_at
 from minidl.support import tree
@@ -37,19 +38,26 @@ GATHERED_BYTES = 2**26  # a block's size where it is gathered on the device
 BYTES_FOR_A_THREAD = 2**21  # Copying less than this from memory is not worth waking another thread.
 
 
+def _sample_order(rows: Array | Lazy) -> Order:
+    """Return the order in which samples lie in memory, with the samples' own axis outermost."""
+    rank = len(rows.shape)
+    if isinstance(rows, Lazy):  # Images are decoded a pixel at a time.
+        return channels_last(rank) if rank == 4 else row_major(rank)
+    return completed([axis for axis in moving_axes(rows.shape, rows.strides) if axis], rank)
+
+
 class _Field:
     """One of the arrays that a loader feeds, with a row for each sample."""
 
     def __init__(self, rows: Array | Lazy) -> None:
         self.rows, self.lazy = rows, isinstance(rows, Lazy)
         # Blocks get the layout in which the samples already lie, so that filling one is a plain copy.
-        lying = Spec.row_major if isinstance(rows, np.ndarray) and rows.flags.c_contiguous else Spec
-        self.row = lying((1, *rows.shape[1:]), as_dtype(rows.dtype))
+        self.row = Spec.dense((1, *rows.shape[1:]), as_dtype(rows.dtype), _sample_order(rows))
         # A single number for each sample, such as a class, is sent for a whole epoch at once, and not in blocks.
         self.in_blocks = self.lazy or (len(rows.shape) > 1 and self.row.size > 0)
 
     def spec(self, count: int) -> Spec:
-        return self.row._replace(shape=(count, *self.row.shape[1:]))
+        return self.row.resized((count, *self.row.shape[1:]))
 
 
 class _Arranged(NamedTuple):
@@ -295,7 +303,7 @@ class _Rows:
     """Cuts a tensor into runs of rows, which share its memory where they are aligned as the device needs."""
 
     def __init__(self, whole: Tensor) -> None:
-        (_, *self._sample), self._dtype, self._layout = whole._spec
+        self._spec, self._sample = whole._spec, whole.shape[1:]
         self._device, self._buffer, self._bounds = whole.device, whole._storage, whole._bounds
         self._row_bytes = math.prod(self._sample) * whole.dtype.itemsize
 
@@ -303,4 +311,4 @@ class _Rows:
         buffer = part = self._buffer.part(first * self._row_bytes, count * self._row_bytes)
         if part.address % self._device.alignment:
             self._device.copy(buffer := self._device.allocate(part.nbytes), part)
-        return _tensor(Spec((count, *self._sample), self._dtype, self._layout), self._device, buffer, self._bounds)
+        return _tensor(self._spec.resized((count, *self._sample)), self._device, buffer, self._bounds)

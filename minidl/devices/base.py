@@ -50,7 +50,7 @@ class SolverDevice(Device):
 def regular_spec(array: Any, address: int, alignment: int) -> Spec | None:
     """The spec under which another library's array can be used where it lies, if there is one."""
     dtype = as_dtype(array.dtype)
-    for spec in (Spec(array.shape, dtype), Spec.row_major(array.shape, dtype)):
+    for spec in (Spec(array.shape, dtype), Spec.dense(array.shape, dtype, tuple(range(array.ndim)))):
         axes = zip(array.shape, array.strides, spec.strides, strict=True)
         if address % alignment == 0 and all(size <= 1 or step == own * dtype.itemsize for size, step, own in axes):
             return spec

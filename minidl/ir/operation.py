@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from minidl.ir.layout import Order, row_major
 from minidl.ir.spec import Spec
 
 
@@ -21,6 +22,7 @@ class Operation:
     contraction: ClassVar[bool] = False
     direction: ClassVar[str | None] = None  # set on the ops that `prefer` and the workspace limit govern
     collective: ClassVar[bool] = False  # whether it waits for other ranks
+    takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
 
     @property
     def name(self) -> str:
@@ -29,6 +31,10 @@ class Operation:
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         """The outputs' specs. All validation happens here."""
         raise NotImplementedError
+
+    def operand_order(self, position: int, *inputs: Spec) -> Order | None:
+        """Return the order in which an input must be dense, or None if the solvers take it as it lies."""
+        return None if self.takes_views else row_major(len(inputs[position].shape))
 
     def is_view(self, *inputs: Spec) -> bool:
         """Whether the output is the first input's bytes, so that nothing has to run."""

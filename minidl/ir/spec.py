@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from minidl.ir.dtypes import Array, DType
+from minidl.ir.layout import Layout, Order, Strides, channels_last, completed, dense_strides, moving_axes, row_major
 from minidl.support.errors import ShapeError
 
 Shape = tuple[int, ...]
@@ -25,49 +27,100 @@ def broadcast(*shapes: Shape) -> Shape:
         ) from None
 
 
-Layout = Literal["native", "row_major", "bits"]
-_CHANNELS_LAST = (0, 2, 3, 1)
-
-
 class Spec(NamedTuple):
     """A shape, an element type and a layout in memory.
 
-    The `native` layout is channels-last for four dimensions and row-major for any other number; ops produce no other.
-    `row_major` marks a four-dimensional array that came from outside. `bits` is a native mask at eight cells a byte,
-    which only fused kernels pass to each other.
+    The `native` layout is row-major with no gaps. Specs made by the methods here are canonical: two are equal if they
+    put every element in the same place. `bits` marks a dense mask at eight cells a byte, which only fused kernels pass
+    to each other.
     """
 
     shape: Shape
     dtype: DType
-    layout: Layout = "native"
+    layout: Layout | Literal["native"] = "native"
+    bits: bool = False
 
-    @classmethod
-    def row_major(cls, shape: Shape, dtype: DType) -> Spec:
-        """The spec of a C-ordered array. Where both layouts are the same bytes, it is the native one."""
-        differs = len(shape) == 4 and shape[1] > 1 and shape[2] * shape[3] > 1 and shape[0] > 0
-        return cls(shape, dtype, "row_major" if differs else "native")
+    @staticmethod
+    def strided(shape: Shape, dtype: DType, strides: Sequence[int], offset: int = 0) -> Spec:
+        """Return the spec with these strides, whose first element lies `offset` elements into its buffer."""
+        return Spec(shape, dtype, _canonical(shape, tuple(strides), offset))
+
+    @staticmethod
+    def dense(shape: Shape, dtype: DType, order: Order) -> Spec:
+        """Return the spec with no gaps whose axes nest in this order, outermost first."""
+        return Spec(shape, dtype, _dense(shape, order))
+
+    @staticmethod
+    def channels_last(shape: Shape, dtype: DType) -> Spec:
+        """Return the dense spec with axis 1 innermost, in which convolutions take and give their operands."""
+        return Spec.dense(shape, dtype, channels_last(len(shape)))
+
+    @staticmethod
+    def like(shape: Shape, dtype: DType, *operands: Spec) -> Spec:
+        """Return a dense spec in the order of the operand that has the most bytes, or of the first of several such.
+
+        The operands' axes are matched with the last ones of `shape`.
+        """
+        if all(operand.layout == "native" for operand in operands):
+            return Spec.dense(shape, dtype, _usual(len(shape)))
+        leader = max(operands, key=lambda operand: operand.distinct_bytes)
+        added = len(shape) - len(leader.shape)
+        return Spec.dense(shape, dtype, completed([axis + added for axis in leader.moving_axes], len(shape)))
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
-        return self.size // 8 if self.layout == "bits" else self.size * self.dtype.itemsize
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The axes as they nest in memory, outermost first."""
-        return _CHANNELS_LAST if len(self.shape) == 4 and self.layout != "row_major" else tuple(range(len(self.shape)))
-
-    @property
-    def strides(self) -> tuple[int, ...]:
+    def strides(self) -> Strides:
         """The distance between neighbours along each axis, in elements."""
-        strides, step = [0] * len(self.shape), 1
-        for axis in reversed(self.order):
-            strides[axis] = step
-            step *= self.shape[axis]
-        return tuple(strides)
+        return dense_strides(self.shape, self.order) if self.layout == "native" else self.layout.strides
+
+    @property
+    def offset(self) -> int:
+        """How many elements into the buffer the first one lies."""
+        return 0 if self.layout == "native" else self.layout.offset
+
+    @property
+    def order(self) -> Order:
+        """The axes as they nest in memory, outermost first."""
+        return _usual(len(self.shape)) if self.layout == "native" else _order(self.shape, self.layout.strides)
+
+    @property
+    def moving_axes(self) -> Order:
+        """The axes along which the address changes, outermost first. The place of the others in `order` is moot."""
+        return moving_axes(self.shape, self.strides)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill the buffer, in any order of the axes."""
+        return self.layout == "native" or self.layout == _dense(self.shape, self.order)
+
+    @property
+    def span(self) -> int:
+        """How many elements the buffer holds, from its start to the last one that this spec uses."""
+        return math.prod(self.shape) if self.layout == "native" else _span(self.shape, self.layout)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffer."""
+        return self.size // 8 if self.bits else self.span * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """How much of the buffer is used. A slice leaves gaps, and a broadcast repeats elements."""
+        if self.layout == "native" or self.bits:
+            return self.nbytes
+        return math.prod(self.shape[axis] for axis in self.moving_axes) * self.dtype.itemsize
+
+    def resized(self, shape: Shape) -> Spec:
+        """Return a dense spec of another shape, with the axes in the same order."""
+        return Spec.dense(shape, self.dtype, self.order)
+
+    def transposed(self, axes: Sequence[int]) -> Spec:
+        """Return the spec of the same memory with its axes in another order."""
+        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
+        return Spec.strided(shape, self.dtype, strides, self.offset)
 
     def zeros(self) -> Array:
         """One zero, repeated without taking memory, which a device can write without copying."""
@@ -75,3 +128,35 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{'×'.join(map(str, self.shape))}]"
+
+
+def _usual(rank: int) -> Order:
+    return channels_last(4) if rank == 4 else row_major(rank)
+
+
+@functools.lru_cache(maxsize=4096)
+def _order(shape: Shape, strides: Strides) -> Order:
+    return completed(moving_axes(shape, strides), len(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(shape: Shape, layout: Layout) -> int:
+    return layout.offset + 1 + sum((size - 1) * max(step, 0) for size, step in zip(shape, layout.strides, strict=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: Shape, order: Order) -> Layout | Literal["native"]:
+    return _canonical(shape, dense_strides(shape, order), 0)
+
+
+def _canonical(shape: Shape, strides: Strides, offset: int) -> Layout | Literal["native"]:
+    """Return the one layout that stands for all that differ only in the strides of axes of size 1."""
+    usual = zip(shape, strides, dense_strides(shape, _usual(len(shape))), strict=True)
+    if 0 in shape or (not offset and all(size == 1 or stride == own for size, stride, own in usual)):
+        return "native"
+    settled, extent = list(strides), 1
+    for axis in reversed(_order(shape, strides)):
+        if shape[axis] == 1:
+            settled[axis] = extent
+        extent = max(extent, abs(settled[axis]) * shape[axis])
+    return Layout(tuple(settled), offset)

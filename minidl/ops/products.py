@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply
@@ -14,6 +14,7 @@ from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOATS, DType, widened
+from minidl.ir.layout import Order, row_major
 from minidl.ir.scope import LOW_PRECISION
 from minidl.ir.spec import Shape, Spec, broadcast
 from minidl.support.errors import DTypeError, ShapeError
@@ -54,6 +55,21 @@ def zero_unless(used: Tensor, x: Tensor) -> Tensor:
     return elementwise.compute(expr.where, used, x, 0)
 
 
+class MatrixLayout(NamedTuple):
+    """How each matrix of a stack lies, in the terms of BLAS."""
+
+    by_columns: bool  # Whether the elements of a column are neighbours, rather than those of a row.
+    leading: int  # The distance from one row, or with `by_columns` one column, to the next.
+
+
+def matrix_layout(spec: Spec) -> MatrixLayout:
+    """Return how the matrices of an operand or the result of a `Matmul` lie."""
+    (rows, columns), (down, across) = spec.shape[-2:], spec.strides[-2:]
+    if columns == 1 or across == 1:
+        return MatrixLayout(False, down if rows > 1 else columns)
+    return MatrixLayout(True, across)
+
+
 @dataclass(frozen=True)
 class Matmul(Op):
     """Two matrices, or two equally long stacks of them. Either can be read transposed, at no cost."""
@@ -62,6 +78,12 @@ class Matmul(Op):
     contraction = True
     transpose_a: bool = False
     transpose_b: bool = False
+    order: Order | None = None  # Of the result in memory. The innermost axis is that of its rows or of its columns.
+
+    def factors(self, a: Spec, b: Spec) -> tuple[Spec, Spec]:
+        """Return the operands as (..., rows, inner) and (..., inner, columns)."""
+        swap = (*range(len(a.shape) - 2), len(a.shape) - 1, len(a.shape) - 2)
+        return a.transposed(swap) if self.transpose_a else a, b.transposed(swap) if self.transpose_b else b
 
     def sizes(self, a: Spec, b: Spec) -> tuple[int, int, int]:
         """Rows, inner length and columns."""
@@ -74,7 +96,7 @@ class Matmul(Op):
         rows, inner, columns = self.sizes(a, b)
         if inner != b.shape[-1 if self.transpose_b else -2] or a.shape[:-2] != b.shape[:-2]:
             raise ShapeError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
-        return (Spec((*a.shape[:-2], rows, columns), a.dtype),)
+        return (Spec.dense((*a.shape[:-2], rows, columns), a.dtype, self.order or row_major(len(a.shape))),)
 
     def operations(self, *inputs: Spec) -> int:
         return 2 * math.prod(inputs[0].shape[:-2]) * math.prod(self.sizes(*inputs))

@@ -74,8 +74,10 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
 def describe(problem: Problem) -> str:
     """Every field of a problem, in a line. It is part of the stored format."""
     words = [problem.op.name]
-    for shape, dtype, layout in problem.inputs:
-        words.append(f"{dtype}[{'x'.join(map(str, shape))}]" + ("" if layout == "native" else f":{layout}"))
+    for spec in problem.inputs:
+        implied = spec.layout == "native" or problem.op.family == "conv"  # A convolution takes only one layout.
+        strides = "" if implied else f":{','.join(map(str, spec.strides))}"
+        words.append(f"{spec.dtype}[{'x'.join(map(str, spec.shape))}]{strides}")
     for field in dataclasses.fields(problem.op):
         value = getattr(problem.op, field.name)
         for name, part in value._asdict().items() if hasattr(value, "_asdict") else [(field.name, value)]:

@@ -37,7 +37,7 @@ def with_batch(problem: Problem, batch: int) -> Problem:
     if isinstance(op, ConvBackwardData):
         op = dataclasses.replace(op, input_shape=(batch, *op.input_shape[1:]))
     specs = zip(problem.inputs, batched(problem), strict=False)
-    return Problem(op, tuple(s._replace(shape=(batch, *s.shape[1:])) if samples else s for s, samples in specs))
+    return Problem(op, tuple(s.resized((batch, *s.shape[1:])) if samples else s for s, samples in specs))
 
 
 def _batch(problem: Problem) -> int:

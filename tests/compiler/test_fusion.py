@@ -36,7 +36,7 @@ def fusing(request):
 
 
 def read(device, buffer, spec):
-    if spec.layout != "bits":
+    if not spec.bits:
         return device.read(buffer, spec)
     cells = np.unpackbits(device.read(buffer, Spec((spec.nbytes,), UINT8)), bitorder="little").astype(bool)
     return cells.reshape([spec.shape[axis] for axis in spec.order]).transpose(np.argsort(spec.order))
@@ -189,7 +189,7 @@ BLOCKS = Drawn(
 def test_residual_blocks_with_bit_masks_match_their_subgraphs(fusing):
     with poisoned(fusing), each_fused_kernel_checked(fusing) as checked:
         trained(BLOCKS, fusing, md.compile, steps=2)
-    assert any(spec.layout == "bits" for problem in checked for spec in problem.outputs)
+    assert any(spec.bits for problem in checked for spec in problem.outputs)
     assert any(isinstance(problem.op, Batch) for problem in checked)
 
 

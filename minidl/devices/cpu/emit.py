@@ -152,7 +152,7 @@ class Point:
         return address
 
     def _load(self, memory: Memory, offset: Index, valid: Value | None = None) -> Value:
-        b, (start, spec), packed = self.b, memory, memory.spec.layout == "bits"
+        b, (start, spec), packed = self.b, memory, memory.spec.bits
         if self._is_run(offset, packed) and spec.size >= self.lanes:
             first = self._parts(offset)[0]
             if valid is None or valid.type.lanes == 1:
@@ -177,7 +177,7 @@ class Point:
 
     def store(self, memory: Memory, offset: Index, value: Value) -> None:
         b, (start, spec) = self.b, memory
-        if spec.layout == "bits":
+        if spec.bits:
             assert self._is_run(offset, packed=True)
             word = b.emit(Type("i", self.lanes), f"bitcast {value} to i{self.lanes}")
             b.do(f"store {word}, {start + (self._parts(offset)[0] >> 3)}, align 1")

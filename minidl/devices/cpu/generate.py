@@ -49,7 +49,7 @@ def plan(problem: Problem, isa: Isa) -> Plan:
 
 def _results(problem: Problem) -> tuple[list[Result], Loops]:
     # The nest sees masks as plain bools; a Point knows which of them are packed.
-    unpacked = tuple(spec._replace(layout="native") if spec.layout == "bits" else spec for spec in problem.inputs)
+    unpacked = tuple(spec._replace(bits=False) for spec in problem.inputs)
     nest = matmul_nest(problem) if isinstance(problem.op, Matmul) else nest_of(problem._replace(inputs=unpacked))
     outputs = problem.outputs
     if len(nest.shape) == 4 and nest.shape[1] > 1:
@@ -73,7 +73,7 @@ class _Kernel:
         self.lane, width = loops.columns
         names = [counter.name for counter in (*loops.groups, *loops.rows, loops.columns)]
         self.depends = dependence((result.value for result in results), names, self.lane)
-        packed = any(spec.layout == "bits" for specs in self.specs for spec in specs)
+        packed = any(spec.bits for specs in self.specs for spec in specs)
         self.lanes = min(max(isa.lanes(4), 8 if packed else 1), 1 << (width - 1).bit_length())
 
         self.tabled = list(self._per_column()) if len(names) > 1 else []

@@ -144,7 +144,7 @@ class Depthwise(Solver):
         return (
             type(problem.op) in self.ops
             and 1 < problem.op.geometry.groups == x[1] == w[0]
-            and all(spec.size and spec.layout == "native" and spec.dtype != FLOAT64 for spec in problem.inputs)
+            and all(spec.size and spec.dtype != FLOAT64 for spec in problem.inputs)
             and bool(_tilings(problem))
         )
 

@@ -43,7 +43,7 @@ def _accumulator(result: Result) -> str:
 
 def _pointers(problem: Problem, reductions: Sequence[Result]) -> list[str]:
     def stored(spec: Spec) -> str:
-        return "u8" if spec.layout == "bits" else c_type(spec.dtype)
+        return "u8" if spec.bits else c_type(spec.dtype)
 
     named = [(f"const {stored(spec)}", f"in{n}") for n, spec in enumerate(problem.inputs)]
     named += [(stored(spec), f"out{n}") for n, spec in enumerate(problem.outputs)]
@@ -56,7 +56,7 @@ def _store(body: Block, result: Result, spec: Spec, offset: Index) -> None:
     if expr.rounds(value) and value.value == spec.dtype:  # storing rounds anyway
         value = value.args[0]
     array = body.array(value)
-    if spec.layout == "bits":
+    if spec.bits:
         assert base is not None and body.lanes == 8
         body.lines.append(f"store_bits({out} + ({c_index(simplified(base // 8))}), {array});")
     elif base is not None:

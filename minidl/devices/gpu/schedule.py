@@ -54,7 +54,7 @@ def _extent(nest: Nest, axes: tuple[int, ...]) -> int:
 
 def tabulate(nest: Nest, problem: Problem) -> Table:
     specs = (*problem.inputs, *problem.outputs)
-    most = 8 if any(spec.dtype in HALVES or spec.layout == "bits" for spec in specs) else 4  # 16 bytes of floats
+    most = 8 if any(spec.dtype in HALVES or spec.bits for spec in specs) else 4  # 16 bytes of floats
     axes = tuple(axis for axis in nest.order if nest.shape[axis] > 1)
     if nest.reduced is not None:
         columns = tuple(axis for axis in axes if axis not in nest.reduced)

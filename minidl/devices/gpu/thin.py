@@ -136,7 +136,7 @@ def _source(problem: Problem, packing: Packing) -> str:
         **{f"{name}_{axis}": n for name, pair in pairs.items() for axis, n in zip("HW", pair, strict=True)},
         "CHANNELS": x.shape[1],
         "DEPTH": packing.images.shape[1],
-        "IMAGES_ROW_MAJOR": x.layout == "row_major",
+        "IMAGES_ROW_MAJOR": x != Spec.channels_last(x.shape, x.dtype),
         "FILTER_STEPS": w.strides,
         "PACKED_FILTER_SIZE": packing.filter.size,
         "THREADS": _threads(packing),

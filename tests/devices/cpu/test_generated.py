@@ -60,7 +60,7 @@ def test_every_op_matches_the_reference(cpu, pytestconfig):
 def test_residual_blocks_match_their_subgraphs(cpu):
     with guarded(cpu), each_fused_kernel_checked(cpu) as checked:
         trained(BLOCKS._replace(precision="fp32"), cpu, md.compile, steps=1)
-    assert any(spec.layout == "bits" for problem in checked for spec in problem.outputs)
+    assert any(spec.bits for problem in checked for spec in problem.outputs)
 
 
 def test_channel_counts_below_at_and_between_vector_widths(cpu):

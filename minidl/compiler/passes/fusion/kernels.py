@@ -45,7 +45,7 @@ def fuse(graph: Graph, device: Device) -> Graph:
     stored = choose_stored(flow, required)
     levels, exposed = flow.levels(stored), {flow.source(value) for value in required}
     bits = {
-        value: Value(value.spec._replace(layout="bits"))
+        value: Value(value.spec._replace(bits=True))
         for n in stored - exposed
         for value in flow.nodes[n].outputs
         if packs_as_bits(value.spec)
