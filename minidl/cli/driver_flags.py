@@ -1,6 +1,7 @@
 """A convolution written as AMD's MIOpenDriver takes it, so that a line logged by MIOpen can be pasted in."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -15,22 +16,28 @@ from minidl.ops.convolution import ConvForward, Geometry
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
+LAYOUTS = ("NCW", "NWC", "NCHW", "NHWC", "NCDHW", "NDHWC")
 MOST = 2**31 - 1  # of any one flag, and of the elements of a tensor
 MOST_ITERATIONS = 10_000
 MOST_FILE_BYTES = 256 * 2**20
 
 _SIZES = [  # flag, long name, default, least, meaning
-    ("-n", "batchsize", 100, 1, "images in the batch"),
+    ("-n", "batchsize", 100, 1, "samples in the batch"),
     ("-c", "in_channels", 3, 1, "input channels"),
+    ("-!", "in_d", 32, 1, "input depth"),
     ("-H", "in_h", 32, 1, "input height"),
     ("-W", "in_w", 32, 1, "input width"),
     ("-k", "out_channels", 32, 1, "output channels"),
+    ("-@", "fil_d", 3, 1, "filter depth"),
     ("-y", "fil_h", 3, 1, "filter height"),
     ("-x", "fil_w", 3, 1, "filter width"),
+    ("-$", "pad_d", 0, 0, "padding in front and behind"),
     ("-p", "pad_h", 0, 0, "padding above and below"),
     ("-q", "pad_w", 0, 0, "padding left and right"),
+    ("-#", "conv_stride_d", 1, 1, "stride in depth"),
     ("-u", "conv_stride_h", 1, 1, "vertical stride"),
     ("-v", "conv_stride_w", 1, 1, "horizontal stride"),
+    ("-^", "dilation_d", 1, 1, "dilation in depth"),
     ("-l", "dilation_h", 1, 1, "vertical dilation"),
     ("-j", "dilation_w", 1, 1, "horizontal dilation"),
     ("-g", "group_count", 1, 1, "groups"),
@@ -63,11 +70,23 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         add(flag, name, default, 0, 1, f"1 to {meaning}")
     add("-F", "forw", 0, 0, 7, "the sum of 1 for forward, 2 for backward-data and 4 for backward-filter; 0 for all")
     add("-i", "iter", 10, 1, MOST_ITERATIONS, "timed runs of each candidate")
-    add("-_", "spatial_dim", 2, 2, 2, "only 2-D convolutions are supported")
+    add("-_", "spatial_dim", 2, 1, 3, "spatial axes: 1 for the width alone, 2 with the height, 3 with the depth too")
     parser.add_argument("-m", "--mode", type=str.lower, choices=["conv", "trans"], default="conv", help="transposed?")
     for flag, name in (("-I", "in"), ("-f", "fil"), ("-O", "out")):
         text = "accepted, but minidl always runs channels-last"
-        parser.add_argument(flag, f"--{name}_layout", type=str.upper, choices=["NCHW", "NHWC"], help=text)
+        parser.add_argument(flag, f"--{name}_layout", type=str.upper, choices=LAYOUTS, help=text)
+
+
+def _per_axis(flags: argparse.Namespace, name: str) -> tuple[int, ...]:
+    """Return a setting along each spatial axis."""
+    return tuple(getattr(flags, f"{name}_{axis}") for axis in "dhw"[-flags.spatial_dim :])
+
+
+def _refuse_flags_of_absent_axes(flags: argparse.Namespace) -> None:
+    for _, name, default, _, _ in _SIZES:
+        needed = {"_d": 3, "_h": 2}.get(name[-2:], 1)
+        if needed > flags.spatial_dim and getattr(flags, name) != default:
+            raise ArgumentError(f"--{name} sets an axis that this convolution lacks. Add --spatial_dim {needed}.")
 
 
 def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Problem]]:
@@ -75,17 +94,17 @@ def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Probl
     f, dtype = flags, LOW_PRECISION.get(precision, FLOAT32)
     if f.in_channels % f.group_count or f.out_channels % f.group_count:
         raise ArgumentError(f"-g {f.group_count} must divide -c {f.in_channels} and -k {f.out_channels}.")
-    kernel, padding = (f.fil_h, f.fil_w), ((f.pad_h, f.pad_h), (f.pad_w, f.pad_w))
-    geometry = Geometry((f.conv_stride_h, f.conv_stride_w), padding, (f.dilation_h, f.dilation_w), f.group_count)
-    inputs, outputs, size = f.in_channels, f.out_channels, [f.in_h, f.in_w]
-    if f.mode == "trans":  # it is the backward-data of the convolution that goes the other way
-        axes = zip(size, kernel, geometry.stride, padding, geometry.dilation, strict=True)
-        inputs, outputs, size = outputs, inputs, [(n - 1) * s - sum(p) + d * (k - 1) + 1 for n, k, s, p, d in axes]
+    _refuse_flags_of_absent_axes(f)
+    size, kernel, padding = _per_axis(f, "in"), _per_axis(f, "fil"), tuple((n, n) for n in _per_axis(f, "pad"))
+    geometry = Geometry(_per_axis(f, "conv_stride"), padding, _per_axis(f, "dilation"), f.group_count)
+    inputs, outputs = f.in_channels, f.out_channels
+    if f.mode == "trans":  # This is the data gradient of the convolution that goes the other way.
+        inputs, outputs, size = outputs, inputs, geometry.input_size(size, kernel)
         if min(size) < 1:
-            raise ArgumentError("the padding leaves no output. Use a smaller -p or -q.")
+            raise ArgumentError("the padding leaves no output. Use a smaller -p, -q or --pad_d.")
     specs = Spec((f.batchsize, inputs, *size), dtype), Spec((outputs, inputs // f.group_count, *kernel), dtype)
     op = ConvForward(geometry)
-    padded = inputs * (size[0] + 2 * f.pad_h) * (size[1] + 2 * f.pad_w)
+    padded = inputs * math.prod(n + sum(pads) for n, pads in zip(size, padding, strict=True))
     if (largest := max(padded, *(spec.size for spec in (*specs, *op.infer(*specs))))) > MOST:
         raise ArgumentError(f"a tensor would have {largest:,} elements, but the most is {MOST:,}. Use smaller sizes.")
     forward, by_data, by_filter = Problem(op, specs), *op.backward_problems(*specs)
@@ -93,7 +112,7 @@ def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Probl
     names = ("forward", "backward_data", "backward_filter")
     wanted = [(names[bit], problem) for bit, problem in enumerate(ordered) if (f.forw or 7) >> bit & 1]
     if f.bias and (f.forw or 7) & 1 and f.mode == "conv":
-        fused = Problem(ConvFused(geometry, False), (*specs, Spec((1, outputs, 1, 1), dtype)))
+        fused = Problem(ConvFused(geometry, False), (*specs, Spec((1, outputs, *(1,) * geometry.rank), dtype)))
         wanted.insert(1, ("fused_forward", fused))
     return wanted
 
@@ -117,7 +136,7 @@ def read_lines(path: Path) -> tuple[list[tuple[str, list[tuple[str, Problem]]]],
     parser, found, others = _LineParser(add_help=False, allow_abbrev=False), {}, 0
     add_to(parser)
     for number, line in enumerate(text.split("\n"), 1):
-        line = line.partition("#")[0]
+        line = re.split("(?<!-)#", line)[0]  # A comment starts at "#", but "-#" is a flag.
         if not (match := re.search(r"""(?:^|[\s"',;])(conv[a-z0-9]{0,8})\s+(-[^"',;]*)""", line, re.IGNORECASE)):
             others += bool(line.strip())
         elif (words := (match[1].lower(), *match[2].split())) not in found:

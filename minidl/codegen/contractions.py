@@ -1,6 +1,9 @@
 """Convolutions and matrix products as plain nests: right for every shape and type, and fast only when small."""
 
-from minidl.codegen.elements import undo_stride
+import functools
+import math
+
+from minidl.codegen.elements import digits, undo_stride
 from minidl.codegen.index import At, Index, ravel
 from minidl.codegen.nest import Nest, Result
 from minidl.codegen.scalars import TRUE, both, load, loop, select, within
@@ -34,40 +37,44 @@ def matmul_nest(problem: Problem) -> Nest:
 def convolution_nest(problem: Problem) -> Nest:
     op, (result,) = problem.op, problem.outputs
     assert isinstance(op, Convolve)
-    (stride, padding, dilation, groups), (x, w, y) = op.geometry, op.shapes(*problem.inputs)
+    (stride, _, dilation, groups), before = op.geometry, op.geometry.before
+    (x, w, y), axes = op.shapes(*problem.inputs), range(op.geometry.rank)
     outputs_per_group, zero = w[0] // groups, expr.const(0, result.dtype)
 
-    def image_cell(sample: Index, output: At, tap: At) -> tuple[Expr, Expr]:
-        """What the filter's element `tap` meets at a row and column of the output."""
-        cell = [output[n] * stride[n] + tap[2 + n] * dilation[n] - padding[n][0] for n in (0, 1)]
-        valid = both(within(cell[0], x[2]), within(cell[1], x[3]))
+    def input_cell(sample: Index, output: At, tap: At) -> Expr:
+        """Return what the filter's element `tap` meets at a position of the output, which is 0 in the padding."""
+        cell = [output[n] * stride[n] + tap[2 + n] * dilation[n] - before[n] for n in axes]
+        valid = functools.reduce(both, map(within, cell, x[2:]))
         channel = tap[1] + (tap[0] // outputs_per_group * w[1] if groups > 1 else 0)
-        return _read(problem, 0, (sample, channel, *cell), valid), valid
+        return select(valid, _read(problem, 0, (sample, channel, *cell), valid), 0)
 
     def filter_gradient(at: At) -> list[Result]:
-        value, valid = image_cell(at[4], at[5:], at[:4])
-        return [Result("sum", (0,), select(valid, value, 0) * _read(problem, 1, (at[4], at[0], *at[5:])))]
+        tap, sample, output = at[: len(w)], at[len(w)], at[len(w) + 1 :]
+        return [Result("sum", (0,), input_cell(sample, output, tap) * _read(problem, 1, (sample, tap[0], *output)))]
 
-    def forward(at: At, turn: Index) -> Expr:
-        tap = (at[1], turn % w[1], turn // (w[1] * w[3]), turn.digit(w[1], w[3]))
-        value, valid = image_cell(at[0], at[2:], tap)
-        return select(valid, value, 0) * _read(problem, 1, tap)
+    def forward(at: At, cell: At, channel: Index) -> Expr:
+        tap = (at[1], channel, *cell)
+        return input_cell(at[0], at[2:], tap) * _read(problem, 1, tap)
 
-    def data_gradient(at: At, turn: Index) -> Expr:
-        output = turn % outputs_per_group + (at[1] // w[1] * outputs_per_group if groups > 1 else 0)
-        tap = (output, at[1] % w[1], turn // (outputs_per_group * w[3]), turn.digit(outputs_per_group, w[3]))
-        (row, in_rows), (column, in_columns) = (
-            undo_stride(at[2 + n] + padding[n][0] - tap[2 + n] * dilation[n], stride[n], y[2 + n]) for n in (0, 1)
-        )
-        valid = both(in_rows, in_columns)
-        return select(valid, _read(problem, 0, (at[0], output, row, column), valid), 0) * _read(problem, 1, tap)
+    def data_gradient(at: At, cell: At, channel: Index) -> Expr:
+        output = channel + (at[1] // w[1] * outputs_per_group if groups > 1 else 0)
+        found = [undo_stride(at[2 + n] + before[n] - cell[n] * dilation[n], stride[n], y[2 + n]) for n in axes]
+        valid = functools.reduce(both, (exists for _, exists in found))
+        gradient = _read(problem, 0, (at[0], output, *(index for index, _ in found)), valid)
+        return select(valid, gradient, 0) * _read(problem, 1, (output, at[1] % w[1], *cell))
 
     if isinstance(op, ConvBackwardFilter):
-        return Nest((*w, y[0], *y[2:]), (4, 5, 6, *result.order), (4, 5, 6), filter_gradient)
+        shape = (*w, y[0], *y[2:])
+        summed = tuple(range(len(w), len(shape)))
+        return Nest(shape, (*summed, *result.order), summed, filter_gradient)
     term, channels = (forward, w[1]) if isinstance(op, ConvForward) else (data_gradient, outputs_per_group)
 
     def body(at: At) -> list[Result]:
-        (total,) = loop(channels * w[2] * w[3], (zero,), lambda turn, total: (total + term(at, turn),))
+        def step(position: Index, total: Expr) -> tuple[Expr]:
+            *cell, channel = digits(position, (*w[2:], channels))
+            return (total + term(at, tuple(cell), channel),)
+
+        (total,) = loop(channels * math.prod(w[2:]), (zero,), step)
         return [Result("store", (0,), total, at)]
 
     return Nest(result.shape, result.order, None, body)

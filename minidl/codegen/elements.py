@@ -127,11 +127,17 @@ def _concatenate(op: Concatenate, at: At, read: Read, inputs: Sequence[Spec]) ->
     return (among(range(len(inputs)), 0),)
 
 
-def _cell_of_window(window: Window, at: At, cell: Index, image: Shape) -> tuple[At, Expr]:
-    """Where in the image a cell of the window at `at` lies, and whether that is inside it."""
-    offsets = (cell // window.kernel[1], cell % window.kernel[1])
-    row, column = (at[2 + n] * window.stride[n] + offsets[n] - window.padding[n] for n in (0, 1))
-    return (*at[:2], row, column), both(within(row, image[2]), within(column, image[3]))
+def _cell_of_window(window: Window, at: At, cell: Index, shape: Shape) -> tuple[At, Expr]:
+    """Return where in the input a cell of the window at `at` lies, and whether that is inside it."""
+    axes = zip(at[2:], window.stride, digits(cell, window.kernel), window.padding, strict=True)
+    source = [index * stride + offset - pad for index, stride, offset, pad in axes]
+    return (*at[:2], *source), functools.reduce(both, map(within, source, shape[2:]))
+
+
+def digits(number: Index, sizes: Sequence[int]) -> At:
+    """Return the indices of the element that has this row-major position in an array of these sizes."""
+    inner = (number.digit(math.prod(sizes[axis + 1 :]), sizes[axis]) for axis in range(1, len(sizes)))
+    return (number // math.prod(sizes[1:]), *inner)
 
 
 def _divisor(op: AveragePool | AveragePoolBackward, at: At, image: Shape) -> Expr:
@@ -141,7 +147,7 @@ def _divisor(op: AveragePool | AveragePoolBackward, at: At, image: Shape) -> Exp
         before = select(below(start, -margin), number(start * -1 - margin), 0)
         after = select(below(start, size + margin - kernel + 1), 0, number(start + (kernel - size - margin)))
         counts.append(kernel - before - after)
-    return counts[0] * counts[1]
+    return functools.reduce(Expr.__mul__, counts)
 
 
 @element.register
@@ -167,18 +173,18 @@ def _average_pool(op: AveragePool, at: At, read: Read, inputs: Sequence[Spec]) -
     return (total / _divisor(op, at, inputs[0].shape),)
 
 
-def overlapping_windows(window: Window) -> tuple[int, int]:
-    """How many windows, down and across, can hold one cell of the image."""
-    return ceil_div(window.kernel[0], window.stride[0]), ceil_div(window.kernel[1], window.stride[1])
+def overlapping_windows(window: Window) -> tuple[int, ...]:
+    """Return how many windows along each axis can hold one cell of the input."""
+    return tuple(map(ceil_div, window.kernel, window.stride))
 
 
 @element.register
 def _pool_backward(op: PoolBackward, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    window, (down, across) = op.window, overlapping_windows(op.window)
+    window, overlaps = op.window, overlapping_windows(op.window)
 
     def step(turn: Index, total: Expr) -> Elements:
         source, cell, valid = at[:2], ZERO, TRUE
-        for n, back in enumerate((turn // across, turn % across)):
+        for n, back in enumerate(digits(turn, overlaps)):
             padded = at[2 + n] + window.padding[n]
             index, offset = padded // window.stride[n] - back, padded % window.stride[n] + back * window.stride[n]
             valid = both(valid, both(within(index, inputs[0].shape[2 + n]), below(offset, window.kernel[n])))
@@ -189,7 +195,7 @@ def _pool_backward(op: PoolBackward, at: At, read: Read, inputs: Sequence[Spec])
         assert isinstance(op, MaxPoolBackward)
         return (total + select(read(1, source, valid).equals(select(valid, number(cell), -1)), gradient, 0),)
 
-    return loop(down * across, (expr.const(0, widened(inputs[0].dtype)),), step)
+    return loop(math.prod(overlaps), (expr.const(0, widened(inputs[0].dtype)),), step)
 
 
 def _with(at: At, axis: int, index: Index) -> At:

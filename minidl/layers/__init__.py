@@ -11,6 +11,7 @@ from minidl.layers.basic import Dense, Dropout, Embedding, Sequential
 from minidl.layers.convolution import (
     Convolution,
     Convolution1D,
+    Convolution3D,
     CudnnConvolution,
     SeparableConvolution,
     TransposedConvolution,
@@ -34,6 +35,7 @@ __all__ = [
     "Concatenate",
     "Convolution",
     "Convolution1D",
+    "Convolution3D",
     "CudnnConvolution",
     "Dense",
     "Dropout",

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from minidl import ops
 from minidl.core.choice_log import ChoiceLog
 from minidl.core.device import Device
 from minidl.core.settings import current_scope
@@ -18,38 +17,34 @@ from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.convolution import (
-    ConvForward,
-    Convolve,
-    PaddingLike,
-    padding_of_row,
-    parse_padding,
-    require_images,
-    require_signals,
-    transposed_geometry,
-)
-from minidl.support.arguments import PairLike, flag, integer, one_of, pair
+from minidl.ops.convolution import ConvForward, Convolve, convolve, convolve_transposed, transposed_geometry
+from minidl.ops.spatial import PaddingLike, PerAxis, parse_padding, per_axis, rank_given_by, rank_of, require_rank
+from minidl.support.arguments import flag, integer, one_of
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.sizes import parse_bytes, round_up
 
 
 class Convolution(Layer):
-    """A two-dimensional convolution. It takes its input channels from the first input.
+    """A convolution of signals, images or volumes. It takes its input channels from the first input.
 
-    Pairs are (height, width). `padding` may also be "same" or ((top, bottom), (left, right)). `prefer` and
-    `workspace_byte_limit` govern the algorithms of all three directions, as in `md.settings`: this layer's preference
-    wins over the settings', and of two limits the smaller holds.
+    `kernel_size`, `stride`, `padding` and `dilation` are each one number, or one for each spatial axis, such as
+    (height, width). If all are single numbers, the first input also decides how many axes there are. `padding` may be
+    "same" too, or a pair for each axis, such as ((top, bottom), (left, right)).
+
+    `prefer` and `workspace_byte_limit` govern the algorithms of all three directions, as in `md.settings`: this layer's
+    preference wins over the settings', and of two limits the smaller holds.
     """
 
     _engine: str | None = None
+    _rank: int | None = None  # The number of spatial axes, once the class, a setting or an input has fixed it.
 
     def __init__(
         self,
         out_channels: int,
-        kernel_size: PairLike,
-        stride: PairLike = 1,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
         padding: PaddingLike = 0,
-        dilation: PairLike = 1,
+        dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
         prefer: str | None = None,
@@ -57,10 +52,12 @@ class Convolution(Layer):
     ) -> None:
         super().__init__()
         self.out_channels = integer("out_channels", out_channels)
-        self.kernel_size: Any = pair("kernel_size", kernel_size)
-        self.stride: Any = pair("stride", stride)
-        self.padding: Any = parse_padding(padding) or "same"
-        self.dilation: Any = pair("dilation", dilation)
+        self._rank = self._rank or rank_given_by(kernel_size, stride, dilation)
+        self.kernel_size: Any = kernel_size
+        self.stride: Any = stride
+        self.padding: Any = padding
+        self.dilation: Any = dilation
+        self._parse_settings(self._rank or rank_given_by(padding) or 2)
         self.groups = integer("groups", groups)
         if self.out_channels % self.groups:
             raise ArgumentError(f"out_channels must be a multiple of groups, but got {out_channels} and {groups}.")
@@ -69,21 +66,30 @@ class Convolution(Layer):
         self.workspace_byte_limit = workspace_byte_limit
         self._log = ChoiceLog()
 
+    def _parse_settings(self, rank: int) -> None:
+        """Check the settings for this many spatial axes. If that number is fixed, give each an entry for every axis."""
+        kernel_size, stride = per_axis("kernel_size", self.kernel_size, rank), per_axis("stride", self.stride, rank)
+        padding, dilation = parse_padding(self.padding, rank) or "same", per_axis("dilation", self.dilation, rank)
+        if self._rank:
+            self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
+
     def build(self, input_shape: Shape) -> None:
-        require_images(input_shape)
-        self._make((self.out_channels, self._per_group(input_shape), *self.kernel_size))
-
-    def _per_group(self, input_shape: Shape) -> int:
-        if input_shape[1] % self.groups:
-            raise ShapeError(f"the input channels must be a multiple of groups={self.groups}, but got {input_shape}.")
-        return input_shape[1] // self.groups
-
-    def _make(self, shape: Shape) -> None:
+        self._rank = self._rank or rank_of(input_shape)
+        require_rank(input_shape, self._rank)
+        self._parse_settings(self._rank)
+        shape = (*self._filter_channels(input_shape), *self.kernel_size)
         self.weight = self.parameter(shape, init.fan_in_uniform(math.prod(shape[1:])))
         self.bias = self.parameter((self.out_channels,), init.zeros) if self._has_bias else None
 
+    def _filter_channels(self, input_shape: Shape) -> tuple[int, int]:
+        """Return the sizes of the filter's first two axes."""
+        if input_shape[1] % self.groups:
+            raise ShapeError(f"the input channels must be a multiple of groups={self.groups}, but got {input_shape}.")
+        return self.out_channels, input_shape[1] // self.groups
+
     def forward(self, x: Tensor) -> Tensor:
-        return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return convolve(self.weight.ndim - 2, x, self.weight, self.bias, *settings)
 
     @property
     def prefer(self) -> str:
@@ -105,7 +111,7 @@ class Convolution(Layer):
         self._workspace_byte_limit = None if limit is None else parse_bytes(limit)
 
     def plans(self) -> dict[str, Choice]:
-        """The choices for the latest input, by "forward", "backward_data" and "backward_filter".
+        """Return the choices for the latest input, by "forward", "backward_data" and "backward_filter".
 
         Each has a `problem`, `engine`, `algorithm`, `workspace_bytes` and `source`. A direction that has not run gets
         the choice that it would run with. It is empty before any input and after a move to another device.
@@ -128,7 +134,13 @@ class Convolution(Layer):
         return scope._replace(settings=self._settings(scope), engine=self._engine, log=self._log)
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, saved_width(saved, 1) * self.groups, 1, 1),)
+        saved_rank = saved["weight"].ndim - 2 if "weight" in saved else 0
+        rank = self._rank or (saved_rank if saved_rank > 0 else 2)  # A missing or misshapen weight is refused later.
+        return ((1, self._saved_channels(saved), *(1,) * rank),)
+
+    def _saved_channels(self, saved: Mapping[str, Array]) -> int:
+        """Return the input channels that a saved filter was made for."""
+        return saved_width(saved, 1) * self.groups
 
     def _moved(self, device: Device) -> None:
         super()._moved(device)
@@ -143,38 +155,19 @@ class CudnnConvolution(Convolution):
 
 
 class Convolution1D(Convolution):
-    """A Convolution along (batch, channels, length). `padding` is a number, (before, after) or "same"."""
+    """A Convolution that takes only (batch, channels, length). `padding` is a number, (before, after) or "same"."""
 
-    def __init__(
-        self,
-        out_channels: int,
-        kernel_size: int,
-        stride: int = 1,
-        padding: PairLike | str = 0,
-        dilation: int = 1,
-        groups: int = 1,
-        bias: bool = True,
-        *,
-        prefer: str | None = None,
-        workspace_byte_limit: int | str | None = None,
-    ) -> None:
-        super().__init__(out_channels, 1, 1, padding_of_row(padding), 1, groups, bias, prefer, workspace_byte_limit)
-        self.kernel_size, self.stride = integer("kernel_size", kernel_size), integer("stride", stride)
-        self.padding, self.dilation = padding, integer("dilation", dilation)
+    _rank = 1
 
-    def build(self, input_shape: Shape) -> None:
-        require_signals(input_shape)
-        self._make((self.out_channels, self._per_group(input_shape), self.kernel_size))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.conv1d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+class Convolution3D(Convolution):
+    """A Convolution that takes only (batch, channels, depth, height, width)."""
 
-    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, saved_width(saved, 1) * self.groups, 1),)
+    _rank = 3
 
 
 class TransposedConvolution(Convolution):
-    """The transpose of a Convolution, which enlarges images by its stride. See `ops.conv_transpose2d`.
+    """The transpose of a Convolution, which enlarges its input by its stride. See `ops.conv_transpose2d`.
 
     `plans()` names the directions of the convolution that it transposes, so its own forward is "backward_data".
     """
@@ -182,13 +175,13 @@ class TransposedConvolution(Convolution):
     def __init__(
         self,
         out_channels: int,
-        kernel_size: PairLike,
-        stride: PairLike = 1,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
         padding: PaddingLike = 0,
-        output_padding: PairLike = 0,
+        output_padding: PerAxis = 0,
         groups: int = 1,
         bias: bool = True,
-        dilation: PairLike = 1,
+        dilation: PerAxis = 1,
         *,
         prefer: str | None = None,
         workspace_byte_limit: int | str | None = None,
@@ -196,19 +189,27 @@ class TransposedConvolution(Convolution):
         super().__init__(
             out_channels, kernel_size, stride, padding, dilation, groups, bias, prefer, workspace_byte_limit
         )
-        _, self.output_padding = transposed_geometry(stride, padding, output_padding, dilation, groups)
+        self._rank = self._rank or rank_given_by(output_padding)
+        self.output_padding: Any = output_padding
+        transposed_geometry(
+            self._rank or rank_given_by(padding) or 2, stride, padding, output_padding, dilation, groups
+        )
         self._log = ChoiceLog("backward_data")
 
     def build(self, input_shape: Shape) -> None:
-        require_images(input_shape)
-        self._make((self._per_group(input_shape) * self.groups, self.out_channels // self.groups, *self.kernel_size))
+        super().build(input_shape)
+        self.output_padding = per_axis("output_padding", self.output_padding, len(self.kernel_size), 0)
+
+    def _filter_channels(self, input_shape: Shape) -> tuple[int, int]:
+        outputs, inputs_in_group = super()._filter_channels(input_shape)
+        return inputs_in_group * self.groups, outputs // self.groups
 
     def forward(self, x: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return ops.conv_transpose2d(x, self.weight, self.bias, *settings)
+        return convolve_transposed(self.weight.ndim - 2, x, self.weight, self.bias, *settings)
 
-    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, round_up(saved_width(saved, 0), self.groups), 1, 1),)
+    def _saved_channels(self, saved: Mapping[str, Array]) -> int:
+        return round_up(saved_width(saved, 0), self.groups)
 
 
 class SeparableConvolution(Layer):
@@ -220,10 +221,10 @@ class SeparableConvolution(Layer):
     def __init__(
         self,
         out_channels: int,
-        kernel_size: PairLike,
-        stride: PairLike = 1,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
         padding: PaddingLike = 0,
-        dilation: PairLike = 1,
+        dilation: PerAxis = 1,
         *,
         depth_multiplier: int = 1,
         bias: bool = True,
@@ -241,12 +242,11 @@ class SeparableConvolution(Layer):
 
 
 class Depthwise(Convolution):
-    """A group for each channel of the first input. Until then, `out_channels` is that of one group."""
+    """A Convolution with a group for each channel of the first input. Until then, `out_channels` is one group's."""
 
-    def build(self, input_shape: Shape) -> None:
-        require_images(input_shape)
+    def _filter_channels(self, input_shape: Shape) -> tuple[int, int]:
         self.groups, self.out_channels = input_shape[1], input_shape[1] * self.out_channels
-        super().build(input_shape)
+        return super()._filter_channels(input_shape)
 
-    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, max(saved_width(saved, 0) // self.out_channels, 1), 1, 1),)
+    def _saved_channels(self, saved: Mapping[str, Array]) -> int:
+        return max(saved_width(saved, 0) // self.out_channels, 1)

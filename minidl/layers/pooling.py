@@ -7,56 +7,59 @@ from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT32, FLOATS
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
-from minidl.ops.pooling import Window
-from minidl.support.arguments import PairLike, flag, integer
-from minidl.support.errors import ShapeError
+from minidl.ops.pooling import Window, average_pool, max_pool
+from minidl.ops.spatial import PerAxis, rank_given_by, rank_of
+from minidl.support.arguments import flag, integer
 
 
-class MaxPooling(Layer):
-    """The largest value in each window. The stride defaults to the kernel."""
+class _Pooling(Layer):
+    """A window over as many spatial axes as its settings list or, if each is one number, as the input has."""
 
     def __init__(
-        self, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0, ceil_mode: bool = False
+        self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
     ) -> None:
         super().__init__()
-        self.kernel_size, self.stride, self.padding, self.ceil_mode = Window.parse(
-            kernel_size, stride, padding, ceil_mode
-        )
+        rank = rank_given_by(kernel_size, stride, padding)
+        window = Window.parse(kernel_size, stride, padding, ceil_mode, rank or 2)
+        self.kernel_size, self.stride, self.padding = (setting if rank else setting[0] for setting in window[:3])
+        self.ceil_mode = window.ceil_mode
+
+    def _rank_for(self, x: Tensor) -> int:
+        return rank_given_by(self.kernel_size, self.stride, self.padding) or rank_of(require_tensor(x).shape)
+
+
+class MaxPooling(_Pooling):
+    """The largest value in each window of a signal, an image or a volume. The stride defaults to the kernel."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.ceil_mode)
+        return max_pool(self._rank_for(x), x, self.kernel_size, self.stride, self.padding, self.ceil_mode)
 
 
-class AveragePooling(Layer):
-    """The mean of each window. The stride defaults to the kernel."""
+class AveragePooling(_Pooling):
+    """The mean of each window of a signal, an image or a volume. The stride defaults to the kernel."""
 
     def __init__(
         self,
-        kernel_size: PairLike,
-        stride: PairLike | None = None,
-        padding: PairLike = 0,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        super().__init__()
-        self.kernel_size, self.stride, self.padding, self.ceil_mode = Window.parse(
-            kernel_size, stride, padding, ceil_mode
-        )
+        super().__init__(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad = flag("count_include_pad", count_include_pad)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.average_pool2d(
-            x, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
-        )
+        settings = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
+        return average_pool(self._rank_for(x), x, *settings)
 
 
 class GlobalAveragePooling(Layer):
     """The mean of each channel: from (batch, channels, ...) to (batch, channels)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if require_tensor(x).ndim < 3:
-            raise ShapeError(f"expected (batch, channels, height, width), but got shape {x.shape}.")
-        return x.mean(tuple(range(2, x.ndim))).astype(x.dtype if x.dtype in FLOATS else FLOAT32)
+        spatial_axes = tuple(range(2, 2 + rank_of(require_tensor(x).shape)))
+        return x.mean(spatial_axes).astype(x.dtype if x.dtype in FLOATS else FLOAT32)
 
 
 class AdaptiveAveragePooling(Layer):

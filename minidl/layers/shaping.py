@@ -111,7 +111,7 @@ class Padding(Layer):
 
 
 class Upsampling(Layer):
-    """Resizes images by a factor or to a size, with `mode` "nearest" or "bilinear". See `ops.upsample`."""
+    """Resizes the spatial axes by a factor or to a size, with `mode` "nearest" or "linear". See `ops.upsample`."""
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Functions on tensors. Each takes NumPy arrays too, runs on every device, and has a gradient where one exists.
 
-Those that NumPy has take NumPy's names and arguments. Images are (batch, channels, height, width).
+Those that NumPy has take NumPy's names and arguments. Images are (batch, channels, height, width). Signals have
+one axis after the channels, and volumes three.
 """
 
 from minidl.core.reductions import argmax, max, mean, min, sum, var
@@ -9,7 +10,7 @@ from minidl.core.tensor import implement as _implement
 from minidl.ops.activations import erf, gelu, hard_swish, leaky_relu, prelu, relu6, softplus
 from minidl.ops.arranging import pad, split, stack
 from minidl.ops.attention import scaled_dot_product_attention
-from minidl.ops.convolution import conv1d, conv2d, conv_transpose2d
+from minidl.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from minidl.ops.custom import with_gradient
 from minidl.ops.dense import linear
 from minidl.ops.indexing import argsort, embedding, take, take_along_axis, top_k
@@ -49,7 +50,7 @@ from minidl.ops.pointwise import (
     tanh,
     where,
 )
-from minidl.ops.pooling import average_pool2d, max_pool2d
+from minidl.ops.pooling import average_pool1d, average_pool2d, average_pool3d, max_pool1d, max_pool2d, max_pool3d
 from minidl.ops.products import matmul
 from minidl.ops.random import dropout, random_normal, random_uniform
 from minidl.ops.resampling import adaptive_average_pool, upsample
@@ -63,7 +64,9 @@ __all__ = [
     "add",
     "argmax",
     "argsort",
+    "average_pool1d",
     "average_pool2d",
+    "average_pool3d",
     "batch_norm",
     "binary_cross_entropy_with_logits",
     "broadcast_to",
@@ -71,7 +74,10 @@ __all__ = [
     "concatenate",
     "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cos",
     "cross_entropy",
     "divide",
@@ -92,7 +98,9 @@ __all__ = [
     "log_softmax",
     "matmul",
     "max",
+    "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "min",

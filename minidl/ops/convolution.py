@@ -1,4 +1,4 @@
-"""Two-dimensional convolution: three ops, one for each direction, since each has its own best algorithm."""
+"""Convolution over any number of spatial axes: an op for each direction, since each has its own best algorithm."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from minidl.core.dispatch import apply
 from minidl.core.movement import Unslice
 from minidl.core.op import Call, Gradients, Op
+from minidl.core.selection import windows_cover
 from minidl.core.shapes import broadcast_to
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import Array
@@ -16,23 +17,52 @@ from minidl.ir.spec import Shape, Spec
 from minidl.ops.arranging import along, pad
 from minidl.ops.dense import with_bias
 from minidl.ops.products import factors, has_gradient, require_one_float_type, zero_unless
-from minidl.support.arguments import Pair, PairLike, integer, pair, require_window_fits
+from minidl.ops.spatial import (
+    Padding,
+    PaddingLike,
+    PerAxis,
+    axis_names,
+    parse_padding,
+    per_axis,
+    require_rank,
+    sample_name,
+)
+from minidl.support.arguments import Pair, integer, require_window_fits
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.sizes import ceil_div
 
-Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
-PaddingLike = PairLike | Sequence[Sequence[int]] | str
-
 
 class Geometry(NamedTuple):
-    stride: Pair = (1, 1)
+    """How a filter slides. The first three fields have an entry for each spatial axis, and default to an image's."""
+
+    stride: tuple[int, ...] = (1, 1)
     padding: Padding = ((0, 0), (0, 0))
-    dilation: Pair = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
     groups: int = 1
 
+    @classmethod
+    def plain(cls, rank: int, groups: int = 1) -> "Geometry":
+        """Return the geometry that has no stride, padding or dilation."""
+        return cls((1,) * rank, ((0, 0),) * rank, (1,) * rank, groups)
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.stride)
+
+    @property
+    def before(self) -> tuple[int, ...]:
+        """The padding at the start of each axis."""
+        return tuple(before for before, _ in self.padding)
+
     def output_size(self, size: Sequence[int], kernel: Sequence[int]) -> Shape:
-        per_axis = zip(size, kernel, self.stride, self.padding, self.dilation, strict=True)
-        return tuple((n + sum(pads) - d * (k - 1) - 1) // s + 1 for n, k, s, pads, d in per_axis)
+        axes = zip(size, kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((n + sum(pads) - d * (k - 1) - 1) // s + 1 for n, k, s, pads, d in axes)
+
+    def input_size(self, output_size: Sequence[int], kernel: Sequence[int]) -> Shape:
+        """Return the smallest size of input that gives this size of output."""
+        axes = zip(output_size, kernel, self.stride, self.padding, self.dilation, strict=True)
+        return tuple((n - 1) * s + d * (k - 1) + 1 - sum(pads) for n, k, s, pads, d in axes)
 
     def require_within_limits(self, size: Sequence[int], kernel: Sequence[int]) -> None:
         for n, k, s, pads, d in zip(size, kernel, self.stride, self.padding, self.dilation, strict=True):
@@ -40,7 +70,7 @@ class Geometry(NamedTuple):
 
 
 def _any_in_windows(marks: Tensor, axis: int, taps: int, dilation: int) -> Tensor:
-    """Whether each window along an axis holds a mark. The windows double in length, so a long one takes few ops."""
+    """Return whether each window along an axis holds a mark. Windows double in length, so this takes few ops."""
     length = 1
     while length < taps:
         added = min(length, taps - length)
@@ -50,16 +80,16 @@ def _any_in_windows(marks: Tensor, axis: int, taps: int, dilation: int) -> Tenso
 
 
 def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool = False) -> Tensor:
-    """The input of a convolution, with zeros in the cells that reach no output that has a gradient in `g`."""
+    """Return the input of a convolution, with zeros in the cells that reach no output that has a gradient in `g`."""
     batch, groups = len(x), geometry.groups
     if not (x.size and g.size):
         return x
     by_group = g if groups == 1 else g.reshape(batch, groups, g.shape[1] // groups, *g.shape[2:])
-    used = has_gradient(by_group, -3).reshape(batch, groups, *g.shape[2:])
-    for axis, taps, stride, (before, after), dilation in zip((2, 3), kernel, *geometry[:3], strict=True):
+    used = has_gradient(by_group, -1 - geometry.rank).reshape(batch, groups, *g.shape[2:])
+    for axis, taps, stride, (before, after), dilation in zip(range(2, x.ndim), kernel, *geometry[:3], strict=True):
         size, reach = x.shape[axis], (taps - 1) * dilation
         if transposed:
-            padded = pad(used, [(before, after) if each == axis else (0, 0) for each in range(4)])
+            padded = pad(used, [(before, after) if each == axis else (0, 0) for each in range(x.ndim)])
             used = along(_any_in_windows(padded, axis, taps, dilation), axis, 0, size * stride, stride)
         else:  # Each output marks the last cell of its window in the padded image, and the mark spreads backwards.
             shape, ranges = list(used.shape), list(map(range, used.shape))
@@ -72,12 +102,6 @@ def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, tra
     return zero_unless(used, x)
 
 
-def require_images(shape: Shape) -> None:
-    if len(shape) != 4:
-        hint = " For one image try x[None], and for grey images x[:, None]." if len(shape) == 3 else ""
-        raise ShapeError(f"images are (batch, channels, height, width), but got shape {shape}.{hint}")
-
-
 @dataclass(frozen=True)
 class Convolve(Op):
     """What the three directions share: each computes one of the input, the filter and the output from the other two."""
@@ -87,11 +111,11 @@ class Convolve(Op):
     geometry: Geometry
 
     def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
-        """The shapes of the forward convolution's input, filter and output."""
+        """Return the shapes of the forward convolution's input, filter and output."""
         raise NotImplementedError
 
     def roles(self, inputs: Sequence[Any], output: Any) -> tuple[Any, Any, Any]:
-        """Anything that stands for this op's operands, in the order input, filter, output."""
+        """Return whatever stands for this op's operands in the forward convolution's order: input, filter, output."""
         raise NotImplementedError
 
     def operations(self, *inputs: Spec) -> int:
@@ -115,28 +139,35 @@ class ConvForward(Convolve):
         return inputs[0], inputs[1], output
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        x, w, groups = inputs[0].shape, inputs[1].shape, self.geometry.groups
-        require_images(x)
-        if len(w) != 4 or not all(w) or w[0] % groups:
-            raise ShapeError(f"a filter is (outputs, inputs / groups, height, width), but got {w} for {groups=}.")
+        x, w, groups, rank = inputs[0].shape, inputs[1].shape, self.geometry.groups, self.geometry.rank
+        require_rank(x, rank)
+        if len(w) != len(x) or not all(w) or w[0] % groups:
+            raise ShapeError(f"a filter is (outputs, inputs / groups, {axis_names(rank)}), but got {w} for {groups=}.")
         if x[1] != w[1] * groups:
-            hint = " This looks channels-last: try x.transpose(0, 3, 1, 2)." if x[3] == w[1] * groups else ""
+            channels_first = (0, rank + 1, *range(1, rank + 1))
+            hint = f" This looks channels-last: try x.transpose{channels_first}." if x[-1] == w[1] * groups else ""
             raise ShapeError(
                 f"expected {w[1] * groups} input channels, but got shape {x}. "
-                f"Images are (batch, channels, height, width).{hint}"
+                f"{sample_name(rank).capitalize()}s are (batch, channels, {axis_names(rank)}).{hint}"
             )
         require_one_float_type("a convolution", inputs[0], inputs[1])
         self.geometry.require_within_limits(x[2:], w[2:])
         y = self.shapes(*inputs)[2]
         if min(y[2:]) < 1:
+            kernel, size = ("×".join(map(str, shape[2:])) for shape in (w, x))
             raise ShapeError(
-                f"a {w[2]}×{w[3]} kernel with dilation {self.geometry.dilation} is larger than the padded "
-                f"{x[2]}×{x[3]} image. Use larger images or more padding."
+                f"a kernel of {kernel} with dilation {self.geometry.dilation} is larger than the padded "
+                f"{sample_name(rank)} of {size}. Use larger {sample_name(rank)}s or more padding."
             )
         return (Spec(y, inputs[0].dtype),)
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        (x, w, y), geometry = self.shapes(*inputs), self.geometry
+        covered = map(windows_cover, x[2:], y[2:], w[2:], geometry.stride, geometry.before, geometry.dilation)
+        return later or not all(covered)
 
     def backward_problems(self, x: Spec, w: Spec) -> tuple[Problem, Problem]:
         y = Spec(self.shapes(x, w)[2], x.dtype)
@@ -200,29 +231,102 @@ class ConvBackwardFilter(Convolve):
         return (Spec(self.filter_shape, inputs[0].dtype),)
 
 
-def parse_padding(padding: Any) -> Padding | None:
-    """Explicit padding for each edge, or None for "same"."""
-    if isinstance(padding, str):
-        if padding.lower() not in ("same", "valid"):
-            raise ArgumentError(f"padding is a number, a pair, a pair of pairs or 'same', but got {padding!r}.")
-        return None if padding.lower() == "same" else ((0, 0), (0, 0))
-    if isinstance(padding, tuple | list) and len(padding) == 2:
-        return pair("padding", padding[0], 0), pair("padding", padding[1], 0)
-    return (pair("padding", padding, 0),) * 2
-
-
 def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:
     total = max((ceil_div(size, stride) - 1) * stride + dilation * (kernel - 1) + 1 - size, 0)
     return total // 2, total - total // 2
+
+
+def convolve(
+    rank: int, x: Any, weight: Any, bias: Any, stride: PerAxis, padding: PaddingLike, dilation: PerAxis, groups: int
+) -> Tensor:
+    """Return the convolution over `rank` spatial axes. The other arguments are those of `conv2d`."""
+    x, weight = factors(x, weight)
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    edges = parse_padding(padding, rank)
+    if edges is None and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
+        edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
+    geometry = Geometry(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
+    if rank == 1 and x.ndim == weight.ndim == 3:
+        ConvForward(geometry).infer(x._spec, weight._spec)
+        row, kernel = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
+        y = convolve(2, row, kernel, bias, (1, *strides), ((0, 0), *geometry.padding), (1, *dilations), groups)
+        return y.reshape(*y.shape[:2], y.shape[3])
+    return with_bias(apply(ConvForward(geometry), x, weight)[0], bias)
+
+
+def transposed_geometry(
+    rank: int, stride: PerAxis, padding: PaddingLike, output_padding: PerAxis, dilation: PerAxis, groups: int
+) -> tuple[Geometry, tuple[int, ...]]:
+    """Return the geometry of the convolution that is transposed, and the output padding of each axis."""
+    edges, extra = parse_padding(padding, rank), per_axis("output_padding", output_padding, rank, 0)
+    if edges is None:
+        raise ArgumentError("a transposed convolution's padding is given in numbers: what to crop from each edge.")
+    strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+    if any(n >= max(s, d) for n, s, d in zip(extra, strides, dilations, strict=True)):
+        raise ArgumentError(f"output_padding must be less than the stride or the dilation, but got {output_padding}.")
+    return Geometry(strides, edges, dilations, integer("groups", groups)), extra
+
+
+def convolve_transposed(
+    rank: int,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: PerAxis,
+    padding: PaddingLike,
+    output_padding: PerAxis,
+    groups: int,
+    dilation: PerAxis,
+) -> Tensor:
+    """Return the transposed convolution over `rank` spatial axes. The other arguments are `conv_transpose2d`'s."""
+    x, weight = factors(x, weight)
+    geometry, extra = transposed_geometry(rank, stride, padding, output_padding, dilation, groups)
+    require_rank(x.shape, rank)
+    samples = f"{sample_name(rank)}s of shape {x.shape}"
+    if weight.ndim != x.ndim or not weight.size or weight.shape[0] != x.shape[1] or x.shape[1] % groups:
+        raise ShapeError(
+            f"a transposed filter is (inputs, outputs / groups, {axis_names(rank)}), but got {weight.shape} for "
+            f"{samples} and {groups=}."
+        )
+    sizes, edges, zeros = [], [], []
+    smallest = geometry.input_size(x.shape[2:], weight.shape[2:])
+    for size, step, (before, after), more in zip(smallest, geometry.stride, geometry.padding, extra, strict=True):
+        # An output padding of a whole stride would give the convolution that this transposes one more output. So it
+        # is taken from the cropped edge instead, and what that cannot supply is appended as zeros.
+        uncropped, appended = (0, 0) if more < step else (min(more, after), max(more - after, 0))
+        sizes.append(size + more - appended)
+        edges.append((before, after - uncropped))
+        zeros.append((0, appended))
+    if min(*sizes, *x.shape[2:]) < 1:
+        raise ShapeError(f"a padding of {padding} leaves nothing of the result for {samples}.")
+    shape = (x.shape[0], weight.shape[1] * groups, *sizes)
+    (y,) = apply(ConvBackwardData(geometry._replace(padding=tuple(edges)), shape), x, weight)
+    return with_bias(pad(y, [(0, 0), (0, 0), *zeros]), bias)
+
+
+def conv1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlate (batch, channels, length) with a filter of shape (outputs, inputs / groups, length).
+
+    `padding` is a number, (before, after) or "same".
+    """
+    return convolve(1, x, weight, bias, stride, padding, dilation, groups)
 
 
 def conv2d(
     x: Any,
     weight: Any,
     bias: Any = None,
-    stride: PairLike = 1,
+    stride: PerAxis = 1,
     padding: PaddingLike = 0,
-    dilation: PairLike = 1,
+    dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
     """Cross-correlate images with a filter of shape (outputs, inputs / groups, height, width).
@@ -230,94 +334,65 @@ def conv2d(
     `padding` is a number, (height, width), ((top, bottom), (left, right)), or "same": an output of ceil(size / stride),
     with any odd cell at the end.
     """
-    x, weight = factors(x, weight)
-    strides, dilations, edges = pair("stride", stride), pair("dilation", dilation), parse_padding(padding)
-    if edges is None and x.ndim == weight.ndim == 4:
-        rows, columns = map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations)
-        edges = rows, columns
-    geometry = Geometry(strides, edges or ((0, 0), (0, 0)), dilations, integer("groups", groups))
-    return with_bias(apply(ConvForward(geometry), x, weight)[0], bias)
+    return convolve(2, x, weight, bias, stride, padding, dilation, groups)
 
 
-def require_signals(shape: Shape) -> None:
-    if len(shape) != 3:
-        raise ShapeError(f"signals are (batch, channels, length), but got shape {shape}.")
-
-
-def padding_of_row(padding: Any) -> PaddingLike:
-    """The padding of a signal, as that of an image of one row."""
-    return padding if isinstance(padding, str) else ((0, 0), pair("padding", padding, 0))
-
-
-def conv1d(
+def conv3d(
     x: Any,
     weight: Any,
     bias: Any = None,
-    stride: int = 1,
-    padding: PairLike | str = 0,
-    dilation: int = 1,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate (batch, channels, length) with a filter of shape (outputs, inputs / groups, length).
+    """Cross-correlate volumes with a filter of shape (outputs, inputs / groups, depth, height, width).
 
-    `padding` is a number, (before, after) or "same".
+    The settings are those of `conv2d`, for three axes.
     """
-    x, weight = factors(x, weight)
-    require_signals(x.shape)
-    if weight.ndim != 3 or x.shape[1] != weight.shape[1] * integer("groups", groups):
-        raise ShapeError(
-            f"a filter for (batch, channels, length) is (outputs, channels / groups, length), but got {weight.shape} "
-            f"for shape {x.shape} and {groups=}."
-        )
-    rows = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
-    strides, dilations = (1, integer("stride", stride)), (1, integer("dilation", dilation))
-    y = conv2d(next(rows), next(rows), bias, strides, padding_of_row(padding), dilations, groups)
-    return y.reshape(*y.shape[:2], y.shape[3])
+    return convolve(3, x, weight, bias, stride, padding, dilation, groups)
 
 
-def transposed_geometry(
-    stride: PairLike, padding: PaddingLike, output_padding: PairLike, dilation: PairLike, groups: int
-) -> tuple[Geometry, Pair]:
-    edges, extra = parse_padding(padding), pair("output_padding", output_padding, 0)
-    if edges is None:
-        raise ArgumentError("a transposed convolution's padding is given in numbers: what to crop from each edge.")
-    geometry = Geometry(pair("stride", stride), edges, pair("dilation", dilation), integer("groups", groups))
-    if any(n >= max(s, d) for n, s, d in zip(extra, geometry.stride, geometry.dilation, strict=True)):
-        raise ArgumentError(f"output_padding must be less than the stride or the dilation, but got {output_padding}.")
-    return geometry, extra
+def conv_transpose1d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """The transpose of `conv1d`. The filter is (inputs, outputs / groups, length). See `conv_transpose2d`."""
+    return convolve_transposed(1, x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def conv_transpose2d(
     x: Any,
     weight: Any,
     bias: Any = None,
-    stride: PairLike = 1,
+    stride: PerAxis = 1,
     padding: PaddingLike = 0,
-    output_padding: PairLike = 0,
+    output_padding: PerAxis = 0,
     groups: int = 1,
-    dilation: PairLike = 1,
+    dilation: PerAxis = 1,
 ) -> Tensor:
     """The transpose of `conv2d`, which enlarges images by its stride. The filter is (inputs, outputs / groups, h, w).
 
     `padding` is cropped from the edges of the result, and `output_padding` is given back at the bottom and the right.
     """
-    x, weight = factors(x, weight)
-    geometry, extra = transposed_geometry(stride, padding, output_padding, dilation, groups)
-    require_images(x.shape)
-    if weight.ndim != 4 or not weight.size or weight.shape[0] != x.shape[1] or x.shape[1] % groups:
-        raise ShapeError(
-            f"a transposed filter is (inputs, outputs / groups, height, width), but got {weight.shape} for images of "
-            f"shape {x.shape} and {groups=}."
-        )
-    sizes, edges, zeros = [], [], []
-    for n, k, s, (before, after), d, more in zip(x.shape[2:], weight.shape[2:], *geometry[:3], extra, strict=True):
-        # A whole stride more would give the convolution that this transposes one more output.
-        uncropped, added = (0, 0) if more < s else (min(more, after), max(more - after, 0))
-        sizes.append((n - 1) * s + d * (k - 1) + 1 - before - after + more - added)
-        edges.append((before, after - uncropped))
-        zeros.append((0, added))
-    if min(*sizes, *x.shape[2:]) < 1:
-        raise ShapeError(f"a padding of {padding} leaves nothing of the result for images of shape {x.shape}.")
-    shape = (x.shape[0], weight.shape[1] * groups, *sizes)
-    (y,) = apply(ConvBackwardData(geometry._replace(padding=(edges[0], edges[1])), shape), x, weight)
-    return with_bias(pad(y, [(0, 0), (0, 0), *zeros]), bias)
+    return convolve_transposed(2, x, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose3d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """The transpose of `conv3d`. The filter is (inputs, outputs / groups, d, h, w). See `conv_transpose2d`."""
+    return convolve_transposed(3, x, weight, bias, stride, padding, output_padding, groups, dilation)

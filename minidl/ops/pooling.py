@@ -1,5 +1,6 @@
-"""Max and average pooling."""
+"""Max and average pooling over any number of spatial axes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,45 +8,62 @@ from typing import Any, NamedTuple
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.op import Call, Gradients, Op
+from minidl.core.selection import windows_cover
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT32, UINT8, require_floats
 from minidl.ir.spec import Shape, Spec
-from minidl.ops.convolution import require_images
-from minidl.support.arguments import Pair, PairLike, flag, pair, require_window_fits
+from minidl.ops.spatial import PerAxis, per_axis, require_rank, sample_name
+from minidl.support.arguments import flag, require_window_fits
 from minidl.support.errors import ArgumentError, ShapeError
 
-WIDEST_WINDOW = 2**16  # cells: a kernel visits the padding too, so a larger window must be in proportion to the image
+# A kernel visits the padding too, so a window of more cells than this must be in proportion to its input.
+WIDEST_WINDOW = 2**16
 
 
 class Window(NamedTuple):
-    kernel: Pair
-    stride: Pair
-    padding: Pair
+    """A pooling window. The first three fields have an entry for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
     ceil_mode: bool
 
     @classmethod
-    def parse(cls, kernel_size: PairLike, stride: PairLike | None, padding: PairLike, ceil_mode: bool) -> "Window":
-        kernel, pads = pair("kernel_size", kernel_size), pair("padding", padding, 0)
+    def parse(
+        cls, kernel_size: PerAxis, stride: PerAxis | None, padding: PerAxis, ceil_mode: bool, rank: int = 2
+    ) -> "Window":
+        kernel, pads = per_axis("kernel_size", kernel_size, rank), per_axis("padding", padding, rank, 0)
         if any(2 * pad > size for pad, size in zip(pads, kernel, strict=True)):
             raise ArgumentError(f"padding may be at most half the kernel, but got {pads} for a kernel of {kernel}.")
-        return cls(kernel, kernel if stride is None else pair("stride", stride), pads, flag("ceil_mode", ceil_mode))
+        strides = kernel if stride is None else per_axis("stride", stride, rank)
+        return cls(kernel, strides, pads, flag("ceil_mode", ceil_mode))
+
+    @property
+    def rank(self) -> int:
+        """The number of spatial axes."""
+        return len(self.kernel)
 
     @property
     def cells(self) -> int:
-        return self.kernel[0] * self.kernel[1]
+        return math.prod(self.kernel)
+
+    def reads_every_cell(self, x: Spec) -> bool:
+        return all(map(windows_cover, x.shape[2:], self.output(x).shape[2:], self.kernel, self.stride, self.padding))
 
     def output(self, x: Spec) -> Spec:
-        require_images(x.shape)
+        require_rank(x.shape, self.rank)
         require_floats("pooling", x.dtype)
         sizes = []
         for size, kernel, stride, pad in zip(x.shape[2:], self.kernel, self.stride, self.padding, strict=True):
             require_window_fits(size, kernel, stride, (pad, pad))
             count = (size + 2 * pad - kernel + (stride - 1) * self.ceil_mode) // stride + 1
-            sizes.append(count - 1 if (count - 1) * stride >= size + pad else count)  # none starts beyond the image
+            starts_beyond_input = (count - 1) * stride >= size + pad
+            sizes.append(count - 1 if starts_beyond_input else count)
+        samples = f"{sample_name(self.rank)}s of shape {x.shape}"
         if min(*sizes, *x.shape[2:]) < 1:
-            raise ShapeError(f"a pooling window of {self.kernel} does not fit images of shape {x.shape}.")
-        if self.cells > max(WIDEST_WINDOW, min(4 * x.shape[2] * x.shape[3], 2**30)):
-            raise ShapeError(f"a pooling window of {self.kernel} is far too large for images of shape {x.shape}.")
+            raise ShapeError(f"a pooling window of {self.kernel} does not fit {samples}.")
+        if self.cells > max(WIDEST_WINDOW, min(2**self.rank * math.prod(x.shape[2:]), 2**30)):
+            raise ShapeError(f"a pooling window of {self.kernel} is far too large for {samples}.")
         return Spec((*x.shape[:2], *sizes), x.dtype)
 
 
@@ -57,11 +75,14 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """Gives the maxima and, for each, which cell of its window holds it: the first in row order if several tie."""
+    """The maxima and, for each, the number of the cell that holds it: the first in row-major order if several tie."""
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         y = self.window.output(inputs[0])
         return y, Spec(y.shape, UINT8 if self.window.cells <= 256 else INT32)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or not self.window.reads_every_cell(inputs[0])
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (2,)
@@ -76,6 +97,9 @@ class AveragePool(Pool):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (self.window.output(inputs[0]),)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or not self.window.reads_every_cell(inputs[0])
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return apply(AveragePoolBackward(self.window, call.specs[0].shape, self.count_include_pad), outputs[0])
@@ -99,21 +123,79 @@ class AveragePoolBackward(PoolBackward):
     count_include_pad: bool
 
 
+def max_pool(
+    rank: int, x: Any, kernel_size: PerAxis, stride: PerAxis | None, padding: PerAxis, ceil_mode: bool
+) -> Tensor:
+    """Return the max pooling over `rank` spatial axes. The other arguments are those of `max_pool2d`."""
+    return apply(MaxPool(Window.parse(kernel_size, stride, padding, ceil_mode, rank)), *operands(x))[0]
+
+
+def average_pool(
+    rank: int,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> Tensor:
+    """Return the average pooling over `rank` spatial axes. The other arguments are those of `average_pool2d`."""
+    window = Window.parse(kernel_size, stride, padding, ceil_mode, rank)
+    return apply(AveragePool(window, flag("count_include_pad", count_include_pad)), *operands(x))[0]
+
+
+def max_pool1d(
+    x: Any, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
+) -> Tensor:
+    """The largest value in each window of (batch, channels, length). See `max_pool2d`."""
+    return max_pool(1, x, kernel_size, stride, padding, ceil_mode)
+
+
 def max_pool2d(
-    x: Any, kernel_size: PairLike, stride: PairLike | None = None, padding: PairLike = 0, ceil_mode: bool = False
+    x: Any, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
 ) -> Tensor:
     """The largest value in each window. The stride defaults to the kernel, and padding never wins."""
-    return apply(MaxPool(Window.parse(kernel_size, stride, padding, ceil_mode)), *operands(x))[0]
+    return max_pool(2, x, kernel_size, stride, padding, ceil_mode)
+
+
+def max_pool3d(
+    x: Any, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
+) -> Tensor:
+    """The largest value in each window of (batch, channels, depth, height, width). See `max_pool2d`."""
+    return max_pool(3, x, kernel_size, stride, padding, ceil_mode)
+
+
+def average_pool1d(
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of (batch, channels, length). See `average_pool2d`."""
+    return average_pool(1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
 def average_pool2d(
     x: Any,
-    kernel_size: PairLike,
-    stride: PairLike | None = None,
-    padding: PairLike = 0,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window. The stride defaults to the kernel."""
-    window = Window.parse(kernel_size, stride, padding, ceil_mode)
-    return apply(AveragePool(window, flag("count_include_pad", count_include_pad)), *operands(x))[0]
+    return average_pool(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def average_pool3d(
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of (batch, channels, depth, height, width). See `average_pool2d`."""
+    return average_pool(3, x, kernel_size, stride, padding, ceil_mode, count_include_pad)

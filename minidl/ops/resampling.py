@@ -24,7 +24,7 @@ from minidl.support.arguments import flag, integer, one_of, real
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.sizes import ceil_div
 
-UPSAMPLING_MODES = ("nearest", "linear", "bilinear")
+UPSAMPLING_MODES = ("nearest", "linear", "bilinear", "trilinear")
 LONGEST_AXIS = 2**26  # cells: the weights for an axis are worked out on the host, at about 100 bytes a cell
 FUSED_TAPS = 2  # with more, computing the operand again for each costs more than storing it
 
@@ -204,8 +204,8 @@ def upsample(
 ) -> Tensor:
     """Resize the axes after (batch, channels) to a size or by a factor, up or down: PyTorch's `interpolate`.
 
-    `mode` is "nearest", or "linear" and "bilinear", which mean the same for any number of axes. With `align_corners`
-    the centres of the corner cells keep their places; without it, the outer edges do.
+    `mode` is "nearest", or "linear", "bilinear" and "trilinear", which mean the same for any number of axes. With
+    `align_corners` the centres of the corner cells keep their places; without it, the outer edges do.
     """
     check_upsampling(size, scale_factor, mode, align_corners)
     y = _signals("upsampling", x)

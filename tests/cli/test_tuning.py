@@ -70,8 +70,8 @@ def test_a_plot_is_written(cli, tmp_path):
     ("command", "status", "cause"),
     [
         ("conv -S 3", 2, "-S"),
-        ("conv --in_d 4", 2, "--in_d"),
-        ("conv --spatial_dim 3", 2, "--spatial_dim"),
+        ("conv --in_d 4", 1, "--spatial_dim 3"),
+        ("conv --spatial_dim 4", 2, "--spatial_dim"),
         ("conv --in_layout CHWN", 2, "--in_layout"),
         ("conv -n 0", 2, "--batchsize"),
         ("conv -c 3 -g 2", 1, "must divide"),

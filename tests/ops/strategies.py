@@ -13,8 +13,12 @@ CHANNELS = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24])
 _RANKS = (1, 2, 3, 4, 4, 4, 0, 5)  # four dimensions have a layout of their own
 
 
+def tuples(least, most, length):
+    return st.tuples(*[st.integers(least, most)] * length)
+
+
 def pairs(least, most):
-    return st.tuples(st.integers(least, most), st.integers(least, most))
+    return tuples(least, most, 2)
 
 
 @st.composite
@@ -77,13 +81,14 @@ def indices(draw, shape):
 
 
 @st.composite
-def convolutions(draw, dtype):
-    """The images, the filter and the keyword arguments of a convolution."""
-    kernel, stride = draw(pairs(1, 4) | st.just((3, 3))), draw(st.just((1, 1)) | pairs(1, 3))
-    dilation, groups = draw(st.just((1, 1)) | pairs(1, 3)), draw(st.sampled_from([1, 1, 2, 3, 8]))
-    padding = draw(st.one_of(pairs(0, 2), st.just("same"), st.tuples(pairs(0, 3), pairs(0, 3))))
+def convolutions(draw, dtype, rank=2):
+    """The input, the filter and the keyword arguments of a convolution over `rank` spatial axes."""
+    ones = st.just((1,) * rank)
+    kernel, stride = draw(tuples(1, 4, rank) | st.just((3,) * rank)), draw(ones | tuples(1, 3, rank))
+    dilation, groups = draw(ones | tuples(1, 3, rank)), draw(st.sampled_from([1, 1, 2, 3, 8]))
+    padding = draw(st.one_of(tuples(0, 2, rank), st.just("same"), st.tuples(*[pairs(0, 3)] * rank)))
     size = []
-    for axis in range(2):
+    for axis in range(rank):
         pads = np.inf if padding == "same" else np.broadcast_to(padding[axis], 2).sum()
         size.append(int(max(dilation[axis] * (kernel[axis] - 1) + 1 - pads, 1)) + draw(st.integers(0, 7)))
     per_group = CHANNELS if groups < 8 else st.integers(1, 2)
@@ -93,9 +98,10 @@ def convolutions(draw, dtype):
 
 
 @st.composite
-def transposed_convolutions(draw, dtype):
-    kernel, stride, dilation = draw(pairs(1, 4)), draw(pairs(1, 3)), draw(st.just((1, 1)) | pairs(1, 3))
-    padding, groups = draw(pairs(0, 2)), draw(st.sampled_from([1, 1, 2, 3]))
+def transposed_convolutions(draw, dtype, rank=2):
+    kernel, stride = draw(tuples(1, 4, rank)), draw(tuples(1, 3, rank))
+    dilation = draw(st.just((1,) * rank) | tuples(1, 3, rank))
+    padding, groups = draw(tuples(0, 2, rank)), draw(st.sampled_from([1, 1, 2, 3]))
     extra = tuple(draw(st.integers(0, max(each) - 1)) for each in zip(stride, dilation, strict=True))
     size = [2 * pad + draw(st.integers(1, 4)) for pad in padding]
     x = draw(arrays((draw(st.integers(1, 3)), groups * draw(CHANNELS), *size), dtype))
@@ -108,11 +114,11 @@ def transposed_convolutions(draw, dtype):
 
 
 @st.composite
-def poolings(draw, dtype, kernels=None, domain="any"):
-    """The images and the keyword arguments of a pooling."""
-    kernel = draw(pairs(1, 4) | st.just((2, 2)) if kernels is None else kernels)
+def poolings(draw, dtype, kernels=None, domain="any", rank=2):
+    """The input and the keyword arguments of a pooling."""
+    kernel = draw(tuples(1, 4, rank) | st.just((2,) * rank) if kernels is None else kernels)
     padding = tuple(draw(st.integers(0, size // 2)) for size in kernel)
     size = [max(k - 2 * pad, 1) + draw(st.integers(0, 7)) for k, pad in zip(kernel, padding, strict=True)]
     x = draw(arrays((draw(st.integers(1, 3)), draw(CHANNELS), *size), dtype, domain))
-    stride, ceil_mode = draw(st.none() | pairs(1, 3)), draw(st.booleans())
+    stride, ceil_mode = draw(st.none() | tuples(1, 3, rank)), draw(st.booleans())
     return x, {"kernel_size": kernel, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}

@@ -53,7 +53,7 @@ class _Folding:
 
     def fold(self, convolution: Node) -> None:
         (x, weight), (y,), dtype = convolution.inputs, convolution.outputs, convolution.outputs[0].spec.dtype
-        per_channel, wide = (1, y.spec.shape[1], 1, 1), widened(dtype)
+        per_channel, wide = (1, y.spec.shape[1], *(1,) * (len(y.spec.shape) - 2)), widened(dtype)
         added: list[Node] = []
         absorbed: list[Node] = []
 
@@ -74,7 +74,7 @@ class _Folding:
             assert isinstance(node.op, Elementwise)
             operands = [shift if value is y else value for value in node.inputs]
             if slope is not expr.const(1, wide):
-                scale = add(Reshape((per_channel[1], 1, 1, 1)), add(Elementwise(slope, wide), *operands))
+                scale = add(Reshape((per_channel[1], 1, *per_channel[2:])), add(Elementwise(slope, wide), *operands))
                 scaled = add(Elementwise(expr.arg(0, wide) * expr.arg(1, wide), wide), scaled, scale)
             shift, (y,) = add(Elementwise(node.op.formula, wide), *operands), node.outputs
             absorbed.append(node)

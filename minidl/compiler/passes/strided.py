@@ -9,12 +9,13 @@ from minidl.ops.convolution import ConvBackwardData, Geometry
 
 def _without_stride(node: Node) -> list[Node]:
     op = node.op
-    if not isinstance(op, ConvBackwardData) or node.inputs[1].spec.shape[2:] != (1, 1):
+    if not isinstance(op, ConvBackwardData) or max(node.inputs[1].spec.shape[2:]) > 1:
         return [node]
-    if op.geometry.stride == (1, 1) or op.geometry.padding != Geometry().padding:
+    plain = Geometry.plain(op.geometry.rank, op.geometry.groups)
+    if op.geometry.stride == plain.stride or op.geometry.padding != plain.padding:
         return [node]
     ranges = tuple(range(0, size, step) for size, step in zip(op.input_shape, (1, 1, *op.geometry.stride), strict=True))
-    dense = ConvBackwardData(Geometry(groups=op.geometry.groups), tuple(map(len, ranges)))
+    dense = ConvBackwardData(plain, tuple(map(len, ranges)))
     product = Node.of(dense, node.inputs, node.scope)
     return [product, node._replace(op=Unslice(ranges, op.input_shape), inputs=product.outputs)]
 

@@ -143,6 +143,7 @@ class Depthwise(Solver):
         x, w, _ = problem.op.shapes(*problem.inputs)
         return (
             type(problem.op) in self.ops
+            and problem.op.geometry.rank == 2
             and 1 < problem.op.geometry.groups == x[1] == w[0]
             and all(spec.size and spec.dtype != FLOAT64 for spec in problem.inputs)
             and bool(_tilings(problem))

@@ -170,6 +170,7 @@ class Thin(Solver):
         x = problem.inputs[0]
         return (
             type(problem.op) in self.ops
+            and problem.op.geometry.rank == 2
             and problem.op.geometry.groups == 1
             and (x.dtype in HALVES or (x.dtype == FLOAT32 and context.precision == "tf32"))
             and x.size > 0

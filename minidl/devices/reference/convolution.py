@@ -15,13 +15,15 @@ from minidl.tuning.solver import Candidate, Context
 
 
 def _grouped(op: Operation, inputs: Sequence[Array], output: Array) -> tuple[Array, Array, Array, list[Tap]]:
-    """Views of the images as (group, sample, row, column, channel) and the filter as (group, output, row, column,
-    channel), which is how they lie in memory, and the taps."""
+    """Return views of the input, the filter and the output, and then the taps.
+
+    The filter's axes are (group, output, *spatial, channel), and the others' (group, sample, *spatial, channel).
+    """
     assert isinstance(op, Convolve)
-    stride, padding, dilation, groups = op.geometry
-    x, w, y = (array.transpose(0, 2, 3, 1) for array in op.roles(inputs, output))
-    cells = taps(x.shape[1:3], y.shape[1:3], w.shape[1:3], stride, [before for before, _ in padding], dilation)
-    x, y = (np.moveaxis(images.reshape(*images.shape[:3], groups, -1), 3, 0) for images in (x, y))
+    stride, _, dilation, groups = op.geometry
+    x, w, y = (np.moveaxis(array, 1, -1) for array in op.roles(inputs, output))
+    cells = taps(x.shape[1:-1], y.shape[1:-1], w.shape[1:-1], stride, op.geometry.before, dilation)
+    x, y = (np.moveaxis(array.reshape(*array.shape[:-1], groups, -1), -2, 0) for array in (x, y))
     return x, w.reshape(groups, -1, *w.shape[1:]), y, cells
 
 
@@ -37,22 +39,22 @@ class Im2col(NumpySolver):
 
     def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         x, w, y, cells = _grouped(op, inputs, outputs[0])
-        windows = workspace.view(x.dtype).reshape(*y.shape[:4], *w.shape[2:])
+        windows = workspace.view(x.dtype).reshape(*y.shape[:-1], *w.shape[2:])
         filters, results = w.reshape(*w.shape[:2], -1), y.reshape(len(y), -1, y.shape[-1])
         rows = windows.reshape(len(y), -1, filters.shape[-1])
         if isinstance(op, ConvBackwardData):
             np.matmul(results, filters, out=rows)
             x[...] = 0
             for tap in cells:
-                x[:, :, *tap.image] += windows[:, :, *tap.output, tap.row, tap.column]
+                x[:, :, *tap.input] += windows[:, :, *tap.output, *tap.cell]
             return
         windows[...] = 0
         for tap in cells:
-            windows[:, :, *tap.output, tap.row, tap.column] = x[:, :, *tap.image]
+            windows[:, :, *tap.output, *tap.cell] = x[:, :, *tap.input]
         if isinstance(op, ConvForward):
-            np.matmul(rows, filters.mT, out=results)
+            y[...] = (rows @ filters.mT).reshape(y.shape)
         else:
-            np.matmul(results.mT, rows, out=filters)
+            w[...] = (results.mT @ rows).reshape(w.shape)
 
 
 class TapByTap(NumpySolver):
@@ -68,17 +70,18 @@ class TapByTap(NumpySolver):
 
     def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
         x, w, y, cells = _grouped(op, inputs, outputs[0])
+        leading = tuple(range(1, x.ndim - 3))  # A product is a stack over the groups and all spatial axes but the last.
         outputs[0][...] = 0
         for sample in range(x.shape[1]):
             for tap in cells:
-                image, result = x[:, sample, *tap.image], y[:, sample, *tap.output]
-                weights = w[:, None, :, tap.row, tap.column]
+                image, result = x[:, sample, *tap.input], y[:, sample, *tap.output]
+                weights = np.expand_dims(w[:, :, *tap.cell], leading)
                 if isinstance(op, ConvForward):
                     result += image @ weights.mT
                 elif isinstance(op, ConvBackwardData):
                     image += result @ weights
                 else:
-                    weights += (result.mT @ image).sum(1, keepdims=True)
+                    weights += (result.mT @ image).sum(leading, keepdims=True)
 
 
 class WithEpilogue(NumpySolver):

@@ -1,5 +1,7 @@
 """Pooling in NumPy."""
 
+import functools
+
 import numpy as np
 
 from minidl.devices.reference.taps import Tap, taps
@@ -8,14 +10,14 @@ from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoo
 
 
 def _taps(op: Pool, x: Array, y: Array) -> list[Tap]:
-    return taps(x.shape[2:], y.shape[2:], op.window.kernel, op.window.stride, op.window.padding)
+    return taps(x.shape[2:], y.shape[2:], op.window.kernel, op.window.stride, op.window.padding, (1,) * op.window.rank)
 
 
 def max_pool(op: MaxPool, x: Array, y: Array, winner: Array) -> None:
     y[...], winner[...] = -np.inf, 0
-    for tap in reversed(_taps(op, x, y)):  # so that the first of equals is the last to claim the window
-        cells, best, claimed = x[..., *tap.image], y[..., *tap.output], winner[..., *tap.output]
-        number = winner.dtype.type(tap.row * op.window.kernel[1] + tap.column)
+    for tap in reversed(_taps(op, x, y)):  # The first of equal cells is then the last to claim the window.
+        cells, best, claimed = x[..., *tap.input], y[..., *tap.output], winner[..., *tap.output]
+        number = winner.dtype.type(np.ravel_multi_index(tap.cell, op.window.kernel))
         claimed += (cells >= best) * (number - claimed)
         np.maximum(best, cells, out=best)
 
@@ -23,8 +25,8 @@ def max_pool(op: MaxPool, x: Array, y: Array, winner: Array) -> None:
 def max_pool_backward(op: MaxPoolBackward, dy: Array, winner: Array, dx: Array) -> None:
     dx[...] = 0
     for tap in _taps(op, dx, dy):
-        won = winner[..., *tap.output] == tap.row * op.window.kernel[1] + tap.column
-        dx[..., *tap.image] += np.where(won, dy[..., *tap.output], 0)
+        won = winner[..., *tap.output] == np.ravel_multi_index(tap.cell, op.window.kernel)
+        dx[..., *tap.input] += np.where(won, dy[..., *tap.output], 0)
 
 
 def _divisors(op: AveragePool | AveragePoolBackward, x: Array, y: Array) -> Array:
@@ -32,13 +34,13 @@ def _divisors(op: AveragePool | AveragePoolBackward, x: Array, y: Array) -> Arra
     for size, outputs, kernel, stride, pad in zip(x.shape[2:], y.shape[2:], *op.window[:3], strict=True):
         starts, margin = np.arange(outputs) * stride - pad, pad if op.count_include_pad else 0
         counts.append(np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
-    return np.asarray(np.outer(*counts), x.dtype)
+    return np.asarray(functools.reduce(np.multiply.outer, counts), x.dtype)
 
 
 def average_pool(op: AveragePool, x: Array, y: Array) -> None:
     y[...] = 0
     for tap in _taps(op, x, y):
-        y[..., *tap.output] += x[..., *tap.image]
+        y[..., *tap.output] += x[..., *tap.input]
     y /= _divisors(op, x, y)
 
 
@@ -46,4 +48,4 @@ def average_pool_backward(op: AveragePoolBackward, dy: Array, dx: Array) -> None
     dx[...] = 0
     shares = dy / _divisors(op, dx, dy)
     for tap in _taps(op, dx, dy):
-        dx[..., *tap.image] += shares[..., *tap.output]
+        dx[..., *tap.input] += shares[..., *tap.output]

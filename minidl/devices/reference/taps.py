@@ -1,16 +1,16 @@
 """Sliding windows, taken one kernel cell at a time."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
 class Tap(NamedTuple):
-    """A kernel cell, the outputs whose windows have it inside the image, and the image cells that it is for them."""
+    """A kernel cell, the outputs whose windows have it inside the input, and the input cells that it meets for them."""
 
-    row: int
-    column: int
-    image: tuple[slice, slice]
-    output: tuple[slice, slice]
+    cell: tuple[int, ...]
+    input: tuple[slice, ...]
+    output: tuple[slice, ...]
 
 
 def _along(
@@ -24,13 +24,13 @@ def _along(
 
 
 def taps(
-    image: Sequence[int],
-    output: Sequence[int],
+    size: Sequence[int],
+    output_size: Sequence[int],
     kernel: Sequence[int],
     stride: Sequence[int],
-    leading_pad: Sequence[int],
-    dilation: Sequence[int] = (1, 1),
+    before: Sequence[int],
+    dilation: Sequence[int],
 ) -> list[Tap]:
-    """Every kernel cell that touches the image, in row order. Each argument is a (height, width) pair."""
-    rows, columns = map(list, map(_along, image, output, kernel, stride, leading_pad, dilation))
-    return [Tap(r, c, (ir, ic), (outr, outc)) for r, ir, outr in rows for c, ic, outc in columns]
+    """Return every kernel cell that meets the input, in row-major order. Each argument has an entry for each axis."""
+    axes = map(_along, size, output_size, kernel, stride, before, dilation)
+    return [Tap(*zip(*along_each, strict=True)) for along_each in itertools.product(*axes)]

@@ -16,10 +16,12 @@ from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.onnx.operators.elementwise import rounded
 from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
-from minidl.onnx.reading import UnsupportedError
 from minidl.ops.arranging import along
+from minidl.ops.convolution import convolve, convolve_transposed
 from minidl.ops.dense import with_bias
+from minidl.ops.pooling import average_pool, max_pool
 from minidl.ops.resampling import Entries, Linear, Nearest, Stencil, resample
+from minidl.ops.spatial import rank_of
 from minidl.support.arguments import axis_numbers, integer
 from minidl.support.errors import ShapeError
 from minidl.support.sizes import ceil_div
@@ -97,22 +99,7 @@ def _windows(
     return found
 
 
-def _as_images(x: Tensor) -> Tensor:
-    if x.ndim > 4:  # a node need not say so in its attributes
-        raise UnsupportedError("minidl lacks convolution in more than two dimensions.")
-    return x.reshape(*x.shape[:2], 1, x.shape[2]) if x.ndim == 3 else x
-
-
-def _like(y: Tensor, x: Tensor) -> Tensor:
-    return y.reshape(*y.shape[:2], y.shape[3]) if x.ndim == 3 else y
-
-
-def _two(values: Sequence[Any], first: Any) -> list[Any]:
-    """A signal's setting, or none at all, as an image's."""
-    return [first] * (2 - len(values)) + list(values)
-
-
-@operator("Conv", kernel_shape=lambda kernel: len(kernel) <= 2, auto_pad=_AUTO_PAD)
+@operator("Conv", auto_pad=_AUTO_PAD)
 def _convolution(
     x: Tensor,
     weight: Tensor,
@@ -126,11 +113,10 @@ def _convolution(
     pads: Sizes = (),
 ) -> Tensor:
     edges = [(each.before, each.after) for each in _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)]
-    settings = _two(strides, 1), _two(edges, (0, 0)), _two(dilations, 1), group
-    return _like(ops.conv2d(_as_images(x), _as_images(weight), bias, *settings), x)
+    return convolve(rank_of(x.shape), x, weight, bias, strides or 1, edges, dilations or 1, group)
 
 
-@operator("ConvTranspose", kernel_shape=lambda kernel: len(kernel) <= 2, auto_pad=_AUTO_PAD)
+@operator("ConvTranspose", auto_pad=_AUTO_PAD)
 def _transposed_convolution(
     x: Tensor,
     weight: Tensor,
@@ -145,22 +131,22 @@ def _transposed_convolution(
     output_padding: Sizes = (),
     output_shape: Sizes = (),
 ) -> Tensor:
-    images, filters, rank = _as_images(x), _as_images(weight), x.ndim - 2
-    strides, dilations, extra = _two(strides, 1), _two(dilations, 1), _two(output_padding, 0)
-    edges = _two(list(zip(pads[:rank], pads[rank:], strict=True)), (0, 0))
+    rank = rank_of(x.shape)
+    strides, dilations, extra = strides or [1] * rank, dilations or [1] * rank, output_padding or [0] * rank
+    edges: list[tuple[int, ...]] = list(zip(pads[:rank], pads[rank:], strict=True)) or [(0, 0)] * rank
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = _two(output_shape[-rank:], 1) if output_shape else np.multiply(images.shape[2:], strides).tolist()
-        axes = zip(images.shape[2:], filters.shape[2:], strides, dilations, extra, wanted, strict=True)
+        wanted = output_shape[-rank:] or np.multiply(x.shape[2:], strides).tolist()
+        axes = zip(x.shape[2:], weight.shape[2:], strides, dilations, extra, wanted, strict=True)
         totals = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, k, s, d, more, size in axes]
         edges = [_shared(total, auto_pad) if total > 0 else (0, total) for total in totals]
     cropped = [(before, max(after, 0)) for before, after in edges]
-    y = ops.conv_transpose2d(images, filters, None, strides, cropped, extra, group, dilations)
-    return _like(with_bias(ops.pad(y, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in edges)]), bias), x)
+    y = convolve_transposed(rank, x, weight, None, strides, cropped, extra, group, dilations)
+    return with_bias(ops.pad(y, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in edges)]), bias)
 
 
 def _natively(x: Tensor, windows: list[Sliding]) -> tuple[list[int], list[int], list[int], bool] | None:
     """The kernel, stride, padding and ceil mode with which minidl's own pooling has these windows, if any do."""
-    if x.dtype not in FLOATS or len(windows) > 2:
+    if x.dtype not in FLOATS:
         return None
     if any(w.dilation > 1 or 2 * w.before > w.kernel or (w.count_include_pad and w.before != w.after) for w in windows):
         return None
@@ -169,7 +155,7 @@ def _natively(x: Tensor, windows: list[Sliding]) -> tuple[list[int], list[int], 
         if all(w.inputs + 2 * w.before >= w.kernel for w in windows):
             native = _windows(x, kernel, stride, (), padding * 2, "NOTSET", ceil_mode)
             if [w.outputs for w in native] == [w.outputs for w in windows]:
-                return _two(kernel, 1), _two(stride, 1), _two(padding, 0), ceil_mode
+                return kernel, stride, padding, ceil_mode
     return None
 
 
@@ -187,7 +173,7 @@ def _max_pool(
 ) -> Tensor:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if settings := _natively(x, windows):
-        return _like(ops.max_pool2d(_as_images(x), *settings), x)
+        return max_pool(len(windows), x, *settings)
     widths = [(0, 0), (0, 0), *((w.before, max(w.overhang, 0)) for w in windows)]
     x = ops.pad(x, widths, constant_values=extremes(x.dtype)[0])
     for axis, w in enumerate(windows, 2):
@@ -212,7 +198,7 @@ def _average_pool(
 ) -> Tensor:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, count_include_pad)
     if settings := _natively(x, windows):
-        return _like(ops.average_pool2d(_as_images(x), *settings, bool(count_include_pad)), x)
+        return average_pool(len(windows), x, *settings, bool(count_include_pad))
     for axis, window in enumerate(windows, 2):
         x = resample(x, axis, window)
     return x

@@ -1,0 +1,86 @@
+"""The arguments and shapes of ops that slide a window over any number of spatial axes.
+
+Their input is (batch, channels, *spatial): signals have one spatial axis, images two and volumes three. `rank` is that
+number throughout.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from minidl.ir.spec import Shape
+from minidl.support.arguments import Pair, integer
+from minidl.support.errors import ArgumentError, ShapeError
+
+PerAxis = int | Sequence[int]  # One number stands for every spatial axis.
+Padding = tuple[Pair, ...]  # Each spatial axis has its (before, after).
+PaddingLike = PerAxis | Sequence[Sequence[int]] | str
+
+_NAMES = {1: ("signal", "length"), 2: ("image", "height, width"), 3: ("volume", "depth, height, width")}
+
+
+def sample_name(rank: int) -> str:
+    """Return what messages call one sample, such as "image"."""
+    return _NAMES[rank][0] if rank in _NAMES else "input"
+
+
+def axis_names(rank: int) -> str:
+    """Return what messages call the spatial axes, such as "height, width"."""
+    return _NAMES[rank][1] if rank in _NAMES else f"{rank} spatial axes"
+
+
+def require_rank(shape: Shape, rank: int) -> None:
+    """Raise unless a shape is a batch of samples with channels and this many spatial axes."""
+    if len(shape) == rank + 2:
+        return
+    name, hint = sample_name(rank), ""
+    if len(shape) == rank + 1:
+        hint = f" For one {name} try x[None], and for {'grey images' if rank == 2 else 'one channel'} x[:, None]."
+    raise ShapeError(f"{name}s are (batch, channels, {axis_names(rank)}), but got shape {shape}.{hint}")
+
+
+def rank_of(shape: Shape) -> int:
+    """Return the number of spatial axes of an input, which must have at least one."""
+    if len(shape) < 3:
+        raise ShapeError(
+            f"images are (batch, channels, height, width), but got shape {shape}. "
+            "Signals have one axis after the channels, and volumes three."
+        )
+    return len(shape) - 2
+
+
+def rank_given_by(*settings: Any) -> int | None:
+    """Return the length of the first setting that lists its axes, or None if each is one number."""
+    return next((len(setting) for setting in settings if isinstance(setting, tuple | list) and setting), None)
+
+
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    """Return a setting for each spatial axis, from one number or a sequence of them."""
+    listed = value if isinstance(value, tuple | list) else (value,) * rank
+    if len(listed) != rank:
+        raise ArgumentError(f"{name} must be one number or one for each of ({axis_names(rank)}), but got {value!r}.")
+    return tuple(integer(name, each, least) for each in listed)
+
+
+def _edges(padding: Any) -> Pair:
+    listed = padding if isinstance(padding, tuple | list) else (padding, padding)
+    if len(listed) != 2:
+        raise ArgumentError(f"an axis is padded by a number or a (before, after) pair, but got {padding!r}.")
+    return integer("padding", listed[0], 0), integer("padding", listed[1], 0)
+
+
+def parse_padding(padding: Any, rank: int) -> Padding | None:
+    """Return the padding at both ends of each spatial axis, or None for "same"."""
+    if isinstance(padding, str):
+        if padding.lower() not in ("same", "valid"):
+            raise ArgumentError(
+                f"padding is a number, a number or a pair for each axis, or 'same', but got {padding!r}."
+            )
+        return None if padding.lower() == "same" else ((0, 0),) * rank
+    if not isinstance(padding, tuple | list) or (rank == 1 and len(padding) == 2):
+        return (_edges(padding),) * rank
+    if len(padding) != rank:
+        raise ArgumentError(
+            f"padding must be one number, or a number or a (before, after) pair for each of ({axis_names(rank)}), "
+            f"but got {padding!r}."
+        )
+    return tuple(map(_edges, padding))
