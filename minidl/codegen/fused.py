@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from minidl.core.reductions import Moments, Reduce
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.support.forks import cached_property
@@ -22,7 +23,8 @@ class Member(NamedTuple):
 class Fused(Operation):
     """A subgraph that runs as one loop. It is also this op's shape rule, and what its kernel is tested against.
 
-    Every output is either of the loop's shape, or a reduction of a value of that shape; all reduce the same axes.
+    All its reductions take values of the loop's shape, along the same axes. An output has an element for each point
+    of the loop, or for each result of a reduction. Members may read those results: see stages.py.
     """
 
     family = "fused"
@@ -50,17 +52,20 @@ class Fused(Operation):
     def _hash(self) -> int:
         return hash((self.members, self.outputs))
 
+    @cached_property
+    def _operands(self) -> set[int]:
+        return {number for member in self.members for number in member.inputs}
+
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         specs = specs_within(self, inputs)
         return tuple(specs[n]._replace(bits=True) if n in self.packed else specs[n] for n in self.outputs)
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
         specs, in_step, out_of_step = specs_within(self, inputs), {position}, set[int]()
-        first = len(inputs)
-        for member in self.members:
+        for member, results in numbered(self, inputs):
             operands = [specs[n] for n in member.inputs]
-            results = range(first, first + len(member.op.infer(*operands)))
-            first = results.stop
+            if isinstance(member.op, Reduce | Moments) and not set(results) <= set(self.outputs) - self._operands:
+                return False  # A later stage may read the input again after an earlier one has written an output.
             for slot, number in enumerate(member.inputs):
                 same = member.op.is_view(*operands) or member.op.reads_in_step(slot, *operands)
                 if number in out_of_step or (number in in_step and not same):
@@ -77,6 +82,17 @@ def specs_within(op: Fused, inputs: tuple[Spec, ...]) -> list[Spec]:
     for member in op.members:
         specs += member.op.infer(*(specs[number] for number in member.inputs))
     return specs
+
+
+@functools.lru_cache(maxsize=4096)
+def numbered(op: Fused, inputs: tuple[Spec, ...]) -> list[tuple[Member, range]]:
+    """Return each member with the numbers of its outputs."""
+    specs, first, found = specs_within(op, inputs), len(inputs), []
+    for member in op.members:
+        count = len(member.op.infer(*(specs[number] for number in member.inputs)))
+        found.append((member, range(first, first + count)))
+        first += count
+    return found
 
 
 @dataclass(frozen=True)

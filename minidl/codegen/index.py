@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.support.sizes import ceil_div
@@ -164,6 +164,30 @@ def unravel(flat: Index, shape: Sequence[int], order: Sequence[int]) -> dict[int
         coordinates[axis] = flat.digit(divisor, None if axis == outermost else shape[axis])
         divisor *= shape[axis]
     return coordinates
+
+
+def reshaped(at: At, shape: Sequence[int], new_shape: Sequence[int]) -> At:
+    """Return where the element at `at` lies after a reshape."""
+    flat = ravel(at, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    coordinates = unravel(flat, new_shape, range(len(new_shape)))
+    return tuple(simplified(coordinates[axis]) for axis in range(len(new_shape)))
+
+
+@functools.lru_cache(maxsize=2**10)
+def counters_of(shape: tuple[int, ...]) -> At:
+    """Return a point with a counter for each axis, named i0, i1 and so on."""
+    return tuple(Index.counting(f"i{axis}", size) for axis, size in enumerate(shape))
+
+
+def substituted(index: Index, values: Mapping[str, Index]) -> Index:
+    """Return an index with each counter replaced by the value that has its name."""
+    total = Index(constant=index.constant)
+    for atom, factor in index.terms:
+        if isinstance(atom, Counter):
+            total += values[atom.name] * factor
+        else:
+            total += substituted(atom.base, values).digit(atom.divisor, atom.modulus) * factor
+    return total
 
 
 def ravel(at: Sequence[Index], strides: Sequence[int]) -> Index:

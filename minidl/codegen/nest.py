@@ -2,86 +2,140 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from minidl.codegen.elements import Elements, element
-from minidl.codegen.fused import Fused, Member, specs_within
-from minidl.codegen.index import ZERO, At, Index, ravel, unravel
+from minidl.codegen.fused import Fused, numbered, specs_within
+from minidl.codegen.index import ZERO, At, Index, ravel, substituted, unravel
 from minidl.codegen.scalars import TRUE, as_stored, both, load
+from minidl.codegen.stages import REDUCTIONS, Staging, is_staged, row_of, staging_of
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir.dtypes import widened
 from minidl.ir.expr import Expr, walk
 from minidl.ir.operation import Problem
-from minidl.ir.spec import Shape, Spec
+from minidl.ir.spec import Shape
 from minidl.ops.pooling import PoolBackward
 
-REDUCTIONS = (Reduce, Moments)
 ELEMENT_OPS = tuple(op for op in element.registry if op is not object)
 
 
 class Result(NamedTuple):
-    """A "store" of `value` at a point, or its "sum", "max", "min" or "moments" along the reduced axes.
+    """One thing that a kernel does with a value.
 
-    An output lies in memory in the nest's order: over all axes for a store, and over the kept ones for a reduction.
+    | `kind`                         | What happens to `value`                                          |
+    |--------------------------------|------------------------------------------------------------------|
+    | "store"                        | It is written at each point                                      |
+    | "sum", "max", "min", "moments" | It is reduced along the row                                      |
+    | "row"                          | It is written once for each row, and is the same all along a row |
+
+    Without stages a reduction writes its own `outputs`. With stages it has none: its results are the expressions
+    `totals`, which later stages read, and a "row" result writes any that is wanted.
     """
 
     kind: str
-    outputs: tuple[int, ...]  # two for moments, else one
+    outputs: tuple[int, ...]  # Moments have two: the mean and the variance.
     value: Expr
-    at: At = ()  # of a store
+    at: At = ()  # The element of the outputs that is written.
+    stage: int = 0  # `value` reads only the totals of the stages before this one.
+    totals: tuple[Expr, ...] = ()
 
 
 class Nest(NamedTuple):
+    """A loop over every point of `shape`, and a function from a point to what is done there.
+
+    A row is the points that differ only along the `reduced` axes. A staged nest passes over each row once for each
+    stage, so one task or block must have the whole row. Its last stage may hold "row" results alone, and need no pass.
+    """
+
     shape: Shape
-    order: tuple[int, ...]  # outermost axis first
-    reduced: tuple[int, ...] | None  # None if nothing is reduced
+    order: tuple[int, ...]  # The outermost axis comes first.
+    reduced: tuple[int, ...] | None  # None if nothing is reduced.
     body: Callable[[At], list[Result]]
+    staged: bool = False
+
+
+class _Subgraph:
+    """The elements of a fused op's values, as expressions over loads from its inputs."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.inputs, self.fused = problem.inputs, Fused.of(problem)
+        self.specs, self.members = specs_within(self.fused, self.inputs), numbered(self.fused, self.inputs)
+        self.makers = {number: (member, outputs) for member, outputs in self.members for number in outputs}
+
+    def reader(self, pinned: Mapping[int, At]) -> Callable[..., Expr]:
+        """Return a function from a value's number and a place in it to that element.
+
+        A `pinned` value is known at one place only, which is the only one that its users ask for.
+        """
+        known: dict[tuple[int, At, Expr], Elements] = {}
+
+        def value(number: int, at: At, valid: Expr = TRUE) -> Expr:
+            if number < len(self.inputs):
+                spec = self.inputs[number]
+                return load(number, spec, ravel(at, spec.strides), valid)
+            (op, inputs), outputs = self.makers[number]
+            if isinstance(op, REDUCTIONS):
+                return as_stored(self.total(number), self.specs[number].dtype)
+            at = pinned.get(number, at)
+            if (outputs[0], at, valid) not in known:
+
+                def read(position: int, at: At, valid: Expr = TRUE, outer: Expr = valid) -> Expr:
+                    return value(inputs[position], at, both(outer, valid))
+
+                elements = zip(element(op, at, read, [self.specs[n] for n in inputs]), outputs, strict=True)
+                known[outputs[0], at, valid] = tuple(as_stored(each, self.specs[n].dtype) for each, n in elements)
+            return known[outputs[0], at, valid][number - outputs[0]]
+
+        return value
+
+    def total(self, number: int) -> Expr:
+        return Expr("total", (), widened(self.specs[number].dtype), number)
+
+    def term(self, number: int, at: At, value: Callable[..., Expr]) -> tuple[str, Expr]:
+        """Return the kind of the reduction that makes a value, and its term at a point."""
+        (op, inputs), _ = self.makers[number]
+        term = value(inputs[0], at).cast(widened(self.specs[number].dtype))
+        return op.kind if isinstance(op, Reduce) else "moments", term
+
+    def one_stage(self, at: At) -> list[Result]:
+        value, results = self.reader({}), []
+        for slot, number in enumerate(self.fused.outputs):
+            (op, _), outputs = self.makers[number]
+            if not isinstance(op, REDUCTIONS):
+                results.append(Result("store", (slot,), value(number, at), at))
+            elif number == outputs[0]:
+                kind, term = self.term(number, at, value)
+                results.append(Result(kind, tuple(range(slot, slot + len(outputs))), term, row_of(at, op.axes)))
+        return results
+
+    def in_stages(self, staging: Staging, at: At) -> list[Result]:
+        counters = {f"i{axis}": index for axis, index in enumerate(at)}
+        points = {n: tuple(substituted(index, counters) for index in point) for n, point in staging.points.items()}
+        value, results = self.reader({number: points[number] for number in staging.stages}), []
+        for member, outputs in self.members:
+            if isinstance(member.op, REDUCTIONS):
+                kind, term = self.term(outputs[0], at, value)
+                results.append(Result(kind, (), term, (), staging.stages[outputs[0]] - 1, (*map(self.total, outputs),)))
+        for slot, number in enumerate(self.fused.outputs):
+            kind = "store" if self.specs[number].size == math.prod(staging.shape) else "row"
+            point = points[number]
+            results.append(Result(kind, (slot,), value(number, point), point, staging.stages.get(number, 0)))
+        return sorted(results, key=lambda result: result.stage)
 
 
 def nest_of(problem: Problem) -> Nest:
-    """The nest of a fused op, or of any one op that could be part of one."""
-    fused, count = Fused.of(problem), len(problem.inputs)
-    specs = specs_within(fused, problem.inputs)
-    makers: dict[int, tuple[Member, int]] = {}  # each value's member, and the number of that member's first output
-    for member in fused.members:
-        first, made = count + len(makers), member.op.infer(*(specs[n] for n in member.inputs))
-        makers.update({first + n: (member, first) for n in range(len(made))})
-
-    def body(at: At) -> list[Result]:
-        known: dict[tuple[int, At, Expr], Elements] = {}
-
-        def value(number: int, at: At, valid: Expr) -> Expr:
-            if number < count:
-                spec = problem.inputs[number]
-                return load(number, spec, ravel(at, spec.strides), valid)
-            member, first = makers[number]
-            if (first, at, valid) not in known:
-
-                def read(position: int, at: At, valid: Expr = TRUE, outer: Expr = valid) -> Expr:
-                    return value(member.inputs[position], at, both(outer, valid))
-
-                elements = element(member.op, at, read, [specs[n] for n in member.inputs])
-                known[first, at, valid] = tuple(as_stored(e, specs[first + n].dtype) for n, e in enumerate(elements))
-            return known[first, at, valid][number - first]
-
-        results = []
-        for slot, number in enumerate(fused.outputs):
-            (op, inputs), first = makers[number]
-            if not isinstance(op, REDUCTIONS):
-                results.append(Result("store", (slot,), value(number, at, TRUE), at))
-            elif number == first:
-                term = value(inputs[0], at, TRUE).cast(widened(specs[number].dtype))
-                kind, slots = (op.kind, (slot,)) if isinstance(op, Reduce) else ("moments", (slot, slot + 1))
-                results.append(Result(kind, slots, term))
-        return results
-
-    roots = [makers[number][0] for number in fused.outputs]
-    for op, inputs in roots:
+    """Return the nest of a fused op, or of any one op that could be part of one."""
+    subgraph = _Subgraph(problem)
+    domain, reduced = subgraph.specs[subgraph.fused.outputs[0]], None
+    for (op, inputs), _ in subgraph.members:
         if isinstance(op, REDUCTIONS):
-            domain = Spec(specs[inputs[0]].shape, specs[inputs[0]].dtype)
-            return Nest(domain.shape, domain.order, op.axes, body)
-    return Nest(specs[fused.outputs[0]].shape, specs[fused.outputs[0]].order, None, body)
+            domain, reduced = subgraph.specs[inputs[0]], op.axes
+    if not is_staged(problem):
+        return Nest(domain.shape, domain.order, reduced, subgraph.one_stage)
+    staging = staging_of(problem)
+    assert staging is not None, "fusion makes only subgraphs that can run row by row"
+    return Nest(domain.shape, domain.order, reduced, functools.partial(subgraph.in_stages, staging), staged=True)
 
 
 def by_patches(nest: Nest, problem: Problem) -> Nest:
@@ -92,7 +146,12 @@ def by_patches(nest: Nest, problem: Problem) -> Nest:
     """
     ops = [member.op for member in Fused.of(problem).members]
     strides = [op.window.stride for op in ops if isinstance(op, PoolBackward) and op.input_shape == nest.shape]
-    if not strides or any(isinstance(op, Moments) for op in ops) or not {2, 3} <= set(nest.reduced or (2, 3)):
+    if (
+        not strides
+        or nest.staged
+        or any(isinstance(op, Moments) for op in ops)
+        or not {2, 3} <= set(nest.reduced or (2, 3))
+    ):
         return nest
     down, across = (
         stride if stride == 2 and size % 2 == 0 else 1 for stride, size in zip(strides[0], nest.shape[2:], strict=True)

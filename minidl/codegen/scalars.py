@@ -10,6 +10,7 @@
 | "loop"   | first values, next values  | a Counter| runs the counter, carrying values from turn to turn        |
 | "carry"  |                            | (counter's name, position) | a carried value, inside the loop         |
 | "result" | a loop                     | position | a carried value, after the loop                            |
+| "total"  |                            | a number | what an earlier stage's reduction gave for this row        |
 """
 
 from collections.abc import Callable

@@ -57,7 +57,7 @@ def _results(problem: Problem) -> tuple[list[Result], Loops]:
     results = [
         result._replace(at=(simplified(ravel(result.at, outputs[result.outputs[0]].strides)),))
         if result.kind == "store"
-        else result
+        else result._replace(at=())
         for result in nest.body(point_of(nest))
     ]
     nodes = [node for node in expr.walk(result.value for result in results) if node.op in ("index", "load")]
@@ -69,7 +69,9 @@ class _Kernel:
     def __init__(self, problem: Problem, isa: Isa) -> None:
         self.b, self.specs = Builder(isa), (problem.inputs, problem.outputs)
         self.results, self.loops = results, loops = _results(problem)
-        self.reductions = {r.outputs: Reduction(r.kind, self.specs[1][r.outputs[0]].dtype) for r in results if not r.at}
+        self.reductions = {
+            r.outputs: Reduction(r.kind, self.specs[1][r.outputs[0]].dtype) for r in results if r.kind != "store"
+        }
         self.lane, width = loops.columns
         names = [counter.name for counter in (*loops.groups, *loops.rows, loops.columns)]
         self.depends = dependence((result.value for result in results), names, self.lane)

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from minidl.codegen.contractions import convolution_nest, matmul_nest
 from minidl.codegen.fused import Batch, Fused
 from minidl.codegen.limits import counts_in_32_bits
-from minidl.codegen.nest import ELEMENT_OPS, REDUCTIONS, by_patches, nest_of
+from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
+from minidl.codegen.stages import REDUCTIONS
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.generate import MERGE_COLUMNS, MERGE_THREADS, Kernel, generate
 from minidl.devices.gpu.kernel_cache import Runner

@@ -1,8 +1,13 @@
 """Fusion: elementwise ops, with the reductions, pooling and indexing around them, become few kernels.
 
-An elementwise value is not stored unless it must be, or unless that moves fewer bytes than computing it again wherever
-it is used (`storage`). What is stored, and every reduction, is the root of a kernel. Roots of one shape that become
-ready together and share an operand go into the same kernel (`kernels`). No rule here knows of any layer.
+No rule here knows of any layer. The steps, each in a module of its own:
+
+1. `storage` chooses the values to materialise, that is, to write to memory. Every other elementwise value is computed
+   inside the kernels that use it. A materialised value, or a reduction, is a *root*.
+2. `stages` joins a reduction with the roots that use its result along the same rows, as a softmax or a norm does.
+3. `grouping` puts the remaining roots of one shape into one kernel, if they are ready together and share an operand.
+4. `masks` stores the masks that kernels pass to each other as bits.
+5. `batches` lets kernels that do the same to different tensors share a launch.
 """
 
 from minidl.compiler.passes.fusion.kernels import fuse

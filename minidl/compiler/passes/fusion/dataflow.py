@@ -1,29 +1,36 @@
-"""The questions that fusion asks of a graph."""
+"""Dataflow: a graph indexed for the questions that fusion asks of it."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.nest import ELEMENT_OPS, REDUCTIONS
+from minidl.codegen.fused import Fused, Member
+from minidl.codegen.nest import ELEMENT_OPS
+from minidl.codegen.stages import REDUCTIONS
 from minidl.core.elementwise import Elementwise
 from minidl.ir.graph import Graph, Node, Value
-from minidl.ir.spec import Shape
+from minidl.ir.spec import Shape, Spec
 
-LAST = 1 << 30  # the level of the Variables' writes
+LAST = 1 << 30  # The level of the writes to Variables.
 
-Slot = tuple[Shape, int]  # a kernel's shape and level
+Loop = tuple[Shape, tuple[int, ...]]  # A shape, and its axes of more than one element in the order of memory.
+Slot = tuple[Loop, int]  # A kernel's loop and level.
 
 
 class Reach(NamedTuple):
-    computed: set[int]  # nodes
+    """The nodes that a kernel computes, and the values that it loads."""
+
+    computed: set[int]
     loaded: set[Value]
 
 
 class Dataflow:
     """A graph's nodes, known by their positions."""
 
-    def __init__(self, graph: Graph, last: Collection[Value]) -> None:
-        self.nodes, self.last = graph.nodes, last
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.nodes
+        self.written = {value for variable, value in graph.writes.items() if variable is not graph.status_word}
         self.maker = {value: n for n, node in enumerate(self.nodes) for value in node.outputs}
         self.users: dict[Value, list[int]] = defaultdict(list)
         for n, node in enumerate(self.nodes):
@@ -33,27 +40,39 @@ class Dataflow:
         self.elements = {n for n in fusable if isinstance(self.nodes[n].op, ELEMENT_OPS)}
         self.reductions = {n for n in fusable if isinstance(self.nodes[n].op, REDUCTIONS)}
         self.views = {n for n in self.elements if self.nodes[n].is_view}
+        self.unfused = [n for n in range(len(self.nodes)) if n not in self.elements and n not in self.reductions]
+        self._bases: dict[Value, Value] = {}
+        for node in (self.nodes[n] for n in sorted(self.views)):
+            self._bases[node.outputs[0]] = self.base(node.inputs[0])
+        # These values must be in memory whatever fusion does.
+        self.required = [*graph.results, *(value for n in self.unfused for value in self.nodes[n].inputs)]
+        self.required += [value for node in self.nodes for value in _needed_in_memory(node)]
+
+    def loop(self, n: int) -> Loop:
+        """Return the loop that computes a node."""
+        return _loop_over((self.nodes[n].inputs if n in self.reductions else self.nodes[n].outputs)[0].spec)
 
     def shape(self, n: int) -> Shape:
-        """Of the loop that computes a node."""
-        return (self.nodes[n].inputs if n in self.reductions else self.nodes[n].outputs)[0].spec.shape
+        return self.loop(n)[0]
 
     def in_step(self, n: int, operand: Value) -> bool:
-        """Whether a node reads an operand only at the point of the loop that it is itself computed at."""
+        """Return whether a node reads an operand only at the point of the loop that it is itself computed at."""
         return n in self.reductions or (
-            isinstance(self.nodes[n].op, Elementwise) and operand.spec.shape == self.shape(n)
+            isinstance(self.nodes[n].op, Elementwise) and _loop_over(operand.spec) == self.loop(n)
         )
 
     def levels(self, stored: Collection[int]) -> list[int]:
-        """For each node, how many launches must run one after another before it can. Equal levels never depend on
-        each other except in step, so merging them cannot make a cycle."""
+        """Return, for each node, how many launches must run one after another before it can.
+
+        Nodes of one level depend on each other only in step, so merging them cannot make a cycle.
+        """
         levels: list[int] = []
-        along: dict[Value, int] = {}  # the level from which a value can be used in step
-        after: dict[Value, int] = {}  # and from which it can be used anywhere
+        along: dict[Value, int] = {}  # The level from which a value can be used in step.
+        after: dict[Value, int] = {}  # The level from which it can be used anywhere.
         for n, node in enumerate(self.nodes):
             fusable = n in self.elements or n in self.reductions
             ready = [(along if fusable and self.in_step(n, x) else after).get(x, 0) for x in node.inputs]
-            level = max([*ready, LAST if node.outputs[0] in self.last else 0])
+            level = max([*ready, LAST if node.outputs[0] in self.written else 0])
             virtual = n in self.elements and n not in stored
             for value in node.outputs:
                 along[value] = level if n in self.elements else level + 1
@@ -62,7 +81,7 @@ class Dataflow:
         return levels
 
     def reach(self, roots: Collection[int], stored: Collection[int]) -> Reach:
-        """What one kernel with these roots computes, and what it loads."""
+        """Return what one kernel with these roots computes, and what it loads."""
         found, pending = Reach(set(roots), set()), list(roots)
         while pending:
             for value in self.nodes[pending.pop()].inputs:
@@ -76,17 +95,45 @@ class Dataflow:
                     found.loaded.add(value)
         return found
 
-    def slots(self, roots: Iterable[int], levels: list[int]) -> dict[Slot, list[int]]:
+    def slots(self, roots: Iterable[int], levels: Sequence[int]) -> dict[Slot, list[int]]:
+        """Return the roots of each loop and level, in running order."""
         grouped: dict[Slot, list[int]] = defaultdict(list)
         for n in sorted(roots):
-            grouped[self.shape(n), levels[n]].append(n)
+            grouped[self.loop(n), levels[n]].append(n)
         return grouped
 
+    def base(self, value: Value) -> Value:
+        """Return the value whose bytes this one is, which is itself unless it is a view."""
+        return self._bases.get(value, value)
+
     def source(self, value: Value) -> int:
-        """The node that makes a value's bytes, seen through views; -1 if none does."""
-        while (maker := self.maker.get(value, -1)) in self.views:
-            value = self.nodes[maker].inputs[0]
-        return maker
+        """Return the node that makes a value's bytes, or -1 if none does."""
+        return self.maker.get(self.base(value), -1)
+
+    def fused_node(
+        self, roots: Sequence[int], stored: Collection[int], wanted: Container[Value], whole_reductions: bool = True
+    ) -> Node:
+        """Return one node that gives the roots' `wanted` outputs, and with `whole_reductions` all a reduction's."""
+        computed, loaded = self.reach(roots, stored)
+        nodes = [self.nodes[n] for n in sorted(computed)]
+        inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value in loaded))
+        whole = self.reductions if whole_reductions else ()
+        outputs = tuple(value for n in roots for value in self.nodes[n].outputs if value in wanted or n in whole)
+        values = [*inputs, *(value for node in nodes for value in node.outputs)]
+        numbers = {value: number for number, value in enumerate(values)}
+        members = tuple(Member(node.op, tuple(numbers[value] for value in node.inputs)) for node in nodes)
+        op, scopes = Fused(members, tuple(numbers[y] for y in outputs)), [node.scope for node in nodes if node.inputs]
+        return Node(op, inputs, outputs, self.nodes[roots[0]].scope, tuple(scopes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop_over(spec: Spec) -> Loop:
+    return spec.shape, tuple(axis for axis in spec.order if spec.shape[axis] > 1)
+
+
+def _needed_in_memory(node: Node) -> list[Value]:
+    specs = node.problem.inputs
+    return [value for position, value in enumerate(node.inputs) if node.op.needs_in_memory(position, *specs)]
 
 
 def _may_fuse(node: Node) -> bool:

@@ -1,8 +1,14 @@
-"""Giving a condition a node of its own, so that it can be stored as a mask in place of what it is computed from."""
+"""Masks: a condition gets a node of its own, so that it can be stored as bits in place of its operands."""
 
 import functools
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from minidl.codegen.fused import Fused, numbered
+from minidl.codegen.index import counters_of
+from minidl.codegen.stages import REDUCTIONS, is_staged, staging_of
+from minidl.compiler.passes.fusion.ordering import Pending
+from minidl.compiler.passes.fusion.storage import packs_as_bits
 from minidl.core.elementwise import Elementwise
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL
@@ -12,13 +18,14 @@ from minidl.ir.graph import Graph, Node, Value
 
 @functools.lru_cache(maxsize=1024)
 def _separable(formula: Expr) -> list[Expr]:
-    """The conditions that depend on only some of the operands, such as ReLU's gradient has."""
+    """Return the conditions that depend on only some of the operands, such as ReLU's gradient has."""
     operands = len(expr.compact(formula)[1])
     conditions = dict.fromkeys(part.args[0] for part in expr.walk([formula]) if part.op == "where")
     return [c for c in conditions if c.op not in ("arg", "cast") and 0 < len(expr.compact(c)[1]) < operands]
 
 
 def separate_masks(graph: Graph) -> Graph:
+    """Return the graph with the separable conditions of its formulas computed by nodes of their own."""
     nodes: list[Node] = []
 
     def on_used(formula: Expr, operands: list[Value]) -> tuple[Expr, tuple[Value, ...]]:
@@ -40,3 +47,34 @@ def separate_masks(graph: Graph) -> Graph:
                 node = node._replace(op=Elementwise(formula, node.op.dtype), inputs=inputs)
         nodes.append(node)
     return replace(graph, nodes=nodes)
+
+
+def pack_masks(pending: Sequence[Pending], exposed: Container[Value]) -> list[Pending]:
+    """Return the nodes with the masks that fused kernels write stored as bits, except those that are `exposed`."""
+    kernels = [each.node for each in pending if isinstance(each.node.op, Fused)]
+    masks = (value for node in kernels for value in _packable(node) if value not in exposed)
+    bits = {value: Value(value.spec._replace(bits=True)) for value in masks}
+
+    def packed(node: Node) -> Node:
+        if not isinstance(node.op, Fused) or bits.keys().isdisjoint((*node.inputs, *node.outputs)):
+            return node
+        numbers = frozenset(
+            number for number, value in zip(node.op.outputs, node.outputs, strict=True) if value in bits
+        )
+        inputs, outputs = (tuple(bits.get(value, value) for value in values) for values in (node.inputs, node.outputs))
+        return node._replace(op=replace(node.op, packed=numbers), inputs=inputs, outputs=outputs)
+
+    return [each._replace(node=packed(each.node)) for each in pending]
+
+
+def _packable(kernel: Node) -> list[Value]:
+    """Return the masks that a kernel writes at each point of its own loop."""
+    assert isinstance(kernel.op, Fused)
+    masks = {n: value for n, value in zip(kernel.op.outputs, kernel.outputs, strict=True) if packs_as_bits(value.spec)}
+    if not masks:
+        return []
+    if is_staged(kernel.problem) and (staging := staging_of(kernel.problem)):
+        return [value for number, value in masks.items() if staging.points[number] == counters_of(staging.shape)]
+    members = numbered(kernel.op, kernel.problem.inputs)
+    reduced = {number for member, outputs in members if isinstance(member.op, REDUCTIONS) for number in outputs}
+    return [value for number, value in masks.items() if number not in reduced]

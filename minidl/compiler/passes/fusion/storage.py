@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from minidl.codegen.elements import overlapping_windows
 from minidl.codegen.scalars import UNROLLED_TURNS
@@ -62,9 +62,9 @@ def _is_per_channel(operand: Spec, loop: Spec) -> bool:
     return operand.size == 1 or operand.size == shape[loop.order[-1]]
 
 
-def necessary(flow: Dataflow, required: Iterable[Value]) -> set[int]:
+def _unavoidable(flow: Dataflow) -> set[int]:
     """The nodes that are stored whatever it costs, and those whose fusion would multiply work."""
-    stored = {flow.source(value) for value in required}
+    stored = {flow.source(value) for value in flow.required}
     chains: dict[int, set[tuple[int, tuple[int, ...]]]] = {}  # of each node: every node behind it, with the way there
     pools, slow = set[int](), set[int]()  # the nodes that have one behind them, or are one
 
@@ -120,7 +120,7 @@ class _Traffic:
         }
 
     def home(self, n: int) -> Slot:
-        return self.flow.shape(n), self.levels[n]
+        return self.flow.loop(n), self.levels[n]
 
     def cost(self, slot: Slot) -> float:
         if not (roots := self.roots[slot]):
@@ -146,9 +146,9 @@ class _Traffic:
             self.toggle(n)
 
 
-def choose_stored(flow: Dataflow, required: Iterable[Value]) -> set[int]:
+def nodes_to_materialise(flow: Dataflow) -> set[int]:
     """Worth trying are values with several users, and masks, which are a sixteenth of what they are computed from."""
-    traffic = _Traffic(flow, necessary(flow, required))
+    traffic = _Traffic(flow, _unavoidable(flow))
     candidates = [
         n
         for n in sorted(flow.elements - flow.views - traffic.stored)

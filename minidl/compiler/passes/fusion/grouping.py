@@ -1,0 +1,57 @@
+"""Which roots share a kernel because they run over the same loop at the same time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from minidl.codegen.stages import REDUCTIONS
+from minidl.compiler.passes.fusion.dataflow import Dataflow
+from minidl.ir.graph import Value
+
+# One kernel's values must fit in a thread's registers.
+MOST_ROOTS, MOST_REDUCTIONS, MOST_LOADS = 8, 4, 64
+
+
+def siblings(flow: Dataflow, stored: Collection[int], levels: Sequence[int]) -> Iterator[list[int]]:
+    """Yield the sets of roots that have one shape and level, and are linked by values of that size that they share."""
+    for roots in flow.slots({*stored, *flow.reductions}, levels).values():
+        yield from _linked(flow, roots, stored) if len(roots) > 1 else [roots]
+
+
+def _linked(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> list[list[int]]:
+    size = math.prod(flow.shape(roots[0]))
+    leader = {root: root for root in roots}
+    first_to_touch: dict[Value, int] = {}
+
+    def find(root: int) -> int:
+        while leader[root] != root:
+            leader[root] = leader[leader[root]]
+            root = leader[root]
+        return root
+
+    for root in roots:
+        computed, loaded = flow.reach([root], stored)
+        for value in (*loaded, *(value for n in computed for value in flow.nodes[n].outputs)):
+            if value.spec.size >= size:
+                leader[find(root)] = find(first_to_touch.setdefault(value, root))
+    groups: dict[int, list[int]] = defaultdict(list)
+    for root in roots:
+        groups[find(root)].append(root)
+    return list(groups.values())
+
+
+def partitioned(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> list[list[int]]:
+    """Return siblings divided into kernels, in an order in which a later kernel can load what an earlier one stores."""
+
+    def fits(kernel: list[int]) -> bool:
+        axes = [op.axes for n in kernel if isinstance(op := flow.nodes[n].op, REDUCTIONS)]
+        few = len(kernel) <= MOST_ROOTS and len(axes) <= MOST_REDUCTIONS and len(set(axes)) <= 1
+        return few and len(flow.reach(kernel, stored).loaded) <= MOST_LOADS
+
+    kernels = [[roots[0]]]
+    for root in roots[1:]:
+        if fits([*kernels[-1], root]):
+            kernels[-1].append(root)
+        else:
+            kernels.append([root])
+    return kernels
