@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from minidl.data import deep_images, images, targets
+from minidl.data.counters import counters_in
 from minidl.data.dataset import Found, Reading, Samples
 from minidl.data.idx import LARGEST_BYTES
 from minidl.data.image_files import image_files
@@ -38,8 +39,8 @@ def channels_first(array: Array) -> Array | None:
     return array.transpose(0, 3, 1, 2) if last <= MOST_CHANNELS or last < min(first, middle) else None
 
 
-def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentError) -> Array:
-    """8-bit images as they are, and any other numbers as float32."""
+def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentError, finite: bool = True) -> Array:
+    """Return 8-bit images as they are, and any other numbers as float32. If `finite`, NaN and infinity are refused."""
     inputs = array if array.ndim == 2 else channels_first(array)
     if inputs is None or not inputs.size or inputs.dtype.kind not in "buif":
         raise error(
@@ -50,9 +51,14 @@ def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentErro
         return inputs
     with np.errstate(over="ignore"):
         inputs = inputs.astype(FLOAT32, copy=False)
-    if not (finite := np.isfinite(inputs).all(tuple(range(1, inputs.ndim)))).all():
-        raise error(f"{origin} has NaN or infinity in row {finite.argmin()}. Fill in the value, or remove the row.")
+    if finite and not (usable := np.isfinite(inputs).all(tuple(range(1, inputs.ndim)))).all():
+        raise error(f"{origin} has NaN or infinity in row {usable.argmin()}. Fill in the value, or remove the row.")
     return inputs
+
+
+def with_counters(samples: Samples, values: Any, reading: Reading) -> Samples:
+    """Return the samples with their `counters`. `values` are the inputs as given, before float32 rounded them."""
+    return replace(samples, counters=counters_in(values) if reading.counters is None else reading.counters)
 
 
 def from_pair(
@@ -74,9 +80,10 @@ def from_pair(
     else:
         rows = as_inputs(np.asarray(array), origin, error)
     try:
-        return targets.labelled(rows, labels, origin, reading, exact=True)
+        samples = targets.labelled(rows, labels, origin, reading, exact=True)
     except ArgumentError as cause:
         raise error(str(cause)) from None
+    return with_counters(samples, array, reading)
 
 
 def _sample(given: Any, origin: str) -> Array:
@@ -110,7 +117,7 @@ def from_items(items: Any, origin: str, reading: Reading) -> Samples:
         inputs = Lazy(np.arange(len(labels)), first.shape, dtype, get, foreign=True)
     if len(set(map(np.shape, labels))) > 1:
         raise ArgumentError(f"the labels of {origin} differ in shape. Give all the same shape.")
-    return targets.labelled(inputs, np.stack(labels), origin, reading, exact=True)
+    return with_counters(targets.labelled(inputs, np.stack(labels), origin, reading, exact=True), inputs, reading)
 
 
 def pictures(given: Sequence[Any]) -> Array | Lazy:
@@ -125,7 +132,7 @@ def read_npz(path: Path, reading: Reading) -> Found:
         for name in names:
             inputs, labels = (next((roles[name, r] for r in kind if (name, r) in roles), None) for kind in kinds)
             if inputs and not reading.labelled:
-                rows = as_inputs(_member(path, archive, inputs), f"{inputs} in {path}", FileError)
+                rows = as_inputs(_member(path, archive, inputs), f"{inputs} in {path}", FileError, finite=False)
                 return Samples(rows, np.zeros(len(rows), INT64), ("",))
             if inputs and labels:
                 arrays = (_member(path, archive, member) for member in (inputs, labels))
@@ -139,7 +146,7 @@ def read_npz(path: Path, reading: Reading) -> Found:
             matches = {member: re.fullmatch(pattern, member.lower()) for member in archive.namelist()}
             roles = {(m[1] or m[3] or "", m[2]): member for member, m in matches.items() if m}
             training = part((*TRAINING, ""), reading)
-            later = replace(reading, task=training.task) if training else reading
+            later = replace(reading, task=training.task, counters=training.counters) if training else reading
             validation, test = part(VALIDATION, later), part(TEST, later)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise FileError(f"{path} is damaged, or is no NPZ file ({error}). Write it with numpy.savez.") from None

@@ -51,6 +51,7 @@ class Reading:
     ignore: tuple[str, ...] = ()
     skip_damaged: bool = False
     columns: tuple[Column, ...] = ()  # If there are any, these are the roles, and none is guessed.
+    counters: tuple[int, ...] | None = None  # These columns of an array number its rows. None has them guessed.
     classes: tuple[str, ...] = ()
     labelled: bool = True  # Without labels, every row is kept, so that each gets a prediction.
     workers: int | None = None  # This many images are decoded at once.
@@ -102,6 +103,7 @@ class Samples:
     digests: Array | None = None  # See `identity.identified`.
     sketches: Array | None = None  # See `copies.sketches`.
     positions: Array | None = None  # Where each sample stood in its source.
+    counters: tuple[int, ...] = ()  # These columns of `inputs` number the rows, and are no features.
 
     def __post_init__(self) -> None:
         arrays = all(isinstance(each, np.ndarray | Lazy) for each in (self.inputs, self.labels))

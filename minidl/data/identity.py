@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from minidl.data import copies
+from minidl.data.counters import zeroed
 from minidl.data.dataset import Found, Samples
 from minidl.ir.dtypes import FLOAT32, UINT8, Array
 
@@ -29,7 +30,7 @@ NEGLIGIBLE = 0.002  # So small a share of equal rows cannot move a score, whethe
 
 
 def identified(samples: Samples, workers: int | None = None) -> Samples:
-    """Return the samples with `digests`: a 64-bit number for each, which is equal where the inputs are.
+    """Return the samples with `digests`: a 64-bit number for each, which is equal where the features are.
 
     Image files also get `sketches`, which are alike where one was saved again from the other.
     Runs store digests, so the way in which they are computed must never change.
@@ -61,7 +62,7 @@ def _file_digest(path: str) -> int:
 def _rows(samples: Samples) -> Iterator[Array]:
     step = BLOCK_BYTES // (math.prod(samples.inputs.shape[1:]) * samples.inputs.dtype.itemsize) + 1
     for start in range(0, len(samples), step):
-        yield from np.asarray(samples.inputs[start : start + step])
+        yield from zeroed(np.asarray(samples.inputs[start : start + step]), samples.counters)
 
 
 def _cells(samples: Samples) -> Array | None:
@@ -71,7 +72,8 @@ def _cells(samples: Samples) -> Array | None:
     if samples.records is not None:
         return np.asarray(samples.records.hashes())
     if isinstance(samples.inputs, np.ndarray):
-        return (samples.inputs.astype(FLOAT32) + 0).view(np.uint32)  # Adding zero turns -0.0 into 0.0.
+        # Adding zero turns -0.0 into 0.0.
+        return (zeroed(samples.inputs, samples.counters).astype(FLOAT32) + 0).view(np.uint32)
     return None
 
 

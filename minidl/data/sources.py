@@ -106,7 +106,8 @@ def recording_warnings() -> Iterator[list[str]]:
 
 def _with_held_out(found: Found, source: Any, reading: Reading) -> Found:
     task = "custom" if reading.task == "custom" else found.training.task
-    other = read(source, replace(reading, task=task, columns=found.columns, classes=found.training.class_names))
+    classes, counters = found.training.class_names, found.training.counters
+    other = read(source, replace(reading, task=task, columns=found.columns, classes=classes, counters=counters))
     origin = f"{found.origin}, with {other.origin} held out"
     return found._replace(held_out=other.held_out or other.training, origin=origin)
 
@@ -176,8 +177,7 @@ def _found(source: Any, reading: Reading) -> Found:
     elif table.is_frame(source):
         found = table.read_table(source, reading)
     elif isinstance(source, Samples) and len(source) and (source.class_names or source.task != "classification"):
-        inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
-        found = Found(replace(source, inputs=inputs), None, "the samples")
+        found = Found(_as_given(source, reading), None, "the samples")
     elif isinstance(source, Samples):  # These have no names for their classes, so their labels are read as a pair's.
         samples = arrays.from_pair(source.inputs, source.labels, "the samples", reading)
         found = Found(replace(samples, groups=source.groups), None, "the samples")
@@ -189,3 +189,12 @@ def _found(source: Any, reading: Reading) -> Found:
     else:
         raise ArgumentError(f"the data is {KINDS}, (inputs, labels) or a sequence of pairs, but got {source!r:.80}.")
     return found
+
+
+def _as_given(source: Samples, reading: Reading) -> Samples:
+    """Return a user's Samples, checked. Those from another data set have been searched for counters already."""
+    inputs = source.inputs if isinstance(source.inputs, Lazy) else arrays.as_inputs(source.inputs, "the samples")
+    samples = replace(source, inputs=inputs)
+    if source.records is not None or (source.digests is not None and reading.counters in (None, source.counters)):
+        return samples
+    return arrays.with_counters(replace(samples, digests=None), source.inputs, reading)

@@ -32,6 +32,7 @@ from minidl.training.unlabelled import unlabelled
 
 BATCH_SIZE = 64
 ROWS_IN_A_BATCH = 1024  # The rows of a table are so small that they go in larger batches.
+OVERFLOW = "the model overflows on it. Check that its values are on the scale of the training data"
 
 
 class _Exported(Layer):
@@ -60,15 +61,26 @@ class Classifier:
 
         They are probabilities (samples, classes), or (samples, classes, height, width) for segmentation. For a
         regression they are the quantities. An image is a path or one of Pillow's. An array is of the kind that was
-        trained on: uint8 for image files.
+        trained on: uint8 for image files. A row that can get no prediction, as one with an infinity, gets NaN and a
+        warning. It is an error if no row gets one.
         """
         samples = unlabelled(inputs, self._description)
-        predictions = np.concatenate(list(self._predictions(samples)))
-        _require_finite(predictions, samples)
-        if remarks := [(row, text) for row, text in enumerate(self._preparation.remarks(samples)) if text]:
+        usable, faults = self._usable(samples)
+        found = np.concatenate(list(self._predictions(usable))) if len(usable) else np.empty(0)
+        rows = np.delete(np.arange(len(samples)), list(faults))
+        faults |= dict.fromkeys(rows[~are_finite(found)].tolist(), OVERFLOW)
+        if len(faults) == len(samples):
+            raise ArgumentError(f"{samples.name(0)} gets no prediction, as {faults[0]}.")
+        if remarks := [(row, text) for row, text in enumerate(self._preparation.remarks(usable)) if text]:
             row, text = remarks[0]
             some = f"{len(remarks):,} of {len(samples):,} predictions"
-            warnings.warn(f"{some} may not be reliable. In {samples.name(row)}: {text}.", stacklevel=2)
+            warnings.warn(f"{some} may not be reliable. In {usable.name(row)}: {text}.", stacklevel=2)
+        if not faults:
+            return found
+        some, first = f"{len(faults):,} of {len(samples):,} samples", min(faults)
+        warnings.warn(f"{some} get NaN for a prediction. In {samples.name(first)}: {faults[first]}.", stacklevel=2)
+        predictions = np.empty((len(samples), *found.shape[1:]), found.dtype)
+        predictions[rows], predictions[list(faults)] = found, np.nan
         return predictions
 
     def evaluate(self, data: Any = None, *, label: str | None = None, skip_damaged: bool = False) -> Evaluation:
@@ -149,6 +161,11 @@ class Classifier:
                 between()
         return np.concatenate([result.numpy() for result in results])
 
+    def _usable(self, samples: Samples) -> tuple[Samples, dict[int, str]]:
+        """Return the samples that can be predicted, and by its position why each other cannot."""
+        faults = self._preparation.faults(samples)
+        return samples.take(np.delete(np.arange(len(samples)), list(faults))) if faults else samples, faults
+
     def _predictions(self, samples: Samples) -> Iterator[Array]:
         """Yield the predictions batch by batch."""
         samples = self._preparation.conformed(replace(samples, labels=np.zeros(len(samples), int), task="custom"))
@@ -158,8 +175,13 @@ class Classifier:
                 yield self._predicted(inputs).numpy()
 
 
-def _require_finite(results: Array, samples: Samples, place: str = "") -> None:
-    if (undefined := ~np.isfinite(results.reshape(len(samples), -1)).all(1)).any():
+def are_finite(results: Array) -> Array:
+    """Return for each sample whether all its results are finite."""
+    return np.asarray(np.isfinite(results).all(tuple(range(1, results.ndim))))
+
+
+def _require_finite(results: Array, samples: Samples, place: str) -> None:
+    if (undefined := ~are_finite(results)).any():
         raise ArgumentError(
             f"the model overflows on {samples.name(int(undefined.argmax()))}{place}. "
             "Check that its values are on the scale of the training data."

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from minidl.data.dataset import Column, Reading
+from minidl.data.dataset import Column, Dataset, Reading
 from minidl.training.preparations import AnyPreparation, Arrays, Images, Table
 from minidl.training.tasks import AnyTask, Classification
 
@@ -33,9 +33,14 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
             task=self.task.name,
             group=self.group,
             columns=self.columns,
+            counters=self.preparation.counters if isinstance(self.preparation, Arrays) else (),
             classes=self.task.classes,
             version=self.began_in,
         )
+
+    def read_alike(self, dataset: Dataset) -> bool:
+        """Return whether a data set was read by the rules that this run keeps to."""
+        return self.began_in > 1 and dataset.training.counters == self.reading().counters
 
 
 class DescriptionOfVersion1(msgspec.Struct, frozen=True):

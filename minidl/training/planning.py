@@ -63,7 +63,9 @@ def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool, 
                 raise ArgumentError(f"this data set has been read and split already. Give {name} to data.load instead.")
         if own_loss and data._reading.task is None and data.training.task != "classification":
             return data._read_again(replace(data._reading, task="custom"))  # The loss gets its labels unchanged.
-        return data._read_again(saved.description.reading()) if saved and saved.description.began_in == 1 else data
+        return (
+            data._read_again(saved.description.reading()) if saved and not saved.description.read_alike(data) else data
+        )
     reading = Reading.checked(recipe.label, recipe.task, recipe.group, recipe.ignore, bool(recipe.skip_damaged))
     if saved:
         reading = replace(saved.description.reading(), ignore=reading.ignore, skip_damaged=reading.skip_damaged)

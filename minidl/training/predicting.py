@@ -12,11 +12,9 @@ from minidl.data import archives, image_files
 from minidl.data.dataset import Samples
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
-from minidl.training.classifier import Classifier
+from minidl.training.classifier import OVERFLOW, Classifier, are_finite
 from minidl.training.preparations import Images
 from minidl.training.unlabelled import holds_rows, unlabelled
-
-OVERFLOW = "the model overflows on it. Check that its values are on the scale of the training data"
 
 _Outcome = tuple[Array | None, str]  # This is an Answer's prediction and its remark.
 
@@ -59,11 +57,19 @@ def answers(classifier: Classifier, files: Sequence[str]) -> Iterator[Answer]:
         if are_tables:
             for path in paths:
                 samples = unlabelled(path, classifier._description)
-                for row, (prediction, remark) in enumerate(_outcomes(classifier, samples), 1):
+                for row, (prediction, remark) in enumerate(_outcomes_of_rows(classifier, samples), 1):
                     yield Answer(path, row, prediction, remark, samples)
         else:
             outcomes = _outcomes(classifier, unlabelled(paths, classifier._description))
             yield from (Answer(path, None, *outcome) for path, outcome in zip(paths, outcomes, strict=True))
+
+
+def _outcomes_of_rows(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
+    """Yield each row's outcome. A row that the model cannot take is passed over, with the reason."""
+    usable, faults = classifier._usable(samples)
+    others = _outcomes(classifier, usable)
+    for row in range(len(samples)):
+        yield (None, faults[row]) if row in faults else next(others)
 
 
 def _outcomes(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
@@ -88,7 +94,6 @@ def _predicted(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
     remarks = None
     for batch in classifier._predictions(samples):
         remarks = remarks or iter(classifier._preparation.remarks(samples))
-        finite = np.asarray(np.isfinite(batch.reshape(len(batch), -1)).all(1))
-        for prediction, defined in zip(batch, finite, strict=True):
+        for prediction, defined in zip(batch, are_finite(batch), strict=True):
             remark = next(remarks)
             yield (prediction, remark) if defined else (None, OVERFLOW)

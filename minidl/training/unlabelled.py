@@ -59,4 +59,4 @@ def _inputs(given: Any, shape: Shape) -> Array | Lazy:
     colours_last = array.ndim == len(shape) == 3 and array.shape[2] in (3, 4) and array.shape[1:] != shape[1:]
     if colours_last or (array.shape == shape and len(array) > 1):
         raise ShapeError(f"an array of shape {array.shape} seems to be one sample, not several. Put it in a list.")
-    return arrays.as_inputs(array, "what is to be predicted")
+    return arrays.as_inputs(array, "what is to be predicted", finite=False)

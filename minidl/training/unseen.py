@@ -27,7 +27,7 @@ class Chosen(NamedTuple):
 def samples_of(data: Any, description: Description, run: Path, label: str | None, skip_damaged: bool) -> Chosen:
     """Return the held-out part of `data` if it has one, or else all of it, less the samples that were trained on."""
     if isinstance(data, Dataset):
-        if description.began_in == 1 or description.task.name == "custom":
+        if not description.read_alike(data) or description.task.name == "custom":
             data = data._read_again(description.reading())
         _require_columns(data, description)
         samples, origin = data.held_out, f"the held-out part of {data.origin}"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from minidl import MinidlError, training
 from minidl.cli import main
 from tests.data.files import write_pictures
 
@@ -109,3 +110,34 @@ def test_a_row_whose_image_is_missing_and_a_zip_of_images_get_their_answers(comm
     assert [bool(row["prediction"]) for row in rows("out.csv")] == [True, False, *[True] * 7]
     shutil.make_archive("new", "zip", "all")
     assert len(command("predict run new.zip").out.splitlines()) == 8
+
+
+@pytest.mark.parametrize("sample", [(3,), (2, 40), (1, 16, 16)], ids=["features", "signals", "float images"])
+def test_a_row_of_an_array_that_is_not_finite_does_not_stop_the_rest(command, sample):
+    x = np.random.default_rng(0).normal(size=(30, *sample))
+    np.savez("a.npz", x=x, y=np.arange(30) % 2)
+    command("train a.npz --epochs 1 --no-augment --out run")
+    classifier = training.open_run("run", "net.py:linear", device="reference")
+    new, expected = x[:4].copy(), classifier.predict(x[:4])
+    new[0].flat[1], new[2].flat[2], expected[[0, 2]] = np.nan, np.inf, np.nan
+    np.savez("new.npz", x=new)
+    assert "2 of 4 samples got no prediction" in command("predict run new.npz --out out.csv", status=1).err
+    assert [(row["row"], bool(row["prediction"]), "NaN" in row["remark"]) for row in rows("out.csv")] == [
+        (str(n + 1), n % 2 == 1, n % 2 == 0) for n in range(4)
+    ]
+    for given in (new, "new.npz"):
+        with pytest.warns(UserWarning, match="2 of 4 samples get NaN .* index 0: it has NaN"):
+            np.testing.assert_allclose(classifier.predict(given), expected, atol=1e-6)
+    with pytest.raises(MinidlError, match="gets no prediction, as it has NaN"):
+        classifier.predict(new[::2])
+
+
+def test_a_tables_model_takes_nan_in_an_array_for_a_gap(command):
+    Path("a.csv").write_text("\n".join(["a,b,label", *(f"{n % 7},{n / 9},{'xy'[n % 2]}" for n in range(30))]))
+    command("train a.csv --epochs 1 --out run")
+    classifier = training.open_run("run", "net.py:linear", device="reference")
+    Path("new.csv").write_text("a,b\n,1.5\n")
+    with pytest.warns(UserWarning, match="index 1: it has an infinity"):
+        gap, infinite = classifier.predict(np.array([[np.nan, 1.5], [np.inf, 1.5]]))
+    np.testing.assert_allclose(gap, classifier.predict("new.csv")[0])
+    assert np.isnan(infinite).all()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from minidl import data, layers, training
+from minidl import data, layers, onnx, ops, training
 from minidl.support.errors import FileError
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -168,3 +169,34 @@ def test_a_score_on_nothing_but_training_samples_is_called_a_fit_and_has_no_inte
     result = fit(dataset, epochs=1, verbose=False).evaluate(dataset.training)
     assert result._lines()[0][0] == "fit"
     assert (result.interval, result._record()["trained_on"]) == (None, len(dataset.training))
+
+
+def sorted_noise(counter):
+    return np.column_stack([noise(len(counter), columns=3)[0], counter]), np.arange(len(counter)) >= len(counter) // 2
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["arrays", "npz"])
+def test_a_column_that_numbers_an_arrays_rows_reaches_neither_the_model_nor_its_export(saved, capsys):
+    x, y = sorted_noise(np.arange(400))
+    np.savez("a.npz", x=x, y=y)
+    with pytest.warns(UserWarning, match=r"only numbers the rows: x\[:, 3\]"):
+        fit("a.npz" if saved else (x, y), lambda: layers.Dense(2), epochs=2, lr=0.5)
+    assert printed_accuracy(capsys) < 0.7
+    classifier = training.open_run("run", layers.Dense(2), device="reference")
+    renumbered = np.column_stack([x[:, :3], [np.nan, *range(10**6, 10**6 + 399)]]).astype(np.float32)
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(classifier.predict(renumbered), classifier.predict(x))
+    assert classifier.evaluate((renumbered[1:], y[1:])).left_out in (359, 360)
+    classifier.export("a.onnx")
+    exported = ops.softmax(onnx.load("a.onnx").to_device("reference")(renumbered)).numpy()
+    np.testing.assert_allclose(exported, classifier.predict(x), atol=1e-6)
+
+
+def test_a_run_from_before_counters_were_looked_for_keeps_its_features_and_its_split(monkeypatch):
+    x, y = sorted_noise(np.arange(100))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("minidl.data.arrays.counters_in", lambda values: ())
+        labels = fit((x, y), epochs=1, verbose=False).evaluate((x, y)).labels
+    classifier = fit(data.load((x, y)), resume=True, epochs=2, verbose=False)
+    assert classifier.evaluate(data.load((x, y))).labels.tolist() == labels.tolist()
+    assert not np.allclose(classifier.predict(x), classifier.predict(x * [1, 1, 1, 0]))

@@ -6,11 +6,12 @@ from collections import Counter
 
 import numpy as np
 
+from minidl.data.counters import FEW
 from minidl.data.dataset import Reading, listed
 from minidl.data.table.cells import Cells, category_key, matches
 from minidl.data.table.layout import Sheet, name_key
 from minidl.data.table.numbers import Numbers
-from minidl.data.table.roles import FEW, holds_numbers
+from minidl.data.table.roles import holds_numbers
 from minidl.data.table.values import Reader, is_mostly
 from minidl.data.targets import label_separator
 from minidl.ir.dtypes import Array

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minidl.data.counters import FEW, numbers_the_rows
 from minidl.data.dataset import listed
 from minidl.data.table.cells import Cells, matches
 from minidl.data.table.dates import Dates, from_serial_numbers
@@ -15,11 +16,11 @@ from minidl.data.table.values import Format, Reader, Values, is_mostly
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
 
-FEW = 20  # So few different values may be codes, and so few rows show no pattern.
-_SAMPLE = (
-    "sample|specimen|subject|patient|participant|individual|person|animal|mouse|customer|client|user|member|employee|"
-    "student|passenger|respondent|account|case|record|row|order|invoice|ticket|transaction|serial|accession|obs|image"
+_INDIVIDUAL = (
+    "specimen|subject|patient|participant|individual|person|animal|mouse|customer|client|user|member|employee|student|"
+    "passenger|respondent|account"
 )
+_SAMPLE = f"{_INDIVIDUAL}|sample|case|record|row|order|invoice|ticket|transaction|serial|accession|obs|image"
 # These are matched against a name's words, in lower case with a space between each two.
 _NAMES_A_SAMPLE = re.compile(
     rf"(.* )?({_SAMPLE}) ?(id|identifier|number|num|no|nr|code|key|index)|id|idx|index|no|nr|row|row ?names|obs"
@@ -57,7 +58,8 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
             if not grouped:
                 _warn_of_groups(reader.sheet.origin, name, numbers)
             return Guess("identifier", "by its name")
-        if is_numeric and _numbers_the_rows(numbers, is_first=position == 0) and not _NAMES_A_TIME.fullmatch(words):
+        may_count = is_numeric and not (numbers.units() or _NAMES_A_TIME.fullmatch(words))
+        if may_count and numbers_the_rows(numbers.values(".")[cells.codes], is_first=position == 0):
             return Guess("identifier", "it numbers the rows")
         is_numeric &= not (_NAMES_A_CODE.fullmatch(words) or _NAMES_AN_ID.fullmatch(words))
     if is_numeric and not _has_several_units(reader, position, numbers):
@@ -112,28 +114,18 @@ def _is_named_as_an_identifier(words: str, cells: Cells) -> bool:
 
 
 def _warn_of_groups(origin: str, name: str, numbers: Numbers) -> None:
+    """Warn if an identifier repeats, unless it only counts the rows anew for each batch or class."""
     cells = numbers.cells
     distinct, rows = int((~cells.missing).sum()), cells.rows(~cells.missing)
     counts_up = np.mean(np.diff(numbers.values(".")[cells.codes], prepend=0) == 1) >= 0.9
-    if distinct > 1 and rows >= 2 * distinct and not counts_up:
+    # A table that is sorted by visit lists the same patients in order, again and again.
+    restarts = counts_up and not re.search(_INDIVIDUAL, _words(name))
+    if distinct > 1 and rows >= 2 * distinct and not restarts:
         warnings.warn(
             f"the {rows:,} rows of {origin} have only {distinct:,} values of {name!r}. If rows with the "
             f"same one are alike, the score will be too high for new ones. Keep them together with --group {name!r}.",
             stacklevel=2,
         )
-
-
-def _numbers_the_rows(numbers: Numbers, is_first: bool) -> bool:
-    """Whether whole numbers count up, in any order or with restarts, as no measurement does."""
-    values: Array = numbers.values(".")[numbers.cells.codes]
-    distinct = np.unique(values[~np.isnan(values)])
-    if len(distinct) < FEW or numbers.units():
-        return False
-    steps, gap = np.diff(values), np.median(np.diff(distinct))
-    # A population also grows from row to row, but in long steps, and it does not come first.
-    if len(distinct) >= 0.95 * len(values) and (gap == 1 or ((steps > 0).all() and (is_first or gap <= 10))):
-        return True
-    return len(distinct) >= len(values) / 4 and bool(np.mean(steps[steps != 0] == 1) >= 0.9)
 
 
 def _has_several_units(reader: Reader, position: int, numbers: Numbers) -> bool:

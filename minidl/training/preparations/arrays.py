@@ -2,13 +2,17 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from minidl import ops
 from minidl.core import random
+from minidl.core.tensor import Tensor
+from minidl.data.counters import zeroed
 from minidl.data.dataset import Column, Lazy, Samples
 from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array, DType
 from minidl.ir.spec import Shape
@@ -23,6 +27,7 @@ FAR = 10  # A value this many deviations from the training mean gets a remark.
 ELONGATED = 8  # Samples are signals if one side is this many times the other, and that is too short for an image.
 NARROWEST_IMAGE = 16
 FEWEST_TO_VALIDATE = 200  # A tenth of fewer samples than this would choose an epoch mostly by chance.
+NO_TOKENS = "this model takes tokens, which are whole numbers below 16,777,216"
 
 
 class Arrays(Preparation, frozen=True, tag="arrays"):
@@ -33,11 +38,14 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
     axis: int = 0  # The axis of a sample along which `mean` and `std` lie.
     tokens: bool = False
     adam: bool = False  # A stable rate for SGD is known only for a dense network that gives classes.
+    counters: tuple[int, ...] = ()  # These columns number the rows. Unless they are tokens, the model gets zeros.
 
     def __post_init__(self) -> None:
         lengths = {len(self.mean), len(self.std)}
         if not 0 <= self.axis < len(self.shape) or lengths not in ({0}, {self.shape[self.axis]}):
             raise ValueError("its shape, mean and std do not fit each other")
+        if not all(0 <= counter < math.prod(self.shape) for counter in self.counters):
+            raise ValueError("its counters are not among its columns")
 
     @staticmethod
     def are_signals(training: Samples, recipe: Recipe, model: Layer | None) -> bool:
@@ -60,16 +68,19 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
             raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
         values = some_inputs(training)
         shape = values.shape[1:][-2:]
-        if _are_whole(values) and _takes_tokens(model, shape):
-            return cls(shape, tokens=True, adam=True)
+        if _whole(values).all() and _takes_tokens(model, shape):
+            return cls(shape, tokens=True, adam=True, counters=training.counters)
+        if training.counters:
+            _warn_of_counters(training.counters)
         if len(shape) == 1 and not _takes(model, shape):  # Each row may be a signal with a single channel.
             shape = next((each for each in ((1, *shape), (*shape, 1)) if _takes(model, each)), shape)
         axis = int(np.argmin(shape))
         return cls(
             shape,
-            *statistics(values.reshape(-1, *shape), axis),
+            *statistics(zeroed(values, training.counters).reshape(-1, *shape), axis),
             axis,
             adam=len(shape) > 1 or training.task != "classification",
+            counters=training.counters,
         )
 
     @classmethod
@@ -112,17 +123,27 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         return replace(samples, inputs=Lazy(np.arange(len(inputs)), self.shape, self.dtype, get, inputs.foreign))
 
     def _converted(self, inputs: Array) -> Array:
-        if self.tokens and not _are_whole(inputs):
-            raise ArgumentError("this model takes tokens, which are whole numbers below 16,777,216. Check the samples.")
+        if self.tokens and not _whole(inputs).all():
+            raise ArgumentError(f"{NO_TOKENS}. Check the samples.")
         return inputs.reshape(-1, *self.shape).astype(self.dtype, copy=False)
 
     def network(self, model: Layer) -> Layer:
-        return Normalised(model, self.mean, self.std, len(self.shape), self.axis)
+        network = Normalised(model, self.mean, self.std, len(self.shape), self.axis)
+        return _WithoutCounters(network, self.shape, self.counters) if self.counters and not self.tokens else network
+
+    def faults(self, samples: Samples) -> dict[int, str]:
+        if not isinstance(inputs := samples.inputs, np.ndarray):
+            return {}
+        if not self.tokens:
+            return super().faults(replace(samples, inputs=zeroed(inputs, self.counters)))
+        rows = np.flatnonzero(~_whole(inputs).reshape(len(inputs), -1).all(1))
+        return dict.fromkeys(rows.tolist(), NO_TOKENS)
 
     def remarks(self, samples: Samples) -> list[str]:
         if len(self.shape) > 1 or self.tokens:
             return super().remarks(samples)
-        far = np.abs(self.conformed(samples).images - np.array(self.mean, FLOAT32)) > FAR * np.array(self.std, FLOAT32)
+        values = zeroed(self.conformed(samples).images, self.counters)
+        far = np.abs(values - np.array(self.mean, FLOAT32)) > FAR * np.array(self.std, FLOAT32)
         firsts = np.where(far.any(1), far.argmax(1) + 1, 0).tolist()
         return [f"feature {first} is far outside the training range" if first else "" for first in firsts]
 
@@ -134,13 +155,33 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         )
 
 
+class _WithoutCounters(Layer):
+    """A network that gets zeros for the columns that number the rows, so that its input keeps the user's width."""
+
+    def __init__(self, network: Layer, shape: Shape, counters: tuple[int, ...]) -> None:
+        super().__init__()
+        self.network, self.is_counter = network, np.isin(np.arange(math.prod(shape)), counters).reshape(shape)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.network(ops.where(self.is_counter, 0, x))
+
+
+def _warn_of_counters(counters: tuple[int, ...]) -> None:
+    columns = ", ".join(f"x[:, {counter}]" for counter in counters[:12]) + ", …" * (len(counters) > 12)
+    warnings.warn(
+        f"the model does not get what only numbers the rows: {columns}. To use such a column as a measurement, such "
+        "as a year, scale it to lie between 0 and 1.",
+        stacklevel=2,
+    )
+
+
 def _long_axes(shape: Shape) -> list[int]:
     return [size for size in shape if size > 1]
 
 
-def _are_whole(values: Array) -> bool:
-    """Whether these float32 values were whole numbers, and small enough to have been kept exactly."""
-    return bool(((np.abs(values) < 2**24) & (values == np.floor(values))).all())
+def _whole(values: Array) -> Array:
+    """Return which of these float32 values were whole numbers, and small enough to have been kept exactly."""
+    return np.asarray((np.abs(values) < 2**24) & (values == np.floor(values)))
 
 
 def _takes_tokens(model: Layer, shape: Shape) -> bool:

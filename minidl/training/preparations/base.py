@@ -58,6 +58,13 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
         """Return the model behind its preprocessing. This comes before any weights are made or restored."""
         return model
 
+    def faults(self, samples: Samples) -> dict[int, str]:
+        """Return the positions of the samples, not yet conformed, that can get no prediction, each with the reason."""
+        if not isinstance(inputs := samples.inputs, np.ndarray) or inputs.dtype == UINT8:
+            return {}
+        rows = np.flatnonzero(~np.isfinite(inputs).reshape(len(inputs), -1).all(1))
+        return dict.fromkeys(rows.tolist(), "it has NaN or infinity. Fill in the value")
+
     def remarks(self, samples: Samples) -> list[str]:
         """Return for each sample, not yet conformed, why its prediction may not be trusted, or else ""."""
         return [""] * len(samples)

@@ -141,6 +141,13 @@ class Table(Preparation, frozen=True, tag="table"):
                     f"{column.role}. Give the file's path instead, so that it is read as the training data was."
                 )
 
+    def faults(self, samples: Samples) -> dict[int, str]:
+        """NaN is a gap, which the model allows for. Only an array can hold an infinity."""
+        if not isinstance(inputs := samples.inputs, np.ndarray):
+            return {}
+        rows = np.flatnonzero(np.isinf(inputs).reshape(len(inputs), -1).any(1))
+        return dict.fromkeys(rows.tolist(), "it has an infinity. Put NaN for a gap")
+
     def remarks(self, samples: Samples) -> list[str]:
         values, records, found = self.conformed(samples).images, samples.records, defaultdict[int, list[str]](list)
         if isinstance(records, Rows) and records.remarks:

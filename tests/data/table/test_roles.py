@@ -99,3 +99,10 @@ def test_an_identifier_that_repeats_suggests_groups_and_a_group_is_no_feature(tm
         read(tmp_path, text, ignore=("x,z",))
     with pytest.raises(ArgumentError, match="is the label"):
         read(tmp_path, text, group="label", label="label")
+
+
+def test_patients_who_are_listed_again_for_each_visit_suggest_groups_but_a_count_that_restarts_does_not(tmp_path):
+    cells = [n % 50 + 1 for n in range(COUNT)]
+    with pytest.warns(UserWarning, match="only 50 values of 'patient_id'"):
+        column(tmp_path, cells, "patient_id")
+    assert column(tmp_path, cells, "sample_no")[0].role == "identifier"
