@@ -28,9 +28,8 @@ from minidl.compiler.refusals import (
 )
 from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
-from minidl.core.trace import tracing
+from minidl.core.trace import Trace, tracing
 from minidl.layers import calling
-from minidl.layers.base import LayerBase
 from minidl.layers.layer import Layer
 from minidl.support import tree
 from minidl.support.errors import TraceError
@@ -60,13 +59,14 @@ class Observer:
         self._afterwards: Callable[[], None] | None = None
         self._thread, self._collecting = threading.get_ident(), False
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, trace: Trace, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         profiler, self._root, hook = sys.getprofile(), sys._getframe(), self._hook()
         # The collector runs callbacks and finalisers that are no part of the function. These two bracket them.
         gc.callbacks.insert(0, self._before_collection)
         gc.callbacks.append(self._after_collection)
         if self._lines is not None:
             sys.settrace(self._on_frame)
+        trace.hook = hook
         sys.setprofile(hook)
         try:
             result = function(*args, **kwargs)
@@ -84,7 +84,7 @@ class Observer:
                 profiler.enable()
             gc.callbacks.remove(self._before_collection)
             gc.callbacks.remove(self._after_collection)
-            self._root = self._ignored = self._afterwards = None
+            self._root = self._ignored = self._afterwards = trace.hook = None
 
     def _before_collection(self, phase: str, info: object) -> None:
         if threading.get_ident() == self._thread:
@@ -96,10 +96,10 @@ class Observer:
 
     def _hook(self) -> Callable[[FrameType, str, Any], None]:
         """The profiling hook. Nearly all events come from inside minidl's ops, and it drops those at once."""
-        on_event, quiet = self._on_event, _quiet_namespaces()
+        on_event, quiet = self._on_event, _quiet
 
         def hook(frame: FrameType, event: str, argument: Any) -> None:
-            if id(frame.f_globals) not in quiet:
+            if id(frame.f_code) not in quiet:
                 on_event(frame, event, argument)
 
         return hook
@@ -129,6 +129,8 @@ class Observer:
                 handler(self, frame)
             elif role is not Role.LIBRARY:
                 self._enter(frame, role)
+            elif _is_quiet(frame):
+                _quiet[id(frame.f_code)] = frame.f_code
         elif event == "c_call":
             if argument is os.urandom:
                 self._draw(frame)
@@ -254,12 +256,11 @@ _HANDLERS: dict[int, Callable[[Observer, FrameType], None]] = {
     id(threading.Thread.start.__code__): Observer._use_thread,
     id(ThreadPoolExecutor.submit.__code__): Observer._use_thread,
 }
-_MODULES_WITH_HANDLERS = {
-    each.__module__ for each in (calling.build_once, Layer, LayerBase, Variable, initialisation_generator)
-}
+# The code of minidl's that has been found never to matter, by its identity.
+_quiet: dict[int, CodeType] = {}
 
 
-def _quiet_namespaces() -> set[int]:
-    """The identities of the globals of minidl's modules whose frames never matter."""
-    names = [name for name in list(sys.modules) if is_ours(name) and name not in _MODULES_WITH_HANDLERS]
-    return {id(vars(sys.modules[name])) for name in names if role_of(name) is Role.LIBRARY}
+def _is_quiet(frame: FrameType) -> bool:
+    module = str(_module_of(frame))
+    own = is_ours(module) or module.startswith("namedtuple_")
+    return own and role_of(module) is Role.LIBRARY and id(frame.f_code) not in _HANDLERS

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
+from minidl.compiler import numpy_rules
 from minidl.compiler.modules import is_users
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, is_operand
 from minidl.core.trace import tracing
-from minidl.support.errors import TraceError
+from minidl.ir.dtypes import FLOATS
+from minidl.ops import ufuncs
+from minidl.support.errors import ArgumentError, TraceError
 
 
 def _tensor_posing_as(kind: type, **methods: Any) -> type:
@@ -34,19 +38,56 @@ def _tensor_posing_as(kind: type, **methods: Any) -> type:
     return type("Tensor", (), {**shared, **methods, "__class__": property(apparent_class)})
 
 
-def _refuse_update(self: object, other: object) -> NoReturn:
-    raise TraceError(
-        "an operator such as *= would change the caller's NumPy array inside a compiled function, which a replay "
-        "cannot repeat. Write x = x * 2 and the like."
-    )
+def _is_on_host(x: Any) -> bool:
+    """Whether a plain call would have a number or an array in the place of this operand."""
+    return type(x) in (_Number, _Array) or (is_operand(x) and not isinstance(x, Tensor))
 
 
-def _staying_a_float(name: str) -> Callable[..., Any]:
+def _call_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """NumPy's result, as an array, where a plain call would leave the work to NumPy."""
+    by_numpy = all(map(_is_on_host, inputs)) and any(type(x) is _Array or isinstance(x, np.ndarray) for x in inputs)
+    if by_numpy and method == "__call__" and not options and ufuncs.is_op(ufunc):
+        return as_host_value(numpy_rules.call_ufunc(ufunc, inputs), shared=False)
+    return ufuncs.call(ufunc, method, inputs, options)
+
+
+def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operator(self: Tensor, *others: Any) -> Any:
+        operands = (*others, self) if reflected else (self, *others)
+        if all(map(_is_on_host, others)) and any(type(x) is _Array or isinstance(x, np.ndarray) for x in operands):
+            return _call_ufunc(self, ufunc, "__call__", *operands)
         result = getattr(Tensor, name)(self, *others)
-        return as_host_value(result) if all(type(x) in (_Number, float, int, bool) for x in others) else result
+        stays_a_float = all(type(x) in (_Number, float, int, bool) for x in operands) and result.dtype in FLOATS
+        return as_host_value(result) if stays_a_float else result
 
     return operator
+
+
+def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
+    def operator(self: Any, other: Any) -> Any:
+        if self._shared:
+            raise TraceError(
+                "an operator such as *= would change the caller's NumPy array, or one that has a view, inside a "
+                "compiled function, which a replay cannot repeat. Write x = x * 2 and the like."
+            )
+        result = getattr(self, name)(other)
+        if type(result) is not _Array or not self.shape:  # NumPy's scalars never change.
+            return result
+        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise ArgumentError(f"np.{ufunc.__name__} cannot write {result._spec} into an array of {self._spec}.")
+        result = Tensor.astype(result, self.dtype)
+        self._spec, self._value, self._id = result._spec, result._value, result._id
+        return self
+
+    return operator
+
+
+def _array_method(method: Callable[..., Tensor], gives_view: bool = False) -> Callable[..., Any]:
+    def staying_an_array(self: Any, *args: Any, **options: Any) -> Any:
+        self._shared |= gives_view
+        return as_host_value(method(self._copy_as(Tensor), *args, **options), shared=gives_view)
+
+    return staying_an_array
 
 
 def _needing_the_value(name: str) -> Callable[..., Any]:
@@ -60,12 +101,47 @@ def _needing_the_value(name: str) -> Callable[..., Any]:
     return method
 
 
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_OPERATOR_NAMES = ["__neg__", "__abs__", *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r"))]
-_OPERATORS = {name: _staying_a_float(name) for name in _OPERATOR_NAMES}
+_ARITHMETIC: dict[str, Any] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+}
+_WITHOUT_REFLECTION: dict[str, Any] = {
+    "neg": np.negative,
+    "abs": np.abs,
+    "invert": np.invert,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_OPERATORS = {
+    **{f"__{name}__": _operator(f"__{name}__", ufunc) for name, ufunc in (_ARITHMETIC | _WITHOUT_REFLECTION).items()},
+    **{f"__r{name}__": _operator(f"__r{name}__", ufunc, reflected=True) for name, ufunc in _ARITHMETIC.items()},
+    "__array_ufunc__": _call_ufunc,
+}
 _AS_KEY_OR_TEXT = {name: _needing_the_value(name) for name in ("__hash__", "__repr__", "__format__")}
 _Number: type = _tensor_posing_as(float, **_OPERATORS, **_AS_KEY_OR_TEXT)
-_Array = _tensor_posing_as(np.ndarray, **{f"__i{name}__": _refuse_update for name in _ARITHMETIC})
+_Array: type = _tensor_posing_as(
+    np.ndarray,
+    __slots__=(*Tensor.__slots__, "_shared"),  # Whether another array has its memory, and would see a change.
+    **_OPERATORS,
+    **{f"__i{name}__": _in_place(f"__{name}__", ufunc) for name, ufunc in _ARITHMETIC.items()},
+    **{name: _array_method(getattr(Tensor, name)) for name in ("astype", "max", "min", "argmax")},
+    **{name: _array_method(partial(numpy_rules.reduce, getattr(Tensor, name))) for name in ("sum", "mean")},
+    **{name: _array_method(getattr(Tensor, name), gives_view=True) for name in ("__getitem__", "reshape", "transpose")},
+    T=property(_array_method(Tensor.transpose, gives_view=True)),
+    copy=_array_method(Tensor.__pos__),
+)
 
 
 def is_float(value: object) -> bool:
@@ -73,9 +149,13 @@ def is_float(value: object) -> bool:
     return type(value) is _Number
 
 
-def as_host_value(tensor: Tensor) -> Tensor:
+def as_host_value(tensor: Tensor, shared: bool = True) -> Tensor:
     """The same traced tensor, as the float or the NumPy array that it stands for."""
-    return tensor._copy_as(_Number if tensor._number else _Array)
+    if tensor._number:
+        return tensor._copy_as(_Number)
+    array: Any = tensor._copy_as(_Array)
+    array._shared = shared
+    return cast(Tensor, array)
 
 
 class Spare:

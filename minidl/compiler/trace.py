@@ -123,6 +123,7 @@ class Recording:
         arguments, carried, self._fixed, by_line, open_state = plan
         self._spares_used: set[int] = set()
         self._trace, self._reads = Trace(), Reads(_source_of(function))
+        self._trace.as_float = as_host_value
         self._arguments, self._carried = arguments, list(carried)
         self._positions: list[int] = []
         originals = [place.read() for place in carried]
@@ -240,7 +241,7 @@ class Recording:
         self._argument_places = [place.noted(self._reads.source) for place in places_in(self._containers)]
         token = tracing.set(self._trace)
         try:
-            return observer.call(function, args, kwargs)
+            return observer.call(self._trace, function, args, kwargs)
         finally:
             tracing.reset(token)
             self._trace.records.clear()
@@ -302,6 +303,8 @@ class Recording:
             if variable in self.graph.writes:  # These tell an optimiser whether to check a gradient, and are set once.
                 for mark, what in (("_loss_scale", "the loss scale"), ("_may_be_idle", "the accumulation")):
                     places.append(Field(variable, mark, f"{what} of {path}").noted(reads.source))
+        for scale in dict.fromkeys(x._loss_scale for x in self.graph.writes if x._loss_scale is not None):
+            places.append(Field(scale, "statistics", "the statistics of a model in fp16").noted(reads.source))
         return Replay(
             self._arguments.with_floats_at(self._fixed).without_values(),
             [(position, self._arguments.keys[position]) for position in self._fixed],

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
-from minidl.core.elementwise import compute, primitive
+from minidl.core.elementwise import compute, convert, primitive
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
+from minidl.support.ranks import place
 
 INITIAL_SCALE, LARGEST_SCALE = 2.0**16, 2.0**24
 STEPS_TO_DOUBLE = 2000
@@ -33,6 +35,47 @@ def any_not_finite(tensors: Iterable[Tensor]) -> Tensor:
     return balanced_sum([compute(lambda x: ~expr.is_finite(x), x).sum() for x in tensors]) > 0
 
 
+class _Journal(NamedTuple):
+    """A Variable's value when the present optimiser step began, and after the step's latest backward pass.
+
+    If the Variable no longer has the second, something else has assigned to it, and the first is out of date.
+    """
+
+    start: Variable
+    latest: Variable
+
+    @classmethod
+    def of(cls, variable: Variable) -> _Journal:
+        if cls not in variable._slots:  # As slots, they move with the Variable.
+            with untraced():
+                zeros = variable._spec.zeros()
+                variable._slots[cls] = {name: Variable(zeros, False, device=variable.device) for name in cls._fields}
+        return cls(**variable._slots[cls])
+
+    def start_for(self, value: Tensor) -> Tensor:
+        """Return the value that the Variable had when the step began, given the one that it has now."""
+        return compute(lambda now, latest, start: expr.where(now.equals(latest), start, now), value, *self[::-1])
+
+    def write(self, start: Tensor, latest: Tensor) -> None:
+        self.start.assign(start)
+        self.latest.assign(latest)
+
+
+def _remember(variable: Variable, before: Tensor) -> None:
+    """Note that a backward pass, or its forward pass, has changed a Variable from `before`."""
+    journal = _Journal.of(variable)
+    journal.write(journal.start_for(before), variable)
+
+
+def _settle(variable: Variable, skipped: Tensor, undone: Callable[[expr.Expr], expr.Expr] = lambda x: x) -> None:
+    """End a step. If it is skipped, the Variable takes `undone` of the value that it had when the step began."""
+    journal = _Journal.of(variable)
+    terms = skipped.to_device(variable.device), journal.start_for(variable), variable
+    value = compute(lambda skipped, start, now: expr.where(skipped, undone(start), now), *terms)
+    variable.assign(value)
+    journal.write(value, value)
+
+
 class LossScale:
     """Halves after a backward pass that overflowed, and doubles after a long run of good ones."""
 
@@ -40,27 +83,11 @@ class LossScale:
         with untraced():
             self.scale = Variable(np.float32(INITIAL_SCALE), trainable=False, device=device)
             self.good_steps = Variable(np.int32(0), trainable=False, device=device)
-        self._earlier: dict[Variable, tuple[Variable, Variable]] = {}  # Each value before this step, and if it is set.
+        self.statistics: tuple[Variable, ...] = ()  # Those that its model's forward passes have assigned to.
 
-    def remember(self, variable: Variable, value: Tensor) -> None:
-        """Keep the value that a statistic, or the scale, had when this step began, for `settle`."""
-        if variable not in self._earlier:
-            with untraced():
-                arrays = variable._spec.zeros(), np.False_
-                earlier, is_set = (Variable(array, trainable=False, device=variable.device) for array in arrays)
-            self._earlier[variable] = earlier, is_set
-        earlier, is_set = (each.to_device(variable.device) for each in self._earlier[variable])
-        earlier.assign(compute(expr.where, is_set, earlier, value))
-        is_set.assign(True)
-
-    def settle(self, skipped: Tensor) -> None:
-        """End a step of several ranks. If it is skipped, each undoes it and halves its scale, whichever overflowed."""
-        for variable, kept in self._earlier.items():
-            earlier, is_set = (each.to_device(variable.device) for each in kept)
-            undone = skipped.to_device(variable.device) & is_set
-            before = compute(_halved, earlier) if variable is self.scale else earlier
-            variable.assign(compute(expr.where, undone, before, variable))
-            is_set.assign(False)
+    def settle_with_ranks(self, skipped: Tensor) -> None:
+        """End a step of several ranks. If it is skipped, each halves its scale once, whichever overflowed."""
+        _settle(self.scale, skipped, _halved)
         self.good_steps.assign(compute(expr.where, skipped, 0, self.good_steps))
 
     def update(self, used: Tensor, overflowed: Tensor) -> None:
@@ -69,6 +96,13 @@ class LossScale:
         good_steps = compute(lambda bad, steps: expr.where(bad, 0, steps), overflowed, counted)
         self.scale.assign(compute(_next_scale, self.scale, used, overflowed, good_steps))
         self.good_steps.assign(good_steps % STEPS_TO_DOUBLE)
+
+
+def settle_statistics(parameters: Iterable[Variable], skipped: Tensor) -> None:
+    """End an optimiser step. If it is skipped, undo what all its batches did to the statistics of its models."""
+    scales = dict.fromkeys(x._loss_scale for x in parameters)
+    for statistic in dict.fromkeys(x for scale in scales for x in scale.statistics):
+        _settle(statistic, skipped)
 
 
 def _halved(scale: expr.Expr) -> expr.Expr:
@@ -106,7 +140,7 @@ class ScaledBackward:
     """One backward pass in fp16. Through several models it runs at the least of their scales."""
 
     def __init__(self, models: Mapping[Variable, Hashable], device: Device) -> None:
-        self._scales = _scales_of(models, device)
+        self._scales, self._has_model = _scales_of(models, device), bool(models)
         for each in self._scales:
             each.scale.to_device(device)
             each.good_steps.to_device(device)
@@ -115,10 +149,14 @@ class ScaledBackward:
             self._used = primitive("minimum", self._used, each.scale)
 
     def remember(self, statistics: Mapping[Variable, Tensor]) -> None:
-        """Keep the scales, and the statistics' values from before the forward pass, in case another rank overflows."""
+        """Keep the statistics' values from before the forward pass, in case another batch or rank overflows."""
+        if not self._has_model:
+            return
+        for variable, before in statistics.items():
+            _remember(variable, before)
         for each in self._scales:
-            for variable, value in {**statistics, each.scale: each.scale}.items():
-                each.remember(variable, value)
+            if not statistics.keys() <= set(each.statistics):
+                each.statistics = tuple(dict.fromkeys([*each.statistics, *statistics]))
 
     def scaled(self, seed: Tensor) -> Tensor:
         return compute(lambda g, scale: g * scale, seed, self._used, dtype=seed.dtype)
@@ -133,5 +171,8 @@ class ScaledBackward:
                 by_scale[each].append(gradient)
         overflows = {each: any_not_finite(found) for each, found in by_scale.items()}
         for each, overflowed in overflows.items():
+            before = convert(each.scale, each.scale.dtype) if place().size > 1 else None
             each.update(self._used, overflowed)
+            if before is not None:
+                _remember(each.scale, before)
         return results, functools.reduce(Tensor.__or__, overflows.values())

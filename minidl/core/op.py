@@ -27,6 +27,11 @@ class Call(NamedTuple):
 class Op(Operation):
     """An operation that can be applied to tensors, and so has a gradient rule."""
 
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether its rules may run code from outside minidl, which a trace must then follow."""
+        return not type(self).__module__.startswith("minidl.")
+
     def saves(self, *inputs: Spec) -> Sequence[int]:
         """Return the positions, among the inputs and then the outputs, of what the gradient rule reads."""
         return ()

@@ -17,12 +17,12 @@ from minidl.core.reductions import sum_to
 from minidl.core.selection import Selection, concerns
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.tensor import Origin, Tensor, Variable
+from minidl.core.trace import unobserved
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS, DType, widened
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Shape, Spec
 from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-from minidl.support.ranks import place
 
 
 class _Entry(NamedTuple):
@@ -116,11 +116,13 @@ class Tape:
                 old = self._assigned[variable][0] if variable in self._assigned else convert(variable, variable.dtype)
             self._assigned[variable] = old, variable._version + 1
 
-    def _undo_assignments(self, overflowed: Tensor) -> None:
-        for variable, (old, version) in self._assigned.items():
-            if variable._version == version:
-                variable.assign(compute(expr.where, overflowed.to_device(variable.device), old, variable))
-                self._assigned[variable] = old, variable._version
+    def _undo_assignments(self, scale: ScaledBackward, overflowed: Tensor) -> None:
+        """Undo the forward pass's assignments if it overflowed, and let the optimiser do so if its step is skipped."""
+        before = {x: old for x, (old, version) in self._assigned.items() if x._version == version}
+        for variable, old in before.items():
+            variable.assign(compute(expr.where, overflowed.to_device(variable.device), old, variable))
+            self._assigned[variable] = old, variable._version
+        scale.remember(before)
 
     def _scaling(self, targets: Sequence[Tensor], device: Device) -> ScaledBackward:
         """The loss scaling of the models that get gradients or, if only inputs do, of all that were used."""
@@ -174,7 +176,7 @@ class Tape:
         used = {number for entry in entries for number in entry.inputs}
         sources = _upstream(self._entries, {y._id for y, _ in seeds})
         reached = [x for x in targets if x._id in used]
-        with untaped():
+        with untaped(), unobserved(not any(entry.op.runs_users_code for entry in entries)):
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
             half = any(entry.scope.settings.precision == "fp16" for entry in entries)
             scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
@@ -190,10 +192,8 @@ class Tape:
                 if zeros or x._id in sums
             }
             if scale and results:
-                if place().size > 1:
-                    scale.remember({x: old for x, (old, version) in self._assigned.items() if x._version == version})
                 results, overflowed = scale.unscaled(results)
-                self._undo_assignments(overflowed)
+                self._undo_assignments(scale, overflowed)
             given = {seed._id for _, seed in starts}  # A seed that came through unchanged is still the caller's.
             results = {x: apply(Reshape(g.shape), g)[0] if g._id in given else g for x, g in results.items()}
         origin = Origin.of([x for x in self._variables.values() if x._id in sources], sources | given)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
@@ -31,6 +33,8 @@ class Trace:
         self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
         self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
         self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain
+        self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
+        self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
         self._captured: dict[int, Value] = {}
 
     def place(self, device: Device) -> None:
@@ -67,6 +71,23 @@ def escaped() -> TraceError:
 
 
 tracing: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+@contextmanager
+def unobserved(wanted: bool = True) -> Iterator[None]:
+    """Spare a long run of minidl's own code the trace's profiling hook, under which it takes several times as long.
+
+    The code must read nothing that a guard should watch. From Python 3.12 on, entering costs as much as two ops.
+    """
+    trace = tracing.get()
+    if not wanted or trace is None or trace.hook is None or sys.getprofile() is not trace.hook:
+        yield
+        return
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(trace.hook)
 
 
 def refuse_read(tensor: Tensor) -> NoReturn:

@@ -95,13 +95,13 @@ def average(values: Mapping[Key, Any], samples: float | Tensor = 1, dtype: str |
 
 
 def _settle_overflows(averaged: Mapping[Variable, Tensor]) -> None:
-    """Keep the ranks' statistics and loss scales in step after fp16. Only the average shows all that one overflowed."""
+    """Keep the ranks' loss scales in step after fp16. Only the average shows all that one overflowed."""
     scaled = {x: x._loss_scale for x in averaged if x._loss_scale is not None}
     if scaled:
         with untaped():
             skipped = any_not_finite(averaged[x] for x in scaled)
             for scale in dict.fromkeys(scaled.values()):
-                scale.settle(skipped)
+                scale.settle_with_ranks(skipped)
 
 
 class DataParallel(Optimizer):

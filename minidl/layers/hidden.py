@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -43,6 +43,12 @@ def _held_by(holder: Any) -> Iterator[Any]:
                     waiting.append(part)
 
 
+def _layers_among_keys(value: Any) -> Iterator[LayerBase]:
+    """The layers that are keys of a dict in `value`. A Variable there is taken for the key of a table about it."""
+    keys = [key for holder in structure.holders(value) if isinstance(holder, Mapping) for key in holder]
+    return (part for _, part in structure.members("", keys) if isinstance(part, LayerBase))
+
+
 def refuse_hidden(root: LayerBase) -> None:
     variables = {variable for _, variable in root._named_variables()}
     layers = {id(layer) for _, layer in root._named_layers()}
@@ -54,6 +60,12 @@ def refuse_hidden(root: LayerBase) -> None:
         return unbuilt or any(variable not in variables for _, variable in held._named_variables())
 
     for prefix, layer in root._named_layers("model"):
+        for name, value in layer._attributes().items():
+            if any(map(is_left_out, _layers_among_keys(value))):
+                raise StateError(
+                    f"{structure.joined(prefix, name)} has a layer as a dict's key, where it would be neither trained "
+                    "nor saved. Keep that in an attribute too, or make it the value."
+                )
         for name, value in layer._members(object):
             held = [] if id(value) in layers else list(_held_by(value))
             left_out = [each for each in held if each is not value and is_left_out(each)]

@@ -26,6 +26,10 @@ class Custom(Composite):
     count: int
     several: bool  # whether the function returned a tuple
 
+    @property
+    def runs_users_code(self) -> bool:
+        return True
+
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         # Each gets an identity of its own, as the function may have returned one of its inputs.
         return tuple(stop_gradient(self.pending.pop(0)) for _ in range(self.count))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,16 +17,24 @@ from minidl.support import tree
 from minidl.support.errors import ArgumentError
 
 _NAMES = {row.numpy: name for name, row in expr.PRIMITIVES.items()}
-_NAMES |= {np.bitwise_and: "logical_and", np.bitwise_or: "logical_or"}  # `array & tensor`
+_NAMES |= {np.bitwise_and: "logical_and", np.bitwise_or: "logical_or", np.invert: "logical_not"}  # `array & tensor`
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    np.matmul: products.matmul,
+    np.power: elementwise.power,
+    np.not_equal: elementwise.not_equal,
+}
 _MIRRORED = {np.greater: "less", np.greater_equal: "less_equal"}
 _result_is_checked: ContextVar[bool] = ContextVar("inside a NumPy function", default=False)
 
 
+def is_op(ufunc: Any) -> bool:
+    return ufunc in _FUNCTIONS or ufunc in _NAMES or ufunc in _MIRRORED
+
+
 def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     if method == "__call__" and not options:
-        own = {np.matmul: products.matmul, np.power: elementwise.power, np.not_equal: elementwise.not_equal}
-        if ufunc in own:
-            return own[ufunc](*inputs)
+        if ufunc in _FUNCTIONS:
+            return _FUNCTIONS[ufunc](*inputs)
         if ufunc in _NAMES:
             return elementwise.primitive(_NAMES[ufunc], *inputs)
         if ufunc in _MIRRORED:

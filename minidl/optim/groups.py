@@ -27,7 +27,10 @@ class Rate:
         self.schedule: Schedule | None = None
         self.set(lr, device)
 
-    def get(self) -> Any:
+    def get(self, device: Device) -> Any:
+        """Return the schedule or the number. `device` is where the weights are."""
+        if self.schedule is None and (trace := tracing.get()):
+            return trace.as_float(Tensor._traced(trace, trace.read(self.variable.to_device(device)), None, number=True))
         return self.schedule or self.variable.item()
 
     def set(self, lr: float | Tensor | Schedule, device: Device) -> None:

@@ -11,9 +11,10 @@ import numpy as np
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.elementwise import compute
-from minidl.core.loss_scale import any_not_finite
+from minidl.core.loss_scale import any_not_finite, settle_statistics
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import unobserved
 from minidl.ir import expr
 from minidl.ir.dtypes import HALVES, Array, DType, widened
 from minidl.ir.spec import Spec
@@ -38,6 +39,17 @@ def _unrounded(weight: Variable, master: Variable) -> Tensor:
 
 def _unless(skipped: Tensor | None, writes: Writes) -> Writes:
     return writes if skipped is None else [(x, compute(expr.where, skipped, x, new)) for x, new in writes]
+
+
+def _commit(writes: Writes, scaled: Mapping[Variable, Tensor]) -> None:
+    """Make a step's writes, unless one of the gradients that came through fp16 has overflowed."""
+    skipped = any_not_finite(scaled.values()) if scaled else None
+    writes = _unless(skipped, writes)
+    with uninterrupted():
+        for variable, value in writes:
+            variable.assign(value)
+        if skipped is not None:
+            settle_statistics(scaled, skipped)
 
 
 class Optimizer(SlotOwner):
@@ -86,7 +98,7 @@ class Optimizer(SlotOwner):
     @property
     def lr(self) -> Any:
         """The rate or the schedule of every group that has none of its own."""
-        return self._rate.get()
+        return self._rate.get(self._device)
 
     @lr.setter
     def lr(self, lr: float | Tensor | Schedule) -> None:
@@ -137,18 +149,22 @@ class Optimizer(SlotOwner):
             writes: Writes = [(self._steps, self._steps + 1)]
             for group in self._groups:
                 writes += self._writes_of(group, own)
-            scaled = [gradient for variable, gradient in own.items() if variable._loss_scale is not None]
-            writes = _unless(any_not_finite(scaled) if scaled else None, writes)
-            with uninterrupted():
-                for variable, value in writes:
-                    variable.assign(value)
+            with unobserved():
+                _commit(writes, {x: gradient for x, gradient in own.items() if x._loss_scale is not None})
 
     def _writes_of(self, group: Group, gradients: Mapping[Variable, Tensor]) -> Writes:
         """The new values of a group's Variables and their slots. They are computed in at least 32 bits."""
         options, rate = self._options_of(group), self._rate_of(group).at(self._steps)
+        variables = [variable for variable in group.variables if variable in gradients]
+        with unobserved(type(self).__module__.startswith("minidl.")):  # Our own rules read only their arguments.
+            return self._updates(variables, gradients, rate, options)
+
+    def _updates(
+        self, variables: list[Variable], gradients: Mapping[Variable, Tensor], rate: Tensor, options: Mapping[str, Any]
+    ) -> Writes:
         rates: dict[DType, Tensor] = {}
         writes: Writes = []
-        for variable in (variable for variable in group.variables if variable in gradients):
+        for variable in variables:
             dtype, slots = widened(variable.dtype), self._slots_of(variable, options)
             if dtype not in rates:
                 rates[dtype] = rate.astype(dtype)
@@ -256,7 +272,7 @@ class ParameterGroup(Mapping[str, Any]):
         optimizer, group = self._optimizer, self._group
         if name == "params":
             return list(group.variables)
-        return optimizer._rate_of(group).get() if name == "lr" else optimizer._options_of(group)[name]
+        return optimizer._rate_of(group).get(optimizer._device) if name == "lr" else optimizer._options_of(group)[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(["params", "lr", *self._optimizer._checks])

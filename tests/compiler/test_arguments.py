@@ -142,3 +142,64 @@ def test_a_shallow_copy_has_its_own_compiled_methods():
     second = copy.copy(first)
     second.gain = 2
     assert (first.apply(x).item(), second.apply(x).item()) == (1, 2)
+
+
+def centred_in_place(x, gain):
+    y = same = x.astype(np.float32)
+    y -= x.mean()
+    y *= gain
+    return same
+
+
+ON_ARRAYS = {
+    "wrapping": lambda x, gain: x + 250,
+    "reflected": lambda x, gain: (3 - x[::-1]) * 2 // 3,
+    "division": lambda x, gain: x.T / 255,
+    "float": lambda x, gain: gain * x - 0.5,
+    "constant": lambda x, gain: np.float32([1, 2]) * x + np.int16(1),
+    "constant and float": lambda x, gain: np.arange(2) * gain,
+    "power": lambda x, gain: x**2 + x.astype(np.int32) ** np.array([1, 4]),
+    "ufunc": lambda x, gain: np.maximum(np.sqrt(x.astype(np.int32)), x.astype(np.float32)),
+    "comparison": lambda x, gain: ~(x.astype(np.int64) + 2**24 > 2.0**24 + 8.5) & (x != 300),
+    "sum": lambda x, gain: x.sum(0),
+    "mean": lambda x, gain: np.mean(x, axis=1) + x.reshape(4).max(),
+    "product": lambda x, gain: (x / 7) @ (x / 3),
+    "in place": centred_in_place,
+}
+
+
+@pytest.mark.parametrize("function", ON_ARRAYS.values(), ids=ON_ARRAYS)
+def test_arithmetic_on_a_numpy_argument_follows_numpys_rules(device, function):
+    compiled = md.compile(lambda x, gain: md.tensor(function(x, gain), device))
+    for x, gain in ((np.uint8([[9, 200], [0, 77]]), 0.1), (np.uint8([[1, 2], [255, 3]]), 3.0)):
+        with md.settings(precision="fp16"):
+            got, expected = compiled(x, gain).numpy(), function(x, gain)
+        assert got.dtype == expected.dtype
+        np.testing.assert_allclose(got, expected, 1e-6 if got.dtype == np.float32 else 1e-13)
+    assert compiled._traces == 1
+
+
+def test_an_update_through_a_view_of_a_numpy_argument_is_refused():
+    def function(x):
+        row = x[0]
+        row += 1
+
+    with pytest.raises(TraceError, match="caller's NumPy array"):
+        md.compile(function)(normal(2, 2))
+
+
+def test_a_learning_rate_can_be_read_and_changed_inside(device, mode):
+    weight = md.Variable(1.0)
+    sgd = optim.SGD([weight], 0.5)
+    weight.to_device(device)
+
+    @mode
+    def step():
+        used = sgd.lr
+        sgd.step({weight: weight * sgd.param_groups[0]["lr"]})
+        sgd.lr *= 0.5
+        return used
+
+    assert [step(), step(), sgd.lr, weight.item()] == [0.5, 0.25, 0.125, 0.75 * (1 - 0.25**2)]
+    sgd.lr = 2
+    assert step() == 2

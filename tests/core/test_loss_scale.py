@@ -112,3 +112,43 @@ def test_an_overflow_in_forward_alone_leaves_the_running_statistics_finite(devic
     norm = layers.BatchNorm().to_device(device)
     mode(norm)(md.tensor([[np.inf], [1]], device, "float16"))
     assert (norm.running_mean.item(), norm.running_var.item()) == (0, 1)
+
+
+@pytest.mark.parametrize("overflowing", range(3))
+def test_a_skipped_step_undoes_the_statistics_of_all_its_accumulated_batches(device, mode, overflowing):
+    model = layers.Sequential(Counting(), layers.Dense(2), layers.BatchNorm(), layers.Dense(1)).to_device(device)
+    model.setup((1,))
+    sgd, accumulator = optim.SGD(model.parameters(), 0.1), optim.Accumulator()
+
+    @mode
+    def add(factor):
+        with md.settings(precision="fp16"), md.Tape() as tape:
+            loss = model(np.float32([[1], [2]])).mean() * factor
+        accumulator.add(tape.gradients(loss))
+
+    update = mode(lambda: sgd.step(accumulator.take()))
+
+    def step(overflowing=None):
+        for batch in range(3):
+            add(1e9 if batch == overflowing else 1e-3)
+        update()
+
+    for steps in (0, 1):
+        before = model.state_dict()
+        step(overflowing)
+        assert_same_state(model, before, 0)
+        step()
+        assert model[0].total.item() == 9 * (steps + 1)
+    add(1e-3)
+    model[0].total.assign(100)  # What is loaded in the middle of a step is not undone.
+    step(overflowing)
+    assert model[0].total.item() == 100
+
+
+def test_a_skipped_step_keeps_the_statistics_of_another_optimisers_good_one(device):
+    first, second = (layers.Sequential(Counting(), layers.Dense(1)).to_device(device) for _ in range(2))
+    for trained, factor in ((first, 1e-3), (second, 1e9)):
+        with md.settings(precision="fp16"), md.Tape() as tape:
+            loss = second(first(ONE)).sum() * factor
+        optim.SGD(trained.parameters(), 0.1).step(tape.gradients(loss))
+    assert first[0].total.item() == 1

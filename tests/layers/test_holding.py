@@ -73,6 +73,7 @@ def test_a_held_layer_is_moved_trained_and_saved(name, hold, get, device, mode, 
 HIDDEN = {
     "object": Plain,
     "set": lambda layer: {layer},
+    "key": lambda layer: [{layer: 0.5}],
     "closure": lambda layer: lambda x: layer(x),
     "method": lambda layer: layer.forward,
     "compiled_method": lambda layer: md.compile(layer.forward),

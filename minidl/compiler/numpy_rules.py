@@ -1,0 +1,52 @@
+"""Operations on traced tensors with NumPy's result types, for those that a plain call would do on NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minidl.core.conversion import placed
+from minidl.core.elementwise import convert
+from minidl.core.settings import settings
+from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import FLOAT64, FLOATS, DType
+from minidl.ops import ufuncs
+
+
+def _is_number(x: Any) -> bool:
+    """Whether it is a Python number, which takes the type of the array beside it."""
+    return x._number if isinstance(x, Tensor) else type(x) in (int, float)
+
+
+def _example(x: Any) -> Any:
+    """Return a value of the same type as an operand, from which NumPy can work out the type of a result."""
+    if not isinstance(x, Tensor):
+        return x if _is_number(x) else np.ones(1, np.asarray(x).dtype)
+    return 1.0 if x._number else np.ones(1, x.dtype)
+
+
+def _as_type(x: Any, dtype: DType) -> Tensor:
+    return placed(x if isinstance(x, Tensor) else np.asarray(x), None, None).astype(dtype)
+
+
+def call_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tensor:
+    """Return a ufunc's result, computed in the types that NumPy would choose."""
+    examples = list(map(_example, operands))
+    with np.errstate(all="ignore"):
+        ufunc(*examples)  # This raises NumPy's own error for a number that the array's type cannot hold.
+    *dtypes, result = ufunc.resolve_dtypes((*(getattr(x, "dtype", type(x)) for x in examples), None))
+    if ufunc is np.power and result not in FLOATS and type(operands[1]) is not int:
+        dtypes = [FLOAT64, FLOAT64]  # minidl would take such a power in float32, which holds few integers.
+    converted = [x if _is_number(x) else _as_type(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
+    with settings(precision="fp32"):
+        y: Tensor = ufuncs.call(ufunc, "__call__", converted, {})
+    return y.astype(result)
+
+
+def reduce(method: Callable[..., Tensor], x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Return the result of a tensor's method `sum` or `mean`, in the type that NumPy's would have."""
+    dtype = getattr(np.ones(1, x.dtype), method.__name__)(dtype=options.get("dtype")).dtype
+    wide = convert(x, dtype) if dtype in FLOATS and x.dtype not in FLOATS else x
+    return method(wide, *args, **options).astype(dtype)
