@@ -5,7 +5,6 @@ LLVM kills the process on an object file that is damaged or meant for another pr
 LLVM has locks and global state of its own, so it is only called inside `undisturbed`.
 """
 
-import ctypes
 import functools
 import itertools
 import threading
@@ -17,14 +16,14 @@ from contextlib import suppress
 from typing import Any
 
 import llvmlite.binding as llvm
-from llvmlite.binding import ffi
 
+from minidl.devices.cpu import unlocked
 from minidl.devices.cpu.isa import ISAS, Isa
 from minidl.support.files import cached_kernel
 from minidl.support.forks import Lock, undisturbed
 
-KEPT_KERNELS = 1024  # a launch keeps its own kernel alive, so eviction never breaks one
-FORMAT = 2  # of the files, and of the way that `machine_code` compiles
+KEPT_KERNELS = 1024  # A launch keeps its own kernel alive, so eviction never breaks one.
+FORMAT = 2  # Raise this when the files change, or the way that `machine_code` compiles.
 
 _numbers = itertools.count()
 _unused_libraries: deque[Any] = deque()
@@ -41,14 +40,14 @@ class Kernel:
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
 def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> Kernel:
-    """The kernel whose IR is `generate(isa, *key)`."""
+    """Return the kernel whose IR is `generate(isa, *key)`."""
     return load(generate(isa, *key), isa)
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
 @undisturbed()
 def load(source: str, isa: Isa) -> Kernel:
-    """The function that `source` calls `kernel`."""
+    """Return the function named `kernel` in `source`, loaded and ready to call."""
     identity = repr((FORMAT, isa, llvm.get_host_cpu_name(), llvm.llvm_version_info, source)).encode()
     code = cached_kernel("cpu", identity, lambda: machine_code(source, isa))
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("kernel")
@@ -73,7 +72,7 @@ def load_all(sources: Collection[str], isa: Isa, threads: int) -> None:
 
 
 def machine_code(source: str, isa: Isa) -> bytes:
-    """An object file. The set need not be one that this processor runs."""
+    """Return `source` compiled to an object file. The instruction set need not be one that this processor runs."""
     machine = _machine(isa, "optnone" not in source, threading.get_ident())
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -84,25 +83,12 @@ def machine_code(source: str, isa: Isa) -> bytes:
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        return _emit_object(machine, module)
-
-
-def _emit_object(machine: Any, module: Any) -> bytes:
-    """`machine.emit_object`, without the lock by which llvmlite lets one thread into LLVM at a time.
-
-    Most of the compiling happens here, and LLVM needs no lock between threads that have a context and a machine each.
-    """
-    with ffi.OutputString() as error:
-        if not (buffer := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)):
-            raise RuntimeError(str(error))
-    try:
-        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
-    finally:
-        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        return unlocked.emit_object(machine, module)
 
 
 @functools.lru_cache(maxsize=64)
 def _machine(isa: Isa, optimising: bool, thread: int) -> Any:
+    """Return a target machine. Each thread has its own, as one cannot generate code on two threads at once."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
@@ -117,7 +103,7 @@ def _machine(isa: Isa, optimising: bool, thread: int) -> Any:
 
 @functools.cache
 def _linker() -> Any:
-    """JITLink, which keeps a kernel's constants within its reach, or on Windows, which lacks that, the older linker.
+    """Return the linker: JITLink, which keeps a kernel's constants within its reach, or on Windows the older one.
 
     Neither has a page that is writable and executable at once, which macOS on Arm forbids.
     """

@@ -15,10 +15,9 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from minidl.core.device import Launch
-from minidl.devices.cpu import kernel_cache
+from minidl.devices.cpu import kernel_cache, native
 from minidl.devices.cpu.builder import I1, I32, I64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import ISAS, Isa
 from minidl.support.cores import usable_cores
@@ -59,35 +58,23 @@ def launch(kernel: kernel_cache.Kernel, arguments: Sequence[int], tasks: int, ke
     return run
 
 
-def _from_python(name: str, *signature: Any) -> Any:
-    """A function of CPython's stable C interface for threads and locks, which exist on every system.
-
-    Workers call these from machine code and without the GIL, which nothing in `threading` allows.
-    """
-    return ctypes.CFUNCTYPE(*signature)((f"PyThread_{name}", ctypes.pythonapi))
-
-
 class _Team:
+    """The workers and the state that they share. `lead(address, job)` runs a job on them."""
+
     def __init__(self) -> None:
-        word, address = ctypes.c_int64, ctypes.c_void_p
-        self.state = state = (word * (_QUEUES + count() * _LINE))()
+        self.state = state = (ctypes.c_int64 * (_QUEUES + count() * _LINE))()
         self.address = ctypes.addressof(state)
         leader, worker = (kernel_cache.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
-        # Workers outlive the interpreter, so none of this is ever freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, leader, worker)))
-        self.lead = ctypes.CFUNCTYPE(None, address, address)(leader.address)
-        sleep, wake = (
-            _from_python("acquire_lock", ctypes.c_int, address, ctypes.c_int),
-            _from_python("release_lock", None),
-        )
+        native.keep_for_ever((self, leader, worker))  # The workers outlive the interpreter.
+        self.lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(leader.address)
         state[_THREADS] = count()
-        state[_SLEEP], state[_WAKE] = (address.from_buffer(function).value or 0 for function in (sleep, wake))
+        state[_SLEEP], state[_WAKE] = native.address_of(native.acquire_lock), native.address_of(native.release_lock)
         for number in range(1, count()):
-            queue = _QUEUES + number * _LINE
-            state[queue + _NUMBER], state[queue + _ALARM] = number, _from_python("allocate_lock", address)()
-            sleep(state[queue + _ALARM], 1)
+            queue, alarm = _QUEUES + number * _LINE, native.allocate_lock()
+            state[queue + _NUMBER], state[queue + _ALARM] = number, alarm
+            native.acquire_lock(alarm, 1)  # The worker sleeps by acquiring it again, until the leader releases it.
             # If the system refuses a thread, the others take its tasks.
-            _from_python("start_new_thread", ctypes.c_ulong, address, address)(worker.address, self.address + 8 * queue)
+            native.start_thread(worker.address, self.address + 8 * queue)
 
 
 _team: _Team | None = None

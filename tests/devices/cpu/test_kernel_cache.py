@@ -47,12 +47,6 @@ def test_kernels_compiled_side_by_side_are_each_right(cache_folder):
     assert [compilations(number) for number in numbers] == [0] * len(numbers)
 
 
-def test_compiling_without_llvmlites_lock_gives_the_code_of_its_public_call():
-    with mock.patch.object(kernel_cache, "_emit_object", lambda machine, module: machine.emit_object(module)):
-        expected = kernel_cache.machine_code(storing(3), GENERIC)
-    assert kernel_cache.machine_code(storing(3), GENERIC) == expected
-
-
 @pytest.mark.parametrize("damage", ["empty", "cut short", "one bit", "another kernel's"])
 def test_a_damaged_file_is_a_miss_and_is_replaced(cache_folder, damage):
     compilations(1)
