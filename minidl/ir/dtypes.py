@@ -23,7 +23,7 @@ DTYPES = FLOATS | INTEGERS | {BOOL}
 
 
 def as_dtype(name: Any) -> DType:
-    """The supported dtype that `name` means, in this machine's byte order."""
+    """Return the supported dtype that `name` means, in this machine's byte order."""
     try:
         dtype: DType = np.dtype(name)
     except (TypeError, ValueError):
@@ -37,19 +37,22 @@ def as_dtype(name: Any) -> DType:
 
 
 def require_floats(what: str, dtype: DType) -> None:
+    """Raise unless `dtype` is a float type. `what` names the op for the message."""
     if dtype not in FLOATS:
         raise DTypeError(f"{what} needs floats, but got {dtype}. Try astype('float32').")
 
 
 def widened(dtype: DType) -> DType:
-    """The type that arithmetic on `dtype` is done in: 16-bit floats are only a way to store float32."""
+    """Return the type in which arithmetic on `dtype` is done: float32 for the 16-bit floats, and otherwise itself."""
     return FLOAT32 if dtype in HALVES else dtype
 
 
 def promoted(dtypes: Iterable[DType]) -> DType:
-    """PyTorch's promotion: any float beats any integer, and within a kind the wider type wins."""
+    """Return the result type by PyTorch's rules: any float beats any integer, and within a kind the wider wins."""
     distinct = set(dtypes)
     if floats := distinct & FLOATS:
-        return floats.pop() if len(floats) == 1 else FLOAT64 if FLOAT64 in floats else FLOAT32
+        if len(floats) == 1:
+            return floats.pop()
+        return FLOAT64 if FLOAT64 in floats else FLOAT32
     result = np.result_type(*distinct)
-    return INT64 if result in FLOATS else result
+    return INT64 if result in FLOATS else result  # NumPy promotes uint64 with a signed integer to float64.

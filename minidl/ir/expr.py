@@ -1,4 +1,4 @@
-"""Scalar expressions, and the one table of primitives from which NumPy calls, kernels and gradients all come."""
+"""Scalar expressions, and the table of primitives that gives each its NumPy function and its gradient rule."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Expr:
         return f"{self.value if self.op == 'cast' else self.op}({', '.join(map(repr, self.args))})"
 
     def cast(self, dtype: DType) -> Expr:
-        """A cast to a 16-bit float rounds, and the result is still held as float32."""
+        """Return this value converted to `dtype`. A cast to a 16-bit float rounds, but is held as float32."""
         return self if dtype == self.dtype else Expr("cast", (self,), widened(dtype), dtype)
 
     # fmt: off
@@ -70,27 +70,31 @@ _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
 def arg(position: int, dtype: DType) -> Expr:
+    """Return the expression that reads the operand at this position."""
     return Expr("arg", (), widened(dtype), position)
 
 
 def const(value: float, dtype: DType) -> Expr:
+    """Return a constant, rounded to the type in which `dtype` is computed."""
     with np.errstate(over="ignore"):
         return Expr("const", (), widened(dtype), repr(widened(dtype).type(value).item()))
 
 
 def constant_value(expr: Expr) -> float:
-    return (
-        float(expr.value) if expr.dtype in FLOATS else expr.value == "True" if expr.dtype == BOOL else int(expr.value)
-    )
+    """Return the Python number that a constant stands for."""
+    if expr.dtype in FLOATS:
+        return float(expr.value)
+    return expr.value == "True" if expr.dtype == BOOL else int(expr.value)
 
 
 def where(condition: Expr, then: Term, otherwise: Term) -> Expr:
+    """Return `then` where the condition holds and `otherwise` elsewhere, promoted to one type."""
     branches = _unified((then, otherwise), floating=False)
     return Expr("where", (condition.cast(BOOL), *branches), branches[0].dtype)
 
 
 def call(name: str, *terms: Term) -> Expr:
-    """Apply a primitive to operands brought to one type."""
+    """Return a primitive applied to the terms, which are first promoted to one type."""
     kind = PRIMITIVES[name].kind
     args = _unified(terms, floating=kind == "float")
     if kind == "logic" and args[0].dtype != BOOL:
@@ -101,11 +105,12 @@ def call(name: str, *terms: Term) -> Expr:
 
 
 def is_finite(x: Expr) -> Expr:
+    """Return whether `x` is neither infinite nor NaN."""
     return call("abs", x) < math.inf
 
 
 def unless_zero(gradient: Expr, product: Expr) -> Expr:
-    """Return a gradient's product with a slope, or 0 where the gradient is 0, even if the slope is infinite or NaN.
+    """Return a gradient's product with a derivative, or 0 where the gradient is 0, even if that product is NaN.
 
     This keeps a value that was masked or not selected, and so has a gradient of 0, out of every other gradient.
     """
@@ -113,6 +118,7 @@ def unless_zero(gradient: Expr, product: Expr) -> Expr:
 
 
 def _unified(terms: Sequence[Term], floating: bool) -> tuple[Expr, ...]:
+    """Return the terms as expressions of one type, which is a float type if `floating`."""
     dtypes = [term.dtype for term in terms if isinstance(term, Expr)]
     if floating or not dtypes or any(isinstance(term, float) for term in terms):
         dtypes.append(FLOAT32)
@@ -121,10 +127,11 @@ def _unified(terms: Sequence[Term], floating: bool) -> tuple[Expr, ...]:
 
 
 class Primitive(NamedTuple):
-    """`gradient(g, y, *operands)` gives each operand's gradient from the result `y` and its gradient `g`.
+    """An elementwise operation. A device's kernels spell each one under its name in `PRIMITIVES`.
 
     `kind` says what it takes: "any" type, a "number" (no bools), a "float" (integers are converted), "logic" (bools),
-    or it is a "compare", which gives a bool. A device's kernels spell each primitive under the same name.
+    or it is a "compare", which gives a bool. `gradient(g, y, *operands)` returns each operand's gradient, from the
+    result `y` and its gradient `g`. Without that rule, the gradients are zero.
     """
 
     kind: str
@@ -132,11 +139,13 @@ class Primitive(NamedTuple):
     gradient: Callable[..., tuple[Expr | None, ...]] | None = None
 
 
-def _share(g: Expr, wins: Expr, a: Expr, b: Expr) -> Expr:
-    return where(a.equals(b), g * 0.5, where(wins, g, 0))
+def _extremum_gradients(g: Expr, tied: Expr, first_wins: Expr, second_wins: Expr) -> tuple[Expr, ...]:
+    """Return the gradients of a maximum or a minimum: all of `g` goes to the winner, and half to each in a tie."""
+    return tuple(where(tied, g * 0.5, where(wins, g, 0)) for wins in (first_wins, second_wins))
 
 
-def _power_gradient(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def _power_gradients(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return the gradients of `a ** b`, with PyTorch's zeros where the formulas would multiply 0 by infinity."""
     by_base = where(b.equals(0), 0, g * b * call("power", a, b - 1))
     return by_base, where(a.equals(0) & (b >= 0), 0, g * y * call("log", a))
 
@@ -148,9 +157,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "divide": Primitive("float", np.divide, lambda g, y, a, b: (g / b, -g * y / b)),
     "floor_divide": Primitive("number", np.floor_divide),
     "remainder": Primitive("number", np.remainder, lambda g, y, a, b: (g, -g * call("floor_divide", a, b))),
-    "power": Primitive("float", np.power, _power_gradient),
-    "maximum": Primitive("any", np.maximum, lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, b > a, a, b))),
-    "minimum": Primitive("any", np.minimum, lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, b < a, a, b))),
+    "power": Primitive("float", np.power, _power_gradients),
+    "maximum": Primitive("any", np.maximum, lambda g, y, a, b: _extremum_gradients(g, a.equals(b), a > b, b > a)),
+    "minimum": Primitive("any", np.minimum, lambda g, y, a, b: _extremum_gradients(g, a.equals(b), a < b, b < a)),
     "negative": Primitive("number", np.negative, lambda g, y, a: (-g,)),
     "abs": Primitive("number", np.abs, lambda g, y, a: (where(a > 0, g, where(a < 0, -g, 0)),)),
     "relu": Primitive("number", lambda a, **out: np.maximum(a, 0, **out), lambda g, y, a: (where(a > 0, g, 0),)),
@@ -173,11 +182,12 @@ PRIMITIVES: dict[str, Primitive] = {
 }
 
 
-# The gradient rules of these only pass on, negate or drop the gradient. All others multiply it by a slope.
-_BOUNDED_SLOPES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}
+# The gradient rules of these only pass on, negate or drop the gradient. All others multiply it by a derivative.
+_BOUNDED_DERIVATIVES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}
 
 
 def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
+    """Return the gradient of each of a node's operands from the node's own, or None for one that has none."""
     if node.op == "cast":
         return [g.cast(node.args[0].dtype)]
     if node.op == "where":
@@ -187,13 +197,14 @@ def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
         return [const(0, g.dtype)] * len(node.args)
     parts = rule(g, node, *node.args)
     constants = [constant_value(operand) for operand in node.args if operand.op == "const"]
-    if node.op in _BOUNDED_SLOPES or (node.op == "multiply" and any(map(math.isfinite, constants))):
+    scales_by_a_constant = node.op == "multiply" and any(map(math.isfinite, constants))
+    if node.op in _BOUNDED_DERIVATIVES or scales_by_a_constant:
         return parts
     return [None if part is None else unless_zero(g, part) for part in parts]
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Every node under `roots` once, operands first."""
+    """Yield every node under `roots` once, each after its operands."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -207,6 +218,7 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
 
 
 def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
+    """Return the expression with each key of `replacements` replaced by its value."""
     done = dict(replacements)
     for expr in walk([root]):
         if expr not in done:
@@ -216,7 +228,7 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
 
 @functools.lru_cache(maxsize=4096)
 def compact(root: Expr) -> tuple[Expr, tuple[int, ...]]:
-    """The expression with its operands renumbered from zero, and the positions that they had."""
+    """Return the expression with its operands renumbered from zero, and the positions that they had."""
     used = sorted((expr for expr in walk([root]) if expr.op == "arg"), key=lambda expr: expr.value)
     renumbered = substitute(root, {expr: arg(position, expr.dtype) for position, expr in enumerate(used)})
     return renumbered, tuple(expr.value for expr in used)
@@ -224,7 +236,10 @@ def compact(root: Expr) -> tuple[Expr, tuple[int, ...]]:
 
 @functools.lru_cache(maxsize=4096)
 def gradients(root: Expr, count: int) -> dict[int, Expr]:
-    """The gradient for each of `count` operands that has one. The result's own gradient is operand number `count`."""
+    """Return, by position, the gradient of each of the `count` operands that has one.
+
+    In these expressions, the gradient of the result is operand number `count`.
+    """
     found = {root: arg(count, root.dtype)}
     for expr in reversed(list(walk([root]))):
         if expr not in found or expr.dtype not in FLOATS or not expr.args:
@@ -236,5 +251,5 @@ def gradients(root: Expr, count: int) -> dict[int, Expr]:
 
 
 def rounds(expr: Expr) -> bool:
-    """Whether this node is a rounding to a 16-bit float."""
+    """Return whether this node is a rounding to a 16-bit float."""
     return expr.op == "cast" and expr.value in HALVES

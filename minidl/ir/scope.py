@@ -13,6 +13,8 @@ PREFERENCES = tuple(DEFAULT_LIMITS)
 
 
 class Settings(NamedTuple):
+    """The values that `md.settings` sets. `engines` pairs an engine with the op families that it may run."""
+
     precision: str = "fp32"
     deterministic: bool = False
     prefer: str = "fastest"
@@ -21,44 +23,46 @@ class Settings(NamedTuple):
 
     @property
     def limit(self) -> int | None:
-        """The most workspace that one convolution may have, or None for no limit."""
+        """The most workspace in bytes that one op may have, or None for no limit."""
         if self.workspace_byte_limit is None or self.prefer == "no_workspace":
             return DEFAULT_LIMITS[self.prefer]
         return self.workspace_byte_limit
 
     def short_of_memory(self, workspace_bytes: int) -> Settings:
-        """The settings to try next when that much workspace could not be had."""
+        """Return the settings to try next when that much workspace could not be allocated."""
         return self.for_layer(None, workspace_bytes // 2)
 
     def allows(self, engine: str, family: str) -> bool:
+        """Return whether an engine may run this family of ops."""
         return all(family in families for name, families in self.engines if name == engine)
 
     def for_layer(self, prefer: str | None, limit: int | None) -> Settings:
-        """A layer's own preference wins; of two limits, the smaller."""
+        """Return the settings inside a layer. Its own preference wins, and of two limits the smaller one does."""
         limits = [each for each in (limit, self.workspace_byte_limit) if each is not None]
         return self._replace(prefer=prefer or self.prefer, workspace_byte_limit=min(limits, default=None))
 
 
 class Named(Protocol):
-    """What a scope needs of a layer."""
+    """A layer, as far as a scope needs one: it can name its children."""
 
     def _name_of(self, child: Any) -> str: ...
 
 
 class Scope(NamedTuple):
-    """Where an op was called. Its gradient runs in the same scope."""
+    """The settings and the layers in which an op was called. Its gradient runs in the same scope."""
 
     settings: Settings = Settings()
-    layers: tuple[Named, ...] = ()  # outermost first
-    engine: str | None = None  # required of convolutions, on a device that has it
-    log: Any = None  # The ChoiceLog of the innermost convolution layer, if there is one.
+    layers: tuple[Named, ...] = ()  # The outermost layer comes first.
+    engine: str | None = None  # Convolutions must use this engine, on a device that has it.
+    log: Any = None  # This is the ChoiceLog of the innermost convolution layer, if there is one.
 
     @property
     def path(self) -> str:
-        """Such as "model.2.conv"; empty outside any layer."""
+        """The innermost layer's path, such as "model.2.conv", or "" outside any layer."""
         names = [parent._name_of(child) for parent, child in zip(self.layers, self.layers[1:], strict=False)]
         return ".".join(["model", *names]) if self.layers else ""
 
     @property
     def where(self) -> str | None:
+        """The innermost layer's path and class, for an error message, or None outside any layer."""
         return f"{self.path} ({type(self.layers[-1]).__name__})" if self.layers else None

@@ -1,1 +1,1 @@
-"""Errors, files, text, locks and thread counts: what any program needs, and knows no tensor."""
+"""Errors, files, text, locks and thread counts: general utilities that know nothing of tensors."""

@@ -18,18 +18,23 @@ LONGEST_STEP, LONGEST_PADDED_SIDE = 2**24, 2**30
 
 
 def is_integer(value: object) -> bool:
+    """Return whether a value is an integer of Python's or NumPy's, and not a bool."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:
+    """Return the argument as an int, or raise unless it is a whole number of at least `least`."""
     if not is_integer(value) or value < least:
         raise ArgumentError(f"{name} must be a whole number of at least {least}, but got {value!r}.")
     return int(value)
 
 
 def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    """Return the argument as a float, or raise unless it is a finite number from `least` to `most`."""
     if getattr(value, "_number", False):
-        value = float(value)  # This raises, so that the function is traced again with that float fixed.
+        # This tensor stands for a Python float while a function is traced. Converting it raises, which makes the
+        # compiler trace again with the float as a constant.
+        value = float(value)
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not math.isfinite(value) or not least <= float(value) <= most:
         span = f" of at least {least:g}" if most == math.inf else f" from {least:g} to {most:g}"
@@ -38,14 +43,17 @@ def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> f
 
 
 def flag(name: str, value: Any, hint: str = "") -> bool:
-    """Only a real bool, because anything else is most likely an argument meant for another position."""
+    """Return the argument as a bool.
+
+    Other truthy values are refused, as they are most likely meant for another position.
+    """
     if not isinstance(value, bool | np.bool_):
         raise ArgumentError(f"{name} must be True or False, but got {value!r}.{hint}")
     return bool(value)
 
 
 def pair(name: str, value: Any, least: int = 1) -> Pair:
-    """One number for both directions, or (height, width)."""
+    """Return (height, width) from such a pair, or from one number for both."""
     if not isinstance(value, tuple | list):
         value = (value, value)
     if len(value) != 2:
@@ -54,7 +62,7 @@ def pair(name: str, value: Any, least: int = 1) -> Pair:
 
 
 def require_window_fits(size: int, span: int, stride: int, padding: Sequence[int]) -> None:
-    """Check the limits of a window that slides along an axis of `size` cells, and covers `span` of them."""
+    """Raise if a window that covers `span` cells, or the axis of `size` that it slides along, is past the limits."""
     if span > LONGEST_STEP or stride > LONGEST_STEP or max(padding) > LONGEST_STEP:
         raise ArgumentError(
             f"a stride, a padding and a kernel with its dilation may each be at most {LONGEST_STEP:,} cells, but got "
@@ -68,6 +76,7 @@ def require_window_fits(size: int, span: int, stride: int, padding: Sequence[int
 
 
 def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+    """Return the argument, or raise unless it is one of the options."""
     options = tuple(options)
     if not isinstance(value, str) or value not in options:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}, but got {value!r}.")
@@ -75,7 +84,7 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
 
 
 def sizes(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
-    """A shape, from one size or a sequence of them."""
+    """Return a shape from one size or a sequence of them."""
     listed = value if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1 else (value,)
     if not all(is_integer(size) and size >= least for size in listed):
         raise ShapeError(f"{name} must be whole numbers of at least {least}, but got {value!r}.")
@@ -83,13 +92,14 @@ def sizes(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
 
 
 def axis_number(axis: Any, rank: int) -> int:
+    """Return an axis counted from the front, or raise if a tensor of this rank lacks it."""
     if not is_integer(axis) or not -rank <= axis < rank:
         raise ShapeError(f"axis {axis!r} does not exist in a tensor of {rank} dimensions.")
     return int(axis) % rank
 
 
 def axis_numbers(axes: Axes, rank: int) -> tuple[int, ...]:
-    """Axes counted from the front, in the order given; None means all of them."""
+    """Return distinct axes counted from the front, in the order given. None means all of them."""
     if axes is None:
         return tuple(range(rank))
     found = tuple(axis_number(axis, rank) for axis in (axes if isinstance(axes, Sequence) else (axes,)))

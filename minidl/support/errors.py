@@ -4,7 +4,7 @@
 class MinidlError(Exception):
     """The base of every error that minidl raises on purpose. `where` names the layer in which it arose, or is None."""
 
-    where: str | None = None  # set by the innermost layer that it passes through
+    where: str | None = None  # The innermost layer that the error passes through sets this.
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -55,8 +55,8 @@ class TraceError(MinidlError):
     """A compiled function did something that cannot be replayed."""
 
     # These tell the compiler whether tracing in another way could succeed.
-    wanted_inputs: frozenset[int] = frozenset()  # The positions of the floats whose values were asked for.
-    perhaps_not_run = False  # Whether the line at fault may be on a branch that was not taken.
+    wanted_inputs: frozenset[int] = frozenset()  # The values of the floats at these positions were asked for.
+    perhaps_not_run = False  # The line at fault may be on a branch that was not taken.
 
 
 class FileError(MinidlError):
@@ -68,7 +68,7 @@ class FileInUseError(FileError):
 
 
 class GradientError(MinidlError):
-    """A derived gradient is not the function's slope."""
+    """A derived gradient disagrees with finite differences."""
 
 
 class MissingExtraError(MinidlError, ModuleNotFoundError):

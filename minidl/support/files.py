@@ -14,33 +14,35 @@ from pathlib import Path
 
 import platformdirs
 
-CACHED_KERNELS = 20_000  # for each device, in files of up to some tens of KiB
-SECONDS_FOR_READERS = 10.0  # how long a write waits for another program to close the file that it replaces
+CACHED_KERNELS = 20_000  # Each device keeps this many files, of up to some tens of KiB.
+SECONDS_FOR_READERS = 10.0  # A write waits this long for other programs to close the file that it replaces.
 
-Content = bytes | Iterable[bytes | memoryview]  # whole, or piece by piece
+Content = bytes | Iterable[bytes | memoryview]  # A file's content is given whole or piece by piece.
 
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _warned: set[Hashable] = set()
 
 
 def cache_folder() -> Path:
-    """The root of every cache. MINIDL_CACHE_DIR moves it."""
+    """Return the folder that holds every cache. MINIDL_CACHE_DIR moves it."""
     return Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_dir("minidl"))
 
 
 def warn_once(subject: Hashable, message: str) -> None:
-    """For trouble with a cache, which would otherwise be reported at every use."""
+    """Warn unless this process has warned of `subject` before. A faulty cache would otherwise warn at every use."""
     if subject not in _warned:
         _warned.add(subject)
         warnings.warn(message, stacklevel=2)
 
 
 def warn_unwritable() -> None:
+    """Warn, once for each folder, that the caches cannot be written."""
     folder = cache_folder()
     warn_once(folder, f"kernels and tuning cannot be kept in {folder}. Set MINIDL_CACHE_DIR to a writable folder.")
 
 
 def write_atomically(path: Path, content: Content, durable: bool = True) -> None:
-    """Write so that a reader sees the old file or the new one, never a part, and the old one's permissions stay.
+    """Write a file so that a reader sees the old one or the new one, never a part. The permissions are kept.
 
     `durable` makes that hold across a power cut too.
     """
@@ -72,15 +74,17 @@ def _copy_permissions(source: Path, target: Path) -> None:
         if target.stat().st_gid == old.st_gid:
             shutil.copystat(source, target)
         else:  # The old group's rights must not pass to another group, which gets only what everyone has.
-            target.chmod(stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG | (old.st_mode & stat.S_IRWXO) << 3)
+            everyones_as_groups = (old.st_mode & stat.S_IRWXO) << 3
+            target.chmod(stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG | everyones_as_groups)
 
 
 def is_in_use(error: OSError) -> bool:
-    """Whether this is Windows refusing to replace a file that is open: its "access denied" or "sharing violation"."""
+    """Return whether an error is Windows's "access denied" or "sharing violation", as for a file that is open."""
     return getattr(error, "winerror", None) in (5, 32)
 
 
 def _replace(path: Path, replacement: Path) -> None:
+    """Move `replacement` over `path`, waiting a while if another program has that open."""
     deadline = time.monotonic() + SECONDS_FOR_READERS
     while True:
         try:
@@ -93,33 +97,34 @@ def _replace(path: Path, replacement: Path) -> None:
 
 @functools.cache
 def _trim(folder: Path) -> None:
-    """Once a process: drop the older half of a cache that has outgrown its bound."""
+    """Delete the oldest files of a cache that has outgrown its bound. Each process checks once."""
     if len(os.listdir(folder)) > CACHED_KERNELS:
-        with suppress(OSError):  # another process may be doing the same
+        with suppress(OSError):  # Another process may be trimming it too.
             for file in sorted(folder.iterdir(), key=os.path.getmtime)[: CACHED_KERNELS // 2]:
                 file.unlink()
 
 
 def cached_kernel(device: str, identity: bytes, compile: Callable[[], bytes]) -> bytes:
-    """Code from the cache, or compiled and put there. `identity` is everything that the code depends on.
+    """Return a kernel's code from the cache, or compile and store it. `identity` is all that the code depends on.
 
-    A file is named by a hash of that, and opens with a checksum of its name and its code. One that fails it is a miss.
+    A file is named by a hash of `identity`, and opens with a checksum of its name and its code. A file that fails the
+    checksum counts as missing.
     """
     name = hashlib.sha256(identity).hexdigest()
     path = cache_folder() / device / name
 
-    def checked(code: bytes) -> bytes:
+    def with_checksum(code: bytes) -> bytes:
         return hashlib.sha256(name.encode() + code).digest() + code
 
     with suppress(OSError):
         stored = path.read_bytes()
-        if stored == checked(stored[32:]):
-            return stored[32:]
+        if stored == with_checksum(stored[_CHECKSUM_BYTES:]):
+            return stored[_CHECKSUM_BYTES:]
     code = compile()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _trim(path.parent)
-        write_atomically(path, checked(code), durable=False)
+        write_atomically(path, with_checksum(code), durable=False)
     except OSError:
         warn_unwritable()
     return code

@@ -1,4 +1,4 @@
-"""What keeps minidl sound when a process forks, or ends, while other threads are at work.
+"""Locks and guards for when a process forks, or ends, while other threads are at work.
 
 A forked child has only the thread that forked, so a lock that another thread held would stay held for ever. A `Lock` is
 freed in the child. A lock inside another library cannot be, so calls into one go inside `undisturbed()`.
@@ -6,8 +6,8 @@ freed in the child. A lock inside another library cannot be, so calls into one g
 
 import atexit
 
-# This and `logging`, which it imports, take locks around a fork. Being imported first, they take them only once the
-# threads inside `undisturbed`, which may need those locks, have left.
+# This module and `logging`, which it imports, take locks before a fork, and a thread inside `undisturbed` may need
+# those. Fork handlers run in reverse order of registration, so importing these first lets such threads leave in time.
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.001
 
 
 def in_forked_child(callback: Callable[[], None]) -> Callable[[], None]:
-    """Have every forked child call this first, to forget the threads, processes and devices of its parent."""
+    """Register a callback that every forked child calls first, to forget its parent's threads, processes or devices."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=callback)
     return callback
@@ -49,6 +49,7 @@ class Lock:
         return Lock, ()
 
     def _free_if_orphaned(self) -> None:
+        """Replace the lock if a thread that the fork left behind was holding it."""
         if self._lock.acquire(blocking=False):
             self._lock.release()
         else:
@@ -59,7 +60,7 @@ _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 
 
 class cached_property(Generic[T]):
-    """As `functools.cached_property`, which before Python 3.12 holds a lock that a fork can orphan."""
+    """A `functools.cached_property` with no lock. Before Python 3.12, that holds one which a fork can orphan."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
@@ -72,14 +73,14 @@ class cached_property(Generic[T]):
 
 
 class _Gate(ContextDecorator):
-    """Any number of threads may be inside. One that closes the gate waits until the others have left.
+    """A shared lock: any number of threads may be inside, and one that closes it waits until the others have left.
 
     Passing is frequent and closing is rare, so there is no lock. Each side first announces itself and then looks for
     the other, so at least one of them sees that it must wait.
     """
 
     def __init__(self) -> None:
-        self._depths: dict[int, int] = {}  # of the threads inside
+        self._depths: dict[int, int] = {}  # This says how many times each thread that is inside has entered.
         self._closed_by: set[int] = set()
 
     def __enter__(self) -> None:
@@ -99,6 +100,7 @@ class _Gate(ContextDecorator):
             del self._depths[thread]
 
     def close(self) -> None:
+        """Keep other threads out, and wait for those inside to leave."""
         self._closed_by.add(thread := threading.get_ident())
         while self._depths.copy().keys() - {thread}:
             time.sleep(_POLL_SECONDS)
@@ -115,7 +117,7 @@ _gate = _Gate()
 
 
 def undisturbed() -> _Gate:
-    """A block, or a decorated function, that a fork and the end of the process wait for.
+    """Return a context manager, also a decorator, whose block a fork and the end of the process wait for.
 
     Threads inside run side by side. They must not wait for a thread that has yet to come in.
     """
@@ -123,7 +125,7 @@ def undisturbed() -> _Gate:
 
 
 class _LastAtExit:
-    """Closes the gate for good, so that no daemon thread is in a library while that library is torn down.
+    """An exit handler that closes the gate for good, so that no daemon thread is in a library as that is torn down.
 
     Other exit handlers may still need those threads. Python drops the handlers only once it has called them all, so
     this one acts when it is dropped.
@@ -140,6 +142,7 @@ class _LastAtExit:
 
 
 def _free_locks() -> None:
+    """Release, in a forked child, whatever the parent's other threads held."""
     _gate.forget_other_threads()
     for lock in list(_locks):
         lock._free_if_orphaned()

@@ -1,7 +1,8 @@
-"""Holding back Ctrl-C while several Variables are being changed, so that all of them change or none."""
+"""Deferring Ctrl-C while several Variables are being changed, so that all of them change or none."""
 
 # The public `signal` wraps these functions to look each handler up in an enum. That raises and catches an error for a
-# handler that is a function, and would add half to the time of a small training step.
+# handler that is a function, and would add half to the time of a small training step. Only this module uses the
+# private one, and tests/support/test_interrupts.py fails if the two come to differ.
 import _signal as signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Iterator

@@ -10,7 +10,7 @@ from minidl.support.arguments import is_integer
 from minidl.support.errors import ArgumentError
 
 _Count = TypeVar("_Count", int, NDArray[Any])
-_UNITS = {"": 1, **{p: 1000**n for n, p in enumerate("kmgt", 1)}, **{f"{p}i": 1024**n for n, p in enumerate("kmgt", 1)}}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 def ceil_div(count: _Count, size: int) -> _Count:
@@ -26,7 +26,7 @@ def round_up(count: _Count, multiple: int) -> _Count:
 
 
 def parse_bytes(size: Any) -> int:
-    """A number of bytes, from a whole number or from text such as "64MiB" or "1.5 GB"."""
+    """Return a number of bytes from a whole number, or from text such as "64MiB" or "1.5 GB"."""
     if (is_integer(size) or (isinstance(size, float) and size.is_integer())) and size >= 0:
         return int(size)
     pattern = r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt]i?)?b)?\s*"
@@ -38,5 +38,6 @@ def parse_bytes(size: Any) -> int:
 
 
 def format_bytes(count: int) -> str:
+    """Return a number of bytes as text, such as "1.5 GiB"."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"

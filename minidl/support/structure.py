@@ -12,24 +12,29 @@ _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
 
 
 class Wrapper:
-    """Stands in for what it wraps, as a compiled layer does for the layer."""
+    """The base of objects that are searched as what they wrap, as a compiled layer is searched as the layer."""
 
     __wrapped__: Callable[..., Any]
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """What a container holds, each with its name there; None for anything else."""
+    """Return a container's (key, item) pairs, or None if the value is no container."""
     if isinstance(value, Wrapper):
         return [("", value.__wrapped__)]
     if isinstance(value, _SEQUENCES):
         return enumerate(value)
     if isinstance(value, _MAPPINGS):
         return value.items()
-    return tree.attributes_of(value).items() if type(value) not in tree.leaf_types and tree.is_record(value) else None
+    if type(value) not in tree.leaf_types and tree.is_record(value):
+        return tree.attributes_of(value).items()
+    return None
 
 
 def members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """A value under its name or, through any containers, dataclasses and wrappers, each item under a dotted one."""
+    """Yield (name, value) or, for a container, each item in it at any depth under a dotted name.
+
+    `above` has the identities of the enclosing containers, so that one that holds itself is entered only once.
+    """
     if (parts := _parts(value)) is None:
         yield name, value
     elif id(value) not in above:
@@ -38,7 +43,7 @@ def members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tupl
 
 
 def holders(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
-    """The containers that `members` goes through."""
+    """Yield the containers that `members` goes through."""
     if (parts := _parts(value)) is not None and id(value) not in above:
         yield value
         for _, item in parts:
@@ -46,4 +51,5 @@ def holders(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
 
 
 def joined(prefix: str, name: str) -> str:
+    """Return the dotted path of two names, either of which may be empty."""
     return f"{prefix}.{name}" if prefix and name else prefix or name

@@ -16,5 +16,6 @@ def headed(lines: Sequence[tuple[str, str]]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """Return the rows as lines of text, with their columns aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -13,34 +13,35 @@ import optree
 
 from minidl.support.forks import Lock, undisturbed
 
-Structure = Any  # an optree.PyTreeSpec, whose own annotations cannot say what `unflatten` gives
+Structure = Any  # This is an optree.PyTreeSpec, whose own annotations cannot say what `unflatten` returns.
 
 _NAMESPACE = "minidl"
-# By default optree sorts a dict's keys, and the keys of gradients are Variables. This block is never left.
+# By default optree sorts a dict's keys, but the keys of gradients are Variables, which have no order. Its only switch
+# is a context manager, so that is entered here and never left.
 _insertion_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _insertion_order.__enter__()
 
-leaf_types: set[type] = set()  # The classes met so far whose objects are not containers.
+leaf_types: set[type] = set()  # These classes have been met, and are not containers.
 _container_types: set[type] = {tuple, list, dict, OrderedDict, defaultdict, deque}
 _registering = Lock()
 
 
 def is_record(value: object) -> bool:
-    """Whether a value is a dataclass or a namespace of the user's data. A callable one, such as a layer, is not."""
+    """Return whether a value is a user's dataclass or namespace. A callable one, such as a layer, is not a record."""
     kind = type(value)
     has_fields = dataclasses.is_dataclass(kind) or hasattr(kind, "__attrs_attrs__") or issubclass(kind, SimpleNamespace)
     return has_fields and not callable(value) and not str(kind.__module__).startswith("minidl.")
 
 
 def attributes_of(thing: object) -> dict[str, Any]:
-    """An object's own attributes, whether they are in its `__dict__` or in slots."""
+    """Return an object's own attributes, whether they are in its `__dict__` or in slots."""
     state: Any = object.__getstate__(thing)
     own, slots = state if isinstance(state, tuple) else (state, {})
     return {**(own or {}), **slots}
 
 
 def with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
-    """A new object of a class, with these attributes and without a call of its `__init__`."""
+    """Return a new object of a class with these attributes, without calling its `__init__`."""
     thing = kind.__new__(kind)  # type: ignore[call-overload]
     for name, value in attributes.items():
         object.__setattr__(thing, name, value)
@@ -48,6 +49,8 @@ def with_attributes(kind: type, attributes: dict[str, Any]) -> Any:
 
 
 def _register_record(kind: type) -> None:
+    """Register a class whose children are its attributes."""
+
     def flatten_record(record: Any) -> tuple[Iterable[Any], tuple[str, ...]]:
         attributes = attributes_of(record)
         return attributes.values(), tuple(attributes)
@@ -59,7 +62,7 @@ def _register_record(kind: type) -> None:
 
 
 def _register_subclass(kind: type, base: Any) -> None:
-    """The children of a container of the user's own class are its items, as one plain container, and its attributes."""
+    """Register a subclass of dict, list or tuple. Its children are its items, as a plain `base`, and its attributes."""
 
     def flatten_subclass(container: Any) -> tuple[Iterable[Any], bool]:
         attributes = attributes_of(container) if getattr(container, "__dict__", None) is not container else None
@@ -78,12 +81,13 @@ def _register_subclass(kind: type, base: Any) -> None:
 
 
 def _classify(value: object) -> None:
-    """Tell optree about the value's class if it is a container."""
+    """Register the value's class with optree if it is a container, or else add it to `leaf_types`."""
     kind = type(value)
     with undisturbed(), _registering:
         if kind in _container_types:
             return
-        if base := next((base for base in (dict, list, tuple) if isinstance(value, base)), None):
+        base = next((builtin for builtin in (dict, list, tuple) if isinstance(value, builtin)), None)
+        if base is not None:
             _register_subclass(kind, base)
         elif is_record(value) or isinstance(value, UserDict | UserList):
             _register_record(kind)
@@ -94,22 +98,27 @@ def _classify(value: object) -> None:
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
-    """The tree's leaves, and the structure whose `unflatten` puts them together. `is_leaf` keeps containers whole."""
+    """Return the tree's leaves, and the structure whose `unflatten` puts them together again.
+
+    A container for which `is_leaf` is true is kept whole.
+    """
     while True:
         with undisturbed():  # optree aborts the process if Python ends a daemon thread inside it.
             leaves, structure = optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
-        strangers = [leaf for leaf in leaves if type(leaf) not in leaf_types and not (is_leaf and is_leaf(leaf))]
-        if not strangers:
+        unclassified = [leaf for leaf in leaves if type(leaf) not in leaf_types and not (is_leaf and is_leaf(leaf))]
+        if not unclassified:
             return leaves, structure
-        for leaf in strangers:
+        for leaf in unclassified:
             _classify(leaf)
 
 
 def leaves_of(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """Return the tree's leaves in order."""
     return flatten(tree, is_leaf)[0]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """Return a tree of the same structure, with `function` applied to each leaf."""
     leaves, structure = flatten(tree, is_leaf)
     return structure.unflatten(map(function, leaves))
 
@@ -119,20 +128,29 @@ def _is_record_type(kind: type | None) -> bool:
 
 
 def in_records(structure: Structure) -> list[bool]:
-    """For each leaf, whether it is inside a record."""
-    if structure.is_leaf() or _is_record_type(structure.type):
-        return [not structure.is_leaf()] * structure.num_leaves
+    """Return for each leaf whether it is inside a record."""
+    if structure.is_leaf():
+        return [False]
+    if _is_record_type(structure.type):
+        return [True] * int(structure.num_leaves)
     return [inside for child in structure.children() for inside in in_records(child)]
 
 
 def classes_in(structure: Structure) -> set[type]:
-    """The classes of all the containers."""
-    return set() if structure.type is None else {structure.type}.union(*map(classes_in, structure.children()))
+    """Return the classes of all the containers in a structure."""
+    if structure.type is None:
+        return set()
+    return {structure.type}.union(*map(classes_in, structure.children()))
 
 
 def mutable_containers(tree: Any) -> list[Any]:
-    """The containers other than tuples, outermost first. Trees of one structure give theirs in the same order."""
+    """Return the containers other than tuples, outermost first. Trees of one structure give the same order."""
     nodes: list[Any] = []
-    flatten(tree)  # This meets any new classes, for each of which the walk below would start again.
-    flatten(tree, is_leaf=lambda node: bool(nodes.append(node)))  # type: ignore[func-returns-value]
+
+    def visit(node: Any) -> bool:
+        nodes.append(node)
+        return False
+
+    flatten(tree)  # This registers any new classes, which would otherwise make the next walk start again.
+    flatten(tree, is_leaf=visit)
     return [node for node in nodes if type(node) not in leaf_types and not isinstance(node, tuple)]
