@@ -1,6 +1,7 @@
 """A Nest: the loops of one kernel, and what it computes at each point."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
@@ -139,36 +140,34 @@ def nest_of(problem: Problem) -> Nest:
 
 
 def by_patches(nest: Nest, problem: Problem) -> Nest:
-    """Where pooling's gradient is taken, a nest whose every point is a patch of stride × stride cells.
+    """Return, where pooling's gradient is taken, a nest whose every point is a patch of cells, one stride each way.
 
     Each cell's place in its windows is then known in advance, and the windows' gradients are loaded once for them all.
     A reduction appears once for each cell.
     """
     ops = [member.op for member in Fused.of(problem).members]
     strides = [op.window.stride for op in ops if isinstance(op, PoolBackward) and op.input_shape == nest.shape]
-    if (
-        not strides
-        or nest.staged
-        or any(isinstance(op, Moments) for op in ops)
-        or not {2, 3} <= set(nest.reduced or (2, 3))
-    ):
+    spatial = range(2, len(nest.shape))
+    keeps_cells = nest.reduced is not None and not set(spatial) <= set(nest.reduced)
+    if not strides or nest.staged or keeps_cells or any(isinstance(op, Moments) for op in ops):
         return nest
-    down, across = (
-        stride if stride == 2 and size % 2 == 0 else 1 for stride, size in zip(strides[0], nest.shape[2:], strict=True)
-    )
+    sizes = nest.shape[2:]
+    patch = [2 if stride == 2 and size % 2 == 0 else 1 for stride, size in zip(strides[0], sizes, strict=True)]
 
     def body(at: At) -> list[Result]:
-        cells = [
-            (*at[:2], at[2] * down + row, at[3] * across + column) for row in range(down) for column in range(across)
-        ]
-        return [result for cell in cells for result in nest.body(cell)]
+        results = []
+        for offsets in itertools.product(*map(range, patch)):
+            cell = (index * side + offset for index, side, offset in zip(at[2:], patch, offsets, strict=True))
+            results += nest.body((*at[:2], *cell))
+        return results
 
-    return nest._replace(shape=(*nest.shape[:2], nest.shape[2] // down, nest.shape[3] // across), body=body)
+    patches = (size // side for size, side in zip(sizes, patch, strict=True))
+    return nest._replace(shape=(*nest.shape[:2], *patches), body=body)
 
 
 @functools.lru_cache(maxsize=1024)
 def flat_signature(problem: Problem) -> Hashable:
-    """Equal for problems that do the same to each element, whatever their shapes; None if positions matter."""
+    """Return a key that problems share if they do the same to each element, or None if positions matter."""
     nest = nest_of(problem)
     size = math.prod(nest.shape)
     if nest.reduced is not None or any(spec.bits for spec in (*problem.inputs, *problem.outputs)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.codegen.index import Counter, Digit, Index
@@ -12,18 +12,26 @@ from minidl.ir import expr
 from minidl.ir.expr import Expr
 from minidl.ir.spec import Spec
 
-STREAMED_BYTES = 2**20  # a larger tensor is not in a core's own cache
-AHEAD_BYTES = 2048  # the processor's own prefetcher stops at the end of each page
-FEWEST_GATHERED = 5  # lanes: fewer are quicker loaded one by one
+STREAMED_BYTES = 2**20  # A larger tensor is not in a core's own cache.
+AHEAD_BYTES = 2048  # The processor's own prefetcher stops at the end of each page.
+FEWEST_GATHERED = 5  # Lanes. Fewer are quicker loaded one by one.
+LONGEST_STEP = 4  # Between lanes that are picked out of whole vectors, rather than gathered.
 
 
 class Memory(NamedTuple):
+    """A tensor that a kernel reads or writes."""
+
     start: Pointer
     spec: Spec
 
 
-def dependence(roots: Iterable[Expr], names: Collection[str], lane: str) -> dict[Expr, frozenset[str]]:
-    """Which counters each node changes with, operands first. Those of a nest's own loops count only if named."""
+def dependence(
+    roots: Iterable[Expr], names: Collection[str], lane: str, totals: Mapping[Expr, frozenset[str]]
+) -> dict[Expr, frozenset[str]]:
+    """Return the counters that each node changes with, operands first.
+
+    A counter of the nest's own loops counts only if it is named. `totals` has the answer for the reductions' results.
+    """
     found: dict[Expr, frozenset[str]] = {}
     nodes = list(expr.walk(roots))
     live = {*names, *(node.value.name for node in nodes if node.op == "loop")}
@@ -31,12 +39,26 @@ def dependence(roots: Iterable[Expr], names: Collection[str], lane: str) -> dict
         counters = frozenset[str]().union(*(found[operand] for operand in node.args))
         if node.op in ("index", "load"):
             counters |= (node.value if node.op == "index" else node.value.offset).counters & live
+        elif node.op == "total":
+            counters = totals[node]
         elif node.op == "carry":
             counters = frozenset({node.value[0], lane})
         elif node.op == "loop":
             counters = counters - {node.value.name} | {lane}
         found[node] = counters
     return found
+
+
+def lane_step(offset: Index, lane: str) -> int | None:
+    """Return how far apart in memory neighbouring lanes are, or None if that varies."""
+    if any(isinstance(atom, Digit) and lane in atom.base.counters for atom, _ in offset.terms):
+        return None
+    return sum(factor for atom, factor in offset.terms if isinstance(atom, Counter) and atom.name == lane)
+
+
+def is_run(offset: Index, lane: str) -> bool:
+    """Return whether the lanes are neighbours in memory."""
+    return lane_step(offset, lane) == 1
 
 
 class Point:
@@ -48,7 +70,7 @@ class Point:
         self.values: dict[Expr, Value] = {}
 
     def within(self, counters: dict[str, Value], lanes: int | None = None) -> Point:
-        """Inside a loop. What is known here is not computed again."""
+        """Return the point inside a loop. What is known here is not computed again there."""
         inner = Point(self.b, self.inputs, self.depends, self.lane)
         inner.counters, inner.values, inner.lanes = self.counters | counters, dict(self.values), lanes or self.lanes
         return inner
@@ -84,7 +106,7 @@ class Point:
             return self.values[node]
         operands = [self.values[operand] for operand in node.args]
         if node.op == "load":
-            return self._load(self.inputs[node.value.slot], node.value.offset, *operands)
+            return self.load(self.inputs[node.value.slot], node.value.offset, *operands)
         if node.op == "gather":
             start, spec = self.inputs[node.value.slot]
             return primitives.from_memory(self._gather(start, *operands), spec.dtype)
@@ -93,22 +115,22 @@ class Point:
         return primitives.primitive(node.op, node.args[-1].dtype, *operands)
 
     def _loop(self, loop: Expr) -> None:
-        (counter, turns), count = loop.value, len(loop.args) // 2
+        (counter, iterations), count = loop.value, len(loop.args) // 2
         for node in expr.walk(loop.args):
             if counter not in self.depends[node] and node.op != "loop":
                 self.value(node)
-        with self.b.loop("turns", 0, turns, carried=[self.vector(first) for first in loop.args[:count]]) as turn:
-            body = self.within({counter: turn.index})
-            for position, carried in enumerate(turn.carried):
+        with self.b.loop("inner", 0, iterations, carried=[*map(self.vector, loop.args[:count])]) as inner:
+            body = self.within({counter: inner.index})
+            for position, carried in enumerate(inner.carried):
                 body.values[Expr("carry", (), loop.args[position].dtype, (counter, position))] = carried
-            turn.carried = [body.vector(following) for following in loop.args[count:]]
-        for position, carried in enumerate(turn.carried):
+            inner.carried = [body.vector(following) for following in loop.args[count:]]
+        for position, carried in enumerate(inner.carried):
             self.values[Expr("result", (loop,), loop.args[position].dtype, position)] = carried
 
     # Addresses
 
     def _parts(self, index: Index) -> tuple[Value, Value | None]:
-        """A scalar, and a vector of int32 to add to it if the lanes differ."""
+        """Return an index as a scalar, and a vector of int32 to add to it if the lanes differ."""
         b = self.b
         scalar, vectors = b.constant(I64, index.constant), []
         for atom, factor in index.terms:
@@ -137,37 +159,53 @@ class Point:
         return self.b.binary(f"{sign}rem", value, digit.modulus) if digit.modulus else value
 
     def _is_run(self, offset: Index, packed: bool) -> bool:
-        """Whether the lanes are neighbours in memory and, if they are bits, fill whole bytes."""
-        along = [(a, f) for a, f in offset.terms if self.lane in (a.base.counters if isinstance(a, Digit) else a[:1])]
-        if len(along) != 1 or not isinstance(along[0][0], Counter) or along[0][1] != 1:
+        """Return whether the lanes are neighbours in memory and, if they are bits, fill whole bytes."""
+        if not is_run(offset, self.lane):
             return False
-        others = (self.lanes, offset.constant, *(f for atom, f in offset.terms if atom != along[0][0]))
+        others = (self.lanes, offset.constant, *(factor for atom, factor in offset.terms if atom[0] != self.lane))
         return not packed or all(number % 8 == 0 for number in others)
 
-    def _streamed(self, memory: Memory, first: Value) -> Pointer:
-        """The address of a run, with what follows it on its way into the cache."""
+    def _streamed(self, memory: Memory, first: Value, backwards: bool = False) -> Pointer:
+        """Return the address of a run, with what follows it on its way into the cache."""
         address = memory.start + first
         if memory.spec.nbytes > STREAMED_BYTES:
-            self.b.prefetch(address + AHEAD_BYTES // memory.spec.dtype.itemsize)
+            self.b.prefetch(address + (-AHEAD_BYTES if backwards else AHEAD_BYTES) // memory.spec.dtype.itemsize)
         return address
 
-    def _load(self, memory: Memory, offset: Index, valid: Value | None = None) -> Value:
+    def load(self, memory: Memory, offset: Index, valid: Value | None = None) -> Value:
+        """Return each lane's element, or anything at all where `valid` is false."""
         b, (start, spec), packed = self.b, memory, memory.spec.bits
-        if self._is_run(offset, packed) and spec.size >= self.lanes:
+        if self._is_run(offset, packed) and spec.span >= self.lanes:
             first = self._parts(offset)[0]
             if valid is None or valid.type.lanes == 1:
-                first = first if valid is None else b.select(valid, first, 0)  # where it is invalid, anything will do
+                first = first if valid is None else b.select(valid, first, 0)
                 if not packed:
                     return primitives.from_memory(b.load(self._streamed(memory, first), self.lanes), spec.dtype)
                 word = b.emit(Type("i", self.lanes), f"load i{self.lanes}, {start + (first >> 3)}, align 1")
                 return b.emit(I1.vector(self.lanes), f"bitcast {word} to {I1.vector(self.lanes)}")
             if not packed:
                 return primitives.from_memory(b.load(start + first, self.lanes, valid), spec.dtype)
+        step = lane_step(offset, self.lane)
+        if step and abs(step) <= LONGEST_STEP and valid is None and not packed and self.lanes > 1:
+            return primitives.from_memory(self._load_strided(memory, self._parts(offset)[0], step), spec.dtype)
         at = self._index(offset)
         at = at if valid is None else b.select(valid, at, 0)
         if packed:
             return ~((self._gather(start, at >> 3) >> b.convert(at & 7, I8)) & 1).equals(0)
         return primitives.from_memory(self._gather(start, at), spec.dtype)
+
+    def _load_strided(self, memory: Memory, first: Value, step: int) -> Value:
+        """Load all that lies between the first lane and the last, and pick the lanes out."""
+        b, reach = self.b, (self.lanes - 1) * abs(step)
+        lowest = first - reach if step < 0 else first
+        # Two whole vectors that overlap are quicker to load than one of an odd length.
+        length = 1 << reach.bit_length() - 1
+        low = b.load(self._streamed(memory, lowest, backwards=step < 0), length)
+        high = b.load(memory.start + lowest + (reach + 1 - length), length)
+        places = [n * step + (reach if step < 0 else 0) for n in range(self.lanes)]
+        if length == 1:
+            return b.pack([(low, high)[place] for place in places])
+        return b.shuffle(low, high, [place if place < length else place + 2 * length - reach - 1 for place in places])
 
     def _gather(self, start: Pointer, at: Value) -> Value:
         b, type = self.b, start.element.vector(at.type.lanes)

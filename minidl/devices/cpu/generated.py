@@ -12,23 +12,23 @@ from minidl.codegen.nest import ELEMENT_OPS
 from minidl.codegen.stages import REDUCTIONS
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.generate import plan
+from minidl.devices.cpu.generate import generate
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.reductions import MERGED_COLUMNS, merge
 from minidl.ir.operation import Problem
 from minidl.support.forks import cached_property
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 from minidl.tuning.solver import Candidate, Context, Solver
 
-_LINE = 64
+CACHE_LINE = 64
 
 
 class _Prepared:
     """All that binding a problem needs. Its code is compiled when it is first bound."""
 
     def __init__(self, problem: Problem, isa: Isa) -> None:
-        self.isa, self.plan = isa, plan(problem, isa)
-        _, tasks, loops, parts, reductions = self.plan
+        self.isa, self.generated = isa, generate(problem, isa)
+        _, tasks, loops, parts, reductions = self.generated
         counts = {
             task.destination: (task.end_row - task.first_row)
             * (task.end_column - task.first_column if loops.columns_reduced else 1)
@@ -36,30 +36,30 @@ class _Prepared:
         }
         self.arrays = np.array(tasks, np.int64), np.array(list(counts.values()), np.int64)
         self.tasks, self.counts = (array.ctypes.data for array in self.arrays)
-        self.partials: dict[tuple[int, ...], range] = {}  # each word's offset in the workspace
+        self.partials: dict[tuple[int, ...], range] = {}  # Each word's offset in the workspace.
         self.workspace_bytes = 0
         for outputs, reduction in reductions.items() if parts > 1 else ():
-            step = -(-parts * loops.kept * reduction.held.itemsize // _LINE) * _LINE
+            step = round_up(parts * loops.kept * reduction.held.itemsize, CACHE_LINE)
             self.partials[outputs] = range(self.workspace_bytes, self.workspace_bytes + reduction.words * step, step)
             self.workspace_bytes += reduction.words * step
 
     @cached_property
     def kernel(self) -> kernel_cache.Kernel:
-        return kernel_cache.load(self.plan.source, self.isa)
+        return kernel_cache.load(self.generated.source, self.isa)
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> list[Launch]:
         keep = (self, inputs, outputs, workspace)
         arguments = [self.tasks, *[buffer.address for buffer in (*inputs, *outputs)]]
         merges = []
         for slots, offsets in self.partials.items():
-            width, partials = self.plan.loops.kept, [workspace.address + offset for offset in offsets]
+            width, partials = self.generated.loops.kept, [workspace.address + offset for offset in offsets]
             kernel = kernel_cache.kernel(
-                merge, self.isa, self.plan.reductions[slots], math.gcd(width, self.isa.lanes(4))
+                merge, self.isa, self.generated.reductions[slots], math.gcd(width, self.isa.lanes(4))
             )
-            own = [width, self.plan.parts, self.counts, *partials, *(outputs[slot].address for slot in slots)]
+            own = [width, self.generated.parts, self.counts, *partials, *(outputs[slot].address for slot in slots)]
             merges.append(threads.launch(kernel, own, ceil_div(width, MERGED_COLUMNS), keep))
             arguments += partials
-        return [threads.launch(self.kernel, arguments, len(self.plan.tasks), keep), *merges]
+        return [threads.launch(self.kernel, arguments, len(self.generated.tasks), keep), *merges]
 
 
 _prepared = functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)(_Prepared)
@@ -87,7 +87,7 @@ class Generated(Solver):
         )
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_prepared(part, self.isa).plan.source for part in parts_of(problem)]
+        return [_prepared(part, self.isa).generated.source for part in parts_of(problem)]
 
     def bind(
         self,

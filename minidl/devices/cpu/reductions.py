@@ -12,17 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.devices.cpu import primitives
-from minidl.devices.cpu.builder import F64, Builder, Pointer, Value
+from minidl.devices.cpu.builder import F64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import Isa
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 
 State = list[Value]
-MERGED_COLUMNS = 64  # by one task
+MERGED_COLUMNS = 64  # By one task.
 
 
 class Reduction(NamedTuple):
+    """The arithmetic of one kind of reduction, on a state of one or more words."""
+
     kind: str
-    dtype: DType  # of the outputs
+    dtype: DType  # Of the results.
 
     @property
     def held(self) -> DType:
@@ -33,7 +35,7 @@ class Reduction(NamedTuple):
 
     @property
     def words(self) -> int:
-        """In its state. Moments have the sums of the differences and of their squares, and the first term."""
+        """How many values its state has. Moments have the sums of differences and of squares, and the first term."""
         return 3 if self.kind == "moments" else 1
 
     def empty(self, b: Builder, lanes: int, first: Value | None = None) -> State:
@@ -56,6 +58,13 @@ class Reduction(NamedTuple):
         return [self._joined(state[0], b.convert(total, state[0].type))]
 
     def _joined(self, x: Value, y: Value) -> Value:
+        b = x.builder
+        if self.kind in ("max", "min") and self.held in FLOATS:
+            # A NaN in `x` stays, and one in `y` sets every bit. Only two quick instructions then wait for `x`.
+            x, y = b.alike(x, y)
+            best, integers = (b.maximum if self.kind == "max" else b.minimum)(x, y), Type("i", x.type.bits)
+            bits = b.cast("bitcast", best, integers) | b.cast("sext", ~y.equals(y), integers)
+            return b.cast("bitcast", bits, x.type)
         return primitives.primitive({"max": "maximum", "min": "minimum"}.get(self.kind, "add"), self.held, x, y)
 
     def across_lanes(self, state: State) -> State:
@@ -67,17 +76,17 @@ class Reduction(NamedTuple):
         return folded + [b.lane(first, 0) for first in state[2:]]
 
     def results(self, state: State, count: Value) -> list[Value]:
-        """What goes into each output, as it lies in memory."""
+        """Return the reduction's one or two results, from a state that holds `count` terms."""
         b = count.builder
         if self.kind == "moments":
-            share = 1 / b.convert(count, F64)
-            step = state[0] * share
-            state = [state[2] + step, b.maximum(state[1] * share - step * step, 0)]
+            weight = 1 / b.convert(count, F64)
+            step = state[0] * weight
+            state = [state[2] + step, b.maximum(state[1] * weight - step * step, 0)]
         type = primitives.held_as(widened(self.dtype))
-        return [primitives.to_memory(b.convert(value, type), self.dtype) for value in state]
+        return [b.convert(value, type) for value in state]
 
     def merged(self, state: State, other: State, count: Value) -> State:
-        """`other` holds `count` terms."""
+        """Return the state for the terms of both, where `other` holds `count` of them."""
         if self.kind != "moments":
             return self.add(state, other)
         distance = other[2] - state[2]
@@ -99,12 +108,16 @@ class Table(NamedTuple):
         return [primitives.from_memory(array.builder.load(array + at, lanes), self.held) for array in self.arrays]
 
     def store(self, at: Value | int, state: State) -> None:
-        for array, value in zip(self.arrays, state, strict=False):  # `add` leaves out what it does not change
+        for array, value in zip(self.arrays, state, strict=False):  # `add` leaves out what it does not change.
             array.builder.store(array + at, primitives.to_memory(value, self.held))
 
 
 def merge(isa: Isa, reduction: Reduction, lanes: int) -> str:
-    """Arguments: the results' number, the parts', where each part's count of terms lies, the partials, the outputs."""
+    """Return the kernel that merges partial results.
+
+    Its arguments are the number of results, the number of parts, each part's count of terms, the partial results and
+    the outputs.
+    """
     b = Builder(isa)
     width, parts, counts = b.integer(0), b.integer(1), b.pointer(2, primitives.held_as(INT64))
     held = reduction.held
@@ -116,5 +129,6 @@ def merge(isa: Isa, reduction: Reduction, lanes: int) -> str:
             other = partials.load(part.index * width + column.index, lanes)
             part.carried = [total + count, *reduction.merged(state, other, count)]
         for n, value in enumerate(reduction.results(part.carried[1:], part.carried[0])):
-            b.store(b.pointer(3 + reduction.words + n, value.type.vector(1)) + column.index, value)
+            output = b.pointer(3 + reduction.words + n, primitives.stored_as(reduction.dtype))
+            b.store(output + column.index, primitives.to_memory(value, reduction.dtype))
     return b.source()

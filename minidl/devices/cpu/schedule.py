@@ -5,15 +5,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.index import At, Counter, Digit, Index
+from minidl.codegen.index import Counter, Digit, Index
 from minidl.codegen.nest import Nest
 from minidl.support.sizes import ceil_div
 
 # None of these depends on the number of threads, and so neither does the order of any sum.
 MOST_TASKS = 128
-LEAST_WORK = 2**16  # scalar operations in a task, which take a few times as long as handing it over
-LEAST_TERMS = 128  # behind one partial result, so that merging them is a small part of the work
-LEAST_COLUMNS = 1024  # in a tile: shorter runs of memory defeat the prefetcher
+LEAST_WORK = 2**16  # Scalar operations in a task, which take a few times as long as handing it over.
+LEAST_TERMS = 128  # Behind one partial result, so that merging them is a small part of the work.
+LEAST_COLUMNS = 1024  # In a tile. Shorter runs of memory defeat the prefetcher.
+TILE_UNIT = 64  # Columns. Tasks never write to the same cache line, and every vector width divides it.
+STAGED_POINTS = 2**17  # Of a tile that is passed over several times, and so should stay in the second-level cache.
 
 
 class Loops(NamedTuple):
@@ -35,24 +37,25 @@ class Loops(NamedTuple):
 
 
 class Task(NamedTuple):
+    """The part of the loops that one thread runs at a time."""
+
     first_group: int
     end_group: int
     first_row: int
     end_row: int
     first_column: int
     end_column: int
-    destination: int  # where its partial results start
-
-
-def point_of(nest: Nest) -> At:
-    return tuple(Index.counting(f"i{axis}", size) for axis, size in enumerate(nest.shape))
+    destination: int  # Where its partial results start.
 
 
 def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
-    """Neighbouring axes become one loop where every index takes them as one. `indices` are in terms of `point_of`."""
+    """Return a nest's loops. Neighbouring axes become one loop where every index takes them as one.
+
+    `indices` are in terms of `counters_of(nest.shape)`.
+    """
     factors = [{atom.name: f for atom, f in index.terms if isinstance(atom, Counter)} for index in set(indices)]
     divided = {name for i in indices for atom, _ in i.terms if isinstance(atom, Digit) for name in atom.base.counters}
-    found: list[tuple[Counter, bool]] = []  # innermost first, each with whether it is reduced
+    found: list[tuple[Counter, bool]] = []  # Innermost first, each with whether it is reduced.
     for axis in reversed(nest.order):
         name, size, reduced = f"i{axis}", nest.shape[axis], axis in (nest.reduced or ())
         if size == 1:
@@ -73,10 +76,18 @@ def _pieces(extent: int, count: int, unit: int = 1) -> Sequence[tuple[int, int]]
     return list(itertools.pairwise(min(extent, units * n // count * unit) for n in range(count + 1)))
 
 
-def tasks_of(loops: Loops, work: int, unit: int, widest: int | None) -> tuple[list[Task], int]:
-    """The tasks in the order of memory, and how many partial results each result has.
+def widest_tile(loops: Loops, column_bytes: int, room: int, staged: bool) -> int | None:
+    """Return the most columns that a task may have, if each takes `column_bytes` of `room`, or None for any number."""
+    if not column_bytes or (staged and loops.columns_reduced):
+        return None
+    columns = min(room // column_bytes, STAGED_POINTS // loops.extents[1]) if staged else room // column_bytes
+    return max(columns // TILE_UNIT, 1) * TILE_UNIT
 
-    `work` is the operations at one point. Tiles of columns start at multiples of `unit`, and are at most `widest`.
+
+def tasks_of(loops: Loops, work: int, widest: int | None, whole_rows: bool) -> tuple[list[Task], int]:
+    """Return the tasks in the order of memory, and how many partial results each result has.
+
+    `work` is the number of operations at one point. With `whole_rows`, no two tasks share a result.
     """
     groups, rows, columns = loops.extents
     wanted = max(1, min(MOST_TASKS, groups * rows * columns * work // LEAST_WORK))
@@ -84,8 +95,11 @@ def tasks_of(loops: Loops, work: int, unit: int, widest: int | None) -> tuple[li
     across_groups = _pieces(groups, wanted // least_tiles)
     wanted //= len(across_groups)
     terms = rows * (columns if loops.columns_reduced else 1)
-    across_rows = _pieces(rows, min(wanted // least_tiles, terms // LEAST_TERMS))
-    tiles = _pieces(columns, max(least_tiles, min(wanted // len(across_rows), columns // LEAST_COLUMNS)), unit)
+    across_rows = _pieces(rows, 1 if whole_rows else min(wanted // least_tiles, terms // LEAST_TERMS))
+    most_tiles = columns // LEAST_COLUMNS
+    if whole_rows:
+        most_tiles = 1 if loops.columns_reduced else columns // TILE_UNIT
+    tiles = _pieces(columns, max(least_tiles, min(wanted // len(across_rows), most_tiles)), TILE_UNIT)
     each = len(tiles) if loops.columns_reduced else 1
     tasks = [
         Task(*group, *row, *tile, (split * each + number % each) * loops.kept)

@@ -11,7 +11,7 @@ import minidl as md
 from minidl import ops
 from minidl.devices.cpu import isa, kernel_cache
 from minidl.devices.cpu.device import CpuDevice
-from minidl.devices.cpu.generate import plan
+from minidl.devices.cpu.generate import generate
 from minidl.devices.cpu.generated import parts_of
 from minidl.tuning.measure import Guarded
 from tests.compiler.test_fusion import BLOCKS, each_fused_kernel_checked, trained
@@ -84,7 +84,7 @@ def test_sets_that_cannot_run_here_compile(name):
             check(row, md.device("cpu"), row.compiles, *cases)
     problems = {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
     assert len(problems) > len(ROWS)
-    assert all(kernel_cache.machine_code(plan(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems)
+    assert all(kernel_cache.machine_code(generate(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems)
 
 
 @pytest.mark.parametrize(

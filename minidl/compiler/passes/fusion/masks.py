@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from minidl.codegen.fused import Fused, numbered
 from minidl.codegen.index import counters_of
+from minidl.codegen.nest import nest_of
 from minidl.codegen.stages import REDUCTIONS, is_staged, staging_of
 from minidl.compiler.passes.fusion.ordering import Pending
 from minidl.compiler.passes.fusion.storage import packs_as_bits
@@ -14,6 +15,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import BOOL
 from minidl.ir.expr import Expr
 from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.spec import Spec
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,7 +76,9 @@ def _packable(kernel: Node) -> list[Value]:
     if not masks:
         return []
     if is_staged(kernel.problem) and (staging := staging_of(kernel.problem)):
-        return [value for number, value in masks.items() if staging.points[number] == counters_of(staging.shape)]
+        order = nest_of(kernel.problem).order
+        in_step = [number for number in masks if staging.points[number] == counters_of(staging.shape)]
+        return [masks[number] for number in in_step if masks[number].spec == Spec.dense(staging.shape, BOOL, order)]
     members = numbered(kernel.op, kernel.problem.inputs)
     reduced = {number for member, outputs in members if isinstance(member.op, REDUCTIONS) for number in outputs}
     return [value for number, value in masks.items() if number not in reduced]
