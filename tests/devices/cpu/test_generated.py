@@ -84,7 +84,9 @@ def test_sets_that_cannot_run_here_compile(name):
             check(row, md.device("cpu"), row.compiles, *cases)
     problems = {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
     assert len(problems) > len(ROWS)
-    assert all(kernel_cache.machine_code(generate(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems)
+    assert all(
+        kernel_cache.machine_code(generate(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems
+    )
 
 
 @pytest.mark.parametrize(
