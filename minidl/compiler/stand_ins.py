@@ -43,11 +43,26 @@ def _is_on_host(x: Any) -> bool:
     return type(x) in (_Number, _Array) or (is_operand(x) and not isinstance(x, Tensor))
 
 
+def _numpys_result(tensor: Tensor, shared: bool = False) -> Tensor:
+    """The array that a tensor stands for. Without axes it is a NumPy scalar, which a tensor takes for a number."""
+    array: Any = tensor._copy_as(_Array)
+    array._shared, array._number = shared, not tensor.shape
+    return cast(Tensor, array)
+
+
+def _with_own_type(x: Any) -> Any:
+    """An operand as NumPy sees it, to which a scalar of its own is an array like any other."""
+    if type(x) is _Array:
+        x = x._copy_as(Tensor)
+        x._number = False
+    return x
+
+
 def _call_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """NumPy's result, as an array, where a plain call would leave the work to NumPy."""
     by_numpy = all(map(_is_on_host, inputs)) and any(type(x) is _Array or isinstance(x, np.ndarray) for x in inputs)
     if by_numpy and method == "__call__" and not options and ufuncs.is_op(ufunc):
-        return as_host_value(numpy_rules.call_ufunc(ufunc, inputs), shared=False)
+        return _numpys_result(numpy_rules.call_ufunc(ufunc, tuple(map(_with_own_type, inputs))))
     return ufuncs.call(ufunc, method, inputs, options)
 
 
@@ -65,13 +80,15 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
 
 def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
     def operator(self: Any, other: Any) -> Any:
+        if self._number:  # NumPy's scalars never change.
+            return getattr(self, name)(other)
         if self._shared:
             raise TraceError(
                 "an operator such as *= would change the caller's NumPy array, or one that has a view, inside a "
                 "compiled function, which a replay cannot repeat. Write x = x * 2 and the like."
             )
         result = getattr(self, name)(other)
-        if type(result) is not _Array or not self.shape:  # NumPy's scalars never change.
+        if type(result) is not _Array:
             return result
         if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise ArgumentError(f"np.{ufunc.__name__} cannot write {result._spec} into an array of {self._spec}.")
@@ -85,7 +102,7 @@ def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
 def _array_method(method: Callable[..., Tensor], gives_view: bool = False) -> Callable[..., Any]:
     def staying_an_array(self: Any, *args: Any, **options: Any) -> Any:
         self._shared |= gives_view
-        return as_host_value(method(self._copy_as(Tensor), *args, **options), shared=gives_view)
+        return _numpys_result(method(_with_own_type(self), *args, **options), shared=gives_view)
 
     return staying_an_array
 
@@ -149,12 +166,12 @@ def is_float(value: object) -> bool:
     return type(value) is _Number
 
 
-def as_host_value(tensor: Tensor, shared: bool = True) -> Tensor:
+def as_host_value(tensor: Tensor) -> Tensor:
     """The same traced tensor, as the float or the NumPy array that it stands for."""
     if tensor._number:
         return tensor._copy_as(_Number)
     array: Any = tensor._copy_as(_Array)
-    array._shared = shared
+    array._shared = True
     return cast(Tensor, array)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 from weakref import WeakKeyDictionary
@@ -53,6 +54,7 @@ class Recording(Protocol):
 
 
 NUMBERS = (bool, int, float, np.number, np.bool_)
+LARGEST_EMPTY = 2**60  # NumPy multiplies an empty array's other sizes by the bytes of an element, in 63 bits.
 _ids = itertools.count()
 _ops: Methods
 
@@ -86,6 +88,8 @@ class Tensor:
     def __init__(self, spec: Spec, device: Device | None = None, buffer: Buffer | None = None) -> None:
         if type(spec) is not Spec:
             raise ArgumentError("a Tensor is not made by calling its class. Use md.tensor(values, device).")
+        if 0 in spec.shape and math.prod(filter(None, spec.shape)) >= LARGEST_EMPTY:
+            raise ShapeError(f"shape {spec.shape} is too large, even for a tensor without elements.")
         self._spec = spec
         self._device = device  # None only while tracing, for what a plain call would hold as a NumPy array or a number
         self._buffer = buffer

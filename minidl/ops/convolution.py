@@ -69,6 +69,14 @@ class Geometry(NamedTuple):
             require_window_fits(n, max(d * (k - 1) + 1, d), s, pads)
 
 
+def _windows_reach(size: int, count: int, taps: int, stride: int, before: int, dilation: int) -> bool:
+    """Return whether each of `count` windows has a tap inside an axis, and not only in its padding."""
+    if dilation > size:  # A window may then straddle the axis.
+        starts = range(-before, count * stride - before, stride)
+        return all(-(taps - 1) * dilation <= start < size and start % dilation < size for start in starts)
+    return (taps - 1) * dilation >= before and (count - 1) * stride - before < size
+
+
 def _any_in_windows(marks: Tensor, axis: int, taps: int, dilation: int) -> Tensor:
     """Return whether each window along an axis holds a mark. Windows double in length, so this takes few ops."""
     length = 1
@@ -204,6 +212,12 @@ class ConvBackwardData(Convolve):
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        """A cell is dropped if all that it adds to is cropped as padding."""
+        (x, w, y), geometry = self.shapes(*inputs), self.geometry
+        reaching = map(_windows_reach, x[2:], y[2:], w[2:], geometry.stride, geometry.before, geometry.dilation)
+        return later or not all(reaching)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)

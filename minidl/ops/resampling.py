@@ -137,6 +137,12 @@ def band_of(stencil: Stencil) -> Band:
     return band._replace(common_weight=float(distinct[0])) if len(distinct) == 1 else band
 
 
+@functools.lru_cache(maxsize=256)
+def _reads_every_cell(stencil: Stencil) -> bool:
+    _, columns, weights = stencil.entries()
+    return len(np.unique(columns[weights != 0])) == stencil.inputs
+
+
 @dataclass(frozen=True)
 class Resample(Op):
     """A stencil applied along an axis. The second input is its band's weights. A weight of 0 reads nothing."""
@@ -151,6 +157,9 @@ class Resample(Op):
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return band_of(self.stencil).taps > FUSED_TAPS
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or not _reads_every_cell(self.stencil)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         transposed = Transposed(self.stencil.outputs, self.stencil.inputs, self.stencil)

@@ -179,6 +179,11 @@ def test_arithmetic_on_a_numpy_argument_follows_numpys_rules(device, function):
     assert compiled._traces == 1
 
 
+def test_a_scalar_from_a_numpy_argument_takes_the_type_of_the_tensor_beside_it(device, mode):
+    y = mode(lambda x, t: t * x.mean() + x[0])(np.uint8([1, 2]), md.tensor([2], device, "float16"))
+    assert (y.dtype, y.item()) == (np.float16, 4)
+
+
 def test_an_update_through_a_view_of_a_numpy_argument_is_refused():
     def function(x):
         row = x[0]

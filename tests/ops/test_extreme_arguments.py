@@ -234,3 +234,18 @@ def test_the_gpus_depthwise_kernel_reaches_an_image_from_far_into_its_padding():
     far = {"stride": (LONGEST_STEP, 1), "padding": ((LONGEST_STEP, 0), (0, 0)), "groups": 4}
     forward = problems((1, 4, 2, 600), (4, 1, 1, 1), FLOAT32, **far)[0]
     assert_candidates_match(EmulatedGpu(Depthwise), Depthwise, forward)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.reshape(0, 2**63),
+        lambda x: x.reshape(0, 2**31, 1) + x.reshape(0, 1, 2**31),
+        lambda x: ops.pad(x.reshape(0, 1), ((0, 0), (2**62, 0))),
+    ],
+)
+def test_an_empty_tensor_may_not_have_other_axes_that_no_array_could(device, mode, use):
+    empty = md.tensor(np.zeros(0), device)
+    assert empty.reshape(0, 2**59).numpy().shape == (0, 2**59)
+    with pytest.raises(md.MinidlError, match="too large"):
+        mode(use)(empty)

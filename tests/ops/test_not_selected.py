@@ -8,6 +8,9 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
+from minidl.compiler.arguments import Flat
+from minidl.compiler.trace import Plan, Recording
+from minidl.core.elementwise import Elementwise
 from minidl.core.selection import windows_cover
 from tests.support.arrays import assert_close, normal
 
@@ -265,6 +268,7 @@ def two_attend_to_two(y):
     return ops.scaled_dot_product_attention(np.ones((2, 2, 2), np.float32), y, y, np.array([True, True, False]))
 
 
+ONES = np.ones((2, 2, 1, 1), np.float32)
 DROPPED = {
     "strided": (
         lambda: layers.Convolution(2, 3, stride=2, padding=1, dilation=(1, 2)),
@@ -284,6 +288,22 @@ DROPPED = {
     "attention": (lambda: layers.Dense(2), lambda y: attended(y)[0], (2, 3, 2), 1),
     "causal": (lambda: layers.Dense(2), lambda y: attended(y, is_causal=True)[:, :2], (1, 3, 2), np.s_[:, 2]),
     "masked keys": (lambda: layers.Dense(2), two_attend_to_two, (2, 3, 2), np.s_[:, 2]),
+    "max pooling": (lambda: layers.Convolution(2, 1), lambda y: ops.max_pool2d(y, 2), (1, 2, 3, 4), np.s_[:, :, 2]),
+    "average pooling": (
+        lambda: layers.Dense(4),
+        lambda y: ops.average_pool1d(y.transpose(0, 2, 1), 1, 2),
+        (1, 3, 2),
+        np.s_[:, 1],
+    ),
+    "stride": (lambda: layers.Convolution(2, 1), lambda y: ops.conv2d(y, ONES, stride=2), (1, 2, 3, 3), np.s_[..., 1]),
+    "own stride": (lambda: layers.Convolution(2, 3, stride=2), lambda y: y, (1, 2, 6, 6), np.s_[..., 5]),
+    "cropped": (
+        lambda: layers.Convolution(2, 1),
+        lambda y: ops.conv_transpose2d(y, ONES, padding=1),
+        (1, 2, 3, 3),
+        np.s_[..., 0],
+    ),
+    "resized": (lambda: layers.Convolution(2, 1), lambda y: ops.upsample(y, size=2), (1, 2, 4, 4), np.s_[..., 1]),
     "similarities": (lambda: layers.Dense(2), lambda y: (y @ y.transpose())[:2, :2], (3, 2), 2),
 }
 
@@ -299,6 +319,23 @@ def test_an_input_that_reaches_only_dropped_outputs_reaches_no_weight(device, ma
 def test_a_product_whose_whole_result_counts_gets_no_extra_pass(use, monkeypatch):
     monkeypatch.setattr("minidl.ops.products.zero_unless", lambda *_: pytest.fail("a factor was cleared"))
     total_and_gradients(lambda f: f, "reference", lambda x: use(x @ x), normal(4, 4))
+
+
+@pytest.mark.parametrize("make", [md.models.resnet18, md.models.small_cnn])
+def test_the_usual_networks_get_no_extra_pass(make):
+    model = make(classes=2)
+
+    def gradients(images, labels):
+        with md.Tape() as tape:
+            loss = ops.cross_entropy(model(images), labels)
+        return tape.gradients(loss)
+
+    def guarded(labels):
+        recording = Recording(gradients, Plan(Flat.of_arguments((normal(2, 3, 64, 64), np.array(labels)), {})))
+        formulas = [repr(node.op.formula) for node in recording.graph.nodes if isinstance(node.op, Elementwise)]
+        return formulas.count("where(x0, x1, x2)")
+
+    assert guarded([0, 1]) == 0 < guarded([0, -100])
 
 
 def test_what_dropout_drops_does_not_count(device, mode):
