@@ -1,139 +1,219 @@
 """Depthwise convolutions, in all three directions. Vectors run along the channels.
 
-They are bound by memory, so a kernel walks the images in order: a small tile of target pixels at a time, and within it
-through the channels. The tile's pixels share the loads of their weights and of their window of the source.
+They are bound by memory, so a kernel walks the target in order: a small tile of one plane's pixels at a time, and
+within it through the channels. The tile's pixels share the loads of their weights and of their window of the source.
+A filter of several planes is applied a plane at a time, and the tile's sums pass through the target in between.
+
+The packed weights, and the sums of their gradient, are laid out as [vector of channels][tap][lane].
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Value
+from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.kernel import Kernel
+from minidl.devices.cpu.convolution.kernel import Index, Kernel
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block, padded
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block
 from minidl.devices.cpu.isa import Isa
 from minidl.support.arguments import Pair
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
-MOST_TAPS = 128  # every tap is unrolled
-MOST_STRIDE = 4
+MOST_TAPS = 128  # Every tap of a plane is unrolled.
+MOST_STRIDE = 4  # So is every phase of a plane's stride, in the data gradient.
+
+Cells = dict[Pair, tuple[Value, Value]]  # By row and column in a tile: a pixel's offset, and whether it is real.
 
 
 class Blocking(NamedTuple):
-    tile: tuple[int, int]
-    channels: int  # in a task
-    splits: int  # of the rows of tiles
+    tile: Pair
+    channels: int  # The channels in a task.
+    splits: int  # The number of tasks among which the strips, or rows of tiles, are divided.
     may_split: int
+
+
+class Term(NamedTuple):
+    """One product of a tile. Cells are (row, column), counted from the tile's corner on their own side."""
+
+    target: Pair
+    tap: int
+    source: Pair
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     depthwise = conv.x.channels == conv.y.channels == 1 < conv.groups
-    if depthwise and conv.taps <= MOST_TAPS and max(conv.stride) <= MOST_STRIDE:
-        # Taller tiles save loads, but read more rows of the images at once, which pays only where those are short.
-        columns = 4 if conv.taps <= 25 and conv.stride[1] == 1 else 2
-        tiles = [(1 + (conv.target.size[1] <= 8), columns), (1, columns), (2, columns), (1, 2)]
+    if depthwise and conv.plane_taps <= MOST_TAPS and max(conv.stride[-2:]) <= MOST_STRIDE:
+        # Taller tiles save loads, but read more rows at once, which pays only where those are short.
+        columns = 4 if conv.plane_taps <= 25 and conv.stride[-1] == 1 else 2
+        tiles = [(2 if conv.target.size[-1] <= 8 else 1, columns), (1, columns), (2, columns), (1, 2)]
         yield from ((10, (*tile, 1)) for tile in dict.fromkeys(tiles))
-        if conv.by_filter:
+        if conv.by_filter:  # Without splits it needs no workspace.
             yield 5, (*tiles[0], 0)
 
 
 def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) -> Plan:
     isa, lanes, size = machine.isa, machine.isa.lanes(conv.itemsize), conv.target.size
     # A tile of the data gradient holds every phase of the stride, so that all tiles are alike.
-    tile = (padded(rows, conv.stride[0]), padded(columns, conv.stride[1])) if conv.by_data else (rows, columns)
-    name, strips = f"depthwise {tile[0]}x{tile[1]}", conv.batch * ceil_div(size[0], tile[0])
+    tile = (round_up(rows, conv.stride[-2]), round_up(columns, conv.stride[-1])) if conv.by_data else (rows, columns)
+    name, strips = f"depthwise {tile[0]}x{tile[1]}", conv.batch * math.prod(_strips(conv, tile))
     count = min(strips, (2 if conv.by_filter else 8) * machine.threads) if may_split else 1
     channels = even_block(conv.groups, conv.groups * count // machine.threads, lanes)
-    source, blocks = (
-        partial(_depthwise, isa, conv, Blocking(tile, channels, count, may_split)),
-        ceil_div(conv.groups, channels),
-    )
+    blocks = ceil_div(conv.groups, channels)
+
+    def source() -> str:
+        return _Depthwise(isa, conv, Blocking(tile, channels, count, may_split)).source()
+
     if not conv.by_filter:
         as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), addends=0, relu=False)
         as_matrix = as_matrix._replace(x=Side(size, conv.taps), y=Side(size, conv.groups))
         return Plan(name, (Stage(source, blocks * count),), 0, *packing(isa, as_matrix, lanes))
-    if not may_split:  # the sums are then the one repacked filter
+    if not may_split:  # The sums then take the room of the one packed filter that is not workspace.
         return Plan(name, (Stage(source, blocks),), 0, blocks * channels * conv.taps * conv.itemsize)
     return splits.plan(machine, conv, name, source, blocks, count, conv.pitch(channels * conv.taps))
 
 
+def _strips(conv: Conv, tile: Pair) -> tuple[int, ...]:
+    """Return the number of a sample's rows of tiles along each axis but the last."""
+    return *conv.target.size[:-2], ceil_div(conv.target.size[-2], tile[0])
+
+
 def _meetings(conv: Conv, axis: int, cells: int) -> list[tuple[int, int, int]]:
-    """Along one axis: each cell of a tile, with a tap and the offset in the source that it meets."""
-    stride, pairs = conv.stride[axis], itertools.product(range(cells), enumerate(conv.reaches(axis)))
-    if conv.by_data:
-        return [(cell, tap, (cell - reach) // stride) for cell, (tap, reach) in pairs if (cell - reach) % stride == 0]
-    return [(cell, tap, cell * stride + reach) for cell, (tap, reach) in pairs]
+    """Return, along one axis, each cell of a tile with each tap that reaches it and the source cell of that tap."""
+    stride, pairs = conv.stride[axis], itertools.product(range(cells), enumerate(conv.tap_offsets(axis)))
+    if not conv.by_data:
+        return [(cell, tap, cell * stride + offset) for cell, (tap, offset) in pairs]
+    return [(cell, tap, (cell - offset) // stride) for cell, (tap, offset) in pairs if (cell - offset) % stride == 0]
 
 
-def _depthwise(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    """The weights, and the sums of their gradient, are [vector of channels][tap][lane]."""
-    b, source, target, pitch = Kernel(isa, conv), conv.source, conv.target, conv.groups
-    (tile, channels, count, may_split), zeros = blocking, b.zeros(blocking.channels)
-    strips = ceil_div(target.size[0], tile[0])
-    split, block = b.digits(b.task, ceil_div(conv.groups, channels))
-    first, terms = block * channels, list(itertools.product(*map(_meetings, (conv, conv), (0, 1), tile)))
-    terms.sort(key=lambda term: (term[0][2], term[1][2]))  # a cell of the window is used up before the next is loaded
-    width, weights, result = b.minimum(conv.groups - first, channels), b.packed + first * conv.taps, b.filter
-    if conv.by_filter:
-        if may_split:
-            result, weights = splits.buffers(b, split, count, conv.pitch(channels * conv.taps))
-        with b.loop("clear", 0, channels * conv.taps, b.lanes) as at:
-            b.store(weights + at.index, b.zero)
+def _terms(conv: Conv, tile: Pair) -> list[Term]:
+    """Return a tile's products, in an order that uses up each cell of the source before the next is loaded."""
+    pairs = itertools.product(_meetings(conv, -2, tile[0]), _meetings(conv, -1, tile[1]))
+    terms = [Term((r, s), up * conv.kernel[-1] + over, (row, column)) for (r, up, row), (s, over, column) in pairs]
+    return sorted(terms, key=lambda term: term.source)
 
-    with (
-        b.loop("strips", *splits.share(split, count, conv.batch * strips)) as strip,
-        b.loop("tiles", 0, ceil_div(target.size[1], tile[1])) as across,
-    ):
-        sample, down = b.digits(strip.index, strips)
-        steps = [n // s if conv.by_data else n * s for n, s in zip(tile, conv.stride, strict=True)]
 
-        def pixels(side: Side, steps: Sequence[int], cells: Iterable[Pair]) -> dict[Pair, tuple[Value, Value]]:
-            """The offset of each cell from this tile's corner in some images, and whether it is inside them."""
-            top, left = down * steps[0], across.index * steps[1]
-            corner = b.pixel(side, sample, top, left)[0] * pitch + first
-            return {
-                (r, s): (corner + (r * side.size[1] + s) * pitch, b.pixel(side, sample, top + r, left + s)[1])
-                for r, s in cells
-            }
+class _Depthwise(Kernel):
+    def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
+        super().__init__(isa, conv)
+        (self.tile, channels, count, may_split), strips = blocking, _strips(conv, blocking.tile)
+        self.terms, self.padding = _terms(conv, self.tile), self.zeros(channels)
+        split, block = self.unravel(self.task, ceil_div(conv.groups, channels))
+        self.first_channel = block * channels
+        self.channels = self.minimum(conv.groups - self.first_channel, channels)
+        self.weights, result = self.packed + self.first_channel * conv.taps, self.filter
+        if conv.by_filter:
+            if may_split:
+                result, self.weights = splits.buffers(self, split, count, conv.pitch(channels * conv.taps))
+            with self.loop("clear", 0, channels * conv.taps, self.lanes) as at:
+                self.store(self.weights + at.index, self.zero)
+        with (
+            self.loop("strips", *splits.partition(split, count, conv.batch * math.prod(strips))) as strip,
+            self.loop("tiles", 0, ceil_div(conv.target.size[-1], self.tile[1])) as across,
+            self.each_filter_plane() as filter_plane,
+        ):
+            sample, *plane, down = self.unravel(strip.index, *strips)
+            self._compute_tile(sample, plane, (down, across.index), filter_plane)
+        if conv.by_filter:
+            self._store_gradient(result)
 
-        around = pixels(source, steps, dict.fromkeys((r[2], s[2]) for r, s in terms))
-        window = {cell: b.either(real, b.read + offset, zeros) for cell, (offset, real) in around.items()}
-        cells = pixels(target, tile, itertools.product(range(tile[0]), range(tile[1])))
-        gradients = {cell: b.either(real, b.written + offset, zeros) for cell, (offset, real) in cells.items()}
-        coming = [  # a later tile's pixels, without those that an earlier one has read
-            images + (offset + b.lead(size[1] * pitch))
-            for images, own_cells, size in ((b.read, around, steps), (b.written, cells, tile))
-            for (r, s), (offset, _) in own_cells.items()
-            if (r + size[0], s) not in own_cells and (r, s + size[1]) not in own_cells
+    def _cells(
+        self, side: Side, plane: Sequence[Value], tile: Sequence[Value], steps: Sequence[int], cells: Iterable[Pair]
+    ) -> Cells:
+        """Locate some cells around a tile's corner. `plane` is the sample and the outer indices."""
+        top, left, pitch = tile[0] * steps[0], tile[1] * steps[1], self.conv.groups
+        corner = self.pixel(side, *plane, top, left)[0] * pitch + self.first_channel
+        return {
+            (r, s): (corner + (r * side.size[-1] + s) * pitch, self.pixel(side, *plane, top + r, left + s)[1])
+            for r, s in cells
+        }
+
+    def _addresses(self, start: Pointer, cells: Cells) -> dict[Pair, Pointer]:
+        return {cell: self.either(real, start + offset, self.padding) for cell, (offset, real) in cells.items()}
+
+    def _coming(self, start: Pointer, cells: Cells, steps: Sequence[int]) -> list[Pointer]:
+        """Return the pixels that a later tile will be the first to touch."""
+        distance = self.prefetch_distance(steps[1] * self.conv.groups)
+        return [
+            start + (offset + distance)
+            for (r, s), (offset, _) in cells.items()
+            if (r + steps[0], s) not in cells and (r, s + steps[1]) not in cells
         ]
-        with b.loop("channels", 0, width, b.lanes) as at:
-            mask, own = b.left(first + at.index, conv.groups), weights + at.index * conv.taps
-            load = cache(lambda pointer: b.load(pointer + at.index, b.lanes, mask))
-            for pixel in coming:
-                b.prefetch(pixel + at.index)
-            tap_at = cache(b.vectors(own, b.lanes))
-            if conv.by_filter:
-                totals: dict[int, Value] = {}
-                for (r, up, row), (s, over, column) in terms:
-                    tap, factors = up * conv.kernel[1] + over, (load(window[row, column]), load(gradients[r, s]))
-                    totals[tap] = b.fmuladd(*factors, totals.get(tap, tap_at(tap)))
-                for tap, value in totals.items():
-                    b.store(own + tap * b.lanes, value)
-            else:
-                sums = dict.fromkeys(cells, b.zero)
-                for (r, up, row), (s, over, column) in terms:
-                    sums[r, s] = b.fmuladd(load(window[row, column]), tap_at(up * conv.kernel[1] + over), sums[r, s])
-                for cell, (offset, real) in cells.items():
-                    with b.when(real):
-                        value = b.finished(sums[cell], first + at.index, offset + at.index, mask)
-                        b.store(b.written + offset + at.index, value, mask)
 
-    if conv.by_filter:
-        with b.loop("channels", 0, width) as at, b.loop("taps", 0, conv.taps) as each:
-            vector, lane = b.digits(at.index, b.lanes)
-            value = b.load(weights + ((vector * conv.taps + each.index) * b.lanes + lane))
-            b.store(result + ((first + at.index) * conv.taps + each.index), value)
-    return b.source()
+    def _compute_tile(self, sample: Value, plane: list[Value], tile: Sequence[Value], filter_plane: Index) -> None:
+        """Apply one plane of the filter to one tile, in all the task's channels."""
+        conv = self.conv
+        steps = [n // s if conv.by_data else n * s for n, s in zip(self.tile, conv.stride[-2:], strict=True)]
+        source_plane, window = self.source_plane(plane, filter_plane), dict.fromkeys(t.source for t in self.terms)
+        source_cells = self._cells(conv.source, [sample, *source_plane], tile, steps, window)
+        sources = self._addresses(self.read, source_cells)
+        target_cells = self._cells(conv.target, [sample, *plane], tile, self.tile, _cells_of(self.tile))
+        targets = self._addresses(self.written, target_cells)
+        coming = self._coming(self.read, source_cells, steps) + self._coming(self.written, target_cells, self.tile)
+        plane_weights = self.weights + filter_plane * (conv.plane_taps * self.lanes)
+        with self.loop("channels", 0, self.channels, self.lanes) as at:
+            mask = self.tail_mask(self.first_channel + at.index, conv.groups)
+            weights = plane_weights + at.index * conv.taps
+            for pixel in coming:
+                self.prefetch(pixel + at.index)
+            source, target = (self._loader(addresses, at.index, mask) for addresses in (sources, targets))
+            if conv.by_filter:
+                self._add_to_gradient(source, target, weights)
+            else:
+                for cell, value in self._sums(source, target, weights, filter_plane).items():
+                    self._store_cell(value, *target_cells[cell], at.index, mask, filter_plane)
+
+    def _loader(self, addresses: dict[Pair, Pointer], channel: Value, mask: Index | None) -> Callable[[Pair], Value]:
+        """Return a function that gives a vector of a cell's channels, and loads each only once."""
+        return cache(lambda cell: self.load(addresses[cell] + channel, self.lanes, mask))
+
+    def _add_to_gradient(
+        self, source: Callable[[Pair], Value], target: Callable[[Pair], Value], gradient: Pointer
+    ) -> None:
+        totals: dict[int, Value] = {}
+        for term in self.terms:
+            factors = source(term.source), target(term.target)
+            earlier = (
+                totals[term.tap] if term.tap in totals else self.load(gradient + term.tap * self.lanes, self.lanes)
+            )
+            totals[term.tap] = self.fmuladd(*factors, earlier)
+        for tap, value in totals.items():
+            self.store(gradient + tap * self.lanes, value)
+
+    def _sums(
+        self, source: Callable[[Pair], Value], target: Callable[[Pair], Value], weights: Pointer, filter_plane: Index
+    ) -> dict[Pair, Value]:
+        """Return each cell's sum over this plane of the filter and those before it."""
+        sums, weight = dict.fromkeys(_cells_of(self.tile), self.zero), cache(self.vectors(weights, self.lanes))
+        if isinstance(filter_plane, Value):
+            with self.when(filter_plane > 0, list(sums.values())) as earlier:
+                earlier[:] = map(target, sums)
+            sums = dict(zip(sums, earlier, strict=True))
+        for term in self.terms:
+            sums[term.target] = self.fmuladd(source(term.source), weight(term.tap), sums[term.target])
+        return sums
+
+    def _store_cell(
+        self, value: Value, offset: Value, real: Value, channel: Value, mask: Index | None, filter_plane: Index
+    ) -> None:
+        with self.when(real):
+            if isinstance(filter_plane, Value):
+                with self.when(filter_plane.equals(self.conv.planes - 1), [value]) as last:
+                    last[0] = self.finished(value, self.first_channel + channel, offset + channel, mask)
+                value = last[0]
+            else:
+                value = self.finished(value, self.first_channel + channel, offset + channel, mask)
+            self.store(self.written + offset + channel, value, mask)
+
+    def _store_gradient(self, result: Pointer) -> None:
+        taps = self.conv.taps
+        with self.loop("channels", 0, self.channels) as at, self.loop("taps", 0, taps) as tap:
+            vector, lane = self.unravel(at.index, self.lanes)
+            value = self.load(self.weights + ((vector * taps + tap.index) * self.lanes + lane))
+            self.store(result + ((self.first_channel + at.index) * taps + tap.index), value)
+
+
+def _cells_of(tile: Pair) -> Iterator[Pair]:
+    return itertools.product(range(tile[0]), range(tile[1]))

@@ -2,36 +2,58 @@
 
 This is a matrix product whose left rows are never copied. A tile is some neighbouring pixels of the flattened batch
 by one panel of the packed filter, and for each tap every pixel points at its source pixel, or at zeros. With a 1×1
-filter that is a plain GEMM. The data gradient of a strided convolution is one dense convolution for each phase of the
-stride, with the taps that reach that phase.
+filter that is a plain GEMM.
+
+A *run* is one such product, over some channels of one tap. A *pass* takes a task's pixels through as many runs as have
+their weights in cache together. The data gradient of a strided convolution is one dense convolution for each *phase*
+of the stride, with the taps that reach that phase, and each phase has passes of its own.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minidl.devices.cpu.builder import I1, I32, I64, Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
+from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles, ravel
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa
+from minidl.ir.spec import Shape
 from minidl.support.sizes import ceil_div
 
-THIN_CHANNELS = 16
-MOST_FETCHED_LINES = 32  # each is an instruction, and a wide stride would ask for any number
-MOST_TILES = 64  # in a task
-LONGEST_RUN = 1024  # channels; longer pixels are cut up, where they divide
+THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
+MOST_FETCHED_LINES = 32  # Each prefetch is an instruction, and a wide stride would ask for any number.
+MOST_TILES = 64  # A task has at most this many, so that threads end together.
+LONGEST_RUN = 1024  # A pixel of more channels is cut into several runs, if its channels divide evenly.
 
 
 class Blocking(NamedTuple):
     tile: Tile
-    run: int  # source channels in one product
-    runs: int  # products in one pass over a task's pixels
-    panels: int  # in a task
-    tiles: int  # in a task
+    run: int  # The source channels in one run.
+    runs: int  # The runs in one pass.
+    panels: int  # The panels in one task.
+    tiles: int  # The tiles in one task.
+
+
+class Pass(NamedTuple):
+    """A row of the kernel's table of passes."""
+
+    phase: Sequence[Value]
+    first_run: Value
+    end_run: Value
+    adds: Value  # Whether it adds to the result of an earlier pass.
+    last: Value  # Whether it completes the result.
+
+
+class Pixels(NamedTuple):
+    """A tile's pixels, one in each lane."""
+
+    sample: Value
+    window: list[Value]  # The indices in the source that the taps' offsets count from.
+    window_bytes: Value  # The same place, in bytes from the source's start.
+    targets: Value  # The pixels' numbers in the target, or -1 for a lane that has no result.
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
@@ -42,143 +64,172 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
 
 
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
-    """A task's panels stay in the second-level cache while pixels stream by. A panel too deep for that takes passes."""
+    """Block the work so that a task's panels stay in the second-level cache while its pixels stream by."""
     width, depth = vectors * machine.isa.lanes(conv.itemsize), conv.source.channels
     panels, tiles = ceil_div(conv.target.channels, width), ceil_div(conv.batch * math.prod(_grid(conv)), rows)
-    cached = machine.cache_bytes * 3 // 8 // (width * conv.itemsize)  # rows of panels
+    cached_rows = machine.cache_bytes * 3 // 8 // (width * conv.itemsize)
     run = next((n for n in range(min(depth, LONGEST_RUN), LONGEST_RUN // 8, -1) if depth % n == 0), depth)
-    wanted = ceil_div(4 * machine.threads, conv.groups)  # tasks
-    together = even_block(panels, min(cached // (conv.taps * depth), panels * tiles // wanted))
-    blocks = ceil_div(wanted, ceil_div(panels, together))
-    runs = even_block(conv.taps * depth // run, cached // run)
-    blocking = Blocking(Tile(rows, vectors), run, runs, together, even_block(tiles, min(tiles // blocks, MOST_TILES)))
-    tasks = conv.groups * ceil_div(panels, together) * ceil_div(tiles, blocking.tiles)
-    stage = Stage(partial(_convolve, machine.isa, conv, blocking), tasks)
-    return Plan(
-        f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}", (stage,), 0, *packing(machine.isa, conv, width)
-    )
+    wanted_tasks = ceil_div(4 * machine.threads, conv.groups)
+    task_panels = even_block(panels, min(cached_rows // (conv.taps * depth), panels * tiles // wanted_tasks))
+    pixel_blocks = ceil_div(wanted_tasks, ceil_div(panels, task_panels))
+    task_tiles = even_block(tiles, min(tiles // pixel_blocks, MOST_TILES))
+    runs = even_block(conv.taps * depth // run, cached_rows // run)
+    blocking = Blocking(Tile(rows, vectors), run, runs, task_panels, task_tiles)
+    tasks = conv.groups * ceil_div(panels, task_panels) * ceil_div(tiles, task_tiles)
+    stage = Stage(lambda: _Direct(machine.isa, conv, blocking).source(), tasks)
+    name = f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}"
+    return Plan(name, (stage,), 0, *packing(machine.isa, conv, width))
 
 
-def _grid(conv: Conv) -> tuple[int, ...]:
-    """The size of the images that tiles are cut from: of one phase, for the data gradient."""
+def _grid(conv: Conv) -> Shape:
+    """Return the size that tiles are cut from, which for the data gradient is that of one phase."""
     return tuple(map(ceil_div, conv.x.size, conv.stride)) if conv.by_data else conv.y.size
 
 
 def _phases(conv: Conv, axis: int) -> list[list[tuple[int, int]]]:
-    """Each phase's taps along one axis, with the offset of the source cell that each meets."""
-    reaches, stride = list(enumerate(conv.reaches(axis))), conv.stride[axis]
+    """Return each phase's taps along one axis, with the offset of the source cell that each meets."""
+    taps, stride = list(enumerate(conv.tap_offsets(axis))), conv.stride[axis]
     if not conv.by_data:
-        return [reaches]
-    phases = range(min(stride, conv.x.size[axis]))
-    return [[(tap, (at - reach) // stride) for tap, reach in reaches if (at - reach) % stride == 0] for at in phases]
+        return [taps]
+    return [
+        [(tap, (phase - offset) // stride) for tap, offset in taps if (phase - offset) % stride == 0]
+        for phase in range(min(stride, conv.x.size[axis]))
+    ]
 
 
 def _schedule(conv: Conv, blocking: Blocking) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-    """The passes, as (phase's row, column, first run, end, whether it adds to an earlier pass, whether it is the last);
-    and the runs, as (source's row, column, channel, panel's row)."""
+    """Return the tables of the passes and of the runs.
+
+    A pass has the fields of Pass. A run has its offset along each axis of the source, its first channel, and its first
+    row in a panel.
+    """
     passes, runs, depth = list[tuple[int, ...]](), list[tuple[int, ...]](), conv.source.channels
-    for (top, rows), (left, columns) in itertools.product(enumerate(_phases(conv, 0)), enumerate(_phases(conv, 1))):
-        first = len(runs)
-        for (r, down), (s, across), channel in itertools.product(rows, columns, range(0, depth, blocking.run)):
-            runs.append((down, across, channel, (r * conv.kernel[1] + s) * depth + channel))
-        for start in range(first, len(runs), blocking.runs) or [first]:
+    for along_each_axis in itertools.product(*(enumerate(_phases(conv, axis)) for axis in conv.axes)):
+        (phase, taps), first = zip(*along_each_axis, strict=True), len(runs)
+        for meeting, channel in itertools.product(itertools.product(*taps), range(0, depth, blocking.run)):
+            tap, offsets = zip(*meeting, strict=True)
+            runs.append((*offsets, channel, ravel(tap, conv.kernel[1:]) * depth + channel))
+        for start in range(first, len(runs), blocking.runs) or [first]:  # A phase with no taps still stores zeros.
             end = min(start + blocking.runs, len(runs))
-            passes.append((top, left, start, end, start > first, end == len(runs)))
-    return passes, runs or [(0, 0, 0, 0)]
+            passes.append((*phase, start, end, start > first, end == len(runs)))
+    return passes, runs or [(0,) * (len(conv.axes) + 2)]
 
 
 def _mostly_padding(conv: Conv) -> bool:
-    """Whether most taps meet padding, as under wide padding or dilation. A tile then skips those that it can."""
-    met = (sum(max(end - first, 0) for _, first, end in conv.meetings(axis)) for axis in (0, 1))
+    """Return whether most taps meet padding, as under wide padding or dilation. A tile then skips those that it can."""
+    met = (sum(max(end - first, 0) for _, first, end in conv.tap_ranges(axis)) for axis in conv.axes)
     return 2 * math.prod(met) < conv.taps * math.prod(conv.y.size)
 
 
-def _scalars(b: Kernel, vector: Value, count: int) -> list[Value]:
-    """The first lanes, by way of memory: extracting them would take turns from the multiplications."""
-    spill = b.stack(I64, vector.type.lanes)
-    b.store(spill, vector)
-    return [b.emit(I64, f"load volatile i64, {spill + lane}") for lane in range(count)]
+class _Direct(Kernel):
+    """A task takes a block of pixels and some panels of one group through every pass, a register tile at a time."""
 
+    def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
+        super().__init__(isa, conv)
+        self.blocking, self.grid, self.width = blocking, _grid(conv), blocking.tile.vectors * self.lanes
+        self.pixels, self.panels = conv.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
+        ones = (1,) * len(conv.axes)
+        self.source_step, self.target_step = (ones, conv.stride) if conv.by_data else (conv.stride, ones)
+        self.source_pitch, self.target_pitch = conv.source.channels * conv.groups, conv.target.channels * conv.groups
+        passes, runs = _schedule(conv, blocking)
+        # With few channels, a tile that is clear of the padding at its sides takes a whole row of taps in one product.
+        thin = not conv.by_data and conv.source.channels < THIN_CHANNELS and len(passes) == 1
+        self.joined_taps = conv.taps // spans(conv)[0] if thin else 1
+        self.has_partial_sums, self.skips_padding = any(adds for *_, adds, _ in passes), _mostly_padding(conv)
+        pass_at, self.run_at = self.table(passes), self.table(runs)
+        self.padding = self.zeros(self.joined_taps * blocking.run)
 
-def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    b, (rows, vectors), grid = Kernel(isa, conv), blocking.tile, _grid(conv)
-    source, target, width = conv.source, conv.target, vectors * b.lanes
-    pixels, panels, panel_size = (
-        conv.batch * math.prod(grid),
-        ceil_div(target.channels, width),
-        conv.taps * source.channels * width,
-    )
-    source_step, target_step = ((1, 1), conv.stride) if conv.by_data else (conv.stride, (1, 1))
-    source_pitch, target_pitch = source.channels * conv.groups, target.channels * conv.groups
-    passes, runs = _schedule(conv, blocking)
-    # With few channels, a tile that is clear of the padding at its sides takes a whole row of taps in one product.
-    thin = not conv.by_data and source.channels < THIN_CHANNELS and len(passes) == 1
-    joined = conv.taps // spans(conv)[0] if thin else 1
-    pass_at, run_at, zeros = b.table(passes), b.table(runs), b.zeros(joined * blocking.run)
-    step = rows * source_step[1]  # each turn of a product fetches this much of a later tile's source
-    fetched = range(0, step * (source.channels >= THIN_CHANNELS), b.line)[:MOST_FETCHED_LINES]
-    several, skipping = any(adds for *_, adds, _ in passes), _mostly_padding(conv)
-    block_size = blocking.tiles * rows
-    group, together, block = b.digits(b.task, ceil_div(panels, blocking.panels), ceil_div(pixels, block_size))
-    first_panel, first_pixel = together * blocking.panels, block * block_size
+        block_size = blocking.tiles * blocking.tile.rows
+        blocks = ceil_div(self.panels, blocking.panels), ceil_div(self.pixels, block_size)
+        self.group, panel_block, pixel_block = self.unravel(self.task, *blocks)
+        first_panel, first_pixel = panel_block * blocking.panels, pixel_block * block_size
+        with self.loop("passes", 0, len(passes)) as each:
+            *phase, first_run, end_run, adds, last = pass_at(each.index)
+            end_pixel = self.minimum(first_pixel + block_size, self.pixels)
+            with self.loop("tiles", first_pixel, end_pixel, blocking.tile.rows) as tile:
+                self._compute_tiles(Pass(phase, first_run, end_run, adds, last), tile.index, first_panel)
 
-    def number(pointer: Pointer) -> Value:
-        return b.emit(I64, f"ptrtoint {pointer} to i64")
+    def _compute_tiles(self, current: Pass, first_pixel: Value, first_panel: Value) -> None:
+        """Compute the tiles of some pixels in all the task's panels."""
+        conv, (rows, vectors) = self.conv, self.blocking.tile
+        pixels = self._locate(first_pixel, current.phase)
+        loops = [(1, current.first_run)]  # Each has the taps in one product and the first run. Only one is not empty.
+        if self.joined_taps > 1:
+            clear_columns = max(conv.source.size[-1] - self.joined_taps + 1, 0)
+            at_edge = ~self.inside(pixels.window[-1] + conv.tap_offsets(-1)[0], clear_columns)
+            clear, ends = self.total(self._narrow(at_edge)).equals(0), (current.first_run, current.end_run)
+            loops = [(self.joined_taps, self.select(clear, *ends)), (1, self.select(clear, *ends[::-1]))]
+        panel_size = conv.taps * conv.source.channels * self.width
+        with self.loop("panels", first_panel, self.minimum(first_panel + self.blocking.panels, self.panels)) as panel:
+            weights = self.packed + (self.group * self.panels + panel.index) * panel_size
+            sums = [self.zero] * (rows * vectors)
+            for taps, start in loops:
+                with self.loop("runs", start, current.end_run, taps, sums) as run:
+                    run.carried = self._add_run(run.carried, pixels, weights, run.index, taps)
+                sums = run.carried
+            self._store_tile(sums, pixels, panel.index, current)
 
-    def narrow(value: Value) -> Value:
-        return b.convert(value, I32)
+    def _locate(self, first: Value, phase: Sequence[Value]) -> Pixels:
+        conv, rows = self.conv, self.blocking.tile.rows
+        lanes = 4 if rows <= 4 else 8 if rows <= 8 else 16
+        numbers = self.constants(I32, [min(n, rows - 1) for n in range(lanes)]) + self._narrow(first)
+        existing = self.minimum(numbers, self.pixels - 1)
+        if self.skips_padding:  # With the samples innermost, a tile's pixels meet the padding together.
+            *at, sample = self.unravel(existing, *self.grid[1:], conv.batch)
+        else:
+            sample, *at = self.unravel(existing, *self.grid)
+        in_target = (n * step + self._narrow(own) for n, step, own in zip(at, self.target_step, phase, strict=True))
+        target, real = self.pixel(conv.target, sample, *in_target)
+        targets = self.convert(self.select(real & (numbers < self.pixels), target, -1), I64)
+        window = [index * step for index, step in zip(at, self.source_step, strict=True)]
+        # A window's corner may lie far into the padding, where a pixel's number needs 64 bits.
+        corners, _ = self.pixel(conv.source, *(self.convert(n, I64) for n in (sample, *window)))
+        return Pixels(sample, window, corners * (self.source_pitch * conv.itemsize), targets)
 
-    with b.loop("passes", 0, len(passes)) as turn:
-        top, left, first_run, end_run, adds, last = pass_at(turn.index)
-        with b.loop("tiles", first_pixel, b.minimum(first_pixel + block_size, pixels), rows) as tile:
-            cells = b.constants(I32, [min(n, rows - 1) for n in range(4 if rows <= 4 else 8 if rows <= 8 else 16)])
-            cells += narrow(tile.index)
-            if skipping:  # samples innermost, so that a tile's pixels meet the padding together
-                row, column, sample = b.digits(b.minimum(cells, pixels - 1), grid[1], conv.batch)
-            else:
-                sample, row, column = b.digits(b.minimum(cells, pixels - 1), *grid)
-            place, kept = b.pixel(
-                target, sample, row * target_step[0] + narrow(top), column * target_step[1] + narrow(left)
-            )
-            places = b.convert(b.select(kept & (cells < pixels), place, -1), I64)
-            row, column = row * source_step[0], column * source_step[1]
-            # A window's corner may lie far into the padding, where a pixel's number needs 64 bits.
-            corners = b.pixel(source, *(b.convert(n, I64) for n in (sample, row, column)))[0]
-            corners *= source_pitch * conv.itemsize
-            ways = [(1, first_run)]  # the taps in one product, and the run to start from
-            if joined > 1:
-                outside = ~b.inside(column + conv.reaches(1)[0], max(source.size[1] - joined + 1, 0))
-                whole = b.total(narrow(outside)).equals(0)
-                ways = [(joined, b.select(whole, first_run, end_run)), (1, b.select(whole, end_run, first_run))]
-            with b.loop("panels", first_panel, b.minimum(first_panel + blocking.panels, panels)) as panel:
-                weights = b.packed + (group * panels + panel.index) * panel_size
-                sums = [b.zero] * (rows * vectors)
-                for taps, start in ways:
-                    with b.loop("runs", start, end_run, taps, sums) as run:
-                        down, across, channel, depth = run_at(run.index)
-                        real = b.pixel(source, sample, row + narrow(down), column + narrow(across))[1]
-                        shift = (down * source.size[1] + across) * source_pitch + group * source.channels + channel
-                        addresses = b.select(real, corners + number(b.read + shift), number(zeros))
-                        lefts = list(map(b.address, _scalars(b, addresses, rows)))
-                        right = Matrix(weights + depth * width, width)
-                        ahead = [(lefts[0] + (b.lead(step * source_pitch) + n), step) for n in fetched]
-                        needed = b.total(narrow(real)) > 0 if skipping else b.constant(I1, 1)
-                        with b.when(needed, run.carried) as more:
-                            more[:] = b.product(more, lefts, right, taps * blocking.run, ahead=ahead)
-                        run.carried = more
-                    sums = run.carried
-                firsts = [panel.index * width + n * b.lanes for n in range(vectors)]
-                for r, place in enumerate(_scalars(b, places, rows)):
-                    with b.when(place >= 0):
-                        for first, value in zip(firsts, run.carried[r * vectors :], strict=False):
-                            channel, mask = group * target.channels + first, b.left(first, target.channels, width)
-                            offset = place * target_pitch + channel
-                            if several:
-                                with b.when(adds > 0, [value]) as total:
-                                    total[0] += b.load(b.written + offset, b.lanes, mask)
-                                value = b.select(last > 0, b.finished(total[0], channel, offset, mask), total[0])
-                            else:
-                                value = b.finished(value, channel, offset, mask)
-                            b.prefetch(b.written + offset + b.lead(rows * target_step[1] * target_pitch))
-                            b.store(b.written + offset, value, mask)
-    return b.source()
+    def _add_run(self, sums: list[Value], pixels: Pixels, weights: Pointer, run: Value, taps: int) -> list[Value]:
+        """Return a tile's sums after one run, or after the runs of `taps` neighbouring taps at once."""
+        source, rows = self.conv.source, self.blocking.tile.rows
+        *offsets, channel, panel_row = self.run_at(run)
+        met = (index + self._narrow(offset) for index, offset in zip(pixels.window, offsets, strict=True))
+        _, real = self.pixel(source, pixels.sample, *met)
+        shift = ravel(offsets, source.size[1:]) * self.source_pitch + self.group * source.channels + channel
+        addresses = self.select(real, pixels.window_bytes + self._number(self.read + shift), self._number(self.padding))
+        lefts = list(map(self.address, self._scalars(addresses, rows)))
+        right = Matrix(weights + panel_row * self.width, self.width)
+        step = rows * self.source_step[-1]  # Each iteration fetches this many elements of a later tile's source.
+        lines = range(0, step, self.line)[:MOST_FETCHED_LINES] if source.channels >= THIN_CHANNELS else ()
+        prefetches = [(lefts[0] + (self.prefetch_distance(step * self.source_pitch) + n), step) for n in lines]
+        needed = self.total(self._narrow(real)) > 0 if self.skips_padding else self.constant(I1, 1)
+        with self.when(needed, sums) as sums:
+            sums[:] = self.product(sums, lefts, right, taps * self.blocking.run, prefetches=prefetches)
+        return sums
+
+    def _store_tile(self, sums: list[Value], pixels: Pixels, panel: Value, current: Pass) -> None:
+        channels, (rows, vectors) = self.conv.target.channels, self.blocking.tile
+        distance = self.prefetch_distance(rows * self.target_step[-1] * self.target_pitch)
+        columns = [panel * self.width + n * self.lanes for n in range(vectors)]
+        for row, pixel in enumerate(self._scalars(pixels.targets, rows)):
+            with self.when(pixel >= 0):
+                for column, value in zip(columns, sums[row * vectors :], strict=False):
+                    channel, mask = self.group * channels + column, self.tail_mask(column, channels, self.width)
+                    offset = pixel * self.target_pitch + channel
+                    if self.has_partial_sums:
+                        with self.when(current.adds > 0, [value]) as total:
+                            total[0] += self.load(self.written + offset, self.lanes, mask)
+                        value = self.select(current.last > 0, self.finished(total[0], channel, offset, mask), total[0])
+                    else:
+                        value = self.finished(value, channel, offset, mask)
+                    self.prefetch(self.written + offset + distance)
+                    self.store(self.written + offset, value, mask)
+
+    def _scalars(self, vector: Value, count: int) -> list[Value]:
+        """Return the first lanes by way of memory, since extracting them would compete with the multiplications."""
+        spill = self.stack(I64, vector.type.lanes)
+        self.store(spill, vector)
+        return [self.emit(I64, f"load volatile i64, {spill + lane}") for lane in range(count)]
+
+    def _number(self, pointer: Pointer) -> Value:
+        return self.emit(I64, f"ptrtoint {pointer} to i64")
+
+    def _narrow(self, value: Value) -> Value:
+        return self.convert(value, I32)

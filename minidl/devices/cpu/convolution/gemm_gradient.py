@@ -9,121 +9,145 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Value
+from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits, windows
-from minidl.devices.cpu.convolution.kernel import Ahead, Kernel, Matrix, Tile, best_tiles
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, even_block, padded
+from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Prefetches, Tile, best_tiles
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, even_block
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
-PANEL_BYTES = 12 * 1024  # of a chunk's windows, which stay in the first-level cache
-MOST_PIXELS = 64  # in a chunk
+PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.
+MOST_PIXELS = 64  # A chunk has at most this many.
 
 
 class Blocking(NamedTuple):
     tile: Tile
-    outputs: int
-    spans: int  # in a block
-    piece: int  # how much of each span; all of it, if there are several
-    columns: int  # spans times piece, padded to whole panels
-    pixels: int  # in a chunk
+    outputs: int  # The output channels in a block.
+    spans: int  # The spans of a window in a block.
+    piece: int  # The elements of each span in a block. That is all of them if it has several spans.
+    columns: int  # The spans times the piece, rounded up to whole panels.
+    pixels: int  # The pixels in a chunk.
     splits: int
 
     def pitches(self, conv: Conv) -> tuple[int, int, int]:
-        """Of the gradients, the windows and the sums. Spans are copied in whole vectors, which can overrun the last."""
-        line, (y_pitch, x_pitch) = LINE // conv.itemsize, _in_place(conv)
-        pitch = conv.pitch(self.columns + line * (self.piece % line > 0))
+        """Return the distance between rows of the gradients, of the windows and of the sums."""
+        line, (y_pitch, x_pitch) = LINE // conv.itemsize, _pitches_in_place(conv)
+        overrun = line if self.piece % line else 0  # Spans are copied in whole vectors.
+        pitch = conv.pitch(self.columns + overrun)
         return y_pitch or conv.pitch(self.outputs), x_pitch or pitch, pitch
 
     def sizes(self, conv: Conv) -> list[int]:
-        """Of the same three in a thread's scratch, each with room for an overrun."""
+        """Return the room that the same three take in a thread's scratch, with enough for an overrun."""
         gradients, rows, sums = self.pitches(conv)
         return list(map(conv.pitch, (self.pixels * gradients + LINE, self.pixels * rows + sums, self.outputs * sums)))
 
 
-def _in_place(conv: Conv) -> list[int]:
-    """The pitch of the gradients and of the input, or 0 for one to be copied, such as one that crowds a few sets."""
-    pitches = conv.y.channels, conv.x.channels * conv.pointwise
+def _pitches_in_place(conv: Conv) -> list[int]:
+    """Return the pitch of the gradients and of the input, or 0 for one that must be copied.
+
+    An operand is copied unless it is a matrix already, and one whose rows do not crowd into a few sets of the cache.
+    """
+    pitches = conv.y.channels, conv.x.channels if conv.pointwise else 0
     return [n if conv.groups == 1 and n * conv.itemsize % 1024 > 0 and n <= 1024 else 0 for n in pitches]
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
+    """Offer square blocks of three sizes. The smaller ones take less workspace."""
     if conv.by_filter:
         side = machine.cache_bytes // (1024 * conv.itemsize)
-        yield from ((1 - n / 8, (side >> n, side >> n)) for n in range(3))
+        yield from ((1 - halvings / 8, (side >> halvings, side >> halvings)) for halvings in range(3))
 
 
 def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> Plan:
     (spans, length), lanes = windows.spans(conv), machine.isa.lanes(conv.itemsize)
     outputs = even_block(conv.y.channels, most_outputs)
-    together = even_block(spans, most_columns // length)
+    block_spans = even_block(spans, most_columns // length)
     piece = length if length <= most_columns else even_block(length, most_columns, 4 * lanes)
-    tile = best_tiles(machine.isa, conv.itemsize, together * piece, None, min(outputs, 16))[0]
+    tile = best_tiles(machine.isa, conv.itemsize, block_spans * piece, None, min(outputs, 16))[0]
     width = tile.vectors * lanes
     pixels = even_block(conv.pixels(conv.y), min(PANEL_BYTES // (width * conv.itemsize), MOST_PIXELS), 4)
-    blocks = conv.groups * ceil_div(conv.y.channels, outputs) * ceil_div(spans, together) * ceil_div(length, piece)
-    count = splits.count(machine, blocks, ceil_div(conv.pixels(conv.y), pixels), 1)
-    blocking = Blocking(tile, outputs, together, piece, padded(together * piece, width), pixels, count)
-    source = partial(_gradient, machine.isa, conv, blocking)
-    return splits.plan(
-        machine, conv, f"gemm {outputs}x{together * piece}", source, blocks, count, sum(blocking.sizes(conv))
-    )
+    blocks = conv.groups * ceil_div(conv.y.channels, outputs) * ceil_div(spans, block_spans) * ceil_div(length, piece)
+    count = splits.count(machine, blocks, ceil_div(conv.pixels(conv.y), pixels))
+    blocking = Blocking(tile, outputs, block_spans, piece, round_up(block_spans * piece, width), pixels, count)
+    name, scratch = f"gemm {outputs}x{block_spans * piece}", sum(blocking.sizes(conv))
+    return splits.plan(machine, conv, name, lambda: _Gemm(machine.isa, conv, blocking).source(), blocks, count, scratch)
 
 
-def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    b, x, y, (spans, length) = Kernel(isa, conv), conv.x, conv.y, windows.spans(conv)
-    tile, outputs, together, piece, columns, chunk_pixels, count = blocking
-    x_pitch, y_pitch, pixels = x.channels * conv.groups, y.channels * conv.groups, conv.pixels(y)
-    sizes = conv.groups, ceil_div(y.channels, outputs), ceil_div(spans, together), ceil_div(length, piece)
-    split, group, *block = b.digits(b.task, *sizes)
-    first_output, first_span, first_column = block[0] * outputs, block[1] * together, block[2] * piece
-    block_spans = b.minimum(spans - first_span, together)
-    result, gradients = splits.buffers(b, split, count, sum(blocking.sizes(conv)))
-    (gradient_pitch, row_pitch, pitch), room = blocking.pitches(conv), blocking.sizes(conv)
-    rows, sums, width = gradients + room[0], gradients + sum(room[:2]), tile.vectors * b.lanes
-    numbers, skips = (
-        (first_span, first_span + block_spans),
-        (group * y.channels + first_output, group * x.channels + first_column),
-    )
-    kept, tiles = block_spans * b.minimum(length - first_column, piece), ceil_div(outputs, tile.rows)
-    with b.loop("clear", 0, sum(room[:2]), b.lanes) as at:  # stale bytes might be slow denormals
-        b.store(gradients + at.index, b.zero)
+class _Gemm(Kernel):
+    def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
+        super().__init__(isa, conv)
+        x, y, (spans, length), room = conv.x, conv.y, windows.spans(conv), blocking.sizes(conv)
+        self.blocking, self.width = blocking, blocking.tile.vectors * self.lanes
+        self.x_pitch, self.y_pitch = x.channels * conv.groups, y.channels * conv.groups
+        self.gradient_pitch, self.window_pitch, self.sum_pitch = blocking.pitches(conv)
 
-    first_chunk, end_chunk = splits.share(split, count, ceil_div(pixels, chunk_pixels))
-    with b.loop("chunks", first_chunk, end_chunk) as chunk:
-        first, end = chunk.index * chunk_pixels, (chunk.index + 1) * chunk_pixels
-        dy, dense = b.written + (first * y_pitch + skips[0]), b.read + (first * x_pitch + skips[1])
+        blocks = map(ceil_div, (y.channels, spans, length), (blocking.outputs, blocking.spans, blocking.piece))
+        split, self.group, output_block, span_block, piece_block = self.unravel(self.task, conv.groups, *blocks)
+        self.first_output, self.first_span = output_block * blocking.outputs, span_block * blocking.spans
+        self.first_column = piece_block * blocking.piece
+        block_spans = self.minimum(spans - self.first_span, blocking.spans)
+        result, self.gradients = splits.buffers(self, split, blocking.splits, sum(room))
+        self.windows, self.sums = self.gradients + room[0], self.gradients + sum(room[:2])
+        self.spans = self.first_span, self.first_span + block_spans
+        self.y_channel = self.group * y.channels + self.first_output
+        self.x_channel = self.group * x.channels + self.first_column
+        self.columns = block_spans * self.minimum(length - self.first_column, blocking.piece)
+
+        with self.loop("clear", 0, sum(room[:2]), self.lanes) as at:  # Stale bytes might be denormals, which are slow.
+            self.store(self.gradients + at.index, self.zero)
+        first_chunk, end_chunk = splits.partition(split, blocking.splits, ceil_div(conv.pixels(y), blocking.pixels))
+        with self.loop("chunks", first_chunk, end_chunk) as chunk:
+            self._add_chunk(chunk.index, first_chunk)
+        self._store_block(result)
+
+    def _add_chunk(self, chunk: Value, first_chunk: Value) -> None:
+        blocking, pixels = self.blocking, self.conv.pixels(self.conv.y)
+        first, end = chunk * blocking.pixels, (chunk + 1) * blocking.pixels
+        dy = self.written + (first * self.y_pitch + self.y_channel)
+        x = self.read + (first * self.x_pitch + self.x_channel)
         # Products read past a pixel's last channel, so what lies near the end of an operand is always copied.
-        copied = [end + ceil_div(max(width, outputs), n or 1) > (pixels if n else 0) for n in _in_place(conv)]
-        with b.when(copied[0]), b.loop("pixels", 0, chunk_pixels) as slot:
-            high = (pixels - first - slot.index) * y_pitch - skips[0]
-            windows.move(b, gradients + slot.index * gradient_pitch, dy + slot.index * y_pitch, outputs, high * 0, high)
-        with b.when(copied[1]), windows.each_span(b, first, end, numbers, skips[1]) as span:
-            to = rows + ((span.pixel - first) * row_pitch + (span.number - first_span) * piece)
-            windows.move(b, to, b.read + span.offset, piece, span.low, b.select(span.pixel < pixels, span.high, 0))
-
-        def next_chunk(panel: Value, row: Value) -> Ahead:
-            """Each register tile fetches some channels of every pixel of a matrix, and some of the pixels' windows."""
-            number, every, wanted = panel * tiles + row, tiles * columns // width, []
-            for start, step, channels in [(dy, y_pitch, outputs), (dense, x_pitch, piece)][: 1 + conv.pointwise]:
-                start += number * channels // every + chunk_pixels * step
-                wanted += [(start + n, step) for n in range(0, ceil_div(channels, every), b.line)]
-            if not conv.pointwise and x.channels >= b.line:
-                bounds = (end + (number + n) * chunk_pixels // every for n in (0, 1))
-                with windows.each_span(b, next(bounds), next(bounds), numbers, skips[1]) as span:
-                    for at in range(0, piece, b.line):
-                        b.prefetch(b.read + span.offset + at)
-            return wanted
-
-        left = Matrix(b.either(copied[0], gradients, dy), 1, gradient_pitch)
-        right, total = Matrix(b.either(copied[1], rows, dense), row_pitch, width), Matrix(sums, pitch)
-        b.multiply(tile, (outputs, chunk_pixels, kept), left, right, total, chunk.index > first_chunk, next_chunk)
-
-    with b.loop("outputs", 0, b.minimum(y.channels - first_output, outputs)) as output:
-        to = result + (
-            ((group * y.channels + first_output + output.index) * spans + first_span) * length + first_column
+        copies_dy, copies_x = (
+            end + ceil_div(max(self.width, blocking.outputs), pitch or 1) > (pixels if pitch else 0)
+            for pitch in _pitches_in_place(self.conv)
         )
-        with b.loop("columns", 0, kept, b.lanes) as at:
-            value = b.load(sums + (output.index * pitch + at.index), b.lanes)
-            b.store(to + at.index, value, kept - at.index if length % b.lanes else None)
-    return b.source()
+        with self.when(copies_dy), self.loop("pixels", 0, blocking.pixels) as slot:
+            high = (pixels - first - slot.index) * self.y_pitch - self.y_channel
+            row = self.gradients + slot.index * self.gradient_pitch
+            windows.move(self, row, dy + slot.index * self.y_pitch, blocking.outputs, high * 0, high)
+        with self.when(copies_x), windows.each_span(self, first, end, self.spans, self.x_channel) as span:
+            at = (span.pixel - first) * self.window_pitch + (span.number - self.first_span) * blocking.piece
+            row, start = self.windows + at, self.read + span.offset
+            windows.move(self, row, start, blocking.piece, span.low, self.select(span.pixel < pixels, span.high, 0))
+
+        left = Matrix(self.either(copies_dy, self.gradients, dy), 1, self.gradient_pitch)
+        right = Matrix(self.either(copies_x, self.windows, x), self.window_pitch, self.width)
+        sizes, total = (blocking.outputs, blocking.pixels, self.columns), Matrix(self.sums, self.sum_pitch)
+        next_chunk = partial(self._fetch_next_chunk, dy, x, end)
+        self.multiply(blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk)
+
+    def _fetch_next_chunk(self, dy: Pointer, x: Pointer, end: Value, panel: Value, row: Value) -> Prefetches:
+        """Fetch one register tile's part: some channels of every pixel of a matrix, and some pixels' whole windows."""
+        conv, blocking, prefetches = self.conv, self.blocking, []
+        tile_rows = ceil_div(blocking.outputs, blocking.tile.rows)
+        part, parts = panel * tile_rows + row, tile_rows * blocking.columns // self.width
+        matrices = [(dy, self.y_pitch, blocking.outputs)]
+        if conv.pointwise:
+            matrices.append((x, self.x_pitch, blocking.piece))
+        for start, pitch, channels in matrices:
+            start += part * channels // parts + blocking.pixels * pitch
+            prefetches += [(start + n, pitch) for n in range(0, ceil_div(channels, parts), self.line)]
+        if not conv.pointwise and conv.x.channels >= self.line:
+            low, high = (end + (part + n) * blocking.pixels // parts for n in (0, 1))
+            with windows.each_span(self, low, high, self.spans, self.x_channel) as span:
+                for at in range(0, blocking.piece, self.line):
+                    self.prefetch(self.read + span.offset + at)
+        return prefetches
+
+    def _store_block(self, result: Pointer) -> None:
+        outputs, (spans, length) = self.conv.y.channels, windows.spans(self.conv)
+        with self.loop("outputs", 0, self.minimum(outputs - self.first_output, self.blocking.outputs)) as output:
+            channel = self.group * outputs + self.first_output + output.index
+            to = result + ((channel * spans + self.first_span) * length + self.first_column)
+            with self.loop("columns", 0, self.columns, self.lanes) as at:
+                value = self.load(self.sums + (output.index * self.sum_pitch + at.index), self.lanes)
+                self.store(to + at.index, value, self.columns - at.index if length % self.lanes else None)

@@ -1,18 +1,22 @@
 """The builder of convolution kernels: their arguments, their epilogue, and the register tile that does the products."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from minidl.devices.cpu.builder import I64, Builder, Pointer, Type, Value
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Side, padded
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Side
 from minidl.devices.cpu.isa import Isa
+from minidl.support.sizes import round_up
 
-LEAD_BYTES = 3072
-MOST_ROWS = 12  # in a tile whose rows each take a general register
+PREFETCH_BYTES = 3072  # A stream is fetched this far ahead, which hides the latency of memory.
+MOST_ROWS = 12  # Each row of a tile takes a general register for its address, and x86-64 has no more to spare.
 
 Index = Value | int
-Ahead = Sequence[tuple[Pointer, int]]  # addresses to prefetch, each with its step for one turn of a product
+Prefetches = Sequence[tuple[Pointer, int]]  # Addresses, each with its step for one iteration of a product.
 
 
 class Tile(NamedTuple):
@@ -25,22 +29,32 @@ class Tile(NamedTuple):
 def best_tiles(
     isa: Isa, itemsize: int, columns: int, whole: int | None = None, most_rows: int = MOST_ROWS
 ) -> list[Tile]:
-    """The tiles that fill the registers, those that waste the fewest lanes and load the least first.
+    """Return the tiles that fill the registers, first those that waste the fewest lanes and load the least.
 
-    A turn of the product holds a row of vectors, a broadcast and, without FMA, a product beside the sums. `whole` is
-    the number of rows, if a partial tile of them costs as much as a full one.
+    Beside the sums, an iteration holds a row of vectors, a broadcast and, without FMA, a product. `whole` is the
+    number of rows in the matrix, if a partial tile of them costs as much as a full one.
     """
 
     def cost(tile: Tile) -> float:
         sums = tile.rows * tile.vectors
-        waste = padded(columns, tile.vectors * isa.lanes(itemsize)) * (padded(whole, tile.rows) if whole else 1)
-        return waste * (max(sums, tile.rows + tile.vectors, 8) + 0.3 * (tile.rows + 2 * tile.vectors)) / sums
+        computed = round_up(columns, tile.vectors * isa.lanes(itemsize)) * (round_up(whole, tile.rows) if whole else 1)
+        # An iteration is bound by its multiplications, its loads or their latency, and pays a little for each load.
+        cycles = max(sums, tile.rows + tile.vectors, 8) + 0.3 * (tile.rows + 2 * tile.vectors)
+        return computed * cycles / sums
 
     tiles = []
     for vectors in range(1, isa.registers // 8 + 2):
         rows = min((isa.registers - vectors - 1 - (not isa.fma)) // vectors, most_rows)
         tiles.append(min((Tile(n, vectors) for n in range(1, rows + 1)), key=cost))
     return sorted(tiles, key=cost)
+
+
+def ravel(indices: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Return the row-major position of an array's element, given the sizes of all its axes but the first."""
+    position = indices[0]
+    for index, size in zip(indices[1:], sizes, strict=True):
+        position = position * size + index
+    return position
 
 
 class Matrix(NamedTuple):
@@ -50,9 +64,10 @@ class Matrix(NamedTuple):
 
 
 class Kernel(Builder):
-    """Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, the addends.
+    """A Builder for one convolution.
 
-    The first word says where to find the packed filter, and `report_unless_finite` sets the second.
+    Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, and the addends. The first
+    word is the address of the packed filter, and `report_unless_finite` sets the second.
     """
 
     def __init__(self, isa: Isa, conv: Conv) -> None:
@@ -60,7 +75,7 @@ class Kernel(Builder):
         self.conv, self.element, self.lanes = conv, Type("f", 8 * conv.itemsize), isa.lanes(conv.itemsize)
         self.line = LINE // conv.itemsize
         x, self.filter, y, self.workspace = (self.pointer(slot, self.element) for slot in range(4))
-        self.read, self.written = (y, x) if conv.by_data else (x, y)  # the images of `conv.source` and `conv.target`
+        self.read, self.written = (y, x) if conv.by_data else (x, y)  # These are `conv.source` and `conv.target`.
         self.packed = self.address(self.load(self.pointer(4, I64)))
         self.addends = [self.pointer(5 + n, self.element) for n in range(conv.addends)]
         self.zero = self.constant(self.element.vector(self.lanes), 0)
@@ -69,17 +84,19 @@ class Kernel(Builder):
     def source(self, optimised: bool = True) -> str:
         return "\n".join([*self._constants, super().source(optimised)])
 
+    # Memory
+
     def _constant(self, element: Type, count: int, contents: str) -> Pointer:
         name = f"@constant{len(self._constants)}"
         self._constants.append(f"{name} = private constant [{count} x {element}] {contents}, align {LINE}")
         return Pointer(self, element, name)
 
     def zeros(self, count: int) -> Pointer:
-        """A pixel of the padding."""
-        return self._constant(self.element, padded(count, self.lanes), "zeroinitializer")
+        """Return the address of this many zeros, which stand for a pixel of the padding."""
+        return self._constant(self.element, round_up(count, self.lanes), "zeroinitializer")
 
-    def table(self, rows: Sequence[Sequence[int]]) -> Callable[[Value], list[Value]]:
-        """A function that loads one of the rows."""
+    def table(self, rows: Sequence[Sequence[int]]) -> Callable[[Index], list[Value]]:
+        """Store a table of integers with the kernel, and return a function that loads one of its rows."""
         cells, width = [f"i64 {int(cell)}" for row in rows for cell in row], len(rows[0])
         start = self._constant(I64, len(cells), f"[{', '.join(cells)}]")
         return lambda row: [self.load(start + row * width + column) for column in range(width)]
@@ -91,33 +108,65 @@ class Kernel(Builder):
         return Pointer(self, self.element, self.emit(I64, f"select {condition}, {then}, {otherwise}").name)
 
     def vectors(self, start: Pointer, step: int) -> Callable[[int], Value]:
-        """A function that loads one of a series."""
+        """Return a function that loads one, by its number, of the vectors that lie `step` elements apart."""
         return lambda number: self.load(start + number * step, self.lanes)
 
-    def lead(self, step: int) -> int:
-        """How far ahead to prefetch, in whole steps of this many elements, to hide the latency of memory."""
-        return padded(LEAD_BYTES // self.conv.itemsize, step)
+    def prefetch_distance(self, step: int) -> int:
+        """Return how many elements ahead to prefetch, as a whole number of steps."""
+        return round_up(PREFETCH_BYTES // self.conv.itemsize, step)
 
-    def digits(self, number: Value, *sizes: int) -> list[Value]:
-        """The indices of an array's element, given the sizes of all its axes but the first."""
+    def tail_mask(self, first: Index, total: int, block: int | None = None) -> Index | None:
+        """Return the mask of a vector that starts at column `first` of `total`, or None if `block` divides `total`."""
+        return total - first if total % (block or self.lanes) else None
+
+    # Positions
+
+    def unravel(self, position: Value, *sizes: int) -> list[Value]:
+        """Return the indices of an array's element, given the sizes of all its axes but the first."""
         indices = []
         for size in reversed(sizes):
-            above = self.binary("udiv", number, size)
-            indices.append(number - above * size)
-            number = above
-        return [number, *reversed(indices)]
+            above = self.binary("udiv", position, size)
+            indices.append(position - above * size)
+            position = above
+        return [position, *reversed(indices)]
 
     def inside(self, index: Value, size: Index) -> Value:
+        """Return whether `0 <= index < size`."""
         return self.compare("lt", index, size, unsigned=True)
 
-    def pixel(self, side: Side, sample: Value, row: Value, column: Value) -> tuple[Value, Value]:
-        """A pixel's number, and whether it is one of the images' own rather than padding."""
-        height, width = side.size
-        return (sample * height + row) * width + column, self.inside(row, height) & self.inside(column, width)
+    def pixel(self, side: Side, sample: Value, *at: Value) -> tuple[Value, Value]:
+        """Return a pixel's number, and whether it is real rather than padding. `at` has an index for each axis."""
+        return ravel([sample, *at], side.size), functools.reduce(Value.__and__, map(self.inside, at, side.size))
 
-    def left(self, first: Index, total: int, block: int | None = None) -> Index | None:
-        """The mask for a vector at `first` of `total` columns; none if the blocks of them always end with the last."""
-        return total - first if total % (block or self.lanes) else None
+    @contextmanager
+    def each_filter_plane(self) -> Iterator[Index]:
+        """Loop over the numbers of the filter's planes. One plane takes no loop."""
+        if self.conv.planes == 1:
+            yield 0
+            return
+        with self.loop("planes", 0, self.conv.planes) as plane:
+            yield plane.index
+
+    def task_and_filter_plane(self) -> Sequence[Any]:
+        """Return the task's number among those of its plane, and that plane, where each plane has its own tasks."""
+        return self.unravel(self.task, self.conv.planes) if self.conv.planes > 1 else (self.task, 0)
+
+    def source_plane(self, target_plane: Sequence[Value], filter_plane: Index) -> list[Value]:
+        """Return the outer indices of the source that one plane of the filter connects with a plane of the target.
+
+        One of them lies outside the source if that is padding, or if the stride passes over the target's plane.
+        """
+        conv = self.conv
+        if not target_plane:
+            return []
+        offsets = self.table(list(itertools.product(*map(conv.tap_offsets, conv.axes[:-2]))))(filter_plane)
+        axes = zip(target_plane, offsets, conv.stride[:-2], strict=True)
+        if not conv.by_data:
+            return [index * stride + offset for index, offset, stride in axes]
+        distances = [(index - offset, stride) for index, offset, stride in axes]
+        return [self.select((distance % stride).equals(0), distance // stride, -1) for distance, stride in distances]
+
+    # Results
 
     def finished(self, value: Value, channel: Value, offset: Value, mask: Index | None) -> Value:
         """A vector of the forward convolution after the fused bias, residual and ReLU."""
@@ -131,8 +180,10 @@ class Kernel(Builder):
         with self.when(~(total - total).equals(0)):
             self.store(self.pointer(4, I64) + 1, self.constant(I64, 1))
 
+    # Products
+
     def transposed(self, rows: list[Value]) -> list[Value]:
-        """A square of vectors, by swapping ever smaller blocks across the diagonal."""
+        """Return the transpose of a square of vectors, made by swapping ever smaller blocks across the diagonal."""
         lanes, rows = self.lanes, list(rows)
         for step in (lanes >> n for n in range(1, lanes.bit_length())):
             low = [lane + lanes - step if lane & step else lane for lane in range(lanes)]
@@ -149,23 +200,26 @@ class Kernel(Builder):
         depth: Index,
         step: int = 1,
         masks: Sequence[Index | None] = (),
-        ahead: Ahead = (),
+        prefetches: Prefetches = (),
     ) -> list[Value]:
-        """A tile's sums, row by row, plus `depth` products of an element of each of `rows` and a row of `right`."""
+        """Return a register tile's sums, row by row, after adding `depth` outer products to them.
+
+        Each multiplies the next element of each of `rows`, which lie `step` apart, by the next row of `right`.
+        """
         vectors = len(sums) // len(rows)
-        most = 2 if len(sums) > 12 else 4  # enough turns at once to hide the loop's own instructions
-        turns = 1 if isinstance(depth, Value) else depth if depth <= 3 else math.gcd(depth, most)
-        with self.loop("depth", 0, depth, turns, sums) as loop:
+        most_unrolled = 2 if len(sums) > 12 else 4  # This is enough work to hide the loop's own instructions.
+        unrolled = 1 if isinstance(depth, Value) else depth if depth <= 3 else math.gcd(depth, most_unrolled)
+        with self.loop("depth", 0, depth, unrolled, sums) as loop:
             start, lefts = right.start + loop.index * right.row_step, [row + loop.index * step for row in rows]
-            for turn in range(turns):
-                for pointer, stride in ahead:
-                    self.prefetch(pointer + (loop.index + turn) * stride)
+            for k in range(unrolled):
+                for pointer, stride in prefetches:
+                    self.prefetch(pointer + (loop.index + k) * stride)
                 columns = [
-                    self.load(start + (turn * right.row_step + n * self.lanes), self.lanes, masks[n] if masks else None)
+                    self.load(start + (k * right.row_step + n * self.lanes), self.lanes, masks[n] if masks else None)
                     for n in range(vectors)
                 ]
                 for row, pointer in enumerate(lefts):
-                    factor = self.splat(self.load(pointer + turn * step), self.lanes)
+                    factor = self.splat(self.load(pointer + k * step), self.lanes)
                     for n, column in enumerate(columns, row * vectors):
                         loop.carried[n] = self.fmuladd(factor, column, loop.carried[n])
         return loop.carried
@@ -178,11 +232,12 @@ class Kernel(Builder):
         right: Matrix,
         result: Matrix,
         adding: Value | None = None,
-        ahead: Callable[[Value, Value], Ahead] = lambda panel, row: (),
+        prefetches: Callable[[Value, Value], Prefetches] = lambda panel, row: (),
     ) -> None:
-        """`result = left @ right` for (rows, depth, columns), plus what `result` holds if `adding`.
+        """Store `left @ right` in `result`, or add it to that if `adding`. `sizes` are (rows, depth, columns).
 
         The columns are taken in whole panels of a tile's width, and `right.column_step` leads from one to the next.
+        `prefetches` is given the number of each tile's panel, and of its row of tiles.
         """
         (rows, depth, columns), width = sizes, tile.vectors * self.lanes
         whole = rows - rows % tile.rows
@@ -197,7 +252,7 @@ class Kernel(Builder):
                         corner + (r * result.row_step + n) for r in range(height) for n in range(0, width, self.lanes)
                     ]
                     lefts = [left.start + row.index * left.row_step + r * left.row_step for r in range(height)]
-                    wanted = ahead(panel.index, row.index // tile.rows)
+                    wanted = prefetches(panel.index, row.index // tile.rows)
                     sums = self.product([self.zero] * len(cells), lefts, factors, depth, left.column_step, (), wanted)
                     if adding is not None:
                         with self.when(adding, sums) as sums:

@@ -4,11 +4,11 @@ from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Index, Kernel
-from minidl.devices.cpu.convolution.plan import Conv, Stage, padded
+from minidl.devices.cpu.convolution.plan import Conv, Stage
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
-TASK_CHANNELS = 64  # source channels that one task packs
+TASK_CHANNELS = 64  # One task packs this many source channels of one panel.
 
 
 def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Value, to: Pointer, pitch: int) -> None:
@@ -18,27 +18,28 @@ def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Valu
     """
     conv = b.conv
     output, channel = (source, target) if conv.by_data else (target, source)
-    mask = conv.x.channels - channel if conv.by_data else b.left(channel, conv.x.channels)
+    mask = conv.x.channels - channel if conv.by_data else b.tail_mask(channel, conv.x.channels)
     start = b.filter + (tap * conv.x.channels + channel)
     rows = []
     for lane in range(b.lanes):
         row = b.minimum(output + lane, conv.y.channels - 1) + group * conv.y.channels
         rows.append(b.load(start + row * (conv.taps * conv.x.channels), b.lanes, mask))
+    end = conv.source.channels if conv.source.channels % b.lanes else 2**62  # LLVM drops a test against the latter.
     for lane, vector in enumerate((rows if conv.by_data else b.transposed(rows))[: conv.source.channels]):
-        with b.when(source + lane < (conv.source.channels if conv.source.channels % b.lanes else 2**62)):
+        with b.when(source + lane < end):
             b.store(to + lane * pitch, vector)
 
 
 def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, Stage]:
-    """The bytes of a filter in panels `width` target channels wide, and the stage that packs it."""
-    depth, columns = conv.source.channels, conv.groups * padded(conv.target.channels, width)
+    """Return the bytes of a filter in panels `width` target channels wide, and the stage that packs it."""
+    depth, columns = conv.source.channels, conv.groups * round_up(conv.target.channels, width)
     stage = Stage(partial(_pack, isa, conv, width), columns // width * ceil_div(depth, TASK_CHANNELS))
     return columns * conv.taps * depth * conv.itemsize, stage
 
 
 def _pack(isa: Isa, conv: Conv, width: int) -> str:
     b, depth, panels = Kernel(isa, conv), conv.source.channels, ceil_div(conv.target.channels, width)
-    group, panel, block = b.digits(b.task, panels, ceil_div(depth, TASK_CHANNELS))
+    group, panel, block = b.unravel(b.task, panels, ceil_div(depth, TASK_CHANNELS))
     first = block * TASK_CHANNELS
     with (
         b.loop("taps", 0, conv.taps) as tap,

@@ -1,4 +1,8 @@
-"""What the algorithms share: a convolution as plain numbers, and the plan of kernels that runs it."""
+"""What the algorithms share: a convolution as plain numbers, and the plan of kernels that runs it.
+
+Kernels see two or more spatial axes. The last two are a *plane*, of rows and columns, and any before them are *outer*.
+A *pixel* is one position along all of them, with its channels side by side in memory.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,45 +11,54 @@ from typing import NamedTuple
 from minidl.codegen.fused_convolution import ConvFused
 from minidl.devices.cpu.isa import Isa
 from minidl.ir.operation import Problem
+from minidl.ir.spec import Shape
 from minidl.ops.convolution import Convolve
-from minidl.support.arguments import Pair
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
+from minidl.tuning.planar import planar
 
-LINE = 64  # bytes in a cache line
+LINE = 64  # The bytes in a cache line.
 
 
 class Side(NamedTuple):
     """The input or the output of the forward convolution."""
 
-    size: Pair
-    channels: int  # in one group
+    size: Shape  # The spatial axes.
+    channels: int  # The channels of one group.
+
+
+class TapRange(NamedTuple):
+    """Along one axis: a tap's offset, and the range of the outputs for which it meets the input and not padding."""
+
+    offset: int
+    first: int
+    end: int
 
 
 class Conv(NamedTuple):
+    """A convolution in one direction. `x` and `y` are the forward convolution's input and output in all three."""
+
     direction: str
     itemsize: int
     batch: int
     groups: int
     x: Side
     y: Side
-    kernel: Pair
-    stride: Pair
-    before: Pair  # the padding at the top and the left
-    dilation: Pair
+    kernel: Shape
+    stride: Shape
+    before: Shape  # The padding at the start of each axis.
+    dilation: Shape
     addends: int = 0  # 1 for a bias, 2 for a residual too
     relu: bool = False
 
     @classmethod
     def of(cls, problem: Problem) -> "Conv":
-        op = problem.op
+        op, inputs = planar(problem)
         assert isinstance(op, Convolve) and op.direction
-        (x, w, y), (stride, (rows, columns), dilation, groups) = op.shapes(*problem.inputs), op.geometry
-        sides = (Side((shape[2], shape[3]), shape[1] // groups) for shape in (x, y))
-        window = ((w[2], w[3]), stride, (rows[0], columns[0]), dilation)
-        epilogue = (len(problem.inputs) - 2, isinstance(op, ConvFused) and op.relu)
-        return cls(
-            op.direction, problem.inputs[0].dtype.itemsize, x[0], groups, next(sides), next(sides), *window, *epilogue
-        )
+        (x, w, y), geometry = op.shapes(*inputs), op.geometry
+        x_side, y_side = (Side(shape[2:], shape[1] // geometry.groups) for shape in (x, y))
+        window = w[2:], geometry.stride, geometry.before, geometry.dilation
+        epilogue = (len(problem.inputs) - 2, isinstance(problem.op, ConvFused) and problem.op.relu)
+        return cls(op.direction, inputs[0].dtype.itemsize, x[0], geometry.groups, x_side, y_side, *window, *epilogue)
 
     @property
     def by_data(self) -> bool:
@@ -57,22 +70,36 @@ class Conv(NamedTuple):
 
     @property
     def source(self) -> Side:
-        """The images that are read in windows."""
+        """The side that is read in windows."""
         return self.y if self.by_data else self.x
 
     @property
     def target(self) -> Side:
-        """The other images, which are written unless the filter is."""
+        """The other side, which is written unless the filter is."""
         return self.x if self.by_data else self.y
+
+    @property
+    def axes(self) -> range:
+        return range(len(self.kernel))
 
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
 
     @property
+    def planes(self) -> int:
+        """The number of planes in the filter, which is 1 for images."""
+        return math.prod(self.kernel[:-2])
+
+    @property
+    def plane_taps(self) -> int:
+        """The number of taps in one plane of the filter."""
+        return math.prod(self.kernel[-2:])
+
+    @property
     def pointwise(self) -> bool:
         """Whether each pixel is its own window."""
-        return self.kernel == self.stride == (1, 1) and self.before == (0, 0) and self.x.size == self.y.size
+        return max(*self.kernel, *self.stride) == 1 and not any(self.before) and self.x.size == self.y.size
 
     @property
     def weights(self) -> int:
@@ -82,18 +109,20 @@ class Conv(NamedTuple):
         return self.batch * math.prod(side.size)
 
     def pitch(self, elements: int) -> int:
-        """Rounded up to an odd number of cache lines, so that rows this far apart fall into different sets."""
+        """Round up to an odd number of cache lines, so that rows this far apart fall into different sets."""
         line = LINE // self.itemsize
         return (ceil_div(elements, line) | 1) * line
 
-    def reaches(self, axis: int) -> list[int]:
-        """Where each tap meets the input, from an output cell's index times the stride."""
+    def tap_offsets(self, axis: int) -> list[int]:
+        """Return where each tap meets the input along an axis, counted from an output's index times the stride."""
         return [tap * self.dilation[axis] - self.before[axis] for tap in range(self.kernel[axis])]
 
-    def meetings(self, axis: int) -> list[tuple[int, int, int]]:
-        """Each tap's reach, and the range of the output cells for which it is inside the input."""
+    def tap_ranges(self, axis: int) -> list[TapRange]:
         stride, size, outputs = self.stride[axis], self.x.size[axis], self.y.size[axis]
-        return [(n, max(ceil_div(-n, stride), 0), min(ceil_div(size - n, stride), outputs)) for n in self.reaches(axis)]
+        return [
+            TapRange(offset, max(ceil_div(-offset, stride), 0), min(ceil_div(size - offset, stride), outputs))
+            for offset in self.tap_offsets(axis)
+        ]
 
 
 class Machine(NamedTuple):
@@ -102,34 +131,34 @@ class Machine(NamedTuple):
 
     @property
     def cache_bytes(self) -> int:
-        """The second-level cache that processors with this set commonly have for each core."""
+        """The second-level cache that processors with this instruction set commonly have for each core."""
         return 2**20 if self.isa.name == "avx512" else 2**19
 
 
-Offer = tuple[float, tuple[int, ...]]  # an estimate of the speed, where the direct algorithm's is 1; and the parameters
+# An estimate of an algorithm's speed, where the direct algorithm's is 1, and the parameters for its `plan`.
+Offer = tuple[float, tuple[int, ...]]
 
 
 class Stage(NamedTuple):
-    """One kernel's launch. Its IR is only written if the plan is chosen."""
+    """One kernel's launch. Its IR is written only if the plan is chosen."""
 
     source: Callable[[], str]
     tasks: int
 
 
 class Plan(NamedTuple):
+    """The kernels that run a convolution by one algorithm, and the memory that they need."""
+
     algorithm: str
     stages: tuple[Stage, ...]
-    workspace_bytes: int = 0  # without the packed filter
+    workspace_bytes: int = 0  # This leaves out the packed filter.
     packed_bytes: int = 0
-    packing: Stage | None = None  # fills the packed filter from the filter alone, before the stages
-    transformed: bool = False  # the packed filter is more than a repacking, and so counts as workspace
-    finite_only: bool = False  # a value that is not finite spreads to other windows, which the stages then report
-
-
-def padded(total: int, multiple: int) -> int:
-    return ceil_div(total, multiple) * multiple
+    packing: Stage | None = None  # It fills the packed filter from the filter alone, before the stages.
+    transformed: bool = False  # Whether the packed filter is more than a reordering, and so counts as workspace.
+    finite_only: bool = False  # Whether a value that is not finite spreads to other windows. The stages report that.
 
 
 def even_block(total: int, most: int, multiple: int = 1) -> int:
-    """The size that cuts `total` into the fewest blocks of about `most` or less, all much alike."""
-    return padded(ceil_div(total, ceil_div(total, padded(max(most, 1), multiple))), multiple)
+    """Return the size that cuts `total` into the fewest blocks of about `most` or less, all of much the same size."""
+    blocks = ceil_div(total, round_up(max(most, 1), multiple))
+    return round_up(ceil_div(total, blocks), multiple)

@@ -26,7 +26,7 @@ from minidl.ir.operation import Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
-# Each has `offers(machine, conv)` and `plan(machine, conv, *parameters)`.
+# Each module has `offers(machine, conv)` and `plan(machine, conv, *parameters)`.
 ALGORITHMS = {
     "depthwise": depthwise,
     "winograd": winograd,
@@ -36,7 +36,7 @@ ALGORITHMS = {
     "direct_gradient": direct_gradient,
     "direct": direct,
 }
-MOST_PIXELS = 2**30  # kernels number pixels in 32 bits
+MOST_PIXELS = 2**30  # Kernels number pixels in 32 bits.
 
 
 class _Spare(threading.local):

@@ -1,4 +1,4 @@
-"""Sharing a filter's gradient among tasks: by blocks of the filter, and by splits of the pixels that are then added up.
+"""Dividing a filter's gradient among tasks: by blocks of the filter, and by splits of the pixels, which are added up.
 
 Which task sums what depends only on the number of threads, so the result does not depend on their timing.
 """
@@ -8,18 +8,18 @@ from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage, padded
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
-MERGED_WEIGHTS = 4096  # by one task
+MERGED_WEIGHTS = 4096  # One task adds up the splits of this many weights.
 
 
-def count(machine: Machine, blocks: int, chunks: int, overhead: float) -> int:
-    """The number of splits that ends soonest, if starting and merging a task costs as much as `overhead` chunks."""
+def count(machine: Machine, blocks: int, chunks: int) -> int:
+    """Return the number of splits that ends soonest, if starting and merging a task costs as much as a chunk."""
 
     def duration(splits: int) -> float:
-        return ceil_div(blocks * splits, machine.threads) * (ceil_div(chunks, splits) + overhead)
+        return ceil_div(blocks * splits, machine.threads) * (ceil_div(chunks, splits) + 1)
 
     return min(range(1, min(chunks, 4 * machine.threads) + 1), key=duration)
 
@@ -27,34 +27,38 @@ def count(machine: Machine, blocks: int, chunks: int, overhead: float) -> int:
 def plan(
     machine: Machine, conv: Conv, name: str, source: Callable[[], str], blocks: int, splits: int, scratch: int
 ) -> Plan:
-    """The workspace is a gradient for each split, if there are several, then `scratch` elements for each thread."""
-    stages = [Stage(source, blocks * splits)]
+    """Return the plan that runs a task for each block and split, and then adds up the splits.
+
+    The workspace is a gradient for each split, if there are several, and then `scratch` elements for each thread.
+    """
+    stages, elements = [Stage(source, blocks * splits)], machine.threads * scratch
     if splits > 1:
         stages.append(Stage(partial(_merge, machine.isa, conv, splits), ceil_div(conv.weights, MERGED_WEIGHTS)))
-    return Plan(name, tuple(stages), (_pitch(conv) * splits * (splits > 1) + machine.threads * scratch) * conv.itemsize)
+        elements += splits * _pitch(conv)
+    return Plan(name, tuple(stages), elements * conv.itemsize)
 
 
 def buffers(b: Kernel, split: Value, splits: int, scratch: int) -> tuple[Pointer, Pointer]:
-    """Where a task leaves its gradient, and its thread's scratch."""
+    """Return where a task leaves its gradient, and its thread's scratch."""
     if splits == 1:
         return b.filter, b.workspace + b.thread * scratch
     return b.workspace + split * _pitch(b.conv), b.workspace + (splits * _pitch(b.conv) + b.thread * scratch)
 
 
-def share(split: Value, splits: int, chunks: int) -> tuple[Value, Value]:
-    """The range of the chunks that a split sums, which is never empty."""
+def partition(split: Value, splits: int, chunks: int) -> tuple[Value, Value]:
+    """Return the range of the chunks that a split takes, which is never empty."""
     return split * chunks // splits, (split + 1) * chunks // splits
 
 
 def _pitch(conv: Conv) -> int:
-    return padded(conv.weights, LINE // conv.itemsize)
+    return round_up(conv.weights, LINE // conv.itemsize)
 
 
 def _merge(isa: Isa, conv: Conv, splits: int) -> str:
     b = Kernel(isa, conv)
     first = b.task * MERGED_WEIGHTS
     with b.loop("weights", first, b.minimum(first + MERGED_WEIGHTS, conv.weights), b.lanes) as weight:
-        mask = b.left(weight.index, conv.weights)
+        mask = b.tail_mask(weight.index, conv.weights)
         with b.loop("splits", 0, splits, 1, [b.zero]) as split:
             split.carried[0] += b.load(b.workspace + (split.index * _pitch(conv) + weight.index), b.lanes, mask)
         b.store(b.filter + weight.index, split.carried[0], mask)

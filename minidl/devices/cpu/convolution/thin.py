@@ -1,21 +1,25 @@
 """The data gradient where the input has too few channels to fill a vector, as in a network's first layer.
 
-It is a matrix product that gives each output pixel's whole window, which is then added to the images. A task owns a
-band of their rows, and so computes again the windows that it shares with its neighbours.
+It is a matrix product that gives each output pixel's whole window, which is then added to the input's gradient
+(col2im). A task owns a band of one sample along its first spatial axis, and so computes again the windows that it
+shares with its neighbours.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
+from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block, padded
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block
 from minidl.devices.cpu.convolution.windows import each_span, move, spans
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
 LONGEST_WINDOW = 1024
-CHUNK_BYTES = 12 * 1024  # of windows, which stay in the first-level cache beside a panel of the filter
+CHUNK_BYTES = 12 * 1024  # This much of windows stays in the first-level cache beside a panel of the filter.
+SHORT_SPAN = 8
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
@@ -25,44 +29,54 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
 
 
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
-    width, window, height = vectors * machine.isa.lanes(conv.itemsize), conv.taps * conv.x.channels, conv.x.size[0]
-    pitch = conv.pitch(padded(window, width) + width // vectors - 1)
-    chunk = padded(CHUNK_BYTES // (pitch * conv.itemsize) + 1, rows)
-    band = even_block(height, max(height * conv.batch // (8 * machine.threads), 2 * conv.kernel[0]))
+    lanes, window, length = machine.isa.lanes(conv.itemsize), conv.taps * conv.x.channels, conv.x.size[0]
+    width = vectors * lanes
+    pitch = conv.pitch(round_up(window, width) + lanes - 1)
+    chunk = round_up(CHUNK_BYTES // (pitch * conv.itemsize) + 1, rows)
+    band = even_block(length, max(length * conv.batch // (8 * machine.threads), 2 * conv.kernel[0]))
     source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), pitch, chunk, band)
-    stage, scratch = Stage(source, conv.batch * ceil_div(height, band)), machine.threads * chunk * pitch * conv.itemsize
+    stage, scratch = Stage(source, conv.batch * ceil_div(length, band)), machine.threads * chunk * pitch * conv.itemsize
     as_matrix = conv._replace(kernel=(1, 1), x=Side(conv.x.size, window))
     return Plan(f"col2im {rows}x{width}", (stage,), scratch, *packing(machine.isa, as_matrix, width))
 
 
-def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, band_rows: int) -> str:
+def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, band_length: int) -> str:
     b, x, y, (count, length) = Kernel(isa, conv), conv.x, conv.y, spans(conv)
-    sample, band = b.digits(b.task, ceil_div(x.size[0], band_rows))
-    top, bottom = band * band_rows, b.minimum((band + 1) * band_rows, x.size[0])
-    start, end = ((sample * x.size[0] + row) * (x.size[1] * x.channels) for row in (top, bottom))
+    sample, band = b.unravel(b.task, ceil_div(x.size[0], band_length))
+    low, high = band * band_length, b.minimum((band + 1) * band_length, x.size[0])
+    start, end = ((sample * x.size[0] + index) * (math.prod(x.size[1:]) * x.channels) for index in (low, high))
     with b.loop("clear", start, end, b.lanes) as at:
         b.store(b.written + at.index, b.zero, b.minimum(end - at.index, b.lanes))
 
-    edges = top - conv.reaches(0)[-1], bottom - conv.reaches(0)[0]
-    rows = (b.minimum((b.maximum(n, 0) + conv.stride[0] - 1) // conv.stride[0], y.size[0]) for n in edges)
-    first, end = ((sample * y.size[0] + row) * y.size[1] for row in rows)
-    width, windows = tile.vectors * b.lanes, b.workspace + b.thread * (chunk_pixels * pitch)
+    # The output pixels from `first` to `end` have windows that reach into the band.
+    edges = low - conv.tap_offsets(0)[-1], high - conv.tap_offsets(0)[0]
+    outputs = (b.minimum((b.maximum(n, 0) + conv.stride[0] - 1) // conv.stride[0], y.size[0]) for n in edges)
+    first, end = ((sample * y.size[0] + index) * math.prod(y.size[1:]) for index in outputs)
+    windows = b.workspace + b.thread * (chunk_pixels * pitch)
     with b.loop("chunks", first, end, chunk_pixels) as chunk:
         stop = b.minimum(chunk.index + chunk_pixels, end)
-        with b.loop("panels", 0, count * length, width) as panel, b.loop("tiles", chunk.index, stop, tile.rows) as row:
-            lefts = [b.read + b.minimum(row.index + n, stop - 1) * y.channels for n in range(tile.rows)]
-            right = Matrix(b.packed + panel.index * y.channels, width)
-            ahead = [(lefts[0] + chunk_pixels * y.channels, tile.rows)]
-            sums = b.product([b.zero] * (tile.rows * tile.vectors), lefts, right, y.channels, ahead=ahead)
-            corner = windows + ((row.index - chunk.index) * pitch + panel.index)
-            for n, value in enumerate(sums):
-                b.store(corner + (n // tile.vectors * pitch + n % tile.vectors * b.lanes), value)
+        _compute_windows(b, tile, chunk.index, stop, chunk_pixels, windows, pitch)
         # A load waits for an earlier store that it overlaps, which is most of the time that a short span takes.
-        apart = ceil_div(8, conv.stride[1] * x.channels) if length <= 8 else 1
+        apart = ceil_div(SHORT_SPAN, conv.stride[-1] * x.channels) if length <= SHORT_SPAN else 1
         with (
             each_span(b, chunk.index, stop, (0, count), 0, apart) as span,
-            b.when(b.inside(span.row - top, bottom - top)),
+            b.when(b.inside(span.first_index - low, high - low)),
         ):
             terms = windows + ((span.pixel - chunk.index) * pitch + span.number * length)
             move(b, terms, b.written + span.offset, length, span.low, span.high, adding=True)
     return b.source()
+
+
+def _compute_windows(
+    b: Kernel, tile: Tile, first: Value, end: Value, chunk_pixels: int, windows: Pointer, pitch: int
+) -> None:
+    """Store the gradient of the window of each output pixel from `first` to `end`, as a row of `windows`."""
+    width, outputs, window = tile.vectors * b.lanes, b.conv.y.channels, b.conv.taps * b.conv.x.channels
+    with b.loop("panels", 0, window, width) as panel, b.loop("tiles", first, end, tile.rows) as row:
+        lefts = [b.read + b.minimum(row.index + n, end - 1) * outputs for n in range(tile.rows)]
+        right = Matrix(b.packed + panel.index * outputs, width)
+        next_chunk = [(lefts[0] + chunk_pixels * outputs, tile.rows)]
+        sums = b.product([b.zero] * (tile.rows * tile.vectors), lefts, right, outputs, prefetches=next_chunk)
+        corner = windows + ((row.index - first) * pitch + panel.index)
+        for n, value in enumerate(sums):
+            b.store(corner + (n // tile.vectors * pitch + n % tile.vectors * b.lanes), value)

@@ -4,6 +4,7 @@ The matrices are Cook and Toom's, for the points 0, ±a, ±b and infinity. The t
 of their odd columns, which halves the work.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -11,20 +12,23 @@ import numpy as np
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.kernel import Index, Kernel
-from minidl.devices.cpu.convolution.plan import Conv, Side
+from minidl.devices.cpu.convolution.plan import Conv
 from minidl.support.sizes import ceil_div
 
 Rows = list[list[float]]
-Cells = Iterator[tuple[int, Value]]  # numbered row by row
-# By the side of a transformed tile. ±5/8 and ±3/2 round several times less than the usual ±1 and ±2.
+Cells = Iterator[tuple[int, Value]]  # Each cell of a square comes with its number, row by row.
+# The points for each side of a transformed tile. ±5/8 and ±3/2 round several times less than the usual ±1 and ±2.
 POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+MOST_FETCHED_LINES = 32
 
 
 class Transforms:
+    """The matrices A, G and Bᵀ for transformed tiles of one side, and the tiles into which they cut the target."""
+
     def __init__(self, conv: Conv, side: int) -> None:
-        points, taps = POINTS[side], conv.kernel[0]
-        self.side, self.cells = side, side - taps + 1  # of a transformed tile, and of a tile of the target
-        self.grid = ceil_div(conv.target.size[0], self.cells), ceil_div(conv.target.size[1], self.cells)
+        points, taps, size = POINTS[side], conv.kernel[-1], conv.target.size
+        self.side, self.cells = side, side - taps + 1  # `cells` is the side of a tile of the target.
+        self.grid = *size[:-2], ceil_div(size[-2], self.cells), ceil_div(size[-1], self.cells)
         self.tiles = conv.batch * math.prod(self.grid)
         others = [[q for q in points if q != p] for p in points]
 
@@ -36,51 +40,56 @@ class Transforms:
         self.g = powers(taps, [math.prod(p - q for q in roots) for p, roots in zip(points, others, strict=True)])
         self.b = [[*np.poly(roots)[::-1].tolist(), 0][:side] for roots in (*others, points)]
 
-    def corner(self, b: Kernel, tile: Value) -> tuple[Value, Value, Value]:
-        """The sample, row and column of a tile's first target pixel."""
-        sample, row, column = b.digits(tile, *self.grid)
-        return sample, row * self.cells, column * self.cells
+    def corner(self, b: Kernel, tile: Value) -> list[Value]:
+        """Return the sample of a tile's first target pixel, and then its index along each axis."""
+        *plane, row, column = b.unravel(tile, *self.grid)
+        return [*plane, row * self.cells, column * self.cells]
 
-    def prefetch(self, b: Kernel, windows: bool, first: Value, count: int, part: Value, of: int) -> None:
-        """One of some parts of the images under `count` tiles. It leads by a row of tiles, as they are not in order."""
-        side, images = (b.conv.source, b.read) if windows else (b.conv.target, b.written)
-        elements = b.conv.pixels(side) * side.channels
-        size = ceil_div(count * elements, self.tiles * of)
-        start = images + ((first + self.grid[1]) * elements // self.tiles + part * size)
-        for at in range(0, min(size, 32 * b.line), b.line):
+    def prefetch(self, b: Kernel, source: bool, first: Value, count: int, part: Value, parts: int) -> None:
+        """Fetch one of some parts of the source or the target under `count` tiles, from the tile `first` on."""
+        conv = b.conv
+        side, operand = (conv.source, b.read) if source else (conv.target, b.written)
+        elements = conv.pixels(side) * side.channels
+        size = ceil_div(count * elements, self.tiles * parts)
+        lead = self.grid[-1]  # Tiles do not follow the order of memory, but rows of them do.
+        if source and conv.planes > 1:  # Only the last plane under the filter is new.
+            lead += math.prod(self.grid[-2:]) * (conv.kernel[-3] // 2)
+        start = operand + ((first + lead) * elements // self.tiles + part * size)
+        for at in range(0, min(size, MOST_FETCHED_LINES * b.line), b.line):
             b.prefetch(start + at)
 
-    def spread_tile(
-        self, b: Kernel, windows: bool, tile: Value, first: Index, count: int, to: Pointer, step: int
+    def transform_tile(
+        self, b: Kernel, tile: Value, filter_plane: Index | None, first: Index, count: int, to: Pointer, step: int
     ) -> None:
-        """Transform `count` channels of a tile's window of the source, or of the tile of the target's gradient.
+        """Transform `count` channels, from `first` on, of a tile's window of the source under one plane of the filter.
 
-        Each cell of the result lies `step` after the last. Tiles and channels past the end come out as zeros.
+        With no `filter_plane` it takes the tile itself, of the target's gradient. Each cell of the result lies `step`
+        after the last. Tiles and channels past the end come out as zeros.
         """
-        conv, (sample, top, left) = b.conv, self.corner(b, tile)
-        side: Side = conv.source if windows else conv.target
-        if windows:
-            up, back = (conv.kernel[0] - 1 - n if conv.by_data else n for n in conv.before)
-            top, left = top - up, left - back
-        size, zeros = self.side if windows else self.cells, b.zeros(count)
+        conv, (sample, *plane, top, left) = b.conv, self.corner(b, tile)
+        if filter_plane is None:
+            side, operand, matrix = conv.target, b.written, self.a
+        else:
+            side, operand, matrix = conv.source, b.read, self.b
+            up, back = (conv.kernel[-1] - 1 - n if conv.by_data else n for n in conv.before[-2:])
+            plane, top, left = b.source_plane(plane, filter_plane), top - up, left - back
+        size, width, zeros = len(matrix[0]), side.size[-1], b.zeros(count)
         top = b.select(tile < self.tiles, top, -size)
-        start = (b.read if windows else b.written) + (b.pixel(side, sample, top, left)[0] * side.channels + first)
-        pixels = [
-            b.either(b.pixel(side, sample, top + r, left + s)[1], start + (r * side.size[1] + s) * side.channels, zeros)
-            for r in range(size)
-            for s in range(size)
-        ]
+        start = operand + (b.pixel(side, sample, *plane, top, left)[0] * side.channels + first)
+        pixels = []
+        for r, s in itertools.product(range(size), repeat=2):
+            _, real = b.pixel(side, sample, *plane, top + r, left + s)
+            pixels.append(b.either(real, start + (r * width + s) * side.channels, zeros))
         with b.loop("channels", 0, count, b.lanes) as at:
-            for r in range(size):
-                for s in range(size, size + self.cells):  # what the next tile adds
-                    b.prefetch(start + at.index + (r * side.size[1] + s) * side.channels)
-            mask = b.left(at.index + first, side.channels, count if isinstance(first, Value) else None)
-            cells = spread(b, self.b if windows else self.a, lambda n: b.load(pixels[n] + at.index, b.lanes, mask))
-            for n, value in cells:
+            for r, s in itertools.product(range(size), range(size, size + self.cells)):  # The next tile adds these.
+                b.prefetch(start + at.index + (r * width + s) * side.channels)
+            mask = b.tail_mask(at.index + first, side.channels, count if isinstance(first, Value) else None)
+            for n, value in transform(b, matrix, lambda n: b.load(pixels[n] + at.index, b.lanes, mask)):
                 b.store(to + at.index + n * step, value)
 
 
 def _weighted(b: Kernel, factors: Sequence[float], values: Sequence[Value]) -> Value:
+    """Return a weighted sum, with no work for a factor of 0 and no multiplication for one of 1."""
     terms = sorted(((f, v) for f, v in zip(factors, values, strict=True) if f), key=lambda term: term[0] != 1)
     total = terms[0][1] * terms[0][0]
     for factor, value in terms[1:]:
@@ -89,6 +98,7 @@ def _weighted(b: Kernel, factors: Sequence[float], values: Sequence[Value]) -> V
 
 
 def _times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[Value]:
+    """Return `matrix @ values`. The rows for ±a are the sum and the difference of an even and an odd part."""
     results = [_weighted(b, matrix[0], values)]
     for row in matrix[1:-1:2]:
         scale = next(factor for factor in row[1::2][::-1] if factor)
@@ -98,6 +108,7 @@ def _times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[Value]:
 
 
 def _transpose_times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[Value]:
+    """Return `matrix.T @ values`. Even columns take the sum of the values for ±a, and odd ones their difference."""
     pairs, rows = list(zip(values[1:-1:2], values[2::2], strict=True)), [matrix[0], *matrix[1::2]]
     even, odd = [p + q for p, q in pairs], [p - q for p, q in pairs]
     return [
@@ -107,17 +118,17 @@ def _transpose_times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[V
 
 
 def _both_axes(times: Callable[[list[Value]], list[Value]], size: int, cell: Callable[[int], Value]) -> Cells:
-    """Cells are loaded when first needed, and come out as soon as they are known, to spare registers."""
+    """Apply `times` to a square's columns and then its rows. To spare registers, cells are loaded and given lazily."""
     columns = [times([cell(r * size + s) for r in range(size)]) for s in range(size)]
     for r, row in enumerate(zip(*columns, strict=True)):
         yield from enumerate(times(list(row)), r * len(columns[0]))
 
 
-def spread(b: Kernel, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
-    """M X Mᵀ, where `cell` gives X's cells by number."""
+def transform(b: Kernel, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
+    """Return the cells of M X Mᵀ, where `cell` gives X's cells by number."""
     return _both_axes(lambda values: _times(b, matrix, values), len(matrix[0]), cell)
 
 
-def gather(b: Kernel, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
-    """Mᵀ X M."""
+def transform_back(b: Kernel, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
+    """Return the cells of Mᵀ X M."""
     return _both_axes(lambda values: _transpose_times(b, matrix, values), len(matrix), cell)

@@ -1,9 +1,11 @@
-"""Moving windows between the input images and the rows of a matrix, for the algorithms that multiply such a matrix.
+"""Moving windows between the input and the rows of a matrix, for the algorithms that multiply such a matrix.
 
-A span is a stretch of a window that is contiguous in memory: a whole row of taps unless there is dilation or groups,
-so thin stems fill their vectors.
+A span is a stretch of a window that is contiguous in memory. Unless there is dilation or groups it is a whole row of
+taps, so that a layer with few input channels still fills its vectors.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,19 +16,23 @@ from minidl.devices.cpu.convolution.plan import Conv
 
 
 class Span(NamedTuple):
-    """One span of one output pixel's window."""
+    """One span of one output pixel's window.
+
+    It starts at `offset` in the input. Counted from there, the elements from `low` to `high` are real, and the others
+    are padding.
+    """
 
     pixel: Value
     number: Value
-    row: Value  # of the input
-    offset: Value  # in the input
-    low: Value  # counted from `offset`, the elements from `low` to `high` are real, and the others padding
+    first_index: Value  # The span's index along the input's first spatial axis.
+    offset: Value
+    low: Value
     high: Value
 
 
 def spans(conv: Conv) -> tuple[int, int]:
-    """How many spans a window has, and their length."""
-    taps = conv.kernel[1] if conv.dilation[1] == conv.groups == 1 else 1
+    """Return how many spans a window has, and their length."""
+    taps = conv.kernel[-1] if conv.dilation[-1] == conv.groups == 1 else 1
     return conv.taps // taps, taps * conv.x.channels
 
 
@@ -34,41 +40,52 @@ def spans(conv: Conv) -> tuple[int, int]:
 def each_span(
     b: Kernel, first: Value, end: Value, numbers: tuple[Index, Index], skip: Index = 0, apart: int = 1
 ) -> Iterator[Span]:
-    """A loop over a range of the spans of a range of the pixels, each without its first `skip` elements.
+    """Loop over a range of the spans of the pixels from `first` to `end`, each without its first `skip` elements.
 
     Pixels that follow one another in the loop are `apart` from each other in their row.
     """
-    conv, pitch, width = b.conv, b.conv.x.channels * b.conv.groups, b.conv.y.size[1]
-    per_row = spans(conv)[0] // conv.kernel[0]
-    reach_at = b.table([(r, s) for r in conv.reaches(0) for s in conv.reaches(1)[:per_row]])
-    with b.loop("rows", first // width, (end + width - 1) // width) as line, b.loop("spans", *numbers) as span:
-        (sample, row), (down, across) = b.digits(line.index, conv.y.size[0]), reach_at(span.index)
-        row, before = row * conv.stride[0] + down, line.index * width
-        start, real = b.pixel(conv.x, sample, row, row * 0)
-        length = b.select(real, b.constant(row.type, conv.x.size[1] * pitch), 0)
+    conv, pitch, width = b.conv, b.conv.x.channels * b.conv.groups, b.conv.y.size[-1]
+    spans_in_row = spans(conv)[0] // math.prod(conv.kernel[:-1])
+    starts = itertools.product(*map(conv.tap_offsets, conv.axes[:-1]), conv.tap_offsets(-1)[:spans_in_row])
+    start_of = b.table(list(starts))
+    with b.loop("rows", first // width, (end + width - 1) // width) as row, b.loop("spans", *numbers) as span:
+        sample, *output_row = b.unravel(row.index, *conv.y.size[:-1])
+        *offsets, across = start_of(span.index)
+        axes = zip(output_row, conv.stride[:-1], offsets, strict=True)
+        input_row = [index * stride + offset for index, stride, offset in axes]
+        row_start = row.index * width
+        start, real = b.pixel(conv.x, sample, *input_row, input_row[-1] * 0)
+        length = b.select(real, b.constant(start.type, conv.x.size[-1] * pitch), 0)
         with (
             b.loop("phases", 0, apart) as phase,
-            b.loop("pixels", b.maximum(first, before) + phase.index, b.minimum(end, before + width), apart) as pixel,
+            b.loop(
+                "pixels", b.maximum(first, row_start) + phase.index, b.minimum(end, row_start + width), apart
+            ) as pixel,
         ):
-            within = ((pixel.index - before) * conv.stride[1] + across) * pitch + skip
-            yield Span(pixel.index, span.index, row, start * pitch + within, -within, length - within)
+            within = ((pixel.index - row_start) * conv.stride[-1] + across) * pitch + skip
+            yield Span(pixel.index, span.index, input_row[0], start * pitch + within, -within, length - within)
 
 
-def move(b: Kernel, own: Pointer, images: Pointer, count: int, low: Value, high: Value, adding: bool = False) -> None:
-    """Copy `count` elements of the images to `own`, and up to a vector of zeros; or add `own` to the images."""
+def move(b: Kernel, row: Pointer, operand: Pointer, count: int, low: Value, high: Value, adding: bool = False) -> None:
+    """Copy `count` elements of an operand to a row of scratch, or add that row to the operand.
 
-    def vector(at: Index, mask: Index, lanes: int = b.lanes) -> None:
-        value = b.load(images + at, lanes, mask)
+    Only the operand's elements from `low` to `high` are touched. A copy has zeros for the others, and may write up to a
+    vector of zeros past its end.
+    """
+
+    def move_vector(at: Index, mask: Index, lanes: int = b.lanes) -> None:
+        value = b.load(operand + at, lanes, mask)
         if adding:
-            b.store(images + at, value + b.load(own + at, lanes), mask)
+            b.store(operand + at, value + b.load(row + at, lanes), mask)
         else:
-            b.store(own + at, value)
+            b.store(row + at, value)
 
     whole = (low <= 0) & (high >= count)
     with b.when(whole):
         for at in range(0, count, b.lanes):
-            vector(at, count - at, min(b.lanes, 1 << (count - at - 1).bit_length()))
+            power_of_two = 1 << (count - at - 1).bit_length()
+            move_vector(at, count - at, min(b.lanes, power_of_two))
     with b.when(~whole), b.loop("edge", 0, count, b.lanes) as edge:
         ends = (b.maximum(b.minimum(n - edge.index, b.lanes), 0) for n in (low, b.minimum(high, count)))
-        outside, inside = (b.first_lanes(b.convert(n, I32), b.lanes) for n in ends)
-        vector(edge.index, inside & ~outside)
+        below_low, below_high = (b.first_lanes(b.convert(n, I32), b.lanes) for n in ends)
+        move_vector(edge.index, below_high & ~below_low)

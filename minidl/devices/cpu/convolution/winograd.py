@@ -1,8 +1,11 @@
-"""Winograd's convolution, for dense 3×3 and 5×5 filters with no stride, in all three directions.
+"""Winograd's convolution, for dense filters whose planes are 3×3 or 5×5 and that have no stride, in every direction.
 
 Transformed, the convolution is one matrix product for each cell of a tile: tiles × source channels by source channels
 × target channels, or for the filter's gradient outputs × tiles by tiles × inputs. A task takes a block of tiles
-through all three steps in its thread's scratch, so that they stay in cache.
+through the transform, the products and the inverse transform in its thread's scratch, so that they stay in cache.
+
+Tiles lie in one plane. The planes of a larger filter count as further source channels, side by side in one product.
+In the filter's gradient each of them has tasks of its own.
 
 The transforms mix all the pixels of a tile, so an infinity or a NaN would spoil outputs whose windows do not hold it.
 The kernels therefore add up their results as they store them, and report a sum that is not finite. The solver then
@@ -13,106 +16,122 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Value
+from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.kernel import Ahead, Kernel, Matrix, Tile, best_tiles
+from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Prefetches, Tile, best_tiles
 from minidl.devices.cpu.convolution.packing import copy_square
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, Stage, even_block, padded
-from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, gather, spread
+from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, Stage, even_block
+from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, transform, transform_back
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
 FEWEST_CHANNELS = 8
-CACHED_BYTES = 2**24  # a larger transformed filter has left the cache by the time it is read
+CACHED_BYTES = 2**24  # A larger transformed filter has left the cache by the time it is read.
+BLOCKS = ((36,), (18,), (96,))  # The most tiles in a block, the likely fastest first.
+GRADIENT_BLOCKS = ((32, 128), (64, 128), (12, 64))  # The same for the filter's gradient, with the most channels.
 
 
 class Blocking(NamedTuple):
-    side: int  # of a transformed tile
-    tile: Tile
-    tiles: int  # in a block
-    sources: int  # channels in a block, in whole vectors
-    targets: int
+    side: int  # The side of a transformed tile.
+    tile: Tile  # The register tile of the products.
+    tiles: int  # The tiles in a block.
+    sources: int  # The source channels in a block, in whole vectors.
+    targets: int  # The target channels in a block, in whole vectors.
     splits: int = 1
 
 
 def speedup(machine: Machine, conv: Conv, side: int) -> float:
-    """Over the direct algorithm, estimated from cycles spent on products, on transforms and on moving the filter."""
+    """Return the gain over the direct algorithm, from the cycles of products, transforms and moving the filter."""
     lanes, sources, targets = machine.isa.lanes(conv.itemsize), conv.source.channels, conv.target.channels
     product = sources * ceil_div(targets, lanes) / 2
     tiles, tap_bytes = Transforms(conv, side).tiles, sources * targets * conv.itemsize
     packing = 0 if conv.addends else 0.25 * tap_bytes  # a fused convolution's filter is kept packed
-    transforms = 7 * tiles * (ceil_div(sources, lanes) + ceil_div(targets, lanes))
-    direct = conv.taps * (1.07 * conv.pixels(conv.target) * product + 0.1 * tap_bytes + packing)
+    # A tile of the target is transformed once for all planes, but for the filter's gradient once for each.
+    target_vectors = ceil_div(targets, lanes) / (1 if conv.by_filter else conv.planes)
+    transforms = 7 * tiles * (ceil_div(sources, lanes) + target_vectors)
+    direct = conv.plane_taps * (1.07 * conv.pixels(conv.target) * product + 0.1 * tap_bytes + packing)
     return direct / (side**2 * (max(1.1 * tiles * product, 0.18 * tap_bytes) + transforms + packing))
 
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
-    plain = conv.groups == 1 and conv.stride == conv.dilation == (1, 1) and conv.kernel in ((3, 3), (5, 5))
-    if not plain or min(conv.x.channels, conv.y.channels) < FEWEST_CHANNELS:
+    dense = conv.groups == max(*conv.stride, *conv.dilation[-2:]) == 1
+    if not dense or conv.kernel[-2:] not in ((3, 3), (5, 5)) or min(conv.x.channels, conv.y.channels) < FEWEST_CHANNELS:
         return
-    for side in (n for n in POINTS if n > conv.kernel[0]):
-        for n, blocks in enumerate(((32, 128), (64, 128), (12, 64)) if conv.by_filter else ((36,), (18,), (96,))):
-            yield speedup(machine, conv, side) * (1 - n / 10), (side, *blocks)
+    for side in (n for n in POINTS if n > conv.kernel[-1]):
+        for place, block in enumerate(GRADIENT_BLOCKS if conv.by_filter else BLOCKS):
+            yield speedup(machine, conv, side) * (1 - place / 10), (side, *block)
 
 
-def plan(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels: int = 0) -> Plan:
-    isa, lanes, transforms = machine.isa, machine.isa.lanes(conv.itemsize), Transforms(conv, side)
-    name = f"winograd F({transforms.cells}x{transforms.cells}, {conv.kernel[0]}x{conv.kernel[0]})"
-    if conv.by_filter:
-        tile = best_tiles(isa, conv.itemsize, conv.x.channels, None, 16)[0]
-        sources = even_block(conv.x.channels, most_channels, tile.vectors * lanes)
-        targets, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(transforms.tiles, most_tiles, 2)
-        blocks = ceil_div(conv.x.channels, sources) * ceil_div(conv.y.channels, targets)
-        count = splits.count(machine, blocks, ceil_div(transforms.tiles, tiles), 1)
-        blocking = Blocking(side, tile, tiles, sources, targets, count)
-        scratch = side**2 * sum(_gradient_steps(conv, blocking))
-        source = partial(_gradient, isa, conv, blocking)
-        return splits.plan(machine, conv, f"{name} by {tiles}", source, blocks, count, scratch)._replace(
-            finite_only=True
-        )
+def plan(machine: Machine, conv: Conv, side: int, *block: int) -> Plan:
+    return (_plan_gradient if conv.by_filter else _plan_convolution)(machine, conv, side, *block)
+
+
+def _name(conv: Conv, blocking: Blocking) -> str:
+    taps = conv.kernel[-1]
+    cells = blocking.side - taps + 1
+    return f"winograd F({cells}x{cells}, {taps}x{taps}) by {blocking.tiles}"
+
+
+# The forward convolution and the data gradient
+
+
+def _plan_convolution(machine: Machine, conv: Conv, side: int, most_tiles: int) -> Plan:
+    isa, lanes, all_tiles = machine.isa, machine.isa.lanes(conv.itemsize), Transforms(conv, side).tiles
     tile = best_tiles(isa, conv.itemsize, conv.target.channels, None, 16)[0]
-    width, blocks = tile.vectors * lanes, ceil_div(transforms.tiles, most_tiles)
-    # With few blocks of tiles, threads share out the target channels too, and each transforms the same windows.
-    shares = min(ceil_div(machine.threads, blocks), ceil_div(conv.target.channels, width))
-    targets = padded(ceil_div(conv.target.channels, shares), width)
-    shares = ceil_div(conv.target.channels, targets)
-    tiles = ceil_div(transforms.tiles, padded(blocks * shares, machine.threads) // shares)
-    tiles = padded(tiles, tile.rows) if blocks > 8 * machine.threads else tiles
-    blocking = Blocking(side, tile, tiles, padded(conv.source.channels, lanes), targets)
-    stage = Stage(partial(_convolve, isa, conv, blocking), shares * ceil_div(transforms.tiles, tiles))
-    panels = shares * targets // width
+    width, blocks = tile.vectors * lanes, ceil_div(all_tiles, most_tiles)
+    # With few blocks of tiles, the target channels are divided among threads too, and each transforms the same windows.
+    wanted_parts = min(ceil_div(machine.threads, blocks), ceil_div(conv.target.channels, width))
+    targets = round_up(ceil_div(conv.target.channels, wanted_parts), width)
+    parts = ceil_div(conv.target.channels, targets)
+    tiles = ceil_div(all_tiles, round_up(blocks * parts, machine.threads) // parts)
+    tiles = round_up(tiles, tile.rows) if blocks > 8 * machine.threads else tiles
+    blocking = Blocking(side, tile, tiles, round_up(conv.source.channels, lanes), targets)
+    stage = Stage(partial(_convolve, isa, conv, blocking), parts * ceil_div(all_tiles, tiles))
+    panels = parts * targets // width
     packing = Stage(partial(_transform_filter, isa, conv, blocking), panels * ceil_div(conv.source.channels, lanes))
-    scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking)
-    packed = shares * side**2 * _filter_step(conv, blocking)
-    sizes = scratch * conv.itemsize, packed * conv.itemsize
-    return Plan(f"{name} by {tiles}", (stage,), *sizes, packing, transformed=True, finite_only=True)
+    scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking) * conv.itemsize
+    packed = parts * side**2 * _filter_step(conv, blocking) * conv.itemsize
+    return Plan(_name(conv, blocking), (stage,), scratch, packed, packing, transformed=True, finite_only=True)
+
+
+def _depth(conv: Conv) -> int:
+    """Return the length of the products' sums: the source channels of each plane of the filter."""
+    return conv.planes * conv.source.channels
+
+
+def _tile_pitch(conv: Conv, blocking: Blocking) -> int:
+    """Return the room for one cell of one tile, before or after the product. The last plane ends in a whole vector."""
+    return conv.pitch(max(_depth(conv) - conv.source.channels + blocking.sources, blocking.targets))
 
 
 def _slot(conv: Conv, blocking: Blocking) -> int:
-    """The room for one cell of a block's tiles, before or after the product."""
-    return conv.pitch(blocking.tiles * conv.pitch(max(blocking.sources, blocking.targets)))
+    """Return the room for one cell of all a block's tiles."""
+    return conv.pitch(blocking.tiles * _tile_pitch(conv, blocking))
 
 
 def _filter_step(conv: Conv, blocking: Blocking) -> int:
-    """The transformed filter is [share of the targets][cell][panel][source channel][target channel]."""
-    return conv.pitch(conv.source.channels * blocking.targets)
+    """Return the room for one cell of the transformed filter: [part][cell][panel][plane][source][target channel]."""
+    return conv.pitch(_depth(conv) * blocking.targets)
 
 
 def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    b, depth, step = Kernel(isa, conv), conv.source.channels, _filter_step(conv, blocking)
-    width, square = blocking.tile.vectors * b.lanes, b.lanes**2
-    share, panel, block = b.digits(b.task, blocking.targets // width, ceil_div(depth, b.lanes))
-    first, squares = block * b.lanes, b.stack(b.element, conv.taps * square)
-    start = b.packed + (share * (blocking.side**2 * step) + (panel * depth + first) * width)
-    nbytes = blocking.side**2 * depth * conv.target.channels * conv.itemsize
-    uncached = nbytes > CACHED_BYTES and isa.vector_bytes == LINE  # memory takes part of a line slowly
-    with b.loop("vectors", 0, width, b.lanes) as column:
-        with b.loop("taps", 0, conv.taps) as tap:
-            to = squares + (conv.taps - 1 - tap.index if conv.by_data else tap.index) * square
-            copy_square(b, 0, tap.index, first, share * blocking.targets + panel * width + column.index, to, b.lanes)
-        with b.loop("sources", 0, b.minimum(depth - first, b.lanes)) as row:
-            taps, to = squares + row.index * b.lanes, start + (row.index * width + column.index)
-            for n, value in spread(b, Transforms(conv, blocking.side).g, b.vectors(taps, square)):
+    """A task transforms a vector's worth of source channels of one panel, a square of channels at a time."""
+    b, sources, step = Kernel(isa, conv), conv.source.channels, _filter_step(conv, blocking)
+    width, square, taps = blocking.tile.vectors * b.lanes, b.lanes**2, conv.plane_taps
+    part, panel, block = b.unravel(b.task, blocking.targets // width, ceil_div(sources, b.lanes))
+    first, squares = block * b.lanes, b.stack(b.element, taps * square)
+    start = b.packed + (part * (blocking.side**2 * step) + (panel * _depth(conv) + first) * width)
+    nbytes = blocking.side**2 * _depth(conv) * conv.target.channels * conv.itemsize
+    uncached = nbytes > CACHED_BYTES and isa.vector_bytes == LINE  # Memory is slow to take part of a line.
+    with b.each_filter_plane() as plane, b.loop("vectors", 0, width, b.lanes) as column:
+        with b.loop("taps", 0, taps) as tap:
+            to = squares + (taps - 1 - tap.index if conv.by_data else tap.index) * square
+            target = part * blocking.targets + panel * width + column.index
+            copy_square(b, 0, tap.index + plane * taps if conv.planes > 1 else tap.index, first, target, to, b.lanes)
+        with b.loop("sources", 0, b.minimum(sources - first, b.lanes)) as row:
+            weights = squares + row.index * b.lanes
+            to = start + (row.index * width + column.index) + plane * (sources * width)
+            for n, value in transform(b, Transforms(conv, blocking.side).g, b.vectors(weights, square)):
                 (b.store_uncached if uncached else b.store)(to + n * step, value)
     if uncached:
         b.do("fence seq_cst")
@@ -120,95 +139,131 @@ def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
 
 def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    """Each cell's product is stored over the previous cell's windows, which halves the scratch."""
-    b, transforms, target, depth = Kernel(isa, conv), Transforms(conv, blocking.side), conv.target, conv.source.channels
+    """The scratch has a slot for each cell, and one more. A cell's product goes over the previous cell's windows."""
+    b, transforms, depth = Kernel(isa, conv), Transforms(conv, blocking.side), _depth(conv)
     side, tile, tiles, sources, targets, _ = blocking
-    slot, pitch, step = _slot(conv, blocking), conv.pitch(max(sources, targets)), _filter_step(conv, blocking)
+    slot, pitch, step = _slot(conv, blocking), _tile_pitch(conv, blocking), _filter_step(conv, blocking)
     width, scratch = tile.vectors * b.lanes, b.workspace + b.thread * ((side**2 + 1) * slot)
-    share, block = b.digits(b.task, ceil_div(transforms.tiles, tiles))
+    part, block = b.unravel(b.task, ceil_div(transforms.tiles, tiles))
 
-    with b.loop("windows", 0, tiles) as at:
-        transforms.spread_tile(b, True, block * tiles + at.index, 0, sources, scratch + (slot + at.index * pitch), slot)
+    with b.loop("windows", 0, tiles) as at, b.each_filter_plane() as plane:
+        number, to = block * tiles + at.index, scratch + (slot + at.index * pitch) + plane * conv.source.channels
+        transforms.transform_tile(b, number, plane, 0, sources, to, slot)
 
     with b.loop("cells", 0, side**2) as cell:
-        weights, results = b.packed + (share * side**2 + cell.index) * step, scratch + cell.index * slot
+        weights, results = b.packed + (part * side**2 + cell.index) * step, scratch + cell.index * slot
 
-        def next_panel(panel: Value, row: Value) -> Ahead:
-            """Each register tile fetches its part of that, of the next block's source and of this block's target."""
+        def fetch_ahead(panel: Value, row: Value) -> Prefetches:
+            """Fetch one register tile's part of the next panel, the next block's source and this block's target."""
             rows, panels = ceil_div(tiles, tile.rows), targets // width
-            part = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
-            for windows in (True, False):
-                transforms.prefetch(b, windows, (block + int(windows)) * tiles, tiles, *part)
+            own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
+            for source in (True, False):
+                transforms.prefetch(b, source, (block + int(source)) * tiles, tiles, *own)
             lines = ceil_div(width, b.line * rows) * b.line
             start = weights + ((panel + 1) * (depth * width) + b.minimum(row * lines, max(width - lines, 0)) * depth)
             return [(start + n, min(lines, width)) for n in range(0, lines, b.line)]
 
         left, right = Matrix(results + slot, pitch), Matrix(weights, width, depth * width)
-        b.multiply(tile, (tiles, depth, targets), left, right, Matrix(results, pitch), None, next_panel)
+        b.multiply(tile, (tiles, depth, targets), left, right, Matrix(results, pitch), None, fetch_ahead)
 
-    first, size = share * targets, transforms.cells
-    with b.loop("results", 0, b.minimum(transforms.tiles - block * tiles, tiles), 1, [b.zero]) as at:
-        sample, top, back = transforms.corner(b, block * tiles + at.index)
-        corner = b.pixel(target, sample, top, back)[0] * target.channels + first
-        with b.loop("channels", 0, b.minimum(target.channels - first, targets), b.lanes, at.carried) as channel:
-            mask = b.left(first + channel.index, target.channels)
-            products = b.vectors(scratch + (at.index * pitch + channel.index), slot)
-            for n, value in gather(b, transforms.a, products):
-                channel.carried[0] += value
-                r, s = divmod(n, size)
-                offset = corner + channel.index + (r * target.size[1] + s) * target.channels
-                for images in (b.written, *b.addends[1:]):
-                    b.prefetch(images + offset + size * target.channels)
-                with b.when(b.pixel(target, sample, top + r, back + s)[1]):
-                    b.store(b.written + offset, b.finished(value, first + channel.index, offset, mask), mask)
-        at.carried = channel.carried
-    b.report_unless_finite(at.carried[0])
+    _store_results(b, blocking, scratch, part * targets, block)
     return b.source()
 
 
-def _gradient_steps(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
-    """The room for one cell of the windows, of the gradients and of the sums."""
-    _, _, tiles, sources, targets, _ = blocking
-    shapes = (tiles, sources), (tiles, targets), (targets, sources)
+def _store_results(b: Kernel, blocking: Blocking, scratch: Pointer, first_channel: Value, block: Value) -> None:
+    """Transform a block's products back, and store those that lie inside the target."""
+    target, transforms, tiles = b.conv.target, Transforms(b.conv, blocking.side), blocking.tiles
+    slot, pitch, size = _slot(b.conv, blocking), _tile_pitch(b.conv, blocking), transforms.cells
+    with b.loop("results", 0, b.minimum(transforms.tiles - block * tiles, tiles), 1, [b.zero]) as at:
+        *plane, top, left = transforms.corner(b, block * tiles + at.index)
+        corner = b.pixel(target, *plane, top, left)[0] * target.channels + first_channel
+        channels = b.minimum(target.channels - first_channel, blocking.targets)
+        with b.loop("channels", 0, channels, b.lanes, at.carried) as channel:
+            mask = b.tail_mask(first_channel + channel.index, target.channels)
+            products = b.vectors(scratch + (at.index * pitch + channel.index), slot)
+            for n, value in transform_back(b, transforms.a, products):
+                channel.carried[0] += value
+                r, s = divmod(n, size)
+                offset = corner + channel.index + (r * target.size[-1] + s) * target.channels
+                for images in (b.written, *b.addends[1:]):
+                    b.prefetch(images + offset + size * target.channels)
+                with b.when(b.pixel(target, *plane, top + r, left + s)[1]):
+                    b.store(b.written + offset, b.finished(value, first_channel + channel.index, offset, mask), mask)
+        at.carried = channel.carried
+    b.report_unless_finite(at.carried[0])
+
+
+# The filter's gradient
+
+
+def _plan_gradient(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels: int) -> Plan:
+    lanes, all_tiles = machine.isa.lanes(conv.itemsize), Transforms(conv, side).tiles
+    tile = best_tiles(machine.isa, conv.itemsize, conv.x.channels, None, 16)[0]
+    inputs = even_block(conv.x.channels, most_channels, tile.vectors * lanes)
+    outputs, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(all_tiles, most_tiles, 2)
+    blocks = conv.planes * ceil_div(conv.x.channels, inputs) * ceil_div(conv.y.channels, outputs)
+    count = splits.count(machine, blocks, ceil_div(all_tiles, tiles))
+    blocking = Blocking(side, tile, tiles, inputs, outputs, count)
+    source, scratch = partial(_gradient, machine.isa, conv, blocking), side**2 * sum(_gradient_slots(conv, blocking))
+    return splits.plan(machine, conv, _name(conv, blocking), source, blocks, count, scratch)._replace(finite_only=True)
+
+
+def _gradient_slots(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
+    """Return the room for one cell of the windows, of the gradients and of the sums."""
+    _, _, tiles, inputs, outputs, _ = blocking
+    shapes = (tiles, inputs), (tiles, outputs), (outputs, inputs)
     return tuple(conv.pitch(rows * conv.pitch(columns)) for rows, columns in shapes)
 
 
 def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    """A task sums a block of channels of one plane of the filter over a split of the tiles, while it is transformed."""
     b, transforms, x, y = Kernel(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
     side, tile, tiles, inputs, outputs, count = blocking
-    steps, x_pitch, y_pitch = _gradient_steps(conv, blocking), conv.pitch(inputs), conv.pitch(outputs)
-    split, *block = b.digits(b.task, ceil_div(y.channels, outputs), ceil_div(x.channels, inputs))
-    first_output, first_input = block[0] * outputs, block[1] * inputs
-    result, windows = splits.buffers(b, split, count, side**2 * sum(steps))
-    gradients, sums = windows + side**2 * steps[0], windows + side**2 * (steps[0] + steps[1])
+    window_slot, gradient_slot, sum_slot = slots = _gradient_slots(conv, blocking)
+    x_pitch, y_pitch = conv.pitch(inputs), conv.pitch(outputs)
+    task, plane = b.task_and_filter_plane()
+    split, output_block, input_block = b.unravel(task, ceil_div(y.channels, outputs), ceil_div(x.channels, inputs))
+    first_output, first_input = output_block * outputs, input_block * inputs
+    result, windows = splits.buffers(b, split, count, side**2 * sum(slots))
+    gradients, sums = windows + side**2 * window_slot, windows + side**2 * (window_slot + gradient_slot)
 
-    first_chunk, end_chunk = splits.share(split, count, ceil_div(transforms.tiles, tiles))
+    first_chunk, end_chunk = splits.partition(split, count, ceil_div(transforms.tiles, tiles))
     with b.loop("chunks", first_chunk, end_chunk) as chunk:
         with b.loop("tiles", 0, tiles) as at:
             number = chunk.index * tiles + at.index
-            transforms.spread_tile(b, True, number, first_input, inputs, windows + at.index * x_pitch, steps[0])
-            transforms.spread_tile(b, False, number, first_output, outputs, gradients + at.index * y_pitch, steps[1])
+            transforms.transform_tile(b, number, plane, first_input, inputs, windows + at.index * x_pitch, window_slot)
+            to = gradients + at.index * y_pitch
+            transforms.transform_tile(b, number, None, first_output, outputs, to, gradient_slot)
         with b.loop("cells", 0, side**2) as cell:
 
-            def next_chunk(panel: Value, row: Value) -> Ahead:
+            def fetch_next_chunk(panel: Value, row: Value) -> Prefetches:
                 rows, panels = ceil_div(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
-                part = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
+                own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
                 for source in (True, False):
-                    transforms.prefetch(b, source, (chunk.index + 1) * tiles, tiles, *part)
+                    transforms.prefetch(b, source, (chunk.index + 1) * tiles, tiles, *own)
                 return ()
 
-            left = Matrix(gradients + cell.index * steps[1], 1, y_pitch)
-            right = Matrix(windows + cell.index * steps[0], x_pitch, tile.vectors * b.lanes)
-            total = Matrix(sums + cell.index * steps[2], x_pitch)
-            b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk, next_chunk)
+            left = Matrix(gradients + cell.index * gradient_slot, 1, y_pitch)
+            right = Matrix(windows + cell.index * window_slot, x_pitch, tile.vectors * b.lanes)
+            total = Matrix(sums + cell.index * sum_slot, x_pitch)
+            b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk, fetch_next_chunk)
 
-    with b.loop("outputs", 0, b.minimum(y.channels - first_output, outputs), 1, [b.zero]) as output:
-        with b.loop("inputs", 0, b.minimum(x.channels - first_input, inputs), b.lanes, output.carried) as at:
-            to = result + ((first_output + output.index) * (conv.taps * x.channels) + first_input + at.index)
-            mask = b.left(first_input + at.index, x.channels)
-            for tap, value in gather(b, transforms.g, b.vectors(sums + (output.index * x_pitch + at.index), steps[2])):
+    _store_gradient(b, blocking, sums, result + plane * (conv.plane_taps * x.channels), first_output, first_input)
+    return b.source()
+
+
+def _store_gradient(
+    b: Kernel, blocking: Blocking, sums: Pointer, result: Pointer, first_output: Value, first_input: Value
+) -> None:
+    """Transform a block's sums back into taps. `result` is the first tap of the task's plane."""
+    conv, inputs, g = b.conv, b.conv.x.channels, Transforms(b.conv, blocking.side).g
+    pitch, slot = conv.pitch(blocking.sources), _gradient_slots(conv, blocking)[2]
+    with b.loop("outputs", 0, b.minimum(conv.y.channels - first_output, blocking.targets), 1, [b.zero]) as output:
+        with b.loop("inputs", 0, b.minimum(inputs - first_input, blocking.sources), b.lanes, output.carried) as at:
+            to = result + ((first_output + output.index) * (conv.taps * inputs) + first_input + at.index)
+            mask = b.tail_mask(first_input + at.index, inputs)
+            for tap, value in transform_back(b, g, b.vectors(sums + (output.index * pitch + at.index), slot)):
                 at.carried[0] += value
-                b.store(to + tap * x.channels, value, mask)
+                b.store(to + tap * inputs, value, mask)
         output.carried = at.carried
     b.report_unless_finite(output.carried[0])
-    return b.source()
