@@ -148,7 +148,7 @@ _OPERATORS = {
 }
 _AS_KEY_OR_TEXT = {name: _needing_the_value(name) for name in ("__hash__", "__repr__", "__format__")}
 _Number: type = _tensor_posing_as(float, **_OPERATORS, **_AS_KEY_OR_TEXT)
-_Array: type = _tensor_posing_as(
+_Array: Any = _tensor_posing_as(
     np.ndarray,
     __slots__=(*Tensor.__slots__, "_shared"),  # Whether another array has its memory, and would see a change.
     **_OPERATORS,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MappingView
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -21,7 +21,7 @@ def _inside(thing: Any) -> Iterable[Any]:
     """What an object of the user's holds. An optimiser, or a library's object, is not looked into."""
     if isinstance(thing, FunctionType):
         return (*(thing.__closure__ or ()), *(thing.__defaults__ or ()))
-    if isinstance(thing, CellType | MethodType | functools.partial | set | frozenset):
+    if isinstance(thing, CellType | MethodType | functools.partial | set | frozenset | MappingView | Iterator):
         return gc.get_referents(thing)
     if isinstance(thing, np.ndarray):
         return thing.flat if thing.dtype.hasobject else ()
@@ -37,7 +37,8 @@ def _held_by(holder: Any) -> Iterator[Any]:
         if isinstance(thing, LayerBase | Variable):
             yield thing
         elif not isinstance(thing, int | float | str | type | None):
-            for _, part in structure.members("", list(_inside(thing))):
+            inside = list(_inside(thing))
+            for _, part in structure.members("", [inside, *_layers_among_keys(inside)]):
                 if id(part) not in seen:
                     seen[id(part)] = part
                     waiting.append(part)
@@ -47,6 +48,19 @@ def _layers_among_keys(value: Any) -> Iterator[LayerBase]:
     """The layers that are keys of a dict in `value`. A Variable there is taken for the key of a table about it."""
     keys = [key for holder in structure.holders(value) if isinstance(holder, Mapping) for key in holder]
     return (part for _, part in structure.members("", keys) if isinstance(part, LayerBase))
+
+
+def _unnamed(layer: LayerBase) -> Iterator[tuple[str, str, list[Any]]]:
+    """Yield each attribute's name, how it holds things without giving them a name, and those layers and Variables."""
+    for name, value in layer._attributes().items():
+        yield name, "has as a dict's key", list(_layers_among_keys(value))
+    for name, value in layer._members(object):
+        if not isinstance(value, LayerBase | Variable):
+            yield name, f"is a {type(value).__name__} that holds", list(_held_by(value))
+    for kind in type(layer).__mro__:
+        for name, value in vars(kind).items() if not kind.__module__.startswith("minidl.") else ():
+            parts = [part for _, part in structure.members(name, value) if isinstance(part, LayerBase | Variable)]
+            yield name, "belongs to the class, not to the object, and holds", parts
 
 
 def refuse_hidden(root: LayerBase) -> None:
@@ -60,20 +74,13 @@ def refuse_hidden(root: LayerBase) -> None:
         return unbuilt or any(variable not in variables for _, variable in held._named_variables())
 
     for prefix, layer in root._named_layers("model"):
-        for name, value in layer._attributes().items():
-            if any(map(is_left_out, _layers_among_keys(value))):
-                raise StateError(
-                    f"{structure.joined(prefix, name)} has a layer as a dict's key, where it would be neither trained "
-                    "nor saved. Keep that in an attribute too, or make it the value."
-                )
-        for name, value in layer._members(object):
-            held = [] if id(value) in layers else list(_held_by(value))
-            left_out = [each for each in held if each is not value and is_left_out(each)]
+        for name, how, held in _unnamed(layer):
+            left_out = list(filter(is_left_out, held))
             # Something that holds this layer in turn, such as its trainer, is no part of it.
             below = (inner for each in held if isinstance(each, LayerBase) for _, inner in each._named_layers())
             if left_out and not any(inner is layer for inner in below):
                 raise StateError(
-                    f"{structure.joined(prefix, name)} is a {type(value).__name__} that holds a "
-                    f"{type(left_out[0]).__name__}, which would be neither trained nor saved there. Keep that in an "
-                    "attribute too, or in a list, a dict or a dataclass. Freeze it if it is not to be trained."
+                    f"{structure.joined(prefix, name)} {how} a {type(left_out[0]).__name__}, which would be neither "
+                    "trained nor saved there. Keep that in an attribute of the layer too, or in a list, a dict or a "
+                    "dataclass. Freeze it if it is not to be trained."
                 )

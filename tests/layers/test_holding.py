@@ -74,6 +74,10 @@ HIDDEN = {
     "object": Plain,
     "set": lambda layer: {layer},
     "key": lambda layer: [{layer: 0.5}],
+    "key_in_an_object": lambda layer: Plain({layer: 0.5}),
+    "view": lambda layer: {"a": layer}.values(),
+    "iterator": lambda layer: zip([layer], [1], strict=True),
+    "generator": lambda layer: (each for each in [layer]),
     "closure": lambda layer: lambda x: layer(x),
     "method": lambda layer: layer.forward,
     "compiled_method": lambda layer: md.compile(layer.forward),
@@ -88,6 +92,18 @@ def test_a_layer_held_where_it_has_no_name_is_an_error(hold):
     for use in (model.parameters, model.state_dict):
         with pytest.raises(StateError, match=r"model\.held.* neither trained nor saved"):
             use()
+
+
+def test_a_layer_held_only_by_the_class_is_an_error():
+    class Shared(layers.Layer):
+        dense = layers.Dense(2)
+
+    model = Shared()
+    with pytest.raises(StateError, match=r"model\.dense belongs to the class"):
+        model.parameters()
+    model.dense = Shared.dense
+    model.dense.setup((1,))
+    assert len(model.parameters()) == 2
 
 
 def test_a_layer_may_point_to_its_trainer_its_optimiser_and_its_own_children():
