@@ -2,6 +2,7 @@
 
 from minidl.codegen.fused import Fused
 from minidl.compiler.passes.commit import guard_writes
+from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.derived import keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
@@ -18,6 +19,6 @@ def lower(graph: Graph, device: Device) -> Program:
     def fused(graph: Graph) -> Graph:
         return recompute(fuse(skip_strided_zeros(graph), device)) if device.supports(Fused) else graph
 
-    graph = hoist_collectives(prune(share(guard_writes(graph, device))))
+    graph = hoist_collectives(prune(share(guard_writes(decompose(graph, device), device))))
     graph, filling = keep_derived(fold_convolutions(graph, device), device)
     return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)

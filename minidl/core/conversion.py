@@ -10,10 +10,10 @@ import numpy as np
 
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
-from minidl.core.dispatch import apply, common_device, open_tapes
+from minidl.core.dispatch import apply, common_device, note_on_tapes, open_tapes
 from minidl.core.fill import Fill
 from minidl.core.movement import Reshape
-from minidl.core.op import Call, Composite, Gradients
+from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, Array, DType, as_dtype, widened
@@ -86,12 +86,10 @@ def from_foreign(foreign: Any) -> Array | Tensor:
 
 
 @dataclass(frozen=True)
-class Move(Composite):
-    source: Device
-    target: Device
+class Move(Op):
+    """A copy from another device, as a tape knows it. The host makes the copy, so no graph holds this op."""
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return (upload(inputs[0].numpy(), self.target),)
+    source: Device
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return [move(outputs[0], self.source)]
@@ -104,7 +102,9 @@ def move(x: Tensor, device: Device) -> Tensor:
     if trace is not None and x._value is not None:
         trace.place(device)  # which refuses a second device
         return apply(Reshape(x.shape), x, device=device)[0]
-    return apply(Move(x.device, device), x)[0]
+    moved = upload(x.numpy(), device)
+    note_on_tapes(Move(x.device), [x], [moved])
+    return moved
 
 
 def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tensor:

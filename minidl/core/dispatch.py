@@ -10,7 +10,7 @@ from typing import Protocol
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
-from minidl.core.op import Composite, Op
+from minidl.core.op import Op
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
@@ -21,7 +21,7 @@ from minidl.ir.graph import Node, Value
 from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import LOW_PRECISION, Scope
 from minidl.ir.spec import Spec
-from minidl.support.errors import DeviceError, DeviceMemoryError
+from minidl.support.errors import DeviceError, DeviceMemoryError, ShapeError, UnavailableError
 
 
 class Listener(Protocol):
@@ -75,26 +75,57 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     device = common_device(inputs) or device
     if op.contraction:
         inputs = tuple(_for_contraction(tensor, scope) for tensor in inputs)
-    if isinstance(op, Composite):
+    problem = Problem(op, tuple([tensor._spec for tensor in inputs]))
+    specs, trace = problem.outputs, tracing.get()
+    is_empty = not all(spec.size for spec in problem.inputs)
+    # A collective takes its turn among the ranks' exchanges when it is called, so its decomposition cannot wait.
+    if op.has_decomposition and (is_empty or op.collective or not (trace or is_claimed(problem, device, scope))):
+        if op.derives_gradient and (is_empty or device is None or not device.supports(type(op))):
+            return decomposed(op, inputs, specs)  # The tapes note its parts, so backward need not run them again.
         with untaped():
-            outputs = op.forward(*inputs)
+            outputs = decomposed(op, inputs, specs)
+    elif is_empty:
+        # Whatever is made from nothing is a sum of no terms, or is itself empty. No solver meets this case.
+        zeros = (Fill(spec.shape, const(0, spec.dtype), spec.dtype) for spec in specs)
+        outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
+    elif trace is None:
+        outputs = _run(problem, inputs, specs, device or find_device("cpu"), scope)
+        if inputs and inputs[0]._bounds is not None:
+            _pass_bounds_on(op, inputs, outputs[0])
     else:
-        problem = Problem(op, tuple([tensor._spec for tensor in inputs]))
-        specs = problem.outputs
-        trace = tracing.get()
-        if inputs and not all(spec.size for spec in problem.inputs):
-            # Whatever is made from nothing is a sum of no terms, or is itself empty. No solver meets this case.
-            zeros = (Fill(spec.shape, const(0, spec.dtype), spec.dtype) for spec in specs)
-            outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
-        elif trace is None:
-            outputs = _run(problem, inputs, specs, device or find_device("cpu"), scope)
-            if inputs and inputs[0]._bounds is not None:
-                _pass_bounds_on(op, inputs, outputs[0])
-        else:
-            outputs = _record(trace, op, inputs, specs, device, scope)
+        if op.has_decomposition and op.runs_users_code:
+            with untaped():  # Nothing uses the nodes that this records, but the trace must guard what that code reads.
+                decomposed(op, inputs, specs)
+        outputs = _record(trace, op, inputs, specs, device, scope)
     for tape in open_tapes.get():
         tape._note(op, inputs, outputs, scope)
     return outputs
+
+
+def note_on_tapes(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Give new tensors, which were computed out of the tapes' sight, the gradient rule of an op that never runs."""
+    for tape in open_tapes.get():
+        tape._note(op, inputs, outputs, current_scope())
+
+
+def is_claimed(problem: Problem, device: Device | None, scope: Scope) -> bool:
+    """Whether a solver of the device takes this problem whole, so that its op need not be decomposed."""
+    if device is None or not device.supports(type(problem.op)):
+        return False
+    try:
+        device.choose(problem, scope)
+    except UnavailableError:
+        return False
+    return True
+
+
+def decomposed(op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]) -> tuple[Tensor, ...]:
+    """Return an op's outputs by its decomposition, after checking them against the specs from its shape rule."""
+    outputs = op.decompose(*inputs)
+    if [(y.shape, y.dtype) for y in outputs] != [(spec.shape, spec.dtype) for spec in specs]:
+        found, promised = (", ".join(map(str, each)) for each in ([y._spec for y in outputs], specs))
+        raise ShapeError(f"the decomposition of {op.name} gives {found}, but its shape rule gives {promised}.")
+    return tuple(outputs)
 
 
 def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:

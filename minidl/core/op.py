@@ -1,10 +1,10 @@
-"""Op: an operation with its gradient rule."""
+"""Op: an operation with its gradient rule, and perhaps a decomposition into other ops."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from minidl.core.tensor import Tensor
 from minidl.ir.operation import Operation
@@ -25,7 +25,34 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Op(Operation):
-    """An operation that can be applied to tensors, and so has a gradient rule."""
+    """An operation that can be applied to tensors.
+
+    One that defines `decompose` needs no solver and no gradient rule, though it may have both.
+    """
+
+    has_decomposition: ClassVar[bool] = False
+    derives_gradient: ClassVar[bool] = False  # Whether it has a decomposition and no gradient rule of its own.
+
+    def __init_subclass__(cls) -> None:
+        cls.has_decomposition = cls.decompose is not Op.decompose
+        cls.derives_gradient = cls.has_decomposition and cls.gradient is Op.gradient
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Return the outputs, computed by other ops. This runs wherever no solver claims the op itself.
+
+        It is a pure function of the inputs, and may run long after the call was traced. So it reads no Variable, looks
+        at no value and draws no random state: the function that applies the op does that, and passes the results in.
+        """
+        raise NotImplementedError
+
+    @property
+    def result_count(self) -> int:
+        """How many outputs of an op with a decomposition are results. The rest exist for its gradient rule to read.
+
+        The rule is given the results' gradients alone. A second derivative gives the other outputs gradients too, and
+        is derived from the decomposition, so that no saved value counts as a constant.
+        """
+        return 1
 
     @property
     def runs_users_code(self) -> bool:
@@ -33,8 +60,11 @@ class Op(Operation):
         return not type(self).__module__.startswith("minidl.")
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
-        """Return the positions, among the inputs and then the outputs, of what the gradient rule reads."""
-        return ()
+        """Return the positions, among the inputs and then the outputs, of what the gradient rule reads.
+
+        A gradient that is derived from the decomposition takes zeros for any input that is left out.
+        """
+        return range(len(inputs)) if self.derives_gradient else ()
 
     def copies(self, *inputs: Spec) -> Sequence[int]:
         """Which inputs the output's values are all taken from, perhaps cast. There are none if it computes any."""
@@ -44,21 +74,18 @@ class Op(Operation):
         """Whether the op keeps the largest or the least of some values, so that an infinite one can lose."""
         return False
 
+    def spreads_infinities(self) -> bool:
+        """Whether an infinite input reaches outputs of both signs, as it does in a product."""
+        return self.contraction
+
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         """Whether parts of the inputs may never reach the loss, given whether that holds for the output."""
         return later
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """The inputs' gradients from those of the outputs (None for an output without one), made of other ops.
+        """Return the inputs' gradients, given those of the outputs (None for an output without one).
 
-        A gradient may have a shape that its input broadcasts to. The Tape then sums it over the broadcast axes.
+        The rule is made of differentiable ops. A gradient may have a shape that its input broadcasts to, and the Tape
+        then sums it over the broadcast axes.
         """
         raise StateError(f"{self.name} has no gradient. Put ops.stop_gradient on its inputs.")
-
-
-@dataclass(frozen=True)
-class Composite(Op):
-    """An op that runs as other ops but has a gradient rule of its own, which is cheaper or steadier than theirs."""
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        raise NotImplementedError

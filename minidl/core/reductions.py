@@ -86,6 +86,26 @@ class Moments(Op):
         return [elementwise.compute(formula, x, mean, by_mean, by_variance, dtype=x.dtype)]
 
 
+@dataclass(frozen=True)
+class Mean(Op):
+    """The mean along axes, which stay with size 1, in at least 32 bits."""
+
+    family = "reduce"
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (x,) = inputs
+        return (Spec(_collapsed(x.shape, self.axes), widened(x.dtype) if x.dtype in FLOATS else FLOAT32),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        (x,) = inputs
+        (total,) = apply(Reduce("sum", self.axes, self.infer(x._spec)[0].dtype), x)
+        return [total / _count(x.shape, self.axes)]
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return ()
+
+
 def _operand(x: Any, axis: Axes) -> tuple[Tensor, tuple[int, ...]]:
     (tensor,) = conversion.operands(x)
     return tensor, tuple(sorted(axis_numbers(axis, tensor.ndim)))
@@ -104,8 +124,7 @@ def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean along axes. 16-bit floats, integers and bools give float32."""
     x, axes = _operand(x, axis)
-    (total,) = apply(Reduce("sum", axes, widened(x.dtype) if x.dtype in FLOATS else FLOAT32), x)
-    return _finished(total / _count(x.shape, axes), axes, keepdims)
+    return _finished(apply(Mean(axes), x)[0], axes, keepdims)
 
 
 def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:

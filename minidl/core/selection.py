@@ -52,7 +52,7 @@ class Selection:
                 self._slices[number].append(op)
             return
         # A product spreads an infinity over outputs of both signs, so the search for a loser ends at the first.
-        loses = op.drops_infinities() or (concerns(later, op, specs) and not op.contraction)
+        loses = op.drops_infinities() or (concerns(later, op, specs) and not op.spreads_infinities())
         dropped = Dropped.INFINITIES if loses else Dropped.NOTHING
         self._dropped[number] = min(dropped, self._dropped.get(number, dropped))
 

@@ -11,7 +11,7 @@ from minidl.core.device import Device
 from minidl.core.dispatch import apply
 from minidl.core.fill import Arange, Fill
 from minidl.core.movement import MOST_JOINED, Broadcast, Concatenate, Reshape, Slice, Stored, Transpose
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, DType, promoted
 from minidl.ir.spec import Shape
@@ -30,6 +30,11 @@ def full(shape: Shape, number: Any, dtype: DType, device: Device | None) -> Tens
 
 def stored(x: Tensor) -> Tensor:
     return apply(Stored(), x)[0]
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """Return a Variable's present values, which a gradient rule may read after it has changed; a Tensor as it is."""
+    return apply(Reshape(x.shape), x)[0] if isinstance(x, Variable) else x
 
 
 def positions(x: Tensor, axis: int) -> Tensor:

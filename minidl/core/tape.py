@@ -4,38 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from minidl.core import conversion, shapes
+from minidl.core.backprop import Entry, GradientSums, between, propagate
 from minidl.core.device import Device
 from minidl.core.dispatch import apply, open_tapes, untaped
 from minidl.core.elementwise import compute, convert
 from minidl.core.loss_scale import ScaledBackward
 from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.reductions import sum_to
-from minidl.core.selection import Selection, concerns
-from minidl.core.settings import current_scope, in_scope
+from minidl.core.selection import Selection
+from minidl.core.settings import current_scope
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import unobserved
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOATS, DType, widened
+from minidl.ir.dtypes import FLOATS
 from minidl.ir.scope import Scope
-from minidl.ir.spec import Shape, Spec
-from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-
-
-class _Entry(NamedTuple):
-    """One call. It names tensors by number, so that it keeps alive only those that its gradient reads."""
-
-    op: Op
-    inputs: tuple[int | None, ...]  # None where there can be no gradient
-    outputs: tuple[int, ...]
-    specs: tuple[Spec, ...]
-    output_shapes: tuple[Shape, ...]
-    saved: dict[int, Tensor]
-    versions: tuple[tuple[Variable, int], ...]
-    scope: Scope
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 
 
 @dataclass(frozen=True)
@@ -50,7 +36,7 @@ class Tape:
     """Notes the ops inside a `with` block, so that `gradients` can differentiate them."""
 
     def __init__(self) -> None:
-        self._entries: list[_Entry] | None = []
+        self._entries: list[Entry] | None = []
         self._variables: dict[int, Variable] = {}
         self._seen: set[int] = set()
         self._stopped: set[int] = set()  # the results of stop_gradient
@@ -83,10 +69,6 @@ class Tape:
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
         if self._entries is None or not any(y.dtype in FLOATS for y in outputs):
             return
-        specs = tuple([x._spec for x in inputs])
-        tensors = (*inputs, *outputs)
-        saved = {position: tensors[position] for position in op.saves(*specs)}
-        versions = tuple([(x, x._version) for x in saved.values() if isinstance(x, Variable)])
         for x in inputs:
             if x._origin is not None:
                 self._note_gradient(x, scope)
@@ -94,10 +76,8 @@ class Tape:
                 self._variables[x._id], self._models[x._id] = x, id(scope.layers[0]) if scope.layers else 0
         if isinstance(op, StopGradient):
             self._stopped.add(outputs[0]._id)
-        self._seen.update(x._id for x in tensors)
-        numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
-        results, output_shapes = tuple([y._id for y in outputs]), tuple([y.shape for y in outputs])
-        self._entries.append(_Entry(op, numbers, results, specs, output_shapes, saved, versions, scope))
+        self._seen.update(x._id for x in (*inputs, *outputs))
+        self._entries.append(Entry.of(op, inputs, outputs, scope))
 
     def _note_gradient(self, x: Tensor, scope: Scope) -> None:
         """Make it an error to differentiate a gradient by what it came from, which would count it as a constant."""
@@ -107,7 +87,7 @@ class Tape:
                 if variable._id not in self._variables:
                     self._variables[variable._id], self._models[variable._id] = variable, 0
             sources = x._origin.dependencies()
-            self._entries.append(_Entry(_Derivative(), sources, (x._id,), (), (x.shape,), {}, (), scope))
+            self._entries.append(Entry(_Derivative(), sources, (x._id,), (), (x.shape,), {}, (), scope))
 
     def _note_assignment(self, variable: Variable) -> None:
         """Keep the value of a statistic that an fp16 forward pass is about to change, in case the step overflows."""
@@ -164,7 +144,7 @@ class Tape:
     ) -> dict[Tensor, Tensor]:
         if self._entries is None:
             raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
-        entries, wanted = _between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
+        entries, wanted = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
         for entry in entries:
             if any(variable._version != version for variable, version in entry.versions):
                 error = StateError(
@@ -180,12 +160,12 @@ class Tape:
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
             half = any(entry.scope.settings.precision == "fp16" for entry in entries)
             scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
-            sums = _Sums()
+            sums = GradientSums()
             for y, seed in starts:
                 sums.add(y._id, scale.scaled(seed) if scale else seed)
             if not keep:
                 self._entries = None
-            _propagate(entries, sums, Selection([y._id for y, _ in seeds]), wanted, {x._id for x in targets})
+            propagate(entries, sums, Selection([y._id for y, _ in seeds]), wanted, {x._id for x in targets})
             results = {
                 x: sums.total(x._id) if x._id in sums else shapes.full(x.shape, 0, x.dtype, x._device)
                 for x in targets
@@ -218,73 +198,10 @@ def _seed_for(y: Tensor, seed: Any) -> Tensor:
     return tensor.astype(y.dtype)
 
 
-def _upstream(entries: Sequence[_Entry], sinks: set[int]) -> set[int]:
+def _upstream(entries: Sequence[Entry], sinks: set[int]) -> set[int]:
     """The sinks, and every tensor that they depend on."""
     found = set(sinks)
     for entry in reversed(entries):
         if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, StopGradient):
             found.update(number for number in entry.inputs if number is not None)
     return found
-
-
-def _between(entries: Sequence[_Entry], sources: set[int], sinks: set[int]) -> tuple[list[_Entry], set[int]]:
-    """The entries on a path from a source to a sink, and every tensor that depends on a source."""
-    downstream, reached = set(sources), []
-    for entry in entries:
-        if not downstream.isdisjoint(entry.inputs):
-            downstream.update(entry.outputs)
-            reached.append(entry)
-    upstream: set[int | None] = set(sinks)
-    needed = []
-    for entry in reversed(reached):
-        if not upstream.isdisjoint(entry.outputs):
-            upstream.update(entry.inputs)
-            needed.append(entry)
-    return needed[::-1], downstream
-
-
-class _Sums:
-    """Each tensor's gradient, as the sum of those from its uses so far."""
-
-    def __init__(self) -> None:
-        self._totals: dict[int, Tensor] = {}
-        self._dtypes: dict[int, DType] = {}  # Of the gradients that have had more than one term.
-
-    def __contains__(self, number: int) -> bool:
-        return number in self._totals
-
-    def add(self, number: int, gradient: Tensor) -> None:
-        """Add a term. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
-        if number in self:
-            total = self._totals[number]
-            dtype = widened(total.dtype) if number in self._dtypes else None
-            gradient = compute(lambda a, b: a + b, total, gradient, dtype=dtype)
-            self._dtypes.setdefault(number, gradient.dtype)
-        self._totals[number] = gradient
-
-    def total(self, number: int, keep: bool = True) -> Tensor:
-        total = self._totals[number] if keep else self._totals.pop(number)
-        return total.astype(self._dtypes[number]) if number in self._dtypes else total
-
-
-def _propagate(entries: list[_Entry], sums: _Sums, selection: Selection, wanted: set[int], targets: set[int]) -> None:
-    """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
-    while entries:
-        entry = entries.pop()
-        reached = [(y, shape) for y, shape in zip(entry.outputs, entry.output_shapes, strict=True) if y in sums]
-        if not reached:
-            continue
-        arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
-        dropped = max(selection.dropped_from(y, shape) for y, shape in reached)
-        selected = concerns(dropped, entry.op, entry.specs)
-        call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
-        with in_scope(entry.scope):
-            try:
-                gradients = entry.op.gradient(call, *arriving)
-            except MinidlError as error:
-                error.where = error.where or entry.scope.where
-                raise
-            for number, spec, gradient in zip(entry.inputs, entry.specs, gradients, strict=True):
-                if gradient is not None and number in wanted:
-                    sums.add(number, gradient if gradient.shape == spec.shape else sum_to(gradient, spec))
-                    selection.note_use(number, entry.op, entry.specs, dropped)

@@ -48,7 +48,7 @@ def all_reduce(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if device is None:
         raise DeviceError("only tensors on a device can be summed over ranks. Make them with md.tensor.")
     token = connected(device)
+    following, *sums = apply(AllReduce(), token, *tensors)
     with untaped():
-        following, *sums = apply(AllReduce(), token, *tensors)
         token.assign(following)
     return sums

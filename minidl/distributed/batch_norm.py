@@ -8,8 +8,9 @@ from minidl.core.tensor import Tensor
 from minidl.distributed.all_reduce import all_reduce
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64
+from minidl.ir.spec import Spec
 from minidl.layers import BatchNorm, Layer
-from minidl.ops.normalisation import BatchNormalise
+from minidl.ops.normalisation import BatchNormTraining
 from minidl.support.errors import ArgumentError
 from minidl.support.ranks import place
 
@@ -19,8 +20,13 @@ def _count(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Synchronised(BatchNormalise):
-    whole_batch = False
+class Synchronised(BatchNormTraining):
+    """Its last output is the number of values behind each statistic, on all ranks together."""
+
+    collective = True
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (*super().infer(*inputs), Spec((), FLOAT64))
 
     def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
         """Sums of squares lose nothing that float32 holds, as long as they are kept in float64."""

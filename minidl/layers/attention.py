@@ -16,7 +16,7 @@ from minidl.layers.basic import Dense
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.attention import attend
+from minidl.ops.attention import Attention, attend
 from minidl.support.arguments import flag, integer, real
 from minidl.support.errors import ArgumentError, ShapeError
 
@@ -87,9 +87,10 @@ class MultiheadAttention(Layer):
             for x in self._projected(query, key, value)
         )
         dropout, scale = self.dropout if self.training else 0, 1 / math.sqrt(width // heads)
-        y, weights = attend(q, k, v, masks, dropout, flag("is_causal", is_causal), scale)
+        op = Attention(scale, flag("is_causal", is_causal), real("dropout", dropout, most=1), bool(need_weights))
+        y, _, *weights = attend(op, q, k, v, masks)
         y = self.out_proj(y.transpose(0, 3, 2, 1, 4).reshape(batch, queries, width))
-        return (y, weights.mean((1, 2))) if need_weights else y
+        return (y, weights[0].mean((1, 2))) if need_weights else y
 
     def _projected(self, *inputs: Tensor) -> list[Tensor]:
         if self.in_proj_weight is not None and inputs[0] is inputs[1] is inputs[2]:

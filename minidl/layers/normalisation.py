@@ -10,7 +10,7 @@ from minidl.layers import init
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.normalisation import BatchNormalise, batch_norm_by
+from minidl.ops.normalisation import BatchNormTraining, batch_norm_by
 from minidl.support.arguments import flag, integer, real, sizes
 from minidl.support.errors import ShapeError
 
@@ -27,7 +27,7 @@ class BatchNorm(Layer):
     In eval mode, and while frozen, it uses the running statistics and leaves them as they are.
     """
 
-    _op = BatchNormalise
+    _op = BatchNormTraining
 
     def __init__(self, momentum: float = 0.1, eps: float = 1e-5) -> None:
         super().__init__()

@@ -67,7 +67,7 @@ class Recurrent(Layer):
             for direction in self._directions:
                 weights = [getattr(self, f"{name}_l{depth}{direction}", None) for name in _VARIABLES]
                 start = [each[len(last)] for each in first]
-                half, states = recur(CELLS[self._cell], y, weights, start, counted, reverse=bool(direction))
+                half, states = recur(self._cell, y, weights, start, counted, reverse=bool(direction))
                 halves.append(half)
                 last.append(states)
             y = ops.concatenate(halves, 2) if self.bidirectional else halves[0]

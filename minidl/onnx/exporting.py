@@ -10,7 +10,7 @@ import onnx
 
 from minidl.core.tensor_file import save_file
 from minidl.layers import Layer
-from minidl.onnx.idioms import recognised
+from minidl.onnx.layer_operators import has_operator
 from minidl.onnx.tracing import Term, batch_dependent, terms_of
 from minidl.onnx.translation import translate
 from minidl.onnx.writer import Writer
@@ -34,7 +34,8 @@ def _numbered(name: str, terms: list[Term]) -> dict[str, Term]:
 
 
 def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
-    inputs, terms, outputs = terms_of(model, [value.spec for value in model._outline(shapes, dtype)[0]])
+    specs = [value.spec for value in model._outline(shapes, dtype)[0]]
+    inputs, terms, outputs = terms_of(model, specs, has_operator)
     first_names = {variable: name for name, variable in reversed(model._named_variables())}
     w = Writer(_numbered("input", inputs), _numbered("output", outputs), first_names)
     for term in terms:
@@ -44,7 +45,7 @@ def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
             elif term.kind == "Constant":
                 w.names[term] = _constant(term, w)
             else:
-                w.names[term] = recognised(term, w) or translate(term.op, term, w)
+                w.names[term] = translate(term.op, term, w)
         except MinidlError as error:
             error.where = term.scope.where
             raise

@@ -1,7 +1,6 @@
-"""Each of minidl's ops, and each scalar primitive, in ONNX's operators."""
+"""Each of minidl's primitive ops, and each scalar primitive, in ONNX's operators."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -12,17 +11,14 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
-from minidl.onnx.operators.recurrent import GATES
 from minidl.onnx.tracing import Term, batch_dependent
 from minidl.onnx.writer import Writer
-from minidl.ops.activations import ERF, WithSlope
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
 from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, MaxPool, Pool
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
-from minidl.ops.recurrent import CELLS, Recur
-from minidl.ops.resampling import Resample, band_of
+from minidl.ops.resampling import Linear, Nearest, Resample, band_of
 from minidl.support.errors import TraceError
 
 _RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "remainder": "Mod", "power": "Pow"}
@@ -73,16 +69,6 @@ def _elementwise(op: Elementwise, term: Term, w: Writer) -> str:
 
 
 @translate.register
-def _error_function(op: WithSlope, term: Term, w: Writer) -> str:
-    x = w.cast(w[term.args[0]], term.args[0].dtype, dtype := widened(term.dtype))
-    if op is ERF:
-        return w.cast(w.node("Erf", x), dtype, term.dtype)
-    root, one, half = (w.constant(number, dtype) for number in (math.sqrt(2), 1, 0.5))  # GELU, as runtimes look for it
-    doubled = w.node("Mul", x, w.node("Add", w.node("Erf", w.node("Div", x, root)), one))
-    return w.cast(w.node("Mul", doubled, half), dtype, term.dtype)
-
-
-@translate.register
 def _fill(op: Fill, term: Term, w: Writer) -> str:
     value = w.number([expr.constant_value(each.constant) for each in term.ops], op.dtype)
     return w.node("Expand", value, w.shape(term)) if op.shape else value
@@ -98,12 +84,17 @@ def _uniform(op: Uniform, term: Term, w: Writer) -> str:
     return w.node("RandomUniformLike", w.node("Expand", w.constant(0, FLOAT32), w.shape(term)))
 
 
-@translate.register
-def _reshape(op: Reshape | Stored, term: Term, w: Writer) -> str:
+def reshaped(name: str, term: Term, w: Writer) -> str:
+    """Write a Reshape to a term's shape, and return its name."""
     sizes = [set(each) for each in zip(*(spec.shape for spec in term.specs), strict=True)]
     if sum(len(each) > 1 for each in sizes) > 1:
-        return w.node("Reshape", w[term.args[0]], w.shape(term))
-    return w.node("Reshape", w[term.args[0]], w.constant([-1 if len(each) > 1 else each.pop() for each in sizes]))
+        return w.node("Reshape", name, w.shape(term))
+    return w.node("Reshape", name, w.constant([-1 if len(each) > 1 else each.pop() for each in sizes]))
+
+
+@translate.register
+def _reshape(op: Reshape | Stored, term: Term, w: Writer) -> str:
+    return reshaped(w[term.args[0]], term, w)
 
 
 @translate.register
@@ -180,10 +171,10 @@ def _moments(op: Moments, term: Term, w: Writer) -> str:
 
 
 @translate.register
-def product(op: Matmul, term: Term, w: Writer, *bias: str) -> str:
+def _product(op: Matmul, term: Term, w: Writer) -> str:
     a, b = (w[arg] for arg in term.args)
     if len(term.shape) == 2:
-        return w.node("Gemm", a, b, *bias, transA=int(op.transpose_a), transB=int(op.transpose_b))
+        return w.node("Gemm", a, b, transA=int(op.transpose_a), transB=int(op.transpose_b))
     flipped = ((a, op.transpose_a), (b, op.transpose_b))
     return w.node("MatMul", *(w.node("Transpose", x, perm=(0, 2, 1)) if flip else x for x, flip in flipped))
 
@@ -219,8 +210,34 @@ def _pool(op: Pool, term: Term, w: Writer) -> str:
     return w.node("AveragePool", w[x], **settings)
 
 
+def _resizing(term: Term) -> tuple[str, str] | None:
+    """Return the mode and the coordinates with which Resize computes this term, if it can."""
+    if not isinstance(term.op, Resample) or term.op.axis < 2 or len(term.shape) != 4 or len(set(term.ops)) > 1:
+        return None
+    stencil = term.op.stencil
+    inputs, outputs = stencil.inputs, stencil.outputs
+    if stencil == Nearest(inputs, outputs, inputs / outputs) and outputs % inputs == 0:  # No rounding can upset this.
+        return "nearest", "asymmetric"
+    if stencil == Linear(inputs, outputs, inputs / outputs, (inputs / outputs - 1) / 2):
+        return "linear", "half_pixel"
+    corners = Linear(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0)
+    return ("linear", "align_corners") if stencil == corners else None
+
+
+def _resize(term: Term, way: tuple[str, str], w: Writer) -> str:
+    x = term.args[0]
+    x = x.args[0] if _resizing(x) == way and x.op.axis != term.op.axis else x
+    settings: dict[str, Any] = {"mode": way[0], "coordinate_transformation_mode": way[1], "nearest_mode": "floor"}
+    scales = [new / old for new, old in zip(term.shape, x.shape, strict=True)]
+    if all(scale.is_integer() for scale in scales):
+        return w.node("Resize", w[x], "", w.constant(scales, FLOAT32), **settings)
+    return w.node("Resize", w[x], "", "", w.shape(term), **settings)
+
+
 @translate.register
 def _resample(op: Resample, term: Term, w: Writer) -> str:
+    if term.dtype == FLOAT32 and (way := _resizing(term)):
+        return _resize(term, way, w)
     if len(set(term.ops)) > 1:
         raise batch_dependent("an axis that grows with the batch is resized")
     x, band, wide = term.args[0], band_of(op.stencil), widened(term.dtype)
@@ -232,49 +249,3 @@ def _resample(op: Resample, term: Term, w: Writer) -> str:
     weights = w.constant(band.weights.reshape(band.weights.shape + (1,) * (len(x.shape) - op.axis - 1)), wide)
     sums = w.node("ReduceSum", w.node("Mul", taps, weights), w.constant([op.axis + 1]), keepdims=0)
     return w.cast(sums, wide, x.dtype)
-
-
-def _projection(term: Term) -> tuple[Term, Term, Term | None]:
-    """The rows, the weight and the bias that `recur` passed to `linear`."""
-    (rows,) = term.args
-    rows, bias = (rows, None) if rows.kind == "Matmul" else rows.args
-    return rows.args[0], rows.args[1], bias
-
-
-@translate.register
-def _recur(op: Recur, term: Term, w: Writer) -> str:
-    projected, weight_hh, bias_hh, lengths, *states = term.args
-    (rows, weight_ih, bias_ih), axis_0 = _projection(projected), w.constant([0])
-    cell, dtype, width = next(name for name in CELLS if CELLS[name] is op.cell), projected.dtype, weight_hh.shape[1]
-
-    def in_onnx_order(name: str, axis: int) -> str:
-        if op.cell.gates == 1:
-            return name
-        gates = w.several(op.cell.gates, "Split", name, num_outputs=op.cell.gates, axis=axis)
-        return w.node("Concat", *(gates[n] for n in np.argsort(GATES[cell])), axis=axis)
-
-    def as_row(x: Term | None) -> str:
-        if x is None:
-            return w.constant(np.zeros((1, weight_hh.shape[0])), dtype)
-        return in_onnx_order(w.node("Reshape", w.cast(w[x], x.dtype, dtype), w.constant([1, -1])), 1)
-
-    settings: dict[str, Any] = {"hidden_size": width, "direction": "reverse" if op.reverse else "forward"}
-    if cell in ("gru", "relu"):
-        settings |= {"linear_before_reset": 1} if cell == "gru" else {"activations": ["Relu"]}
-    y, *lasts = w.several(
-        1 + len(states),
-        cell.upper() if op.cell.gates > 1 else "RNN",
-        w.node("Reshape", w[rows], w.vector([(spec.shape[0], -1, rows.shape[1]) for spec in projected.specs])),
-        *(w.node("Unsqueeze", in_onnx_order(w[weight], 0), axis_0) for weight in (weight_ih, weight_hh)),
-        w.node("Concat", as_row(bias_ih), as_row(bias_hh), axis=1),
-        w.cast(w[lengths], lengths.dtype, INT32) if op.masked else "",
-        *(w.node("Unsqueeze", w.cast(w[state], state.dtype, dtype), axis_0) for state in states),
-        **settings,
-    )
-    if not (place := term.siblings.index(term)):
-        return w.node("Squeeze", y, w.constant([1]))
-    last = w.cast(w.node("Squeeze", lasts[place - 1], axis_0), dtype, term.dtype)
-    if not op.masked:
-        return last
-    empty = w.node("Equal", w.node("Unsqueeze", w[lengths], w.constant([1])), w.constant(0, lengths.dtype))
-    return w.node("Where", empty, w[states[place - 1]], last)  # runtimes give zeros for a sequence of no steps

@@ -19,12 +19,10 @@ from minidl.ops.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
     l1_loss,
-    log_softmax,
     mse_loss,
-    softmax,
 )
 from minidl.ops.methods import METHODS as _METHODS
-from minidl.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm
+from minidl.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm, rms_norm
 from minidl.ops.pointwise import (
     abs,
     add,
@@ -54,6 +52,7 @@ from minidl.ops.pooling import average_pool1d, average_pool2d, average_pool3d, m
 from minidl.ops.products import matmul
 from minidl.ops.random import dropout, random_normal, random_uniform
 from minidl.ops.resampling import adaptive_average_pool, upsample
+from minidl.ops.softmax import log_softmax, softmax
 
 _implement(_METHODS)
 
@@ -116,6 +115,7 @@ __all__ = [
     "relu",
     "relu6",
     "reshape",
+    "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",

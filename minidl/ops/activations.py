@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,12 @@ import numpy as np
 from minidl.core.conversion import as_floats, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.op import Call, Composite, Gradients
+from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64
 from minidl.ir.expr import Expr
-from minidl.ir.spec import Spec
+from minidl.ir.spec import Spec, broadcast
 from minidl.support.arguments import one_of, real
 from minidl.support.errors import ShapeError
 
@@ -24,27 +24,71 @@ GELU_FORMS = ("none", "tanh")
 _NEGLIGIBLE_TAIL = 6.0  # erfc is 2e-17 here
 
 
-def relu6(x: Any) -> Tensor:
-    """`x` held between 0 and 6. Unlike `clip`, it has no gradient at the bounds themselves."""
-    return compute(_between_0_and_6, x)
+@dataclass(frozen=True)
+class Activation(Op):
+    """A function of each value that solvers and ONNX may know by name. Its decomposition is one elementwise op."""
+
+    family = "elementwise"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(inputs[0].shape, inputs[0].dtype),)
 
 
 def _between_0_and_6(x: Expr) -> Expr:
     return expr.where(x <= 0, 0, expr.where(x >= 6, 6, x))
 
 
+@dataclass(frozen=True)
+class Relu6(Activation):
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [compute(_between_0_and_6, *inputs)]
+
+
+def relu6(x: Any) -> Tensor:
+    """`x` held between 0 and 6. Unlike `clip`, it has no gradient at the bounds themselves."""
+    return apply(Relu6(), *operands(x))[0]
+
+
+@dataclass(frozen=True)
+class HardSwish(Activation):
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [compute(lambda x: x * _between_0_and_6(x + 3.0) * (1 / 6), *inputs)]
+
+
 def hard_swish(x: Any) -> Tensor:
     """`x * relu6(x + 3) / 6`."""
-    return compute(lambda x: x * _between_0_and_6(x + 3.0) * (1 / 6), x)
+    return apply(HardSwish(), as_floats(x))[0]
 
 
-def _leaky(x: Expr, slope: expr.Term) -> Expr:
+def _leaky(x: Expr, slope: Expr) -> Expr:
     return expr.where(x > 0, x, x * slope)
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Activation):
+    negative_slope: float
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [compute(_leaky, *inputs, self.negative_slope)]
 
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `x * negative_slope` elsewhere."""
-    return compute(_leaky, x, real("negative_slope", negative_slope, least=-math.inf))
+    return apply(LeakyRelu(real("negative_slope", negative_slope, least=-math.inf)), as_floats(x))[0]
+
+
+@dataclass(frozen=True)
+class PRelu(Activation):
+    """Its second input holds the negative slopes, and broadcasts to the first."""
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x, slopes = inputs
+        if broadcast(x.shape, slopes.shape) != x.shape:
+            raise ShapeError(f"slopes of shape {slopes.shape} do not fit an input of shape {x.shape}.")
+        return super().infer(x)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [compute(_leaky, *inputs, dtype=inputs[0].dtype)]
 
 
 def prelu(x: Any, weight: Any) -> Tensor:
@@ -52,7 +96,7 @@ def prelu(x: Any, weight: Any) -> Tensor:
     x, weight = map(as_floats, operands(x, weight))
     if weight.size != 1 and weight.shape != x.shape[1:2]:
         raise ShapeError(f"expected {weight.size} channels, as in (batch, channels, ...), but got shape {x.shape}.")
-    return compute(_leaky, x, weight.reshape(() if weight.size == 1 else (-1, *(1,) * (x.ndim - 2))), dtype=x.dtype)
+    return apply(PRelu(), x, weight.reshape(() if weight.size == 1 else (-1, *(1,) * (x.ndim - 2))))[0]
 
 
 def log_of_one_plus(x: Expr) -> Expr:
@@ -62,7 +106,7 @@ def log_of_one_plus(x: Expr) -> Expr:
 
 
 def soft_plus(x: Expr) -> Expr:
-    small = expr.call("exp", expr.where(x > 0, -x, x))  # not abs, whose gradient at 0 would lose the slope of a half
+    small = expr.call("exp", expr.where(x > 0, -x, x))  # With abs, the gradient at 0 would be 0 and not a half.
     return expr.where(x > 0, x, 0) + log_of_one_plus(small)
 
 
@@ -92,16 +136,10 @@ def _tail_coefficients(degree: int) -> list[float]:
 
 def _tail(x: Expr) -> Expr:
     """erfc(|x|), to the precision of its type."""
-    z = expr.call("minimum", expr.call("abs", x), _NEGLIGIBLE_TAIL)
+    magnitude = expr.where(x < 0, -x, x)  # The gradient of abs is 0 at 0, which would halve GELU's curvature there.
+    z = expr.call("minimum", magnitude, _NEGLIGIBLE_TAIL)
     coefficients = _tail_coefficients(18 if x.dtype == FLOAT64 else 8)
     return expr.call("exp", -(x * x)) * _polynomial(coefficients, (3 - 2 * z) / (3 + z))
-
-
-def _erf(x: Expr) -> Expr:
-    x = x * 1.0
-    taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
-    far = expr.where(x < 0, _tail(x) - 1, 1 - _tail(x))
-    return expr.where(x * x < 1 / 64, x * _polynomial(taylor, x * x), far)
 
 
 def _normal_below(x: Expr) -> Expr:
@@ -110,37 +148,60 @@ def _normal_below(x: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class WithSlope(Composite):
-    """A function that is approximated, with its exact derivative in place of the approximation's."""
+class Approximated(Activation):
+    """A function that is computed by a polynomial, and whose gradient is the exact one, not the polynomial's."""
 
-    value: Callable[[Expr], Expr]
-    slope: Callable[[Expr], Expr]
+    def value(self, x: Expr) -> Expr:
+        raise NotImplementedError
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return (compute(self.value, inputs[0]),)
+    def derivative(self, x: Expr) -> Expr:
+        raise NotImplementedError
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [compute(self.value, *inputs)]
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return [compute(lambda g, x: expr.unless_zero(g, g * self.slope(x)), outputs[0], call.saved[0])]
+        return [compute(lambda g, x: expr.unless_zero(g, g * self.derivative(x)), outputs[0], call.saved[0])]
 
 
-ERF = WithSlope(_erf, lambda x: expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi)))
-_GELU = WithSlope(
-    lambda x: x * _normal_below(x),
-    lambda x: _normal_below(x) + x * expr.call("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
-)
+@dataclass(frozen=True)
+class Erf(Approximated):
+    def value(self, x: Expr) -> Expr:
+        taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
+        far = expr.where(x < 0, _tail(x) - 1, 1 - _tail(x))
+        return expr.where(x * x < 1 / 64, x * _polynomial(taylor, x * x), far)
+
+    def derivative(self, x: Expr) -> Expr:
+        return expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
 
 def erf(x: Any) -> Tensor:
     """The error function."""
-    return apply(ERF, *operands(x))[0]
+    return apply(Erf(), as_floats(x))[0]
+
+
+@dataclass(frozen=True)
+class Gelu(Approximated):
+    def value(self, x: Expr) -> Expr:
+        return x * _normal_below(x)
+
+    def derivative(self, x: Expr) -> Expr:
+        return _normal_below(x) + x * expr.call("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+@dataclass(frozen=True)
+class TanhGelu(Activation):
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        def formula(x: Expr) -> Expr:
+            return x * expr.call("sigmoid", x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+        return [compute(formula, *inputs)]
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:
     """`x` times the probability that a normal value lies below it; `approximate="tanh"` is the usual approximation."""
-    x = as_floats(x)
-    if one_of("approximate", approximate, GELU_FORMS) == "none":
-        return apply(_GELU, x)[0]
-    return compute(lambda x: x * expr.call("sigmoid", x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi)), x)
+    is_exact = one_of("approximate", approximate, GELU_FORMS) == "none"
+    return apply(Gelu() if is_exact else TanhGelu(), as_floats(x))[0]

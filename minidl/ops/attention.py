@@ -1,41 +1,38 @@
 """Scaled dot-product attention."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from minidl.core import shapes
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
+from minidl.core.op import Op
 from minidl.core.settings import current_scope, settings
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOATS, HALVES, widened
+from minidl.ir.dtypes import BOOL, FLOATS, HALVES, require_floats, widened
 from minidl.ir.scope import LOW_PRECISION
-from minidl.ir.spec import broadcast
-from minidl.ops.pointwise import stop_gradient
-from minidl.ops.products import Matmul, product_type, stacked
-from minidl.ops.random import dropout
+from minidl.ir.spec import Spec, broadcast
+from minidl.ops.products import Matmul, product_type, require_one_float_type, stacked
+from minidl.ops.random import dropout_by_draw, dropout_draw
+from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.arguments import flag, real
 from minidl.support.errors import DTypeError, ShapeError
 
-
-def softmax_or_zeros(scores: Tensor) -> Tensor:
-    """Along the last axis. A row of nothing but minus infinity, which attends to nothing, gets zeros."""
-    top = stop_gradient(scores).max(-1, keepdims=True)
-    powers = compute(lambda x, top: expr.call("exp", x - expr.where(top.equals(-math.inf), 0, top)), scores, top)
-    # A weight of 0 passes no gradient back, whatever the value that it was multiplied by.
-    return compute(lambda p, total: expr.where(p.equals(0), 0, p / total), powers, powers.sum(-1, keepdims=True))
+_T = TypeVar("_T")
 
 
 def _finite_part(x: Tensor, masks: bool) -> tuple[Tensor, Tensor]:
-    """`x` with zeros for what is not finite, and whether each row of it held any such value."""
+    """Return `x` with zeros for what is not finite, and whether each row of it held any such value."""
     spoiled = compute(lambda x: ~expr.is_finite(x), x)
     return compute(lambda x, bad: expr.where(bad, 0, x), x, spoiled, masks=masks), spoiled.sum(-1, keepdims=True) > 0
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
-    """The scaled products, in at least 32 bits. TF32 holds both 16-bit types exactly, and is nearly as fast."""
+    """Return the scaled products, in at least 32 bits. TF32 holds both 16-bit types exactly, and is nearly as fast."""
     precision = current_scope().settings.precision
     if precision in LOW_PRECISION or {query.dtype, key.dtype} <= HALVES:
         precision = "tf32" if "tf32" in query.device.precisions else "fp32"
@@ -44,45 +41,102 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     return products * scale
 
 
-def _masked(scores: Tensor, mask: Tensor) -> Tensor:
-    if mask.dtype != BOOL and mask.dtype not in FLOATS:
-        raise DTypeError(f"an attention mask holds bools or floats, but got {mask.dtype}. Try astype('bool').")
-    if broadcast(mask.shape, scores.shape) != scores.shape:
-        raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {scores.shape}.")
+def masked(scores: Tensor, mask: Tensor) -> Tensor:
+    """Return the scores with minus infinity where a bool mask is False, or with a float mask added."""
     if mask.dtype == BOOL:
         return compute(expr.where, mask, scores, -math.inf)
     mask = mask.astype(scores.dtype)
     return compute(lambda x, mask: expr.where(mask.equals(-math.inf), mask, x + mask), scores, mask)
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor], dropout_p: float, is_causal: bool, scale: float
-) -> tuple[Tensor, Tensor]:
-    """The result and the weights. A mask is True where attention is allowed, or floats to add to the scores.
+@dataclass(frozen=True)
+class Attention(Op):
+    """From (query, key, value, *masks) to the result, each query's log-sum-exp of scores and, if asked, the weights.
 
-    A masked pair still meets in the products, where its weight of 0 would not cancel a NaN. So the products get only
-    finite values, and a query that is allowed to meet any other gets NaN afterwards.
+    A mask is True where attention is allowed, or floats to add to the scores. With dropout, the seed and the number of
+    the draw are two more inputs. A fused backward gets all the inputs, the result and the log-sum-exps.
     """
-    stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-    shape = (*stack, query.shape[-2], key.shape[-2])
-    query, key, value = (stacked(x, stack) for x in (query, key, value.astype(product_type(value.dtype))))
-    if is_causal or masks:
-        drops = bool(masks) or shape[-1] > shape[-2]  # Causality alone hides only the keys after the last query.
-        (query, bad_queries), (key, bad_keys), (value, bad_values) = (
-            _finite_part(x, drops) for x in (query, key, value)
-        )
-    scores = _scores(query, key, scale)
-    if is_causal:
-        scores = compute(expr.where, shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
-    for mask in masks:
-        scores = _masked(scores.reshape(shape), mask).reshape(scores.shape)
-    weights = dropout(softmax_or_zeros(scores), dropout_p)
-    (y,) = apply(Matmul(), weights.astype(value.dtype), value)
-    if is_causal or masks:
-        bad_pairs = bad_queries | (bad_keys | bad_values).reshape(len(key), 1, key.shape[1])
-        spoiled = (bad_pairs & (scores != -math.inf)).max(-1, keepdims=True)
-        y, weights = (compute(lambda x, bad: x * expr.where(bad, math.nan, 1), x, spoiled) for x in (y, weights))
-    return y.reshape(*shape[:-1], value.shape[-1]), weights.reshape(shape)
+
+    family = "matmul"
+    scale: float
+    is_causal: bool = False
+    dropout_p: float = 0.0
+    gives_weights: bool = False
+
+    def _masks(self, inputs: Sequence[_T]) -> Sequence[_T]:
+        return inputs[3 : -2 if self.dropout_p else None]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        query, key, value = inputs[:3]
+        ranks = [len(x.shape) for x in inputs[:3]]
+        if min(ranks) < 2 or (query.shape[-1], value.shape[-2]) != key.shape[:-3:-1]:
+            raise ShapeError(
+                "attention takes (..., queries, width), (..., keys, width) and (..., keys, any), "
+                f"but got {query.shape}, {key.shape} and {value.shape}."
+            )
+        wide = widened(query.dtype)
+        require_one_float_type("attention", Spec((), wide), Spec((), widened(key.dtype)))
+        require_floats("attention", value.dtype)
+        rows = (*broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2]), query.shape[-2])
+        scores = (*rows, key.shape[-2])
+        for mask in self._masks(inputs):
+            if mask.dtype != BOOL and mask.dtype not in FLOATS:
+                raise DTypeError(f"an attention mask holds bools or floats, but got {mask.dtype}. Try astype('bool').")
+            if broadcast(mask.shape, scores) != scores:
+                raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {scores}.")
+        weights = [Spec(scores, wide)] if self.gives_weights else []
+        return Spec((*rows, value.shape[-1]), value.dtype), Spec((*rows, 1), wide), *weights
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """A masked pair still meets in the products, where its weight of 0 would not cancel a NaN.
+
+        So the products get only finite values, and a query that is allowed to meet any other gets NaN afterwards.
+        """
+        (query, key, value), masks = inputs[:3], self._masks(inputs)
+        stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+        shape = (*stack, query.shape[-2], key.shape[-2])
+        query, key, value = (stacked(x, stack) for x in (query, key, value))
+        is_masked = self.is_causal or bool(masks)
+        if is_masked:
+            drops = self.drops_values(False, *(x._spec for x in inputs))
+            (query, bad_queries), (key, bad_keys), (value, bad_values) = (
+                _finite_part(x, drops) for x in (query, key, value)
+            )
+        scores = _scores(query, key, self.scale)
+        if self.is_causal:
+            scores = compute(expr.where, shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
+        for mask in masks:
+            scores = masked(scores.reshape(shape), mask).reshape(scores.shape)
+        weights, log_sums = apply(MaskedSoftmax(), scores)
+        if self.dropout_p:
+            weights = dropout_by_draw(weights, self.dropout_p, *inputs[-2:])
+        (y,) = apply(Matmul(), weights.astype(value.dtype), value)
+        results = [y, weights] if self.gives_weights else [y]
+        if is_masked:
+            bad_pairs = bad_queries | (bad_keys | bad_values).reshape(len(key), 1, key.shape[1])
+            spoiled = (bad_pairs & (scores != -math.inf)).max(-1, keepdims=True)
+            results = [compute(lambda x, bad: x * expr.where(bad, math.nan, 1), x, spoiled) for x in results]
+        return [x.reshape(*shape[:-1], x.shape[-1]) for x in (results[0], log_sums, *results[1:])]
+
+    def operations(self, *inputs: Spec) -> int:
+        pairs = self.infer(*inputs)[1].size * inputs[1].shape[-2]
+        return 2 * pairs * (inputs[0].shape[-1] + inputs[2].shape[-1])
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return range(len(inputs) + 2)
+
+    def spreads_infinities(self) -> bool:
+        return True
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        hides_last_keys = self.is_causal and inputs[1].shape[-2] > inputs[0].shape[-2]
+        return later or hides_last_keys or bool(self._masks(inputs))
+
+
+def attend(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Return the op's outputs, with the values in the type that the current precision gives them, and a new draw."""
+    draw = dropout_draw(query._device) if op.dropout_p else ()
+    return apply(op, query, key, value.astype(product_type(value.dtype)), *masks, *draw)
 
 
 def scaled_dot_product_attention(
@@ -101,10 +155,7 @@ def scaled_dot_product_attention(
     1 / sqrt(width). A query that may attend to nothing gets zeros, and what is masked may be anything, even NaN.
     """
     query, key, value, *masks = operands(query, key, value, *([] if attn_mask is None else [attn_mask]))
-    if min(query.ndim, key.ndim, value.ndim) < 2 or (query.shape[-1], value.shape[-2]) != key.shape[:-3:-1]:
-        raise ShapeError(
-            "attention takes (..., queries, width), (..., keys, width) and (..., keys, any), "
-            f"but got {query.shape}, {key.shape} and {value.shape}."
-        )
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else real("scale", scale, least=-math.inf)
-    return attend(query, key, value, masks, dropout_p, flag("is_causal", is_causal), scale)[0]
+    width = query.shape[-1] if query.ndim else 1
+    scale = 1 / math.sqrt(max(width, 1)) if scale is None else real("scale", scale, least=-math.inf)
+    op = Attention(scale, flag("is_causal", is_causal), real("dropout_p", dropout_p, most=1))
+    return attend(op, query, key, value, masks)[0]

@@ -7,8 +7,8 @@ from typing import Any
 
 from minidl.core import shapes
 from minidl.core.conversion import operands
-from minidl.core.dispatch import apply, untaped
-from minidl.core.op import Call, Composite, Gradients
+from minidl.core.dispatch import note_on_tapes, untaped
+from minidl.core.op import Call, Gradients, Op
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import Spec
@@ -17,29 +17,24 @@ from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 
 @dataclass(frozen=True, eq=False)
-class Custom(Composite):
-    """One call of a user's op. It has already run, and only its results' number was needed in advance."""
+class Custom(Op):
+    """One call of a user's op, as a tape knows it. A graph holds the ops that the function ran, not this one."""
 
     label: str
     rule: Callable[..., Any]
-    pending: list[Tensor]  # the results, until `forward` hands them over
-    count: int
-    several: bool  # whether the function returned a tuple
+    count: int  # Of its outputs.
+    several: bool  # Whether the function returned a tuple.
 
     @property
     def runs_users_code(self) -> bool:
         return True
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        # Each gets an identity of its own, as the function may have returned one of its inputs.
-        return tuple(stop_gradient(self.pending.pop(0)) for _ in range(self.count))
-
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs) + self.count)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        kept = list(call.saved.values())
-        inputs, ys = kept[: -self.count], tuple(kept[-self.count :])
+        saved = list(call.saved.values())
+        inputs, ys = saved[: -self.count], tuple(saved[-self.count :])
         dys = tuple(
             shapes.full(y.shape, 0, y.dtype, y._device) if dy is None else dy for y, dy in zip(ys, outputs, strict=True)
         )
@@ -89,7 +84,9 @@ def with_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Ca
             results = list(y) if several else [y]
             if not results or not all(isinstance(result, Tensor) for result in results):
                 raise DTypeError(f"{label} must return a tensor or a tuple of them, but got {type(y).__name__}.")
-            outputs = apply(Custom(label, functools.partial(rule, **options), results, len(results), several), *inputs)
+            with untaped():  # Each gets an identity of its own, as the function may have returned one of its inputs.
+                outputs = tuple(map(stop_gradient, results))
+            note_on_tapes(Custom(label, functools.partial(rule, **options), len(outputs), several), inputs, outputs)
             return outputs if several else outputs[0]
 
         return op

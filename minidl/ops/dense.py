@@ -1,33 +1,89 @@
 """The fully connected product, and the bias that follows a product."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
+from minidl.core.op import Op
 from minidl.core.tensor import Tensor
-from minidl.ops.products import Matmul, factors
+from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul, factors, product_type, require_one_float_type
 from minidl.support.errors import ShapeError
 
 
+def _require_bias(bias: Spec, outputs: int) -> None:
+    if bias.shape != (outputs,):
+        raise ShapeError(f"the bias must have shape {(outputs,)}, one value per output, but has {bias.shape}.")
+
+
+@dataclass(frozen=True)
+class BiasAdd(Op):
+    """From (batch, channels, ...) and a value for each channel to their sum, in the precision of the first."""
+
+    family = "elementwise"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        y, bias = inputs
+        _require_bias(bias, y.shape[1])
+        return (Spec(y.shape, y.dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        y, bias = inputs
+        return [compute(lambda y, b: y + b, y, bias.reshape(1, bias.size, *(1,) * (y.ndim - 2)), dtype=y.dtype)]
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return ()
+
+
 def with_bias(y: Tensor, bias: Any) -> Tensor:
-    """Add one value per channel. The result stays in the product's precision."""
-    if bias is None:
-        return y
-    _, bias = operands(y, bias)
-    if bias.shape != y.shape[1:2]:
-        raise ShapeError(f"the bias must have shape {y.shape[1:2]}, one value per output, but has {bias.shape}.")
-    return compute(lambda y, b: y + b, y, bias.reshape(1, bias.size, *(1,) * (y.ndim - 2)), dtype=y.dtype)
+    """Return a product or a convolution with its bias added, if it has one."""
+    return y if bias is None else apply(BiasAdd(), y, operands(y, bias)[1])[0]
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """From (x, weight) or (x, weight, bias) to `x @ weight.T + bias`. The first two have the product's type."""
+
+    family = "matmul"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x, weight, *bias = inputs
+        if len(weight.shape) != 2:
+            raise ShapeError(f"a dense weight is (outputs, inputs), but got shape {weight.shape}.")
+        outputs, features = weight.shape
+        if x.shape[-1:] != (features,):
+            hint = " Flatten each sample first." if math.prod(x.shape[1:]) == features else ""
+            raise ShapeError(f"expected {features} input features on the last axis, but got shape {x.shape}.{hint}")
+        require_one_float_type("a matrix product", x, weight)
+        if bias:
+            _require_bias(bias[0], outputs)
+        return (Spec((*x.shape[:-1], outputs), x.dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weight, *bias = inputs
+        (y,) = apply(Matmul(transpose_b=True), x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
+        return [with_bias(y, bias[0] if bias else None).reshape(*x.shape[:-1], weight.shape[0])]
+
+    def operations(self, *inputs: Spec) -> int:
+        return 2 * inputs[0].size * inputs[1].shape[0]
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
+
+    def spreads_infinities(self) -> bool:
+        return True
+
+
+def linear_operands(x: Any, weight: Any, bias: Any) -> list[Tensor]:
+    """Return the inputs of `Linear`, with `x` and the weight in the type that the current precision gives them."""
+    pair = [each.astype(product_type(each.dtype)) for each in factors(x, weight)]
+    return pair if bias is None else [*pair, operands(pair[0], pair[1], bias)[2]]
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
     """`x @ weight.T + bias` along the last axis of `x`. The weight is (outputs, inputs)."""
-    x, weight = factors(x, weight)
-    if weight.ndim != 2:
-        raise ShapeError(f"a dense weight is (outputs, inputs), but got shape {weight.shape}.")
-    if x.shape[-1:] != weight.shape[1:]:
-        hint = " Flatten each sample first." if math.prod(x.shape[1:]) == weight.shape[1] else ""
-        raise ShapeError(f"expected {weight.shape[1]} input features on the last axis, but got shape {x.shape}.{hint}")
-    (y,) = apply(Matmul(transpose_b=True), x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
-    return with_bias(y, bias).reshape(*x.shape[:-1], weight.shape[0])
+    return apply(Linear(), *linear_operands(x, weight, bias))[0]

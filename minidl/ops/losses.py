@@ -1,22 +1,23 @@
-"""Softmax, the losses and accuracy."""
+"""The losses and accuracy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minidl.core.conversion import as_array, as_floats, operands
+from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.op import Call, Composite, Gradients
+from minidl.core.op import Call, Gradients, Op
 from minidl.core.peeking import may_hold
-from minidl.core.shapes import positions
+from minidl.core.shapes import positions, snapshot
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOATS, INTEGERS, require_floats, widened
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, INTEGERS, require_floats, widened
 from minidl.ir.spec import Spec
 from minidl.ops.activations import soft_plus
 from minidl.ops.indexing import checked_integers
-from minidl.ops.pointwise import exp, log, maximum, stop_gradient, where
+from minidl.ops.pointwise import exp, maximum, stop_gradient, where
+from minidl.ops.softmax import largest, log_softmax
 from minidl.support.arguments import integer, is_integer, one_of, real
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
@@ -24,35 +25,34 @@ REDUCTIONS = ("mean", "sum", "none")
 USUALLY_IGNORED = -100
 
 
-def _shifted(x: Any, axis: int) -> Tensor:
-    """Less the largest value, so that no exponential overflows, and in at least 32 bits."""
-    x = as_floats(x)
-    return compute(lambda x, top: x - top, x, stop_gradient(x).max(axis, keepdims=True), dtype=widened(x.dtype))
-
-
-def softmax(x: Any, axis: int = -1) -> Tensor:
-    """Exponentials that sum to 1 along an axis, in at least 32 bits."""
-    powers = exp(_shifted(x, axis))
-    return powers / powers.sum(axis, keepdims=True)
-
-
-def log_softmax(x: Any, axis: int = -1) -> Tensor:
-    """The logarithm of `softmax`, accurate where that would round to 0."""
-    shifted = _shifted(x, axis)
-    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+def _loss_spec(logits: Spec, labels: Spec, reduction: str) -> Spec:
+    require_floats("cross-entropy", logits.dtype)
+    if len(logits.shape) < 2 or labels.shape != (logits.shape[0], 1, *logits.shape[2:]):
+        raise ShapeError(f"labels of shape {labels.shape} do not fit logits of shape {logits.shape}.")
+    return Spec(labels.shape if reduction == "none" else (), widened(logits.dtype))
 
 
 @dataclass(frozen=True)
-class CrossEntropy(Composite):
-    """From logits, and int64 labels with a class axis of size 1, to the loss and what its gradient reuses."""
+class CrossEntropy(Op):
+    """From logits, and int64 labels with a class axis of size 1, to the loss.
 
+    For its gradient it also gives each position's largest logit and sum of exponentials, and how many labels count.
+    """
+
+    family = "reduce"
     ignore_index: int
-    masks: bool  # whether any label may be ignored
+    reduction: str
+    masks: bool  # Whether any label may be ignored.
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        logits, labels = inputs
+        loss = _loss_spec(logits, labels, self.reduction)
+        return loss, Spec(labels.shape, logits.dtype), Spec(labels.shape, loss.dtype), Spec((), INT64)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         logits, labels = inputs
         wide, counted = widened(logits.dtype), labels != self.ignore_index
-        top = logits.max(1, keepdims=True)
+        top = largest(logits, 1)
         shifted = compute(lambda x, top: x - top, logits, top, dtype=wide)
         total = exp(shifted).sum(1, keepdims=True)
         picked = compute(lambda x, at, label: expr.where(at.equals(label), x, 0), shifted, positions(logits, 1), labels)
@@ -61,7 +61,8 @@ class CrossEntropy(Composite):
             *(counted, total, picked.sum(1, keepdims=True)),
         )
         count = maximum(counted.sum(), 1)
-        return losses.sum() / count, top, total, count
+        loss = losses if self.reduction == "none" else losses.sum()
+        return loss / count if self.reduction == "mean" else loss, top, total, count
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1, 3, 4, 5)
@@ -75,10 +76,49 @@ class CrossEntropy(Composite):
         def formula(*terms: expr.Expr) -> expr.Expr:
             x, top, total, at, label, g = terms
             error = expr.call("exp", x - top) / total - at.equals(label)
-            return expr.where(label.equals(self.ignore_index), 0, error * g)
+            return expr.where(label.equals(self.ignore_index), 0, expr.unless_zero(g, error * g))
 
-        terms = (logits, top, total, positions(logits, 1), labels, outputs[0] / count)
-        return [compute(formula, *terms, dtype=logits.dtype), None]
+        g = outputs[0] / count if self.reduction == "mean" else outputs[0]
+        return [compute(formula, logits, top, total, positions(logits, 1), labels, g, dtype=logits.dtype), None]
+
+
+@dataclass(frozen=True)
+class WeightedCrossEntropy(Op):
+    """`CrossEntropy`'s loss with smoothed labels, or with a weight for each class as a third input, or both."""
+
+    family = "reduce"
+    ignore_index: int
+    reduction: str
+    masks: bool  # Whether any label may be ignored, or any weight may be 0.
+    smoothing: float
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        logits, labels, *weight = inputs
+        loss = _loss_spec(logits, labels, self.reduction)
+        if weight and weight[0].shape != logits.shape[1:2]:
+            classes, shape = logits.shape[1], weight[0].shape
+            raise ShapeError(f"weight needs one value for each of the {classes} classes, but has shape {shape}.")
+        return (loss,)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        logits, labels, *weight = inputs
+        classes, wide, smoothing = logits.shape[1], widened(logits.dtype), self.smoothing
+        weights = weight[0].astype(wide).reshape(classes, *(1,) * (logits.ndim - 2)) if weight else 1.0
+        chosen, counted = positions(logits, 1) == labels, labels != self.ignore_index
+
+        def term(log_p: expr.Expr, chosen: expr.Expr, weight: expr.Expr) -> expr.Expr:
+            loss = expr.where(chosen, log_p * (smoothing - 1), 0)  # Another class may have a logit of -inf.
+            return _weighted(weight, loss - log_p * (smoothing / classes) if smoothing else loss)
+
+        losses = compute(term, log_softmax(logits, 1), chosen, weights).sum(1, keepdims=True)
+        losses = compute(lambda counted, loss: expr.where(counted, loss, 0), counted, losses, masks=self.masks)
+        if self.reduction != "mean":
+            return [_reduced(losses, self.reduction)]
+        total = where(chosen & counted, weights, 0).sum() if weight else counted.sum()
+        return [losses.sum() / where(total == 0, 1, total)]
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or self.masks
 
 
 def _labelled(name: str, logits: Any, labels: Any, ignore_index: int) -> tuple[Tensor, Tensor]:
@@ -136,25 +176,15 @@ def cross_entropy(
         logits, weight = operands(logits, weight)
     logits, labels = _labelled("cross_entropy", logits, labels, ignore_index)
     masks = is_given or may_hold(given_labels, ignore_index)
-    if weight is None and not smoothing and reduction == "mean":
-        return apply(CrossEntropy(int(ignore_index), masks), logits, labels)[0]
-    classes, wide = logits.shape[1], widened(logits.dtype)
-    if weight is not None and weight.shape != (classes,):
-        raise ShapeError(f"weight needs one value for each of the {classes} classes, but has shape {weight.shape}.")
-    weights = 1.0 if weight is None else weight.astype(wide).reshape(classes, *(1,) * (logits.ndim - 2))
-    chosen, counted = positions(logits, 1) == labels, labels != ignore_index
-
-    def term(log_p: expr.Expr, chosen: expr.Expr, weight: expr.Expr) -> expr.Expr:
-        loss = expr.where(chosen, log_p * (smoothing - 1), 0)  # so that another class may have a logit of -inf
-        return _weighted(weight, loss - log_p * (smoothing / classes) if smoothing else loss)
-
-    masks = masks or (weight is not None and may_hold(given_weight, 0))
-    losses = compute(term, log_softmax(logits, 1), chosen, weights).sum(1, keepdims=True)
-    losses = compute(lambda counted, loss: expr.where(counted, loss, 0), counted, losses, masks=masks)
-    if reduction != "mean":
-        return _reduced(losses.reshape(logits.shape[0], *logits.shape[2:]), reduction)
-    total = counted.sum() if weight is None else where(chosen & counted, weights, 0).sum()
-    return losses.sum() / where(total == 0, 1, total)
+    options = int(ignore_index), one_of("reduction", reduction, REDUCTIONS)
+    if weight is not None:
+        masks = masks or may_hold(given_weight, 0)
+        (loss,) = apply(WeightedCrossEntropy(*options, masks, smoothing), logits, labels, snapshot(weight))
+    elif smoothing:
+        (loss,) = apply(WeightedCrossEntropy(*options, masks, smoothing), logits, labels)
+    else:
+        loss = apply(CrossEntropy(*options, masks), logits, labels)[0]
+    return loss.reshape(logits.shape[0], *logits.shape[2:]) if reduction == "none" else loss
 
 
 def _compared(name: str, x: Any, target: Any) -> list[Tensor]:

@@ -1,15 +1,17 @@
-"""Normalisation, as moments and elementwise maths, so that the compiler can fuse it with its neighbours."""
+"""The norms. Each decomposes into moments and elementwise maths, which the compiler fuses with their neighbours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
+
+import numpy as np
 
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
-from minidl.core.op import Call, Composite, Gradients
+from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import Moments, Reduce
-from minidl.core.shapes import broadcast_to, full
+from minidl.core.shapes import broadcast_to, full, snapshot
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT16, DType, require_floats, widened
@@ -38,24 +40,65 @@ def _normalised(x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias:
     return compute(lambda x, m, s, b: (x - m) * s + b, x, mean, scale, _per_channel(bias, x), dtype=x.dtype)
 
 
-@dataclass(frozen=True)
-class BatchNormalise(Composite):
-    """From (x, weight, bias) to the result, the batch's mean and its variance. Only the result has a gradient."""
+def _require_channels(x: Spec, *vectors: Spec) -> None:
+    for values in vectors:
+        if len(x.shape) < 2 or values.shape != x.shape[1:2]:
+            raise ShapeError(f"expected {values.size} channels, as in (batch, channels, ...), but got shape {x.shape}.")
+        if widened(values.dtype) != widened(x.dtype):
+            raise DTypeError(f"expected {values.dtype} input, but got {x.dtype}. Try astype('{values.dtype}').")
+    require_floats("normalising", x.dtype)
 
+
+@dataclass(frozen=True)
+class BatchNormInference(Op):
+    """From (x, weight, bias, mean, variance) to each channel of `x` normalised by those statistics."""
+
+    family = "elementwise"
     eps: float
-    whole_batch: ClassVar[bool] = True  # or else `x` is one share of it
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        _require_channels(*inputs)
+        return (Spec(inputs[0].shape, inputs[0].dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weight, bias, mean, variance = inputs
+        return [_normalised(x, _per_channel(mean, x), _per_channel(variance, x), weight, bias, self.eps)]
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1, 3, 4)
+
+
+@dataclass(frozen=True)
+class BatchNormTraining(Op):
+    """From (x, weight, bias) to the result, and the batch's mean and variance.
+
+    A subclass that is `collective` takes `x` as one rank's share of the batch.
+    """
+
+    family = "reduce"
+    eps: float
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        _require_channels(*inputs)
+        shape, dtype = inputs[0].shape, inputs[0].dtype
+        if not self.collective and inputs[0].size == shape[1] > 0:
+            raise ShapeError(
+                f"training needs more than one value per channel, but got shape {shape}. Use a larger batch, or eval()."
+            )
+        statistic = Spec((1, shape[1], *(1,) * (len(shape) - 2)), widened(dtype))
+        return Spec(shape, dtype), statistic, statistic
 
     def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
-        """The mean and the variance and, where `x` is only a share, the number of values behind each."""
+        """Return the mean and the variance and, where `x` is only a share, the number of values behind each."""
         if not x.size:
             return (full((1, x.shape[1], *(1,) * (x.ndim - 2)), 0, widened(x.dtype), x._device),) * 2
         return apply(Moments(_other_axes(x)), x)
 
     def over_batch(self, x: Tensor, *sums: Tensor) -> tuple[Tensor | int, ...]:
-        """That number, and the whole batch's sums from those over `x`."""
+        """Return that number, and the whole batch's sums from those over `x`."""
         return x.size // x.shape[1], *sums
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, weight, bias = inputs
         mean, variance, *count = self.statistics(x)
         return _normalised(x, mean, variance, weight, bias, self.eps), mean, variance, *count
@@ -69,7 +112,7 @@ class BatchNormalise(Composite):
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         x, weight, mean, variance = (call.saved[position] for position in self.saves())
         g, total = outputs[0], Reduce("sum", _other_axes(x), mean.dtype)
-        if call.selected and self.whole_batch:  # Only a whole channel can be dropped.
+        if call.selected and not self.collective:  # Only a whole channel can be dropped.
             used = has_gradient(g, total.axes)
             x, mean = zero_unless(used, x), zero_unless(used, mean)
             variance = compute(expr.where, used, variance, 1)
@@ -79,10 +122,10 @@ class BatchNormalise(Composite):
         if call.needs_grad[0]:
             count, all_g, all_gx = self.over_batch(x, sum_g, sum_gx)
             scale = _over_deviation(_per_channel(weight, x), variance, self.eps)
-            slope = compute(lambda s, t, v, eps, n: s * t / ((v + eps) * n), scale, all_gx, variance, self.eps, count)
+            factor = compute(lambda s, t, v, eps, n: s * t / ((v + eps) * n), scale, all_gx, variance, self.eps, count)
             offset = compute(lambda s, t, n: s * t / n, scale, all_g, count)
             by_x = compute(
-                lambda g, x, m, s, a, b: g * s - b - (x - m) * a, g, x, mean, scale, slope, offset, dtype=x.dtype
+                lambda g, x, m, s, a, b: g * s - b - (x - m) * a, g, x, mean, scale, factor, offset, dtype=x.dtype
             )
         by_weight, by_bias = _over_deviation(sum_gx, variance, self.eps), sum_g
         return [by_x, by_weight.reshape(-1).astype(weight.dtype), by_bias.reshape(-1).astype(call.specs[2].dtype)]
@@ -102,29 +145,21 @@ def batch_norm(
 
     In training it uses the batch's statistics, and moves the running ones (Variables) towards them by `momentum`.
     """
-    return batch_norm_by(BatchNormalise, (x, running_mean, running_var, weight, bias), training, momentum, eps)
+    return batch_norm_by(BatchNormTraining, (x, running_mean, running_var, weight, bias), training, momentum, eps)
 
 
 def batch_norm_by(
-    op: type[BatchNormalise], inputs: Sequence[Any], training: bool, momentum: float, eps: float
+    op: type[BatchNormTraining], inputs: Sequence[Any], training: bool, momentum: float, eps: float
 ) -> Tensor:
     x, running_mean, running_var, weight, bias = operands(*inputs)
     momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
-    for values in (weight, bias, running_mean, running_var):
-        if x.ndim < 2 or values.shape != x.shape[1:2]:
-            raise ShapeError(f"expected {values.size} channels, as in (batch, channels, ...), but got shape {x.shape}.")
-        if widened(values.dtype) != widened(x.dtype):
-            raise DTypeError(f"expected {values.dtype} input, but got {x.dtype}. Try astype('{values.dtype}').")
     if not training:
-        return _normalised(x, _per_channel(running_mean, x), _per_channel(running_var, x), weight, bias, eps)
+        return apply(BatchNormInference(eps), x, snapshot(weight), bias, *map(snapshot, (running_mean, running_var)))[0]
+    _require_channels(x._spec, weight._spec, running_mean._spec, running_var._spec)
     if not isinstance(running_mean, Variable) or not isinstance(running_var, Variable):
         raise ArgumentError("batch_norm updates the running statistics in training, so they must be Variables.")
-    if op.whole_batch and x.size == x.shape[1] > 0:
-        raise ShapeError(
-            f"training needs more than one value per channel, but got shape {x.shape}. Use a larger batch, or eval()."
-        )
     y, mean, variance, *counted = apply(op(eps), x, weight, bias)
-    if not (counted or x.size):  # an empty batch has no statistics
+    if not (counted or x.size):  # An empty batch has no statistics.
         return y
     moved: list[Tensor] = []
     with untaped():
@@ -140,69 +175,173 @@ def batch_norm_by(
     return y
 
 
-def _floats(x: Any, *others: Any) -> Tensor:
-    tensor = operands(x, *(other for other in others if other is not None))[0]
-    require_floats("normalising", tensor.dtype)
-    return tensor
-
-
 def _wide(x: Tensor) -> Tensor:
-    """`x` in at least 32 bits. The terms of a norm's gradient nearly cancel, so they are added unrounded."""
+    """Return `x` in at least 32 bits. The terms of a norm's gradient nearly cancel, so they are added unrounded."""
     return x.astype(widened(x.dtype))
 
 
-def _standardised(
-    x: Tensor, mean: Tensor, variance: Tensor, eps: float, affine: Sequence[Tensor], dtype: DType
-) -> Tensor:
-    scale = compute(lambda variance, eps: 1 / expr.call("sqrt", variance + eps), variance, real("eps", eps))
-    return compute(lambda x, m, s, w, b: (x - m) * s * w + b, x, mean, scale, *affine, dtype=dtype)
+def _reciprocal_deviation(variance: Tensor, eps: float) -> Tensor:
+    return compute(lambda variance, eps: 1 / expr.call("sqrt", variance + eps), variance, eps)
 
 
-def _affine(x: Tensor, weight: Any, bias: Any, shape: Shape, spread: Shape) -> list[Any]:
-    found: list[Any] = [1.0, 0.0]
-    for position, given in enumerate((weight, bias)):
-        if given is not None:
-            _, tensor = operands(x, given)
-            if tensor.shape != shape:
-                raise ShapeError(f"a weight or bias of shape {tensor.shape} does not fit an input of shape {x.shape}.")
-            found[position] = tensor.reshape(spread)
+def _standardised(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, bias: Tensor, dtype: DType) -> Tensor:
+    return compute(lambda x, m, s, w, b: (x - m) * s * w + b, x, mean, scale, weight, bias, dtype=dtype)
+
+
+def with_affine(x: Any, shape: Shape | None, *affine: Any) -> list[Tensor]:
+    """Return `x`, its weight and its bias as tensors, with ones or zeros of `shape` (or a channel each) for None."""
+    x = operands(x, *(each for each in affine if each is not None))[0]
+    require_floats("normalising", x.dtype)
+    shape, found = x.shape[1:2] if shape is None else shape, [x]
+    for given, neutral in zip(affine, (1, 0), strict=False):
+        found.append(full(shape, neutral, widened(x.dtype), x._device) if given is None else operands(x, given)[1])
     return found
+
+
+def _require_affine(x: Spec, shape: Shape, affine: Sequence[Spec]) -> None:
+    require_floats("normalising", x.dtype)
+    for each in affine:
+        if each.shape != shape:
+            raise ShapeError(f"a weight or bias of shape {each.shape} does not fit an input of shape {x.shape}.")
+
+
+@dataclass(frozen=True)
+class RowNorm(Op):
+    """A norm over the last axes of its first input, which have `shape`, as the other inputs do."""
+
+    family = "reduce"
+    shape: Shape
+    eps: float
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        return tuple(range(rank - len(self.shape), rank))
+
+    def result_and_statistic(self, x: Spec, *affine: Spec) -> tuple[Spec, Spec]:
+        if not self.shape or x.shape[-len(self.shape) :] != self.shape:
+            raise ShapeError(f"expected the last axes to have shape {self.shape}, but got shape {x.shape}.")
+        _require_affine(x, self.shape, affine)
+        return Spec(x.shape, x.dtype), Spec(x.shape[: -len(self.shape)] + (1,) * len(self.shape), widened(x.dtype))
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        statistics = range(len(inputs) + 1, len(inputs) + len(self.infer(*inputs)))
+        return (0, 1, *statistics)
+
+
+@dataclass(frozen=True)
+class LayerNorm(RowNorm):
+    """From (x, weight, bias) to the result, each row's mean, and the reciprocal of its standard deviation."""
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        y, statistic = self.result_and_statistic(*inputs)
+        return y, statistic, statistic
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weight, bias = inputs
+        wide = _wide(x)
+        mean, variance = apply(Moments(self.axes(x.ndim)), wide)
+        scale = _reciprocal_deviation(variance, self.eps)
+        return _standardised(wide, mean, scale, weight, bias, x.dtype), mean, scale
 
 
 def layer_norm(
     x: Any, normalized_shape: int | Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise over the last axes, which have `normalized_shape`, then scale and shift by tensors of that shape."""
-    x, shape = _floats(x, weight, bias), sizes("normalized_shape", normalized_shape, 1)
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(f"expected the last axes to have shape {shape}, but got shape {x.shape}.")
-    x, dtype = _wide(x), x.dtype
-    mean, variance = apply(Moments(tuple(range(x.ndim - len(shape), x.ndim))), x)
-    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, shape, shape), dtype)
+    op = LayerNorm(sizes("normalized_shape", normalized_shape, 1), real("eps", eps))
+    return apply(op, *with_affine(x, op.shape, weight, bias))[0]
+
+
+@dataclass(frozen=True)
+class RMSNorm(RowNorm):
+    """From (x, weight) to the result, and the reciprocal of each row's root mean square."""
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.result_and_statistic(*inputs)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weight = inputs
+        wide = _wide(x)
+        scale = _reciprocal_deviation(compute(lambda x: x * x, wide).mean(self.axes(x.ndim), keepdims=True), self.eps)
+        return compute(lambda x, s, w: x * s * w, wide, scale, weight, dtype=x.dtype), scale
+
+
+def rms_norm(x: Any, normalized_shape: int | Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
+    """Divide by the root mean square over the last axes, which have `normalized_shape`, then scale by `weight`.
+
+    `eps` is added to the mean square. It defaults to the machine epsilon of float32, or of float64 for such an input.
+    """
+    shape = sizes("normalized_shape", normalized_shape, 1)
+    x, weight = with_affine(x, shape, weight)
+    eps = float(np.finfo(widened(x.dtype)).eps) if eps is None else real("eps", eps)
+    return apply(RMSNorm(shape, eps), x, weight)[0]
+
+
+@dataclass(frozen=True)
+class GroupNorm(Op):
+    """From (x, weight, bias) to the result. The weight and the bias have a value for each channel."""
+
+    family = "reduce"
+    groups: int
+    eps: float
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        x, *affine = inputs
+        if len(x.shape) < 2 or x.shape[1] % self.groups:
+            raise ShapeError(
+                f"expected (batch, channels, ...) with channels a multiple of {self.groups}, but got {x.shape}."
+            )
+        _require_affine(x, x.shape[1:2], affine)
+        return (Spec(x.shape, x.dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, weight, bias = inputs
+        wide = _wide(x)
+        # A group's moments come from its channels', so that only small tensors are reshaped.
+        means, variances = apply(Moments(tuple(range(2, x.ndim))), wide)
+        grouped = (x.shape[0], self.groups, x.shape[1] // self.groups)
+        mean, between = apply(Moments((2,)), means.reshape(grouped))
+        variance = between + variances.reshape(grouped).mean(2, keepdims=True)
+        mean, variance = (broadcast_to(each, grouped).reshape(means.shape) for each in (mean, variance))
+        scale = _reciprocal_deviation(variance, self.eps)
+        return [_standardised(wide, mean, scale, _per_channel(weight, x), _per_channel(bias, x), x.dtype)]
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
 
 
 def group_norm(x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     """Normalise each sample's groups of channels in (batch, channels, ...), then scale and shift each channel."""
-    x, groups = _floats(x, weight, bias), integer("num_groups", num_groups)
-    if x.ndim < 2 or x.shape[1] % groups:
-        raise ShapeError(f"expected (batch, channels, ...) with channels a multiple of {groups}, but got {x.shape}.")
-    x, dtype = _wide(x), x.dtype
-    # A group's moments come from its channels', so that only small tensors are reshaped.
-    means, variances = apply(Moments(tuple(range(2, x.ndim))), x)
-    grouped = (x.shape[0], groups, x.shape[1] // groups)
-    mean, between = apply(Moments((2,)), means.reshape(grouped))
-    variance = between + variances.reshape(grouped).mean(2, keepdims=True)
-    mean, variance = (broadcast_to(each, grouped).reshape(means.shape) for each in (mean, variance))
-    return _standardised(x, mean, variance, eps, _affine(x, weight, bias, x.shape[1:2], (1, *means.shape[1:])), dtype)
+    x, weight, bias = with_affine(x, None, weight, bias)
+    return apply(GroupNorm(integer("num_groups", num_groups), real("eps", eps)), x, snapshot(weight), bias)[0]
+
+
+@dataclass(frozen=True)
+class LocalResponseNorm(Op):
+    """Each value over a power of the squares of its own channel, of `before` earlier ones and of `after` later ones."""
+
+    family = "reduce"
+    before: int
+    after: int
+    alpha: float
+    beta: float
+    k: float
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (x,) = inputs
+        require_floats("normalising", x.dtype)
+        if len(x.shape) < 2 or not x.shape[1]:
+            raise ShapeError(f"expected (batch, channels, ...), but got shape {x.shape}.")
+        return (Spec(x.shape, x.dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, dtype = _wide(inputs[0]), inputs[0].dtype
+        sums = resample(compute(lambda x: x * x, x), 1, Neighbours(x.shape[1], x.shape[1], self.before, self.after))
+        numbers = self.alpha / (self.before + 1 + self.after), -self.beta, self.k
+        return [compute(lambda x, s, a, b, k: x * expr.call("power", k + a * s, b), x, sums, *numbers, dtype=dtype)]
 
 
 def local_response_norm(x: Any, size: int = 5, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """`x / (k + alpha / size * s) ** beta`, where `s` sums the squares of the `size` channels around each."""
-    x, size = _floats(x), integer("size", size)
-    if x.ndim < 2 or not x.shape[1]:
-        raise ShapeError(f"expected (batch, channels, ...), but got shape {x.shape}.")
-    x, dtype = _wide(x), x.dtype
-    squares = compute(lambda x: x * x, x)
-    sums = resample(squares, 1, Neighbours(x.shape[1], x.shape[1], size // 2, (size - 1) // 2))
-    numbers = real("alpha", alpha) / size, -real("beta", beta), real("k", k)
-    return compute(lambda x, s, a, b, k: x * expr.call("power", k + a * s, b), x, sums, *numbers, dtype=dtype)
+    size = integer("size", size)
+    op = LocalResponseNorm(size // 2, (size - 1) // 2, real("alpha", alpha), real("beta", beta), real("k", k))
+    return apply(op, *operands(x))[0]

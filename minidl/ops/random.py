@@ -39,11 +39,10 @@ class Uniform(Op):
         return (Spec(self.shape, FLOAT32),)
 
 
-def _uniform(shape: int | Sequence[int], device: str | Device | None, stream: int = 0) -> Tensor:
+def _uniform(shape: int | Sequence[int], device: str | Device | None) -> Tensor:
     op, home = Uniform(sizes("a shape", shape)), None if device is None else find_device(device)
     with untaped():
-        seed, draw = next_draw(home)
-        return apply(op, seed, draw + (stream << 44) if stream else draw, device=home)[0]
+        return apply(op, *next_draw(home), device=home)[0]
 
 
 def _float_type(dtype: Any) -> DType:
@@ -96,11 +95,21 @@ def random_normal(
     return compute(box_muller, _uniform(shape, device), _uniform(shape, device), mean, std, dtype=dtype)
 
 
+def dropout_draw(device: Device | None) -> tuple[Tensor, Tensor]:
+    """Return the seed and the number of a new draw for dropout. Each rank has other samples, and so its own masks."""
+    seed, draw = next_draw(device)
+    return seed, draw + (place().rank << 44) if place().rank else draw
+
+
+def dropout_by_draw(x: Tensor, p: float, seed: Tensor, draw: Tensor) -> Tensor:
+    """Return `x` after dropout with the mask of a given draw."""
+    with untaped():
+        stays = apply(Uniform(x.shape), seed, draw, device=x._device)[0] >= p
+    return compute(lambda stays, x, scale: expr.where(stays, x * scale, 0), stays, x, 1 / (1 - p) if p < 1 else 0.0)
+
+
 def dropout(x: Any, p: float = 0.5) -> Tensor:
     """Zero each value with probability `p`, and scale the rest so that the expected value stays."""
-    (x,), p = operands(x), real("p", p, most=1)
-    require_floats("dropout", x.dtype)
-    if p == 0:
-        return x  # type: ignore[no-any-return]
-    kept = _uniform(x.shape, x._device, place().rank) >= p  # each rank has other samples, and its own mask
-    return compute(lambda kept, x, scale: expr.where(kept, x * scale, 0), kept, x, 1 / (1 - p) if p < 1 else 0.0)
+    (tensor,), p = operands(x), real("p", p, most=1)
+    require_floats("dropout", tensor.dtype)
+    return dropout_by_draw(tensor, p, *dropout_draw(tensor._device)) if p else tensor

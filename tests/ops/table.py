@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from minidl import ops
 from minidl.core.dispatch import apply
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.arranging import PADDING_MODES
-from minidl.ops.normalisation import BatchNormalise
+from minidl.ops.normalisation import BatchNormTraining
 from minidl.ops.recurrent import CELLS, recur
 from tests.ops import strategies
 from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, pairs, shapes
@@ -178,7 +179,7 @@ def normalising(draw, dtype):
 
 def batch_norm(x, weight, bias, training):
     if training:  # The op alone, as a compiled function cannot make the Variables for the running statistics.
-        return apply(BatchNormalise(eps=2**-6), x, weight, bias)[0]
+        return apply(BatchNormTraining(eps=2**-6), x, weight, bias)[0]
     statistics = [np.linspace(*ends, x.shape[1], dtype=weight.dtype) for ends in ((-1, 1), (0.5, 2))]
     return ops.batch_norm(x, *(md.tensor(values, x.device) for values in statistics), weight, bias, eps=2**-6)
 
@@ -254,7 +255,7 @@ def sequences(draw, dtype):
 
 
 def recurrence(x, weight_ih, weight_hh, bias, state, lengths, cell, reverse):
-    y, last = recur(CELLS[cell], x, (weight_ih, weight_hh, bias, bias), [state] * CELLS[cell].states, lengths, reverse)
+    y, last = recur(cell, x, (weight_ih, weight_hh, bias, bias), [state] * CELLS[cell].states, lengths, reverse)
     return y + last[-1]
 
 
@@ -282,6 +283,10 @@ def _cast(dtype, sources):
 
 def _numpy_softmax(x, axis):
     return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+
+def _numpy_rms_norm(x):
+    return x / np.sqrt((x * x).mean((2, 3), keepdims=True) + 0.25)
 
 
 LARGE_WINDOWS = st.tuples(st.integers(15, 18), st.integers(17, 20))  # most have more cells than a byte can number
@@ -346,10 +351,16 @@ ROWS = [
     Row("batch_norm", lambda *tensors: batch_norm(*tensors, training=True), normalising, on_gpu=2),
     Row("batch_norm_in_eval", lambda *tensors: batch_norm(*tensors, training=False), normalising),
     Row("cross_entropy", ops.cross_entropy, classifying, on_gpu=2),
+    Row("smoothed_cross_entropy", partial(ops.cross_entropy, label_smoothing=0.25), classifying),
     Row("dropout", lambda x: ops.dropout(x, 0.25), UNARY, on_gpu=2),
     Row("random_uniform", lambda x: x + ops.random_uniform(x.shape, -1, 2, device=x.device), UNARY, (FLOAT32,)),
     Row("random_normal", lambda x: x + ops.random_normal(x.shape, 1, math.e, device=x.device), UNARY, (FLOAT32,)),
     Row("gelu", ops.gelu, UNARY, numpy=lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2),
+    Row("tanh_gelu", lambda x: ops.gelu(x, "tanh"), UNARY),
+    Row("relu6", lambda x: ops.relu6(x * 4), UNARY, numpy=lambda x: np.clip(x * 4, 0, 6)),
+    Row("hard_swish", ops.hard_swish, UNARY, numpy=lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    Row("leaky_relu", lambda x: ops.leaky_relu(x, 0.25), UNARY, numpy=lambda x: np.maximum(x, x / 4)),
+    Row("prelu", lambda x, weight, bias: ops.prelu(x, weight), normalising),
     Row("erf", ops.erf, UNARY, numpy=np.vectorize(math.erf)),
     Row("softplus", ops.softplus, UNARY, numpy=lambda x: np.logaddexp(x, 0)),
     Row("with_gradient", own_exp, UNARY, numpy=np.exp),
@@ -363,6 +374,7 @@ ROWS = [
     Row("adaptive_average_pool", ops.adaptive_average_pool, images(output_size=pairs(1, 6))),
     Row("local_response_norm", ops.local_response_norm, images(size=st.integers(1, 6), alpha=st.just(0.5))),
     Row("layer_norm", lambda x: ops.layer_norm(x, x.shape[1:], eps=0.25), images()),
+    Row("rms_norm", lambda x: ops.rms_norm(x, x.shape[2:], eps=0.25), images(), numpy=_numpy_rms_norm),
     Row("group_norm", ops.group_norm, images(num_groups=st.integers(1, 2), eps=st.just(0.25))),
     Row("conv_transpose2d", ops.conv_transpose2d, transposed_convolution, on_gpu=3),
     Row("attention", ops.scaled_dot_product_attention, attending),

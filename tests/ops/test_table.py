@@ -9,11 +9,15 @@ import pytest
 from hypothesis import assume
 
 import minidl as md
+from minidl.core import dispatch
 from minidl.core.elementwise import Elementwise
-from minidl.core.op import Composite, Op
+from minidl.core.movement import Rearrangement
+from minidl.core.op import Op
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS
+from minidl.ops.activations import Activation, Approximated
 from minidl.ops.convolution import Convolve
+from minidl.ops.normalisation import RowNorm
 from minidl.ops.pooling import Pool, PoolBackward
 from tests.ops.check import assert_engines, check, evaluate, in_float64, on_the_reference, seed_for
 from tests.ops.table import ROWS
@@ -90,11 +94,15 @@ def ops_that_ran():
         taped.append(op)
         note(tape, op, *rest)
 
-    with mock.patch.object(md.Tape, "_note", noting), choices_of(md.device("reference")) as choices:
+    with (
+        mock.patch.object(md.Tape, "_note", noting),
+        mock.patch.object(dispatch, "decomposed", wraps=dispatch.decomposed) as decomposed,
+        choices_of(md.device("reference")) as choices,
+    ):
         for row in ROWS:
             for case in sample(row.cases(row.dtypes[0]), 4, row.name):
                 on_the_reference(row, case)
-    return {*taped, *(choice.problem.op for choice in choices)}
+    return {*taped, *(call.args[0] for call in decomposed.call_args_list), *(choice.problem.op for choice in choices)}
 
 
 def _subclasses(cls):
@@ -107,7 +115,7 @@ def test_every_op_has_a_row(ops_that_ran):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
             importlib.import_module(module.name)
     defined = {op for op in _subclasses(Op) if op.__module__.startswith(packages) and not op.__name__.startswith("_")}
-    abstract = {Composite, Convolve, Pool, PoolBackward}
+    abstract = {Activation, Approximated, Rearrangement, RowNorm, Convolve, Pool, PoolBackward}
     assert defined - abstract - set(map(type, ops_that_ran)) == set()
 
 

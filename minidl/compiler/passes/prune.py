@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from minidl.core.movement import Reshape
+from minidl.core.op import Op
 from minidl.ir.graph import Graph, Node, Value
 
 
@@ -49,7 +50,8 @@ def share(graph: Graph) -> Graph:
             for candidate in (node.inputs[0], source):
                 if candidate.spec == node.outputs[0].spec:
                     return (candidate,)
-        key = (node.op, node.inputs, (node.scope.settings, id(node.scope.log)) if node.op.contraction else None)
+        follows_settings = node.op.contraction or (isinstance(node.op, Op) and node.op.has_decomposition)
+        key = (node.op, node.inputs, (node.scope.settings, id(node.scope.log)) if follows_settings else None)
         earlier = seen.setdefault(key, node.outputs)
         return None if earlier is node.outputs else earlier
 

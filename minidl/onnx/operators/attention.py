@@ -12,8 +12,9 @@ from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.table import Operand, operator
 from minidl.ops.arranging import along
-from minidl.ops.attention import softmax_or_zeros
+from minidl.ops.attention import Attention, attend, masked
 from minidl.ops.products import Matmul
+from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.errors import ShapeError
 
 
@@ -124,6 +125,7 @@ def _attention(
     right_window_size: int = -1,
     softmax_precision: int = 1,
     qk_matmul_output_mode: int = 0,
+    count: int,
 ) -> tuple[Tensor, ...]:
     q, k, v = _in_heads(query, q_num_heads), _in_heads(key, kv_num_heads), _in_heads(value, kv_num_heads)
     own, keys = shapes.positions(q, 2), k.shape[2]  # each query's place among the keys
@@ -131,30 +133,31 @@ def _attention(
         k, v = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2)
         own, keys = own + past_key.shape[2], k.shape[2]
     (batch, heads, _, width), groups, wide = q.shape, k.shape[1], widened(q.dtype)
+    scale = 1 / math.sqrt(width) if scale is None else scale
+    at, masks = shapes.positions(k, 2).reshape(-1), []
+    if mask is not None:
+        bias = ops.where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.astype(wide)
+        masks.append(ops.pad(bias, [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])], "constant", -math.inf))
+    if lengths is not None:
+        masks.append(at < (lengths := lengths.reshape(-1, 1, 1, 1)))
+        own = own + lengths - q.shape[2]
+    if is_causal or right_window_size >= 0:
+        masks.append(at <= own + (0 if is_causal else right_window_size))
+    if left_window_size >= 0:
+        masks.append(at >= own - left_window_size)
+    if groups == heads and not softcap and count < 4:  # Nothing is asked for that minidl's own op lacks.
+        return _like(attend(Attention(scale), q, k, v.astype(wide), masks)[0], query), k, v
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         """A group of heads shares its keys and values, so its queries are rows of one matrix."""
         rows = a.astype(wide).reshape(batch, groups, -1, a.shape[3])
         return (rows @ b.astype(wide)).reshape(batch, heads, -1, b.shape[3]).astype(wide)
 
-    raw = product(q, k.transpose(0, 1, 3, 2)) * (1 / math.sqrt(width) if scale is None else scale)
+    raw = product(q, k.transpose(0, 1, 3, 2)) * scale
     scores = capped = softcap * ops.tanh(raw / softcap) if softcap else raw
-    at, allowed = shapes.positions(raw, 3), []
-    if mask is not None:
-        bias = ops.where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.astype(wide)
-        scores = scores + ops.pad(
-            bias, [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])], "constant", -math.inf
-        )
-    if lengths is not None:
-        allowed.append(at < (lengths := lengths.reshape(-1, 1, 1, 1)))
-        own = own + lengths - q.shape[2]
-    if is_causal or right_window_size >= 0:
-        allowed.append(at <= own + (0 if is_causal else right_window_size))
-    if left_window_size >= 0:
-        allowed.append(at >= own - left_window_size)
-    for each in allowed:
-        scores = ops.where(each, scores, -math.inf)
-    stages = raw, capped, scores, softmax_or_zeros(scores)
+    for each in masks:
+        scores = masked(scores, each)
+    stages = raw, capped, scores, apply(MaskedSoftmax(), scores)[0]
     return _like(product(stages[3], v), query), k, v, stages[qk_matmul_output_mode].astype(q.dtype)
 
 

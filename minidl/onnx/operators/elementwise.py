@@ -8,12 +8,14 @@ import numpy as np
 
 from minidl import ops
 from minidl.core import shapes
+from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from minidl.ir.expr import Expr, call, const, where
 from minidl.onnx.operators.table import Operand, enter, operator
 from minidl.onnx.reading import TYPES
+from minidl.ops.activations import PRelu
 
 
 def _number(value: Any) -> Any:
@@ -69,7 +71,7 @@ enter(
     Neg=ops.negative,
     Not=lambda x: ~x,
     Or=lambda a, b: a | b,
-    PRelu=lambda x, slope: compute(lambda x, slope: where(x > 0, x, x * slope), x, slope, dtype=x.dtype),
+    PRelu=lambda x, slope: apply(PRelu(), x, slope)[0],
     Reciprocal=lambda x: 1 / x,
     Relu=ops.relu,
     Round=lambda x: compute(rounded, x),

@@ -90,7 +90,7 @@ def _recurrence(name: str, usual: str, *known: list[str]) -> None:
             weights = [_in_own_order(w[way], cell), _in_own_order(r[way], cell), *biases]
             rest = [start[way] for start in starts], lengths, direction == "reverse" or way == 1
             if peepholes is None and linear_before_reset:
-                y, last = recur(CELLS[cell], x, weights, *rest)
+                y, last = recur(cell, x, weights, *rest)
             else:
                 y, last = _step_by_step(x, weights, None if peepholes is None else peepholes[way], *rest)
             results.append([y, *last])

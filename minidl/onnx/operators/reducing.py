@@ -10,15 +10,14 @@ from minidl import ops
 from minidl.core import shapes
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.reductions import Moments
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.onnx.operators.elementwise import divide
 from minidl.onnx.operators.table import among, operator
 from minidl.ops.activations import log_of_one_plus
 from minidl.ops.arranging import along
-from minidl.ops.resampling import Neighbours, resample
-from minidl.support.arguments import axis_number, axis_numbers
+from minidl.ops.normalisation import LayerNorm, LocalResponseNorm, with_affine
+from minidl.support.arguments import axis_number, axis_numbers, integer
 
 Axes = tuple[int, ...]
 
@@ -178,24 +177,20 @@ def _group_norm(x: Tensor, *affine: Tensor, num_groups: int, epsilon: float, sta
 
 @operator("LayerNormalization", outputs=3)
 def _layer_norm(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float, stash_type: int, count: int
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Tensor, ...]:
     shape = x.shape[axis:]
-    if weight.shape == shape and (bias is None or bias.shape == shape):
-        y = ops.layer_norm(x, shape, weight, bias, epsilon)
-    else:
-        y = ops.layer_norm(x, shape, eps=epsilon) * weight + (0 if bias is None else bias)
-    if count == 1:
-        return (y,)
-    mean, variance = apply(Moments(tuple(range(x.ndim - len(shape), x.ndim))), x)
-    return y, mean, 1 / ops.sqrt(variance + epsilon)
+    fits = weight.shape == shape and (bias is None or bias.shape == shape)
+    affine = (weight, bias) if fits else (None, None)
+    y, *statistics = apply(LayerNorm(shape, epsilon), *with_affine(x, shape, *affine))
+    return y if fits else y * weight + (0 if bias is None else bias), *statistics
 
 
 @operator("RMSNormalization")
 def _rms_norm(x: Tensor, weight: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    wide = x.astype(widened(x.dtype))
-    squares = (wide * wide).mean(tuple(range(x.ndim))[axis:], keepdims=True)
-    return (wide / ops.sqrt(squares + epsilon)).astype(x.dtype) * weight
+    if (weight.shape, weight.dtype) == (x.shape[axis:], x.dtype):
+        return ops.rms_norm(x, weight.shape, weight, epsilon)
+    return ops.rms_norm(x, x.shape[axis:], eps=epsilon) * weight
 
 
 @operator("LpNormalization", p=among(1, 2))
@@ -207,8 +202,5 @@ def _unit_length(x: Tensor, *, axis: int, p: int) -> Tensor:
 
 @operator("LRN")
 def _local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    if size % 2:
-        return ops.local_response_norm(x, size, alpha, beta, bias)
     # A window of even size reaches further up here, and further down in PyTorch's convention.
-    sums = resample(x * x, 1, Neighbours(x.shape[1], x.shape[1], size // 2 - 1, size // 2))
-    return x * (bias + alpha / size * sums) ** -beta
+    return apply(LocalResponseNorm((integer("size", size) - 1) // 2, size // 2, alpha, beta, bias), x)[0]

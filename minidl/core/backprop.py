@@ -1,0 +1,212 @@
+"""Backpropagation: from the op calls that a tape has noted to gradients, through rules or decompositions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minidl.core import shapes
+from minidl.core.dispatch import apply, open_tapes
+from minidl.core.elementwise import compute
+from minidl.core.movement import Reshape
+from minidl.core.op import Call, Gradients, Op
+from minidl.core.reductions import sum_to
+from minidl.core.selection import Selection, concerns
+from minidl.core.settings import in_scope
+from minidl.core.tensor import Tensor, Variable
+from minidl.ir.dtypes import FLOATS, DType, widened
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Shape, Spec
+from minidl.support.errors import MinidlError
+
+
+class Entry(NamedTuple):
+    """One call. It names tensors by number, so that it keeps alive only those that its gradient reads."""
+
+    op: Op
+    inputs: tuple[int | None, ...]  # None where there can be no gradient
+    outputs: tuple[int, ...]
+    specs: tuple[Spec, ...]
+    output_shapes: tuple[Shape, ...]
+    saved: dict[int, Tensor]
+    versions: tuple[tuple[Variable, int], ...]
+    scope: Scope
+
+    @classmethod
+    def of(cls, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> Entry:
+        specs, tensors = tuple([x._spec for x in inputs]), (*inputs, *outputs)
+        saved = {position: tensors[position] for position in op.saves(*specs)}
+        versions = tuple([(x, x._version) for x in saved.values() if isinstance(x, Variable)])
+        numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
+        results, output_shapes = tuple([y._id for y in outputs]), tuple([y.shape for y in outputs])
+        return cls(op, numbers, results, specs, output_shapes, saved, versions, scope)
+
+
+def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:
+    """The entries on a path from a source to a sink, and every tensor that depends on a source."""
+    downstream, reached = set(sources), []
+    for entry in entries:
+        if not downstream.isdisjoint(entry.inputs):
+            downstream.update(entry.outputs)
+            reached.append(entry)
+    upstream: set[int | None] = set(sinks)
+    needed = []
+    for entry in reversed(reached):
+        if not upstream.isdisjoint(entry.outputs):
+            upstream.update(entry.inputs)
+            needed.append(entry)
+    return needed[::-1], downstream
+
+
+class GradientSums:
+    """Each tensor's gradient, as the sum of those from its uses so far."""
+
+    def __init__(self) -> None:
+        self._totals: dict[int, Tensor] = {}
+        self._dtypes: dict[int, DType] = {}  # Of the gradients that have had more than one term.
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._totals
+
+    def add(self, number: int, gradient: Tensor) -> None:
+        """Add a term. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
+        if number in self:
+            total = self._totals[number]
+            dtype = widened(total.dtype) if number in self._dtypes else None
+            gradient = compute(lambda a, b: a + b, total, gradient, dtype=dtype)
+            self._dtypes.setdefault(number, gradient.dtype)
+        self._totals[number] = gradient
+
+    def total(self, number: int, keep: bool = True) -> Tensor:
+        total = self._totals[number] if keep else self._totals.pop(number)
+        return total.astype(self._dtypes[number]) if number in self._dtypes else total
+
+
+def propagate(
+    entries: list[Entry], sums: GradientSums, selection: Selection, wanted: set[int], targets: set[int]
+) -> None:
+    """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
+    while entries:
+        entry = entries.pop()
+        reached = [(y, shape) for y, shape in zip(entry.outputs, entry.output_shapes, strict=True) if y in sums]
+        if not reached:
+            continue
+        arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
+        dropped = max(selection.dropped_from(y, shape) for y, shape in reached)
+        selected = concerns(dropped, entry.op, entry.specs)
+        call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
+        with in_scope(entry.scope):
+            try:
+                gradients = _input_gradients(entry.op, call, arriving)
+            except MinidlError as error:
+                error.where = error.where or entry.scope.where
+                raise
+            for number, spec, gradient in zip(entry.inputs, entry.specs, gradients, strict=True):
+                if gradient is not None and number in wanted:
+                    sums.add(number, gradient if gradient.shape == spec.shape else sum_to(gradient, spec))
+                    selection.note_use(number, entry.op, entry.specs, dropped)
+
+
+def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
+    if not op.has_decomposition:
+        return op.gradient(call, *arriving)
+    if op.collective:  # It takes its turn among the ranks' exchanges now, so it cannot wait in a node.
+        return _by_rule_or_decomposition(op, call, arriving)
+    given = tuple([g is not None for g in arriving])
+    backward = Backward(op, call.specs, tuple(call.saved), given, call.needs_grad, call.selected)
+    found = iter(apply(backward, *call.saved.values(), *[g for g in arriving if g is not None]))
+    return [next(found) if needed else None for needed in call.needs_grad]
+
+
+@dataclass(frozen=True)
+class Backward(Op):
+    """The whole gradient of an op with a decomposition, as one op that a solver may claim.
+
+    Its inputs are the tensors that `forward` saves, and then the gradients of those outputs that have one. Its outputs
+    are the gradients of the inputs that need one. Its own derivative comes from its decomposition.
+    """
+
+    forward: Op
+    specs: tuple[Spec, ...]  # Of the forward op's inputs.
+    saved: tuple[int, ...]  # The positions of the saved tensors, among those inputs and then the outputs.
+    has_grad: tuple[bool, ...]  # For each of the forward op's outputs.
+    needs_grad: tuple[bool, ...]  # For each of its inputs.
+    selected: bool  # See `Call`.
+
+    @property
+    def name(self) -> str:
+        return f"{self.forward.name}Backward"
+
+    @property
+    def family(self) -> str:  # type: ignore[override]
+        return self.forward.family
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self.forward.runs_users_code
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return tuple([Spec(x.shape, x.dtype) for x, needed in zip(self.specs, self.needs_grad, strict=True) if needed])
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        call = Call(self.specs, dict(zip(self.saved, inputs, strict=False)), self.needs_grad, self.selected)
+        given = iter(inputs[len(self.saved) :])
+        found = _by_rule_or_decomposition(self.forward, call, [next(given) if has else None for has in self.has_grad])
+        return [
+            _zeros(spec, inputs[-1]) if gradient is None else sum_to(gradient, spec)
+            for gradient, spec, needed in zip(found, self.specs, self.needs_grad, strict=True)
+            if needed
+        ]
+
+
+def _zeros(spec: Spec, beside: Tensor) -> Tensor:
+    return shapes.full(spec.shape, 0, spec.dtype, beside._device)
+
+
+def _by_rule_or_decomposition(op: Op, call: Call, arriving: Gradients) -> Gradients:
+    if op.derives_gradient or any(g is not None for g in arriving[op.result_count :]):
+        return _derived_gradients(op, call, arriving)
+    return op.gradient(call, *arriving[: op.result_count])
+
+
+class _Entries(list[Entry]):
+    """The tape on which a decomposition is noted."""
+
+    def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
+        self.append(Entry.of(op, inputs, outputs, scope))
+
+    def _note_assignment(self, variable: Variable) -> None:
+        """Nothing is undone here."""
+
+    def _follows(self, tensor: Tensor) -> bool:
+        return tensor.dtype in FLOATS
+
+
+def _derived_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
+    """Return the inputs' gradients by running the decomposition again and differentiating its ops.
+
+    In a compiled function the second run costs nothing, as equal nodes are computed once. Open tapes note all of this.
+    """
+    beside = next(g for g in arriving if g is not None)
+    # A reshape gives each input an identity of its own, in case one tensor was passed twice.
+    inputs = [
+        apply(Reshape(spec.shape), call.saved[position])[0] if position in call.saved else _zeros(spec, beside)
+        for position, spec in enumerate(call.specs)
+    ]
+    noted = _Entries()
+    token = open_tapes.set((*open_tapes.get(), noted))
+    try:
+        outputs = op.decompose(*inputs)
+    finally:
+        open_tapes.reset(token)
+    sums, sinks = GradientSums(), []
+    for y, gradient in zip(outputs, arriving, strict=True):
+        if gradient is not None:
+            sums.add(y._id, gradient)
+            sinks.append(y._id)
+    sources = {x._id for x, needed in zip(inputs, call.needs_grad, strict=True) if needed}
+    entries, wanted = between(noted, sources, set(sinks))
+    noted.clear()
+    propagate(entries, sums, Selection([] if call.selected else sinks), wanted, sources)
+    return [sums.total(x._id) if x._id in sums else None for x in inputs]
