@@ -205,14 +205,14 @@ def _pool(op: Pool, term: Term, w: Writer) -> str:
     if op.count_include_pad and any(padding):
         if ends == padding:
             return w.node("AveragePool", w[x], **settings, count_include_pad=1)
-        settings["pads"] = (0, 0, ends[0] - padding[0], ends[1] - padding[1])
+        settings["pads"] = (0,) * len(padding) + tuple(end - pad for end, pad in zip(ends, padding, strict=True))
         return w.node("AveragePool", w.node("Pad", w[x], w.constant((0, 0, *padding) * 2)), **settings)
     return w.node("AveragePool", w[x], **settings)
 
 
 def _resizing(term: Term) -> tuple[str, str] | None:
     """Return the mode and the coordinates with which Resize computes this term, if it can."""
-    if not isinstance(term.op, Resample) or term.op.axis < 2 or len(term.shape) != 4 or len(set(term.ops)) > 1:
+    if not isinstance(term.op, Resample) or term.op.axis < 2 or len(term.shape) > 5 or len(set(term.ops)) > 1:
         return None
     stencil = term.op.stencil
     inputs, outputs = stencil.inputs, stencil.outputs
@@ -226,7 +226,10 @@ def _resizing(term: Term) -> tuple[str, str] | None:
 
 def _resize(term: Term, way: tuple[str, str], w: Writer) -> str:
     x = term.args[0]
-    x = x.args[0] if _resizing(x) == way and x.op.axis != term.op.axis else x
+    axes = {term.op.axis}
+    while _resizing(x) == way and x.op.axis not in axes:  # One operator resizes all the axes.
+        axes.add(x.op.axis)
+        x = x.args[0]
     settings: dict[str, Any] = {"mode": way[0], "coordinate_transformation_mode": way[1], "nearest_mode": "floor"}
     scales = [new / old for new, old in zip(term.shape, x.shape, strict=True)]
     if all(scale.is_integer() for scale in scales):
