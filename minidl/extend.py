@@ -1,23 +1,45 @@
 """Adding a solver or a device of your own. This module is provisional: it may change between releases."""
 
+from minidl.core.backprop import Backward
 from minidl.core.device import Buffer, Device, device, register_device
 from minidl.core.settings import ENGINES
 from minidl.devices.base import HostDevice, SolverDevice, as_array
 from minidl.devices.reference import numpy_solvers
 from minidl.ir.operation import Problem
+from minidl.ops.activations import Erf, Gelu
+from minidl.ops.attention import Attention
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
+from minidl.ops.dense import Linear
+from minidl.ops.losses import CrossEntropy
+from minidl.ops.normalisation import BatchNormInference, BatchNormTraining, GroupNorm, LayerNorm, RMSNorm
+from minidl.ops.recurrent import Recurrence
+from minidl.ops.softmax import LogSoftmax, Softmax
 from minidl.support.errors import ArgumentError
 from minidl.tuning.solver import Candidate, Context, Solver
 
 __all__ = [
+    "Attention",
+    "Backward",
+    "BatchNormInference",
+    "BatchNormTraining",
     "Buffer",
     "Candidate",
     "Context",
     "ConvBackwardData",
     "ConvBackwardFilter",
     "ConvForward",
+    "CrossEntropy",
+    "Erf",
+    "Gelu",
+    "GroupNorm",
     "HostDevice",
+    "LayerNorm",
+    "Linear",
+    "LogSoftmax",
     "Problem",
+    "RMSNorm",
+    "Recurrence",
+    "Softmax",
     "Solver",
     "SolverDevice",
     "as_array",
