@@ -39,7 +39,7 @@ class Shape(NamedTuple):
     def problems(self, dtype=FLOAT32):
         """By direction."""
         op = ConvForward(Geometry(self.stride, tuple((n, n) for n in self.padding)))
-        specs = Spec(self.images, dtype), Spec(self.filter, dtype)
+        specs = Spec.channels_last(self.images, dtype), Spec.channels_last(self.filter, dtype)
         return {problem.op.direction: problem for problem in (Problem(op, specs), *op.backward_problems(*specs))}
 
 

@@ -102,7 +102,10 @@ def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Probl
         inputs, outputs, size = outputs, inputs, geometry.input_size(size, kernel)
         if min(size) < 1:
             raise ArgumentError("the padding leaves no output. Use a smaller -p, -q or --pad_d.")
-    specs = Spec((f.batchsize, inputs, *size), dtype), Spec((outputs, inputs // f.group_count, *kernel), dtype)
+    specs = (
+        Spec.channels_last((f.batchsize, inputs, *size), dtype),
+        Spec.channels_last((outputs, inputs // f.group_count, *kernel), dtype),
+    )
     op = ConvForward(geometry)
     padded = inputs * math.prod(n + sum(pads) for n, pads in zip(size, padding, strict=True))
     if (largest := max(padded, *(spec.size for spec in (*specs, *op.infer(*specs))))) > MOST:
@@ -112,7 +115,9 @@ def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Probl
     names = ("forward", "backward_data", "backward_filter")
     wanted = [(names[bit], problem) for bit, problem in enumerate(ordered) if (f.forw or 7) >> bit & 1]
     if f.bias and (f.forw or 7) & 1 and f.mode == "conv":
-        fused = Problem(ConvFused(geometry, False), (*specs, Spec((1, outputs, *(1,) * geometry.rank), dtype)))
+        fused = Problem(
+            ConvFused(geometry, False), (*specs, Spec.channels_last((1, outputs, *(1,) * geometry.rank), dtype))
+        )
         wanted.insert(1, ("fused_forward", fused))
     return wanted
 

@@ -13,7 +13,7 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, INT32, widened
 from minidl.ir.expr import Expr
-from minidl.ir.layout import dense_strides, row_major
+from minidl.ir.layout import dense_strides, matching_axes, row_major
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.indexing import MergeRuns, Take
@@ -74,10 +74,13 @@ def _broadcast(op: Broadcast, at: At, read: Read, inputs: Sequence[Spec]) -> Ele
 @element.register
 def _reshape(op: Reshape, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
     x = inputs[0]
-    if op.is_view(x):  # going by memory order gives the same element, in a form that simplifies
-        source = unravel(ravel(at, Spec(op.shape, x.dtype).strides), x.shape, x.order)
+    if x.is_dense and op.is_view(x):  # Going by memory order gives the same element, in a form that simplifies.
+        source = unravel(ravel(at, op.infer(x)[0].strides), x.shape, x.order)
     else:
-        source = unravel(_row_major(at, op.shape), x.shape, range(len(x.shape)))
+        source = dict.fromkeys(range(len(x.shape)), ZERO)
+        for before, after in matching_axes(x.shape, op.shape):
+            position = _row_major(tuple(at[axis] for axis in after), tuple(op.shape[axis] for axis in after))
+            source |= unravel(position, x.shape, before)
     return (read(0, tuple(source[axis] for axis in range(len(x.shape)))),)
 
 

@@ -28,6 +28,7 @@ class Fused(Operation):
     """
 
     family = "fused"
+    takes_views = True
     members: tuple[Member, ...]
     outputs: tuple[int, ...]
     packed: frozenset[int] = frozenset()  # the outputs that are masks stored as bits
@@ -67,7 +68,7 @@ class Fused(Operation):
             if isinstance(member.op, Reduce | Moments) and not set(results) <= set(self.outputs) - self._operands:
                 return False  # A later stage may read the input again after an earlier one has written an output.
             for slot, number in enumerate(member.inputs):
-                same = member.op.is_view(*operands) or member.op.reads_in_step(slot, *operands)
+                same = member.op.reads_in_step(slot, *operands)
                 if number in out_of_step or (number in in_step and not same):
                     out_of_step.update(results)
                 elif number in in_step:
@@ -100,6 +101,7 @@ class Batch(Operation):
     """Independent problems that do the same to each element of tensors of different sizes, in one launch."""
 
     family = "fused"
+    takes_views = True
     parts: tuple[Problem, ...]
 
     @property

@@ -77,7 +77,11 @@ def load(slot: int, spec: Spec, offset: Index, valid: Expr) -> Expr:
 def gather(first: Expr, spec: Spec, offset: Expr) -> Expr:
     """The element that lies `offset` beyond `first`, the load of a whole tensor's first, or the nearest one inside."""
     assert first.op == "load", "an op that gathers needs its input in memory"
-    return Expr("gather", (clamped(offset, spec.size),), first.dtype, first.value)
+    reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    behind = -sum(reach for reach in reaches if reach < 0)
+    inside = clamped(offset + behind if behind else offset, sum(map(abs, reaches)) + 1)
+    lowest = first.value.offset.constant - behind
+    return Expr("gather", (inside + lowest if lowest else inside,), first.dtype, first.value)
 
 
 def clamped(value: Expr, size: int) -> Expr:

@@ -13,7 +13,7 @@ from minidl.core.conversion import from_foreign, is_foreign
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOAT64, as_dtype
-from minidl.ir.layout import row_major
+from minidl.ir.layout import order_of
 from minidl.ir.scope import Settings
 from minidl.ir.spec import Spec
 from minidl.support import tree
@@ -22,12 +22,18 @@ Key = object  # Keys are only ever compared.
 
 
 class Input(NamedTuple):
-    """The part of a run-time input that a trace depends on."""
+    """The part of a run-time input that a trace depends on. Its layout is no part: a call copies it in anyway."""
 
     spec: Spec
     device: Device | None  # None for a NumPy array or a number
     number: bool = False
     gradient: bool = False  # A Tape refuses to differentiate one.
+
+    def spec_for(self, leaf: Any) -> Spec:
+        """Return the dense spec that lies most like a value, into which others like it are the cheapest to copy."""
+        if isinstance(leaf, Tensor):
+            return self.spec.in_order(leaf._spec.order)
+        return self.spec.in_order(order_of(leaf.shape, leaf.strides)) if isinstance(leaf, np.ndarray) else self.spec
 
 
 _NUMBER = Input(Spec((), FLOAT64), None, number=True)
@@ -70,13 +76,17 @@ def constant_key(leaf: Any) -> Key:
     return (type(leaf), leaf) if by_value else Same(leaf)
 
 
+def _logical(spec: Spec) -> Spec:
+    return spec if spec.layout == "native" else Spec(spec.shape, spec.dtype)
+
+
 def _argument_key(leaf: Any) -> Key:
     if isinstance(leaf, Tensor):
         if isinstance(leaf, Variable):
             return Same(leaf)
-        return Input(leaf._spec, leaf._device, False, leaf._origin is not None)
+        return Input(_logical(leaf._spec), leaf._device, False, leaf._origin is not None)
     if isinstance(leaf, np.ndarray):
-        return Input(Spec.dense(leaf.shape, as_dtype(leaf.dtype), row_major(leaf.ndim)), None)
+        return Input(Spec(leaf.shape, as_dtype(leaf.dtype)), None)
     if type(leaf) in (int, bool, str):
         return type(leaf), leaf
     if isinstance(leaf, float | np.floating):
@@ -86,7 +96,7 @@ def _argument_key(leaf: Any) -> Key:
 
 def _state_key(leaf: Any) -> Key:
     if isinstance(leaf, Tensor) and not isinstance(leaf, Variable):
-        return Input(leaf._spec, leaf.device)
+        return Input(_logical(leaf._spec), leaf.device)
     return constant_key(leaf)
 
 

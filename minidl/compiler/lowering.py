@@ -6,6 +6,7 @@ from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.derived import keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
+from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import prune, share
 from minidl.compiler.passes.recompute import recompute
@@ -17,8 +18,9 @@ from minidl.ir.graph import Graph
 
 def lower(graph: Graph, device: Device) -> Program:
     def fused(graph: Graph) -> Graph:
-        return recompute(fuse(skip_strided_zeros(graph), device)) if device.supports(Fused) else graph
+        return recompute(fuse(graph, device)) if device.supports(Fused) else graph
 
-    graph = hoist_collectives(prune(share(guard_writes(decompose(graph, device), device))))
+    graph = prune(share(guard_writes(decompose(graph, device), device)))
+    graph = hoist_collectives(choose_layouts(skip_strided_zeros(graph) if device.supports(Fused) else graph))
     graph, filling = keep_derived(fold_convolutions(graph, device), device)
     return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import order_writes, storage_roots
+from minidl.compiler.passes.commit import order_writes, storage_roots, view_starts
 from minidl.compiler.passes.place import Placed, leaner, place
-from minidl.core import status
+from minidl.core import sharing, status
 from minidl.core.choice_log import ChoiceLog
 from minidl.core.device import Buffer, Device, Launch, Step, in_order
+from minidl.core.elementwise import Elementwise
 from minidl.core.tensor import Tensor, upload
 from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.layout import order_of
+from minidl.ir.operation import Problem
+from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.interrupts import uninterrupted
@@ -60,6 +64,19 @@ class Bound(NamedTuple):
     outputs: list[tuple[Buffer, Spec]]
 
 
+def _copy_in(x: Any, buffer: Buffer, spec: Spec, device: Device) -> None:
+    """Copy an argument to its place in the arena. One that lies otherwise is rearranged on the way, by the device."""
+    if not isinstance(x, Tensor):
+        array = np.asarray(x)
+        if array.ndim < 2 or spec.in_order(order_of(array.shape, array.strides)) == spec:
+            return device.write(buffer, spec, array)
+        x = upload(array.astype(spec.dtype, copy=False), device)
+    if x._spec.layout == spec.layout:
+        return device.copy(buffer, x._storage)
+    choice = device.choose(Problem(Elementwise.copying(spec.dtype, spec.dtype, spec.order), (x._spec,)), Scope())
+    device.bind(choice, [x._storage], [buffer], device.allocate(choice.workspace_bytes))()
+
+
 class Program:
     """`filling` computes the Variables in which this program keeps what it derives from the user's."""
 
@@ -70,12 +87,14 @@ class Program:
         self.graph: Graph = graph
         self.device = device
         launches = place(graph, device)
-        self._roots = storage_roots(graph)
+        self._roots, self._starts = storage_roots(graph), view_starts(graph)
         self._steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
         self._variables = [(variable, variable._storage) for variable in graph.reads]
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}
         for value, constant in graph.constants.items():
-            self._fixed[value] = (constant if isinstance(constant, Tensor) else upload(constant, device))._storage
+            tensor = constant if isinstance(constant, Tensor) else upload(constant, device, value.spec.order)
+            sharing.detach(tensor)
+            self._fixed[value] = tensor._storage
         self._plan(launches)
 
     def _plan(self, launches: list[Placed]) -> None:
@@ -158,8 +177,10 @@ class Program:
         def locate(name: Any) -> Buffer:
             root = self._roots.get(name, name)
             if root in self._fixed:
-                return fixed(self._fixed[root])
-            return arena.part(self.memory.offsets[root], self.memory.lifetimes[root].nbytes)
+                whole = fixed(self._fixed[root])
+            else:
+                whole = arena.part(self.memory.offsets[root], self.memory.lifetimes[root].nbytes)
+            return whole.part(self._starts[name], name.spec.nbytes) if name in self._starts else whole
 
         return locate
 
@@ -200,10 +221,8 @@ class Program:
                 bound.fill()
                 self._filled_from = versions
             for x, slot in zip(inputs, bound.inputs, strict=True):
-                if slot is not None and isinstance(x, Tensor):
-                    device.copy(slot[0], x._storage)
-                elif slot is not None:
-                    device.write(*slot, np.asarray(x))
+                if slot is not None:
+                    _copy_in(x, *slot, device)
             for log, choices in self._choices:
                 log.latest = choices
             if word is None:
@@ -218,6 +237,9 @@ class Program:
 
     def _replay_writes(self, bound: Bound) -> None:
         """Replay a program that writes Variables. It refreshes what it derives from them too."""
+        for variable in self.graph.writes:
+            if variable._borrowers:
+                sharing.before_writing(variable)
         try:
             # Ctrl-C could stop the host between two launches that write Variables. A GPU gets them all in one call.
             with nullcontext() if self.device.asynchronous else uninterrupted():

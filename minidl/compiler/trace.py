@@ -202,7 +202,7 @@ class Recording:
                 stand_ins[position] = by_number[leaf._id]
                 continue
             self._positions.append(position)
-            self.graph.inputs.append(Value(key.spec))
+            self.graph.inputs.append(Value(key.spec_for(leaf)))
             self._trace.examples[self.graph.inputs[-1]] = leaf
             stand_in = stand_ins[position] = Tensor._traced(self._trace, self.graph.inputs[-1], key.device, key.number)
             if isinstance(leaf, Tensor):

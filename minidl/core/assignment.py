@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core import conversion, dispatch, elementwise, shapes
+from minidl.core import conversion, dispatch, elementwise, shapes, sharing
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import tracing
@@ -23,14 +23,18 @@ def assign(variable: Variable, value: Any) -> None:
     for tape in dispatch.open_tapes.get():
         tape._note_assignment(variable)
     if trace is None and not isinstance(value, Tensor):
+        sharing.before_writing(variable)
         variable.device.write(variable._storage, variable._spec, np.broadcast_to(value, variable.shape))
     else:
         with dispatch.untaped():
             _, source = conversion.operands(variable, value)
             source = shapes.broadcast_to(source, variable.shape)
-            if source._spec != variable._spec or isinstance(source, Variable):
+            if trace is None and (source._spec != variable._spec or source is variable):
+                source = elementwise.convert(source, variable.dtype, variable._spec.order)
+            elif trace is not None and (source.dtype != variable.dtype or isinstance(source, Variable)):
                 source = elementwise.convert(source, variable.dtype)
         if trace is None:
+            sharing.before_writing(variable)
             variable.device.copy(variable._storage, source._storage)
         else:
             trace.read(variable)
@@ -60,7 +64,7 @@ def relocate(variables: list[Variable], device: Device | None = None, dtype: DTy
                     retyped = dtype if variable._is_parameter else widened(dtype)
                 if variable._device is not (device or variable._device) or retyped != variable.dtype:
                     array = variable.numpy().astype(retyped, copy=False)
-                    moves.append((variable, upload(array, device or variable.device)))
+                    moves.append((variable, upload(array, device or variable.device, variable._spec.order)))
     trace = tracing.get()
     if trace is not None and any(variable in trace.graph.reads for variable, _ in moves):
         raise TraceError("a compiled function cannot move or convert a Variable that it uses. Do that before the call.")

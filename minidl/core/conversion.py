@@ -55,7 +55,7 @@ def tensor(array: Any, device: str | Device = "cpu", dtype: Any = None) -> Tenso
 
 
 def from_dlpack(foreign: Any) -> Tensor:
-    """A tensor that shares another library's memory. Irregular strides or alignment make it a copy."""
+    """A tensor that shares another library's memory. Negative strides or a misaligned start make it a copy."""
     if not hasattr(foreign, "__dlpack_device__"):
         raise DTypeError(f"from_dlpack needs an object with __dlpack__, but got {type(foreign).__name__}.")
     kind, index = foreign.__dlpack_device__()
@@ -102,7 +102,7 @@ def move(x: Tensor, device: Device) -> Tensor:
     if trace is not None and x._value is not None:
         trace.place(device)  # which refuses a second device
         return apply(Reshape(x.shape), x, device=device)[0]
-    moved = upload(x.numpy(), device)
+    moved = upload(x.numpy(), device, x._spec.order)
     note_on_tapes(Move(x.device), [x], [moved])
     return moved
 

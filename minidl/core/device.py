@@ -100,11 +100,11 @@ class Device(ABC):
 
     @abstractmethod
     def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
-        """Copy in an array of the spec's shape, whatever its strides, byte order and dtype."""
+        """Copy in an array of the spec's shape, whatever its strides, byte order and dtype. The spec is dense."""
 
     @abstractmethod
     def read(self, buffer: Buffer, spec: Spec) -> Array:
-        """A row-major copy on the host."""
+        """A row-major copy on the host. The spec may have any strides and offset."""
 
     @abstractmethod
     def copy(self, target: Buffer, source: Buffer) -> None: ...
@@ -115,7 +115,7 @@ class Device(ABC):
 
     @abstractmethod
     def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
-        """Take in a DLPack exporter: shared if its layout is one of ours, else copied."""
+        """Take in a DLPack exporter: shared if it is aligned as the solvers need, else copied."""
 
     @abstractmethod
     def choose(self, problem: Problem, scope: Scope) -> Choice: ...
@@ -161,7 +161,8 @@ class Device(ABC):
 def strided(memory: Array, offset: int, spec: Spec) -> Array:
     """Host bytes seen as the array that a spec describes."""
     strides = [stride * spec.dtype.itemsize for stride in spec.strides]
-    return np.ndarray(spec.shape, spec.dtype, memory, offset, strides if spec.size else None)
+    first = offset + spec.offset * spec.dtype.itemsize
+    return np.ndarray(spec.shape, spec.dtype, memory, first, strides if spec.size else None)
 
 
 # Each module has `open_device(index)` and `count()`. None is imported until it is asked for.

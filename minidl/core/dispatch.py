@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
 from minidl.core.op import Op
+from minidl.core.reordering import adopt_order
 from minidl.core.settings import current_scope
+from minidl.core.sharing import view_of, wastes_memory
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir.bounds import hull
@@ -69,15 +72,32 @@ def common_device(inputs: Sequence[Tensor]) -> Device | None:
     return found
 
 
+class _CheckedCall(NamedTuple):
+    """All that follows from an op and its inputs' specs."""
+
+    problem: Problem  # Its inputs are in the layouts that the op takes.
+    outputs: tuple[Spec, ...]
+    needs_copies: bool  # Whether any input lies otherwise.
+    is_empty: bool  # Whether any input is empty.
+    view_start: int | None  # None unless the op is a view.
+
+
+@functools.lru_cache(maxsize=4096)
+def _checked(op: Op, inputs: tuple[Spec, ...]) -> _CheckedCall:
+    problem = Problem(op, inputs).as_taken()
+    outputs, is_empty = problem.outputs, not all(spec.size for spec in inputs)
+    start = op.view_start(*problem.inputs) if op.is_view(*problem.inputs) else None
+    return _CheckedCall(problem, outputs, problem.inputs != inputs, is_empty, start)
+
+
 def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor, ...]:
     """Run an op, or record it if a trace is open. `device` is for ops without inputs."""
     scope = current_scope()
     device = common_device(inputs) or device
     if op.contraction:
-        inputs = tuple(_for_contraction(tensor, scope) for tensor in inputs)
-    problem = Problem(op, tuple([tensor._spec for tensor in inputs]))
-    specs, trace = problem.outputs, tracing.get()
-    is_empty = not all(spec.size for spec in problem.inputs)
+        inputs = _for_contraction(op, inputs, scope)
+    call = _checked(op, tuple([tensor._spec for tensor in inputs]))
+    problem, specs, is_empty, trace = call.problem, call.outputs, call.is_empty, tracing.get()
     # A collective takes its turn among the ranks' exchanges when it is called, so its decomposition cannot wait.
     if op.has_decomposition and (is_empty or op.collective or not (trace or is_claimed(problem, device, scope))):
         if op.derives_gradient and (is_empty or device is None or not device.supports(type(op))):
@@ -89,7 +109,9 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
         zeros = (Fill(spec.shape, const(0, spec.dtype), spec.dtype) for spec in specs)
         outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
     elif trace is None:
-        outputs = _run(problem, inputs, specs, device or find_device("cpu"), scope)
+        if call.needs_copies:
+            inputs = tuple(map(_lying_as, inputs, problem.inputs))
+        outputs = _run(call, inputs, device or find_device("cpu"), scope)
         if inputs and inputs[0]._bounds is not None:
             _pass_bounds_on(op, inputs, outputs[0])
     else:
@@ -134,30 +156,42 @@ def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
         output._bounds = known if output.dtype == inputs[0].dtype else known.cast(output.dtype)
 
 
-def _for_contraction(tensor: Tensor, scope: Scope) -> Tensor:
-    dtype = LOW_PRECISION.get(scope.settings.precision, FLOAT32) if tensor.dtype == FLOAT32 else tensor.dtype
-    return tensor if tensor._spec == Spec(tensor.shape, dtype) else tensor._converted(dtype)
+def _for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Tensor, ...]:
+    """Return the operands in the precision that the settings ask for. In plain mode, a cast also reorders."""
+    narrow, specs, operands = LOW_PRECISION.get(scope.settings.precision), [x._spec for x in inputs], []
+    for position, x in enumerate(inputs):
+        needs_cast = narrow is not None and x.dtype == FLOAT32
+        may_adopt = isinstance(x, Variable) and x._spec.layout == "native" and x.ndim > 2
+        order = op.operand_order(position, *specs) if needs_cast or may_adopt else None
+        if order is not None and isinstance(x, Variable):
+            adopt_order(x, order)
+        if narrow is not None and needs_cast:
+            x = x._converted(narrow, None if tracing.get() else order)
+        operands.append(x)
+    return tuple(operands)
 
 
-def _run(
-    problem: Problem, inputs: Sequence[Tensor], specs: Sequence[Spec], device: Device, scope: Scope
-) -> tuple[Tensor, ...]:
+def _lying_as(x: Tensor, spec: Spec) -> Tensor:
+    return x if x._spec == spec else x._converted(spec.dtype, spec.order)
+
+
+def _run(call: _CheckedCall, inputs: Sequence[Tensor], device: Device, scope: Scope) -> tuple[Tensor, ...]:
+    specs = call.outputs
+    if call.view_start is not None:
+        view = view_of(inputs[0], specs[0], call.view_start)
+        if specs[0].size < inputs[0].size and wastes_memory(specs[0], inputs[0]._storage.nbytes):
+            with untaped():
+                view = view._converted(view.dtype)
+        return (view,)
     sources = [tensor._storage for tensor in inputs]
-    targets: list[Buffer]
-    if not problem.op.is_view(*problem.inputs):
-        choice = device.choose(problem, scope) if any(spec.size for spec in specs) else None
-        targets = [device.allocate(spec.nbytes) for spec in specs]
-        if choice is not None:
-            with device.exclusive:
-                choice, workspace = _with_workspace(choice, device, scope)
-                device.bind(choice, sources, targets, workspace)()
-            if scope.log is not None:
-                scope.log.note(choice, scope, device)
-    elif isinstance(inputs[0], Variable):  # a Tensor never changes, so it cannot share a Variable's buffer
-        targets = [device.allocate(specs[0].nbytes)]
-        device.copy(targets[0], sources[0])
-    else:
-        targets = sources[:1]
+    choice = device.choose(call.problem, scope) if any(spec.size for spec in specs) else None
+    targets = [device.allocate(spec.nbytes) for spec in specs]
+    if choice is not None:
+        with device.exclusive:
+            choice, workspace = _with_workspace(choice, device, scope)
+            device.bind(choice, sources, targets, workspace)()
+        if scope.log is not None:
+            scope.log.note(choice, scope, device)
     return tuple([Tensor(spec, device, buffer) for spec, buffer in zip(specs, targets, strict=True)])
 
 

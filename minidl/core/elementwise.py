@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,26 +16,43 @@ from minidl.core.tensor import NUMBERS, Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, promoted, widened
 from minidl.ir.expr import Expr
+from minidl.ir.layout import Order
 from minidl.ir.spec import Spec, broadcast
 from minidl.support.errors import DTypeError
 
 
 @dataclass(frozen=True)
 class Elementwise(Op):
+    """A formula over operands that broadcast. The result lies in `order` or, without one, like the largest operand."""
+
     family = "elementwise"
+    takes_views = True
     formula: Expr
     dtype: DType
     masks: bool = field(default=False, compare=False, repr=False)  # Only the tape reads it: see `compute`.
+    order: Order | None = None
+
+    @classmethod
+    def copying(cls, source: DType, target: DType, order: Order | None = None) -> Elementwise:
+        """Return the op that copies its operand into a dense tensor, perhaps of another type or order."""
+        return cls(expr.arg(0, source).cast(widened(target)), target, order=order)
 
     @property
     def name(self) -> str:
         return {"arg": "copy"}.get(self.formula.op, self.formula.op)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (Spec(broadcast(*[spec.shape for spec in inputs]), self.dtype),)
+        shape = broadcast(*[spec.shape for spec in inputs])
+        if self.order is None:
+            return (Spec.like(shape, self.dtype, *inputs),)
+        return (Spec.dense(shape, self.dtype, self.order),)
+
+    def writing_in(self, order: Order) -> Self:
+        return replace(self, order=order)
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
-        return inputs[position].shape == self.infer(*inputs)[0].shape and inputs[position].layout == "native"
+        x, (y,) = inputs[position], self.infer(*inputs)
+        return x.shape == y.shape and x.layout == y.layout
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         rules = expr.gradients(self.formula, len(inputs)).values()
@@ -152,8 +169,8 @@ def power(base: Any, exponent: Any) -> Tensor:
     return compute(lambda x: by_squaring(_beyond_a_byte(x)), base)
 
 
-def convert(x: Tensor, dtype: DType) -> Tensor:
-    """A new tensor in the native layout."""
-    result = apply(Elementwise(expr.arg(0, x.dtype).cast(widened(dtype)), dtype), x)[0]
+def convert(x: Tensor, dtype: DType, order: Order | None = None) -> Tensor:
+    """Return a dense copy in this type, by default with the axes in the same order."""
+    result = apply(Elementwise.copying(x.dtype, dtype, order), x)[0]
     result._number = False
     return result

@@ -1,5 +1,6 @@
 """Ops that move values without changing them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,47 +9,60 @@ from typing import Any
 
 from minidl.core.dispatch import apply
 from minidl.core.op import Call, Gradients, Op
-from minidl.ir.spec import Shape, Spec, broadcast
+from minidl.ir.layout import reshaped_strides
+from minidl.ir.spec import ALIGNMENT, Shape, Spec, broadcast
 from minidl.support.errors import ShapeError
 
 MOST_JOINED = 12  # parts in one concatenation, each of which costs its kernel a test for every element
-
-
-def _in_memory(spec: Spec) -> list[tuple[int, int]]:
-    """The runs of the row-major order as they nest in memory, each as (length, row-major stride)."""
-    runs: list[tuple[int, int]] = []
-    for axis in spec.order:
-        size, stride = spec.shape[axis], math.prod(spec.shape[axis + 1 :])
-        if size > 1 and runs and runs[-1][1] == size * stride:
-            runs[-1] = (runs[-1][0] * size, stride)
-        elif size > 1:
-            runs.append((size, stride))
-    return runs
 
 
 @dataclass(frozen=True)
 class Rearrangement(Op):
     """An op whose output holds only values of its inputs."""
 
+    family = "shape"
+    takes_views = True
+
     def copies(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs))
 
 
 @dataclass(frozen=True)
-class Reshape(Rearrangement):
-    family = "shape"
+class View(Rearrangement):
+    """An op that gives its input's memory another layout, and so launches nothing."""
+
+    def is_view(self, *inputs: Spec) -> bool:
+        return True
+
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        (x,), (y,) = inputs, self.infer(*inputs)
+        return self.is_view(x) and x.is_dense and y.is_dense and x.size == y.size
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    """The same values under another shape. Where no strides can express that, it is a row-major copy."""
+
     shape: Shape
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         if math.prod(self.shape) != inputs[0].size:
             raise ShapeError(f"shape {inputs[0].shape}, of {inputs[0].size} elements, cannot become {self.shape}.")
-        return (Spec(self.shape, inputs[0].dtype),)
+        return (_reshaped(inputs[0], self.shape) or Spec(self.shape, inputs[0].dtype),)
 
     def is_view(self, *inputs: Spec) -> bool:
-        return _in_memory(inputs[0]) == _in_memory(Spec(self.shape, inputs[0].dtype))
+        return _reshaped(inputs[0], self.shape) is not None
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return [outputs[0].reshape(call.specs[0].shape)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _reshaped(x: Spec, shape: Shape) -> Spec | None:
+    if x.layout == "native":
+        return Spec(shape, x.dtype)
+    strides = reshaped_strides(x.shape, x.strides, shape)
+    return None if strides is None else Spec.strided(shape, x.dtype, strides, x.offset)
 
 
 @dataclass(frozen=True)
@@ -58,16 +72,11 @@ class StopGradient(Reshape):
 
 
 @dataclass(frozen=True)
-class Stored(Rearrangement):
+class Stored(View):
     """The same values, which fusion must store: a link of a long chain, say, that it would keep computing again."""
-
-    family = "shape"
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (inputs[0],)
-
-    def is_view(self, *inputs: Spec) -> bool:
-        return True
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return True
@@ -77,41 +86,60 @@ class Stored(Rearrangement):
 
 
 @dataclass(frozen=True)
-class Transpose(Rearrangement):
-    family = "shape"
+class Transpose(View):
     axes: tuple[int, ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         shape = inputs[0].shape
         if len(self.axes) != len(shape):
             raise ShapeError(f"transpose needs every axis of shape {shape} once, but got {self.axes}.")
-        return (Spec(tuple(shape[axis] for axis in self.axes), inputs[0].dtype),)
+        return (inputs[0].transposed(self.axes),)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return [outputs[0].transpose([self.axes.index(axis) for axis in range(len(self.axes))])]
 
 
 @dataclass(frozen=True)
-class Broadcast(Rearrangement):
-    family = "shape"
+class Broadcast(View):
     shape: Shape
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        if broadcast(inputs[0].shape, self.shape) != self.shape:
-            raise ShapeError(f"shape {inputs[0].shape} cannot be broadcast to {self.shape}.")
-        return (Spec(self.shape, inputs[0].dtype),)
+        (x,) = inputs
+        if broadcast(x.shape, self.shape) != self.shape:
+            raise ShapeError(f"shape {x.shape} cannot be broadcast to {self.shape}.")
+        strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)]
+        return (Spec.strided(self.shape, x.dtype, [0] * (len(self.shape) - len(strides)) + strides, x.offset),)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return outputs
 
 
 @dataclass(frozen=True)
-class Slice(Rearrangement):
-    family = "shape"
+class Slice(View):
+    """The elements at `ranges`.
+
+    Most of the way to them goes into the view's address, and only what is less than `ALIGNMENT` into its offset. Slices
+    of one shape therefore share their kernels, wherever they start.
+    """
+
     ranges: tuple[range, ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (Spec(tuple(map(len, self.ranges)), inputs[0].dtype),)
+        return self._located(inputs[0])[:1]
+
+    def view_start(self, *inputs: Spec) -> int:
+        return self._located(inputs[0])[1]
+
+    def _located(self, x: Spec) -> tuple[Spec, int]:
+        shape = tuple(map(len, self.ranges))
+        if 0 in shape:
+            return Spec(shape, x.dtype), 0
+        axes = list(zip(self.ranges, x.strides, strict=True))
+        first = x.offset + sum(taken[0] * stride for taken, stride in axes)
+        lowest = x.offset + sum(min(taken[0] * stride, taken[-1] * stride) for taken, stride in axes)
+        start = lowest - lowest % (ALIGNMENT // x.dtype.itemsize)
+        strides = [taken.step * stride for taken, stride in axes]
+        return Spec.strided(shape, x.dtype, strides, first - start), start * x.dtype.itemsize
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return later or tuple(map(len, self.ranges)) != inputs[0].shape
@@ -125,11 +153,12 @@ class Unslice(Op):
     """Zeros of `shape`, with the input at `ranges`."""
 
     family = "shape"
+    takes_views = True
     ranges: tuple[range, ...]
     shape: Shape
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (Spec(self.shape, inputs[0].dtype),)
+        return (inputs[0].resized(self.shape),)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return apply(Slice(self.ranges), outputs[0])
@@ -137,7 +166,6 @@ class Unslice(Op):
 
 @dataclass(frozen=True)
 class Concatenate(Rearrangement):
-    family = "shape"
     axis: int
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -146,7 +174,8 @@ class Concatenate(Rearrangement):
             listed = ", ".join(str(spec.shape) for spec in inputs)
             raise ShapeError(f"concatenated tensors may differ only along axis {self.axis}, but got {listed}.")
         _, before, after = rests.pop()
-        return (Spec((*before, sum(spec.shape[self.axis] for spec in inputs), *after), inputs[0].dtype),)
+        shape = (*before, sum(spec.shape[self.axis] for spec in inputs), *after)
+        return (Spec.like(shape, inputs[0].dtype, *inputs),)
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return len(inputs) > MOST_JOINED // 2  # a kernel computes every part for each of its elements

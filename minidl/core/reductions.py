@@ -31,6 +31,7 @@ class Reduce(Op):
     """The "sum", "max" or "min" along axes, which stay with size 1."""
 
     family = "reduce"
+    takes_views = True
     kind: str
     axes: tuple[int, ...]
     dtype: DType
@@ -43,7 +44,7 @@ class Reduce(Op):
         shape = inputs[0].shape
         if self.kind != "sum" and not _count(shape, self.axes):
             raise ShapeError(f"{self.kind} needs at least one value, but shape {shape} has none along {self.axes}.")
-        return (Spec(_collapsed(shape, self.axes), self.dtype),)
+        return (Spec.like(_collapsed(shape, self.axes), self.dtype, *inputs),)
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return () if self.kind == "sum" else (0, 1)
@@ -65,13 +66,14 @@ class Moments(Op):
     """The mean and the biased variance along axes, accurate however large the mean is."""
 
     family = "reduce"
+    takes_views = True
     axes: tuple[int, ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         shape = inputs[0].shape
         if not _count(shape, self.axes):
             raise ShapeError(f"a variance needs at least one value, but shape {shape} has none along {self.axes}.")
-        return (Spec(_collapsed(shape, self.axes), widened(inputs[0].dtype)),) * 2
+        return (Spec.like(_collapsed(shape, self.axes), widened(inputs[0].dtype), *inputs),) * 2
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)

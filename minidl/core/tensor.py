@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from minidl.core.device import device as find_device
 from minidl.ir import bounds
 from minidl.ir.dtypes import FLOATS, Array, DType, as_dtype
 from minidl.ir.graph import Value
+from minidl.ir.layout import Order, order_of, row_major
 from minidl.ir.spec import Shape, Spec
 from minidl.support.arguments import Axes, flag
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
@@ -33,7 +34,7 @@ class Methods(NamedTuple):
     reshape: Callable[[Tensor, Any], Tensor]
     transpose: Callable[[Tensor, Any], Tensor]
     reduce: Callable[[str, Tensor, Axes, bool, dict[str, Any]], Tensor]
-    convert: Callable[[Tensor, DType], Tensor]
+    convert: Callable[[Tensor, DType, Order | None], Tensor]
     move: Callable[[Tensor, Device], Tensor]
     assign: Callable[[Variable, Any], None]
     relocate: Callable[[list[Variable], Device], None]
@@ -78,6 +79,7 @@ class Tensor:
         "_buffer",
         "_device",
         "_id",
+        "_lender",
         "_number",
         "_origin",
         "_spec",
@@ -98,6 +100,7 @@ class Tensor:
         self._value: Value | None = None
         self._number = False  # whether it stands for a Python number, which takes the dtype of what it meets
         self._origin: Origin | None = None  # set on a gradient that a Tape gave
+        self._lender: Variable | None = None  # The Variable whose buffer this view borrows: see sharing.py.
         self._bounds: bounds.Bounds | None = None  # Known for values that were copied from the host's memory.
 
     @staticmethod
@@ -156,9 +159,9 @@ class Tensor:
         dtype = as_dtype(dtype)
         return self if self.dtype == dtype and not self._number else self._converted(dtype)
 
-    def _converted(self, dtype: DType) -> Tensor:
-        """Return a new tensor of this type, even if it is already this one's."""
-        return _ops.convert(self, dtype)
+    def _converted(self, dtype: DType, order: Order | None = None) -> Tensor:
+        """Return a dense copy in this type, even if it is already this one's."""
+        return _ops.convert(self, dtype, order)
 
     def reshape(self, *shape: Any) -> Tensor:
         return _ops.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -216,7 +219,7 @@ class Tensor:
         return _ops.export(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self.device.view(self._storage, self._spec).__dlpack_device__()
+        return self.device.view(self._storage, Spec((min(self.size, 1),), self.dtype)).__dlpack_device__()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -277,11 +280,13 @@ class Tensor:
 class Variable(Tensor):
     """A tensor that can be assigned to: a weight, a running statistic, an optimiser's state.
 
-    It keeps its buffer for as long as it stays on a device, so compiled functions see every assignment. An op
+    Compiled functions see every assignment, and a tensor that was computed from it, a slice included, sees none. An op
     with nothing to do, such as `astype` to its own type, may return the Variable itself; `ops.stop_gradient` copies it.
     """
 
     __slots__ = (
+        "_borrowers",
+        "_exported",
         "_is_parameter",
         "_loss_scale",
         "_may_be_idle",
@@ -294,7 +299,9 @@ class Variable(Tensor):
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
         array = value.numpy() if isinstance(value, Tensor) else _ops.as_array(value)
         self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
-        self._bounds = None
+        self._bounds = self._lender = None
+        self._borrowers: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Its views, by their numbers.
+        self._exported = False  # Whether another library may share its buffer.
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
         self._loss_scale: Any = None  # its model's LossScale, from the first backward pass in fp16
         self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
@@ -302,7 +309,14 @@ class Variable(Tensor):
         self._version = 0
         self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # by optimiser
         home = find_device(device or (value.device if isinstance(value, Tensor) else "cpu"))
-        self._rehouse(upload(array, home))
+        self._rehouse(upload(array, home, value._spec.order if isinstance(value, Variable) else row_major(array.ndim)))
+
+    @staticmethod
+    def _zeros(spec: Spec, device: Device) -> Variable:
+        """Return an untrainable Variable of zeros that lies as a dense spec says."""
+        variable = Variable(spec.zeros(), trainable=False, device=device)
+        variable._spec = spec
+        return variable
 
     def _rehouse(self, tensor: Tensor) -> None:
         self._spec, self._device, self._buffer = tensor._spec, tensor._device, tensor._buffer
@@ -370,9 +384,12 @@ class Origin(NamedTuple):
         return cls(frozenset([*tensors, *(x._id for x, _ in versions)]), versions)
 
 
-def upload(array: Array, device: Device) -> Tensor:
-    """Return a copy of an array on a device."""
-    spec = Spec(array.shape, array.dtype)
+def upload(array: Array, device: Device, order: Order | None = None) -> Tensor:
+    """Return a dense copy of an array on a device, by default in the array's own order, which is the cheapest."""
+    if order is None and array.flags.c_contiguous:
+        spec = Spec(array.shape, array.dtype)
+    else:
+        spec = Spec.dense(array.shape, array.dtype, order or order_of(array.shape, array.strides))
     buffer = device.allocate(spec.nbytes)
     device.write(buffer, spec, array)
     tensor = Tensor(spec, device, buffer)

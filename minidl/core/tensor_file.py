@@ -69,7 +69,10 @@ def write(path: Path, content: TensorFile) -> None:
 def _pieces_of(x: Tensor) -> Iterator[Array]:
     """A tensor's values in row-major order, as copies of a few rows each."""
     status.raise_if_set(x.device)
-    spec = x._spec if x._spec.order != tuple(range(x.ndim)) else Spec((x.size,), x.dtype)
+    spec = Spec((x.size,), x.dtype) if x._spec.layout == "native" else x._spec
+    if not spec.is_dense or spec.order[0] != 0:  # Its rows do not lie one after another.
+        yield x.device.read(x._storage, spec)
+        return
     count, *row = spec.shape
     row_bytes = math.prod(row) * x.dtype.itemsize
     step = max(PIECE_BYTES // max(row_bytes, 1), 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from minidl.core.device import Buffer, Device, Launch, strided
 from minidl.ir.dtypes import Array, as_dtype
@@ -47,14 +48,13 @@ class SolverDevice(Device):
         return choice.binding.bind(choice.problem, inputs, outputs, workspace)
 
 
-def regular_spec(array: Any, address: int, alignment: int) -> Spec | None:
-    """The spec under which another library's array can be used where it lies, if there is one."""
+def shared_spec(array: Any, address: int, alignment: int) -> Spec | None:
+    """Return the spec under which another library's array can be used where it lies, if there is one."""
     dtype = as_dtype(array.dtype)
-    for spec in (Spec(array.shape, dtype), Spec.dense(array.shape, dtype, tuple(range(array.ndim)))):
-        axes = zip(array.shape, array.strides, spec.strides, strict=True)
-        if address % alignment == 0 and all(size <= 1 or step == own * dtype.itemsize for size, step, own in axes):
-            return spec
-    return None
+    steps = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
+    if address % alignment or any(step < 0 or step % dtype.itemsize for step in steps):
+        return None
+    return Spec.strided(array.shape, dtype, [step // dtype.itemsize for step in steps])
 
 
 def as_array(buffer: Buffer, spec: Spec) -> Array:
@@ -91,8 +91,8 @@ class HostDevice(SolverDevice):
 
     def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
         array = np.from_dlpack(foreign)
-        if spec := regular_spec(array, array.ctypes.data, array.itemsize):
-            memory = array.transpose(spec.order).reshape(-1).view(np.uint8)
+        if spec := shared_spec(array, array.ctypes.data, array.itemsize):
+            memory = as_strided(array, (spec.span,), (array.itemsize,)).view(np.uint8)
             return Buffer(memory, 0, spec.nbytes, array.ctypes.data), spec
         spec = Spec(array.shape, as_dtype(array.dtype))
         buffer = self.allocate(spec.nbytes)

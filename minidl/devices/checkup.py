@@ -47,7 +47,10 @@ class Finding(NamedTuple):
 def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
     for channels, outputs, side, kernel, stride, groups in _LAYERS:
         op = ConvForward(Geometry((stride, stride), ((kernel // 2,) * 2,) * 2, groups=groups))
-        x, w = Spec((batch, channels, side, side), dtype), Spec((outputs, channels // groups, kernel, kernel), dtype)
+        x, w = (
+            Spec.channels_last((batch, channels, side, side), dtype),
+            Spec.channels_last((outputs, channels // groups, kernel, kernel), dtype),
+        )
         yield Problem(op, (x, w))
         yield from op.backward_problems(x, w)
         if (channels, outputs, side, kernel, stride, groups) == _LAYERS[0]:
@@ -62,7 +65,7 @@ def _products(dtype: DType, side: int) -> Iterator[Problem]:
 
 
 def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
-    x = Spec((batch, 64, 28, 28), dtype)
+    x = Spec.channels_last((batch, 64, 28, 28), dtype)
     yield Problem(Elementwise(expr.call("tanh", expr.arg(0, dtype)) * expr.arg(1, dtype), dtype), (x, x))
     yield Problem(Reduce("sum", (0, 2, 3), dtype), (x,))
     yield Problem(AveragePool(Window.parse(3, 2, 1, False), False), (x,))

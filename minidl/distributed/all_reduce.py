@@ -11,6 +11,7 @@ from minidl.core.dispatch import apply, common_device, untaped, untraced
 from minidl.core.op import Op
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import INT32
+from minidl.ir.layout import Order, channels_last
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceError
 
@@ -25,6 +26,10 @@ class AllReduce(Op):
 
     family = "reduce"
     collective = True
+
+    def operand_order(self, position: int, *inputs: Spec) -> Order:
+        """The ranks must agree on it, so only the shape decides. Most parameters of three axes or more are filters."""
+        return channels_last(len(inputs[position].shape))
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return inputs
@@ -43,7 +48,7 @@ def connected(device: Device) -> Variable:
 
 
 def all_reduce(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The sums over the ranks of some tensors, which have one dtype, the native layout and at least one element."""
+    """The sums over the ranks of some tensors, which have one dtype and at least one element."""
     device = common_device(tensors)
     if device is None:
         raise DeviceError("only tensors on a device can be summed over ranks. Make them with md.tensor.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minidl.ir.dtypes import Array
+from minidl.ir.layout import Order
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
@@ -32,9 +33,14 @@ class Node(NamedTuple):
     merged: tuple[Scope, ...] = ()  # of the nodes that a pass has replaced with this one
 
     @classmethod
-    def of(cls, op: Operation, inputs: tuple[Value, ...], scope: Scope) -> Node:
-        """A node with fresh outputs."""
-        return cls(op, inputs, tuple(map(Value, op.infer(*(value.spec for value in inputs)))), scope)
+    def of(cls, op: Operation, inputs: tuple[Value, ...], scope: Scope, order: Order | None = None) -> Node:
+        """Return a node with fresh outputs. The first is in `order`, if one is given and the op can write it."""
+        specs = [value.spec for value in inputs]
+        results = op.infer(*specs)
+        if order is not None and results[0] != results[0].in_order(order):
+            op = op.writing_in(order) or op
+            results = op.infer(*specs)
+        return cls(op, inputs, tuple(map(Value, results)), scope)
 
     @property
     def problem(self) -> Problem:
@@ -45,7 +51,7 @@ class Node(NamedTuple):
         return self.op.is_view(*(value.spec for value in self.inputs))
 
 
-@dataclass
+@dataclass(repr=False)
 class Graph:
     """A pure function of its inputs and of the Variables as they were when it began. Nodes are in running order."""
 
@@ -60,3 +66,21 @@ class Graph:
     @property
     def results(self) -> list[Value]:
         return [*self.outputs, *self.writes.values()]
+
+    def __repr__(self) -> str:
+        """One node a line. Arguments are named x, Variables v, constants c, and what nodes make %."""
+        sources = {"x": self.inputs, "v": self.reads.values(), "c": self.constants}
+        names = {value: f"{kind}{n}" for kind, values in sources.items() for n, value in enumerate(values)}
+        names |= {value: f"%{n}" for n, value in enumerate(y for node in self.nodes for y in node.outputs)}
+        fates = {value: f" -> {names[self.reads[variable]]}" for variable, value in self.writes.items()}
+        fates |= dict.fromkeys(self.outputs, " -> result")
+
+        def described(value: Value) -> str:
+            return f"{names[value]}: {value.spec} {value.spec.describe_layout()}"
+
+        lines = []
+        for node in self.nodes:
+            outputs = ", ".join(described(value) + fates.get(value, "") for value in node.outputs)
+            kind = "view " if node.is_view else ""
+            lines.append(f"{outputs} = {kind}{node.op.name}({', '.join(map(described, node.inputs))})")
+        return "\n".join(lines)

@@ -49,6 +49,11 @@ def completed(partial: Sequence[int], rank: int) -> Order:
     return tuple(order)
 
 
+def order_of(shape: Shape, strides: Sequence[int]) -> Order:
+    """Return the order of the axes of an array with these strides, in any unit."""
+    return completed(moving_axes(shape, strides), len(shape))
+
+
 def matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """Yield the shortest runs of axes, of two shapes of one size, that a reshape turns into each other.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from minidl.ir.layout import Order, row_major
 from minidl.ir.spec import Spec
@@ -18,7 +18,7 @@ class Operation:
     """
 
     family: ClassVar[str]  # its name in an allow list
-    # Convolutions and matrix products: `apply` hands them native layouts, in the precision that the settings ask for.
+    # Convolutions and matrix products: `apply` casts their operands to the precision that the settings ask for.
     contraction: ClassVar[bool] = False
     direction: ClassVar[str | None] = None  # set on the ops that `prefer` and the workspace limit govern
     collective: ClassVar[bool] = False  # whether it waits for other ranks
@@ -37,8 +37,16 @@ class Operation:
         return None if self.takes_views else row_major(len(inputs[position].shape))
 
     def is_view(self, *inputs: Spec) -> bool:
-        """Whether the output is the first input's bytes, so that nothing has to run."""
+        """Whether the output lies in the first input's buffer, so that nothing has to run."""
         return False
+
+    def view_start(self, *inputs: Spec) -> int:
+        """Return how many bytes into the first input's buffer that of a view starts."""
+        return 0
+
+    def writing_in(self, order: Order) -> Self | None:
+        """Return this op with its output in an order, or None if its solvers cannot write that."""
+        return None
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
         """Whether an input is read only at the offset being written, so that the output can take its buffer."""
@@ -66,6 +74,13 @@ class Problem(NamedTuple):
     @property
     def operations(self) -> int:
         return self.op.operations(*self.inputs)
+
+    def as_taken(self) -> Problem:
+        """Return the problem with each input in a layout that the op takes."""
+        op, inputs = self
+        orders = [op.operand_order(position, *inputs) for position in range(len(inputs))]
+        specs = [spec if order is None else spec.in_order(order) for spec, order in zip(inputs, orders, strict=True)]
+        return Problem(op, tuple(specs))
 
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(map(str, self.inputs))})"

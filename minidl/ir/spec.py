@@ -10,10 +10,21 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from minidl.ir.dtypes import Array, DType
-from minidl.ir.layout import Layout, Order, Strides, channels_last, completed, dense_strides, moving_axes, row_major
+from minidl.ir.layout import (
+    Layout,
+    Order,
+    Strides,
+    channels_last,
+    completed,
+    dense_strides,
+    moving_axes,
+    order_of,
+    row_major,
+)
 from minidl.support.errors import ShapeError
 
 Shape = tuple[int, ...]
+ALIGNMENT = 16  # A view's buffer starts a multiple of this many bytes into its base's, which suits vector loads.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,7 +73,7 @@ class Spec(NamedTuple):
         The operands' axes are matched with the last ones of `shape`.
         """
         if all(operand.layout == "native" for operand in operands):
-            return Spec.dense(shape, dtype, _usual(len(shape)))
+            return Spec(shape, dtype)
         leader = max(operands, key=lambda operand: operand.distinct_bytes)
         added = len(shape) - len(leader.shape)
         return Spec.dense(shape, dtype, completed([axis + added for axis in leader.moving_axes], len(shape)))
@@ -84,7 +95,7 @@ class Spec(NamedTuple):
     @property
     def order(self) -> Order:
         """The axes as they nest in memory, outermost first."""
-        return _usual(len(self.shape)) if self.layout == "native" else _order(self.shape, self.layout.strides)
+        return row_major(len(self.shape)) if self.layout == "native" else _order(self.shape, self.layout.strides)
 
     @property
     def moving_axes(self) -> Order:
@@ -117,6 +128,10 @@ class Spec(NamedTuple):
         """Return a dense spec of another shape, with the axes in the same order."""
         return Spec.dense(shape, self.dtype, self.order)
 
+    def in_order(self, order: Order) -> Spec:
+        """Return the dense spec of the same shape whose axes nest in this order."""
+        return Spec(self.shape, self.dtype, _dense(self.shape, order))
+
     def transposed(self, axes: Sequence[int]) -> Spec:
         """Return the spec of the same memory with its axes in another order."""
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
@@ -126,17 +141,22 @@ class Spec(NamedTuple):
         """One zero, repeated without taking memory, which a device can write without copying."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
+    def describe_layout(self) -> str:
+        """Return the layout in words: a dense one by its name or order, and any other by its strides."""
+        if self.layout == "native":
+            words = "row-major"
+        elif not self.is_dense:
+            words = f"strides {self.strides}" + (f" from {self.offset}" if self.offset else "")
+        else:
+            is_channels_last = len(self.shape) > 2 and self.layout == _dense(self.shape, channels_last(len(self.shape)))
+            words = "channels-last" if is_channels_last else f"order {self.order}"
+        return f"{words} bits" if self.bits else words
+
     def __str__(self) -> str:
         return f"{self.dtype}[{'×'.join(map(str, self.shape))}]"
 
 
-def _usual(rank: int) -> Order:
-    return channels_last(4) if rank == 4 else row_major(rank)
-
-
-@functools.lru_cache(maxsize=4096)
-def _order(shape: Shape, strides: Strides) -> Order:
-    return completed(moving_axes(shape, strides), len(shape))
+_order = functools.lru_cache(maxsize=4096)(order_of)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,7 +171,7 @@ def _dense(shape: Shape, order: Order) -> Layout | Literal["native"]:
 
 def _canonical(shape: Shape, strides: Strides, offset: int) -> Layout | Literal["native"]:
     """Return the one layout that stands for all that differ only in the strides of axes of size 1."""
-    usual = zip(shape, strides, dense_strides(shape, _usual(len(shape))), strict=True)
+    usual = zip(shape, strides, dense_strides(shape, row_major(len(shape))), strict=True)
     if 0 in shape or (not offset and all(size == 1 or stride == own for size, stride, own in usual)):
         return "native"
     settled, extent = list(strides), 1

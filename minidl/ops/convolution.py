@@ -12,6 +12,7 @@ from minidl.core.selection import windows_cover
 from minidl.core.shapes import broadcast_to
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import Array
+from minidl.ir.layout import Order, channels_last
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.arranging import along, pad
@@ -126,6 +127,9 @@ class Convolve(Op):
         """Return whatever stands for this op's operands in the forward convolution's order: input, filter, output."""
         raise NotImplementedError
 
+    def operand_order(self, position: int, *inputs: Spec) -> Order:
+        return channels_last(len(inputs[position].shape))
+
     def operations(self, *inputs: Spec) -> int:
         _, w, y = self.shapes(*inputs)
         return 2 * math.prod(y) * math.prod(w[1:])
@@ -167,7 +171,7 @@ class ConvForward(Convolve):
                 f"a kernel of {kernel} with dilation {self.geometry.dilation} is larger than the padded "
                 f"{sample_name(rank)} of {size}. Use larger {sample_name(rank)}s or more padding."
             )
-        return (Spec(y, inputs[0].dtype),)
+        return (Spec.channels_last(y, inputs[0].dtype),)
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
@@ -178,7 +182,7 @@ class ConvForward(Convolve):
         return later or not all(covered)
 
     def backward_problems(self, x: Spec, w: Spec) -> tuple[Problem, Problem]:
-        y = Spec(self.shapes(x, w)[2], x.dtype)
+        y = Spec.channels_last(self.shapes(x, w)[2], x.dtype)
         by_data, by_filter = ConvBackwardData(self.geometry, x.shape), ConvBackwardFilter(self.geometry, w.shape)
         return Problem(by_data, (y, w)), Problem(by_filter, (x, y))
 
@@ -208,7 +212,7 @@ class ConvBackwardData(Convolve):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         require_one_float_type("a convolution", inputs[0], inputs[1])
         self.geometry.require_within_limits(self.input_shape[2:], inputs[1].shape[2:])
-        return (Spec(self.input_shape, inputs[0].dtype),)
+        return (Spec.channels_last(self.input_shape, inputs[0].dtype),)
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
@@ -242,7 +246,7 @@ class ConvBackwardFilter(Convolve):
         return inputs[0], output, inputs[1]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (Spec(self.filter_shape, inputs[0].dtype),)
+        return (Spec.channels_last(self.filter_shape, inputs[0].dtype),)
 
 
 def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:

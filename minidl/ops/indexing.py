@@ -38,11 +38,12 @@ class Take(Op):
     """The input at a vector of int64 positions along an axis. A position outside it counts as the nearest inside."""
 
     family = "shape"
+    takes_views = True
     axis: int
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x, indices = inputs
-        return (Spec((*x.shape[: self.axis], indices.size, *x.shape[self.axis + 1 :]), x.dtype),)
+        return (x.resized((*x.shape[: self.axis], indices.size, *x.shape[self.axis + 1 :])),)
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return position == 0
@@ -71,11 +72,12 @@ class MergeRuns(Op):
     """
 
     family = "shape"
+    takes_views = True
     width: int
     descending: bool
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (inputs[1],)
+        return (Spec(inputs[1].shape, inputs[1].dtype),)
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return True

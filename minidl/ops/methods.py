@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from minidl.core import assignment, conversion, elementwise, reductions, shapes, status
+from minidl.core import assignment, conversion, elementwise, reductions, shapes, sharing, status
+from minidl.core.dispatch import untraced
 from minidl.core.tensor import Methods, Tensor, Variable
 from minidl.core.trace import refuse_read, tracing
 from minidl.ir.dtypes import Array
@@ -24,6 +25,14 @@ def _read(x: Tensor) -> Array:
 
 
 def _export(x: Tensor) -> Any:
+    """Return the tensor as an array that shares its memory, unless its strides are such as few libraries take."""
+    if isinstance(x, Variable):
+        sharing.before_writing(x)
+        x._exported = True
+    elif x._buffer is not None and x.size and any(stride <= 0 for stride in x._spec.strides):
+        with untraced():
+            x = elementwise.convert(x, x.dtype)
+    sharing.detach(x)
     buffer = x._storage
     status.raise_if_set(x.device)
     return x.device.view(buffer, x._spec)

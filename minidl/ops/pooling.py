@@ -64,12 +64,13 @@ class Window(NamedTuple):
             raise ShapeError(f"a pooling window of {self.kernel} does not fit {samples}.")
         if self.cells > max(WIDEST_WINDOW, min(2**self.rank * math.prod(x.shape[2:]), 2**30)):
             raise ShapeError(f"a pooling window of {self.kernel} is far too large for {samples}.")
-        return Spec((*x.shape[:2], *sizes), x.dtype)
+        return x.resized((*x.shape[:2], *sizes))
 
 
 @dataclass(frozen=True)
 class Pool(Op):
     family = "pool"
+    takes_views = True
     window: Window
 
 
@@ -79,7 +80,7 @@ class MaxPool(Pool):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         y = self.window.output(inputs[0])
-        return y, Spec(y.shape, UINT8 if self.window.cells <= 256 else INT32)
+        return y, y._replace(dtype=UINT8 if self.window.cells <= 256 else INT32)
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return later or not self.window.reads_every_cell(inputs[0])
@@ -110,7 +111,8 @@ class PoolBackward(Pool):
     input_shape: Shape
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (Spec(self.input_shape, inputs[0].dtype),)
+        # Max pooling's last input is the winners' positions, which lie as the forward pass's input did.
+        return (Spec.like(self.input_shape, inputs[0].dtype, inputs[-1]),)
 
 
 @dataclass(frozen=True)

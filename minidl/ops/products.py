@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply
@@ -97,6 +97,9 @@ class Matmul(Op):
         if inner != b.shape[-1 if self.transpose_b else -2] or a.shape[:-2] != b.shape[:-2]:
             raise ShapeError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
         return (Spec.dense((*a.shape[:-2], rows, columns), a.dtype, self.order or row_major(len(a.shape))),)
+
+    def writing_in(self, order: Order) -> Self | None:
+        return self if order == row_major(len(order)) else None
 
     def operations(self, *inputs: Spec) -> int:
         return 2 * math.prod(inputs[0].shape[:-2]) * math.prod(self.sizes(*inputs))

@@ -148,12 +148,13 @@ class Resample(Op):
     """A stencil applied along an axis. The second input is its band's weights. A weight of 0 reads nothing."""
 
     family = "pool"
+    takes_views = True
     axis: int
     stencil: Stencil
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         x = inputs[0]
-        return (Spec((*x.shape[: self.axis], self.stencil.outputs, *x.shape[self.axis + 1 :]), x.dtype),)
+        return (x.resized((*x.shape[: self.axis], self.stencil.outputs, *x.shape[self.axis + 1 :])),)
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
         return band_of(self.stencil).taps > FUSED_TAPS

@@ -80,9 +80,9 @@ class Accumulator(SlotOwner):
     def _slots_of(self, x: Variable) -> dict[str, Variable]:
         """A Variable's sum, whether it has been added to, and whether the latest `take` gave zeros for want of that."""
         if self not in x._slots:
-            specs = {"sum": Spec(x.shape, widened(x.dtype)), "added": Spec((), BOOL), "idle": Spec((), BOOL)}
+            specs = {"sum": x._spec._replace(dtype=widened(x.dtype)), "added": Spec((), BOOL), "idle": Spec((), BOOL)}
             with untraced():
-                x._slots[self] = {name: Variable(spec.zeros(), False, device=x.device) for name, spec in specs.items()}
+                x._slots[self] = {name: Variable._zeros(spec, x.device) for name, spec in specs.items()}
         self._variables[x] = None
         return x._slots[self]
 

@@ -189,12 +189,12 @@ class Optimizer(SlotOwner):
 
     def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
         """The slots that a Variable needs, in its present type and under these options."""
-        slots, like = variable._slots.setdefault(self, {}), Spec(variable.shape, widened(variable.dtype))
+        slots, like = variable._slots.setdefault(self, {}), variable._spec._replace(dtype=widened(variable.dtype))
         specs = self._slot_specs(like, options) | ({MASTER: like} if variable.dtype in HALVES else {})
         for name in specs:
             if name not in slots:
                 with untraced():
-                    slots[name] = Variable(specs[name].zeros(), trainable=False, device=variable.device)
+                    slots[name] = Variable._zeros(specs[name], variable.device)
         return {name: slots[name] for name in specs}
 
     def _rates(self) -> dict[str, Rate]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.ir.dtypes import FLOAT64, Array
+from minidl.ir.layout import channels_last
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
@@ -28,7 +29,7 @@ def operands(problem: Problem) -> list[Array]:
     terms = math.prod(w[1:]) if batched(problem)[-1] else y[0] ** 2 * math.prod(y[2:])
     random, arrays = np.random.default_rng(0), []
     for position, spec in enumerate(_few(problem).inputs):
-        values = random.standard_normal([spec.shape[axis] for axis in spec.order], np.float32)
+        values = random.standard_normal([spec.shape[axis] for axis in channels_last(len(spec.shape))], np.float32)
         arrays.append((values * (terms**-0.25 if position < 2 else 1)).astype(spec.dtype))
     return arrays
 
@@ -47,7 +48,7 @@ def result(problem: Problem, arrays: list[Array]) -> Array:
     op, (spec,) = problem.op, _few(problem).outputs
     assert isinstance(op, Convolve)
     (stride, padding, dilation, groups), inputs = op.geometry, [array.astype(FLOAT64) for array in arrays]
-    output = np.zeros([spec.shape[axis] for axis in spec.order])
+    output = np.zeros([spec.shape[axis] for axis in channels_last(len(spec.shape))])
     x, w, y = op.roles(inputs, output)
     if isinstance(op, ConvBackwardFilter):
         repeats = np.bincount(np.arange(problem.inputs[0].shape[0]) % PERIOD)

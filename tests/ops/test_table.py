@@ -11,7 +11,7 @@ from hypothesis import assume
 import minidl as md
 from minidl.core import dispatch
 from minidl.core.elementwise import Elementwise
-from minidl.core.movement import Rearrangement
+from minidl.core.movement import Rearrangement, View
 from minidl.core.op import Op
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS
@@ -115,7 +115,7 @@ def test_every_op_has_a_row(ops_that_ran):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
             importlib.import_module(module.name)
     defined = {op for op in _subclasses(Op) if op.__module__.startswith(packages) and not op.__name__.startswith("_")}
-    abstract = {Activation, Approximated, Rearrangement, RowNorm, Convolve, Pool, PoolBackward}
+    abstract = {Activation, Approximated, Rearrangement, RowNorm, Convolve, Pool, PoolBackward, View}
     assert defined - abstract - set(map(type, ops_that_ran)) == set()
 
 

@@ -14,7 +14,10 @@ from minidl.support import files
 from minidl.support.errors import LibraryError
 from tests.tuning.fakes import HUGE, NONE, Fake, FakeDevice
 
-LARGE = Problem(ConvForward(Geometry()), (Spec((32, 64, 56, 56), FLOAT32), Spec((64, 64, 3, 3), FLOAT32)))
+LARGE = Problem(
+    ConvForward(Geometry()),
+    (Spec.channels_last((32, 64, 56, 56), FLOAT32), Spec.channels_last((64, 64, 3, 3), FLOAT32)),
+)
 
 
 def with_last_resort(better):

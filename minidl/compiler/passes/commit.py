@@ -12,8 +12,8 @@ from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.scope import Scope
 
 
-def copy_of(value: Value, scope: Scope) -> Node:
-    return Node.of(Elementwise(expr.arg(0, value.spec.dtype), value.spec.dtype), (value,), scope)
+def _copy_of(value: Value) -> Node:
+    return Node.of(Elementwise.copying(value.spec.dtype, value.spec.dtype), (value,), Scope())
 
 
 def guard_writes(graph: Graph, device: Device) -> Graph:
@@ -34,12 +34,21 @@ def guard_writes(graph: Graph, device: Device) -> Graph:
 
 
 def storage_roots(graph: Graph) -> dict[Value, Value]:
-    """For each view, the value whose bytes it is."""
+    """Return, for each view, the value in whose buffer it lies."""
     roots: dict[Value, Value] = {}
     for node in graph.nodes:
         if node.is_view:
             roots[node.outputs[0]] = roots.get(node.inputs[0], node.inputs[0])
     return roots
+
+
+def view_starts(graph: Graph) -> dict[Value, int]:
+    """Return, for each view, how many bytes into its root's buffer its own starts."""
+    starts: dict[Value, int] = {}
+    for node in graph.nodes:
+        if node.is_view:
+            starts[node.outputs[0]] = starts.get(node.inputs[0], 0) + node.op.view_start(*node.problem.inputs)
+    return starts
 
 
 def order_writes(graph: Graph) -> Graph:
@@ -52,7 +61,7 @@ def order_writes(graph: Graph) -> Graph:
     overwritten = {graph.reads[variable] for variable in graph.writes}
     for position, value in enumerate(outputs):
         if roots.get(value, value) in overwritten:
-            nodes.append(copy_of(value, Scope()))
+            nodes.append(_copy_of(value))
             outputs[position] = nodes[-1].outputs[0]
     last_read = {
         roots.get(value, value): n for n, node in enumerate(nodes) if not node.is_view for value in node.inputs
@@ -62,7 +71,7 @@ def order_writes(graph: Graph) -> Graph:
     for variable, value in graph.writes.items():
         old, made = graph.reads[variable], made_at.pop(value, -1)
         if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, roots):
-            nodes.append(copy_of(value, Scope()))
+            nodes.append(_copy_of(value))
             value = nodes[-1].outputs[0]
         writes[variable] = value
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
@@ -72,4 +81,6 @@ def _may_overwrite(node: Node, old: Value, new: Value, roots: dict[Value, Value]
     readers = [position for position, value in enumerate(node.inputs) if roots.get(value, value) is old]
     parts = len(node.op.parts) if isinstance(node.op, Batch) else 1  # which run side by side
     own_part, specs = node.outputs.index(new) * parts // len(node.outputs), node.problem.inputs
+    if not all(specs[n].is_dense and specs[n].size == old.spec.size for n in readers):
+        return False  # A slice or a broadcast of the old value has its elements at other offsets.
     return all(n * parts // len(specs) == own_part and node.op.reads_in_step(n, *specs) for n in readers)

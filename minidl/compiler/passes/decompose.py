@@ -25,8 +25,6 @@ def trace_decomposition(problem: Problem, settings: Settings, device: Device) ->
     with untraced(), in_scope(Scope(settings)):
         tracing.set(trace)
         outputs = decomposed(op, [Tensor._traced(trace, value, device) for value in graph.inputs], specs)
-        # The node's users were traced with the layouts that its shape rule gave.
-        outputs = tuple(y if y._spec == spec else y._converted(y.dtype) for y, spec in zip(outputs, specs, strict=True))
         graph.outputs = list(map(trace.value_of, outputs))
     if graph.reads or trace.draws:
         raise TraceError(
@@ -67,7 +65,9 @@ class _Inliner:
 def decompose(graph: Graph, device: Device, stays_whole: Callable[[Node], bool] | None = None) -> Graph:
     """Return the graph with no decomposable nodes left but those that a solver claims, or that `stays_whole` picks."""
     graph = prune(graph)
-    inliner = _Inliner(graph, device, stays_whole or (lambda node: is_claimed(node.problem, device, node.scope)))
+    inliner = _Inliner(
+        graph, device, stays_whole or (lambda node: is_claimed(node.problem.as_taken(), device, node.scope))
+    )
     renamed: dict[Value, Value] = {}
     for node in graph.nodes:
         try:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.prune import prune, rewire
 from minidl.core.device import Device
 from minidl.core.tensor import Variable
@@ -24,9 +25,10 @@ def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
     """
     sources = sources_of(graph)
     computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
-    operands = dict.fromkeys(value for node in graph.nodes if node.op.contraction for value in node.inputs)
+    roots = storage_roots(graph)
+    operands = dict.fromkeys(roots.get(x, x) for node in graph.nodes if node.op.contraction for x in node.inputs)
     kept = {
-        value: Variable(value.spec.zeros(), trainable=False, device=device)
+        value: Variable._zeros(value.spec, device)
         for value in operands
         if value in computed and sources.get(value) and value.spec.size
     }

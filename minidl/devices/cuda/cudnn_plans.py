@@ -18,6 +18,7 @@ from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.mending import mending, mending_source
 from minidl.ir.dtypes import FLOAT32, FLOAT64, HALVES, DType
+from minidl.ir.layout import channels_last, dense_strides
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
@@ -29,7 +30,7 @@ LEADING_PLANS = 4  # of cuDNN's order, among which that of a newer engine is mov
 _NAIVE_ENGINE = 0
 _COARSE_ENGINE = 17  # of the filter's gradient: beyond 3×3 it can be 1% off in float32, and no note says so
 # Any working cuDNN has a plan for this, on any GPU and under any settings.
-_EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32)))
+_EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32))).as_taken()
 
 # At its first matrix product the frontend spends a second importing this, for engines that are off unless a variable
 # turns them on. It goes on without a module that cannot be imported.
@@ -51,6 +52,11 @@ def _as_stack(spec: Spec, transposed: bool = False) -> tuple[list[int], list[int
     return [count, rows, columns], [rows * columns, columns, 1]
 
 
+def _as_channels_last(spec: Spec) -> tuple[list[int], list[int]]:
+    """cuDNN tells the layout from the strides, so those of axes of size 1 must be channels-last too."""
+    return list(spec.shape), list(dense_strides(spec.shape, channels_last(len(spec.shape))))
+
+
 def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list[int]]:
     """Few engines take unequal padding, so it is made equal where the extra cells would never be read."""
     (x, w, y), geometry = op.shapes(*inputs), op.geometry
@@ -70,7 +76,7 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     if isinstance(op, Matmul):
         layouts = [*map(_as_stack, problem.inputs, (op.transpose_a, op.transpose_b)), _as_stack(result)]
     else:
-        layouts = [(list(spec.shape), list(spec.strides)) for spec in (*problem.inputs, result)]
+        layouts = list(map(_as_channels_last, (*problem.inputs, result)))
     tensors = [
         graph.tensor(*layout, _data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
     ]

@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from minidl.core.device import Buffer, Launch
-from minidl.devices.base import regular_spec
+from minidl.devices.base import shared_spec
 from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
 from minidl.devices.gpu.runtime import Handle, Runtime
 from minidl.ir.dtypes import UINT8, Array, as_dtype
@@ -93,14 +93,15 @@ class CudaRuntime(Runtime):
         if not spec.size:
             return cupy.empty(spec.shape, spec.dtype)
         strides = [stride * spec.dtype.itemsize for stride in spec.strides]
-        return cupy.ndarray(spec.shape, spec.dtype, buffer.memory + buffer.offset, strides)
+        first = buffer.offset + spec.offset * spec.dtype.itemsize
+        return cupy.ndarray(spec.shape, spec.dtype, buffer.memory + first, strides)
 
     def import_array(self, foreign: Any, alignment: int) -> tuple[Buffer, Spec]:
         array = cupy.from_dlpack(foreign)
-        spec = regular_spec(array, array.data.ptr, alignment)
+        spec = shared_spec(array, array.data.ptr, alignment)
         if spec is None:
             spec = Spec(array.shape, as_dtype(array.dtype))
-            array = array.transpose(spec.order).copy()
+            array = array.copy(order="C")
         cupy.cuda.get_current_stream().synchronize()
         return Buffer(array.data, 0, spec.nbytes, array.data.ptr), spec
 

@@ -54,9 +54,9 @@ def _packing(problem: Problem, fold: Pair, gather: Geometry, size: Sequence[int]
     folded = fold[0] * fold[1] * x.shape[1]
     # 48 channels are slower than 64, so beyond 16 a folded depth goes up in steps of 32.
     depth = round_up(folded, ALIGNED_CHANNELS if fold == (1, 1) else 16 if folded <= 16 else 32)
-    images = Spec((x.shape[0], depth, *size), x.dtype)
+    images = Spec.channels_last((x.shape[0], depth, *size), x.dtype)
     taps_down = (w.shape[2] - fold[0]) // gather.stride[0] + 1
-    weights = Spec((w.shape[0], depth, taps_down, w.shape[3] // fold[1]), w.dtype)
+    weights = Spec.channels_last((w.shape[0], depth, taps_down, w.shape[3] // fold[1]), w.dtype)
     if isinstance(problem.op, ConvForward):
         inner = Problem(ConvForward(left), (images, weights))
     else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Arange, Fill
-from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Transpose, Unslice
+from minidl.core.movement import Concatenate, Reshape, Unslice
 from minidl.core.reductions import Moments, Reduce
 from minidl.devices.reference import indexing, pooling
 from minidl.devices.reference.solver import NumpySolver
@@ -90,23 +90,8 @@ def _reshape(op: Reshape, x: Array, out: Array) -> None:
     out[...] = x.reshape(op.shape)
 
 
-@run.register
-def _transpose(op: Transpose, x: Array, out: Array) -> None:
-    out[...] = x.transpose(op.axes)
-
-
-@run.register
-def _broadcast(op: Broadcast, x: Array, out: Array) -> None:
-    out[...] = x
-
-
 def _slices(ranges: Sequence[range]) -> tuple[slice, ...]:
     return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in ranges)
-
-
-@run.register
-def _slice(op: Slice, x: Array, out: Array) -> None:
-    out[...] = x[_slices(op.ranges)]
 
 
 @run.register

@@ -55,7 +55,10 @@ def chosen(device, problem):
 
 def problems(x, w, dtype, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
     """The three directions of a convolution of these shapes."""
-    op, specs = ConvForward(Geometry(stride, padding, dilation, groups)), (Spec(x, dtype), Spec(w, dtype))
+    op, specs = (
+        ConvForward(Geometry(stride, padding, dilation, groups)),
+        (Spec.channels_last(x, dtype), Spec.channels_last(w, dtype)),
+    )
     return [Problem(op, specs), *op.backward_problems(*specs)]
 
 
@@ -89,7 +92,7 @@ def first_result(device, solver, problem, arrays):
 
 
 def in_float64(problem, arrays):
-    device, wide = md.device("reference"), Problem(problem.op, tuple(Spec(a.shape, FLOAT64) for a in arrays))
+    device, wide = md.device("reference"), Problem(problem.op, tuple(Spec(a.shape, FLOAT64) for a in arrays)).as_taken()
     solver = next(solver for solver in device.selector.solvers if isinstance(problem.op, solver.ops))
     return first_result(device, solver, wide, arrays)
 

@@ -15,7 +15,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import BOOL
 from minidl.ir.expr import Expr
 from minidl.ir.graph import Graph, Node, Value
-from minidl.ir.spec import Spec
+from minidl.ir.spec import Spec, broadcast
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,17 +36,18 @@ def separate_masks(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         if isinstance(node.op, Elementwise) and node.outputs[0].spec.size > 1:
-            operands, masks = list(node.inputs), {}
+            operands, masks, result = list(node.inputs), {}, node.outputs[0].spec
             for condition in _separable(node.op.formula):
                 formula, inputs = on_used(condition, operands)
-                mask = Node.of(Elementwise(formula, BOOL), inputs, node.scope)
-                if mask.outputs[0].spec.shape == node.outputs[0].spec.shape:
+                if broadcast(*(value.spec.shape for value in inputs)) == result.shape:
+                    mask = Node.of(Elementwise(formula, BOOL), inputs, node.scope, result.order)
                     masks[condition] = expr.arg(len(operands), BOOL)
                     operands += mask.outputs
                     nodes.append(mask)
             if masks:
                 formula, inputs = on_used(expr.substitute(node.op.formula, masks), operands)
-                node = node._replace(op=Elementwise(formula, node.op.dtype), inputs=inputs)
+                op = Node.of(Elementwise(formula, result.dtype), inputs, node.scope, result.order).op
+                node = node._replace(op=op, inputs=inputs)
         nodes.append(node)
     return replace(graph, nodes=nodes)
 

@@ -10,7 +10,7 @@ from minidl.codegen.scalars import UNROLLED_TURNS
 from minidl.compiler.passes.fusion.dataflow import Dataflow, Slot
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Arange, Fill
-from minidl.core.movement import Broadcast
+from minidl.core.movement import Broadcast, Reshape
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT64
 from minidl.ir.graph import Node, Value
@@ -86,8 +86,9 @@ def _unavoidable(flow: Dataflow) -> set[int]:
                 repeated = False
             if repeated and not isinstance(flow.nodes[flow.source(value)].op, Fill | Arange):
                 stored.add(flow.source(value))
+        stays_in_place = isinstance(op, Elementwise) or (n in flow.views and isinstance(op, Reshape))
         chain = {
-            (earlier, way if n in flow.views or isinstance(op, Elementwise) else (*way, n))
+            (earlier, way if stays_in_place else (*way, n))
             for _, maker in behind(node)
             for earlier, way in chains.get(maker, ())
         }

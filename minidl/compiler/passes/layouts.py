@@ -1,0 +1,189 @@
+"""Choosing how every value lies in memory, and inserting the copies that remain necessary.
+
+A trace is logical: it has no copies, and the layouts in its specs are provisional. Three sweeps replace them.
+
+1. Forward, find the values whose order is *anchored*: arguments, Variables, what a convolution gives, and whatever is
+   computed element by element from those. The rest, such as a matrix product or a random mask, can have any order.
+2. Backward, give each value a *goal*: the order that its first user needs, or in which that user would read it in step.
+3. Forward, build the graph again. An anchored value follows its operands if they agree, and any other follows its
+   goal. A copy goes before any op that still does not take its input, and fusion joins it to the producer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from minidl.core.elementwise import Elementwise
+from minidl.core.movement import Broadcast, Reshape, Slice, Transpose, View
+from minidl.core.reductions import Moments, Reduce
+from minidl.core.sharing import wastes_memory
+from minidl.core.tensor import Tensor
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.layout import Order, order_of, reshaped_strides, row_major
+from minidl.ir.operation import Problem
+from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
+
+
+class Goal(NamedTuple):
+    """The order that a value should have. It is firm if any other would cost a copy of that very value."""
+
+    order: Order
+    firm: bool = False
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    """Return the graph with its final layouts, in which every op takes its inputs as they lie."""
+    sources = {value: value.spec for value in graph.inputs}
+    sources |= {value: variable._spec for variable, value in graph.reads.items()}
+    sources |= {value: constant._spec for value, constant in graph.constants.items() if isinstance(constant, Tensor)}
+    anchored = _anchored(graph, sources)
+    goals = _goals(graph, anchored)
+    # Arrays are uploaded, and arguments copied in, in whichever order they are given here.
+    for value in (*graph.inputs, *(value for value in graph.constants if value not in sources)):
+        follows_goal = value in goals and (goals[value].firm or value not in sources)
+        sources[value] = value.spec.in_order(goals[value].order) if follows_goal else value.spec
+
+    builder = _Builder(sources)
+    for node in graph.nodes:
+        builder.add(node, goals.get(node.outputs[0]), node.outputs[0] in anchored)
+    outputs = [builder.result(value) for value in graph.outputs]
+    writes = {v: builder.in_order(builder.new[value], v._spec.order, Scope()) for v, value in graph.writes.items()}
+    return replace(
+        graph,
+        nodes=builder.nodes,
+        inputs=[builder.new[value] for value in graph.inputs],
+        outputs=outputs,
+        constants={builder.new[value]: constant for value, constant in graph.constants.items()},
+        reads={variable: builder.new[value] for variable, value in graph.reads.items()},
+        writes=writes,
+    )
+
+
+def _followed(node: Node) -> list[int]:
+    """Return the positions of the operands whose axes are the output's, and whose order it can therefore follow."""
+    if node.op.contraction or not node.op.takes_views or isinstance(node.op, Reshape):
+        return []
+    shape, shapes = node.outputs[0].spec.shape, [value.spec.shape for value in node.inputs]
+    if isinstance(node.op, Elementwise):
+        return [position for position, own in enumerate(shapes) if own == shape]
+    return [position for position, own in enumerate(shapes) if len(own) == len(shape)]
+
+
+def _settles_order(operand: Spec, result: Spec) -> bool:
+    """Return whether an operand has a place for each of the result's axes, which a broadcast one has not."""
+    moving = operand.moving_axes
+    return all(size == 1 or axis in moving for axis, size in enumerate(result.shape))
+
+
+def _anchored(graph: Graph, sources: dict[Value, Spec]) -> dict[Value, Spec]:
+    """Return the values whose order follows from something that this pass cannot choose, with their specs."""
+    anchored = dict(sources)
+    for node in graph.nodes:
+        op, result = node.op, node.outputs[0].spec
+        specs = tuple([anchored.get(value, value.spec) for value in node.inputs])
+        if isinstance(op, View):
+            if node.inputs[0] in anchored and op.is_view(*specs) and not isinstance(op, Broadcast):
+                anchored[node.outputs[0]] = op.infer(*specs)[0]
+        elif not op.takes_views and node.inputs and op.writing_in(row_major(len(result.shape))) is None:
+            anchored.update(zip(node.outputs, Problem(op, specs).as_taken().outputs, strict=True))
+        else:
+            operands = [specs[position] for position in _followed(node) if node.inputs[position] in anchored]
+            if leaders := [operand for operand in operands if _settles_order(operand, result)]:
+                anchored |= {y: Spec.like(y.spec.shape, y.spec.dtype, *leaders) for y in node.outputs}
+    return anchored
+
+
+def _goals(graph: Graph, anchored: dict[Value, Spec]) -> dict[Value, Goal]:
+    goals = {value: Goal(variable._spec.order, firm=True) for variable, value in graph.writes.items()}
+
+    def ask(value: Value, goal: Goal | None) -> None:
+        """The sweep runs backwards, so the first user has the last word."""
+        if goal is not None and (goal.firm or value not in goals or not goals[value].firm):
+            goals[value] = goal
+
+    for node in reversed(graph.nodes):
+        op, y, specs = node.op, node.outputs[0], node.problem.inputs
+        if y in anchored:
+            ask(y, Goal(anchored[y].order))
+        if isinstance(op, View):
+            goal = _goal_behind(op, specs[0], y.spec, goals.get(y))
+            if not (node.inputs[0] in anchored and y not in anchored):  # Otherwise this node is the copy.
+                ask(node.inputs[0], goal)
+            continue
+        if y in goals and not isinstance(op, Reduce | Moments):  # These have no place for the axes that they reduce.
+            for position in _followed(node):
+                ask(node.inputs[position], Goal(goals[y].order))
+        for position, value in enumerate(node.inputs):
+            if (order := op.operand_order(position, *specs)) is not None:
+                ask(value, Goal(order, firm=not op.takes_views))
+    return goals
+
+
+def _goal_behind(op: View, x: Spec, y: Spec, goal: Goal | None) -> Goal | None:
+    """Return the goal of a view's input, given that of the view."""
+    if isinstance(op, Reshape) and x.size:
+        if goal is not None and (strides := reshaped_strides(y.shape, y.in_order(goal.order).strides, x.shape)):
+            return goal._replace(order=order_of(x.shape, strides))
+        merges_axes = reshaped_strides(x.shape, x.in_order(row_major(len(x.shape))[::-1]).strides, y.shape) is None
+        return Goal(row_major(len(x.shape)), firm=not op.is_view(x)) if merges_axes else None
+    if goal is None or isinstance(op, Broadcast):
+        return None
+    if isinstance(op, Transpose):
+        return goal._replace(order=tuple(op.axes[axis] for axis in goal.order))
+    return Goal(goal.order) if isinstance(op, Slice) and x.shape != y.shape else goal
+
+
+class _Builder:
+    """The new graph's nodes so far, and in `new` the value that stands for each of the old graph's."""
+
+    def __init__(self, sources: dict[Value, Spec]) -> None:
+        self.new = {value: Value(spec) for value, spec in sources.items()}
+        self.nodes: list[Node] = []
+        self._computed: set[Value] = set()  # The values that lie in memory that a node writes.
+        self._copies: dict[tuple[Value, Spec], Value] = {}
+
+    def add(self, old: Node, goal: Goal | None, is_anchored: bool) -> None:
+        inputs = [self.new[value] for value in old.inputs]
+        specs = [value.spec for value in inputs]
+        for position, value in enumerate(inputs):
+            if (order := old.op.operand_order(position, *specs)) is not None:
+                inputs[position] = self.in_order(value, order, old.scope)
+        order = None if old.op.is_view(*specs) else _output_order(old, specs, goal, is_anchored)
+        node = Node.of(old.op, tuple(inputs), old.scope, order)._replace(merged=old.merged)
+        self.nodes.append(node)
+        if not node.is_view or inputs[0] in self._computed:
+            self._computed.update(node.outputs)
+        self.new.update(zip(old.outputs, node.outputs, strict=True))
+        fusable = old.op.takes_views and not old.op.contraction
+        if order is not None and len(node.outputs) == 1 and (fusable or not inputs):
+            self.new[old.outputs[0]] = self.in_order(node.outputs[0], order, old.scope)
+
+    def in_order(self, value: Value, order: Order, scope: Scope) -> Value:
+        """Return the value itself if it is dense in this order, or else a copy that is."""
+        spec = value.spec.in_order(order)
+        if spec == value.spec:
+            return value
+        if (value, spec) not in self._copies:
+            self.nodes.append(Node.of(Elementwise.copying(spec.dtype, spec.dtype), (value,), scope, order))
+            self._copies[value, spec] = self.nodes[-1].outputs[0]
+            self._computed.add(self._copies[value, spec])
+        return self._copies[value, spec]
+
+    def result(self, old: Value) -> Value:
+        """Return an output of the graph. Its whole buffer is handed to the caller, so it should have no large gaps."""
+        value = self.new[old]
+        spec = value.spec
+        is_sparse = value in self._computed and spec.nbytes > 2 * spec.distinct_bytes
+        return self.in_order(value, spec.order, Scope()) if is_sparse or wastes_memory(spec, spec.nbytes) else value
+
+
+def _output_order(node: Node, specs: Sequence[Spec], goal: Goal | None, is_anchored: bool) -> Order | None:
+    """Return the order in which a node should give its first output, or None to leave that to its shape rule."""
+    result = node.outputs[0].spec
+    operands = [specs[position] for position in _followed(node)]
+    offers = {Spec.like(result.shape, result.dtype, x) for x in operands if _settles_order(x, result)}
+    reorders_freely = isinstance(node.op, Elementwise)
+    if goal is not None and (len(offers) != 1 or (reorders_freely and (goal.firm or not is_anchored))):
+        return goal.order
+    return offers.pop().order if len(offers) == 1 else None

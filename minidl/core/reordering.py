@@ -1,0 +1,36 @@
+"""Giving a Variable, once, the order in memory that its first convolution asks for.
+
+A Variable starts row-major, since nothing tells what it is for. Were it to stay so, a filter would be copied at every
+step, and its gradient copied back.
+"""
+
+from minidl.core.alarms import ring
+from minidl.core.tensor import Variable, upload
+from minidl.ir.layout import Order
+from minidl.support.forks import Lock
+from minidl.support.interrupts import uninterrupted
+
+_reordering = Lock()
+
+
+def adopt_order(variable: Variable, order: Order) -> None:
+    """Move a row-major Variable and its optimiser state to buffers in this order. Their values do not change.
+
+    Compiled functions that use the old buffers are traced again. One that another library shares must stay as it is.
+    """
+    if not _would_change(variable, order):
+        return
+    slots = [slot for state in variable._slots.values() for slot in state.values() if slot.shape == variable.shape]
+    with _reordering:
+        for each in (*slots, variable):
+            if _would_change(each, order):
+                moved = upload(each.device.read(each._storage, each._spec), each.device, order)
+                with uninterrupted():
+                    each._buffer = moved._buffer
+                    each._spec = moved._spec  # Another thread that sees this spec goes on without taking the lock.
+                    ring(each)
+
+
+def _would_change(variable: Variable, order: Order) -> bool:
+    spec = variable._spec
+    return spec.layout == "native" and not variable._exported and spec.in_order(order) != spec

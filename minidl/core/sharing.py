@@ -1,0 +1,50 @@
+"""Views in plain mode: which memory they share with their base, and when they stop sharing it."""
+
+from minidl.core.device import Buffer
+from minidl.core.tensor import Tensor, Variable
+from minidl.ir.spec import Spec
+
+# A slice is copied if it would keep alive more than this many bytes that it does not use, and is so small a part of
+# its base that the copy costs little beside making the base.
+MOST_WASTED_BYTES = 2**22
+LEAST_SHARE = 1 / 8
+
+
+def wastes_memory(view: Spec, held_bytes: int) -> bool:
+    """Return whether a view is better copied than left to keep so many bytes alive."""
+    used = view.distinct_bytes if held_bytes > MOST_WASTED_BYTES else held_bytes
+    return held_bytes - used > MOST_WASTED_BYTES and used < LEAST_SHARE * held_bytes
+
+
+def view_of(base: Tensor, spec: Spec, start: int) -> Tensor:
+    """Return a tensor whose buffer starts so many bytes into that of `base`.
+
+    A Tensor never changes, so one in a Variable's buffer only borrows it, until the Variable is next written.
+    """
+    view = Tensor(spec, base._device, base._storage.part(start, spec.nbytes))
+    lender = base if isinstance(base, Variable) else base._lender
+    if lender is not None:
+        view._lender = lender
+        lender._borrowers[view._id] = view
+        if lender._exported:  # Another library can write to it without notice.
+            detach(view)
+    return view
+
+
+def detach(view: Tensor) -> None:
+    """Give a tensor that borrows a Variable's buffer a copy of its own."""
+    if (lender := view._lender) is not None:
+        view._buffer, view._lender = _duplicate(view), None
+        lender._borrowers.pop(view._id, None)
+
+
+def before_writing(variable: Variable) -> None:
+    """Detach the views that are still alive, so that they keep the values that the Variable has now."""
+    for view in list(variable._borrowers.values()):
+        detach(view)
+
+
+def _duplicate(x: Tensor) -> Buffer:
+    buffer = x.device.allocate(x._storage.nbytes)
+    x.device.copy(buffer, x._storage)
+    return buffer
