@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import minidl as md
@@ -19,16 +20,25 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 
-def conv2d(x, weight, bias=None, *, stride, padding, dilation, groups):
+def of_rank(name, x):
+    return getattr(F, f"{name}{x.ndim - 2}d")
+
+
+def convolution(x, weight, bias=None, *, stride, padding, dilation, groups):
     edges = []
-    for axis in (1, 0):
+    for axis in reversed(range(x.ndim - 2)):
         if padding == "same":
             size, reach = x.shape[2 + axis], dilation[axis] * (weight.shape[2 + axis] - 1) + 1
             total = max(reach - (size % stride[axis] or stride[axis]), 0)
             edges += [total // 2, (total + 1) // 2]
         else:
             edges += np.broadcast_to(padding[axis], 2).tolist()
-    return F.conv2d(F.pad(x, edges), weight, bias, stride, 0, dilation, groups)
+    return of_rank("conv", x)(F.pad(x, edges), weight, bias, stride, 0, dilation, groups)
+
+
+def average_pool(x, **options):
+    assume(x.ndim < 5 or all(np.greater_equal(x.shape[2:], options["kernel_size"])))  # PyTorch refuses the others.
+    return of_rank("avg_pool", x)(x, **options)
 
 
 def cross_entropy(logits, labels, ignore_index):
@@ -37,7 +47,11 @@ def cross_entropy(logits, labels, ignore_index):
 
 
 EQUIVALENTS = {
-    "conv2d": conv2d,
+    "conv2d": convolution,
+    "conv_1d_3d": convolution,
+    "conv_transpose_1d_3d": lambda x, weight, **options: of_rank("conv_transpose", x)(x, weight, **options),
+    "max_pool_1d_3d": lambda x, **options: of_rank("max_pool", x)(x, **options),
+    "average_pool_1d_3d": average_pool,
     "max_pool": F.max_pool2d,
     "max_pool_of_ties": F.max_pool2d,
     "large_max_pool": F.max_pool2d,

@@ -264,11 +264,6 @@ def convolve(
     if edges is None and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
         edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
     geometry = Geometry(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
-    if rank == 1 and x.ndim == weight.ndim == 3:
-        ConvForward(geometry).infer(x._spec, weight._spec)
-        row, kernel = (each.reshape(*each.shape[:2], 1, each.shape[2]) for each in (x, weight))
-        y = convolve(2, row, kernel, bias, (1, *strides), ((0, 0), *geometry.padding), (1, *dilations), groups)
-        return y.reshape(*y.shape[:2], y.shape[3])
     return with_bias(apply(ConvForward(geometry), x, weight)[0], bias)
 
 

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Meta
 
 from minidl.ir.operation import Problem
+from minidl.ops.convolution import Convolve
+from minidl.tuning.planar import planar
 from minidl.tuning.solver import Context, plain
 
 Text = Annotated[str, Meta(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # safe on a terminal
@@ -73,6 +75,8 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
 
 def describe(problem: Problem) -> str:
     """Every field of a problem, in a line. It is part of the stored format."""
+    if isinstance(problem.op, Convolve) and problem.op.geometry.rank == 1:  # A signal is filed as an image of one row.
+        problem = planar(problem)
     words = [problem.op.name]
     for spec in problem.inputs:
         implied = spec.layout == "native" or problem.op.family == "conv"  # A convolution takes only one layout.

@@ -54,6 +54,21 @@ def test_long_names_direction_bias_search_and_limit(cli, tuning_database):
     assert len(tuning_database.records()) == 3
 
 
+def test_a_convolution_of_volumes_is_tuned_from_a_log_and_timed_and_checked(cli, device, tmp_path, tuning_database):
+    line = f"conv {LINE} --spatial_dim 3 --in_d 6 -@ 2 -$ 1 -# 2 -^ 3 --in_layout NCDHW"
+    problems = json.loads(cli(f"{line} --device {device} --json -i 1"))["problems"]
+    assert problems[0]["problem"] == (
+        "ConvForward float32[4x8x6x9x11] float32[16x4x2x3x2] "
+        "stride=[2,2,1] padding=[[1,1],[1,1],[0,0]] dilation=[3,1,2] groups=2"
+    )
+    for problem in problems:
+        assert problem["candidates"]
+        assert all(each["fault"] is None and 0 < each["error"] < 2e-4 for each in problem["candidates"])
+    (tmp_path / "log").write_text(f"{line} -F 1 # -F 2")
+    cli(f"tune {tmp_path / 'log'} --device reference")
+    assert [record.problem for record in tuning_database.records()] == [problems[0]["problem"]]
+
+
 def test_a_transposed_convolution_runs_as_backward_data(cli):
     text = cli("conv -m trans -n 1 -c 4 -k 6 -H 5 -W 5 -u 2 -v 2 -p 1 -q 1 -F 1 --device reference")
     assert "forward: ConvBackwardData float32[1x4x5x5] float32[4x6x3x3]" in text

@@ -97,11 +97,21 @@ def convolution_1d(draw):
 
 @twins
 def transposed_convolution(draw):
-    x, weight, options = draw(strategies.transposed_convolutions(FLOAT64))
+    rank = draw(st.sampled_from([2, 3, 1]))
+    x, weight, options = draw(strategies.transposed_convolutions(FLOAT64, rank))
     sizes, options["bias"] = (weight.shape[1] * options["groups"], weight.shape[2:]), draw(FLAGS)
-    return Twins(
-        layers.TransposedConvolution(*sizes, **options), nn.ConvTranspose2d(x.shape[1], *sizes, **options), (x,)
-    )
+    theirs = getattr(nn, f"ConvTranspose{rank}d")(x.shape[1], *sizes, **options)
+    return Twins(layers.TransposedConvolution(*sizes, **options), theirs, (x,))
+
+
+@twins
+def network_of_volumes(draw):
+    x, width = floats(draw, 2, draw(CHANNELS), *(3 + draw(SMALL) for _ in range(3))), draw(CHANNELS)
+    ours = layers.Convolution(width, 3, padding=1, bias=False), layers.MaxPooling(2), layers.GroupNorm(1)
+    theirs = nn.Conv3d(x.shape[1], width, 3, padding=1, bias=False), nn.MaxPool3d(2), nn.GroupNorm(1, width)
+    ours += layers.Upsampling(2, mode="trilinear"), layers.AveragePooling(2, 1), layers.AdaptiveAveragePooling(2)
+    theirs += nn.Upsample(None, 2, "trilinear"), nn.AvgPool3d(2, 1), nn.AdaptiveAvgPool3d(2)
+    return Twins(layers.Sequential(*ours), nn.Sequential(*theirs), (x,))
 
 
 @twins

@@ -91,6 +91,12 @@ def test_each_op_of_the_table_agrees(row, path):
     [
         (lambda: layers.Convolution(4, 3, stride=2, padding="same", dilation=2), (3, 8, 9), "Conv"),
         (lambda: layers.TransposedConvolution(4, 3, stride=2, padding=1), (3, 4, 5), "ConvTranspose"),
+        (lambda: layers.Convolution(4, 3, stride=2, padding="same"), (3, 8), "Conv"),
+        (lambda: layers.Convolution(4, (2, 3, 1), padding=1), (3, 4, 5, 3), "Conv"),
+        (lambda: layers.TransposedConvolution(4, 3, stride=2, padding=1), (3, 2, 4, 3), "ConvTranspose"),
+        (lambda: layers.MaxPooling(2), (3, 4, 5, 3), "MaxPool"),
+        (lambda: layers.AveragePooling(3, 2, 1), (3, 9), "AveragePool"),
+        (lambda: layers.Upsampling(2, mode="trilinear"), (2, 3, 4, 2), "Resize"),
         (lambda: layers.Dense(4), (3,), "Gemm"),
         (layers.BatchNorm, (3,), "BatchNormalization"),
         (layers.LayerNorm, (3, 4), "LayerNormalization"),

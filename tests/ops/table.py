@@ -172,7 +172,11 @@ def pooling(average=False, **how):
 
 @st.composite
 def normalising(draw, dtype):
-    shape = (draw(st.integers(4, 9)), draw(CHANNELS), *draw(st.sampled_from([(5, 3), (1, 1), (), (6,), (8, 8)])))
+    shape = (
+        draw(st.integers(4, 9)),
+        draw(CHANNELS),
+        *draw(st.sampled_from([(5, 3), (1, 1), (), (6,), (8, 8), (2, 3, 2)])),
+    )
     weight, bias = (draw(arrays(shape[1:2], widened(dtype), domain)) for domain in ("nonzero", "any"))
     return case(draw(arrays(shape, dtype)), weight, bias)
 
@@ -234,6 +238,20 @@ def images(**options):
 def transposed_convolution(draw, dtype):
     x, weight, options = draw(strategies.transposed_convolutions(dtype))
     return case(x, weight, **options)
+
+
+def in_other_ranks(name, strategy, **options):
+    """The call and the strategy of `ops.{name}1d` and `ops.{name}3d`. `strategy` draws arrays, and then keywords."""
+
+    def call(x, *others, **keywords):
+        return getattr(ops, f"{name}{x.ndim - 2}d")(x, *others, **keywords)
+
+    @st.composite
+    def cases(draw, dtype):
+        *operands, keywords = draw(strategy(dtype, rank=draw(st.sampled_from([3, 1]))))
+        return case(*operands, **keywords, **draw(st.fixed_dictionaries(options)))
+
+    return call, cases
 
 
 @st.composite
@@ -348,6 +366,10 @@ ROWS = [
     Row("large_max_pool", ops.max_pool2d, pooling(kernels=LARGE_WINDOWS)),
     Row("average_pool", ops.average_pool2d, pooling(average=True), on_gpu=3),
     Row("large_average_pool", ops.average_pool2d, pooling(average=True, kernels=LARGE_WINDOWS)),
+    Row("conv_1d_3d", *in_other_ranks("conv", strategies.convolutions), on_gpu=4),
+    Row("conv_transpose_1d_3d", *in_other_ranks("conv_transpose", strategies.transposed_convolutions), on_gpu=2),
+    Row("max_pool_1d_3d", *in_other_ranks("max_pool", strategies.poolings), on_gpu=2),
+    Row("average_pool_1d_3d", *in_other_ranks("average_pool", strategies.poolings, count_include_pad=st.booleans())),
     Row("batch_norm", lambda *tensors: batch_norm(*tensors, training=True), normalising, on_gpu=2),
     Row("batch_norm_in_eval", lambda *tensors: batch_norm(*tensors, training=False), normalising),
     Row("cross_entropy", ops.cross_entropy, classifying, on_gpu=2),

@@ -39,7 +39,7 @@ def _product(problem: Problem) -> tuple[Matmul, Spec, Spec]:
 
 
 def _is_pointwise(op: Convolve, inputs: Sequence[Spec]) -> bool:
-    plain = op.geometry == Geometry() and op.shapes(*inputs)[1][2:] == (1, 1)
+    plain = op.geometry == Geometry.plain(op.geometry.rank) and math.prod(op.shapes(*inputs)[1][2:]) == 1
     return plain and all(spec == Spec.channels_last(spec.shape, spec.dtype) for spec in inputs)
 
 

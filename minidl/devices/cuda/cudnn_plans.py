@@ -23,6 +23,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.ops.products import Matmul
+from minidl.tuning.planar import planar
 from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
@@ -60,10 +61,10 @@ def _as_channels_last(spec: Spec) -> tuple[list[int], list[int]]:
 def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list[int]]:
     """Few engines take unequal padding, so it is made equal where the extra cells would never be read."""
     (x, w, y), geometry = op.shapes(*inputs), op.geometry
-    equal = geometry._replace(padding=((geometry.padding[0][0],) * 2, (geometry.padding[1][0],) * 2))
+    equal = geometry._replace(padding=tuple((before, before) for before in geometry.before))
     sizes = zip(equal.output_size(x[2:], w[2:]), y[2:], geometry.padding, strict=True)
     return {
-        "pre_padding": [before for before, _ in geometry.padding],
+        "pre_padding": list(geometry.before),
         "post_padding": [before if size == wanted else after for size, wanted, (before, after) in sizes],
         "stride": list(geometry.stride),
         "dilation": list(geometry.dilation),
@@ -104,7 +105,7 @@ def _gains_from_transforms(problem: Problem, context: Context) -> bool:
     exact = dtype == FLOAT64 or (dtype == FLOAT32 and context.precision != "tf32")
     if not exact or not isinstance(op, Convolve) or isinstance(op, ConvFused):
         return False
-    return op.shapes(*problem.inputs)[1][2:] != (1, 1)
+    return max(op.shapes(*problem.inputs)[1][2:]) > 1
 
 
 def _unwanted(dtype: DType, context: Context, transforms: bool) -> list[Any]:
@@ -124,7 +125,7 @@ class Plans:
         self.graph = cudnn.pygraph(
             handle=handle, io_data_type=_data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
         )
-        self.tensors = _describe(self.graph, problem)
+        self.tensors = _describe(self.graph, planar(problem) if problem.op.family == "conv" else problem)
         self.positions: dict[Any, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
         self._workspaces: dict[int, int | None] = {}
         self.declined: str | None = None  # cuDNN's first reason for having no plan, or for not building one

@@ -16,6 +16,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
 from minidl.support.sizes import ceil_div
+from minidl.tuning.planar import planar
 from minidl.tuning.solver import Candidate, Context, Solver
 
 THREADS = 128
@@ -139,6 +140,7 @@ class Depthwise(Solver):
         self.runner = runner
 
     def suits(self, problem: Problem, context: Context) -> bool:
+        problem = planar(problem)
         assert isinstance(problem.op, Convolve)
         x, w, _ = problem.op.shapes(*problem.inputs)
         return (
@@ -163,6 +165,7 @@ class Depthwise(Solver):
         return Grid(blocks, workers, min(blocks, workers))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        problem = planar(problem)
         split_bytes = problem.outputs[0].size * FLOAT32.itemsize if isinstance(problem.op, ConvBackwardFilter) else 0
         for tiling in _tilings(problem):
             lanes, resident_blocks, rows, columns = tiling
@@ -170,6 +173,7 @@ class Depthwise(Solver):
             yield Candidate(name, self._grid(problem, tiling).splits * split_bytes, tiling)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        problem = planar(problem)
         assert isinstance(candidate.configuration, Tiling)
         return [_source(problem, candidate.configuration)]
 
@@ -182,6 +186,7 @@ class Depthwise(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
+        problem = planar(problem)
         assert isinstance(candidate.configuration, Tiling)
         source, grid = _source(problem, candidate.configuration), self._grid(problem, candidate.configuration)
         pointers = [buffer.address for buffer in (*inputs, *outputs, workspace)]

@@ -1,5 +1,6 @@
 """Mending the result of a Winograd or FFT convolution in float32 or float64, by kernels/mend.cu."""
 
+import math
 import struct
 from collections.abc import Sequence
 
@@ -8,26 +9,27 @@ from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
+from minidl.support.sizes import ceil_div
 
 THREADS = 256
-CHECKS = 16  # elements for each thread
+CHECKS = 16  # Each thread looks at this many elements.
 
 
 def mending_source(problem: Problem) -> str:
     assert isinstance(problem.op, Convolve)
     result = problem.op.roles([None, None], "result").index("result")
-    return specialised("mend.cu", problem.inputs[0].dtype, {"RESULT": result, "THREADS": THREADS, "CHECKS": CHECKS})
+    constants = {"RESULT": result, "AXES": problem.op.geometry.rank, "THREADS": THREADS, "CHECKS": CHECKS}
+    return specialised("mend.cu", problem.inputs[0].dtype, constants)
 
 
 def mending(runner: Runner, problem: Problem, inputs: Sequence[Buffer], output: Buffer) -> Launch:
-    """A launch, to follow the convolution's, after which only the windows of a non-finite value are touched by it."""
+    """Return the launch that follows a convolution's, and confines each value that is not finite to its own windows."""
     assert isinstance(problem.op, Convolve)
-    op, (result,), job = problem.op, problem.outputs, b""
-    specs = op.roles(problem.inputs, result)
-    for buffer, spec in zip(op.roles(inputs, output), specs, strict=True):
-        job += struct.pack("Q8i", buffer.address, *spec.shape, *spec.strides)
-    stride, padding, dilation, groups = op.geometry
-    before = [pads[0] for pads in padding]
-    job += struct.pack("6q2i", *stride, *before, *dilation, result.size, specs[1].shape[0] // groups)
-    blocks = (result.size - 1) // (THREADS * CHECKS) + 1
+    op, (result,), geometry, job = problem.op, problem.outputs, problem.op.geometry, b""
+    shapes = op.shapes(*problem.inputs)
+    for buffer, (outer, channels, *size) in zip(op.roles(inputs, output), shapes, strict=True):
+        job += struct.pack(f"Q{3 + geometry.rank}i0Q", buffer.address, outer, channels, math.prod(size), *size)
+    window = *geometry.stride, *geometry.before, *geometry.dilation
+    job += struct.pack(f"{len(window)}q2i", *window, result.size, shapes[1][0] // geometry.groups)
+    blocks = ceil_div(result.size, THREADS * CHECKS)
     return runner.launcher(mending_source(problem), "mend", (blocks, 1), THREADS, job)

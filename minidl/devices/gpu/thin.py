@@ -22,6 +22,7 @@ from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.support.arguments import Pair
 from minidl.support.sizes import ceil_div, round_up
+from minidl.tuning.planar import planar
 from minidl.tuning.solver import Candidate, Context, Solver
 
 ALIGNED_CHANNELS = 8  # cuDNN's tensor-core engines take multiples of this
@@ -166,6 +167,7 @@ class Thin(Solver):
         self.runner, self.inner = runner, inner
 
     def suits(self, problem: Problem, context: Context) -> bool:
+        problem = planar(problem)
         assert isinstance(problem.op, Convolve)
         x = problem.inputs[0]
         return (
@@ -182,6 +184,7 @@ class Thin(Solver):
         return size_refusal(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        problem = planar(problem)
         for packing in _packings(problem):
             _, depth, height, width = packing.filter.shape
             for plan in itertools.islice(self.inner.candidates(packing.inner, context), INNER_PLANS):
@@ -189,6 +192,7 @@ class Thin(Solver):
                 yield Candidate(name, _starts(packing)[1] + plan.workspace_bytes, (packing.fold, plan))
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        problem = planar(problem)
         packing, plan = _configuration(problem, candidate)
         return [_source(problem, packing), *self.inner.sources(packing.inner, context, plan)]
 
@@ -201,6 +205,7 @@ class Thin(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
+        problem = planar(problem)
         assert isinstance(problem.op, Convolve)
         (packing, plan), (x, w, y) = _configuration(problem, candidate), problem.op.roles(inputs, outputs[0])
         filter_start, rest_start = _starts(packing)

@@ -52,9 +52,9 @@ class Im2col(NumpySolver):
         for tap in cells:
             windows[:, :, *tap.output, *tap.cell] = x[:, :, *tap.input]
         if isinstance(op, ConvForward):
-            y[...] = (rows @ filters.mT).reshape(y.shape)
+            np.matmul(rows, filters.mT, out=results)
         else:
-            w[...] = (results.mT @ rows).reshape(w.shape)
+            np.matmul(results.mT, rows, out=filters)
 
 
 class TapByTap(NumpySolver):

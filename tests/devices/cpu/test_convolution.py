@@ -41,7 +41,7 @@ def thorough():
 def with_fused(x, w, dtype, residual=True, **options):
     """Forward, backward-data, backward-filter and the fused forward."""
     three = problems(x, w, dtype, **options)
-    addends = Spec((1, w[0], 1, 1), dtype), *three[0].outputs[:residual]
+    addends = Spec((1, w[0], *(1,) * (len(w) - 2)), dtype), *three[0].outputs[:residual]
     return [*three, Problem(ConvFused(three[0].op.geometry, residual), (*three[0].inputs, *addends))]
 
 
@@ -101,22 +101,24 @@ class Case:
 
 
 @st.composite
-def cases(draw, algorithm, direction):
-    kernel, size, options = draw(geometries())
-    groups, inputs, outputs = draw(st.sampled_from([1, 1, 2, 3])), draw(CHANNELS), draw(CHANNELS)
+def cases(draw, algorithm, direction, rank=2):
+    kernel, size, options = draw(geometries(rank))
+    outer, channels = kernel[:-2], CHANNELS if rank == 2 else st.integers(1, 24)
+    groups, inputs, outputs = draw(st.sampled_from([1, 1, 2, 3])), draw(channels), draw(channels)
     if algorithm == "depthwise":
         groups, inputs, outputs = draw(st.integers(2, 70)), 1, 1
     elif algorithm == "thin":
-        groups, inputs, kernel = 1, draw(st.integers(1, 3)), (kernel[0], kernel[1] + 1)
-        size[1] += options["dilation"][1]
+        groups, inputs, kernel = 1, draw(st.integers(1, 3)), (*kernel[:-1], kernel[-1] + 1)
+        size[-1] += options["dilation"][-1]
     elif algorithm == "grey_gradient":
-        groups, kernel = 1, (min(kernel[0], 3), min(kernel[1], 4))
-        inputs = draw(st.integers(1, 12 // (kernel[0] * kernel[1])))
+        groups, kernel = 1, (*outer, min(kernel[-2], 3), min(kernel[-1], 4))
+        inputs = draw(st.integers(1, 12 // (kernel[-2] * kernel[-1])))
     elif algorithm == "winograd":
-        groups, inputs, outputs, kernel = 1, max(inputs, 8), max(outputs, 8), draw(st.sampled_from([(3, 3), (5, 5)]))
-        size = [max(n, kernel[0] - sum(pads)) for n, pads in zip(size, options["padding"], strict=True)]
-        options |= {"stride": (1, 1), "dilation": (1, 1)}
-    elif draw(st.integers(0, 3)) == 3:
+        groups, inputs, outputs = 1, max(inputs, 8), max(outputs, 8)
+        kernel = (*outer, *draw(st.sampled_from([(3, 3), (5, 5)])))
+        size = [max(n, k - sum(pads)) for n, k, pads in zip(size, kernel, options["padding"], strict=True)]
+        options |= {"stride": (1,) * rank, "dilation": (*options["dilation"][:-2], 1, 1)}
+    elif draw(st.integers(0, 3)) == 3 and rank == 2:
         kernel, options = (1, 1), {}
     x, w = (draw(st.integers(1, 3)), groups * inputs, *size), (groups * outputs, inputs, *kernel)
     dtype = draw(st.sampled_from([FLOAT32, FLOAT64] if algorithm != "thin" or inputs == 1 else [FLOAT32]))
@@ -135,15 +137,18 @@ DIRECTIONS = {  # as `with_fused` numbers them
 }
 
 
-@pytest.mark.parametrize("isa", runnable(), **by_name)
+@pytest.mark.parametrize(
+    ("isa", "rank"),
+    [*(pytest.param(isa, 2, id=isa.name) for isa in runnable()), pytest.param(runnable()[0], 3, id="3d")],
+)
 @pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
-def test_each_algorithm_matches_the_reference(isa, algorithm, direction):
+def test_each_algorithm_matches_the_reference(isa, rank, algorithm, direction):
     def test(case):
         solver = solver_for(isa, case.more_threads)
         candidates = offered(solver, case.problem, algorithm)
         assert_right(solver, case.problem, [candidates[case.number % len(candidates)]])
 
-    strategy, name = cases(algorithm, direction), f"{algorithm} {direction} {isa.name}"
+    strategy, name = cases(algorithm, direction, rank), f"{algorithm} {direction} {isa.name}"
     if thorough():
         for_all(strategy, test, name)
     for case in sample(strategy, 1, name):
@@ -257,6 +262,10 @@ def test_sets_that_cannot_run_here_compile(isa):
         ((32, 64, 56, 56), (64, 64, 3, 3), {"stride": (2, 2)}, ["direct", "direct", "gemm"]),
         ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": (2, 2)}, ["direct", "col2im", "gemm"]),
         ((32, 96, 56, 56), (96, 1, 3, 3), {"groups": 96}, ["depthwise"] * 3),
+        ((2, 32, 48, 48, 48), (32, 32, 3, 3, 3), {}, ["winograd"] * 3),
+        ((2, 1, 48, 48, 48), (32, 1, 3, 3, 3), {}, ["direct", "col2im", "windows"]),
+        ((2, 32, 24, 24, 24), (32, 1, 7, 7, 7), {"groups": 32}, ["depthwise"] * 3),
+        ((8, 64, 4096), (64, 64, 5), {}, ["direct", "direct", "gemm"]),
     ],
 )
 def test_the_heuristic_takes_the_specialised_algorithm_and_no_workspace_takes_none(x, w, options, expected):

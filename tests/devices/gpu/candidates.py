@@ -16,6 +16,7 @@ from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.tuning.measure import Binding
 from minidl.tuning.solver import Context
+from tests.ops.strategies import pairs, tuples
 from tests.support.arrays import assert_within_rounding
 from tests.support.watching import poisoned
 
@@ -29,18 +30,12 @@ class Drawn(NamedTuple):
 
 
 @st.composite
-def geometries(draw):
-    """A kernel's size, an image's size that it fits in, and the options of `problems`."""
-
-    def pairs(low, high):
-        return st.tuples(st.integers(low, high), st.integers(low, high))
-
-    kernel, stride, dilation = (
-        draw(pairs(1, 7) | st.just((3, 3))),
-        draw(pairs(1, 3)),
-        draw(st.just((1, 1)) | pairs(1, 3)),
-    )
-    padding, spare = draw(st.tuples(pairs(0, 3), pairs(0, 3))), draw(pairs(0, 14))
+def geometries(draw, rank=2):
+    """A kernel's size, an input's size that it fits in, and the options of `problems`."""
+    longest, most_spare = (7, 14) if rank < 3 else (4, 6)
+    kernel, stride = draw(tuples(1, longest, rank) | st.just((3,) * rank)), draw(tuples(1, 3, rank))
+    dilation = draw(st.just((1,) * rank) | tuples(1, 3, rank))
+    padding, spare = draw(st.tuples(*[pairs(0, 3)] * rank)), draw(tuples(0, most_spare, rank))
     axes = zip(kernel, dilation, padding, spare, strict=True)
     size = [max(d * (k - 1) + 1 - sum(pads), 1) + more for k, d, pads, more in axes]
     return kernel, size, {"stride": stride, "padding": padding, "dilation": dilation}
@@ -53,8 +48,10 @@ def chosen(device, problem):
     return device.choose(problem, current_scope())
 
 
-def problems(x, w, dtype, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1), groups=1):
+def problems(x, w, dtype, stride=None, padding=None, dilation=None, groups=1):
     """The three directions of a convolution of these shapes."""
+    plain = Geometry.plain(len(x) - 2)
+    stride, padding, dilation = stride or plain.stride, padding or plain.padding, dilation or plain.dilation
     op, specs = (
         ConvForward(Geometry(stride, padding, dilation, groups)),
         (Spec.channels_last(x, dtype), Spec.channels_last(w, dtype)),

@@ -14,7 +14,7 @@ from tests.support.arrays import normal
 
 def with_an_infinity(problem):
     first, second = (normal(*spec.shape, seed=seed).astype(spec.dtype) for seed, spec in enumerate(problem.inputs))
-    first[0, 0, 2, 2] = np.inf
+    first[0, 0, *(2,) * (first.ndim - 2)] = np.inf
     return [first, second]
 
 
@@ -26,10 +26,11 @@ def assert_same_but_for_rounding(got, exact, label):
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
-@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
-def test_only_what_is_not_finite_is_computed_again(dtype):
-    device, options = EmulatedGpu(), {"stride": (2, 1), "padding": ((2, 1), (0, 3)), "dilation": (1, 2), "groups": 2}
-    for problem in problems((3, 6, 19, 17), (4, 3, 3, 2), dtype, **options):
+@pytest.mark.parametrize(("dtype", "rank"), [(FLOAT32, 2), (FLOAT64, 3)], ids=str)
+def test_only_what_is_not_finite_is_computed_again(dtype, rank):
+    device, size, kernel = EmulatedGpu(), (19, 17, 6)[:rank], (3, 2, 3)[:rank]
+    stride, padding, dilation = (2, 1, 2)[:rank], ((2, 1), (0, 3), (2, 0))[:rank], (1, 2, 1)[:rank]
+    for problem in problems((3, 6, *size), (4, 3, *kernel), dtype, stride, padding, dilation, groups=2):
         arrays, (spec,) = with_an_infinity(problem), problem.outputs
         exact = in_float64(problem, arrays)
         spoilt = np.where(np.random.default_rng(0).random(exact.shape) < 0.5, np.nan, exact)

@@ -77,7 +77,7 @@ class Convolutions(Solver):
         return _plan(self.machine, Conv.of(problem), candidate.configuration)
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return problem.inputs[0].dtype in (FLOAT32, FLOAT64) and len(problem.inputs[0].shape) == 4
+        return problem.inputs[0].dtype in (FLOAT32, FLOAT64)
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         if not all(spec.size for spec in (*problem.inputs, *problem.outputs)):

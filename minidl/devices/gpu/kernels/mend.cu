@@ -2,74 +2,83 @@
 //
 // Winograd's and the Fourier transform mix a whole tile, so one infinity spoils outputs whose windows never held it.
 // It always spoils them to infinity or NaN, so the finite ones need no second look. With finite operands this kernel
-// only reads the result once. Sizes are arguments, so that one kernel serves every problem of a direction and a type.
+// only reads the result once. Sizes are arguments, so that one kernel serves every problem of a direction, a type and a rank.
 
 #include "intrinsics.cuh"
 #include "memory.cuh"
 
 using T = ELEMENT;
 
+// An array that lies as [outer][pixel][channel]. The outer index is the sample or, in a filter, the output channel.
+// A pixel is the row-major number of a position along the AXES spatial axes.
 struct Operand {
   T* data;
-  int sizes[4], steps[4];  // of the sample or output channel, the channel, the row and the column
+  int outer, channels, pixels, sizes[AXES];
 
-  __device__ T& at(int n, int c, int i, int j) const { return data[n * steps[0] + c * steps[1] + i * steps[2] + j * steps[3]]; }
-  __device__ int place(int axis, int offset) const { return offset / steps[axis] % sizes[axis]; }
+  __device__ T& at(int n, int pixel, int channel) const { return data[(n * pixels + pixel) * channels + channel]; }
 };
 
 struct Job {
-  Operand x, w, y;  // the forward convolution's input, filter and output
-  i64 stride[2], before[2], dilation[2];
+  Operand x, w, y;  // These are the forward convolution's input, filter and output.
+  i64 stride[AXES], before[AXES], dilation[AXES];
   int count, outputs_in_group;  // The first counts the result's elements.
 };
 
-// The input's row or column under a tap of an output's window, or -1 in the padding.
-__device__ inline int under(const Job& job, int axis, int output, int tap) {
-  const i64 place = output * job.stride[axis] + tap * job.dilation[axis] - job.before[axis];
-  return place >= 0 && place < job.x.sizes[2 + axis] ? place : -1;
+// Returns the input's pixel under a tap of an output pixel's window, or -1 in the padding.
+__device__ inline int under(const Job& job, int output, int tap) {
+  int pixel = 0, step = 1;
+  for (int axis = AXES - 1; axis >= 0; --axis) {
+    const i64 start = output % job.y.sizes[axis] * job.stride[axis] - job.before[axis];
+    const i64 index = start + tap % job.w.sizes[axis] * job.dilation[axis];
+    if (index < 0 || index >= job.x.sizes[axis]) return -1;
+    pixel += index * step, step *= job.x.sizes[axis];
+    output /= job.y.sizes[axis], tap /= job.w.sizes[axis];
+  }
+  return pixel;
 }
 
-// The output's row or column whose window has this tap on an input, or -1 if there is none.
-__device__ inline int over(const Job& job, int axis, int input, int tap) {
-  const i64 start = input + job.before[axis] - tap * job.dilation[axis], place = start / job.stride[axis];
-  return start >= 0 && start % job.stride[axis] == 0 && place < job.y.sizes[2 + axis] ? place : -1;
+// Returns the output's pixel whose window has this tap on an input pixel, or -1 if there is none.
+__device__ inline int over(const Job& job, int input, int tap) {
+  int pixel = 0, step = 1;
+  for (int axis = AXES - 1; axis >= 0; --axis) {
+    const i64 start = input % job.x.sizes[axis] + job.before[axis] - tap % job.w.sizes[axis] * job.dilation[axis];
+    const i64 index = start / job.stride[axis];
+    if (start < 0 || start % job.stride[axis] != 0 || index >= job.y.sizes[axis]) return -1;
+    pixel += index * step, step *= job.y.sizes[axis];
+    input /= job.x.sizes[axis], tap /= job.w.sizes[axis];
+  }
+  return pixel;
 }
 
 // Padding counts as zeros, as on every other device, so an infinite weight over it gives NaN.
-__device__ inline T padded(const Job& job, int n, int c, int row, int column) {
-  return row < 0 || column < 0 ? T(0) : job.x.at(n, c, row, column);
-}
+__device__ inline T padded(const Job& job, int n, int pixel, int c) { return pixel < 0 ? T(0) : job.x.at(n, pixel, c); }
 
-__device__ inline double output(const Job& job, int n, int k, int i, int j) {
-  const int channels = job.w.sizes[1], first = k / job.outputs_in_group * channels;
+__device__ inline double output(const Job& job, int n, int pixel, int k) {
+  const int first = k / job.outputs_in_group * job.w.channels;
   double sum = 0;
-  for (int r = 0; r < job.w.sizes[2]; ++r)
-    for (int s = 0; s < job.w.sizes[3]; ++s) {
-      const int row = under(job, 0, i, r), column = under(job, 1, j, s);
-      for (int c = 0; c < channels; ++c) sum += padded(job, n, first + c, row, column) * job.w.at(k, c, r, s);
-    }
+  for (int tap = 0; tap < job.w.pixels; ++tap) {
+    const int source = under(job, pixel, tap);
+    for (int c = 0; c < job.w.channels; ++c) sum += padded(job, n, source, first + c) * job.w.at(k, tap, c);
+  }
   return sum;
 }
 
-__device__ inline double input_gradient(const Job& job, int n, int c, int i, int j) {
-  const int channels = job.w.sizes[1], first = c / channels * job.outputs_in_group;
+__device__ inline double input_gradient(const Job& job, int n, int pixel, int c) {
+  const int first = c / job.w.channels * job.outputs_in_group;
   double sum = 0;
-  for (int r = 0; r < job.w.sizes[2]; ++r)
-    for (int s = 0; s < job.w.sizes[3]; ++s) {
-      const int row = over(job, 0, i, r), column = over(job, 1, j, s);
-      if (row < 0 || column < 0) continue;
-      for (int k = first; k < first + job.outputs_in_group; ++k) sum += job.y.at(n, k, row, column) * job.w.at(k, c % channels, r, s);
-    }
+  for (int tap = 0; tap < job.w.pixels; ++tap) {
+    const int source = over(job, pixel, tap);
+    if (source < 0) continue;
+    for (int k = first; k < first + job.outputs_in_group; ++k) sum += job.y.at(n, source, k) * job.w.at(k, tap, c % job.w.channels);
+  }
   return sum;
 }
 
-__device__ inline double filter_gradient(const Job& job, int k, int c, int r, int s) {
-  const int channel = k / job.outputs_in_group * job.w.sizes[1] + c;
+__device__ inline double filter_gradient(const Job& job, int k, int tap, int c) {
+  const int channel = k / job.outputs_in_group * job.w.channels + c;
   double sum = 0;
-  for (int n = 0; n < job.y.sizes[0] && sum == sum; ++n)  // A sum that is NaN stays so.
-    for (int i = 0; i < job.y.sizes[2]; ++i)
-      for (int j = 0; j < job.y.sizes[3]; ++j)
-        sum += padded(job, n, channel, under(job, 0, i, r), under(job, 1, j, s)) * job.y.at(n, k, i, j);
+  for (int n = 0; n < job.y.outer && sum == sum; ++n)  // A sum that is NaN stays so.
+    for (int pixel = 0; pixel < job.y.pixels; ++pixel) sum += padded(job, n, under(job, pixel, tap), channel) * job.y.at(n, pixel, k);
   return sum;
 }
 
@@ -83,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mend(const __grid_constant
 #pragma unroll 1
   for (u32 at = first; at < first + CHECKS * THREADS && at < job.count; at += THREADS) {
     if (0 * result.data[at] == 0) continue;
-    const int n = result.place(0, at), c = result.place(1, at), i = result.place(2, at), j = result.place(3, at);
-    result.data[at] = RESULT == 0 ? input_gradient(job, n, c, i, j) : RESULT == 1 ? filter_gradient(job, n, c, i, j) : output(job, n, c, i, j);
+    const int c = at % result.channels, pixel = at / result.channels % result.pixels, n = at / result.channels / result.pixels;
+    result.data[at] = RESULT == 0 ? input_gradient(job, n, pixel, c) : RESULT == 1 ? filter_gradient(job, n, pixel, c) : output(job, n, pixel, c);
   }
 }
