@@ -240,14 +240,20 @@ def gradients(root: Expr, count: int) -> dict[int, Expr]:
 
     In these expressions, the gradient of the result is operand number `count`.
     """
-    found = {root: arg(count, root.dtype)}
-    for expr in reversed(list(walk([root]))):
+    found = backpropagate({root: arg(count, root.dtype)})
+    return {expr.value: gradient for expr, gradient in found.items() if expr.op == "arg" and expr.dtype in FLOATS}
+
+
+def backpropagate(seeds: dict[Expr, Expr]) -> dict[Expr, Expr]:
+    """Return the gradient of every node under some results, given each result's own."""
+    found = dict(seeds)
+    for expr in reversed(list(walk(seeds))):
         if expr not in found or expr.dtype not in FLOATS or not expr.args:
             continue
         for operand, part in zip(expr.args, _operand_gradients(expr, found[expr]), strict=True):
             if part is not None and operand.dtype in FLOATS:
                 found[operand] = found[operand] + part if operand in found else part
-    return {expr.value: gradient for expr, gradient in found.items() if expr.op == "arg" and expr.dtype in FLOATS}
+    return found
 
 
 def rounds(expr: Expr) -> bool:

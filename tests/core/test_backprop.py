@@ -9,8 +9,9 @@ from minidl.core.backprop import GradientSums, between, propagate
 from minidl.core.dispatch import apply
 from minidl.core.selection import Selection
 from minidl.ops.attention import Attention
+from minidl.ops.cells import CELLS
 from minidl.ops.normalisation import BatchNormTraining
-from minidl.ops.recurrent import CELLS, recur
+from minidl.ops.recurrent import recur
 from tests.support.arrays import assert_close, normal
 
 LABELS, LENGTHS = np.array([2, 0, -100, 1]), np.array([3, 1])

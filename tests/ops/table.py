@@ -15,8 +15,9 @@ from minidl import ops
 from minidl.core.dispatch import apply
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.arranging import PADDING_MODES
+from minidl.ops.cells import CELLS
 from minidl.ops.normalisation import BatchNormTraining
-from minidl.ops.recurrent import CELLS, recur
+from minidl.ops.recurrent import recur
 from tests.ops import strategies
 from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, pairs, shapes
 
