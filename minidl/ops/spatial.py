@@ -76,8 +76,10 @@ def parse_padding(padding: Any, rank: int) -> Padding | None:
                 f"padding is a number, a number or a pair for each axis, or 'same', but got {padding!r}."
             )
         return None if padding.lower() == "same" else ((0, 0),) * rank
-    if not isinstance(padding, tuple | list) or (rank == 1 and len(padding) == 2):
+    if not isinstance(padding, tuple | list):
         return (_edges(padding),) * rank
+    if rank == 1 and len(padding) == 2 and rank_given_by(*padding) is None:  # A signal's pair needs no tuple around it.
+        return (_edges(padding),)
     if len(padding) != rank:
         raise ArgumentError(
             f"padding must be one number, or a number or a (before, after) pair for each of ({axis_names(rank)}), "

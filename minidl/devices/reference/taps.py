@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+Indices = tuple[Any, ...]  # NumPy's types cannot follow a narrower tuple that is unpacked into an index.
 
 
 class Tap(NamedTuple):
     """A kernel cell, the outputs whose windows have it inside the input, and the input cells that it meets for them."""
 
-    cell: tuple[int, ...]
-    input: tuple[slice, ...]
-    output: tuple[slice, ...]
+    cell: Indices
+    input: Indices  # Like `output`, it has a slice for each axis.
+    output: Indices
 
 
 def _along(

@@ -168,6 +168,18 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_windows(algorithm, dire
         np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.parametrize("groups", [1, 9], ids=["winograd", "depthwise"])
+def test_an_infinity_in_a_volume_reaches_only_its_own_windows(groups):
+    solver = solver_for(runnable()[0])
+    for problem in problems((1, 9, 6, 9, 10), (9, 9 // groups, 3, 3, 3), FLOAT32, padding=((1, 1),) * 3, groups=groups):
+        arrays = operands(problem)
+        arrays[0][0, 1, 2, 4, 4] = np.inf
+        exact = in_float64(problem, arrays)
+        assert 0 < (~np.isfinite(exact)).sum() < exact.size / 2
+        got = run(solver, problem, next(solver.candidates(problem, CONTEXT)), arrays, 0, 0)
+        np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-4, equal_nan=True)
+
+
 def test_winograd_falls_back_only_for_the_launches_that_need_it(monkeypatch):
     problem, solver = problems((1, 9, 9, 10), (9, 9, 3, 3), FLOAT32, padding=SAME)[0], solver_for(runnable()[0])
     candidate, launched, launch = offered(solver, problem, "winograd")[0], [], threads.launch
