@@ -136,6 +136,9 @@ class Tape:
                 raise StateError(f"wrt lists a {x._spec} tensor that this Tape never saw. Use it inside the block.")
         return self._backward([(y, seed)], targets, keep, zeros=True)
 
+    def _drops_values(self) -> bool:
+        return any(entry.op.drops_values(False, *entry.specs) for entry in self._entries or ())
+
     def _trainable(self) -> list[Tensor]:
         return [variable for variable in self._variables.values() if variable.trainable]
 

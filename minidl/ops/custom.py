@@ -24,6 +24,7 @@ class Custom(Op):
     rule: Callable[..., Any]
     count: int  # Of its outputs.
     several: bool  # Whether the function returned a tuple.
+    drops: bool  # Whether any op that it ran drops values.
 
     @property
     def runs_users_code(self) -> bool:
@@ -31,6 +32,9 @@ class Custom(Op):
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs) + self.count)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or self.drops
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         saved = list(call.saved.values())
@@ -86,7 +90,8 @@ def with_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Ca
                 raise DTypeError(f"{label} must return a tensor or a tuple of them, but got {type(y).__name__}.")
             with untaped():  # Each gets an identity of its own, as the function may have returned one of its inputs.
                 outputs = tuple(map(stop_gradient, results))
-            note_on_tapes(Custom(label, functools.partial(rule, **options), len(outputs), several), inputs, outputs)
+            call = Custom(label, functools.partial(rule, **options), len(outputs), several, inner._drops_values())
+            note_on_tapes(call, inputs, outputs)
             return outputs if several else outputs[0]
 
         return op

@@ -13,6 +13,7 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full, snapshot
 from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import unobserved
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT16, DType, require_floats, widened
 from minidl.ir.spec import Shape, Spec
@@ -162,7 +163,7 @@ def batch_norm_by(
     if not (counted or x.size):  # An empty batch has no statistics.
         return y
     moved: list[Tensor] = []
-    with untaped():
+    with untaped(), unobserved():
         count: Any = compute(lambda n: expr.call("maximum", n, 2), counted[0]) if counted else x.size // x.shape[1]
         for running, batch, unbiasing in ((running_mean, mean, 1.0), (running_var, variance, count / (count - 1))):
             weights = (1 - momentum, momentum * unbiasing)

@@ -29,6 +29,10 @@ def total_and_gradients(mode, device, function, *arrays, variables=()):
     return [x.numpy() for x in run(*(md.tensor(np.float32(array), device) for array in arrays))]
 
 
+def bytes_moved(launches):
+    return sum(launch.bytes_moved for launch in launches)
+
+
 def assert_all_close(got, expected):
     for each, right in zip(got, expected, strict=True):
         assert_close(each, right)
@@ -163,10 +167,10 @@ def test_a_compiled_step_pays_for_ignored_labels_only_once_it_gets_one(as_given)
 
     x = np.float32([[2, 4], [NAN, 1]])
     usual, padded = as_given([0, 1]), as_given([0, -100])
-    launches = len(gradient.explain(x, usual).launches)
+    plain = gradient.explain(x, usual).launches
     assert np.isnan(gradient(x, usual).numpy()).all()
     assert gradient(x, padded).numpy().tolist() == [[-1, -2], [1, 2]]
-    assert len(gradient.explain(x, padded).launches) > launches
+    assert bytes_moved(gradient.explain(x, padded).launches) > bytes_moved(plain)
 
 
 @pytest.fixture(params=["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -213,10 +217,10 @@ def weight_gradient(loss, device):
 def test_a_step_on_a_gpu_pays_only_for_samples_that_may_be_dropped(unseen_device, make, loss, usual, dropping):
     gradient = weight_gradient(loss, unseen_device)
     compiled = md.compile(gradient)
-    launches = len(compiled.explain(make(usual, unseen_device)).launches)
+    plain = compiled.explain(make(usual, unseen_device)).launches
     for function in (gradient, compiled):
         assert function(make(dropping, unseen_device)).numpy().tolist() == [[-1, -2], [1, 2]]
-    assert len(compiled.explain(make(dropping, unseen_device)).launches) > launches
+    assert bytes_moved(compiled.explain(make(dropping, unseen_device)).launches) > bytes_moved(plain)
 
 
 @pytest.mark.parametrize(
@@ -268,6 +272,11 @@ def two_attend_to_two(y):
     return ops.scaled_dot_product_attention(np.ones((2, 2, 2), np.float32), y, y, np.array([True, True, False]))
 
 
+@ops.with_gradient(lambda dy, y, x: ops.pad(dy, ((0, len(x) - 1), (0, 0))))
+def first_row(x):
+    return x[:1]
+
+
 ONES = np.ones((2, 2, 1, 1), np.float32)
 DROPPED = {
     "strided": (
@@ -304,6 +313,7 @@ DROPPED = {
         np.s_[..., 0],
     ),
     "resized": (lambda: layers.Convolution(2, 1), lambda y: ops.upsample(y, size=2), (1, 2, 4, 4), np.s_[..., 1]),
+    "own op": (lambda: layers.Dense(2), first_row, (2, 2), 1),
     "similarities": (lambda: layers.Dense(2), lambda y: (y @ y.transpose())[:2, :2], (3, 2), 2),
 }
 
