@@ -14,7 +14,6 @@ from minidl.core.settings import current_scope, settings
 from minidl.core.tensor_file import save_file
 from minidl.devices.base import SolverDevice
 from minidl.ir.operation import Problem
-from minidl.ops.convolution import Convolve
 from minidl.support.errors import ArgumentError, FileError, MissingExtraError, UnavailableError
 from minidl.support.sizes import format_bytes
 from minidl.support.text import table
@@ -54,7 +53,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _measure(device: SolverDevice, problem: Problem, effort: Effort, keep: bool) -> dict[str, Any]:
-    assert isinstance(problem.op, Convolve)
     scope = current_scope()
     context, selector, limit = device.context(scope), device.selector, scope.settings.limit
     try:

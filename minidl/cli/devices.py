@@ -14,7 +14,6 @@ from minidl.core.tensor import Tensor
 from minidl.devices.base import SolverDevice
 from minidl.devices.checkup import Finding, checkup
 from minidl.ir.dtypes import Array
-from minidl.ops.products import Matmul
 from minidl.support.errors import DeviceError, MinidlError, UnavailableError
 from minidl.support.text import table
 
@@ -75,7 +74,7 @@ def _passes(target: Device | DeviceError) -> bool:
 
 def _work(finding: Finding) -> str:
     op = finding.problem.op
-    return "product" if isinstance(op, Matmul) else (op.direction or "other").replace("_", " ")
+    return "product" if op.family == "matmul" else (op.direction or "other").replace("_", " ")
 
 
 def _best_rate(findings: Sequence[Finding]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import StandardEpilogue
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.operation import Problem
 from minidl.ir.scope import LOW_PRECISION
@@ -115,9 +115,7 @@ def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Probl
     names = ("forward", "backward_data", "backward_filter")
     wanted = [(names[bit], problem) for bit, problem in enumerate(ordered) if (f.forw or 7) >> bit & 1]
     if f.bias and (f.forw or 7) & 1 and f.mode == "conv":
-        fused = Problem(
-            ConvFused(geometry, False), (*specs, Spec.channels_last((1, outputs, *(1,) * geometry.rank), dtype))
-        )
+        fused = StandardEpilogue(bias=True).attached_to(forward, folded=True)
         wanted.insert(1, ("fused_forward", fused))
     return wanted
 

@@ -101,7 +101,7 @@ def _bandwidth(program: Program) -> float:
 
 def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...], float]) -> float:
     """Operations a second of a large matrix product in this launch's precision."""
-    device, scope, dtype = program.device, placed.node.scope, placed.node.inputs[0].spec.dtype
+    device, scope, dtype = program.device, placed.node.scope, placed.node.problem.core.inputs[0].dtype
     key = (dtype, scope.settings.precision)
     if key not in rates:
         side = 8192 if device.asynchronous else 1024

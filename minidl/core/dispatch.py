@@ -196,11 +196,11 @@ def _run(call: _CheckedCall, inputs: Sequence[Tensor], device: Device, scope: Sc
 
 
 def _with_workspace(choice: Choice, device: Device, scope: Scope) -> tuple[Choice, Buffer]:
-    """Where memory is short a convolution takes a leaner algorithm, unless its bits must be the same in every run."""
+    """Where memory is short a contraction takes a leaner algorithm, unless its bits must be the same in every run."""
     try:
         return choice, device.allocate(choice.workspace_bytes)
     except DeviceMemoryError:
-        if choice.problem.op.direction is None or scope.settings.deterministic or not choice.workspace_bytes:
+        if not choice.problem.op.contraction or scope.settings.deterministic or not choice.workspace_bytes:
             raise
     leaner = scope._replace(settings=scope.settings.short_of_memory(choice.workspace_bytes))
     return _with_workspace(device.choose(choice.problem, leaner), device, leaner)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import StandardEpilogue
 from minidl.core.device import device as find_device
 from minidl.core.elementwise import Elementwise
 from minidl.core.reductions import Reduce
@@ -15,7 +15,7 @@ from minidl.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from minidl.ir.operation import Problem
 from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
-from minidl.ops.convolution import ConvForward, Convolve, Geometry
+from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench, Binding
@@ -54,14 +54,15 @@ def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
         yield Problem(op, (x, w))
         yield from op.backward_problems(x, w)
         if (channels, outputs, side, kernel, stride, groups) == _LAYERS[0]:
-            yield Problem(ConvFused(op.geometry, relu=True), (x, w, Spec((1, outputs, 1, 1), dtype)))
+            yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(op, (x, w)), folded=True)
 
 
 def _products(dtype: DType, side: int) -> Iterator[Problem]:
-    """A dense layer's three directions, and a product that is small enough to have a solver of its own."""
+    """Yield a dense layer's three directions, a product small enough for a solver of its own, and a fused one."""
     for op in (Matmul(transpose_b=True), Matmul(), Matmul(transpose_a=True)):
         yield Problem(op, (Spec((side, side), dtype),) * 2)
     yield Problem(Matmul(), (Spec((32, 40), dtype), Spec((40, 24), dtype)))
+    yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(Matmul(), (Spec((side, side), dtype),) * 2))
 
 
 def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
@@ -133,8 +134,7 @@ def checkup(device: SolverDevice) -> list[Finding]:
     planned = [(problem, binding) for (_, problem), each in bindings.items() for binding in each]
     device.compile([source for problem, (s, candidate, c) in planned for source in s.sources(problem, c, candidate)])
     for (precision, problem), each in bindings.items():
-        is_convolution = isinstance(problem.op, Convolve)
-        bench = Bench(device, problem) if is_convolution else Bench(device, problem, _ReferenceOracle())
+        bench = Bench(device, problem) if problem.op.contraction else Bench(device, problem, _ReferenceOracle())
         for binding in each:
             try:
                 error, fault = bench.check(binding)

@@ -20,7 +20,7 @@ class Operation:
     family: ClassVar[str]  # its name in an allow list
     # Convolutions and matrix products: `apply` casts their operands to the precision that the settings ask for.
     contraction: ClassVar[bool] = False
-    direction: ClassVar[str | None] = None  # set on the ops that `prefer` and the workspace limit govern
+    direction: ClassVar[str | None] = None  # Which of a convolution's three problems this is.
     collective: ClassVar[bool] = False  # whether it waits for other ranks
     takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
 
@@ -56,6 +56,10 @@ class Operation:
         """Whether fusion must store an input, and not compute it inside this op's kernel."""
         return False
 
+    def core_problem(self, *inputs: Spec) -> Problem:
+        """Return the problem without any work that the compiler has attached to it."""
+        return Problem(self, inputs)
+
     def operations(self, *inputs: Spec) -> int:
         """The multiplications and additions of a contraction. Other ops are bound by memory, and count none."""
         return 0
@@ -70,6 +74,10 @@ class Problem(NamedTuple):
     @property
     def outputs(self) -> tuple[Spec, ...]:
         return self.op.infer(*self.inputs)
+
+    @property
+    def core(self) -> Problem:
+        return self.op.core_problem(*self.inputs)
 
     @property
     def operations(self) -> int:

@@ -119,7 +119,7 @@ class Convolution(Layer):
         if self._log.latest is None:
             return {}
         choices, scope, device = self._log.latest
-        op, inputs = first = choices[self._log.first].problem
+        op, inputs = first = choices[self._log.first].problem.core
         assert isinstance(op, Convolve)
         forward, (x, weight, _) = ConvForward(op.geometry), op.roles(inputs, first.outputs[0])
         for problem in (Problem(forward, (x, weight)), *forward.backward_problems(x, weight)):

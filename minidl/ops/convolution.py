@@ -11,7 +11,6 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.selection import windows_cover
 from minidl.core.shapes import broadcast_to
 from minidl.core.tensor import Tensor
-from minidl.ir.dtypes import Array
 from minidl.ir.layout import Order, channels_last
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape, Spec
@@ -133,10 +132,6 @@ class Convolve(Op):
     def operations(self, *inputs: Spec) -> int:
         _, w, y = self.shapes(*inputs)
         return 2 * math.prod(y) * math.prod(w[1:])
-
-    def finish(self, result: Array, *terms: Array) -> Array:
-        """What follows the convolution itself, in NumPy and in place. `terms` are the inputs after the first two."""
-        return result
 
 
 @dataclass(frozen=True)

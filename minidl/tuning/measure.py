@@ -5,16 +5,19 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Device, Launch
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
+from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import cached_property
-from minidl.tuning import oracle as convolution_oracle
+from minidl.tuning import oracle as contraction_oracle
 from minidl.tuning.solver import Candidate, Context, Solver
 
 GUARD_BYTES = 4096
 POISON = np.full(2**16, 0xFF, UINT8)  # NaN in every float type
+NAN_SAMPLE = 1024  # This many elements of a result show what a kernel does with NaN.
 READ_BYTES = 2**22  # a result comes to the host in pieces of about this size
 # As fractions of the largest true value: several times the rounding of an honest algorithm, Winograd's included.
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 2e-4, FLOAT16: 1e-2, BFLOAT16: 3e-2}
@@ -54,6 +57,21 @@ def scratch(device: Device, spec: Spec) -> Buffer:
     return _repeat(device, device.allocate(spec.nbytes), block)
 
 
+def keeps_nan(device: Device, problem: Problem, binding: Binding) -> bool:
+    """Whether a candidate gives NaN for inputs of NaN. Libraries do not say, so one that is in doubt is run once."""
+    if not binding.solver.may_lose_nan(problem):
+        return True
+    (spec,), largest = problem.outputs, max(each.nbytes for each in problem.inputs)
+    try:
+        poison = _repeat(device, device.allocate(largest), POISON)
+        output, workspace = device.allocate(spec.nbytes), device.allocate(binding.candidate.workspace_bytes)
+    except DeviceMemoryError:
+        return False
+    binding.bind(problem, [poison.part(0, each.nbytes) for each in problem.inputs], [output], workspace)()
+    sample = Spec((min(spec.size, NAN_SAMPLE),), spec.dtype)
+    return bool(np.isnan(device.read(output.part(0, sample.nbytes), sample).astype(FLOAT32)).all())
+
+
 class Guarded:
     """A buffer between two zones that nothing may write, and whose NaNs spoil a result that depends on them."""
 
@@ -80,7 +98,7 @@ class Oracle(Protocol):
 class Bench:
     """One problem's scratch operands. A candidate's workspace lasts only while it runs, so there is one at a time."""
 
-    def __init__(self, device: Device, problem: Problem, oracle: Oracle = convolution_oracle) -> None:
+    def __init__(self, device: Device, problem: Problem, oracle: Oracle = contraction_oracle) -> None:
         self.device, self.problem, self._oracle = device, problem, oracle
         *self._inputs, self._output = (Guarded(device, spec.nbytes) for spec in (*problem.inputs, *problem.outputs))
         self._operands = oracle.operands(problem)
@@ -93,9 +111,9 @@ class Bench:
             _repeat(self.device, guarded.buffer, array)
 
     def _bind(self, binding: Binding, workspace: Guarded) -> Launch:
-        """A fused convolution, the one with a third input, is made for inference, which packs its filter only once."""
-        inputs = [x.buffer for x in self._inputs]
-        if inputs[2:] and (nbytes := binding.packed_bytes(self.problem)):
+        """A folded convolution is made for inference, which packs its filter only once."""
+        inputs, op = [x.buffer for x in self._inputs], self.problem.op
+        if isinstance(op, Contraction) and op.folded and (nbytes := binding.packed_bytes(self.problem)):
             inputs.append(self.device.allocate(nbytes))
             binding.bind_packing(self.problem, inputs[1], inputs[-1])()
         return binding.bind(self.problem, inputs, [self._output.buffer], workspace.buffer)
@@ -126,13 +144,15 @@ class Bench:
     def _error(self) -> float:
         """Over the whole output, and at most 1. Pieces that repeat the first, as most do, need no arithmetic."""
         (spec,), expected = self.problem.outputs, self._expected
-        step, itemsize = expected.size * max(READ_BYTES // expected.nbytes, 1), spec.dtype.itemsize
+        repeats, itemsize = expected.size < spec.size, spec.dtype.itemsize
+        step = expected.size * max(READ_BYTES // expected.nbytes, 1) if repeats else READ_BYTES // itemsize
         first, worst = b"", 0.0
         for start in range(0, spec.size, step):
             piece = Spec((min(step, spec.size - start),), spec.dtype)
             got = self.device.read(self._output.buffer.part(start * itemsize, piece.nbytes), piece)
-            if not first.startswith(got.view(UINT8).data):
+            if not (repeats and first.startswith(got.view(UINT8).data)):
                 first = first or got.tobytes()
+                wanted = np.resize(expected, got.size) if repeats else expected[start : start + step]
                 with np.errstate(invalid="ignore"):
-                    worst = np.maximum(worst, np.abs(got.astype(FLOAT64) - np.resize(expected, got.size)).max())
+                    worst = np.maximum(worst, np.abs(got.astype(FLOAT64) - wanted).max())
         return float(np.fmin(worst / (np.abs(expected).max() or 1), 1))

@@ -1,6 +1,7 @@
 """Operands for a search, and the result that they must give, worked out in float64 by code that no solver shares.
 
-The batch repeats a few samples, so the whole result is known for the cost of those few.
+A convolution's batch repeats a few samples, and a product's operands repeat a few hundred values, so the whole result
+is known for the cost of a small one. Every array here is in the order of memory, and repeats to fill its buffer.
 """
 
 import math
@@ -8,14 +9,23 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from minidl.ir.dtypes import FLOAT64, Array
+from minidl.codegen.contraction import standard_epilogue
+from minidl.codegen.matrices import factors_of
+from minidl.ir.dtypes import FLOAT64, Array, widened
 from minidl.ir.layout import channels_last
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
 from minidl.tuning.slices import batched, with_batch
 
-PERIOD = 3  # no tile or slice is a multiple of it for long, so samples that change places are noticed
+PERIOD = 3  # No tile or slice is a multiple of it for long, so samples that change places are noticed.
+PRODUCT_PERIODS = (
+    251,
+    241,
+    239,
+    233,
+    229,
+)  # A product takes a prime that divides none of its strides.
 
 
 def _few(problem: Problem) -> Problem:
@@ -23,9 +33,27 @@ def _few(problem: Problem) -> Problem:
 
 
 def operands(problem: Problem) -> list[Array]:
-    """Channels-last, with one period of the batch. They are scaled for a result near 1, which float16 can hold."""
-    assert isinstance(problem.op, Convolve)
-    _, w, y = problem.op.shapes(*problem.inputs)
+    """Return the inputs of a problem, scaled for a result near 1, which float16 can hold."""
+    return _convolution_operands(problem) if problem.op.direction else _product_operands(problem)
+
+
+def result(problem: Problem, arrays: list[Array]) -> Array:
+    """Return the true result for these inputs."""
+    form, (spec,) = standard_epilogue(problem), problem.outputs
+    assert form is not None
+    total = _convolution(problem, arrays[:2]) if problem.op.direction else _product(problem.core, arrays[:2])
+    if form.bias:
+        by_axis = [size if axis == len(spec.shape) - 1 else 1 for axis, size in enumerate(spec.shape)]
+        total += arrays[2].ravel() if problem.op.direction else np.resize(arrays[2], by_axis).transpose(spec.order)
+    if form.residual:
+        total += np.resize(arrays[-1], total.shape)
+    return np.maximum(total, 0, out=total) if form.relu else total
+
+
+def _convolution_operands(problem: Problem) -> list[Array]:
+    op, inputs = problem.core
+    assert isinstance(op, Convolve)
+    _, w, y = op.shapes(*inputs)
     terms = math.prod(w[1:]) if batched(problem)[-1] else y[0] ** 2 * math.prod(y[2:])
     random, arrays = np.random.default_rng(0), []
     for position, spec in enumerate(_few(problem).inputs):
@@ -43,9 +71,8 @@ def _windows(padded: Array, kernel: Shape, stride: Shape, dilation: Shape) -> Ar
     return np.moveaxis(windows, (rank + 1, rank + 2), (0, -1))
 
 
-def result(problem: Problem, arrays: list[Array]) -> Array:
-    """Channels-last, and again one period of the batch."""
-    op, (spec,) = problem.op, _few(problem).outputs
+def _convolution(problem: Problem, arrays: list[Array]) -> Array:
+    op, (spec,) = problem.core.op, _few(problem).outputs
     assert isinstance(op, Convolve)
     (stride, padding, dilation, groups), inputs = op.geometry, [array.astype(FLOAT64) for array in arrays]
     output = np.zeros([spec.shape[axis] for axis in channels_last(len(spec.shape))])
@@ -70,4 +97,34 @@ def result(problem: Problem, arrays: list[Array]) -> Array:
     if isinstance(op, ConvBackwardData):
         inside = (slice(before, before + size) for before, size in zip(op.geometry.before, x.shape[1:-1], strict=True))
         return np.array(padded[:, *inside])
-    return op.finish(output, *inputs[2:])
+    return output
+
+
+def _product_operands(problem: Problem) -> list[Array]:
+    strides = [stride for spec in problem.inputs[:2] for stride in spec.strides if stride]
+    period = next((n for n in PRODUCT_PERIODS if all(stride % n for stride in strides)), PRODUCT_PERIODS[0])
+    inner, random = factors_of(problem.core)[0].shape[-1], np.random.default_rng(0)
+    scale = (inner * max(inner / period, 1)) ** -0.25  # Terms that repeat add up in step.
+    values = [random.standard_normal(period) * (scale if n < 2 else 1) for n in range(len(problem.inputs))]
+    return [each.astype(spec.dtype) for each, spec in zip(values, problem.inputs, strict=True)]
+
+
+def _product(problem: Problem, arrays: list[Array]) -> Array:
+    """Return the result with its axes in the order of memory.
+
+    An element depends only on where in their periods its row and its column start, so it is looked up in a table.
+    """
+    (a, b), (y,), period = factors_of(problem), problem.outputs, len(arrays[0])
+    starts, steps = np.arange(period)[:, None], np.arange(min(a.shape[-1], period))
+    repeats = np.bincount(np.arange(a.shape[-1]) % period)
+    rows = arrays[0].astype(FLOAT64)[(starts + steps * a.strides[-1]) % period]
+    columns = arrays[1].astype(FLOAT64)[(starts + steps * b.strides[-2]) % period]
+    table = ((rows * repeats) @ columns.T).astype(widened(y.dtype))
+
+    def phases(strides: tuple[int, ...]) -> Array:
+        axes = zip(np.indices(y.shape, sparse=True), strides, strict=True)
+        offsets = sum((index * stride for index, stride in axes if stride), np.zeros((1,) * len(strides), int))
+        return np.asarray(offsets % period).transpose(y.order)
+
+    found = table[phases((*a.strides[:-1], 0)), phases((*b.strides[:-2], 0, b.strides[-1]))]
+    return np.array(np.broadcast_to(found, [y.shape[axis] for axis in y.order]), order="C")

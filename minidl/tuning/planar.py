@@ -4,7 +4,6 @@ Operands are channels-last, so several convolutions of other ranks are a 2-D one
 of one row. An axis along which the filter does not slide can join the batch, or a neighbour of its own kind.
 """
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -54,8 +53,5 @@ def planar(problem: Problem) -> Problem:
     size, kernel, stride, padding, dilation = zip(*[_Axis(1)] * (2 - len(axes)), *axes, strict=True)
     forward = ConvForward(Geometry(stride, padding, dilation, op.geometry.groups))
     specs = Spec.channels_last((batch, x[1], *size), dtype), Spec.channels_last((*w[:2], *kernel), dtype)
-    if terms := len(problem.inputs) - 2:  # These are a fused bias, and perhaps a residual.
-        fused = Spec.channels_last((1, w[0], 1, 1), dtype), *forward.infer(*specs)
-        return Problem(dataclasses.replace(op, geometry=forward.geometry), specs + fused[:terms])
     directions = Problem(forward, specs), *forward.backward_problems(*specs)
     return next(each for each in directions if each.op.direction == op.direction)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 from minidl.tuning.planar import planar
@@ -74,16 +75,24 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def describe(problem: Problem) -> str:
-    """Every field of a problem, in a line. It is part of the stored format."""
-    if isinstance(problem.op, Convolve) and problem.op.geometry.rank == 1:  # A signal is filed as an image of one row.
-        problem = planar(problem)
-    words = [problem.op.name]
-    for spec in problem.inputs:
-        implied = spec.layout == "native" or problem.op.family == "conv"  # A convolution takes only one layout.
+    """Return every field of a problem that is searched, in a line. This is part of the stored format."""
+    core, form = problem.core, standard_epilogue(problem)
+    assert form is not None, "any other epilogue is tuned by its standard part"
+    folded = isinstance(problem.op, Contraction) and problem.op.folded
+    if isinstance(core.op, Convolve) and core.op.geometry.rank == 1:  # A signal is stored as an image of one row.
+        core = planar(core)
+    inputs = form.attached_to(core, problem.inputs[2].dtype if form.bias else None).inputs
+    words = ["ConvFused" if folded else core.op.name]
+    for spec in inputs:
+        implied = spec.layout == "native" or core.op.family == "conv"  # A convolution takes only one layout.
         strides = "" if implied else f":{','.join(map(str, spec.strides))}"
         words.append(f"{spec.dtype}[{'x'.join(map(str, spec.shape))}]{strides}")
-    for field in dataclasses.fields(problem.op):
-        value = getattr(problem.op, field.name)
-        for name, part in value._asdict().items() if hasattr(value, "_asdict") else [(field.name, value)]:
+    options = {field.name: getattr(core.op, field.name) for field in dataclasses.fields(core.op)}
+    if folded:
+        options["relu"] = form.relu
+    elif any(form):
+        options["epilogue"] = form
+    for option, value in options.items():
+        for name, part in value._asdict().items() if hasattr(value, "_asdict") else [(option, value)]:
             words.append(f"{name}={json.dumps(plain(part), separators=(',', ':'))}")
     return " ".join(words)

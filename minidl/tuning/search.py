@@ -13,7 +13,7 @@ import msgspec
 from minidl.core.device import Device
 from minidl.ir.operation import Problem
 from minidl.support.errors import ArgumentError, DeviceMemoryError, LibraryError
-from minidl.tuning.measure import Bench, Binding
+from minidl.tuning.measure import Bench, Binding, keeps_nan
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.solver import Context, Solver, plain
 
@@ -25,6 +25,7 @@ LONG_SECONDS = 0.25  # a run this long is the only one too
 CLOSE = 1.1  # a candidate within this factor of its rival is timed again...
 ROUNDS, MOST_FINALISTS = 2, 12  # ...in rounds with the others, so that a slow spell cannot decide
 WORTHWHILE = 0.98  # more workspace must bring the time down to this share
+LOSES_NAN = "its ReLU turns NaN into 0"
 
 
 class Effort(NamedTuple):
@@ -124,7 +125,11 @@ class _Search:
             if binding is fresh[0] or rival == math.inf or time.monotonic() < deadline:
                 hopeless = math.inf if self.effort.check_all else min(HOPELESS * rival + WARM_UP_SECONDS, LONG_SECONDS)
                 with self.running(binding):
-                    self.trials[binding] = trial_of(binding, self.bench.seconds(binding, self.effort.runs, hopeless))
+                    trial = self.trials[binding] = trial_of(
+                        binding, self.bench.seconds(binding, self.effort.runs, hopeless)
+                    )
+                    if not keeps_nan(self.device, self.problem, binding):  # This is common, so nobody is warned.
+                        trial.fault = LOSES_NAN
 
     def time_finalists(self) -> None:
         close = [binding for binding, trial in self.sound().items() if trial.seconds <= CLOSE * self.rival(binding)]

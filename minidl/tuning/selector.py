@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from minidl.codegen.contraction import Contraction, standard_epilogue, standard_part
 from minidl.core.device import Device
 from minidl.core.settings import refuse_timed_determinism
 from minidl.ir.dtypes import FLOAT32
@@ -15,10 +16,10 @@ from minidl.support.errors import DeviceError, DeviceMemoryError, UnavailableErr
 from minidl.support.files import warn_once
 from minidl.support.sizes import format_bytes
 from minidl.tuning import database
-from minidl.tuning.measure import Binding
-from minidl.tuning.records import Record
-from minidl.tuning.search import Budget, search, trial_of
-from minidl.tuning.slices import Sliced
+from minidl.tuning.measure import Binding, keeps_nan
+from minidl.tuning.records import Record, Trial
+from minidl.tuning.search import LOSES_NAN, Budget, search, trial_of
+from minidl.tuning.slices import Sliced, is_sliceable
 from minidl.tuning.solver import LARGE_OPERATIONS, Context, Solver
 
 REMEMBERED_PROBLEMS = 4096
@@ -62,7 +63,7 @@ class Selector:
     def _require_precision(self, problem: Problem, context: Context) -> None:
         if not problem.op.contraction:
             return
-        dtype, offered = problem.inputs[0].dtype, self.device.precisions
+        dtype, offered = problem.core.inputs[0].dtype, self.device.precisions
         needed = next((name for name, half in LOW_PRECISION.items() if half == dtype), "fp32")
         if dtype == FLOAT32 and context.precision == "tf32":
             needed = "tf32"
@@ -91,14 +92,18 @@ class Selector:
         return known
 
     def _choose(self, request: _Request, known: _Known) -> Choice:
-        if request.problem.op.direction is None:
+        problem = request.problem
+        if not problem.op.contraction:
             return request.ranked()
         refuse_timed_determinism(request.settings)
-        if request.settings.deterministic:
+        if request.settings.deterministic or not any(reason is None for reason in request.solvers.values()):
             return request.ranked()
-        empty = Record.empty(request.problem, request.context)
-        record = database.recall(empty).merged(known.measured or empty)
-        choice = request.stored(record, "measured" if known.measured else "database")
+        if standard_epilogue(problem) is None:
+            return self._as_standard_part(request)
+        record, source = self._record(problem, request.context)
+        if not record.candidates and (inherited := self._as_measured_core(request)):
+            return inherited
+        choice = request.stored(record, source)
         wanted = request.settings.prefer == "autotune" and not (choice and request.is_covered(record))
         if wanted and (found := self._search(request, record)):
             known.measured = record = record.merged(found)
@@ -106,11 +111,43 @@ class Selector:
             choice = request.stored(record, "measured", just_searched=True)
         return choice or request.ranked(record)
 
+    def _record(self, problem: Problem, context: Context) -> tuple[Record, str]:
+        """Return all that has been measured of a problem, and the source of a choice that rests on it."""
+        empty, measured = Record.empty(problem, context), self._recall(problem, context).measured
+        return database.recall(empty).merged(measured or empty), "measured" if measured else "database"
+
+    def _as_standard_part(self, request: _Request) -> Choice:
+        """Choose for a Contraction that only generated kernels take. What suits its standard part suits it too."""
+        ranked = request.ranked()
+        try:
+            simpler = self.choose(standard_part(request.problem), request.context, request.scope)
+        except UnavailableError:
+            return ranked
+        return request.like(simpler) or ranked
+
+    def _as_measured_core(self, request: _Request) -> Choice | None:
+        """Return the measured choice of a Contraction's core, if there is one, so that fusing does not discard it.
+
+        A convolution whose measured algorithm takes no epilogue is not fused: its algorithms differ by more than that.
+        """
+        op, core = request.problem.op, request.problem.core
+        if not isinstance(op, Contraction) or op.folded:
+            return None
+        record, source = self._record(core, request.context)
+        plain = _Request(self, core, request.context, request.scope)
+        measured = plain.stored(record, source)
+        if measured is None or (request.settings.prefer == "autotune" and not plain.is_covered(record)):
+            return None
+        inherited = request.like(measured)
+        if inherited is None and op.direction:
+            raise UnavailableError(f"the fastest algorithm for {core}, {measured.algorithm}, takes no epilogue.")
+        return inherited
+
     def _search(self, request: _Request, record: Record) -> Record | None:
         if self.budget.is_spent():
             warn_once(
                 self.budget,
-                f"autotune has searched for {self.budget.spent:.0f} s, so new convolutions now follow the heuristic. "
+                f"autotune has searched for {self.budget.spent:.0f} s, so new problems now follow the heuristic. "
                 "Raise MINIDL_TUNING_SECONDS, or run `minidl tune` beforehand.",
             )
             return None
@@ -130,17 +167,52 @@ class _Request:
     """One problem under one set of settings, with the solvers that may and can run it."""
 
     def __init__(self, selector: Selector, problem: Problem, context: Context, scope: Scope) -> None:
-        self.selector, self.problem, self.context, self.settings = selector, problem, context, scope.settings
-        governed = problem.op.direction is not None
-        self.limit = scope.settings.limit if governed else None
-        required = scope.engine if governed and any(s.engine == scope.engine for s in selector.solvers) else None
-        self.solvers: dict[Solver, str | None] = {}  # best first, each with the reason why it is out, if it is
-        for solver in selector.solvers:
-            if isinstance(problem.op, solver.ops) and solver.suits(problem, context):
-                reason = _barred(solver, problem, scope.settings, required) or solver.refusal(problem, context)
-                self.solvers[solver] = reason
-                if governed and reason is None and selector.micro_batching and solver.sliceable:
-                    self.solvers[Sliced(solver, selector.device)] = None
+        self.selector, self.problem, self.context = selector, problem, context
+        self.scope, self.settings = scope, scope.settings
+        self.limit = scope.settings.limit if problem.op.contraction else None
+        has_engine = any(solver.engine == scope.engine for solver in selector.solvers)
+        self.required = scope.engine if problem.op.direction and has_engine else None
+        self.solvers: dict[Solver, str | None] = {}  # The best comes first, and one that is out has the reason why.
+        for solver, reason in self._fast_solvers() if isinstance(problem.op, Contraction) else self._solvers(problem):
+            self.solvers[solver] = reason
+            if reason is None and selector.micro_batching and solver.sliceable and is_sliceable(problem):
+                self.solvers[Sliced(solver, selector.device)] = None
+
+    def _solvers(self, problem: Problem) -> Iterator[tuple[Solver, str | None]]:
+        for solver in self.selector.solvers:
+            if isinstance(problem.op, solver.ops) and solver.suits(problem, self.context):
+                barred = _barred(solver, problem, self.settings, self.required)
+                yield solver, barred or solver.refusal(problem, self.context)
+
+    def _fast_solvers(self) -> list[tuple[Solver, str | None]]:
+        """Return the solvers of a Contraction, which is not worth having at the price of a slower core.
+
+        The core's first solver must take it, unless it is folded, and no other solver may be a last resort.
+        """
+        assert isinstance(self.problem.op, Contraction)
+        first = next((solver for solver, reason in self._solvers(self.problem.core) if reason is None), None)
+        fast = [each for each in self._solvers(self.problem) if each[0] is first or not each[0].last_resort]
+        return fast if self.problem.op.folded or (first, None) in fast else []
+
+    def like(self, other: Choice) -> Choice | None:
+        """Return the choice of the algorithm that was measured for a related problem, if it serves this one."""
+        assert isinstance(other.binding, Binding)
+        if other.source == "heuristic":
+            return None
+        trial = trial_of(other.binding)
+        return self._restored(trial, other.source, other.passed_over)
+
+    def _restored(self, trial: Trial, source: str, reasons: Sequence[str]) -> Choice | None:
+        for solver, reason in self.solvers.items():
+            if reason is None and solver.name == trial.solver:
+                candidate = solver.restore(self.problem, self.context, trial.algorithm, trial.configuration)
+                if candidate is not None and self.fits(candidate.workspace_bytes):
+                    binding = Binding(solver, candidate, self.context)
+                    return self._choice(binding, source, reasons) if self._keeps_nan(binding) else None
+        return None
+
+    def _keeps_nan(self, binding: Binding) -> bool:
+        return keeps_nan(self.selector.device, self.problem, binding)
 
     def fits(self, workspace_bytes: int) -> bool:
         return self.limit is None or workspace_bytes <= self.limit
@@ -188,14 +260,10 @@ class _Request:
             first = next(self.fitting(), None)
             if first is None or trial_of(first).identity not in {trial.identity for trial in record.candidates}:
                 return None
-        for solver in (s for s, reason in self.solvers.items() if reason is None and s.name == best.solver):
-            candidate = solver.restore(self.problem, self.context, best.algorithm, best.configuration)
-            if candidate is not None and self.fits(candidate.workspace_bytes):
-                reasons = [f"{s.engine}: {reason}" for s, reason in self.solvers.items() if reason]
-                if best is not proven[0]:
-                    reasons.append(_over_the_limit(proven[0].algorithm, proven[0].workspace_bytes))
-                return self._choice(Binding(solver, candidate, self.context), source, reasons)
-        return None
+        reasons = [f"{solver.engine}: {reason}" for solver, reason in self.solvers.items() if reason]
+        if best is not proven[0]:
+            reasons.append(_over_the_limit(proven[0].algorithm, proven[0].workspace_bytes))
+        return self._restored(best, source, reasons)
 
     def ranked(self, record: Record | None = None) -> Choice:
         """The heuristic's choice, which is never one that a search rejected."""
@@ -203,7 +271,8 @@ class _Request:
         reasons: list[str] = []
         too_large: list[Binding] = []
         for binding in self.fitting(reasons, too_large):
-            if faults and (fault := faults.get(trial_of(binding).identity)):
+            fault = faults.get(trial_of(binding).identity) if faults else None
+            if fault := fault or (None if self._keeps_nan(binding) else LOSES_NAN):
                 reasons.append(f"{binding.solver.engine} {binding.candidate.algorithm}: {fault}")
                 continue
             for solver, (algorithm, workspace_bytes, _), _ in too_large[:1]:

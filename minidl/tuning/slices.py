@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.core.device import Buffer, Device, Launch, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.ir import expr
@@ -25,19 +26,30 @@ PART_ALIGNMENT = 256
 
 
 def batched(problem: Problem) -> list[bool]:
-    """Which of the inputs, and then the output, hold samples: all but the filter and a bias, the third input."""
-    assert isinstance(problem.op, Convolve)
-    count = len(problem.inputs)
-    _, weights, _ = problem.op.roles(range(count), count)
-    return [position not in (weights, 2 if count > 2 else None) for position in range(count + 1)]
+    """Return which of the inputs, and then the output, hold samples: all but the filter and a bias."""
+    core, form, count = problem.core.op, standard_epilogue(problem), len(problem.inputs)
+    assert isinstance(core, Convolve) and form is not None
+    _, weights, _ = core.roles(range(count), count)
+    return [position not in (weights, 2 if form.bias else None) for position in range(count + 1)]
+
+
+def is_sliceable(problem: Problem) -> bool:
+    """Whether a problem is a convolution, with at most a standard epilogue on a result that holds samples."""
+    if isinstance(problem.op, Contraction):
+        return problem.op.direction in ("forward", "backward_data") and standard_epilogue(problem) is not None
+    return problem.op.direction is not None
 
 
 def with_batch(problem: Problem, batch: int) -> Problem:
-    op = problem.op
+    op = problem.core.op
     if isinstance(op, ConvBackwardData):
         op = dataclasses.replace(op, input_shape=(batch, *op.input_shape[1:]))
+    if isinstance(problem.op, Contraction):
+        op = dataclasses.replace(problem.op, core=op)
     specs = zip(problem.inputs, batched(problem), strict=False)
-    return Problem(op, tuple(s.resized((batch, *s.shape[1:])) if samples else s for s, samples in specs))
+    return Problem(
+        op, tuple(Spec.channels_last((batch, *s.shape[1:]), s.dtype) if samples else s for s, samples in specs)
+    )
 
 
 def _batch(problem: Problem) -> int:
@@ -62,6 +74,9 @@ class Sliced(Solver):
     @property
     def name(self) -> str:
         return f"{self.inner.name} in slices"
+
+    def may_lose_nan(self, problem: Problem) -> bool:
+        return self.inner.may_lose_nan(problem)
 
     def _sizes(self, problem: Problem) -> list[int]:
         """Half the batch, a quarter and so on, rounded up so that every slice starts on an aligned address."""

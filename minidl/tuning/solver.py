@@ -70,6 +70,10 @@ class Solver(ABC):
         """The candidate that a stored record names, if it is still offered. The record may hold anything at all."""
         return matching(self.candidates(problem, context), algorithm, configuration)
 
+    def may_lose_nan(self, problem: Problem) -> bool:
+        """Whether a candidate could turn NaN into 0, as some of the libraries' ReLUs do. Each is then tried first."""
+        return False
+
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         """The kernels that `bind` will need compiled, so that a whole program's can be compiled in parallel."""
         return []

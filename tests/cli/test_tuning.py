@@ -106,8 +106,9 @@ def test_what_is_not_supported_is_refused_by_name(cli, command, status, cause):
 
 def test_a_tuned_model_is_served_from_the_database(cli, device):
     flags = f"--model small_cnn --input 4x1x12x12 --device {device}"
-    assert "searched 5 problems" in cli(f"tune {flags}")
+    assert "searched 8 problems" in cli(f"tune {flags}")
     assert "searched 0 problems" in cli(f"tune {flags}")
+    assert cli("cache list").count("Matmul float32") == cli("cache export").count('"problem": "Matmul') == 3
 
 
 def test_a_log_as_people_save_it_tunes_like_clean_lines(cli, tmp_path):

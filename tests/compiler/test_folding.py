@@ -69,7 +69,7 @@ def test_convolution_norm_residual_and_relu_are_one_launch(device):
     model = unsettled(Block(64), (64, 14, 14)).to_device(device)
     with md.settings(precision="bf16"):
         (launch,) = md.compile(model).explain(md.tensor(normal(2, 64, 14, 14), device, "bfloat16")).launches
-    assert launch.op.startswith("ConvFused")
+    assert launch.op.startswith("ConvForward+add+relu")
     assert launch.layers == ("model.conv", "model.norm", "model")
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl import layers
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import Contraction
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -59,7 +59,7 @@ def test_a_search_neither_hides_nor_remembers_a_broken_library(tuning_database):
 
 def test_the_compiler_does_not_take_a_broken_library_for_a_missing_fusion():
     class BrokenFusion(Fake):
-        ops = (ConvFused,)
+        ops = (Contraction,)
 
         def candidates(self, problem, context):
             raise LibraryError("cuDNN does not work")

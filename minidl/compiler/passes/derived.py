@@ -18,6 +18,11 @@ def sources_of(graph: Graph) -> dict[Value, frozenset[Variable]]:
     return sources
 
 
+def constant_values(graph: Graph) -> set[Value]:
+    """Return the values that depend on nothing but Variables that the graph does not write."""
+    return {value for value, sources in sources_of(graph).items() if sources.isdisjoint(graph.writes)}
+
+
 def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
     """The graph, reading its products' derived operands from Variables of its own; and the graph that fills those.
 

@@ -1,12 +1,10 @@
-"""For inference: what follows a convolution goes into its filter, its bias and its own kernel."""
+"""Constant folding for inference: what scales and shifts a convolution's channels becomes its filter and one bias."""
 
 from collections import defaultdict
 from dataclasses import replace
 
-from minidl.codegen.fused_convolution import ConvFused
-from minidl.compiler.passes.derived import sources_of
+from minidl.compiler.passes.derived import constant_values
 from minidl.compiler.passes.prune import prune
-from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Fill
 from minidl.core.movement import Reshape
@@ -15,13 +13,10 @@ from minidl.ir.dtypes import FLOAT32, DType, widened
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.operation import Operation
 from minidl.ops.convolution import ConvForward
-from minidl.support.errors import UnavailableError
-
-_X, _Y = expr.arg(0, FLOAT32), expr.arg(1, FLOAT32)
 
 
 def _slope(node: Node, position: int) -> expr.Expr | None:
-    """The factor of an operand, if the node is that times the operand plus something that does not depend on it."""
+    """Return the factor of an operand, if the node is that times the operand plus what does not depend on it."""
     assert isinstance(node.op, Elementwise)
     formula, count = node.op.formula, len(node.inputs)
     if not {part.op for part in expr.walk([formula])} <= {"arg", "const", "add", "subtract", "multiply", "divide"}:
@@ -33,21 +28,19 @@ def _slope(node: Node, position: int) -> expr.Expr | None:
 
 
 class _Folding:
-    def __init__(self, graph: Graph, device: Device) -> None:
-        self.graph, self.device = graph, device
-        self.fixed = {value for value, sources in sources_of(graph).items() if sources.isdisjoint(graph.writes)}
+    def __init__(self, graph: Graph) -> None:
+        self.fixed = constant_values(graph)
         self.maker = {value: node for node in graph.nodes for value in node.outputs}
         self.users: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in graph.results})
         for node in graph.nodes:
             for value in node.inputs:
                 self.users[value].append(node)
-        self.replacements: dict[Value, list[Node]] = {}  # by the output of the last node that they stand for
-        self.taken: set[Value] = set()
+        self.replacements: dict[Value, list[Node]] = {}  # Keyed by the output of the last node that they replace.
 
     def follower(self, value: Value) -> Node | None:
-        """The one node that uses a value, if it is elementwise, keeps the spec, and is not folded elsewhere."""
+        """Return the one node that uses a value, if it is elementwise and keeps the spec."""
         users = self.users[value]
-        if len(users) != 1 or (node := users[0]) is None or node.outputs[0] in self.taken:
+        if len(users) != 1 or (node := users[0]) is None:
             return None
         return node if isinstance(node.op, Elementwise) and node.outputs[0].spec == value.spec else None
 
@@ -64,8 +57,8 @@ class _Folding:
         def converted(value: Value, dtype: DType) -> Value:
             return add(Elementwise(expr.arg(0, value.spec.dtype).cast(widened(dtype)), dtype), value)
 
-        cast = self.maker.get(weight)  # scale the weights before they are rounded
-        exact = cast.inputs[0] if cast and cast.op == Elementwise(_X, dtype) else weight
+        cast = self.maker.get(weight)  # The weights are scaled before they are rounded.
+        exact = cast.inputs[0] if cast and cast.op == Elementwise(expr.arg(0, FLOAT32), dtype) else weight
         shift, scaled = add(Fill(per_channel, expr.const(0, wide), wide)), exact
         while (node := self.follower(y)) and (slope := _slope(node, node.inputs.index(y))):
             others = [value for value in node.inputs if value is not y]
@@ -81,39 +74,15 @@ class _Folding:
         if not absorbed:
             return
         weight = weight if scaled is exact else converted(scaled, dtype)
-        unfused = Node.of(convolution.op, (x, weight), convolution.scope)
+        product = add(convolution.op, x, weight)
         plus_shift = Elementwise(expr.arg(0, wide) + expr.arg(1, wide), dtype)
-        tail = [unfused, Node(plus_shift, (*unfused.outputs, shift), (y,), absorbed[-1].scope)]
-        fused = self.with_epilogue(convolution, (x, weight, converted(shift, dtype)), y, absorbed)
-        self.replacements[(fused or tail[-1]).outputs[0]] = added + ([fused] if fused else tail)
-
-    def with_epilogue(
-        self, convolution: Node, inputs: tuple[Value, ...], y: Value, absorbed: list[Node]
-    ) -> Node | None:
-        """The fused convolution, with any residual and ReLU that follow, if the device has an algorithm for it."""
-        assert isinstance(convolution.op, ConvForward)
-        absorbed, relu = list(absorbed), False
-        node = self.follower(y)
-        if node and node.op == Elementwise(_X + _Y, y.spec.dtype) and all(v.spec == y.spec for v in node.inputs):
-            inputs, (y,) = (*inputs, node.inputs[node.inputs[0] is y]), node.outputs
-            absorbed.append(node)
-            node = self.follower(y)
-        if node and node.op == Elementwise(expr.call("relu", _X), y.spec.dtype):
-            relu, (y,) = True, node.outputs
-            absorbed.append(node)
-        scopes = (convolution.scope, *(node.scope for node in absorbed))
-        fused = Node(ConvFused(convolution.op.geometry, relu), inputs, (y,), convolution.scope, scopes)
-        try:
-            self.device.choose(fused.problem, fused.scope)
-        except UnavailableError:
-            return None
-        self.taken.update(node.outputs[0] for node in absorbed)
-        return fused
+        scopes = tuple(node.scope for node in absorbed)
+        self.replacements[y] = [*added, Node(plus_shift, (product, shift), (y,), scopes[-1], scopes)]
 
 
-def fold_convolutions(graph: Graph, device: Device) -> Graph:
+def fold_convolutions(graph: Graph) -> Graph:
     """Only weights and statistics that the graph does not itself write are folded, so a training step is left alone."""
-    folding = _Folding(graph, device)
+    folding = _Folding(graph)
     for node in graph.nodes:
         if isinstance(node.op, ConvForward) and node.inputs[1] in folding.fixed:
             folding.fold(node)

@@ -14,8 +14,8 @@ class Placed(NamedTuple):
 
 
 def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:
-    """The same launches with the largest workspace of a convolution halved, if that can be done."""
-    free = [p for p in launches if p.node.op.direction and not p.node.scope.settings.deterministic]
+    """The same launches with the largest workspace of a contraction halved, if that can be done."""
+    free = [p for p in launches if p.node.op.contraction and not p.node.scope.settings.deterministic]
     if not (largest := max((choice.workspace_bytes for _, choice in free), default=0)):
         return None
     try:

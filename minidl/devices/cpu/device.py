@@ -14,6 +14,7 @@ from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.memory import Recycler
 from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
+from minidl.devices.cpu.tiled_products import TiledProducts
 from minidl.devices.reference import numpy_solvers
 
 MOST_COMPILERS = 8
@@ -27,10 +28,12 @@ class CpuDevice(HostDevice):
         fallbacks = numpy_solvers()
         for solver in fallbacks:
             solver.last_resort = True
-        generated, convolutions = Generated(isa), Convolutions(Machine(isa, threads.count()))
+        machine = Machine(isa, threads.count())
+        generated, convolutions = Generated(isa), Convolutions(machine)
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
-        super().__init__("cpu", hardware, libraries, [generated, SmallProducts(isa), *widened, *products, *fallbacks])
+        solvers = [generated, SmallProducts(isa), *widened, *products, TiledProducts(machine), *fallbacks]
+        super().__init__("cpu", hardware, libraries, solvers)
 
     def allocate(self, nbytes: int) -> Buffer:
         return self.recycler.allocate(nbytes)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from minidl.codegen.contractions import matmul_nest
+from minidl.codegen.contraction_nests import contraction_nest
 from minidl.codegen.index import Counter, Index, counters_of, ravel, simplified
 from minidl.codegen.nest import Nest, Result, by_patches, nest_of
 from minidl.devices.cpu import reuse
@@ -34,7 +34,6 @@ from minidl.ir.expr import Expr
 from minidl.ir.layout import dense_strides
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
-from minidl.ops.products import Matmul
 
 TABLE_BYTES = 2**15  # Of the stack, for the tables. As much again is for the values kept between stages.
 WORTH_OPTIMISING = 2**11  # Vector operations. Fewer take about a microsecond anyway, and compile five times as fast.
@@ -68,7 +67,7 @@ def generate(problem: Problem, isa: Isa) -> GeneratedKernel:
 def _nest(problem: Problem) -> Nest:
     # The nest sees masks as plain bools, and a Point knows which of them are packed.
     unpacked = problem._replace(inputs=tuple(spec._replace(bits=False) for spec in problem.inputs))
-    nest = matmul_nest(problem) if isinstance(problem.op, Matmul) else nest_of(unpacked)
+    nest = contraction_nest(problem) if problem.op.contraction else nest_of(unpacked)
     return by_patches(nest, problem) if len(nest.shape) > 2 and nest.shape[1] > 1 and nest.order[-1] == 1 else nest
 
 

@@ -3,35 +3,44 @@
 NumPy's BLAS is left alone: its threads spin for many milliseconds after each call, on the cores that ours need.
 """
 
+import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
+from minidl.codegen.contraction import Contraction, Formula, broadcast_strides
+from minidl.codegen.contraction_nests import is_small_product
+from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.devices.base import HostDevice
 from minidl.devices.cpu.generated import Generated
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, HALVES
+from minidl.ir.dtypes import FLOAT32, HALVES, widened
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.products import Matmul
+from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
-SMALL_PRODUCT = 2**16  # multiplications for one matrix
+SMALL_PRODUCT = 2**16  # Multiplications, in the whole stack.
+SMALL_MATRICES = 2**10  # Multiplications, for one matrix of a stack of any length.
 FEW_ROWS = 2
 
 
 class SmallProducts(Generated):
     """A plain nest, where packing an operand would cost more than it saves."""
 
-    ops = (Matmul,)
+    ops = (Matmul, Contraction)
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        assert isinstance(problem.op, Matmul)
-        sizes, both = problem.op.sizes(*problem.inputs), problem.op.transpose_a and problem.op.transpose_b
-        return both or math.prod(sizes) <= SMALL_PRODUCT or min(sizes) <= FEW_ROWS
+        if not isinstance(problem.core.op, Matmul):
+            return False
+        gemm = Gemm.of(problem.core)
+        thin = min(gemm.rows, gemm.inner, gemm.columns) <= FEW_ROWS
+        return is_small_product(
+            problem, problem.operations if thin else max(SMALL_PRODUCT, gemm.count * SMALL_MATRICES)
+        )
 
 
 class _Delegating(Solver):
@@ -55,22 +64,47 @@ class _Delegating(Solver):
         return self.inner.sources(self.related(problem), context, candidate)
 
 
-class MatrixProducts(_Delegating):
-    """Each way of transposing the operands is one direction of a 1×1 convolution, whose pixels are the rows."""
+def _direction(gemm: Gemm) -> str | None:
+    """Return the direction of the 1×1 convolution that is this product, if its matrices lie as one's operands do."""
+    rows, inner, columns = gemm.rows, gemm.inner, gemm.columns
+    directions = {
+        ((inner, 1), (1, inner)): "forward",
+        ((inner, 1), (columns, 1)): "backward_data",
+        ((1, rows), (columns, 1)): "backward_filter",
+    }
+    return None if gemm.stack or min(rows, inner, columns) == 1 else directions.get((gemm.a, gemm.b))
 
-    ops = (Matmul,)
+
+class MatrixProducts(_Delegating):
+    """One product of dense matrices as a 1×1 convolution, whose pixels are the rows.
+
+    All threads then share one packed operand, and a long inner axis is split among them.
+    """
+
+    ops = (Matmul, Contraction)
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return problem.op != Matmul(True, True) and problem.inputs[0].dtype not in HALVES
+        if not isinstance(problem.core.op, Matmul) or not _direction(gemm := Gemm.of(problem.core)):
+            return False
+        if gemm.swapped and isinstance(problem.op, Contraction):
+            return False
+        return self.inner.suits(self.related(problem), context)
 
     def related(self, problem: Problem) -> Problem:
-        op, dtype = problem.op, problem.inputs[0].dtype
-        assert isinstance(op, Matmul)
-        rows, inner, columns = op.sizes(*problem.inputs)
-        pixels, outputs = (inner, rows) if op.transpose_a else (rows, columns if op.transpose_b else inner)
-        channels, forward = inner if op.transpose_b else columns, ConvForward(Geometry())
-        specs = Spec((pixels, channels, 1, 1), dtype), Spec((outputs, channels, 1, 1), dtype)
-        return Problem(forward, specs) if op.transpose_b else forward.backward_problems(*specs)[op.transpose_a]
+        core, forward = problem.core, ConvForward(Geometry())
+        gemm, direction = Gemm.of(core), _direction(Gemm.of(core))
+        pixels, channels, outputs = {
+            "forward": (gemm.rows, gemm.inner, gemm.columns),
+            "backward_data": (gemm.rows, gemm.columns, gemm.inner),
+            "backward_filter": (gemm.inner, gemm.columns, gemm.rows),
+        }[str(direction)]
+        specs = tuple(Spec.channels_last((count, channels, 1, 1), core.inputs[0].dtype) for count in (pixels, outputs))
+        directions = Problem(forward, specs), *forward.backward_problems(*specs)
+        convolution = next(each for each in directions if each.op.direction == direction)
+        if not isinstance(problem.op, Contraction):
+            return convolution
+        others = (_as_pixels(spec, core.outputs[0]) for spec in problem.inputs[2:])
+        return Problem(dataclasses.replace(problem.op, core=convolution.op), (*convolution.inputs, *others))
 
     def bind(
         self,
@@ -81,31 +115,46 @@ class MatrixProducts(_Delegating):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        related, stack, launches = self.related(problem), math.prod(problem.inputs[0].shape[:-2]), []
-        sizes = [spec.nbytes // stack for spec in (*problem.inputs, *problem.outputs)]
-        for n in range(stack):
-            a, b, y = (whole.part(n * size, size) for whole, size in zip((*inputs, *outputs), sizes, strict=True))
-            operands = [b, a] if related.op.direction == "backward_filter" else [a, b]
-            launches.append(self.inner.bind(related, context, candidate, operands, [y], workspace))
-        return in_order(launches)
+        related = self.related(problem)
+        exchanged = Gemm.of(problem.core).swapped != (related.op.direction == "backward_filter")
+        operands = [inputs[exchanged], inputs[not exchanged], *inputs[2:]]
+        return self.inner.bind(related, context, candidate, operands, outputs, workspace)
+
+
+def _as_pixels(operand: Spec, result: Spec) -> Spec:
+    """Return an operand of a product's epilogue as one of a 1×1 convolution's."""
+    shape, strides = (1, 1, *operand.shape)[-2:], broadcast_strides(operand, result)[-2:]
+    return Spec.strided((*shape, 1, 1), operand.dtype, (*strides, 1, 1), operand.offset)
 
 
 class Widened(_Delegating):
-    """The product of float32 copies, which are workspace."""
+    """The product of float32 copies, which are workspace. The passes that make them apply any prologues."""
 
     def __init__(self, inner: Solver, generated: Generated) -> None:
         self.inner, self.generated, self.ops = inner, generated, inner.ops
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return problem.inputs[0].dtype in HALVES and self.inner.suits(self.related(problem), context)
+        if problem.core.inputs[0].dtype not in HALVES or widened(problem.outputs[0].dtype) != FLOAT32:
+            return False
+        for operand, formula in zip(problem.inputs, _operand_formulas(problem), strict=False):
+            sources = [problem.inputs[position] for position in formula.arguments]
+            if not all(x == Spec((), x.dtype) or x._replace(dtype=operand.dtype) == operand for x in sources):
+                return False
+        return self.inner.suits(self.related(problem), context)
 
     def related(self, problem: Problem) -> Problem:
-        return problem._replace(inputs=tuple(spec._replace(dtype=FLOAT32) for spec in problem.inputs))
+        op, operands = problem.op, (spec._replace(dtype=FLOAT32) for spec in problem.inputs[:2])
+        if isinstance(op, Contraction):
+            result = expr.arg(0, FLOAT32)
+            rounding = {result: result.cast(problem.core.inputs[0].dtype)}
+            first, *others = (each._replace(value=expr.substitute(each.value, rounding)) for each in op.epilogue)
+            op = dataclasses.replace(op, prologues=(None, None), epilogue=(first._replace(dtype=FLOAT32), *others))
+        return Problem(op, (*operands, *problem.inputs[2:]))
 
     def _offsets(self, problem: Problem) -> list[int]:
-        """Of each copy, and then of the inner solver's workspace."""
-        line = HostDevice.ALIGNMENT
-        sizes = (-(-spec.size * FLOAT32.itemsize // line) * line for spec in (*problem.inputs, *problem.outputs))
+        """Return where the copies of the operands and the result start, and then the inner solver's workspace."""
+        line, specs = HostDevice.ALIGNMENT, (*problem.inputs[:2], problem.outputs[0])
+        sizes = (ceil_div(spec.size * FLOAT32.itemsize, line) * line for spec in specs)
         return list(itertools.accumulate(sizes, initial=0))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
@@ -124,12 +173,22 @@ class Widened(_Delegating):
         ends = itertools.pairwise([*self._offsets(problem), workspace.nbytes])
         *copies, result, rest = (workspace.part(start, end - start) for start, end in ends)
 
-        def conversion(source: Buffer, target: Buffer, spec: Spec, narrowing: bool = False) -> Launch:
-            old, new = (FLOAT32, spec.dtype) if narrowing else (spec.dtype, FLOAT32)
-            copy = Problem(Elementwise(expr.arg(0, old), new), (Spec((spec.size,), old),))
-            return self.generated.bind(copy, context, candidate, [source], [target], rest)
+        def convert(op: Elementwise, specs: Sequence[Spec], sources: Sequence[Buffer], target: Buffer) -> Launch:
+            flat = Problem(op, tuple(Spec((spec.size,), spec.dtype) for spec in specs))
+            return self.generated.bind(flat, context, candidate, sources, [target], rest)
 
-        own = candidate._replace(workspace_bytes=rest.nbytes)
-        product = self.inner.bind(self.related(problem), context, own, copies, [result], rest)
-        widening = map(conversion, inputs, copies, problem.inputs)
-        return in_order([*widening, product, conversion(result, outputs[0], problem.outputs[0], narrowing=True)])
+        launches = []
+        for formula, copy in zip(_operand_formulas(problem), copies, strict=True):
+            value, used = expr.compact(formula.value)
+            specs, sources = [problem.inputs[n] for n in used], [inputs[n] for n in used]
+            launches.append(convert(Elementwise(value, FLOAT32), specs, sources, copy))
+        related, own = self.related(problem), candidate._replace(workspace_bytes=rest.nbytes)
+        launches.append(self.inner.bind(related, context, own, [*copies, *inputs[2:]], [result, *outputs[1:]], rest))
+        narrowing = Elementwise(expr.arg(0, FLOAT32), problem.outputs[0].dtype)
+        return in_order([*launches, convert(narrowing, related.outputs[:1], [result], outputs[0])])
+
+
+def _operand_formulas(problem: Problem) -> list[Formula]:
+    prologues = problem.op.prologues if isinstance(problem.op, Contraction) else (None, None)
+    operands = enumerate(zip(prologues, problem.inputs, strict=False))
+    return [prologue or Formula(expr.arg(slot, spec.dtype), spec.dtype) for slot, (prologue, spec) in operands]

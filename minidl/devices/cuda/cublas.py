@@ -1,88 +1,144 @@
-"""Exact float32 and float64 products through cuBLAS, since cuDNN's matrix product always rounds float32 to TF32.
+"""Matrix products through cuBLASLt, with a bias, a residual and ReLU.
 
-A plain 1×1 convolution of channels-last images is such a product too. CuPy's own calls refuse to be captured in a
-graph, so the library is called through ctypes.
+A plain 1×1 convolution of channels-last images is such a product too. In exact float32 and float64, cuDNN takes about
+twice as long over it.
 """
 
-import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from minidl.core.device import Buffer, Launch
-from minidl.devices.cuda.libraries import broken, shared_library
+from minidl.codegen.contraction import Contraction, standard_epilogue
+from minidl.codegen.matrices import Gemm, StackAxis, Steps
+from minidl.core.device import Buffer, Launch, in_order
+from minidl.devices.cuda.cublaslt import ALIGNMENT, Algorithm, Described, Library, Operand, Product
+from minidl.devices.gpu.addresses import listing, listing_source, table_bytes
 from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
-from minidl.devices.gpu.runtime import Runtime
+from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.ops.products import Matmul
-from minidl.support.errors import DeviceError, DeviceMemoryError
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate, Context, Solver, matching
 
-WORKSPACES = (2**25, 2**20, 2**14)  # from what NVIDIA advises for Hopper to the least; more lets it split a long sum
-_NOT_INITIALISED, _OUT_OF_MEMORY = 1, 3
-
-
-def _product(problem: Problem) -> tuple[Matmul, Spec, Spec]:
-    """A filter's gradient has the problem's inputs the other way round."""
-    op, dtype = problem.op, problem.inputs[0].dtype
-    if isinstance(op, Matmul):
-        return op, problem.inputs[0], problem.inputs[1]
-    assert isinstance(op, Convolve)
-    x, w, y = (Spec((math.prod(shape) // shape[1], shape[1]), dtype) for shape in op.shapes(*problem.inputs))
-    if isinstance(op, ConvBackwardFilter):
-        return Matmul(transpose_a=True), y, x
-    return (Matmul(), y, w) if isinstance(op, ConvBackwardData) else (Matmul(transpose_b=True), x, w)
+WORKSPACES = (2**25, 2**20, 2**14, 0)  # The first is what NVIDIA advises for Hopper. Workspace lets it split long sums.
+ALTERNATIVES = 12  # Of the heuristic's answers, for a search, and in case the first ones lose NaN.
+REMEMBERED_ANSWERS = 4096
+LISTED = "cuBLAS gemm on lists of matrices"
 
 
 def _is_pointwise(op: Convolve, inputs: Sequence[Spec]) -> bool:
-    plain = op.geometry == Geometry.plain(op.geometry.rank) and math.prod(op.shapes(*inputs)[1][2:]) == 1
-    return plain and all(spec == Spec.channels_last(spec.shape, spec.dtype) for spec in inputs)
+    return op.geometry == Geometry.plain(op.geometry.rank) and math.prod(op.shapes(*inputs)[1][2:]) == 1
 
 
-def _checked(status: int) -> None:
-    if status == _OUT_OF_MEMORY:
-        raise DeviceMemoryError("cuBLAS is out of memory. Use a smaller batch.")
-    if status == _NOT_INITIALISED:
-        raise broken("cuBLAS", RuntimeError("CUBLAS_STATUS_NOT_INITIALIZED"))
-    if status:
-        raise DeviceError(f"cuBLAS reported status {status}.")
+def _gemm(problem: Problem) -> Gemm:
+    op, inputs = core = problem.core
+    if not isinstance(op, Convolve):
+        return Gemm.of(core)
+    _, (outputs, channels, *_), y = op.shapes(*inputs)
+    pixels, x, gradient = math.prod(y) // outputs, Steps(channels, 1), Steps(outputs, 1)
+    if isinstance(op, ConvForward):
+        return Gemm(pixels, channels, outputs, x, x.transposed(), gradient, (), swapped=False)
+    if isinstance(op, ConvBackwardData):
+        return Gemm(pixels, outputs, channels, gradient, x, x, (), swapped=False)
+    return Gemm(outputs, pixels, channels, gradient.transposed(), x, x, (), swapped=True)
+
+
+def _split_stack(gemm: Gemm) -> tuple[StackAxis, list[StackAxis]]:
+    """Return the one axis of the stack that a call can take, which is the longest, and the others."""
+    longest, *others = sorted(gemm.stack, key=lambda axis: -axis.size) or [StackAxis(1, (0, 0, 0))]
+    return longest, others
+
+
+def _product(problem: Problem, context: Context) -> Product:
+    """cuBLAS reads by columns, so it is asked for the transposed product, with `b` as its first operand."""
+    gemm, form, dtype = _gemm(problem), standard_epilogue(problem), problem.inputs[0].dtype
+    assert form is not None
+    within_call, _ = _split_stack(gemm)
+
+    def operand(position: int, steps: Steps, rows: int, columns: int) -> Operand:
+        alignment = math.gcd(ALIGNMENT, *(axis.strides[position] * dtype.itemsize for axis in gemm.stack))
+        leading = max(steps.down, columns) if steps.across == 1 else max(steps.across, rows)
+        return Operand(steps.across != 1, leading, within_call.strides[position], alignment)
+
+    rows, inner, columns = gemm.rows, gemm.inner, gemm.columns
+    operands = operand(1, gemm.b, inner, columns), operand(0, gemm.a, rows, inner), operand(2, gemm.y, rows, columns)
+    tf32, bias = dtype == FLOAT32 and context.precision == "tf32", problem.inputs[2].dtype if form.bias else None
+    product = Product(dtype, tf32, (columns, inner, rows), operands, within_call.size)
+    return product._replace(bias=bias, addend=form.residual, relu=form.relu)
+
+
+class _Offer(NamedTuple):
+    candidate: Candidate
+    product: Product
+    algorithm: Algorithm
 
 
 class Cublas(Solver):
+    """A configuration is a bound on the workspace, for the first algorithm within it, or an algorithm's settings."""
+
     engine = "cuda"
-    ops = (Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter)
+    ops = (Matmul, Contraction, ConvForward, ConvBackwardData, ConvBackwardFilter)
     sliceable = False
 
-    def __init__(self, gpu: Runtime) -> None:
-        self._gpu = gpu
+    def __init__(self, kernels: KernelCache) -> None:
+        self._kernels = kernels
+        self._algorithms = functools.lru_cache(REMEMBERED_ANSWERS)(self._ask_heuristic)
 
     @functools.cached_property
-    def _opened(self) -> tuple[Any, ctypes.c_void_p]:
-        """The library and a handle, which a step in 16 bits never pays for."""
-        library, handle = shared_library("cublas")[0], ctypes.c_void_p()
-        self._gpu.activate()
-        _checked(library.cublasCreate_v2(ctypes.byref(handle)))
-        _checked(library.cublasSetStream_v2(handle, ctypes.c_void_p(int(self._gpu.stream))))
-        return library, handle
+    def _library(self) -> Library:
+        return Library(self._kernels.runtime)
+
+    def _ask_heuristic(self, product: Product, most_workspace: int, count: int) -> list[Algorithm]:
+        return Described(self._library, product).algorithms(most_workspace, count)
 
     def suits(self, problem: Problem, context: Context) -> bool:
         op, dtype = problem.op, problem.inputs[0].dtype
-        exact = dtype == FLOAT64 or (dtype == FLOAT32 and context.precision != "tf32")
-        if not exact or type(op) not in self.ops or not all(spec.size for spec in problem.inputs):
-            return False
         if isinstance(op, Convolve):
-            return _is_pointwise(op, problem.inputs) and op.operations(*problem.inputs) > 2 * SMALL_PRODUCT
-        return True
+            exact = dtype == FLOAT64 or (dtype == FLOAT32 and context.precision != "tf32")
+            return exact and _is_pointwise(op, problem.inputs) and problem.operations > 2 * SMALL_PRODUCT
+        form = standard_epilogue(problem)
+        if form is None or not isinstance(problem.core.op, Matmul):
+            return False
+        return not (form.bias and (_gemm(problem).swapped or problem.inputs[2].dtype != dtype))
+
+    def may_lose_nan(self, problem: Problem) -> bool:
+        form = standard_epilogue(problem)
+        return form is not None and form.relu
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         return size_refusal(problem)
 
+    def _offers(self, problem: Problem, context: Context) -> Iterator[_Offer]:
+        """A stack of several axes is one call on lists of addresses or, failing that, a call for each outer index."""
+        gemm, product = _gemm(problem), _product(problem, context)
+        if len(gemm.stack) > 1 and not isinstance(problem.op, Contraction):
+            listed = product._replace(count=gemm.count, listed=True)
+            for algorithm in self._algorithms(listed, WORKSPACES[0], 1):
+                yield _Offer(Candidate(LISTED, table_bytes(gemm) + algorithm.workspace_bytes), listed, algorithm)
+        for bound in WORKSPACES:
+            for algorithm in self._algorithms(product, bound, 1):
+                yield _Offer(Candidate("cuBLAS gemm", algorithm.workspace_bytes, bound), product, algorithm)
+        for algorithm in self._algorithms(product, WORKSPACES[0], ALTERNATIVES):
+            settings = self._library.settings_of(algorithm)
+            name = f"cuBLAS gemm {'.'.join(map(str, settings))}"
+            yield _Offer(Candidate(name, algorithm.workspace_bytes, settings), product, algorithm)
+
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        return (Candidate("cuBLAS gemm", nbytes, nbytes) for nbytes in WORKSPACES)
+        seen = set()
+        for candidate, product, algorithm in self._offers(problem, context):
+            if (identity := (product.listed, self._library.settings_of(algorithm))) not in seen:
+                seen.add(identity)
+                yield candidate
+
+    def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
+        return matching((offer.candidate for offer in self._offers(problem, context)), algorithm, configuration)
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        return [listing_source(_gemm(problem))] if candidate.algorithm == LISTED else []
 
     def bind(
         self,
@@ -93,24 +149,17 @@ class Cublas(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        (library, handle), (op, a, b) = self._opened, _product(problem)
-        first, second = reversed(inputs) if isinstance(problem.op, ConvBackwardFilter) else inputs
-        rows, inner, columns = op.sizes(a, b)
-        gemm = library.cublasSgemmStridedBatched if a.dtype == FLOAT32 else library.cublasDgemmStridedBatched
-        one, zero = (ctypes.byref((ctypes.c_float if a.dtype == FLOAT32 else ctypes.c_double)(n)) for n in (1, 0))
-
-        def matrices(buffer: Buffer, height: int, width: int) -> tuple[Any, ...]:
-            return ctypes.c_void_p(buffer.address), width, ctypes.c_longlong(height * width)
-
-        # cuBLAS reads by columns, so it is asked for the transposed product.
-        sizes = op.transpose_b, op.transpose_a, columns, rows, inner
-        operands = *matrices(second, *b.shape[-2:]), *matrices(first, *a.shape[-2:])
-        arguments = handle, *sizes, one, *operands, zero, *matrices(outputs[0], rows, columns), math.prod(a.shape[:-2])
-        scratch = handle, ctypes.c_void_p(workspace.address), ctypes.c_size_t(candidate.workspace_bytes)
-
-        def launch() -> None:
-            self._gpu.activate()
-            _checked(library.cublasSetWorkspace_v2(*scratch))
-            _checked(gemm(*arguments))
-
-        return launch
+        _, product, algorithm = next(offer for offer in self._offers(problem, context) if offer.candidate == candidate)
+        described = Described(self._library, product, inputs[2].address if product.bias is not None else ALIGNMENT)
+        gemm, itemsize = _gemm(problem), product.dtype.itemsize
+        first, second, result = inputs[gemm.swapped], inputs[not gemm.swapped], outputs[0]
+        if product.listed:
+            fill, (a, b, y) = listing(self._kernels, gemm, itemsize, (first, second, result), workspace)
+            return in_order([fill, described.launch(algorithm, b, a, y, y, workspace.address + table_bytes(gemm))])
+        addend, (_, outer), launches = inputs[-1] if product.addend else result, _split_stack(gemm), []
+        for indices in itertools.product(*(range(axis.size) for axis in outer)):
+            steps = list(zip(indices, outer, strict=True))
+            a, b, y = (itemsize * sum(index * axis.strides[n] for index, axis in steps) for n in range(3))
+            addresses = second.address + b, first.address + a, addend.address + y, result.address + y
+            launches.append(described.launch(algorithm, *addresses, workspace.address))
+        return in_order(launches)

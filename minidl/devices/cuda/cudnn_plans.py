@@ -2,16 +2,16 @@
 
 import atexit
 import functools
-import os
-import sys
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import cudnn
 
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import Contraction, standard_epilogue
+from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch, in_order
+from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.devices.cuda.cudnn_errors import decline_reason
 from minidl.devices.cuda.libraries import blamed, broken
 from minidl.devices.gpu.generated import size_refusal
@@ -28,15 +28,8 @@ from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, p
 
 LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
 LEADING_PLANS = 4  # of cuDNN's order, among which that of a newer engine is moved to the front
-_NAIVE_ENGINE = 0
-_COARSE_ENGINE = 17  # of the filter's gradient: beyond 3×3 it can be 1% off in float32, and no note says so
 # Any working cuDNN has a plan for this, on any GPU and under any settings.
 _EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32))).as_taken()
-
-# At its first matrix product the frontend spends a second importing this, for engines that are off unless a variable
-# turns them on. It goes on without a module that cannot be imported.
-if not os.environ.get("CUDNN_FRONTEND_ENABLE_FROST_ENGINES"):
-    sys.modules.setdefault("cudnn.gemm.frost.heuristics", None)  # type: ignore[arg-type]
 
 
 def _data_type(dtype: DType) -> Any:
@@ -45,15 +38,16 @@ def _data_type(dtype: DType) -> Any:
     )
 
 
-def _as_stack(spec: Spec, transposed: bool = False) -> tuple[list[int], list[int]]:
-    """cuDNN's matrices always come in stacks."""
-    count, rows, columns = (1, *spec.shape)[-3:]
-    if transposed:
-        return [count, columns, rows], [rows * columns, 1, columns]
-    return [count, rows, columns], [rows * columns, columns, 1]
+def _as_stacks(problem: Problem) -> list[tuple[list[int], list[int]]]:
+    """Return the sizes and strides of a product's `a`, `b` and result. cuDNN's matrices always come in stacks."""
+    gemm = Gemm.of(problem)
+    shapes = (gemm.rows, gemm.inner), (gemm.inner, gemm.columns), (gemm.rows, gemm.columns)
+    strides = gemm.stack[0].strides if gemm.stack else [spec.span for spec in (*problem.inputs, *problem.outputs)]
+    layouts = zip(shapes, strides, (gemm.a, gemm.b, gemm.y), strict=True)
+    return [([gemm.count, *shape], [stride, *steps]) for shape, stride, steps in layouts]
 
 
-def _as_channels_last(spec: Spec) -> tuple[list[int], list[int]]:
+def _as_images(spec: Spec) -> tuple[list[int], list[int]]:
     """cuDNN tells the layout from the strides, so those of axes of size 1 must be channels-last too."""
     return list(spec.shape), list(dense_strides(spec.shape, channels_last(len(spec.shape))))
 
@@ -73,25 +67,28 @@ def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list
 
 def _describe(graph: Any, problem: Problem) -> list[Any]:
     """Add the problem to an empty graph, and return the tensors of its inputs and its output."""
-    op, (result,) = problem.op, problem.outputs
-    if isinstance(op, Matmul):
-        layouts = [*map(_as_stack, problem.inputs, (op.transpose_a, op.transpose_b)), _as_stack(result)]
+    form = standard_epilogue(problem)
+    assert form is not None
+    if problem.op.direction:  # cuDNN has no 1-D convolutions, and its best kernels are for two axes.
+        problem = form.attached_to(planar(problem.core), problem.inputs[2].dtype if form.bias else None)
+    (op, operands), (result,) = problem.core, problem.outputs
+    if isinstance(op, Convolve):
+        layouts = list(map(_as_images, (*problem.inputs, result)))
     else:
-        layouts = list(map(_as_channels_last, (*problem.inputs, result)))
+        layouts = _as_stacks(problem)
     tensors = [
         graph.tensor(*layout, _data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
     ]
     if isinstance(op, Convolve):
-        node = {"backward_data": graph.conv_dgrad, "backward_filter": graph.conv_wgrad}.get(
-            str(op.direction), graph.conv_fprop
-        )
-        output = node(*tensors[:2], **_convolution_options(op, problem.inputs))
-        if isinstance(op, ConvFused):  # cuDNN's ready-made kernels add the residual before the bias
-            output = graph.add(output, tensors[3]) if tensors[3:] else output
-            output = graph.bias(output, tensors[2])
-            output = graph.relu(output) if op.relu else output
+        nodes = {"forward": graph.conv_fprop, "backward_data": graph.conv_dgrad, "backward_filter": graph.conv_wgrad}
+        output = nodes[str(op.direction)](*tensors[:2], **_convolution_options(op, operands))
+        # cuDNN's ready-made kernels add the residual before the bias.
+        output = graph.add(output, tensors[-1]) if form.residual else output
+        output = graph.bias(output, tensors[2]) if form.bias else output
+        output = graph.relu(output) if form.relu else output
     else:
         output = graph.matmul(*tensors)
+        tensors = tensors[::-1] if Gemm.of(problem).swapped else tensors
     output.set_output(True).set_dim(layouts[-1][0]).set_stride(layouts[-1][1]).set_data_type(_data_type(result.dtype))
     return [*tensors, output]
 
@@ -103,7 +100,7 @@ def _gains_from_transforms(problem: Problem, context: Context) -> bool:
     """
     op, dtype = problem.op, problem.inputs[0].dtype
     exact = dtype == FLOAT64 or (dtype == FLOAT32 and context.precision != "tf32")
-    if not exact or not isinstance(op, Convolve) or isinstance(op, ConvFused):
+    if not exact or not isinstance(op, Convolve):
         return False
     return max(op.shapes(*problem.inputs)[1][2:]) > 1
 
@@ -125,7 +122,7 @@ class Plans:
         self.graph = cudnn.pygraph(
             handle=handle, io_data_type=_data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
         )
-        self.tensors = _describe(self.graph, planar(problem) if problem.op.family == "conv" else problem)
+        self.tensors = _describe(self.graph, problem)
         self.positions: dict[Any, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
         self._workspaces: dict[int, int | None] = {}
         self.declined: str | None = None  # cuDNN's first reason for having no plan, or for not building one
@@ -141,7 +138,7 @@ class Plans:
         for position in range(self.graph.get_execution_plan_count()):
             engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
             self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
-        if dtype in HALVES and isinstance(problem.op, Convolve) and not isinstance(problem.op, ConvFused):
+        if dtype in HALVES and isinstance(problem.op, Convolve):
             # Now and then cuDNN puts an engine for older GPUs first, and loses up to tenfold. Hopper's have this knob.
             leading = list(self.positions.items())[:LEADING_PLANS]
             self.positions = {
@@ -179,13 +176,12 @@ _live: weakref.WeakSet[Plans] = weakref.WeakSet()
 def _release_graphs() -> None:
     """The frontend's bindings print a page about any that outlive the interpreter."""
     for plans in list(_live):
-        vars(plans).clear()
+        del plans.graph, plans.tensors
 
 
 def _is_large(problem: Problem) -> bool:
     """Whether cuDNN's naive engine is left to `Naive`."""
-    unfused = isinstance(problem.op, Convolve) and not isinstance(problem.op, ConvFused)
-    return unfused and problem.operations >= LARGE_OPERATIONS
+    return isinstance(problem.op, Convolve) and problem.operations >= LARGE_OPERATIONS
 
 
 class Planner:
@@ -221,18 +217,27 @@ class Planner:
 
 class Cudnn(Solver):
     engine = "cudnn"
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused, Matmul)
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction, Matmul)
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        """Thin and grouped convolutions gain more from their own solvers than from an epilogue."""
-        if isinstance(problem.op, ConvFused):
-            return problem.op.geometry.groups == 1 and all(
-                channels % 8 == 0 for channels in problem.inputs[1].shape[:2]
-            )
-        return True
+        """It has ready-made kernels for a forward convolution with a bias, and would compile any other epilogue.
+
+        Thin and grouped convolutions gain more from their own solvers than from an epilogue.
+        """
+        op, (_, weight) = problem.core
+        if isinstance(problem.op, Contraction):
+            form = standard_epilogue(problem)
+            if not (isinstance(op, ConvForward) and form and form.bias):
+                return False
+            return op.geometry.groups == 1 and all(channels % 8 == 0 for channels in weight.shape[:2])
+        return not isinstance(op, Matmul) or len(Gemm.of(problem).stack) <= 1
+
+    def may_lose_nan(self, problem: Problem) -> bool:
+        form = standard_epilogue(problem)
+        return form is not None and form.relu
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         if isinstance(problem.op, Matmul) and problem.inputs[0].dtype == FLOAT32 and context.precision != "tf32":
@@ -240,17 +245,15 @@ class Cudnn(Solver):
         return size_refusal(problem)
 
     def _offers(self, problem: Problem, engine: int) -> bool:
-        if engine == _COARSE_ENGINE and isinstance(problem.op, ConvBackwardFilter):
-            return max(problem.op.filter_shape[2:]) <= 3
-        return engine != _NAIVE_ENGINE or not _is_large(problem)
+        return not is_coarse(engine, problem) and not (is_naive(engine) and _is_large(problem))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        if isinstance(problem.op, ConvFused) and self._prefers_transform(problem.op.plain(*problem.inputs), context):
+        if isinstance(problem.op, Contraction) and self._prefers_transform(problem.core, context):
             return
         plans = self._planner.plans(problem, context)
         # A plan that cuDNN must compile takes most of a second in every process. Those are offered only where there is
         # no other, and not at all where the unfused convolution can serve.
-        for compiled in (False,) if isinstance(problem.op, ConvFused) else (False, True):
+        for compiled in (False,) if isinstance(problem.op, Contraction) else (False, True):
             offered = (name for name in plans.positions if self._offers(problem, name[0]))
             wanted = (name for name in offered if plans.needs_compiling(plans.positions[name]) == compiled)
             built = filter(None, map(plans.candidate, wanted))
@@ -309,4 +312,4 @@ class Naive(Cudnn):
         return _is_large(problem)
 
     def _offers(self, problem: Problem, engine: int) -> bool:
-        return engine == _NAIVE_ENGINE
+        return is_naive(engine)

@@ -19,7 +19,7 @@ AMPERE = (8, 0)  # the first compute capability with bf16 and TF32
 def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
-    special = [SmallProducts(kernels), Cublas(kernels.runtime), Depthwise(kernels), Thin(kernels, plans)]
+    special = [SmallProducts(kernels), Cublas(kernels), Depthwise(kernels), Thin(kernels, plans)]
     return [*special, plans, Generated(kernels), Naive(planner)]
 
 

@@ -6,7 +6,8 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 
-from minidl.codegen.contractions import convolution_nest, matmul_nest
+from minidl.codegen.contraction import Contraction
+from minidl.codegen.contraction_nests import contraction_nest, is_small_product
 from minidl.codegen.fused import Batch, Fused
 from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
@@ -22,6 +23,7 @@ from minidl.tuning.solver import Candidate, Context, Solver
 
 MOST_POINTERS = 4000  # a kernel's arguments must fit in 32 KiB
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
+_CONTRACTIONS = (Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction)
 
 
 def size_refusal(problem: Problem) -> str | None:
@@ -32,17 +34,13 @@ def size_refusal(problem: Problem) -> str | None:
 
 @functools.lru_cache(maxsize=2048)
 def _kernel(problem: Problem, multiprocessors: int, may_split: bool) -> Kernel:
-    op = problem.op
-    if op.contraction:
-        nest = matmul_nest(problem) if isinstance(op, Matmul) else convolution_nest(problem)
-    else:
-        nest = by_patches(nest_of(problem), problem)
+    nest = contraction_nest(problem) if problem.op.contraction else by_patches(nest_of(problem), problem)
     return generate(problem, nest, multiprocessors, may_split)
 
 
 class Generated(Solver):
     engine = "cuda"
-    ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter)
+    ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, *_CONTRACTIONS)
     last_resort, sliceable = True, False
 
     def __init__(self, runner: Runner) -> None:
@@ -103,10 +101,9 @@ def _largest(kernels: Sequence[Kernel]) -> Kernel:
 
 
 class SmallProducts(Generated):
-    """Goes before cuDNN for matrix products that are too small to repay its planning."""
+    """Goes before the libraries for matrix products that are too small to repay their planning."""
 
-    ops = (Matmul,)
+    ops = (Matmul, Contraction)
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        assert isinstance(problem.op, Matmul)
-        return problem.outputs[0].size * problem.op.sizes(*problem.inputs)[1] <= SMALL_PRODUCT
+        return is_small_product(problem, SMALL_PRODUCT) and not contraction_nest(problem).staged

@@ -3,13 +3,15 @@
 import numpy as np
 
 from minidl.devices.base import HostDevice
-from minidl.devices.reference.convolution import Im2col, TapByTap, WithEpilogue
+from minidl.devices.reference.contraction import WithEpilogue
+from minidl.devices.reference.convolution import Im2col, TapByTap
 from minidl.devices.reference.functions import NumpyFunctions
 from minidl.tuning.solver import Solver
 
 
 def numpy_solvers() -> list[Solver]:
-    return [Im2col(), TapByTap(), WithEpilogue(Im2col()), WithEpilogue(TapByTap()), NumpyFunctions()]
+    plain = [Im2col(), TapByTap(), NumpyFunctions()]
+    return [*plain, *map(WithEpilogue, plain)]
 
 
 def open_device(index: int) -> HostDevice:

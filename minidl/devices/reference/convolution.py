@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minidl.codegen.fused_convolution import ConvFused
 from minidl.devices.reference.solver import NumpySolver
 from minidl.devices.reference.taps import Tap, taps
 from minidl.ir.dtypes import Array, widened
@@ -82,21 +81,3 @@ class TapByTap(NumpySolver):
                     image += result @ weights
                 else:
                     weights += (result.mT @ image).sum(leading, keepdims=True)
-
-
-class WithEpilogue(NumpySolver):
-    """The fused convolution: another solver's forward convolution, finished in place."""
-
-    ops = (ConvFused,)
-
-    def __init__(self, plain: NumpySolver) -> None:
-        self.plain = plain
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        assert isinstance(problem.op, ConvFused)
-        return self.plain.candidates(problem.op.plain(*problem.inputs), context)
-
-    def run(self, op: Operation, inputs: Sequence[Array], outputs: Sequence[Array], workspace: Array) -> None:
-        assert isinstance(op, ConvFused)
-        self.plain.run(ConvForward(op.geometry), inputs[:2], outputs, workspace)
-        op.finish(outputs[0], *inputs[2:])

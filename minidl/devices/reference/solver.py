@@ -12,6 +12,8 @@ from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
+Stored = tuple[Buffer, Spec]
+
 
 class NumpySolver(Solver):
     engine = "numpy"
@@ -28,14 +30,17 @@ class NumpySolver(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        sources = list(map(as_array, inputs, problem.inputs))
-        targets = list(map(as_array, outputs, problem.outputs))
+        sources, targets = zip(inputs, problem.inputs, strict=True), zip(outputs, problem.outputs, strict=True)
+        return self.launch(problem.op, list(sources), list(targets), workspace)
+
+    def launch(self, op: Operation, inputs: Sequence[Stored], outputs: Sequence[Stored], workspace: Buffer) -> Launch:
+        sources, targets = ([as_array(*each) for each in operands] for operands in (inputs, outputs))
         scratch = as_array(workspace, Spec((workspace.nbytes,), UINT8))
 
         def launch() -> None:
             results = [np.empty_like(y, widened(y.dtype)) if y.dtype in HALVES else y for y in targets]
             with np.errstate(all="ignore"):  # infinities and NaNs are results, as on any other device
-                self.run(problem.op, [x.astype(widened(x.dtype), copy=False) for x in sources], results, scratch)
+                self.run(op, [x.astype(widened(x.dtype), copy=False) for x in sources], results, scratch)
                 for target, result in zip(targets, results, strict=True):
                     if result is not target:
                         target[...] = result

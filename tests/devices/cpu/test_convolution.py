@@ -14,15 +14,13 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl import layers
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import StandardEpilogue
 from minidl.core.device import Buffer
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import ALGORITHMS, Convolutions
 from minidl.devices.cpu.isa import ISAS, runnable
 from minidl.ir.dtypes import FLOAT32, FLOAT64
-from minidl.ir.operation import Problem
-from minidl.ir.spec import Spec
 from tests.devices.gpu.candidates import chosen, context_of, geometries, in_float64, operands, problems
 from tests.support.arrays import assert_close, assert_within_rounding, normal
 from tests.support.sampling import for_all, sample
@@ -41,8 +39,7 @@ def thorough():
 def with_fused(x, w, dtype, residual=True, **options):
     """Forward, backward-data, backward-filter and the fused forward."""
     three = problems(x, w, dtype, **options)
-    addends = Spec((1, w[0], *(1,) * (len(w) - 2)), dtype), *three[0].outputs[:residual]
-    return [*three, Problem(ConvFused(three[0].op.geometry, residual), (*three[0].inputs, *addends))]
+    return [*three, StandardEpilogue(True, residual, residual).attached_to(three[0], folded=True)]
 
 
 def solver_for(isa, more_threads=0):

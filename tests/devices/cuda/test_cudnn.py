@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 import minidl as md
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import StandardEpilogue
+from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -31,7 +32,7 @@ def test_no_plan_is_too_coarse_for_float32(kernel, options):
         (32, 96 // options.get("groups", 1), kernel, kernel),
     )
     forward, *backward = problems((16, 96, 28, 28), w, FLOAT32, padding=padding, **options)
-    fused = Problem(ConvFused(forward.op.geometry, True), (*forward.inputs, Spec((1, 32, 1, 1), FLOAT32)))
+    fused = StandardEpilogue(bias=True, relu=True).attached_to(forward, folded=True)
     for problem in (forward, *backward, fused):
         bench, candidates = Bench(device, problem), list(solver.candidates(problem, context))
         faults = {each.algorithm: bench.check(Binding(solver, each, context))[1] for each in candidates}
@@ -48,6 +49,31 @@ def test_a_large_product_of_any_sizes_is_right_on_cudnn(sizes, dtype):
     a, b = ([Spec((*stack, *pair[::way]), dtype) for way in (1, -1)] for pair in ((rows, inner), (inner, columns)))
     for s, t in itertools.product((False, True), repeat=2):
         problem = Problem(Matmul(s, t), (a[s], b[t]))
-        with md.settings(precision="tf32"):
+        with md.settings(precision="tf32", engines={"cuda": []}):
             assert chosen(device, problem).engine == "cudnn"
         assert_candidates_match(device, Cudnn, problem, precision="tf32", pick=lambda each: [next(each)])
+
+
+def plans_of_engines(problem, wanted):
+    """Return the first plan that builds of each engine that `wanted` accepts, whether or not the solver offers it."""
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    device = md.device("cuda")
+    solver, context, found = solver_of(device, Cudnn), context_of(device), {}
+    plans = solver._planner.plans(problem, context)
+    for name in plans.positions:
+        if wanted(name[0]) and name[0] not in found and (candidate := plans.candidate(name)):
+            found[name[0]] = Binding(solver, candidate, context)
+    return list(found.values())
+
+
+def test_the_engine_known_as_naive_has_no_knobs_and_needs_no_workspace():
+    for problem in problems((16, 96, 28, 28), (32, 96, 5, 5), FLOAT32, padding=((2, 2), (2, 2))):
+        (binding,) = plans_of_engines(problem, is_naive)
+        assert (binding.candidate.workspace_bytes, binding.candidate.configuration[1]) == (0, ())
+
+
+def test_the_engine_known_as_coarse_still_is():
+    problem = problems((16, 96, 28, 28), (32, 96, 5, 5), FLOAT32, padding=((2, 2), (2, 2)))[2]
+    (binding,) = plans_of_engines(problem, lambda engine: is_coarse(engine, problem))
+    assert "is off by" in Bench(md.device("cuda"), problem).check(binding)[1]

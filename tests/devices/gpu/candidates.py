@@ -90,7 +90,9 @@ def first_result(device, solver, problem, arrays):
 
 def in_float64(problem, arrays):
     device, wide = md.device("reference"), Problem(problem.op, tuple(Spec(a.shape, FLOAT64) for a in arrays)).as_taken()
-    solver = next(solver for solver in device.selector.solvers if isinstance(problem.op, solver.ops))
+    solver = next(
+        solver for solver in device.selector.solvers if isinstance(problem.op, solver.ops) and solver.suits(wide, None)
+    )
     return first_result(device, solver, wide, arrays)
 
 

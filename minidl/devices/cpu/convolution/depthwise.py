@@ -67,7 +67,7 @@ def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) 
         return _Depthwise(isa, conv, Blocking(tile, channels, count, may_split)).source()
 
     if not conv.by_filter:
-        as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), addends=0, relu=False)
+        as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), epilogue=None)
         as_matrix = as_matrix._replace(x=Side(size, conv.taps), y=Side(size, conv.groups))
         return Plan(name, (Stage(source, blocks * count),), 0, *packing(isa, as_matrix, lanes))
     if not may_split:  # The sums then take the room of the one packed filter that is not workspace.

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import Contraction
+from minidl.devices.cpu.epilogue import Epilogue
 from minidl.devices.cpu.isa import Isa
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
@@ -47,17 +48,17 @@ class Conv(NamedTuple):
     stride: Shape
     before: Shape  # The padding at the start of each axis.
     dilation: Shape
-    addends: int = 0  # 1 for a bias, 2 for a residual too
-    relu: bool = False
+    epilogue: Epilogue | None = None
+    constant_filter: bool = False  # If so, it is packed only once.
 
     @classmethod
     def of(cls, problem: Problem) -> "Conv":
-        op, inputs = planar(problem)
+        op, inputs = planar(problem.core)
         assert isinstance(op, Convolve) and op.direction
         (x, w, y), geometry = op.shapes(*inputs), op.geometry
         x_side, y_side = (Side(shape[2:], shape[1] // geometry.groups) for shape in (x, y))
         window = w[2:], geometry.stride, geometry.before, geometry.dilation
-        epilogue = (len(problem.inputs) - 2, isinstance(problem.op, ConvFused) and problem.op.relu)
+        epilogue = Epilogue.of(problem, 1), isinstance(problem.op, Contraction) and problem.op.folded
         return cls(op.direction, inputs[0].dtype.itemsize, x[0], geometry.groups, x_side, y_side, *window, *epilogue)
 
     @property

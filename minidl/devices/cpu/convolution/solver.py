@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.codegen.fused_convolution import ConvFused
+from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Launch
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution import (
@@ -67,7 +67,7 @@ def _source(stage: Stage) -> str:
 
 class Convolutions(Solver):
     engine = "jit"
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, ConvFused)
+    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction)
     sliceable = False  # no workspace here grows with the batch
 
     def __init__(self, machine: Machine) -> None:
@@ -77,7 +77,16 @@ class Convolutions(Solver):
         return _plan(self.machine, Conv.of(problem), candidate.configuration)
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return problem.inputs[0].dtype in (FLOAT32, FLOAT64)
+        op, core = problem.op, problem.core
+        if not isinstance(core.op, Convolve) or core.inputs[0].dtype not in (FLOAT32, FLOAT64):
+            return False
+        if not isinstance(op, Contraction):
+            return True
+        conv = Conv.of(problem)
+        adds_up_in_output = conv.by_filter or any(thin.offers(self.machine, conv))
+        if adds_up_in_output or any(op.prologues) or op.epilogue[0].dtype != core.inputs[0].dtype:
+            return False
+        return conv.epilogue is not None and conv.epilogue.fits_tiles()
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         if not all(spec.size for spec in (*problem.inputs, *problem.outputs)):
@@ -117,9 +126,9 @@ class Convolutions(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        assert isinstance(problem.op, Convolve)
-        plan = self._plan(problem, candidate)
-        buffers = (*problem.op.roles(inputs, outputs[0]), workspace, *inputs[2:])
+        core, plan = problem.core.op, self._plan(problem, candidate)
+        assert isinstance(core, Convolve)
+        buffers = (*core.roles(inputs, outputs[0]), workspace, *inputs[2 : len(problem.inputs)], *outputs[1:])
 
         @functools.cache
         def without_workspace() -> Launch:

@@ -45,7 +45,7 @@ def speedup(machine: Machine, conv: Conv, side: int) -> float:
     lanes, sources, targets = machine.isa.lanes(conv.itemsize), conv.source.channels, conv.target.channels
     product = sources * ceil_div(targets, lanes) / 2
     tiles, tap_bytes = Transforms(conv, side).tiles, sources * targets * conv.itemsize
-    packing = 0 if conv.addends else 0.25 * tap_bytes  # a fused convolution's filter is kept packed
+    packing = 0 if conv.constant_filter else 0.25 * tap_bytes
     # A tile of the target is transformed once for all planes, but for the filter's gradient once for each.
     target_vectors = ceil_div(targets, lanes) / (1 if conv.by_filter else conv.planes)
     transforms = 7 * tiles * (ceil_div(sources, lanes) + target_vectors)
@@ -88,7 +88,10 @@ def _plan_convolution(machine: Machine, conv: Conv, side: int, most_tiles: int) 
     blocking = Blocking(side, tile, tiles, round_up(conv.source.channels, lanes), targets)
     stage = Stage(partial(_convolve, isa, conv, blocking), parts * ceil_div(all_tiles, tiles))
     panels = parts * targets // width
-    packing = Stage(partial(_transform_filter, isa, conv, blocking), panels * ceil_div(conv.source.channels, lanes))
+    packing = Stage(
+        partial(_transform_filter, isa, conv._replace(epilogue=None), blocking),
+        panels * ceil_div(conv.source.channels, lanes),
+    )
     scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking) * conv.itemsize
     packed = parts * side**2 * _filter_step(conv, blocking) * conv.itemsize
     return Plan(_name(conv, blocking), (stage,), scratch, packed, packing, transformed=True, finite_only=True)
@@ -185,7 +188,7 @@ def _store_results(b: Kernel, blocking: Blocking, scratch: Pointer, first_channe
                 channel.carried[0] += value
                 r, s = divmod(n, size)
                 offset = corner + channel.index + (r * target.size[-1] + s) * target.channels
-                for images in (b.written, *b.addends[1:]):
+                for images in (b.written, *b.streams):
                     b.prefetch(images + offset + size * target.channels)
                 with b.when(b.pixel(target, *plane, top + r, left + s)[1]):
                     b.store(b.written + offset, b.finished(value, first_channel + channel.index, offset, mask), mask)

@@ -1,0 +1,318 @@
+"""Attaching the elementwise work around each matrix product and convolution to it, as a Contraction.
+
+Work is attached where ordinary fusion would have to launch a kernel for it, and the device has a fast solver for the
+form. Anything else is left alone: fusion computes it for nothing inside a kernel that has to run anyway.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from minidl.codegen.contraction import Contraction, Formula, no_epilogue, standard_epilogue, standard_part
+from minidl.codegen.nest import ELEMENT_OPS
+from minidl.codegen.scalars import as_stored
+from minidl.codegen.stages import REDUCTIONS
+from minidl.compiler.passes.derived import constant_values, sources_of
+from minidl.compiler.passes.prune import prune
+from minidl.core.device import Device
+from minidl.core.elementwise import Elementwise
+from minidl.core.fill import Fill
+from minidl.core.movement import Reshape, Transpose
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL
+from minidl.ir.expr import Expr
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.spec import Spec
+from minidl.ops.convolution import ConvForward
+from minidl.support.errors import UnavailableError
+
+LONGEST_EPILOGUE = 12  # In nodes. A fast kernel repeats the epilogue's code for each vector of a tile.
+LONGEST_PROLOGUE = 4  # In primitives. A plain nest computes a prologue again for each product that it enters.
+_CHEAP = {"cast", "add", "subtract", "multiply", "negative", "abs", "relu", "maximum", "minimum", "less", "where"}
+
+
+class _Uses:
+    """Who makes and who reads each value of a graph, and which values will be in memory whatever fusion does."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes, self.results, self.written = list(graph.nodes), set(graph.results), set(graph.writes.values())
+        self.maker = {value: node for node in graph.nodes for value in node.outputs}
+        self.derived = {value for value, sources in sources_of(graph).items() if sources}
+        self.constant = constant_values(graph)
+        self.users: dict[Value, set[int]] = defaultdict(set)  # Nodes are known by their positions.
+        self.required = set(graph.outputs)
+        for position, node in reversed(list(enumerate(graph.nodes))):
+            fusable, specs = isinstance(node.op, (*ELEMENT_OPS, *REDUCTIONS)), node.problem.inputs
+            passes_on = node.is_view and node.outputs[0] in self.required
+            for slot, value in enumerate(node.inputs):
+                self.users[value].add(position)
+                if not fusable or passes_on or node.op.needs_in_memory(slot, *specs):
+                    self.required.add(value)
+
+    def in_memory(self, value: Value) -> bool:
+        maker = self.maker.get(value)
+        if maker is None or value in self.required or not isinstance(maker.op, ELEMENT_OPS):
+            return True
+        return self.in_memory(maker.inputs[0]) if maker.is_view else value in self.derived
+
+    def filling(self, value: Value) -> Expr | None:
+        """Return the constant that a value is filled with, which a formula holds in its place."""
+        maker = self.maker.get(value)
+        return as_stored(maker.op.constant, maker.op.dtype) if maker and isinstance(maker.op, Fill) else None
+
+    def has_one_user(self, value: Value) -> bool:
+        return len(self.users[value]) == 1 and value not in self.results
+
+
+def _shape_before_reshape(operand: Spec, reshaped: Spec, result: Spec) -> tuple[int, ...] | None:
+    """Return the shape in which an operand broadcasts to `result` as it does to `reshaped`, if a view can have it."""
+    if operand._replace(dtype=reshaped.dtype) == reshaped:
+        return result.shape
+    along_last_axis = operand.shape[-1:] == reshaped.shape[-1:] == result.shape[-1:] == (operand.size,)
+    return () if operand.size == 1 else (operand.size,) if along_last_axis and operand.is_dense else None
+
+
+def _only_tests_sign(node: Node, value: Value) -> bool:
+    """Whether all that a node asks of a value is whether it is above 0, as ReLU's gradient does."""
+    if not isinstance(node.op, Elementwise) or node.inputs.count(value) > 1:
+        return False
+    position = node.inputs.index(value)
+    test = {expr.arg(position, value.spec.dtype) > 0: expr.const(True, BOOL)}
+    return position not in expr.compact(expr.substitute(node.op.formula, test))[1]
+
+
+class _Draft:
+    """A Contraction that is being put together from a core and some of the nodes around it."""
+
+    def __init__(self, uses: _Uses, core: Node, followers: Sequence[int], folded: bool) -> None:
+        self.uses, self.core, self.followers, self.folded = uses, core, followers, folded
+        self.result = core.outputs[0].spec
+        self.inputs, self.prologues = list(core.inputs), list[Formula | None]((None, None))
+        self.before: list[Node] = []  # These prepare inputs, and are views but for the cast of a bias.
+        self.operands: list[Value] = []  # These are what the followers read besides each other's values.
+        self.formulas = {core.outputs[0]: no_epilogue(self.result.dtype)[0]}
+        self.activations: dict[Value, Value] = {}  # The output of each ReLU, by its input.
+        for position in followers:
+            self._absorb(uses.nodes[position])
+        self.outputs = [value for value in reversed(self.formulas) if self._is_wanted(value)]
+
+    def _argument(self, value: Value) -> Expr:
+        if value not in self.inputs[2:]:
+            self.inputs.append(value)
+        return expr.arg(self.inputs.index(value, 2), value.spec.dtype)
+
+    def _prepared(self, node: Node) -> Value:
+        self.before.append(node)
+        return node.outputs[0]
+
+    def _absorb(self, node: Node) -> None:
+        output = node.outputs[0]
+        if isinstance(node.op, Elementwise):
+            values = {}
+            for position, value in enumerate(node.inputs):
+                known = self.formulas.get(value)
+                values[expr.arg(position, value.spec.dtype)] = known.value if known else self._operand(value, output)
+            formula = as_stored(expr.substitute(node.op.formula, values), node.op.dtype)
+            self.formulas[output] = Formula(formula, node.op.dtype)
+            is_relu = node.op.formula.op == "relu" and node.op.formula.args[0].op == "arg"
+            if is_relu and output.spec == node.inputs[0].spec:
+                self.activations[node.inputs[0]] = output
+        elif isinstance(node.op, REDUCTIONS):
+            self.formulas[output] = self.formulas[node.inputs[0]]._replace(reduction=node.op)
+        else:
+            self.formulas[output] = self.formulas[node.inputs[0]]
+
+    def _operand(self, value: Value, output: Value) -> Expr:
+        if constant := self.uses.filling(value):
+            return constant
+        self.operands.append(value)
+        if output.spec.shape != self.result.shape:
+            shape = _shape_before_reshape(value.spec, output.spec, self.result)
+            assert shape is not None
+            value = self._prepared(Node.of(Reshape(shape), (value,), self.core.scope))
+        return self._argument(value)
+
+    def sign_testers(self, value: Value) -> set[int]:
+        """Return the nodes that can read a ReLU's output in place of its input, which then need not be stored."""
+        others = self.uses.users[value].difference(self.followers) if value in self.activations else ()
+        return {position for position in others if _only_tests_sign(self.uses.nodes[position], value)}
+
+    def _is_wanted(self, value: Value) -> bool:
+        readers = self.uses.users[value].difference(self.followers, self.sign_testers(value))
+        readers.update(*(self.sign_testers(x) for x, activation in self.activations.items() if activation is value))
+        return bool(readers or value in self.uses.results or self.formulas[value].reduction)
+
+    def pays(self) -> bool:
+        """Whether a pass over the result goes, and no more is stored than fusion would store."""
+        stored = {self.formulas[value]: value for value in self.outputs if not self.formulas[value].reduction}
+        needed = {self.formulas[value] for value in self.outputs if value in self.uses.required}
+        spare_bytes = sum(value.spec.nbytes for formula, value in stored.items() if formula not in needed)
+        last = self.formulas[self.uses.nodes[self.followers[-1]].outputs[0]]
+        saves_a_pass = last in needed or last.reduction is not None
+        return saves_a_pass and spare_bytes <= self.result.nbytes and all(map(self.uses.in_memory, self.operands))
+
+    def attach_prologue(self, slot: int) -> bool:
+        """Take in the node that makes an operand, if that is cheap and would be a launch of its own."""
+        uses, value, views = self.uses, self.core.inputs[slot], list[Node]()
+        while (
+            (maker := uses.maker.get(value)) and uses.has_one_user(value) and isinstance(maker.op, Reshape | Transpose)
+        ):
+            value, views = maker.inputs[0], [maker, *views]
+        if maker is None or not isinstance(maker.op, Elementwise) or not all(view.is_view for view in views):
+            return False
+        if value in uses.derived or not uses.has_one_user(value) or self.core.inputs[0] is self.core.inputs[1]:
+            return False
+        primitives = [node.op for node in expr.walk([maker.op.formula]) if node.args]
+        if len(primitives) > LONGEST_PROLOGUE or not _CHEAP.issuperset(primitives):
+            return False
+        sources = [x for x in maker.inputs if uses.filling(x) is None]
+        source = next((x for x in sources if x.spec._replace(dtype=value.spec.dtype) == value.spec), None)
+        others_broadcast = not views or all(x is source or not x.spec.shape for x in sources)
+        if source is None or not others_broadcast or not all(map(uses.in_memory, sources)):
+            return False
+        terms = [
+            expr.arg(slot, x.spec.dtype) if x is source else uses.filling(x) or self._argument(x) for x in maker.inputs
+        ]
+        values = {expr.arg(position, term.dtype): term for position, term in enumerate(terms)}
+        formula = as_stored(expr.substitute(maker.op.formula, values), maker.op.dtype)
+        for view in views:
+            source = self._prepared(Node.of(view.op, (source,), view.scope))
+        self.inputs[slot], self.prologues[slot] = source, Formula(formula, maker.op.dtype)
+        return True
+
+    def narrow_bias(self) -> bool:
+        """Round a bias that is wider than the result, as libraries ask and as the weights have been."""
+        form = standard_epilogue(standard_part(self.nodes()[0].problem))
+        if not (form and form.bias) or self.inputs[2].spec.dtype == self.result.dtype:
+            return False
+        cast = Elementwise.copying(self.inputs[2].spec.dtype, self.result.dtype)
+        self.inputs[2] = self._prepared(Node.of(cast, (self.inputs[2],), self.core.scope))
+        return True
+
+    def nodes(self) -> tuple[Node, list[Node]]:
+        """Return the Contraction's node, and the views that give its outputs the shapes that their users expect."""
+        made: dict[Formula, tuple[Value, ...]] = {}
+        views = []
+        for value in sorted(self.outputs, key=lambda value: value.spec.shape != self.result.shape):
+            formula = self.formulas[value]
+            if formula.reduction:
+                made[formula] = self.uses.maker[value].outputs
+            elif formula not in made and value.spec.shape == self.result.shape:
+                made[formula] = (value,)
+            else:
+                (source,) = made.setdefault(formula, (Value(self.result._replace(dtype=formula.dtype)),))
+                views.append(Node(Reshape(value.spec.shape), (source,), (value,), self.core.scope))
+        op = Contraction(self.core.op, (self.prologues[0], self.prologues[1]), tuple(made), self.folded)
+        absorbed = [self.core, *(self.uses.nodes[position] for position in self.followers)]
+        scopes = tuple(scope for node in absorbed for scope in node.merged or [node.scope])
+        outputs = tuple(value for values in made.values() for value in values)
+        return Node(op, tuple(self.inputs), outputs, self.core.scope, scopes), views
+
+
+class _Attaching:
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self.uses, self.device = _Uses(graph), device
+        self.replacements: dict[int, list[Node]] = {}  # What stands in the place of each node that has been taken.
+
+    def _followers(self, result: Value) -> list[int]:
+        """Return the nodes that an epilogue could hold, in order.
+
+        They end before the first user that it could not hold, so the Contraction can run in the place of any of them.
+        """
+        uses, inside, totals, followers = self.uses, {result}, set[Value](), list[int]()
+        pending, axes = sorted(uses.users[result]), set[tuple[int, ...]]()
+        while pending and len(followers) < LONGEST_EPILOGUE:
+            position = heapq.heappop(pending)
+            if position in followers:
+                continue
+            node = uses.nodes[position]
+            if position in self.replacements or not uses.written.isdisjoint(node.outputs):
+                break
+            if isinstance(node.op, REDUCTIONS):
+                axes.add(node.op.axes)
+                if len(axes) > 1 or node.inputs[0] not in inside or node.inputs[0].spec.shape != result.spec.shape:
+                    break
+                totals.update(node.outputs)
+            elif totals.isdisjoint(node.inputs) and _continues(node, inside, result.spec):
+                inside.update(node.outputs)
+            else:
+                break
+            followers.append(position)
+            for user in {user for value in node.outputs for user in uses.users[value]}:
+                heapq.heappush(pending, user)
+        return followers
+
+    def _is_folded(self, core: Node, followers: Sequence[int]) -> bool:
+        if not (followers and isinstance(core.op, ConvForward) and core.inputs[1] in self.uses.constant):
+            return False
+        draft = _Draft(self.uses, core, followers[:1], False)
+        form = standard_epilogue(draft.nodes()[0].problem)
+        return form is not None and form.bias and draft.inputs[2] in self.uses.constant
+
+    def _drafts(self, core: Node) -> Iterator[_Draft]:
+        """Yield the forms that are worth having, the best first.
+
+        Inference takes whatever follows a folded convolution, once, rather than in each window of a pooling after it.
+        """
+        followers = self._followers(core.outputs[0])
+        folded = self._is_folded(core, followers)
+        for count in reversed(range(len(followers) + 1)):
+            if count and isinstance(self.uses.nodes[followers[count - 1]].op, Reshape):
+                continue
+            for with_prologues, narrowed in ((True, folded), (False, folded), (False, not folded)):
+                draft = _Draft(self.uses, core, followers[:count], folded and count > 0)
+                if count and not (draft.pays() or (folded and len(draft.outputs) == 1)):
+                    break
+                if with_prologues and not draft.attach_prologue(0) | draft.attach_prologue(1):
+                    continue
+                changed = narrowed and draft.narrow_bias()
+                if (count or with_prologues) and (changed or narrowed == folded):
+                    yield draft
+
+    def attach(self, position: int) -> None:
+        for draft in self._drafts(self.uses.nodes[position]):
+            node, views = draft.nodes()
+            try:
+                self.device.choose(node.problem, node.scope)
+            except UnavailableError:
+                continue
+            self._read_signs_from_activations(draft)
+            self.uses.required.update(draft.operands, node.outputs)
+            self.replacements |= {taken: [] for taken in (position, *draft.followers)}
+            self.replacements[max([position, *draft.followers])] = [*draft.before, node, *views]
+            return
+
+    def _read_signs_from_activations(self, draft: _Draft) -> None:
+        uses = self.uses
+        for value, activation in draft.activations.items():
+            for position in draft.sign_testers(value):
+                inputs = tuple(activation if x is value else x for x in uses.nodes[position].inputs)
+                uses.nodes[position] = uses.nodes[position]._replace(inputs=inputs)
+                uses.users[activation].add(position)
+
+
+def _continues(node: Node, inside: set[Value], result: Spec) -> bool:
+    """Whether each element of a node's output lies where the element of the core's result that it comes from does."""
+    output = node.outputs[0].spec
+    if isinstance(node.op, Reshape):
+        return node.is_view and result.layout == output.layout == "native" and node.inputs[0] in inside
+    if not isinstance(node.op, Elementwise):
+        return False
+    own, others = ([x.spec for x in node.inputs if (x in inside) == wanted] for wanted in (True, False))
+    in_step = all(spec._replace(dtype=output.dtype) == output for spec in own)
+    reshaped = output.shape != result.shape
+    return in_step and not (reshaped and any(_shape_before_reshape(x, output, result) is None for x in others))
+
+
+def attach_to_contractions(graph: Graph, device: Device) -> Graph:
+    if not device.supports(Contraction) or not any(node.op.contraction for node in graph.nodes):
+        return graph
+    attaching = _Attaching(graph, device)
+    for position, node in enumerate(graph.nodes):
+        # An allow list that confines generated kernels is for placement to judge, an op at a time.
+        confined = any(engine != "cudnn" for engine, _ in node.scope.settings.engines)
+        if node.op.contraction and node.outputs[0].spec.size and not confined:
+            attaching.attach(position)
+    nodes = enumerate(attaching.uses.nodes)
+    return prune(replace(graph, nodes=[new for n, node in nodes for new in attaching.replacements.get(n, [node])]))
