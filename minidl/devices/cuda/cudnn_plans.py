@@ -72,10 +72,7 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     if problem.op.direction:  # cuDNN has no 1-D convolutions, and its best kernels are for two axes.
         problem = form.attached_to(planar(problem.core), problem.inputs[2].dtype if form.bias else None)
     (op, operands), (result,) = problem.core, problem.outputs
-    if isinstance(op, Convolve):
-        layouts = list(map(_as_images, (*problem.inputs, result)))
-    else:
-        layouts = _as_stacks(problem)
+    layouts = list(map(_as_images, (*problem.inputs, result))) if op.direction else _as_stacks(problem)
     tensors = [
         graph.tensor(*layout, _data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
     ]
