@@ -31,7 +31,6 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="minidl-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ.setdefault("MINIDL_CACHE_DIR", folder.name)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy's and PyTorch's threads spin on the other workers' cores
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles minidl anew
     hypothesis.configuration.set_hypothesis_home_dir(os.path.join(folder.name, "hypothesis"))
     if examples := config.getoption("--examples"):
