@@ -105,7 +105,8 @@ def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...],
     key = (dtype, scope.settings.precision)
     if key not in rates:
         side = 8192 if device.asynchronous else 1024
-        problem = Problem(Matmul(transpose_b=True), (Spec((side, side), dtype),) * 2)
+        square = Spec((side, side), dtype)
+        problem = Problem(Matmul(), (square, square.transposed((1, 0))))
         choice = device.choose(problem, scope._replace(settings=scope.settings._replace(engines=())))
         a, b, y = (scratch(device, problem.inputs[0]) for _ in range(3))
         launch = device.bind(choice, [a, b], [y], device.allocate(choice.workspace_bytes))

@@ -59,8 +59,9 @@ def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
 
 def _products(dtype: DType, side: int) -> Iterator[Problem]:
     """Yield a dense layer's three directions, a product small enough for a solver of its own, and a fused one."""
-    for op in (Matmul(transpose_b=True), Matmul(), Matmul(transpose_a=True)):
-        yield Problem(op, (Spec((side, side), dtype),) * 2)
+    by_rows, by_columns = (Spec.dense((side, side), dtype, order) for order in ((0, 1), (1, 0)))
+    for operands in ((by_rows, by_columns), (by_rows, by_rows), (by_columns, by_rows)):
+        yield Problem(Matmul(), operands)
     yield Problem(Matmul(), (Spec((32, 40), dtype), Spec((40, 24), dtype)))
     yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(Matmul(), (Spec((side, side), dtype),) * 2))
 

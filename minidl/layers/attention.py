@@ -69,7 +69,7 @@ class MultiheadAttention(Layer):
         value = key if value is None else value
         _require_fit(*(require_tensor(x).shape for x in (query, key, value)))
         (batch, queries, width), heads, keys = query.shape, self.num_heads, key.shape[1]
-        padding = _allowing("key_padding_mask", key_padding_mask, key, {(batch, keys): (batch, 1, 1, 1, keys)})
+        padding = _allowing("key_padding_mask", key_padding_mask, key, {(batch, keys): (batch, 1, 1, keys)})
         if padding:
             allowed = padding[0].reshape(batch, keys, 1)
             cleaned = {x: _without_padding(x, allowed, is_query=x is query) for x in dict.fromkeys((key, value))}
@@ -78,19 +78,18 @@ class MultiheadAttention(Layer):
             *padding,
             *_allowing(
                 *("attn_mask", attn_mask, key),
-                {(queries, keys): (queries, keys), (batch * heads, queries, keys): (batch, heads, 1, queries, keys)},
+                {(queries, keys): (queries, keys), (batch * heads, queries, keys): (batch, heads, queries, keys)},
             ),
         ]
-        # Five dimensions, because four would be laid out as images and so be copied once more.
         q, k, v = (
-            x.reshape(batch, x.shape[1], 1, heads, width // heads).transpose(0, 3, 2, 1, 4)
+            x.reshape(batch, x.shape[1], heads, width // heads).transpose(0, 2, 1, 3)
             for x in self._projected(query, key, value)
         )
         dropout, scale = self.dropout if self.training else 0, 1 / math.sqrt(width // heads)
         op = Attention(scale, flag("is_causal", is_causal), real("dropout", dropout, most=1), bool(need_weights))
         y, _, *weights = attend(op, q, k, v, masks)
-        y = self.out_proj(y.transpose(0, 3, 2, 1, 4).reshape(batch, queries, width))
-        return (y, weights[0].mean((1, 2))) if need_weights else y
+        y = self.out_proj(y.transpose(0, 2, 1, 3).reshape(batch, queries, width))
+        return (y, weights[0].mean(1)) if need_weights else y
 
     def _projected(self, *inputs: Tensor) -> list[Tensor]:
         if self.in_proj_weight is not None and inputs[0] is inputs[1] is inputs[2]:

@@ -172,11 +172,7 @@ def _moments(op: Moments, term: Term, w: Writer) -> str:
 
 @translate.register
 def _product(op: Matmul, term: Term, w: Writer) -> str:
-    a, b = (w[arg] for arg in term.args)
-    if len(term.shape) == 2:
-        return w.node("Gemm", a, b, transA=int(op.transpose_a), transB=int(op.transpose_b))
-    flipped = ((a, op.transpose_a), (b, op.transpose_b))
-    return w.node("MatMul", *(w.node("Transpose", x, perm=(0, 2, 1)) if flip else x for x, flip in flipped))
+    return w.node("MatMul", *(w[arg] for arg in term.args))
 
 
 @translate.register(ConvForward)

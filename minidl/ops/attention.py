@@ -16,7 +16,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOATS, HALVES, require_floats, widened
 from minidl.ir.scope import LOW_PRECISION
 from minidl.ir.spec import Spec, broadcast
-from minidl.ops.products import Matmul, product_type, require_one_float_type, stacked
+from minidl.ops.products import Matmul, matrix_transpose, product_type, require_one_float_type
 from minidl.ops.random import dropout_by_draw, dropout_draw
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.arguments import flag, real
@@ -37,8 +37,8 @@ def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
     if precision in LOW_PRECISION or {query.dtype, key.dtype} <= HALVES:
         precision = "tf32" if "tf32" in query.device.precisions else "fp32"
     with settings(precision=precision):
-        (products,) = apply(Matmul(transpose_b=True), *(x.astype(widened(x.dtype)) for x in (query, key)))
-    return products * scale
+        query, key = (x.astype(widened(x.dtype)) for x in (query, key))
+        return (query @ matrix_transpose(key)) * scale
 
 
 def masked(scores: Tensor, mask: Tensor) -> Tensor:
@@ -94,8 +94,7 @@ class Attention(Op):
         """
         (query, key, value), masks = inputs[:3], self._masks(inputs)
         stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-        shape = (*stack, query.shape[-2], key.shape[-2])
-        query, key, value = (stacked(x, stack) for x in (query, key, value))
+        query, key, value = (shapes.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (query, key, value))
         is_masked = self.is_causal or bool(masks)
         if is_masked:
             drops = self.drops_values(False, *(x._spec for x in inputs))
@@ -104,19 +103,20 @@ class Attention(Op):
             )
         scores = _scores(query, key, self.scale)
         if self.is_causal:
-            scores = compute(expr.where, shapes.positions(scores, 2) <= shapes.positions(scores, 1), scores, -math.inf)
+            rows, columns = (shapes.positions(scores, axis) for axis in (len(stack), len(stack) + 1))
+            scores = compute(expr.where, columns <= rows, scores, -math.inf)
         for mask in masks:
-            scores = masked(scores.reshape(shape), mask).reshape(scores.shape)
+            scores = masked(scores, mask)
         weights, log_sums = apply(MaskedSoftmax(), scores)
         if self.dropout_p:
             weights = dropout_by_draw(weights, self.dropout_p, *inputs[-2:])
         (y,) = apply(Matmul(), weights.astype(value.dtype), value)
         results = [y, weights] if self.gives_weights else [y]
         if is_masked:
-            bad_pairs = bad_queries | (bad_keys | bad_values).reshape(len(key), 1, key.shape[1])
+            bad_pairs = bad_queries | matrix_transpose(bad_keys | bad_values)
             spoiled = (bad_pairs & (scores != -math.inf)).max(-1, keepdims=True)
             results = [compute(lambda x, bad: x * expr.where(bad, math.nan, 1), x, spoiled) for x in results]
-        return [x.reshape(*shape[:-1], x.shape[-1]) for x in (results[0], log_sums, *results[1:])]
+        return [results[0], log_sums, *results[1:]]
 
     def operations(self, *inputs: Spec) -> int:
         pairs = self.infer(*inputs)[1].size * inputs[1].shape[-2]

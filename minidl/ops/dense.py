@@ -65,7 +65,7 @@ class Linear(Op):
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = inputs
-        (y,) = apply(Matmul(transpose_b=True), x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight)
+        (y,) = apply(Matmul(), x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.T)
         return [with_bias(y, bias[0] if bias else None).reshape(*x.shape[:-1], weight.shape[0])]
 
     def operations(self, *inputs: Spec) -> int:

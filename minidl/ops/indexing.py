@@ -112,7 +112,7 @@ def _one_hot_product(one_hot: Tensor, rows: Tensor) -> Tensor:
         compute(lambda x: ~(x > -math.inf), rows, dtype=rows.dtype),
     ]
     with settings(precision="fp32"):
-        (sums,) = apply(Matmul(transpose_a=True), one_hot.astype(rows.dtype), shapes.concatenate(parts, 1))
+        (sums,) = apply(Matmul(), one_hot.astype(rows.dtype).T, shapes.concatenate(parts, 1))
     return compute(total, *split(sums, 3, 1))
 
 

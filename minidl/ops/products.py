@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply
+from minidl.core.movement import Transpose
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor
@@ -55,80 +56,88 @@ def zero_unless(used: Tensor, x: Tensor) -> Tensor:
     return elementwise.compute(expr.where, used, x, 0)
 
 
-class MatrixLayout(NamedTuple):
-    """How each matrix of a stack lies, in the terms of BLAS."""
+def _has_blas_layout(spec: Spec) -> bool:
+    """Return whether each matrix of a stack is whole rows or columns a fixed distance apart, as BLAS takes it."""
+    if spec.layout == "native":
+        return True
+    rank, moving = len(spec.shape), spec.moving_axes
+    axes = sorted((axis for axis in (rank - 2, rank - 1) if spec.shape[axis] > 1), key=spec.strides.__getitem__)
+    if spec.offset or min(spec.strides) < 0 or not axes or not set(axes) <= set(moving):
+        return False
+    return spec.strides[axes[0]] == 1 and all(spec.strides[outer] >= spec.shape[axes[0]] for outer in axes[1:])
 
-    by_columns: bool  # Whether the elements of a column are neighbours, rather than those of a row.
-    leading: int  # The distance from one row, or with `by_columns` one column, to the next.
 
-
-def matrix_layout(spec: Spec) -> MatrixLayout:
-    """Return how the matrices of an operand or the result of a `Matmul` lie."""
-    (rows, columns), (down, across) = spec.shape[-2:], spec.strides[-2:]
-    if columns == 1 or across == 1:
-        return MatrixLayout(False, down if rows > 1 else columns)
-    return MatrixLayout(True, across)
+def _dense_matrices(shape: Shape, dtype: DType, order: Order) -> Spec:
+    """Return the dense spec in this order if BLAS takes that, and otherwise the row-major one."""
+    spec = Spec.dense(shape, dtype, order)
+    return spec if _has_blas_layout(spec) else Spec(shape, dtype)
 
 
 @dataclass(frozen=True)
 class Matmul(Op):
-    """Two matrices, or two equally long stacks of them. Either can be read transposed, at no cost."""
+    """The product of (..., rows, inner) and (..., inner, columns), whose leading axes are equal.
+
+    The operands are read through their strides, so either may be transposed, sliced, or broadcast along those axes.
+    The result lies in `order`. By default it lies like the second operand, unless that is transposed: heads that were
+    split by a view can then be joined by one.
+    """
 
     family = "matmul"
     contraction = True
-    transpose_a: bool = False
-    transpose_b: bool = False
-    order: Order | None = None  # Of the result in memory. The innermost axis is that of its rows or of its columns.
-
-    def factors(self, a: Spec, b: Spec) -> tuple[Spec, Spec]:
-        """Return the operands as (..., rows, inner) and (..., inner, columns)."""
-        swap = (*range(len(a.shape) - 2), len(a.shape) - 1, len(a.shape) - 2)
-        return a.transposed(swap) if self.transpose_a else a, b.transposed(swap) if self.transpose_b else b
+    takes_views = True
+    order: Order | None = None
 
     def sizes(self, a: Spec, b: Spec) -> tuple[int, int, int]:
-        """Rows, inner length and columns."""
-        rows, inner = a.shape[:-3:-1] if self.transpose_a else a.shape[-2:]
-        return rows, inner, b.shape[-2 if self.transpose_b else -1]
+        """Return the numbers of rows, of terms in each sum, and of columns."""
+        return a.shape[-2], a.shape[-1], b.shape[-1]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         a, b = inputs
         require_one_float_type("a matrix product", a, b)
-        rows, inner, columns = self.sizes(a, b)
-        if inner != b.shape[-1 if self.transpose_b else -2] or a.shape[:-2] != b.shape[:-2]:
+        if a.shape[-1] != b.shape[-2] or a.shape[:-2] != b.shape[:-2]:
             raise ShapeError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied.")
-        return (Spec.dense((*a.shape[:-2], rows, columns), a.dtype, self.order or row_major(len(a.shape))),)
+        rank = len(b.shape)
+        order = self.order or (b.order if b.moving_axes[-1:] == (rank - 1,) else row_major(rank))
+        return (_dense_matrices((*a.shape[:-1], b.shape[-1]), a.dtype, order),)
 
-    def writing_in(self, order: Order) -> Self | None:
-        return self if order == row_major(len(order)) else None
+    def operand_order(self, position: int, *inputs: Spec) -> Order | None:
+        x = inputs[position]
+        return None if _has_blas_layout(x) else _dense_matrices(x.shape, x.dtype, x.order).order
+
+    def writing_in(self, order: Order) -> Self:
+        return replace(self, order=order)
 
     def operations(self, *inputs: Spec) -> int:
-        return 2 * math.prod(inputs[0].shape[:-2]) * math.prod(self.sizes(*inputs))
+        return 2 * inputs[0].size * inputs[1].shape[-1]
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        """Each gradient lies like its operand, so that the views that made the operand can be undone for nothing."""
         a, b, g = call.saved[0], call.saved[1], outputs[0]
         if call.selected and call.needs_grad[1]:
-            rows = has_gradient(g, -1)
-            a = zero_unless(rows.reshape(*g.shape[:-2], 1, g.shape[-2]) if self.transpose_a else rows, a)
+            a = zero_unless(has_gradient(g, -1), a)
         if call.selected and call.needs_grad[0]:
-            columns = has_gradient(g, -2)
-            b = zero_unless(columns.reshape(*g.shape[:-2], g.shape[-1], 1) if self.transpose_b else columns, b)
-        for_a = (
-            (Matmul(self.transpose_b, True), b, g) if self.transpose_a else (Matmul(False, not self.transpose_b), g, b)
-        )
-        for_b = (
-            (Matmul(True, self.transpose_a), g, a) if self.transpose_b else (Matmul(not self.transpose_a, False), a, g)
-        )
+            b = zero_unless(has_gradient(g, -2), b)
         return [
-            apply(*rule)[0] if wanted else None for rule, wanted in zip((for_a, for_b), call.needs_grad, strict=True)
+            apply(Matmul(call.specs[0].order), g, matrix_transpose(b))[0] if call.needs_grad[0] else None,
+            apply(Matmul(call.specs[1].order), matrix_transpose(a), g)[0] if call.needs_grad[1] else None,
         ]
 
 
-def stacked(x: Tensor, stack: Shape) -> Tensor:
-    """The matrices of `x`, broadcast to the leading axes `stack`, along one axis."""
-    return shapes.broadcast_to(x, (*stack, *x.shape[-2:])).reshape(math.prod(stack), *x.shape[-2:])
+def matrix_transpose(x: Tensor) -> Tensor:
+    """Return a view with the last two axes swapped."""
+    return apply(Transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)), x)[0]
+
+
+def _times_matrix(x: Tensor, matrix: Tensor) -> Tensor:
+    """Return `x @ matrix` as one product of all the rows of `x`, which are taken in the order that they lie in."""
+    order = x._spec.order
+    if x._spec.is_dense and order[-1] == x.ndim - 1 and order != row_major(x.ndim):
+        return _times_matrix(x.transpose(order), matrix).transpose([order.index(axis) for axis in range(x.ndim)])
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return apply(Matmul(), rows, matrix)[0].reshape(*x.shape[:-1], matrix.shape[1])
 
 
 def matmul(a: Any, b: Any) -> Tensor:
@@ -139,9 +148,10 @@ def matmul(a: Any, b: Any) -> Tensor:
     if y.ndim == 1:
         return matmul(x, y.reshape(y.size, 1)).reshape(x.shape[:-1])
     if y.ndim == 2:
-        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        return apply(Matmul(), rows, y)[0].reshape(*x.shape[:-1], y.shape[1])
+        return _times_matrix(x, y)
     if x.ndim == 1:
         return matmul(x.reshape(1, x.size), y).reshape(*y.shape[:-2], y.shape[-1])
     stack = broadcast(x.shape[:-2], y.shape[:-2])
-    return apply(Matmul(), stacked(x, stack), stacked(y, stack))[0].reshape(*stack, x.shape[-2], y.shape[-1])
+    # The casts come first, since one of a broadcast operand would store every repeat.
+    x, y = (shapes.broadcast_to(each.astype(product_type(each.dtype)), (*stack, *each.shape[-2:])) for each in (x, y))
+    return apply(Matmul(), x, y)[0]

@@ -112,7 +112,7 @@ class _Steps(Op):
         before = shapes.concatenate([y[1:], start] if self.reverse else [start, y[:-1]]).reshape(count * batch, width)
         if call.selected:
             before = zero_unless(has_gradient(d_product, 1), before)
-        (d_weight,) = apply(Matmul(transpose_a=True), d_product, before)
+        (d_weight,) = apply(Matmul(), d_product.T, before)
         d_first = through_product.astype(wide) if carried[0] is None else through_product + carried[0][:, 0]
         d_bias, d_others = d_product.astype(wide).sum(0), [g[:, 0] for g in carried[1:]]
         return [d_input.reshape(call.specs[0].shape), d_weight, d_bias, None, d_first, *d_others]

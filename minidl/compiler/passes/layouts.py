@@ -85,7 +85,7 @@ def _anchored(graph: Graph, sources: dict[Value, Spec]) -> dict[Value, Spec]:
         if isinstance(op, View):
             if node.inputs[0] in anchored and op.is_view(*specs) and not isinstance(op, Broadcast):
                 anchored[node.outputs[0]] = op.infer(*specs)[0]
-        elif not op.takes_views and node.inputs and op.writing_in(row_major(len(result.shape))) is None:
+        elif not op.takes_views and node.inputs:
             anchored.update(zip(node.outputs, Problem(op, specs).as_taken().outputs, strict=True))
         else:
             operands = [specs[position] for position in _followed(node) if node.inputs[position] in anchored]

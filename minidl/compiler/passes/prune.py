@@ -47,9 +47,10 @@ def share(graph: Graph) -> Graph:
     def equivalent(node: Node) -> tuple[Value, ...] | None:
         if isinstance(node.op, Reshape):
             source = sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
-            for candidate in (node.inputs[0], source):
-                if candidate.spec == node.outputs[0].spec:
-                    return (candidate,)
+            if node.inputs[0].spec.shape == node.op.shape:
+                return node.inputs
+            if source.spec == node.outputs[0].spec:
+                return (source,)
         follows_settings = node.op.contraction or (isinstance(node.op, Op) and node.op.has_decomposition)
         key = (node.op, node.inputs, (node.scope.settings, id(node.scope.log)) if follows_settings else None)
         earlier = seen.setdefault(key, node.outputs)

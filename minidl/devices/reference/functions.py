@@ -107,7 +107,7 @@ def _concatenate(op: Concatenate, *arrays: Array) -> None:
 
 @run.register
 def _matmul(op: Matmul, a: Array, b: Array, out: Array) -> None:
-    np.matmul(a.mT if op.transpose_a else a, b.mT if op.transpose_b else b, out=out)
+    np.matmul(a, b, out=out)
 
 
 def philox(counter: Sequence[Any], key: int) -> list[Array]:
