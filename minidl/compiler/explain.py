@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from minidl.compiler.passes.place import Placed
 from minidl.compiler.program import Program
+from minidl.compiler.traffic import bytes_moved
 from minidl.core.device import Buffer
 from minidl.ir.dtypes import FLOAT32
+from minidl.ir.graph import Graph
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
@@ -26,10 +28,10 @@ class Launched(NamedTuple):
     algorithm: str
     workspace_bytes: int
     passed_over: tuple[str, ...]
-    bytes_moved: int  # each input read once and each output written once
-    operations: int  # floating-point, in convolutions and matrix products
+    bytes_moved: int  # What it reads of each input, once, and each output.
+    operations: int  # Of floats, in convolutions and matrix products.
     seconds: float | None = None
-    floor_seconds: float | None = None  # bytes over bandwidth or operations over peak, whichever is more
+    floor_seconds: float | None = None  # Bytes over bandwidth or operations over peak, whichever is more.
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,9 @@ class Explanation:
 
     device: str
     launches: tuple[Launched, ...]
-    peak_bytes: int  # the arena, and the Variables and constants that the step uses
+    peak_bytes: int  # The arena, and the Variables and constants that the step uses.
     arena_bytes: int
+    graph: Graph = field(repr=False, compare=False)  # It prints as one node a line, the views among them.
 
     def __str__(self) -> str:
         timed = any(launch.seconds is not None for launch in self.launches)
@@ -63,10 +66,9 @@ def _described(placed: Placed) -> Launched:
     node, choice = placed
     scopes = {tuple(map(id, scope.layers)): scope for scope in node.merged or [node.scope] if scope.layers}
     layers = tuple(scope.path for scope in scopes.values())
-    moved = sum(value.spec.nbytes for value in {*node.inputs, *node.outputs})
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
     chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over
-    return Launched(f"{node.op.name} {largest}", layers, *chosen, moved, choice.problem.operations)
+    return Launched(f"{node.op.name} {largest}", layers, *chosen, bytes_moved(node), choice.problem.operations)
 
 
 def launch_seconds(program: Program, runs: int = PROFILE_RUNS) -> list[float]:
@@ -124,4 +126,4 @@ def explain(program: Program, profile: bool) -> Explanation:
             launches[number] = launch._replace(
                 seconds=seconds, floor_seconds=max(launch.bytes_moved / bandwidth, computing)
             )
-    return Explanation(program.device.name, tuple(launches), program.peak_bytes, program.arena_bytes)
+    return Explanation(program.device.name, tuple(launches), program.peak_bytes, program.arena_bytes, program.graph)

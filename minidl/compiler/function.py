@@ -172,7 +172,8 @@ def compile(function: Callable[..., Any]) -> Compiled:
 
     The result has `explain(*args, profile=False)`, which says what a call would launch and changes nothing. Print that,
     or read its `peak_bytes` and its `launches`, each with `op`, `layers`, `engine`, `algorithm`, `workspace_bytes`,
-    `passed_over` and, if profiled, `seconds` and `floor_seconds`.
+    `passed_over` and, if profiled, `seconds` and `floor_seconds`. Its `graph` prints as one node a line, with each
+    value's dtype, shape and layout.
     """
     if not callable(function):
         raise ArgumentError(f"md.compile takes a function or a layer, but got {type(function).__name__}.")

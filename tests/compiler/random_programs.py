@@ -74,6 +74,19 @@ def slicing(rng, shape):
 
 
 @step
+def broadcasting(rng, shape):
+    index = (*[slice(None)] * rng.randrange(len(shape)), np.s_[-1:])
+    return lambda model, x, earlier: ops.broadcast_to(x[index], x.shape)
+
+
+@step
+def reordering(rng, shape):
+    """The same shape in another order of memory, so that later steps meet operands that lie differently."""
+    axes = rng.sample(range(len(shape)), len(shape))
+    return lambda model, x, earlier: ops.sin(x.reshape([shape[a] for a in axes])).transpose(np.argsort(axes).tolist())
+
+
+@step
 def joining(rng, shape):
     axis = rng.randrange(len(shape))
     return (lambda model, x, earlier: ops.concatenate([x, earlier], axis)) if math.prod(shape) < 200 else None

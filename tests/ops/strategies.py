@@ -10,7 +10,7 @@ from minidl.ir.dtypes import BOOL, FLOATS
 
 SIZES = st.sampled_from([1, 2, 3, 4, 5, 7, 8, 16])
 CHANNELS = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 24])
-_RANKS = (1, 2, 3, 4, 4, 4, 0, 5)  # four dimensions have a layout of their own
+_RANKS = (1, 2, 3, 4, 4, 4, 0, 5)
 
 
 def tuples(least, most, length):

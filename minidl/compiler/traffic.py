@@ -1,0 +1,34 @@
+"""How many bytes a launch has to move: each input's elements that it reads, once, and each output's."""
+
+from collections import Counter
+
+from minidl.codegen.fused import Batch, Fused, numbered, specs_within
+from minidl.core.elementwise import Elementwise
+from minidl.core.movement import View
+from minidl.ir.graph import Node, Value
+from minidl.ir.operation import Problem
+from minidl.ops.indexing import Take
+
+
+def bytes_moved(node: Node) -> int:
+    """Return the least traffic with which a node can run."""
+    read = Counter[Value]()
+    for value, count in zip(node.inputs, _elements_read(node.problem), strict=True):
+        read[value] += count
+    inputs = sum(min(x.spec.distinct_bytes, count * x.spec.dtype.itemsize) for x, count in read.items())
+    return inputs + sum(y.spec.nbytes for y in node.outputs)
+
+
+def _elements_read(problem: Problem) -> list[int]:
+    """Return, for each input, at most how many of its elements the outputs depend on."""
+    if isinstance(problem.op, Batch):
+        return [count for part in problem.op.parts for count in _elements_read(part)]
+    fused = Fused.of(problem)
+    specs = specs_within(fused, problem.inputs)
+    needed = Counter({number: specs[number].size for number in fused.outputs})
+    for member, results in reversed(numbered(fused, problem.inputs)):
+        count = min(needed[results[0]], specs[results[0]].size)
+        reads_one_each = isinstance(member.op, View | Elementwise | Take)
+        for number in member.inputs:
+            needed[number] += count if reads_one_each else specs[number].size
+    return [needed[number] for number in range(len(problem.inputs))]
