@@ -14,6 +14,7 @@ from minidl.core.dispatch import apply, common_device, note_on_tapes, open_tapes
 from minidl.core.fill import Fill
 from minidl.core.movement import Reshape
 from minidl.core.op import Call, Gradients, Op
+from minidl.core.sharing import duplicate
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, Array, DType, as_dtype, widened
@@ -79,8 +80,7 @@ def from_foreign(foreign: Any) -> Array | Tensor:
     if foreign.__dlpack_device__()[0] != _DLPACK_CUDA:
         return as_array(foreign)
     shared = from_dlpack(foreign)
-    own = Tensor(shared._spec, shared.device, shared.device.allocate(shared._spec.nbytes))
-    own.device.copy(own._storage, shared._storage)
+    own = duplicate(shared)
     own.device.synchronize()  # The other library may reuse its memory as soon as this returns.
     return own
 

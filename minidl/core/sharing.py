@@ -1,6 +1,5 @@
 """Views in plain mode: which memory they share with their base, and when they stop sharing it."""
 
-from minidl.core.device import Buffer
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.spec import Spec
 
@@ -34,17 +33,19 @@ def view_of(base: Tensor, spec: Spec, start: int) -> Tensor:
 def detach(view: Tensor) -> None:
     """Give a tensor that borrows a Variable's buffer a copy of its own."""
     if (lender := view._lender) is not None:
-        view._buffer, view._lender = _duplicate(view), None
+        view._buffer, view._lender = duplicate(view)._buffer, None
         lender._borrowers.pop(view._id, None)
 
 
 def before_writing(variable: Variable) -> None:
     """Detach the views that are still alive, so that they keep the values that the Variable has now."""
-    for view in list(variable._borrowers.values()):
-        detach(view)
+    for reference in variable._borrowers.valuerefs():  # This is a list, so other threads may make views meanwhile.
+        if (view := reference()) is not None:
+            detach(view)
 
 
-def _duplicate(x: Tensor) -> Buffer:
+def duplicate(x: Tensor) -> Tensor:
+    """Return a tensor with the same layout in a buffer of its own. No kernel runs, and no tape sees it."""
     buffer = x.device.allocate(x._storage.nbytes)
     x.device.copy(buffer, x._storage)
-    return buffer
+    return Tensor(x._spec, x.device, buffer)

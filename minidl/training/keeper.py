@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from minidl.core import tensor_file
-from minidl.core.device import Buffer
-from minidl.core.tensor import Variable
+from minidl.core.sharing import duplicate
+from minidl.core.tensor import Tensor, Variable
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.distributed import size, world
 from minidl.ir.dtypes import FLOATS, Array
@@ -50,7 +50,7 @@ class Keeper:
         self._saved_at, self._saving_took, self._signal = time.monotonic(), 0.0, 0
         self._leads, self._alone = world.leads(), size() == 1
         self._named = trainer.classifier.model._named_variables()
-        self._unsaved_best: dict[Variable, Buffer] = {}
+        self._unsaved_best: dict[Variable, Tensor] = {}
 
     def restore(self) -> None:
         """Go back to the checkpoint, if there is one yet. The metrics may have run ahead of it."""
@@ -104,11 +104,10 @@ class Keeper:
     def after_epoch(self, last: bool) -> None:
         if not self._leads:
             return
-        progress, device = self.trainer.progress, self.trainer.classifier._device
+        progress = self.trainer.progress
         if progress.kept and progress.kept.epoch == len(progress.history):
             for _, variable in self._named:
-                self._unsaved_best[variable] = device.allocate(variable._spec.nbytes)
-                device.copy(self._unsaved_best[variable], variable._storage)
+                self._unsaved_best[variable] = duplicate(variable)
         if last or self._saving_took <= SHARE_FOR_SAVING * (time.monotonic() - self._saved_at):
             self._save_around_readers(final=last)
         try:
@@ -146,7 +145,9 @@ class Keeper:
 
     def save_best(self) -> None:
         if best := self._unsaved_best:
-            self._write_weights(run_folder.BEST, {name: v.device.read(best[v], v._spec) for name, v in self._named})
+            self._write_weights(
+                run_folder.BEST, {name: v.device.read(best[v]._storage, best[v]._spec) for name, v in self._named}
+            )
             self._unsaved_best = {}
 
     def _write_weights(self, name: str, weights: dict[str, Array]) -> None:
