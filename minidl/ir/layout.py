@@ -1,5 +1,6 @@
 """Layout, which says where a tensor's elements lie in its buffer, and the arithmetic of strides and orders."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,7 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else row_major(rank)
 
 
+@functools.lru_cache(maxsize=4096)
 def dense_strides(shape: Shape, order: Order) -> Strides:
     """Return the strides that leave no gaps when the axes nest in this order."""
     strides, step = [0] * len(shape), 1
@@ -35,7 +37,8 @@ def dense_strides(shape: Shape, order: Order) -> Strides:
     return tuple(strides)
 
 
-def moving_axes(shape: Shape, strides: Sequence[int]) -> Order:
+@functools.lru_cache(maxsize=4096)
+def moving_axes(shape: Shape, strides: Strides) -> Order:
     """Return the axes along which the address changes, outermost first."""
     axes = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     return tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
@@ -49,7 +52,8 @@ def completed(partial: Sequence[int], rank: int) -> Order:
     return tuple(order)
 
 
-def order_of(shape: Shape, strides: Sequence[int]) -> Order:
+@functools.lru_cache(maxsize=4096)
+def order_of(shape: Shape, strides: Strides) -> Order:
     """Return the order of the axes of an array with these strides, in any unit."""
     return completed(moving_axes(shape, strides), len(shape))
 

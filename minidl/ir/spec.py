@@ -67,6 +67,7 @@ class Spec(NamedTuple):
         return Spec.dense(shape, dtype, channels_last(len(shape)))
 
     @staticmethod
+    @functools.lru_cache(maxsize=4096)
     def like(shape: Shape, dtype: DType, *operands: Spec) -> Spec:
         """Return a dense spec in the order of the operand that has the most bytes, or of the first of several such.
 
@@ -95,7 +96,7 @@ class Spec(NamedTuple):
     @property
     def order(self) -> Order:
         """The axes as they nest in memory, outermost first."""
-        return row_major(len(self.shape)) if self.layout == "native" else _order(self.shape, self.layout.strides)
+        return row_major(len(self.shape)) if self.layout == "native" else order_of(self.shape, self.layout.strides)
 
     @property
     def moving_axes(self) -> Order:
@@ -156,9 +157,6 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{'×'.join(map(str, self.shape))}]"
 
 
-_order = functools.lru_cache(maxsize=4096)(order_of)
-
-
 @functools.lru_cache(maxsize=4096)
 def _span(shape: Shape, layout: Layout) -> int:
     return layout.offset + 1 + sum((size - 1) * max(step, 0) for size, step in zip(shape, layout.strides, strict=True))
@@ -175,7 +173,7 @@ def _canonical(shape: Shape, strides: Strides, offset: int) -> Layout | Literal[
     if 0 in shape or (not offset and all(size == 1 or stride == own for size, stride, own in usual)):
         return "native"
     settled, extent = list(strides), 1
-    for axis in reversed(_order(shape, strides)):
+    for axis in reversed(order_of(shape, strides)):
         if shape[axis] == 1:
             settled[axis] = extent
         extent = max(extent, abs(settled[axis]) * shape[axis])
