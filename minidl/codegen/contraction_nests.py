@@ -7,7 +7,7 @@ from collections.abc import Callable
 from minidl.codegen.contraction import Contraction, Formula, broadcast_strides
 from minidl.codegen.elements import Read, digits, undo_stride
 from minidl.codegen.index import At, Index, ravel
-from minidl.codegen.matrices import Gemm, factors_of
+from minidl.codegen.matrices import Gemm
 from minidl.codegen.nest import Nest, Result
 from minidl.codegen.scalars import TRUE, UNROLLED_TURNS, as_stored, both, load, loop, select, within
 from minidl.codegen.stages import row_of
@@ -104,12 +104,10 @@ def _sum(count: int, result: Spec, term: Callable[[Index], Expr]) -> Expr:
 
 def _matmul_nest(problem: Problem, read: Read) -> Nest:
     (y,), gemm = problem.outputs, Gemm.of(problem)
-    flips = [factor != spec for factor, spec in zip(factors_of(problem), problem.inputs, strict=True)]
 
     def body(at: At) -> list[Result]:
         *stack, row, column, inner = at
-        a = read(0, (*stack, inner, row) if flips[0] else (*stack, row, inner))
-        b = read(1, (*stack, column, inner) if flips[1] else (*stack, inner, column))
+        a, b = read(0, (*stack, row, inner)), read(1, (*stack, inner, column))
         return [Result("sum", (0,), a * b, at[:-1])]
 
     # The innermost loop follows the memory of the operand that changes along the result's innermost axis.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
-from minidl.ops.products import Matmul
 
 
 class Steps(NamedTuple):
@@ -52,7 +51,7 @@ class Gemm(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> Gemm:
-        specs = (*factors_of(problem), *problem.outputs)
+        specs = (*problem.inputs, *problem.outputs)
         (rows, inner), columns, result = specs[0].shape[-2:], specs[1].shape[-1], specs[2]
         a, b, y = map(Steps.of, specs)
         swapped = columns > 1 and y.across != 1
@@ -70,9 +69,3 @@ class Gemm(NamedTuple):
     @property
     def count(self) -> int:
         return math.prod(axis.size for axis in self.stack)
-
-
-def factors_of(problem: Problem) -> tuple[Spec, ...]:
-    """Return a matrix product's operands as (..., rows, inner) and (..., inner, columns)."""
-    assert isinstance(problem.op, Matmul)
-    return problem.op.factors(*problem.inputs)

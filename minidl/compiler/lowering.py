@@ -4,7 +4,7 @@ from minidl.codegen.fused import Fused
 from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.contract import attach_to_contractions
 from minidl.compiler.passes.decompose import decompose
-from minidl.compiler.passes.derived import keep_derived
+from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.layouts import choose_layouts
@@ -21,7 +21,7 @@ def lower(graph: Graph, device: Device) -> Program:
     def fused(graph: Graph) -> Graph:
         return recompute(fuse(graph, device)) if device.supports(Fused) else graph
 
-    graph = prune(share(guard_writes(decompose(graph, device), device)))
+    graph = prune(share(guard_writes(cast_before_transposing(decompose(graph, device)), device)))
     graph = hoist_collectives(choose_layouts(skip_strided_zeros(graph) if device.supports(Fused) else graph))
     graph, filling = keep_derived(attach_to_contractions(fold_convolutions(graph), device), device)
     return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from minidl.codegen.contraction import standard_epilogue
-from minidl.codegen.matrices import factors_of
 from minidl.ir.dtypes import FLOAT64, Array, widened
 from minidl.ir.layout import channels_last
 from minidl.ir.operation import Problem
@@ -103,7 +102,7 @@ def _convolution(problem: Problem, arrays: list[Array]) -> Array:
 def _product_operands(problem: Problem) -> list[Array]:
     strides = [stride for spec in problem.inputs[:2] for stride in spec.strides if stride]
     period = next((n for n in PRODUCT_PERIODS if all(stride % n for stride in strides)), PRODUCT_PERIODS[0])
-    inner, random = factors_of(problem.core)[0].shape[-1], np.random.default_rng(0)
+    inner, random = problem.inputs[0].shape[-1], np.random.default_rng(0)
     scale = (inner * max(inner / period, 1)) ** -0.25  # Terms that repeat add up in step.
     values = [random.standard_normal(period) * (scale if n < 2 else 1) for n in range(len(problem.inputs))]
     return [each.astype(spec.dtype) for each, spec in zip(values, problem.inputs, strict=True)]
@@ -114,7 +113,7 @@ def _product(problem: Problem, arrays: list[Array]) -> Array:
 
     An element depends only on where in their periods its row and its column start, so it is looked up in a table.
     """
-    (a, b), (y,), period = factors_of(problem), problem.outputs, len(arrays[0])
+    (a, b), (y,), period = problem.inputs, problem.outputs, len(arrays[0])
     starts, steps = np.arange(period)[:, None], np.arange(min(a.shape[-1], period))
     repeats = np.bincount(np.arange(a.shape[-1]) % period)
     rows = arrays[0].astype(FLOAT64)[(starts + steps * a.strides[-1]) % period]

@@ -162,3 +162,19 @@ def test_a_users_op_is_given_row_major_inputs(mode):
     array = normal(3, 4, 5, 6)
     y = mode(lambda x: apply(Doubled(), x.transpose(0, 3, 1, 2)[1:, ::-2])[0])(md.tensor(array, device))
     assert_close(y, array.transpose(0, 3, 1, 2)[1:, ::-2] * 2, 0)
+
+
+def test_a_transposed_weight_is_cast_by_the_kernel_that_updates_it(device):
+    def launches(product):
+        w = md.Variable(normal(24, 40), device=device)
+        sgd = optim.SGD([w], 0.1)
+
+        @md.compile
+        def step(x):
+            with md.settings(precision="bf16"), md.Tape() as tape:
+                loss = ops.sin(product(x, w)).sum()
+            sgd.step(tape.gradients(loss))
+
+        return len(step.explain(md.tensor(normal(8, 40), device)).launches)
+
+    assert launches(lambda x, w: x @ w.T) == launches(ops.linear)

@@ -5,6 +5,13 @@ import random
 import numpy as np
 
 from minidl import ops
+from minidl.ir.spec import Spec
+
+
+def by_rows_and_by_columns(shape, dtype):
+    """Return the two dense specs of a stack of matrices."""
+    *stack, rows, columns = range(len(shape))
+    return Spec(shape, dtype), Spec.dense(shape, dtype, (*stack, columns, rows))
 
 
 def hidden_in_a_base(array, seed):

@@ -5,6 +5,8 @@ from dataclasses import replace
 from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.prune import prune, rewire
 from minidl.core.device import Device
+from minidl.core.elementwise import Elementwise
+from minidl.core.movement import Transpose
 from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value
 
@@ -21,6 +23,23 @@ def sources_of(graph: Graph) -> dict[Value, frozenset[Variable]]:
 def constant_values(graph: Graph) -> set[Value]:
     """Return the values that depend on nothing but Variables that the graph does not write."""
     return {value for value, sources in sources_of(graph).items() if sources.isdisjoint(graph.writes)}
+
+
+def cast_before_transposing(graph: Graph) -> Graph:
+    """Return the graph with each cast of a transposed Variable turned into a view of the Variable's cast.
+
+    That has the Variable's own shape, so the kernel that updates the Variable can write it too.
+    """
+    variables, transposes, nodes = set(graph.reads.values()), dict[Value, Node](), []
+    for node in graph.nodes:
+        transpose = transposes.get(node.inputs[0]) if len(node.inputs) == 1 else None
+        if transpose and node.op == Elementwise.copying(node.inputs[0].spec.dtype, node.outputs[0].spec.dtype):
+            nodes.append(Node.of(node.op, transpose.inputs, node.scope))
+            node = node._replace(op=transpose.op, inputs=nodes[-1].outputs)
+        elif isinstance(node.op, Transpose) and node.inputs[0] in variables:
+            transposes[node.outputs[0]] = node
+        nodes.append(node)
+    return replace(graph, nodes=nodes)
 
 
 def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:

@@ -13,7 +13,7 @@ from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.table import Operand, operator
 from minidl.ops.arranging import along
 from minidl.ops.attention import Attention, attend, masked
-from minidl.ops.products import matrix_transpose, product_type
+from minidl.ops.products import matrix_transpose
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.errors import ShapeError
 
@@ -46,8 +46,6 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise ShapeError(f"the second operand is a matrix, but got shape {b.shape}.")
-    if a.dtype in FLOATS:  # A weight that is cast before it is transposed is refreshed by its update's own kernel.
-        b = b.astype(product_type(b.dtype))
     y = _matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
     if y.dtype not in FLOATS:  # whole factors keep the sum exact
         wide, factor = (INT64, int) if alpha.is_integer() and beta.is_integer() else (FLOAT64, float)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
-from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
 from tests.devices.gpu.candidates import Drawn, assert_candidates_match, chosen, problems
 from tests.support.arrays import normal
 from tests.support.sampling import sample
+from tests.support.views import by_rows_and_by_columns
 
 pytestmark = pytest.mark.gpu
 
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.gpu
 def products(draw):
     rows, inner, columns = (draw(st.integers(1, 300)) for _ in range(3))
     stack, dtype = draw(st.sampled_from([(), (1,), (3,)])), draw(st.sampled_from([FLOAT32, FLOAT64]))
-    a, b = ([Spec((*stack, *sizes[::way]), dtype) for way in (1, -1)] for sizes in ((rows, inner), (inner, columns)))
-    return Drawn([Problem(Matmul(s, t), (a[s], b[t])) for s, t in itertools.product((False, True), repeat=2)])
+    a, b = (by_rows_and_by_columns((*stack, *sizes), dtype) for sizes in ((rows, inner), (inner, columns)))
+    return Drawn([Problem(Matmul(), operands) for operands in itertools.product(a, b)])
 
 
 @st.composite

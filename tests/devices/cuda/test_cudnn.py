@@ -9,10 +9,10 @@ from minidl.codegen.contraction import StandardEpilogue
 from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from minidl.ir.operation import Problem
-from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench, Binding
 from tests.devices.gpu.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
+from tests.support.views import by_rows_and_by_columns
 
 pytestmark = pytest.mark.gpu
 
@@ -46,9 +46,9 @@ def test_a_large_product_of_any_sizes_is_right_on_cudnn(sizes, dtype):
     from minidl.devices.cuda.cudnn_plans import Cudnn
 
     device, (*stack, rows, inner, columns) = md.device("cuda"), sizes
-    a, b = ([Spec((*stack, *pair[::way]), dtype) for way in (1, -1)] for pair in ((rows, inner), (inner, columns)))
-    for s, t in itertools.product((False, True), repeat=2):
-        problem = Problem(Matmul(s, t), (a[s], b[t]))
+    a, b = (by_rows_and_by_columns((*stack, *pair), dtype) for pair in ((rows, inner), (inner, columns)))
+    for operands in itertools.product(a, b):
+        problem = Problem(Matmul(), operands)
         with md.settings(precision="tf32", engines={"cuda": []}):
             assert chosen(device, problem).engine == "cudnn"
         assert_candidates_match(device, Cudnn, problem, precision="tf32", pick=lambda each: [next(each)])
