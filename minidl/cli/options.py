@@ -19,7 +19,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 def add_place(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
-    limit = "the most workspace for one convolution: bytes, or such as 64MiB"
+    limit = "the most workspace for one convolution or matrix product: bytes, or such as 64MiB"
     parser.add_argument("--workspace-limit", metavar="SIZE", help=limit)
 
 

@@ -1,4 +1,4 @@
-"""Search ahead of time for the fastest convolutions of a network, or of a file of `minidl conv` lines."""
+"""Search ahead of time for the fastest convolutions and products of a network, or of a file of `minidl conv` lines."""
 
 import argparse
 from contextlib import suppress

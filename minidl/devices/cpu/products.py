@@ -24,7 +24,7 @@ from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
 SMALL_PRODUCT = 2**16  # Multiplications, in the whole stack.
-SMALL_MATRICES = 2**10  # Multiplications, for one matrix of a stack of any length.
+SMALL_MATRICES = 2**6  # Multiplications, for one matrix of a stack of any length.
 FEW_ROWS = 2
 
 

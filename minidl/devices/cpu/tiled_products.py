@@ -125,23 +125,30 @@ def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
     gemm, dtype, output_dtype = Gemm.of(problem.core), problem.inputs[0].dtype, problem.outputs[0].dtype
     k, epilogue = _Kernel(machine, gemm, dtype, blocking), _epilogue(problem, gemm)
     emitter = EpilogueEmitter(k, epilogue, 3) if epilogue else None
-    counts = (
-        [axis.size for axis in gemm.stack],
-        ceil_div(gemm.rows, blocking.rows),
-        ceil_div(gemm.columns, blocking.width),
-    )
-    _, *matrix, block, panel = k.unravel(k.task, *counts[0], *counts[1:])
+    blocks, panels = ceil_div(gemm.rows, blocking.rows), ceil_div(gemm.columns, blocking.width)
+    _, *matrix, block, panel = k.unravel(k.task, *(axis.size for axis in gemm.stack), blocks, panels)
     a, b, y = (sum(index * axis.strides[n] for index, axis in zip(matrix, gemm.stack, strict=True)) for n in range(3))
     first_row, first_column = block * blocking.rows, panel * blocking.width
-    rows = k.minimum(gemm.rows - first_row, blocking.rows)
+    rows, columns = (
+        k.minimum(gemm.rows - first_row, blocking.rows),
+        k.minimum(gemm.columns - first_column, blocking.width),
+    )
     k.accumulate(k.pointer(0, stored_as(dtype)) + a, k.pointer(1, stored_as(dtype)) + b, first_row, rows, first_column)
 
-    output, columns = k.pointer(2, stored_as(output_dtype)), k.minimum(gemm.columns - first_column, blocking.width)
-    with k.loop("results", 0, rows) as row, k.loop("vectors", 0, columns, k.lanes) as vector:
-        value, column = k.load(k.sums + row.index * blocking.width + vector.index, k.lanes), first_column + vector.index
-        offset, mask = (first_row + row.index) * gemm.y.down + column + y, k.tail_mask(column, gemm.columns)
-        value = emitter.apply(value, column, offset, mask) if emitter else value
+    def store(row: Value, column: Value, mask: int | None) -> None:
+        value = k.load(k.sums + row * blocking.width + column, k.lanes)
+        offset = (first_row + row) * gemm.y.down + first_column + column + y
+        value = emitter.apply(value, first_column + column, offset, mask) if emitter else value
         k.store(output + offset, to_memory(value, output_dtype), mask)
+
+    # Only a row's last vector has a mask, as some processors take many times as long over a masked store.
+    output, whole = k.pointer(2, stored_as(output_dtype)), columns & -k.lanes
+    with k.loop("results", 0, rows) as row:
+        with k.loop("vectors", 0, whole, k.lanes) as vector:
+            store(row.index, vector.index, None)
+        if gemm.columns % k.lanes:
+            with k.when(whole < columns):
+                store(row.index, whole, gemm.columns % k.lanes)
     return k.source()
 
 
