@@ -67,5 +67,5 @@ class Gemm(NamedTuple):
         return cls(rows, inner, columns, a, b, y, tuple(stack), swapped)
 
     @property
-    def count(self) -> int:
+    def matrices(self) -> int:
         return math.prod(axis.size for axis in self.stack)

@@ -43,7 +43,7 @@ class EpilogueEmitter:
 
     def __init__(self, b: Builder, epilogue: Epilogue, first_slot: int) -> None:
         self.b, self.epilogue = b, epilogue
-        dtypes = [each.dtype for each in (*epilogue.operands, *epilogue.formulas[1:])]
+        dtypes = [spec.dtype for spec in epilogue.operands] + [formula.dtype for formula in epilogue.formulas[1:]]
         pointers = [b.pointer(slot, stored_as(dtype)) for slot, dtype in enumerate(dtypes, first_slot)]
         self.operands = [start + spec.offset for start, spec in zip(pointers, epilogue.operands, strict=False)]
         self.side_outputs = pointers[len(epilogue.operands) :]

@@ -39,7 +39,7 @@ class SmallProducts(Generated):
         gemm = Gemm.of(problem.core)
         thin = min(gemm.rows, gemm.inner, gemm.columns) <= FEW_ROWS
         return is_small_product(
-            problem, problem.operations if thin else max(SMALL_PRODUCT, gemm.count * SMALL_MATRICES)
+            problem, problem.operations if thin else max(SMALL_PRODUCT, gemm.matrices * SMALL_MATRICES)
         )
 
 

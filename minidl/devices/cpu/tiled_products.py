@@ -37,13 +37,13 @@ class Blocking(NamedTuple):
     depth: int  # The length of a stretch of the inner axis.
 
     def tasks(self, gemm: Gemm) -> int:
-        return gemm.count * ceil_div(gemm.rows, self.rows) * ceil_div(gemm.columns, self.width)
+        return gemm.matrices * ceil_div(gemm.rows, self.rows) * ceil_div(gemm.columns, self.width)
 
 
 def _blocking(machine: Machine, gemm: Gemm, itemsize: int, tile: Tile) -> Blocking:
     lanes = machine.isa.lanes(itemsize)
     width = tile.vectors * lanes
-    blocks = ceil_div(2 * machine.threads, gemm.count * ceil_div(gemm.columns, width))
+    blocks = ceil_div(2 * machine.threads, gemm.matrices * ceil_div(gemm.columns, width))
     most_rows = min(SUMS_BYTES // (width * itemsize), max(ceil_div(gemm.rows, blocks), LEAST_TILES * tile.rows))
     depth = min(even_block(gemm.inner, PANEL_BYTES // (width * itemsize), lanes), gemm.inner)
     return Blocking(tile, width, even_block(gemm.rows, most_rows, tile.rows), depth)
@@ -62,7 +62,7 @@ class _Kernel(TileBuilder):
     def read(self, pointer: Pointer, mask: Value | int | None, lanes: int | None = None) -> Value:
         return from_memory(self.load(pointer, lanes or self.lanes, mask), self.dtype)
 
-    def pack(self, start: Pointer, first_column: Value, depth: Value | int) -> None:
+    def pack_panel(self, start: Pointer, first_column: Value, depth: Value | int) -> None:
         """Copy a stretch of the panel's columns from `b`. Lanes past its last column hold what nothing keeps."""
         gemm, width, lanes = self.gemm, self.blocking.width, self.lanes
         with self.loop("vectors", 0, width, lanes) as vector:
@@ -104,7 +104,7 @@ class _Kernel(TileBuilder):
         gemm, (tile, width, _, stretch) = self.gemm, self.blocking
         with self.loop("stretches", 0, gemm.inner, stretch) as inner:
             depth = self.minimum(gemm.inner - inner.index, stretch) if gemm.inner % stretch else stretch
-            self.pack(b + inner.index * gemm.b.down, first_column, depth)
+            self.pack_panel(b + inner.index * gemm.b.down, first_column, depth)
             with self.loop("tiles", 0, rows, tile.rows) as row:
                 lefts, step = self.rows_of_tile(a + inner.index * gemm.a.across, first_row + row.index, depth)
                 cells = [self.sums + row.index * width + n * self.lanes for n in range(tile.rows * tile.vectors)]

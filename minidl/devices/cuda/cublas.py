@@ -116,7 +116,7 @@ class Cublas(Solver):
         """A stack of several axes is one call on lists of addresses or, failing that, a call for each outer index."""
         gemm, product = _gemm(problem), _product(problem, context)
         if len(gemm.stack) > 1 and not isinstance(problem.op, Contraction):
-            listed = product._replace(count=gemm.count, listed=True)
+            listed = product._replace(matrices=gemm.matrices, listed=True)
             for algorithm in self._algorithms(listed, WORKSPACES[0], 1):
                 yield _Offer(Candidate(LISTED, table_bytes(gemm) + algorithm.workspace_bytes), listed, algorithm)
         for bound in WORKSPACES:

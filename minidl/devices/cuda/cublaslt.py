@@ -40,13 +40,13 @@ class Operand(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`d = relu(a @ b + addend + bias)` for `count` matrices. The addend lies as `d` does, and the bias is a column."""
+    """`d = relu(a @ b + addend + bias)` for each matrix of a stack. The addend lies as `d` does, and the bias is a column."""
 
     dtype: DType
     tf32: bool
     sizes: tuple[int, int, int]  # The rows, the inner length and the columns.
     operands: tuple[Operand, Operand, Operand]  # These are `a`, `b` and `d`.
-    count: int = 1
+    matrices: int = 1
     listed: bool = False  # Whether each operand is given as an array of its matrices' addresses.
     bias: DType | None = None
     addend: bool = False
@@ -126,10 +126,10 @@ class Described:
         stored = map(c_uint64, (columns, rows) if operand.transposed else (rows, columns))
         data_type = _DATA_TYPES[self.product.dtype]
         layout = _Descriptor(self.library, "MatrixLayout", data_type, *stored, c_int64(operand.leading))
-        _check(layout.set(_STACK_COUNT, c_int32(self.product.count)))
+        _check(layout.set(_STACK_COUNT, c_int32(self.product.matrices)))
         if self.product.listed:
             self.supported &= not layout.set(_STACK_MODE, c_int32(1))  # Releases before 12.9 have no such mode.
-        elif self.product.count > 1:
+        elif self.product.matrices > 1:
             _check(layout.set(_STACK_STRIDE, c_int64(operand.stack_stride)))
         return layout
 

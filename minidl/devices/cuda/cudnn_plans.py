@@ -44,7 +44,7 @@ def _as_stacks(problem: Problem) -> list[tuple[list[int], list[int]]]:
     shapes = (gemm.rows, gemm.inner), (gemm.inner, gemm.columns), (gemm.rows, gemm.columns)
     strides = gemm.stack[0].strides if gemm.stack else [spec.span for spec in (*problem.inputs, *problem.outputs)]
     layouts = zip(shapes, strides, (gemm.a, gemm.b, gemm.y), strict=True)
-    return [([gemm.count, *shape], [stride, *steps]) for shape, stride, steps in layouts]
+    return [([gemm.matrices, *shape], [stride, *steps]) for shape, stride, steps in layouts]
 
 
 def _as_images(spec: Spec) -> tuple[list[int], list[int]]:

@@ -15,7 +15,7 @@ ALIGNMENT = 256  # A library's own workspace follows the table, and must start a
 
 
 def table_bytes(gemm: Gemm) -> int:
-    return round_up(3 * gemm.count * INT64.itemsize, ALIGNMENT)
+    return round_up(3 * gemm.matrices * INT64.itemsize, ALIGNMENT)
 
 
 def listing_source(gemm: Gemm) -> str:
@@ -26,9 +26,9 @@ def listing(
     runner: Runner, gemm: Gemm, itemsize: int, operands: Sequence[Buffer], table: Buffer
 ) -> tuple[Launch, list[int]]:
     """Return the launch that fills the table, and where in it the lists of `a`, `b` and `y` start."""
-    words = [table.address, gemm.count, *(buffer.address for buffer in operands)]
+    words = [table.address, gemm.matrices, *(buffer.address for buffer in operands)]
     for size, strides in gemm.stack:
         words += [size, *(stride * itemsize for stride in strides)]
-    job, grid = struct.pack(f"{len(words)}q", *words), (ceil_div(gemm.count, THREADS), 1)
-    starts = [table.address + number * gemm.count * INT64.itemsize for number in range(3)]
+    job, grid = struct.pack(f"{len(words)}q", *words), (ceil_div(gemm.matrices, THREADS), 1)
+    starts = [table.address + number * gemm.matrices * INT64.itemsize for number in range(3)]
     return runner.launcher(listing_source(gemm), "addresses", grid, THREADS, job), starts
