@@ -27,7 +27,7 @@ ORDER = ["torch-compile", "jax", "minidl", "torch-graph", "torch-eager"]  # like
 
 def parse(argv):
     parser = argparse.ArgumentParser(description=__doc__)
-    add, rows = parser.add_argument, [*PLAN, "startup"]
+    add, rows = parser.add_argument, [*PLAN, *startup.ON_A_GPU]
     add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=f"of {', '.join(rows)}")
     add("--contestants", nargs="+", choices=list(MODULES), help="run just these, on every chosen row")
     add("--all-peers", action="store_true", help="also run the peers that are known not to be the best")
@@ -55,9 +55,10 @@ def measurements(arguments):
     spare = arguments.memory - 1.5 * max(gib for gib, _ in PLAN.values())  # the rest is for whoever has the turn
     for job, result in schedule.run(jobs_for(arguments, size), arguments.jobs, spare, arguments.timeout):
         yield job.row, job.contestant, result
-    if "startup" in arguments.only and "minidl" in (arguments.contestants or ["minidl"]):
-        for state, result in startup.measure(arguments.device, size, arguments.timeout):
-            yield "startup", state, result
+    for key, start in startup.ON_A_GPU.items():
+        if key in arguments.only and "minidl" in (arguments.contestants or ["minidl"]):
+            for state, result in startup.measure(arguments.device, size, arguments.timeout, start.row):
+                yield key, state, result
 
 
 def main(argv=None):
@@ -68,7 +69,7 @@ def main(argv=None):
     try:
         for row, name, result in measurements(arguments):
             results.setdefault(row, {})[name] = result | {"run": run}
-            print(f"[{time.monotonic() - start:3.0f} s] {row:<14}{name:<14}{report.describe(result)}", flush=True)
+            print(f"[{time.monotonic() - start:3.0f} s] {row:<18}{name:<14}{report.describe(result)}", flush=True)
             if result.get("log"):
                 print(result["log"][-1500:], file=sys.stderr, flush=True)
             if arguments.json:

@@ -4,12 +4,12 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks.startup import TARGET_SECONDS
+from benchmarks.startup import ON_A_GPU, STATES
 from benchmarks.workloads import ROWS
 from minidl.support.files import write_atomically
 from minidl.support.sizes import format_bytes
 
-# Results are {row: {contestant: measurements}}; under "startup", the state of the caches stands for the contestant.
+# Results are {row: {contestant: measurements}}; for a start-up, the state of the caches stands for the contestant.
 
 
 def load(paths):
@@ -66,11 +66,13 @@ def table(results):
             lines.append(f"{row.title}, batch {row.batch}: {verdict(row, results[key])}")
             ranked = sorted(results[key].items(), key=lambda item: item[1].get("ms", float("inf")))
             lines += [f"  {name:<14}{describe(entry)}" for name, entry in ranked]
-    if "startup" in results:
-        lines.append("Process start to the end of ResNet-50's first step")
-        for state, entry in results["startup"].items():
-            outcome = "met" if entry.get("seconds", float("inf")) <= TARGET_SECONDS[state] else "MISSED"
-            lines.append(f"  {state:<14}{describe(entry)} (target {TARGET_SECONDS[state]} s: {outcome})")
+    for key, start in ON_A_GPU.items():
+        if key in results:
+            lines.append(f"Process start to the end of {start.network}'s first step")
+            for state, entry in results[key].items():
+                target = start.target_seconds[STATES.index(state)]
+                outcome = "met" if entry.get("seconds", float("inf")) <= target else "MISSED"
+                lines.append(f"  {state:<14}{describe(entry)} (target {target} s: {outcome})")
     versions = {entry.get("versions") for entries in results.values() for entry in entries.values()}
     return "\n".join([*lines, "", *sorted(filter(None, versions))])
 

@@ -5,11 +5,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from typing import NamedTuple
 
 from benchmarks import workloads
 from benchmarks.schedule import ROOT
 
-TARGET_SECONDS = {"empty caches": 15, "warm caches": 4}
+STATES = ("empty caches", "warm caches")
+
+
+class Start(NamedTuple):
+    network: str
+    row: str
+    target_seconds: tuple[int, int]  # for each of the states
+
+
+ON_A_GPU = {
+    "startup": Start("ResNet-50", "resnet50", (15, 4)),
+    "startup_densenet": Start("DenseNet-121", "densenet121", (12, 10)),
+}
 
 
 def measure(device, size, timeout, row="resnet50", precision="bf16"):
@@ -18,7 +31,7 @@ def measure(device, size, timeout, row="resnet50", precision="bf16"):
             name: os.path.join(folder, name) for name in ("MINIDL_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
         }
         command = [sys.executable, "-m", "benchmarks.startup", device, size, row, precision]
-        for state in TARGET_SECONDS:
+        for state in STATES:
             start = time.time()
             try:
                 done = subprocess.run(
@@ -35,7 +48,7 @@ def measure(device, size, timeout, row="resnet50", precision="bf16"):
 
 
 def first_step(device, size, key, precision):
-    imported, row = time.time(), workloads.ROWS[key]
+    imported, row = time.time(), (workloads.ROWS | {"densenet121": workloads.DENSENET})[key]
     step, inputs = workloads.build(row.tiny() if size == "tiny" else row, device, precision)
     built = time.time()
     step(*inputs).item()

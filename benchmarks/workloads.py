@@ -11,12 +11,13 @@ import numpy as np
 
 import minidl as md
 from benchmarks.custom import custom
+from benchmarks.densenet import densenet121
 from examples.char_lstm import CharLSTM
 from examples.unet import UNet
 
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
-MODELS = {name: getattr(md.models, name) for name in md.models.__all__} | {"custom": custom}
+MODELS = {name: getattr(md.models, name) for name in md.models.__all__} | {"custom": custom, "densenet121": densenet121}
 
 
 class NextCharacters(CharLSTM):
@@ -59,6 +60,8 @@ ROWS = {
     "inference_256": Row("ResNet-50 inference", "resnet50", 256, 224, 1.3, training=False),
     "inference_1": Row("ResNet-50 inference", "resnet50", 1, 224, 1.05, training=False),
 }
+# This has no twin in the other frameworks, and is timed only from the start of a process to its first step.
+DENSENET = Row("DenseNet-121 training", "densenet121", 128, 224, None)
 
 
 def batch_for(row, seed=0):

@@ -9,7 +9,7 @@ from minidl.codegen.elements import Read, digits, undo_stride
 from minidl.codegen.index import At, Index, ravel
 from minidl.codegen.matrices import Gemm
 from minidl.codegen.nest import Nest, Result
-from minidl.codegen.scalars import TRUE, UNROLLED_TURNS, as_stored, both, load, loop, select, within
+from minidl.codegen.scalars import TRUE, UNROLLED_ITERATIONS, as_stored, both, load, loop, select, within
 from minidl.codegen.stages import row_of
 from minidl.core.reductions import Reduce
 from minidl.ir import expr
@@ -91,7 +91,7 @@ def _with_epilogue(nest: Nest, problem: Problem) -> Nest:
             return epilogue(at, nest.body(at)[0].value)
         return epilogue(at, _sum(math.prod(summed), spec, lambda n: nest.body((*at, *digits(n, summed)))[0].value))
 
-    if math.prod(summed) > UNROLLED_TURNS and not op.reduces:
+    if math.prod(summed) > UNROLLED_ITERATIONS and not op.reduces:
         return nest._replace(body=in_stages, staged=True)
     reduced = next((formula.reduction.axes for formula in op.epilogue if formula.reduction), None)
     return Nest(spec.shape, spec.order, reduced, in_one_stage)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from minidl.codegen.index import ZERO, At, Index, ravel, unravel
-from minidl.codegen.scalars import TRUE, below, both, clamped, divides, gather, loop, number, select, within
+from minidl.codegen.scalars import FALSE, TRUE, below, both, clamped, divides, gather, loop, number, select, within
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Arange, Fill
 from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored, Transpose, Unslice
@@ -125,7 +125,10 @@ def _concatenate(op: Concatenate, at: At, read: Read, inputs: Sequence[Spec]) ->
             return read(positions[0], (*at[: op.axis], index, *at[op.axis + 1 :]), valid)
         left, right = positions[: len(positions) // 2], positions[len(positions) // 2 :]
         length = sum(inputs[position].shape[op.axis] for position in left)
-        return select(below(index, length), among(left, start), among(right, start + length))
+        is_left = below(index, length)
+        if is_left in (TRUE, FALSE):
+            return among(left, start) if is_left is TRUE else among(right, start + length)
+        return select(is_left, among(left, start), among(right, start + length))
 
     return (among(range(len(inputs)), 0),)
 

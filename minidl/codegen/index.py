@@ -28,33 +28,42 @@ class Digit(NamedTuple):
 Atom = Counter | Digit
 
 
-class Index:
-    """A constant plus multiples of counters and digits."""
+class _Sum(NamedTuple):
+    """The part of an index that is not constant, with its range and the names of the counters in it."""
 
-    __slots__ = ("_hash", "constant", "counters", "high", "low", "terms")
+    terms: tuple[tuple[Atom, int], ...]  # The largest factor comes first.
+    unordered: frozenset[tuple[Atom, int]]
+    low: int
+    high: int
+    counters: frozenset[str]
+
+
+class Index:
+    """A constant plus multiples of counters and digits. Its value is always from `low` to `high`."""
+
+    __slots__ = ("_sum", "constant", "counters", "high", "low", "terms")
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
         summed: dict[Atom, int] = {}
         for atom, factor in terms:
             summed[atom] = summed.get(atom, 0) + factor
-        self.terms = tuple(sorted(((a, f) for a, f in summed.items() if f), key=lambda term: -abs(term[1])))
-        self.constant = self.low = self.high = constant
-        self.counters: frozenset[str] = frozenset()
-        for atom, factor in self.terms:
-            ends = [factor * end for end in _range_of(atom)]
-            self.low, self.high = self.low + min(ends), self.high + max(ends)
-            self.counters |= {atom.name} if isinstance(atom, Counter) else atom.base.counters
-        self._hash = hash((frozenset(self.terms), constant))
+        self._sum = _sum_of(tuple(summed.items()))
+        self.terms, self.constant, self.counters = self._sum.terms, constant, self._sum.counters
+        self.low, self.high = self._sum.low + constant, self._sum.high + constant
 
     @classmethod
     def counting(cls, name: str, size: int) -> Index:
+        """Return the index that runs from 0 to `size - 1`."""
         return cls([(Counter(name, size), 1)] if size > 1 else [])
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash((self._sum.unordered, self.constant))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.constant == other.constant and dict(self.terms) == dict(other.terms)
+        return isinstance(other, Index) and (self.constant, self._sum.unordered) == (
+            other.constant,
+            other._sum.unordered,
+        )
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
@@ -74,6 +83,7 @@ class Index:
         return self.digit(1, modulus)
 
     def digit(self, divisor: int, modulus: int | None) -> Index:
+        """Return `self // divisor % modulus`."""
         if not self.terms:
             return Index(constant=self.constant // divisor % modulus if modulus else self.constant // divisor)
         if modulus == 1:
@@ -81,22 +91,29 @@ class Index:
         return self if divisor == 1 and modulus is None else Index([(Digit(self, divisor, modulus), 1)])
 
     def split(self, unit: int) -> tuple[Index, Index] | None:
-        """(whole, rest) with `self == unit * whole + rest` and `0 <= rest < unit`, if the terms separate that way."""
+        """Return (whole, rest) with `self == unit * whole + rest` and `0 <= rest < unit`, if the terms allow it."""
         rest = Index([(atom, factor) for atom, factor in self.terms if factor % unit], self.constant % unit)
         if rest.low < 0 or rest.high >= unit:
             return None
         return Index([(a, f // unit) for a, f in self.terms if f % unit == 0], self.constant // unit), rest
 
     def split_within(self, number: int) -> tuple[int, Index, Index] | None:
-        """A split by the largest unit that divides `number`, with that unit."""
+        """Return a split by the largest unit that divides `number`, with that unit."""
         for unit in sorted({number, *(math.gcd(number, factor) for _, factor in self.terms)} - {1}, reverse=True):
             if parts := self.split(unit):
                 return unit, *parts
         return None
 
 
-ZERO = Index()
-At = tuple[Index, ...]
+@functools.lru_cache(maxsize=2**14)
+def _sum_of(terms: tuple[tuple[Atom, int], ...]) -> _Sum:
+    terms = tuple(sorted(((atom, factor) for atom, factor in terms if factor), key=lambda term: -abs(term[1])))
+    low, high, counters = 0, 0, set[str]()
+    for atom, factor in terms:
+        ends = [factor * end for end in _range_of(atom)]
+        low, high = low + min(ends), high + max(ends)
+        counters |= {atom.name} if isinstance(atom, Counter) else atom.base.counters
+    return _Sum(terms, frozenset(terms), low, high, frozenset(counters))
 
 
 def _range_of(atom: Atom) -> tuple[int, int]:
@@ -109,6 +126,10 @@ def _range_of(atom: Atom) -> tuple[int, int]:
     if atom.modulus is None:
         return low, high
     return (0 if low >= 0 else 1 - atom.modulus), min(max(high, 0), atom.modulus - 1)
+
+
+ZERO = Index()
+At = tuple[Index, ...]  # A place in a tensor, with an index for each axis.
 
 
 def _joined(index: Index) -> Index:
@@ -144,8 +165,10 @@ def _remainder(index: Index, modulus: int) -> Index:
 
 @functools.lru_cache(maxsize=2**14)
 def simplified(index: Index) -> Index:
-    """Digits are joined before each is reduced by what its range allows, which can hide that they belong together."""
-    index = _joined(index)
+    """Return an equal index with as few digits as their ranges allow."""
+    if not any(isinstance(atom, Digit) for atom, _ in index.terms):
+        return index
+    index = _joined(index)  # This comes first, as reducing the digits can hide that they belong together.
     total = Index(constant=index.constant)
     for atom, factor in index.terms:
         if isinstance(atom, Counter):
@@ -157,7 +180,7 @@ def simplified(index: Index) -> Index:
 
 
 def unravel(flat: Index, shape: Sequence[int], order: Sequence[int]) -> dict[int, Index]:
-    """The coordinates along the axes in `order`, outermost first, of position `flat` among them."""
+    """Return the coordinates along the axes in `order`, outermost first, of position `flat` among them."""
     coordinates, divisor = {}, 1
     outermost = next((axis for axis in order if shape[axis] > 1), None)
     for axis in reversed(order):
@@ -191,6 +214,7 @@ def substituted(index: Index, values: Mapping[str, Index]) -> Index:
 
 
 def ravel(at: Sequence[Index], strides: Sequence[int]) -> Index:
+    """Return the offset of a place in a tensor with these strides."""
     return _ravel(tuple(at), tuple(strides))
 
 

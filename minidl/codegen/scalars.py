@@ -7,12 +7,13 @@
 | "gather" | an int32 offset            | an Access| an input's element at that offset, which is always inside  |
 | "bit"    | a byte, a bit's number     |          | that bit                                                   |
 | "philox" | seed, draw, position       |          | the element of a Uniform                                   |
-| "loop"   | first values, next values  | a Counter| runs the counter, carrying values from turn to turn        |
+| "loop"   | first values, next values  | a Counter| runs the counter, carrying values between iterations       |
 | "carry"  |                            | (counter's name, position) | a carried value, inside the loop         |
 | "result" | a loop                     | position | a carried value, after the loop                            |
 | "total"  |                            | a number | what an earlier stage's reduction gave for this row        |
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,32 +23,40 @@ from minidl.ir.dtypes import BOOL, HALVES, INT32, UINT8, DType, widened
 from minidl.ir.expr import Expr
 from minidl.ir.spec import Spec
 
-UNROLLED_TURNS = 16
+UNROLLED_ITERATIONS = 16
 TRUE, FALSE = expr.const(True, BOOL), expr.const(False, BOOL)
 
 
 class Access(NamedTuple):
+    """Where a load reads: an input, by its position, and an offset in elements."""
+
     slot: int
     offset: Index
-    dtype: DType  # as stored
+    dtype: DType  # As it is stored.
 
 
 def number(index: Index) -> Expr:
+    """Return an index as an expression."""
     index = simplified(index)
     return Expr("index", (), INT32, index) if index.terms else expr.const(index.constant, INT32)
 
 
 def both(a: Expr, b: Expr) -> Expr:
-    return b if a is TRUE or b is FALSE or a is b else a if b is TRUE or a is FALSE else a & b
+    """Return `a & b`, or just one of them if that decides it."""
+    if a is TRUE or b is FALSE or a is b:
+        return b
+    return a if b is TRUE or a is FALSE else a & b
 
 
 def select(condition: Expr, then: expr.Term, otherwise: expr.Term) -> Expr:
+    """Return `where`, or one of its branches if the condition is a constant."""
     choice = expr.where(condition, then, otherwise)
     return choice.args[1] if condition is TRUE else choice.args[2] if condition is FALSE else choice
 
 
+@functools.lru_cache(maxsize=2**12)
 def below(index: Index, limit: int) -> Expr:
-    """`index < limit`, without the small terms that cannot change the answer, so that all lanes often agree."""
+    """Return `index < limit`, without the small terms that cannot change the answer, so that all lanes often agree."""
     index = simplified(index - limit)
     if index.high < 0 or index.low >= 0:
         return TRUE if index.high < 0 else FALSE
@@ -57,7 +66,9 @@ def below(index: Index, limit: int) -> Expr:
     return number(index) < 0
 
 
+@functools.lru_cache(maxsize=2**12)
 def within(index: Index, size: int) -> Expr:
+    """Return `0 <= index < size`."""
     return both(below(index * -1, 1), below(index, size))
 
 
@@ -66,6 +77,7 @@ def divides(divisor: int, index: Index) -> Expr:
 
 
 def load(slot: int, spec: Spec, offset: Index, valid: Expr) -> Expr:
+    """Return an input's element. Where `valid` is false the offset may lie outside it, and the result is anything."""
     if spec.bits:
         byte = load(slot, Spec((spec.nbytes,), UINT8), offset // 8, valid)
         return Expr("bit", (byte, number(offset % 8)), BOOL)
@@ -75,7 +87,7 @@ def load(slot: int, spec: Spec, offset: Index, valid: Expr) -> Expr:
 
 
 def gather(first: Expr, spec: Spec, offset: Expr) -> Expr:
-    """The element that lies `offset` beyond `first`, the load of a whole tensor's first, or the nearest one inside."""
+    """Return the element `offset` beyond `first`, which loads a tensor's first element, or the nearest one inside."""
     assert first.op == "load", "an op that gathers needs its input in memory"
     reaches = [(size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True)]
     behind = -sum(reach for reach in reaches if reach < 0)
@@ -89,7 +101,7 @@ def clamped(value: Expr, size: int) -> Expr:
 
 
 def _holds_only(value: Expr, dtype: DType) -> bool:
-    """Whether every value that it can take is exact in this 16-bit type."""
+    """Return whether every value that it can take is exact in this 16-bit type."""
     if value.op in ("where", "relu", "maximum", "minimum", "negative", "abs"):
         return all(_holds_only(operand, dtype) for operand in value.args[value.op == "where" :])
     if value.op == "const":
@@ -98,18 +110,18 @@ def _holds_only(value: Expr, dtype: DType) -> bool:
 
 
 def as_stored(value: Expr, dtype: DType) -> Expr:
-    """The value that a tensor of this type would hold. Fusion keeps every rounding, so it changes no result."""
+    """Return the value that a tensor of this type would hold. Fusion keeps every rounding, so it changes no result."""
     value = value.cast(widened(dtype))
     return value.cast(dtype) if dtype in HALVES and not _holds_only(value, dtype) else value
 
 
-def loop(turns: int, first: tuple[Expr, ...], step: Callable[..., tuple[Expr, ...]]) -> tuple[Expr, ...]:
-    """Run `carried = step(turn, *carried)`. Short loops are written out. No loop may be opened inside another."""
-    if turns <= UNROLLED_TURNS:
-        for turn in range(turns):
-            first = step(Index(constant=turn), *first)
+def loop(iterations: int, first: tuple[Expr, ...], step: Callable[..., tuple[Expr, ...]]) -> tuple[Expr, ...]:
+    """Run `carried = step(iteration, *carried)`. Short loops are written out, and loops may not be nested."""
+    if iterations <= UNROLLED_ITERATIONS:
+        for iteration in range(iterations):
+            first = step(Index(constant=iteration), *first)
         return first
-    counter = Counter("t", turns)
+    counter = Counter("t", iterations)
     carried = [Expr("carry", (), value.dtype, (counter.name, position)) for position, value in enumerate(first)]
     whole = Expr("loop", (*first, *step(Index([(counter, 1)]), *carried)), BOOL, counter)
     return tuple(Expr("result", (whole,), value.dtype, position) for position, value in enumerate(first))

@@ -12,6 +12,7 @@ from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import prune, share
 from minidl.compiler.passes.recompute import recompute
 from minidl.compiler.passes.strided import skip_strided_zeros
+from minidl.compiler.passes.unslice import join_unslices
 from minidl.compiler.program import Program
 from minidl.core.device import Device
 from minidl.ir.graph import Graph
@@ -22,6 +23,8 @@ def lower(graph: Graph, device: Device) -> Program:
         return recompute(fuse(graph, device)) if device.supports(Fused) else graph
 
     graph = prune(share(guard_writes(cast_before_transposing(decompose(graph, device)), device)))
-    graph = hoist_collectives(choose_layouts(skip_strided_zeros(graph) if device.supports(Fused) else graph))
+    if device.supports(Fused):
+        graph = prune(join_unslices(skip_strided_zeros(graph)))
+    graph = hoist_collectives(choose_layouts(graph))
     graph, filling = keep_derived(attach_to_contractions(fold_convolutions(graph), device), device)
     return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)

@@ -9,10 +9,12 @@ from minidl.codegen.fused import Fused, Member
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.codegen.stages import REDUCTIONS
 from minidl.core.elementwise import Elementwise
+from minidl.core.movement import Slice, Stored
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.spec import Shape, Spec
 
 LAST = 1 << 30  # The level of the writes to Variables.
+MOST_FUSED_VIEWS = 8  # In a row.
 
 Loop = tuple[Shape, tuple[int, ...]]  # A shape, and its axes of more than one element in the order of memory.
 Slot = tuple[Loop, int]  # A kernel's loop and level.
@@ -42,8 +44,14 @@ class Dataflow:
         self.views = {n for n in self.elements if self.nodes[n].is_view}
         self.unfused = [n for n in range(len(self.nodes)) if n not in self.elements and n not in self.reductions]
         self._bases: dict[Value, Value] = {}
-        for node in (self.nodes[n] for n in sorted(self.views)):
-            self._bases[node.outputs[0]] = self.base(node.inputs[0])
+        # A kernel takes these views as its inputs, if their base is in memory. Slices that differ only in where they
+        # start then share one kernel, and no kernel holds a long chain of views.
+        self._passed_as_views: set[Value] = set()
+        depths: dict[Value, int] = {}
+        for op, (operand, *_), (view,), *_ in (self.nodes[n] for n in sorted(self.views)):
+            self._bases[view], depths[view] = self.base(operand), depths.get(operand, 0) + 1
+            if isinstance(op, Slice | Stored) or depths[view] > MOST_FUSED_VIEWS:
+                self._passed_as_views.add(view)
         # These values must be in memory whatever fusion does.
         self.required = [*graph.results, *(value for n in self.unfused for value in self.nodes[n].inputs)]
         self.required += [value for node in self.nodes for value in _needed_in_memory(node)]
@@ -88,12 +96,18 @@ class Dataflow:
                 maker = self.maker.get(value, -1)
                 if maker in found.computed:
                     continue
-                if maker in self.elements and maker not in stored:
+                if maker in self.elements and maker not in stored and not self._loads_view(value, roots, stored):
                     found.computed.add(maker)
                     pending.append(maker)
                 else:
                     found.loaded.add(value)
         return found
+
+    def _loads_view(self, value: Value, roots: Collection[int], stored: Collection[int]) -> bool:
+        if value not in self._passed_as_views:
+            return False
+        source = self.source(value)
+        return source not in roots and (source in stored or source not in self.elements)
 
     def slots(self, roots: Iterable[int], levels: Sequence[int]) -> dict[Slot, list[int]]:
         """Return the roots of each loop and level, in running order."""

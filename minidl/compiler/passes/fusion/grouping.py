@@ -9,7 +9,7 @@ from minidl.compiler.passes.fusion.dataflow import Dataflow
 from minidl.ir.graph import Value
 
 # One kernel's values must fit in a thread's registers.
-MOST_ROOTS, MOST_REDUCTIONS, MOST_LOADS = 8, 4, 64
+MOST_ROOTS, MOST_REDUCTIONS, MOST_LOADS, MOST_MEMBERS = 8, 4, 64, 128
 
 
 def siblings(flow: Dataflow, stored: Collection[int], levels: Sequence[int]) -> Iterator[list[int]]:
@@ -31,7 +31,7 @@ def _linked(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> li
 
     for root in roots:
         computed, loaded = flow.reach([root], stored)
-        for value in (*loaded, *(value for n in computed for value in flow.nodes[n].outputs)):
+        for value in (*map(flow.base, loaded), *(value for n in computed for value in flow.nodes[n].outputs)):
             if value.spec.size >= size:
                 leader[find(root)] = find(first_to_touch.setdefault(value, root))
     groups: dict[int, list[int]] = defaultdict(list)
@@ -46,12 +46,18 @@ def partitioned(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -
     def fits(kernel: list[int]) -> bool:
         axes = [op.axes for n in kernel if isinstance(op := flow.nodes[n].op, REDUCTIONS)]
         few = len(kernel) <= MOST_ROOTS and len(axes) <= MOST_REDUCTIONS and len(set(axes)) <= 1
-        return few and len(flow.reach(kernel, stored).loaded) <= MOST_LOADS
+        if not few:
+            return False
+        computed, loaded = flow.reach(kernel, stored)
+        return len(loaded) <= MOST_LOADS and len(computed) <= MOST_MEMBERS
 
-    kernels = [[roots[0]]]
+    kernels, kernel_of = [[roots[0]]], {roots[0]: 0}
     for root in roots[1:]:
-        if fits([*kernels[-1], root]):
-            kernels[-1].append(root)
-        else:
-            kernels.append([root])
+        # Sums along two sets of axes, such as a norm's gradients have, may alternate. So two kernels are kept open.
+        needed = [kernel_of.get(flow.maker.get(value, -1), 0) for value in flow.reach([root], stored).loaded]
+        still_open = range(max([len(kernels) - 2, 0, *needed]), len(kernels))
+        kernel_of[root] = next((n for n in reversed(still_open) if fits([*kernels[n], root])), len(kernels))
+        if kernel_of[root] == len(kernels):
+            kernels.append([])
+        kernels[kernel_of[root]].append(root)
     return kernels

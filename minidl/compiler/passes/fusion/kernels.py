@@ -26,6 +26,8 @@ def fuse(graph: Graph, device: Device) -> Graph:
         for related in siblings(flow, stored, levels)
         for roots in partitioned(flow, related, stored)
     ]
+    fused = [*(each.node for each in kernels), *(flow.nodes[n] for n in flow.unfused)]
+    exposed.update(base for node in fused for value in node.inputs if (base := flow.base(value)) is not value)
     views = [n for n in flow.views if flow.base(flow.nodes[n].outputs[0]) in exposed]
     others = [Pending(flow.nodes[n], n) for n in (*flow.unfused, *views)]
     packed = pack_masks([*others, *kernels], exposed)

@@ -9,7 +9,7 @@ from minidl.codegen.index import counters_of
 from minidl.codegen.nest import nest_of
 from minidl.codegen.stages import REDUCTIONS, is_staged, staging_of
 from minidl.compiler.passes.fusion.ordering import Pending
-from minidl.compiler.passes.fusion.storage import packs_as_bits
+from minidl.compiler.passes.fusion.traffic import packs_as_bits
 from minidl.core.elementwise import Elementwise
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL

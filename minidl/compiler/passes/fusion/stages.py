@@ -7,12 +7,11 @@ the merged subgraph can run row by row. A group then takes in the roots that fee
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from minidl.codegen.fused import Fused
-from minidl.codegen.nest import nest_of
-from minidl.codegen.stages import staging_of
+from minidl.codegen.stages import REDUCTIONS, staging_of
 from minidl.compiler.passes.fusion.dataflow import LAST, Dataflow
 from minidl.compiler.passes.fusion.grouping import MOST_LOADS, siblings
 from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
@@ -30,7 +29,7 @@ LONG_ROW, LONGEST_ROW, MANY_ROWS = 2**16, 2**19, 128
 
 def with_staged_kernels(flow: Dataflow, stored: set[int]) -> tuple[Dataflow, set[int]]:
     """Return the graph with a fused node for each staged kernel, and the nodes that are still to be materialised."""
-    reductions = {n for n in flow.reductions if _stages_pay(flow, n, stored)}
+    reductions = {n for n in flow.reductions if _stages_pay(flow, n)}
     kernels = _Groups(flow, stored, reductions).staged_kernels() if reductions else {}
     if not kernels:
         return flow, stored
@@ -42,7 +41,7 @@ def with_staged_kernels(flow: Dataflow, stored: set[int]) -> tuple[Dataflow, set
     return staged, {staged.maker[value] for value in values if value in staged.maker}
 
 
-def _stages_pay(flow: Dataflow, reduction: int, stored: Collection[int]) -> bool:
+def _stages_pay(flow: Dataflow, reduction: int) -> bool:
     """Return whether a reduction's rows are short enough, for their number, not to be split among tasks."""
     node = flow.nodes[reduction]
     rows = node.outputs[0].spec.size
@@ -53,9 +52,9 @@ def _stages_pay(flow: Dataflow, reduction: int, stored: Collection[int]) -> bool
         return True
     if length > (LONGEST_ROW if rows >= MANY_ROWS else LONG_ROW):
         return False
-    nest = nest_of(flow.fused_node([reduction], stored, node.outputs).problem)
-    innermost = next(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
-    return innermost in (nest.reduced or ())
+    assert isinstance(node.op, REDUCTIONS)
+    is_reduced = [axis in node.op.axes for axis in flow.loop(reduction)[1]]
+    return is_reduced == sorted(is_reduced)  # The row is one run of memory.
 
 
 @dataclass(eq=False)

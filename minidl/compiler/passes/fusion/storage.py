@@ -1,161 +1,133 @@
-"""Which elementwise values are written to memory."""
+"""Which elementwise values are materialised: written to memory, rather than computed again by each of their users."""
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter
 
-from minidl.codegen.elements import overlapping_windows
-from minidl.codegen.scalars import UNROLLED_TURNS
-from minidl.compiler.passes.fusion.dataflow import Dataflow, Slot
+from minidl.codegen.scalars import UNROLLED_ITERATIONS
+from minidl.compiler.passes.fusion.dataflow import Dataflow
+from minidl.compiler.passes.fusion.traffic import SLOW_PRIMITIVES, Traffic, taps
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Arange, Fill
-from minidl.core.movement import Broadcast, Reshape
+from minidl.core.movement import Broadcast, Reshape, Slice
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT64
+from minidl.ir.expr import Expr
 from minidl.ir.graph import Node, Value
 from minidl.ir.spec import Spec
 from minidl.ops.pooling import Pool, PoolBackward
 from minidl.ops.random import Uniform
 
-LONGEST_CHAIN = 96  # nodes behind one value, each counted once for every place that it is computed at
-SMALL_LOOP = 2**15  # elements: here a launch costs more than any arithmetic
-WORTH_STORING = 2**11  # elements: computing fewer again costs next to nothing
-BYTES_PER_INSTRUCTION = 0.04  # half of what memory delivers while an instruction runs, as the two overlap
-LAUNCH_BYTES = 2**21  # what memory could have delivered in the time of one more launch
-_SLOW = {"power", "exp", "log", "sin", "cos", "tanh", "sigmoid", "floor_divide", "remainder"}
+LONGEST_CHAIN = 96  # Nodes behind one value, each counted once for every place that it is computed at.
+MOST_SLICES = 4  # Of a value that is not stored. The code that computes it is repeated for each.
+SMALL_LOOP = 2**15  # Elements. Up to here a launch costs more than any arithmetic.
+WORTH_STORING = 2**11  # Elements. Computing fewer again costs next to nothing.
 
-
-def packs_as_bits(spec: Spec) -> bool:
-    """Whether a thread, which handles eight neighbours along the innermost axis, can write a mask's byte alone."""
-    innermost = next((spec.shape[axis] for axis in reversed(spec.order) if spec.shape[axis] > 1), 1)
-    return spec.dtype == BOOL and innermost % 8 == 0
-
-
-@functools.lru_cache(maxsize=1024)
-def _bytes(spec: Spec) -> int:
-    return spec.nbytes // (8 if packs_as_bits(spec) else 1)
-
-
-def _taps(node: Node) -> int:
-    """How many elements of its operand a node reads for one of its own."""
-    if isinstance(node.op, PoolBackward):
-        return math.prod(overlapping_windows(node.op.window))
-    return node.op.window.cells if isinstance(node.op, Pool) else 1
-
-
-def _instructions(node: Node) -> int:
-    """Roughly, for one element."""
-    if isinstance(node.op, Elementwise):
-        return sum(8 if part.op in _SLOW else 1 for part in expr.walk([node.op.formula]) if part.args)
-    return 60 if isinstance(node.op, Uniform) else 4 * _taps(node) if isinstance(node.op, Pool) else 0
-
-
-def _is_slow(node: Node) -> bool:
-    slow = isinstance(node.op, Elementwise) and any(part.op in _SLOW for part in expr.walk([node.op.formula]))
-    return slow or isinstance(node.op, Uniform) or any(value.spec.dtype == FLOAT64 for value in node.inputs)
-
-
-def _is_per_channel(operand: Spec, loop: Spec) -> bool:
-    """Whether a kernel over `loop` can compute it once a thread."""
-    shape = (1,) * (len(loop.shape) - len(operand.shape)) + operand.shape
-    return operand.size == 1 or operand.size == shape[loop.order[-1]]
-
-
-def _unavoidable(flow: Dataflow) -> set[int]:
-    """The nodes that are stored whatever it costs, and those whose fusion would multiply work."""
-    stored = {flow.source(value) for value in flow.required}
-    chains: dict[int, set[tuple[int, tuple[int, ...]]]] = {}  # of each node: every node behind it, with the way there
-    pools, slow = set[int](), set[int]()  # the nodes that have one behind them, or are one
-
-    def behind(node: Node) -> list[tuple[Value, int]]:
-        makers = [(value, flow.maker.get(value, -1)) for value in node.inputs]
-        return [(value, n) for value, n in makers if n in flow.elements and flow.source(value) not in stored]
-
-    for n in sorted(flow.elements):
-        node = flow.nodes[n]
-        op, result = node.op, node.outputs[0].spec
-        for value, maker in behind(node):
-            if isinstance(op, Pool):
-                overlap = op.window.cells / math.prod(op.window.stride)
-                repeated = isinstance(op, PoolBackward) or overlap > 4 or _taps(node) > UNROLLED_TURNS or maker in pools
-            elif isinstance(op, Elementwise | Broadcast) and value.spec.size < result.size:
-                once = _is_per_channel(value.spec, result) or result.size <= SMALL_LOOP
-                repeated = maker in slow or maker in pools or not once
-            else:
-                repeated = False
-            if repeated and not isinstance(flow.nodes[flow.source(value)].op, Fill | Arange):
-                stored.add(flow.source(value))
-        stays_in_place = isinstance(op, Elementwise) or (n in flow.views and isinstance(op, Reshape))
-        chain = {
-            (earlier, way if stays_in_place else (*way, n))
-            for _, maker in behind(node)
-            for earlier, way in chains.get(maker, ())
-        }
-        if len(chain) >= LONGEST_CHAIN and n not in flow.views:
-            stored.update(flow.source(value) for value, maker in behind(node) if len(chains[maker]) > 1)
-            chain = set()
-        chains[n] = chain | {(n, ())}
-        for marked, own in ((pools, isinstance(op, Pool)), (slow, _is_slow(node))):
-            if own or any(maker in marked for _, maker in behind(node)):
-                marked.add(n)
-        if isinstance(op, Pool) and (not isinstance(op, PoolBackward) or _taps(node) > UNROLLED_TURNS):
-            stored.add(n)
-    return stored & flow.elements
-
-
-class _Traffic:
-    """The bytes that each kernel moves, as values are added to or dropped from those stored."""
-
-    def __init__(self, flow: Dataflow, stored: Collection[int]) -> None:
-        self.flow, self.stored = flow, set(stored)
-        self.levels = flow.levels(stored)  # which storing one more value seldom changes
-        self.roots = flow.slots({*stored, *flow.reductions}, self.levels)
-        self.touching: dict[int, set[Slot]] = defaultdict(set)  # the kernels that would ever compute or load a node
-        for slot, roots in self.roots.items():
-            for n in flow.reach(roots, stored).computed:
-                self.touching[n].add(slot)
-        self.work = {
-            n: BYTES_PER_INSTRUCTION * _instructions(flow.nodes[n]) * flow.nodes[n].outputs[0].spec.size
-            for n in flow.elements
-        }
-
-    def home(self, n: int) -> Slot:
-        return self.flow.loop(n), self.levels[n]
-
-    def cost(self, slot: Slot) -> float:
-        if not (roots := self.roots[slot]):
-            return 0
-        computed, loaded = self.flow.reach(roots, self.stored)
-        moved = [*loaded, *(value for n in roots for value in self.flow.nodes[n].outputs)]
-        return LAUNCH_BYTES + sum(_bytes(value.spec) for value in moved) + sum(self.work.get(n, 0) for n in computed)
-
-    def toggle(self, n: int) -> None:
-        self.stored ^= {n}
-        if n in self.stored:
-            self.roots[self.home(n)].append(n)
-            for upstream in self.flow.reach([n], self.stored).computed:
-                self.touching[upstream].add(self.home(n))
-        else:
-            self.roots[self.home(n)].remove(n)
-
-    def toggle_if_cheaper(self, n: int) -> None:
-        slots = {self.home(n), *self.touching[n]}
-        before = sum(map(self.cost, slots))
-        self.toggle(n)
-        if sum(map(self.cost, slots)) >= before:
-            self.toggle(n)
+# A node behind a value, with the nodes on the way to it that read their operand at another place than their own.
+_Use = tuple[int, tuple[int, ...]]
 
 
 def nodes_to_materialise(flow: Dataflow) -> set[int]:
-    """Worth trying are values with several users, and masks, which are a sixteenth of what they are computed from."""
-    traffic = _Traffic(flow, _unavoidable(flow))
+    """Return the nodes whose result is written to memory rather than fused into its users.
+
+    Beyond those that must be, it tries values with several users, and masks, which are far smaller than their operands.
+    """
+    traffic = Traffic(flow, _Limits(flow).stored)
     candidates = [
         n
         for n in sorted(flow.elements - flow.views - traffic.stored)
         for value in flow.nodes[n].outputs
         if value.spec.size > WORTH_STORING and (len(flow.users[value]) > 1 or value.spec.dtype == BOOL)
     ]
-    for n in candidates * 2:  # a second round lets an early choice answer the later ones
-        traffic.toggle_if_cheaper(n)
+    for n in candidates * 2:  # A second round lets an early choice answer the later ones.
+        before = traffic.total
+        traffic.toggle(n)
+        if traffic.total >= before:
+            traffic.toggle(n)
     return traffic.stored
+
+
+class _Limits:
+    """Finds `stored`: the nodes that others need in memory, and those whose fusion would multiply work or code."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow, self.stored = flow, {flow.source(value) for value in flow.required}
+        self.stored.update(_cut_into_many(flow))
+        self.chains: dict[int, set[_Use]] = {}
+        self.reads_pooling: set[int] = (
+            set()
+        )  # Fusing these into a second pooling would repeat the first for each window.
+        self.slow: set[int] = set()  # Fusing these into a larger loop would repeat a costly function.
+        for n in sorted(flow.elements):
+            self._visit(n, flow.nodes[n])
+        self.stored &= flow.elements
+
+    def _visit(self, n: int, node: Node) -> None:
+        flow = self.flow
+        for value, maker in self._fused_operands(node):
+            source = flow.source(value)
+            if self._repeats(node, value, maker) and not isinstance(flow.nodes[source].op, Fill | Arange):
+                self.stored.add(source)
+        self._limit_chain(n, node)
+        makers = [maker for _, maker in self._fused_operands(node)]
+        if isinstance(node.op, Pool) or not self.reads_pooling.isdisjoint(makers):
+            self.reads_pooling.add(n)
+        if _is_slow(node) or not self.slow.isdisjoint(makers):
+            self.slow.add(n)
+        if isinstance(node.op, Pool) and (not isinstance(node.op, PoolBackward) or taps(node) > UNROLLED_ITERATIONS):
+            self.stored.add(n)
+
+    def _fused_operands(self, node: Node) -> list[tuple[Value, int]]:
+        """Return the operands that would be computed inside the node's kernel, each with the node that makes it."""
+        flow = self.flow
+        computed = (x for x in node.inputs if (source := flow.source(x)) in flow.elements and source not in self.stored)
+        return [(value, flow.maker[value]) for value in computed]
+
+    def _repeats(self, node: Node, operand: Value, maker: int) -> bool:
+        """Return whether a node would compute each element of an operand too many times."""
+        op, result = node.op, node.outputs[0].spec
+        if isinstance(op, Pool):
+            overlap = op.window.cells / math.prod(op.window.stride)
+            wide = overlap > 4 or taps(node) > UNROLLED_ITERATIONS
+            return isinstance(op, PoolBackward) or wide or maker in self.reads_pooling
+        if isinstance(op, Elementwise | Broadcast) and operand.spec.size < result.size:
+            once = _is_per_channel(operand.spec, result) or result.size <= SMALL_LOOP
+            return maker in self.slow or maker in self.reads_pooling or not once
+        return False
+
+    def _limit_chain(self, n: int, node: Node) -> None:
+        """Store a node's operands if too much lies behind them for one kernel."""
+        operands, is_view = self._fused_operands(node), n in self.flow.views
+        chain = set[_Use]().union(*(self.chains[maker] for _, maker in operands))
+        if not (isinstance(node.op, Elementwise) or (is_view and isinstance(node.op, Reshape))):
+            chain = {(earlier, (*way, n)) for earlier, way in chain}
+        if len(chain) >= LONGEST_CHAIN and not is_view:
+            self.stored.update(self.flow.source(value) for value, maker in operands if len(self.chains[maker]) > 1)
+            chain = set()
+        self.chains[n] = chain | {(n, ())}
+
+
+def _cut_into_many(flow: Dataflow) -> list[int]:
+    """Return the nodes whose result is read in many slices, as a sequence is by the steps of a loop."""
+    pieces: Counter[Value] = Counter()
+    for n in sorted(flow.elements, reverse=True):
+        node = flow.nodes[n]
+        if isinstance(node.op, Slice) or n in flow.views:
+            pieces[node.inputs[0]] += max(pieces.pop(node.outputs[0], 0), isinstance(node.op, Slice))
+    return [flow.source(value) for value, count in pieces.items() if count > MOST_SLICES]
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_slow_primitive(formula: Expr) -> bool:
+    return any(part.op in SLOW_PRIMITIVES for part in expr.walk([formula]))
+
+
+def _is_slow(node: Node) -> bool:
+    slow = isinstance(node.op, Elementwise) and _has_slow_primitive(node.op.formula)
+    return slow or isinstance(node.op, Uniform) or any(value.spec.dtype == FLOAT64 for value in node.inputs)
+
+
+def _is_per_channel(operand: Spec, loop: Spec) -> bool:
+    """Return whether a kernel over `loop` can compute an operand once for each thread."""
+    shape = (1,) * (len(loop.shape) - len(operand.shape)) + operand.shape
+    return operand.size == 1 or operand.size == shape[loop.order[-1]]

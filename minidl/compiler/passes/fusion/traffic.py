@@ -1,0 +1,118 @@
+"""The cost of a choice of materialised nodes, in bytes of memory traffic, kept up to date as the choice changes."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+from minidl.codegen.elements import overlapping_windows
+from minidl.compiler.passes.fusion.dataflow import Dataflow, Slot
+from minidl.core.elementwise import Elementwise
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL
+from minidl.ir.expr import Expr
+from minidl.ir.graph import Node, Value
+from minidl.ir.spec import Spec
+from minidl.ops.pooling import Pool, PoolBackward
+from minidl.ops.random import Uniform
+
+BYTES_PER_INSTRUCTION = 0.04  # Half of what memory delivers while an instruction runs, as the two overlap.
+LAUNCH_BYTES = 2**21  # What memory could have delivered in the time of one more launch.
+SLOW_PRIMITIVES = {"power", "exp", "log", "sin", "cos", "tanh", "sigmoid", "floor_divide", "remainder"}
+
+
+def packs_as_bits(spec: Spec) -> bool:
+    """Return whether a thread, which handles eight neighbours in memory, can write a byte of this mask alone."""
+    if spec.dtype != BOOL:
+        return False
+    return next((spec.shape[axis] for axis in reversed(spec.order) if spec.shape[axis] > 1), 1) % 8 == 0
+
+
+def taps(node: Node) -> int:
+    """Return how many elements of its operand a node reads for one of its own."""
+    if isinstance(node.op, PoolBackward):
+        return math.prod(overlapping_windows(node.op.window))
+    return node.op.window.cells if isinstance(node.op, Pool) else 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _bytes(spec: Spec) -> int:
+    return spec.distinct_bytes // (8 if packs_as_bits(spec) else 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _formula_instructions(formula: Expr) -> int:
+    return sum(8 if part.op in SLOW_PRIMITIVES else 1 for part in expr.walk([formula]) if part.args)
+
+
+def _arithmetic_bytes(node: Node) -> int:
+    """Return roughly what memory could deliver in the time that a node's arithmetic takes."""
+    if isinstance(node.op, Elementwise):
+        instructions = _formula_instructions(node.op.formula)
+    else:
+        instructions = 60 if isinstance(node.op, Uniform) else 4 * taps(node) if isinstance(node.op, Pool) else 0
+    return round(BYTES_PER_INSTRUCTION * instructions * node.outputs[0].spec.size)
+
+
+class _Kernel:
+    """All the roots of one slot, costed as if they were one launch."""
+
+    def __init__(self) -> None:
+        self.roots: set[int] = set()
+        self.computed: set[int] = set()
+        self.reads: Counter[Value] = Counter()  # By the computed nodes.
+
+
+class Traffic:
+    """`total` is what all the kernels move, with their launches and their arithmetic counted as bytes too.
+
+    A change visits only the nodes that begin or cease to be computed somewhere, whatever the size of the graph.
+    """
+
+    def __init__(self, flow: Dataflow, stored: Collection[int]) -> None:
+        self.flow, self.stored, self.total = flow, set(stored), 0
+        self._levels = flow.levels(stored)  # Storing one more value seldom changes these.
+        self._kernels: dict[Slot, _Kernel] = defaultdict(_Kernel)
+        self._readers: dict[Value, set[_Kernel]] = defaultdict(set)
+        self._arithmetic = {n: _arithmetic_bytes(flow.nodes[n]) for n in flow.elements}
+        for n in sorted({*stored, *flow.reductions}):
+            self._update(self._toggle_root(n), n)
+
+    def toggle(self, n: int) -> None:
+        """Store a node that was not stored, or the reverse."""
+        self.stored ^= {n}
+        readers = (kernel for value in self.flow.nodes[n].outputs for kernel in self._readers[value])
+        for kernel in {self._toggle_root(n), *readers}:
+            self._update(kernel, n)
+
+    def _toggle_root(self, n: int) -> _Kernel:
+        kernel = self._kernels[self.flow.loop(n), self._levels[n]]
+        launched = bool(kernel.roots)
+        kernel.roots ^= {n}
+        written = sum(_bytes(value.spec) for value in self.flow.nodes[n].outputs)
+        self.total += LAUNCH_BYTES * (bool(kernel.roots) - launched) + (written if n in kernel.roots else -written)
+        return kernel
+
+    def _update(self, kernel: _Kernel, changed: int) -> None:
+        """Bring what a kernel computes and loads up to date, from one node backwards."""
+        flow, reads, pending = self.flow, kernel.reads, [changed]
+        while pending:
+            n = pending.pop()
+            node = flow.nodes[n]
+            read_bytes = [_bytes(value.spec) for value in node.outputs if reads[value]]
+            is_computed = n in kernel.roots or (bool(read_bytes) and n in flow.elements and n not in self.stored)
+            if is_computed == (n in kernel.computed):
+                continue
+            sign = 1 if is_computed else -1
+            kernel.computed ^= {n}
+            self.total += sign * (self._arithmetic.get(n, 0) - sum(read_bytes))
+            for value in node.inputs:
+                reads[value] += sign
+                if reads[value] != is_computed:  # Only its first reader's arrival and its last one's going matter.
+                    continue
+                (self._readers[value].add if is_computed else self._readers[value].remove)(kernel)
+                maker = flow.maker.get(value)
+                if maker not in kernel.computed:
+                    self.total += sign * _bytes(value.spec)
+                if maker is not None:
+                    pending.append(maker)

@@ -1,0 +1,122 @@
+"""Joining the gradients of many slices of one tensor.
+
+A loop that reads `x[t]` at each step gives `x` the sum of one padded tensor for each step, so its work and its code
+grow with the square of the number of steps. Pieces that do not overlap are concatenated instead.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minidl.core.elementwise import Elementwise
+from minidl.core.fill import Fill
+from minidl.core.movement import MOST_JOINED, Concatenate, Stored, Unslice
+from minidl.ir import expr
+from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.operation import Operation
+
+FEWEST_PIECES = 5  # Fewer are summed in one kernel as they are.
+
+_Piece = tuple[range, Value]  # A slice's gradient, and where it lies along one axis.
+
+
+def join_unslices(graph: Graph) -> Graph:
+    """Return the graph with each sum of many padded slices replaced by a sum of few concatenations."""
+    makers = {node.outputs[0]: node for node in graph.nodes if isinstance(node.op, Unslice) or _is_sum(node)}
+    uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
+    sums = {value: node for value, node in makers.items() if not isinstance(node.op, Unslice)}
+    partial = {value for node in sums.values() for value in node.inputs if value in sums and uses[value] == 1}
+    nodes = []
+    for node in graph.nodes:
+        if node.outputs[0] not in sums or node.outputs[0] in partial:
+            nodes.append(node)
+            continue
+        terms, pending = [], list(node.inputs)
+        while pending:
+            if (value := pending.pop()) in partial:
+                pending += sums[value].inputs
+            else:
+                terms.append(value)
+        nodes += _Sum(node, makers).of(terms) if len(terms) >= FEWEST_PIECES else [node]
+    return replace(graph, nodes=nodes)
+
+
+def _is_sum(node: Node) -> bool:
+    """Return whether a node adds two values of its own shape and type."""
+    if not isinstance(node.op, Elementwise) or node.op.formula.op != "add" or len(node.inputs) != 2:
+        return False
+    shape, dtype = node.outputs[0].spec[:2]
+    alike = all(value.spec[:2] == (shape, dtype) for value in node.inputs)
+    return alike and node.op.formula.args == (expr.arg(0, dtype), expr.arg(1, dtype))
+
+
+class _Sum:
+    """The nodes that take the place of the last addition of a sum."""
+
+    def __init__(self, last: Node, makers: dict[Value, Node]) -> None:
+        self.last, self.makers, self.spec = last, makers, last.outputs[0].spec
+        self.nodes: list[Node] = []
+
+    def of(self, terms: list[Value]) -> list[Node]:
+        for axis in range(len(self.spec.shape)):
+            terms = self._joined_along(axis, terms)
+        if not self.nodes:
+            return [self.last]
+        total = terms[0]
+        for term in terms[1:]:
+            total = self._add(self.last.op, total, term)
+        assert self.nodes[-1].outputs == (total,)
+        return [*self.nodes[:-1], self.nodes[-1]._replace(outputs=self.last.outputs)]
+
+    def _add(self, op: Operation, *inputs: Value) -> Value:
+        self.nodes.append(Node.of(op, inputs, self.last.scope))
+        return self.nodes[-1].outputs[0]
+
+    def _joined_along(self, axis: int, terms: list[Value]) -> list[Value]:
+        """Return terms with the same sum, in which padded slices that differ only along one axis are joined."""
+        alike: dict[tuple[range, ...], list[tuple[range, Value]]] = defaultdict(list)
+        found = []
+        for term in terms:
+            op = self.makers[term].op if term in self.makers else None
+            if isinstance(op, Unslice) and op.ranges[axis].step == 1 and op.ranges[axis]:
+                alike[op.ranges[:axis] + op.ranges[axis + 1 :]].append((op.ranges[axis], term))
+            else:
+                found.append(term)
+        for others, placed in alike.items():
+            for layer in _without_overlaps(placed):
+                if len(layer) < FEWEST_PIECES:
+                    found += [term for _, term in layer]
+                    continue
+                joined = self._concatenated(axis, [(at, self.makers[term].inputs[0]) for at, term in layer])
+                ranges = (*others[:axis], range(layer[0][0].start, layer[-1][0].stop), *others[axis:])
+                is_whole = ranges == tuple(map(range, self.spec.shape))
+                found.append(joined if is_whole else self._add(Unslice(ranges, self.spec.shape), joined))
+        return found
+
+    def _concatenated(self, axis: int, pieces: Sequence[_Piece]) -> Value:
+        """Return the pieces side by side, with zeros in the gaps."""
+        parts, end, dtype = [], pieces[0][0].start, self.spec.dtype
+        for at, piece in pieces:
+            if at.start > end:
+                gap = (*piece.spec.shape[:axis], at.start - end, *piece.spec.shape[axis + 1 :])
+                parts.append(self._add(Fill(gap, expr.const(0, dtype), dtype)))
+            parts.append(piece)
+            end = at.stop
+        while len(parts) > MOST_JOINED:
+            groups = (parts[n : n + MOST_JOINED] for n in range(0, len(parts), MOST_JOINED))
+            parts = [self._add(Stored(), self._add(Concatenate(axis), *group)) for group in groups]
+        return self._add(Concatenate(axis), *parts)
+
+
+def _without_overlaps(pieces: Sequence[_Piece]) -> list[list[_Piece]]:
+    """Return the pieces dealt into as few layers as can be, each in order along the axis with no two overlapping."""
+    layers: list[list[_Piece]] = []
+    ends: list[tuple[int, int]] = []  # A heap of where each layer ends, with its number.
+    for at, piece in sorted(pieces, key=lambda each: each[0].start):
+        number = heapq.heappop(ends)[1] if ends and ends[0][0] <= at.start else len(layers)
+        if number == len(layers):
+            layers.append([])
+        layers[number].append((at, piece))
+        heapq.heappush(ends, (at.stop, number))
+    return layers
