@@ -1,4 +1,7 @@
-// The few things that need the GPU's own instructions. No toolkit header is included, which halves compile time.
+// The few things that need NVIDIA's own instructions. No toolkit header is included, which halves compile time.
+
+// The word that another thread of the warp holds.
+__device__ inline unsigned shuffle(unsigned word, int place_in_warp) { return __shfl_sync(~0u, word, place_in_warp); }
 
 // Two floats rounded to 16 bits each, `low` in the low half.
 __device__ inline unsigned two_bf16(float low, float high) {
@@ -43,6 +46,12 @@ __device__ inline float quick_divide(float a, float b) {
   float quotient;
   asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
   return quotient;
+}
+
+__device__ inline float quick_reciprocal(float a) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(a));
+  return reciprocal;
 }
 
 __device__ inline float quick_sqrt(float a) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -21,7 +22,7 @@ def c_type(dtype: DType) -> str:
 def _atom(atom: Atom) -> str:
     if isinstance(atom, Counter):
         return atom.name
-    base = f"u32({c_index(atom.base)})" if atom.base.low >= 0 else f"({c_index(atom.base)})"  # unsigned is quicker
+    base = f"u32({c_index(atom.base)})" if atom.base.low >= 0 else f"({c_index(atom.base)})"  # Unsigned is quicker.
     return (
         f"int({base}{f' / {atom.divisor}' if atom.divisor > 1 else ''}{f' % {atom.modulus}' if atom.modulus else ''})"
     )
@@ -42,17 +43,18 @@ def _literal(constant: Expr) -> str:
     return f"{name}(reinterpret<f32>({bits}))"
 
 
+@functools.lru_cache(maxsize=2**12)
 def first_lane(offset: Index, lanes: int) -> Index | None:
-    """The offset of lane 0, if the lanes are neighbours in memory and start on a multiple of their number."""
+    """Return the offset of lane 0, if the lanes are neighbours in memory and start on a multiple of their number."""
     base = offset - Index.counting(LANE, lanes)
     aligned = all(factor % lanes == 0 for factor in (base.constant, *(factor for _, factor in base.terms)))
     return base if aligned and LANE not in base.counters else None
 
 
 class Dependence:
-    """Which counters each expression changes with."""
+    """Which counters each expression changes with. The result of an earlier stage changes with `of_totals`."""
 
-    def __init__(self, roots: Iterable[Expr]) -> None:
+    def __init__(self, roots: Iterable[Expr], of_totals: frozenset[str]) -> None:
         self.nodes = list(expr.walk(roots))
         self.of: dict[Expr, frozenset[str]] = {}
         for node in self.nodes:
@@ -61,6 +63,8 @@ class Dependence:
                 counters = node.value.counters
             elif node.op == "load":
                 counters |= node.value.offset.counters
+            elif node.op == "total":
+                counters = of_totals
             elif node.op == "carry":
                 counters = frozenset({node.value[0], LANE})
             elif node.op == "loop":
@@ -86,24 +90,32 @@ class Block:
     def varies(self, node: Expr) -> bool:
         return LANE in self.dependence.of[node]
 
-    def pack_of(self, load: Expr) -> tuple[int, Index] | None:
-        """How many elements one access can fetch for all lanes and where, unless each lane must fetch its own."""
-        if not self.varies(load):
-            return 1, load.value.offset
-        base = first_lane(load.value.offset, self.lanes)
-        return None if base is None or any(map(self.varies, load.args)) else (self.lanes, base)
+    def _vector_offset(self, load: Expr) -> Index | None:
+        """Return where one access finds the elements of all lanes, unless each lane must fetch its own."""
+        return None if any(map(self.varies, load.args)) else first_lane(load.value.offset, self.lanes)
 
-    def fetch(self, load: Expr, pack: str) -> str:
-        """Load into a declared Pack, and return the lane's element of it."""
-        count, base = self.pack_of(load) or (0, load.value.offset)
-        source = f"in{load.value.slot} + ({c_index(base)})"
-        self.lines.append(
-            f"{pack}.load_if({self.value(load.args[0])}, {source});" if load.args else f"{pack}.load({source});"
-        )
+    def packs_of(self, load: Expr) -> tuple[int, int]:
+        """Return how many accesses a load takes for all lanes, and how many elements each fetches."""
+        if not self.varies(load):
+            return 1, 1
+        return (self.lanes, 1) if self._vector_offset(load) is None else (1, self.lanes)
+
+    def pack_declaration(self, load: Expr, name: str) -> str:
+        packs, count = self.packs_of(load)
+        return f"Pack<{c_type(load.value.dtype)}, {count}> {name}{'[LANES]' if packs > 1 else ''}"
+
+    def fetch(self, load: Expr, name: str) -> str:
+        """Load into what `pack_declaration` has declared, and return C for the current lane's element."""
+        packs, count = self.packs_of(load)
+        offset = self._vector_offset(load) if count > 1 else load.value.offset
+        assert offset is not None
+        pack, source = f"{name}[{LANE}]" if packs > 1 else name, f"in{load.value.slot} + ({c_index(offset)})"
+        call = f"load_if({self.value(load.args[0])}, {source})" if load.args else f"load({source})"
+        self.lines.append(f"{f'EACH({LANE}, LANES) ' if packs > 1 else ''}{pack}.{call};")
         return f"{pack}[{LANE if count > 1 else 0}]"
 
     def value(self, root: Expr) -> str:
-        """C for the expression's value in the current lane, after any statements that it needs."""
+        """Return C for the expression's value in the current lane, after any statements that it needs."""
         pending = [root]
         while pending:
             node = pending[-1]
@@ -115,7 +127,7 @@ class Block:
         return self.names[root]
 
     def array(self, node: Expr) -> str:
-        """The name of a new array with the value of every lane."""
+        """Return the name of a new array with the value of every lane."""
         text, name = self.value(node), self.fresh("v")
         self.lines.append(f"{c_type(node.dtype)} {name}[LANES]; EACH({LANE}, LANES) {name}[{LANE}] = {text};")
         return name
@@ -127,9 +139,9 @@ class Block:
             return self._loop(node)
         if node.op == "result":
             return f"{self.names[node.args[0]]}_{node.value}[{LANE}]"
-        if node.op == "load" and (found := self.pack_of(node)):
+        if node.op == "load":
             pack = self.fresh("p")
-            self.lines.append(f"Pack<{c_type(node.value.dtype)}, {found[0]}> {pack};")
+            self.lines.append(f"{self.pack_declaration(node, pack)};")
             return self.fetch(node, pack)
         text, name, ctype = self._formula(node), self.fresh("v"), c_type(node.dtype)
         if not self.varies(node):
@@ -142,8 +154,6 @@ class Block:
         operands = [self.names[operand] for operand in node.args]
         if node.op == "index":
             return c_index(node.value)
-        if node.op == "load":
-            return f"load_one({', '.join([f'in{node.value.slot} + ({c_index(node.value.offset)})', *operands])})"
         if node.op == "gather":
             return f"load_one(in{node.value.slot} + {operands[0]})"
         if node.op == "cast":

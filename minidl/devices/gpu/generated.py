@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -13,8 +12,9 @@ from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
 from minidl.codegen.stages import REDUCTIONS
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.generate import MERGE_COLUMNS, MERGE_THREADS, Kernel, generate
+from minidl.devices.gpu.generate import MERGE_THREADS, Kernel, generate
 from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.target import Target
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
 from minidl.ops.products import Matmul
@@ -33,9 +33,9 @@ def size_refusal(problem: Problem) -> str | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _kernel(problem: Problem, multiprocessors: int, may_split: bool) -> Kernel:
+def _kernel(problem: Problem, target: Target, may_split: bool) -> Kernel:
     nest = contraction_nest(problem) if problem.op.contraction else by_patches(nest_of(problem), problem)
-    return generate(problem, nest, multiprocessors, may_split)
+    return generate(problem, nest, target, may_split)
 
 
 class Generated(Solver):
@@ -51,19 +51,18 @@ class Generated(Solver):
             return f"one op takes at most {MOST_POINTERS} tensors, so concatenate in groups"
         return size_refusal(problem)
 
-    def _kernels(self, problem: Problem, may_split: bool) -> list[Kernel]:
-        parts = problem.op.parts if isinstance(problem.op, Batch) else (problem,)
-        return [_kernel(part, self.runner.target.multiprocessors, may_split) for part in parts]
+    def kernel(self, problem: Problem, may_split: bool) -> Kernel:
+        """Return the problem's kernel. The parts of a batch differ only in length, so the longest's serves all."""
+        return _kernel(max(_parts(problem), key=lambda part: part.outputs[0].size), self.runner.target, may_split)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
-        if workspace := sum(self._kernels(problem, True)[0].partial_bytes):
+        if workspace := sum(self.kernel(problem, True).partial_bytes):
             yield Candidate(f"{name}, split", workspace, True)
         yield Candidate(name, 0, not workspace)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        kernels = self._kernels(problem, bool(candidate.configuration))
-        return [_largest(kernels).source(len(kernels))]
+        return [self.kernel(problem, bool(candidate.configuration)).source(len(_parts(problem)))]
 
     def bind(
         self,
@@ -74,30 +73,44 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        kernels = self._kernels(problem, bool(candidate.configuration))
-        kernel, jobs, blocks = _largest(kernels), b"", 0
-        reads, writes = len(inputs) // len(kernels), len(outputs) // len(kernels)
+        kernel, parts = self.kernel(problem, bool(candidate.configuration)), _parts(problem)
+        source, schedule = kernel.source(len(parts)), kernel.schedule
+        if len(parts) > 1:
+            jobs, blocks = _batch_jobs(kernel, parts, inputs, outputs)
+            return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs)
         partials = list(itertools.accumulate(kernel.partial_bytes, initial=workspace.address))[:-1]
-        for n, (_, _, table, plan, _) in enumerate(kernels):
-            buffers = (*inputs[n * reads : (n + 1) * reads], *outputs[n * writes : (n + 1) * writes])
-            pointers = [*(buffer.address for buffer in buffers), *partials]
-            splits = min(plan.splits, ceil_div(table.rows, kernel.schedule.block_rows * kernel.schedule.ahead))
-            jobs += struct.pack(f"{len(pointers)}Q4i", *pointers, table.columns, table.rows, blocks, splits)
-            blocks += plan.tiles * splits
-        source, threads = kernel.source(len(kernels)), kernel.schedule.block_columns * kernel.schedule.block_rows
-        first = self.runner.launcher(source, "nest", (blocks, 1), threads, jobs)
-        if not candidate.workspace_bytes:
+        pointers = [*(buffer.address for buffer in (*inputs, *outputs)), *partials]
+        job = _job(pointers, kernel.extent, schedule.turns, 0, schedule.splits)
+        first = self.runner.launcher(source, "nest", (schedule.tiles, schedule.splits), schedule.threads, job)
+        if not partials:
             return first
-        width = math.prod(kernel.table.nest.shape[axis] for axis in kernel.table.column_axes)
-        second = self.runner.launcher(
-            source, "merge", (ceil_div(width, MERGE_COLUMNS), len(partials)), MERGE_THREADS, jobs
-        )
+        second = self.runner.launcher(source, "merge", (kernel.merge_blocks, len(partials)), MERGE_THREADS, job)
         return in_order([first, second])
 
 
-def _largest(kernels: Sequence[Kernel]) -> Kernel:
-    """The parts of a batch differ only in their number of rows, and the longest one's code serves them all."""
-    return max(kernels, key=lambda kernel: kernel.table.rows)
+def _parts(problem: Problem) -> Sequence[Problem]:
+    return problem.op.parts if isinstance(problem.op, Batch) else (problem,)
+
+
+def _job(pointers: Sequence[int], extent: int, turns: int, first_block: int, splits: int) -> bytes:
+    return struct.pack(f"{len(pointers)}Q4I", *pointers, extent, turns, first_block, splits)
+
+
+def _batch_jobs(
+    kernel: Kernel, parts: Sequence[Problem], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> tuple[bytes, int]:
+    """Return the argument of a batch's launch, and its number of blocks."""
+    tiling, jobs, blocks = kernel.schedule.tiling, b"", 0
+    assert len(tiling.order) == 1, "only flat kernels are batched"
+    reads, writes = len(inputs) // len(parts), len(outputs) // len(parts)
+    for n, part in enumerate(parts):
+        buffers = (*inputs[n * reads : (n + 1) * reads], *outputs[n * writes : (n + 1) * writes])
+        extent = part.outputs[0].size
+        turns = ceil_div(extent, tiling.lanes * tiling.span(0))
+        splits = min(turns, kernel.schedule.splits)
+        jobs += _job([buffer.address for buffer in buffers], extent, turns, blocks, splits)
+        blocks += splits
+    return jobs, blocks
 
 
 class SmallProducts(Generated):

@@ -1,102 +1,254 @@
-"""How a nest is spread over threads and blocks. kernels/nest.cu explains columns, rows and lanes."""
+"""How a table is cut into tiles, and a tile is shared among a block's threads. kernels/nest.cu explains the terms."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.index import ZERO, At, Index, unravel
-from minidl.codegen.nest import Nest
-from minidl.ir.dtypes import HALVES
-from minidl.ir.operation import Problem
+from minidl.codegen.index import ZERO, Index, simplified, substituted
+from minidl.devices.gpu.emit import LANE, first_lane
+from minidl.devices.gpu.table import Order, Table, Transfer
+from minidl.devices.gpu.target import Target
+from minidl.ir.expr import Expr
 from minidl.support.sizes import ceil_div
 
 THREADS = 256
-WIDEST_REDUCING_BLOCK = 16  # columns: 256 contiguous bytes suit memory, and narrow blocks leave few partial results
-BYTES_IN_FLIGHT = 128  # a thread
-REDUCING_BLOCKS, STREAMING_BLOCKS = 2, 8  # a multiprocessor
+WORDS_IN_FLIGHT = 32  # The registers that a thread may fill with loads before it uses any.
+MOST_POINTS = 16  # of a thread in one tile
+BYTES_IN_FLIGHT = 2**15  # A multiprocessor needs this many under way to keep memory busy.
+RUN_BYTES, RUN_THREADS = 256, 64  # Blocks this wide suit memory, and narrow ones leave few partial results.
+SECTOR_BYTES = 32  # The least that the caches move.
+SEGMENT_BYTES = 16  # The threads of one row take at least this much together.
+THREADS_IN_A_GRID = 4096  # for each multiprocessor: with this many, a row need not be shared to make more
+STREAMING_BLOCKS = 8  # on each multiprocessor, in a kernel that reduces nothing
+RESIDENT_THREADS = 512  # The fewest on a multiprocessor, which bounds the registers of each.
+CROSSED_TILE, SMALLEST_CROSSED_TILE = 4096, 1024  # elements
+CROSSED_ROW_THREADS = 16
+MOST_SPLITS = 2**16 - 1
+# The ways to hold whole rows in registers, best first: a block's threads, the words in each, and the block's width.
+HOLDING = ((256, 16, 128), (256, 32, 64), (512, 32, 64), (512, 64, 64))
+REREADING_THREADS = 1024
 
 
-class Table(NamedTuple):
-    """A nest's axes divided into columns and rows."""
+class Tiling(NamedTuple):
+    """How threads cover a tile: along dimension `d`, `threads[d]` of them side by side, `unroll[d]` times over."""
 
-    nest: Nest
-    column_axes: tuple[int, ...]
-    row_axes: tuple[int, ...]
-    lanes: int
-    lanes_along_columns: bool
+    order: Order  # in which threads are numbered
+    lanes: int  # along the first dimension of `order`
+    threads: tuple[int, ...]
+    unroll: tuple[int, ...]
 
-    @property
-    def columns(self) -> int:
-        return _extent(self.nest, self.column_axes) // (self.lanes if self.lanes_along_columns else 1)
+    def lanes_along(self, d: int) -> int:
+        return self.lanes if d == self.order[0] else 1
 
-    @property
-    def rows(self) -> int:
-        return _extent(self.nest, self.row_axes) // (1 if self.lanes_along_columns else self.lanes)
-
-    def point(self) -> At:
-        """The nest's coordinates in terms of the kernel's counters."""
-        k, r, lane = Index.counting("k", self.columns), Index.counting("r", self.rows), Index.counting("l", self.lanes)
-        k, r = (k * self.lanes + lane, r) if self.lanes_along_columns else (k, r * self.lanes + lane)
-        found = unravel(k, self.nest.shape, self.column_axes) | unravel(r, self.nest.shape, self.row_axes)
-        return tuple(found.get(axis, ZERO) for axis in range(len(self.nest.shape)))
+    def span(self, d: int) -> int:
+        """Return the tile's extent along a dimension, in groups of lanes."""
+        return self.threads[d] * self.unroll[d]
 
 
 class Schedule(NamedTuple):
-    block_columns: int
-    block_rows: int
-    ahead: int
-    tiles: int  # blocks across
-    splits: int  # blocks down
+    tiling: Tiling
+    crossings: list[tuple[Transfer, Tiling]]  # How each crossed tensor covers the same tile, in its own order.
+    tiles: int  # across the columns
+    turns: int  # The number of tiles down the rows.
+    splits: int  # The number of blocks that share those.
+    resident_blocks: int
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.tiling.threads)
 
 
-def _extent(nest: Nest, axes: tuple[int, ...]) -> int:
-    return math.prod(nest.shape[axis] for axis in axes)
+class Demand(NamedTuple):
+    """What a thread needs for one point."""
+
+    words: int  # of registers, for its loads
+    loaded_bytes: int
+    most_points: int  # More in one tile would only lengthen the code.
 
 
-def tabulate(nest: Nest, problem: Problem) -> Table:
-    specs = (*problem.inputs, *problem.outputs)
-    most = 8 if any(spec.dtype in HALVES or spec.bits for spec in specs) else 4  # 16 bytes of floats
-    axes = tuple(axis for axis in nest.order if nest.shape[axis] > 1)
-    if nest.reduced is not None:
-        columns = tuple(axis for axis in axes if axis not in nest.reduced)
+def power_of_two_above(count: int) -> int:
+    """Return the least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def power_of_two_below(count: int) -> int:
+    """Return the greatest power of two that is at most `count`, or 1."""
+    return 1 << max(count.bit_length() - 1, 0)
+
+
+def _even_share(count: int, most: int) -> int:
+    """Return the size of the fewest equal parts, of at most `most`, that hold `count` items."""
+    return ceil_div(count, ceil_div(count, max(most, 1)))
+
+
+def _width(table: Table, d: int, most: int) -> int:
+    """Return how many threads to put along a column dimension. Along a short innermost one, few or none are idle."""
+    count = table.counts[d]
+    if d or count >= 16 * most:
+        return min(power_of_two_above(count), most)
+    for width in range(min(count, most), most // 2, -1):
+        if count % width == 0:
+            return width
+    return _even_share(count, most) if count < 4 * most else most
+
+
+def _tiles_along(table: Table, tiling: Tiling, dimensions: Iterable[int]) -> int:
+    return math.prod(ceil_div(table.counts[d], tiling.span(d)) for d in dimensions)
+
+
+def _streaming(table: Table, points: int, target: Target) -> Tiling:
+    """Return the tiling of a table that reduces nothing, which has rows and perhaps channels."""
+    width = _width(table, 0, THREADS) if table.columns else 1
+    height, rows = THREADS // width, table.counts[-1]
+    tiles, points = ceil_div(math.prod(table.counts[:-1]), width), min(points, ceil_div(rows, height))
+    while points > 1 and tiles * rows < 2 * target.multiprocessors * height * points:
+        points //= 2
+    if table.columns:
+        return Tiling((0, 1), table.lanes, (width, height), (1, points))
+    return Tiling((0,), table.lanes, (height,), (points,))
+
+
+def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes: int, target: Target) -> Tiling:
+    """Return a tiling of at most `block` threads, which read runs of `run_bytes`, with about `row_threads` a column."""
+    counts = table.counts
+    itemsize = table.transfers[0].spec.dtype.itemsize if table.transfers else 4
+    step_bytes = [table.lanes * itemsize * math.prod(counts[:d]) for d in range(len(counts))]
+    threads, unroll = [1] * len(counts), [1] * len(counts)
+
+    # Columns first get the threads that it takes to read whole runs.
+    for d in table.columns:
+        wanted = min(ceil_div(run_bytes, step_bytes[d]), RUN_THREADS // math.prod(threads))
+        threads[d] = _width(table, d, max(wanted, 1))
+
+    for d in table.rows:
+        spare, points_left = block // math.prod(threads), points // math.prod(unroll)
+        for_one_turn = power_of_two_above(ceil_div(counts[d], points_left))
+        wanted = ceil_div(row_threads, math.prod(threads[row] for row in table.rows))
+        wanted = wanted if d == table.rows[-1] else min(wanted, for_one_turn)
+        if step_bytes[d] < run_bytes and step_bytes[d] * counts[d] > SECTOR_BYTES:
+            # Neighbours in a row are close in memory, so they should be neighbours in a warp too.
+            in_a_warp = power_of_two_below(target.warp_width // math.prod(threads[:d]))
+            wanted = max(wanted, ceil_div(SEGMENT_BYTES, step_bytes[d]), min(for_one_turn, in_a_warp))
+        threads[d] = min(power_of_two_above(min(wanted, counts[d])), spare if d else power_of_two_below(spare))
+        unroll[d] = _even_share(ceil_div(counts[d], threads[d]), points_left)
+
+    for d in table.columns:
+        threads[d] = _width(table, d, block // (math.prod(threads) // threads[d]))
+
+    # Where the rows are too short to keep enough loads in flight, each thread takes several columns.
+    for d in table.columns:
+        tiling = Tiling(tuple(range(len(counts))), table.lanes, tuple(threads), tuple(unroll))
+        spare_tiles = _tiles_along(table, tiling, table.columns) // (2 * target.multiprocessors)
+        unroll[d] = _even_share(ceil_div(counts[d], threads[d]), min(points // math.prod(unroll), spare_tiles))
+    return Tiling(tuple(range(len(counts))), table.lanes, tuple(threads), tuple(unroll))
+
+
+def _one_stage(table: Table, points: int, target: Target) -> Tiling:
+    rows, columns = (math.prod(table.counts[d] for d in each) for each in (table.rows, table.columns))
+    row_threads = min(ceil_div(rows, points), ceil_div(target.multiprocessors * THREADS_IN_A_GRID, columns))
+    return _reducing(table, points, THREADS, row_threads, RUN_BYTES, target)
+
+
+def _staged(table: Table, points: int, demand: Demand, target: Target) -> Tiling:
+    """Return a tiling that holds whole rows in registers or, if they are too long, a tall one that reads them again."""
+    rows = math.prod(table.counts[d] for d in table.rows)
+    for number, (block, words, run_bytes) in enumerate(HOLDING):
+        held = max(words // max(demand.words, 1), 1) if number else points
+        tiling = _reducing(table, held, min(block, target.block_threads), ceil_div(rows, held), run_bytes, target)
+        if _tiles_along(table, tiling, table.rows) == 1:
+            return tiling
+    # A thread with lanes along the columns has an accumulator for each, and so needs more registers.
+    block = min(REREADING_THREADS // (1 if table.dimensions[0].is_row else 2), target.block_threads)
+    return _reducing(table, points, block, block, HOLDING[0][2], target)
+
+
+def _covering(extents: Sequence[int], order: Order, lanes: int, block: int, few: Iterable[int] = ()) -> Tiling:
+    """Return how `block` threads cover a tile in an order. Dimensions in `few` get many only if some are left over."""
+    counts = [extent // (lanes if d == order[0] else 1) for d, extent in enumerate(extents)]
+    threads = [1] * len(counts)
+    for most in (dict.fromkeys(few, CROSSED_ROW_THREADS), {}):
+        for d in order:
+            threads[d] = min(counts[d], most.get(d, block), threads[d] * block // math.prod(threads))
+    unroll = [count // across for count, across in zip(counts, threads, strict=True)]
+    return Tiling(order, lanes, tuple(threads), tuple(unroll))
+
+
+def offset_in(tiling: Tiling, table: Table, transfer: Transfer) -> Index:
+    """Return a transfer's offset in terms of counters whose lanes run along the innermost dimension of `tiling`."""
+    values = {}
+    for d, dimension in enumerate(table.dimensions):
+        lanes = tiling.lanes_along(d)
+        values[f"x{d}"] = Index.counting(f"x{d}", dimension.extent // lanes) * lanes + Index.counting(LANE, lanes)
+    values["x0"], values[LANE] = values["x0"] // table.lanes, values["x0"] % table.lanes if table.lanes > 1 else ZERO
+    return simplified(substituted(transfer.offset, values))
+
+
+def _crossing(table: Table, transfer: Transfer, extents: Sequence[int], block: int) -> Tiling:
+    """Return the tiling in a crossed tensor's own order, with as many lanes as its alignment allows."""
+    order = tuple(dict.fromkeys((*transfer.order, *range(len(extents)))))
+    is_conditional = isinstance(transfer.source, Expr) and bool(transfer.source.args)
+    most = 1 if is_conditional else min(16 // transfer.spec.dtype.itemsize, math.prod(extents) // block)
+    lanes = math.gcd(most, extents[order[0]], table.dimensions[order[0]].extent)
+    while True:
+        tiling = _covering(extents, order, lanes, block)
+        if lanes == 1 or first_lane(offset_in(tiling, table, transfer), lanes) is not None:
+            return tiling
+        lanes //= 2
+
+
+def register_bytes(transfer: Transfer) -> int:
+    """Return the size of an element as registers, and so a tile in shared memory, hold it."""
+    return (transfer.source if isinstance(transfer.source, Expr) else transfer.source.value).dtype.itemsize
+
+
+def _crossed(table: Table, target: Target) -> tuple[Tiling, list[tuple[Transfer, Tiling]]]:
+    """Return the tilings of a tile that is long in every tensor's order. Its extents are powers of two."""
+    room = target.shared_bytes // 3  # The rest is for padding, and for merging reductions.
+    crossed = list(table.crossed)
+    while SMALLEST_CROSSED_TILE * sum(map(register_bytes, crossed)) > room:
+        crossed.pop()
+    size = min(CROSSED_TILE, power_of_two_below(room // sum(map(register_bytes, crossed))))
+
+    # Each order in turn doubles its innermost dimension that is not yet whole.
+    own, extents = tuple(range(len(table.dimensions))), [table.lanes] + [1] * (len(table.dimensions) - 1)
+    runs = dict.fromkeys((own, *(transfer.order for transfer in crossed)), 1) | {own: table.lanes}
+    while math.prod(extents) < size:
+        order = min(runs, key=runs.__getitem__)
+        runs[order] *= 2
+        extents[next(d for d in (*order, *own) if extents[d] < table.dimensions[d].extent)] *= 2
+    block = min(THREADS, size // table.lanes)
+    tiling = _covering(extents, own, table.lanes, block, few=() if table.nest.reduced is None else table.rows)
+    return tiling, [(transfer, _crossing(table, transfer, extents, block)) for transfer in crossed]
+
+
+def _splits(table: Table, tiling: Tiling, demand: Demand, target: Target) -> int:
+    """Return how many blocks should share the rows of one tile of columns."""
+    tiles, turns = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
+    if table.nest.reduced is None:
+        wanted = MOST_SPLITS if table.crossed else max(target.multiprocessors * STREAMING_BLOCKS // tiles, 1)
+    elif table.nest.staged or turns <= 4:  # A second launch costs as much as a few turns.
+        wanted = 1
     else:
-        channels = _extent(nest, axes[-1:])
-        per_channel = len(axes) > 1 and any(spec.size == channels for spec in problem.inputs)
-        columns = axes[-1:] if per_channel and channels % 4 == 0 else ()
-    rows = tuple(axis for axis in axes if axis not in columns)
-    along_columns = bool(columns) and axes[-1] == columns[-1]
-    contiguous = 1
-    for axis in reversed(axes):
-        if (axis in columns) != along_columns:
-            break
-        contiguous *= nest.shape[axis]
-    return Table(nest, columns, rows, math.gcd(most, contiguous), along_columns)
+        tile_bytes = math.prod(tiling.threads) * math.prod(tiling.unroll) * max(demand.loaded_bytes, 1)
+        blocks = target.multiprocessors * min(max(round(BYTES_IN_FLIGHT / tile_bytes), 2), STREAMING_BLOCKS)
+        wanted = blocks // tiles + (4 * (blocks % tiles) > blocks)
+    return ceil_div(turns, ceil_div(turns, min(turns, wanted)))
 
 
-def _width(columns: int, most: int) -> int:
-    """A block width that leaves no thread idle, if there is a wide one."""
-    dividing = max(width for width in range(1, most + 1) if columns % width == 0)
-    return dividing if dividing >= min(4, columns) else min(columns, most)
-
-
-def schedule(table: Table, loaded_bytes: int, multiprocessors: int, may_split: bool) -> Schedule:
-    """`loaded_bytes` is what a thread loads for one row."""
-    columns, rows, reducing = table.columns, table.rows, table.nest.reduced is not None
-    enough_rows = min(1 << (rows - 1).bit_length(), THREADS)
-    if not table.lanes_along_columns:
-        block_rows = enough_rows if reducing else THREADS
-        block_columns = min(THREADS // block_rows, columns)
+def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> Schedule:
+    """Return the schedule of a table. `may_split` lets several blocks share a reduction, which takes workspace."""
+    points = max(min(demand.most_points, WORDS_IN_FLIGHT // max(demand.words, 1)), 1)
+    crossings: list[tuple[Transfer, Tiling]] = []
+    if table.crossed:
+        tiling, crossings = _crossed(table, target)
+    elif table.nest.reduced is None:
+        tiling = _streaming(table, points, target)
     else:
-        # With few rows, threads are better spent on more columns than on merging.
-        block_columns = _width(
-            columns, max(WIDEST_REDUCING_BLOCK, min(4 * THREADS // enough_rows, THREADS)) if reducing else THREADS
-        )
-        block_rows = THREADS // block_columns
-    tiles = ceil_div(columns, block_columns)
-    ahead = max(1, min(4, BYTES_IN_FLIGHT // max(loaded_bytes, 1), ceil_div(rows, block_rows)))
-    while not reducing and ahead > 1 and tiles * rows < 2 * multiprocessors * block_rows * ahead:
-        ahead //= 2
-    turns = ceil_div(rows, block_rows * ahead)
-    splits = min(turns, max(1, multiprocessors * (REDUCING_BLOCKS if reducing else STREAMING_BLOCKS) // tiles))
-    if reducing and (not may_split or turns <= 4):  # a second launch costs as much as a few turns
-        splits = 1
-    return Schedule(block_columns, block_rows, ahead, tiles, ceil_div(turns, ceil_div(turns, splits)))
+        # A table that cannot fill the GPU is done sooner by more threads with fewer points each.
+        points = min(points, max(math.prod(table.counts) // (target.multiprocessors * 2 * THREADS), 4))
+        tiling = _staged(table, points, demand, target) if table.nest.staged else _one_stage(table, points, target)
+    tiles, turns = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
+    splits = _splits(table, tiling, demand, target) if may_split or table.nest.reduced is None else 1
+    return Schedule(
+        tiling, crossings, tiles, turns, splits, max(RESIDENT_THREADS // max(math.prod(tiling.threads), THREADS), 1)
+    )

@@ -14,11 +14,11 @@ struct uint4 { unsigned x, y, z, w; } __attribute__((aligned(16)));
 static struct { unsigned x, y; } threadIdx, blockIdx;
 
 #define __expf expf
+inline float quick_reciprocal(float a) { return 1 / a; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float quick_divide(float a, float b) { return a / b; }
 inline float quick_sqrt(float a) { return sqrtf(a); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
-inline void await_previous_kernel() {}
 
 inline unsigned one_bf16(float x) {
   unsigned bits;
@@ -40,7 +40,7 @@ inline unsigned two_bf16(float low, float high) { return one_bf16(low) | one_bf1
 inline unsigned two_f16(float low, float high) { return one_f16(low) | one_f16(high) << 16; }
 
 namespace fibres {
-constexpr int MOST = 256, STACK = 1 << 17;
+constexpr int MOST = 1024, STACK = 1 << 17;
 static void *scheduler[5], *threads[MOST][5];
 static bool finished[MOST];
 static void (*kernel)();
@@ -83,6 +83,17 @@ static void run(void (*body)(), unsigned width, unsigned height, unsigned count,
 }  // namespace fibres
 
 inline void __syncthreads() { fibres::pass(fibres::threads[threadIdx.x], fibres::scheduler); }
+
+// Every thread of the block takes part, which is more than a GPU asks.
+inline unsigned exchange(unsigned word, unsigned thread) {
+  static unsigned words[fibres::MOST];
+  words[threadIdx.x] = word;
+  __syncthreads();
+  word = words[thread];
+  __syncthreads();
+  return word;
+}
+#define shuffle(word, place_in_warp) exchange(word, threadIdx.x / WARP * WARP + (place_in_warp))
 
 #define EMULATE(name, Jobs)                                                                                        \
   extern "C" void run_##name(unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks, const Jobs* jobs) { \

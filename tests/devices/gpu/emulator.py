@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import re
 import shutil
@@ -21,12 +22,12 @@ CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 FLAGS = ["-std=c++17", "-w", "-fPIC", "-fwrapv", "-fno-gnu-unique", "-fno-exceptions", "-pipe", *CHECKS]
 # It has few multiprocessors, so that small tensors already take several turns and splits.
 TARGET = Target("host", 3, 32, 1024, 48 * 2**10, 2**16, 32764, intrinsics="")
-STACKS = ctypes.create_string_buffer(256 << 17)
+STACKS = (ctypes.c_char * (1024 << 17)).from_buffer(mmap.mmap(-1, 1024 << 17))
 
 
-def host_source(source):
+def host_source(source, target):
     kernels = re.findall(r"__global__ .*?(\w+)\(const __grid_constant__ (\w+)", source)
-    for name, text in headers(TARGET).items():
+    for name, text in headers(target).items():
         source = source.replace(f'#include "{name}"', text)
     return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
 
@@ -41,40 +42,38 @@ def workshop():
 
 
 @functools.cache
-def library(source, folder):
+def library(source, target, folder):
     descriptor, path = tempfile.mkstemp(".so", dir=folder)
     os.close(descriptor)
     inputs = ["-include", f"{folder}/emulator.h", "-x", "c++", "-", "-nodefaultlibs", "-lgcc", "-lm"]
     command = [COMPILER, *FLAGS, "-shared", *inputs, "-o", path]
-    done = subprocess.run(command, input=host_source(source), capture_output=True, text=True)
+    done = subprocess.run(command, input=host_source(source, target), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:3000] + source
     return ctypes.CDLL(path)
 
 
 class Emulator:
-    target = TARGET
-
-    def __init__(self):
-        self.libraries = {}
+    def __init__(self, target=TARGET):
+        self.target, self.libraries = target, {}
 
     def compile(self, sources):
         missing = [source for source in dict.fromkeys(sources) if source not in self.libraries]
-        build = functools.partial(library, folder=workshop().name)
+        build = functools.partial(library, target=self.target, folder=workshop().name)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self.libraries.update(zip(missing, pool.map(build, missing), strict=True))
 
     def launcher(self, source, name, grid, threads, argument):
         self.compile([source])
         run = getattr(self.libraries[source], f"run_{name}")
-        barriers = name != "nest" or "finish(total" in source  # fibres are slow, and only a nest that reduces waits
+        barriers = name != "nest" or "merge_block(total" in source or "skewed(THREADS" in source  # Fibres are slow.
         return lambda: run(*grid, threads, barriers, STACKS, argument)
 
 
 class EmulatedGpu(HostDevice):
     """`specialists` are functions from the runner to a solver that goes before the generated one."""
 
-    def __init__(self, *specialists):
-        self.emulator = Emulator()
+    def __init__(self, *specialists, target=TARGET):
+        self.emulator = Emulator(target)
         super().__init__("emulated", "the host", "g++", [make(self.emulator) for make in (*specialists, Generated)])
 
     def compile(self, sources):

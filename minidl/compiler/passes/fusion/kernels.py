@@ -7,7 +7,7 @@ from minidl.compiler.passes.fusion.dataflow import Dataflow
 from minidl.compiler.passes.fusion.grouping import partitioned, siblings
 from minidl.compiler.passes.fusion.masks import pack_masks, separate_masks
 from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
-from minidl.compiler.passes.fusion.stages import STAGING_DEVICES, with_staged_kernels
+from minidl.compiler.passes.fusion.stages import with_staged_kernels
 from minidl.compiler.passes.fusion.storage import nodes_to_materialise
 from minidl.compiler.passes.prune import prune, share
 from minidl.core.device import Device
@@ -18,8 +18,7 @@ def fuse(graph: Graph, device: Device) -> Graph:
     """Return the graph with all the nodes that a nest can hold replaced by fused nodes."""
     flow = Dataflow(share(separate_masks(graph)))
     stored, exposed = nodes_to_materialise(flow), set(map(flow.base, flow.required))
-    if ("cpu" if device.name.startswith("cpu") else "gpu") in STAGING_DEVICES:
-        flow, stored = with_staged_kernels(flow, stored)
+    flow, stored = with_staged_kernels(flow, stored)
     levels, used = flow.levels(stored), {*flow.graph.results, *flow.users}
     kernels = [
         Pending(flow.fused_node(roots, stored, used), roots[0], levels[roots[0]])

@@ -18,7 +18,6 @@ from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
 from minidl.compiler.passes.prune import prune
 from minidl.ir.graph import Node, Value
 
-STAGING_DEVICES = {"cpu"}  # and "gpu"
 MOST_ROOTS, MOST_REDUCTIONS, MOST_MEMBERS = 16, 8, 192  # A staged kernel holds its values for a whole row.
 
 # One task or block works alone on a staged row, so a long one pays only where there are many to keep the others busy.

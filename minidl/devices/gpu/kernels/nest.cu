@@ -1,9 +1,15 @@
 // The frame of every generated kernel. The generator fills in each name that follows a dollar sign.
 //
-// A nest is seen as a table. Its columns, counted by k, are the axes that a reduction keeps or, without a reduction,
-// the channels; its rows, counted by r, are all the others. A thread stays in one column and walks down the rows, so
-// whatever depends on the channel alone is computed once. It handles LANES neighbours in memory at a time, and issues
-// the loads of AHEAD rows before it uses any, which keeps enough bytes in flight to fill the memory bus.
+// A nest is seen as a table. Its columns are the axes that a reduction keeps or, without a reduction, the channels, and
+// its rows are all the others. The table is cut into tiles. A block stays in one tile's columns and walks down the rows,
+// a tile in each turn, so whatever depends on the column alone is computed once. Where there are too few columns to
+// fill the GPU, several blocks split the turns, and a second kernel merges their partial results.
+//
+// A thread has a few points in each tile, and a point is LANES neighbours in memory. It issues the loads of all its
+// points before it uses any, which keeps enough bytes in flight to fill the memory bus. A tensor that lies in another
+// order than the table is read or written in its own order, and its tile is turned in shared memory.
+//
+// A staged nest passes down the rows once for each stage. If one tile holds whole rows, they stay in registers.
 
 $constants
 
@@ -12,12 +18,10 @@ $constants
 #include "primitives.cuh"
 #include "reductions.cuh"
 
-constexpr int THREADS = BLOCK_COLUMNS * BLOCK_ROWS;
-
-// One tensor's share of a launch. Sizes are arguments, so that one kernel serves every batch size.
+// One tensor's part of a launch. The outermost extent is an argument, so that one kernel serves every batch size.
 struct Job {
   void* pointers[POINTERS];
-  int columns, rows, first_block, splits;
+  u32 extent, turns, first_block, splits;
 };
 struct Jobs {
   Job each[JOBS];
@@ -27,61 +31,56 @@ __device__ inline const Job& job_of_block(const Jobs& jobs) {
   int low = 0;
   for (int high = JOBS; high - low > 1;) {
     const int middle = (low + high) / 2;
-    (jobs.each[middle].first_block <= int(blockIdx.x) ? low : high) = middle;
+    (jobs.each[middle].first_block <= blockIdx.x ? low : high) = middle;
   }
   return jobs.each[low];
 }
 
-// Merges the block's accumulators, and writes them to the outputs or, if other blocks share the columns, to `partials`.
-template <class A, class... Out>
-__device__ inline void finish(A (&own)[LANES], const Job& job, int tile, int split, int column, int row, A* partials, Out*... out) {
-  constexpr int OWN = LANES_ALONG_COLUMNS ? LANES : 1, WIDTH = BLOCK_COLUMNS * OWN;
-  __shared__ A table[BLOCK_ROWS * WIDTH];
-  if constexpr (!LANES_ALONG_COLUMNS) EACH(lane, LANES - 1) own[0].merge(own[lane + 1]);
-  EACH(lane, OWN) table[row * WIDTH + column * OWN + lane] = own[lane];
-  fold_rows<BLOCK_ROWS, WIDTH, THREADS>(table);
-  for (int i = threadIdx.x, at = tile * WIDTH + i; i < WIDTH && at < job.columns * OWN; i += THREADS, at += THREADS) {
-    if constexpr (SPLIT) partials[split * job.columns * OWN + at] = table[i];
-    else table[i].write(at, out...);
+// A reduction starts from the end, which the kernel before it has just written and the L2 cache still holds, and so
+// finishes at the beginning, where the next kernel or stage starts.
+constexpr bool FORWARDS = false, BACKWARDS = true;
+#define EACH_TURN(backwards) \
+  for (u32 step = split; step < job.turns; step += job.splits) if (const u32 turn = backwards ? job.turns - 1 - step : step; true)
+
+// An element's place in a tile, moved on a little so that steps of a power of two fall in different banks. Parts of a
+// place that share no bit may be skewed separately.
+__device__ constexpr u32 skewed(u32 place) { return place + place / 32 + place / 1024 * 4; }
+
+__device__ inline void* scratch() {
+  __shared__ u64 words[(SCRATCH_BYTES + 7) / 8];
+  return words;
+}
+
+// Merges the accumulators of the threads that share a column. Its first row gets the result, and with stages all do.
+template <class A, int N> __device__ inline void merge_block(A (&own)[N], int row, int column) {
+  constexpr int ROWS = BLOCK_ROWS / ROWS_IN_WARP, COLUMNS = THREADS / BLOCK_ROWS;
+  const int place_in_warp = threadIdx.x % WARP;
+#pragma unroll
+  for (int step = ROWS_IN_WARP / 2; step > 0; step /= 2) EACH(i, N) own[i].merge(shuffled(own[i], place_in_warp ^ step));
+  if constexpr (ROWS > 1) {
+    constexpr int FITTING = SCRATCH_BYTES / (ROWS * COLUMNS * sizeof(A)), PART = FITTING < N ? FITTING : N;
+    A* const table = (A*)scratch();
+    EACH(part, (N + PART - 1) / PART) {
+      if (row % ROWS_IN_WARP == 0) EACH(i, PART) table[(row / ROWS_IN_WARP * PART + i) * COLUMNS + column] = own[(part * PART + i) % N];
+      fold_rows<ROWS, PART * COLUMNS, THREADS>(table);
+      if (STAGED || row == 0) EACH(i, PART) if (part * PART + i < N) own[part * PART + i] = table[i * COLUMNS + column];
+      __syncthreads();  // The next merge uses the same table.
+    }
+  } else if constexpr (STAGED && ROWS_IN_WARP > 1) {
+    EACH(i, N) own[i] = shuffled(own[i], place_in_warp & -ROWS_IN_WARP);  // Each thread's own may be rounded differently.
   }
-  __syncthreads();  // the next reduction of this type uses the same table
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) nest(const __grid_constant__ Jobs jobs) {
   const Job& job = job_of_block(jobs);
   $pointers
-  const int tiles = (job.columns - 1) / BLOCK_COLUMNS + 1, block = blockIdx.x - job.first_block;
-  const int tile = block % tiles, split = block / tiles;
-  const int column = LANES_ALONG_COLUMNS ? threadIdx.x % BLOCK_COLUMNS : threadIdx.x / BLOCK_ROWS;
-  const int row = LANES_ALONG_COLUMNS ? threadIdx.x / BLOCK_COLUMNS : threadIdx.x % BLOCK_ROWS;
-  const int k = tile * BLOCK_COLUMNS + column;
-  $accumulators
-  if (u32(k) < u32(job.columns)) {
-    $invariants
-    const int turns = (job.rows - 1) / (BLOCK_ROWS * AHEAD) + 1;
-    int seen = 0;
-    for (int turn = split; turn < turns; turn += job.splits) {
-      // A reduction starts from the end, which the kernel before it has just written and the L2 cache still holds,
-      // and so finishes at the beginning, where the kernel after it starts.
-      const u32 first = u32(BACKWARDS ? turns - 1 - turn : turn) * (BLOCK_ROWS * AHEAD) + row;
-      $packs
-      EACH(u, AHEAD) if (first + u * BLOCK_ROWS < u32(job.rows)) {
-        const int r = first + u * BLOCK_ROWS;
-        $loads
-      }
-      EACH(u, AHEAD) if (first + u * BLOCK_ROWS < u32(job.rows)) {
-        const int r = first + u * BLOCK_ROWS;
-        ++seen;
-        $body
-      }
-    }
-  }
-  $finish
+  // The jobs of a batch have one column each, and their blocks follow each other along the grid's first axis.
+  const u32 thread = threadIdx.x, tile = JOBS > 1 ? 0 : blockIdx.x, split = JOBS > 1 ? blockIdx.x - job.first_block : blockIdx.y;
+  $body
 }
 
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS) merge(const __grid_constant__ Jobs jobs) {
   const Job& job = jobs.each[0];
   $pointers
-  const int width = job.columns * (LANES_ALONG_COLUMNS ? LANES : 1);
   $merges
 }

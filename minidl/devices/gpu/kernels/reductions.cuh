@@ -1,11 +1,20 @@
-// Accumulators, and merging them across a block and across blocks. Every merge has a fixed order and none uses an
+// Accumulators, and merging them across a warp, a block and many blocks. Every merge has a fixed order and none uses an
 // atomic, so a reduction gives the same bits in every run.
+//
+// An accumulator starts `empty`, or as that `of` a few values. It can `add` a value and `merge` another accumulator.
+
+template <int N, class T> __device__ inline T pairwise_sum(const T* values) {
+  if constexpr (N == 1) return values[0];
+  else return pairwise_sum<N / 2>(values) + pairwise_sum<N - N / 2>(values + N / 2);
+}
 
 template <class T> struct Sum {
   T total;
   __device__ static Sum empty() { return {0}; }
-  __device__ void add(T value, int) { total += value; }
+  template <int N> __device__ static Sum of(const T (&values)[N]) { return {pairwise_sum<N>(values)}; }
+  __device__ void add(T value) { total += value; }
   __device__ void merge(Sum other) { total += other.total; }
+  __device__ T result(int) const { return total; }
   template <class Out> __device__ void write(int at, Out* out) const { store_one(out + at, total); }
 };
 
@@ -16,32 +25,55 @@ template <class T, bool LARGEST> struct Extreme {
     else if constexpr (T(-1) > 0) return {LARGEST ? T(0) : T(-1)};
     else return {T((1ull << (8 * sizeof(T) - 1)) - !LARGEST)};
   }
-  __device__ void add(T value, int) { best = LARGEST ? op::maximum(best, value) : op::minimum(best, value); }
-  __device__ void merge(Extreme other) { add(other.best, 0); }
+  template <int N> __device__ static Extreme of(const T (&values)[N]) {
+    Extreme found = {values[0]};
+    EACH(i, N - 1) found.add(values[i + 1]);
+    return found;
+  }
+  __device__ void add(T value) { best = LARGEST ? op::maximum(best, value) : op::minimum(best, value); }
+  __device__ void merge(Extreme other) { add(other.best); }
+  __device__ T result(int) const { return best; }
   template <class Out> __device__ void write(int at, Out* out) const { store_one(out + at, best); }
 };
 template <class T> using Max = Extreme<T, true>;
 template <class T> using Min = Extreme<T, false>;
 
-// Welford's update and Chan's merge. They square only deviations, so a large mean costs no accuracy.
+// The mean and the variance, by Welford's update and Chan's merge. These square only deviations, so a large mean costs
+// no accuracy.
 template <class T> struct Moments {
   T count, mean, squares;
   __device__ static Moments empty() { return {0, 0, 0}; }
-  __device__ static T ratio(T a, T b) { return same<T, f32> ? __fdividef(a, b) : a / b; }
+  template <int N> __device__ static Moments of(const T (&values)[N]) {
+    Moments found = {N, pairwise_sum<N>(values) * (T(1) / N), 0};
+    EACH(i, N) found.squares += (values[i] - found.mean) * (values[i] - found.mean);
+    return found;
+  }
+  __device__ static T reciprocal(T count) { return same<T, f32> ? quick_reciprocal(count) : 1 / count; }
+  // `number` counts the values so far, this one included. Lanes share it, and so share its reciprocal.
   __device__ void add(T value, int number) {
     const T step = value - mean;
     count = number;
-    mean += step * ratio(1, count);
+    mean += step * reciprocal(count);
     squares += step * (value - mean);
   }
   __device__ void merge(Moments other) {
-    const T step = other.mean - mean, share = other.count > 0 ? ratio(other.count, count + other.count) : 0;
-    squares += other.squares + step * share * step * count;
-    mean = count > 0 ? mean + step * share : other.mean;
+    const T step = other.mean - mean, move = other.count > 0 ? step * (other.count * reciprocal(count + other.count)) : 0;
+    squares += other.squares + move * (step * count);
+    mean = count > 0 ? mean + move : other.mean;
     count += other.count;
   }
-  __device__ void write(int at, T* means, T* variances) const { means[at] = mean, variances[at] = squares / count; }
+  __device__ T result(int number) const { return number == 0 ? mean : op::divide(squares, count); }
+  __device__ void write(int at, T* means, T* variances) const { means[at] = result(0), variances[at] = result(1); }
 };
+
+// The value that another thread of the warp holds. Every thread of the warp must call this.
+template <class A> __device__ inline A shuffled(A own, int place_in_warp) {
+  u32 words[(sizeof(A) + 3) / 4] = {};
+  memcpy(words, &own, sizeof own);
+  EACH(i, (sizeof(A) + 3) / 4) words[i] = shuffle(words[i], place_in_warp);
+  memcpy(&own, words, sizeof own);
+  return own;
+}
 
 // Folds the ROWS rows of a shared table into its first. All THREADS threads share the work of each round.
 template <int ROWS, int COLUMNS, int THREADS, class A> __device__ inline void fold_rows(A* table) {

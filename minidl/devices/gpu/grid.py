@@ -1,0 +1,96 @@
+"""The C that tells a thread where it is: its coordinates in a tile, the tile's in the table, and its loops."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from minidl.devices.gpu.emit import LANE
+from minidl.devices.gpu.schedule import Tiling
+from minidl.devices.gpu.table import Order, Table
+from minidl.support.sizes import ceil_div
+
+
+def _digits(number: str, sizes: Mapping[int, int]) -> dict[int, str]:
+    """Return C for the digits of a number with these radices, lowest first. The highest has no bound."""
+    digits, divisor = {}, 1
+    for position, (d, size) in enumerate(sizes.items(), 1):
+        quotient = number if divisor == 1 else f"{number} / {divisor}"
+        digits[d] = quotient if position == len(sizes) else f"{quotient} % {size}" if size > 1 else "0"
+        divisor *= size
+    return digits
+
+
+def _small_digits(number: str, dimensions: Order, radices: Sequence[int]) -> dict[int, str]:
+    """Return C for the digits of a number that is known to be less than the product of its radices."""
+    return dict.fromkeys(dimensions, "0") | _digits(number, {d: radices[d] for d in dimensions if radices[d] > 1})
+
+
+def _weighted(digits: Mapping[int, str], weights: Mapping[int, int]) -> str:
+    """Return C for the sum of the digits that have a weight, each times its weight."""
+    terms = [digits[d] + (f" * {weight}" if weight > 1 else "") for d, weight in weights.items() if digits[d] != "0"]
+    return " + ".join(terms) or "0"
+
+
+def _place_values(sizes: Mapping[int, int]) -> dict[int, int]:
+    return {d: math.prod(list(sizes.values())[:position]) for position, d in enumerate(sizes)}
+
+
+def indented(header: str, lines: Sequence[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
+
+
+class Grid:
+    """The coordinates of one tiling. Its variables end in `suffix`, so that several tilings can share a kernel."""
+
+    def __init__(self, table: Table, tiling: Tiling, suffix: str = "") -> None:
+        self.table, self.tiling, self.suffix = table, tiling, suffix
+        self.counts = [each.extent // tiling.lanes_along(d) for d, each in enumerate(table.dimensions)]
+        self.points = math.prod(tiling.unroll)
+        self.own_columns = math.prod(tiling.unroll[d] for d in table.columns)
+        self._thread = _small_digits("thread", tiling.order, tiling.threads)
+        self._point = _small_digits("u", (*table.columns, *table.rows), tiling.unroll)
+
+    def _is_bounded(self, d: int) -> bool:
+        """Return whether a tile may stick out along a dimension. The outermost one's extent is known only at launch."""
+        return d == len(self.counts) - 1 or self.counts[d] % self.tiling.span(d) > 0
+
+    def corner(self, number: str, dimensions: Order) -> list[str]:
+        """Return the declarations of the thread's first coordinates in the tile with this number along `dimensions`."""
+        tile = _digits(number, {d: ceil_div(self.counts[d], self.tiling.span(d)) for d in dimensions})
+        lines = []
+        for d in dimensions:
+            first = f"first{d}{self.suffix}"
+            lines.append(f"const int {first} = {tile[d]} * {self.tiling.span(d)}u + {self._thread[d]};")
+            if self._is_bounded(d):
+                lanes = self.tiling.lanes_along(d)
+                count = f"job.extent / {lanes}" if d == len(self.counts) - 1 else f"{self.counts[d]}u"
+                lines.append(f"const int left{d}{self.suffix} = {count} - {first};")
+        return lines
+
+    def _loop(self, header: str, steps: Mapping[int, str], more: Sequence[str], lines: Sequence[str]) -> list[str]:
+        moves = {d: _weighted(steps, {d: self.tiling.threads[d]}) for d in steps}
+        inside = " && ".join(f"{moves[d]} < left{d}{self.suffix}" for d in steps if self._is_bounded(d))
+        names = [*more, *(f"x{d} = first{d}{self.suffix} + {moves[d]}" for d in steps)]
+        body = [f"const int {', '.join(names)};", *lines] if names else lines
+        return indented(f"{header} if ({inside})" if inside else header, body) if lines else []
+
+    def each_point(self, lines: Sequence[str]) -> list[str]:
+        """Return a loop over the thread's points `u` in a tile. Each is in the thread's column `c`."""
+        return self._loop(f"EACH(u, {self.points})", self._point, [f"c = u % {self.own_columns}"], lines)
+
+    def each_column(self, lines: Sequence[str]) -> list[str]:
+        """Return a loop over the thread's columns `c`."""
+        steps = _small_digits("c", self.table.columns, self.tiling.unroll)
+        return self._loop(f"EACH(c, {self.own_columns})", steps, [], lines)
+
+    def thread_among(self, dimensions: Order) -> str:
+        """Return the thread's number among those that differ along these dimensions alone."""
+        return _weighted(self._thread, _place_values({d: self.tiling.threads[d] for d in dimensions}))
+
+    def place_in_tile(self, order: Order, with_lane: bool = True) -> str:
+        """Return where the current point's element lies in a tile of shared memory that is laid out in `order`."""
+        tiling = self.tiling
+        strides = _place_values({d: tiling.span(d) * tiling.lanes_along(d) for d in order})
+        by_thread = {d: stride * tiling.lanes_along(d) for d, stride in strides.items()}
+        by_point = _weighted(self._point, {d: stride * tiling.threads[d] for d, stride in by_thread.items()})
+        lane = f" + {LANE} * {strides[tiling.order[0]]}" if with_lane else ""
+        return f"skewed({_weighted(self._thread, by_thread)}) + skewed({by_point}{lane})"

@@ -1,0 +1,267 @@
+"""A nest seen as a table of rows and columns, arranged to follow the memory that it reads and writes.
+
+Axes that are neighbours in memory are joined into *dimensions*. The column dimensions are those that a reduction keeps
+or, without a reduction, the channels. All others are row dimensions. A thread stays in its columns and walks down the
+rows, `lanes` neighbours along the innermost dimension at a time. A large tensor that lies in another order than the
+table is *crossed*, and passes through shared memory.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from minidl.codegen.index import ZERO, At, Counter, Digit, Index, counters_of, ravel, simplified, unravel
+from minidl.codegen.nest import Nest, Result
+from minidl.devices.gpu.emit import LANE, first_lane
+from minidl.ir.dtypes import HALVES
+from minidl.ir.expr import Expr, walk
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+
+LARGE_SHARE = 8  # A tensor is large if it has an element for every this many points of the nest.
+BURST_BYTES = 64  # Memory is fetched in pieces of this size, so shorter runs waste bandwidth.
+SMALL_NEST = 2**14  # points: up to here a kernel takes as long as its launch, in whatever order it reads
+
+Order = tuple[int, ...]  # Axes or dimensions, here always with the innermost first.
+
+
+class Dimension(NamedTuple):
+    axes: Order
+    extent: int
+    is_row: bool
+
+
+class Transfer(NamedTuple):
+    """A load from a large tensor, or a write to one."""
+
+    source: Expr | Result
+    offset: Index
+    spec: Spec
+    order: Order  # of the counters that move the offset
+    nbytes: float
+
+    @property
+    def is_store(self) -> bool:
+        return isinstance(self.source, Result) and self.source.kind == "store"
+
+
+class Table(NamedTuple):
+    """A nest's results at the point whose coordinate along dimension `d` is the counter `x{d}`."""
+
+    nest: Nest
+    dimensions: tuple[Dimension, ...]  # The innermost comes first.
+    lanes: int
+    results: list[Result]
+    transfers: list[Transfer]
+    crossed: list[Transfer]  # The largest comes first.
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The range of each dimension's counter. The innermost one counts groups of lanes."""
+        return tuple(each.extent // (1 if d else self.lanes) for d, each in enumerate(self.dimensions))
+
+    @property
+    def rows(self) -> Order:
+        return tuple(d for d, dimension in enumerate(self.dimensions) if dimension.is_row)
+
+    @property
+    def columns(self) -> Order:
+        return tuple(d for d, dimension in enumerate(self.dimensions) if not dimension.is_row)
+
+
+def offset_of(result: Result, problem: Problem) -> Index:
+    """Return where in its outputs a result is written."""
+    return simplified(ravel(result.at, problem.outputs[result.outputs[0]].strides))
+
+
+def most_lanes(problem: Problem) -> int:
+    """Return the lanes that fill 16 bytes of the problem's floats, or one byte of a mask."""
+    return 8 if any(spec.dtype in HALVES or spec.bits for spec in (*problem.inputs, *problem.outputs)) else 4
+
+
+def _strides(index: Index) -> dict[str, float]:
+    """Return about how far one step of each counter moves an index."""
+    strides: dict[str, float] = defaultdict(float)
+    for atom, factor in index.terms:
+        if isinstance(atom, Counter):
+            strides[atom.name] += abs(factor)
+        else:
+            for name, stride in _strides(atom.base).items():
+                strides[name] += abs(factor) * stride / atom.divisor
+    return strides
+
+
+def _transfers(
+    results: Sequence[Result], problem: Problem, extents: Sequence[int], numbers: Mapping[str, int]
+) -> list[Transfer]:
+    """Return the transfers of large tensors, largest first. `numbers` gives each counter's place in `extents`."""
+    loads = [node for node in walk(result.value for result in results) if node.op == "load"]
+    accesses: list[tuple[Expr | Result, Index, Spec]] = [
+        *((load, load.value.offset, problem.inputs[load.value.slot]) for load in loads),
+        *((each, offset_of(each, problem), problem.outputs[each.outputs[0]]) for each in results if each.outputs),
+    ]
+    found, points = [], math.prod(extents)
+    for source, offset, spec in accesses:
+        if spec.size * LARGE_SHARE >= points and offset.counters <= numbers.keys():
+            strides = _strides(offset)
+            order = tuple(dict.fromkeys(numbers[name] for name in sorted(strides, key=strides.__getitem__)))
+            elements = min(math.prod(extents[number] for number in order), spec.size)
+            if elements * LARGE_SHARE >= points:
+                found.append(Transfer(source, offset, spec, order, elements * spec.dtype.itemsize / (8**spec.bits)))
+    return sorted(found, key=lambda transfer: -transfer.nbytes)
+
+
+def _burst(order: Iterable[int], extents: Sequence[int], spec: Spec) -> set[int]:
+    """Return the innermost axes of an order that together fill a burst of memory."""
+    found, nbytes = set[int](), spec.dtype.itemsize
+    for axis in order:
+        if nbytes >= BURST_BYTES:
+            break
+        found.add(axis)
+        nbytes *= extents[axis]
+    return found
+
+
+def _crossed(transfers: Iterable[Transfer], order: Order, extents: Sequence[int]) -> list[Transfer]:
+    """Return the loads and stores of which threads that follow `order` would touch only parts of bursts."""
+    return [
+        each
+        for each in transfers
+        if isinstance(each.source, Expr) or (each.is_store and not each.spec.bits)
+        if not _burst(each.order, extents, each.spec)
+        <= _burst((a for a in order if a in each.order), extents, each.spec)
+    ]
+
+
+def _cut_at_digits(nest: Nest, transfers: Iterable[Transfer]) -> Nest:
+    """Return the nest with each axis cut into the pieces that a tensor strides over separately.
+
+    A transpose that is then flattened has such an axis. Once it is cut, its pieces can be put in any order.
+    """
+    wanted: dict[str, set[int]] = defaultdict(set)
+    for atom, _ in (term for transfer in transfers for term in transfer.offset.terms):
+        if isinstance(atom, Digit) and len(atom.base.terms) == len(atom.base.counters) == 1:
+            wanted[min(atom.base.counters)] |= {atom.divisor, atom.divisor * (atom.modulus or 1)}
+    pieces: list[tuple[int, int, int]] = []  # each with its axis, its step along that axis and its size
+    for axis, size in enumerate(nest.shape):
+        steps = [1]
+        for step in sorted(wanted[f"i{axis}"]):
+            if steps[-1] < step < size and size % step == 0 and step % steps[-1] == 0:
+                steps.append(step)
+        pieces += [(axis, step, end // step) for step, end in itertools.pairwise([*steps, size])][::-1]
+    if len(pieces) == len(nest.shape):
+        return nest
+
+    def pieces_of(axes: Iterable[int]) -> Order:
+        return tuple(n for axis in axes for n, piece in enumerate(pieces) if piece[0] == axis)
+
+    def body(at: At) -> list[Result]:
+        whole = [ZERO] * len(nest.shape)
+        for index, (axis, step, _) in zip(at, pieces, strict=True):
+            whole[axis] += index * step
+        return nest.body(tuple(whole))
+
+    shape, reduced = tuple(size for _, _, size in pieces), nest.reduced and pieces_of(nest.reduced)
+    return nest._replace(shape=shape, order=pieces_of(nest.order), reduced=reduced, body=body)
+
+
+def _probe(nest: Nest, problem: Problem) -> list[Transfer]:
+    """Return the transfers, with their orders in terms of the nest's axes."""
+    numbers = {f"i{axis}": axis for axis in range(len(nest.shape))}
+    return _transfers(nest.body(counters_of(nest.shape)), problem, nest.shape, numbers)
+
+
+def _own_order(nest: Nest) -> Order:
+    return tuple(axis for axis in reversed(nest.order) if nest.shape[axis] > 1)
+
+
+def _leading_order(nest: Nest, transfers: Sequence[Transfer]) -> Order:
+    """Return the order of axes for the table: that of the largest store, or else of the largest load."""
+    own = _own_order(nest)
+    stores = sorted((each for each in transfers if each.is_store), key=lambda each: not each.spec.bits)
+    loads = [each for each in transfers if isinstance(each.source, Expr) and len(each.order) == len(own)]
+    if stores or not loads:
+        return tuple(dict.fromkeys((*stores[0].order, *own))) if stores else own
+    order = loads[0].order
+    for totals in (each for each in transfers if isinstance(each.source, Result)):
+        # Rows are so short that their results are large too, and those decide the order of the columns.
+        columns = iter(totals.order)
+        return tuple(next(columns) if axis in totals.order else axis for axis in order)
+    return order
+
+
+def _dimensions(nest: Nest, problem: Problem, order: Order, crossed: Sequence[Transfer]) -> tuple[Dimension, ...]:
+    """Return the axes in `order`, joined wherever they are of one kind and neighbours in every crossed tensor too."""
+    if nest.reduced is not None:
+        columns = set(order) - set(nest.reduced)
+    else:
+        channels = nest.shape[order[0]] if len(order) > 1 and not crossed else 1
+        per_channel = channels % 4 == 0 and any(spec.size == channels for spec in problem.inputs)
+        columns = set(order[:1] if per_channel else ())
+
+    def joins(inner: int, outer: int) -> bool:
+        orders = [each.order for each in crossed if {inner, outer} & set(each.order)]
+        return (inner in columns) == (outer in columns) and all((inner, outer) in itertools.pairwise(o) for o in orders)
+
+    runs: list[list[int]] = []
+    for axis in order:
+        if runs and joins(runs[-1][-1], axis):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    found = [Dimension(tuple(run), math.prod(nest.shape[a] for a in run), run[0] not in columns) for run in runs]
+    return tuple(found) if any(each.is_row for each in found) else (*found, Dimension((), 1, True))
+
+
+def _table(nest: Nest, problem: Problem, dimensions: tuple[Dimension, ...], lanes: int, crossing: bool) -> Table:
+    coordinates: dict[int, Index] = {}
+    for d, (axes, extent, _) in enumerate(dimensions):
+        width = 1 if d else lanes
+        position = Index.counting(f"x{d}", extent // width) * width + Index.counting(LANE, width)
+        coordinates |= unravel(position, nest.shape, axes[::-1])
+    results = nest.body(tuple(coordinates.get(axis, ZERO) for axis in range(len(nest.shape))))
+    extents, numbers = [each.extent for each in dimensions], {f"x{d}": d for d in range(len(dimensions))} | {LANE: 0}
+    transfers = _transfers(results, problem, extents, numbers)
+    crossed = _crossed(transfers, tuple(range(len(dimensions))), extents) if crossing else []
+    return Table(nest, dimensions, lanes, results, transfers, crossed)
+
+
+def _suits_its_lanes(table: Table) -> bool:
+    """Return whether the stores, or without any most of the loads, move all lanes in one access."""
+    direct = [each for each in table.transfers if each not in table.crossed and LANE in each.offset.counters]
+    judged = [each for each in direct if each.is_store] or [each for each in direct if isinstance(each.source, Expr)]
+    whole = [each for each in judged if first_lane(each.offset, table.lanes) is not None]
+    return 2 * sum(each.nbytes for each in whole) >= sum(each.nbytes for each in judged)
+
+
+def _follows_memory(table: Table, transfer: Transfer) -> bool:
+    """Return whether a tensor plainly lies in the table's order, or at least shares a long innermost dimension."""
+    digits = [atom.base.counters for atom, _ in transfer.offset.terms if isinstance(atom, Digit)]
+    if not digits and transfer.order == tuple(sorted(transfer.order)):
+        return True
+    is_long = table.dimensions[0].extent * transfer.spec.dtype.itemsize >= 2 * BURST_BYTES
+    return is_long and transfer.order[0] == 0 and not any({"x0", LANE} & counters for counters in digits)
+
+
+def tabulate(nest: Nest, problem: Problem) -> Table:
+    """Return the table of a nest, with as many lanes as the alignment of its tensors allows."""
+    writes_bits, is_small = any(spec.bits for spec in problem.outputs), math.prod(nest.shape) <= SMALL_NEST
+
+    def with_most_lanes(nest: Nest, order: Order, crossed: Sequence[Transfer] = ()) -> Table:
+        dimensions = _dimensions(nest, problem, order, crossed)
+        return _table(nest, problem, dimensions, math.gcd(most_lanes(problem), dimensions[0].extent), bool(crossed))
+
+    table = with_most_lanes(nest, _own_order(nest))
+    if not all(_follows_memory(table, transfer) for transfer in table.transfers):
+        transfers = _probe(nest, problem)
+        if not writes_bits and not is_small and (cut := _cut_at_digits(nest, transfers)) is not nest:
+            nest, transfers = cut, _probe(cut, problem)
+        order = _leading_order(nest, transfers)
+        crossed = [] if is_small else _crossed(transfers, order, nest.shape)
+        if crossed or order != _own_order(nest):
+            table = with_most_lanes(nest, order, crossed)
+    while table.lanes > 1 and not (writes_bits or is_small or _suits_its_lanes(table)):
+        table = _table(table.nest, problem, table.dimensions, table.lanes // 2, bool(table.crossed))
+    return table
