@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -143,11 +144,16 @@ class Backward(Op):
         return self.forward.family
 
     @property
+    def takes_strided_rows(self) -> bool:  # type: ignore[override]
+        return self.forward.takes_strided_rows
+
+    @property
     def runs_users_code(self) -> bool:
         return self.forward.runs_users_code
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return tuple([Spec(x.shape, x.dtype) for x, needed in zip(self.specs, self.needs_grad, strict=True) if needed])
+        needed = itertools.compress(self.specs, self.needs_grad)
+        return tuple([x.in_order(x.order) if self.takes_strided_rows else Spec(x.shape, x.dtype) for x in needed])
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         call = Call(self.specs, dict(zip(self.saved, inputs, strict=False)), self.needs_grad, self.selected)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from minidl.core.tensor import Tensor
+from minidl.ir.layout import Order
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Spec
 from minidl.support.errors import StateError
@@ -32,10 +33,18 @@ class Op(Operation):
 
     has_decomposition: ClassVar[bool] = False
     derives_gradient: ClassVar[bool] = False  # Whether it has a decomposition and no gradient rule of its own.
+    # Whether its solvers, and those of its gradient, take any layout in which the last axis is contiguous.
+    takes_strided_rows: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.has_decomposition = cls.decompose is not Op.decompose
         cls.derives_gradient = cls.has_decomposition and cls.gradient is Op.gradient
+
+    def operand_order(self, position: int, *inputs: Spec) -> Order | None:
+        x = inputs[position]
+        if self.takes_strided_rows and x.strides[-1:] == (1,) and min(x.strides) >= 0 and not x.offset:
+            return None
+        return super().operand_order(position, *inputs)
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the outputs, computed by other ops. This runs wherever no solver claims the op itself.

@@ -58,6 +58,7 @@ class Attention(Op):
     """
 
     family = "matmul"
+    takes_strided_rows = True
     scale: float
     is_causal: bool = False
     dropout_p: float = 0.0
@@ -85,7 +86,8 @@ class Attention(Op):
             if broadcast(mask.shape, scores) != scores:
                 raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {scores}.")
         weights = [Spec(scores, wide)] if self.gives_weights else []
-        return Spec((*rows, value.shape[-1]), value.dtype), Spec((*rows, 1), wide), *weights
+        y = Spec.like((*rows, value.shape[-1]), value.dtype, query)  # Heads that a view split can be joined by one.
+        return y, Spec((*rows, 1), wide), *weights
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         """A masked pair still meets in the products, where its weight of 0 would not cancel a NaN.

@@ -114,6 +114,19 @@ def test_a_solver_claims_either_direction_and_the_other_is_decomposed(mode, dire
     assert attention_runs(FusedAttention(directions), mode) == directions
 
 
+def test_a_solver_gets_the_heads_where_they_lie():
+    device = extend.HostDevice("toy", "this processor", "NumPy", [FusedAttention(), *extend.numpy_solvers()])
+
+    def step(dy, *parts):
+        with md.Tape() as tape:
+            heads = [x.reshape(2, 5, 3, 4).transpose(0, 2, 1, 3) for x in parts]
+            y = ops.scaled_dot_product_attention(*heads).transpose(0, 2, 1, 3).reshape(2, 5, 12)
+        return y, *tape.gradients(y, parts, seed=dy).values()
+
+    launches = md.compile(step).explain(*(md.tensor(normal(2, 5, 12), device) for _ in range(4))).launches
+    assert [launch.op.split()[0] for launch in launches] == ["Attention", "AttentionBackward"]
+
+
 def test_what_a_solver_refuses_is_decomposed(mode):
     assert attention_runs(FusedAttention(), mode, is_causal=True) == []
 
