@@ -5,7 +5,7 @@ import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.generated import size_refusal
@@ -31,15 +31,28 @@ class Span(NamedTuple):
     """One axis of a tile."""
 
     cells: int
-    window: tuple[int, ...]  # the offsets of the other image's cells that those meet
+    window: tuple[int, ...]  # The offsets of the other operand's cells that those meet.
     tiles: int
+
+
+_ONE_PLANE = Span(1, (0,), 1)
 
 
 class Tiling(NamedTuple):
     lanes: int
     resident_blocks: int
-    rows: Span
-    columns: Span
+    spans: tuple[Span, ...]
+
+    @property
+    def configuration(self) -> tuple[Any, ...]:
+        """The flat form in which a candidate holds it, and the database stores it."""
+        return self.lanes, self.resident_blocks, *self.spans
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Tiling":
+        assert isinstance(candidate.configuration, tuple)
+        lanes, resident_blocks, *spans = candidate.configuration
+        return cls(lanes, resident_blocks, tuple(spans))
 
 
 class Grid(NamedTuple):
@@ -49,7 +62,7 @@ class Grid(NamedTuple):
 
 
 def _shapes(problem: Problem) -> tuple[Shape, Shape, Shape]:
-    """The shapes of the image that is cut into tiles, of the filter, and of the image that is read in windows."""
+    """Return the shapes of the operand that is cut into tiles, of the filter, and of the one read in windows."""
     assert isinstance(problem.op, Convolve)
     x, w, y = problem.op.shapes(*problem.inputs)
     return (x, w, y) if isinstance(problem.op, ConvBackwardData) else (y, w, x)
@@ -71,52 +84,59 @@ def _spans(problem: Problem, axis: int) -> Iterator[Span]:
         yield Span(cells, tuple(sorted(window)), ceil_div(size, cells))
 
 
-def _best_tiling(problem: Problem, load_bytes: int, resident_blocks: int) -> Tiling | None:
-    """Of the tiles that fit in registers, the one that covers an image with the fewest loads and stores."""
-    (channels, _, height, width), itemsize = _shapes(problem)[1], problem.inputs[0].dtype.itemsize
-    registers = REGISTERS // (THREADS * resident_blocks) - SPARE_REGISTERS
-    lanes = math.gcd(channels, load_bytes // itemsize)
-    while lanes > 1 and 2 * lanes * height * width > registers:
-        lanes //= 2
-    words = -(-lanes * itemsize // 4)
+def _cells(spans: Sequence[Span]) -> tuple[int, int]:
+    """Return the number of cells in a tile's window, and in the tile."""
+    return math.prod(len(span.window) for span in spans), math.prod(span.cells for span in spans)
 
-    def fits(rows: Span, columns: Span) -> bool:
-        window, tile = len(rows.window) * len(columns.window) * words, rows.cells * columns.cells
+
+def _best_tiling(problem: Problem, load_bytes: int, resident_blocks: int) -> Tiling | None:
+    """Return, of the tiles that fit in registers, the one that covers a sample with the fewest loads and stores."""
+    (channels, _, *kernel), itemsize = _shapes(problem)[1], problem.inputs[0].dtype.itemsize
+    registers, taps = REGISTERS // (THREADS * resident_blocks) - SPARE_REGISTERS, math.prod(kernel)
+    lanes = math.gcd(channels, load_bytes // itemsize)
+    while lanes > 1 and 2 * lanes * taps > registers:
+        lanes //= 2
+    words = ceil_div(lanes * itemsize, 4)
+
+    def fits(spans: Sequence[Span]) -> bool:
+        window, tile = _cells(spans)
         # The window's registers come free as a tile's sums fill up, so only about half of those are extra.
         extra = tile * words if isinstance(problem.op, ConvBackwardFilter) else tile * lanes // 2
-        return lanes * height * width + window + extra <= registers
+        return lanes * taps + window * words + extra <= registers
 
-    def accesses(spans: tuple[Span, Span]) -> int:
-        rows, columns = spans
-        return rows.tiles * columns.tiles * (len(rows.window) * len(columns.window) + rows.cells * columns.cells)
+    def accesses(spans: Sequence[Span]) -> int:
+        return math.prod(span.tiles for span in spans) * sum(_cells(spans))
 
-    fitting = [spans for spans in itertools.product(_spans(problem, 0), _spans(problem, 1)) if fits(*spans)]
-    return Tiling(lanes, resident_blocks, *min(fitting, key=accesses)) if fitting else None
+    fitting = list(filter(fits, itertools.product(*(_spans(problem, axis) for axis in range(len(kernel))))))
+    return Tiling(lanes, resident_blocks, min(fitting, key=accesses)) if fitting else None
 
 
 @functools.lru_cache(maxsize=512)
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
-    """Empty if the kernel or the stride is too large for the registers."""
+    """Return a tiling for each budget. There are none if the kernel or the stride is too large for the registers."""
     return tuple(tiling for budget in BUDGETS if (tiling := _best_tiling(problem, *budget)))
 
 
 def _source(problem: Problem, tiling: Tiling) -> str:
     assert isinstance(problem.op, Convolve)
     (tiled, w, windowed), geometry = _shapes(problem), problem.op.geometry
-    pairs = {
-        "TILED": tiled[2:],
-        "WINDOWED": windowed[2:],
-        "KERNEL": w[2:],
-        "STRIDE": geometry.stride,
-        "DILATION": geometry.dilation,
-        "BEFORE": tuple(before for before, _ in geometry.padding),
-        "TILE": (tiling.rows.cells, tiling.columns.cells),
-        "WINDOW": (len(tiling.rows.window), len(tiling.columns.window)),
+    spans = (_ONE_PLANE, *tiling.spans)[-3:]
+    per_axis = {  # Each starts with the value for the depth of an image.
+        "TILED": (1, *tiled[2:]),
+        "WINDOWED": (1, *windowed[2:]),
+        "KERNEL": (1, *w[2:]),
+        "STRIDE": (1, *geometry.stride),
+        "DILATION": (1, *geometry.dilation),
+        "BEFORE": (0, *geometry.before),
+        "TILE": tuple(span.cells for span in spans),
+        "WINDOW": tuple(len(span.window) for span in spans),
     }
     constants: dict[str, int | tuple[int, ...]] = {
-        **{f"{name}_{axis}": n for name, pair in pairs.items() for axis, n in zip("HW", pair, strict=True)},
-        "WINDOW_ROWS": tiling.rows.window,
-        "WINDOW_COLUMNS": tiling.columns.window,
+        **{f"{name}_{axis}": n for name, each in per_axis.items() for axis, n in zip("DHW", each[-3:], strict=True)},
+        "WINDOW_PLANES": spans[0].window,
+        "WINDOW_ROWS": spans[1].window,
+        "WINDOW_COLUMNS": spans[2].window,
+        "AXES": geometry.rank,
         "CHANNELS": w[0],
         "LANES": tiling.lanes,
         "BY_DATA": isinstance(problem.op, ConvBackwardData),
@@ -145,7 +165,7 @@ class Depthwise(Solver):
         x, w, _ = problem.op.shapes(*problem.inputs)
         return (
             type(problem.op) in self.ops
-            and problem.op.geometry.rank == 2
+            and problem.op.geometry.rank <= 3
             and 1 < problem.op.geometry.groups == x[1] == w[0]
             and all(spec.size and spec.dtype != FLOAT64 for spec in problem.inputs)
             and bool(_tilings(problem))
@@ -155,27 +175,24 @@ class Depthwise(Solver):
         return size_refusal(problem)
 
     def _grid(self, problem: Problem, tiling: Tiling) -> Grid:
-        """No more blocks than run at once, so that each thread loads its filter, or writes its sums, only once."""
-        batch, channels, _, _ = _shapes(problem)[0]
-        team, tiles = channels // tiling.lanes, batch * tiling.rows.tiles * tiling.columns.tiles
-        workers = min(
-            max(self.runner.target.multiprocessors * tiling.resident_blocks * THREADS // team, 1), max(tiles, 1)
-        )
-        blocks = -(-workers * team // THREADS)
+        """Take no more blocks than run at once, so that a thread loads its filter, or writes its sums, only once."""
+        batch, channels, *_ = _shapes(problem)[0]
+        team, tiles = channels // tiling.lanes, batch * math.prod(span.tiles for span in tiling.spans)
+        resident_threads = self.runner.target.multiprocessors * tiling.resident_blocks * THREADS
+        workers = max(min(resident_threads // team, tiles), 1)
+        blocks = ceil_div(workers * team, THREADS)
         return Grid(blocks, workers, min(blocks, workers))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         problem = planar(problem)
         split_bytes = problem.outputs[0].size * FLOAT32.itemsize if isinstance(problem.op, ConvBackwardFilter) else 0
         for tiling in _tilings(problem):
-            lanes, resident_blocks, rows, columns = tiling
-            name = f"depthwise {rows.cells}x{columns.cells}x{lanes}, {resident_blocks} blocks"
-            yield Candidate(name, self._grid(problem, tiling).splits * split_bytes, tiling)
+            tile = "x".join(str(span.cells) for span in tiling.spans)
+            name = f"depthwise {tile}x{tiling.lanes}, {tiling.resident_blocks} blocks"
+            yield Candidate(name, self._grid(problem, tiling).splits * split_bytes, tiling.configuration)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        problem = planar(problem)
-        assert isinstance(candidate.configuration, Tiling)
-        return [_source(problem, candidate.configuration)]
+        return [_source(planar(problem), Tiling.of(candidate))]
 
     def bind(
         self,
@@ -186,9 +203,8 @@ class Depthwise(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        problem = planar(problem)
-        assert isinstance(candidate.configuration, Tiling)
-        source, grid = _source(problem, candidate.configuration), self._grid(problem, candidate.configuration)
+        problem, tiling = planar(problem), Tiling.of(candidate)
+        source, grid = _source(problem, tiling), self._grid(problem, tiling)
         pointers = [buffer.address for buffer in (*inputs, *outputs, workspace)]
         job = struct.pack("4Q3i0Q", *pointers, problem.inputs[0].shape[0], grid.workers, grid.splits)
         first = self.runner.launcher(source, "depthwise", (grid.blocks, 1), THREADS, job)

@@ -1,11 +1,13 @@
 """Thin convolutions, such as a network's first: repacked by kernels/thin.cu into ones that fill the tensor cores.
 
 The zeros of a repacked filter meet only zeros, or inputs of the same window, so a value that is not finite reaches no
-other outputs.
+other outputs. Only the last two spatial axes are repacked: a volume is packed plane by plane, and its filter keeps its
+depth.
 """
 
 import functools
 import itertools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -39,7 +41,7 @@ class Packing(NamedTuple):
     """One way to repack a problem."""
 
     fold: Pair  # the taps that become channels
-    gather: Geometry  # how those taps are laid over the images
+    gather: Geometry  # how those taps are laid over a plane
     images: Spec
     filter: Spec
     inner: Problem
@@ -51,13 +53,17 @@ def _operands(problem: Problem) -> tuple[Spec, Spec, Spec]:
 
 
 def _packing(problem: Problem, fold: Pair, gather: Geometry, size: Sequence[int], left: Geometry) -> Packing:
+    """Return the packing whose planes have this size. `left` is the inner convolution within a plane."""
+    assert isinstance(problem.op, Convolve)
     x, w, y = _operands(problem)
     folded = fold[0] * fold[1] * x.shape[1]
     # 48 channels are slower than 64, so beyond 16 a folded depth goes up in steps of 32.
     depth = round_up(folded, ALIGNED_CHANNELS if fold == (1, 1) else 16 if folded <= 16 else 32)
-    images = Spec.channels_last((x.shape[0], depth, *size), x.dtype)
-    taps_down = (w.shape[2] - fold[0]) // gather.stride[0] + 1
-    weights = Spec.channels_last((w.shape[0], depth, taps_down, w.shape[3] // fold[1]), w.dtype)
+    images = Spec.channels_last((x.shape[0], depth, *x.shape[2:-2], *size), x.dtype)
+    taps = (w.shape[-2] - fold[0]) // gather.stride[0] + 1, w.shape[-1] // fold[1]
+    weights = Spec.channels_last((w.shape[0], depth, *w.shape[2:-2], *taps), w.dtype)
+    stride, padding, dilation, _ = problem.op.geometry
+    left = Geometry(stride[:-2] + left.stride, padding[:-2] + left.padding, dilation[:-2] + left.dilation)
     if isinstance(problem.op, ConvForward):
         inner = Problem(ConvForward(left), (images, weights))
     else:
@@ -90,30 +96,32 @@ def _tile(packing: Packing, channels: int) -> Pair:
     def even(size: int) -> list[int]:
         return sorted({ceil_div(size, count) for count in range(1, size + 1)}, reverse=True)
 
-    width = next(n for n in even(packing.images.shape[3]) if _fits(packing, channels, (1, n)))
-    return next(n for n in even(packing.images.shape[2]) if _fits(packing, channels, (n, width))), width
+    width = next(n for n in even(packing.images.shape[-1]) if _fits(packing, channels, (1, n)))
+    return next(n for n in even(packing.images.shape[-2]) if _fits(packing, channels, (n, width))), width
 
 
 @functools.lru_cache(maxsize=512)
 def _packings(problem: Problem) -> tuple[Packing, ...]:
     """The one that moves the fewest bytes first."""
     assert isinstance(problem.op, Convolve)
-    (x, w, y), geometry = (spec.shape for spec in _operands(problem)), problem.op.geometry
-    packings = [_packing(problem, (1, 1), Geometry(), x[2:], geometry)]
+    (x, w, y), plane = (spec.shape for spec in _operands(problem)), Geometry(*(n[-2:] for n in problem.op.geometry[:3]))
+    rows, columns = w[-2:]
+    packings = [_packing(problem, (1, 1), Geometry(), x[-2:], plane)]
     if x[1] < ALIGNED_CHANNELS:
-        stride = geometry.stride[0]
-        if w[2] * w[3] > 1:
-            packings.append(_packing(problem, (w[2], w[3]), geometry, y[2:], Geometry()))
-        if 2 * stride <= w[2] and stride * w[3] > 1 and geometry.dilation[0] == 1:
+        stride = plane.stride[0]
+        if rows * columns > 1:
+            packings.append(_packing(problem, (rows, columns), plane, y[-2:], Geometry()))
+        if 2 * stride <= rows and stride * columns > 1 and plane.dilation[0] == 1:
             # Each cell also holds the rows left over after the last whole stride, so the last tap ends with the window.
-            taps, spare_rows = divmod(w[2], stride)
-            size = (y[2] + taps - 1, y[3])
-            packings.append(_packing(problem, (stride + spare_rows, w[3]), geometry, size, Geometry()))
+            taps, spare_rows = divmod(rows, stride)
+            packings.append(
+                _packing(problem, (stride + spare_rows, columns), plane, (y[-2] + taps - 1, y[-1]), Geometry())
+            )
 
     def traffic(packing: Packing) -> int:
         """Packed images are written and read once; each tap then reads them from cache, at about half the cost."""
-        _, depth, height, width = packing.filter.shape
-        return 2 * packing.images.size + y[0] * y[2] * y[3] * height * width * max(depth, FULL_DEPTH) // 2
+        _, depth, *kernel = packing.filter.shape
+        return 2 * packing.images.size + y[0] * math.prod((*y[2:], *kernel)) * max(depth, FULL_DEPTH) // 2
 
     usable = [p for p in packings if _threads(p) and _fits(p, x[1], (1, 1)) and not size_refusal(p.inner)]
     return tuple(sorted(usable, key=traffic))
@@ -123,13 +131,13 @@ def _source(problem: Problem, packing: Packing) -> str:
     x, w, _ = _operands(problem)
     tile = _tile(packing, x.shape[1])
     pairs = {
-        "IMAGE": x.shape[2:],
-        "PACKED": packing.images.shape[2:],
-        "KERNEL": w.shape[2:],
+        "IMAGE": x.shape[-2:],
+        "PACKED": packing.images.shape[-2:],
+        "KERNEL": w.shape[-2:],
         "FOLD": packing.fold,
         "STRIDE": packing.gather.stride,
         "DILATION": packing.gather.dilation,
-        "BEFORE": [before for before, _ in packing.gather.padding],
+        "BEFORE": packing.gather.before,
         "TILE": tile,
         "STAGE": _stage(packing, tile),
     }
@@ -138,7 +146,7 @@ def _source(problem: Problem, packing: Packing) -> str:
         "CHANNELS": x.shape[1],
         "DEPTH": packing.images.shape[1],
         "IMAGES_ROW_MAJOR": x != Spec.channels_last(x.shape, x.dtype),
-        "FILTER_STEPS": w.strides,
+        "FILTER_STEPS": (w.shape[1] * math.prod(w.shape[-2:]), w.strides[1], *w.strides[-2:]),
         "PACKED_FILTER_SIZE": packing.filter.size,
         "THREADS": _threads(packing),
     }
@@ -172,7 +180,6 @@ class Thin(Solver):
         x = problem.inputs[0]
         return (
             type(problem.op) in self.ops
-            and problem.op.geometry.rank == 2
             and problem.op.geometry.groups == 1
             and (x.dtype in HALVES or (x.dtype == FLOAT32 and context.precision == "tf32"))
             and x.size > 0
@@ -186,9 +193,9 @@ class Thin(Solver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         problem = planar(problem)
         for packing in _packings(problem):
-            _, depth, height, width = packing.filter.shape
+            depth, taps = packing.filter.shape[1], "x".join(map(str, packing.filter.shape[2:]))
             for plan in itertools.islice(self.inner.candidates(packing.inner, context), INNER_PLANS):
-                name = f"repacked as {height}x{width} on {depth} channels, {plan.algorithm}"
+                name = f"repacked as {taps} on {depth} channels, {plan.algorithm}"
                 yield Candidate(name, _starts(packing)[1] + plan.workspace_bytes, (packing.fold, plan))
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
@@ -212,9 +219,9 @@ class Thin(Solver):
         images, weights = workspace.part(0, packing.images.nbytes), workspace.part(filter_start, packing.filter.nbytes)
         rest = workspace.part(rest_start, plan.workspace_bytes)
 
-        (batch, _, height, width), tile = packing.images.shape, _tile(packing, problem.inputs[0].shape[1])
+        (batch, _, *outer, height, width), tile = packing.images.shape, _tile(packing, problem.inputs[0].shape[1])
         source, threads = _source(problem, packing), _threads(packing)
-        image_blocks = batch * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
+        image_blocks = batch * math.prod(outer) * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
         filter_blocks = ceil_div(packing.filter.size, threads)
         job = struct.pack("4Qi0Q", x.address, images.address, w.address, weights.address, image_blocks)
 

@@ -58,6 +58,29 @@ def test_workers_that_take_several_tiles_match_the_reference(channels):
         assert_candidates_match(device, Depthwise, problem, pick=first)
 
 
+VOLUMES = [
+    ((2, 6, 7, 6, 9), (3, 3, 3), {"padding": ((1, 1),) * 3}),
+    ((2, 20, 8, 7, 5), (3, 2, 3), {"stride": (2, 1, 2), "padding": ((2, 0), (0, 1), (1, 1)), "dilation": (1, 2, 1)}),
+]
+
+
+def check_volumes(device, cases, pick=list):
+    for x, kernel, options in cases:
+        for problem in problems(x, (x[1], 1, *kernel), BFLOAT16, **options, groups=x[1]):
+            assert chosen(device, problem).algorithm.startswith("depthwise")
+            assert_candidates_match(device, Depthwise, problem, pick=pick)
+
+
+@needs_compiler
+def test_volumes_match_the_reference():
+    check_volumes(EmulatedGpu(Depthwise), VOLUMES[1:], first)
+
+
+@pytest.mark.gpu
+def test_signals_and_volumes_match_the_reference_on_the_gpu():
+    check_volumes(md.device("cuda"), [*VOLUMES, ((3, 24, 50), (5,), {"stride": (2,), "padding": ((2, 1),)})])
+
+
 def test_one_kernel_serves_every_batch_size():
     solver, context = solver_of(EmulatedGpu(Depthwise), Depthwise), context_of(EmulatedGpu())
     for pair in zip(*(problems((n, 8, 9, 9), (8, 1, 3, 3), BFLOAT16, groups=8) for n in (1, 64)), strict=True):

@@ -48,15 +48,15 @@ def one_of_each_packing(candidates):
 
 
 @st.composite
-def convolutions(draw):
-    kernel, size, options = draw(geometries())
+def convolutions(draw, rank):
+    kernel, size, options = draw(geometries(rank))
     batch, channels, outputs = (draw(st.sampled_from(sizes)) for sizes in ([1, 2], [3, 1, 2, 4, 7, 13], [8, 1, 5]))
     dtype = draw(st.sampled_from([BFLOAT16, FLOAT16, FLOAT32]))
     return Drawn(problems((batch, channels, *size), (outputs, channels, *kernel), dtype, **options)[::2])
 
 
-def check_drawn(device, count):
-    for drawn in sample(convolutions(), count, "thin"):
+def check_drawn(device, count, rank):
+    for drawn in sample(convolutions(rank), count, "thin"):
         for problem in drawn.problems:
             with md.settings(precision="tf32"):
                 assert chosen(device, problem).algorithm.startswith("repacked")
@@ -64,9 +64,10 @@ def check_drawn(device, count):
 
 
 @needs_compiler
-def test_every_packing_matches_the_reference_and_compiles(pytestconfig):
+@pytest.mark.parametrize("rank", [2, 3])
+def test_every_packing_matches_the_reference_and_compiles(pytestconfig, rank):
     device = emulated()
-    check_drawn(device, pytestconfig.getoption("--examples") or 1)
+    check_drawn(device, pytestconfig.getoption("--examples") or 1, rank)
     assert_compiles(list(device.emulator.libraries))
 
 
@@ -128,8 +129,9 @@ def test_other_convolutions_are_left_to_other_solvers(channels, dtype, settings)
 
 
 @pytest.mark.gpu
-def test_every_packing_matches_the_reference_on_the_gpu(pytestconfig):
-    check_drawn(md.device("cuda"), pytestconfig.getoption("--examples") or 3)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_every_packing_matches_the_reference_on_the_gpu(pytestconfig, rank):
+    check_drawn(md.device("cuda"), pytestconfig.getoption("--examples") or 3, rank)
 
 
 @pytest.mark.gpu

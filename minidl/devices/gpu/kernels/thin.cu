@@ -1,5 +1,6 @@
 // Repacks a convolution's images and filter so that FOLD_H x FOLD_W of its taps become channels, and unpacks the
-// gradient of such a filter. Elements are only moved, so they are handled as bits.
+// gradient of such a filter. Elements are only moved, so they are handled as bits. Each plane of a volume counts as an
+// image here, and each plane of its filter as an output channel.
 //
 // Packed images and filters are channels-last, with DEPTH channels: (folded row, folded column, channel), then zeros.
 // The images' packed cell (i, j) starts at their cell (i * STRIDE_H - BEFORE_H, j * STRIDE_W - BEFORE_W).
