@@ -91,7 +91,7 @@ def test_one_network_takes_signals_and_volumes_and_loads_its_weights_unbuilt(dev
     for got, expected in zip(results, forward_backward(exact, x, dy), strict=True):
         assert abs(got - expected).max() < 1e-4 * scale
     assert_close(md.compile(model.eval())(x), exact.eval()(x), 1e-4)
-    assert [choice.problem.op.geometry.rank for choice in model[0].plans().values()] == [len(size)] * 3
+    assert [choice.problem.core.op.geometry.rank for choice in model[0].plans().values()] == [len(size)] * 3
 
 
 @pytest.mark.parametrize("prefer", ["limited_workspace", "autotune"])

@@ -33,9 +33,8 @@ def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Valu
 def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, Stage]:
     """Return the bytes of a filter in panels `width` target channels wide, and the stage that packs it."""
     depth, columns = conv.source.channels, conv.groups * round_up(conv.target.channels, width)
-    stage = Stage(
-        partial(_pack, isa, conv._replace(epilogue=None), width), columns // width * ceil_div(depth, TASK_CHANNELS)
-    )
+    tasks = columns // width * ceil_div(depth, TASK_CHANNELS)
+    stage = Stage(partial(_pack, isa, conv._replace(epilogue=None), width), tasks)
     return columns * conv.taps * depth * conv.itemsize, stage
 
 

@@ -1,4 +1,4 @@
-"""The solvers: they rank the algorithms' plans, and bind one to buffers."""
+"""The CPU's solver of convolutions, which ranks the algorithms' plans and binds one to buffers."""
 
 import ctypes
 import functools
@@ -68,7 +68,7 @@ def _source(stage: Stage) -> str:
 class Convolutions(Solver):
     engine = "jit"
     ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction)
-    sliceable = False  # no workspace here grows with the batch
+    sliceable = False  # No workspace here grows with the batch.
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -98,11 +98,15 @@ class Convolutions(Solver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         machine, conv = self.machine, Conv.of(problem)
-        offers = {(name, *own): speed for name, a in ALGORITHMS.items() for speed, own in a.offers(machine, conv)}
-        plans = {configuration: _plan(machine, conv, configuration) for configuration in offers}
-        for configuration in sorted(offers, key=lambda c: -offers[c] * min(plans[c].stages[0].tasks, machine.threads)):
-            plan = plans[configuration]
-            yield Candidate(plan.algorithm, plan.workspace_bytes + plan.packed_bytes * plan.transformed, configuration)
+        speeds: dict[Candidate, float] = {}
+        for name, algorithm in ALGORITHMS.items():
+            for speed, parameters in algorithm.offers(machine, conv):
+                configuration = (name, *parameters)
+                plan = _plan(machine, conv, configuration)
+                workspace_bytes = plan.workspace_bytes + (plan.packed_bytes if plan.transformed else 0)
+                busy_threads = min(plan.stages[0].tasks, machine.threads)
+                speeds[Candidate(plan.algorithm, workspace_bytes, configuration)] = speed * busy_threads
+        yield from sorted(speeds, key=lambda candidate: -speeds[candidate])
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         plan = self._plan(problem, candidate)
@@ -132,12 +136,12 @@ class Convolutions(Solver):
 
         @functools.cache
         def without_workspace() -> Launch:
-            """The best algorithm that needs no workspace, which is compiled only if it is needed."""
+            """Return a launch of the best algorithm that needs no workspace. It is compiled only on demand."""
             best = next(each for each in self.candidates(problem, context) if not each.workspace_bytes)
             return self.bind(problem, context, best, inputs[: len(problem.inputs)], outputs, workspace)
 
         again = without_workspace if plan.finite_only else None
-        if len(inputs) > len(problem.inputs):
+        if len(inputs) > len(problem.inputs):  # The caller keeps the packed filter.
             return self._launch(plan.stages, buffers, lambda: inputs[-1], again)
         if plan.transformed:
             after_workspace = workspace.part(plan.workspace_bytes, plan.packed_bytes)
@@ -151,7 +155,11 @@ class Convolutions(Solver):
         packed: Callable[[], Buffer],
         again: Callable[[], Launch] | None = None,
     ) -> Launch:
-        """`again` gives the launch to run as well if the stages report a result that is not finite."""
+        """Return the launch of some stages, in order.
+
+        `packed` gives the packed filter's buffer at each run. `again` gives the launch to run as well if the stages
+        report a result that is not finite.
+        """
         words, arguments = (ctypes.c_int64 * 2)(), [buffer.address for buffer in buffers]
         arguments.insert(4, ctypes.addressof(words))
         kernels = [(kernel_cache.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]

@@ -188,8 +188,8 @@ def _store_results(b: Kernel, blocking: Blocking, scratch: Pointer, first_channe
                 channel.carried[0] += value
                 r, s = divmod(n, size)
                 offset = corner + channel.index + (r * target.size[-1] + s) * target.channels
-                for images in (b.written, *b.streams):
-                    b.prefetch(images + offset + size * target.channels)
+                for stream in (b.written, *b.streams):
+                    b.prefetch(stream + offset + size * target.channels)
                 with b.when(b.pixel(target, *plane, top + r, left + s)[1]):
                     b.store(b.written + offset, b.finished(value, first_channel + channel.index, offset, mask), mask)
         at.carried = channel.carried
