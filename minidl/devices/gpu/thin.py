@@ -104,7 +104,8 @@ def _tile(packing: Packing, channels: int) -> Pair:
 def _packings(problem: Problem) -> tuple[Packing, ...]:
     """The one that moves the fewest bytes first."""
     assert isinstance(problem.op, Convolve)
-    (x, w, y), plane = (spec.shape for spec in _operands(problem)), Geometry(*(n[-2:] for n in problem.op.geometry[:3]))
+    (x, w, y), geometry = (spec.shape for spec in _operands(problem)), problem.op.geometry
+    plane = Geometry(geometry.stride[-2:], geometry.padding[-2:], geometry.dilation[-2:])
     rows, columns = w[-2:]
     packings = [_packing(problem, (1, 1), Geometry(), x[-2:], plane)]
     if x[1] < ALIGNED_CHANNELS:

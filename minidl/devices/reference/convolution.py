@@ -73,7 +73,7 @@ class TapByTap(NumpySolver):
         outputs[0][...] = 0
         for sample in range(x.shape[1]):
             for tap in cells:
-                image, result = x[:, sample, *tap.input], y[:, sample, *tap.output]
+                image, result = x[:, sample][:, *tap.input], y[:, sample][:, *tap.output]
                 weights = np.expand_dims(w[:, :, *tap.cell], leading)
                 if isinstance(op, ConvForward):
                     result += image @ weights.mT
