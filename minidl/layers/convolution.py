@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from minidl.core.choice_log import ChoiceLog
@@ -125,7 +126,7 @@ class Convolution(Layer):
         for problem in (Problem(forward, (x, weight)), *forward.backward_problems(x, weight)):
             if problem.op.direction not in choices:
                 choices[str(problem.op.direction)] = device.choose(problem, scope)
-        return dict(choices)
+        return {direction: replace(choice, problem=choice.problem.core) for direction, choice in choices.items()}
 
     def _settings(self, scope: Scope) -> Settings:
         return scope.settings.for_layer(self._prefer, self._workspace_byte_limit)

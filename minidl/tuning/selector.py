@@ -187,11 +187,11 @@ class _Request:
     def _fast_solvers(self) -> list[tuple[Solver, str | None]]:
         """Return the solvers of a Contraction, which is not worth having at the price of a slower core.
 
-        The core's first solver must take it, unless it is folded, and no other solver may be a last resort.
+        None is a last resort. Unless the problem is folded, the core's own first solver must be among them.
         """
         assert isinstance(self.problem.op, Contraction)
         first = next((solver for solver, reason in self._solvers(self.problem.core) if reason is None), None)
-        fast = [each for each in self._solvers(self.problem) if each[0] is first or not each[0].last_resort]
+        fast = [(solver, reason) for solver, reason in self._solvers(self.problem) if not solver.last_resort]
         return fast if self.problem.op.folded or (first, None) in fast else []
 
     def like(self, other: Choice) -> Choice | None:

@@ -40,7 +40,7 @@ class Operand(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`d = relu(a @ b + addend + bias)` for each matrix of a stack. The addend lies as `d` does, and the bias is a column."""
+    """`d = relu(a @ b + addend + bias)`, for a stack. The addend lies as `d` does, and the bias is a column."""
 
     dtype: DType
     tf32: bool

@@ -117,6 +117,7 @@ class SmallProducts(Generated):
     """Goes before the libraries for matrix products that are too small to repay their planning."""
 
     ops = (Matmul, Contraction)
+    last_resort = False
 
     def suits(self, problem: Problem, context: Context) -> bool:
         return is_small_product(problem, SMALL_PRODUCT) and not contraction_nest(problem).staged
