@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000)  # Importing and tracing make many objects that last, and few circles.
     folder = tempfile.TemporaryDirectory(prefix="minidl-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ.setdefault("MINIDL_CACHE_DIR", folder.name)

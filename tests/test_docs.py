@@ -62,7 +62,8 @@ def test_the_commands_of_a_page_succeed_in_order(page, tmp_path, monkeypatch):
     for line in re.split(r"\n|&&", code(page, "sh")):
         if "--pretrained" in line:
             use_weights("resnet18", monkeypatch)
-            line = line.replace("--pretrained", "--pretrained --epochs 1")
+        if not re.search("--epochs|--resume", line):  # Other tests check how well the defaults learn.
+            line = line.replace("minidl train", "minidl train --epochs 1")
         match shlex.split(line, comments=True):
             case ["minidl", *arguments]:
                 assert main(arguments) == 0, line

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +56,12 @@ class Row(NamedTuple):
     on_gpu: int = 1  # how many examples a default run on a GPU takes
 
     def cases(self, dtype=None):
-        return st.sampled_from(self.dtypes).flatmap(self.strategy) if dtype is None else self.strategy(dtype)
+        return _in_any_dtype(self.strategy, self.dtypes) if dtype is None else self.strategy(dtype)
+
+
+@cache  # `sample` reuses a draw only for the very same strategy.
+def _in_any_dtype(strategy, dtypes):
+    return st.sampled_from(dtypes).flatmap(strategy)
 
 
 def broadcasting(*domains):

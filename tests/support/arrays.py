@@ -50,6 +50,18 @@ def assert_same_state(got, expected, tolerance=1e-5):
         assert_close(got[name], without_noise(host(expected[name]), tolerance / 1000), tolerance, name)
 
 
+def _assert_within(got, exact, allowed, label):
+    """Assert as `assert_allclose` does with only an `atol`. That takes far longer, above all to describe a failure."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        wrong = np.argwhere(~((got == exact) | (np.abs(got - exact) <= allowed)))
+    if len(wrong):
+        first = tuple(wrong[0].tolist())
+        raise AssertionError(
+            f"Not equal within {allowed:.3g} in {len(wrong)} of {got.size} places. At {first}, {got[first]} should be "
+            f"{exact[first]}. {label}"
+        )
+
+
 def assert_within_rounding(got, exact, terms=1, label="", size_of_terms=0):
     """`got` is the float64 result, but for the rounding of its own dtype, relative to the largest right value.
 
@@ -67,8 +79,7 @@ def assert_within_rounding(got, exact, terms=1, label="", size_of_terms=0):
     got, scale, of_terms = got.astype(np.float64), _largest(exact), rounding * np.sqrt(terms)
     allowed = max(rounding * scale, min(of_terms, MOST_ERROR * scale) if terms > 1 else 0) if scale else of_terms
     slack = 64 * float(np.finfo(np.float32).eps) * size_of_terms
-    with np.printoptions(threshold=20, edgeitems=2):  # Printing the arrays takes far longer than comparing them.
-        np.testing.assert_allclose(got, exact, rtol=0, atol=max(allowed, slack), equal_nan=False, err_msg=label)
+    _assert_within(got, exact, max(allowed, slack), label)
     # Two units of bfloat16 are 1.6%. One value may be that far out, but roundings do not all lean one way.
     if MOST_ERROR * scale > slack:
         got, exact = (values[np.isfinite(exact)] / scale for values in (got, exact))

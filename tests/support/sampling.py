@@ -1,5 +1,6 @@
 """Running a property on drawn examples, at a cost that suits the device."""
 
+import functools
 import zlib
 
 import hypothesis
@@ -12,11 +13,18 @@ def for_all(strategy, test, name):
     hypothesis.seed(zlib.crc32(name.encode()))(hypothesis.given(strategy)(lambda example: test(example)))()
 
 
-def sample(strategy, count, name):
-    """A few examples from the larger half of a draw, as Hypothesis's first ones have every size at 1."""
+@functools.lru_cache(maxsize=1024)
+def _larger_first(strategy, name):
+    """Several tests take their examples from the same draw, so none may change one."""
     drawn = []
     for_all(strategy, drawn.append, name)
-    larger = sorted(drawn, key=lambda example: -example.size)[: max(len(drawn) // 2, count)]
+    return sorted(drawn, key=lambda example: -example.size)
+
+
+def sample(strategy, count, name):
+    """A few examples from the larger half of a draw, as Hypothesis's first ones have every size at 1."""
+    drawn = _larger_first(strategy, name)
+    larger = drawn[: max(len(drawn) // 2, count)]
     return larger[:: max(len(larger) // count, 1)][:count]
 
 

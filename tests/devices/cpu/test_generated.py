@@ -74,15 +74,20 @@ def test_channel_counts_below_at_and_between_vector_widths(cpu):
         assert_matches(md.compile(function), arrays, cpu, terms=6)
 
 
-@pytest.mark.parametrize("name", [name for name, each in isa.ISAS.items() if each not in isa.runnable()])
-@pytest.mark.thorough
-def test_sets_that_cannot_run_here_compile(name):
+@pytest.fixture(scope="module")
+def problems():
+    """What the generator is given for a network and for each row of the op table."""
     with choices_of(md.device("cpu")) as choices:
         trained(BLOCKS, "cpu", md.compile, steps=1)
         for row in ROWS:
-            cases = sample(row.cases(), 1, f"{row.name} {isa.chosen().name}")  # whose kernels are in the cache
+            cases = sample(row.cases(), 1, row.name)  # The op table's own tests leave its kernels in the cache.
             check(row, md.device("cpu"), row.compiles, *cases)
-    problems = {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
+    return {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
+
+
+@pytest.mark.parametrize("name", [name for name, each in isa.ISAS.items() if each not in isa.runnable()])
+@pytest.mark.thorough
+def test_sets_that_cannot_run_here_compile(name, problems):
     assert len(problems) > len(ROWS)
     assert all(
         kernel_cache.machine_code(generate(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems
