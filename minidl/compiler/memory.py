@@ -11,7 +11,7 @@ ALIGNMENT = 256
 
 
 class Lifetime(NamedTuple):
-    """From the launch that writes a buffer to the last one that reads it."""
+    """A buffer's size, and the numbers of the launch that writes it and of the last one that reads it."""
 
     first: int
     last: int

@@ -27,7 +27,7 @@ from minidl.support.interrupts import uninterrupted
 from minidl.support.sizes import format_bytes
 from minidl.tuning.measure import Binding
 
-BESIDE_FILTER = 3  # launches; more hold the gradient's operands for longer
+BESIDE_FILTER = 3  # So many launches run beside a filter's gradient. More would hold its operands for longer.
 
 
 class Arena:
@@ -58,9 +58,11 @@ class Arena:
 
 
 class Bound(NamedTuple):
+    """A program's launches on one arena, and where its inputs and outputs lie there."""
+
     replay: Launch
     fill: Launch
-    inputs: list[tuple[Buffer, Spec] | None]  # None for an input that nothing reads
+    inputs: list[tuple[Buffer, Spec] | None]  # An input that nothing reads has None.
     outputs: list[tuple[Buffer, Spec]]
 
 
@@ -78,7 +80,10 @@ def _copy_in(x: Any, buffer: Buffer, spec: Spec, device: Device) -> None:
 
 
 class Program:
-    """`filling` computes the Variables in which this program keeps what it derives from the user's."""
+    """A graph's launches and memory plan.
+
+    `filling` computes the Variables in which this program keeps what it derives from the user's.
+    """
 
     def __init__(self, graph: Graph, device: Device, filling: Program | None = None) -> None:
         self.filling = filling
@@ -100,7 +105,7 @@ class Program:
     def _plan(self, launches: list[Placed]) -> None:
         self.launches = launches
         self._filled_from: list[int] | None = None
-        self._packed: dict[int, Buffer] = {}  # by launch: the filters that this program never writes, kept packed
+        self._packed: dict[int, Buffer] = {}  # The launches whose filters never change keep them packed here.
         self._watched = list(self._sources)
         for number, (node, choice) in enumerate(launches):
             nbytes = choice.binding.packed_bytes(choice.problem) if isinstance(choice.binding, Binding) else 0
@@ -134,7 +139,7 @@ class Program:
         return len(self.launches) if node.op.collective else BESIDE_FILTER * (node.op.direction == "backward_filter")
 
     def _lifetimes(self) -> dict[Hashable, Lifetime]:
-        """Keyed by value, and for workspaces by the number of the launch."""
+        """Return each buffer's lifetime, by its value or, for a workspace, by the number of its launch."""
         lifetimes: dict[Hashable, Lifetime] = {}
 
         def use(values: Sequence[Value], time: int, born: int) -> None:
@@ -150,7 +155,7 @@ class Program:
             lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
         use(self.graph.outputs, len(self.launches), born=-1)
         for time, (node, _) in enumerate(self.launches):
-            if beside := self._launches_beside(node):  # whatever took its memory would have to wait for it
+            if beside := self._launches_beside(node):  # Whatever took its memory would have to wait for it.
                 for name in lifetimes.keys() & {time, *(self._roots.get(value, value) for value in node.inputs)}:
                     last = max(lifetimes[name].last, min(time + beside, len(self.launches)))
                     lifetimes[name] = lifetimes[name]._replace(last=last)
@@ -230,7 +235,7 @@ class Program:
             else:
                 status.launch_checked(partial(self._replay_writes, bound), word, word in self.graph.writes)
             results = []
-            for buffer, spec in bound.outputs:  # copied, so that the next call does not overwrite them
+            for buffer, spec in bound.outputs:  # They are copied, so that the next call does not overwrite them.
                 results.append(Tensor(spec, device, device.allocate(spec.nbytes)))
                 device.copy(results[-1]._storage, buffer)
         return results

@@ -1,4 +1,4 @@
-"""Ops that move values without changing them."""
+"""Ops that move values without changing them. Most are views, which only describe the same memory anew."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from minidl.ir.layout import reshaped_strides
 from minidl.ir.spec import ALIGNMENT, Shape, Spec, broadcast
 from minidl.support.errors import ShapeError
 
-MOST_JOINED = 12  # parts in one concatenation, each of which costs its kernel a test for every element
+MOST_JOINED = 12  # Each part of a concatenation costs its kernel a test for every element.
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ def _reshaped(x: Spec, shape: Shape) -> Spec | None:
 
 @dataclass(frozen=True)
 class StopGradient(Reshape):
+    """The same values, through which no gradient passes."""
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return [None]
 
@@ -87,6 +89,8 @@ class Stored(View):
 
 @dataclass(frozen=True)
 class Transpose(View):
+    """The input with its axis `axes[n]` as axis `n`."""
+
     axes: tuple[int, ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -101,6 +105,8 @@ class Transpose(View):
 
 @dataclass(frozen=True)
 class Broadcast(View):
+    """The input repeated to fill `shape`, by strides of 0."""
+
     shape: Shape
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -166,6 +172,8 @@ class Unslice(Op):
 
 @dataclass(frozen=True)
 class Concatenate(Rearrangement):
+    """The inputs, one after another along an axis."""
+
     axis: int
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -178,7 +186,7 @@ class Concatenate(Rearrangement):
         return (Spec.like(shape, inputs[0].dtype, *inputs),)
 
     def needs_in_memory(self, position: int, *inputs: Spec) -> bool:
-        return len(inputs) > MOST_JOINED // 2  # a kernel computes every part for each of its elements
+        return len(inputs) > MOST_JOINED // 2  # A kernel computes every part for each of its elements.
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         edges = itertools.pairwise(itertools.accumulate((spec.shape[self.axis] for spec in call.specs), initial=0))

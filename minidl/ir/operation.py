@@ -17,11 +17,11 @@ class Operation:
     Those that users' code applies to tensors derive from `core.op.Op`, which adds the gradient rule.
     """
 
-    family: ClassVar[str]  # its name in an allow list
+    family: ClassVar[str]  # Its name in an allow list.
     # Convolutions and matrix products: `apply` casts their operands to the precision that the settings ask for.
     contraction: ClassVar[bool] = False
     direction: ClassVar[str | None] = None  # Which of a convolution's three problems this is.
-    collective: ClassVar[bool] = False  # whether it waits for other ranks
+    collective: ClassVar[bool] = False  # Whether it waits for other ranks.
     takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
 
     @property

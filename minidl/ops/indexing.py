@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core import shapes, status
-from minidl.core.conversion import as_array, operands, placed
+from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
 from minidl.core.fill import Arange
@@ -92,11 +92,6 @@ def _counting(count: int, like: Tensor) -> Tensor:
     return apply(Arange(count), device=like._device)[0]
 
 
-def as_data(number: int, copies: int, beside: Tensor) -> Tensor:
-    """A number that differs between the turns of a loop. As data and not code, it lets all turns share one kernel."""
-    return placed(np.full(copies, number, INT64), beside._device, None)
-
-
 def _one_hot_product(one_hot: Tensor, rows: Tensor) -> Tensor:
     """`one_hot.T @ rows`, in which a row reaches only the sum that selects it.
 
@@ -126,13 +121,14 @@ def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     order = argsort(indices)
     keys, sums = rows_at(indices, order), rows_at(rows, order).astype(widened(rows.dtype))
     here = _counting(length, rows)
+    # The distances are arrays, since a number would be part of a kernel's code and each round would need its own.
     for distance in (1 << n for n in range((length - 1).bit_length())):  # the last row of each key ends with its total
-        earlier = here - as_data(distance, 1, rows)
+        earlier = here - np.array([distance], INT64)
         same = ((rows_at(keys, earlier) == keys) & (earlier >= 0)).reshape(length, 1)
         sums = compute(lambda own, same, other: own + expr.where(same, other, 0), sums, same, rows_at(sums, earlier))
     last = shapes.full((count,), -1, INT64, rows._device)
     for distance in (1 << n for n in reversed(range(length.bit_length()))):  # a binary search for that row
-        further = last + as_data(distance, 1, rows)
+        further = last + np.array([distance], INT64)
         last = shapes.stored(where((further < length) & (rows_at(keys, further) <= targets), further, last))
     return where((rows_at(keys, last) == targets).reshape(count, 1), rows_at(sums, last), 0)
 

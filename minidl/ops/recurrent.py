@@ -1,8 +1,8 @@
 """One direction of one recurrent layer over a whole sequence, with its gradient through time.
 
 The inputs are projected for all steps at once. A step is then one product and one elementwise kernel in each direction
-of differentiation, and the weights' gradients are one product over all steps. A step finds its part of a sequence by
-an index that is data, not by a slice, so that every step runs the same kernel.
+of differentiation, and the weights' gradients are one product over all steps. A step's part of a sequence is a view
+of a stored tensor, so every step runs the same kernel.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,6 @@ from minidl.ir.spec import Spec
 from minidl.ops.arranging import split
 from minidl.ops.cells import CELLS, Cell, StepFormulas, step_formulas
 from minidl.ops.dense import Linear, linear, linear_operands
-from minidl.ops.indexing import Take, as_data, rows_at
 from minidl.ops.products import Matmul, has_gradient, zero_unless
 from minidl.support.errors import ShapeError
 
@@ -60,13 +59,12 @@ class _Steps(Op):
         projected, weight, bias, lengths, *states = inputs
         (count, batch, width), narrow, gates = projected.shape, projected.dtype, self.cell.gates
         formulas, biases, hidden = self._formulas(projected._spec), split(bias, gates), states[0].astype(narrow)
+        projected, numbers = shapes.stored(projected), _step_numbers(projected)
         outputs: dict[int, Tensor] = {}
         saved: list[Tensor] = []
         for step in self._order(count):
-            index = as_data(step, 1, projected)
-            row = rows_at(projected, index).reshape(batch, width)
-            operands = [*split(row, gates, 1), *split(linear(hidden, weight), gates, 1), *biases, *states]
-            operands += [index, lengths.reshape(batch, 1)]
+            operands = [*split(projected[step], gates, 1), *split(linear(hidden, weight), gates, 1), *biases, *states]
+            operands += [numbers[step], lengths.reshape(batch, 1)]
             for formula in formulas.forward:
                 compact, used = expr.compact(formula)
                 operands += apply(Elementwise(compact, formula.dtype), *(operands[position] for position in used))
@@ -89,17 +87,18 @@ class _Steps(Op):
             shapes.full(like.shape, 0, like.dtype, y._device) if g is None else g
             for g, like in zip(outputs, (y, *[first] * self.cell.states), strict=True)
         )
-        dy, carried = dy.transpose(1, 0, 2), [g.reshape(batch, 1, width) for g in carried]
+        dy, numbers, carried = shapes.stored(dy), _step_numbers(y), [g.reshape(batch, 1, width) for g in carried]
         gate = shapes.positions(shapes.full((1, gates, 1), 0, wide, y._device), 1)
         through_product = shapes.full((batch, width), 0, narrow, y._device)
         by_input: dict[int, Tensor] = {}
         by_product: dict[int, Tensor] = {}
         for step in reversed(self._order(count)):
-            index, of_step = as_data(step, gates, y), [saved.pop() for _ in formulas.saved][::-1]
-            dh = apply(Take(1), dy, index)[0].astype(wide) + through_product.reshape(batch, 1, width)
+            of_step = [saved.pop() for _ in formulas.saved][::-1]
+            from_output = shapes.broadcast_to(dy[step, :, None], (batch, gates, width))
+            dh = from_output.astype(wide) + through_product.reshape(batch, 1, width)
             arriving = [dh if carried[0] is None else dh + carried[0], *carried[1:]]
             operands = [gate, *arriving, *(x.reshape(batch, 1, width) for x in of_step)]
-            operands += [index.reshape(gates, 1), lengths.reshape(batch, 1, 1)] if self.has_lengths else []
+            operands += [numbers[step], lengths.reshape(batch, 1, 1)] if self.has_lengths else []
             by_input[step], by_product[step], *carried = _step_gradients(formulas, operands, narrow)
             through_product = by_product[step].reshape(batch, gates * width) @ weight
 
@@ -116,6 +115,11 @@ class _Steps(Op):
         d_first = through_product.astype(wide) if carried[0] is None else through_product + carried[0][:, 0]
         d_bias, d_others = d_product.astype(wide).sum(0), [g[:, 0] for g in carried[1:]]
         return [d_input.reshape(call.specs[0].shape), d_weight, d_bias, None, d_first, *d_others]
+
+
+def _step_numbers(sequence: Tensor) -> Tensor:
+    """Return 0, 1, 2, ... in memory, so that a step's kernel loads its number and does not have it in its code."""
+    return shapes.stored(shapes.positions(sequence, 0).reshape(len(sequence)))
 
 
 def _step_gradients(formulas: StepFormulas, operands: Tensors, narrow: DType) -> list[Any]:
