@@ -9,7 +9,11 @@ import minidl as md
 from minidl import layers, ops
 from minidl.codegen.contraction import Contraction
 from minidl.core.settings import current_scope
+from minidl.devices.base import HostDevice
+from minidl.devices.reference.contraction import WithEpilogue
+from minidl.devices.reference.functions import NumpyFunctions
 from minidl.ir.operation import Choice
+from minidl.ops.products import Matmul
 from tests.support.arrays import assert_close, normal
 from tests.support.candidates import every_binding
 from tests.support.watching import choices_of, is_gpu, poisoned
@@ -176,3 +180,60 @@ def test_a_convolution_with_bias_and_relu_keeps_nan_in_training_and_inference(de
             got, expected = (f(x, weight).numpy().astype(np.float32) for f in (md.compile(function), function))
             np.testing.assert_array_equal(np.isnan(got), np.isnan(expected))
             assert_close(got[0], expected[0], 5 * TOLERANCES[precision])
+
+
+class FusingAnything(WithEpilogue):
+    """The first solver of every product, and one that takes any form, so that the pass attaches all it can."""
+
+    ops = (Matmul, Contraction)
+
+    def bind(self, problem, *arguments):
+        return (super() if isinstance(problem.op, Contraction) else self.plain).bind(problem, *arguments)
+
+
+STEPS = [
+    *[lambda a, b: a @ b] * 4,
+    lambda a, b: a.T @ b,
+    lambda a, b: a + b,
+    lambda a, b: a + b[0],
+    lambda a, b: a * 0.5,
+    *[lambda a, b: ops.relu(a)] * 2,
+    lambda a, b: ops.where(a > 0, b, 0),
+    lambda a, b: ops.tanh(a.reshape(2, 2, 4) + b[1]).reshape(4, 4),
+    lambda a, b: (a.reshape(2, 8) * b.reshape(2, 8)).reshape(4, 4),
+    lambda a, b: b + a.sum(0, keepdims=True),
+    lambda a, b: b - a.mean(1, keepdims=True) * ops.var(a, 1, keepdims=True),
+]
+
+
+def random_program(seed):
+    """Return a function of two matrices that gives some of its values, and perhaps their gradients."""
+    random = np.random.default_rng(seed)
+    steps = [
+        (STEPS[random.integers(len(STEPS))], -int(random.integers(1, 3)), int(random.integers(count)))
+        for count in range(2, random.integers(4, 11))
+    ]
+    shown = [-1, *(position for position in range(2, len(steps) + 1) if random.random() < 0.15)]
+
+    def function(x, y):
+        with md.Tape() as tape:
+            tape.watch(x), tape.watch(y)
+            values = [x, y]
+            for step, first, second in steps:
+                values.append(step(values[first], values[second]))
+            loss = (values[-1] * x + y).sum()
+        return [*(values[position] for position in shown), *(tape.gradients(loss, [x, y]).values() if seed % 2 else ())]
+
+    return function
+
+
+def test_random_programs_around_products_keep_their_results(pytestconfig):
+    device = HostDevice("fusing", "no hardware", "NumPy", [FusingAnything(NumpyFunctions()), NumpyFunctions()])
+    inputs = [md.tensor(normal(4, 4, seed=n) / 2, device, "float64") for n in range(2)]
+    with choices_of(device) as choices:
+        for seed in range(pytestconfig.getoption("--examples") or 60):
+            function = random_program(seed)
+            for got, expected in zip(md.compile(function)(*inputs), function(*inputs), strict=True):
+                assert_close(got, expected, 1e-9, f"program {seed}")
+    fused = {choice.problem.op for choice in choices if isinstance(choice.problem.op, Contraction)}
+    assert any(any(op.prologues) for op in fused) and any(op.reduces for op in fused)

@@ -27,8 +27,8 @@ from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward
 from minidl.support.errors import UnavailableError
 
-LONGEST_EPILOGUE = 12  # In nodes. A fast kernel repeats the epilogue's code for each vector of a tile.
-LONGEST_PROLOGUE = 4  # In primitives. A plain nest computes a prologue again for each product that it enters.
+LONGEST_EPILOGUE = 12  # This counts nodes. A fast kernel repeats the epilogue's code for each vector of a tile.
+LONGEST_PROLOGUE = 4  # This counts primitives. A plain nest computes a prologue again for each term.
 _CHEAP = {"cast", "add", "subtract", "multiply", "negative", "abs", "relu", "maximum", "minimum", "less", "where"}
 
 
@@ -42,6 +42,7 @@ class _Uses:
         self.constant = constant_values(graph)
         self.users: dict[Value, set[int]] = defaultdict(set)  # Nodes are known by their positions.
         self.required = set(graph.outputs)
+        self.replacements: dict[int, list[Node]] = {}  # What stands in the place of each node that has been taken.
         for position, node in reversed(list(enumerate(graph.nodes))):
             fusable, specs = isinstance(node.op, (*ELEMENT_OPS, *REDUCTIONS)), node.problem.inputs
             passes_on = node.is_view and node.outputs[0] in self.required
@@ -60,6 +61,11 @@ class _Uses:
         """Return the constant that a value is filled with, which a formula holds in its place."""
         maker = self.maker.get(value)
         return as_stored(maker.op.constant, maker.op.dtype) if maker and isinstance(maker.op, Fill) else None
+
+    def replace(self, positions: Sequence[int], nodes: list[Node]) -> None:
+        """Put these nodes in the place of the last of those at `positions`, and drop the others."""
+        self.replacements |= {position: [] for position in positions} | {max(positions): nodes}
+        self.maker |= {value: node for node in nodes for value in node.outputs}
 
     def has_one_user(self, value: Value) -> bool:
         return len(self.users[value]) == 1 and value not in self.results
@@ -135,7 +141,9 @@ class _Draft:
 
     def sign_testers(self, value: Value) -> set[int]:
         """Return the nodes that can read a ReLU's output in place of its input, which then need not be stored."""
-        others = self.uses.users[value].difference(self.followers) if value in self.activations else ()
+        if value not in self.activations:
+            return set()
+        others = (n for n in self.uses.users[value] if n not in self.followers and n not in self.uses.replacements)
         return {position for position in others if _only_tests_sign(self.uses.nodes[position], value)}
 
     def _is_wanted(self, value: Value) -> bool:
@@ -196,13 +204,12 @@ class _Draft:
         views = []
         for value in sorted(self.outputs, key=lambda value: value.spec.shape != self.result.shape):
             formula = self.formulas[value]
-            if formula.reduction:
-                made[formula] = self.uses.maker[value].outputs
-            elif formula not in made and value.spec.shape == self.result.shape:
-                made[formula] = (value,)
-            else:
-                (source,) = made.setdefault(formula, (Value(self.result._replace(dtype=formula.dtype)),))
-                views.append(Node(Reshape(value.spec.shape), (source,), (value,), self.core.scope))
+            values = self.uses.maker[value].outputs if formula.reduction else (value,)
+            if formula not in made:
+                in_shape = formula.reduction or value.spec.shape == self.result.shape
+                made[formula] = values if in_shape else (Value(self.result._replace(dtype=formula.dtype)),)
+            pairs = (pair for pair in zip(made[formula], values, strict=True) if pair[0] is not pair[1])
+            views += [Node(Reshape(view.spec.shape), (source,), (view,), self.core.scope) for source, view in pairs]
         op = Contraction(self.core.op, (self.prologues[0], self.prologues[1]), tuple(made), self.folded)
         absorbed = [self.core, *(self.uses.nodes[position] for position in self.followers)]
         scopes = tuple(scope for node in absorbed for scope in node.merged or [node.scope])
@@ -213,7 +220,6 @@ class _Draft:
 class _Attaching:
     def __init__(self, graph: Graph, device: Device) -> None:
         self.uses, self.device = _Uses(graph), device
-        self.replacements: dict[int, list[Node]] = {}  # What stands in the place of each node that has been taken.
 
     def _followers(self, result: Value) -> list[int]:
         """Return the nodes that an epilogue could hold, in order.
@@ -227,7 +233,7 @@ class _Attaching:
             if position in followers:
                 continue
             node = uses.nodes[position]
-            if position in self.replacements or not uses.written.isdisjoint(node.outputs):
+            if position in uses.replacements or not uses.written.isdisjoint(node.outputs):
                 break
             if isinstance(node.op, REDUCTIONS):
                 axes.add(node.op.axes)
@@ -260,6 +266,7 @@ class _Attaching:
         for count in reversed(range(len(followers) + 1)):
             if count and isinstance(self.uses.nodes[followers[count - 1]].op, Reshape):
                 continue
+            # Libraries take no prologue, and only a narrowed bias. A folded convolution's is narrowed on any device.
             for with_prologues, narrowed in ((True, folded), (False, folded), (False, not folded)):
                 draft = _Draft(self.uses, core, followers[:count], folded and count > 0)
                 if count and not (draft.pays() or (folded and len(draft.outputs) == 1)):
@@ -279,8 +286,7 @@ class _Attaching:
                 continue
             self._read_signs_from_activations(draft)
             self.uses.required.update(draft.operands, node.outputs)
-            self.replacements |= {taken: [] for taken in (position, *draft.followers)}
-            self.replacements[max([position, *draft.followers])] = [*draft.before, node, *views]
+            self.uses.replace([position, *draft.followers], [*draft.before, node, *views])
             return
 
     def _read_signs_from_activations(self, draft: _Draft) -> None:
@@ -289,6 +295,7 @@ class _Attaching:
             for position in draft.sign_testers(value):
                 inputs = tuple(activation if x is value else x for x in uses.nodes[position].inputs)
                 uses.nodes[position] = uses.nodes[position]._replace(inputs=inputs)
+                uses.maker[uses.nodes[position].outputs[0]] = uses.nodes[position]
                 uses.users[activation].add(position)
 
 
@@ -314,5 +321,5 @@ def attach_to_contractions(graph: Graph, device: Device) -> Graph:
         confined = any(engine != "cudnn" for engine, _ in node.scope.settings.engines)
         if node.op.contraction and node.outputs[0].spec.size and not confined:
             attaching.attach(position)
-    nodes = enumerate(attaching.uses.nodes)
-    return prune(replace(graph, nodes=[new for n, node in nodes for new in attaching.replacements.get(n, [node])]))
+    nodes, replacements = enumerate(attaching.uses.nodes), attaching.uses.replacements
+    return prune(replace(graph, nodes=[new for n, node in nodes for new in replacements.get(n, [node])]))

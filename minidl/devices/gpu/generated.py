@@ -120,4 +120,4 @@ class SmallProducts(Generated):
     last_resort = False
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return is_small_product(problem, SMALL_PRODUCT) and not contraction_nest(problem).staged
+        return is_small_product(problem, SMALL_PRODUCT)
