@@ -19,9 +19,9 @@ from minidl.support.files import cache_folder, warn_once, warn_unwritable
 from minidl.support.forks import undisturbed
 from minidl.tuning.records import Record
 
-VERSION = 1  # of the file, and of exported JSON
+VERSION = 1  # This is the version of the file, and of exported JSON.
 APPLICATION_ID = 0x6D646C74
-WAIT_SECONDS = 20  # for another process's transaction
+WAIT_SECONDS = 20  # A transaction waits this long for another process's.
 MOST_IMPORTED_BYTES = 256 * 2**20
 
 _KEY = "problem, hardware, libraries, precision, deterministic"
@@ -32,14 +32,14 @@ class DamagedError(FileError):
 
 
 class Database:
-    """Every failure is a FileError."""
+    """One SQLite file of records. Every failure is a FileError."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @contextmanager
     def _transaction(self, writing: bool = False) -> Iterator[sqlite3.Connection | None]:
-        """None for a file that has no table yet."""
+        """Open a transaction, and yield its connection, or None if the file has no table yet."""
         try:
             if writing:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -81,7 +81,7 @@ class Database:
             return [msgspec.json.decode(data, type=Record) for (data,) in rows]
 
     def add(self, records: Sequence[Record]) -> None:
-        """Merge them in, all or none. A damaged file is set aside."""
+        """Merge records in, all or none. A damaged file is set aside."""
         try:
             self._add(records)
         except DamagedError:
@@ -93,14 +93,14 @@ class Database:
         with self._transaction(writing=True) as connection:
             assert connection is not None
             for record in records:
-                with suppress(msgspec.DecodeError):  # a row that is no record is replaced
+                with suppress(msgspec.DecodeError):  # A row that is not a record is replaced.
                     record = (_find(connection, record) or record).merged(record)
                 row = (*record.key, msgspec.json.encode(record))
                 connection.execute("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
 def _uri(path: PurePath) -> str:
-    """An absolute path as SQLite takes it. It refuses a host's name, so that of a Windows share stays in the path."""
+    """Return an absolute path as SQLite takes it. It refuses a host's name, so a Windows share's stays in the path."""
     return f"file:{quote(os.fsencode(path), safe='')}"
 
 
@@ -115,7 +115,7 @@ def users_database() -> Database:
 
 
 def recall(empty: Record) -> Record:
-    """What the shipped databases and the user's hold for a key. A failure is a warning and a miss."""
+    """Return what the shipped databases and the user's hold for a key. A failure is a warning and a miss."""
     databases = [Database(Path(path)) for path in os.environ.get("MINIDL_TUNING_DB", "").split(os.pathsep) if path]
     if os.path.exists(users_database().path):
         databases.append(users_database())
@@ -155,7 +155,8 @@ def from_json(path: Path) -> list[Record]:
         if (version := document["minidl_tuning"]) != VERSION:
             raise FileError(f"{path} has format {version!r:.20}, but this minidl reads {VERSION}. Upgrade minidl.")
         records = msgspec.convert(document.get("records"), list[Record])
-        return msgspec.json.decode(msgspec.json.encode(records), type=list[Record])  # what is taken in can be read back
+        # The round trip shows that what is taken in can be read back.
+        return msgspec.json.decode(msgspec.json.encode(records), type=list[Record])
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:

@@ -16,9 +16,9 @@ from minidl.tuning import oracle as contraction_oracle
 from minidl.tuning.solver import Candidate, Context, Solver
 
 GUARD_BYTES = 4096
-POISON = np.full(2**16, 0xFF, UINT8)  # NaN in every float type
+POISON = np.full(2**16, 0xFF, UINT8)  # These bytes are NaN in every float type.
 NAN_SAMPLE = 1024  # This many elements of a result show what a kernel does with NaN.
-READ_BYTES = 2**22  # a result comes to the host in pieces of about this size
+READ_BYTES = 2**22  # A result comes to the host in pieces of about this size.
 # As fractions of the largest true value: several times the rounding of an honest algorithm, Winograd's included.
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 2e-4, FLOAT16: 1e-2, BFLOAT16: 3e-2}
 TF32_TOLERANCE = 1e-2
@@ -52,7 +52,7 @@ def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
 
 
 def scratch(device: Device, spec: Spec) -> Buffer:
-    """Random values, since zeros run faster than real data."""
+    """Return a buffer of random values, since zeros run faster than real data."""
     block = np.random.default_rng(0).standard_normal(min(spec.size, 2**16)).astype(spec.dtype)
     return _repeat(device, device.allocate(spec.nbytes), block)
 
@@ -111,7 +111,7 @@ class Bench:
             _repeat(self.device, guarded.buffer, array)
 
     def _bind(self, binding: Binding, workspace: Guarded) -> Launch:
-        """A folded convolution is made for inference, which packs its filter only once."""
+        """Return a launch on the scratch buffers. It leaves out a folded convolution's packing, which is done once."""
         inputs, op = [x.buffer for x in self._inputs], self.problem.op
         if isinstance(op, Contraction) and op.folded and (nbytes := binding.packed_bytes(self.problem)):
             inputs.append(self.device.allocate(nbytes))
@@ -119,18 +119,19 @@ class Bench:
         return binding.bind(self.problem, inputs, [self._output.buffer], workspace.buffer)
 
     def seconds(self, binding: Binding, runs: int, hopeless: float) -> float:
-        """The best time, since noise only adds. A first run slower than `hopeless` is the only one."""
+        """Return the best time, since noise only adds. A first run slower than `hopeless` is the only one."""
         workspace = Guarded(self.device, binding.candidate.workspace_bytes)
         launch = self._bind(binding, workspace)
         (first,) = self.device.time_each([launch])
         return first if first > hopeless else min(first, *self.device.time_each([launch] * runs))
 
     def check(self, binding: Binding) -> tuple[float, str | None]:
-        """The candidate's error, and its fault if it has one."""
+        """Return the candidate's error, and its fault if it has one."""
         workspace = Guarded(self.device, binding.candidate.workspace_bytes)
         workspace.poison()
         self._fill()
-        self.device.time_each([self._bind(binding, workspace)] * 2)  # one that spoils its inputs is wrong the next time
+        # It runs twice, so that one that spoils its inputs is wrong.
+        self.device.time_each([self._bind(binding, workspace)] * 2)
         error, dtype = self._error(), self.problem.inputs[0].dtype
         if not all(guarded.is_intact() for guarded in (*self._inputs, self._output, workspace)):
             return error, "it writes outside its buffers"
@@ -142,7 +143,7 @@ class Bench:
         return self._oracle.result(self.problem, self._operands).reshape(-1)
 
     def _error(self) -> float:
-        """Over the whole output, and at most 1. Pieces that repeat the first, as most do, need no arithmetic."""
+        """Return the error over the whole output, at most 1. A piece that repeats the first needs no arithmetic."""
         (spec,), expected = self.problem.outputs, self._expected
         repeats, itemsize = expected.size < spec.size, spec.dtype.itemsize
         step = expected.size * max(READ_BYTES // expected.nbytes, 1) if repeats else READ_BYTES // itemsize

@@ -15,7 +15,8 @@ from minidl.ops.convolution import Convolve
 from minidl.tuning.planar import planar
 from minidl.tuning.solver import Context, plain
 
-Text = Annotated[str, Meta(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]  # safe on a terminal
+# Text holds nothing that could control a terminal.
+Text = Annotated[str, Meta(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]
 Bytes = Annotated[int, Meta(ge=0, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e300)]
 
@@ -28,8 +29,8 @@ class Trial(msgspec.Struct, forbid_unknown_fields=True):
     configuration: Any
     workspace_bytes: Bytes
     seconds: Amount
-    error: Amount | None = None  # as a fraction of the largest true value; None if it was not checked
-    fault: Text | None = None  # why it must never be used
+    error: Amount | None = None  # This is a fraction of the largest true value, or None if it was not checked.
+    fault: Text | None = None  # This says why it must never be used.
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -48,7 +49,7 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
     libraries: Text
     precision: Text
     deterministic: bool
-    searched: dict[Text, Bytes | None]  # by solver, the highest limit that needs no more search; None for any
+    searched: dict[Text, Bytes | None]  # For each solver, the highest limit that needs no more search, or None for any.
     candidates: list[Trial]
 
     @classmethod
@@ -64,7 +65,7 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
         return highest is None or (limit is not None and limit <= highest)
 
     def merged(self, newer: Record) -> Record:
-        """A newer time replaces an older one, but a verdict is kept until there is another."""
+        """Return both as one. A newer time replaces an older one, but a verdict stays until there is another."""
         trials = {trial.identity: trial for trial in self.candidates}
         for trial in newer.candidates:
             older = trials.get(trial.identity, trial)

@@ -17,20 +17,20 @@ from minidl.tuning.measure import Bench, Binding, keeps_nan
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.solver import Context, Solver, plain
 
-TOTAL_SECONDS = 300  # for a device in one process, unless MINIDL_TUNING_SECONDS says otherwise
-QUIET_SECONDS = 2  # of searching, before progress is shown
-HOPELESS = 3.0  # a first run this many times slower than a rival's time is the only one...
-WARM_UP_SECONDS = 1e-3  # ...allowing this much for cold caches and pages
-LONG_SECONDS = 0.25  # a run this long is the only one too
-CLOSE = 1.1  # a candidate within this factor of its rival is timed again...
-ROUNDS, MOST_FINALISTS = 2, 12  # ...in rounds with the others, so that a slow spell cannot decide
-WORTHWHILE = 0.98  # more workspace must bring the time down to this share
+TOTAL_SECONDS = 300  # A device searches this long in one process, unless MINIDL_TUNING_SECONDS is set.
+QUIET_SECONDS = 2  # Progress is shown after this much searching.
+HOPELESS = 3.0  # A candidate whose first run is this many times slower than its rival is not run again.
+WARM_UP_SECONDS = 1e-3  # That test allows this much for cold caches and pages.
+LONG_SECONDS = 0.25  # A run this long is never repeated.
+CLOSE = 1.1  # A candidate within this factor of its rival is a finalist.
+ROUNDS, MOST_FINALISTS = 2, 12  # Finalists are timed again in turns, so that a slow spell cannot decide.
+WORTHWHILE = 0.98  # More workspace must bring the time down to this share.
 LOSES_NAN = "its ReLU turns NaN into 0"
 
 
 class Effort(NamedTuple):
     runs: int = 3
-    seconds: float = 1.5  # for each solver; after that, only candidates that would serve a lower limit are run
+    seconds: float = 1.5  # After this long with one solver, only candidates that would serve a lower limit are run.
     check_all: bool = False
 
 
@@ -48,7 +48,7 @@ class Budget:
 
     @contextmanager
     def spending(self, problem: Problem) -> Iterator[Callable[[], object]]:
-        """Gives a function to call for each candidate run. `disable=None` shows progress only on a terminal."""
+        """Time a search, and give it a function to call after each run, which shows progress on a terminal."""
         from tqdm import tqdm
 
         start, self.searches = time.monotonic(), self.searches + 1
@@ -74,7 +74,7 @@ class _Search:
         self.offered: set[tuple[str, str, str]] = set()
 
     def leave_out(self, binding: Binding) -> None:
-        """A limit that admits this candidate will need another search."""
+        """Note that a candidate was not run, so that a limit that admits it will need another search."""
         below, highest = max(binding.candidate.workspace_bytes - 1, 0), self.searched[binding.solver.name]
         self.searched[binding.solver.name] = below if highest is None else min(below, highest)
         self.trials.pop(binding, None)
@@ -92,15 +92,20 @@ class _Search:
             self.leave_out(binding)
         except LibraryError:  # This is no fault of the candidate's, and must not be remembered as one.
             raise
-        except Exception as error:  # a solver may be a user's own
+        except Exception as error:  # A solver may be a user's own, and raise anything.
             self.reject(binding, f"it failed with {error!a:.200}")
         self.tick()
+
+    def try_on_nan(self, binding: Binding) -> None:
+        """Reject a candidate that loses NaN. That is common, so nobody is warned."""
+        if not keeps_nan(self.device, self.problem, binding):
+            self.trials[binding].fault = LOSES_NAN
 
     def sound(self) -> dict[Binding, Trial]:
         return {binding: trial for binding, trial in self.trials.items() if trial.fault is None}
 
     def rival(self, binding: Binding) -> float:
-        """The time to beat: the best of the same engine, since a layer may require it, in no more workspace."""
+        """Return the time to beat: the best of the same engine, since a layer may require it, in no more workspace."""
         engine, workspace = binding.solver.engine, binding.candidate.workspace_bytes
         others = self.sound().items()
         times = (t.seconds for b, t in others if b.solver.engine == engine and t.workspace_bytes <= workspace)
@@ -116,6 +121,8 @@ class _Search:
                 self.leave_out(binding)
             elif trial := earlier.get(identity):
                 self.trials[binding] = msgspec.structs.replace(trial, workspace_bytes=candidate.workspace_bytes)
+                if trial.proven:  # The first release did not try its candidates on NaN.
+                    self.try_on_nan(binding)
             else:
                 fresh.append(binding)
         self.device.compile([source for b in fresh for source in solver.sources(self.problem, context, b.candidate)])
@@ -125,11 +132,8 @@ class _Search:
             if binding is fresh[0] or rival == math.inf or time.monotonic() < deadline:
                 hopeless = math.inf if self.effort.check_all else min(HOPELESS * rival + WARM_UP_SECONDS, LONG_SECONDS)
                 with self.running(binding):
-                    trial = self.trials[binding] = trial_of(
-                        binding, self.bench.seconds(binding, self.effort.runs, hopeless)
-                    )
-                    if not keeps_nan(self.device, self.problem, binding):  # This is common, so nobody is warned.
-                        trial.fault = LOSES_NAN
+                    self.trials[binding] = trial_of(binding, self.bench.seconds(binding, self.effort.runs, hopeless))
+                    self.try_on_nan(binding)
 
     def time_finalists(self) -> None:
         close = [binding for binding, trial in self.sound().items() if trial.seconds <= CLOSE * self.rival(binding)]
@@ -145,7 +149,7 @@ class _Search:
                 break
 
     def check_winners(self) -> None:
-        """From the least workspace up, each that beats all the sound ones before it."""
+        """Check each candidate that is faster than all the sound ones that need less workspace."""
         best: dict[str, float] = {}
         for binding, trial in sorted(self.sound().items(), key=lambda item: (item[1].workspace_bytes, item[1].seconds)):
             to_beat = best.get(binding.solver.engine, math.inf)
@@ -168,7 +172,7 @@ def search(
     effort: Effort = Effort(),  # noqa: B008 - immutable
     tick: Callable[[], object] = lambda: None,
 ) -> Record:
-    """What `known` lacks for this limit. A DeviceMemoryError means that not even the operands fit."""
+    """Return a record of what `known` lacks for this limit. A DeviceMemoryError means that the operands do not fit."""
     run = _Search(device, problem, effort, tick)
     for solver in solvers:
         run.survey(solver, context, limit, known)

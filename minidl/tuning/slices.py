@@ -18,10 +18,10 @@ from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolv
 from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver, matching
 
-SAVING = 0.75  # slices are offered only if they need at most this share of the last workspace offered
-FRUITLESS_HALVINGS = 3  # then the workspace is taken not to depend on the batch
-INNER_CANDIDATES = 3  # for each size of slice
-LEAST_WORKSPACE = 256  # bytes; any less is a library's own bookkeeping
+SAVING = 0.75  # Slices are offered only if they need at most this share of the last workspace offered.
+FRUITLESS_HALVINGS = 3  # After this many, the workspace is taken not to depend on the batch.
+INNER_CANDIDATES = 3  # This many are offered for each size of slice.
+LEAST_WORKSPACE = 256  # Fewer bytes than this are a library's own bookkeeping.
 PART_ALIGNMENT = 256
 
 
@@ -57,7 +57,7 @@ def _batch(problem: Problem) -> int:
 
 
 def _total_bytes(problem: Problem) -> int:
-    """The room for the running sum of a filter's gradient, which is never kept in 16 bits."""
+    """Return the room for the running sum of a filter's gradient, which is never kept in 16 bits."""
     if not isinstance(problem.op, ConvBackwardFilter):
         return 0
     (result,) = problem.outputs
@@ -65,7 +65,7 @@ def _total_bytes(problem: Problem) -> int:
 
 
 class Sliced(Solver):
-    """A configuration is the size of a slice, its candidate, and the candidate for a shorter last slice if any."""
+    """Runs another solver on slices. A configuration is their size, their candidate, and that of a shorter last one."""
 
     def __init__(self, inner: Solver, device: Device) -> None:
         self.inner, self.device = inner, device
@@ -79,7 +79,7 @@ class Sliced(Solver):
         return self.inner.may_lose_nan(problem)
 
     def _sizes(self, problem: Problem) -> list[int]:
-        """Half the batch, a quarter and so on, rounded up so that every slice starts on an aligned address."""
+        """Return half the batch, a quarter and so on, rounded up so that every slice starts on an aligned address."""
         batch, specs = _batch(problem), zip((*problem.inputs, *problem.outputs), batched(problem), strict=True)
         sample_bytes = [spec.nbytes // batch for spec, samples in specs if samples]
         step = self.device.alignment // math.gcd(self.device.alignment, *sample_bytes)
@@ -120,7 +120,7 @@ class Sliced(Solver):
             yield start, with_batch(problem, min(size, batch - start)), main if start + size <= batch else last
 
     def _sums(self, problem: Problem) -> list[Choice]:
-        """The steps that start the running sum, add to it, and add the last term while rounding it."""
+        """Return the steps that start the running sum, add to it, and add the last term while rounding it."""
         if not isinstance(problem.op, ConvBackwardFilter):
             return []
         term = Spec((problem.outputs[0].size,), problem.outputs[0].dtype)
@@ -153,7 +153,7 @@ class Sliced(Solver):
             )
             own = workspace.part(total.nbytes, inner.workspace_bytes)
             launches.append(self.inner.bind(part, context, inner, reads, [write], own))
-            if sums:  # each slice's gradient passes through the output
+            if sums:  # Each slice's gradient passes through the output.
                 step = 0 if not start else 1 if start + _batch(part) < batch else 2
                 terms, target = [write, total][: 1 + bool(step)], write if step == 2 else total
                 launches.append(self.device.bind(sums[step], terms, [target], own.part(0, 0)))

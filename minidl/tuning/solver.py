@@ -25,11 +25,11 @@ class Candidate(NamedTuple):
 
     algorithm: str
     workspace_bytes: int = 0
-    configuration: Hashable = None  # numbers, text and tuples of them, as it is stored
+    configuration: Hashable = None  # It is stored as JSON, so it holds numbers, text and tuples of them.
 
 
 def plain(configuration: Any) -> Any:
-    """A configuration as it reads back from JSON."""
+    """Return a configuration as it reads back from JSON."""
     return json.loads(json.dumps(configuration, default=repr))
 
 
@@ -42,32 +42,32 @@ class Solver(ABC):
 
     engine: str
     ops: tuple[type[Operation], ...]
-    last_resort = False  # too slow to be worth timing where anything else fits
-    sliceable = True  # whether slices of the batch may be tried, to save workspace
+    last_resort = False  # Whether it is too slow to be worth timing where anything else fits.
+    sliceable = True  # Whether slices of the batch may be tried, to save workspace.
 
     @property
     def name(self) -> str:
-        """What the database files its candidates under."""
+        """The name that the database files its candidates under."""
         return f"{self.engine} {type(self).__name__}"
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        """Why it cannot run this problem, if it cannot."""
+        """Return why it cannot run this problem, or None if it can."""
         return None
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        """False where a specialised solver has nothing to offer, so that it is passed over without comment."""
+        """Whether this is its kind of problem. If not, it is passed over without comment."""
         return True
 
     def why_no_candidate(self, problem: Problem, context: Context) -> str:
-        """The reason to give the user when `candidates` has yielded nothing."""
+        """Return the reason to give the user when `candidates` has yielded nothing."""
         return "it has no algorithm for this problem"
 
     @abstractmethod
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        """The likely fastest first. The selector stops at the first that fits, so later ones should cost nothing."""
+        """Yield its candidates, the likely fastest first. Be lazy, as the selector stops at the first that fits."""
 
     def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
-        """The candidate that a stored record names, if it is still offered. The record may hold anything at all."""
+        """Return the candidate that a stored record names, if it is still offered. The record may hold anything."""
         return matching(self.candidates(problem, context), algorithm, configuration)
 
     def may_lose_nan(self, problem: Problem) -> bool:
@@ -75,11 +75,11 @@ class Solver(ABC):
         return False
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        """The kernels that `bind` will need compiled, so that a whole program's can be compiled in parallel."""
+        """Return the kernels that `bind` will need compiled, so that a whole program's can be compiled in parallel."""
         return []
 
     def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
-        """The size of what a convolution makes of its filter alone, if that can be kept while the filter is unchanged.
+        """Return the size of a convolution's repacked filter, if that can be kept while the filter is unchanged.
 
         A caller that keeps it fills it with `bind_packing`, and gives it to `bind` after the problem's own inputs.
         """
@@ -100,4 +100,4 @@ class Solver(ABC):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        """A launch that reads the inputs as they are each time it is called, and writes every output element."""
+        """Return a launch that reads the inputs as they are each time it is called, and writes every output element."""

@@ -93,6 +93,14 @@ def test_a_candidate_whose_relu_loses_nan_is_never_taken(prefer):
         FakeDevice(FakeFusing(LOSING)).pick(of=FUSED, prefer=prefer)
 
 
+def test_an_older_record_whose_best_loses_nan_is_mended_by_one_search():
+    unaware = FakeFusing(LOSING, NONE)
+    unaware.may_lose_nan = lambda problem: False
+    assert FakeDevice(unaware).tune(of=FUSED).algorithm == "loses NaN"
+    choices = [FakeDevice(FakeFusing(LOSING, NONE)).tune(of=FUSED) for _ in range(2)]
+    assert [(each.algorithm, each.source) for each in choices] == [("none", "measured"), ("none", "database")]
+
+
 def test_fusing_keeps_what_was_measured_for_the_core():
     assert FakeDevice(FakeFusing(MEDIUM, NONE)).pick(of=FUSED).algorithm == "medium"
     FakeDevice(FakeFusing(MEDIUM, NONE)).tune()

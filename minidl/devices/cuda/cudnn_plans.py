@@ -26,8 +26,8 @@ from minidl.ops.products import Matmul
 from minidl.tuning.planar import planar
 from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
 
-LIVE_PROBLEMS = 512  # more keep their plans only while a compiled function uses them
-LEADING_PLANS = 4  # of cuDNN's order, among which that of a newer engine is moved to the front
+LIVE_PROBLEMS = 512  # Further problems keep their plans only while a compiled function uses them.
+LEADING_PLANS = 4  # Among this many of cuDNN's first plans, that of a newer engine is moved to the front.
 # Any working cuDNN has a plan for this, on any GPU and under any settings.
 _EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32))).as_taken()
 
@@ -48,12 +48,12 @@ def _as_stacks(problem: Problem) -> list[tuple[list[int], list[int]]]:
 
 
 def _as_images(spec: Spec) -> tuple[list[int], list[int]]:
-    """cuDNN tells the layout from the strides, so those of axes of size 1 must be channels-last too."""
+    """Return sizes and strides. cuDNN tells the layout from them, so axes of size 1 must look channels-last too."""
     return list(spec.shape), list(dense_strides(spec.shape, channels_last(len(spec.shape))))
 
 
 def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list[int]]:
-    """Few engines take unequal padding, so it is made equal where the extra cells would never be read."""
+    """Return cuDNN's options. Few engines take unequal padding, so it is made equal where that changes nothing."""
     (x, w, y), geometry = op.shapes(*inputs), op.geometry
     equal = geometry._replace(padding=tuple((before, before) for before in geometry.before))
     sizes = zip(equal.output_size(x[2:], w[2:]), y[2:], geometry.padding, strict=True)
@@ -105,7 +105,7 @@ def _gains_from_transforms(problem: Problem, context: Context) -> bool:
 def _unwanted(dtype: DType, context: Context, transforms: bool) -> list[Any]:
     note = cudnn.numerical_note
     notes = [note.REDUCED_PRECISION_REDUCTION] + ([] if transforms else [note.WINOGRAD, note.FFT])
-    if dtype == FLOAT32 and context.precision != "tf32":  # tensor cores would round float32 to 10 bits
+    if dtype == FLOAT32 and context.precision != "tf32":  # Tensor cores would round float32 to 10 bits.
         notes += [note.TENSOR_CORE, note.DOWN_CONVERT_INPUTS]
     return [*notes, note.NONDETERMINISTIC] if context.deterministic else notes
 
@@ -120,9 +120,10 @@ class Plans:
             handle=handle, io_data_type=_data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
         )
         self.tensors = _describe(self.graph, problem)
-        self.positions: dict[Any, int] = {}  # by engine and knobs, which unlike a position mean the same anywhere
+        # A plan is known by its engine and knobs, which mean the same in any process.
+        self.positions: dict[Any, int] = {}
         self._workspaces: dict[int, int | None] = {}
-        self.declined: str | None = None  # cuDNN's first reason for having no plan, or for not building one
+        self.declined: str | None = None  # This is cuDNN's first reason for having no plan, or for not building one.
         _live.add(self)
         try:
             self.graph.validate()
@@ -150,7 +151,7 @@ class Plans:
         return cudnn.behavior_note.RUNTIME_COMPILATION in self.graph.get_behavior_notes_for_plan_at_index(position)
 
     def workspace_bytes(self, position: int) -> int | None:
-        """Build the plan. None if it is ruled out or does not build, which is common."""
+        """Build a plan, and return its workspace, or None if it is ruled out or does not build, which is common."""
         if position not in self._workspaces:
             try:
                 self.graph.build_plan_at_index(position)
@@ -171,7 +172,7 @@ _live: weakref.WeakSet[Plans] = weakref.WeakSet()
 
 @atexit.register
 def _release_graphs() -> None:
-    """The frontend's bindings print a page about any that outlive the interpreter."""
+    """Free the frontend's graphs, as its bindings print a page about any that outlive the interpreter."""
     for plans in list(_live):
         del plans.graph, plans.tensors
 
@@ -220,7 +221,7 @@ class Cudnn(Solver):
         self._planner = planner
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        """It has ready-made kernels for a forward convolution with a bias, and would compile any other epilogue.
+        """Of epilogues, cuDNN has ready-made kernels only for a forward convolution's with a bias.
 
         Thin and grouped convolutions gain more from their own solvers than from an epilogue.
         """
@@ -261,7 +262,7 @@ class Cudnn(Solver):
         self._planner.require_working(context)
 
     def _prefers_transform(self, problem: Problem, context: Context) -> bool:
-        """If so, the transform gains more than fusing would."""
+        """Whether the first plan is Winograd's or an FFT, which gains more than fusing would."""
         first = next(self.candidates(problem, context), None) if _gains_from_transforms(problem, context) else None
         return first is not None and self._planner.is_transform(problem, context, first)
 
