@@ -165,10 +165,11 @@ class Point:
         others = (self.lanes, offset.constant, *(factor for atom, factor in offset.terms if atom[0] != self.lane))
         return not packed or all(number % 8 == 0 for number in others)
 
-    def _streamed(self, memory: Memory, first: Value, backwards: bool = False) -> Pointer:
+    def _streamed(self, memory: Memory, first: Value, offset: Index) -> Pointer:
         """Return the address of a run, with what follows it on its way into the cache."""
         address = memory.start + first
         if memory.spec.nbytes > STREAMED_BYTES:
+            backwards = bool(offset.terms) and offset.terms[0][1] < 0  # The outermost loop decides.
             self.b.prefetch(address + (-AHEAD_BYTES if backwards else AHEAD_BYTES) // memory.spec.dtype.itemsize)
         return address
 
@@ -180,27 +181,27 @@ class Point:
             if valid is None or valid.type.lanes == 1:
                 first = first if valid is None else b.select(valid, first, 0)
                 if not packed:
-                    return primitives.from_memory(b.load(self._streamed(memory, first), self.lanes), spec.dtype)
+                    return primitives.from_memory(b.load(self._streamed(memory, first, offset), self.lanes), spec.dtype)
                 word = b.emit(Type("i", self.lanes), f"load i{self.lanes}, {start + (first >> 3)}, align 1")
                 return b.emit(I1.vector(self.lanes), f"bitcast {word} to {I1.vector(self.lanes)}")
             if not packed:
                 return primitives.from_memory(b.load(start + first, self.lanes, valid), spec.dtype)
         step = lane_step(offset, self.lane)
         if step and abs(step) <= LONGEST_STEP and valid is None and not packed and self.lanes > 1:
-            return primitives.from_memory(self._load_strided(memory, self._parts(offset)[0], step), spec.dtype)
+            return primitives.from_memory(self._load_strided(memory, offset, step), spec.dtype)
         at = self._index(offset)
         at = at if valid is None else b.select(valid, at, 0)
         if packed:
             return ~((self._gather(start, at >> 3) >> b.convert(at & 7, I8)) & 1).equals(0)
         return primitives.from_memory(self._gather(start, at), spec.dtype)
 
-    def _load_strided(self, memory: Memory, first: Value, step: int) -> Value:
+    def _load_strided(self, memory: Memory, offset: Index, step: int) -> Value:
         """Load all that lies between the first lane and the last, and pick the lanes out."""
-        b, reach = self.b, (self.lanes - 1) * abs(step)
+        b, first, reach = self.b, self._parts(offset)[0], (self.lanes - 1) * abs(step)
         lowest = first - reach if step < 0 else first
         # Two whole vectors that overlap are quicker to load than one of an odd length.
         length = 1 << reach.bit_length() - 1
-        low = b.load(self._streamed(memory, lowest, backwards=step < 0), length)
+        low = b.load(self._streamed(memory, lowest, offset), length)
         high = b.load(memory.start + lowest + (reach + 1 - length), length)
         places = [n * step + (reach if step < 0 else 0) for n in range(self.lanes)]
         if length == 1:
@@ -220,7 +221,7 @@ class Point:
             word = b.emit(Type("i", self.lanes), f"bitcast {value} to i{self.lanes}")
             b.do(f"store {word}, {start + (self._parts(offset)[0] >> 3)}, align 1")
         elif self._is_run(offset, packed=False):
-            b.store(self._streamed(memory, self._parts(offset)[0]), primitives.to_memory(value, spec.dtype))
+            b.store(self._streamed(memory, self._parts(offset)[0], offset), primitives.to_memory(value, spec.dtype))
         else:
             raw, at = primitives.to_memory(value, spec.dtype), self._index(offset)
             for n in range(self.lanes):

@@ -218,7 +218,7 @@ class _Writer:
                 found[node] = stage, self.outputs[slot], spare.pop(slot)
             elif spec.nbytes <= room:
                 room -= spec.nbytes
-                start = self.b.stack(stored_as(node.dtype), spec.size) + (0 - self.start)
+                start = self.b.stack(stored_as(node.dtype), spec.size) + (0 if self.one_tile else -self.start)
                 found[node] = stage, Memory(start, spec), offset
         return found
 
@@ -242,7 +242,8 @@ class _Writer:
         b, width = self.b, self.loops.columns.size
 
         def enter(column: Value, lanes: int) -> None:
-            point, at = outer.within({self.lane: column}, lanes), column - self.start
+            point = outer.within({self.lane: column}, lanes)
+            at = column if self.one_tile else column - self.start  # A constant lets LLVM keep a table in registers.
             for node in self.filled:
                 (point.values[node],) = self.tables[node].load(at, lanes)
             visit(point, at)

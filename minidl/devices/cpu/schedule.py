@@ -14,6 +14,7 @@ MOST_TASKS = 128
 LEAST_WORK = 2**16  # Scalar operations in a task, which take a few times as long as handing it over.
 LEAST_TERMS = 128  # Behind one partial result, so that merging them is a small part of the work.
 LEAST_COLUMNS = 1024  # In a tile. Shorter runs of memory defeat the prefetcher.
+SHORT_ROW = 4
 TILE_UNIT = 64  # Columns. Tasks never write to the same cache line, and every vector width divides it.
 STAGED_POINTS = 2**17  # Of a tile that is passed over several times, and so should stay in the second-level cache.
 
@@ -65,6 +66,8 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
             found[-1] = (Counter(inner.name, inner.size * size), reduced)
         else:
             found.append((Counter(name, size), reduced))
+    if len(found) > 1 and found[0][1] and not found[1][1] and found[0][0].size <= SHORT_ROW < found[1][0].size // 4:
+        found[:2] = found[1::-1]  # So short a row would leave most lanes idle, so each lane takes a row of its own.
     columns, *outer = found or [(Counter("i", 1), False)]
     groups, rows = (tuple(c for c, reduced in reversed(outer) if reduced == wanted) for wanted in (False, True))
     return Loops(groups, rows, *columns)
