@@ -20,7 +20,7 @@ from minidl.ir.graph import Graph
 
 def lower(graph: Graph, device: Device) -> Program:
     def fused(graph: Graph) -> Graph:
-        return recompute(fuse(graph, device)) if device.supports(Fused) else graph
+        return recompute(fuse(graph)) if device.supports(Fused) else graph
 
     graph = prune(share(guard_writes(cast_before_transposing(decompose(graph, device)), device)))
     if device.supports(Fused):

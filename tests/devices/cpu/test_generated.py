@@ -114,6 +114,38 @@ def test_reductions_that_take_many_tasks(shape, axes, mode):
     assert_matches(mode(function), [normal(*shape)], md.device("cpu"), terms=np.prod([shape[n] for n in axes]))
 
 
+@pytest.mark.parametrize(
+    "shape, axis",
+    [((3, 37), 1), ((70, 3), 1), ((2, 9001), 1), ((37, 5), 0), ((900, 333), 0), ((3, 11, 70), 1), ((5, 3, 9), (0, 2))],
+)
+def test_stages_keep_their_values_inside_their_buffers(cpu, shape, axis):
+    """The exponentials wait in the float32 output, or else on the stack, or if that is too small are computed again."""
+
+    def function(x):
+        return [ops.softmax(x, axis), ops.softmax(x * 2, axis) > 0.01, ops.var(x, axis) + 1]
+
+    assert_matches(md.compile(function), [normal(*shape)], cpu, terms=1)
+
+
+@pytest.mark.parametrize("step", [-4, -1, 2, 3, 5])
+def test_a_reduction_through_a_strided_view_reads_only_inside_it(cpu, step):
+    def function(x):
+        return [x[:, ::step].sum(1), x[:, ::step].max(0)]
+
+    for width in (abs(step) + 1, 53):
+        assert_matches(md.compile(function), [normal(3, width)], cpu, terms=width)
+
+
+@pytest.mark.parametrize("shape, axis", [((4, 64), 1), ((4, 2**15), 1), ((64, 64), 0)])
+def test_a_softmax_computes_each_exponential_once(shape, axis):
+    def multiply_adds(function):
+        with choices_of(md.device("cpu")) as choices:
+            md.compile(function).explain(md.tensor(normal(*shape), "cpu"))
+        return generate(choices[-1].problem, isa.chosen()).source.count("@llvm.fmuladd")
+
+    assert multiply_adds(lambda x: ops.softmax(x, axis)) == multiply_adds(ops.exp) > 0
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", ["exp", "log", "sin", "cos", "tanh", "sigmoid"])
 def test_functions_are_within_a_few_units_over_the_whole_range(cpu, name, dtype):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from minidl.codegen.fused import Fused
 from minidl.codegen.stages import REDUCTIONS, staging_of
-from minidl.compiler.passes.fusion.dataflow import LAST, Dataflow
+from minidl.compiler.passes.fusion.dataflow import Dataflow
 from minidl.compiler.passes.fusion.grouping import MOST_LOADS, siblings
 from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
 from minidl.compiler.passes.prune import prune
@@ -69,7 +69,7 @@ class _Group:
 class _Groups:
     def __init__(self, flow: Dataflow, stored: set[int], reductions: set[int]) -> None:
         self.flow, self.stored, self.reductions = flow, stored, reductions
-        self.levels = flow.levels(stored)
+        self.levels, self.writes = flow.levels(stored), set(flow.graph.writes.values())
         self.group_of: dict[int, _Group] = {}
         self.loads: dict[int, set[Value]] = {}
 
@@ -111,8 +111,9 @@ class _Groups:
         return {self.group_of[self.flow.maker[value]] for value in loaded}
 
     def _may_join(self, n: int) -> bool:
-        """The writes to Variables stay apart, as they wait for the status word and are batched."""
-        return (n in self.stored or n in self.reductions) and self.levels[n] < LAST
+        """Return whether a node may be staged. A write to a Variable may not, as it could then not be in place."""
+        is_write = not self.writes.isdisjoint(self.flow.nodes[n].outputs)
+        return (n in self.stored or n in self.reductions) and not is_write
 
     def _take_in_neighbours(self, reduction: int, related: list[int]) -> None:
         """Merge into a reduction's group the roots that share its operands, and those that make its operands."""
