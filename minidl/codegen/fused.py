@@ -110,7 +110,3 @@ class Batch(Operation):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return tuple(spec for part in self.parts for spec in part.outputs)
-
-    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
-        part, slot = divmod(position, len(self.parts[0].inputs))
-        return self.parts[part].op.reads_in_step(slot, *self.parts[part].inputs)

@@ -119,7 +119,7 @@ class Compiled(Wrapper):
         recording, replay, reusable = self._tracer.trace(self.__wrapped__, args, kwargs, earlier)
         if not will_run:
             recording.undo()
-        entry = _Entry(_circumstances(), replay, lower(recording.graph, recording.device))
+        entry = _Entry(_circumstances(), replay, lower(recording.graph, recording.device, will_run))
         if reusable:
             self._entries.insert(0, entry)
         return entry, recording.leaves

@@ -18,7 +18,9 @@ from minidl.core.device import Device
 from minidl.ir.graph import Graph
 
 
-def lower(graph: Graph, device: Device) -> Program:
+def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
+    """Return the program of a trace. If it `will_run`, the device may begin to compile its kernels meanwhile."""
+
     def fused(graph: Graph) -> Graph:
         return recompute(fuse(graph)) if device.supports(Fused) else graph
 
@@ -27,4 +29,5 @@ def lower(graph: Graph, device: Device) -> Program:
         graph = prune(join_unslices(skip_strided_zeros(graph)))
     graph = hoist_collectives(choose_layouts(graph))
     graph, filling = keep_derived(attach_to_contractions(fold_convolutions(graph), device), device)
-    return Program(fused(graph), device, Program(fused(filling), device) if filling.writes else None)
+    filler = Program(fused(filling), device, None, will_run) if filling.writes else None
+    return Program(fused(graph), device, filler, will_run)

@@ -85,13 +85,13 @@ class Program:
     `filling` computes the Variables in which this program keeps what it derives from the user's.
     """
 
-    def __init__(self, graph: Graph, device: Device, filling: Program | None = None) -> None:
+    def __init__(self, graph: Graph, device: Device, filling: Program | None = None, will_run: bool = True) -> None:
         self.filling = filling
         self._sources = [v for v in filling.graph.reads if v not in filling.graph.writes] if filling else []
         graph = order_writes(graph)
         self.graph: Graph = graph
         self.device = device
-        launches = place(graph, device)
+        launches = place(graph, device, will_run)
         self._roots, self._starts = storage_roots(graph), view_starts(graph)
         self._steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
         self._variables = [(variable, variable._storage) for variable in graph.reads]

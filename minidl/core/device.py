@@ -129,6 +129,9 @@ class Device(ABC):
         """Whether there is a solver for an op that only the compiler makes."""
         return False
 
+    def anticipate(self, choice: Choice) -> None:  # noqa: B027 - optional
+        """Told of a choice that will soon be bound, a device can begin to compile it in the background."""
+
     def prepare(self, choices: Sequence[Choice]) -> None:  # noqa: B027 - optional
         """Told of many choices before any is bound, a device can compile them together."""
 

@@ -20,6 +20,13 @@ from minidl.tuning.selector import Selector
 from minidl.tuning.solver import Context, Solver
 
 
+def sources_of(choice: Choice) -> list[str]:
+    """Return the sources of the kernels that a choice launches."""
+    if not isinstance(binding := choice.binding, Binding):
+        return []
+    return binding.solver.sources(choice.problem, binding.context, binding.candidate)
+
+
 class SolverDevice(Device):
     def __init__(self, name: str, hardware: str, libraries: str, solvers: Sequence[Solver]) -> None:
         self.name, self.hardware, self.libraries = name, hardware, libraries
@@ -40,8 +47,7 @@ class SolverDevice(Device):
         return Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
 
     def prepare(self, choices: Sequence[Choice]) -> None:
-        bound = [(choice.problem, choice.binding) for choice in choices if isinstance(choice.binding, Binding)]
-        self.compile([source for problem, b in bound for source in b.solver.sources(problem, b.context, b.candidate)])
+        self.compile([source for choice in choices for source in sources_of(choice)])
 
     def bind(self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
         assert isinstance(choice.binding, Binding)

@@ -90,9 +90,9 @@ class Work(NamedTuple):
 def work_of(function, shape):
     programs, calls = [], []
 
-    def counted(graph, device):
-        programs.append(lower(graph, device))
-        calls.append(calls_made_by(lambda: lower(graph, device)))
+    def counted(*arguments):
+        programs.append(lower(*arguments))
+        calls.append(calls_made_by(lambda: lower(*arguments)))
         return programs[0]
 
     with mock.patch.object(compiling, "lower", counted):

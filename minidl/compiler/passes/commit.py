@@ -1,5 +1,7 @@
 """How a step's assignments reach their Variables: last, unless a check has failed, and in place where that is safe."""
 
+import functools
+from collections import defaultdict
 from dataclasses import replace
 
 from minidl.codegen.fused import Batch
@@ -67,20 +69,31 @@ def order_writes(graph: Graph) -> Graph:
         roots.get(value, value): n for n, node in enumerate(nodes) if not node.is_view for value in node.inputs
     }
     made_at = {value: n for n, node in enumerate(nodes) if not node.is_view for value in node.outputs}
-    writes = {}
+    writes, readers = {}, functools.cache(lambda n: _positions_by_root(nodes[n], roots))
     for variable, value in graph.writes.items():
         old, made = graph.reads[variable], made_at.pop(value, -1)
-        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, roots):
+        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, readers(made)[old]):
             nodes.append(_copy_of(value))
             value = nodes[-1].outputs[0]
         writes[variable] = value
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
 
 
-def _may_overwrite(node: Node, old: Value, new: Value, roots: dict[Value, Value]) -> bool:
-    readers = [position for position, value in enumerate(node.inputs) if roots.get(value, value) is old]
-    parts = len(node.op.parts) if isinstance(node.op, Batch) else 1  # which run side by side
-    own_part, specs = node.outputs.index(new) * parts // len(node.outputs), node.problem.inputs
-    if not all(specs[n].is_dense and specs[n].size == old.spec.size for n in readers):
-        return False  # A slice or a broadcast of the old value has its elements at other offsets.
-    return all(n * parts // len(specs) == own_part and node.op.reads_in_step(n, *specs) for n in readers)
+def _positions_by_root(node: Node, roots: dict[Value, Value]) -> dict[Value, list[int]]:
+    positions = defaultdict(list)
+    for position, value in enumerate(node.inputs):
+        positions[roots.get(value, value)].append(position)
+    return positions
+
+
+def _may_overwrite(node: Node, old: Value, new: Value, readers: list[int]) -> bool:
+    """Return whether a node can write `new` over `old`, which it reads as its inputs at the positions `readers`."""
+    parts = node.op.parts if isinstance(node.op, Batch) else (node.problem,)  # These run side by side.
+    own_part = node.outputs.index(new) * len(parts) // len(node.outputs)
+    op, specs = parts[own_part]
+    slots = [position - own_part * len(specs) for position in readers]
+    if not all(0 <= slot < len(specs) for slot in slots):
+        return False
+    # A slice or a broadcast of the old value has its elements at other offsets.
+    whole = all(specs[slot].is_dense and specs[slot].size == old.spec.size for slot in slots)
+    return whole and all(op.reads_in_step(slot, *specs) for slot in slots)

@@ -25,14 +25,19 @@ def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:
         return None
 
 
-def place(graph: Graph, device: Device) -> list[Placed]:
-    """Each node gets the best engine that its own scope allows; the choice records why others were passed over."""
-    placed = []
-    for node in graph.nodes:
-        if not node.is_view and any(value.spec.size for value in node.outputs):
-            try:
-                placed.append(Placed(node, device.choose(node.problem, node.scope)))
-            except MinidlError as error:
-                error.where = error.where or node.scope.where
-                raise
-    return placed
+def place(graph: Graph, device: Device, will_run: bool) -> list[Placed]:
+    """Give each node the best engine that its own scope allows. The choice records why others were passed over.
+
+    Contractions are chosen last, so that the other kernels compile while a library plans them.
+    """
+    nodes = [node for node in graph.nodes if not node.is_view and any(value.spec.size for value in node.outputs)]
+    choices: dict[int, Choice] = {}
+    for number, node in sorted(enumerate(nodes), key=lambda each: each[1].op.contraction):
+        try:
+            choices[number] = device.choose(node.problem, node.scope)
+        except MinidlError as error:
+            error.where = error.where or node.scope.where
+            raise
+        if will_run:
+            device.anticipate(choices[number])
+    return [Placed(node, choices[number]) for number, node in enumerate(nodes)]

@@ -7,11 +7,12 @@ import numpy as np
 
 from minidl.core.device import Buffer, Launch, Step, strided
 from minidl.core.device import device as find_device
-from minidl.devices.base import SolverDevice
+from minidl.devices.base import SolverDevice, sources_of
 from minidl.devices.gpu.capture import Recorder
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.runtime import Runtime
 from minidl.ir.dtypes import UINT8, Array
+from minidl.ir.operation import Choice
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import Lock
@@ -109,6 +110,11 @@ class GpuDevice(SolverDevice):
     def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
         self.runtime.activate()
         return self.runtime.import_array(foreign, self.alignment)
+
+    def anticipate(self, choice: Choice) -> None:
+        sources = sources_of(choice)
+        with self.exclusive:
+            self.kernels.start(sources)
 
     def compile(self, sources: Sequence[str]) -> None:
         with self.exclusive:

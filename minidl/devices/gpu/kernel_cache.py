@@ -1,11 +1,11 @@
 """The kernel cache: binaries on disk, and the modules that are loaded on a GPU."""
 
-import functools
 import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Protocol
 
 from minidl.core.device import Launch
@@ -27,17 +27,10 @@ class Runner(Protocol):
     def launcher(self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch: ...
 
 
-def _binary(compiler: Compiler, source: str) -> bytes:
+def binary_of(compiler: Compiler, source: str) -> bytes:
+    """Return a source's binary, from the disk or else from the compiler."""
     identity = [compiler.version, compiler.target.architecture, source, *headers(compiler.target).values()]
     return cached_kernel(compiler.name, "\0".join(identity).encode(), lambda: compiler.compile(source))
-
-
-def binaries(compiler: Compiler, sources: Sequence[str]) -> list[bytes]:
-    """Return each source's binary, from the disk or else compiled on all cores."""
-    if len(sources) < 2:
-        return [_binary(compiler, source) for source in sources]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # The compilers release the interpreter's lock.
-        return list(pool.map(functools.partial(_binary, compiler), sources))
 
 
 class _Module:
@@ -54,12 +47,29 @@ class KernelCache:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.target = runtime, runtime.compiler.target
         self._modules: OrderedDict[str, _Module] = OrderedDict()
+        self._compilers = ThreadPoolExecutor(os.cpu_count(), "minidl-compiler")  # They release the interpreter's lock.
+        self._started: dict[str, Future[bytes]] = {}
+
+    def start(self, sources: Sequence[str]) -> None:
+        """Begin to compile kernels on the other cores, and return at once."""
+        with suppress(RuntimeError):  # Python refuses new work once the main thread has ended.
+            for source in sources:
+                if source not in self._modules and source not in self._started:
+                    self._started[source] = self._compilers.submit(binary_of, self.runtime.compiler, source)
 
     def compile(self, sources: Sequence[str]) -> None:
         missing = [source for source in dict.fromkeys(sources) if source not in self._modules]
+        if len(missing) > 1:
+            self.start(missing)
         self.runtime.activate()
-        for source, binary in zip(missing, binaries(self.runtime.compiler, missing), strict=True):
-            self._modules[source] = _Module(self.runtime, binary)
+        try:
+            for source in missing:
+                started = self._started.pop(source, None)
+                binary = started.result() if started else binary_of(self.runtime.compiler, source)
+                self._modules[source] = _Module(self.runtime, binary)
+        except BaseException:  # After an error or Ctrl-C, the process should not have to wait for the rest.
+            self._started = {source: each for source, each in self._started.items() if not each.cancel()}
+            raise
 
     def launcher(self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch:
         """Return a launch of a kernel that takes one structure."""

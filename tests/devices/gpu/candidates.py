@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import minidl as md
 from minidl.core.settings import current_scope
-from minidl.devices.gpu.kernel_cache import binaries
+from minidl.devices.gpu.kernel_cache import binary_of
 from minidl.ir.dtypes import FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -124,4 +124,4 @@ def assert_compiles(sources):
     every = os.environ.get("MINIDL_TEST_EVERY_ARCHITECTURE")
     for number, architecture in enumerate(ARCHITECTURES):
         own = [source for source in sources if every or len(source) % len(ARCHITECTURES) == number]
-        assert all(cubin.startswith(b"\x7fELF") for cubin in binaries(Nvrtc(nvidia_target(architecture, 1)), own))
+        assert all(binary_of(Nvrtc(nvidia_target(architecture, 1)), source).startswith(b"\x7fELF") for source in own)
