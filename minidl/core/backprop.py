@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidl.core import shapes
-from minidl.core.dispatch import apply, open_tapes
+from minidl.core.dispatch import apply, open_tapes, reordered
 from minidl.core.elementwise import compute
 from minidl.core.movement import Reshape
 from minidl.core.op import Call, Gradients, Op
@@ -110,6 +110,9 @@ def propagate(
 
 
 def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
+    if op.contraction and arriving[0] is not None:
+        # Both inputs' gradients take it as an operand, and would each copy it if it lay otherwise.
+        arriving = [reordered(arriving[0], op.operand_order(0, arriving[0]._spec))]
     if not op.has_decomposition:
         return op.gradient(call, *arriving)
     if op.collective:  # It takes its turn among the ranks' exchanges now, so it cannot wait in a node.

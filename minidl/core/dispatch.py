@@ -21,6 +21,7 @@ from minidl.ir.bounds import hull
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.expr import const
 from minidl.ir.graph import Node, Value
+from minidl.ir.layout import Order
 from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import LOW_PRECISION, Scope
 from minidl.ir.spec import Spec
@@ -169,6 +170,11 @@ def _for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Te
             x = x._converted(narrow, None if tracing.get() else order)
         operands.append(x)
     return tuple(operands)
+
+
+def reordered(x: Tensor, order: Order | None) -> Tensor:
+    """Return `x`, or in plain mode a copy if it is not dense in this order. A trace leaves that to the compiler."""
+    return x if order is None or tracing.get() is not None else _lying_as(x, x._spec.in_order(order))
 
 
 def _lying_as(x: Tensor, spec: Spec) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minidl.core.dispatch import apply
+from minidl.core.dispatch import apply, reordered
 from minidl.core.op import Call, Gradients, Op
 from minidl.ir.layout import reshaped_strides
 from minidl.ir.spec import ALIGNMENT, Shape, Spec, broadcast
@@ -54,7 +54,8 @@ class Reshape(View):
         return _reshaped(inputs[0], self.shape) is not None
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return [outputs[0].reshape(call.specs[0].shape)]
+        (x,), gradient = call.specs, outputs[0].reshape(call.specs[0].shape)
+        return [gradient if self.is_view(x) else reordered(gradient, x.order)]  # What made `x` wants it in that order.
 
 
 @functools.lru_cache(maxsize=4096)

@@ -178,3 +178,11 @@ def test_a_transposed_weight_is_cast_by_the_kernel_that_updates_it(device):
         return len(step.explain(md.tensor(normal(8, 40), device)).launches)
 
     assert launches(lambda x, w: x @ w.T) == launches(ops.linear)
+
+
+def test_a_gradient_comes_back_through_a_flattening_in_its_values_order(device):
+    w = md.Variable(normal(4, 3, 3, 3), device=device)
+    with md.Tape() as tape:
+        y = ops.conv2d(normal(2, 3, 6, 6), w)
+        loss = (ops.average_pool2d(y, 2).reshape(2, -1) * normal(2, 16)).sum()
+    assert all(map(is_channels_last, tape.gradients(loss, [y, w]).values()))

@@ -183,7 +183,7 @@ def _output_order(node: Node, specs: Sequence[Spec], goal: Goal | None, is_ancho
     result = node.outputs[0].spec
     operands = [specs[position] for position in _followed(node)]
     offers = {Spec.like(result.shape, result.dtype, x) for x in operands if _settles_order(x, result)}
-    reorders_freely = isinstance(node.op, Elementwise)
-    if goal is not None and (len(offers) != 1 or (reorders_freely and (goal.firm or not is_anchored))):
+    is_free = isinstance(node.op, Elementwise) and not is_anchored
+    if goal is not None and (goal.firm or is_free or len(offers) != 1):
         return goal.order
     return offers.pop().order if len(offers) == 1 else None
