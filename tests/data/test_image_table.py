@@ -9,6 +9,9 @@ from minidl.data import sources
 from minidl.data.dataset import Reading
 from minidl.support.errors import FileError
 
+# Each patient has four images, so a table that is read without groups rightly brings this warning.
+pytestmark = pytest.mark.filterwarnings("ignore:.*only 6 values of 'patient'")
+
 COUNT = 24
 
 

@@ -1,7 +1,17 @@
 // Just enough of CUDA to run a kernel on the host. Each thread of a block is a fibre, so barriers work.
-#include <math.h>
-#include <string.h>
 #include <ucontext.h>
+
+// <math.h> would bring in much of C++'s library, and loading that takes longer than compiling a kernel.
+#define UNARY(name) double name(double); float name##f(float);
+#define BINARY(name) double name(double, double); float name##f(float, float);
+extern "C" {
+UNARY(cos) UNARY(erf) UNARY(exp) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(rint) UNARY(sin) UNARY(sqrt) UNARY(tanh)
+BINARY(fmax) BINARY(fmin) BINARY(fmod) BINARY(pow)
+}
+#undef UNARY
+#undef BINARY
+#define memcpy __builtin_memcpy
+#define memset __builtin_memset
 
 #define __device__
 #define __global__
