@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 
 
 def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:
-    """The entries on a path from a source to a sink, and every tensor that depends on a source."""
+    """Return the entries on a path from a source to a sink, and every tensor that depends on a source."""
     downstream, reached = set(sources), []
     for entry in entries:
         if not downstream.isdisjoint(entry.inputs):

@@ -32,8 +32,8 @@ def translate(op: Any, term: Term, w: Writer) -> str:
 
 
 def _primitive(name: str, dtype: DType, args: list[str], w: Writer) -> str:
-    """`dtype` is the operands'."""
-    if name == "remainder" and dtype in FLOATS:  # before opset 28, that of floats has only the sign of the dividend
+    """Write a scalar primitive on operands of `dtype`, and return its name."""
+    if name == "remainder" and dtype in FLOATS:  # Before opset 28, Mod of floats has the sign of the dividend.
         rest, zero = w.node("Mod", *args, fmod=1), w.constant(0, dtype)
         differs = w.node("Less", w.node("Mul", rest, w.node("Sign", args[1])), zero)
         return w.node("Where", differs, w.node("Add", rest, args[1]), rest)

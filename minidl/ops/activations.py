@@ -21,7 +21,7 @@ from minidl.support.arguments import one_of, real
 from minidl.support.errors import ShapeError
 
 GELU_FORMS = ("none", "tanh")
-_NEGLIGIBLE_TAIL = 6.0  # erfc is 2e-17 here
+_NEGLIGIBLE_TAIL = 6.0  # Here erfc is 2e-17.
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,8 @@ def prelu(x: Any, weight: Any) -> Tensor:
 
 
 def log_of_one_plus(x: Expr) -> Expr:
-    """For `x` of 0 or more."""
-    series_holds = x < (2.0**-18 if x.dtype == FLOAT64 else 2.0**-8)  # where 1 + x would round it away
+    """Return `log(1 + x)`, accurately, for `x` of 0 or more."""
+    series_holds = x < (2.0**-18 if x.dtype == FLOAT64 else 2.0**-8)  # Below this, 1 + x would round x away.
     return expr.where(series_holds, x * (1 - x * (0.5 - x * (1 / 3))), expr.call("log", 1 + x))
 
 
@@ -124,7 +124,7 @@ def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
 
 @functools.cache
 def _tail_coefficients(degree: int) -> list[float]:
-    """Of erfc(z) * exp(z²) in u, which runs from 1 to -1 as z goes from 0 to the negligible tail."""
+    """Return a polynomial for erfc(z) * exp(z²) in u, which runs from 1 to -1 as z goes from 0 to the tail's end."""
 
     def scaled_tail(u: float) -> float:
         z = 3 * (1 - u) / (2 + u)
@@ -135,7 +135,7 @@ def _tail_coefficients(degree: int) -> list[float]:
 
 
 def _tail(x: Expr) -> Expr:
-    """erfc(|x|), to the precision of its type."""
+    """Return erfc(|x|), to the precision of its type."""
     magnitude = expr.where(x < 0, -x, x)  # The gradient of abs is 0 at 0, which would halve GELU's curvature there.
     z = expr.call("minimum", magnitude, _NEGLIGIBLE_TAIL)
     coefficients = _tail_coefficients(18 if x.dtype == FLOAT64 else 8)

@@ -63,10 +63,10 @@ def _is_running(first: int) -> Expr:
     return step < length
 
 
-def _gradients(seeds: dict[Expr, Expr]) -> dict[Expr, Expr]:
+def _gradients(seeds: dict[Expr, Expr], keeps_zeros: bool) -> dict[Expr, Expr]:
     """Return each operand's gradient. A ReLU's tests its result, which is stored anyway, and not its operand."""
     tests = {node.args[0] > 0: node > 0 for node in expr.walk(seeds) if node.op == "relu"}
-    return {x: expr.substitute(g, tests) for x, g in expr.backpropagate(seeds).items() if x.op == "arg"}
+    return {x: expr.substitute(g, tests) for x, g in expr.backpropagate(seeds, keeps_zeros).items() if x.op == "arg"}
 
 
 def _to_save(gradients: Iterable[Expr], forward: Collection[Expr]) -> list[Expr]:
@@ -101,8 +101,11 @@ def _of_gate(gate: Expr, values: Exprs) -> Expr:
 
 
 @functools.cache
-def step_formulas(cell: Cell, dtype: DType, has_lengths: bool) -> StepFormulas:
-    """Return the formulas of a cell's step. Beyond its length a sample keeps its state."""
+def step_formulas(cell: Cell, dtype: DType, has_lengths: bool, selected: bool = False) -> StepFormulas:
+    """Return the formulas of a cell's step. Beyond its length a sample keeps its state.
+
+    `selected` says that states which may be NaN can go unused. It changes only the gradients.
+    """
     inputs, products, biases = (_arguments(part * cell.gates, cell.gates, dtype) for part in range(3))
     states = _arguments(3 * cell.gates, cell.states, dtype)
     operand_count = 3 * cell.gates + cell.states + 2
@@ -112,8 +115,9 @@ def step_formulas(cell: Cell, dtype: DType, has_lengths: bool) -> StepFormulas:
         new = [expr.where(running, after, before) for after, before in zip(new, states, strict=True)]
 
     arriving = _arguments(operand_count, cell.states, dtype)
-    gradients = _gradients(dict(zip(new, arriving, strict=True)))
-    saved = _to_save(gradients.values(), set(expr.walk(new)))
+    seeds = dict(zip(new, arriving, strict=True))
+    gradients = _gradients(seeds, keeps_zeros=selected or has_lengths)
+    saved = _to_save(_gradients(seeds, keeps_zeros=False).values(), set(expr.walk(new)))
     operands = dict(zip([*arriving, *saved], _arguments(1, cell.states + len(saved), dtype), strict=True))
     operands[running] = _is_running(1 + len(operands))
 

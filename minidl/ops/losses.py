@@ -122,7 +122,7 @@ class WeightedCrossEntropy(Op):
 
 
 def _labelled(name: str, logits: Any, labels: Any, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """Logits as (batch, classes, ...), and checked int64 labels as (batch, 1, ...)."""
+    """Return the logits as (batch, classes, ...), and checked int64 labels as (batch, 1, ...)."""
     if not is_integer(ignore_index):
         raise ArgumentError(f"ignore_index must be a whole number, but got {ignore_index!r}.")
     given = labels if isinstance(labels, Tensor) else as_array(labels)
@@ -149,7 +149,7 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
 
 
 def _weighted(weight: expr.Expr, loss: expr.Expr) -> expr.Expr:
-    """The product, in which a weight of 0 drops a loss that is not finite. The weight keeps its gradient elsewhere."""
+    """Return the product, in which a weight of 0 drops a loss that is not finite, and keeps its gradient elsewhere."""
     return weight * expr.where(weight.equals(0) & ~expr.is_finite(loss), 0, loss)
 
 
@@ -190,7 +190,7 @@ def cross_entropy(
 def _compared(name: str, x: Any, target: Any) -> list[Tensor]:
     x, target = operands(x, target)
     require_floats(name, x.dtype)
-    if x.shape != target.shape:  # broadcasting (n, 1) against (n,) would compare every pair, and still train a little
+    if x.shape != target.shape:  # Broadcasting (n, 1) against (n,) would compare every pair, and still train a little.
         raise ShapeError(f"{name} compares tensors of one shape, but got {x.shape} and {target.shape}. Reshape one.")
     return [x, target]
 

@@ -44,8 +44,8 @@ class _Steps(Op):
     def result_count(self) -> int:
         return 1 + self.cell.states
 
-    def _formulas(self, projected: Spec) -> StepFormulas:
-        return step_formulas(self.cell, widened(projected.dtype), self.has_lengths)
+    def _formulas(self, projected: Spec, selected: bool = False) -> StepFormulas:
+        return step_formulas(self.cell, widened(projected.dtype), self.has_lengths, selected)
 
     def _order(self, count: int) -> range:
         return range(count)[:: -1 if self.reverse else 1]
@@ -81,7 +81,8 @@ class _Steps(Op):
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         """A step's kernel runs over (batch, gates, width), so what it carries on is held once for each gate."""
         weight, lengths, first, y = (call.saved[position] for position in (1, 3, 4, len(call.specs)))
-        saved, formulas = list(call.saved.values())[len(call.specs) + 1 :], self._formulas(call.specs[0])
+        saved = list(call.saved.values())[len(call.specs) + 1 :]
+        formulas = self._formulas(call.specs[0], call.selected)
         (count, batch, width), gates, narrow, wide = y.shape, self.cell.gates, y.dtype, first.dtype
         dy, *carried = (
             shapes.full(like.shape, 0, like.dtype, y._device) if g is None else g
