@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import grimp
+import pytest
 
 import minidl as md
 
@@ -23,7 +23,7 @@ def test_importing_minidl_loads_no_device_and_no_heavy_library():
 
 def import_circle(package):
     """Return modules that import each other in a circle, or []. Imports in functions and for typing count too."""
-    graph = grimp.build_graph(package, cache_dir=None)
+    graph = pytest.importorskip("grimp").build_graph(package, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     try:
         graphlib.TopologicalSorter(imports).prepare()
