@@ -20,15 +20,18 @@ from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardFilter, ConvForward, Convolve
 from minidl.ops.products import Matmul
 
-LONGEST_SERIAL_SUM = 64  # With a reduction in the epilogue, each point adds up its terms one after another.
+# Under a reduction each point adds up its terms one after another, and a GPU has few points running at once.
+MOST_SERIAL_TERMS, MOST_SERIAL_MULTIPLICATIONS = 64, 2**14
 
 
 def is_small_product(problem: Problem, multiplications: int) -> bool:
     """Whether a problem is a matrix product of at most this size, with an epilogue that a nest runs well."""
     core, op = problem.core, problem.op
-    if not isinstance(core.op, Matmul) or core.operations > 2 * multiplications:
+    if not isinstance(core.op, Matmul):
         return False
-    return not (isinstance(op, Contraction) and op.reduces) or Gemm.of(core).inner <= LONGEST_SERIAL_SUM
+    if isinstance(op, Contraction) and op.reduces:
+        return Gemm.of(core).inner <= MOST_SERIAL_TERMS and core.operations <= 2 * MOST_SERIAL_MULTIPLICATIONS
+    return core.operations <= 2 * multiplications
 
 
 def contraction_nest(problem: Problem) -> Nest:

@@ -149,6 +149,9 @@ class Device(ABC):
     def await_sent(self) -> None:  # noqa: B027 - optional
         """Wait until everything sent has arrived."""
 
+    def release_unused_memory(self) -> None:  # noqa: B027 - optional
+        """Give back any memory that is kept only for later allocations."""
+
     def synchronize(self) -> None:  # noqa: B027 - optional
         """Wait until every launch so far has run."""
 

@@ -322,4 +322,6 @@ def attach_to_contractions(graph: Graph, device: Device) -> Graph:
         if node.op.contraction and node.outputs[0].spec.size and not confined:
             attaching.attach(position)
     nodes, replacements = enumerate(attaching.uses.nodes), attaching.uses.replacements
+    if replacements:  # The selector may have tried algorithms on buffers that nothing else will fit.
+        device.release_unused_memory()
     return prune(replace(graph, nodes=[new for n, node in nodes for new in replacements.get(n, [node])]))

@@ -68,8 +68,11 @@ class CudaRuntime(Runtime):
         """Return new memory. Changing sizes leave blocks that nothing fits, so the pool keeps to twice its peak use."""
         self.pool_bound = max(self.pool_bound, 2 * (self.pool.used_bytes() + nbytes))
         if self.pool.total_bytes() > self.pool_bound:
-            self.pool.free_all_blocks()
+            self.trim_pool()
         return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+
+    def trim_pool(self) -> None:
+        self.pool.free_all_blocks()
 
     def free_bytes(self) -> int:
         return int(checked(driver.cuMemGetInfo())[0])

@@ -120,6 +120,11 @@ class GpuDevice(SolverDevice):
         with self.exclusive:
             self.kernels.compile(sources)
 
+    def release_unused_memory(self) -> None:
+        self.runtime.activate()
+        with self.exclusive:
+            self.runtime.trim_pool()
+
     def synchronize(self) -> None:
         self.runtime.activate()
         with self.exclusive:

@@ -42,6 +42,10 @@ class Runtime(ABC):
         """Return memory from a pool, or None if there is too little. `stream` may still be at work on it."""
 
     @abstractmethod
+    def trim_pool(self) -> None:
+        """Give the pool's unused memory back to the driver."""
+
+    @abstractmethod
     def free_bytes(self) -> int: ...
 
     @abstractmethod
