@@ -46,12 +46,12 @@ class Dataflow:
         self._bases: dict[Value, Value] = {}
         # A kernel takes these views as its inputs, if their base is in memory. Slices that differ only in where they
         # start then share one kernel, and no kernel holds a long chain of views.
-        self._passed_as_views: set[Value] = set()
+        self.passed_as_views: set[Value] = set()
         depths: dict[Value, int] = {}
         for op, (operand, *_), (view,), *_ in (self.nodes[n] for n in sorted(self.views)):
             self._bases[view], depths[view] = self.base(operand), depths.get(operand, 0) + 1
             if isinstance(op, Slice | Stored) or depths[view] > MOST_FUSED_VIEWS:
-                self._passed_as_views.add(view)
+                self.passed_as_views.add(view)
         # These values must be in memory whatever fusion does.
         self.required = [*graph.results, *(value for n in self.unfused for value in self.nodes[n].inputs)]
         self.required += [value for node in self.nodes for value in _needed_in_memory(node)]
@@ -96,18 +96,18 @@ class Dataflow:
                 maker = self.maker.get(value, -1)
                 if maker in found.computed:
                     continue
-                if maker in self.elements and maker not in stored and not self._loads_view(value, roots, stored):
+                if self.is_inlined(maker, stored) or (value in self.passed_as_views and self.source(value) in roots):
                     found.computed.add(maker)
                     pending.append(maker)
                 else:
                     found.loaded.add(value)
         return found
 
-    def _loads_view(self, value: Value, roots: Collection[int], stored: Collection[int]) -> bool:
-        if value not in self._passed_as_views:
-            return False
-        source = self.source(value)
-        return source not in roots and (source in stored or source not in self.elements)
+    def is_inlined(self, n: int, stored: Collection[int]) -> bool:
+        """Return whether the kernels that use a node's result compute it, rather than load it."""
+        if n in self.views and (view := self.nodes[n].outputs[0]) in self.passed_as_views:
+            n = self.source(view)
+        return n in self.elements and n not in stored
 
     def slots(self, roots: Iterable[int], levels: Sequence[int]) -> dict[Slot, list[int]]:
         """Return the roots of each loop and level, in running order."""

@@ -75,15 +75,19 @@ class Traffic:
         self._kernels: dict[Slot, _Kernel] = defaultdict(_Kernel)
         self._readers: dict[Value, set[_Kernel]] = defaultdict(set)
         self._arithmetic = {n: _arithmetic_bytes(flow.nodes[n]) for n in flow.elements}
+        self._views: dict[int, list[int]] = defaultdict(list)  # Those that are loaded if the node is stored.
+        for view in flow.passed_as_views:
+            self._views[flow.source(view)].append(flow.maker[view])
         for n in sorted({*stored, *flow.reductions}):
             self._update(self._toggle_root(n), n)
 
     def toggle(self, n: int) -> None:
         """Store a node that was not stored, or the reverse."""
         self.stored ^= {n}
-        readers = (kernel for value in self.flow.nodes[n].outputs for kernel in self._readers[value])
-        for kernel in {self._toggle_root(n), *readers}:
-            self._update(kernel, n)
+        self._update(self._toggle_root(n), n)
+        for changed in (n, *self._views[n]):
+            for kernel in {kernel for value in self.flow.nodes[changed].outputs for kernel in self._readers[value]}:
+                self._update(kernel, changed)
 
     def _toggle_root(self, n: int) -> _Kernel:
         kernel = self._kernels[self.flow.loop(n), self._levels[n]]
@@ -100,7 +104,7 @@ class Traffic:
             n = pending.pop()
             node = flow.nodes[n]
             read_bytes = [_bytes(value.spec) for value in node.outputs if reads[value]]
-            is_computed = n in kernel.roots or (bool(read_bytes) and n in flow.elements and n not in self.stored)
+            is_computed = n in kernel.roots or (bool(read_bytes) and flow.is_inlined(n, self.stored))
             if is_computed == (n in kernel.computed):
                 continue
             sign = 1 if is_computed else -1
