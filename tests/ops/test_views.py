@@ -11,7 +11,7 @@ from tests.support.sampling import sample
 from tests.support.views import hidden_in_a_base
 from tests.support.watching import poisoned
 
-QUICK = {"add", "sum", "matmul", "take", "conv2d", "max_pool2d", "concatenate", "softmax"}
+QUICK = {"add", "sum", "matmul", "take", "conv2d", "max_pool", "concatenate", "softmax"}
 
 
 def with_last_float_broadcast(case):
