@@ -56,7 +56,8 @@ class FakeFusing(Fake):
 
 
 def test_a_product_is_searched_once_and_then_found(device):
-    x, weight, bias = (md.tensor(normal(*shape), device) for shape in [(197, 300), (150, 300), (150,)])
+    # Sums of whole numbers are exact in any order.
+    x, weight, bias = (md.tensor(normal(*shape).round(), device) for shape in [(197, 300), (150, 300), (150,)])
 
     def sources():
         device.selector.forget()
