@@ -88,8 +88,10 @@ def _layouts(shape: Shape) -> dict[str, tuple[Shape, Callable[[md.Tensor], md.Te
 
 
 def _elements_read(shape: Shape, stored: Shape, layout: str) -> int:
-    """Return how many elements must be read. A slice's gaps of one element count, as memory moves whole sectors."""
-    return shape[0] * shape[1] * stored[2] if layout == "sliced" else math.prod(shape)
+    """Return how many elements must be read. A slice's gaps count if they are shorter than memory's sectors."""
+    if layout != "sliced":
+        return math.prod(shape)
+    return math.prod(stored) if stored[2] < 8 else shape[0] * shape[1] * stored[2]
 
 
 def reduction_cases(elements: int, dtype: str) -> Iterator[Case]:

@@ -3,6 +3,20 @@
 // The word that another thread of the warp holds.
 __device__ inline unsigned shuffle(unsigned word, int place_in_warp) { return __shfl_sync(~0u, word, place_in_warp); }
 
+// A kernel that is launched `early` may start once every block of the one before has allowed it. It must wait for that
+// kernel before it reads any of its results.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Two floats rounded to 16 bits each, `low` in the low half.
 __device__ inline unsigned two_bf16(float low, float high) {
 #if __CUDA_ARCH__ >= 800
@@ -52,6 +66,13 @@ __device__ inline float quick_reciprocal(float a) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(a));
   return reciprocal;
+}
+
+// A result below the normal range is 0.
+__device__ inline float quick_exp(float a) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(a * 1.44269504f));
+  return power;
 }
 
 __device__ inline float quick_sqrt(float a) {

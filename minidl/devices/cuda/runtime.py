@@ -48,6 +48,7 @@ class CudaRuntime(Runtime):
         self.uuid = bytes(checked(driver.cuDeviceGetUuid(device)).bytes)
         self.memory_bytes = checked(driver.cuDeviceTotalMem(device))
         self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
+        self._launches_early = capability >= (9, 0) and driver_version() >= (12, 3)  # as graphs can from then on
         self.activate()
         self.stream = self.new_stream()
         # The pool is our own. All work on it goes through one stream, so freed memory can be reused at once.
@@ -136,10 +137,25 @@ class CudaRuntime(Runtime):
     def unload_module(self, module: Handle) -> None:
         driver.cuModuleUnload(module)
 
-    def launcher(self, module: Handle, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch:
+    def launcher(
+        self, module: Handle, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+    ) -> Launch:
         function = checked(driver.cuModuleGetFunction(module, name.encode()))
         value = ctypes.create_string_buffer(argument, len(argument))
         arguments = (ctypes.c_void_p * 1)(ctypes.addressof(value))
+
+        if early and self._launches_early:
+            attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+            config.hStream, config.attrs, config.numAttrs = self.stream, [attribute], 1
+
+            def launch_early(keep_alive: object = value) -> None:
+                checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+
+            return launch_early
 
         def launch(keep_alive: object = value) -> None:
             checked(

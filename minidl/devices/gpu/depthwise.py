@@ -11,6 +11,7 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
+from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
@@ -21,7 +22,6 @@ from minidl.tuning.solver import Candidate, Context, Solver
 
 THREADS = 128
 MERGE_THREADS, MERGE_COLUMNS = 256, 8
-REGISTERS = 2**16  # in a multiprocessor
 SPARE_REGISTERS = 24  # of a thread's, for addresses and counters
 BUDGETS = ((8, 3), (8, 4), (4, 5))  # bytes in one load and blocks on a multiprocessor, the likely fastest first
 LONGEST_TILE = 8
@@ -89,10 +89,10 @@ def _cells(spans: Sequence[Span]) -> tuple[int, int]:
     return math.prod(len(span.window) for span in spans), math.prod(span.cells for span in spans)
 
 
-def _best_tiling(problem: Problem, load_bytes: int, resident_blocks: int) -> Tiling | None:
+def _best_tiling(problem: Problem, target: Target, load_bytes: int, resident_blocks: int) -> Tiling | None:
     """Return, of the tiles that fit in registers, the one that covers a sample with the fewest loads and stores."""
     (channels, _, *kernel), itemsize = _shapes(problem)[1], problem.inputs[0].dtype.itemsize
-    registers, taps = REGISTERS // (THREADS * resident_blocks) - SPARE_REGISTERS, math.prod(kernel)
+    registers, taps = target.registers // (THREADS * resident_blocks) - SPARE_REGISTERS, math.prod(kernel)
     lanes = math.gcd(channels, load_bytes // itemsize)
     while lanes > 1 and 2 * lanes * taps > registers:
         lanes //= 2
@@ -112,9 +112,9 @@ def _best_tiling(problem: Problem, load_bytes: int, resident_blocks: int) -> Til
 
 
 @functools.lru_cache(maxsize=512)
-def _tilings(problem: Problem) -> tuple[Tiling, ...]:
+def _tilings(problem: Problem, target: Target) -> tuple[Tiling, ...]:
     """Return a tiling for each budget. There are none if the kernel or the stride is too large for the registers."""
-    return tuple(tiling for budget in BUDGETS if (tiling := _best_tiling(problem, *budget)))
+    return tuple(tiling for budget in BUDGETS if (tiling := _best_tiling(problem, target, *budget)))
 
 
 def _source(problem: Problem, tiling: Tiling) -> str:
@@ -151,7 +151,7 @@ def _source(problem: Problem, tiling: Tiling) -> str:
 
 
 class Depthwise(Solver):
-    """The filter's gradient always takes workspace; where none is allowed it is left to the other solvers."""
+    """Runs depthwise convolutions. The filter's gradient needs workspace, and without any is left to other solvers."""
 
     engine = "cuda"
     ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
@@ -168,7 +168,7 @@ class Depthwise(Solver):
             and problem.op.geometry.rank <= 3
             and 1 < problem.op.geometry.groups == x[1] == w[0]
             and all(spec.size and spec.dtype != FLOAT64 for spec in problem.inputs)
-            and bool(_tilings(problem))
+            and bool(_tilings(problem, self.runner.target))
         )
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
@@ -186,7 +186,7 @@ class Depthwise(Solver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         problem = planar(problem)
         split_bytes = problem.outputs[0].size * FLOAT32.itemsize if isinstance(problem.op, ConvBackwardFilter) else 0
-        for tiling in _tilings(problem):
+        for tiling in _tilings(problem, self.runner.target):
             tile = "x".join(str(span.cells) for span in tiling.spans)
             name = f"depthwise {tile}x{tiling.lanes}, {tiling.resident_blocks} blocks"
             yield Candidate(name, self._grid(problem, tiling).splits * split_bytes, tiling.configuration)

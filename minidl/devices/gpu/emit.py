@@ -7,12 +7,12 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from minidl.codegen.index import Atom, Counter, Index
+from minidl.codegen.index import ZERO, Atom, Counter, Index
 from minidl.ir import expr
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOATS, DType
 from minidl.ir.expr import Expr
 
-LANE = "l"
+LANE, SHIFT = "l", "shift"  # the names of two counters
 
 
 def c_type(dtype: DType) -> str:
@@ -44,11 +44,15 @@ def _literal(constant: Expr) -> str:
 
 
 @functools.lru_cache(maxsize=2**12)
-def first_lane(offset: Index, lanes: int) -> Index | None:
-    """Return the offset of lane 0, if the lanes are neighbours in memory and start on a multiple of their number."""
+def first_lane(offset: Index, lanes: int, aligned: Index = ZERO) -> Index | None:
+    """Return the offset of lane 0, if the lanes are neighbours in memory and start on a multiple of their number.
+
+    `aligned` is known to be such a multiple.
+    """
     base = offset - Index.counting(LANE, lanes)
-    aligned = all(factor % lanes == 0 for factor in (base.constant, *(factor for _, factor in base.terms)))
-    return base if aligned and LANE not in base.counters else None
+    rest = base - aligned
+    is_aligned = all(factor % lanes == 0 for factor in (rest.constant, *(factor for _, factor in rest.terms)))
+    return base if is_aligned and LANE not in base.counters else None
 
 
 class Dependence:
@@ -73,16 +77,20 @@ class Dependence:
 
 
 class Block:
-    """The statements of one C scope. Values named in an enclosing scope are not computed again."""
+    """The statements of one C scope. Values named in an enclosing scope are not computed again.
 
-    def __init__(self, dependence: Dependence, lanes: int, outer: Block | None = None) -> None:
-        self.dependence, self.lanes = dependence, lanes
+    `aligned` is an offset that is a multiple of `lanes`. Where it is not ZERO rows are shifted, and loads must keep to
+    the lanes that are `live`.
+    """
+
+    def __init__(self, dependence: Dependence, lanes: int, aligned: Index, outer: Block | None = None) -> None:
+        self.dependence, self.lanes, self.aligned = dependence, lanes, aligned
         self.lines: list[str] = []
         self.names: dict[Expr, str] = dict(outer.names) if outer else {}
         self._numbers: itertools.count[int] = outer._numbers if outer else itertools.count()
 
     def inner(self) -> Block:
-        return Block(self.dependence, self.lanes, self)
+        return Block(self.dependence, self.lanes, self.aligned, self)
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -92,7 +100,7 @@ class Block:
 
     def _vector_offset(self, load: Expr) -> Index | None:
         """Return where one access finds the elements of all lanes, unless each lane must fetch its own."""
-        return None if any(map(self.varies, load.args)) else first_lane(load.value.offset, self.lanes)
+        return None if any(map(self.varies, load.args)) else first_lane(load.value.offset, self.lanes, self.aligned)
 
     def packs_of(self, load: Expr) -> tuple[int, int]:
         """Return how many accesses a load takes for all lanes, and how many elements each fetches."""
@@ -110,7 +118,15 @@ class Block:
         offset = self._vector_offset(load) if count > 1 else load.value.offset
         assert offset is not None
         pack, source = f"{name}[{LANE}]" if packs > 1 else name, f"in{load.value.slot} + ({c_index(offset)})"
-        call = f"load_if({self.value(load.args[0])}, {source})" if load.args else f"load({source})"
+        conditions = [self.value(condition) for condition in load.args]
+        is_shifted = self.aligned != ZERO
+        if is_shifted and packs > 1:
+            conditions.append(f"live.has({LANE})")
+        valid = " && ".join(conditions)
+        if is_shifted and count > 1:
+            call = f"load_live({valid or 'true'}, {source}, live)"
+        else:
+            call = f"load_if({valid}, {source})" if valid else f"load({source})"
         self.lines.append(f"{f'EACH({LANE}, LANES) ' if packs > 1 else ''}{pack}.{call};")
         return f"{pack}[{LANE if count > 1 else 0}]"
 

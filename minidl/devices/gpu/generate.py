@@ -1,385 +1,101 @@
-"""From a nest to the source of its kernel, by filling in kernels/nest.cu."""
+"""From a nest to the source of its kernels, by filling in kernels/nest.cu and kernels/merge.cu."""
 
 import itertools
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.codegen.index import Index, simplified
-from minidl.codegen.nest import Nest, Result
-from minidl.devices.gpu.emit import LANE, Block, Dependence, c_index, c_type, first_lane
-from minidl.devices.gpu.grid import Grid, indented
-from minidl.devices.gpu.schedule import (
-    MOST_POINTS,
-    WORDS_IN_FLIGHT,
-    Demand,
-    Schedule,
-    offset_in,
-    power_of_two_below,
-    schedule,
-)
-from minidl.devices.gpu.sources import kernel_files
-from minidl.devices.gpu.table import Table, most_lanes, offset_of, tabulate
+from minidl.codegen.nest import Nest
+from minidl.devices.gpu.emit import c_type
+from minidl.devices.gpu.schedule import Schedule, power_of_two_above, power_of_two_below
+from minidl.devices.gpu.sources import filled
+from minidl.devices.gpu.table import tabulate
 from minidl.devices.gpu.target import Target
-from minidl.ir import expr
+from minidl.devices.gpu.writer import Reduction, Writer
 from minidl.ir.dtypes import HALVES
-from minidl.ir.expr import Expr
 from minidl.ir.operation import Problem
-from minidl.ir.spec import Spec
 from minidl.support.sizes import ceil_div, round_up
 
-MERGE_THREADS, MERGE_COLUMNS = 256, 4
-_COSTLY = {"power", "exp", "log", "sin", "cos", "tanh", "sigmoid", "philox", "gather", "result"}
+MERGE_THREADS = 256
+FEWEST_MERGE_COLUMNS = 4  # of a block, which then reads whole sectors of moments
+MERGE_AHEAD = 4  # The partial results that a thread takes, unless they are too many for a block.
 
 
-class Kernel(NamedTuple):
-    """A generated kernel. Its pointers are the inputs, the outputs, and the partial results of each split reduction."""
+class Merge(NamedTuple):
+    """The kernel that finishes split reductions."""
+
+    source: str
+    blocks: int  # for each reduction
+    width: int  # the elements of each output
+    partial_bytes: tuple[int, ...]  # of each reduction
+    outputs: tuple[tuple[int, ...], ...]  # of each reduction
+
+
+class GeneratedKernel(NamedTuple):
+    """A nest's kernel. Its pointers are the inputs, the outputs, and the partial results of each split reduction."""
 
     sections: dict[str, list[str]]
     constants: dict[str, int]
     schedule: Schedule
     extent: int  # of the outermost dimension
-    partial_bytes: tuple[int, ...]
-    merge_blocks: int
+    merge: Merge | None
 
     def source(self, jobs: int = 1) -> str:
         """Return the source of a kernel that serves this many tensors in one launch."""
-        constants = [f"constexpr int {name} = {value:d};" for name, value in (self.constants | {"JOBS": jobs}).items()]
-        sections = self.sections | {"constants": constants}
-
-        def filled(match: re.Match[str]) -> str:
-            return "".join(f"{match[1]}{line}\n" for line in sections[match[2]])
-
-        return re.sub(r"^( *)\$(\w+)\n", filled, kernel_files()["nest.cu"], flags=re.MULTILINE)
+        return filled("nest.cu", self.constants | {"JOBS": jobs}, self.sections)
 
 
-class _Reduction(NamedTuple):
-    """An accumulator, and the results that add to it. A nest by patches has one of those for each cell."""
-
-    name: str
-    terms: list[Result]
-
-    @property
-    def type(self) -> str:
-        return f"{self.terms[0].kind.capitalize()}<{c_type(self.terms[0].value.dtype)}>"
-
-    @property
-    def nbytes(self) -> int:
-        return (3 if self.terms[0].kind == "moments" else 1) * self.terms[0].value.dtype.itemsize
-
-
-def _reductions(results: Iterable[Result]) -> list[_Reduction]:
-    terms: dict[object, list[Result]] = {}
-    for result in results:
-        if result.kind not in ("store", "row"):
-            terms.setdefault((result.outputs, result.totals), []).append(result)
-    return [_Reduction(f"total{n}", each) for n, each in enumerate(terms.values())]
+def _merge(problem: Problem, reductions: Sequence[Reduction], splits: int, target: Target) -> Merge:
+    outputs = tuple(reduction.terms[0].outputs for reduction in reductions)
+    width = problem.outputs[outputs[0][0]].size
+    # A block takes few columns and many splits of each, unless there are few splits or plenty of columns.
+    for_few_splits = MERGE_THREADS // power_of_two_above(ceil_div(splits, MERGE_AHEAD))
+    for_many_columns = power_of_two_below(width // (4 * target.multiprocessors))
+    columns = max(for_few_splits, for_many_columns, min(FEWEST_MERGE_COLUMNS, power_of_two_below(width)))
+    columns = min(columns, MERGE_THREADS)
+    ahead = MERGE_AHEAD * (1 if splits * columns <= MERGE_AHEAD * MERGE_THREADS else 2)
+    merges, numbers = [], itertools.count()
+    for n, (reduction, slots) in enumerate(zip(reductions, outputs, strict=True)):
+        types = [reduction.type, *(c_type(problem.outputs[slot].dtype) for slot in slots)]
+        partials, *results = (f"({name}*)job.pointers[{next(numbers)}]" for name in types)
+        arguments = ", ".join([partials, "job.splits", "job.width", *results])
+        merges.append(f"if (blockIdx.y == {n}) merge_splits<MERGE_THREADS, {columns}, {ahead}>({arguments});")
+    constants = {"MERGE_THREADS": MERGE_THREADS, "POINTERS": next(numbers), "QUICK": False}
+    partial_bytes = tuple(round_up(reduction.nbytes * width * splits, 16) for reduction in reductions)
+    source = filled("merge.cu", constants, {"merges": merges})
+    return Merge(source, ceil_div(width, columns), width, partial_bytes, outputs)
 
 
-def _frontier(roots: Iterable[Expr], stops: Callable[[Expr], bool]) -> list[Expr]:
-    """Return the nodes at which a walk down from the roots first stops."""
-    found, seen, pending = [], set[Expr](), list(roots)[::-1]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if stops(node):
-                found.append(node)
-            else:
-                pending += reversed(node.args)
-    return found
-
-
-def _stored_value(result: Result, spec: Spec) -> Expr:
-    """Return the value without a last rounding that storing it would repeat."""
-    value = result.value
-    return value.args[0] if expr.rounds(value) and value.value == spec.dtype else value
-
-
-def _store(slot: int, spec: Spec, offset: Index, lanes: int, values: str) -> str:
-    """Return the statement that writes an array with a value for each lane."""
-    base = first_lane(offset, lanes)
-    if spec.bits:
-        assert base is not None and lanes == 8
-        return f"store_bits(out{slot} + ({c_index(simplified(base // 8))}), {values});"
-    if base is not None:
-        return f"store(out{slot} + ({c_index(base)}), {values});"
-    return f"EACH({LANE}, {lanes}) store_one(out{slot} + ({c_index(offset)}), {values}[{LANE}]);"
-
-
-class _Writer:
-    """Writes the statements of one kernel. Each stage is a pass down the rows, and then a merge of its reductions."""
-
-    def __init__(self, problem: Problem, table: Table, target: Target, may_split: bool) -> None:
-        self.problem, self.table, self.reductions = problem, table, _reductions(table.results)
-        self.lanes_along_columns = not table.dimensions[0].is_row
-        self.own_lanes = table.lanes if self.lanes_along_columns else 1  # that have an accumulator each
-        self.column_counters = frozenset(f"x{d}" for d in table.columns)
-        self.point_counters = frozenset(f"x{d}" for d in range(len(table.dimensions))) | {LANE}
-        of_totals = self.column_counters | ({LANE} if self.lanes_along_columns else frozenset())
-        self.dependence = Dependence((result.value for result in table.results), of_totals)
-        self.scope = Block(self.dependence, table.lanes)  # It names what the rest of the kernel can use.
-        self.schedule = schedule(table, self._demand(), target, may_split)
-        self.grid = Grid(table, self.schedule.tiling)
-        self.is_split = bool(self.reductions) and self.schedule.splits > 1
-        self.has_one_turn = bool(self.reductions) and self.schedule.turns == 1
-        self.spare_words = WORDS_IN_FLIGHT
-        self.crossings = {
-            transfer.source: (f"tile{n}", transfer, Grid(table, tiling, suffix=f"_{n}"))
-            for n, (transfer, tiling) in enumerate(self.schedule.crossings)
-        }
-
-    def _is_invariant(self, node: Expr) -> bool:
-        """Return whether a value stays the same down a column."""
-        return self.dependence.of[node] <= self.column_counters | {LANE}
-
-    def _early_loads(self, roots: Iterable[Expr]) -> list[Expr]:
-        """Return the loads that are issued for all of a thread's points before any is used.
-
-        A staged kernel needs its registers for the row, so it reads small operands only when it comes to them.
-        """
-        large = {transfer.source for transfer in self.table.transfers}
-
-        def stops(node: Expr) -> bool:
-            is_point_load = node.op == "load" and self.dependence.of[node] <= self.point_counters
-            return is_point_load or node in self.scope.names or self._is_invariant(node)
-
-        loads = [node for node in _frontier(roots, stops) if node not in self.scope.names]
-        return [
-            load for load in loads if not self._is_invariant(load) and (load in large or not self.table.nest.staged)
-        ]
-
-    def _demand(self) -> Demand:
-        words = loaded_bytes = 0
-        for load in self._early_loads(result.value for result in self.table.results):
-            packs, count = self.scope.packs_of(load)
-            words += packs * ceil_div(count * load.value.dtype.itemsize, 4)
-            loaded_bytes += packs * count * load.value.dtype.itemsize
-        has_loop = any(node.op == "loop" for node in self.dependence.nodes)
-        most_points = 4 if has_loop else min(4 * most_lanes(self.problem) // self.table.lanes, MOST_POINTS)
-        return Demand(words, loaded_bytes, most_points)
-
-    def _keep(self, block: Block, nodes: Iterable[Expr], count: int, subscript: str) -> dict[Expr, str]:
-        """Make a loop's body save values in arrays that outlive it, and return their names."""
-        names = {}
-        for node in nodes:
-            name, value = block.fresh("kept"), block.value(node)
-            lanes, lane = (self.table.lanes, LANE) if block.varies(node) else (1, "0")
-            self.scope.lines.append(f"{c_type(node.dtype)} {name}[{count}][{lanes}];")
-            names[node] = f"{name}[{subscript}][{lane}]"
-            block.lines.append(f"EACH({LANE}, {lanes}) {names[node]} = {value};")
-        return names
-
-    def _hoist_invariants(self, roots: Sequence[Expr]) -> None:
-        """Compute once for each column whatever does not change down the rows."""
-        found = _frontier(roots, lambda node: node in self.scope.names or self._is_invariant(node))
-        block, wanted = self.scope.inner(), [n for n in found if n not in self.scope.names and n.op != "const"]
-        self.scope.names |= self._keep(block, wanted, self.grid.own_columns, "c")
-        self.scope.lines += self.grid.each_column(block.lines)
-
-    def _fetch(self, loads: Sequence[Expr], body: Block) -> list[str]:
-        """Return the statements that issue these loads for a whole tile, and name their values in `body`."""
-        direct, lines, into_tiles = self.scope.inner(), list[str](), list[str]()
-        for load in loads:
-            pack = direct.fresh("p")
-            if load not in self.crossings:
-                lines.append(f"{direct.pack_declaration(load, f'{pack}[{self.grid.points}]')};")
-                body.names[load] = direct.fetch(load, f"{pack}[u]")
-                continue
-            tile, transfer, grid = self.crossings[load]
-            lanes, order = grid.tiling.lanes, grid.tiling.order
-            base = first_lane(offset_in(grid.tiling, self.table, transfer), lanes)
-            assert base is not None
-            # Where its condition fails a load may give anything, so staying inside the tensor is enough.
-            elements = transfer.spec.nbytes // load.value.dtype.itemsize
-            inside = f"u32({c_index(base)}) < {elements}u" if load.args else "true"
-            lines.append(f"Pack<{c_type(load.value.dtype)}, {lanes}> {pack}[{grid.points}];")
-            lines += grid.each_point([f"{pack}[u].load_if({inside}, in{load.value.slot} + ({c_index(base)}));"])
-            into_tiles += grid.each_point(
-                [f"EACH({LANE}, {lanes}) {tile}[{grid.place_in_tile(order)}] = {pack}[u][{LANE}];"]
-            )
-            body.names[load] = f"{tile}[{self.grid.place_in_tile(order, with_lane=body.varies(load))}]"
-        lines += self.grid.each_point(direct.lines)
-        return [*lines, "__syncthreads();", *into_tiles, "__syncthreads();"] if into_tiles else lines
-
-    def _write(self, stores: Iterable[Result], body: Block) -> list[str]:
-        """Add the stores to `body`, and return the statements that finish the crossed ones after it."""
-        from_tiles = []
-        for result in stores:
-            slot, spec = result.outputs[0], self.problem.outputs[result.outputs[0]]
-            values = body.array(_stored_value(result, spec))
-            if result not in self.crossings:
-                body.lines.append(_store(slot, spec, offset_of(result, self.problem), body.lanes, values))
-                continue
-            tile, transfer, grid = self.crossings[result]
-            lanes, order = grid.tiling.lanes, grid.tiling.order
-            body.lines.append(f"EACH({LANE}, LANES) {tile}[{self.grid.place_in_tile(order)}] = {values}[{LANE}];")
-            gather = f"EACH({LANE}, {lanes}) {values}[{LANE}] = {tile}[{grid.place_in_tile(order)}];"
-            store = _store(slot, spec, offset_in(grid.tiling, self.table, transfer), lanes, values)
-            from_tiles += grid.each_point([f"{c_type(result.value.dtype)} {values}[{lanes}];", gather, store])
-        return ["__syncthreads();", *from_tiles, "__syncthreads();"] if from_tiles else []
-
-    def _accumulate(self, reductions: Sequence[_Reduction], body: Block) -> None:
-        columns, lanes = self.grid.own_columns, self.own_lanes
-        for reduction in reductions:
-            name, kind = reduction.name, reduction.type
-            self.scope.lines.append(
-                f"{kind} {name}[{columns * lanes}]; EACH(i, {columns * lanes}) {name}[i] = {kind}::empty();"
-            )
-            counts = reduction.terms[0].kind == "moments"
-            if counts:
-                self.scope.lines.append(f"int {name}_seen[{columns}] = {{}};")
-            for term in reduction.terms:
-                if lanes < self.table.lanes:
-                    body.lines.append(f"{name}[c].merge({kind}::of({body.array(term.value)}));")
-                    continue
-                value, seen = body.value(term.value), f", {name}_seen[c]" if counts else ""
-                body.lines += [f"++{name}_seen[c];"] * counts
-                body.lines.append(f"EACH({LANE}, LANES) {name}[c * LANES + {LANE}].add({value}{seen});")
-
-    def _worth_keeping(self, body: Block, later: Sequence[Expr]) -> list[Expr]:
-        """Return the costly values of this stage that later ones use again, as far as registers are left for them."""
-        kept = []
-        for node in _frontier(later, lambda node: node in body.names):
-            beneath = _frontier([node], lambda part: part in self.scope.names or part.op in _COSTLY)
-            words = self.grid.points * self.table.lanes * ceil_div(node.dtype.itemsize, 4)
-            if node.op != "loop" and words <= self.spare_words and any(n not in self.scope.names for n in beneath):
-                self.spare_words -= words
-                kept.append(node)
-        return kept
-
-    def _pass(self, stage: int) -> None:
-        """Write one pass down the rows, with a stage's stores and the terms of its reductions."""
-        along = [result for result in self.table.results if result.kind != "row"]
-        results, later = [each for each in along if each.stage == stage], [r.value for r in along if r.stage > stage]
-        roots = [result.value for result in results]
-        self._hoist_invariants(roots)
-        body = self.scope.inner()
-        loads = self._early_loads([*roots, *later] if self.has_one_turn else roots)
-        fetching = self._fetch(loads, body)
-        if self.has_one_turn:  # The tile holds whole rows, so what it has loaded serves every stage.
-            self.scope.names |= {load: body.names[load] for load in loads}
-        for root in roots:  # Every value comes before any store, as an output may be in an input's buffer.
-            body.value(root)
-        from_tiles = self._write((result for result in results if result.kind == "store"), body)
-        self._accumulate([each for each in self.reductions if each.terms[0].stage == stage], body)
-        if self.has_one_turn:
-            self.scope.names |= self._keep(body, self._worth_keeping(body, later), self.grid.points, "u")
-        lines = [*fetching, *self.grid.each_point(body.lines), *from_tiles]
-        if not self.has_one_turn:
-            backwards = bool(self.reductions) and stage % 2 == 0
-            corners = [line for grid in self._grids() for line in grid.corner("turn", self.table.rows)]
-            lines = indented(f"EACH_TURN({'BACKWARDS' if backwards else 'FORWARDS'})", [*corners, *lines])
-        self.scope.lines += lines
-
-    def _grids(self) -> list[Grid]:
-        return [self.grid, *(grid for _, _, grid in self.crossings.values())]
-
-    def _own(self, reduction: _Reduction) -> str:
-        return f"{reduction.name}[c * LANES + {LANE}]" if self.lanes_along_columns else f"{reduction.name}[c]"
-
-    def _write_once(self, block: Block, result: Result, slot: int, value: str) -> None:
-        """Add to `block` the store of a value that a whole row shares."""
-        name, lanes = block.fresh("v"), self.own_lanes
-        block.lines.append(
-            f"{c_type(result.value.dtype)} {name}[{lanes}]; EACH({LANE}, {lanes}) {name}[{LANE}] = {value};"
-        )
-        offset = offset_of(result._replace(outputs=(slot,)), self.problem)
-        block.lines.append(_store(slot, self.problem.outputs[slot], offset, lanes, name))
-
-    def _finish(self, stage: int) -> None:
-        """Merge a stage's reductions across the block, and write what is then known of each row."""
-        block = self.scope.inner()
-        for reduction in (each for each in self.reductions if each.terms[0].stage == stage):
-            result, own = reduction.terms[0], self._own(reduction)
-            self.scope.lines.append(f"merge_block({reduction.name}, row, column);")
-            self.scope.names |= {total: f"{own}.result({n})" for n, total in enumerate(result.totals)}
-            if self.is_split:
-                place = f"split * width + ({c_index(offset_of(result, self.problem))})"
-                block.lines.append(f"EACH({LANE}, {self.own_lanes}) {reduction.name}_partials[{place}] = {own};")
-            else:
-                for n, slot in enumerate(result.outputs):
-                    self._write_once(block, result, slot, f"{own}.result({n})")
-        block.names |= self.scope.names
-        for result in self.table.results:
-            if result.kind == "row" and result.stage == stage + 1:
-                self._write_once(block, result, result.outputs[0], block.value(result.value))
-        if block.lines:
-            self.scope.lines += indented("if (row == 0)", self.grid.each_column(block.lines))
-
-    def body(self) -> list[str]:
-        table, grid, lines = self.table, self.grid, self.scope.lines
-        for tile, transfer, _ in self.crossings.values():
-            dtype = transfer.source.dtype if isinstance(transfer.source, Expr) else transfer.source.value.dtype
-            lines.append(f"__shared__ {c_type(dtype)} {tile}[skewed(THREADS * {grid.points} * LANES)];")
-        if self.reductions:
-            lines.append(
-                f"const int row = {grid.thread_among(table.rows)}, column = {grid.thread_among(table.columns)};"
-            )
-        for each in self._grids():
-            lines += each.corner("tile", table.columns) + (each.corner("0", table.rows) if self.has_one_turn else [])
-        self._finish(-1)
-        for stage in sorted({result.stage for result in table.results if result.kind != "row"}):
-            self._pass(stage)
-            self._finish(stage)
-        return lines
-
-    def pointers(self) -> list[str]:
-        def stored(spec: Spec) -> str:
-            return "u8" if spec.bits else c_type(spec.dtype)
-
-        named = [(f"const {stored(spec)}", f"in{n}") for n, spec in enumerate(self.problem.inputs)]
-        named += [(stored(spec), f"out{n}") for n, spec in enumerate(self.problem.outputs)]
-        named += [(each.type, f"{each.name}_partials") for each in self.reductions if self.is_split]
-        return [f"{ctype}* const {name} = ({ctype}*)job.pointers[{n}];" for n, (ctype, name) in enumerate(named)]
-
-
-def _merging_constants(writer: _Writer, target: Target) -> dict[str, int]:
+def _block_constants(writer: Writer, target: Target) -> dict[str, int]:
     """Return what `merge_block` must know of the threads that share a column."""
     table, threads = writer.table, writer.schedule.tiling.threads
-    rows = math.prod(threads[d] for d in table.rows) if writer.reductions else 1
+    if not writer.reductions:
+        return {"BLOCK_ROWS": 1, "ROWS_IN_WARP": 1, "SCRATCH_BYTES": 1}
+    rows, block = math.prod(threads[d] for d in table.rows), math.prod(threads)
     # Threads merge through registers if they are neighbours in a warp, and the block has only whole warps.
     innermost = itertools.takewhile(lambda d: d in table.rows or threads[d] == 1, range(len(threads)))
     neighbours = math.gcd(math.prod(threads[d] for d in innermost), target.warp_width)
-    in_warp = neighbours if writer.reductions and math.prod(threads) % target.warp_width == 0 else 1
-    each = max((reduction.nbytes for reduction in writer.reductions), default=0) * math.prod(threads) // in_warp
-    wanted = each * writer.grid.own_columns * writer.own_lanes if rows > in_warp else 0
-    return {
-        "BLOCK_ROWS": rows,
-        "ROWS_IN_WARP": in_warp,
-        "SCRATCH_BYTES": max(min(wanted, target.shared_bytes // 2), 8),
-        "STAGED": table.nest.staged,
-    }
+    in_warp = 1 if block % target.warp_width else neighbours
+    accumulators = block // in_warp * writer.main.own_columns * writer.own_lanes
+    wanted = accumulators * max(reduction.nbytes for reduction in writer.reductions) if rows > in_warp else 1
+    return {"BLOCK_ROWS": rows, "ROWS_IN_WARP": in_warp, "SCRATCH_BYTES": min(wanted, target.shared_bytes // 2)}
 
 
-def generate(problem: Problem, nest: Nest, target: Target, may_split: bool = True) -> Kernel:
+def generate(problem: Problem, nest: Nest, target: Target, may_split: bool = True) -> GeneratedKernel:
     """Return the kernel of a nest. `may_split` lets several blocks share a reduction, which takes workspace."""
     table = tabulate(nest, problem)
-    writer, outermost = _Writer(problem, table, target, may_split), table.dimensions[-1]
-    split, pointers = writer.reductions * writer.is_split, writer.pointers()
-    width = math.prod(table.dimensions[d].extent for d in table.columns)
-    merge_columns = min(max(power_of_two_below(width // (4 * target.multiprocessors)), MERGE_COLUMNS), MERGE_THREADS)
-    merge_columns = min(merge_columns, power_of_two_below(width)) if split else 1
+    writer = Writer(problem, table, target, may_split)
+    schedule, pointers = writer.schedule, writer.pointers()
     constants = {
-        "THREADS": writer.schedule.threads,
-        "RESIDENT_BLOCKS": writer.schedule.resident_blocks,
+        "THREADS": schedule.threads,
+        "RESIDENT_BLOCKS": schedule.resident_blocks,
         "LANES": table.lanes,
-        **_merging_constants(writer, target),
-        "MERGE_THREADS": MERGE_THREADS,
-        "MERGE_COLUMNS": merge_columns,
+        **_block_constants(writer, target),
+        "SPLIT": writer.is_split,
+        "STAGED": nest.staged,
         "POINTERS": len(pointers),
         "QUICK": any(spec.dtype in HALVES for spec in (*problem.inputs, *problem.outputs)),
     }
-    merges = [
-        f"if (blockIdx.y == {n}) merge_splits({each.name}_partials, job.splits, width, "
-        f"{', '.join(f'out{slot}' for slot in each.terms[0].outputs)});"
-        for n, each in enumerate(split)
-    ]
-    c_width = width if outermost.is_row else f"job.extent * {width // outermost.extent}"
-    sections = {
-        "pointers": [*pointers, *[f"const int width = {c_width};"] * writer.is_split],
-        "body": writer.body(),
-        "merges": merges,
-    }
-    partial_bytes = tuple(round_up(each.nbytes * width * writer.schedule.splits, 16) for each in split)
-    return Kernel(sections, constants, writer.schedule, outermost.extent, partial_bytes, ceil_div(width, merge_columns))
+    merge = _merge(problem, writer.reductions, schedule.splits, target) if writer.is_split else None
+    sections = {"pointers": pointers, "body": writer.body()}
+    return GeneratedKernel(sections, constants, schedule, table.dimensions[-1].extent, merge)

@@ -12,7 +12,7 @@ from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
 from minidl.codegen.stages import REDUCTIONS
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.generate import MERGE_THREADS, Kernel, generate
+from minidl.devices.gpu.generate import MERGE_THREADS, GeneratedKernel, generate
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.target import Target
 from minidl.ir.operation import Problem
@@ -21,24 +21,27 @@ from minidl.ops.products import Matmul
 from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
-MOST_POINTERS = 4000  # a kernel's arguments must fit in 32 KiB
+OTHER_ARGUMENTS = 95  # A kernel's sizes and its pointers to partial results take less room than this many pointers.
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
 _CONTRACTIONS = (Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction)
 
 
 def size_refusal(problem: Problem) -> str | None:
-    if not counts_in_32_bits(problem, terms_too=True):  # as cuDNN's kernels must too
+    """Return why no GPU kernel can index this problem, if none can."""
+    if not counts_in_32_bits(problem, terms_too=True):  # The libraries' kernels have the same limit.
         return "a tensor on the GPU must have fewer than 2³¹ elements, so use a smaller batch"
     return None
 
 
 @functools.lru_cache(maxsize=2048)
-def _kernel(problem: Problem, target: Target, may_split: bool) -> Kernel:
+def _kernel(problem: Problem, target: Target, may_split: bool) -> GeneratedKernel:
     nest = contraction_nest(problem) if problem.op.contraction else by_patches(nest_of(problem), problem)
     return generate(problem, nest, target, may_split)
 
 
 class Generated(Solver):
+    """Runs any nest. A split reduction is two kernels, and its partial results are the workspace."""
+
     engine = "cuda"
     ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, *_CONTRACTIONS)
     last_resort, sliceable = True, False
@@ -47,22 +50,24 @@ class Generated(Solver):
         self.runner = runner
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        if not isinstance(problem.op, Batch) and len(problem.inputs) + len(problem.outputs) > MOST_POINTERS:
-            return f"one op takes at most {MOST_POINTERS} tensors, so concatenate in groups"
+        most = self.runner.target.argument_bytes // 8 - OTHER_ARGUMENTS
+        if not isinstance(problem.op, Batch) and len(problem.inputs) + len(problem.outputs) > most:
+            return f"one op takes at most {most} tensors, so concatenate in groups"
         return size_refusal(problem)
 
-    def kernel(self, problem: Problem, may_split: bool) -> Kernel:
+    def kernel(self, problem: Problem, may_split: bool) -> GeneratedKernel:
         """Return the problem's kernel. The parts of a batch differ only in length, so the longest's serves all."""
         return _kernel(max(_parts(problem), key=lambda part: part.outputs[0].size), self.runner.target, may_split)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
-        if workspace := sum(self.kernel(problem, True).partial_bytes):
-            yield Candidate(f"{name}, split", workspace, True)
-        yield Candidate(name, 0, not workspace)
+        if merge := self.kernel(problem, True).merge:
+            yield Candidate(f"{name}, split", sum(merge.partial_bytes), True)
+        yield Candidate(name, 0, not merge)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [self.kernel(problem, bool(candidate.configuration)).source(len(_parts(problem)))]
+        kernel = self.kernel(problem, bool(candidate.configuration))
+        return [kernel.source(len(_parts(problem))), *([kernel.merge.source] if kernel.merge else [])]
 
     def bind(
         self,
@@ -78,14 +83,18 @@ class Generated(Solver):
         if len(parts) > 1:
             jobs, blocks = _batch_jobs(kernel, parts, inputs, outputs)
             return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs)
-        partials = list(itertools.accumulate(kernel.partial_bytes, initial=workspace.address))[:-1]
-        pointers = [*(buffer.address for buffer in (*inputs, *outputs)), *partials]
-        job = _job(pointers, kernel.extent, schedule.turns, 0, schedule.splits)
+        merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
+        partials = list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
+        job = _job([*addresses, *partials], kernel.extent, schedule.turns, 0, schedule.splits)
         first = self.runner.launcher(source, "nest", (schedule.tiles, schedule.splits), schedule.threads, job)
-        if not partials:
+        if merge is None:
             return first
-        second = self.runner.launcher(source, "merge", (kernel.merge_blocks, len(partials)), MERGE_THREADS, job)
-        return in_order([first, second])
+        pointers = []
+        for address, slots in zip(partials, merge.outputs, strict=True):
+            pointers += [address, *(outputs[slot].address for slot in slots)]
+        job = struct.pack(f"{len(pointers)}Q2i", *pointers, schedule.splits, merge.width)
+        grid = (merge.blocks, len(partials))
+        return in_order([first, self.runner.launcher(merge.source, "merge", grid, MERGE_THREADS, job, early=True)])
 
 
 def _parts(problem: Problem) -> Sequence[Problem]:
@@ -97,7 +106,7 @@ def _job(pointers: Sequence[int], extent: int, turns: int, first_block: int, spl
 
 
 def _batch_jobs(
-    kernel: Kernel, parts: Sequence[Problem], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+    kernel: GeneratedKernel, parts: Sequence[Problem], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
 ) -> tuple[bytes, int]:
     """Return the argument of a batch's launch, and its number of blocks."""
     tiling, jobs, blocks = kernel.schedule.tiling, b"", 0

@@ -24,7 +24,9 @@ class Runner(Protocol):
 
     def compile(self, sources: Sequence[str]) -> None: ...
 
-    def launcher(self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch: ...
+    def launcher(
+        self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+    ) -> Launch: ...
 
 
 def binary_of(compiler: Compiler, source: str) -> bytes:
@@ -71,7 +73,9 @@ class KernelCache:
             self._started = {source: each for source, each in self._started.items() if not each.cancel()}
             raise
 
-    def launcher(self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch:
+    def launcher(
+        self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+    ) -> Launch:
         """Return a launch of a kernel that takes one structure."""
         self.compile([source])
         self._modules.move_to_end(source)
@@ -79,7 +83,7 @@ class KernelCache:
         while len(self._modules) > LOADED_MODULES:
             self.runtime.synchronize()
             self._modules.popitem(last=False)
-        start = self.runtime.launcher(module.handle, name, grid, threads, argument)
+        start = self.runtime.launcher(module.handle, name, grid, threads, argument, early)
 
         def launch(keep_loaded: _Module = module) -> None:
             start()

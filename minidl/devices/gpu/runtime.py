@@ -107,8 +107,13 @@ class Runtime(ABC):
     def unload_module(self, module: Handle) -> None: ...
 
     @abstractmethod
-    def launcher(self, module: Handle, name: str, grid: tuple[int, int], threads: int, argument: bytes) -> Launch:
-        """Return a launch of a kernel that takes one structure."""
+    def launcher(
+        self, module: Handle, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+    ) -> Launch:
+        """Return a launch of a kernel that takes one structure.
+
+        If `early`, it may start while the kernel before it still runs, and must call `await_previous_kernel`.
+        """
 
     # Graphs.
 

@@ -1,7 +1,7 @@
 """How a table is cut into tiles, and a tile is shared among a block's threads. kernels/nest.cu explains the terms."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.codegen.index import ZERO, Index, simplified, substituted
@@ -9,24 +9,33 @@ from minidl.devices.gpu.emit import LANE, first_lane
 from minidl.devices.gpu.table import Order, Table, Transfer
 from minidl.devices.gpu.target import Target
 from minidl.ir.expr import Expr
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
-THREADS = 256
-WORDS_IN_FLIGHT = 32  # The registers that a thread may fill with loads before it uses any.
+# These were chosen on an H100, with benchmarks/reductions.py.
+THREADS = 256  # of a block, unless it is staged
+WORDS_IN_FLIGHT = 32  # A thread may fill this many registers with loads before it uses any.
 MOST_POINTS = 16  # of a thread in one tile
 BYTES_IN_FLIGHT = 2**15  # A multiprocessor needs this many under way to keep memory busy.
+RESIDENT_THREADS = 512  # At least this many share a multiprocessor, which bounds the registers of each.
+MOST_BLOCKS = 8  # on each multiprocessor, of a kernel whose blocks stay to take turns
+
 RUN_BYTES, RUN_THREADS = 256, 64  # Blocks this wide suit memory, and narrow ones leave few partial results.
-SECTOR_BYTES = 32  # The least that the caches move.
-SEGMENT_BYTES = 16  # The threads of one row take at least this much together.
-THREADS_IN_A_GRID = 4096  # for each multiprocessor: with this many, a row need not be shared to make more
-STREAMING_BLOCKS = 8  # on each multiprocessor, in a kernel that reduces nothing
-RESIDENT_THREADS = 512  # The fewest on a multiprocessor, which bounds the registers of each.
-CROSSED_TILE, SMALLEST_CROSSED_TILE = 4096, 1024  # elements
-CROSSED_ROW_THREADS = 16
-MOST_SPLITS = 2**16 - 1
-# The ways to hold whole rows in registers, best first: a block's threads, the words in each, and the block's width.
-HOLDING = ((256, 16, 128), (256, 32, 64), (512, 32, 64), (512, 64, 64))
-REREADING_THREADS = 1024
+SECTOR_BYTES = 32  # The caches move no less at a time, so one thread may take a whole row of this size.
+SEGMENT_BYTES = 16  # The threads of a longer row take at least this much together.
+THREADS_IN_A_GRID = 4096  # With this many for each multiprocessor, rows need not be shared to make more.
+MOST_PADDING = 1.2  # The tiles down a row should cover at most this many times its length.
+
+FEW_TURNS, FEW_CROSSED_TURNS = 4, 8  # A second launch costs as much as this many, so they are not split.
+ROWS_OF_A_SPLIT = 16  # With fewer, its partial results would be a large part of the traffic.
+MOST_SPLITS = 2**16 - 1  # The limit of a grid's second axis.
+
+CROSSED_TILE, SMALLEST_CROSSED_TILE = 2048, 1024  # elements: larger tiles take too many registers
+CROSSED_ROW_THREADS = 16  # This many side by side read whole sectors.
+POINTS_FOR_A_COLUMN = 256  # A multiprocessor should have this many for each column of a crossed tile that is split.
+
+# The ways to hold whole rows in registers, best first: a block's threads, the words in each, and the bytes of a run.
+HOLDING = ((256, 16, 256), (512, 32, 256), (1024, 32, 256), (1024, 32, 128))
+REREADING_THREADS, REREADING_RUN_BYTES = 1024, 128  # Few tall blocks leave more of their rows in the cache.
 
 
 class Tiling(NamedTuple):
@@ -108,6 +117,16 @@ def _streaming(table: Table, points: int, target: Target) -> Tiling:
     return Tiling((0,), table.lanes, (height,), (points,))
 
 
+def _filling(count: int, most: int, points: int, target: Target) -> int:
+    """Return the most threads, down to a warp, that are idle for little of a row which takes them only a few turns."""
+
+    def covered(threads: int) -> int:
+        return round_up(count, threads * _even_share(ceil_div(count, threads), points))
+
+    choices = [threads for threads in (most, most // 2, most // 4) if threads >= target.warp_width]
+    return next((threads for threads in choices if covered(threads) <= MOST_PADDING * count), min(choices, key=covered))
+
+
 def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes: int, target: Target) -> Tiling:
     """Return a tiling of at most `block` threads, which read runs of `run_bytes`, with about `row_threads` a column."""
     counts = table.counts
@@ -117,8 +136,8 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
 
     # Columns first get the threads that it takes to read whole runs.
     for d in table.columns:
-        wanted = min(ceil_div(run_bytes, step_bytes[d]), RUN_THREADS // math.prod(threads))
-        threads[d] = _width(table, d, max(wanted, 1))
+        wanted = min(ceil_div(run_bytes, step_bytes[d]), max(RUN_THREADS // math.prod(threads), 1))
+        threads[d] = _width(table, d, power_of_two_above(wanted) if d else wanted)
 
     for d in table.rows:
         spare, points_left = block // math.prod(threads), points // math.prod(unroll)
@@ -130,6 +149,8 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
             in_a_warp = power_of_two_below(target.warp_width // math.prod(threads[:d]))
             wanted = max(wanted, ceil_div(SEGMENT_BYTES, step_bytes[d]), min(for_one_turn, in_a_warp))
         threads[d] = min(power_of_two_above(min(wanted, counts[d])), spare if d else power_of_two_below(spare))
+        if not table.nest.staged and threads[d] > target.warp_width and counts[d] < 4 * threads[d] * points_left:
+            threads[d] = _filling(counts[d], threads[d], points_left, target)
         unroll[d] = _even_share(ceil_div(counts[d], threads[d]), points_left)
 
     for d in table.columns:
@@ -157,16 +178,15 @@ def _staged(table: Table, points: int, demand: Demand, target: Target) -> Tiling
         tiling = _reducing(table, held, min(block, target.block_threads), ceil_div(rows, held), run_bytes, target)
         if _tiles_along(table, tiling, table.rows) == 1:
             return tiling
-    # A thread with lanes along the columns has an accumulator for each, and so needs more registers.
-    block = min(REREADING_THREADS // (1 if table.dimensions[0].is_row else 2), target.block_threads)
-    return _reducing(table, points, block, block, HOLDING[0][2], target)
+    block = min(REREADING_THREADS, target.block_threads)
+    return _reducing(table, points, block, block, REREADING_RUN_BYTES, target)
 
 
-def _covering(extents: Sequence[int], order: Order, lanes: int, block: int, few: Iterable[int] = ()) -> Tiling:
-    """Return how `block` threads cover a tile in an order. Dimensions in `few` get many only if some are left over."""
+def _covering(extents: Sequence[int], order: Order, lanes: int, block: int, limits: Mapping[int, int]) -> Tiling:
+    """Return how `block` threads cover a tile in an order. A dimension passes its limit only if threads are left."""
     counts = [extent // (lanes if d == order[0] else 1) for d, extent in enumerate(extents)]
     threads = [1] * len(counts)
-    for most in (dict.fromkeys(few, CROSSED_ROW_THREADS), {}):
+    for most in (limits, {}):
         for d in order:
             threads[d] = min(counts[d], most.get(d, block), threads[d] * block // math.prod(threads))
     unroll = [count // across for count, across in zip(counts, threads, strict=True)]
@@ -190,7 +210,7 @@ def _crossing(table: Table, transfer: Transfer, extents: Sequence[int], block: i
     most = 1 if is_conditional else min(16 // transfer.spec.dtype.itemsize, math.prod(extents) // block)
     lanes = math.gcd(most, extents[order[0]], table.dimensions[order[0]].extent)
     while True:
-        tiling = _covering(extents, order, lanes, block)
+        tiling = _covering(extents, order, lanes, block, {})
         if lanes == 1 or first_lane(offset_in(tiling, table, transfer), lanes) is not None:
             return tiling
         lanes //= 2
@@ -201,37 +221,61 @@ def register_bytes(transfer: Transfer) -> int:
     return (transfer.source if isinstance(transfer.source, Expr) else transfer.source.value).dtype.itemsize
 
 
+def _tile_for_orders(table: Table, orders: Sequence[Order], size: int, target: Target) -> list[int]:
+    """Return the extents of a tile of `size` elements, in which these orders and the table's own have equal runs."""
+    whole = [dimension.extent for dimension in table.dimensions]
+    own, extents = tuple(range(len(whole))), [table.lanes] + [1] * (len(whole) - 1)
+    # Each block of a split reduction leaves a partial result for each of its columns, and those must stay few.
+    if_split = math.prod(whole) // (target.multiprocessors * POINTS_FOR_A_COLUMN)
+    if_not_split = math.prod(whole[d] for d in table.columns) // (target.multiprocessors * MOST_BLOCKS)
+    most_columns = max(if_split, if_not_split, SMALLEST_CROSSED_TILE // 4)
+    runs = dict.fromkeys((own, *orders), 1) | {own: table.lanes}
+    while math.prod(extents) < size:
+        order = min(runs, key=runs.__getitem__)
+        runs[order] *= 2
+        rows_first = table.rows if math.prod(extents[d] for d in table.columns) >= most_columns else ()
+        extents[next(d for d in (*rows_first, *order, *own) if extents[d] < whole[d])] *= 2
+    return extents
+
+
 def _crossed(table: Table, target: Target) -> tuple[Tiling, list[tuple[Transfer, Tiling]]]:
     """Return the tilings of a tile that is long in every tensor's order. Its extents are powers of two."""
     room = target.shared_bytes // 3  # The rest is for padding, and for merging reductions.
     crossed = list(table.crossed)
     while SMALLEST_CROSSED_TILE * sum(map(register_bytes, crossed)) > room:
         crossed.pop()
-    size = min(CROSSED_TILE, power_of_two_below(room // sum(map(register_bytes, crossed))))
+    size = min(CROSSED_TILE, power_of_two_below(room // max(sum(map(register_bytes, crossed)), 1)))
 
-    # Each order in turn doubles its innermost dimension that is not yet whole.
-    own, extents = tuple(range(len(table.dimensions))), [table.lanes] + [1] * (len(table.dimensions) - 1)
-    runs = dict.fromkeys((own, *(transfer.order for transfer in crossed)), 1) | {own: table.lanes}
-    while math.prod(extents) < size:
-        order = min(runs, key=runs.__getitem__)
-        runs[order] *= 2
-        extents[next(d for d in (*order, *own) if extents[d] < table.dimensions[d].extent)] *= 2
-    block = min(THREADS, size // table.lanes)
-    tiling = _covering(extents, own, table.lanes, block, few=() if table.nest.reduced is None else table.rows)
+    extents = _tile_for_orders(table, [transfer.order for transfer in crossed], size, target)
+    block, own = min(THREADS, size // table.lanes), tuple(range(len(extents)))
+    # Threads that share a column must merge, so rows get few, and only where some tensor is read or written directly.
+    limits = dict.fromkeys(table.rows if table.nest.reduced is not None else (), 1)
+    is_read_directly = any(each not in crossed and each.order[:1] == (0,) for each in table.transfers)
+    if 0 in limits and is_read_directly and table.dimensions[0].extent > CROSSED_ROW_THREADS // 2:
+        limits[0] = CROSSED_ROW_THREADS
+    tiling = _covering(extents, own, table.lanes, block, limits)
     return tiling, [(transfer, _crossing(table, transfer, extents, block)) for transfer in crossed]
+
+
+def _needs_square_tiles(table: Table) -> bool:
+    """Return whether the table was arranged for tensors in several orders."""
+    return bool(table.crossed) or (table.nest.reduced is None and len(table.rows) > 1)
 
 
 def _splits(table: Table, tiling: Tiling, demand: Demand, target: Target) -> int:
     """Return how many blocks should share the rows of one tile of columns."""
     tiles, turns = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
     if table.nest.reduced is None:
-        wanted = MOST_SPLITS if table.crossed else max(target.multiprocessors * STREAMING_BLOCKS // tiles, 1)
-    elif table.nest.staged or turns <= 4:  # A second launch costs as much as a few turns.
+        wanted = MOST_SPLITS if _needs_square_tiles(table) else max(target.multiprocessors * MOST_BLOCKS // tiles, 1)
+    elif table.nest.staged or turns <= (FEW_CROSSED_TURNS if table.crossed else FEW_TURNS):
         wanted = 1
     else:
         tile_bytes = math.prod(tiling.threads) * math.prod(tiling.unroll) * max(demand.loaded_bytes, 1)
-        blocks = target.multiprocessors * min(max(round(BYTES_IN_FLIGHT / tile_bytes), 2), STREAMING_BLOCKS)
+        # A block that turns tiles has nothing in flight half of the time. More of them are cheap if no column is kept.
+        in_flight = BYTES_IN_FLIGHT * (2 if table.crossed and not table.columns else 1)
+        blocks = target.multiprocessors * min(max(round(in_flight / tile_bytes), 2), MOST_BLOCKS)
         wanted = blocks // tiles + (4 * (blocks % tiles) > blocks)
+        wanted = min(wanted, max(math.prod(table.dimensions[d].extent for d in table.rows) // ROWS_OF_A_SPLIT, 1))
     return ceil_div(turns, ceil_div(turns, min(turns, wanted)))
 
 
@@ -239,7 +283,7 @@ def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> S
     """Return the schedule of a table. `may_split` lets several blocks share a reduction, which takes workspace."""
     points = max(min(demand.most_points, WORDS_IN_FLIGHT // max(demand.words, 1)), 1)
     crossings: list[tuple[Transfer, Tiling]] = []
-    if table.crossed:
+    if _needs_square_tiles(table):
         tiling, crossings = _crossed(table, target)
     elif table.nest.reduced is None:
         tiling = _streaming(table, points, target)

@@ -1,7 +1,8 @@
 """The source of kernels: the files in kernels/, and how they are specialised to a problem."""
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from minidl.devices.gpu.emit import c_type
@@ -20,6 +21,16 @@ def headers(target: Target) -> dict[str, str]:
     """Return the text of each header that a kernel may include, by its name."""
     shared = {name: text for name, text in kernel_files().items() if name.endswith(".cuh")}
     return shared | {"intrinsics.cuh": f"constexpr int WARP = {target.warp_width};\n{target.intrinsics}"}
+
+
+def filled(file: str, constants: Mapping[str, int], sections: Mapping[str, Sequence[str]]) -> str:
+    """Return a file's source, with the lines of each section, and the constants, in place of its `$name`."""
+    lines = {**sections, "constants": [f"constexpr int {name} = {value:d};" for name, value in constants.items()]}
+
+    def section(match: re.Match[str]) -> str:
+        return "".join(f"{match[1]}{line}\n" for line in lines[match[2]])
+
+    return re.sub(r"^( *)\$(\w+)\n", section, kernel_files()[file], flags=re.MULTILINE)
 
 
 def specialised(file: str, dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> str:

@@ -3,25 +3,28 @@
 Axes that are neighbours in memory are joined into *dimensions*. The column dimensions are those that a reduction keeps
 or, without a reduction, the channels. All others are row dimensions. A thread stays in its columns and walks down the
 rows, `lanes` neighbours along the innermost dimension at a time. A large tensor that lies in another order than the
-table is *crossed*, and passes through shared memory.
+table is *crossed*, and passes through shared memory. Long rows of an odd length are *shifted*: each starts a few lanes
+early, so that its vectors are aligned, and the lanes beyond its two ends are idle.
 """
 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.codegen.index import ZERO, At, Counter, Digit, Index, counters_of, ravel, simplified, unravel
 from minidl.codegen.nest import Nest, Result
-from minidl.devices.gpu.emit import LANE, first_lane
+from minidl.devices.gpu.emit import LANE, SHIFT, first_lane
 from minidl.ir.dtypes import HALVES
 from minidl.ir.expr import Expr, walk
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
+from minidl.support.sizes import ceil_div
 
 LARGE_SHARE = 8  # A tensor is large if it has an element for every this many points of the nest.
 BURST_BYTES = 64  # Memory is fetched in pieces of this size, so shorter runs waste bandwidth.
+SHIFTED_ROW = 1024  # elements: in shorter rows, the two ends cost more than the vectors save
 SMALL_NEST = 2**14  # points: up to here a kernel takes as long as its launch, in whatever order it reads
 
 Order = tuple[int, ...]  # Axes or dimensions, here always with the innermost first.
@@ -56,11 +59,18 @@ class Table(NamedTuple):
     results: list[Result]
     transfers: list[Transfer]
     crossed: list[Transfer]  # The largest comes first.
+    row_start: Index | None = None  # If rows are shifted: the offset whose remainder by `lanes` is their shift.
 
     @property
     def counts(self) -> tuple[int, ...]:
         """The range of each dimension's counter. The innermost one counts groups of lanes."""
-        return tuple(each.extent // (1 if d else self.lanes) for d, each in enumerate(self.dimensions))
+        inner, *outer = (dimension.extent for dimension in self.dimensions)
+        return (_lane_groups(inner, self.lanes, self.row_start is not None), *outer)
+
+    @property
+    def aligned(self) -> Index:
+        """An offset that is a multiple of `lanes`, though its terms may not show it."""
+        return ZERO if self.row_start is None else self.row_start - Index.counting(SHIFT, self.lanes)
 
     @property
     def rows(self) -> Order:
@@ -71,13 +81,24 @@ class Table(NamedTuple):
         return tuple(d for d, dimension in enumerate(self.dimensions) if not dimension.is_row)
 
 
+def _lane_groups(extent: int, lanes: int, shifted: bool) -> int:
+    return ceil_div(extent + (lanes - 1 if shifted else 0), lanes)
+
+
 def offset_of(result: Result, problem: Problem) -> Index:
     """Return where in its outputs a result is written."""
     return simplified(ravel(result.at, problem.outputs[result.outputs[0]].strides))
 
 
-def most_lanes(problem: Problem) -> int:
-    """Return the lanes that fill 16 bytes of the problem's floats, or one byte of a mask."""
+def most_lanes(nest: Nest, problem: Problem) -> int:
+    """Return the lanes that fill 16 bytes of the problem's floats, or one byte of a mask.
+
+    A staged nest that widens its rows goes by its output, as a store of 32 bytes takes two accesses of half a sector.
+    """
+    largest = max(problem.outputs, key=lambda spec: spec.nbytes)
+    is_wide = largest.dtype.itemsize >= 4 and largest.size == math.prod(nest.shape)
+    if nest.staged and is_wide and not any(spec.bits for spec in problem.outputs):
+        return 4
     return 8 if any(spec.dtype in HALVES or spec.bits for spec in (*problem.inputs, *problem.outputs)) else 4
 
 
@@ -89,8 +110,13 @@ def _strides(index: Index) -> dict[str, float]:
             strides[atom.name] += abs(factor)
         else:
             for name, stride in _strides(atom.base).items():
-                strides[name] += abs(factor) * stride / atom.divisor
+                if step := stride / atom.divisor % (atom.modulus or math.inf):
+                    strides[name] += abs(factor) * step
     return strides
+
+
+def _digits(transfer: Transfer) -> list[Digit]:
+    return [atom for atom, _ in transfer.offset.terms if isinstance(atom, Digit)]
 
 
 def _transfers(
@@ -141,8 +167,8 @@ def _cut_at_digits(nest: Nest, transfers: Iterable[Transfer]) -> Nest:
     A transpose that is then flattened has such an axis. Once it is cut, its pieces can be put in any order.
     """
     wanted: dict[str, set[int]] = defaultdict(set)
-    for atom, _ in (term for transfer in transfers for term in transfer.offset.terms):
-        if isinstance(atom, Digit) and len(atom.base.terms) == len(atom.base.counters) == 1:
+    for atom in (digit for transfer in transfers for digit in _digits(transfer)):
+        if len(atom.base.terms) == len(atom.base.counters) == 1:
             wanted[min(atom.base.counters)] |= {atom.divisor, atom.divisor * (atom.modulus or 1)}
     pieces: list[tuple[int, int, int]] = []  # each with its axis, its step along that axis and its size
     for axis, size in enumerate(nest.shape):
@@ -192,7 +218,21 @@ def _leading_order(nest: Nest, transfers: Sequence[Transfer]) -> Order:
     return order
 
 
-def _dimensions(nest: Nest, problem: Problem, order: Order, crossed: Sequence[Transfer]) -> tuple[Dimension, ...]:
+def _gaps(nest: Nest, transfers: Sequence[Transfer]) -> set[int]:
+    """Return the reduced axes after which the largest tensor has a gap, as a slice has.
+
+    Joining such an axis with the next would cost a division for each element.
+    """
+    if not transfers or _digits(transfers[0]):
+        return set()
+    strides, pairs = _strides(transfers[0].offset), itertools.pairwise(transfers[0].order)
+    gaps = {inner for inner, outer in pairs if strides[f"i{outer}"] != strides[f"i{inner}"] * nest.shape[inner]}
+    return gaps.intersection(nest.reduced or ())
+
+
+def _dimensions(
+    nest: Nest, problem: Problem, order: Order, crossed: Sequence[Transfer] = (), gaps: Collection[int] = ()
+) -> tuple[Dimension, ...]:
     """Return the axes in `order`, joined wherever they are of one kind and neighbours in every crossed tensor too."""
     if nest.reduced is not None:
         columns = set(order) - set(nest.reduced)
@@ -203,7 +243,8 @@ def _dimensions(nest: Nest, problem: Problem, order: Order, crossed: Sequence[Tr
 
     def joins(inner: int, outer: int) -> bool:
         orders = [each.order for each in crossed if {inner, outer} & set(each.order)]
-        return (inner in columns) == (outer in columns) and all((inner, outer) in itertools.pairwise(o) for o in orders)
+        are_neighbours = inner not in gaps and all((inner, outer) in itertools.pairwise(each) for each in orders)
+        return are_neighbours and (inner in columns) == (outer in columns)
 
     runs: list[list[int]] = []
     for axis in order:
@@ -215,53 +256,82 @@ def _dimensions(nest: Nest, problem: Problem, order: Order, crossed: Sequence[Tr
     return tuple(found) if any(each.is_row for each in found) else (*found, Dimension((), 1, True))
 
 
-def _table(nest: Nest, problem: Problem, dimensions: tuple[Dimension, ...], lanes: int, crossing: bool) -> Table:
+def _table(
+    nest: Nest,
+    problem: Problem,
+    dimensions: tuple[Dimension, ...],
+    lanes: int,
+    crossing: bool = False,
+    row_start: Index | None = None,
+) -> Table:
     coordinates: dict[int, Index] = {}
     for d, (axes, extent, _) in enumerate(dimensions):
-        width = 1 if d else lanes
-        position = Index.counting(f"x{d}", extent // width) * width + Index.counting(LANE, width)
+        position = Index.counting(f"x{d}", extent)
+        if d == 0:
+            groups = Index.counting("x0", _lane_groups(extent, lanes, row_start is not None))
+            shift = ZERO if row_start is None else Index.counting(SHIFT, lanes)
+            position = groups * lanes + Index.counting(LANE, lanes) - shift
         coordinates |= unravel(position, nest.shape, axes[::-1])
     results = nest.body(tuple(coordinates.get(axis, ZERO) for axis in range(len(nest.shape))))
-    extents, numbers = [each.extent for each in dimensions], {f"x{d}": d for d in range(len(dimensions))} | {LANE: 0}
+    numbers = {f"x{d}": d for d in range(len(dimensions))} | {LANE: 0, SHIFT: 0}
+    extents = [dimension.extent for dimension in dimensions]
     transfers = _transfers(results, problem, extents, numbers)
     crossed = _crossed(transfers, tuple(range(len(dimensions))), extents) if crossing else []
-    return Table(nest, dimensions, lanes, results, transfers, crossed)
+    return Table(nest, dimensions, lanes, results, transfers, crossed, row_start)
+
+
+def _deciding_lanes(table: Table) -> list[Transfer]:
+    """Return the transfers that the number of lanes should suit: the stores or, without any, the loads."""
+    direct = [each for each in table.transfers if each not in table.crossed and each.order[:1] == (0,)]
+    return [each for each in direct if each.is_store] or [each for each in direct if isinstance(each.source, Expr)]
 
 
 def _suits_its_lanes(table: Table) -> bool:
-    """Return whether the stores, or without any most of the loads, move all lanes in one access."""
-    direct = [each for each in table.transfers if each not in table.crossed and LANE in each.offset.counters]
-    judged = [each for each in direct if each.is_store] or [each for each in direct if isinstance(each.source, Expr)]
-    whole = [each for each in judged if first_lane(each.offset, table.lanes) is not None]
-    return 2 * sum(each.nbytes for each in whole) >= sum(each.nbytes for each in judged)
+    """Return whether at least half of the deciding bytes are moved for all lanes in one access."""
+    deciding = _deciding_lanes(table)
+    whole = [each for each in deciding if first_lane(each.offset, table.lanes, table.aligned) is not None]
+    return 2 * sum(each.nbytes for each in whole) >= sum(each.nbytes for each in deciding)
 
 
 def _follows_memory(table: Table, transfer: Transfer) -> bool:
     """Return whether a tensor plainly lies in the table's order, or at least shares a long innermost dimension."""
-    digits = [atom.base.counters for atom, _ in transfer.offset.terms if isinstance(atom, Digit)]
+    digits = _digits(transfer)
     if not digits and transfer.order == tuple(sorted(transfer.order)):
         return True
     is_long = table.dimensions[0].extent * transfer.spec.dtype.itemsize >= 2 * BURST_BYTES
-    return is_long and transfer.order[0] == 0 and not any({"x0", LANE} & counters for counters in digits)
+    is_contiguous = 0 < _strides(transfer.offset)["x0"] <= table.lanes
+    return is_long and is_contiguous and not any({"x0", LANE} & digit.base.counters for digit in digits)
+
+
+def _shifted(table: Table, problem: Problem, lanes: int) -> Table | None:
+    """Return the table with its rows shifted to give this many lanes, if it reduces long rows that lie in one piece."""
+    innermost, deciding = table.dimensions[0], _deciding_lanes(table)
+    if not (table.nest.reduced and innermost.is_row and innermost.extent >= SHIFTED_ROW and deciding) or table.crossed:
+        return None
+    position = Index.counting("x0", table.counts[0]) * table.lanes + Index.counting(LANE, table.lanes)
+    row_start = deciding[0].offset - position
+    if {"x0", LANE} & row_start.counters:
+        return None
+    shifted = _table(table.nest, problem, table.dimensions, lanes, row_start=row_start)
+    return shifted if _suits_its_lanes(shifted) else None
 
 
 def tabulate(nest: Nest, problem: Problem) -> Table:
     """Return the table of a nest, with as many lanes as the alignment of its tensors allows."""
     writes_bits, is_small = any(spec.bits for spec in problem.outputs), math.prod(nest.shape) <= SMALL_NEST
-
-    def with_most_lanes(nest: Nest, order: Order, crossed: Sequence[Transfer] = ()) -> Table:
-        dimensions = _dimensions(nest, problem, order, crossed)
-        return _table(nest, problem, dimensions, math.gcd(most_lanes(problem), dimensions[0].extent), bool(crossed))
-
-    table = with_most_lanes(nest, _own_order(nest))
+    most, dimensions = most_lanes(nest, problem), _dimensions(nest, problem, _own_order(nest))
+    table = _table(nest, problem, dimensions, math.gcd(most, dimensions[0].extent))
     if not all(_follows_memory(table, transfer) for transfer in table.transfers):
         transfers = _probe(nest, problem)
         if not writes_bits and not is_small and (cut := _cut_at_digits(nest, transfers)) is not nest:
             nest, transfers = cut, _probe(cut, problem)
         order = _leading_order(nest, transfers)
-        crossed = [] if is_small else _crossed(transfers, order, nest.shape)
-        if crossed or order != _own_order(nest):
-            table = with_most_lanes(nest, order, crossed)
-    while table.lanes > 1 and not (writes_bits or is_small or _suits_its_lanes(table)):
+        crossed, gaps = ([], set()) if is_small else (_crossed(transfers, order, nest.shape), _gaps(nest, transfers))
+        if crossed or gaps or order != _own_order(nest):
+            dimensions = _dimensions(nest, problem, order, crossed, gaps)
+            table = _table(nest, problem, dimensions, math.gcd(most, dimensions[0].extent), bool(crossed))
+    if writes_bits or is_small:
+        return table
+    while table.lanes > 1 and not _suits_its_lanes(table):
         table = _table(table.nest, problem, table.dimensions, table.lanes // 2, bool(table.crossed))
-    return table
+    return (4 * table.lanes <= most and _shifted(table, problem, most)) or table

@@ -72,7 +72,7 @@ def _packing(problem: Problem, fold: Pair, gather: Geometry, size: Sequence[int]
 
 
 def _stage(packing: Packing, tile: Pair) -> list[int]:
-    """The height and width of the input under a tile of packed cells."""
+    """Return the height and width of the input under a tile of packed cells."""
     axes = zip(tile, packing.gather.stride, packing.fold, packing.gather.dilation, strict=True)
     return [(cells - 1) * stride + (taps - 1) * dilation + 1 for cells, stride, taps, dilation in axes]
 
@@ -91,7 +91,7 @@ def _fits(packing: Packing, channels: int, tile: Pair) -> bool:
 
 
 def _tile(packing: Packing, channels: int) -> Pair:
-    """As wide as fits and then as tall, evened out so that the last tile is not nearly empty."""
+    """Return the widest and then the tallest tile that fits, evened out so that the last one is not nearly empty."""
 
     def even(size: int) -> list[int]:
         return sorted({ceil_div(size, count) for count in range(1, size + 1)}, reverse=True)
@@ -102,7 +102,7 @@ def _tile(packing: Packing, channels: int) -> Pair:
 
 @functools.lru_cache(maxsize=512)
 def _packings(problem: Problem) -> tuple[Packing, ...]:
-    """The one that moves the fewest bytes first."""
+    """Return the usable packings, with the one that moves the fewest bytes first."""
     assert isinstance(problem.op, Convolve)
     (x, w, y), geometry = (spec.shape for spec in _operands(problem)), problem.op.geometry
     plane = Geometry(geometry.stride[-2:], geometry.padding[-2:], geometry.dilation[-2:])
@@ -120,7 +120,7 @@ def _packings(problem: Problem) -> tuple[Packing, ...]:
             )
 
     def traffic(packing: Packing) -> int:
-        """Packed images are written and read once; each tap then reads them from cache, at about half the cost."""
+        """Return the elements moved: packed images are written and read, and each tap reads them at half cost."""
         _, depth, *kernel = packing.filter.shape
         return 2 * packing.images.size + y[0] * math.prod((*y[2:], *kernel)) * max(depth, FULL_DEPTH) // 2
 
@@ -155,7 +155,7 @@ def _source(problem: Problem, packing: Packing) -> str:
 
 
 def _starts(packing: Packing) -> tuple[int, int]:
-    """Where the packed filter and the inner plan's share start in the workspace, after the packed images."""
+    """Return where the packed filter and the inner plan's part start in the workspace, after the packed images."""
     first = round_up(packing.images.nbytes, PART_ALIGNMENT)
     return first, first + round_up(packing.filter.nbytes, PART_ALIGNMENT)
 
@@ -167,7 +167,7 @@ def _configuration(problem: Problem, candidate: Candidate) -> tuple[Packing, Can
 
 
 class Thin(Solver):
-    """`inner` runs the repacked convolution."""
+    """Repacks a convolution with few input channels, and has the solver `inner` run the repacked one."""
 
     engine = "cudnn"
     ops = (ConvForward, ConvBackwardFilter)

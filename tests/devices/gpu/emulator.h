@@ -23,9 +23,10 @@ struct uint2 { unsigned x, y; } __attribute__((aligned(8)));
 struct uint4 { unsigned x, y, z, w; } __attribute__((aligned(16)));
 static struct { unsigned x, y; } threadIdx, blockIdx;
 
-#define __expf expf
+inline float quick_exp(float a) { return expf(a); }
+inline void let_next_kernel_start() {}
+inline void await_previous_kernel() {}
 inline float quick_reciprocal(float a) { return 1 / a; }
-inline float __fdividef(float a, float b) { return a / b; }
 inline float quick_divide(float a, float b) { return a / b; }
 inline float quick_sqrt(float a) { return sqrtf(a); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }

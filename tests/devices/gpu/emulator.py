@@ -62,7 +62,7 @@ class Emulator:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self.libraries.update(zip(missing, pool.map(build, missing), strict=True))
 
-    def launcher(self, source, name, grid, threads, argument):
+    def launcher(self, source, name, grid, threads, argument, early=False):
         self.compile([source])
         run = getattr(self.libraries[source], f"run_{name}")
         barriers = name != "nest" or "merge_block(total" in source or "skewed(THREADS" in source  # Fibres are slow.

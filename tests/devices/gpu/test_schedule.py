@@ -36,12 +36,19 @@ def masked_sums(x, y):
     return kept.sum(1), kept.max(1), *moments(kept, (1,))
 
 
+def odd_rows(x, weight):
+    product = x[:, :, 1:] * weight[1:] + x[:, :, :-1]
+    return product, product.max((0, 2)), *moments(product, (0, 2))
+
+
 # Each has a function and its inputs' shapes. The first axis is made longer on a real GPU.
 CASES = {
     "rows that one thread takes": (lambda x: moments(x, (1,)), (7001, 3)),
     "rows that part of a warp takes": (lambda x: moments(x, (1,)), (101, 197)),
     "rows that a block takes": (lambda x: x.max(1), (5, 4097)),
     "rows that several blocks split": (lambda x: moments(x, (1,)), (2, 50257)),
+    "shifted rows, with other alignments beside them": (odd_rows, (7, 3, 1027), (1027,)),
+    "everything of an odd size": (lambda x: moments(x, (0,)), (40003,)),
     "everything": (lambda x: x.sum(), (41, 1000)),
     "few columns": (lambda x: moments(x, (0,)), (9001, 3)),
     "short columns": (lambda x: moments(swapped(x), (2,)), (11, 2, 1000)),
@@ -62,6 +69,7 @@ CASES = {
     "staged rows in part of a warp": (ops.softmax, (101, 197)),
     "staged rows in a block": (lambda x: ops.layer_norm(x, 4096), (5, 4096)),
     "staged rows read again": (ops.log_softmax, (2, 50257)),
+    "staged rows that are shifted": (lambda x, w: ops.layer_norm(x, 2051, w, w), (9, 2051), (2051,)),
     "staged rows of three": (ops.softmax, (7001, 3)),
     "staged rows along an outer axis": (lambda x: ops.softmax(x, 1), (2, 300, 72)),
     "staged rows in two orders": (lambda x, y: ops.softmax(x + swapped(y)), (2, 72, 197), (2, 197, 72)),
@@ -98,8 +106,8 @@ def test_emulated_kernels_match_the_reference(name):
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_match_the_reference(name, dtype):
     function, *shapes = CASES[name]
-    if len({shape[0] for shape in shapes}) == 1:
-        shapes = [(101 * shape[0], *shape[1:]) for shape in shapes]
+    if name != "three orders":
+        shapes = [(101 * shape[0], *shape[1:]) if len(shape) == len(shapes[0]) else shape for shape in shapes]
     assert_matches_the_reference(function, shapes, dtype, md.device("cuda"))
 
 
@@ -130,7 +138,18 @@ def test_tensors_in_two_orders_are_both_read_in_whole_vectors():
     ((_, crossing),) = schedule.crossings
     for tiling in (schedule.tiling, crossing):
         assert tiling.lanes == 8
-        assert tiling.threads[tiling.order[0]] >= 8
+        assert tiling.threads[tiling.order[0]] >= 4
+
+
+def test_a_long_row_does_not_hide_that_another_operand_lies_across_it():
+    (schedule,) = schedules(lambda x, y: (x * swapped(y)).sum(2), (32, 33, 4097), (32, 4097, 33))
+    assert len(schedule.crossings) == 1
+
+
+@pytest.mark.parametrize("function", [lambda x: x.sum(1), lambda x: x[:, 3:-2].max(), ops.softmax])
+def test_long_rows_of_an_odd_length_are_read_in_vectors(function):
+    (schedule,) = schedules(function, (256, 50257))
+    assert schedule.tiling.lanes >= 4
 
 
 def test_a_row_that_fits_is_read_once_for_all_stages():

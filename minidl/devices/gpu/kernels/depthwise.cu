@@ -137,5 +137,5 @@ struct TapSum : Sum<f32> {
 };
 
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS) merge(const __grid_constant__ Job job) {
-  if constexpr (BY_FILTER) merge_splits((const TapSum*)job.partials, job.splits, TAPS * CHANNELS, job.result);
+  if constexpr (BY_FILTER) merge_splits<MERGE_THREADS, MERGE_COLUMNS, 8>((const TapSum*)job.partials, job.splits, TAPS * CHANNELS, job.result);
 }

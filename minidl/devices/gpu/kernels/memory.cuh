@@ -30,6 +30,13 @@ template <class T> __device__ inline u32 two_halves(f32 low, f32 high) {
   return same<T, bf16> ? two_bf16(low, high) : two_f16(low, high);
 }
 
+// The lanes that lie inside a shifted row: from `first` to before `end`. Either may be beyond the lanes that there are.
+struct Live {
+  int first, end;
+  __device__ bool has(int lane) const { return first <= lane && lane < end; }
+  __device__ bool has_all(int lanes) const { return first <= 0 && lanes <= end; }
+};
+
 // Elements are kept in whole words until they are used, so that a load in flight takes the fewest registers.
 template <class T, int N> struct Pack {
   static constexpr int BYTES = sizeof(T) * N, WORDS = (BYTES + 3) / 4;
@@ -51,6 +58,16 @@ template <class T, int N> struct Pack {
   __device__ void load_if(bool valid, const T* from) {
     EACH(i, WORDS) words[i] = 0;
     if (valid) load(from);
+  }
+
+  // Loads the accesses that hold a live lane. Each is aligned, so it cannot reach beyond the tensor's last page.
+  __device__ void load_live(bool valid, const T* from, Live live) {
+    constexpr int PART = BYTES > 16 ? 16 / sizeof(T) : N;
+    EACH(i, N / PART) {
+      Pack<T, PART> part;
+      part.load_if(valid && live.first < (i + 1) * PART && i * PART < live.end, from + i * PART);
+      EACH(word, part.WORDS) words[i * part.WORDS + word] = part.words[word];
+    }
   }
 
   __device__ void store(T* to) const {
@@ -101,6 +118,11 @@ template <class T, class S, int N> __device__ inline void store(T* to, const S (
 template <class T, class S> __device__ inline void store_one(T* to, S value) {
   const S values[1] = {value};
   store(to, values);
+}
+
+template <class T, class S, int N> __device__ inline void store(T* to, const S (&values)[N], Live live) {
+  if (live.has_all(N)) store(to, values);
+  else EACH(lane, N) if (live.has(lane)) store_one(to + lane, values[lane]);
 }
 
 __device__ inline void store_bits(u8* to, const bool (&values)[8]) {

@@ -3,11 +3,12 @@
 // A nest is seen as a table. Its columns are the axes that a reduction keeps or, without a reduction, the channels, and
 // its rows are all the others. The table is cut into tiles. A block stays in one tile's columns and walks down the rows,
 // a tile in each turn, so whatever depends on the column alone is computed once. Where there are too few columns to
-// fill the GPU, several blocks split the turns, and a second kernel merges their partial results.
+// fill the GPU, several blocks split the turns, and merge.cu merges their partial results.
 //
 // A thread has a few points in each tile, and a point is LANES neighbours in memory. It issues the loads of all its
 // points before it uses any, which keeps enough bytes in flight to fill the memory bus. A tensor that lies in another
 // order than the table is read or written in its own order, and its tile is turned in shared memory.
+// A long row of an odd length starts up to LANES - 1 elements early, so that its points are aligned all the same.
 //
 // A staged nest passes down the rows once for each stage. If one tile holds whole rows, they stay in registers.
 
@@ -76,11 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) nest(cons
   $pointers
   // The jobs of a batch have one column each, and their blocks follow each other along the grid's first axis.
   const u32 thread = threadIdx.x, tile = JOBS > 1 ? 0 : blockIdx.x, split = JOBS > 1 ? blockIdx.x - job.first_block : blockIdx.y;
+  if constexpr (SPLIT) let_next_kernel_start();
   $body
-}
-
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS) merge(const __grid_constant__ Jobs jobs) {
-  const Job& job = jobs.each[0];
-  $pointers
-  $merges
 }

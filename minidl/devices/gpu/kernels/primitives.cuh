@@ -15,12 +15,12 @@ template <class T> __device__ inline T negative(T a) { return -a; }
 template <class T> __device__ inline T abs(T a) { return a <= 0 ? T(0) - a : a; }
 template <class T> __device__ inline T floor(T a) { return same<T, f32> ? floorf(a) : ::floor(f64(a)); }
 template <class T> __device__ inline T sqrt(T a) { return quick<T> ? quick_sqrt(a) : same<T, f32> ? sqrtf(a) : ::sqrt(f64(a)); }
-template <class T> __device__ inline T exp(T a) { return quick<T> ? __expf(a) : same<T, f32> ? expf(a) : ::exp(f64(a)); }
+template <class T> __device__ inline T exp(T a) { return quick<T> ? quick_exp(a) : same<T, f32> ? expf(a) : ::exp(f64(a)); }
 template <class T> __device__ inline T log(T a) { return same<T, f32> ? logf(a) : ::log(f64(a)); }
 template <class T> __device__ inline T sin(T a) { return same<T, f32> ? sinf(a) : ::sin(f64(a)); }
 template <class T> __device__ inline T cos(T a) { return same<T, f32> ? cosf(a) : ::cos(f64(a)); }
 template <class T> __device__ inline T tanh(T a) { return same<T, f32> ? tanhf(a) : ::tanh(f64(a)); }
-template <class T> __device__ inline T sigmoid(T a) { return quick<T> ? __fdividef(1, 1 + __expf(-a)) : 1 / (1 + exp(-a)); }
+template <class T> __device__ inline T sigmoid(T a) { return quick<T> ? quick_reciprocal(1 + quick_exp(-a)) : 1 / (1 + exp(-a)); }
 template <class T> __device__ inline bool less(T a, T b) { return a < b; }
 template <class T> __device__ inline bool less_equal(T a, T b) { return a <= b; }
 template <class T> __device__ inline bool equal(T a, T b) { return a == b; }

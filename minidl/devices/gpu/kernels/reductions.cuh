@@ -66,6 +66,13 @@ template <class T> struct Moments {
   __device__ void write(int at, T* means, T* variances) const { means[at] = result(0), variances[at] = result(1); }
 };
 
+template <class A, class T, int N> __device__ inline void add_lanes(A& total, const T (&values)[N]) { total.merge(A::of(values)); }
+
+template <class A, class T, int N> __device__ inline void add_lanes(A& total, const T (&values)[N], Live live) {
+  if (live.has_all(N)) add_lanes(total, values);
+  else EACH(lane, N) if (live.has(lane)) add_lanes<A, T, 1>(total, {values[lane]});
+}
+
 // The value that another thread of the warp holds. Every thread of the warp must call this.
 template <class A> __device__ inline A shuffled(A own, int place_in_warp) {
   u32 words[(sizeof(A) + 3) / 4] = {};
@@ -80,24 +87,29 @@ template <int ROWS, int COLUMNS, int THREADS, class A> __device__ inline void fo
   __syncthreads();
   if constexpr (ROWS > 1) {
     constexpr int KEPT = (ROWS + 1) / 2;
-    for (int i = threadIdx.x; i < (ROWS - KEPT) * COLUMNS; i += THREADS) table[i].merge(table[i + KEPT * COLUMNS]);
+    constexpr int MERGES = (ROWS - KEPT) * COLUMNS;
+    EACH(n, (MERGES + THREADS - 1) / THREADS) {
+      if (const u32 i = n * THREADS + threadIdx.x; i < MERGES) table[i].merge(table[i + KEPT * COLUMNS]);
+    }
     fold_rows<KEPT, COLUMNS, THREADS>(table);
   }
 }
 
-// The second launch of a split reduction: `partials` is (splits, width). A block takes few columns and many rows,
-// because the time goes on the chain of loads that each thread waits for.
-template <class A, class... Out> __device__ inline void merge_splits(const A* partials, int splits, int width, Out*... out) {
-  constexpr int ROWS = MERGE_THREADS / MERGE_COLUMNS, AHEAD = 8;
-  __shared__ A table[MERGE_THREADS];
-  const int column = blockIdx.x * MERGE_COLUMNS + threadIdx.x % MERGE_COLUMNS;
+// The second launch of a split reduction: `partials` is (splits, width). The time goes on the chain of loads that
+// each thread waits for, so a thread issues AHEAD of them at once.
+template <int THREADS, int COLUMNS, int AHEAD, class A, class... Out>
+__device__ inline void merge_splits(const A* partials, int splits, int width, Out*... out) {
+  constexpr int ROWS = THREADS / COLUMNS;
+  __shared__ A table[THREADS];
+  const int column = blockIdx.x * COLUMNS + threadIdx.x % COLUMNS;
   A total = A::empty();
-  for (int first = threadIdx.x / MERGE_COLUMNS; first < splits && column < width; first += ROWS * AHEAD) {
+#pragma unroll 1
+  for (int first = threadIdx.x / COLUMNS; first < splits && column < width; first += ROWS * AHEAD) {
     A parts[AHEAD];
     EACH(i, AHEAD) parts[i] = first + i * ROWS < splits ? partials[(first + i * ROWS) * width + column] : A::empty();
     EACH(i, AHEAD) total.merge(parts[i]);
   }
   table[threadIdx.x] = total;
-  fold_rows<ROWS, MERGE_COLUMNS, MERGE_THREADS>(table);
-  if (threadIdx.x < MERGE_COLUMNS && column < width) table[threadIdx.x].write(column, out...);
+  fold_rows<ROWS, COLUMNS, THREADS>(table);
+  if (threadIdx.x < COLUMNS && column < width) table[threadIdx.x].write(column, out...);
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from minidl.devices.gpu.emit import LANE
+from minidl.devices.gpu.emit import LANE, SHIFT, c_index
 from minidl.devices.gpu.schedule import Tiling
 from minidl.devices.gpu.table import Order, Table
 from minidl.support.sizes import ceil_div
@@ -38,20 +38,32 @@ def indented(header: str, lines: Sequence[str]) -> list[str]:
     return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
 
 
-class Grid:
-    """The coordinates of one tiling. Its variables end in `suffix`, so that several tilings can share a kernel."""
+class Coordinates:
+    """The coordinates of one tiling. Its variables end in `suffix`, so that several tilings can share a kernel.
 
-    def __init__(self, table: Table, tiling: Tiling, suffix: str = "") -> None:
+    Unless `has_one_turn` fixes the rows, the outermost dimension's extent is known only at launch.
+    """
+
+    def __init__(self, table: Table, tiling: Tiling, has_one_turn: bool, suffix: str = "") -> None:
         self.table, self.tiling, self.suffix = table, tiling, suffix
-        self.counts = [each.extent // tiling.lanes_along(d) for d, each in enumerate(table.dimensions)]
+        extents = [dimension.extent for dimension in table.dimensions]
+        self.counts = [extent // tiling.lanes_along(d) for d, extent in enumerate(extents)] if suffix else table.counts
         self.points = math.prod(tiling.unroll)
         self.own_columns = math.prod(tiling.unroll[d] for d in table.columns)
+        self._open = None if has_one_turn and table.dimensions[-1].is_row else len(extents) - 1
         self._thread = _small_digits("thread", tiling.order, tiling.threads)
         self._point = _small_digits("u", (*table.columns, *table.rows), tiling.unroll)
 
     def _is_bounded(self, d: int) -> bool:
-        """Return whether a tile may stick out along a dimension. The outermost one's extent is known only at launch."""
-        return d == len(self.counts) - 1 or self.counts[d] % self.tiling.span(d) > 0
+        """Return whether a tile may stick out along a dimension."""
+        return d == self._open or self.counts[d] % self.tiling.span(d) > 0
+
+    def _count(self, d: int) -> str:
+        lanes = self.tiling.lanes_along(d)
+        if d != self._open:
+            return f"{self.counts[d]}u"
+        is_shifted = d == 0 and self.table.row_start is not None
+        return f"(job.extent + {2 * (lanes - 1)}) / {lanes}" if is_shifted else f"job.extent / {lanes}"
 
     def corner(self, number: str, dimensions: Order) -> list[str]:
         """Return the declarations of the thread's first coordinates in the tile with this number along `dimensions`."""
@@ -61,26 +73,50 @@ class Grid:
             first = f"first{d}{self.suffix}"
             lines.append(f"const int {first} = {tile[d]} * {self.tiling.span(d)}u + {self._thread[d]};")
             if self._is_bounded(d):
-                lanes = self.tiling.lanes_along(d)
-                count = f"job.extent / {lanes}" if d == len(self.counts) - 1 else f"{self.counts[d]}u"
-                lines.append(f"const int left{d}{self.suffix} = {count} - {first};")
+                lines.append(f"const int left{d}{self.suffix} = {self._count(d)} - {first};")
         return lines
 
-    def _loop(self, header: str, steps: Mapping[int, str], more: Sequence[str], lines: Sequence[str]) -> list[str]:
-        moves = {d: _weighted(steps, {d: self.tiling.threads[d]}) for d in steps}
-        inside = " && ".join(f"{moves[d]} < left{d}{self.suffix}" for d in steps if self._is_bounded(d))
-        names = [*more, *(f"x{d} = first{d}{self.suffix} + {moves[d]}" for d in steps)]
-        body = [f"const int {', '.join(names)};", *lines] if names else lines
-        return indented(f"{header} if ({inside})" if inside else header, body) if lines else []
+    def _inside(self, d: int, move: str) -> str:
+        """Return the condition that a point is inside the table. Where it must be, that is plain to the compiler."""
+        condition = f"{move} < left{d}{self.suffix}"
+        if d != self._open and self.counts[d] <= self.tiling.span(d):
+            return f"({move} <= {self.counts[d] - self.tiling.threads[d]} || {condition})"
+        return condition
 
-    def each_point(self, lines: Sequence[str]) -> list[str]:
+    def _loop(self, header: str, steps: Mapping[int, str], lines: Sequence[str], whole: Order = ()) -> list[str]:
+        """Return a loop that runs `lines` at the points inside the table, as all are along the dimensions `whole`."""
+        moves = {d: _weighted(steps, {d: self.tiling.threads[d]}) for d in steps}
+        bounded = [d for d in steps if self._is_bounded(d) and d not in whole]
+        once = " && ".join(self._inside(d, "0") for d in bounded if moves[d] == "0")
+        each = " && ".join(self._inside(d, moves[d]) for d in bounded if moves[d] != "0")
+        coordinates = [f"const int x{d} = first{d}{self.suffix} + {moves[d]};" for d in steps]
+        return indented(f"if ({once or 'true'}) {header} if ({each or 'true'})", [*coordinates, *lines])
+
+    def each_point(self, lines: Sequence[str], whole: Order = ()) -> list[str]:
         """Return a loop over the thread's points `u` in a tile. Each is in the thread's column `c`."""
-        return self._loop(f"EACH(u, {self.points})", self._point, [f"c = u % {self.own_columns}"], lines)
+        names = [f"const int c = u % {self.own_columns};"]
+        if self.table.row_start is not None:
+            extent = "job.extent" if self._open == 0 else f"{self.table.dimensions[0].extent}u"
+            names.append(f"const int {SHIFT} = u32({c_index(self.table.row_start)}) % LANES;")
+            names.append(f"const Live live = {{{SHIFT} - x0 * LANES, int({extent} + {SHIFT} - x0 * LANES)}};")
+        return self._loop(f"EACH(u, {self.points})", self._point, [*names, *lines], whole) if lines else []
+
+    def each_point_twice(self, lines: Sequence[str]) -> list[str]:
+        """Return `each_point`, with a copy that has no conditions for the tiles that lie inside the rows.
+
+        A multiprocessor has few predicate registers. With a condition for each of many points, the compiler frees them
+        by using the first loads before it has issued the last.
+        """
+        unrolled = tuple(d for d in self.table.rows if self.tiling.unroll[d] > 1 and self._is_bounded(d))
+        if not unrolled:
+            return self.each_point(lines)
+        is_whole = " && ".join(f"left{d} + int({self._thread[d]}) >= {self.tiling.span(d)}" for d in unrolled)
+        return indented(f"if ({is_whole})", self.each_point(lines, unrolled)) + indented("else", self.each_point(lines))
 
     def each_column(self, lines: Sequence[str]) -> list[str]:
         """Return a loop over the thread's columns `c`."""
         steps = _small_digits("c", self.table.columns, self.tiling.unroll)
-        return self._loop(f"EACH(c, {self.own_columns})", steps, [], lines)
+        return self._loop(f"EACH(c, {self.own_columns})", steps, lines) if lines else []
 
     def thread_among(self, dimensions: Order) -> str:
         """Return the thread's number among those that differ along these dimensions alone."""
