@@ -27,12 +27,12 @@ Elements = tuple[Expr, ...]
 
 class Read(Protocol):
     def __call__(self, position: int, at: At, valid: Expr = TRUE) -> Expr:
-        """An input's element. Where `valid` is false, `at` may lie outside it and the result must be discarded."""
+        """Return an input's element. Where `valid` is false, `at` may lie outside it and the result is anything."""
 
 
 @functools.singledispatch
 def element(op: Operation, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    """Each output's element at `at`, before it is rounded to the output's type."""
+    """Return each output's element at `at`, before it is rounded to the output's type."""
     raise NotImplementedError
 
 
@@ -100,7 +100,7 @@ def _slice(op: Slice, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
 
 
 def undo_stride(distance: Index, stride: int, count: int) -> tuple[Index, Expr]:
-    """The number below `count` that, times the stride, gives this distance; and whether there is one."""
+    """Return the number below `count` that, times the stride, gives this distance, and whether there is one."""
     return distance // stride, both(within(distance, (count - 1) * stride + 1), divides(stride, distance))
 
 
@@ -118,7 +118,7 @@ def _unslice(op: Unslice, at: At, read: Read, inputs: Sequence[Spec]) -> Element
 @element.register
 def _concatenate(op: Concatenate, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
     def among(positions: range, start: int) -> Expr:
-        """By halves, so that a long list makes a shallow expression."""
+        """Return the element among some of the parts. It chooses by halves, to keep the expression shallow."""
         index = at[op.axis] - start
         if len(positions) == 1:
             valid = within(index, inputs[positions[0]].shape[op.axis])
@@ -158,8 +158,9 @@ def _divisor(op: AveragePool | AveragePoolBackward, at: At, image: Shape) -> Exp
 
 @element.register
 def _max_pool(op: MaxPool, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    def step(turn: Index, best: Expr, winner: Expr) -> Elements:
-        cell = turn * -1 + (op.window.cells - 1)  # backwards, so that the first of equals is the last to claim it
+    def step(iteration: Index, best: Expr, winner: Expr) -> Elements:
+        # The cells are visited backwards, so that the first of several equal ones is the last to win.
+        cell = iteration * -1 + (op.window.cells - 1)
         source, valid = _cell_of_window(op.window, at, cell, inputs[0].shape)
         value = read(0, source, valid)
         return select(valid, expr.call("maximum", value, best), best), select(
@@ -188,9 +189,9 @@ def overlapping_windows(window: Window) -> tuple[int, ...]:
 def _pool_backward(op: PoolBackward, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
     window, overlaps = op.window, overlapping_windows(op.window)
 
-    def step(turn: Index, total: Expr) -> Elements:
+    def step(iteration: Index, total: Expr) -> Elements:
         source, cell, valid = at[:2], ZERO, TRUE
-        for n, back in enumerate(digits(turn, overlaps)):
+        for n, back in enumerate(digits(iteration, overlaps)):
             padded = at[2 + n] + window.padding[n]
             index, offset = padded // window.stride[n] - back, padded % window.stride[n] + back * window.stride[n]
             valid = both(valid, both(within(index, inputs[0].shape[2 + n]), below(offset, window.kernel[n])))
@@ -225,7 +226,7 @@ def _resample(op: Resample, at: At, read: Read, inputs: Sequence[Spec]) -> Eleme
 
 
 def _read_at(read: Read, position: int, spec: Spec, at: At, axis: int, index: Expr) -> Expr:
-    """An input's element whose place along one axis is data."""
+    """Return an input's element whose place along one axis is data."""
     offset = number(ravel(_with(at, axis, ZERO), spec.strides)) + clamped(index, spec.shape[axis]) * spec.strides[axis]
     return gather(read(position, (ZERO,) * len(at)), spec, offset)
 

@@ -11,6 +11,8 @@ from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.support.forks import cached_property
 
+REDUCTIONS = (Reduce, Moments)
+
 
 class Member(NamedTuple):
     """A node of a subgraph. Values are numbered through the subgraph's inputs and then each member's outputs."""
@@ -31,10 +33,11 @@ class Fused(Operation):
     takes_views = True
     members: tuple[Member, ...]
     outputs: tuple[int, ...]
-    packed: frozenset[int] = frozenset()  # the outputs that are masks stored as bits
+    packed: frozenset[int] = frozenset()  # The outputs that are masks stored as bits.
 
     @classmethod
     def of(cls, problem: Problem) -> Fused:
+        """Return a problem's op if it is fused, or else a subgraph with that op alone."""
         if isinstance(problem.op, Fused):
             return problem.op
         count = len(problem.inputs)
@@ -44,7 +47,7 @@ class Fused(Operation):
     @property
     def name(self) -> str:
         names = list(dict.fromkeys(m.op.name for m in self.members if m.op.name not in ("Fill", "Reshape", "copy")))
-        return "+".join(names[:6]) + ("+…" if names[6:] else "") or "copy"
+        return "+".join([*names[:6], "…"] if names[6:] else names) or "copy"
 
     def __hash__(self) -> int:
         return self._hash
@@ -53,20 +56,16 @@ class Fused(Operation):
     def _hash(self) -> int:
         return hash((self.members, self.outputs))
 
-    @cached_property
-    def _operands(self) -> set[int]:
-        return {number for member in self.members for number in member.inputs}
-
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         specs = specs_within(self, inputs)
         return tuple(specs[n]._replace(bits=True) if n in self.packed else specs[n] for n in self.outputs)
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        if is_staged(Problem(self, inputs)):
+            return False  # A later stage may read the input again after an earlier one has written an output.
         specs, in_step, out_of_step = specs_within(self, inputs), {position}, set[int]()
         for member, results in numbered(self, inputs):
             operands = [specs[n] for n in member.inputs]
-            if isinstance(member.op, Reduce | Moments) and not set(results) <= set(self.outputs) - self._operands:
-                return False  # A later stage may read the input again after an earlier one has written an output.
             for slot, number in enumerate(member.inputs):
                 same = member.op.reads_in_step(slot, *operands)
                 if number in out_of_step or (number in in_step and not same):
@@ -78,7 +77,7 @@ class Fused(Operation):
 
 @functools.lru_cache(maxsize=4096)
 def specs_within(op: Fused, inputs: tuple[Spec, ...]) -> list[Spec]:
-    """The spec of every value of the subgraph."""
+    """Return the spec of every value of the subgraph."""
     specs = [spec._replace(bits=False) for spec in inputs]
     for member in op.members:
         specs += member.op.infer(*(specs[number] for number in member.inputs))
@@ -94,6 +93,15 @@ def numbered(op: Fused, inputs: tuple[Spec, ...]) -> list[tuple[Member, range]]:
         found.append((member, range(first, first + count)))
         first += count
     return found
+
+
+def is_staged(problem: Problem) -> bool:
+    """Return whether the problem is a fused op in which a member reads the result of a reduction."""
+    if not isinstance(problem.op, Fused):
+        return False
+    members = numbered(problem.op, problem.inputs)
+    totals = {number for member, outputs in members if isinstance(member.op, REDUCTIONS) for number in outputs}
+    return any(not totals.isdisjoint(member.inputs) for member, _ in members)
 
 
 @dataclass(frozen=True)

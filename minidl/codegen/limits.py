@@ -3,7 +3,7 @@
 import math
 
 from minidl.codegen.fused import Batch, Fused, specs_within
-from minidl.codegen.index import Digit, Index
+from minidl.codegen.index import Digit, Index, counters_of
 from minidl.codegen.nest import nest_of
 from minidl.ir.expr import walk
 from minidl.ir.operation import Problem
@@ -12,7 +12,7 @@ MOST_ELEMENTS = 2**31 - 1
 
 
 def counts_in_32_bits(problem: Problem, terms_too: bool = False) -> bool:
-    """Whether every index fits, and with `terms_too` the number of terms in a reduction.
+    """Return whether every index fits, and with `terms_too` the number of terms in a reduction.
 
     A value inside a fused op is never stored. It may have more elements than a tensor, if no one index runs over them.
     """
@@ -28,7 +28,7 @@ def counts_in_32_bits(problem: Problem, terms_too: bool = False) -> bool:
     nest = nest_of(problem)
     if terms_too and math.prod(nest.shape[axis] for axis in nest.reduced or ()) > MOST_ELEMENTS:
         return False
-    results = nest.body(tuple(Index.counting(f"i{axis}", size) for axis, size in enumerate(nest.shape)))
+    results = nest.body(counters_of(nest.shape))
     nodes = list(walk(result.value for result in results))
     numbers_fit = all(_fits(node.value) for node in nodes if node.op == "index")
     return numbers_fit and all(_digits_fit(node.value.offset) for node in nodes if node.op == "load")
@@ -39,6 +39,6 @@ def _fits(index: Index) -> bool:
 
 
 def _digits_fit(index: Index) -> bool:
-    """A sum or a product that wraps around on the way still comes out right, but a quotient does not."""
+    """Return whether all that is divided fits. A sum or a product may wrap around on the way, and still be right."""
     digits = [atom for atom, _ in index.terms if isinstance(atom, Digit)]
     return all(_fits(each.base) and max(each.divisor, each.modulus or 0) <= MOST_ELEMENTS for each in digits)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from minidl.codegen.elements import Elements, element
-from minidl.codegen.fused import Fused, numbered, specs_within
+from minidl.codegen.fused import REDUCTIONS, Fused, is_staged, numbered, specs_within
 from minidl.codegen.index import ZERO, At, Index, ravel, substituted, unravel
 from minidl.codegen.scalars import TRUE, as_stored, both, load
-from minidl.codegen.stages import REDUCTIONS, Staging, is_staged, row_of, staging_of
+from minidl.codegen.stages import Staging, row_of, staging_of
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir.dtypes import widened
 from minidl.ir.expr import Expr, walk
@@ -91,6 +91,7 @@ class _Subgraph:
         return value
 
     def total(self, number: int) -> Expr:
+        """Return the expression that stands for a reduction's result in later stages."""
         return Expr("total", (), widened(self.specs[number].dtype), number)
 
     def term(self, number: int, at: At, value: Callable[..., Expr]) -> tuple[str, Expr]:
@@ -100,6 +101,7 @@ class _Subgraph:
         return op.kind if isinstance(op, Reduce) else "moments", term
 
     def one_stage(self, at: At) -> list[Result]:
+        """Return the body of a nest in which nothing reads a reduction."""
         value, results = self.reader({}), []
         for slot, number in enumerate(self.fused.outputs):
             (op, _), outputs = self.makers[number]
@@ -111,6 +113,7 @@ class _Subgraph:
         return results
 
     def in_stages(self, staging: Staging, at: At) -> list[Result]:
+        """Return the body of a staged nest, in the order of its stages."""
         counters = {f"i{axis}": index for axis, index in enumerate(at)}
         points = {n: tuple(substituted(index, counters) for index in point) for n, point in staging.points.items()}
         value, results = self.reader({number: points[number] for number in staging.stages}), []

@@ -10,15 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.codegen.fused import Fused, numbered, specs_within
+from minidl.codegen.fused import REDUCTIONS, Fused, numbered, specs_within
 from minidl.codegen.index import ZERO, At, Digit, counters_of, reshaped
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Broadcast, Reshape, Slice, Transpose
-from minidl.core.reductions import Moments, Reduce
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Shape
-
-REDUCTIONS = (Reduce, Moments)
 
 
 class Staging(NamedTuple):
@@ -30,15 +27,6 @@ class Staging(NamedTuple):
     stages: dict[int, int]
     # The element of each such value, and of each output, that the point `counters_of(shape)` computes.
     points: dict[int, At]
-
-
-def is_staged(problem: Problem) -> bool:
-    """Return whether the problem is a fused op in which a member reads the result of a reduction."""
-    if not isinstance(problem.op, Fused):
-        return False
-    members = numbered(problem.op, problem.inputs)
-    totals = {number for member, outputs in members if isinstance(member.op, REDUCTIONS) for number in outputs}
-    return any(not totals.isdisjoint(member.inputs) for member, _ in members)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,10 +62,10 @@ class Explanation:
         return "\n".join(lines)
 
 
-def _described(placed: Placed) -> Launched:
+def _described(placed: Placed, names: dict[int, dict[int, str]]) -> Launched:
     node, choice = placed
     scopes = {tuple(map(id, scope.layers)): scope for scope in node.merged or [node.scope] if scope.layers}
-    layers = tuple(scope.path for scope in scopes.values())
+    layers = tuple(scope.path_using(names) for scope in scopes.values())
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
     chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over
     return Launched(f"{node.op.name} {largest}", layers, *chosen, bytes_moved(node), choice.problem.operations)
@@ -117,7 +117,8 @@ def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...],
 
 
 def explain(program: Program, profile: bool) -> Explanation:
-    launches = list(map(_described, program.launches))
+    names: dict[int, dict[int, str]] = {}
+    launches = [_described(placed, names) for placed in program.launches]
     if profile:
         bandwidth, rates = _bandwidth(program), dict[tuple[object, ...], float]()
         for number, (placed, seconds) in enumerate(zip(program.launches, launch_seconds(program), strict=True)):

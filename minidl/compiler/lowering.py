@@ -9,7 +9,7 @@ from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.overlap import hoist_collectives
-from minidl.compiler.passes.prune import prune, share
+from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.compiler.passes.recompute import recompute
 from minidl.compiler.passes.strided import skip_strided_zeros
 from minidl.compiler.passes.unslice import join_unslices
@@ -24,7 +24,7 @@ def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
     def fused(graph: Graph) -> Graph:
         return recompute(fuse(graph)) if device.supports(Fused) else graph
 
-    graph = prune(share(guard_writes(cast_before_transposing(decompose(graph, device)), device)))
+    graph = prune(deduplicate(guard_writes(cast_before_transposing(decompose(graph, device)), device)))
     if device.supports(Fused):
         graph = prune(join_unslices(skip_strided_zeros(graph)))
     graph = hoist_collectives(choose_layouts(graph))

@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 class Named(Protocol):
     """A layer, as far as a scope needs one: it can name its children."""
 
-    def _name_of(self, child: Any) -> str: ...
+    def _names_below(self) -> dict[int, str]: ...
 
 
 class Scope(NamedTuple):
@@ -59,7 +59,15 @@ class Scope(NamedTuple):
     @property
     def path(self) -> str:
         """The innermost layer's path, such as "model.2.conv", or "" outside any layer."""
-        names = [parent._name_of(child) for parent, child in zip(self.layers, self.layers[1:], strict=False)]
+        return self.path_using({})
+
+    def path_using(self, known: dict[int, dict[int, str]]) -> str:
+        """Return the path. `known` keeps each parent's names for its layers, for a caller that wants many paths."""
+        names = []
+        for parent, child in zip(self.layers, self.layers[1:], strict=False):
+            if id(parent) not in known:
+                known[id(parent)] = parent._names_below()
+            names.append(known[id(parent)].get(id(child), type(child).__name__))
         return ".".join(["model", *names]) if self.layers else ""
 
     @property

@@ -5,7 +5,6 @@ Calling, building, loading and describing a layer are written against this class
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -80,9 +79,10 @@ class LayerBase:
             for name, variable in layer._members(Variable)
         ]
 
-    def _name_of(self, child: Any) -> str:
-        nearest_first = itertools.chain(self._members(LayerBase), self._named_layers())
-        return next((name for name, layer in nearest_first if layer is child), type(child).__name__)
+    def _names_below(self) -> dict[int, str]:
+        """Return the name of each layer in the tree, by its `id`. A layer with several gets its nearest."""
+        nearest_first = [*self._members(LayerBase), *self._named_layers()]
+        return {id(layer): name for name, layer in reversed(nearest_first)}
 
     def _placement(self) -> tuple[Device | None, DType | None]:
         """Where the weights are and their float type, or will be; None where nothing says."""

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from minidl.codegen.contraction import Contraction, Formula, no_epilogue, standard_epilogue, standard_part
+from minidl.codegen.fused import REDUCTIONS
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.codegen.scalars import as_stored
-from minidl.codegen.stages import REDUCTIONS
 from minidl.compiler.passes.derived import constant_values, sources_of
 from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device

@@ -9,6 +9,7 @@ from minidl.ir.graph import Graph, Node, Value
 
 
 def prune(graph: Graph) -> Graph:
+    """Return the graph without what its results do not need."""
     needed, kept = set(graph.results), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
@@ -39,10 +40,10 @@ def rewire(graph: Graph, equivalent: Callable[[Node], tuple[Value, ...] | None])
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
 
 
-def share(graph: Graph) -> Graph:
-    """Compute each value once. Ops are pure, random ones too, so equal ops on the same inputs are equal."""
+def deduplicate(graph: Graph) -> Graph:
+    """Return the graph with each value computed once. Ops are pure, random ones too, so equal calls are equal."""
     seen: dict[Hashable, tuple[Value, ...]] = {}
-    sources: dict[Value, Value] = {}  # of reshaped values
+    sources: dict[Value, Value] = {}  # What each reshaped value was before any reshape.
 
     def equivalent(node: Node) -> tuple[Value, ...] | None:
         if isinstance(node.op, Reshape):

@@ -22,7 +22,7 @@ from minidl.codegen.contraction_nests import contraction_nest
 from minidl.codegen.index import Counter, Index, counters_of, ravel, simplified
 from minidl.codegen.nest import Nest, Result, by_patches, nest_of
 from minidl.devices.cpu import reuse
-from minidl.devices.cpu.builder import I64, Builder, Pointer, Value
+from minidl.devices.cpu.builder import I64, Builder, Value
 from minidl.devices.cpu.emit import Memory, Point, dependence, is_run
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import stored_as
@@ -73,14 +73,10 @@ def _nest(problem: Problem) -> Nest:
 
 def _with_offsets(nest: Nest, outputs: Sequence[Spec]) -> list[Result]:
     """Return the nest's results, with the `at` of each that writes an output replaced by its one offset there."""
-    point, results = counters_of(nest.shape), []
-    kept = [1 if axis in (nest.reduced or ()) else size for axis, size in enumerate(nest.shape)]
-    for result in nest.body(point):
-        if result.at:
+    results = []
+    for result in nest.body(counters_of(nest.shape)):
+        if result.outputs:
             result = result._replace(at=(simplified(ravel(result.at, outputs[result.outputs[0]].strides)),))
-        elif result.outputs:
-            row = [index if size > 1 else Index() for index, size in zip(point, kept, strict=True)]
-            result = result._replace(at=(ravel(row, dense_strides(tuple(kept), nest.order)),))
         results.append(result)
     return results
 
@@ -89,12 +85,9 @@ def _accumulations(results: Sequence[Result], outputs: Sequence[Spec]) -> list[_
     found: dict[Hashable, _Accumulation] = {}
     for result in results:
         if result.kind not in ("store", "row"):
-            reduction = Reduction(
-                result.kind, outputs[result.outputs[0]].dtype if result.outputs else result.value.dtype
-            )
-            found.setdefault((result.outputs, result.totals), _Accumulation(reduction, result, [])).terms.append(
-                result.value
-            )
+            dtype = outputs[result.outputs[0]].dtype if result.outputs else result.value.dtype
+            fresh = _Accumulation(Reduction(result.kind, dtype), result, [])
+            found.setdefault((result.outputs, result.totals), fresh).terms.append(result.value)
     return list(found.values())
 
 
@@ -326,8 +319,7 @@ class _Writer:
         reduction, result, _ = accumulation
         if self.partials:
             spec = Spec((self.loops.kept,), reduction.held)
-            arrays: list[Pointer] = self.partials[result.outputs]
-            for array, word in zip(arrays, state, strict=True):
+            for array, word in zip(self.partials[result.outputs], state, strict=True):
                 point.store(Memory(array + self.destination, spec), result.at[0], word)
             return
         values = reduction.results(state, count)

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minidl.codegen.fused import Batch, Fused
+from minidl.codegen.fused import REDUCTIONS, Batch, Fused
 from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS
-from minidl.codegen.stages import REDUCTIONS
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.generate import generate

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from minidl.codegen.contraction import Contraction
 from minidl.codegen.contraction_nests import contraction_nest, is_small_product
-from minidl.codegen.fused import Batch, Fused
+from minidl.codegen.fused import REDUCTIONS, Batch, Fused
 from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
-from minidl.codegen.stages import REDUCTIONS
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.generate import MERGE_THREADS, GeneratedKernel, generate
 from minidl.devices.gpu.kernel_cache import Runner

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.fused import Fused, Member
+from minidl.codegen.fused import REDUCTIONS, Fused, Member
 from minidl.codegen.nest import ELEMENT_OPS
-from minidl.codegen.stages import REDUCTIONS
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Slice, Stored
 from minidl.ir.graph import Graph, Node, Value

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from minidl.codegen.stages import REDUCTIONS
+from minidl.codegen.fused import REDUCTIONS
 from minidl.compiler.passes.fusion.dataflow import Dataflow
 from minidl.ir.graph import Value
 

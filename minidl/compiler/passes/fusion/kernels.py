@@ -9,13 +9,13 @@ from minidl.compiler.passes.fusion.masks import pack_masks, separate_masks
 from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
 from minidl.compiler.passes.fusion.stages import with_staged_kernels
 from minidl.compiler.passes.fusion.storage import nodes_to_materialise
-from minidl.compiler.passes.prune import prune, share
+from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.ir.graph import Graph
 
 
 def fuse(graph: Graph) -> Graph:
     """Return the graph with all the nodes that a nest can hold replaced by fused nodes."""
-    flow = Dataflow(share(separate_masks(graph)))
+    flow = Dataflow(deduplicate(separate_masks(graph)))
     stored, exposed = nodes_to_materialise(flow), set(map(flow.base, flow.required))
     flow, stored = with_staged_kernels(flow, stored)
     levels, used = flow.levels(stored), {*flow.graph.results, *flow.users}

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from minidl.codegen.fused import Fused, numbered
+from minidl.codegen.fused import REDUCTIONS, Fused, is_staged, numbered
 from minidl.codegen.index import counters_of
 from minidl.codegen.nest import nest_of
-from minidl.codegen.stages import REDUCTIONS, is_staged, staging_of
+from minidl.codegen.stages import staging_of
 from minidl.compiler.passes.fusion.ordering import Pending
 from minidl.compiler.passes.fusion.traffic import packs_as_bits
 from minidl.core.elementwise import Elementwise

@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from minidl.codegen.fused import Fused
-from minidl.codegen.stages import REDUCTIONS, staging_of
+from minidl.codegen.fused import REDUCTIONS, Fused
+from minidl.codegen.stages import staging_of
 from minidl.compiler.passes.fusion.dataflow import Dataflow
 from minidl.compiler.passes.fusion.grouping import MOST_LOADS, siblings
 from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
