@@ -14,6 +14,7 @@ from minidl.ir.spec import Spec
 
 STREAMED_BYTES = 2**20  # A larger tensor is not in a core's own cache.
 AHEAD_BYTES = 2048  # The processor's own prefetcher stops at the end of each page.
+AHEAD_ROWS = 8  # Fewer do not hide the wait for memory.
 FEWEST_GATHERED = 5  # Lanes. Fewer are quicker loaded one by one.
 LONGEST_STEP = 4  # Between lanes that are picked out of whole vectors, rather than gathered.
 
@@ -66,6 +67,7 @@ class Point:
 
     def __init__(self, b: Builder, inputs: Sequence[Memory], depends: dict[Expr, frozenset[str]], lane: str) -> None:
         self.b, self.inputs, self.depends, self.lane, self.lanes = b, inputs, depends, lane, 1
+        self.down: str | None = None  # The counter to prefetch along, where a tile has only a short part of each row.
         self.counters: dict[str, Value] = {}
         self.values: dict[Expr, Value] = {}
 
@@ -73,6 +75,7 @@ class Point:
         """Return the point inside a loop. What is known here is not computed again there."""
         inner = Point(self.b, self.inputs, self.depends, self.lane)
         inner.counters, inner.values, inner.lanes = self.counters | counters, dict(self.values), lanes or self.lanes
+        inner.down = self.down
         return inner
 
     def hoist(self) -> Point:
@@ -168,7 +171,10 @@ class Point:
     def _streamed(self, memory: Memory, first: Value, offset: Index) -> Pointer:
         """Return the address of a run, with what follows it on its way into the cache."""
         address = memory.start + first
-        if memory.spec.nbytes > STREAMED_BYTES:
+        if self.down is not None:
+            if pitch := lane_step(offset, self.down):
+                self.b.prefetch(address + AHEAD_ROWS * pitch)
+        elif memory.spec.nbytes > STREAMED_BYTES:
             backwards = bool(offset.terms) and offset.terms[0][1] < 0  # The outermost loop decides.
             self.b.prefetch(address + (-AHEAD_BYTES if backwards else AHEAD_BYTES) // memory.spec.dtype.itemsize)
         return address

@@ -27,7 +27,7 @@ from minidl.devices.cpu.emit import Memory, Point, dependence, is_run
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import stored_as
 from minidl.devices.cpu.reductions import Reduction, Table
-from minidl.devices.cpu.schedule import Loops, Task, loops_of, tasks_of, widest_tile
+from minidl.devices.cpu.schedule import LEAST_COLUMNS, Loops, Task, loops_of, tasks_of, widest_tile
 from minidl.ir import expr
 from minidl.ir.dtypes import DType
 from minidl.ir.expr import Expr
@@ -178,6 +178,9 @@ class _Writer:
         self.buffers = self._buffers()
 
         top = Point(b, inputs, self.depends, self.lane).hoist()
+        tile_width = self.tasks[0].end_column
+        if len(self.passes) > 1 and loops.rows and tile_width < min(loops.columns.size, LEAST_COLUMNS):
+            top.down = loops.rows[-1].name
         if self.task_tabled:
             self._columns(top, partial(self._tabulate, self.task_tabled))
             self.filled += self.task_tabled

@@ -21,7 +21,7 @@ from minidl.ir.graph import Node, Value
 MOST_ROOTS, MOST_REDUCTIONS, MOST_MEMBERS = 16, 8, 192  # A staged kernel holds its values for a whole row.
 
 # One task or block works alone on a staged row, so a long one pays only where there are many to keep the others busy.
-SHORT_ROW = 2**11
+SHORT_ROW = 2**10
 LONGEST_STRIDED_ROW = 2**14  # Its task takes the neighbouring rows as well, to use all of each cache line.
 LONG_ROW, LONGEST_ROW, MANY_ROWS = 2**16, 2**19, 128
 
@@ -47,7 +47,7 @@ def _stages_pay(flow: Dataflow, reduction: int) -> bool:
     length = node.inputs[0].spec.size // rows
     if length <= SHORT_ROW:
         return length > 1
-    if length <= min(2 * rows, LONGEST_STRIDED_ROW):
+    if length <= min(rows, LONGEST_STRIDED_ROW):
         return True
     if length > (LONGEST_ROW if rows >= MANY_ROWS else LONG_ROW):
         return False
