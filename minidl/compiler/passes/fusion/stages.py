@@ -21,9 +21,8 @@ from minidl.ir.graph import Node, Value
 MOST_ROOTS, MOST_REDUCTIONS, MOST_MEMBERS = 16, 8, 192  # A staged kernel holds its values for a whole row.
 
 # One task or block works alone on a staged row, so a long one pays only where there are many to keep the others busy.
-SHORT_ROW = 2**10
-LONGEST_STRIDED_ROW = 2**14  # Its task takes the neighbouring rows as well, to use all of each cache line.
-LONG_ROW, LONGEST_ROW, MANY_ROWS = 2**16, 2**19, 128
+LONG_ROW, LONGEST_ROW, MANY_ROWS = 2**16, 2**19, 128  # These are for rows that are one run of memory.
+SHORT_ROW, LONGEST_STRIDED_ROW = 2**10, 2**11  # On an H100, strided rows of 4,096 are quicker in separate launches.
 
 
 def with_staged_kernels(flow: Dataflow, stored: set[int]) -> tuple[Dataflow, set[int]]:
@@ -45,15 +44,15 @@ def _stages_pay(flow: Dataflow, reduction: int) -> bool:
     node = flow.nodes[reduction]
     rows = node.outputs[0].spec.size
     length = node.inputs[0].spec.size // rows
-    if length <= SHORT_ROW:
-        return length > 1
-    if length <= min(rows, LONGEST_STRIDED_ROW):
-        return True
-    if length > (LONGEST_ROW if rows >= MANY_ROWS else LONG_ROW):
-        return False
     assert isinstance(node.op, REDUCTIONS)
-    is_reduced = [axis in node.op.axes for axis in flow.loop(reduction)[1]]
-    return is_reduced == sorted(is_reduced)  # The row is one run of memory.
+    is_reduced = [axis in node.op.axes for axis in flow.loop(reduction)[1]]  # The innermost axis comes last.
+    if length == 1:
+        return False
+    if is_reduced == sorted(is_reduced):
+        return length <= (LONGEST_ROW if rows >= MANY_ROWS else LONG_ROW)
+    # Where neighbours in memory are in different rows, a task takes several rows, and so there are fewer tasks.
+    has_enough_tasks = is_reduced[-1] or rows >= length
+    return length <= (LONGEST_STRIDED_ROW if has_enough_tasks else SHORT_ROW)
 
 
 @dataclass(eq=False)
