@@ -13,7 +13,7 @@ from minidl.codegen.contraction import Contraction, Formula, no_epilogue, standa
 from minidl.codegen.fused import REDUCTIONS
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.codegen.scalars import as_stored
-from minidl.compiler.passes.derived import constant_values, sources_of
+from minidl.compiler.passes.derived import constant_values, derived_values
 from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
@@ -38,7 +38,7 @@ class _Uses:
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.results, self.written = list(graph.nodes), set(graph.results), set(graph.writes.values())
         self.maker = {value: node for node in graph.nodes for value in node.outputs}
-        self.derived = {value for value, sources in sources_of(graph).items() if sources}
+        self.derived = derived_values(graph)
         self.constant = constant_values(graph)
         self.users: dict[Value, set[int]] = defaultdict(set)  # Nodes are known by their positions.
         self.required = set(graph.outputs)

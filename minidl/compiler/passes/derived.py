@@ -1,6 +1,7 @@
 """Keeping what is computed from Variables alone, such as bf16 weights and folded norms, from one call to the next."""
 
 from dataclasses import replace
+from enum import IntEnum
 
 from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.prune import prune, rewire
@@ -11,18 +12,35 @@ from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value
 
 
-def sources_of(graph: Graph) -> dict[Value, frozenset[Variable]]:
-    """Each value that depends on nothing but Variables, with those Variables. Products are left to each call."""
-    sources = {value: frozenset([variable]) for variable, value in graph.reads.items()}
+class Origin(IntEnum):
+    """What a value is computed from, if that is nothing but Variables. It is the greatest of its operands' origins."""
+
+    NOTHING = 0
+    UNWRITTEN_VARIABLES = 1
+    WRITTEN_VARIABLES = 2  # The graph writes at least one of them.
+
+
+def origins(graph: Graph) -> dict[Value, Origin]:
+    """Return the origin of each value that depends on nothing but Variables. Products are left to each call."""
+    found = {
+        value: Origin.WRITTEN_VARIABLES if variable in graph.writes else Origin.UNWRITTEN_VARIABLES
+        for variable, value in graph.reads.items()
+    }
     for node in graph.nodes:
-        if not (node.op.contraction or node.op.collective) and all(value in sources for value in node.inputs):
-            sources.update(dict.fromkeys(node.outputs, frozenset().union(*(sources[x] for x in node.inputs))))
-    return sources
+        if not (node.op.contraction or node.op.collective) and all(value in found for value in node.inputs):
+            origin = max((found[value] for value in node.inputs), default=Origin.NOTHING)
+            found.update(dict.fromkeys(node.outputs, origin))
+    return found
+
+
+def derived_values(graph: Graph) -> set[Value]:
+    """Return the values that depend on Variables, and on nothing else."""
+    return {value for value, origin in origins(graph).items() if origin is not Origin.NOTHING}
 
 
 def constant_values(graph: Graph) -> set[Value]:
     """Return the values that depend on nothing but Variables that the graph does not write."""
-    return {value for value, sources in sources_of(graph).items() if sources.isdisjoint(graph.writes)}
+    return {value for value, origin in origins(graph).items() if origin is not Origin.WRITTEN_VARIABLES}
 
 
 def cast_before_transposing(graph: Graph) -> Graph:
@@ -47,14 +65,14 @@ def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
 
     A graph that writes their sources refreshes them too, which fusion makes part of the same pass over the weights.
     """
-    sources = sources_of(graph)
+    origin = origins(graph)
     computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
     roots = storage_roots(graph)
     operands = dict.fromkeys(roots.get(x, x) for node in graph.nodes if node.op.contraction for x in node.inputs)
     kept = {
         value: Variable._zeros(value.spec, device)
         for value in operands
-        if value in computed and sources.get(value) and value.spec.size
+        if value in computed and origin.get(value, Origin.NOTHING) is not Origin.NOTHING and value.spec.size
     }
     filling = prune(Graph(graph.nodes, reads=graph.reads, writes={kept[value]: value for value in kept}))
     reads = {variable: Value(variable._spec) for variable in kept.values()}
@@ -66,6 +84,6 @@ def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
     for node in filling.nodes:
         refresh.append(Node.of(node.op, tuple(newer.get(value, value) for value in node.inputs), node.scope))
         newer.update(zip(node.outputs, refresh[-1].outputs, strict=True))
-    stale = {kept[value]: newer[value] for value in kept if not sources[value].isdisjoint(graph.writes)}
+    stale = {kept[value]: newer[value] for value in kept if origin[value] is Origin.WRITTEN_VARIABLES}
     graph = replace(graph, nodes=graph.nodes + refresh, reads=graph.reads | reads, writes=graph.writes | stale)
     return prune(graph), filling

@@ -19,6 +19,7 @@ from minidl.compiler.passes.prune import prune
 from minidl.ir.graph import Node, Value
 
 MOST_ROOTS, MOST_REDUCTIONS, MOST_MEMBERS = 16, 8, 192  # A staged kernel holds its values for a whole row.
+MOST_READERS = 256  # Each merge looks at them all, and one launch less hardly matters among so many.
 
 # One task or block works alone on a staged row, so a long one pays only where there are many to keep the others busy.
 LONG_ROW, LONGEST_ROW, MANY_ROWS = 2**16, 2**19, 128  # These are for rows that are one run of memory.
@@ -127,6 +128,8 @@ class _Groups:
         """Make two groups one, unless that is too large, could make a cycle, or cannot run row by row."""
         flow, roots = self.flow, sorted({*a.roots, *b.roots})
         if len(roots) > MOST_ROOTS or len(self.reductions.intersection(roots)) > MOST_REDUCTIONS:
+            return
+        if len(a.readers) + len(b.readers) > MOST_READERS:
             return
         loaded = {value for value in a.loaded | b.loaded if flow.maker[value] not in roots}
         readers = [n for n in {*a.readers, *b.readers} if n not in roots]
