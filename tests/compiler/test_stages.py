@@ -148,7 +148,7 @@ def test_values_that_cross_rows_are_still_right(device, function):
     launches_when_checked(function, [normal(64, 64)], device)
 
 
-@pytest.mark.parametrize("shape, axis", [((3, 300_007), 1), ((64, 16, 28, 28), (0, 2, 3))])
+@pytest.mark.parametrize("shape, axis", [((3, 300_007), 1), ((256, 3, 28, 28), (0, 2, 3))])
 def test_few_long_rows_keep_their_split_reductions(device, shape, axis):
     launches = launches_when_checked(lambda x: own_layer_norm(x, axis), [normal(*shape)], device)
     assert len(launches) > 1 and launches[0].workspace_bytes
