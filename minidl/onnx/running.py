@@ -21,6 +21,7 @@ from minidl.devices.base import HostDevice
 from minidl.devices.reference import numpy_solvers
 from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
 from minidl.onnx.operators.table import Operand
 from minidl.onnx.steps import Step
 from minidl.support.errors import FileError, MinidlError, TraceError
@@ -39,6 +40,10 @@ def _within_limit(nbytes: int) -> int:
 class _Host(HostDevice):
     def allocate(self, nbytes: int) -> Buffer:
         return super().allocate(_within_limit(nbytes))
+
+    def read(self, buffer: Buffer, spec: Spec) -> Array:
+        _within_limit(spec.size * spec.dtype.itemsize)  # A broadcast takes no memory until it is read.
+        return super().read(buffer, spec)
 
 
 @functools.cache

@@ -91,7 +91,9 @@ def test_every_solver_that_applies_is_right_in_each_direction(device):
         for choice in (choice for choice in choices if choice.problem.op.direction):
             problem, context = choice.problem, choice.binding.context
             *operands, exact = roles[problem.op.direction]
-            inputs = [md.tensor(array, device)._storage for array in operands]
+            inputs = [device.allocate(spec.nbytes) for spec in problem.inputs]
+            for buffer, spec, array in zip(inputs, problem.inputs, operands, strict=True):
+                device.write(buffer, spec, array)
             for solver in device.selector.solvers:
                 applies = isinstance(problem.op, solver.ops) and solver.suits(problem, context)
                 if not applies or solver.refusal(problem, context):
