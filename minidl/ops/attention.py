@@ -141,6 +141,39 @@ def attend(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequ
     return apply(op, query, key, value.astype(product_type(value.dtype)), *masks, *draw)
 
 
+def _attend_in_groups(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    """Return attention in which neighbouring query heads share a head of the keys and one of the values.
+
+    The axis of the heads is split into (groups, heads of a group), and keys and values broadcast along the second.
+    """
+    heads, *shared = (x.shape[-3] if x.ndim > 2 else 0 for x in (query, key, value))
+    if not all(count and heads % count == 0 for count in shared) or query.ndim < 3:
+        raise ShapeError(
+            "with enable_gqa, attention takes (..., heads, length, width), and the heads of the keys and of the values "
+            f"must divide those of the queries, but got {query.shape}, {key.shape} and {value.shape}."
+        )
+    groups = math.lcm(*shared)
+    if groups in (1, heads) and set(shared) <= {1, heads}:
+        return attend(op, query, key, value, masks)[0]
+
+    def grouped(x: Tensor) -> Tensor:
+        if x.ndim < 3:
+            return x
+        *outer, count, rows, columns = x.shape
+        if count == heads:
+            return x.reshape(*outer, groups, heads // groups, rows, columns)
+        if count not in (1, groups):
+            repeated = (*outer, count, groups // count, rows, columns)
+            x, count = shapes.broadcast_to(x.reshape(*outer, count, 1, rows, columns), repeated), groups
+        return x.reshape(*outer, count, 1, rows, columns)
+
+    for mask in masks:
+        if mask.ndim > 2 and mask.shape[-3] not in (1, heads):
+            raise ShapeError(f"a mask of shape {mask.shape} does not fit attention in {heads} heads.")
+    y = attend(op, grouped(query), grouped(key), grouped(value), list(map(grouped, masks)))[0]
+    return y.reshape(*y.shape[:-4], heads, *y.shape[-2:])
+
+
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
@@ -150,14 +183,19 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     *,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """`softmax(query @ key.T * scale) @ value` over the last two axes, which are (length, width).
 
     `attn_mask` is True where attention is allowed, or floats that are added to the scores. `scale` defaults to
     1 / sqrt(width). A query that may attend to nothing gets zeros, and what is masked may be anything, even NaN.
+    With `enable_gqa`, keys and values may have fewer heads, on the axis before those two: each serves as many
+    neighbouring heads of the queries.
     """
     query, key, value, *masks = operands(query, key, value, *([] if attn_mask is None else [attn_mask]))
     width = query.shape[-1] if query.ndim else 1
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else real("scale", scale, least=-math.inf)
     op = Attention(scale, flag("is_causal", is_causal), real("dropout_p", dropout_p, most=1))
+    if flag("enable_gqa", enable_gqa):
+        return _attend_in_groups(op, query, key, value, masks)
     return attend(op, query, key, value, masks)[0]
