@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from minidl.devices.gpu.emit import LANE, SHIFT, c_index
-from minidl.devices.gpu.schedule import Tiling
 from minidl.devices.gpu.table import Order, Table
+from minidl.devices.gpu.tiling import Tiling
 from minidl.support.sizes import ceil_div
 
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from minidl.codegen.nest import Nest
 from minidl.devices.gpu.emit import c_type
-from minidl.devices.gpu.schedule import Schedule, power_of_two_above, power_of_two_below
+from minidl.devices.gpu.schedule import Schedule
 from minidl.devices.gpu.sources import filled
 from minidl.devices.gpu.table import tabulate
 from minidl.devices.gpu.target import Target
+from minidl.devices.gpu.tiling import power_of_two_above, power_of_two_below
 from minidl.devices.gpu.writer import Reduction, Writer
 from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Problem

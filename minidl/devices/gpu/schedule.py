@@ -1,23 +1,20 @@
 """How a table is cut into tiles, and a tile is shared among a block's threads. kernels/nest.cu explains the terms."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from minidl.codegen.index import ZERO, Index, simplified, substituted
-from minidl.devices.gpu.emit import LANE, first_lane
-from minidl.devices.gpu.table import Order, Table, Transfer
+from minidl.devices.gpu.crossing import crossed_tilings
+from minidl.devices.gpu.table import Table, Transfer
 from minidl.devices.gpu.target import Target
-from minidl.ir.expr import Expr
+from minidl.devices.gpu.tiling import MOST_BLOCKS, THREADS, Tiling, power_of_two_above, power_of_two_below
 from minidl.support.sizes import ceil_div, round_up
 
 # These were chosen on an H100, with benchmarks/reductions.py.
-THREADS = 256  # of a block, unless it is staged
 WORDS_IN_FLIGHT = 32  # A thread may fill this many registers with loads before it uses any.
 MOST_POINTS = 16  # of a thread in one tile
 BYTES_IN_FLIGHT = 2**15  # A multiprocessor needs this many under way to keep memory busy.
 RESIDENT_THREADS = 512  # At least this many share a multiprocessor, which bounds the registers of each.
-MOST_BLOCKS = 8  # on each multiprocessor, of a kernel whose blocks stay to take turns
 
 RUN_BYTES, RUN_THREADS = 256, 64  # Blocks this wide suit memory, and narrow ones leave few partial results.
 SECTOR_BYTES = 32  # The caches move no less at a time, so one thread may take a whole row of this size.
@@ -29,32 +26,14 @@ FEW_TURNS, FEW_CROSSED_TURNS = 4, 8  # A second launch costs as much as this man
 ROWS_OF_A_SPLIT = 16  # With fewer, its partial results would be a large part of the traffic.
 MOST_SPLITS = 2**16 - 1  # The limit of a grid's second axis.
 
-CROSSED_TILE, SMALLEST_CROSSED_TILE = 2048, 1024  # elements: larger tiles take too many registers
-CROSSED_ROW_THREADS = 16  # This many side by side read whole sectors.
-POINTS_FOR_A_COLUMN = 256  # A multiprocessor should have this many for each column of a crossed tile that is split.
-
 # The ways to hold whole rows in registers, best first: a block's threads, the words in each, and the bytes of a run.
 HOLDING = ((256, 16, 256), (512, 32, 256), (1024, 32, 256), (1024, 32, 128))
 REREADING_THREADS, REREADING_RUN_BYTES = 1024, 128  # Few tall blocks leave more of their rows in the cache.
 
 
-class Tiling(NamedTuple):
-    """How threads cover a tile: along dimension `d`, `threads[d]` of them side by side, `unroll[d]` times over."""
-
-    order: Order  # in which threads are numbered
-    lanes: int  # along the first dimension of `order`
-    threads: tuple[int, ...]
-    unroll: tuple[int, ...]
-
-    def lanes_along(self, d: int) -> int:
-        return self.lanes if d == self.order[0] else 1
-
-    def span(self, d: int) -> int:
-        """Return the tile's extent along a dimension, in groups of lanes."""
-        return self.threads[d] * self.unroll[d]
-
-
 class Schedule(NamedTuple):
+    """A kernel's tiles and its grid."""
+
     tiling: Tiling
     crossings: list[tuple[Transfer, Tiling]]  # How each crossed tensor covers the same tile, in its own order.
     tiles: int  # across the columns
@@ -73,16 +52,6 @@ class Demand(NamedTuple):
     words: int  # of registers, for its loads
     loaded_bytes: int
     most_points: int  # More in one tile would only lengthen the code.
-
-
-def power_of_two_above(count: int) -> int:
-    """Return the least power of two that is at least `count`."""
-    return 1 << (count - 1).bit_length()
-
-
-def power_of_two_below(count: int) -> int:
-    """Return the greatest power of two that is at most `count`, or 1."""
-    return 1 << max(count.bit_length() - 1, 0)
 
 
 def _even_share(count: int, most: int) -> int:
@@ -139,6 +108,7 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
         wanted = min(ceil_div(run_bytes, step_bytes[d]), max(RUN_THREADS // math.prod(threads), 1))
         threads[d] = _width(table, d, power_of_two_above(wanted) if d else wanted)
 
+    # Rows take what they want of the other threads, the innermost dimension first.
     for d in table.rows:
         spare, points_left = block // math.prod(threads), points // math.prod(unroll)
         for_one_turn = power_of_two_above(ceil_div(counts[d], points_left))
@@ -153,7 +123,7 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
             threads[d] = _filling(counts[d], threads[d], points_left, target)
         unroll[d] = _even_share(ceil_div(counts[d], threads[d]), points_left)
 
-    for d in table.columns:
+    for d in table.columns:  # They get any threads that are left.
         threads[d] = _width(table, d, block // (math.prod(threads) // threads[d]))
 
     # Where the rows are too short to keep enough loads in flight, each thread takes several columns.
@@ -165,6 +135,7 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
 
 
 def _one_stage(table: Table, points: int, target: Target) -> Tiling:
+    """Return the tiling of plain reductions, in which threads share a column only enough to fill the GPU."""
     rows, columns = (math.prod(table.counts[d] for d in each) for each in (table.rows, table.columns))
     row_threads = min(ceil_div(rows, points), ceil_div(target.multiprocessors * THREADS_IN_A_GRID, columns))
     return _reducing(table, points, THREADS, row_threads, RUN_BYTES, target)
@@ -180,81 +151,6 @@ def _staged(table: Table, points: int, demand: Demand, target: Target) -> Tiling
             return tiling
     block = min(REREADING_THREADS, target.block_threads)
     return _reducing(table, points, block, block, REREADING_RUN_BYTES, target)
-
-
-def _covering(extents: Sequence[int], order: Order, lanes: int, block: int, limits: Mapping[int, int]) -> Tiling:
-    """Return how `block` threads cover a tile in an order. A dimension passes its limit only if threads are left."""
-    counts = [extent // (lanes if d == order[0] else 1) for d, extent in enumerate(extents)]
-    threads = [1] * len(counts)
-    for most in (limits, {}):
-        for d in order:
-            threads[d] = min(counts[d], most.get(d, block), threads[d] * block // math.prod(threads))
-    unroll = [count // across for count, across in zip(counts, threads, strict=True)]
-    return Tiling(order, lanes, tuple(threads), tuple(unroll))
-
-
-def offset_in(tiling: Tiling, table: Table, transfer: Transfer) -> Index:
-    """Return a transfer's offset in terms of counters whose lanes run along the innermost dimension of `tiling`."""
-    values = {}
-    for d, dimension in enumerate(table.dimensions):
-        lanes = tiling.lanes_along(d)
-        values[f"x{d}"] = Index.counting(f"x{d}", dimension.extent // lanes) * lanes + Index.counting(LANE, lanes)
-    values["x0"], values[LANE] = values["x0"] // table.lanes, values["x0"] % table.lanes if table.lanes > 1 else ZERO
-    return simplified(substituted(transfer.offset, values))
-
-
-def _crossing(table: Table, transfer: Transfer, extents: Sequence[int], block: int) -> Tiling:
-    """Return the tiling in a crossed tensor's own order, with as many lanes as its alignment allows."""
-    order = tuple(dict.fromkeys((*transfer.order, *range(len(extents)))))
-    is_conditional = isinstance(transfer.source, Expr) and bool(transfer.source.args)
-    most = 1 if is_conditional else min(16 // transfer.spec.dtype.itemsize, math.prod(extents) // block)
-    lanes = math.gcd(most, extents[order[0]], table.dimensions[order[0]].extent)
-    while True:
-        tiling = _covering(extents, order, lanes, block, {})
-        if lanes == 1 or first_lane(offset_in(tiling, table, transfer), lanes) is not None:
-            return tiling
-        lanes //= 2
-
-
-def register_bytes(transfer: Transfer) -> int:
-    """Return the size of an element as registers, and so a tile in shared memory, hold it."""
-    return (transfer.source if isinstance(transfer.source, Expr) else transfer.source.value).dtype.itemsize
-
-
-def _tile_for_orders(table: Table, orders: Sequence[Order], size: int, target: Target) -> list[int]:
-    """Return the extents of a tile of `size` elements, in which these orders and the table's own have equal runs."""
-    whole = [dimension.extent for dimension in table.dimensions]
-    own, extents = tuple(range(len(whole))), [table.lanes] + [1] * (len(whole) - 1)
-    # Each block of a split reduction leaves a partial result for each of its columns, and those must stay few.
-    if_split = math.prod(whole) // (target.multiprocessors * POINTS_FOR_A_COLUMN)
-    if_not_split = math.prod(whole[d] for d in table.columns) // (target.multiprocessors * MOST_BLOCKS)
-    most_columns = max(if_split, if_not_split, SMALLEST_CROSSED_TILE // 4)
-    runs = dict.fromkeys((own, *orders), 1) | {own: table.lanes}
-    while math.prod(extents) < size:
-        order = min(runs, key=runs.__getitem__)
-        runs[order] *= 2
-        rows_first = table.rows if math.prod(extents[d] for d in table.columns) >= most_columns else ()
-        extents[next(d for d in (*rows_first, *order, *own) if extents[d] < whole[d])] *= 2
-    return extents
-
-
-def _crossed(table: Table, target: Target) -> tuple[Tiling, list[tuple[Transfer, Tiling]]]:
-    """Return the tilings of a tile that is long in every tensor's order. Its extents are powers of two."""
-    room = target.shared_bytes // 3  # The rest is for padding, and for merging reductions.
-    crossed = list(table.crossed)
-    while SMALLEST_CROSSED_TILE * sum(map(register_bytes, crossed)) > room:
-        crossed.pop()
-    size = min(CROSSED_TILE, power_of_two_below(room // max(sum(map(register_bytes, crossed)), 1)))
-
-    extents = _tile_for_orders(table, [transfer.order for transfer in crossed], size, target)
-    block, own = min(THREADS, size // table.lanes), tuple(range(len(extents)))
-    # Threads that share a column must merge, so rows get few, and only where some tensor is read or written directly.
-    limits = dict.fromkeys(table.rows if table.nest.reduced is not None else (), 1)
-    is_read_directly = any(each not in crossed and each.order[:1] == (0,) for each in table.transfers)
-    if 0 in limits and is_read_directly and table.dimensions[0].extent > CROSSED_ROW_THREADS // 2:
-        limits[0] = CROSSED_ROW_THREADS
-    tiling = _covering(extents, own, table.lanes, block, limits)
-    return tiling, [(transfer, _crossing(table, transfer, extents, block)) for transfer in crossed]
 
 
 def _needs_square_tiles(table: Table) -> bool:
@@ -274,8 +170,9 @@ def _splits(table: Table, tiling: Tiling, demand: Demand, target: Target) -> int
         # A block that turns tiles has nothing in flight half of the time. More of them are cheap if no column is kept.
         in_flight = BYTES_IN_FLIGHT * (2 if table.crossed and not table.columns else 1)
         blocks = target.multiprocessors * min(max(round(in_flight / tile_bytes), 2), MOST_BLOCKS)
-        wanted = blocks // tiles + (4 * (blocks % tiles) > blocks)
-        wanted = min(wanted, max(math.prod(table.dimensions[d].extent for d in table.rows) // ROWS_OF_A_SPLIT, 1))
+        falls_short = 4 * (blocks % tiles) > blocks  # Rounding down would leave a quarter of the GPU idle.
+        rows = math.prod(table.dimensions[d].extent for d in table.rows)
+        wanted = min(blocks // tiles + falls_short, max(rows // ROWS_OF_A_SPLIT, 1))
     return ceil_div(turns, ceil_div(turns, min(turns, wanted)))
 
 
@@ -284,7 +181,7 @@ def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> S
     points = max(min(demand.most_points, WORDS_IN_FLIGHT // max(demand.words, 1)), 1)
     crossings: list[tuple[Transfer, Tiling]] = []
     if _needs_square_tiles(table):
-        tiling, crossings = _crossed(table, target)
+        tiling, crossings = crossed_tilings(table, target)
     elif table.nest.reduced is None:
         tiling = _streaming(table, points, target)
     else:
@@ -293,6 +190,5 @@ def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> S
         tiling = _staged(table, points, demand, target) if table.nest.staged else _one_stage(table, points, target)
     tiles, turns = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
     splits = _splits(table, tiling, demand, target) if may_split or table.nest.reduced is None else 1
-    return Schedule(
-        tiling, crossings, tiles, turns, splits, max(RESIDENT_THREADS // max(math.prod(tiling.threads), THREADS), 1)
-    )
+    resident_blocks = max(RESIDENT_THREADS // max(math.prod(tiling.threads), THREADS), 1)
+    return Schedule(tiling, crossings, tiles, turns, splits, resident_blocks)

@@ -115,8 +115,9 @@ def _strides(index: Index) -> dict[str, float]:
     return strides
 
 
-def _digits(transfer: Transfer) -> list[Digit]:
-    return [atom for atom, _ in transfer.offset.terms if isinstance(atom, Digit)]
+def _digits(index: Index) -> list[Digit]:
+    """Return the quotients and remainders in an index, at any depth."""
+    return [digit for atom, _ in index.terms if isinstance(atom, Digit) for digit in (atom, *_digits(atom.base))]
 
 
 def _transfers(
@@ -167,7 +168,7 @@ def _cut_at_digits(nest: Nest, transfers: Iterable[Transfer]) -> Nest:
     A transpose that is then flattened has such an axis. Once it is cut, its pieces can be put in any order.
     """
     wanted: dict[str, set[int]] = defaultdict(set)
-    for atom in (digit for transfer in transfers for digit in _digits(transfer)):
+    for atom in (digit for transfer in transfers for digit in _digits(transfer.offset)):
         if len(atom.base.terms) == len(atom.base.counters) == 1:
             wanted[min(atom.base.counters)] |= {atom.divisor, atom.divisor * (atom.modulus or 1)}
     pieces: list[tuple[int, int, int]] = []  # each with its axis, its step along that axis and its size
@@ -223,7 +224,7 @@ def _gaps(nest: Nest, transfers: Sequence[Transfer]) -> set[int]:
 
     Joining such an axis with the next would cost a division for each element.
     """
-    if not transfers or _digits(transfers[0]):
+    if not transfers or _digits(transfers[0].offset):
         return set()
     strides, pairs = _strides(transfers[0].offset), itertools.pairwise(transfers[0].order)
     gaps = {inner for inner, outer in pairs if strides[f"i{outer}"] != strides[f"i{inner}"] * nest.shape[inner]}
@@ -295,7 +296,7 @@ def _suits_its_lanes(table: Table) -> bool:
 
 def _follows_memory(table: Table, transfer: Transfer) -> bool:
     """Return whether a tensor plainly lies in the table's order, or at least shares a long innermost dimension."""
-    digits = _digits(transfer)
+    digits = _digits(transfer.offset)
     if not digits and transfer.order == tuple(sorted(transfer.order)):
         return True
     is_long = table.dimensions[0].extent * transfer.spec.dtype.itemsize >= 2 * BURST_BYTES

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from minidl.codegen.index import ZERO, Index, simplified
 from minidl.codegen.nest import Result
 from minidl.devices.gpu.coordinates import Coordinates, indented
+from minidl.devices.gpu.crossing import offset_in
 from minidl.devices.gpu.emit import LANE, SHIFT, Block, Dependence, c_index, c_type, first_lane
 from minidl.devices.gpu.schedule import (
     MOST_POINTS,
     WORDS_IN_FLIGHT,
     Demand,
-    offset_in,
     schedule,
 )
 from minidl.devices.gpu.table import Table, most_lanes, offset_of

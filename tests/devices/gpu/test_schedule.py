@@ -36,6 +36,12 @@ def masked_sums(x, y):
     return kept.sum(1), kept.max(1), *moments(kept, (1,))
 
 
+def masked_across(x, y):
+    mask = x > 0
+    largest = ops.where(mask, x, 0).max(0).sum(0).max()
+    return ops.where(swapped(mask), y, largest).reshape(-1) + 1
+
+
 def odd_rows(x, weight):
     product = x[:, :, 1:] * weight[1:] + x[:, :, :-1]
     return product, product.max((0, 2)), *moments(product, (0, 2))
@@ -61,6 +67,7 @@ CASES = {
     "planes to pixels": (lambda x, y: x + swapped(y), (2, 3001, 3), (2, 3, 3001)),
     "three orders": (lambda x, y, z: x + swapped(y) * z.transpose(2, 1, 0), (35, 33, 40), (35, 40, 33), (40, 33, 35)),
     "outputs in two orders": (in_two_orders, (2, 100, 97), (2, 100, 97)),
+    "a mask of bits in another order": (masked_across, (2, 136, 72), (2, 72, 136)),
     "joined transposes": (lambda x, y: ops.concatenate([x, swapped(y)], 2), (3, 70, 50), (3, 45, 70)),
     "two orders, along rows": (lambda x, y: (x * swapped(y)).sum(2), (2, 72, 197), (2, 197, 72)),
     "two orders, along both": (lambda x, y: (x * swapped(y)).sum(), (3, 100, 197), (3, 197, 100)),
@@ -139,6 +146,11 @@ def test_tensors_in_two_orders_are_both_read_in_whole_vectors():
     for tiling in (schedule.tiling, crossing):
         assert tiling.lanes == 8
         assert tiling.threads[tiling.order[0]] >= 4
+
+
+def test_a_mask_of_bits_is_read_in_its_own_order():
+    *_, last = schedules(masked_across, (202, 136, 72), (202, 72, 136))
+    assert [transfer.spec.bits for transfer, _ in last.crossings] == [True]
 
 
 def test_a_long_row_does_not_hide_that_another_operand_lies_across_it():

@@ -1,0 +1,34 @@
+"""The Tiling: how the threads of a block cover one tile of a table."""
+
+from typing import NamedTuple
+
+from minidl.devices.gpu.table import Order
+
+THREADS = 256  # of a block, unless it is staged
+MOST_BLOCKS = 8  # on each multiprocessor, of a kernel whose blocks stay to take turns
+
+
+class Tiling(NamedTuple):
+    """How threads cover a tile: along dimension `d`, `threads[d]` of them side by side, `unroll[d]` times over."""
+
+    order: Order  # in which threads are numbered
+    lanes: int  # along the first dimension of `order`
+    threads: tuple[int, ...]
+    unroll: tuple[int, ...]
+
+    def lanes_along(self, d: int) -> int:
+        return self.lanes if d == self.order[0] else 1
+
+    def span(self, d: int) -> int:
+        """Return the tile's extent along a dimension, in groups of lanes."""
+        return self.threads[d] * self.unroll[d]
+
+
+def power_of_two_above(count: int) -> int:
+    """Return the least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def power_of_two_below(count: int) -> int:
+    """Return the greatest power of two that is at most `count`, or 1."""
+    return 1 << max(count.bit_length() - 1, 0)
