@@ -239,8 +239,7 @@ def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way_and_no_new_code(
 
 
 def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights():
-    launches = explained(md.models.resnet18(10), (8, 3, 64, 64)).launches
-    names = Counter(each.op.split()[0] for each in launches if "float" in each.op or "×" in each.op)
+    names = Counter(each.op.split()[0] for each in explained(md.models.resnet18(10), (8, 3, 64, 64)).launches)
     assert sum(count for name, count in names.items() if name.isdigit()) <= 12
     assert names["copy"] == 1  # the input's; no weight is cast on its way into a convolution
 
