@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, optional = parser.add_argument, {"nargs": "?", "const": True}
     add("data", nargs="?", metavar="DATA", help=f"{KINDS}, or fashion-mnist (default: the slice of it in minidl)")
     add("--model", help=f"{', '.join(networks.NAMES)}, file.py:Class or file.onnx")
-    add("--pretrained", **optional, metavar="WEIGHTS", help="fine-tune a ResNet: timm's, a hub name or a file")  # type: ignore[arg-type]
+    add("--pretrained", **optional, metavar="WEIGHTS", help="fine-tune a ResNet or a ViT from the hub or a path")  # type: ignore[arg-type]
     add(
         "--image-size",
         type=_size,
@@ -78,4 +78,4 @@ def run(given: argparse.Namespace) -> None:
 def _is_data(word: object) -> bool:
     if not isinstance(word, str) or word.endswith(".safetensors") or run_folder.holds_run(Path(word)):
         return False
-    return word == "fashion-mnist" or (os.path.exists(word) and not Path(word, "model.safetensors").exists())
+    return word == "fashion-mnist" or (os.path.exists(word) and not any(Path(word).glob("model.safetensors*")))

@@ -17,16 +17,18 @@ from minidl.layers.convolution import (
     TransposedConvolution,
 )
 from minidl.layers.layer import Layer
-from minidl.layers.normalisation import LRN, BatchNorm, GroupNorm, LayerNorm
+from minidl.layers.normalisation import LRN, BatchNorm, GroupNorm, LayerNorm, RMSNorm
 from minidl.layers.pooling import AdaptiveAveragePooling, AveragePooling, GlobalAveragePooling, MaxPooling
 from minidl.layers.recurrent import GRU, LSTM, RNN
 from minidl.layers.shaping import Add, Concatenate, Flatten, Padding, Reshape, Split, Upsampling
+from minidl.layers.transformer import MLP, RotaryPositions, SelfAttention, TransformerBlock
 
 __all__ = [
     "GELU",
     "GRU",
     "LRN",
     "LSTM",
+    "MLP",
     "RNN",
     "AdaptiveAveragePooling",
     "Add",
@@ -51,9 +53,12 @@ __all__ = [
     "MultiheadAttention",
     "PReLU",
     "Padding",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "Reshape",
+    "RotaryPositions",
+    "SelfAttention",
     "SeparableConvolution",
     "Sequential",
     "SiLU",
@@ -61,6 +66,7 @@ __all__ = [
     "Softmax",
     "Split",
     "Tanh",
+    "TransformerBlock",
     "TransposedConvolution",
     "Upsampling",
     "init",

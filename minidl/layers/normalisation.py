@@ -73,6 +73,27 @@ class LayerNorm(Layer):
         return ((1, saved_width(saved, 0)),)
 
 
+class RMSNorm(Layer):
+    """Divides by the root mean square over the last axis, or the last axes of `normalized_shape`, then scales."""
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int] | None = None, eps: float | None = None, affine: bool = True
+    ) -> None:
+        super().__init__()
+        self.normalized_shape = None if normalized_shape is None else sizes("normalized_shape", normalized_shape, 1)
+        self.eps = None if eps is None else real("eps", eps)
+        self.affine = flag("affine", affine)
+
+    def build(self, input_shape: Shape) -> None:
+        self.weight = self.parameter(self.normalized_shape or input_shape[-1:], init.ones) if self.affine else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.normalized_shape or require_tensor(x).shape[-1:], self.weight, self.eps)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, saved_width(saved, 0)),)
+
+
 class GroupNorm(Layer):
     """Normalises each sample's channels in `num_groups` groups, then scales and shifts each channel."""
 

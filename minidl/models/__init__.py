@@ -1,8 +1,10 @@
 """Ready-made networks, written with ordinary layers."""
 
+from minidl.models.language import LanguageModel
+from minidl.models.loading import load
 from minidl.models.mobilenet import mobilenet_v2
 from minidl.models.resnet import resnet18, resnet18_32px, resnet50
 from minidl.models.small import small_cnn
 from minidl.models.u_net import unet
 
-__all__ = ["mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet"]
+__all__ = ["LanguageModel", "load", "mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet"]

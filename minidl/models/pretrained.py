@@ -1,28 +1,37 @@
-"""Giving a network the weights that timm publishes, from the Hugging Face hub or from a file."""
+"""Reading the files of a published model, from the Hugging Face hub or from a folder."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from minidl.core import tensor_file
-from minidl.ir.dtypes import FLOATS
+from minidl.ir.dtypes import FLOATS, Array
 from minidl.layers import Layer
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and deviation of red, green and blue
 WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+Source = str | os.PathLike[str]
 
 
-def load_weights(model: Layer, source: str | os.PathLike[str], head: str) -> None:
-    """Load published weights. The child named `head` keeps its own if theirs are for another number of classes."""
-    path = _located(source)
-    weights = {name: x for name, x in tensor_file.read(path).arrays.items() if not name.endswith("num_batches_tracked")}
-    for name in (name for name, x in weights.items() if x.dtype in FLOATS and not np.isfinite(x).all()):
-        raise FileError(f"{path} is damaged: {name} holds NaN or infinity. Copy or download it again.")
+class AbsentFileError(FileError):
+    """A model has no file of this name."""
+
+
+def load_weights(model: Layer, source: Source, head: str) -> None:
+    """Load timm's weights. The child named `head` keeps its own if theirs are for another number of classes."""
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"pretrained is a name such as 'timm/resnet18.a1_in1k', or a file, but got {source!r:.80}.")
+    arrays = read_weights(source) if is_on_hub(source) or os.path.isdir(source) else finite_arrays(Path(source))
+    weights = {name: x for name, x in arrays.items() if not name.endswith("num_batches_tracked")}
     model.setup((3, 224, 224))  # so that every saved shape is checked against the architecture's
     fresh = {f"{head}.{name}": x for name, x in getattr(model, head).state_dict().items()}
     saved = weights.get(f"{head}.weight")
@@ -34,19 +43,63 @@ def load_weights(model: Layer, source: str | os.PathLike[str], head: str) -> Non
         raise FileError(f"{os.fspath(source)} holds the weights of another network: {error}") from None
 
 
-def _located(source: object) -> Path:
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"pretrained is a name such as 'timm/resnet18.a1_in1k', or a file, but got {source!r:.80}.")
-    on_hub = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)", source)
-    if os.path.exists(source) or not on_hub:
-        return Path(source, WEIGHTS) if os.path.isdir(source) else Path(source)
+def finite_arrays(path: Path) -> dict[str, Array]:
+    """Return the arrays of a safetensors file, or raise if one holds NaN or infinity."""
+    arrays = dict(tensor_file.read(path).arrays)
+    for name, x in arrays.items():
+        if x.dtype in FLOATS and not np.isfinite(x).all():
+            raise FileError(f"{path} is damaged: {name} holds NaN or infinity. Copy or download it again.")
+    return arrays
+
+
+def is_on_hub(source: Source) -> bool:
+    is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+(?<!\.safetensors)", source)
+    return bool(is_name) and not os.path.exists(source)
+
+
+def located(source: Source, file: str) -> Path:
+    """Return the path of a model's file, which lies in a folder or is downloaded from the hub."""
+    if not is_on_hub(source):
+        if not Path(source, file).is_file():
+            raise AbsentFileError(f"there is no {Path(source, file)}. Give a model's folder, or its name on the hub.")
+        return Path(source, file)
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        return Path(hf_hub_download(str(source), WEIGHTS))
-    except Exception as error:  # the hub's client, and the HTTP library under it, raise many kinds
+        return Path(hf_hub_download(str(source), file))
+    except Exception as error:  # The hub's client, and the HTTP library under it, raise many kinds.
         reason = str(error).strip().partition("\n")[0]
-        raise FileError(
-            f"cannot get {WEIGHTS} of {source} from the Hugging Face hub ({reason}). Check the name and the "
+        raise (AbsentFileError if isinstance(error, EntryNotFoundError) else FileError)(
+            f"cannot get {file} of {source} from the Hugging Face hub ({reason}). Check the name and the "
             "connection, or give the path of a copy."
         ) from error
+
+
+def read_json(source: Source, file: str) -> dict[str, Any]:
+    """Return the object in one of a model's JSON files."""
+    path = located(source, file)
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {path}: {error}. Copy or download it again.") from None
+
+
+def read_weights(source: Source) -> dict[str, Array]:
+    """Return a model's arrays, from its one file or from the shards that its index lists."""
+    try:
+        return finite_arrays(located(source, WEIGHTS))
+    except AbsentFileError as absent:
+        try:
+            shards = read_json(source, INDEX).get("weight_map")
+        except FileError:
+            raise FileError(f"{absent} Weights are read only from safetensors files, never from pickles.") from None
+    if not isinstance(shards, dict) or not all(isinstance(x, str) and x == Path(x).name for x in shards.values()):
+        raise FileError(f"the {INDEX} of {source} is damaged: its weight_map should name files that lie beside it.")
+    arrays: dict[str, Array] = {}
+    for shard in sorted(set(shards.values())):
+        part = finite_arrays(located(source, shard))
+        if strays := [name for name in part if shards.get(name) != shard]:
+            raise FileError(f"{shard} of {source} holds {strays[0]}, but its index does not say so. Copy them again.")
+        arrays |= part
+    return arrays

@@ -207,7 +207,7 @@ def open_run(
         raise FileError(f"{run} holds no run that has finished an epoch. Give the folder that `minidl train` named.")
     content = tensor_file.read(path)
     description = run_folder.description_in(content.header, path)
-    made = networks.make(description.model, model, description.task.outputs)
+    made = networks.make(description.model, model, description.task.outputs, config=description.config)
     classifier = Classifier(made.eval(), description, find_device(device), path.parent, loss)
     saving.restore(made, content, path)
     classifier._require_fit()

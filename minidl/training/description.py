@@ -1,6 +1,6 @@
 """All that is needed to use a run's weights, beside the model's code."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -13,6 +13,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     """What is stored beside the weights."""
 
     model: str
+    config: dict[str, Any] | None = None  # A published model was made from this.
     task: AnyTask
     preparation: AnyPreparation
     own_loss: bool = False

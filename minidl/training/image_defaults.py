@@ -6,9 +6,11 @@ import numpy as np
 
 from minidl.data.dataset import Samples, batches
 from minidl.data.image_files import PHOTOGRAPH, SMALL_SIDE, shapes_of
-from minidl.data.images import LARGEST_SIDE
+from minidl.data.images import LARGEST_SIDE, Fit
 from minidl.ir.spec import Shape
 from minidl.layers import Layer
+from minidl.models.encoders import VisionTransformer
+from minidl.models.loading import is_transformer
 from minidl.support.errors import ArgumentError
 from minidl.training import fine_tuning, networks
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
@@ -23,6 +25,8 @@ _USUAL_SIDE, _SIDE_FOR_MASKS = (PHOTOGRAPH[1], 32), (256, 32)
 def model_for(training: Samples, recipe: Recipe) -> str:
     if training.task == "segmentation":
         return "unet"
+    if isinstance(recipe.pretrained, str) and is_transformer(recipe.pretrained):
+        return networks.VIT
     size = recipe.image_size or (training.inputs.shape[2:] if training.files is None else (SMALL_SIDE,))
     return "resnet18" if recipe.pretrained or max(size) > SMALL_SIDE else "small_cnn"
 
@@ -31,9 +35,18 @@ def _are_large_files(training: Samples) -> bool:
     return training.files is not None and training.inputs.shape[2:] == PHOTOGRAPH[1:]
 
 
-def size_for(training: Samples, recipe: Recipe, pretrained: bool) -> Shape:
-    """Return (height, width), in the images' usual proportions."""
-    own = training.inputs.shape[2:]
+def fit_for(recipe: Recipe, model: Layer) -> Fit:
+    """Return how an image of other proportions gets the model's. A ViT has learnt from stretched ones."""
+    return "crop" if recipe.crop else "stretch" if isinstance(model, VisionTransformer) else "pad"
+
+
+def size_for(training: Samples, recipe: Recipe, model: Layer) -> Shape:
+    """Return (height, width), in the images' usual proportions unless the model takes only one size."""
+    if isinstance(model, VisionTransformer):
+        if recipe.image_size not in (None, size := model.input_shape[1:]):
+            raise ArgumentError(f"this ViT takes only images of {size[0]}×{size[1]}. Leave the image size out.")
+        return size
+    own, pretrained = training.inputs.shape[2:], bool(getattr(model, "input_statistics", None))
     if recipe.image_size or not (pretrained or _are_large_files(training)):
         return recipe.image_size or own
     if training.files is not None and (shapes := shapes_of(training.files)):

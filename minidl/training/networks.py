@@ -11,11 +11,13 @@ from typing import Any
 
 from minidl import models
 from minidl.layers import Dense, Flatten, Layer, ReLU, Sequential
+from minidl.models.loading import pretrained_vit, vit_like
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 from minidl.training.signal_network import SignalNetwork
 from minidl.training.table_network import TableNetwork
 
 PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+VIT = "vit"  # Its sizes come from the config of its pretrained weights.
 IN_PYTHON = "a Layer made in Python"
 
 
@@ -23,8 +25,9 @@ def _dense(classes: int) -> Sequential:
     return Sequential(Flatten(), Dense(128), ReLU(), Dense(128), ReLU(), Dense(classes))
 
 
-_MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in models.__all__} | {"dense": _dense}
-_MAKERS |= {"signal_cnn": SignalNetwork, "tabular": TableNetwork}
+_FOR_IMAGES = ("mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet")
+_MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in _FOR_IMAGES}
+_MAKERS |= {"dense": _dense, "signal_cnn": SignalNetwork, "tabular": TableNetwork}
 NAMES = tuple(_MAKERS)
 
 
@@ -40,9 +43,13 @@ def name_of(model: Any) -> str | None:
     raise ArgumentError(f"a model is one of {', '.join(NAMES)}, file.py:Class or file.onnx, but got {model!r:.80}.")
 
 
-def make(recorded: str, given: Any, classes: int, pretrained: str | bool = False) -> Layer:
+def make(
+    recorded: str, given: Any, classes: int, pretrained: str | bool = False, config: dict[str, Any] | None = None
+) -> Layer:
     """The model that the user has `given` or, failing that, the `recorded` one, unless making it would run code."""
     name = name_of(given) or recorded
+    if name == VIT:
+        return pretrained_vit(str(pretrained), classes) if pretrained else vit_like(config or {}, classes)
     if pretrained:
         if name not in PRETRAINED:
             raise ArgumentError(f"pretrained weights are for {' and '.join(PRETRAINED)}, but the model is {name}.")

@@ -12,6 +12,7 @@ from minidl.core.device import Device
 from minidl.data import sources
 from minidl.data.dataset import Dataset, Reading
 from minidl.data.splitting import described, set_aside, split
+from minidl.models.encoders import VisionTransformer
 from minidl.support.errors import ArgumentError, FileError
 from minidl.training import networks, preparations, run_folder
 from minidl.training.classifier import Classifier
@@ -93,6 +94,7 @@ def _begun(
     recipe = preparation.suited(recipe, training, model)
     description = Description(
         model=name,
+        config=model._config if isinstance(model, VisionTransformer) else None,
         task=task,
         preparation=preparation,
         own_loss=loss is not None,
@@ -118,7 +120,7 @@ def _resumed(
     if dataset._fingerprint != saved.fingerprint or dataset._seed not in (None, saved.seed):
         raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
     name, restoring = recipe.model or saved.model, (folder / run_folder.CHECKPOINT).exists()
-    model = networks.make(name, given, saved.task.outputs, not restoring and (recipe.pretrained or False))
+    model = networks.make(name, given, saved.task.outputs, not restoring and (recipe.pretrained or False), saved.config)
     return Classifier(model, msgspec.structs.replace(saved, model=name, chosen_on_held_out=False), device, folder, loss)
 
 

@@ -11,7 +11,7 @@ from minidl.core.tensor import Tensor
 from minidl.data import images, lazy
 from minidl.data.dataset import Column, Samples, resized
 from minidl.data.image_files import SMALL_SIDE
-from minidl.data.images import Decoding, Fit
+from minidl.data.images import Decoding
 from minidl.data.lazy import Lazy
 from minidl.ir.dtypes import UINT8, Array
 from minidl.ir.spec import Shape
@@ -46,13 +46,13 @@ class Images(Preparation, frozen=True, tag="images"):
     @classmethod
     def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
         inputs, expected = training.inputs, getattr(model, "input_statistics", None)
-        channels, size = inputs.shape[1], image_defaults.size_for(training, recipe, pretrained=bool(expected))
+        channels, size = inputs.shape[1], image_defaults.size_for(training, recipe, model)
         if recipe.crop and training.task == "segmentation":
             raise ArgumentError("a mask covers its whole image, so segmentation cannot crop. Leave that out.")
         rgba = channels == 4 and inputs.dtype == UINT8 and training.files is None
         if expected and channels not in (1, 3) and not rgba:
             raise ArgumentError(f"pretrained weights are for grey or colour images, but these have {channels} bands.")
-        fit: Fit = "crop" if recipe.crop else "pad"
+        fit = image_defaults.fit_for(recipe, model)
         adam = training.task in image_defaults.ADAM_LR
         if inputs.dtype != UINT8 and not expected and size == inputs.shape[2:]:
             return cls((channels, *size), False, *statistics(some_inputs(training)), Decoding(fit), adam)
@@ -159,6 +159,8 @@ class Images(Preparation, frozen=True, tag="images"):
             options = ", grey=True" * (self.shape[0] == 1) + ", crop=True" * (self.decoding.fit == "crop")
             options += f", value_range={self.decoding.value_range}" * bool(self.decoding.value_range)
             values = f"pixels in [0, 1], as minidl.data.read_image(path, {self.shape[1:]}{options}) gives them"
+            if self.decoding.fit == "stretch":
+                values = "pixels in [0, 1], of the whole image stretched to that size by bilinear interpolation"
         return f"float32 (batch, {', '.join(map(str, self.shape))}), {values}"
 
     def metadata(self) -> dict[str, str]:

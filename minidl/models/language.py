@@ -1,0 +1,197 @@
+"""A causal language model, and how it writes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from minidl import ops
+from minidl.compiler.function import compile
+from minidl.core.conversion import tensor
+from minidl.core.dispatch import untaped
+from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import INT64, Array
+from minidl.ir.spec import Shape
+from minidl.layers import Dense, Dropout, Layer, LayerNorm, TransformerBlock, init
+from minidl.layers.transformer import KeyValueCache
+from minidl.models.sampling import Sampler
+from minidl.ops.indexing import integers
+from minidl.ops.products import product_type
+from minidl.support.arguments import flag, integer
+from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.forks import Lock
+from minidl.support.sizes import round_up
+
+EMBEDDING = init.normal(std=0.02)  # A tied head then starts with logits near zero.
+CHUNK = 32  # A prompt is read this many tokens at a time, so that one program serves prompts of every length.
+SMALLEST_CACHE = 128
+
+
+def require_tokens(tokens: Tensor, positions: int) -> None:
+    """Raise unless `tokens` is (batch, length), and no longer than a model's positions."""
+    if tokens.ndim != 2:
+        raise ShapeError(f"expected tokens as (batch, length), but got shape {tokens.shape}.")
+    if tokens.shape[1] > positions:
+        raise ShapeError(f"this model has {positions} positions, but got {tokens.shape[1]} tokens. Give it fewer.")
+
+
+class _Caches:
+    """The caches that `generate` keeps between calls, since its programs are compiled for these very Variables."""
+
+    def __init__(self) -> None:
+        self.turn = Lock()
+        self.made_for: object = None
+        self.size = 0
+        self.each: list[KeyValueCache] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Caches, ()  # A copy of the model starts without any.
+
+
+class LanguageModel(Layer):
+    """From (batch, length) tokens to the (batch, length, vocabulary) logits of the token after each.
+
+    `blocks` are `TransformerBlock`s with causal `SelfAttention`, and `norm` makes the norm after them. A sequence has
+    at most `positions` tokens. Turn `learned_positions` off if the attention is rotary. A `tied` head is the embedding.
+    `forward(tokens, mask=None)`: the mask is 0 or False for padding, which may be on either side.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        width: int,
+        blocks: Sequence[TransformerBlock],
+        *,
+        positions: int,
+        learned_positions: bool = True,
+        norm: Callable[[], Layer] = LayerNorm,
+        tied: bool = True,
+        dropout: float = 0,
+    ) -> None:
+        super().__init__()
+        self.vocabulary, self.width = integer("vocabulary", vocabulary), integer("width", width)
+        self.positions = integer("positions", positions)
+        self.learned_positions = flag("learned_positions", learned_positions)
+        self.dropout, self.blocks, self.norm = Dropout(dropout), list(blocks), norm()
+        if not all(getattr(getattr(block, "attention", None), "causal", False) for block in self.blocks):
+            raise ArgumentError("each block needs SelfAttention(..., causal=True), or it would see the next token.")
+        self.head = None if flag("tied", tied) else Dense(vocabulary, bias=False)
+        self._caches = _Caches()
+
+    def build(self, *input_shapes: Shape) -> None:
+        self.token_embedding = self.parameter((self.vocabulary, self.width), EMBEDDING)
+        if self.learned_positions:
+            self.position_embedding = self.parameter((self.positions, self.width), EMBEDDING)
+
+    def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
+        return ((1, 1),)
+
+    def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        require_tokens(tokens, self.positions)
+        if mask is not None and mask.shape != tokens.shape:
+            raise ShapeError(f"the mask must have the tokens' shape {tokens.shape}, but has {mask.shape}.")
+        first = 0 if mask is None else (mask != 0).astype(INT64).argmax(1, keepdims=True)
+        x = self._embedded(tokens, np.arange(tokens.shape[1]) - first)
+        for block in self.blocks:
+            x = block(x, mask)
+        return self._logits(x)
+
+    def _embedded(self, tokens: Tensor, positions: Any) -> Any:
+        """Return the input of the first block. The padding before a row has negative positions."""
+        x = ops.embedding(tokens, self.token_embedding)
+        if self.learned_positions:
+            x = x + ops.embedding(positions * (positions > 0), self.position_embedding)
+        return self.dropout(x)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        x = self.norm(x)
+        return ops.linear(x, self.token_embedding) if self.head is None else self.head(x)
+
+    @compile
+    def _next_logits(self, tokens: Tensor, start: Tensor, padding: Tensor, caches: list[KeyValueCache]) -> Tensor:
+        """Return the logits after tokens that go into the caches at `start`. Each row's first `padding` is masked."""
+        x = self._embedded(tokens, start + np.arange(tokens.shape[1]) - padding)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, np.arange(cache.keys.shape[2]) >= padding, cache, start)
+        return self._logits(x[:, -1]).astype("float32")
+
+    def generate(
+        self,
+        tokens: Any,
+        n: int,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: int | None = None,
+    ) -> Tensor:
+        """The (batch, length) `tokens` with `n` more in each row: the likeliest, unless a way to sample is given.
+
+        Sampling divides the logits by `temperature`, keeps the `top_k` best, and of those the fewest that make up
+        `top_p`. It follows `md.seed`. A row that has written `stop` repeats it to the end. Prompts of unequal length
+        are a list of lists, and come back padded on the left with `stop`, or else with 0.
+        """
+        sampler, n = Sampler(temperature, top_k, top_p), integer("n", n, least=0)
+        if stop is not None and integer("stop", stop, least=0) >= self.vocabulary:
+            raise ArgumentError(f"stop must be one of the {self.vocabulary} tokens, but got {stop}.")
+        prompts = self._prompts(tokens, n)
+        longest = max(map(len, prompts))
+        end = round_up(longest, CHUNK)
+        written = np.full((len(prompts), end + n), stop or 0, INT64)
+        padding = np.array([[end - len(prompt)] for prompt in prompts])
+        for row, prompt in zip(written, prompts, strict=True):
+            row[end - len(prompt) : end] = prompt
+
+        with self._writing(*written.shape) as caches:
+            read, going = 0, np.ones(len(prompts), bool)
+            for position in range(end, end + n):
+                while read < position:
+                    piece = written[:, read : min(read + CHUNK, position)].copy()
+                    logits = self._next_logits(piece, np.array([read]), padding, caches)
+                    read += piece.shape[1]
+                written[going, position] = sampler.choose(logits.numpy())[going]
+                going &= written[:, position] != stop
+                if not going.any():
+                    break
+        return tensor(written[:, end - longest :], self.token_embedding.device)
+
+    def _prompts(self, tokens: Any, n: int) -> list[Array]:
+        """Return the prompts as vectors, or raise unless each is made of tokens and leaves room for `n` more."""
+        rows = tokens if isinstance(tokens, list | tuple) else np.atleast_1d(tokens)
+        if not len(rows) or any(np.ndim(row) != 1 or not len(row) for row in rows):
+            raise ShapeError("generate takes (batch, length) tokens, or a list of lists, and no row may be empty.")
+        prompts = [np.asarray(integers("tokens", row)) for row in rows]
+        for prompt in prompts:
+            if (unknown := prompt[(prompt < 0) | (prompt >= self.vocabulary)]).size:
+                raise ArgumentError(f"got the token {unknown[0]}, but this model's are 0 to {self.vocabulary - 1}.")
+            if len(prompt) + n > self.positions:
+                raise ArgumentError(
+                    f"this model has {self.positions} positions, but a prompt of {len(prompt)} tokens and {n} more "
+                    f"need {len(prompt) + n}. Shorten the prompt, or ask for fewer."
+                )
+        return prompts
+
+    @contextmanager
+    def _writing(self, batch: int, length: int) -> Iterator[list[KeyValueCache]]:
+        """Give caches for at least `length` positions, with the model in eval mode and to this thread alone."""
+        with self._caches.turn, untaped():
+            layers, kept = [layer for _, layer in self._named_layers()], self._caches
+            if not all(layer._built for layer in layers):
+                self.setup((1,), dtype=INT64)
+            weight = self.token_embedding
+            wanted = batch, len(self.blocks), weight.device, product_type(weight.dtype)
+            if kept.made_for != wanted or kept.size < length:
+                size = max(1 << (length - 1).bit_length(), SMALLEST_CACHE)
+                size = min(size, self.positions + CHUNK)
+                kept.each = [block.attention.new_cache(batch, size) for block in self.blocks]
+                kept.made_for, kept.size = wanted, size
+                vars(self).pop("_compiled_methods", None)  # The earlier programs would keep their caches alive.
+            training = [layer for layer in layers if layer.training]
+            try:
+                for layer in training:
+                    layer._training = False
+                yield kept.each
+            finally:
+                for layer in training:
+                    layer._training = True

@@ -1,0 +1,86 @@
+import copy
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.models.sampling import Sampler
+from tests.models.published import FORMULAS, POSITIONS, TOKENS, publish
+
+PROMPTS = [list(range(29)) + list(range(9)), [5, 3]]  # The first is read in two chunks.
+
+
+def continued(family, weights, prompt, n):
+    for _ in range(n):
+        prompt = [*prompt, int(FORMULAS[family](weights, prompt)[-1].argmax())]
+    return prompt
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    weights = publish(folder := tmp_path_factory.mktemp("gpt2"), "gpt2")
+    return md.models.load(folder).to_device("reference"), weights
+
+
+def test_unequal_prompts_continue_as_each_would_alone_without_a_cache(tmp_path, device):
+    weights = publish(tmp_path, "llama")
+    model = md.models.load(tmp_path).to_device(device)
+    for prompts, n in ((PROMPTS, 10), ([[1, 2, 3], [4]], 5)):  # The second finds the caches filled.
+        found = model.generate(prompts, n).numpy().tolist()
+        assert found == [[0] * (len(prompts[0]) - len(p)) + continued("llama", weights, p, n) for p in prompts]
+    assert model._next_logits._traces == 2
+
+
+def test_generating_uses_no_dropout_keeps_the_mode_and_follows_new_weights(gpt2):
+    model, weights = copy.deepcopy(gpt2[0]).train(), copy.deepcopy(gpt2[1])
+    for _ in range(2):
+        found = model.generate(PROMPTS, POSITIONS - 38).numpy()
+        assert found[:, -10:].tolist() == [continued("gpt2", weights, p, 10)[-10:] for p in PROMPTS]
+        assert model.training
+        assert model.blocks[0].dropout.training
+        weights["ln_f.weight"] *= -1
+        model.norm.weight.assign(weights["ln_f.weight"])
+
+
+def test_a_row_ends_at_stop_and_a_seed_repeats_a_sample(gpt2):
+    def sampled(**options):
+        md.seed(1)
+        return gpt2[0].generate(np.array([[1], [2]]), 8, temperature=5, **options).numpy()[:, 1:]
+
+    free = sampled()
+    stop = int(free[0, 2])
+    assert len(set(free[0, 2:])) > 1
+    np.testing.assert_array_equal(sampled(stop=stop), np.where((free == stop).cumsum(1), stop, free))
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ((None, None, None), [0, 1, 0, 0]),
+        ((0.5, None, None), [1, 16, 4, 9]),
+        ((None, 3, None), [0, 4, 2, 3]),
+        ((None, None, 0.65), [0, 4, 0, 3]),
+        ((None, 2, 0.5), [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_proportion(options, weights):
+    md.seed(0)
+    drawn = Sampler(*options).choose(np.log(np.tile([1.0, 4, 2, 3], (20_000, 1))))
+    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, np.divide(weights, sum(weights)), rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "options", "message"),
+    [
+        (PROMPTS, 11, {}, "has 48 positions.*need 49"),
+        ([[TOKENS]], 1, {}, "token 30"),
+        ([[1], []], 1, {}, "no row may be empty"),
+        ([1, 2], 1, {}, r"\(batch, length\)"),
+        ([[1.5]], 1, {}, "integers"),
+        ([[1]], 1, {"top_p": 2}, "top_p"),
+        ([[1]], 1, {"stop": TOKENS}, "stop"),
+    ],
+)
+def test_a_bad_request_is_refused(gpt2, tokens, n, options, message):
+    with pytest.raises(md.MinidlError, match=message):
+        gpt2[0].generate(tokens, n, **options)
