@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from minidl.core.device import Buffer
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
@@ -95,13 +97,17 @@ def numbered(op: Fused, inputs: tuple[Spec, ...]) -> list[tuple[Member, range]]:
     return found
 
 
+def reduced_values(op: Fused, inputs: tuple[Spec, ...]) -> set[int]:
+    """Return the numbers of the results of the subgraph's reductions."""
+    return {n for member, outputs in numbered(op, inputs) if isinstance(member.op, REDUCTIONS) for n in outputs}
+
+
 def is_staged(problem: Problem) -> bool:
     """Return whether the problem is a fused op in which a member reads the result of a reduction."""
     if not isinstance(problem.op, Fused):
         return False
-    members = numbered(problem.op, problem.inputs)
-    totals = {number for member, outputs in members if isinstance(member.op, REDUCTIONS) for number in outputs}
-    return any(not totals.isdisjoint(member.inputs) for member, _ in members)
+    totals = reduced_values(problem.op, problem.inputs)
+    return any(not totals.isdisjoint(member.inputs) for member in problem.op.members)
 
 
 @dataclass(frozen=True)
@@ -118,3 +124,18 @@ class Batch(Operation):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return tuple(spec for part in self.parts for spec in part.outputs)
+
+
+def parts_of(problem: Problem) -> Sequence[Problem]:
+    """Return the parts of a batch, or any other problem alone."""
+    return problem.op.parts if isinstance(problem.op, Batch) else (problem,)
+
+
+def parts_with_buffers(
+    problem: Problem, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+) -> Iterator[tuple[Problem, Sequence[Buffer], Sequence[Buffer]]]:
+    """Yield each part of a problem with its own inputs and outputs."""
+    parts = parts_of(problem)
+    reads, writes = len(inputs) // len(parts), len(outputs) // len(parts)
+    for n, part in enumerate(parts):
+        yield part, inputs[n * reads : (n + 1) * reads], outputs[n * writes : (n + 1) * writes]

@@ -64,7 +64,7 @@ class Explanation:
 
 def _described(placed: Placed, names: dict[int, dict[int, str]]) -> Launched:
     node, choice = placed
-    scopes = {tuple(map(id, scope.layers)): scope for scope in node.merged or [node.scope] if scope.layers}
+    scopes = {tuple(map(id, scope.layers)): scope for scope in node.scopes if scope.layers}
     layers = tuple(scope.path_using(names) for scope in scopes.values())
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
     chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over

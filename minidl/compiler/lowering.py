@@ -20,14 +20,15 @@ from minidl.ir.graph import Graph
 
 def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
     """Return the program of a trace. If it `will_run`, the device may begin to compile its kernels meanwhile."""
-
-    def fused(graph: Graph) -> Graph:
-        return recompute(fuse(graph)) if device.supports(Fused) else graph
-
-    graph = prune(deduplicate(guard_writes(cast_before_transposing(decompose(graph, device)), device)))
+    graph = cast_before_transposing(decompose(graph, device))
+    graph = prune(deduplicate(guard_writes(graph, device)))
     if device.supports(Fused):
         graph = prune(join_unslices(skip_strided_zeros(graph)))
     graph = hoist_collectives(choose_layouts(graph))
-    graph, filling = keep_derived(attach_to_contractions(fold_convolutions(graph), device), device)
-    filler = Program(fused(filling), device, None, will_run) if filling.writes else None
-    return Program(fused(graph), device, filler, will_run)
+    graph = attach_to_contractions(fold_convolutions(graph), device)
+    graph, filling = keep_derived(graph, device)
+
+    def program(graph: Graph, filler: Program | None) -> Program:
+        return Program(recompute(fuse(graph)) if device.supports(Fused) else graph, device, filler, will_run)
+
+    return program(graph, program(filling, None) if filling.writes else None)

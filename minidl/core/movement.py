@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from minidl.core.dispatch import apply, reordered
 from minidl.core.op import Call, Gradients, Op
@@ -13,6 +13,7 @@ from minidl.ir.layout import reshaped_strides
 from minidl.ir.spec import ALIGNMENT, Shape, Spec, broadcast
 from minidl.support.errors import ShapeError
 
+_T = TypeVar("_T")
 MOST_JOINED = 12  # Each part of a concatenation costs its kernel a test for every element.
 
 
@@ -195,3 +196,11 @@ class Concatenate(Rearrangement):
             outputs[0][(slice(None),) * self.axis + (slice(*edge),)] if wanted else None
             for edge, wanted in zip(edges, call.needs_grad, strict=True)
         ]
+
+
+def joined(parts: Sequence[_T], axis: int, run: Callable[..., _T]) -> _T:
+    """Return a concatenation, made in groups that one kernel can hold. `run(op, *inputs)` gives an op's result."""
+    op = Concatenate(axis)
+    while len(parts) > MOST_JOINED:
+        parts = [run(Stored(), run(op, *parts[n : n + MOST_JOINED])) for n in range(0, len(parts), MOST_JOINED)]
+    return run(op, *parts)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from minidl.ir.scope import PRECISIONS, PREFERENCES, Scope, Settings
 from minidl.support.arguments import flag, one_of
+from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, StateError
 from minidl.support.sizes import parse_bytes
 
@@ -23,13 +24,8 @@ def current_scope() -> Scope:
     return _scope.get(_default_scope)
 
 
-@contextmanager
-def in_scope(scope: Scope) -> Iterator[None]:
-    token = _scope.set(scope)
-    try:
-        yield
-    finally:
-        _scope.reset(token)
+def in_scope(scope: Scope) -> AbstractContextManager[None]:
+    return holding(_scope, scope)
 
 
 def _allow_list(engines: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:

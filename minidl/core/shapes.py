@@ -10,7 +10,7 @@ from minidl.core import conversion
 from minidl.core.device import Device
 from minidl.core.dispatch import apply
 from minidl.core.fill import Arange, Fill
-from minidl.core.movement import MOST_JOINED, Broadcast, Concatenate, Reshape, Slice, Stored, Transpose
+from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored, Transpose, joined
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, DType, promoted
@@ -78,9 +78,7 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     op = Concatenate(axis_number(axis, parts[0].ndim))
     op.infer(*(part._spec for part in parts))
     parts = [part.astype(dtype) for part in [part for part in parts if part.size] or parts]
-    while len(parts) > MOST_JOINED:
-        parts = [stored(apply(op, *parts[n : n + MOST_JOINED])[0]) for n in range(0, len(parts), MOST_JOINED)]
-    return apply(op, *parts)[0]
+    return joined(parts, op.axis, lambda op, *inputs: apply(op, *inputs)[0])
 
 
 def _instead_of(item: Any, axis: int) -> str:

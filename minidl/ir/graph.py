@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from minidl.ir.dtypes import Array
@@ -26,11 +28,13 @@ class Value:
 
 
 class Node(NamedTuple):
+    """One call of an operation."""
+
     op: Operation
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     scope: Scope
-    merged: tuple[Scope, ...] = ()  # of the nodes that a pass has replaced with this one
+    merged: tuple[Scope, ...] = ()  # The scopes of the nodes that a pass has replaced with this one.
 
     @classmethod
     def of(cls, op: Operation, inputs: tuple[Value, ...], scope: Scope, order: Order | None = None) -> Node:
@@ -50,6 +54,27 @@ class Node(NamedTuple):
     def is_view(self) -> bool:
         return self.op.is_view(*(value.spec for value in self.inputs))
 
+    @property
+    def scopes(self) -> tuple[Scope, ...]:
+        """The scopes of all the calls that it stands for."""
+        return self.merged or (self.scope,)
+
+    def reading(self, renamed: Mapping[Value, Value]) -> Node:
+        """Return the node with each input that is a key of `renamed` replaced by its value."""
+        return self._replace(inputs=tuple([renamed.get(value, value) for value in self.inputs]))
+
+
+class NodeList(list[Node]):
+    """New nodes that a pass writes, all in one scope."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def add(self, op: Operation, *inputs: Value) -> Value:
+        """Append a node, and return its first output."""
+        self.append(Node.of(op, inputs, self.scope))
+        return self[-1].outputs[0]
+
 
 @dataclass(repr=False)
 class Graph:
@@ -61,11 +86,29 @@ class Graph:
     constants: dict[Value, AnyTensor | Array] = field(default_factory=dict)
     reads: dict[AnyVariable, Value] = field(default_factory=dict)
     writes: dict[AnyVariable, Value] = field(default_factory=dict)
-    status_word: AnyVariable | None = None  # see core/status.py
+    status_word: AnyVariable | None = None  # See core/status.py.
 
     @property
     def results(self) -> list[Value]:
         return [*self.outputs, *self.writes.values()]
+
+    def makers(self) -> dict[Value, Node]:
+        """Return the node that makes each value."""
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def users(self) -> defaultdict[Value, list[int]]:
+        """Return the positions of the nodes that read each value, in order and each once."""
+        users = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(position)
+        return users
+
+    def with_nodes(self, nodes: Iterable[Node], renamed: Mapping[Value, Value]) -> Graph:
+        """Return the graph with other nodes, in which the values of `renamed` stand for its keys among the results."""
+        outputs = [renamed.get(value, value) for value in self.outputs]
+        writes = {variable: renamed.get(value, value) for variable, value in self.writes.items()}
+        return replace(self, nodes=list(nodes), outputs=outputs, writes=writes)
 
     def __repr__(self) -> str:
         """One node a line. Arguments are named x, Variables v, constants c, and what nodes make %."""

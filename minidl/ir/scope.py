@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from minidl.ir.dtypes import BFLOAT16, FLOAT16
+from minidl.support.errors import MinidlError
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 LOW_PRECISION = {"bf16": BFLOAT16, "fp16": FLOAT16}
@@ -27,6 +30,11 @@ class Settings(NamedTuple):
         if self.workspace_byte_limit is None or self.prefer == "no_workspace":
             return DEFAULT_LIMITS[self.prefer]
         return self.workspace_byte_limit
+
+    @property
+    def allows_fusion(self) -> bool:
+        """False if an engine of generated kernels is confined, as placement must then judge each op by its family."""
+        return all(engine == "cudnn" for engine, _ in self.engines)
 
     def short_of_memory(self, workspace_bytes: int) -> Settings:
         """Return the settings to try next when that much workspace could not be allocated."""
@@ -74,3 +82,12 @@ class Scope(NamedTuple):
     def where(self) -> str | None:
         """The innermost layer's path and class, for an error message, or None outside any layer."""
         return f"{self.path} ({type(self.layers[-1]).__name__})" if self.layers else None
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Make an error from the block name this scope's layer, unless it names one already."""
+        try:
+            yield
+        except MinidlError as error:
+            error.where = error.where or self.where
+            raise

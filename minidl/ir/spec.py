@@ -9,21 +9,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from minidl.ir import layout as layouts
 from minidl.ir.dtypes import Array, DType
-from minidl.ir.layout import (
-    Layout,
-    Order,
-    Strides,
-    channels_last,
-    completed,
-    dense_strides,
-    moving_axes,
-    order_of,
-    row_major,
-)
+from minidl.ir.layout import Layout, Order, Strides, channels_last, completed, dense_strides, order_of, row_major
+from minidl.ir.layout import Shape as Shape
 from minidl.support.errors import ShapeError
 
-Shape = tuple[int, ...]
 ALIGNMENT = 16  # A view's buffer starts a multiple of this many bytes into its base's, which suits vector loads.
 
 
@@ -101,7 +92,7 @@ class Spec(NamedTuple):
     @property
     def moving_axes(self) -> Order:
         """The axes along which the address changes, outermost first. The place of the others in `order` is moot."""
-        return moving_axes(self.shape, self.strides)
+        return layouts.moving_axes(self.shape, self.strides)
 
     @property
     def is_dense(self) -> bool:

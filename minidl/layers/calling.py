@@ -27,6 +27,7 @@ from minidl.layers import state
 from minidl.layers.base import LayerBase, Outline
 from minidl.ops import stop_gradient
 from minidl.support import tree
+from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
 from minidl.support.forks import Lock
 
@@ -48,11 +49,8 @@ def record(layer: LayerBase) -> Iterator[list[Any]]:
     if not hasattr(layer, "_named_layers"):
         raise ArgumentError(f"md.record takes one of the model's layers, such as model[2], but got {layer!r}.")
     seen: list[Any] = []
-    token = observers.set((*observers.get(), (layer, seen)))
-    try:
+    with holding(observers, (*observers.get(), (layer, seen))):
         yield seen
-    finally:
-        observers.reset(token)
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from minidl.ir.graph import Value
 from minidl.layers import calling
 from minidl.layers.base import LayerBase, Outline
 from minidl.support import tree
+from minidl.support.context import holding
 from minidl.support.text import table
 
 
@@ -68,11 +69,8 @@ def _shape_text(tensors: Any) -> str:
 def summary(root: LayerBase, call: Outline) -> str:
     calling.sketch(root, call)  # which may build children that are then to be observed
     seen: dict[int, list[Any]] = defaultdict(list)
-    token = calling.observers.set(tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values()))
-    try:
+    with holding(calling.observers, tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values())):
         calling.sketch(root, call)
-    finally:
-        calling.observers.reset(token)
     rows = [("layer", "type", "output shape", "parameters"), ("input", "", _shape_text(call), "")]
     for _, depth, name, layer in _walk(root):
         shapes = "; ".join(dict.fromkeys(map(_shape_text, seen[id(layer)]))) or "not called"

@@ -48,6 +48,11 @@ def rank_of(shape: Shape) -> int:
     return len(shape) - 2
 
 
+def channel_shape(shape: Shape) -> Shape:
+    """Return the shape of one value for each channel, which broadcasts against an input of this shape."""
+    return 1, shape[1], *(1,) * (len(shape) - 2)
+
+
 def rank_given_by(*settings: Any) -> int | None:
     """Return the length of the first setting that lists its axes, or None if each is one number."""
     return next((len(setting) for setting in settings if isinstance(setting, tuple | list) and setting), None)

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from dataclasses import replace
 
-from minidl.codegen.fused import Batch
+from minidl.codegen.fused import parts_of
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.status import word_in
@@ -19,7 +19,7 @@ def _copy_of(value: Value) -> Node:
 
 
 def guard_writes(graph: Graph, device: Device) -> Graph:
-    """Give each write a final node of its own, which keeps the old value if the status word is set."""
+    """Return the graph with a final node for each write, which keeps the old value if the status word is set."""
     writes = {variable: value for variable, value in graph.writes.items() if variable.size}
     if not writes:
         return replace(graph, writes=writes)
@@ -54,7 +54,7 @@ def view_starts(graph: Graph) -> dict[Value, int]:
 
 
 def order_writes(graph: Graph) -> Graph:
-    """Afterwards each written value can be computed straight into its Variable's buffer.
+    """Return a graph in which each written value can be computed straight into its Variable's buffer.
 
     That holds as it stands when its node comes after every other reader of the old value, and reads that only at the
     element that it writes. Any other is computed elsewhere and copied at the end.
@@ -65,10 +65,9 @@ def order_writes(graph: Graph) -> Graph:
         if roots.get(value, value) in overwritten:
             nodes.append(_copy_of(value))
             outputs[position] = nodes[-1].outputs[0]
-    last_read = {
-        roots.get(value, value): n for n, node in enumerate(nodes) if not node.is_view for value in node.inputs
-    }
-    made_at = {value: n for n, node in enumerate(nodes) if not node.is_view for value in node.outputs}
+    launches = [(n, node) for n, node in enumerate(nodes) if not node.is_view]
+    last_read = {roots.get(value, value): n for n, node in launches for value in node.inputs}
+    made_at = {value: n for n, node in launches for value in node.outputs}
     writes, readers = {}, functools.cache(lambda n: _positions_by_root(nodes[n], roots))
     for variable, value in graph.writes.items():
         old, made = graph.reads[variable], made_at.pop(value, -1)
@@ -88,7 +87,7 @@ def _positions_by_root(node: Node, roots: dict[Value, Value]) -> dict[Value, lis
 
 def _may_overwrite(node: Node, old: Value, new: Value, readers: list[int]) -> bool:
     """Return whether a node can write `new` over `old`, which it reads as its inputs at the positions `readers`."""
-    parts = node.op.parts if isinstance(node.op, Batch) else (node.problem,)  # These run side by side.
+    parts = parts_of(node.problem)  # These run side by side.
     own_part = node.outputs.index(new) * len(parts) // len(node.outputs)
     op, specs = parts[own_part]
     slots = [position - own_part * len(specs) for position in readers]

@@ -22,7 +22,7 @@ from minidl.core.movement import Reshape, Transpose
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL
 from minidl.ir.expr import Expr
-from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.graph import Graph, Node, NodeList, Value
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward
 from minidl.support.errors import UnavailableError
@@ -37,7 +37,7 @@ class _Uses:
 
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.results, self.written = list(graph.nodes), set(graph.results), set(graph.writes.values())
-        self.maker = {value: node for node in graph.nodes for value in node.outputs}
+        self.maker = graph.makers()
         self.derived = derived_values(graph)
         self.constant = constant_values(graph)
         self.users: dict[Value, set[int]] = defaultdict(set)  # Nodes are known by their positions.
@@ -52,12 +52,13 @@ class _Uses:
                     self.required.add(value)
 
     def in_memory(self, value: Value) -> bool:
+        """Whether a value will be in memory whatever fusion does, so that reading it costs no launch."""
         maker = self.maker.get(value)
         if maker is None or value in self.required or not isinstance(maker.op, ELEMENT_OPS):
             return True
         return self.in_memory(maker.inputs[0]) if maker.is_view else value in self.derived
 
-    def filling(self, value: Value) -> Expr | None:
+    def constant_of(self, value: Value) -> Expr | None:
         """Return the constant that a value is filled with, which a formula holds in its place."""
         maker = self.maker.get(value)
         return as_stored(maker.op.constant, maker.op.dtype) if maker and isinstance(maker.op, Fill) else None
@@ -95,7 +96,7 @@ class _Draft:
         self.uses, self.core, self.followers, self.folded = uses, core, followers, folded
         self.result = core.outputs[0].spec
         self.inputs, self.prologues = list(core.inputs), list[Formula | None]((None, None))
-        self.before: list[Node] = []  # These prepare inputs, and are views but for the cast of a bias.
+        self.before = NodeList(core.scope)  # These prepare inputs, and are views but for the cast of a bias.
         self.operands: list[Value] = []  # These are what the followers read besides each other's values.
         self.formulas = {core.outputs[0]: no_epilogue(self.result.dtype)[0]}
         self.activations: dict[Value, Value] = {}  # The output of each ReLU, by its input.
@@ -108,11 +109,8 @@ class _Draft:
             self.inputs.append(value)
         return expr.arg(self.inputs.index(value, 2), value.spec.dtype)
 
-    def _prepared(self, node: Node) -> Value:
-        self.before.append(node)
-        return node.outputs[0]
-
     def _absorb(self, node: Node) -> None:
+        """Make a follower part of the epilogue, by giving its output a formula."""
         output = node.outputs[0]
         if isinstance(node.op, Elementwise):
             values = {}
@@ -130,13 +128,13 @@ class _Draft:
             self.formulas[output] = self.formulas[node.inputs[0]]
 
     def _operand(self, value: Value, output: Value) -> Expr:
-        if constant := self.uses.filling(value):
+        if constant := self.uses.constant_of(value):
             return constant
         self.operands.append(value)
         if output.spec.shape != self.result.shape:
             shape = _shape_before_reshape(value.spec, output.spec, self.result)
             assert shape is not None
-            value = self._prepared(Node.of(Reshape(shape), (value,), self.core.scope))
+            value = self.before.add(Reshape(shape), value)
         return self._argument(value)
 
     def sign_testers(self, value: Value) -> set[int]:
@@ -147,6 +145,7 @@ class _Draft:
         return {position for position in others if _only_tests_sign(self.uses.nodes[position], value)}
 
     def _is_wanted(self, value: Value) -> bool:
+        """Whether anything outside the Contraction reads a value, which must then be among its outputs."""
         readers = self.uses.users[value].difference(self.followers, self.sign_testers(value))
         readers.update(*(self.sign_testers(x) for x, activation in self.activations.items() if activation is value))
         return bool(readers or value in self.uses.results or self.formulas[value].reduction)
@@ -174,18 +173,19 @@ class _Draft:
         primitives = [node.op for node in expr.walk([maker.op.formula]) if node.args]
         if len(primitives) > LONGEST_PROLOGUE or not _CHEAP.issuperset(primitives):
             return False
-        sources = [x for x in maker.inputs if uses.filling(x) is None]
+        sources = [x for x in maker.inputs if uses.constant_of(x) is None]
         source = next((x for x in sources if x.spec._replace(dtype=value.spec.dtype) == value.spec), None)
         others_broadcast = not views or all(x is source or not x.spec.shape for x in sources)
         if source is None or not others_broadcast or not all(map(uses.in_memory, sources)):
             return False
         terms = [
-            expr.arg(slot, x.spec.dtype) if x is source else uses.filling(x) or self._argument(x) for x in maker.inputs
+            expr.arg(slot, x.spec.dtype) if x is source else uses.constant_of(x) or self._argument(x)
+            for x in maker.inputs
         ]
         values = {expr.arg(position, term.dtype): term for position, term in enumerate(terms)}
         formula = as_stored(expr.substitute(maker.op.formula, values), maker.op.dtype)
         for view in views:
-            source = self._prepared(Node.of(view.op, (source,), view.scope))
+            source = self.before.add(view.op, source)
         self.inputs[slot], self.prologues[slot] = source, Formula(formula, maker.op.dtype)
         return True
 
@@ -195,7 +195,7 @@ class _Draft:
         if not (form and form.bias) or self.inputs[2].spec.dtype == self.result.dtype:
             return False
         cast = Elementwise.copying(self.inputs[2].spec.dtype, self.result.dtype)
-        self.inputs[2] = self._prepared(Node.of(cast, (self.inputs[2],), self.core.scope))
+        self.inputs[2] = self.before.add(cast, self.inputs[2])
         return True
 
     def nodes(self) -> tuple[Node, list[Node]]:
@@ -212,12 +212,14 @@ class _Draft:
             views += [Node(Reshape(view.spec.shape), (source,), (view,), self.core.scope) for source, view in pairs]
         op = Contraction(self.core.op, (self.prologues[0], self.prologues[1]), tuple(made), self.folded)
         absorbed = [self.core, *(self.uses.nodes[position] for position in self.followers)]
-        scopes = tuple(scope for node in absorbed for scope in node.merged or [node.scope])
+        scopes = tuple(scope for node in absorbed for scope in node.scopes)
         outputs = tuple(value for values in made.values() for value in values)
         return Node(op, tuple(self.inputs), outputs, self.core.scope, scopes), views
 
 
 class _Attaching:
+    """The pass over one graph. It leaves its results in `uses.replacements`."""
+
     def __init__(self, graph: Graph, device: Device) -> None:
         self.uses, self.device = _Uses(graph), device
 
@@ -250,6 +252,7 @@ class _Attaching:
         return followers
 
     def _is_folded(self, core: Node, followers: Sequence[int]) -> bool:
+        """Whether a convolution has a constant filter and is followed by a constant bias, as `fold` leaves it."""
         if not (followers and isinstance(core.op, ConvForward) and core.inputs[1] in self.uses.constant):
             return False
         draft = _Draft(self.uses, core, followers[:1], False)
@@ -278,6 +281,7 @@ class _Attaching:
                     yield draft
 
     def attach(self, position: int) -> None:
+        """Replace a product or a convolution by the best form that the device has a solver for, if any."""
         for draft in self._drafts(self.uses.nodes[position]):
             node, views = draft.nodes()
             try:
@@ -293,8 +297,7 @@ class _Attaching:
         uses = self.uses
         for value, activation in draft.activations.items():
             for position in draft.sign_testers(value):
-                inputs = tuple(activation if x is value else x for x in uses.nodes[position].inputs)
-                uses.nodes[position] = uses.nodes[position]._replace(inputs=inputs)
+                uses.nodes[position] = uses.nodes[position].reading({value: activation})
                 uses.maker[uses.nodes[position].outputs[0]] = uses.nodes[position]
                 uses.users[activation].add(position)
 
@@ -313,13 +316,12 @@ def _continues(node: Node, inside: set[Value], result: Spec) -> bool:
 
 
 def attach_to_contractions(graph: Graph, device: Device) -> Graph:
+    """Return the graph with a Contraction for each product or convolution that gains from one."""
     if not device.supports(Contraction) or not any(node.op.contraction for node in graph.nodes):
         return graph
     attaching = _Attaching(graph, device)
     for position, node in enumerate(graph.nodes):
-        # An allow list that confines generated kernels is for placement to judge, an op at a time.
-        confined = any(engine != "cudnn" for engine, _ in node.scope.settings.engines)
-        if node.op.contraction and node.outputs[0].spec.size and not confined:
+        if node.op.contraction and node.outputs[0].spec.size and node.scope.settings.allows_fusion:
             attaching.attach(position)
     nodes, replacements = enumerate(attaching.uses.nodes), attaching.uses.replacements
     if replacements:  # The selector may have tried algorithms on buffers that nothing else will fit.

@@ -13,7 +13,7 @@ from minidl.core.trace import Trace, tracing
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope, Settings
-from minidl.support.errors import MinidlError, TraceError
+from minidl.support.errors import TraceError
 
 
 def trace_decomposition(problem: Problem, settings: Settings, device: Device) -> Graph:
@@ -55,31 +55,21 @@ class _Inliner:
         body = self.bodies[key]
         renamed = dict(zip(body.inputs, node.inputs, strict=True))
         for inner in body.nodes:
-            inputs = tuple([renamed.get(value, value) for value in inner.inputs])
-            outputs = tuple([Value(value.spec) for value in inner.outputs])
-            copy = Node(inner.op, inputs, outputs, node.scope._replace(settings=inner.scope.settings))
+            scope = node.scope._replace(settings=inner.scope.settings)
+            copy = inner.reading(renamed)._replace(outputs=tuple([Value(y.spec) for y in inner.outputs]), scope=scope)
             renamed.update(zip(inner.outputs, self.add(copy), strict=True))
         return [renamed.get(value, value) for value in body.outputs]
 
 
 def decompose(graph: Graph, device: Device, stays_whole: Callable[[Node], bool] | None = None) -> Graph:
     """Return the graph with no decomposable nodes left but those that a solver claims, or that `stays_whole` picks."""
+
+    def claimed(node: Node) -> bool:
+        return is_claimed(node.problem.as_taken(), device, node.scope)
+
     graph = prune(graph)
-    inliner = _Inliner(
-        graph, device, stays_whole or (lambda node: is_claimed(node.problem.as_taken(), device, node.scope))
-    )
-    renamed: dict[Value, Value] = {}
+    inliner, renamed = _Inliner(graph, device, stays_whole or claimed), dict[Value, Value]()
     for node in graph.nodes:
-        try:
-            outputs = inliner.add(node._replace(inputs=tuple([renamed.get(value, value) for value in node.inputs])))
-        except MinidlError as error:
-            error.where = error.where or node.scope.where
-            raise
-        renamed.update(zip(node.outputs, outputs, strict=True))
-    return replace(
-        graph,
-        nodes=inliner.nodes,
-        constants=inliner.constants,
-        outputs=[renamed.get(value, value) for value in graph.outputs],
-        writes={variable: renamed.get(value, value) for variable, value in graph.writes.items()},
-    )
+        with node.scope.locating_errors():
+            renamed.update(zip(node.outputs, inliner.add(node.reading(renamed)), strict=True))
+    return replace(graph.with_nodes(inliner.nodes, renamed), constants=inliner.constants)

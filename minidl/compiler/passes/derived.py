@@ -12,35 +12,35 @@ from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value
 
 
-class Origin(IntEnum):
-    """What a value is computed from, if that is nothing but Variables. It is the greatest of its operands' origins."""
+class Dependence(IntEnum):
+    """Which Variables a value is computed from, if from nothing else. It is the greatest of its operands'."""
 
     NOTHING = 0
     UNWRITTEN_VARIABLES = 1
     WRITTEN_VARIABLES = 2  # The graph writes at least one of them.
 
 
-def origins(graph: Graph) -> dict[Value, Origin]:
-    """Return the origin of each value that depends on nothing but Variables. Products are left to each call."""
+def dependences(graph: Graph) -> dict[Value, Dependence]:
+    """Return the Dependence of each value that is computed from Variables alone. Products are left to each call."""
     found = {
-        value: Origin.WRITTEN_VARIABLES if variable in graph.writes else Origin.UNWRITTEN_VARIABLES
+        value: Dependence.WRITTEN_VARIABLES if variable in graph.writes else Dependence.UNWRITTEN_VARIABLES
         for variable, value in graph.reads.items()
     }
     for node in graph.nodes:
         if not (node.op.contraction or node.op.collective) and all(value in found for value in node.inputs):
-            origin = max((found[value] for value in node.inputs), default=Origin.NOTHING)
-            found.update(dict.fromkeys(node.outputs, origin))
+            dependence = max((found[value] for value in node.inputs), default=Dependence.NOTHING)
+            found.update(dict.fromkeys(node.outputs, dependence))
     return found
 
 
 def derived_values(graph: Graph) -> set[Value]:
     """Return the values that depend on Variables, and on nothing else."""
-    return {value for value, origin in origins(graph).items() if origin is not Origin.NOTHING}
+    return {value for value, dependence in dependences(graph).items() if dependence is not Dependence.NOTHING}
 
 
 def constant_values(graph: Graph) -> set[Value]:
     """Return the values that depend on nothing but Variables that the graph does not write."""
-    return {value for value, origin in origins(graph).items() if origin is not Origin.WRITTEN_VARIABLES}
+    return {value for value, dependence in dependences(graph).items() if dependence is not Dependence.WRITTEN_VARIABLES}
 
 
 def cast_before_transposing(graph: Graph) -> Graph:
@@ -61,29 +61,29 @@ def cast_before_transposing(graph: Graph) -> Graph:
 
 
 def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
-    """The graph, reading its products' derived operands from Variables of its own; and the graph that fills those.
+    """Return the graph with its products' derived operands read from new Variables, and the graph that fills those.
 
     A graph that writes their sources refreshes them too, which fusion makes part of the same pass over the weights.
     """
-    origin = origins(graph)
+    dependence = dependences(graph)
     computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
     roots = storage_roots(graph)
     operands = dict.fromkeys(roots.get(x, x) for node in graph.nodes if node.op.contraction for x in node.inputs)
-    kept = {
+    stores = {
         value: Variable._zeros(value.spec, device)
         for value in operands
-        if value in computed and origin.get(value, Origin.NOTHING) is not Origin.NOTHING and value.spec.size
+        if value in computed and dependence.get(value, Dependence.NOTHING) is not Dependence.NOTHING and value.spec.size
     }
-    filling = prune(Graph(graph.nodes, reads=graph.reads, writes={kept[value]: value for value in kept}))
-    reads = {variable: Value(variable._spec) for variable in kept.values()}
-    filling.reads |= {variable: Value(variable._spec) for variable in kept.values()}
-    graph = rewire(graph, lambda node: (reads[kept[node.outputs[0]]],) if node.outputs[0] in kept else None)
+    filling = prune(Graph(graph.nodes, reads=graph.reads, writes={stores[value]: value for value in stores}))
+    reads = {variable: Value(variable._spec) for variable in stores.values()}
+    filling.reads |= {variable: Value(variable._spec) for variable in stores.values()}
+    graph = rewire(graph, lambda node: (reads[stores[node.outputs[0]]],) if node.outputs[0] in stores else None)
 
     newer = {graph.reads[variable]: value for variable, value in graph.writes.items()}
     refresh: list[Node] = []
     for node in filling.nodes:
         refresh.append(Node.of(node.op, tuple(newer.get(value, value) for value in node.inputs), node.scope))
         newer.update(zip(node.outputs, refresh[-1].outputs, strict=True))
-    stale = {kept[value]: newer[value] for value in kept if origin[value] is Origin.WRITTEN_VARIABLES}
+    stale = {stores[value]: newer[value] for value in stores if dependence[value] is Dependence.WRITTEN_VARIABLES}
     graph = replace(graph, nodes=graph.nodes + refresh, reads=graph.reads | reads, writes=graph.writes | stale)
     return prune(graph), filling

@@ -5,16 +5,18 @@ from typing import NamedTuple
 from minidl.core.device import Device
 from minidl.ir.graph import Graph, Node
 from minidl.ir.operation import Choice
-from minidl.support.errors import MinidlError, UnavailableError
+from minidl.support.errors import UnavailableError
 
 
 class Placed(NamedTuple):
+    """A node, with how it is run."""
+
     node: Node
     choice: Choice
 
 
 def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:
-    """The same launches with the largest workspace of a contraction halved, if that can be done."""
+    """Return the same launches with the largest workspace of a contraction halved, or None if that cannot be done."""
     free = [p for p in launches if p.node.op.contraction and not p.node.scope.settings.deterministic]
     if not (largest := max((choice.workspace_bytes for _, choice in free), default=0)):
         return None
@@ -33,11 +35,8 @@ def place(graph: Graph, device: Device, will_run: bool) -> list[Placed]:
     nodes = [node for node in graph.nodes if not node.is_view and any(value.spec.size for value in node.outputs)]
     choices: dict[int, Choice] = {}
     for number, node in sorted(enumerate(nodes), key=lambda each: each[1].op.contraction):
-        try:
+        with node.scope.locating_errors():
             choices[number] = device.choose(node.problem, node.scope)
-        except MinidlError as error:
-            error.where = error.where or node.scope.where
-            raise
         if will_run:
             device.anticipate(choices[number])
     return [Placed(node, choices[number]) for number, node in enumerate(nodes)]

@@ -10,19 +10,14 @@ from minidl.ir.graph import Graph, Node, Value
 
 def prune(graph: Graph) -> Graph:
     """Return the graph without what its results do not need."""
-    needed, kept = set(graph.results), []
+    needed, live = set(graph.results), []
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(node.inputs)
-            kept.append(node)
-    return replace(
-        graph,
-        nodes=kept[::-1],
-        constants={value: constant for value, constant in graph.constants.items() if value in needed},
-        reads={
-            variable: value for variable, value in graph.reads.items() if value in needed or variable in graph.writes
-        },
-    )
+            live.append(node)
+    constants = {value: constant for value, constant in graph.constants.items() if value in needed}
+    reads = {variable: value for variable, value in graph.reads.items() if value in needed or variable in graph.writes}
+    return replace(graph, nodes=live[::-1], constants=constants, reads=reads)
 
 
 def rewire(graph: Graph, equivalent: Callable[[Node], tuple[Value, ...] | None]) -> Graph:
@@ -30,14 +25,12 @@ def rewire(graph: Graph, equivalent: Callable[[Node], tuple[Value, ...] | None])
     renamed: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
-        node = node._replace(inputs=tuple([renamed.get(value, value) for value in node.inputs]))
+        node = node.reading(renamed)
         if (earlier := equivalent(node)) is None:
             nodes.append(node)
         else:
             renamed.update(zip(node.outputs, earlier, strict=True))
-    outputs = [renamed.get(value, value) for value in graph.outputs]
-    writes = {variable: renamed.get(value, value) for variable, value in graph.writes.items()}
-    return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
+    return graph.with_nodes(nodes, renamed)
 
 
 def deduplicate(graph: Graph) -> Graph:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from minidl.codegen.fused import Fused
 from minidl.ir.graph import Graph, Node, Value
 
-LARGE_STEP = 4 * 2**30  # bytes held at the peak; below this, memory is seldom what limits a user
-TRAFFIC_BUDGET = 0.01  # of the bytes that the step moves
+LARGE_STEP = 4 * 2**30  # Bytes held at the peak. Below this, memory is seldom what limits a user.
+TRAFFIC_BUDGET = 0.01  # A step may move this much more, as a fraction of its bytes.
 
 
 def _moved(node: Node) -> int:
@@ -15,11 +15,12 @@ def _moved(node: Node) -> int:
 
 
 def recompute(graph: Graph) -> Graph:
-    """It takes values that idle across the peak and whose operands outlive them anyway, the longest idle first."""
-    uses: dict[Value, list[int]] = {value: [n] for n, node in enumerate(graph.nodes) for value in node.outputs}
-    for n, node in enumerate(graph.nodes):
-        for value in node.inputs:
-            uses.get(value, []).append(n)
+    """Return the graph with some values computed again after the peak of memory, the longest idle first.
+
+    Only a value whose operands outlive it anyway is taken.
+    """
+    users = graph.users()
+    uses = {value: [n, *users[value]] for n, node in enumerate(graph.nodes) for value in node.outputs}
     change = [0] * (len(graph.nodes) + 1)
     for value, times in uses.items():
         change[times[0]] += value.spec.nbytes
@@ -30,25 +31,20 @@ def recompute(graph: Graph) -> Graph:
         return graph
 
     budget, results = TRAFFIC_BUDGET * sum(map(_moved, graph.nodes)), set(graph.results)
-    again: dict[int, list[Node]] = {}  # by the position of the first later user
+    again: dict[int, list[Node]] = {}  # Keyed by the position of the first later user.
     renamed: dict[Value, Value] = {}
     for node in graph.nodes[:peak]:
         value = node.outputs[0]
         later = [n for n in uses[value] if n > peak]
-        if (
-            not isinstance(node.op, Fused)
-            or len(node.outputs) > 1
-            or value in results
-            or peak in uses[value]
-            or not later
-        ):
+        idles_across_peak = bool(later) and peak not in uses[value] and value not in results
+        if not (idles_across_peak and isinstance(node.op, Fused) and len(node.outputs) == 1):
             continue
         alive = all(x not in renamed and (x not in uses or uses[x][-1] >= later[0]) for x in node.inputs)
-        if alive and _moved(node) <= min(budget, 2.1 * value.spec.nbytes):  # one operand of its own size
+        if alive and _moved(node) <= min(budget, 2.1 * value.spec.nbytes):  # That allows one operand of its own size.
             budget -= _moved(node)
             renamed[value] = Value(value.spec)
             again.setdefault(later[0], []).append(node._replace(outputs=(renamed[value],)))
     nodes = graph.nodes[: peak + 1]
     for n, node in enumerate(graph.nodes[peak + 1 :], peak + 1):
-        nodes += [*again.get(n, ()), node._replace(inputs=tuple(renamed.get(x, x) for x in node.inputs))]
+        nodes += [*again.get(n, ()), node.reading(renamed)]
     return replace(graph, nodes=nodes)

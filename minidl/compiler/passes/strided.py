@@ -21,4 +21,5 @@ def _without_stride(node: Node) -> list[Node]:
 
 
 def skip_strided_zeros(graph: Graph) -> Graph:
+    """Return the graph with each such gradient as that of a dense convolution, spread out by an `Unslice`."""
     return replace(graph, nodes=[new for node in graph.nodes for new in _without_stride(node)])

@@ -11,10 +11,9 @@ from dataclasses import replace
 
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Fill
-from minidl.core.movement import MOST_JOINED, Concatenate, Stored, Unslice
+from minidl.core.movement import Unslice, joined
 from minidl.ir import expr
-from minidl.ir.graph import Graph, Node, Value
-from minidl.ir.operation import Operation
+from minidl.ir.graph import Graph, Node, NodeList, Value
 
 FEWEST_PIECES = 5  # Fewer are summed in one kernel as they are.
 
@@ -56,22 +55,19 @@ class _Sum:
 
     def __init__(self, last: Node, makers: dict[Value, Node]) -> None:
         self.last, self.makers, self.spec = last, makers, last.outputs[0].spec
-        self.nodes: list[Node] = []
+        self.nodes = NodeList(last.scope)
 
     def of(self, terms: list[Value]) -> list[Node]:
+        """Return the nodes that give the sum of these terms."""
         for axis in range(len(self.spec.shape)):
             terms = self._joined_along(axis, terms)
         if not self.nodes:
             return [self.last]
         total = terms[0]
         for term in terms[1:]:
-            total = self._add(self.last.op, total, term)
+            total = self.nodes.add(self.last.op, total, term)
         assert self.nodes[-1].outputs == (total,)
         return [*self.nodes[:-1], self.nodes[-1]._replace(outputs=self.last.outputs)]
-
-    def _add(self, op: Operation, *inputs: Value) -> Value:
-        self.nodes.append(Node.of(op, inputs, self.last.scope))
-        return self.nodes[-1].outputs[0]
 
     def _joined_along(self, axis: int, terms: list[Value]) -> list[Value]:
         """Return terms with the same sum, in which padded slices that differ only along one axis are joined."""
@@ -88,10 +84,10 @@ class _Sum:
                 if len(layer) < FEWEST_PIECES:
                     found += [term for _, term in layer]
                     continue
-                joined = self._concatenated(axis, [(at, self.makers[term].inputs[0]) for at, term in layer])
+                whole = self._concatenated(axis, [(at, self.makers[term].inputs[0]) for at, term in layer])
                 ranges = (*others[:axis], range(layer[0][0].start, layer[-1][0].stop), *others[axis:])
-                is_whole = ranges == tuple(map(range, self.spec.shape))
-                found.append(joined if is_whole else self._add(Unslice(ranges, self.spec.shape), joined))
+                fills = ranges == tuple(map(range, self.spec.shape))
+                found.append(whole if fills else self.nodes.add(Unslice(ranges, self.spec.shape), whole))
         return found
 
     def _concatenated(self, axis: int, pieces: Sequence[_Piece]) -> Value:
@@ -100,13 +96,10 @@ class _Sum:
         for at, piece in pieces:
             if at.start > end:
                 gap = (*piece.spec.shape[:axis], at.start - end, *piece.spec.shape[axis + 1 :])
-                parts.append(self._add(Fill(gap, expr.const(0, dtype), dtype)))
+                parts.append(self.nodes.add(Fill(gap, expr.const(0, dtype), dtype)))
             parts.append(piece)
             end = at.stop
-        while len(parts) > MOST_JOINED:
-            groups = (parts[n : n + MOST_JOINED] for n in range(0, len(parts), MOST_JOINED))
-            parts = [self._add(Stored(), self._add(Concatenate(axis), *group)) for group in groups]
-        return self._add(Concatenate(axis), *parts)
+        return joined(parts, axis, self.nodes.add)
 
 
 def _without_overlaps(pieces: Sequence[_Piece]) -> list[list[_Piece]]:

@@ -33,10 +33,7 @@ class Dataflow:
         self.graph, self.nodes = graph, graph.nodes
         self.written = {value for variable, value in graph.writes.items() if variable is not graph.status_word}
         self.maker = {value: n for n, node in enumerate(self.nodes) for value in node.outputs}
-        self.users: dict[Value, list[int]] = defaultdict(list)
-        for n, node in enumerate(self.nodes):
-            for value in dict.fromkeys(node.inputs):
-                self.users[value].append(n)
+        self.users = graph.users()
         fusable = [n for n, node in enumerate(self.nodes) if _may_fuse(node)]
         self.elements = {n for n in fusable if isinstance(self.nodes[n].op, ELEMENT_OPS)}
         self.reductions = {n for n in fusable if isinstance(self.nodes[n].op, REDUCTIONS)}
@@ -150,6 +147,4 @@ def _needed_in_memory(node: Node) -> list[Value]:
 
 
 def _may_fuse(node: Node) -> bool:
-    """An allow list that confines the engine of generated kernels is for placement to judge, an op at a time."""
-    confined = any(engine != "cudnn" for engine, _ in node.scope.settings.engines)
-    return not confined and all(value.spec.size for value in node.outputs)
+    return node.scope.settings.allows_fusion and all(value.spec.size for value in node.outputs)

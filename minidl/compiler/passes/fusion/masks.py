@@ -4,7 +4,7 @@ import functools
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from minidl.codegen.fused import REDUCTIONS, Fused, is_staged, numbered
+from minidl.codegen.fused import Fused, is_staged, reduced_values
 from minidl.codegen.index import counters_of
 from minidl.codegen.nest import nest_of
 from minidl.codegen.stages import staging_of
@@ -80,6 +80,5 @@ def _packable(kernel: Node) -> list[Value]:
         order = nest_of(kernel.problem).order
         in_step = [number for number in masks if staging.points[number] == counters_of(staging.shape)]
         return [masks[number] for number in in_step if masks[number].spec == Spec.dense(staging.shape, BOOL, order)]
-    members = numbered(kernel.op, kernel.problem.inputs)
-    reduced = {number for member, outputs in members if isinstance(member.op, REDUCTIONS) for number in outputs}
+    reduced = reduced_values(kernel.op, kernel.problem.inputs)
     return [value for number, value in masks.items() if number not in reduced]

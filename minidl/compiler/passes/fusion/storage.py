@@ -54,9 +54,7 @@ class _Limits:
         self.flow, self.stored = flow, {flow.source(value) for value in flow.required}
         self.stored.update(_cut_into_many(flow))
         self.chains: dict[int, set[_Use]] = {}
-        self.reads_pooling: set[int] = (
-            set()
-        )  # Fusing these into a second pooling would repeat the first for each window.
+        self.reads_pooling: set[int] = set()  # A second pooling would repeat the first of these for each window.
         self.slow: set[int] = set()  # Fusing these into a larger loop would repeat a costly function.
         for n in sorted(flow.elements):
             self._visit(n, flow.nodes[n])

@@ -54,7 +54,7 @@ def _arithmetic_bytes(node: Node) -> int:
     return round(BYTES_PER_INSTRUCTION * instructions * node.outputs[0].spec.size)
 
 
-class _Kernel:
+class _Launch:
     """All the roots of one slot, costed as if they were one launch."""
 
     def __init__(self) -> None:
@@ -72,8 +72,8 @@ class Traffic:
     def __init__(self, flow: Dataflow, stored: Collection[int]) -> None:
         self.flow, self.stored, self.total = flow, set(stored), 0
         self._levels = flow.levels(stored)  # Storing one more value seldom changes these.
-        self._kernels: dict[Slot, _Kernel] = defaultdict(_Kernel)
-        self._readers: dict[Value, set[_Kernel]] = defaultdict(set)
+        self._kernels: dict[Slot, _Launch] = defaultdict(_Launch)
+        self._readers: dict[Value, set[_Launch]] = defaultdict(set)
         self._arithmetic = {n: _arithmetic_bytes(flow.nodes[n]) for n in flow.elements}
         self._views: dict[int, list[int]] = defaultdict(list)  # Those that are loaded if the node is stored.
         for view in flow.passed_as_views:
@@ -89,7 +89,7 @@ class Traffic:
             for kernel in {kernel for value in self.flow.nodes[changed].outputs for kernel in self._readers[value]}:
                 self._update(kernel, changed)
 
-    def _toggle_root(self, n: int) -> _Kernel:
+    def _toggle_root(self, n: int) -> _Launch:
         kernel = self._kernels[self.flow.loop(n), self._levels[n]]
         launched = bool(kernel.roots)
         kernel.roots ^= {n}
@@ -97,7 +97,7 @@ class Traffic:
         self.total += LAUNCH_BYTES * (bool(kernel.roots) - launched) + (written if n in kernel.roots else -written)
         return kernel
 
-    def _update(self, kernel: _Kernel, changed: int) -> None:
+    def _update(self, kernel: _Launch, changed: int) -> None:
         """Bring what a kernel computes and loads up to date, from one node backwards."""
         flow, reads, pending = self.flow, kernel.reads, [changed]
         while pending:
