@@ -18,7 +18,7 @@ from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOATS, DType, widened
 from minidl.ir.scope import Scope
-from minidl.ir.spec import Shape, Spec
+from minidl.ir.spec import Spec
 from minidl.support.errors import MinidlError
 
 
@@ -29,7 +29,6 @@ class Entry(NamedTuple):
     inputs: tuple[int | None, ...]  # None where there can be no gradient
     outputs: tuple[int, ...]
     specs: tuple[Spec, ...]
-    output_shapes: tuple[Shape, ...]
     saved: dict[int, Tensor]
     versions: tuple[tuple[Variable, int], ...]
     scope: Scope
@@ -40,8 +39,7 @@ class Entry(NamedTuple):
         saved = {position: tensors[position] for position in op.saves(*specs)}
         versions = tuple([(x, x._version) for x in saved.values() if isinstance(x, Variable)])
         numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
-        results, output_shapes = tuple([y._id for y in outputs]), tuple([y.shape for y in outputs])
-        return cls(op, numbers, results, specs, output_shapes, saved, versions, scope)
+        return cls(op, numbers, tuple([y._id for y in outputs]), specs, saved, versions, scope)
 
 
 def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:
@@ -90,11 +88,11 @@ def propagate(
     """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
     while entries:
         entry = entries.pop()
-        reached = [(y, shape) for y, shape in zip(entry.outputs, entry.output_shapes, strict=True) if y in sums]
+        reached = [y for y in entry.outputs if y in sums]
         if not reached:
             continue
         arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
-        dropped = max(selection.dropped_from(y, shape) for y, shape in reached)
+        dropped = max(map(selection.dropped_from, reached))
         selected = concerns(dropped, entry.op, entry.specs)
         call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
         with in_scope(entry.scope):
@@ -103,10 +101,11 @@ def propagate(
             except MinidlError as error:
                 error.where = error.where or entry.scope.where
                 raise
-            for number, spec, gradient in zip(entry.inputs, entry.specs, gradients, strict=True):
+            for position, (number, gradient) in enumerate(zip(entry.inputs, gradients, strict=True)):
                 if gradient is not None and number in wanted:
+                    spec = entry.specs[position]
                     sums.add(number, gradient if gradient.shape == spec.shape else sum_to(gradient, spec))
-                    selection.note_use(number, entry.op, entry.specs, dropped)
+                    selection.note_use(number, position, entry.op, entry.specs, dropped, entry.outputs[0])
 
 
 def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
@@ -151,12 +150,19 @@ class Backward(Op):
         return self.forward.takes_strided_rows
 
     @property
+    def is_tuned(self) -> bool:
+        return self.forward.is_tuned
+
+    @property
     def runs_users_code(self) -> bool:
         return self.forward.runs_users_code
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         needed = itertools.compress(self.specs, self.needs_grad)
         return tuple([x.in_order(x.order) if self.takes_strided_rows else Spec(x.shape, x.dtype) for x in needed])
+
+    def operations(self, *inputs: Spec) -> int:
+        return 2 * self.forward.operations(*self.specs)
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         call = Call(self.specs, dict(zip(self.saved, inputs, strict=False)), self.needs_grad, self.selected)

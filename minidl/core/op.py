@@ -91,6 +91,13 @@ class Op(Operation):
         """Whether parts of the inputs may never reach the loss, given whether that holds for the output."""
         return later
 
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        """Return the axes, counted from the end, along which each value of the first output reads all of an input.
+
+        The input's other axes line up with the output's. None means that the op is not of this kind.
+        """
+        return None
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         """Return the inputs' gradients, given those of the outputs (None for an output without one).
 

@@ -33,6 +33,9 @@ class Activation(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (Spec(inputs[0].shape, inputs[0].dtype),)
 
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return ()
+
 
 def _between_0_and_6(x: Expr) -> Expr:
     return expr.where(x <= 0, 0, expr.where(x >= 6, 6, x))

@@ -35,6 +35,9 @@ class BiasAdd(Op):
         y, bias = inputs
         return [compute(lambda y, b: y + b, y, bias.reshape(1, bias.size, *(1,) * (y.ndim - 2)), dtype=y.dtype)]
 
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return () if position == 0 else None
+
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return ()
 
@@ -73,6 +76,9 @@ class Linear(Op):
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
+
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return (-1,) if position == 0 else None
 
     def spreads_infinities(self) -> bool:
         return True

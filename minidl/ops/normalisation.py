@@ -217,6 +217,9 @@ class RowNorm(Op):
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(range(rank - len(self.shape), rank))
 
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return self.axes(0) if position == 0 else None
+
     def result_and_statistic(self, x: Spec, *affine: Spec) -> tuple[Spec, Spec]:
         if not self.shape or x.shape[-len(self.shape) :] != self.shape:
             raise ShapeError(f"expected the last axes to have shape {self.shape}, but got shape {x.shape}.")

@@ -110,6 +110,9 @@ class Matmul(Op):
     def operations(self, *inputs: Spec) -> int:
         return 2 * inputs[0].size * inputs[1].shape[-1]
 
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return (-1,) if position == 0 else (-2,)
+
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 

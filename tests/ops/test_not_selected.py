@@ -295,6 +295,20 @@ DROPPED = {
     "later steps": (lambda: layers.LSTM(2), lambda y: y[0][:, :2], (1, 3, 2), np.s_[:, 2]),
     "sequence": (lambda: layers.GRU(2), lambda y: y[1][:, 0], (2, 2, 2), 1),
     "attention": (lambda: layers.Dense(2), lambda y: attended(y)[0], (2, 3, 2), 1),
+    "one sample's token": (lambda: layers.Dense(2), lambda y: attended(y)[0, 0], (2, 3, 2), 1),
+    "one head's token": (
+        lambda: layers.Dense(2),
+        lambda y: attended(y.reshape(2, 2, 2).transpose(1, 0, 2))[0, 0],
+        (4, 2),
+        np.s_[1::2],
+    ),
+    "other queries": (
+        lambda: layers.Dense(2),
+        lambda y: ops.scaled_dot_product_attention(ops.gelu(y), ONES[0, :, :, 0].T, ONES[0, :, :, 0].T)[::-2],
+        (4, 2),
+        np.s_[::2],
+    ),
+    "first causal token": (lambda: layers.Dense(2), lambda y: attended(y, is_causal=True)[0], (3, 2), np.s_[1:]),
     "causal": (lambda: layers.Dense(2), lambda y: attended(y, is_causal=True)[:, :2], (1, 3, 2), np.s_[:, 2]),
     "masked keys": (lambda: layers.Dense(2), two_attend_to_two, (2, 3, 2), np.s_[:, 2]),
     "max pooling": (lambda: layers.Convolution(2, 1), lambda y: ops.max_pool2d(y, 2), (1, 2, 3, 4), np.s_[:, :, 2]),
@@ -329,6 +343,20 @@ def test_an_input_that_reaches_only_dropped_outputs_reaches_no_weight(device, ma
 def test_a_product_whose_whole_result_counts_gets_no_extra_pass(use, monkeypatch):
     monkeypatch.setattr("minidl.ops.products.zero_unless", lambda *_: pytest.fail("a factor was cleared"))
     total_and_gradients(lambda f: f, "reference", lambda x: use(x @ x), normal(4, 4))
+
+
+def test_one_query_makes_all_its_keys_count(mode, monkeypatch):
+    cleared = []
+    monkeypatch.setattr("minidl.ops.products.zero_unless", lambda used, x: cleared.append(x.shape) or x)
+    first, attention = layers.Dense(4), layers.MultiheadAttention(2)
+
+    def class_token(x):
+        x = first(x)
+        return ops.gelu(x + attention(ops.layer_norm(x, 4)))[:, 0]
+
+    class_token(normal(2, 3, 5))
+    total_and_gradients(mode, "cpu", class_token, normal(2, 3, 5), variables=first.parameters())
+    assert cleared and not {(6, 5), (5, 4)} & set(cleared)  # These are the factors of the first layer.
 
 
 @pytest.mark.parametrize("make", [md.models.resnet18, md.models.small_cnn])
