@@ -129,6 +129,10 @@ class Device(ABC):
         """Whether there is a solver for an op that only the compiler makes."""
         return False
 
+    def beats_decomposition(self, choice: Choice) -> bool:
+        """Whether a choice for an op with a decomposition is better than running that."""
+        return True
+
     def anticipate(self, choice: Choice) -> None:  # noqa: B027 - optional
         """Told of a choice that will soon be bound, a device can begin to compile it in the background."""
 

@@ -136,10 +136,9 @@ def is_claimed(problem: Problem, device: Device | None, scope: Scope) -> bool:
     if device is None or not device.supports(type(problem.op)):
         return False
     try:
-        device.choose(problem, scope)
+        return device.beats_decomposition(device.choose(problem, scope))
     except UnavailableError:
         return False
-    return True
 
 
 def decomposed(op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]) -> tuple[Tensor, ...]:

@@ -43,6 +43,10 @@ class SolverDevice(Device):
         with self.exclusive, self._choosing:
             return self.selector.choose(problem, self.context(scope), scope)
 
+    def beats_decomposition(self, choice: Choice) -> bool:
+        assert isinstance(choice.binding, Binding)
+        return choice.binding.solver.beats_decomposition(choice.problem)
+
     def context(self, scope: Scope) -> Context:
         return Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.codegen.contraction import StandardEpilogue
+from minidl.core.backprop import Backward
 from minidl.core.device import device as find_device
 from minidl.core.elementwise import Elementwise
 from minidl.core.reductions import Reduce
@@ -15,6 +16,7 @@ from minidl.ir.dtypes import FLOAT32, FLOAT64, Array, DType
 from minidl.ir.operation import Problem
 from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
+from minidl.ops.attention import Attention
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
@@ -66,6 +68,14 @@ def _products(dtype: DType, side: int) -> Iterator[Problem]:
     yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(Matmul(), (Spec((side, side), dtype),) * 2))
 
 
+def _attention(dtype: DType, batch: int, length: int) -> Iterator[Problem]:
+    op, inputs = Attention(0.125, is_causal=True), (Spec((batch, 4, length, 64), dtype),) * 3
+    yield Problem(op, inputs)
+    y, log_sums = op.infer(*inputs)
+    backward = Backward(op, inputs, tuple(op.saves(*inputs)), (True, False), (True,) * 3, selected=False)
+    yield Problem(backward, (*inputs, y, log_sums, y))
+
+
 def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
     x = Spec.channels_last((batch, 64, 28, 28), dtype)
     yield Problem(Elementwise(expr.call("tanh", expr.arg(0, dtype)) * expr.arg(1, dtype), dtype), (x, x))
@@ -79,7 +89,8 @@ def _problems(device: SolverDevice, precision: str) -> list[Problem]:
     if precision != "fp32" and not device.asynchronous:
         return [] if precision == "tf32" else [next(_convolutions(dtype, batch)), next(_products(dtype, side))]
     contractions = [*_convolutions(dtype, batch), *_products(dtype, side)]
-    return contractions if precision == "tf32" else [*contractions, *_memory_bound(dtype, batch)]
+    others = [*_attention(dtype, 2, side // 2), *_memory_bound(dtype, batch)]
+    return contractions if precision == "tf32" else [*contractions, *others]
 
 
 class _ReferenceOracle:
@@ -89,14 +100,14 @@ class _ReferenceOracle:
         random = np.random.default_rng(0)
         return [random.standard_normal(spec.size, np.float32).astype(spec.dtype) for spec in problem.inputs]
 
-    def result(self, problem: Problem, arrays: list[Array]) -> Array:
+    def results(self, problem: Problem, arrays: list[Array]) -> list[Array]:
         reference = find_device("reference")
         wide = Problem(problem.op, tuple(spec._replace(dtype=FLOAT64) for spec in problem.inputs))
         inputs = [reference.adopt(array.astype(FLOAT64))[0] for array in arrays]
         (spec,), choice = wide.outputs, reference.choose(wide, Scope())
         output = reference.allocate(spec.nbytes)
         reference.bind(choice, inputs, [output], reference.allocate(choice.workspace_bytes))()
-        return reference.read(output, Spec((spec.size,), spec.dtype)).astype(FLOAT64)
+        return [reference.read(output, Spec((spec.size,), spec.dtype)).astype(FLOAT64)]
 
 
 def _describe(error: Exception) -> str:
@@ -135,7 +146,7 @@ def checkup(device: SolverDevice) -> list[Finding]:
     planned = [(problem, binding) for (_, problem), each in bindings.items() for binding in each]
     device.compile([source for problem, (s, candidate, c) in planned for source in s.sources(problem, c, candidate)])
     for (precision, problem), each in bindings.items():
-        bench = Bench(device, problem) if problem.op.contraction else Bench(device, problem, _ReferenceOracle())
+        bench = Bench(device, problem) if problem.op.is_tuned else Bench(device, problem, _ReferenceOracle())
         for binding in each:
             try:
                 error, fault = bench.check(binding)

@@ -28,6 +28,11 @@ class Operation:
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the workspace limit and the preference govern the choice of its algorithm."""
+        return self.contraction
+
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         """The outputs' specs. All validation happens here."""
         raise NotImplementedError

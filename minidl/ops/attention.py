@@ -64,7 +64,12 @@ class Attention(Op):
     dropout_p: float = 0.0
     gives_weights: bool = False
 
-    def _masks(self, inputs: Sequence[_T]) -> Sequence[_T]:
+    @property
+    def is_tuned(self) -> bool:
+        return True
+
+    def masks(self, inputs: Sequence[_T]) -> Sequence[_T]:
+        """Return the masks among the op's inputs."""
         return inputs[3 : -2 if self.dropout_p else None]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -80,7 +85,7 @@ class Attention(Op):
         require_floats("attention", value.dtype)
         rows = (*broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2]), query.shape[-2])
         scores = (*rows, key.shape[-2])
-        for mask in self._masks(inputs):
+        for mask in self.masks(inputs):
             if mask.dtype != BOOL and mask.dtype not in FLOATS:
                 raise DTypeError(f"an attention mask holds bools or floats, but got {mask.dtype}. Try astype('bool').")
             if broadcast(mask.shape, scores) != scores:
@@ -94,7 +99,7 @@ class Attention(Op):
 
         So the products get only finite values, and a query that is allowed to meet any other gets NaN afterwards.
         """
-        (query, key, value), masks = inputs[:3], self._masks(inputs)
+        (query, key, value), masks = inputs[:3], self.masks(inputs)
         stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
         query, key, value = (shapes.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (query, key, value))
         is_masked = self.is_causal or bool(masks)
@@ -127,18 +132,21 @@ class Attention(Op):
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return range(len(inputs) + 2)
 
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return None if self.is_causal or self.dropout_p else [(-1,), (-2, -1), (-2,)][position]
+
     def spreads_infinities(self) -> bool:
         return True
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         hides_last_keys = self.is_causal and inputs[1].shape[-2] > inputs[0].shape[-2]
-        return later or hides_last_keys or bool(self._masks(inputs))
+        return later or hides_last_keys or bool(self.masks(inputs))
 
 
 def attend(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Return the op's outputs, with the values in the type that the current precision gives them, and a new draw."""
+    """Return the op's outputs, for operands in the type that the current precision gives them, and a new draw."""
     draw = dropout_draw(query._device) if op.dropout_p else ()
-    return apply(op, query, key, value.astype(product_type(value.dtype)), *masks, *draw)
+    return apply(op, *(x.astype(product_type(x.dtype)) for x in (query, key, value)), *masks, *draw)
 
 
 def _attend_in_groups(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Ops whose addresses are data: taking by index, and sorting.
 
-The gradient of taking adds rows into place. It is written as a sort, a scan and another take, so that no two threads
-write to one address and the result has the same bits in every run.
+The gradient of taking adds rows into place. It is written as a sort and a sum over each run of equal indices, so that
+no two threads write to one address and the result has the same bits in every run.
 """
 
 import math
@@ -83,6 +83,36 @@ class MergeRuns(Op):
         return True
 
 
+@dataclass(frozen=True)
+class SegmentSum(Op):
+    """From (rows, keys, order) to `count` sums, in at least 32 bits. The keys are sorted.
+
+    Row `n` of the result is the sum of the rows `order[i]` for which `keys[i]` is `n`.
+    """
+
+    family = "reduce"
+    count: int
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec((self.count, inputs[0].shape[1]), widened(inputs[0].dtype)),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """A scan leaves each key's total in its last row, and a binary search finds that row."""
+        rows, keys, order = inputs
+        length, sums = len(rows), rows_at(rows, order).astype(widened(rows.dtype))
+        here, targets = _counting(length, rows), _counting(self.count, rows)
+        # The distances are arrays, since a number would be part of a kernel's code and each round would need its own.
+        for distance in (1 << n for n in range((length - 1).bit_length())):
+            earlier = here - np.array([distance], INT64)
+            same = ((rows_at(keys, earlier) == keys) & (earlier >= 0)).reshape(length, 1)
+            sums = compute(lambda own, same, x: own + expr.where(same, x, 0), sums, same, rows_at(sums, earlier))
+        last = shapes.full((self.count,), -1, INT64, rows._device)
+        for distance in (1 << n for n in reversed(range(length.bit_length()))):
+            further = last + np.array([distance], INT64)
+            last = shapes.stored(where((further < length) & (rows_at(keys, further) <= targets), further, last))
+        return [where((rows_at(keys, last) == targets).reshape(self.count, 1), rows_at(sums, last), 0)]
+
+
 def rows_at(x: Tensor, indices: Tensor) -> Tensor:
     """`x[indices]` for a vector of int64 that needs no check."""
     return apply(Take(0), x, indices)[0]
@@ -113,24 +143,13 @@ def _one_hot_product(one_hot: Tensor, rows: Tensor) -> Tensor:
 
 def _added_into_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     """Row `n` of the result is the sum of the rows whose index is `n`."""
-    length, targets = len(rows), _counting(count, rows)
+    length = len(rows)
     if count <= FEW_ROWS and length * count <= max(8 * rows.size, SMALL_ONE_HOT):
-        return _one_hot_product(indices.reshape(length, 1) == targets, rows)
+        return _one_hot_product(indices.reshape(length, 1) == _counting(count, rows), rows)
     if not length:
         return shapes.full((count, rows.shape[1]), 0, rows.dtype, rows._device)
     order = argsort(indices)
-    keys, sums = rows_at(indices, order), rows_at(rows, order).astype(widened(rows.dtype))
-    here = _counting(length, rows)
-    # The distances are arrays, since a number would be part of a kernel's code and each round would need its own.
-    for distance in (1 << n for n in range((length - 1).bit_length())):  # the last row of each key ends with its total
-        earlier = here - np.array([distance], INT64)
-        same = ((rows_at(keys, earlier) == keys) & (earlier >= 0)).reshape(length, 1)
-        sums = compute(lambda own, same, other: own + expr.where(same, other, 0), sums, same, rows_at(sums, earlier))
-    last = shapes.full((count,), -1, INT64, rows._device)
-    for distance in (1 << n for n in reversed(range(length.bit_length()))):  # a binary search for that row
-        further = last + np.array([distance], INT64)
-        last = shapes.stored(where((further < length) & (rows_at(keys, further) <= targets), further, last))
-    return where((rows_at(keys, last) == targets).reshape(count, 1), rows_at(sums, last), 0)
+    return apply(SegmentSum(count), rows, rows_at(indices, order), order)[0]
 
 
 def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, ignored: int | None = None) -> Tensor:

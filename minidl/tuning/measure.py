@@ -12,6 +12,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import cached_property
+from minidl.tuning import attention_oracle
 from minidl.tuning import oracle as contraction_oracle
 from minidl.tuning.solver import Candidate, Context, Solver
 
@@ -88,24 +89,26 @@ class Guarded:
 
 
 class Oracle(Protocol):
-    """A source of operands and of their true result, in the order of memory. Each repeats to fill its buffer."""
+    """A source of operands and of their true results, in the order of memory. Each repeats to fill its buffer."""
 
     def operands(self, problem: Problem) -> list[Array]: ...
 
-    def result(self, problem: Problem, arrays: list[Array]) -> Array: ...
+    def results(self, problem: Problem, arrays: list[Array]) -> list[Array]: ...
 
 
 class Bench:
     """One problem's scratch operands. A candidate's workspace lasts only while it runs, so there is one at a time."""
 
-    def __init__(self, device: Device, problem: Problem, oracle: Oracle = contraction_oracle) -> None:
-        self.device, self.problem, self._oracle = device, problem, oracle
-        *self._inputs, self._output = (Guarded(device, spec.nbytes) for spec in (*problem.inputs, *problem.outputs))
-        self._operands = oracle.operands(problem)
+    def __init__(self, device: Device, problem: Problem, oracle: Oracle | None = None) -> None:
+        usual: Oracle = contraction_oracle if problem.op.contraction else attention_oracle
+        self.device, self.problem, self._oracle = device, problem, oracle or usual
+        self._inputs = [Guarded(device, spec.nbytes) for spec in problem.inputs]
+        self._outputs = [Guarded(device, spec.nbytes) for spec in problem.outputs]
+        self._operands = self._oracle.operands(problem)
         self._fill()
 
     def _fill(self) -> None:
-        for guarded in (*self._inputs, self._output):
+        for guarded in (*self._inputs, *self._outputs):
             guarded.poison()
         for guarded, array in zip(self._inputs, self._operands, strict=True):
             _repeat(self.device, guarded.buffer, array)
@@ -116,7 +119,7 @@ class Bench:
         if isinstance(op, Contraction) and op.folded and (nbytes := binding.packed_bytes(self.problem)):
             inputs.append(self.device.allocate(nbytes))
             binding.bind_packing(self.problem, inputs[1], inputs[-1])()
-        return binding.bind(self.problem, inputs, [self._output.buffer], workspace.buffer)
+        return binding.bind(self.problem, inputs, [y.buffer for y in self._outputs], workspace.buffer)
 
     def seconds(self, binding: Binding, runs: int, hopeless: float) -> float:
         """Return the best time, since noise only adds. A first run slower than `hopeless` is the only one."""
@@ -132,25 +135,25 @@ class Bench:
         self._fill()
         # It runs twice, so that one that spoils its inputs is wrong.
         self.device.time_each([self._bind(binding, workspace)] * 2)
-        error, dtype = self._error(), self.problem.inputs[0].dtype
-        if not all(guarded.is_intact() for guarded in (*self._inputs, self._output, workspace)):
+        error = max(map(self._error, self._outputs, self.problem.outputs, self._expected))
+        dtype = self.problem.inputs[0].dtype
+        if not all(guarded.is_intact() for guarded in (*self._inputs, *self._outputs, workspace)):
             return error, "it writes outside its buffers"
         tolerance = TF32_TOLERANCE if (dtype, binding.context.precision) == (FLOAT32, "tf32") else TOLERANCES[dtype]
         return error, None if error <= tolerance else f"its result is off by {error:.2g} of the largest value"
 
     @cached_property
-    def _expected(self) -> Array:
-        return self._oracle.result(self.problem, self._operands).reshape(-1)
+    def _expected(self) -> list[Array]:
+        return [result.reshape(-1) for result in self._oracle.results(self.problem, self._operands)]
 
-    def _error(self) -> float:
+    def _error(self, output: Guarded, spec: Spec, expected: Array) -> float:
         """Return the error over the whole output, at most 1. A piece that repeats the first needs no arithmetic."""
-        (spec,), expected = self.problem.outputs, self._expected
         repeats, itemsize = expected.size < spec.size, spec.dtype.itemsize
         step = expected.size * max(READ_BYTES // expected.nbytes, 1) if repeats else READ_BYTES // itemsize
         first, worst = b"", 0.0
         for start in range(0, spec.size, step):
             piece = Spec((min(step, spec.size - start),), spec.dtype)
-            got = self.device.read(self._output.buffer.part(start * itemsize, piece.nbytes), piece)
+            got = self.device.read(output.buffer.part(start * itemsize, piece.nbytes), piece)
             if not (repeats and first.startswith(got.view(UINT8).data)):
                 first = first or got.tobytes()
                 wanted = np.resize(expected, got.size) if repeats else expected[start : start + step]

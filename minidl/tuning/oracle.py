@@ -36,8 +36,8 @@ def operands(problem: Problem) -> list[Array]:
     return _convolution_operands(problem) if problem.op.direction else _product_operands(problem)
 
 
-def result(problem: Problem, arrays: list[Array]) -> Array:
-    """Return the true result for these inputs."""
+def results(problem: Problem, arrays: list[Array]) -> list[Array]:
+    """Return the one true result for these inputs."""
     form, (spec,) = standard_epilogue(problem), problem.outputs
     assert form is not None
     total = _convolution(problem, arrays[:2]) if problem.op.direction else _product(problem.core, arrays[:2])
@@ -46,7 +46,7 @@ def result(problem: Problem, arrays: list[Array]) -> Array:
         total += arrays[2].ravel() if problem.op.direction else np.resize(arrays[2], by_axis).transpose(spec.order)
     if form.residual:
         total += np.resize(arrays[-1], total.shape)
-    return np.maximum(total, 0, out=total) if form.relu else total
+    return [np.maximum(total, 0, out=total) if form.relu else total]
 
 
 def _convolution_operands(problem: Problem) -> list[Array]:

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Meta
 
 from minidl.codegen.contraction import Contraction, standard_epilogue
+from minidl.codegen.heads import attention_of
+from minidl.core.backprop import Backward
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 from minidl.tuning.planar import planar
@@ -75,8 +77,22 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
         return msgspec.structs.replace(self, searched=searched, candidates=list(trials.values()))
 
 
+def _describe_attention(problem: Problem) -> str:
+    op, words = attention_of(problem), [problem.op.name]
+    assert op is not None
+    for spec in problem.inputs:
+        strides = "" if spec.layout == "native" else f":{','.join(map(str, spec.strides))}"
+        words.append(f"{spec.dtype}[{'x'.join(map(str, spec.shape))}]{strides}")
+    options: dict[str, Any] = {"scale": op.scale, "is_causal": op.is_causal}
+    if isinstance(problem.op, Backward):
+        options |= {"needs_grad": problem.op.needs_grad, "selected": problem.op.selected}
+    return " ".join([*words, *(f"{name}={json.dumps(x, separators=(',', ':'))}" for name, x in options.items())])
+
+
 def describe(problem: Problem) -> str:
     """Return every field of a problem that is searched, in a line. This is part of the stored format."""
+    if not problem.op.contraction:
+        return _describe_attention(problem)
     core, form = problem.core, standard_epilogue(problem)
     assert form is not None, "any other epilogue is tuned by its standard part"
     folded = isinstance(problem.op, Contraction) and problem.op.folded

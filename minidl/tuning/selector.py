@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from minidl.codegen.contraction import Contraction, standard_epilogue, standard_part
+from minidl.codegen.heads import attention_of
 from minidl.core.device import Device
 from minidl.core.settings import refuse_timed_determinism
 from minidl.ir.dtypes import FLOAT32
@@ -95,12 +96,14 @@ class Selector:
 
     def _choose(self, request: Request, known: _Known) -> Choice:
         problem = request.problem
-        if not problem.op.contraction:
+        if not problem.op.is_tuned:
             return request.ranked()
         refuse_timed_determinism(request.settings)
         if request.settings.deterministic or not any(reason is None for reason in request.solvers.values()):
             return request.ranked()
-        if standard_epilogue(problem) is None:
+        if (attention := attention_of(problem)) and attention.dropout_p:  # The search has no oracle for dropout.
+            return request.ranked()
+        if problem.op.contraction and standard_epilogue(problem) is None:
             return self._as_standard_part(request)
         record, source = self._record(problem, request.context)
         if not record.candidates and (inherited := self._as_measured_core(request)):

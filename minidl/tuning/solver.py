@@ -58,6 +58,10 @@ class Solver(ABC):
         """Whether this is its kind of problem. If not, it is passed over without comment."""
         return True
 
+    def beats_decomposition(self, problem: Problem) -> bool:
+        """Whether an op with a decomposition is better left whole for this solver. If not, it only stands in."""
+        return True
+
     def why_no_candidate(self, problem: Problem, context: Context) -> str:
         """Return the reason to give the user when `candidates` has yielded nothing."""
         return "it has no algorithm for this problem"

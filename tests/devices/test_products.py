@@ -63,4 +63,4 @@ def test_the_oracle_agrees_with_numpy(name):
         for array, spec in zip(arrays, problem.inputs, strict=True)
     )
     expected = np.maximum(a @ b + sum(terms), 0) if terms else a @ b
-    assert_close(oracle.result(problem, arrays), expected.transpose(problem.outputs[0].order), 1e-6)
+    assert_close(oracle.results(problem, arrays)[0], expected.transpose(problem.outputs[0].order), 1e-6)

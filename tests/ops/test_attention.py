@@ -11,7 +11,7 @@ def result_and_gradients(function, arrays):
     with md.Tape() as tape:
         y = function(*inputs)
         loss = (y * y).sum()
-    return [each.numpy() for each in (y, *tape.gradients(loss, inputs))]
+    return [each.numpy() for each in (y, *tape.gradients(loss, inputs).values())]
 
 
 @pytest.mark.parametrize("key_heads, value_heads", [(3, 3), (1, 1), (12, 12), (2, 3), (1, 4), (12, 2)])

@@ -38,7 +38,7 @@ def test_the_oracle_agrees_with_the_reference_on_the_whole_batch(drawn):
         few = oracle.operands(problem)
         whole = [np.resize(a, [s.shape[i] for i in (0, 2, 3, 1)]) for a, s in zip(few, problem.inputs, strict=True)]
         exact = in_float64(problem, [array.transpose(0, 3, 1, 2) for array in whole]).transpose(0, 2, 3, 1)
-        np.testing.assert_allclose(np.resize(oracle.result(problem, few), exact.shape), exact, atol=1e-12)
+        np.testing.assert_allclose(np.resize(oracle.results(problem, few)[0], exact.shape), exact, atol=1e-12)
 
 
 @anywhere
