@@ -11,8 +11,11 @@ from benchmarks.contestants import MODULES
 
 # For each row, the slowest to compile first: about how many GiB a step takes, and the peers that can be the best.
 PLAN = {
+    "llama": (10, ["torch-compile"]),
     "mobilenet_v2": (13, ["torch-compile"]),
     "resnet50": (13, ["torch-compile", "jax"]),
+    "vit": (11, ["torch-compile"]),
+    "gpt2": (7, ["torch-compile"]),
     "resnet18_32px": (3, ["torch-compile", "jax"]),
     "resnet18": (5, ["torch-compile", "jax"]),
     "unet": (5, ["torch-compile"]),

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from benchmarks import torch_transformers
+
 
 def conv(inputs, outputs, kernel_size, stride=1, groups=1):
     return nn.Conv2d(inputs, outputs, kernel_size, stride, kernel_size // 2, groups=groups, bias=False)
@@ -169,7 +171,10 @@ MODELS = {
 
 def twin_of(model, row):
     """The row's model in PyTorch, with the weights, statistics and mode of minidl's `model`."""
-    twin = MODELS[row.model](row.channels, row.classes)
+    if row.is_transformer:
+        twin = torch_transformers.MODELS[row.model](row.size, row.classes)
+    else:
+        twin = MODELS[row.model](row.channels, row.classes)
     twin.load_state_dict({name: torch.from_numpy(array) for name, array in model.state_dict().items()})
     return twin.train(model.training)
 

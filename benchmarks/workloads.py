@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import minidl as md
+from benchmarks import transformer_models
 from benchmarks.custom import custom
 from benchmarks.densenet import densenet121
 from examples.char_lstm import CharLSTM
@@ -17,6 +18,7 @@ from examples.unet import UNet
 
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
+ADAMW_LR, ADAMW_WEIGHT_DECAY = 1e-4, 0.01  # for the transformers
 MODELS = {name: getattr(md.models, name) for name in md.models.__all__} | {"custom": custom, "densenet121": densenet121}
 
 
@@ -40,8 +42,16 @@ class Row(NamedTuple):
     classes: int = 1000
 
     @property
+    def reads_text(self):
+        return self.model in ("lstm", "gpt2", "llama")
+
+    @property
+    def is_transformer(self):
+        return self.model in transformer_models.MODELS
+
+    @property
     def shape(self):
-        return (self.batch, self.size) if self.model == "lstm" else (self.batch, self.channels, self.size, self.size)
+        return (self.batch, self.size) if self.reads_text else (self.batch, self.channels, self.size, self.size)
 
     def tiny(self):
         """The same model on very little data, to check the code where there is no GPU."""
@@ -57,6 +67,9 @@ ROWS = {
     "custom": Row("A user's network, training", "custom", 256, 113, 1.0, classes=100),
     "unet": Row("U-Net training", "unet", 32, 256, 1.0, classes=8),
     "lstm": Row("Character LSTM training", "lstm", 64, 64, None, classes=96),
+    "vit": Row("ViT-B/16 training", "vit", 128, 224, 1.2),
+    "gpt2": Row("GPT-2 small training", "gpt2", 8, 1024, 1.15, classes=50304),
+    "llama": Row("Llama-style 135M training", "llama", 4, 2048, 1.1, classes=49152),
     "inference_256": Row("ResNet-50 inference", "resnet50", 256, 224, 1.3, training=False),
     "inference_1": Row("ResNet-50 inference", "resnet50", 1, 224, 1.05, training=False),
 }
@@ -67,7 +80,7 @@ DENSENET = Row("DenseNet-121 training", "densenet121", 128, 224, None)
 def batch_for(row, seed=0):
     """Normal images in bf16, channels-last in memory, or texts; and labels. Every contestant gets these."""
     generator = np.random.default_rng(seed)
-    if row.model == "lstm":
+    if row.reads_text:
         return generator.integers(row.classes, size=row.shape), generator.integers(row.classes, size=np.prod(row.shape))
     # Repeating a prime number of values is far quicker than drawing them all, and still no two images are alike.
     values = generator.standard_normal(1_000_003, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
@@ -78,23 +91,29 @@ def batch_for(row, seed=0):
 
 def model_for(row, device):
     md.seed(0)
-    model = (MODELS | EXAMPLES)[row.model](row.classes).to_device(device)
-    model.setup(row.shape[1:], dtype="int64" if row.model == "lstm" else "float32")
+    model = (MODELS | EXAMPLES | transformer_models.MODELS)[row.model](row.classes).to_device(device)
+    model.setup(row.shape[1:], dtype="int64" if row.reads_text else "float32")
     return model if row.training else model.eval()
+
+
+def optimizer_for(row, model):
+    if row.is_transformer:
+        return md.optim.AdamW(model.parameters(), ADAMW_LR, weight_decay=ADAMW_WEIGHT_DECAY)
+    return md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY)
 
 
 def build(row, device="cuda", precision="bf16", model=None, wrap=lambda optimizer: optimizer):
     """minidl's compiled step and its inputs on the device. `step(*inputs)` gives the loss, or in inference logits."""
     model = model_for(row, device) if model is None else model
     images, labels = (md.tensor(array, device) for array in batch_for(row))
-    images = images.astype("float32") if precision == "fp32" and row.model != "lstm" else images
-    sgd = wrap(md.optim.SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY)) if row.training else None
+    images = images.astype("float32") if precision == "fp32" and not row.reads_text else images
+    optimizer = wrap(optimizer_for(row, model)) if row.training else None
 
     def train(images, labels):
         with md.settings(precision=precision):
             with md.Tape() as tape:
                 loss = md.ops.cross_entropy(model(images), labels)
-            sgd.step(tape.gradients(loss))
+            optimizer.step(tape.gradients(loss))
             return loss
 
     def infer(images):

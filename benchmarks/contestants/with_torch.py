@@ -10,10 +10,19 @@ from benchmarks.contestants import Contestant
 
 def batch_for(row, device, dtype=torch.bfloat16, seed=0):
     images, labels = workloads.batch_for(row, seed)
-    if row.model == "lstm":
+    if row.reads_text:
         return torch.from_numpy(images).to(device), torch.from_numpy(labels).to(device)
     images = torch.from_numpy(images.view(np.int16)).view(torch.bfloat16)
     return images.to(device, dtype, memory_format=torch.channels_last), torch.from_numpy(labels).to(device)
+
+
+def optimizer_for(row, model, device):
+    if row.is_transformer:
+        options = {"weight_decay": workloads.ADAMW_WEIGHT_DECAY, "fused": True, "capturable": device != "cpu"}
+        return torch.optim.AdamW(model.parameters(), workloads.ADAMW_LR, **options)
+    return torch.optim.SGD(
+        model.parameters(), workloads.LR, workloads.MOMENTUM, weight_decay=workloads.WEIGHT_DECAY, fused=True
+    )
 
 
 def build(row, device, compiler, dtype=torch.bfloat16):
@@ -28,17 +37,15 @@ def build(row, device, compiler, dtype=torch.bfloat16):
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.num_batches_tracked = None  # counting them is a launch that the others do not make
-    sgd = torch.optim.SGD(
-        model.parameters(), workloads.LR, workloads.MOMENTUM, weight_decay=workloads.WEIGHT_DECAY, fused=True
-    )
+    optimizer = optimizer_for(row, model, device)
     criterion = compiler(lambda images, labels: nn.functional.cross_entropy(model(images), labels))
 
     def train():
-        sgd.zero_grad()
+        optimizer.zero_grad()
         with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
             loss = criterion(images, labels)
         loss.backward()
-        sgd.step()
+        optimizer.step()
         return loss.detach()
 
     return train
