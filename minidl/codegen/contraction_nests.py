@@ -5,13 +5,12 @@ import math
 from collections.abc import Callable
 
 from minidl.codegen.contraction import Contraction, Formula, broadcast_strides
-from minidl.codegen.elements import Read, digits, undo_stride
-from minidl.codegen.index import At, Index, ravel
+from minidl.codegen.elements import Read, undo_stride
+from minidl.codegen.index import At, Index, digits, ravel
 from minidl.codegen.matrices import Gemm
 from minidl.codegen.nest import Nest, Result
 from minidl.codegen.scalars import TRUE, UNROLLED_ITERATIONS, as_stored, both, load, loop, select, within
 from minidl.codegen.stages import row_of
-from minidl.core.reductions import Reduce
 from minidl.ir import expr
 from minidl.ir.dtypes import widened
 from minidl.ir.expr import Expr
@@ -64,7 +63,7 @@ def _evaluate(
 
 
 def _with_epilogue(nest: Nest, problem: Problem) -> Nest:
-    """A core that is a sum along some axes gains a stage, unless the sum is short or the epilogue reduces too."""
+    """Return a core's nest with the epilogue after it: in a stage of its own after a long sum, unless it reduces."""
     op, (spec,) = problem.op, problem.core.outputs
     assert isinstance(op, Contraction)
     summed = nest.shape[len(spec.shape) :]
@@ -77,11 +76,9 @@ def _with_epilogue(nest: Nest, problem: Problem) -> Nest:
             if (reduction := formula.reduction) is None:
                 results.append(Result("store", (slot,), value, at))
             else:
-                kind, slots = (
-                    (reduction.kind, (slot,)) if isinstance(reduction, Reduce) else ("moments", (slot, slot + 1))
-                )
+                slots = (slot, slot + 1) if reduction.kind == "moments" else (slot,)
                 term = value.cast(widened(problem.outputs[slot].dtype))
-                results.append(Result(kind, slots, term, row_of(at, reduction.axes)))
+                results.append(Result(reduction.kind, slots, term, row_of(at, reduction.axes)))
         return results
 
     def in_stages(at: At) -> list[Result]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from minidl.codegen.index import ZERO, At, Index, ravel, unravel
+from minidl.codegen.index import ZERO, At, Index, digits, position_of, ravel, unravel
 from minidl.codegen.scalars import FALSE, TRUE, below, both, clamped, divides, gather, loop, number, select, within
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Arange, Fill
@@ -13,7 +13,7 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, INT32, widened
 from minidl.ir.expr import Expr
-from minidl.ir.layout import dense_strides, matching_axes, row_major
+from minidl.ir.layout import matching_axes
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.indexing import MergeRuns, Take
@@ -40,10 +40,6 @@ def _broadcast_from(at: At, shape: Shape) -> At:
     return tuple(index if size > 1 else ZERO for index, size in zip(at[len(at) - len(shape) :], shape, strict=True))
 
 
-def _row_major(at: At, shape: Shape) -> Index:
-    return ravel(at, dense_strides(shape, row_major(len(shape))))
-
-
 @element.register
 def _elementwise(op: Elementwise, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
     operands = [node for node in expr.walk([op.formula]) if node.op == "arg"]
@@ -63,7 +59,7 @@ def _arange(op: Arange, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
 
 @element.register
 def _uniform(op: Uniform, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    return (Expr("philox", (read(0, ()), read(1, ()), number(_row_major(at, op.shape))), FLOAT32),)
+    return (Expr("philox", (read(0, ()), read(1, ()), number(position_of(at, op.shape))), FLOAT32),)
 
 
 @element.register
@@ -79,7 +75,7 @@ def _reshape(op: Reshape, at: At, read: Read, inputs: Sequence[Spec]) -> Element
     else:
         source = dict.fromkeys(range(len(x.shape)), ZERO)
         for before, after in matching_axes(x.shape, op.shape):
-            position = _row_major(tuple(at[axis] for axis in after), tuple(op.shape[axis] for axis in after))
+            position = position_of(tuple(at[axis] for axis in after), tuple(op.shape[axis] for axis in after))
             source |= unravel(position, x.shape, before)
     return (read(0, tuple(source[axis] for axis in range(len(x.shape)))),)
 
@@ -122,7 +118,7 @@ def _concatenate(op: Concatenate, at: At, read: Read, inputs: Sequence[Spec]) ->
         index = at[op.axis] - start
         if len(positions) == 1:
             valid = within(index, inputs[positions[0]].shape[op.axis])
-            return read(positions[0], (*at[: op.axis], index, *at[op.axis + 1 :]), valid)
+            return read(positions[0], _with(at, op.axis, index), valid)
         left, right = positions[: len(positions) // 2], positions[len(positions) // 2 :]
         length = sum(inputs[position].shape[op.axis] for position in left)
         is_left = below(index, length)
@@ -138,12 +134,6 @@ def _cell_of_window(window: Window, at: At, cell: Index, shape: Shape) -> tuple[
     axes = zip(at[2:], window.stride, digits(cell, window.kernel), window.padding, strict=True)
     source = [index * stride + offset - pad for index, stride, offset, pad in axes]
     return (*at[:2], *source), functools.reduce(both, map(within, source, shape[2:]))
-
-
-def digits(number: Index, sizes: Sequence[int]) -> At:
-    """Return the indices of the element that has this row-major position in an array of these sizes."""
-    inner = (number.digit(math.prod(sizes[axis + 1 :]), sizes[axis]) for axis in range(1, len(sizes)))
-    return (number // math.prod(sizes[1:]), *inner)
 
 
 def _divisor(op: AveragePool | AveragePoolBackward, at: At, image: Shape) -> Expr:
@@ -163,9 +153,8 @@ def _max_pool(op: MaxPool, at: At, read: Read, inputs: Sequence[Spec]) -> Elemen
         cell = iteration * -1 + (op.window.cells - 1)
         source, valid = _cell_of_window(op.window, at, cell, inputs[0].shape)
         value = read(0, source, valid)
-        return select(valid, expr.call("maximum", value, best), best), select(
-            both(valid, value >= best), number(cell), winner
-        )
+        wins = both(valid, value >= best)
+        return select(valid, expr.call("maximum", value, best), best), select(wins, number(cell), winner)
 
     return loop(op.window.cells, (expr.const(-math.inf, inputs[0].dtype), expr.const(0, INT32)), step)
 

@@ -26,30 +26,20 @@ class Digit(NamedTuple):
 
 
 Atom = Counter | Digit
-
-
-class _Sum(NamedTuple):
-    """The part of an index that is not constant, with its range and the names of the counters in it."""
-
-    terms: tuple[tuple[Atom, int], ...]  # The largest factor comes first.
-    unordered: frozenset[tuple[Atom, int]]
-    low: int
-    high: int
-    counters: frozenset[str]
+Term = tuple[Atom, int]  # An atom, and its factor.
 
 
 class Index:
     """A constant plus multiples of counters and digits. Its value is always from `low` to `high`."""
 
-    __slots__ = ("_sum", "constant", "counters", "high", "low", "terms")
+    __slots__ = ("_unordered", "constant", "counters", "high", "low", "terms")
 
-    def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
+    def __init__(self, terms: Iterable[Term] = (), constant: int = 0) -> None:
         summed: dict[Atom, int] = {}
         for atom, factor in terms:
             summed[atom] = summed.get(atom, 0) + factor
-        self._sum = _sum_of(tuple(summed.items()))
-        self.terms, self.constant, self.counters = self._sum.terms, constant, self._sum.counters
-        self.low, self.high = self._sum.low + constant, self._sum.high + constant
+        self.terms, self._unordered, low, high, self.counters = _sum_of(tuple(summed.items()))
+        self.constant, self.low, self.high = constant, low + constant, high + constant
 
     @classmethod
     def counting(cls, name: str, size: int) -> Index:
@@ -57,13 +47,10 @@ class Index:
         return cls([(Counter(name, size), 1)] if size > 1 else [])
 
     def __hash__(self) -> int:
-        return hash((self._sum.unordered, self.constant))
+        return hash((self._unordered, self.constant))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and (self.constant, self._sum.unordered) == (
-            other.constant,
-            other._sum.unordered,
-        )
+        return isinstance(other, Index) and self.constant == other.constant and self._unordered == other._unordered
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
@@ -106,23 +93,22 @@ class Index:
 
 
 @functools.lru_cache(maxsize=2**14)
-def _sum_of(terms: tuple[tuple[Atom, int], ...]) -> _Sum:
+def _sum_of(terms: tuple[Term, ...]) -> tuple[tuple[Term, ...], frozenset[Term], int, int, frozenset[str]]:
+    """Return the terms with the largest factor first, the set of them, their sum's range, and its counters' names."""
     terms = tuple(sorted(((atom, factor) for atom, factor in terms if factor), key=lambda term: -abs(term[1])))
     low, high, counters = 0, 0, set[str]()
     for atom, factor in terms:
         ends = [factor * end for end in _range_of(atom)]
         low, high = low + min(ends), high + max(ends)
         counters |= {atom.name} if isinstance(atom, Counter) else atom.base.counters
-    return _Sum(terms, frozenset(terms), low, high, frozenset(counters))
+    return terms, frozenset(terms), low, high, frozenset(counters)
 
 
 def _range_of(atom: Atom) -> tuple[int, int]:
     if isinstance(atom, Counter):
         return 0, atom.size - 1
-    low, high = (
-        atom.base.low // atom.divisor,
-        ceil_div(atom.base.high, atom.divisor) if atom.base.high < 0 else atom.base.high // atom.divisor,
-    )
+    low = atom.base.low // atom.divisor
+    high = ceil_div(atom.base.high, atom.divisor) if atom.base.high < 0 else atom.base.high // atom.divisor
     if atom.modulus is None:
         return low, high
     return (0 if low >= 0 else 1 - atom.modulus), min(max(high, 0), atom.modulus - 1)
@@ -189,10 +175,20 @@ def unravel(flat: Index, shape: Sequence[int], order: Sequence[int]) -> dict[int
     return coordinates
 
 
+def position_of(at: At, shape: Sequence[int]) -> Index:
+    """Return the row-major position of the element at `at`."""
+    return ravel(at, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def digits(number: Index, sizes: Sequence[int]) -> At:
+    """Return the indices of the element that has this row-major position in an array of these sizes."""
+    inner = (number.digit(math.prod(sizes[axis + 1 :]), sizes[axis]) for axis in range(1, len(sizes)))
+    return (number // math.prod(sizes[1:]), *inner)
+
+
 def reshaped(at: At, shape: Sequence[int], new_shape: Sequence[int]) -> At:
     """Return where the element at `at` lies after a reshape."""
-    flat = ravel(at, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
-    coordinates = unravel(flat, new_shape, range(len(new_shape)))
+    coordinates = unravel(position_of(at, shape), new_shape, range(len(new_shape)))
     return tuple(simplified(coordinates[axis]) for axis in range(len(new_shape)))
 
 

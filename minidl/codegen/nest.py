@@ -3,19 +3,19 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.codegen.elements import Elements, element
 from minidl.codegen.fused import REDUCTIONS, Fused, is_staged, numbered, specs_within
-from minidl.codegen.index import ZERO, At, Index, ravel, substituted, unravel
+from minidl.codegen.index import ZERO, At, Index, ravel, simplified, substituted, unravel
 from minidl.codegen.scalars import TRUE, as_stored, both, load
 from minidl.codegen.stages import Staging, row_of, staging_of
-from minidl.core.reductions import Moments, Reduce
+from minidl.core.reductions import Moments
 from minidl.ir.dtypes import widened
 from minidl.ir.expr import Expr, walk
 from minidl.ir.operation import Problem
-from minidl.ir.spec import Shape
+from minidl.ir.spec import Shape, Spec
 from minidl.ops.pooling import PoolBackward
 
 ELEMENT_OPS = tuple(op for op in element.registry if op is not object)
@@ -40,6 +40,19 @@ class Result(NamedTuple):
     at: At = ()  # The element of the outputs that is written.
     stage: int = 0  # `value` reads only the totals of the stages before this one.
     totals: tuple[Expr, ...] = ()
+
+    def offset_in(self, outputs: Sequence[Spec]) -> Index:
+        """Return where in its outputs it is written, given the specs of all the kernel's."""
+        return simplified(ravel(self.at, outputs[self.outputs[0]].strides))
+
+
+def reductions_among(results: Iterable[Result]) -> list[list[Result]]:
+    """Return, for each reduction, the results that add to it. A nest by patches has one for each cell."""
+    terms: dict[Hashable, list[Result]] = {}
+    for result in results:
+        if result.kind not in ("store", "row"):
+            terms.setdefault((result.outputs, result.totals), []).append(result)
+    return list(terms.values())
 
 
 class Nest(NamedTuple):
@@ -97,8 +110,9 @@ class _Subgraph:
     def term(self, number: int, at: At, value: Callable[..., Expr]) -> tuple[str, Expr]:
         """Return the kind of the reduction that makes a value, and its term at a point."""
         (op, inputs), _ = self.makers[number]
+        assert isinstance(op, REDUCTIONS)
         term = value(inputs[0], at).cast(widened(self.specs[number].dtype))
-        return op.kind if isinstance(op, Reduce) else "moments", term
+        return op.kind, term
 
     def one_stage(self, at: At) -> list[Result]:
         """Return the body of a nest in which nothing reads a reduction."""

@@ -117,8 +117,8 @@ def _next_scale(scale: expr.Expr, used: expr.Expr, overflowed: expr.Expr, good_s
 _of_no_model = functools.cache(LossScale)  # By device, for functions that have no parameters.
 
 
-def share(scale: LossScale | None, x: Variable, device: Device) -> LossScale:
-    """A Variable's scale. If it has none, it gets the one given, or else a new one."""
+def join_scale(scale: LossScale | None, x: Variable, device: Device) -> LossScale:
+    """Return a Variable's loss scale. If it has none, it gets the one given, or else a new one."""
     if x._loss_scale is None:
         x._loss_scale = scale or LossScale(device)
         ring(x)  # From now on its optimiser checks for overflows.
@@ -131,7 +131,7 @@ def _scales_of(models: Mapping[Variable, Hashable], device: Device) -> list[Loss
     by_model = {model: x._loss_scale for x, model in models.items() if x._loss_scale is not None}
     scales: dict[LossScale, None] = {}
     for x, model in models.items():
-        by_model[model] = share(by_model.get(model), x, device)
+        by_model[model] = join_scale(by_model.get(model), x, device)
         scales[by_model[model]] = None
     return list(scales) or [_of_no_model(device)]
 

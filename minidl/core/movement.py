@@ -77,7 +77,12 @@ class StopGradient(Reshape):
 
 @dataclass(frozen=True)
 class Stored(View):
-    """The same values, which fusion must store: a link of a long chain, say, that it would keep computing again."""
+    """The same values, which fusion must write to memory.
+
+    Fusion judges one node at a time, so it cannot see that a value is a link of a long chain: a recurrent state, a
+    round of a scan, or one group of a long concatenation. It would compute some links again inside later ones, which
+    takes more distinct kernels, launches and memory. The ops that build such chains mark the links with this.
+    """
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (inputs[0],)

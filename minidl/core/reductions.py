@@ -56,9 +56,9 @@ class Reduce(Op):
         spec = call.specs[0]
         if self.kind == "sum":
             return [shapes.broadcast_to(outputs[0].astype(spec.dtype), spec.shape)]
-        ties = call.saved[0] == call.saved[1]  # they share the gradient evenly
-        share = outputs[0] / ties.sum(self.axes, keepdims=True)
-        return [elementwise.compute(lambda tie, g: expr.where(tie, g, 0), ties, share)]
+        ties = call.saved[0] == call.saved[1]  # Values that tie divide the gradient evenly.
+        each = outputs[0] / ties.sum(self.axes, keepdims=True)
+        return [elementwise.compute(lambda tie, g: expr.where(tie, g, 0), ties, each)]
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Moments(Op):
 
     family = "reduce"
     takes_views = True
+    kind = "moments"
     axes: tuple[int, ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -165,7 +166,7 @@ def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor
 
 
 def sum_to(gradient: Tensor, spec: Spec) -> Tensor:
-    """Undo a broadcast from `spec`."""
+    """Return the gradient of a tensor of this spec, from the gradient of what it was broadcast to."""
     padded = (1,) * (gradient.ndim - len(spec.shape)) + spec.shape
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1 and gradient.shape[axis] != 1)
     total = apply(Reduce("sum", axes, spec.dtype), gradient)[0] if axes else gradient.astype(spec.dtype)

@@ -25,10 +25,12 @@ SELECTING_BY_MASK = (
 
 
 def full(shape: Shape, number: Any, dtype: DType, device: Device | None) -> Tensor:
+    """Return a tensor filled with one number."""
     return apply(Fill(shape, expr.const(number, dtype), dtype), device=device)[0]
 
 
 def stored(x: Tensor) -> Tensor:
+    """Return `x`, marked so that fusion writes it to memory: see `Stored`."""
     return apply(Stored(), x)[0]
 
 

@@ -6,13 +6,13 @@ from minidl.ir.spec import Spec
 # A slice is copied if it would keep alive more than this many bytes that it does not use, and is so small a part of
 # its base that the copy costs little beside making the base.
 MOST_WASTED_BYTES = 2**22
-LEAST_SHARE = 1 / 8
+LEAST_FRACTION = 1 / 8
 
 
 def wastes_memory(view: Spec, held_bytes: int) -> bool:
     """Return whether a view is better copied than left to keep so many bytes alive."""
     used = view.distinct_bytes if held_bytes > MOST_WASTED_BYTES else held_bytes
-    return held_bytes - used > MOST_WASTED_BYTES and used < LEAST_SHARE * held_bytes
+    return held_bytes - used > MOST_WASTED_BYTES and used < LEAST_FRACTION * held_bytes
 
 
 def view_of(base: Tensor, spec: Spec, start: int) -> Tensor:

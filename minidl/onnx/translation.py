@@ -18,7 +18,7 @@ from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, MaxPool, Pool
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
-from minidl.ops.resampling import Linear, Nearest, Resample, band_of
+from minidl.ops.resampling import Interpolated, Nearest, Resample, band_of
 from minidl.support.errors import TraceError
 
 _RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "remainder": "Mod", "power": "Pow"}
@@ -214,9 +214,9 @@ def _resizing(term: Term) -> tuple[str, str] | None:
     inputs, outputs = stencil.inputs, stencil.outputs
     if stencil == Nearest(inputs, outputs, inputs / outputs) and outputs % inputs == 0:  # No rounding can upset this.
         return "nearest", "asymmetric"
-    if stencil == Linear(inputs, outputs, inputs / outputs, (inputs / outputs - 1) / 2):
+    if stencil == Interpolated(inputs, outputs, inputs / outputs, (inputs / outputs - 1) / 2):
         return "linear", "half_pixel"
-    corners = Linear(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0)
+    corners = Interpolated(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0)
     return ("linear", "align_corners") if stencil == corners else None
 
 

@@ -136,6 +136,8 @@ class Convolve(Op):
 
 @dataclass(frozen=True)
 class ConvForward(Convolve):
+    """From an input and a filter to the output."""
+
     direction = "forward"
 
     def shapes(self, *inputs: Spec) -> tuple[Shape, Shape, Shape]:
@@ -181,6 +183,11 @@ class ConvForward(Convolve):
         by_data, by_filter = ConvBackwardData(self.geometry, x.shape), ConvBackwardFilter(self.geometry, w.shape)
         return Problem(by_data, (y, w)), Problem(by_filter, (x, y))
 
+    def in_direction(self, direction: str | None, x: Spec, w: Spec) -> Problem:
+        """Return this convolution's problem in one of the three directions."""
+        problems = Problem(self, (x, w)), *self.backward_problems(x, w)
+        return next(problem for problem in problems if problem.op.direction == direction)
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         by_data = ConvBackwardData(self.geometry, call.specs[0].shape)
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
@@ -195,6 +202,8 @@ class ConvForward(Convolve):
 
 @dataclass(frozen=True)
 class ConvBackwardData(Convolve):
+    """From the output's gradient and the filter to the input's gradient. It is also the transposed convolution."""
+
     direction = "backward_data"
     input_shape: Shape
 
@@ -213,7 +222,7 @@ class ConvBackwardData(Convolve):
         return (0, 1)
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
-        """A cell is dropped if all that it adds to is cropped as padding."""
+        """Whether a cell may never reach the loss, as when all that it adds to is cropped as padding."""
         (x, w, y), geometry = self.shapes(*inputs), self.geometry
         reaching = map(_windows_reach, x[2:], y[2:], w[2:], geometry.stride, geometry.before, geometry.dilation)
         return later or not all(reaching)
@@ -231,6 +240,8 @@ class ConvBackwardData(Convolve):
 
 @dataclass(frozen=True)
 class ConvBackwardFilter(Convolve):
+    """From the input and the output's gradient to the filter's gradient."""
+
     direction = "backward_filter"
     filter_shape: Shape
 

@@ -69,6 +69,8 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool(Op):
+    """An op that slides a window over its input or, in a gradient, over its output."""
+
     family = "pool"
     takes_views = True
     window: Window
@@ -108,6 +110,8 @@ class AveragePool(Pool):
 
 @dataclass(frozen=True)
 class PoolBackward(Pool):
+    """From the gradient of a pooling's output to that of its input."""
+
     input_shape: Shape
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
@@ -117,7 +121,7 @@ class PoolBackward(Pool):
 
 @dataclass(frozen=True)
 class MaxPoolBackward(PoolBackward):
-    pass
+    """Its second input is `MaxPool`'s second output."""
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ class Transposed(Stencil):
 
 @dataclass(frozen=True)
 class Nearest(Stencil):
+    """Each output cell copies the input cell that it starts in."""
+
     step: float  # input cells for each output cell
 
     def entries(self) -> Entries:
@@ -62,7 +64,9 @@ class Nearest(Stencil):
 
 
 @dataclass(frozen=True)
-class Linear(Stencil):
+class Interpolated(Stencil):
+    """Each output cell is the linear interpolation of the two input cells around it."""
+
     step: float
     first: float  # where the first output cell lies in the input
 
@@ -122,6 +126,7 @@ class Band(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def band_of(stencil: Stencil) -> Band:
+    """Return a stencil as weights along the straight line that keeps its taps fewest."""
     rows, columns, values = stencil.entries()
     rows, columns, values = (each[values != 0] for each in (rows, columns, values))
     # Kernels count in 32 bits, which a fraction of large terms would overflow.
@@ -168,6 +173,7 @@ class Resample(Op):
 
 
 def resample(x: Tensor, axis: int, stencil: Stencil) -> Tensor:
+    """Return `x` with a stencil applied along an axis."""
     if max(stencil.inputs, stencil.outputs) > LONGEST_AXIS:
         raise ShapeError(
             f"an axis of size {stencil.inputs} cannot be resized to {stencil.outputs} cells: the limit for both is "
@@ -230,9 +236,9 @@ def upsample(
         if mode == "nearest":
             y = resample(y, axis, Nearest(inputs, outputs, step))
         elif align_corners:
-            y = resample(y, axis, Linear(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0))
+            y = resample(y, axis, Interpolated(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0))
         else:
-            y = resample(y, axis, Linear(inputs, outputs, step, (step - 1) / 2))
+            y = resample(y, axis, Interpolated(inputs, outputs, step, (step - 1) / 2))
     return y
 
 

@@ -35,8 +35,8 @@ def _times_probability(g: Expr, p: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Softmax(Op):
-    """Exponentials that sum to 1 along axes, in at least 32 bits."""
+class _AlongAxes(Op):
+    """An op that normalises along axes, and saves only its result."""
 
     family = "reduce"
     axes: tuple[int, ...]
@@ -44,12 +44,17 @@ class Softmax(Op):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (_probabilities(inputs[0], self.axes),)
 
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (1,)
+
+
+@dataclass(frozen=True)
+class Softmax(_AlongAxes):
+    """Exponentials that sum to 1 along axes, in at least 32 bits."""
+
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         powers = shifted_exp(inputs[0], largest(inputs[0], self.axes))
         return [powers / powers.sum(self.axes, keepdims=True)]
-
-    def saves(self, *inputs: Spec) -> Sequence[int]:
-        return (1,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return [_softmax_gradient(outputs[0], call.saved[1], self.axes, call.specs[0])]
@@ -91,22 +96,13 @@ class MaskedSoftmax(Op):
 
 
 @dataclass(frozen=True)
-class LogSoftmax(Op):
+class LogSoftmax(_AlongAxes):
     """The logarithm of the softmax along axes, in at least 32 bits."""
-
-    family = "reduce"
-    axes: tuple[int, ...]
-
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (_probabilities(inputs[0], self.axes),)
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, top = inputs[0], largest(inputs[0], self.axes)
         log_total = compute(lambda total: expr.call("log", total), shifted_exp(x, top).sum(self.axes, keepdims=True))
         return [compute(lambda x, top, log_total: x - top - log_total, x, top, log_total)]
-
-    def saves(self, *inputs: Spec) -> Sequence[int]:
-        return (1,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         def formula(g: Expr, total: Expr, y: Expr) -> Expr:

@@ -25,6 +25,22 @@ def round_up(count: _Count, multiple: int) -> _Count:
     return rounded
 
 
+def even_block(total: int, most: int, multiple: int = 1) -> int:
+    """Return the size that cuts `total` into the fewest blocks of about `most` or less, all of much the same size."""
+    blocks = ceil_div(total, round_up(max(most, 1), multiple))
+    return round_up(ceil_div(total, blocks), multiple)
+
+
+def power_of_two_above(count: int) -> int:
+    """Return the least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def power_of_two_below(count: int) -> int:
+    """Return the greatest power of two that is at most `count`, or 1."""
+    return 1 << max(count.bit_length() - 1, 0)
+
+
 def parse_bytes(size: Any) -> int:
     """Return a number of bytes from a whole number, or from text such as "64MiB" or "1.5 GB"."""
     if (is_integer(size) or (isinstance(size, float) and size.is_integer())) and size >= 0:

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from minidl.core.loss_scale import INITIAL_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE, LossScale, share
+from minidl.core.loss_scale import INITIAL_SCALE, LARGEST_SCALE, STEPS_TO_DOUBLE, LossScale, join_scale
 from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array
 from minidl.layers import Layer
@@ -82,7 +82,7 @@ def restore_loss_scales(items: Items, saved: list[SavedScale]) -> None:
         members = [variables[label] for label in each.variables if label in variables]
         shared = next((x._loss_scale for x in members if x._loss_scale is not None), None)
         for x in members:
-            shared = share(shared, x, x.device)
+            shared = join_scale(shared, x, x.device)
             values[shared] = each.scale, each.good_steps
     for loss_scale, (scale, good_steps) in values.items():
         loss_scale.scale.assign(scale)

@@ -53,5 +53,4 @@ def planar(problem: Problem) -> Problem:
     size, kernel, stride, padding, dilation = zip(*[_Axis(1)] * (2 - len(axes)), *axes, strict=True)
     forward = ConvForward(Geometry(stride, padding, dilation, op.geometry.groups))
     specs = Spec.channels_last((batch, x[1], *size), dtype), Spec.channels_last((*w[:2], *kernel), dtype)
-    directions = Problem(forward, specs), *forward.backward_problems(*specs)
-    return next(each for each in directions if each.op.direction == op.direction)
+    return forward.in_direction(op.direction, *specs)

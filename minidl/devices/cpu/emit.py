@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from minidl.codegen.dependence import Dependence, unknown_nodes
 from minidl.codegen.index import Counter, Digit, Index
 from minidl.devices.cpu import primitives
 from minidl.devices.cpu.builder import I1, I8, I32, I64, Builder, Pointer, Type, Value
 from minidl.ir import expr
 from minidl.ir.expr import Expr
 from minidl.ir.spec import Spec
+from minidl.support.sizes import power_of_two_below
 
 STREAMED_BYTES = 2**20  # A larger tensor is not in a core's own cache.
 AHEAD_BYTES = 2048  # The processor's own prefetcher stops at the end of each page.
@@ -24,30 +26,6 @@ class Memory(NamedTuple):
 
     start: Pointer
     spec: Spec
-
-
-def dependence(
-    roots: Iterable[Expr], names: Collection[str], lane: str, totals: Mapping[Expr, frozenset[str]]
-) -> dict[Expr, frozenset[str]]:
-    """Return the counters that each node changes with, operands first.
-
-    A counter of the nest's own loops counts only if it is named. `totals` has the answer for the reductions' results.
-    """
-    found: dict[Expr, frozenset[str]] = {}
-    nodes = list(expr.walk(roots))
-    live = {*names, *(node.value.name for node in nodes if node.op == "loop")}
-    for node in nodes:
-        counters = frozenset[str]().union(*(found[operand] for operand in node.args))
-        if node.op in ("index", "load"):
-            counters |= (node.value if node.op == "index" else node.value.offset).counters & live
-        elif node.op == "total":
-            counters = totals[node]
-        elif node.op == "carry":
-            counters = frozenset({node.value[0], lane})
-        elif node.op == "loop":
-            counters = counters - {node.value.name} | {lane}
-        found[node] = counters
-    return found
 
 
 def lane_step(offset: Index, lane: str) -> int | None:
@@ -65,7 +43,7 @@ def is_run(offset: Index, lane: str) -> bool:
 class Point:
     """The values at some setting of the counters. The lanes run along the counter `lane`; one not set counts as 0."""
 
-    def __init__(self, b: Builder, inputs: Sequence[Memory], depends: dict[Expr, frozenset[str]], lane: str) -> None:
+    def __init__(self, b: Builder, inputs: Sequence[Memory], depends: Dependence, lane: str) -> None:
         self.b, self.inputs, self.depends, self.lane, self.lanes = b, inputs, depends, lane, 1
         self.down: str | None = None  # The counter to prefetch along, where a tile has only a short part of each row.
         self.counters: dict[str, Value] = {}
@@ -86,14 +64,8 @@ class Point:
         return self
 
     def value(self, root: Expr) -> Value:
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            operands = () if node.op == "result" or node in self.values else node.args
-            if missing := [operand for operand in operands if operand not in self.values]:
-                pending += reversed(missing)
-            elif pending.pop() not in self.values:
-                self.values[node] = self._define(node)
+        for node in unknown_nodes(root, self.values, opaque="result"):
+            self.values[node] = self._define(node)
         return self.values[root]
 
     def vector(self, node: Expr) -> Value:
@@ -206,7 +178,7 @@ class Point:
         b, first, reach = self.b, self._parts(offset)[0], (self.lanes - 1) * abs(step)
         lowest = first - reach if step < 0 else first
         # Two whole vectors that overlap are quicker to load than one of an odd length.
-        length = 1 << reach.bit_length() - 1
+        length = power_of_two_below(reach)
         low = b.load(self._streamed(memory, lowest, offset), length)
         high = b.load(memory.start + lowest + (reach + 1 - length), length)
         places = [n * step + (reach if step < 0 else 0) for n in range(self.lanes)]

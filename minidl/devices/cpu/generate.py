@@ -14,16 +14,17 @@ inputs, the outputs and, if tasks share a reduction, an array for each word of i
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from minidl.codegen.contraction_nests import contraction_nest
-from minidl.codegen.index import Counter, Index, counters_of, ravel, simplified
-from minidl.codegen.nest import Nest, Result, by_patches, nest_of
+from minidl.codegen.dependence import dependence
+from minidl.codegen.index import Counter, Index, counters_of
+from minidl.codegen.nest import Nest, Result, by_patches, nest_of, reductions_among
 from minidl.devices.cpu import reuse
 from minidl.devices.cpu.builder import I64, Builder, Value
-from minidl.devices.cpu.emit import Memory, Point, dependence, is_run
+from minidl.devices.cpu.emit import Memory, Point, is_run
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import stored_as
 from minidl.devices.cpu.reductions import Reduction, Table
@@ -34,6 +35,7 @@ from minidl.ir.expr import Expr
 from minidl.ir.layout import dense_strides
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
+from minidl.support.sizes import power_of_two_above
 
 TABLE_BYTES = 2**15  # Of the stack, for the tables. As much again is for the values kept between stages.
 WORTH_OPTIMISING = 2**11  # Vector operations. Fewer take about a microsecond anyway, and compile five times as fast.
@@ -76,19 +78,18 @@ def _with_offsets(nest: Nest, outputs: Sequence[Spec]) -> list[Result]:
     results = []
     for result in nest.body(counters_of(nest.shape)):
         if result.outputs:
-            result = result._replace(at=(simplified(ravel(result.at, outputs[result.outputs[0]].strides)),))
+            result = result._replace(at=(result.offset_in(outputs),))
         results.append(result)
     return results
 
 
 def _accumulations(results: Sequence[Result], outputs: Sequence[Spec]) -> list[_Accumulation]:
-    found: dict[Hashable, _Accumulation] = {}
-    for result in results:
-        if result.kind not in ("store", "row"):
-            dtype = outputs[result.outputs[0]].dtype if result.outputs else result.value.dtype
-            fresh = _Accumulation(Reduction(result.kind, dtype), result, [])
-            found.setdefault((result.outputs, result.totals), fresh).terms.append(result.value)
-    return list(found.values())
+    found = []
+    for terms in reductions_among(results):
+        first = terms[0]
+        dtype = outputs[first.outputs[0]].dtype if first.outputs else first.value.dtype
+        found.append(_Accumulation(Reduction(first.kind, dtype), first, [term.value for term in terms]))
+    return found
 
 
 class _Writer:
@@ -108,13 +109,15 @@ class _Writer:
         self.loops = loops = loops_of(nest, [*indices, *(offset for result in results for offset in result.at)])
         self.lane, width = loops.columns
         packed = any(spec.bits for spec in (*self.input_specs, *self.output_specs))
-        self.lanes = min(max(isa.lanes(4), 8 if packed else 1), 1 << (width - 1).bit_length())
+        self.lanes = min(max(isa.lanes(4), 8 if packed else 1), power_of_two_above(width))
 
         # A total changes with what the reduction keeps, and with a counter that is set once its stage is over.
         names = [counter.name for counter in (*loops.groups, *loops.rows, loops.columns)]
         kept = {counter.name for counter in loops.groups} | (set() if loops.columns_reduced else {self.lane})
         totals = {total: frozenset({*kept, _after(each.stage)}) for each in results for total in each.totals}
-        self.depends = dependence(values, names, self.lane, totals)
+        joined = {f"i{axis}" for axis in range(len(nest.shape))}.difference(names)  # Another counter runs over these.
+        found = dependence(values, self.lane, totals.__getitem__)
+        self.depends = {node: counters - joined for node, counters in found.items()}
 
         self._choose_tables(several_loops=len(names) > 1, whole_width=nest.staged and loops.columns_reduced)
         work = reuse.instructions(self.depends, self.depends, self.lane) + 2 * len(results)
@@ -129,10 +132,8 @@ class _Writer:
         """Choose the values that are tabulated once a task, and those tabulated once a group, before each pass."""
         roots = [[result.value for result in results] for results in self.passes]
         self.task_tabled = reuse.per_column([*itertools.chain(*roots)], self.depends, self.lane, ()) * several_loops
-        if (
-            whole_width
-            and sum(node.dtype.itemsize for node in self.task_tabled) * self.loops.columns.size > TABLE_BYTES
-        ):
+        column_bytes = sum(node.dtype.itemsize for node in self.task_tabled)
+        if whole_width and column_bytes * self.loops.columns.size > TABLE_BYTES:
             self.task_tabled = []
         self.stage_tabled: list[list[Expr]] = [[] for _ in range(len(roots) + 1)]
         if self.loops.columns_reduced:
@@ -321,7 +322,7 @@ class _Writer:
     def _deliver(self, accumulation: _Accumulation, state: list[Value], count: Value, point: Point) -> None:
         reduction, result, _ = accumulation
         if self.partials:
-            spec = Spec((self.loops.kept,), reduction.held)
+            spec = Spec((self.loops.results,), reduction.held)
             for array, word in zip(self.partials[result.outputs], state, strict=True):
                 point.store(Memory(array + self.destination, spec), result.at[0], word)
             return

@@ -6,20 +6,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minidl.codegen.fused import REDUCTIONS, Batch, Fused
+from minidl.codegen.fused import REDUCTIONS, Batch, Fused, parts_of, parts_with_buffers
 from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.generate import generate
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import LINE, Isa
 from minidl.devices.cpu.reductions import MERGED_COLUMNS, merge
 from minidl.ir.operation import Problem
 from minidl.support.forks import cached_property
 from minidl.support.sizes import ceil_div, round_up
 from minidl.tuning.solver import Candidate, Context, Solver
-
-CACHE_LINE = 64
 
 
 class _Prepared:
@@ -38,12 +36,12 @@ class _Prepared:
         self.partials: dict[tuple[int, ...], range] = {}  # Each word's offset in the workspace.
         self.workspace_bytes = 0
         for outputs, reduction in reductions.items() if parts > 1 else ():
-            step = round_up(parts * loops.kept * reduction.held.itemsize, CACHE_LINE)
+            step = round_up(parts * loops.results * reduction.held.itemsize, LINE)
             self.partials[outputs] = range(self.workspace_bytes, self.workspace_bytes + reduction.words * step, step)
             self.workspace_bytes += reduction.words * step
 
     @cached_property
-    def kernel(self) -> kernel_cache.Kernel:
+    def kernel(self) -> kernel_cache.LoadedKernel:
         return kernel_cache.load(self.generated.source, self.isa)
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> list[Launch]:
@@ -51,7 +49,7 @@ class _Prepared:
         arguments = [self.tasks, *[buffer.address for buffer in (*inputs, *outputs)]]
         merges = []
         for slots, offsets in self.partials.items():
-            width, partials = self.generated.loops.kept, [workspace.address + offset for offset in offsets]
+            width, partials = self.generated.loops.results, [workspace.address + offset for offset in offsets]
             kernel = kernel_cache.kernel(
                 merge, self.isa, self.generated.reductions[slots], math.gcd(width, self.isa.lanes(4))
             )
@@ -64,11 +62,9 @@ class _Prepared:
 _prepared = functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)(_Prepared)
 
 
-def parts_of(problem: Problem) -> Sequence[Problem]:
-    return problem.op.parts if isinstance(problem.op, Batch) else (problem,)
-
-
 class Generated(Solver):
+    """Runs any nest. Where several tasks share a reduction, their partial results are the workspace."""
+
     engine = "jit"
     ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch)
 
@@ -76,14 +72,13 @@ class Generated(Solver):
         self.isa = isa
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        return (
-            None if counts_in_32_bits(problem) else "a tensor must have fewer than 2³¹ elements, so use a smaller batch"
-        )
+        if not counts_in_32_bits(problem):
+            return "a tensor must have fewer than 2³¹ elements, so use a smaller batch"
+        return None
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        yield Candidate(
-            "generated", 0 if isinstance(problem.op, Batch) else _prepared(problem, self.isa).workspace_bytes
-        )
+        is_batch = isinstance(problem.op, Batch)
+        yield Candidate("generated", 0 if is_batch else _prepared(problem, self.isa).workspace_bytes)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         return [_prepared(part, self.isa).generated.source for part in parts_of(problem)]
@@ -97,9 +92,7 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        parts = parts_of(problem)
-        reads, writes, launches = len(inputs) // len(parts), len(outputs) // len(parts), []
-        for n, part in enumerate(parts):
-            own = inputs[n * reads : (n + 1) * reads], outputs[n * writes : (n + 1) * writes]
-            launches += _prepared(part, self.isa).bind(*own, workspace)
+        launches = []
+        for part, reads, writes in parts_with_buffers(problem, inputs, outputs):
+            launches += _prepared(part, self.isa).bind(reads, writes, workspace)
         return in_order(launches)

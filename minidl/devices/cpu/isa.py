@@ -8,12 +8,15 @@ import llvmlite.binding as llvm
 
 from minidl.support.errors import DeviceError
 
+LINE = 64  # The bytes in a cache line.
 _HOST = llvm.get_process_triple()
 _X86 = _HOST if _HOST.startswith("x86_64") else "x86_64-unknown-linux-gnu"
 _ARM = _HOST if _HOST.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"
 
 
 class Isa(NamedTuple):
+    """An instruction set, as far as kernels and LLVM must know it."""
+
     name: str
     vector_bytes: int
     registers: int  # vector registers

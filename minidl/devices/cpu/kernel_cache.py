@@ -30,7 +30,7 @@ _unused_libraries: deque[Any] = deque()
 _linking = Lock()
 
 
-class Kernel:
+class LoadedKernel:
     """Loaded machine code. Any thread may drop it at any moment, so it is left for the next `load` to unload."""
 
     def __init__(self, library: Any) -> None:
@@ -39,14 +39,14 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
-def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> Kernel:
+def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> LoadedKernel:
     """Return the kernel whose IR is `generate(isa, *key)`."""
     return load(generate(isa, *key), isa)
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
 @undisturbed()
-def load(source: str, isa: Isa) -> Kernel:
+def load(source: str, isa: Isa) -> LoadedKernel:
     """Return the function named `kernel` in `source`, loaded and ready to call."""
     identity = repr((FORMAT, isa, llvm.get_host_cpu_name(), llvm.llvm_version_info, source)).encode()
     code = cached_kernel("cpu", identity, lambda: machine_code(source, isa))
@@ -54,12 +54,12 @@ def load(source: str, isa: Isa) -> Kernel:
     with _linking:
         while _unused_libraries:
             _unused_libraries.pop().close()
-        return Kernel(builder.link(_linker(), f"kernel{next(_numbers)}"))
+        return LoadedKernel(builder.link(_linker(), f"kernel{next(_numbers)}"))
 
 
 def load_all(sources: Collection[str], isa: Isa, threads: int) -> None:
     """Load kernels side by side, ahead of their use."""
-    loads: list[Future[Kernel]] = []
+    loads: list[Future[LoadedKernel]] = []
     compilers = ThreadPoolExecutor(threads, "minidl-compiler")
     try:
         # Python refuses new work once the main thread has ended. Each kernel is then loaded when it is bound.

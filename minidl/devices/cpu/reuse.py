@@ -1,13 +1,12 @@
 """Which values a generated kernel computes once and keeps, for other rows or for later stages."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from minidl.codegen.dependence import Dependence
 from minidl.codegen.nest import Result
 from minidl.devices.cpu.emit import is_run
 from minidl.ir import expr
 from minidl.ir.expr import Expr
-
-Depends = Mapping[Expr, frozenset[str]]  # The counters that each value changes with.
 
 _INSTRUCTIONS = {"power": 60, "philox": 60, "remainder": 30, "floor_divide": 30, "load": 2, "const": 0}
 _INSTRUCTIONS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "sigmoid"), 16)
@@ -15,7 +14,7 @@ GATHERING = 12  # Instructions that a load takes if its lanes are not neighbours
 WORTH_KEEPING = 10  # Instructions. Fewer cost no more than storing a value and loading it again.
 
 
-def instructions(nodes: Iterable[Expr], depends: Depends, lane: str) -> int:
+def instructions(nodes: Iterable[Expr], depends: Dependence, lane: str) -> int:
     """Return roughly how many vector instructions these nodes take at one point."""
     iterations = {node.value.name: node.value.size for node in depends if node.op == "loop"}
     return sum(
@@ -25,7 +24,7 @@ def instructions(nodes: Iterable[Expr], depends: Depends, lane: str) -> int:
     )
 
 
-def per_column(roots: Sequence[Expr], depends: Depends, lane: str, fixed: Collection[str]) -> list[Expr]:
+def per_column(roots: Sequence[Expr], depends: Dependence, lane: str, fixed: Collection[str]) -> list[Expr]:
     """Return the values to hold in a table: those that change with the column and the `fixed` counters alone.
 
     Only the last of a chain of such values is taken, and none that costs no more than a load.
@@ -37,15 +36,15 @@ def per_column(roots: Sequence[Expr], depends: Depends, lane: str, fixed: Collec
 
 
 def across_stages(
-    passes: Sequence[Sequence[Result]], depends: Depends, lane: str, tabled: Collection[Expr]
+    passes: Sequence[Sequence[Result]], depends: Dependence, lane: str, tabled: Collection[Expr]
 ) -> dict[Expr, int]:
     """Return the costly values that a later pass over a row would compute again, each with its first pass."""
     inner = {node.value.name for node in depends if node.op == "loop"}
     computed: dict[Expr, int] = {}
-    kept: dict[Expr, int] = {}
+    buffered: dict[Expr, int] = {}
 
     def operands(node: Expr) -> list[Expr]:
-        return [each for each in node.args if lane in depends[each] and each not in tabled and each not in kept]
+        return [each for each in node.args if lane in depends[each] and each not in tabled and each not in buffered]
 
     def behind(root: Expr) -> set[Expr]:
         found, pending = {root}, [root]
@@ -64,12 +63,12 @@ def across_stages(
         pending, seen = [result.value for result in results], set[Expr]()
         while pending:
             node = pending.pop()
-            if node in seen or node in kept or node in tabled or lane not in depends[node]:
+            if node in seen or node in buffered or node in tabled or lane not in depends[node]:
                 continue
             seen.add(node)
-            keepable = node.op not in ("loop", "index") and inner.isdisjoint(depends[node])
-            if computed.setdefault(node, number) < number and keepable and is_costly(node):
-                kept[node] = computed[node]
+            may_buffer = node.op not in ("loop", "index") and inner.isdisjoint(depends[node])
+            if computed.setdefault(node, number) < number and may_buffer and is_costly(node):
+                buffered[node] = computed[node]
             else:
                 pending += node.args
-    return kept
+    return buffered

@@ -32,7 +32,7 @@ class Loops(NamedTuple):
         return math.prod(c.size for c in self.groups), math.prod(c.size for c in self.rows), self.columns.size
 
     @property
-    def kept(self) -> int:
+    def results(self) -> int:
         """How many results a reduction has."""
         return self.extents[0] * (1 if self.columns_reduced else self.columns.size)
 
@@ -105,7 +105,7 @@ def tasks_of(loops: Loops, work: int, widest: int | None, whole_rows: bool) -> t
     tiles = _pieces(columns, max(least_tiles, min(wanted // len(across_rows), most_tiles)), TILE_UNIT)
     each = len(tiles) if loops.columns_reduced else 1
     tasks = [
-        Task(*group, *row, *tile, (split * each + number % each) * loops.kept)
+        Task(*group, *row, *tile, (split * each + number % each) * loops.results)
         for group in across_groups
         for split, row in enumerate(across_rows)
         for number, tile in enumerate(tiles)

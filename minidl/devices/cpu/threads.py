@@ -47,7 +47,7 @@ def count() -> int:
     return int(text)
 
 
-def launch(kernel: kernel_cache.Kernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Launch:
+def launch(kernel: kernel_cache.LoadedKernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Launch:
     """A call of `kernel(arguments, task, thread)` for every task. It keeps `keep`, the buffers, alive."""
     job = (ctypes.c_int64 * (2 + len(arguments)))(kernel.address, tasks, *arguments)
 

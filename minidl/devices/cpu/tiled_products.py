@@ -14,14 +14,14 @@ from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Matrix, Tile, TileBuilder, best_tiles
-from minidl.devices.cpu.convolution.plan import Machine, even_block
+from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.tiles import Matrix, Tile, TileBuilder, best_tiles
 from minidl.ir.dtypes import HALVES, DType, widened
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
-from minidl.support.sizes import ceil_div, round_up
+from minidl.support.sizes import ceil_div, even_block, round_up
 from minidl.tuning.solver import Candidate, Context, Solver
 
 PANEL_BYTES = 24 * 1024  # A packed panel stays in the first-level cache.
@@ -49,8 +49,8 @@ def _blocking(machine: Machine, gemm: Gemm, itemsize: int, tile: Tile) -> Blocki
     return Blocking(tile, width, even_block(gemm.rows, most_rows, tile.rows), depth)
 
 
-class _Kernel(TileBuilder):
-    """Its arguments are `a`, `b`, the first output, and those of the epilogue."""
+class _ProductBuilder(TileBuilder):
+    """Builds the kernel of one product. Its arguments are `a`, `b`, the first output, and those of the epilogue."""
 
     def __init__(self, machine: Machine, gemm: Gemm, dtype: DType, blocking: Blocking) -> None:
         super().__init__(machine.isa, widened(dtype).itemsize)
@@ -123,16 +123,14 @@ def _epilogue(problem: Problem, gemm: Gemm) -> Epilogue | None:
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
     gemm, dtype, output_dtype = Gemm.of(problem.core), problem.inputs[0].dtype, problem.outputs[0].dtype
-    k, epilogue = _Kernel(machine, gemm, dtype, blocking), _epilogue(problem, gemm)
+    k, epilogue = _ProductBuilder(machine, gemm, dtype, blocking), _epilogue(problem, gemm)
     emitter = EpilogueEmitter(k, epilogue, 3) if epilogue else None
     blocks, panels = ceil_div(gemm.rows, blocking.rows), ceil_div(gemm.columns, blocking.width)
     _, *matrix, block, panel = k.unravel(k.task, *(axis.size for axis in gemm.stack), blocks, panels)
     a, b, y = (sum(index * axis.strides[n] for index, axis in zip(matrix, gemm.stack, strict=True)) for n in range(3))
     first_row, first_column = block * blocking.rows, panel * blocking.width
-    rows, columns = (
-        k.minimum(gemm.rows - first_row, blocking.rows),
-        k.minimum(gemm.columns - first_column, blocking.width),
-    )
+    rows = k.minimum(gemm.rows - first_row, blocking.rows)
+    columns = k.minimum(gemm.columns - first_column, blocking.width)
     k.accumulate(k.pointer(0, stored_as(dtype)) + a, k.pointer(1, stored_as(dtype)) + b, first_row, rows, first_column)
 
     def store(row: Value, column: Value, mask: int | None) -> None:
@@ -153,6 +151,8 @@ def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
 
 
 class TiledProducts(Solver):
+    """Runs any matrix product that has no prologue. A configuration is its register tile."""
+
     engine = "jit"
     ops = (Matmul, Contraction)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from minidl.devices.gpu.emit import LANE, SHIFT, c_index
+from minidl.devices.gpu.emit import LANE, SHIFT, c_index, indented
 from minidl.devices.gpu.table import Order, Table
 from minidl.devices.gpu.tiling import Tiling
 from minidl.support.sizes import ceil_div
@@ -32,10 +32,6 @@ def _weighted(digits: Mapping[int, str], weights: Mapping[int, int]) -> str:
 
 def _place_values(sizes: Mapping[int, int]) -> dict[int, int]:
     return {d: math.prod(list(sizes.values())[:position]) for position, d in enumerate(sizes)}
-
-
-def indented(header: str, lines: Sequence[str]) -> list[str]:
-    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
 
 
 class Coordinates:

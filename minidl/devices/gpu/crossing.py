@@ -7,8 +7,9 @@ from minidl.codegen.index import Index, simplified, substituted
 from minidl.devices.gpu.emit import LANE, first_lane
 from minidl.devices.gpu.table import Order, Table, Transfer
 from minidl.devices.gpu.target import Target
-from minidl.devices.gpu.tiling import MOST_BLOCKS, THREADS, Tiling, power_of_two_below
+from minidl.devices.gpu.tiling import MOST_BLOCKS, THREADS, Tiling
 from minidl.ir.expr import Expr
+from minidl.support.sizes import power_of_two_below
 
 CROSSED_TILE, SMALLEST_CROSSED_TILE = 2048, 1024  # elements: larger tiles take too many registers
 CROSSED_ROW_THREADS = 16  # This many side by side read whole sectors.

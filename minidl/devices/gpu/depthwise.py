@@ -15,7 +15,7 @@ from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
 from minidl.support.sizes import ceil_div
 from minidl.tuning.planar import planar
 from minidl.tuning.solver import Candidate, Context, Solver
@@ -38,7 +38,9 @@ class Span(NamedTuple):
 _ONE_PLANE = Span(1, (0,), 1)
 
 
-class Tiling(NamedTuple):
+class Blocking(NamedTuple):
+    """How a thread's tile is shaped, and how many blocks must fit on a multiprocessor."""
+
     lanes: int
     resident_blocks: int
     spans: tuple[Span, ...]
@@ -49,7 +51,7 @@ class Tiling(NamedTuple):
         return self.lanes, self.resident_blocks, *self.spans
 
     @classmethod
-    def of(cls, candidate: Candidate) -> "Tiling":
+    def of(cls, candidate: Candidate) -> "Blocking":
         assert isinstance(candidate.configuration, tuple)
         lanes, resident_blocks, *spans = candidate.configuration
         return cls(lanes, resident_blocks, tuple(spans))
@@ -89,7 +91,7 @@ def _cells(spans: Sequence[Span]) -> tuple[int, int]:
     return math.prod(len(span.window) for span in spans), math.prod(span.cells for span in spans)
 
 
-def _best_tiling(problem: Problem, target: Target, load_bytes: int, resident_blocks: int) -> Tiling | None:
+def _best_blocking(problem: Problem, target: Target, load_bytes: int, resident_blocks: int) -> Blocking | None:
     """Return, of the tiles that fit in registers, the one that covers a sample with the fewest loads and stores."""
     (channels, _, *kernel), itemsize = _shapes(problem)[1], problem.inputs[0].dtype.itemsize
     registers, taps = target.registers // (THREADS * resident_blocks) - SPARE_REGISTERS, math.prod(kernel)
@@ -108,19 +110,19 @@ def _best_tiling(problem: Problem, target: Target, load_bytes: int, resident_blo
         return math.prod(span.tiles for span in spans) * sum(_cells(spans))
 
     fitting = list(filter(fits, itertools.product(*(_spans(problem, axis) for axis in range(len(kernel))))))
-    return Tiling(lanes, resident_blocks, min(fitting, key=accesses)) if fitting else None
+    return Blocking(lanes, resident_blocks, min(fitting, key=accesses)) if fitting else None
 
 
 @functools.lru_cache(maxsize=512)
-def _tilings(problem: Problem, target: Target) -> tuple[Tiling, ...]:
-    """Return a tiling for each budget. There are none if the kernel or the stride is too large for the registers."""
-    return tuple(tiling for budget in BUDGETS if (tiling := _best_tiling(problem, target, *budget)))
+def _blockings(problem: Problem, target: Target) -> tuple[Blocking, ...]:
+    """Return a blocking for each budget. There are none if the kernel or the stride is too large for the registers."""
+    return tuple(blocking for budget in BUDGETS if (blocking := _best_blocking(problem, target, *budget)))
 
 
-def _source(problem: Problem, tiling: Tiling) -> str:
+def _source(problem: Problem, blocking: Blocking) -> str:
     assert isinstance(problem.op, Convolve)
     (tiled, w, windowed), geometry = _shapes(problem), problem.op.geometry
-    spans = (_ONE_PLANE, *tiling.spans)[-3:]
+    spans = (_ONE_PLANE, *blocking.spans)[-3:]
     per_axis = {  # Each starts with the value for the depth of an image.
         "TILED": (1, *tiled[2:]),
         "WINDOWED": (1, *windowed[2:]),
@@ -138,11 +140,11 @@ def _source(problem: Problem, tiling: Tiling) -> str:
         "WINDOW_COLUMNS": spans[2].window,
         "AXES": geometry.rank,
         "CHANNELS": w[0],
-        "LANES": tiling.lanes,
+        "LANES": blocking.lanes,
         "BY_DATA": isinstance(problem.op, ConvBackwardData),
         "BY_FILTER": isinstance(problem.op, ConvBackwardFilter),
         "THREADS": THREADS,
-        "RESIDENT_BLOCKS": tiling.resident_blocks,
+        "RESIDENT_BLOCKS": blocking.resident_blocks,
         "MERGE_THREADS": MERGE_THREADS,
         "MERGE_COLUMNS": MERGE_COLUMNS,
         "QUICK": False,
@@ -154,7 +156,7 @@ class Depthwise(Solver):
     """Runs depthwise convolutions. The filter's gradient needs workspace, and without any is left to other solvers."""
 
     engine = "cuda"
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
+    ops = (Convolve,)
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -164,21 +166,20 @@ class Depthwise(Solver):
         assert isinstance(problem.op, Convolve)
         x, w, _ = problem.op.shapes(*problem.inputs)
         return (
-            type(problem.op) in self.ops
-            and problem.op.geometry.rank <= 3
+            problem.op.geometry.rank <= 3
             and 1 < problem.op.geometry.groups == x[1] == w[0]
             and all(spec.size and spec.dtype != FLOAT64 for spec in problem.inputs)
-            and bool(_tilings(problem, self.runner.target))
+            and bool(_blockings(problem, self.runner.target))
         )
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         return size_refusal(problem)
 
-    def _grid(self, problem: Problem, tiling: Tiling) -> Grid:
+    def _grid(self, problem: Problem, blocking: Blocking) -> Grid:
         """Take no more blocks than run at once, so that a thread loads its filter, or writes its sums, only once."""
         batch, channels, *_ = _shapes(problem)[0]
-        team, tiles = channels // tiling.lanes, batch * math.prod(span.tiles for span in tiling.spans)
-        resident_threads = self.runner.target.multiprocessors * tiling.resident_blocks * THREADS
+        team, tiles = channels // blocking.lanes, batch * math.prod(span.tiles for span in blocking.spans)
+        resident_threads = self.runner.target.multiprocessors * blocking.resident_blocks * THREADS
         workers = max(min(resident_threads // team, tiles), 1)
         blocks = ceil_div(workers * team, THREADS)
         return Grid(blocks, workers, min(blocks, workers))
@@ -186,13 +187,13 @@ class Depthwise(Solver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         problem = planar(problem)
         split_bytes = problem.outputs[0].size * FLOAT32.itemsize if isinstance(problem.op, ConvBackwardFilter) else 0
-        for tiling in _tilings(problem, self.runner.target):
-            tile = "x".join(str(span.cells) for span in tiling.spans)
-            name = f"depthwise {tile}x{tiling.lanes}, {tiling.resident_blocks} blocks"
-            yield Candidate(name, self._grid(problem, tiling).splits * split_bytes, tiling.configuration)
+        for blocking in _blockings(problem, self.runner.target):
+            tile = "x".join(str(span.cells) for span in blocking.spans)
+            name = f"depthwise {tile}x{blocking.lanes}, {blocking.resident_blocks} blocks"
+            yield Candidate(name, self._grid(problem, blocking).splits * split_bytes, blocking.configuration)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_source(planar(problem), Tiling.of(candidate))]
+        return [_source(planar(problem), Blocking.of(candidate))]
 
     def bind(
         self,
@@ -203,8 +204,8 @@ class Depthwise(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        problem, tiling = planar(problem), Tiling.of(candidate)
-        source, grid = _source(problem, tiling), self._grid(problem, tiling)
+        problem, blocking = planar(problem), Blocking.of(candidate)
+        source, grid = _source(problem, blocking), self._grid(problem, blocking)
         pointers = [buffer.address for buffer in (*inputs, *outputs, workspace)]
         job = struct.pack("4Q3i0Q", *pointers, problem.inputs[0].shape[0], grid.workers, grid.splits)
         first = self.runner.launcher(source, "depthwise", (grid.blocks, 1), THREADS, job)

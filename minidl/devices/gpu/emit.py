@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from minidl.codegen.dependence import Dependence, unknown_nodes
 from minidl.codegen.index import ZERO, Atom, Counter, Index
 from minidl.ir import expr
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOATS, DType
@@ -19,13 +20,16 @@ def c_type(dtype: DType) -> str:
     return "bool" if dtype == BOOL else "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
+def indented(header: str, lines: Sequence[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {line}" for line in lines), "}"]
+
+
 def _atom(atom: Atom) -> str:
     if isinstance(atom, Counter):
         return atom.name
     base = f"u32({c_index(atom.base)})" if atom.base.low >= 0 else f"({c_index(atom.base)})"  # Unsigned is quicker.
-    return (
-        f"int({base}{f' / {atom.divisor}' if atom.divisor > 1 else ''}{f' % {atom.modulus}' if atom.modulus else ''})"
-    )
+    quotient = f"{base} / {atom.divisor}" if atom.divisor > 1 else base
+    return f"int({quotient} % {atom.modulus})" if atom.modulus else f"int({quotient})"
 
 
 def c_index(index: Index) -> str:
@@ -55,27 +59,6 @@ def first_lane(offset: Index, lanes: int, aligned: Index = ZERO) -> Index | None
     return base if is_aligned and LANE not in base.counters else None
 
 
-class Dependence:
-    """Which counters each expression changes with. The result of an earlier stage changes with `of_totals`."""
-
-    def __init__(self, roots: Iterable[Expr], of_totals: frozenset[str]) -> None:
-        self.nodes = list(expr.walk(roots))
-        self.of: dict[Expr, frozenset[str]] = {}
-        for node in self.nodes:
-            counters = frozenset[str]().union(*(self.of[operand] for operand in node.args))
-            if node.op == "index":
-                counters = node.value.counters
-            elif node.op == "load":
-                counters |= node.value.offset.counters
-            elif node.op == "total":
-                counters = of_totals
-            elif node.op == "carry":
-                counters = frozenset({node.value[0], LANE})
-            elif node.op == "loop":
-                counters = counters - {node.value.name} | {LANE}
-            self.of[node] = counters
-
-
 class Block:
     """The statements of one C scope. Values named in an enclosing scope are not computed again.
 
@@ -96,7 +79,7 @@ class Block:
         return f"{prefix}{next(self._numbers)}"
 
     def varies(self, node: Expr) -> bool:
-        return LANE in self.dependence.of[node]
+        return LANE in self.dependence[node]
 
     def _vector_offset(self, load: Expr) -> Index | None:
         """Return where one access finds the elements of all lanes, unless each lane must fetch its own."""
@@ -132,20 +115,18 @@ class Block:
 
     def value(self, root: Expr) -> str:
         """Return C for the expression's value in the current lane, after any statements that it needs."""
-        pending = [root]
-        while pending:
-            node = pending[-1]
-            missing = [] if node.op == "loop" else [operand for operand in node.args if operand not in self.names]
-            if missing and node not in self.names:
-                pending += reversed(missing)
-            elif pending.pop() not in self.names:
-                self.names[node] = self._define(node)
+        for node in unknown_nodes(root, self.names, opaque="loop"):
+            self.names[node] = self._define(node)
         return self.names[root]
 
     def array(self, node: Expr) -> str:
         """Return the name of a new array with the value of every lane."""
-        text, name = self.value(node), self.fresh("v")
-        self.lines.append(f"{c_type(node.dtype)} {name}[LANES]; EACH({LANE}, LANES) {name}[{LANE}] = {text};")
+        text = self.value(node)
+        return self.declare(node.dtype, self.fresh("v"), text)
+
+    def declare(self, dtype: DType, name: str, text: str, lanes: int | str = "LANES") -> str:
+        """Declare an array that holds the value of `text` in each lane, and return its name."""
+        self.lines.append(f"{c_type(dtype)} {name}[{lanes}]; EACH({LANE}, {lanes}) {name}[{LANE}] = {text};")
         return name
 
     def _define(self, node: Expr) -> str:
@@ -159,12 +140,11 @@ class Block:
             pack = self.fresh("p")
             self.lines.append(f"{self.pack_declaration(node, pack)};")
             return self.fetch(node, pack)
-        text, name, ctype = self._formula(node), self.fresh("v"), c_type(node.dtype)
-        if not self.varies(node):
-            self.lines.append(f"const {ctype} {name} = {text};")
-            return name
-        self.lines.append(f"{ctype} {name}[LANES]; EACH({LANE}, LANES) {name}[{LANE}] = {text};")
-        return f"{name}[{LANE}]"
+        text, name = self._formula(node), self.fresh("v")
+        if self.varies(node):
+            return f"{self.declare(node.dtype, name, text)}[{LANE}]"
+        self.lines.append(f"const {c_type(node.dtype)} {name} = {text};")
+        return name
 
     def _formula(self, node: Expr) -> str:
         operands = [self.names[operand] for operand in node.args]
@@ -172,33 +152,23 @@ class Block:
             return c_index(node.value)
         if node.op == "gather":
             return f"load_one(in{node.value.slot} + {operands[0]})"
+        if expr.rounds(node):
+            return f"op::rounded<{c_type(node.value)}>({operands[0]})"
         if node.op == "cast":
-            return (
-                f"op::rounded<{c_type(node.value)}>({operands[0]})"
-                if expr.rounds(node)
-                else f"{c_type(node.dtype)}({operands[0]})"
-            )
+            return f"{c_type(node.dtype)}({operands[0]})"
         return f"op::{node.op}({', '.join(operands)})"
 
     def _loop(self, loop: Expr) -> str:
-        (counter, turns), name, count = loop.value, self.fresh("c"), len(loop.args) // 2
+        (counter, iterations), name, count = loop.value, self.fresh("c"), len(loop.args) // 2
         for node in expr.walk(loop.args):
-            if counter not in self.dependence.of[node]:
+            if counter not in self.dependence[node]:
                 self.value(node)
         body = self.inner()
         for position, first in enumerate(loop.args[:count]):
-            carried = f"{name}_{position}"
-            self.lines.append(
-                f"{c_type(first.dtype)} {carried}[LANES]; EACH({LANE}, LANES) {carried}[{LANE}] = {self.names[first]};"
-            )
+            carried = self.declare(first.dtype, f"{name}_{position}", self.names[first])
             body.names[Expr("carry", (), first.dtype, (counter, position))] = f"{carried}[{LANE}]"
         following = [body.array(value) for value in loop.args[count:]]
-        body.lines += [
-            f"EACH({LANE}, LANES) {name}_{n}[{LANE}] = {array}[{LANE}];" for n, array in enumerate(following)
-        ]
-        self.lines += [
-            f"for (int {counter} = 0; {counter} < {turns}; ++{counter}) {{",
-            *(f"  {line}" for line in body.lines),
-            "}",
-        ]
+        for position, array in enumerate(following):
+            body.lines.append(f"EACH({LANE}, LANES) {name}_{position}[{LANE}] = {array}[{LANE}];")
+        self.lines += indented(f"for (int {counter} = 0; {counter} < {iterations}; ++{counter})", body.lines)
         return name

@@ -11,11 +11,10 @@ from minidl.devices.gpu.schedule import Schedule
 from minidl.devices.gpu.sources import filled
 from minidl.devices.gpu.table import tabulate
 from minidl.devices.gpu.target import Target
-from minidl.devices.gpu.tiling import power_of_two_above, power_of_two_below
-from minidl.devices.gpu.writer import Reduction, Writer
+from minidl.devices.gpu.writer import Accumulator, Writer
 from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Problem
-from minidl.support.sizes import ceil_div, round_up
+from minidl.support.sizes import ceil_div, power_of_two_above, power_of_two_below, round_up
 
 MERGE_THREADS = 256
 FEWEST_MERGE_COLUMNS = 4  # of a block, which then reads whole sectors of moments
@@ -46,7 +45,7 @@ class GeneratedKernel(NamedTuple):
         return filled("nest.cu", self.constants | {"JOBS": jobs}, self.sections)
 
 
-def _merge(problem: Problem, reductions: Sequence[Reduction], splits: int, target: Target) -> Merge:
+def _merge(problem: Problem, reductions: Sequence[Accumulator], splits: int, target: Target) -> Merge:
     outputs = tuple(reduction.terms[0].outputs for reduction in reductions)
     width = problem.outputs[outputs[0][0]].size
     # A block takes few columns and many splits of each, unless there are few splits or plenty of columns.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from minidl.codegen.contraction import Contraction
 from minidl.codegen.contraction_nests import contraction_nest, is_small_product
-from minidl.codegen.fused import REDUCTIONS, Batch, Fused
+from minidl.codegen.fused import REDUCTIONS, Batch, Fused, parts_of, parts_with_buffers
 from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
 from minidl.core.device import Buffer, Launch, in_order
@@ -15,14 +15,13 @@ from minidl.devices.gpu.generate import MERGE_THREADS, GeneratedKernel, generate
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.target import Target
 from minidl.ir.operation import Problem
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
+from minidl.ops.convolution import Convolve
 from minidl.ops.products import Matmul
 from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
 OTHER_ARGUMENTS = 95  # A kernel's sizes and its pointers to partial results take less room than this many pointers.
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
-_CONTRACTIONS = (Matmul, ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction)
 
 
 def size_refusal(problem: Problem) -> str | None:
@@ -42,7 +41,7 @@ class Generated(Solver):
     """Runs any nest. A split reduction is two kernels, and its partial results are the workspace."""
 
     engine = "cuda"
-    ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, *_CONTRACTIONS)
+    ops = (*ELEMENT_OPS, *REDUCTIONS, Fused, Batch, Matmul, Convolve, Contraction)
     last_resort, sliceable = True, False
 
     def __init__(self, runner: Runner) -> None:
@@ -56,7 +55,7 @@ class Generated(Solver):
 
     def kernel(self, problem: Problem, may_split: bool) -> GeneratedKernel:
         """Return the problem's kernel. The parts of a batch differ only in length, so the longest's serves all."""
-        return _kernel(max(_parts(problem), key=lambda part: part.outputs[0].size), self.runner.target, may_split)
+        return _kernel(max(parts_of(problem), key=lambda part: part.outputs[0].size), self.runner.target, may_split)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
@@ -66,7 +65,7 @@ class Generated(Solver):
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         kernel = self.kernel(problem, bool(candidate.configuration))
-        return [kernel.source(len(_parts(problem))), *([kernel.merge.source] if kernel.merge else [])]
+        return [kernel.source(len(parts_of(problem))), *([kernel.merge.source] if kernel.merge else [])]
 
     def bind(
         self,
@@ -77,10 +76,10 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        kernel, parts = self.kernel(problem, bool(candidate.configuration)), _parts(problem)
+        kernel, parts = self.kernel(problem, bool(candidate.configuration)), parts_of(problem)
         source, schedule = kernel.source(len(parts)), kernel.schedule
         if len(parts) > 1:
-            jobs, blocks = _batch_jobs(kernel, parts, inputs, outputs)
+            jobs, blocks = _batch_jobs(kernel, problem, inputs, outputs)
             return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs)
         merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
         partials = list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
@@ -96,27 +95,21 @@ class Generated(Solver):
         return in_order([first, self.runner.launcher(merge.source, "merge", grid, MERGE_THREADS, job, early=True)])
 
 
-def _parts(problem: Problem) -> Sequence[Problem]:
-    return problem.op.parts if isinstance(problem.op, Batch) else (problem,)
-
-
 def _job(pointers: Sequence[int], extent: int, turns: int, first_block: int, splits: int) -> bytes:
     return struct.pack(f"{len(pointers)}Q4I", *pointers, extent, turns, first_block, splits)
 
 
 def _batch_jobs(
-    kernel: GeneratedKernel, parts: Sequence[Problem], inputs: Sequence[Buffer], outputs: Sequence[Buffer]
+    kernel: GeneratedKernel, batch: Problem, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
 ) -> tuple[bytes, int]:
     """Return the argument of a batch's launch, and its number of blocks."""
     tiling, jobs, blocks = kernel.schedule.tiling, b"", 0
     assert len(tiling.order) == 1, "only flat kernels are batched"
-    reads, writes = len(inputs) // len(parts), len(outputs) // len(parts)
-    for n, part in enumerate(parts):
-        buffers = (*inputs[n * reads : (n + 1) * reads], *outputs[n * writes : (n + 1) * writes])
+    for part, reads, writes in parts_with_buffers(batch, inputs, outputs):
         extent = part.outputs[0].size
         turns = ceil_div(extent, tiling.lanes * tiling.span(0))
         splits = min(turns, kernel.schedule.splits)
-        jobs += _job([buffer.address for buffer in buffers], extent, turns, blocks, splits)
+        jobs += _job([buffer.address for buffer in (*reads, *writes)], extent, turns, blocks, splits)
         blocks += splits
     return jobs, blocks
 

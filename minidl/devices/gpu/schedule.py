@@ -7,8 +7,8 @@ from typing import NamedTuple
 from minidl.devices.gpu.crossing import crossed_tilings
 from minidl.devices.gpu.table import Table, Transfer
 from minidl.devices.gpu.target import Target
-from minidl.devices.gpu.tiling import MOST_BLOCKS, THREADS, Tiling, power_of_two_above, power_of_two_below
-from minidl.support.sizes import ceil_div, round_up
+from minidl.devices.gpu.tiling import MOST_BLOCKS, THREADS, Tiling
+from minidl.support.sizes import ceil_div, even_block, power_of_two_above, power_of_two_below, round_up
 
 # These were chosen on an H100, with benchmarks/reductions.py.
 WORDS_IN_FLIGHT = 32  # A thread may fill this many registers with loads before it uses any.
@@ -54,11 +54,6 @@ class Demand(NamedTuple):
     most_points: int  # More in one tile would only lengthen the code.
 
 
-def _even_share(count: int, most: int) -> int:
-    """Return the size of the fewest equal parts, of at most `most`, that hold `count` items."""
-    return ceil_div(count, ceil_div(count, max(most, 1)))
-
-
 def _width(table: Table, d: int, most: int) -> int:
     """Return how many threads to put along a column dimension. Along a short innermost one, few or none are idle."""
     count = table.counts[d]
@@ -67,7 +62,7 @@ def _width(table: Table, d: int, most: int) -> int:
     for width in range(min(count, most), most // 2, -1):
         if count % width == 0:
             return width
-    return _even_share(count, most) if count < 4 * most else most
+    return even_block(count, most) if count < 4 * most else most
 
 
 def _tiles_along(table: Table, tiling: Tiling, dimensions: Iterable[int]) -> int:
@@ -90,7 +85,7 @@ def _filling(count: int, most: int, points: int, target: Target) -> int:
     """Return the most threads, down to a warp, that are idle for little of a row which takes them only a few turns."""
 
     def covered(threads: int) -> int:
-        return round_up(count, threads * _even_share(ceil_div(count, threads), points))
+        return round_up(count, threads * even_block(ceil_div(count, threads), points))
 
     choices = [threads for threads in (most, most // 2, most // 4) if threads >= target.warp_width]
     return next((threads for threads in choices if covered(threads) <= MOST_PADDING * count), min(choices, key=covered))
@@ -121,7 +116,7 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
         threads[d] = min(power_of_two_above(min(wanted, counts[d])), spare if d else power_of_two_below(spare))
         if not table.nest.staged and threads[d] > target.warp_width and counts[d] < 4 * threads[d] * points_left:
             threads[d] = _filling(counts[d], threads[d], points_left, target)
-        unroll[d] = _even_share(ceil_div(counts[d], threads[d]), points_left)
+        unroll[d] = even_block(ceil_div(counts[d], threads[d]), points_left)
 
     for d in table.columns:  # They get any threads that are left.
         threads[d] = _width(table, d, block // (math.prod(threads) // threads[d]))
@@ -130,7 +125,7 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
     for d in table.columns:
         tiling = Tiling(tuple(range(len(counts))), table.lanes, tuple(threads), tuple(unroll))
         spare_tiles = _tiles_along(table, tiling, table.columns) // (2 * target.multiprocessors)
-        unroll[d] = _even_share(ceil_div(counts[d], threads[d]), min(points // math.prod(unroll), spare_tiles))
+        unroll[d] = even_block(ceil_div(counts[d], threads[d]), min(points // math.prod(unroll), spare_tiles))
     return Tiling(tuple(range(len(counts))), table.lanes, tuple(threads), tuple(unroll))
 
 

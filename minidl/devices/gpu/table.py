@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.index import ZERO, At, Counter, Digit, Index, counters_of, ravel, simplified, unravel
+from minidl.codegen.index import ZERO, At, Counter, Digit, Index, counters_of, unravel
 from minidl.codegen.nest import Nest, Result
 from minidl.devices.gpu.emit import LANE, SHIFT, first_lane
 from minidl.ir.dtypes import HALVES
@@ -85,11 +85,6 @@ def _lane_groups(extent: int, lanes: int, shifted: bool) -> int:
     return ceil_div(extent + (lanes - 1 if shifted else 0), lanes)
 
 
-def offset_of(result: Result, problem: Problem) -> Index:
-    """Return where in its outputs a result is written."""
-    return simplified(ravel(result.at, problem.outputs[result.outputs[0]].strides))
-
-
 def most_lanes(nest: Nest, problem: Problem) -> int:
     """Return the lanes that fill 16 bytes of the problem's floats, or one byte of a mask.
 
@@ -127,7 +122,11 @@ def _transfers(
     loads = [node for node in walk(result.value for result in results) if node.op == "load"]
     accesses: list[tuple[Expr | Result, Index, Spec]] = [
         *((load, load.value.offset, problem.inputs[load.value.slot]) for load in loads),
-        *((each, offset_of(each, problem), problem.outputs[each.outputs[0]]) for each in results if each.outputs),
+        *(
+            (each, each.offset_in(problem.outputs), problem.outputs[each.outputs[0]])
+            for each in results
+            if each.outputs
+        ),
     ]
     found, points = [], math.prod(extents)
     for source, offset, spec in accesses:

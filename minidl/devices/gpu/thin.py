@@ -146,7 +146,6 @@ def _source(problem: Problem, packing: Packing) -> str:
         **{f"{name}_{axis}": n for name, pair in pairs.items() for axis, n in zip("HW", pair, strict=True)},
         "CHANNELS": x.shape[1],
         "DEPTH": packing.images.shape[1],
-        "IMAGES_ROW_MAJOR": x != Spec.channels_last(x.shape, x.dtype),
         "FILTER_STEPS": (w.shape[1] * math.prod(w.shape[-2:]), w.strides[1], *w.strides[-2:]),
         "PACKED_FILTER_SIZE": packing.filter.size,
         "THREADS": _threads(packing),
@@ -180,8 +179,7 @@ class Thin(Solver):
         assert isinstance(problem.op, Convolve)
         x = problem.inputs[0]
         return (
-            type(problem.op) in self.ops
-            and problem.op.geometry.groups == 1
+            problem.op.geometry.groups == 1
             and (x.dtype in HALVES or (x.dtype == FLOAT32 and context.precision == "tf32"))
             and x.size > 0
             and x.shape[1] % ALIGNED_CHANNELS != 0

@@ -22,13 +22,3 @@ class Tiling(NamedTuple):
     def span(self, d: int) -> int:
         """Return the tile's extent along a dimension, in groups of lanes."""
         return self.threads[d] * self.unroll[d]
-
-
-def power_of_two_above(count: int) -> int:
-    """Return the least power of two that is at least `count`."""
-    return 1 << (count - 1).bit_length()
-
-
-def power_of_two_below(count: int) -> int:
-    """Return the greatest power of two that is at most `count`, or 1."""
-    return 1 << max(count.bit_length() - 1, 0)

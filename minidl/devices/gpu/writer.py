@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from minidl.codegen.dependence import dependence
 from minidl.codegen.index import ZERO, Index, simplified
-from minidl.codegen.nest import Result
-from minidl.devices.gpu.coordinates import Coordinates, indented
+from minidl.codegen.nest import Result, reductions_among
+from minidl.devices.gpu.coordinates import Coordinates
 from minidl.devices.gpu.crossing import offset_in
-from minidl.devices.gpu.emit import LANE, SHIFT, Block, Dependence, c_index, c_type, first_lane
+from minidl.devices.gpu.emit import LANE, SHIFT, Block, c_index, c_type, first_lane, indented
 from minidl.devices.gpu.schedule import (
     MOST_POINTS,
     WORDS_IN_FLIGHT,
     Demand,
     schedule,
 )
-from minidl.devices.gpu.table import Table, most_lanes, offset_of
+from minidl.devices.gpu.table import Table, most_lanes
 from minidl.devices.gpu.target import Target
 from minidl.ir import expr
 from minidl.ir.expr import Expr
@@ -27,8 +28,8 @@ FEW_POINTS = 4  # This many whole vectors keep enough bytes in flight, and each 
 _COSTLY = {"power", "exp", "log", "sin", "cos", "tanh", "sigmoid", "philox", "gather", "result"}
 
 
-class Reduction(NamedTuple):
-    """An accumulator, and the results that add to it. A nest by patches has one of those for each cell."""
+class Accumulator(NamedTuple):
+    """A reduction's variable in a kernel, and the results that add to it."""
 
     name: str
     terms: list[Result]
@@ -40,14 +41,6 @@ class Reduction(NamedTuple):
     @property
     def nbytes(self) -> int:
         return (3 if self.terms[0].kind == "moments" else 1) * self.terms[0].value.dtype.itemsize
-
-
-def _reductions(results: Iterable[Result]) -> list[Reduction]:
-    terms: dict[object, list[Result]] = {}
-    for result in results:
-        if result.kind not in ("store", "row"):
-            terms.setdefault((result.outputs, result.totals), []).append(result)
-    return [Reduction(f"total{n}", each) for n, each in enumerate(terms.values())]
 
 
 def _frontier(roots: Iterable[Expr], stops: Callable[[Expr], bool]) -> list[Expr]:
@@ -85,13 +78,14 @@ class Writer:
     """Writes the statements of one kernel. Each stage is a pass down the rows, and then a merge of its reductions."""
 
     def __init__(self, problem: Problem, table: Table, target: Target, may_split: bool) -> None:
-        self.problem, self.table, self.reductions = problem, table, _reductions(table.results)
+        self.problem, self.table = problem, table
+        self.reductions = [Accumulator(f"total{n}", terms) for n, terms in enumerate(reductions_among(table.results))]
         self.lanes_along_columns = not table.dimensions[0].is_row
         self.own_lanes = table.lanes if self.lanes_along_columns else 1  # that have an accumulator each
         self.column_counters = frozenset(f"x{d}" for d in table.columns)
         self.point_counters = frozenset(f"x{d}" for d in range(len(table.dimensions))) | {LANE, SHIFT}
         of_totals = self.column_counters | ({LANE} if self.lanes_along_columns else frozenset())
-        self.dependence = Dependence((result.value for result in table.results), of_totals)
+        self.dependence = dependence((result.value for result in table.results), LANE, lambda total: of_totals)
         self.scope = Block(self.dependence, table.lanes, table.aligned)  # It names what the rest of the kernel can use.
         self.schedule = schedule(table, self._demand(), target, may_split)
         self.is_split = bool(self.reductions) and self.schedule.splits > 1
@@ -105,7 +99,7 @@ class Writer:
 
     def _is_invariant(self, node: Expr) -> bool:
         """Return whether a value stays the same down a column."""
-        return self.dependence.of[node] <= self.column_counters | {LANE}
+        return self.dependence[node] <= self.column_counters | {LANE}
 
     def _early_loads(self, roots: Iterable[Expr]) -> list[Expr]:
         """Return the loads that are issued for all of a thread's points before any is used.
@@ -115,7 +109,7 @@ class Writer:
         large = {transfer.source for transfer in self.table.transfers}
 
         def stops(node: Expr) -> bool:
-            is_point_load = node.op == "load" and self.dependence.of[node] <= self.point_counters
+            is_point_load = node.op == "load" and self.dependence[node] <= self.point_counters
             return is_point_load or node in self.scope.names or self._is_invariant(node)
 
         loads = [node for node in _frontier(roots, stops) if node not in self.scope.names]
@@ -129,7 +123,7 @@ class Writer:
             packs, count = self.scope.packs_of(load)
             words += packs * ceil_div(count * load.value.dtype.itemsize, 4)
             loaded_bytes += packs * count * load.value.dtype.itemsize
-        has_loop = any(node.op == "loop" for node in self.dependence.nodes)
+        has_loop = any(node.op == "loop" for node in self.dependence)
         points_in_a_vector = 1 if has_loop else most_lanes(self.table.nest, self.problem) // self.table.lanes
         return Demand(words, loaded_bytes, min(FEW_POINTS * points_in_a_vector, MOST_POINTS))
 
@@ -183,7 +177,9 @@ class Writer:
             slot, spec = result.outputs[0], self.problem.outputs[result.outputs[0]]
             values = body.array(_stored_value(result, spec))
             if result not in self.crossings:
-                body.lines.append(_store(slot, spec, offset_of(result, self.problem), body.lanes, values, body.aligned))
+                body.lines.append(
+                    _store(slot, spec, result.offset_in(self.problem.outputs), body.lanes, values, body.aligned)
+                )
                 continue
             tile, transfer, own = self.crossings[result]
             lanes, order = own.tiling.lanes, own.tiling.order
@@ -193,7 +189,7 @@ class Writer:
             from_tiles += own.each_point([f"{c_type(result.value.dtype)} {values}[{lanes}];", gather, store])
         return ["__syncthreads();", *from_tiles, "__syncthreads();"] if from_tiles else []
 
-    def _accumulate(self, reductions: Sequence[Reduction], body: Block) -> None:
+    def _accumulate(self, reductions: Sequence[Accumulator], body: Block) -> None:
         columns, lanes = self.main.own_columns, self.own_lanes
         for reduction in reductions:
             name, kind = reduction.name, reduction.type
@@ -253,17 +249,14 @@ class Writer:
     def _all_coordinates(self) -> list[Coordinates]:
         return [self.main, *(own for _, _, own in self.crossings.values())]
 
-    def _own(self, reduction: Reduction) -> str:
+    def _own(self, reduction: Accumulator) -> str:
         return f"{reduction.name}[c * LANES + {LANE}]" if self.lanes_along_columns else f"{reduction.name}[c]"
 
     def _write_once(self, block: Block, result: Result, slot: int, value: str) -> None:
         """Add to `block` the store of a value that a whole row shares."""
-        name, lanes = block.fresh("v"), self.own_lanes
-        block.lines.append(
-            f"{c_type(result.value.dtype)} {name}[{lanes}]; EACH({LANE}, {lanes}) {name}[{LANE}] = {value};"
-        )
-        offset = offset_of(result._replace(outputs=(slot,)), self.problem)
-        block.lines.append(_store(slot, self.problem.outputs[slot], offset, lanes, name))
+        name = block.declare(result.value.dtype, block.fresh("v"), value, self.own_lanes)
+        offset = result._replace(outputs=(slot,)).offset_in(self.problem.outputs)
+        block.lines.append(_store(slot, self.problem.outputs[slot], offset, self.own_lanes, name))
 
     def _finish(self, stage: int) -> None:
         """Merge a stage's reductions across the block, and write what is then known of each row."""
@@ -273,7 +266,7 @@ class Writer:
             self.scope.lines.append(f"merge_block({reduction.name}, row, column);")
             self.scope.names |= {total: f"{own}.result({n})" for n, total in enumerate(result.totals)}
             if self.is_split:
-                place = f"split * width + ({c_index(offset_of(result, self.problem))})"
+                place = f"split * width + ({c_index(result.offset_in(self.problem.outputs))})"
                 block.lines.append(f"EACH({LANE}, {self.own_lanes}) {reduction.name}_partials[{place}] = {own};")
             else:
                 for n, slot in enumerate(result.outputs):

@@ -8,14 +8,14 @@ from minidl.codegen.contraction import Contraction, Formula
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.devices.reference.functions import NumpyFunctions
-from minidl.devices.reference.solver import Stored
+from minidl.devices.reference.solver import Operand
 from minidl.ir.dtypes import UINT8
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
 
-def _temporary(spec: Spec) -> Stored:
+def _temporary(spec: Spec) -> Operand:
     memory = np.empty(spec.nbytes, UINT8)
     return Buffer(memory, 0, spec.nbytes, memory.ctypes.data), spec
 
@@ -49,11 +49,11 @@ class WithEpilogue(Solver):
         arguments = list(zip(inputs, problem.inputs, strict=True))
         targets = iter(zip(outputs, problem.outputs, strict=True))
 
-        def evaluate(formula: Formula, sources: Sequence[Stored], target: Stored) -> Stored:
+        def evaluate(formula: Formula, sources: Sequence[Operand], target: Operand) -> Operand:
             run(Elementwise(formula.value, formula.dtype), sources, [target])
             return target
 
-        def run(step: Operation, sources: Sequence[Stored], results: Sequence[Stored]) -> None:
+        def run(step: Operation, sources: Sequence[Operand], results: Sequence[Operand]) -> None:
             launches.append(NumpyFunctions().launch(step, sources, results, workspace))
 
         operands = [

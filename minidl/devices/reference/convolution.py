@@ -9,7 +9,7 @@ from minidl.devices.reference.solver import NumpySolver
 from minidl.devices.reference.taps import Tap, taps
 from minidl.ir.dtypes import Array, widened
 from minidl.ir.operation import Operation, Problem
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
 from minidl.tuning.solver import Candidate, Context
 
 
@@ -29,7 +29,7 @@ def _grouped(op: Operation, inputs: Sequence[Array], output: Array) -> tuple[Arr
 class Im2col(NumpySolver):
     """Lays every window out as a row in the workspace, so that the convolution is one matrix product a group."""
 
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
+    ops = (Convolve,)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         assert isinstance(problem.op, Convolve)
@@ -62,7 +62,7 @@ class TapByTap(NumpySolver):
     It declares no workspace: all it holds besides its operands is NumPy's temporary for one such product.
     """
 
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter)
+    ops = (Convolve,)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         yield Candidate("tap_by_tap")

@@ -12,7 +12,7 @@ from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
-Stored = tuple[Buffer, Spec]
+Operand = tuple[Buffer, Spec]
 
 
 class NumpySolver(Solver):
@@ -33,7 +33,7 @@ class NumpySolver(Solver):
         sources, targets = zip(inputs, problem.inputs, strict=True), zip(outputs, problem.outputs, strict=True)
         return self.launch(problem.op, list(sources), list(targets), workspace)
 
-    def launch(self, op: Operation, inputs: Sequence[Stored], outputs: Sequence[Stored], workspace: Buffer) -> Launch:
+    def launch(self, op: Operation, inputs: Sequence[Operand], outputs: Sequence[Operand], workspace: Buffer) -> Launch:
         sources, targets = ([as_array(*each) for each in operands] for operands in (inputs, outputs))
         scratch = as_array(workspace, Spec((workspace.nbytes,), UINT8))
 

@@ -20,7 +20,7 @@ from minidl.ops.arranging import along
 from minidl.ops.convolution import convolve, convolve_transposed
 from minidl.ops.dense import with_bias
 from minidl.ops.pooling import average_pool, max_pool
-from minidl.ops.resampling import Entries, Linear, Nearest, Stencil, resample
+from minidl.ops.resampling import Entries, Interpolated, Nearest, Stencil, resample
 from minidl.ops.spatial import rank_of
 from minidl.support.arguments import axis_numbers, integer
 from minidl.support.errors import ShapeError
@@ -300,7 +300,7 @@ def _resize(
         if y.dtype not in FLOATS:
             y = ops.take(y, stencil.entries()[1], axis)
         elif way == "linear" and width == 1:
-            y = resample(y, axis, Linear(inputs, outputs, step, first))
+            y = resample(y, axis, Interpolated(inputs, outputs, step, first))
         elif (way, first) == ("floor", 0) and step in (0.5, 0.25, 0.125):  # which float32 holds exactly
             y = resample(y, axis, Nearest(inputs, outputs, step))
         else:

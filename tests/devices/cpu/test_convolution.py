@@ -297,7 +297,7 @@ def test_the_heuristic_takes_the_specialised_algorithm_and_no_workspace_takes_no
 def test_a_batch_of_one_gives_most_of_sixteen_threads_work(x, w, groups):
     solver = Convolutions(Machine(ISAS["avx512"], 16))
     for problem in with_fused(x, w, FLOAT32, padding=((w[2] // 2,) * 2,) * 2, groups=groups):
-        assert solver._plan(problem, next(solver.candidates(problem, CONTEXT))).stages[0].tasks >= 12, problem
+        assert solver._plan(problem, next(solver.candidates(problem, CONTEXT))).calls[0].tasks >= 12, problem
 
 
 REPEATED = """

@@ -8,7 +8,6 @@ import minidl as md
 from minidl.devices.gpu.generated import Generated
 from minidl.devices.gpu.thin import Thin
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from minidl.ir.spec import Spec
 from minidl.tuning.measure import Binding
 from tests.devices.gpu.candidates import (
     Drawn,
@@ -80,10 +79,8 @@ def test_the_gradient_of_a_filter_whose_packed_rows_overlap_matches_the_referenc
 
 
 @needs_compiler
-@pytest.mark.parametrize("order", [(0, 2, 3, 1), (0, 1, 2, 3)], ids=["channels_last", "row_major"])
-def test_images_of_several_tiles_in_either_layout_match_the_reference(order):
+def test_images_of_several_tiles_match_the_reference():
     problem, _ = stem((2, 3, 5, 701), 2, 7, 2)
-    problem = problem._replace(inputs=tuple(Spec.dense(spec.shape, spec.dtype, order) for spec in problem.inputs))
     assert_candidates_match(emulated(), Thin, problem, pick=lambda candidates: [next(candidates)])
 
 

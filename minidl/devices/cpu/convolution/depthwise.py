@@ -15,12 +15,13 @@ from typing import NamedTuple
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.kernel import Index, Kernel
+from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan, Side
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.tiles import Index
 from minidl.support.arguments import Pair
-from minidl.support.sizes import ceil_div, round_up
+from minidl.support.sizes import ceil_div, even_block, round_up
 
 MOST_TAPS = 128  # Every tap of a plane is unrolled.
 MOST_STRIDE = 4  # So is every phase of a plane's stride, in the data gradient.
@@ -69,9 +70,9 @@ def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) 
     if not conv.by_filter:
         as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), epilogue=None)
         as_matrix = as_matrix._replace(x=Side(size, conv.taps), y=Side(size, conv.groups))
-        return Plan(name, (Stage(source, blocks * count),), 0, *packing(isa, as_matrix, lanes))
+        return Plan(name, (KernelCall(source, blocks * count),), 0, *packing(isa, as_matrix, lanes))
     if not may_split:  # The sums then take the room of the one packed filter that is not workspace.
-        return Plan(name, (Stage(source, blocks),), 0, blocks * channels * conv.taps * conv.itemsize)
+        return Plan(name, (KernelCall(source, blocks),), 0, blocks * channels * conv.taps * conv.itemsize)
     return splits.plan(machine, conv, name, source, blocks, count, conv.pitch(channels * conv.taps))
 
 
@@ -95,7 +96,7 @@ def _terms(conv: Conv, tile: Pair) -> list[Term]:
     return sorted(terms, key=lambda term: term.source)
 
 
-class _Depthwise(Kernel):
+class _Depthwise(ConvBuilder):
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv)
         (self.tile, channels, count, may_split), strips = blocking, _strips(conv, blocking.tile)

@@ -15,13 +15,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minidl.devices.cpu.builder import I1, I32, I64, Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles, ravel
+from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles, ravel
 from minidl.ir.spec import Shape
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, even_block
 
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
 MOST_FETCHED_LINES = 32  # Each prefetch is an instruction, and a wide stride would ask for any number.
@@ -76,9 +77,9 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     runs = even_block(conv.taps * depth // run, cached_rows // run)
     blocking = Blocking(Tile(rows, vectors), run, runs, task_panels, task_tiles)
     tasks = conv.groups * ceil_div(panels, task_panels) * ceil_div(tiles, task_tiles)
-    stage = Stage(lambda: _Direct(machine.isa, conv, blocking).source(), tasks)
+    call = KernelCall(lambda: _Direct(machine.isa, conv, blocking).source(), tasks)
     name = f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}"
-    return Plan(name, (stage,), 0, *packing(machine.isa, conv, width))
+    return Plan(name, (call,), 0, *packing(machine.isa, conv, width))
 
 
 def _grid(conv: Conv) -> Shape:
@@ -121,7 +122,7 @@ def _mostly_padding(conv: Conv) -> bool:
     return 2 * math.prod(met) < conv.taps * math.prod(conv.y.size)
 
 
-class _Direct(Kernel):
+class _Direct(ConvBuilder):
     """A task takes a block of pixels and some panels of one group through every pass, a register tile at a time."""
 
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:

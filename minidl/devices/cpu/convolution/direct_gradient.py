@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles, ravel
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Stage, even_block
+from minidl.devices.cpu.convolution.builder import ConvBuilder
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles, ravel
+from minidl.support.sizes import ceil_div, even_block
 
 BAND_PIXELS = 128  # A band of rows this large stays in cache while each of a task's tiles sums over it.
 MOST_OUTPUTS = 256  # The output channels in one task.
@@ -28,11 +29,11 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     panels = conv.groups * conv.taps * ceil_div(conv.x.channels, width)
     outputs = even_block(conv.y.channels, min(conv.y.channels * panels // (4 * machine.threads), MOST_OUTPUTS), rows)
     source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), outputs)
-    return Plan(f"direct {rows}x{width}", (Stage(source, panels * ceil_div(conv.y.channels, outputs)),))
+    return Plan(f"direct {rows}x{width}", (KernelCall(source, panels * ceil_div(conv.y.channels, outputs)),))
 
 
 def _gradient(isa: Isa, conv: Conv, tile: Tile, outputs: int) -> str:
-    b, x, y = Kernel(isa, conv), conv.x, conv.y
+    b, x, y = ConvBuilder(isa, conv), conv.x, conv.y
     width, band_rows = tile.vectors * b.lanes, ceil_div(BAND_PIXELS, y.size[-1])
     bands = *y.size[:-2], ceil_div(y.size[-2], band_rows)
     x_pitch, y_pitch = x.channels * conv.groups, y.channels * conv.groups

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits, windows
-from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Prefetches, Tile, best_tiles
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, even_block
-from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div, round_up
+from minidl.devices.cpu.convolution.builder import ConvBuilder
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan
+from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
+from minidl.support.sizes import ceil_div, even_block, round_up
 
 PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.
 MOST_PIXELS = 64  # A chunk has at most this many.
@@ -73,7 +74,7 @@ def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> 
     return splits.plan(machine, conv, name, lambda: _Gemm(machine.isa, conv, blocking).source(), blocks, count, scratch)
 
 
-class _Gemm(Kernel):
+class _Gemm(ConvBuilder):
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv)
         x, y, (spans, length), room = conv.x, conv.y, windows.spans(conv), blocking.sizes(conv)

@@ -12,10 +12,11 @@ from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.kernel import MOST_ROWS, Index, Kernel, Matrix
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, even_block
+from minidl.devices.cpu.convolution.builder import ConvBuilder
+from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div
+from minidl.devices.cpu.tiles import MOST_ROWS, Index, Matrix
+from minidl.support.sizes import ceil_div, even_block
 
 LONGEST_ROW = 2**14  # In elements. The kernel holds a row of zeros, which stands for the padding.
 MOST_VECTORS = 4
@@ -41,7 +42,7 @@ def _output_rows(conv: Conv) -> int:
 
 
 def _gradient(isa: Isa, conv: Conv, vectors: int, count: int) -> str:
-    b, x, y = Kernel(isa, conv), conv.x, conv.y
+    b, x, y = ConvBuilder(isa, conv), conv.x, conv.y
     cells = list(itertools.product(range(conv.kernel[-2]), conv.tap_offsets(-1), range(x.channels)))
     width, stride, zeros = vectors * b.lanes, conv.stride[-1], b.zeros(x.size[-1] * x.channels)
     task, filter_plane = b.task_and_filter_plane()
@@ -79,7 +80,7 @@ def _gradient(isa: Isa, conv: Conv, vectors: int, count: int) -> str:
 
 
 def _store_transposed(
-    b: Kernel, sums: Sequence[Value], vectors: int, panel: Value, filter_plane: Index, result: Pointer
+    b: ConvBuilder, sums: Sequence[Value], vectors: int, panel: Value, filter_plane: Index, result: Pointer
 ) -> None:
     """Store a tile, whose vectors run along the output channels, in a filter, where those are outermost."""
     cells, width = len(sums) // vectors, vectors * b.lanes

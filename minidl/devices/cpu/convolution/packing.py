@@ -3,15 +3,18 @@
 from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Index, Kernel
-from minidl.devices.cpu.convolution.plan import Conv, Stage
+from minidl.devices.cpu.convolution.builder import ConvBuilder
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.tiles import Index
 from minidl.support.sizes import ceil_div, round_up
 
 TASK_CHANNELS = 64  # One task packs this many source channels of one panel.
 
 
-def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Value, to: Pointer, pitch: int) -> None:
+def copy_square(
+    b: ConvBuilder, group: Index, tap: Value, source: Value, target: Value, to: Pointer, pitch: int
+) -> None:
     """Copy one tap's weights between a vector's worth of source channels and as many target channels.
 
     Each source channel that exists gets a row. Lanes past the last target channel hold weights that nothing keeps.
@@ -30,16 +33,16 @@ def copy_square(b: Kernel, group: Index, tap: Value, source: Value, target: Valu
             b.store(to + lane * pitch, vector)
 
 
-def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, Stage]:
-    """Return the bytes of a filter in panels `width` target channels wide, and the stage that packs it."""
+def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, KernelCall]:
+    """Return the bytes of a filter in panels `width` target channels wide, and the call that packs it."""
     depth, columns = conv.source.channels, conv.groups * round_up(conv.target.channels, width)
     tasks = columns // width * ceil_div(depth, TASK_CHANNELS)
-    stage = Stage(partial(_pack, isa, conv._replace(epilogue=None), width), tasks)
-    return columns * conv.taps * depth * conv.itemsize, stage
+    call = KernelCall(partial(_pack, isa, conv._replace(epilogue=None), width), tasks)
+    return columns * conv.taps * depth * conv.itemsize, call
 
 
 def _pack(isa: Isa, conv: Conv, width: int) -> str:
-    b, depth, panels = Kernel(isa, conv), conv.source.channels, ceil_div(conv.target.channels, width)
+    b, depth, panels = ConvBuilder(isa, conv), conv.source.channels, ceil_div(conv.target.channels, width)
     group, panel, block = b.unravel(b.task, panels, ceil_div(depth, TASK_CHANNELS))
     first = block * TASK_CHANNELS
     with (

@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 from minidl.codegen.contraction import Contraction
 from minidl.devices.cpu.epilogue import Epilogue
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import LINE, Isa
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import Convolve
-from minidl.support.sizes import ceil_div, round_up
+from minidl.support.sizes import ceil_div
 from minidl.tuning.planar import planar
-
-LINE = 64  # The bytes in a cache line.
 
 
 class Side(NamedTuple):
@@ -127,6 +125,8 @@ class Conv(NamedTuple):
 
 
 class Machine(NamedTuple):
+    """What the blocking of a product or a convolution depends on."""
+
     isa: Isa
     threads: int
 
@@ -140,8 +140,8 @@ class Machine(NamedTuple):
 Offer = tuple[float, tuple[int, ...]]
 
 
-class Stage(NamedTuple):
-    """One kernel's launch. Its IR is written only if the plan is chosen."""
+class KernelCall(NamedTuple):
+    """One launch of a kernel. Its IR is written only if the plan is chosen."""
 
     source: Callable[[], str]
     tasks: int
@@ -151,15 +151,9 @@ class Plan(NamedTuple):
     """The kernels that run a convolution by one algorithm, and the memory that they need."""
 
     algorithm: str
-    stages: tuple[Stage, ...]
+    calls: tuple[KernelCall, ...]
     workspace_bytes: int = 0  # This leaves out the packed filter.
     packed_bytes: int = 0
-    packing: Stage | None = None  # It fills the packed filter from the filter alone, before the stages.
+    packing: KernelCall | None = None  # It fills the packed filter from the filter alone, before the calls.
     transformed: bool = False  # Whether the packed filter is more than a reordering, and so counts as workspace.
-    finite_only: bool = False  # Whether a value that is not finite spreads to other windows. The stages report that.
-
-
-def even_block(total: int, most: int, multiple: int = 1) -> int:
-    """Return the size that cuts `total` into the fewest blocks of about `most` or less, all of much the same size."""
-    blocks = ceil_div(total, round_up(max(most, 1), multiple))
-    return round_up(ceil_div(total, blocks), multiple)
+    finite_only: bool = False  # Whether a value that is not finite spreads to other windows. The calls report that.

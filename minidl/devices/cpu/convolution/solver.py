@@ -20,10 +20,11 @@ from minidl.devices.cpu.convolution import (
     thin,
     winograd,
 )
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Plan
+from minidl.devices.cpu.isa import LINE
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve
+from minidl.ops.convolution import Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
 # Each module has `offers(machine, conv)` and `plan(machine, conv, *parameters)`.
@@ -61,13 +62,15 @@ def _plan(machine: Machine, conv: Conv, configuration: tuple[Any, ...]) -> Plan:
 
 
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(stage: Stage) -> str:
-    return stage.source()
+def _source(call: KernelCall) -> str:
+    return call.source()
 
 
 class Convolutions(Solver):
+    """Runs convolutions in float32 and float64. A configuration is an algorithm's name and its parameters."""
+
     engine = "jit"
-    ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction)
+    ops = (Convolve, Contraction)
     sliceable = False  # No workspace here grows with the batch.
 
     def __init__(self, machine: Machine) -> None:
@@ -104,13 +107,13 @@ class Convolutions(Solver):
                 configuration = (name, *parameters)
                 plan = _plan(machine, conv, configuration)
                 workspace_bytes = plan.workspace_bytes + (plan.packed_bytes if plan.transformed else 0)
-                busy_threads = min(plan.stages[0].tasks, machine.threads)
+                busy_threads = min(plan.calls[0].tasks, machine.threads)
                 speeds[Candidate(plan.algorithm, workspace_bytes, configuration)] = speed * busy_threads
         yield from sorted(speeds, key=lambda candidate: -speeds[candidate])
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         plan = self._plan(problem, candidate)
-        return [_source(stage) for stage in (plan.packing, *plan.stages) if stage]
+        return [_source(call) for call in (plan.packing, *plan.calls) if call]
 
     def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
         plan = self._plan(problem, candidate)
@@ -142,27 +145,27 @@ class Convolutions(Solver):
 
         again = without_workspace if plan.finite_only else None
         if len(inputs) > len(problem.inputs):  # The caller keeps the packed filter.
-            return self._launch(plan.stages, buffers, lambda: inputs[-1], again)
+            return self._launch(plan.calls, buffers, lambda: inputs[-1], again)
         if plan.transformed:
             after_workspace = workspace.part(plan.workspace_bytes, plan.packed_bytes)
-            return self._launch([plan.packing, *plan.stages], buffers, lambda: after_workspace, again)
-        return self._launch([plan.packing, *plan.stages], buffers, lambda: spare.reserve(plan.packed_bytes), again)
+            return self._launch([plan.packing, *plan.calls], buffers, lambda: after_workspace, again)
+        return self._launch([plan.packing, *plan.calls], buffers, lambda: spare.reserve(plan.packed_bytes), again)
 
     def _launch(
         self,
-        stages: Sequence[Stage | None],
+        calls: Sequence[KernelCall | None],
         buffers: Sequence[Buffer],
         packed: Callable[[], Buffer],
         again: Callable[[], Launch] | None = None,
     ) -> Launch:
-        """Return the launch of some stages, in order.
+        """Return the launch of some calls, in order.
 
-        `packed` gives the packed filter's buffer at each run. `again` gives the launch to run as well if the stages
+        `packed` gives the packed filter's buffer at each run. `again` gives the launch to run as well if the calls
         report a result that is not finite.
         """
         words, arguments = (ctypes.c_int64 * 2)(), [buffer.address for buffer in buffers]
         arguments.insert(4, ctypes.addressof(words))
-        kernels = [(kernel_cache.load(_source(stage), self.machine.isa), stage.tasks) for stage in stages if stage]
+        kernels = [(kernel_cache.load(_source(call), self.machine.isa), call.tasks) for call in calls if call]
         launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
 
         def launch() -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Kernel
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Plan, Stage
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.convolution.builder import ConvBuilder
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Plan
+from minidl.devices.cpu.isa import LINE, Isa
 from minidl.support.sizes import ceil_div, round_up
 
 MERGED_WEIGHTS = 4096  # One task adds up the splits of this many weights.
@@ -31,14 +31,14 @@ def plan(
 
     The workspace is a gradient for each split, if there are several, and then `scratch` elements for each thread.
     """
-    stages, elements = [Stage(source, blocks * splits)], machine.threads * scratch
+    calls, elements = [KernelCall(source, blocks * splits)], machine.threads * scratch
     if splits > 1:
-        stages.append(Stage(partial(_merge, machine.isa, conv, splits), ceil_div(conv.weights, MERGED_WEIGHTS)))
+        calls.append(KernelCall(partial(_merge, machine.isa, conv, splits), ceil_div(conv.weights, MERGED_WEIGHTS)))
         elements += splits * _pitch(conv)
-    return Plan(name, tuple(stages), elements * conv.itemsize)
+    return Plan(name, tuple(calls), elements * conv.itemsize)
 
 
-def buffers(b: Kernel, split: Value, splits: int, scratch: int) -> tuple[Pointer, Pointer]:
+def buffers(b: ConvBuilder, split: Value, splits: int, scratch: int) -> tuple[Pointer, Pointer]:
     """Return where a task leaves its gradient, and its thread's scratch."""
     if splits == 1:
         return b.filter, b.workspace + b.thread * scratch
@@ -55,7 +55,7 @@ def _pitch(conv: Conv) -> int:
 
 
 def _merge(isa: Isa, conv: Conv, splits: int) -> str:
-    b = Kernel(isa, conv)
+    b = ConvBuilder(isa, conv)
     first = b.task * MERGED_WEIGHTS
     with b.loop("weights", first, b.minimum(first + MERGED_WEIGHTS, conv.weights), b.lanes) as weight:
         mask = b.tail_mask(weight.index, conv.weights)

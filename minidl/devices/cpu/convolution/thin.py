@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Tile, best_tiles
+from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan, Side, Stage, even_block
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan, Side
 from minidl.devices.cpu.convolution.windows import each_span, move, spans
 from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div, round_up
+from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles
+from minidl.support.sizes import ceil_div, even_block, round_up
 
 LONGEST_WINDOW = 1024
 CHUNK_BYTES = 12 * 1024  # This much of windows stays in the first-level cache beside a panel of the filter.
@@ -35,13 +36,16 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     chunk = round_up(CHUNK_BYTES // (pitch * conv.itemsize) + 1, rows)
     band = even_block(length, max(length * conv.batch // (8 * machine.threads), 2 * conv.kernel[0]))
     source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), pitch, chunk, band)
-    stage, scratch = Stage(source, conv.batch * ceil_div(length, band)), machine.threads * chunk * pitch * conv.itemsize
+    call, scratch = (
+        KernelCall(source, conv.batch * ceil_div(length, band)),
+        machine.threads * chunk * pitch * conv.itemsize,
+    )
     as_matrix = conv._replace(kernel=(1, 1), x=Side(conv.x.size, window))
-    return Plan(f"col2im {rows}x{width}", (stage,), scratch, *packing(machine.isa, as_matrix, width))
+    return Plan(f"col2im {rows}x{width}", (call,), scratch, *packing(machine.isa, as_matrix, width))
 
 
 def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, band_length: int) -> str:
-    b, x, y, (count, length) = Kernel(isa, conv), conv.x, conv.y, spans(conv)
+    b, x, y, (count, length) = ConvBuilder(isa, conv), conv.x, conv.y, spans(conv)
     sample, band = b.unravel(b.task, ceil_div(x.size[0], band_length))
     low, high = band * band_length, b.minimum((band + 1) * band_length, x.size[0])
     start, end = ((sample * x.size[0] + index) * (math.prod(x.size[1:]) * x.channels) for index in (low, high))
@@ -68,7 +72,7 @@ def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, b
 
 
 def _compute_windows(
-    b: Kernel, tile: Tile, first: Value, end: Value, chunk_pixels: int, windows: Pointer, pitch: int
+    b: ConvBuilder, tile: Tile, first: Value, end: Value, chunk_pixels: int, windows: Pointer, pitch: int
 ) -> None:
     """Store the gradient of the window of each output pixel from `first` to `end`, as a row of `windows`."""
     width, outputs, window = tile.vectors * b.lanes, b.conv.y.channels, b.conv.taps * b.conv.x.channels

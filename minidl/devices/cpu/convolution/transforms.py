@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Index, Kernel
+from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv
+from minidl.devices.cpu.tiles import Index
 from minidl.support.sizes import ceil_div
 
 Rows = list[list[float]]
@@ -40,12 +41,12 @@ class Transforms:
         self.g = powers(taps, [math.prod(p - q for q in roots) for p, roots in zip(points, others, strict=True)])
         self.b = [[*np.poly(roots)[::-1].tolist(), 0][:side] for roots in (*others, points)]
 
-    def corner(self, b: Kernel, tile: Value) -> list[Value]:
+    def corner(self, b: ConvBuilder, tile: Value) -> list[Value]:
         """Return the sample of a tile's first target pixel, and then its index along each axis."""
         *plane, row, column = b.unravel(tile, *self.grid)
         return [*plane, row * self.cells, column * self.cells]
 
-    def prefetch(self, b: Kernel, source: bool, first: Value, count: int, part: Value, parts: int) -> None:
+    def prefetch(self, b: ConvBuilder, source: bool, first: Value, count: int, part: Value, parts: int) -> None:
         """Fetch one of some parts of the source or the target under `count` tiles, from the tile `first` on."""
         conv = b.conv
         side, operand = (conv.source, b.read) if source else (conv.target, b.written)
@@ -59,7 +60,7 @@ class Transforms:
             b.prefetch(start + at)
 
     def transform_tile(
-        self, b: Kernel, tile: Value, filter_plane: Index | None, first: Index, count: int, to: Pointer, step: int
+        self, b: ConvBuilder, tile: Value, filter_plane: Index | None, first: Index, count: int, to: Pointer, step: int
     ) -> None:
         """Transform `count` channels, from `first` on, of a tile's window of the source under one plane of the filter.
 
@@ -88,7 +89,7 @@ class Transforms:
                 b.store(to + at.index + n * step, value)
 
 
-def _weighted(b: Kernel, factors: Sequence[float], values: Sequence[Value]) -> Value:
+def _weighted(b: ConvBuilder, factors: Sequence[float], values: Sequence[Value]) -> Value:
     """Return a weighted sum, with no work for a factor of 0 and no multiplication for one of 1."""
     terms = sorted(((f, v) for f, v in zip(factors, values, strict=True) if f), key=lambda term: term[0] != 1)
     total = terms[0][1] * terms[0][0]
@@ -97,7 +98,7 @@ def _weighted(b: Kernel, factors: Sequence[float], values: Sequence[Value]) -> V
     return total
 
 
-def _times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[Value]:
+def _times(b: ConvBuilder, matrix: Rows, values: Sequence[Value]) -> list[Value]:
     """Return `matrix @ values`. The rows for ±a are the sum and the difference of an even and an odd part."""
     results = [_weighted(b, matrix[0], values)]
     for row in matrix[1:-1:2]:
@@ -107,7 +108,7 @@ def _times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[Value]:
     return [*results, _weighted(b, matrix[-1], values)]
 
 
-def _transpose_times(b: Kernel, matrix: Rows, values: Sequence[Value]) -> list[Value]:
+def _transpose_times(b: ConvBuilder, matrix: Rows, values: Sequence[Value]) -> list[Value]:
     """Return `matrix.T @ values`. Even columns take the sum of the values for ±a, and odd ones their difference."""
     pairs, rows = list(zip(values[1:-1:2], values[2::2], strict=True)), [matrix[0], *matrix[1::2]]
     even, odd = [p + q for p, q in pairs], [p - q for p, q in pairs]
@@ -124,11 +125,11 @@ def _both_axes(times: Callable[[list[Value]], list[Value]], size: int, cell: Cal
         yield from enumerate(times(list(row)), r * len(columns[0]))
 
 
-def transform(b: Kernel, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
+def transform(b: ConvBuilder, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
     """Return the cells of M X Mᵀ, where `cell` gives X's cells by number."""
     return _both_axes(lambda values: _times(b, matrix, values), len(matrix[0]), cell)
 
 
-def transform_back(b: Kernel, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
+def transform_back(b: ConvBuilder, matrix: Rows, cell: Callable[[int], Value]) -> Cells:
     """Return the cells of Mᵀ X M."""
     return _both_axes(lambda values: _transpose_times(b, matrix, values), len(matrix), cell)

@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from minidl.devices.cpu.builder import I32, Pointer, Value
-from minidl.devices.cpu.convolution.kernel import Index, Kernel
+from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv
+from minidl.devices.cpu.tiles import Index
+from minidl.support.sizes import power_of_two_above
 
 
 class Span(NamedTuple):
@@ -38,7 +40,7 @@ def spans(conv: Conv) -> tuple[int, int]:
 
 @contextmanager
 def each_span(
-    b: Kernel, first: Value, end: Value, numbers: tuple[Index, Index], skip: Index = 0, apart: int = 1
+    b: ConvBuilder, first: Value, end: Value, numbers: tuple[Index, Index], skip: Index = 0, apart: int = 1
 ) -> Iterator[Span]:
     """Loop over a range of the spans of the pixels from `first` to `end`, each without its first `skip` elements.
 
@@ -66,7 +68,9 @@ def each_span(
             yield Span(pixel.index, span.index, input_row[0], start * pitch + within, -within, length - within)
 
 
-def move(b: Kernel, row: Pointer, operand: Pointer, count: int, low: Value, high: Value, adding: bool = False) -> None:
+def move(
+    b: ConvBuilder, row: Pointer, operand: Pointer, count: int, low: Value, high: Value, adding: bool = False
+) -> None:
     """Copy `count` elements of an operand to a row of scratch, or add that row to the operand.
 
     Only the operand's elements from `low` to `high` are touched. A copy has zeros for the others, and may write up to a
@@ -83,8 +87,7 @@ def move(b: Kernel, row: Pointer, operand: Pointer, count: int, low: Value, high
     whole = (low <= 0) & (high >= count)
     with b.when(whole):
         for at in range(0, count, b.lanes):
-            power_of_two = 1 << (count - at - 1).bit_length()
-            move_vector(at, count - at, min(b.lanes, power_of_two))
+            move_vector(at, count - at, min(b.lanes, power_of_two_above(count - at)))
     with b.when(~whole), b.loop("edge", 0, count, b.lanes) as edge:
         ends = (b.maximum(b.minimum(n - edge.index, b.lanes), 0) for n in (low, b.minimum(high, count)))
         below_low, below_high = (b.first_lanes(b.convert(n, I32), b.lanes) for n in ends)

@@ -18,12 +18,13 @@ from typing import NamedTuple
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.kernel import Kernel, Matrix, Prefetches, Tile, best_tiles
+from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import copy_square
-from minidl.devices.cpu.convolution.plan import LINE, Conv, Machine, Offer, Plan, Stage, even_block
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, transform, transform_back
-from minidl.devices.cpu.isa import Isa
-from minidl.support.sizes import ceil_div, round_up
+from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
+from minidl.support.sizes import ceil_div, even_block, round_up
 
 FEWEST_CHANNELS = 8
 CACHED_BYTES = 2**24  # A larger transformed filter has left the cache by the time it is read.
@@ -86,15 +87,15 @@ def _plan_convolution(machine: Machine, conv: Conv, side: int, most_tiles: int) 
     tiles = ceil_div(all_tiles, round_up(blocks * parts, machine.threads) // parts)
     tiles = round_up(tiles, tile.rows) if blocks > 8 * machine.threads else tiles
     blocking = Blocking(side, tile, tiles, round_up(conv.source.channels, lanes), targets)
-    stage = Stage(partial(_convolve, isa, conv, blocking), parts * ceil_div(all_tiles, tiles))
+    call = KernelCall(partial(_convolve, isa, conv, blocking), parts * ceil_div(all_tiles, tiles))
     panels = parts * targets // width
-    packing = Stage(
+    packing = KernelCall(
         partial(_transform_filter, isa, conv._replace(epilogue=None), blocking),
         panels * ceil_div(conv.source.channels, lanes),
     )
     scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking) * conv.itemsize
     packed = parts * side**2 * _filter_step(conv, blocking) * conv.itemsize
-    return Plan(_name(conv, blocking), (stage,), scratch, packed, packing, transformed=True, finite_only=True)
+    return Plan(_name(conv, blocking), (call,), scratch, packed, packing, transformed=True, finite_only=True)
 
 
 def _depth(conv: Conv) -> int:
@@ -119,7 +120,7 @@ def _filter_step(conv: Conv, blocking: Blocking) -> int:
 
 def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     """A task transforms a vector's worth of source channels of one panel, a square of channels at a time."""
-    b, sources, step = Kernel(isa, conv), conv.source.channels, _filter_step(conv, blocking)
+    b, sources, step = ConvBuilder(isa, conv), conv.source.channels, _filter_step(conv, blocking)
     width, square, taps = blocking.tile.vectors * b.lanes, b.lanes**2, conv.plane_taps
     part, panel, block = b.unravel(b.task, blocking.targets // width, ceil_div(sources, b.lanes))
     first, squares = block * b.lanes, b.stack(b.element, taps * square)
@@ -143,7 +144,7 @@ def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
 def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     """The scratch has a slot for each cell, and one more. A cell's product goes over the previous cell's windows."""
-    b, transforms, depth = Kernel(isa, conv), Transforms(conv, blocking.side), _depth(conv)
+    b, transforms, depth = ConvBuilder(isa, conv), Transforms(conv, blocking.side), _depth(conv)
     side, tile, tiles, sources, targets, _ = blocking
     slot, pitch, step = _slot(conv, blocking), _tile_pitch(conv, blocking), _filter_step(conv, blocking)
     width, scratch = tile.vectors * b.lanes, b.workspace + b.thread * ((side**2 + 1) * slot)
@@ -173,7 +174,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     return b.source()
 
 
-def _store_results(b: Kernel, blocking: Blocking, scratch: Pointer, first_channel: Value, block: Value) -> None:
+def _store_results(b: ConvBuilder, blocking: Blocking, scratch: Pointer, first_channel: Value, block: Value) -> None:
     """Transform a block's products back, and store those that lie inside the target."""
     target, transforms, tiles = b.conv.target, Transforms(b.conv, blocking.side), blocking.tiles
     slot, pitch, size = _slot(b.conv, blocking), _tile_pitch(b.conv, blocking), transforms.cells
@@ -220,7 +221,7 @@ def _gradient_slots(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
 
 def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     """A task sums a block of channels of one plane of the filter over a split of the tiles, while it is transformed."""
-    b, transforms, x, y = Kernel(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
+    b, transforms, x, y = ConvBuilder(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
     side, tile, tiles, inputs, outputs, count = blocking
     window_slot, gradient_slot, sum_slot = slots = _gradient_slots(conv, blocking)
     x_pitch, y_pitch = conv.pitch(inputs), conv.pitch(outputs)
@@ -256,7 +257,7 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
 
 def _store_gradient(
-    b: Kernel, blocking: Blocking, sums: Pointer, result: Pointer, first_output: Value, first_input: Value
+    b: ConvBuilder, blocking: Blocking, sums: Pointer, result: Pointer, first_output: Value, first_input: Value
 ) -> None:
     """Transform a block's sums back into taps. `result` is the first tap of the task's plane."""
     conv, inputs, g = b.conv, b.conv.x.channels, Transforms(b.conv, blocking.side).g

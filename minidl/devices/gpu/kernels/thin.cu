@@ -40,7 +40,7 @@ __device__ inline void pack_images(const Job& job) {
   EACH(turn, TURNS) {
     const u32 at = turn * THREADS + threadIdx.x;
     const u32 y = row * STRIDE_H - BEFORE_H + at / LINE, along = (column * STRIDE_W - BEFORE_W) * CHANNELS + at % LINE;
-    const u32 offset = IMAGES_ROW_MAJOR ? (along % CHANNELS * IMAGE_H + y) * IMAGE_W + along / CHANNELS : y * (IMAGE_W * CHANNELS) + along;
+    const u32 offset = y * (IMAGE_W * CHANNELS) + along;
     loaded[turn] = at < STAGED && y < IMAGE_H && along < IMAGE_W * CHANNELS ? from[offset] : 0;
   }
   EACH(turn, TURNS) if (turn * THREADS + threadIdx.x < STAGED) stage[turn * THREADS + threadIdx.x] = loaded[turn];

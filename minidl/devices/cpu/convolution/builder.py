@@ -1,0 +1,79 @@
+"""ConvBuilder: what the kernels of all convolution algorithms share, such as their arguments and their epilogue."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from minidl.devices.cpu.builder import I64, Value
+from minidl.devices.cpu.convolution.plan import Conv, Side
+from minidl.devices.cpu.epilogue import EpilogueEmitter
+from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.tiles import Index, TileBuilder, ravel
+from minidl.support.sizes import round_up
+
+PREFETCH_BYTES = 3072  # A stream is fetched this far ahead, which hides the latency of memory.
+
+
+class ConvBuilder(TileBuilder):
+    """A TileBuilder for one convolution.
+
+    Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, and the epilogue's. The first
+    word is the address of the packed filter, and `report_unless_finite` sets the second.
+    """
+
+    def __init__(self, isa: Isa, conv: Conv) -> None:
+        super().__init__(isa, conv.itemsize)
+        self.conv = conv
+        x, self.filter, y, self.workspace = (self.pointer(slot, self.element) for slot in range(4))
+        self.read, self.written = (y, x) if conv.by_data else (x, y)  # These are `conv.source` and `conv.target`.
+        self.packed = self.address(self.load(self.pointer(4, I64)))
+        self._epilogue = EpilogueEmitter(self, conv.epilogue, 5) if conv.epilogue else None
+        self.streams = self._epilogue.streams if self._epilogue else []
+
+    def prefetch_distance(self, step: int) -> int:
+        """Return how many elements ahead to prefetch, as a whole number of steps."""
+        return round_up(PREFETCH_BYTES // self.conv.itemsize, step)
+
+    def pixel(self, side: Side, sample: Value, *at: Value) -> tuple[Value, Value]:
+        """Return a pixel's number, and whether it is real rather than padding. `at` has an index for each axis."""
+        return ravel([sample, *at], side.size), functools.reduce(Value.__and__, map(self.inside, at, side.size))
+
+    @contextmanager
+    def each_filter_plane(self) -> Iterator[Index]:
+        """Loop over the numbers of the filter's planes. One plane takes no loop."""
+        if self.conv.planes == 1:
+            yield 0
+            return
+        with self.loop("planes", 0, self.conv.planes) as plane:
+            yield plane.index
+
+    def task_and_filter_plane(self) -> Sequence[Any]:
+        """Return the task's number among those of its plane, and that plane, where each plane has its own tasks."""
+        return self.unravel(self.task, self.conv.planes) if self.conv.planes > 1 else (self.task, 0)
+
+    def source_plane(self, target_plane: Sequence[Value], filter_plane: Index) -> list[Value]:
+        """Return the outer indices of the source that one plane of the filter connects with a plane of the target.
+
+        One of them lies outside the source if that is padding, or if the stride passes over the target's plane.
+        """
+        conv = self.conv
+        if not target_plane:
+            return []
+        offsets = self.table(list(itertools.product(*map(conv.tap_offsets, conv.axes[:-2]))))(filter_plane)
+        axes = zip(target_plane, offsets, conv.stride[:-2], strict=True)
+        if not conv.by_data:
+            return [index * stride + offset for index, offset, stride in axes]
+        distances = [(index - offset, stride) for index, offset, stride in axes]
+        return [self.select((distance % stride).equals(0), distance // stride, -1) for distance, stride in distances]
+
+    def finished(self, value: Value, channel: Value, offset: Value, mask: Index | None) -> Value:
+        """Return a vector of the target after the epilogue, whose side outputs this stores."""
+        return self._epilogue.apply(value, channel, offset, mask) if self._epilogue else value
+
+    def report_unless_finite(self, total: Value) -> None:
+        """Tell the launch if a sum of results, lane by lane, is infinite or NaN."""
+        total = self.total(total)
+        with self.when(~(total - total).equals(0)):
+            self.store(self.pointer(4, I64) + 1, self.constant(I64, 1))
