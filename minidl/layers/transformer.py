@@ -16,6 +16,7 @@ from minidl.layers.layer import Layer
 from minidl.layers.normalisation import LayerNorm
 from minidl.layers.state import saved_width
 from minidl.ops.indexing import checked_integers, integers
+from minidl.ops.overwrite import overwritten
 from minidl.ops.products import product_type
 from minidl.support.arguments import flag, integer, one_of, real
 from minidl.support.errors import ArgumentError, ShapeError
@@ -58,16 +59,12 @@ class KeyValueCache(NamedTuple):
     keys: Variable
     values: Variable
 
-    def write(self, key: Tensor, value: Tensor, positions: Tensor) -> Tensor:
-        """Store keys and values at consecutive positions, and return which of the cache's rows are now filled."""
-        length = len(positions)
-        offsets = np.arange(self.keys.shape[2]) - positions[0]
-        is_new = ((offsets >= 0) & (offsets < length))[:, None]
-        for stored, new in zip(self, (key, value), strict=True):
-            spread = new if length == 1 else ops.take(new, ops.clip(offsets, 0, length - 1), axis=2)
-            stored.assign(ops.where(is_new, spread.astype(stored.dtype), stored))
-        filled: Tensor = offsets < length
-        return filled
+    def updated(self, key: Tensor, value: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+        """Store keys and values from the position `start` on, and return all that the cache then holds."""
+        keys, values = overwritten(self.keys, key, start, 2), overwritten(self.values, value, start, 2)
+        self.keys.assign(keys)
+        self.values.assign(values)
+        return keys, values
 
 
 class SelfAttention(Layer):
@@ -141,9 +138,8 @@ class SelfAttention(Layer):
                 raise ShapeError(f"this cache is for a batch of {cached_batch}, but got shape {x.shape}.")
             message = f"the position {{value}} is outside this cache of {size}. Make a larger one."
             rows = checked_integers(positions, x, range(size), message)
-            filled = cache.write(key, value, rows)
-            allowed = np.arange(size) <= rows[:, None] if self.causal else filled
-            key, value = cache
+            key, value = cache.updated(key, value, rows[0])
+            allowed = np.arange(size) <= (rows[:, None] if self.causal else rows[-1])
         if mask is not None:
             if mask.shape != (batch, key.shape[2]):
                 raise ShapeError(f"the mask must have shape {(batch, key.shape[2])}, but has {mask.shape}.")

@@ -154,3 +154,25 @@ def test_finding_a_replays_hazards_grows_with_the_steps():
         return calls_made_by(lambda: dependencies(steps, 2**20))
 
     assert calls(512) < 2.1 * calls(256)
+
+
+def test_deeper_residual_layers_of_one_row_need_no_more_kernels():
+    def kernels(depth):
+        weight = md.Variable(np.eye(64, dtype=np.float32))
+
+        def layers(x):
+            for _ in range(depth):
+                x = x + md.ops.rms_norm(x, 64) @ weight
+            return x
+
+        program = md.compile(layers)._program_for(np.ones((1, 64), np.float32))
+        return len({choice.problem for _, choice in program.launches})
+
+    assert kernels(40) <= kernels(24) + 1
+
+
+def test_what_each_layer_computes_from_equal_arrays_is_computed_once():
+    def layers(x):
+        return [md.ops.cos(x + np.arange(3)) for _ in range(4)]
+
+    assert len(set(md.compile(layers)._program_for(np.ones(3, np.float32)).graph.outputs)) == 1

@@ -32,3 +32,13 @@ def test_a_stretch_divides_each_pairs_position():
     stretched = layers.RotaryPositions(stretch=[1, 2])(x, 2 * np.arange(5)).numpy()
     assert_close(stretched[..., 0::2], layers.RotaryPositions()(x, 2 * np.arange(5)).numpy()[..., 0::2], 1e-6)
     assert_close(stretched[..., 1::2], layers.RotaryPositions()(x).numpy()[..., 1::2], 1e-6)
+
+
+def test_the_new_keys_and_values_get_their_gradients_through_a_cache():
+    def gradient(**options):
+        with md.Tape() as tape:
+            loss = (layer(X, **options) ** 2).sum()
+        return tape.gradients(loss)[layer.key.weight].numpy()
+
+    layer = attention().to_device("reference")
+    assert_close(gradient(), gradient(cache=layer.new_cache(2, 6)), 1e-5)

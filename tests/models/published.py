@@ -12,8 +12,12 @@ TEXT = {"vocab_size": TOKENS, "max_position_embeddings": POSITIONS}
 CONFIGS = {
     "gpt2": {
         "architectures": ["GPT2LMHeadModel"],
-        "n_embd": WIDTH, "n_inner": HIDDEN, "n_head": HEADS, "n_layer": 2,
-        "vocab_size": TOKENS, "n_positions": POSITIONS,
+        "n_embd": WIDTH,
+        "n_inner": HIDDEN,
+        "n_head": HEADS,
+        "n_layer": 2,
+        "vocab_size": TOKENS,
+        "n_positions": POSITIONS,
     },
     "llama": {"architectures": ["LlamaForCausalLM"], **SIZES, **TEXT, "num_key_value_heads": 2, "rope_theta": 100},
     "bert": {"architectures": ["BertForMaskedLM"], **SIZES, **TEXT},

@@ -17,6 +17,7 @@ from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, 
 from minidl.ops.arranging import PADDING_MODES
 from minidl.ops.cells import CELLS
 from minidl.ops.normalisation import BatchNormTraining
+from minidl.ops.overwrite import overwritten
 from minidl.ops.recurrent import recur
 from tests.ops import strategies
 from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, pairs, shapes
@@ -215,6 +216,14 @@ def taking(draw, dtype):
 
 
 @st.composite
+def overwriting(draw, dtype):
+    (x,), options = draw(along_an_axis()(dtype))
+    axis = options["axis"] % x.ndim
+    rows = draw(arrays((*x.shape[:axis], draw(st.integers(1, 3)), *x.shape[axis + 1 :]), dtype))
+    return case(x, rows, integers_below(draw, (), x.shape[axis] + 1, -2), axis=axis)
+
+
+@st.composite
 def long_table(draw, dtype):
     """More rows than a one-hot product is used for, and indices that repeat."""
     indices = integers_below(draw, (draw(SIZES), 3), 9) * 37
@@ -392,6 +401,7 @@ ROWS = [
     Row("erf", ops.erf, UNARY, numpy=np.vectorize(math.erf)),
     Row("softplus", ops.softplus, UNARY, numpy=lambda x: np.logaddexp(x, 0)),
     Row("with_gradient", own_exp, UNARY, numpy=np.exp),
+    Row("overwritten", overwritten, overwriting),
     Row("take", ops.take, taking, ANY, np.take, on_gpu=3),
     Row("embedding", ops.embedding, long_table, smooth=False),
     Row("argsort", ops.argsort, sorting, NUMBERS, _numpy_argsort),

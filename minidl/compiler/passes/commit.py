@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from minidl.codegen.fused import parts_of
+from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.status import word_in
@@ -12,6 +13,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import INT64
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.scope import Scope
+from minidl.ops.overwrite import Overwrite
 
 
 def _copy_of(value: Value) -> Node:
@@ -25,14 +27,38 @@ def guard_writes(graph: Graph, device: Device) -> Graph:
         return replace(graph, writes=writes)
     word = word_in(graph, device)
     reads = {word: Value(word._spec)} | graph.reads
-    status, nodes = writes.get(word, reads[word]), list(graph.nodes)
+    status = writes.get(word, reads[word])
+    nodes, guarded = _guard_overwrites(graph, status)
     for variable, value in writes.items():
-        if variable is not word:
+        if variable is not word and (reads[variable], value) not in guarded:
             old, new = (expr.arg(position, variable.dtype) for position in (1, 2))
             keep_or_take = Elementwise(expr.where(expr.arg(0, INT64), old, new), variable.dtype)
             nodes.append(Node.of(keep_or_take, (status, reads[variable], value), Scope()))
             writes[variable] = nodes[-1].outputs[0]
     return replace(graph, nodes=nodes, reads=reads, writes=writes)
+
+
+def _guard_overwrites(graph: Graph, status: Value) -> tuple[list[Node], set[tuple[Value, Value]]]:
+    """Return the nodes with each write of a few rows guarded where it stands, and those writes' old and new values.
+
+    A final node would pass over the whole Variable. So the checks run first, and a failure moves the rows out of range.
+    """
+    changes = {(graph.reads[variable], value) for variable, value in graph.writes.items()}
+    found = [node for node in graph.nodes if isinstance(node.op, Overwrite)]
+    guarded = changes & {(node.inputs[0], node.outputs[0]) for node in found}
+    if not guarded:
+        return list(graph.nodes), guarded
+    nodes = prune(Graph(graph.nodes, outputs=[status])).nodes
+    checking = {node.outputs[0] for node in nodes}
+    guarded = {(old, new) for old, new in guarded if new not in checking}
+    for node in (node for node in graph.nodes if node.outputs[0] not in checking):
+        if isinstance(node.op, Overwrite) and (node.inputs[0], node.outputs[0]) in guarded:
+            x, rows, start = node.inputs
+            moved = expr.where(expr.arg(0, INT64), x.spec.shape[node.op.axis], expr.arg(1, INT64))
+            nodes.append(Node.of(Elementwise(moved, INT64), (status, start), Scope()))
+            node = node._replace(inputs=(x, rows, nodes[-1].outputs[0]))
+        nodes.append(node)
+    return nodes, guarded
 
 
 def storage_roots(graph: Graph) -> dict[Value, Value]:

@@ -3,9 +3,13 @@
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
+import numpy as np
+
 from minidl.core.movement import Reshape
 from minidl.core.op import Op
 from minidl.ir.graph import Graph, Node, Value
+
+SMALL_CONSTANT = 2**16  # Elements.
 
 
 def prune(graph: Graph) -> Graph:
@@ -50,4 +54,15 @@ def deduplicate(graph: Graph) -> Graph:
         earlier = seen.setdefault(key, node.outputs)
         return None if earlier is node.outputs else earlier
 
-    return rewire(graph, equivalent)
+    return rewire(_with_equal_constants_merged(graph), equivalent)
+
+
+def _with_equal_constants_merged(graph: Graph) -> Graph:
+    """Return the graph with one of each small array, such as the positions that every layer of a model makes anew."""
+    first: dict[Hashable, Value] = {}
+    renamed = {
+        value: first.setdefault((value.spec, constant.tobytes()), value)
+        for value, constant in graph.constants.items()
+        if isinstance(constant, np.ndarray) and constant.size <= SMALL_CONSTANT
+    }
+    return graph.with_nodes((node.reading(renamed) for node in graph.nodes), renamed) if renamed else graph

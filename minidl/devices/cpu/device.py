@@ -10,9 +10,11 @@ from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import Convolutions
+from minidl.devices.cpu.dot_products import DotProducts
 from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.memory import Recycler
+from minidl.devices.cpu.overwrite import RowWriter
 from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
 from minidl.devices.cpu.tiled_products import TiledProducts
 from minidl.devices.reference import numpy_solvers
@@ -32,7 +34,8 @@ class CpuDevice(HostDevice):
         generated, convolutions = Generated(isa), Convolutions(machine)
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
-        solvers = [generated, SmallProducts(isa), *widened, *products, TiledProducts(machine), *fallbacks]
+        solvers = [generated, DotProducts(isa), SmallProducts(isa), *widened, *products, TiledProducts(machine)]
+        solvers += [RowWriter(isa), *fallbacks]
         super().__init__("cpu", hardware, libraries, solvers)
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -20,6 +20,7 @@ from minidl.ops.random import Uniform
 
 LONGEST_CHAIN = 96  # Nodes behind one value, each counted once for every place that it is computed at.
 MOST_SLICES = 4  # Of a value that is not stored. The code that computes it is repeated for each.
+MOST_SHARED_OPERANDS = 8  # Of a small value that is computed again by each of its users.
 SMALL_LOOP = 2**15  # Elements. Up to here a launch costs more than any arithmetic.
 WORTH_STORING = 2**11  # Elements. Computing fewer again costs next to nothing.
 
@@ -54,6 +55,7 @@ class _Limits:
         self.flow, self.stored = flow, {flow.source(value) for value in flow.required}
         self.stored.update(_cut_into_many(flow))
         self.chains: dict[int, set[_Use]] = {}
+        self.operands: dict[int, set[Value]] = {}  # What a node is computed from, of its own size and in memory.
         self.reads_pooling: set[int] = set()  # A second pooling would repeat the first of these for each window.
         self.slow: set[int] = set()  # Fusing these into a larger loop would repeat a costly function.
         for n in sorted(flow.elements):
@@ -67,6 +69,7 @@ class _Limits:
             if self._repeats(node, value, maker) and not isinstance(flow.nodes[source].op, Fill | Arange):
                 self.stored.add(source)
         self._limit_chain(n, node)
+        self._limit_operands(n, node)
         makers = [maker for _, maker in self._fused_operands(node)]
         if isinstance(node.op, Pool) or not self.reads_pooling.isdisjoint(makers):
             self.reads_pooling.add(n)
@@ -103,6 +106,18 @@ class _Limits:
             self.stored.update(self.flow.source(value) for value, maker in operands if len(self.chains[maker]) > 1)
             chain = set()
         self.chains[n] = chain | {(n, ())}
+
+    def _limit_operands(self, n: int, node: Node) -> None:
+        """Store a small value that has many operands and several users, such as the running sum of residual layers.
+
+        Each user would otherwise compute all of it again, in a kernel unlike any other.
+        """
+        fused, value = dict(self._fused_operands(node)), node.outputs[0]
+        behind = (self.operands[fused[x]] if x in fused else {x} for x in node.inputs)
+        self.operands[n] = {x for each in behind for x in each if x.spec.size == value.spec.size}
+        is_small = 1 < value.spec.size <= WORTH_STORING and n not in self.flow.views
+        if is_small and len(self.operands[n]) > MOST_SHARED_OPERANDS and len(self.flow.users[value]) > 1:
+            self.stored.add(n)
 
 
 def _cut_into_many(flow: Dataflow) -> list[int]:
