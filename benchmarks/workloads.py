@@ -19,7 +19,10 @@ from examples.unet import UNet
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
 ADAMW_LR, ADAMW_WEIGHT_DECAY = 1e-4, 0.01  # for the transformers
-MODELS = {name: getattr(md.models, name) for name in md.models.__all__} | {"custom": custom, "densenet121": densenet121}
+MODELS = {name: getattr(md.models, name) for name in md.models.NETWORKS} | {
+    "custom": custom,
+    "densenet121": densenet121,
+}
 
 
 class NextCharacters(CharLSTM):

@@ -11,7 +11,7 @@ from minidl.ir.scope import PRECISIONS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.add_to(parser, required=True)
     add, default = parser.add_argument, options.DEFAULT
-    add("--model", choices=models.__all__, default="small_cnn", help="the network" + default)
+    add("--model", choices=models.NETWORKS, default="small_cnn", help="the network" + default)
     add("--precision", choices=PRECISIONS, default="fp32", help="weights stay in fp32" + default)
     options.add_preference(parser)
     add("--profile", action="store_true", help="run it, and show each launch's time beside its floor")

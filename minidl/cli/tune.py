@@ -18,7 +18,7 @@ from minidl.tuning.search import Budget
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", type=Path, metavar="FILE", help="lines such as `convfp16 -n 32 -c 64 ...`, or MIOpen's log")
-    add("--model", choices=models.__all__, help="a network to tune instead, with --input")
+    add("--model", choices=models.NETWORKS, help="a network to tune instead, with --input")
     step.add_to(parser, required=False)
     add("--precision", choices=PRECISIONS, help="the network's (default: fp32); a line names its own")
     options.add_place(parser)

@@ -8,3 +8,6 @@ from minidl.models.small import small_cnn
 from minidl.models.u_net import unet
 
 __all__ = ["LanguageModel", "load", "mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet"]
+
+# The networks for images, which are each made from a number of classes, and which the command line knows by name.
+NETWORKS = ("mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet")

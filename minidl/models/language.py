@@ -13,7 +13,7 @@ from minidl.core.dispatch import untaped
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT64, Array
 from minidl.ir.spec import Shape
-from minidl.layers import Dense, Dropout, Layer, LayerNorm, TransformerBlock, init
+from minidl.layers import Dense, Dropout, Layer, LayerNorm, init
 from minidl.layers.transformer import KeyValueCache
 from minidl.models.sampling import Sampler
 from minidl.ops.indexing import integers
@@ -61,7 +61,7 @@ class LanguageModel(Layer):
         self,
         vocabulary: int,
         width: int,
-        blocks: Sequence[TransformerBlock],
+        blocks: Sequence[Any],
         *,
         positions: int,
         learned_positions: bool = True,

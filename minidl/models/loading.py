@@ -100,8 +100,8 @@ def _input_statistics(source: Source, model: VisionTransformer) -> tuple[tuple[f
         values = np.ravel(options.get(name, float | list[float], 0.5))
         if len(values) not in (1, channels):
             raise options.unsupported(name, f"The model has {channels} channels.")
-        values = values if options.get("do_normalize", bool, True) else neutral
-        statistics.append(tuple(np.broadcast_to(values, channels).tolist()))
+        normalises = options.get("do_normalize", bool, True)
+        statistics.append(tuple(np.broadcast_to(values if normalises else neutral, channels).tolist()))
     options.refuse_the_rest()
     return statistics[0], statistics[1]
 

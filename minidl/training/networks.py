@@ -25,8 +25,7 @@ def _dense(classes: int) -> Sequential:
     return Sequential(Flatten(), Dense(128), ReLU(), Dense(128), ReLU(), Dense(classes))
 
 
-_FOR_IMAGES = ("mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn", "unet")
-_MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in _FOR_IMAGES}
+_MAKERS: dict[str, Callable[..., Layer]] = {name: getattr(models, name) for name in models.NETWORKS}
 _MAKERS |= {"dense": _dense, "signal_cnn": SignalNetwork, "tabular": TableNetwork}
 NAMES = tuple(_MAKERS)
 

@@ -21,7 +21,7 @@ def test_a_model_has_the_published_number_of_parameters(name, classes, count):
     assert sum(parameter.size for parameter in model.parameters()) == count
 
 
-@pytest.mark.parametrize("name", models.__all__)
+@pytest.mark.parametrize("name", models.NETWORKS)
 def test_every_model_takes_a_number_of_classes(name):
     assert getattr(models, name)(classes=7).setup((1, 28, 30)) == ((7, 28, 30) if name == "unet" else (7,))
     with pytest.raises(md.MinidlError, match="classes must be"):

@@ -12,10 +12,10 @@ from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.builder import Value
-from minidl.devices.cpu.convolution.kernel import TileBuilder
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.tiles import TileBuilder
 from minidl.ir.dtypes import widened
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
