@@ -28,6 +28,7 @@ class Input(NamedTuple):
     device: Device | None  # None for a NumPy array or a number
     number: bool = False
     gradient: bool = False  # A Tape refuses to differentiate one.
+    numpy_scalar: bool = False  # Unlike a Python float, it keeps its type beside an array.
 
     def spec_for(self, leaf: Any) -> Spec:
         """Return the dense spec that lies most like a value, into which others like it are the cheapest to copy."""
@@ -37,6 +38,10 @@ class Input(NamedTuple):
 
 
 _NUMBER = Input(Spec((), FLOAT64), None, number=True)
+_NUMPY_SCALARS: dict[type, Input] = {
+    kind: Input(Spec((), as_dtype(kind)), None, number=True, numpy_scalar=True)
+    for kind in (np.float16, np.float32, np.float64)
+}
 _FOREIGN = object()  # Another library's tensor, which has yet to be converted.
 
 
@@ -90,8 +95,13 @@ def _argument_key(leaf: Any) -> Key:
     if type(leaf) in (int, bool, str):
         return type(leaf), leaf
     if isinstance(leaf, float | np.floating):
-        return _NUMBER
+        return _NUMPY_SCALARS.get(type(leaf), _NUMBER)
     return _FOREIGN if is_foreign(leaf) else constant_key(leaf)
+
+
+def is_number(key: Key) -> bool:
+    """Whether a key is that of a float which is a run-time input."""
+    return type(key) is Input and key.number
 
 
 def _state_key(leaf: Any) -> Key:
@@ -119,9 +129,10 @@ class Flat(NamedTuple):
         if _FOREIGN in keys:
             leaves = [from_foreign(leaf) if key is _FOREIGN else leaf for leaf, key in zip(leaves, keys, strict=True)]
             keys = list(map(_argument_key, leaves))
-        if structure is not None and _NUMBER in keys:  # A float in a record is a setting, on which code may branch.
+        # A float in a record is a setting, on which code may branch.
+        if structure is not None and any(map(is_number, keys)):
             fixed = zip(leaves, keys, tree.in_records(structure), strict=True)
-            keys = [constant_key(leaf) if inside and key is _NUMBER else key for leaf, key, inside in fixed]
+            keys = [constant_key(leaf) if inside and is_number(key) else key for leaf, key, inside in fixed]
         return cls(leaves, structure, keys)
 
     @classmethod
@@ -139,7 +150,8 @@ class Flat(NamedTuple):
 
     def with_floats_at(self, positions: Container[int]) -> Flat:
         """A copy that matches any floats at these positions."""
-        return self._replace(keys=[_NUMBER if n in positions else key for n, key in enumerate(self.keys)])
+        keys = [_argument_key(self.leaves[n]) if n in positions else key for n, key in enumerate(self.keys)]
+        return self._replace(keys=keys)
 
     def without_values(self) -> Flat:
         """A copy that keeps no input alive."""

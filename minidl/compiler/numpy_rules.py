@@ -24,22 +24,23 @@ def _example(x: Any) -> Any:
     """Return a value of the same type as an operand, from which NumPy can work out the type of a result."""
     if not isinstance(x, Tensor):
         return x if _is_number(x) else np.ones(1, np.asarray(x).dtype)
-    return 1.0 if x._number else np.ones(1, x.dtype)
+    return x.dtype.type(1).item() if x._number else np.ones(1, x.dtype)
 
 
 def _as_type(x: Any, dtype: DType) -> Tensor:
-    return placed(x if isinstance(x, Tensor) else np.asarray(x), None, None).astype(dtype)
+    return (x if isinstance(x, Tensor) else placed(np.asarray(x), None, None)).astype(dtype)
 
 
 def call_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tensor:
     """Return a ufunc's result, computed in the types that NumPy would choose."""
-    examples = list(map(_example, operands))
+    examples = [np.bool_(x) if type(x) is bool else x for x in map(_example, operands)]
     with np.errstate(all="ignore"):
         ufunc(*examples)  # This raises NumPy's own error for a number that the array's type cannot hold.
     *dtypes, result = ufunc.resolve_dtypes((*(getattr(x, "dtype", type(x)) for x in examples), None))
     if ufunc is np.power and result not in FLOATS and type(operands[1]) is not int:
         dtypes = [FLOAT64, FLOAT64]  # minidl would take such a power in float32, which holds few integers.
-    converted = [x if _is_number(x) else _as_type(x, dtype) for x, dtype in zip(operands, dtypes, strict=True)]
+    typed = zip(operands, dtypes, strict=True)
+    converted = [x if type(x) in (int, float) else _as_type(x, dtype) for x, dtype in typed]
     with settings(precision="fp32"):
         y: Tensor = ufuncs.call(ufunc, "__call__", converted, {})
     return y.astype(result)

@@ -14,7 +14,7 @@ from minidl.compiler.modules import is_users
 from minidl.compiler.objects import is_traced
 from minidl.compiler.opening import closed, opened
 from minidl.compiler.places import PLAIN, Attributes, Contents, Place
-from minidl.compiler.stand_ins import Spare, is_float
+from minidl.compiler.stand_ins import Spare, is_scalar
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import Trace
 from minidl.layers import calling
@@ -37,9 +37,10 @@ class _Computed(NamedTuple):
 
 
 class _Float(NamedTuple):
-    """An output of the graph that Python's arithmetic gave, from floats among the arguments."""
+    """An output of the graph that Python's or NumPy's arithmetic gave, from floats among the arguments."""
 
     number: int
+    is_pythons: bool
 
 
 class _Passed(NamedTuple):
@@ -101,7 +102,7 @@ class Outcome:
         self._leaves, self._structure = tree.flatten(whole, is_from_outside)
         # A float that is kept in another place stays a tensor, or each of its values would need a trace of its own.
         handed_back = [result, *(value for place, value in writes if isinstance(place, int))]
-        floats = {id(leaf) for leaf in tree.leaves_of(handed_back) if is_float(leaf)}
+        floats = {id(leaf) for leaf in tree.leaves_of(handed_back) if is_scalar(leaf)}
         outputs: dict[int, _Computed] = {}
         gradients: dict[int, tuple[tuple[Variable, ...], list[int]]] = {}  # By origin: its Variables and its outputs.
         for position, leaf in enumerate(self._leaves):
@@ -115,7 +116,8 @@ class Outcome:
                     trace.graph.outputs.append(trace.value_of(leaf))
                     if (origin := leaf._origin) is not None:
                         gradients.setdefault(id(origin), (origin.unchanged(), []))[1].append(len(outputs) - 1)
-                self._leaves[position] = _Float(*outputs[id(leaf)]) if id(leaf) in floats else outputs[id(leaf)]
+                output = outputs[id(leaf)]
+                self._leaves[position] = _Float(*output, leaf._is_python_number) if id(leaf) in floats else output
             elif type(leaf) in PLAIN or id(leaf) in known or isinstance(leaf, Tensor):
                 continue
             elif _hides_traced_tensor(leaf, known):
@@ -152,7 +154,7 @@ class Outcome:
             if kind is _Computed:
                 leaf = outputs[leaf.number]
             elif kind is _Float:
-                leaf = outputs[leaf.number].item()
+                leaf = outputs[leaf.number].item() if leaf.is_pythons else outputs[leaf.number].numpy()[()]
             elif kind is _Passed:
                 leaf = given[leaf.position]
             elif kind is _Counted:

@@ -18,7 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key
+from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key, is_number
 from minidl.compiler.effects import Traced, trace
 from minidl.compiler.places import Place
 from minidl.compiler.stand_ins import Spare
@@ -53,7 +53,7 @@ def _with_keys(plan: Plan, keys: dict[int, Key]) -> Plan:
 
 def _with_floats_fixed(plan: Plan, error: Exception) -> Plan | None:
     """The plan with those floats fixed that may have caused an error; None if none can have."""
-    floats = [position for position, key in enumerate(plan.arguments.keys) if type(key) is Input and key.number]
+    floats = [position for position, key in enumerate(plan.arguments.keys) if is_number(key)]
     if isinstance(error, TraceError):
         floats = [position for position in floats if position in error.wanted_inputs]
     elif not isinstance(error, TypeError | AttributeError | ValueError):

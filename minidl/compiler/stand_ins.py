@@ -7,7 +7,7 @@ user's code finds the type that a plain call would have.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -17,13 +17,13 @@ from minidl.compiler import numpy_rules
 from minidl.compiler.modules import is_users
 from minidl.core.tensor import Tensor, is_operand
 from minidl.core.trace import tracing
-from minidl.ir.dtypes import FLOATS
+from minidl.ir.dtypes import FLOAT64
 from minidl.ops import ufuncs
 from minidl.support.errors import ArgumentError, TraceError
 
 
-def _tensor_posing_as(kind: type, **methods: Any) -> type:
-    """A copy of the class Tensor whose objects are of `kind` to the user's code, and tensors to all other code.
+def _tensor_posing_as(kind: Callable[[Any], type], **methods: Any) -> type:
+    """A copy of the class Tensor whose objects are of `kind(self)` to the user's code, and tensors to all other code.
 
     It is no subclass, since the objects of one are tensors to everybody.
     """
@@ -32,7 +32,7 @@ def _tensor_posing_as(kind: type, **methods: Any) -> type:
         frame = sys._getframe(1)
         if frame.f_code.co_name == "__instancecheck__" and frame.f_back:  # It asks for an abstract class's caller.
             frame = frame.f_back
-        return kind if is_users(frame.f_globals.get("__name__")) else Tensor
+        return kind(self) if is_users(frame.f_globals.get("__name__")) else Tensor
 
     shared = {name: value for name, value in vars(Tensor).items() if name not in Tensor.__slots__}
     return type("Tensor", (), {**shared, **methods, "__class__": property(apparent_class)})
@@ -40,19 +40,25 @@ def _tensor_posing_as(kind: type, **methods: Any) -> type:
 
 def _is_on_host(x: Any) -> bool:
     """Whether a plain call would have a number or an array in the place of this operand."""
-    return type(x) in (_Number, _Array) or (is_operand(x) and not isinstance(x, Tensor))
+    return type(x) in (_Number, _Scalar, _Array) or (is_operand(x) and not isinstance(x, Tensor))
 
 
-def _numpys_result(tensor: Tensor, shared: bool = False) -> Tensor:
+def _is_numpys(x: Any) -> bool:
+    """Whether a plain call would have a NumPy array or scalar in the place of this operand."""
+    return type(x) in (_Scalar, _Array) or isinstance(x, np.ndarray | np.generic)
+
+
+def _numpys_result(tensor: Tensor, operands: Sequence[Any], shared: bool = False) -> Tensor:
     """The array that a tensor stands for. Without axes it is a NumPy scalar, which a tensor takes for a number."""
-    array: Any = tensor._copy_as(_Array)
+    from_scalars = not tensor.shape and not any(type(x) is _Array for x in operands)
+    array: Any = tensor._copy_as(_Scalar if from_scalars else _Array)
     array._shared, array._number = shared, not tensor.shape
     return cast(Tensor, array)
 
 
-def _with_own_type(x: Any) -> Any:
+def _with_own_type(x: Any, also_numbers: bool = False) -> Any:
     """An operand as NumPy sees it, to which a scalar of its own is an array like any other."""
-    if type(x) is _Array:
+    if type(x) in (_Scalar, _Array) or (also_numbers and type(x) is _Number):
         x = x._copy_as(Tensor)
         x._number = False
     return x
@@ -60,20 +66,25 @@ def _with_own_type(x: Any) -> Any:
 
 def _call_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """NumPy's result, as an array, where a plain call would leave the work to NumPy."""
-    by_numpy = all(map(_is_on_host, inputs)) and any(type(x) is _Array or isinstance(x, np.ndarray) for x in inputs)
-    if by_numpy and method == "__call__" and not options and ufuncs.is_op(ufunc):
-        return _numpys_result(numpy_rules.call_ufunc(ufunc, tuple(map(_with_own_type, inputs))))
+    if all(map(_is_on_host, inputs)) and method == "__call__" and not options and ufuncs.is_op(ufunc):
+        return _numpys_result(numpy_rules.call_ufunc(ufunc, tuple(map(_with_own_type, inputs))), inputs)
     return ufuncs.call(ufunc, method, inputs, options)
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operator(self: Tensor, *others: Any) -> Any:
         operands = (*others, self) if reflected else (self, *others)
-        if all(map(_is_on_host, others)) and any(type(x) is _Array or isinstance(x, np.ndarray) for x in operands):
+        if all(map(_is_on_host, others)) and any(map(_is_numpys, operands)):
             return _call_ufunc(self, ufunc, "__call__", *operands)
-        result = getattr(Tensor, name)(self, *others)
-        stays_a_float = all(type(x) in (_Number, float, int, bool) for x in operands) and result.dtype in FLOATS
-        return as_host_value(result) if stays_a_float else result
+        if not all(type(x) is _Number or isinstance(x, int | float) for x in operands):
+            return getattr(Tensor, name)(self, *others)
+        # Python computes in float64, also where a float meets the result of a comparison.
+        exact = [_with_own_type(x, also_numbers=True) for x in (self, *others)]
+        if ufunc is np.divide or any(isinstance(x, float) for x in others):
+            exact[0] = exact[0].astype(FLOAT64)
+        result = getattr(Tensor, name)(*exact)
+        result._number = True
+        return as_host_value(result)
 
     return operator
 
@@ -102,7 +113,7 @@ def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
 def _array_method(method: Callable[..., Tensor], gives_view: bool = False) -> Callable[..., Any]:
     def staying_an_array(self: Any, *args: Any, **options: Any) -> Any:
         self._shared |= gives_view
-        return _numpys_result(method(_with_own_type(self), *args, **options), shared=gives_view)
+        return _numpys_result(method(_with_own_type(self), *args, **options), [self], shared=gives_view)
 
     return staying_an_array
 
@@ -112,7 +123,7 @@ def _needing_the_value(name: str) -> Callable[..., Any]:
 
     def method(self: Tensor, *others: Any) -> Any:
         if tracing.get() is not None and is_users(sys._getframe(1).f_globals.get("__name__")):
-            return getattr(float(self), name)(*others)
+            return getattr(self.item(), name)(*others)
         return getattr(Tensor, name)(self, *others)
 
     return method
@@ -147,9 +158,10 @@ _OPERATORS = {
     "__array_ufunc__": _call_ufunc,
 }
 _AS_KEY_OR_TEXT = {name: _needing_the_value(name) for name in ("__hash__", "__repr__", "__format__")}
-_Number: type = _tensor_posing_as(float, **_OPERATORS, **_AS_KEY_OR_TEXT)
-_Array: Any = _tensor_posing_as(
-    np.ndarray,
+_Number: type = _tensor_posing_as(
+    lambda x: type(x.dtype.type().item()), _is_python_number=True, **_OPERATORS, **_AS_KEY_OR_TEXT
+)
+_OF_NUMPY: dict[str, Any] = dict(
     __slots__=(*Tensor.__slots__, "_shared"),  # Whether another array has its memory, and would see a change.
     **_OPERATORS,
     **{f"__i{name}__": _in_place(f"__{name}__", ufunc) for name, ufunc in _ARITHMETIC.items()},
@@ -159,15 +171,19 @@ _Array: Any = _tensor_posing_as(
     T=property(_array_method(Tensor.transpose, gives_view=True)),
     copy=_array_method(Tensor.__pos__),
 )
+_Scalar: Any = _tensor_posing_as(lambda x: x.dtype.type, **_OF_NUMPY, **_AS_KEY_OR_TEXT)
+_Array: Any = _tensor_posing_as(lambda x: x.dtype.type if x._number else np.ndarray, **_OF_NUMPY)
 
 
-def is_float(value: object) -> bool:
-    """Whether it stands for a float argument, or for what Python's arithmetic makes of such."""
-    return type(value) is _Number
+def is_scalar(value: object) -> bool:
+    """Whether it stands for a float argument, Python's or NumPy's, or for what arithmetic makes of such."""
+    return type(value) in (_Number, _Scalar)
 
 
-def as_host_value(tensor: Tensor) -> Tensor:
-    """The same traced tensor, as the float or the NumPy array that it stands for."""
+def as_host_value(tensor: Tensor, is_numpys: bool = False) -> Tensor:
+    """The same traced tensor, as the number or the NumPy array that it stands for."""
+    if tensor._number and is_numpys:
+        return _numpys_result(tensor, ())
     if tensor._number:
         return tensor._copy_as(_Number)
     array: Any = tensor._copy_as(_Array)

@@ -211,14 +211,14 @@ class Recording:
                 stand_in._origin = leaf._origin
                 by_number[leaf._id] = stand_in
             else:
-                stand_ins[position] = as_host_value(stand_in)
+                stand_ins[position] = as_host_value(stand_in, key.numpy_scalar)
         return stand_ins
 
     def _take_roots(self, function: Callable[..., Any]) -> None:
         self._reads.take(function, getattr(function, "__name__", "model"))
         structure = self._arguments.structure
-        dict_keys = [key for path in structure.paths() for key in path] if structure else []
-        for kind in tree.classes_in(structure) if structure else ():
+        dict_keys = [key for path in structure.paths() for key in path] if structure is not None else []
+        for kind in tree.classes_in(structure) if structure is not None else ():
             self._reads.take(kind, kind.__name__)
         for leaf in (*self._stand_ins, *dict_keys):
             if type(leaf) not in (*PLAIN, Spare) and not is_traced(leaf):
@@ -235,9 +235,9 @@ class Recording:
 
     def _run(self, function: Callable[..., Any], observer: Observer) -> Any:
         structure, given = self._arguments.structure, self._stand_ins[: len(self._arguments.leaves)]
-        args, kwargs = structure.unflatten(given) if structure else (tuple(given), {})
+        args, kwargs = structure.unflatten(given) if structure is not None else (tuple(given), {})
         # The function gets copies of the containers among its arguments. A replay makes its changes in the caller's.
-        self._containers = tree.mutable_containers((args, kwargs)) if structure else []
+        self._containers = tree.mutable_containers((args, kwargs)) if structure is not None else []
         self._argument_places = [place.noted(self._reads.source) for place in places_in(self._containers)]
         token = tracing.set(self._trace)
         try:

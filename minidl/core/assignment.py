@@ -18,6 +18,8 @@ def assign(variable: Variable, value: Any) -> None:
     trace = tracing.get()
     if not isinstance(value, Tensor):
         value = conversion.as_array(value, variable.dtype)
+    elif value._number:
+        value = Tensor.astype(value, variable.dtype)
     if value.shape not in (variable.shape, ()):
         raise ShapeError(f"a Variable of shape {variable.shape} cannot be assigned a value of shape {value.shape}.")
     for tape in dispatch.open_tapes.get():

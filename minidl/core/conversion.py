@@ -47,11 +47,16 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     return array.astype(dtype, copy=False)
 
 
+def _dtype_as_tensor(x: Tensor) -> DType:
+    """Return a tensor's dtype or, for the stand-in of a Python float, the one that `as_array` would give that."""
+    return FLOAT32 if x._is_python_number and x.dtype == FLOAT64 else x.dtype
+
+
 def tensor(array: Any, device: str | Device = "cpu", dtype: Any = None) -> Tensor:
     """A copy of an array, a nested list or a number, on a device. An array keeps its dtype unless one is given."""
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(array, Tensor):
-        return move(array._converted(array.dtype if dtype is None else dtype), find_device(device))
+        return move(array._converted(_dtype_as_tensor(array) if dtype is None else dtype), find_device(device))
     return upload(as_array(array, dtype), find_device(device))
 
 
@@ -112,10 +117,10 @@ def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tens
     if isinstance(value, Tensor):
         if value._device is not None:
             return value
+        follows_others = device is not None and float_dtype is not None and value.dtype in FLOATS
+        value = Tensor.astype(value, float_dtype if follows_others else _dtype_as_tensor(value))
         if device is None:  # An op that has nothing to do returns this, which must no longer pose as an array.
             return value if type(value) is Tensor else value._copy_as(Tensor)
-        if float_dtype is not None and value.dtype in FLOATS and value.dtype != float_dtype:
-            value = value._converted(float_dtype)
         return move(value, device)
     array = as_array(value)
     if float_dtype is not None and array.dtype in FLOATS:
@@ -149,7 +154,6 @@ def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     """A number as an operand. Outside a trace it is data, not code, so that a new value needs no new kernel."""
     if tracing.get() is not None:
         (constant,) = apply(Fill((), const(number, dtype), dtype))
-        constant._number = True
         return constant
     with np.errstate(over="ignore"):
         return _uploaded(np.array(number, dtype).tobytes(), dtype, device or find_device("cpu"))

@@ -219,5 +219,4 @@ def _record(
     values = tuple([trace.read(x) if isinstance(x, Variable) else trace.value_of(x) for x in inputs])
     node = Node(op, values, tuple(map(Value, specs)), scope)
     trace.graph.nodes.append(node)
-    number = bool(inputs) and all(tensor._number for tensor in inputs)
-    return tuple([Tensor._traced(trace, value, device, number) for value in node.outputs])
+    return tuple([Tensor._traced(trace, value, device) for value in node.outputs])

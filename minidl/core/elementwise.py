@@ -14,7 +14,7 @@ from minidl.core.dispatch import apply, common_device
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import NUMBERS, Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8, DType, promoted, widened
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT8, DType, promoted, widened
 from minidl.ir.expr import Expr
 from minidl.ir.layout import Order
 from minidl.ir.spec import Spec, broadcast
@@ -125,8 +125,6 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
         if number:
             common = _number_dtype(value, common)
     assert common is not None
-    if not arrays and common in FLOATS and any(isinstance(value, Tensor) for value in values):
-        common = FLOAT64  # a compiled function's float arguments combine as Python's do
     device, remaining = common_device(arrays), iter(arrays)
     inputs, terms = [], []
     for position, (value, number) in enumerate(zip(values, numeric, strict=True)):
@@ -171,6 +169,4 @@ def power(base: Any, exponent: Any) -> Tensor:
 
 def convert(x: Tensor, dtype: DType, order: Order | None = None) -> Tensor:
     """Return a dense copy in this type, by default with the axes in the same order."""
-    result = apply(Elementwise.copying(x.dtype, dtype, order), x)[0]
-    result._number = False
-    return result
+    return apply(Elementwise.copying(x.dtype, dtype, order), x)[0]

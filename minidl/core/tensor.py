@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -46,6 +48,7 @@ class Methods(NamedTuple):
     call_function: Callable[..., Any]
     refuse_read: Callable[[Tensor], NoReturn]
     refuse_copy_with_gradient: Callable[[Tensor], None]
+    refuse_store_with_gradient: Callable[[Tensor, FrameType | None], None]
 
 
 class Recording(Protocol):
@@ -86,6 +89,7 @@ class Tensor:
         "_trace",
         "_value",
     )
+    _is_python_number = False  # Only a compiled function's stand-in for one says otherwise.
 
     def __init__(self, spec: Spec, device: Device | None = None, buffer: Buffer | None = None) -> None:
         if type(spec) is not Spec:
@@ -203,6 +207,10 @@ class Tensor:
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if format_spec else repr(self)
 
+    def __float__(self) -> float:
+        _ops.refuse_store_with_gradient(self, sys._getframe().f_back)
+        return float(self.item())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         _ops.refuse_copy_with_gradient(self)
         return np.asarray(self.numpy(), dtype)
@@ -238,7 +246,6 @@ class Tensor:
     # fmt: off
     def __bool__(self) -> bool: return bool(self.item())
     def __int__(self) -> int: return int(self.item())
-    def __float__(self) -> float: return float(self.item())
     def __getitem__(self, index: Any) -> Tensor: return _ops.subscript(self, index)
     def __pos__(self) -> Tensor: return self
     def __neg__(self) -> Tensor: return _ops.primitive("negative", self)

@@ -59,4 +59,5 @@ METHODS = Methods(
     call_function=ufuncs.call_function,
     refuse_read=refuse_read,
     refuse_copy_with_gradient=ufuncs.refuse_copy_with_gradient,
+    refuse_store_with_gradient=ufuncs.refuse_store_with_gradient,
 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     np.not_equal: elementwise.not_equal,
 }
 _MIRRORED = {np.greater: "less", np.greater_equal: "less_equal"}
+_STORES = {code for name, code in dis.opmap.items() if name in ("STORE_SUBSCR", "STORE_SLICE")}
 _result_is_checked: ContextVar[bool] = ContextVar("inside a NumPy function", default=False)
 
 
@@ -71,6 +74,15 @@ def refuse_copy_with_gradient(x: Tensor) -> None:
             "NumPy would read this tensor as an array, which cuts off its gradient. Write the step with minidl.ops "
             "(ops.stack joins a list) or, if no gradient is meant to flow, pass it x.numpy()."
         )
+
+
+def refuse_store_with_gradient(x: Tensor, caller: FrameType | None) -> None:
+    """Raise if a tensor that an open Tape follows is being made a float by `array[i] = x`.
+
+    NumPy calls `__float__` for that, so only the caller's instruction tells it from a deliberate `float(x)`.
+    """
+    if caller is not None and caller.f_code.co_code[caller.f_lasti] in _STORES:
+        refuse_copy_with_gradient(x)
 
 
 def _refuse_lost_gradient(name: str, result: Any) -> None:

@@ -21,7 +21,7 @@ from minidl.core.tensor import Tensor
 from minidl.data import targets
 from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
-from minidl.ir.dtypes import FLOAT32, Array
+from minidl.ir.dtypes import FLOAT32, INT64, Array
 from minidl.layers import Layer
 from minidl.support.errors import ArgumentError, FileError, ShapeError
 from minidl.training import networks, run_folder, saving, unseen
@@ -61,14 +61,15 @@ class Classifier:
 
         They are probabilities (samples, classes), or (samples, classes, height, width) for segmentation. For a
         regression they are the quantities. An image is a path or one of Pillow's. An array is of the kind that was
-        trained on: uint8 for image files. A row that can get no prediction, as one with an infinity, gets NaN and a
-        warning. It is an error if no row gets one.
+        trained on: uint8 for image files. A row that can get no prediction, as one with an infinity or an unknown
+        token, gets NaN and a warning. It is an error if no row gets one.
         """
         samples = unlabelled(inputs, self._description)
         usable, faults = self._usable(samples)
-        found = np.concatenate(list(self._predictions(usable))) if len(usable) else np.empty(0)
+        refused: dict[int, str] = {}
+        found = np.concatenate(list(self._predictions(usable, refused))) if len(usable) else np.empty(0)
         rows = np.delete(np.arange(len(samples)), list(faults))
-        faults |= dict.fromkeys(rows[~are_finite(found)].tolist(), OVERFLOW)
+        faults |= {int(rows[n]): refused.get(n, OVERFLOW) for n in np.flatnonzero(~are_finite(found)).tolist()}
         if len(faults) == len(samples):
             raise ArgumentError(f"{samples.name(0)} gets no prediction, as {faults[0]}.")
         if remarks := [(row, text) for row, text in enumerate(self._preparation.remarks(usable)) if text]:
@@ -166,13 +167,38 @@ class Classifier:
         faults = self._preparation.faults(samples)
         return samples.take(np.delete(np.arange(len(samples)), list(faults))) if faults else samples, faults
 
-    def _predictions(self, samples: Samples) -> Iterator[Array]:
-        """Yield the predictions batch by batch."""
+    def _predictions(self, samples: Samples, refused: dict[int, str] | None = None) -> Iterator[Array]:
+        """Yield the predictions batch by batch.
+
+        With `refused`, a row of tokens that the model cannot look up gets NaN, and the reason is entered by position.
+        """
         samples = self._preparation.conformed(replace(samples, labels=np.zeros(len(samples), int), task="custom"))
         self._network.eval()
         with closing(self._loader(samples).epoch(1)) as batches:
+            done = 0
             for inputs, _ in batches:
-                yield self._predicted(inputs).numpy()
+                try:
+                    found = self._predicted(inputs).numpy()
+                except ArgumentError:
+                    if refused is None or inputs.dtype != INT64:
+                        raise
+                    found, reasons = self._predicted_despite_refusals(inputs.numpy())
+                    refused |= {done + row: reason for row, reason in reasons.items()}
+                done += len(found)
+                yield found
+
+    def _predicted_despite_refusals(self, tokens: Array) -> tuple[Array, dict[int, str]]:
+        """Return a batch's predictions, with NaN for each row that the model refuses alone, and those rows' reasons."""
+        reasons = {}
+        for row in range(len(tokens)):
+            try:
+                self._predicted(tokens[row : row + 1]).numpy()
+            except ArgumentError as error:
+                reasons[row] = str(error).removesuffix(".")
+        tokens[list(reasons)] = 0
+        found = self._predicted(tokens).numpy()
+        found[list(reasons)] = np.nan
+        return found, reasons
 
 
 def are_finite(results: Array) -> Array:

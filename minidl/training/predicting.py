@@ -91,9 +91,9 @@ def _outcomes(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
 
 
 def _predicted(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
-    remarks = None
-    for batch in classifier._predictions(samples):
+    remarks, refused, rows = None, dict[int, str](), itertools.count()
+    for batch in classifier._predictions(samples, refused):
         remarks = remarks or iter(classifier._preparation.remarks(samples))
         for prediction, defined in zip(batch, are_finite(batch), strict=True):
-            remark = next(remarks)
-            yield (prediction, remark) if defined else (None, OVERFLOW)
+            remark, row = next(remarks), next(rows)
+            yield (prediction, remark) if defined else (None, refused.get(row, OVERFLOW))

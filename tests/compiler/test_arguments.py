@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl import layers, optim
+from minidl import layers, ops, optim
 from minidl.support.errors import TraceError
 from tests.support.arrays import assert_close, normal
 
@@ -177,6 +177,41 @@ def test_arithmetic_on_a_numpy_argument_follows_numpys_rules(device, function):
         assert got.dtype == expected.dtype
         np.testing.assert_allclose(got, expected, 1e-6 if got.dtype == np.float32 else 1e-13)
     assert compiled._traces == 1
+
+
+ON_SCALARS = {
+    "activation": ops.gelu,
+    "primitive": ops.exp,
+    "tensor": md.tensor,
+    "arithmetic": lambda s: 1 / s - s**2,
+    "comparison": lambda s: (s > 0.1) / 3 * s,
+    "ufunc": np.sqrt,
+    "beside an array": lambda s: md.tensor(np.float16([3]) * s),
+    "beside a tensor": lambda s: md.tensor([3], dtype="float16") * (s * 2),
+    "isinstance": lambda s: (isinstance(s, float), isinstance(s * 2, np.floating)),
+    "branch": lambda s: s * 2 if s > 0.5 else s * 3,
+}
+
+
+@pytest.mark.parametrize("function", ON_SCALARS.values(), ids=ON_SCALARS)
+def test_a_scalar_argument_gives_the_types_of_the_plain_call(function):
+    compiled = md.compile(function)
+    for scalar in (0.3, np.float32(0.3), np.float64(0.3), np.float32(0.7)):
+        got, expected = compiled(scalar), function(scalar)
+        assert (type(got), np.asarray(got).dtype) == (type(expected), np.asarray(expected).dtype)
+        np.testing.assert_allclose(got, expected, 1e-15 if np.asarray(got).dtype == np.float64 else 1e-6)
+
+
+@pytest.mark.parametrize("empty", [{}, [], (), None, {"a": []}], ids=repr)
+def test_arguments_without_any_leaf_are_passed_on(empty):
+    assert md.compile(lambda given: given)(empty) == empty
+    assert md.compile(lambda given=1: given)(given=empty) == empty
+
+
+def test_an_empty_dict_that_is_the_only_argument_is_filled():
+    w, metrics = md.Variable(2.0), {}
+    md.compile(lambda metrics: metrics.update(double=w * 2))(metrics)
+    assert metrics["double"].item() == 4
 
 
 def test_a_scalar_from_a_numpy_argument_takes_the_type_of_the_tensor_beside_it(device, mode):

@@ -114,6 +114,17 @@ def test_no_gradient_is_dropped_on_the_way_through_numpy(mode, through_numpy):
         gradient()
 
 
+@pytest.mark.parametrize("index", [0, slice(None)])
+def test_a_tensor_with_a_gradient_cannot_be_stored_in_an_array(index):
+    w, array = md.Variable(1.0), np.zeros(2)
+    with md.Tape(), pytest.raises((ValueError, md.MinidlError)) as raised:
+        array[index] = w * 2
+    assert "cuts off its gradient" in str(raised.value.__cause__ or raised.value)  # NumPy may wrap the error.
+    with md.Tape():
+        array[0], array[1] = float(w * 2), ops.stop_gradient(w * 3)
+    assert array.tolist() == [2, 3]
+
+
 def test_numpy_may_read_under_a_tape_what_has_no_gradient():
     w, data = md.Variable([1.0, 3.0]), md.tensor([5.0])
     with md.Tape():

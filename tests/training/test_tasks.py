@@ -152,6 +152,12 @@ def test_tokens_reach_a_model_that_looks_them_up_without_an_embedding():
     classifier = training.fit((TOKENS, labels), Lookup(), out="run", epochs=1, device="reference", verbose=False)
     assert classifier.predict(TOKENS).argmax(1).tolist() == labels.tolist()
 
+    tokens = np.resize(TOKENS, (1030, TOKENS.shape[1]))  # The last batch is short, and has a token that is unknown.
+    expected = classifier.predict(tokens)
+    tokens[1027, 0], expected[1027] = 6, np.nan
+    with pytest.warns(UserWarning, match="1 of 1,030 samples get NaN.*the index 6 is outside"):
+        np.testing.assert_array_equal(classifier.predict(tokens), expected)
+
 
 class Recurrent(layers.Layer):
     def __init__(self):
