@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.models.published import publish
 from tests.support.hub import use_weights
 
 pytestmark = pytest.mark.thorough
@@ -84,6 +85,25 @@ def test_the_character_lstm_learns_its_text(run):
     output = run("char_lstm.py")
     assert figure("loss", output) < 0.3
     assert "ops own the maths, solvers own the hardware" in output
+
+
+def test_the_small_gpt_learns_its_text(run, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["small_gpt.py"])
+    assert "ops own the maths, solvers own the hardware" in run("small_gpt.py")
+
+
+def test_lora_lowers_the_loss_and_saves_less_than_the_model(run, monkeypatch, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = "In minidl , ops own the maths solvers hardware and layers parameters ."
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words.split())}))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    publish(tmp_path, "llama")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["lora.py", str(tmp_path)])
+    output = run("lora.py")
+    assert figure("last loss", output) < figure("first loss", output) * 0.9
+    assert figure("saved bytes", output) < (tmp_path / "model.safetensors").stat().st_size / 3
 
 
 def test_a_pretrained_resnet_names_the_cat(run, monkeypatch):
