@@ -89,8 +89,7 @@ def no_epilogue(dtype: DType) -> tuple[Formula]:
 
 def broadcast_strides(operand: Spec, result: Spec) -> tuple[int, ...]:
     """Return an operand's stride along each axis of the result that it is broadcast to."""
-    own = (stride if size > 1 else 0 for size, stride in zip(operand.shape, operand.strides, strict=True))
-    return (*(0,) * (len(result.shape) - len(operand.shape)), *own)
+    return operand.broadcast_strides(len(result.shape))
 
 
 class StandardEpilogue(NamedTuple):

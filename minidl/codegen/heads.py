@@ -14,15 +14,9 @@ from minidl.ir.dtypes import DType, widened
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape, Spec, broadcast
 from minidl.ops.attention import Attention
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import aligned
 
 GRADIENTS = ("dq", "dk", "dv")
-PART_ALIGNMENT = 256
-
-
-def aligned(nbytes: int) -> int:
-    """Return the room that a part of a workspace takes, so that the next is aligned."""
-    return ceil_div(nbytes, PART_ALIGNMENT) * PART_ALIGNMENT
 
 
 def attention_of(problem: Problem) -> Attention | None:
@@ -81,7 +75,7 @@ class Heads:
     def of(problem: Problem) -> Heads:
         op, (query, key, value) = attention_of(problem), problem.inputs[:3]
         assert op is not None
-        rank, specs, unwanted = len(query.shape), dict(zip("qkv", problem.inputs, strict=False)), {}
+        rank, specs, unwanted = len(query.shape), dict(zip("qkv", problem.inputs, strict=False)), dict[str, int]()
         if isinstance(problem.op, Backward):
             *inputs, specs["y"], specs["lse"], specs["dy"] = problem.inputs
             results = iter(problem.outputs)
@@ -95,8 +89,7 @@ class Heads:
         axes.sort(key=lambda axis: key_shape[axis] == 1)
 
         def operand(spec: Spec) -> Operand:
-            strides = [0] * (rank - len(spec.shape))
-            strides += [stride if size > 1 else 0 for size, stride in zip(spec.shape, spec.strides, strict=True)]
+            strides = spec.broadcast_strides(rank)
             return Operand(spec.dtype, spec.offset, tuple(strides[axis] for axis in axes) or (0,), *strides[-2:])
 
         return Heads(

@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from minidl.support.sizes import round_up
-
-ALIGNMENT = 256
+from minidl.support.sizes import aligned
 
 
 class Lifetime(NamedTuple):
@@ -29,7 +27,7 @@ def plan_memory(lifetimes: Mapping[Hashable, Lifetime]) -> MemoryPlan:
     offsets, top = dict.fromkeys(lifetimes, 0), 0
     occupancy = _Occupancy(max((life.last for life in lifetimes.values()), default=0))
     for name, life in sorted(lifetimes.items(), key=lambda item: (-item[1].nbytes, item[1].first)):
-        if size := round_up(life.nbytes, ALIGNMENT):
+        if size := aligned(life.nbytes):
             offsets[name] = occupancy.take(life, size)
             top = max(top, offsets[name] + size)
     return MemoryPlan(lifetimes, offsets, top)

@@ -25,7 +25,7 @@ from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.interrupts import uninterrupted
 from minidl.support.sizes import format_bytes
-from minidl.tuning.measure import Binding
+from minidl.tuning.solver import Binding
 
 BESIDE_FILTER = 3  # So many launches run beside a filter's gradient. More would hold its operands for longer.
 
@@ -205,8 +205,7 @@ class Program:
         launches = [self.device.capture(filling.steps(filling.locator(arena, fixed)))] if filling else []
         for number, packed in self._packed.items():
             node, choice = self.launches[number]
-            assert isinstance(choice.binding, Binding)
-            launches.append(choice.binding.bind_packing(choice.problem, locate(node.inputs[1]), packed))
+            launches.append(Binding.of(choice).bind_packing(choice.problem, locate(node.inputs[1]), packed))
         return in_order(launches)
 
     def bind(self, arena: Buffer) -> Bound:

@@ -19,7 +19,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOATS, DType, widened
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
-from minidl.support.errors import MinidlError
+from minidl.support.context import holding
 
 
 class Entry(NamedTuple):
@@ -95,12 +95,8 @@ def propagate(
         dropped = max(map(selection.dropped_from, reached))
         selected = concerns(dropped, entry.op, entry.specs)
         call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
-        with in_scope(entry.scope):
-            try:
-                gradients = _input_gradients(entry.op, call, arriving)
-            except MinidlError as error:
-                error.where = error.where or entry.scope.where
-                raise
+        with in_scope(entry.scope), entry.scope.locating_errors():
+            gradients = _input_gradients(entry.op, call, arriving)
             for position, (number, gradient) in enumerate(zip(entry.inputs, gradients, strict=True)):
                 if gradient is not None and number in wanted:
                     spec = entry.specs[position]
@@ -109,6 +105,7 @@ def propagate(
 
 
 def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
+    """Return the gradients of a call's inputs: by the op's rule or, if it has a decomposition, as one `Backward`."""
     if op.contraction and arriving[0] is not None:
         # Both inputs' gradients take it as an operand, and would each copy it if it lay otherwise.
         arriving = [reordered(arriving[0], op.operand_order(0, arriving[0]._spec))]
@@ -169,14 +166,10 @@ class Backward(Op):
         given = iter(inputs[len(self.saved) :])
         found = _by_rule_or_decomposition(self.forward, call, [next(given) if has else None for has in self.has_grad])
         return [
-            _zeros(spec, inputs[-1]) if gradient is None else sum_to(gradient, spec)
+            shapes.zeros(spec, inputs[-1]) if gradient is None else sum_to(gradient, spec)
             for gradient, spec, needed in zip(found, self.specs, self.needs_grad, strict=True)
             if needed
         ]
-
-
-def _zeros(spec: Spec, beside: Tensor) -> Tensor:
-    return shapes.full(spec.shape, 0, spec.dtype, beside._device)
 
 
 def _by_rule_or_decomposition(op: Op, call: Call, arriving: Gradients) -> Gradients:
@@ -206,15 +199,12 @@ def _derived_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
     beside = next(g for g in arriving if g is not None)
     # A reshape gives each input an identity of its own, in case one tensor was passed twice.
     inputs = [
-        apply(Reshape(spec.shape), call.saved[position])[0] if position in call.saved else _zeros(spec, beside)
+        apply(Reshape(spec.shape), call.saved[position])[0] if position in call.saved else shapes.zeros(spec, beside)
         for position, spec in enumerate(call.specs)
     ]
     noted = _Entries()
-    token = open_tapes.set((*open_tapes.get(), noted))
-    try:
+    with holding(open_tapes, (*open_tapes.get(), noted)):
         outputs = op.decompose(*inputs)
-    finally:
-        open_tapes.reset(token)
     sums, sinks = GradientSums(), []
     for y, gradient in zip(outputs, arriving, strict=True):
         if gradient is not None:

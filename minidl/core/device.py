@@ -25,6 +25,8 @@ Launch = Callable[[], None]
 
 
 def in_order(launches: Sequence[Launch]) -> Launch:
+    """Return one launch that runs these one after another."""
+
     def launch() -> None:
         for each in launches:
             each()
@@ -126,7 +128,7 @@ class Device(ABC):
     ) -> Launch: ...
 
     def supports(self, op: type[Operation]) -> bool:
-        """Whether there is a solver for an op that only the compiler makes."""
+        """Whether any of its solvers lists this kind of op, which one with a decomposition or a fused one may lack."""
         return False
 
     def beats_decomposition(self, choice: Choice) -> bool:

@@ -120,8 +120,7 @@ class Broadcast(View):
         (x,) = inputs
         if broadcast(x.shape, self.shape) != self.shape:
             raise ShapeError(f"shape {x.shape} cannot be broadcast to {self.shape}.")
-        strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)]
-        return (Spec.strided(self.shape, x.dtype, [0] * (len(self.shape) - len(strides)) + strides, x.offset),)
+        return (Spec.strided(self.shape, x.dtype, x.broadcast_strides(len(self.shape)), x.offset),)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return outputs

@@ -14,7 +14,7 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, DType, promoted
-from minidl.ir.spec import Shape
+from minidl.ir.spec import Shape, Spec
 from minidl.support.arguments import axis_number, axis_numbers, is_integer, sizes
 from minidl.support.errors import ShapeError
 
@@ -27,6 +27,11 @@ SELECTING_BY_MASK = (
 def full(shape: Shape, number: Any, dtype: DType, device: Device | None) -> Tensor:
     """Return a tensor filled with one number."""
     return apply(Fill(shape, expr.const(number, dtype), dtype), device=device)[0]
+
+
+def zeros(like: Spec | Tensor, beside: Tensor) -> Tensor:
+    """Return zeros of one's shape and type, on the other's device."""
+    return full(like.shape, 0, like.dtype, beside._device)
 
 
 def stored(x: Tensor) -> Tensor:

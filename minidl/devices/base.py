@@ -15,19 +15,18 @@ from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import Lock
 from minidl.support.sizes import format_bytes
-from minidl.tuning.measure import Binding
 from minidl.tuning.selector import Selector
-from minidl.tuning.solver import Context, Solver
+from minidl.tuning.solver import Binding, Context, Solver
 
 
 def sources_of(choice: Choice) -> list[str]:
     """Return the sources of the kernels that a choice launches."""
-    if not isinstance(binding := choice.binding, Binding):
-        return []
-    return binding.solver.sources(choice.problem, binding.context, binding.candidate)
+    return Binding.of(choice).sources(choice.problem)
 
 
 class SolverDevice(Device):
+    """A device that runs each problem by the solver that its selector chooses."""
+
     def __init__(self, name: str, hardware: str, libraries: str, solvers: Sequence[Solver]) -> None:
         self.name, self.hardware, self.libraries = name, hardware, libraries
         self.selector = Selector(self, solvers)
@@ -44,8 +43,7 @@ class SolverDevice(Device):
             return self.selector.choose(problem, self.context(scope), scope)
 
     def beats_decomposition(self, choice: Choice) -> bool:
-        assert isinstance(choice.binding, Binding)
-        return choice.binding.solver.beats_decomposition(choice.problem)
+        return Binding.of(choice).solver.beats_decomposition(choice.problem)
 
     def context(self, scope: Scope) -> Context:
         return Context(self.hardware, self.libraries, scope.settings.precision, scope.settings.deterministic)
@@ -54,8 +52,7 @@ class SolverDevice(Device):
         self.compile([source for choice in choices for source in sources_of(choice)])
 
     def bind(self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
-        assert isinstance(choice.binding, Binding)
-        return choice.binding.bind(choice.problem, inputs, outputs, workspace)
+        return Binding.of(choice).bind(choice.problem, inputs, outputs, workspace)
 
 
 def shared_spec(array: Any, address: int, alignment: int) -> Spec | None:
@@ -72,6 +69,13 @@ def as_array(buffer: Buffer, spec: Spec) -> Array:
     return strided(buffer.memory, buffer.offset, spec)
 
 
+def host_buffer(nbytes: int) -> Buffer:
+    """Return new memory of NumPy's that starts on a cache line."""
+    memory = np.empty(nbytes + HostDevice.ALIGNMENT, np.uint8)
+    address = memory.ctypes.data
+    return Buffer(memory, 0, memory.size, address).part(-address % HostDevice.ALIGNMENT, nbytes)
+
+
 class HostDevice(SolverDevice):
     """A device whose memory is NumPy's."""
 
@@ -80,11 +84,9 @@ class HostDevice(SolverDevice):
 
     def allocate(self, nbytes: int) -> Buffer:
         try:
-            memory = np.empty(nbytes + self.ALIGNMENT, np.uint8)
+            return host_buffer(nbytes)
         except (MemoryError, ValueError):
             raise DeviceMemoryError(f"{self} cannot allocate {format_bytes(nbytes)}. Use a smaller batch.") from None
-        address = memory.ctypes.data
-        return Buffer(memory, 0, memory.size, address).part(-address % self.ALIGNMENT, nbytes)
 
     def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:
         np.copyto(as_array(buffer, spec), array, casting="unsafe")

@@ -20,8 +20,8 @@ from minidl.ops.attention import Attention
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
-from minidl.tuning.measure import Bench, Binding
-from minidl.tuning.solver import Solver
+from minidl.tuning.measure import Bench
+from minidl.tuning.solver import Binding, Solver
 
 TIMED_RUNS = 3
 SLOW_SECONDS = 0.02  # A first run that takes this long is the only one that is timed.
@@ -144,7 +144,7 @@ def checkup(device: SolverDevice) -> list[Finding]:
     """Run every solver in every precision that the device has. A solver that raises is a finding like any other."""
     bindings, findings = _plan(device)
     planned = [(problem, binding) for (_, problem), each in bindings.items() for binding in each]
-    device.compile([source for problem, (s, candidate, c) in planned for source in s.sources(problem, c, candidate)])
+    device.compile([source for problem, binding in planned for source in binding.sources(problem)])
     for (precision, problem), each in bindings.items():
         bench = Bench(device, problem) if problem.op.is_tuned else Bench(device, problem, _ReferenceOracle())
         for binding in each:

@@ -101,15 +101,15 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """How a problem is run."""
+    """How a problem is run: the engine and the algorithm that a device has chosen for it."""
 
     problem: Problem
     engine: str
     algorithm: str
     workspace_bytes: int
     source: str  # "heuristic", "measured" or "database"
-    passed_over: tuple[str, ...]  # why each better engine or algorithm was not taken
-    binding: Hashable  # the device's own note of the solver and its configuration
+    passed_over: tuple[str, ...]  # Why each better engine or algorithm was not taken.
+    binding: Hashable  # The device's own note of the solver and its candidate: see `tuning.solver.Binding`.
 
     def __repr__(self) -> str:
         return f"Choice({self.problem}: {self.engine} {self.algorithm}, {self.workspace_bytes} bytes, {self.source})"

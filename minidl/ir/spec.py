@@ -129,6 +129,11 @@ class Spec(NamedTuple):
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
         return Spec.strided(shape, self.dtype, strides, self.offset)
 
+    def broadcast_strides(self, rank: int) -> Strides:
+        """Return its strides as an operand that is broadcast to this rank, which are 0 along any axis that it lacks."""
+        own = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return (*(0,) * (rank - len(self.shape)), *own)
+
     def zeros(self) -> Array:
         """One zero, repeated without taking memory, which a device can write without copying."""
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)

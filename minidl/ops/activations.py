@@ -109,6 +109,7 @@ def log_of_one_plus(x: Expr) -> Expr:
 
 
 def soft_plus(x: Expr) -> Expr:
+    """Return `log(1 + exp(x))`, without overflow."""
     small = expr.call("exp", expr.where(x > 0, -x, x))  # With abs, the gradient at 0 would be 0 and not a half.
     return expr.where(x > 0, x, 0) + log_of_one_plus(small)
 

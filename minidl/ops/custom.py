@@ -39,9 +39,7 @@ class Custom(Op):
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         saved = list(call.saved.values())
         inputs, ys = saved[: -self.count], tuple(saved[-self.count :])
-        dys = tuple(
-            shapes.full(y.shape, 0, y.dtype, y._device) if dy is None else dy for y, dy in zip(ys, outputs, strict=True)
-        )
+        dys = tuple(shapes.zeros(y, y) if dy is None else dy for y, dy in zip(ys, outputs, strict=True))
         found = self.rule(dys, ys, *inputs) if self.several else self.rule(dys[0], ys[0], *inputs)
         found = found if isinstance(found, tuple | list) else (found,)
         if len(found) != len(inputs):

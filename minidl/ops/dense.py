@@ -12,6 +12,7 @@ from minidl.core.op import Op
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul, factors, product_type, require_one_float_type
+from minidl.ops.spatial import channel_shape
 from minidl.support.errors import ShapeError
 
 
@@ -33,7 +34,7 @@ class BiasAdd(Op):
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         y, bias = inputs
-        return [compute(lambda y, b: y + b, y, bias.reshape(1, bias.size, *(1,) * (y.ndim - 2)), dtype=y.dtype)]
+        return [compute(lambda y, b: y + b, y, bias.reshape(channel_shape(y.shape)), dtype=y.dtype)]
 
     def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
         return () if position == 0 else None

@@ -19,12 +19,13 @@ from minidl.ir.dtypes import FLOAT16, DType, require_floats, widened
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.products import has_gradient, zero_unless
 from minidl.ops.resampling import Neighbours, resample
+from minidl.ops.spatial import channel_shape
 from minidl.support.arguments import integer, real, sizes
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:
-    return values.reshape(1, x.shape[1], *(1,) * (x.ndim - 2))
+    return values.reshape(channel_shape(x.shape))
 
 
 def _other_axes(x: Tensor) -> tuple[int, ...]:
@@ -73,7 +74,7 @@ class BatchNormInference(Op):
 class BatchNormTraining(Op):
     """From (x, weight, bias) to the result, and the batch's mean and variance.
 
-    A subclass that is `collective` takes `x` as one rank's share of the batch.
+    A subclass that is `collective` takes `x` as one rank's part of the batch.
     """
 
     family = "reduce"
@@ -86,17 +87,17 @@ class BatchNormTraining(Op):
             raise ShapeError(
                 f"training needs more than one value per channel, but got shape {shape}. Use a larger batch, or eval()."
             )
-        statistic = Spec((1, shape[1], *(1,) * (len(shape) - 2)), widened(dtype))
+        statistic = Spec(channel_shape(shape), widened(dtype))
         return Spec(shape, dtype), statistic, statistic
 
     def statistics(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Return the mean and the variance and, where `x` is only a share, the number of values behind each."""
+        """Return the mean and the variance and, where `x` is only a part, the number of values behind each."""
         if not x.size:
-            return (full((1, x.shape[1], *(1,) * (x.ndim - 2)), 0, widened(x.dtype), x._device),) * 2
+            return (full(channel_shape(x.shape), 0, widened(x.dtype), x._device),) * 2
         return apply(Moments(_other_axes(x)), x)
 
     def over_batch(self, x: Tensor, *sums: Tensor) -> tuple[Tensor | int, ...]:
-        """Return that number, and the whole batch's sums from those over `x`."""
+        """Return how many values each channel has in the whole batch, and its sums from those over `x`."""
         return x.size // x.shape[1], *sums
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
@@ -152,6 +153,7 @@ def batch_norm(
 def batch_norm_by(
     op: type[BatchNormTraining], inputs: Sequence[Any], training: bool, momentum: float, eps: float
 ) -> Tensor:
+    """Return `batch_norm` of the inputs, with `op` for training, which several ranks replace by their own."""
     x, running_mean, running_var, weight, bias = operands(*inputs)
     momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
     if not training:

@@ -117,7 +117,7 @@ class Matmul(Op):
         return (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """Each gradient lies like its operand, so that the views that made the operand can be undone for nothing."""
+        """Return gradients that lie like their operands, so that the views that made those are undone for nothing."""
         a, b, g = call.saved[0], call.saved[1], outputs[0]
         if call.selected and call.needs_grad[1]:
             a = zero_unless(has_gradient(g, -1), a)

@@ -79,15 +79,13 @@ class _Steps(Op):
         return (*range(len(inputs) + 1), *range(first_saved, len(inputs) + len(self.infer(*inputs))))
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """A step's kernel runs over (batch, gates, width), so what it carries on is held once for each gate."""
+        """Walk back through the steps. A step's kernel runs over (batch, gates, width), and so does its carry."""
         weight, lengths, first, y = (call.saved[position] for position in (1, 3, 4, len(call.specs)))
         saved = list(call.saved.values())[len(call.specs) + 1 :]
         formulas = self._formulas(call.specs[0], call.selected)
         (count, batch, width), gates, narrow, wide = y.shape, self.cell.gates, y.dtype, first.dtype
-        dy, *carried = (
-            shapes.full(like.shape, 0, like.dtype, y._device) if g is None else g
-            for g, like in zip(outputs, (y, *[first] * self.cell.states), strict=True)
-        )
+        results = zip(outputs, (y, *[first] * self.cell.states), strict=True)
+        dy, *carried = (shapes.zeros(like, y) if g is None else g for g, like in results)
         dy, numbers, carried = shapes.stored(dy), _step_numbers(y), [g.reshape(batch, 1, width) for g in carried]
         gate = shapes.positions(shapes.full((1, gates, 1), 0, wide, y._device), 1)
         through_product = shapes.full((batch, width), 0, narrow, y._device)

@@ -25,6 +25,11 @@ def round_up(count: _Count, multiple: int) -> _Count:
     return rounded
 
 
+def aligned(nbytes: int) -> int:
+    """Return the room that a buffer takes in an arena or a workspace, so that the next starts as libraries need."""
+    return round_up(nbytes, 256)
+
+
 def even_block(total: int, most: int, multiple: int = 1) -> int:
     """Return the size that cuts `total` into the fewest blocks of about `most` or less, all of much the same size."""
     blocks = ceil_div(total, round_up(max(most, 1), multiple))

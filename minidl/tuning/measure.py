@@ -1,7 +1,6 @@
 """Timing and checking candidates on scratch buffers, so that a search never touches the user's data."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import cached_property
 from minidl.tuning import attention_oracle
 from minidl.tuning import oracle as contraction_oracle
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Binding
 
 GUARD_BYTES = 4096
 POISON = np.full(2**16, 0xFF, UINT8)  # These bytes are NaN in every float type.
@@ -23,21 +22,6 @@ READ_BYTES = 2**22  # A result comes to the host in pieces of about this size.
 # As fractions of the largest true value: several times the rounding of an honest algorithm, Winograd's included.
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 2e-4, FLOAT16: 1e-2, BFLOAT16: 3e-2}
 TF32_TOLERANCE = 1e-2
-
-
-class Binding(NamedTuple):
-    solver: Solver
-    candidate: Candidate
-    context: Context
-
-    def bind(self, problem: Problem, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
-        return self.solver.bind(problem, self.context, self.candidate, inputs, outputs, workspace)
-
-    def packed_bytes(self, problem: Problem) -> int:
-        return self.solver.packed_bytes(problem, self.context, self.candidate)
-
-    def bind_packing(self, problem: Problem, filter: Buffer, packed: Buffer) -> Launch:
-        return self.solver.bind_packing(problem, self.context, self.candidate, filter, packed)
 
 
 def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
@@ -139,7 +123,7 @@ class Bench:
         dtype = self.problem.inputs[0].dtype
         if not all(guarded.is_intact() for guarded in (*self._inputs, *self._outputs, workspace)):
             return error, "it writes outside its buffers"
-        tolerance = TF32_TOLERANCE if (dtype, binding.context.precision) == (FLOAT32, "tf32") else TOLERANCES[dtype]
+        tolerance = TF32_TOLERANCE if binding.context.rounds_to_tf32(dtype) else TOLERANCES[dtype]
         return error, None if error <= tolerance else f"its result is off by {error:.2g} of the largest value"
 
     @cached_property

@@ -18,16 +18,11 @@ from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolv
 from minidl.tuning.slices import batched, with_batch
 
 PERIOD = 3  # No tile or slice is a multiple of it for long, so samples that change places are noticed.
-PRODUCT_PERIODS = (
-    251,
-    241,
-    239,
-    233,
-    229,
-)  # A product takes a prime that divides none of its strides.
+PRODUCT_PERIODS = (251, 241, 239, 233, 229)  # A product takes a prime that divides none of its strides.
 
 
 def _few(problem: Problem) -> Problem:
+    """Return the convolution of only those samples that repeat."""
     return with_batch(problem, min(problem.inputs[0].shape[0], PERIOD))
 
 

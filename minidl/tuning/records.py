@@ -13,6 +13,7 @@ from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.codegen.heads import attention_of
 from minidl.core.backprop import Backward
 from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
 from minidl.ops.convolution import Convolve
 from minidl.tuning.planar import planar
 from minidl.tuning.solver import Context, plain
@@ -21,6 +22,7 @@ from minidl.tuning.solver import Context, plain
 Text = Annotated[str, Meta(max_length=2000, pattern=r"^[^\x00-\x1f\x7f-\x9f\ud800-\udfff]*\Z")]
 Bytes = Annotated[int, Meta(ge=0, le=2**62)]
 Amount = Annotated[float, Meta(ge=0, le=1e300)]
+_Fields = tuple[str, tuple[Spec, ...], dict[str, Any]]  # An op's name, its operands and its options.
 
 
 class Trial(msgspec.Struct, forbid_unknown_fields=True):
@@ -77,39 +79,36 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
         return msgspec.structs.replace(self, searched=searched, candidates=list(trials.values()))
 
 
-def _describe_attention(problem: Problem) -> str:
-    op, words = attention_of(problem), [problem.op.name]
-    assert op is not None
-    for spec in problem.inputs:
-        strides = "" if spec.layout == "native" else f":{','.join(map(str, spec.strides))}"
-        words.append(f"{spec.dtype}[{'x'.join(map(str, spec.shape))}]{strides}")
-    options: dict[str, Any] = {"scale": op.scale, "is_causal": op.is_causal}
-    if isinstance(problem.op, Backward):
-        options |= {"needs_grad": problem.op.needs_grad, "selected": problem.op.selected}
-    return " ".join([*words, *(f"{name}={json.dumps(x, separators=(',', ':'))}" for name, x in options.items())])
-
-
 def describe(problem: Problem) -> str:
     """Return every field of a problem that is searched, in a line. This is part of the stored format."""
-    if not problem.op.contraction:
-        return _describe_attention(problem)
-    core, form = problem.core, standard_epilogue(problem)
-    assert form is not None, "any other epilogue is tuned by its standard part"
-    folded = isinstance(problem.op, Contraction) and problem.op.folded
-    if isinstance(core.op, Convolve) and core.op.geometry.rank == 1:  # A signal is stored as an image of one row.
-        core = planar(core)
-    inputs = form.attached_to(core, problem.inputs[2].dtype if form.bias else None).inputs
-    words = ["ConvFused" if folded else core.op.name]
+    name, inputs, options = _contraction_fields(problem) if problem.op.contraction else _attention_fields(problem)
+    words = [name]
     for spec in inputs:
-        implied = spec.layout == "native" or core.op.family == "conv"  # A convolution takes only one layout.
+        implied = spec.layout == "native" or problem.op.family == "conv"  # A convolution takes only one layout.
         strides = "" if implied else f":{','.join(map(str, spec.strides))}"
         words.append(f"{spec.dtype}[{'x'.join(map(str, spec.shape))}]{strides}")
-    options = {field.name: getattr(core.op, field.name) for field in dataclasses.fields(core.op)}
-    if folded:
-        options["relu"] = form.relu
-    elif any(form):
-        options["epilogue"] = form
     for option, value in options.items():
         for name, part in value._asdict().items() if hasattr(value, "_asdict") else [(option, value)]:
             words.append(f"{name}={json.dumps(plain(part), separators=(',', ':'))}")
     return " ".join(words)
+
+
+def _contraction_fields(problem: Problem) -> _Fields:
+    core, form = problem.core, standard_epilogue(problem)
+    assert form is not None, "any other epilogue is tuned by its standard part"
+    if isinstance(core.op, Convolve) and core.op.geometry.rank == 1:  # A signal is stored as an image of one row.
+        core = planar(core)
+    inputs = form.attached_to(core, problem.inputs[2].dtype if form.bias else None).inputs
+    options = {field.name: getattr(core.op, field.name) for field in dataclasses.fields(core.op)}
+    if isinstance(problem.op, Contraction) and problem.op.folded:  # Stored records have this name for it.
+        return "ConvFused", inputs, options | {"relu": form.relu}
+    return core.op.name, inputs, options | ({"epilogue": form} if any(form) else {})
+
+
+def _attention_fields(problem: Problem) -> _Fields:
+    op = attention_of(problem)
+    assert op is not None
+    options: dict[str, Any] = {"scale": op.scale, "is_causal": op.is_causal}
+    if isinstance(problem.op, Backward):
+        options |= {"needs_grad": problem.op.needs_grad, "selected": problem.op.selected}
+    return problem.op.name, problem.inputs, options

@@ -10,11 +10,11 @@ from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import Scope, Settings
 from minidl.support.errors import UnavailableError
 from minidl.support.sizes import format_bytes
-from minidl.tuning.measure import Binding, keeps_nan
+from minidl.tuning.measure import keeps_nan
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.search import LOSES_NAN, trial_of
 from minidl.tuning.slices import Sliced, is_sliceable
-from minidl.tuning.solver import Context, Solver
+from minidl.tuning.solver import Binding, Context, Solver
 
 
 class Request:
@@ -39,6 +39,7 @@ class Request:
             self.solvers[solver] = reason
             if reason is None and micro_batching and solver.sliceable and is_sliceable(problem):
                 self.solvers[Sliced(solver, device)] = None
+        self.allowed = [solver for solver, reason in self.solvers.items() if reason is None]
 
     def _solvers(self, problem: Problem) -> Iterator[tuple[Solver, str | None]]:
         for solver in self._offered:
@@ -58,23 +59,20 @@ class Request:
 
     def like(self, other: Choice) -> Choice | None:
         """Return the choice of the algorithm that was measured for a related problem, if it serves this one."""
-        assert isinstance(other.binding, Binding)
         if other.source == "heuristic":
             return None
-        trial = trial_of(other.binding)
-        return self._restored(trial, other.source, other.passed_over)
+        return self._restored(trial_of(Binding.of(other)), other.source, other.passed_over)
 
     def _restored(self, trial: Trial, source: str, reasons: Sequence[str]) -> Choice | None:
-        for solver, reason in self.solvers.items():
-            if reason is None and solver.name == trial.solver:
+        """Return the choice that a trial names, if its solver still offers that and it fits."""
+        for solver in self.allowed:
+            if solver.name == trial.solver:
                 candidate = solver.restore(self.problem, self.context, trial.algorithm, trial.configuration)
                 if candidate is not None and self.fits(candidate.workspace_bytes):
                     binding = Binding(solver, candidate, self.context)
-                    return self._choice(binding, source, reasons) if self._keeps_nan(binding) else None
+                    is_sound = keeps_nan(self.device, self.problem, binding)
+                    return self._choice(binding, source, reasons) if is_sound else None
         return None
-
-    def _keeps_nan(self, binding: Binding) -> bool:
-        return keeps_nan(self.device, self.problem, binding)
 
     def fits(self, workspace_bytes: int) -> bool:
         return self.limit is None or workspace_bytes <= self.limit
@@ -94,17 +92,18 @@ class Request:
                 reasons.append(f"{solver.engine}: {reason or solver.why_no_candidate(self.problem, self.context)}")
 
     def searchable(self) -> list[Solver]:
-        allowed = [solver for solver, reason in self.solvers.items() if reason is None]
+        """Return the solvers that a search should run, which are last resorts only if nothing else fits."""
         first = next(self.fitting(), None)
-        return [solver for solver in allowed if not solver.last_resort or first is None or first.solver.last_resort]
+        return [
+            solver for solver in self.allowed if not solver.last_resort or first is None or first.solver.last_resort
+        ]
 
     def is_covered(self, record: Record) -> bool:
         """Whether a search would have nothing new to run."""
-        allowed = [solver for solver, reason in self.solvers.items() if reason is None]
-        left = {solver for solver in allowed if not record.covers(solver.name, self.limit)}
+        left = {solver for solver in self.allowed if not record.covers(solver.name, self.limit)}
         if not all(solver.last_resort for solver in left):
             return False
-        better = {solver.name for solver in allowed if not solver.last_resort}
+        better = {solver.name for solver in self.allowed if not solver.last_resort}
         served = any(t.proven and t.solver in better and self.fits(t.workspace_bytes) for t in record.candidates)
         return not left or served or left.isdisjoint(self.searchable())  # The last test comes last as it builds plans.
 
@@ -113,7 +112,7 @@ class Request:
 
         A record is only a hint: what runs, and the workspace that it takes, come from the solver.
         """
-        names = {solver.name for solver, reason in self.solvers.items() if reason is None}
+        names = {solver.name for solver in self.allowed}
         proven = sorted((t for t in record.candidates if t.proven and t.solver in names), key=lambda t: t.seconds)
         best = next((trial for trial in proven if self.fits(trial.workspace_bytes)), None)
         if best is None:
@@ -134,7 +133,7 @@ class Request:
         too_large: list[Binding] = []
         for binding in self.fitting(reasons, too_large):
             fault = faults.get(trial_of(binding).identity) if faults else None
-            if fault := fault or (None if self._keeps_nan(binding) else LOSES_NAN):
+            if fault := fault or (None if keeps_nan(self.device, self.problem, binding) else LOSES_NAN):
                 reasons.append(f"{binding.solver.engine} {binding.candidate.algorithm}: {fault}")
                 continue
             for solver, (algorithm, workspace_bytes, _), _ in too_large[:1]:

@@ -10,17 +10,15 @@ from minidl.codegen.contraction import Contraction, standard_epilogue, standard_
 from minidl.codegen.heads import attention_of
 from minidl.core.device import Device
 from minidl.core.settings import refuse_timed_determinism
-from minidl.ir.dtypes import FLOAT32
 from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import LOW_PRECISION, Scope
 from minidl.support.errors import DeviceError, DeviceMemoryError, UnavailableError
 from minidl.support.files import warn_once
 from minidl.tuning import database
-from minidl.tuning.measure import Binding
 from minidl.tuning.records import Record
 from minidl.tuning.request import Request
 from minidl.tuning.search import Budget, search
-from minidl.tuning.solver import LARGE_OPERATIONS, Context, Solver
+from minidl.tuning.solver import LARGE_OPERATIONS, Binding, Context, Solver
 
 REMEMBERED_PROBLEMS = 4096
 
@@ -47,6 +45,7 @@ class Selector:
         self._known.clear()
 
     def choose(self, problem: Problem, context: Context, scope: Scope) -> Choice:
+        """Return the choice for a problem under a scope's settings. It is remembered."""
         known = self._recall(problem, context)
         request = (scope.settings, scope.engine)
         if request not in known.choices:
@@ -68,7 +67,7 @@ class Selector:
             return
         dtype, offered = problem.core.inputs[0].dtype, self.device.precisions
         needed = next((name for name, half in LOW_PRECISION.items() if half == dtype), "fp32")
-        if dtype == FLOAT32 and context.precision == "tf32":
+        if context.rounds_to_tf32(dtype):
             needed = "tf32"
         if needed not in offered:
             raise DeviceError(
@@ -77,8 +76,7 @@ class Selector:
             )
 
     def _warn_of_last_resort(self, choice: Choice, scope: Scope) -> None:
-        assert isinstance(choice.binding, Binding)
-        if choice.binding.solver.last_resort and choice.problem.operations >= LARGE_OPERATIONS:
+        if Binding.of(choice).solver.last_resort and choice.problem.operations >= LARGE_OPERATIONS:
             reasons = "; ".join(choice.passed_over) or "nothing faster fits"
             warn_once(
                 (self.device.name, choice.problem),
@@ -95,11 +93,12 @@ class Selector:
         return known
 
     def _choose(self, request: Request, known: _Known) -> Choice:
+        """Return a choice from a measurement, which autotune makes if need be, or else from the solvers' order."""
         problem = request.problem
         if not problem.op.is_tuned:
             return request.ranked()
         refuse_timed_determinism(request.settings)
-        if request.settings.deterministic or not any(reason is None for reason in request.solvers.values()):
+        if request.settings.deterministic or not request.allowed:
             return request.ranked()
         if (attention := attention_of(problem)) and attention.dropout_p:  # The search has no oracle for dropout.
             return request.ranked()

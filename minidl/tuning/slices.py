@@ -15,14 +15,13 @@ from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolve
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import aligned, ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver, matching
 
 SAVING = 0.75  # Slices are offered only if they need at most this share of the last workspace offered.
 FRUITLESS_HALVINGS = 3  # After this many, the workspace is taken not to depend on the batch.
 INNER_CANDIDATES = 3  # This many are offered for each size of slice.
 LEAST_WORKSPACE = 256  # Fewer bytes than this are a library's own bookkeeping.
-PART_ALIGNMENT = 256
 
 
 def batched(problem: Problem) -> list[bool]:
@@ -41,6 +40,7 @@ def is_sliceable(problem: Problem) -> bool:
 
 
 def with_batch(problem: Problem, batch: int) -> Problem:
+    """Return the same convolution for another number of samples."""
     op = problem.core.op
     if isinstance(op, ConvBackwardData):
         op = dataclasses.replace(op, input_shape=(batch, *op.input_shape[1:]))
@@ -61,7 +61,7 @@ def _total_bytes(problem: Problem) -> int:
     if not isinstance(problem.op, ConvBackwardFilter):
         return 0
     (result,) = problem.outputs
-    return -(-result.size * widened(result.dtype).itemsize // PART_ALIGNMENT) * PART_ALIGNMENT
+    return aligned(result.size * widened(result.dtype).itemsize)
 
 
 class Sliced(Solver):

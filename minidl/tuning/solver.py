@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.core.device import Buffer, Launch
-from minidl.ir.operation import Operation, Problem
+from minidl.ir.dtypes import FLOAT32, HALVES, DType
+from minidl.ir.operation import Choice, Operation, Problem
 
 LARGE_OPERATIONS = 2**28  # From here on, a last resort takes so much longer than the rest that the user is told.
 
@@ -18,6 +19,14 @@ class Context(NamedTuple):
     libraries: str
     precision: str
     deterministic: bool
+
+    def rounds_to_tf32(self, dtype: DType) -> bool:
+        """Whether products may round operands of this type to TF32."""
+        return dtype == FLOAT32 and self.precision == "tf32"
+
+    def is_exact(self, dtype: DType) -> bool:
+        """Whether products of this type keep the precision of float32 or more, which tensor cores do not."""
+        return dtype not in HALVES and not self.rounds_to_tf32(dtype)
 
 
 class Candidate(NamedTuple):
@@ -34,6 +43,7 @@ def plain(configuration: Any) -> Any:
 
 
 def matching(candidates: Iterable[Candidate], algorithm: str, configuration: Any) -> Candidate | None:
+    """Return the candidate that has a stored record's algorithm and configuration, if any does."""
     return next((c for c in candidates if c.algorithm == algorithm and plain(c.configuration) == configuration), None)
 
 
@@ -105,3 +115,28 @@ class Solver(ABC):
         workspace: Buffer,
     ) -> Launch:
         """Return a launch that reads the inputs as they are each time it is called, and writes every output element."""
+
+
+class Binding(NamedTuple):
+    """A solver's candidate in a context: all that it takes to run a problem. A `Choice` holds one."""
+
+    solver: Solver
+    candidate: Candidate
+    context: Context
+
+    @staticmethod
+    def of(choice: Choice) -> "Binding":
+        assert isinstance(choice.binding, Binding)
+        return choice.binding
+
+    def sources(self, problem: Problem) -> list[str]:
+        return self.solver.sources(problem, self.context, self.candidate)
+
+    def bind(self, problem: Problem, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
+        return self.solver.bind(problem, self.context, self.candidate, inputs, outputs, workspace)
+
+    def packed_bytes(self, problem: Problem) -> int:
+        return self.solver.packed_bytes(problem, self.context, self.candidate)
+
+    def bind_packing(self, problem: Problem, filter: Buffer, packed: Buffer) -> Launch:
+        return self.solver.bind_packing(problem, self.context, self.candidate, filter, packed)

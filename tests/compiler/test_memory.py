@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minidl.compiler.memory import ALIGNMENT, Lifetime, plan_memory
+from minidl.compiler.memory import Lifetime, plan_memory
 
 LIFETIMES = st.builds(
     lambda first, length, nbytes: Lifetime(first, first + length, nbytes),
@@ -18,7 +18,7 @@ LIFETIMES = st.builds(
 def test_buffers_that_live_together_never_overlap(lives):
     plan = plan_memory(dict(enumerate(lives)))
     spans = [(plan.offsets[n], plan.offsets[n] + life.nbytes, life) for n, life in enumerate(lives)]
-    assert all(start % ALIGNMENT == 0 and end <= plan.nbytes for start, end, _ in spans)
+    assert all(start % 256 == 0 and end <= plan.nbytes for start, end, _ in spans)
     for (start, end, a), (other_start, other_end, b) in itertools.combinations(spans, 2):
         assert a.last < b.first or b.last < a.first or max(start, other_start) >= min(end, other_end)
 

@@ -10,7 +10,7 @@ import minidl as md
 from minidl import layers, ops
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from minidl.ir.scope import PREFERENCES
-from minidl.tuning.measure import Binding
+from minidl.tuning.solver import Binding
 from tests.ops import strategies
 from tests.ops.check import assert_all_match, assert_engines, check, on_the_reference, seed_for
 from tests.ops.table import BY_NAME, Case

@@ -2,7 +2,8 @@
 
 import itertools
 
-from minidl.tuning.measure import Binding, keeps_nan
+from minidl.tuning.measure import keeps_nan
+from minidl.tuning.solver import Binding
 from tests.support.watching import is_gpu
 
 

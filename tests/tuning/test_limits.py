@@ -14,9 +14,8 @@ from minidl import layers
 from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minidl.ir.scope import PREFERENCES, Scope
 from minidl.tuning import database, measure, oracle
-from minidl.tuning.measure import Binding
 from minidl.tuning.slices import Sliced
-from minidl.tuning.solver import plain
+from minidl.tuning.solver import Binding, plain
 from tests.devices.gpu.candidates import geometries, in_float64, operands, problems, run
 from tests.support.arrays import assert_within_rounding, normal
 

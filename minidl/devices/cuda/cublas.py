@@ -17,10 +17,9 @@ from minidl.devices.cuda.cublaslt import ALIGNMENT, Algorithm, Described, Librar
 from minidl.devices.gpu.addresses import listing, listing_source, table_bytes
 from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
 from minidl.devices.gpu.kernel_cache import KernelCache
-from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
-from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
+from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve, Geometry
 from minidl.ops.products import Matmul
 from minidl.tuning.solver import Candidate, Context, Solver, matching
 
@@ -54,7 +53,7 @@ def _split_stack(gemm: Gemm) -> tuple[StackAxis, list[StackAxis]]:
 
 
 def _product(problem: Problem, context: Context) -> Product:
-    """cuBLAS reads by columns, so it is asked for the transposed product, with `b` as its first operand."""
+    """Return the transposed product, with `b` as its first operand, since cuBLAS reads by columns."""
     gemm, form, dtype = _gemm(problem), standard_epilogue(problem), problem.inputs[0].dtype
     assert form is not None
     within_call, _ = _split_stack(gemm)
@@ -66,7 +65,7 @@ def _product(problem: Problem, context: Context) -> Product:
 
     rows, inner, columns = gemm.rows, gemm.inner, gemm.columns
     operands = operand(1, gemm.b, inner, columns), operand(0, gemm.a, rows, inner), operand(2, gemm.y, rows, columns)
-    tf32, bias = dtype == FLOAT32 and context.precision == "tf32", problem.inputs[2].dtype if form.bias else None
+    tf32, bias = context.rounds_to_tf32(dtype), problem.inputs[2].dtype if form.bias else None
     product = Product(dtype, tf32, (columns, inner, rows), operands, within_call.size)
     return product._replace(bias=bias, addend=form.residual, relu=form.relu)
 
@@ -78,10 +77,13 @@ class _Offer(NamedTuple):
 
 
 class Cublas(Solver):
-    """A configuration is a bound on the workspace, for the first algorithm within it, or an algorithm's settings."""
+    """Runs products through cuBLASLt.
+
+    A configuration is a bound on the workspace, for the first algorithm within it, or an algorithm's settings.
+    """
 
     engine = "cuda"
-    ops = (Matmul, Contraction, ConvForward, ConvBackwardData, ConvBackwardFilter)
+    ops = (Matmul, Contraction, Convolve)
     sliceable = False
 
     def __init__(self, kernels: KernelCache) -> None:
@@ -98,8 +100,8 @@ class Cublas(Solver):
     def suits(self, problem: Problem, context: Context) -> bool:
         op, dtype = problem.op, problem.inputs[0].dtype
         if isinstance(op, Convolve):
-            exact = dtype == FLOAT64 or (dtype == FLOAT32 and context.precision != "tf32")
-            return exact and _is_pointwise(op, problem.inputs) and problem.operations > 2 * SMALL_PRODUCT
+            is_large = problem.operations > 2 * SMALL_PRODUCT
+            return context.is_exact(dtype) and _is_pointwise(op, problem.inputs) and is_large
         form = standard_epilogue(problem)
         if form is None or not isinstance(problem.core.op, Matmul):
             return False
@@ -113,7 +115,7 @@ class Cublas(Solver):
         return size_refusal(problem)
 
     def _offers(self, problem: Problem, context: Context) -> Iterator[_Offer]:
-        """A stack of several axes is one call on lists of addresses or, failing that, a call for each outer index."""
+        """Yield the library's algorithms. A stack of several axes is best one call on lists of addresses."""
         gemm, product = _gemm(problem), _product(problem, context)
         if len(gemm.stack) > 1 and not isinstance(problem.op, Contraction):
             listed = product._replace(matrices=gemm.matrices, listed=True)

@@ -21,11 +21,7 @@ _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER, _BIAS_TYPE = 3, 4, 7, 8, 2
 _STACK_COUNT, _STACK_STRIDE, _STACK_MODE = 5, 6, 8  # A matrix's attributes.
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)  # A preference's attributes.
 _SPLITS_SUMMED_IN_COMPUTE_TYPE, _ANY_SPLITS = 2, 7
-_ALGORITHM_SETTINGS: tuple[Any, ...] = (
-    *(c_int32,) * 7,
-    c_uint16,
-    c_uint16,
-)  # Each attribute's type.
+_ALGORITHM_SETTINGS: tuple[Any, ...] = (*(c_int32,) * 7, c_uint16, c_uint16)  # Each attribute's type.
 _RELU, _BIAS = 2, 4
 ALIGNMENT = 16  # Every buffer starts at a multiple of this many bytes.
 

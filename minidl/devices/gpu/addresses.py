@@ -8,14 +8,13 @@ from minidl.core.device import Buffer, Launch
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
 from minidl.ir.dtypes import INT64
-from minidl.support.sizes import ceil_div, round_up
+from minidl.support.sizes import aligned, ceil_div
 
 THREADS = 128
-ALIGNMENT = 256  # A library's own workspace follows the table, and must start at a multiple of this many bytes.
 
 
 def table_bytes(gemm: Gemm) -> int:
-    return round_up(3 * gemm.matrices * INT64.itemsize, ALIGNMENT)
+    return aligned(3 * gemm.matrices * INT64.itemsize)
 
 
 def listing_source(gemm: Gemm) -> str:

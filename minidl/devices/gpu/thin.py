@@ -18,12 +18,11 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
-from minidl.ir.dtypes import FLOAT32, HALVES
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.support.arguments import Pair
-from minidl.support.sizes import ceil_div, round_up
+from minidl.support.sizes import aligned, ceil_div, round_up
 from minidl.tuning.planar import planar
 from minidl.tuning.solver import Candidate, Context, Solver
 
@@ -34,7 +33,6 @@ MOST_THREADS = 256
 PIECE_BYTES = 16
 TILE_PIECES = 4096
 MOST_STAGED = 3600  # elements, each of which passes through a register. With 6144, some tiles took half as long again.
-PART_ALIGNMENT = 256
 
 
 class Packing(NamedTuple):
@@ -155,8 +153,8 @@ def _source(problem: Problem, packing: Packing) -> str:
 
 def _starts(packing: Packing) -> tuple[int, int]:
     """Return where the packed filter and the inner plan's part start in the workspace, after the packed images."""
-    first = round_up(packing.images.nbytes, PART_ALIGNMENT)
-    return first, first + round_up(packing.filter.nbytes, PART_ALIGNMENT)
+    first = aligned(packing.images.nbytes)
+    return first, first + aligned(packing.filter.nbytes)
 
 
 def _configuration(problem: Problem, candidate: Candidate) -> tuple[Packing, Candidate]:
@@ -178,13 +176,8 @@ class Thin(Solver):
         problem = planar(problem)
         assert isinstance(problem.op, Convolve)
         x = problem.inputs[0]
-        return (
-            problem.op.geometry.groups == 1
-            and (x.dtype in HALVES or (x.dtype == FLOAT32 and context.precision == "tf32"))
-            and x.size > 0
-            and x.shape[1] % ALIGNED_CHANNELS != 0
-            and bool(_packings(problem))
-        )
+        is_thin = problem.op.geometry.groups == 1 and x.size > 0 and x.shape[1] % ALIGNED_CHANNELS != 0
+        return is_thin and not context.is_exact(x.dtype) and bool(_packings(problem))
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         return size_refusal(problem)

@@ -2,22 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from minidl.codegen.contraction import Contraction, Formula
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
+from minidl.devices.base import host_buffer
 from minidl.devices.reference.functions import NumpyFunctions
 from minidl.devices.reference.solver import Operand
-from minidl.ir.dtypes import UINT8
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
 
 def _temporary(spec: Spec) -> Operand:
-    memory = np.empty(spec.nbytes, UINT8)
-    return Buffer(memory, 0, spec.nbytes, memory.ctypes.data), spec
+    return host_buffer(spec.nbytes), spec
 
 
 class WithEpilogue(Solver):

@@ -31,7 +31,7 @@ def run(op: Operation, *arrays: Array) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _in_order(formula: expr.Expr) -> list[expr.Expr]:
+def _operands_first(formula: expr.Expr) -> list[expr.Expr]:
     return list(expr.walk([formula]))
 
 
@@ -39,7 +39,7 @@ def _in_order(formula: expr.Expr) -> list[expr.Expr]:
 def _elementwise(op: Elementwise, *arrays: Array) -> None:
     out = arrays[-1]
     values: dict[expr.Expr, Any] = {}
-    for node in _in_order(op.formula):
+    for node in _operands_first(op.formula):
         operands = [values[operand] for operand in node.args]
         if node.op == "arg":
             values[node] = arrays[node.value]

@@ -10,7 +10,8 @@ from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
-from minidl.tuning.measure import Bench, Binding
+from minidl.tuning.measure import Bench
+from minidl.tuning.solver import Binding
 from tests.devices.gpu.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
 from tests.support.views import by_rows_and_by_columns
 

@@ -14,8 +14,7 @@ from minidl.ir.dtypes import FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
-from minidl.tuning.measure import Binding
-from minidl.tuning.solver import Context
+from minidl.tuning.solver import Binding, Context
 from tests.ops.strategies import pairs, tuples
 from tests.support.arrays import assert_within_rounding
 from tests.support.watching import poisoned

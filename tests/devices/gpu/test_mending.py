@@ -6,7 +6,7 @@ import pytest
 import minidl as md
 from minidl.devices.gpu.mending import mending
 from minidl.ir.dtypes import FLOAT32, FLOAT64
-from minidl.tuning.measure import Binding
+from minidl.tuning.solver import Binding
 from tests.devices.gpu.candidates import assert_compiles, context_of, in_float64, problems, run, solver_of
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import normal

@@ -8,7 +8,7 @@ import minidl as md
 from minidl.devices.gpu.generated import Generated
 from minidl.devices.gpu.thin import Thin
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from minidl.tuning.measure import Binding
+from minidl.tuning.solver import Binding
 from tests.devices.gpu.candidates import (
     Drawn,
     assert_candidates_match,

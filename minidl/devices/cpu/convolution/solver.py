@@ -6,10 +6,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Launch
+from minidl.devices.base import host_buffer
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution import (
     depthwise,
@@ -21,7 +20,6 @@ from minidl.devices.cpu.convolution import (
     winograd,
 )
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Plan
-from minidl.devices.cpu.isa import LINE
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
@@ -47,8 +45,7 @@ class _Spare(threading.local):
 
     def reserve(self, nbytes: int) -> Buffer:
         if nbytes > self.buffer.nbytes:
-            memory = np.empty(nbytes + LINE, np.uint8)
-            self.buffer = Buffer(memory, 0, memory.size, memory.ctypes.data).part(-memory.ctypes.data % LINE, nbytes)
+            self.buffer = host_buffer(nbytes)
         return self.buffer
 
 
