@@ -87,7 +87,7 @@ class Tape:
                 if variable._id not in self._variables:
                     self._variables[variable._id], self._models[variable._id] = variable, 0
             sources = x._origin.dependencies()
-            self._entries.append(Entry(_Derivative(), sources, (x._id,), (), (x.shape,), {}, (), scope))
+            self._entries.append(Entry(_Derivative(), sources, (x._id,), (), {}, (), scope))
 
     def _note_assignment(self, variable: Variable) -> None:
         """Keep the value of a statistic that an fp16 forward pass is about to change, in case the step overflows."""
