@@ -14,7 +14,7 @@ from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
 from minidl.compiler.retracing import Tracer
-from minidl.compiler.trace import Replay
+from minidl.compiler.trace import Recording, Replay
 from minidl.core.dispatch import open_tapes
 from minidl.core.settings import current_scope
 from minidl.core.trace import tracing
@@ -35,6 +35,15 @@ def _circumstances() -> Circumstances:
     """What a trace depends on besides its arguments and guards: the settings, and whether a layer is the caller."""
     scope = current_scope()
     return scope.settings, bool(scope.layers)
+
+
+def _lowered(recording: Recording, will_run: bool) -> Program:
+    """Return a trace's program. It is made again if another thread's convolution reorders a Variable meanwhile."""
+    while True:
+        specs = [variable._spec for variable in recording.graph.reads]
+        program = lower(recording.graph, recording.device, will_run)
+        if specs == [variable._spec for variable in recording.graph.reads]:
+            return program
 
 
 class _Entry(NamedTuple):
@@ -119,7 +128,7 @@ class Compiled(Wrapper):
         recording, replay, reusable = self._tracer.trace(self.__wrapped__, args, kwargs, earlier)
         if not will_run:
             recording.undo()
-        entry = _Entry(_circumstances(), replay, lower(recording.graph, recording.device, will_run))
+        entry = _Entry(_circumstances(), replay, _lowered(recording, will_run))
         if reusable:
             self._entries.insert(0, entry)
         return entry, recording.leaves

@@ -110,9 +110,11 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
         zeros = (Fill(spec.shape, const(0, spec.dtype), spec.dtype) for spec in specs)
         outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
     elif trace is None:
-        if call.needs_copies:
-            inputs = tuple(map(_lying_as, inputs, problem.inputs))
-        outputs = _run(call, inputs, device or find_device("cpu"), scope)
+        taken = tuple(map(_lying_as, inputs, problem.inputs)) if call.needs_copies else inputs
+        outputs = _run(call, taken, device or find_device("cpu"), scope)
+        if tuple([x._spec for x in taken]) != problem.inputs:  # Another thread's convolution has reordered a Variable.
+            return apply(op, *inputs, device=device)
+        inputs = taken
         if inputs and inputs[0]._bounds is not None:
             _pass_bounds_on(op, inputs, outputs[0])
     else:

@@ -246,6 +246,8 @@ class Depthwise(Convolution):
     """A Convolution with a group for each channel of the first input. Until then, `out_channels` is one group's."""
 
     def _filter_channels(self, input_shape: Shape) -> tuple[int, int]:
+        if not input_shape[1]:
+            raise ShapeError(f"a depthwise convolution needs at least one channel, but got shape {input_shape}.")
         self.groups, self.out_channels = input_shape[1], input_shape[1] * self.out_channels
         return super()._filter_channels(input_shape)
 

@@ -19,9 +19,10 @@ def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, numpy_options: dic
 def _read(x: Tensor) -> Array:
     if isinstance(x, Variable) and tracing.get() is not None:  # A replay would not read it again.
         refuse_read(x)
-    buffer = x._storage
+    if x._buffer is None:
+        refuse_read(x)
     status.raise_if_set(x.device)
-    return x.device.read(buffer, x._spec)
+    return x.device.read(x._buffer, x._spec)  # They are taken together, as another thread may reorder a Variable.
 
 
 def _export(x: Tensor) -> Any:

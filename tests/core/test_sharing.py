@@ -1,11 +1,14 @@
 """Views in plain mode: they launch nothing, and they never change."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl import ops
-from minidl.core import tensor_file
+from minidl.compiler import lowering
+from minidl.core import dispatch, status, tensor_file
 from tests.support.arrays import assert_close, normal
 from tests.support.watching import choices_of
 
@@ -93,3 +96,24 @@ def test_a_small_slice_does_not_keep_a_huge_buffer_alive(device, mode):
         assert y._storage.nbytes == y.size * 4
         assert y._storage.memory is not x._storage.memory
     assert (column.numpy() == 5).all()
+
+
+@pytest.mark.parametrize(
+    ("mode", "module", "step"),
+    [(lambda f: f, dispatch, "_run"), (md.compile, lowering, "fold_convolutions"), (None, status, "raise_if_set")],
+    ids=["plain", "compiled", "read"],
+)
+def test_a_filter_is_read_rightly_while_another_thread_reorders_it(monkeypatch, mode, module, step):
+    array = normal(4, 3, 2, 2)
+    weight, original = md.Variable(array), getattr(module, step)
+
+    def after_another_threads_convolution(*arguments):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ops.conv2d, array, weight).result()
+        return original(*arguments)
+
+    monkeypatch.setattr(module, step, after_another_threads_convolution)
+    found = mode(lambda: -weight)().numpy() if mode else -weight.numpy()
+    assert weight._spec.layout != "native"
+    assert_close(found, -array, 0)
