@@ -141,6 +141,7 @@ class SelfAttention(Layer):
             key, value = cache.updated(key, value, rows[0])
             allowed = np.arange(size) <= (rows[:, None] if self.causal else rows[-1])
         if mask is not None:
+            mask = operands(x, mask)[1]
             if mask.shape != (batch, key.shape[2]):
                 raise ShapeError(f"the mask must have shape {(batch, key.shape[2])}, but has {mask.shape}.")
             unpadded = (mask != 0)[:, None, None]

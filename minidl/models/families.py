@@ -7,8 +7,9 @@ None is not used: it is a constant that earlier writers stored, or it belongs to
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from minidl.ir.dtypes import Array
@@ -17,6 +18,8 @@ from minidl.models.encoders import Bert, ClassHead, MaskedTokenHead, VisionTrans
 from minidl.models.language import LanguageModel
 from minidl.models.options import Options
 
+_Count = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 _ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh")
 
@@ -31,7 +34,7 @@ def _gpt2(config: Options) -> Layer:
             norm=norm,
             dropout=config.get("resid_pdrop", float, 0.1),
         )
-        for _ in range(config.get("n_layer", int))
+        for _ in range(config.get("n_layer", _Count))
     ]
     return LanguageModel(
         config.get("vocab_size", int),
@@ -72,9 +75,9 @@ _GPT2_NAMES = {
 def _rotary(config: Options, head_width: int) -> RotaryPositions:
     given = config.get("rope_parameters", dict, {}) | config.get("rope_scaling", dict, {})
     rope = Options({"rope_type": given.pop("type", None), **given}, config.file)
-    base = rope.get("rope_theta", float, config.get("rope_theta", float, 10000.0))
+    base = rope.get("rope_theta", _Positive, config.get("rope_theta", _Positive, 10000.0))
     kind = rope.choice("rope_type", {name: name for name in ("default", "linear", "llama3")}, "default")
-    stretch = 1.0 if kind == "default" else rope.get("factor", float)
+    stretch = 1.0 if kind == "default" else rope.get("factor", _Positive)
     if kind == "llama3":
         # Pairs that turned often within the first context keep their rate, and those that turned seldom are stretched.
         rates = base ** (-np.arange(0, head_width, 2) / head_width)
@@ -87,9 +90,9 @@ def _rotary(config: Options, head_width: int) -> RotaryPositions:
     return RotaryPositions(base, stretch)
 
 
-def _llama(config: Options, qkv_bias: bool = False) -> Layer:
-    width, heads = config.get("hidden_size", int), config.get("num_attention_heads", int)
-    head_width, bias = config.get("head_dim", int, width // max(heads, 1)), config.get("attention_bias", bool, False)
+def _llama(config: Options, qkv_bias: bool = False) -> LanguageModel:
+    width, heads = config.get("hidden_size", int), config.get("num_attention_heads", _Count)
+    head_width, bias = config.get("head_dim", int, width // heads), config.get("attention_bias", bool, False)
     norm = partial(RMSNorm, eps=config.get("rms_norm_eps", float, 1e-6))
     activation = config.choice("hidden_act", _ACTIVATIONS, "silu")
     blocks = [
@@ -107,7 +110,7 @@ def _llama(config: Options, qkv_bias: bool = False) -> Layer:
             MLP(config.get("intermediate_size", int), activation, gated=True, bias=config.get("mlp_bias", bool, False)),
             norm=norm,
         )
-        for _ in range(config.get("num_hidden_layers", int))
+        for _ in range(config.get("num_hidden_layers", _Count))
     ]
     return LanguageModel(
         config.get("vocab_size", int),
@@ -120,8 +123,16 @@ def _llama(config: Options, qkv_bias: bool = False) -> Layer:
     )
 
 
+def _mistral(config: Options) -> Layer:
+    """Return a Llama for texts that fit the sliding window, since that hides nothing from those."""
+    model = _llama(config)
+    if "sliding_window" not in config.nulls:
+        model.positions = min(model.positions, config.get("sliding_window", _Count, 4096))
+    return model
+
+
 def _qwen2(config: Options) -> Layer:
-    full = ["full_attention"] * config.get("num_hidden_layers", int)
+    full = ["full_attention"] * config.get("num_hidden_layers", _Count)
     config.require(use_sliding_window=False, use_mrope=False, layer_types=full)
     config.asked |= {"sliding_window", "max_window_layers"}  # They describe the window that is turned off.
     return _llama(config, qkv_bias=True)
@@ -147,7 +158,7 @@ _LLAMA_NAMES = {
 def _encoder(config: Options, norm_first: bool, usual_dropout: float, bias: bool = True) -> dict[str, Any]:
     """Return the arguments that BERT and ViT share."""
     eps, dropout = config.get("layer_norm_eps", float, 1e-12), config.get("hidden_dropout_prob", float, usual_dropout)
-    heads = config.get("num_attention_heads", int)
+    heads = config.get("num_attention_heads", _Count)
     attention_dropout = config.get("attention_probs_dropout_prob", float, usual_dropout)
     blocks = [
         TransformerBlock(
@@ -157,7 +168,7 @@ def _encoder(config: Options, norm_first: bool, usual_dropout: float, bias: bool
             norm_first=norm_first,
             dropout=dropout,
         )
-        for _ in range(config.get("num_hidden_layers", int))
+        for _ in range(config.get("num_hidden_layers", _Count))
     ]
     return {"width": config.get("hidden_size", int), "blocks": blocks, "eps": eps, "dropout": dropout}
 
@@ -238,7 +249,7 @@ class Architecture(NamedTuple):
 ARCHITECTURES = {
     "GPT2LMHeadModel": Architecture(_gpt2, "transformer.", _GPT2_NAMES, _gpt2_arrays),
     "LlamaForCausalLM": Architecture(_llama, "model.", _LLAMA_NAMES),
-    "MistralForCausalLM": Architecture(_llama, "model.", _LLAMA_NAMES),
+    "MistralForCausalLM": Architecture(_mistral, "model.", _LLAMA_NAMES),
     "Qwen2ForCausalLM": Architecture(_qwen2, "model.", _LLAMA_NAMES),
     "BertModel": Architecture(_bert, "bert.", _BERT_NAMES),
     "BertForMaskedLM": Architecture(partial(_bert, task="masked tokens"), "bert.", _BERT_NAMES | _MASKED_TOKEN_NAMES),

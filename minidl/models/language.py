@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl import ops
 from minidl.compiler.function import compile
-from minidl.core.conversion import tensor
+from minidl.core.conversion import operands, tensor
 from minidl.core.dispatch import untaped
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT64, Array
@@ -89,6 +89,7 @@ class LanguageModel(Layer):
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         require_tokens(tokens, self.positions)
+        mask = None if mask is None else operands(tokens, mask)[1]
         if mask is not None and mask.shape != tokens.shape:
             raise ShapeError(f"the mask must have the tokens' shape {tokens.shape}, but has {mask.shape}.")
         first = 0 if mask is None else (mask != 0).astype(INT64).argmax(1, keepdims=True)

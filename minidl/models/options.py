@@ -28,6 +28,7 @@ class Options:
 
     def __init__(self, values: Mapping[str, Any], file: str) -> None:
         self.values, self.file = {name: value for name, value in values.items() if value is not None}, file
+        self.nulls = values.keys() - self.values.keys()
         self.asked: set[str] = set()
 
     def get(self, name: str, kind: Any, default: Any = REQUIRED) -> Any:
@@ -55,6 +56,7 @@ class Options:
                 raise self.unsupported(name, f"It has only {value!r}.")
 
     def refuse_the_rest(self) -> None:
+        """Raise if an option was not asked for, and is not known to be without effect."""
         for name in self.values:
             if name not in self.asked and not _INERT.fullmatch(name):
                 raise self.unsupported(name, "If that changes no result, remove it from a copy of the folder.")

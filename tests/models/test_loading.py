@@ -29,6 +29,12 @@ def test_padding_has_no_effect(tmp_path, family, kept):
     assert_close(found[1, kept], FORMULAS[family](weights, tokens[1, kept]), 1e-4)
 
 
+@pytest.mark.parametrize(("window", "positions"), [(None, 48), (5, 5)])
+def test_a_sliding_window_bounds_the_length(tmp_path, window, positions):
+    publish(tmp_path, "llama", {"architectures": ["MistralForCausalLM"], "sliding_window": window})
+    assert md.models.load(tmp_path).positions == positions
+
+
 def test_shards_are_joined_and_a_lost_one_is_an_error(tmp_path):
     weights = publish(tmp_path, "llama")
     (tmp_path / "model.safetensors").unlink()
