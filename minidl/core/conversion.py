@@ -14,7 +14,7 @@ from minidl.core.dispatch import apply, common_device, note_on_tapes, open_tapes
 from minidl.core.fill import Fill
 from minidl.core.movement import Reshape
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.sharing import duplicate
+from minidl.core.sharing import raw_copy
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, Array, DType, as_dtype, widened
@@ -32,7 +32,7 @@ def _is_float_tensor(value: object) -> bool:
 
 
 def as_array(value: Any, dtype: DType | None = None) -> Array:
-    """An array keeps its dtype. Python floats, alone or in lists, are float32."""
+    """Return a value as a NumPy array. An array keeps its dtype, and Python floats, alone or in lists, are float32."""
     if isinstance(value, list | tuple) and open_tapes.get() and any(map(_is_float_tensor, tree.leaves_of(value))):
         raise DTypeError("a list of tensors would be read as an array, which has no gradient. Join it with ops.stack.")
     try:
@@ -85,7 +85,7 @@ def from_foreign(foreign: Any) -> Array | Tensor:
     if foreign.__dlpack_device__()[0] != _DLPACK_CUDA:
         return as_array(foreign)
     shared = from_dlpack(foreign)
-    own = duplicate(shared)
+    own = raw_copy(shared)
     own.device.synchronize()  # The other library may reuse its memory as soon as this returns.
     return own
 
@@ -101,6 +101,7 @@ class Move(Op):
 
 
 def move(x: Tensor, device: Device) -> Tensor:
+    """Return `x` on a device, as a copy through the host if it is on another."""
     if x._device is device:
         return x
     trace = tracing.get()
@@ -113,7 +114,7 @@ def move(x: Tensor, device: Device) -> Tensor:
 
 
 def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tensor:
-    """A Tensor as it is. An array, or its stand-in in a trace, on `device` and, if it is floats, in `float_dtype`."""
+    """Return a Tensor as it is, and an array or its stand-in as one on `device`, with floats in `float_dtype`."""
     if isinstance(value, Tensor):
         if value._device is not None:
             return value

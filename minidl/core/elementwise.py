@@ -81,7 +81,7 @@ class Elementwise(Op):
             spec = call.specs[position]
             formula, used = expr.compact(rule)
             if not used:
-                found[position] = shapes.full(spec.shape, 0, spec.dtype, outputs[0]._device)
+                found[position] = shapes.zeros(spec, outputs[0])
                 continue
             parts = [available[number] for number in used]
             summed = spec.shape != outputs[0].shape
@@ -147,6 +147,7 @@ def _beyond_a_byte(term: Expr) -> Expr:
 
 
 def primitive(name: str, *values: Any) -> Tensor:
+    """Return one of `expr.PRIMITIVES` applied to tensors, arrays and numbers."""
     if name in ("add", "subtract", "multiply") and any(map(_is_number, values)):
         return compute(lambda *terms: expr.call(name, *map(_beyond_a_byte, terms)), *values)
     return compute(functools.partial(expr.call, name), *values)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import itertools
 import math
 import operator
@@ -103,7 +102,7 @@ def _counted_inputs(op: Op, position: int, specs: Sequence[Spec], counted: Array
         return None
     aligned = (1,) * (counted.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(aligned) if size == 1 or axis - len(aligned) in mixed)
-    counted = counted.any(axes, keepdims=True)
+    counted = np.asarray(counted.any(axes, keepdims=True))
     return counted.reshape(counted.shape[counted.ndim - len(shape) :])
 
 
@@ -134,16 +133,3 @@ def _before_reshaping(after: Shape, before: Shape, counted: Array) -> Array | No
     whole = tuple(size if run in varying else 1 for run, size in zip(runs_after, after, strict=True))
     sizes = [size if run in varying else 1 for run, size in zip(runs_before, before, strict=True)]
     return np.broadcast_to(counted, whole).reshape(sizes) if _is_small(whole, before) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def windows_cover(size: int, count: int, taps: int, stride: int, before: int, dilation: int = 1) -> bool:
-    """Whether `count` windows read every cell of an axis. The first starts `before` cells ahead of the axis."""
-    if dilation == 1 and taps >= stride:
-        return (count - 1) * stride + taps - before >= size
-    if count * taps < size:
-        return False
-    read = np.zeros(size, bool)
-    for first in range(-before, taps * dilation - before, dilation):
-        read[first if first >= 0 else first % stride : max(first + count * stride - stride + 1, 0) : stride] = True
-    return bool(read.all())

@@ -33,7 +33,7 @@ def view_of(base: Tensor, spec: Spec, start: int) -> Tensor:
 def detach(view: Tensor) -> None:
     """Give a tensor that borrows a Variable's buffer a copy of its own."""
     if (lender := view._lender) is not None:
-        view._buffer, view._lender = duplicate(view)._buffer, None
+        view._buffer, view._lender = raw_copy(view)._buffer, None
         lender._borrowers.pop(view._id, None)
 
 
@@ -44,7 +44,7 @@ def before_writing(variable: Variable) -> None:
             detach(view)
 
 
-def duplicate(x: Tensor) -> Tensor:
+def raw_copy(x: Tensor) -> Tensor:
     """Return a tensor with the same layout in a buffer of its own. No kernel runs, and no tape sees it."""
     buffer = x.device.allocate(x._storage.nbytes)
     x.device.copy(buffer, x._storage)

@@ -145,6 +145,7 @@ class Tape:
     def _backward(
         self, seeds: Sequence[tuple[Tensor, Any]], targets: Sequence[Tensor], keep: bool, zeros: bool
     ) -> dict[Tensor, Tensor]:
+        """Return the targets' gradients from those of the seeds. With `zeros`, a target that none reaches has zeros."""
         if self._entries is None:
             raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
         entries, wanted = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
@@ -170,9 +171,7 @@ class Tape:
                 self._entries = None
             propagate(entries, sums, Selection([y._id for y, _ in seeds]), wanted, {x._id for x in targets})
             results = {
-                x: sums.total(x._id) if x._id in sums else shapes.full(x.shape, 0, x.dtype, x._device)
-                for x in targets
-                if zeros or x._id in sums
+                x: sums.total(x._id) if x._id in sums else shapes.zeros(x, x) for x in targets if zeros or x._id in sums
             }
             if scale and results:
                 results, overflowed = scale.unscaled(results)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from minidl.core.dispatch import apply
 from minidl.core.movement import Unslice
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.selection import windows_cover
 from minidl.core.shapes import broadcast_to
 from minidl.core.tensor import Tensor
 from minidl.ir.layout import Order, channels_last
@@ -26,6 +25,7 @@ from minidl.ops.spatial import (
     per_axis,
     require_rank,
     sample_name,
+    windows_cover,
 )
 from minidl.support.arguments import Pair, integer, require_window_fits
 from minidl.support.errors import ArgumentError, ShapeError

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.selection import windows_cover
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT32, UINT8, require_floats
 from minidl.ir.spec import Shape, Spec
-from minidl.ops.spatial import PerAxis, per_axis, require_rank, sample_name
+from minidl.ops.spatial import PerAxis, per_axis, require_rank, sample_name, windows_cover
 from minidl.support.arguments import flag, require_window_fits
 from minidl.support.errors import ArgumentError, ShapeError
 

@@ -87,10 +87,6 @@ class Matmul(Op):
     takes_views = True
     order: Order | None = None
 
-    def sizes(self, a: Spec, b: Spec) -> tuple[int, int, int]:
-        """Return the numbers of rows, of terms in each sum, and of columns."""
-        return a.shape[-2], a.shape[-1], b.shape[-1]
-
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         a, b = inputs
         require_one_float_type("a matrix product", a, b)

@@ -4,8 +4,11 @@ Their input is (batch, channels, *spatial): signals have one spatial axis, image
 number throughout.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from minidl.ir.spec import Shape
 from minidl.support.arguments import Pair, integer
@@ -91,3 +94,16 @@ def parse_padding(padding: Any, rank: int) -> Padding | None:
             f"but got {padding!r}."
         )
     return tuple(map(_edges, padding))
+
+
+@functools.lru_cache(maxsize=1024)
+def windows_cover(size: int, count: int, taps: int, stride: int, before: int, dilation: int = 1) -> bool:
+    """Whether `count` windows read every cell of an axis. The first starts `before` cells ahead of the axis."""
+    if dilation == 1 and taps >= stride:
+        return (count - 1) * stride + taps - before >= size
+    if count * taps < size:
+        return False
+    read = np.zeros(size, bool)
+    for first in range(-before, taps * dilation - before, dilation):
+        read[first if first >= 0 else first % stride : max(first + count * stride - stride + 1, 0) : stride] = True
+    return bool(read.all())

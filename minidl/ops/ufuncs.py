@@ -16,6 +16,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS
 from minidl.ops import products
 from minidl.support import tree
+from minidl.support.context import holding
 from minidl.support.errors import ArgumentError
 
 _NAMES = {row.numpy: name for name, row in expr.PRIMITIVES.items()}
@@ -56,11 +57,8 @@ def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, A
 
 def call_function(function: Any, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Any function that is no ufunc, run as NumPy would: through a method of the tensor, or else on a copy."""
-    token = _result_is_checked.set(True)
-    try:
+    with holding(_result_is_checked, True):
         result = np.empty(0).__array_function__(function, (), inputs, options)
-    finally:
-        _result_is_checked.reset(token)
     if not function.__name__.endswith("_like"):  # those read only the shape
         written = inputs[:1] if result is None else ()  # as by np.copyto
         _refuse_lost_gradient(function.__name__, (result, written))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core import tensor_file
-from minidl.core.sharing import duplicate
+from minidl.core.sharing import raw_copy
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.distributed import size, world
@@ -107,7 +107,7 @@ class Keeper:
         progress = self.trainer.progress
         if progress.kept and progress.kept.epoch == len(progress.history):
             for _, variable in self._named:
-                self._unsaved_best[variable] = duplicate(variable)
+                self._unsaved_best[variable] = raw_copy(variable)
         if last or self._saving_took <= SHARE_FOR_SAVING * (time.monotonic() - self._saved_at):
             self._save_around_readers(final=last)
         try:

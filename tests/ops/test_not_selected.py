@@ -11,7 +11,7 @@ from minidl import layers, ops
 from minidl.compiler.arguments import Flat
 from minidl.compiler.trace import Plan, Recording
 from minidl.core.elementwise import Elementwise
-from minidl.core.selection import windows_cover
+from minidl.ops.spatial import windows_cover
 from tests.support.arrays import assert_close, normal
 
 NAN, INF = np.nan, np.inf
