@@ -50,11 +50,6 @@ def moments(x: md.Tensor, axes: Shape) -> Any:
     return apply(Moments(axes), x)
 
 
-def rms_norm(x: md.Tensor, weight: md.Tensor) -> md.Tensor:
-    wide = x.astype("float32")
-    return (wide / ops.sqrt((wide * wide).mean(-1, keepdims=True) + 1e-6) * weight).astype(x.dtype)
-
-
 REDUCTIONS = {"sum": ops.sum, "max": ops.max, "moments": moments}
 
 
@@ -150,7 +145,7 @@ def staged_cases(elements: int, dtype: str) -> Iterator[Case]:
         functions = {
             "softmax": (ops.softmax, ()),
             "layer norm": (lambda x, w, b: ops.layer_norm(x, x.shape[-1], w, b), ((width,), (width,))),
-            "RMS norm": (rms_norm, ((width,),)),
+            "RMS norm": (lambda x, w: ops.rms_norm(x, x.shape[-1], w), ((width,),)),
         }
         for name, (forward, weights) in functions.items():
             yield Case(name, f"forward, {width}", forward, (shape, *weights), dtype, size)
@@ -238,7 +233,7 @@ def summary(results: list[dict[str, Any]]) -> str:
     for result in results:
         groups[result["megabytes"], result["group"]].append(result)
     rows = [["MB", "group", "cases", "median", "worst", "over 2", "the worst case"]]
-    for (megabytes, group), members in groups.items():
+    for (megabytes, group), members in sorted(groups.items()):
         ratios, worst = [each["ratio"] for each in members], max(members, key=lambda each: each["ratio"])
         figures = [f"{statistics.median(ratios):.2f}", f"{worst['ratio']:.2f}", str(sum(r > 2 for r in ratios))]
         rows.append([f"{megabytes:g}", group, str(len(members)), *figures, f"{worst['name']}, {worst['dtype']}"])

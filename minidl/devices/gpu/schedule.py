@@ -131,6 +131,11 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
 
 def _one_stage(table: Table, points: int, target: Target) -> Tiling:
     """Return the tiling of plain reductions, in which threads share a column only enough to fill the GPU."""
+    if table.columns == (1,) and len(table.counts) == 3:
+        inner, columns, outer = table.counts
+        height = THREADS // (inner * columns)
+        if 0 < height * points * FEW_TURNS <= outer:  # Short rows and few columns are one run that a block reads whole.
+            return Tiling((0, 1, 2), table.lanes, (inner, columns, height), (1, 1, points))
     rows, columns = (math.prod(table.counts[d] for d in each) for each in (table.rows, table.columns))
     row_threads = min(ceil_div(rows, points), ceil_div(target.multiprocessors * THREADS_IN_A_GRID, columns))
     return _reducing(table, points, THREADS, row_threads, RUN_BYTES, target)

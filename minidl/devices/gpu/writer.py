@@ -101,29 +101,41 @@ class Writer:
         """Return whether a value stays the same down a column."""
         return self.dependence[node] <= self.column_counters | {LANE}
 
-    def _early_loads(self, roots: Iterable[Expr]) -> list[Expr]:
-        """Return the loads that are issued for all of a thread's points before any is used.
-
-        A staged kernel needs its registers for the row, so it reads small operands only when it comes to them.
-        """
-        large = {transfer.source for transfer in self.table.transfers}
+    def _point_loads(self, roots: Iterable[Expr]) -> list[Expr]:
+        """Return the loads beneath the roots that change down a column, are outside loops, and are not yet issued."""
 
         def stops(node: Expr) -> bool:
             is_point_load = node.op == "load" and self.dependence[node] <= self.point_counters
             return is_point_load or node in self.scope.names or self._is_invariant(node)
 
-        loads = [node for node in _frontier(roots, stops) if node not in self.scope.names]
-        return [
-            load for load in loads if not self._is_invariant(load) and (load in large or not self.table.nest.staged)
-        ]
+        return [node for node in _frontier(roots, stops) if not (node in self.scope.names or self._is_invariant(node))]
+
+    def _early_loads(self, roots: Iterable[Expr]) -> list[Expr]:
+        """Return the loads that are always issued for all of a thread's points before any is used.
+
+        A staged kernel needs its registers for the row, so that leaves out its small operands.
+        """
+        large = {transfer.source for transfer in self.table.transfers}
+        return [load for load in self._point_loads(roots) if load in large or not self.table.nest.staged]
+
+    def _words(self, load: Expr) -> int:
+        """Return the registers that a load takes for one point."""
+        packs, count = self.scope.packs_of(load)
+        return packs * ceil_div(count * load.value.dtype.itemsize, 4)
 
     def _demand(self) -> Demand:
         words = loaded_bytes = 0
         for load in self._early_loads(result.value for result in self.table.results):
+<<<<<<< Updated upstream
             packs, count = self.scope.packs_of(load)
             words += packs * ceil_div(count * load.value.dtype.itemsize, 4)
             loaded_bytes += packs * count * load.value.dtype.itemsize
         has_loop = any(node.op == "loop" for node in self.dependence)
+=======
+            words += self._words(load)
+            loaded_bytes += math.prod(self.scope.packs_of(load)) * load.value.dtype.itemsize
+        has_loop = any(node.op == "loop" for node in self.dependence.nodes)
+>>>>>>> Stashed changes
         points_in_a_vector = 1 if has_loop else most_lanes(self.table.nest, self.problem) // self.table.lanes
         return Demand(words, loaded_bytes, min(FEW_POINTS * points_in_a_vector, MOST_POINTS))
 
@@ -228,7 +240,10 @@ class Writer:
         self._hoist_invariants(roots)
         body = self.scope.inner()
         loads = self._early_loads([*roots, *later] if self.has_one_turn else roots)
-        fetching = self._fetch(loads, body)
+        small = [load for load in self._point_loads(roots) if load not in loads]
+        # Exact division branches, and the compiler moves no load past a branch. Many scalars would wait one by one.
+        is_room = self.main.points * sum(map(self._words, small)) <= WORDS_IN_FLIGHT
+        fetching = self._fetch([*loads, *(small if is_room and self.table.lanes == 1 else ())], body)
         if self.has_one_turn:  # The tile holds whole rows, so what it has loaded serves every stage.
             self.scope.names |= {load: body.names[load] for load in loads}
         for root in roots:  # Every value comes before any store, as an output may be in an input's buffer.

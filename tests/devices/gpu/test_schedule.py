@@ -60,6 +60,8 @@ CASES = {
     "short columns": (lambda x: moments(swapped(x), (2,)), (11, 2, 1000)),
     "a middle axis": (lambda x: x.min(1), (9, 300, 7)),
     "both sides of the columns": (lambda x: moments(x, (0, 2)), (30, 13, 49)),
+    "short rows on both sides of few columns": (lambda x: moments(x, (0, 2)), (700, 10, 9)),
+    "staged rows with weights": (lambda x, w: ops.layer_norm(x, 197, w, w), (101, 197), (197,)),
     "a slice": (lambda x: x[:, 1:, 3:].sum((0, 2)), (9, 8, 304)),
     "a reversed slice with a step": (lambda x: x[:, ::-2].sum(1), (70, 600)),
     "a flattened transpose": (lambda x: swapped(x).reshape(x.shape[0], -1) + 1, (3, 49, 136)),
