@@ -227,7 +227,7 @@ def _take(op: Take, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
 
 @element.register
 def _merge_runs(op: MergeRuns, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    """A binary search finds how many of the merged elements before this one come from the left run."""
+    """Return a merged position, after a binary search for how many before it come from the left run."""
     left, rank = number(at[1] // (2 * op.width) * (2 * op.width)), number(at[1] % (2 * op.width))
     right = expr.call("minimum", left + op.width, inputs[0].shape[1])
     end = expr.call("minimum", right + op.width, inputs[0].shape[1])

@@ -17,7 +17,7 @@ class Steps(NamedTuple):
 
     @classmethod
     def of(cls, spec: Spec) -> Steps:
-        """The stride of an axis of size 1 means nothing, so it is set to what a library would accept."""
+        """Return a spec's steps. That along an axis of size 1 means nothing, and is set to what a library accepts."""
         (rows, columns), (down, across) = spec.shape[-2:], spec.strides[-2:]
         if columns == 1:
             return cls(down if rows > 1 else 1, 1)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from minidl.compiler.arguments import Flat, Input
 from minidl.compiler.places import Draws, Place, Remaining
 from minidl.compiler.refusals import DRAW_WITH_OPS, PASS_IT_IN, Effect
-from minidl.compiler.trace import Change, Plan, Recording, Replay
+from minidl.compiler.trace import Change, Recording, Replay, TracePlan
 
 RUNS_TO_SETTLE = 4
 
@@ -50,7 +50,7 @@ def _has_settled(change: Change) -> bool:
     return before.matches(after)
 
 
-def _places_to_carry(function: Callable[..., Any], plan: Plan, first: Recording) -> list[Place]:
+def _places_to_carry(function: Callable[..., Any], plan: TracePlan, first: Recording) -> list[Place]:
     """Run the function on until it settles, and undo those runs. Return every place that it changes."""
     carried: dict[Hashable, Place] = {place.identity: place for place in plan.carried}
     carried |= {each.place.identity: each.place for each in first.changes if each.repeatable}
@@ -67,7 +67,7 @@ def _places_to_carry(function: Callable[..., Any], plan: Plan, first: Recording)
     raise _effect_of(unsettled[0]).refusal()
 
 
-def trace(function: Callable[..., Any], plan: Plan) -> Traced:
+def trace(function: Callable[..., Any], plan: TracePlan) -> Traced:
     """Record a call. Its assignments are undone, since the replay makes them; after an error, all is as it was."""
     open_state, plan = plan.open_state, plan._replace(open_state=False)  # Whether it settles depends on the values.
     recording = Recording(function, plan)

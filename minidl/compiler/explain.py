@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from minidl.compiler.bytes_moved import bytes_moved
 from minidl.compiler.passes.place import Placed
 from minidl.compiler.program import Program
-from minidl.compiler.traffic import bytes_moved
 from minidl.core.device import Buffer
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.graph import Graph

@@ -22,7 +22,7 @@ from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key, is_
 from minidl.compiler.effects import Traced, trace
 from minidl.compiler.places import Place
 from minidl.compiler.stand_ins import Spare
-from minidl.compiler.trace import Plan, Recording, Replay
+from minidl.compiler.trace import Recording, Replay, TracePlan
 from minidl.support import tree
 from minidl.support.errors import TraceError
 
@@ -46,12 +46,12 @@ def _differences(arguments: Flat, earlier: Flat) -> set[int]:
     }
 
 
-def _with_keys(plan: Plan, keys: dict[int, Key]) -> Plan:
+def _with_keys(plan: TracePlan, keys: dict[int, Key]) -> TracePlan:
     merged = [keys.get(position, key) for position, key in enumerate(plan.arguments.keys)]
     return plan._replace(arguments=plan.arguments._replace(keys=merged))
 
 
-def _with_floats_fixed(plan: Plan, error: Exception) -> Plan | None:
+def _with_floats_fixed(plan: TracePlan, error: Exception) -> TracePlan | None:
     """The plan with those floats fixed that may have caused an error; None if none can have."""
     floats = [position for position, key in enumerate(plan.arguments.keys) if is_number(key)]
     if isinstance(error, TraceError):
@@ -74,15 +74,15 @@ class Tracer:
     def trace(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], earlier: Sequence[Replay]
     ) -> Traced:
-        plan = Plan(Flat.of_arguments(args, kwargs, self.whole))
+        plan = TracePlan(Flat.of_arguments(args, kwargs, self.whole))
         traced = self._trace_widely(function, plan, earlier) or self._trace_somehow(function, plan)
         if shared := self._shared_containers(traced.recording, (args, kwargs)):
             traced.recording.undo()
             self.whole = {id(container): container for container in shared}
-            return self._trace_somehow(function, Plan(Flat.of_arguments(args, kwargs, self.whole)))
+            return self._trace_somehow(function, TracePlan(Flat.of_arguments(args, kwargs, self.whole)))
         return traced
 
-    def _trace_somehow(self, function: Callable[..., Any], plan: Plan) -> Traced:
+    def _trace_somehow(self, function: Callable[..., Any], plan: TracePlan) -> Traced:
         while True:
             try:
                 return trace(function, plan)
@@ -94,7 +94,7 @@ class Tracer:
                 else:
                     raise
 
-    def _trace_widely(self, function: Callable[..., Any], plan: Plan, earlier: Sequence[Replay]) -> Traced | None:
+    def _trace_widely(self, function: Callable[..., Any], plan: TracePlan, earlier: Sequence[Replay]) -> Traced | None:
         """A trace that is indifferent to what kept the earlier ones from serving, if there is one."""
         arguments, structure = plan.arguments, hash(plan.arguments.structure)
         self._learn_from(arguments, earlier)

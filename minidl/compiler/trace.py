@@ -30,7 +30,7 @@ from minidl.support import tree
 from minidl.support.errors import TraceError
 
 
-class Plan(NamedTuple):
+class TracePlan(NamedTuple):
     """How a call is to be traced."""
 
     arguments: Flat
@@ -119,7 +119,7 @@ def _source_of(function: Any) -> Source:
 class Recording:
     """One run of a function on stand-ins. Its changes to Python's objects stay until they are undone."""
 
-    def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
+    def __init__(self, function: Callable[..., Any], plan: TracePlan) -> None:
         arguments, carried, self._fixed, by_line, open_state = plan
         self._spares_used: set[int] = set()
         self._trace, self._reads = Trace(), Reads(_source_of(function))

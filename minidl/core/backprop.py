@@ -23,7 +23,10 @@ from minidl.support.context import holding
 
 
 class Entry(NamedTuple):
-    """One call. It names tensors by number, so that it keeps alive only those that its gradient reads."""
+    """One call that a tape has noted. It names tensors by number.
+
+    It so keeps alive only those that its gradient reads.
+    """
 
     op: Op
     inputs: tuple[int | None, ...]  # None where there can be no gradient

@@ -10,6 +10,8 @@ from minidl.ir.scope import Scope
 
 
 class Choices(NamedTuple):
+    """The choice for each direction of one call of a layer."""
+
     by_direction: dict[str, Choice]
     scope: Scope
     device: Device

@@ -152,7 +152,7 @@ def as_floats(x: Any) -> Tensor:
 
 
 def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
-    """A number as an operand. Outside a trace it is data, not code, so that a new value needs no new kernel."""
+    """Return a number as an operand. Outside a trace it is data, so that a new value needs no new kernel."""
     if tracing.get() is not None:
         (constant,) = apply(Fill((), const(number, dtype), dtype))
         return constant

@@ -142,7 +142,7 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
 
 
 def _beyond_a_byte(term: Expr) -> Expr:
-    """Pixels that meet a Python integer, as in `image - 128`, are widened so that they do not wrap round."""
+    """Return pixels widened for a Python integer, so that `image - 128` does not wrap round."""
     return term.cast(INT32) if term.dtype == UINT8 else term
 
 

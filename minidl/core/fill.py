@@ -10,6 +10,8 @@ from minidl.ir.spec import Shape, Spec
 
 @dataclass(frozen=True)
 class Fill(Op):
+    """One constant in every element."""
+
     family = "elementwise"
     shape: Shape
     constant: expr.Expr
@@ -21,6 +23,8 @@ class Fill(Op):
 
 @dataclass(frozen=True)
 class Arange(Op):
+    """0, 1, 2 and so on, as int64."""
+
     family = "elementwise"
     count: int
 

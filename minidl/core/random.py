@@ -25,6 +25,8 @@ from minidl.support.forks import Lock, in_forked_child
 
 @dataclass
 class RandomState:
+    """The seed, and how far each of the two streams has gone."""
+
     seed: int
     draws: int = 0
     initialisations: int = 0

@@ -21,6 +21,7 @@ def _listed(label: str, names: Sequence[str]) -> str:
 
 
 def require_match(expected: Mapping[str, Spec], values: Mapping[str, Array]) -> None:
+    """Raise unless the values have just the expected names, each with its shape and its kind of type."""
     missing, surplus = [n for n in expected if n not in values], [n for n in values if n not in expected]
     if missing or surplus:
         names = _listed("Missing", missing) + _listed("Surplus", surplus)

@@ -40,6 +40,8 @@ _DTYPES = {
 
 
 class TensorFile(NamedTuple):
+    """What a safetensors file holds."""
+
     arrays: Mapping[str, Any]  # NumPy arrays or, for `write`, tensors too
     header: Mapping[str, Any]  # empty for a file that another program wrote
 
@@ -99,6 +101,7 @@ def save_file(path: Path, content: Content, durable: bool = True) -> None:
 
 
 def read(path: Path) -> TensorFile:
+    """Return a file's arrays and header, or raise a FileError that says what is wrong with it."""
     try:
         if not path.is_file():
             found = "is not an ordinary file" if path.exists() else "does not exist"

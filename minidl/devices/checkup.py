@@ -84,7 +84,7 @@ def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
 
 
 def _problems(device: SolverDevice, precision: str) -> list[Problem]:
-    """A CPU computes every precision in float32, so there the others need only show that they convert rightly."""
+    """Return the problems for a precision. A CPU computes all in float32, so the others need only a few there."""
     dtype, (batch, side) = LOW_PRECISION.get(precision, FLOAT32), (32, 1024) if device.asynchronous else (2, 256)
     if precision != "fp32" and not device.asynchronous:
         return [] if precision == "tf32" else [next(_convolutions(dtype, batch)), next(_products(dtype, side))]

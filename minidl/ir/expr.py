@@ -180,7 +180,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "logical_or": Primitive("logic", np.logical_or),
     "logical_not": Primitive("logic", np.logical_not),
 }
-
+TRANSCENDENTALS = frozenset({"exp", "log", "sin", "cos", "tanh", "sigmoid"})
 
 # The gradient rules of these only pass on, negate or drop the gradient. All others multiply it by a derivative.
 _BOUNDED_DERIVATIVES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}

@@ -12,6 +12,8 @@ Exprs = Sequence[Expr]
 
 
 class Cell(NamedTuple):
+    """A kind of recurrent cell: how many gates and states it has, and its step."""
+
     gates: int
     states: int
     # It returns the new states, given each gate's term from the input, its term from the hidden state, and the states.

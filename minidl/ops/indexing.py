@@ -175,6 +175,7 @@ def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, i
 
 
 def integers(what: str, values: Any) -> Tensor | Array:
+    """Return indices as a tensor or an array, or raise unless they are integers."""
     given = values if isinstance(values, Tensor) else as_array(values)
     if given.dtype == BOOL:  # Converted to integers, a mask would pick the entries 0 and 1.
         raise DTypeError(f"{what} are integers, but got bools. {shapes.SELECTING_BY_MASK}")

@@ -36,6 +36,7 @@ def is_op(ufunc: Any) -> bool:
 
 
 def call(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Return what a ufunc gives for inputs among which is a tensor."""
     if method == "__call__" and not options:
         if ufunc in _FUNCTIONS:
             return _FUNCTIONS[ufunc](*inputs)

@@ -129,6 +129,7 @@ def recall(empty: Record) -> Record:
 
 
 def remember(record: Record) -> None:
+    """Add a record to the user's database. A failure is a warning."""
     database = users_database()
     try:
         database.add([record])

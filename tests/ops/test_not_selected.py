@@ -9,7 +9,7 @@ import pytest
 import minidl as md
 from minidl import layers, ops
 from minidl.compiler.arguments import Flat
-from minidl.compiler.trace import Plan, Recording
+from minidl.compiler.trace import Recording, TracePlan
 from minidl.core.elementwise import Elementwise
 from minidl.ops.spatial import windows_cover
 from tests.support.arrays import assert_close, normal
@@ -369,7 +369,7 @@ def test_the_usual_networks_get_no_extra_pass(make):
         return tape.gradients(loss)
 
     def guarded(labels):
-        recording = Recording(gradients, Plan(Flat.of_arguments((normal(2, 3, 64, 64), np.array(labels)), {})))
+        recording = Recording(gradients, TracePlan(Flat.of_arguments((normal(2, 3, 64, 64), np.array(labels)), {})))
         formulas = [repr(node.op.formula) for node in recording.graph.nodes if isinstance(node.op, Elementwise)]
         return formulas.count("where(x0, x1, x2)")
 

@@ -104,7 +104,10 @@ class Pointer:
 
 @dataclass(slots=True)
 class Loop:
-    """Inside the loop, read `carried` and assign it the next turn's values. After the loop it holds the last ones."""
+    """A loop's index, and the values that it carries.
+
+    Inside the loop, read `carried` and assign it the next iteration's values. After the loop it holds the last ones.
+    """
 
     index: Value
     carried: list[Value]
@@ -129,7 +132,7 @@ class Builder:
         return "\n".join([*self._declarations, head, *self._entry, *self._lines, "ret void\n}", tail])
 
     def emit(self, type: Type, instruction: str) -> Value:
-        """Any instruction that has a result."""
+        """Add an instruction that has a result, and return that."""
         self._count += 1
         self._lines.append(f"%v{self._count} = {instruction}")
         return Value(self, type, f"%v{self._count}")
@@ -147,7 +150,7 @@ class Builder:
         return Value(self, I1, "poison")
 
     def intrinsic(self, name: str, *operands: Value) -> Value:
-        """One whose result has its first operand's type, such as "sqrt", "fabs" or "smin"."""
+        """Call an intrinsic whose result has its first operand's type, such as "sqrt", "fabs" or "smin"."""
         return self.call(f"llvm.{name}.{operands[0].type.mangled}", operands[0].type, *operands)
 
     # Arguments and memory
@@ -166,7 +169,7 @@ class Builder:
         return Pointer(self, element, name)
 
     def load(self, pointer: Pointer, lanes: int = 1, mask: Value | int | None = None) -> Value:
-        """`mask` is a vector of bools, or how many lanes to read. The others are zero, and touch no memory."""
+        """Return `lanes` neighbours. `mask` is a vector of bools, or how many to read. The rest are zero."""
         type, align = pointer.element.vector(lanes), pointer.element.bits // 8
         if (mask := self._mask(mask, lanes)) is None:
             return self.emit(type, f"load {type}, {pointer}, align {align}")
@@ -191,12 +194,12 @@ class Builder:
             )
 
     def store_uncached(self, pointer: Pointer, value: Value) -> None:
-        """Without first fetching the line. The vector must be aligned, and other threads see it only after a fence."""
+        """Store an aligned vector without first fetching its line. Other threads see it only after a fence."""
         align = value.type.lanes * pointer.element.bits // 8
         self.do(f"store {value}, {pointer}, align {align}, !nontemporal !{{i32 1}}")
 
     def gather(self, pointer: Pointer, offsets: Value) -> Value:
-        """Each lane from its own offset."""
+        """Return a vector with each lane from its own offset."""
         type, lanes = pointer.element.vector(offsets.type.lanes), offsets.type.lanes
         addresses = f"<{lanes} x ptr> {self.emit(I64, f'getelementptr {pointer.element}, {pointer}, {offsets}').name}"
         function = f"{type} @llvm.masked.gather.{type.mangled}.v{lanes}p0"
@@ -277,7 +280,7 @@ class Builder:
         return self.cast(instructions[kinds], value, element)
 
     def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
-        """Python numbers become constants, and scalars are repeated across the lanes of any vector."""
+        """Return the operands in one type. Numbers become constants, and scalars fill the lanes of any vector."""
         types = [x.type for x in operands if isinstance(x, Value)] or [I64]
         if types.count(type := types[0]) == len(types) and lanes <= type.lanes:  # as they mostly are
             return [x if isinstance(x, Value) else self.constant(type, x) for x in operands]
@@ -299,11 +302,11 @@ class Builder:
         return self.emit(x.type, f"select {self.splat(condition, x.type.lanes)}, {x}, {y}")
 
     def minimum(self, a: Operand, b: Operand) -> Value:
-        """`a` if either is NaN."""
+        """Return the smaller, or `a` if either is NaN."""
         return self.select(self.compare("lt", b, a), b, a)
 
     def maximum(self, a: Operand, b: Operand) -> Value:
-        """`a` if either is NaN."""
+        """Return the larger, or `a` if either is NaN."""
         return self.select(self.compare("gt", b, a), b, a)
 
     def fmuladd(self, a: Operand, b: Operand, c: Operand) -> Value:

@@ -15,7 +15,7 @@ SLACK = 2**26
 
 
 class Recycler:
-    """A block is used again once the last array or buffer that looks into it has gone.
+    """An allocator that uses a block again once the last array or buffer that looks into it has gone.
 
     A block can come back on any thread and at any moment, so there is no lock, every step is atomic, and loops go
     over copies.

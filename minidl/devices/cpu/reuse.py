@@ -9,7 +9,7 @@ from minidl.ir import expr
 from minidl.ir.expr import Expr
 
 _INSTRUCTIONS = {"power": 60, "philox": 60, "remainder": 30, "floor_divide": 30, "load": 2, "const": 0}
-_INSTRUCTIONS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "sigmoid"), 16)
+_INSTRUCTIONS |= dict.fromkeys(expr.TRANSCENDENTALS, 16)
 GATHERING = 12  # Instructions that a load takes if its lanes are not neighbours.
 WORTH_KEEPING = 10  # Instructions. Fewer cost no more than storing a value and loading it again.
 

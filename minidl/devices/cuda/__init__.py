@@ -52,7 +52,7 @@ def count() -> int:
 
 
 def open_device(index: int) -> Device:
-    """An UnavailableError means that there is no such GPU to use. Any other means that there is one, but it fails."""
+    """Return a GPU. An UnavailableError means that there is none to use, and any other error that it fails."""
     if index >= (found := count()):
         raise UnavailableError(f"there is no cuda:{index}. GPUs count from 0, and this machine has {found}.")
     driver = _started_driver()

@@ -113,7 +113,7 @@ def _dotted(version: int) -> str:
 
 
 def _refuse_both_extras(driver_version: int) -> None:
-    """The two extras' packages have different names but the same files, so each damages the other."""
+    """Raise if both extras are installed. Their packages have the same files, so each damages the other."""
     if all(any(importlib.metadata.distributions(name=name)) for name in _CUPY_BUILDS):
         raise failure(
             f"both the `cuda` and the `cuda12` extra are installed ({' and '.join(_CUPY_BUILDS)}), and they overwrite "

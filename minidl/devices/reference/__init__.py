@@ -10,6 +10,7 @@ from minidl.tuning.solver import Solver
 
 
 def numpy_solvers() -> list[Solver]:
+    """Return new NumPy solvers for every primitive op, best first."""
     plain = [Im2col(), TapByTap(), NumpyFunctions()]
     return [*plain, *map(WithEpilogue, plain)]
 

@@ -67,6 +67,8 @@ class _Group:
 
 
 class _Groups:
+    """The groups of one graph, as they are merged."""
+
     def __init__(self, flow: Dataflow, stored: set[int], reductions: set[int]) -> None:
         self.flow, self.stored, self.reductions = flow, stored, reductions
         self.levels, self.writes = flow.levels(stored), set(flow.graph.writes.values())

@@ -18,7 +18,7 @@ from minidl.ops.random import Uniform
 
 BYTES_PER_INSTRUCTION = 0.04  # Half of what memory delivers while an instruction runs, as the two overlap.
 LAUNCH_BYTES = 2**21  # What memory could have delivered in the time of one more launch.
-SLOW_PRIMITIVES = {"power", "exp", "log", "sin", "cos", "tanh", "sigmoid", "floor_divide", "remainder"}
+SLOW_PRIMITIVES = expr.TRANSCENDENTALS | {"power", "floor_divide", "remainder"}
 
 
 def packs_as_bits(spec: Spec) -> bool:

@@ -25,7 +25,8 @@ from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
-# Each module has `offers(machine, conv)` and `plan(machine, conv, *parameters)`.
+# In each module, `offers(machine, conv)` yields an Offer for each way in which it could run a convolution, and
+# `plan(machine, conv, *parameters)` returns the plan of one of them.
 ALGORITHMS = {
     "depthwise": depthwise,
     "winograd": winograd,

@@ -119,7 +119,7 @@ def _filter_step(conv: Conv, blocking: Blocking) -> int:
 
 
 def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    """A task transforms a vector's worth of source channels of one panel, a square of channels at a time."""
+    """Return the kernel that transforms the filter. A task takes a vector's worth of source channels of one panel."""
     b, sources, step = ConvBuilder(isa, conv), conv.source.channels, _filter_step(conv, blocking)
     width, square, taps = blocking.tile.vectors * b.lanes, b.lanes**2, conv.plane_taps
     part, panel, block = b.unravel(b.task, blocking.targets // width, ceil_div(sources, b.lanes))
@@ -143,7 +143,10 @@ def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
 
 def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    """The scratch has a slot for each cell, and one more. A cell's product goes over the previous cell's windows."""
+    """Return the kernel of the forward convolution or the data gradient.
+
+    Its scratch has a slot for each cell, and one more. A cell's product goes over the previous cell's windows.
+    """
     b, transforms, depth = ConvBuilder(isa, conv), Transforms(conv, blocking.side), _depth(conv)
     side, tile, tiles, sources, targets, _ = blocking
     slot, pitch, step = _slot(conv, blocking), _tile_pitch(conv, blocking), _filter_step(conv, blocking)
@@ -220,7 +223,7 @@ def _gradient_slots(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
 
 
 def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    """A task sums a block of channels of one plane of the filter over a split of the tiles, while it is transformed."""
+    """Return the filter gradient's kernel. A task sums some channels of one plane over a split of the tiles."""
     b, transforms, x, y = ConvBuilder(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
     side, tile, tiles, inputs, outputs, count = blocking
     window_slot, gradient_slot, sum_slot = slots = _gradient_slots(conv, blocking)
