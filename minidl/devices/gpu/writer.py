@@ -126,16 +126,9 @@ class Writer:
     def _demand(self) -> Demand:
         words = loaded_bytes = 0
         for load in self._early_loads(result.value for result in self.table.results):
-<<<<<<< Updated upstream
-            packs, count = self.scope.packs_of(load)
-            words += packs * ceil_div(count * load.value.dtype.itemsize, 4)
-            loaded_bytes += packs * count * load.value.dtype.itemsize
-        has_loop = any(node.op == "loop" for node in self.dependence)
-=======
             words += self._words(load)
             loaded_bytes += math.prod(self.scope.packs_of(load)) * load.value.dtype.itemsize
-        has_loop = any(node.op == "loop" for node in self.dependence.nodes)
->>>>>>> Stashed changes
+        has_loop = any(node.op == "loop" for node in self.dependence)
         points_in_a_vector = 1 if has_loop else most_lanes(self.table.nest, self.problem) // self.table.lanes
         return Demand(words, loaded_bytes, min(FEW_POINTS * points_in_a_vector, MOST_POINTS))
 
