@@ -121,7 +121,8 @@ class Writer:
     def _words(self, load: Expr) -> int:
         """Return the registers that a load takes for one point."""
         packs, count = self.scope.packs_of(load)
-        return packs * ceil_div(count * load.value.dtype.itemsize, 4)
+        itemsize: int = load.value.dtype.itemsize
+        return packs * ceil_div(count * itemsize, 4)
 
     def _demand(self) -> Demand:
         words = loaded_bytes = 0
