@@ -106,6 +106,8 @@ def _forwards(op: Operation, operands: Sequence[tuple[At, Shape]], shape: Shape,
         for axis, (index, size) in enumerate(zip(at, operand_shape, strict=True), len(shape) - len(at)):
             if size > 1 and found.setdefault(axis, index) != index:
                 return None
+    if math.prod(shape[axis] for axis in found) > max(math.prod(operand_shape) for _, operand_shape in operands):
+        return None  # The operands are broadcast across each other, as in `m[:, None] - m`, and so pair different rows.
     spread = [axis for axis in range(len(shape)) if axis not in found]
     if not spread:
         return tuple(found[axis] for axis in range(len(shape)))

@@ -136,6 +136,10 @@ def test_a_nan_spoils_its_own_row_and_no_other(device):
     "function",
     [
         lambda x: x - x.max(1),  # Without keepdims, a square's row maxima meet its columns.
+        lambda x: (x * x).sum(1)[:, None] + (x * x).sum(1),  # Squared distances pair each row with every other.
+        lambda x: x.max(1, keepdims=True).T - x.max(1, keepdims=True),
+        lambda x: own_softmax(x)[:, None] * own_softmax(x),
+        lambda x: own_softmax(x)[:, :, None] * own_softmax(x)[:, None, :],
         lambda x: x - x.mean(1, keepdims=True)[::-1],
         lambda x: (x - x.mean(1, keepdims=True)).transpose() + x.max(1, keepdims=True),
         lambda x: x - x.mean(1, keepdims=True) - x.mean(0, keepdims=True),
