@@ -87,11 +87,6 @@ def no_epilogue(dtype: DType) -> tuple[Formula]:
     return (Formula(expr.arg(0, dtype), dtype),)
 
 
-def broadcast_strides(operand: Spec, result: Spec) -> tuple[int, ...]:
-    """Return an operand's stride along each axis of the result that it is broadcast to."""
-    return operand.broadcast_strides(len(result.shape))
-
-
 class StandardEpilogue(NamedTuple):
     """The epilogue that libraries know: a bias for each channel or column, then a residual, then ReLU.
 
@@ -143,7 +138,7 @@ def _standard_steps(problem: Problem) -> dict[Expr, StandardEpilogue]:
             if term.op != "arg" or term.value != 2 + form.bias:
                 continue
             spec = problem.inputs[term.value]
-            is_vector = broadcast_strides(spec, result) == bias_strides and not spec.offset
+            is_vector = spec.broadcast_strides(len(result.shape)) == bias_strides and not spec.offset
             if not form.bias and is_vector and spec.dtype in (result.dtype, node.dtype):
                 steps[node] = form._replace(bias=True)
             elif spec == result:

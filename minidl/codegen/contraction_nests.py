@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from minidl.codegen.contraction import Contraction, Formula, broadcast_strides
+from minidl.codegen.contraction import Contraction, Formula
 from minidl.codegen.elements import Read, undo_stride
 from minidl.codegen.index import At, Index, digits, ravel
 from minidl.codegen.matrices import Gemm
@@ -57,7 +57,7 @@ def _evaluate(
         if position == 0 and result is not None:
             values[expr.arg(0, result.dtype)] = result
         else:
-            offset = ravel(at, broadcast_strides(spec, domain))
+            offset = ravel(at, spec.broadcast_strides(len(domain.shape)))
             values[expr.arg(position, spec.dtype)] = load(position, spec, offset, valid)
     return expr.substitute(formula.value, values)
 

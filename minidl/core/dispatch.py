@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
@@ -25,10 +25,13 @@ from minidl.ir.layout import Order
 from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import LOW_PRECISION, Scope
 from minidl.ir.spec import Spec
+from minidl.support.context import holding
 from minidl.support.errors import DeviceError, DeviceMemoryError, ShapeError, UnavailableError
 
 
 class Listener(Protocol):
+    """What dispatch needs of an open tape."""
+
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None: ...
 
     def _note_assignment(self, variable: Variable) -> None: ...
@@ -39,28 +42,20 @@ class Listener(Protocol):
 open_tapes: ContextVar[tuple[Listener, ...]] = ContextVar("tapes", default=())
 
 
-@contextmanager
-def untaped() -> Iterator[None]:
-    token = open_tapes.set(())
-    try:
-        yield
-    finally:
-        open_tapes.reset(token)
+def untaped() -> AbstractContextManager[None]:
+    """Return a context in which no tape sees the ops."""
+    return holding(open_tapes, ())
 
 
 @contextmanager
 def untraced() -> Iterator[None]:
-    """Ops inside really run, and no tape sees them."""
-    token = tracing.set(None)
-    try:
-        with untaped():
-            yield
-    finally:
-        tracing.reset(token)
+    """Return a context in which ops really run, and no tape sees them."""
+    with holding(tracing, None), untaped():
+        yield
 
 
 def common_device(inputs: Sequence[Tensor]) -> Device | None:
-    """The one device of the inputs. While tracing, stand-ins for NumPy arrays and numbers have none."""
+    """Return the one device of the inputs, or None if they only stand for NumPy arrays and numbers in a trace."""
     found = None
     for tensor in inputs:
         if found is None:
@@ -153,6 +148,7 @@ def decomposed(op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]) -> tuple
 
 
 def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
+    """Give an output that only copies its inputs' values their bounds: see peeking.py."""
     known = hull(inputs[position]._bounds for position in op.copies(*[x._spec for x in inputs]))
     if known is not None:
         output._bounds = known if output.dtype == inputs[0].dtype else known.cast(output.dtype)
@@ -183,6 +179,7 @@ def _lying_as(x: Tensor, spec: Spec) -> Tensor:
 
 
 def _run(call: _CheckedCall, inputs: Sequence[Tensor], device: Device, scope: Scope) -> tuple[Tensor, ...]:
+    """Return the outputs of a plain call: a view, or new buffers and the launch that fills them."""
     specs = call.outputs
     if call.view_start is not None:
         view = view_of(inputs[0], specs[0], call.view_start)
@@ -203,19 +200,20 @@ def _run(call: _CheckedCall, inputs: Sequence[Tensor], device: Device, scope: Sc
 
 
 def _with_workspace(choice: Choice, device: Device, scope: Scope) -> tuple[Choice, Buffer]:
-    """Where memory is short a contraction takes a leaner algorithm, unless its bits must be the same in every run."""
+    """Return a choice and its workspace. If memory is short it may be a leaner choice, unless bits must repeat."""
     try:
         return choice, device.allocate(choice.workspace_bytes)
     except DeviceMemoryError:
         if not choice.problem.op.contraction or scope.settings.deterministic or not choice.workspace_bytes:
             raise
-    leaner = scope._replace(settings=scope.settings.short_of_memory(choice.workspace_bytes))
+    leaner = scope.short_of_memory(choice.workspace_bytes)
     return _with_workspace(device.choose(choice.problem, leaner), device, leaner)
 
 
 def _record(
     trace: Trace, op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec], device: Device | None, scope: Scope
 ) -> tuple[Tensor, ...]:
+    """Add a call to the trace as a node, and return tensors that stand for its outputs."""
     if device is not None:
         trace.place(device)
     values = tuple([trace.read(x) if isinstance(x, Variable) else trace.value_of(x) for x in inputs])

@@ -31,7 +31,6 @@ class Op(Operation):
     One that defines `decompose` needs no solver and no gradient rule, though it may have both.
     """
 
-    has_decomposition: ClassVar[bool] = False
     derives_gradient: ClassVar[bool] = False  # Whether it has a decomposition and no gradient rule of its own.
     # Whether its solvers, and those of its gradient, take any layout in which the last axis is contiguous.
     takes_strided_rows: ClassVar[bool] = False

@@ -22,6 +22,7 @@ class Operation:
     contraction: ClassVar[bool] = False
     direction: ClassVar[str | None] = None  # Which of a convolution's three problems this is.
     collective: ClassVar[bool] = False  # Whether it waits for other ranks.
+    has_decomposition: ClassVar[bool] = False  # Whether it is an `Op` that defines `decompose`.
     takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
 
     @property

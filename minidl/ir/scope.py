@@ -36,10 +36,6 @@ class Settings(NamedTuple):
         """False if an engine of generated kernels is confined, as placement must then judge each op by its family."""
         return all(engine == "cudnn" for engine, _ in self.engines)
 
-    def short_of_memory(self, workspace_bytes: int) -> Settings:
-        """Return the settings to try next when that much workspace could not be allocated."""
-        return self.for_layer(None, workspace_bytes // 2)
-
     def allows(self, engine: str, family: str) -> bool:
         """Return whether an engine may run this family of ops."""
         return all(family in families for name, families in self.engines if name == engine)
@@ -91,3 +87,7 @@ class Scope(NamedTuple):
         except MinidlError as error:
             error.where = error.where or self.where
             raise
+
+    def short_of_memory(self, workspace_bytes: int) -> Scope:
+        """Return the scope to try next when that much workspace could not be allocated."""
+        return self._replace(settings=self.settings.for_layer(None, workspace_bytes // 2))

@@ -13,9 +13,9 @@ import msgspec
 from minidl.core.device import Device
 from minidl.ir.operation import Problem
 from minidl.support.errors import ArgumentError, DeviceMemoryError, LibraryError
-from minidl.tuning.measure import Bench, Binding, keeps_nan
+from minidl.tuning.measure import Bench, keeps_nan
 from minidl.tuning.records import Record, Trial
-from minidl.tuning.solver import Context, Solver, plain
+from minidl.tuning.solver import Binding, Context, Solver, plain
 
 TOTAL_SECONDS = 300  # A device searches this long in one process, unless MINIDL_TUNING_SECONDS is set.
 QUIET_SECONDS = 2  # Progress is shown after this much searching.
@@ -29,6 +29,8 @@ LOSES_NAN = "its ReLU turns NaN into 0"
 
 
 class Effort(NamedTuple):
+    """How thorough a search is."""
+
     runs: int = 3
     seconds: float = 1.5  # After this long with one solver, only candidates that would serve a lower limit are run.
     check_all: bool = False
@@ -66,6 +68,8 @@ def trial_of(binding: Binding, seconds: float = 0.0) -> Trial:
 
 
 class _Search:
+    """The state of one search: the trial of each candidate, and how far each solver has been searched."""
+
     def __init__(self, device: Device, problem: Problem, effort: Effort, tick: Callable[[], object]) -> None:
         self.device, self.problem, self.effort, self.tick = device, problem, effort, tick
         self.bench = Bench(device, problem)
@@ -86,6 +90,7 @@ class _Search:
 
     @contextmanager
     def running(self, binding: Binding) -> Iterator[None]:
+        """Return a context in which a failure counts against a candidate, and does not end the search."""
         try:
             yield
         except (DeviceMemoryError, MemoryError):
@@ -112,6 +117,7 @@ class _Search:
         return min(times, default=math.inf)
 
     def survey(self, solver: Solver, context: Context, limit: int | None, known: Record) -> None:
+        """Time each of a solver's candidates that fits the limit and that `known` lacks."""
         self.searched.setdefault(solver.name, None)
         earlier, fresh = {trial.identity: trial for trial in known.candidates}, []
         for candidate in solver.candidates(self.problem, context):
@@ -125,7 +131,7 @@ class _Search:
                     self.try_on_nan(binding)
             else:
                 fresh.append(binding)
-        self.device.compile([source for b in fresh for source in solver.sources(self.problem, context, b.candidate)])
+        self.device.compile([source for binding in fresh for source in binding.sources(self.problem)])
         deadline = time.monotonic() + self.effort.seconds
         for binding in fresh:
             rival = self.rival(binding)

@@ -45,7 +45,7 @@ class _Inliner:
 
     def add(self, node: Node) -> Sequence[Value]:
         """Add a node or its decomposition, and return the values that stand for its outputs."""
-        if not (isinstance(node.op, Op) and node.op.has_decomposition) or self.stays_whole(node):
+        if not node.op.has_decomposition or self.stays_whole(node):
             self.nodes.append(node)
             return node.outputs
         key = node.problem, node.scope.settings

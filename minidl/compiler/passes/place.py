@@ -21,7 +21,7 @@ def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:
     if not (largest := max((choice.workspace_bytes for _, choice in free), default=0)):
         return None
     try:
-        scopes = {node: node.scope._replace(settings=node.scope.settings.short_of_memory(largest)) for node, _ in free}
+        scopes = {node: node.scope.short_of_memory(largest) for node, _ in free}
         return [Placed(n, device.choose(c.problem, scopes[n]) if n in scopes else c) for n, c in launches]
     except UnavailableError:
         return None

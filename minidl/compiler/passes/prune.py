@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from minidl.core.movement import Reshape
-from minidl.core.op import Op
 from minidl.ir.graph import Graph, Node, Value
 
 SMALL_CONSTANT = 2**16  # Elements.
@@ -49,7 +48,7 @@ def deduplicate(graph: Graph) -> Graph:
                 return node.inputs
             if source.spec == node.outputs[0].spec:
                 return (source,)
-        follows_settings = node.op.contraction or (isinstance(node.op, Op) and node.op.has_decomposition)
+        follows_settings = node.op.contraction or node.op.has_decomposition
         key = (node.op, node.inputs, (node.scope.settings, id(node.scope.log)) if follows_settings else None)
         earlier = seen.setdefault(key, node.outputs)
         return None if earlier is node.outputs else earlier

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.codegen.contraction import Contraction, Formula, broadcast_strides
+from minidl.codegen.contraction import Contraction, Formula
 from minidl.devices.cpu.builder import Builder, Pointer, Value
 from minidl.devices.cpu.emit import Point
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
@@ -30,12 +30,13 @@ class Epilogue(NamedTuple):
 
     def fits_tiles(self) -> bool:
         """Whether it has no reduction, and each operand gives a vector either neighbours or one value."""
-        steps = {broadcast_strides(operand, self.result)[self.axis] for operand in self.operands}
+        steps = {operand.broadcast_strides(len(self.result.shape))[self.axis] for operand in self.operands}
         return steps <= {0, 1} and not any(formula.reduction for formula in self.formulas)
 
     def in_step(self, operand: Spec) -> bool:
         """Whether an operand's elements have the offsets of the result's."""
-        return broadcast_strides(operand, self.result) == broadcast_strides(self.result, self.result)
+        rank = len(self.result.shape)
+        return operand.broadcast_strides(rank) == self.result.broadcast_strides(rank)
 
 
 class EpilogueEmitter:
@@ -77,7 +78,7 @@ class EpilogueEmitter:
         b, (_, result, _, vector_axis) = self.b, self.epilogue
         if self.epilogue.in_step(spec):
             return b.load(start + offset, lanes, mask)
-        strides: Sequence[int] = broadcast_strides(spec, result)
+        strides: Sequence[int] = spec.broadcast_strides(len(result.shape))
         for axis, stride in enumerate(strides):
             if stride and axis != vector_axis:
                 start += b.binary("urem", b.binary("udiv", offset, result.strides[axis]), result.shape[axis]) * stride

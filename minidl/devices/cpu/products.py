@@ -7,20 +7,20 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from minidl.codegen.contraction import Contraction, Formula, broadcast_strides
+from minidl.codegen.contraction import Contraction, Formula
 from minidl.codegen.contraction_nests import is_small_product
 from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
-from minidl.devices.base import HostDevice
 from minidl.devices.cpu.generated import Generated
+from minidl.devices.cpu.isa import LINE
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, HALVES, widened
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.products import Matmul
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import round_up
 from minidl.tuning.solver import Candidate, Context, Solver
 
 SMALL_PRODUCT = 2**16  # Multiplications, in the whole stack.
@@ -99,8 +99,7 @@ class MatrixProducts(_Delegating):
             "backward_filter": (gemm.inner, gemm.columns, gemm.rows),
         }[str(direction)]
         specs = tuple(Spec.channels_last((count, channels, 1, 1), core.inputs[0].dtype) for count in (pixels, outputs))
-        directions = Problem(forward, specs), *forward.backward_problems(*specs)
-        convolution = next(each for each in directions if each.op.direction == direction)
+        convolution = forward.in_direction(direction, *specs)
         if not isinstance(problem.op, Contraction):
             return convolution
         others = (_as_pixels(spec, core.outputs[0]) for spec in problem.inputs[2:])
@@ -123,7 +122,7 @@ class MatrixProducts(_Delegating):
 
 def _as_pixels(operand: Spec, result: Spec) -> Spec:
     """Return an operand of a product's epilogue as one of a 1×1 convolution's."""
-    shape, strides = (1, 1, *operand.shape)[-2:], broadcast_strides(operand, result)[-2:]
+    shape, strides = (1, 1, *operand.shape)[-2:], operand.broadcast_strides(len(result.shape))[-2:]
     return Spec.strided((*shape, 1, 1), operand.dtype, (*strides, 1, 1), operand.offset)
 
 
@@ -153,8 +152,8 @@ class Widened(_Delegating):
 
     def _offsets(self, problem: Problem) -> list[int]:
         """Return where the copies of the operands and the result start, and then the inner solver's workspace."""
-        line, specs = HostDevice.ALIGNMENT, (*problem.inputs[:2], problem.outputs[0])
-        sizes = (ceil_div(spec.size * FLOAT32.itemsize, line) * line for spec in specs)
+        specs = (*problem.inputs[:2], problem.outputs[0])
+        sizes = (round_up(spec.size * FLOAT32.itemsize, LINE) for spec in specs)
         return list(itertools.accumulate(sizes, initial=0))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
