@@ -5,22 +5,20 @@ time, and keeps a vector of partial sums for each pair of a row and a column. No
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from minidl.codegen.contraction import Contraction
 from minidl.codegen.matrices import Gemm
-from minidl.core.device import Buffer, Launch
-from minidl.devices.cpu import kernel_cache, threads
+from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.builder import Value
-from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
+from minidl.devices.cpu.epilogue import EpilogueEmitter
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.tiled_products import ProductSolver, epilogue_of
 from minidl.devices.cpu.tiles import TileBuilder
 from minidl.ir.dtypes import widened
 from minidl.ir.operation import Problem
-from minidl.ops.products import Matmul
-from minidl.support.sizes import ceil_div, round_up
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.support.sizes import ceil_div, power_of_two_below, round_up
+from minidl.tuning.solver import Candidate, Context
 
 ROWS = range(2, 9)  # A plain nest reads the matrix as fast for one row, and more rows repay packing it.
 LEAST_INNER = 128  # Shorter columns spend their time in adding up lanes.
@@ -39,12 +37,12 @@ def _columns_in_task(gemm: Gemm) -> int:
 def _source(isa: Isa, problem: Problem) -> str:
     """Return the kernel. Its arguments are the rows, the matrix, the first output, and those of the epilogue."""
     gemm, dtype, output_dtype = Gemm.of(problem.core), problem.inputs[0].dtype, problem.outputs[0].dtype
-    k, epilogue = TileBuilder(isa, widened(dtype).itemsize), _epilogue(problem)
+    k, epilogue = TileBuilder(isa, widened(dtype).itemsize), epilogue_of(problem, gemm)
     emitter = EpilogueEmitter(k, epilogue, 3) if epilogue else None
     a, b, y = (k.pointer(n, stored_as(each)) for n, each in enumerate((dtype, dtype, output_dtype)))
     # The sums take up to three quarters of the registers, and the number of columns divides a vector's lanes.
     most = min(3 * isa.registers // 4 // gemm.rows, MOST_COLUMNS, k.lanes)
-    together = 1 << (most.bit_length() - 1)
+    together = power_of_two_below(most)
     results, whole = k.stack(k.element, gemm.rows * k.lanes), gemm.inner - gemm.inner % k.lanes
 
     def dot_products(first: Value) -> list[Value]:
@@ -77,42 +75,17 @@ def _source(isa: Isa, problem: Problem) -> str:
     return k.source()
 
 
-def _epilogue(problem: Problem) -> Epilogue | None:
-    return Epilogue.of(problem, len(problem.inputs[0].shape) - 1)
-
-
-class DotProducts(Solver):
-    engine = "jit"
-    ops = (Matmul, Contraction)
-
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
-
+class DotProducts(ProductSolver):
     def suits(self, problem: Problem, context: Context) -> bool:
-        op = problem.op
-        if not isinstance(problem.core.op, Matmul) or (isinstance(op, Contraction) and any(op.prologues)):
+        if not super().suits(problem, context):
             return False
-        gemm, epilogue = Gemm.of(problem.core), _epilogue(problem)
+        gemm = Gemm.of(problem.core)
         contiguous = gemm.a.across == gemm.b.down == 1 and not (gemm.stack or gemm.swapped)
-        is_thin = gemm.rows in ROWS and gemm.inner >= LEAST_INNER and gemm.columns >= LEAST_COLUMNS
-        return contiguous and is_thin and (epilogue is None or epilogue.fits_tiles())
+        return contiguous and gemm.rows in ROWS and gemm.inner >= LEAST_INNER and gemm.columns >= LEAST_COLUMNS
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         yield Candidate("dot products", 0)
 
-    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_source(self.isa, problem)]
-
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
-        gemm, buffers = Gemm.of(problem.core), (*inputs[:2], outputs[0], *inputs[2:], *outputs[1:])
-        kernel = kernel_cache.load(_source(self.isa, problem), self.isa)
-        tasks = ceil_div(gemm.columns, _columns_in_task(gemm))
-        return threads.launch(kernel, [buffer.address for buffer in buffers], tasks, buffers)
+    def kernel(self, problem: Problem, candidate: Candidate) -> tuple[str, int]:
+        gemm = Gemm.of(problem.core)
+        return _source(self.isa, problem), ceil_div(gemm.columns, _columns_in_task(gemm))

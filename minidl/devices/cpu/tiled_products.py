@@ -6,6 +6,7 @@ stack too, in at least 32 bits, until the epilogue stores them.
 """
 
 import functools
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
+from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
 from minidl.devices.cpu.tiles import Matrix, Tile, TileBuilder, best_tiles
 from minidl.ir.dtypes import HALVES, DType, widened
@@ -116,14 +118,14 @@ class _ProductBuilder(TileBuilder):
                     self.store(cell, value)
 
 
-def _epilogue(problem: Problem, gemm: Gemm) -> Epilogue | None:
+def epilogue_of(problem: Problem, gemm: Gemm) -> Epilogue | None:
     return Epilogue.of(problem, len(problem.inputs[0].shape) - 1 - gemm.swapped)
 
 
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
     gemm, dtype, output_dtype = Gemm.of(problem.core), problem.inputs[0].dtype, problem.outputs[0].dtype
-    k, epilogue = _ProductBuilder(machine, gemm, dtype, blocking), _epilogue(problem, gemm)
+    k, epilogue = _ProductBuilder(machine, gemm, dtype, blocking), epilogue_of(problem, gemm)
     emitter = EpilogueEmitter(k, epilogue, 3) if epilogue else None
     blocks, panels = ceil_div(gemm.rows, blocking.rows), ceil_div(gemm.columns, blocking.width)
     _, *matrix, block, panel = k.unravel(k.task, *(axis.size for axis in gemm.stack), blocks, panels)
@@ -150,32 +152,28 @@ def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
     return k.source()
 
 
-class TiledProducts(Solver):
-    """Runs any matrix product that has no prologue. A configuration is its register tile."""
+class ProductSolver(Solver):
+    """Runs a matrix product as one kernel, whose arguments are `a`, `b`, the first output and the epilogue's."""
 
     engine = "jit"
     ops = (Matmul, Contraction)
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+
+    @abstractmethod
+    def kernel(self, problem: Problem, candidate: Candidate) -> tuple[str, int]:
+        """Return the kernel's source, and its number of tasks."""
 
     def suits(self, problem: Problem, context: Context) -> bool:
         op = problem.op
         if not isinstance(problem.core.op, Matmul) or (isinstance(op, Contraction) and any(op.prologues)):
             return False
-        epilogue = _epilogue(problem, Gemm.of(problem.core))
+        epilogue = epilogue_of(problem, Gemm.of(problem.core))
         return epilogue is None or epilogue.fits_tiles()
 
-    def _blocking(self, problem: Problem, tile: Any) -> Blocking:
-        return _blocking(self.machine, Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize, Tile(*tile))
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        gemm, itemsize = Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize
-        for tile in best_tiles(self.machine.isa, itemsize, gemm.columns, gemm.rows)[:2]:
-            yield Candidate(f"tiled gemm {tile.rows}x{self._blocking(problem, tile).width}", 0, tuple(tile))
-
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_source(self.machine, problem, self._blocking(problem, candidate.configuration))]
+        return [self.kernel(problem, candidate)[0]]
 
     def bind(
         self,
@@ -186,7 +184,27 @@ class TiledProducts(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        gemm, blocking = Gemm.of(problem.core), self._blocking(problem, candidate.configuration)
-        buffers = (inputs[gemm.swapped], inputs[not gemm.swapped], outputs[0], *inputs[2:], *outputs[1:])
-        kernel = kernel_cache.load(_source(self.machine, problem, blocking), self.machine.isa)
-        return threads.launch(kernel, [buffer.address for buffer in buffers], blocking.tasks(gemm), buffers)
+        swapped, (source, tasks) = Gemm.of(problem.core).swapped, self.kernel(problem, candidate)
+        buffers = (inputs[swapped], inputs[not swapped], outputs[0], *inputs[2:], *outputs[1:])
+        addresses = [buffer.address for buffer in buffers]
+        return threads.launch(kernel_cache.load(source, self.isa), addresses, tasks, buffers)
+
+
+class TiledProducts(ProductSolver):
+    """Runs any matrix product that has no prologue. A configuration is its register tile."""
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine.isa)
+        self.machine = machine
+
+    def _blocking(self, problem: Problem, tile: Any) -> Blocking:
+        return _blocking(self.machine, Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize, Tile(*tile))
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        gemm, itemsize = Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize
+        for tile in best_tiles(self.isa, itemsize, gemm.columns, gemm.rows)[:2]:
+            yield Candidate(f"tiled gemm {tile.rows}x{self._blocking(problem, tile).width}", 0, tuple(tile))
+
+    def kernel(self, problem: Problem, candidate: Candidate) -> tuple[str, int]:
+        blocking = self._blocking(problem, candidate.configuration)
+        return _source(self.machine, problem, blocking), blocking.tasks(Gemm.of(problem.core))
