@@ -8,22 +8,29 @@ import numpy as np
 from minidl.codegen.contraction import StandardEpilogue
 from minidl.core.backprop import Backward
 from minidl.core.device import device as find_device
+from minidl.core.device import strided
+from minidl.core.dispatch import apply
 from minidl.core.elementwise import Elementwise
+from minidl.core.op import Op
 from minidl.core.reductions import Reduce
+from minidl.core.tensor import upload
 from minidl.devices.base import SolverDevice
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOAT64, Array, DType
+from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT8, Array, DType
 from minidl.ir.operation import Problem
 from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.ops.attention import Attention
 from minidl.ops.convolution import ConvForward, Geometry
+from minidl.ops.indexing import SegmentSum
+from minidl.ops.overwrite import Overwrite
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench
 from minidl.tuning.solver import Binding, Solver
 
 TIMED_RUNS = 3
+INDICES = 20  # Integer operands are sorted, and below this.
 SLOW_SECONDS = 0.02  # A first run that takes this long is the only one that is timed.
 
 # Layers of the kinds that have solvers of their own: channels, outputs, side of the image, kernel, stride and groups.
@@ -60,11 +67,12 @@ def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
 
 
 def _products(dtype: DType, side: int) -> Iterator[Problem]:
-    """Yield a dense layer's three directions, a product small enough for a solver of its own, and a fused one."""
+    """Yield a dense layer's three directions, a small and a thin product, and a fused one."""
     by_rows, by_columns = (Spec.dense((side, side), dtype, order) for order in ((0, 1), (1, 0)))
     for operands in ((by_rows, by_columns), (by_rows, by_rows), (by_columns, by_rows)):
         yield Problem(Matmul(), operands)
     yield Problem(Matmul(), (Spec((32, 40), dtype), Spec((40, 24), dtype)))
+    yield Problem(Matmul(), (Spec((2, side), dtype), by_columns))
     yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(Matmul(), (Spec((side, side), dtype),) * 2))
 
 
@@ -81,6 +89,9 @@ def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
     yield Problem(Elementwise(expr.call("tanh", expr.arg(0, dtype)) * expr.arg(1, dtype), dtype), (x, x))
     yield Problem(Reduce("sum", (0, 2, 3), dtype), (x,))
     yield Problem(AveragePool(Window.parse(3, 2, 1, False), False), (x,))
+    rows, indices = Spec((128 * batch, 256), dtype), Spec((128 * batch,), INT64)
+    yield Problem(SegmentSum(INDICES), (rows, indices, indices))
+    yield Problem(Overwrite(0), (rows, Spec((2, 256), dtype), Spec((), INT64)))
 
 
 def _problems(device: SolverDevice, precision: str) -> list[Problem]:
@@ -98,16 +109,19 @@ class _ReferenceOracle:
 
     def operands(self, problem: Problem) -> list[Array]:
         random = np.random.default_rng(0)
-        return [random.standard_normal(spec.size, np.float32).astype(spec.dtype) for spec in problem.inputs]
+        return [
+            np.sort(random.integers(INDICES, size=spec.size))
+            if spec.dtype == INT64
+            else random.standard_normal(spec.size, np.float32).astype(spec.dtype)
+            for spec in problem.inputs
+        ]
 
     def results(self, problem: Problem, arrays: list[Array]) -> list[Array]:
-        reference = find_device("reference")
-        wide = Problem(problem.op, tuple(spec._replace(dtype=FLOAT64) for spec in problem.inputs))
-        inputs = [reference.adopt(array.astype(FLOAT64))[0] for array in arrays]
-        (spec,), choice = wide.outputs, reference.choose(wide, Scope())
-        output = reference.allocate(spec.nbytes)
-        reference.bind(choice, inputs, [output], reference.allocate(choice.workspace_bytes))()
-        return [reference.read(output, Spec((spec.size,), spec.dtype)).astype(FLOAT64)]
+        assert isinstance(problem.op, Op)
+        values = [strided(array.view(UINT8), 0, spec) for array, spec in zip(arrays, problem.inputs, strict=True)]
+        inputs = [upload(x if x.dtype == INT64 else x.astype(FLOAT64), find_device("reference")) for x in values]
+        outputs = zip(apply(problem.op, *inputs), problem.outputs, strict=True)
+        return [y.numpy().astype(FLOAT64).transpose(spec.order) for y, spec in outputs]
 
 
 def _describe(error: Exception) -> str:

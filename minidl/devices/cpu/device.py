@@ -8,6 +8,7 @@ import numpy as np
 from minidl.core.device import Buffer
 from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
+from minidl.devices.cpu.attention.solver import TiledAttention
 from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import Convolutions
 from minidl.devices.cpu.dot_products import DotProducts
@@ -16,6 +17,7 @@ from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.memory import Recycler
 from minidl.devices.cpu.overwrite import RowWriter
 from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
+from minidl.devices.cpu.segments import SegmentSums
 from minidl.devices.cpu.tiled_products import TiledProducts
 from minidl.devices.reference import numpy_solvers
 
@@ -35,7 +37,7 @@ class CpuDevice(HostDevice):
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
         solvers = [generated, DotProducts(isa), SmallProducts(isa), *widened, *products, TiledProducts(machine)]
-        solvers += [RowWriter(isa), *fallbacks]
+        solvers += [TiledAttention(machine), SegmentSums(isa), RowWriter(isa), *fallbacks]
         super().__init__("cpu", hardware, libraries, solvers)
 
     def allocate(self, nbytes: int) -> Buffer:

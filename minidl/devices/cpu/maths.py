@@ -77,6 +77,14 @@ def exp(x: Value) -> Value:
     return (_small_expm1(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
 
 
+def exp_or_zero(x: Value) -> Value:
+    """For arguments that cannot overflow. A result whose products would be subnormal, and so slow, is 0."""
+    is_tiny = x < (-70 if x.type.bits == 32 else -600)
+    whole, rest = _reduced(x.builder.select(is_tiny, 0, x), _LN2)
+    scale = _power_of_two(whole)
+    return x.builder.select(is_tiny, 0, x.builder.fmuladd(_small_expm1(rest), scale, scale))
+
+
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 

@@ -96,7 +96,8 @@ def _philox(seed: Value, draw: Value, position: Value) -> Value:
     def high(word: Value) -> Value:
         return builder.binary("lshr", word, 32)
 
-    a, b, c, d = builder.convert(position >> 2, I64), builder.constant(I64, 0), draw, high(draw)
+    a, c, d = builder.convert(position >> 2, I64), draw, high(draw)
+    b = high(a) if position.type.bits == 64 else builder.constant(I64, 0)
     keys = (seed, high(seed))
     for _ in range(10):
         left, right = (a & low) * 0xD2511F53, (c & low) * 0xCD9E8D57
