@@ -37,16 +37,16 @@ def _place_values(sizes: Mapping[int, int]) -> dict[int, int]:
 class Coordinates:
     """The coordinates of one tiling. Its variables end in `suffix`, so that several tilings can share a kernel.
 
-    Unless `has_one_turn` fixes the rows, the outermost dimension's extent is known only at launch.
+    Unless `holds_whole_rows` fixes the rows, the outermost dimension's extent is known only at launch.
     """
 
-    def __init__(self, table: Table, tiling: Tiling, has_one_turn: bool, suffix: str = "") -> None:
+    def __init__(self, table: Table, tiling: Tiling, holds_whole_rows: bool, suffix: str = "") -> None:
         self.table, self.tiling, self.suffix = table, tiling, suffix
         extents = [dimension.extent for dimension in table.dimensions]
         self.counts = [extent // tiling.lanes_along(d) for d, extent in enumerate(extents)] if suffix else table.counts
         self.points = math.prod(tiling.unroll)
         self.own_columns = math.prod(tiling.unroll[d] for d in table.columns)
-        self._open = None if has_one_turn and table.dimensions[-1].is_row else len(extents) - 1
+        self._open = None if holds_whole_rows and table.dimensions[-1].is_row else len(extents) - 1
         self._thread = _small_digits("thread", tiling.order, tiling.threads)
         self._point = _small_digits("u", (*table.columns, *table.rows), tiling.unroll)
 

@@ -83,7 +83,7 @@ class Generated(Solver):
             return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs)
         merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
         partials = list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
-        job = _job([*addresses, *partials], kernel.extent, schedule.turns, 0, schedule.splits)
+        job = _job([*addresses, *partials], kernel.extent, schedule.row_tiles, 0, schedule.splits)
         first = self.runner.launcher(source, "nest", (schedule.tiles, schedule.splits), schedule.threads, job)
         if merge is None:
             return first
@@ -95,8 +95,8 @@ class Generated(Solver):
         return in_order([first, self.runner.launcher(merge.source, "merge", grid, MERGE_THREADS, job, early=True)])
 
 
-def _job(pointers: Sequence[int], extent: int, turns: int, first_block: int, splits: int) -> bytes:
-    return struct.pack(f"{len(pointers)}Q4I", *pointers, extent, turns, first_block, splits)
+def _job(pointers: Sequence[int], extent: int, row_tiles: int, first_block: int, splits: int) -> bytes:
+    return struct.pack(f"{len(pointers)}Q4I", *pointers, extent, row_tiles, first_block, splits)
 
 
 def _batch_jobs(
@@ -107,9 +107,9 @@ def _batch_jobs(
     assert len(tiling.order) == 1, "only flat kernels are batched"
     for part, reads, writes in parts_with_buffers(batch, inputs, outputs):
         extent = part.outputs[0].size
-        turns = ceil_div(extent, tiling.lanes * tiling.span(0))
-        splits = min(turns, kernel.schedule.splits)
-        jobs += _job([buffer.address for buffer in (*reads, *writes)], extent, turns, blocks, splits)
+        row_tiles = ceil_div(extent, tiling.lanes * tiling.span(0))
+        splits = min(row_tiles, kernel.schedule.splits)
+        jobs += _job([buffer.address for buffer in (*reads, *writes)], extent, row_tiles, blocks, splits)
         blocks += splits
     return jobs, blocks
 

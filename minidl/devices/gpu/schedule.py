@@ -22,7 +22,7 @@ SEGMENT_BYTES = 16  # The threads of a longer row take at least this much togeth
 THREADS_IN_A_GRID = 4096  # With this many for each multiprocessor, rows need not be shared to make more.
 MOST_PADDING = 1.2  # The tiles down a row should cover at most this many times its length.
 
-FEW_TURNS, FEW_CROSSED_TURNS = 4, 8  # A second launch costs as much as this many, so they are not split.
+FEW_ROW_TILES, FEW_CROSSED_ROW_TILES = 4, 8  # So few are not worth a second launch.
 ROWS_OF_A_SPLIT = 16  # With fewer, its partial results would be a large part of the traffic.
 MOST_SPLITS = 2**16 - 1  # The limit of a grid's second axis.
 
@@ -37,7 +37,7 @@ class Schedule(NamedTuple):
     tiling: Tiling
     crossings: list[tuple[Transfer, Tiling]]  # How each crossed tensor covers the same tile, in its own order.
     tiles: int  # across the columns
-    turns: int  # The number of tiles down the rows.
+    row_tiles: int  # The number of tiles down the rows.
     splits: int  # The number of blocks that share those.
     resident_blocks: int
 
@@ -82,7 +82,7 @@ def _streaming(table: Table, points: int, target: Target) -> Tiling:
 
 
 def _filling(count: int, most: int, points: int, target: Target) -> int:
-    """Return the most threads, down to a warp, that are idle for little of a row which takes them only a few turns."""
+    """Return the most threads, down to a warp, that are idle for little of a row which takes them only a few tiles."""
 
     def covered(threads: int) -> int:
         return round_up(count, threads * even_block(ceil_div(count, threads), points))
@@ -106,13 +106,13 @@ def _reducing(table: Table, points: int, block: int, row_threads: int, run_bytes
     # Rows take what they want of the other threads, the innermost dimension first.
     for d in table.rows:
         spare, points_left = block // math.prod(threads), points // math.prod(unroll)
-        for_one_turn = power_of_two_above(ceil_div(counts[d], points_left))
+        for_one_tile = power_of_two_above(ceil_div(counts[d], points_left))
         wanted = ceil_div(row_threads, math.prod(threads[row] for row in table.rows))
-        wanted = wanted if d == table.rows[-1] else min(wanted, for_one_turn)
+        wanted = wanted if d == table.rows[-1] else min(wanted, for_one_tile)
         if step_bytes[d] < run_bytes and step_bytes[d] * counts[d] > SECTOR_BYTES:
             # Neighbours in a row are close in memory, so they should be neighbours in a warp too.
             in_a_warp = power_of_two_below(target.warp_width // math.prod(threads[:d]))
-            wanted = max(wanted, ceil_div(SEGMENT_BYTES, step_bytes[d]), min(for_one_turn, in_a_warp))
+            wanted = max(wanted, ceil_div(SEGMENT_BYTES, step_bytes[d]), min(for_one_tile, in_a_warp))
         threads[d] = min(power_of_two_above(min(wanted, counts[d])), spare if d else power_of_two_below(spare))
         if not table.nest.staged and threads[d] > target.warp_width and counts[d] < 4 * threads[d] * points_left:
             threads[d] = _filling(counts[d], threads[d], points_left, target)
@@ -134,7 +134,9 @@ def _one_stage(table: Table, points: int, target: Target) -> Tiling:
     if table.columns == (1,) and len(table.counts) == 3:
         inner, columns, outer = table.counts
         height = THREADS // (inner * columns)
-        if 0 < height * points * FEW_TURNS <= outer:  # Short rows and few columns are one run that a block reads whole.
+        if (
+            0 < height * points * FEW_ROW_TILES <= outer
+        ):  # Short rows and few columns are one run that a block reads whole.
             return Tiling((0, 1, 2), table.lanes, (inner, columns, height), (1, 1, points))
     rows, columns = (math.prod(table.counts[d] for d in each) for each in (table.rows, table.columns))
     row_threads = min(ceil_div(rows, points), ceil_div(target.multiprocessors * THREADS_IN_A_GRID, columns))
@@ -160,20 +162,20 @@ def _needs_square_tiles(table: Table) -> bool:
 
 def _splits(table: Table, tiling: Tiling, demand: Demand, target: Target) -> int:
     """Return how many blocks should share the rows of one tile of columns."""
-    tiles, turns = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
+    tiles, row_tiles = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
     if table.nest.reduced is None:
         wanted = MOST_SPLITS if _needs_square_tiles(table) else max(target.multiprocessors * MOST_BLOCKS // tiles, 1)
-    elif table.nest.staged or turns <= (FEW_CROSSED_TURNS if table.crossed else FEW_TURNS):
+    elif table.nest.staged or row_tiles <= (FEW_CROSSED_ROW_TILES if table.crossed else FEW_ROW_TILES):
         wanted = 1
     else:
         tile_bytes = math.prod(tiling.threads) * math.prod(tiling.unroll) * max(demand.loaded_bytes, 1)
-        # A block that turns tiles has nothing in flight half of the time. More of them are cheap if no column is kept.
+        # A transposing block has nothing in flight half of the time. More of them are cheap if no column is kept.
         in_flight = BYTES_IN_FLIGHT * (2 if table.crossed and not table.columns else 1)
         blocks = target.multiprocessors * min(max(round(in_flight / tile_bytes), 2), MOST_BLOCKS)
         falls_short = 4 * (blocks % tiles) > blocks  # Rounding down would leave a quarter of the GPU idle.
         rows = math.prod(table.dimensions[d].extent for d in table.rows)
         wanted = min(blocks // tiles + falls_short, max(rows // ROWS_OF_A_SPLIT, 1))
-    return ceil_div(turns, ceil_div(turns, min(turns, wanted)))
+    return ceil_div(row_tiles, ceil_div(row_tiles, min(row_tiles, wanted)))
 
 
 def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> Schedule:
@@ -188,7 +190,7 @@ def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> S
         # A table that cannot fill the GPU is done sooner by more threads with fewer points each.
         points = min(points, max(math.prod(table.counts) // (target.multiprocessors * 2 * THREADS), 4))
         tiling = _staged(table, points, demand, target) if table.nest.staged else _one_stage(table, points, target)
-    tiles, turns = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
+    tiles, row_tiles = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
     splits = _splits(table, tiling, demand, target) if may_split or table.nest.reduced is None else 1
     resident_blocks = max(RESIDENT_THREADS // max(math.prod(tiling.threads), THREADS), 1)
-    return Schedule(tiling, crossings, tiles, turns, splits, resident_blocks)
+    return Schedule(tiling, crossings, tiles, row_tiles, splits, resident_blocks)

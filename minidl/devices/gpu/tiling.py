@@ -5,7 +5,7 @@ from typing import NamedTuple
 from minidl.devices.gpu.table import Order
 
 THREADS = 256  # of a block, unless it is staged
-MOST_BLOCKS = 8  # on each multiprocessor, of a kernel whose blocks stay to take turns
+MOST_BLOCKS = 8  # on each multiprocessor, of a kernel whose blocks walk down the rows
 
 
 class Tiling(NamedTuple):

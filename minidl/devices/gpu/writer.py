@@ -89,11 +89,11 @@ class Writer:
         self.scope = Block(self.dependence, table.lanes, table.aligned)  # It names what the rest of the kernel can use.
         self.schedule = schedule(table, self._demand(), target, may_split)
         self.is_split = bool(self.reductions) and self.schedule.splits > 1
-        self.has_one_turn = bool(self.reductions) and self.schedule.turns == 1
-        self.main = Coordinates(table, self.schedule.tiling, self.has_one_turn)
+        self.holds_whole_rows = bool(self.reductions) and self.schedule.row_tiles == 1
+        self.main = Coordinates(table, self.schedule.tiling, self.holds_whole_rows)
         self.spare_words = WORDS_IN_FLIGHT
         self.crossings = {
-            transfer.source: (f"tile{n}", transfer, Coordinates(table, tiling, self.has_one_turn, suffix=f"_{n}"))
+            transfer.source: (f"tile{n}", transfer, Coordinates(table, tiling, self.holds_whole_rows, suffix=f"_{n}"))
             for n, (transfer, tiling) in enumerate(self.schedule.crossings)
         }
 
@@ -133,7 +133,7 @@ class Writer:
         points_in_a_vector = 1 if has_loop else most_lanes(self.table.nest, self.problem) // self.table.lanes
         return Demand(words, loaded_bytes, min(FEW_POINTS * points_in_a_vector, MOST_POINTS))
 
-    def _keep(self, block: Block, nodes: Iterable[Expr], count: int, subscript: str) -> dict[Expr, str]:
+    def _save(self, block: Block, nodes: Iterable[Expr], count: int, subscript: str) -> dict[Expr, str]:
         """Make a loop's body save values in arrays that outlive it, and return their names."""
         names = {}
         for node in nodes:
@@ -148,7 +148,7 @@ class Writer:
         """Compute once for each column whatever does not change down the rows."""
         found = _frontier(roots, lambda node: node in self.scope.names or self._is_invariant(node))
         block, wanted = self.scope.inner(), [n for n in found if n not in self.scope.names and n.op != "const"]
-        self.scope.names |= self._keep(block, wanted, self.main.own_columns, "c")
+        self.scope.names |= self._save(block, wanted, self.main.own_columns, "c")
         self.scope.lines += self.main.each_column(block.lines)
 
     def _fetch(self, loads: Sequence[Expr], body: Block) -> list[str]:
@@ -215,7 +215,7 @@ class Writer:
                 body.lines += [f"++{name}_seen[c];"] * counts
                 body.lines.append(f"EACH({LANE}, LANES) {name}[c * LANES + {LANE}].add({value}{seen});")
 
-    def _worth_keeping(self, body: Block, later: Sequence[Expr]) -> list[Expr]:
+    def _worth_saving(self, body: Block, later: Sequence[Expr]) -> list[Expr]:
         """Return the costly values of this stage that later ones use again, as far as registers are left for them."""
         kept = []
         for node in _frontier(later, lambda node: node in body.names):
@@ -233,26 +233,26 @@ class Writer:
         roots = [result.value for result in results]
         self._hoist_invariants(roots)
         body = self.scope.inner()
-        loads = self._early_loads([*roots, *later] if self.has_one_turn else roots)
+        loads = self._early_loads([*roots, *later] if self.holds_whole_rows else roots)
         small = [load for load in self._point_loads(roots) if load not in loads]
         # Exact division branches, and the compiler moves no load past a branch. Many scalars would wait one by one.
         is_room = self.main.points * sum(map(self._words, small)) <= WORDS_IN_FLIGHT
         fetching = self._fetch([*loads, *(small if is_room and self.table.lanes == 1 else ())], body)
-        if self.has_one_turn:  # The tile holds whole rows, so what it has loaded serves every stage.
+        if self.holds_whole_rows:  # The tile holds whole rows, so what it has loaded serves every stage.
             self.scope.names |= {load: body.names[load] for load in loads}
         for root in roots:  # Every value comes before any store, as an output may be in an input's buffer.
             body.value(root)
         from_tiles = self._write((result for result in results if result.kind == "store"), body)
         self._accumulate([each for each in self.reductions if each.terms[0].stage == stage], body)
-        if self.has_one_turn:
-            self.scope.names |= self._keep(body, self._worth_keeping(body, later), self.main.points, "u")
-        has_many_conditions = bool(self.reductions) and not self.has_one_turn and self.main.points > FEW_POINTS
+        if self.holds_whole_rows:
+            self.scope.names |= self._save(body, self._worth_saving(body, later), self.main.points, "u")
+        has_many_conditions = bool(self.reductions) and not self.holds_whole_rows and self.main.points > FEW_POINTS
         each_point = self.main.each_point_twice if has_many_conditions else self.main.each_point
         lines = [*fetching, *each_point(body.lines), *from_tiles]
-        if not self.has_one_turn:
+        if not self.holds_whole_rows:
             backwards = bool(self.reductions) and stage % 2 == 0
-            corners = [line for each in self._all_coordinates() for line in each.corner("turn", self.table.rows)]
-            lines = indented(f"EACH_TURN({'BACKWARDS' if backwards else 'FORWARDS'})", [*corners, *lines])
+            corners = [line for each in self._all_coordinates() for line in each.corner("row_tile", self.table.rows)]
+            lines = indented(f"EACH_ROW_TILE({'BACKWARDS' if backwards else 'FORWARDS'})", [*corners, *lines])
         self.scope.lines += lines
 
     def _all_coordinates(self) -> list[Coordinates]:
@@ -302,7 +302,9 @@ class Writer:
             at_launch = f"job.extent * {width // outermost.extent}"
             lines.append(f"const int width = {width if outermost.is_row else at_launch};")
         for each in self._all_coordinates():
-            lines += each.corner("tile", table.columns) + (each.corner("0", table.rows) if self.has_one_turn else [])
+            lines += each.corner("tile", table.columns) + (
+                each.corner("0", table.rows) if self.holds_whole_rows else []
+            )
         self._finish(-1)
         for stage in sorted({result.stage for result in table.results if result.kind != "row"}):
             self._pass(stage)

@@ -20,7 +20,7 @@ COMPILER = shutil.which("g++")
 # A misaligned access, which the GPU refuses and the host would forgive, traps.
 CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 FLAGS = ["-std=c++17", "-w", "-fPIC", "-fwrapv", "-fno-gnu-unique", "-fno-exceptions", "-pipe", *CHECKS]
-# It has few multiprocessors, so that small tensors already take several turns and splits.
+# It has few multiprocessors, so that small tensors already take several tiles and splits.
 TARGET = Target("host", 3, 32, 1024, 48 * 2**10, 2**16, 32764, intrinsics="")
 STACKS = (ctypes.c_char * (1024 << 17)).from_buffer(mmap.mmap(-1, 1024 << 17))
 

@@ -132,7 +132,7 @@ def schedules(function, *shapes):
 def test_short_rows_leave_few_threads_idle_and_keep_loads_in_flight(length):
     (schedule,) = schedules(lambda x: x.sum(1), (2**22 // length, length))
     tiling = schedule.tiling
-    assert tiling.span(0) * tiling.lanes * schedule.turns < 1.3 * length
+    assert tiling.span(0) * tiling.lanes * schedule.row_tiles < 1.3 * length
     assert math.prod(tiling.unroll) * tiling.lanes >= 12
 
 
@@ -169,4 +169,4 @@ def test_long_rows_of_an_odd_length_are_read_in_vectors(function):
 def test_a_row_that_fits_is_read_once_for_all_stages():
     for width in (197, 300, 768, 16384):
         (schedule,) = schedules(ops.softmax, (256, width))
-        assert schedule.turns == 1
+        assert schedule.row_tiles == 1

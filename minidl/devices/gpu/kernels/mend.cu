@@ -87,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mend(const __grid_constant
   const Operand& result = RESULT == 0 ? job.x : RESULT == 1 ? job.w : job.y;
   const u32 first = blockIdx.x * (CHECKS * THREADS) + threadIdx.x;
   T zero_if_finite = 0;
-  EACH(turn, CHECKS) zero_if_finite += 0 * (first + turn * THREADS < job.count ? result.data[first + turn * THREADS] : 0);
+  EACH(i, CHECKS) zero_if_finite += 0 * (first + i * THREADS < job.count ? result.data[first + i * THREADS] : 0);
   if (zero_if_finite == 0) return;
 #pragma unroll 1
   for (u32 at = first; at < first + CHECKS * THREADS && at < job.count; at += THREADS) {

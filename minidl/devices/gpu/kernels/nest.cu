@@ -2,12 +2,12 @@
 //
 // A nest is seen as a table. Its columns are the axes that a reduction keeps or, without a reduction, the channels, and
 // its rows are all the others. The table is cut into tiles. A block stays in one tile's columns and walks down the rows,
-// a tile in each turn, so whatever depends on the column alone is computed once. Where there are too few columns to
-// fill the GPU, several blocks split the turns, and merge.cu merges their partial results.
+// a tile at a time, so whatever depends on the column alone is computed once. Where there are too few columns to
+// fill the GPU, several blocks split the rows, and merge.cu merges their partial results.
 //
 // A thread has a few points in each tile, and a point is LANES neighbours in memory. It issues the loads of all its
 // points before it uses any, which keeps enough bytes in flight to fill the memory bus. A tensor that lies in another
-// order than the table is read or written in its own order, and its tile is turned in shared memory.
+// order than the table is read or written in its own order, and its tile is transposed in shared memory.
 // A long row of an odd length starts up to LANES - 1 elements early, so that its points are aligned all the same.
 //
 // A staged nest passes down the rows once for each stage. If one tile holds whole rows, they stay in registers.
@@ -22,7 +22,7 @@ $constants
 // One tensor's part of a launch. The outermost extent is an argument, so that one kernel serves every batch size.
 struct Job {
   void* pointers[POINTERS];
-  u32 extent, turns, first_block, splits;
+  u32 extent, row_tiles, first_block, splits;
 };
 struct Jobs {
   Job each[JOBS];
@@ -40,8 +40,9 @@ __device__ inline const Job& job_of_block(const Jobs& jobs) {
 // A reduction starts from the end, which the kernel before it has just written and the L2 cache still holds, and so
 // finishes at the beginning, where the next kernel or stage starts.
 constexpr bool FORWARDS = false, BACKWARDS = true;
-#define EACH_TURN(backwards) \
-  for (u32 step = split; step < job.turns; step += job.splits) if (const u32 turn = backwards ? job.turns - 1 - step : step; true)
+#define EACH_ROW_TILE(backwards) \
+  for (u32 step = split; step < job.row_tiles; step += job.splits) \
+    if (const u32 row_tile = backwards ? job.row_tiles - 1 - step : step; true)
 
 // An element's place in a tile, moved on a little so that steps of a power of two fall in different banks. Parts of a
 // place that share no bit may be skewed separately.

@@ -34,16 +34,16 @@ __device__ inline void pack_images(const Job& job) {
   const int row = blockIdx.x / TILES_W % TILES_H * TILE_H, column = blockIdx.x % TILES_W * TILE_W;
 
   // In channels-last memory a line of the stage is one run, so `along` counts columns and channels together.
-  constexpr int TURNS = (STAGED - 1) / THREADS + 1;
+  constexpr int LOADS = (STAGED - 1) / THREADS + 1;
   const T* const from = job.images + image * (IMAGE_H * IMAGE_W * CHANNELS);
-  T loaded[TURNS];
-  EACH(turn, TURNS) {
-    const u32 at = turn * THREADS + threadIdx.x;
+  T loaded[LOADS];
+  EACH(n, LOADS) {
+    const u32 at = n * THREADS + threadIdx.x;
     const u32 y = row * STRIDE_H - BEFORE_H + at / LINE, along = (column * STRIDE_W - BEFORE_W) * CHANNELS + at % LINE;
     const u32 offset = y * (IMAGE_W * CHANNELS) + along;
-    loaded[turn] = at < STAGED && y < IMAGE_H && along < IMAGE_W * CHANNELS ? from[offset] : 0;
+    loaded[n] = at < STAGED && y < IMAGE_H && along < IMAGE_W * CHANNELS ? from[offset] : 0;
   }
-  EACH(turn, TURNS) if (turn * THREADS + threadIdx.x < STAGED) stage[turn * THREADS + threadIdx.x] = loaded[turn];
+  EACH(n, LOADS) if (n * THREADS + threadIdx.x < STAGED) stage[n * THREADS + threadIdx.x] = loaded[n];
   __syncthreads();
 
   const u32 first = threadIdx.x % PIECES * LANES;
