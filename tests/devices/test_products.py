@@ -38,6 +38,7 @@ PROBLEMS = {
     "columns in 16 bits": product(BFLOAT16, ((2, 35, 300), (0, 2, 1)), ((2, 300, 70), (0, 1, 2))),
     "shared and sliced": product(FLOAT64, ((3, 19, 301), (6000, 310, 1)), ((3, 301, 9), (0, 1, 305))),
     "all by columns": product(FLOAT32, ((300, 197), (1, 0)), ((197, 65), (1, 0)), (1, 0)),
+    "a short batch": product(FLOAT32, ((21, 530), (0, 1)), ((530, 261), (1, 0))),
     "one row": product(FLOAT32, ((4, 1, 33), (0, 1, 2)), ((4, 33, 21), (0, 2, 1))),
     "one column": product(FLOAT32, ((21, 33), (1, 0)), ((33, 1), (0, 1))),
     "one term": product(FLOAT32, ((21, 1), (5, 1)), ((1, 18), (0, 1))),

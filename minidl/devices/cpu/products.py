@@ -14,6 +14,7 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import LINE
+from minidl.devices.cpu.tiled_products import reads_large_operand_once
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, HALVES, widened
 from minidl.ir.operation import Problem
@@ -86,7 +87,7 @@ class MatrixProducts(_Delegating):
     def suits(self, problem: Problem, context: Context) -> bool:
         if not isinstance(problem.core.op, Matmul) or not _direction(gemm := Gemm.of(problem.core)):
             return False
-        if gemm.swapped and isinstance(problem.op, Contraction):
+        if (gemm.swapped and isinstance(problem.op, Contraction)) or reads_large_operand_once(gemm):
             return False
         return self.inner.suits(self.related(problem), context)
 

@@ -29,7 +29,14 @@ from minidl.tuning.solver import Candidate, Context, Solver
 PANEL_BYTES = 24 * 1024  # A packed panel stays in the first-level cache.
 SUMS_BYTES = 64 * 1024  # More rows repay the packing better, but a thread's stack is small.
 LEAST_TILES = 8  # A task has this many, even if that leaves threads idle, as packing costs about as much as two.
+ONE_BLOCK_ROWS = 256  # The sums of so many rows fit one task.
+LARGE_SIDE = 256
 WIDENED_ROWS = 16  # This many lanes hold a column of any tile.
+
+
+def reads_large_operand_once(gemm: Gemm) -> bool:
+    """Return whether a short batch meets large weights. Packing those ahead would cost two more passes over them."""
+    return gemm.b.down == 1 and gemm.rows <= ONE_BLOCK_ROWS and min(gemm.inner, gemm.columns) >= LARGE_SIDE
 
 
 class Blocking(NamedTuple):
@@ -83,6 +90,16 @@ class _ProductBuilder(TileBuilder):
                     for n, values in enumerate(square):
                         self.store(target + (row.index + n) * width, values)
 
+    def fetch_share(self, start: Pointer, tile: Value) -> None:
+        """Prefetch one tile's share of the stretch that is packed next, so that packing need not wait for memory."""
+        blocking = self.blocking
+        share = ceil_div(blocking.width, ceil_div(blocking.rows, blocking.tile.rows))
+        with (
+            self.loop("columns", tile * share, self.minimum((tile + 1) * share, blocking.width)) as column,
+            self.loop("lines", 0, blocking.depth, self.line) as at,
+        ):
+            self.prefetch(start + column.index * self.gemm.b.across + at.index)
+
     def rows_of_tile(self, start: Pointer, first: Value, depth: Value | int) -> tuple[list[Pointer], int]:
         """Return where a tile's rows of `a` begin, and the step along them. 16-bit floats are widened first."""
         gemm, count = self.gemm, self.blocking.tile.rows
@@ -107,7 +124,10 @@ class _ProductBuilder(TileBuilder):
         with self.loop("stretches", 0, gemm.inner, stretch) as inner:
             depth = self.minimum(gemm.inner - inner.index, stretch) if gemm.inner % stretch else stretch
             self.pack_panel(b + inner.index * gemm.b.down, first_column, depth)
+            following = self.select(inner.index + stretch < gemm.inner, inner.index + stretch, width * gemm.b.across)
             with self.loop("tiles", 0, rows, tile.rows) as row:
+                if reads_large_operand_once(gemm):
+                    self.fetch_share(b + first_column * gemm.b.across + following, row.index // tile.rows)
                 lefts, step = self.rows_of_tile(a + inner.index * gemm.a.across, first_row + row.index, depth)
                 cells = [self.sums + row.index * width + n * self.lanes for n in range(tile.rows * tile.vectors)]
                 sums = self.product([self.zero] * len(cells), lefts, Matrix(self.panel, width), depth, step)
