@@ -29,14 +29,14 @@ from minidl.tuning.solver import Candidate, Context, Solver
 PANEL_BYTES = 24 * 1024  # A packed panel stays in the first-level cache.
 SUMS_BYTES = 64 * 1024  # More rows repay the packing better, but a thread's stack is small.
 LEAST_TILES = 8  # A task has this many, even if that leaves threads idle, as packing costs about as much as two.
-ONE_BLOCK_ROWS = 256  # The sums of so many rows fit one task.
+SHORT_BATCH = 192  # Rows. More repay packing ahead.
 LARGE_SIDE = 256
 WIDENED_ROWS = 16  # This many lanes hold a column of any tile.
 
 
 def reads_large_operand_once(gemm: Gemm) -> bool:
     """Return whether a short batch meets large weights. Packing those ahead would cost two more passes over them."""
-    return gemm.b.down == 1 and gemm.rows <= ONE_BLOCK_ROWS and min(gemm.inner, gemm.columns) >= LARGE_SIDE
+    return gemm.b.down == 1 and gemm.rows <= SHORT_BATCH and min(gemm.inner, gemm.columns) >= LARGE_SIDE
 
 
 class Blocking(NamedTuple):
