@@ -95,21 +95,33 @@ template <int ROWS, int COLUMNS, int THREADS, class A> __device__ inline void fo
   }
 }
 
-// The second launch of a split reduction: `partials` is (splits, width). The time goes on the chain of loads that
-// each thread waits for, so a thread issues AHEAD of them at once.
+template <int N, class A> __device__ inline A merged_in_pairs(const A* parts) {
+  if constexpr (N == 1) return parts[0];
+  else {
+    A total = merged_in_pairs<N / 2>(parts);
+    total.merge(merged_in_pairs<N - N / 2>(parts + N / 2));
+    return total;
+  }
+}
+
+// The second launch of a split reduction: `partials` is (splits, width). The time goes on the chain of loads and merges
+// that each thread waits for, so a thread issues AHEAD loads at once, and the block meets at only one barrier.
 template <int THREADS, int COLUMNS, int AHEAD, class A, class... Out>
 __device__ inline void merge_splits(const A* partials, int splits, int width, Out*... out) {
-  constexpr int ROWS = THREADS / COLUMNS;
-  __shared__ A table[THREADS];
+  static_assert((COLUMNS & (COLUMNS - 1)) == 0, "the threads of a column are found by their bits");
+  constexpr int ROWS = THREADS / COLUMNS, GROUP = COLUMNS < WARP ? WARP : COLUMNS, GROUPS = THREADS / GROUP;
+  __shared__ A table[GROUPS * COLUMNS];
   const int column = blockIdx.x * COLUMNS + threadIdx.x % COLUMNS;
   A total = A::empty();
 #pragma unroll 1
   for (int first = threadIdx.x / COLUMNS; first < splits && column < width; first += ROWS * AHEAD) {
     A parts[AHEAD];
     EACH(i, AHEAD) parts[i] = first + i * ROWS < splits ? partials[(first + i * ROWS) * width + column] : A::empty();
-    EACH(i, AHEAD) total.merge(parts[i]);
+    total.merge(merged_in_pairs<AHEAD>(parts));
   }
-  table[threadIdx.x] = total;
-  fold_rows<ROWS, COLUMNS, THREADS>(table);
-  if (threadIdx.x < COLUMNS && column < width) table[threadIdx.x].write(column, out...);
+#pragma unroll
+  for (int step = WARP / 2; step >= COLUMNS; step /= 2) total.merge(shuffled(total, (threadIdx.x % WARP) ^ step));
+  if (threadIdx.x % GROUP < COLUMNS) table[threadIdx.x % COLUMNS * GROUPS + threadIdx.x / GROUP] = total;
+  __syncthreads();
+  if (threadIdx.x < COLUMNS && column < width) merged_in_pairs<GROUPS>(table + threadIdx.x * GROUPS).write(column, out...);
 }
