@@ -12,6 +12,7 @@ from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.compiler.passes.recompute import recompute
 from minidl.compiler.passes.strided import skip_strided_zeros
+from minidl.compiler.passes.sums import sum_before_reshaping
 from minidl.compiler.passes.unslice import join_unslices
 from minidl.compiler.program import Program
 from minidl.core.device import Device
@@ -23,7 +24,7 @@ def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
     graph = cast_before_transposing(decompose(graph, device))
     graph = prune(deduplicate(guard_writes(graph, device)))
     if device.supports(Fused):
-        graph = prune(join_unslices(skip_strided_zeros(graph)))
+        graph = prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph))))
     graph = hoist_collectives(choose_layouts(graph))
     graph = attach_to_contractions(fold_convolutions(graph), device)
     graph, filling = keep_derived(graph, device)

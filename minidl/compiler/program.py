@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import order_writes, storage_roots, view_starts
+from minidl.compiler.passes.commit import order_writes, view_starts
+from minidl.compiler.passes.donate import with_donated_buffers
 from minidl.compiler.passes.place import Placed, leaner, place
 from minidl.core import sharing, status
 from minidl.core.choice_log import ChoiceLog
@@ -92,7 +93,7 @@ class Program:
         self.graph: Graph = graph
         self.device = device
         launches = place(graph, device, will_run)
-        self._roots, self._starts = storage_roots(graph), view_starts(graph)
+        self._roots, self._starts = with_donated_buffers(graph), view_starts(graph)
         self._steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
         self._variables = [(variable, variable._storage) for variable in graph.reads]
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}

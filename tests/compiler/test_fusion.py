@@ -299,3 +299,16 @@ def test_a_strided_pointwise_convolution_stores_no_zeros_in_backward(fusing, str
         assert_close(compiled(*tensors), gradient(*(md.tensor(array, "reference") for array in arrays)))
     (product,) = (launch for launch in compiled.explain(*tensors).launches if launch.operations)
     assert product.bytes_moved < arrays[0].nbytes
+
+
+def test_a_dense_layers_bias_gradient_is_summed_where_its_terms_are_computed(device):
+    layer, x = md.layers.Dense(64).to_device(device), np.random.default_rng(0).random((8, 256, 4), np.float32)
+
+    def bias_gradient(x):
+        with md.Tape() as tape:
+            loss = md.ops.log(md.ops.exp(layer(x)).sum())
+        return [*tape.gradients(loss, [layer.bias, layer.weight]).values()]
+
+    right, step = bias_gradient(md.tensor(x, device))[0].numpy(), md.compile(bias_gradient)
+    assert "sum" not in [launch.op.split()[0] for launch in step.explain(x).launches][2:]
+    np.testing.assert_allclose(step(x)[0].numpy(), right, rtol=1e-4)

@@ -2,10 +2,16 @@
 
 import itertools
 
+import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import minidl as md
 from minidl.compiler.memory import Lifetime, plan_memory
+from minidl.compiler.passes import donate
+from tests.compiler import random_programs
+from tests.support.arrays import assert_close, normal
 
 LIFETIMES = st.builds(
     lambda first, length, nbytes: Lifetime(first, first + length, nbytes),
@@ -25,3 +31,26 @@ def test_buffers_that_live_together_never_overlap(lives):
 
 def test_a_chain_needs_only_two_buffers():
     assert plan_memory({n: Lifetime(n, n + 1, 1024) for n in range(50)}).nbytes == 2048
+
+
+@pytest.mark.parametrize(("reads_again", "saved"), [(False, 1), (True, 0)])
+def test_a_result_takes_the_buffer_of_an_operand_that_nothing_reads_afterwards(device, monkeypatch, reads_again, saved):
+    x, weight = md.tensor(normal(256, 4), device), md.tensor(normal(4, 512), device)
+
+    def scaled(x):
+        y = x @ weight
+        return [y / y.max(), *[y.T] * reads_again]
+
+    apart = md.compile(scaled).explain(x).arena_bytes
+    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    step = md.compile(scaled)
+    assert round((apart - step.explain(x).arena_bytes) / (256 * 512 * 4)) == saved
+    for found, right in zip(step(x), scaled(x), strict=True):
+        assert_close(found, right.numpy())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_donated_buffers_change_no_result(device, seed, monkeypatch):
+    apart = random_programs.run(seed, device, "float32", md.compile)
+    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    np.testing.assert_equal(random_programs.run(seed, device, "float32", md.compile), apart)

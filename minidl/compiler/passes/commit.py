@@ -94,24 +94,25 @@ def order_writes(graph: Graph) -> Graph:
     launches = [(n, node) for n, node in enumerate(nodes) if not node.is_view]
     last_read = {roots.get(value, value): n for n, node in launches for value in node.inputs}
     made_at = {value: n for n, node in launches for value in node.outputs}
-    writes, readers = {}, functools.cache(lambda n: _positions_by_root(nodes[n], roots))
+    writes, readers = {}, functools.cache(lambda n: positions_by_root(nodes[n], roots))
     for variable, value in graph.writes.items():
         old, made = graph.reads[variable], made_at.pop(value, -1)
-        if made < 0 or last_read.get(old, -1) > made or not _may_overwrite(nodes[made], old, value, readers(made)[old]):
+        if made < 0 or last_read.get(old, -1) > made or not may_overwrite(nodes[made], old, value, readers(made)[old]):
             nodes.append(_copy_of(value))
             value = nodes[-1].outputs[0]
         writes[variable] = value
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
 
 
-def _positions_by_root(node: Node, roots: dict[Value, Value]) -> dict[Value, list[int]]:
+def positions_by_root(node: Node, roots: dict[Value, Value]) -> dict[Value, list[int]]:
+    """Return the positions of a node's inputs, by the value in whose buffer they lie."""
     positions = defaultdict(list)
     for position, value in enumerate(node.inputs):
         positions[roots.get(value, value)].append(position)
     return positions
 
 
-def _may_overwrite(node: Node, old: Value, new: Value, readers: list[int]) -> bool:
+def may_overwrite(node: Node, old: Value, new: Value, readers: list[int]) -> bool:
     """Return whether a node can write `new` over `old`, which it reads as its inputs at the positions `readers`."""
     parts = parts_of(node.problem)  # These run side by side.
     own_part = node.outputs.index(new) * len(parts) // len(node.outputs)
