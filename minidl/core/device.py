@@ -132,7 +132,7 @@ class Device(ABC):
         return False
 
     def beats_decomposition(self, choice: Choice) -> bool:
-        """Whether a choice for an op with a decomposition is better than running that."""
+        """Whether a choice for an op with a decomposition is better than that decomposition, compiled."""
         return True
 
     def anticipate(self, choice: Choice) -> None:  # noqa: B027 - optional

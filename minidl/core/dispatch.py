@@ -128,14 +128,18 @@ def note_on_tapes(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -
         tape._note(op, inputs, outputs, current_scope())
 
 
-def is_claimed(problem: Problem, device: Device | None, scope: Scope) -> bool:
-    """Whether a solver of the device takes this problem whole, so that its op need not be decomposed."""
+def is_claimed(problem: Problem, device: Device | None, scope: Scope, would_fuse: bool = False) -> bool:
+    """Whether a solver of the device takes this problem whole, so that its op need not be decomposed.
+
+    A decomposition that the compiler `would_fuse` can be quicker than the solver. One that runs op by op is not.
+    """
     if device is None or not device.supports(type(problem.op)):
         return False
     try:
-        return device.beats_decomposition(device.choose(problem, scope))
+        choice = device.choose(problem, scope)
     except UnavailableError:
         return False
+    return not would_fuse or device.beats_decomposition(choice)
 
 
 def decomposed(op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]) -> tuple[Tensor, ...]:

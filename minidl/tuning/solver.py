@@ -69,7 +69,7 @@ class Solver(ABC):
         return True
 
     def beats_decomposition(self, problem: Problem) -> bool:
-        """Whether an op with a decomposition is better left whole for this solver. If not, it only stands in."""
+        """Whether a compiled function should leave an op whole for this solver, rather than fuse its decomposition."""
         return True
 
     def why_no_candidate(self, problem: Problem, context: Context) -> str:

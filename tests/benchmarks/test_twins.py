@@ -1,7 +1,9 @@
+import functools
+
 import numpy as np
 import pytest
 
-from benchmarks import workloads
+from benchmarks import transformer_models, workloads
 
 pytestmark = pytest.mark.thorough
 
@@ -47,3 +49,14 @@ def test_the_timed_steps_loss_and_gradients_are_about_as_accurate_as_pytorchs():
     errors = accuracy.errors(workloads.ROWS["custom"].tiny(), "cpu", batches=64)
     assert 0 < errors["gradients"]["minidl"] < 1.5 * errors["gradients"]["torch"] < 0.1
     assert 0 < errors["loss"]["minidl"] < 1.5 * errors["loss"]["torch"] < 5e-3
+
+
+@pytest.mark.parametrize("name", transformer_models.MODELS)
+def test_a_transformers_twin_has_its_logits(name, monkeypatch):
+    for models in (transformer_models.MODELS, torch_models.torch_transformers.MODELS):
+        monkeypatch.setitem(models, name, functools.partial(models[name], depth=1))
+    row = workloads.ROWS[name].tiny()._replace(classes=50)
+    model, (x, _) = workloads.model_for(row, "reference"), workloads.batch_for(row)
+    x = x if row.reads_text else x.astype(np.float32)
+    with torch.no_grad():
+        np.testing.assert_allclose(torch_models.twin_of(model, row)(torch.from_numpy(x)), model(x).numpy(), atol=2e-5)

@@ -77,5 +77,5 @@ def assert_engines(choices, device):
         elif op.direction and inputs[0].dtype != FLOAT64:
             expected = {"cudnn"}
         else:
-            expected = {"cudnn", "cuda"} if op.contraction else {"cuda"}
+            expected = {"cudnn", "cuda"} if op.is_tuned else {"cuda"}
         assert choice.engine in expected, f"{choice}; passed over: {choice.passed_over}"

@@ -65,7 +65,7 @@ def decompose(graph: Graph, device: Device, stays_whole: Callable[[Node], bool] 
     """Return the graph with no decomposable nodes left but those that a solver claims, or that `stays_whole` picks."""
 
     def claimed(node: Node) -> bool:
-        return is_claimed(node.problem.as_taken(), device, node.scope)
+        return is_claimed(node.problem.as_taken(), device, node.scope, would_fuse=True)
 
     graph = prune(graph)
     inliner, renamed = _Inliner(graph, device, stays_whole or claimed), dict[Value, Value]()

@@ -32,7 +32,7 @@ LEADING_PLANS = 4  # Among this many of cuDNN's first plans, that of a newer eng
 _EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32))).as_taken()
 
 
-def _data_type(dtype: DType) -> Any:
+def data_type(dtype: DType) -> Any:
     return getattr(
         cudnn.data_type, {"float16": "HALF", "float32": "FLOAT", "float64": "DOUBLE"}.get(dtype.name, "BFLOAT16")
     )
@@ -74,7 +74,7 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     (op, operands), (result,) = problem.core, problem.outputs
     layouts = list(map(_as_images, (*problem.inputs, result))) if op.direction else _as_stacks(problem)
     tensors = [
-        graph.tensor(*layout, _data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
+        graph.tensor(*layout, data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
     ]
     if isinstance(op, Convolve):
         nodes = {"forward": graph.conv_fprop, "backward_data": graph.conv_dgrad, "backward_filter": graph.conv_wgrad}
@@ -86,7 +86,7 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     else:
         output = graph.matmul(*tensors)
         tensors = tensors[::-1] if Gemm.of(problem).swapped else tensors
-    output.set_output(True).set_dim(layouts[-1][0]).set_stride(layouts[-1][1]).set_data_type(_data_type(result.dtype))
+    output.set_output(True).set_dim(layouts[-1][0]).set_stride(layouts[-1][1]).set_data_type(data_type(result.dtype))
     return [*tensors, output]
 
 
@@ -115,11 +115,11 @@ class Plans:
 
     def __init__(self, handle: Any, problem: Problem, context: Context, transforms: bool) -> None:
         dtype = problem.inputs[0].dtype
-        wide = _data_type(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+        wide = data_type(FLOAT64 if dtype == FLOAT64 else FLOAT32)
         self.graph = cudnn.pygraph(
-            handle=handle, io_data_type=_data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
+            handle=handle, io_data_type=data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
         )
-        self.tensors = _describe(self.graph, problem)
+        self.tensors = self.describe(problem, context)
         # A plan is known by its engine and knobs, which mean the same in any process.
         self.positions: dict[Any, int] = {}
         self._workspaces: dict[int, int | None] = {}
@@ -142,6 +142,10 @@ class Plans:
             self.positions = {
                 n: at for n, at in leading if int(cudnn.knob_type.WORKSPACE) in dict(n[1])
             } | self.positions
+
+    def describe(self, problem: Problem, context: Context) -> list[Any]:
+        """Add the problem to the empty graph, and return the tensors that a launch gives addresses to."""
+        return _describe(self.graph, problem)
 
     def _note_decline(self, error: Exception) -> None:
         reason = decline_reason(error, cudnn.cudnnGraphNotSupportedError)

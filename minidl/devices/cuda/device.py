@@ -4,12 +4,15 @@ import cudnn
 import cupy
 
 from minidl.devices.cuda.cublas import Cublas
+from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
+from minidl.devices.gpu.attention import TiledAttention
 from minidl.devices.gpu.depthwise import Depthwise
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.generated import Generated, SmallProducts
 from minidl.devices.gpu.kernel_cache import KernelCache
+from minidl.devices.gpu.segments import SegmentSums
 from minidl.devices.gpu.thin import Thin
 from minidl.tuning.solver import Solver
 
@@ -20,7 +23,8 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
     special = [SmallProducts(kernels), Cublas(kernels), Depthwise(kernels), Thin(kernels, plans)]
-    return [*special, plans, Generated(kernels), Naive(planner)]
+    attention = [CudnnAttention(planner), TiledAttention(kernels)]
+    return [*special, *attention, SegmentSums(kernels), plans, Generated(kernels), Naive(planner)]
 
 
 class CudaDevice(GpuDevice):

@@ -62,8 +62,8 @@ template <class Half> __device__ inline f32 rounded(f32 value) {
 }
 
 // Philox-4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
-__device__ inline f32 philox(i64 seed, i64 draw, int position) {
-  u32 a = position / 4, b = 0, c = draw, d = draw >> 32, key0 = seed, key1 = seed >> 32;
+template <class Position> __device__ inline f32 philox(i64 seed, i64 draw, Position position) {
+  u32 a = position / 4, b = sizeof position > 4 ? u64(position) >> 34 : 0, c = draw, d = draw >> 32, key0 = seed, key1 = seed >> 32;
   EACH(turn, 10) {
     const u64 left = u64(a) * 0xD2511F53u, right = u64(c) * 0xCD9E8D57u;
     a = u32(right >> 32) ^ b ^ key0, b = right, c = u32(left >> 32) ^ d ^ key1, d = left;

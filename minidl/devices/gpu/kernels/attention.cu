@@ -1,0 +1,334 @@
+// Attention, forward and backward, without its matrices of scores: for any masks, dropout, widths and float type.
+//
+// A block owns ROWS queries, or in `key_gradients` ROWS keys, and passes the other side through shared memory, TILE rows
+// at a time. LANES neighbouring threads keep one owned row in registers, in alternating pieces of four columns. A pair
+// that is masked, or whose query has no gradient, is skipped, so what it holds reaches nothing.
+//
+// With MENDS these kernels follow a library's, which multiplies such a pair by 0 and so spreads its NaN. `inspect` looks
+// over the library's results, and the others return at once unless it has found one that cannot be trusted.
+
+#include "intrinsics.cuh"
+#include "memory.cuh"
+#include "primitives.cuh"
+
+using T = ELEMENT;
+using A = decltype(load_one((const T*)nullptr));  // Sums and scores have this type.
+
+constexpr int ROWS = THREADS / LANES;
+// Beyond this, a log-sum-exp has too few bits left for the weights. A row under a mask of -1e9 has such a one.
+constexpr A LARGEST_LOG_SUM = 4096;
+// A library could scale a lower term of a mask to minus infinity, and take a row of them for one with nothing allowed.
+constexpr A LEAST_TERM = -1e30;
+
+struct Operand {
+  void* data;
+  i64 stack[AXES], row, column;
+};
+
+// What `query_gradients` finds out about a query for `key_gradients`.
+struct Summary {
+  A expected;  // The weighted mean of the gradients of its weights.
+  A rescale;   // This makes the weights sum to 1. It is 0 for a query without a gradient.
+};
+
+struct Job {
+  Operand q, k, v, y, lse, dy, dq, dk, dv, draws, bias, masks[MASKS + 1];
+  const i64 *seed, *draw;
+  Summary* summaries;
+  u32* alarms;  // One for each block of `inspect`.
+  i64 sizes[AXES], heads, group, queries, keys;
+  i64 bias_sizes[AXES], bias_heads;
+  f64 scale, dropout, kept_scale;
+};
+
+__device__ inline A minus_infinity() { return reinterpret<f32>(0xff800000u); }
+
+// Returns the offset of a head's matrix.
+__device__ inline i64 start(const i64 (&sizes)[AXES], const Operand& x, u32 head) {
+  i64 offset = 0;
+  EACH(n, AXES) {
+    const u32 size = sizes[AXES - 1 - n];
+    offset += head % size * x.stack[AXES - 1 - n], head /= size;
+  }
+  return offset;
+}
+
+template <class E = T> __device__ inline E* row_of(const Job& job, const Operand& x, u32 head, int row) {
+  return (E*)x.data + start(job.sizes, x, head) + row * x.row;
+}
+
+// The masks and the dropout of one head.
+struct Pairs {
+  const Job& job;
+  i64 masks[MASKS + 1], draws;
+
+  __device__ Pairs(const Job& job, const i64 (&sizes)[AXES], u32 head) : job(job), draws(start(sizes, job.draws, head)) {
+    EACH(n, MASKS) masks[n] = start(sizes, job.masks[n], head);
+  }
+
+  // Returns the score with the masks added, or minus infinity if one of them forbids the pair.
+  __device__ A masked(A score, int query, int key) const {
+    bool allowed = true;
+    EACH(n, MASKS) {
+      const void* data = job.masks[n].data;
+      const i64 at = masks[n] + query * job.masks[n].row + key * job.masks[n].column;
+      const int type = MASK_TYPES[n];
+      const A term = type == 0   ? (load_one((const bool*)data + at) ? A(0) : minus_infinity())
+                     : type == 1 ? A(load_one((const bf16*)data + at))
+                     : type == 2 ? A(load_one((const f16*)data + at))
+                     : type == 3 ? A(load_one((const f32*)data + at))
+                                 : A(load_one((const f64*)data + at));
+      allowed &= term != minus_infinity(), score += term;
+    }
+    return allowed ? score : minus_infinity();
+  }
+
+  // Under a mask, a product that is not finite becomes NaN, so that it cannot pass for a masked one.
+  __device__ A score(A product, int query, int key) const {
+    if (query >= job.queries || key >= job.keys || (CAUSAL && key > query)) return minus_infinity();
+    return masked((CAUSAL || MASKS ? product + (product - product) : product) * A(job.scale), query, key);
+  }
+
+  __device__ A dropout(int query, int key) const {
+    if constexpr (!DROPOUT) return 1;
+    const i64 position = draws + query * job.draws.row + key * job.draws.column;
+    return op::philox(*job.seed, *job.draw, position) >= f32(job.dropout) ? A(job.kept_scale) : A(0);
+  }
+};
+
+__device__ inline A sum_over_lanes(A value) {
+  for (int step = 1; step < LANES; step *= 2) {
+    u32 words[sizeof(A) / 4];
+    memcpy(words, &value, sizeof value);
+    EACH(i, sizeof(A) / 4) words[i] = shuffle(words[i], (threadIdx.x % WARP) ^ step);
+    A other;
+    memcpy(&other, words, sizeof other);
+    value += other;
+  }
+  return value;
+}
+
+// This thread's columns of a row of WIDE. Those beyond the row are zeros.
+template <int WIDE> struct Part {
+  static constexpr int COUNT = (WIDE + 4 * LANES - 1) / (4 * LANES) * 4;
+  struct alignas(16) Shared { A columns[COUNT * LANES]; };
+  A values[COUNT] = {};
+
+  __device__ static int column(int i) { return (i / 4 * LANES + threadIdx.x % LANES) * 4 + i % 4; }
+
+  __device__ static A cleaned(A x, bool cleans) { return cleans && x - x != 0 ? A(0) : x; }
+
+  __device__ void load(const T* row, bool valid, bool cleans = false) {
+    EACH(i, COUNT) values[i] = cleaned(load_one(row + column(i), valid && column(i) < WIDE), cleans);
+  }
+
+  __device__ void store(T* row, bool valid, A factor) const {
+    EACH(i, COUNT) if (valid && column(i) < WIDE) store_one(row + column(i), values[i] * factor);
+  }
+
+  __device__ A dot(const Shared& row) const {
+    A sums[4] = {};
+    EACH(i, COUNT) sums[i % 4] += values[i] * row.columns[column(i)];
+    return sum_over_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  __device__ void add(A weight, const Shared& row) { EACH(i, COUNT) values[i] += weight * row.columns[column(i)]; }
+
+  // The whole block copies TILE rows of a matrix, from `first` on.
+  __device__ static void stage(Shared* tile, const T* matrix, i64 step, int first, int rows, bool cleans) {
+    for (int at = threadIdx.x; at < TILE * COUNT * LANES; at += THREADS) {
+      const int row = at / (COUNT * LANES), column = at % (COUNT * LANES);
+      const bool valid = first + row < rows && column < WIDE;
+      tile[row].columns[column] = cleaned(load_one(matrix + (first + row) * step + column, valid), cleans);
+    }
+  }
+};
+using Key = Part<WIDTH>;  // or a query
+using Value = Part<VALUE_WIDTH>;
+
+struct Tile {
+  Key::Shared keys[TILE];
+  Value::Shared values[TILE];
+
+  __device__ void stage(const Job& job, const Operand& k, const Operand& v, u32 head, int first, int rows, bool cleans = false) {
+    __syncthreads();
+    Key::stage(keys, row_of(job, k, head, 0), k.row, first, rows, false);
+    Value::stage(values, row_of(job, v, head, 0), v.row, first, rows, cleans);
+    __syncthreads();
+  }
+};
+
+// Returns whether any thread of the block found something.
+__device__ inline bool any_in_block(bool found) {
+  __shared__ bool any;
+  if (threadIdx.x == 0) any = false;
+  __syncthreads();
+  if (found) any = true;
+  __syncthreads();
+  return any;
+}
+
+__device__ inline bool has_work(const Job& job) {
+  if constexpr (!MENDS) return true;
+  u32 alarm = 0;
+  for (int n = threadIdx.x; n < BLOCKS; n += THREADS) alarm |= job.alarms[n];
+  return any_in_block(alarm);
+}
+
+// Calls `body(matrix, first row)` for each of this block's runs of ROWS rows. Long causal runs come first.
+template <bool LAST_FIRST, class Body> __device__ inline void for_own_rows(const Job& job, int matrices, int rows, Body body) {
+  if (!has_work(job)) return;
+  const int runs = (rows - 1) / ROWS + 1;
+  for (i64 task = blockIdx.x; task < i64(matrices) * runs; task += BLOCKS)
+    body(u32(task % matrices), int(LAST_FIRST ? runs - 1 - task / matrices : task / matrices) * ROWS);
+}
+
+__device__ inline int visible_keys(const Job& job, int first_query) {
+  return CAUSAL && first_query + ROWS < job.keys ? first_query + ROWS : job.keys;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job job) {
+  __shared__ Tile tile;
+  if constexpr (!BACKWARD) for_own_rows<true>(job, job.heads, job.queries, [&](u32 head, int first_query) {
+    const int query = first_query + threadIdx.x / LANES;
+    const bool valid = query < job.queries;
+    const Pairs pairs(job, job.sizes, head);
+    Key q;
+    Value y;
+    q.load(row_of(job, job.q, head, query), valid);
+    A top = minus_infinity(), total = 0;
+    for (int first = 0; first < visible_keys(job, first_query); first += TILE) {
+      tile.stage(job, job.k, job.v, head, first, job.keys);
+#pragma unroll 2
+      for (int n = 0; n < TILE; ++n) {
+        const A score = pairs.score(q.dot(tile.keys[n]), query, first + n);
+        if (score == minus_infinity()) continue;
+        if (score > top) {
+          const A shrink = op::exp(top - score);
+          EACH(i, Value::COUNT) y.values[i] *= shrink;
+          total *= shrink, top = score;
+        }
+        const A power = op::exp(score - top);
+        total += power;
+        y.add(power * pairs.dropout(query, first + n), tile.values[n]);
+      }
+    }
+    A spoilt = 0;  // Under a mask, a query that meets anything that is not finite gets NaN in every column.
+    if constexpr (CAUSAL || MASKS) {
+      EACH(i, Value::COUNT) spoilt += y.values[i] - y.values[i];
+      spoilt = sum_over_lanes(spoilt);
+    }
+    y.store(row_of(job, job.y, head, query), valid, total == 0 ? A(0) : 1 / total + spoilt);
+    if (valid && threadIdx.x % LANES == 0) *row_of<A>(job, job.lse, head, query) = top + op::log(total);
+  });
+}
+
+// Backward takes zeros for values that are not finite. Where one counts, it has already reached `expected` through y.
+extern "C" __global__ void __launch_bounds__(THREADS) query_gradients(const __grid_constant__ Job job) {
+  __shared__ Tile tile;
+  if constexpr (BACKWARD) for_own_rows<true>(job, job.heads, job.queries, [&](u32 head, int first_query) {
+    const int query = first_query + threadIdx.x / LANES;
+    const bool valid = query < job.queries;
+    const Pairs pairs(job, job.sizes, head);
+    Key q, dq;
+    Value y, dy;
+    q.load(row_of(job, job.q, head, query), valid);
+    y.load(row_of(job, job.y, head, query), valid);
+    dy.load(row_of(job, job.dy, head, query), valid);
+    A expected = 0, nonzero = 0, total = 0;
+    EACH(i, Value::COUNT) expected += dy.values[i] == 0 ? A(0) : dy.values[i] * y.values[i], nonzero += dy.values[i] != 0;
+    expected = sum_over_lanes(expected), nonzero = sum_over_lanes(nonzero);
+    const A log_sum = load_one(row_of<A>(job, job.lse, head, query), valid);
+    for (int first = 0; first < visible_keys(job, first_query); first += TILE) {
+      tile.stage(job, job.k, job.v, head, first, job.keys, true);
+#pragma unroll 1
+      for (int n = 0; n < TILE; ++n) {
+        const A score = pairs.score(q.dot(tile.keys[n]), query, first + n), d_weight = dy.dot(tile.values[n]);
+        if (score == minus_infinity() || nonzero == 0) continue;
+        const A weight = op::exp(score - log_sum);
+        total += weight;
+        dq.add(weight * (d_weight * pairs.dropout(query, first + n) - expected), tile.keys[n]);
+      }
+    }
+    const A rescale = total == 0 ? A(0) : 1 / total;
+    dq.store(row_of(job, job.dq, head, query), valid, rescale * A(job.scale));
+    if (valid && threadIdx.x % LANES == 0) job.summaries[head * job.queries + query] = {expected, rescale};
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) key_gradients(const __grid_constant__ Job job) {
+  __shared__ Tile tile;
+  if constexpr (BACKWARD) for_own_rows<false>(job, job.heads / job.group, job.keys, [&](u32 group, int first_key) {
+    const int key = first_key + threadIdx.x / LANES;
+    const bool valid = key < job.keys;
+    const u32 first_head = group * job.group;
+    Key k, dk;
+    Value v, dv;
+    k.load(row_of(job, job.k, first_head, key), valid);
+    v.load(row_of(job, job.v, first_head, key), valid, true);
+    for (u32 head = first_head; head < first_head + job.group; ++head) {
+      const Pairs pairs(job, job.sizes, head);
+      const A* log_sums = row_of<A>(job, job.lse, head, 0);
+      for (int first = CAUSAL ? first_key : 0; first < job.queries; first += TILE) {
+        tile.stage(job, job.q, job.dy, head, first, job.queries);
+#pragma unroll 1
+        for (int n = 0; n < TILE; ++n) {
+          const int query = first + n;
+          const A score = pairs.score(k.dot(tile.keys[n]), query, key), d_weight = v.dot(tile.values[n]);
+          if (score == minus_infinity()) continue;
+          const Summary summary = job.summaries[head * job.queries + query];
+          if (summary.rescale == 0) continue;
+          const A weight = op::exp(score - log_sums[query * job.lse.row]) * summary.rescale, kept = pairs.dropout(query, key);
+          dv.add(weight * kept, tile.values[n]);
+          dk.add(weight * (d_weight * kept - summary.expected), tile.keys[n]);
+        }
+      }
+    }
+    dk.store(row_of(job, job.dk, first_head, key), valid, A(job.scale));
+    dv.store(row_of(job, job.dv, first_head, key), valid, 1);
+  });
+}
+
+// Returns 0 if this thread's share of a dense result is finite, and otherwise NaN. The rows are whole 16-byte pieces.
+__device__ inline A zero_if_finite(const Operand& result, i64 count) {
+  constexpr int PIECE = 16 / sizeof(T), AHEAD = 4;  // A thread has AHEAD loads in flight, to reach memory's speed.
+  constexpr i64 STEP = i64(BLOCKS) * THREADS * PIECE;
+  A zero = 0;
+  for (i64 at = (blockIdx.x * THREADS + threadIdx.x) * PIECE; at < count; at += AHEAD * STEP) {
+    Pack<T, PIECE> pieces[AHEAD];
+    EACH(n, AHEAD) pieces[n].load_if(at + n * STEP < count, (const T*)result.data + at + n * STEP);
+    EACH(n, AHEAD) EACH(i, PIECE) zero += 0 * pieces[n][i];
+  }
+  return zero;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) inspect(const __grid_constant__ Job job) {
+  const i64 queries = job.heads * job.queries, keys = job.heads / job.group * job.keys;
+  const A zero = BACKWARD ? zero_if_finite(job.dq, queries * WIDTH) + zero_if_finite(job.dk, keys * WIDTH) + zero_if_finite(job.dv, keys * VALUE_WIDTH)
+                          : zero_if_finite(job.y, queries * VALUE_WIDTH);
+  bool alarm = zero != 0;
+  if constexpr (ADDS_MASKS)
+    for (i64 at = blockIdx.x * THREADS + threadIdx.x; at < queries; at += BLOCKS * THREADS) {
+      const A log_sum = ((const A*)job.lse.data)[at];
+      alarm |= log_sum != minus_infinity() && !(op::abs(log_sum) < LARGEST_LOG_SUM);
+    }
+  alarm = any_in_block(alarm);
+  if (threadIdx.x == 0) job.alarms[blockIdx.x] = alarm;
+}
+
+// Writes the sum of all the masks as one of floats, which is how a library takes them. A warp has a row at a time.
+extern "C" __global__ void __launch_bounds__(THREADS) join_masks(const __grid_constant__ Job job) {
+  for (i64 line = (blockIdx.x * THREADS + threadIdx.x) / WARP; line < job.bias_heads * job.queries; line += BLOCKS * THREADS / WARP) {
+    const int query = line % job.queries;
+    const Pairs pairs(job, job.bias_sizes, line / job.queries);
+    for (int first = threadIdx.x % WARP * 4; first < job.bias.row; first += WARP * 4) {
+      A terms[4];
+      EACH(i, 4) {
+        const A term = first + i < job.keys ? pairs.masked(0, query, first + i) : A(0);
+        terms[i] = term == minus_infinity() ? term : op::maximum(term, LEAST_TERM);
+      }
+      if constexpr (WIDE_BIAS) store((A*)job.bias.data + line * job.bias.row + first, terms);
+      else store((T*)job.bias.data + line * job.bias.row + first, terms);
+    }
+  }
+}

@@ -1,0 +1,121 @@
+"""The tiled kernels and cuDNN's fused attention, against the decomposition."""
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl.codegen.heads import attention_of
+from minidl.devices.gpu.attention import TiledAttention
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from tests.devices.attention_cases import Case, assert_candidates_match, assert_matches_decomposition, results
+from tests.devices.gpu.candidates import assert_compiles
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
+from tests.support.watching import choices_of
+
+NAN, INF = np.nan, np.inf
+EVERYTHING = Case(37, 41, 5, 3, 2, 2, 1, "floats", True, 0.25, NAN, 30, (0, 2))
+TILED = {
+    "everything": (EVERYTHING, FLOAT32),
+    "wide": (Case(35, 33, 40, 70, 1, 1, 1, is_causal=True), BFLOAT16),
+    "huge masks": (Case(6, 9, mask="huge"), FLOAT32),
+    "doubles": (Case(9, 7, 20, 4, mask="bools", filling=INF), FLOAT64),
+}
+FUSED = {
+    "plain": (Case(197, 197, 64, 64), BFLOAT16),
+    "one head": (Case(70, 130, 40, 24, 1, 1, 1, wanted=(1,)), FLOAT16),
+    "one query": (Case(1, 75, 64, 64, 3, 6, 2, "padding"), BFLOAT16),
+    "causal groups": (Case(300, 300, 64, 64, 2, 6, 2, is_causal=True), BFLOAT16),
+    "one group": (Case(150, 90, 128, 128, 2, 4, 1, is_causal=True), FLOAT16),
+    "later keys": (Case(90, 150, 64, 64, is_causal=True, filling=NAN), BFLOAT16),
+    "later queries": (Case(140, 140, 32, 32, is_causal=True, filling=INF, used=70), BFLOAT16),
+    "unused queries": (Case(140, 140, 32, 32, filling=NAN, used=1), BFLOAT16),
+    "padding": (Case(130, 197, 64, 64, mask="padding"), BFLOAT16),
+    "padding of NaN": (Case(130, 197, 64, 64, mask="padding", filling=NAN), BFLOAT16),
+    "padding of large values": (Case(130, 197, 64, 64, mask="padding", filling=6e4), FLOAT16),
+    "causal after padding": (Case(133, 133, 64, 64, 2, 4, 2, "padding", True), BFLOAT16),
+    "bools": (Case(67, 133, 64, 64, mask="bools"), FLOAT16),
+    "floats": (Case(67, 133, 64, 64, mask="floats", filling=-INF), BFLOAT16),
+    "slopes": (Case(133, 133, 64, 64, mask="slopes", is_causal=True), BFLOAT16),
+    "empty rows": (Case(133, 133, 64, 64, mask="float padding", is_causal=True), BFLOAT16),
+    "one sample": (Case(256, 256, 128, 128, 1, 4, 4, "padding"), BFLOAT16),
+    "large masks": (Case(67, 133, 64, 64, mask="large"), BFLOAT16),
+    "huge masks": (Case(67, 133, 64, 64, mask="huge"), BFLOAT16),
+}
+
+
+@pytest.mark.skipif(COMPILER is None, reason="needs g++")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "everything" else [pytest.mark.thorough]) for name in TILED]
+)
+def test_the_tiled_kernels_match_the_decomposition_in_the_emulator(name):
+    device = EmulatedGpu(TiledAttention)
+    device.selector.solvers[1:] = md.device("reference").selector.solvers
+    assert_candidates_match(device, TiledAttention, *TILED[name])
+    assert_compiles(list(device.emulator.libraries))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*TILED.values(), (Case(300, 270, 64, 300, 2, 6, 2, "padding", True, 0.1), FLOAT16)],
+    ids=[*TILED, "many blocks"],
+)
+def test_the_tiled_kernels_match_the_decomposition(case, dtype):
+    assert_candidates_match(md.device("cuda"), TiledAttention, case, dtype, md.compile)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "dtype"), FUSED.values(), ids=FUSED)
+def test_each_plan_of_cudnn_matches_the_decomposition(case, dtype):
+    from minidl.devices.cuda.cudnn_attention import CudnnAttention
+
+    assert_candidates_match(md.device("cuda"), CudnnAttention, case, dtype, md.compile)
+
+
+def checked_run(case, mode, **settings):
+    """Check a case in bfloat16, and return the choices for its attention, and its results."""
+    device = md.device("cuda")
+    with md.settings(**settings), choices_of(device) as choices:
+        found = results(case, device, BFLOAT16, mode)
+    assert_matches_decomposition(case, BFLOAT16, found)
+    return [choice for choice in choices if attention_of(choice.problem)], found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(5, 7, 8, 8, mask="padding"),
+        Case(9, 1, is_causal=True),
+        Case(1, 1),
+        Case(1, 40, is_causal=True),
+        Case(70, 70, 256, 256, is_causal=True),
+        Case(70, 70, 192, 128, mask="bools"),
+        Case(33, 33, 320, 320),
+    ],
+    ids=lambda case: "x".join(map(str, case[:4])),
+)
+def test_attention_at_the_edges_of_what_cudnn_takes_is_right(case):
+    checked_run(case, lambda function: function)
+
+
+@pytest.mark.gpu
+def test_deterministic_attention_gives_the_same_bits(mode):
+    case = Case(1024, 1024, 64, 64, 1, 4, 2, is_causal=True)
+    (choices, first), (_, second) = (checked_run(case, mode, deterministic=True) for _ in range(2))
+    assert {choice.engine for choice in choices} == {"cudnn"}
+    assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.gpu
+def test_attention_keeps_to_the_workspace_limit(mode):
+    choices, _ = checked_run(FUSED["causal groups"][0], mode, workspace_byte_limit=2**16)
+    assert 0 < max(choice.workspace_bytes for choice in choices) <= 2**16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["causal after padding", "slopes"])
+def test_a_search_rejects_no_candidate(name, recwarn):
+    choices, _ = checked_run(FUSED[name][0], md.compile, prefer="autotune")
+    assert {choice.source for choice in choices} == {"measured"}
+    assert not [each for each in recwarn if "rejected" in str(each.message)]
