@@ -9,11 +9,10 @@ from minidl.core.device import Buffer
 from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention.solver import TiledAttention
-from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import Convolutions
 from minidl.devices.cpu.dot_products import DotProducts
 from minidl.devices.cpu.generated import Generated
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.memory import Recycler
 from minidl.devices.cpu.overwrite import RowWriter
 from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened

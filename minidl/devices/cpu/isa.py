@@ -37,6 +37,18 @@ class Isa(NamedTuple):
         return self.triple.split("-")[2]
 
 
+class Machine(NamedTuple):
+    """What the blocking of a product or a convolution depends on."""
+
+    isa: Isa
+    threads: int
+
+    @property
+    def cache_bytes(self) -> int:
+        """The second-level cache that processors with this instruction set commonly have for each core."""
+        return 2**20 if self.isa.name == "avx512" else 2**19
+
+
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 ISAS = {  # best first
     isa.name: isa

@@ -15,9 +15,8 @@ from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
 from minidl.devices.cpu.tiles import Matrix, Tile, TileBuilder, best_tiles
 from minidl.ir.dtypes import HALVES, DType, widened

@@ -7,13 +7,13 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.devices.base import host_buffer
 from minidl.devices.reference.functions import NumpyFunctions
-from minidl.devices.reference.solver import Operand
+from minidl.devices.reference.solver import Located
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
 
-def _temporary(spec: Spec) -> Operand:
+def _temporary(spec: Spec) -> Located:
     return host_buffer(spec.nbytes), spec
 
 
@@ -46,11 +46,11 @@ class WithEpilogue(Solver):
         arguments = list(zip(inputs, problem.inputs, strict=True))
         targets = iter(zip(outputs, problem.outputs, strict=True))
 
-        def evaluate(formula: Formula, sources: Sequence[Operand], target: Operand) -> Operand:
+        def evaluate(formula: Formula, sources: Sequence[Located], target: Located) -> Located:
             run(Elementwise(formula.value, formula.dtype), sources, [target])
             return target
 
-        def run(step: Operation, sources: Sequence[Operand], results: Sequence[Operand]) -> None:
+        def run(step: Operation, sources: Sequence[Located], results: Sequence[Located]) -> None:
             launches.append(NumpyFunctions().launch(step, sources, results, workspace))
 
         operands = [

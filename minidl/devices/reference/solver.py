@@ -12,7 +12,7 @@ from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Candidate, Context, Solver
 
-Operand = tuple[Buffer, Spec]
+Located = tuple[Buffer, Spec]  # Where a tensor lies, and how.
 
 
 class NumpySolver(Solver):
@@ -33,7 +33,7 @@ class NumpySolver(Solver):
         sources, targets = zip(inputs, problem.inputs, strict=True), zip(outputs, problem.outputs, strict=True)
         return self.launch(problem.op, list(sources), list(targets), workspace)
 
-    def launch(self, op: Operation, inputs: Sequence[Operand], outputs: Sequence[Operand], workspace: Buffer) -> Launch:
+    def launch(self, op: Operation, inputs: Sequence[Located], outputs: Sequence[Located], workspace: Buffer) -> Launch:
         sources, targets = ([as_array(*each) for each in operands] for operands in (inputs, outputs))
         scratch = as_array(workspace, Spec((workspace.nbytes,), UINT8))
 

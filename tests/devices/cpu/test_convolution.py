@@ -17,9 +17,8 @@ from minidl import layers
 from minidl.codegen.contraction import StandardEpilogue
 from minidl.core.device import Buffer
 from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.convolution.plan import Machine
 from minidl.devices.cpu.convolution.solver import ALGORITHMS, Convolutions
-from minidl.devices.cpu.isa import ISAS, runnable
+from minidl.devices.cpu.isa import ISAS, Machine, runnable
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from tests.devices.gpu.candidates import chosen, context_of, geometries, in_float64, operands, problems
 from tests.support.arrays import assert_close, assert_within_rounding, normal

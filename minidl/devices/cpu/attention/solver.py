@@ -10,8 +10,7 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention import backward, forward
 from minidl.devices.cpu.attention.kernel import QUERIES, Signature, Sizes, arguments
-from minidl.devices.cpu.convolution.plan import Machine
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.ir.operation import Problem
 from minidl.ops.attention import Attention
 from minidl.support.sizes import aligned, ceil_div

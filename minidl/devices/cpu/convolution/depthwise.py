@@ -17,8 +17,8 @@ from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan, Side
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Side
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Index
 from minidl.support.arguments import Pair
 from minidl.support.sizes import ceil_div, even_block, round_up

@@ -17,9 +17,9 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import I1, I32, I64, Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles, ravel
 from minidl.ir.spec import Shape
 from minidl.support.sizes import ceil_div, even_block

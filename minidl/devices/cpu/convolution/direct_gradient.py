@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from minidl.devices.cpu.convolution.builder import ConvBuilder
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles, ravel
 from minidl.support.sizes import ceil_div, even_block
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits, windows
 from minidl.devices.cpu.convolution.builder import ConvBuilder
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan
-from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.convolution.plan import Conv, Offer, Plan
+from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 

@@ -13,8 +13,8 @@ from functools import partial
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
-from minidl.devices.cpu.convolution.plan import Conv, Machine, Offer, Plan
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.convolution.plan import Conv, Offer, Plan
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import MOST_ROWS, Index, Matrix
 from minidl.support.sizes import ceil_div, even_block
 

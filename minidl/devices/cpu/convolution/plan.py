@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from minidl.codegen.contraction import Contraction
 from minidl.devices.cpu.epilogue import Epilogue
-from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.isa import LINE
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import Convolve
@@ -122,18 +122,6 @@ class Conv(NamedTuple):
             TapRange(offset, max(ceil_div(-offset, stride), 0), min(ceil_div(size - offset, stride), outputs))
             for offset in self.tap_offsets(axis)
         ]
-
-
-class Machine(NamedTuple):
-    """What the blocking of a product or a convolution depends on."""
-
-    isa: Isa
-    threads: int
-
-    @property
-    def cache_bytes(self) -> int:
-        """The second-level cache that processors with this instruction set commonly have for each core."""
-        return 2**20 if self.isa.name == "avx512" else 2**19
 
 
 # An estimate of an algorithm's speed, where the direct algorithm's is 1, and the parameters for its `plan`.

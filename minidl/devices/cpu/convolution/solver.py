@@ -19,7 +19,8 @@ from minidl.devices.cpu.convolution import (
     thin,
     winograd,
 )
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Plan
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
+from minidl.devices.cpu.isa import Machine
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve

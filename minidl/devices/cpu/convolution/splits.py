@@ -8,8 +8,8 @@ from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Plan
-from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
+from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.support.sizes import ceil_div, round_up
 
 MERGED_WEIGHTS = 4096  # One task adds up the splits of this many weights.

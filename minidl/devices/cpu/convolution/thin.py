@@ -12,9 +12,9 @@ from functools import partial
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan, Side
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Side
 from minidl.devices.cpu.convolution.windows import each_span, move, spans
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 

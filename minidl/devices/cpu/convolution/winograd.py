@@ -20,9 +20,9 @@ from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import copy_square
-from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Machine, Offer, Plan
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, transform, transform_back
-from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
