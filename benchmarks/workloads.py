@@ -19,10 +19,7 @@ from examples.unet import UNet
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
 ADAMW_LR, ADAMW_WEIGHT_DECAY = 1e-4, 0.01  # for the transformers
-MODELS = {name: getattr(md.models, name) for name in md.models.NETWORKS} | {
-    "custom": custom,
-    "densenet121": densenet121,
-}
+MODELS = {name: getattr(md.models, name) for name in md.models.NETWORKS} | {"custom": custom}
 
 
 class NextCharacters(CharLSTM):
@@ -31,7 +28,7 @@ class NextCharacters(CharLSTM):
         return logits.reshape(characters.size, -1)
 
 
-EXAMPLES = {"unet": UNet, "lstm": NextCharacters}
+OTHER_MODELS = {"unet": UNet, "lstm": NextCharacters, "densenet121": densenet121}  # These have no twin in JAX.
 
 
 class Row(NamedTuple):
@@ -94,7 +91,7 @@ def batch_for(row, seed=0):
 
 def model_for(row, device):
     md.seed(0)
-    model = (MODELS | EXAMPLES | transformer_models.MODELS)[row.model](row.classes).to_device(device)
+    model = (MODELS | OTHER_MODELS | transformer_models.MODELS)[row.model](row.classes).to_device(device)
     model.setup(row.shape[1:], dtype="int64" if row.reads_text else "float32")
     return model if row.training else model.eval()
 

@@ -1,6 +1,6 @@
 """Teach a language model a sentence with LoRA, and save only the adapters: `python lora.py [MODEL]`.
 
-It needs `pip install tokenizers`. The model is a name on the Hugging Face hub, or a folder.
+It needs `tokenizers` 1.0 or later. The model is a name on the Hugging Face hub, or a folder.
 """
 
 import sys
@@ -43,7 +43,7 @@ def with_adapters(name):
 def main(name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=40):
     md.seed(0)
     file = Path(name, "tokenizer.json")
-    tokenizer = Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(name)
+    tokenizer = (Tokenizer.from_file(str(file)) if file.exists() else Tokenizer.from_pretrained(name)).compile()
     prompt, tokens = (np.array([tokenizer.encode(text).ids]) for text in (PROMPT, PROMPT + ANSWER))
     model, adapters = with_adapters(name)
     adam = optim.AdamW(adapters.parameters(), 0.003)

@@ -93,7 +93,7 @@ def test_the_small_gpt_learns_its_text(run, monkeypatch):
 
 
 def test_lora_lowers_the_loss_and_saves_less_than_the_model(run, monkeypatch, tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
+    tokenizers = pytest.importorskip("tokenizers", minversion="1.0")
     words = "In minidl , ops own the maths solvers hardware and layers parameters ."
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words.split())}))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
