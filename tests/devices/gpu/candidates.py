@@ -116,7 +116,7 @@ def plain_cudnn(problem, arrays):
 
 
 def assert_compiles(sources):
-    """Each for one of the architectures, or for all under MINIDL_TEST_EVERY_ARCHITECTURE, which `.ci/run` sets."""
+    """Each for one of the architectures, or for all under MINIDL_TEST_EVERY_ARCHITECTURE, as in `.ci/platforms`."""
     pytest.importorskip("cuda.bindings.nvrtc")
     from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
 
