@@ -29,8 +29,8 @@ class Convolution(Layer):
     """A convolution of signals, images or volumes. It takes its input channels from the first input.
 
     `kernel_size`, `stride`, `padding` and `dilation` are each one number, or one for each spatial axis, such as
-    (height, width). If all are single numbers, the first input also decides how many axes there are. `padding` may be
-    "same" too, or a pair for each axis, such as ((top, bottom), (left, right)).
+    (height, width). If all are single numbers, it takes images or volumes, as its first input decides. For signals
+    give the kernel as `(3,)`. `padding` may be "same" too, or a pair for each axis: ((top, bottom), (left, right)).
 
     `prefer` and `workspace_byte_limit` govern the algorithms of all three directions, as in `md.settings`: this layer's
     preference wins over the settings', and of two limits the smaller holds.
@@ -75,7 +75,8 @@ class Convolution(Layer):
             self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
 
     def build(self, input_shape: Shape) -> None:
-        self._rank = self._rank or rank_of(input_shape)
+        # Three dimensions are more often grey images without their channel axis than signals, so those are refused.
+        self._rank = self._rank or max(rank_of(input_shape), 2)
         require_rank(input_shape, self._rank)
         self._parse_settings(self._rank)
         shape = (*self._filter_channels(input_shape), *self.kernel_size)
@@ -237,6 +238,7 @@ class SeparableConvolution(Layer):
         workspace: dict[str, Any] = {"prefer": prefer, "workspace_byte_limit": workspace_byte_limit}
         self.depthwise = Depthwise(multiplier, kernel_size, stride, padding, dilation, bias=False, **workspace)
         self.pointwise = Convolution(out_channels, 1, bias=bias, **workspace)
+        self.pointwise._rank = self.depthwise._rank
 
     def forward(self, x: Tensor) -> Tensor:
         return self.pointwise(self.depthwise(x))  # type: ignore[no-any-return]

@@ -38,6 +38,8 @@ def require_rank(shape: Shape, rank: int) -> None:
     name, hint = sample_name(rank), ""
     if len(shape) == rank + 1:
         hint = f" For one {name} try x[None], and for {'grey images' if rank == 2 else 'one channel'} x[:, None]."
+    if len(shape) == 3 and rank == 2:
+        hint += " For signals use Convolution1D, or a kernel size such as (3,)."
     raise ShapeError(f"{name}s are (batch, channels, {axis_names(rank)}), but got shape {shape}.{hint}")
 
 

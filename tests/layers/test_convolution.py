@@ -71,19 +71,21 @@ def test_with_cudnn_turned_off_only_a_plain_convolution_runs():
     assert plain.plans()["forward"].engine == "cuda"
 
 
-def network():
+def network(size):
+    three, two = ((3,), (2,)) if len(size) == 1 else (3, 2)
     return layers.Sequential(
-        *(layers.CudnnConvolution(8, 3, padding="same"), layers.BatchNorm(), layers.ReLU(), layers.MaxPooling(2)),
-        *(layers.SeparableConvolution(8, 3, padding=1), layers.GroupNorm(2), layers.TransposedConvolution(4, 2, 2)),
+        *(layers.CudnnConvolution(8, three, padding="same"), layers.BatchNorm(), layers.ReLU(), layers.MaxPooling(2)),
+        *(layers.SeparableConvolution(8, three, padding=1), layers.GroupNorm(2)),
+        layers.TransposedConvolution(4, two, 2),
         *(layers.AveragePooling(2), layers.Upsampling(2, mode="linear"), layers.AdaptiveAveragePooling(3)),
     )
 
 
 @pytest.mark.parametrize("size", [(10,), (4, 6, 5)], ids=["signals", "volumes"])
 def test_one_network_takes_signals_and_volumes_and_loads_its_weights_unbuilt(device, size):
-    x, dy, exact = normal(2, 3, *size), normal(2, 4, *(3,) * len(size)), network().to_device("reference")
+    x, dy, exact = normal(2, 3, *size), normal(2, 4, *(3,) * len(size)), network(size).to_device("reference")
     exact.setup(x.shape[1:])
-    model = network().to_device(device)
+    model = network(size).to_device(device)
     model.load_state_dict(exact.state_dict())
     assert model[0].weight.shape == (8, 3, *(3,) * len(size))
     results = forward_backward(model, x, dy, md.compile)
@@ -115,7 +117,7 @@ def built(layer, shape):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: layers.Convolution(2, (3, 3))(normal(2, 5, 5)), r"for grey images x\[:, None\]"),
+        (lambda: layers.Convolution(2, 3)(normal(2, 5, 5)), r"for grey images x\[:, None\].*Convolution1D"),
         (lambda: built(layers.Convolution(2, 3), (2, 5, 5))(normal(2, 5, 5)), r"For one image try x\[None\]"),
         (lambda: layers.Convolution3D(2, 3)(normal(2, 5, 5, 5)), r"volumes are \(batch, channels, depth, height"),
         (lambda: layers.Convolution(2, 3)(normal(2, 5)), r"images are \(batch, channels, height, width\)"),

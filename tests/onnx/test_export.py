@@ -91,7 +91,7 @@ def test_each_op_of_the_table_agrees(row, path):
     [
         (lambda: layers.Convolution(4, 3, stride=2, padding="same", dilation=2), (3, 8, 9), "Conv"),
         (lambda: layers.TransposedConvolution(4, 3, stride=2, padding=1), (3, 4, 5), "ConvTranspose"),
-        (lambda: layers.Convolution(4, 3, stride=2, padding="same"), (3, 8), "Conv"),
+        (lambda: layers.Convolution(4, (3,), stride=2, padding="same"), (3, 8), "Conv"),
         (lambda: layers.Convolution(4, (2, 3, 1), padding=1), (3, 4, 5, 3), "Conv"),
         (lambda: layers.TransposedConvolution(4, 3, stride=2, padding=1), (3, 2, 4, 3), "ConvTranspose"),
         (lambda: layers.MaxPooling(2), (3, 4, 5, 3), "MaxPool"),
