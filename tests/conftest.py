@@ -46,6 +46,7 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     gc.freeze()  # Otherwise every full collection walks through all that has been imported.
+    gc.set_threshold(50_000)  # Compiling makes many small objects, and few cycles.
 
 
 def pytest_runtest_setup(item):

@@ -104,6 +104,7 @@ def work_of(function, shape):
 
 
 @pytest.mark.parametrize("network", [chain, branches, blocks, unrolled_lstm])
+@pytest.mark.thorough
 def test_twice_the_graph_takes_about_twice_the_work(network):
     """The smaller graph is already too large for one kernel to hold a chain of it."""
     small, large = work_of(*network(24)), work_of(*network(48))

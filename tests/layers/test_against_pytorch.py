@@ -349,6 +349,7 @@ def test_the_reference_agrees_with_pytorch(name):
 
 
 @pytest.mark.parametrize("name", TWINS)
+@pytest.mark.thorough
 def test_a_compiled_run_on_a_device_agrees_with_pytorch(name, device):
     (example,) = sample(TWINS[name], 1, name)
     assert_agree(example, device, md.compile, FLOAT32, 1e-5)

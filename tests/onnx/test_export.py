@@ -74,6 +74,7 @@ NOT_REPEATABLE = ("dropout", "random_uniform", "random_normal", "to_device")
 
 
 @pytest.mark.parametrize("row", [row for row in ROWS if row.name not in NOT_REPEATABLE], ids=lambda row: row.name)
+@pytest.mark.thorough
 def test_each_op_of_the_table_agrees(row, path):
     usable = row.cases().filter(lambda case: all(x.size and x.dtype not in (BFLOAT16, FLOAT64) for x in case.arrays))
     for case in sample(usable, 3, row.name):

@@ -53,6 +53,7 @@ def wrong_versions(right, exact):
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.thorough
 def test_zeros_and_an_error_of_one_percent_are_noticed_in_every_result_and_gradient(row):
     tried = 0
     for drawn in sample(row.cases(), 4, row.name):

@@ -192,6 +192,7 @@ def test_winograd_falls_back_only_for_the_launches_that_need_it(monkeypatch):
 
 
 @pytest.mark.parametrize("channels", range(1, 71))
+@pytest.mark.thorough
 def test_every_channel_count_is_right(channels):
     cross = list(itertools.product(runnable(), range(4)))
     for isa, direction in cross if thorough() else [cross[channels * 5 % len(cross)]]:
