@@ -16,6 +16,7 @@ from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute, convert, primitive
+from minidl.core.shapes import snapshot
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.support.ranks import place
@@ -144,9 +145,9 @@ class ScaledBackward:
         for each in self._scales:
             each.scale.to_device(device)
             each.good_steps.to_device(device)
-        self._used: Tensor = self._scales[0].scale
+        self._used = snapshot(self._scales[0].scale)  # A second derivative reads it after the scale has moved on.
         for each in self._scales[1:]:
-            self._used = primitive("minimum", self._used, each.scale)
+            self._used = primitive("minimum", self._used, snapshot(each.scale))
 
     def remember(self, statistics: Mapping[Variable, Tensor]) -> None:
         """Keep the statistics' values from before the forward pass, in case another batch or rank overflows."""
@@ -161,11 +162,13 @@ class ScaledBackward:
     def scaled(self, seed: Tensor) -> Tensor:
         return compute(lambda g, scale: g * scale, seed, self._used, dtype=seed.dtype)
 
-    def unscaled(self, gradients: Mapping[Tensor, Tensor]) -> tuple[dict[Tensor, Tensor], Tensor]:
-        """The true gradients, and whether any overflowed. Each model's scale follows its own gradients."""
-        results = {x: compute(lambda g, scale: g / scale, g, self._used, dtype=g.dtype) for x, g in gradients.items()}
+    def unscaled(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        return {x: compute(lambda g, scale: g / scale, g, self._used, dtype=g.dtype) for x, g in gradients.items()}
+
+    def learn_from(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
+        """Return whether any of the true gradients overflowed. Each model's scale follows its own gradients."""
         by_scale: dict[LossScale, list[Tensor]] = defaultdict(list)
-        for x, gradient in results.items():
+        for x, gradient in gradients.items():
             own = x._loss_scale if isinstance(x, Variable) else None
             for each in [own] if own is not None and own in self._scales else self._scales:
                 by_scale[each].append(gradient)
@@ -175,4 +178,4 @@ class ScaledBackward:
             each.update(self._used, overflowed)
             if before is not None:
                 _remember(each.scale, before)
-        return results, functools.reduce(Tensor.__or__, overflows.values())
+        return functools.reduce(Tensor.__or__, overflows.values())

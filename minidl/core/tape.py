@@ -9,7 +9,7 @@ from typing import Any, Self
 from minidl.core import conversion, shapes
 from minidl.core.backprop import Entry, GradientSums, between, propagate
 from minidl.core.device import Device
-from minidl.core.dispatch import apply, open_tapes, untaped
+from minidl.core.dispatch import Listener, apply, open_tapes, untaped
 from minidl.core.elementwise import compute, convert
 from minidl.core.loss_scale import ScaledBackward
 from minidl.core.movement import Reshape, StopGradient
@@ -21,26 +21,34 @@ from minidl.core.trace import unobserved
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS
 from minidl.ir.scope import Scope
+from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 
 
 @dataclass(frozen=True)
 class _Derivative(Op):
-    """Ties a gradient to what it came from, on any tape that meets it."""
+    """Ties a gradient to what it came from, on any tape that meets it but did not see it being computed."""
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        raise StateError("minidl has no second derivatives. To use a gradient as a constant, pass it to stop_gradient.")
+        raise StateError(
+            "this Tape did not record how a gradient was computed. For a second derivative, put both the inner Tape's "
+            "block and its `gradients` call inside this one's. To use it as a constant, pass it to stop_gradient."
+        )
 
 
 class Tape:
-    """Notes the ops inside a `with` block, so that `gradients` can differentiate them."""
+    """Notes the ops inside a `with` block, so that `gradients` can differentiate them.
+
+    Tapes nest. One that is open around another's block and its `gradients` call gives second derivatives.
+    """
 
     def __init__(self) -> None:
         self._entries: list[Entry] | None = []
         self._variables: dict[int, Variable] = {}
         self._seen: set[int] = set()
         self._stopped: set[int] = set()  # the results of stop_gradient
-        self._tied: set[int] = set()  # the gradients of earlier queries that it has met
+        self._tied: set[int] = set()  # the gradients of earlier queries that it has met or recorded
+        self._recorded_drops = False  # whether it has recorded a backward pass through ops that drop values
         self._models: dict[int, int] = {}  # for each Variable, the identity of the outermost layer that first used it
         self._assigned: dict[Variable, tuple[Tensor, int]] = {}  # each statistic's old value, and its version now
 
@@ -96,12 +104,14 @@ class Tape:
                 old = self._assigned[variable][0] if variable in self._assigned else convert(variable, variable.dtype)
             self._assigned[variable] = old, variable._version + 1
 
-    def _undo_assignments(self, scale: ScaledBackward, overflowed: Tensor) -> None:
+    def _undo_assignments(self, scale: ScaledBackward, overflowed: Tensor, recorders: Sequence[Tape]) -> None:
         """Undo the forward pass's assignments if it overflowed, and let the optimiser do so if its step is skipped."""
         before = {x: old for x, (old, version) in self._assigned.items() if x._version == version}
         for variable, old in before.items():
             variable.assign(compute(expr.where, overflowed.to_device(variable.device), old, variable))
-            self._assigned[variable] = old, variable._version
+            for tape in (self, *recorders):
+                if variable in tape._assigned:
+                    tape._assigned[variable] = tape._assigned[variable][0], variable._version
         scale.remember(before)
 
     def _scaling(self, targets: Sequence[Tensor], device: Device) -> ScaledBackward:
@@ -117,7 +127,8 @@ class Tape:
         """The gradient of `y`, keyed by each trainable Variable that it depends on, or by each item of `wrt`.
 
         `wrt` lists Variables, watched inputs or intermediate results; one that `y` does not depend on gets zeros.
-        `seed` is the gradient of `y` itself, needed unless `y` is one number. `keep=True` allows another query.
+        `seed` is the gradient of `y` itself, needed unless `y` is one number. `keep=True` allows another query,
+        which may differentiate this one's result if both are made inside the block.
         """
         _require_differentiable(y, "gradients")
         if seed is None and y.size != 1:
@@ -138,6 +149,18 @@ class Tape:
 
     def _drops_values(self) -> bool:
         return any(entry.op.drops_values(False, *entry.specs) for entry in self._entries or ())
+
+    def _has_recorded(self, entries: Iterable[Entry]) -> bool:
+        """Whether it has noted all these calls. If not, it would take what their gradient rules read for constants."""
+        return self._entries is not None and {entry.outputs for entry in self._entries}.issuperset(
+            entry.outputs for entry in entries
+        )
+
+    def _listeners(self, sources: set[int], keep: bool) -> list[Listener]:
+        """Return the open tapes that record a backward pass through the calls which made these tensors."""
+        found = [tape for tape in open_tapes.get() if keep or tape is not self]
+        forward = [entry for entry in self._entries or () if not sources.isdisjoint(entry.outputs)] if found else []
+        return [tape for tape in found if not isinstance(tape, Tape) or tape._has_recorded(forward)]
 
     def _trainable(self) -> list[Tensor]:
         return [variable for variable in self._variables.values() if variable.trainable]
@@ -160,7 +183,13 @@ class Tape:
         used = {number for entry in entries for number in entry.inputs}
         sources = _upstream(self._entries, {y._id for y, _ in seeds})
         reached = [x for x in targets if x._id in used]
-        with untaped(), unobserved(not any(entry.op.runs_users_code for entry in entries)):
+        listeners = self._listeners(sources, keep)
+        recorders = [tape for tape in listeners if isinstance(tape, Tape)]
+        # A gradient rule's own ops do not show what the forward pass dropped, so a second pass guards all its products.
+        selection = Selection([] if self._recorded_drops else [y._id for y, _ in seeds])
+        for tape in recorders:
+            tape._recorded_drops |= self._recorded_drops or any(map(_may_drop, entries))
+        with holding(open_tapes, tuple(listeners)), unobserved(not any(each.op.runs_users_code for each in entries)):
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
             half = any(entry.scope.settings.precision == "fp16" for entry in entries)
             scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
@@ -169,19 +198,26 @@ class Tape:
                 sums.add(y._id, scale.scaled(seed) if scale else seed)
             if not keep:
                 self._entries = None
-            propagate(entries, sums, Selection([y._id for y, _ in seeds]), wanted, {x._id for x in targets})
+            propagate(entries, sums, selection, wanted, {x._id for x in targets})
             results = {
                 x: sums.total(x._id) if x._id in sums else shapes.zeros(x, x) for x in targets if zeros or x._id in sums
             }
             if scale and results:
-                results, overflowed = scale.unscaled(results)
-                self._undo_assignments(scale, overflowed)
+                results = scale.unscaled(results)
+                with untaped():
+                    self._undo_assignments(scale, scale.learn_from(results), recorders)
             given = {seed._id for _, seed in starts}  # A seed that came through unchanged is still the caller's.
             results = {x: apply(Reshape(g.shape), g)[0] if g._id in given else g for x, g in results.items()}
         origin = Origin.of([x for x in self._variables.values() if x._id in sources], sources | given)
         for gradient in results.values():
             gradient._origin = origin
+        for tape in recorders:
+            tape._tied.update(gradient._id for gradient in results.values())
         return results
+
+
+def _may_drop(entry: Entry) -> bool:
+    return entry.op.drops_values(False, *entry.specs) or entry.op.drops_infinities()
 
 
 def _require_differentiable(x: object, what: str) -> None:

@@ -66,6 +66,7 @@ class Expr:
 
 
 Term = Expr | float
+_GUARD = "guard"  # The `value` of a "where" that `unless_zero` has made. Only its derivative differs.
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
@@ -112,9 +113,11 @@ def is_finite(x: Expr) -> Expr:
 def unless_zero(gradient: Expr, product: Expr) -> Expr:
     """Return a gradient's product with a derivative, or 0 where the gradient is 0, even if that product is NaN.
 
-    This keeps a value that was masked or not selected, and so has a gradient of 0, out of every other gradient.
+    This keeps a value that was masked or not selected, and so has a gradient of 0, out of every other gradient. A
+    gradient may also be 0 by chance, so its own derivative is that of the product, wherever that is not NaN.
     """
-    return where(gradient.equals(0), 0, product)
+    chosen = where(gradient.equals(0), 0, product)
+    return Expr("where", chosen.args, chosen.dtype, _GUARD)
 
 
 def _unified(terms: Sequence[Term], floating: bool) -> tuple[Expr, ...]:
@@ -146,7 +149,7 @@ def _extremum_gradients(g: Expr, tied: Expr, first_wins: Expr, second_wins: Expr
 
 def _power_gradients(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Return the gradients of `a ** b`, with PyTorch's zeros where the formulas would multiply 0 by infinity."""
-    by_base = where(b.equals(0), 0, g * b * call("power", a, b - 1))
+    by_base = unless_zero(b, g * b * call("power", a, b - 1))
     return by_base, where(a.equals(0) & (b >= 0), 0, g * y * call("log", a))
 
 
@@ -191,7 +194,9 @@ def _operand_gradients(node: Expr, g: Expr, keeps_zeros: bool) -> Sequence[Expr 
     if node.op == "cast":
         return [g.cast(node.args[0].dtype)]
     if node.op == "where":
-        return [None, where(node.args[0], g, 0), where(node.args[0], 0, g)]
+        condition, _, otherwise = node.args
+        blocked = condition & ~otherwise.equals(otherwise) if node.value == _GUARD else condition
+        return [None, where(condition, g, 0), where(blocked, 0, g)]
     rule = PRIMITIVES[node.op].gradient
     if rule is None:
         return [const(0, g.dtype)] * len(node.args)

@@ -254,6 +254,16 @@ class ConvBackwardFilter(Convolve):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return (Spec.channels_last(self.filter_shape, inputs[0].dtype),)
 
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (0, 1)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        by_data = ConvBackwardData(self.geometry, call.specs[0].shape)
+        return [
+            apply(by_data, call.saved[1], outputs[0])[0] if call.needs_grad[0] else None,
+            apply(ConvForward(self.geometry), call.saved[0], outputs[0])[0] if call.needs_grad[1] else None,
+        ]
+
 
 def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:
     total = max((ceil_div(size, stride) - 1) * stride + dilation * (kernel - 1) + 1 - size, 0)

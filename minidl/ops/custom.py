@@ -13,7 +13,7 @@ from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import Spec
 from minidl.ops.pointwise import stop_gradient
-from minidl.support.errors import ArgumentError, DTypeError, ShapeError
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +47,28 @@ class Custom(Op):
                 f"the gradient of {self.label} must return one value for each of its {len(inputs)} inputs, None for "
                 f"one without a gradient, but returned {len(found)}."
             )
-        return [
-            None if g is None else self._checked(g, x, n) for n, (g, x) in enumerate(zip(found, inputs, strict=True))
-        ]
+        return [None if g is None else self._checked(g, inputs[n], n, (*inputs, *dys)) for n, g in enumerate(found)]
 
-    def _checked(self, gradient: Any, x: Tensor, position: int) -> Tensor:
+    def _checked(self, gradient: Any, x: Tensor, position: int, sources: Sequence[Tensor]) -> Tensor:
         _, tensor = operands(x, gradient)
         if tensor.shape != x.shape:
             raise ShapeError(
                 f"the gradient of {self.label} has shape {tensor.shape} for input {position}, of shape {x.shape}. "
                 "Where an input was broadcast, sum over the axes that it lacks."
             )
+        if not isinstance(gradient, Tensor):
+            note_on_tapes(_FromArray(self.label), sources, (tensor,))
         return tensor.astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class _FromArray(Op):
+    """Ties a gradient that a user's rule has computed with NumPy to the tensors that it is a function of."""
+
+    label: str
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        raise StateError(f"{self.label} has no second derivative, as its rule returns an array. Write the rule in ops.")
 
 
 def with_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -66,6 +76,7 @@ def with_gradient(rule: Callable[..., Any]) -> Callable[[Callable[..., Any]], Ca
 
     Positional arguments are the tensors, and keywords are options. The rule returns a gradient, or None, for each
     input. If the function returns a tuple, `dy` and `y` are tuples. Both are written in ops, and so run on any device.
+    A second derivative is that of the rule.
     """
     if not callable(rule):
         raise ArgumentError(f"with_gradient takes the function that gives the gradient, but got {rule!r}.")

@@ -116,8 +116,7 @@ class BatchNormTraining(Op):
         g, total = outputs[0], Reduce("sum", _other_axes(x), mean.dtype)
         if call.selected and not self.collective:  # Only a whole channel can be dropped.
             used = has_gradient(g, total.axes)
-            x, mean = zero_unless(used, x), zero_unless(used, mean)
-            variance = compute(expr.where, used, variance, 1)
+            x, mean, variance = zero_unless(used, x), zero_unless(used, mean), zero_unless(used, variance, instead=1)
         (sum_g,) = apply(total, g)
         (sum_gx,) = apply(total, compute(lambda g, x, m: g * (x - m), g, x, mean))
         by_x = None

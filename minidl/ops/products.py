@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from minidl.core import conversion, elementwise, shapes
-from minidl.core.dispatch import apply
+from minidl.core.dispatch import apply, open_tapes
 from minidl.core.movement import Transpose
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
@@ -51,9 +51,14 @@ def has_gradient(g: Tensor, axis: int | tuple[int, ...]) -> Tensor:
     return (g != 0).sum(axis, keepdims=True) > 0
 
 
-def zero_unless(used: Tensor, x: Tensor) -> Tensor:
-    """A factor with zeros where it is not used. A product's sums would multiply a NaN there by 0, and give NaN."""
-    return elementwise.compute(expr.where, used, x, 0)
+def zero_unless(used: Tensor, x: Tensor, instead: int = 0) -> Tensor:
+    """A factor with zeros where it is not used. A product's sums would multiply a NaN there by 0, and give NaN.
+
+    If a tape records this, what is finite stays: a gradient that is 0 by chance has it as its second derivative.
+    """
+    if open_tapes.get():
+        return elementwise.compute(lambda used, x: expr.where(used | expr.is_finite(x), x, instead), used, x)
+    return elementwise.compute(expr.where, used, x, instead)
 
 
 def _has_blas_layout(spec: Spec) -> bool:

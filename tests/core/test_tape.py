@@ -52,16 +52,6 @@ def test_a_variable_changed_since_forward_is_refused(mode):
         tape.gradients(y)
 
 
-def test_a_second_derivative_is_refused():
-    w = md.Variable(3.0)
-    with md.Tape() as outer:
-        with md.Tape() as inner:
-            y = w * w * w
-        slope = inner.gradients(y)[w]
-    with pytest.raises(md.MinidlError, match="second derivative"):
-        outer.gradients(slope)
-
-
 def test_a_result_from_outside_the_block_is_refused():
     w = md.Variable(3.0)
     with md.Tape() as tape:
