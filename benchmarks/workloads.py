@@ -12,14 +12,14 @@ import numpy as np
 import minidl as md
 from benchmarks import transformer_models
 from benchmarks.custom import custom
-from benchmarks.densenet import densenet121
 from examples.char_lstm import CharLSTM
 from examples.unet import UNet
 
 # A rate low enough that no loss overflows on one batch repeated: NaNs would draw less power, and so run faster.
 LR, MOMENTUM, WEIGHT_DECAY = 0.01, 0.9, 5e-4
 ADAMW_LR, ADAMW_WEIGHT_DECAY = 1e-4, 0.01  # for the transformers
-MODELS = {name: getattr(md.models, name) for name in md.models.NETWORKS} | {"custom": custom}
+NEWER = ("convnext_tiny", "densenet121", "efficientnet_b0")
+MODELS = {name: getattr(md.models, name) for name in md.models.NETWORKS if name not in NEWER} | {"custom": custom}
 
 
 class NextCharacters(CharLSTM):
@@ -28,7 +28,8 @@ class NextCharacters(CharLSTM):
         return logits.reshape(characters.size, -1)
 
 
-OTHER_MODELS = {"unet": UNet, "lstm": NextCharacters, "densenet121": densenet121}  # These have no twin in JAX.
+OTHER_MODELS = {"unet": UNet, "lstm": NextCharacters}  # These have no twin in JAX.
+OTHER_MODELS |= {name: getattr(md.models, name) for name in NEWER}
 
 
 class Row(NamedTuple):

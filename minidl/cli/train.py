@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, optional = parser.add_argument, {"nargs": "?", "const": True}
     add("data", nargs="?", metavar="DATA", help=f"{KINDS}, or fashion-mnist (default: the slice of it in minidl)")
     add("--model", help=f"{', '.join(networks.NAMES)}, file.py:Class or file.onnx")
-    add("--pretrained", **optional, metavar="WEIGHTS", help="fine-tune a ResNet or a ViT from the hub or a path")  # type: ignore[arg-type]
+    add("--pretrained", **optional, metavar="WEIGHTS", help="fine-tune published weights, from the hub or a path")  # type: ignore[arg-type]
     add(
         "--image-size",
         type=_size,

@@ -13,10 +13,10 @@ from minidl.models.encoders import VisionTransformer
 from minidl.models.families import ARCHITECTURES, Architecture
 from minidl.models.language import LanguageModel
 from minidl.models.options import Options
-from minidl.models.pretrained import AbsentFileError, Source, read_json, read_weights
+from minidl.models.pretrained import CONFIG, AbsentFileError, Source, read_json, read_weights
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 
-CONFIG, PREPROCESSING = "config.json", "preprocessor_config.json"
+PREPROCESSING = "preprocessor_config.json"
 _OLD_NAMES = {".gamma": ".weight", ".beta": ".bias"}
 
 

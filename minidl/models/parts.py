@@ -1,6 +1,7 @@
 """What the deep networks have in common."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,8 +9,26 @@ import numpy as np
 from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
-from minidl.layers import Convolution
+from minidl.layers import Convolution, Layer
 from minidl.layers.init import Initialiser
+
+
+class Backbone(Layer):
+    """A network for images that can take published weights."""
+
+    head_path = "fc"  # This child makes the logits, and starts afresh for another number of classes.
+    smallest_side = 1  # Its strides leave nothing of a smaller image.
+    # With pretrained weights, each channel's mean and deviation: it then takes (image - mean) / std, images in [0, 1].
+    input_statistics: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+
+
+def head_of(model: Layer) -> Layer | None:
+    """Return the layer that makes a model's logits: the one at its `head_path`, or else its `fc`."""
+    try:
+        head = operator.attrgetter(getattr(model, "head_path", "fc"))(model)
+    except AttributeError:
+        return None
+    return head if isinstance(head, Layer) else None
 
 
 def he_normal(shape: Shape, generator: np.random.Generator) -> Array:

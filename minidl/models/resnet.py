@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Dense, GlobalAveragePooling, Layer, MaxPooling, Sequential
-from minidl.models.parts import HeConvolution
-from minidl.models.pretrained import IMAGENET, load_weights
+from minidl.models.parts import Backbone, HeConvolution
+from minidl.models.pretrained import with_weights
 from minidl.support.arguments import integer
 
 
@@ -51,10 +51,7 @@ class Bottleneck(Layer):
         return ops.relu(y + (x if self.downsample is None else self.downsample(x)))
 
 
-class ResNet(Layer):
-    # With pretrained weights, each channel's mean and deviation: it then takes (image - mean) / std, images in [0, 1].
-    input_statistics: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-
+class ResNet(Backbone):
     def __init__(
         self, block: type[BasicBlock | Bottleneck], depths: Sequence[int], classes: int, small_images: bool = False
     ) -> None:
@@ -76,20 +73,13 @@ class ResNet(Layer):
         return x
 
 
-def _with_weights(model: ResNet, source: str | os.PathLike[str] | None) -> ResNet:
-    if source is not None:
-        load_weights(model, source, head="fc")
-        model.input_statistics = IMAGENET
-    return model
-
-
 def resnet18(classes: int = 1000, *, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
     """ResNet-18, for images of about 224 pixels.
 
     `pretrained` is a model on the Hugging Face hub, such as "timm/resnet18.a1_in1k", or a safetensors file with timm's
-    names. If that was trained for another number of classes, the head, `fc`, starts afresh.
+    names. If that was trained for another number of classes, the head starts afresh.
     """
-    return _with_weights(ResNet(BasicBlock, (2, 2, 2, 2), classes), pretrained)
+    return with_weights(ResNet(BasicBlock, (2, 2, 2, 2), classes), "resnet18", pretrained)
 
 
 def resnet18_32px(classes: int = 10) -> ResNet:
@@ -99,4 +89,4 @@ def resnet18_32px(classes: int = 10) -> ResNet:
 
 def resnet50(classes: int = 1000, *, pretrained: str | os.PathLike[str] | None = None) -> ResNet:
     """ResNet-50 v1.5, for images of about 224 pixels. `pretrained` is as for `resnet18`: "timm/resnet50.a1_in1k"."""
-    return _with_weights(ResNet(Bottleneck, (3, 4, 6, 3), classes), pretrained)
+    return with_weights(ResNet(Bottleneck, (3, 4, 6, 3), classes), "resnet50", pretrained)

@@ -10,6 +10,7 @@ from typing import Any
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Layer
+from minidl.models.parts import head_of
 from minidl.optim import OneCycle
 
 BODY_SHARE = 0.01  # The body's rate is this share of the head's.
@@ -19,7 +20,7 @@ LARGEST_HEAD_SHARE = 0.6  # of the epochs
 
 def applies_to(model: Layer) -> bool:
     """Return whether the model is pretrained, and its user has not already chosen what trains by freezing the rest."""
-    pretrained = getattr(model, "input_statistics", None) and isinstance(getattr(model, "fc", None), Layer)
+    pretrained = getattr(model, "input_statistics", None) and head_of(model) is not None
     return bool(pretrained) and not any(layer._frozen for _, layer in model._named_layers())
 
 
@@ -55,5 +56,6 @@ def choose_what_trains(model: Layer, head_only: bool) -> None:
 
 
 def _head(model: Layer) -> Layer:
-    head: Layer = model.fc  # type: ignore[attr-defined]
+    head = head_of(model)
+    assert head is not None
     return head

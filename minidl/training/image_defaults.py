@@ -11,6 +11,7 @@ from minidl.ir.spec import Shape
 from minidl.layers import Layer
 from minidl.models.encoders import VisionTransformer
 from minidl.models.loading import is_transformer
+from minidl.models.pretrained import timm_config
 from minidl.support.errors import ArgumentError
 from minidl.training import fine_tuning, networks
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
@@ -27,6 +28,10 @@ def model_for(training: Samples, recipe: Recipe) -> str:
         return "unet"
     if isinstance(recipe.pretrained, str) and is_transformer(recipe.pretrained):
         return networks.VIT
+    if isinstance(recipe.pretrained, str) and (named := timm_config(recipe.pretrained).architecture):
+        if named not in networks.PRETRAINED:
+            raise ArgumentError(f"{recipe.pretrained} is a {named}. Choose one of {', '.join(networks.PRETRAINED)}.")
+        return named
     size = recipe.image_size or (training.inputs.shape[2:] if training.files is None else (SMALL_SIDE,))
     return "resnet18" if recipe.pretrained or max(size) > SMALL_SIDE else "small_cnn"
 
@@ -48,7 +53,7 @@ def size_for(training: Samples, recipe: Recipe, model: Layer) -> Shape:
         return size
     own, pretrained = training.inputs.shape[2:], bool(getattr(model, "input_statistics", None))
     if recipe.image_size or not (pretrained or _are_large_files(training)):
-        return recipe.image_size or own
+        return recipe.image_size or tuple(max(side, getattr(model, "smallest_side", 1)) for side in own)
     if training.files is not None and (shapes := shapes_of(training.files)):
         by_proportions = sorted((shape[1:] for shape in shapes), key=lambda size: (size[0] / size[1], size))
         own = by_proportions[len(shapes) // 2]

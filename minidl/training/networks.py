@@ -16,7 +16,13 @@ from minidl.support.errors import ArgumentError, FileError, MinidlError
 from minidl.training.signal_network import SignalNetwork
 from minidl.training.table_network import TableNetwork
 
-PRETRAINED = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+PRETRAINED = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "timm/resnet50.a1_in1k",
+    "convnext_tiny": "timm/convnext_tiny.fb_in1k",
+    "densenet121": "timm/densenet121.ra_in1k",
+    "efficientnet_b0": "timm/efficientnet_b0.ra_in1k",
+}
 VIT = "vit"  # Its sizes come from the config of its pretrained weights.
 IN_PYTHON = "a Layer made in Python"
 
@@ -51,7 +57,7 @@ def make(
         return pretrained_vit(str(pretrained), classes) if pretrained else vit_like(config or {}, classes)
     if pretrained:
         if name not in PRETRAINED:
-            raise ArgumentError(f"pretrained weights are for {' and '.join(PRETRAINED)}, but the model is {name}.")
+            raise ArgumentError(f"pretrained weights are for {', '.join(PRETRAINED)}, but the model is {name}.")
         return _MAKERS[name](classes, pretrained=PRETRAINED[name] if pretrained is True else pretrained)
     if isinstance(given, Layer):
         return given

@@ -111,7 +111,7 @@ def test_a_split_is_reported(capsys):
         ("--epochs 0", 1, "epochs must be a whole number of at least 1"),
         ("--epochs 99999999999999999999", 1, "epochs must be at most"),
         ("--batch-size 1", 1, "batch size must be a whole number of at least 2"),
-        ("--model small_cnn --pretrained", 1, "pretrained weights are for resnet18 and resnet50"),
+        ("--model small_cnn --pretrained", 1, "pretrained weights are for resnet18, resnet50, convnext_tiny"),
         ("--pretrained gone.safetensors", 1, "gone.safetensors, which does not exist"),
         ("--model gone.py:Net", 1, "there is no file"),
         ("--image-size 0", 1, "image size"),

@@ -13,6 +13,9 @@ from minidl import models
         ("resnet18_32px", 10, 11_173_962),
         ("resnet50", 1000, 25_557_032),
         ("mobilenet_v2", 1000, 3_504_872),
+        ("convnext_tiny", 1000, 28_589_128),
+        ("densenet121", 1000, 7_978_856),
+        ("efficientnet_b0", 1000, 5_288_548),
     ],
 )
 def test_a_model_has_the_published_number_of_parameters(name, classes, count):
@@ -23,7 +26,7 @@ def test_a_model_has_the_published_number_of_parameters(name, classes, count):
 
 @pytest.mark.parametrize("name", models.NETWORKS)
 def test_every_model_takes_a_number_of_classes(name):
-    assert getattr(models, name)(classes=7).setup((1, 28, 30)) == ((7, 28, 30) if name == "unet" else (7,))
+    assert getattr(models, name)(classes=7).setup((1, 32, 34)) == ((7, 32, 34) if name == "unet" else (7,))
     with pytest.raises(md.MinidlError, match="classes must be"):
         getattr(models, name)(classes=0)
 

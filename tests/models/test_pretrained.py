@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import huggingface_hub
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import minidl as md
 from minidl.support.errors import ArgumentError, FileError
+from minidl.training import fine_tuning
 from tests.support.hub import use_weights
 
 PHOTOGRAPHS = [Path(skimage.__file__).parent / "data" / name for name in ("chelsea.png", "coffee.png")]
@@ -71,3 +73,35 @@ def test_a_source_that_cannot_be_had_is_refused(monkeypatch):
         md.models.resnet18(pretrained="weights/gone.safetensors")
     with pytest.raises(ArgumentError, match="pretrained is a name such as"):
         md.models.resnet18(pretrained=True)
+
+
+def test_a_config_gives_the_statistics_and_tells_variants_with_equal_shapes_apart(tmp_path, weights):
+    save_file(weights, tmp_path / "model.safetensors")
+    config = {"architecture": "resnet18", "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3, "crop_pct": 0.9}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert md.models.resnet18(4, pretrained=tmp_path).input_statistics == ((0.5,) * 3, (0.25,) * 3)
+    for change in ({"architecture": "resnetblur18"}, {"model_args": {"act_layer": "silu"}}):
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(FileError, match=r"another network: resnet.*, not resnet18"):
+            md.models.resnet18(4, pretrained=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "inner", "shape"),
+    [
+        ("convnext_tiny", "head.fc", "stages.3.blocks.2.mlp.fc1.weight", (3072, 768)),
+        ("densenet121", "classifier", "features.denseblock4.denselayer16.conv1.weight", (128, 992, 1, 1)),
+        ("efficientnet_b0", "classifier", "blocks.5.3.se.conv_reduce.weight", (48, 1152, 1, 1)),
+    ],
+)
+@pytest.mark.thorough
+def test_the_newer_networks_load_timms_names_and_are_fine_tuned_by_their_head(tmp_path, name, head, inner, shape):
+    (model := getattr(md.models, name)(4)).setup((3, 32, 32))
+    save_file(weights := model.state_dict(), path := tmp_path / "model.safetensors")
+    loaded = getattr(md.models, name)(3, pretrained=path)
+    assert weights[inner].shape == shape
+    np.testing.assert_array_equal(dict(loaded.named_parameters())[inner].numpy(), weights[inner])
+    assert fine_tuning.applies_to(loaded)
+    fine_tuning.choose_what_trains(loaded, head_only=True)
+    trained = {name: len(x.numpy()) for name, x in loaded.named_parameters() if x.trainable}
+    assert trained == {f"{head}.weight": 3, f"{head}.bias": 3}

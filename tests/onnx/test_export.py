@@ -37,7 +37,7 @@ def exported(model, path, *inputs, tolerance=1e-4):
     return op_types(path)
 
 
-@pytest.mark.parametrize("name", [name for name in md.models.NETWORKS if name != "unet"])
+@pytest.mark.parametrize("name", ["mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn"])
 @pytest.mark.thorough
 def test_each_model_is_an_ordinary_graph_that_agrees(name, path):
     found = exported(getattr(md.models, name)(10), path, normal(3, 3, 32, 32), tolerance=1e-3)

@@ -3,7 +3,7 @@
 import functools
 import os
 
-import huggingface_hub
+import huggingface_hub.errors
 import pytest
 
 _download = huggingface_hub.hf_hub_download
@@ -21,6 +21,11 @@ def use_weights(model, monkeypatch):
     """Make the model's name on the hub lead to its file, or skip the test. Gives that file."""
     if (path := _file(model)) is None:
         pytest.skip(f"needs the Hugging Face hub, or MINIDL_TEST_{model.upper()}")
-    known = {(f"timm/{model}.a1_in1k", "model.safetensors"): path}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *name: known[name])
+
+    def download(name, file):
+        if (name, file) != (f"timm/{model}.a1_in1k", "model.safetensors"):
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return path
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return path
