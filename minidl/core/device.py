@@ -24,14 +24,20 @@ from minidl.support.ranks import place
 Launch = Callable[[], None]
 
 
-def in_order(launches: Sequence[Launch]) -> Launch:
-    """Return one launch that runs these one after another."""
+@dataclass(frozen=True, slots=True)
+class InOrder:
+    """Launches that run one after another."""
 
-    def launch() -> None:
-        for each in launches:
+    launches: Sequence[Launch]
+
+    def __call__(self) -> None:
+        for each in self.launches:
             each()
 
-    return launch
+
+def in_order(launches: Sequence[Launch]) -> Launch:
+    """Return one launch that runs these one after another."""
+    return launches[0] if len(launches) == 1 else InOrder(launches)
 
 
 class Buffer(NamedTuple):
@@ -44,6 +50,9 @@ class Buffer(NamedTuple):
 
     def part(self, offset: int, nbytes: int) -> Buffer:
         return Buffer(self.memory, self.offset + offset, nbytes, self.address + offset)
+
+
+Routine = Callable[[Sequence[Buffer]], None]  # A launch that is given its buffers at each call.
 
 
 class Step(NamedTuple):
@@ -77,6 +86,7 @@ class Device(ABC):
     # Held around each use of the device, if its launches must not come from two threads at once.
     exclusive: AbstractContextManager[None] = nullcontext()
     alignment = 1  # in bytes, of the addresses that its solvers take, beyond that of one element
+    revision = 0  # It goes up whenever `choose` may answer otherwise than before, as plain calls keep the answers.
 
     def __repr__(self) -> str:
         return self.name
@@ -126,6 +136,20 @@ class Device(ABC):
     def bind(
         self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer
     ) -> Launch: ...
+
+    def routine(
+        self, choices: Sequence[Choice], sizes: Sequence[int], bind: Callable[[Sequence[Buffer]], Launch]
+    ) -> Routine:
+        """Return a function that has the effect of `bind(buffers)()`, for any buffers of these sizes.
+
+        `bind` binds these choices, and may be called only once, with placeholders. Any thread may call the routine.
+        """
+
+        def routine(buffers: Sequence[Buffer]) -> None:
+            with self.exclusive:
+                bind(buffers)()
+
+        return routine
 
     def supports(self, op: type[Operation]) -> bool:
         """Whether any of its solvers lists this kind of op, which one with a decomposition or a fused one may lack."""

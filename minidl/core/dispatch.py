@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
-from minidl.core.device import Buffer, Device
+from minidl.core import reordering
+from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
 from minidl.core.op import Op
-from minidl.core.reordering import adopt_order
+from minidl.core.prepared import Prepared, PreparedChoice, PreparedContraction
 from minidl.core.settings import current_scope
 from minidl.core.sharing import view_of, wastes_memory
 from minidl.core.tensor import Tensor, Variable
@@ -22,11 +24,14 @@ from minidl.ir.dtypes import FLOAT32
 from minidl.ir.expr import const
 from minidl.ir.graph import Node, Value
 from minidl.ir.layout import Order
-from minidl.ir.operation import Choice, Problem
-from minidl.ir.scope import LOW_PRECISION, Scope
+from minidl.ir.operation import Problem
+from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.support.context import holding
-from minidl.support.errors import DeviceError, DeviceMemoryError, ShapeError, UnavailableError
+from minidl.support.errors import DeviceError, ShapeError, UnavailableError
+
+REMEMBERED_CALLS = 4096
+_spec_of = operator.attrgetter("_spec")
 
 
 class Listener(Protocol):
@@ -78,12 +83,15 @@ class _CheckedCall(NamedTuple):
     view_start: int | None  # None unless the op is a view.
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=REMEMBERED_CALLS)
 def _checked(op: Op, inputs: tuple[Spec, ...]) -> _CheckedCall:
     problem = Problem(op, inputs).as_taken()
     outputs, is_empty = problem.outputs, not all(spec.size for spec in inputs)
     start = op.view_start(*problem.inputs) if op.is_view(*problem.inputs) else None
     return _CheckedCall(problem, outputs, problem.inputs != inputs, is_empty, start)
+
+
+Plan = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]  # It gives a plain call's outputs, and tells no tape.
 
 
 def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor, ...]:
@@ -92,7 +100,43 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     device = common_device(inputs) or device
     if op.contraction:
         inputs = _for_contraction(op, inputs, scope)
-    call = _checked(op, tuple([tensor._spec for tensor in inputs]))
+    if tracing.get() is not None:
+        return _apply_unplanned(op, inputs, device, scope)
+    device, moves = device or find_device("cpu"), reordering.moves
+    plan = _plan(op, device, device.revision, scope.settings, scope.engine, *map(_spec_of, inputs))
+    if plan is None:
+        return _apply_unplanned(op, inputs, device, scope)
+    outputs = plan(inputs)
+    if reordering.moves != moves and not op.collective:  # Another thread's convolution may have reordered an input.
+        return apply(op, *inputs, device=device)
+    if inputs and inputs[0]._bounds is not None:
+        _pass_bounds_on(op, inputs, outputs[0])
+    for tape in open_tapes.get():
+        tape._note(op, inputs, outputs, scope)
+    return outputs
+
+
+@functools.lru_cache(maxsize=REMEMBERED_CALLS)
+def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str | None, *specs: Spec) -> Plan | None:
+    """Return how a plain call runs, or None if it takes other calls. The arguments are all that this depends on."""
+    call, scope = _checked(op, specs), current_scope()
+    if call.is_empty:
+        return None
+    if op.has_decomposition and (op.collective or not is_claimed(call.problem, device, scope)):
+        return None
+    if call.needs_copies:
+        return None
+    if call.view_start is not None:
+        return functools.partial(_view, call.outputs[0], call.view_start, call.outputs[0].size < specs[0].size)
+    if not any(spec.size for spec in call.outputs):
+        return Prepared(device, call.outputs, 0, lambda buffers: None)
+    prepare = PreparedContraction if op.contraction else PreparedChoice
+    return prepare(device, device.choose(call.problem, scope), call.outputs)
+
+
+def _apply_unplanned(op: Op, inputs: Sequence[Tensor], device: Device | None, scope: Scope) -> tuple[Tensor, ...]:
+    """Record a call, or make it by way of other calls: a decomposition, fills, or copies of the inputs."""
+    call = _checked(op, tuple(map(_spec_of, inputs)))
     problem, specs, is_empty, trace = call.problem, call.outputs, call.is_empty, tracing.get()
     # A collective takes its turn among the ranks' exchanges when it is called, so its decomposition cannot wait.
     if op.has_decomposition and (is_empty or op.collective or not (trace or is_claimed(problem, device, scope))):
@@ -105,13 +149,7 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
         zeros = (Fill(spec.shape, const(0, spec.dtype), spec.dtype) for spec in specs)
         outputs = tuple(apply(fill, device=device)[0] for fill in zeros)
     elif trace is None:
-        taken = tuple(map(_lying_as, inputs, problem.inputs)) if call.needs_copies else inputs
-        outputs = _run(call, taken, device or find_device("cpu"), scope)
-        if tuple([x._spec for x in taken]) != problem.inputs:  # Another thread's convolution has reordered a Variable.
-            return apply(op, *inputs, device=device)
-        inputs = taken
-        if inputs and inputs[0]._bounds is not None:
-            _pass_bounds_on(op, inputs, outputs[0])
+        return apply(op, *map(_lying_as, inputs, problem.inputs), device=device)
     else:
         if op.has_decomposition and op.runs_users_code:
             with untaped():  # Nothing uses the nodes that this records, but the trace must guard what that code reads.
@@ -160,17 +198,28 @@ def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
 
 def _for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Tensor, ...]:
     """Return the operands in the precision that the settings ask for. In plain mode, a cast also reorders."""
-    narrow, specs, operands = LOW_PRECISION.get(scope.settings.precision), [x._spec for x in inputs], []
-    for position, x in enumerate(inputs):
-        needs_cast = narrow is not None and x.dtype == FLOAT32
-        may_adopt = isinstance(x, Variable) and x._spec.layout == "native" and x.ndim > 2
-        order = op.operand_order(position, *specs) if needs_cast or may_adopt else None
+    narrow, operands = LOW_PRECISION.get(scope.settings.precision), list(inputs)
+    for position, order, needs_cast in _operand_changes(op, narrow is not None, *map(_spec_of, inputs)):
+        x = inputs[position]
         if order is not None and isinstance(x, Variable):
-            adopt_order(x, order)
+            reordering.adopt_order(x, order)
         if narrow is not None and needs_cast:
-            x = x._converted(narrow, None if tracing.get() else order)
-        operands.append(x)
+            operands[position] = x._converted(narrow, None if tracing.get() else order)
     return tuple(operands)
+
+
+@functools.lru_cache(maxsize=REMEMBERED_CALLS)
+def _operand_changes(op: Op, narrows: bool, *specs: Spec) -> list[tuple[int, Order | None, bool]]:
+    """Return each operand that may have to change: its position, the order it lacks, and whether it needs a cast."""
+    changes = []
+    for position, spec in enumerate(specs):
+        needs_cast = narrows and spec.dtype == FLOAT32
+        may_adopt = spec.layout == "native" and len(spec.shape) > 2
+        order = op.operand_order(position, *specs) if needs_cast or may_adopt else None
+        order = None if order is None or spec.in_order(order) == spec else order
+        if needs_cast or order is not None:
+            changes.append((position, order, needs_cast))
+    return changes
 
 
 def reordered(x: Tensor, order: Order | None) -> Tensor:
@@ -182,36 +231,12 @@ def _lying_as(x: Tensor, spec: Spec) -> Tensor:
     return x if x._spec == spec else x._converted(spec.dtype, spec.order)
 
 
-def _run(call: _CheckedCall, inputs: Sequence[Tensor], device: Device, scope: Scope) -> tuple[Tensor, ...]:
-    """Return the outputs of a plain call: a view, or new buffers and the launch that fills them."""
-    specs = call.outputs
-    if call.view_start is not None:
-        view = view_of(inputs[0], specs[0], call.view_start)
-        if specs[0].size < inputs[0].size and wastes_memory(specs[0], inputs[0]._storage.nbytes):
-            with untaped():
-                view = view._converted(view.dtype)
-        return (view,)
-    sources = [tensor._storage for tensor in inputs]
-    choice = device.choose(call.problem, scope) if any(spec.size for spec in specs) else None
-    targets = [device.allocate(spec.nbytes) for spec in specs]
-    if choice is not None:
-        with device.exclusive:
-            choice, workspace = _with_workspace(choice, device, scope)
-            device.bind(choice, sources, targets, workspace)()
-        if scope.log is not None:
-            scope.log.note(choice, scope, device)
-    return tuple([Tensor(spec, device, buffer) for spec, buffer in zip(specs, targets, strict=True)])
-
-
-def _with_workspace(choice: Choice, device: Device, scope: Scope) -> tuple[Choice, Buffer]:
-    """Return a choice and its workspace. If memory is short it may be a leaner choice, unless bits must repeat."""
-    try:
-        return choice, device.allocate(choice.workspace_bytes)
-    except DeviceMemoryError:
-        if not choice.problem.op.contraction or scope.settings.deterministic or not choice.workspace_bytes:
-            raise
-    leaner = scope.short_of_memory(choice.workspace_bytes)
-    return _with_workspace(device.choose(choice.problem, leaner), device, leaner)
+def _view(spec: Spec, start: int, is_part: bool, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    view = view_of(inputs[0], spec, start)
+    if is_part and wastes_memory(spec, inputs[0]._storage.nbytes):
+        with untaped():
+            view = view._converted(view.dtype)
+    return (view,)
 
 
 def _record(

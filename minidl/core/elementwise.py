@@ -33,6 +33,7 @@ class Elementwise(Op):
     order: Order | None = None
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def copying(cls, source: DType, target: DType, order: Order | None = None) -> Elementwise:
         """Return the op that copies its operand into a dense tensor, perhaps of another type or order."""
         return cls(expr.arg(0, source).cast(widened(target)), target, order=order)
@@ -118,27 +119,47 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
 
     `masks` declares that the formula drops values that may be NaN, which backward must then keep out of its products.
     """
+    inputs, kinds = _as_inputs(values)
+    return apply(_op_for(formula, kinds, dtype, masks), *inputs)[0]
+
+
+Kinds = tuple[tuple[DType, DType | None], ...]  # Each input's type and, for a number, the type that it is given.
+
+
+def _as_inputs(values: Sequence[Any]) -> tuple[Sequence[Tensor], Kinds]:
+    """Return the values as an op's inputs, with all that its formula depends on."""
     numeric = [_is_number(value) for value in values]
     arrays = conversion.operands(*[value for value, number in zip(values, numeric, strict=True) if not number])
+    if len(arrays) == len(values):
+        return arrays, tuple([(x.dtype, None) for x in arrays])
     common = promoted(array.dtype for array in arrays) if arrays else None
     for value, number in zip(values, numeric, strict=True):
         if number:
             common = _number_dtype(value, common)
     assert common is not None
     device, remaining = common_device(arrays), iter(arrays)
-    inputs, terms = [], []
-    for position, (value, number) in enumerate(zip(values, numeric, strict=True)):
+    inputs, kinds = [], []
+    for value, number in zip(values, numeric, strict=True):
         if not number:
             value = next(remaining)
         elif not isinstance(value, Tensor):
             value = conversion.scalar(value, widened(common), device)
         inputs.append(value)
-        term = expr.arg(position, value.dtype)
-        terms.append(term.cast(widened(common)) if number else term)
+        kinds.append((value.dtype, common if number else None))
+    return inputs, tuple(kinds)
+
+
+def _op_for(formula: Callable[..., Expr], kinds: Kinds, dtype: DType | None = None, masks: bool = False) -> Elementwise:
+    terms, common = [], None
+    for position, (own, given) in enumerate(kinds):
+        term = expr.arg(position, own)
+        terms.append(term if given is None else term.cast(widened(given)))
+        common = common if given is None else given
+    common = promoted(own for own, _ in kinds) if common is None else common
     result = formula(*terms)
     if dtype is None:
         dtype = common if result.dtype in FLOATS and common in FLOATS else result.dtype
-    return apply(Elementwise(result.cast(widened(dtype)), dtype, masks), *inputs)[0]
+    return Elementwise(result.cast(widened(dtype)), dtype, masks)
 
 
 def _beyond_a_byte(term: Expr) -> Expr:
@@ -148,9 +169,20 @@ def _beyond_a_byte(term: Expr) -> Expr:
 
 def primitive(name: str, *values: Any) -> Tensor:
     """Return one of `expr.PRIMITIVES` applied to tensors, arrays and numbers."""
-    if name in ("add", "subtract", "multiply") and any(map(_is_number, values)):
-        return compute(lambda *terms: expr.call(name, *map(_beyond_a_byte, terms)), *values)
-    return compute(functools.partial(expr.call, name), *values)
+    kinds = []
+    for x in values:
+        if not isinstance(x, Tensor) or x._device is None or x._number:
+            inputs, converted = _as_inputs(values)
+            return apply(_primitive_op(name, converted), *inputs)[0]
+        kinds.append((x._spec.dtype, None))
+    return apply(_primitive_op(name, tuple(kinds)), *values)[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _primitive_op(name: str, kinds: Kinds) -> Elementwise:
+    if name in ("add", "subtract", "multiply") and any(given is not None for _, given in kinds):
+        return _op_for(lambda *terms: expr.call(name, *map(_beyond_a_byte, terms)), kinds)
+    return _op_for(functools.partial(expr.call, name), kinds)
 
 
 def not_equal(a: Any, b: Any) -> Tensor:

@@ -11,6 +11,7 @@ from minidl.support.forks import Lock
 from minidl.support.interrupts import uninterrupted
 
 _reordering = Lock()
+moves = 0  # A call that sees this change while it runs may have taken a new buffer for an old layout.
 
 
 def adopt_order(variable: Variable, order: Order) -> None:
@@ -18,6 +19,7 @@ def adopt_order(variable: Variable, order: Order) -> None:
 
     Compiled functions that use the old buffers are traced again. One that another library shares must stay as it is.
     """
+    global moves
     if not _would_change(variable, order):
         return
     slots = [slot for state in variable._slots.values() for slot in state.values() if slot.shape == variable.shape]
@@ -26,6 +28,7 @@ def adopt_order(variable: Variable, order: Order) -> None:
             if _would_change(each, order):
                 moved = upload(each.device.read(each._storage, each._spec), each.device, order)
                 with uninterrupted():
+                    moves += 1
                     each._buffer = moved._buffer
                     each._spec = moved._spec  # Another thread that sees this spec goes on without taking the lock.
                     ring(each)

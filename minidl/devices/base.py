@@ -1,13 +1,14 @@
 """What the devices share: running problems through the selector and, for two of them, host memory."""
 
 import timeit
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from minidl.core.device import Buffer, Device, Launch, strided
+from minidl.core.device import Buffer, Device, Launch, Routine, strided
+from minidl.core.relocation import relocated
 from minidl.ir.dtypes import Array, as_dtype
 from minidl.ir.operation import Choice, Operation, Problem
 from minidl.ir.scope import Scope
@@ -53,6 +54,12 @@ class SolverDevice(Device):
 
     def bind(self, choice: Choice, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> Launch:
         return Binding.of(choice).bind(choice.problem, inputs, outputs, workspace)
+
+    def routine(
+        self, choices: Sequence[Choice], sizes: Sequence[int], bind: Callable[[Sequence[Buffer]], Launch]
+    ) -> Routine:
+        takes_placeholders = all(Binding.of(choice).solver.takes_placeholders for choice in choices)
+        return (takes_placeholders and relocated(bind, sizes)) or super().routine(choices, sizes, bind)
 
 
 def shared_spec(array: Any, address: int, alignment: int) -> Spec | None:

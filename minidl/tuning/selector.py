@@ -43,6 +43,7 @@ class Selector:
 
     def forget(self) -> None:
         self._known.clear()
+        self.device.revision += 1
 
     def choose(self, problem: Problem, context: Context, scope: Scope) -> Choice:
         """Return the choice for a problem under a scope's settings. It is remembered."""
@@ -112,6 +113,7 @@ class Selector:
         if wanted and (found := self._search(request, record)):
             known.measured = record = record.merged(found)
             known.choices.clear()  # The other preferences use a measurement when there is one.
+            self.device.revision += 1
             choice = request.stored(record, "measured", just_searched=True)
         return choice or request.ranked(record)
 

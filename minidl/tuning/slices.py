@@ -70,6 +70,7 @@ class Sliced(Solver):
     def __init__(self, inner: Solver, device: Device) -> None:
         self.inner, self.device = inner, device
         self.engine, self.ops, self.last_resort = inner.engine, inner.ops, inner.last_resort
+        self.takes_placeholders = inner.takes_placeholders
 
     @property
     def name(self) -> str:

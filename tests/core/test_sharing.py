@@ -100,7 +100,7 @@ def test_a_small_slice_does_not_keep_a_huge_buffer_alive(device, mode):
 
 @pytest.mark.parametrize(
     ("mode", "module", "step"),
-    [(lambda f: f, dispatch, "_run"), (md.compile, lowering, "fold_convolutions"), (None, status, "raise_if_set")],
+    [(lambda f: f, dispatch, "_plan"), (md.compile, lowering, "fold_convolutions"), (None, status, "raise_if_set")],
     ids=["plain", "compiled", "read"],
 )
 def test_a_filter_is_read_rightly_while_another_thread_reorders_it(monkeypatch, mode, module, step):

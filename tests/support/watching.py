@@ -20,6 +20,7 @@ def choices_of(device):
         made.append(choose(problem, scope))
         return made[-1]
 
+    device.revision += 1  # Plain calls that were seen before would not ask again.
     with mock.patch.object(device, "choose", noting):
         yield made
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import llvmlite.binding as llvm
 import numpy as np
 
-from minidl.core.device import Buffer
 from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention.solver import TiledAttention
@@ -26,6 +25,7 @@ MOST_COMPILERS = 8
 class CpuDevice(HostDevice):
     def __init__(self, isa: Isa) -> None:
         self.isa, self.recycler = isa, Recycler(super().allocate)
+        self.allocate = self.recycler.allocate  # type: ignore[method-assign]
         hardware = f"{llvm.get_host_cpu_name()} processor, {isa.name}, {threads.count()} threads"
         libraries = f"LLVM {'.'.join(map(str, llvm.llvm_version_info))}, NumPy {np.__version__}"
         fallbacks = numpy_solvers()
@@ -36,11 +36,13 @@ class CpuDevice(HostDevice):
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
         solvers = [generated, DotProducts(isa), SmallProducts(isa), *widened, *products, TiledProducts(machine)]
-        solvers += [TiledAttention(machine), SegmentSums(isa), RowWriter(isa), *fallbacks]
-        super().__init__("cpu", hardware, libraries, solvers)
+        solvers += [TiledAttention(machine), SegmentSums(isa), RowWriter(isa)]
+        for solver in solvers:
+            solver.takes_placeholders = True
+        super().__init__("cpu", hardware, libraries, [*solvers, *fallbacks])
 
-    def allocate(self, nbytes: int) -> Buffer:
-        return self.recycler.allocate(nbytes)
+    def release_unused_memory(self) -> None:
+        self.recycler.release()
 
     def compile(self, sources: Sequence[str]) -> None:
         if len(distinct := set(sources)) > 2:  # fewer are compiled when they are bound

@@ -16,7 +16,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 
-from minidl.core.device import Launch
+from minidl.core.relocation import Relocatable, as_words
 from minidl.devices.cpu import kernel_cache, native
 from minidl.devices.cpu.builder import I1, I32, I64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import ISAS, Isa
@@ -47,26 +47,26 @@ def count() -> int:
     return int(text)
 
 
-def launch(kernel: kernel_cache.LoadedKernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Launch:
+def launch(kernel: kernel_cache.LoadedKernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Relocatable:
     """A call of `kernel(arguments, task, thread)` for every task. It keeps `keep`, the buffers, alive."""
-    job = (ctypes.c_int64 * (2 + len(arguments)))(kernel.address, tasks, *arguments)
+    return Relocatable(run, as_words([kernel.address, tasks, *arguments]), (kernel, keep))
 
-    def run(alive: object = (kernel, keep)) -> None:
-        team = _team or _start_team()
-        team.lead(team.address, job)
 
-    return run
+def run(job: bytes) -> None:
+    """Run a job, whose words are a kernel's address, the number of tasks, and the kernel's arguments."""
+    (_team or _start_team()).lead(job)
 
 
 class _Team:
-    """The workers and the state that they share. `lead(address, job)` runs a job on them."""
+    """The workers and the state that they share. `lead(job)` runs a job on them."""
 
     def __init__(self) -> None:
         self.state = state = (ctypes.c_int64 * (_QUEUES + count() * _LINE))()
         self.address = ctypes.addressof(state)
         leader, worker = (kernel_cache.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
         native.keep_for_ever((self, leader, worker))  # The workers outlive the interpreter.
-        self.lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(leader.address)
+        lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(leader.address)
+        self.lead = functools.partial(lead, ctypes.c_void_p(self.address))
         state[_THREADS] = count()
         state[_SLEEP], state[_WAKE] = native.address_of(native.acquire_lock), native.address_of(native.release_lock)
         for number in range(1, count()):

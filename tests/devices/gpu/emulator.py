@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from minidl.core.relocation import Relocatable
 from minidl.devices.base import HostDevice
 from minidl.devices.gpu.generated import Generated
 from minidl.devices.gpu.sources import headers
@@ -66,7 +67,7 @@ class Emulator:
         self.compile([source])
         run = getattr(self.libraries[source], f"run_{name}")
         barriers = name != "nest" or "merge_block(total" in source or "skewed(THREADS" in source  # Fibres are slow.
-        return lambda: run(*grid, threads, barriers, STACKS, argument)
+        return Relocatable(functools.partial(run, *grid, threads, barriers, STACKS), argument)
 
 
 class EmulatedGpu(HostDevice):
@@ -75,6 +76,8 @@ class EmulatedGpu(HostDevice):
     def __init__(self, *specialists, target=TARGET):
         self.emulator = Emulator(target)
         super().__init__("emulated", "the host", "g++", [make(self.emulator) for make in (*specialists, Generated)])
+        for solver in self.selector.solvers:
+            solver.takes_placeholders = True
 
     def compile(self, sources):
         self.emulator.compile(sources)

@@ -8,6 +8,7 @@ from typing import Any
 
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Launch
+from minidl.core.relocation import Relocatable, as_words, from_words
 from minidl.devices.base import host_buffer
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.convolution import (
@@ -38,6 +39,8 @@ ALGORITHMS = {
     "direct": direct,
 }
 MOST_PIXELS = 2**30  # Kernels number pixels in 32 bits.
+_Again = Callable[[Sequence[int]], None]
+_TwoWords = ctypes.c_int64 * 2
 
 
 class _Spare(threading.local):
@@ -121,7 +124,7 @@ class Convolutions(Solver):
     def bind_packing(
         self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
     ) -> Launch:
-        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, lambda: packed)
+        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, packed)
 
     def bind(
         self,
@@ -132,47 +135,50 @@ class Convolutions(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        core, plan = problem.core.op, self._plan(problem, candidate)
+        core, plan, count = problem.core.op, self._plan(problem, candidate), len(problem.inputs)
         assert isinstance(core, Convolve)
-        buffers = (*core.roles(inputs, outputs[0]), workspace, *inputs[2 : len(problem.inputs)], *outputs[1:])
+        buffers = (*core.roles(inputs, outputs[0]), workspace, *inputs[2:count], *outputs[1:])
 
-        @functools.cache
-        def without_workspace() -> Launch:
-            """Return a launch of the best algorithm that needs no workspace. It is compiled only on demand."""
+        def without_workspace(addresses: Sequence[int]) -> None:
+            """Run the best algorithm that needs no workspace, on buffers in the order above. It compiles on demand."""
             best = next(each for each in self.candidates(problem, context) if not each.workspace_bytes)
-            return self.bind(problem, context, best, inputs[: len(problem.inputs)], outputs, workspace)
+            self._launch_plan(self._plan(problem, best), [Buffer(None, 0, 0, address) for address in addresses])()
 
         again = without_workspace if plan.finite_only else None
-        if len(inputs) > len(problem.inputs):  # The caller keeps the packed filter.
-            return self._launch(plan.calls, buffers, lambda: inputs[-1], again)
-        if plan.transformed:
-            after_workspace = workspace.part(plan.workspace_bytes, plan.packed_bytes)
-            return self._launch([plan.packing, *plan.calls], buffers, lambda: after_workspace, again)
-        return self._launch([plan.packing, *plan.calls], buffers, lambda: spare.reserve(plan.packed_bytes), again)
+        if len(inputs) > count:  # The caller keeps the packed filter.
+            return self._launch(plan.calls, buffers, inputs[-1], again)
+        return self._launch_plan(plan, buffers, again)
+
+    def _launch_plan(self, plan: Plan, buffers: Sequence[Buffer], again: _Again | None = None) -> Launch:
+        """Return the launch that packs the filter, after the workspace or in the spare room, and then convolves."""
+        packed = buffers[3].part(plan.workspace_bytes, plan.packed_bytes) if plan.transformed else plan.packed_bytes
+        return self._launch([plan.packing, *plan.calls], buffers, packed, again)
 
     def _launch(
         self,
         calls: Sequence[KernelCall | None],
         buffers: Sequence[Buffer],
-        packed: Callable[[], Buffer],
-        again: Callable[[], Launch] | None = None,
+        packed: Buffer | int,
+        again: _Again | None = None,
     ) -> Launch:
         """Return the launch of some calls, in order.
 
-        `packed` gives the packed filter's buffer at each run. `again` gives the launch to run as well if the calls
-        report a result that is not finite.
+        `packed` is the packed filter's buffer, or how much of the spare room it takes. `again` is run as well if the
+        calls report a result that is not finite.
         """
-        words, arguments = (ctypes.c_int64 * 2)(), [buffer.address for buffer in buffers]
-        arguments.insert(4, ctypes.addressof(words))
         kernels = [(kernel_cache.load(_source(call), self.machine.isa), call.tasks) for call in calls if call]
-        launches = [threads.launch(kernel, arguments, tasks, buffers) for kernel, tasks in kernels]
+        headers = [as_words([kernel.address, tasks]) for kernel, tasks in kernels]
 
-        def launch() -> None:
-            filter = packed()  # This call holds it, as Python frees a daemon thread's spare room while a kernel runs.
-            words[0], words[1] = filter.address, 0
-            for each in launches:
-                each()
+        def start(argument: bytes) -> None:
+            # This call holds the room, as Python frees a daemon thread's while a kernel runs.
+            room, addresses = spare.reserve(packed) if isinstance(packed, int) else None, from_words(argument)
+            given = addresses.pop()
+            words = _TwoWords(room.address if room else given, 0)
+            arguments = argument[:32] + as_words([ctypes.addressof(words)]) + argument[32:-8]
+            for header in headers:
+                threads.run(header + arguments)
             if again and words[1]:
-                again()()
+                again(addresses)
 
-        return launch
+        addresses = [*(buffer.address for buffer in buffers), 0 if isinstance(packed, int) else packed.address]
+        return Relocatable(start, as_words(addresses), (kernels, buffers))
