@@ -17,7 +17,15 @@ from minidl.ir.layout import matching_axes
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.indexing import MergeRuns, Take
-from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward, PoolBackward, Window
+from minidl.ops.pooling import (
+    AtWinners,
+    AveragePool,
+    AveragePoolBackward,
+    MaxPool,
+    MaxPoolBackward,
+    PoolBackward,
+    Window,
+)
 from minidl.ops.random import Uniform
 from minidl.ops.resampling import Resample, band_of
 from minidl.support.sizes import ceil_div
@@ -157,6 +165,15 @@ def _max_pool(op: MaxPool, at: At, read: Read, inputs: Sequence[Spec]) -> Elemen
         return select(valid, expr.call("maximum", value, best), best), select(wins, number(cell), winner)
 
     return loop(op.window.cells, (expr.const(-math.inf, inputs[0].dtype), expr.const(0, INT32)), step)
+
+
+@element.register
+def _at_winners(op: AtWinners, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    def step(cell: Index, found: Expr) -> Elements:
+        source, valid = _cell_of_window(op.window, at, cell, inputs[0].shape)
+        return (select(both(valid, read(1, at).equals(number(cell))), read(0, source, valid), found),)
+
+    return loop(op.window.cells, (expr.const(0, inputs[0].dtype),), step)
 
 
 @element.register

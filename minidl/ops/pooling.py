@@ -122,10 +122,33 @@ class PoolBackward(Pool):
 class MaxPoolBackward(PoolBackward):
     """Its second input is `MaxPool`'s second output."""
 
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (1,)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return [*apply(AtWinners(self.window), outputs[0], call.saved[1]), None]
+
+
+@dataclass(frozen=True)
+class AtWinners(Pool):
+    """From a tensor and `MaxPool`'s second output to the value in each window's winning cell."""
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (self.window.output(inputs[0]),)
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (1,)
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return [*apply(MaxPoolBackward(self.window, call.specs[0].shape), outputs[0], call.saved[1]), None]
+
 
 @dataclass(frozen=True)
 class AveragePoolBackward(PoolBackward):
     count_include_pad: bool
+
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        return apply(AveragePool(self.window, self.count_include_pad), outputs[0])
 
 
 def max_pool(

@@ -35,6 +35,27 @@ def forward_and_backward(row, case):
     return function
 
 
+def second_derivatives(row, case):
+    """A function from a gradient for the result, and the inputs, to a number and its gradients by all that are floats.
+
+    The number is a weighted sum of the first derivatives. A mask makes their rules guard against dropped values.
+    """
+
+    def function(seed, *inputs):
+        floats = [x for x in inputs if x.dtype in FLOATS]
+        with md.Tape() as outer:
+            with md.Tape() as inner:
+                for x in floats:
+                    outer.watch(inner.watch(x))
+                y = row.call(*inputs, **case.options)
+                y = md.ops.where(np.ones(y.shape, bool), y, 0)
+            first = inner.gradients(y, floats, seed=outer.watch(seed))
+            total = sum((first[x] * seed_for(x.shape)).sum() for x in floats)
+        return [total, *outer.gradients(total, [seed, *floats]).values()]
+
+    return function
+
+
 def evaluate(function, arrays, device):
     md.seed(0)
     results = function(*(md.tensor(array, device) for array in arrays))

@@ -14,16 +14,27 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Rearrangement, View
 from minidl.core.op import Op
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT64, FLOATS
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS
 from minidl.ops.activations import Activation, Approximated
 from minidl.ops.convolution import Convolve
 from minidl.ops.normalisation import RowNorm
 from minidl.ops.pooling import Pool, PoolBackward
-from tests.ops.check import assert_engines, check, evaluate, in_float64, on_the_reference, seed_for
+from tests.ops.check import (
+    assert_all_match,
+    assert_engines,
+    check,
+    evaluate,
+    in_float64,
+    on_the_reference,
+    second_derivatives,
+    seed_for,
+)
 from tests.ops.table import ROWS
 from tests.support.arrays import assert_within_rounding
 from tests.support.sampling import for_all, for_examples, sample
-from tests.support.watching import choices_of
+from tests.support.watching import choices_of, poisoned
+
+SECOND_DERIVATIVES_ON_DEVICES = ("conv2d", "max_pool", "gelu", "attention")
 
 
 def rows(condition=lambda row: True):
@@ -85,6 +96,51 @@ def test_the_reference_gradients_match_finite_differences(row):
     for_all(row.cases(FLOAT64), test, row.name)
 
 
+def _seeds_for(y):
+    """A gradient for a result, and one of zeros, at which the guards for dropped values must not hide the slope."""
+    return [seed_for(y.shape).astype(y.dtype), np.zeros_like(y)]
+
+
+@pytest.mark.parametrize("row", rows(lambda row: row.smooth and FLOAT64 in row.dtypes))
+def test_the_reference_second_derivatives_match_finite_differences(row):
+    step = 1e-6
+
+    def is_smooth_and_right(function, arrays):
+        generator = np.random.default_rng(0)
+        directions = {n: generator.uniform(-1, 1, a.shape) for n, a in enumerate(arrays) if a.dtype in FLOATS}
+
+        def moved(distance):
+            moving = [np.asarray(a + distance * directions[n]) if n in directions else a for n, a in enumerate(arrays)]
+            return evaluate(function, moving, "reference")[0]
+
+        total, *gradients = evaluate(function, arrays, "reference")
+        ahead, behind = (moved(step) - total) / step, (total - moved(-step)) / step
+        if abs(ahead - behind) > 1e-3 * (1 + abs(ahead)):  # A value lies on a kink.
+            return False
+        terms = [gradient * direction for gradient, direction in zip(gradients, directions.values(), strict=True)]
+        scale = abs(total) + sum(np.abs(term).sum() for term in terms)
+        assert sum(term.sum() for term in terms) == pytest.approx((ahead + behind) / 2, abs=1e-7 * (1 + scale))
+        return True
+
+    for case in sample(row.cases(FLOAT64), 4, row.name):
+        y, *gradients = on_the_reference(row, case)
+        function = second_derivatives(row, case)
+        if not gradients or all(is_smooth_and_right(function, [seed, *case.arrays]) for seed in _seeds_for(y)):
+            return
+    pytest.fail("every example lies on a kink")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("row", rows(lambda row: row.name in SECOND_DERIVATIVES_ON_DEVICES))
+def test_second_derivatives_match_the_reference(row, device, mode):
+    (case,) = sample(row.cases(FLOAT32), 1, row.name)
+    arrays = [seed_for(on_the_reference(row, case)[0].shape).astype(FLOAT32), *case.arrays]
+    function = second_derivatives(row, case)
+    expected = evaluate(function, in_float64(arrays), "reference")
+    with poisoned(device):
+        assert_all_match(evaluate(mode(function), arrays, device)[1:], expected[1:], case)
+
+
 @pytest.fixture(scope="module")
 def ops_that_ran():
     taped = []
@@ -101,7 +157,9 @@ def ops_that_ran():
     ):
         for row in ROWS:
             for case in sample(row.cases(row.dtypes[0]), 4, row.name):
-                on_the_reference(row, case)
+                y, *gradients = on_the_reference(row, case)
+            if gradients:
+                evaluate(second_derivatives(row, case), in_float64([seed_for(y.shape), *case.arrays]), "reference")
     return {*taped, *(call.args[0] for call in decomposed.call_args_list), *(choice.problem.op for choice in choices)}
 
 

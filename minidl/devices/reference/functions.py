@@ -16,7 +16,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.ir.operation import Operation, Problem
 from minidl.ops.indexing import MergeRuns, Take
-from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
+from minidl.ops.pooling import AtWinners, AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
 from minidl.ops.resampling import Resample
@@ -132,6 +132,7 @@ def _uniform(op: Uniform, seed: Array, draw: Array, out: Array) -> None:
 
 run.register(MaxPool, pooling.max_pool)
 run.register(MaxPoolBackward, pooling.max_pool_backward)
+run.register(AtWinners, pooling.at_winners)
 run.register(AveragePool, pooling.average_pool)
 run.register(AveragePoolBackward, pooling.average_pool_backward)
 run.register(Take, indexing.take)

@@ -6,7 +6,7 @@ import numpy as np
 
 from minidl.devices.reference.taps import Tap, taps
 from minidl.ir.dtypes import Array
-from minidl.ops.pooling import AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward, Pool
+from minidl.ops.pooling import AtWinners, AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward, Pool
 
 
 def _taps(op: Pool, x: Array, y: Array) -> list[Tap]:
@@ -27,6 +27,13 @@ def max_pool_backward(op: MaxPoolBackward, dy: Array, winner: Array, dx: Array) 
     for tap in _taps(op, dx, dy):
         won = winner[..., *tap.output] == np.ravel_multi_index(tap.cell, op.window.kernel)
         dx[..., *tap.input] += np.where(won, dy[..., *tap.output], 0)
+
+
+def at_winners(op: AtWinners, x: Array, winner: Array, y: Array) -> None:
+    y[...] = 0
+    for tap in _taps(op, x, y):
+        won = winner[..., *tap.output] == np.ravel_multi_index(tap.cell, op.window.kernel)
+        np.copyto(y[..., *tap.output], x[..., *tap.input], where=won)
 
 
 def _divisors(op: AveragePool | AveragePoolBackward, x: Array, y: Array) -> Array:
