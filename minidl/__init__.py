@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING
 
 from minidl import layers, ops, optim
 from minidl.compiler.function import compile
+from minidl.compiler.plain import FUSER as _FUSER
 from minidl.core.conversion import from_dlpack, tensor
 from minidl.core.device import Device, available_devices, device
+from minidl.core.fusing import implement as _implement
+from minidl.core.printing import print
 from minidl.core.random import seed
 from minidl.core.settings import set_default_settings, settings
 from minidl.core.tape import Tape
@@ -14,6 +17,8 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
 from minidl.layers.checking import check_gradients
 from minidl.support.errors import MinidlError
+
+_implement(_FUSER)
 
 __version__ = "0.1.0"
 
@@ -35,6 +40,7 @@ __all__ = [
     "models",
     "ops",
     "optim",
+    "print",
     "record",
     "save",
     "seed",

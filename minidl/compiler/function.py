@@ -88,7 +88,9 @@ class Compiled(Wrapper):
         return twin
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if tracing.get() is not None or open_tapes.get() or observers.get():  # whoever is listening must see the ops
+        settings = current_scope().settings
+        is_watched = tracing.get() is not None or open_tapes.get() or observers.get() or settings.debug_nans
+        if is_watched or not settings.compile:  # Whoever is listening must see the ops.
             return self.__wrapped__(*args, **kwargs)
         with self._turn:
             (_, replay, program), leaves = self._find(args, kwargs) or self._trace(args, kwargs)

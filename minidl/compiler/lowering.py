@@ -7,6 +7,7 @@ from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
+from minidl.compiler.passes.in_place import end_with_writes, numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune
@@ -33,3 +34,10 @@ def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
         return Program(recompute(fuse(graph)) if device.supports(Fused) else graph, device, filler, will_run)
 
     return program(graph, program(filling, None) if filling.writes else None)
+
+
+def lower_in_place(graph: Graph, device: Device) -> Graph:
+    """Return a graph of plain mode's as fused kernels. Its inputs stay as they lie, and it keeps nothing for later."""
+    graph = deduplicate(end_with_writes(decompose(graph, device)))
+    graph = choose_layouts(numbers_as_data(prune(join_unslices(graph))), moves_inputs=False)
+    return fuse(attach_to_contractions(graph, device))

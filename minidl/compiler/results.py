@@ -94,6 +94,7 @@ class Outcome:
         def is_from_outside(value: Any) -> bool:
             return id(value) in passed or (id(value) in known and not any(map(is_traced, tree.leaves_of(value))))
 
+        writes = [*writes, *trace.printed]
         self._places, self._called_layers = [place for place, _ in writes], list(trace.outermost_layers.values())
         self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
         whole = (result, *(value for _, value in writes)) if writes else result

@@ -40,6 +40,8 @@ class Entry(NamedTuple):
     def of(cls, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> Entry:
         specs, tensors = tuple([x._spec for x in inputs]), (*inputs, *outputs)
         saved = {position: tensors[position] for position in op.saves(*specs)}
+        if saved and outputs[0]._buffer is not None and op.output_serves_as_input:
+            saved[0] = outputs[0]  # The next op usually keeps it anyway. In a trace, the compiler chooses.
         versions = tuple([(x, x._version) for x in saved.values() if isinstance(x, Variable)])
         numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
         return cls(op, numbers, tuple([y._id for y in outputs]), specs, saved, versions, scope)
@@ -148,6 +150,10 @@ class Backward(Op):
     @property
     def takes_strided_rows(self) -> bool:  # type: ignore[override]
         return self.forward.takes_strided_rows
+
+    @property
+    def runs_fused(self) -> bool:  # type: ignore[override]
+        return self.forward.runs_fused
 
     @property
     def is_tuned(self) -> bool:

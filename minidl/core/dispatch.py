@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
-from minidl.core import reordering
+from minidl.core import nans, reordering
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
+from minidl.core.fusing import Plan, fused_plan
 from minidl.core.op import Op
 from minidl.core.prepared import Prepared, PreparedChoice, PreparedContraction
 from minidl.core.settings import current_scope
@@ -91,9 +92,6 @@ def _checked(op: Op, inputs: tuple[Spec, ...]) -> _CheckedCall:
     return _CheckedCall(problem, outputs, problem.inputs != inputs, is_empty, start)
 
 
-Plan = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]  # It gives a plain call's outputs, and tells no tape.
-
-
 def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor, ...]:
     """Run an op, or record it if a trace is open. `device` is for ops without inputs."""
     scope = current_scope()
@@ -102,6 +100,8 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
         inputs = _for_contraction(op, inputs, scope)
     if tracing.get() is not None:
         return _apply_unplanned(op, inputs, device, scope)
+    if scope.settings.debug_nans:
+        return _apply_checked(op, inputs, device, scope)
     device, moves = device or find_device("cpu"), reordering.moves
     plan = _plan(op, device, device.revision, scope.settings, scope.engine, *map(_spec_of, inputs))
     if plan is None:
@@ -122,8 +122,10 @@ def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str
     call, scope = _checked(op, specs), current_scope()
     if call.is_empty:
         return None
-    if op.has_decomposition and (op.collective or not is_claimed(call.problem, device, scope)):
-        return None
+    if op.has_decomposition:
+        fused = None if op.collective else fused_plan(Problem(op, specs), device, settings)
+        if fused is not None or op.collective or not is_claimed(call.problem, device, scope):
+            return fused
     if call.needs_copies:
         return None
     if call.view_start is not None:
@@ -155,6 +157,16 @@ def _apply_unplanned(op: Op, inputs: Sequence[Tensor], device: Device | None, sc
             with untaped():  # Nothing uses the nodes that this records, but the trace must guard what that code reads.
                 decomposed(op, inputs, specs)
         outputs = _record(trace, op, inputs, specs, device, scope)
+    for tape in open_tapes.get():
+        tape._note(op, inputs, outputs, scope)
+    return outputs
+
+
+def _apply_checked(op: Op, inputs: Sequence[Tensor], device: Device | None, scope: Scope) -> tuple[Tensor, ...]:
+    """Make a plain call, and raise if it makes a NaN."""
+    with untaped(), nans.unchecked():
+        outputs = apply(op, *inputs, device=device)
+        scope = nans.check_call(op, inputs, outputs, scope)
     for tape in open_tapes.get():
         tape._note(op, inputs, outputs, scope)
     return outputs

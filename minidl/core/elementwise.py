@@ -59,6 +59,10 @@ class Elementwise(Op):
         rules = expr.gradients(self.formula, len(inputs)).values()
         return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
 
+    @property
+    def output_serves_as_input(self) -> bool:
+        return self.formula.op == "relu" and self.formula.args[0] is expr.arg(0, self.dtype)
+
     def copies(self, *inputs: Spec) -> Sequence[int]:
         x = expr.arg(0, inputs[0].dtype)
         return (0,) if self.formula is x.cast(widened(self.dtype)) else ()

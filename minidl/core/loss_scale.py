@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from minidl.core.alarms import ring
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute, convert, primitive
+from minidl.core.fusing import fused
 from minidl.core.shapes import snapshot
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
@@ -32,7 +33,8 @@ def balanced_sum(terms: list[Tensor]) -> Tensor:
     return terms[0]
 
 
-def any_not_finite(tensors: Iterable[Tensor]) -> Tensor:
+@fused
+def any_not_finite(tensors: Sequence[Tensor]) -> Tensor:
     return balanced_sum([compute(lambda x: ~expr.is_finite(x), x).sum() for x in tensors]) > 0
 
 
@@ -62,19 +64,37 @@ class _Journal(NamedTuple):
         self.latest.assign(latest)
 
 
-def _remember(variable: Variable, before: Tensor) -> None:
-    """Note that a backward pass, or its forward pass, has changed a Variable from `before`."""
-    journal = _Journal.of(variable)
-    journal.write(journal.start_for(before), variable)
+@fused
+def _remember(changes: Sequence[tuple[Variable, _Journal, Tensor]]) -> None:
+    """Note that a backward pass, or its forward pass, has changed each Variable from the value that comes with it."""
+    for variable, journal, before in changes:
+        journal.write(journal.start_for(before), variable)
 
 
-def _settle(variable: Variable, skipped: Tensor, undone: Callable[[expr.Expr], expr.Expr] = lambda x: x) -> None:
-    """End a step. If it is skipped, the Variable takes `undone` of the value that it had when the step began."""
-    journal = _Journal.of(variable)
-    terms = skipped.to_device(variable.device), journal.start_for(variable), variable
-    value = compute(lambda skipped, start, now: expr.where(skipped, undone(start), now), *terms)
-    variable.assign(value)
-    journal.write(value, value)
+@fused
+def _settle(
+    journals: Sequence[tuple[Variable, _Journal]],
+    skipped: Tensor,
+    undone: Callable[[expr.Expr], expr.Expr] = lambda x: x,
+) -> None:
+    """End a step. If it is skipped, each Variable takes `undone` of the value that it had when the step began."""
+    for variable, journal in journals:
+        terms = skipped.to_device(variable.device), journal.start_for(variable), variable
+        value = compute(lambda skipped, start, now: expr.where(skipped, undone(start), now), *terms)
+        variable.assign(value)
+        journal.write(value, value)
+
+
+@fused
+def restore_if(overflowed: Tensor, olds: Sequence[tuple[Variable, Tensor]]) -> None:
+    """Give each Variable the value that comes with it, if a backward pass has overflowed."""
+    for variable, old in olds:
+        variable.assign(compute(expr.where, overflowed.to_device(variable.device), old, variable))
+
+
+@fused
+def _divided(gradients: Sequence[Tensor], scale: Tensor) -> list[Tensor]:
+    return [compute(lambda g, scale: g / scale, g, scale, dtype=g.dtype) for g in gradients]
 
 
 class LossScale:
@@ -88,22 +108,27 @@ class LossScale:
 
     def settle_with_ranks(self, skipped: Tensor) -> None:
         """End a step of several ranks. If it is skipped, each halves its scale once, whichever overflowed."""
-        _settle(self.scale, skipped, _halved)
+        _settle([(self.scale, _Journal.of(self.scale))], skipped, _halved)
         self.good_steps.assign(compute(expr.where, skipped, 0, self.good_steps))
 
     def update(self, used: Tensor, overflowed: Tensor) -> None:
         """Learn from a backward pass at the scale `used`. A good pass at less than its own scale proves nothing."""
-        counted = self.good_steps + (used == self.scale).astype(self.good_steps.dtype)
-        good_steps = compute(lambda bad, steps: expr.where(bad, 0, steps), overflowed, counted)
-        self.scale.assign(compute(_next_scale, self.scale, used, overflowed, good_steps))
-        self.good_steps.assign(good_steps % STEPS_TO_DOUBLE)
+        _update_scale(self.scale, self.good_steps, used, overflowed)
+
+
+@fused
+def _update_scale(scale: Variable, good_steps: Variable, used: Tensor, overflowed: Tensor) -> None:
+    counted = good_steps + (used == scale).astype(good_steps.dtype)
+    in_a_row = compute(lambda bad, steps: expr.where(bad, 0, steps), overflowed, counted)
+    scale.assign(compute(_next_scale, scale, used, overflowed, in_a_row))
+    good_steps.assign(in_a_row % STEPS_TO_DOUBLE)
 
 
 def settle_statistics(parameters: Iterable[Variable], skipped: Tensor) -> None:
     """End an optimiser step. If it is skipped, undo what all its batches did to the statistics of its models."""
     scales = dict.fromkeys(x._loss_scale for x in parameters)
-    for statistic in dict.fromkeys(x for scale in scales for x in scale.statistics):
-        _settle(statistic, skipped)
+    statistics = dict.fromkeys(x for scale in scales for x in scale.statistics)
+    _settle([(x, _Journal.of(x)) for x in statistics], skipped)
 
 
 def _halved(scale: expr.Expr) -> expr.Expr:
@@ -153,8 +178,7 @@ class ScaledBackward:
         """Keep the statistics' values from before the forward pass, in case another batch or rank overflows."""
         if not self._has_model:
             return
-        for variable, before in statistics.items():
-            _remember(variable, before)
+        _remember([(x, _Journal.of(x), before) for x, before in statistics.items()])
         for each in self._scales:
             if not statistics.keys() <= set(each.statistics):
                 each.statistics = tuple(dict.fromkeys([*each.statistics, *statistics]))
@@ -163,7 +187,7 @@ class ScaledBackward:
         return compute(lambda g, scale: g * scale, seed, self._used, dtype=seed.dtype)
 
     def unscaled(self, gradients: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        return {x: compute(lambda g, scale: g / scale, g, self._used, dtype=g.dtype) for x, g in gradients.items()}
+        return dict(zip(gradients, _divided(list(gradients.values()), self._used), strict=True))
 
     def learn_from(self, gradients: Mapping[Tensor, Tensor]) -> Tensor:
         """Return whether any of the true gradients overflowed. Each model's scale follows its own gradients."""
@@ -177,5 +201,5 @@ class ScaledBackward:
             before = convert(each.scale, each.scale.dtype) if place().size > 1 else None
             each.update(self._used, overflowed)
             if before is not None:
-                _remember(each.scale, before)
+                _remember([(each.scale, _Journal.of(each.scale), before)])
         return functools.reduce(Tensor.__or__, overflows.values())

@@ -34,6 +34,8 @@ class Op(Operation):
     derives_gradient: ClassVar[bool] = False  # Whether it has a decomposition and no gradient rule of its own.
     # Whether its solvers, and those of its gradient, take any layout in which the last axis is contiguous.
     takes_strided_rows: ClassVar[bool] = False
+    # Whether plain mode runs its decomposition as fused kernels. One that grows with a length takes too long to lower.
+    runs_fused: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         cls.has_decomposition = cls.decompose is not Op.decompose
@@ -66,6 +68,11 @@ class Op(Operation):
     def runs_users_code(self) -> bool:
         """Whether its rules may run code from outside minidl, which a trace must then follow."""
         return not type(self).__module__.startswith("minidl.")
+
+    @property
+    def output_serves_as_input(self) -> bool:
+        """Whether its gradient rule gives the same if it reads the output in place of the first input."""
+        return False
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         """Return the positions, among the inputs and then the outputs, of what the gradient rule reads.

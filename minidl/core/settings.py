@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from minidl.core.trace import tracing
 from minidl.ir.scope import PRECISIONS, PREFERENCES, Scope, Settings
 from minidl.support.arguments import flag, one_of
 from minidl.support.context import holding
-from minidl.support.errors import ArgumentError, StateError
+from minidl.support.errors import ArgumentError, StateError, TraceError
 from minidl.support.sizes import parse_bytes
 
 ENGINES = ["cudnn", "cuda", "jit", "numpy"]  # and those of registered solvers
 FAMILIES = ("conv", "matmul", "pool", "elementwise", "reduce", "shape", "random", "fused")
 
+_SWITCHES = dict.fromkeys(["1", "true", "on", "yes"], True) | dict.fromkeys(["0", "false", "off", "no"], False)
+
+
+def _switch(variable: str, usual: bool) -> bool:
+    text = os.environ.get(variable, "").strip()
+    if text and text.lower() not in _SWITCHES:
+        raise ArgumentError(f"{variable} is {text!r}. Set it to 1 or 0, or unset it.")
+    return _SWITCHES.get(text.lower(), usual)
+
+
+_initial = Settings(compile=_switch("MINIDL_COMPILE", True), debug_nans=_switch("MINIDL_DEBUG_NANS", False))
 _scope: ContextVar[Scope] = ContextVar("scope")
-_default_scope = Scope()
+_default_scope = Scope(_initial)
 
 
 def current_scope() -> Scope:
@@ -46,6 +59,8 @@ def settings(
     prefer: str | None = None,
     workspace_byte_limit: int | str | None = None,
     engines: Mapping[str, Iterable[str]] | None = None,
+    compile: bool | None = None,
+    debug_nans: bool | None = None,
 ) -> Iterator[None]:
     """Change how ops run on this thread, inside a `with` block. What is left out keeps its value.
 
@@ -53,9 +68,13 @@ def settings(
     "fastest", "limited_workspace", "no_workspace" or "autotune". `workspace_byte_limit` is in bytes, or text such as
     "64MiB"; inside another limit, the smaller holds. `engines` confines each engine that it names to the op families
     listed for it, so `{"cudnn": []}` turns cuDNN off.
+
+    With `compile=False`, compiled functions run as plain Python, and every op on its own. `debug_nans=True` raises at
+    the first op to make a NaN, forward or backward. MINIDL_COMPILE=0 and MINIDL_DEBUG_NANS=1 set these for a process.
     """
     scope = current_scope()
     new = _changed(scope.settings, precision, deterministic, prefer, workspace_byte_limit, engines)
+    new = _for_debugging(new, compile, debug_nans)
     with in_scope(scope._replace(settings=new)):
         yield
 
@@ -67,6 +86,8 @@ def set_default_settings(
     prefer: str | None = None,
     workspace_byte_limit: int | str | None = None,
     engines: Mapping[str, Iterable[str]] | None = None,
+    compile: bool | None = None,
+    debug_nans: bool | None = None,
 ) -> None:
     """Set how ops run in every thread of this process, outside any `with md.settings` block.
 
@@ -75,7 +96,18 @@ def set_default_settings(
     global _default_scope
     if _scope.get(None) is not None:
         raise StateError("the default settings cannot be set inside md.settings or a layer. Set them beforehand.")
-    _default_scope = Scope(_changed(Settings(), precision, deterministic, prefer, workspace_byte_limit, engines))
+    new = _changed(_initial, precision, deterministic, prefer, workspace_byte_limit, engines)
+    _default_scope = Scope(_for_debugging(new, compile, debug_nans))
+
+
+def _for_debugging(old: Settings, compile: Any, debug_nans: Any) -> Settings:
+    new = old if compile is None else old._replace(compile=flag("compile", compile))
+    new = new if debug_nans is None else new._replace(debug_nans=flag("debug_nans", debug_nans))
+    if tracing.get() is not None and (new.compile < old.compile or new.debug_nans > old.debug_nans):
+        raise TraceError(
+            "compile=False and debug_nans=True cannot begin inside a compiled function. Put them around its call."
+        )
+    return new
 
 
 def _changed(old: Settings, precision: Any, deterministic: Any, prefer: Any, limit: Any, engines: Any) -> Settings:

@@ -10,15 +10,14 @@ from minidl.core import conversion, shapes
 from minidl.core.backprop import Entry, GradientSums, between, propagate
 from minidl.core.device import Device
 from minidl.core.dispatch import Listener, apply, open_tapes, untaped
-from minidl.core.elementwise import compute, convert
-from minidl.core.loss_scale import ScaledBackward
+from minidl.core.elementwise import convert
+from minidl.core.loss_scale import ScaledBackward, restore_if
 from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.selection import Selection
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import unobserved
-from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS
 from minidl.ir.scope import Scope
 from minidl.support.context import holding
@@ -107,8 +106,8 @@ class Tape:
     def _undo_assignments(self, scale: ScaledBackward, overflowed: Tensor, recorders: Sequence[Tape]) -> None:
         """Undo the forward pass's assignments if it overflowed, and let the optimiser do so if its step is skipped."""
         before = {x: old for x, (old, version) in self._assigned.items() if x._version == version}
-        for variable, old in before.items():
-            variable.assign(compute(expr.where, overflowed.to_device(variable.device), old, variable))
+        restore_if(overflowed, list(before.items()))
+        for variable in before:
             for tape in (self, *recorders):
                 if variable in tape._assigned:
                     tape._assigned[variable] = tape._assigned[variable][0], variable._version

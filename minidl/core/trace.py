@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, NoReturn
-
-import numpy as np
 
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import Array
 from minidl.ir.graph import Graph, Value
+from minidl.support.callers import users_line
 from minidl.support.errors import DeviceError, TraceError
 
 
@@ -32,6 +29,7 @@ class Trace:
         self.exclusions: list[tuple[Value, Callable[[Any], bool]]] = []  # tests for inputs that it does not serve
         self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
         self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
+        self.printed: list[tuple[Any, Any]] = []  # each `md.print`, with its values
         self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain
         self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
         self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
@@ -95,12 +93,9 @@ def refuse_read(tensor: Tensor) -> NoReturn:
     if (trace := tracing.get()) is None:
         raise escaped()
     trace.wanted.append(tensor)
-    package = str(Path(__file__).parents[1])
-    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(package)]
-    line = next(frame for frame in reversed(frames) if Path(np.__file__).parent not in Path(frame.filename).parents)
     as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
     raise TraceError(
-        f"{line.filename}, line {line.lineno} (`{line.line}`) reads the value of a {tensor._spec} tensor inside a "
+        f"{users_line()} reads the value of a {tensor._spec} tensor inside a "
         "compiled function, where values do not exist yet. Return the tensor and read it outside, or use ops.where."
         + as_index
     )

@@ -99,7 +99,7 @@ def _settle_overflows(averaged: Mapping[Variable, Tensor]) -> None:
     scaled = {x: x._loss_scale for x in averaged if x._loss_scale is not None}
     if scaled:
         with untaped():
-            skipped = any_not_finite(averaged[x] for x in scaled)
+            skipped = any_not_finite([averaged[x] for x in scaled])
             for scale in dict.fromkeys(scaled.values()):
                 scale.settle_with_ranks(skipped)
 

@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     prefer: str = "fastest"
     workspace_byte_limit: int | None = None
     engines: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    compile: bool = True
+    debug_nans: bool = False
 
     @property
     def limit(self) -> int | None:
@@ -59,6 +61,7 @@ class Scope(NamedTuple):
     layers: tuple[Named, ...] = ()  # The outermost layer comes first.
     engine: str | None = None  # Convolutions must use this engine, on a device that has it.
     log: Any = None  # This is the ChoiceLog of the innermost convolution layer, if there is one.
+    call: str | None = None  # Under `debug_nans`, this names the op and the user's line whose gradient is being taken.
 
     @property
     def path(self) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
+from minidl.core.fusing import fused
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.shapes import broadcast_to, full, snapshot
@@ -163,18 +164,34 @@ def batch_norm_by(
     y, mean, variance, *counted = apply(op(eps), x, weight, bias)
     if not (counted or x.size):  # An empty batch has no statistics.
         return y
-    moved: list[Tensor] = []
-    with untaped(), unobserved():
+    with untaped():
         count: Any = compute(lambda n: expr.call("maximum", n, 2), counted[0]) if counted else x.size // x.shape[1]
-        for running, batch, unbiasing in ((running_mean, mean, 1.0), (running_var, variance, count / (count - 1))):
-            weights = (1 - momentum, momentum * unbiasing)
-            new = compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), *weights)
-            if x.dtype == FLOAT16:  # Its activations overflow now and then, which must not spoil the statistics.
+        weights = 1 - momentum, momentum, momentum * (count / (count - 1))
+    # The activations of fp16 overflow now and then, which must not spoil the statistics.
+    _move_statistics(running_mean, running_var, mean, variance, *weights, x.dtype == FLOAT16)
+    return y
+
+
+@fused
+def _move_statistics(
+    running_mean: Variable,
+    running_var: Variable,
+    mean: Tensor,
+    variance: Tensor,
+    kept: float,
+    of_mean: float,
+    of_variance: float | Tensor,
+    only_finite: bool,
+) -> None:
+    moved = []
+    with untaped(), unobserved():
+        for running, batch, taken in ((running_mean, mean, of_mean), (running_var, variance, of_variance)):
+            new = compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), kept, taken)
+            if only_finite:
                 new = compute(lambda old, new: expr.where(expr.is_finite(new), new, old), running, new)
             moved.append(new)
     running_mean.assign(moved[0])  # An open Tape sees this, and undoes it if an fp16 step overflows.
     running_var.assign(moved[1])
-    return y
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -108,8 +108,29 @@ def dropout_by_draw(x: Tensor, p: float, seed: Tensor, draw: Tensor) -> Tensor:
     return compute(lambda stays, x, scale: expr.where(stays, x * scale, 0), stays, x, 1 / (1 - p) if p < 1 else 0.0)
 
 
+@dataclass(frozen=True)
+class Dropout(Op):
+    """From (x, seed, draw) to `x` after dropout. Its gradient draws the mask again."""
+
+    family = "random"
+    p: float
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (Spec(inputs[0].shape, inputs[0].dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, seed, draw = inputs
+        return [dropout_by_draw(x, self.p, seed, draw)]
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (1, 2)
+
+    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
+        return ()
+
+
 def dropout(x: Any, p: float = 0.5) -> Tensor:
     """Zero each value with probability `p`, and scale the rest so that the expected value stays."""
     (tensor,), p = operands(x), real("p", p, most=1)
     require_floats("dropout", tensor.dtype)
-    return dropout_by_draw(tensor, p, *dropout_draw(tensor._device)) if p else tensor
+    return apply(Dropout(p), tensor, *dropout_draw(tensor._device))[0] if p else tensor

@@ -36,6 +36,7 @@ class _Steps(Op):
     """
 
     family = "matmul"
+    runs_fused = False
     cell: Cell
     reverse: bool
     has_lengths: bool
@@ -144,6 +145,7 @@ class Recurrence(Op):
     """
 
     family = "matmul"
+    runs_fused = False
     cell: str
     reverse: bool
     has_bias: bool

@@ -1,6 +1,6 @@
 """Averaging the gradients of several batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from minidl.core.alarms import ring
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.elementwise import compute
+from minidl.core.fusing import fused
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.ir import expr
@@ -19,6 +20,8 @@ from minidl.support.arguments import real
 from minidl.support.errors import ArgumentError, StateError
 from minidl.support.interrupts import uninterrupted
 
+Slots = dict[str, Variable]
+
 
 class Accumulator(SlotOwner):
     """Averages the gradients of several small batches, so that one update stands for a large one.
@@ -29,6 +32,7 @@ class Accumulator(SlotOwner):
 
     def __init__(self) -> None:
         self._variables: dict[Variable, None] = {}
+        self._set_at: dict[int, int] = {}  # The version at which a plain call set each "added" flag, by its number.
         self._count = Variable(np.float64(0), trainable=False)
 
     def add(self, grads: Mapping[Any, Any], count: float | Tensor = 1) -> None:
@@ -41,12 +45,9 @@ class Accumulator(SlotOwner):
         count = count if isinstance(count, Tensor) else real("count", count)
         self._count.to_device(next(iter(gradients)).device)
         with untaped(), uninterrupted():
-            total_count = self._count + count
-            for x, gradient in gradients.items():
-                slots = self._slots_of(x)
-                slots["sum"].assign(compute(_plus_weighted, slots["sum"], gradient, count))
-                slots["added"].assign(True)
-            self._count.assign(total_count)
+            _add_all([(self._slots_of(x), gradient) for x, gradient in gradients.items()], self._count, count)
+        if tracing.get() is None:
+            self._note_added(gradients)
         self._added_in_this_trace().update(gradients)
 
     def take(self) -> dict[Tensor, Tensor]:
@@ -65,19 +66,21 @@ class Accumulator(SlotOwner):
                 ring(x)
             certain.clear()
         else:
-            given = [x for x in self._variables if x._slots[self]["added"].item()]
+            given = list(filter(self._was_added, self._variables))
         with untaped(), uninterrupted():
-            divisor = compute(lambda n: expr.where(n > 0, n, 1), self._count)
-            sums = {x: x._slots[self]["sum"] for x in given}
-            means: dict[Tensor, Tensor] = {x: total / divisor.astype(total.dtype) for x, total in sums.items()}
-            for slots in (x._slots[self] for x in self._variables):
-                slots["idle"].assign(~slots["added"] if trace else False)
-                slots["added"].assign(False)
-                slots["sum"].assign(0)
-            self._count.assign(0)
-        return means
+            sums, slots = [x._slots[self]["sum"] for x in given], [x._slots[self] for x in self._variables]
+            return dict(zip(given, _take_all(sums, slots, self._count, trace is not None), strict=True))
 
-    def _slots_of(self, x: Variable) -> dict[str, Variable]:
+    def _note_added(self, variables: Iterable[Variable]) -> None:
+        flags = [x._slots[self]["added"] for x in variables]
+        self._set_at |= {flag._id: flag._version for flag in flags}
+
+    def _was_added(self, x: Variable) -> bool:
+        """Whether a Variable has had a gradient since the last `take`. Only compiled calls make it ask the GPU."""
+        flag = x._slots[self]["added"]
+        return self._set_at.get(flag._id) == flag._version or bool(flag.item())
+
+    def _slots_of(self, x: Variable) -> Slots:
         """A Variable's sum, whether it has been added to, and whether the latest `take` gave zeros for want of that."""
         if self not in x._slots:
             specs = {"sum": x._spec._replace(dtype=widened(x.dtype)), "added": Spec((), BOOL), "idle": Spec((), BOOL)}
@@ -90,6 +93,33 @@ class Accumulator(SlotOwner):
         """The Variables that every replay adds to. Usually those are all, and the optimiser need check none."""
         trace = tracing.get()
         return set() if trace is None else trace.records.setdefault(id(self), set())
+
+
+@fused
+def _add_one(slots: Slots, gradient: Tensor, count: float | Tensor) -> None:
+    slots["sum"].assign(compute(_plus_weighted, slots["sum"], gradient, count))
+    slots["added"].assign(True)
+
+
+@fused
+def _add_all(parts: Sequence[tuple[Slots, Tensor]], total_count: Variable, count: float | Tensor) -> None:
+    new_count = total_count + count
+    for slots, gradient in parts:
+        _add_one(slots, gradient, count)
+    total_count.assign(new_count)
+
+
+@fused
+def _take_all(sums: Sequence[Variable], all_slots: Sequence[Slots], count: Variable, marks_idle: bool) -> list[Tensor]:
+    """Return the means of these sums, and start afresh."""
+    divisor = compute(lambda n: expr.where(n > 0, n, 1), count)
+    means = [total / divisor.astype(total.dtype) for total in sums]
+    for slots in all_slots:
+        slots["idle"].assign(~slots["added"] if marks_idle else False)
+        slots["added"].assign(False)
+        slots["sum"].assign(0)
+    count.assign(0)
+    return means
 
 
 def _plus_weighted(total: expr.Expr, gradient: expr.Expr, count: expr.Expr) -> expr.Expr:

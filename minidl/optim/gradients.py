@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from minidl.core.conversion import operands
 from minidl.core.elementwise import compute, primitive
+from minidl.core.fusing import fused
 from minidl.core.loss_scale import balanced_sum
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
@@ -17,7 +18,8 @@ from minidl.support.errors import ArgumentError, ShapeError
 
 
 def gradient_for(variable: Tensor, gradient: Any) -> Tensor:
-    _, tensor = operands(variable, gradient)
+    is_placed = type(gradient) is Tensor and gradient._device is variable._device is not None
+    tensor = gradient if is_placed else operands(variable, gradient)[1]
     if tensor.shape != variable.shape:
         raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
     return tensor
@@ -29,7 +31,8 @@ def checked_gradients(what: str, grads: Any) -> dict[Tensor, Tensor]:
     return {x: gradient_for(x, gradient) for x, gradient in grads.items()}
 
 
-def _norm(gradients: Collection[Tensor]) -> Tensor:
+@fused
+def _norm(gradients: Sequence[Tensor]) -> Tensor:
     """The length in float64, which holds the square of any narrower float. Its own are scaled to fit first."""
 
     def square(g: expr.Expr) -> expr.Expr:
@@ -46,7 +49,7 @@ def _norm(gradients: Collection[Tensor]) -> Tensor:
 
 def global_norm(grads: Mapping[Any, Any]) -> Tensor:
     """The length of all the gradients taken as one vector, in at least 32 bits."""
-    gradients = checked_gradients("global_norm", grads).values()
+    gradients = list(checked_gradients("global_norm", grads).values())
     return _norm(gradients).astype(FLOAT64 if any(g.dtype == FLOAT64 for g in gradients) else FLOAT32)
 
 
@@ -63,5 +66,11 @@ def clip_by_global_norm(grads: Mapping[Any, Any], max_norm: float | Tensor) -> d
         isinstance(max_norm, int | float | np.number) and 0 <= max_norm <= math.inf
     ):
         raise ArgumentError(f"max_norm must be a number of at least 0, but got {max_norm!r}.")
-    factor = compute(_clipping_factor, _norm(gradients.values()), max_norm)
-    return {x: compute(lambda g, factor: g * factor, g, factor, dtype=g.dtype) for x, g in gradients.items()}
+    most = max_norm if isinstance(max_norm, Tensor) else float(max_norm)
+    return dict(zip(gradients, _clipped(list(gradients.values()), most), strict=True))
+
+
+@fused
+def _clipped(gradients: Sequence[Tensor], max_norm: float | Tensor) -> list[Tensor]:
+    factor = compute(_clipping_factor, _norm(gradients), max_norm)
+    return [compute(lambda g, factor: g * factor, g, factor, dtype=g.dtype) for g in gradients]

@@ -10,46 +10,26 @@ import numpy as np
 
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
-from minidl.core.elementwise import compute
-from minidl.core.loss_scale import any_not_finite, settle_statistics
+from minidl.core.shapes import snapshot
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import unobserved
-from minidl.ir import expr
-from minidl.ir.dtypes import HALVES, Array, DType, widened
+from minidl.ir.dtypes import HALVES, Array, widened
 from minidl.ir.spec import Spec
 from minidl.optim.gradients import gradient_for
 from minidl.optim.groups import Group, Rate, Schedule, listed_variables
-from minidl.optim.slots import SlotOwner, stands_for_none
+from minidl.optim.slots import SlotOwner, idle_flags
+from minidl.optim.stepping import MASTER, GroupStep, Update, take_step
 from minidl.support.errors import ArgumentError
 from minidl.support.interrupts import uninterrupted
 
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
-Update = tuple[Tensor, dict[str, Tensor]]  # a weight's new value, and those of its slots
-Writes = list[tuple[Variable, Tensor]]
 
 SCHEDULED = -1.0  # saved as the rate of a group that follows a schedule
-MASTER = "master"  # the slot that holds a 16-bit weight in float32, where small updates add up
 
 
-def _unrounded(weight: Variable, master: Variable) -> Tensor:
-    """A 16-bit weight's master copy, wherever nothing but this optimiser has changed the weight since."""
-    return compute(lambda w, master: expr.where(master.cast(weight.dtype).equals(w), master, w), weight, master)
-
-
-def _unless(skipped: Tensor | None, writes: Writes) -> Writes:
-    return writes if skipped is None else [(x, compute(expr.where, skipped, x, new)) for x, new in writes]
-
-
-def _commit(writes: Writes, scaled: Mapping[Variable, Tensor]) -> None:
-    """Make a step's writes, unless one of the gradients that came through fp16 has overflowed."""
-    skipped = any_not_finite(scaled.values()) if scaled else None
-    writes = _unless(skipped, writes)
-    with uninterrupted():
-        for variable, value in writes:
-            variable.assign(value)
-        if skipped is not None:
-            settle_statistics(scaled, skipped)
+def _widened(spec: Spec) -> Spec:
+    return spec._replace(dtype=widened(spec.dtype)) if spec.dtype in HALVES else spec
 
 
 class Optimizer(SlotOwner):
@@ -146,50 +126,34 @@ class Optimizer(SlotOwner):
             )
         self._steps.to_device(next(iter(own)).device)
         with untaped():
-            writes: Writes = [(self._steps, self._steps + 1)]
-            for group in self._groups:
-                writes += self._writes_of(group, own)
-            with unobserved():
-                _commit(writes, {x: gradient for x, gradient in own.items() if x._loss_scale is not None})
+            groups = [self._step_of(group, own) for group in self._groups]
+            scaled = {x: gradient for x, gradient in own.items() if x._loss_scale is not None}
+            take_step(self._update, self._steps, groups, scaled)
 
-    def _writes_of(self, group: Group, gradients: Mapping[Variable, Tensor]) -> Writes:
-        """The new values of a group's Variables and their slots. They are computed in at least 32 bits."""
+    def _step_of(self, group: Group, gradients: Mapping[Variable, Tensor]) -> GroupStep:
         options, rate = self._options_of(group), self._rate_of(group).at(self._steps)
         variables = [variable for variable in group.variables if variable in gradients]
-        with unobserved(type(self).__module__.startswith("minidl.")):  # Our own rules read only their arguments.
-            return self._updates(variables, gradients, rate, options)
-
-    def _updates(
-        self, variables: list[Variable], gradients: Mapping[Variable, Tensor], rate: Tensor, options: Mapping[str, Any]
-    ) -> Writes:
-        rates: dict[DType, Tensor] = {}
-        writes: Writes = []
-        for variable in variables:
-            dtype, slots = widened(variable.dtype), self._slots_of(variable, options)
-            if dtype not in rates:
-                rates[dtype] = rate.astype(dtype)
-            gradient = gradients[variable].astype(dtype)
-            start = _unrounded(variable, slots[MASTER]) if MASTER in slots else variable
-            new, state = self._update(start, gradient, rates[dtype], slots, **options)
-            if MASTER in slots:
-                state[MASTER] = new
-            own = [*((slots[name], value) for name, value in state.items()), (variable, new.astype(variable.dtype))]
-            writes += _unless(stands_for_none(variable, gradient), own)
-        return writes
+        with unobserved(type(self).__module__.startswith("minidl.")):  # Our own classes read only their arguments.
+            parts = [(x, snapshot(gradients[x]), self._slots_of(x, options), idle_flags(x)) for x in variables]
+        return rate, options, parts
 
     def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
         """The state that one Variable needs. It starts as zeros."""
         raise NotImplementedError
 
+    @classmethod
     def _update(
-        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
     ) -> Update:
-        """The update rule. The weight, the gradient and the rate have one type, of at least 32 bits."""
+        """The update rule. The weight, the gradient and the rate have one type, of at least 32 bits.
+
+        An option that is a float other than 0 may come as a traced number, so that it can change for nothing.
+        """
         raise NotImplementedError
 
     def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
         """The slots that a Variable needs, in its present type and under these options."""
-        slots, like = variable._slots.setdefault(self, {}), variable._spec._replace(dtype=widened(variable.dtype))
+        slots, like = variable._slots.setdefault(self, {}), _widened(variable._spec)
         specs = self._slot_specs(like, options) | ({MASTER: like} if variable.dtype in HALVES else {})
         for name in specs:
             if name not in slots:

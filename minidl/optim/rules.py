@@ -10,11 +10,17 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, INT64
 from minidl.ir.spec import Spec
 from minidl.optim.groups import Schedule
-from minidl.optim.optimizer import Optimizer, Params, Update
+from minidl.optim.optimizer import Optimizer, Params
+from minidl.optim.stepping import Update
 from minidl.support.arguments import flag, real
 from minidl.support.errors import ArgumentError
 
 Checks = dict[str, Callable[[Any], Any]]
+
+
+def _is_used(option: float | Tensor) -> bool:
+    """Whether an option is not 0, which one that is traced never is."""
+    return isinstance(option, Tensor) or option != 0
 
 
 def _plus_scaled(a: Tensor, factor: Any, b: Tensor) -> Tensor:
@@ -22,7 +28,7 @@ def _plus_scaled(a: Tensor, factor: Any, b: Tensor) -> Tensor:
 
 
 def _decayed(gradient: Tensor, decay: float, weight: Tensor) -> Tensor:
-    return _plus_scaled(gradient, decay, weight) if decay else gradient
+    return _plus_scaled(gradient, decay, weight) if _is_used(decay) else gradient
 
 
 def _descent(weight: Tensor, lr: Tensor, direction: Tensor) -> Tensor:
@@ -56,12 +62,13 @@ class SGD(Optimizer):
     def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
         return {"velocity": like} if options["momentum"] else {}
 
+    @classmethod
     def _update(
-        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
     ) -> Update:
         state = {}
         gradient = _decayed(gradient, options["weight_decay"], weight)
-        if options["momentum"]:
+        if _is_used(options["momentum"]):
             state["velocity"] = velocity = _plus_scaled(gradient, options["momentum"], slots["velocity"])
             gradient = _plus_scaled(gradient, options["momentum"], velocity) if options["nesterov"] else velocity
         return _descent(weight, lr, gradient), state
@@ -96,14 +103,15 @@ class Adam(Optimizer):
     def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
         return {"mean": like, "square": like, "count": Spec((), INT64)}
 
+    @classmethod
     def _update(
-        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
     ) -> Update:
         (beta1, beta2), decay = options["betas"], options["weight_decay"]
         start = weight
-        if decay and self._decoupled:
+        if _is_used(decay) and cls._decoupled:
             start = compute(lambda w, lr, decay: w * (1 - lr * decay), weight, lr, decay)
-        elif decay:
+        elif _is_used(decay):
             gradient = _plus_scaled(gradient, decay, weight)
         count = slots["count"] + 1
         mean = compute(lambda m, g, rest: m + (g - m) * rest, slots["mean"], gradient, 1 - beta1)
@@ -161,8 +169,9 @@ class RMSProp(Optimizer):
         needed = {"square": True, "mean": options["centered"], "velocity": options["momentum"]}
         return {name: like for name in needed if needed[name]}
 
+    @classmethod
     def _update(
-        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
     ) -> Update:
         gradient = _decayed(gradient, options["weight_decay"], weight)
         square = _mean_square(slots["square"], gradient, options["alpha"])
@@ -172,7 +181,7 @@ class RMSProp(Optimizer):
             state["mean"] = mean
             square = compute(lambda v, m: expr.call("maximum", v - m * m, 0), square, mean)  # rounding can go below
         direction = _over_root(gradient, square, options["eps"])
-        if options["momentum"]:
+        if _is_used(options["momentum"]):
             direction = _plus_scaled(direction, options["momentum"], slots["velocity"])
             state["velocity"] = direction
         return _descent(weight, lr, direction), state
@@ -200,8 +209,9 @@ class AdaGrad(Optimizer):
     def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
         return {"sum": like, "count": Spec((), INT64)}
 
+    @classmethod
     def _update(
-        self, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
     ) -> Update:
         gradient, count = _decayed(gradient, options["weight_decay"], weight), slots["count"]
         total = compute(lambda total, g: total + g * g, slots["sum"], gradient)

@@ -1,10 +1,9 @@
 """State that an optimiser or an Accumulator keeps on each of its Variables."""
 
-import functools
 from collections.abc import Collection
 from typing import Any
 
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Variable
 
 
 class SlotOwner:
@@ -23,9 +22,6 @@ class SlotOwner:
             variable._slots[self] = slots
 
 
-def stands_for_none(variable: Variable, gradient: Tensor) -> Tensor | None:
-    """Whether a gradient is the zeros that a compiled `Accumulator.take` gives for none. None if it cannot be."""
-    flags: list[Tensor] = [slots["idle"] for slots in variable._slots.values() if "idle" in slots]
-    if not (variable._may_be_idle and flags):
-        return None
-    return functools.reduce(Tensor.__or__, flags) & ((gradient != 0).sum() == 0)
+def idle_flags(variable: Variable) -> list[Variable]:
+    """The flags of which one is set if a gradient of zeros is what a compiled `Accumulator.take` gives for none."""
+    return [slots["idle"] for slots in variable._slots.values() if "idle" in slots] if variable._may_be_idle else []

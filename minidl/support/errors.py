@@ -67,6 +67,10 @@ class FileInUseError(FileError):
     """A file cannot be replaced while another program has it open, as on Windows."""
 
 
+class NaNError(MinidlError, FloatingPointError):
+    """An op has made a NaN under `debug_nans`."""
+
+
 class GradientError(MinidlError):
     """A derived gradient disagrees with finite differences."""
 

@@ -32,7 +32,7 @@ class Goal(NamedTuple):
     firm: bool = False
 
 
-def choose_layouts(graph: Graph) -> Graph:
+def choose_layouts(graph: Graph, moves_inputs: bool = True) -> Graph:
     """Return the graph with its final layouts, in which every op takes its inputs as they lie."""
     sources = {value: value.spec for value in graph.inputs}
     sources |= {value: variable._spec for variable, value in graph.reads.items()}
@@ -40,7 +40,8 @@ def choose_layouts(graph: Graph) -> Graph:
     anchored = _anchored(graph, sources)
     goals = _goals(graph, anchored)
     # Arrays are uploaded, and arguments copied in, in whichever order they are given here.
-    for value in (*graph.inputs, *(value for value in graph.constants if value not in sources)):
+    arrays = [value for value in graph.constants if value not in sources]
+    for value in (*graph.inputs, *arrays) if moves_inputs else arrays:
         follows_goal = value in goals and (goals[value].firm or value not in sources)
         sources[value] = value.spec.in_order(goals[value].order) if follows_goal else value.spec
 

@@ -1,0 +1,167 @@
+"""Lowering the small graphs that plain mode runs as fused kernels: see `core/fusing.py`."""
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from minidl.codegen.fused import Fused
+from minidl.compiler.lowering import lower_in_place
+from minidl.compiler.passes.decompose import trace_decomposition
+from minidl.compiler.prepared_graph import PreparedGraph
+from minidl.compiler.stand_ins import as_host_value
+from minidl.core import conversion, fusing, nans, sharing
+from minidl.core.device import Device
+from minidl.core.dispatch import is_claimed, open_tapes, untraced
+from minidl.core.op import Op
+from minidl.core.settings import current_scope, in_scope
+from minidl.core.tensor import Tensor, Variable
+from minidl.core.trace import Trace, tracing
+from minidl.ir.dtypes import FLOAT64
+from minidl.ir.graph import Value
+from minidl.ir.operation import Problem
+from minidl.ir.scope import Scope, Settings
+from minidl.ir.spec import Spec
+from minidl.support import tree
+from minidl.support.forks import Lock
+
+REMEMBERED_FUNCTIONS = 512  # This counts each kind of arguments.
+# A call with more tensors than this takes long to lower, which is wasted if it never comes again, as when another set
+# of parameters has gradients at each step. So after a function's first few, such a call is lowered when it recurs.
+MANY_TENSORS, LOWERED_AT_ONCE, AWAITED_CALLS = 32, 8, 64
+
+
+def _may_fuse(device: Device, settings: Settings) -> bool:
+    return settings.compile and settings.allows_fusion and device.supports(Fused)
+
+
+def _plan(problem: Problem, device: Device, settings: Settings) -> fusing.Plan | None:
+    op = problem.op
+    assert isinstance(op, Op)
+    if op.runs_users_code or not op.runs_fused or not _may_fuse(device, settings):
+        return None
+    if is_claimed(problem.as_taken(), device, current_scope(), would_fuse=True):
+        return None
+    return PreparedGraph(lower_in_place(trace_decomposition(problem, settings, device), device), device)
+
+
+class _Lowered(NamedTuple):
+    """A function's launches for one kind of arguments."""
+
+    plan: PreparedGraph
+    inputs: list[int]  # The positions among the arguments' leaves of the plan's inputs,
+    written: list[int]  # and of the Variables that it writes.
+    result: tree.Structure | None
+
+
+def _kinds_of(leaves: Sequence[Any]) -> tuple[Hashable, ...]:
+    """Return what a trace may know of each leaf of the arguments. Of a Variable, that is also where it first is."""
+    kinds: list[Hashable] = []
+    firsts: dict[int, int] = {}
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Variable):
+            kinds.append((leaf._spec, firsts.setdefault(leaf._id, position)))
+        elif isinstance(leaf, Tensor):
+            kinds.append(leaf._spec)
+        else:
+            kinds.append(float if type(leaf) is float and leaf else leaf)
+    return tuple(kinds)
+
+
+def _stand_in_variable(spec: Spec, device: Device) -> Variable:
+    """Return a Variable without a buffer, which a trace can read and assign to."""
+    variable = Variable.__new__(Variable)
+    Tensor.__init__(variable, spec, device)
+    variable._version = 0
+    return variable
+
+
+def _lowered(
+    function: Callable[..., Any], structure: tree.Structure, kinds: Sequence[Any], device: Device, settings: Settings
+) -> _Lowered:
+    trace, leaves = Trace(), list(kinds)
+    inputs, variables = list[int](), dict[Variable, int]()
+    for position, kind in enumerate(kinds):
+        if type(kind) is tuple:
+            spec, first = kind
+            leaves[position] = _stand_in_variable(spec, device) if first == position else leaves[first]
+            variables[leaves[position]] = first
+        elif kind is float or type(kind) is Spec:
+            inputs.append(position)
+            trace.graph.inputs.append(value := Value(Spec((), FLOAT64) if kind is float else kind))
+            stand_in = Tensor._traced(trace, value, None if kind is float else device, number=kind is float)
+            leaves[position] = as_host_value(stand_in) if kind is float else stand_in
+    with untraced(), in_scope(Scope(settings)):
+        tracing.set(trace)
+        result = function(*structure.unflatten(leaves))
+        outputs, result_structure = ([], None) if result is None else tree.flatten(result)
+        trace.graph.outputs = [trace.read(y) if isinstance(y, Variable) else trace.value_of(y) for y in outputs]
+    assert not trace.draws and trace.graph.reads.keys() <= variables.keys(), "it uses more than its arguments"
+    graph = lower_in_place(trace.graph, device)
+    inputs += [variables[variable] for variable in graph.reads]
+    written = [variables[variable] for variable in graph.writes]
+    return _Lowered(PreparedGraph(graph, device), inputs, written, result_structure)
+
+
+class _Functions:
+    """The functions that have been lowered. When it is full, the oldest goes."""
+
+    def __init__(self) -> None:
+        self.lowered: dict[Hashable, _Lowered] = {}
+        self._large_calls: dict[Hashable, deque[int]] = defaultdict(functools.partial(deque, maxlen=AWAITED_CALLS))
+        self._adding = Lock()
+
+    def is_worth_lowering(self, function: Hashable, key: Hashable, tensors: int) -> bool:
+        if tensors <= MANY_TENSORS:
+            return True
+        with self._adding:
+            earlier = self._large_calls[function]
+            is_worth_it = len(earlier) < LOWERED_AT_ONCE or hash(key) in earlier
+            earlier.append(hash(key))
+        return is_worth_it
+
+    def add(self, key: Hashable, lowered: _Lowered) -> None:
+        with self._adding:
+            self.lowered[key] = lowered
+            if len(self.lowered) > REMEMBERED_FUNCTIONS:
+                del self.lowered[next(iter(self.lowered))]
+
+
+_functions = _Functions()
+
+
+def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    settings = current_scope().settings
+    if settings.debug_nans:  # These functions deal with overflows, whose NaNs they drop.
+        with nans.unchecked():
+            return _call(function, arguments)
+    leaves, structure = tree.flatten(arguments)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not tensors:
+        return function(*arguments)
+    device, kinds = tensors[0].device, _kinds_of(leaves)
+    if any(x._device is not device for x in tensors):
+        return function(*arguments)
+    key = function, structure, kinds, device, device.revision, settings
+    lowered = _functions.lowered.get(key)
+    if lowered is None:
+        if not (_may_fuse(device, settings) and _functions.is_worth_lowering(function, key, len(tensors))):
+            return function(*arguments)
+        _functions.add(key, lowered := _lowered(function, structure, kinds, device, settings))
+    tapes = open_tapes.get()
+    if tapes and lowered.result is not None:
+        return function(*arguments)  # Its results may need a gradient.
+    written = [leaves[position] for position in lowered.written]
+    for variable in written:
+        for tape in tapes:
+            tape._note_assignment(variable)
+        if variable._borrowers:
+            sharing.before_writing(variable)
+    inputs = [leaves[position] for position in lowered.inputs]
+    outputs = lowered.plan([conversion.scalar(x, FLOAT64, device) if type(x) is float else x for x in inputs])
+    for variable in written:
+        variable._version += 1
+    return None if lowered.result is None else lowered.result.unflatten(outputs)
+
+
+FUSER = fusing.Fuser(_plan, _call)

@@ -1,0 +1,88 @@
+"""A lowered graph that runs on the buffers of each call, where a Program has its own."""
+
+from collections.abc import Hashable, Sequence
+
+from minidl.compiler.memory import Lifetime, plan_memory
+from minidl.compiler.passes.commit import order_writes, storage_roots, view_starts
+from minidl.compiler.passes.place import Placed, leaner, place
+from minidl.core import conversion, sharing
+from minidl.core.device import Buffer, Device, Launch, in_order
+from minidl.core.tensor import Tensor, upload
+from minidl.ir.dtypes import Array
+from minidl.ir.graph import Graph, Value
+from minidl.support.errors import DeviceMemoryError
+
+
+def _buffer_of(constant: Tensor | Array, value: Value, device: Device) -> Buffer:
+    if isinstance(constant, Tensor):
+        sharing.detach(constant)
+        return constant._storage
+    if not constant.shape:
+        return conversion.scalar(constant, constant.dtype, device)._storage
+    return upload(constant, device, value.spec.order)._storage
+
+
+class PreparedGraph:
+    """A function from a graph's inputs, and then the Variables that it reads, to its outputs.
+
+    It writes those Variables in place. Each output gets a new buffer, unless it is a view of an input. All other values
+    and the workspaces share one more, which lasts for the call.
+    """
+
+    def __init__(self, graph: Graph, device: Device, launches: list[Placed] | None = None) -> None:
+        graph = order_writes(graph) if graph.writes and launches is None else graph
+        launches = place(graph, device, will_run=True) if launches is None else launches
+        self._graph, self._device, self._launches = graph, device, launches
+        roots, starts = storage_roots(graph), view_starts(graph)
+        given = [*graph.inputs, *graph.reads.values(), *graph.constants]
+        slots = {value: slot for slot, value in enumerate(given)}
+        slots |= {value: slots[graph.reads[variable]] for variable, value in graph.writes.items()}
+        new = [root for root in dict.fromkeys(roots.get(y, y) for y in graph.outputs) if root not in slots]
+        slots |= {root: slot for slot, root in enumerate(new, len(given))}
+
+        lifetimes: dict[Hashable, Lifetime] = {}  # By value or, for a workspace, by the number of its launch.
+        for time, (node, choice) in enumerate(launches):
+            lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
+            for root in (roots.get(value, value) for value in (*node.inputs, *node.outputs)):
+                if root not in slots:
+                    first = lifetimes[root].first if root in lifetimes else time
+                    lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
+        memory = plan_memory(lifetimes)
+
+        def bind(buffers: Sequence[Buffer]) -> Launch:
+            def locate(value: Value) -> Buffer:
+                root, start = roots.get(value, value), starts.get(value, 0)
+                if root in slots:
+                    return buffers[slots[root]].part(start, value.spec.nbytes)
+                return buffers[-1].part(memory.offsets[root] + start, value.spec.nbytes)
+
+            bound = []
+            for time, (node, choice) in enumerate(launches):
+                workspace = buffers[-1].part(memory.offsets[time], choice.workspace_bytes)
+                bound.append(device.bind(choice, [*map(locate, node.inputs)], [*map(locate, node.outputs)], workspace))
+            return in_order(bound)
+
+        choices = [choice for _, choice in launches]
+        device.prepare(choices)
+        self._constants = [_buffer_of(constant, value, device) for value, constant in graph.constants.items()]
+        self._sizes = [*(root.spec.nbytes for root in new), memory.nbytes]
+        self._routine = device.routine(choices, [*(value.spec.nbytes for value in given), *self._sizes], bind)
+        self._outputs = [(y.spec, slots[roots.get(y, y)], starts.get(y, 0), y.spec.nbytes) for y in graph.outputs]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        device, buffers = self._device, [x._buffer or x._storage for x in inputs]
+        try:
+            buffers += [*self._constants, *map(device.allocate, self._sizes)]
+        except DeviceMemoryError:
+            if (launches := leaner(self._launches, device)) is None:
+                raise
+            return PreparedGraph(self._graph, device, launches)(inputs)
+        self._routine(buffers)
+        outputs = []
+        for spec, slot, start, nbytes in self._outputs:
+            if slot < len(inputs):
+                outputs.append(sharing.view_of(inputs[slot], spec, start))
+            else:
+                whole = buffers[slot]
+                outputs.append(Tensor(spec, device, whole if whole.nbytes == nbytes else whole.part(start, nbytes)))
+        return tuple(outputs)

@@ -1,0 +1,57 @@
+"""Fused kernels in plain mode: for an op with a decomposition, and for those of minidl's functions that ask for them.
+
+Either is traced once for each kind of arguments. The compiler's passes turn that into a few launches, which run
+straight on each call's own buffers. `core` cannot import the compiler, so `compiler/plain.py` hands that work down.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
+
+from minidl.core.device import Device
+from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
+from minidl.ir.operation import Problem
+from minidl.ir.scope import Settings
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+
+Plan = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]  # It gives a plain call's outputs, and tells no tape.
+
+
+class Fuser(NamedTuple):
+    """What plain mode needs of the compiler."""
+
+    plan: Callable[[Problem, Device, Settings], Plan | None]
+    call: Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+
+
+_fuser: Fuser
+
+
+def implement(fuser: Fuser) -> None:
+    """Give plain mode the compiler. Importing `minidl` does this once."""
+    global _fuser
+    _fuser = fuser
+
+
+def fused_plan(problem: Problem, device: Device, settings: Settings) -> Plan | None:
+    """Return an op's decomposition as fused kernels, or None if it is to run op by op or by a solver of its own."""
+    return _fuser.plan(problem, device, settings)
+
+
+def fused(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments], _Result]:
+    """A decorator that makes a function of tensors run as fused kernels in plain mode too.
+
+    Nothing is guarded, so the function must depend on its arguments alone. They may be nested in tuples, lists and
+    dicts. It may assign to the Variables among them, which are then written in place. A float other than 0 comes as a
+    traced number, so that its value can change for nothing. Any other argument must be hashable, and is kept.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: *_Arguments) -> _Result:
+        result: _Result = _fuser.call(function, arguments) if tracing.get() is None else function(*arguments)
+        return result
+
+    return call

@@ -1,0 +1,19 @@
+"""Finding the user's line, for an error that names it."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+
+import numpy as np
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+
+
+def users_line() -> str:
+    """Return the file, number and text of the innermost running line that is neither minidl's nor NumPy's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}, line {number} (`{linecache.getline(file, number, frame.f_globals).strip()}`)"
