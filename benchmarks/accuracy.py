@@ -16,7 +16,7 @@ from torch import nn
 
 import minidl as md
 from benchmarks import report, torch_models, workloads
-from benchmarks.contestants.with_torch import batch_for
+from benchmarks.contestants.with_torch import batch_for, channels_last
 from benchmarks.schedule import ROOT
 
 
@@ -29,7 +29,7 @@ def as_if_trained(twin, images):
     """
     torch.manual_seed(0)
     for layer in twin.modules():
-        if isinstance(layer, nn.BatchNorm2d):
+        if isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
             layer.weight.uniform_(0.5, 1.5)
             layer.bias.uniform_(0.5, 1.5)
             layer.momentum = 1.0
@@ -37,6 +37,8 @@ def as_if_trained(twin, images):
         if isinstance(layer, torch_models.ResidualBlock):
             for parameter in (layer.bn3 if layer.bottleneck else layer.bn2).parameters():
                 parameter *= 0.25
+        elif isinstance(layer, torch_models.ConvNeXtBlock):
+            layer.gamma.uniform_(0.1, 0.4)
     training = twin.training
     twin.train()(images.float())  # for running statistics that fit the data
     twin.train(training)
@@ -82,7 +84,7 @@ def with_minidl(row, model, state, device, batches):
 def errors(row, device, batches):
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     model = workloads.model_for(row, device)
-    twin = torch_models.twin_of(model, row).to(memory_format=torch.channels_last).to(device)
+    twin = torch_models.twin_of(model, row).to(memory_format=channels_last(row)).to(device)
     if row.model == "mobilenet_v2":
         model.classifier[0].p = twin.classifier[0].p = 0.0  # the two would drop different values
     as_if_trained(twin, batch_for(row._replace(batch=max(row.batch, 8)), device)[0])
@@ -111,7 +113,10 @@ def in_own_process(key, arguments):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    add, rows = parser.add_argument, [key for key, row in workloads.ROWS.items() if row.model in workloads.MODELS]
+    add, rows = (
+        parser.add_argument,
+        [key for key, row in workloads.ROWS.items() if not (row.reads_text or row.is_transformer)],
+    )
     add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=f"of {', '.join(rows)}")
     add("--json", metavar="FILE", help="keep the results here, as they arrive")
     add("--device", choices=["cuda", "cpu"], default="cuda")

@@ -11,14 +11,19 @@ from benchmarks.contestants import MODULES
 
 # For each row, the slowest to compile first: about how many GiB a step takes, and the peers that can be the best.
 PLAN = {
+    "densenet121": (8, ["torch-compile"]),
+    "efficientnet_b0": (4, ["torch-compile"]),
     "llama": (10, ["torch-compile"]),
     "mobilenet_v2": (13, ["torch-compile"]),
     "resnet50": (13, ["torch-compile", "jax"]),
+    "resnext50": (7, ["torch-compile"]),
+    "convnext_tiny": (8, ["torch-compile"]),
     "vit": (11, ["torch-compile"]),
     "gpt2": (7, ["torch-compile"]),
     "resnet18_32px": (3, ["torch-compile", "jax"]),
     "resnet18": (5, ["torch-compile", "jax"]),
     "unet": (5, ["torch-compile"]),
+    "unet3d": (7, ["torch-compile", "torch-graph"]),
     "custom": (3, ["torch-compile"]),
     "inference_256": (3, ["torch-compile"]),
     "inference_1": (1, ["torch-compile", "torch-graph"]),

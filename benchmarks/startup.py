@@ -48,7 +48,7 @@ def measure(device, size, timeout, row="resnet50", precision="bf16"):
 
 
 def first_step(device, size, key, precision):
-    imported, row = time.time(), (workloads.ROWS | {"densenet121": workloads.DENSENET})[key]
+    imported, row = time.time(), workloads.ROWS[key]
     step, inputs = workloads.build(row.tiny() if size == "tiny" else row, device, precision)
     built = time.time()
     step(*inputs).item()

@@ -12,6 +12,7 @@ import numpy as np
 import minidl as md
 from benchmarks import transformer_models
 from benchmarks.custom import custom
+from benchmarks.resnext import resnext50
 from examples.char_lstm import CharLSTM
 from examples.unet import UNet
 
@@ -28,7 +29,7 @@ class NextCharacters(CharLSTM):
         return logits.reshape(characters.size, -1)
 
 
-OTHER_MODELS = {"unet": UNet, "lstm": NextCharacters}  # These have no twin in JAX.
+OTHER_MODELS = {"unet": UNet, "lstm": NextCharacters, "resnext50": resnext50}  # These have no twin in JAX.
 OTHER_MODELS |= {name: getattr(md.models, name) for name in NEWER}
 
 
@@ -41,6 +42,7 @@ class Row(NamedTuple):
     training: bool = True
     channels: int = 3
     classes: int = 1000
+    axes: int = 2  # 3 for volumes
 
     @property
     def reads_text(self):
@@ -52,7 +54,7 @@ class Row(NamedTuple):
 
     @property
     def shape(self):
-        return (self.batch, self.size) if self.reads_text else (self.batch, self.channels, self.size, self.size)
+        return (self.batch, self.size) if self.reads_text else (self.batch, self.channels, *[self.size] * self.axes)
 
     def tiny(self):
         """The same model on very little data, to check the code where there is no GPU."""
@@ -60,13 +62,18 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "resnet50": Row("ResNet-50 training", "resnet50", 256, 224, 1.25),
-    "resnet18": Row("ResNet-18 training", "resnet18", 256, 224, 1.3),
-    "resnet18_32px": Row("32-pixel ResNet-18 training", "resnet18_32px", 512, 32, 1.15, classes=10),
-    "mobilenet_v2": Row("MobileNetV2 training", "mobilenet_v2", 256, 224, 1.1),
+    "resnet50": Row("ResNet-50 training", "resnet50", 256, 224, 1.55),
+    "resnet18": Row("ResNet-18 training", "resnet18", 256, 224, 1.6),
+    "resnet18_32px": Row("32-pixel ResNet-18 training", "resnet18_32px", 512, 32, 1.3, classes=10),
+    "mobilenet_v2": Row("MobileNetV2 training", "mobilenet_v2", 256, 224, 1.8),
+    "convnext_tiny": Row("ConvNeXt-T training", "convnext_tiny", 128, 224, 1.3),
+    "densenet121": Row("DenseNet-121 training", "densenet121", 128, 224, 1.3),
+    "efficientnet_b0": Row("EfficientNet-B0 training", "efficientnet_b0", 128, 224, 1.8),
+    "resnext50": Row("ResNeXt-50 training", "resnext50", 128, 224, 1.45),
     "small_cnn": Row("Small CNN training", "small_cnn", 128, 28, 1.5, channels=1, classes=10),
     "custom": Row("A user's network, training", "custom", 256, 113, 1.0, classes=100),
     "unet": Row("U-Net training", "unet", 32, 256, 1.0, classes=8),
+    "unet3d": Row("3-D U-Net training", "unet", 4, 96, 1.2, channels=1, classes=8, axes=3),
     "lstm": Row("Character LSTM training", "lstm", 64, 64, None, classes=96),
     "vit": Row("ViT-B/16 training", "vit", 128, 224, 1.2),
     "gpt2": Row("GPT-2 small training", "gpt2", 8, 1024, 1.15, classes=50304),
@@ -74,8 +81,6 @@ ROWS = {
     "inference_256": Row("ResNet-50 inference", "resnet50", 256, 224, 1.3, training=False),
     "inference_1": Row("ResNet-50 inference", "resnet50", 1, 224, 1.05, training=False),
 }
-# This has no twin in the other frameworks, and is timed only from the start of a process to its first step.
-DENSENET = Row("DenseNet-121 training", "densenet121", 128, 224, None)
 
 
 def batch_for(row, seed=0):
@@ -85,9 +90,9 @@ def batch_for(row, seed=0):
         return generator.integers(row.classes, size=row.shape), generator.integers(row.classes, size=np.prod(row.shape))
     # Repeating a prime number of values is far quicker than drawing them all, and still no two images are alike.
     values = generator.standard_normal(1_000_003, np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
-    images = np.resize(values, (row.batch, row.size, row.size, row.channels)).view(ml_dtypes.bfloat16)
-    labels = generator.integers(row.classes, size=images.shape[:3] if row.model == "unet" else row.batch)
-    return images.transpose(0, 3, 1, 2), labels
+    images = np.resize(values, (row.batch, *row.shape[2:], row.channels)).view(ml_dtypes.bfloat16)
+    labels = generator.integers(row.classes, size=images.shape[:-1] if row.model == "unet" else row.batch)
+    return np.moveaxis(images, -1, 1), labels
 
 
 def model_for(row, device):

@@ -14,11 +14,12 @@ def double_convolution(width):
 
 
 class UNet(layers.Layer):
-    """From (batch, channels, height, width) to logits for each pixel. Each width but the first halves the size."""
+    """From images, or volumes, to logits for each pixel. Each width but the first halves the size."""
 
     def __init__(self, classes=2, widths=(32, 64, 128, 256)):
         super().__init__()
         self.down = [double_convolution(width) for width in widths]
+        self.pool = layers.MaxPooling(2)
         self.enlarge = [layers.TransposedConvolution(width, 2, stride=2) for width in widths[-2::-1]]
         self.up = [double_convolution(width) for width in widths[-2::-1]]
         self.head = layers.Convolution(classes, 1)
@@ -27,7 +28,7 @@ class UNet(layers.Layer):
         skipped = []
         for block in self.down[:-1]:
             skipped.append(block(x))
-            x = ops.max_pool2d(skipped[-1], 2)
+            x = self.pool(skipped[-1])
         x = self.down[-1](x)
         for enlarge, block in zip(self.enlarge, self.up, strict=True):
             x = block(ops.concatenate([skipped.pop(), enlarge(x)], axis=1))

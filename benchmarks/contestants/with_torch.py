@@ -8,12 +8,16 @@ from benchmarks import torch_models, workloads
 from benchmarks.contestants import Contestant
 
 
+def channels_last(row):
+    return torch.channels_last_3d if row.axes == 3 else torch.channels_last
+
+
 def batch_for(row, device, dtype=torch.bfloat16, seed=0):
     images, labels = workloads.batch_for(row, seed)
     if row.reads_text:
         return torch.from_numpy(images).to(device), torch.from_numpy(labels).to(device)
     images = torch.from_numpy(images.view(np.int16)).view(torch.bfloat16)
-    return images.to(device, dtype, memory_format=torch.channels_last), torch.from_numpy(labels).to(device)
+    return images.to(device, dtype, memory_format=channels_last(row)), torch.from_numpy(labels).to(device)
 
 
 def optimizer_for(row, model, device):
@@ -29,13 +33,13 @@ def build(row, device, compiler, dtype=torch.bfloat16):
     model = torch_models.twin_of(workloads.model_for(row, "cpu"), row)
     images, labels = batch_for(row, device, dtype)
     if not row.training:
-        model = torch_models.fold_norms(model).to(dtype).to(memory_format=torch.channels_last).to(device)
+        model = torch_models.fold_norms(model).to(dtype).to(memory_format=channels_last(row)).to(device)
         forward = compiler(model)
         return torch.no_grad()(lambda: forward(images))
 
-    model.to(memory_format=torch.channels_last).to(device)
+    model.to(memory_format=channels_last(row)).to(device)
     for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d):
+        if isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d):
             norm.num_batches_tracked = None  # counting them is a launch that the others do not make
     optimizer = optimizer_for(row, model, device)
     criterion = compiler(lambda images, labels: nn.functional.cross_entropy(model(images), labels))
