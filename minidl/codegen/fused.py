@@ -82,7 +82,7 @@ def specs_within(op: Fused, inputs: tuple[Spec, ...]) -> list[Spec]:
     """Return the spec of every value of the subgraph."""
     specs = [spec._replace(bits=False) for spec in inputs]
     for member in op.members:
-        specs += member.op.infer(*(specs[number] for number in member.inputs))
+        specs += Problem(member.op, tuple([specs[number] for number in member.inputs])).outputs
     return specs
 
 
@@ -108,6 +108,22 @@ def is_staged(problem: Problem) -> bool:
         return False
     totals = reduced_values(problem.op, problem.inputs)
     return any(not totals.isdisjoint(member.inputs) for member in problem.op.members)
+
+
+@dataclass(frozen=True)
+class Joined(Operation):
+    """A concatenation that launches nothing, as each input has been written into its buffer, `starts` bytes in."""
+
+    family = "shape"
+    takes_views = True
+    spec: Spec
+    starts: tuple[int, ...]
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (self.spec,)
+
+    def is_view(self, *inputs: Spec) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

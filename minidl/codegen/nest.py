@@ -191,7 +191,7 @@ def flat_signature(problem: Problem) -> Hashable:
         return None
     position = Index.counting("i", 2**31) if size > 1 else ZERO
     at = unravel(position, nest.shape, nest.order)
-    if any(spec.strides != problem.outputs[0].strides for spec in problem.outputs):
+    if any(spec.strides != problem.outputs[0].strides or not spec.is_dense for spec in problem.outputs):
         return None
     values = tuple(result.value for result in nest.body(tuple(at[axis] for axis in range(len(at)))))
     for part in walk(values):

@@ -16,7 +16,7 @@ def bytes_moved(node: Node) -> int:
     for value, count in zip(node.inputs, _elements_read(node.problem), strict=True):
         read[value] += count
     inputs = sum(min(x.spec.distinct_bytes, count * x.spec.dtype.itemsize) for x, count in read.items())
-    return inputs + sum(y.spec.nbytes for y in node.outputs)
+    return inputs + sum(y.spec.distinct_bytes for y in node.outputs)
 
 
 def _elements_read(problem: Problem) -> list[int]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Self
 
-from minidl.ir.layout import Order, row_major
+from minidl.ir.layout import Order, Strides, row_major
 from minidl.ir.spec import Spec
 
 
@@ -24,6 +24,9 @@ class Operation:
     collective: ClassVar[bool] = False  # Whether it waits for other ranks.
     has_decomposition: ClassVar[bool] = False  # Whether it is an `Op` that defines `decompose`.
     takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
+
+    # The compiler gives strides to each output that is to be written into a slice of a larger buffer.
+    output_strides: tuple[Strides | None, ...] = field(default=(), kw_only=True, repr=False)
 
     @property
     def name(self) -> str:
@@ -79,7 +82,11 @@ class Problem(NamedTuple):
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
-        return self.op.infer(*self.inputs)
+        specs = self.op.infer(*self.inputs)
+        if not self.op.output_strides:
+            return specs
+        pairs = zip(specs, self.op.output_strides, strict=True)
+        return tuple(y if strides is None else Spec.strided(y.shape, y.dtype, strides) for y, strides in pairs)
 
     @property
     def core(self) -> Problem:

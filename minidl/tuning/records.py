@@ -99,7 +99,7 @@ def _contraction_fields(problem: Problem) -> _Fields:
     if isinstance(core.op, Convolve) and core.op.geometry.rank == 1:  # A signal is stored as an image of one row.
         core = planar(core)
     inputs = form.attached_to(core, problem.inputs[2].dtype if form.bias else None).inputs
-    options = {field.name: getattr(core.op, field.name) for field in dataclasses.fields(core.op)}
+    options = {field.name: getattr(core.op, field.name) for field in dataclasses.fields(core.op) if field.repr}
     if isinstance(problem.op, Contraction) and problem.op.folded:  # Stored records have this name for it.
         return "ConvFused", inputs, options | {"relu": form.relu}
     return core.op.name, inputs, options | ({"epilogue": form} if any(form) else {})

@@ -14,7 +14,7 @@ from minidl.tuning.measure import keeps_nan
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.search import LOSES_NAN, trial_of
 from minidl.tuning.slices import Sliced, is_sliceable
-from minidl.tuning.solver import Binding, Context, Solver
+from minidl.tuning.solver import Binding, Context, Solver, plain
 
 
 class Request:
@@ -62,6 +62,15 @@ class Request:
         if other.source == "heuristic":
             return None
         return self._restored(trial_of(Binding.of(other)), other.source, other.passed_over)
+
+    def with_strides(self, dense: Choice) -> Choice:
+        """Return the choice for outputs with gaps. They are not worth another algorithm than the `dense` problem's."""
+        solver, (algorithm, _, configuration), _ = Binding.of(dense)
+        if solver.writes_strided and solver in self.allowed:
+            candidate = solver.restore(self.problem, self.context, algorithm, plain(configuration))
+            if candidate is not None and self.fits(candidate.workspace_bytes):
+                return self._choice(Binding(solver, candidate, self.context), dense.source, dense.passed_over)
+        raise UnavailableError(f"{dense.engine} {dense.algorithm} cannot write {self.problem} into a slice.")
 
     def _restored(self, trial: Trial, source: str, reasons: Sequence[str]) -> Choice | None:
         """Return the choice that a trial names, if its solver still offers that and it fits."""

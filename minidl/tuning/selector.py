@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from minidl.codegen.contraction import Contraction, standard_epilogue, standard_part
 from minidl.codegen.heads import attention_of
@@ -96,6 +96,9 @@ class Selector:
     def _choose(self, request: Request, known: _Known) -> Choice:
         """Return a choice from a measurement, which autotune makes if need be, or else from the solvers' order."""
         problem = request.problem
+        if problem.op.output_strides:
+            dense = problem._replace(op=replace(problem.op, output_strides=()))
+            return request.with_strides(self.choose(dense, request.context, request.scope))
         if not problem.op.is_tuned:
             return request.ranked()
         refuse_timed_determinism(request.settings)

@@ -54,6 +54,7 @@ class Solver(ABC):
     ops: tuple[type[Operation], ...]
     last_resort = False  # Whether it is too slow to be worth timing where anything else fits.
     sliceable = True  # Whether slices of the batch may be tried, to save workspace.
+    writes_strided = False  # Whether it follows the strides of `problem.outputs`, which may then have gaps.
     # Whether `bind` only passes its buffers' addresses on, so that plain calls can bind once: see core/relocation.py.
     takes_placeholders = False
 

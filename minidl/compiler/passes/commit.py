@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from dataclasses import replace
 
-from minidl.codegen.fused import parts_of
+from minidl.codegen.fused import Joined, parts_of
 from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
@@ -61,22 +61,28 @@ def _guard_overwrites(graph: Graph, status: Value) -> tuple[list[Node], set[tupl
     return nodes, guarded
 
 
-def storage_roots(graph: Graph) -> dict[Value, Value]:
-    """Return, for each view, the value in whose buffer it lies."""
-    roots: dict[Value, Value] = {}
+def _homes(graph: Graph) -> dict[Value, tuple[Value, int]]:
+    """Return, for each view and each part of a `Joined`, the value in whose buffer it lies, and how many bytes in."""
+    homes: dict[Value, tuple[Value, int]] = {}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Joined):
+            root, start = homes.get(node.outputs[0], (node.outputs[0], 0))
+            homes |= {part: (root, start + own) for part, own in zip(node.inputs, node.op.starts, strict=True)}
     for node in graph.nodes:
-        if node.is_view:
-            roots[node.outputs[0]] = roots.get(node.inputs[0], node.inputs[0])
-    return roots
+        if node.is_view and not isinstance(node.op, Joined):
+            root, start = homes.get(node.inputs[0], (node.inputs[0], 0))
+            homes[node.outputs[0]] = root, start + node.op.view_start(*node.problem.inputs)
+    return homes
+
+
+def storage_roots(graph: Graph) -> dict[Value, Value]:
+    """Return, for each value that has no buffer of its own, the value in whose buffer it lies."""
+    return {value: root for value, (root, _) in _homes(graph).items()}
 
 
 def view_starts(graph: Graph) -> dict[Value, int]:
-    """Return, for each view, how many bytes into its root's buffer its own starts."""
-    starts: dict[Value, int] = {}
-    for node in graph.nodes:
-        if node.is_view:
-            starts[node.outputs[0]] = starts.get(node.inputs[0], 0) + node.op.view_start(*node.problem.inputs)
-    return starts
+    """Return, for each value that has no buffer of its own, how many bytes into its root's it starts."""
+    return {value: start for value, (_, start) in _homes(graph).items()}
 
 
 def order_writes(graph: Graph) -> Graph:

@@ -19,7 +19,8 @@ def with_donated_buffers(graph: Graph) -> dict[Value, Value]:
     owners, written = dict[Value, Value](), set(graph.writes.values())
     for position, node in enumerate(launches):
         new, *others = node.outputs
-        if others or not isinstance(node.op, Fused) or new in written or new.spec.nbytes < LARGE_VALUE:
+        has_a_place = new in written or new in roots
+        if others or not isinstance(node.op, Fused) or has_a_place or new.spec.nbytes < LARGE_VALUE:
             continue
         for old, readers in positions_by_root(node, roots).items():
             fits = (old.spec.size, old.spec.nbytes) == (new.spec.size, new.spec.nbytes)

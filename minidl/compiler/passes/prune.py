@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from minidl.codegen.fused import Joined
 from minidl.core.movement import Reshape
 from minidl.ir.graph import Graph, Node, Value
 
@@ -40,8 +41,12 @@ def deduplicate(graph: Graph) -> Graph:
     """Return the graph with each value computed once. Ops are pure, random ones too, so equal calls are equal."""
     seen: dict[Hashable, tuple[Value, ...]] = {}
     sources: dict[Value, Value] = {}  # What each reshaped value was before any reshape.
+    # A node that writes into a concatenation's buffer cannot leave that to an equal one.
+    parts = {part for node in graph.nodes if isinstance(node.op, Joined) for part in node.inputs}
 
     def equivalent(node: Node) -> tuple[Value, ...] | None:
+        if parts and not parts.isdisjoint(node.outputs):
+            return None
         if isinstance(node.op, Reshape):
             source = sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
             if node.inputs[0].spec.shape == node.op.shape:

@@ -11,7 +11,7 @@ TRAFFIC_BUDGET = 0.01  # A step may move this much more, as a fraction of its by
 
 
 def _moved(node: Node) -> int:
-    return sum(value.spec.nbytes for value in {*node.inputs, *node.outputs})
+    return sum(value.spec.distinct_bytes for value in {*node.inputs, *node.outputs})
 
 
 def recompute(graph: Graph) -> Graph:
@@ -23,8 +23,8 @@ def recompute(graph: Graph) -> Graph:
     uses = {value: [n, *users[value]] for n, node in enumerate(graph.nodes) for value in node.outputs}
     change = [0] * (len(graph.nodes) + 1)
     for value, times in uses.items():
-        change[times[0]] += value.spec.nbytes
-        change[times[-1] + 1] -= value.spec.nbytes
+        change[times[0]] += value.spec.distinct_bytes
+        change[times[-1] + 1] -= value.spec.distinct_bytes
     held = list(itertools.accumulate(change))
     peak = held.index(max(held))
     if held[peak] < LARGE_STEP:
@@ -40,7 +40,9 @@ def recompute(graph: Graph) -> Graph:
         if not (idles_across_peak and isinstance(node.op, Fused) and len(node.outputs) == 1):
             continue
         alive = all(x not in renamed and (x not in uses or uses[x][-1] >= later[0]) for x in node.inputs)
-        if alive and _moved(node) <= min(budget, 2.1 * value.spec.nbytes):  # That allows one operand of its own size.
+        if alive and _moved(node) <= min(
+            budget, 2.1 * value.spec.distinct_bytes
+        ):  # That allows one operand of its own size.
             budget -= _moved(node)
             renamed[value] = Value(value.spec)
             again.setdefault(later[0], []).append(node._replace(outputs=(renamed[value],)))

@@ -4,7 +4,9 @@ A loop that reads `x[t]` at each step gives `x` the sum of one padded tensor for
 grow with the square of the number of steps. Pieces that do not overlap are concatenated instead.
 """
 
+import functools
 import heapq
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +15,11 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Fill
 from minidl.core.movement import Unslice, joined
 from minidl.ir import expr
+from minidl.ir.dtypes import FLOATS, DType, widened
 from minidl.ir.graph import Graph, Node, NodeList, Value
+from minidl.ir.spec import Spec
 
-FEWEST_PIECES = 5  # Fewer are summed in one kernel as they are.
+FEWEST_PIECES = 5  # Fewer are summed in one kernel as they are, unless they fill the tensor.
 
 _Piece = tuple[range, Value]  # A slice's gradient, and where it lies along one axis.
 
@@ -26,6 +30,7 @@ def join_unslices(graph: Graph) -> Graph:
     uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
     sums = {value: node for value, node in makers.items() if not isinstance(node.op, Unslice)}
     partial = {value for node in sums.values() for value in node.inputs if value in sums and uses[value] == 1}
+    partial = {value for value in partial if len(sums[value].inputs) == 2}
     nodes = []
     for node in graph.nodes:
         if node.outputs[0] not in sums or node.outputs[0] in partial:
@@ -37,17 +42,21 @@ def join_unslices(graph: Graph) -> Graph:
                 pending += sums[value].inputs
             else:
                 terms.append(value)
-        nodes += _Sum(node, makers).of(terms) if len(terms) >= FEWEST_PIECES else [node]
+        nodes += _Sum(node, makers).of(terms) if len(terms) > 1 else [node]
     return replace(graph, nodes=nodes)
 
 
 def _is_sum(node: Node) -> bool:
-    """Return whether a node adds two values of its own shape and type."""
-    if not isinstance(node.op, Elementwise) or node.op.formula.op != "add" or len(node.inputs) != 2:
+    """Return whether a node adds two floats of its own shape, or converts one, as ends a sum that was kept wide."""
+    if not isinstance(node.op, Elementwise) or len(node.inputs) > 2:
         return False
-    shape, dtype = node.outputs[0].spec[:2]
-    alike = all(value.spec[:2] == (shape, dtype) for value in node.inputs)
-    return alike and node.op.formula.args == (expr.arg(0, dtype), expr.arg(1, dtype))
+    (shape, dtype), specs = node.outputs[0].spec[:2], node.problem.inputs
+    alike = dtype in FLOATS and all(x.shape == shape and widened(x.dtype) == widened(dtype) for x in specs)
+    return alike and bool(specs) and node.op.formula is _total_of(specs)
+
+
+def _total_of(terms: Sequence[Spec]) -> expr.Expr:
+    return functools.reduce(operator.add, [expr.arg(position, x.dtype) for position, x in enumerate(terms)])
 
 
 class _Sum:
@@ -64,24 +73,28 @@ class _Sum:
         if not self.nodes:
             return [self.last]
         total = terms[0]
-        for term in terms[1:]:
-            total = self.nodes.add(self.last.op, total, term)
+        for left, term in enumerate(terms[1:], 2 - len(terms)):
+            dtype = widened(self.spec.dtype) if left else self.spec.dtype
+            total = self.nodes.add(Elementwise(_total_of([total.spec, term.spec]), dtype), total, term)
+        if total.spec.dtype != self.spec.dtype:
+            total = self.nodes.add(Elementwise.copying(total.spec.dtype, self.spec.dtype), total)
         assert self.nodes[-1].outputs == (total,)
         return [*self.nodes[:-1], self.nodes[-1]._replace(outputs=self.last.outputs)]
 
     def _joined_along(self, axis: int, terms: list[Value]) -> list[Value]:
         """Return terms with the same sum, in which padded slices that differ only along one axis are joined."""
-        alike: dict[tuple[range, ...], list[tuple[range, Value]]] = defaultdict(list)
+        alike: dict[tuple[tuple[range, ...], DType], list[tuple[range, Value]]] = defaultdict(list)
         found = []
         for term in terms:
             op = self.makers[term].op if term in self.makers else None
             if isinstance(op, Unslice) and op.ranges[axis].step == 1 and op.ranges[axis]:
-                alike[op.ranges[:axis] + op.ranges[axis + 1 :]].append((op.ranges[axis], term))
+                alike[op.ranges[:axis] + op.ranges[axis + 1 :], term.spec.dtype].append((op.ranges[axis], term))
             else:
                 found.append(term)
-        for others, placed in alike.items():
+        for (others, _), placed in alike.items():
             for layer in _without_overlaps(placed):
-                if len(layer) < FEWEST_PIECES:
+                has_no_gaps = len(layer) > 1 and sum(len(at) for at, _ in layer) == self.spec.shape[axis]
+                if len(layer) < FEWEST_PIECES and not has_no_gaps:
                     found += [term for _, term in layer]
                     continue
                 whole = self._concatenated(axis, [(at, self.makers[term].inputs[0]) for at, term in layer])
@@ -92,7 +105,7 @@ class _Sum:
 
     def _concatenated(self, axis: int, pieces: Sequence[_Piece]) -> Value:
         """Return the pieces side by side, with zeros in the gaps."""
-        parts, end, dtype = [], pieces[0][0].start, self.spec.dtype
+        parts, end, dtype = [], pieces[0][0].start, pieces[0][1].spec.dtype
         for at, piece in pieces:
             if at.start > end:
                 gap = (*piece.spec.shape[:axis], at.start - end, *piece.spec.shape[axis + 1 :])

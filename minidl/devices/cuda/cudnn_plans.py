@@ -47,9 +47,16 @@ def _as_stacks(problem: Problem) -> list[tuple[list[int], list[int]]]:
     return [([gemm.matrices, *shape], [stride, *steps]) for shape, stride, steps in layouts]
 
 
-def _as_images(spec: Spec) -> tuple[list[int], list[int]]:
+def _as_images(spec: Spec, pitch: int | None = None) -> tuple[list[int], list[int]]:
     """Return sizes and strides. cuDNN tells the layout from them, so axes of size 1 must look channels-last too."""
-    return list(spec.shape), list(dense_strides(spec.shape, channels_last(len(spec.shape))))
+    batch, channels, *size = spec.shape
+    return list(spec.shape), list(dense_strides((batch, pitch or channels, *size), channels_last(len(spec.shape))))
+
+
+def _pitch(spec: Spec) -> int | None:
+    """Return the channels of the images of which these are the first few channels, or None if they lie otherwise."""
+    pitch = spec.strides[spec.moving_axes[-2]] if len(spec.moving_axes) > 1 else spec.shape[1]
+    return pitch if spec == Spec.strided(spec.shape, spec.dtype, _as_images(spec, pitch)[1]) else None
 
 
 def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list[int]]:
@@ -69,10 +76,11 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     """Add the problem to an empty graph, and return the tensors of its inputs and its output."""
     form = standard_epilogue(problem)
     assert form is not None
+    pitch = _pitch(problem.outputs[0]) if problem.op.output_strides else None
     if problem.op.direction:  # cuDNN has no 1-D convolutions, and its best kernels are for two axes.
         problem = form.attached_to(planar(problem.core), problem.inputs[2].dtype if form.bias else None)
     (op, operands), (result,) = problem.core, problem.outputs
-    layouts = list(map(_as_images, (*problem.inputs, result))) if op.direction else _as_stacks(problem)
+    layouts = [*map(_as_images, problem.inputs), _as_images(result, pitch)] if op.direction else _as_stacks(problem)
     tensors = [
         graph.tensor(*layout, data_type(spec.dtype)) for layout, spec in zip(layouts, problem.inputs, strict=False)
     ]
@@ -244,6 +252,10 @@ class Cudnn(Solver):
     def refusal(self, problem: Problem, context: Context) -> str | None:
         if isinstance(problem.op, Matmul) and problem.inputs[0].dtype == FLOAT32 and context.precision != "tf32":
             return "its matrix product rounds float32 to TF32, though no plan carries that note"
+        if problem.op.output_strides:
+            is_images = problem.op.direction in ("forward", "backward_data") and _pitch(problem.outputs[0])
+            if not is_images or _gains_from_transforms(problem, context):
+                return "it writes no such slice"
         return size_refusal(problem)
 
     def _offers(self, problem: Problem, engine: int) -> bool:
