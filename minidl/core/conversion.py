@@ -136,7 +136,10 @@ def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tens
 
 def operands(*values: Any) -> list[Tensor]:
     """The values as tensors on one device. Arrays go where the tensors are, floats in the weights' dtype."""
-    given = [value for value in values if isinstance(value, Tensor) and value._device is not None]
+    given = []
+    for value in values:
+        if isinstance(value, Tensor) and value._device is not None:
+            given.append(value)
     device = common_device(given)
     if len(given) == len(values):
         return given
@@ -156,8 +159,14 @@ def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     if tracing.get() is not None:
         (constant,) = apply(Fill((), const(number, dtype), dtype))
         return constant
+    data = _bytes_of(number, dtype) if number else _bytes_of.__wrapped__(number, dtype)  # As keys, -0.0 equals 0.0.
+    return _uploaded(data, dtype, device or find_device("cpu"))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _bytes_of(number: Any, dtype: DType) -> bytes:
     with np.errstate(over="ignore"):
-        return _uploaded(np.array(number, dtype).tobytes(), dtype, device or find_device("cpu"))
+        return np.array(number, dtype).tobytes()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -43,7 +43,10 @@ class LayerBase:
 
     def _attributes(self) -> dict[str, Any]:
         """The attributes, under the names that their children and Variables go by."""
-        return {name: value for name, value in vars(self).copy().items() if name not in BOOKKEEPING}
+        attributes = vars(self).copy()
+        for name in BOOKKEEPING:
+            attributes.pop(name, None)
+        return attributes
 
     def _unless_saved(self) -> Mapping[str, Array]:
         """The values of the Variables that an earlier release's files lack."""
@@ -59,10 +62,9 @@ class LayerBase:
 
     # The tree of layers
 
-    def _members(self, kind: type[Any]) -> list[tuple[str, Any]]:
+    def _members(self, kind: Any) -> list[tuple[str, Any]]:
         """Return the attributes of a type, and those inside containers, each under its dotted name."""
-        found = (member for name, value in self._attributes().items() for member in structure.members(name, value))
-        return [(name, value) for name, value in found if isinstance(value, kind)]
+        return structure.search(kind, self._attributes().items())
 
     def _named_layers(self, prefix: str = "", above: tuple[LayerBase, ...] = ()) -> Iterator[tuple[str, Any]]:
         """Yield this layer and every layer below it, parents first, each under its path."""
@@ -78,6 +80,18 @@ class LayerBase:
             for prefix, layer in self._named_layers()
             for name, variable in layer._members(Variable)
         ]
+
+    def _unnamed_variables(self) -> dict[Variable, None]:
+        """Return each Variable of the tree once, in the order of `_named_variables` and in a fraction of its time."""
+        variables: dict[Variable, None] = {}
+        waiting, seen = [self], set[int]()
+        while waiting:
+            if id(layer := waiting.pop()) not in seen:
+                seen.add(id(layer))
+                members = [member for _, member in layer._members((LayerBase, Variable))]
+                variables.update((each, None) for each in members if isinstance(each, Variable))
+                waiting += [each for each in reversed(members) if isinstance(each, LayerBase)]
+        return variables
 
     def _names_below(self) -> dict[int, str]:
         """Return the name of each layer in the tree, by its `id`. A layer with several gets its nearest."""

@@ -7,7 +7,7 @@ import inspect
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir.dtypes import FLOAT64, FLOATS
 from minidl.ir.graph import Value
+from minidl.ir.scope import Scope
 from minidl.layers import state
 from minidl.layers.base import LayerBase, Outline
 from minidl.ops import stop_gradient
@@ -33,6 +34,7 @@ from minidl.support.forks import Lock
 
 observers: ContextVar[tuple[tuple[LayerBase, list[Any]], ...]] = ContextVar("observers", default=())
 
+_PLAIN_TYPES = (type(None), bool, int, float, str)
 setting_up = Lock()  # held while a layer is built or placed by its first call
 _being_built: set[int] = set()  # Such a layer counts as built a moment before it has its loaded values.
 
@@ -61,28 +63,31 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(forward)
     def wrapped(layer: LayerBase, *inputs: Any, **options: Any) -> Any:
         outer = current_scope()
-        if outer.layers and outer.layers[-1] is layer:  # super().forward
+        callers = outer.layers
+        if callers and callers[-1] is layer:  # super().forward
             return forward(layer, *inputs, **options)
-        scope = outer._replace(layers=(*outer.layers, layer))
+        scope = Scope(outer.settings, (*callers, layer), *outer[2:])
         try:
-            if outer.layers:
-                outer.layers[-1]._adopt(layer)  # type: ignore[attr-defined]
+            if callers:
+                callers[-1]._adopt(layer)  # type: ignore[attr-defined]
             inputs, options = _placed(layer, inputs, options)
-            if takes_one and inputs and isinstance(inputs[0], tuple | list):
+            if takes_one and inputs and isinstance(inputs[0], (tuple, list)):
                 require_tensor(inputs[0])
             unready = not layer._built or id(layer) in _being_built
             if unready and build_once(layer, _by_position(layer, forward, inputs, options) if options else inputs):
-                _warn_if_stray(layer, outer.layers)
+                _warn_if_stray(layer, callers)
             with in_scope(layer._scope(scope)):
-                run = functools.partial(forward, layer, **options)
-                outputs = run(*inputs) if outer.layers else _run_outermost(layer, run, inputs)
+                if callers:
+                    outputs = forward(layer, *inputs, **options)
+                else:
+                    outputs = _run_outermost(layer, functools.partial(forward, layer, **options), inputs)
         except MinidlError as error:
             error.where = error.where or scope.where
             raise
         except TypeError:
             _require_signature(scope.where, forward, (layer, *inputs), options)
             raise
-        if not outer.layers and layer._first_call is None:
+        if not callers and layer._first_call is None:
             vars(layer)["_first_call"] = tree.map_leaves(_outline, (inputs, options))
         for observed, seen in observers.get():
             if observed is layer:
@@ -149,8 +154,16 @@ def _replaced(
     return tuple(map(replaced, inputs)), {name: replaced(value) for name, value in options.items()}
 
 
+def _are_placed(arguments: Iterable[Any], or_plain: bool = False) -> bool:
+    """Whether all are tensors on a device or, with `or_plain`, values such as None that hold no array."""
+    for x in arguments:
+        if x._device is None if isinstance(x, Tensor) else not (or_plain and type(x) in _PLAIN_TYPES):
+            return False
+    return True
+
+
 def _placed(layer: LayerBase, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if not options and all(isinstance(x, Tensor) and x._device is not None for x in inputs):
+    if _are_placed(inputs) and (not options or (inputs and _are_placed(options.values(), or_plain=True))):
         return inputs, options
     leaves = tree.leaves_of((inputs, options))
     if any(map(is_foreign, leaves)):
@@ -262,8 +275,7 @@ def backward(layer: LayerBase, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
         )
     seeds = [(y, seed) for y, seed in _paired(kept.outputs, dy) if seed is not None and _has_gradient(y)]
     inputs = [x for x in tree.leaves_of(kept.inputs) if _has_gradient(x)]
-    variables = dict.fromkeys(variable for _, variable in layer._named_variables() if variable.trainable)
-    used = [variable for variable in variables if variable._id in kept.tape._variables]
+    used = [each for each in layer._unnamed_variables() if each.trainable and each._id in kept.tape._variables]
     found = kept.tape._backward(seeds, [*inputs, *used], keep=False, zeros=True)
     _keep(layer, None)
     dx = tree.map_leaves(lambda x: found[x] if _has_gradient(x) else None, kept.inputs)

@@ -130,6 +130,8 @@ class Convolution(Layer):
         return {direction: replace(choice, problem=choice.problem.core) for direction, choice in choices.items()}
 
     def _settings(self, scope: Scope) -> Settings:
+        if self._prefer is None and self._workspace_byte_limit is None:
+            return scope.settings
         return scope.settings.for_layer(self._prefer, self._workspace_byte_limit)
 
     def _scope(self, scope: Scope) -> Scope:

@@ -1,5 +1,6 @@
 """Convolution over any number of spatial axes: an op for each direction, since each has its own best algorithm."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -174,9 +175,12 @@ class ConvForward(Convolve):
         return (0, 1)
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return later or not self._covers_input(*inputs)
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - an op is a value, and backward asks at every step
+    def _covers_input(self, *inputs: Spec) -> bool:
         (x, w, y), geometry = self.shapes(*inputs), self.geometry
-        covered = map(windows_cover, x[2:], y[2:], w[2:], geometry.stride, geometry.before, geometry.dilation)
-        return later or not all(covered)
+        return all(map(windows_cover, x[2:], y[2:], w[2:], geometry.stride, geometry.before, geometry.dilation))
 
     def backward_problems(self, x: Spec, w: Spec) -> tuple[Problem, Problem]:
         y = Spec.channels_last(self.shapes(x, w)[2], x.dtype)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minidl.ir.spec import Shape
-from minidl.support.arguments import Pair, integer
+from minidl.support.arguments import Pair, are_plain_integers, integer
 from minidl.support.errors import ArgumentError, ShapeError
 
 PerAxis = int | Sequence[int]  # One number stands for every spatial axis.
@@ -65,6 +65,8 @@ def rank_given_by(*settings: Any) -> int | None:
 
 def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
     """Return a setting for each spatial axis, from one number or a sequence of them."""
+    if are_plain_integers(value, least) and len(value) == rank:
+        return tuple(value)
     listed = value if isinstance(value, tuple | list) else (value,) * rank
     if len(listed) != rank:
         raise ArgumentError(f"{name} must be one number or one for each of ({axis_names(rank)}), but got {value!r}.")
@@ -72,6 +74,8 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...
 
 
 def _edges(padding: Any) -> Pair:
+    if are_plain_integers(padding, 0) and len(padding) == 2:
+        return padding[0], padding[1]
     listed = padding if isinstance(padding, tuple | list) else (padding, padding)
     if len(listed) != 2:
         raise ArgumentError(f"an axis is padded by a number or a (before, after) pair, but got {padding!r}.")

@@ -19,7 +19,17 @@ LONGEST_STEP, LONGEST_PADDED_SIDE = 2**24, 2**30
 
 def is_integer(value: object) -> bool:
     """Return whether a value is an integer of Python's or NumPy's, and not a bool."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def are_plain_integers(values: Any, least: int) -> bool:
+    """Return whether this is a tuple or a list of Python's ints, none below `least`. It is the quick, usual case."""
+    if type(values) is not tuple and type(values) is not list:
+        return False
+    for value in values:  # noqa: SIM110 - a generator takes three times as long
+        if type(value) is not int or value < least:
+            return False
+    return True
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:
@@ -35,7 +45,7 @@ def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> f
         # This tensor stands for a Python float while a function is traced. Converting it raises, which makes the
         # compiler trace again with the float as a constant.
         value = float(value)
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_real = type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
     if not is_real or not math.isfinite(value) or not least <= float(value) <= most:
         span = f" of at least {least:g}" if most == math.inf else f" from {least:g} to {most:g}"
         raise ArgumentError(f"{name} must be a finite number{'' if least == -math.inf else span}, but got {value!r}.")
@@ -85,6 +95,8 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
 
 def sizes(name: str, value: Any, least: int = 0) -> tuple[int, ...]:
     """Return a shape from one size or a sequence of them."""
+    if are_plain_integers(value, least):
+        return tuple(value)
     listed = value if isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1 else (value,)
     if not all(is_integer(size) and size >= least for size in listed):
         raise ShapeError(f"{name} must be whole numbers of at least {least}, but got {value!r}.")

@@ -9,6 +9,7 @@ from minidl.support import tree
 
 _SEQUENCES = (list, tuple, deque, UserList)
 _MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_plain_types: set[type] = set()  # These classes have been met, and are not searched.
 
 
 class Wrapper:
@@ -27,19 +28,31 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if type(value) not in tree.leaf_types and tree.is_record(value):
         return tree.attributes_of(value).items()
+    if value.__class__ is type(value):  # A proxy poses as whatever it stands for.
+        _plain_types.add(type(value))
     return None
 
 
-def members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yield (name, value) or, for a container, each item in it at any depth under a dotted name.
+def members(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Return (name, value) or, for a container, each item in it at any depth under a dotted name."""
+    return search(object, [(name, value)])
+
+
+def search(
+    kind: Any, items: Iterable[tuple[Any, Any]], prefix: str = "", above: tuple[int, ...] = ()
+) -> list[tuple[str, Any]]:
+    """Return the values of a type among named items, and inside those that are containers, under dotted names.
 
     `above` has the identities of the enclosing containers, so that one that holds itself is entered only once.
     """
-    if (parts := _parts(value)) is None:
-        yield name, value
-    elif id(value) not in above:
-        for key, item in parts:
-            yield from members(joined(name, str(key)), item, (*above, id(value)))
+    found = []
+    for key, value in items:
+        if type(value) in _plain_types or (parts := _parts(value)) is None:
+            if isinstance(value, kind):
+                found.append((joined(prefix, str(key)), value))
+        elif id(value) not in above:
+            found += search(kind, parts, joined(prefix, str(key)), (*above, id(value)))
+    return found
 
 
 def holders(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
