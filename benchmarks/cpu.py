@@ -1,7 +1,7 @@
 """Time minidl and its peers on the CPU: float32, the same weights, the same threads (MINIDL_THREADS sets them all).
 
 Each contestant has a process of its own. They take turns, and the others are stopped meanwhile, so that no thread pool
-spins in another's time.
+spins in another's time. The peers are timed with glibc keeping freed memory, which spares them page faults.
 """
 
 import argparse
@@ -25,11 +25,20 @@ class Row(NamedTuple):
 _SMALL, _RESNET = workloads.ROWS["small_cnn"], workloads.ROWS["resnet18"]._replace(batch=32)
 _INFERENCE = _RESNET._replace(title="ResNet-18 inference", training=False)
 _SERVERS = {"onnxruntime": 1, "torch-eager": None, "torch-compile": None}
+_SMALL_GPT = workloads.Row("Small GPT training, 256 characters", "small_gpt", 8, 256, None, classes=96)
+
+
+def _over_both(target):
+    return {"torch-eager": target, "torch-compile": target}
+
+
 ROWS = {
     "small_cnn": Row(_SMALL, {"torch-eager": 2.5, "torch-compile": 1}),
     "small_cnn_eager": Row(_SMALL._replace(title="Small CNN training, eager"), {"torch-eager": 1}, "minidl-eager"),
-    "resnet18": Row(_RESNET, {"torch-eager": 1.6, "torch-compile": 1}, leaner=True),
-    "mobilenet_v2": Row(workloads.ROWS["mobilenet_v2"]._replace(batch=32), {"torch-eager": 1.5, "torch-compile": None}),
+    "resnet18": Row(_RESNET, _over_both(2.3), leaner=True),
+    "mobilenet_v2": Row(workloads.ROWS["mobilenet_v2"]._replace(batch=32), _over_both(1.5)),
+    "convnext_tiny": Row(workloads.ROWS["convnext_tiny"]._replace(batch=8), _over_both(1.5)),
+    "small_gpt": Row(_SMALL_GPT, _over_both(1.3)),
     "unet": Row(workloads.ROWS["unet"]._replace(batch=8, size=128), {"torch-eager": 1, "torch-compile": None}),
     "lstm": Row(workloads.ROWS["lstm"], {"torch-eager": None}),
     "inference_1": Row(_INFERENCE._replace(batch=1), _SERVERS),

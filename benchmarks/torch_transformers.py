@@ -1,10 +1,12 @@
 """PyTorch twins of the benchmarked transformers. Their parameters have minidl's names."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.transformer_models import rotations
+from benchmarks.transformer_models import SMALL_GPT, rotations
 
 
 def split_heads(x, heads):
@@ -95,4 +97,4 @@ class Llama(nn.Module):
         return F.linear(self.norm(x), self.table).flatten(0, 1)
 
 
-MODELS = {"vit": VisionTransformer, "gpt2": Gpt2, "llama": Llama}
+MODELS = {"vit": VisionTransformer, "gpt2": Gpt2, "small_gpt": partial(Gpt2, **SMALL_GPT), "llama": Llama}

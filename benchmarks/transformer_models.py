@@ -1,5 +1,7 @@
 """A vision transformer and two language models, written as a user would write them."""
 
+from functools import partial
+
 import numpy as np
 
 import minidl as md
@@ -118,4 +120,5 @@ class Llama(Layer):
         return ops.linear(self.norm(x), self.table).reshape(tokens.size, -1)
 
 
-MODELS = {"vit": VisionTransformer, "gpt2": Gpt2, "llama": Llama}
+SMALL_GPT = {"depth": 6, "width": 384, "heads": 6}  # The usual size for learning a text by its characters.
+MODELS = {"vit": VisionTransformer, "gpt2": Gpt2, "small_gpt": partial(Gpt2, **SMALL_GPT), "llama": Llama}

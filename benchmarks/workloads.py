@@ -46,7 +46,7 @@ class Row(NamedTuple):
 
     @property
     def reads_text(self):
-        return self.model in ("lstm", "gpt2", "llama")
+        return self.model in ("lstm", "gpt2", "small_gpt", "llama")
 
     @property
     def is_transformer(self):

@@ -17,6 +17,8 @@ import minidl as md
 from benchmarks import cpu, workloads
 from minidl.devices.cpu import threads
 
+LONG_STEP = 0.5  # seconds, in which a cold start is lost
+
 
 def with_minidl(name, row):
     step, inputs = workloads.build(row, "cpu", "fp32")
@@ -74,6 +76,15 @@ def peak_since_last_asked():
     return 0
 
 
+def keep_freed_memory():
+    """Have glibc serve every size from its heap, and never shrink that. Other C libraries are left as they are."""
+    trim_threshold, most_mappings = -1, -4  # These are mallopt's numbers for the two settings.
+    with suppress(OSError, AttributeError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(most_mappings, 0)
+        mallopt(trim_threshold, -1)
+
+
 def main(descriptor, key, name, size):
     connection, row, (enter, modules) = Connection(int(descriptor)), cpu.ROWS[key].work, CONTESTANTS[name]
     md.device("cpu")
@@ -87,11 +98,17 @@ def main(descriptor, key, name, size):
         "warm_up_seconds": time.perf_counter() - start,
         "first": first.ravel()[:8].tolist(),
     }
-    step()
     peak_since_last_asked()
+    step()
+    details["peak_bytes"] = max(peak_since_last_asked() - at_rest, 0)  # A heap that is kept would hold more.
+    if not name.startswith("minidl"):
+        keep_freed_memory()
+    step()
     connection.send(details)
+    elapsed, steps = 0, 1
     while (seconds := connection.recv()) is not None:
-        step()  # after a rest, the caches are cold and the threads asleep
+        if elapsed / steps < LONG_STEP:
+            step()  # after a rest, the caches are cold and the threads asleep
         start, steps = time.perf_counter(), 0
         while not steps or time.perf_counter() < start + seconds:
             result, steps = step(), steps + 1
@@ -99,7 +116,7 @@ def main(descriptor, key, name, size):
         if not np.isfinite(np.asarray(result)).all():
             raise ArithmeticError("the step's result is not finite")
         connection.send({"ms": 1e3 * elapsed / steps})
-    connection.send({"peak_bytes": max(peak_since_last_asked() - at_rest, 0)})
+    connection.send({})
 
 
 if __name__ == "__main__":
