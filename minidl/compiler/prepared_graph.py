@@ -18,7 +18,7 @@ def _buffer_of(constant: Tensor | Array, value: Value, device: Device) -> Buffer
         sharing.detach(constant)
         return constant._storage
     if not constant.shape:
-        return conversion.scalar(constant, constant.dtype, device)._storage
+        return conversion.scalar(constant.item(), constant.dtype, device)._storage
     return upload(constant, device, value.spec.order)._storage
 
 
