@@ -159,7 +159,8 @@ def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     if tracing.get() is not None:
         (constant,) = apply(Fill((), const(number, dtype), dtype))
         return constant
-    data = _bytes_of(number, dtype) if number else _bytes_of.__wrapped__(number, dtype)  # As keys, -0.0 equals 0.0.
+    is_key = type(number) in (int, float) and number != 0  # As keys, -0.0 and 0.0 would be equal.
+    data = (_bytes_of if is_key else _bytes_of.__wrapped__)(number, dtype)
     return _uploaded(data, dtype, device or find_device("cpu"))
 
 
