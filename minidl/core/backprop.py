@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidl.core import shapes
-from minidl.core.dispatch import apply, open_tapes, reordered
+from minidl.core.dispatch import apply, open_tapes, reordered, spec_of
 from minidl.core.elementwise import compute
 from minidl.core.movement import Reshape
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import sum_to
-from minidl.core.selection import Selection, concerns
+from minidl.core.selection import NOTHING, Selection, concerns
 from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOATS, DType, widened
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.context import holding
+from minidl.support.errors import MinidlError
+
+_number_of = operator.attrgetter("_id")
 
 
 class Entry(NamedTuple):
@@ -38,13 +42,17 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> Entry:
-        specs, tensors = tuple([x._spec for x in inputs]), (*inputs, *outputs)
-        saved = {position: tensors[position] for position in op.saves(*specs)}
-        if saved and outputs[0]._buffer is not None and op.output_serves_as_input:
-            saved[0] = outputs[0]  # The next op usually keeps it anyway. In a trace, the compiler chooses.
-        versions = tuple([(x, x._version) for x in saved.values() if isinstance(x, Variable)])
-        numbers = tuple([x._id if x.dtype in FLOATS else None for x in inputs])
-        return cls(op, numbers, tuple([y._id for y in outputs]), specs, saved, versions, scope)
+        specs, tensors = tuple(map(spec_of, inputs)), (*inputs, *outputs)
+        saved, versions = {}, []
+        for position in op.saves(*specs):
+            x = tensors[position]
+            if position == 0 and op.output_serves_as_input and outputs[0]._buffer is not None:
+                x = outputs[0]  # The next op usually keeps it anyway. In a trace, the compiler chooses.
+            saved[position] = x
+            if isinstance(x, Variable):
+                versions.append((x, x._version))
+        numbers = tuple([x._id if x._spec.dtype in FLOATS else None for x in inputs])
+        return cls(op, numbers, tuple(map(_number_of, outputs)), specs, saved, tuple(versions), scope)
 
 
 def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:
@@ -75,7 +83,7 @@ class GradientSums:
 
     def add(self, number: int, gradient: Tensor) -> None:
         """Add a term. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
-        if number in self:
+        if number in self._totals:
             total = self._totals[number]
             dtype = widened(total.dtype) if number in self._dtypes else None
             gradient = compute(lambda a, b: a + b, total, gradient, dtype=dtype)
@@ -92,21 +100,27 @@ def propagate(
 ) -> None:
     """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
     while entries:
-        entry = entries.pop()
-        reached = [y for y in entry.outputs if y in sums]
-        if not reached:
+        op, inputs, outputs, specs, saved, _, scope = entries.pop()
+        arriving, dropped = list[Tensor | None](), None
+        for y in outputs:
+            arriving.append(sums.total(y, keep=y in targets) if y in sums else None)
+            if arriving[-1] is not None:
+                dropped = max(selection.dropped_from(y), dropped or NOTHING)
+        if dropped is None:
             continue
-        arriving = [sums.total(y, keep=y in targets) if y in sums else None for y in entry.outputs]
-        dropped = max(map(selection.dropped_from, reached))
-        selected = concerns(dropped, entry.op, entry.specs)
-        call = Call(entry.specs, entry.saved, tuple([number in wanted for number in entry.inputs]), selected)
-        with in_scope(entry.scope), entry.scope.locating_errors():
-            gradients = _input_gradients(entry.op, call, arriving)
-            for position, (number, gradient) in enumerate(zip(entry.inputs, gradients, strict=True)):
-                if gradient is not None and number in wanted:
-                    spec = entry.specs[position]
-                    sums.add(number, gradient if gradient.shape == spec.shape else sum_to(gradient, spec))
-                    selection.note_use(number, position, entry.op, entry.specs, dropped, entry.outputs[0])
+        call = Call(specs, saved, tuple(map(wanted.__contains__, inputs)), concerns(dropped, op, specs))
+        try:
+            with in_scope(scope):
+                gradients, uses = _input_gradients(op, call, arriving), []
+                for position, (number, gradient) in enumerate(zip(inputs, gradients, strict=True)):
+                    if gradient is not None and number in wanted:
+                        spec = specs[position]
+                        sums.add(number, gradient if gradient._spec.shape == spec.shape else sum_to(gradient, spec))
+                        uses.append((number, position))
+        except MinidlError as error:
+            error.where = error.where or scope.where
+            raise
+        selection.note_uses(uses, op, specs, dropped, outputs[0])
 
 
 def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:

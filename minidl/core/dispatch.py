@@ -32,7 +32,7 @@ from minidl.support.context import holding
 from minidl.support.errors import DeviceError, ShapeError, UnavailableError
 
 REMEMBERED_CALLS = 4096
-_spec_of = operator.attrgetter("_spec")
+spec_of = operator.attrgetter("_spec")
 
 
 class Listener(Protocol):
@@ -103,7 +103,7 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     if scope.settings.debug_nans:
         return _apply_checked(op, inputs, device, scope)
     device, moves = device or find_device("cpu"), reordering.moves
-    plan = _plan(op, device, device.revision, scope.settings, scope.engine, *map(_spec_of, inputs))
+    plan = _plan(op, device, device.revision, scope.settings, scope.engine, *map(spec_of, inputs))
     if plan is None:
         return _apply_unplanned(op, inputs, device, scope)
     outputs = plan(inputs)
@@ -138,7 +138,7 @@ def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str
 
 def _apply_unplanned(op: Op, inputs: Sequence[Tensor], device: Device | None, scope: Scope) -> tuple[Tensor, ...]:
     """Record a call, or make it by way of other calls: a decomposition, fills, or copies of the inputs."""
-    call = _checked(op, tuple(map(_spec_of, inputs)))
+    call = _checked(op, tuple(map(spec_of, inputs)))
     problem, specs, is_empty, trace = call.problem, call.outputs, call.is_empty, tracing.get()
     # A collective takes its turn among the ranks' exchanges when it is called, so its decomposition cannot wait.
     if op.has_decomposition and (is_empty or op.collective or not (trace or is_claimed(problem, device, scope))):
@@ -211,7 +211,7 @@ def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
 def _for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Tensor, ...]:
     """Return the operands in the precision that the settings ask for. In plain mode, a cast also reorders."""
     narrow, operands = LOW_PRECISION.get(scope.settings.precision), list(inputs)
-    for position, order, needs_cast in _operand_changes(op, narrow is not None, *map(_spec_of, inputs)):
+    for position, order, needs_cast in _operand_changes(op, narrow is not None, *map(spec_of, inputs)):
         x = inputs[position]
         if order is not None and isinstance(x, Variable):
             reordering.adopt_order(x, order)

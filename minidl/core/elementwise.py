@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from types import FunctionType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, UINT8, DType, promoted, widened
 from minidl.ir.expr import Expr
 from minidl.ir.layout import Order
-from minidl.ir.spec import Spec, broadcast
+from minidl.ir.spec import Shape, Spec, broadcast
 from minidl.support.errors import DTypeError
 
 
@@ -56,8 +57,7 @@ class Elementwise(Op):
         return x.shape == y.shape and x.layout == y.layout
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
-        rules = expr.gradients(self.formula, len(inputs)).values()
-        return sorted({position for rule in rules for position in expr.compact(rule)[1]} - {len(inputs)})
+        return _read_by_gradients(self.formula, len(inputs))
 
     @property
     def output_serves_as_input(self) -> bool:
@@ -77,23 +77,45 @@ class Elementwise(Op):
         return later or self.masks
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        count = len(call.specs)
-        available = {**call.saved, count: outputs[0]}
-        found: list[Tensor | None] = [None] * count
-        for position, rule in expr.gradients(self.formula, count).items():
+        (gradient,), found = outputs, list[Tensor | None]([None]) * len(call.specs)
+        available = {**call.saved, len(call.specs): gradient}
+        for position, op, used, dtype in _gradient_ops(self.formula, call.specs, gradient._spec.shape):
             if not call.needs_grad[position]:
                 continue
-            spec = call.specs[position]
-            formula, used = expr.compact(rule)
             if not used:
-                found[position] = shapes.zeros(spec, outputs[0])
-                continue
-            parts = [available[number] for number in used]
-            summed = spec.shape != outputs[0].shape
-            if formula.op != "arg":
-                parts = list(apply(Elementwise(formula, widened(spec.dtype) if summed else spec.dtype), *parts))
-            found[position] = parts[0] if summed else parts[0].astype(spec.dtype)
+                found[position] = shapes.zeros(call.specs[position], gradient)
+            elif op is not None:
+                (found[position],) = apply(op, *map(available.__getitem__, used))
+            else:
+                found[position] = available[used[0]] if dtype is None else available[used[0]].astype(dtype)
         return found
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_by_gradients(formula: Expr, count: int) -> tuple[int, ...]:
+    """Return the positions of the operands that a formula's gradients read."""
+    rules = expr.gradients(formula, count).values()
+    return tuple(sorted({position for rule in rules for position in expr.compact(rule)[1]} - {count}))
+
+
+class _GradientOp(NamedTuple):
+    """How to get the gradient of one operand."""
+
+    position: int
+    op: Elementwise | None  # There is none if the gradient is just one of the tensors that are `used`.
+    used: Sequence[int]  # The positions of the op's inputs among the operands, and then the output's gradient.
+    dtype: DType | None  # A gradient that has yet to be summed keeps the type that it has.
+
+
+@functools.lru_cache(maxsize=4096)
+def _gradient_ops(formula: Expr, specs: tuple[Spec, ...], shape: Shape) -> list[_GradientOp]:
+    found = []
+    for position, rule in expr.gradients(formula, len(specs)).items():
+        (compacted, used), dtype = expr.compact(rule), specs[position].dtype
+        summed = specs[position].shape != shape
+        op = None if compacted.op == "arg" else Elementwise(compacted, widened(dtype) if summed else dtype)
+        found.append(_GradientOp(position, op, used, None if summed else dtype))
+    return found
 
 
 def _number_dtype(number: Any, dtype: DType | None) -> DType:
@@ -124,10 +146,15 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
     `masks` declares that the formula drops values that may be NaN, which backward must then keep out of its products.
     """
     inputs, kinds = _as_inputs(values)
+    # A lambda is a new object at each call. One that captures nothing is known by its code, and so is asked only once.
+    if type(formula) is FunctionType and not (formula.__closure__ or formula.__defaults__):
+        _formulas.setdefault(id(formula.__code__), formula)
+        return apply(_op_for_code(id(formula.__code__), kinds, dtype, masks), *inputs)[0]
     return apply(_op_for(formula, kinds, dtype, masks), *inputs)[0]
 
 
 Kinds = tuple[tuple[DType, DType | None], ...]  # Each input's type and, for a number, the type that it is given.
+_formulas: dict[int, Callable[..., Expr]] = {}  # By the identity of their code.
 
 
 def _as_inputs(values: Sequence[Any]) -> tuple[Sequence[Tensor], Kinds]:
@@ -164,6 +191,11 @@ def _op_for(formula: Callable[..., Expr], kinds: Kinds, dtype: DType | None = No
     if dtype is None:
         dtype = common if result.dtype in FLOATS and common in FLOATS else result.dtype
     return Elementwise(result.cast(widened(dtype)), dtype, masks)
+
+
+@functools.lru_cache(maxsize=4096)
+def _op_for_code(code: int, kinds: Kinds, dtype: DType | None, masks: bool) -> Elementwise:
+    return _op_for(_formulas[code], kinds, dtype, masks)
 
 
 def _beyond_a_byte(term: Expr) -> Expr:

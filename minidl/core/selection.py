@@ -29,12 +29,15 @@ class Dropped(IntEnum):
     ANYTHING = 2
 
 
+NOTHING, INFINITIES, ANYTHING = Dropped  # Looking a member up in its class is slow.
+
+
 def concerns(dropped: Dropped, op: Op, specs: Sequence[Spec]) -> bool:
     """Whether an op's gradient rule must allow for what is dropped from its output.
 
     An op that mixes all its values, as batch norm does, has made NaN of any infinity.
     """
-    return op.drops_values(True, *specs) if dropped is Dropped.INFINITIES else dropped is Dropped.ANYTHING
+    return op.drops_values(True, *specs) if dropped is INFINITIES else dropped is ANYTHING
 
 
 class Selection:
@@ -46,32 +49,38 @@ class Selection:
     """
 
     def __init__(self, seeds: Sequence[int]) -> None:
-        self._dropped = dict.fromkeys(seeds, Dropped.NOTHING)
+        self._dropped = dict.fromkeys(seeds, NOTHING)
         self._counted: dict[int, Array] = {}  # Each is True where nothing is dropped, and broadcasts to its tensor.
 
     def dropped_from(self, number: int) -> Dropped:
-        return self._dropped.get(number, Dropped.ANYTHING)
+        return self._dropped.get(number, ANYTHING)
 
-    def note_use(self, number: int, position: int, op: Op, specs: Sequence[Spec], later: Dropped, result: int) -> None:
-        """Note that an op reads a tensor at a position. `later` is what may be dropped from the op's results."""
-        if not self.dropped_from(number):
-            return
-        if not op.drops_values(later is Dropped.ANYTHING, *specs):
+    def note_uses(
+        self, uses: Sequence[tuple[int, int]], op: Op, specs: Sequence[Spec], later: Dropped, result: int
+    ) -> None:
+        """Note that an op reads tensors, each given with its position. `later` is what its results may drop."""
+        known = self._dropped
+        if not op.drops_values(later is ANYTHING, *specs):
             # A product spreads an infinity over outputs of both signs, so the search for a loser ends at the first.
-            loses = op.drops_infinities() or (concerns(later, op, specs) and not op.spreads_infinities())
-            self._dropped[number] = min(Dropped.INFINITIES if loses else Dropped.NOTHING, self.dropped_from(number))
-        elif later and result in self._counted:
-            self._add(number, specs[position].shape, _counted_inputs(op, position, specs, self._counted[result]))
-        elif not later and isinstance(op, Slice):
-            everything = np.ones((1,) * len(op.ranges), bool)
-            self._add(number, specs[0].shape, _before_slicing(op.ranges, specs[0].shape, everything))
+            loses = op.drops_infinities() or (later and concerns(later, op, specs) and not op.spreads_infinities())
+            for number, _ in uses:
+                known[number] = INFINITIES if loses and known.get(number, ANYTHING) else NOTHING
+            return
+        for number, position in uses:
+            if not self.dropped_from(number):
+                continue
+            if later and result in self._counted:
+                self._add(number, specs[position].shape, _counted_inputs(op, position, specs, self._counted[result]))
+            elif not later and isinstance(op, Slice):
+                everything = np.ones((1,) * len(op.ranges), bool)
+                self._add(number, specs[0].shape, _before_slicing(op.ranges, specs[0].shape, everything))
 
     def _add(self, number: int, shape: Shape, counted: Array | None) -> None:
         earlier = self._counted.get(number, np.False_)
         if counted is not None and _is_small(broadcast(counted.shape, earlier.shape), shape):
             self._counted[number] = _squeezed(counted | earlier)
             if self._counted[number].all():
-                self._dropped[number] = Dropped.NOTHING
+                self._dropped[number] = NOTHING
 
 
 def _is_small(mask: Shape, tensor: Shape) -> bool:

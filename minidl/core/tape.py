@@ -74,17 +74,19 @@ class Tape:
         return x.trainable if isinstance(x, Variable) else x._id in self._seen and x._id not in self._stopped
 
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
-        if self._entries is None or not any(y.dtype in FLOATS for y in outputs):
+        entries, seen = self._entries, self._seen
+        if entries is None or not (outputs[0]._spec.dtype in FLOATS or any(y.dtype in FLOATS for y in outputs)):
             return
         for x in inputs:
+            seen.add(x._id)
             if x._origin is not None:
                 self._note_gradient(x, scope)
             elif isinstance(x, Variable) and x._id not in self._variables:
                 self._variables[x._id], self._models[x._id] = x, id(scope.layers[0]) if scope.layers else 0
         if isinstance(op, StopGradient):
             self._stopped.add(outputs[0]._id)
-        self._seen.update(x._id for x in (*inputs, *outputs))
-        self._entries.append(Entry.of(op, inputs, outputs, scope))
+        entries.append(entry := Entry.of(op, inputs, outputs, scope))
+        seen.update(entry.outputs)
 
     def _note_gradient(self, x: Tensor, scope: Scope) -> None:
         """Make it an error to differentiate a gradient by what it came from, which would count it as a constant."""
@@ -172,7 +174,7 @@ class Tape:
             raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
         entries, wanted = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
         for entry in entries:
-            if any(variable._version != version for variable, version in entry.versions):
+            if entry.versions and any(variable._version != version for variable, version in entry.versions):
                 error = StateError(
                     "a Variable that backward needs has changed since the forward pass. "
                     "Take the gradients before updating, loading or moving the weights."
@@ -237,8 +239,8 @@ def _seed_for(y: Tensor, seed: Any) -> Tensor:
 
 def _upstream(entries: Sequence[Entry], sinks: set[int]) -> set[int]:
     """The sinks, and every tensor that they depend on."""
-    found = set(sinks)
+    found: set[int | None] = set(sinks)
     for entry in reversed(entries):
         if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, StopGradient):
-            found.update(number for number in entry.inputs if number is not None)
-    return found
+            found.update(entry.inputs)
+    return {number for number in found if number is not None}
