@@ -24,6 +24,7 @@ from minidl.ir.expr import Expr
 from minidl.ir.spec import Spec
 
 UNROLLED_ITERATIONS = 16
+INNER_COUNTER = "t"  # The name of the counter of a "loop" node.
 TRUE, FALSE = expr.const(True, BOOL), expr.const(False, BOOL)
 
 
@@ -121,7 +122,7 @@ def loop(iterations: int, first: tuple[Expr, ...], step: Callable[..., tuple[Exp
         for iteration in range(iterations):
             first = step(Index(constant=iteration), *first)
         return first
-    counter = Counter("t", iterations)
+    counter = Counter(INNER_COUNTER, iterations)
     carried = [Expr("carry", (), value.dtype, (counter.name, position)) for position, value in enumerate(first)]
     whole = Expr("loop", (*first, *step(Index([(counter, 1)]), *carried)), BOOL, counter)
     return tuple(Expr("result", (whole,), value.dtype, position) for position, value in enumerate(first))

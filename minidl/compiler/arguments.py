@@ -148,6 +148,11 @@ class Flat(NamedTuple):
         # The hashes come first, because comparing the keys of two dicts of gradients would run an op.
         return mine is theirs or (hash(mine) == hash(theirs) and mine == theirs)
 
+    def sizes(self) -> list[Key]:
+        """Return the shapes of the inputs that have axes, and the integers that a trace has taken as fixed."""
+        shapes = [key.spec.shape for key in self.keys if type(key) is Input and key.spec.shape]
+        return [*shapes, *(key for key in self.keys if type(key) is tuple and key[0] is int)]
+
     def with_floats_at(self, positions: Container[int]) -> Flat:
         """A copy that matches any floats at these positions."""
         keys = [_argument_key(self.leaves[n]) if n in positions else key for n, key in enumerate(self.keys)]

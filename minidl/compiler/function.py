@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
-from minidl.compiler.arguments import Flat, describe_settings
+from minidl.compiler.arguments import Flat, Key, describe_settings
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
@@ -37,11 +37,11 @@ def _circumstances() -> Circumstances:
     return scope.settings, bool(scope.layers)
 
 
-def _lowered(recording: Recording, will_run: bool) -> Program:
+def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool) -> Program:
     """Return a trace's program. It is made again if another thread's convolution reorders a Variable meanwhile."""
     while True:
         specs = [variable._spec for variable in recording.graph.reads]
-        program = lower(recording.graph, recording.device, will_run)
+        program = lower(recording.graph, recording.device, will_run, fixed_sizes)
         if specs == [variable._spec for variable in recording.graph.reads]:
             return program
 
@@ -58,7 +58,7 @@ class Compiled(Wrapper):
     Its programs share one arena, so the threads that call it take turns.
     """
 
-    __slots__ = ("_arena", "_entries", "_tracer", "_traces", "_turn")  # Its dict is left to the user.
+    __slots__ = ("_arena", "_entries", "_first_sizes", "_tracer", "_traces", "_turn")  # Its dict is left to the user.
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -66,6 +66,7 @@ class Compiled(Wrapper):
         self._arena = Arena()
         self._tracer = Tracer()
         self._traces = 0
+        self._first_sizes: dict[int, list[Key]] = {}  # By their number, since other arguments make another function.
         self._turn = Lock()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -130,7 +131,10 @@ class Compiled(Wrapper):
         recording, replay, reusable = self._tracer.trace(self.__wrapped__, args, kwargs, earlier)
         if not will_run:
             recording.undo()
-        entry = _Entry(_circumstances(), replay, _lowered(recording, will_run))
+        # Sizes that have changed once will change again, so only the first get kernels of their own.
+        sizes = replay.arguments.sizes()
+        fixed_sizes = self._first_sizes.setdefault(len(sizes), sizes) == sizes
+        entry = _Entry(_circumstances(), replay, _lowered(recording, will_run, fixed_sizes))
         if reusable:
             self._entries.insert(0, entry)
         return entry, recording.leaves

@@ -1,5 +1,7 @@
 """The passes, in order."""
 
+from dataclasses import replace
+
 from minidl.codegen.fused import Fused
 from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.contract import attach_to_contractions
@@ -20,8 +22,20 @@ from minidl.core.device import Device
 from minidl.ir.graph import Graph
 
 
-def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
-    """Return the program of a trace. If it `will_run`, the device may begin to compile its kernels meanwhile."""
+def _sized(graph: Graph, fixed_sizes: bool) -> Graph:
+    """Return the graph with every node's scope saying whether sizes are fixed. Passes add nodes with new scopes."""
+    if not fixed_sizes:
+        return graph
+    nodes = [x if x.scope.fixed_sizes else x._replace(scope=x.scope._replace(fixed_sizes=True)) for x in graph.nodes]
+    return replace(graph, nodes=nodes)
+
+
+def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool = True) -> Program:
+    """Return the program of a trace. If it `will_run`, the device may begin to compile its kernels meanwhile.
+
+    With `fixed_sizes` its kernels are written for its very shapes, and otherwise they serve others too.
+    """
+    graph = _sized(graph, fixed_sizes)
     graph = cast_before_transposing(decompose(graph, device))
     graph = prune(deduplicate(guard_writes(graph, device)))
     if device.supports(Fused):
@@ -31,7 +45,8 @@ def lower(graph: Graph, device: Device, will_run: bool = True) -> Program:
     graph, filling = keep_derived(graph, device)
 
     def program(graph: Graph, filler: Program | None) -> Program:
-        return Program(recompute(fuse(graph)) if device.supports(Fused) else graph, device, filler, will_run)
+        graph = recompute(fuse(graph)) if device.supports(Fused) else graph
+        return Program(_sized(graph, fixed_sizes), device, filler, will_run)
 
     return program(graph, program(filling, None) if filling.writes else None)
 

@@ -88,6 +88,12 @@ def constant_value(expr: Expr) -> float:
     return expr.value == "True" if expr.dtype == BOOL else int(expr.value)
 
 
+def is_trivial(constant: Expr) -> bool:
+    """Return whether a constant is one that simplifies the code around it: a bool, 0, ±1, an infinity or NaN."""
+    value = constant_value(constant)
+    return value in (0, 1, -1) or not math.isfinite(value)
+
+
 def where(condition: Expr, then: Term, otherwise: Term) -> Expr:
     """Return `then` where the condition holds and `otherwise` elsewhere, promoted to one type."""
     branches = _unified((then, otherwise), floating=False)

@@ -62,6 +62,7 @@ class Scope(NamedTuple):
     engine: str | None = None  # Convolutions must use this engine, on a device that has it.
     log: Any = None  # This is the ChoiceLog of the innermost convolution layer, if there is one.
     call: str | None = None  # Under `debug_nans`, this names the op and the user's line whose gradient is being taken.
+    fixed_sizes: bool = False  # Whether its kernels may be written for its very sizes: see `tuning.solver.Context`.
 
     @property
     def path(self) -> str:

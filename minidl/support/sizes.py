@@ -46,6 +46,12 @@ def power_of_two_below(count: int) -> int:
     return 1 << max(count.bit_length() - 1, 0)
 
 
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """Return a factor of 32 bits and a shift with `n // divisor == n * factor >> shift` for every `n` below 2³¹."""
+    shift = 31 + (divisor - 1).bit_length()
+    return ceil_div(1 << shift, divisor), shift
+
+
 def parse_bytes(size: Any) -> int:
     """Return a number of bytes from a whole number, or from text such as "64MiB" or "1.5 GB"."""
     if (is_integer(size) or (isinstance(size, float) and size.is_integer())) and size >= 0:

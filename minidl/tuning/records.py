@@ -58,7 +58,7 @@ class Record(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def empty(cls, problem: Problem, context: Context) -> Record:
-        return cls(describe(problem), *context, {}, [])
+        return cls(describe(problem), *context[:4], {}, [])
 
     @property
     def key(self) -> tuple[str, str, str, str, bool]:

@@ -19,6 +19,9 @@ class Context(NamedTuple):
     libraries: str
     precision: str
     deterministic: bool
+    # Whether a kernel may have the problem's sizes in its code, as those of a compiled function's first shapes do.
+    # Otherwise sizes are *open*: kernels take them at launch, so that another batch size or length compiles nothing.
+    fixed_sizes: bool = False
 
     def rounds_to_tf32(self, dtype: DType) -> bool:
         """Whether products may round operands of this type to TF32."""

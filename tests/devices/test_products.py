@@ -47,9 +47,10 @@ PROBLEMS["fused heads"] = StandardEpilogue(True, True, True).attached_to(PROBLEM
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_every_candidate_is_right_and_stays_in_its_buffers(device, name):
-    problem = PROBLEMS[name]
-    bench, bindings = Bench(device, problem), every_binding(device, problem, device.context(Scope()))
+@pytest.mark.parametrize("fixed_sizes", [True, False], ids=["fixed", "open"])
+def test_every_candidate_is_right_and_stays_in_its_buffers(device, name, fixed_sizes):
+    problem, context = PROBLEMS[name], device.context(Scope(fixed_sizes=fixed_sizes))
+    bench, bindings = Bench(device, problem), every_binding(device, problem, context)
     faults = {f"{each.solver.name} {each.candidate.algorithm}": bench.check(each)[1] for each in bindings}
     assert {name: fault for name, fault in faults.items() if fault} == {}
     assert not all(binding.solver.last_resort for binding in bindings)

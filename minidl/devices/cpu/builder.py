@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.sizes import Given, Size
 
 
 class Type(NamedTuple):
@@ -122,6 +123,7 @@ class Builder:
         self._lines: list[str] = []
         self._entry: list[str] = []
         self._declarations: dict[str, None] = {}
+        self._given: dict[Given, Value] = {}
         self._block, self._count = "entry", 0
 
     def source(self, optimised: bool = True) -> str:
@@ -157,6 +159,35 @@ class Builder:
 
     def integer(self, slot: Value | int) -> Value:
         return self.load(Pointer(self, I64, "%arguments") + slot)
+
+    def size(self, size: Size) -> Value | int:
+        """Return a number of a signature. One that is given at launch is loaded once, at the kernel's start."""
+        return size if isinstance(size, int) else self.given(size)
+
+    def given(self, number: Given) -> Value:
+        if number not in self._given:
+            name = f"%given{number.slot}"
+            self._entry.append(f"{name}.at = getelementptr i64, ptr %arguments, i64 {number.slot}")
+            self._entry.append(f"{name} = load i64, ptr {name}.at")
+            self._given[number] = Value(self, I64, name)
+        return self._given[number]
+
+    def divided(self, value: Value, divisor: Size, signed: bool = False) -> Value:
+        """Return a quotient, rounded towards zero, by one of `Sizes.divisor`. `value` must fit in an int32."""
+        if isinstance(divisor, int):
+            return self.binary("sdiv" if signed else "udiv", value, divisor) if divisor > 1 else value
+        if signed:
+            magnitude = self.divided(self.maximum(value, 0 - value), divisor)
+            return self.select(value < 0, 0 - magnitude, magnitude)
+        factor, shift = (self.given(Given(divisor.slot + n)) for n in (1, 2))
+        product = self.cast("zext", value, I64) * (self.splat(factor, value.type.lanes) & (2**32 - 1))
+        return self.convert(self.binary("lshr", product, shift), value.type)
+
+    def remainder(self, value: Value, divisor: Size, signed: bool = False) -> Value:
+        """Return what `divided` leaves."""
+        if isinstance(divisor, int):
+            return self.binary("srem" if signed else "urem", value, divisor)
+        return value - self.divided(value, divisor, signed) * self.convert(self.given(divisor), value.type)
 
     def pointer(self, slot: Value | int, element: Type) -> Pointer:
         address = Pointer(self, I64, "%arguments") + slot

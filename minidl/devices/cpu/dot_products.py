@@ -6,21 +6,24 @@ time, and keeps a vector of partial sums for each pair of a row and a column. No
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from minidl.codegen.matrices import Gemm
 from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.builder import Value
-from minidl.devices.cpu.epilogue import EpilogueEmitter
+from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.sizes import Size, Sizes
 from minidl.devices.cpu.tiled_products import ProductSolver, epilogue_of
-from minidl.devices.cpu.tiles import TileBuilder
-from minidl.ir.dtypes import widened
+from minidl.devices.cpu.tiles import Index, TileBuilder, divides
+from minidl.ir.dtypes import DType, widened
 from minidl.ir.operation import Problem
-from minidl.support.sizes import ceil_div, power_of_two_below, round_up
+from minidl.support.sizes import ceil_div, power_of_two_above, power_of_two_below, round_up
 from minidl.tuning.solver import Candidate, Context
 
 ROWS = range(2, 9)  # A plain nest reads the matrix as fast for one row, and more rows repay packing it.
+FEWEST_OPEN_ROWS = 4  # With open sizes, one kernel takes up to so many rows and another the rest.
 LEAST_INNER = 128  # Shorter columns spend their time in adding up lanes.
 LEAST_COLUMNS = 128
 TASK_WEIGHTS = 2**15
@@ -33,43 +36,50 @@ def _columns_in_task(gemm: Gemm) -> int:
     return round_up(ceil_div(TASK_WEIGHTS, gemm.inner), WIDEST_VECTOR)
 
 
+class _Signature(NamedTuple):
+    dtype: DType
+    output_dtype: DType
+    held_rows: int  # The rows whose sums are computed. Any beyond the last repeat it.
+    sizes: tuple[Size, ...]  # The rows, the inner size, the columns in all and in a task, and the three pitches.
+    epilogue: Epilogue | None
+
+
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(isa: Isa, problem: Problem) -> str:
-    """Return the kernel. Its arguments are the rows, the matrix, the first output, and those of the epilogue."""
-    gemm, dtype, output_dtype = Gemm.of(problem.core), problem.inputs[0].dtype, problem.outputs[0].dtype
-    k, epilogue = TileBuilder(isa, widened(dtype).itemsize), epilogue_of(problem, gemm)
+def _source(isa: Isa, signature: _Signature) -> str:
+    dtype, output_dtype, held_rows, sizes, epilogue = signature
+    k = TileBuilder(isa, widened(dtype).itemsize)
+    row_count, inner_size, column_count, in_task, a_pitch, b_pitch, y_pitch = map(k.size, sizes)
     emitter = EpilogueEmitter(k, epilogue, 3) if epilogue else None
     a, b, y = (k.pointer(n, stored_as(each)) for n, each in enumerate((dtype, dtype, output_dtype)))
     # The sums take up to three quarters of the registers, and the number of columns divides a vector's lanes.
-    most = min(3 * isa.registers // 4 // gemm.rows, MOST_COLUMNS, k.lanes)
-    together = power_of_two_below(most)
-    results, whole = k.stack(k.element, gemm.rows * k.lanes), gemm.inner - gemm.inner % k.lanes
+    together = power_of_two_below(min(3 * isa.registers // 4 // held_rows, MOST_COLUMNS, k.lanes))
+    results, whole = k.stack(k.element, held_rows * k.lanes), inner_size & -k.lanes
+    rows = [a + k.minimum(n, row_count - 1) * a_pitch for n in range(held_rows)]
 
     def dot_products(first: Value) -> list[Value]:
-        columns = [b + k.minimum(first + n, gemm.columns - 1) * gemm.b.across for n in range(together)]
+        columns = [b + k.minimum(first + n, column_count - 1) * b_pitch for n in range(together)]
 
-        def added(sums: list[Value], at: Value | int, mask: int | None) -> list[Value]:
-            rows = [a + n * gemm.a.down for n in range(gemm.rows)]
+        def added(sums: list[Value], at: Index, mask: Index | None) -> list[Value]:
             lefts, rights = ([from_memory(k.load(x + at, k.lanes, mask), dtype) for x in xs] for xs in (rows, columns))
             pairs = [(left, right) for left in lefts for right in rights]
             return [k.fmuladd(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
 
-        with k.loop("inner", 0, whole, k.lanes, [k.zero] * (gemm.rows * together)) as inner:
-            ahead = columns[0] + inner.index * together + GROUPS_AHEAD * together * gemm.b.across
+        with k.loop("inner", 0, whole, k.lanes, [k.zero] * (held_rows * together)) as inner:
+            ahead = columns[0] + inner.index * together + GROUPS_AHEAD * together * b_pitch
             for offset in range(0, together * k.lanes, k.line):
                 k.prefetch(ahead + offset)
             inner.carried = added(inner.carried, inner.index, None)
-        sums = added(inner.carried, whole, gemm.inner - whole) if whole < gemm.inner else inner.carried
+        sums = inner.carried if divides(k.lanes, inner_size) else added(inner.carried, whole, inner_size - whole)
         return [k.total(each) for each in sums]
 
-    start = k.task * _columns_in_task(gemm)
-    with k.loop("vectors", start, k.minimum(start + _columns_in_task(gemm), gemm.columns), k.lanes) as vector:
+    start = k.task * in_task
+    with k.loop("vectors", start, k.minimum(start + in_task, column_count), k.lanes) as vector:
         with k.loop("columns", 0, k.lanes, together) as lane:
             for n, total in enumerate(dot_products(vector.index + lane.index)):
                 k.store(results + lane.index + (n // together * k.lanes + n % together), total)
-        with k.loop("rows", 0, gemm.rows) as row:
-            value, mask = k.load(results + row.index * k.lanes, k.lanes), k.tail_mask(vector.index, gemm.columns)
-            offset = row.index * gemm.y.down + vector.index
+        with k.loop("rows", 0, row_count) as row:
+            value, mask = k.load(results + row.index * k.lanes, k.lanes), k.tail_mask(vector.index, column_count)
+            offset = row.index * y_pitch + vector.index
             value = emitter.apply(value, vector.index, offset, mask) if emitter else value
             k.store(y + offset, to_memory(value, output_dtype), mask)
     return k.source()
@@ -86,6 +96,9 @@ class DotProducts(ProductSolver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         yield Candidate("dot products", 0)
 
-    def kernel(self, problem: Problem, candidate: Candidate) -> tuple[str, int]:
-        gemm = Gemm.of(problem.core)
-        return _source(self.isa, problem), ceil_div(gemm.columns, _columns_in_task(gemm))
+    def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
+        gemm, dtypes = Gemm.of(problem.core), (problem.inputs[0].dtype, problem.outputs[0].dtype)
+        numbers = gemm.rows, gemm.inner, gemm.columns, _columns_in_task(gemm), gemm.a.down, gemm.b.across, gemm.y.down
+        held_rows = gemm.rows if sizes.fixed else power_of_two_above(max(gemm.rows, FEWEST_OPEN_ROWS))
+        signature = _Signature(*dtypes, held_rows, tuple(map(sizes.open, numbers)), epilogue_of(problem, gemm, sizes))
+        return _source(self.isa, signature), ceil_div(gemm.columns, _columns_in_task(gemm))

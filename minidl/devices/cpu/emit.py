@@ -6,38 +6,24 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.codegen.dependence import Dependence, unknown_nodes
-from minidl.codegen.index import Counter, Digit, Index
 from minidl.devices.cpu import primitives
-from minidl.devices.cpu.builder import I1, I8, I32, I64, Builder, Pointer, Type, Value
+from minidl.devices.cpu.builder import F64, I1, I8, I32, Builder, Pointer, Type, Value
+from minidl.devices.cpu.signature import Offset, Operand, Quotient
+from minidl.devices.cpu.sizes import SMALL, Size
 from minidl.ir import expr
 from minidl.ir.expr import Expr
-from minidl.ir.spec import Spec
 from minidl.support.sizes import power_of_two_below
 
-STREAMED_BYTES = 2**20  # A larger tensor is not in a core's own cache.
 AHEAD_BYTES = 2048  # The processor's own prefetcher stops at the end of each page.
 AHEAD_ROWS = 8  # Fewer do not hide the wait for memory.
 FEWEST_GATHERED = 5  # Lanes. Fewer are quicker loaded one by one.
-LONGEST_STEP = 4  # Between lanes that are picked out of whole vectors, rather than gathered.
 
 
 class Memory(NamedTuple):
     """A tensor that a kernel reads or writes."""
 
     start: Pointer
-    spec: Spec
-
-
-def lane_step(offset: Index, lane: str) -> int | None:
-    """Return how far apart in memory neighbouring lanes are, or None if that varies."""
-    if any(isinstance(atom, Digit) and lane in atom.base.counters for atom, _ in offset.terms):
-        return None
-    return sum(factor for atom, factor in offset.terms if isinstance(atom, Counter) and atom.name == lane)
-
-
-def is_run(offset: Index, lane: str) -> bool:
-    """Return whether the lanes are neighbours in memory."""
-    return lane_step(offset, lane) == 1
+    operand: Operand
 
 
 class Point:
@@ -46,6 +32,8 @@ class Point:
     def __init__(self, b: Builder, inputs: Sequence[Memory], depends: Dependence, lane: str) -> None:
         self.b, self.inputs, self.depends, self.lane, self.lanes = b, inputs, depends, lane, 1
         self.down: str | None = None  # The counter to prefetch along, where a tile has only a short part of each row.
+        # In a last vector whose length is not in the code: how many of its lanes exist, and their mask.
+        self.tail: tuple[Value, Value] | None = None
         self.counters: dict[str, Value] = {}
         self.values: dict[Expr, Value] = {}
 
@@ -53,7 +41,7 @@ class Point:
         """Return the point inside a loop. What is known here is not computed again there."""
         inner = Point(self.b, self.inputs, self.depends, self.lane)
         inner.counters, inner.values, inner.lanes = self.counters | counters, dict(self.values), lanes or self.lanes
-        inner.down = self.down
+        inner.down, inner.tail = self.down, self.tail
         return inner
 
     def hoist(self) -> Point:
@@ -74,6 +62,9 @@ class Point:
     def _define(self, node: Expr) -> Value:
         if node.op == "const":
             return self.b.constant(primitives.held_as(node.dtype), expr.constant_value(node))
+        if node.op == "given":
+            type, word = primitives.held_as(node.dtype), self.b.given(node.value)
+            return self.b.convert(self.b.cast("bitcast", word, F64) if type.kind == "f" else word, type)
         if node.op == "index":
             return self.b.convert(self._index(node.value), I32)
         if node.op == "result":
@@ -83,8 +74,8 @@ class Point:
         if node.op == "load":
             return self.load(self.inputs[node.value.slot], node.value.offset, *operands)
         if node.op == "gather":
-            start, spec = self.inputs[node.value.slot]
-            return primitives.from_memory(self._gather(start, *operands), spec.dtype)
+            start, operand = self.inputs[node.value.slot]
+            return primitives.from_memory(self._gather(start, *operands), operand.dtype)
         if node.op == "cast":
             return primitives.cast(operands[0], node.args[0].dtype, node.value)
         return primitives.primitive(node.op, node.args[-1].dtype, *operands)
@@ -104,76 +95,89 @@ class Point:
 
     # Addresses
 
-    def _parts(self, index: Index) -> tuple[Value, Value | None]:
-        """Return an index as a scalar, and a vector of int32 to add to it if the lanes differ."""
+    def _times(self, value: Value, factor: Size) -> Value:
+        if isinstance(factor, int):
+            return value if factor == 1 else value * factor
+        return value * self.b.convert(self.b.given(factor), value.type)
+
+    def _parts(self, offset: Offset) -> tuple[Value, Value | None]:
+        """Return an offset as a scalar, and a vector of int32 to add to it if the lanes differ."""
         b = self.b
-        scalar, vectors = b.constant(I64, index.constant), []
-        for atom, factor in index.terms:
-            if isinstance(atom, Digit):
-                term = self._digit(atom)
-            elif atom.name in self.counters:
-                term = self.counters[atom.name]
-                if atom.name == self.lane and self.lanes > 1:
-                    vectors.append(b.constants(I32, [n * factor for n in range(self.lanes)]))
+        (scalar,), vectors = b.alike(b.size(offset.constant)), []
+        for atom, factor in offset.terms:
+            if isinstance(atom, Quotient):
+                term = self._quotient(atom)
+            elif atom in self.counters:
+                term = self.counters[atom]
+                if atom == self.lane and self.lanes > 1:
+                    vectors.append(self._times(b.constants(I32, range(self.lanes)), factor))
             else:
                 continue
-            term = term if factor == 1 else term * factor
+            term = self._times(term, factor)
             if term.type.lanes > 1:
                 vectors.append(term)
             else:
                 scalar = term if scalar.name == "0" else scalar + term
         return scalar, sum(vectors[1:], vectors[0]) if vectors else None
 
-    def _index(self, index: Index) -> Value:
-        scalar, vector = self._parts(index)
+    def _index(self, offset: Offset) -> Value:
+        scalar, vector = self._parts(offset)
         return scalar if vector is None else vector + self.b.convert(scalar, I32)
 
-    def _digit(self, digit: Digit) -> Value:
-        value, sign = self._index(digit.base), "s" if digit.base.low < 0 else "u"
-        value = self.b.binary(f"{sign}div", value, digit.divisor) if digit.divisor > 1 else value
-        return self.b.binary(f"{sign}rem", value, digit.modulus) if digit.modulus else value
+    def _quotient(self, quotient: Quotient) -> Value:
+        base, divisor, modulus, signed = quotient
+        value = self.b.divided(self._index(base), divisor, signed)
+        return self.b.remainder(value, modulus, signed) if modulus else value
 
-    def _is_run(self, offset: Index, packed: bool) -> bool:
+    def _is_run(self, offset: Offset, packed: bool) -> bool:
         """Return whether the lanes are neighbours in memory and, if they are bits, fill whole bytes."""
-        if not is_run(offset, self.lane):
-            return False
-        others = (self.lanes, offset.constant, *(factor for atom, factor in offset.terms if atom[0] != self.lane))
-        return not packed or all(number % 8 == 0 for number in others)
+        return offset.step(self.lane) == 1 and (not packed or (offset.in_bytes and self.lanes % 8 == 0))
 
-    def _streamed(self, memory: Memory, first: Value, offset: Index) -> Pointer:
+    def _streamed(self, memory: Memory, first: Value, offset: Offset) -> Pointer:
         """Return the address of a run, with what follows it on its way into the cache."""
-        address = memory.start + first
+        address, is_read_again = memory.start + first, len(offset.counters) < min(len(self.counters), 2)
         if self.down is not None:
-            if pitch := lane_step(offset, self.down):
-                self.b.prefetch(address + AHEAD_ROWS * pitch)
-        elif memory.spec.nbytes > STREAMED_BYTES:
-            backwards = bool(offset.terms) and offset.terms[0][1] < 0  # The outermost loop decides.
-            self.b.prefetch(address + (-AHEAD_BYTES if backwards else AHEAD_BYTES) // memory.spec.dtype.itemsize)
+            if pitch := offset.step(self.down):
+                self.b.prefetch(address + AHEAD_ROWS * self.b.size(pitch))
+        elif memory.operand.is_streamed and not is_read_again:
+            ahead = -AHEAD_BYTES if offset.backwards else AHEAD_BYTES
+            self.b.prefetch(address + ahead // memory.operand.dtype.itemsize)
         return address
 
-    def load(self, memory: Memory, offset: Index, valid: Value | None = None) -> Value:
+    def load(self, memory: Memory, offset: Offset, valid: Value | None = None) -> Value:
         """Return each lane's element, or anything at all where `valid` is false."""
-        b, (start, spec), packed = self.b, memory, memory.spec.bits
-        if self._is_run(offset, packed) and spec.span >= self.lanes:
+        b, (start, operand), packed = self.b, memory, memory.operand.bits
+        if self.tail is not None and (self.lane in offset.counters or (valid is not None and valid.type.lanes > 1)):
+            if packed and valid is None and self._is_run(offset, packed):
+                return self._load_bits(start, self._parts(offset)[0], (self.tail[0] + 7) >> 3)
+            valid = self.tail[1] if valid is None else valid & self.tail[1]
+        if self._is_run(offset, packed):
             first = self._parts(offset)[0]
-            if valid is None or valid.type.lanes == 1:
+            if valid is None or (valid.type.lanes == 1 and not operand.is_short):
                 first = first if valid is None else b.select(valid, first, 0)
-                if not packed:
-                    return primitives.from_memory(b.load(self._streamed(memory, first, offset), self.lanes), spec.dtype)
-                word = b.emit(Type("i", self.lanes), f"load i{self.lanes}, {start + (first >> 3)}, align 1")
-                return b.emit(I1.vector(self.lanes), f"bitcast {word} to {I1.vector(self.lanes)}")
+                if packed:
+                    return self._load_bits(start, first)
+                return primitives.from_memory(b.load(self._streamed(memory, first, offset), self.lanes), operand.dtype)
             if not packed:
-                return primitives.from_memory(b.load(start + first, self.lanes, valid), spec.dtype)
-        step = lane_step(offset, self.lane)
-        if step and abs(step) <= LONGEST_STEP and valid is None and not packed and self.lanes > 1:
-            return primitives.from_memory(self._load_strided(memory, offset, step), spec.dtype)
+                return primitives.from_memory(b.load(start + first, self.lanes, valid), operand.dtype)
+        step = offset.step(self.lane)
+        if isinstance(step, int) and 0 < abs(step) <= SMALL and valid is None and not packed and self.lanes > 1:
+            return primitives.from_memory(self._load_strided(memory, offset, step), operand.dtype)
         at = self._index(offset)
         at = at if valid is None else b.select(valid, at, 0)
         if packed:
             return ~((self._gather(start, at >> 3) >> b.convert(at & 7, I8)) & 1).equals(0)
-        return primitives.from_memory(self._gather(start, at), spec.dtype)
+        return primitives.from_memory(self._gather(start, at), operand.dtype)
 
-    def _load_strided(self, memory: Memory, offset: Index, step: int) -> Value:
+    def _load_bits(self, start: Pointer, first: Value, nbytes: Value | None = None) -> Value:
+        b, address, lanes = self.b, start + (first >> 3), self.lanes
+        if nbytes is None or lanes == 8:
+            word = b.emit(Type("i", lanes), f"load i{lanes}, {address}, align 1")
+        else:
+            word = b.load(address, lanes // 8, nbytes)
+        return b.emit(I1.vector(lanes), f"bitcast {word} to {I1.vector(lanes)}")
+
+    def _load_strided(self, memory: Memory, offset: Offset, step: int) -> Value:
         """Load all that lies between the first lane and the last, and pick the lanes out."""
         b, first, reach = self.b, self._parts(offset)[0], (self.lanes - 1) * abs(step)
         lowest = first - reach if step < 0 else first
@@ -192,15 +196,20 @@ class Point:
             return b.pack([b.load(start + b.lane(at, n)) for n in range(type.lanes)])
         return b.gather(start, at)
 
-    def store(self, memory: Memory, offset: Index, value: Value) -> None:
-        b, (start, spec) = self.b, memory
-        if spec.bits:
+    def store(self, memory: Memory, offset: Offset, value: Value) -> None:
+        b, (start, operand), (count, mask) = self.b, memory, self.tail or (None, None)
+        if operand.bits:
             assert self._is_run(offset, packed=True)
-            word = b.emit(Type("i", self.lanes), f"bitcast {value} to i{self.lanes}")
-            b.do(f"store {word}, {start + (self._parts(offset)[0] >> 3)}, align 1")
+            address, type = start + (self._parts(offset)[0] >> 3), Type("i", self.lanes)
+            if count is None:
+                b.do(f"store {b.emit(type, f'bitcast {value} to {type}')}, {address}, align 1")
+            else:
+                type = I8.vector(self.lanes // 8)
+                b.store(address, b.emit(type, f"bitcast {value} to {type}"), count >> 3)
         elif self._is_run(offset, packed=False):
-            b.store(self._streamed(memory, self._parts(offset)[0], offset), primitives.to_memory(value, spec.dtype))
+            address = self._streamed(memory, self._parts(offset)[0], offset)
+            b.store(address, primitives.to_memory(value, operand.dtype), mask)
         else:
-            raw, at = primitives.to_memory(value, spec.dtype), self._index(offset)
+            raw, at = primitives.to_memory(value, operand.dtype), self._index(offset)
             for n in range(self.lanes):
-                b.store(start + b.lane(at, n), b.lane(raw, n))
+                b.store(start + b.lane(at, n), b.lane(raw, n), None if count is None or n == 0 else count > n)

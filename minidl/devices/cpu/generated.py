@@ -1,7 +1,6 @@
 """The `jit` engine's solver for everything that a nest can hold."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,9 +22,9 @@ from minidl.tuning.solver import Candidate, Context, Solver
 class _Prepared:
     """All that binding a problem needs. Its code is compiled when it is first bound."""
 
-    def __init__(self, problem: Problem, isa: Isa) -> None:
-        self.isa, self.generated = isa, generate(problem, isa)
-        _, tasks, loops, parts, reductions = self.generated
+    def __init__(self, problem: Problem, isa: Isa, fixed_sizes: bool) -> None:
+        self.isa, self.generated = isa, generate(problem, isa, fixed_sizes)
+        _, _, tasks, loops, parts, reductions = self.generated
         counts = {
             task.destination: (task.end_row - task.first_row)
             * (task.end_column - task.first_column if loops.columns_reduced else 1)
@@ -33,11 +32,12 @@ class _Prepared:
         }
         self.arrays = np.array(tasks, np.int64), np.array(list(counts.values()), np.int64)
         self.tasks, self.counts = (array.ctypes.data for array in self.arrays)
-        self.partials: dict[tuple[int, ...], range] = {}  # Each word's offset in the workspace.
+        self.partials: dict[tuple[int, ...], list[int]] = {}  # Each word's offset in the workspace.
         self.workspace_bytes = 0
-        for outputs, reduction in reductions.items() if parts > 1 else ():
-            step = round_up(parts * loops.results * reduction.held.itemsize, LINE)
-            self.partials[outputs] = range(self.workspace_bytes, self.workspace_bytes + reduction.words * step, step)
+        # With open sizes a kernel takes the arrays, and its merges are loaded, even while one task has all the terms.
+        for outputs, reduction in reductions.items() if parts > 1 or not fixed_sizes else ():
+            step = round_up(parts * loops.results * reduction.held.itemsize, LINE) if parts > 1 else 0
+            self.partials[outputs] = [self.workspace_bytes + word * step for word in range(reduction.words)]
             self.workspace_bytes += reduction.words * step
 
     @cached_property
@@ -46,15 +46,14 @@ class _Prepared:
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> list[Launch]:
         keep = (self, inputs, outputs, workspace)
-        arguments = [self.tasks, *[buffer.address for buffer in (*inputs, *outputs)]]
+        arguments = [self.tasks, *[buffer.address for buffer in (*inputs, *outputs)], *self.generated.sizes]
         merges = []
         for slots, offsets in self.partials.items():
             width, partials = self.generated.loops.results, [workspace.address + offset for offset in offsets]
-            kernel = kernel_cache.kernel(
-                merge, self.isa, self.generated.reductions[slots], math.gcd(width, self.isa.lanes(4))
-            )
+            kernel = kernel_cache.kernel(merge, self.isa, self.generated.reductions[slots])
             own = [width, self.generated.parts, self.counts, *partials, *(outputs[slot].address for slot in slots)]
-            merges.append(threads.launch(kernel, own, ceil_div(width, MERGED_COLUMNS), keep))
+            if self.generated.parts > 1:
+                merges.append(threads.launch(kernel, own, ceil_div(width, MERGED_COLUMNS), keep))
             arguments += partials
         return [threads.launch(self.kernel, arguments, len(self.generated.tasks), keep), *merges]
 
@@ -78,10 +77,12 @@ class Generated(Solver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         is_batch = isinstance(problem.op, Batch)
-        yield Candidate("generated", 0 if is_batch else _prepared(problem, self.isa).workspace_bytes)
+        yield Candidate(
+            "generated", 0 if is_batch else _prepared(problem, self.isa, context.fixed_sizes).workspace_bytes
+        )
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_prepared(part, self.isa).generated.source for part in parts_of(problem)]
+        return [_prepared(part, self.isa, context.fixed_sizes).generated.source for part in parts_of(problem)]
 
     def bind(
         self,
@@ -94,5 +95,5 @@ class Generated(Solver):
     ) -> Launch:
         launches = []
         for part, reads, writes in parts_with_buffers(problem, inputs, outputs):
-            launches += _prepared(part, self.isa).bind(reads, writes, workspace)
+            launches += _prepared(part, self.isa, context.fixed_sizes).bind(reads, writes, workspace)
         return in_order(launches)

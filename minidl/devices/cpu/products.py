@@ -27,6 +27,7 @@ from minidl.tuning.solver import Candidate, Context, Solver
 SMALL_PRODUCT = 2**16  # Multiplications, in the whole stack.
 SMALL_MATRICES = 2**6  # Multiplications, for one matrix of a stack of any length.
 FEW_ROWS = 2
+LARGE_PRODUCT = 2**29  # Operations. From here on, packing an operand once for all tasks gains a sixth or more.
 
 
 class SmallProducts(Generated):
@@ -39,9 +40,9 @@ class SmallProducts(Generated):
             return False
         gemm = Gemm.of(problem.core)
         thin = min(gemm.rows, gemm.inner, gemm.columns) <= FEW_ROWS
-        return is_small_product(
-            problem, problem.operations if thin else max(SMALL_PRODUCT, gemm.matrices * SMALL_MATRICES)
-        )
+        # With open sizes the tiles' kernel is there already, and one more would not repay compiling it.
+        most = max(SMALL_PRODUCT * context.fixed_sizes, gemm.matrices * SMALL_MATRICES)
+        return is_small_product(problem, problem.operations if thin else most)
 
 
 class _Delegating(Solver):
@@ -89,7 +90,11 @@ class MatrixProducts(_Delegating):
             return False
         if (gemm.swapped and isinstance(problem.op, Contraction)) or reads_large_operand_once(gemm):
             return False
-        return self.inner.suits(self.related(problem), context)
+        related = self.related(problem)
+        # A convolution's channels are in its kernel's code. With open sizes it must be large, and those no lengths.
+        has_round_channels = all(spec.shape[1] % 8 == 0 for spec in (*related.core.inputs, *related.core.outputs))
+        repays_compiling = context.fixed_sizes or (problem.operations >= LARGE_PRODUCT and has_round_channels)
+        return repays_compiling and self.inner.suits(related, context)
 
     def related(self, problem: Problem) -> Problem:
         core, forward = problem.core, ConvForward(Geometry())

@@ -104,15 +104,16 @@ class Table(NamedTuple):
     arrays: Sequence[Pointer]
     held: DType
 
-    def load(self, at: Value | int, lanes: int) -> State:
-        return [primitives.from_memory(array.builder.load(array + at, lanes), self.held) for array in self.arrays]
+    def load(self, at: Value | int, lanes: int, mask: Value | None = None) -> State:
+        words = (array.builder.load(array + at, lanes, mask) for array in self.arrays)
+        return [primitives.from_memory(word, self.held) for word in words]
 
     def store(self, at: Value | int, state: State) -> None:
         for array, value in zip(self.arrays, state, strict=False):  # `add` leaves out what it does not change.
             array.builder.store(array + at, primitives.to_memory(value, self.held))
 
 
-def merge(isa: Isa, reduction: Reduction, lanes: int) -> str:
+def merge(isa: Isa, reduction: Reduction) -> str:
     """Return the kernel that merges partial results.
 
     Its arguments are the number of results, the number of parts, each part's count of terms, the partial results and
@@ -120,15 +121,16 @@ def merge(isa: Isa, reduction: Reduction, lanes: int) -> str:
     """
     b = Builder(isa)
     width, parts, counts = b.integer(0), b.integer(1), b.pointer(2, primitives.held_as(INT64))
-    held = reduction.held
+    held, lanes = reduction.held, isa.lanes(4)
     partials = Table([b.pointer(3 + n, primitives.stored_as(held)) for n in range(reduction.words)], held)
     start = b.task * MERGED_COLUMNS
     with b.loop("columns", start, b.minimum(start + MERGED_COLUMNS, width), lanes) as column:
-        with b.loop("parts", 1, parts, carried=[b.load(counts), *partials.load(column.index, lanes)]) as part:
+        mask = b.first_lanes(b.minimum(width - column.index, lanes), lanes)
+        with b.loop("parts", 1, parts, carried=[b.load(counts), *partials.load(column.index, lanes, mask)]) as part:
             (total, *state), count = part.carried, b.load(counts + part.index)
-            other = partials.load(part.index * width + column.index, lanes)
+            other = partials.load(part.index * width + column.index, lanes, mask)
             part.carried = [total + count, *reduction.merged(state, other, count)]
         for n, value in enumerate(reduction.results(part.carried[1:], part.carried[0])):
             output = b.pointer(3 + reduction.words + n, primitives.stored_as(reduction.dtype))
-            b.store(output + column.index, primitives.to_memory(value, reduction.dtype))
+            b.store(output + column.index, primitives.to_memory(value, reduction.dtype), mask)
     return b.source()

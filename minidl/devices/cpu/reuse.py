@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from minidl.codegen.dependence import Dependence
-from minidl.codegen.nest import Result
-from minidl.devices.cpu.emit import is_run
 from minidl.ir import expr
 from minidl.ir.expr import Expr
 
@@ -36,7 +34,7 @@ def per_column(roots: Sequence[Expr], depends: Dependence, lane: str, fixed: Col
 
 
 def across_stages(
-    passes: Sequence[Sequence[Result]], depends: Dependence, lane: str, tabled: Collection[Expr]
+    passes: Sequence[Sequence[Expr]], depends: Dependence, lane: str, tabled: Collection[Expr]
 ) -> dict[Expr, int]:
     """Return the costly values that a later pass over a row would compute again, each with its first pass."""
     inner = {node.value.name for node in depends if node.op == "loop"}
@@ -56,11 +54,11 @@ def across_stages(
 
     def is_costly(node: Expr) -> bool:
         nodes = behind(node)
-        gathered = sum(each.op == "load" and not is_run(each.value.offset, lane) for each in nodes)
+        gathered = sum(each.op == "load" and each.value.offset.step(lane) != 1 for each in nodes)
         return instructions(nodes, depends, lane) + GATHERING * gathered >= WORTH_KEEPING
 
-    for number, results in enumerate(passes):
-        pending, seen = [result.value for result in results], set[Expr]()
+    for number, roots in enumerate(passes):
+        pending, seen = list(roots), set[Expr]()
         while pending:
             node = pending.pop()
             if node in seen or node in buffered or node in tabled or lane not in depends[node]:

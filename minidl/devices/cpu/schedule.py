@@ -79,12 +79,17 @@ def _pieces(extent: int, count: int, unit: int = 1) -> Sequence[tuple[int, int]]
     return list(itertools.pairwise(min(extent, units * n // count * unit) for n in range(count + 1)))
 
 
+def widest_table(column_bytes: int, room: int) -> int:
+    """Return the most columns, in whole units, that fit in `room`."""
+    return max(room // column_bytes // TILE_UNIT, 1) * TILE_UNIT
+
+
 def widest_tile(loops: Loops, column_bytes: int, room: int, staged: bool) -> int | None:
     """Return the most columns that a task may have, if each takes `column_bytes` of `room`, or None for any number."""
     if not column_bytes or (staged and loops.columns_reduced):
         return None
-    columns = min(room // column_bytes, STAGED_POINTS // loops.extents[1]) if staged else room // column_bytes
-    return max(columns // TILE_UNIT, 1) * TILE_UNIT
+    widest = widest_table(column_bytes, room)
+    return min(widest, widest_table(loops.extents[1], STAGED_POINTS)) if staged else widest
 
 
 def tasks_of(loops: Loops, work: int, widest: int | None, whole_rows: bool) -> tuple[list[Task], int]:

@@ -8,7 +8,7 @@ stack too, in at least 32 bits, until the epilogue stores them.
 import functools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from minidl.codegen.contraction import Contraction
 from minidl.codegen.matrices import Gemm
@@ -18,7 +18,8 @@ from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
-from minidl.devices.cpu.tiles import Matrix, Tile, TileBuilder, best_tiles
+from minidl.devices.cpu.sizes import Size, Sizes
+from minidl.devices.cpu.tiles import Index, Matrix, Tile, TileBuilder, best_tiles, divides
 from minidl.ir.dtypes import HALVES, DType, widened
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
@@ -30,12 +31,24 @@ SUMS_BYTES = 64 * 1024  # More rows repay the packing better, but a thread's sta
 LEAST_TILES = 8  # A task has this many, even if that leaves threads idle, as packing costs about as much as two.
 SHORT_BATCH = 192  # Rows. More repay packing ahead.
 LARGE_SIDE = 256
+USUAL_STACK_AXES = 2
 WIDENED_ROWS = 16  # This many lanes hold a column of any tile.
+
+_Number = TypeVar("_Number")
 
 
 def reads_large_operand_once(gemm: Gemm) -> bool:
     """Return whether a short batch meets large weights. Packing those ahead would cost two more passes over them."""
     return gemm.b.down == 1 and gemm.rows <= SHORT_BATCH and min(gemm.inner, gemm.columns) >= LARGE_SIDE
+
+
+def _general_tile(isa: Isa, itemsize: int, gemm: Gemm) -> Tile:
+    """Return one of the few tiles for open sizes. A stack's columns are often a length, so its tile is narrow."""
+    if isa.registers < 32:
+        return Tile(6 if isa.fma else 5, 2)
+    tiles = [Tile(8, 2)] if gemm.stack else [Tile(6, 4), Tile(8, 3), Tile(8, 2)]
+    # The narrowest is about a fifth slower.
+    return min(tiles, key=lambda t: round_up(gemm.columns, t.vectors * isa.lanes(itemsize)) * max(7 - t.vectors, 4))
 
 
 class Blocking(NamedTuple):
@@ -57,106 +70,148 @@ def _blocking(machine: Machine, gemm: Gemm, itemsize: int, tile: Tile) -> Blocki
     return Blocking(tile, width, even_block(gemm.rows, most_rows, tile.rows), depth)
 
 
-class _ProductBuilder(TileBuilder):
-    """Builds the kernel of one product. Its arguments are `a`, `b`, the first output, and those of the epilogue."""
+class _Extents(NamedTuple, Generic[_Number]):
+    """The sizes and steps of one matrix of a Gemm, and those of its Blocking."""
 
-    def __init__(self, machine: Machine, gemm: Gemm, dtype: DType, blocking: Blocking) -> None:
-        super().__init__(machine.isa, widened(dtype).itemsize)
-        self.gemm, self.dtype, self.blocking = gemm, dtype, blocking
-        self.room = round_up(blocking.depth, self.lanes)  # A stretch is copied in whole vectors.
-        self.panel = self.stack(self.element, self.room * blocking.width)
-        self.sums = self.stack(self.element, blocking.rows * blocking.width)
+    rows: _Number
+    inner: _Number
+    columns: _Number
+    task_rows: _Number
+    stretch: _Number
+    a_down: _Number
+    a_across: _Number
+    b_down: _Number
+    b_across: _Number
+    y_down: _Number
+
+
+class _Signature(NamedTuple):
+    dtype: DType
+    output_dtype: DType
+    tile: Tile
+    most_rows: int  # The stack has room for a task of this many rows, and for a stretch of this depth.
+    most_depth: int
+    extents: _Extents[Size]
+    stack: tuple[tuple[Size, ...], ...]  # Each axis has its size, and the strides of `a`, `b` and `y`.
+    fetches_ahead: bool
+    epilogue: Epilogue | None
+
+
+def _signature(isa: Isa, problem: Problem, gemm: Gemm, blocking: Blocking, sizes: Sizes) -> _Signature:
+    dtype, (tile, width, rows, depth) = problem.inputs[0].dtype, blocking
+    lengths, steps = (gemm.rows, gemm.inner, gemm.columns, rows, depth), (*gemm.a, *gemm.b)
+    numbers = [*map(sizes.open, lengths), *map(sizes.step, steps), sizes.open(gemm.y.down)]
+    extents = _Extents(*numbers)
+    stack = [tuple(map(sizes.open, (size, *strides))) for size, strides in gemm.stack]
+    if not sizes.fixed:
+        itemsize = widened(dtype).itemsize
+        rows = round_up(SUMS_BYTES // (width * itemsize), tile.rows)
+        depth = round_up(PANEL_BYTES // (width * itemsize), isa.lanes(itemsize))
+        # Axes of a stack that are absent or joined at some sizes need no kernel of their own.
+        stack += [tuple(map(sizes.open, (1, 0, 0, 0))) for _ in range(len(stack), USUAL_STACK_AXES)]
+    fetches_ahead = reads_large_operand_once(gemm) if sizes.fixed else gemm.b.down == 1 and not gemm.stack
+    output_dtype, epilogue = problem.outputs[0].dtype, epilogue_of(problem, gemm, sizes)
+    return _Signature(dtype, output_dtype, tile, rows, depth, extents, tuple(stack), fetches_ahead, epilogue)
+
+
+class _ProductBuilder(TileBuilder):
+    """Builds the kernel of one product."""
+
+    def __init__(self, isa: Isa, signature: _Signature) -> None:
+        super().__init__(isa, widened(signature.dtype).itemsize)
+        self.signature, self.dtype, self.width = signature, signature.dtype, signature.tile.vectors * self.lanes
+        self.extents: _Extents[Index] = _Extents(*map(self.size, signature.extents))
+        self.room = round_up(signature.most_depth, self.lanes)  # A stretch is copied in whole vectors.
+        self.panel = self.stack(self.element, self.room * self.width)
+        self.sums = self.stack(self.element, signature.most_rows * self.width)
 
     def read(self, pointer: Pointer, mask: Value | int | None, lanes: int | None = None) -> Value:
         return from_memory(self.load(pointer, lanes or self.lanes, mask), self.dtype)
 
     def pack_panel(self, start: Pointer, first_column: Value, depth: Value | int) -> None:
         """Copy a stretch of the panel's columns from `b`. Lanes past its last column hold what nothing keeps."""
-        gemm, width, lanes = self.gemm, self.blocking.width, self.lanes
+        gemm, width, lanes = self.extents, self.width, self.lanes
         with self.loop("vectors", 0, width, lanes) as vector:
             column, target = first_column + vector.index, self.panel + vector.index
-            if gemm.b.across == 1:
+            if gemm.b_across == 1:
+                mask = self.tail_mask(column, gemm.columns, width)
                 with self.loop("rows", 0, depth) as row:
-                    values = self.read(
-                        start + row.index * gemm.b.down + column, self.tail_mask(column, gemm.columns, width)
-                    )
-                    self.store(target + row.index * width, values)
+                    self.store(target + row.index * width, self.read(start + row.index * gemm.b_down + column, mask))
             else:
-                columns = [start + self.minimum(column + n, gemm.columns - 1) * gemm.b.across for n in range(lanes)]
+                columns = [start + self.minimum(column + n, gemm.columns - 1) * gemm.b_across for n in range(lanes)]
                 with self.loop("squares", 0, depth, lanes) as row:
-                    mask = depth - row.index if gemm.inner % lanes else None
+                    mask = None if divides(lanes, gemm.inner) else depth - row.index
                     square = self.transposed([self.read(each + row.index, mask) for each in columns])
                     for n, values in enumerate(square):
                         self.store(target + (row.index + n) * width, values)
 
-    def fetch_share(self, start: Pointer, tile: Value) -> None:
+    def fetch_share(self, start: Pointer, tile: Value, share: Index) -> None:
         """Prefetch one tile's share of the stretch that is packed next, so that packing need not wait for memory."""
-        blocking = self.blocking
-        share = ceil_div(blocking.width, ceil_div(blocking.rows, blocking.tile.rows))
         with (
-            self.loop("columns", tile * share, self.minimum((tile + 1) * share, blocking.width)) as column,
-            self.loop("lines", 0, blocking.depth, self.line) as at,
+            self.loop("columns", tile * share, self.minimum((tile + 1) * share, self.width)) as column,
+            self.loop("lines", 0, self.extents.stretch, self.line) as at,
         ):
-            self.prefetch(start + column.index * self.gemm.b.across + at.index)
+            self.prefetch(start + column.index * self.extents.b_across + at.index)
 
-    def rows_of_tile(self, start: Pointer, first: Value, depth: Value | int) -> tuple[list[Pointer], int]:
+    def rows_of_tile(self, start: Pointer, first: Value, depth: Value | int) -> tuple[list[Pointer], Index]:
         """Return where a tile's rows of `a` begin, and the step along them. 16-bit floats are widened first."""
-        gemm, count = self.gemm, self.blocking.tile.rows
-        rows = [start + self.minimum(first + n, gemm.rows - 1) * gemm.a.down for n in range(count)]
+        gemm, count = self.extents, self.signature.tile.rows
+        rows = [start + self.minimum(first + n, gemm.rows - 1) * gemm.a_down for n in range(count)]
         if self.dtype not in HALVES:
-            return rows, gemm.a.across
+            return rows, gemm.a_across
         copy = self.stack(self.element, WIDENED_ROWS * self.room)
-        if gemm.a.across != 1:
+        if gemm.a_across != 1:
             with self.loop("columns", 0, depth) as column:
-                values = self.read(rows[0] + column.index * gemm.a.across, gemm.rows - first, WIDENED_ROWS)
+                values = self.read(rows[0] + column.index * gemm.a_across, gemm.rows - first, WIDENED_ROWS)
                 self.store(copy + column.index * WIDENED_ROWS, values)
             return [copy + n for n in range(count)], WIDENED_ROWS
         with self.loop("vectors", 0, depth, self.lanes) as at:
-            mask = depth - at.index if gemm.inner % self.lanes else None
+            mask = None if divides(self.lanes, gemm.inner) else depth - at.index
             for n, row in enumerate(rows):
                 self.store(copy + n * self.room + at.index, self.read(row + at.index, mask))
         return [copy + n * self.room for n in range(count)], 1
 
     def accumulate(self, a: Pointer, b: Pointer, first_row: Value, rows: Value, first_column: Value) -> None:
         """Leave the task's block of the product in `sums`."""
-        gemm, (tile, width, _, stretch) = self.gemm, self.blocking
+        gemm, tile, width, stretch = self.extents, self.signature.tile, self.width, self.extents.stretch
+        share = self.blocks(width, self.blocks(gemm.task_rows, tile.rows))
         with self.loop("stretches", 0, gemm.inner, stretch) as inner:
-            depth = self.minimum(gemm.inner - inner.index, stretch) if gemm.inner % stretch else stretch
-            self.pack_panel(b + inner.index * gemm.b.down, first_column, depth)
-            following = self.select(inner.index + stretch < gemm.inner, inner.index + stretch, width * gemm.b.across)
+            depth = stretch if divides(stretch, gemm.inner) else self.minimum(gemm.inner - inner.index, stretch)
+            self.pack_panel(b + inner.index * gemm.b_down, first_column, depth)
+            following = self.select(inner.index + stretch < gemm.inner, inner.index + stretch, width * gemm.b_across)
             with self.loop("tiles", 0, rows, tile.rows) as row:
-                if reads_large_operand_once(gemm):
-                    self.fetch_share(b + first_column * gemm.b.across + following, row.index // tile.rows)
-                lefts, step = self.rows_of_tile(a + inner.index * gemm.a.across, first_row + row.index, depth)
+                if self.signature.fetches_ahead:
+                    self.fetch_share(b + first_column * gemm.b_across + following, row.index // tile.rows, share)
+                lefts, step = self.rows_of_tile(a + inner.index * gemm.a_across, first_row + row.index, depth)
                 cells = [self.sums + row.index * width + n * self.lanes for n in range(tile.rows * tile.vectors)]
                 sums = self.product([self.zero] * len(cells), lefts, Matrix(self.panel, width), depth, step)
-                if stretch < gemm.inner:
+                if stretch != gemm.inner:
                     with self.when(inner.index > 0, sums) as sums:
                         sums[:] = [each + self.load(cell, self.lanes) for each, cell in zip(sums, cells, strict=True)]
                 for cell, value in zip(cells, sums, strict=True):
                     self.store(cell, value)
 
 
-def epilogue_of(problem: Problem, gemm: Gemm) -> Epilogue | None:
-    return Epilogue.of(problem, len(problem.inputs[0].shape) - 1 - gemm.swapped)
+def epilogue_of(problem: Problem, gemm: Gemm, sizes: Sizes | None = None) -> Epilogue | None:
+    return Epilogue.of(problem, len(problem.inputs[0].shape) - 1 - gemm.swapped, sizes)
 
 
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
-    gemm, dtype, output_dtype = Gemm.of(problem.core), problem.inputs[0].dtype, problem.outputs[0].dtype
-    k, epilogue = _ProductBuilder(machine, gemm, dtype, blocking), epilogue_of(problem, gemm)
-    emitter = EpilogueEmitter(k, epilogue, 3) if epilogue else None
-    blocks, panels = ceil_div(gemm.rows, blocking.rows), ceil_div(gemm.columns, blocking.width)
-    _, *matrix, block, panel = k.unravel(k.task, *(axis.size for axis in gemm.stack), blocks, panels)
-    a, b, y = (sum(index * axis.strides[n] for index, axis in zip(matrix, gemm.stack, strict=True)) for n in range(3))
-    first_row, first_column = block * blocking.rows, panel * blocking.width
-    rows = k.minimum(gemm.rows - first_row, blocking.rows)
-    columns = k.minimum(gemm.columns - first_column, blocking.width)
+def _source(isa: Isa, signature: _Signature) -> str:
+    k, dtype, output_dtype = _ProductBuilder(isa, signature), signature.dtype, signature.output_dtype
+    gemm, stack = k.extents, [list(map(k.size, axis)) for axis in signature.stack]
+    emitter = EpilogueEmitter(k, signature.epilogue, 3) if signature.epilogue else None
+    blocks, panels = k.blocks(gemm.rows, gemm.task_rows), k.blocks(gemm.columns, k.width)
+    _, *matrix, block, panel = k.unravel(k.task, *(size for size, *_ in stack), blocks, panels)
+    a, b, y = (sum(index * axis[n] for index, axis in zip(matrix, stack, strict=True)) for n in (1, 2, 3))
+    first_row, first_column = block * gemm.task_rows, panel * k.width
+    rows = k.minimum(gemm.rows - first_row, gemm.task_rows)
+    columns = k.minimum(gemm.columns - first_column, k.width)
     k.accumulate(k.pointer(0, stored_as(dtype)) + a, k.pointer(1, stored_as(dtype)) + b, first_row, rows, first_column)
 
-    def store(row: Value, column: Value, mask: int | None) -> None:
-        value = k.load(k.sums + row * blocking.width + column, k.lanes)
-        offset = (first_row + row) * gemm.y.down + first_column + column + y
+    def store(row: Value, column: Value, mask: Index | None) -> None:
+        value = k.load(k.sums + row * k.width + column, k.lanes)
+        offset = (first_row + row) * gemm.y_down + first_column + column + y
         value = emitter.apply(value, first_column + column, offset, mask) if emitter else value
         k.store(output + offset, to_memory(value, output_dtype), mask)
 
@@ -165,14 +220,14 @@ def _source(machine: Machine, problem: Problem, blocking: Blocking) -> str:
     with k.loop("results", 0, rows) as row:
         with k.loop("vectors", 0, whole, k.lanes) as vector:
             store(row.index, vector.index, None)
-        if gemm.columns % k.lanes:
+        if not divides(k.lanes, gemm.columns):
             with k.when(whole < columns):
-                store(row.index, whole, gemm.columns % k.lanes)
+                store(row.index, whole, gemm.columns & (k.lanes - 1))
     return k.source()
 
 
 class ProductSolver(Solver):
-    """Runs a matrix product as one kernel, whose arguments are `a`, `b`, the first output and the epilogue's."""
+    """Runs a matrix product as one kernel. Its arguments are `a`, `b`, the first output, the epilogue's and sizes."""
 
     engine = "jit"
     ops = (Matmul, Contraction)
@@ -181,7 +236,7 @@ class ProductSolver(Solver):
         self.isa = isa
 
     @abstractmethod
-    def kernel(self, problem: Problem, candidate: Candidate) -> tuple[str, int]:
+    def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
         """Return the kernel's source, and its number of tasks."""
 
     def suits(self, problem: Problem, context: Context) -> bool:
@@ -192,7 +247,8 @@ class ProductSolver(Solver):
         return epilogue is None or epilogue.fits_tiles()
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [self.kernel(problem, candidate)[0]]
+        sizes = Sizes(context.fixed_sizes, len(problem.inputs) + len(problem.outputs))
+        return [self.kernel(problem, candidate, sizes)[0]]
 
     def bind(
         self,
@@ -203,10 +259,11 @@ class ProductSolver(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        swapped, (source, tasks) = Gemm.of(problem.core).swapped, self.kernel(problem, candidate)
+        swapped = Gemm.of(problem.core).swapped
         buffers = (inputs[swapped], inputs[not swapped], outputs[0], *inputs[2:], *outputs[1:])
-        addresses = [buffer.address for buffer in buffers]
-        return threads.launch(kernel_cache.load(source, self.isa), addresses, tasks, buffers)
+        source, tasks = self.kernel(problem, candidate, sizes := Sizes(context.fixed_sizes, len(buffers)))
+        arguments = [*(buffer.address for buffer in buffers), *sizes.words]
+        return threads.launch(kernel_cache.load(source, self.isa), arguments, tasks, buffers)
 
 
 class TiledProducts(ProductSolver):
@@ -221,9 +278,13 @@ class TiledProducts(ProductSolver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         gemm, itemsize = Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize
-        for tile in best_tiles(self.isa, itemsize, gemm.columns, gemm.rows)[:2]:
+        fitting, general = (
+            best_tiles(self.isa, itemsize, gemm.columns, gemm.rows)[:2],
+            [_general_tile(self.isa, itemsize, gemm)],
+        )
+        for tile in dict.fromkeys(fitting + general if context.fixed_sizes else general + fitting):
             yield Candidate(f"tiled gemm {tile.rows}x{self._blocking(problem, tile).width}", 0, tuple(tile))
 
-    def kernel(self, problem: Problem, candidate: Candidate) -> tuple[str, int]:
-        blocking = self._blocking(problem, candidate.configuration)
-        return _source(self.machine, problem, blocking), blocking.tasks(Gemm.of(problem.core))
+    def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
+        gemm, blocking = Gemm.of(problem.core), self._blocking(problem, candidate.configuration)
+        return _source(self.isa, _signature(self.isa, problem, gemm, blocking, sizes)), blocking.tasks(gemm)

@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 from minidl.devices.cpu.builder import I64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE, Isa
-from minidl.support.sizes import round_up
+from minidl.support.sizes import ceil_div, round_up
 
 MOST_ROWS = 12  # Each row of a tile takes a general register for its address, and x86-64 has no more to spare.
 
 Index = Value | int
 Prefetches = Sequence[tuple[Pointer, int]]  # Addresses, each with its step for one iteration of a product.
+
+
+def divides(unit: Index, count: Index) -> bool:
+    """Return whether a count is known, while the kernel is written, to be a multiple of a unit."""
+    return isinstance(unit, int) and isinstance(count, int) and count % unit == 0
 
 
 class Tile(NamedTuple):
@@ -48,7 +53,7 @@ class Matrix(NamedTuple):
     """A matrix in memory: its first element, and the steps in elements to the next row and the next column."""
 
     start: Pointer
-    row_step: int
+    row_step: Index
     column_step: int = 1
 
 
@@ -87,17 +92,23 @@ class TileBuilder(Builder):
     def either(self, condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
         return Pointer(self, self.element, self.emit(I64, f"select {condition}, {then}, {otherwise}").name)
 
-    def vectors(self, start: Pointer, step: int) -> Callable[[int], Value]:
+    def vectors(self, start: Pointer, step: Index) -> Callable[[int], Value]:
         """Return a function that loads one, by its number, of the vectors that lie `step` elements apart."""
         return lambda number: self.load(start + number * step, self.lanes)
 
-    def tail_mask(self, first: Index, total: int, block: int | None = None) -> Index | None:
+    def tail_mask(self, first: Index, total: Index, block: int | None = None) -> Index | None:
         """Return the mask of a vector that starts at column `first` of `total`, or None if `block` divides `total`."""
-        return total - first if total % (block or self.lanes) else None
+        return None if divides(block or self.lanes, total) else total - first
 
     # Positions
 
-    def unravel(self, position: Value, *sizes: int) -> list[Value]:
+    def blocks(self, count: Index, size: Index) -> Index:
+        """Return how many blocks of `size` it takes to hold `count` items."""
+        if isinstance(count, int) and isinstance(size, int):
+            return ceil_div(count, size)
+        return self.binary("udiv", count + (size - 1), size)
+
+    def unravel(self, position: Value, *sizes: Index) -> list[Value]:
         """Return the indices of an array's element, given the sizes of all its axes but the first."""
         indices = []
         for size in reversed(sizes):
@@ -128,17 +139,21 @@ class TileBuilder(Builder):
         rows: Sequence[Pointer],
         right: Matrix,
         depth: Index,
-        step: int = 1,
+        step: Index = 1,
         masks: Sequence[Index | None] = (),
         prefetches: Prefetches = (),
+        unit: int = 1,
     ) -> list[Value]:
         """Return a register tile's sums, row by row, after adding `depth` outer products to them.
 
         Each multiplies the next element of each of `rows`, which lie `step` apart, by the next row of `right`.
+        `unit` divides a depth that is known only at launch.
         """
         vectors = len(sums) // len(rows)
         most_unrolled = 2 if len(sums) > 12 else 4  # This is enough work to hide the loop's own instructions.
-        unrolled = 1 if isinstance(depth, Value) else depth if depth <= 3 else math.gcd(depth, most_unrolled)
+        is_short = isinstance(depth, int) and depth <= 3
+        unit = depth if isinstance(depth, int) else unit
+        unrolled = unit if is_short else math.gcd(unit, most_unrolled)
         with self.loop("depth", 0, depth, unrolled, sums) as loop:
             start, lefts = right.start + loop.index * right.row_step, [row + loop.index * step for row in rows]
             for k in range(unrolled):
@@ -157,25 +172,28 @@ class TileBuilder(Builder):
     def multiply(
         self,
         tile: Tile,
-        sizes: tuple[int, int, Index],
+        sizes: tuple[Index, Index, Index],
         left: Matrix,
         right: Matrix,
         result: Matrix,
         adding: Value | None = None,
         prefetches: Callable[[Value, Value], Prefetches] = lambda panel, row: (),
+        unit: int = 1,
     ) -> None:
         """Store `left @ right` in `result`, or add it to that if `adding`. `sizes` are (rows, depth, columns).
 
         The columns are taken in whole panels of a tile's width, and `right.column_step` leads from one to the next.
-        `prefetches` is given the number of each tile's panel, and of its row of tiles.
+        `prefetches` is given the number of each tile's panel, and of its row of tiles. Rows that are known only at
+        launch must fill whole tiles, and `unit` is as for `product`.
         """
         (rows, depth, columns), width = sizes, tile.vectors * self.lanes
-        whole = rows - rows % tile.rows
-        with self.loop("panels", 0, (columns + width - 1) // width) as panel:
+        stretches: list[tuple[Index, Index, int]] = [(0, rows, tile.rows)]  # Each is a range, and its tiles' height.
+        if isinstance(rows, int) and (left_over := rows % tile.rows):
+            whole = rows - left_over
+            stretches = [(0, whole, tile.rows), (whole, rows, left_over)] if whole else [(0, rows, rows)]
+        with self.loop("panels", 0, self.blocks(columns, width)) as panel:
             factors = right._replace(start=right.start + panel.index * right.column_step)
-            for first, stop, height in ((0, whole, tile.rows), (whole, rows, rows - whole)):
-                if first == stop:
-                    continue
+            for first, stop, height in stretches:
                 with self.loop("tiles", first, stop, height) as row:
                     corner = result.start + (row.index * result.row_step + panel.index * width)
                     cells = [
@@ -183,7 +201,8 @@ class TileBuilder(Builder):
                     ]
                     lefts = [left.start + row.index * left.row_step + r * left.row_step for r in range(height)]
                     wanted = prefetches(panel.index, row.index // tile.rows)
-                    sums = self.product([self.zero] * len(cells), lefts, factors, depth, left.column_step, (), wanted)
+                    sums = [self.zero] * len(cells)
+                    sums = self.product(sums, lefts, factors, depth, left.column_step, (), wanted, unit)
                     if adding is not None:
                         with self.when(adding, sums) as sums:
                             sums[:] = [a + self.load(cell, self.lanes) for a, cell in zip(sums, cells, strict=True)]

@@ -46,8 +46,8 @@ def solver_for(isa, more_threads=0):
     return Convolutions(Machine(isa, threads.count() + more_threads))
 
 
-def offered(solver, problem, algorithm):
-    return [each for each in solver.candidates(problem, CONTEXT) if each.configuration[0] == algorithm]
+def offered(solver, problem, algorithm, context=CONTEXT):
+    return [each for each in solver.candidates(problem, context) if each.configuration[0] == algorithm]
 
 
 def guarded(nbytes, at_end):
@@ -62,28 +62,28 @@ def guarded(nbytes, at_end):
     return Buffer(memory, 0, room, memory.ctypes.data).part((room - nbytes) * at_end, nbytes)
 
 
-def run(solver, problem, candidate, arrays, at_end, keep_packed):
+def run(solver, problem, candidate, arrays, at_end, keep_packed, context=CONTEXT):
     inputs = [guarded(spec.nbytes, at_end) for spec in problem.inputs]
     output, workspace = (guarded(n, at_end) for n in (problem.outputs[0].nbytes, candidate.workspace_bytes))
     for buffer, spec, array in zip(inputs, problem.inputs, arrays, strict=True):
         CPU.write(buffer, spec, array)
-    if keep_packed and (nbytes := solver.packed_bytes(problem, CONTEXT, candidate)):
+    if keep_packed and (nbytes := solver.packed_bytes(problem, context, candidate)):
         inputs.append(guarded(nbytes, at_end))
-        solver.bind_packing(problem, CONTEXT, candidate, inputs[1], inputs[-1])()
+        solver.bind_packing(problem, context, candidate, inputs[1], inputs[-1])()
     before = [buffer.memory.tobytes() for buffer in inputs]
-    solver.bind(problem, CONTEXT, candidate, inputs, [output], workspace)()
+    solver.bind(problem, context, candidate, inputs, [output], workspace)()
     assert before == [buffer.memory.tobytes() for buffer in inputs]
     for memory, offset, nbytes, _ in (*inputs, output, workspace):
         assert (np.delete(memory, slice(offset, offset + nbytes)) == 0xFF).all()
     return CPU.read(output, problem.outputs[0])
 
 
-def assert_right(solver, problem, candidates):
+def assert_right(solver, problem, candidates, context=CONTEXT):
     arrays = operands(problem)
     exact = in_float64(problem, arrays)
     for candidate in candidates:
         label = f"{candidate} on {problem} with {problem.op}, {solver.machine.threads} threads"
-        first, *others = (run(solver, problem, candidate, arrays, *way) for way in [(0, 1), (1, 1), (1, 0)])
+        first, *others = (run(solver, problem, candidate, arrays, *way, context) for way in [(0, 1), (1, 1), (1, 0)])
         assert_within_rounding(first, exact, max(array.size for array in arrays) / exact.size, label)
         assert all(first.tobytes() == other.tobytes() for other in others), label
 
@@ -141,8 +141,9 @@ DIRECTIONS = {  # as `with_fused` numbers them
 def test_each_algorithm_matches_the_reference(isa, rank, algorithm, direction):
     def test(case):
         solver = solver_for(isa, case.more_threads)
-        candidates = offered(solver, case.problem, algorithm)
-        assert_right(solver, case.problem, [candidates[case.number % len(candidates)]])
+        context = CONTEXT._replace(fixed_sizes=case.number >= 6)
+        candidates = offered(solver, case.problem, algorithm, context)
+        assert_right(solver, case.problem, [candidates[case.number % len(candidates)]], context)
 
     strategy, name = cases(algorithm, direction, rank), f"{algorithm} {direction} {isa.name}"
     if thorough():
@@ -219,9 +220,10 @@ LARGE = {  # past the sizes at which the algorithms start to cut their work up
 @pytest.mark.parametrize("name", LARGE)
 def test_work_that_is_cut_into_blocks_is_right(name):
     (x, w, options), solver = LARGE[name], solver_for(runnable()[0])
-    for problem in with_fused(x, w, FLOAT32, **options)[not thorough() :]:
-        own = [offered(solver, problem, algorithm)[: None if thorough() else 1] for algorithm in ALGORITHMS]
-        assert_right(solver, problem, itertools.chain(*own))
+    for number, problem in enumerate(with_fused(x, w, FLOAT32, **options)[not thorough() :], len(name)):
+        context = CONTEXT._replace(fixed_sizes=number % 2 == 0)
+        own = [offered(solver, problem, algorithm, context)[: None if thorough() else 1] for algorithm in ALGORITHMS]
+        assert_right(solver, problem, itertools.chain(*own), context)
 
 
 @pytest.mark.parametrize("isa", ISAS.values(), **by_name)
@@ -295,9 +297,9 @@ def test_the_heuristic_takes_the_specialised_algorithm_and_no_workspace_takes_no
     ],
 )
 def test_a_batch_of_one_gives_most_of_sixteen_threads_work(x, w, groups):
-    solver = Convolutions(Machine(ISAS["avx512"], 16))
+    solver, context = Convolutions(Machine(ISAS["avx512"], 16)), CONTEXT._replace(fixed_sizes=True)
     for problem in with_fused(x, w, FLOAT32, padding=((w[2] // 2,) * 2,) * 2, groups=groups):
-        assert solver._plan(problem, next(solver.candidates(problem, CONTEXT))).calls[0].tasks >= 12, problem
+        assert solver._plan(problem, context, next(solver.candidates(problem, context))).calls[0].tasks >= 12, problem
 
 
 REPEATED = """

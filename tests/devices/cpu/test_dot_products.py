@@ -25,6 +25,6 @@ def test_a_few_rows_are_right_and_stay_in_their_buffers(dtype, rows, inner, colu
     a, b = Spec.strided((rows, inner), dtype, (inner + 3, 1)), Spec.dense((inner, columns), dtype, (1, 0))
     problem, device = Problem(Matmul(), (a, b)), md.device("cpu")
     problem = StandardEpilogue(True, True, True).attached_to(problem) if fused else problem
-    first, *_ = every_binding(device, problem, device.context(Scope()))
+    first, *_ = every_binding(device, problem, device.context(Scope(fixed_sizes=rows == 3)))
     assert isinstance(first.solver, DotProducts)
     assert not Bench(device, problem).check(first)[1]

@@ -19,18 +19,23 @@ PREFETCH_BYTES = 3072  # A stream is fetched this far ahead, which hides the lat
 class ConvBuilder(TileBuilder):
     """A TileBuilder for one convolution.
 
-    Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, and the epilogue's. The first
-    word is the address of the packed filter, and `report_unless_finite` sets the second.
+    Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, the epilogue's, and sizes.
+    The first word is the address of the packed filter, and `report_unless_finite` sets the second.
     """
 
     def __init__(self, isa: Isa, conv: Conv) -> None:
         super().__init__(isa, conv.itemsize)
         self.conv = conv
+        self.counts = list(map(self.size, conv.counts[1:]))
         x, self.filter, y, self.workspace = (self.pointer(slot, self.element) for slot in range(4))
         self.read, self.written = (y, x) if conv.by_data else (x, y)  # These are `conv.source` and `conv.target`.
         self.packed = self.address(self.load(self.pointer(4, I64)))
         self._epilogue = EpilogueEmitter(self, conv.epilogue, 5) if conv.epilogue else None
         self.streams = self._epilogue.streams if self._epilogue else []
+
+    @property
+    def batch(self) -> Index:
+        return self.size(self.conv.counts[0])
 
     def prefetch_distance(self, step: int) -> int:
         """Return how many elements ahead to prefetch, as a whole number of steps."""

@@ -32,7 +32,6 @@ Cells = dict[Pair, tuple[Value, Value]]  # By row and column in a tile: a pixel'
 class Blocking(NamedTuple):
     tile: Pair
     channels: int  # The channels in a task.
-    splits: int  # The number of tasks among which the strips, or rows of tiles, are divided.
     may_split: int
 
 
@@ -60,20 +59,18 @@ def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) 
     # A tile of the data gradient holds every phase of the stride, so that all tiles are alike.
     tile = (round_up(rows, conv.stride[-2]), round_up(columns, conv.stride[-1])) if conv.by_data else (rows, columns)
     name, strips = f"depthwise {tile[0]}x{tile[1]}", conv.batch * math.prod(_strips(conv, tile))
+    # This many tasks divide the strips, or rows of tiles, among them.
     count = min(strips, (2 if conv.by_filter else 8) * machine.threads) if may_split else 1
     channels = even_block(conv.groups, conv.groups * count // machine.threads, lanes)
     blocks = ceil_div(conv.groups, channels)
-
-    def source() -> str:
-        return _Depthwise(isa, conv, Blocking(tile, channels, count, may_split)).source()
-
+    call = KernelCall(_source, conv, (Blocking(tile, channels, may_split),), blocks * count, (count,))
     if not conv.by_filter:
         as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), epilogue=None)
         as_matrix = as_matrix._replace(x=Side(size, conv.taps), y=Side(size, conv.groups))
-        return Plan(name, (KernelCall(source, blocks * count),), 0, *packing(isa, as_matrix, lanes))
+        return Plan(name, (call,), 0, *packing(isa, as_matrix, lanes))
     if not may_split:  # The sums then take the room of the one packed filter that is not workspace.
-        return Plan(name, (KernelCall(source, blocks),), 0, blocks * channels * conv.taps * conv.itemsize)
-    return splits.plan(machine, conv, name, source, blocks, count, conv.pitch(channels * conv.taps))
+        return Plan(name, (call,), 0, blocks * channels * conv.taps * conv.itemsize)
+    return splits.plan(machine, name, call, count, conv.pitch(channels * conv.taps))
 
 
 def _strips(conv: Conv, tile: Pair) -> tuple[int, ...]:
@@ -96,10 +93,14 @@ def _terms(conv: Conv, tile: Pair) -> list[Term]:
     return sorted(terms, key=lambda term: term.source)
 
 
+def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    return _Depthwise(isa, conv, blocking).source()
+
+
 class _Depthwise(ConvBuilder):
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv)
-        (self.tile, channels, count, may_split), strips = blocking, _strips(conv, blocking.tile)
+        (self.tile, channels, may_split), (count,), strips = blocking, self.counts, _strips(conv, blocking.tile)
         self.terms, self.padding = _terms(conv, self.tile), self.zeros(channels)
         split, block = self.unravel(self.task, ceil_div(conv.groups, channels))
         self.first_channel = block * channels
@@ -111,7 +112,7 @@ class _Depthwise(ConvBuilder):
             with self.loop("clear", 0, channels * conv.taps, self.lanes) as at:
                 self.store(self.weights + at.index, self.zero)
         with (
-            self.loop("strips", *splits.partition(split, count, conv.batch * math.prod(strips))) as strip,
+            self.loop("strips", *splits.partition(split, count, self.batch * math.prod(strips))) as strip,
             self.loop("tiles", 0, ceil_div(conv.target.size[-1], self.tile[1])) as across,
             self.each_filter_plane() as filter_plane,
         ):

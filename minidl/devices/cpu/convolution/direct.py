@@ -27,6 +27,7 @@ from minidl.support.sizes import ceil_div, even_block
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
 MOST_FETCHED_LINES = 32  # Each prefetch is an instruction, and a wide stride would ask for any number.
 MOST_TILES = 64  # A task has at most this many, so that threads end together.
+USUAL_PIXELS = 120  # This stands for an open number. It rules out 9×3 tiles, whose sums LLVM then spills.
 LONGEST_RUN = 1024  # A pixel of more channels is cut into several runs, if its channels divide evenly.
 
 
@@ -34,8 +35,6 @@ class Blocking(NamedTuple):
     tile: Tile
     run: int  # The source channels in one run.
     runs: int  # The runs in one pass.
-    panels: int  # The panels in one task.
-    tiles: int  # The tiles in one task.
 
 
 class Pass(NamedTuple):
@@ -59,8 +58,10 @@ class Pixels(NamedTuple):
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not conv.by_filter:
-        pixels = conv.batch * math.prod(_grid(conv))
-        for tile in best_tiles(machine.isa, conv.itemsize, conv.target.channels, pixels)[:2]:
+        pixels, channels = conv.batch * math.prod(_grid(conv)), conv.target.channels
+        fitting = best_tiles(machine.isa, conv.itemsize, channels, pixels)[:2]
+        general = best_tiles(machine.isa, conv.itemsize, channels, USUAL_PIXELS)[:1]
+        for tile in dict.fromkeys(fitting + general if conv.fixed_sizes else general + fitting):
             yield 1, tile
 
 
@@ -75,9 +76,9 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     pixel_blocks = ceil_div(wanted_tasks, ceil_div(panels, task_panels))
     task_tiles = even_block(tiles, min(tiles // pixel_blocks, MOST_TILES))
     runs = even_block(conv.taps * depth // run, cached_rows // run)
-    blocking = Blocking(Tile(rows, vectors), run, runs, task_panels, task_tiles)
+    blocking = Blocking(Tile(rows, vectors), run, runs)
     tasks = conv.groups * ceil_div(panels, task_panels) * ceil_div(tiles, task_tiles)
-    call = KernelCall(lambda: _Direct(machine.isa, conv, blocking).source(), tasks)
+    call = KernelCall(_source, conv, (blocking,), tasks, (task_panels, task_tiles))
     name = f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}"
     return Plan(name, (call,), 0, *packing(machine.isa, conv, width))
 
@@ -122,13 +123,18 @@ def _mostly_padding(conv: Conv) -> bool:
     return 2 * math.prod(met) < conv.taps * math.prod(conv.y.size)
 
 
+def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    return _Direct(isa, conv, blocking).source()
+
+
 class _Direct(ConvBuilder):
     """A task takes a block of pixels and some panels of one group through every pass, a register tile at a time."""
 
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv)
         self.blocking, self.grid, self.width = blocking, _grid(conv), blocking.tile.vectors * self.lanes
-        self.pixels, self.panels = conv.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
+        self.task_panels, task_tiles = self.counts
+        self.pixels, self.panels = self.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
         ones = (1,) * len(conv.axes)
         self.source_step, self.target_step = (ones, conv.stride) if conv.by_data else (conv.stride, ones)
         self.source_pitch, self.target_pitch = conv.source.channels * conv.groups, conv.target.channels * conv.groups
@@ -140,10 +146,10 @@ class _Direct(ConvBuilder):
         pass_at, self.run_at = self.table(passes), self.table(runs)
         self.padding = self.zeros(self.joined_taps * blocking.run)
 
-        block_size = blocking.tiles * blocking.tile.rows
-        blocks = ceil_div(self.panels, blocking.panels), ceil_div(self.pixels, block_size)
+        block_size = task_tiles * blocking.tile.rows
+        blocks = self.blocks(self.panels, self.task_panels), self.blocks(self.pixels, block_size)
         self.group, panel_block, pixel_block = self.unravel(self.task, *blocks)
-        first_panel, first_pixel = panel_block * blocking.panels, pixel_block * block_size
+        first_panel, first_pixel = panel_block * self.task_panels, pixel_block * block_size
         with self.loop("passes", 0, len(passes)) as each:
             *phase, first_run, end_run, adds, last = pass_at(each.index)
             end_pixel = self.minimum(first_pixel + block_size, self.pixels)
@@ -161,7 +167,7 @@ class _Direct(ConvBuilder):
             clear, ends = self.total(self._narrow(at_edge)).equals(0), (current.first_run, current.end_run)
             loops = [(self.joined_taps, self.select(clear, *ends)), (1, self.select(clear, *ends[::-1]))]
         panel_size = conv.taps * conv.source.channels * self.width
-        with self.loop("panels", first_panel, self.minimum(first_panel + self.blocking.panels, self.panels)) as panel:
+        with self.loop("panels", first_panel, self.minimum(first_panel + self.task_panels, self.panels)) as panel:
             weights = self.packed + (self.group * self.panels + panel.index) * panel_size
             sums = [self.zero] * (rows * vectors)
             for taps, start in loops:
@@ -174,14 +180,15 @@ class _Direct(ConvBuilder):
         conv, rows = self.conv, self.blocking.tile.rows
         lanes = 4 if rows <= 4 else 8 if rows <= 8 else 16
         numbers = self.constants(I32, [min(n, rows - 1) for n in range(lanes)]) + self._narrow(first)
-        existing = self.minimum(numbers, self.pixels - 1)
+        batch, pixels = map(self._narrow, self.alike(self.batch, self.pixels))
+        existing = self.minimum(numbers, pixels - 1)
         if self.skips_padding:  # With the samples innermost, a tile's pixels meet the padding together.
-            *at, sample = self.unravel(existing, *self.grid[1:], conv.batch)
+            *at, sample = self.unravel(existing, *self.grid[1:], batch)
         else:
             sample, *at = self.unravel(existing, *self.grid)
         in_target = (n * step + self._narrow(own) for n, step, own in zip(at, self.target_step, phase, strict=True))
         target, real = self.pixel(conv.target, sample, *in_target)
-        targets = self.convert(self.select(real & (numbers < self.pixels), target, -1), I64)
+        targets = self.convert(self.select(real & (numbers < pixels), target, -1), I64)
         window = [index * step for index, step in zip(at, self.source_step, strict=True)]
         # A window's corner may lie far into the padding, where a pixel's number needs 64 bits.
         corners, _ = self.pixel(conv.source, *(self.convert(n, I64) for n in (sample, *window)))

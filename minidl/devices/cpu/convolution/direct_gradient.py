@@ -6,7 +6,6 @@ meets. Each task has a part of the filter to itself, since there is nowhere to k
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
@@ -28,8 +27,8 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     width = vectors * machine.isa.lanes(conv.itemsize)
     panels = conv.groups * conv.taps * ceil_div(conv.x.channels, width)
     outputs = even_block(conv.y.channels, min(conv.y.channels * panels // (4 * machine.threads), MOST_OUTPUTS), rows)
-    source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), outputs)
-    return Plan(f"direct {rows}x{width}", (KernelCall(source, panels * ceil_div(conv.y.channels, outputs)),))
+    call = KernelCall(_gradient, conv, (Tile(rows, vectors), outputs), panels * ceil_div(conv.y.channels, outputs))
+    return Plan(f"direct {rows}x{width}", (call,))
 
 
 def _gradient(isa: Isa, conv: Conv, tile: Tile, outputs: int) -> str:
@@ -42,7 +41,7 @@ def _gradient(isa: Isa, conv: Conv, tile: Tile, outputs: int) -> str:
     *outer, (down, top, bottom), (across, left, right) = (b.table(conv.tap_ranges(n))(tap[n]) for n in conv.axes)
     masks = [b.tail_mask(panel * width + n * b.lanes, x.channels, width) for n in range(tile.vectors)]
     with (
-        b.loop("bands", 0, conv.batch * math.prod(bands)) as band,
+        b.loop("bands", 0, b.batch * math.prod(bands)) as band,
         b.loop("tiles", block * outputs, b.minimum((block + 1) * outputs, y.channels), tile.rows) as first,
     ):
         sample, *plane, strip = b.unravel(band.index, *bands)

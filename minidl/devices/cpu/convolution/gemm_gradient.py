@@ -5,6 +5,7 @@ side by side, into its thread's scratch, and adds their product to the block's s
 matrix is read where it lies. Meanwhile the next chunk is fetched, so that nothing waits for memory.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -12,13 +13,14 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits, windows
 from minidl.devices.cpu.convolution.builder import ConvBuilder
-from minidl.devices.cpu.convolution.plan import Conv, Offer, Plan
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.
 MOST_PIXELS = 64  # A chunk has at most this many.
+PIXEL_UNIT = 4  # It has a multiple of this many, which lets its product be unrolled.
 
 
 class Blocking(NamedTuple):
@@ -27,8 +29,7 @@ class Blocking(NamedTuple):
     spans: int  # The spans of a window in a block.
     piece: int  # The elements of each span in a block. That is all of them if it has several spans.
     columns: int  # The spans times the piece, rounded up to whole panels.
-    pixels: int  # The pixels in a chunk.
-    splits: int
+    pixels: int  # The scratch has room for a chunk of this many pixels.
 
     def pitches(self, conv: Conv) -> tuple[int, int, int]:
         """Return the distance between rows of the gradients, of the windows and of the sums."""
@@ -66,12 +67,18 @@ def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> 
     piece = length if length <= most_columns else even_block(length, most_columns, 4 * lanes)
     tile = best_tiles(machine.isa, conv.itemsize, block_spans * piece, None, min(outputs, 16))[0]
     width = tile.vectors * lanes
-    pixels = even_block(conv.pixels(conv.y), min(PANEL_BYTES // (width * conv.itemsize), MOST_PIXELS), 4)
+    most_pixels = round_up(min(PANEL_BYTES // (width * conv.itemsize), MOST_PIXELS), PIXEL_UNIT)
+    pixels = even_block(conv.pixels(conv.y), most_pixels, PIXEL_UNIT)
     blocks = conv.groups * ceil_div(conv.y.channels, outputs) * ceil_div(spans, block_spans) * ceil_div(length, piece)
     count = splits.count(machine, blocks, ceil_div(conv.pixels(conv.y), pixels))
-    blocking = Blocking(tile, outputs, block_spans, piece, round_up(block_spans * piece, width), pixels, count)
-    name, scratch = f"gemm {outputs}x{block_spans * piece}", sum(blocking.sizes(conv))
-    return splits.plan(machine, conv, name, lambda: _Gemm(machine.isa, conv, blocking).source(), blocks, count, scratch)
+    room = pixels if conv.fixed_sizes else most_pixels
+    blocking = Blocking(tile, outputs, block_spans, piece, round_up(block_spans * piece, width), room)
+    call = KernelCall(_source, conv, (blocking,), blocks * count, (count, pixels))
+    return splits.plan(machine, f"gemm {outputs}x{block_spans * piece}", call, count, sum(blocking.sizes(conv)))
+
+
+def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
+    return _Gemm(isa, conv, blocking).source()
 
 
 class _Gemm(ConvBuilder):
@@ -79,6 +86,7 @@ class _Gemm(ConvBuilder):
         super().__init__(isa, conv)
         x, y, (spans, length), room = conv.x, conv.y, windows.spans(conv), blocking.sizes(conv)
         self.blocking, self.width = blocking, blocking.tile.vectors * self.lanes
+        (count, self.chunk_pixels), self.pixels = self.counts, self.batch * math.prod(y.size)
         self.x_pitch, self.y_pitch = x.channels * conv.groups, y.channels * conv.groups
         self.gradient_pitch, self.window_pitch, self.sum_pitch = blocking.pitches(conv)
 
@@ -87,7 +95,7 @@ class _Gemm(ConvBuilder):
         self.first_output, self.first_span = output_block * blocking.outputs, span_block * blocking.spans
         self.first_column = piece_block * blocking.piece
         block_spans = self.minimum(spans - self.first_span, blocking.spans)
-        result, self.gradients = splits.buffers(self, split, blocking.splits, sum(room))
+        result, self.gradients = splits.buffers(self, split, count, sum(room))
         self.windows, self.sums = self.gradients + room[0], self.gradients + sum(room[:2])
         self.spans = self.first_span, self.first_span + block_spans
         self.y_channel = self.group * y.channels + self.first_output
@@ -96,14 +104,14 @@ class _Gemm(ConvBuilder):
 
         with self.loop("clear", 0, sum(room[:2]), self.lanes) as at:  # Stale bytes might be denormals, which are slow.
             self.store(self.gradients + at.index, self.zero)
-        first_chunk, end_chunk = splits.partition(split, blocking.splits, ceil_div(conv.pixels(y), blocking.pixels))
+        first_chunk, end_chunk = splits.partition(split, count, self.blocks(self.pixels, self.chunk_pixels))
         with self.loop("chunks", first_chunk, end_chunk) as chunk:
             self._add_chunk(chunk.index, first_chunk)
         self._store_block(result)
 
     def _add_chunk(self, chunk: Value, first_chunk: Value) -> None:
-        blocking, pixels = self.blocking, self.conv.pixels(self.conv.y)
-        first, end = chunk * blocking.pixels, (chunk + 1) * blocking.pixels
+        blocking, pixels = self.blocking, self.pixels
+        first, end = chunk * self.chunk_pixels, (chunk + 1) * self.chunk_pixels
         dy = self.written + (first * self.y_pitch + self.y_channel)
         x = self.read + (first * self.x_pitch + self.x_channel)
         # Products read past a pixel's last channel, so what lies near the end of an operand is always copied.
@@ -111,7 +119,7 @@ class _Gemm(ConvBuilder):
             end + ceil_div(max(self.width, blocking.outputs), pitch or 1) > (pixels if pitch else 0)
             for pitch in _pitches_in_place(self.conv)
         )
-        with self.when(copies_dy), self.loop("pixels", 0, blocking.pixels) as slot:
+        with self.when(copies_dy), self.loop("pixels", 0, self.chunk_pixels) as slot:
             high = (pixels - first - slot.index) * self.y_pitch - self.y_channel
             row = self.gradients + slot.index * self.gradient_pitch
             windows.move(self, row, dy + slot.index * self.y_pitch, blocking.outputs, high * 0, high)
@@ -122,9 +130,9 @@ class _Gemm(ConvBuilder):
 
         left = Matrix(self.either(copies_dy, self.gradients, dy), 1, self.gradient_pitch)
         right = Matrix(self.either(copies_x, self.windows, x), self.window_pitch, self.width)
-        sizes, total = (blocking.outputs, blocking.pixels, self.columns), Matrix(self.sums, self.sum_pitch)
+        sizes, total = (blocking.outputs, self.chunk_pixels, self.columns), Matrix(self.sums, self.sum_pitch)
         next_chunk = partial(self._fetch_next_chunk, dy, x, end)
-        self.multiply(blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk)
+        self.multiply(blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk, PIXEL_UNIT)
 
     def _fetch_next_chunk(self, dy: Pointer, x: Pointer, end: Value, panel: Value, row: Value) -> Prefetches:
         """Fetch one register tile's part: some channels of every pixel of a matrix, and some pixels' whole windows."""
@@ -135,10 +143,10 @@ class _Gemm(ConvBuilder):
         if conv.pointwise:
             matrices.append((x, self.x_pitch, blocking.piece))
         for start, pitch, channels in matrices:
-            start += part * channels // parts + blocking.pixels * pitch
+            start += part * channels // parts + self.chunk_pixels * pitch
             prefetches += [(start + n, pitch) for n in range(0, ceil_div(channels, parts), self.line)]
         if not conv.pointwise and conv.x.channels >= self.line:
-            low, high = (end + (part + n) * blocking.pixels // parts for n in (0, 1))
+            low, high = (end + (part + n) * self.chunk_pixels // parts for n in (0, 1))
             with windows.each_span(self, low, high, self.spans, self.x_channel) as span:
                 for at in range(0, blocking.piece, self.line):
                     self.prefetch(self.read + span.offset + at)

@@ -8,12 +8,11 @@ of the rows.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
-from minidl.devices.cpu.convolution.plan import Conv, Offer, Plan
+from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import MOST_ROWS, Index, Matrix
 from minidl.support.sizes import ceil_div, even_block
@@ -32,17 +31,14 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
 def plan(machine: Machine, conv: Conv, vectors: int) -> Plan:
     width = vectors * machine.isa.lanes(conv.itemsize)
     tiles = conv.planes * ceil_div(conv.y.channels, width)
-    count = splits.count(machine, tiles, _output_rows(conv))
-    source = partial(_gradient, machine.isa, conv, vectors, count)
-    return splits.plan(machine, conv, f"windows {conv.plane_taps * conv.x.channels}x{width}", source, tiles, count, 0)
+    count = splits.count(machine, tiles, conv.batch * math.prod(conv.y.size[:-1]))
+    call = KernelCall(_gradient, conv, (vectors,), tiles * count, (count,))
+    return splits.plan(machine, f"windows {conv.plane_taps * conv.x.channels}x{width}", call, count, 0)
 
 
-def _output_rows(conv: Conv) -> int:
-    return conv.batch * math.prod(conv.y.size[:-1])
-
-
-def _gradient(isa: Isa, conv: Conv, vectors: int, count: int) -> str:
+def _gradient(isa: Isa, conv: Conv, vectors: int) -> str:
     b, x, y = ConvBuilder(isa, conv), conv.x, conv.y
+    (count,), output_rows = b.counts, b.batch * math.prod(y.size[:-1])
     cells = list(itertools.product(range(conv.kernel[-2]), conv.tap_offsets(-1), range(x.channels)))
     width, stride, zeros = vectors * b.lanes, conv.stride[-1], b.zeros(x.size[-1] * x.channels)
     task, filter_plane = b.task_and_filter_plane()
@@ -52,7 +48,7 @@ def _gradient(isa: Isa, conv: Conv, vectors: int, count: int) -> str:
     left = min(ceil_div(conv.before[-1], stride), y.size[-1])
     right = max(min(ceil_div(x.size[-1] - conv.tap_offsets(-1)[-1], stride), y.size[-1]), left)
     nothing = [b.zero] * (len(cells) * vectors)
-    with b.loop("rows", *splits.partition(split, count, _output_rows(conv)), 1, nothing) as line:
+    with b.loop("rows", *splits.partition(split, count, output_rows), 1, nothing) as line:
         sample, *plane, row = b.unravel(line.index, *y.size[:-1])
         input_plane, input_rows = b.source_plane(plane, filter_plane), []
         for down in conv.tap_offsets(-2):

@@ -1,7 +1,5 @@
 """Repacking a filter into panels, [group][panel][tap][source channel][target channel], as products read it."""
 
-from functools import partial
-
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall
@@ -37,7 +35,7 @@ def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, KernelCall]:
     """Return the bytes of a filter in panels `width` target channels wide, and the call that packs it."""
     depth, columns = conv.source.channels, conv.groups * round_up(conv.target.channels, width)
     tasks = columns // width * ceil_div(depth, TASK_CHANNELS)
-    call = KernelCall(partial(_pack, isa, conv._replace(epilogue=None), width), tasks)
+    call = KernelCall(_pack, conv._replace(epilogue=None), (width,), tasks)
     return columns * conv.taps * depth * conv.itemsize, call
 
 

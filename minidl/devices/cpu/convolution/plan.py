@@ -6,11 +6,12 @@ A *pixel* is one position along all of them, with its channels side by side in m
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.codegen.contraction import Contraction
 from minidl.devices.cpu.epilogue import Epilogue
 from minidl.devices.cpu.isa import LINE
+from minidl.devices.cpu.sizes import Size
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import Convolve
@@ -48,16 +49,20 @@ class Conv(NamedTuple):
     dilation: Shape
     epilogue: Epilogue | None = None
     constant_filter: bool = False  # If so, it is packed only once.
+    fixed_sizes: bool = True
+    # In a kernel's signature `batch` is 0, and these are the batch and then the `counts` of its KernelCall.
+    counts: tuple[Size, ...] = ()
 
     @classmethod
-    def of(cls, problem: Problem) -> "Conv":
+    def of(cls, problem: Problem, fixed_sizes: bool = True) -> "Conv":
         op, inputs = planar(problem.core)
         assert isinstance(op, Convolve) and op.direction
         (x, w, y), geometry = op.shapes(*inputs), op.geometry
         x_side, y_side = (Side(shape[2:], shape[1] // geometry.groups) for shape in (x, y))
         window = w[2:], geometry.stride, geometry.before, geometry.dilation
         epilogue = Epilogue.of(problem, 1), isinstance(problem.op, Contraction) and problem.op.folded
-        return cls(op.direction, inputs[0].dtype.itemsize, x[0], geometry.groups, x_side, y_side, *window, *epilogue)
+        sizes = inputs[0].dtype.itemsize, x[0], geometry.groups, x_side, y_side
+        return cls(op.direction, *sizes, *window, *epilogue, fixed_sizes)
 
     @property
     def by_data(self) -> bool:
@@ -129,10 +134,16 @@ Offer = tuple[float, tuple[int, ...]]
 
 
 class KernelCall(NamedTuple):
-    """One launch of a kernel. Its IR is written only if the plan is chosen."""
+    """One launch of the kernel `generate(isa, conv, *settings)`. Its IR is written only if the plan is chosen.
 
-    source: Callable[[], str]
+    Whatever changes with the batch is among the `counts`, so that with open sizes one kernel serves every batch.
+    """
+
+    generate: Callable[..., str]
+    conv: Conv
+    settings: tuple[Any, ...]
     tasks: int
+    counts: tuple[int, ...] = ()
 
 
 class Plan(NamedTuple):

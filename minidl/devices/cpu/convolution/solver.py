@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Launch
@@ -21,7 +21,9 @@ from minidl.devices.cpu.convolution import (
     winograd,
 )
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
-from minidl.devices.cpu.isa import Machine
+from minidl.devices.cpu.epilogue import Epilogue
+from minidl.devices.cpu.isa import Isa, Machine
+from minidl.devices.cpu.sizes import Sizes
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
@@ -64,8 +66,14 @@ def _plan(machine: Machine, conv: Conv, configuration: tuple[Any, ...]) -> Plan:
 
 
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(call: KernelCall) -> str:
-    return call.source()
+def _source(generate: Callable[..., str], isa: Isa, conv: Conv, settings: tuple[Any, ...]) -> str:
+    return generate(isa, conv, *settings)
+
+
+class _Kernel(NamedTuple):
+    source: str
+    tasks: int
+    sizes: list[int]  # These are its last arguments.
 
 
 class Convolutions(Solver):
@@ -78,8 +86,20 @@ class Convolutions(Solver):
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
 
-    def _plan(self, problem: Problem, candidate: Candidate) -> Plan:
-        return _plan(self.machine, Conv.of(problem), candidate.configuration)
+    def _plan(self, problem: Problem, context: Context, candidate: Candidate) -> Plan:
+        return _plan(self.machine, Conv.of(problem, context.fixed_sizes), candidate.configuration)
+
+    def _kernels(self, problem: Problem, calls: Sequence[KernelCall | None]) -> list[_Kernel]:
+        kernels, buffers = (
+            [],
+            len(problem.inputs) + len(problem.outputs) + 2,
+        )  # The two are the workspace and the words.
+        for generate, conv, settings, tasks, counts in filter(None, calls):
+            sizes = Sizes(conv.fixed_sizes, buffers)
+            given = tuple(map(sizes.open, (conv.batch, *counts)))
+            signature = conv._replace(batch=0, counts=given, epilogue=conv.epilogue and Epilogue.of(problem, 1, sizes))
+            kernels.append(_Kernel(_source(generate, self.machine.isa, signature, settings), tasks, sizes.words))
+        return kernels
 
     def suits(self, problem: Problem, context: Context) -> bool:
         op, core = problem.op, problem.core
@@ -102,7 +122,7 @@ class Convolutions(Solver):
         return None
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        machine, conv = self.machine, Conv.of(problem)
+        machine, conv = self.machine, Conv.of(problem, context.fixed_sizes)
         speeds: dict[Candidate, float] = {}
         for name, algorithm in ALGORITHMS.items():
             for speed, parameters in algorithm.offers(machine, conv):
@@ -114,17 +134,18 @@ class Convolutions(Solver):
         yield from sorted(speeds, key=lambda candidate: -speeds[candidate])
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        plan = self._plan(problem, candidate)
-        return [_source(call) for call in (plan.packing, *plan.calls) if call]
+        plan = self._plan(problem, context, candidate)
+        return [kernel.source for kernel in self._kernels(problem, (plan.packing, *plan.calls))]
 
     def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
-        plan = self._plan(problem, candidate)
+        plan = self._plan(problem, context, candidate)
         return plan.packed_bytes if plan.packing else 0
 
     def bind_packing(
         self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
     ) -> Launch:
-        return self._launch([self._plan(problem, candidate).packing], [filter] * 4, packed)
+        kernels = self._kernels(problem, [self._plan(problem, context, candidate).packing])
+        return self._launch(kernels, [filter] * 4, packed)
 
     def bind(
         self,
@@ -135,39 +156,43 @@ class Convolutions(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        core, plan, count = problem.core.op, self._plan(problem, candidate), len(problem.inputs)
+        core, plan, count = problem.core.op, self._plan(problem, context, candidate), len(problem.inputs)
         assert isinstance(core, Convolve)
         buffers = (*core.roles(inputs, outputs[0]), workspace, *inputs[2:count], *outputs[1:])
 
         def without_workspace(addresses: Sequence[int]) -> None:
             """Run the best algorithm that needs no workspace, on buffers in the order above. It compiles on demand."""
             best = next(each for each in self.candidates(problem, context) if not each.workspace_bytes)
-            self._launch_plan(self._plan(problem, best), [Buffer(None, 0, 0, address) for address in addresses])()
+            given = [Buffer(None, 0, 0, address) for address in addresses]
+            self._launch_plan(problem, self._plan(problem, context, best), given)()
 
         again = without_workspace if plan.finite_only else None
         if len(inputs) > count:  # The caller keeps the packed filter.
-            return self._launch(plan.calls, buffers, inputs[-1], again)
-        return self._launch_plan(plan, buffers, again)
+            return self._launch(self._kernels(problem, plan.calls), buffers, inputs[-1], again)
+        return self._launch_plan(problem, plan, buffers, again)
 
-    def _launch_plan(self, plan: Plan, buffers: Sequence[Buffer], again: _Again | None = None) -> Launch:
+    def _launch_plan(
+        self, problem: Problem, plan: Plan, buffers: Sequence[Buffer], again: _Again | None = None
+    ) -> Launch:
         """Return the launch that packs the filter, after the workspace or in the spare room, and then convolves."""
         packed = buffers[3].part(plan.workspace_bytes, plan.packed_bytes) if plan.transformed else plan.packed_bytes
-        return self._launch([plan.packing, *plan.calls], buffers, packed, again)
+        return self._launch(self._kernels(problem, [plan.packing, *plan.calls]), buffers, packed, again)
 
     def _launch(
         self,
-        calls: Sequence[KernelCall | None],
+        kernels: Sequence[_Kernel],
         buffers: Sequence[Buffer],
         packed: Buffer | int,
         again: _Again | None = None,
     ) -> Launch:
-        """Return the launch of some calls, in order.
+        """Return the launch of some kernels, in order.
 
         `packed` is the packed filter's buffer, or how much of the spare room it takes. `again` is run as well if the
-        calls report a result that is not finite.
+        kernels report a result that is not finite.
         """
-        kernels = [(kernel_cache.load(_source(call), self.machine.isa), call.tasks) for call in calls if call]
-        headers = [as_words([kernel.address, tasks]) for kernel, tasks in kernels]
+        loaded = [kernel_cache.load(kernel.source, self.machine.isa) for kernel in kernels]
+        pairs = zip(loaded, kernels, strict=True)
+        ends = [(as_words([code.address, tasks]), as_words(sizes)) for code, (_, tasks, sizes) in pairs if tasks]
 
         def start(argument: bytes) -> None:
             # This call holds the room, as Python frees a daemon thread's while a kernel runs.
@@ -175,10 +200,10 @@ class Convolutions(Solver):
             given = addresses.pop()
             words = _TwoWords(room.address if room else given, 0)
             arguments = argument[:32] + as_words([ctypes.addressof(words)]) + argument[32:-8]
-            for header in headers:
-                threads.run(header + arguments)
+            for header, sizes in ends:
+                threads.run(header + arguments + sizes)
             if again and words[1]:
                 again(addresses)
 
         addresses = [*(buffer.address for buffer in buffers), 0 if isinstance(packed, int) else packed.address]
-        return Relocatable(start, as_words(addresses), (kernels, buffers))
+        return Relocatable(start, as_words(addresses), (loaded, buffers))

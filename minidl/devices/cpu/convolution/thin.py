@@ -7,7 +7,6 @@ shares with its neighbours.
 
 import math
 from collections.abc import Iterator
-from functools import partial
 
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
@@ -35,18 +34,16 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     pitch = conv.pitch(round_up(window, width) + lanes - 1)
     chunk = round_up(CHUNK_BYTES // (pitch * conv.itemsize) + 1, rows)
     band = even_block(length, max(length * conv.batch // (8 * machine.threads), 2 * conv.kernel[0]))
-    source = partial(_gradient, machine.isa, conv, Tile(rows, vectors), pitch, chunk, band)
-    call, scratch = (
-        KernelCall(source, conv.batch * ceil_div(length, band)),
-        machine.threads * chunk * pitch * conv.itemsize,
-    )
+    tasks, scratch = conv.batch * ceil_div(length, band), machine.threads * chunk * pitch * conv.itemsize
+    call = KernelCall(_gradient, conv, (Tile(rows, vectors), pitch, chunk), tasks, (band,))
     as_matrix = conv._replace(kernel=(1, 1), x=Side(conv.x.size, window))
     return Plan(f"col2im {rows}x{width}", (call,), scratch, *packing(machine.isa, as_matrix, width))
 
 
-def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int, band_length: int) -> str:
+def _gradient(isa: Isa, conv: Conv, tile: Tile, pitch: int, chunk_pixels: int) -> str:
     b, x, y, (count, length) = ConvBuilder(isa, conv), conv.x, conv.y, spans(conv)
-    sample, band = b.unravel(b.task, ceil_div(x.size[0], band_length))
+    (band_length,) = b.counts
+    sample, band = b.unravel(b.task, b.blocks(x.size[0], band_length))
     low, high = band * band_length, b.minimum((band + 1) * band_length, x.size[0])
     start, end = ((sample * x.size[0] + index) * (math.prod(x.size[1:]) * x.channels) for index in (low, high))
     with b.loop("clear", start, end, b.lanes) as at:

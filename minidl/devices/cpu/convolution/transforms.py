@@ -30,7 +30,7 @@ class Transforms:
         points, taps, size = POINTS[side], conv.kernel[-1], conv.target.size
         self.side, self.cells = side, side - taps + 1  # `cells` is the side of a tile of the target.
         self.grid = *size[:-2], ceil_div(size[-2], self.cells), ceil_div(size[-1], self.cells)
-        self.tiles = conv.batch * math.prod(self.grid)
+        self.sample_tiles = math.prod(self.grid)
         others = [[q for q in points if q != p] for p in points]
 
         def powers(count: int, divisors: Sequence[float]) -> Rows:
@@ -50,12 +50,12 @@ class Transforms:
         """Fetch one of some parts of the source or the target under `count` tiles, from the tile `first` on."""
         conv = b.conv
         side, operand = (conv.source, b.read) if source else (conv.target, b.written)
-        elements = conv.pixels(side) * side.channels
-        size = ceil_div(count * elements, self.tiles * parts)
+        elements = math.prod(side.size) * side.channels
+        size = ceil_div(count * elements, self.sample_tiles * parts)
         lead = self.grid[-1]  # Tiles do not follow the order of memory, but rows of them do.
         if source and conv.planes > 1:  # Only the last plane under the filter is new.
             lead += math.prod(self.grid[-2:]) * (conv.kernel[-3] // 2)
-        start = operand + ((first + lead) * elements // self.tiles + part * size)
+        start = operand + ((first + lead) * elements // self.sample_tiles + part * size)
         for at in range(0, min(size, MOST_FETCHED_LINES * b.line), b.line):
             b.prefetch(start + at)
 
@@ -75,7 +75,7 @@ class Transforms:
             up, back = (conv.kernel[-1] - 1 - n if conv.by_data else n for n in conv.before[-2:])
             plane, top, left = b.source_plane(plane, filter_plane), top - up, left - back
         size, width, zeros = len(matrix[0]), side.size[-1], b.zeros(count)
-        top = b.select(tile < self.tiles, top, -size)
+        top = b.select(tile < b.batch * self.sample_tiles, top, -size)
         start = operand + (b.pixel(side, sample, *plane, top, left)[0] * side.channels + first)
         pixels = []
         for r, s in itertools.product(range(size), repeat=2):

@@ -13,7 +13,6 @@ does the whole convolution again by the direct algorithm.
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 from minidl.devices.cpu.builder import Pointer, Value
@@ -23,29 +22,33 @@ from minidl.devices.cpu.convolution.packing import copy_square
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, transform, transform_back
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
+from minidl.devices.cpu.tiles import Index, Matrix, Prefetches, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 FEWEST_CHANNELS = 8
 CACHED_BYTES = 2**24  # A larger transformed filter has left the cache by the time it is read.
 BLOCKS = ((36,), (18,), (96,))  # The most tiles in a block, the likely fastest first.
 GRADIENT_BLOCKS = ((32, 128), (64, 128), (12, 64))  # The same for the filter's gradient, with the most channels.
+TILE_UNIT = 2  # A block of the gradient has a multiple of this many tiles, which lets its products be unrolled.
 
 
 class Blocking(NamedTuple):
     side: int  # The side of a transformed tile.
     tile: Tile  # The register tile of the products.
-    tiles: int  # The tiles in a block.
+    tiles: int  # The scratch has room for a block of this many tiles.
     sources: int  # The source channels in a block, in whole vectors.
     targets: int  # The target channels in a block, in whole vectors.
-    splits: int = 1
+
+
+def _tiles(conv: Conv, side: int) -> int:
+    return conv.batch * Transforms(conv, side).sample_tiles
 
 
 def speedup(machine: Machine, conv: Conv, side: int) -> float:
     """Return the gain over the direct algorithm, from the cycles of products, transforms and moving the filter."""
     lanes, sources, targets = machine.isa.lanes(conv.itemsize), conv.source.channels, conv.target.channels
     product = sources * ceil_div(targets, lanes) / 2
-    tiles, tap_bytes = Transforms(conv, side).tiles, sources * targets * conv.itemsize
+    tiles, tap_bytes = _tiles(conv, side), sources * targets * conv.itemsize
     packing = 0 if conv.constant_filter else 0.25 * tap_bytes
     # A tile of the target is transformed once for all planes, but for the filter's gradient once for each.
     target_vectors = ceil_div(targets, lanes) / (1 if conv.by_filter else conv.planes)
@@ -77,7 +80,7 @@ def _name(conv: Conv, blocking: Blocking) -> str:
 
 
 def _plan_convolution(machine: Machine, conv: Conv, side: int, most_tiles: int) -> Plan:
-    isa, lanes, all_tiles = machine.isa, machine.isa.lanes(conv.itemsize), Transforms(conv, side).tiles
+    isa, lanes, all_tiles = machine.isa, machine.isa.lanes(conv.itemsize), _tiles(conv, side)
     tile = best_tiles(isa, conv.itemsize, conv.target.channels, None, 16)[0]
     width, blocks = tile.vectors * lanes, ceil_div(all_tiles, most_tiles)
     # With few blocks of tiles, the target channels are divided among threads too, and each transforms the same windows.
@@ -85,14 +88,12 @@ def _plan_convolution(machine: Machine, conv: Conv, side: int, most_tiles: int) 
     targets = round_up(ceil_div(conv.target.channels, wanted_parts), width)
     parts = ceil_div(conv.target.channels, targets)
     tiles = ceil_div(all_tiles, round_up(blocks * parts, machine.threads) // parts)
-    tiles = round_up(tiles, tile.rows) if blocks > 8 * machine.threads else tiles
-    blocking = Blocking(side, tile, tiles, round_up(conv.source.channels, lanes), targets)
-    call = KernelCall(partial(_convolve, isa, conv, blocking), parts * ceil_div(all_tiles, tiles))
-    panels = parts * targets // width
-    packing = KernelCall(
-        partial(_transform_filter, isa, conv._replace(epilogue=None), blocking),
-        panels * ceil_div(conv.source.channels, lanes),
-    )
+    tiles = round_up(tiles, tile.rows) if blocks > 8 * machine.threads or not conv.fixed_sizes else tiles
+    room = tiles if conv.fixed_sizes else round_up(most_tiles, tile.rows)
+    blocking = Blocking(side, tile, room, round_up(conv.source.channels, lanes), targets)
+    call = KernelCall(_convolve, conv, (blocking,), parts * ceil_div(all_tiles, tiles), (tiles,))
+    packing_tasks = parts * targets // width * ceil_div(conv.source.channels, lanes)
+    packing = KernelCall(_transform_filter, conv._replace(epilogue=None), (blocking,), packing_tasks)
     scratch = machine.threads * (side**2 + 1) * _slot(conv, blocking) * conv.itemsize
     packed = parts * side**2 * _filter_step(conv, blocking) * conv.itemsize
     return Plan(_name(conv, blocking), (call,), scratch, packed, packing, transformed=True, finite_only=True)
@@ -148,12 +149,14 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     Its scratch has a slot for each cell, and one more. A cell's product goes over the previous cell's windows.
     """
     b, transforms, depth = ConvBuilder(isa, conv), Transforms(conv, blocking.side), _depth(conv)
-    side, tile, tiles, sources, targets, _ = blocking
+    (side, tile, room, sources, targets), (tiles,), all_tiles = blocking, b.counts, b.batch * transforms.sample_tiles
     slot, pitch, step = _slot(conv, blocking), _tile_pitch(conv, blocking), _filter_step(conv, blocking)
     width, scratch = tile.vectors * b.lanes, b.workspace + b.thread * ((side**2 + 1) * slot)
-    part, block = b.unravel(b.task, ceil_div(transforms.tiles, tiles))
+    part, block = b.unravel(b.task, b.blocks(all_tiles, tiles))
+    count = b.minimum(all_tiles - block * tiles, tiles)
+    computed = tiles if conv.fixed_sizes else b.blocks(count, tile.rows) * tile.rows
 
-    with b.loop("windows", 0, tiles) as at, b.each_filter_plane() as plane:
+    with b.loop("windows", 0, computed) as at, b.each_filter_plane() as plane:
         number, to = block * tiles + at.index, scratch + (slot + at.index * pitch) + plane * conv.source.channels
         transforms.transform_tile(b, number, plane, 0, sources, to, slot)
 
@@ -162,27 +165,29 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 
         def fetch_ahead(panel: Value, row: Value) -> Prefetches:
             """Fetch one register tile's part of the next panel, the next block's source and this block's target."""
-            rows, panels = ceil_div(tiles, tile.rows), targets // width
+            rows, panels = ceil_div(room, tile.rows), targets // width
             own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
             for source in (True, False):
-                transforms.prefetch(b, source, (block + int(source)) * tiles, tiles, *own)
+                transforms.prefetch(b, source, (block + int(source)) * tiles, room, *own)
             lines = ceil_div(width, b.line * rows) * b.line
             start = weights + ((panel + 1) * (depth * width) + b.minimum(row * lines, max(width - lines, 0)) * depth)
             return [(start + n, min(lines, width)) for n in range(0, lines, b.line)]
 
         left, right = Matrix(results + slot, pitch), Matrix(weights, width, depth * width)
-        b.multiply(tile, (tiles, depth, targets), left, right, Matrix(results, pitch), None, fetch_ahead)
+        b.multiply(tile, (computed, depth, targets), left, right, Matrix(results, pitch), None, fetch_ahead)
 
-    _store_results(b, blocking, scratch, part * targets, block)
+    _store_results(b, blocking, scratch, part * targets, block * tiles, count)
     return b.source()
 
 
-def _store_results(b: ConvBuilder, blocking: Blocking, scratch: Pointer, first_channel: Value, block: Value) -> None:
+def _store_results(
+    b: ConvBuilder, blocking: Blocking, scratch: Pointer, first_channel: Value, first_tile: Value, tiles: Index
+) -> None:
     """Transform a block's products back, and store those that lie inside the target."""
-    target, transforms, tiles = b.conv.target, Transforms(b.conv, blocking.side), blocking.tiles
+    target, transforms = b.conv.target, Transforms(b.conv, blocking.side)
     slot, pitch, size = _slot(b.conv, blocking), _tile_pitch(b.conv, blocking), transforms.cells
-    with b.loop("results", 0, b.minimum(transforms.tiles - block * tiles, tiles), 1, [b.zero]) as at:
-        *plane, top, left = transforms.corner(b, block * tiles + at.index)
+    with b.loop("results", 0, tiles, 1, [b.zero]) as at:
+        *plane, top, left = transforms.corner(b, first_tile + at.index)
         corner = b.pixel(target, *plane, top, left)[0] * target.channels + first_channel
         channels = b.minimum(target.channels - first_channel, blocking.targets)
         with b.loop("channels", 0, channels, b.lanes, at.carried) as channel:
@@ -204,20 +209,21 @@ def _store_results(b: ConvBuilder, blocking: Blocking, scratch: Pointer, first_c
 
 
 def _plan_gradient(machine: Machine, conv: Conv, side: int, most_tiles: int, most_channels: int) -> Plan:
-    lanes, all_tiles = machine.isa.lanes(conv.itemsize), Transforms(conv, side).tiles
+    lanes, all_tiles = machine.isa.lanes(conv.itemsize), _tiles(conv, side)
     tile = best_tiles(machine.isa, conv.itemsize, conv.x.channels, None, 16)[0]
     inputs = even_block(conv.x.channels, most_channels, tile.vectors * lanes)
-    outputs, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(all_tiles, most_tiles, 2)
+    outputs, tiles = even_block(conv.y.channels, most_channels, lanes), even_block(all_tiles, most_tiles, TILE_UNIT)
     blocks = conv.planes * ceil_div(conv.x.channels, inputs) * ceil_div(conv.y.channels, outputs)
     count = splits.count(machine, blocks, ceil_div(all_tiles, tiles))
-    blocking = Blocking(side, tile, tiles, inputs, outputs, count)
-    source, scratch = partial(_gradient, machine.isa, conv, blocking), side**2 * sum(_gradient_slots(conv, blocking))
-    return splits.plan(machine, conv, _name(conv, blocking), source, blocks, count, scratch)._replace(finite_only=True)
+    blocking = Blocking(side, tile, tiles if conv.fixed_sizes else most_tiles, inputs, outputs)
+    call = KernelCall(_gradient, conv, (blocking,), blocks * count, (count, tiles))
+    scratch = side**2 * sum(_gradient_slots(conv, blocking))
+    return splits.plan(machine, _name(conv, blocking), call, count, scratch)._replace(finite_only=True)
 
 
 def _gradient_slots(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
     """Return the room for one cell of the windows, of the gradients and of the sums."""
-    _, _, tiles, inputs, outputs, _ = blocking
+    _, _, tiles, inputs, outputs = blocking
     shapes = (tiles, inputs), (tiles, outputs), (outputs, inputs)
     return tuple(conv.pitch(rows * conv.pitch(columns)) for rows, columns in shapes)
 
@@ -225,7 +231,7 @@ def _gradient_slots(conv: Conv, blocking: Blocking) -> tuple[int, ...]:
 def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     """Return the filter gradient's kernel. A task sums some channels of one plane over a split of the tiles."""
     b, transforms, x, y = ConvBuilder(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
-    side, tile, tiles, inputs, outputs, count = blocking
+    (side, tile, room, inputs, outputs), (count, tiles) = blocking, b.counts
     window_slot, gradient_slot, sum_slot = slots = _gradient_slots(conv, blocking)
     x_pitch, y_pitch = conv.pitch(inputs), conv.pitch(outputs)
     task, plane = b.task_and_filter_plane()
@@ -234,7 +240,7 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     result, windows = splits.buffers(b, split, count, side**2 * sum(slots))
     gradients, sums = windows + side**2 * window_slot, windows + side**2 * (window_slot + gradient_slot)
 
-    first_chunk, end_chunk = splits.partition(split, count, ceil_div(transforms.tiles, tiles))
+    first_chunk, end_chunk = splits.partition(split, count, b.blocks(b.batch * transforms.sample_tiles, tiles))
     with b.loop("chunks", first_chunk, end_chunk) as chunk:
         with b.loop("tiles", 0, tiles) as at:
             number = chunk.index * tiles + at.index
@@ -247,13 +253,14 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
                 rows, panels = ceil_div(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
                 own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
                 for source in (True, False):
-                    transforms.prefetch(b, source, (chunk.index + 1) * tiles, tiles, *own)
+                    transforms.prefetch(b, source, (chunk.index + 1) * tiles, room, *own)
                 return ()
 
             left = Matrix(gradients + cell.index * gradient_slot, 1, y_pitch)
             right = Matrix(windows + cell.index * window_slot, x_pitch, tile.vectors * b.lanes)
             total = Matrix(sums + cell.index * sum_slot, x_pitch)
-            b.multiply(tile, (outputs, tiles, inputs), left, right, total, chunk.index > first_chunk, fetch_next_chunk)
+            adding = chunk.index > first_chunk
+            b.multiply(tile, (outputs, tiles, inputs), left, right, total, adding, fetch_next_chunk, TILE_UNIT)
 
     _store_gradient(b, blocking, sums, result + plane * (conv.plane_taps * x.channels), first_output, first_input)
     return b.source()
