@@ -26,6 +26,7 @@ from minidl.support import tree
 from minidl.support.forks import Lock
 
 REMEMBERED_FUNCTIONS = 512  # This counts each kind of arguments.
+WORTH_LOWERING = 2**28  # Operations. A smaller problem goes to any solver that takes it, as that is ready sooner.
 # A call with more tensors than this takes long to lower, which is wasted if it never comes again, as when another set
 # of parameters has gradients at each step. So after a function's first few, such a call is lowered when it recurs.
 MANY_TENSORS, LOWERED_AT_ONCE, AWAITED_CALLS = 32, 8, 64
@@ -35,14 +36,17 @@ def _may_fuse(device: Device, settings: Settings) -> bool:
     return settings.compile and settings.allows_fusion and device.supports(Fused)
 
 
-def _plan(problem: Problem, device: Device, settings: Settings) -> fusing.Plan | None:
+def _plan(problem: Problem, device: Device, scope: Scope) -> fusing.Plan | None:
     op = problem.op
     assert isinstance(op, Op)
-    if op.runs_users_code or not op.runs_fused or not _may_fuse(device, settings):
+    if op.runs_users_code or not op.runs_fused or not _may_fuse(device, scope.settings):
         return None
-    if is_claimed(problem.as_taken(), device, current_scope(), would_fuse=True):
+    if is_claimed(problem.as_taken(), device, scope, would_fuse=problem.operations > WORTH_LOWERING):
         return None
-    return PreparedGraph(lower_in_place(trace_decomposition(problem, settings, device), device), device)
+    graph = trace_decomposition(problem, scope.settings, device)
+    if scope.engine is not None:
+        graph.nodes = [node._replace(scope=node.scope._replace(engine=scope.engine)) for node in graph.nodes]
+    return PreparedGraph(lower_in_place(graph, device), device)
 
 
 class _Lowered(NamedTuple):
@@ -54,18 +58,19 @@ class _Lowered(NamedTuple):
     result: tree.Structure | None
 
 
-def _kinds_of(leaves: Sequence[Any]) -> tuple[Hashable, ...]:
-    """Return what a trace may know of each leaf of the arguments. Of a Variable, that is also where it first is."""
+def _survey(leaves: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:
+    """Return what a trace may know of each leaf, and the tensors. Of a Variable it also knows where that first is."""
     kinds: list[Hashable] = []
-    firsts: dict[int, int] = {}
+    tensors, firsts = [], {}
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Variable):
-            kinds.append((leaf._spec, firsts.setdefault(leaf._id, position)))
-        elif isinstance(leaf, Tensor):
-            kinds.append(leaf._spec)
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+            kinds.append(
+                (leaf._spec, firsts.setdefault(leaf._id, position)) if isinstance(leaf, Variable) else leaf._spec
+            )
         else:
             kinds.append(float if type(leaf) is float and leaf else leaf)
-    return tuple(kinds)
+    return tuple(kinds), tensors
 
 
 def _stand_in_variable(spec: Spec, device: Device) -> Variable:
@@ -77,7 +82,11 @@ def _stand_in_variable(spec: Spec, device: Device) -> Variable:
 
 
 def _lowered(
-    function: Callable[..., Any], structure: tree.Structure, kinds: Sequence[Any], device: Device, settings: Settings
+    function: Callable[..., Any],
+    structure: tree.Structure | None,
+    kinds: Sequence[Any],
+    device: Device,
+    settings: Settings,
 ) -> _Lowered:
     trace, leaves = Trace(), list(kinds)
     inputs, variables = list[int](), dict[Variable, int]()
@@ -93,7 +102,7 @@ def _lowered(
             leaves[position] = as_host_value(stand_in) if kind is float else stand_in
     with untraced(), in_scope(Scope(settings)):
         tracing.set(trace)
-        result = function(*structure.unflatten(leaves))
+        result = function(*(leaves if structure is None else structure.unflatten(leaves)))
         outputs, result_structure = ([], None) if result is None else tree.flatten(result)
         trace.graph.outputs = [trace.read(y) if isinstance(y, Variable) else trace.value_of(y) for y in outputs]
     assert not trace.draws and trace.graph.reads.keys() <= variables.keys(), "it uses more than its arguments"
@@ -135,12 +144,11 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     if settings.debug_nans:  # These functions deal with overflows, whose NaNs they drop.
         with nans.unchecked():
             return _call(function, arguments)
-    leaves, structure = tree.flatten(arguments)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if not tensors:
-        return function(*arguments)
-    device, kinds = tensors[0].device, _kinds_of(leaves)
-    if any(x._device is not device for x in tensors):
+    is_flat = tree.leaf_types.issuperset(map(type, arguments))  # Taking a tree apart costs as much as a launch.
+    leaves, structure = (arguments, None) if is_flat else tree.flatten(arguments)
+    kinds, tensors = _survey(leaves)
+    device = tensors[0]._device if tensors else None
+    if device is None or [x for x in tensors if x._device is not device]:
         return function(*arguments)
     key = function, structure, kinds, device, device.revision, settings
     lowered = _functions.lowered.get(key)

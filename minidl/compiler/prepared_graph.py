@@ -7,6 +7,7 @@ from minidl.compiler.passes.commit import order_writes, storage_roots, view_star
 from minidl.compiler.passes.place import Placed, leaner, place
 from minidl.core import conversion, sharing
 from minidl.core.device import Buffer, Device, Launch, in_order
+from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor, upload
 from minidl.ir.dtypes import Array
 from minidl.ir.graph import Graph, Value
@@ -64,20 +65,27 @@ class PreparedGraph:
 
         choices = [choice for _, choice in launches]
         device.prepare(choices)
+        self._convolutions = [choice for choice in choices if choice.problem.op.direction]  # For the layer's `plans`.
         self._constants = [_buffer_of(constant, value, device) for value, constant in graph.constants.items()]
-        self._sizes = [*(root.spec.nbytes for root in new), memory.nbytes]
-        self._routine = device.routine(choices, [*(value.spec.nbytes for value in given), *self._sizes], bind)
+        self._sizes = [root.spec.nbytes for root in new]
+        self._scratch_bytes, self._no_scratch = memory.nbytes, device.allocate(0)
+        sizes = [*(value.spec.nbytes for value in given), *self._sizes, memory.nbytes]
+        self._routine = device.routine(choices, sizes, bind)
         self._outputs = [(y.spec, slots[roots.get(y, y)], starts.get(y, 0), y.spec.nbytes) for y in graph.outputs]
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         device, buffers = self._device, [x._buffer or x._storage for x in inputs]
         try:
             buffers += [*self._constants, *map(device.allocate, self._sizes)]
+            buffers.append(device.allocate(self._scratch_bytes) if self._scratch_bytes else self._no_scratch)
         except DeviceMemoryError:
             if (launches := leaner(self._launches, device)) is None:
                 raise
             return PreparedGraph(self._graph, device, launches)(inputs)
         self._routine(buffers)
+        for choice in self._convolutions:
+            if (scope := current_scope()).log is not None:
+                scope.log.note(choice, scope, device)
         outputs = []
         for spec, slot, start, nbytes in self._outputs:
             if slot < len(inputs):

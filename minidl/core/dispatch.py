@@ -97,7 +97,7 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     scope = current_scope()
     device = common_device(inputs) or device
     if op.contraction:
-        inputs = _for_contraction(op, inputs, scope)
+        inputs = for_contraction(op, inputs, scope)
     if tracing.get() is not None:
         return _apply_unplanned(op, inputs, device, scope)
     if scope.settings.debug_nans:
@@ -123,7 +123,7 @@ def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str
     if call.is_empty:
         return None
     if op.has_decomposition:
-        fused = None if op.collective else fused_plan(Problem(op, specs), device, settings)
+        fused = None if op.collective else fused_plan(Problem(op, specs), device, scope)
         if fused is not None or op.collective or not is_claimed(call.problem, device, scope):
             return fused
     if call.needs_copies:
@@ -208,7 +208,7 @@ def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
         output._bounds = known if output.dtype == inputs[0].dtype else known.cast(output.dtype)
 
 
-def _for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Tensor, ...]:
+def for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Tensor, ...]:
     """Return the operands in the precision that the settings ask for. In plain mode, a cast also reorders."""
     narrow, operands = LOW_PRECISION.get(scope.settings.precision), list(inputs)
     for position, order, needs_cast in _operand_changes(op, narrow is not None, *map(spec_of, inputs)):

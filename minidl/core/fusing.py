@@ -12,7 +12,7 @@ from minidl.core.device import Device
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir.operation import Problem
-from minidl.ir.scope import Settings
+from minidl.ir.scope import Scope
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -23,7 +23,7 @@ Plan = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]  # It gives a plain call
 class Fuser(NamedTuple):
     """What plain mode needs of the compiler."""
 
-    plan: Callable[[Problem, Device, Settings], Plan | None]
+    plan: Callable[[Problem, Device, Scope], Plan | None]
     call: Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 
 
@@ -36,9 +36,9 @@ def implement(fuser: Fuser) -> None:
     _fuser = fuser
 
 
-def fused_plan(problem: Problem, device: Device, settings: Settings) -> Plan | None:
+def fused_plan(problem: Problem, device: Device, scope: Scope) -> Plan | None:
     """Return an op's decomposition as fused kernels, or None if it is to run op by op or by a solver of its own."""
-    return _fuser.plan(problem, device, settings)
+    return _fuser.plan(problem, device, scope)
 
 
 def fused(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments], _Result]:

@@ -18,6 +18,7 @@ from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute, convert, primitive
 from minidl.core.fusing import fused
 from minidl.core.shapes import snapshot
+from minidl.core.squares import sum_of_squares
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.support.ranks import place
@@ -26,16 +27,9 @@ INITIAL_SCALE, LARGEST_SCALE = 2.0**16, 2.0**24
 STEPS_TO_DOUBLE = 2000
 
 
-def balanced_sum(terms: list[Tensor]) -> Tensor:
-    """The sum, taken in pairs, as a chain would be as deep as the model."""
-    while len(terms) > 1:
-        terms = [a + b for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[len(terms) & ~1 :]
-    return terms[0]
-
-
 @fused
 def any_not_finite(tensors: Sequence[Tensor]) -> Tensor:
-    return balanced_sum([compute(lambda x: ~expr.is_finite(x), x).sum() for x in tensors]) > 0
+    return compute(lambda total: ~expr.is_finite(total), sum_of_squares(tensors))
 
 
 class _Journal(NamedTuple):

@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from minidl.core.dispatch import apply
+from minidl.core.conversion import operands
+from minidl.core.dispatch import apply, for_contraction, note_on_tapes, reordered, untaped
+from minidl.core.fusing import fused
 from minidl.core.movement import Unslice
 from minidl.core.op import Call, Gradients, Op
+from minidl.core.settings import current_scope
 from minidl.core.shapes import broadcast_to
 from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
 from minidl.ir.layout import Order, channels_last
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.arranging import along, pad
-from minidl.ops.dense import with_bias
+from minidl.ops.dense import BiasAdd, with_bias
 from minidl.ops.products import factors, has_gradient, require_one_float_type, zero_unless
 from minidl.ops.spatial import (
     Padding,
@@ -88,7 +92,8 @@ def _any_in_windows(marks: Tensor, axis: int, taps: int, dilation: int) -> Tenso
     return marks
 
 
-def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool = False) -> Tensor:
+@fused
+def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool) -> Tensor:
     """Return the input of a convolution, with zeros in the cells that reach no output that has a gradient in `g`."""
     batch, groups = len(x), geometry.groups
     if not (x.size and g.size):
@@ -197,7 +202,7 @@ class ConvForward(Convolve):
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
         x = call.saved[0]
         if call.selected and call.needs_grad[1]:
-            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:])
+            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], False)
         return [
             apply(by_data, outputs[0], call.saved[1])[0] if call.needs_grad[0] else None,
             apply(by_filter, x, outputs[0])[0] if call.needs_grad[1] else None,
@@ -235,7 +240,7 @@ class ConvBackwardData(Convolve):
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
         x = call.saved[0]
         if call.selected and call.needs_grad[1]:
-            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], transposed=True)
+            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], True)
         return [
             apply(ConvForward(self.geometry), outputs[0], call.saved[1])[0] if call.needs_grad[0] else None,
             apply(by_filter, outputs[0], x)[0] if call.needs_grad[1] else None,
@@ -269,6 +274,41 @@ class ConvBackwardFilter(Convolve):
         ]
 
 
+@dataclass(frozen=True)
+class _Biased(Op):
+    """From (x, weight, bias) to a convolution with its bias, which plain mode can then run as one launch.
+
+    A trace has no need of it, as the compiler attaches the bias. The operands are in the convolution's precision.
+    """
+
+    family = "conv"
+    core: ConvForward
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return BiasAdd().infer(*self.core.infer(*inputs[:2]), inputs[2])
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [with_bias(apply(self.core, *inputs[:2])[0], inputs[2])]
+
+
+def _with_its_bias(op: ConvForward, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    """Return a convolution with its bias, if it has one. The tapes hear of two ops, even where they run as one."""
+    scope = current_scope()
+    # A search is for the convolution alone, whose record serves every epilogue.
+    if bias is None or tracing.get() is not None or scope.settings.prefer == "autotune" or scope.settings.debug_nans:
+        return with_bias(apply(op, x, weight)[0], bias)
+    pair = for_contraction(op, (x, weight), scope)
+    if x.ndim == weight.ndim == op.geometry.rank + 2:  # The op reports any other shapes.
+        pair = tuple([reordered(each, channels_last(x.ndim)) for each in pair])
+    bias = operands(pair[0], bias)[1]
+    with untaped():
+        (y,) = apply(_Biased(op), *pair, bias)
+    unbiased = Tensor(y._spec, y._device)  # No gradient rule reads it.
+    note_on_tapes(op, pair, [unbiased])
+    note_on_tapes(BiasAdd(), [unbiased, bias], [y])
+    return y
+
+
 def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:
     total = max((ceil_div(size, stride) - 1) * stride + dilation * (kernel - 1) + 1 - size, 0)
     return total // 2, total - total // 2
@@ -284,7 +324,7 @@ def convolve(
     if edges is None and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
         edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
     geometry = Geometry(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
-    return with_bias(apply(ConvForward(geometry), x, weight)[0], bias)
+    return _with_its_bias(ConvForward(geometry), x, weight, bias)
 
 
 def transposed_geometry(

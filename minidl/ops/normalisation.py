@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core.conversion import operands
-from minidl.core.dispatch import apply, untaped
+from minidl.core.dispatch import apply, open_tapes, untaped
 from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.op import Call, Gradients, Op
@@ -157,7 +157,9 @@ def batch_norm_by(
     x, running_mean, running_var, weight, bias = operands(*inputs)
     momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
     if not training:
-        return apply(BatchNormInference(eps), x, snapshot(weight), bias, *map(snapshot, (running_mean, running_var)))[0]
+        if open_tapes.get():
+            weight, running_mean, running_var = map(snapshot, (weight, running_mean, running_var))
+        return apply(BatchNormInference(eps), x, weight, bias, running_mean, running_var)[0]
     _require_channels(x._spec, weight._spec, running_mean._spec, running_var._spec)
     if not isinstance(running_mean, Variable) or not isinstance(running_var, Variable):
         raise ArgumentError("batch_norm updates the running statistics in training, so they must be Variables.")

@@ -10,7 +10,7 @@ import numpy as np
 from minidl.core.conversion import operands
 from minidl.core.elementwise import compute, primitive
 from minidl.core.fusing import fused
-from minidl.core.loss_scale import balanced_sum
+from minidl.core.squares import sum_of_squares
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64
@@ -34,17 +34,12 @@ def checked_gradients(what: str, grads: Any) -> dict[Tensor, Tensor]:
 @fused
 def _norm(gradients: Sequence[Tensor]) -> Tensor:
     """The length in float64, which holds the square of any narrower float. Its own are scaled to fit first."""
-
-    def square(g: expr.Expr) -> expr.Expr:
-        return g.cast(FLOAT64) * g.cast(FLOAT64)
-
     unit: Tensor | float = 1.0
     if any(g.dtype == FLOAT64 and g.size for g in gradients):
         largest = functools.reduce(functools.partial(primitive, "maximum"), [abs(g).max() for g in gradients if g.size])
         unit = compute(lambda x: expr.where(expr.is_finite(x) & (x > 0), x, 1), largest)
         gradients = [g.astype(FLOAT64) / unit for g in gradients]
-    squares = [compute(square, g, dtype=FLOAT64).sum() for g in gradients]
-    return primitive("sqrt", balanced_sum(squares)) * unit
+    return primitive("sqrt", sum_of_squares(gradients)) * unit
 
 
 def global_norm(grads: Mapping[Any, Any]) -> Tensor:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl import ops
 from minidl.core.dispatch import apply
+from minidl.core.squares import sum_of_squares
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.arranging import PADDING_MODES
 from minidl.ops.cells import CELLS
@@ -389,6 +390,7 @@ ROWS = [
     Row("batch_norm_in_eval", lambda *tensors: batch_norm(*tensors, training=False), normalising),
     Row("cross_entropy", ops.cross_entropy, classifying, on_gpu=2),
     Row("smoothed_cross_entropy", partial(ops.cross_entropy, label_smoothing=0.25), classifying),
+    Row("sum_of_squares", lambda *parts, axis: sum_of_squares(parts), joining),
     Row("dropout", lambda x: ops.dropout(x, 0.25), UNARY, on_gpu=2),
     Row("random_uniform", lambda x: x + ops.random_uniform(x.shape, -1, 2, device=x.device), UNARY, (FLOAT32,)),
     Row("random_normal", lambda x: x + ops.random_normal(x.shape, 1, math.e, device=x.device), UNARY, (FLOAT32,)),

@@ -1,0 +1,150 @@
+"""What plain mode runs as fused kernels. The op table checks the values of single ops."""
+
+import gc
+import weakref
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import layers, ops, optim
+from minidl.compiler import plain
+from minidl.compiler.prepared_graph import PreparedGraph
+from minidl.core.fusing import fused
+from minidl.support.errors import DeviceMemoryError
+
+
+@contextmanager
+def launches_on(device):
+    """Collect the names of the problems that plain calls launch inside the block."""
+    names, routine = [], device.routine
+
+    def counting(choices, sizes, bind):
+        run = routine(choices, sizes, bind)
+        return lambda buffers: (names.extend(choice.problem.op.name for choice in choices), run(buffers))
+
+    device.revision += 1
+    with mock.patch.object(device, "routine", counting):
+        yield names
+    device.revision += 1
+
+
+def weights_on(device, count=20):
+    return [md.Variable(np.ones((8, n + 1), "float32"), device=device) for n in range(count)]
+
+
+def gradients_for(weights):
+    return {w: md.tensor(np.full(w.shape, 0.5, "float32"), w.device) for w in weights}
+
+
+def test_a_norm_and_a_softmax_are_a_few_launches_each_way(device):
+    x, weight = md.tensor(np.arange(64, dtype="float32").reshape(4, 16), device), md.Variable(np.ones(16, "f"))
+    weight.to_device(device)
+    with launches_on(device) as launches:
+        with md.Tape() as tape:
+            y = ops.softmax(ops.rms_norm(x, 16, weight))
+        assert len(launches) == 2
+        tape.gradients(y, [x, weight], seed=x)
+        assert len(launches) <= 5
+        with md.settings(compile=False):
+            launches.clear()
+            np.testing.assert_allclose(ops.softmax(ops.rms_norm(x, 16, weight)).numpy(), y.numpy(), rtol=1e-5)
+        assert len(launches) > 8
+
+
+def test_a_tape_keeps_only_the_output_of_a_relu():
+    with md.Tape() as tape:
+        x = tape.watch(md.tensor([-1.0, 0.0, 2.0]))
+        before = x + x
+        y, reference = ops.relu(before), weakref.ref(before)
+    del before
+    assert reference() is None
+    assert tape.gradients(y, [x], seed=[1.0, 1.0, 3.0])[x].numpy().tolist() == [0, 0, 6]
+
+
+def test_a_step_is_a_few_launches_however_its_options_change(device):
+    class Mine(optim.SGD):
+        def step(self, grads):
+            self.momentum *= 0.5
+            super().step(grads)
+
+    weights = weights_on(device)
+    groups = [{"params": weights[:9]}, {"params": weights[9:], "lr": lambda step: 1 / (step + 1)}]
+    sgd, grads = Mine(groups, lr=2, momentum=1), gradients_for(weights)
+    with launches_on(device) as launches:
+        for _ in range(2):
+            sgd.step(grads)
+        launches.clear()
+        with mock.patch.object(PreparedGraph, "__init__", side_effect=AssertionError):
+            sgd.step(grads)
+    assert len(launches) <= 9
+    velocities = np.array([0.5, 0.625, 0.578125])
+    np.testing.assert_allclose(weights[0].numpy(), 1 - 2 * velocities.sum())
+    np.testing.assert_allclose(weights[-1].numpy(), 1 - velocities @ [1, 1 / 2, 1 / 3], atol=1e-6)
+
+
+def test_steps_over_ever_other_variables_are_not_each_lowered(monkeypatch):
+    monkeypatch.setattr(plain, "_functions", plain._Functions())
+    weights, random = [md.Variable(np.zeros(n % 3 + 1, "f")) for n in range(60)], np.random.default_rng(0)
+    sgd, used = optim.SGD(weights, lr=2), random.random((30, 60)) < 0.7
+    for row in used:
+        sgd.step(gradients_for([w for w, is_used in zip(weights, row, strict=True) if is_used]))
+    assert [w.numpy()[0] for w in weights] == list(-used.sum(0))
+    assert len(plain._functions.lowered) <= plain.LOWERED_AT_ONCE + 4
+
+
+def test_a_step_in_place_leaves_earlier_views_and_keeps_no_model_alive():
+    a, b = md.Variable([1.0, 2.0]), md.Variable([10.0, 20.0])
+    sgd, view = optim.SGD([a, b], lr=1), a[:1]
+    sgd.step({a: b, b: a})
+    assert (a.numpy().tolist(), b.numpy().tolist(), view.item()) == ([-9, -18], [9, 18], 1)
+    references = [weakref.ref(a), weakref.ref(sgd)]
+    del a, b, sgd, view
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_rule_of_the_users_runs_at_every_step_and_fails_before_any_write():
+    class Sign(optim.SGD):
+        def _update(self, weight, gradient, lr, slots, **options):
+            return weight - lr * sizes.pop() * (gradient > 0), {}
+
+    weights, sizes = weights_on("cpu", 2), [5.0, 2.0, 1.0]
+    sign = Sign(weights, lr=1)
+    sign.step(gradients_for(weights))
+    with pytest.raises(IndexError):
+        sign.step(gradients_for(weights))
+    assert [w.numpy()[0, 0] for w in weights] == [0, -1]
+
+
+def test_a_fused_function_sees_one_variable_passed_twice_as_one():
+    @fused
+    def add_to_both(first, second, amount):
+        first.assign(first + amount)
+        second.assign(second + amount)
+
+    a, b = md.Variable(0.0), md.Variable(0.0)
+    add_to_both(a, b, 1.0)
+    add_to_both(a, a, 2.0)
+    assert (a.item(), b.item()) == (5, 1)
+
+
+def test_a_convolution_and_its_bias_are_one_launch_that_gets_leaner_when_memory_is_short():
+    device, layer = md.device("cpu"), layers.Convolution(32, 3, padding=1)
+    x = md.tensor(np.random.default_rng(0).normal(size=(2, 16, 16, 32)).astype("float32").transpose(0, 3, 1, 2))
+    with launches_on(device) as launches:
+        right, allocate = layer(x), device.allocate
+    assert len(launches) == 1
+    assert layer.plans()["forward"].workspace_bytes
+
+    def only_the_result(nbytes):
+        if nbytes not in (0, right._spec.nbytes):
+            raise DeviceMemoryError("there is no room for a workspace.")
+        return allocate(nbytes)
+
+    with mock.patch.object(device, "allocate", only_the_result):
+        y = layer(x)
+    assert not layer.plans()["forward"].workspace_bytes
+    np.testing.assert_allclose(y.numpy(), right.numpy(), atol=1e-4)
