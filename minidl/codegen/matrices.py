@@ -3,10 +3,35 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from minidl.core.op import Op
+from minidl.ir.dtypes import widened
+from minidl.ir.layout import Order
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
+from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve, Geometry
+from minidl.ops.products import Matmul
+
+
+@dataclass(frozen=True)
+class WideMatmul(Op):
+    """The product of two matrices, with its sums left in at least 32 bits. Only the compiler applies it."""
+
+    family = "matmul"
+    contraction = True
+    takes_views = True
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (product,) = Matmul().infer(*inputs)
+        return (Spec(product.shape, widened(product.dtype)),)
+
+    def operand_order(self, position: int, *inputs: Spec) -> Order | None:
+        return Matmul().operand_order(position, *inputs)
+
+    def operations(self, *inputs: Spec) -> int:
+        return Matmul().operations(*inputs)
 
 
 class Steps(NamedTuple):
@@ -69,3 +94,25 @@ class Gemm(NamedTuple):
     @property
     def matrices(self) -> int:
         return math.prod(axis.size for axis in self.stack)
+
+
+def is_gemm(problem: Problem) -> bool:
+    """Whether a problem is a matrix product, as a plain 1×1 convolution of channels-last images is too."""
+    op, inputs = problem
+    if not isinstance(op, Convolve):
+        return isinstance(op, Matmul)
+    return op.geometry == Geometry.plain(op.geometry.rank) and math.prod(op.shapes(*inputs)[1][2:]) == 1
+
+
+def gemm_of(problem: Problem) -> Gemm:
+    """Return the Gemm of a problem whose core `is_gemm`."""
+    op, inputs = core = problem.core
+    if not isinstance(op, Convolve):
+        return Gemm.of(core)
+    _, (outputs, channels, *_), y = op.shapes(*inputs)
+    pixels, x, gradient = math.prod(y) // outputs, Steps(channels, 1), Steps(outputs, 1)
+    if isinstance(op, ConvForward):
+        return Gemm(pixels, channels, outputs, x, x.transposed(), gradient, (), swapped=False)
+    if isinstance(op, ConvBackwardData):
+        return Gemm(pixels, outputs, channels, gradient, x, x, (), swapped=False)
+    return Gemm(outputs, pixels, channels, gradient.transposed(), x, x, (), swapped=True)

@@ -116,9 +116,9 @@ class Program:
         self.memory = plan_memory(self._lifetimes())
         self.arena_bytes: int = max(self.memory.nbytes, self.filling.arena_bytes if self.filling else 0)
         logs: dict[ChoiceLog, ChoiceLog] = {}
-        for node, choice in self.launches:
-            if node.scope.log is not None:
-                logs.setdefault(node.scope.log, ChoiceLog(node.scope.log.first)).note(choice, node.scope, self.device)
+        for scope, choice in (each for placed in self.launches for each in placed.by_scope()):
+            if scope.log is not None:
+                logs.setdefault(scope.log, ChoiceLog(scope.log.first)).note(choice, scope, self.device)
         self._choices = [(log, noted.latest) for log, noted in logs.items() if noted.latest]
 
     def give_up_workspace(self) -> bool:

@@ -1,10 +1,13 @@
 """Placement: an engine and an algorithm for every node that has work to do."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from minidl.codegen.product_nest import ProductNest
 from minidl.core.device import Device
 from minidl.ir.graph import Graph, Node
 from minidl.ir.operation import Choice
+from minidl.ir.scope import Scope
 from minidl.support.errors import UnavailableError
 
 
@@ -13,6 +16,14 @@ class Placed(NamedTuple):
 
     node: Node
     choice: Choice
+
+    def by_scope(self) -> list[tuple[Scope, Choice]]:
+        """Return the choice with the node's scope or, for each product inside a fused kernel, as that product's."""
+        node, choice = self
+        if not isinstance(node.op, ProductNest):
+            return [(node.scope, choice)]
+        products = zip(node.scopes, node.op.products(*choice.problem.inputs), strict=False)
+        return [(scope, replace(choice, problem=product)) for scope, product in products]
 
 
 def leaner(launches: list[Placed], device: Device) -> list[Placed] | None:

@@ -11,15 +11,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.codegen.contraction import Contraction, standard_epilogue
-from minidl.codegen.matrices import Gemm, StackAxis, Steps
+from minidl.codegen.matrices import Gemm, StackAxis, Steps, WideMatmul, gemm_of, is_gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.cublaslt import ALIGNMENT, Algorithm, Described, Library, Operand, Product
 from minidl.devices.gpu.addresses import listing, listing_source, table_bytes
 from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.ir.operation import Problem
-from minidl.ir.spec import Spec
-from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve, Geometry
+from minidl.ops.convolution import Convolve
 from minidl.ops.products import Matmul
 from minidl.tuning.solver import Candidate, Context, Solver, matching
 
@@ -27,23 +26,6 @@ WORKSPACES = (2**25, 2**20, 2**14, 0)  # The first is what NVIDIA advises for Ho
 ALTERNATIVES = 12  # Of the heuristic's answers, for a search, and in case the first ones lose NaN.
 REMEMBERED_ANSWERS = 4096
 LISTED = "cuBLAS gemm on lists of matrices"
-
-
-def _is_pointwise(op: Convolve, inputs: Sequence[Spec]) -> bool:
-    return op.geometry == Geometry.plain(op.geometry.rank) and math.prod(op.shapes(*inputs)[1][2:]) == 1
-
-
-def _gemm(problem: Problem) -> Gemm:
-    op, inputs = core = problem.core
-    if not isinstance(op, Convolve):
-        return Gemm.of(core)
-    _, (outputs, channels, *_), y = op.shapes(*inputs)
-    pixels, x, gradient = math.prod(y) // outputs, Steps(channels, 1), Steps(outputs, 1)
-    if isinstance(op, ConvForward):
-        return Gemm(pixels, channels, outputs, x, x.transposed(), gradient, (), swapped=False)
-    if isinstance(op, ConvBackwardData):
-        return Gemm(pixels, outputs, channels, gradient, x, x, (), swapped=False)
-    return Gemm(outputs, pixels, channels, gradient.transposed(), x, x, (), swapped=True)
 
 
 def _split_stack(gemm: Gemm) -> tuple[StackAxis, list[StackAxis]]:
@@ -54,7 +36,7 @@ def _split_stack(gemm: Gemm) -> tuple[StackAxis, list[StackAxis]]:
 
 def _product(problem: Problem, context: Context) -> Product:
     """Return the transposed product, with `b` as its first operand, since cuBLAS reads by columns."""
-    gemm, form, dtype = _gemm(problem), standard_epilogue(problem), problem.inputs[0].dtype
+    gemm, form, dtype = gemm_of(problem), standard_epilogue(problem), problem.inputs[0].dtype
     assert form is not None
     within_call, _ = _split_stack(gemm)
 
@@ -67,7 +49,7 @@ def _product(problem: Problem, context: Context) -> Product:
     operands = operand(1, gemm.b, inner, columns), operand(0, gemm.a, rows, inner), operand(2, gemm.y, rows, columns)
     tf32, bias = context.rounds_to_tf32(dtype), problem.inputs[2].dtype if form.bias else None
     product = Product(dtype, tf32, (columns, inner, rows), operands, within_call.size)
-    return product._replace(bias=bias, addend=form.residual, relu=form.relu)
+    return product._replace(bias=bias, addend=form.residual, relu=form.relu, wide=isinstance(problem.op, WideMatmul))
 
 
 class _Offer(NamedTuple):
@@ -83,7 +65,7 @@ class Cublas(Solver):
     """
 
     engine = "cuda"
-    ops = (Matmul, Contraction, Convolve)
+    ops = (Matmul, WideMatmul, Contraction, Convolve)
     sliceable = False
 
     def __init__(self, kernels: KernelCache) -> None:
@@ -99,13 +81,15 @@ class Cublas(Solver):
 
     def suits(self, problem: Problem, context: Context) -> bool:
         op, dtype = problem.op, problem.inputs[0].dtype
+        if isinstance(op, WideMatmul):
+            return True
         if isinstance(op, Convolve):
             is_large = problem.operations > 2 * SMALL_PRODUCT
-            return context.is_exact(dtype) and _is_pointwise(op, problem.inputs) and is_large
+            return context.is_exact(dtype) and is_gemm(problem) and is_large
         form = standard_epilogue(problem)
         if form is None or not isinstance(problem.core.op, Matmul):
             return False
-        return not (form.bias and (_gemm(problem).swapped or problem.inputs[2].dtype != dtype))
+        return not (form.bias and (gemm_of(problem).swapped or problem.inputs[2].dtype != dtype))
 
     def may_lose_nan(self, problem: Problem) -> bool:
         form = standard_epilogue(problem)
@@ -116,7 +100,7 @@ class Cublas(Solver):
 
     def _offers(self, problem: Problem, context: Context) -> Iterator[_Offer]:
         """Yield the library's algorithms. A stack of several axes is best one call on lists of addresses."""
-        gemm, product = _gemm(problem), _product(problem, context)
+        gemm, product = gemm_of(problem), _product(problem, context)
         if len(gemm.stack) > 1 and not isinstance(problem.op, Contraction):
             listed = product._replace(matrices=gemm.matrices, listed=True)
             for algorithm in self._algorithms(listed, WORKSPACES[0], 1):
@@ -140,7 +124,7 @@ class Cublas(Solver):
         return matching((offer.candidate for offer in self._offers(problem, context)), algorithm, configuration)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [listing_source(_gemm(problem))] if candidate.algorithm == LISTED else []
+        return [listing_source(gemm_of(problem))] if candidate.algorithm == LISTED else []
 
     def bind(
         self,
@@ -153,7 +137,7 @@ class Cublas(Solver):
     ) -> Launch:
         _, product, algorithm = next(offer for offer in self._offers(problem, context) if offer.candidate == candidate)
         described = Described(self._library, product, inputs[2].address if product.bias is not None else ALIGNMENT)
-        gemm, itemsize = _gemm(problem), product.dtype.itemsize
+        gemm, itemsize = gemm_of(problem), product.dtype.itemsize
         first, second, result = inputs[gemm.swapped], inputs[not gemm.swapped], outputs[0]
         if product.listed:
             fill, (a, b, y) = listing(self._kernels, gemm, itemsize, (first, second, result), workspace)

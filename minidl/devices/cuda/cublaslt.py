@@ -47,6 +47,7 @@ class Product(NamedTuple):
     bias: DType | None = None
     addend: bool = False
     relu: bool = False
+    wide: bool = False  # Whether `d` has 32 bits, though the operands have 16.
 
 
 class Algorithm(ctypes.Structure):
@@ -116,11 +117,12 @@ class Described:
             attributes |= {_BIAS_POINTER: c_void_p(bias_address), _BIAS_TYPE: c_int32(_DATA_TYPES[product.bias])}
         for attribute, value in attributes.items():
             _check(self.operation.set(attribute, value))
-        self.layouts = self._layout(a, rows, inner), self._layout(b, inner, columns), self._layout(d, rows, columns)
+        result = self._layout(d, rows, columns, product.wide)
+        self.layouts = self._layout(a, rows, inner), self._layout(b, inner, columns), result
 
-    def _layout(self, operand: Operand, rows: int, columns: int) -> _Descriptor:
+    def _layout(self, operand: Operand, rows: int, columns: int, wide: bool = False) -> _Descriptor:
         stored = map(c_uint64, (columns, rows) if operand.transposed else (rows, columns))
-        data_type = _DATA_TYPES[self.product.dtype]
+        data_type = _DATA_TYPES[widened(self.product.dtype) if wide else self.product.dtype]
         layout = _Descriptor(self.library, "MatrixLayout", data_type, *stored, c_int64(operand.leading))
         _check(layout.set(_STACK_COUNT, c_int32(self.product.matrices)))
         if self.product.listed:

@@ -228,6 +228,7 @@ class Planner:
 class Cudnn(Solver):
     engine = "cudnn"
     ops = (ConvForward, ConvBackwardData, ConvBackwardFilter, Contraction, Matmul)
+    writes_strided = True
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner

@@ -10,9 +10,12 @@ from minidl.devices.gpu.sources import headers
 from minidl.devices.gpu.target import Target
 from minidl.support.errors import DeviceError
 
+# A multiprocessor's shared memory, where that is not 100 KiB. Turing cannot fetch into it in the background.
+SHARED_KIB = {"sm_75": 0, "sm_80": 164, "sm_87": 164, "sm_90": 228, "sm_100": 228, "sm_103": 228, "sm_110": 228}
+
 
 def nvidia_target(architecture: str, multiprocessors: int) -> Target:
-    """Return the Target of an NVIDIA GPU. Its limits are the same for every architecture that minidl takes."""
+    """Return the Target of an NVIDIA GPU. Most limits are the same for every architecture that minidl takes."""
     return Target(
         architecture,
         multiprocessors,
@@ -22,6 +25,7 @@ def nvidia_target(architecture: str, multiprocessors: int) -> Target:
         registers=2**16,
         argument_bytes=32764,
         intrinsics=(resources.files("minidl.devices.cuda") / "intrinsics.cuh").read_text(encoding="utf-8"),
+        product_bytes=SHARED_KIB.get(architecture, 100) * 2**10,
     )
 
 

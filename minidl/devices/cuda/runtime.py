@@ -138,11 +138,21 @@ class CudaRuntime(Runtime):
         driver.cuModuleUnload(module)
 
     def launcher(
-        self, module: Handle, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+        self,
+        module: Handle,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        argument: bytes,
+        early: bool = False,
+        shared_bytes: int = 0,
     ) -> Launch:
         function = checked(driver.cuModuleGetFunction(module, name.encode()))
         value = ctypes.create_string_buffer(argument, len(argument))
         arguments = (ctypes.c_void_p * 1)(ctypes.addressof(value))
+        if shared_bytes:
+            most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, most_shared, shared_bytes))
 
         if early and self._launches_early:
             attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
@@ -150,6 +160,7 @@ class CudaRuntime(Runtime):
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
             config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+            config.sharedMemBytes = shared_bytes
             config.hStream, config.attrs, config.numAttrs = self.stream, [attribute], 1
 
             def launch_early(keep_alive: object = value) -> None:
@@ -159,7 +170,9 @@ class CudaRuntime(Runtime):
 
         def launch(keep_alive: object = value) -> None:
             checked(
-                driver.cuLaunchKernel(function, *grid, 1, threads, 1, 1, 0, self.stream, ctypes.addressof(arguments), 0)
+                driver.cuLaunchKernel(
+                    function, *grid, 1, threads, 1, 1, shared_bytes, self.stream, ctypes.addressof(arguments), 0
+                )
             )
 
         return launch

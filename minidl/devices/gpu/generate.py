@@ -39,6 +39,7 @@ class GeneratedKernel(NamedTuple):
     schedule: Schedule
     extent: int  # of the outermost dimension
     merge: Merge | None
+    shared_bytes: int = 0  # of dynamic shared memory
 
     def source(self, jobs: int = 1) -> str:
         """Return the source of a kernel that serves this many tensors in one launch."""
@@ -83,19 +84,22 @@ def _block_constants(writer: Writer, target: Target) -> dict[str, int]:
 
 def generate(problem: Problem, nest: Nest, target: Target, may_split: bool = True) -> GeneratedKernel:
     """Return the kernel of a nest. `may_split` lets several blocks share a reduction, which takes workspace."""
-    table = tabulate(nest, problem)
-    writer = Writer(problem, table, target, may_split)
-    schedule, pointers = writer.schedule, writer.pointers()
+    return kernel_of(Writer(problem, tabulate(nest, problem), target, may_split), target)
+
+
+def kernel_of(writer: Writer, target: Target) -> GeneratedKernel:
+    """Return the kernel whose statements a writer gives."""
+    problem, table, schedule, pointers = writer.problem, writer.table, writer.schedule, writer.pointers()
     constants = {
         "THREADS": schedule.threads,
         "RESIDENT_BLOCKS": schedule.resident_blocks,
         "LANES": table.lanes,
         **_block_constants(writer, target),
         "SPLIT": writer.is_split,
-        "STAGED": nest.staged,
+        "STAGED": table.nest.staged,
         "POINTERS": len(pointers),
         "QUICK": any(spec.dtype in HALVES for spec in (*problem.inputs, *problem.outputs)),
     }
     merge = _merge(problem, writer.reductions, schedule.splits, target) if writer.is_split else None
-    sections = {"pointers": pointers, "body": writer.body()}
+    sections = {"headers": [], "pointers": pointers, "body": writer.body()}
     return GeneratedKernel(sections, constants, schedule, table.dimensions[-1].extent, merge)

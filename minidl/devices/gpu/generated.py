@@ -53,9 +53,10 @@ class Generated(Solver):
             return f"one op takes at most {most} tensors, so concatenate in groups"
         return size_refusal(problem)
 
-    def kernel(self, problem: Problem, may_split: bool) -> GeneratedKernel:
+    def kernel(self, problem: Problem, configuration: object) -> GeneratedKernel:
         """Return the problem's kernel. The parts of a batch differ only in length, so the longest's serves all."""
-        return _kernel(max(parts_of(problem), key=lambda part: part.outputs[0].size), self.runner.target, may_split)
+        longest = max(parts_of(problem), key=lambda part: part.outputs[0].size)
+        return _kernel(longest, self.runner.target, may_split=bool(configuration))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
@@ -64,7 +65,7 @@ class Generated(Solver):
         yield Candidate(name, 0, not merge)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        kernel = self.kernel(problem, bool(candidate.configuration))
+        kernel = self.kernel(problem, candidate.configuration)
         return [kernel.source(len(parts_of(problem))), *([kernel.merge.source] if kernel.merge else [])]
 
     def bind(
@@ -76,7 +77,7 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        kernel, parts = self.kernel(problem, bool(candidate.configuration)), parts_of(problem)
+        kernel, parts = self.kernel(problem, candidate.configuration), parts_of(problem)
         source, schedule = kernel.source(len(parts)), kernel.schedule
         if len(parts) > 1:
             jobs, blocks = _batch_jobs(kernel, problem, inputs, outputs)
@@ -84,7 +85,8 @@ class Generated(Solver):
         merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
         partials = list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
         job = _job([*addresses, *partials], kernel.extent, schedule.row_tiles, 0, schedule.splits)
-        first = self.runner.launcher(source, "nest", (schedule.tiles, schedule.splits), schedule.threads, job)
+        grid = schedule.tiles, schedule.splits
+        first = self.runner.launcher(source, "nest", grid, schedule.threads, job, shared_bytes=kernel.shared_bytes)
         if merge is None:
             return first
         pointers = []

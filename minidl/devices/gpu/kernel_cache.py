@@ -25,7 +25,14 @@ class Runner(Protocol):
     def compile(self, sources: Sequence[str]) -> None: ...
 
     def launcher(
-        self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+        self,
+        source: str,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        argument: bytes,
+        early: bool = False,
+        shared_bytes: int = 0,
     ) -> Launch: ...
 
 
@@ -74,7 +81,14 @@ class KernelCache:
             raise
 
     def launcher(
-        self, source: str, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+        self,
+        source: str,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        argument: bytes,
+        early: bool = False,
+        shared_bytes: int = 0,
     ) -> Launch:
         """Return a launch of a kernel that takes one structure."""
         self.compile([source])
@@ -83,7 +97,7 @@ class KernelCache:
         while len(self._modules) > LOADED_MODULES:
             self.runtime.synchronize()
             self._modules.popitem(last=False)
-        start = self.runtime.launcher(module.handle, name, grid, threads, argument, early)
+        start = self.runtime.launcher(module.handle, name, grid, threads, argument, early, shared_bytes)
 
         def launch(keep_loaded: _Module = module) -> None:
             start()

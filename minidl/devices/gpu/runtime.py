@@ -108,11 +108,19 @@ class Runtime(ABC):
 
     @abstractmethod
     def launcher(
-        self, module: Handle, name: str, grid: tuple[int, int], threads: int, argument: bytes, early: bool = False
+        self,
+        module: Handle,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        argument: bytes,
+        early: bool = False,
+        shared_bytes: int = 0,
     ) -> Launch:
         """Return a launch of a kernel that takes one structure.
 
         If `early`, it may start while the kernel before it still runs, and must call `await_previous_kernel`.
+        `shared_bytes` is the size of its dynamic shared memory.
         """
 
     # Graphs.

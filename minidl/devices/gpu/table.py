@@ -316,6 +316,18 @@ def _shifted(table: Table, problem: Problem, lanes: int) -> Table | None:
     return shifted if _suits_its_lanes(shifted) else None
 
 
+def by_channels(nest: Nest, problem: Problem, lanes: int) -> Table | None:
+    """Return the table whose columns are the innermost axis and whose rows are all others, if that suits the nest."""
+    order = _own_order(nest)
+    if len(order) < 2 or nest.staged or nest.shape[order[0]] % lanes:
+        return None
+    if nest.reduced is not None and set(order).difference(nest.reduced) != {order[0]}:
+        return None
+    rows = Dimension(order[1:], math.prod(nest.shape[axis] for axis in order[1:]), True)
+    table = _table(nest, problem, (Dimension(order[:1], nest.shape[order[0]], False), rows), lanes, crossing=True)
+    return table if _suits_its_lanes(table) and not table.crossed else None
+
+
 def tabulate(nest: Nest, problem: Problem) -> Table:
     """Return the table of a nest, with as many lanes as the alignment of its tensors allows."""
     writes_bits, is_small = any(spec.bits for spec in problem.outputs), math.prod(nest.shape) <= SMALL_NEST

@@ -14,3 +14,4 @@ class Target(NamedTuple):
     registers: int  # of 32 bits, in a multiprocessor
     argument_bytes: int  # the most that a kernel's arguments may take
     intrinsics: str  # the source of "intrinsics.cuh", which gives kernels the GPU's own instructions under common names
+    product_bytes: int = 0  # a multiprocessor's shared memory, if those include what kernels/products.cuh needs

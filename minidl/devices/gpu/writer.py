@@ -14,6 +14,7 @@ from minidl.devices.gpu.schedule import (
     MOST_POINTS,
     WORDS_IN_FLIGHT,
     Demand,
+    Schedule,
     schedule,
 )
 from minidl.devices.gpu.table import Table, most_lanes
@@ -87,7 +88,7 @@ class Writer:
         of_totals = self.column_counters | ({LANE} if self.lanes_along_columns else frozenset())
         self.dependence = dependence((result.value for result in table.results), LANE, lambda total: of_totals)
         self.scope = Block(self.dependence, table.lanes, table.aligned)  # It names what the rest of the kernel can use.
-        self.schedule = schedule(table, self._demand(), target, may_split)
+        self.schedule = self._schedule(target, may_split)
         self.is_split = bool(self.reductions) and self.schedule.splits > 1
         self.holds_whole_rows = bool(self.reductions) and self.schedule.row_tiles == 1
         self.main = Coordinates(table, self.schedule.tiling, self.holds_whole_rows)
@@ -96,6 +97,9 @@ class Writer:
             transfer.source: (f"tile{n}", transfer, Coordinates(table, tiling, self.holds_whole_rows, suffix=f"_{n}"))
             for n, (transfer, tiling) in enumerate(self.schedule.crossings)
         }
+
+    def _schedule(self, target: Target, may_split: bool) -> Schedule:
+        return schedule(self.table, self._demand(), target, may_split)
 
     def _is_invariant(self, node: Expr) -> bool:
         """Return whether a value stays the same down a column."""

@@ -106,6 +106,40 @@ inline unsigned exchange(unsigned word, unsigned thread) {
 }
 #define shuffle(word, place_in_warp) exchange(word, threadIdx.x / WARP * WARP + (place_in_warp))
 
+inline void* dynamic_shared() {
+  static uint4 pieces[228 * 64];
+  return pieces;
+}
+inline void start_copy(void* to, const void* from, bool valid) { *(uint4*)to = valid ? *(const uint4*)from : uint4{}; }
+inline void await_copies() {}
+
+// Calls `use` with the values that the threads of this one's warp have given.
+template <class T, class Use> inline void with_warp(T own, Use use) {
+  static T all[fibres::MOST];
+  all[threadIdx.x] = own;
+  __syncthreads();
+  use(all + threadIdx.x / 32 * 32, threadIdx.x % 32 / 4, threadIdx.x % 4 * 2);
+  __syncthreads();
+}
+
+template <bool TRANSPOSED = false, int N> inline void load_fragment(unsigned (&words)[N], const void* row) {
+  with_warp((const unsigned short*)row, [&](const unsigned short** rows, int r, int c) {
+    for (int n = 0; n < N; ++n, rows += 8) words[n] = TRANSPOSED ? rows[c][r] | rows[c + 1][r] << 16 : rows[r][c] | rows[r][c + 1] << 16;
+  });
+}
+
+template <bool BF16> inline void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  struct Halves { float a[8], b[4]; } own;
+  for (int n = 0; n < 12; ++n) {
+    const unsigned bits = (n < 8 ? a[n / 2] : b[n / 2 - 4]) >> n % 2 * 16 << 16;
+    (n < 8 ? own.a[n] : own.b[n - 8]) = BF16 ? __builtin_bit_cast(float, bits) : from_f16(bits >> 16);
+  }
+  with_warp(own, [&](Halves* warp, int r, int c) {
+    for (int n = 0; n < 4; ++n)
+      for (int k = 0; k < 16; ++k) sums[n] += warp[4 * r + k % 8 / 2].a[k / 8 * 4 + n / 2 * 2 + k % 2] * warp[4 * (c + n % 2) + k % 8 / 2].b[k / 8 * 2 + k % 2];
+  });
+}
+
 #define EMULATE(name, Jobs)                                                                                        \
   extern "C" void run_##name(unsigned width, unsigned height, unsigned threads, bool barriers, char* stacks, const Jobs* jobs) { \
     static const Jobs* argument;                                                                                   \

@@ -22,7 +22,7 @@ COMPILER = shutil.which("g++")
 CHECKS = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 FLAGS = ["-std=c++17", "-w", "-fPIC", "-fwrapv", "-fno-gnu-unique", "-fno-exceptions", "-pipe", *CHECKS]
 # It has few multiprocessors, so that small tensors already take several tiles and splits.
-TARGET = Target("host", 3, 32, 1024, 48 * 2**10, 2**16, 32764, intrinsics="")
+TARGET = Target("host", 3, 32, 1024, 48 * 2**10, 2**16, 32764, intrinsics="", product_bytes=228 * 2**10)
 STACKS = (ctypes.c_char * (1024 << 17)).from_buffer(mmap.mmap(-1, 1024 << 17))
 
 
@@ -30,7 +30,7 @@ def host_source(source, target):
     kernels = re.findall(r"__global__ .*?(\w+)\(const __grid_constant__ (\w+)", source)
     for name, text in headers(target).items():
         source = source.replace(f'#include "{name}"', text)
-    return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
+    return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in dict.fromkeys(kernels))
 
 
 @functools.cache
@@ -63,10 +63,12 @@ class Emulator:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self.libraries.update(zip(missing, pool.map(build, missing), strict=True))
 
-    def launcher(self, source, name, grid, threads, argument, early=False):
+    def launcher(self, source, name, grid, threads, argument, early=False, shared_bytes=0):
         self.compile([source])
         run = getattr(self.libraries[source], f"run_{name}")
-        barriers = name != "nest" or "merge_block(total" in source or "skewed(THREADS" in source  # Fibres are slow.
+        barriers = (
+            name != "nest" or re.search(r"merge_block\(total|skewed\(THREADS|products.cuh", source) is not None
+        )  # Fibres are slow.
         return Relocatable(functools.partial(run, *grid, threads, barriers, STACKS), argument)
 
 

@@ -26,6 +26,13 @@ def _separable(formula: Expr) -> list[Expr]:
     return [c for c in conditions if c.op not in ("arg", "cast") and 0 < len(expr.compact(c)[1]) < operands]
 
 
+def _with_one_condition(formula: Expr) -> Expr:
+    """Return a formula that chooses one value under either of two conditions, as ReLU6's gradient does, with one."""
+    if formula.op != "where" or (inner := formula.args[2]).op != "where" or inner.args[1] is not formula.args[1]:
+        return formula
+    return _with_one_condition(expr.where(formula.args[0] | inner.args[0], *inner.args[1:]))
+
+
 def separate_masks(graph: Graph) -> Graph:
     """Return the graph with the separable conditions of its formulas computed by nodes of their own."""
     nodes: list[Node] = []
@@ -37,7 +44,7 @@ def separate_masks(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, Elementwise) and node.outputs[0].spec.size > 1:
             operands, masks, result = list(node.inputs), {}, node.outputs[0].spec
-            for condition in _separable(node.op.formula):
+            for condition in _separable(whole := _with_one_condition(node.op.formula)):
                 formula, inputs = on_used(condition, operands)
                 if broadcast(*(value.spec.shape for value in inputs)) == result.shape:
                     mask = Node.of(Elementwise(formula, BOOL), inputs, node.scope, result.order)
@@ -45,7 +52,7 @@ def separate_masks(graph: Graph) -> Graph:
                     operands += mask.outputs
                     nodes.append(mask)
             if masks:
-                formula, inputs = on_used(expr.substitute(node.op.formula, masks), operands)
+                formula, inputs = on_used(expr.substitute(whole, masks), operands)
                 op = Node.of(Elementwise(formula, result.dtype), inputs, node.scope, result.order).op
                 node = node._replace(op=op, inputs=inputs)
         nodes.append(node)

@@ -18,6 +18,7 @@ $constants
 #include "memory.cuh"
 #include "primitives.cuh"
 #include "reductions.cuh"
+$headers
 
 // One tensor's part of a launch. The outermost extent is an argument, so that one kernel serves every batch size.
 struct Job {
@@ -49,8 +50,12 @@ constexpr bool FORWARDS = false, BACKWARDS = true;
 __device__ constexpr u32 skewed(u32 place) { return place + place / 32 + place / 1024 * 4; }
 
 __device__ inline void* scratch() {
+#ifdef HAS_PRODUCTS
+  return dynamic_shared();
+#else
   __shared__ u64 words[(SCRATCH_BYTES + 7) / 8];
   return words;
+#endif
 }
 
 // Merges the accumulators of the threads that share a column. Its first row gets the result, and with stages all do.

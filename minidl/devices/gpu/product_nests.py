@@ -1,0 +1,213 @@
+"""Generated kernels with matrix products inside them, on tensor cores, by kernels/products.cuh."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from minidl.codegen.index import Index
+from minidl.codegen.matrices import Gemm, gemm_of
+from minidl.codegen.nest import by_patches, nest_of
+from minidl.codegen.product_nest import ProductNest
+from minidl.devices.gpu.emit import LANE, Block, c_type, indented
+from minidl.devices.gpu.generate import GeneratedKernel, kernel_of
+from minidl.devices.gpu.generated import Generated, size_refusal
+from minidl.devices.gpu.schedule import Schedule
+from minidl.devices.gpu.table import Table, by_channels
+from minidl.devices.gpu.target import Target
+from minidl.devices.gpu.tiling import Tiling
+from minidl.devices.gpu.writer import Writer
+from minidl.ir.dtypes import HALVES
+from minidl.ir.expr import Expr, walk
+from minidl.ir.operation import Problem
+from minidl.support.sizes import ceil_div, round_up
+from minidl.tuning.solver import Candidate, Context
+
+PIECE, PIECE_BYTES, FRAGMENT_ROWS = 8, 16, 16
+RESERVED_BYTES = 2**10  # Each block takes this much more of its multiprocessor's shared memory.
+FEWEST_THREADS, MOST_THREADS, RESIDENT_THREADS = 128, 512, 576
+WIDEST, MOST_PADDING = 32, 1.15  # A tile is at most this many pieces wide, and may stick out of the columns a little.
+LONGEST_INNER = 512
+FEWEST_ROW_TILES = 2  # For each block. With fewer, fetching the second operand would take most of its time.
+
+
+class Tile(NamedTuple):
+    """A block of `width` × `height` threads, each with `points` pieces, and how many such share a multiprocessor."""
+
+    width: int
+    height: int
+    points: int
+    resident: int
+
+    @property
+    def rows(self) -> int:
+        return self.height * self.points
+
+    @property
+    def threads(self) -> int:
+        return self.width * self.height
+
+    def part_of_a_warp(self, warp_width: int) -> tuple[int, int] | None:
+        """Return the fragments down and across that one warp multiplies, if the tile can be shared evenly."""
+        if self.threads % warp_width or self.rows % FRAGMENT_ROWS:
+            return None
+        fragments = self.rows // FRAGMENT_ROWS * self.width * warp_width // self.threads
+        parts = [(fragments // across, across) for across in range(1, fragments + 1) if fragments % across == 0]
+        even = [part for part in parts if self.rows % (part[0] * FRAGMENT_ROWS) == self.width % part[1] == 0]
+        return min(even, key=lambda part: 2 * part[0] + part[1], default=None)  # That is the fewest loads.
+
+    def shared_bytes(self, gemms: Sequence[Gemm]) -> int:
+        matrices = []
+        for gemm in gemms:
+            depth = round_up(gemm.inner, 2 * PIECE) // PIECE
+            second = (self.width * PIECE, depth) if gemm.b.down == 1 else (depth * PIECE, self.width)
+            matrices += [(self.rows, depth), second, (self.rows, self.width)]
+        return PIECE_BYTES * sum(rows * (pieces | 1 if pieces % 8 else pieces) for rows, pieces in matrices)
+
+
+def _gemms(problem: Problem) -> list[Gemm]:
+    assert isinstance(problem.op, ProductNest)
+    return list(map(gemm_of, problem.op.products(*problem.inputs)))
+
+
+def _is_simple(gemm: Gemm) -> bool:
+    """Whether a product's rows are whole pieces, and those of its first operand short enough to be held whole."""
+    sizes = gemm.inner, gemm.columns, gemm.a.down, max(gemm.b)
+    by_rows = gemm.a.across == 1 and gemm.y == (gemm.columns, 1) and not (gemm.swapped or gemm.stack)
+    return by_rows and gemm.inner <= LONGEST_INNER and all(size > 0 and size % PIECE == 0 for size in sizes)
+
+
+@functools.lru_cache(maxsize=512)
+def _table(problem: Problem) -> Table | None:
+    """Return the table in which each product is read at the point itself, if the nest has one."""
+    assert isinstance(problem.op, ProductNest)
+    gemms, inner = _gemms(problem), problem.op.nest_problem(*problem.inputs)
+    if not all(map(_is_simple, gemms)) or any(problem.inputs[slot].dtype not in HALVES for slot in problem.op.slots):
+        return None
+    nest = nest_of(inner)
+    table = by_channels(nest, inner, PIECE) if by_patches(nest, inner) is nest else None
+    if table is None or any((gemm.columns, gemm.rows) != tuple(d.extent for d in table.dimensions) for gemm in gemms):
+        return None
+    across, down = (Index.counting(f"x{d}", count) for d, count in enumerate(table.counts))
+    point = down * gemms[0].columns + across * PIECE + Index.counting(LANE, PIECE)
+    nodes = walk(result.value for result in table.results)
+    reads = [node for node in nodes if node.op in ("load", "gather") and node.value.slot in problem.op.slots]
+    return table if all(node.op == "load" and node.value.offset == point for node in reads) else None
+
+
+def _tiles(gemms: Sequence[Gemm], target: Target) -> list[Tile]:
+    """Return the tiles that fit, the likely fastest first."""
+    pieces, found = gemms[0].columns // PIECE, []
+    widths = [width for width in range(1, WIDEST + 1) if round_up(pieces, width) <= MOST_PADDING * pieces]
+    for width, height, points in itertools.product(widths, (8, 16, 32, 64, 128), (4, 2)):
+        tile = Tile(width, height, points, 1)
+        if not FEWEST_THREADS <= tile.threads <= MOST_THREADS or not tile.part_of_a_warp(target.warp_width):
+            continue
+        fitting = target.product_bytes // (tile.shared_bytes(gemms) + RESERVED_BYTES)
+        if resident := min(fitting, RESIDENT_THREADS // tile.threads):
+            found.append(tile._replace(resident=resident))
+
+    def cost(tile: Tile) -> float:
+        across, inner = ceil_div(pieces, tile.width), sum(gemm.inner for gemm in gemms)
+        moved = across * (inner / 2 + 2 * round_up(tile.width, 4) * PIECE)
+        idle = max(512 / (tile.threads * tile.resident), 1) ** 0.5 * (1.3 if tile.resident == 1 else 1)
+        return (
+            moved
+            * idle
+            * (1 + 0.4 / tile.points)
+            * (1 + abs(math.log2(tile.threads / 256)) / 20)
+            * (1 + 0.2 / tile.width)
+        )
+
+    return sorted(found, key=cost)
+
+
+class _ProductWriter(Writer):
+    """Writes a nest's statements, with the products in the place of their loads."""
+
+    def __init__(self, problem: Problem, table: Table, tile: Tile, target: Target) -> None:
+        assert isinstance(problem.op, ProductNest)
+        self.tile, self.gemms = tile, dict(zip(problem.op.slots, _gemms(problem), strict=True))
+        super().__init__(problem.op.nest_problem(*problem.inputs), table, target, may_split=True)
+
+    def _schedule(self, target: Target, may_split: bool) -> Schedule:
+        tile, (pieces, rows) = self.tile, self.table.counts
+        tiling = Tiling((0, 1), PIECE, (tile.width, tile.height), (1, tile.points))
+        tiles, row_tiles = ceil_div(pieces, tile.width), ceil_div(rows, tile.rows)
+        splits = min(max(target.multiprocessors * tile.resident // tiles, 1), row_tiles)
+        return Schedule(tiling, [], tiles, row_tiles, splits, tile.resident)
+
+    def _fetch_rows(self, step: str) -> list[str]:
+        """Return the statements that start to fetch the first operands for a step down the rows, if there is one."""
+        row_tile = f"job.row_tiles - 1 - ({step})" if self.reductions else step
+        lines = [f"products.of{slot}.fetch_rows(in{slot}, {row_tile}, job.extent);" for slot in self.gemms]
+        return indented(f"if ({step} < job.row_tiles)", lines)
+
+    def _fetch(self, loads: Sequence[Expr], body: Block) -> list[str]:
+        lines = super()._fetch([load for load in loads if load.value.slot not in self.gemms], body)
+        for slot in self.gemms:
+            body.lines.append(f"const auto product{slot} = products.of{slot}.point(u);")
+            body.names |= {load: f"product{slot}[{LANE}]" for load in loads if load.value.slot == slot}
+        lines += ["await_copies();", "__syncthreads();", *(f"products.of{slot}.multiply();" for slot in self.gemms)]
+        return [*lines, "__syncthreads();", *self._fetch_rows("step + job.splits")]
+
+    def _pass(self, stage: int) -> None:
+        super()._pass(stage)
+        self.scope.lines.append("__syncthreads();")  # Reductions are merged in the products' memory.
+
+    def body(self) -> list[str]:
+        members, starts = [], []
+        for b, (slot, gemm) in enumerate(self.gemms.items(), len(self.problem.inputs) - len(self.gemms)):
+            sizes = f"{gemm.inner}, {gemm.a.down}, {max(gemm.b)}, {int(gemm.b.down == 1)}"
+            members.append(f"Product<{c_type(self.problem.inputs[slot].dtype)}, {sizes}> of{slot};")
+            starts.append(f"products.of{slot}.fetch_columns(in{b}, tile, {gemm.columns});")
+        declared = [f"struct Products {{ {' '.join(members)} }};", "Products& products = *(Products*)dynamic_shared();"]
+        return [*declared, *starts, *self._fetch_rows("split"), *super().body()]
+
+
+@functools.lru_cache(maxsize=512)
+def _kernel(problem: Problem, tile: Tile, target: Target) -> GeneratedKernel:
+    table, part = _table(problem), tile.part_of_a_warp(target.warp_width)
+    assert table is not None and part is not None
+    kernel, shared_bytes = (
+        kernel_of(_ProductWriter(problem, table, tile, target), target),
+        tile.shared_bytes(_gemms(problem)),
+    )
+    constants = {"TILE_ROWS": tile.rows, "TILE_PIECES": tile.width, "WARP_DOWN": part[0], "WARP_ACROSS": part[1]}
+    constants["SCRATCH_BYTES"] = min(kernel.constants["SCRATCH_BYTES"], shared_bytes)
+    sections = kernel.sections | {"headers": ['#include "products.cuh"']}
+    return kernel._replace(sections=sections, constants=kernel.constants | constants, shared_bytes=shared_bytes)
+
+
+class ProductNests(Generated):
+    """Runs the ProductNests that are likely to beat a library's product and a kernel after it."""
+
+    ops = (ProductNest,)
+    last_resort = False
+
+    def suits(self, problem: Problem, context: Context) -> bool:
+        gemms, target = _gemms(problem), self.runner.target
+        if (
+            sum(gemm.inner for gemm in gemms) > 160
+            or not all(map(_is_simple, gemms))
+            or not (tiles := _tiles(gemms, target))
+        ):
+            return False
+        tile = tiles[0]
+        count = ceil_div(gemms[0].rows, tile.rows) * ceil_div(gemms[0].columns, tile.width * PIECE)
+        return count >= FEWEST_ROW_TILES * target.multiprocessors * tile.resident and _table(problem) is not None
+
+    def refusal(self, problem: Problem, context: Context) -> str | None:
+        assert isinstance(problem.op, ProductNest)
+        return size_refusal(problem) or size_refusal(problem.op.nest_problem(*problem.inputs))
+
+    def kernel(self, problem: Problem, configuration: object) -> GeneratedKernel:
+        assert isinstance(configuration, Tile)
+        return _kernel(problem, configuration, self.runner.target)
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        for tile in _tiles(_gemms(problem), self.runner.target):
+            merge = self.kernel(problem, tile).merge
+            name = f"generated with products, {tile.rows}x{tile.width * PIECE} by {tile.threads} threads"
+            yield Candidate(name, sum(merge.partial_bytes) if merge else 0, tile)
