@@ -136,7 +136,7 @@ class Cublas(Solver):
         workspace: Buffer,
     ) -> Launch:
         _, product, algorithm = next(offer for offer in self._offers(problem, context) if offer.candidate == candidate)
-        described = Described(self._library, product, inputs[2].address if product.bias is not None else ALIGNMENT)
+        described, bias = Described(self._library, product), 0 if product.bias is None else inputs[2].address
         gemm, itemsize = gemm_of(problem), product.dtype.itemsize
         first, second, result = inputs[gemm.swapped], inputs[not gemm.swapped], outputs[0]
         if product.listed:
@@ -147,5 +147,5 @@ class Cublas(Solver):
             steps = list(zip(indices, outer, strict=True))
             a, b, y = (itemsize * sum(index * axis.strides[n] for index, axis in steps) for n in range(3))
             addresses = second.address + b, first.address + a, addend.address + y, result.address + y
-            launches.append(described.launch(algorithm, *addresses, workspace.address))
+            launches.append(described.launch(algorithm, *addresses, workspace.address, bias))
         return in_order(launches)

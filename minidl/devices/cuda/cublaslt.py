@@ -9,6 +9,7 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_uint16, c_uint64, c_void
 from typing import Any, NamedTuple
 
 from minidl.core.device import Launch
+from minidl.core.relocation import Relocatable, as_words, from_words
 from minidl.devices.cuda.libraries import broken, shared_library
 from minidl.devices.gpu.runtime import Runtime
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType, widened
@@ -105,7 +106,7 @@ class _Descriptor:
 class Described:
     """A product as the library's descriptors."""
 
-    def __init__(self, library: Library, product: Product, bias_address: int = ALIGNMENT) -> None:
+    def __init__(self, library: Library, product: Product) -> None:
         self.library, self.product, self.supported = library, product, True
         compute = _COMPUTE_64F if product.dtype == FLOAT64 else _COMPUTE_TF32 if product.tf32 else _COMPUTE_32F
         self.operation = _Descriptor(library, "MatmulDesc", compute, _DATA_TYPES[widened(product.dtype)])
@@ -114,7 +115,7 @@ class Described:
         if epilogue := _RELU * product.relu + _BIAS * (product.bias is not None):
             attributes[_EPILOGUE] = c_int32(epilogue)
         if product.bias is not None:
-            attributes |= {_BIAS_POINTER: c_void_p(bias_address), _BIAS_TYPE: c_int32(_DATA_TYPES[product.bias])}
+            attributes |= {_BIAS_POINTER: c_void_p(ALIGNMENT), _BIAS_TYPE: c_int32(_DATA_TYPES[product.bias])}
         for attribute, value in attributes.items():
             _check(self.operation.set(attribute, value))
         result = self._layout(d, rows, columns, product.wide)
@@ -153,20 +154,27 @@ class Described:
         _check(status)
         return [answer for answer in answers[: found.value] if not answer.status]
 
-    def launch(self, algorithm: Algorithm, a: int, b: int, addend: int, d: int, workspace: int) -> Launch:
+    def launch(
+        self, algorithm: Algorithm, a: int, b: int, addend: int, d: int, workspace: int, bias: int = 0
+    ) -> Launch:
         """Return a launch on these addresses."""
         library, scalar = self.library, ctypes.c_double if self.product.dtype == FLOAT64 else ctypes.c_float
         first, second, result = (layout.handle for layout in self.layouts)
+        at_a, at_b, at_addend, at_d, at_workspace, at_bias = (c_void_p() for _ in range(6))
         arguments = (
             *(library.handle, self.operation.handle),
-            *(byref(scalar(1)), c_void_p(a), first, c_void_p(b), second),
-            *(byref(scalar(self.product.addend)), c_void_p(addend), result, c_void_p(d), result),
-            *(byref(algorithm), c_void_p(workspace), c_size_t(algorithm.workspace_bytes)),
+            *(byref(scalar(1)), at_a, first, at_b, second),
+            *(byref(scalar(self.product.addend)), at_addend, result, at_d, result),
+            *(byref(algorithm), at_workspace, c_size_t(algorithm.workspace_bytes)),
             c_void_p(int(library.runtime.stream)),
         )
 
-        def launch(keep_descriptors: Described = self) -> None:
+        def start(argument: bytes) -> None:
+            at_a.value, at_b.value, at_addend.value, at_d.value, at_workspace.value, bias = from_words(argument)
+            if bias:
+                at_bias.value = bias
+                _check(self.operation.set(_BIAS_POINTER, at_bias))
             library.runtime.activate()
             _check(library.calls.cublasLtMatmul(*arguments))
 
-        return launch
+        return Relocatable(start, as_words([a, b, addend, d, workspace, bias]))

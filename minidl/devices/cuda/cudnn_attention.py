@@ -191,16 +191,11 @@ class CudnnAttention(Solver):
         workspace: Buffer,
     ) -> Launch:
         plans, heads, kernels = self._plans(problem, context), Heads.of(problem), self._kernels(problem)
-        position, at = plans.positions[candidate.configuration], heads.addresses(inputs, outputs, workspace)
-        plans.workspace_bytes(position)
+        at = heads.addresses(inputs, outputs, workspace)
         addresses = [at.operands[name] for name in heads.operands]
         addresses += [kernels.bias_address(at)] if kernels and kernels.bias else []
-        pointers = {tensor.get_uid(): address for tensor, address in zip(plans.tensors, addresses, strict=True)}
         scratch, runner = workspace.address + self._own_bytes(problem), self._planner.kernels
-
-        def launch() -> None:
-            plans.graph.execute_plan_at_index(pointers, scratch, position, self._planner.handle)
-
+        launch = plans.launch(candidate.configuration, addresses, scratch)
         if kernels is None:
             return launch
         before = kernels.launches(runner, at, ["join_masks"] if kernels.bias else [])

@@ -11,6 +11,7 @@ import cudnn
 from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch, in_order
+from minidl.core.relocation import Relocatable, as_words, from_words
 from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.devices.cuda.cudnn_errors import decline_reason
 from minidl.devices.cuda.libraries import blamed, broken
@@ -122,7 +123,7 @@ class Plans:
     """cuDNN's plans for one problem, in its own order of merit. Each is built when it is first asked for."""
 
     def __init__(self, handle: Any, problem: Problem, context: Context, transforms: bool) -> None:
-        dtype = problem.inputs[0].dtype
+        self.handle, dtype = handle, problem.inputs[0].dtype
         wide = data_type(FLOAT64 if dtype == FLOAT64 else FLOAT32)
         self.graph = cudnn.pygraph(
             handle=handle, io_data_type=data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
@@ -177,6 +178,17 @@ class Plans:
         position = self.positions[configuration]
         size = self.workspace_bytes(position)
         return None if size is None else Candidate(self.graph.get_plan_name_at_index(position), size, configuration)
+
+    def launch(self, configuration: Hashable, addresses: Sequence[int], workspace: int) -> Launch:
+        """Return a launch of a plan, with the address of each of the tensors."""
+        position, uids = self.positions[configuration], tuple(tensor.get_uid() for tensor in self.tensors)
+        self.workspace_bytes(position)
+
+        def start(argument: bytes) -> None:
+            *pointers, scratch = from_words(argument)
+            self.graph.execute_plan_at_index(dict(zip(uids, pointers, strict=True)), scratch, position, self.handle)
+
+        return Relocatable(start, as_words([*addresses, workspace]))
 
 
 _live: weakref.WeakSet[Plans] = weakref.WeakSet()
@@ -305,14 +317,8 @@ class Cudnn(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        plans = self._planner.plans(problem, context)
-        position = plans.positions[candidate.configuration]
-        plans.workspace_bytes(position)
-        pointers = {t.get_uid(): buffer.address for t, buffer in zip(plans.tensors, (*inputs, *outputs), strict=True)}
-
-        def launch() -> None:
-            plans.graph.execute_plan_at_index(pointers, workspace.address, position, self._planner.handle)
-
+        addresses = [buffer.address for buffer in (*inputs, *outputs)]
+        launch = self._planner.plans(problem, context).launch(candidate.configuration, addresses, workspace.address)
         if self._planner.is_transform(problem, context, candidate):
             return in_order([launch, mending(self._planner.kernels, problem, inputs, outputs[0])])
         return launch

@@ -1,6 +1,7 @@
 """The Runtime of NVIDIA's GPUs: the CUDA driver, and CuPy for the memory pool and for DLPack."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import cupy
 import numpy as np
 from cuda.bindings import driver
 
-from minidl.core.device import Buffer, Launch
+from minidl.core.device import Buffer
+from minidl.core.relocation import Relocatable
 from minidl.devices.base import shared_spec
 from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
 from minidl.devices.gpu.runtime import Handle, Runtime
@@ -32,6 +34,15 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
+def _entry_point(name: str, since: int, arguments: int) -> Any:
+    """Return a function of the driver's that takes pointers, as it has been since a version of CUDA.
+
+    Through ctypes, with its arguments made beforehand, a call costs a fraction of what it does through the bindings.
+    """
+    address, _ = checked(driver.cuGetProcAddress(name.encode(), since, 0))
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)(int(address))
+
+
 def driver_version() -> tuple[int, int]:
     """Return the newest version of CUDA that the driver supports."""
     number = checked(driver.cuDriverGetVersion())
@@ -47,7 +58,9 @@ class CudaRuntime(Runtime):
         self.name = checked(driver.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
         self.uuid = bytes(checked(driver.cuDeviceGetUuid(device)).bytes)
         self.memory_bytes = checked(driver.cuDeviceTotalMem(device))
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(device))
+        context = ctypes.c_void_p(int(checked(driver.cuDevicePrimaryCtxRetain(device))))
+        self._set_context = functools.partial(_entry_point("cuCtxSetCurrent", 4000, 1), context)
+        self._launch_kernel = _entry_point("cuLaunchKernelEx", 11060, 4)
         self._launches_early = capability >= (9, 0) and driver_version() >= (12, 3)  # as graphs can from then on
         self.activate()
         self.stream = self.new_stream()
@@ -56,14 +69,15 @@ class CudaRuntime(Runtime):
         self.pool_bound = POOL_SLACK
 
     def activate(self) -> None:
-        checked(driver.cuCtxSetCurrent(self._context))
+        if status := self._set_context():
+            checked((driver.CUresult(status),))
 
     def allocate(self, nbytes: int) -> Buffer | None:
         try:
             memory = self.pool.malloc(nbytes)
         except (cupy.cuda.memory.OutOfMemoryError, OverflowError):
             return None
-        return Buffer(memory, 0, nbytes, memory.ptr)
+        return tuple.__new__(Buffer, (memory, 0, nbytes, memory.ptr))  # Calling the class takes twice as long.
 
     def _grow_pool(self, nbytes: int) -> Any:
         """Return new memory. Changing sizes leave blocks that nothing fits, so the pool keeps to twice its peak use."""
@@ -146,36 +160,30 @@ class CudaRuntime(Runtime):
         argument: bytes,
         early: bool = False,
         shared_bytes: int = 0,
-    ) -> Launch:
-        function = checked(driver.cuModuleGetFunction(module, name.encode()))
-        value = ctypes.create_string_buffer(argument, len(argument))
-        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(value))
+    ) -> Relocatable:
+        function, config = checked(driver.cuModuleGetFunction(module, name.encode())), driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.hStream, config.sharedMemBytes = self.stream, shared_bytes
         if shared_bytes:
             most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, most_shared, shared_bytes))
-
         if early and self._launches_early:
-            attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+            attribute = driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
-            config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-            config.sharedMemBytes = shared_bytes
-            config.hStream, config.attrs, config.numAttrs = self.stream, [attribute], 1
+            config.attrs, config.numAttrs = [attribute], 1
+        value = ctypes.create_string_buffer(len(argument))
+        values = (ctypes.c_void_p * 1)(ctypes.addressof(value))
+        pointers = map(ctypes.c_void_p, (config.getPtr(), int(function), ctypes.addressof(values), 0))
+        launch = functools.partial(self._launch_kernel, *pointers)
 
-            def launch_early(keep_alive: object = value) -> None:
-                checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
+        def start(argument: bytes) -> None:
+            value.raw = argument  # Launches take turns, and the driver has its own copy by the time that it returns.
+            if status := launch():
+                checked((driver.CUresult(status),))
 
-            return launch_early
-
-        def launch(keep_alive: object = value) -> None:
-            checked(
-                driver.cuLaunchKernel(
-                    function, *grid, 1, threads, 1, 1, shared_bytes, self.stream, ctypes.addressof(arguments), 0
-                )
-            )
-
-        return launch
+        return Relocatable(start, argument, (config, values))
 
     def capture_graph(self, record: Callable[[], None]) -> Handle:
         checked(driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))

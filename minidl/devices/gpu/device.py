@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.device import Buffer, Launch, Step, strided
+from minidl.core.device import Buffer, Launch, Routine, Step, strided
 from minidl.core.device import device as find_device
 from minidl.devices.base import SolverDevice, sources_of
 from minidl.devices.gpu.capture import Recorder
@@ -39,6 +39,8 @@ class GpuDevice(SolverDevice):
         target, memory = runtime.compiler.target, format_bytes(runtime.memory_bytes)
         hardware = f"{runtime.name}, {target.architecture}, {target.multiprocessors} multiprocessors, {memory}"
         super().__init__(name, hardware, libraries, solvers(self.kernels))
+        for solver in self.selector.solvers:
+            solver.takes_placeholders = True
 
     def __eq__(self, other: object) -> bool:
         kind = self.name.partition(":")[0]
@@ -110,6 +112,20 @@ class GpuDevice(SolverDevice):
     def adopt(self, foreign: Any) -> tuple[Buffer, Spec]:
         self.runtime.activate()
         return self.runtime.import_array(foreign, self.alignment)
+
+    def routine(
+        self, choices: Sequence[Choice], sizes: Sequence[int], bind: Callable[[Sequence[Buffer]], Launch]
+    ) -> Routine:
+        with self.exclusive:
+            self.prepare(choices)  # Their kernels compile side by side.
+            run, activate = super().routine(choices, sizes, bind), self.runtime.activate
+
+        def routine(buffers: Sequence[Buffer]) -> None:
+            activate()
+            with self.exclusive:
+                run(buffers)
+
+        return routine
 
     def anticipate(self, choice: Choice) -> None:
         sources = sources_of(choice)

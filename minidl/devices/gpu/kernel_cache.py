@@ -97,9 +97,6 @@ class KernelCache:
         while len(self._modules) > LOADED_MODULES:
             self.runtime.synchronize()
             self._modules.popitem(last=False)
-        start = self.runtime.launcher(module.handle, name, grid, threads, argument, early, shared_bytes)
-
-        def launch(keep_loaded: _Module = module) -> None:
-            start()
-
+        launch = self.runtime.launcher(module.handle, name, grid, threads, argument, early, shared_bytes)
+        launch.keep = launch.keep, module
         return launch

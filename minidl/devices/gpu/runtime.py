@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from minidl.core.device import Buffer, Launch
+from minidl.core.device import Buffer
+from minidl.core.relocation import Relocatable
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Spec
@@ -116,7 +117,7 @@ class Runtime(ABC):
         argument: bytes,
         early: bool = False,
         shared_bytes: int = 0,
-    ) -> Launch:
+    ) -> Relocatable:
         """Return a launch of a kernel that takes one structure.
 
         If `early`, it may start while the kernel before it still runs, and must call `await_previous_kernel`.
