@@ -64,7 +64,6 @@ class PreparedGraph:
             return in_order(bound)
 
         choices = [choice for _, choice in launches]
-        device.prepare(choices)
         self._convolutions = [choice for choice in choices if choice.problem.op.direction]  # For the layer's `plans`.
         self._constants = [_buffer_of(constant, value, device) for value, constant in graph.constants.items()]
         self._sizes = [root.spec.nbytes for root in new]

@@ -16,9 +16,9 @@ from minidl.core.fill import Fill
 from minidl.core.fusing import Plan, fused_plan
 from minidl.core.op import Op
 from minidl.core.prepared import Prepared, PreparedChoice, PreparedContraction
-from minidl.core.settings import current_scope
+from minidl.core.settings import current_scope, in_scope
 from minidl.core.sharing import view_of, wastes_memory
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import Trace, tracing
 from minidl.ir.bounds import hull
 from minidl.ir.dtypes import FLOAT32
@@ -214,7 +214,7 @@ def for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Ten
     for position, order, needs_cast in _operand_changes(op, narrow is not None, *map(spec_of, inputs)):
         x = inputs[position]
         if order is not None and isinstance(x, Variable):
-            reordering.adopt_order(x, order)
+            reordering.adopt_order(x, order, _copied_now)
         if narrow is not None and needs_cast:
             operands[position] = x._converted(narrow, None if tracing.get() else order)
     return tuple(operands)
@@ -232,6 +232,14 @@ def _operand_changes(op: Op, narrows: bool, *specs: Spec) -> list[tuple[int, Ord
         if needs_cast or order is not None:
             changes.append((position, order, needs_cast))
     return changes
+
+
+def _copied_now(x: Tensor, order: Order) -> Tensor:
+    """Return a copy in an order, even while a trace is open. The host makes it unless it would have to wait."""
+    if not x.device.asynchronous:
+        return upload(x.device.read(x._storage, x._spec), x.device, order)
+    with untraced(), in_scope(Scope()):
+        return x._converted(x.dtype, order)
 
 
 def reordered(x: Tensor, order: Order | None) -> Tensor:

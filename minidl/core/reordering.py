@@ -4,8 +4,10 @@ A Variable starts row-major, since nothing tells what it is for. Were it to stay
 step, and its gradient copied back.
 """
 
+from collections.abc import Callable
+
 from minidl.core.alarms import ring
-from minidl.core.tensor import Variable, upload
+from minidl.core.tensor import Tensor, Variable
 from minidl.ir.layout import Order
 from minidl.support.forks import Lock
 from minidl.support.interrupts import uninterrupted
@@ -14,7 +16,7 @@ _reordering = Lock()
 moves = 0  # A call that sees this change while it runs may have taken a new buffer for an old layout.
 
 
-def adopt_order(variable: Variable, order: Order) -> None:
+def adopt_order(variable: Variable, order: Order, copied: Callable[[Tensor, Order], Tensor]) -> None:
     """Move a row-major Variable and its optimiser state to buffers in this order. Their values do not change.
 
     Compiled functions that use the old buffers are traced again. One that another library shares must stay as it is.
@@ -26,7 +28,7 @@ def adopt_order(variable: Variable, order: Order) -> None:
     with _reordering:
         for each in (*slots, variable):
             if _would_change(each, order):
-                moved = upload(each.device.read(each._storage, each._spec), each.device, order)
+                moved = copied(each, order)
                 with uninterrupted():
                     moves += 1
                     each._buffer = moved._buffer

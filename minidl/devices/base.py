@@ -60,6 +60,7 @@ class SolverDevice(Device):
     def routine(
         self, choices: Sequence[Choice], sizes: Sequence[int], bind: Callable[[Sequence[Buffer]], Launch]
     ) -> Routine:
+        self.prepare(choices)  # Their kernels compile side by side.
         takes_placeholders = all(Binding.of(choice).solver.takes_placeholders for choice in choices)
         return (takes_placeholders and relocated(bind, sizes)) or super().routine(choices, sizes, bind)
 

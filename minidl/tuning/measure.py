@@ -52,7 +52,8 @@ def keeps_nan(device: Device, problem: Problem, binding: Binding) -> bool:
         output, workspace = device.allocate(spec.nbytes), device.allocate(binding.candidate.workspace_bytes)
     except DeviceMemoryError:
         return False
-    binding.bind(problem, [poison.part(0, each.nbytes) for each in problem.inputs], [output], workspace)()
+    with device.exclusive:
+        binding.bind(problem, [poison.part(0, each.nbytes) for each in problem.inputs], [output], workspace)()
     sample = Spec((min(spec.size, NAN_SAMPLE),), spec.dtype)
     return bool(np.isnan(device.read(output.part(0, sample.nbytes), sample).astype(FLOAT32)).all())
 
@@ -102,7 +103,8 @@ class Bench:
         inputs, op = [x.buffer for x in self._inputs], self.problem.op
         if isinstance(op, Contraction) and op.folded and (nbytes := binding.packed_bytes(self.problem)):
             inputs.append(self.device.allocate(nbytes))
-            binding.bind_packing(self.problem, inputs[1], inputs[-1])()
+            with self.device.exclusive:
+                binding.bind_packing(self.problem, inputs[1], inputs[-1])()
         return binding.bind(self.problem, inputs, [y.buffer for y in self._outputs], workspace.buffer)
 
     def seconds(self, binding: Binding, runs: int, hopeless: float) -> float:

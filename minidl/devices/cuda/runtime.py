@@ -66,7 +66,7 @@ class CudaRuntime(Runtime):
         self.stream = self.new_stream()
         # The pool is our own. All work on it goes through one stream, so freed memory can be reused at once.
         self.pool = cupy.cuda.MemoryPool(self._grow_pool)
-        self.pool_bound = POOL_SLACK
+        self.pool_bound, self.before_freeing = POOL_SLACK, lambda: None
 
     def activate(self) -> None:
         if status := self._set_context():
@@ -84,9 +84,14 @@ class CudaRuntime(Runtime):
         self.pool_bound = max(self.pool_bound, 2 * (self.pool.used_bytes() + nbytes))
         if self.pool.total_bytes() > self.pool_bound:
             self.trim_pool()
-        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+        try:
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+        except cupy.cuda.runtime.CUDARuntimeError:  # CuPy trims the pool, and tries again.
+            self.before_freeing()
+            raise
 
     def trim_pool(self) -> None:
+        self.before_freeing()
         self.pool.free_all_blocks()
 
     def free_bytes(self) -> int:

@@ -59,12 +59,13 @@ class KernelCache:
         self._compilers = ThreadPoolExecutor(os.cpu_count(), "minidl-compiler")  # They release the interpreter's lock.
         self._started: dict[str, Future[bytes]] = {}
 
-    def start(self, sources: Sequence[str]) -> None:
-        """Begin to compile kernels on the other cores, and return at once."""
+    def start(self, sources: Sequence[str]) -> list[Future[bytes]]:
+        """Begin to compile kernels on the other cores. Return at once, with those that have yet to be loaded."""
         with suppress(RuntimeError):  # Python refuses new work once the main thread has ended.
             for source in sources:
                 if source not in self._modules and source not in self._started:
                     self._started[source] = self._compilers.submit(binary_of, self.runtime.compiler, source)
+        return [self._started[source] for source in sources if source in self._started]
 
     def compile(self, sources: Sequence[str]) -> None:
         missing = [source for source in dict.fromkeys(sources) if source not in self._modules]

@@ -31,6 +31,8 @@ class Runtime(ABC):
     uuid: bytes
     memory_bytes: int
     stream: Handle
+    # The pool calls this before it frees any memory, as the host may still have launches to make on it.
+    before_freeing: Callable[[], None]
 
     @abstractmethod
     def activate(self) -> None:
