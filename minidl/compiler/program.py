@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from minidl.support.sizes import format_bytes
 from minidl.tuning.solver import Binding
 
 BESIDE_FILTER = 3  # So many launches run beside a filter's gradient. More would hold its operands for longer.
+USED_IN_PLACE = 2**17  # Bytes. A smaller argument or result is copied in less time than it takes to pass its address.
 
 
 class Arena:
@@ -65,6 +67,18 @@ class Bound(NamedTuple):
     fill: Launch
     inputs: list[tuple[Buffer, Spec] | None]  # An input that nothing reads has None.
     outputs: list[tuple[Buffer, Spec]]
+    # Some inputs and outputs may lie outside the arena. Their launches look here, at each run, for where that is.
+    movable: list[Buffer]
+    movable_inputs: dict[int, int]  # By an input's position, its own in `movable`.
+    movable_outputs: dict[int, int]
+
+
+def _lying_as(x: Any, spec: Spec) -> Buffer | None:
+    """Return the memory of an argument on the host, if it lies as this spec says."""
+    if isinstance(x, Tensor):
+        return x._storage if x._spec == spec else None
+    is_plain = type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned
+    return Buffer(x, 0, x.nbytes, x.ctypes.data) if is_plain and Spec(x.shape, x.dtype) == spec else None
 
 
 def _copy_in(x: Any, buffer: Buffer, spec: Spec, device: Device) -> None:
@@ -179,26 +193,48 @@ class Program:
 
     def locator(self, arena: Buffer, fixed: Callable[[Buffer], Buffer] = lambda b: b) -> Callable[[Any], Buffer]:
         """A function from a value, or a launch's number for its workspace, to its buffer."""
+        return partial(self._locate, arena, fixed, {})
 
-        def locate(name: Any) -> Buffer:
-            root = self._roots.get(name, name)
-            if root in self._fixed:
-                whole = fixed(self._fixed[root])
-            else:
-                whole = arena.part(self.memory.offsets[root], self.memory.lifetimes[root].nbytes)
-            return whole.part(self._starts[name], name.spec.nbytes) if name in self._starts else whole
+    def _locate(
+        self, arena: Buffer, fixed: Callable[[Buffer], Buffer], moved: Mapping[Value, Buffer], name: Any
+    ) -> Buffer:
+        root = self._roots.get(name, name)
+        if root in self._fixed:
+            whole = fixed(self._fixed[root])
+        else:
+            whole = moved.get(root) or arena.part(self.memory.offsets[root], self.memory.lifetimes[root].nbytes)
+        return whole.part(self._starts[name], name.spec.nbytes) if name in self._starts else whole
 
-        return locate
+    def _step(self, number: int, locate: Callable[[Any], Buffer]) -> Step:
+        node, choice = self.launches[number]
+        reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
+        reads += [self._packed[number]] if number in self._packed else []
+        launch = self.device.bind(choice, reads, writes, workspace)
+        return Step(launch, reads, [*writes, workspace], self._launches_beside(node) > 0)
 
     def steps(self, locate: Callable[[Any], Buffer]) -> list[Step]:
         self.device.prepare([choice for program in (self, self.filling) if program for _, choice in program.launches])
-        steps = []
-        for number, (node, choice) in enumerate(self.launches):
-            reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
-            reads += [self._packed[number]] if number in self._packed else []
-            launch = self.device.bind(choice, reads, writes, workspace)
-            steps.append(Step(launch, reads, [*writes, workspace], self._launches_beside(node) > 0))
-        return steps
+        return [self._step(number, locate) for number in range(len(self.launches))]
+
+    def _movable(self) -> dict[Value, list[int]]:
+        """Return the large inputs and outputs that need no copy, each with the launches that touch it.
+
+        A GPU's graph fixes every address, and a step that writes Variables might change its own arguments.
+        """
+        graph, roots = self.graph, self._roots
+        if self.device.asynchronous or graph.writes.keys() - {graph.status_word}:
+            return {}
+        results = Counter(roots.get(y, y) for y in graph.outputs)
+        whole = [roots.get(y, y) for y in graph.outputs if y.spec.nbytes == roots.get(y, y).spec.nbytes]
+        values = [x for x in graph.inputs if x not in results]
+        values += [y for y in whole if results[y] == 1 and y not in graph.inputs]
+        found = {x: list[int]() for x in values if x in self.memory.offsets and x.spec.nbytes >= USED_IN_PLACE}
+        for number, (node, choice) in enumerate(self.launches if found else ()):
+            for value in found.keys() & {roots.get(each, each) for each in (*node.inputs, *node.outputs)}:
+                found[value].append(number)
+                if not (isinstance(choice.binding, Binding) and choice.binding.solver.takes_placeholders):
+                    del found[value]
+        return found
 
     def refill(self, arena: Buffer, fixed: Callable[[Buffer], Buffer] = lambda b: b) -> Launch:
         """The launch that brings all that is derived from Variables up to date."""
@@ -213,29 +249,57 @@ class Program:
         locate = self.locator(arena)
         inputs = [(locate(x), x.spec) if x in self.memory.offsets else None for x in self.graph.inputs]
         outputs = [(locate(y), y.spec) for y in self.graph.outputs]
-        replay = self.device.capture(self.steps(locate))
-        return Bound(replay, self.refill(arena), inputs, outputs)
+        steps, movable = self.steps(locate), self._movable()
+        buffers, slots = list(map(locate, movable)), {value: slot for slot, value in enumerate(movable)}
+
+        def rebound(number: int, given: Sequence[Buffer]) -> Launch:
+            moved = dict(zip(movable, given, strict=True))
+            return self._step(number, partial(self._locate, arena, lambda buffer: buffer, moved)).launch
+
+        for number in {number for numbers in movable.values() for number in numbers}:
+            sizes = [buffer.nbytes for buffer in buffers]
+            routine = self.device.routine([self.launches[number][1]], sizes, partial(rebound, number))
+            steps[number] = steps[number]._replace(launch=partial(routine, buffers))
+        by_position = (
+            {n: slots[root] for n, x in enumerate(values) if (root := self._roots.get(x, x)) in slots}
+            for values in (self.graph.inputs, self.graph.outputs)
+        )
+        return Bound(self.device.capture(steps), self.refill(arena), inputs, outputs, buffers, *by_position)
 
     def run(self, inputs: Sequence[Any], arena: Arena) -> list[Tensor]:
         """Replay the program. The caller has the arena to itself."""
-        device, word = self.device, self.graph.status_word
-        with device.exclusive:
+        with self.device.exclusive:
             bound = arena.bound.get(self) or arena.bind(self)
             versions = [variable._version for variable in self._watched]
             if self._filled_from != versions:
                 bound.fill()
                 self._filled_from = versions
-            for x, slot in zip(inputs, bound.inputs, strict=True):
-                if slot is not None:
-                    _copy_in(x, *slot, device)
             for log, choices in self._choices:
                 log.latest = choices
-            if word is None:
-                bound.replay()
-            else:
-                status.launch_checked(partial(self._replay_writes, bound), word, word in self.graph.writes)
-            results = []
-            for buffer, spec in bound.outputs:  # They are copied, so that the next call does not overwrite them.
+            in_arena = bound.movable.copy()
+            try:
+                return self._replay(bound, inputs)
+            finally:  # It must not keep the caller's memory alive.
+                bound.movable[:] = in_arena
+
+    def _replay(self, bound: Bound, inputs: Sequence[Any]) -> list[Tensor]:
+        device, word = self.device, self.graph.status_word
+        for position, (x, slot) in enumerate(zip(inputs, bound.inputs, strict=True)):
+            if slot is not None and position in bound.movable_inputs and (own := _lying_as(x, slot[1])):
+                bound.movable[bound.movable_inputs[position]] = own
+            elif slot is not None:
+                _copy_in(x, *slot, device)
+        for number in bound.movable_outputs.values():
+            bound.movable[number] = device.allocate(bound.movable[number].nbytes)
+        if word is None:
+            bound.replay()
+        else:
+            status.launch_checked(partial(self._replay_writes, bound), word, word in self.graph.writes)
+        results = []
+        for position, (buffer, spec) in enumerate(bound.outputs):
+            if position in bound.movable_outputs:
+                results.append(Tensor(spec, device, bound.movable[bound.movable_outputs[position]]))
+            else:  # It is copied, so that the next call does not overwrite it.
                 results.append(Tensor(spec, device, device.allocate(spec.nbytes)))
                 device.copy(results[-1]._storage, buffer)
         return results

@@ -1,5 +1,7 @@
 """The ways in which replaying a compiled step, or moving its model, could differ from plain running in one place."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -107,3 +109,24 @@ def test_after_a_larger_model_and_a_load_the_results_come_from_the_loaded_weight
     model.load_state_dict(checkpoint.state_dict())
     assert_close(predict(x), checkpoint(x))
     assert not np.allclose(before, checkpoint(x).numpy())
+
+
+def test_large_arguments_and_results_are_not_copied_on_the_cpu(monkeypatch):
+    compiled, cpu = md.compile(lambda x, y: ((x + y).T, x, (x * 2)[1:])), md.device("cpu")
+    arrays = [np.random.default_rng(seed).random((256, 256), "float32") for seed in range(3)]
+    calls = [
+        (arrays[0], md.tensor(arrays[1])),
+        (arrays[1], md.tensor(arrays[2]).T),
+        (arrays[2].T, md.tensor(arrays[0])),
+    ]
+    for (x, y), results in zip(calls, [compiled(*call) for call in calls], strict=True):
+        for got, right in zip(results, ((x + y.numpy()).T, x, (x * 2)[1:]), strict=True):
+            np.testing.assert_array_equal(got, right)
+    add = md.compile(md.ops.add)
+    add(*calls[0])
+    monkeypatch.setattr(cpu, "copy", None)
+    monkeypatch.setattr(cpu, "write", None)
+    alive = weakref.ref(fresh := arrays[2].copy())
+    np.testing.assert_array_equal(add(fresh, calls[0][1]), arrays[2] + arrays[1])
+    del fresh
+    assert alive() is None
