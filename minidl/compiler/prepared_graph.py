@@ -67,8 +67,9 @@ class PreparedGraph:
         self._convolutions = [choice for choice in choices if choice.problem.op.direction]  # For the layer's `plans`.
         self._constants = [_buffer_of(constant, value, device) for value, constant in graph.constants.items()]
         self._sizes = [root.spec.nbytes for root in new]
-        self._scratch_bytes, self._no_scratch = memory.nbytes, device.allocate(0)
-        sizes = [*(value.spec.nbytes for value in given), *self._sizes, memory.nbytes]
+        self._scratch_bytes = max((memory.offsets[name] + life.nbytes for name, life in lifetimes.items()), default=0)
+        self._no_scratch = device.allocate(0)
+        sizes = [*(value.spec.nbytes for value in given), *self._sizes, self._scratch_bytes]
         self._routine = device.routine(choices, sizes, bind)
         self._outputs = [(y.spec, slots[roots.get(y, y)], starts.get(y, 0), y.spec.nbytes) for y in graph.outputs]
 

@@ -12,12 +12,14 @@ from minidl.core import shapes
 from minidl.core.dispatch import apply, open_tapes, reordered, spec_of
 from minidl.core.elementwise import compute
 from minidl.core.movement import Reshape
+from minidl.core.narrowing import WeightCast, converted
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import sum_to
 from minidl.core.selection import NOTHING, Selection, concerns
 from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor, Variable
-from minidl.ir.dtypes import FLOATS, DType, widened
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import FLOAT32, FLOATS, DType, widened
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.context import holding
@@ -99,6 +101,7 @@ def propagate(
     entries: list[Entry], sums: GradientSums, selection: Selection, wanted: set[int], targets: set[int]
 ) -> None:
     """Walk the entries backwards, letting go of each one's tensors as soon as it is done."""
+    narrow: dict[int, Tensor] = {}  # The gradients of weights' 16-bit copies, which are widened together at the end.
     while entries:
         op, inputs, outputs, specs, saved, _, scope = entries.pop()
         arriving, dropped = list[Tensor | None](), None
@@ -107,6 +110,9 @@ def propagate(
             if arriving[-1] is not None:
                 dropped = max(selection.dropped_from(y), dropped or NOTHING)
         if dropped is None:
+            continue
+        if type(op) is WeightCast and inputs[0] is not None and arriving[0] is not None and inputs[0] not in narrow:
+            narrow[inputs[0]] = arriving[0]
             continue
         call = Call(specs, saved, tuple(map(wanted.__contains__, inputs)), concerns(dropped, op, specs))
         try:
@@ -121,14 +127,17 @@ def propagate(
             error.where = error.where or scope.where
             raise
         selection.note_uses(uses, op, specs, dropped, outputs[0])
+    for number, gradient in zip(narrow, converted(list(narrow.values()), [FLOAT32] * len(narrow)), strict=True):
+        sums.add(number, gradient)
 
 
 def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
-    """Return the gradients of a call's inputs: by the op's rule or, if it has a decomposition, as one `Backward`."""
+    """Return the gradients of a call's inputs: by the op's rule or, if that is to be fused, as one `Backward`."""
     if op.contraction and arriving[0] is not None:
         # Both inputs' gradients take it as an operand, and would each copy it if it lay otherwise.
         arriving = [reordered(arriving[0], op.operand_order(0, arriving[0]._spec))]
-    if not op.has_decomposition:
+    # A trace fuses any rule, and a tape that records this pass needs the rule's own ops.
+    if not op.has_decomposition and (tracing.get() is not None or open_tapes.get() or not op.fuses_gradient(call)):
         return op.gradient(call, *arriving)
     if op.collective:  # It takes its turn among the ranks' exchanges now, so it cannot wait in a node.
         return _by_rule_or_decomposition(op, call, arriving)
@@ -171,7 +180,7 @@ class Backward(Op):
 
     @property
     def is_tuned(self) -> bool:
-        return self.forward.is_tuned
+        return self.forward.is_tuned and self.forward.has_decomposition
 
     @property
     def runs_users_code(self) -> bool:

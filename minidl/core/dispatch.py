@@ -214,7 +214,7 @@ def for_contraction(op: Op, inputs: Sequence[Tensor], scope: Scope) -> tuple[Ten
     for position, order, needs_cast in _operand_changes(op, narrow is not None, *map(spec_of, inputs)):
         x = inputs[position]
         if order is not None and isinstance(x, Variable):
-            reordering.adopt_order(x, order, _copied_now)
+            reordering.adopt_order(x, order, copied_now)
         if narrow is not None and needs_cast:
             operands[position] = x._converted(narrow, None if tracing.get() else order)
     return tuple(operands)
@@ -234,7 +234,7 @@ def _operand_changes(op: Op, narrows: bool, *specs: Spec) -> list[tuple[int, Ord
     return changes
 
 
-def _copied_now(x: Tensor, order: Order) -> Tensor:
+def copied_now(x: Tensor, order: Order) -> Tensor:
     """Return a copy in an order, even while a trace is open. The host makes it unless it would have to wait."""
     if not x.device.asynchronous:
         return upload(x.device.read(x._storage, x._spec), x.device, order)

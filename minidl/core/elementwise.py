@@ -76,6 +76,12 @@ class Elementwise(Op):
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return later or self.masks
 
+    def fuses_gradient(self, call: Call) -> bool:
+        if len(call.specs) == 1 or self.formula.op in ("add", "subtract"):
+            return False
+        needed = [spec.shape for spec, is_needed in zip(call.specs, call.needs_grad, strict=True) if is_needed]
+        return needed != [broadcast(*[spec.shape for spec in call.specs])]
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         (gradient,), found = outputs, list[Tensor | None]([None]) * len(call.specs)
         available = {**call.saved, len(call.specs): gradient}

@@ -81,6 +81,10 @@ class Op(Operation):
         """
         return range(len(inputs)) if self.derives_gradient else ()
 
+    def fuses_gradient(self, call: Call) -> bool:
+        """Whether its gradient rule takes several launches, so that plain mode should run it as fused kernels."""
+        return False
+
     def copies(self, *inputs: Spec) -> Sequence[int]:
         """Which inputs the output's values are all taken from, perhaps cast. There are none if it computes any."""
         return ()

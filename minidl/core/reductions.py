@@ -52,6 +52,9 @@ class Reduce(Op):
     def drops_infinities(self) -> bool:
         return self.kind != "sum"
 
+    def fuses_gradient(self, call: Call) -> bool:
+        return self.kind != "sum"
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         spec = call.specs[0]
         if self.kind == "sum":

@@ -297,6 +297,7 @@ class Variable(Tensor):
         "_is_parameter",
         "_loss_scale",
         "_may_be_idle",
+        "_narrowed",
         "_saved_as",
         "_slots",
         "_trainable",
@@ -327,6 +328,7 @@ class Variable(Tensor):
 
     def _rehouse(self, tensor: Tensor) -> None:
         self._spec, self._device, self._buffer = tensor._spec, tensor._device, tensor._buffer
+        self._narrowed: Any = None  # Its copy in 16 bits: see narrowing.py.
         self._version += 1
         ring(self)
 

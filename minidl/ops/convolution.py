@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply, for_contraction, note_on_tapes, reordered, untaped
-from minidl.core.fusing import fused
 from minidl.core.movement import Unslice
+from minidl.core.narrowing import narrowed
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
 from minidl.core.shapes import broadcast_to
@@ -92,8 +92,7 @@ def _any_in_windows(marks: Tensor, axis: int, taps: int, dilation: int) -> Tenso
     return marks
 
 
-@fused
-def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool) -> Tensor:
+def _without_unused(x: Tensor, g: Tensor, geometry: Geometry, kernel: Shape, transposed: bool = False) -> Tensor:
     """Return the input of a convolution, with zeros in the cells that reach no output that has a gradient in `g`."""
     batch, groups = len(x), geometry.groups
     if not (x.size and g.size):
@@ -134,6 +133,9 @@ class Convolve(Op):
 
     def operand_order(self, position: int, *inputs: Spec) -> Order:
         return channels_last(len(inputs[position].shape))
+
+    def fuses_gradient(self, call: Call) -> bool:
+        return call.selected and call.needs_grad[1]
 
     def operations(self, *inputs: Spec) -> int:
         _, w, y = self.shapes(*inputs)
@@ -202,7 +204,7 @@ class ConvForward(Convolve):
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
         x = call.saved[0]
         if call.selected and call.needs_grad[1]:
-            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], False)
+            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:])
         return [
             apply(by_data, outputs[0], call.saved[1])[0] if call.needs_grad[0] else None,
             apply(by_filter, x, outputs[0])[0] if call.needs_grad[1] else None,
@@ -240,7 +242,7 @@ class ConvBackwardData(Convolve):
         by_filter = ConvBackwardFilter(self.geometry, call.specs[1].shape)
         x = call.saved[0]
         if call.selected and call.needs_grad[1]:
-            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], True)
+            x = _without_unused(x, outputs[0], self.geometry, call.specs[1].shape[2:], transposed=True)
         return [
             apply(ConvForward(self.geometry), outputs[0], call.saved[1])[0] if call.needs_grad[0] else None,
             apply(by_filter, outputs[0], x)[0] if call.needs_grad[1] else None,
@@ -324,7 +326,7 @@ def convolve(
     if edges is None and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
         edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
     geometry = Geometry(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
-    return _with_its_bias(ConvForward(geometry), x, weight, bias)
+    return _with_its_bias(ConvForward(geometry), x, narrowed(weight, channels_last(rank + 2)), bias)
 
 
 def transposed_geometry(
@@ -373,6 +375,7 @@ def convolve_transposed(
     if min(*sizes, *x.shape[2:]) < 1:
         raise ShapeError(f"a padding of {padding} leaves nothing of the result for {samples}.")
     shape = (x.shape[0], weight.shape[1] * groups, *sizes)
+    weight = narrowed(weight, channels_last(rank + 2))
     (y,) = apply(ConvBackwardData(geometry._replace(padding=tuple(edges)), shape), x, weight)
     return with_bias(pad(y, [(0, 0), (0, 0), *zeros]), bias)
 

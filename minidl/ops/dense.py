@@ -8,6 +8,7 @@ from typing import Any
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
+from minidl.core.narrowing import narrowed
 from minidl.core.op import Op
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import Spec
@@ -87,7 +88,8 @@ class Linear(Op):
 
 def linear_operands(x: Any, weight: Any, bias: Any) -> list[Tensor]:
     """Return the inputs of `Linear`, with `x` and the weight in the type that the current precision gives them."""
-    pair = [each.astype(product_type(each.dtype)) for each in factors(x, weight)]
+    x, weight = factors(x, weight)
+    pair = [each.astype(product_type(each.dtype)) for each in (x, narrowed(weight))]
     return pair if bias is None else [*pair, operands(pair[0], pair[1], bias)[2]]
 
 

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from minidl.core.conversion import operands
-from minidl.core.dispatch import apply, open_tapes, untaped
+from minidl.core.dispatch import apply, note_on_tapes, open_tapes, untaped
 from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import Moments, Reduce
+from minidl.core.settings import current_scope
 from minidl.core.shapes import broadcast_to, full, snapshot
 from minidl.core.tensor import Tensor, Variable
-from minidl.core.trace import unobserved
+from minidl.core.trace import tracing, unobserved
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT16, DType, require_floats, widened
 from minidl.ir.spec import Shape, Spec
@@ -160,40 +161,49 @@ def batch_norm_by(
         if open_tapes.get():
             weight, running_mean, running_var = map(snapshot, (weight, running_mean, running_var))
         return apply(BatchNormInference(eps), x, weight, bias, running_mean, running_var)[0]
-    _require_channels(x._spec, weight._spec, running_mean._spec, running_var._spec)
-    if not isinstance(running_mean, Variable) or not isinstance(running_var, Variable):
-        raise ArgumentError("batch_norm updates the running statistics in training, so they must be Variables.")
-    y, mean, variance, *counted = apply(op(eps), x, weight, bias)
-    if not (counted or x.size):  # An empty batch has no statistics.
-        return y
+    arguments = op(eps), x, weight, bias, running_mean, running_var, momentum
+    settings = current_scope().settings
+    # The tapes must hear of the assignments of an fp16 step, to undo them if it overflows.
+    if tracing.get() is not None or op.collective or settings.debug_nans or settings.precision == "fp16":
+        return _train(*arguments)[0]
     with untaped():
-        count: Any = compute(lambda n: expr.call("maximum", n, 2), counted[0]) if counted else x.size // x.shape[1]
-        weights = 1 - momentum, momentum, momentum * (count / (count - 1))
-    # The activations of fp16 overflow now and then, which must not spoil the statistics.
-    _move_statistics(running_mean, running_var, mean, variance, *weights, x.dtype == FLOAT16)
-    return y
+        outputs = _train_fused(*arguments)
+    note_on_tapes(arguments[0], (x, weight, bias), outputs)
+    return outputs[0]
+
+
+def _train(
+    op: BatchNormTraining, x: Tensor, weight: Tensor, bias: Tensor, means: Tensor, variances: Tensor, momentum: float
+) -> tuple[Tensor, ...]:
+    """Return the op's outputs, and move the running means and variances."""
+    _require_channels(x._spec, weight._spec, means._spec, variances._spec)
+    if not isinstance(means, Variable) or not isinstance(variances, Variable):
+        raise ArgumentError("batch_norm updates the running statistics in training, so they must be Variables.")
+    _, mean, variance, *counted = outputs = apply(op, x, weight, bias)
+    if counted or x.size:  # An empty batch has no statistics.
+        with untaped():
+            count: Any = compute(lambda n: expr.call("maximum", n, 2), counted[0]) if counted else x.size // x.shape[1]
+            terms = [(means, mean, 1.0), (variances, variance, count / (count - 1))]
+        _move_statistics(terms, momentum, x.dtype == FLOAT16)
+    return outputs
+
+
+_train_fused = fused(_train)
 
 
 @fused
-def _move_statistics(
-    running_mean: Variable,
-    running_var: Variable,
-    mean: Tensor,
-    variance: Tensor,
-    kept: float,
-    of_mean: float,
-    of_variance: float | Tensor,
-    only_finite: bool,
-) -> None:
-    moved = []
-    with untaped(), unobserved():
-        for running, batch, taken in ((running_mean, mean, of_mean), (running_var, variance, of_variance)):
-            new = compute(lambda old, new, a, b: old * a + new * b, running, batch.reshape(-1), kept, taken)
+def _move_statistics(terms: Sequence[tuple[Variable, Tensor, float]], momentum: float, only_finite: bool) -> None:
+    """Move each running statistic towards the batch's, times a factor. An overflow in fp16 must not spoil it."""
+
+    def moved(old: expr.Expr, new: expr.Expr, momentum: expr.Expr, factor: expr.Expr) -> expr.Expr:
+        return old * (1 - momentum) + new * (momentum * factor)
+
+    for running, batch, factor in terms:
+        with untaped(), unobserved():
+            new = compute(moved, running, batch.reshape(-1), momentum, factor)
             if only_finite:
                 new = compute(lambda old, new: expr.where(expr.is_finite(new), new, old), running, new)
-            moved.append(new)
-    running_mean.assign(moved[0])  # An open Tape sees this, and undoes it if an fp16 step overflows.
-    running_var.assign(moved[1])
+        running.assign(new)
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minidl.core import nans
+from minidl.core import nans, narrowing
 from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.loss_scale import any_not_finite, settle_statistics
@@ -38,8 +38,11 @@ def take_step(rule: Rule, steps: Variable, groups: Sequence[GroupStep], scaled: 
             _count(steps, skipped)
             if skipped is not None:
                 settle_statistics(scaled, skipped)
-    if current_scope().settings.debug_nans and tracing.get() is None:
-        nans.check_update(weight for _, _, parts in groups for weight, *_ in parts)
+    if tracing.get() is None:
+        weights = [part[0] for _, _, parts in groups for part in parts]
+        narrowing.refresh(weights)
+        if current_scope().settings.debug_nans:
+            nans.check_update(weights)
 
 
 def _writes(rule: Rule, lr: Tensor, options: Mapping[str, Any], part: Part) -> Writes:

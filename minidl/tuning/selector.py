@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from minidl.codegen.contraction import Contraction, standard_epilogue, standard_part
 from minidl.codegen.heads import attention_of
 from minidl.core.device import Device
-from minidl.core.settings import refuse_timed_determinism
+from minidl.core.settings import current_scope, refuse_timed_determinism
 from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import LOW_PRECISION, Scope
 from minidl.support.errors import DeviceError, DeviceMemoryError, UnavailableError
@@ -79,9 +79,10 @@ class Selector:
     def _warn_of_last_resort(self, choice: Choice, scope: Scope) -> None:
         if Binding.of(choice).solver.last_resort and choice.problem.operations >= LARGE_OPERATIONS:
             reasons = "; ".join(choice.passed_over) or "nothing faster fits"
+            where = scope.where or current_scope().where  # What plain mode lowers is shared between layers.
             warn_once(
                 (self.device.name, choice.problem),
-                f"{scope.where + ': ' if scope.where else ''}{choice.problem} runs on {self.device}'s last resort, "
+                f"{where + ': ' if where else ''}{choice.problem} runs on {self.device}'s last resort, "
                 f"{choice.engine} {choice.algorithm}, which may be many times slower ({reasons}).",
             )
 

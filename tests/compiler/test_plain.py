@@ -148,3 +148,38 @@ def test_a_convolution_and_its_bias_are_one_launch_that_gets_leaner_when_memory_
         y = layer(x)
     assert not layer.plans()["forward"].workspace_bytes
     np.testing.assert_allclose(y.numpy(), right.numpy(), atol=1e-4)
+
+
+def test_the_gradients_of_a_formulas_operands_share_a_launch(device):
+    a, b = md.tensor([1.0, 2.0], device), md.tensor([3.0, 4.0], device)
+    with md.Tape() as tape:
+        y = a * b
+    with launches_on(device) as launches:
+        found = tape.gradients(y, [a, b], seed=b)
+    assert (len(launches), found[a].numpy().tolist(), found[b].numpy().tolist()) == (1, [9, 16], [3, 8])
+
+
+def test_weights_are_narrowed_for_a_whole_model_at_once_and_follow_every_change(device):
+    model = layers.Sequential(*(layers.Dense(8, bias=False) for _ in range(5))).to_device(device)
+    model.setup((8,))
+    sgd, x = optim.SGD(model.parameters(), lr=1 / 8), md.tensor(np.eye(8), device, "bfloat16")
+
+    def step():
+        with md.Tape() as tape:
+            loss = model[0](model(x)).sum()
+        sgd.step(tape.gradients(loss))
+        return loss.item()
+
+    for weight in model.parameters():
+        weight.assign(np.eye(8))
+    with md.settings(precision="bf16"), launches_on(device) as launches:
+        assert step() == 8
+        assert model[0].weight.numpy()[0, 1] == -2 / 8
+        launches.clear()
+        assert model[4](x).astype("float32").numpy()[0, 1] == -1 / 8
+        assert len(launches) == 2  # The product, and the line above's own cast.
+        step()
+        assert launches.count("5 × copy") == 2
+        for change in (model[4].weight.assign, md.compile(model[4].weight.assign)):
+            change(values := np.random.default_rng(len(launches)).integers(9, size=(8, 8)).astype("float32"))
+            np.testing.assert_array_equal(model[4](x).astype("float32").numpy(), values.T)

@@ -13,6 +13,7 @@ from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.generated import Generated, SmallProducts
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.segments import SegmentSums
+from minidl.devices.gpu.squares import SumsOfSquares
 from minidl.devices.gpu.thin import Thin
 from minidl.tuning.solver import Solver
 
@@ -24,7 +25,15 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     plans = Cudnn(planner)
     special = [SmallProducts(kernels), Cublas(kernels), Depthwise(kernels), Thin(kernels, plans)]
     attention = [CudnnAttention(planner), TiledAttention(kernels)]
-    return [*special, *attention, SegmentSums(kernels), plans, Generated(kernels), Naive(planner)]
+    return [
+        *special,
+        *attention,
+        SegmentSums(kernels),
+        SumsOfSquares(kernels),
+        plans,
+        Generated(kernels),
+        Naive(planner),
+    ]
 
 
 class CudaDevice(GpuDevice):
