@@ -35,6 +35,8 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
 
     With `fixed_sizes` its kernels are written for its very shapes, and otherwise they serve others too.
     """
+    # Which shapes a function met first is history, and bits that must repeat may not depend on that.
+    fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
     graph = _sized(graph, fixed_sizes)
     graph = cast_before_transposing(decompose(graph, device))
     graph = prune(deduplicate(guard_writes(graph, device)))

@@ -47,9 +47,8 @@ class SolverDevice(Device):
         return Binding.of(choice).solver.beats_decomposition(choice.problem)
 
     def context(self, scope: Scope) -> Context:
-        precision, deterministic = scope.settings.precision, scope.settings.deterministic
-        # Which shapes a function met first is history, and bits that must repeat may not depend on that.
-        return Context(self.hardware, self.libraries, precision, deterministic, scope.fixed_sizes and not deterministic)
+        settings = scope.settings
+        return Context(self.hardware, self.libraries, settings.precision, settings.deterministic, scope.fixed_sizes)
 
     def prepare(self, choices: Sequence[Choice]) -> None:
         self.compile([source for choice in choices for source in sources_of(choice)])

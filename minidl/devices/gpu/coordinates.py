@@ -3,19 +3,29 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from minidl.devices.gpu import sizes
 from minidl.devices.gpu.emit import LANE, SHIFT, c_index, indented
 from minidl.devices.gpu.table import Order, Table
 from minidl.devices.gpu.tiling import Tiling
 from minidl.support.sizes import ceil_div
 
 
-def _digits(number: str, sizes: Mapping[int, int]) -> dict[int, str]:
+def _digits(number: str, radices: Mapping[int, int]) -> dict[int, str]:
     """Return C for the digits of a number with these radices, lowest first. The highest has no bound."""
     digits, divisor = {}, 1
-    for position, (d, size) in enumerate(sizes.items(), 1):
+    for position, (d, radix) in enumerate(radices.items(), 1):
         quotient = number if divisor == 1 else f"{number} / {divisor}"
-        digits[d] = quotient if position == len(sizes) else f"{quotient} % {size}" if size > 1 else "0"
-        divisor *= size
+        digits[d] = quotient if position == len(radices) else f"{quotient} % {radix}" if radix > 1 else "0"
+        divisor *= radix
+    return digits
+
+
+def _open_digits(number: str, radices: Mapping[int, int]) -> dict[int, str]:
+    """Return the same for radices that are known at launch."""
+    digits = {}
+    for position, (d, radix) in enumerate(radices.items(), 1):
+        digits[d] = number if position == len(radices) else f"{number} % {sizes.radix(radix)}"
+        number = f"{number} / {sizes.radix(radix)}"
     return digits
 
 
@@ -30,14 +40,15 @@ def _weighted(digits: Mapping[int, str], weights: Mapping[int, int]) -> str:
     return " + ".join(terms) or "0"
 
 
-def _place_values(sizes: Mapping[int, int]) -> dict[int, int]:
-    return {d: math.prod(list(sizes.values())[:position]) for position, d in enumerate(sizes)}
+def _place_values(radices: Mapping[int, int]) -> dict[int, int]:
+    return {d: math.prod(list(radices.values())[:position]) for position, d in enumerate(radices)}
 
 
 class Coordinates:
     """The coordinates of one tiling. Its variables end in `suffix`, so that several tilings can share a kernel.
 
-    Unless `holds_whole_rows` fixes the rows, the outermost dimension's extent is known only at launch.
+    Unless `holds_whole_rows` fixes the rows, the outermost dimension's extent is known only at launch. Where sizes
+    are open, all are.
     """
 
     def __init__(self, table: Table, tiling: Tiling, holds_whole_rows: bool, suffix: str = "") -> None:
@@ -52,18 +63,23 @@ class Coordinates:
 
     def _is_bounded(self, d: int) -> bool:
         """Return whether a tile may stick out along a dimension."""
-        return d == self._open or self.counts[d] % self.tiling.span(d) > 0
+        return d == self._open or not self.table.fixed_sizes or self.counts[d] % self.tiling.span(d) > 0
 
     def _count(self, d: int) -> str:
         lanes = self.tiling.lanes_along(d)
         if d != self._open:
-            return f"{self.counts[d]}u"
+            return sizes.extent(self.counts[d])
         is_shifted = d == 0 and self.table.row_start is not None
         return f"(job.extent + {2 * (lanes - 1)}) / {lanes}" if is_shifted else f"job.extent / {lanes}"
 
     def corner(self, number: str, dimensions: Order) -> list[str]:
         """Return the declarations of the thread's first coordinates in the tile with this number along `dimensions`."""
-        tile = _digits(number, {d: ceil_div(self.counts[d], self.tiling.span(d)) for d in dimensions})
+        digits = _digits if self.table.fixed_sizes else _open_digits
+        tile = (
+            dict.fromkeys(dimensions, "0")
+            if number == "0"
+            else digits(number, {d: ceil_div(self.counts[d], self.tiling.span(d)) for d in dimensions})
+        )
         lines = []
         for d in dimensions:
             first = f"first{d}{self.suffix}"
@@ -75,7 +91,7 @@ class Coordinates:
     def _inside(self, d: int, move: str) -> str:
         """Return the condition that a point is inside the table. Where it must be, that is plain to the compiler."""
         condition = f"{move} < left{d}{self.suffix}"
-        if d != self._open and self.counts[d] <= self.tiling.span(d):
+        if d != self._open and self.table.fixed_sizes and self.counts[d] <= self.tiling.span(d):
             return f"({move} <= {self.counts[d] - self.tiling.threads[d]} || {condition})"
         return condition
 
@@ -92,7 +108,7 @@ class Coordinates:
         """Return a loop over the thread's points `u` in a tile. Each is in the thread's column `c`."""
         names = [f"const int c = u % {self.own_columns};"]
         if self.table.row_start is not None:
-            extent = "job.extent" if self._open == 0 else f"{self.table.dimensions[0].extent}u"
+            extent = "job.extent" if self._open == 0 else sizes.extent(self.table.dimensions[0].extent)
             names.append(f"const int {SHIFT} = u32({c_index(self.table.row_start)}) % LANES;")
             names.append(f"const Live live = {{{SHIFT} - x0 * LANES, int({extent} + {SHIFT} - x0 * LANES)}};")
         return self._loop(f"EACH(u, {self.points})", self._point, [*names, *lines], whole) if lines else []

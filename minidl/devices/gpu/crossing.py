@@ -43,11 +43,12 @@ def _crossing(table: Table, transfer: Transfer, extents: Sequence[int], block: i
     is_conditional = isinstance(transfer.source, Expr) and bool(transfer.source.args)
     most = 1 if is_conditional else min(16 // transfer.spec.dtype.itemsize, math.prod(extents) // block)
     lanes = math.gcd(most, extents[order[0]], table.dimensions[order[0]].extent)
+    lanes = lanes if table.fixed_sizes or lanes == math.gcd(most, extents[order[0]]) else 1
     while True:
         tiling = _covering(extents, order, lanes, block, {})
         if lanes == 1 or first_lane(offset_in(tiling, table, transfer), lanes) is not None:
             return tiling
-        lanes //= 2
+        lanes = lanes // 2 if table.fixed_sizes else 1
 
 
 def _register_bytes(transfer: Transfer) -> int:
@@ -72,20 +73,23 @@ def _tile_for_orders(table: Table, orders: Sequence[Order], size: int, target: T
     return extents
 
 
-def crossed_tilings(table: Table, target: Target) -> tuple[Tiling, list[tuple[Transfer, Tiling]]]:
-    """Return the tilings of a tile that is long in every tensor's order. Its extents are powers of two."""
+def crossed_tilings(table: Table, nominal: Table, target: Target) -> tuple[Tiling, list[tuple[Transfer, Tiling]]]:
+    """Return the tilings of a tile that is long in every tensor's order. Its extents are powers of two.
+
+    Its shape suits `nominal`, which is the same table with other extents.
+    """
     room = target.shared_bytes // 3  # The rest is for padding, and for merging reductions.
     crossed = list(table.crossed)
     while SMALLEST_CROSSED_TILE * sum(map(_register_bytes, crossed)) > room:
         crossed.pop()
     size = min(CROSSED_TILE, power_of_two_below(room // max(sum(map(_register_bytes, crossed)), 1)))
 
-    extents = _tile_for_orders(table, [transfer.order for transfer in crossed], size, target)
+    extents = _tile_for_orders(nominal, [transfer.order for transfer in crossed], size, target)
     block, own = min(THREADS, size // table.lanes), tuple(range(len(extents)))
     # Threads that share a column must merge, so rows get few, and only where some tensor is read or written directly.
     limits = dict.fromkeys(table.rows if table.nest.reduced is not None else (), 1)
     is_read_directly = any(each not in crossed and each.order[:1] == (0,) for each in table.transfers)
-    if 0 in limits and is_read_directly and table.dimensions[0].extent > CROSSED_ROW_THREADS // 2:
+    if 0 in limits and is_read_directly and nominal.dimensions[0].extent > CROSSED_ROW_THREADS // 2:
         limits[0] = CROSSED_ROW_THREADS
     tiling = _covering(extents, own, table.lanes, block, limits)
     return tiling, [(transfer, _crossing(table, transfer, extents, block)) for transfer in crossed]

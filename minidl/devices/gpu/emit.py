@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from minidl.codegen.dependence import Dependence, unknown_nodes
 from minidl.codegen.index import ZERO, Atom, Counter, Index
+from minidl.devices.gpu import sizes
 from minidl.ir import expr
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOATS, DType
 from minidl.ir.expr import Expr
@@ -28,21 +29,21 @@ def _atom(atom: Atom) -> str:
     if isinstance(atom, Counter):
         return atom.name
     base = f"u32({c_index(atom.base)})" if atom.base.low >= 0 else f"({c_index(atom.base)})"  # Unsigned is quicker.
-    quotient = f"{base} / {atom.divisor}" if atom.divisor > 1 else base
-    return f"int({quotient} % {atom.modulus})" if atom.modulus else f"int({quotient})"
+    quotient = f"{base} / {sizes.divisor(atom.divisor)}" if atom.divisor > 1 else base
+    return f"int({quotient} % {sizes.divisor(atom.modulus)})" if atom.modulus else f"int({quotient})"
 
 
 def c_index(index: Index) -> str:
-    terms = [_atom(atom) + ("" if factor == 1 else f" * {factor}") for atom, factor in index.terms]
-    return " + ".join([*terms, str(index.constant)] if index.constant or not terms else terms)
+    terms = [_atom(atom) + ("" if factor == 1 else f" * {sizes.size(factor)}") for atom, factor in index.terms]
+    return " + ".join([*terms, sizes.size(index.constant)] if index.constant or not terms else terms)
 
 
 def _literal(constant: Expr) -> str:
     value, name = expr.constant_value(constant), c_type(constant.dtype)
-    if constant.dtype not in FLOATS:
-        return f"{name}({int(value)})" if abs(value) < 2**31 else f"{name}({int(value) % 2**64}ull)"
     if math.isfinite(value):
-        return f"{name}({value!r})"
+        is_wide = constant.dtype not in FLOATS and abs(value) >= 2**31
+        text = repr(value) if constant.dtype in FLOATS else f"{int(value) % 2**64}ull" if is_wide else str(int(value))
+        return f"{name}({text})" if expr.is_trivial(constant) else sizes.constant(name, text)
     bits = "0x7fc00000u" if math.isnan(value) else "0x7f800000u" if value > 0 else "0xff800000u"
     return f"{name}(reinterpret<f32>({bits}))"
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.codegen.nest import Nest
+from minidl.devices.gpu import sizes
 from minidl.devices.gpu.emit import c_type
 from minidl.devices.gpu.schedule import Schedule
 from minidl.devices.gpu.sources import filled
@@ -19,6 +20,7 @@ from minidl.support.sizes import ceil_div, power_of_two_above, power_of_two_belo
 MERGE_THREADS = 256
 FEWEST_MERGE_COLUMNS = 4  # of a block, which then reads whole sectors of moments
 MERGE_AHEAD = 4  # The partial results that a thread takes, unless they are too many for a block.
+USUAL_SPLITS = 512  # With open sizes, every merge is shaped for this many.
 
 
 class Merge(NamedTuple):
@@ -39,6 +41,7 @@ class GeneratedKernel(NamedTuple):
     schedule: Schedule
     extent: int  # of the outermost dimension
     merge: Merge | None
+    sizes: bytes  # These follow the jobs in its argument.
     shared_bytes: int = 0  # of dynamic shared memory
 
     def source(self, jobs: int = 1) -> str:
@@ -46,15 +49,18 @@ class GeneratedKernel(NamedTuple):
         return filled("nest.cu", self.constants | {"JOBS": jobs}, self.sections)
 
 
-def _merge(problem: Problem, reductions: Sequence[Accumulator], splits: int, target: Target) -> Merge:
+def _merge(
+    problem: Problem, reductions: Sequence[Accumulator], splits: int, target: Target, fixed_sizes: bool
+) -> Merge:
     outputs = tuple(reduction.terms[0].outputs for reduction in reductions)
     width = problem.outputs[outputs[0][0]].size
     # A block takes few columns and many splits of each, unless there are few splits or plenty of columns.
-    for_few_splits = MERGE_THREADS // power_of_two_above(ceil_div(splits, MERGE_AHEAD))
+    usual = splits if fixed_sizes else USUAL_SPLITS
+    for_few_splits = MERGE_THREADS // power_of_two_above(ceil_div(usual, MERGE_AHEAD))
     for_many_columns = power_of_two_below(width // (4 * target.multiprocessors))
     columns = max(for_few_splits, for_many_columns, min(FEWEST_MERGE_COLUMNS, power_of_two_below(width)))
     columns = min(columns, MERGE_THREADS)
-    ahead = MERGE_AHEAD * (1 if splits * columns <= MERGE_AHEAD * MERGE_THREADS else 2)
+    ahead = MERGE_AHEAD * (1 if usual * columns <= MERGE_AHEAD * MERGE_THREADS else 2)
     merges, numbers = [], itertools.count()
     for n, (reduction, slots) in enumerate(zip(reductions, outputs, strict=True)):
         types = [reduction.type, *(c_type(problem.outputs[slot].dtype) for slot in slots)]
@@ -82,9 +88,11 @@ def _block_constants(writer: Writer, target: Target) -> dict[str, int]:
     return {"BLOCK_ROWS": rows, "ROWS_IN_WARP": in_warp, "SCRATCH_BYTES": min(wanted, target.shared_bytes // 2)}
 
 
-def generate(problem: Problem, nest: Nest, target: Target, may_split: bool = True) -> GeneratedKernel:
+def generate(
+    problem: Problem, nest: Nest, target: Target, may_split: bool = True, fixed_sizes: bool = True
+) -> GeneratedKernel:
     """Return the kernel of a nest. `may_split` lets several blocks share a reduction, which takes workspace."""
-    return kernel_of(Writer(problem, tabulate(nest, problem), target, may_split), target)
+    return kernel_of(Writer(problem, tabulate(nest, problem, fixed_sizes), target, may_split), target)
 
 
 def kernel_of(writer: Writer, target: Target) -> GeneratedKernel:
@@ -100,6 +108,11 @@ def kernel_of(writer: Writer, target: Target) -> GeneratedKernel:
         "POINTERS": len(pointers),
         "QUICK": any(spec.dtype in HALVES for spec in (*problem.inputs, *problem.outputs)),
     }
-    merge = _merge(problem, writer.reductions, schedule.splits, target) if writer.is_split else None
-    sections = {"headers": [], "pointers": pointers, "body": writer.body()}
-    return GeneratedKernel(sections, constants, schedule, table.dimensions[-1].extent, merge)
+    merge = _merge(problem, writer.reductions, schedule.splits, target, table.fixed_sizes) if writer.is_split else None
+    marked = writer.body()
+    body, words = (sizes.fixed(marked), b"") if table.fixed_sizes else sizes.opened(marked)
+    if len(words) + 8 * len(pointers) > target.argument_bytes // 2:
+        body, words = sizes.fixed(marked), b""
+    words = words or bytes(8)  # C has no empty arrays.
+    sections, constants["SIZES"] = {"headers": [], "pointers": pointers, "body": body}, len(words) // 8
+    return GeneratedKernel(sections, constants, schedule, table.dimensions[-1].extent, merge, words)

@@ -22,6 +22,7 @@ from minidl.tuning.solver import Candidate, Context, Solver
 
 OTHER_ARGUMENTS = 95  # A kernel's sizes and its pointers to partial results take less room than this many pointers.
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
+SMALL_OPEN_PRODUCT = 2**16  # A library compiles nothing for a new length, whereas a nest has classes of lengths.
 
 
 def size_refusal(problem: Problem) -> str | None:
@@ -32,9 +33,9 @@ def size_refusal(problem: Problem) -> str | None:
 
 
 @functools.lru_cache(maxsize=2048)
-def _kernel(problem: Problem, target: Target, may_split: bool) -> GeneratedKernel:
+def _kernel(problem: Problem, target: Target, may_split: bool, fixed_sizes: bool) -> GeneratedKernel:
     nest = contraction_nest(problem) if problem.op.contraction else by_patches(nest_of(problem), problem)
-    return generate(problem, nest, target, may_split)
+    return generate(problem, nest, target, may_split, fixed_sizes)
 
 
 class Generated(Solver):
@@ -53,19 +54,19 @@ class Generated(Solver):
             return f"one op takes at most {most} tensors, so concatenate in groups"
         return size_refusal(problem)
 
-    def kernel(self, problem: Problem, configuration: object) -> GeneratedKernel:
+    def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
         """Return the problem's kernel. The parts of a batch differ only in length, so the longest's serves all."""
         longest = max(parts_of(problem), key=lambda part: part.outputs[0].size)
-        return _kernel(longest, self.runner.target, may_split=bool(configuration))
+        return _kernel(longest, self.runner.target, bool(configuration), True)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
-        if merge := self.kernel(problem, True).merge:
+        if merge := self.kernel(problem, context, True).merge:
             yield Candidate(f"{name}, split", sum(merge.partial_bytes), True)
         yield Candidate(name, 0, not merge)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        kernel = self.kernel(problem, candidate.configuration)
+        kernel = self.kernel(problem, context, candidate.configuration)
         return [kernel.source(len(parts_of(problem))), *([kernel.merge.source] if kernel.merge else [])]
 
     def bind(
@@ -77,14 +78,14 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        kernel, parts = self.kernel(problem, candidate.configuration), parts_of(problem)
+        kernel, parts = self.kernel(problem, context, candidate.configuration), parts_of(problem)
         source, schedule = kernel.source(len(parts)), kernel.schedule
         if len(parts) > 1:
             jobs, blocks = _batch_jobs(kernel, problem, inputs, outputs)
-            return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs)
+            return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs + kernel.sizes)
         merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
         partials = list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
-        job = _job([*addresses, *partials], kernel.extent, schedule.row_tiles, 0, schedule.splits)
+        job = _job([*addresses, *partials], kernel.extent, schedule.row_tiles, 0, schedule.splits) + kernel.sizes
         grid = schedule.tiles, schedule.splits
         first = self.runner.launcher(source, "nest", grid, schedule.threads, job, shared_bytes=kernel.shared_bytes)
         if merge is None:

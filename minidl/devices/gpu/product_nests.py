@@ -167,11 +167,11 @@ class _ProductWriter(Writer):
 
 
 @functools.lru_cache(maxsize=512)
-def _kernel(problem: Problem, tile: Tile, target: Target) -> GeneratedKernel:
+def _kernel(problem: Problem, tile: Tile, target: Target, fixed_sizes: bool) -> GeneratedKernel:
     table, part = _table(problem), tile.part_of_a_warp(target.warp_width)
     assert table is not None and part is not None
     kernel, shared_bytes = (
-        kernel_of(_ProductWriter(problem, table, tile, target), target),
+        kernel_of(_ProductWriter(problem, table._replace(fixed_sizes=fixed_sizes), tile, target), target),
         tile.shared_bytes(_gemms(problem)),
     )
     constants = {"TILE_ROWS": tile.rows, "TILE_PIECES": tile.width, "WARP_DOWN": part[0], "WARP_ACROSS": part[1]}
@@ -202,12 +202,12 @@ class ProductNests(Generated):
         assert isinstance(problem.op, ProductNest)
         return size_refusal(problem) or size_refusal(problem.op.nest_problem(*problem.inputs))
 
-    def kernel(self, problem: Problem, configuration: object) -> GeneratedKernel:
+    def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
         assert isinstance(configuration, Tile)
-        return _kernel(problem, configuration, self.runner.target)
+        return _kernel(problem, configuration, self.runner.target, True)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         for tile in _tiles(_gemms(problem), self.runner.target):
-            merge = self.kernel(problem, tile).merge
+            merge = self.kernel(problem, context, tile).merge
             name = f"generated with products, {tile.rows}x{tile.width * PIECE} by {tile.threads} threads"
             yield Candidate(name, sum(merge.partial_bytes) if merge else 0, tile)

@@ -30,6 +30,11 @@ MOST_SPLITS = 2**16 - 1  # The limit of a grid's second axis.
 HOLDING = ((256, 16, 256), (512, 32, 256), (1024, 32, 256), (1024, 32, 128))
 REREADING_THREADS, REREADING_RUN_BYTES = 1024, 128  # Few tall blocks leave more of their rows in the cache.
 
+# Where sizes are open, tiles are shaped for a nominal table, which stands for all of about the same proportions.
+NOMINAL_POINTS = 2**22  # So many fill the GPU.
+SHORTEST_ROW, SHORT_ROW = 4, 128  # A reduced axis counts as one of these, or as a larger power of two.
+WIDEST_STREAM = 32  # threads, across the channels of a table that reduces nothing
+
 
 class Schedule(NamedTuple):
     """A kernel's tiles and its grid."""
@@ -40,6 +45,8 @@ class Schedule(NamedTuple):
     row_tiles: int  # The number of tiles down the rows.
     splits: int  # The number of blocks that share those.
     resident_blocks: int
+    has_one_row_tile: bool = False  # Whether the code may rely on that.
+    always_merges: bool = False  # Whether blocks leave partial results even if there is only one split.
 
     @property
     def threads(self) -> int:
@@ -178,19 +185,37 @@ def _splits(table: Table, tiling: Tiling, demand: Demand, target: Target) -> int
     return ceil_div(row_tiles, ceil_div(row_tiles, min(row_tiles, wanted)))
 
 
+def _nominal(table: Table) -> Table:
+    """Return the table with each extent rounded up to one of a few, and the outermost as long as fills the GPU."""
+    reduces, counts = table.nest.reduced is not None, list(map(power_of_two_above, table.counts))
+    for d in (d for d in table.rows if reduces and table.dimensions[d].extent > SHORTEST_ROW):
+        counts[d] = max(counts[d], SHORT_ROW // (table.lanes if d == 0 else 1) if d in (0, len(counts) - 1) else 1)
+    if not (reduces or _needs_square_tiles(table)) and table.columns:
+        counts[0] = min(counts[0], WIDEST_STREAM)
+    stretchable = table.columns if table.nest.staged and table.columns else range(len(counts))
+    if (d := max((d for d in stretchable if table.dimensions[d].extent > 1), default=None)) is not None:
+        counts[d] = max(counts[d], NOMINAL_POINTS * counts[d] // math.prod(counts))
+    extents = [counts[0] * table.lanes, *counts[1:]]
+    dimensions = tuple(each._replace(extent=extent) for each, extent in zip(table.dimensions, extents, strict=True))
+    return table._replace(dimensions=dimensions, row_start=None)
+
+
 def schedule(table: Table, demand: Demand, target: Target, may_split: bool) -> Schedule:
     """Return the schedule of a table. `may_split` lets several blocks share a reduction, which takes workspace."""
     points = max(min(demand.most_points, WORDS_IN_FLIGHT // max(demand.words, 1)), 1)
+    nominal, reduces = table if table.fixed_sizes else _nominal(table), table.nest.reduced is not None
     crossings: list[tuple[Transfer, Tiling]] = []
     if _needs_square_tiles(table):
-        tiling, crossings = crossed_tilings(table, target)
-    elif table.nest.reduced is None:
-        tiling = _streaming(table, points, target)
+        tiling, crossings = crossed_tilings(table, nominal, target)
+    elif not reduces:
+        tiling = _streaming(nominal, points, target)
     else:
         # A table that cannot fill the GPU is done sooner by more threads with fewer points each.
-        points = min(points, max(math.prod(table.counts) // (target.multiprocessors * 2 * THREADS), 4))
-        tiling = _staged(table, points, demand, target) if table.nest.staged else _one_stage(table, points, target)
+        points = min(points, max(math.prod(nominal.counts) // (target.multiprocessors * 2 * THREADS), 4))
+        tiling = _staged(nominal, points, demand, target) if table.nest.staged else _one_stage(nominal, points, target)
     tiles, row_tiles = _tiles_along(table, tiling, table.columns), _tiles_along(table, tiling, table.rows)
-    splits = _splits(table, tiling, demand, target) if may_split or table.nest.reduced is None else 1
+    merges = reduces and may_split and _splits(nominal, tiling, demand, target) > 1
+    splits = _splits(table, tiling, demand, target) if merges or not reduces else 1
     resident_blocks = max(RESIDENT_THREADS // max(math.prod(tiling.threads), THREADS), 1)
-    return Schedule(tiling, crossings, tiles, row_tiles, splits, resident_blocks)
+    has_one_row_tile = _tiles_along(nominal, tiling, table.rows) == 1
+    return Schedule(tiling, crossings, tiles, row_tiles, splits, resident_blocks, has_one_row_tile, merges)

@@ -26,6 +26,7 @@ LARGE_SHARE = 8  # A tensor is large if it has an element for every this many po
 BURST_BYTES = 64  # Memory is fetched in pieces of this size, so shorter runs waste bandwidth.
 SHIFTED_ROW = 1024  # elements: in shorter rows, the two ends cost more than the vectors save
 SMALL_NEST = 2**14  # points: up to here a kernel takes as long as its launch, in whatever order it reads
+SMALL_OPEN_NEST = 2**10  # With open sizes, a nest that is any larger had better share the kernel of the largest.
 
 Order = tuple[int, ...]  # Axes or dimensions, here always with the innermost first.
 
@@ -60,6 +61,7 @@ class Table(NamedTuple):
     transfers: list[Transfer]
     crossed: list[Transfer]  # The largest comes first.
     row_start: Index | None = None  # If rows are shifted: the offset whose remainder by `lanes` is their shift.
+    fixed_sizes: bool = True  # Whether its kernel may have the extents in its code.
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -328,11 +330,19 @@ def by_channels(nest: Nest, problem: Problem, lanes: int) -> Table | None:
     return table if _suits_its_lanes(table) and not table.crossed else None
 
 
-def tabulate(nest: Nest, problem: Problem) -> Table:
-    """Return the table of a nest, with as many lanes as the alignment of its tensors allows."""
-    writes_bits, is_small = any(spec.bits for spec in problem.outputs), math.prod(nest.shape) <= SMALL_NEST
+def tabulate(nest: Nest, problem: Problem, fixed_sizes: bool = True) -> Table:
+    """Return the table of a nest, with as many lanes as the alignment of its tensors allows.
+
+    With open sizes that is all or one, so that there are only two kernels for the lengths that an axis may have.
+    """
+    writes_bits = any(spec.bits for spec in problem.outputs)
+    is_small = math.prod(nest.shape) <= (SMALL_NEST if fixed_sizes else SMALL_OPEN_NEST)
     most, dimensions = most_lanes(nest, problem), _dimensions(nest, problem, _own_order(nest))
-    table = _table(nest, problem, dimensions, math.gcd(most, dimensions[0].extent))
+
+    def usable(lanes: int) -> int:
+        return lanes if fixed_sizes or lanes == most else 1
+
+    table = _table(nest, problem, dimensions, usable(math.gcd(most, dimensions[0].extent)))
     if not all(_follows_memory(table, transfer) for transfer in table.transfers):
         transfers = _probe(nest, problem)
         if not writes_bits and not is_small and (cut := _cut_at_digits(nest, transfers)) is not nest:
@@ -341,9 +351,9 @@ def tabulate(nest: Nest, problem: Problem) -> Table:
         crossed, gaps = ([], set()) if is_small else (_crossed(transfers, order, nest.shape), _gaps(nest, transfers))
         if crossed or gaps or order != _own_order(nest):
             dimensions = _dimensions(nest, problem, order, crossed, gaps)
-            table = _table(nest, problem, dimensions, math.gcd(most, dimensions[0].extent), bool(crossed))
-    if writes_bits or is_small:
-        return table
-    while table.lanes > 1 and not _suits_its_lanes(table):
-        table = _table(table.nest, problem, table.dimensions, table.lanes // 2, bool(table.crossed))
-    return (4 * table.lanes <= most and _shifted(table, problem, most)) or table
+            table = _table(nest, problem, dimensions, usable(math.gcd(most, dimensions[0].extent)), bool(crossed))
+    if not (writes_bits or is_small):
+        while table.lanes > 1 and not _suits_its_lanes(table):
+            table = _table(table.nest, problem, table.dimensions, usable(table.lanes // 2), bool(table.crossed))
+        table = (4 * table.lanes <= most and _shifted(table, problem, most)) or table
+    return table._replace(fixed_sizes=fixed_sizes)

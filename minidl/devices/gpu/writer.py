@@ -7,6 +7,7 @@ from typing import NamedTuple
 from minidl.codegen.dependence import dependence
 from minidl.codegen.index import ZERO, Index, simplified
 from minidl.codegen.nest import Result, reductions_among
+from minidl.devices.gpu import sizes
 from minidl.devices.gpu.coordinates import Coordinates
 from minidl.devices.gpu.crossing import offset_in
 from minidl.devices.gpu.emit import LANE, SHIFT, Block, c_index, c_type, first_lane, indented
@@ -89,8 +90,8 @@ class Writer:
         self.dependence = dependence((result.value for result in table.results), LANE, lambda total: of_totals)
         self.scope = Block(self.dependence, table.lanes, table.aligned)  # It names what the rest of the kernel can use.
         self.schedule = self._schedule(target, may_split)
-        self.is_split = bool(self.reductions) and self.schedule.splits > 1
-        self.holds_whole_rows = bool(self.reductions) and self.schedule.row_tiles == 1
+        self.is_split = bool(self.reductions) and (self.schedule.splits > 1 or self.schedule.always_merges)
+        self.holds_whole_rows = bool(self.reductions) and self.schedule.has_one_row_tile
         self.main = Coordinates(table, self.schedule.tiling, self.holds_whole_rows)
         self.spare_words = WORDS_IN_FLIGHT
         self.crossings = {
@@ -170,7 +171,7 @@ class Writer:
             assert base is not None
             # Where its condition fails a load may give anything, so staying inside the tensor is enough.
             elements = transfer.spec.nbytes // load.value.dtype.itemsize
-            inside = f"u32({c_index(base)}) < {elements}u" if load.args else "true"
+            inside = f"u32({c_index(base)}) < {sizes.extent(elements)}" if load.args else "true"
             lines.append(f"Pack<{c_type(load.value.dtype)}, {lanes}> {pack}[{own.points}];")
             lines += own.each_point([f"{pack}[u].load_if({inside}, in{load.value.slot} + ({c_index(base)}));"])
             into_tiles += own.each_point(
@@ -303,8 +304,8 @@ class Writer:
             )
         if self.is_split:
             width, outermost = math.prod(table.dimensions[d].extent for d in table.columns), table.dimensions[-1]
-            at_launch = f"job.extent * {width // outermost.extent}"
-            lines.append(f"const int width = {width if outermost.is_row else at_launch};")
+            at_launch = f"job.extent * {sizes.extent(width // outermost.extent)}"
+            lines.append(f"const int width = {sizes.extent(width) if outermost.is_row else at_launch};")
         for each in self._all_coordinates():
             lines += each.corner("tile", table.columns) + (
                 each.corner("0", table.rows) if self.holds_whole_rows else []

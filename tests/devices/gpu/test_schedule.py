@@ -86,10 +86,10 @@ CASES = {
 QUICK = ["both sides of the columns", "two orders, along both", "staged rows along an outer axis"]
 
 
-def assert_matches_the_reference(function, shapes, dtype, device):
+def assert_matches_the_reference(function, shapes, dtype, device, fixed_sizes):
     random = np.random.default_rng(0)  # These are eighths, whose sums and products bfloat16 holds exactly.
     arrays = [(random.integers(-8, 9, shape) / 8).astype(as_dtype(dtype)) for shape in shapes]
-    with poisoned(device):
+    with poisoned(device), md.settings(deterministic=not fixed_sizes):
         results = md.compile(function)(*(md.tensor(array, device) for array in arrays))
     expected = function(*(md.tensor(array.astype(np.float64), "reference") for array in arrays))
     for got, exact in zip(*([r] if isinstance(r, md.Tensor) else r for r in (results, expected)), strict=True):
@@ -101,11 +101,12 @@ def assert_matches_the_reference(function, shapes, dtype, device):
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.thorough) for name in CASES]
 )
-def test_emulated_kernels_match_the_reference(name):
+@pytest.mark.parametrize("fixed_sizes", [True, False], ids=["fixed", "open"])
+def test_emulated_kernels_match_the_reference(name, fixed_sizes):
     function, *shapes = CASES[name]
     turn = list(CASES).index(name)  # The cases take turns with the types and the widths of a warp.
     device = EmulatedGpu(target=TARGET._replace(warp_width=64 if turn % 3 == 0 else 32))
-    assert_matches_the_reference(function, shapes, "bfloat16" if turn % 2 else "float32", device)
+    assert_matches_the_reference(function, shapes, "bfloat16" if turn % 2 else "float32", device, fixed_sizes)
     if name in QUICK and device.emulator.target.warp_width == 32:
         assert_compiles(list(device.emulator.libraries))
 
@@ -113,11 +114,12 @@ def test_emulated_kernels_match_the_reference(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 @pytest.mark.parametrize("name", CASES)
-def test_kernels_match_the_reference(name, dtype):
+@pytest.mark.parametrize("fixed_sizes", [True, False], ids=["fixed", "open"])
+def test_kernels_match_the_reference(name, dtype, fixed_sizes):
     function, *shapes = CASES[name]
     if name != "three orders":
         shapes = [(101 * shape[0], *shape[1:]) if len(shape) == len(shapes[0]) else shape for shape in shapes]
-    assert_matches_the_reference(function, shapes, dtype, md.device("cuda"))
+    assert_matches_the_reference(function, shapes, dtype, md.device("cuda"), fixed_sizes)
 
 
 def schedules(function, *shapes):
@@ -125,7 +127,7 @@ def schedules(function, *shapes):
     device = EmulatedGpu(target=H100)
     inputs = [md.tensor(Spec(shape, as_dtype("bfloat16")).zeros(), device) for shape in shapes]
     choices = [choice for _, choice in md.compile(function)._program_for(*inputs).launches]
-    return [choice.binding.solver.kernel(choice.problem, may_split=True).schedule for choice in choices]
+    return [each.binding.solver.kernel(each.problem, each.binding.context, True).schedule for each in choices]
 
 
 @pytest.mark.parametrize("length", [2, 3, 7, 49, 197, 300, 1000])

@@ -34,6 +34,8 @@ class Dataflow:
         self.written = {value for variable, value in graph.writes.items() if variable is not graph.status_word}
         self.maker = {value: n for n, node in enumerate(self.nodes) for value in node.outputs}
         self.users = graph.users()
+        # Otherwise fusion decides alike at every size, so that other sizes find their kernels compiled.
+        self.fixed_sizes = any(node.scope.fixed_sizes for node in self.nodes)
         fusable = [n for n, node in enumerate(self.nodes) if _may_fuse(node)]
         self.elements = {n for n in fusable if isinstance(self.nodes[n].op, ELEMENT_OPS)}
         self.reductions = {n for n in fusable if isinstance(self.nodes[n].op, REDUCTIONS)}

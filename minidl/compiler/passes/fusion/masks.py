@@ -62,7 +62,8 @@ def separate_masks(graph: Graph) -> Graph:
 def pack_masks(pending: Sequence[Pending], exposed: Container[Value]) -> list[Pending]:
     """Return the nodes with the masks that fused kernels write stored as bits, except those that are `exposed`."""
     kernels = [each.node for each in pending if isinstance(each.node.op, Fused)]
-    masks = (value for node in kernels for value in _packable(node) if value not in exposed)
+    fixed_sizes = any(node.scope.fixed_sizes for node in kernels)
+    masks = (value for node in kernels for value in _packable(node, fixed_sizes) if value not in exposed)
     bits = {value: Value(value.spec._replace(bits=True)) for value in masks}
 
     def packed(node: Node) -> Node:
@@ -77,10 +78,11 @@ def pack_masks(pending: Sequence[Pending], exposed: Container[Value]) -> list[Pe
     return [each._replace(node=packed(each.node)) for each in pending]
 
 
-def _packable(kernel: Node) -> list[Value]:
+def _packable(kernel: Node, fixed_sizes: bool) -> list[Value]:
     """Return the masks that a kernel writes at each point of its own loop."""
     assert isinstance(kernel.op, Fused)
-    masks = {n: value for n, value in zip(kernel.op.outputs, kernel.outputs, strict=True) if packs_as_bits(value.spec)}
+    outputs = zip(kernel.op.outputs, kernel.outputs, strict=True)
+    masks = {n: value for n, value in outputs if packs_as_bits(value.spec, fixed_sizes)}
     if not masks:
         return []
     if is_staged(kernel.problem) and (staging := staging_of(kernel.problem)):

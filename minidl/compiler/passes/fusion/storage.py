@@ -34,11 +34,12 @@ def nodes_to_materialise(flow: Dataflow) -> set[int]:
     Beyond those that must be, it tries values with several users, and masks, which are far smaller than their operands.
     """
     traffic = Traffic(flow, _Limits(flow).stored)
+    least = WORTH_STORING if flow.fixed_sizes else 1
     candidates = [
         n
         for n in sorted(flow.elements - flow.views - traffic.stored)
         for value in flow.nodes[n].outputs
-        if value.spec.size > WORTH_STORING and (len(flow.users[value]) > 1 or value.spec.dtype == BOOL)
+        if value.spec.size > least and (len(flow.users[value]) > 1 or value.spec.dtype == BOOL)
     ]
     for n in candidates * 2:  # A second round lets an early choice answer the later ones.
         before = traffic.total
@@ -92,7 +93,7 @@ class _Limits:
             wide = overlap > 4 or taps(node) > UNROLLED_ITERATIONS
             return isinstance(op, PoolBackward) or wide or maker in self.reads_pooling
         if isinstance(op, Elementwise | Broadcast) and operand.spec.size < result.size:
-            once = _is_per_channel(operand.spec, result) or result.size <= SMALL_LOOP
+            once = _is_per_channel(operand.spec, result) or (self.flow.fixed_sizes and result.size <= SMALL_LOOP)
             return maker in self.slow or maker in self.reads_pooling or not once
         return False
 
@@ -115,8 +116,14 @@ class _Limits:
         fused, value = dict(self._fused_operands(node)), node.outputs[0]
         behind = (self.operands[fused[x]] if x in fused else {x} for x in node.inputs)
         self.operands[n] = {x for each in behind for x in each if x.spec.size == value.spec.size}
-        is_small = 1 < value.spec.size <= WORTH_STORING and n not in self.flow.views
-        if is_small and len(self.operands[n]) > MOST_SHARED_OPERANDS and len(self.flow.users[value]) > 1:
+        is_small = value.spec.size <= WORTH_STORING or not self.flow.fixed_sizes
+        if (
+            value.spec.size > 1
+            and is_small
+            and n not in self.flow.views
+            and len(self.operands[n]) > MOST_SHARED_OPERANDS
+            and len(self.flow.users[value]) > 1
+        ):
             self.stored.add(n)
 
 

@@ -21,11 +21,19 @@ LAUNCH_BYTES = 2**21  # What memory could have delivered in the time of one more
 SLOW_PRIMITIVES = expr.TRANSCENDENTALS | {"power", "floor_divide", "remainder"}
 
 
-def packs_as_bits(spec: Spec) -> bool:
-    """Return whether a thread, which handles eight neighbours in memory, can write a byte of this mask alone."""
+def packs_as_bits(spec: Spec, fixed_sizes: bool) -> bool:
+    """Return whether a thread, which handles eight neighbours in memory, can write a byte of this mask alone.
+
+    With open sizes only channels count, since a last axis may be a length that is a multiple of 8 by chance.
+    """
     if spec.dtype != BOOL:
         return False
-    return next((spec.shape[axis] for axis in reversed(spec.order) if spec.shape[axis] > 1), 1) % 8 == 0
+    innermost = next((axis for axis in reversed(spec.order) if spec.shape[axis] > 1), None)
+    return (
+        innermost is not None
+        and spec.shape[innermost] % 8 == 0
+        and (fixed_sizes or 1 == innermost < len(spec.shape) - 1)
+    )
 
 
 def taps(node: Node) -> int:
@@ -36,8 +44,8 @@ def taps(node: Node) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _bytes(spec: Spec) -> int:
-    return spec.distinct_bytes // (8 if packs_as_bits(spec) else 1)
+def _bytes(spec: Spec, fixed_sizes: bool) -> int:
+    return spec.distinct_bytes // (8 if packs_as_bits(spec, fixed_sizes) else 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,6 +60,11 @@ def _arithmetic_bytes(node: Node) -> int:
     else:
         instructions = 60 if isinstance(node.op, Uniform) else 4 * taps(node) if isinstance(node.op, Pool) else 0
     return round(BYTES_PER_INSTRUCTION * instructions * node.outputs[0].spec.size)
+
+
+def _open_launch_bytes(flow: Dataflow) -> int:
+    """Return a launch's cost where sizes are open. It grows with them: it is a quarter of the average value."""
+    return sum(flow.nodes[n].outputs[0].spec.distinct_bytes for n in flow.elements) // (4 * len(flow.elements) or 1) + 1
 
 
 class _Launch:
@@ -71,6 +84,8 @@ class Traffic:
 
     def __init__(self, flow: Dataflow, stored: Collection[int]) -> None:
         self.flow, self.stored, self.total = flow, set(stored), 0
+        self._bytes = functools.partial(_bytes, fixed_sizes=flow.fixed_sizes)
+        self._launch_bytes = LAUNCH_BYTES if flow.fixed_sizes else _open_launch_bytes(flow)
         self._levels = flow.levels(stored)  # Storing one more value seldom changes these.
         self._kernels: dict[Slot, _Launch] = defaultdict(_Launch)
         self._readers: dict[Value, set[_Launch]] = defaultdict(set)
@@ -93,8 +108,10 @@ class Traffic:
         kernel = self._kernels[self.flow.loop(n), self._levels[n]]
         launched = bool(kernel.roots)
         kernel.roots ^= {n}
-        written = sum(_bytes(value.spec) for value in self.flow.nodes[n].outputs)
-        self.total += LAUNCH_BYTES * (bool(kernel.roots) - launched) + (written if n in kernel.roots else -written)
+        written = sum(self._bytes(value.spec) for value in self.flow.nodes[n].outputs)
+        self.total += self._launch_bytes * (bool(kernel.roots) - launched) + (
+            written if n in kernel.roots else -written
+        )
         return kernel
 
     def _update(self, kernel: _Launch, changed: int) -> None:
@@ -103,7 +120,7 @@ class Traffic:
         while pending:
             n = pending.pop()
             node = flow.nodes[n]
-            read_bytes = [_bytes(value.spec) for value in node.outputs if reads[value]]
+            read_bytes = [self._bytes(value.spec) for value in node.outputs if reads[value]]
             is_computed = n in kernel.roots or (bool(read_bytes) and flow.is_inlined(n, self.stored))
             if is_computed == (n in kernel.computed):
                 continue
@@ -117,6 +134,6 @@ class Traffic:
                 (self._readers[value].add if is_computed else self._readers[value].remove)(kernel)
                 maker = flow.maker.get(value)
                 if maker not in kernel.computed:
-                    self.total += sign * _bytes(value.spec)
+                    self.total += sign * self._bytes(value.spec)
                 if maker is not None:
                     pending.append(maker)

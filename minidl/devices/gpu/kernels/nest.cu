@@ -27,7 +27,22 @@ struct Job {
 };
 struct Jobs {
   Job each[JOBS];
+  u64 sizes[SIZES];  // Where sizes are open, these are the other extents, the strides and the formulas' constants.
 };
+
+template <class T> __device__ inline T given(const Jobs& jobs, int word) {
+  T value;
+  memcpy(&value, &jobs.sizes[word], sizeof value);
+  return value;
+}
+
+// A divisor that is known at launch. Dividing a number below 2^31 by it is a multiplication and a shift.
+struct Divisor {
+  u32 value, factor, shift;
+};
+__device__ inline u32 operator/(u32 number, Divisor by) { return u64(number) * by.factor >> by.shift; }
+__device__ inline int operator/(int number, Divisor by) { return number < 0 ? -int(u32(-number) / by) : int(u32(number) / by); }
+template <class T> __device__ inline T operator%(T number, Divisor by) { return number - number / by * T(by.value); }
 
 __device__ inline const Job& job_of_block(const Jobs& jobs) {
   int low = 0;
