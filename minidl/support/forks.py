@@ -4,6 +4,7 @@ A forked child has only the thread that forked, so a lock that another thread he
 freed in the child. A lock inside another library cannot be, so calls into one go inside `undisturbed()`.
 """
 
+import _thread
 import atexit
 
 # This module and `logging`, which it imports, take locks before a fork, and a thread inside `undisturbed` may need
@@ -28,32 +29,25 @@ def in_forked_child(callback: Callable[[], None]) -> Callable[[], None]:
     return callback
 
 
-class Lock:
-    """A re-entrant lock, for `with`, that a forked child finds free.
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock, for `with`, that a forked child finds free. Taking it runs no Python.
 
     The child sees what the lock guards as the holder left it, so publish a result only once it is whole.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         _locks.add(self)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new lock."""
         return Lock, ()
 
     def _free_if_orphaned(self) -> None:
-        """Replace the lock if a thread that the fork left behind was holding it."""
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
+        """Reset the lock if a thread that the fork left behind was holding it, as `logging` does with its own."""
+        if self.acquire(blocking=False):
+            self.release()
         else:
-            self._lock = threading.RLock()
+            self._at_fork_reinit()  # type: ignore[attr-defined]
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()

@@ -27,16 +27,16 @@ class Backlog:
         self._catching_up = False
 
     def __enter__(self) -> None:
-        self.lock.__enter__()
+        self.lock.acquire()
         if self.waiting:
             try:
                 self.catch_up()
             except BaseException:
-                self.lock.__exit__()
+                self.lock.release()
                 raise
 
     def __exit__(self, *exception: object) -> None:
-        self.lock.__exit__()
+        self.lock.release()
 
     def add(self, work: Callable[[], None], compiling: Sequence[Future[Any]] = ()) -> None:
         """Do some work after all that is waiting, once these kernels are compiled. That may be at once."""
