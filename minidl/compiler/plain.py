@@ -14,6 +14,7 @@ from minidl.core import conversion, fusing, nans, sharing
 from minidl.core.device import Device
 from minidl.core.dispatch import is_claimed, open_tapes, untraced
 from minidl.core.op import Op
+from minidl.core.recording import recording
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
@@ -166,7 +167,11 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if variable._borrowers:
             sharing.before_writing(variable)
     inputs = [leaves[position] for position in lowered.inputs]
-    outputs = lowered.plan([conversion.scalar(x, FLOAT64, device) if type(x) is float else x for x in inputs])
+    inputs = [conversion.scalar(x, FLOAT64, device) if type(x) is float else x for x in inputs]
+    outputs = lowered.plan(inputs)
+    if (recorded := recording.get()) is not None:
+        recorded.is_spoilt |= bool(written)
+        recorded.note(lowered.plan, inputs, outputs, current_scope())
     for variable in written:
         variable._version += 1
     return None if lowered.result is None else lowered.result.unflatten(outputs)

@@ -6,6 +6,7 @@ import numpy as np
 
 from minidl.core import conversion, dispatch, elementwise, shapes, sharing
 from minidl.core.device import Device
+from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOATS, DType, widened
@@ -16,6 +17,7 @@ from minidl.support.interrupts import uninterrupted
 def assign(variable: Variable, value: Any) -> None:
     """Overwrite a Variable's values or, if a trace is open, record that they are overwritten."""
     trace = tracing.get()
+    spoil_recording()
     if not isinstance(value, Tensor):
         value = conversion.as_array(value, variable.dtype)
     elif value._number:

@@ -16,6 +16,7 @@ from minidl.core.fill import Fill
 from minidl.core.fusing import Plan, fused_plan
 from minidl.core.op import Op
 from minidl.core.prepared import Prepared, PreparedChoice, PreparedContraction
+from minidl.core.recording import recording
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.sharing import view_of, wastes_memory
 from minidl.core.tensor import Tensor, Variable, upload
@@ -109,6 +110,8 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     outputs = plan(inputs)
     if reordering.moves != moves and not op.collective:  # Another thread's convolution may have reordered an input.
         return apply(op, *inputs, device=device)
+    if (recorded := recording.get()) is not None:
+        recorded.note(plan, inputs, outputs, scope)
     if inputs and inputs[0]._bounds is not None:
         _pass_bounds_on(op, inputs, outputs[0])
     for tape in open_tapes.get():

@@ -7,6 +7,7 @@ from typing import Any
 
 from minidl.core.conversion import as_array
 from minidl.core.op import Op
+from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir import bounds
@@ -26,6 +27,7 @@ def may_hold(values: Any, number: float) -> bool:
             return True
         if values._value is not None:
             return _traced_may_hold(trace, values._value, number)
+    spoil_recording()
     return _may_hold_after((), number, values)
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from minidl.core import conversion, shapes
-from minidl.core.backprop import Entry, GradientSums, between, propagate
+from minidl.core.backprop import Entry, between
+from minidl.core.backward_cache import gradients_of
 from minidl.core.device import Device
 from minidl.core.dispatch import Listener, apply, open_tapes, untaped
 from minidl.core.elementwise import convert
 from minidl.core.loss_scale import ScaledBackward, restore_if
 from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.selection import Selection
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import unobserved
@@ -187,21 +187,19 @@ class Tape:
         listeners = self._listeners(sources, keep)
         recorders = [tape for tape in listeners if isinstance(tape, Tape)]
         # A gradient rule's own ops do not show what the forward pass dropped, so a second pass guards all its products.
-        selection = Selection([] if self._recorded_drops else [y._id for y, _ in seeds])
+        guards_all = self._recorded_drops
         for tape in recorders:
             tape._recorded_drops |= self._recorded_drops or any(map(_may_drop, entries))
         with holding(open_tapes, tuple(listeners)), unobserved(not any(each.op.runs_users_code for each in entries)):
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
             half = any(entry.scope.settings.precision == "fp16" for entry in entries)
             scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
-            sums = GradientSums()
-            for y, seed in starts:
-                sums.add(y._id, scale.scaled(seed) if scale else seed)
+            scaled = [(y._id, scale.scaled(seed) if scale else seed) for y, seed in starts]
             if not keep:
                 self._entries = None
-            propagate(entries, sums, selection, wanted, {x._id for x in targets})
+            found = gradients_of(entries, scaled, wanted, [x._id for x in targets], guards_all)
             results = {
-                x: sums.total(x._id) if x._id in sums else shapes.zeros(x, x) for x in targets if zeros or x._id in sums
+                x: found[x._id] if x._id in found else shapes.zeros(x, x) for x in targets if zeros or x._id in found
             }
             if scale and results:
                 results = scale.unscaled(results)

@@ -63,6 +63,11 @@ _ids = itertools.count()
 _ops: Methods
 
 
+def next_number() -> int:
+    """Return a number that is above those of all the tensors so far, and below those of all later ones."""
+    return next(_ids)
+
+
 def implement(methods: Methods) -> None:
     """Give tensors their methods. Importing `minidl` does this once."""
     global _ops

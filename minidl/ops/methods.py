@@ -4,6 +4,7 @@ from typing import Any
 
 from minidl.core import assignment, conversion, elementwise, reductions, shapes, sharing, status
 from minidl.core.dispatch import untraced
+from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Methods, Tensor, Variable
 from minidl.core.trace import refuse_read, tracing
 from minidl.ir.dtypes import Array
@@ -21,6 +22,7 @@ def _read(x: Tensor) -> Array:
         refuse_read(x)
     if x._buffer is None:
         refuse_read(x)
+    spoil_recording()
     status.raise_if_set(x.device)
     return x.device.read(x._buffer, x._spec)  # They are taken together, as another thread may reorder a Variable.
 

@@ -1,0 +1,93 @@
+"""Recording which plans a piece of plain code runs, so that they can be run again without that code.
+
+Unlike a trace, a recording is made while the code really runs, and nothing is fused or reordered. A replay therefore
+gives the same bits, and it lets go of each tensor after its last use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from minidl.core.fusing import Plan
+from minidl.core.settings import in_scope
+from minidl.core.tensor import Tensor, Variable, next_number
+from minidl.ir.scope import Scope
+from minidl.support.errors import MinidlError
+
+
+class _Step(NamedTuple):
+    """One plan. Its outputs take the next slots."""
+
+    plan: Plan
+    scope: int  # The position of its scope among the given ones.
+    inputs: list[int]
+    dead: list[int]  # The slots that no later step reads.
+
+
+class Replay(NamedTuple):
+    """A function from tensors and scopes like those of the recording to its results."""
+
+    steps: list[_Step]
+    constants: list[Tensor]
+    results: list[int]
+
+    def __call__(self, tensors: list[Any], scopes: Sequence[Scope]) -> list[Tensor]:
+        """Return the results. The list of tensors is taken over, and becomes the slots."""
+        constants = self.constants
+        for plan, position, inputs, dead in self.steps:
+            try:
+                with in_scope(scopes[position]):
+                    tensors += plan([tensors[slot] if slot >= 0 else constants[~slot] for slot in inputs])
+            except MinidlError as error:
+                error.where = error.where or scopes[position].where
+                raise
+            for slot in dead:
+                tensors[slot] = None
+        return [tensors[slot] for slot in self.results]
+
+
+class Recording:
+    """Collects the plans that run on some given tensors. It is spoilt by anything that a replay would not repeat."""
+
+    def __init__(self, tensors: Sequence[Tensor], scopes: Sequence[Scope]) -> None:
+        self.is_spoilt = False
+        self._slots = {x._id: slot for slot, x in enumerate(tensors)}  # A constant has the complement of its position.
+        self._scopes = {id(scope): position for position, scope in enumerate(scopes)}
+        self._count, self._start = len(tensors), next_number()
+        self._steps: list[_Step] = []
+        self._constants: list[Tensor] = []
+
+    def note(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
+        for x in inputs:
+            # Only the cache of numbers gives pure code a tensor that is neither given to it nor computed by it.
+            if x._id not in self._slots and x._id < self._start and not x.shape and not isinstance(x, Variable):
+                self._slots[x._id] = ~len(self._constants)
+                self._constants.append(x)
+        self.is_spoilt |= id(scope) not in self._scopes or any(x._id not in self._slots for x in inputs)
+        if not self.is_spoilt:
+            self._steps.append(_Step(plan, self._scopes[id(scope)], [self._slots[x._id] for x in inputs], []))
+            self._slots.update((y._id, slot) for slot, y in enumerate(outputs, self._count))
+            self._count += len(outputs)
+            self._steps[-1].dead.extend(range(self._count - len(outputs), self._count))
+
+    def finished(self, results: Sequence[Tensor]) -> Replay | None:
+        """Return the replay that gives these results, if there can be one."""
+        slots = [self._slots.get(y._id, -1) for y in results]
+        if self.is_spoilt or min(slots, default=0) < 0:
+            return None
+        read_later = set(slots)
+        for step in reversed(self._steps):
+            step.dead[:] = {slot for slot in (*step.inputs, *step.dead) if slot >= 0} - read_later
+            read_later.update(step.inputs)
+        return Replay(self._steps, self._constants, slots)
+
+
+recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+def spoil_recording() -> None:
+    """Tell any open recording that the code has looked at a value, or changed something."""
+    if (open_recording := recording.get()) is not None:
+        open_recording.is_spoilt = True

@@ -1,0 +1,103 @@
+"""A backward pass that recurs is replayed, with the same bits, and only where its rules would do the same."""
+
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import ops
+from minidl.core import backward_cache, elementwise
+from minidl.layers import BatchNorm, Convolution, Dense, ReLU, Sequential
+
+X = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
+
+
+@pytest.fixture(autouse=True)
+def by_rules():
+    backward_cache._replays.clear()
+    with mock.patch.object(backward_cache, "propagate", wraps=backward_cache.propagate) as propagate:
+        yield propagate
+
+
+def gradients(function, *arrays, device="reference"):
+    inputs = [md.tensor(array, device) for array in arrays]
+    with md.Tape() as tape:
+        y = function(*inputs).sum()
+    return [gradient.numpy() for gradient in tape.gradients(y, inputs).values()]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_replay_has_the_bits_of_the_rules_and_logs_its_choices(device, precision, by_rules):
+    model = Sequential(Convolution(8, 3), BatchNorm(), ReLU(), Dense(5)).to_device(device)
+    images = np.random.default_rng(0).standard_normal((4, 2, 8, 6, 6), np.float32)
+
+    def step(x):
+        with md.settings(precision=precision, deterministic=True):
+            dx, grads = model.backward(model(x))
+        assert len(model[0]._log.latest.by_direction) == 3
+        return [each.numpy().tobytes() for each in (dx, *grads.values())]
+
+    first, *_ = map(step, images)
+    by_rules.reset_mock()
+    assert step(images[0]) == first != step(images[1])
+    assert not by_rules.called
+
+
+def test_the_same_ops_joined_otherwise_are_another_pass():
+    for _ in range(4):
+        gradients(lambda a, b: (a * b) * a, X, 2 * X)
+    np.testing.assert_array_equal(gradients(lambda a, b: (a * b) * b, X, 2 * X), [4 * X * X, 4 * X * X])
+
+
+def test_numbers_are_not_kept_from_the_recording(by_rules):
+    assert [gradients(lambda x, n=n: x * n, X)[0][0, 0] for n in (2.0, 3.0, 4.0, 5.0, 6.0)] == [2, 3, 4, 5, 6]
+    assert by_rules.call_count < 5
+
+
+def test_an_equal_op_that_drops_values_is_still_guarded():
+    def kept_rows(masks):
+        keep = md.tensor([[True], [False]], "reference")
+        return lambda x, w: elementwise.compute(elementwise.expr.where, keep, x @ w, 0, masks=masks)
+
+    spoilt = np.where([[True], [False]], X, np.nan).astype(np.float32)
+    for _ in range(4):
+        gradients(kept_rows(False), X, X.T.copy())
+    assert np.isfinite(gradients(kept_rows(True), spoilt, X.T.copy())[1]).all()
+
+
+def test_a_users_rule_runs_every_time():
+    factors = iter(range(1, 6))
+
+    class Scaled(elementwise.Elementwise):
+        def gradient(self, call, dy):
+            return [dy * float(next(factors))]
+
+    op = Scaled(elementwise.expr.arg(0, X.dtype), X.dtype)
+    assert [gradients(lambda x: elementwise.apply(op, x)[0], X)[0][0, 0] for _ in range(5)] == [1, 2, 3, 4, 5]
+
+
+def test_a_rule_that_looks_at_a_value_runs_every_time(monkeypatch):
+    def rule(self, call, dy):
+        return [dy * call.saved[0].numpy()[0, 0].item()]
+
+    monkeypatch.setattr(elementwise.Elementwise, "gradient", rule)
+    assert [gradients(ops.exp, n * X)[0][0, 0] for n in (1, 1, 1, 1, 2)] == [1, 1, 1, 1, 2]
+
+
+def test_a_replay_keeps_nothing_alive():
+    for _ in range(4):
+        x = md.tensor(X, "reference")
+        with md.Tape() as tape:
+            y = (hidden := x * x) * x
+        tape.gradients(y, [x], np.ones_like(X))
+        alive = weakref.ref(hidden)
+        del hidden
+        assert alive() is None
+
+
+def test_ever_new_passes_leave_a_bounded_number():
+    for size in range(1, backward_cache.REMEMBERED_PASSES + 10):
+        gradients(ops.exp, np.ones(size, np.float32))
+    assert len(backward_cache._replays) == backward_cache.REMEMBERED_PASSES
