@@ -103,6 +103,10 @@ def cases(draw, algorithm, direction, rank=2):
     groups, inputs, outputs = draw(st.sampled_from([1, 1, 2, 3])), draw(channels), draw(channels)
     if algorithm == "depthwise":
         groups, inputs, outputs = draw(st.integers(2, 70)), 1, 1
+    elif algorithm == "narrow":
+        groups, inputs, outputs = draw(st.integers(2, 20)), draw(st.integers(1, 2)), draw(st.integers(1, 2))
+        size[-1] += (more := draw(st.sampled_from([0, 0, 9]))) * options["dilation"][-1] + draw(st.integers(0, 30))
+        kernel = (*kernel[:-1], kernel[-1] + more)
     elif algorithm == "thin":
         groups, inputs, kernel = 1, draw(st.integers(1, 3)), (*kernel[:-1], kernel[-1] + 1)
         size[-1] += options["dilation"][-1]
@@ -117,13 +121,15 @@ def cases(draw, algorithm, direction, rank=2):
     elif draw(st.integers(0, 3)) == 3 and rank == 2:
         kernel, options = (1, 1), {}
     x, w = (draw(st.integers(1, 3)), groups * inputs, *size), (groups * outputs, inputs, *kernel)
-    dtype = draw(st.sampled_from([FLOAT32, FLOAT64] if algorithm != "thin" or inputs == 1 else [FLOAT32]))
+    too_wide = {"thin": inputs > 1, "narrow": max(inputs, outputs) > 1}.get(algorithm)  # for two lanes of float64
+    dtype = draw(st.sampled_from([FLOAT32] if too_wide else [FLOAT32, FLOAT64]))
     problem = with_fused(x, w, dtype, draw(st.booleans()), groups=groups, **options)[direction]
     return Case(problem, draw(st.sampled_from([0, 1, 14])), draw(st.integers(0, 11)))
 
 
 DIRECTIONS = {  # as `with_fused` numbers them
     "depthwise": (0, 1, 2, 3),
+    "narrow": (0, 1, 2, 3),
     "winograd": (0, 1, 2, 3),
     "thin": (1,),
     "grey_gradient": (2,),
@@ -154,7 +160,9 @@ def test_each_algorithm_matches_the_reference(isa, rank, algorithm, direction):
 
 @pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
 def test_a_value_that_is_not_finite_reaches_only_its_own_windows(algorithm, direction):
-    inputs, groups = {"depthwise": (9, 9), "thin": (3, 1), "grey_gradient": (1, 1)}.get(algorithm, (9, 1))
+    inputs, groups = {"depthwise": (9, 9), "narrow": (6, 3), "thin": (3, 1), "grey_gradient": (1, 1)}.get(
+        algorithm, (9, 1)
+    )
     problem = with_fused((2, inputs, 9, 10), (9, inputs // groups, 3, 3), FLOAT32, padding=SAME, groups=groups)
     solver, arrays = solver_for(runnable()[0]), operands(problem := problem[direction])
     arrays[0][0, 0, 0, 0], arrays[0][1, -1, 5, 4] = np.inf, np.nan if direction != 2 else 1
@@ -213,6 +221,8 @@ LARGE = {  # past the sizes at which the algorithms start to cut their work up
     "grey": ((3, 1, 9, 40), (70, 1, 3, 3), {"padding": SAME}),
     "mostly padding": ((5, 20, 7, 6), (24, 20, 3, 3), {"padding": ((6, 6), (6, 7)), "dilation": (6, 5)}),
     "thin and mostly padding": ((5, 2, 3, 4), (9, 2, 2, 3), {"padding": ((5, 4), (3, 6)), "stride": (2, 1)}),
+    "narrow groups": ((2, 148, 19, 35), (111, 4, 3, 3), {"padding": SAME, "groups": 37, "stride": (1, 2)}),
+    "many taps": ((1, 17, 20, 40), (17, 1, 13, 19), {"padding": ((6, 6), (9, 9)), "groups": 17}),
     "many tiles": ((3, 16, 50, 54), (8, 16, 3, 3), {}),
 }
 
@@ -275,7 +285,9 @@ def test_sets_that_cannot_run_here_compile(isa):
         ((32, 96, 56, 56), (96, 1, 3, 3), {"groups": 96}, ["depthwise"] * 3),
         ((2, 32, 48, 48, 48), (32, 32, 3, 3, 3), {}, ["winograd"] * 3),
         ((2, 1, 48, 48, 48), (32, 1, 3, 3, 3), {}, ["direct", "col2im", "windows"]),
-        ((2, 32, 24, 24, 24), (32, 1, 7, 7, 7), {"groups": 32}, ["depthwise"] * 3),
+        ((2, 32, 24, 24, 24), (32, 1, 7, 7, 7), {"groups": 32}, ["narrow"] * 3),
+        ((8, 96, 56, 56), (96, 1, 31, 31), {"groups": 96}, ["narrow"] * 3),
+        ((8, 64, 56, 56), (64, 2, 3, 3), {"groups": 32}, ["narrow"] * 3),
         ((8, 64, 4096), (64, 64, 5), {}, ["direct", "direct", "gemm"]),
     ],
 )

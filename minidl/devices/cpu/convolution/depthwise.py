@@ -24,6 +24,7 @@ from minidl.support.arguments import Pair
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 MOST_TAPS = 128  # Every tap of a plane is unrolled.
+FEW_TAPS = 25
 MOST_STRIDE = 4  # So is every phase of a plane's stride, in the data gradient.
 
 Cells = dict[Pair, tuple[Value, Value]]  # By row and column in a tile: a pixel's offset, and whether it is real.
@@ -49,9 +50,11 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
         # Taller tiles save loads, but read more rows at once, which pays only where those are short.
         columns = 4 if conv.plane_taps <= 25 and conv.stride[-1] == 1 else 2
         tiles = [(2 if conv.target.size[-1] <= 8 else 1, columns), (1, columns), (2, columns), (1, 2)]
-        yield from ((10, (*tile, 1)) for tile in dict.fromkeys(tiles))
+        # A tile holds the address of each cell of its window, and with many taps those no longer fit in registers.
+        speed = machine.isa.lanes(conv.itemsize) * (2 if conv.plane_taps <= FEW_TAPS else 0.5)
+        yield from ((speed, (*tile, 1)) for tile in dict.fromkeys(tiles))
         if conv.by_filter:  # Without splits it needs no workspace.
-            yield 5, (*tiles[0], 0)
+            yield speed / 2, (*tiles[0], 0)
 
 
 def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) -> Plan:

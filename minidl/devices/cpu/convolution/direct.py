@@ -21,7 +21,6 @@ from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles, ravel
-from minidl.ir.spec import Shape
 from minidl.support.sizes import ceil_div, even_block
 
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
@@ -58,7 +57,7 @@ class Pixels(NamedTuple):
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not conv.by_filter:
-        pixels, channels = conv.batch * math.prod(_grid(conv)), conv.target.channels
+        pixels, channels = conv.batch * math.prod(conv.grid), conv.target.channels
         fitting = best_tiles(machine.isa, conv.itemsize, channels, pixels)[:2]
         general = best_tiles(machine.isa, conv.itemsize, channels, USUAL_PIXELS)[:1]
         for tile in dict.fromkeys(fitting + general if conv.fixed_sizes else general + fitting):
@@ -68,7 +67,7 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
 def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     """Block the work so that a task's panels stay in the second-level cache while its pixels stream by."""
     width, depth = vectors * machine.isa.lanes(conv.itemsize), conv.source.channels
-    panels, tiles = ceil_div(conv.target.channels, width), ceil_div(conv.batch * math.prod(_grid(conv)), rows)
+    panels, tiles = ceil_div(conv.target.channels, width), ceil_div(conv.batch * math.prod(conv.grid), rows)
     cached_rows = machine.cache_bytes * 3 // 8 // (width * conv.itemsize)
     run = next((n for n in range(min(depth, LONGEST_RUN), LONGEST_RUN // 8, -1) if depth % n == 0), depth)
     wanted_tasks = ceil_div(4 * machine.threads, conv.groups)
@@ -83,22 +82,6 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     return Plan(name, (call,), 0, *packing(machine.isa, conv, width))
 
 
-def _grid(conv: Conv) -> Shape:
-    """Return the size that tiles are cut from, which for the data gradient is that of one phase."""
-    return tuple(map(ceil_div, conv.x.size, conv.stride)) if conv.by_data else conv.y.size
-
-
-def _phases(conv: Conv, axis: int) -> list[list[tuple[int, int]]]:
-    """Return each phase's taps along one axis, with the offset of the source cell that each meets."""
-    taps, stride = list(enumerate(conv.tap_offsets(axis))), conv.stride[axis]
-    if not conv.by_data:
-        return [taps]
-    return [
-        [(tap, (phase - offset) // stride) for tap, offset in taps if (phase - offset) % stride == 0]
-        for phase in range(min(stride, conv.x.size[axis]))
-    ]
-
-
 def _schedule(conv: Conv, blocking: Blocking) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
     """Return the tables of the passes and of the runs.
 
@@ -106,7 +89,7 @@ def _schedule(conv: Conv, blocking: Blocking) -> tuple[list[tuple[int, ...]], li
     row in a panel.
     """
     passes, runs, depth = list[tuple[int, ...]](), list[tuple[int, ...]](), conv.source.channels
-    for along_each_axis in itertools.product(*(enumerate(_phases(conv, axis)) for axis in conv.axes)):
+    for along_each_axis in itertools.product(*(enumerate(conv.phases(axis)) for axis in conv.axes)):
         (phase, taps), first = zip(*along_each_axis, strict=True), len(runs)
         for meeting, channel in itertools.product(itertools.product(*taps), range(0, depth, blocking.run)):
             tap, offsets = zip(*meeting, strict=True)
@@ -132,11 +115,9 @@ class _Direct(ConvBuilder):
 
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv)
-        self.blocking, self.grid, self.width = blocking, _grid(conv), blocking.tile.vectors * self.lanes
+        self.blocking, self.grid, self.width = blocking, conv.grid, blocking.tile.vectors * self.lanes
         self.task_panels, task_tiles = self.counts
         self.pixels, self.panels = self.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
-        ones = (1,) * len(conv.axes)
-        self.source_step, self.target_step = (ones, conv.stride) if conv.by_data else (conv.stride, ones)
         self.source_pitch, self.target_pitch = conv.source.channels * conv.groups, conv.target.channels * conv.groups
         passes, runs = _schedule(conv, blocking)
         # With few channels, a tile that is clear of the padding at its sides takes a whole row of taps in one product.
@@ -186,10 +167,10 @@ class _Direct(ConvBuilder):
             *at, sample = self.unravel(existing, *self.grid[1:], batch)
         else:
             sample, *at = self.unravel(existing, *self.grid)
-        in_target = (n * step + self._narrow(own) for n, step, own in zip(at, self.target_step, phase, strict=True))
+        in_target = (n * step + self._narrow(own) for n, step, own in zip(at, conv.target_step, phase, strict=True))
         target, real = self.pixel(conv.target, sample, *in_target)
         targets = self.convert(self.select(real & (numbers < pixels), target, -1), I64)
-        window = [index * step for index, step in zip(at, self.source_step, strict=True)]
+        window = [index * step for index, step in zip(at, conv.source_step, strict=True)]
         # A window's corner may lie far into the padding, where a pixel's number needs 64 bits.
         corners, _ = self.pixel(conv.source, *(self.convert(n, I64) for n in (sample, *window)))
         return Pixels(sample, window, corners * (self.source_pitch * conv.itemsize), targets)
@@ -204,7 +185,7 @@ class _Direct(ConvBuilder):
         addresses = self.select(real, pixels.window_bytes + self._number(self.read + shift), self._number(self.padding))
         lefts = list(map(self.address, self._scalars(addresses, rows)))
         right = Matrix(weights + panel_row * self.width, self.width)
-        step = rows * self.source_step[-1]  # Each iteration fetches this many elements of a later tile's source.
+        step = rows * self.conv.source_step[-1]  # Each iteration fetches this many elements of a later tile's source.
         lines = range(0, step, self.line)[:MOST_FETCHED_LINES] if source.channels >= THIN_CHANNELS else ()
         prefetches = [(lefts[0] + (self.prefetch_distance(step * self.source_pitch) + n), step) for n in lines]
         needed = self.total(self._narrow(real)) > 0 if self.skips_padding else self.constant(I1, 1)
@@ -214,7 +195,7 @@ class _Direct(ConvBuilder):
 
     def _store_tile(self, sums: list[Value], pixels: Pixels, panel: Value, current: Pass) -> None:
         channels, (rows, vectors) = self.conv.target.channels, self.blocking.tile
-        distance = self.prefetch_distance(rows * self.target_step[-1] * self.target_pitch)
+        distance = self.prefetch_distance(rows * self.conv.target_step[-1] * self.target_pitch)
         columns = [panel * self.width + n * self.lanes for n in range(vectors)]
         for row, pixel in enumerate(self._scalars(pixels.targets, rows)):
             with self.when(pixel >= 0):

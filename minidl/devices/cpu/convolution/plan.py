@@ -34,6 +34,13 @@ class TapRange(NamedTuple):
     end: int
 
 
+class Tap(NamedTuple):
+    """Along one axis: a tap, and where it meets the source, counted from a cell of the grid times the source's step."""
+
+    number: int
+    offset: int
+
+
 class Conv(NamedTuple):
     """A convolution in one direction. `x` and `y` are the forward convolution's input and output in all three."""
 
@@ -108,6 +115,30 @@ class Conv(NamedTuple):
     @property
     def weights(self) -> int:
         return self.groups * self.y.channels * self.taps * self.x.channels
+
+    @property
+    def grid(self) -> Shape:
+        """The size that tiles are cut from, which for the data gradient is that of one phase of the stride."""
+        return tuple(map(ceil_div, self.x.size, self.stride)) if self.by_data else self.y.size
+
+    @property
+    def source_step(self) -> Shape:
+        """How far apart neighbours of the grid lie in the source."""
+        return (1,) * len(self.stride) if self.by_data else self.stride
+
+    @property
+    def target_step(self) -> Shape:
+        return self.stride if self.by_data else (1,) * len(self.stride)
+
+    def phases(self, axis: int) -> list[list[Tap]]:
+        """Return each phase's taps along an axis. Only a strided data gradient has several phases."""
+        taps, stride = list(enumerate(self.tap_offsets(axis))), self.stride[axis]
+        if not self.by_data:
+            return [[Tap(*tap) for tap in taps]]
+        return [
+            [Tap(tap, (phase - offset) // stride) for tap, offset in taps if (phase - offset) % stride == 0]
+            for phase in range(min(stride, self.x.size[axis]))
+        ]
 
     def pixels(self, side: Side) -> int:
         return self.batch * math.prod(side.size)

@@ -17,6 +17,7 @@ from minidl.devices.cpu.convolution import (
     direct_gradient,
     gemm_gradient,
     grey_gradient,
+    narrow,
     thin,
     winograd,
 )
@@ -33,6 +34,7 @@ from minidl.tuning.solver import Candidate, Context, Solver
 # `plan(machine, conv, *parameters)` returns the plan of one of them.
 ALGORITHMS = {
     "depthwise": depthwise,
+    "narrow": narrow,
     "winograd": winograd,
     "thin": thin,
     "grey_gradient": grey_gradient,
