@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import LINE, Isa
 from minidl.devices.cpu.sizes import Given, Size
 
 
@@ -229,6 +229,20 @@ class Builder:
         align = value.type.lanes * pointer.element.bits // 8
         self.do(f"store {value}, {pointer}, align {align}, !nontemporal !{{i32 1}}")
 
+    def store_result(self, pointer: Pointer, value: Value, mask: Value | int | None, is_large: Value | bool) -> None:
+        """Store a vector of a result. One that `is_large` would leave the cache unread, so whole lines go past it.
+
+        That saves reading each line from memory first. The atomic operation that ends a task is their fence.
+        """
+        is_whole = mask is None or (isinstance(mask, int) and mask >= value.type.lanes)
+        if is_large is False or not is_whole or value.type.lanes * value.type.bits != 8 * LINE:
+            return self.store(pointer, value, mask)
+        passes = (self.emit(I64, f"ptrtoint {pointer} to i64") & (LINE - 1)).equals(0) & is_large
+        with self.when(passes):
+            self.store_uncached(pointer, value)
+        with self.when(~passes):
+            self.store(pointer, value)
+
     def gather(self, pointer: Pointer, offsets: Value) -> Value:
         """Return a vector with each lane from its own offset."""
         type, lanes = pointer.element.vector(offsets.type.lanes), offsets.type.lanes
@@ -248,8 +262,9 @@ class Builder:
         """The mask of the lanes below `count`."""
         return self.constants(I32, range(lanes)) < self.convert(count, I32)
 
-    def prefetch(self, pointer: Pointer) -> None:
-        self.call("llvm.prefetch.p0", None, pointer, *(self.constant(I32, n) for n in (0, 3, 1)))
+    def prefetch(self, pointer: Pointer, soon: bool = True) -> None:
+        """Fetch a line into the first-level cache or, unless it is needed `soon`, into the second."""
+        self.call("llvm.prefetch.p0", None, pointer, *(self.constant(I32, n) for n in (0, 3 if soon else 2, 1)))
 
     # Values
 

@@ -75,7 +75,8 @@ class Epilogue(NamedTuple):
 class EpilogueEmitter:
     """Writes an epilogue's code. A kernel's arguments from `first_slot` on are its operands, then its side outputs."""
 
-    def __init__(self, b: Builder, epilogue: Epilogue, first_slot: int) -> None:
+    def __init__(self, b: Builder, epilogue: Epilogue, first_slot: int, is_large: Value | bool = False) -> None:
+        self.is_large = is_large
         self.b, self.epilogue, operands = b, epilogue, epilogue.operands
         dtypes = [operand.dtype for operand in operands] + [formula.dtype for formula in epilogue.formulas[1:]]
         pointers = [b.pointer(slot, stored_as(dtype)) for slot, dtype in enumerate(dtypes, first_slot)]
@@ -104,7 +105,7 @@ class EpilogueEmitter:
             point.values[expr.arg(number, operand.dtype)] = from_memory(raw, operand.dtype)
         first, *others = (point.vector(formula.value) for formula in epilogue.formulas)
         for start, formula, value in zip(self.side_outputs, epilogue.formulas[1:], others, strict=True):
-            b.store(start + offset, to_memory(value, formula.dtype), mask)
+            b.store_result(start + offset, to_memory(value, formula.dtype), mask, self.is_large)
         return first
 
     def _load(

@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 from minidl.support.errors import DeviceError
 
 LINE = 64  # The bytes in a cache line.
+UNCACHED_BYTES = 2**23  # A larger result has left the caches by the time that it is read.
 _HOST = llvm.get_process_triple()
 _X86 = _HOST if _HOST.startswith("x86_64") else "x86_64-unknown-linux-gnu"
 _ARM = _HOST if _HOST.startswith(("aarch64", "arm64")) else "aarch64-unknown-linux-gnu"

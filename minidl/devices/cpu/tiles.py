@@ -8,10 +8,18 @@ from minidl.devices.cpu.builder import I64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE, Isa
 from minidl.support.sizes import ceil_div, round_up
 
+MOST_FETCHES = 8  # So many prefetches in one turn of a loop already ask for more than memory can give.
+MOST_SUMS = 25  # With more, LLVM spills some of a tile's sums around its loop.
 MOST_ROWS = 12  # Each row of a tile takes a general register for its address, and x86-64 has no more to spare.
 
 Index = Value | int
-Prefetches = Sequence[tuple[Pointer, int]]  # Addresses, each with its step for one iteration of a product.
+
+
+class Fetch(NamedTuple):
+    """Lines of memory that a product prefetches. It spreads them over its loop, as a burst would stall it."""
+
+    start: Pointer
+    offsets: Sequence[int]  # There is one for each line.
 
 
 def divides(unit: Index, count: Index) -> bool:
@@ -44,7 +52,8 @@ def best_tiles(
 
     tiles = []
     for vectors in range(1, isa.registers // 8 + 2):
-        rows = min((isa.registers - vectors - 1 - (not isa.fma)) // vectors, most_rows)
+        most_sums = min(isa.registers - vectors - 1 - (not isa.fma), MOST_SUMS)
+        rows = min(most_sums // vectors, most_rows)
         tiles.append(min((Tile(n, vectors) for n in range(1, rows + 1)), key=cost))
     return sorted(tiles, key=cost)
 
@@ -141,13 +150,14 @@ class TileBuilder(Builder):
         depth: Index,
         step: Index = 1,
         masks: Sequence[Index | None] = (),
-        prefetches: Prefetches = (),
+        fetches: Sequence[Fetch] = (),
         unit: int = 1,
+        longest: int = 0,
     ) -> list[Value]:
         """Return a register tile's sums, row by row, after adding `depth` outer products to them.
 
         Each multiplies the next element of each of `rows`, which lie `step` apart, by the next row of `right`.
-        `unit` divides a depth that is known only at launch.
+        A depth that is known only at launch is a multiple of `unit`, and at most `longest`.
         """
         vectors = len(sums) // len(rows)
         most_unrolled = 2 if len(sums) > 12 else 4  # This is enough work to hide the loop's own instructions.
@@ -156,9 +166,9 @@ class TileBuilder(Builder):
         unrolled = unit if is_short else math.gcd(unit, most_unrolled)
         with self.loop("depth", 0, depth, unrolled, sums) as loop:
             start, lefts = right.start + loop.index * right.row_step, [row + loop.index * step for row in rows]
+            for fetch in fetches:
+                self._fetch_share(fetch, loop.index, unrolled, depth if isinstance(depth, int) else longest)
             for k in range(unrolled):
-                for pointer, stride in prefetches:
-                    self.prefetch(pointer + (loop.index + k) * stride)
                 columns = [
                     self.load(start + (k * right.row_step + n * self.lanes), self.lanes, masks[n] if masks else None)
                     for n in range(vectors)
@@ -169,6 +179,19 @@ class TileBuilder(Builder):
                         loop.carried[n] = self.fmuladd(factor, column, loop.carried[n])
         return loop.carried
 
+    def _fetch_share(self, fetch: Fetch, index: Value, step: int, end: int) -> None:
+        """Prefetch the lines that fall to one turn of a loop over `range(0, end, step)`."""
+        offsets, turns = fetch.offsets, ceil_div(end, step)
+        together = min(ceil_div(len(offsets), turns), MOST_FETCHES)
+        shares = [offsets[n : n + together] for n in range(0, len(offsets), together)][:turns]
+        share = index * ceil_div(len(shares) << 16, end) >> 16
+        if isinstance(offsets, range):
+            starts = [share * (together * offsets.step) + offset for offset in shares[0]]
+        else:
+            starts = self.table([[*each, *each[-1:] * together][:together] for each in (*shares, shares[-1])])(share)
+        for start in starts:
+            self.prefetch(fetch.start + start, soon=False)
+
     def multiply(
         self,
         tile: Tile,
@@ -177,14 +200,15 @@ class TileBuilder(Builder):
         right: Matrix,
         result: Matrix,
         adding: Value | None = None,
-        prefetches: Callable[[Value, Value], Prefetches] = lambda panel, row: (),
+        fetches: Callable[[Value, Value], Sequence[Fetch]] = lambda panel, row: (),
         unit: int = 1,
+        longest: int = 0,
     ) -> None:
         """Store `left @ right` in `result`, or add it to that if `adding`. `sizes` are (rows, depth, columns).
 
         The columns are taken in whole panels of a tile's width, and `right.column_step` leads from one to the next.
-        `prefetches` is given the number of each tile's panel, and of its row of tiles. Rows that are known only at
-        launch must fill whole tiles, and `unit` is as for `product`.
+        `fetches` is given the number of each tile's panel, and of its row of tiles. Rows that are known only at
+        launch must fill whole tiles, and `unit` and `longest` are as for `product`.
         """
         (rows, depth, columns), width = sizes, tile.vectors * self.lanes
         stretches: list[tuple[Index, Index, int]] = [(0, rows, tile.rows)]  # Each is a range, and its tiles' height.
@@ -200,9 +224,9 @@ class TileBuilder(Builder):
                         corner + (r * result.row_step + n) for r in range(height) for n in range(0, width, self.lanes)
                     ]
                     lefts = [left.start + row.index * left.row_step + r * left.row_step for r in range(height)]
-                    wanted = prefetches(panel.index, row.index // tile.rows)
+                    wanted = fetches(panel.index, row.index // tile.rows)
                     sums = [self.zero] * len(cells)
-                    sums = self.product(sums, lefts, factors, depth, left.column_step, (), wanted, unit)
+                    sums = self.product(sums, lefts, factors, depth, left.column_step, (), wanted, unit, longest)
                     if adding is not None:
                         with self.when(adding, sums) as sums:
                             sums[:] = [a + self.load(cell, self.lanes) for a, cell in zip(sums, cells, strict=True)]

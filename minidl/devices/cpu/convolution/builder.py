@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from minidl.devices.cpu.builder import I64, Value
 from minidl.devices.cpu.convolution.plan import Conv, Side
 from minidl.devices.cpu.epilogue import EpilogueEmitter
-from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES, Isa
 from minidl.devices.cpu.tiles import Index, TileBuilder, ravel
 from minidl.support.sizes import round_up
 
@@ -23,14 +24,16 @@ class ConvBuilder(TileBuilder):
     The first word is the address of the packed filter, and `report_unless_finite` sets the second.
     """
 
-    def __init__(self, isa: Isa, conv: Conv) -> None:
+    def __init__(self, isa: Isa, conv: Conv, may_bypass_cache: bool = True) -> None:
         super().__init__(isa, conv.itemsize)
         self.conv = conv
         self.counts = list(map(self.size, conv.counts[1:]))
         x, self.filter, y, self.workspace = (self.pointer(slot, self.element) for slot in range(4))
         self.read, self.written = (y, x) if conv.by_data else (x, y)  # These are `conv.source` and `conv.target`.
         self.packed = self.address(self.load(self.pointer(4, I64)))
-        self._epilogue = EpilogueEmitter(self, conv.epilogue, 5) if conv.epilogue else None
+        sample_bytes = math.prod(conv.target.size) * conv.target.channels * conv.groups * conv.itemsize
+        self.is_large = may_bypass_cache and self.batch * sample_bytes > UNCACHED_BYTES
+        self._epilogue = EpilogueEmitter(self, conv.epilogue, 5, self.is_large) if conv.epilogue else None
         self.streams = self._epilogue.streams if self._epilogue else []
 
     @property
@@ -76,6 +79,16 @@ class ConvBuilder(TileBuilder):
     def finished(self, value: Value, channel: Value, offset: Value, mask: Index | None) -> Value:
         """Return a vector of the target after the epilogue, whose side outputs this stores."""
         return self._epilogue.apply(value, channel, offset, mask) if self._epilogue else value
+
+    def store_target(self, offset: Value, value: Value, mask: Index | None) -> None:
+        """Store a vector of the target that this kernel does not read again."""
+        self.store_result(self.written + offset, value, mask, self.is_large)
+
+    @property
+    def bypasses_cache(self) -> bool:
+        """Whether the whole target is known to be stored past the cache, so that prefetching it would be a waste."""
+        is_in_lines = self.isa.vector_bytes == LINE and self.conv.target.channels * self.conv.groups % self.line == 0
+        return self.is_large is True and is_in_lines
 
     def report_unless_finite(self, total: Value) -> None:
         """Tell the launch if a sum of results, lane by lane, is infinite or NaN."""

@@ -156,7 +156,9 @@ class _Depthwise(ConvBuilder):
         sources = self._addresses(self.read, source_cells)
         target_cells = self._cells(conv.target, [sample, *plane], tile, self.tile, _cells_of(self.tile))
         targets = self._addresses(self.written, target_cells)
-        coming = self._coming(self.read, source_cells, steps) + self._coming(self.written, target_cells, self.tile)
+        coming = self._coming(self.read, source_cells, steps)
+        if conv.by_filter or conv.planes > 1 or not self.bypasses_cache:
+            coming += self._coming(self.written, target_cells, self.tile)
         plane_weights = self.weights + filter_plane * (conv.plane_taps * self.lanes)
         with self.loop("channels", 0, self.channels, self.lanes) as at:
             mask = self.tail_mask(self.first_channel + at.index, conv.groups)
@@ -210,7 +212,7 @@ class _Depthwise(ConvBuilder):
                 value = last[0]
             else:
                 value = self.finished(value, self.first_channel + channel, offset + channel, mask)
-            self.store(self.written + offset + channel, value, mask)
+            self.store_result(self.written + offset + channel, value, mask, self.conv.planes == 1 and self.is_large)
 
     def _store_gradient(self, result: Pointer) -> None:
         taps = self.conv.taps

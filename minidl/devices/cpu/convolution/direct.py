@@ -20,11 +20,11 @@ from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles, ravel
+from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles, ravel
 from minidl.support.sizes import ceil_div, even_block
 
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
-MOST_FETCHED_LINES = 32  # Each prefetch is an instruction, and a wide stride would ask for any number.
+LONG_SUM = 48  # While a tile adds up so many terms, the lines that it will write have time to arrive.
 MOST_TILES = 64  # A task has at most this many, so that threads end together.
 USUAL_PIXELS = 120  # This stands for an open number. It rules out 9×3 tiles, whose sums LLVM then spills.
 LONGEST_RUN = 1024  # A pixel of more channels is cut into several runs, if its channels divide evenly.
@@ -114,7 +114,7 @@ class _Direct(ConvBuilder):
     """A task takes a block of pixels and some panels of one group through every pass, a register tile at a time."""
 
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
-        super().__init__(isa, conv)
+        super().__init__(isa, conv, may_bypass_cache=conv.taps * conv.source.channels < LONG_SUM)
         self.blocking, self.grid, self.width = blocking, conv.grid, blocking.tile.vectors * self.lanes
         self.task_panels, task_tiles = self.counts
         self.pixels, self.panels = self.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
@@ -150,12 +150,22 @@ class _Direct(ConvBuilder):
         panel_size = conv.taps * conv.source.channels * self.width
         with self.loop("panels", first_panel, self.minimum(first_panel + self.task_panels, self.panels)) as panel:
             weights = self.packed + (self.group * self.panels + panel.index) * panel_size
-            sums = [self.zero] * (rows * vectors)
+            sums, fetches = [self.zero] * (rows * vectors), self._later_results(pixels, panel.index)
             for taps, start in loops:
                 with self.loop("runs", start, current.end_run, taps, sums) as run:
-                    run.carried = self._add_run(run.carried, pixels, weights, run.index, taps)
+                    run.carried = self._add_run(run.carried, pixels, weights, run.index, taps, fetches)
                 sums = run.carried
             self._store_tile(sums, pixels, panel.index, current)
+
+    def _later_results(self, pixels: Pixels, panel: Value) -> list[Fetch]:
+        """Return the lines that a later tile of this panel will read in its epilogue, or write."""
+        rows, step = self.blocking.tile.rows, self.conv.target_step[-1] * self.target_pitch
+        columns = range(0, min(self.width, self.conv.target.channels), self.line)
+        corner = self.lane(pixels.targets, 0) * self.target_pitch + self.group * self.conv.target.channels
+        start = corner + panel * self.width + self.prefetch_distance(rows * step)
+        written = [] if self.bypasses_cache and not self.has_partial_sums else [self.written]
+        offsets = [row * step + column for row in range(rows) for column in columns]
+        return [Fetch(stream + start, offsets) for stream in (*self.streams, *written)]
 
     def _locate(self, first: Value, phase: Sequence[Value]) -> Pixels:
         conv, rows = self.conv, self.blocking.tile.rows
@@ -175,7 +185,9 @@ class _Direct(ConvBuilder):
         corners, _ = self.pixel(conv.source, *(self.convert(n, I64) for n in (sample, *window)))
         return Pixels(sample, window, corners * (self.source_pitch * conv.itemsize), targets)
 
-    def _add_run(self, sums: list[Value], pixels: Pixels, weights: Pointer, run: Value, taps: int) -> list[Value]:
+    def _add_run(
+        self, sums: list[Value], pixels: Pixels, weights: Pointer, run: Value, taps: int, fetches: Sequence[Fetch]
+    ) -> list[Value]:
         """Return a tile's sums after one run, or after the runs of `taps` neighbouring taps at once."""
         source, rows = self.conv.source, self.blocking.tile.rows
         *offsets, channel, panel_row = self.run_at(run)
@@ -185,17 +197,17 @@ class _Direct(ConvBuilder):
         addresses = self.select(real, pixels.window_bytes + self._number(self.read + shift), self._number(self.padding))
         lefts = list(map(self.address, self._scalars(addresses, rows)))
         right = Matrix(weights + panel_row * self.width, self.width)
-        step = rows * self.conv.source_step[-1]  # Each iteration fetches this many elements of a later tile's source.
-        lines = range(0, step, self.line)[:MOST_FETCHED_LINES] if source.channels >= THIN_CHANNELS else ()
-        prefetches = [(lefts[0] + (self.prefetch_distance(step * self.source_pitch) + n), step) for n in lines]
+        step = rows * self.conv.source_step[-1] * self.source_pitch
+        if source.channels >= THIN_CHANNELS:  # The runs of one pixel share out a later tile's source.
+            share = step * self.blocking.run // self.source_pitch
+            fetches = [*fetches, Fetch(lefts[0] + self.prefetch_distance(step), range(0, share, self.line))]
         needed = self.total(self._narrow(real)) > 0 if self.skips_padding else self.constant(I1, 1)
         with self.when(needed, sums) as sums:
-            sums[:] = self.product(sums, lefts, right, taps * self.blocking.run, prefetches=prefetches)
+            sums[:] = self.product(sums, lefts, right, taps * self.blocking.run, fetches=fetches)
         return sums
 
     def _store_tile(self, sums: list[Value], pixels: Pixels, panel: Value, current: Pass) -> None:
         channels, (rows, vectors) = self.conv.target.channels, self.blocking.tile
-        distance = self.prefetch_distance(rows * self.conv.target_step[-1] * self.target_pitch)
         columns = [panel * self.width + n * self.lanes for n in range(vectors)]
         for row, pixel in enumerate(self._scalars(pixels.targets, rows)):
             with self.when(pixel >= 0):
@@ -206,10 +218,9 @@ class _Direct(ConvBuilder):
                         with self.when(current.adds > 0, [value]) as total:
                             total[0] += self.load(self.written + offset, self.lanes, mask)
                         value = self.select(current.last > 0, self.finished(total[0], channel, offset, mask), total[0])
+                        self.store(self.written + offset, value, mask)
                     else:
-                        value = self.finished(value, channel, offset, mask)
-                    self.prefetch(self.written + offset + distance)
-                    self.store(self.written + offset, value, mask)
+                        self.store_target(offset, self.finished(value, channel, offset, mask), mask)
 
     def _scalars(self, vector: Value, count: int) -> list[Value]:
         """Return the first lanes by way of memory, since extracting them would compete with the multiplications."""

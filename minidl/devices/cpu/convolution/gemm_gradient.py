@@ -15,7 +15,7 @@ from minidl.devices.cpu.convolution import splits, windows
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Matrix, Prefetches, Tile, best_tiles
+from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.
@@ -65,7 +65,7 @@ def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> 
     outputs = even_block(conv.y.channels, most_outputs)
     block_spans = even_block(spans, most_columns // length)
     piece = length if length <= most_columns else even_block(length, most_columns, 4 * lanes)
-    tile = best_tiles(machine.isa, conv.itemsize, block_spans * piece, None, min(outputs, 16))[0]
+    tile = best_tiles(machine.isa, conv.itemsize, block_spans * piece, outputs, min(outputs, 16))[0]
     width = tile.vectors * lanes
     most_pixels = round_up(min(PANEL_BYTES // (width * conv.itemsize), MOST_PIXELS), PIXEL_UNIT)
     pixels = even_block(conv.pixels(conv.y), most_pixels, PIXEL_UNIT)
@@ -132,25 +132,30 @@ class _Gemm(ConvBuilder):
         right = Matrix(self.either(copies_x, self.windows, x), self.window_pitch, self.width)
         sizes, total = (blocking.outputs, self.chunk_pixels, self.columns), Matrix(self.sums, self.sum_pitch)
         next_chunk = partial(self._fetch_next_chunk, dy, x, end)
-        self.multiply(blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk, PIXEL_UNIT)
+        self.multiply(
+            blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk, PIXEL_UNIT, blocking.pixels
+        )
 
-    def _fetch_next_chunk(self, dy: Pointer, x: Pointer, end: Value, panel: Value, row: Value) -> Prefetches:
-        """Fetch one register tile's part: some channels of every pixel of a matrix, and some pixels' whole windows."""
-        conv, blocking, prefetches = self.conv, self.blocking, []
+    def _fetch_next_chunk(self, dy: Pointer, x: Pointer, end: Value, panel: Value, row: Value) -> list[Fetch]:
+        """Fetch one register tile's part of the next chunk: some lines of a matrix, and some pixels' whole windows."""
+        conv, blocking, fetches = self.conv, self.blocking, []
         tile_rows = ceil_div(blocking.outputs, blocking.tile.rows)
         part, parts = panel * tile_rows + row, tile_rows * blocking.columns // self.width
         matrices = [(dy, self.y_pitch, blocking.outputs)]
         if conv.pointwise:
             matrices.append((x, self.x_pitch, blocking.piece))
         for start, pitch, channels in matrices:
-            start += part * channels // parts + self.chunk_pixels * pitch
-            prefetches += [(start + n, pitch) for n in range(0, ceil_div(channels, parts), self.line)]
+            pieces = max(parts // blocking.pixels, 1)  # With more tiles than pixels, several share one.
+            pixels, piece = ceil_div(blocking.pixels * pieces, parts), round_up(ceil_div(channels, pieces), self.line)
+            pixel, number = self.unravel(part * (blocking.pixels * pieces) // parts, pieces)
+            offsets = [n * pitch + at for n in range(pixels) for at in range(0, piece, self.line)]
+            fetches.append(Fetch(start + ((self.chunk_pixels + pixel) * pitch + number * piece), offsets))
         if not conv.pointwise and conv.x.channels >= self.line:
             low, high = (end + (part + n) * self.chunk_pixels // parts for n in (0, 1))
             with windows.each_span(self, low, high, self.spans, self.x_channel) as span:
                 for at in range(0, blocking.piece, self.line):
-                    self.prefetch(self.read + span.offset + at)
-        return prefetches
+                    self.prefetch(self.read + span.offset + at, soon=False)
+        return fetches
 
     def _store_block(self, result: Pointer) -> None:
         outputs, (spans, length) = self.conv.y.channels, windows.spans(self.conv)

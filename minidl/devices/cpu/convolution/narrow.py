@@ -198,14 +198,15 @@ class _NarrowBuilder(ConvBuilder):
         (rows, columns), blocks, (_, vectors) = blocking.block, blocking.blocks(conv), blocking.vectors(conv)
         tiles, part = vectors * rows * columns // blocking.cells, vector // vectors
         tile = (((vector - part * vectors) * rows + row) * columns + column) // blocking.cells
-        for side, start, lead in ((conv.source, self.read, _reach(conv, -2)[-1]), (conv.target, self.written, 0)):
+        sides = [(conv.source, self.read, _reach(conv, -2)[-1]), (conv.target, self.written, 0)]
+        for side, start, lead in sides[: 1 if self.bypasses_cache and not conv.by_filter else 2]:
             pixels, pitch, width = math.prod(side.size), side.channels * conv.groups, blocking.groups * side.channels
             share = ceil_div(pixels, math.prod(blocks) * tiles)
             pixel = (block.number + blocks[-1]) * pixels // math.prod(blocks) + lead * side.size[-1] + tile * share
             first = start + (pixel * pitch + part * (vectors * width))
             lines = itertools.product(range(share), range(0, vectors * width, self.line))
             for n, channel in itertools.islice(lines, MOST_FETCHED_LINES):
-                self.prefetch(first + (n * pitch + channel))
+                self.prefetch(first + (n * pitch + channel), soon=False)
 
     def stretches(self, taps: Sequence[Tap]) -> Iterator[tuple[Sequence[Tap], int, Tap]]:
         """Cut a row's taps into stretches. Yield the first of each length, how many there are, and their distance."""
@@ -283,7 +284,7 @@ def _store_tile(b: _NarrowBuilder, sums: list[Value], corner: list[Value], vecto
     for cell, value in enumerate(sums):
         with b.when(real if always_whole else real & (corner[-1] + cell * step < target.size[-1])):
             offset = (pixel + cell * step) * (target.channels * b.conv.groups) + channel
-            b.store(b.written + offset, b.finished(value, channel, offset, count), count)
+            b.store_target(offset, b.finished(value, channel, offset, count), count)
 
 
 def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:

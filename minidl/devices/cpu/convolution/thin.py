@@ -14,7 +14,7 @@ from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Side
 from minidl.devices.cpu.convolution.windows import each_span, move, spans
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import Matrix, Tile, best_tiles
+from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 LONGEST_WINDOW = 1024
@@ -76,8 +76,8 @@ def _compute_windows(
     with b.loop("panels", 0, window, width) as panel, b.loop("tiles", first, end, tile.rows) as row:
         lefts = [b.read + b.minimum(row.index + n, end - 1) * outputs for n in range(tile.rows)]
         right = Matrix(b.packed + panel.index * outputs, width)
-        next_chunk = [(lefts[0] + chunk_pixels * outputs, tile.rows)]
-        sums = b.product([b.zero] * (tile.rows * tile.vectors), lefts, right, outputs, prefetches=next_chunk)
+        next_chunk = [Fetch(lefts[0] + chunk_pixels * outputs, range(0, tile.rows * outputs, b.line))]
+        sums = b.product([b.zero] * (tile.rows * tile.vectors), lefts, right, outputs, fetches=next_chunk)
         corner = windows + ((row.index - first) * pitch + panel.index)
         for n, value in enumerate(sums):
             b.store(corner + (n // tile.vectors * pitch + n % tile.vectors * b.lanes), value)

@@ -13,14 +13,13 @@ import numpy as np
 from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv
-from minidl.devices.cpu.tiles import Index
+from minidl.devices.cpu.tiles import Fetch, Index
 from minidl.support.sizes import ceil_div
 
 Rows = list[list[float]]
 Cells = Iterator[tuple[int, Value]]  # Each cell of a square comes with its number, row by row.
 # The points for each side of a transformed tile. ±5/8 and ±3/2 round several times less than the usual ±1 and ±2.
 POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
-MOST_FETCHED_LINES = 32
 
 
 class Transforms:
@@ -46,8 +45,8 @@ class Transforms:
         *plane, row, column = b.unravel(tile, *self.grid)
         return [*plane, row * self.cells, column * self.cells]
 
-    def prefetch(self, b: ConvBuilder, source: bool, first: Value, count: int, part: Value, parts: int) -> None:
-        """Fetch one of some parts of the source or the target under `count` tiles, from the tile `first` on."""
+    def share(self, b: ConvBuilder, source: bool, first: Value, count: int, part: Value, parts: int) -> Fetch:
+        """Return one of some parts of the source or the target under `count` tiles, from the tile `first` on."""
         conv = b.conv
         side, operand = (conv.source, b.read) if source else (conv.target, b.written)
         elements = math.prod(side.size) * side.channels
@@ -56,8 +55,7 @@ class Transforms:
         if source and conv.planes > 1:  # Only the last plane under the filter is new.
             lead += math.prod(self.grid[-2:]) * (conv.kernel[-3] // 2)
         start = operand + ((first + lead) * elements // self.sample_tiles + part * size)
-        for at in range(0, min(size, MOST_FETCHED_LINES * b.line), b.line):
-            b.prefetch(start + at)
+        return Fetch(start, range(0, size, b.line))
 
     def transform_tile(
         self, b: ConvBuilder, tile: Value, filter_plane: Index | None, first: Index, count: int, to: Pointer, step: int

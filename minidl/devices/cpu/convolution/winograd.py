@@ -22,7 +22,7 @@ from minidl.devices.cpu.convolution.packing import copy_square
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, transform, transform_back
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Index, Matrix, Prefetches, Tile, best_tiles
+from minidl.devices.cpu.tiles import Fetch, Index, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 FEWEST_CHANNELS = 8
@@ -163,15 +163,14 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     with b.loop("cells", 0, side**2) as cell:
         weights, results = b.packed + (part * side**2 + cell.index) * step, scratch + cell.index * slot
 
-        def fetch_ahead(panel: Value, row: Value) -> Prefetches:
+        def fetch_ahead(panel: Value, row: Value) -> list[Fetch]:
             """Fetch one register tile's part of the next panel, the next block's source and this block's target."""
             rows, panels = ceil_div(room, tile.rows), targets // width
             own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
-            for source in (True, False):
-                transforms.prefetch(b, source, (block + int(source)) * tiles, room, *own)
-            lines = ceil_div(width, b.line * rows) * b.line
-            start = weights + ((panel + 1) * (depth * width) + b.minimum(row * lines, max(width - lines, 0)) * depth)
-            return [(start + n, min(lines, width)) for n in range(0, lines, b.line)]
+            sides = [True] if b.bypasses_cache else [True, False]
+            fetches = [transforms.share(b, source, (block + int(source)) * tiles, room, *own) for source in sides]
+            share = ceil_div(depth * width, rows)
+            return [*fetches, Fetch(weights + ((panel + 1) * (depth * width) + row * share), range(0, share, b.line))]
 
         left, right = Matrix(results + slot, pitch), Matrix(weights, width, depth * width)
         b.multiply(tile, (computed, depth, targets), left, right, Matrix(results, pitch), None, fetch_ahead)
@@ -197,10 +196,10 @@ def _store_results(
                 channel.carried[0] += value
                 r, s = divmod(n, size)
                 offset = corner + channel.index + (r * target.size[-1] + s) * target.channels
-                for stream in (b.written, *b.streams):
+                for stream in b.streams if b.bypasses_cache else (b.written, *b.streams):
                     b.prefetch(stream + offset + size * target.channels)
                 with b.when(b.pixel(target, *plane, top + r, left + s)[1]):
-                    b.store(b.written + offset, b.finished(value, first_channel + channel.index, offset, mask), mask)
+                    b.store_target(offset, b.finished(value, first_channel + channel.index, offset, mask), mask)
         at.carried = channel.carried
     b.report_unless_finite(at.carried[0])
 
@@ -249,18 +248,16 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             transforms.transform_tile(b, number, None, first_output, outputs, to, gradient_slot)
         with b.loop("cells", 0, side**2) as cell:
 
-            def fetch_next_chunk(panel: Value, row: Value) -> Prefetches:
+            def fetch_next_chunk(panel: Value, row: Value) -> list[Fetch]:
                 rows, panels = ceil_div(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
                 own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
-                for source in (True, False):
-                    transforms.prefetch(b, source, (chunk.index + 1) * tiles, room, *own)
-                return ()
+                return [transforms.share(b, source, (chunk.index + 1) * tiles, room, *own) for source in (True, False)]
 
             left = Matrix(gradients + cell.index * gradient_slot, 1, y_pitch)
             right = Matrix(windows + cell.index * window_slot, x_pitch, tile.vectors * b.lanes)
             total = Matrix(sums + cell.index * sum_slot, x_pitch)
             adding = chunk.index > first_chunk
-            b.multiply(tile, (outputs, tiles, inputs), left, right, total, adding, fetch_next_chunk, TILE_UNIT)
+            b.multiply(tile, (outputs, tiles, inputs), left, right, total, adding, fetch_next_chunk, TILE_UNIT, room)
 
     _store_gradient(b, blocking, sums, result + plane * (conv.plane_taps * x.channels), first_output, first_input)
     return b.source()
