@@ -67,6 +67,7 @@ class Expr:
 
 Term = Expr | float
 _GUARD = "guard"  # The `value` of a "where" that `unless_zero` has made. Only its derivative differs.
+FUSED = "fused"  # The `value` of an "add" that `multiply_add` has made.
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
@@ -114,6 +115,12 @@ def call(name: str, *terms: Term) -> Expr:
 def is_finite(x: Expr) -> Expr:
     """Return whether `x` is neither infinite nor NaN."""
     return call("abs", x) < math.inf
+
+
+def multiply_add(a: Term, b: Term, c: Term) -> Expr:
+    """Return `a * b + c`, which a device may compute with one instruction and one rounding."""
+    total = call("multiply", a, b) + c
+    return Expr("add", total.args, total.dtype, FUSED)
 
 
 def unless_zero(gradient: Expr, product: Expr) -> Expr:

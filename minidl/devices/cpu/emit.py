@@ -8,6 +8,7 @@ from typing import NamedTuple
 from minidl.codegen.dependence import Dependence, unknown_nodes
 from minidl.devices.cpu import primitives
 from minidl.devices.cpu.builder import F64, I1, I8, I32, Builder, Pointer, Type, Value
+from minidl.devices.cpu.isa import LINE
 from minidl.devices.cpu.signature import Offset, Operand, Quotient
 from minidl.devices.cpu.sizes import SMALL, Size
 from minidl.ir import expr
@@ -76,6 +77,8 @@ class Point:
         if node.op == "gather":
             start, operand = self.inputs[node.value.slot]
             return primitives.from_memory(self._gather(start, *operands), operand.dtype)
+        if node.op == "add" and node.value == expr.FUSED and node.args[0].op == "multiply":
+            return self.b.fmuladd(*map(self.value, node.args[0].args), operands[1])
         if node.op == "cast":
             return primitives.cast(operands[0], node.args[0].dtype, node.value)
         return primitives.primitive(node.op, node.args[-1].dtype, *operands)
@@ -207,8 +210,11 @@ class Point:
                 type = I8.vector(self.lanes // 8)
                 b.store(address, b.emit(type, f"bitcast {value} to {type}"), count >> 3)
         elif self._is_run(offset, packed=False):
-            address = self._streamed(memory, self._parts(offset)[0], offset)
-            b.store(address, primitives.to_memory(value, operand.dtype), mask)
+            first, raw = self._parts(offset)[0], primitives.to_memory(value, operand.dtype)
+            if operand.is_large and raw.type.lanes * raw.type.bits == 8 * LINE:
+                b.store_result(start + first, raw, mask, is_large=True)
+            else:
+                b.store(self._streamed(memory, first, offset), raw, mask)
         else:
             raw, at = primitives.to_memory(value, operand.dtype), self._index(offset)
             for n in range(self.lanes):

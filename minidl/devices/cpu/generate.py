@@ -224,6 +224,7 @@ class _Writer:
         for node, stage in reuse.across_stages(passes, self.plan.depends, lane, self.tables).items():
             slot = next((slot for slot in spare if outputs[slot].dtype == node.dtype), None)
             if slot is not None:
+                self.outputs[slot] = self.outputs[slot]._replace(operand=outputs[slot]._replace(is_large=False))
                 found[node] = stage, self.outputs[slot], spare.pop(slot)
             elif (nbytes := self.frame.points * node.dtype.itemsize) <= room:
                 room -= nbytes

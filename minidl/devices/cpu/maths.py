@@ -7,7 +7,7 @@ depends on neither its neighbours nor their number, so a value that two kernels 
 import math
 from collections.abc import Callable, Sequence
 
-from minidl.devices.cpu.builder import F32, F64, Type, Value
+from minidl.devices.cpu.builder import F32, F64, I16, I32, Type, Value
 
 # In two parts, of which the first is short enough for its product with a whole number to be exact.
 _LN2 = (0.693145751953125, 1.4286068203094172321e-06)
@@ -65,6 +65,18 @@ def _power_of_two(exponent: Value) -> Value:
     return _from_bits((exponent + bias) << fraction)
 
 
+def _scaled(x: Value, exponent: Value) -> Value:
+    """Return `x * 2 ** exponent`, rounded once, so that it can be subnormal or infinite."""
+    b = x.builder
+    if b.isa.name == "avx512" and x.type == F32.vector(16):
+        every_lane, usual_rounding = b.constant(I16, -1), b.constant(I32, 4)
+        return b.call(
+            "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, b.convert(exponent, F32), x, every_lane, usual_rounding
+        )
+    half = exponent >> 1
+    return x * _power_of_two(half) * _power_of_two(exponent - half)
+
+
 def _small_expm1(x: Value) -> Value:
     series = [1 / math.factorial(n) for n in range(2, 8 if x.type.bits == 32 else 14)]
     return x.builder.fmuladd(_polynomial(x, series), x * x, x)
@@ -73,8 +85,7 @@ def _small_expm1(x: Value) -> Value:
 def exp(x: Value) -> Value:
     b, limit = x.builder, 105 if x.type.bits == 32 else 750
     whole, rest = _reduced(b.minimum(b.maximum(x, -limit), limit), _LN2)
-    half = whole >> 1  # in two steps, to reach both subnormal numbers and infinity
-    return (_small_expm1(rest) + 1) * _power_of_two(half) * _power_of_two(whole - half)
+    return _scaled(_small_expm1(rest) + 1, whole)
 
 
 def exp_or_zero(x: Value) -> Value:

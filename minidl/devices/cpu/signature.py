@@ -11,6 +11,7 @@ from minidl.codegen.index import ZERO, Atom, Counter, Digit, Index, Term, counte
 from minidl.codegen.limits import MOST_ELEMENTS
 from minidl.codegen.nest import Nest, by_patches, nest_of, reductions_among
 from minidl.codegen.scalars import INNER_COUNTER
+from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES
 from minidl.devices.cpu.schedule import Loops, loops_of
 from minidl.devices.cpu.sizes import SMALL, Size, Sizes
 from minidl.ir import expr
@@ -55,6 +56,7 @@ class Operand(NamedTuple):
     bits: bool = False
     is_streamed: bool = False  # Whether it may be worth prefetching.
     is_short: bool = False  # Whether a load has a condition, and there may be no whole vector to read in its place.
+    is_large: bool = False  # Whether it is a result that is best stored past the cache.
 
 
 class Action(NamedTuple):
@@ -160,11 +162,15 @@ def signature_of(problem: Problem, sizes: Sizes) -> tuple[Signature, Loops]:
         is_streamed = spec.nbytes > STREAMED_BYTES or not sizes.fixed
         return Operand(spec.dtype, spec.bits, is_streamed, has_conditions and spec.span < WIDEST_VECTOR)
 
+    def is_large(spec: Spec) -> bool:
+        has_whole_lines = loops.columns.size * spec.dtype.itemsize % LINE == 0 or loops.columns.size == spec.size
+        return sizes.fixed and spec.nbytes > UNCACHED_BYTES and spec.is_dense and has_whole_lines
+
     conditional, width = {load.value.slot for load in loads if load.args}, loops.columns.size
     is_narrow = width <= (SMALL if loops.groups or loops.rows else 1)
     signature = Signature(
         tuple(operand(spec, slot in conditional) for slot, spec in enumerate(problem.inputs)),
-        tuple(map(operand, outputs)),
+        tuple(operand(spec)._replace(is_large=is_large(spec)) for spec in outputs),
         tuple(actions[result] for result in results),
         tuple(tuple(actions[term] for term in terms) for terms in reductions_among(results)),
         _counters(loops.groups, sizes),

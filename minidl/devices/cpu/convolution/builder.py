@@ -34,6 +34,7 @@ class ConvBuilder(TileBuilder):
         sample_bytes = math.prod(conv.target.size) * conv.target.channels * conv.groups * conv.itemsize
         self.is_large = may_bypass_cache and self.batch * sample_bytes > UNCACHED_BYTES
         self._epilogue = EpilogueEmitter(self, conv.epilogue, 5, self.is_large) if conv.epilogue else None
+        self.side_outputs = self._epilogue.side_outputs if self._epilogue else []
         self.streams = self._epilogue.streams if self._epilogue else []
 
     @property

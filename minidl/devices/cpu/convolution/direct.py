@@ -21,13 +21,14 @@ from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles, ravel
+from minidl.ir import expr
 from minidl.support.sizes import ceil_div, even_block
 
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
-LONG_SUM = 48  # While a tile adds up so many terms, the lines that it will write have time to arrive.
+LONG_SUM = 48  # terms
 MOST_TILES = 64  # A task has at most this many, so that threads end together.
 USUAL_PIXELS = 120  # This stands for an open number. It rules out 9×3 tiles, whose sums LLVM then spills.
-LONGEST_RUN = 1024  # A pixel of more channels is cut into several runs, if its channels divide evenly.
+LONGEST_RUN = 2048  # A pixel of more channels is cut into several runs, if its channels divide evenly.
 
 
 class Blocking(NamedTuple):
@@ -69,7 +70,7 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     width, depth = vectors * machine.isa.lanes(conv.itemsize), conv.source.channels
     panels, tiles = ceil_div(conv.target.channels, width), ceil_div(conv.batch * math.prod(conv.grid), rows)
     cached_rows = machine.cache_bytes * 3 // 8 // (width * conv.itemsize)
-    run = next((n for n in range(min(depth, LONGEST_RUN), LONGEST_RUN // 8, -1) if depth % n == 0), depth)
+    run = next((n for n in range(min(depth, LONGEST_RUN), LONGEST_RUN // 16, -1) if depth % n == 0), depth)
     wanted_tasks = ceil_div(4 * machine.threads, conv.groups)
     task_panels = even_block(panels, min(cached_rows // (conv.taps * depth), panels * tiles // wanted_tasks))
     pixel_blocks = ceil_div(wanted_tasks, ceil_div(panels, task_panels))
@@ -106,6 +107,15 @@ def _mostly_padding(conv: Conv) -> bool:
     return 2 * math.prod(met) < conv.taps * math.prod(conv.y.size)
 
 
+def _stores_past_cache(conv: Conv) -> bool:
+    """Return whether that is quicker for a large result than prefetching it.
+
+    It is if the products are too short to hide the prefetches, or if the epilogue is long enough to hide the stores.
+    """
+    nodes = expr.walk(formula.value for formula in conv.epilogue.formulas) if conv.epilogue else ()
+    return conv.taps * conv.source.channels < LONG_SUM or any(node.op in expr.TRANSCENDENTALS for node in nodes)
+
+
 def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     return _Direct(isa, conv, blocking).source()
 
@@ -114,7 +124,7 @@ class _Direct(ConvBuilder):
     """A task takes a block of pixels and some panels of one group through every pass, a register tile at a time."""
 
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
-        super().__init__(isa, conv, may_bypass_cache=conv.taps * conv.source.channels < LONG_SUM)
+        super().__init__(isa, conv, may_bypass_cache=_stores_past_cache(conv))
         self.blocking, self.grid, self.width = blocking, conv.grid, blocking.tile.vectors * self.lanes
         self.task_panels, task_tiles = self.counts
         self.pixels, self.panels = self.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
@@ -163,7 +173,7 @@ class _Direct(ConvBuilder):
         columns = range(0, min(self.width, self.conv.target.channels), self.line)
         corner = self.lane(pixels.targets, 0) * self.target_pitch + self.group * self.conv.target.channels
         start = corner + panel * self.width + self.prefetch_distance(rows * step)
-        written = [] if self.bypasses_cache and not self.has_partial_sums else [self.written]
+        written = [] if self.bypasses_cache and not self.has_partial_sums else [self.written, *self.side_outputs]
         offsets = [row * step + column for row in range(rows) for column in columns]
         return [Fetch(stream + start, offsets) for stream in (*self.streams, *written)]
 
@@ -217,8 +227,9 @@ class _Direct(ConvBuilder):
                     if self.has_partial_sums:
                         with self.when(current.adds > 0, [value]) as total:
                             total[0] += self.load(self.written + offset, self.lanes, mask)
-                        value = self.select(current.last > 0, self.finished(total[0], channel, offset, mask), total[0])
-                        self.store(self.written + offset, value, mask)
+                        with self.when(current.last > 0, total) as total:
+                            total[0] = self.finished(total[0], channel, offset, mask)
+                        self.store(self.written + offset, total[0], mask)
                     else:
                         self.store_target(offset, self.finished(value, channel, offset, mask), mask)
 
