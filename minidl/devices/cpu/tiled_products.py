@@ -19,17 +19,17 @@ from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
 from minidl.devices.cpu.sizes import Size, Sizes
-from minidl.devices.cpu.tiles import Index, Matrix, Tile, TileBuilder, best_tiles, divides
+from minidl.devices.cpu.tiles import Fetch, Index, Matrix, Tile, TileBuilder, best_tiles, divides
 from minidl.ir.dtypes import HALVES, DType, widened
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
 from minidl.support.sizes import ceil_div, even_block, round_up
 from minidl.tuning.solver import Candidate, Context, Solver
 
-PANEL_BYTES = 24 * 1024  # A packed panel stays in the first-level cache.
-SUMS_BYTES = 64 * 1024  # More rows repay the packing better, but a thread's stack is small.
+PANEL_BYTES = 72 * 1024  # A longer stretch outruns the first-level cache, but adds up fewer partial sums.
+SUMS_BYTES = 96 * 1024  # More rows repay the packing better, but a thread's stack is small.
 LEAST_TILES = 8  # A task has this many, even if that leaves threads idle, as packing costs about as much as two.
-SHORT_BATCH = 192  # Rows. More repay packing ahead.
+SHORT_BATCH = 512  # Rows. More repay packing ahead.
 LARGE_SIDE = 256
 USUAL_STACK_AXES = 2
 WIDENED_ROWS = 16  # This many lanes hold a column of any tile.
@@ -39,7 +39,7 @@ _Number = TypeVar("_Number")
 
 def reads_large_operand_once(gemm: Gemm) -> bool:
     """Return whether a short batch meets large weights. Packing those ahead would cost two more passes over them."""
-    return gemm.b.down == 1 and gemm.rows <= SHORT_BATCH and min(gemm.inner, gemm.columns) >= LARGE_SIDE
+    return gemm.a.across == 1 and gemm.rows <= SHORT_BATCH and min(gemm.inner, gemm.columns) >= LARGE_SIDE
 
 
 def _general_tile(isa: Isa, itemsize: int, gemm: Gemm) -> Tile:
@@ -93,7 +93,7 @@ class _Signature(NamedTuple):
     most_depth: int
     extents: _Extents[Size]
     stack: tuple[tuple[Size, ...], ...]  # Each axis has its size, and the strides of `a`, `b` and `y`.
-    fetches_ahead: bool
+    fetching_tiles: int  # So many tiles share the prefetching of the next stretch, if any do.
     epilogue: Epilogue | None
 
 
@@ -109,9 +109,10 @@ def _signature(isa: Isa, problem: Problem, gemm: Gemm, blocking: Blocking, sizes
         depth = round_up(PANEL_BYTES // (width * itemsize), isa.lanes(itemsize))
         # Axes of a stack that are absent or joined at some sizes need no kernel of their own.
         stack += [tuple(map(sizes.open, (1, 0, 0, 0))) for _ in range(len(stack), USUAL_STACK_AXES)]
-    fetches_ahead = reads_large_operand_once(gemm) if sizes.fixed else gemm.b.down == 1 and not gemm.stack
+    fetches_ahead = reads_large_operand_once(gemm) if sizes.fixed else not gemm.stack
+    fetching_tiles = fetches_ahead * (ceil_div(rows, tile.rows) if sizes.fixed else LEAST_TILES)
     output_dtype, epilogue = problem.outputs[0].dtype, epilogue_of(problem, gemm, sizes)
-    return _Signature(dtype, output_dtype, tile, rows, depth, extents, tuple(stack), fetches_ahead, epilogue)
+    return _Signature(dtype, output_dtype, tile, rows, depth, extents, tuple(stack), fetching_tiles, epilogue)
 
 
 class _ProductBuilder(TileBuilder):
@@ -145,13 +146,19 @@ class _ProductBuilder(TileBuilder):
                     for n, values in enumerate(square):
                         self.store(target + (row.index + n) * width, values)
 
-    def fetch_share(self, start: Pointer, tile: Value, share: Index) -> None:
-        """Prefetch one tile's share of the stretch that is packed next, so that packing need not wait for memory."""
-        with (
-            self.loop("columns", tile * share, self.minimum((tile + 1) * share, self.width)) as column,
-            self.loop("lines", 0, self.extents.stretch, self.line) as at,
-        ):
-            self.prefetch(start + column.index * self.extents.b_across + at.index)
+    def share_of_next(self, b: Pointer, first_column: Value, at: Value, tile: Value) -> Fetch:
+        """Return one tile's share of the stretch that is packed next, so that packing need not wait for memory."""
+        gemm, signature, goes_on = self.extents, self.signature, at + self.extents.stretch < self.extents.inner
+        column, row = (
+            self.select(goes_on, first_column, first_column + self.width),
+            self.select(goes_on, at + gemm.stretch, 0),
+        )
+        start = b + column * gemm.b_across + row * gemm.b_down
+        runs, length, pitch = self.width, signature.most_depth, gemm.b_across
+        if gemm.b_across == 1:
+            runs, length, pitch = length, runs, gemm.b_down
+        share = ceil_div(runs, signature.fetching_tiles)
+        return Fetch(start + self.minimum(tile * share, runs - share) * pitch, length, share, pitch)
 
     def rows_of_tile(self, start: Pointer, first: Value, depth: Value | int) -> tuple[list[Pointer], Index]:
         """Return where a tile's rows of `a` begin, and the step along them. 16-bit floats are widened first."""
@@ -173,18 +180,19 @@ class _ProductBuilder(TileBuilder):
 
     def accumulate(self, a: Pointer, b: Pointer, first_row: Value, rows: Value, first_column: Value) -> None:
         """Leave the task's block of the product in `sums`."""
-        gemm, tile, width, stretch = self.extents, self.signature.tile, self.width, self.extents.stretch
-        share = self.blocks(width, self.blocks(gemm.task_rows, tile.rows))
+        gemm, signature, width, stretch = self.extents, self.signature, self.width, self.extents.stretch
+        tile, panel = signature.tile, Matrix(self.panel, width)
         with self.loop("stretches", 0, gemm.inner, stretch) as inner:
             depth = stretch if divides(stretch, gemm.inner) else self.minimum(gemm.inner - inner.index, stretch)
             self.pack_panel(b + inner.index * gemm.b_down, first_column, depth)
-            following = self.select(inner.index + stretch < gemm.inner, inner.index + stretch, width * gemm.b_across)
             with self.loop("tiles", 0, rows, tile.rows) as row:
-                if self.signature.fetches_ahead:
-                    self.fetch_share(b + first_column * gemm.b_across + following, row.index // tile.rows, share)
+                number = row.index // tile.rows
+                ahead = [self.share_of_next(b, first_column, inner.index, number)] if signature.fetching_tiles else []
                 lefts, step = self.rows_of_tile(a + inner.index * gemm.a_across, first_row + row.index, depth)
                 cells = [self.sums + row.index * width + n * self.lanes for n in range(tile.rows * tile.vectors)]
-                sums = self.product([self.zero] * len(cells), lefts, Matrix(self.panel, width), depth, step)
+                sums = self.product(
+                    [self.zero] * len(cells), lefts, panel, depth, step, (), ahead, longest=signature.most_depth
+                )
                 if stretch != gemm.inner:
                     with self.when(inner.index > 0, sums) as sums:
                         sums[:] = [each + self.load(cell, self.lanes) for each, cell in zip(sums, cells, strict=True)]

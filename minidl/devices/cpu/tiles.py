@@ -1,5 +1,6 @@
 """Register tiles, in which the kernels of convolutions and matrix products do their multiplications."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +17,12 @@ Index = Value | int
 
 
 class Fetch(NamedTuple):
-    """Lines of memory that a product prefetches. It spreads them over its loop, as a burst would stall it."""
+    """Rows of elements that a product prefetches. It spreads their lines over its loop, as a burst would stall it."""
 
     start: Pointer
-    offsets: Sequence[int]  # There is one for each line.
+    length: int
+    rows: int = 1
+    pitch: Index = 0
 
 
 def divides(unit: Index, count: Index) -> bool:
@@ -181,16 +184,23 @@ class TileBuilder(Builder):
 
     def _fetch_share(self, fetch: Fetch, index: Value, step: int, end: int) -> None:
         """Prefetch the lines that fall to one turn of a loop over `range(0, end, step)`."""
-        offsets, turns = fetch.offsets, ceil_div(end, step)
-        together = min(ceil_div(len(offsets), turns), MOST_FETCHES)
-        shares = [offsets[n : n + together] for n in range(0, len(offsets), together)][:turns]
-        share = index * ceil_div(len(shares) << 16, end) >> 16
-        if isinstance(offsets, range):
-            starts = [share * (together * offsets.step) + offset for offset in shares[0]]
+        columns, turns = range(0, fetch.length, self.line), ceil_div(end, step)
+        together = min(ceil_div(fetch.rows * len(columns), turns), MOST_FETCHES)
+        shares = min(ceil_div(fetch.rows * len(columns), together), turns)
+        share = index * ceil_div(shares << 16, end) >> 16
+        if fetch.rows == 1:
+            offsets = [share * (together * self.line) + column for column in columns[:together]]
         else:
-            starts = self.table([[*each, *each[-1:] * together][:together] for each in (*shares, shares[-1])])(share)
-        for start in starts:
-            self.prefetch(fetch.start + start, soon=False)
+            lines = list(itertools.islice(itertools.product(range(fetch.rows), columns), shares * together))
+            lines += lines[-1:] * ((shares + 1) * together - len(lines))  # Rounding can reach one share more.
+            if isinstance(fetch.pitch, int):
+                line_at = self.table([[row * fetch.pitch + column] for row, column in lines])
+                offsets = [line_at(share * together + n)[0] for n in range(together)]
+            else:
+                line_at = self.table(lines)
+                offsets = [r * fetch.pitch + c for r, c in (line_at(share * together + n) for n in range(together))]
+        for offset in offsets:
+            self.prefetch(fetch.start + offset, soon=False)
 
     def multiply(
         self,

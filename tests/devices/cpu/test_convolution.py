@@ -354,3 +354,16 @@ def test_compiled_inference_packs_a_filter_only_when_it_has_changed(bias, prefer
             for _ in range(3):
                 assert_close(infer(x), layer(x))
             assert len(runs) == 1
+
+
+def test_a_large_result_is_right_when_it_goes_past_the_cache(monkeypatch):
+    monkeypatch.setattr("minidl.devices.cpu.convolution.builder.UNCACHED_BYTES", 0)
+    solver = solver_for(runnable()[0])
+    for w, groups, algorithm in [((48, 8, 1, 1), 1, "direct"), ((48, 1, 3, 3), 48, "depthwise")]:
+        for outputs in (w[0], w[0] - 8):  # Only every other pixel of the second starts on a line.
+            channels = (outputs, outputs) if groups > 1 else (w[1], 1)
+            problem = with_fused((1, channels[0], 5, 11), (outputs, *w[1:]), FLOAT32, groups=channels[1])[3]
+            candidate = offered(solver, problem, algorithm)[0]
+            if solver.machine.isa.vector_bytes == 64 and outputs == w[0]:
+                assert "nontemporal" in solver.sources(problem, CONTEXT, candidate)[-1]
+            assert_right(solver, problem, [candidate])

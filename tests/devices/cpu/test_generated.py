@@ -168,3 +168,10 @@ def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(cpu, dtype):
         expected = x.astype(dtype).astype(np.float32)
     np.testing.assert_array_equal(md.tensor(every, cpu).astype(np.float32).numpy(), wide)
     np.testing.assert_array_equal(md.tensor(x, cpu).astype(dtype).numpy().astype(np.float32), expected)
+
+
+def test_large_results_are_right_when_they_go_past_the_cache():
+    x = np.random.default_rng(0).standard_normal((2**14 + 1, 128), np.float32)
+    scaled, softmax = md.compile(lambda x: (x * x[0], md.ops.softmax(x, -1)))(md.tensor(x, "cpu"))
+    np.testing.assert_array_equal(scaled.numpy(), x * x[0])
+    np.testing.assert_allclose(softmax.numpy(), np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)

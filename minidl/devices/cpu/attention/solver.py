@@ -17,6 +17,7 @@ from minidl.support.sizes import aligned, ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
 FEW_QUERIES = 4  # Up to here, most lanes of a tile would be idle.
+FEW_SCORES = 512  # for one head
 LARGE_SCORES = 2**24  # bytes
 MOST_PARTS = 16  # Each part of a group has a slab as large as its keys and values.
 
@@ -57,10 +58,10 @@ class TiledAttention(Solver):
         return fusing_refusal(problem)
 
     def beats_decomposition(self, problem: Problem) -> bool:
-        """Backward has a fifth product, to compute the weights again. Small scores are quicker to keep in the cache."""
+        """Tiny heads leave most of a tile idle, so their scores are quicker to keep in the cache."""
         heads = Heads.of(problem)
-        fills_tiles = heads.queries >= QUERIES // 8 and heads.queries * heads.keys >= QUERIES**2
-        return _goes_by_query(heads) or (heads.is_masked and fills_tiles) or heads.score_bytes > LARGE_SCORES
+        fills_tiles = heads.queries >= QUERIES // 8 and heads.queries * heads.keys >= FEW_SCORES
+        return _goes_by_query(heads) or fills_tiles or heads.score_bytes > LARGE_SCORES
 
     def _start_of_slabs(self, heads: Heads) -> int:
         sizes = Sizes(self.isa, Signature.of(heads))

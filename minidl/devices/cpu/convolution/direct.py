@@ -170,12 +170,11 @@ class _Direct(ConvBuilder):
     def _later_results(self, pixels: Pixels, panel: Value) -> list[Fetch]:
         """Return the lines that a later tile of this panel will read in its epilogue, or write."""
         rows, step = self.blocking.tile.rows, self.conv.target_step[-1] * self.target_pitch
-        columns = range(0, min(self.width, self.conv.target.channels), self.line)
         corner = self.lane(pixels.targets, 0) * self.target_pitch + self.group * self.conv.target.channels
         start = corner + panel * self.width + self.prefetch_distance(rows * step)
         written = [] if self.bypasses_cache and not self.has_partial_sums else [self.written, *self.side_outputs]
-        offsets = [row * step + column for row in range(rows) for column in columns]
-        return [Fetch(stream + start, offsets) for stream in (*self.streams, *written)]
+        length = min(self.width, self.conv.target.channels)
+        return [Fetch(stream + start, length, rows, step) for stream in (*self.streams, *written)]
 
     def _locate(self, first: Value, phase: Sequence[Value]) -> Pixels:
         conv, rows = self.conv, self.blocking.tile.rows
@@ -210,7 +209,7 @@ class _Direct(ConvBuilder):
         step = rows * self.conv.source_step[-1] * self.source_pitch
         if source.channels >= THIN_CHANNELS:  # The runs of one pixel share out a later tile's source.
             share = step * self.blocking.run // self.source_pitch
-            fetches = [*fetches, Fetch(lefts[0] + self.prefetch_distance(step), range(0, share, self.line))]
+            fetches = [*fetches, Fetch(lefts[0] + self.prefetch_distance(step), share)]
         needed = self.total(self._narrow(real)) > 0 if self.skips_padding else self.constant(I1, 1)
         with self.when(needed, sums) as sums:
             sums[:] = self.product(sums, lefts, right, taps * self.blocking.run, fetches=fetches)

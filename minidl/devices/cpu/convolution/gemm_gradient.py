@@ -148,8 +148,7 @@ class _Gemm(ConvBuilder):
             pieces = max(parts // blocking.pixels, 1)  # With more tiles than pixels, several share one.
             pixels, piece = ceil_div(blocking.pixels * pieces, parts), round_up(ceil_div(channels, pieces), self.line)
             pixel, number = self.unravel(part * (blocking.pixels * pieces) // parts, pieces)
-            offsets = [n * pitch + at for n in range(pixels) for at in range(0, piece, self.line)]
-            fetches.append(Fetch(start + ((self.chunk_pixels + pixel) * pitch + number * piece), offsets))
+            fetches.append(Fetch(start + ((self.chunk_pixels + pixel) * pitch + number * piece), piece, pixels, pitch))
         if not conv.pointwise and conv.x.channels >= self.line:
             low, high = (end + (part + n) * self.chunk_pixels // parts for n in (0, 1))
             with windows.each_span(self, low, high, self.spans, self.x_channel) as span:

@@ -14,7 +14,7 @@ from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import MOST_ROWS, Index, Matrix
+from minidl.devices.cpu.tiles import MOST_ROWS, Fetch, Index, Matrix
 from minidl.support.sizes import ceil_div, even_block
 
 LONGEST_ROW = 2**14  # In elements. The kernel holds a row of zeros, which stands for the padding.
@@ -60,8 +60,8 @@ def _gradient(isa: Isa, conv: Conv, vectors: int) -> str:
             places = [(input_rows[r], first * stride + across, channel) for r, across, channel in cells]
             lefts = [b.either(b.inside(at, x.size[-1]), own + (at * x.channels + n), zeros) for own, at, n in places]
             factors, distance = Matrix(gradients + first * y.channels, y.channels), b.prefetch_distance(y.channels)
-            prefetches = [(factors.start + (distance + n), y.channels) for n in range(0, width, b.line)]
-            return b.product(sums, lefts, factors, columns, stride * x.channels, masks, prefetches)
+            later = Fetch(factors.start + distance, min(width, y.channels), columns, y.channels)
+            return b.product(sums, lefts, factors, columns, stride * x.channels, masks, [later])
 
         # Each row is summed apart and then added to the total, which keeps the rounding of a long sum small.
         sums = add_columns(nothing, b.task * 0 + left, right - left) if right > left else nothing

@@ -76,7 +76,7 @@ def _compute_windows(
     with b.loop("panels", 0, window, width) as panel, b.loop("tiles", first, end, tile.rows) as row:
         lefts = [b.read + b.minimum(row.index + n, end - 1) * outputs for n in range(tile.rows)]
         right = Matrix(b.packed + panel.index * outputs, width)
-        next_chunk = [Fetch(lefts[0] + chunk_pixels * outputs, range(0, tile.rows * outputs, b.line))]
+        next_chunk = [Fetch(lefts[0] + chunk_pixels * outputs, tile.rows * outputs)]
         sums = b.product([b.zero] * (tile.rows * tile.vectors), lefts, right, outputs, fetches=next_chunk)
         corner = windows + ((row.index - first) * pitch + panel.index)
         for n, value in enumerate(sums):

@@ -55,7 +55,7 @@ class Transforms:
         if source and conv.planes > 1:  # Only the last plane under the filter is new.
             lead += math.prod(self.grid[-2:]) * (conv.kernel[-3] // 2)
         start = operand + ((first + lead) * elements // self.sample_tiles + part * size)
-        return Fetch(start, range(0, size, b.line))
+        return Fetch(start, size)
 
     def transform_tile(
         self, b: ConvBuilder, tile: Value, filter_plane: Index | None, first: Index, count: int, to: Pointer, step: int

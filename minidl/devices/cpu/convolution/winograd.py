@@ -170,7 +170,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             sides = [True] if b.bypasses_cache else [True, False]
             fetches = [transforms.share(b, source, (block + int(source)) * tiles, room, *own) for source in sides]
             share = ceil_div(depth * width, rows)
-            return [*fetches, Fetch(weights + ((panel + 1) * (depth * width) + row * share), range(0, share, b.line))]
+            return [*fetches, Fetch(weights + ((panel + 1) * (depth * width) + row * share), share)]
 
         left, right = Matrix(results + slot, pitch), Matrix(weights, width, depth * width)
         b.multiply(tile, (computed, depth, targets), left, right, Matrix(results, pitch), None, fetch_ahead)
