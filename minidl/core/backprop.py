@@ -54,7 +54,7 @@ class Entry(NamedTuple):
             if isinstance(x, Variable):
                 versions.append((x, x._version))
         numbers = tuple([x._id if x._spec.dtype in FLOATS else None for x in inputs])
-        return cls(op, numbers, tuple(map(_number_of, outputs)), specs, saved, tuple(versions), scope)
+        return tuple.__new__(cls, (op, numbers, tuple(map(_number_of, outputs)), specs, saved, tuple(versions), scope))
 
 
 def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:

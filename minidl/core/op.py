@@ -36,8 +36,10 @@ class Op(Operation):
     takes_strided_rows: ClassVar[bool] = False
     # Whether plain mode runs its decomposition as fused kernels. One that grows with a length takes too long to lower.
     runs_fused: ClassVar[bool] = True
+    _is_users: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        cls._is_users = not cls.__module__.startswith("minidl.")
         cls.has_decomposition = cls.decompose is not Op.decompose
         cls.derives_gradient = cls.has_decomposition and cls.gradient is Op.gradient
 
@@ -67,7 +69,7 @@ class Op(Operation):
     @property
     def runs_users_code(self) -> bool:
         """Whether its rules may run code from outside minidl, which a trace must then follow."""
-        return not type(self).__module__.startswith("minidl.")
+        return self._is_users
 
     @property
     def output_serves_as_input(self) -> bool:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from minidl.core.fusing import Plan
-from minidl.core.settings import in_scope
+from minidl.core.settings import current_scope, scope_variable
 from minidl.core.tensor import Tensor, Variable, next_number
 from minidl.ir.scope import Scope
 from minidl.support.errors import MinidlError
@@ -34,17 +34,20 @@ class Replay(NamedTuple):
     results: list[int]
 
     def __call__(self, tensors: list[Any], scopes: Sequence[Scope]) -> list[Tensor]:
-        """Return the results. The list of tensors is taken over, and becomes the slots."""
-        constants = self.constants
-        for plan, position, inputs, dead in self.steps:
-            try:
-                with in_scope(scopes[position]):
-                    tensors += plan([tensors[slot] if slot >= 0 else constants[~slot] for slot in inputs])
-            except MinidlError as error:
-                error.where = error.where or scopes[position].where
-                raise
-            for slot in dead:
-                tensors[slot] = None
+        """Return the results. The list of tensors is taken over, and becomes the slots after the constants."""
+        tensors[:0], scope = self.constants, current_scope()
+        pick, token = tensors.__getitem__, scope_variable.set(scope)
+        try:
+            for plan, position, inputs, dead in self.steps:
+                scope_variable.set(scope := scopes[position])
+                tensors += plan([*map(pick, inputs)])
+                for slot in dead:
+                    tensors[slot] = None
+        except MinidlError as error:
+            error.where = error.where or scope.where
+            raise
+        finally:
+            scope_variable.reset(token)
         return [tensors[slot] for slot in self.results]
 
 
@@ -53,7 +56,7 @@ class Recording:
 
     def __init__(self, tensors: Sequence[Tensor], scopes: Sequence[Scope]) -> None:
         self.is_spoilt = False
-        self._slots = {x._id: slot for slot, x in enumerate(tensors)}  # A constant has the complement of its position.
+        self._slots = {x._id: slot for slot, x in enumerate(tensors)}  # Constants count down from -1.
         self._scopes = {id(scope): position for position, scope in enumerate(scopes)}
         self._count, self._start = len(tensors), next_number()
         self._steps: list[_Step] = []
@@ -64,7 +67,7 @@ class Recording:
             # Only the cache of numbers gives pure code a tensor that is neither given to it nor computed by it.
             if x._id not in self._slots and x._id < self._start and not x.shape and not isinstance(x, Variable):
                 self._slots[x._id] = ~len(self._constants)
-                self._constants.append(x)
+                self._constants.insert(0, x)
         self.is_spoilt |= id(scope) not in self._scopes or any(x._id not in self._slots for x in inputs)
         if not self.is_spoilt:
             self._steps.append(_Step(plan, self._scopes[id(scope)], [self._slots[x._id] for x in inputs], []))
@@ -77,11 +80,12 @@ class Recording:
         slots = [self._slots.get(y._id, -1) for y in results]
         if self.is_spoilt or min(slots, default=0) < 0:
             return None
-        read_later = set(slots)
-        for step in reversed(self._steps):
-            step.dead[:] = {slot for slot in (*step.inputs, *step.dead) if slot >= 0} - read_later
-            read_later.update(step.inputs)
-        return Replay(self._steps, self._constants, slots)
+        read_later, shift = set(slots), len(self._constants)
+        for _, _, inputs, dead in reversed(self._steps):
+            dead[:] = [slot + shift for slot in {*inputs, *dead} - read_later]
+            read_later.update(inputs)
+            inputs[:] = [slot + shift for slot in inputs]
+        return Replay(self._steps, self._constants, [slot + shift for slot in slots])
 
 
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)

@@ -4,8 +4,10 @@ Binding is slow, and all that it takes from a buffer is an address. So a launch 
 addresses no memory has. As a linker does, each later call writes real addresses wherever those ended up.
 """
 
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from minidl.core.device import Buffer, InOrder, Launch, Routine
 
@@ -14,6 +16,7 @@ from minidl.core.device import Buffer, InOrder, Launch, Routine
 _OFFSET_BITS = 38
 _FIRST = 0x7FF5 << 48
 MOST_BUFFERS, LARGEST_BUFFER = 2**13, 2 ** (_OFFSET_BITS - 1)
+_address_of = operator.attrgetter("address")
 
 
 class Relocatable:
@@ -46,17 +49,29 @@ def relocated(bind: Callable[[Sequence[Buffer]], Launch], sizes: Sequence[int]) 
     if len(sizes) > MOST_BUFFERS or max(sizes, default=0) > LARGEST_BUFFER:
         return None
     placeholders = [Buffer(None, 0, size, _FIRST + (number << _OFFSET_BITS)) for number, size in enumerate(sizes)]
-    routines = []
-    for launch in _flattened(bind(placeholders)):
-        if not isinstance(launch, Relocatable):
-            return None
-        routines.append(_patching(launch, sizes))
+    launches = list(_flattened(bind(placeholders)))
+    relocatables = [launch for launch in launches if isinstance(launch, Relocatable)]
+    if len(relocatables) < len(launches):
+        return None
+    # A call makes one table: the buffers' addresses, the fixed bytes, and the addresses inside buffers. Each launch
+    # then picks the fields of its argument from there.
+    fields = [list(_fields(launch.argument, sizes)) for launch in relocatables]
+    fixed = [field for each in fields for field in each if isinstance(field, bytes)]
+    inside = list({field for each in fields for field in each if isinstance(field, tuple) and field[1]})
+    table = [*((number, 0) for number in range(len(sizes))), *fixed, *inside]
+    positions, steps = {field: position for position, field in enumerate(table)}, []
+    for launch, own in zip(relocatables, fields, strict=True):
+        layout = struct.Struct("=" + "".join(f"{len(field)}s" if isinstance(field, bytes) else "q" for field in own))
+        steps.append((launch.start, layout.pack, operator.itemgetter(*map(positions.__getitem__, own))))
 
-    def routine(buffers: Sequence[Buffer]) -> None:
-        for each in routines:
-            each(buffers)
+    def routine(buffers: Sequence[Buffer], keep: object = relocatables) -> None:
+        values: list[Any] = [*map(_address_of, buffers), *fixed]
+        for number, offset in inside:
+            values.append(values[number] + offset)
+        for start, pack, pick in steps:
+            start(pack(*pick(values)))
 
-    return routines[0] if len(routines) == 1 else routine
+    return routine
 
 
 def _flattened(launch: Launch) -> Iterator[Launch]:
@@ -67,20 +82,16 @@ def _flattened(launch: Launch) -> Iterator[Launch]:
         yield launch
 
 
-def _patching(launch: Relocatable, sizes: Sequence[int]) -> Routine:
-    count, left_over = divmod(len(launch.argument), 8)
-    layout = struct.Struct(f"{count}q{left_over}s")
-    template, patches = list(layout.unpack(launch.argument)), []
-    for position, word in enumerate(template[:count]):
-        number, offset = divmod(word - _FIRST, 1 << _OFFSET_BITS)
-        if 0 <= number < len(sizes) and offset <= sizes[number]:
-            patches.append((position, number, offset))
-    pack = layout.pack
-
-    def routine(buffers: Sequence[Buffer]) -> None:
-        words = template.copy()  # Other threads may be running the same routine.
-        for position, number, offset in patches:
-            words[position] = buffers[number].address + offset
-        launch.start(pack(*words))
-
-    return routine
+def _fields(argument: bytes, sizes: Sequence[int]) -> Iterator[bytes | tuple[int, int]]:
+    """Split an argument into fixed bytes and addresses, each of which is a buffer's number and an offset."""
+    yield b""  # An itemgetter gives a tuple only for several items.
+    done = 0
+    for position, word in enumerate(from_words(argument[: len(argument) // 8 * 8])):
+        if word >= _FIRST:
+            number, offset = divmod(word - _FIRST, 1 << _OFFSET_BITS)
+            if number < len(sizes) and offset <= sizes[number]:
+                if done < 8 * position:
+                    yield argument[done : 8 * position]
+                yield number, offset
+                done = 8 * position + 8
+    yield argument[done:]

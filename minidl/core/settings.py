@@ -29,16 +29,16 @@ def _switch(variable: str, usual: bool) -> bool:
 
 
 _initial = Settings(compile=_switch("MINIDL_COMPILE", True), debug_nans=_switch("MINIDL_DEBUG_NANS", False))
-_scope: ContextVar[Scope] = ContextVar("scope")
+scope_variable: ContextVar[Scope] = ContextVar("scope")
 _default_scope = Scope(_initial)
 
 
 def current_scope() -> Scope:
-    return _scope.get(_default_scope)
+    return scope_variable.get(_default_scope)
 
 
 def in_scope(scope: Scope) -> AbstractContextManager[None]:
-    return holding(_scope, scope)
+    return holding(scope_variable, scope)
 
 
 def _allow_list(engines: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
@@ -94,7 +94,7 @@ def set_default_settings(
     The arguments are those of `settings`. What is left out goes back to minidl's own default.
     """
     global _default_scope
-    if _scope.get(None) is not None:
+    if scope_variable.get(None) is not None:
         raise StateError("the default settings cannot be set inside md.settings or a layer. Set them beforehand.")
     new = _changed(_initial, precision, deterministic, prefer, workspace_byte_limit, engines)
     _default_scope = Scope(_for_debugging(new, compile, debug_nans))

@@ -18,10 +18,12 @@ class Layout(NamedTuple):
     offset: int = 0
 
 
+@functools.cache
 def row_major(rank: int) -> Order:
     return tuple(range(rank))
 
 
+@functools.cache
 def channels_last(rank: int) -> Order:
     """Return the order that puts axis 1 innermost, after any number of spatial axes."""
     return (0, *range(2, rank), 1) if rank > 2 else row_major(rank)

@@ -135,7 +135,7 @@ class Convolution(Layer):
         return scope.settings.for_layer(self._prefer, self._workspace_byte_limit)
 
     def _scope(self, scope: Scope) -> Scope:
-        return scope._replace(settings=self._settings(scope), engine=self._engine, log=self._log)
+        return Scope(self._settings(scope), scope.layers, self._engine, self._log, *scope[4:])
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         saved_rank = saved["weight"].ndim - 2 if "weight" in saved else 0

@@ -325,8 +325,14 @@ def convolve(
     edges = parse_padding(padding, rank)
     if edges is None and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
         edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
-    geometry = Geometry(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
-    return _with_its_bias(ConvForward(geometry), x, narrowed(weight, channels_last(rank + 2)), bias)
+    op = _forward_op(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
+    return _with_its_bias(op, x, narrowed(weight, channels_last(rank + 2)), bias)
+
+
+@functools.lru_cache(maxsize=1024)
+def _forward_op(*geometry: Any) -> ConvForward:
+    """Return the op. A call is looked up sooner if that is the same object as before."""
+    return ConvForward(Geometry(*geometry))
 
 
 def transposed_geometry(
