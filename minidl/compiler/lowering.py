@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.passes.absorb import absorb_products
 from minidl.compiler.passes.commit import guard_writes
+from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
 from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
@@ -11,6 +13,7 @@ from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.in_place import end_with_writes, numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
+from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.compiler.passes.recompute import recompute
@@ -37,7 +40,7 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
     """
     # Which shapes a function met first is history, and bits that must repeat may not depend on that.
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
-    graph = _sized(graph, fixed_sizes)
+    graph = normalise_from_narrow_inputs(_sized(graph, fixed_sizes), device)
     graph = cast_before_transposing(decompose(graph, device))
     graph = prune(deduplicate(guard_writes(graph, device)))
     if device.supports(Fused):
@@ -47,7 +50,9 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
     graph, filling = keep_derived(graph, device)
 
     def program(graph: Graph, filler: Program | None) -> Program:
-        graph = recompute(fuse(graph)) if device.supports(Fused) else graph
+        if device.supports(Fused):
+            graph = _sized(fuse(concatenate_in_place(graph, device)), fixed_sizes)
+            graph = recompute(absorb_products(graph, device))
         return Program(_sized(graph, fixed_sizes), device, filler, will_run)
 
     return program(graph, program(filling, None) if filling.writes else None)

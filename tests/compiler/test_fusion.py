@@ -221,7 +221,7 @@ def test_a_unet_stores_no_skipped_or_enlarged_activation_but_the_joined_one(enla
     found = [each.op.split()[0] for each in explained(model, (16, 3, 128, 128), (16, 128, 128)).launches]
     for op in ("MaxPool", "Concatenate", "Resample"):
         assert all({"relu", "less"} & set(name.split("+")) for name in found if op in name)
-    assert sum("Concatenate" in name for name in found) == 1
+    assert not any("Concatenate" in name for name in found)  # Each half is written where it belongs.
 
 
 def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way_and_no_new_code():

@@ -12,6 +12,7 @@ from minidl.devices.gpu.depthwise import Depthwise
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.generated import Generated, SmallProducts
 from minidl.devices.gpu.kernel_cache import KernelCache
+from minidl.devices.gpu.product_nests import ProductNests
 from minidl.devices.gpu.segments import SegmentSums
 from minidl.devices.gpu.squares import SumsOfSquares
 from minidl.devices.gpu.thin import Thin
@@ -31,6 +32,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         SegmentSums(kernels),
         SumsOfSquares(kernels),
         plans,
+        ProductNests(kernels),
         Generated(kernels),
         Naive(planner),
     ]

@@ -1,0 +1,90 @@
+"""Products inside generated kernels: on the emulator, compiled by NVRTC, and on a GPU."""
+
+import pytest
+
+import minidl as md
+from minidl import layers, ops
+from minidl.codegen.product_nest import ProductNest
+from minidl.core.dispatch import apply
+from minidl.core.reductions import Moments
+from minidl.devices.gpu import product_nests
+from minidl.devices.gpu.kernel_cache import binary_of
+from minidl.devices.gpu.product_nests import ProductNests
+from tests.devices.gpu.emulator import COMPILER, TARGET, EmulatedGpu
+from tests.support.arrays import assert_close, normal
+from tests.support.watching import poisoned
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(product_nests, "FEWEST_ROW_TILES", 0)
+    if request.param == "cuda":
+        return md.device("cuda")
+    if COMPILER is None:
+        pytest.skip("needs g++")
+    return EmulatedGpu(ProductNests, target=TARGET._replace(multiprocessors=1))
+
+
+def halves(device, *shapes, dtype="bfloat16"):
+    """Small whole numbers, whose products are exact in any order. Images are channels-last."""
+    arrays = [(normal(*shape, seed=n) * 0.7).round() for n, shape in enumerate(shapes)]
+    arrays = [x.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2) if x.ndim == 4 else x for x in arrays]
+    return [md.tensor(x, device, dtype) for x in arrays]
+
+
+def products_in(function, device, *shapes, dtype="bfloat16"):
+    """Return how many products each ProductNest has, after comparing the function's results with the reference's."""
+    compiled, inputs = md.compile(function), halves(device, *shapes, dtype=dtype)
+    with poisoned(device):
+        results = compiled(*inputs)
+    for y, exact in zip(results, function(*halves("reference", *shapes, dtype=dtype)), strict=True):
+        assert_close(y, exact, 1e-4)
+    return [len(node.op.cores) for node in compiled.explain(*inputs).graph.nodes if isinstance(node.op, ProductNest)]
+
+
+def test_two_products_share_a_kernel_with_a_reduction_and_one_is_stored(device):
+    def function(x, g, w, v):
+        y = ops.conv2d(x, w)
+        z = ops.relu(y + ops.conv_transpose2d(g, v))
+        return y, z, *apply(Moments((0, 2, 3)), z)
+
+    assert products_in(function, device, (3, 24, 11, 13), (3, 64, 11, 13), (40, 24, 1, 1), (64, 40, 1, 1)) == [2]
+    if isinstance(device, EmulatedGpu):
+        pytest.importorskip("cuda.bindings.nvrtc")
+        from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
+
+        (source,) = (source for source in device.emulator.libraries if "products.cuh" in source)
+        assert binary_of(Nvrtc(nvidia_target("sm_80", 1)), source).startswith(b"\x7fELF")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("inner", "columns", "dtype"), [(8, 296, "float16"), (128, 128, "bfloat16"), (72, 8, "bfloat16")]
+)
+def test_a_product_of_matrices_takes_any_whole_number_of_pieces(inner, columns, dtype, device):
+    def function(x, w, skip):
+        return [abs(x[:, 8:] @ w).reshape(skip.shape) * skip[::-1]]
+
+    assert products_in(function, device, (150, inner + 8), (inner, columns), (3, 50, columns), dtype=dtype) == [1]
+
+
+@pytest.mark.thorough
+def test_a_product_that_is_read_at_other_points_is_stored_first(device):
+    def function(x, w):
+        y = ops.conv2d(x, w)
+        return [y + y[::-1]]
+
+    assert products_in(function, device, (2, 16, 8, 8), (16, 16, 1, 1)) == []
+
+
+@pytest.mark.thorough
+def test_a_layer_reports_the_kernel_that_ran_it_and_keeps_its_limit_and_engine(device):
+    def algorithm(layer):
+        model = layers.Sequential(layer, layers.BatchNorm()).to_device(device)
+        with md.settings(precision="bf16"):
+            md.compile(model)(*halves(device, (4, 16, 32, 32)))
+        return layer.plans()["forward"].algorithm
+
+    assert "with products" in algorithm(layers.Convolution(16, 1, bias=False))
+    assert "with products" not in algorithm(layers.Convolution(16, 1, bias=False, prefer="no_workspace"))
+    assert "with products" not in algorithm(layers.CudnnConvolution(16, 1, bias=False))
