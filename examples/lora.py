@@ -33,10 +33,10 @@ class LoRA(layers.Layer):
 def with_adapters(name):
     """Return the frozen model with adapters on its queries and values, and a layer that holds just those."""
     model, adapters = md.models.load(name).freeze().to_device(md.device()), []
-    for block in model.blocks:
-        attention = block.attention
-        attention.query, attention.value = LoRA(attention.query), LoRA(attention.value)
-        adapters += [attention.query.adapter, attention.value.adapter]
+    for path, layer in model.named_layers():
+        if path.endswith((".query", ".value")):
+            model.replace(path, lora := LoRA(layer))
+            adapters.append(lora.adapter)
     return model, layers.Sequential(*adapters)
 
 

@@ -16,6 +16,7 @@ from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
 from minidl.layers.checking import check_gradients
+from minidl.support import habits as _habits
 from minidl.support.errors import MinidlError
 
 _implement(_FUSER)
@@ -61,7 +62,8 @@ else:
             return importlib.import_module(f"minidl.{name}")
         if name in ("load", "save"):
             return getattr(importlib.import_module("minidl.training.saving"), name)
-        raise AttributeError(f"module 'minidl' has no attribute {name!r}")
+        functions = {each: f"Write md.ops.{each}" for each in ops.__all__}
+        return _habits.module_getattr("minidl", functions | _habits.PACKAGE)(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

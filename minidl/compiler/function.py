@@ -7,9 +7,10 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from minidl.compiler.arguments import Flat, Key, describe_settings
+from minidl.compiler.compiled_layer import compiled_layer
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
@@ -20,6 +21,7 @@ from minidl.core.settings import current_scope
 from minidl.core.trace import tracing
 from minidl.ir.scope import Settings
 from minidl.layers.calling import observers
+from minidl.layers.layer import Layer
 from minidl.support.errors import ArgumentError
 from minidl.support.forks import Lock
 from minidl.support.structure import Wrapper
@@ -177,7 +179,11 @@ class _Methods:
         return _Methods, ()
 
 
-def compile(function: Callable[..., Any]) -> Compiled:
+@overload
+def compile(function: Layer) -> Any: ...
+@overload
+def compile(function: Callable[..., Any]) -> Compiled: ...
+def compile(function: Callable[..., Any]) -> Any:
     """Make a function of tensors fast. It computes the same as before, within rounding.
 
     Its Python code runs only while it is traced. Tensors, arrays and floats among the arguments are inputs. It is
@@ -189,7 +195,9 @@ def compile(function: Callable[..., Any]) -> Compiled:
     or read its `peak_bytes` and its `launches`, each with `op`, `layers`, `engine`, `algorithm`, `workspace_bytes`,
     `passed_over` and, if profiled, `seconds` and `floor_seconds`. Its `graph` prints as one node a line, with each
     value's dtype, shape and layout.
+
+    A compiled layer is still that layer, with the same attributes, methods and Variables.
     """
     if not callable(function):
         raise ArgumentError(f"md.compile takes a function or a layer, but got {type(function).__name__}.")
-    return Compiled(function)
+    return compiled_layer(function, Compiled) if isinstance(function, Layer) else Compiled(function)

@@ -29,7 +29,7 @@ from minidl.compiler.refusals import (
 from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
 from minidl.core.trace import Trace, tracing
-from minidl.layers import calling
+from minidl.layers import calling, state
 from minidl.layers.layer import Layer
 from minidl.support import tree
 from minidl.support.errors import TraceError
@@ -244,6 +244,7 @@ class Observer:
 # The functions, outside followed code, whose calls matter. They are known by the identity of their code.
 _HANDLERS: dict[int, Callable[[Observer, FrameType], None]] = {
     id(calling.build_once.__code__): Observer._set_up,
+    id(state.build_if_sized.__code__): Observer._set_up,
     id(Layer._follow_parent.__code__): Observer._set_up,
     id(Layer._set_everywhere.__code__): Observer._set_modes,
     id(Layer._members.__code__): Observer._list_members,

@@ -103,7 +103,8 @@ class Transpose(View):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         shape = inputs[0].shape
         if len(self.axes) != len(shape):
-            raise ShapeError(f"transpose needs every axis of shape {shape} once, but got {self.axes}.")
+            hint = " To exchange two, as PyTorch's does, write ops.swapaxes(x, a, b)." if len(self.axes) == 2 else ""
+            raise ShapeError(f"transpose needs every axis of shape {shape} once, but got {self.axes}.{hint}")
         return (inputs[0].transposed(self.axes),)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:

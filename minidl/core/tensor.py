@@ -23,6 +23,7 @@ from minidl.ir.layout import Order, order_of, row_major
 from minidl.ir.spec import Shape, Spec
 from minidl.support.arguments import Axes, flag
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
+from minidl.support.habits import Size
 
 
 class Methods(NamedTuple):
@@ -139,7 +140,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return self._spec.size
+        return Size(self._spec.size)
 
     @property
     def device(self) -> Device:
@@ -302,6 +303,7 @@ class Variable(Tensor):
         "_is_parameter",
         "_loss_scale",
         "_may_be_idle",
+        "_missing_from",
         "_narrowed",
         "_saved_as",
         "_slots",
@@ -318,6 +320,7 @@ class Variable(Tensor):
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
         self._loss_scale: Any = None  # its model's LossScale, from the first backward pass in fp16
         self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
+        self._missing_from: tuple[Variable, ...] = ()  # a `parameters()` from before its layer was first used
         self._saved_as: str | None = None  # its name in the latest checkpoint that its layer took part in
         self._version = 0
         self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # by optimiser

@@ -138,13 +138,28 @@ class DataParallel(Optimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.optimizer, name, value)
 
-    def step(self, grads: Mapping[Any, Any], samples: float | Tensor = 1) -> None:
+    def step(self, grads: Mapping[Any, Any] | None = None, samples: float | Tensor = 1) -> None:
         """`samples` is the size of this rank's share of the batch. It can be left out where all shares are equal."""
+        if isinstance(grads, Mapping) and size() > 1:  # Nothing has made such a Variable the same on every rank.
+            for late in (x for x in grads if isinstance(x, Variable) and x._missing_from and x.trainable):
+                raise StateError(
+                    f"a Variable of shape {late.shape} was made after DataParallel. "
+                    "Run every part of the model once, or call its setup, before making the optimiser."
+                )
         if isinstance(grads, Mapping) and (own := {v: grads[v] for v in self._variables if v in grads and v.trainable}):
             grads = average({v: operands(v, gradient)[1] for v, gradient in own.items()}, samples, self._dtype)
         self.optimizer.step(grads)
-        if size() > 1:
+        if grads and size() > 1:
             _settle_overflows(grads)
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """The wrapped optimiser's. Every rank must call it, and gets the new weights that rank 0 has."""
+        self.optimizer.add_param_group(group)
+        if place().launched:
+            world.equalise(self.optimizer._groups[-1].variables)
+
+    def state_of(self, variable: Variable) -> dict[str, Variable]:
+        return self.optimizer.state_of(variable)
 
     def state_dict(self) -> dict[str, Array]:
         """The wrapped optimiser's."""

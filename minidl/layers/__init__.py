@@ -4,6 +4,8 @@ A layer's settings can be read as attributes named after its arguments, except `
 Its Variables are attributes too, under PyTorch's names, such as `weight` and `running_mean`.
 """
 
+from typing import TYPE_CHECKING
+
 from minidl.layers import init
 from minidl.layers.activations import GELU, HardSwish, LeakyReLU, PReLU, ReLU, ReLU6, Sigmoid, SiLU, Softmax, Tanh
 from minidl.layers.attention import MultiheadAttention
@@ -22,6 +24,7 @@ from minidl.layers.pooling import AdaptiveAveragePooling, AveragePooling, Global
 from minidl.layers.recurrent import GRU, LSTM, RNN
 from minidl.layers.shaping import Add, Concatenate, Flatten, Padding, Reshape, Split, Upsampling
 from minidl.layers.transformer import MLP, RotaryPositions, SelfAttention, TransformerBlock
+from minidl.support import habits as _habits
 
 __all__ = [
     "GELU",
@@ -71,3 +74,6 @@ __all__ = [
     "Upsampling",
     "init",
 ]
+
+if not TYPE_CHECKING:  # which would take the module to have every name
+    __getattr__ = _habits.module_getattr(__name__, _habits.LAYERS)

@@ -55,6 +55,9 @@ class PReLU(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return ops.prelu(x, self.weight)
 
+    def _given_shapes(self) -> tuple[Shape, ...] | None:
+        return ((),) if vars(self).get("per_channel") is False else None
+
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1, saved_width(saved, 0)),)
 

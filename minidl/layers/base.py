@@ -5,6 +5,7 @@ Calling, building, loading and describing a layer are written against this class
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from minidl.support import structure
 
 Outline = tuple[tuple[Any, ...], dict[str, Any]]  # A call's inputs and options, with a Value for each tensor.
 
-BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods")
+BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods", "_unused", "_listed_without")
 
 
 class LayerBase:
@@ -32,12 +33,14 @@ class LayerBase:
     _loaded: dict[str, Array] | None = None  # These values are waiting for `build`.
     _records: threading.local | None = None  # Each thread's latest call is kept for `backward`.
     _first_call: Outline | None = None  # The first call is kept for `summary`.
+    _unused = False  # Whether its model has run, or was saved, without building it.
+    _listed_without: tuple[Variable, ...] = ()  # What `parameters()` gave while this layer had none to add.
 
     # `Layer` defines these. They are called on the layer, since a subclass may override them.
     build: Callable[..., None]
     forward: Callable[..., Any]
     freeze: Callable[..., Any]
-    load_state_dict: Callable[..., None]
+    load_state_dict: Callable[..., Any]
 
     # For minidl's own layers to override
 
@@ -55,6 +58,13 @@ class LayerBase:
     def _scope(self, scope: Scope) -> Scope:
         """The scope of this layer's ops."""
         return scope
+
+    def _given_shapes(self) -> tuple[Shape, ...] | None:
+        """Input shapes for `build` if any will do, because the layer has been given all its sizes, or its weight."""
+        if not inspect.signature(self.build).parameters:
+            return ()
+        own = dict(self._members(Variable))
+        return self._shapes_for(own) if "weight" in own else None
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...] | None:
         """Input shapes for which `build` would make Variables like the saved ones, if the layer can tell."""

@@ -63,6 +63,12 @@ class Sequential(Layer):
         layers[index] = layer
         self._hold(layers)
 
+    def _put(self, name: str, child: Any) -> None:
+        if name.isdecimal():
+            self[int(name)] = child
+        else:
+            super()._put(name, child)
+
     def _attributes(self) -> dict[str, Any]:
         return {"" if name == "_layers" else name: value for name, value in super()._attributes().items()}
 
@@ -119,6 +125,9 @@ class Embedding(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.embedding(x, self.weight, self.padding_idx)
+
+    def _given_shapes(self) -> tuple[Shape, ...]:
+        return ((1,),)
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1,),)

@@ -30,13 +30,11 @@ from minidl.ops import stop_gradient
 from minidl.support import tree
 from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-from minidl.support.forks import Lock
+from minidl.support.structure import unwrapped
 
 observers: ContextVar[tuple[tuple[LayerBase, list[Any]], ...]] = ContextVar("observers", default=())
 
 _PLAIN_TYPES = (type(None), bool, int, float, str)
-setting_up = Lock()  # held while a layer is built or placed by its first call
-_being_built: set[int] = set()  # Such a layer counts as built a moment before it has its loaded values.
 
 
 class Record(NamedTuple):
@@ -51,7 +49,7 @@ def record(layer: LayerBase) -> Iterator[list[Any]]:
     if not hasattr(layer, "_named_layers"):
         raise ArgumentError(f"md.record takes one of the model's layers, such as model[2], but got {layer!r}.")
     seen: list[Any] = []
-    with holding(observers, (*observers.get(), (layer, seen))):
+    with holding(observers, (*observers.get(), (unwrapped(layer), seen))):
         yield seen
 
 
@@ -73,7 +71,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
             inputs, options = _placed(layer, inputs, options)
             if takes_one and inputs and isinstance(inputs[0], (tuple, list)):
                 require_tensor(inputs[0])
-            unready = not layer._built or id(layer) in _being_built
+            unready = not layer._built or id(layer) in state.being_built
             if unready and build_once(layer, _by_position(layer, forward, inputs, options) if options else inputs):
                 _warn_if_stray(layer, callers)
             with in_scope(layer._scope(scope)):
@@ -89,6 +87,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
             raise
         if not callers and layer._first_call is None:
             vars(layer)["_first_call"] = tree.map_leaves(_outline, (inputs, options))
+            state.note_unused(layer)
         for observed, seen in observers.get():
             if observed is layer:
                 seen.append(outputs)
@@ -187,26 +186,17 @@ def _by_position(
 
 
 def build_once(layer: LayerBase, inputs: Sequence[Any]) -> bool:
-    """Build a layer, unless another thread has done so meanwhile. Return whether this one did."""
-    with setting_up:
-        if layer._built:
-            return False
-        _being_built.add(id(layer))
-        try:
-            _build(layer, inputs)
-        finally:
-            _being_built.discard(id(layer))
-        return True
+    """Build a layer, unless another thread has done so meanwhile. Return whether this one did.
 
-
-def _build(layer: LayerBase, inputs: Sequence[Any]) -> None:
-    """A layer that was not told otherwise is built where its input is, and in float64 for a float64 input."""
+    A layer that was not told otherwise is built where its input is, and in float64 for a float64 input.
+    """
     with_tensors = [x for x in inputs if any(isinstance(leaf, Tensor) for leaf in tree.leaves_of(x))]
     tensors = [leaf for leaf in tree.leaves_of(with_tensors) if isinstance(leaf, Tensor)]
     shapes = tree.map_leaves(lambda x: x.shape if isinstance(x, Tensor) else x, with_tensors)
+    shapes = shapes if inspect.signature(layer.build).parameters else []
     device = tensors[0]._device if tensors else None
     try:
-        state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
+        return state.build(layer, shapes, device, FLOAT64 if any(x.dtype == FLOAT64 for x in tensors) else None)
     except TypeError:
         if inputs and (not tensors or layer._shapes_for({}) is not None):  # minidl's own layers take a tensor
             require_tensor(inputs[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.graph import Value
-from minidl.layers import calling
+from minidl.layers import calling, state
 from minidl.layers.base import LayerBase, Outline
 from minidl.support import tree
 from minidl.support.context import holding
@@ -39,6 +39,8 @@ def _all_are(leaves: list[Any], default: Any) -> bool:
 
 def as_text(root: LayerBase) -> str:
     lines = []
+    for _, layer in root._named_layers():
+        state.build_if_sized(layer, root)
     for _, depth, name, layer in _walk(root):
         own = [f"{name} {variable.shape}" for name, variable in layer._members(Variable)]
         count = _count(variable for _, variable in layer._named_variables())

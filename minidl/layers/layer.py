@@ -20,9 +20,9 @@ from minidl.ir.spec import Shape, Spec
 from minidl.layers import calling, describing, state
 from minidl.layers.base import LayerBase, Outline
 from minidl.layers.init import Initialiser, drawn
-from minidl.support import structure, tree
+from minidl.support import habits, structure, tree
 from minidl.support.arguments import flag, is_integer, sizes
-from minidl.support.errors import DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
+from minidl.support.errors import ArgumentError, DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
 
 
 class Layer(LayerBase):
@@ -44,11 +44,16 @@ class Layer(LayerBase):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._built = cls.build is Layer.build
+        if "build" in vars(cls) and "_given_shapes" not in vars(cls):  # This `build` may need more than its base's.
+            cls._given_shapes = LayerBase._given_shapes  # type: ignore[method-assign]
         if not getattr(cls.forward, "_wrapped", False):
             cls.forward = calling.wrap(cls.forward)  # type: ignore[method-assign]
 
     def build(self, *input_shapes: Any) -> None:
-        """Make the Variables. It is called once, with the shapes of the first inputs, batch axis included."""
+        """Make the Variables. It is called once, with the shapes of the first inputs, batch axis included.
+
+        One that takes no shapes needs no input, and runs as soon as a Variable is asked for.
+        """
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """The outputs for a batch of inputs. Calling the layer is the same."""
@@ -88,6 +93,7 @@ class Layer(LayerBase):
         call = self._outline(sample_shapes, dtype)
         outputs = calling.sketch(self, call)
         vars(self)["_first_call"] = call
+        state.note_unused(self)
         return tree.map_leaves(lambda y: y.shape[1:] if isinstance(y, Tensor) else y, outputs)
 
     def summary(self, *sample_shapes: Sequence[int], dtype: Any = None) -> None:
@@ -114,6 +120,40 @@ class Layer(LayerBase):
             for shape, each in zip(sample_shapes, dtypes, strict=True)
         )
         return tuple(map(Value, specs)), {}
+
+    # The layers below
+
+    def named_layers(self) -> list[tuple[str, Layer]]:
+        """This layer, under the name "", and each one below it once, parents first, under its dotted name."""
+        first = {id(layer): (name, layer) for name, layer in reversed(list(self._named_layers()))}
+        return [first[key] for key in dict.fromkeys(id(layer) for _, layer in self._named_layers())]
+
+    def named_children(self) -> list[tuple[str, Layer]]:
+        """The layers that this one holds itself, each under its name."""
+        return self._members(Layer)
+
+    def replace(self, old: str | Layer, new: Layer) -> Self:
+        """Put `new`, in the old layer's mode, at a dotted name or wherever the layer `old` is held."""
+        if not isinstance(new, Layer):
+            raise ArgumentError(f"replace takes a name or a layer, and then a layer, but got {type(new).__name__}.")
+        places = [
+            (parent, name, child)
+            for path, parent in self._named_layers()
+            for name, child in parent._members(Layer)
+            if (structure.joined(path, name) == old if isinstance(old, str) else child is structure.unwrapped(old))
+        ]
+        if not places:
+            raise ArgumentError(f"this model does not hold {old!r:.80}. model.named_layers() lists what it holds.")
+        new.train(places[0][2].training)
+        for parent, name, _ in places:
+            parent._put(name, new)
+        return self
+
+    def _put(self, name: str, child: Layer) -> None:
+        """Put a child in the place of the one that has this name."""
+        attributes = self._attributes().items()
+        key, value = next(each for each in attributes if name in dict(structure.members(*each)))
+        setattr(self, key, structure.with_member(value, key, name, child))
 
     # Modes and placement
 
@@ -161,8 +201,9 @@ class Layer(LayerBase):
 
     def named_parameters(self) -> list[tuple[str, Variable]]:
         """Each parameter once, frozen or not, under its first name."""
+        parameters = self.parameters()
         first = {variable: name for name, variable in reversed(self._named_variables())}
-        return [(first[variable], variable) for variable in self.parameters()]
+        return [(first[variable], variable) for variable in parameters]
 
     def parameters(self) -> list[Variable]:
         """Each parameter once, frozen or not: what an optimiser takes."""
@@ -170,17 +211,24 @@ class Layer(LayerBase):
 
     def variables(self) -> list[Variable]:
         """The parameters and the statistics."""
-        state.require_built(self)
-        return list(dict.fromkeys(variable for _, variable in self._named_variables()))
+        unused = state.require_built(self)
+        variables = list(dict.fromkeys(variable for _, variable in self._named_variables()))
+        for layer in unused.values():  # An optimiser of these takes the layer's on too, if it is ever built.
+            if len(variables) >= len(layer._listed_without):
+                layer._listed_without = tuple(variables)
+        return variables
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of every Variable, by name."""
         return state.collect(self)
 
-    def load_state_dict(self, values: Mapping[str, Any]) -> None:
-        """Take over every value or, if a name or a shape does not match, raise and change nothing."""
-        with state.loading(self, values):
-            pass
+    def load_state_dict(self, values: Mapping[str, Any], strict: bool = True) -> state.Mismatch:
+        """Take over every value or, if a name or a shape does not match, raise and change nothing.
+
+        With `strict=False` only shapes must match, and the result lists the `missing_keys` and the `unexpected_keys`.
+        """
+        with state.loading(self, values, flag("strict", strict)) as mismatch:
+            return mismatch
 
     # Passing placement and modes down the tree
 
@@ -197,7 +245,7 @@ class Layer(LayerBase):
             child._follow_parent(self)
 
     def _follow_parent(self, parent: Layer) -> None:
-        with calling.setting_up:
+        with state.setting_up:
             if parent._device is not None and self._device is None:
                 self.to_device(parent._device)
             if parent._dtype is not None and self._dtype is None:
@@ -242,12 +290,17 @@ class Layer(LayerBase):
     if not TYPE_CHECKING:  # which would take it to mean that a layer has every attribute
 
         def __getattr__(self, name: str) -> Any:
-            if self._built or name.startswith("_") or hasattr(type(self), name):
-                return object.__getattribute__(self, name)
-            raise UnbuiltError(
-                f"this {type(self).__name__} has no {name}. Its Variables are made when it sees its first input: "
-                "call model.setup(sample_shape), or run the model once."
-            )
+            if name in habits.LAYER:
+                raise habits.error(f"a layer has no {name}", habits.LAYER[name])
+            if not (self._built or name.startswith("_") or hasattr(type(self), name)):
+                state.build_if_sized(self)
+                if not self._built:
+                    raise UnbuiltError(
+                        f"this {type(self).__name__} has no {name}. Its Variables are made when it sees its first "
+                        "input: call model.setup(sample_shape), or run the model once. To tie a weight before that, "
+                        "give this layer the other's, as in head.weight = embedding.weight."
+                    )
+            return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_records"}

@@ -69,6 +69,9 @@ class LayerNorm(Layer):
         shape = self.normalized_shape or require_tensor(x).shape[-1:]
         return ops.layer_norm(x, shape, self.weight, self.bias, self.eps)
 
+    def _given_shapes(self) -> tuple[Shape, ...] | None:
+        return ((),) if vars(self).get("normalized_shape") else super()._given_shapes()
+
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1, saved_width(saved, 0)),)
 
@@ -89,6 +92,9 @@ class RMSNorm(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.normalized_shape or require_tensor(x).shape[-1:], self.weight, self.eps)
+
+    def _given_shapes(self) -> tuple[Shape, ...] | None:
+        return ((),) if vars(self).get("normalized_shape") else super()._given_shapes()
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1, saved_width(saved, 0)),)

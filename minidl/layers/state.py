@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,32 @@ from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Variable
+from minidl.core.trace import unobserved
 from minidl.ir.dtypes import Array, DType
 from minidl.layers.base import LayerBase
 from minidl.layers.hidden import refuse_hidden
-from minidl.support.errors import StateError
+from minidl.support.errors import ShapeError, StateError
+from minidl.support.forks import Lock
 from minidl.support.interrupts import uninterrupted
 from minidl.support.structure import joined
+
+setting_up = Lock()  # It is held while a layer is built, or placed by its first call.
+being_built: set[int] = set()  # Such a layer counts as built a moment before it has its loaded values.
+
+
+class Values(dict[str, Any]):
+    """A layer's values by name. `unused` has the paths of the layers that had none, so that loading misses none."""
+
+    def __init__(self, values: Any = (), unused: Iterable[str] = ()) -> None:
+        super().__init__(values)
+        self.unused = list(unused)
+
+
+class Mismatch(NamedTuple):
+    """The names of the Variables that got no value, and of the values that no Variable took."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 @contextmanager
@@ -37,21 +57,70 @@ def make_variables(
 ) -> None:
     told = layer._device, layer._dtype
     layer._device, layer._dtype = layer._device or device, layer._dtype or dtype
+    given = {name: value for name, value in vars(layer).items() if isinstance(value, Variable)}
     with untraced():
         layer.build(*shapes)
+    _restore_ties(layer, given)
+    if layer._listed_without:
+        _mark_latecomers(layer)
     relocate([variable for _, variable in layer._members(Variable)], layer._device, told[1])
     (layer._device, layer._dtype), layer._built, layer._loaded = told, True, None
     if layer._frozen:
         layer.freeze()
 
 
-def build(layer: LayerBase, shapes: Sequence[Any], device: Device | None, dtype: DType | None) -> None:
-    """Run `layer.build`, and take over any values that were loaded before. The layer's own device and dtype win."""
-    with _undone_on_error(layer), untraced():
-        loaded = None if layer._loaded is None else collect(layer)
-        make_variables(layer, shapes, device, dtype)
-        if loaded is not None:
-            layer.load_state_dict(loaded)
+def _restore_ties(layer: LayerBase, given: Mapping[str, Variable]) -> None:
+    """Put back the Variables that a layer was given before `build` made its own, as a weight is that is to be tied."""
+    for name, variable in given.items():
+        made = vars(layer).get(name)
+        if isinstance(made, Variable) and made is not variable:
+            if made.shape != variable.shape:
+                raise ShapeError(f"this layer needs a {name} of shape {made.shape}, but was given {variable.shape}.")
+            setattr(layer, name, variable)
+
+
+def _mark_latecomers(layer: LayerBase) -> None:
+    """Tell the Variables of a layer that `parameters()` has passed over which list they are missing from."""
+    listed = layer._listed_without
+    for variable in layer._unnamed_variables().keys() - listed:
+        variable._missing_from = listed
+    for _, below in layer._named_layers():
+        below._listed_without = () if below._built or below is layer else listed
+
+
+def build(layer: LayerBase, shapes: Sequence[Any], device: Device | None = None, dtype: DType | None = None) -> bool:
+    """Run `layer.build`, unless another thread has done so meanwhile, and return whether this one did.
+
+    Values that were loaded before are taken over. The layer's own device and dtype win.
+    """
+    with setting_up:
+        if layer._built:
+            return False
+        being_built.add(id(layer))
+        try:
+            with _undone_on_error(layer), untraced():
+                loaded = None if layer._loaded is None else collect(layer)
+                make_variables(layer, shapes, device, dtype)
+                if loaded is not None:
+                    layer.load_state_dict(loaded)
+        finally:
+            being_built.discard(id(layer))
+        return True
+
+
+def build_if_sized(layer: LayerBase, model: LayerBase | None = None) -> None:
+    """Build a layer that needs no input for that. It waits until now so that a later `md.seed` still decides."""
+    with setting_up:
+        if not layer._built and id(layer) not in being_built and (shapes := layer._given_shapes()) is not None:
+            build(layer, shapes, None if model is None else model._placement()[0])
+
+
+def note_unused(root: LayerBase) -> None:
+    """Mark the layers that a model's call has left unbuilt."""
+    with unobserved():
+        for _, layer in root._named_layers():
+            if not layer._built:
+                vars(layer)["_unused"] = True
 
 
 def saved_width(saved: Mapping[str, Array], axis: int, name: str = "weight") -> int:
@@ -60,26 +129,35 @@ def saved_width(saved: Mapping[str, Array], axis: int, name: str = "weight") -> 
     return max(shape[axis], 1) if axis < len(shape) else 1
 
 
-def require_built(root: LayerBase, or_loaded: bool = False) -> None:
-    for prefix, layer in root._named_layers("model"):
-        if not layer._built and not (or_loaded and layer._loaded is not None):
+def require_built(root: LayerBase, or_loaded: bool = False) -> dict[str, LayerBase]:
+    """Raise unless every layer has its Variables or is one that the model does not use. Return those by their paths."""
+    unused = {}
+    for path, layer in root._named_layers():
+        if not layer._built:
+            build_if_sized(layer, root)
+        if layer._built or (or_loaded and layer._loaded is not None):
+            continue
+        if not (layer._unused and root._built and root._unnamed_variables()):
             raise StateError(
-                f"{prefix} ({type(layer).__name__}) has no Variables yet, as it has not seen an input. "
+                f"{joined('model', path)} ({type(layer).__name__}) has no Variables yet, as it has not seen an input. "
                 "Call model.setup(sample_shape), or run the model once."
             )
+        unused[path] = layer
     refuse_hidden(root)
+    return unused
 
 
-def collect(root: LayerBase) -> dict[str, Array]:
-    return {name: x.numpy() if isinstance(x, Variable) else x for name, x in uncopied(root).items()}
+def collect(root: LayerBase) -> Values:
+    values = uncopied(root)
+    return Values({name: x.numpy() if isinstance(x, Variable) else x for name, x in values.items()}, values.unused)
 
 
-def uncopied(root: LayerBase) -> dict[str, Variable | Array]:
+def uncopied(root: LayerBase) -> Values:
     """What `collect` copies, with each Variable standing for its values."""
-    require_built(root, or_loaded=True)
-    values: dict[str, Variable | Array] = dict(root._named_variables())
+    unused = require_built(root, or_loaded=True)
+    values = Values(root._named_variables(), unused)
     for prefix, layer in root._named_layers():
-        values |= {joined(prefix, name): array.copy() for name, array in (layer._loaded or {}).items()}
+        values.update({joined(prefix, name): array.copy() for name, array in (layer._loaded or {}).items()})
     return values
 
 
@@ -101,34 +179,49 @@ def _require_ties_agree(variables: Mapping[str, Variable], values: Mapping[str, 
 
 
 @contextmanager
-def loading(root: LayerBase, values: Mapping[str, Any]) -> Iterator[None]:
+def loading(root: LayerBase, values: Mapping[str, Any], strict: bool = True) -> Iterator[Mismatch]:
     """Check the values on entry, and take them over when the block ends. An error in either changes nothing.
 
     An unbuilt layer is built from the saved shapes if it can tell its input's from them, as minidl's own can. Any
-    other keeps its values, and checks them when its first input builds it.
+    other keeps its values, and checks them when its first input builds it. One without values stays unbuilt, if it
+    was unused or the load is not `strict`.
     """
     unsaved = {joined(at, name): x for at, layer in root._named_layers() for name, x in layer._unless_saved().items()}
     unclaimed = unsaved | as_arrays(values)
+    unused, left_unbuilt = values.unused if isinstance(values, Values) else [], []
     with ExitStack() as undo:
         owned = {name for name, _ in root._named_variables()}
+        optional, device = set() if strict else set(owned), root._placement()[0]
         for prefix, layer in reversed(list(root._named_layers())):  # children first, so that each claims its own
             if layer._built:
                 continue
             undo.enter_context(_undone_on_error(layer))
             start = f"{prefix}." if prefix else ""
             names = [name for name in unclaimed if name.startswith(start) and name not in owned]
-            shapes = layer._shapes_for({name.removeprefix(start): unclaimed[name] for name in names})
-            if shapes is None:
+            saved = {name.removeprefix(start): unclaimed[name] for name in names}
+            shapes = layer._given_shapes()
+            if shapes is not None and not strict:
+                make_variables(layer, shapes, device)
+                optional.update(name for name, _ in root._named_variables() if name.startswith(start))
+                owned.update(names)
+            elif shapes is None and not names and (prefix in unused or layer._unused or not strict):
+                layer._unused = layer._unused or prefix in unused
+                left_unbuilt += [] if layer._unused else [f"{start}*"]
+            elif shapes is None and (shapes := layer._shapes_for(saved)) is None:
                 layer._loaded = {name.removeprefix(start): unclaimed.pop(name).copy() for name in names}
             else:
                 layer._loaded = {}  # so that no first values are drawn
-                make_variables(layer, shapes)
+                make_variables(layer, shapes, device)
                 owned.update(names)
         variables = dict(root._named_variables())
         unclaimed = _as_expected(variables, unclaimed)
+        missing = [name for name in variables if name in optional and name not in unclaimed]
+        unexpected = [] if strict else [name for name in unclaimed if name not in variables]
+        variables = {name: x for name, x in variables.items() if name in unclaimed or name not in optional}
+        unclaimed = {name: x for name, x in unclaimed.items() if strict or name in variables}
         require_match({name: variable._spec for name, variable in variables.items()}, unclaimed)
         _require_ties_agree(variables, unclaimed)
-        yield
+        yield Mismatch(missing + left_unbuilt[::-1], unexpected)
     with untaped(), uninterrupted():
         for name, variable in variables.items():
             variable.assign(unclaimed[name])

@@ -4,8 +4,11 @@ Those that NumPy has take NumPy's names and arguments. Images are (batch, channe
 one axis after the channels, and volumes three.
 """
 
+from typing import TYPE_CHECKING
+
 from minidl.core.reductions import argmax, max, mean, min, sum, var
 from minidl.core.shapes import broadcast_to, concatenate, reshape, transpose
+from minidl.core.tensor import Tensor as _Tensor
 from minidl.core.tensor import implement as _implement
 from minidl.ops.activations import erf, gelu, hard_swish, leaky_relu, prelu, relu6, softplus
 from minidl.ops.arranging import pad, split, stack
@@ -53,6 +56,7 @@ from minidl.ops.products import matmul
 from minidl.ops.random import dropout, random_normal, random_uniform
 from minidl.ops.resampling import adaptive_average_pool, upsample
 from minidl.ops.softmax import log_softmax, softmax
+from minidl.support import habits as _habits
 
 _implement(_METHODS)
 
@@ -139,3 +143,8 @@ __all__ = [
     "where",
     "with_gradient",
 ]
+
+_habits.refuse_on(_Tensor, "a tensor", {name: f"Write ops.{name}(x)" for name in __all__} | _habits.TENSOR)
+
+if not TYPE_CHECKING:  # which would take the module to have every name
+    __getattr__ = _habits.module_getattr(__name__, _habits.OPS)

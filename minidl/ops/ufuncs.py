@@ -96,5 +96,6 @@ def _refuse_lost_gradient(name: str, result: Any) -> None:
 def plain(x: Tensor, options: Mapping[str, Any]) -> Tensor:
     """The operand of a reduction method, which `np.sum` and its like call with options of their own."""
     if unknown := [name for name, value in options.items() if value is not None and name != "dtype"]:
-        raise ArgumentError(f"a tensor's reductions take axis, keepdims and dtype, but got {', '.join(unknown)}.")
+        hint = " They are NumPy's names for dim and keepdim." if {"dim", "keepdim"} & set(unknown) else ""
+        raise ArgumentError(f"a tensor's reductions take axis, keepdims and dtype, but got {', '.join(unknown)}.{hint}")
     return x if options.get("dtype") is None else x.astype(options["dtype"])

@@ -3,11 +3,15 @@
 A schedule keeps its arguments as attributes that cannot be changed. `schedule(n)` is its rate after `n` steps.
 """
 
+from typing import TYPE_CHECKING
+
 from minidl.optim.accumulator import Accumulator
+from minidl.optim.averaging import WeightAverage
 from minidl.optim.gradients import clip_by_global_norm, global_norm
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
 from minidl.optim.schedules import CosineDecay, ExponentialDecay, OneCycle, StepDecay, WarmUp
+from minidl.support import habits as _habits
 
 __all__ = [
     "SGD",
@@ -22,6 +26,10 @@ __all__ = [
     "RMSProp",
     "StepDecay",
     "WarmUp",
+    "WeightAverage",
     "clip_by_global_norm",
     "global_norm",
 ]
+
+if not TYPE_CHECKING:  # which would take the module to have every name
+    __getattr__ = _habits.module_getattr(__name__, _habits.OPTIM)

@@ -48,6 +48,13 @@ class Rate:
         if schedule is not self.schedule:
             self.schedule = schedule
 
+    def now(self, steps: Variable) -> Any:
+        """Return the rate after these steps as a number or, while a function is traced, what stands for one."""
+        if self.schedule is None:
+            return self.get(steps.device)
+        with untaped():
+            return self.at(steps) if tracing.get() else self.at(steps).item()
+
     def at(self, steps: Variable) -> Tensor:
         if self.schedule is None:
             return self.variable.to_device(steps.device)

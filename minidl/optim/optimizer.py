@@ -14,18 +14,28 @@ from minidl.core.shapes import snapshot
 from minidl.core.state import as_arrays, require_match
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import unobserved
-from minidl.ir.dtypes import HALVES, Array, widened
-from minidl.ir.spec import Spec
+from minidl.ir.dtypes import HALVES, INT64, Array, widened
+from minidl.ir.spec import Shape, Spec
 from minidl.optim.gradients import gradient_for
 from minidl.optim.groups import Group, Rate, Schedule, listed_variables
 from minidl.optim.slots import SlotOwner, idle_flags
 from minidl.optim.stepping import MASTER, GroupStep, Update, take_step
-from minidl.support.errors import ArgumentError
+from minidl.support import habits, structure
+from minidl.support.arguments import sizes
+from minidl.support.errors import ArgumentError, StateError
 from minidl.support.interrupts import uninterrupted
 
+StateShapes = Mapping[str, Shape | type[int]]
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
 SCHEDULED = -1.0  # saved as the rate of a group that follows a schedule
+
+
+_COUNTER = Spec((), INT64)
+
+
+def _floats(shape: Any, like: Spec) -> Spec:
+    return Spec(sizes("a state's shape", shape), like.dtype)
 
 
 def _widened(spec: Spec) -> Spec:
@@ -33,21 +43,26 @@ def _widened(spec: Spec) -> Spec:
 
 
 class Optimizer(SlotOwner):
-    """The base of minidl's optimisers, which update Variables from their gradients. It is not for use on its own.
+    """The base of the optimisers, which update Variables from their gradients. A subclass writes `update`.
 
     `params` lists Variables, or groups as dicts such as `{"params": [...], "lr": 0.01, "weight_decay": 0}`. `lr` is a
     number or a schedule: a function, written in ops, from the number of steps taken to the rate. `lr` and the other
     options, such as `momentum`, are attributes that can be assigned between steps, and `param_groups` has each group's.
     """
 
-    _checks: ClassVar[dict[str, Callable[[Any], Any]]]  # each option's name, and what validates it
+    _checks: ClassVar[dict[str, Callable[[Any], Any]]] = {}  # What validates each of the options that minidl knows.
+    _options: tuple[str, ...]
     _variables: tuple[Variable, ...]
 
     def __init__(self, params: Params, lr: float | Schedule, **options: Any) -> None:
-        if not hasattr(self, "_checks"):
+        if type(self).update is Optimizer.update and (type(self).step is Optimizer.step or callable(lr)):
             raise ArgumentError(
-                "Optimizer has no update rule. Use SGD or Adam, or write your own with Variable.assign."
+                f"{type(self).__name__} has no update rule. Use SGD or Adam, or subclass Optimizer and write `update`. "
+                "A `step` of your own will do instead, but not with a schedule."
             )
+        if isinstance(lr, Mapping):
+            raise ArgumentError("an optimiser's options are keywords, as in super().__init__(params, lr, beta=0.9).")
+        self._options = tuple(options)
         for name, value in options.items():
             setattr(self, name, value)
         if not isinstance(params, Iterable) or isinstance(params, Tensor):
@@ -57,16 +72,46 @@ class Optimizer(SlotOwner):
         listed: Any = params if isinstance(params, set | frozenset) else list(params)
         grouped = listed and all(isinstance(item, Mapping) for item in listed)
         groups = [dict(group) for group in listed] if grouped else [{"params": listed}]
-        members = [listed_variables(group.pop("params", None)) for group in groups]
-        self._variables = tuple(variable for variables in members for variable in variables)
-        if not self._variables or len(set(self._variables)) < len(self._variables):
-            raise ArgumentError("an optimiser needs at least one Variable, and each in one group only.")
+        self._variables, self._groups = (), tuple[Group, ...]()
+        self._add_groups(groups)
         self._rate = Rate(lr, self._device)
-        self._groups = tuple(Group(variables, self._device) for variables in members)
-        for group, given in zip(self._groups, groups, strict=True):
-            for name, value in given.items():
-                self._override(group, name, value)
         self._steps = Variable(np.int64(0), trainable=False, device=self._device)
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Train more Variables from now on, given as a dict such as `{"params": head.parameters(), "lr": 0.01}`."""
+        if not isinstance(group, Mapping):
+            raise ArgumentError(f'a group is a dict such as {{"params": [...]}}, but got {type(group).__name__}.')
+        self._add_groups([dict(group)])
+
+    def _add_groups(self, groups: list[dict[str, Any]]) -> None:
+        members = [listed_variables(group.pop("params", None)) for group in groups]
+        variables = (*self._variables, *(variable for each in members for variable in each))
+        if not variables or len(set(variables)) < len(variables):
+            raise ArgumentError("an optimiser needs at least one Variable, and each in one group only.")
+        added = [Group(each, variables[0].device) for each in members]
+        for group, given in zip(added, groups, strict=True):
+            for name, value in given.items():
+                self._override(group, name, value, variables[0].device)
+        self._variables, self._groups = variables, (*self._groups, *added)
+        for variable in variables:
+            variable._missing_from = ()
+
+    def _take_latecomers(self, variables: Iterable[Any]) -> None:
+        """Train the Variables of layers that were built after `parameters()` had listed this optimiser's."""
+        latecomers = [x for x in variables if isinstance(x, Variable) and x._missing_from and x.trainable]
+        own = set(self._variables if latecomers else ())
+        for late in [x for x in latecomers if x not in own]:
+            listed = {x for x in late._missing_from if x.trainable}
+            groups = [group for group in self._groups if not listed.isdisjoint(group.variables)]
+            if len(groups) == 1 and listed.issubset(groups[0].variables):
+                groups[0].variables += (late,)
+                self._variables = tuple(x for group in self._groups for x in group.variables)
+            elif groups:
+                raise StateError(
+                    f"a Variable of shape {late.shape} has a gradient but no optimiser, as its layer was first used "
+                    "after parameters() was called. Add it, as in optimizer.add_param_group({'params': "
+                    "head.parameters()}), or freeze it."
+                )
 
     @property
     def _device(self) -> Device:
@@ -94,30 +139,40 @@ class Optimizer(SlotOwner):
         """The groups, each like a dict whose options can be read and set: `param_groups[1]["lr"] = 0.1`."""
         return [ParameterGroup(self, group) for group in self._groups]
 
+    @property
+    def current_lr(self) -> Any:
+        """The rate of the next step as a number, under a schedule too. Each of `param_groups` has its own."""
+        groups = self.param_groups
+        return next((each for each in groups if not each._group.has_own_rate), groups[0]).current_lr
+
     def _rate_of(self, group: Group) -> Rate:
         return group.own_rate if group.has_own_rate else self._rate
 
     def _options_of(self, group: Group) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._checks} | group.own_options
+        return {name: getattr(self, name) for name in self._options} | group.own_options
 
-    def _override(self, group: Group, name: str, value: Any) -> None:
+    def _override(self, group: Group, name: str, value: Any, device: Device | None = None) -> None:
         """Give a group an option, or a rate, of its own."""
         if name == "lr":
-            group.own_rate.set(value, self._device)
+            group.own_rate.set(value, device or self._device)
             group.has_own_rate = True
-        elif name in self._checks:
-            group.own_options[name] = self._checks[name](value)
+        elif name in self._options:
+            group.own_options[name] = self._checks[name](value) if name in self._checks else value
         else:
-            known = ", ".join(["lr", *self._checks])
+            known = ", ".join(["lr", *self._options])
             raise ArgumentError(f"a group of {type(self).__name__} has the options {known}, but got {name}.")
 
-    def step(self, grads: Mapping[Any, Any]) -> None:
+    def step(self, grads: Mapping[Any, Any] | None = None) -> None:
         """Update each of this optimiser's trainable Variables that has a gradient, and advance the schedule once.
 
         Ctrl-C leaves all of the step or none of it.
         """
         if not isinstance(grads, Mapping):
-            raise ArgumentError(f"step takes a dict from Variables to gradients, but got {type(grads).__name__}.")
+            raise ArgumentError(
+                f"step takes a dict from Variables to gradients, but got {type(grads).__name__}. "
+                "Write optimizer.step(tape.gradients(loss))."
+            )
+        self._take_latecomers(grads)
         own = {v: gradient_for(v, grads[v]) for v in self._variables if v in grads and v.trainable}
         if not own:
             raise ArgumentError(
@@ -128,7 +183,7 @@ class Optimizer(SlotOwner):
         with untaped():
             groups = [self._step_of(group, own) for group in self._groups]
             scaled = {x: gradient for x, gradient in own.items() if x._loss_scale is not None}
-            take_step(self._update, self._steps, groups, scaled)
+            take_step(self.update, self._steps, groups, scaled)
 
     def _step_of(self, group: Group, gradients: Mapping[Variable, Tensor]) -> GroupStep:
         options, rate = self._options_of(group), self._rate_of(group).at(self._steps)
@@ -137,19 +192,33 @@ class Optimizer(SlotOwner):
             parts = [(x, snapshot(gradients[x]), self._slots_of(x, options), idle_flags(x)) for x in variables]
         return rate, options, parts
 
-    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
-        """The state that one Variable needs. It starts as zeros."""
-        raise NotImplementedError
+    def state_shapes(self, shape: Shape, options: Mapping[str, Any]) -> StateShapes:
+        """The shape of each part of the state for a weight of this shape, or `int` for a counter. All start at 0."""
+        return {}
 
-    @classmethod
-    def _update(
-        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    def update(
+        self, weight: Tensor, gradient: Tensor, lr: Tensor, state: Mapping[str, Variable], **options: Any
     ) -> Update:
-        """The update rule. The weight, the gradient and the rate have one type, of at least 32 bits.
+        """The rule, written in ops: it returns a weight's new value, and a dict with that of its state.
 
-        An option that is a float other than 0 may come as a traced number, so that it can change for nothing.
+        The weight, the gradient and the rate have one type, of at least 32 bits. `options` are the group's.
         """
         raise NotImplementedError
+
+    def state_of(self, variable: Variable) -> dict[str, Variable]:
+        """A parameter's state, such as Adam's "mean". It moves with the parameter, and is saved with the optimiser."""
+        group = next((group for group in self._groups if any(x is variable for x in group.variables)), None)
+        if group is None:
+            raise ArgumentError("state_of takes one of this optimiser's Variables.")
+        return self._slots_of(variable, self._options_of(group))
+
+    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        specs = {}
+        for name, shape in self.state_shapes(like.shape, options).items():
+            if not name.isidentifier() or name in ("lr", MASTER):
+                raise ArgumentError(f"state is named by a word other than lr and {MASTER}, not {name!r}.")
+            specs[name] = _COUNTER if shape is int else like if shape == like.shape else _floats(shape, like)
+        return specs
 
     def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
         """The slots that a Variable needs, in its present type and under these options."""
@@ -180,8 +249,20 @@ class Optimizer(SlotOwner):
 
     def _uncopied(self) -> dict[str, Variable | Array]:
         """What `state_dict` copies, with each Variable standing for its values."""
+        if not self._checks and type(self).state_dict is Optimizer.state_dict:
+            self._refuse_loose_state()
         rates = self._rates().items()
         return {**self._state(), **{name: np.array(SCHEDULED) if r.schedule else r.variable for name, r in rates}}
+
+    def _refuse_loose_state(self) -> None:
+        """Raise if an optimiser of the user's keeps tensors where no checkpoint would have them."""
+        own = set(self._variables)
+        for name, held in structure.search(Tensor, vars(self).items()):
+            if held not in own and held is not self._steps and name not in self._options:
+                raise StateError(
+                    f"{type(self).__name__}.{name.partition('.')[0]} holds a tensor that would not be saved. "
+                    "Name it in state_shapes, and take it from state_of(variable)."
+                )
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         """Take over every value or, if a name or a shape does not match, raise and change nothing.
@@ -218,15 +299,24 @@ class Optimizer(SlotOwner):
                 self._override(group, "lr", lr)
 
 
+habits.refuse_on(Optimizer, "an optimiser", habits.OPTIMIZER)
+
+
 class ParameterGroup(Mapping[str, Any]):
     """A group as users read and set it: a dict of "params", "lr", "momentum" and so on."""
 
     def __init__(self, optimizer: Optimizer, group: Group) -> None:
         self._optimizer, self._group = optimizer, group
 
+    @property
+    def current_lr(self) -> Any:
+        """The rate of the group's next step, as a number."""
+        optimizer = self._optimizer
+        return optimizer._rate_of(self._group).now(optimizer._steps.to_device(optimizer._device))
+
     def __setitem__(self, name: str, value: Any) -> None:
         optimizer, group = self._optimizer, self._group
-        inherited = not group.has_own_rate if name == "lr" else name in optimizer._checks.keys() - group.own_options
+        inherited = not group.has_own_rate if name == "lr" else name in {*optimizer._options} - {*group.own_options}
         if inherited and len(optimizer._groups) == 1:  # The only group's options stay the optimiser's.
             setattr(optimizer, name, value)
         else:
@@ -239,10 +329,10 @@ class ParameterGroup(Mapping[str, Any]):
         return optimizer._rate_of(group).get(optimizer._device) if name == "lr" else optimizer._options_of(group)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["params", "lr", *self._optimizer._checks])
+        return iter(["params", "lr", *self._optimizer._options])
 
     def __len__(self) -> int:
-        return 2 + len(self._optimizer._checks)
+        return 2 + len(self._optimizer._options)
 
     def __repr__(self) -> str:
         return repr({**self, "params": f"{len(self._group.variables)} Variables"})

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT64, INT64
-from minidl.ir.spec import Spec
+from minidl.ir.dtypes import FLOAT64
+from minidl.ir.spec import Shape
 from minidl.optim.groups import Schedule
-from minidl.optim.optimizer import Optimizer, Params
+from minidl.optim.optimizer import Optimizer, Params, StateShapes
 from minidl.optim.stepping import Update
 from minidl.support.arguments import flag, real
 from minidl.support.errors import ArgumentError
@@ -19,7 +19,7 @@ Checks = dict[str, Callable[[Any], Any]]
 
 
 def _is_used(option: float | Tensor) -> bool:
-    """Whether an option is not 0, which one that is traced never is."""
+    """Whether an option is not 0. Any other float comes as a traced number, so that it can change for nothing."""
     return isinstance(option, Tensor) or option != 0
 
 
@@ -59,19 +59,19 @@ class SGD(Optimizer):
             raise ArgumentError("nesterov=True needs a momentum above 0, such as momentum=0.9.")
         super().__init__(params, lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
 
-    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
-        return {"velocity": like} if options["momentum"] else {}
+    def state_shapes(self, shape: Shape, options: Mapping[str, Any]) -> StateShapes:
+        return {"velocity": shape} if options["momentum"] else {}
 
     @classmethod
-    def _update(
-        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    def update(
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, state: Mapping[str, Variable], **options: Any
     ) -> Update:
-        state = {}
+        new = {}
         gradient = _decayed(gradient, options["weight_decay"], weight)
         if _is_used(options["momentum"]):
-            state["velocity"] = velocity = _plus_scaled(gradient, options["momentum"], slots["velocity"])
+            new["velocity"] = velocity = _plus_scaled(gradient, options["momentum"], state["velocity"])
             gradient = _plus_scaled(gradient, options["momentum"], velocity) if options["nesterov"] else velocity
-        return _descent(weight, lr, gradient), state
+        return _descent(weight, lr, gradient), new
 
 
 def _betas(betas: Any) -> tuple[float, float]:
@@ -100,12 +100,12 @@ class Adam(Optimizer):
     ) -> None:
         super().__init__(params, lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
-        return {"mean": like, "square": like, "count": Spec((), INT64)}
+    def state_shapes(self, shape: Shape, options: Mapping[str, Any]) -> StateShapes:
+        return {"mean": shape, "square": shape, "count": int}
 
     @classmethod
-    def _update(
-        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    def update(
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, state: Mapping[str, Variable], **options: Any
     ) -> Update:
         (beta1, beta2), decay = options["betas"], options["weight_decay"]
         start = weight
@@ -113,9 +113,9 @@ class Adam(Optimizer):
             start = compute(lambda w, lr, decay: w * (1 - lr * decay), weight, lr, decay)
         elif _is_used(decay):
             gradient = _plus_scaled(gradient, decay, weight)
-        count = slots["count"] + 1
-        mean = compute(lambda m, g, rest: m + (g - m) * rest, slots["mean"], gradient, 1 - beta1)
-        square = _mean_square(slots["square"], gradient, beta2)
+        count = state["count"] + 1
+        mean = compute(lambda m, g, rest: m + (g - m) * rest, state["mean"], gradient, 1 - beta1)
+        square = _mean_square(state["square"], gradient, beta2)
         # The corrections are formed in float64, where 1 - 0.999 keeps its digits.
         first, second = ((1 - beta ** count.astype(FLOAT64)).astype(lr.dtype) for beta in (beta1, beta2))
 
@@ -123,8 +123,8 @@ class Adam(Optimizer):
             w, m, v, lr, first, second, eps = terms
             return w - lr / first * m / (expr.call("sqrt", v / second) + eps)
 
-        new = compute(stepped, start, mean, square, lr, first, second, options["eps"])
-        return new, {"count": count, "mean": mean, "square": square}
+        moved = compute(stepped, start, mean, square, lr, first, second, options["eps"])
+        return moved, {"count": count, "mean": mean, "square": square}
 
 
 class AdamW(Adam):
@@ -165,26 +165,26 @@ class RMSProp(Optimizer):
         options = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum, "centered": centered}
         super().__init__(params, lr, **options)
 
-    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+    def state_shapes(self, shape: Shape, options: Mapping[str, Any]) -> StateShapes:
         needed = {"square": True, "mean": options["centered"], "velocity": options["momentum"]}
-        return {name: like for name in needed if needed[name]}
+        return {name: shape for name in needed if needed[name]}
 
     @classmethod
-    def _update(
-        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    def update(
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, state: Mapping[str, Variable], **options: Any
     ) -> Update:
         gradient = _decayed(gradient, options["weight_decay"], weight)
-        square = _mean_square(slots["square"], gradient, options["alpha"])
-        state = {"square": square}
+        square = _mean_square(state["square"], gradient, options["alpha"])
+        new = {"square": square}
         if options["centered"]:
-            mean = _plus_scaled(slots["mean"], 1 - options["alpha"], gradient - slots["mean"])
-            state["mean"] = mean
+            mean = _plus_scaled(state["mean"], 1 - options["alpha"], gradient - state["mean"])
+            new["mean"] = mean
             square = compute(lambda v, m: expr.call("maximum", v - m * m, 0), square, mean)  # rounding can go below
         direction = _over_root(gradient, square, options["eps"])
         if _is_used(options["momentum"]):
-            direction = _plus_scaled(direction, options["momentum"], slots["velocity"])
-            state["velocity"] = direction
-        return _descent(weight, lr, direction), state
+            direction = _plus_scaled(direction, options["momentum"], state["velocity"])
+            new["velocity"] = direction
+        return _descent(weight, lr, direction), new
 
 
 class AdaGrad(Optimizer):
@@ -206,15 +206,15 @@ class AdaGrad(Optimizer):
         options = {"lr_decay": lr_decay, "weight_decay": weight_decay, "eps": eps}
         super().__init__(params, lr, initial_accumulator_value=initial_accumulator_value, **options)
 
-    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
-        return {"sum": like, "count": Spec((), INT64)}
+    def state_shapes(self, shape: Shape, options: Mapping[str, Any]) -> StateShapes:
+        return {"sum": shape, "count": int}
 
     @classmethod
-    def _update(
-        cls, weight: Tensor, gradient: Tensor, lr: Tensor, slots: Mapping[str, Variable], **options: Any
+    def update(
+        cls, weight: Tensor, gradient: Tensor, lr: Tensor, state: Mapping[str, Variable], **options: Any
     ) -> Update:
-        gradient, count = _decayed(gradient, options["weight_decay"], weight), slots["count"]
-        total = compute(lambda total, g: total + g * g, slots["sum"], gradient)
+        gradient, count = _decayed(gradient, options["weight_decay"], weight), state["count"]
+        total = compute(lambda total, g: total + g * g, state["sum"], gradient)
         direction = _over_root(gradient, total + options["initial_accumulator_value"], options["eps"])
         lr = compute(lambda lr, n, decay: lr / (1 + n * decay), lr, count, options["lr_decay"])
         return _descent(weight, lr, direction), {"count": count + 1, "sum": total}

@@ -1,6 +1,7 @@
 """Applying an update rule to all of an optimiser's Variables: as a few launches, and wholly or not at all."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing, unobserved
 from minidl.ir import expr
 from minidl.ir.dtypes import widened
+from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.interrupts import uninterrupted
 
 Update = tuple[Tensor, dict[str, Tensor]]  # A weight's new value, and those of its slots.
@@ -51,12 +53,25 @@ def _writes(rule: Rule, lr: Tensor, options: Mapping[str, Any], part: Part) -> W
     dtype = widened(weight.dtype)
     gradient = gradient.astype(dtype)
     start = _unrounded(weight, slots[MASTER]) if MASTER in slots else weight
-    new, state = rule(start, gradient, lr.astype(dtype), slots, **options)
+    new, state = _checked(rule(start, gradient, lr.astype(dtype), slots, **options), weight, slots)
     if MASTER in slots:
         state[MASTER] = new
     writes = [*((slots[name], value) for name, value in state.items()), (weight, new.astype(weight.dtype))]
-    stands_for_none = functools.reduce(Tensor.__or__, idle) & ((gradient != 0).sum() == 0) if idle else None
+    stands_for_none = functools.reduce(operator.or_, idle) & ((gradient != 0).sum() == 0) if idle else None
     return _unless(stands_for_none, writes)
+
+
+def _checked(update: Any, weight: Variable, slots: Mapping[str, Variable]) -> Update:
+    """Return what a rule gave, or raise before anything is written."""
+    match update:
+        case (Tensor() as new, Mapping() as state) if state.keys() <= slots.keys():
+            for name, value, old in [("weight", new, weight), *((name, state[name], slots[name]) for name in state)]:
+                if getattr(value, "shape", ()) != old.shape:
+                    raise ShapeError(f"update gave another shape for the {name} than its {old.shape}.")
+            return new, dict(state)
+    raise ArgumentError(
+        f"update returns the new weight and a dict with names from state_shapes, but gave {update!r:.200}."
+    )
 
 
 def _unrounded(weight: Variable, master: Variable) -> Tensor:

@@ -51,6 +51,10 @@ class UnbuiltError(StateError, AttributeError):
     """A layer was asked for a Variable before its first input."""
 
 
+class HabitError(MinidlError, AttributeError):
+    """A name of PyTorch's was used, for which minidl has another way."""
+
+
 class TraceError(MinidlError):
     """A compiled function did something that cannot be replayed."""
 

@@ -1,5 +1,6 @@
 """How an object's attributes are searched for layers and Variables."""
 
+import copy
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from types import MappingProxyType
@@ -16,6 +17,11 @@ class Wrapper:
     """The base of objects that are searched as what they wrap, as a compiled layer is searched as the layer."""
 
     __wrapped__: Callable[..., Any]
+
+
+def unwrapped(value: Any) -> Any:
+    """Return what a wrapper wraps, and any other value as it is."""
+    return value.__wrapped__ if isinstance(value, Wrapper) else value
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -61,6 +67,29 @@ def holders(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
         yield value
         for _, item in parts:
             yield from holders(item, (*above, id(value)))
+
+
+def with_member(value: Any, name: str, path: str, new: Any) -> Any:
+    """Put `new` where `members(name, value)` finds `path`. Return `value`, or what must take its place.
+
+    A list or a dict is changed where it is. A tuple cannot be, and a wrapper belongs to what it wraps.
+    """
+    if isinstance(value, Wrapper) or (parts := _parts(value)) is None:
+        return new
+    key, item = next(part for part in parts if path in dict(members(joined(name, str(part[0])), part[1])))
+    replacement = with_member(item, joined(name, str(key)), path, new)
+    if replacement is item:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))((*value[:key], replacement, *value[key + 1 :]))
+    if isinstance(value, MappingProxyType):
+        return MappingProxyType({**value, key: replacement})
+    if isinstance(value, (*_SEQUENCES, *_MAPPINGS)):
+        value[key] = replacement  # type: ignore[index]
+        return value
+    record = copy.copy(value)  # It may be frozen.
+    object.__setattr__(record, key, replacement)
+    return record
 
 
 def joined(prefix: str, name: str) -> str:

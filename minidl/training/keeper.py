@@ -20,6 +20,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.distributed import size, world
 from minidl.ir.dtypes import FLOATS, Array
+from minidl.layers.state import uncopied
 from minidl.support.errors import FileError, FileInUseError
 from minidl.support.files import SECONDS_FOR_READERS
 from minidl.training import run_folder, saving
@@ -151,7 +152,8 @@ class Keeper:
             self._unsaved_best = {}
 
     def _write_weights(self, name: str, weights: dict[str, Array]) -> None:
-        header = run_folder.header(description=self.trainer.classifier._description)
+        classifier = self.trainer.classifier
+        header = run_folder.header(description=classifier._description) | saving.header_for(uncopied(classifier.model))
         tensor_file.write(self.folder / name, TensorFile(weights, header))
 
 

@@ -1,7 +1,7 @@
 """`md.save` and `md.load`: one layer's weights, or a checkpoint of all that a training run needs to go on."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT32, INT32, INT64, Array
 from minidl.ir.spec import Spec
 from minidl.layers import Layer
-from minidl.layers.state import loading, uncopied
+from minidl.layers.state import Mismatch, Values, loading, uncopied
 from minidl.optim import Optimizer
+from minidl.support.arguments import flag
 from minidl.support.errors import ArgumentError, FileError, MinidlError, StateError, TraceError
 from minidl.support.interrupts import uninterrupted
-from minidl.training import by_name
+from minidl.training import by_name, plain_values
 from minidl.training.by_name import Items as Items
 
 CHECKPOINT_VERSION = 2
@@ -32,30 +33,52 @@ _PROCESS_SPECS = {"random": Spec((3,), INT64)}
 _SCALE_IN_VERSION_1 = {"loss_scale": Spec((), FLOAT32), "good_steps": Spec((), INT32)}
 
 
-def save(what: Layer | Items, path: str | os.PathLike[str]) -> None:
+def save(what: Layer | Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a safetensors file. If that fails halfway, any earlier file at `path` is untouched.
 
-    A layer gives its `state_dict`. A dict of layers and optimisers, such as `{"model": model, "sgd": sgd}`, gives a
-    checkpoint, which also holds the random state and fp16's loss scale.
+    A layer gives its `state_dict`, and a dict of arrays just those. Any other dict, such as `{"model": model, "sgd":
+    sgd, "epoch": 3}`, gives a checkpoint, which also holds the random state and fp16's loss scale. Beside layers and
+    optimisers it may hold arrays, numbers, text and None, also in lists and dicts.
     """
     file = _checked("md.save", what, path)
-    tensor_file.write(file, TensorFile(_state_of(what), {}) if isinstance(what, Layer) else checkpoint(what))
+    if isinstance(what, Layer) or plain_values.is_state(what):
+        state = _state_of(what)
+        tensor_file.write(file, TensorFile(state, header_for(state)))
+    else:
+        tensor_file.write(file, checkpoint(what))
 
 
-def _state_of(item: Layer | Optimizer) -> Mapping[str, Tensor | Array]:
+def header_for(state: Mapping[str, Any]) -> dict[str, Any]:
+    """What a file's header says of a layer's values: the layers that had none."""
+    return {"unused": state.unused} if isinstance(state, Values) and state.unused else {}
+
+
+def _state_of(item: Layer | Optimizer | Mapping[str, Any]) -> Mapping[str, Tensor | Array]:
     """An item's `state_dict`. Unless a subclass has its own, the Variables are not copied, which spares memory."""
+    if isinstance(item, Mapping):
+        return item
     if isinstance(item, Layer):
         return uncopied(item) if type(item).state_dict is Layer.state_dict else item.state_dict()
     return item._uncopied() if type(item).state_dict is Optimizer.state_dict else item.state_dict()
 
 
-def checkpoint(items: Items) -> TensorFile:
+def _items_in(entries: Mapping[str, Any]) -> Items:
+    return {name: entry for name, entry in entries.items() if isinstance(entry, Layer | Optimizer)}
+
+
+def checkpoint(entries: Mapping[str, Any]) -> TensorFile:
     """A checkpoint's content. It holds the Variables themselves, so write it before they change."""
-    states = {name: _state_of(item) for name, item in items.items()} | {_PROCESS: _process_state()}
+    items = _items_in(entries)
+    states = {name: _state_of(x) for name, x in entries.items() if name in items or plain_values.is_state(x)}
+    header: dict[str, Any] = {"version": CHECKPOINT_VERSION, "items": list(states)}
+    if unused := [f"{item}/{path}" for item, state in states.items() for path in header_for(state).get("unused", ())]:
+        header["unused"] = unused
+    states[_PROCESS] = _process_state()
     arrays = {f"{item}/{name}": array for item, state in states.items() for name, array in state.items()}
+    if others := {name: x for name, x in entries.items() if name not in states}:
+        header["values"] = {name: plain_values.encoded(x, f"{name}/", arrays) for name, x in others.items()}
     _remember_names(items)
-    owners = msgspec.to_builtins(by_name.owners_in(items))
-    return TensorFile(arrays, {"version": CHECKPOINT_VERSION, "items": list(items), **owners})
+    return TensorFile(arrays, header | msgspec.to_builtins(by_name.owners_in(items)))
 
 
 def _remember_names(items: Items) -> None:
@@ -64,49 +87,94 @@ def _remember_names(items: Items) -> None:
         variable._saved_as = name
 
 
-def load(what: Layer | Items, path: str | os.PathLike[str]) -> None:
+def load(what: Any, path: str | os.PathLike[str] | None = None, *, strict: bool = True) -> Any:
     """Load a file into a layer, or a checkpoint into a dict like the one saved. If anything is amiss, nothing changes.
 
     Values go to wherever the Variables are now. A dict may name only some of a checkpoint's items; the random state
-    is restored when it names them all. An optimiser's state goes to its parameters by their names in the layers.
+    is restored when it names them all. An optimiser's state goes to its parameters by their names in the layers. The
+    result is a dict of the checkpoint's other values, such as its epoch. Those that the given dict names are put there.
+
+    `md.load(path)` only reads a file into a dict. For a layer, `strict` and the result are those of `load_state_dict`.
     """
+    if path is None:
+        file = _checked_path("md.load", what)
+        return _as_dict(tensor_file.read(file), file)
     file = _checked("md.load", what, path)
-    restore(what, tensor_file.read(file), file)
+    if isinstance(what, Layer) or flag("strict", strict):
+        return restore(what, tensor_file.read(file), file, strict)
+    raise ArgumentError(
+        "strict=False is for one layer. Try model.load_state_dict(md.load(path)['model'], strict=False)."
+    )
 
 
-def restore(what: Layer | Items, content: TensorFile, file: Path) -> None:
-    arrays, header = content
-    saved = header.get("items")
-    if saved is not None and not (saved and isinstance(saved, list) and all(map(_is_item_name, saved))):
-        raise FileError(f"{file} is damaged: its metadata should list the items' names, but has {saved!r:.80}.")
+class _Contents(msgspec.Struct):
+    """The part of a header that says what the file holds."""
+
+    items: list[str] | None = None  # Weights have none.
+    values: dict[str, Any] = {}
+    unused: list[str] = []
+
+
+def _contents(content: TensorFile, file: Path) -> _Contents:
+    try:
+        found = msgspec.convert(content.header, _Contents)
+    except msgspec.ValidationError as error:
+        raise FileError(f"{file} is damaged: its metadata should list the items' names and values ({error}).") from None
+    if found.items is not None and not ((found.items or found.values) and all(map(_is_item_name, found.items))):
+        raise FileError(f"{file} is damaged: its metadata should list the items' names, but has {found.items!r:.80}.")
+    return found
+
+
+def _part(content: TensorFile, item: str, unused: Iterable[str] = ()) -> Values:
+    """The arrays of one item of a checkpoint."""
+    start = f"{item}/"
+    arrays = {name.removeprefix(start): array for name, array in content.arrays.items() if name.startswith(start)}
+    return Values(arrays, [path.removeprefix(start) for path in unused if path.startswith(start)])
+
+
+def _as_dict(content: TensorFile, file: Path) -> dict[str, Any]:
+    found = _contents(content, file)
+    if found.items is None:
+        return Values(content.arrays, found.unused)
+    with _blaming(str(file)):
+        values = {name: plain_values.decoded(each, content.arrays) for name, each in found.values.items()}
+    return {item: _part(content, item, found.unused) for item in found.items} | values
+
+
+def restore(what: Layer | Mapping[str, Any], content: TensorFile, file: Path, strict: bool = True) -> Any:
+    found, saved = _contents(content, file), _as_dict(content, file)
     if isinstance(what, Layer):
-        if saved is not None:
+        if found.items is not None:
             raise FileError(
-                f"{file} is a checkpoint of {saved}, not one layer's weights. "
-                f"Name what to load, as in md.load({{{saved[0]!r}: ...}}, path)."
+                f"{file} is a checkpoint of {list(saved)}, not one layer's weights. "
+                f"Name what to load, as in md.load({{{next(iter(saved))!r}: ...}}, path)."
             )
-        with _blaming(str(file)):
-            what.load_state_dict(arrays)
-    elif saved is None:
+        with _blaming(str(file)):  # A subclass's own method need not take the option.
+            mismatch: Mismatch = what.load_state_dict(saved) if strict is True else what.load_state_dict(saved, strict)
+            return mismatch
+    items = _items_in(what)
+    if found.items is None and items:
         raise FileError(f"{file} holds one layer's weights, not a checkpoint. Use md.load(layer, path).")
-    else:
-        _load_checkpoint(what, saved, content, file)
+    if missing := [name for name in what if name not in ((found.items or ()) if name in items else saved)]:
+        raise StateError(f"{file} holds {list(saved)!r:.400}, but not {missing}. Use its names. Nothing was loaded.")
+    others = {name: entry for name, entry in what.items() if name not in items}
+    with uninterrupted():
+        with _blaming(str(file)):
+            writes, replaced = plain_values.matched(others, saved)
+        if items:
+            _load_items(items, saved, content, file, whole=what.keys() >= set(found.items or ()))
+        for variable, value in writes:
+            variable.assign(value)
+        if isinstance(what, MutableMapping):
+            what.update(replaced)
+    return {name: saved[name] for name in saved if name in found.values or name in others}
 
 
-def _load_checkpoint(items: Items, saved: list[str], content: TensorFile, file: Path) -> None:
-    if missing := [name for name in items if name not in saved]:
-        raise StateError(
-            f"{file} holds {saved}, but not {missing}. Use the names it was saved with. Nothing was loaded."
-        )
-
+def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, file: Path, whole: bool) -> None:
     arrays, header = content
-
-    def part(item: str) -> dict[str, Array]:
-        return {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"{item}/")}
-
-    process, whole = part(_PROCESS), items.keys() == set(saved)
+    process, part = _part(content, _PROCESS), saved.__getitem__
     # Every item is checked on the way in, and none is written until the way out.
-    with uninterrupted(), ExitStack() as checked:
+    with ExitStack() as checked:
         for name, item in items.items():
             if isinstance(item, Layer):  # Layers come first, as loading builds them and so names their Variables.
                 with _blaming(f"{file}, item {name!r}"):
@@ -118,8 +186,12 @@ def _load_checkpoint(items: Items, saved: list[str], content: TensorFile, file: 
         for name, item in items.items():
             if isinstance(item, Optimizer):
                 with _blaming(f"{file}, item {name!r}"):
-                    state, groups = part(name), owners.parameters.get(name)
-                    if groups is not None:
+                    state: Mapping[str, Array] = part(name)
+                    if (groups := owners.parameters.get(name)) is not None:
+                        wanted = {each for group in groups for each in group}
+                        item._take_latecomers(
+                            x for x, saved_as in by_name.names_in(items).items() if saved_as in wanted
+                        )
                         earlier = {x: x._saved_as for x in item._variables if x._saved_as and x._saved_as in arrays}
                         state = by_name.in_own_order(item, state, groups, earlier | by_name.names_in(items))
                     elif header["version"] == 1:
@@ -168,21 +240,20 @@ def _is_item_name(name: object) -> bool:
 
 
 def _checked(function: str, what: object, path: object) -> Path:
-    if tracing.get() is not None:
-        raise TraceError(f"{function} cannot be replayed. Call it outside the compiled function.")
     if not isinstance(what, Layer | Mapping) or (isinstance(what, Mapping) and not what):
         raise ArgumentError(
-            f"{function} takes a layer, or a dict of one or more layers and optimisers, and then a path, but got "
-            f"{type(what).__name__}. Try {function}({{'model': model, 'sgd': sgd}}, path)."
+            f"{function} takes a layer, or a dict of one or more layers, optimisers and values, and then a path, "
+            f"but got {type(what).__name__}. Try {function}({{'model': model, 'sgd': sgd}}, path)."
         )
-    for name, item in what.items() if isinstance(what, Mapping) else ():
-        if not isinstance(item, Layer | Optimizer):
-            raise ArgumentError(
-                f"{function} takes layers and optimisers, but {name!r} is of type {type(item).__name__}. "
-                "Pass the layer or the optimiser itself, and keep other values in a file of your own."
-            )
+    for name in what if isinstance(what, Mapping) and not plain_values.is_state(what) else ():
         if not _is_item_name(name):
             raise ArgumentError(f"an item's name is printable text without a '/', such as 'model', but got {name!r}.")
+    return _checked_path(function, path)
+
+
+def _checked_path(function: str, path: object) -> Path:
+    if tracing.get() is not None:
+        raise TraceError(f"{function} cannot be replayed. Call it outside the compiled function.")
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise ArgumentError(f"{function} takes a file's path, such as 'model.safetensors', but got {path!r:.80}.")
     return Path(path)

@@ -108,7 +108,7 @@ def test_a_step_in_place_leaves_earlier_views_and_keeps_no_model_alive():
 
 def test_a_rule_of_the_users_runs_at_every_step_and_fails_before_any_write():
     class Sign(optim.SGD):
-        def _update(self, weight, gradient, lr, slots, **options):
+        def update(self, weight, gradient, lr, slots, **options):
             return weight - lr * sizes.pop() * (gradient > 0), {}
 
     weights, sizes = weights_on("cpu", 2), [5.0, 2.0, 1.0]

@@ -185,7 +185,7 @@ def test_the_wrong_kind_of_file_or_name_says_what_the_file_holds(path):
 @pytest.mark.parametrize("function", [md.save, md.load])
 def test_wrong_arguments_are_refused(path, function):
     layer = dense()
-    for what in ({}, [layer], layer.state_dict(), {"epoch": 3}, {"a/b": layer}, {"": layer}, {0: layer}):
+    for what in ({}, [layer], {"a/b": layer}, {"": layer}, {0: layer}):
         with pytest.raises(ArgumentError):
             function(what, path)
     with pytest.raises(ArgumentError, match="and then a path"):

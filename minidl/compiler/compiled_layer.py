@@ -1,0 +1,59 @@
+"""A compiled layer, which is still a layer: of a subclass of its class, and with the very same dict of attributes."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from minidl.layers.layer import Layer
+from minidl.support.structure import Wrapper
+
+
+class CompiledLayer(Wrapper):
+    """What a compiled layer does differently from the layer that it wraps."""
+
+    __wrapped__: Layer
+    _compiled_call: Any
+
+    @property
+    def __call__(self) -> Any:
+        return self._compiled_call
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """In training mode it is the plain layer's, which keeps the record that `backward` needs."""
+        layer = self.__wrapped__
+        return (layer.forward if layer.training else self._compiled_call)(*inputs, **options)
+
+    forward._wrapped = True  # type: ignore[attr-defined]
+
+    def backward(self, dy: Any) -> Any:
+        return self.__wrapped__.backward(dy)
+
+    def explain(self, *inputs: Any, **options: Any) -> Any:
+        return self._compiled_call.explain(*inputs, **options)
+
+    def __copy__(self) -> Any:
+        return compiled_layer(copy.copy(self.__wrapped__), type(self._compiled_call))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = object.__new__(type(self))
+        memo[id(self)] = twin  # The layer may hold its own compiled form.
+        return _wrap(twin, copy.deepcopy(self.__wrapped__, memo), type(self._compiled_call))
+
+
+@functools.lru_cache(maxsize=256)
+def _subclass_of(kind: type) -> type:
+    members = {"__slots__": ("__wrapped__", "_compiled_call"), "__module__": kind.__module__, "__doc__": kind.__doc__}
+    return type(kind.__name__, (CompiledLayer, kind), members)
+
+
+def _wrap(twin: Any, layer: Layer, compile: Callable[[Layer], Any]) -> Any:
+    for name, value in {"__dict__": vars(layer), "__wrapped__": layer, "_compiled_call": compile(layer)}.items():
+        object.__setattr__(twin, name, value)
+    return twin
+
+
+def compiled_layer(layer: Layer, compile: Callable[[Layer], Any]) -> Any:
+    """Return a layer whose calls go to `compile(layer)`."""
+    kind: type = type(layer)
+    return layer if isinstance(layer, CompiledLayer) else _wrap(object.__new__(_subclass_of(kind)), layer, compile)

@@ -1,0 +1,250 @@
+"""A model is a thing to work on: its layers are walked, replaced, tied, left unused and compiled."""
+
+import collections
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import layers, ops, optim
+from minidl.layers import Dense, Embedding, Layer, Sequential, init
+
+X = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
+TOKENS = np.array([[0, 3, 4]])
+
+
+@pytest.fixture(autouse=True)
+def on_the_reference(monkeypatch):
+    monkeypatch.setitem(globals(), "X", md.tensor(X, "reference"))
+
+
+def gradients(model, *inputs, **options):
+    with md.Tape() as tape:
+        loss = (model(*inputs, **options) ** 2).sum()
+    return tape.gradients(loss)
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    inner: list
+
+
+class Holder(Layer):
+    def __init__(self):
+        self.plain, self.chain = Dense(1), Sequential(Dense(2), md.compile(Dense(3)))
+        self.pair, self.table, self.parts = Pair(Dense(4), (Dense(5),)), {"a.b": Dense(6)}, Parts([Dense(7)])
+        self.again = self.plain
+
+
+PLACES = ["plain", "chain.0", "chain.1", "pair.0", "pair.1.0", "table.a.b", "parts.inner.0"]
+
+
+def test_walking_gives_each_layer_once_under_its_first_name():
+    model = Holder()
+    assert [name for name, _ in model.named_layers()] == ["", "plain", "chain", *PLACES[1:]]
+    assert [name for name, _ in model.chain.named_children()] == ["0", "1"]
+
+
+@pytest.mark.parametrize("name", PLACES)
+def test_a_layer_is_replaced_by_its_name_wherever_it_is_held(name):
+    model, new = Holder().eval().to_device("reference"), Dense(9)
+    before = dict(model.named_layers())
+    after = dict(model.replace(name, new).named_layers())
+    assert [key for key in before if after[key] is not before[key]] == [name]
+    assert after[name] is new
+    assert not new.training
+    assert isinstance(model.pair, Pair)
+
+
+def test_a_layer_is_replaced_in_all_its_places_and_may_be_wrapped():
+    model = Holder()
+    old = model.plain
+    model.replace(old, Sequential(old, layers.ReLU()))
+    assert model.plain is model.again
+    assert model.plain[0] is old
+    with pytest.raises(md.MinidlError, match="named_layers"):
+        model.replace("plane", Dense(1))
+
+
+class Gain(Layer):
+    def build(self):
+        self.gain = self.parameter(4, init.normal())
+
+    def forward(self, x):
+        return x * self.gain
+
+
+@pytest.mark.parametrize("make", [lambda: Embedding(5, 4), lambda: layers.LayerNorm(4), layers.PReLU, Gain])
+def test_a_layer_whose_sizes_are_given_has_its_variables_at_once(make):
+    assert make().parameters()
+    assert make().state_dict()
+    assert "not built" not in repr(make())
+    name, variable = (layer := make()).named_parameters()[0]
+    assert getattr(layer, name) is variable
+    assert getattr(make(), name).shape == variable.shape
+
+
+def test_a_seed_after_the_constructor_still_decides_the_weights():
+    found = []
+    for _ in range(2):
+        layer = Gain()
+        md.seed(1)
+        found.append(layer(X).numpy())
+    np.testing.assert_array_equal(*found)
+
+
+def test_a_subclass_whose_build_reads_the_shape_waits_for_an_input():
+    class Positioned(Embedding):
+        def build(self, shape):
+            super().build(shape)
+            self.positions = self.parameter(shape[1], init.zeros)
+
+    with pytest.raises(md.MinidlError, match="not seen an input"):
+        Positioned(5, 4).parameters()
+
+
+class Tied(Layer):
+    def __init__(self, outputs=5):
+        self.embedding, self.head = Embedding(5, 4), Dense(outputs)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.embedding(tokens))
+
+
+def test_weights_are_tied_in_the_constructor(tmp_path):
+    model, other = Tied().to_device("reference"), Tied()
+    assert [name for name, _ in model.named_parameters()] == ["embedding.weight", "head.bias"]
+    assert set(gradients(model, TOKENS)) == set(model.parameters())
+    md.save(model, tmp_path / "m")
+    md.load(other, tmp_path / "m")
+    assert other.head.weight is other.embedding.weight
+    np.testing.assert_array_equal(other.head.weight.numpy(), model.embedding.weight.numpy())
+    with pytest.raises(md.MinidlError, match=r"shape \(6, 4\), but was given \(5, 4\)"):
+        Tied(6).setup((3,), dtype="int64")
+
+
+class TwoHeads(Layer):
+    def __init__(self):
+        self.body, self.main, self.extra = Dense(3), Dense(2), Sequential(Dense(2), Dense(1))
+
+    def forward(self, x, extra=False):
+        return (self.extra if extra else self.main)(self.body(x))
+
+
+def test_an_unused_head_blocks_neither_parameters_nor_saving(tmp_path):
+    model = TwoHeads()
+    with pytest.raises(md.MinidlError, match="not seen an input"):
+        model.parameters()
+    expected = model(X).numpy()
+    assert len(model.parameters()) == 4
+    with pytest.raises(md.MinidlError, match="not seen an input"):
+        model.extra.parameters()
+    md.save(model, tmp_path / "weights")
+    md.save({"model": model}, tmp_path / "checkpoint")
+    fresh = [TwoHeads().to_device("reference") for _ in range(3)]
+    md.load(fresh[0], tmp_path / "weights")
+    md.load({"model": fresh[1]}, tmp_path / "checkpoint")
+    fresh[2].load_state_dict(model.state_dict())
+    for other in fresh:
+        assert len(other.parameters()) == 4
+        np.testing.assert_array_equal(other(X).numpy(), expected)
+        assert other(X, extra=True).shape == (2, 1)
+    with pytest.raises(md.MinidlError, match=r"Missing: extra\.0\.weight"):  # Nothing says that it was unused.
+        TwoHeads().load_state_dict(dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, md.compile], ids=["plain", "compiled"])
+def test_a_head_that_is_used_later_is_trained_and_resumed(wrap, tmp_path):
+    def started():
+        md.seed(0)
+        model = TwoHeads()
+        model(X)
+        adam = optim.Adam(model.parameters(), 0.1)
+        return {"model": model, "adam": adam}, wrap(lambda x: adam.step(gradients(model, x, extra=True)))
+
+    (items, step), (resumed, resumed_step) = started(), started()
+    step(X)
+    md.save(items, tmp_path / "run")
+    before = items["model"].extra.state_dict()
+    md.load(resumed, tmp_path / "run")
+    step(X), resumed_step(X)
+    for name, value in items["model"].extra.state_dict().items():
+        assert (value != before[name]).all()
+        np.testing.assert_array_equal(resumed["model"].extra.state_dict()[name], value)
+
+
+def test_a_later_head_that_belongs_in_no_one_group_is_an_error_with_the_repair():
+    model = TwoHeads()
+    model(X)
+    sgd = optim.SGD([{"params": model.parameters()[:2]}, {"params": model.parameters()[2:]}], 0.1)
+    grads = gradients(model, X, extra=True)
+    with pytest.raises(md.MinidlError, match="add_param_group"):
+        sgd.step(grads)
+    sgd.add_param_group({"params": model.extra.parameters(), "lr": 1.0})
+    bias = model.extra[1].bias
+    sgd.step(grads)
+    np.testing.assert_allclose(bias.numpy(), -grads[bias].numpy())
+
+
+class Scaled(Layer):
+    def __init__(self):
+        self.dense, self.drop, self.scale, self.calls = Dense(3), layers.Dropout(1.0), 1.0, []
+
+    def forward(self, x):
+        return self.drop(self.dense(x)) + self.dense(x) * self.scale
+
+    def twice(self, x):
+        return self(x) * 2
+
+
+def test_a_compiled_layer_is_still_that_layer(tmp_path):
+    model = Scaled().to_device("reference")
+    fast = md.compile(model)
+    assert isinstance(fast, Scaled)
+    assert md.compile(fast) is fast
+    assert fast.setup((4,)) == (3,)
+    assert fast.named_parameters() == model.named_parameters()
+    assert repr(fast) == repr(model)
+    base = fast(X).numpy()
+    assert fast.eval() is fast
+    fast.scale = 2.0
+    assert (model.training, model.scale) == (False, 2.0)
+    np.testing.assert_allclose(fast.twice(X).numpy(), 6 * base, rtol=1e-6)
+    assert fast.explain(X).launches
+    md.save({"model": fast}, tmp_path / "m")
+    twin = copy.deepcopy(fast)
+    twin.dense.weight.assign(0)
+    assert (twin(X).numpy().any(), fast(X).numpy().any()) == (False, True)
+    md.load({"model": twin}, tmp_path / "m")
+    np.testing.assert_array_equal(twin(X).numpy(), fast(X).numpy())
+    with md.record(fast) as seen:
+        fast(X)
+    assert len(seen) == 1
+    _, grads = fast.backward(fast.train().forward(X))
+    assert set(grads) == set(model.parameters())
+    assert len(md.compile(Sequential(Dense(1), Dense(2)))[1:]) == 1
+
+
+def test_a_function_sees_changes_to_a_compiled_layer_that_it_reads():
+    model = Scaled()
+    fast = md.compile(model)
+    function = md.compile(lambda x: ops.abs(fast(x)).sum() * fast.scale)
+    base = function(X).item()
+    model.scale = 2.0
+    assert function(X).item() == pytest.approx(4 * base)
+    fast.eval().scale = 1.0
+    assert function(X).item() == pytest.approx(2 * base)
+
+
+def test_a_compiled_function_may_be_the_first_to_ask_for_a_weight():
+    embedding = Embedding(5, 4).to_device("reference")
+    function = md.compile(lambda x: x @ embedding.weight.T)
+    np.testing.assert_allclose(function(X).numpy(), X.numpy() @ embedding.weight.numpy().T, rtol=1e-6)
+    embedding.weight.assign(0)
+    assert not function(X).numpy().any()
