@@ -8,7 +8,7 @@ import numpy as np
 
 from minidl import models, ops
 from minidl.compiler.explain import Explanation
-from minidl.compiler.function import compile
+from minidl.compiler.function import Compiled
 from minidl.core.device import device as find_device
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor
@@ -47,7 +47,7 @@ def explained(arguments: argparse.Namespace, profile: bool = False) -> Explanati
     except ShapeError as error:
         raise ShapeError(f"images of {'×'.join(map(str, shape[1:]))} do not fit the network. {error}") from None
     if arguments.inference:
-        return compile(model.eval()).explain(images, profile=profile)
+        return Compiled(model.eval()).explain(images, profile=profile)
     sgd = SGD(model.parameters(), LR, MOMENTUM, WEIGHT_DECAY)
 
     def step(images: Tensor, labels: Tensor) -> Tensor:
@@ -56,4 +56,4 @@ def explained(arguments: argparse.Namespace, profile: bool = False) -> Explanati
         sgd.step(tape.gradients(loss))
         return loss
 
-    return compile(step).explain(images, labels, profile=profile)
+    return Compiled(step).explain(images, labels, profile=profile)
