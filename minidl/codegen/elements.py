@@ -50,7 +50,7 @@ def _broadcast_from(at: At, shape: Shape) -> At:
 
 @element.register
 def _elementwise(op: Elementwise, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    operands = [node for node in expr.walk([op.formula]) if node.op == "arg"]
+    operands = [node for node in expr.nodes_of(op.formula) if node.op == "arg"]
     values = {x: read(x.value, _broadcast_from(at, inputs[x.value].shape)) for x in operands}
     return (expr.substitute(op.formula, values),)
 

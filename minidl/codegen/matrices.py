@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,8 +75,9 @@ class Gemm(NamedTuple):
     stack: tuple[StackAxis, ...]  # Outermost first, with neighbouring axes merged where all three operands allow.
     swapped: bool
 
-    @classmethod
-    def of(cls, problem: Problem) -> Gemm:
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(problem: Problem) -> Gemm:
         specs = (*problem.inputs, *problem.outputs)
         (rows, inner), columns, result = specs[0].shape[-2:], specs[1].shape[-1], specs[2]
         a, b, y = map(Steps.of, specs)
@@ -89,7 +91,7 @@ class Gemm(NamedTuple):
                 strides = tuple(spec.strides[axis] for spec in specs)
                 continues = stack and stack[-1].strides == tuple(stride * size for stride in strides)
                 stack.append(StackAxis(size * stack.pop().size if continues else size, strides))
-        return cls(rows, inner, columns, a, b, y, tuple(stack), swapped)
+        return Gemm(rows, inner, columns, a, b, y, tuple(stack), swapped)
 
     @property
     def matrices(self) -> int:

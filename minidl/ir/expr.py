@@ -234,15 +234,21 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
         elif expr not in seen:
             seen.add(expr)
             stack.append((expr, True))
-            stack.extend((operand, False) for operand in reversed(expr.args))
+            stack += [(operand, False) for operand in reversed(expr.args) if operand not in seen]
+
+
+@functools.lru_cache(maxsize=1024)
+def nodes_of(root: Expr) -> tuple[Expr, ...]:
+    """Return `walk([root])`, for a formula that is met again and again."""
+    return tuple(walk([root]))
 
 
 def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
     """Return the expression with each key of `replacements` replaced by its value."""
     done = dict(replacements)
-    for expr in walk([root]):
+    for expr in nodes_of(root):
         if expr not in done:
-            done[expr] = Expr(expr.op, tuple(done[operand] for operand in expr.args), expr.dtype, expr.value)
+            done[expr] = Expr(expr.op, tuple([done[operand] for operand in expr.args]), expr.dtype, expr.value)
     return done[root]
 
 

@@ -48,11 +48,11 @@ class Node(NamedTuple):
 
     @property
     def problem(self) -> Problem:
-        return Problem(self.op, tuple(value.spec for value in self.inputs))
+        return Problem(self.op, tuple([value.spec for value in self.inputs]))
 
     @property
     def is_view(self) -> bool:
-        return self.op.is_view(*(value.spec for value in self.inputs))
+        return self.op.is_view(*[value.spec for value in self.inputs])
 
     @property
     def scopes(self) -> tuple[Scope, ...]:
@@ -61,7 +61,7 @@ class Node(NamedTuple):
 
     def reading(self, renamed: Mapping[Value, Value]) -> Node:
         """Return the node with each input that is a key of `renamed` replaced by its value."""
-        return self._replace(inputs=tuple([renamed.get(value, value) for value in self.inputs]))
+        return Node(self.op, tuple([renamed.get(value, value) for value in self.inputs]), *self[2:])
 
 
 class NodeList(list[Node]):

@@ -77,7 +77,7 @@ class Spec(NamedTuple):
     @property
     def strides(self) -> Strides:
         """The distance between neighbours along each axis, in elements."""
-        return dense_strides(self.shape, self.order) if self.layout == "native" else self.layout.strides
+        return _row_major_strides(self.shape) if self.layout == "native" else self.layout.strides
 
     @property
     def offset(self) -> int:
@@ -151,6 +151,11 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{'×'.join(map(str, self.shape))}]"
+
+
+@functools.lru_cache(maxsize=4096)
+def _row_major_strides(shape: Shape) -> Strides:
+    return dense_strides(shape, row_major(len(shape)))
 
 
 @functools.lru_cache(maxsize=4096)

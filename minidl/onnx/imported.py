@@ -9,6 +9,7 @@ import onnx
 
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor
+from minidl.core.trace import unobserved
 from minidl.ir.dtypes import Array, DType
 from minidl.layers import Layer
 from minidl.layers.base import Outline
@@ -49,7 +50,9 @@ class Imported(Layer):
         for each, x in zip(plan.inputs, inputs, strict=True):
             values[each.name] = each.accept(require_tensor(x), self._dtype)
         device = next((x._device for x in inputs if x._device), None) or self._placement()[0]
-        outputs = Pass(values, device, self._dtype, self.training).run(plan.steps, plan.outputs)
+        one_pass = Pass(values, device, self._dtype, self.training)
+        with unobserved():  # The steps never change, and all else that they read has been read above.
+            outputs = one_pass.run(plan.steps, plan.outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _outline(self, sample_shapes: Sequence[Sequence[int]], dtype: Any) -> Outline:

@@ -2,25 +2,29 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import shutil
 import stat
 import sys
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 CACHED_KERNELS = 20_000  # Each device keeps this many files, of up to some tens of KiB.
+REMEMBERED_WARNINGS = 4096
 SECONDS_FOR_READERS = 10.0  # A write waits this long for other programs to close the file that it replaces.
 
 Content = bytes | Iterable[bytes | memoryview]  # A file's content is given whole or piece by piece.
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _warned: set[Hashable] = set()
+_writes: dict[Path, Iterator[int]] = defaultdict(itertools.count)  # By the folder of a cache.
 
 
 def cache_folder() -> Path:
@@ -31,6 +35,8 @@ def cache_folder() -> Path:
 def warn_once(subject: Hashable, message: str) -> None:
     """Warn unless this process has warned of `subject` before. A faulty cache would otherwise warn at every use."""
     if subject not in _warned:
+        if len(_warned) >= REMEMBERED_WARNINGS:
+            _warned.clear()
         _warned.add(subject)
         warnings.warn(message, stacklevel=2)
 
@@ -95,10 +101,9 @@ def _replace(path: Path, replacement: Path) -> None:
         time.sleep(0.05)
 
 
-@functools.cache
 def _trim(folder: Path) -> None:
-    """Delete the oldest files of a cache that has outgrown its bound. Each process checks once."""
-    if len(os.listdir(folder)) > CACHED_KERNELS:
+    """Delete the oldest files of a cache that has outgrown its bound. A process checks at every few of its writes."""
+    if next(_writes[folder]) % (CACHED_KERNELS // 20 + 1) == 0 and len(os.listdir(folder)) > CACHED_KERNELS:
         with suppress(OSError):  # Another process may be trimming it too.
             for file in sorted(folder.iterdir(), key=os.path.getmtime)[: CACHED_KERNELS // 2]:
                 file.unlink()

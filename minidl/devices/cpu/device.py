@@ -45,7 +45,9 @@ class CpuDevice(HostDevice):
         self.recycler.release()
 
     def compile(self, sources: Sequence[str]) -> None:
-        if len(distinct := set(sources)) > 2:  # fewer are compiled when they are bound
+        if (
+            len(distinct := {source for source in sources if not kernel_cache.is_loaded(source, self.isa)}) > 2
+        ):  # fewer are compiled when they are bound
             kernel_cache.load_all(
                 sorted(distinct, key=len, reverse=True), self.isa, min(threads.count(), MOST_COMPILERS)
             )

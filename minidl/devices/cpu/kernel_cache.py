@@ -28,6 +28,7 @@ FORMAT = 2  # Raise this when the files change, or the way that `machine_code` c
 _numbers = itertools.count()
 _unused_libraries: deque[Any] = deque()
 _linking = Lock()
+_loaded: "weakref.WeakValueDictionary[tuple[str, Isa], LoadedKernel]" = weakref.WeakValueDictionary()
 
 
 class LoadedKernel:
@@ -54,7 +55,12 @@ def load(source: str, isa: Isa) -> LoadedKernel:
     with _linking:
         while _unused_libraries:
             _unused_libraries.pop().close()
-        return LoadedKernel(builder.link(_linker(), f"kernel{next(_numbers)}"))
+        kernel = _loaded[source, isa] = LoadedKernel(builder.link(_linker(), f"kernel{next(_numbers)}"))
+    return kernel
+
+
+def is_loaded(source: str, isa: Isa) -> bool:
+    return (source, isa) in _loaded
 
 
 def load_all(sources: Collection[str], isa: Isa, threads: int) -> None:

@@ -88,13 +88,14 @@ class MatrixProducts(_Delegating):
     def suits(self, problem: Problem, context: Context) -> bool:
         if not isinstance(problem.core.op, Matmul) or not _direction(gemm := Gemm.of(problem.core)):
             return False
+        if not context.fixed_sizes and problem.operations < LARGE_PRODUCT:
+            return False
         if (gemm.swapped and isinstance(problem.op, Contraction)) or reads_large_operand_once(gemm):
             return False
         related = self.related(problem)
-        # A convolution's channels are in its kernel's code. With open sizes it must be large, and those no lengths.
+        # A convolution's channels are in its kernel's code. With open sizes, odd ones may well be lengths.
         has_round_channels = all(spec.shape[1] % 8 == 0 for spec in (*related.core.inputs, *related.core.outputs))
-        repays_compiling = context.fixed_sizes or (problem.operations >= LARGE_PRODUCT and has_round_channels)
-        return repays_compiling and self.inner.suits(related, context)
+        return (context.fixed_sizes or has_round_channels) and self.inner.suits(related, context)
 
     def related(self, problem: Problem) -> Problem:
         core, forward = problem.core, ConvForward(Geometry())

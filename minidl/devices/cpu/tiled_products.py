@@ -51,6 +51,15 @@ def _general_tile(isa: Isa, itemsize: int, gemm: Gemm) -> Tile:
     return min(tiles, key=lambda t: round_up(gemm.columns, t.vectors * isa.lanes(itemsize)) * max(7 - t.vectors, 4))
 
 
+def _tiles(isa: Isa, itemsize: int, gemm: Gemm, fixed_sizes: bool) -> Iterator[Tile]:
+    """Yield the tiles worth trying, the best first. Fixed and open sizes have the same, and so share measurements."""
+    general = _general_tile(isa, itemsize, gemm)
+    if not fixed_sizes:
+        yield general
+    fitting = best_tiles(isa, itemsize, gemm.columns, gemm.rows)[:2]
+    yield from (tile for tile in dict.fromkeys([*fitting, general]) if fixed_sizes or tile != general)
+
+
 class Blocking(NamedTuple):
     tile: Tile
     width: int  # The columns in a panel.
@@ -255,8 +264,7 @@ class ProductSolver(Solver):
         return epilogue is None or epilogue.fits_tiles()
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        sizes = Sizes(context.fixed_sizes, len(problem.inputs) + len(problem.outputs))
-        return [self.kernel(problem, candidate, sizes)[0]]
+        return [_launch_of(self, problem, candidate, context.fixed_sizes)[0]]
 
     def bind(
         self,
@@ -269,9 +277,18 @@ class ProductSolver(Solver):
     ) -> Launch:
         swapped = Gemm.of(problem.core).swapped
         buffers = (inputs[swapped], inputs[not swapped], outputs[0], *inputs[2:], *outputs[1:])
-        source, tasks = self.kernel(problem, candidate, sizes := Sizes(context.fixed_sizes, len(buffers)))
-        arguments = [*(buffer.address for buffer in buffers), *sizes.words]
+        source, tasks, sizes = _launch_of(self, problem, candidate, context.fixed_sizes)
+        arguments = [*(buffer.address for buffer in buffers), *sizes]
         return threads.launch(kernel_cache.load(source, self.isa), arguments, tasks, buffers)
+
+
+@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
+def _launch_of(
+    solver: ProductSolver, problem: Problem, candidate: Candidate, fixed_sizes: bool
+) -> tuple[str, int, list[int]]:
+    """Return a product's source, its number of tasks and its sizes. A network's layers repeat the same products."""
+    sizes = Sizes(fixed_sizes, len(problem.inputs) + len(problem.outputs))
+    return *solver.kernel(problem, candidate, sizes), sizes.words
 
 
 class TiledProducts(ProductSolver):
@@ -286,12 +303,8 @@ class TiledProducts(ProductSolver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         gemm, itemsize = Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize
-        fitting, general = (
-            best_tiles(self.isa, itemsize, gemm.columns, gemm.rows)[:2],
-            [_general_tile(self.isa, itemsize, gemm)],
-        )
-        for tile in dict.fromkeys(fitting + general if context.fixed_sizes else general + fitting):
-            yield Candidate(f"tiled gemm {tile.rows}x{self._blocking(problem, tile).width}", 0, tuple(tile))
+        for tile in _tiles(self.isa, itemsize, gemm, context.fixed_sizes):
+            yield Candidate(f"tiled gemm {tile.rows}x{tile.vectors * self.isa.lanes(itemsize)}", 0, tuple(tile))
 
     def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
         gemm, blocking = Gemm.of(problem.core), self._blocking(problem, candidate.configuration)

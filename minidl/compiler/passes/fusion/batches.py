@@ -1,6 +1,6 @@
 """One launch for kernels that do the same to different tensors, as an optimiser's updates do."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from minidl.codegen.fused import Batch
@@ -18,11 +18,13 @@ def batched(kernels: Sequence[Pending]) -> Iterator[Pending]:
     One that loads what another of its level stores is left alone, so that the parts of a batch are independent.
     """
     made_at = {value: kernel.level for kernel in kernels for value in kernel.node.outputs}
+    kernels_at = Counter(kernel.level for kernel in kernels)
     alike: dict[Hashable, list[Pending]] = defaultdict(list)
     for number, kernel in enumerate(kernels):
         independent = all(made_at.get(value) != kernel.level for value in kernel.node.inputs)
         at_either_end = not 1 < kernel.level < LAST
-        signature = flat_signature(kernel.node.problem) if independent and at_either_end else None
+        has_others = kernels_at[kernel.level] > 1
+        signature = flat_signature(kernel.node.problem) if independent and at_either_end and has_others else None
         alike[number if signature is None else (kernel.level, signature)].append(kernel)
     for group in alike.values():
         first = group[0].node

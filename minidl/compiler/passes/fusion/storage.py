@@ -33,14 +33,17 @@ def nodes_to_materialise(flow: Dataflow) -> set[int]:
 
     Beyond those that must be, it tries values with several users, and masks, which are far smaller than their operands.
     """
-    traffic = Traffic(flow, _Limits(flow).stored)
+    stored = _Limits(flow).stored
     least = WORTH_STORING if flow.fixed_sizes else 1
     candidates = [
         n
-        for n in sorted(flow.elements - flow.views - traffic.stored)
+        for n in sorted(flow.elements - flow.views - stored)
         for value in flow.nodes[n].outputs
         if value.spec.size > least and (len(flow.users[value]) > 1 or value.spec.dtype == BOOL)
     ]
+    if not candidates:
+        return stored
+    traffic = Traffic(flow, stored)
     for n in candidates * 2:  # A second round lets an early choice answer the later ones.
         before = traffic.total
         traffic.toggle(n)

@@ -27,7 +27,6 @@ from minidl.support.sizes import ceil_div, even_block
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
 LONG_SUM = 48  # terms
 MOST_TILES = 64  # A task has at most this many, so that threads end together.
-USUAL_PIXELS = 120  # This stands for an open number. It rules out 9×3 tiles, whose sums LLVM then spills.
 LONGEST_RUN = 2048  # A pixel of more channels is cut into several runs, if its channels divide evenly.
 
 
@@ -60,7 +59,7 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if not conv.by_filter:
         pixels, channels = conv.batch * math.prod(conv.grid), conv.target.channels
         fitting = best_tiles(machine.isa, conv.itemsize, channels, pixels)[:2]
-        general = best_tiles(machine.isa, conv.itemsize, channels, USUAL_PIXELS)[:1]
+        general = best_tiles(machine.isa, conv.itemsize, channels)[:1]
         for tile in dict.fromkeys(fitting + general if conv.fixed_sizes else general + fitting):
             yield 1, tile
 
