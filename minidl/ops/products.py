@@ -119,6 +119,9 @@ class Matmul(Op):
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0, 1)
 
+    def fuses_gradient(self, call: Call) -> bool:
+        return call.selected
+
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         """Return gradients that lie like their operands, so that the views that made those are undone for nothing."""
         a, b, g = call.saved[0], call.saved[1], outputs[0]

@@ -324,6 +324,8 @@ def attach_to_contractions(graph: Graph, device: Device) -> Graph:
         if node.op.contraction and node.outputs[0].spec.size and node.scope.settings.allows_fusion:
             attaching.attach(position)
     nodes, replacements = enumerate(attaching.uses.nodes), attaching.uses.replacements
-    if replacements:  # The selector may have tried algorithms on buffers that nothing else will fit.
+    # The selector may have tried algorithms on buffers that nothing else will fit. For one op, as plain mode lowers it,
+    # that is not worth emptying a pool of memory that the next ops need.
+    if replacements and sum(node.op.contraction for node in graph.nodes) > 2:
         device.release_unused_memory()
     return prune(replace(graph, nodes=[new for n, node in nodes for new in replacements.get(n, [node])]))
