@@ -8,6 +8,7 @@ from minidl.core.shapes import snapshot
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.support import tree
+from minidl.support.errors import TraceError
 
 
 class Printer(NamedTuple):
@@ -44,6 +45,8 @@ def print(
     printer, trace = Printer(sep, end, file, flush), tracing.get()
     if trace is None:
         printer.write(values)
+    elif any(type(value) is str and "Tensor(traced, " in value for value in values):
+        raise TraceError('md.print got a tensor as text, before it has a value. Write md.print("loss", loss).')
     else:
         with untaped():
             trace.printed.append((printer, tree.map_leaves(snapshot, values)))

@@ -60,9 +60,10 @@ def test_the_first_nan_names_its_layer_and_line_in_either_direction(device, mode
     with md.settings(debug_nans=True):
         with pytest.raises(FloatingPointError, match=r"model \(Root\): log at .*test_debugging.*ops.log\(x \+ 1\)"):
             step(model[1], md.tensor([1.0, -2.0], device))
+        for _ in range(3):  # A backward pass that recurs is still looked at.
+            assert step(model, md.tensor([1.0, 3.0], device)).numpy() == pytest.approx([1.5, 1.25])
         with pytest.raises(md.MinidlError, match=r"model.1 \(Root\): the gradient of multiply .*x \* x.*infinity"):
             step(model, md.tensor([1.0, 0.0], device))
-        assert step(model, md.tensor([1.0, 3.0], device)).numpy() == pytest.approx([1.5, 1.25])
 
 
 def test_masked_nans_and_infinities_are_no_error(device):
@@ -116,3 +117,8 @@ def test_print_shows_each_calls_values_as_they_were_at_its_line(device, mode, ca
         step(md.tensor([n, 1.0], device), n + 0.5, n)
     assert capsys.readouterr().out == "step 0 {'total': 0.0}\nstep 1 {'total': 0.5}\nstep 2 {'total': 3.5}\n"
     assert log.getvalue() == "[0. 2.];0.5;0.5\n[2. 2.];3.5;1.5\n[4. 2.];11.0;2.5\n"
+
+
+def test_print_refuses_a_tensor_that_was_made_text_while_traced():
+    with pytest.raises(md.MinidlError, match="as text"):
+        md.compile(lambda x: md.print(f"x is {x}"))(md.tensor(1.0))
