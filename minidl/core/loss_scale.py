@@ -69,7 +69,7 @@ def _remember(changes: Sequence[tuple[Variable, _Journal, Tensor]]) -> None:
 def _settle(
     journals: Sequence[tuple[Variable, _Journal]],
     skipped: Tensor,
-    undone: Callable[[expr.Expr], expr.Expr] = lambda x: x,
+    undone: Callable[[expr.Expr], expr.Expr],
 ) -> None:
     """End a step. If it is skipped, each Variable takes `undone` of the value that it had when the step began."""
     for variable, journal in journals:
@@ -122,7 +122,11 @@ def settle_statistics(parameters: Iterable[Variable], skipped: Tensor) -> None:
     """End an optimiser step. If it is skipped, undo what all its batches did to the statistics of its models."""
     scales = dict.fromkeys(x._loss_scale for x in parameters)
     statistics = dict.fromkeys(x for scale in scales for x in scale.statistics)
-    _settle([(x, _Journal.of(x)) for x in statistics], skipped)
+    _settle([(x, _Journal.of(x)) for x in statistics], skipped, _unchanged)
+
+
+def _unchanged(statistic: expr.Expr) -> expr.Expr:
+    return statistic
 
 
 def _halved(scale: expr.Expr) -> expr.Expr:
