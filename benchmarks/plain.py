@@ -3,15 +3,13 @@
 python -m benchmarks.plain cpu [ROW ...]    # the rows are add, transformer, resnet18, lengths, onnx and shapes
 python -m benchmarks.plain cuda [ROW ...]   # the rows are start and resnet50
 
-PyTorch is at its best: channels-last, `cudnn.benchmark`, fused SGD, its fused attention, autocast for bf16, and no
-count of batches in its batch norms. Both have the same weights and threads, and take turns. A figure is the median of
-the rounds. `contract` is minidl's `forward` and then `backward`, in place of a Tape.
+docs/performance.md gives the method. `contract` is minidl's `forward` and then `backward`, in place of a Tape.
 """
 
 import argparse
-import contextlib
 import gc
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -26,7 +24,8 @@ from benchmarks.schedule import ROOT
 
 VOCABULARY, BATCH, LENGTH, TRANSFORMER = 96, 4, 40, {"depth": 4, "width": 96, "heads": 4}
 clock = time.perf_counter
-undisturbed = contextlib.nullcontext  # A caller that shares the machine can put its own lock here.
+# Told this, glibc keeps what is freed, which spares PyTorch its page faults at every step.
+KEEPING_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 
 
 def seconds_of(step, repeats=1, synchronize=lambda: None):
@@ -43,12 +42,11 @@ def race(steps, rounds, repeats, synchronize=lambda: None):
     times = {name: [] for name in steps}
     for step in steps.values():
         seconds_of(step, 2, synchronize)
-    with undisturbed():
-        for _ in range(rounds):
-            for name, step in steps.items():
-                time.sleep(0.02)  # The last contestant's threads spin for a while.
-                step()
-                times[name].append(seconds_of(step, repeats, synchronize))
+    for _ in range(rounds):
+        for name, step in steps.items():
+            time.sleep(0.02)  # The last contestant's threads spin for a while.
+            step()
+            times[name].append(seconds_of(step, repeats, synchronize))
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -115,9 +113,17 @@ def text(length, batch=BATCH):
     return generator.integers(VOCABULARY, size=(batch, length)), generator.integers(VOCABULARY, size=batch * length)
 
 
-def add():
+def torch_on_our_threads():
     import torch
 
+    from minidl.devices.cpu import threads
+
+    torch.set_num_threads(threads.count())
+    return torch
+
+
+def add():
+    torch = torch_on_our_threads()
     x, t = md.tensor(np.ones(16, np.float32)), torch.ones(16)
     times = race({"minidl": lambda: x + x, "torch": lambda: t + t}, 15, 2000)
     figures = f"{1e6 * times['minidl']:.1f} µs, PyTorch {1e6 * times['torch']:.1f}; target 10"
@@ -125,10 +131,9 @@ def add():
 
 
 def small_transformer():
-    import torch
-
     from benchmarks import torch_transformers
 
+    torch = torch_on_our_threads()
     model, (tokens, labels) = transformer(), text(LENGTH)
     twin = torch_transformers.Gpt2(LENGTH, VOCABULARY, **TRANSFORMER)
     twin.load_state_dict({name: torch.from_numpy(array) for name, array in model.state_dict().items()})
@@ -146,6 +151,7 @@ def small_transformer():
 
 
 def resnet18():
+    torch_on_our_threads()
     row = workloads.ROWS["resnet18"]._replace(batch=32)
     steps = {**resnet_steps(row, "cpu", "fp32"), "torch": torch_resnet_step(row, "cpu", "fp32")}
     report_race("ResNet-18, batch 32", race(steps, 3, 1), 1 / 1.5)
@@ -174,10 +180,12 @@ def onnx_lengths():
     report("all-MiniLM-L6-v2 from ONNX, a new length after the first two", figures, max(later), 0.2)
 
 
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 def shapes():
     """The second half of the shapes must add next to nothing to what the first half has left behind."""
-    import psutil
-
     from minidl.devices.cpu import kernel_cache
 
     model, held = transformer(), []
@@ -186,7 +194,7 @@ def shapes():
         for length, batch in half.tolist():
             our_steps(model, *map(md.tensor, text(length, batch)))["tape"]()
         gc.collect()
-        held.append((psutil.Process().memory_info().rss / 2**20, kernel_cache.load.cache_info().currsize))
+        held.append((peak_mib(), kernel_cache.load.cache_info().currsize))
     figures = ", then ".join(f"{mib:.0f} MiB and {kernels} kernels" for mib, kernels in held)
     report("Transformer, 500 shapes and then 500 more", figures, held[1][0] / held[0][0], 1.1)
 
@@ -230,10 +238,14 @@ def first_step(device="cuda"):
     print(built - start, clock() - start)
 
 
+def caches_in(folder):
+    names = ("MINIDL_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+    return os.environ | {name: os.path.join(folder, name) for name in names}
+
+
 def start():
     with tempfile.TemporaryDirectory() as folder:
-        names = ("MINIDL_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
-        environment = os.environ | {name: os.path.join(folder, name) for name in names}
+        environment = caches_in(folder)
         command = [sys.executable, "-c", "from benchmarks import plain; plain.first_step()"]
         for state, most in (("empty", 5), ("warm", 1.5)):
             printed = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout
@@ -263,19 +275,21 @@ def main():
     parser.add_argument("device", choices=list(ROWS))
     parser.add_argument("rows", nargs="*", metavar="ROW", help="all of the device's by default")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with MINIDL_THREADS=1")
+    parser.add_argument("--here", action="store_true", help="in this process, with the caches as they are")
     given = parser.parse_args()
     rows = ROWS[given.device]
     if unknown := set(given.rows) - set(rows):
         parser.error(f"the rows of {given.device} are {', '.join(rows)}, and not {', '.join(sorted(unknown))}")
     clock = time.process_time if given.cpu_time else time.perf_counter
-    if given.device == "cpu":
-        import torch
-
-        from minidl.devices.cpu import threads
-
-        torch.set_num_threads(threads.count())
     for name in given.rows or rows:
-        rows[name]()
+        if given.here:
+            rows[name]()
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            environment = caches_in(folder) | (KEEPING_MEMORY if name in ("transformer", "resnet18") else {})
+            options = ["--here", *["--cpu-time"] * given.cpu_time]
+            command = [sys.executable, "-m", "benchmarks.plain", given.device, name, *options]
+            subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
 if __name__ == "__main__":
