@@ -16,6 +16,7 @@ from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
 from minidl.layers.checking import check_gradients
+from minidl.ops.control import cond, scan
 from minidl.support import habits as _habits
 from minidl.support.errors import MinidlError
 
@@ -32,6 +33,7 @@ __all__ = [
     "available_devices",
     "check_gradients",
     "compile",
+    "cond",
     "data",
     "device",
     "distributed",
@@ -44,6 +46,7 @@ __all__ = [
     "print",
     "record",
     "save",
+    "scan",
     "seed",
     "set_default_settings",
     "settings",

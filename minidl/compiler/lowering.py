@@ -7,6 +7,7 @@ from minidl.compiler.passes.absorb import absorb_products
 from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
+from minidl.compiler.passes.control import trim_control
 from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
@@ -42,7 +43,7 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
     graph = normalise_from_narrow_inputs(_sized(graph, fixed_sizes), device)
     graph = cast_before_transposing(decompose(graph, device))
-    graph = prune(deduplicate(guard_writes(graph, device)))
+    graph = trim_control(prune(deduplicate(guard_writes(graph, device))))
     if device.supports(Fused):
         graph = prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph))))
     graph = hoist_collectives(choose_layouts(graph))
@@ -60,6 +61,6 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
 
 def lower_in_place(graph: Graph, device: Device) -> Graph:
     """Return a graph of plain mode's as fused kernels. Its inputs stay as they lie, and it keeps nothing for later."""
-    graph = deduplicate(end_with_writes(decompose(graph, device)))
+    graph = trim_control(deduplicate(end_with_writes(decompose(graph, device))))
     graph = choose_layouts(numbers_as_data(prune(join_unslices(graph))), moves_inputs=False)
     return fuse(attach_to_contractions(graph, device))

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from minidl.codegen.fused import Fused
 from minidl.compiler.lowering import lower_in_place
 from minidl.compiler.passes.decompose import trace_decomposition
-from minidl.compiler.prepared_graph import PreparedGraph
+from minidl.compiler.prepared_graph import PreparedGraph, stand_in_variable
 from minidl.compiler.stand_ins import as_host_value
+from minidl.compiler.subgraphs import lower_update
 from minidl.core import conversion, fusing, nans, sharing
 from minidl.core.device import Device
 from minidl.core.dispatch import is_claimed, open_tapes, untraced
@@ -74,14 +75,6 @@ def _survey(leaves: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:
     return tuple(kinds), tensors
 
 
-def _stand_in_variable(spec: Spec, device: Device) -> Variable:
-    """Return a Variable without a buffer, which a trace can read and assign to."""
-    variable = Variable.__new__(Variable)
-    Tensor.__init__(variable, spec, device)
-    variable._version = 0
-    return variable
-
-
 def _lowered(
     function: Callable[..., Any],
     structure: tree.Structure | None,
@@ -94,7 +87,7 @@ def _lowered(
     for position, kind in enumerate(kinds):
         if type(kind) is tuple:
             spec, first = kind
-            leaves[position] = _stand_in_variable(spec, device) if first == position else leaves[first]
+            leaves[position] = stand_in_variable(spec, device) if first == position else leaves[first]
             variables[leaves[position]] = first
         elif kind is float or type(kind) is Spec:
             inputs.append(position)
@@ -177,4 +170,4 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return None if lowered.result is None else lowered.result.unflatten(outputs)
 
 
-FUSER = fusing.Fuser(_plan, _call)
+FUSER = fusing.Fuser(_plan, _call, lower_update)

@@ -1,16 +1,20 @@
 """A lowered graph that runs on the buffers of each call, where a Program has its own."""
 
+import functools
+import itertools
 from collections.abc import Hashable, Sequence
 
 from minidl.compiler.memory import Lifetime, plan_memory
 from minidl.compiler.passes.commit import order_writes, storage_roots, view_starts
 from minidl.compiler.passes.place import Placed, leaner, place
 from minidl.core import conversion, sharing
-from minidl.core.device import Buffer, Device, Launch, in_order
+from minidl.core.device import Buffer, Device, Launch, Routine, in_order
 from minidl.core.settings import current_scope
-from minidl.core.tensor import Tensor, upload
+from minidl.core.subgraph import Control
+from minidl.core.tensor import Tensor, Variable, upload
 from minidl.ir.dtypes import Array
 from minidl.ir.graph import Graph, Value
+from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 
 
@@ -21,6 +25,19 @@ def _buffer_of(constant: Tensor | Array, value: Value, device: Device) -> Buffer
     if not constant.shape:
         return conversion.scalar(constant.item(), constant.dtype, device)._storage
     return upload(constant, device, value.spec.order)._storage
+
+
+def _run_each(routines: Sequence[Routine], buffers: Sequence[Buffer]) -> None:
+    for routine in routines:
+        routine(buffers)
+
+
+def stand_in_variable(spec: Spec, device: Device) -> Variable:
+    """Return a Variable without a buffer, which a trace can read and assign to."""
+    variable = Variable.__new__(Variable)
+    Tensor.__init__(variable, spec, device)
+    variable._version = 0
+    return variable
 
 
 class PreparedGraph:
@@ -50,7 +67,7 @@ class PreparedGraph:
                     lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
         memory = plan_memory(lifetimes)
 
-        def bind(buffers: Sequence[Buffer]) -> Launch:
+        def bind(times: Sequence[int], buffers: Sequence[Buffer]) -> Launch:
             def locate(value: Value) -> Buffer:
                 root, start = roots.get(value, value), starts.get(value, 0)
                 if root in slots:
@@ -58,7 +75,8 @@ class PreparedGraph:
                 return buffers[-1].part(memory.offsets[root] + start, value.spec.nbytes)
 
             bound = []
-            for time, (node, choice) in enumerate(launches):
+            for time in times:
+                node, choice = launches[time]
                 workspace = buffers[-1].part(memory.offsets[time], choice.workspace_bytes)
                 bound.append(device.bind(choice, [*map(locate, node.inputs)], [*map(locate, node.outputs)], workspace))
             return in_order(bound)
@@ -67,17 +85,31 @@ class PreparedGraph:
         self._convolutions = [choice for choice in choices if choice.problem.op.direction]  # For the layer's `plans`.
         self._constants = [_buffer_of(constant, value, device) for value, constant in graph.constants.items()]
         self._sizes = [root.spec.nbytes for root in new]
-        self._scratch_bytes = max((memory.offsets[name] + life.nbytes for name, life in lifetimes.items()), default=0)
+        self.scratch_bytes = max((memory.offsets[name] + life.nbytes for name, life in lifetimes.items()), default=0)
         self._no_scratch = device.allocate(0)
-        sizes = [*(value.spec.nbytes for value in given), *self._sizes, self._scratch_bytes]
-        self._routine = device.routine(choices, sizes, bind)
+        sizes = [*(value.spec.nbytes for value in given), *self._sizes, self.scratch_bytes]
+        # A loop or a branch is bound again at each call. The launches around it need not be.
+        runs = itertools.groupby(range(len(choices)), lambda time: isinstance(choices[time].problem.op, Control))
+        parts = [list(times) for _, times in runs]
+        routines = [device.routine([choices[n] for n in part], sizes, functools.partial(bind, part)) for part in parts]
+        self._routine = routines[0] if len(routines) == 1 else functools.partial(_run_each, routines)
+        self.launch_count = len(launches)
         self._outputs = [(y.spec, slots[roots.get(y, y)], starts.get(y, 0), y.spec.nbytes) for y in graph.outputs]
+
+    def on_buffers(self, given: Sequence[int], made: Sequence[int]) -> Routine:
+        """Return it as a routine whose buffers are the inputs and the outputs, at these positions, and then scratch.
+
+        Each output must be a whole buffer of its own.
+        """
+        routine, constants = self._routine, self._constants
+        last = [*made, -1]
+        return lambda buffers: routine([*[buffers[n] for n in given], *constants, *[buffers[n] for n in last]])
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         device, buffers = self._device, [x._buffer or x._storage for x in inputs]
         try:
             buffers += [*self._constants, *map(device.allocate, self._sizes)]
-            buffers.append(device.allocate(self._scratch_bytes) if self._scratch_bytes else self._no_scratch)
+            buffers.append(device.allocate(self.scratch_bytes) if self.scratch_bytes else self._no_scratch)
         except DeviceMemoryError:
             if (launches := leaner(self._launches, device)) is None:
                 raise

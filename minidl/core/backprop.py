@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -117,7 +117,7 @@ def propagate(
         call = Call(specs, saved, tuple(map(wanted.__contains__, inputs)), concerns(dropped, op, specs))
         try:
             with in_scope(scope):
-                gradients, uses = _input_gradients(op, call, arriving), []
+                gradients, uses = input_gradients(op, call, arriving), []
                 for position, (number, gradient) in enumerate(zip(inputs, gradients, strict=True)):
                     if gradient is not None and number in wanted:
                         spec = specs[position]
@@ -131,7 +131,7 @@ def propagate(
         sums.add(number, gradient)
 
 
-def _input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
+def input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
     """Return the gradients of a call's inputs: by the op's rule or, if that is to be fused, as one `Backward`."""
     if op.contraction and arriving[0] is not None:
         # Both inputs' gradients take it as an operand, and would each copy it if it lay otherwise.
@@ -229,21 +229,29 @@ def _derived_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
     In a compiled function the second run costs nothing, as equal nodes are computed once. Open tapes note all of this.
     """
     beside = next(g for g in arriving if g is not None)
+    inputs = [call.saved[n] if n in call.saved else shapes.zeros(spec, beside) for n, spec in enumerate(call.specs)]
+    return pull_back(op.decompose, inputs, call.needs_grad, arriving, call.selected)
+
+
+def pull_back(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    needs_grad: Sequence[bool],
+    arriving: Gradients,
+    selected: bool,
+) -> Gradients:
+    """Call a function, and return its inputs' gradients from those of its outputs. For `selected`, see `Call`."""
     # A reshape gives each input an identity of its own, in case one tensor was passed twice.
-    inputs = [
-        apply(Reshape(spec.shape), call.saved[position])[0] if position in call.saved else shapes.zeros(spec, beside)
-        for position, spec in enumerate(call.specs)
-    ]
-    noted = _Entries()
+    inputs, noted = [apply(Reshape(x.shape), x)[0] for x in inputs], _Entries()
     with holding(open_tapes, (*open_tapes.get(), noted)):
-        outputs = op.decompose(*inputs)
+        outputs = function(*inputs)
     sums, sinks = GradientSums(), []
     for y, gradient in zip(outputs, arriving, strict=True):
         if gradient is not None:
             sums.add(y._id, gradient)
             sinks.append(y._id)
-    sources = {x._id for x, needed in zip(inputs, call.needs_grad, strict=True) if needed}
+    sources = {x._id for x, needed in zip(inputs, needs_grad, strict=True) if needed}
     entries, wanted = between(noted, sources, set(sinks))
     noted.clear()
-    propagate(entries, sums, Selection([] if call.selected else sinks), wanted, sources)
+    propagate(entries, sums, Selection([] if selected else sinks), wanted, sources)
     return [sums.total(x._id) if x._id in sums else None for x in inputs]

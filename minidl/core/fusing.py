@@ -8,11 +8,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
-from minidl.core.device import Device
+from minidl.core.device import Device, Routine
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -20,11 +21,24 @@ _Result = TypeVar("_Result")
 Plan = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]  # It gives a plain call's outputs, and tells no tape.
 
 
+# From some inputs, and the old values of some buffers, to the new values of those.
+Update = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+
+class InPlace(NamedTuple):
+    """An `Update` as launches. Its routine takes the inputs' buffers, those that it updates, and one of scratch."""
+
+    routine: Routine
+    scratch_bytes: int
+    launches: int
+
+
 class Fuser(NamedTuple):
-    """What plain mode needs of the compiler."""
+    """What plain mode, loops and branches need of the compiler."""
 
     plan: Callable[[Problem, Device, Scope], Plan | None]
     call: Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+    in_place: Callable[[Update, Sequence[Spec], Sequence[Spec], Device], InPlace]
 
 
 _fuser: Fuser
@@ -39,6 +53,11 @@ def implement(fuser: Fuser) -> None:
 def fused_plan(problem: Problem, device: Device, scope: Scope) -> Plan | None:
     """Return an op's decomposition as fused kernels, or None if it is to run op by op or by a solver of its own."""
     return _fuser.plan(problem, device, scope)
+
+
+def in_place(update: Update, inputs: Sequence[Spec], updated: Sequence[Spec], device: Device) -> InPlace:
+    """Return a function as fused kernels that write its results over the values that they replace."""
+    return _fuser.in_place(update, inputs, updated, device)
 
 
 def fused(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments], _Result]:

@@ -64,19 +64,19 @@ def seed(n: int) -> None:
     state.seed, state.draws, state.initialisations = int(n), 0, 0
 
 
-def next_draw(device: Device | None) -> tuple[Tensor, Tensor]:
-    """The seed and the number of a new draw, as the operands of a random op."""
+def next_draw(device: Device | None, count: int = 1) -> tuple[Tensor, Tensor]:
+    """The seed and the number of a new draw, or of the first of `count`, as the operands of a random op."""
     trace = tracing.get()
     if trace is None:
-        key, number = state.advance(1)
+        key, number = state.advance(count)
         return conversion.scalar(key, INT64, device), conversion.scalar(number, INT64, device)
     if trace.random_state is None:
         trace.random_state = (
             Tensor._traced(trace, Value(Spec((), INT64)), None),
             Tensor._traced(trace, Value(Spec((), INT64)), None),
         )
-    trace.draws += 1
-    return trace.random_state[0], trace.random_state[1] + (trace.draws - 1)
+    trace.draws += count
+    return trace.random_state[0], trace.random_state[1] + (trace.draws - count)
 
 
 def initialisation_generator() -> np.random.Generator:

@@ -66,7 +66,12 @@ def forbid(bad: Tensor, values: Tensor, message: str) -> None:
         return expr.where(bad, (bounded + _BIAS) * _MESSAGES + number, 0)
 
     with untaped():
-        code = elementwise.compute(encoded, bad, values).max()
+        report(elementwise.compute(encoded, bad, values).max())
+
+
+def report(code: Tensor) -> None:
+    """Fail if a status word is set: at once or, in a compiled function, by setting that function's own."""
+    with untaped():
         if (trace := tracing.get()) is None:
             _raise_for(code.item())
         else:

@@ -19,6 +19,9 @@ from minidl.support.errors import DeviceError, TraceError
 class Trace:
     """Records op calls into a graph, without running them."""
 
+    name = "a compiled function"
+    advice = "Return the tensor and read it outside, or use ops.where or md.cond."  # for code that reads a value
+
     def __init__(self) -> None:
         self.graph = Graph()
         self.device: Device | None = None
@@ -33,6 +36,7 @@ class Trace:
         self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain
         self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
         self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
+        self.unrolls = False  # Whether `scan` and `cond` record all their ops here, as an export needs.
         self._captured: dict[int, Value] = {}
 
     def place(self, device: Device) -> None:
@@ -95,7 +99,6 @@ def refuse_read(tensor: Tensor) -> NoReturn:
     trace.wanted.append(tensor)
     as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
     raise TraceError(
-        f"{users_line()} reads the value of a {tensor._spec} tensor inside a "
-        "compiled function, where values do not exist yet. Return the tensor and read it outside, or use ops.where."
-        + as_index
+        f"{users_line()} reads the value of a {tensor._spec} tensor inside {trace.name}, where values do not exist "
+        f"yet. {trace.advice}{as_index}"
     )

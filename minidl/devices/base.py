@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from minidl.core.device import Buffer, Device, Launch, Routine, strided
 from minidl.core.relocation import relocated
+from minidl.devices.control import ControlFlow
 from minidl.ir.dtypes import Array, as_dtype
 from minidl.ir.operation import Choice, Operation, Problem
 from minidl.ir.scope import Scope
@@ -31,6 +32,7 @@ class SolverDevice(Device):
     def __init__(self, name: str, hardware: str, libraries: str, solvers: Sequence[Solver]) -> None:
         self.name, self.hardware, self.libraries = name, hardware, libraries
         self.selector = Selector(self, solvers)
+        self.control = ControlFlow(self)
         self._choosing = Lock()
 
     def describe(self) -> str:
@@ -41,6 +43,8 @@ class SolverDevice(Device):
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
         with self.exclusive, self._choosing:
+            if isinstance(problem.op, self.control.ops):
+                return self.control.choose(problem, self.context(scope))
             return self.selector.choose(problem, self.context(scope), scope)
 
     def beats_decomposition(self, choice: Choice) -> bool:

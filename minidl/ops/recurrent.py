@@ -1,139 +1,77 @@
-"""One direction of one recurrent layer over a whole sequence, with its gradient through time.
+"""One direction of one recurrent layer over a whole sequence: one product for all the inputs, and then a loop."""
 
-The inputs are projected for all steps at once. A step is then one product and one elementwise kernel in each direction
-of differentiation, and the weights' gradients are one product over all steps. A step's part of a sequence is a view
-of a stored tensor, so every step runs the same kernel.
-"""
-
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from minidl.core import shapes
-from minidl.core.dispatch import apply
-from minidl.core.elementwise import Elementwise, compute
-from minidl.core.op import Call, Gradients, Op
+from minidl.core.dispatch import apply, open_tapes
+from minidl.core.elementwise import compute, primitive
+from minidl.core.op import Op
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import INT64, DType, widened
+from minidl.ir.dtypes import widened
 from minidl.ir.spec import Spec
 from minidl.ops.arranging import split
-from minidl.ops.cells import CELLS, Cell, StepFormulas, step_formulas
-from minidl.ops.dense import Linear, linear, linear_operands
-from minidl.ops.products import Matmul, has_gradient, zero_unless
+from minidl.ops.cells import CELLS
+from minidl.ops.dense import Linear, linear_operands
+from minidl.ops.loops import Tensors, scan_tensors
 from minidl.support.errors import ShapeError
 
 _T = TypeVar("_T")
-Tensors = Sequence[Tensor]
 
 
 @dataclass(frozen=True)
-class _Steps(Op):
-    """From (projected inputs, weight, bias, lengths, *states) to (hidden states, *last states, *what each step saves).
+class RecurrentSteps(Op):
+    """From (projected inputs, weight, *bias, *states, *running) to every step's hidden state, and the last states.
 
-    Its gradient rule walks back through the steps itself, as a derived one would take a product for the weight's
-    gradient at every step. Without `has_lengths`, the lengths are unread.
+    The states have at least 32 bits. Where `running`, of shape (steps, batch, 1), is False a sample keeps its state.
+    For a solver of its gradient it also gives each step's product of the hidden state, and the states before it.
     """
 
     family = "matmul"
-    runs_fused = False
-    cell: Cell
+    runs_fused = False  # A tape then notes the loop itself, and backward need not run it again.
+    cell: str
     reverse: bool
-    has_lengths: bool
+    has_bias: bool
+    is_masked: bool
 
     @property
     def result_count(self) -> int:
-        return 1 + self.cell.states
+        return 1 + CELLS[self.cell].states
 
-    def _formulas(self, projected: Spec, selected: bool = False) -> StepFormulas:
-        return step_formulas(self.cell, widened(projected.dtype), self.has_lengths, selected)
-
-    def _order(self, count: int) -> range:
-        return range(count)[:: -1 if self.reverse else 1]
+    def operands(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T]]:
+        """Return the inputs in groups: the sequences, the weight with any bias, and the states."""
+        first_state, end = 2 + self.has_bias, len(inputs) - self.is_masked
+        return [inputs[0], *inputs[end:]], inputs[1:first_state], inputs[first_state:end]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        (count, batch, _), width, narrow = inputs[0].shape, inputs[1].shape[1], inputs[0].dtype
-        state, saved = Spec((batch, width), widened(narrow)), count * len(self._formulas(inputs[0]).saved)
-        return Spec((count, batch, width), narrow), *[state] * (self.cell.states + saved)
+        (projected, *_), _, states = self.operands(inputs)
+        state, stack = states[0].shape, (projected.shape[0], *states[0].shape)
+        lasts, olds = ([Spec(shape, each.dtype) for each in states] for shape in (state, stack))
+        return Spec(stack, projected.dtype), *lasts, Spec(projected.shape, projected.dtype), *olds
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        projected, weight, bias, lengths, *states = inputs
-        (count, batch, width), narrow, gates = projected.shape, projected.dtype, self.cell.gates
-        formulas, biases, hidden = self._formulas(projected._spec), split(bias, gates), states[0].astype(narrow)
-        projected, numbers = shapes.stored(projected), _step_numbers(projected)
-        outputs: dict[int, Tensor] = {}
-        saved: list[Tensor] = []
-        for step in self._order(count):
-            operands = [*split(projected[step], gates, 1), *split(linear(hidden, weight), gates, 1), *biases, *states]
-            operands += [numbers[step], lengths.reshape(batch, 1)]
-            for formula in formulas.forward:
-                compact, used = expr.compact(formula)
-                operands += apply(Elementwise(compact, formula.dtype), *(operands[position] for position in used))
-            outputs[step] = hidden = operands[formulas.states[0]].astype(narrow)
-            states = [shapes.stored(operands[position]) for position in formulas.states]
-            saved += [shapes.stored(operands[position]) for position in formulas.saved]
-        y = shapes.concatenate([outputs[step] for step in range(count)])
-        return y.reshape(count, batch, width // gates), *states, *saved
+        sequences, weights, first = self.operands(inputs)
+        cell, narrow, wide = CELLS[self.cell], inputs[0].dtype, first[0].dtype
+
+        def step(states: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+            (product,) = apply(Linear(), states[0].astype(narrow), *weights)
+            terms = ([gate.astype(wide) for gate in split(each, cell.gates, 1)] for each in (rows[0], product))
+            new = cell.step(primitive, *terms, states)
+            if self.is_masked:
+                new = [compute(expr.where, rows[1], *pair) for pair in zip(new, states, strict=True)]
+            return new, [new[0].astype(narrow), product, *states]
+
+        last, (y, *kept) = scan_tensors(step, first, sequences, len(inputs[0]), self.reverse)
+        return y, *last, *kept
+
+    def operations(self, *inputs: Spec) -> int:
+        return 2 * inputs[0].size * inputs[1].shape[1]
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
-        first_saved = len(inputs) + self.result_count
-        return (*range(len(inputs) + 1), *range(first_saved, len(inputs) + len(self.infer(*inputs))))
-
-    def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """Walk back through the steps. A step's kernel runs over (batch, gates, width), and so does its carry."""
-        weight, lengths, first, y = (call.saved[position] for position in (1, 3, 4, len(call.specs)))
-        saved = list(call.saved.values())[len(call.specs) + 1 :]
-        formulas = self._formulas(call.specs[0], call.selected)
-        (count, batch, width), gates, narrow, wide = y.shape, self.cell.gates, y.dtype, first.dtype
-        results = zip(outputs, (y, *[first] * self.cell.states), strict=True)
-        dy, *carried = (shapes.zeros(like, y) if g is None else g for g, like in results)
-        dy, numbers, carried = shapes.stored(dy), _step_numbers(y), [g.reshape(batch, 1, width) for g in carried]
-        gate = shapes.positions(shapes.full((1, gates, 1), 0, wide, y._device), 1)
-        through_product = shapes.full((batch, width), 0, narrow, y._device)
-        by_input: dict[int, Tensor] = {}
-        by_product: dict[int, Tensor] = {}
-        for step in reversed(self._order(count)):
-            of_step = [saved.pop() for _ in formulas.saved][::-1]
-            from_output = shapes.broadcast_to(dy[step, :, None], (batch, gates, width))
-            dh = from_output.astype(wide) + through_product.reshape(batch, 1, width)
-            arriving = [dh if carried[0] is None else dh + carried[0], *carried[1:]]
-            operands = [gate, *arriving, *(x.reshape(batch, 1, width) for x in of_step)]
-            operands += [numbers[step], lengths.reshape(batch, 1, 1)] if self.has_lengths else []
-            by_input[step], by_product[step], *carried = _step_gradients(formulas, operands, narrow)
-            through_product = by_product[step].reshape(batch, gates * width) @ weight
-
-        def joined(by_step: dict[int, Tensor]) -> Tensor:
-            return shapes.concatenate([by_step[step] for step in range(count)]).reshape(count * batch, gates * width)
-
-        d_input = joined(by_input)
-        d_product = d_input if by_product[0] is by_input[0] else joined(by_product)
-        start = first.astype(narrow).reshape(1, batch, width)
-        before = shapes.concatenate([y[1:], start] if self.reverse else [start, y[:-1]]).reshape(count * batch, width)
-        if call.selected:
-            before = zero_unless(has_gradient(d_product, 1), before)
-        (d_weight,) = apply(Matmul(), d_product.T, before)
-        d_first = through_product.astype(wide) if carried[0] is None else through_product + carried[0][:, 0]
-        d_bias, d_others = d_product.astype(wide).sum(0), [g[:, 0] for g in carried[1:]]
-        return [d_input.reshape(call.specs[0].shape), d_weight, d_bias, None, d_first, *d_others]
-
-
-def _step_numbers(sequence: Tensor) -> Tensor:
-    """Return 0, 1, 2, ... in memory, so that a step's kernel loads its number and does not have it in its code."""
-    return shapes.stored(shapes.positions(sequence, 0).reshape(len(sequence)))
-
-
-def _step_gradients(formulas: StepFormulas, operands: Tensors, narrow: DType) -> list[Any]:
-    """Return the gradients of the gates' inputs and products, and of each old state that has one of its own.
-
-    Each takes all the operands, so that all have one shape and can share a kernel.
-    """
-    of_gates = [formulas.input_gradient, formulas.product_gradient]
-    computed = {each: apply(Elementwise(each, narrow), *operands)[0] for each in dict.fromkeys(of_gates)}
-    of_states = [
-        None if each is None else shapes.stored(apply(Elementwise(each, each.dtype), *operands)[0])
-        for each in formulas.state_gradients
-    ]
-    return [*(computed[each] for each in of_gates), *of_states]
+        return (*range(len(inputs)), *range(len(inputs) + self.result_count, len(inputs) + len(self.infer(*inputs))))
 
 
 @dataclass(frozen=True)
@@ -145,11 +83,15 @@ class Recurrence(Op):
     """
 
     family = "matmul"
-    runs_fused = False
     cell: str
     reverse: bool
     has_bias: bool
     has_lengths: bool
+    is_taped: bool = False
+
+    @property
+    def runs_fused(self) -> bool:  # type: ignore[override]
+        return not self.is_taped
 
     def operands(self, inputs: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T], Sequence[_T], Sequence[_T]]:
         """Return the inputs in groups: `x` with the two weights, the biases, the states and the lengths."""
@@ -171,14 +113,19 @@ class Recurrence(Op):
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         (x, weight_ih, weight_hh), biases, states, lengths = self.operands(inputs)
-        (projected,), wide = apply(Linear(), x, weight_ih, *biases[:1]), widened(x.dtype)
-        bias = biases[1].astype(wide) if biases else shapes.full(weight_hh.shape[:1], 0, wide, x._device)
-        counts = lengths[0].astype(INT64) if lengths else shapes.full(x.shape[1:2], len(x), INT64, x._device)
-        op = _Steps(CELLS[self.cell], self.reverse, self.has_lengths)
-        y, *rest = apply(op, projected, weight_hh, bias, counts, *(state.astype(wide) for state in states))
-        if lengths:
-            y = compute(expr.where, shapes.positions(y, 0) < counts.reshape(counts.size, 1), y, 0)
+        wide = widened(x.dtype)
+        if biases and CELLS[self.cell].adds_terms:
+            biases = [biases[0].astype(wide) + biases[1]]
+        (projected,) = apply(Linear(), x, weight_ih, *biases[:1])
+        running = [shapes.positions(x, 0) < counts.reshape(counts.size, 1) for counts in lengths]
+        op = RecurrentSteps(self.cell, self.reverse, len(biases) > 1, self.has_lengths)
+        y, *rest = apply(op, projected, weight_hh, *biases[1:], *(state.astype(wide) for state in states), *running)
+        if running:
+            y = compute(expr.where, running[0], y, 0)
         return [y, *(last.astype(state.dtype) for last, state in zip(rest, states, strict=False))]
+
+    def operations(self, *inputs: Spec) -> int:
+        return 2 * math.prod(inputs[0].shape[:2]) * (inputs[1].size + inputs[2].size)
 
     def spreads_infinities(self) -> bool:
         return True
@@ -190,7 +137,7 @@ def recur(
     """Apply `Recurrence` with the weights (weight_ih, weight_hh, bias_ih, bias_hh). The biases may both be None."""
     weight_ih, weight_hh, *biases = weights
     x, weight_ih = linear_operands(x, weight_ih, None)
-    op = Recurrence(cell, reverse, biases[0] is not None, lengths is not None)
+    op = Recurrence(cell, reverse, biases[0] is not None, lengths is not None, bool(open_tapes.get()))
     rest = [each for each in (*biases, *states, lengths) if each is not None]
     y, *last = apply(op, x, weight_ih, weight_hh.astype(x.dtype), *rest)
     return y, last

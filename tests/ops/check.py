@@ -3,6 +3,7 @@
 import numpy as np
 
 import minidl as md
+from minidl.core.subgraph import Control
 from minidl.ir.dtypes import FLOAT64, FLOATS, HALVES
 from tests.support.arrays import assert_within_rounding, without_noise
 from tests.support.watching import choices_of, is_gpu, poisoned
@@ -89,7 +90,9 @@ def assert_engines(choices, device):
     """Each op ran on the engine that the device is meant to use for it."""
     for choice in choices:
         op, inputs = choice.problem
-        if not is_gpu(device):
+        if isinstance(op, Control):
+            expected = {"control"}
+        elif not is_gpu(device):
             # The jit multiplies float32 copies of 16-bit operands, and those are workspace.
             copies_too_large = inputs and inputs[0].dtype in HALVES and "over the limit" in str(choice.passed_over)
             expected = {"jit", "numpy"} if copies_too_large else {"jit"}

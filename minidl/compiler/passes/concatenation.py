@@ -118,6 +118,11 @@ class _Placing:
     def _is_computed_with(self, value: Value) -> bool:
         return any(not (node.is_view or isinstance(node.op, Concatenate)) for node in self._readers(value))
 
+    def _has_like_parts(self, value: Value) -> bool:
+        parts = self.parts[value]
+        is_computed = all(part in self.makers and isinstance(self.makers[part].op, Elementwise) for part in parts)
+        return is_computed and len({part.spec.shape for part in parts}) == 1
+
     def _axis(self, value: Value) -> int:
         op = self.makers[value].op
         assert isinstance(op, Concatenate)
@@ -142,7 +147,7 @@ class _Placing:
                     seen.add(part)
         return found
 
-    def place(self, top: Value) -> None:
+    def place(self, top: Value, in_a_loop: bool) -> None:
         """Build a concatenation in place, if it grows by steps, or else if it is large and would be stored anyway."""
         readers, whole = self._readers(top), top
         if len(readers) == 1 and _is_copy(readers[0]) and top not in self.results:
@@ -151,7 +156,7 @@ class _Placing:
             return
         is_large = whole.spec.nbytes >= LAUNCH_BYTES * len(self.parts[top])
         grows = sum(map(self._is_computed_with, nested[1:])) > 1
-        if not (grows or (is_large and self._must_be_stored(whole))):
+        if not (grows or ((is_large or (in_a_loop and self._has_like_parts(top))) and self._must_be_stored(whole))):
             return
         strides = whole.spec.strides
         homes = {value: Value(Spec.strided(value.spec.shape, value.spec.dtype, strides)) for value in nested[1:]}
@@ -207,14 +212,17 @@ class _Placing:
         return home
 
 
-def concatenate_in_place(graph: Graph, device: Device) -> Graph:
-    """Return the graph with a `Joined` for each concatenation that gains from being built in place."""
+def concatenate_in_place(graph: Graph, device: Device, in_a_loop: bool = False) -> Graph:
+    """Return the graph with a `Joined` for each concatenation that gains from being built in place.
+
+    `in_a_loop` adds small ones whose parts one kernel can compute side by side, such as the gradients of gates.
+    """
     if not any(isinstance(node.op, Concatenate) for node in graph.nodes):
         return graph
     graph = prune(share_statistics(graph))
     placing = _Placing(graph, device)
     for value in reversed(placing.parts):
         if value not in placing.placed:
-            placing.place(value)
+            placing.place(value, in_a_loop)
     nodes = [new for node in graph.nodes for new in placing.replacements.get(node.outputs[0], [node])]
     return prune(replace(graph, nodes=nodes))

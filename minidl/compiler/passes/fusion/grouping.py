@@ -40,12 +40,12 @@ def _linked(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> li
     return list(groups.values())
 
 
-def partitioned(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> list[list[int]]:
+def partitioned(flow: Dataflow, roots: Sequence[int], stored: Collection[int], most_roots: int) -> list[list[int]]:
     """Return siblings divided into kernels, in an order in which a later kernel can load what an earlier one stores."""
 
     def fits(kernel: list[int]) -> bool:
         axes = [op.axes for n in kernel if isinstance(op := flow.nodes[n].op, REDUCTIONS)]
-        few = len(kernel) <= MOST_ROOTS and len(axes) <= MOST_REDUCTIONS and len(set(axes)) <= 1
+        few = len(kernel) <= most_roots and len(axes) <= MOST_REDUCTIONS and len(set(axes)) <= 1
         if not few:
             return False
         computed, loaded = flow.reach(kernel, stored)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from minidl.compiler.passes.fusion.batches import batched
 from minidl.compiler.passes.fusion.dataflow import Dataflow
-from minidl.compiler.passes.fusion.grouping import partitioned, siblings
+from minidl.compiler.passes.fusion.grouping import MOST_ROOTS, partitioned, siblings
 from minidl.compiler.passes.fusion.masks import pack_masks, separate_masks
 from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
 from minidl.compiler.passes.fusion.stages import with_staged_kernels
@@ -13,7 +13,7 @@ from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.ir.graph import Graph
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, most_roots: int = MOST_ROOTS) -> Graph:
     """Return the graph with all the nodes that a nest can hold replaced by fused nodes."""
     flow = Dataflow(deduplicate(separate_masks(graph)))
     stored, exposed = nodes_to_materialise(flow), set(map(flow.base, flow.required))
@@ -22,7 +22,7 @@ def fuse(graph: Graph) -> Graph:
     kernels = [
         Pending(flow.fused_node(roots, stored, used), roots[0], levels[roots[0]])
         for related in siblings(flow, stored, levels)
-        for roots in partitioned(flow, related, stored)
+        for roots in partitioned(flow, related, stored, most_roots)
     ]
     fused = [*(each.node for each in kernels), *(flow.nodes[n] for n in flow.unfused)]
     exposed.update(base for node in fused for value in node.inputs if (base := flow.base(value)) is not value)
