@@ -43,10 +43,10 @@ class ControlFlow(Solver):
 
     engine = "control"
     ops = (Scan, Cond)
-    skips_branches = True  # Otherwise both run, and each result is selected.
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.skips_branches = device.on_host  # Otherwise both run, and each result is selected.
         self._choice = functools.lru_cache(REMEMBERED_OPS)(self._choose)
 
     def choose(self, problem: Problem, context: Context) -> Choice:

@@ -12,7 +12,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.onnx import reading, weights
 from minidl.onnx.running import Pass, Values, on_host
-from minidl.onnx.steps import Step, steps_of
+from minidl.onnx.steps import Step, steps_of, with_inner_steps
 from minidl.support.errors import DTypeError, ShapeError
 
 # The first release made weights of these operators' constants, in a file that had no others.
@@ -68,13 +68,16 @@ class Plan:
         self.optional: dict[str, Array] = {}  # the first values of the Variables that saved weights may lack
 
         varying = {each.name for each in self.inputs}  # with the inputs' values, and not only with their shapes
-        for step in self.steps:
+        steps = with_inner_steps(self.steps)
+        varying.update(name for step in steps for each in step.subgraphs.values() for name in each.inputs)
+        for step in steps:
             if not varying.isdisjoint(step.values_read):
                 varying.update(step.outputs)
         # Sizes, axes and the like, and what they are computed from. Clip takes its limits from anywhere.
-        self._settings = {name for step in self.steps if step.op_type != "Clip" for name in step.named.values()}
+        self._settings = {name for step in steps if step.op_type != "Clip" for name in step.named.values()}
         self.compiles = self._settings.isdisjoint(varying)
-        for step in reversed(self.steps):
+        self.compiles &= all("m" in step.named for step in steps if step.op_type == "Loop")  # its number of steps
+        for step in reversed(steps):
             if varying.isdisjoint(step.outputs) and not self._settings.isdisjoint(step.outputs):
                 self._settings.update(step.values_read)
 
@@ -98,7 +101,7 @@ class Plan:
             placed += weights.vectors_after_weights(self.steps, self._floats(), placed.copy())
             found, self.optional = self._taken(read), self._taken(placed)
         found |= self.optional
-        learnt = weights.used_as_parameters(self.steps, found) - self._marks.keys()
+        learnt = weights.used_as_parameters(with_inner_steps(self.steps), found) - self._marks.keys()
         learnt |= {name for name, mark in self._marks.items() if mark == reading.LEARNT}
         return {name: Variable(found.pop(name), name in learnt) for name in list(found)}
 

@@ -3,7 +3,7 @@
 import graphlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,22 +44,32 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise FileError("it is damaged, or is not an ONNX file. Copy or export it again.") from None
 
 
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(inner for graph in (attribute.g, *attribute.graphs) for inner in graph.node)
+
+
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """With each call of one of the model's own functions replaced by its body."""
     bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
-    calls = {key: [(n.domain, n.op_type, n.overload) for n in nodes] for key, nodes in bodies.items()}
+    calls = {key: [(n.domain, n.op_type, n.overload) for n in all_nodes(nodes)] for key, nodes in bodies.items()}
     sizes: dict[Any, int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
             sizes[key] = 1 + sum(sizes[called] for called in calls.get(key, ()))
     except graphlib.CycleError:
         raise damaged("one of its functions calls itself") from None
-    if sum(sizes.get((n.domain, n.op_type, n.overload), 1) for n in model.graph.node) > MOST_NODES:
+    if sum(sizes.get((n.domain, n.op_type, n.overload), 1) for n in all_nodes(model.graph.node)) > MOST_NODES:
         raise FileError(f"the model has more than {MOST_NODES:,} nodes, which is minidl's limit.")
-    nested = any(
-        a.g.node or a.graphs for nodes in (model.graph.node, *bodies.values()) for n in nodes for a in n.attribute
-    )
-    if not bodies or nested:  # a subgraph's calls were not counted, and its operator is about to be refused
+    # A graph that a function is given could be expanded any number of times. Its operator is about to be refused.
+    nodes = all_nodes(node for nodes in (model.graph.node, *bodies.values()) for node in nodes)
+    given = (a for n in nodes if (n.domain, n.op_type, n.overload) in bodies for a in n.attribute)
+    if not bodies or any(
+        a.g.node or a.graphs for a in (*given, *(a for f in model.functions for a in f.attribute_proto))
+    ):
         return model
     return onnx.inliner.inline_local_functions(model)
 

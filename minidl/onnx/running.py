@@ -6,7 +6,7 @@ What is on the host is computed at once, even under a trace, so shape arithmetic
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,9 @@ from minidl.devices.reference import numpy_solvers
 from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
-from minidl.onnx.operators.table import Operand
-from minidl.onnx.steps import Step
-from minidl.support.errors import FileError, MinidlError, TraceError
+from minidl.onnx.operators.table import DynamicError, Operand
+from minidl.onnx.steps import Step, Subgraph
+from minidl.support.errors import FileError, MinidlError
 
 MOST_HOST_BYTES = 2**31  # computed from constants and shapes, in one pass over a model
 
@@ -63,10 +63,7 @@ def _as_tensor(value: Any, device: Device | None, float_dtype: DType | None = No
 
 def _plain(value: Tensor | Array, keyword: str) -> Any:
     if isinstance(value, Tensor) and tracing.get() is not None:
-        raise TraceError(
-            f"its {keyword} depends on the values of the model's inputs, so the model cannot be compiled or exported. "
-            "Call it as it is."
-        )
+        raise DynamicError(f"its {keyword} depends on the values of the model's inputs")
     return np.asarray(value).tolist()
 
 
@@ -84,6 +81,24 @@ def _naming(step: Step) -> Iterator[None]:
         ) from error
 
 
+class _Body(NamedTuple):
+    """A subgraph as a function, which also sees the values around its node."""
+
+    subgraph: Subgraph
+    around: Values
+    device: Device | None
+    dtype: DType | None
+    training: bool
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        values = {name: self.around[name] for name in self.subgraph.captured}
+        values.update(zip(self.subgraph.inputs, inputs, strict=True))
+        return Pass(values, *self[2:]).values_after(self.subgraph.steps, self.subgraph.outputs)
+
+    def tensors(self, values: Sequence[Any]) -> list[Tensor]:
+        return [_as_tensor(value, self.device, self.dtype) for value in values]
+
+
 def _call(step: Step, values: Values, device: Device | None, dtype: DType | None, training: bool) -> list[Any]:
     operator = step.operator
     as_given = {n for n, parameter in enumerate(operator.parameters.values()) if parameter.annotation is Operand}
@@ -93,6 +108,7 @@ def _call(step: Step, values: Values, device: Device | None, dtype: DType | None
     for keyword, name in step.named.items():
         given = operator.parameters[keyword].annotation is Operand
         keywords[keyword] = values[name] if given else _plain(values[name], keyword)
+    keywords |= {name: _Body(each, values, device, dtype, training) for name, each in step.subgraphs.items()}
     results = operator.rule(*operands, **keywords)
     return list(results) if isinstance(results, list | tuple) else [results]
 
@@ -122,10 +138,13 @@ class Pass:
             self.values.update(zip(step.outputs, results[: len(step.outputs)], strict=True))
 
     def run(self, steps: Sequence[Step], outputs: Sequence[str]) -> list[Tensor]:
+        return [_as_tensor(y, self.device, self.dtype) for y in self.values_after(steps, outputs)]
+
+    def values_after(self, steps: Sequence[Step], outputs: Sequence[str]) -> list[Any]:
         last_reader = {name: step for step in steps for name in step.inputs if name not in outputs}
         for step in steps:
             self.take(step)
             for name in step.inputs:
                 if last_reader.get(name) is step:
                     self.values.pop(name, None)
-        return [_as_tensor(self.values[name], self.device, self.dtype) for name in outputs]
+        return [self.values[name] for name in outputs]

@@ -9,6 +9,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir.graph import Value
 from minidl.ir.spec import Spec
+from minidl.onnx.operators.table import DynamicError
 from minidl.onnx.plan import Plan
 from minidl.onnx.running import Pass, Values
 from minidl.onnx.steps import Step
@@ -22,7 +23,11 @@ def examine(plan: Plan, variables: dict[str, Variable]) -> None:
     shapes = [each.shape for each in plan.inputs if each.shape and None not in each.shape[1:]]
     if not plan.compiles or not shapes or len(shapes) < len(plan.inputs):
         return
-    values = _sketch(plan, variables, [(shape[0] or 1, *shape[1:]) for shape in shapes])
+    try:
+        values = _sketch(plan, variables, [(shape[0] or 1, *shape[1:]) for shape in shapes])
+    except DynamicError:
+        plan.compiles = False
+        return
     batch = shapes[0][0]
     if batch is None or any(shape[0] != batch for shape in shapes):
         return
@@ -66,6 +71,8 @@ def _follows(step: Step, values: Values, others: Values, batch: int) -> bool:
     """Whether a step does for the other batch what it does for the file's own."""
     if all(others[x].shape == values[x].shape for x in step.values_read):
         return True
+    if step.subgraphs:  # Their own steps may hold the batch size in any way.
+        return False
     if step.op_type.startswith("Gather"):  # positions among the samples were worked out for the file's own batch
         x, axis = step.operands[0], step.attributes.get("axis", step.attributes.get("batch_dims", 0))
         if others[x].shape[axis] != values[x].shape[axis]:

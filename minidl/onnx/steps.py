@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 
@@ -17,6 +17,15 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _STANDARD = ("", "ai.onnx")
 
 
+class Subgraph(NamedTuple):
+    """The body of a loop or a branch, by the names of its values."""
+
+    inputs: list[str]
+    captured: list[str]  # what it reads of the graphs around it
+    steps: list["Step"]
+    outputs: list[str]
+
+
 @dataclasses.dataclass
 class Step:
     name: str
@@ -25,6 +34,7 @@ class Step:
     named: dict[str, str]  # those of the inputs that the rule takes by keyword
     attributes: dict[str, Any]
     outputs: list[str]
+    subgraphs: dict[str, Subgraph] = dataclasses.field(default_factory=dict)
 
     @property
     def operator(self) -> Operator:
@@ -32,12 +42,36 @@ class Step:
 
     @property
     def inputs(self) -> list[str]:
-        return [name for name in (*self.operands, *self.named.values()) if name]
+        captured = (name for each in self.subgraphs.values() for name in each.captured)
+        return [name for name in (*self.operands, *self.named.values(), *captured) if name]
 
     @property
     def values_read(self) -> list[str]:
         """The inputs of which it needs more than the shape and the type."""
         return self.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(self.op_type)]
+
+
+def with_inner_steps(steps: Sequence[Step]) -> list[Step]:
+    """The steps, each after those of its subgraphs."""
+    found = []
+    for step in steps:
+        found += [inner for each in step.subgraphs.values() for inner in with_inner_steps(each.steps)]
+        found.append(step)
+    return found
+
+
+def _given_to(graph: onnx.GraphProto) -> set[str]:
+    return {*(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
+
+
+def _captured_by(graph: onnx.GraphProto) -> list[str]:
+    nodes, read = needed(graph.node, (value.name for value in graph.output))
+    return sorted(read - _given_to(graph) - {name for node in nodes for name in node.output})
+
+
+def _read_by(node: onnx.NodeProto) -> list[str]:
+    captured = (name for each in node.attribute if each.type == each.GRAPH for name in _captured_by(each.g))
+    return [*filter(None, node.input), *captured]
 
 
 def _value(attribute: onnx.AttributeProto) -> Any:
@@ -56,7 +90,7 @@ def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[lis
     read, kept = set(outputs), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.output):
-            read.update(filter(None, node.input))
+            read.update(_read_by(node))
             kept.append(node)
     return kept[::-1], read
 
@@ -68,7 +102,7 @@ def _lacking_in(node: onnx.NodeProto, opset: int, read: set[str]) -> Iterator[st
         return
     operator, schema = OPERATORS[kind], onnx.defs.get_schema(kind, opset)
     known = onnx.defs.get_schema(kind, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
-    if schema.since_version != known.since_version:
+    if schema.since_version != known.since_version or (kind, schema.since_version) == ("Scan", 8):
         yield f"{kind} of opset {opset}"
         return
     defaults = _defaults(schema)
@@ -77,6 +111,8 @@ def _lacking_in(node: onnx.NodeProto, opset: int, read: set[str]) -> Iterator[st
         supported = operator.takes(name) and operator.allows.get(name, lambda value: True)(value)
         if isinstance(value, onnx.TensorProto):
             yield from _lacking_types(value.data_type)
+        elif isinstance(value, onnx.GraphProto) and supported:
+            yield from _lacking_in_graph(value, opset)
         elif not supported and (name not in defaults or value != defaults[name]):
             shown = onnx.TensorProto.DataType.Name(value) if name == "to" else value
             yield f"{kind} with {name}" + (f"={shown}" if isinstance(shown, int | float | str | list) else "")
@@ -100,7 +136,8 @@ def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str])
             checked.attribute.append(attribute)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
-    if node.op_type != "Constant" and not schema.deprecated:
+    graphs = {name: values.pop(name) for name in list(values) if isinstance(values[name], onnx.GraphProto)}
+    if node.op_type != "Constant" and not schema.deprecated and not graphs:  # A subgraph's nodes are checked in turn.
         onnx.checker.check_node(checked, context)
     outputs = list(node.output)
     while operator.outputs is not None and outputs[-1] not in read:
@@ -108,6 +145,7 @@ def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str])
     values |= {"opset": opset, "count": len(outputs)}
     step = Step(node.name or outputs[-1], node.op_type, [], {}, {}, outputs)
     step.attributes = {name: value for name, value in values.items() if operator.takes(name)}
+    step.subgraphs = {name: _subgraph(graph, opset, folder) for name, graph in graphs.items()}
     for position, name in enumerate(node.input):
         keyword = schema.inputs[min(position, len(schema.inputs) - 1)].name.lower()
         if not operator.takes(keyword):
@@ -118,32 +156,55 @@ def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str])
     return step
 
 
+def _lacking_in_graph(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
+    nodes, read = needed(graph.node, (value.name for value in graph.output))
+    for node in nodes:
+        yield from _lacking_in(node, opset, read)
+    yield from _lacking_types(*(tensor.data_type for tensor in graph.initializer if tensor.name in read))
+    yield from ["sparse tensors"] if graph.sparse_initializer else []
+    for value in (*graph.input, *graph.output):
+        if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+            yield f"values of {kind}"
+        elif value.type.tensor_type.elem_type:
+            yield from _lacking_types(value.type.tensor_type.elem_type)
+
+
+def _steps(graph: onnx.GraphProto, opset: int, folder: Path | None, around: Iterable[str] = ()) -> list[Step]:
+    """The steps of a graph, which may also read the values `around` it."""
+    nodes, read = needed(graph.node, (value.name for value in graph.output))
+    made = {"", *around, *_given_to(graph)}
+    for node in nodes:
+        if not made.issuperset(_read_by(node)) or not made.isdisjoint(filter(None, node.output)):
+            raise reading.damaged(f"its {node.op_type} node {node.name!r} is out of order, or lacks an input")
+        made.update(node.output)
+    if missing := read - made:
+        raise reading.damaged(f"nothing computes its output {missing.pop()!r}")
+    return [_step(node, opset, folder, read) for node in nodes]
+
+
+def _subgraph(graph: onnx.GraphProto, opset: int, folder: Path | None) -> Subgraph:
+    """Its own initializers become constants."""
+    captured, inputs = _captured_by(graph), [value.name for value in graph.input]
+    stored = [tensor for tensor in graph.initializer if tensor.data_type in reading.TYPES and tensor.name not in inputs]
+    arrays = zip(stored, reading.read_tensors(stored, folder), strict=True)
+    constants = [Step(tensor.name, "Constant", [], {}, {"value": array}, [tensor.name]) for tensor, array in arrays]
+    steps = [*constants, *_steps(graph, opset, folder, captured)]
+    return Subgraph(inputs, captured, steps, [value.name for value in graph.output])
+
+
 def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
     graph = model.graph
     opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=0)
     if not graph.output or not model.opset_import:
         raise FileError("it is cut short, or is not an ONNX model: it lacks outputs or an opset. Copy it again.")
-    nodes, read = needed(graph.node, (value.name for value in graph.output))
-    lacking = {found for node in nodes for found in _lacking_in(node, opset, read)}
-    lacking.update(_lacking_types(*(tensor.data_type for tensor in graph.initializer if tensor.name in read)))
-    lacking.update(["sparse tensors"] if graph.sparse_initializer else [])
-    for value in (*graph.input, *graph.output):
-        if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
-            lacking.add(f"values of {kind}")
-        elif value.type.tensor_type.elem_type:
-            lacking.update(_lacking_types(value.type.tensor_type.elem_type))
-    if lacking:
+    if lacking := set(_lacking_in_graph(graph, opset)):
         raise reading.UnsupportedError(
             f"the model needs what minidl lacks: {'; '.join(sorted(each[:100] for each in lacking))}. Export it "
             f"without these, at an opset from {OLDEST_OPSET} to {NEWEST_OPSET}. docs/onnx.md lists what is supported."
         )
-    made = {"", *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
-    for node in nodes:
-        if not made.issuperset(node.input) or not made.isdisjoint(filter(None, node.output)):
-            raise reading.damaged(f"its {node.op_type} node {node.name!r} is out of order, or lacks an input")
-        made.update(node.output)
-    if missing := read - made:
-        raise reading.damaged(f"nothing computes its output {missing.pop()!r}")
+    nodes, read = needed(graph.node, (value.name for value in graph.output))
+    attributes = [attribute for node in reading.all_nodes(nodes) for attribute in node.attribute]
     stored = [tensor for tensor in graph.initializer if tensor.name in read]
-    reading.claimed_bytes(stored + [a.t for node in nodes for a in node.attribute if a.type == a.TENSOR])
-    return [_step(node, opset, folder, read) for node in nodes]
+    stored += [tensor for each in attributes for tensor in each.g.initializer if tensor.data_type in reading.TYPES]
+    reading.claimed_bytes(stored + [a.t for a in attributes if a.type == a.TENSOR and a.t.data_type in reading.TYPES])
+    return _steps(graph, opset, folder)

@@ -66,6 +66,7 @@ class _Recording:
 
     def __init__(self, model: Layer, specs: Sequence[Spec], batch: int, has_operator: Callable[[Node], bool]) -> None:
         trace, device = Trace(), model._placement()[0]
+        trace.unrolls = True
         self.inputs = [Value(spec._replace(shape=(batch, *spec.shape[1:]))) for spec in specs]
         with untraced(), in_scope(Scope()):
             tracing.set(trace)

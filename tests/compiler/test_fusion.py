@@ -24,7 +24,7 @@ from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, assert_same_state, assert_within_rounding, normal
 from tests.support.sampling import sample
 from tests.support.training import step_of
-from tests.support.watching import choices_of, is_gpu, poisoned
+from tests.support.watching import is_gpu, poisoned
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -224,18 +224,10 @@ def test_a_unet_stores_no_skipped_or_enlarged_activation_but_the_joined_one(enla
     assert not any("Concatenate" in name for name in found)  # Each half is written where it belongs.
 
 
-def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way_and_no_new_code():
-    def counts(steps):
-        lstm, device = layers.LSTM(64), EmulatedGpu()
-        with choices_of(device) as choices:
-            explanation = md.compile(lambda x: lstm.backward((lstm(x)[0], None))).explain(
-                md.tensor(normal(8, steps, 16), device)
-            )
-        return len(explanation.launches), len({choice.problem for choice in choices})
-
-    (short, short_kinds), (long, long_kinds) = counts(48), counts(96)
-    assert long - short < 48 * 4.5
-    assert long_kinds <= short_kinds + 2
+def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way():
+    lstm, x = layers.LSTM(64), md.tensor(normal(8, 48, 16))
+    launches = md.compile(lambda x: lstm.backward((lstm(x)[0], None))).explain(x).launches
+    assert [each.algorithm for each in launches if each.engine == "control"] == ["48 steps of 2 launches"] * 2
 
 
 def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights():

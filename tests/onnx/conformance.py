@@ -13,7 +13,7 @@ from onnx.backend.test.runner import Runner
 
 from minidl.onnx import backend
 from minidl.onnx.operators import OPERATORS
-from minidl.onnx.reading import UnsupportedError
+from minidl.onnx.reading import UnsupportedError, all_nodes
 from tests.onnx.support import in_runtime
 
 PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
@@ -25,7 +25,7 @@ def node_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the overflows that the cases are about
         cases = load_model_tests(kind="node")
-    return [case for case in cases if all(node.op_type in OPERATORS for node in case.model.graph.node)]
+    return [case for case in cases if all(node.op_type in OPERATORS for node in all_nodes(case.model.graph.node))]
 
 
 def exclusions():

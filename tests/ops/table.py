@@ -419,6 +419,7 @@ ROWS = [
     Row("conv_transpose2d", ops.conv_transpose2d, transposed_convolution, on_gpu=3),
     Row("attention", ops.scaled_dot_product_attention, attending),
     Row("recurrence", recurrence, sequences, on_gpu=2),
+    Row("cond", lambda x: md.cond(x.sum() > 0, ops.sin, ops.exp, x), UNARY, (FLOAT32, FLOAT64)),
     Row("to_device", there_and_back, UNARY, numpy=lambda x: x * 2, compiles=False),
 ]
 BY_NAME = {row.name: row for row in ROWS}

@@ -14,6 +14,7 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Rearrangement, View
 from minidl.core.narrowing import WeightCast
 from minidl.core.op import Op
+from minidl.core.subgraph import Control
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS
 from minidl.ops.activations import Activation, Approximated
@@ -159,7 +160,7 @@ def ops_that_ran():
         for row in ROWS:
             for case in sample(row.cases(row.dtypes[0]), 4, row.name):
                 y, *gradients = on_the_reference(row, case)
-            if gradients:
+            if gradients and "pool" in row.name:  # Only there does a second derivative have an op of its own.
                 evaluate(second_derivatives(row, case), in_float64([seed_for(y.shape), *case.arrays]), "reference")
     return {*taped, *(call.args[0] for call in decomposed.call_args_list), *(choice.problem.op for choice in choices)}
 
@@ -174,7 +175,7 @@ def test_every_op_has_a_row(ops_that_ran):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
             importlib.import_module(module.name)
     defined = {op for op in _subclasses(Op) if op.__module__.startswith(packages) and not op.__name__.startswith("_")}
-    abstract = {Activation, Approximated, Rearrangement, RowNorm, Convolve, Pool, PoolBackward, View}
+    abstract = {Control, Activation, Approximated, Rearrangement, RowNorm, Convolve, Pool, PoolBackward, View}
     abstract.add(WeightCast)  # Only a tape meets it, under a 16-bit precision.
     assert defined - abstract - set(map(type, ops_that_ran)) == set()
 

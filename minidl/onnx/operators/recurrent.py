@@ -8,6 +8,7 @@ from minidl.core import shapes
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import among, operator, unrolled
 from minidl.ops.cells import CELLS
+from minidl.ops.control import scan
 from minidl.ops.recurrent import recur
 from minidl.support.errors import ShapeError
 
@@ -38,19 +39,20 @@ def _step_by_step(
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """As `recur`, for the two cells that it lacks."""
     projected = ops.linear(x, weights[0], None if weights[2] is None else weights[2] + weights[3])
-    outputs = {}
-    for step in range(len(x))[:: -1 if reverse else 1]:
+    running = None if lengths is None else shapes.positions(x, 0) < lengths.reshape(-1, 1)
+
+    def step(old: list[Tensor], rows: Any) -> tuple[list[Tensor], Tensor]:
+        row, is_running = rows
         if peepholes is None:
-            new = _reset_first(projected[step], weights[1], *states)
+            new = _reset_first(row, weights[1], *old)
         else:
-            new = _with_peepholes(projected[step], weights[1], peepholes, *states)
-        outputs[step] = new[0]
-        if lengths is not None:
-            running = lengths.reshape(-1, 1) > step
-            outputs[step] = ops.where(running, new[0], 0)
-            new = [ops.where(running, a, b) for a, b in zip(new, states, strict=True)]
-        states = [shapes.stored(state) for state in new]
-    return ops.stack([outputs[step] for step in range(len(x))]), states
+            new = _with_peepholes(row, weights[1], peepholes, *old)
+        if is_running is None:
+            return new, new[0]
+        return [ops.where(is_running, *pair) for pair in zip(new, old, strict=True)], ops.where(is_running, new[0], 0)
+
+    last, y = scan(step, list(states), (projected, running), reverse=reverse)
+    return y, last
 
 
 def _recurrence(name: str, usual: str, *known: list[str]) -> None:

@@ -60,6 +60,7 @@ def _constant_of_shape(*, input: Sizes, value: Operand = None) -> Array:
 
 @operator("Range")
 def _range(start: Tensor, *, limit: Any, delta: Any, stash_type: int = 1) -> Tensor:
+    limit, delta = (np.asarray(each).item() for each in (limit, delta))  # Some files give them an axis.
     span = limit - start.item()
     count = max(math.ceil(span / delta if start.dtype in FLOATS else Fraction(span, delta)), 0)
     steps = shapes.positions(shapes.full((count,), 0, start.dtype, start._device), 0)

@@ -3,20 +3,27 @@
 Positional parameters are the node's inputs, as tensors. Keyword-only ones are attributes, or inputs of the same name,
 as Python values: so one rule serves the opsets before and after `axes`, say, became an input. A parameter annotated
 `Operand` gets a value that is known on the host as an array. A rule may also ask for `opset`, for `count`, the number
-of the node's outputs, and for `training`.
+of the node's outputs, and for `training`. It gets a subgraph as a function.
 """
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from minidl.support.errors import ShapeError
+from minidl.support.errors import ShapeError, TraceError
 
 Operand = Annotated[Any, "a Tensor, or an array if it is known on the host"]
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 Test = Callable[[Any], bool]
 
 MOST_UNROLLED = 2**14
+
+
+class DynamicError(TraceError):
+    """A trace has met a node that must read values."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{reason}, so the model cannot be compiled or exported. Call it as it is.")
 
 
 class Operator(NamedTuple):
