@@ -20,6 +20,7 @@ from minidl.support.sizes import ceil_div, even_block, round_up
 
 PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.
 MOST_PIXELS = 64  # A chunk has at most this many.
+FETCHED_SPANS = 3  # Earlier windows have mostly brought the spans before these into the cache.
 PIXEL_UNIT = 4  # It has a multiple of this many, which lets its product be unrolled.
 
 
@@ -131,29 +132,28 @@ class _Gemm(ConvBuilder):
         left = Matrix(self.either(copies_dy, self.gradients, dy), 1, self.gradient_pitch)
         right = Matrix(self.either(copies_x, self.windows, x), self.window_pitch, self.width)
         sizes, total = (blocking.outputs, self.chunk_pixels, self.columns), Matrix(self.sums, self.sum_pitch)
-        next_chunk = partial(self._fetch_next_chunk, dy, x, end)
+        next_chunk = partial(self._fetch_next_chunk, end)
         self.multiply(
             blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk, PIXEL_UNIT, blocking.pixels
         )
 
-    def _fetch_next_chunk(self, dy: Pointer, x: Pointer, end: Value, panel: Value, row: Value) -> list[Fetch]:
-        """Fetch one register tile's part of the next chunk: some lines of a matrix, and some pixels' whole windows."""
-        conv, blocking, fetches = self.conv, self.blocking, []
+    def _fetch_next_chunk(self, end: Value, panel: Value, row: Value) -> list[Fetch]:
+        """Return one register tile's part of the next chunk: some pixels' gradients, and their windows' last spans."""
+        conv, blocking = self.conv, self.blocking
         tile_rows = ceil_div(blocking.outputs, blocking.tile.rows)
         part, parts = panel * tile_rows + row, tile_rows * blocking.columns // self.width
-        matrices = [(dy, self.y_pitch, blocking.outputs)]
-        if conv.pointwise:
-            matrices.append((x, self.x_pitch, blocking.piece))
-        for start, pitch, channels in matrices:
-            pieces = max(parts // blocking.pixels, 1)  # With more tiles than pixels, several share one.
-            pixels, piece = ceil_div(blocking.pixels * pieces, parts), round_up(ceil_div(channels, pieces), self.line)
-            pixel, number = self.unravel(part * (blocking.pixels * pieces) // parts, pieces)
-            fetches.append(Fetch(start + ((self.chunk_pixels + pixel) * pitch + number * piece), piece, pixels, pitch))
-        if not conv.pointwise and conv.x.channels >= self.line:
-            low, high = (end + (part + n) * self.chunk_pixels // parts for n in (0, 1))
-            with windows.each_span(self, low, high, self.spans, self.x_channel) as span:
-                for at in range(0, blocking.piece, self.line):
-                    self.prefetch(self.read + span.offset + at, soon=False)
+        pieces = max(parts // blocking.pixels, 1)  # With more tiles than pixels, several share one.
+        pixel, number = self.unravel(part * (blocking.pixels * pieces) // parts, pieces)
+        runs = [(self.written + ((end + pixel) * self.y_pitch + self.y_channel), self.y_pitch, blocking.outputs)]
+        if conv.pointwise or conv.x.channels >= self.line:
+            for back in range(min(blocking.spans, FETCHED_SPANS)):
+                span = self.maximum(self.spans[1] - (back + 1), 0)
+                start = self.read + (windows.start_of(self, end + pixel, span) + self.x_channel)
+                runs.append((start, conv.stride[-1] * self.x_pitch, blocking.piece))
+        fetches, pixels = [], ceil_div(blocking.pixels * pieces, parts)
+        for start, pitch, channels in runs:
+            piece = round_up(ceil_div(channels, pieces), self.line)
+            fetches.append(Fetch(start + number * piece, piece, pixels, pitch))
         return fetches
 
     def _store_block(self, result: Pointer) -> None:

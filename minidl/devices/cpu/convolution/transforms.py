@@ -20,6 +20,7 @@ Rows = list[list[float]]
 Cells = Iterator[tuple[int, Value]]  # Each cell of a square comes with its number, row by row.
 # The points for each side of a transformed tile. ±5/8 and ±3/2 round several times less than the usual ±1 and ±2.
 POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+LINES_AHEAD = 2  # Each cell of the scratch is a stream, and those are more than the processor follows by itself.
 
 
 class Transforms:
@@ -84,7 +85,14 @@ class Transforms:
                 b.prefetch(start + at.index + (r * width + s) * side.channels)
             mask = b.tail_mask(at.index + first, side.channels, count if isinstance(first, Value) else None)
             for n, value in transform(b, matrix, lambda n: b.load(pixels[n] + at.index, b.lanes, mask)):
+                b.prefetch(to + at.index + (n * step + LINES_AHEAD * b.line))
                 b.store(to + at.index + n * step, value)
+
+
+def load_cell(b: ConvBuilder, start: Pointer, step: int, number: int) -> Value:
+    """Return a vector of one of the scratch's cells, which lie `step` apart, and prefetch what follows it."""
+    b.prefetch(start + (number * step + LINES_AHEAD * b.line))
+    return b.load(start + number * step, b.lanes)
 
 
 def _weighted(b: ConvBuilder, factors: Sequence[float], values: Sequence[Value]) -> Value:

@@ -38,6 +38,23 @@ def spans(conv: Conv) -> tuple[int, int]:
     return conv.taps // taps, taps * conv.x.channels
 
 
+def _offsets(conv: Conv) -> list[tuple[int, ...]]:
+    """Return where each span starts along each axis, counted from its output pixel's index times the stride."""
+    spans_in_row = spans(conv)[0] // math.prod(conv.kernel[:-1])
+    return list(itertools.product(*map(conv.tap_offsets, conv.axes[:-1]), conv.tap_offsets(-1)[:spans_in_row]))
+
+
+def start_of(b: ConvBuilder, pixel: Value, span: Value) -> Value:
+    """Return the offset in the input of one span of an output pixel's window. It may lie in the padding."""
+    conv = b.conv
+    if conv.pointwise:
+        return pixel * (conv.x.channels * conv.groups)
+    sample, *at = b.unravel(pixel, *conv.y.size)
+    axes = zip(at, conv.stride, b.table(_offsets(conv))(span), strict=True)
+    corner, _ = b.pixel(conv.x, sample, *(index * stride + offset for index, stride, offset in axes))
+    return corner * (conv.x.channels * conv.groups)
+
+
 @contextmanager
 def each_span(
     b: ConvBuilder, first: Value, end: Value, numbers: tuple[Index, Index], skip: Index = 0, apart: int = 1
@@ -47,12 +64,10 @@ def each_span(
     Pixels that follow one another in the loop are `apart` from each other in their row.
     """
     conv, pitch, width = b.conv, b.conv.x.channels * b.conv.groups, b.conv.y.size[-1]
-    spans_in_row = spans(conv)[0] // math.prod(conv.kernel[:-1])
-    starts = itertools.product(*map(conv.tap_offsets, conv.axes[:-1]), conv.tap_offsets(-1)[:spans_in_row])
-    start_of = b.table(list(starts))
+    offsets_of = b.table(_offsets(conv))
     with b.loop("rows", first // width, (end + width - 1) // width) as row, b.loop("spans", *numbers) as span:
         sample, *output_row = b.unravel(row.index, *conv.y.size[:-1])
-        *offsets, across = start_of(span.index)
+        *offsets, across = offsets_of(span.index)
         axes = zip(output_row, conv.stride[:-1], offsets, strict=True)
         input_row = [index * stride + offset for index, stride, offset in axes]
         row_start = row.index * width

@@ -13,6 +13,7 @@ does the whole convolution again by the direct algorithm.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from minidl.devices.cpu.builder import Pointer, Value
@@ -20,16 +21,15 @@ from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import copy_square
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
-from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, transform, transform_back
+from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, load_cell, transform, transform_back
 from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.devices.cpu.tiles import Fetch, Index, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 FEWEST_CHANNELS = 8
 CACHED_BYTES = 2**24  # A larger transformed filter has left the cache by the time it is read.
-BLOCKS = ((36,), (18,), (96,))  # The most tiles in a block, the likely fastest first.
-GRADIENT_BLOCKS = ((32, 128), (64, 128), (12, 64))  # The same for the filter's gradient, with the most channels.
 TILE_UNIT = 2  # A block of the gradient has a multiple of this many tiles, which lets its products be unrolled.
+SMALL_SCRATCH = 2**19  # bytes. More may leave a core's own cache between its uses, so it is prefetched.
 
 
 class Blocking(NamedTuple):
@@ -57,12 +57,35 @@ def speedup(machine: Machine, conv: Conv, side: int) -> float:
     return direct / (side**2 * (max(1.1 * tiles * product, 0.18 * tap_bytes) + transforms + packing))
 
 
+def _blocks(machine: Machine, conv: Conv) -> list[tuple[int, ...]]:
+    """Return the most tiles in a block, and for the filter's gradient the most channels. The likely fastest is first.
+
+    Each block passes over the whole transformed filter, or over its sums, so many channels repay more tiles.
+    """
+    pairs = conv.x.channels * conv.y.channels
+    if not conv.by_filter:
+        return [(72,), (36,), (18,)] if conv.planes * pairs > 128**2 else [(36,), (18,), (72,)]
+    wide = [(64, 256)] if conv.planes * pairs >= machine.threads * 256**2 else []
+    if pairs > 64**2:
+        return [*wide, (64, 128), (32, 128), (12, 64)]
+    return [(16 if pairs > 48**2 else 32, 128), (64, 128), (12, 64)]  # The first of these stays in the cache.
+
+
+def _spills(conv: Conv, side: int, slots: int) -> bool:
+    """Return whether scratch with this much room for each cell is worth prefetching."""
+    return side**2 * slots * conv.itemsize > SMALL_SCRATCH
+
+
+def _share(start: Pointer, size: int, part: Value, parts: int) -> Fetch:
+    return Fetch(start + part * ceil_div(size, parts), ceil_div(size, parts))
+
+
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     dense = conv.groups == max(*conv.stride, *conv.dilation[-2:]) == 1
     if not dense or conv.kernel[-2:] not in ((3, 3), (5, 5)) or min(conv.x.channels, conv.y.channels) < FEWEST_CHANNELS:
         return
     for side in (n for n in POINTS if n > conv.kernel[-1]):
-        for place, block in enumerate(GRADIENT_BLOCKS if conv.by_filter else BLOCKS):
+        for place, block in enumerate(_blocks(machine, conv)):
             yield speedup(machine, conv, side) * (1 - place / 10), (side, *block)
 
 
@@ -152,6 +175,7 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     (side, tile, room, sources, targets), (tiles,), all_tiles = blocking, b.counts, b.batch * transforms.sample_tiles
     slot, pitch, step = _slot(conv, blocking), _tile_pitch(conv, blocking), _filter_step(conv, blocking)
     width, scratch = tile.vectors * b.lanes, b.workspace + b.thread * ((side**2 + 1) * slot)
+    spills = _spills(conv, side, slot)
     part, block = b.unravel(b.task, b.blocks(all_tiles, tiles))
     count = b.minimum(all_tiles - block * tiles, tiles)
     computed = tiles if conv.fixed_sizes else b.blocks(count, tile.rows) * tile.rows
@@ -164,13 +188,13 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
         weights, results = b.packed + (part * side**2 + cell.index) * step, scratch + cell.index * slot
 
         def fetch_ahead(panel: Value, row: Value) -> list[Fetch]:
-            """Fetch one register tile's part of the next panel, the next block's source and this block's target."""
+            """Fetch a register tile's part of the next panel and cell, the next source and this block's target."""
             rows, panels = ceil_div(room, tile.rows), targets // width
             own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
             sides = [True] if b.bypasses_cache else [True, False]
             fetches = [transforms.share(b, source, (block + int(source)) * tiles, room, *own) for source in sides]
-            share = ceil_div(depth * width, rows)
-            return [*fetches, Fetch(weights + ((panel + 1) * (depth * width) + row * share), share)]
+            next_windows = [_share(results + 2 * slot, slot, panel * rows + row, panels * rows)] if spills else []
+            return [*fetches, *next_windows, _share(weights + (panel + 1) * (depth * width), depth * width, row, rows)]
 
         left, right = Matrix(results + slot, pitch), Matrix(weights, width, depth * width)
         b.multiply(tile, (computed, depth, targets), left, right, Matrix(results, pitch), None, fetch_ahead)
@@ -191,7 +215,7 @@ def _store_results(
         channels = b.minimum(target.channels - first_channel, blocking.targets)
         with b.loop("channels", 0, channels, b.lanes, at.carried) as channel:
             mask = b.tail_mask(first_channel + channel.index, target.channels)
-            products = b.vectors(scratch + (at.index * pitch + channel.index), slot)
+            products = partial(load_cell, b, scratch + (at.index * pitch + channel.index), slot)
             for n, value in transform_back(b, transforms.a, products):
                 channel.carried[0] += value
                 r, s = divmod(n, size)
@@ -232,7 +256,7 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     b, transforms, x, y = ConvBuilder(isa, conv), Transforms(conv, blocking.side), conv.x, conv.y
     (side, tile, room, inputs, outputs), (count, tiles) = blocking, b.counts
     window_slot, gradient_slot, sum_slot = slots = _gradient_slots(conv, blocking)
-    x_pitch, y_pitch = conv.pitch(inputs), conv.pitch(outputs)
+    x_pitch, y_pitch, spills = conv.pitch(inputs), conv.pitch(outputs), _spills(conv, side, sum(slots))
     task, plane = b.task_and_filter_plane()
     split, output_block, input_block = b.unravel(task, ceil_div(y.channels, outputs), ceil_div(x.channels, inputs))
     first_output, first_input = output_block * outputs, input_block * inputs
@@ -251,7 +275,12 @@ def _gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
             def fetch_next_chunk(panel: Value, row: Value) -> list[Fetch]:
                 rows, panels = ceil_div(outputs, tile.rows), inputs // (tile.vectors * b.lanes)
                 own = (cell.index * panels + panel) * rows + row, side**2 * panels * rows
-                return [transforms.share(b, source, (chunk.index + 1) * tiles, room, *own) for source in (True, False)]
+                fetches = [
+                    transforms.share(b, source, (chunk.index + 1) * tiles, room, *own) for source in (True, False)
+                ]
+                for start, slot in zip((windows, gradients, sums), slots, strict=True) if spills else ():
+                    fetches.append(_share(start + (cell.index + 1) * slot, slot, panel * rows + row, panels * rows))
+                return fetches
 
             left = Matrix(gradients + cell.index * gradient_slot, 1, y_pitch)
             right = Matrix(windows + cell.index * window_slot, x_pitch, tile.vectors * b.lanes)
@@ -273,7 +302,9 @@ def _store_gradient(
         with b.loop("inputs", 0, b.minimum(inputs - first_input, blocking.sources), b.lanes, output.carried) as at:
             to = result + ((first_output + output.index) * (conv.taps * inputs) + first_input + at.index)
             mask = b.tail_mask(first_input + at.index, inputs)
-            for tap, value in transform_back(b, g, b.vectors(sums + (output.index * pitch + at.index), slot)):
+            for tap, value in transform_back(
+                b, g, partial(load_cell, b, sums + (output.index * pitch + at.index), slot)
+            ):
                 at.carried[0] += value
                 b.store(to + tap * inputs, value, mask)
         output.carried = at.carried
