@@ -61,11 +61,11 @@ def clip_by_global_norm(grads: Mapping[Any, Any], max_norm: float | Tensor) -> d
         isinstance(max_norm, int | float | np.number) and 0 <= max_norm <= math.inf
     ):
         raise ArgumentError(f"max_norm must be a number of at least 0, but got {max_norm!r}.")
-    most = max_norm if isinstance(max_norm, Tensor) else float(max_norm)
-    return dict(zip(gradients, _clipped(list(gradients.values()), most), strict=True))
+    tensors = list(gradients.values())
+    return dict(zip(gradients, _scaled(tensors, compute(_clipping_factor, _norm(tensors), max_norm)), strict=True))
 
 
 @fused
-def _clipped(gradients: Sequence[Tensor], max_norm: float | Tensor) -> list[Tensor]:
-    factor = compute(_clipping_factor, _norm(gradients), max_norm)
+def _scaled(gradients: Sequence[Tensor], factor: Tensor) -> list[Tensor]:
+    """Fused apart from the norm, these come first in their graph, where like kernels share a launch."""
     return [compute(lambda g, factor: g * factor, g, factor, dtype=g.dtype) for g in gradients]

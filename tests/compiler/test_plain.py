@@ -183,3 +183,14 @@ def test_weights_are_narrowed_for_a_whole_model_at_once_and_follow_every_change(
         for change in (model[4].weight.assign, md.compile(model[4].weight.assign)):
             change(values := np.random.default_rng(len(launches)).integers(9, size=(8, 8)).astype("float32"))
             np.testing.assert_array_equal(model[4](x).astype("float32").numpy(), values.T)
+
+
+@pytest.mark.gpu
+def test_clipping_is_a_few_launches_on_a_gpu():
+    grads = gradients_for(weights_on("cuda"))
+    with launches_on(md.device("cuda")) as launches:
+        for _ in range(2):
+            launches.clear()
+            clipped = optim.clip_by_global_norm(grads, 2)
+    assert len(launches) <= 5
+    assert optim.global_norm(clipped).item() == pytest.approx(2, rel=1e-5)
