@@ -14,13 +14,14 @@ from minidl.core.elementwise import compute
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT64
+from minidl.ir.dtypes import BFLOAT16, FLOAT64, HALVES, DType
 from minidl.ir.expr import Expr
 from minidl.ir.spec import Spec, broadcast
 from minidl.support.arguments import one_of, real
 from minidl.support.errors import ShapeError
 
 GELU_FORMS = ("none", "tanh")
+_TANH_CUBIC, _TANH_SCALE = 0.044715, math.sqrt(8 / math.pi)
 _NEGLIGIBLE_TAIL = 6.0  # Here erfc is 2e-17.
 
 
@@ -146,39 +147,59 @@ def _tail(x: Expr) -> Expr:
     return expr.call("exp", -(x * x)) * _polynomial(coefficients, (3 - 2 * z) / (3 + z))
 
 
-def _normal_below(x: Expr) -> Expr:
-    half_tail = _tail(x * math.sqrt(0.5)) * 0.5
+@functools.cache
+def _log_tail_coefficients(stored: DType) -> list[float]:
+    """Return a polynomial for the binary logarithm of the normal tail, which falls ever after the range that it fits.
+
+    Up to 5, the tail's relative error is below a tenth of the type's rounding.
+    """
+    log_tail = np.vectorize(lambda x: math.log2(math.erfc(x * math.sqrt(0.5)) / 2))
+    series = np.polynomial.Chebyshev.interpolate(log_tail, 5 if stored == BFLOAT16 else 7, (0, 5))
+    return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef))
+
+
+def _normal_below(x: Expr, stored: DType) -> Expr:
+    """Return the probability that a normal value lies below `x`, closely enough for a result of the type `stored`."""
+    if stored in HALVES:  # This takes half the instructions, few enough to keep up with a GPU's matrix product.
+        logarithm = _polynomial(_log_tail_coefficients(stored), expr.where(x < 0, -x, x))
+        half_tail = expr.call("exp", logarithm * math.log(2))
+    else:
+        half_tail = _tail(x * math.sqrt(0.5)) * 0.5
     return expr.where(x < 0, half_tail, 1 - half_tail)
 
 
 @dataclass(frozen=True)
 class Approximated(Activation):
-    """A function that is computed by a polynomial, and whose gradient is the exact one, not the polynomial's."""
+    """A function whose derivative is written out, as differentiating its formula would be less exact or longer.
 
-    def value(self, x: Expr) -> Expr:
+    Its formulas are told the type in which their result is stored.
+    """
+
+    def value(self, x: Expr, stored: DType) -> Expr:
         raise NotImplementedError
 
-    def derivative(self, x: Expr) -> Expr:
+    def derivative(self, x: Expr, stored: DType) -> Expr:
         raise NotImplementedError
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return [compute(self.value, *inputs)]
+        return [compute(lambda x: self.value(x, inputs[0].dtype), *inputs)]
 
     def saves(self, *inputs: Spec) -> Sequence[int]:
         return (0,)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return [compute(lambda g, x: expr.unless_zero(g, g * self.derivative(x)), outputs[0], call.saved[0])]
+        g, x = outputs[0], call.saved[0]
+        return [compute(lambda g, x: expr.unless_zero(g, g * self.derivative(x, call.specs[0].dtype)), g, x)]
 
 
 @dataclass(frozen=True)
 class Erf(Approximated):
-    def value(self, x: Expr) -> Expr:
+    def value(self, x: Expr, stored: DType) -> Expr:
         taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
         far = expr.where(x < 0, _tail(x) - 1, 1 - _tail(x))
         return expr.where(x * x < 1 / 64, x * _polynomial(taylor, x * x), far)
 
-    def derivative(self, x: Expr) -> Expr:
+    def derivative(self, x: Expr, stored: DType) -> Expr:
         return expr.call("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
 
@@ -189,20 +210,25 @@ def erf(x: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Gelu(Approximated):
-    def value(self, x: Expr) -> Expr:
-        return x * _normal_below(x)
+    def value(self, x: Expr, stored: DType) -> Expr:
+        return x * _normal_below(x, stored)
 
-    def derivative(self, x: Expr) -> Expr:
-        return _normal_below(x) + x * expr.call("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    def derivative(self, x: Expr, stored: DType) -> Expr:
+        return _normal_below(x, stored) + x * expr.call("exp", x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+
+
+def _tanh_gate(x: Expr) -> Expr:
+    return expr.call("sigmoid", x * (1 + x * x * _TANH_CUBIC) * _TANH_SCALE)
 
 
 @dataclass(frozen=True)
-class TanhGelu(Activation):
-    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        def formula(x: Expr) -> Expr:
-            return x * expr.call("sigmoid", x * (1 + x * x * 0.044715) * math.sqrt(8 / math.pi))
+class TanhGelu(Approximated):
+    def value(self, x: Expr, stored: DType) -> Expr:
+        return x * _tanh_gate(x)
 
-        return [compute(formula, *inputs)]
+    def derivative(self, x: Expr, stored: DType) -> Expr:
+        gate, slope = _tanh_gate(x), x * x * (3 * _TANH_CUBIC * _TANH_SCALE) + _TANH_SCALE
+        return gate + (gate - gate * gate) * x * slope
 
 
 def gelu(x: Any, approximate: str = "none") -> Tensor:

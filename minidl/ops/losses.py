@@ -12,7 +12,7 @@ from minidl.core.peeking import may_hold
 from minidl.core.shapes import positions, snapshot
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, INTEGERS, require_floats, widened
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS, require_floats, widened
 from minidl.ir.spec import Spec
 from minidl.ops.activations import soft_plus
 from minidl.ops.indexing import checked_integers
@@ -30,6 +30,11 @@ def _loss_spec(logits: Spec, labels: Spec, reduction: str) -> Spec:
     if len(logits.shape) < 2 or labels.shape != (logits.shape[0], 1, *logits.shape[2:]):
         raise ShapeError(f"labels of shape {labels.shape} do not fit logits of shape {logits.shape}.")
     return Spec(labels.shape if reduction == "none" else (), widened(logits.dtype))
+
+
+def _is_label(position: expr.Expr, label: expr.Expr) -> expr.Expr:
+    """Compare in 32 bits. Over a large vocabulary, the instructions for each logit take as long as reading it."""
+    return position.cast(INT32).equals(label.cast(INT32))
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,9 @@ class CrossEntropy(Op):
         top = largest(logits, 1)
         shifted = compute(lambda x, top: x - top, logits, top, dtype=wide)
         total = exp(shifted).sum(1, keepdims=True)
-        picked = compute(lambda x, at, label: expr.where(at.equals(label), x, 0), shifted, positions(logits, 1), labels)
+        picked = compute(
+            lambda x, at, label: expr.where(_is_label(at, label), x, 0), shifted, positions(logits, 1), labels
+        )
         losses = compute(
             lambda counted, total, picked: expr.where(counted, expr.call("log", total) - picked, 0),
             *(counted, total, picked.sum(1, keepdims=True)),
@@ -75,8 +82,9 @@ class CrossEntropy(Op):
 
         def formula(*terms: expr.Expr) -> expr.Expr:
             x, top, total, at, label, g = terms
-            error = expr.call("exp", x - top) / total - at.equals(label)
-            return expr.where(label.equals(self.ignore_index), 0, expr.unless_zero(g, error * g))
+            probability = expr.call("exp", x - top) * (1 / total)
+            g = expr.where(label.equals(self.ignore_index), 0, g)
+            return expr.unless_zero(g, expr.where(_is_label(at, label), probability - 1, probability) * g)
 
         g = outputs[0] / count if self.reduction == "mean" else outputs[0]
         return [compute(formula, logits, top, total, positions(logits, 1), labels, g, dtype=logits.dtype), None]
