@@ -19,10 +19,12 @@ from benchmarks import report, torch_models, workloads
 from benchmarks.contestants.with_torch import batch_for, channels_last
 from benchmarks.schedule import ROOT
 
+FP32_PARTS = 4
+
 
 @torch.no_grad()
 def as_if_trained(twin, images):
-    """Give the batch norms values that a wrong kernel could not ignore, as it could ones and zeros.
+    """Give the norms values that a wrong kernel could not ignore, as it could ones and zeros.
 
     Residual branches are damped, and ReLUs more often on than off. Without that, a deep network magnifies rounding
     until any bf16 gradient is as wrong as no gradient, and the comparison could not fail.
@@ -39,45 +41,62 @@ def as_if_trained(twin, images):
                 parameter *= 0.25
         elif isinstance(layer, torch_models.ConvNeXtBlock):
             layer.gamma.uniform_(0.1, 0.4)
+        elif isinstance(layer, nn.LayerNorm | nn.RMSNorm):
+            for name, parameter in layer.named_parameters():
+                parameter += torch.empty_like(parameter).uniform_(*(-0.5, 0.5) if name == "weight" else (-0.1, 0.1))
     training = twin.training
-    twin.train()(images.float())  # for running statistics that fit the data
+    if any(isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d) for layer in twin.modules()):
+        twin.train()(images.float())  # for running statistics that fit the data
     twin.train(training)
 
 
 def with_torch(row, twin, device, bf16, batches):
-    def loss_of(images, labels):
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
-            logits = twin(images if bf16 else images.float())
-        return nn.functional.cross_entropy(logits.float(), labels)
+    def losses_of(images, labels):
+        """Yield the shares of the loss. A transformer in fp32 takes its batch in parts, as the whole would not fit."""
+        parts = FP32_PARTS if row.is_transformer and not bf16 else 1
+        for own_images, own_labels in zip(images.chunk(parts), labels.chunk(parts), strict=True):
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=bf16):
+                logits = twin(own_images if bf16 or row.reads_text else own_images.float())
+            yield nn.functional.cross_entropy(logits.float(), own_labels) / parts
 
     images, labels = batch_for(row, device)
     if not twin.training:  # as it is timed: with its norms folded, and all in bf16
         model = torch_models.fold_norms(twin.cpu()).to(images.device, torch.bfloat16) if bf16 else twin
         return {"logits": torch.no_grad()(model)(images if bf16 else images.float()).double().cpu().numpy()}
     twin.zero_grad()
-    loss_of(images, labels).backward()
+    for loss in losses_of(images, labels):
+        loss.backward()
     gradients = [parameter.grad.cpu().numpy().ravel() for parameter in twin.parameters()]
     with torch.no_grad():
-        losses = [loss_of(*batch_for(row, device, seed=seed)).item() for seed in range(batches)]
+        losses = [sum(map(float, losses_of(*batch_for(row, device, seed=seed)))) for seed in range(batches)]
     return {"loss": np.array(losses), "gradients": np.concatenate(gradients, dtype=np.float64)}
 
 
 def with_minidl(row, model, state, device, batches):
-    """The timed step returns no gradients, so they are read from what its first update does to the weights."""
+    """The timed step returns no gradients, so they are read from what its first update does to the weights.
+
+    Adam's first update shows only their signs, but its running mean is then a tenth of them.
+    """
 
     def weights():
         return np.concatenate([parameter.numpy().ravel() for parameter in model.parameters()], dtype=np.float64)
 
     def loss_of(seed):
-        model.load_state_dict(state)  # each step changes them
+        for variable, values in saved:  # each step changes them
+            variable.assign(values)
         return step(*(md.tensor(array, device) for array in workloads.batch_for(row, seed))).item()
 
     model.load_state_dict(state)
-    step, inputs = workloads.build(row, device, model=model)
+    optimizers, saved = [], [(variable, variable + 0) for variable in model.parameters()]
+    step, inputs = workloads.build(row, device, model=model, wrap=lambda made: optimizers.append(made) or made)
     before, result = weights(), step(*inputs).numpy().astype(np.float64)
     if not row.training:
         return {"logits": result}
-    gradients = (before - weights()) / workloads.LR - workloads.WEIGHT_DECAY * before
+    if row.is_transformer:
+        means = [values.ravel() for name, values in optimizers[0].state_dict().items() if name.startswith("mean.")]
+        gradients = 10 * np.concatenate(means, dtype=np.float64)
+    else:
+        gradients = (before - weights()) / workloads.LR - workloads.WEIGHT_DECAY * before
     return {"loss": np.array([loss_of(seed) for seed in range(batches)]), "gradients": gradients}
 
 
@@ -113,10 +132,7 @@ def in_own_process(key, arguments):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    add, rows = (
-        parser.add_argument,
-        [key for key, row in workloads.ROWS.items() if not (row.reads_text or row.is_transformer)],
-    )
+    add, rows = parser.add_argument, [key for key, row in workloads.ROWS.items() if row.model != "lstm"]
     add("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=f"of {', '.join(rows)}")
     add("--json", metavar="FILE", help="keep the results here, as they arrive")
     add("--device", choices=["cuda", "cpu"], default="cuda")
