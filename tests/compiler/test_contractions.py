@@ -237,3 +237,21 @@ def test_random_programs_around_products_keep_their_results(pytestconfig):
                 assert_close(got, expected, 1e-9, f"program {seed}")
     fused = {choice.problem.op for choice in choices if isinstance(choice.problem.op, Contraction)}
     assert any(any(op.prologues) for op in fused) and any(op.reduces for op in fused)
+
+
+def test_a_gated_mlp_computes_its_gate_and_both_gradients_in_epilogues():
+    device = HostDevice("fusing", "no hardware", "NumPy", [FusingAnything(NumpyFunctions()), NumpyFunctions()])
+    gate, up, down = (layers.Dense(width).to_device(device) for width in (6, 6, 4))
+    x = md.tensor(normal(2, 5, 4), device)
+
+    def step(x):
+        with md.Tape() as tape:
+            loss = (down(ops.silu(gate(x)) * up(x)) * x).sum()
+        return list(tape.gradients(loss).values())
+
+    expected, compiled = step(x), md.compile(step)
+    names = [launch.op.split()[0] for launch in compiled.explain(x).launches]
+    assert [name.split("+")[0] for name in names if "sigmoid" in name] == ["Matmul", "Matmul"], names
+    assert names.count("sum") == 1  # That is the last bias's gradient, which follows no product.
+    for pair in zip(compiled(x), expected, strict=True):
+        assert_close(*pair)

@@ -19,6 +19,7 @@ from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Fill
 from minidl.core.movement import Reshape, Transpose
+from minidl.core.reductions import Moments, Reduce
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL
 from minidl.ir.expr import Expr
@@ -28,6 +29,7 @@ from minidl.ops.convolution import ConvForward
 from minidl.support.errors import UnavailableError
 
 LONGEST_EPILOGUE = 12  # This counts nodes. A fast kernel repeats the epilogue's code for each vector of a tile.
+LONGEST_CHAIN = 3  # This counts the nodes that it computes for each of its operands.
 LONGEST_PROLOGUE = 4  # This counts primitives. A plain nest computes a prologue again for each term.
 _CHEAP = {"cast", "add", "subtract", "multiply", "negative", "abs", "relu", "maximum", "minimum", "less", "where"}
 
@@ -38,6 +40,7 @@ class _Uses:
     def __init__(self, graph: Graph) -> None:
         self.nodes, self.results, self.written = list(graph.nodes), set(graph.results), set(graph.writes.values())
         self.maker = graph.makers()
+        self.made_at = {value: position for position, node in enumerate(graph.nodes) for value in node.outputs}
         self.derived = derived_values(graph)
         self.constant = constant_values(graph)
         self.users: dict[Value, set[int]] = defaultdict(set)  # Nodes are known by their positions.
@@ -63,10 +66,37 @@ class _Uses:
         maker = self.maker.get(value)
         return as_stored(maker.op.constant, maker.op.dtype) if maker and isinstance(maker.op, Fill) else None
 
-    def replace(self, positions: Sequence[int], nodes: list[Node]) -> None:
-        """Put these nodes in the place of the last of those at `positions`, and drop the others."""
-        self.replacements |= {position: [] for position in positions} | {max(positions): nodes}
+    def chain_to(self, value: Value, reader: Node, result: Spec) -> list[Node]:
+        """Return the few nodes, if there are such, by which an epilogue can compute an operand that is not in memory.
+
+        A gate's bias and activation are such nodes: each has one operand as large as the result. The last comes first.
+        """
+        chain: list[Node] = []
+        if value.spec._replace(dtype=reader.outputs[0].spec.dtype) != reader.outputs[0].spec:
+            return []
+        while not self.in_memory(value):
+            chain.append(maker := self.maker[value])
+            large = {x for x in maker.inputs if x.spec.size == result.size}
+            has_the_rest = all(self.constant_of(x) or self.in_memory(x) for x in maker.inputs if x not in large)
+            is_link = len(large) == 1 and has_the_rest and _continues(maker, large, result)
+            if len(chain) > LONGEST_CHAIN or not is_link:
+                return []
+            (value,) = large
+        return chain
+
+    def is_ready(self, value: Value, reader: Node, result: Spec, position: int) -> bool:
+        """Whether an epilogue at a position can have an operand."""
+        chain = self.chain_to(value, reader, result)
+        read = {value, *(x for node in chain for x in node.inputs)} - {node.outputs[0] for node in chain}
+        return all(self.constant_of(x) or self.made_at.get(x, -1) < position for x in read)
+
+    def replace(self, positions: Sequence[int], place: int, nodes: list[Node]) -> None:
+        """Put these nodes at one of the `positions`, and drop the others."""
+        self.replacements |= {position: [] for position in positions} | {place: nodes}
+        self.made_at |= {value: place for node in nodes for value in node.outputs}
         self.maker |= {value: node for node in nodes for value in node.outputs}
+        for value in (value for node in nodes for value in node.inputs):
+            self.users[value].add(place)
 
     def has_one_user(self, value: Value) -> bool:
         return len(self.users[value]) == 1 and value not in self.results
@@ -78,6 +108,22 @@ def _shape_before_reshape(operand: Spec, reshaped: Spec, result: Spec) -> tuple[
         return result.shape
     along_last_axis = operand.shape[-1:] == reshaped.shape[-1:] == result.shape[-1:] == (operand.size,)
     return () if operand.size == 1 else (operand.size,) if along_last_axis and operand.is_dense else None
+
+
+def _before_reshape(node: Node, result: Spec) -> Reduce | Moments | None:
+    """Return the reduction of `result` that gives what a node's does of it, perhaps reshaped, if there is one."""
+    assert isinstance(node.op, REDUCTIONS)
+    shape = node.inputs[0].spec.shape
+    if shape == result.shape:
+        return node.op
+    keeps_columns = shape[-1:] == result.shape[-1:] and node.op.axes == tuple(range(len(shape) - 1))
+    return replace(node.op, axes=tuple(range(len(result.shape) - 1))) if keeps_columns else None
+
+
+def _applied(op: Elementwise, terms: Sequence[Expr]) -> Expr:
+    """Return what an op stores, as a formula of the terms that stand for its operands."""
+    arguments = {expr.arg(position, term.dtype): term for position, term in enumerate(terms)}
+    return as_stored(expr.substitute(op.formula, arguments), op.dtype)
 
 
 def _only_tests_sign(node: Node, value: Value) -> bool:
@@ -113,28 +159,34 @@ class _Draft:
         """Make a follower part of the epilogue, by giving its output a formula."""
         output = node.outputs[0]
         if isinstance(node.op, Elementwise):
-            values = {}
-            for position, value in enumerate(node.inputs):
-                known = self.formulas.get(value)
-                values[expr.arg(position, value.spec.dtype)] = known.value if known else self._operand(value, output)
-            formula = as_stored(expr.substitute(node.op.formula, values), node.op.dtype)
+            known = [self.formulas.get(value) for value in node.inputs]
+            terms = [own.value if own else self._operand(x, node) for own, x in zip(known, node.inputs, strict=True)]
+            formula = _applied(node.op, terms)
             self.formulas[output] = Formula(formula, node.op.dtype)
             is_relu = node.op.formula.op == "relu" and node.op.formula.args[0].op == "arg"
             if is_relu and output.spec == node.inputs[0].spec:
                 self.activations[node.inputs[0]] = output
         elif isinstance(node.op, REDUCTIONS):
-            self.formulas[output] = self.formulas[node.inputs[0]]._replace(reduction=node.op)
+            self.formulas[output] = self.formulas[node.inputs[0]]._replace(reduction=_before_reshape(node, self.result))
         else:
             self.formulas[output] = self.formulas[node.inputs[0]]
 
-    def _operand(self, value: Value, output: Value) -> Expr:
+    def _operand(self, value: Value, reader: Node) -> Expr:
         if constant := self.uses.constant_of(value):
             return constant
+        if self.uses.chain_to(value, reader, self.result):
+            maker = self.uses.maker[value]
+            while isinstance(maker.op, Reshape):
+                maker = self.uses.maker[maker.inputs[0]]
+            assert isinstance(maker.op, Elementwise)
+            return _applied(maker.op, [self._operand(x, maker) for x in maker.inputs])
+        (output,) = reader.outputs
         self.operands.append(value)
         if output.spec.shape != self.result.shape:
             shape = _shape_before_reshape(value.spec, output.spec, self.result)
             assert shape is not None
-            value = self.before.add(Reshape(shape), value)
+            same = (node.outputs[0] for node in self.before if (node.op, node.inputs) == (Reshape(shape), (value,)))
+            value = next(same, None) or self.before.add(Reshape(shape), value)
         return self._argument(value)
 
     def sign_testers(self, value: Value) -> set[int]:
@@ -182,8 +234,7 @@ class _Draft:
             expr.arg(slot, x.spec.dtype) if x is source else uses.constant_of(x) or self._argument(x)
             for x in maker.inputs
         ]
-        values = {expr.arg(position, term.dtype): term for position, term in enumerate(terms)}
-        formula = as_stored(expr.substitute(maker.op.formula, values), maker.op.dtype)
+        formula = _applied(maker.op, terms)
         for view in views:
             source = self.before.add(view.op, source)
         self.inputs[slot], self.prologues[slot] = source, Formula(formula, maker.op.dtype)
@@ -206,8 +257,9 @@ class _Draft:
             formula = self.formulas[value]
             values = self.uses.maker[value].outputs if formula.reduction else (value,)
             if formula not in made:
-                in_shape = formula.reduction or value.spec.shape == self.result.shape
-                made[formula] = values if in_shape else (Value(self.result._replace(dtype=formula.dtype)),)
+                stored = self.result._replace(dtype=formula.dtype)
+                specs = formula.reduction.infer(stored) if formula.reduction else (stored,)
+                made[formula] = values if value.spec.shape == specs[0].shape else tuple(map(Value, specs))
             pairs = (pair for pair in zip(made[formula], values, strict=True) if pair[0] is not pair[1])
             views += [Node(Reshape(view.spec.shape), (source,), (view,), self.core.scope) for source, view in pairs]
         op = Contraction(self.core.op, (self.prologues[0], self.prologues[1]), tuple(made), self.folded)
@@ -223,33 +275,37 @@ class _Attaching:
     def __init__(self, graph: Graph, device: Device) -> None:
         self.uses, self.device = _Uses(graph), device
 
-    def _followers(self, result: Value) -> list[int]:
-        """Return the nodes that an epilogue could hold, in order.
+    def _followers(self, result: Value) -> tuple[list[int], int]:
+        """Return the nodes that an epilogue could hold, in order, and the latest position at which it can run.
 
-        They end before the first user that it could not hold, so the Contraction can run in the place of any of them.
+        That is before the first user that it could not hold. Nodes after that one count if their operands are ready.
         """
         uses, inside, totals, followers = self.uses, {result}, set[Value](), list[int]()
         pending, axes = sorted(uses.users[result]), set[tuple[int, ...]]()
+        latest, is_blocked = uses.made_at[result], False
         while pending and len(followers) < LONGEST_EPILOGUE:
             position = heapq.heappop(pending)
             if position in followers:
                 continue
             node = uses.nodes[position]
+            reduction = _before_reshape(node, result.spec) if isinstance(node.op, REDUCTIONS) else None
             if position in uses.replacements or not uses.written.isdisjoint(node.outputs):
-                break
-            if isinstance(node.op, REDUCTIONS):
-                axes.add(node.op.axes)
-                if len(axes) > 1 or node.inputs[0] not in inside or node.inputs[0].spec.shape != result.spec.shape:
-                    break
-                totals.update(node.outputs)
-            elif totals.isdisjoint(node.inputs) and _continues(node, inside, result.spec):
-                inside.update(node.outputs)
+                fits = False
+            elif reduction:
+                fits = node.inputs[0] in inside and axes <= {reduction.axes}
             else:
-                break
+                fits = totals.isdisjoint(node.inputs) and _continues(node, inside, result.spec)
+            are_ready = (uses.is_ready(x, node, result.spec, latest) for x in node.inputs if x not in inside)
+            if not fits or (is_blocked and not all(are_ready)):
+                is_blocked = True
+                continue
+            axes.update([reduction.axes] if reduction else [])
+            (totals if reduction else inside).update(node.outputs)
             followers.append(position)
+            latest = latest if is_blocked else position
             for user in {user for value in node.outputs for user in uses.users[value]}:
                 heapq.heappush(pending, user)
-        return followers
+        return followers, latest
 
     def _is_folded(self, core: Node, followers: Sequence[int]) -> bool:
         """Whether a convolution has a constant filter and is followed by a constant bias, as `fold` leaves it."""
@@ -259,12 +315,11 @@ class _Attaching:
         form = standard_epilogue(draft.nodes()[0].problem)
         return form is not None and form.bias and draft.inputs[2] in self.uses.constant
 
-    def _drafts(self, core: Node) -> Iterator[_Draft]:
+    def _drafts(self, core: Node, followers: Sequence[int]) -> Iterator[_Draft]:
         """Yield the forms that are worth having, the best first.
 
         Inference takes whatever follows a folded convolution, once, rather than in each window of a pooling after it.
         """
-        followers = self._followers(core.outputs[0])
         folded = self._is_folded(core, followers)
         for count in reversed(range(len(followers) + 1)):
             if count and isinstance(self.uses.nodes[followers[count - 1]].op, Reshape):
@@ -282,7 +337,9 @@ class _Attaching:
 
     def attach(self, position: int) -> None:
         """Replace a product or a convolution by the best form that the device has a solver for, if any."""
-        for draft in self._drafts(self.uses.nodes[position]):
+        core = self.uses.nodes[position]
+        followers, latest = self._followers(core.outputs[0])
+        for draft in self._drafts(core, followers):
             node, views = draft.nodes()
             try:
                 self.device.choose(node.problem, node.scope)
@@ -290,7 +347,8 @@ class _Attaching:
                 continue
             self._read_signs_from_activations(draft)
             self.uses.required.update(draft.operands, node.outputs)
-            self.uses.replace([position, *draft.followers], [*draft.before, node, *views])
+            taken = [position, *draft.followers]
+            self.uses.replace(taken, min(max(taken), latest), [*draft.before, node, *views])
             return
 
     def _read_signs_from_activations(self, draft: _Draft) -> None:
