@@ -151,7 +151,7 @@ class Flat(NamedTuple):
     def sizes(self) -> list[Key]:
         """Return the shapes of the inputs that have axes, and the integers that a trace has taken as fixed."""
         shapes = [key.spec.shape for key in self.keys if type(key) is Input and key.spec.shape]
-        return [*shapes, *(key for key in self.keys if type(key) is tuple and key[0] is int)]
+        return [*shapes, *(key for key in self.keys if type(key) is tuple and key[0] in (int, np.int32, np.int64))]
 
     def with_floats_at(self, positions: Container[int]) -> Flat:
         """A copy that matches any floats at these positions."""

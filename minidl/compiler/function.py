@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
@@ -39,11 +41,24 @@ def _circumstances() -> Circumstances:
     return scope.settings, bool(scope.layers)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector. The passes make many objects and few circles, and it took a sixth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool) -> Program:
     """Return a trace's program. It is made again if another thread's convolution reorders a Variable meanwhile."""
     while True:
         specs = [variable._spec for variable in recording.graph.reads]
-        program = lower(recording.graph, recording.device, will_run, fixed_sizes)
+        with _without_collecting():
+            program = lower(recording.graph, recording.device, will_run, fixed_sizes)
         if specs == [variable._spec for variable in recording.graph.reads]:
             return program
 
@@ -147,7 +162,7 @@ class Compiled(Wrapper):
             warnings.warn(
                 f"{getattr(self, '__name__', 'a compiled function')} is being traced for the {self._traces}th time, "
                 f"because {self._cause_of_tracing(arguments)}. Tracing is slow: keep shapes and layers fixed, and pass "
-                "what changes as a tensor, an array or a float.",
+                "what changes as a tensor, an array or a number.",
                 stacklevel=4,
             )
 
@@ -159,6 +174,8 @@ class Compiled(Wrapper):
                     return places[0].describe_change()
                 if replay.fixed:
                     return "its code needs the value of a float argument, and that has changed"
+                if replay.steps:
+                    return "a branch on an integer argument has gone another way"
                 if replay.carried:
                     return f"what it keeps in `{replay.carried[0].path}` or the like has changed in shape or in kind"
                 return "its arguments include one tensor twice, or one that it also has from elsewhere"
@@ -186,7 +203,7 @@ def compile(function: Callable[..., Any]) -> Compiled: ...
 def compile(function: Callable[..., Any]) -> Any:
     """Make a function of tensors fast. It computes the same as before, within rounding.
 
-    Its Python code runs only while it is traced. Tensors, arrays and floats among the arguments are inputs. It is
+    Its Python code runs only while it is traced. Tensors, arrays and numbers among the arguments are inputs. It is
     traced again for other shapes, dtypes, arguments or settings, and when an attribute, a global or anything else that
     it read has changed. What a replay could not repeat, such as counting in Python or drawing from NumPy, is an error.
     `print` and logging happen only while it is traced.

@@ -14,7 +14,8 @@ from minidl.compiler.modules import is_users
 from minidl.compiler.objects import is_traced
 from minidl.compiler.opening import closed, opened
 from minidl.compiler.places import PLAIN, Attributes, Contents, Place
-from minidl.compiler.stand_ins import Spare, is_scalar
+from minidl.compiler.spares import Spare
+from minidl.compiler.stand_ins import is_scalar
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import Trace
 from minidl.layers import calling
@@ -44,16 +45,9 @@ class _Float(NamedTuple):
 
 
 class _Passed(NamedTuple):
-    """A leaf of the arguments or of the carried state; or, numbered after those, a container among the arguments."""
+    """A leaf of the arguments or of the carried state, or a step's result; or, after those, an argument's container."""
 
     position: int
-
-
-class _Counted(NamedTuple):
-    """An integer among the arguments, with another added to it."""
-
-    position: int
-    offset: int
 
 
 class _Fresh(NamedTuple):
@@ -110,7 +104,7 @@ class Outcome:
             if id(leaf) in passed:
                 self._leaves[position] = _Passed(passed[id(leaf)])
             elif type(leaf) is Spare:
-                self._leaves[position] = _Counted(leaf.position, leaf.offset) if leaf.offset else _Passed(leaf.position)
+                self._leaves[position] = _Passed(leaf.position)
             elif is_traced(leaf):
                 if id(leaf) not in outputs:
                     outputs[id(leaf)] = _Computed(len(outputs))
@@ -158,8 +152,6 @@ class Outcome:
                 leaf = outputs[leaf.number].item() if leaf.is_pythons else outputs[leaf.number].numpy()[()]
             elif kind is _Passed:
                 leaf = given[leaf.position]
-            elif kind is _Counted:
-                leaf = given[leaf.position] + leaf.offset
             elif kind is _Fresh:
                 leaf = leaf.value.copy()
             leaves.append(leaf)

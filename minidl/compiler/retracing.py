@@ -1,12 +1,14 @@
 """Choosing how to trace a call, so that the trace gives the plain result and serves as many later calls as it can.
 
-A first trace takes floats as inputs, and all else as fixed. Where that fails, or did not serve the next call:
+A first trace takes floats as inputs, leaves integers open, and takes all else as fixed.
+Where that fails, or did not serve the next call:
 
 - A float whose value the code needs, to branch on or to hand to `math`, is fixed.
+- So is an integer that is a size, an axis or an index of a list: see spares.py.
 - A container that the function changes, and has both as an argument and by another way, is passed whole, not copied.
 - An argument that differs from call to call but is never looked at, such as a file's name in a batch, is left open.
 - A place in which the caller has put another tensor becomes an input.
-- A float that the function overwrites unread, as in `self.temperature = temperature`, is left open.
+- A number that the function overwrites unread, as in `self.temperature = temperature`, is left open.
 - Only the lines that run are followed, so that what an untaken branch would read may change freely.
 """
 
@@ -18,13 +20,17 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key, is_number
 from minidl.compiler.effects import Traced, trace
 from minidl.compiler.places import Place
-from minidl.compiler.stand_ins import Spare
+from minidl.compiler.spares import Spare
 from minidl.compiler.trace import Recording, Replay, TracePlan
 from minidl.support import tree
 from minidl.support.errors import TraceError
+
+MOST_OPEN_INTEGERS = 16  # More in one call are data, such as a list of tokens.
 
 
 def _holds_other_tensors(place: Place) -> bool:
@@ -42,8 +48,16 @@ def _differences(arguments: Flat, earlier: Flat) -> set[int]:
     return {
         position
         for position, (leaf, key, old) in enumerate(zip(arguments.leaves, arguments.keys, earlier.keys, strict=True))
-        if type(leaf) in Spare.KINDS and type(key) is not Input and (type(old) is AnyOf or old != key)
+        if Spare.can_stand_for(leaf) and type(key) is not Input and (type(old) is AnyOf or old != key)
     }
+
+
+def _integers(arguments: Flat) -> set[int]:
+    """The positions of the integers that a first trace leaves open. One in a record is a setting."""
+    found = {n for n, leaf in enumerate(arguments.leaves) if type(leaf) is int or isinstance(leaf, np.integer)}
+    if found and arguments.structure is not None:
+        found -= {position for position, inside in enumerate(tree.in_records(arguments.structure)) if inside}
+    return found if len(found) <= MOST_OPEN_INTEGERS else set()
 
 
 def _with_keys(plan: TracePlan, keys: dict[int, Key]) -> TracePlan:
@@ -98,7 +112,7 @@ class Tracer:
         """A trace that is indifferent to what kept the earlier ones from serving, if there is one."""
         arguments, structure = plan.arguments, hash(plan.arguments.structure)
         self._learn_from(arguments, earlier)
-        spare = _differences(arguments, earlier[0].arguments) if earlier else set()
+        spare = _integers(arguments) | (_differences(arguments, earlier[0].arguments) if earlier else set())
         has_state = any(each.carried and each.arguments.matches(arguments) for each in earlier)
         plan = plan._replace(carried=tuple(self._inputs.values()), by_line=self._by_line)
         while True:
@@ -109,14 +123,17 @@ class Tracer:
             keys: dict[int, Key] = {position: AnyOf(type(arguments.leaves[position])) for position in spare}
             try:
                 traced = self._trace_somehow(function, _with_keys(plan, keys))
-            except Exception:  # If the fault is the function's own, an ordinary trace will raise it.
-                self._needed |= {(structure, position) for position in spare}
-                self._inputs.clear()
-                self._state_is_needed |= plan.open_state
-                return None
-            if not (used := traced.recording.spares_used()):
-                return traced
-            traced.recording.undo()
+            except Exception as error:  # If the fault is the function's own, an ordinary trace will raise it.
+                used = spare & error.wanted_inputs if isinstance(error, TraceError) else set()
+                if not used:
+                    self._needed |= {(structure, position) for position in spare}
+                    self._inputs.clear()
+                    self._state_is_needed |= plan.open_state
+                    return None
+            else:
+                if not (used := traced.recording.spares_used()):
+                    return traced
+                traced.recording.undo()
             self._needed |= {(structure, position) for position in used}
             self._state_is_needed |= max(used) >= len(arguments.leaves)
 

@@ -1,4 +1,4 @@
-"""What a traced function is given in place of a float, a NumPy array, or a value that it may have no use for.
+"""What a traced function is given in place of a float or a NumPy array.
 
 `isinstance` believes an object's `__class__` when its real class does not fit. These classes rely on that, so that the
 user's code finds the type that a plain call would have.
@@ -15,9 +15,10 @@ import numpy as np
 
 from minidl.compiler import numpy_rules
 from minidl.compiler.modules import is_users
+from minidl.compiler.spares import Spare
 from minidl.core.tensor import Tensor, is_operand
 from minidl.core.trace import tracing
-from minidl.ir.dtypes import FLOAT64
+from minidl.ir.dtypes import FLOAT64, FLOATS, INTEGERS
 from minidl.ops import ufuncs
 from minidl.support.errors import ArgumentError, TraceError
 
@@ -71,8 +72,25 @@ def _call_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **opti
     return ufuncs.call(ufunc, method, inputs, options)
 
 
+def _as_operand(spare: Spare, beside: Tensor, ufunc: np.ufunc) -> Any:
+    """Return an open integer, or what follows from one, as a stand-in that acts as it would beside another."""
+    value, dtype = spare._value, None
+    is_numpys = isinstance(value, np.ndarray | np.generic)
+    if is_numpys:
+        dtype = value.dtype
+    elif type(value) is float or (type(value) is int and beside.dtype in FLOATS):
+        dtype = FLOAT64
+    elif type(value) is int and beside.dtype in INTEGERS and _is_numpys(beside):
+        dtype = beside.dtype if np.iinfo(beside.dtype).min <= cast(int, spare) <= np.iinfo(beside.dtype).max else None
+    if dtype is None or ufunc is np.power or (x := spare._as_input(spare, np.asarray, dtype)) is None:
+        return spare._use()
+    x._number = not isinstance(value, np.ndarray)
+    return as_host_value(x, is_numpys)
+
+
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operator(self: Tensor, *others: Any) -> Any:
+        others = tuple(_as_operand(x, self, ufunc) if type(x) is Spare else x for x in others)
         operands = (*others, self) if reflected else (self, *others)
         if all(map(_is_on_host, others)) and any(map(_is_numpys, operands)):
             return _call_ufunc(self, ufunc, "__call__", *operands)
@@ -189,61 +207,3 @@ def as_host_value(tensor: Tensor, is_numpys: bool = False) -> Tensor:
     array: Any = tensor._copy_as(_Array)
     array._shared = True
     return cast(Tensor, array)
-
-
-class Spare:
-    """Stands for the int, float or string at `position` among the arguments, and notes in `used` if its value matters.
-
-    It does not matter to a function that only passes it on, or that counts with it by adding `offset`.
-    """
-
-    KINDS = (int, float, str)
-    __slots__ = ("_used", "_value", "offset", "position")
-
-    def __init__(self, value: Any, position: int, used: set[int], offset: int = 0) -> None:
-        self._value, self.position, self._used, self.offset = value, position, used, offset
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._value)
-
-    def _use(self) -> Any:
-        self._used.add(self.position)
-        return self._value
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") and not name.startswith("__array"):  # Such a name asks what it is, not what it holds.
-            raise AttributeError(name)
-        return getattr(self._use(), name)
-
-    def __add__(self, other: Any) -> Any:
-        if type(other) is type(self._value) is int:
-            return Spare(self._value + other, self.position, self._used, self.offset + other)
-        return self._use() + other
-
-    def __radd__(self, other: Any) -> Any:
-        return self + other if type(other) is type(self._value) is int else other + self._use()
-
-    def __bool__(self) -> bool:
-        return bool(self._use())
-
-
-def _passed_to_value(name: str) -> Callable[..., Any]:
-    def method(self: Spare, *others: Any) -> Any:
-        operation = getattr(self._use(), name, None)
-        return NotImplemented if operation is None else operation(*others)
-
-    return method
-
-
-_OF_THE_STAND_IN = {
-    "__new__",
-    "__getattribute__",
-    "__setattr__",
-    "__delattr__",
-    "__init_subclass__",
-    "__subclasshook__",
-}
-for _name in {name for kind in Spare.KINDS for name in dir(kind) if name.startswith("__")}:
-    if _name not in vars(Spare) and _name not in _OF_THE_STAND_IN:
-        setattr(Spare, _name, _passed_to_value(_name))

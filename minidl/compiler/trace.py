@@ -18,7 +18,8 @@ from minidl.compiler.places import ABSENT, PLAIN, Cached, Draws, Field, Mode, Pl
 from minidl.compiler.reads import Reads
 from minidl.compiler.refusals import Effect
 from minidl.compiler.results import Outcome, places_in
-from minidl.compiler.stand_ins import Spare, as_host_value
+from minidl.compiler.spares import Arithmetic, Spare, Step, with_results
+from minidl.compiler.stand_ins import as_host_value
 from minidl.core import random
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
@@ -37,7 +38,7 @@ class TracePlan(NamedTuple):
     carried: tuple[Place, ...] = ()  # The places whose tensors are inputs.
     fixed: tuple[int, ...] = ()  # The positions of the float arguments that are not inputs.
     by_line: bool = False  # Whether to follow only the lines that run, which takes longer.
-    open_state: bool = False  # Whether the floats in the carried places are left open, as they are only overwritten.
+    open_state: bool = False  # Whether the numbers in the carried places are left open, as they are only overwritten.
 
 
 class Change(NamedTuple):
@@ -64,6 +65,7 @@ class Replay(NamedTuple):
     fixed: list[tuple[int, Key]]  # The float arguments whose values it has taken as fixed, by position.
     carried: list[Place]  # The places that the function changes. What they hold counts as further arguments.
     state: Flat | None
+    steps: tuple[Step, ...]  # The arithmetic on open arguments. Its results count as further leaves.
     guards: Guards
     constants: frozenset[int]  # The numbers of the tensors that the function has from elsewhere.
     tensor_positions: list[int]
@@ -86,6 +88,10 @@ class Replay(NamedTuple):
             if not self.state.matches(state):
                 return None
             leaves = [*leaves, *state.leaves]
+        if self.steps:
+            if (extended := with_results(self.steps, leaves)) is None:
+                return None
+            leaves = extended
         positions = self.tensor_positions
         if (len(positions) > 1 or self.constants) and _aliases(leaves, positions, self.constants) != self.aliases:
             return None
@@ -121,7 +127,6 @@ class Recording:
 
     def __init__(self, function: Callable[..., Any], plan: TracePlan) -> None:
         arguments, carried, self._fixed, by_line, open_state = plan
-        self._spares_used: set[int] = set()
         self._trace, self._reads = Trace(), Reads(_source_of(function))
         self._trace.as_float = as_host_value
         self._arguments, self._carried = arguments, list(carried)
@@ -130,8 +135,10 @@ class Recording:
         self._state = Flat.of_state(originals)
         if open_state:
             keyed = zip(self._state.leaves, self._state.keys, strict=True)
-            self._state = self._state._replace(keys=[AnyOf(float) if type(x) is float else key for x, key in keyed])
+            keys = [AnyOf(type(x)) if type(x) in (int, float) else key for x, key in keyed]
+            self._state = self._state._replace(keys=keys)
         self.leaves = [*arguments.leaves, *self._state.leaves]
+        self._arithmetic = Arithmetic(self._trace, self.leaves, self._positions)
         self._stand_ins = self._make_stand_ins([*arguments.keys, *self._state.keys])
         observer, installed = Observer(self._reads, by_line), self._install_state(originals)
         try:
@@ -143,10 +150,11 @@ class Recording:
             self._collect_changes(originals, installed)
             self.undo()
             if isinstance(error, TraceError):
-                error.wanted_inputs = self._floats_wanted()
+                error.wanted_inputs = self._floats_wanted() | self._arithmetic.used
             raise
         finally:
             self._trace.wanted.clear()  # They point back to the trace.
+            self._arithmetic.end()
         self._collect_changes(originals, installed)
         self.effects: list[Effect] = observer.effects
 
@@ -168,7 +176,7 @@ class Recording:
         # `type` sees through a stand-in, and a handler could hide that a builtin has rejected one.
         if self._reads.catches_errors or any(place.key == "type" for place in self._reads.places.values()):
             return {stand_in.position for stand_in in self._stand_ins if type(stand_in) is Spare}
-        return self._spares_used
+        return self._arithmetic.used
 
     def changes_arguments(self) -> bool:
         return not all(place.holds() for place in self._argument_places)
@@ -187,7 +195,7 @@ class Recording:
             if not sources.isdisjoint(node.outputs):
                 sources = sources.difference(node.outputs).union(node.inputs)
         inputs = zip(self.graph.inputs, self._positions, strict=True)
-        floats = {value: position for value, position in inputs if self._stand_ins[position]._number}
+        floats = {value: n for value, n in inputs if n < len(self._stand_ins) and self._stand_ins[n]._number}
         sources -= self.graph.constants.keys()
         return frozenset(floats[value] for value in sources) if sources <= floats.keys() else frozenset()
 
@@ -195,7 +203,7 @@ class Recording:
         stand_ins, by_number = list(self.leaves), dict[int, Tensor]()
         for position, (leaf, key) in enumerate(zip(self.leaves, keys, strict=True)):
             if isinstance(key, AnyOf):
-                stand_ins[position] = Spare(leaf, position, self._spares_used)
+                stand_ins[position] = Spare(leaf, position, self._arithmetic, frozenset({position}))
             if not isinstance(key, Input):
                 continue
             if isinstance(leaf, Tensor) and leaf._id in by_number:
@@ -310,6 +318,7 @@ class Recording:
             [(position, self._arguments.keys[position]) for position in self._fixed],
             self._carried,
             self._state.without_values() if self._carried else None,
+            tuple(self._arithmetic.steps),
             Guards(places, reads.reporting | set(map(id, variables))),
             constants,
             positions,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,25 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     return array.astype(dtype, copy=False)
 
 
+def traced_input(value: Any, convert: Callable[..., Array], *settings: Hashable) -> Tensor | None:
+    """Return the array `convert(value, *settings)` as an input of the trace, if `value` follows from open integers.
+
+    A compiled function's integer arguments, and what Python and NumPy compute from them, are stand-ins that have the
+    method used here: see `compiler/spares.py`. The tensor has no device yet.
+    """
+    if tracing.get() is not None:
+        for leaf in tree.leaves_of(value) if type(value) in (list, tuple) else (value,):
+            if is_open(leaf):
+                found: Tensor | None = leaf._as_input(value, convert, *settings)
+                return found
+    return None
+
+
+def is_open(value: object) -> bool:
+    """Whether a value stands for one that a compiled function computes at each call, on the host."""
+    return hasattr(type(value), "_as_input")
+
+
 def _dtype_as_tensor(x: Tensor) -> DType:
     """Return a tensor's dtype or, for the stand-in of a Python float, the one that `as_array` would give that."""
     return FLOAT32 if x._is_python_number and x.dtype == FLOAT64 else x.dtype
@@ -57,6 +77,8 @@ def tensor(array: Any, device: str | Device = "cpu", dtype: Any = None) -> Tenso
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(array, Tensor):
         return move(array._converted(_dtype_as_tensor(array) if dtype is None else dtype), find_device(device))
+    if (traced := traced_input(array, as_array, dtype)) is not None:
+        return move(traced, find_device(device))
     return upload(as_array(array, dtype), find_device(device))
 
 
@@ -113,6 +135,11 @@ def move(x: Tensor, device: Device) -> Tensor:
     return moved
 
 
+def _with_floats_as(value: Any, float_dtype: DType | None) -> Array:
+    array = as_array(value)
+    return as_array(value, float_dtype) if float_dtype is not None and array.dtype in FLOATS else array
+
+
 def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tensor:
     """Return a Tensor as it is, and an array or its stand-in as one on `device`, with floats in `float_dtype`."""
     if isinstance(value, Tensor):
@@ -123,9 +150,9 @@ def placed(value: Any, device: Device | None, float_dtype: DType | None) -> Tens
         if device is None:  # An op that has nothing to do returns this, which must no longer pose as an array.
             return value if type(value) is Tensor else value._copy_as(Tensor)
         return move(value, device)
-    array = as_array(value)
-    if float_dtype is not None and array.dtype in FLOATS:
-        array = as_array(value, float_dtype)
+    if (traced := traced_input(value, _with_floats_as, float_dtype)) is not None:
+        return traced if device is None else move(traced, device)
+    array = _with_floats_as(value, float_dtype)
     trace = tracing.get()
     if trace is None:
         return upload(array, device or find_device("cpu"))
@@ -157,17 +184,21 @@ def as_floats(x: Any) -> Tensor:
 def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     """Return a number as an operand. Outside a trace it is data, so that a new value needs no new kernel."""
     if tracing.get() is not None:
-        (constant,) = apply(Fill((), const(number, dtype), dtype))
-        return constant
+        traced = traced_input(number, _rounded, dtype)
+        return apply(Fill((), const(number, dtype), dtype))[0] if traced is None else traced
     is_key = type(number) in (int, float) and number != 0  # As keys, -0.0 and 0.0 would be equal.
     data = (_bytes_of if is_key else _bytes_of.__wrapped__)(number, dtype)
     return _uploaded(data, dtype, device or find_device("cpu"))
 
 
+def _rounded(number: Any, dtype: DType) -> Array:
+    with np.errstate(over="ignore"):
+        return np.array(number, dtype)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def _bytes_of(number: Any, dtype: DType) -> bytes:
-    with np.errstate(over="ignore"):
-        return np.array(number, dtype).tobytes()
+    return _rounded(number, dtype).tobytes()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -137,7 +137,7 @@ def _number_dtype(number: Any, dtype: DType | None) -> DType:
     for candidate in (dtype, INT64):
         if candidate is not None and candidate != BOOL:
             bounds = np.iinfo(candidate)
-            if isinstance(number, Tensor) or bounds.min <= int(number) <= bounds.max:
+            if isinstance(number, Tensor) or bounds.min <= number <= bounds.max:
                 return candidate
     raise DTypeError(f"the integer {number} does not fit in 64 bits. Write it as a float.")
 
@@ -233,10 +233,10 @@ def not_equal(a: Any, b: Any) -> Tensor:
 
 def power(base: Any, exponent: Any) -> Tensor:
     """`base ** exponent`. It is a float, unless the exponent is a Python integer from 1 to 64."""
-    if type(exponent) is not int or not 1 <= exponent <= 64:
+    if isinstance(exponent, Tensor | bool) or not isinstance(exponent, int) or not 1 <= exponent <= 64:
         return primitive("power", base, exponent)
 
-    def by_squaring(x: Expr, n: int = exponent) -> Expr:
+    def by_squaring(x: Expr, n: int = int(exponent)) -> Expr:
         return x if n == 1 else by_squaring(x * x, n // 2) if n % 2 == 0 else x * by_squaring(x, n - 1)
 
     return compute(lambda x: by_squaring(_beyond_a_byte(x)), base)

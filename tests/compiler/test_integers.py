@@ -1,0 +1,105 @@
+"""An integer argument is an input where it is only a value, and is fixed where it is more. Results never differ."""
+
+import math
+import types
+import warnings
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import ops
+from minidl.support import tree
+
+STEPS = [3, 0, 1, 7, 2, 6]
+TABLE = np.arange(32, dtype=np.float32).reshape(8, 4)
+
+
+def on(array):
+    return md.tensor(array, "reference")
+
+
+def assert_as_plain(function, values=STEPS, make=on):
+    """Return the number of traces that it takes to give the plain function's results for each value."""
+    compiled, x = md.compile(function), make(TABLE)
+    for value in values:
+        with warnings.catch_warnings(action="ignore"):
+            found, expected = (tree.leaves_of(each(x, value)) for each in (compiled, function))
+        for mine, right in zip(found, expected, strict=True):
+            assert type(mine) is type(right) or make is not on
+            assert np.asarray(mine).dtype == np.asarray(right).dtype
+            np.testing.assert_allclose(np.asarray(mine), np.asarray(right), rtol=1e-6)
+    return compiled._traces
+
+
+VALUES = {
+    "an operand": lambda x, t: (x * t + t, t - x, x <= t, ops.where(x > t, t, x)),
+    "arithmetic": lambda x, t: x * (1 - t / 10) + 0.9**t + t % 4 - (-t) // 2,
+    "numpy's functions": lambda x, t: x * np.cos(t / 8 * math.pi),
+    "positions": lambda x, t: x + (np.arange(8) + t)[:, None].astype(np.float32),
+    "a tensor": lambda x, t: (on(t), on([t, t + 1, 5]), on(t / 2), md.tensor(t, "reference", "float64")),
+    "a result": lambda x, t: (x, t + 1, t / 4, np.arange(3) * t),
+    "beside integers": lambda x, t: (x.astype("int32") + t, x.astype("uint8") - t),
+}
+
+
+@pytest.mark.parametrize("kind", [int, np.int64])
+@pytest.mark.parametrize("name", VALUES)
+def test_a_value_takes_one_trace(name, kind):
+    assert assert_as_plain(VALUES[name], list(map(kind, STEPS))) == 1
+
+
+def test_an_integer_beside_a_float_or_an_array_argument_takes_one_trace():
+    assert assert_as_plain(lambda x, both: x * (both[0] * both[1] + 1), [(t, t / 3) for t in STEPS]) == 1
+    assert assert_as_plain(lambda x, t: (x / (t + 1), t - x.astype(np.int16)), make=np.array) == 1
+
+
+def test_an_assigned_integer_takes_one_trace():
+    count = md.Variable(0, trainable=False, device="reference")
+    assert assert_as_plain(lambda x, t: x * count.assign(t * 2)) == 1
+
+
+def test_a_branch_takes_one_trace_for_each_way():
+    assert assert_as_plain(lambda x, t: x + t if t % 2 == 0 else x * t) == 2
+    assert assert_as_plain(lambda x, t: x / t if t else x) == 2
+
+
+FIXED = {
+    "a size": lambda x, t: x[:t].sum(0) * t,
+    "a count": lambda x, t: sum((x for _ in range(t)), x),
+    "an index of a list": lambda x, t: x * [5, 4, 3, 2, 1, 0, 9, 8][t],
+    "an index of an array": lambda x, t: x + TABLE[t],
+    "a key": lambda x, t: x * {3: 2}.get(t, 1),
+    "math": lambda x, t: x * math.sqrt(t) + float(t),
+    "a power": lambda x, t: x.astype("int32") ** t,
+    "its type": lambda x, t: x * (type(t) is int) + t,
+    "a changed array": lambda x, t: (a := np.arange(4) + t, a.__setitem__(0, 9), x + a)[2],
+}
+
+
+@pytest.mark.parametrize("name", FIXED)
+def test_any_other_use_gives_the_plain_results(name):
+    assert assert_as_plain(FIXED[name], [3, 0, 1, 3]) == 3
+
+
+def test_a_value_that_changes_a_type_or_raises_does_so_as_in_the_plain_function():
+    assert_as_plain(lambda x, t: x.astype("int8") * t, [1, 127, 128, -129, 2**40, 2])
+    assert_as_plain(lambda x, t: on(2**t), [1, -1, 2])
+    function = md.compile(lambda x, t: x * (1 / t))
+    assert function(on(1.0), 2).item() == 0.5
+    with pytest.raises(ZeroDivisionError):
+        function(on(1.0), 0)
+    assert function(on(1.0), 4).item() == 0.25
+
+
+def test_an_integer_that_is_kept_is_a_plain_one_afterwards():
+    held = types.SimpleNamespace(last=None)
+
+    def function(x, t):
+        held.last = t + 1
+        return x * held.last
+
+    compiled = md.compile(function)
+    for t in range(6):
+        assert (compiled(on(2.0), t).item(), held.last, type(held.last)) == (2 * t + 2, t + 1, int)
+    assert compiled._traces <= 3
