@@ -2,12 +2,14 @@
 
 python -m benchmarks.pretrained agree [NAME ...]   # logits and greedy tokens
 python -m benchmarks.pretrained decode [NAME]      # tokens a second
+python -m benchmarks.pretrained decode --device cuda --dtype bfloat16 --random   # the same, with no download
 python -m benchmarks.pretrained embed              # all-MiniLM-L6-v2 at 128 tokens, against ONNX Runtime
 """
 
 import argparse
 import statistics
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -20,11 +22,20 @@ from minidl.devices.cpu import threads
 SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = [SMOLLM, MINILM, "openai-community/gpt2", "google-bert/bert-base-uncased", "google/vit-base-patch16-224"]
 TOLERANCE = 1e-4  # This is relative to the largest logit.
+SMOLLM_SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+SMOLLM_SIZES |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192}
 
 
-def peer_of(name):
+def write_random_smollm(folder):
+    """Write a model of SmolLM2-135M's shape, with weights large enough that its tokens depend on the text."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SMOLLM_SIZES, tie_word_embeddings=True, initializer_range=0.04)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def peer_of(name, dtype="float32"):
     architecture = transformers.AutoConfig.from_pretrained(name).architectures[0]
-    return getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32).eval()
+    return getattr(transformers, architecture).from_pretrained(name, dtype=getattr(torch, dtype)).eval()
 
 
 def peers_tokens(peer, tokens, n):
@@ -70,12 +81,14 @@ def race(contestants, rounds, clock):
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def decode(name, device, n, clock):
-    model, peer = md.models.load(name).to_device(device), peer_of(name).to(device)
+def decode(name, device, dtype, n, clock):
+    model, peer = md.models.load(name).to_device(device).as_type(dtype), peer_of(name, dtype).to(device)
     prompt = np.random.default_rng(0).integers(model.vocabulary, size=(1, 32))
     runs = {"minidl": lambda: model.generate(prompt, n).numpy(), "transformers": lambda: peers_tokens(peer, prompt, n)}
-    for contestant, seconds in race(runs, 3, clock).items():
-        print(f"{contestant}: {n / seconds:.1f} tokens a second, for {n} after a prompt of 32")
+    seconds = race(runs, 3, clock)
+    for contestant in runs:
+        print(f"{contestant}: {n / seconds[contestant]:.1f} tokens a second in {dtype}, for {n} after a prompt of 32")
+    print(f"speed-up: {seconds['transformers'] / seconds['minidl']:.2f}")
 
 
 def embed(clock):
@@ -100,6 +113,8 @@ def main():
     parser.add_argument("job", choices=["agree", "decode", "embed"])
     parser.add_argument("names", nargs="*", metavar="NAME", help="a model on the hub, or a folder")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="for decode")
+    parser.add_argument("--random", action="store_true", help="take SmolLM2-135M's shape with random weights")
     parser.add_argument("--tokens", type=int, default=96, help="how many to decode")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with MINIDL_THREADS=1")
     given = parser.parse_args()
@@ -108,13 +123,17 @@ def main():
     torch.set_num_threads(threads.count())
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if given.job == "agree":
-        failures = [name for name in given.names or MODELS if not agrees(name, given.device)]
-        sys.exit(f"These differ: {', '.join(failures)}" if failures else 0)
-    elif given.job == "decode":
-        decode((given.names or [SMOLLM])[0], given.device, given.tokens, clock)
-    else:
-        embed(clock)
+    with tempfile.TemporaryDirectory() as folder:
+        if given.random:
+            write_random_smollm(folder)
+        names = [folder] if given.random else given.names
+        if given.job == "agree":
+            failures = [name for name in names or MODELS if not agrees(name, given.device)]
+            sys.exit(f"These differ: {', '.join(failures)}" if failures else 0)
+        elif given.job == "decode":
+            decode((names or [SMOLLM])[0], given.device, given.dtype, given.tokens, clock)
+        else:
+            embed(clock)
 
 
 if __name__ == "__main__":

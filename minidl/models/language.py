@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,17 +15,19 @@ from minidl.ir.dtypes import INT64, Array
 from minidl.ir.spec import Shape
 from minidl.layers import Dense, Dropout, Layer, LayerNorm, init
 from minidl.layers.transformer import KeyValueCache
-from minidl.models.sampling import Sampler
+from minidl.models.sampling import NOT_FINITE, Sampler
 from minidl.ops.indexing import integers
 from minidl.ops.products import product_type
 from minidl.support.arguments import flag, integer
-from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.errors import ArgumentError, ShapeError, StateError
 from minidl.support.forks import Lock
-from minidl.support.sizes import round_up
+from minidl.support.sizes import power_of_two_above, round_up
 
 EMBEDDING = init.normal(std=0.02)  # A tied head then starts with logits near zero.
 CHUNK = 32  # A prompt is read this many tokens at a time, so that one program serves prompts of every length.
-SMALLEST_CACHE = 128
+LONG_CHUNK = 256  # This uses each weight more often. A prompt with two of these repays a program for them.
+SMALLEST_CACHE, SMALLEST_CACHES = 128, 512  # These are the fewest positions for one row, and for a whole batch.
+AHEAD = 8  # A GPU writes so many greedy tokens before the host waits for them, and looks for `stop`.
 
 
 def require_tokens(tokens: Tensor, positions: int) -> None:
@@ -34,6 +36,20 @@ def require_tokens(tokens: Tensor, positions: int) -> None:
         raise ShapeError(f"expected tokens as (batch, length), but got shape {tokens.shape}.")
     if tokens.shape[1] > positions:
         raise ShapeError(f"this model has {positions} positions, but got {tokens.shape[1]} tokens. Give it fewer.")
+
+
+class _Next(NamedTuple):
+    """What a step says of the token that follows each row."""
+
+    logits: Tensor
+    likeliest: Tensor  # (batch, 1)
+    checked: Tensor  # The same tokens as a vector, with -1 for a row whose logits are not finite.
+
+
+def _read_checked(checked: Tensor) -> Array:
+    if ((tokens := checked.numpy()) < 0).any():
+        raise StateError(NOT_FINITE)
+    return tokens
 
 
 class _Caches:
@@ -109,13 +125,43 @@ class LanguageModel(Layer):
         x = self.norm(x)
         return ops.linear(x, self.token_embedding) if self.head is None else self.head(x)
 
-    @compile
-    def _next_logits(self, tokens: Tensor, start: Tensor, padding: Tensor, caches: list[KeyValueCache]) -> Tensor:
-        """Return the logits after tokens that go into the caches at `start`. Each row's first `padding` is masked."""
+    def _step(self, tokens: Tensor, start: Tensor, padding: Tensor, caches: list[KeyValueCache]) -> _Next:
+        """Read tokens into the caches at `start`. Each row's first `padding` is masked."""
         x = self._embedded(tokens, start + np.arange(tokens.shape[1]) - padding)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block(x, np.arange(cache.keys.shape[2]) >= padding, cache, start)
-        return self._logits(x[:, -1]).astype("float32")
+        logits = self._logits(x[:, -1]).astype("float32")
+        likeliest = logits.argmax(1)
+        return _Next(logits, likeliest[:, None], ops.where(abs(logits.max(1)) < np.inf, likeliest, -1))
+
+    # A compiled function writes its quickest kernels for the first shapes that it meets, so each length has its own.
+    _read_long_chunk, _read_chunk, _read_token = compile(_step), compile(_step), compile(_step)
+
+    def _following(
+        self, prompts: Array, padding: Array, n: int, sampler: Sampler, caches: list[KeyValueCache]
+    ) -> Iterator[Array]:
+        """Yield each of the `n` next columns of tokens. Greedy ones go from step to step without leaving the device."""
+        end, device, unread = prompts.shape[1], self.token_embedding.device, list[Tensor]()
+        masked, ahead = tensor(padding, device), AHEAD if device.asynchronous else 1
+        start, before_last = 0, end - CHUNK if n else 0
+        while start < before_last:
+            is_long = before_last >= 2 * LONG_CHUNK and start + LONG_CHUNK <= before_last
+            read, length = (self._read_long_chunk, LONG_CHUNK) if is_long else (self._read_chunk, CHUNK)
+            read(tensor(prompts[:, start : start + length], device), np.array([start]), masked, caches)
+            start += length
+        tokens = tensor(prompts[:, -CHUNK:], device)
+        for position in range(end, end + n):
+            read = self._read_chunk if position == end else self._read_token
+            step = read(tokens, np.array([position - tokens.shape[1]]), masked, caches)
+            if sampler.is_greedy:
+                tokens = step.likeliest
+                unread.append(step.checked)
+                if len(unread) == ahead or position + 1 == end + n:
+                    yield from map(_read_checked, unread)
+                    unread.clear()
+            else:
+                yield (drawn := sampler.choose(step.logits.numpy()))
+                tokens = tensor(drawn[:, None], device)
 
     def generate(
         self,
@@ -145,13 +191,9 @@ class LanguageModel(Layer):
             row[end - len(prompt) : end] = prompt
 
         with self._writing(*written.shape) as caches:
-            read, going = 0, np.ones(len(prompts), bool)
-            for position in range(end, end + n):
-                while read < position:
-                    piece = written[:, read : min(read + CHUNK, position)].copy()
-                    logits = self._next_logits(piece, np.array([read]), padding, caches)
-                    read += piece.shape[1]
-                written[going, position] = sampler.choose(logits.numpy())[going]
+            going = np.ones(len(prompts), bool)
+            for position, column in enumerate(self._following(written[:, :end], padding, n, sampler, caches), end):
+                written[going, position] = column[going]
                 going &= written[:, position] != stop
                 if not going.any():
                     break
@@ -183,7 +225,7 @@ class LanguageModel(Layer):
             weight = self.token_embedding
             wanted = batch, len(self.blocks), weight.device, product_type(weight.dtype)
             if kept.made_for != wanted or kept.size < length:
-                size = max(1 << (length - 1).bit_length(), SMALLEST_CACHE)
+                size = power_of_two_above(max(length, SMALLEST_CACHE, SMALLEST_CACHES // batch))
                 size = min(size, self.positions + CHUNK)
                 kept.each = [block.attention.new_cache(batch, size) for block in self.blocks]
                 kept.made_for, kept.size = wanted, size

@@ -9,6 +9,7 @@ import numpy as np
 import minidl as md
 from minidl import ops
 from minidl.codegen.heads import attention_of
+from minidl.core.backprop import Backward
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.support.watching import choices_of, poisoned
 
@@ -112,7 +113,7 @@ def assert_candidates_match(device, kind, case, dtype, mode=lambda function: fun
             found = results(case, device, dtype, mode)
         device.selector.forget()
         claimed = {choice.problem.op.name for choice in choices if attention_of(choice.problem)}
-        assert claimed == {"Attention", "AttentionBackward"}
+        assert claimed == {"Attention", "AttentionBackward"} if Backward in kind.ops else "Attention" in claimed
         assert_matches_decomposition(case, dtype, found)
         if turn + 1 >= max(counts):
             return

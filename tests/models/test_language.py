@@ -28,7 +28,15 @@ def test_unequal_prompts_continue_as_each_would_alone_without_a_cache(tmp_path, 
     for prompts, n in ((PROMPTS, 10), ([[1, 2, 3], [4]], 5)):  # The second finds the caches filled.
         found = model.generate(prompts, n).numpy().tolist()
         assert found == [[0] * (len(prompts[0]) - len(p)) + continued("llama", weights, p, n) for p in prompts]
-    assert model._next_logits._traces == 2
+    assert model._read_chunk._traces == model._read_token._traces == 1
+
+
+def test_a_long_prompt_is_read_in_long_chunks_and_then_in_short_ones(gpt2, monkeypatch):
+    monkeypatch.setattr("minidl.models.language.CHUNK", 4)
+    monkeypatch.setattr("minidl.models.language.LONG_CHUNK", 16)
+    model, weights = copy.deepcopy(gpt2[0]), gpt2[1]
+    assert model.generate(PROMPTS[:1], 3).numpy().tolist() == [continued("gpt2", weights, PROMPTS[0], 3)]
+    assert model._read_long_chunk._traces == model._read_chunk._traces == 1
 
 
 def test_generating_uses_no_dropout_keeps_the_mode_and_follows_new_weights(gpt2):
@@ -53,10 +61,17 @@ def test_a_row_ends_at_stop_and_a_seed_repeats_a_sample(gpt2):
     np.testing.assert_array_equal(sampled(stop=stop), np.where((free == stop).cumsum(1), stop, free))
 
 
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}])
+def test_logits_that_are_not_finite_are_an_error(gpt2, options):
+    model = copy.deepcopy(gpt2[0])
+    model.norm.weight.assign(model.norm.weight * np.nan)
+    with pytest.raises(md.MinidlError, match="not finite"):
+        model.generate([[1]], 2, **options)
+
+
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
-        ((None, None, None), [0, 1, 0, 0]),
         ((0.5, None, None), [1, 16, 4, 9]),
         ((None, 3, None), [0, 4, 2, 3]),
         ((None, None, 0.65), [0, 4, 0, 3]),

@@ -21,7 +21,6 @@ from minidl.tuning.solver import Candidate, Context, Solver, plain
 
 VECTOR = 8  # cuDNN takes widths and strides in multiples of this many elements.
 FIRST_PYTHON_ENGINE = 20_000  # The frontend's own engines need a compiler and libraries that minidl does not load.
-SHORT_CACHE = 2**20  # Elements of the keys, counted for each head that reads them.
 _OF_KEYS = ("k", "v", "dk", "dv")
 
 Layouts = dict[str, tuple[list[int], list[int]]]
@@ -151,11 +150,6 @@ class CudnnAttention(Solver):
         bias = _bias(heads, found[0])
         is_too_large = bias is not None and math.prod(bias.stack) * heads.queries * bias.row >= 2**31
         return "its mask would have 2³¹ elements or more" if is_too_large else None
-
-    def beats_decomposition(self, problem: Problem) -> bool:
-        """In a step of decoding with a short cache, a few small fused kernels are done sooner than cuDNN's tiles."""
-        heads = Heads.of(problem)
-        return heads.queries > 1 or heads.count * heads.keys * heads.width > SHORT_CACHE
 
     def _candidate(self, problem: Problem, plans: Plans, name: Any) -> Candidate | None:
         found = plans.candidate(name) if name[0] < FIRST_PYTHON_ENGINE else None

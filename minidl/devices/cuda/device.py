@@ -8,10 +8,12 @@ from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.depthwise import Depthwise
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.generated import Generated, SmallProducts
 from minidl.devices.gpu.kernel_cache import KernelCache
+from minidl.devices.gpu.overwrite import RowWriter
 from minidl.devices.gpu.product_nests import ProductNests
 from minidl.devices.gpu.segments import SegmentSums
 from minidl.devices.gpu.squares import SumsOfSquares
@@ -25,11 +27,12 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
     special = [SmallProducts(kernels), Cublas(kernels), Depthwise(kernels), Thin(kernels, plans)]
-    attention = [CudnnAttention(planner), TiledAttention(kernels)]
+    attention = [DecodingAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
     return [
         *special,
         *attention,
         SegmentSums(kernels),
+        RowWriter(kernels),
         SumsOfSquares(kernels),
         plans,
         ProductNests(kernels),

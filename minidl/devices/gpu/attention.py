@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from minidl.codegen.heads import GRADIENTS, Addresses, Heads, Operand, attention_of, fusing_refusal
@@ -62,12 +62,14 @@ class AttentionKernels:
 
     @property
     def source(self) -> str:
+        constants = {"THREADS": THREADS, "LANES": self.lanes, "TILE": self.tile_rows, "BLOCKS": self.blocks}
+        return self.specialised("attention.cu", constants)
+
+    def specialised(self, file: str, own: Mapping[str, int]) -> str:
+        """Return the source of a file that includes heads.cuh, with its own constants and those of the problem."""
         heads = self.heads
         constants = {
-            "THREADS": THREADS,
-            "LANES": self.lanes,
-            "TILE": self.tile_rows,
-            "BLOCKS": self.blocks,
+            **own,
             "WIDTH": heads.width,
             "VALUE_WIDTH": heads.value_width,
             "AXES": len(heads.stack),
@@ -81,9 +83,9 @@ class AttentionKernels:
             "WIDE_BIAS": self.bias is not None and self.bias.dtype != heads.dtype,
         }
         mask_types = (*(_MASK_TYPES.index(mask.dtype) for mask in heads.masks), 0)
-        return specialised("attention.cu", heads.dtype, {**constants, "MASK_TYPES": mask_types})
+        return specialised(file, heads.dtype, {**constants, "MASK_TYPES": mask_types})
 
-    def _job(self, at: Addresses) -> bytes:
+    def job(self, at: Addresses) -> bytes:
         heads, p = self.heads, self.heads.op.dropout_p
         absent = Operand(heads.dtype, 0, (0,) * len(heads.stack), 0, 0)
         bias = self.bias or Bias(heads.dtype, heads.stack, 0)
@@ -102,7 +104,7 @@ class AttentionKernels:
         if names is None:
             names = ["query_gradients", "key_gradients"] if self.heads.is_backward else ["attend"]
             names = ["inspect", *names] if self.mends else names
-        source, job = self.source, self._job(at)
+        source, job = self.source, self.job(at)
         return [runner.launcher(source, name, (self.blocks, 1), THREADS, job) for name in names]
 
 

@@ -6,6 +6,7 @@ import pytest
 import minidl as md
 from minidl.codegen.heads import attention_of
 from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.devices.attention_cases import Case, assert_candidates_match, assert_matches_decomposition, results
 from tests.devices.gpu.candidates import assert_compiles
@@ -19,6 +20,11 @@ TILED = {
     "wide": (Case(35, 33, 40, 70, 1, 1, 1, is_causal=True), BFLOAT16),
     "huge masks": (Case(6, 9, mask="huge"), FLOAT32),
     "doubles": (Case(9, 7, 20, 4, mask="bools", filling=INF), FLOAT64),
+}
+DECODING = {
+    "a padded cache": (Case(1, 150, 64, 64, 2, 2, 1, "padding", filling=NAN), BFLOAT16),
+    "splits of odd widths": (Case(1, 140, 37, 5, 2, 2, 2, "floats", dropout_p=0.25, filling=INF), FLOAT32),
+    "no mask": (Case(1, 9, 24, 136, 1, 3, 3), FLOAT64),
 }
 FUSED = {
     "plain": (Case(197, 197, 64, 64), BFLOAT16),
@@ -62,6 +68,26 @@ def test_the_tiled_kernels_match_the_decomposition_in_the_emulator(name):
 )
 def test_the_tiled_kernels_match_the_decomposition(case, dtype):
     assert_candidates_match(md.device("cuda"), TiledAttention, case, dtype, md.compile)
+
+
+@pytest.mark.skipif(COMPILER is None, reason="needs g++")
+@pytest.mark.parametrize("name", list(DECODING)[:2])
+@pytest.mark.thorough
+def test_one_query_matches_the_decomposition_in_the_emulator(name):
+    device = EmulatedGpu(DecodingAttention)
+    device.selector.solvers[1:] = md.device("reference").selector.solvers
+    assert_candidates_match(device, DecodingAttention, *DECODING[name])
+    assert_compiles(list(device.emulator.libraries))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*DECODING.values(), (Case(1, 5000, 128, 128, 3, 8, 2, "bools", filling=NAN), FLOAT16)],
+    ids=[*DECODING, "a long cache"],
+)
+def test_one_query_matches_the_decomposition(case, dtype):
+    assert_candidates_match(md.device("cuda"), DecodingAttention, case, dtype, md.compile)
 
 
 @pytest.mark.gpu
