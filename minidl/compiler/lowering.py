@@ -63,4 +63,5 @@ def lower_in_place(graph: Graph, device: Device) -> Graph:
     """Return a graph of plain mode's as fused kernels. Its inputs stay as they lie, and it keeps nothing for later."""
     graph = trim_control(deduplicate(end_with_writes(decompose(graph, device))))
     graph = choose_layouts(numbers_as_data(prune(join_unslices(graph))), moves_inputs=False)
-    return fuse(attach_to_contractions(graph, device))
+    graph = attach_to_contractions(graph, device)
+    return fuse(graph) if sum(not (node.op.contraction or node.is_view) for node in graph.nodes) > 1 else graph

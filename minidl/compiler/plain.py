@@ -63,7 +63,7 @@ class _Lowered(NamedTuple):
 def _survey(leaves: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:
     """Return what a trace may know of each leaf, and the tensors. Of a Variable it also knows where that first is."""
     kinds: list[Hashable] = []
-    tensors, firsts = [], {}
+    tensors, firsts = list[Tensor](), dict[int, int]()
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
@@ -89,11 +89,14 @@ def _lowered(
             spec, first = kind
             leaves[position] = stand_in_variable(spec, device) if first == position else leaves[first]
             variables[leaves[position]] = first
-        elif kind is float or type(kind) is Spec:
+        elif kind is float:
             inputs.append(position)
-            trace.graph.inputs.append(value := Value(Spec((), FLOAT64) if kind is float else kind))
-            stand_in = Tensor._traced(trace, value, None if kind is float else device, number=kind is float)
-            leaves[position] = as_host_value(stand_in) if kind is float else stand_in
+            trace.graph.inputs.append(value := Value(Spec((), FLOAT64)))
+            leaves[position] = as_host_value(Tensor._traced(trace, value, None, number=True))
+        elif type(kind) is Spec:
+            inputs.append(position)
+            trace.graph.inputs.append(value := Value(kind))
+            leaves[position] = Tensor._traced(trace, value, device)
     with untraced(), in_scope(Scope(settings)):
         tracing.set(trace)
         result = function(*(leaves if structure is None else structure.unflatten(leaves)))

@@ -44,6 +44,10 @@ def _between_0_and_6(x: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Relu6(Activation):
+    @property
+    def output_serves_as_input(self) -> bool:
+        return True
+
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         return [compute(_between_0_and_6, *inputs)]
 
@@ -71,6 +75,10 @@ def _leaky(x: Expr, slope: Expr) -> Expr:
 @dataclass(frozen=True)
 class LeakyRelu(Activation):
     negative_slope: float
+
+    @property
+    def output_serves_as_input(self) -> bool:
+        return self.negative_slope > 0
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         return [compute(_leaky, *inputs, self.negative_slope)]

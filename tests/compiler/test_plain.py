@@ -54,14 +54,18 @@ def test_a_norm_and_a_softmax_are_a_few_launches_each_way(device):
         assert len(launches) > 8
 
 
-def test_a_tape_keeps_only_the_output_of_a_relu():
+@pytest.mark.parametrize(
+    ("activation", "right"),
+    [(ops.relu, [0, 0, 6, 2]), (ops.relu6, [0, 0, 6, 0]), (lambda x: ops.leaky_relu(x, 0.5), [1, 1, 6, 2])],
+)
+def test_a_tape_keeps_only_the_output_of_a_relu(activation, right):
     with md.Tape() as tape:
-        x = tape.watch(md.tensor([-1.0, 0.0, 2.0]))
+        x = tape.watch(md.tensor([-1.0, 0.0, 2.0, 4.0]))
         before = x + x
-        y, reference = ops.relu(before), weakref.ref(before)
+        y, reference = activation(before), weakref.ref(before)
     del before
     assert reference() is None
-    assert tape.gradients(y, [x], seed=[1.0, 1.0, 3.0])[x].numpy().tolist() == [0, 0, 6]
+    assert tape.gradients(y, [x], seed=[1.0, 1.0, 3.0, 1.0])[x].numpy().tolist() == right
 
 
 def test_a_step_is_a_few_launches_however_its_options_change(device):
