@@ -1,4 +1,4 @@
-"""A GAN that learns a cloud of points: two models, two optimisers, and a running average of the generator."""
+"""A GAN that learns a cloud of points: two models, a gradient penalty, and a running average of the generator."""
 
 import copy
 
@@ -7,7 +7,7 @@ import numpy as np
 import minidl as md
 from minidl import layers, ops, optim
 
-NOISE, BATCH = 8, 128
+NOISE, BATCH, PENALTY = 8, 128, 0.05
 CENTRE, SPREAD = np.array([2.0, -1.0]), np.array([0.5, 0.25])
 
 
@@ -20,6 +20,16 @@ def perceptron(outputs, width=32):
 
 def loss_for(logits, real):
     return ops.binary_cross_entropy_with_logits(logits, np.full(logits.shape, real, "float32"))
+
+
+def gradient_penalty(discriminator, real, fake):
+    """The squared slope of the discriminator between real and generated points, which keeps it smooth there."""
+    share = ops.random_uniform((BATCH, 1), device=fake.device)
+    between = share * real + (1 - share) * fake
+    with md.Tape() as tape:
+        verdicts = discriminator(between).sum()
+    slopes = tape.gradients(verdicts, [between])[between]  # A tape around this call records it.
+    return (slopes * slopes).sum(1).mean()
 
 
 def distance(generator):
@@ -40,8 +50,9 @@ def main(steps=600):
     @md.compile
     def step(real):
         with md.Tape() as tape:
-            verdict = discriminator(generator(ops.random_normal((BATCH, NOISE), device=device)))
-            discriminator_loss = loss_for(discriminator(real), True) + loss_for(verdict, False)
+            fake = generator(ops.random_normal((BATCH, NOISE), device=device))
+            verdict, penalty = discriminator(fake), gradient_penalty(discriminator, real, fake)
+            discriminator_loss = loss_for(discriminator(real), True) + loss_for(verdict, False) + PENALTY * penalty
             generator_loss = loss_for(verdict, True)
         # Both gradients are taken before either model changes.
         gradients = tape.gradients(discriminator_loss, discriminator.parameters(), keep=True)

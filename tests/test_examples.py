@@ -81,6 +81,11 @@ def test_the_gans_averaged_generator_reaches_the_data(run):
     assert figure("distance after", output) < figure("distance before", output) / 5
 
 
+def test_the_physics_informed_network_solves_the_heat_equation(run):
+    output = run("physics_informed.py")
+    assert figure("largest error after", output) < 0.01 < figure("largest error before", output)
+
+
 def test_the_character_lstm_learns_its_text(run):
     output = run("char_lstm.py")
     assert figure("loss", output) < 0.3
