@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -205,8 +205,8 @@ class SubgraphTrace(Trace):
     def subgraph(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Subgraph:
         """Return what has been recorded, with each value computed once."""
         renamed: dict[Value, Value] = {}
-        seen: dict[Hashable, tuple[Value, ...]] = {}
-        nodes, hidden = [], set()
+        seen: dict[tuple[object, ...], tuple[Value, ...]] = {}
+        nodes, hidden = list[Node](), set[Node]()
         for node in self.graph.nodes:
             op, is_noted = node.op, node.outputs[0] in self._noted
             node = node.reading(renamed)._replace(scope=Scope(node.scope.settings, engine=node.scope.engine))
@@ -246,7 +246,7 @@ class SubgraphTrace(Trace):
         found: dict[Value, Operand] = dict(self.graph.constants)
         for variable, value in self.graph.reads.items():
             if variable is self.graph.status_word:  # The checks inside start afresh.
-                found[value] = conversion.scalar(0, variable.dtype, variable.device)
+                found[value] = conversion.scalar(0, value.spec.dtype, self.device)
             else:  # A statistic may change before backward, which must refuse only a weight that has.
                 found[value] = variable if variable.trainable else shapes.snapshot(variable)
         return found

@@ -1,7 +1,7 @@
 """Running the ops that hold subgraphs. Each subgraph is lowered once, to a routine that takes any buffers."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.core import fusing
@@ -27,6 +27,29 @@ class Rows(NamedTuple):
     whole: Buffer
     row_bytes: int
     is_written: bool
+
+    def row(self, number: int) -> Buffer:
+        return self.whole.part(number * self.row_bytes, self.row_bytes)
+
+
+def row_sizes(op: Scan) -> list[int]:
+    """Return the bytes in a row of each sequence that a loop reads or writes."""
+    values = (*op.body.inputs[op.carries : op.dense_operands], *op.body.outputs[op.carries :])
+    return [spec.nbytes for spec in _dense(values)]
+
+
+def with_staged_rows(
+    operands: Sequence[Buffer | Rows], staging: Buffer, wanted: Callable[[int], bool]
+) -> tuple[list[Buffer], dict[int, Rows]]:
+    """Return a step's buffers, in which the rows of some sizes have a place in `staging`, and those by position."""
+    buffers, staged, offset = [], {}, 0
+    for position, each in enumerate(operands):
+        if isinstance(each, Rows) and wanted(each.row_bytes):
+            buffers.append(staging.part(offset, each.row_bytes))
+            staged[position], offset = each, offset + aligned(each.row_bytes)
+        else:
+            buffers.append(each.row(0) if isinstance(each, Rows) else each)
+    return buffers, staged
 
 
 def _dense(values: Sequence[Value]) -> list[Spec]:
@@ -122,23 +145,31 @@ class ControlFlow(Solver):
 
         return launch
 
+    def _is_misaligned(self, row_bytes: int) -> bool:
+        return row_bytes % self.device.alignment != 0
+
     def staging_bytes(self, op: Scan) -> int:
         """Return how much memory `loop` needs."""
-        return 0
+        return sum(map(aligned, filter(self._is_misaligned, row_sizes(op))))
 
     def loop(self, op: Scan, step: Routine, operands: Sequence[Buffer | Rows], staging: Buffer) -> Launch:
-        """Return a launch that calls `step` on each row of the operands, where it lies."""
-
-        first = [each.whole if isinstance(each, Rows) else each for each in operands]
-        moving = [(n, *each.whole, each.row_bytes) for n, each in enumerate(operands) if isinstance(each, Rows)]
+        """Return a launch that calls `step` on each row where it lies, or on a copy if no kernel could start there."""
+        first, staged = with_staged_rows(operands, staging, self._is_misaligned)
+        moving = [(n, *x.whole, x.row_bytes) for n, x in enumerate(operands) if isinstance(x, Rows) and n not in staged]
+        read, written = ([(first[n], x) for n, x in staged.items() if x.is_written == way] for way in (False, True))
+        copy = self.device.copy
 
         def launch() -> None:
             buffers = first.copy()
             for number in range(op.length)[:: -1 if op.reverse else 1]:
-                for position, memory, offset, _, address, nbytes in moving:  # This is `Buffer.part`, at half the cost.
+                for position, memory, offset, _, address, nbytes in moving:  # This is `Rows.row`, at half the cost.
                     start = number * nbytes
                     buffers[position] = tuple.__new__(Buffer, (memory, offset + start, nbytes, address + start))
+                for place, rows in read:
+                    copy(place, rows.row(number))
                 step(buffers)
+                for place, rows in written:
+                    copy(rows.row(number), place)
 
         return launch
 

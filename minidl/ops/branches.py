@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from minidl.core import random, shapes
 from minidl.core.backprop import pull_back
 from minidl.core.op import Call, Gradients
-from minidl.core.subgraph import Control, Subgraph, SubgraphTrace, saved_inputs
+from minidl.core.subgraph import Control, Operand, Subgraph, SubgraphTrace, saved_inputs
 from minidl.core.tensor import Tensor
 from minidl.ir.graph import Value
 from minidl.ir.spec import Spec
@@ -49,7 +48,7 @@ class Cond(Control):
             pairs = zip(inputs, found, needs_grad, strict=True)
             return [shapes.zeros(x, predicate) if g is None else g for x, g, needed in pairs if needed]
 
-        found = iter(cond_tensors(predicate, *(functools.partial(gradients_of, each) for each in self.subgraphs)))
+        found = iter(cond_tensors(predicate, lambda: gradients_of(self.if_true), lambda: gradients_of(self.if_false)))
         return [None, *(next(found) if needed else None for needed in needs_grad)]
 
     def trimmed(self, used: Collection[int]) -> tuple[Cond, list[int], list[int]]:
@@ -61,7 +60,7 @@ class Cond(Control):
 
 
 def cond_tensors(
-    predicate: Tensor,
+    predicate: Operand,
     if_true: Branch,
     if_false: Branch,
     reconcile: Callable[[Sequence[Spec], Sequence[Spec]], Sequence[Spec]] = lambda first, second: first,
@@ -72,6 +71,7 @@ def cond_tensors(
     results, and as many random draws are taken as the greedier one needs.
     """
     trace = SubgraphTrace("md.cond")
+    trace.stand_in(predicate)  # This tells it the device.
     results, writes, draws = [], [], 0
     for branch in (if_true, if_false):
         trace.graph.writes, trace.draws = {}, 0
@@ -79,7 +79,7 @@ def cond_tensors(
         writes.append({variable: trace.read(variable) for variable in trace.graph.writes})
         draws = max(draws, trace.draws)
     specs = reconcile(*([y.spec for y in each] for each in results))
-    written, device = [*(writes[0] | writes[1])], trace.device or predicate._device
+    written, device = [*(writes[0] | writes[1])], trace.device
     branches = []
     for own, assigned in zip(results, writes, strict=True):
         outputs = [_cast(trace, y, spec) for y, spec in zip(own, specs, strict=True)]

@@ -15,7 +15,7 @@ from minidl.core.subgraph import Operand
 from minidl.core.tensor import NUMBERS, Tensor
 from minidl.core.trace import tracing
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOATS, DType, widened
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, widened
 from minidl.ir.spec import Spec
 from minidl.ops.branches import cond_tensors
 from minidl.ops.loops import Tensors, scan_tensors
@@ -52,7 +52,14 @@ class _Nest:
         return [leaf for leaf in leaves if leaf is not None]
 
     def __str__(self) -> str:
-        return str(self.filled([str(Spec(x.shape, x.dtype)) for x in map(_operand, self.leaves)])).replace("'", "")
+        return str(self.filled([str(_spec(leaf)) for leaf in self.leaves])).replace("'", "")
+
+
+def _spec(leaf: Any) -> Spec:
+    """Return the shape and the type that a leaf has as a tensor."""
+    if isinstance(leaf, Tensor):
+        return Spec(leaf.shape, FLOAT32 if leaf._is_python_number and leaf.dtype in FLOATS else leaf.dtype)
+    return Spec(np.shape(leaf), conversion.as_array(leaf).dtype)
 
 
 def _operand(leaf: Any, dtype: DType | None = None) -> Operand:
@@ -69,11 +76,22 @@ def _tensor(leaf: Any, dtype: DType | None = None) -> Tensor:
 
 def _follows(leaf: Any, dtype: DType) -> bool:
     """Whether a leaf takes a type that it meets, as a Python number or an array of floats does beside a tensor."""
-    own = _operand(leaf).dtype
+    own = _spec(leaf).dtype
     if isinstance(leaf, Tensor) and leaf._device is not None:
         return own in FLOATS and dtype == widened(own)  # A `precision` setting decides which of the two a result has.
-    is_number = leaf._number if isinstance(leaf, Tensor) else not isinstance(leaf, np.ndarray | np.generic)
+    is_number = leaf._is_python_number if isinstance(leaf, Tensor) else not isinstance(leaf, np.ndarray | np.generic)
     return (dtype in FLOATS and (is_number or own in FLOATS)) or (is_number and own.kind == dtype.kind)
+
+
+def _carry_type(first: Any, old: DType, new: Any) -> DType | None:
+    """Return the type for a part of the carry, or None if it has none. Only `first`, if given, can change its own."""
+    dtype = _spec(new).dtype
+    is_narrower = dtype in FLOATS and widened(dtype) == old
+    if dtype == old or is_narrower or (not isinstance(new, Tensor) and _follows(new, old)):
+        return old
+    if first is not None and _follows(first, dtype):
+        return dtype
+    return old if _follows(new, old) else None
 
 
 def _require_function(name: str, function: Any) -> None:
@@ -143,15 +161,13 @@ def scan(
             )
         new = _Nest(returned[0], "md.scan's carry")
         results.append(_Nest(returned[1], "md.scan's y"))
-        leaves, dtypes = new.like(first, message), []
-        for given, old, leaf in zip(first.leaves, carries, leaves, strict=True):
-            shape, dtype = _operand(leaf).shape, _operand(leaf).dtype
-            keeps_type = dtype == old.dtype or (_follows(leaf, old.dtype) and not _follows(given, dtype))
-            keeps_type |= not isinstance(leaf, Tensor) and _follows(leaf, old.dtype)
-            keeps_type |= dtype in FLOATS and widened(dtype) == old.dtype
-            if shape != old.shape or not (keeps_type or (may_retype and _follows(given, dtype))):
-                raise (ShapeError if shape != old.shape else DTypeError)(message.format(first, new))
-            dtypes.append(old.dtype if keeps_type else dtype)
+        leaves = new.like(first, message)
+        if [_spec(leaf).shape for leaf in leaves] != [old.shape for old in carries]:
+            raise ShapeError(message.format(first, new))
+        triples = zip(first.leaves, carries, leaves, strict=True)
+        dtypes = [_carry_type(given if may_retype else None, old.dtype, leaf) for given, old, leaf in triples]
+        if any(dtype is None for dtype in dtypes):
+            raise DTypeError(message.format(first, new))
         if dtypes != [old.dtype for old in carries]:
             raise _Retyped(dtypes)
         return list(map(_tensor, leaves, dtypes)), list(map(_tensor, results[-1].leaves))
@@ -179,15 +195,15 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     _require_function("md.cond's if_false", if_false)
     if not isinstance(predicate, (Tensor, np.ndarray, *NUMBERS)):
         raise DTypeError(f"md.cond's predicate is a bool or a tensor of one, but got {type(predicate).__name__}.")
-    if _operand(predicate).size != 1:
+    if _spec(predicate).size != 1:
         raise ShapeError(
-            f"md.cond's predicate is one value, but has shape {_operand(predicate).shape}. "
+            f"md.cond's predicate is one value, but has shape {_spec(predicate).shape}. "
             "To choose element by element, use ops.where."
         )
     if tracing.get() is None and _runs_in_python():
         return (if_true if predicate else if_false)(*operands)
-    test = _operand(predicate).reshape(())
-    test = test if test.dtype == BOOL else test != 0
+    test = _operand(predicate)
+    test = shapes.reshape(test.astype(BOOL), ()) if isinstance(test, Tensor) else test.astype(BOOL).reshape(())
     nests, leaves = list[_Nest](), list[list[Any]]()
     message = "md.cond's functions must return the same structure, shapes and types, but returned {} and {}."
 

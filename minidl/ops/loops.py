@@ -115,6 +115,11 @@ def _without_invariants(body: Subgraph, outside: dict[Value, Operand], device: D
     return Subgraph([*dict.fromkeys([*body.inputs, *outside])], nodes, body.outputs, body.hidden)
 
 
+def _as_result(x: Operand, device: Device | None) -> Tensor:
+    """Return an operand that a loop passes on as it is. A Variable's later values must not show in it."""
+    return shapes.snapshot(conversion.placed(x, device, None))
+
+
 def scan_tensors(
     step: Step, carries: Sequence[Operand], sequences: Sequence[Operand], length: int, reverse: bool = False
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -129,7 +134,7 @@ def scan_tensors(
     news, ys = results[: len(carries)], results[len(carries) :]
     if not length:
         empty = [shapes.full((0, *y.spec.shape), 0, y.spec.dtype, device) for y in ys]
-        return [conversion.placed(x, device, None) for x in carries], empty
+        return [_as_result(x, device) for x in carries], empty
 
     carried = dict(zip(map(trace.value_of, olds), carries, strict=True))
     for variable in written:
@@ -156,7 +161,7 @@ def scan_tensors(
     for variable, value in zip(written, outputs[len(carries) :], strict=False):
         trace.assign(variable, value)
     stacks |= zip(stacked, outputs[len(carried) :], strict=True)
-    return list(outputs[: len(carries)]), [conversion.placed(stacks[y], device, None) for y in ys]
+    return list(outputs[: len(carries)]), [_as_result(stacks[y], device) for y in ys]
 
 
 @dataclass(frozen=True)

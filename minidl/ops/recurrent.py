@@ -58,8 +58,8 @@ class RecurrentSteps(Op):
 
         def step(states: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
             (product,) = apply(Linear(), states[0].astype(narrow), *weights)
-            terms = ([gate.astype(wide) for gate in split(each, cell.gates, 1)] for each in (rows[0], product))
-            new = cell.step(primitive, *terms, states)
+            x, h = ([gate.astype(wide) for gate in split(each, cell.gates, 1)] for each in (rows[0], product))
+            new = cell.step(primitive, x, h, states)
             if self.is_masked:
                 new = [compute(expr.where, rows[1], *pair) for pair in zip(new, states, strict=True)]
             return new, [new[0].astype(narrow), product, *states]

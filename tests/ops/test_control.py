@@ -180,6 +180,18 @@ def test_numbers_and_arrays_take_the_type_of_what_they_meet(mode):
     assert mode(lambda: md.cond(xs[0] < 0, lambda: xs[0], lambda: 0))().dtype == np.float32
 
 
+def test_arrays_alone_serve_and_a_dicts_keys_may_come_in_any_order(mode):
+    function = mode(lambda x: md.cond(x[0], lambda: {"a": x[0], "b": x[1]}, lambda: {"b": x[0], "a": x[1]}))
+    assert [function(np.array([first, 2.0]))["a"].item() for first in (0.5, 0)] == [0.5, 2]
+
+
+def test_a_variable_that_is_passed_on_is_not_aliased(mode):
+    xs = md.Variable([1.0, 2], device=REFERENCE)
+    _, ys = mode(lambda: md.scan(lambda c, x: (c, x), None, xs))()
+    xs.assign(0)
+    assert ys.numpy().tolist() == [1, 2]
+
+
 def test_no_steps_give_the_first_carry_and_an_empty_stack(mode):
     last, ys = mode(lambda h: md.scan(lambda c, x: (c + x, c), h, np.zeros((0, 2))))(md.tensor([1.0, 2], REFERENCE))
     assert (last.numpy().tolist(), ys.shape) == ([1, 2], (0, 2))

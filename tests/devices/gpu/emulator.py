@@ -75,6 +75,8 @@ class Emulator:
 class EmulatedGpu(HostDevice):
     """`specialists` are functions from the runner to a solver that goes before the generated one."""
 
+    alignment = 16
+
     def __init__(self, *specialists, target=TARGET):
         self.emulator = Emulator(target)
         super().__init__("emulated", "the host", "g++", [make(self.emulator) for make in (*specialists, Generated)])
