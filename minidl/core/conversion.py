@@ -186,9 +186,10 @@ def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     if tracing.get() is not None:
         traced = traced_input(number, _rounded, dtype)
         return apply(Fill((), const(number, dtype), dtype))[0] if traced is None else traced
-    is_key = type(number) in (int, float) and number != 0  # As keys, -0.0 and 0.0 would be equal.
-    data = (_bytes_of if is_key else _bytes_of.__wrapped__)(number, dtype)
-    return _uploaded(data, dtype, device or find_device("cpu"))
+    device = device or find_device("cpu")
+    if (type(number) is float or type(number) is int) and number:  # As keys, -0.0 and 0.0 would be equal.
+        return _uploaded_number(number, dtype, device)
+    return _uploaded(_rounded(number, dtype).tobytes(), dtype, device)
 
 
 def _rounded(number: Any, dtype: DType) -> Array:
@@ -197,8 +198,8 @@ def _rounded(number: Any, dtype: DType) -> Array:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _bytes_of(number: Any, dtype: DType) -> bytes:
-    return _rounded(number, dtype).tobytes()
+def _uploaded_number(number: float, dtype: DType, device: Device) -> Tensor:
+    return upload(_rounded(number, dtype), device)
 
 
 @functools.lru_cache(maxsize=1024)

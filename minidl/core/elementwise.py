@@ -151,7 +151,7 @@ def compute(formula: Callable[..., Expr], *values: Any, dtype: DType | None = No
 
     `masks` declares that the formula drops values that may be NaN, which backward must then keep out of its products.
     """
-    inputs, kinds = _as_inputs(values)
+    inputs, kinds = _as_usual_inputs(values) or _as_inputs(values)
     # A lambda is a new object at each call. One that captures nothing is known by its code, and so is asked only once.
     if type(formula) is FunctionType and not (formula.__closure__ or formula.__defaults__):
         _formulas.setdefault(id(formula.__code__), formula)
@@ -167,8 +167,6 @@ def _as_inputs(values: Sequence[Any]) -> tuple[Sequence[Tensor], Kinds]:
     """Return the values as an op's inputs, with all that its formula depends on."""
     numeric = [_is_number(value) for value in values]
     arrays = conversion.operands(*[value for value, number in zip(values, numeric, strict=True) if not number])
-    if len(arrays) == len(values):
-        return arrays, tuple([(x.dtype, None) for x in arrays])
     common = promoted(array.dtype for array in arrays) if arrays else None
     for value, number in zip(values, numeric, strict=True):
         if number:
@@ -183,6 +181,29 @@ def _as_inputs(values: Sequence[Any]) -> tuple[Sequence[Tensor], Kinds]:
             value = conversion.scalar(value, widened(common), device)
         inputs.append(value)
         kinds.append((value.dtype, common if number else None))
+    return inputs, tuple(kinds)
+
+
+def _as_usual_inputs(values: Sequence[Any]) -> tuple[Sequence[Tensor], Kinds] | None:
+    """Return what `_as_inputs` does, sooner, for tensors on a device, with Python's numbers if of one float type."""
+    kinds: list[Any] = []
+    first = None
+    for x in values:
+        if isinstance(x, Tensor) and x._device is not None and not x._number:
+            kinds.append(kind := (x._spec.dtype, None))
+            first, device = first or kind, x._device
+        elif type(x) is float or type(x) is int:
+            kinds.append(None)
+        else:
+            return None
+    if None not in kinds:
+        return values, tuple(kinds)
+    if first is None or first[0] not in FLOATS or len(set(kinds)) > 2:
+        return None
+    wide, inputs = widened(first[0]), list(values)
+    for position, kind in enumerate(kinds):
+        if kind is None:
+            inputs[position], kinds[position] = conversion.scalar(values[position], wide, device), (wide, first[0])
     return inputs, tuple(kinds)
 
 
@@ -211,13 +232,8 @@ def _beyond_a_byte(term: Expr) -> Expr:
 
 def primitive(name: str, *values: Any) -> Tensor:
     """Return one of `expr.PRIMITIVES` applied to tensors, arrays and numbers."""
-    kinds = []
-    for x in values:
-        if not isinstance(x, Tensor) or x._device is None or x._number:
-            inputs, converted = _as_inputs(values)
-            return apply(_primitive_op(name, converted), *inputs)[0]
-        kinds.append((x._spec.dtype, None))
-    return apply(_primitive_op(name, tuple(kinds)), *values)[0]
+    inputs, kinds = _as_usual_inputs(values) or _as_inputs(values)
+    return apply(_primitive_op(name, kinds), *inputs)[0]
 
 
 @functools.lru_cache(maxsize=4096)

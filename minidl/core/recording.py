@@ -22,6 +22,7 @@ class _Step(NamedTuple):
 
     plan: Plan
     scope: int  # The position of its scope among the given ones.
+    changes: dict[str, Any] | None  # The settings and the engine, if the code had entered a block with its own.
     inputs: list[int]
     dead: list[int]  # The slots that no later step reads.
 
@@ -38,8 +39,9 @@ class Replay(NamedTuple):
         tensors[:0], scope = self.constants, current_scope()
         pick, token = tensors.__getitem__, scope_variable.set(scope)
         try:
-            for plan, position, inputs, dead in self.steps:
-                scope_variable.set(scope := scopes[position])
+            for plan, position, changes, inputs, dead in self.steps:
+                scope = scopes[position]
+                scope_variable.set(scope._replace(**changes) if changes else scope)
                 tensors += plan([*map(pick, inputs)])
                 for slot in dead:
                     tensors[slot] = None
@@ -58,22 +60,30 @@ class Recording:
         self.is_spoilt = False
         self._slots = {x._id: slot for slot, x in enumerate(tensors)}  # Constants count down from -1.
         self._scopes = {id(scope): position for position, scope in enumerate(scopes)}
+        self._by_layers = {id(scope.layers): position for position, scope in enumerate(scopes)}
         self._count, self._start = len(tensors), next_number()
         self._steps: list[_Step] = []
         self._constants: list[Tensor] = []
 
     def note(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
+        if self.is_spoilt:
+            return
         for x in inputs:
-            # Only the cache of numbers gives pure code a tensor that is neither given to it nor computed by it.
-            if x._id not in self._slots and x._id < self._start and not x.shape and not isinstance(x, Variable):
+            if x._id not in self._slots:
+                # Only the cache of numbers gives pure code a tensor that is neither given to it nor computed by it.
+                if x._id > self._start or x.shape or isinstance(x, Variable):
+                    self.is_spoilt = True
+                    return
                 self._slots[x._id] = ~len(self._constants)
                 self._constants.insert(0, x)
-        self.is_spoilt |= id(scope) not in self._scopes or any(x._id not in self._slots for x in inputs)
-        if not self.is_spoilt:
-            self._steps.append(_Step(plan, self._scopes[id(scope)], [self._slots[x._id] for x in inputs], []))
-            self._slots.update((y._id, slot) for slot, y in enumerate(outputs, self._count))
-            self._count += len(outputs)
-            self._steps[-1].dead.extend(range(self._count - len(outputs), self._count))
+        position, changes = self._scopes.get(id(scope)), None
+        if position is None:
+            position = self._by_layers.get(id(scope.layers), -1)
+            changes = {"settings": scope.settings, "engine": scope.engine}
+        slots = range(self._count, self._count + len(outputs))
+        self._steps.append(_Step(plan, position, changes, [self._slots[x._id] for x in inputs], list(slots)))
+        self._slots.update(zip([y._id for y in outputs], slots, strict=True))
+        self._count = slots.stop
 
     def finished(self, results: Sequence[Tensor]) -> Replay | None:
         """Return the replay that gives these results, if there can be one."""
@@ -81,7 +91,7 @@ class Recording:
         if self.is_spoilt or min(slots, default=0) < 0:
             return None
         read_later, shift = set(slots), len(self._constants)
-        for _, _, inputs, dead in reversed(self._steps):
+        for *_, inputs, dead in reversed(self._steps):
             dead[:] = [slot + shift for slot in {*inputs, *dead} - read_later]
             read_later.update(inputs)
             inputs[:] = [slot + shift for slot in inputs]

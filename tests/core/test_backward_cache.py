@@ -67,6 +67,27 @@ def test_an_equal_op_that_drops_values_is_still_guarded():
     assert np.isfinite(gradients(kept_rows(True), spoilt, X.T.copy())[1]).all()
 
 
+def test_a_rule_with_settings_of_its_own_is_replayed(by_rules):
+    for rows in ([0, 0, 1], [1, 1, 1], [0, 1, 0], [0, 0, 0], [1, 0, 1]):
+        with md.settings(precision="bf16"):
+            (found,) = gradients(lambda x, rows=rows: ops.embedding(rows, x) * 1.001, X)
+        np.testing.assert_allclose(found[:, 0], np.bincount(rows, minlength=2) * 1.001, rtol=1e-6)
+    assert by_rules.call_count < 5
+
+
+def test_loops_and_branches_follow_each_steps_numbers_and_predicate():
+    for factor, which in zip((2.0, 2.0, 2.0, 2.0, 3.0), (True, True, True, True, False), strict=True):
+
+        def scanned(x, factor=factor):
+            return md.scan(lambda carry, row: (carry * factor + row, None), 0 * x[0], x)[0]
+
+        def branched(x, which=which):
+            return md.cond(md.tensor(which, "reference"), lambda x: 2 * x, lambda x: -x, x)
+
+        assert gradients(scanned, X)[0][:, 0].tolist() == [factor, 1]
+        assert gradients(branched, X)[0][0, 0] == (2 if which else -1)
+
+
 def test_a_users_rule_runs_every_time():
     factors = iter(range(1, 6))
 
