@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 _alarms: set[weakref.ref["Alarm"]] = set()
+changes = 0  # It goes up at each report.
 
 
 class Alarm:
@@ -21,6 +22,8 @@ class Alarm:
 
 def ring(changed: object) -> None:
     """Report a change that has just been made to a Variable, or to the dict of a layer's attributes."""
+    global changes
+    changes += 1
     for reference in _alarms.copy():
         alarm = reference()
         if alarm is not None and id(changed) in alarm.watched:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.core import alarms
 from minidl.core.conversion import from_foreign, is_foreign, placed
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import open_tapes, untraced
@@ -265,11 +266,26 @@ def backward(layer: LayerBase, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
         )
     seeds = [(y, seed) for y, seed in _paired(kept.outputs, dy) if seed is not None and _has_gradient(y)]
     inputs = [x for x in tree.leaves_of(kept.inputs) if _has_gradient(x)]
-    used = [each for each in layer._unnamed_variables() if each.trainable and each._id in kept.tape._variables]
+    used = _own_parameters(layer, {number: x for number, x in kept.tape._variables.items() if x.trainable})
     found = kept.tape._backward(seeds, [*inputs, *used], keep=False, zeros=True)
     _keep(layer, None)
     dx = tree.map_leaves(lambda x: found[x] if _has_gradient(x) else None, kept.inputs)
     return dx[0] if len(dx) == 1 else dx, {variable: found[variable] for variable in used}
+
+
+def _own_parameters(layer: LayerBase, used: dict[int, Variable]) -> list[Variable]:
+    """Return those of some Variables that the layer has, in its order.
+
+    Searching a large model takes a tenth of a plain step. So if it had them all last time, and no layer has changed
+    since, it is not searched.
+    """
+    memory = None if tracing.get() else layer._records
+    changes, order = getattr(memory, "searched", (-1, ()))
+    if changes != alarms.changes or used.keys() != set(order):
+        changes, order = alarms.changes, [x._id for x in layer._unnamed_variables() if x._id in used]
+        if memory is not None:
+            memory.searched = changes, order
+    return [used[number] for number in order]
 
 
 def _paired(outputs: Any, dy: Any) -> Iterator[tuple[Any, Any]]:

@@ -222,3 +222,22 @@ def test_a_layer_whose_defaults_are_lists_or_arrays_can_be_printed():
             self.widths, self.depths, self.mean = widths, depths, mean
 
     assert str(Stack([4, 2], mean=0.5)) == "Stack(widths=[4, 2], mean=0.5)"
+
+
+def test_backward_follows_which_variables_the_layer_has_from_step_to_step():
+    outside = md.Variable(np.ones(2, np.float32), device="reference")
+
+    class Scale(layers.Layer):
+        def forward(self, x):
+            return x * outside
+
+    def has_gradient():
+        return outside in layer.backward(layer(md.tensor([1.0, 2.0], "reference")))[1]
+
+    layer = Scale()
+    layer.held = []
+    assert not has_gradient()
+    layer.held.append(outside)
+    assert has_gradient() and has_gradient()
+    del layer.held
+    assert not has_gradient()
