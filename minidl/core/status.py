@@ -59,7 +59,8 @@ def forbid(bad: Tensor, values: Tensor, message: str) -> None:
     if not bad.size:
         return
     with _registering:
-        number = _messages.setdefault(message, len(_messages))
+        is_full = len(_messages) >= _MESSAGES - 1 and message not in _messages  # Each may name another size.
+        number = _messages.setdefault("the value {value} is out of range." if is_full else message, len(_messages))
 
     def encoded(bad: expr.Expr, value: expr.Expr) -> expr.Expr:
         bounded = expr.call("maximum", expr.call("minimum", value.cast(INT64), _BIAS), 1 - _BIAS)

@@ -48,7 +48,8 @@ class SolverDevice(Device):
             return self.selector.choose(problem, self.context(scope), scope)
 
     def beats_decomposition(self, choice: Choice) -> bool:
-        return Binding.of(choice).solver.beats_decomposition(choice.problem)
+        solver, _, context = Binding.of(choice)
+        return (solver.whole_at_open_sizes and not context.fixed_sizes) or solver.beats_decomposition(choice.problem)
 
     def context(self, scope: Scope) -> Context:
         settings = scope.settings

@@ -56,6 +56,8 @@ class Solver(ABC):
     engine: str
     ops: tuple[type[Operation], ...]
     last_resort = False  # Whether it is too slow to be worth timing where anything else fits.
+    # Whether it always beats a decomposition where sizes are open, as that takes longer to plan at each new size.
+    whole_at_open_sizes = False
     sliceable = True  # Whether slices of the batch may be tried, to save workspace.
     writes_strided = False  # Whether it follows the strides of `problem.outputs`, which may then have gaps.
     # Whether `bind` only passes its buffers' addresses on, so that plain calls can bind once: see core/relocation.py.

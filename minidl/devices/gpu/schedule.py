@@ -193,7 +193,7 @@ def _nominal(table: Table) -> Table:
     if not (reduces or _needs_square_tiles(table)) and table.columns:
         counts[0] = min(counts[0], WIDEST_STREAM)
     stretchable = table.columns if table.nest.staged and table.columns else range(len(counts))
-    if (d := max((d for d in stretchable if table.dimensions[d].extent > 1), default=None)) is not None:
+    for d in [d for d in stretchable if table.dimensions[d].extent > 1][-1:]:
         counts[d] = max(counts[d], NOMINAL_POINTS * counts[d] // math.prod(counts))
     extents = [counts[0] * table.lanes, *counts[1:]]
     dimensions = tuple(each._replace(extent=extent) for each, extent in zip(table.dimensions, extents, strict=True))

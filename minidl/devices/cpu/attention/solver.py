@@ -47,6 +47,7 @@ class TiledAttention(Solver):
 
     engine = "jit"
     ops = (Attention, Backward)
+    whole_at_open_sizes = True
 
     def __init__(self, machine: Machine) -> None:
         self.isa, self.threads = machine.isa, machine.threads
