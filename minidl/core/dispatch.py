@@ -145,7 +145,7 @@ def _apply_unplanned(op: Op, inputs: Sequence[Tensor], device: Device | None, sc
     problem, specs, is_empty, trace = call.problem, call.outputs, call.is_empty, tracing.get()
     # A collective takes its turn among the ranks' exchanges when it is called, so its decomposition cannot wait.
     if op.has_decomposition and (is_empty or op.collective or not (trace or is_claimed(problem, device, scope))):
-        if op.derives_gradient and (is_empty or device is None or not device.supports(type(op))):
+        if op.derives_gradient and (is_empty or device is None or not (op.runs_fused and device.supports(type(op)))):
             return decomposed(op, inputs, specs)  # The tapes note its parts, so backward need not run them again.
         with untaped():
             outputs = decomposed(op, inputs, specs)

@@ -55,7 +55,7 @@ class Subgraph:
                 live.append(node)
         self.nodes, self.needed = tuple(live[::-1]), needed
         numbers = {x: n for n, x in enumerate((*inputs, *(y for node in self.nodes for y in node.outputs)))}
-        calls = [(node.op, node.scope, *map(numbers.get, node.inputs)) for node in live]
+        calls = [(node.op, node.scope, node in hidden, *map(numbers.get, node.inputs)) for node in live]
         self._key = tuple(x.spec[:2] for x in inputs), tuple(calls), tuple(map(numbers.get, outputs))
         self._hash = hash(self._key)
 

@@ -202,7 +202,7 @@ TRANSCENDENTALS = frozenset({"exp", "log", "sin", "cos", "tanh", "sigmoid"})
 _BOUNDED_DERIVATIVES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}
 
 
-def _operand_gradients(node: Expr, g: Expr, keeps_zeros: bool) -> Sequence[Expr | None]:
+def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
     """Return the gradient of each of a node's operands from the node's own, or None for one that has none."""
     if node.op == "cast":
         return [g.cast(node.args[0].dtype)]
@@ -214,8 +214,6 @@ def _operand_gradients(node: Expr, g: Expr, keeps_zeros: bool) -> Sequence[Expr 
     if rule is None:
         return [const(0, g.dtype)] * len(node.args)
     parts = rule(g, node, *node.args)
-    if not keeps_zeros:
-        return parts
     constants = [constant_value(operand) for operand in node.args if operand.op == "const"]
     scales_by_a_constant = node.op == "multiply" and any(map(math.isfinite, constants))
     if node.op in _BOUNDED_DERIVATIVES or scales_by_a_constant:
@@ -270,16 +268,13 @@ def gradients(root: Expr, count: int) -> dict[int, Expr]:
     return {expr.value: gradient for expr, gradient in found.items() if expr.op == "arg" and expr.dtype in FLOATS}
 
 
-def backpropagate(seeds: dict[Expr, Expr], keeps_zeros: bool = True) -> dict[Expr, Expr]:
-    """Return the gradient of every node under some results, given each result's own.
-
-    Without `keeps_zeros` the formulas are shorter, but a gradient of 0 times a NaN is NaN: see `unless_zero`.
-    """
+def backpropagate(seeds: dict[Expr, Expr]) -> dict[Expr, Expr]:
+    """Return the gradient of every node under some results, given each result's own."""
     found = dict(seeds)
     for expr in reversed(list(walk(seeds))):
         if expr not in found or expr.dtype not in FLOATS or not expr.args:
             continue
-        for operand, part in zip(expr.args, _operand_gradients(expr, found[expr], keeps_zeros), strict=True):
+        for operand, part in zip(expr.args, _operand_gradients(expr, found[expr]), strict=True):
             if part is not None and operand.dtype in FLOATS:
                 found[operand] = found[operand] + part if operand in found else part
     return found

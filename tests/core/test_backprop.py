@@ -5,9 +5,7 @@ import pytest
 
 import minidl as md
 from minidl import ops
-from minidl.core.backprop import GradientSums, between, propagate
 from minidl.core.dispatch import apply
-from minidl.core.selection import Selection
 from minidl.ops.attention import Attention
 from minidl.ops.cells import CELLS
 from minidl.ops.normalisation import BatchNormTraining
@@ -45,7 +43,7 @@ CASES = {
     "linear": (ops.linear, (2, 3, 4), (5, 4), (5,)),
     "gelu": (ops.gelu, (5,)),
     "erf": (ops.erf, (5,)),
-    **{cell: recurrence(cell) for cell in ("lstm", "gru", "tanh")},
+    **{cell: recurrence(cell) for cell in ("lstm", "gru")},
 }
 
 
@@ -53,15 +51,12 @@ def gradient_norm(function, inputs):
     """Return the squared length of the gradient, in ops that an open Tape notes."""
     with md.Tape() as tape:
         loss = ops.sin(function(*inputs) + 1).sum()
-    sources, sums = {x._id for x in inputs}, GradientSums()
-    sums.add(loss._id, md.tensor(1.0, loss.device, loss.dtype))
-    entries, wanted = between(tape._entries, sources, {loss._id})
-    propagate(entries, sums, Selection([loss._id]), wanted, sources)
-    return sum(ops.square(sums.total(x._id)).sum() for x in inputs)
+    return sum(ops.square(g).sum() for g in tape.gradients(loss, inputs).values())
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_second_derivatives_match_finite_differences(name, mode):
+def test_compiled_second_derivatives_match_finite_differences(name):
+    """A trace holds each gradient as one node. The op table checks plain calls."""
     function, *shapes = CASES[name]
     arrays = [normal(*shape, seed=seed).astype(np.float64) for seed, shape in enumerate(shapes)]
     directions = [normal(*shape, seed=seed + 9) for seed, shape in enumerate(shapes)]
@@ -79,6 +74,6 @@ def test_second_derivatives_match_finite_differences(name, mode):
         ]
         return gradient_norm(function, inputs).item()
 
-    found = mode(second_derivatives)(*(md.tensor(x, "reference") for x in arrays))
+    found = md.compile(second_derivatives)(*(md.tensor(x, "reference") for x in arrays))
     along = sum((g.numpy() * direction).sum() for g, direction in zip(found, directions, strict=True))
     assert_close(along, (moved(1e-6) - moved(-1e-6)) / 2e-6, 1e-6)

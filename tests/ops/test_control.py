@@ -132,6 +132,11 @@ def test_results_and_two_derivatives_are_those_of_python(program, mode):
     compare(program, operands(np.float64), REFERENCE, mode, order=2)
 
 
+def test_a_backward_pass_that_recurs_follows_its_inputs():
+    for scale in (1, -1, 0.5, -2):
+        compare(branches_in_a_loop, [x * scale for x in operands(np.float64)], REFERENCE, lambda function: function)
+
+
 def test_a_third_derivative():
     compare(swapped_carries, operands(np.float64), REFERENCE, md.compile, order=3)
 
