@@ -128,8 +128,14 @@ def operands(dtype, steps=3):
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_results_and_two_derivatives_are_those_of_python(program, mode):
-    compare(program, operands(np.float64), REFERENCE, mode, order=2)
+def test_results_and_two_derivatives_are_those_of_python(program):
+    compare(program, operands(np.float64), REFERENCE, md.compile, order=2)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_so_are_those_of_plain_calls(program):
+    compare(program, operands(np.float64), REFERENCE, lambda function: function, order=2)
 
 
 def test_a_backward_pass_that_recurs_follows_its_inputs():

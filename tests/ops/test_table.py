@@ -73,38 +73,13 @@ def test_the_reference_matches_numpy(row):
     for_all(row.cases(), test, row.name)
 
 
-@pytest.mark.parametrize("row", rows(lambda row: row.smooth and FLOAT64 in row.dtypes))
-def test_the_reference_gradients_match_finite_differences(row):
-    step = 1e-7
-
-    def test(case):
-        y, *gradients = on_the_reference(row, case)
-        positions = [n for n, array in enumerate(case.arrays) if array.dtype in FLOATS and y.dtype in FLOATS]
-        for position, gradient in zip(positions, gradients, strict=True):
-            direction = np.random.default_rng(position).uniform(-1, 1, gradient.shape)
-
-            def moved(distance, position=position, direction=direction):
-                arrays = [
-                    np.asarray(a + distance * direction) if n == position else a for n, a in enumerate(case.arrays)
-                ]
-                return evaluate(lambda *inputs: [row.call(*inputs, **case.options)], arrays, "reference")[0]
-
-            ahead, behind = (moved(step) - y) / step, (y - moved(-step)) / step
-            assume(np.allclose(ahead, behind, rtol=1e-3, atol=1e-3))  # otherwise a value lies on a kink
-            slopes = seed_for(y.shape) * (ahead + behind) / 2
-            noise = 64 * np.finfo(FLOAT64).eps / step * np.abs(y).max(initial=1) * np.sqrt(y.size)
-            assert (gradient * direction).sum() == pytest.approx(slopes.sum(), rel=1e-6, abs=noise)
-
-    for_all(row.cases(FLOAT64), test, row.name)
-
-
 def _seeds_for(y):
     """A gradient for a result, and one of zeros, at which the guards for dropped values must not hide the slope."""
     return [seed_for(y.shape).astype(y.dtype), np.zeros_like(y)]
 
 
-@pytest.mark.parametrize("row", rows(lambda row: row.smooth and FLOAT64 in row.dtypes))
-def test_the_reference_second_derivatives_match_finite_differences(row):
+def _check_second_derivatives(row, cases):
+    """Compare them with finite differences of the first, on the largest case that lies on no kink."""
     step = 1e-6
 
     def is_smooth_and_right(function, arrays):
@@ -124,12 +99,39 @@ def test_the_reference_second_derivatives_match_finite_differences(row):
         assert sum(term.sum() for term in terms) == pytest.approx((ahead + behind) / 2, abs=1e-7 * (1 + scale))
         return True
 
-    for case in sample(row.cases(FLOAT64), 4, row.name):
+    for case in sorted(cases, key=lambda case: -case.size):
         y, *gradients = on_the_reference(row, case)
         function = second_derivatives(row, case)
         if not gradients or all(is_smooth_and_right(function, [seed, *case.arrays]) for seed in _seeds_for(y)):
             return
     pytest.fail("every example lies on a kink")
+
+
+@pytest.mark.parametrize("row", rows(lambda row: row.smooth and FLOAT64 in row.dtypes))
+def test_the_reference_first_and_second_derivatives_match_finite_differences(row):
+    step, cases = 1e-7, []
+
+    def test(case):
+        cases.append(case)
+        y, *gradients = on_the_reference(row, case)
+        positions = [n for n, array in enumerate(case.arrays) if array.dtype in FLOATS and y.dtype in FLOATS]
+        for position, gradient in zip(positions, gradients, strict=True):
+            direction = np.random.default_rng(position).uniform(-1, 1, gradient.shape)
+
+            def moved(distance, position=position, direction=direction):
+                arrays = [
+                    np.asarray(a + distance * direction) if n == position else a for n, a in enumerate(case.arrays)
+                ]
+                return evaluate(lambda *inputs: [row.call(*inputs, **case.options)], arrays, "reference")[0]
+
+            ahead, behind = (moved(step) - y) / step, (y - moved(-step)) / step
+            assume(np.allclose(ahead, behind, rtol=1e-3, atol=1e-3))  # otherwise a value lies on a kink
+            slopes = seed_for(y.shape) * (ahead + behind) / 2
+            noise = 64 * np.finfo(FLOAT64).eps / step * np.abs(y).max(initial=1) * np.sqrt(y.size)
+            assert (gradient * direction).sum() == pytest.approx(slopes.sum(), rel=1e-6, abs=noise)
+
+    for_all(row.cases(FLOAT64), test, row.name)
+    _check_second_derivatives(row, cases)
 
 
 @pytest.mark.thorough
