@@ -77,24 +77,24 @@ class Fused(Operation):
         return out_of_step.isdisjoint(self.outputs)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
+def _inferred(op: Fused, inputs: tuple[Spec, ...]) -> tuple[list[Spec], list[tuple[Member, range]]]:
+    specs, members = [spec._replace(bits=False) if spec.bits else spec for spec in inputs], []
+    for member in op.members:
+        outputs = Problem(member.op, tuple([specs[number] for number in member.inputs])).outputs
+        members.append((member, range(len(specs), len(specs) + len(outputs))))
+        specs += outputs
+    return specs, members
+
+
 def specs_within(op: Fused, inputs: tuple[Spec, ...]) -> list[Spec]:
     """Return the spec of every value of the subgraph."""
-    specs = [spec._replace(bits=False) for spec in inputs]
-    for member in op.members:
-        specs += Problem(member.op, tuple([specs[number] for number in member.inputs])).outputs
-    return specs
+    return _inferred(op, inputs)[0]
 
 
-@functools.lru_cache(maxsize=4096)
 def numbered(op: Fused, inputs: tuple[Spec, ...]) -> list[tuple[Member, range]]:
     """Return each member with the numbers of its outputs."""
-    specs, first, found = specs_within(op, inputs), len(inputs), []
-    for member in op.members:
-        count = len(member.op.infer(*(specs[number] for number in member.inputs)))
-        found.append((member, range(first, first + count)))
-        first += count
-    return found
+    return _inferred(op, inputs)[1]
 
 
 def reduced_values(op: Fused, inputs: tuple[Spec, ...]) -> set[int]:

@@ -35,10 +35,7 @@ class Index:
     __slots__ = ("_unordered", "constant", "counters", "high", "low", "terms")
 
     def __init__(self, terms: Iterable[Term] = (), constant: int = 0) -> None:
-        summed: dict[Atom, int] = {}
-        for atom, factor in terms:
-            summed[atom] = summed.get(atom, 0) + factor
-        self.terms, self._unordered, low, high, self.counters = _sum_of(tuple(summed.items()))
+        self.terms, self._unordered, low, high, self.counters = _sum_of(tuple(terms))
         self.constant, self.low, self.high = constant, low + constant, high + constant
 
     @classmethod
@@ -95,7 +92,10 @@ class Index:
 @functools.lru_cache(maxsize=2**14)
 def _sum_of(terms: tuple[Term, ...]) -> tuple[tuple[Term, ...], frozenset[Term], int, int, frozenset[str]]:
     """Return the terms with the largest factor first, the set of them, their sum's range, and its counters' names."""
-    terms = tuple(sorted(((atom, factor) for atom, factor in terms if factor), key=lambda term: -abs(term[1])))
+    summed: dict[Atom, int] = {}
+    for atom, factor in terms:
+        summed[atom] = summed.get(atom, 0) + factor
+    terms = tuple(sorted([term for term in summed.items() if term[1]], key=lambda term: -abs(term[1])))
     low, high, counters = 0, 0, set[str]()
     for atom, factor in terms:
         ends = [factor * end for end in _range_of(atom)]
@@ -186,7 +186,8 @@ def digits(number: Index, sizes: Sequence[int]) -> At:
     return (number // math.prod(sizes[1:]), *inner)
 
 
-def reshaped(at: At, shape: Sequence[int], new_shape: Sequence[int]) -> At:
+@functools.lru_cache(maxsize=2**10)
+def reshaped(at: At, shape: tuple[int, ...], new_shape: tuple[int, ...]) -> At:
     """Return where the element at `at` lies after a reshape."""
     coordinates = unravel(position_of(at, shape), new_shape, range(len(new_shape)))
     return tuple(simplified(coordinates[axis]) for axis in range(len(new_shape)))

@@ -39,11 +39,11 @@ class Node(NamedTuple):
     @classmethod
     def of(cls, op: Operation, inputs: tuple[Value, ...], scope: Scope, order: Order | None = None) -> Node:
         """Return a node with fresh outputs. The first is in `order`, if one is given and the op can write it."""
-        specs = [value.spec for value in inputs]
-        results = op.infer(*specs)
+        specs = tuple([value.spec for value in inputs])
+        results = Problem(op, specs).outputs
         if order is not None and results[0] != results[0].in_order(order):
             op = op.writing_in(order) or op
-            results = op.infer(*specs)
+            results = Problem(op, specs).outputs
         return cls(op, inputs, tuple(map(Value, results)), scope)
 
     @property

@@ -76,6 +76,7 @@ def matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]
         yield source, target
 
 
+@functools.lru_cache(maxsize=1024)
 def reshaped_strides(old: Shape, strides: Strides, new: Shape) -> Strides | None:
     """Return the strides under which the same memory has another shape, or None if there are none."""
     found = [0] * len(new)

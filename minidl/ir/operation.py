@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Self
@@ -81,6 +82,7 @@ class Problem(NamedTuple):
     inputs: tuple[Spec, ...]
 
     @property
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 - each pass asks again, as does each layer that repeats another
     def outputs(self) -> tuple[Spec, ...]:
         specs = self.op.infer(*self.inputs)
         if not self.op.output_strides:
@@ -89,6 +91,7 @@ class Problem(NamedTuple):
         return tuple(y if strides is None else Spec.strided(y.shape, y.dtype, strides) for y, strides in pairs)
 
     @property
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def core(self) -> Problem:
         return self.op.core_problem(*self.inputs)
 

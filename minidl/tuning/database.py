@@ -114,13 +114,17 @@ def users_database() -> Database:
     return Database(cache_folder() / "tuning.sqlite")
 
 
-def recall(empty: Record) -> Record:
-    """Return what the shipped databases and the user's hold for a key. A failure is a warning and a miss."""
+def in_use() -> list[Database]:
+    """Return the shipped databases and, if there is one, the user's."""
     databases = [Database(Path(path)) for path in os.environ.get("MINIDL_TUNING_DB", "").split(os.pathsep) if path]
-    if os.path.exists(users_database().path):
-        databases.append(users_database())
+    users = users_database()
+    return [*databases, users] if os.path.exists(users.path) else databases
+
+
+def recall(empty: Record) -> Record:
+    """Return what the databases in use hold for a key. A failure is a warning and a miss."""
     record = empty
-    for database in databases:
+    for database in in_use():
         try:
             record = record.merged(database.find(empty) or empty)
         except FileError as error:

@@ -39,6 +39,7 @@ class Selector:
         self.solvers = list(solvers)
         self.budget = Budget()
         self.micro_batching = True  # Benchmarks turn this off, to measure what it gains.
+        self._has_measured = False
         self._known: OrderedDict[tuple[Problem, Context], _Known] = OrderedDict()
 
     def forget(self) -> None:
@@ -105,6 +106,8 @@ class Selector:
         refuse_timed_determinism(request.settings)
         if request.settings.deterministic or not request.allowed:
             return request.ranked()
+        if request.settings.prefer != "autotune" and not (self._has_measured or database.in_use()):
+            return request.ranked()
         if (attention := attention_of(problem)) and attention.dropout_p:  # The search has no oracle for dropout.
             return request.ranked()
         if problem.op.contraction and standard_epilogue(problem) is None:
@@ -115,6 +118,7 @@ class Selector:
         choice = request.stored(record, source)
         wanted = request.settings.prefer == "autotune" and not (choice and request.is_covered(record))
         if wanted and (found := self._search(request, record)):
+            self._has_measured = True
             known.measured = record = record.merged(found)
             known.choices.clear()  # The other preferences use a measurement when there is one.
             self.device.revision += 1

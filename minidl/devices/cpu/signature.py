@@ -131,7 +131,7 @@ class _Offsets:
 
 def _nest(problem: Problem) -> Nest:
     # The nest sees masks as plain bools, and a Point knows which of them are packed.
-    unpacked = problem._replace(inputs=tuple(spec._replace(bits=False) for spec in problem.inputs))
+    unpacked = Problem(problem.op, tuple([x._replace(bits=False) if x.bits else x for x in problem.inputs]))
     nest = contraction_nest(problem) if problem.op.contraction else nest_of(unpacked)
     return by_patches(nest, problem) if len(nest.shape) > 2 and nest.shape[1] > 1 and nest.order[-1] == 1 else nest
 

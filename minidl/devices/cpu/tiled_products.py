@@ -213,6 +213,12 @@ def epilogue_of(problem: Problem, gemm: Gemm, sizes: Sizes | None = None) -> Epi
     return Epilogue.of(problem, len(problem.inputs[0].shape) - 1 - gemm.swapped, sizes)
 
 
+@functools.lru_cache(maxsize=256)
+def _epilogue_fits_tiles(problem: Problem) -> bool:
+    epilogue = epilogue_of(problem, Gemm.of(problem.core))
+    return epilogue is None or epilogue.fits_tiles()
+
+
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _source(isa: Isa, signature: _Signature) -> str:
     k, dtype, output_dtype = _ProductBuilder(isa, signature), signature.dtype, signature.output_dtype
@@ -260,8 +266,7 @@ class ProductSolver(Solver):
         op = problem.op
         if not isinstance(problem.core.op, Matmul) or (isinstance(op, Contraction) and any(op.prologues)):
             return False
-        epilogue = epilogue_of(problem, Gemm.of(problem.core))
-        return epilogue is None or epilogue.fits_tiles()
+        return not isinstance(op, Contraction) or _epilogue_fits_tiles(problem)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         return [_launch_of(self, problem, candidate, context.fixed_sizes)[0]]

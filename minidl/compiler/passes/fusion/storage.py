@@ -85,7 +85,7 @@ class _Limits:
     def _fused_operands(self, node: Node) -> list[tuple[Value, int]]:
         """Return the operands that would be computed inside the node's kernel, each with the node that makes it."""
         flow = self.flow
-        computed = (x for x in node.inputs if (source := flow.source(x)) in flow.elements and source not in self.stored)
+        computed = [x for x in node.inputs if (source := flow.source(x)) in flow.elements and source not in self.stored]
         return [(value, flow.maker[value]) for value in computed]
 
     def _repeats(self, node: Node, operand: Value, maker: int) -> bool:
