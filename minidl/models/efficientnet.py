@@ -51,9 +51,9 @@ class InvertedResidual(Layer):
         self.residual = (in_channels, stride) == (out_channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = ops.silu(self.bn1(self.conv_pw(x)))
-        y = self.se(ops.silu(self.bn2(self.conv_dw(y))))
-        y = self.bn3(self.conv_pwl(y))
+        wide = ops.silu(self.bn1(self.conv_pw(x)))
+        wide = self.se(ops.silu(self.bn2(self.conv_dw(wide))))
+        y: Tensor = self.bn3(self.conv_pwl(wide))
         return x + y if self.residual else y
 
 

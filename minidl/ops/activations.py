@@ -131,7 +131,7 @@ def softplus(x: Any) -> Tensor:
 def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     total = expr.const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
+        total = expr.multiply_add(total, x, coefficient)
     return total
 
 
@@ -147,12 +147,13 @@ def _tail_coefficients(degree: int) -> list[float]:
     return list(map(float, np.polynomial.chebyshev.cheb2poly(series)))
 
 
-def _tail(x: Expr) -> Expr:
-    """Return erfc(|x|), to the precision of its type."""
+def _tail(x: Expr, gaussian: Expr | None = None) -> Expr:
+    """Return erfc(|x|), to the precision of its type. `gaussian` is exp(-x²), if the caller computes that anyway."""
     magnitude = expr.where(x < 0, -x, x)  # The gradient of abs is 0 at 0, which would halve GELU's curvature there.
     z = expr.call("minimum", magnitude, _NEGLIGIBLE_TAIL)
     coefficients = _tail_coefficients(18 if x.dtype == FLOAT64 else 8)
-    return expr.call("exp", -(x * x)) * _polynomial(coefficients, (3 - 2 * z) / (3 + z))
+    gaussian = expr.call("exp", -(x * x)) if gaussian is None else gaussian
+    return gaussian * _polynomial(coefficients, expr.multiply_add(z, -2, 3) / (3 + z))
 
 
 @functools.cache
@@ -172,7 +173,7 @@ def _normal_below(x: Expr, stored: DType) -> Expr:
         logarithm = _polynomial(_log_tail_coefficients(stored), expr.where(x < 0, -x, x))
         half_tail = expr.call("exp", logarithm * math.log(2))
     else:
-        half_tail = _tail(x * math.sqrt(0.5)) * 0.5
+        half_tail = _tail(x * math.sqrt(0.5), expr.call("exp", x * x * -0.5)) * 0.5
     return expr.where(x < 0, half_tail, 1 - half_tail)
 
 

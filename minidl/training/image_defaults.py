@@ -9,6 +9,7 @@ from minidl.data.image_files import PHOTOGRAPH, SMALL_SIDE, shapes_of
 from minidl.data.images import LARGEST_SIDE, Fit
 from minidl.ir.spec import Shape
 from minidl.layers import Layer
+from minidl.models.convnext import ConvNeXt
 from minidl.models.encoders import VisionTransformer
 from minidl.models.loading import is_transformer
 from minidl.models.pretrained import timm_config
@@ -18,6 +19,7 @@ from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
 
 ADAM_LR = {"regression": 0.001, "multilabel": 0.001, "segmentation": 0.005}
 ADAM_HEAD_LR = 0.01
+CONVNEXT_LR = 0.0003
 # For each model, the side of a square with as many pixels as it gets, and what the sides should be multiples of.
 _SIDES = {"small_cnn": (SMALL_SIDE, 4), "resnet18_32px": (32, 4)}
 _USUAL_SIDE, _SIDE_FOR_MASKS = (PHOTOGRAPH[1], 32), (256, 32)
@@ -34,6 +36,11 @@ def model_for(training: Samples, recipe: Recipe) -> str:
         return named
     size = recipe.image_size or (training.inputs.shape[2:] if training.files is None else (SMALL_SIDE,))
     return "resnet18" if recipe.pretrained or max(size) > SMALL_SIDE else "small_cnn"
+
+
+def needs_adam(model: Layer) -> bool:
+    """Return whether SGD cannot train a model. A new ConvNeXt has no batch norm to steady it, and diverges."""
+    return isinstance(model, ConvNeXt) and model.input_statistics is None
 
 
 def _are_large_files(training: Samples) -> bool:
@@ -97,6 +104,8 @@ def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape) -> Rec
         return recipe.completed(lr=lr, head_epochs=fine_tuning.head_epochs(recipe.epochs or 1, steps))
     if recipe.head_epochs is not None:
         raise ArgumentError("head epochs are for a pretrained model in which nothing is frozen. Leave them out.")
+    if needs_adam(model):
+        return recipe.completed(lr=CONVNEXT_LR)
     if training.task in ADAM_LR:
         return recipe.completed(lr=ADAM_LR[training.task])
     lr = LR * min(math.sqrt(batch_size / largest), 1)

@@ -3,9 +3,10 @@ import pytest
 
 import minidl as md
 from minidl import training
-from minidl.training import run_folder
+from minidl.training import image_defaults, run_folder
 from minidl.training.keeper import Keeper
 from minidl.training.preparations import Images
+from minidl.training.recipe import Recipe
 from tests.data.files import write_pictures
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -80,3 +81,20 @@ def test_a_resumed_run_keeps_only_a_precision_that_was_asked_for(tmp_path, monke
         fit(folder, "dense", epochs=1, precision=asked)
     fit(folder, resume=True, epochs=2, verbose=True)
     assert f", {resumed_in}, " in capsys.readouterr().out
+
+
+def test_a_new_convnext_gets_adam_and_images_that_are_large_enough():
+    samples = md.data.dataset.Samples(np.zeros((8, 1, 28, 40), np.uint8), np.arange(8) % 2)
+    model, recipe = md.models.convnext_tiny(2), Recipe(model="convnext_tiny")
+    assert image_defaults.size_for(samples, recipe, model) == (32, 40)
+    assert image_defaults.needs_adam(model)
+    assert image_defaults.suited(recipe, samples, model, (1, 32, 40)).lr == image_defaults.CONVNEXT_LR
+
+
+def test_timms_config_names_the_model(tmp_path):
+    samples = md.data.dataset.Samples(np.zeros((8, 3, 32, 32), np.uint8), np.arange(8) % 2)
+    (tmp_path / "config.json").write_text('{"architecture": "densenet121"}')
+    assert image_defaults.model_for(samples, Recipe(pretrained=str(tmp_path))) == "densenet121"
+    (tmp_path / "config.json").write_text('{"architecture": "vgg16"}')
+    with pytest.raises(md.MinidlError, match=r"is a vgg16\. Choose one of resnet18"):
+        image_defaults.model_for(samples, Recipe(pretrained=str(tmp_path)))

@@ -78,7 +78,8 @@ class Point:
             start, operand = self.inputs[node.value.slot]
             return primitives.from_memory(self._gather(start, *operands), operand.dtype)
         if node.op == "add" and node.value == expr.FUSED and node.args[0].op == "multiply":
-            return self.b.fmuladd(*map(self.value, node.args[0].args), operands[1])
+            left, right = map(self.value, node.args[0].args)
+            return self.b.fmuladd(left, right, operands[1])
         if node.op == "cast":
             return primitives.cast(operands[0], node.args[0].dtype, node.value)
         return primitives.primitive(node.op, node.args[-1].dtype, *operands)

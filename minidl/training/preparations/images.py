@@ -53,7 +53,7 @@ class Images(Preparation, frozen=True, tag="images"):
         if expected and channels not in (1, 3) and not rgba:
             raise ArgumentError(f"pretrained weights are for grey or colour images, but these have {channels} bands.")
         fit = image_defaults.fit_for(recipe, model)
-        adam = training.task in image_defaults.ADAM_LR
+        adam = training.task in image_defaults.ADAM_LR or image_defaults.needs_adam(model)
         if inputs.dtype != UINT8 and not expected and size == inputs.shape[2:]:
             return cls((channels, *size), False, *statistics(some_inputs(training)), Decoding(fit), adam)
         decoding, (mean, std) = Decoding(fit, lazy.value_range(Lazy.of(inputs))), expected or ((), ())

@@ -367,3 +367,14 @@ def test_a_large_result_is_right_when_it_goes_past_the_cache(monkeypatch):
             if solver.machine.isa.vector_bytes == 64 and outputs == w[0]:
                 assert "nontemporal" in solver.sources(problem, CONTEXT, candidate)[-1]
             assert_right(solver, problem, [candidate])
+
+
+@pytest.mark.parametrize("algorithm", ["depthwise", "narrow", "grey_gradient", "gemm_gradient", "direct_gradient"])
+def test_a_cell_that_only_an_output_beyond_the_edge_would_read_reaches_no_filter(algorithm):
+    groups = 9 if algorithm in ("depthwise", "narrow") else 1
+    problem = problems((1, groups, 8, 20), (9, 1, 3, 3), FLOAT32, stride=(2, 2), groups=groups)[2]
+    solver, arrays = solver_for(runnable()[0]), operands(problem)
+    exact = in_float64(problem, arrays)
+    arrays[0][..., -1] = arrays[0][..., -1, :] = np.nan
+    got = run(solver, problem, offered(solver, problem, algorithm)[0], arrays, 0, 0)
+    np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-5)

@@ -9,6 +9,7 @@ The packed weights, and the sums of their gradient, are laid out as [vector of c
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -167,7 +168,7 @@ class _Depthwise(ConvBuilder):
                 self.prefetch(pixel + at.index)
             source, target = (self._loader(addresses, at.index, mask) for addresses in (sources, targets))
             if conv.by_filter:
-                self._add_to_gradient(source, target, weights)
+                self._add_to_gradient(source, target, target_cells, weights)
             else:
                 for cell, value in self._sums(source, target, weights, filter_plane).items():
                     self._store_cell(value, *target_cells[cell], at.index, mask, filter_plane)
@@ -177,8 +178,10 @@ class _Depthwise(ConvBuilder):
         return cache(lambda cell: self.load(addresses[cell] + channel, self.lanes, mask))
 
     def _add_to_gradient(
-        self, source: Callable[[Pair], Value], target: Callable[[Pair], Value], gradient: Pointer
+        self, source: Callable[[Pair], Value], target: Callable[[Pair], Value], cells: Cells, gradient: Pointer
     ) -> None:
+        """Add a tile's terms. Those of a cell beyond the target are left out, since 0 × ∞ is NaN."""
+        in_every_tile = [(size - 1) % tile + 1 for size, tile in zip(self.conv.y.size[-2:], self.tile, strict=True)]
         totals: dict[int, Value] = {}
         for term in self.terms:
             factors = source(term.source), target(term.target)
@@ -186,6 +189,8 @@ class _Depthwise(ConvBuilder):
                 totals[term.tap] if term.tap in totals else self.load(gradient + term.tap * self.lanes, self.lanes)
             )
             totals[term.tap] = self.fmuladd(*factors, earlier)
+            if any(map(operator.ge, term.target, in_every_tile)):
+                totals[term.tap] = self.select(cells[term.target][1], totals[term.tap], earlier)
         for tap, value in totals.items():
             self.store(gradient + tap * self.lanes, value)
 
