@@ -92,6 +92,16 @@ def test_the_character_lstm_learns_its_text(run):
     assert "ops own the maths, solvers own the hardware" in output
 
 
+def test_the_graph_network_learns_from_the_edges(run):
+    output = run("graph_network.py")
+    assert figure("accuracy from the features alone", output) < 0.7
+    assert figure("accuracy", output) > 0.9
+
+
+def test_the_ctc_reader_reads_whole_lines(run):
+    assert figure("lines read right", run("ctc_reader.py")) > 0.9
+
+
 def test_the_small_gpt_learns_its_text(run, monkeypatch):
     monkeypatch.setattr("sys.argv", ["small_gpt.py"])
     assert "ops own the maths, solvers own the hardware" in run("small_gpt.py")

@@ -16,7 +16,7 @@ from minidl.ir.expr import Expr
 from minidl.ir.layout import matching_axes
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
-from minidl.ops.indexing import MergeRuns, Take
+from minidl.ops.gather import Gather
 from minidl.ops.pooling import (
     AtWinners,
     AveragePool,
@@ -231,35 +231,11 @@ def _resample(op: Resample, at: At, read: Read, inputs: Sequence[Spec]) -> Eleme
     return loop(band.taps, (expr.const(0, inputs[0].dtype),), step)
 
 
-def _read_at(read: Read, position: int, spec: Spec, at: At, axis: int, index: Expr) -> Expr:
-    """Return an input's element whose place along one axis is data."""
-    offset = number(ravel(_with(at, axis, ZERO), spec.strides)) + clamped(index, spec.shape[axis]) * spec.strides[axis]
-    return gather(read(position, (ZERO,) * len(at)), spec, offset)
-
-
 @element.register
-def _take(op: Take, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    return (_read_at(read, 0, inputs[0], at, op.axis, read(1, (at[op.axis],))),)
-
-
-@element.register
-def _merge_runs(op: MergeRuns, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
-    """Return a merged position, after a binary search for how many before it come from the left run."""
-    left, rank = number(at[1] // (2 * op.width) * (2 * op.width)), number(at[1] % (2 * op.width))
-    right = expr.call("minimum", left + op.width, inputs[0].shape[1])
-    end = expr.call("minimum", right + op.width, inputs[0].shape[1])
-
-    def position(place: Expr) -> Expr:
-        return _read_at(read, 1, inputs[1], at, 1, place)
-
-    def precedes(first: Expr, second: Expr) -> Expr:
-        a, b = (_read_at(read, 0, inputs[0], at, 1, position(place)) for place in (first, second))
-        a, b = (b, a) if op.descending else (a, b)
-        return (a < b) | (a.equals(a) & ~b.equals(b))
-
-    taken, most = expr.call("maximum", rank - (end - right), 0), expr.call("minimum", rank, right - left)
-    for bit in reversed(range(op.width.bit_length())):
-        more = taken + (1 << bit)
-        taken = select((more <= most) & ~precedes(right + rank - more, left + more - 1), more, taken)
-    a, b = left + taken, right + rank - taken
-    return (position(select((b < end) & ((a >= right) | precedes(b, a)), b, a)),)
+def _gather(op: Gather, at: At, read: Read, inputs: Sequence[Spec]) -> Elements:
+    x, others = inputs[0], _broadcast_from(at, inputs[0].shape)
+    offset = number(ravel([ZERO if axis in op.axes else index for axis, index in enumerate(others)], x.strides))
+    for position, axis in enumerate(op.axes, 1):
+        place = read(position, _broadcast_from(at, inputs[position].shape))
+        offset += clamped(place, x.shape[axis]) * x.strides[axis]
+    return (gather(read(0, (ZERO,) * len(at)), x, offset),)

@@ -7,7 +7,7 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.movement import View
 from minidl.ir.graph import Node, Value
 from minidl.ir.operation import Problem
-from minidl.ops.indexing import Take
+from minidl.ops.gather import Gather
 
 
 def bytes_moved(node: Node) -> int:
@@ -28,7 +28,7 @@ def _elements_read(problem: Problem) -> list[int]:
     needed = Counter({number: specs[number].size for number in fused.outputs})
     for member, results in reversed(numbered(fused, problem.inputs)):
         count = min(needed[results[0]], specs[results[0]].size)
-        reads_one_each = isinstance(member.op, View | Elementwise | Take)
+        reads_one_each = isinstance(member.op, View | Elementwise | Gather)
         for number in member.inputs:
             needed[number] += count if reads_one_each else specs[number].size
     return [needed[number] for number in range(len(problem.inputs))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from minidl.core.settings import settings
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT64, FLOATS, DType
 from minidl.ops import ufuncs
+from minidl.support import tree
 
 
 def _is_number(x: Any) -> bool:
@@ -44,6 +46,23 @@ def call_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tensor:
     with settings(precision="fp32"):
         y: Tensor = ufuncs.call(ufunc, "__call__", converted, {})
     return y.astype(result)
+
+
+def call_function(function: Any, op: Callable[..., Any], inputs: Any, options: Any) -> Any:
+    """Return an op's results in the types that a function of NumPy's gives, which it shows on zeros."""
+
+    def zeros(x: Any) -> Any:
+        return x._spec.zeros() if isinstance(x, Tensor) else x
+
+    example_inputs, example_options = tree.map_leaves(zeros, (inputs, options))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        dtypes = [np.asarray(y).dtype for y in tree.leaves_of(function(*example_inputs, **example_options))]
+    if FLOAT64 in dtypes and all(x.dtype not in FLOATS for x in tree.leaves_of(inputs[0]) if isinstance(x, Tensor)):
+        # minidl would compute floats from integers in float32.
+        inputs = tree.map_leaves(lambda x: x.astype(FLOAT64) if isinstance(x, Tensor) else x, inputs[0]), *inputs[1:]
+    with settings(precision="fp32"):
+        results, each = op(*inputs, **options), iter(dtypes)
+    return tree.map_leaves(lambda y: y.astype(next(each)), results)
 
 
 def reduce(method: Callable[..., Tensor], x: Tensor, *args: Any, **options: Any) -> Tensor:

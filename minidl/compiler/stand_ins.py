@@ -20,6 +20,7 @@ from minidl.core.tensor import Tensor, is_operand
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT64, FLOATS, INTEGERS
 from minidl.ops import ufuncs
+from minidl.support import tree
 from minidl.support.errors import ArgumentError, TraceError
 
 
@@ -86,6 +87,33 @@ def _as_operand(spare: Spare, beside: Tensor, ufunc: np.ufunc) -> Any:
         return spare._use()
     x._number = not isinstance(value, np.ndarray)
     return as_host_value(x, is_numpys)
+
+
+def _call_function(self: Tensor, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+    """The same for NumPy's other functions."""
+    tensors = [x for x in tree.leaves_of((inputs, options)) if isinstance(x, Tensor)]
+    if not all(map(_is_on_host, tensors)):
+        return NotImplemented  # NumPy then asks the real tensor.
+    if not tensors or (op := ufuncs.op_for(function, inputs, options)) is None:
+        return ufuncs.by_numpy(function, inputs, options)
+    return _as_numpy_would(function, op, inputs, options)
+
+
+def _as_numpy_would(function: Any, op: Callable[..., Any], inputs: Any, options: Any) -> Any:
+    """An op's results, as the arrays that a function of NumPy's would give. Any may be a view of an operand."""
+    given = [x for x in tree.leaves_of(inputs) if type(x) is _Array]
+    results = numpy_rules.call_function(function, op, *tree.map_leaves(_with_own_type, (inputs, options)))
+    is_view = function.__name__ in _VIEWS
+    for x in given:
+        x._shared |= is_view
+    return tree.map_leaves(lambda y: _numpys_result(y, given, shared=is_view), results)
+
+
+def _numpys_method(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *arguments: Any, **options: Any) -> Any:
+        return _as_numpy_would(getattr(np.ndarray, name), getattr(Tensor, name), (self, *arguments), options)
+
+    return method
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
@@ -158,6 +186,9 @@ _ARITHMETIC: dict[str, Any] = {
     "matmul": np.matmul,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
 }
 _WITHOUT_REFLECTION: dict[str, Any] = {
     "neg": np.negative,
@@ -170,11 +201,15 @@ _WITHOUT_REFLECTION: dict[str, Any] = {
     "gt": np.greater,
     "ge": np.greater_equal,
 }
-_OPERATORS = {
+_OPERATORS: dict[str, Any] = {
     **{f"__{name}__": _operator(f"__{name}__", ufunc) for name, ufunc in (_ARITHMETIC | _WITHOUT_REFLECTION).items()},
     **{f"__r{name}__": _operator(f"__r{name}__", ufunc, reflected=True) for name, ufunc in _ARITHMETIC.items()},
     "__array_ufunc__": _call_ufunc,
+    "__array_function__": _call_function,
 }
+_METHODS = ("all", "any", "argmin", "argsort", "clip", "cumprod", "cumsum", "flatten", "prod", "round", "std", "var")
+_VIEW_METHODS = ("diagonal", "ravel", "squeeze", "swapaxes")
+_VIEWS = {*_VIEW_METHODS, "reshape", "transpose", "moveaxis", "expand_dims", "flip", "split", "unstack", "einsum"}
 _AS_KEY_OR_TEXT = {name: _needing_the_value(name) for name in ("__hash__", "__repr__", "__format__")}
 _Number: type = _tensor_posing_as(
     lambda x: type(x.dtype.type().item()), _is_python_number=True, **_OPERATORS, **_AS_KEY_OR_TEXT
@@ -186,6 +221,7 @@ _OF_NUMPY: dict[str, Any] = dict(
     **{name: _array_method(getattr(Tensor, name)) for name in ("astype", "max", "min", "argmax")},
     **{name: _array_method(partial(numpy_rules.reduce, getattr(Tensor, name))) for name in ("sum", "mean")},
     **{name: _array_method(getattr(Tensor, name), gives_view=True) for name in ("__getitem__", "reshape", "transpose")},
+    **{name: _numpys_method(name) for name in (*_METHODS, *_VIEW_METHODS)},
     T=property(_array_method(Tensor.transpose, gives_view=True)),
     copy=_array_method(Tensor.__pos__),
 )

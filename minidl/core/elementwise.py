@@ -88,7 +88,7 @@ class Elementwise(Op):
         for position, op, used, dtype in _gradient_ops(self.formula, call.specs, gradient._spec.shape):
             if not call.needs_grad[position]:
                 continue
-            if not used:
+            if len(call.specs) not in used:  # It passes only through steps such as `floor`.
                 found[position] = shapes.zeros(call.specs[position], gradient)
             elif op is not None:
                 (found[position],) = apply(op, *map(available.__getitem__, used))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,8 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, DType, widened
 from minidl.ir.spec import Shape, Spec
-from minidl.support.arguments import Axes, axis_number, axis_numbers, integer
-from minidl.support.errors import ShapeError
+from minidl.support.arguments import Axes, axis_number, axis_numbers, integer, real
+from minidl.support.errors import ArgumentError, ShapeError
 
 
 def _collapsed(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -133,11 +133,16 @@ def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _finished(apply(Mean(axes), x)[0], axes, keepdims)
 
 
-def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    """The variance along axes, in at least 32 bits: the sum of squared deviations over their count less `ddof`."""
+def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, correction: float = 0) -> Tensor:
+    """The variance along axes, in at least 32 bits: the sum of squared deviations over their count less `ddof`.
+
+    `correction` is another name for `ddof`.
+    """
+    if ddof and correction:
+        raise ArgumentError("ddof and correction mean the same. Give one of them.")
     x, axes = _operand(conversion.as_floats(x), axis)
-    count, ddof = _count(x.shape, axes), integer("ddof", ddof, least=0)
-    factor = count / (count - ddof) if count > ddof else math.nan
+    count, lost = _count(x.shape, axes), integer("ddof", ddof, least=0) + real("correction", correction)
+    factor = count / (count - lost) if count > lost else math.nan
     return _finished(apply(Moments(axes), x)[1] * factor, axes, keepdims)
 
 
@@ -153,19 +158,28 @@ def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _finished(apply(Reduce("min", axes, x.dtype), x)[0], axes, keepdims)
 
 
-def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The position of the largest value, or of the first one if several tie."""
+def _position_of(extreme: Callable[..., Tensor], x: Any, axis: int | None, keepdims: bool) -> Tensor:
     (x,) = conversion.operands(x)
     if axis is None:
-        return argmax(x.reshape(-1), 0).reshape((1,) * x.ndim if keepdims else ())
+        return _position_of(extreme, x.reshape(x.size), 0, False).reshape((1,) * x.ndim if keepdims else ())
     axis = axis_number(axis, x.ndim)
     with untaped():
         positions = shapes.positions(x, axis)
-        where_largest = elementwise.compute(
-            lambda x, largest, at: expr.where(x.equals(largest) | ~x.equals(x), at, 2**62),
-            *(x, max(x, axis, keepdims=True), positions),
+        where_best = elementwise.compute(
+            lambda x, best, at: expr.where(x.equals(best) | ~x.equals(x), at, 2**62),
+            *(x, extreme(x, axis, keepdims=True), positions),
         )
-        return min(where_largest, axis, keepdims=keepdims)
+        return min(where_best, axis, keepdims=keepdims)
+
+
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the largest value, or of the first one if several tie."""
+    return _position_of(max, x, axis, keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the smallest value, or of the first one if several tie."""
+    return _position_of(min, x, axis, keepdims)
 
 
 def sum_to(gradient: Tensor, spec: Spec) -> Tensor:

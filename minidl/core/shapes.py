@@ -13,15 +13,10 @@ from minidl.core.fill import Arange, Fill
 from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored, Transpose, joined
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, DType, promoted
+from minidl.ir.dtypes import DType, promoted
 from minidl.ir.spec import Shape, Spec
 from minidl.support.arguments import axis_number, axis_numbers, is_integer, sizes
 from minidl.support.errors import ShapeError
-
-SELECTING_BY_MASK = (
-    "To select by a mask, use ops.take(x, np.flatnonzero(mask), axis=0). "
-    "In a compiled function, where shapes cannot depend on values, use ops.where."
-)
 
 
 def full(shape: Shape, number: Any, dtype: DType, device: Device | None) -> Tensor:
@@ -88,17 +83,8 @@ def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
     return joined(parts, op.axis, lambda op, *inputs: apply(op, *inputs)[0])
 
 
-def _instead_of(item: Any, axis: int) -> str:
-    """Advice for an index that is an array."""
-    if getattr(item, "dtype", None) == BOOL or (isinstance(item, list) and all(type(x) is bool for x in item)):
-        if len(getattr(item, "shape", [0])) != 1:
-            return "To select by a mask of the tensor's own shape, use ops.take(x, np.flatnonzero(mask))."
-        return SELECTING_BY_MASK.replace("axis=0", f"axis={axis}")
-    return f"For an array of integers, use ops.take(x, indices, axis={axis})."
-
-
-def index(x: Tensor, key: Any) -> Tensor:
-    """NumPy's basic indexing: integers, slices, None and the ellipsis."""
+def basic_index(x: Tensor, key: Any) -> tuple[tuple[range, ...], Shape]:
+    """Return what an index of integers, slices, None and the ellipsis takes from each axis, and the result's shape."""
     items = list(key) if isinstance(key, tuple) else [key]
     taken = sum(item is not None and item is not Ellipsis for item in items)
     ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
@@ -115,7 +101,9 @@ def index(x: Tensor, key: Any) -> Tensor:
         size = x.shape[len(ranges)]
         try:
             if not isinstance(item, slice) and not is_integer(item):
-                raise TypeError(f"an index is made of integers, slices, None and .... {_instead_of(item, len(ranges))}")
+                raise TypeError(
+                    "an index is made of integers, slices, None, the ellipsis, and arrays of integers or bools."
+                )
             picked = range(size)[item]
         except (IndexError, TypeError, ValueError) as error:
             raise ShapeError(f"{item!r} cannot index axis {len(ranges)} of shape {x.shape}: {error}") from None
@@ -123,4 +111,10 @@ def index(x: Tensor, key: Any) -> Tensor:
         # A step that is never taken may be of any size, which a kernel could not count.
         ranges.append(range(taken_here[0], taken_here[0] + 1) if len(taken_here) == 1 else taken_here)
         shape += [len(picked)] if isinstance(picked, range) else []
-    return reshape(apply(Slice(tuple(ranges)), x)[0], shape)
+    return tuple(ranges), tuple(shape)
+
+
+def index(x: Tensor, key: Any) -> Tensor:
+    """Return the view that a basic index gives."""
+    ranges, shape = basic_index(x, key)
+    return reshape(apply(Slice(ranges), x)[0], shape)

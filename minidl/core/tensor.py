@@ -21,7 +21,7 @@ from minidl.ir.dtypes import FLOATS, Array, DType, as_dtype
 from minidl.ir.graph import Value
 from minidl.ir.layout import Order, order_of, row_major
 from minidl.ir.spec import Shape, Spec
-from minidl.support.arguments import Axes, flag
+from minidl.support.arguments import flag
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 from minidl.support.habits import Size
 
@@ -34,9 +34,10 @@ class Methods(NamedTuple):
     not_equal: Callable[[Any, Any], Tensor]
     matmul: Callable[[Any, Any], Tensor]
     subscript: Callable[[Tensor, Any], Tensor]
+    at: Callable[[Tensor], Indexer]
     reshape: Callable[[Tensor, Any], Tensor]
     transpose: Callable[[Tensor, Any], Tensor]
-    reduce: Callable[[str, Tensor, Axes, bool, dict[str, Any]], Tensor]
+    method: Callable[..., Tensor]
     convert: Callable[[Tensor, DType, Order | None], Tensor]
     move: Callable[[Tensor, Device], Tensor]
     assign: Callable[[Variable, Any], None]
@@ -50,6 +51,21 @@ class Methods(NamedTuple):
     refuse_read: Callable[[Tensor], NoReturn]
     refuse_copy_with_gradient: Callable[[Tensor], None]
     refuse_store_with_gradient: Callable[[Tensor, FrameType | None], None]
+
+
+class Updates(Protocol):
+    """What `x.at[index]` is: see `ops/subscripts.py`."""
+
+    def get(self) -> Tensor: ...
+    def set(self, values: Any) -> Tensor: ...
+    def add(self, values: Any) -> Tensor: ...
+    def multiply(self, values: Any) -> Tensor: ...
+    def max(self, values: Any) -> Tensor: ...
+    def min(self, values: Any) -> Tensor: ...
+
+
+class Indexer(Protocol):
+    def __getitem__(self, index: Any) -> Updates: ...
 
 
 class Recording(Protocol):
@@ -75,11 +91,23 @@ def implement(methods: Methods) -> None:
     _ops = methods
 
 
+def _method(name: str) -> Callable[..., Tensor]:
+    """Return the method that calls the function of this name in `minidl.ops`."""
+
+    def method(self: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        return _ops.method(name, self, *arguments, **options)
+
+    method.__name__ = name
+    return method
+
+
 class Tensor:
     """An immutable array on a device. Make one with `md.tensor`.
 
-    As in NumPy it has `shape`, `dtype`, `ndim`, `size`, `T`, arithmetic, comparisons, `@` and slicing, and the methods
-    `astype`, `reshape`, `transpose`, `sum`, `mean`, `max`, `min` and `argmax`. `to_device` copies it from its `device`.
+    As in NumPy it has `shape`, `dtype`, `ndim`, `size`, `T`, `mT`, the operators, and indexing by slices, arrays and
+    masks. These functions of `ops` are methods too: `all`, `any`, `argmax`, `argmin`, `argsort`, `astype`, `clip`,
+    `cumprod`, `cumsum`, `diagonal`, `flatten`, `max`, `mean`, `min`, `prod`, `ravel`, `reshape`, `round`, `squeeze`,
+    `std`, `sum`, `swapaxes`, `transpose` and `var`. `to_device` copies it from its `device`.
     """
 
     __slots__ = (
@@ -162,6 +190,10 @@ class Tensor:
             raise ShapeError(f"only a tensor of one element is a Python number, but this has shape {self.shape}.")
         return self.numpy().item()
 
+    def tolist(self) -> Any:
+        """The values, as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
     def to_device(self, device: str | Device) -> Tensor:
         return _ops.move(self, find_device(device))
 
@@ -183,20 +215,23 @@ class Tensor:
     def T(self) -> Tensor:
         return _ops.transpose(self, None)
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return _ops.reduce("sum", self, axis, keepdims, numpy)
+    @property
+    def mT(self) -> Tensor:
+        return _ops.method("matrix_transpose", self)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return _ops.reduce("mean", self, axis, keepdims, numpy)
+    @property
+    def at(self) -> Indexer:
+        """`x.at[index].set(values)` is a new tensor with these values at any index that `x[index]` takes.
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return _ops.reduce("max", self, axis, keepdims, numpy)
+        `add`, `multiply`, `max` and `min` combine them with the old ones. Where the index names an element twice,
+        those apply both values, and `set` the last.
+        """
+        return _ops.at(self)
 
-    def min(self, axis: Axes = None, *, keepdims: bool = False, **numpy: Any) -> Tensor:
-        return _ops.reduce("min", self, axis, keepdims, numpy)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return _ops.reduce("argmax", self, axis, keepdims, {})
+    sum, mean, var, std, prod = map(_method, ("sum", "mean", "var", "std", "prod"))
+    max, min, argmax, argmin, any, all = map(_method, ("max", "min", "argmax", "argmin", "any", "all"))
+    cumsum, cumprod, argsort, clip, round = map(_method, ("cumsum", "cumprod", "argsort", "clip", "round"))
+    flatten, ravel, squeeze, swapaxes, diagonal = map(_method, ("flatten", "ravel", "squeeze", "swapaxes", "diagonal"))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -225,7 +260,7 @@ class Tensor:
         return _ops.call_ufunc(ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
-        return _ops.call_function(function, inputs, options)
+        return _ops.call_function(self, function, inputs, options)
 
     def __dlpack__(self, **options: Any) -> Any:
         _ops.refuse_copy_with_gradient(self)
@@ -245,7 +280,7 @@ class Tensor:
         raise ArgumentError("tensors and layers cannot be pickled. Use .numpy(), state_dict() or md.save.")
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise StateError("part of a tensor cannot be assigned to. Make a new one with ops.where or ops.concatenate.")
+        raise StateError("part of a tensor cannot be assigned to. Make a new one: x = x.at[index].set(value).")
 
     __hash__ = object.__hash__
 
@@ -256,7 +291,7 @@ class Tensor:
     def __pos__(self) -> Tensor: return self
     def __neg__(self) -> Tensor: return _ops.primitive("negative", self)
     def __abs__(self) -> Tensor: return _ops.primitive("abs", self)
-    def __invert__(self) -> Tensor: return _ops.primitive("logical_not", self)
+    def __invert__(self) -> Tensor: return _ops.primitive("invert", self)
     def __add__(self, other: Any) -> Tensor: return _ops.primitive("add", self, other)
     def __radd__(self, other: Any) -> Tensor: return _ops.primitive("add", other, self)
     def __sub__(self, other: Any) -> Tensor: return _ops.primitive("subtract", self, other)
@@ -273,10 +308,16 @@ class Tensor:
     def __rpow__(self, other: Any) -> Tensor: return _ops.power(other, self)
     def __matmul__(self, other: Any) -> Tensor: return _ops.matmul(self, other)
     def __rmatmul__(self, other: Any) -> Tensor: return _ops.matmul(other, self)
-    def __and__(self, other: Any) -> Tensor: return _ops.primitive("logical_and", self, other)
-    def __rand__(self, other: Any) -> Tensor: return _ops.primitive("logical_and", other, self)
-    def __or__(self, other: Any) -> Tensor: return _ops.primitive("logical_or", self, other)
-    def __ror__(self, other: Any) -> Tensor: return _ops.primitive("logical_or", other, self)
+    def __and__(self, other: Any) -> Tensor: return _ops.primitive("bitwise_and", self, other)
+    def __rand__(self, other: Any) -> Tensor: return _ops.primitive("bitwise_and", other, self)
+    def __or__(self, other: Any) -> Tensor: return _ops.primitive("bitwise_or", self, other)
+    def __ror__(self, other: Any) -> Tensor: return _ops.primitive("bitwise_or", other, self)
+    def __xor__(self, other: Any) -> Tensor: return _ops.primitive("bitwise_xor", self, other)
+    def __rxor__(self, other: Any) -> Tensor: return _ops.primitive("bitwise_xor", other, self)
+    def __lshift__(self, other: Any) -> Tensor: return _ops.primitive("left_shift", self, other)
+    def __rlshift__(self, other: Any) -> Tensor: return _ops.primitive("left_shift", other, self)
+    def __rshift__(self, other: Any) -> Tensor: return _ops.primitive("right_shift", self, other)
+    def __rrshift__(self, other: Any) -> Tensor: return _ops.primitive("right_shift", other, self)
     def __lt__(self, other: Any) -> Tensor: return _ops.primitive("less", self, other)
     def __le__(self, other: Any) -> Tensor: return _ops.primitive("less_equal", self, other)
     def __gt__(self, other: Any) -> Tensor: return _ops.primitive("less", other, self)
@@ -360,6 +401,7 @@ class Variable(Tensor):
         """Python would otherwise bind the name to a plain Tensor, and the layer would silently lose its parameter."""
         raise StateError("a Variable is updated with assign, not with -= and the like. Try w.assign(w - step).")
 
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _refuse_update
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = _refuse_update
 
     def to_device(self, device: str | Device) -> Self:

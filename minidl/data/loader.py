@@ -25,7 +25,7 @@ from minidl.ir import bounds
 from minidl.ir.dtypes import INT32, Array, as_dtype
 from minidl.ir.layout import Order, channels_last, completed, moving_axes, row_major
 from minidl.ir.spec import Spec
-from minidl.ops.indexing import rows_at
+from minidl.ops.gather import taken
 from minidl.support import tree
 from minidl.support.arguments import integer
 from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError
@@ -174,7 +174,7 @@ class Loader:
         for size in (sum(map(len, block)) for block in blocks):
             rows = _Rows(order).at(first, size)
             yield {
-                field: _tensor(field.spec(size), self._device, rows_at(whole, rows)._storage, whole._bounds)
+                field: _tensor(field.spec(size), self._device, taken(whole, rows)._storage, whole._bounds)
                 for field, whole in self._resident.items()
             }
             first += size

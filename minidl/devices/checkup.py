@@ -22,10 +22,12 @@ from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.ops.attention import Attention
 from minidl.ops.convolution import ConvForward, Geometry
-from minidl.ops.indexing import SegmentSum
+from minidl.ops.cumulative import Cumulative
+from minidl.ops.gather import Scatter
 from minidl.ops.overwrite import Overwrite
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
+from minidl.ops.sorting import Argsort
 from minidl.tuning.measure import Bench
 from minidl.tuning.solver import Binding, Solver
 
@@ -89,8 +91,10 @@ def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
     yield Problem(Elementwise(expr.call("tanh", expr.arg(0, dtype)) * expr.arg(1, dtype), dtype), (x, x))
     yield Problem(Reduce("sum", (0, 2, 3), dtype), (x,))
     yield Problem(AveragePool(Window.parse(3, 2, 1, False), False), (x,))
-    rows, indices = Spec((128 * batch, 256), dtype), Spec((128 * batch,), INT64)
-    yield Problem(SegmentSum(INDICES), (rows, indices, indices))
+    rows, keys = Spec((128 * batch, 256), dtype), Spec((1, 128 * batch, 1), INT64)
+    yield Problem(Scatter("add", INDICES), (Spec((), FLOAT32), Spec((1, *rows.shape), dtype), keys))
+    yield Problem(Argsort(100, descending=True), (Spec((batch, 5000), dtype),))
+    yield Problem(Cumulative("add"), (Spec((batch, 5000, 1), FLOAT32),))
     yield Problem(Overwrite(0), (rows, Spec((2, 256), dtype), Spec((), INT64)))
 
 

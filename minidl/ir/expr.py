@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, DType, promoted, widened
+from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, HALVES, INT32, DType, promoted, widened
 from minidl.support.errors import DTypeError
 
 
@@ -105,6 +105,12 @@ def call(name: str, *terms: Term) -> Expr:
     """Return a primitive applied to the terms, which are first promoted to one type."""
     kind = PRIMITIVES[name].kind
     args = _unified(terms, floating=kind == "float")
+    if kind == "bits" and args[0].dtype in FLOATS:
+        raise DTypeError(f"{name} needs integers or bools, but got {args[0].dtype}. Compare first, or use astype.")
+    if kind == "bits" and args[0].dtype == BOOL:
+        if name not in _OF_BOOLS:
+            return call(name, *(x.cast(INT32) for x in args))
+        name = _OF_BOOLS[name]
     if kind == "logic" and args[0].dtype != BOOL:
         raise DTypeError(f"{name} needs bool operands, but got {args[0].dtype}. Compare first, or use astype('bool').")
     if kind == "number" and args[0].dtype == BOOL:
@@ -146,8 +152,8 @@ class Primitive(NamedTuple):
     """An elementwise operation. A device's kernels spell each one under its name in `PRIMITIVES`.
 
     `kind` says what it takes: "any" type, a "number" (no bools), a "float" (integers are converted), "logic" (bools),
-    or it is a "compare", which gives a bool. `gradient(g, y, *operands)` returns each operand's gradient, from the
-    result `y` and its gradient `g`. Without that rule, the gradients are zero.
+    "bits" (no floats), or it is a "compare", which gives a bool. `gradient(g, y, *operands)` returns each operand's
+    gradient, from the result `y` and its gradient `g`. Without that rule, the gradients are zero.
     """
 
     kind: str
@@ -164,6 +170,13 @@ def _power_gradients(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Return the gradients of `a ** b`, with PyTorch's zeros where the formulas would multiply 0 by infinity."""
     by_base = unless_zero(b, g * b * call("power", a, b - 1))
     return by_base, where(a.equals(0) & (b >= 0), 0, g * y * call("log", a))
+
+
+def _angle_gradients(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return the gradients of the angle of the point (b, a), with PyTorch's zeros at the origin."""
+    square = a * a + b * b
+    scaled = g / where(square.equals(0), math.inf, square)
+    return scaled * b, -scaled * a
 
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -183,6 +196,11 @@ PRIMITIVES: dict[str, Primitive] = {
     "sqrt": Primitive("float", np.sqrt, lambda g, y, a: (g * 0.5 / y,)),
     "exp": Primitive("float", np.exp, lambda g, y, a: (g * y,)),
     "log": Primitive("float", np.log, lambda g, y, a: (g / a,)),
+    "expm1": Primitive("float", np.expm1, lambda g, y, a: (g * call("exp", a),)),
+    "log1p": Primitive("float", np.log1p, lambda g, y, a: (g / (1 + a),)),
+    "log2": Primitive("float", np.log2, lambda g, y, a: (g / (a * math.log(2)),)),
+    "log10": Primitive("float", np.log10, lambda g, y, a: (g / (a * math.log(10)),)),
+    "arctan2": Primitive("float", np.arctan2, _angle_gradients),
     "sin": Primitive("float", np.sin, lambda g, y, a: (g * call("cos", a),)),
     "cos": Primitive("float", np.cos, lambda g, y, a: (-g * call("sin", a),)),
     "tanh": Primitive("float", np.tanh, lambda g, y, a: (g * (1 - y * y),)),
@@ -195,8 +213,22 @@ PRIMITIVES: dict[str, Primitive] = {
     "logical_and": Primitive("logic", np.logical_and),
     "logical_or": Primitive("logic", np.logical_or),
     "logical_not": Primitive("logic", np.logical_not),
+    "bitwise_and": Primitive("bits", np.bitwise_and),
+    "bitwise_or": Primitive("bits", np.bitwise_or),
+    "bitwise_xor": Primitive("bits", np.bitwise_xor),
+    "invert": Primitive("bits", np.invert),
+    "left_shift": Primitive("bits", np.left_shift),
+    "right_shift": Primitive("bits", np.right_shift),
 }
-TRANSCENDENTALS = frozenset({"exp", "log", "sin", "cos", "tanh", "sigmoid"})
+TRANSCENDENTALS = frozenset(
+    {"exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "arctan2", "tanh", "sigmoid"}
+)
+_OF_BOOLS = {
+    "bitwise_and": "logical_and",
+    "bitwise_or": "logical_or",
+    "bitwise_xor": "bitwise_xor",
+    "invert": "logical_not",
+}
 
 # The gradient rules of these only pass on, negate or drop the gradient. All others multiply it by a derivative.
 _BOUNDED_DERIVATIVES = {"add", "subtract", "negative", "abs", "relu", "maximum", "minimum"}

@@ -19,10 +19,21 @@ from minidl.layers.convolution import (
     TransposedConvolution,
 )
 from minidl.layers.layer import Layer
-from minidl.layers.normalisation import LRN, BatchNorm, GroupNorm, LayerNorm, RMSNorm
+from minidl.layers.normalisation import LRN, BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from minidl.layers.pooling import AdaptiveAveragePooling, AveragePooling, GlobalAveragePooling, MaxPooling
 from minidl.layers.recurrent import GRU, LSTM, RNN
-from minidl.layers.shaping import Add, Concatenate, Flatten, Padding, Reshape, Split, Upsampling
+from minidl.layers.shaping import (
+    Add,
+    Concatenate,
+    Flatten,
+    Identity,
+    Padding,
+    PixelShuffle,
+    PixelUnshuffle,
+    Reshape,
+    Split,
+    Upsampling,
+)
 from minidl.layers.transformer import MLP, RotaryPositions, SelfAttention, TransformerBlock
 from minidl.support import habits as _habits
 
@@ -49,6 +60,8 @@ __all__ = [
     "GlobalAveragePooling",
     "GroupNorm",
     "HardSwish",
+    "Identity",
+    "InstanceNorm",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
@@ -56,6 +69,8 @@ __all__ = [
     "MultiheadAttention",
     "PReLU",
     "Padding",
+    "PixelShuffle",
+    "PixelUnshuffle",
     "RMSNorm",
     "ReLU",
     "ReLU6",

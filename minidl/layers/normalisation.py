@@ -24,20 +24,22 @@ def channels_of(shape: Shape) -> Shape:
 class BatchNorm(Layer):
     """Normalises each channel of (batch, channels, ...). `momentum` weights the new value in the running statistics.
 
-    In eval mode, and while frozen, it uses the running statistics and leaves them as they are.
+    In eval mode, and while frozen, it uses the running statistics and leaves them as they are. Like the other
+    norms, it has no weight and no bias with `affine=False`.
     """
 
     _op = BatchNormTraining
 
-    def __init__(self, momentum: float = 0.1, eps: float = 1e-5) -> None:
+    def __init__(self, momentum: float = 0.1, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__()
         self.momentum = real("momentum", momentum, most=1)
         self.eps = real("eps", eps)
+        self.affine = flag("affine", affine)
 
     def build(self, input_shape: Shape) -> None:
         channels = channels_of(input_shape)
-        self.weight = self.parameter(channels, init.ones)
-        self.bias = self.parameter(channels, init.zeros)
+        self.weight = self.parameter(channels, init.ones) if self.affine else None
+        self.bias = self.parameter(channels, init.zeros) if self.affine else None
         self.running_mean = self.parameter(channels, init.zeros, trainable=False)
         self.running_var = self.parameter(channels, init.ones, trainable=False)
 
@@ -46,7 +48,7 @@ class BatchNorm(Layer):
         return batch_norm_by(self._op, (x, *variables), self.training and not self._frozen, self.momentum, self.eps)
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
-        return ((1, saved_width(saved, 0)),)
+        return ((1, saved_width(saved, 0, "running_mean")),)
 
 
 class LayerNorm(Layer):
@@ -118,6 +120,17 @@ class GroupNorm(Layer):
 
     def _shapes_for(self, saved: Mapping[str, Array]) -> tuple[Shape, ...]:
         return ((1, saved_width(saved, 0)),)
+
+
+class InstanceNorm(GroupNorm):
+    """Normalises each channel of each sample on its own. It has a weight and a bias only with `affine=True`."""
+
+    def __init__(self, *, eps: float = 1e-5, affine: bool = False) -> None:
+        super().__init__(1, eps=eps, affine=affine)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (channels,) = channels_of(require_tensor(x).shape)
+        return ops.group_norm(x, channels, self.weight, self.bias, self.eps)
 
 
 class LRN(Layer):

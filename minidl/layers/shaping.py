@@ -24,6 +24,13 @@ def _listed(inputs: tuple[Any, ...]) -> Sequence[Tensor]:
     return list(map(require_tensor, parts))
 
 
+class Identity(Layer):
+    """Returns its input. It stands in for a layer that is left out."""
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
 class Concatenate(Layer):
     """Joins its inputs along an axis, by default the channels."""
 
@@ -111,7 +118,7 @@ class Padding(Layer):
 
 
 class Upsampling(Layer):
-    """Resizes the spatial axes by a factor or to a size, with `mode` "nearest" or "linear". See `ops.upsample`."""
+    """Resizes the spatial axes by a factor or to a size, by the `mode` that `ops.upsample` describes."""
 
     def __init__(
         self,
@@ -129,3 +136,25 @@ class Upsampling(Layer):
         return ops.upsample(
             x, size=self.size, scale_factor=self.scale_factor, mode=self.mode, align_corners=self.align_corners
         )
+
+
+class PixelShuffle(Layer):
+    """Makes images `upscale_factor` times as high and as wide, from as many squared channels for each."""
+
+    def __init__(self, upscale_factor: int) -> None:
+        super().__init__()
+        self.upscale_factor = integer("upscale_factor", upscale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.pixel_shuffle(x, self.upscale_factor)
+
+
+class PixelUnshuffle(Layer):
+    """Undoes `PixelShuffle`: each square of pixels with a side of `downscale_factor` becomes channels."""
+
+    def __init__(self, downscale_factor: int) -> None:
+        super().__init__()
+        self.downscale_factor = integer("downscale_factor", downscale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.pixel_unshuffle(x, self.downscale_factor)

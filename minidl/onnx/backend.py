@@ -11,6 +11,7 @@ from minidl.compiler.function import compile
 from minidl.core.conversion import tensor
 from minidl.core.device import device as find_device
 from minidl.onnx.imported import Imported
+from minidl.onnx.narrow import NARROW, held_in
 from minidl.onnx.steps import NEWEST_OPSET
 from minidl.support import tree
 from minidl.support.errors import ArgumentError, DeviceError, FileError
@@ -24,10 +25,16 @@ def _imported(model: onnx.ModelProto) -> Imported:
     return Imported(model)
 
 
+def _widened(array: Any) -> Any:
+    is_narrow = isinstance(array, np.ndarray | np.generic) and array.dtype in NARROW.values()
+    return array.astype(held_in(array.dtype)) if is_narrow else array
+
+
 class _Prepared(BackendRep):
     def __init__(self, model: onnx.ModelProto, device: str) -> None:
         self._device = find_device(device)
         self._layer = _imported(model).to_device(self._device)
+        self._narrow = [NARROW.get(value.type.tensor_type.elem_type) for value in model.graph.output]
         self._forward: Any = compile(self._layer) if self._layer._plan.compiles else self._layer
 
     def run(self, inputs: Any, **options: Any) -> tuple[Any, ...]:
@@ -37,8 +44,9 @@ class _Prepared(BackendRep):
                 raise ArgumentError(f"this model's inputs are {names}, but got {list(inputs)}.")
             inputs = [inputs[name] for name in names]
         arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
-        outputs = tree.leaves_of(self._forward(*(tensor(array, self._device) for array in arrays)))
-        return namedtupledict("Outputs", plan.outputs)(*(y.numpy() for y in outputs))
+        outputs = tree.leaves_of(self._forward(*(tensor(_widened(array), self._device) for array in arrays)))
+        results = (np.asarray(y.numpy(), dtype) for y, dtype in zip(outputs, self._narrow, strict=True))
+        return namedtupledict("Outputs", plan.outputs)(*results)
 
 
 def supports_device(device: str) -> bool:

@@ -10,6 +10,7 @@ import onnx
 
 from minidl.core.tensor_file import save_file
 from minidl.layers import Layer
+from minidl.onnx import index_translation  # noqa: F401 - Importing it enters its rules.
 from minidl.onnx.layer_operators import has_operator
 from minidl.onnx.tracing import Term, batch_dependent, terms_of
 from minidl.onnx.translation import translate

@@ -13,7 +13,9 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from minidl.ir.dtypes import DTYPES, Array, DType
+from minidl.onnx.narrow import NARROW, held_in, limits_of
 from minidl.support.errors import FileError
+from minidl.support.sizes import ceil_div
 
 MOST_FILE_BYTES = 2**31  # protobuf's own limit
 MOST_WEIGHT_BYTES = 2**36  # with external data
@@ -21,6 +23,7 @@ MOST_NODES = 200_000
 LEARNT, NOT_LEARNT = "parameter", "not a parameter"  # the descriptions that minidl gives a Variable's initializer
 
 TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+TYPES |= {number: held_in(dtype) for number, dtype in NARROW.items()}
 
 
 class UnsupportedError(FileError):
@@ -96,10 +99,14 @@ def claimed_bytes(tensors: list[onnx.TensorProto]) -> list[int]:
 
 
 def _values(tensor: onnx.TensorProto, size: int, folder: Path | None) -> Array:
+    kind = tensor.data_type
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        return _external(tensor, size, folder).view(TYPES[tensor.data_type]).reshape(tuple(tensor.dims))
+        if kind not in NARROW:
+            return _external(tensor, size, folder).view(TYPES[kind]).reshape(tuple(tensor.dims))
+        packed = _external(tensor, ceil_div(math.prod(tensor.dims) * limits_of(NARROW[kind]).bits, 8), folder)
+        tensor = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=kind, raw_data=packed.tobytes())
     try:
-        return onnx.numpy_helper.to_array(tensor)
+        return onnx.numpy_helper.to_array(tensor).astype(TYPES[kind], copy=False)
     except ValueError:
         raise damaged(f"{tensor.name!r} does not hold the values of its shape, {tuple(tensor.dims)}") from None
 

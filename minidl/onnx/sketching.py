@@ -77,4 +77,6 @@ def _follows(step: Step, values: Values, others: Values, batch: int) -> bool:
         x, axis = step.operands[0], step.attributes.get("axis", step.attributes.get("batch_dims", 0))
         if others[x].shape[axis] != values[x].shape[axis]:
             return False
+    if step.op_type.startswith("Scatter") and others[step.operands[1]].shape == values[step.operands[1]].shape:
+        return False
     return all(others[y].size * batch == values[y].size * _OTHER_BATCH for y in step.outputs)

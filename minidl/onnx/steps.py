@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from minidl.onnx import reading
+from minidl.onnx.narrow import narrow_values
 from minidl.onnx.operators import OPERATORS
 from minidl.onnx.operators.table import Operator
 from minidl.support.errors import FileError
@@ -125,7 +126,7 @@ def _lacking_types(*numbers: int) -> Iterator[str]:
     return (f"tensors of {onnx.TensorProto.DataType.Name(n)}" for n in numbers if n not in reading.TYPES)
 
 
-def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str]) -> Step:
+def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str], narrow: dict[str, int]) -> Step:
     operator, schema = OPERATORS[node.op_type], onnx.defs.get_schema(node.op_type, opset)
     values = _defaults(schema) | {attribute.name: _value(attribute) for attribute in node.attribute}
     checked = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
@@ -142,10 +143,10 @@ def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str])
     outputs = list(node.output)
     while operator.outputs is not None and outputs[-1] not in read:
         outputs.pop()
-    values |= {"opset": opset, "count": len(outputs)}
+    values |= {"opset": opset, "count": len(outputs), "narrow_types": [narrow.get(name, 0) for name in node.input]}
     step = Step(node.name or outputs[-1], node.op_type, [], {}, {}, outputs)
     step.attributes = {name: value for name, value in values.items() if operator.takes(name)}
-    step.subgraphs = {name: _subgraph(graph, opset, folder) for name, graph in graphs.items()}
+    step.subgraphs = {name: _subgraph(graph, opset, folder, narrow) for name, graph in graphs.items()}
     for position, name in enumerate(node.input):
         keyword = schema.inputs[min(position, len(schema.inputs) - 1)].name.lower()
         if not operator.takes(keyword):
@@ -169,7 +170,9 @@ def _lacking_in_graph(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
             yield from _lacking_types(value.type.tensor_type.elem_type)
 
 
-def _steps(graph: onnx.GraphProto, opset: int, folder: Path | None, around: Iterable[str] = ()) -> list[Step]:
+def _steps(
+    graph: onnx.GraphProto, opset: int, folder: Path | None, narrow: dict[str, int], around: Iterable[str] = ()
+) -> list[Step]:
     """The steps of a graph, which may also read the values `around` it."""
     nodes, read = needed(graph.node, (value.name for value in graph.output))
     made = {"", *around, *_given_to(graph)}
@@ -179,16 +182,16 @@ def _steps(graph: onnx.GraphProto, opset: int, folder: Path | None, around: Iter
         made.update(node.output)
     if missing := read - made:
         raise reading.damaged(f"nothing computes its output {missing.pop()!r}")
-    return [_step(node, opset, folder, read) for node in nodes]
+    return [_step(node, opset, folder, read, narrow) for node in nodes]
 
 
-def _subgraph(graph: onnx.GraphProto, opset: int, folder: Path | None) -> Subgraph:
+def _subgraph(graph: onnx.GraphProto, opset: int, folder: Path | None, narrow: dict[str, int]) -> Subgraph:
     """Its own initializers become constants."""
     captured, inputs = _captured_by(graph), [value.name for value in graph.input]
     stored = [tensor for tensor in graph.initializer if tensor.data_type in reading.TYPES and tensor.name not in inputs]
     arrays = zip(stored, reading.read_tensors(stored, folder), strict=True)
     constants = [Step(tensor.name, "Constant", [], {}, {"value": array}, [tensor.name]) for tensor, array in arrays]
-    steps = [*constants, *_steps(graph, opset, folder, captured)]
+    steps = [*constants, *_steps(graph, opset, folder, narrow, captured)]
     return Subgraph(inputs, captured, steps, [value.name for value in graph.output])
 
 
@@ -207,4 +210,4 @@ def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
     stored = [tensor for tensor in graph.initializer if tensor.name in read]
     stored += [tensor for each in attributes for tensor in each.g.initializer if tensor.data_type in reading.TYPES]
     reading.claimed_bytes(stored + [a.t for a in attributes if a.type == a.TENSOR and a.t.data_type in reading.TYPES])
-    return _steps(graph, opset, folder)
+    return _steps(graph, opset, folder, narrow_values(graph))

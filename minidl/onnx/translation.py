@@ -11,10 +11,10 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
+from minidl.onnx.spelling import spelt_out
 from minidl.onnx.tracing import Term, batch_dependent
 from minidl.onnx.writer import Writer
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
-from minidl.ops.indexing import MergeRuns, Take
 from minidl.ops.pooling import AveragePool, MaxPool, Pool
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
@@ -23,6 +23,12 @@ from minidl.support.errors import TraceError
 
 _RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "remainder": "Mod", "power": "Pow"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "negative": "Neg", "less_equal": "LessOrEqual"}
+_RENAMED |= {
+    "bitwise_and": "BitwiseAnd",
+    "bitwise_or": "BitwiseOr",
+    "bitwise_xor": "BitwiseXor",
+    "invert": "BitwiseNot",
+}
 
 
 @functools.singledispatch
@@ -40,6 +46,8 @@ def _primitive(name: str, dtype: DType, args: list[str], w: Writer) -> str:
     if name == "floor_divide":
         exact = w.node("Div", w.node("Sub", args[0], _primitive("remainder", dtype, args, w)), args[1])
         return w.node("Round", exact) if dtype in FLOATS else exact
+    if name in ("left_shift", "right_shift"):
+        return w.node("BitShift", *args, direction=name.removesuffix("_shift").upper())
     if name == "relu" and dtype not in FLOATS:
         return w.node("Max", *args, w.constant(0, dtype))
     return w.node(_RENAMED.get(name, name.removeprefix("logical_").title()), *args)
@@ -47,7 +55,7 @@ def _primitive(name: str, dtype: DType, args: list[str], w: Writer) -> str:
 
 @translate.register
 def _elementwise(op: Elementwise, term: Term, w: Writer) -> str:
-    walks = [list(expr.walk([each.formula])) for each in term.ops]
+    walks = [list(expr.walk([spelt_out(each.formula)])) for each in term.ops]
     if len({tuple(part.op for part in walk) for walk in walks}) > 1:
         raise batch_dependent("a formula differs between batch sizes")
     names: dict[expr.Expr, str] = {}
@@ -65,7 +73,7 @@ def _elementwise(op: Elementwise, term: Term, w: Writer) -> str:
             args[first:] = [w.cast(arg, own, wide) for arg in args[first:]]
             compares = part.op in ("less", "less_equal", "equal")
             names[part] = w.cast(_primitive(part.op, wide, args, w), BOOL if compares else wide, part.dtype)
-    return w.cast(names[op.formula], op.formula.dtype, op.dtype)
+    return w.cast(names[walks[0][-1]], op.formula.dtype, op.dtype)
 
 
 @translate.register
@@ -125,28 +133,31 @@ def _slice(op: Slice, term: Term, w: Writer) -> str:
     return w.node("Slice", w[x], starts, ends, w.constant(axes), steps)
 
 
+def _spread(op: Unslice, term: Term, w: Writer) -> str:
+    """Write a slice with steps into zeros: along each axis, a zero is appended, and gathered for the gaps."""
+    name = w[term.args[0]]
+    for axis in range(len(op.shape)):
+        traced = {(each.ranges[axis], each.shape[axis]) for each in term.ops}
+        if all(taken == range(size) for taken, size in traced):
+            continue
+        if len(traced) > 1:
+            raise batch_dependent("a slice with a step is set along an axis that grows with the batch")
+        sources = np.full(op.shape[axis], len(op.ranges[axis]))
+        sources[op.ranges[axis]] = range(len(op.ranges[axis]))
+        padded = w.node("Pad", name, w.constant([0, 1]), "", w.constant([axis]))
+        name = w.node("Gather", padded, w.constant(sources), axis=axis)
+    return name
+
+
 @translate.register
 def _pad(op: Unslice, term: Term, w: Writer) -> str:
     if any(each.step != 1 for each in op.ranges):
-        return translate.dispatch(object)(op, term, w)
+        return _spread(op, term, w)
     pads = [
         [r.start for r in each.ranges] + [size - r.stop for size, r in zip(each.shape, each.ranges, strict=True)]
         for each in term.ops
     ]
     return w.node("Pad", w[term.args[0]], w.vector(pads))
-
-
-@translate.register
-def _take(op: Take, term: Term, w: Writer) -> str:
-    return w.node("Gather", *(w[arg] for arg in term.args), axis=op.axis)
-
-
-@translate.register
-def _sort(op: MergeRuns, term: Term, w: Writer) -> str:
-    """Only a sort's last round is ever used, so each is written as the whole sort."""
-    keys, length = term.args[0], w.vector([spec.shape[1:] for spec in term.specs])
-    name = w.cast(w[keys], keys.dtype, widened(keys.dtype) if keys.dtype in FLOATS else INT64)
-    return w.several(2, "TopK", name, length, largest=int(op.descending))[1]
 
 
 def reduced(op_type: str, name: str, axes: tuple[int, ...], w: Writer) -> str:

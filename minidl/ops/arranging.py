@@ -16,9 +16,10 @@ from minidl.support.sizes import ceil_div
 PADDING_MODES = ("constant", "reflect", "edge", "wrap")
 
 
-def move_axis(x: Tensor, source: int, target: int) -> Tensor:
-    order = [axis for axis in range(x.ndim) if axis != source]
-    return x if source == target else x.transpose([*order[:target], source, *order[target:]])
+def operand_and_axis(x: Any, axis: int | None) -> tuple[Tensor, int]:
+    """Return a tensor and one of its axes, counted from the front. As in NumPy, None flattens the tensor."""
+    (x,) = operands(x)
+    return (x.reshape(x.size), 0) if axis is None else (x, axis_number(axis, x.ndim))
 
 
 def along(x: Tensor, axis: int, *bounds: int | None) -> Tensor:

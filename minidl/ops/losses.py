@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
@@ -15,10 +17,11 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS, require_floats, widened
 from minidl.ir.spec import Spec
 from minidl.ops.activations import soft_plus
+from minidl.ops.gather import gather, taken
 from minidl.ops.indexing import checked_integers
 from minidl.ops.pointwise import exp, maximum, stop_gradient, where
 from minidl.ops.softmax import largest, log_softmax
-from minidl.support.arguments import integer, is_integer, one_of, real
+from minidl.support.arguments import flag, integer, is_integer, one_of, real
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -136,7 +139,10 @@ def _labelled(name: str, logits: Any, labels: Any, ignore_index: int) -> tuple[T
     given = labels if isinstance(labels, Tensor) else as_array(labels)
     logits, labels = operands(logits, given)
     if logits.dtype not in FLOATS or labels.dtype not in INTEGERS:
-        raise DTypeError(f"{name} takes float logits and integer labels, but got {logits.dtype} and {labels.dtype}.")
+        soft = " Soft labels have the shape of the logits." if name == "cross_entropy" else ""
+        raise DTypeError(
+            f"{name} takes float logits and integer labels, but got {logits.dtype} and {labels.dtype}.{soft}"
+        )
     if logits.ndim == 1 and labels.size == 1:
         logits, labels = logits.reshape(1, -1), labels.reshape(1)
     if logits.ndim < 2 or labels.shape != (logits.shape[0], *logits.shape[2:]):
@@ -161,6 +167,31 @@ def _weighted(weight: expr.Expr, loss: expr.Expr) -> expr.Expr:
     return weight * expr.where(weight.equals(0) & ~expr.is_finite(loss), 0, loss)
 
 
+def _are_soft(logits: Any, labels: Any) -> bool:
+    labels = labels if isinstance(labels, Tensor) else as_array(labels)
+    return labels.dtype in FLOATS and labels.ndim > 0 and labels.shape == np.shape(logits)
+
+
+def _class_weights(weight: Any, scores: Tensor, axis: int) -> Tensor:
+    weights = operands(scores, weight)[1]
+    if weights.shape != (classes := scores.shape[axis],):
+        raise ShapeError(f"weight needs one value for each of the {classes} classes, but has shape {weights.shape}.")
+    return weights
+
+
+def _soft_cross_entropy(logits: Any, labels: Any, weight: Any, smoothing: float) -> Tensor:
+    """Return each position's loss. A class of probability 0 may have a logit of -inf."""
+    x, targets = _compared("cross_entropy", logits, labels)
+    axis = min(x.ndim - 1, 1)
+    weights = 1.0 if weight is None else _class_weights(weight, x, axis).reshape(-1, *(1,) * (x.ndim - axis - 1))
+
+    def term(log_p: expr.Expr, target: expr.Expr, weight: expr.Expr, kept: expr.Expr, spread: expr.Expr) -> expr.Expr:
+        return _weighted(weight * (target * kept + spread), -log_p)
+
+    shares = 1 - smoothing, smoothing / max(x.shape[axis], 1)
+    return compute(term, log_softmax(x, axis), targets, weights, *shares, dtype=widened(x.dtype), masks=True).sum(axis)
+
+
 def cross_entropy(
     logits: Any,
     labels: Any,
@@ -175,9 +206,14 @@ def cross_entropy(
     Logits are (batch, classes) with labels (batch,), or per pixel (batch, classes, ...) with labels (batch, ...).
     `weight` has one value for each class, and the mean then divides by the labels' weights. `label_smoothing` spreads
     that share of each label evenly over the classes. Labels equal to `ignore_index`, or else to -100, do not count;
-    if none counts, the loss is 0. `reduction` is "mean", "sum" or "none", here and in the other losses.
+    if none counts, the loss is 0. Soft labels are each class's probability, in the shape of the logits, and their
+    mean is a plain one. `reduction` is "mean", "sum" or "none", here and in the other losses.
     """
     smoothing = real("label_smoothing", label_smoothing, most=1)
+    if _are_soft(logits, labels):
+        if ignore_index is not None:
+            raise ArgumentError("soft labels have no ignore_index. Give a sample that should not count all zeros.")
+        return _reduced(_soft_cross_entropy(logits, labels, weight, smoothing), reduction)
     given_labels, given_weight, is_given = labels, weight, ignore_index is not None
     ignore_index = USUALLY_IGNORED if ignore_index is None else ignore_index
     if weight is not None:
@@ -193,6 +229,22 @@ def cross_entropy(
     else:
         loss = apply(CrossEntropy(*options, masks), logits, labels)[0]
     return loss.reshape(logits.shape[0], *logits.shape[2:]) if reduction == "none" else loss
+
+
+def nll_loss(
+    log_probs: Any, labels: Any, weight: Any = None, *, ignore_index: int = USUALLY_IGNORED, reduction: str = "mean"
+) -> Tensor:
+    """`cross_entropy` of integer labels, from log-probabilities such as those of `log_softmax`."""
+    log_probs, labels = _labelled("nll_loss", log_probs, labels, ignore_index)
+    counted = labels != ignore_index
+    classes = where(counted, labels, 0)
+    weights = where(counted, 1.0 if weight is None else taken(_class_weights(weight, log_probs, 1), classes), 0)
+    picked = gather(log_probs, (1,), classes)
+    losses = compute(lambda weight, x: _weighted(weight, -x), weights, picked, dtype=widened(picked.dtype))[:, 0]
+    if reduction != "mean":
+        return _reduced(losses, reduction)
+    total = weights.sum()
+    return losses.sum() / where(total == 0, 1, total)
 
 
 def _compared(name: str, x: Any, target: Any) -> list[Tensor]:
@@ -234,6 +286,47 @@ def l1_loss(predictions: Any, targets: Any, *, reduction: str = "mean") -> Tenso
     """The absolute difference of two tensors of one shape."""
     x, y = _compared("l1_loss", predictions, targets)
     return _reduced(compute(lambda x, y: expr.call("abs", x - y), x, y, dtype=widened(x.dtype)), reduction)
+
+
+def _huber(name: str, predictions: Any, targets: Any, delta: float, slope: float) -> Tensor:
+    """Return a parabola in the difference up to `delta`, which goes on as a straight line of this slope."""
+
+    def loss(x: expr.Expr, y: expr.Expr, delta: expr.Expr, slope: expr.Expr) -> expr.Expr:
+        size = expr.call("abs", x - y)
+        return slope * expr.where(size < delta, (x - y) * (x - y) / (2 * delta), size - delta / 2)
+
+    x, y = _compared(name, predictions, targets)
+    return compute(loss, x, y, delta, slope, dtype=widened(x.dtype))
+
+
+def huber_loss(predictions: Any, targets: Any, *, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    """Half the squared difference up to `delta`, and beyond it a straight line of slope `delta`."""
+    if not (delta := real("delta", delta)):
+        raise ArgumentError("delta must be above 0. For the absolute difference, use l1_loss.")
+    return _reduced(_huber("huber_loss", predictions, targets, delta, delta), reduction)
+
+
+def smooth_l1_loss(predictions: Any, targets: Any, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """`huber_loss` with `delta=beta`, divided by `beta`, so that its straight part has a slope of 1."""
+    return _reduced(_huber("smooth_l1_loss", predictions, targets, real("beta", beta), 1.0), reduction)
+
+
+def kl_div(log_probs: Any, targets: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`targets * (log(targets) - log_probs)`, which is 0 where a target is. `log_target` says that they are logarithms.
+
+    `reduction="batchmean"` gives the Kullback-Leibler divergence, averaged over the batch. As in PyTorch, "mean" also
+    divides by the number of classes.
+    """
+
+    def loss(log_q: expr.Expr, target: expr.Expr) -> expr.Expr:
+        p, log_p = (expr.call("exp", target), target) if log_target else (target, expr.call("log", target))
+        return _weighted(p, log_p - log_q)
+
+    log_target, (x, targets) = flag("log_target", log_target), _compared("kl_div", log_probs, targets)
+    losses = compute(loss, x, targets, dtype=widened(x.dtype), masks=True)
+    if one_of("reduction", reduction, (*REDUCTIONS, "batchmean")) == "batchmean":
+        return losses.sum() / (len(x) if x.ndim else 1)
+    return _reduced(losses, reduction)
 
 
 def accuracy(logits: Any, labels: Any, k: int = 1, *, ignore_index: int = USUALLY_IGNORED) -> Tensor:

@@ -2,19 +2,13 @@
 
 from typing import Any
 
-from minidl.core import assignment, conversion, elementwise, reductions, shapes, sharing, status
+from minidl.core import assignment, conversion, elementwise, shapes, sharing, status
 from minidl.core.dispatch import untraced
 from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Methods, Tensor, Variable
 from minidl.core.trace import refuse_read, tracing
 from minidl.ir.dtypes import Array
-from minidl.ops import products, ufuncs
-from minidl.support.arguments import Axes
-
-
-def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool, numpy_options: dict[str, Any]) -> Tensor:
-    result: Tensor = getattr(reductions, name)(ufuncs.plain(x, numpy_options), axis, keepdims=keepdims)
-    return result
+from minidl.ops import products, subscripts, ufuncs
 
 
 def _read(x: Tensor) -> Array:
@@ -46,10 +40,11 @@ METHODS = Methods(
     power=elementwise.power,
     not_equal=elementwise.not_equal,
     matmul=products.matmul,
-    subscript=shapes.index,
+    subscript=subscripts.subscript,
+    at=subscripts.At,
     reshape=shapes.reshape,
     transpose=shapes.transpose,
-    reduce=_reduce,
+    method=ufuncs.call_method,
     convert=elementwise.convert,
     move=conversion.move,
     assign=assignment.assign,

@@ -155,7 +155,8 @@ def batch_norm_by(
     op: type[BatchNormTraining], inputs: Sequence[Any], training: bool, momentum: float, eps: float
 ) -> Tensor:
     """Return `batch_norm` of the inputs, with `op` for training, which several ranks replace by their own."""
-    x, running_mean, running_var, weight, bias = operands(*inputs)
+    x, running_mean, running_var = operands(*inputs[:3])
+    x, weight, bias = with_affine(x, running_mean.shape, *inputs[3:])
     momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
     if not training:
         if open_tapes.get():

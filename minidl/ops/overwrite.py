@@ -8,7 +8,7 @@ from minidl.core.dispatch import apply
 from minidl.core.op import Op
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import Spec
-from minidl.ops.indexing import Take
+from minidl.ops.gather import gather
 from minidl.ops.pointwise import clip, where
 from minidl.support.errors import ShapeError
 
@@ -34,8 +34,7 @@ class Overwrite(Op):
         count, offsets = rows.shape[self.axis], shapes.positions(x, self.axis) - start
         if not count:
             return [x]
-        nearest = clip(offsets, 0, count - 1).reshape(offsets.size)
-        spread = rows if count == 1 else apply(Take(self.axis), rows, nearest)[0]
+        spread = rows if count == 1 else gather(rows, (self.axis,), clip(offsets, 0, count - 1))
         return [where((offsets >= 0) & (offsets < count), spread, x)]
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:

@@ -1,15 +1,19 @@
 """Elementwise functions. Operands broadcast, and a Python number takes the dtype of the tensor beside it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, power, primitive
+from minidl.core.elementwise import not_equal as _not_equal
 from minidl.core.movement import StopGradient
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL
+from minidl.ir.dtypes import BOOL, FLOATS
+from minidl.ir.expr import Expr
+from minidl.support.arguments import integer
 
 __all__ = ["power"]
 
@@ -32,10 +36,14 @@ def _binary(name: str, doc: str) -> Callable[[Any, Any], Tensor]:
 
 abs = _unary("abs", "The absolute value.")
 negative = _unary("negative", "`-x`.")
-floor = _unary("floor", "The largest whole number that is not above `x`.")
 sqrt = _unary("sqrt", "The square root.")
 exp = _unary("exp", "The exponential.")
 log = _unary("log", "The natural logarithm.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.")
+log2 = _unary("log2", "The logarithm to base 2.")
+log10 = _unary("log10", "The logarithm to base 10.")
+invert = _unary("invert", "`~x`: each bit of an integer or a bool reversed.")
 sin = _unary("sin", "The sine, of radians.")
 cos = _unary("cos", "The cosine, of radians.")
 tanh = _unary("tanh", "The hyperbolic tangent.")
@@ -47,6 +55,140 @@ multiply = _binary("multiply", "`x1 * x2`.")
 divide = _binary("divide", "`x1 / x2`, as floats.")
 maximum = _binary("maximum", "The larger of two values. If they tie they share the gradient.")
 minimum = _binary("minimum", "The smaller of two values. If they tie they share the gradient.")
+floor_divide = _binary("floor_divide", "`x1 // x2`. An integer divided by 0 gives 0.")
+remainder = _binary("remainder", "`x1 % x2`, which has the sign of `x2`.")
+arctan2 = _binary("arctan2", "The angle of the point (x2, x1), from -π to π.")
+equal = _binary("equal", "`x1 == x2`.")
+less = _binary("less", "`x1 < x2`.")
+less_equal = _binary("less_equal", "`x1 <= x2`.")
+bitwise_and = _binary("bitwise_and", "`x1 & x2`, of integers or bools.")
+bitwise_or = _binary("bitwise_or", "`x1 | x2`, of integers or bools.")
+bitwise_xor = _binary("bitwise_xor", "`x1 ^ x2`, of integers or bools.")
+left_shift = _binary("left_shift", "`x1 << x2`, of integers.")
+right_shift = _binary("right_shift", "`x1 >> x2`, of integers.")
+
+
+def not_equal(x1: Any, x2: Any) -> Tensor:
+    """`x1 != x2`."""
+    return _not_equal(x1, x2)
+
+
+def greater(x1: Any, x2: Any) -> Tensor:
+    """`x1 > x2`."""
+    return less(x2, x1)
+
+
+def greater_equal(x1: Any, x2: Any) -> Tensor:
+    """`x1 >= x2`."""
+    return less_equal(x2, x1)
+
+
+def logical_and(x1: Any, x2: Any) -> Tensor:
+    """Whether both are other than 0."""
+    return compute(lambda a, b: a.cast(BOOL) & b.cast(BOOL), x1, x2)
+
+
+def logical_or(x1: Any, x2: Any) -> Tensor:
+    """Whether either is other than 0."""
+    return compute(lambda a, b: a.cast(BOOL) | b.cast(BOOL), x1, x2)
+
+
+def logical_xor(x1: Any, x2: Any) -> Tensor:
+    """Whether just one is other than 0."""
+    return compute(lambda a, b: ~a.cast(BOOL).equals(b.cast(BOOL)), x1, x2)
+
+
+def logical_not(x: Any) -> Tensor:
+    """Whether `x` is 0."""
+    return compute(lambda x: ~x.cast(BOOL), x)
+
+
+def isnan(x: Any) -> Tensor:
+    """Whether `x` is NaN."""
+    return compute(lambda x: ~x.equals(x), x)
+
+
+def isinf(x: Any) -> Tensor:
+    """Whether `x` is infinite, of either sign."""
+    return compute(lambda x: x.equals(math.inf) | x.equals(-math.inf), x)
+
+
+def isfinite(x: Any) -> Tensor:
+    """Whether `x` is neither infinite nor NaN."""
+    return compute(lambda x: (x > -math.inf) & (x < math.inf), x)
+
+
+def has_sign_bit(x: Expr) -> Expr:
+    """Return whether `x` is negative or -0.0. NaN is neither."""
+    return (x < 0) | (1 / x < 0)
+
+
+def signbit(x: Any) -> Tensor:
+    """Whether `x` is negative or -0.0."""
+    return compute(has_sign_bit, x)
+
+
+def sign(x: Any) -> Tensor:
+    """-1, 0 or 1. NaN stays."""
+    (x,) = operands(x)
+    return compute(lambda x: expr.where(x.equals(x), (x > 0).cast(x.dtype) - (x < 0), x), x, dtype=x.dtype)
+
+
+def _floor(x: Expr) -> Expr:
+    return expr.call("floor", x)
+
+
+def nearest_whole(x: Expr) -> Expr:
+    """Return the nearest whole number, and of two the even one."""
+    below = _floor(x)
+    is_odd = ~(_floor(below * 0.5) * 2).equals(below)
+    return expr.where((x - below > 0.5) | ((x - below).equals(0.5) & is_odd), -_floor(-x), below)
+
+
+def _whole(formula: Callable[[Expr], Expr], x: Any) -> Tensor:
+    """Return floats rounded by a formula. Integers are whole already, and a float might not hold them."""
+    return compute(lambda x: formula(x) if x.dtype in FLOATS else x, x)
+
+
+def floor(x: Any) -> Tensor:
+    """The largest whole number that is not above `x`."""
+    return _whole(_floor, x)
+
+
+def ceil(x: Any) -> Tensor:
+    """The smallest whole number that is not below `x`."""
+    return _whole(lambda x: -_floor(-x), x)
+
+
+def trunc(x: Any) -> Tensor:
+    """`x` without its fraction."""
+    return _whole(lambda x: expr.where(x < 0, -_floor(-x), _floor(x)), x)
+
+
+def round(x: Any, decimals: int = 0) -> Tensor:
+    """`x` rounded to a number of decimal places, with halves to the even neighbour."""
+    (x,), scale = operands(x), 10.0 ** math.fabs(integer("decimals", decimals, least=-308))
+    if decimals < 0:
+        wide = x if x.dtype in FLOATS else x.astype("float64")
+        return compute(lambda x, scale: nearest_whole(x / scale) * scale, wide, scale, dtype=x.dtype)
+    if decimals > 0 and x.dtype in FLOATS:
+        return compute(lambda x, scale: nearest_whole(x * scale) / scale, x, scale)
+    return _whole(nearest_whole, x)
+
+
+def positive(x: Any) -> Tensor:
+    """`+x`."""
+    return operands(x)[0]
+
+
+def reciprocal(x: Any) -> Tensor:
+    """`1 / x`, as floats."""
+    return compute(lambda x: 1 / x, x)
+
+
+def rsqrt(x: Any) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return compute(lambda x: 1 / expr.call("sqrt", x), x)
 
 
 def square(x: Any) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +16,7 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOATS, DType, widened
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, promoted, widened
 from minidl.ir.layout import Order, row_major
 from minidl.ir.scope import LOW_PRECISION
 from minidl.ir.spec import Shape, Spec, broadcast
@@ -164,3 +166,23 @@ def matmul(a: Any, b: Any) -> Tensor:
     # The casts come first, since one of a broadcast operand would store every repeat.
     x, y = (shapes.broadcast_to(each.astype(product_type(each.dtype)), (*stack, *each.shape[-2:])) for each in (x, y))
     return apply(Matmul(), x, y)[0]
+
+
+def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b` for integers too: by long multiplication, with digits so short that their sums never round."""
+    dtype = promoted([a.dtype, b.dtype])
+    if dtype in FLOATS:
+        return matmul(a, b)
+    bits = (53 - max(a.shape[-1:], default=1).bit_length()) // 2
+    count = math.ceil(8 * dtype.itemsize / bits)
+
+    def digits(x: Tensor) -> list[Tensor]:
+        rests = itertools.accumulate(range(count - 1), lambda rest, _: rest // (1 << bits), initial=x.astype(INT64))
+        return [(rest % (1 << bits)).astype(FLOAT64) for rest in rests]
+
+    of_a, of_b = digits(a), digits(b)
+    places = [
+        functools.reduce(Tensor.__add__, [matmul(of_a[n], of_b[place - n]).astype(INT64) for n in range(place + 1)])
+        for place in reversed(range(count))
+    ]
+    return functools.reduce(lambda total, place: total * (1 << bits) + place, places).astype(dtype)

@@ -10,7 +10,6 @@ import numpy as np
 
 from minidl.core.conversion import operands
 from minidl.core.device import Device
-from minidl.core.device import device as find_device
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
 from minidl.core.op import Op
@@ -19,6 +18,7 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOATS, DType, as_dtype, require_floats, widened
 from minidl.ir.spec import Shape, Spec
+from minidl.ops.creation import home_of
 from minidl.support.arguments import real, sizes
 from minidl.support.errors import DTypeError
 from minidl.support.ranks import place
@@ -39,15 +39,16 @@ class Uniform(Op):
         return (Spec(self.shape, FLOAT32),)
 
 
-def _uniform(shape: int | Sequence[int], device: str | Device | None) -> Tensor:
-    op, home = Uniform(sizes("a shape", shape)), None if device is None else find_device(device)
+def uniform_draw(shape: int | Sequence[int], home: Device | None) -> Tensor:
+    """Return a new draw of `Uniform`."""
+    op = Uniform(sizes("a shape", shape))
     with untaped():
         return apply(op, *next_draw(home), device=home)[0]
 
 
 def _float_type(dtype: Any) -> DType:
     if as_dtype(dtype) not in FLOATS:
-        raise DTypeError(f"random tensors hold floats, but got dtype {dtype}. Scale one, then use floor and astype.")
+        raise DTypeError(f"random tensors hold floats, but got dtype {dtype}. For integers, use ops.random_integers.")
     return as_dtype(dtype)
 
 
@@ -66,8 +67,9 @@ def random_uniform(
     *,
     dtype: Any = "float32",
     device: str | Device | None = None,
+    like: Any = None,
 ) -> Tensor:
-    """Uniform values from `low` up to, but not including, `high`, on the CPU unless a device is named."""
+    """Uniform values from `low` up to, but not including, `high`, on `device`, that of `like`, or else the CPU."""
     dtype = _float_type(dtype)
 
     def scaled(u: expr.Expr, low: expr.Expr, high: expr.Expr) -> expr.Expr:
@@ -75,7 +77,7 @@ def random_uniform(
         gap = _gap(y, dtype)
         return expr.where(low < high, expr.where(y >= high, y - gap, expr.where(y < low, y + gap, y)), y)
 
-    return compute(scaled, _uniform(shape, device).astype(widened(dtype)), low, high, dtype=dtype)
+    return compute(scaled, uniform_draw(shape, home_of(device, like)).astype(widened(dtype)), low, high, dtype=dtype)
 
 
 def random_normal(
@@ -85,14 +87,15 @@ def random_normal(
     *,
     dtype: Any = "float32",
     device: str | Device | None = None,
+    like: Any = None,
 ) -> Tensor:
-    """Normal values, on the CPU unless a device is named."""
+    """Normal values, on `device`, that of `like`, or else the CPU."""
 
     def box_muller(u: expr.Expr, v: expr.Expr, mean: expr.Expr, std: expr.Expr) -> expr.Expr:
         return mean + std * expr.call("sqrt", -2 * expr.call("log", 1 - u)) * expr.call("cos", 2 * math.pi * v)
 
-    dtype = _float_type(dtype)
-    return compute(box_muller, _uniform(shape, device), _uniform(shape, device), mean, std, dtype=dtype)
+    dtype, home = _float_type(dtype), home_of(device, like)
+    return compute(box_muller, uniform_draw(shape, home), uniform_draw(shape, home), mean, std, dtype=dtype)
 
 
 def dropout_draw(device: Device | None) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,8 @@ from minidl.support.arguments import flag, integer, one_of, real
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.sizes import ceil_div
 
-UPSAMPLING_MODES = ("nearest", "linear", "bilinear", "trilinear")
+UPSAMPLING_MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
+CUBIC_SLOPE = -0.75  # That of the cubic kernel at a distance of 1, as PyTorch and OpenCV have it.
 LONGEST_AXIS = 2**26  # cells: the weights for an axis are worked out on the host, at about 100 bytes a cell
 FUSED_TAPS = 2  # with more, computing the operand again for each costs more than storing it
 
@@ -75,6 +76,24 @@ class Interpolated(Stencil):
         at = np.clip(self.first + rows * self.step, 0, self.inputs - 1)
         left = at.astype(int)
         return np.tile(rows, 2), np.append(left, left + 1), np.append(1 - (at - left), at - left)
+
+
+def cubic_weights(distance: Any, slope: float = CUBIC_SLOPE) -> tuple[Any, Any]:
+    """Return the two pieces of Keys's cubic kernel: for a distance up to 1, and for one from 1 to 2."""
+    near = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    return near, slope * (distance - 1) * (distance - 2) * (distance - 2)
+
+
+@dataclass(frozen=True)
+class Cubic(Interpolated):
+    """Each output cell is the cubic interpolation of the four input cells around it. The edge's cell repeats."""
+
+    def entries(self) -> Entries:
+        rows = np.arange(self.outputs)
+        at = (self.first + rows * self.step)[:, None]
+        cells = np.floor(at).astype(int) + np.arange(-1, 3)
+        weights = np.where(abs(cells - at) <= 1, *cubic_weights(abs(cells - at)))
+        return np.repeat(rows, 4), cells.clip(0, self.inputs - 1).ravel(), weights.ravel()
 
 
 def _windows(starts: Array, stops: Array, weights: Array) -> Entries:
@@ -220,8 +239,8 @@ def upsample(
 ) -> Tensor:
     """Resize the axes after (batch, channels) to a size or by a factor, up or down: PyTorch's `interpolate`.
 
-    `mode` is "nearest", or "linear", "bilinear" and "trilinear", which mean the same for any number of axes. With
-    `align_corners` the centres of the corner cells keep their places; without it, the outer edges do.
+    `mode` is "nearest", "bicubic", or "linear", "bilinear" and "trilinear", which mean the same for any number of
+    axes. With `align_corners` the centres of the corner cells keep their places; without it, the outer edges do.
     """
     check_upsampling(size, scale_factor, mode, align_corners)
     y = _signals("upsampling", x)
@@ -230,15 +249,15 @@ def upsample(
         outputs = math.floor(min(inputs * each, 2**63)) if size is None else int(each)
         if outputs < 1:
             raise ShapeError(f"an axis of size {inputs} cannot be resized to {outputs} cells.")
-        if outputs == inputs:
+        step, kind = 1 / each if size is None else inputs / outputs, Cubic if mode == "bicubic" else Interpolated
+        if outputs == inputs and (kind is Interpolated or step == 1):
             continue
-        step = 1 / each if size is None else inputs / outputs
         if mode == "nearest":
             y = resample(y, axis, Nearest(inputs, outputs, step))
         elif align_corners:
-            y = resample(y, axis, Interpolated(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0))
+            y = resample(y, axis, kind(inputs, outputs, (inputs - 1) / max(outputs - 1, 1), 0))
         else:
-            y = resample(y, axis, Interpolated(inputs, outputs, step, (step - 1) / 2))
+            y = resample(y, axis, kind(inputs, outputs, step, (step - 1) / 2))
     return y
 
 

@@ -86,7 +86,7 @@ def test_a_recorded_inner_output_has_a_gradient_in_eval_mode(device):
         lambda w: np.asarray(w),
         lambda w: np.from_dlpack(w * 2),
         lambda w: np.array(w * 2),
-        lambda w: np.stack([w, w]),
+        lambda w: np.median(w),
         lambda w: np.exp([w]),
         lambda w: np.copyto(np.zeros(()), w),
         lambda w: np.add.at(np.zeros(1), 0, w),

@@ -99,7 +99,7 @@ def test_numpys_functions_keep_the_gradient_or_refuse():
     x = md.tensor([1.0, 2.0])
     with md.Tape() as tape:
         y = np.sum(np.exp(x))
-        for call in (np.arctan, np.var, lambda x: np.concatenate([x, x]), lambda x: np.split(x, 2)):
+        for call in (np.cbrt, np.median, lambda x: np.hstack([x, x]), np.cov):
             with pytest.raises(md.MinidlError, match=r"np\..* gradient"):
                 call(x)
         assert np.allclose(x, np.ones_like(x) + np.arange(2))

@@ -65,6 +65,6 @@ def test_a_mistake_is_named():
 
 
 def test_it_says_what_it_can_run():
-    known, unknown = (model_of(f"(float[2] x) => (float[2] y) {{ y = {name}(x) }}") for name in ("Exp", "Acos"))
+    known, unknown = (model_of(f"(float[2] x) => (float[2] y) {{ y = {name}(x) }}") for name in ("Exp", "Det"))
     assert [backend.is_compatible(known), backend.is_compatible(unknown)] == [True, False]
     assert [backend.supports_device("CPU"), backend.supports_device("CUDA:99")] == [True, False]

@@ -3,11 +3,13 @@
 import math
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import minidl as md
+from tests.onnx.support import in_runtime, model_of
 
 ROUNDINGS = {"floor": math.floor, "ceil": math.ceil}
 ROUNDINGS |= {"round_prefer_floor": lambda at: math.ceil(at - Fraction(1, 2))}
@@ -75,3 +77,16 @@ def test_reductions_of_integers_keep_their_digits(device):
 def test_a_range_counts_in_its_own_type(device):
     assert run(device, "Range", *np.float64([0, 0.35, 0.1])).tolist() == [n * 0.1 for n in range(4)]
     assert run(device, "Range", *np.int64([0, 2**61 + 1, 2**60])).tolist() == [0, 2**60, 2**61]
+
+
+def test_a_quantised_model_with_external_4_bit_weights_agrees_with_onnx_runtime(tmp_path):
+    text = """(float[n, 4] x) => (float[n, 3] y) {
+        q = QuantizeLinear(x, step, zero) rounded = DequantizeLinear(q, step, zero)
+        w = DequantizeLinear<axis = 0, block_size = 2>(packed, scales) y = MatMul(rounded, w) }"""
+    random = np.random.default_rng(0)
+    constants = {"step": np.float32(0.01), "zero": np.uint8(100), "scales": random.random((2, 3), "float32")}
+    model = model_of(text, opset=21, packed=random.integers(-8, 8, (4, 3)).astype(ml_dtypes.int4), **constants)
+    model.ir_version, x = 10, random.standard_normal((9, 4), "float32")
+    (expected,) = in_runtime(model.SerializeToString(), x)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, size_threshold=0)
+    np.testing.assert_allclose(md.onnx.load(tmp_path / "model.onnx").to_device("reference")(x), expected, atol=1e-5)

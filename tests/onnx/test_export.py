@@ -149,6 +149,23 @@ def test_attention_with_a_mask_agrees(path):
         lambda x: ops.pad(x, 1).T,
         lambda x: ops.top_k(x, 2),
         lambda x: ops.take(x, [-1, 0], 0),
+        lambda x: (x[ops.arange(len(x), like=x), x.argmin(1)], x.at[:, 1::2].set(0), x.at[:, [0, 0]].multiply(3)),
+        lambda x: (
+            x.cumprod(1),
+            ops.cummax(x, 0),
+            x.prod(0),
+            ops.sort(x, 0),
+            x.at[x > 0].add(1),
+            ops.one_hot(x.argmax(1), 4),
+        ),
+        lambda x: (
+            ops.arccos(ops.tanh(x)),
+            ops.sinh(x),
+            ops.logsumexp(x, 1),
+            ops.einsum("bi,bj->ij", x, x),
+            ops.norm(x),
+        ),
+        lambda x: ops.grid_sample(x.reshape(-1, 1, 2, 2), x.reshape(-1, 1, 2, 2), "bicubic"),
         lambda x: {"same": x, "twice": (y := x + 1, y), "fixed": md.tensor([1.0, 2.0], x.device)},
     ],
 )

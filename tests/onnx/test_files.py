@@ -39,9 +39,9 @@ def refusal(model, path):
 
 def test_all_that_is_missing_is_listed_at_once(path):
     text = """(float[1, 1, 4, 4, 4] x, string[2] s) => (float[1] y) {
-        a = Acos(x) b = Acos(a) c = own.Fancy(b) d = Conv<kernel_shape = [1, 1, 1]>(c, c)
-        e, at = MaxPool<kernel_shape = [1, 1, 1]>(d) f = Cast<to = 17>(at) unused = Det(f) y = NonZero(f) }"""
-    listed = "Acos; Cast with to=FLOAT8E4M3FN; MaxPool with the output Indices; NonZero; own.Fancy; tensors of STRING."
+        a = Det(x) b = Det(a) c = own.Fancy(b) d = Conv<kernel_shape = [1, 1, 1]>(c, c)
+        e, at = MaxPool<kernel_shape = [1, 1, 1]>(d) f = Cast<to = 8>(at) unused = DFT(f) y = Col2Im(f) }"""
+    listed = "Cast with to=STRING; Col2Im; Det; MaxPool with the output Indices; own.Fancy; tensors of STRING."
     assert f"lacks: {listed}" in refusal(model_of(text), path)
     assert "Add of opset 6" in refusal(model_of("(float[1] x) => (float[1] y) { y = Add(x, x) }", opset=6), path)
 

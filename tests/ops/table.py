@@ -217,6 +217,24 @@ def taking(draw, dtype):
 
 
 @st.composite
+def picking(draw, dtype, domain="any"):
+    """A tensor, indices into its first and third axes, and values for what they pick."""
+    shape, count = (draw(st.integers(1, 4)), draw(SIZES), 3, draw(SIZES)), draw(SIZES)
+    rows, columns = (integers_below(draw, count, size, -size) for size in shape[::2])
+    values = draw(arrays((count, *shape[1::2]), dtype, domain))
+    return case(draw(arrays(shape, dtype, domain)), rows, columns, values)
+
+
+def _updating(how, ufunc=None, dtypes=NUMBERS):
+    def by_numpy(x, rows, columns, values):
+        index, y = np.s_[rows, :, columns], x.copy()
+        ufunc.at(y, index, values) if ufunc else y.__setitem__(index, values)
+        return y
+
+    return Row(f"at_{how}", lambda x, i, j, values: getattr(x.at[i, :, j], how)(values), picking, dtypes, by_numpy)
+
+
+@st.composite
 def overwriting(draw, dtype):
     (x,), options = draw(along_an_axis()(dtype))
     axis = options["axis"] % x.ndim
@@ -226,7 +244,7 @@ def overwriting(draw, dtype):
 
 @st.composite
 def long_table(draw, dtype):
-    """More rows than a one-hot product is used for, and indices that repeat."""
+    """Indices that repeat, and leave most rows out."""
     indices = integers_below(draw, (draw(SIZES), 3), 9) * 37
     return case(indices, draw(arrays((300, draw(CHANNELS)), dtype)), padding_idx=draw(st.sampled_from([None, 0, -4])))
 
@@ -351,6 +369,11 @@ ROWS = [
     _operator("equal", operator.eq, TIES, ANY),
     _operator("not_equal", operator.ne, TIES, ANY),
     _operator("logic", lambda a, b: (a & ~b) | (b & ~a), BINARY, (BOOL,)),
+    _operator("bits", lambda a, b: ((a & b) | ~a << 2) ^ a >> b, BINARY, (INT32, INT64, UINT8)),
+    _operator(
+        "logarithms", lambda x: np.log2(x) - 2 * np.log10(x) + np.log1p(x) + np.expm1(x), POSITIVE, (FLOAT32, FLOAT64)
+    ),
+    _elementwise("arctan2", DIVISION),
     _cast(BFLOAT16, (FLOAT32, FLOAT16, INT32)),
     _cast(FLOAT32, ANY),
     _cast(INT32, ANY),
@@ -405,6 +428,11 @@ ROWS = [
     Row("with_gradient", own_exp, UNARY, numpy=np.exp),
     Row("overwritten", overwritten, overwriting),
     Row("take", ops.take, taking, ANY, np.take, on_gpu=3),
+    Row("advanced_index", lambda x, i, j, _: x[i, :, j] * _, picking, ANY, lambda x, i, j, _: x[i, :, j] * _),
+    _updating("set", dtypes=ANY),
+    _updating("add", np.add),
+    _updating("max", np.maximum),
+    Row("cumsum", ops.cumsum, along_an_axis(), ANY, np.cumsum),
     Row("embedding", ops.embedding, long_table, smooth=False),
     Row("argsort", ops.argsort, sorting, NUMBERS, _numpy_argsort),
     Row("stack", lambda x: ops.stack([x] * 13, -1), UNARY, numpy=lambda x: np.stack([x] * 13, -1)),

@@ -442,10 +442,8 @@ def test_a_padded_sequence_has_the_gradients_of_the_short_one(device, mode, make
 
 
 @pytest.mark.parametrize("mask", [np.array([True, True, False]), [True, True, False]], ids=["array", "list"])
-def test_the_advice_for_selecting_by_a_mask_gives_the_masked_rows(device, mask):
+def test_a_mask_is_never_taken_for_the_positions_0_and_1(device, mask):
     x = md.tensor(np.arange(6).reshape(3, 2), device)
-    for attempt in (lambda: x[mask], lambda: x[md.tensor(mask, device)], lambda: ops.take(x, mask, 0)):
-        with pytest.raises(md.MinidlError, match=r"use ops.take\(x, np.flatnonzero\(mask\), axis=0\)"):
-            attempt()
-    for each in (mask, md.tensor(mask, device)):
-        assert ops.take(x, np.flatnonzero(each), axis=0).numpy().tolist() == [[0, 1], [2, 3]]
+    with pytest.raises(md.MinidlError, match=r"write x\[mask\]"):
+        ops.take(x, mask, 0)
+    assert x[mask].tolist() == x[md.tensor(mask, device)].tolist() == [[0, 1], [2, 3]]

@@ -9,13 +9,15 @@ from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention.solver import TiledAttention
 from minidl.devices.cpu.convolution.solver import Convolutions
+from minidl.devices.cpu.cumulative import RunningTotals
 from minidl.devices.cpu.dot_products import DotProducts
 from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.memory import Recycler
 from minidl.devices.cpu.overwrite import RowWriter
 from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
-from minidl.devices.cpu.segments import SegmentSums
+from minidl.devices.cpu.scatter import Scatters
+from minidl.devices.cpu.sorting import Sorts
 from minidl.devices.cpu.tiled_products import TiledProducts
 from minidl.devices.reference import numpy_solvers
 
@@ -36,7 +38,7 @@ class CpuDevice(HostDevice):
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
         solvers = [generated, DotProducts(isa), SmallProducts(isa), *widened, *products, TiledProducts(machine)]
-        solvers += [TiledAttention(machine), SegmentSums(isa), RowWriter(isa)]
+        solvers += [TiledAttention(machine), Scatters(machine), Sorts(machine), RunningTotals(isa), RowWriter(isa)]
         for solver in solvers:
             solver.takes_placeholders = True
         super().__init__("cpu", hardware, libraries, [*solvers, *fallbacks])

@@ -100,12 +100,22 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
+def _moderate_expm1(x: Value) -> Value:
+    whole, rest = _reduced(x, _LN2)
+    scale = _power_of_two(whole)
+    return x.builder.fmuladd(_small_expm1(rest), scale, scale - 1)
+
+
+def expm1(x: Value) -> Value:
+    b = x.builder
+    usual = b.intrinsic("copysign", _moderate_expm1(b.minimum(b.maximum(x, -40), 40)), x)
+    return unless_rare(x > 40, usual, lambda: exp(x))
+
+
 def tanh(x: Value) -> Value:
     b = x.builder
-    whole, rest = _reduced(b.minimum(b.intrinsic("fabs", x), 20) * 2, _LN2)
-    scale = _power_of_two(whole)
-    expm1 = b.fmuladd(_small_expm1(rest), scale, scale - 1)
-    return b.intrinsic("copysign", expm1 / (expm1 + 2), x)
+    growth = _moderate_expm1(b.minimum(b.intrinsic("fabs", x), 20) * 2)
+    return b.intrinsic("copysign", growth / (growth + 2), x)
 
 
 def log(x: Value) -> Value:
@@ -122,6 +132,35 @@ def log(x: Value) -> Value:
     result = b.fmuladd(n, _LN2[0], b.fmuladd(n, _LN2[1], b.fmuladd(s, series - f, f)))
     special = b.select(x < 0, math.nan, b.select(x.equals(0), -math.inf, x))
     return b.select((x > 0) & (x < math.inf), result, special)
+
+
+def log1p(x: Value) -> Value:
+    """The logarithm of the rounded sum, plus its slope times what the rounding lost."""
+    b, rounded = x.builder, x + 1
+    lost = b.select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
+    return b.intrinsic("copysign", log(rounded) + lost, x)
+
+
+def log_to_base(base: int, x: Value) -> Value:
+    """Float32 goes by way of float64, so that the logarithm of a power of the base is a whole number."""
+    if x.type.bits == 64:
+        return from_library(f"log{base}", x)
+    return x.builder.convert(log(x.builder.convert(x, F64)) * (1 / math.log(base)), F32)
+
+
+def arctan2(y: Value, x: Value) -> Value:
+    """The point is mirrored into the first eighth of a turn, and its angle taken from the nearer end of that."""
+    b = x.builder
+    rise, run = b.intrinsic("fabs", y), b.intrinsic("fabs", x)
+    is_steep = rise > run
+    slope = b.select(is_steep, run, rise) / b.select(is_steep, rise, run)
+    slope = b.select(rise.equals(run), b.convert(rise > 0, x.type.vector(1)), slope)  # Both may be 0, or infinite.
+    is_upper = slope > math.tan(math.pi / 8)
+    t = b.select(is_upper, (slope - 1) / (slope + 1), slope)
+    angle = t * _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(9 if x.type.bits == 32 else 20)])
+    angle = b.select(is_upper, angle + math.pi / 4, angle)
+    angle = b.select(is_steep, math.pi / 2 - angle, angle)
+    return b.intrinsic("copysign", b.select(_bits(x) < 0, math.pi - angle, angle), y)
 
 
 def _wave(name: str, x: Value, quarter_turns: int) -> Value:

@@ -86,6 +86,13 @@ def _divmod(dtype: DType, x: Value, y: Value) -> tuple[Value, Value]:
     return b.select(y.equals(0), by_zero, b.select(wraps, whole - 1, whole)), b.select(wraps, rest + y, rest)
 
 
+def _shifted(instruction: str, x: Value, count: Value) -> Value:
+    """As in NumPy, a count that is negative or too large shifts every bit out."""
+    b, bits = x.builder, x.type.bits
+    all_out = x >> bits - 1 if instruction == "ashr" else 0
+    return b.select(b.compare("lt", count, bits, unsigned=True), b.binary(instruction, x, count & bits - 1), all_out)
+
+
 def _philox(seed: Value, draw: Value, position: Value) -> Value:
     """Philox-4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
 
@@ -126,6 +133,11 @@ _RULES: dict[str, Callable[..., Value]] = {
     "sqrt": lambda t, x: x.builder.intrinsic("sqrt", x),
     "exp": lambda t, x: maths.exp(x),
     "log": lambda t, x: maths.log(x),
+    "expm1": lambda t, x: maths.expm1(x),
+    "log1p": lambda t, x: maths.log1p(x),
+    "log2": lambda t, x: maths.log_to_base(2, x),
+    "log10": lambda t, x: maths.log_to_base(10, x),
+    "arctan2": lambda t, y, x: maths.arctan2(y, x),
     "sin": lambda t, x: maths.sin(x),
     "cos": lambda t, x: maths.cos(x),
     "tanh": lambda t, x: maths.tanh(x),
@@ -136,6 +148,12 @@ _RULES: dict[str, Callable[..., Value]] = {
     "logical_and": lambda t, x, y: x & y,
     "logical_or": lambda t, x, y: x | y,
     "logical_not": lambda t, x: ~x,
+    "bitwise_and": lambda t, x, y: x & y,
+    "bitwise_or": lambda t, x, y: x | y,
+    "bitwise_xor": lambda t, x, y: x ^ y,
+    "invert": lambda t, x: ~x,
+    "left_shift": lambda t, x, y: _shifted("shl", x, y),
+    "right_shift": lambda t, x, y: _shifted("lshr" if t.kind == "u" else "ashr", x, y),
     "where": lambda t, condition, x, y: x.builder.select(condition, x, y),
     "philox": lambda t, *operands: _philox(*operands),
 }

@@ -8,6 +8,7 @@ from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.cumulative import RunningTotals
 from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.depthwise import Depthwise
 from minidl.devices.gpu.device import GpuDevice
@@ -15,7 +16,8 @@ from minidl.devices.gpu.generated import Generated, SmallProducts
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.overwrite import RowWriter
 from minidl.devices.gpu.product_nests import ProductNests
-from minidl.devices.gpu.segments import SegmentSums
+from minidl.devices.gpu.scatter import Scatters
+from minidl.devices.gpu.sorting import Sorts
 from minidl.devices.gpu.squares import SumsOfSquares
 from minidl.devices.gpu.thin import Thin
 from minidl.tuning.solver import Solver
@@ -31,7 +33,9 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     return [
         *special,
         *attention,
-        SegmentSums(kernels),
+        Scatters(kernels),
+        Sorts(kernels),
+        RunningTotals(kernels),
         RowWriter(kernels),
         SumsOfSquares(kernels),
         plans,

@@ -15,11 +15,13 @@ from minidl.devices.reference.solver import NumpySolver
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.ir.operation import Operation, Problem
-from minidl.ops.indexing import MergeRuns, Take
+from minidl.ops.cumulative import Cumulative
+from minidl.ops.gather import Gather, Scatter
 from minidl.ops.pooling import AtWinners, AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
 from minidl.ops.resampling import Resample
+from minidl.ops.sorting import Argsort
 from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context
 
@@ -135,8 +137,10 @@ run.register(MaxPoolBackward, pooling.max_pool_backward)
 run.register(AtWinners, pooling.at_winners)
 run.register(AveragePool, pooling.average_pool)
 run.register(AveragePoolBackward, pooling.average_pool_backward)
-run.register(Take, indexing.take)
-run.register(MergeRuns, indexing.merge_runs)
+run.register(Gather, indexing.gather)
+run.register(Scatter, indexing.scatter)
+run.register(Argsort, indexing.argsort)
+run.register(Cumulative, indexing.cumulative)
 run.register(Resample, indexing.resample)
 
 

@@ -1,21 +1,43 @@
-"""Taking, sorting and resampling in NumPy."""
+"""Gathering, scattering, sorting, running totals and resampling in NumPy."""
 
 import numpy as np
 
-from minidl.ir.dtypes import Array
-from minidl.ops.indexing import MergeRuns, Take
+from minidl.ir import expr
+from minidl.ir.dtypes import FLOAT64, FLOATS, Array
+from minidl.ops.cumulative import Cumulative
+from minidl.ops.gather import Gather, Scatter
 from minidl.ops.resampling import Resample, band_of
+from minidl.ops.sorting import Argsort
 
 
-def take(op: Take, x: Array, indices: Array, out: Array) -> None:
-    out[...] = x.take(indices, op.axis, mode="clip")
+def gather(op: Gather, x: Array, *arrays: Array) -> None:
+    places: list[Array] = list(np.indices(x.shape, sparse=True))
+    for axis, index in zip(op.axes, arrays[:-1], strict=True):
+        places[axis] = index.clip(0, x.shape[axis] - 1)
+    arrays[-1][...] = x[tuple(places)]
 
 
-def merge_runs(op: MergeRuns, keys: Array, order: Array, out: Array) -> None:
-    _, ranks = np.unique(np.take_along_axis(keys, order, 1), return_inverse=True)
-    ranks = ranks.reshape(order.shape) * (-1 if op.descending else 1)
-    runs = np.broadcast_to(np.arange(order.shape[1]) // (2 * op.width), order.shape)
-    out[...] = np.take_along_axis(order, np.lexsort((ranks, runs)), 1)
+def scatter(op: Scatter, x: Array, rows: Array, keys: Array, out: Array) -> None:
+    totals = np.broadcast_to(x, out.shape).astype(FLOAT64 if x.dtype in FLOATS else x.dtype)
+    keys = np.broadcast_to(keys[..., 0], rows.shape[:2])
+    kept = np.nonzero((keys >= 0) & (keys < op.count))
+    _ufunc(op.combine).at(totals, (kept[0], keys[kept]), rows[kept].astype(totals.dtype))
+    out[...] = totals
+
+
+def argsort(op: Argsort, x: Array, out: Array) -> None:
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    out[...] = np.argsort(-ranks if op.descending else ranks, 1, kind="stable")[:, : op.count]
+
+
+def cumulative(op: Cumulative, x: Array, out: Array) -> None:
+    out[...] = _ufunc(op.combine).accumulate(x, 1, FLOAT64 if x.dtype in FLOATS else x.dtype)
+
+
+def _ufunc(name: str) -> np.ufunc:
+    function = expr.PRIMITIVES[name].numpy
+    assert isinstance(function, np.ufunc)
+    return function
 
 
 def resample(op: Resample, x: Array, weights: Array, out: Array) -> None:

@@ -1,7 +1,5 @@
 """Matrix products and attention."""
 
-import functools
-import itertools
 import math
 
 from minidl import ops
@@ -10,34 +8,14 @@ from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
-from minidl.onnx.operators.table import Operand, operator
+from minidl.onnx.operators.table import Operand, enter, operator
 from minidl.ops.arranging import along
 from minidl.ops.attention import Attention, attend, masked
-from minidl.ops.products import matrix_transpose
+from minidl.ops.products import exact_matmul, matrix_transpose
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.errors import ShapeError
 
-
-@operator("MatMul")
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if a.dtype in FLOATS else _integer_product(a, b)
-
-
-def _integer_product(a: Tensor, b: Tensor) -> Tensor:
-    """The exact product, by long multiplication with digits so short that their sums in float64 never round."""
-    bits = (53 - max(a.shape[-1:], default=1).bit_length()) // 2
-    count = math.ceil(8 * a.dtype.itemsize / bits)
-
-    def digits(x: Tensor) -> list[Tensor]:
-        rests = itertools.accumulate(range(count - 1), lambda rest, _: rest // (1 << bits), initial=x.astype(INT64))
-        return [(rest % (1 << bits)).astype(FLOAT64) for rest in rests]
-
-    of_a, of_b = digits(a), digits(b)
-    places = [
-        functools.reduce(ops.add, [(of_a[n] @ of_b[place - n]).astype(INT64) for n in range(place + 1)])
-        for place in reversed(range(count))
-    ]
-    return functools.reduce(lambda total, place: total * (1 << bits) + place, places).astype(a.dtype)
+enter(MatMul=exact_matmul, Einsum=lambda *factors, equation: ops.einsum(equation, *factors))
 
 
 @operator("Gemm")
@@ -46,7 +24,7 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise ShapeError(f"the second operand is a matrix, but got shape {b.shape}.")
-    y = _matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
+    y = exact_matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
     if y.dtype not in FLOATS:  # whole factors keep the sum exact
         wide, factor = (INT64, int) if alpha.is_integer() and beta.is_integer() else (FLOAT64, float)
         return (y.astype(wide) * factor(alpha) + (0 if c is None else c.astype(wide) * factor(beta))).astype(y.dtype)
@@ -55,44 +33,6 @@ def _gemm(
     if alpha == beta == 1:
         return compute(lambda y, c: y + c, y, c, dtype=y.dtype)
     return compute(lambda y, c: y * alpha + c * beta, y, c, dtype=y.dtype)
-
-
-def _arranged(x: Tensor, labels: str, *groups: str) -> Tensor:
-    """With the axes of each group as one, and summed over those in none."""
-    order = "".join(groups)
-    if rest := [axis for axis, label in enumerate(labels) if label not in order]:
-        x, labels = x.sum(rest).astype(x.dtype), "".join(label for label in labels if label in order)
-    sizes = [math.prod(x.shape[labels.index(label)] for label in group) for group in groups]
-    return (x if labels == order else x.transpose([labels.index(label) for label in order])).reshape(sizes)
-
-
-@operator("Einsum")
-def _einsum(*factors: Tensor, equation: str) -> Tensor:
-    """From left to right, each pair as one matrix product. Digits label the axes of an ellipsis, from the right."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    terms = []
-    for x, text in zip(factors, left.split(","), strict=True):
-        labels = text.replace("...", "0123456789"[: x.ndim - len(text) + 3][::-1])
-        while repeated := [axis for axis, label in enumerate(labels) if labels.index(label) < axis]:
-            axis = repeated[0]
-            diagonal = shapes.positions(x, axis) == shapes.positions(x, labels.index(labels[axis]))
-            x, labels = ops.where(diagonal, x, 0).sum(axis).astype(x.dtype), labels[:axis] + labels[axis + 1 :]
-        terms.append((x, labels))
-    dots = "".join(sorted({label for _, labels in terms for label in labels if label.isdigit()}, reverse=True))
-    once = sorted(label for label in left if label.isalpha() and left.count(label) == 1)
-    result = result.replace("...", dots) if arrow else dots + "".join(once)
-    a, of_a = terms.pop(0)
-    while terms:
-        b, of_b = terms.pop(0)
-        kept = result + "".join(labels for _, labels in terms)
-        stack, inner = ("".join(c for c in of_a if c in of_b and (c in kept) == keep) for keep in (True, False))
-        rows, columns = (
-            "".join(c for c in one if c not in other and c in kept) for one, other in ((of_a, of_b), (of_b, of_a))
-        )
-        y = _matmul(_arranged(a, of_a, *stack, rows, inner), _arranged(b, of_b, *stack, inner, columns))
-        sizes = [a.shape[of_a.index(c)] for c in rows] + [b.shape[of_b.index(c)] for c in columns]
-        a, of_a = y.reshape([*y.shape[:-2], *sizes]), stack + rows + columns
-    return _arranged(a, of_a, *result)
 
 
 def _in_heads(x: Tensor, heads: int) -> Tensor:

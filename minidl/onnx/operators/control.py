@@ -11,7 +11,7 @@ from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import INT64
 from minidl.onnx.operators.table import MOST_UNROLLED, DynamicError, Operand, operator
-from minidl.ops.arranging import move_axis
+from minidl.ops.axes import moveaxis
 from minidl.ops.control import cond, scan
 from minidl.support.errors import ShapeError, TraceError
 
@@ -65,7 +65,7 @@ def _scan(
 ) -> list[Tensor]:
     carries, xs = list(inputs[:-num_scan_inputs]), list(inputs[-num_scan_inputs:])
     for n, axis in enumerate(scan_input_axes):
-        xs[n] = move_axis(xs[n], range(xs[n].ndim)[axis], 0)
+        xs[n] = moveaxis(xs[n], axis, 0)
     for n, is_reversed in enumerate(scan_input_directions):
         xs[n] = xs[n][::-1] if is_reversed else xs[n]
 
@@ -84,7 +84,7 @@ def _scan(
     for n, is_reversed in enumerate(scan_output_directions):
         ys[n] = ys[n][::-1] if is_reversed else ys[n]
     for n, axis in enumerate(scan_output_axes):
-        ys[n] = move_axis(ys[n], 0, range(ys[n].ndim)[axis])
+        ys[n] = moveaxis(ys[n], 0, axis)
     return [*last, *ys]
 
 

@@ -13,7 +13,7 @@ from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from minidl.ir.expr import Expr, call, const, where
-from minidl.onnx.operators.table import Operand, enter, operator
+from minidl.onnx.operators.table import Operand, among, enter, operator
 from minidl.onnx.reading import TYPES
 from minidl.ops.activations import PRelu
 
@@ -23,16 +23,9 @@ def _number(value: Any) -> Any:
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
 
 
-def rounded(x: Expr) -> Expr:
-    """The nearest whole number, and of two the even one."""
-    below = call("floor", x)
-    odd = call("remainder", below, 2).equals(1)
-    return where((x - below > 0.5) | ((x - below).equals(0.5) & odd), below + 1, below)
-
-
 def _below_zero(x: Expr, scale: float = 1.0) -> Expr:
     """`exp(x * scale) - 1`, with no infinity in the other half to spoil the gradient."""
-    return call("exp", where(x > 0, 0, x) * scale) - 1
+    return call("expm1", where(x > 0, 0, x) * scale)
 
 
 def _towards_zero(a: Expr, b: Expr) -> Expr:
@@ -42,27 +35,41 @@ def _towards_zero(a: Expr, b: Expr) -> Expr:
 
 enter(
     Abs=ops.abs,
+    Acos=ops.acos,
+    Acosh=ops.acosh,
     Add=ops.add,
     And=lambda a, b: a & b,
-    Ceil=lambda x: -ops.floor(-x),
+    Asin=ops.asin,
+    Asinh=ops.asinh,
+    Atan=ops.atan,
+    Atanh=ops.atanh,
+    BitwiseAnd=ops.bitwise_and,
+    BitwiseNot=ops.invert,
+    BitwiseOr=ops.bitwise_or,
+    BitwiseXor=ops.bitwise_xor,
+    Ceil=ops.ceil,
     Celu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x, 1 / alpha)), x),
     Cos=ops.cos,
+    Cosh=ops.cosh,
     Elu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x)), x),
     Equal=lambda a, b: a == b,
     Erf=ops.erf,
     Exp=ops.exp,
+    Expm1=ops.expm1,
     Floor=ops.floor,
+    GeGLU=lambda gate, x, *, approximate: ops.gelu(gate, approximate) * x,
     Gelu=lambda x, *, approximate: ops.gelu(x, approximate),
     Greater=lambda a, b: a > b,
     GreaterOrEqual=lambda a, b: a >= b,
     HardSigmoid=lambda x, *, alpha, beta: ops.clip(x * alpha + beta, 0, 1),
     HardSwish=ops.hard_swish,
     Identity=lambda x: x,
-    IsNaN=lambda x: x != x,
+    IsNaN=ops.isnan,
     LeakyRelu=lambda x, *, alpha: ops.leaky_relu(x, alpha),
     Less=lambda a, b: a < b,
     LessOrEqual=lambda a, b: a <= b,
     Log=ops.log,
+    Log1p=ops.log1p,
     Max=lambda *terms: functools.reduce(ops.maximum, terms),
     Mean=lambda *terms: functools.reduce(ops.add, terms) / len(terms),
     Min=lambda *terms: functools.reduce(ops.minimum, terms),
@@ -74,17 +81,21 @@ enter(
     PRelu=lambda x, slope: apply(PRelu(), x, slope)[0],
     Reciprocal=lambda x: 1 / x,
     Relu=ops.relu,
-    Round=lambda x: compute(rounded, x),
+    Round=lambda x: ops.round(x),
     Selu=lambda x, *, alpha, gamma: compute(lambda x: gamma * where(x > 0, x, alpha * _below_zero(x)), x),
+    Shrink=lambda x, *, bias, lambd: ops.where(abs(x) > lambd, x - ops.sign(x) * bias, 0).astype(x.dtype),
     Sigmoid=ops.sigmoid,
-    Sign=lambda x: compute(lambda x: where(x > 0, 1, where(x < 0, -1, 0)), x, dtype=x.dtype),
+    Sign=ops.sign,
     Sin=ops.sin,
+    Sinh=ops.sinh,
     Softplus=ops.softplus,
     Softsign=lambda x: x / (1 + abs(x)),
     Sqrt=ops.sqrt,
     Sub=ops.subtract,
     Sum=lambda *terms: functools.reduce(ops.add, terms),
+    SwiGLU=lambda gate, x, *, alpha: gate * ops.sigmoid(gate * alpha) * x,
     Swish=lambda x, *, alpha: x * ops.sigmoid(x * alpha),
+    Tan=ops.tan,
     Tanh=ops.tanh,
     ThresholdedRelu=lambda x, *, alpha: ops.where(x > alpha, x, 0),
     Where=ops.where,
@@ -92,14 +103,9 @@ enter(
 )
 
 
-@operator("Cast", to=TYPES.__contains__)
-def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:  # the last two are for 8 bits
-    return x.astype(TYPES[to])
-
-
-@operator("CastLike")
-def _cast_like(x: Operand, like: Operand, *, saturate: int = 1, round_mode: str = "up") -> Operand:
-    return x.astype(like.dtype)
+@operator("BitShift", direction=among("LEFT", "RIGHT"))
+def _shift(x: Tensor, count: Tensor, *, direction: str) -> Tensor:
+    return x << count if direction == "LEFT" else x >> count
 
 
 @operator("Clip")

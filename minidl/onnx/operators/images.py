@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 
 from minidl import ops
-from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
-from minidl.onnx.operators.elementwise import rounded
 from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
 from minidl.ops.arranging import along
 from minidl.ops.convolution import convolve, convolve_transposed
 from minidl.ops.dense import with_bias
 from minidl.ops.pooling import average_pool, max_pool
-from minidl.ops.resampling import Entries, Interpolated, Nearest, Stencil, resample
+from minidl.ops.resampling import Entries, Interpolated, Nearest, Stencil, cubic_weights, resample
 from minidl.ops.spatial import rank_of
 from minidl.support.arguments import axis_numbers, integer
 from minidl.support.errors import ShapeError
@@ -38,7 +36,9 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 enter(
+    AffineGrid=lambda theta, *, size, align_corners: ops.affine_grid(theta, size, bool(align_corners)),
     GlobalAveragePool=lambda x: x.mean(tuple(range(2, x.ndim)), keepdims=True),
+    GlobalLpPool=lambda x, *, p: ops.vector_norm(x, axis=range(2, x.ndim), keepdims=True, ord=p).astype(x.dtype),
     GlobalMaxPool=lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True),
 )
 
@@ -220,12 +220,12 @@ class Interpolation(Stencil):
         at = np.round(self.first + rows * self.step, 9)  # so that a tie is exact
         if self.mode in _ROUNDINGS:
             return rows, np.clip(_ROUNDINGS[self.mode](at), 0, self.inputs - 1).astype(int), np.ones(self.outputs)
-        reach, a = math.ceil(self.width * (2 if self.mode == "cubic" else 1)), self.cubic
+        reach = math.ceil(self.width * (2 if self.mode == "cubic" else 1))
         cells: Array = np.floor(at).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
         d = abs(cells - at[:, None]) / self.width
         weights = np.maximum(1 - d, 0)
         if self.mode == "cubic":
-            weights = np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, a * (d - 1) * (d - 2) ** 2 * (d < 2))
+            weights = np.where(d <= 1, *cubic_weights(d, self.cubic)) * (d < 2)
         if self.exclude_outside:
             weights = weights * ((cells >= 0) & (cells < self.inputs))
         weights = weights / weights.sum(1, keepdims=True)
@@ -241,8 +241,13 @@ def _as_meant(scale: float) -> float:
     return next((each for each in fractions if np.float32(each) == np.float32(scale)), scale)
 
 
-def _placing(transformation: str, inputs: int, outputs: int, scale: float) -> tuple[float, float]:
+def _placing(
+    transformation: str, inputs: int, outputs: int, scale: float, region: tuple[float, float]
+) -> tuple[float, float]:
     """The step and the first position."""
+    if transformation == "tf_crop_and_resize":
+        start, end = (edge * (inputs - 1) for edge in region)
+        return ((end - start) / (outputs - 1), start) if outputs > 1 else (0, (start + end) / 2)
     if transformation == "align_corners":
         return (inputs - 1) / max(outputs - 1, 1), 0
     if transformation == "asymmetric" or (transformation == "pytorch_half_pixel" and outputs == 1):
@@ -260,13 +265,13 @@ def _placing(transformation: str, inputs: int, outputs: int, scale: float) -> tu
     keep_aspect_ratio_policy=among("stretch", "not_larger", "not_smaller"),
     coordinate_transformation_mode=among(
         *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
-        *("align_corners", "asymmetric"),
+        *("align_corners", "asymmetric", "tf_crop_and_resize"),
     ),
 )
 def _resize(
     x: Tensor,
     *,
-    roi: Any = None,  # it and extrapolation_value are only for tf_crop_and_resize
+    roi: Sequence[float] = (),
     scales: Sequence[float] = (),
     sizes: Sizes = (),
     axes: Sizes | None = None,
@@ -289,12 +294,17 @@ def _resize(
             scales = [(min if keep_aspect_ratio_policy == "not_larger" else max)(scales)] * len(over)
             sizes = [math.floor(round(x.shape[axis] * scales[0], 9) + 0.5) for axis in over]
     y = x if x.dtype in FLOATS or mode == "nearest" else x.astype(FLOAT64)
-    for axis, outputs, scale in zip(over, sizes, scales, strict=True):
+    crops, outside = coordinate_transformation_mode == "tf_crop_and_resize", []
+    for number, (axis, outputs, scale) in enumerate(zip(over, sizes, scales, strict=True)):
         inputs, width = x.shape[axis], max(1 / scale, 1) if antialias else 1
-        if (inputs, scale) == (outputs, 1):
+        region = (roi[number], roi[number + len(over)]) if crops else (0, 1)
+        if (inputs, scale, region) == (outputs, 1, (0, 1)):
             continue
         unrolled(4 * integer("a resized axis", outputs) * math.ceil(width), "weights", MOST_ENTRIES)
-        step, first = _placing(coordinate_transformation_mode, inputs, outputs, scale)
+        step, first = _placing(coordinate_transformation_mode, inputs, outputs, scale, region)
+        if crops:
+            at = np.round(first + np.arange(outputs) * step, 9)
+            outside.append(((at < 0) | (at > inputs - 1)).reshape(-1, *(1,) * (x.ndim - axis - 1)))
         way = mode if mode != "nearest" else nearest_mode or ("floor" if scale >= 1 else "ceil")
         stencil = Interpolation(inputs, outputs, step, first, way, cubic_coeff_a, width, bool(exclude_outside))
         if y.dtype not in FLOATS:
@@ -305,6 +315,19 @@ def _resize(
             y = resample(y, axis, Nearest(inputs, outputs, step))
         else:
             y = resample(y, axis, stencil)
+    for mask in outside:
+        y = ops.where(mask, extrapolation_value, y).astype(y.dtype)
     if y.dtype != x.dtype:  # Integers are rounded, and a cubic's overshoot must not wrap around.
-        y = ops.clip(compute(rounded, y), *map(float, extremes(x.dtype)))
+        y = ops.clip(ops.round(y), *map(float, extremes(x.dtype)))
+    return y.astype(x.dtype)
+
+
+@operator(
+    "GridSample",
+    mode=among("nearest", "linear", "cubic", "bilinear", "bicubic"),
+    padding_mode=among("zeros", "border", "reflection"),
+)
+def _grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
+    way = f"bi{mode}" if mode in ("linear", "cubic") else mode
+    y = ops.grid_sample(x if x.dtype in FLOATS else x.astype(FLOAT64), grid, way, padding_mode, bool(align_corners))
     return y.astype(x.dtype)

@@ -9,13 +9,12 @@ import numpy as np
 from minidl import ops
 from minidl.core import shapes
 from minidl.core.dispatch import apply
-from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.onnx.operators.elementwise import divide
 from minidl.onnx.operators.table import among, operator
-from minidl.ops.activations import log_of_one_plus
 from minidl.ops.arranging import along
+from minidl.ops.losses import REDUCTIONS
 from minidl.ops.normalisation import LayerNorm, LocalResponseNorm, with_affine
 from minidl.support.arguments import axis_number, axis_numbers, integer
 
@@ -32,24 +31,6 @@ def _sum(x: Tensor, axes: Axes) -> Tensor:
     return x.sum(axes, keepdims=True)
 
 
-def _shifted(x: Tensor, axis: int, distance: int, filling: int) -> Tensor:
-    widths = [(distance * (each == axis), 0) for each in range(x.ndim)]
-    return along(ops.pad(x, widths, constant_values=filling), axis, x.shape[axis])
-
-
-def _running(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor], neutral: int) -> Tensor:
-    """Each value combined with all before it, in doubling strides."""
-    for level in range(max(x.shape[axis] - 1, 0).bit_length()):
-        x = shapes.stored(combine(x, _shifted(x, axis, 1 << level, neutral)))
-    return x
-
-
-def _product(x: Tensor, axes: Axes) -> Tensor:
-    for axis in axes:
-        x = along(_running(x, axis, ops.multiply, 1), axis, -1, None)
-    return x
-
-
 def _mean(x: Tensor, axes: Axes) -> Tensor:
     if x.dtype in FLOATS:
         return x.mean(axes, keepdims=True)
@@ -60,18 +41,6 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 def _in_floats(reduce: Callable[[Tensor, Axes], Tensor]) -> Callable[[Tensor, Axes], Tensor]:
     """A reduction that takes integers as float64, where minidl's own ops would take them as float32."""
     return lambda x, axes: reduce(x if x.dtype in FLOATS else x.astype(FLOAT64), axes)
-
-
-def _length(x: Tensor, axes: Axes) -> Tensor:
-    """That of a vector of zeros has a gradient of zeros, where the root's own would be NaN."""
-    squares = _sum(x * x, axes)
-    return ops.where(squares == 0, 0, ops.sqrt(ops.where(squares == 0, 1, squares)))
-
-
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    top = ops.stop_gradient(x).max(axes, keepdims=True)
-    top = ops.where(abs(top) == math.inf, 0, top)
-    return ops.log(_sum(ops.exp(x - top), axes)) + top
 
 
 def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor], of_nothing: Any = 0) -> None:
@@ -88,19 +57,24 @@ _reduction("Sum", _sum)
 _reduction("Mean", _mean)
 _reduction("Max", lambda x, axes: x.max(axes, keepdims=True), lambda dtype: extremes(dtype)[0])
 _reduction("Min", lambda x, axes: x.min(axes, keepdims=True), lambda dtype: extremes(dtype)[1])
-_reduction("Prod", _product, 1)
+_reduction("Prod", lambda x, axes: x.prod(axes), 1)
 _reduction("L1", lambda x, axes: _sum(abs(x), axes))
-_reduction("L2", _in_floats(_length))
+_reduction("L2", _in_floats(lambda x, axes: ops.vector_norm(x, axis=axes)))
 _reduction("SumSquare", lambda x, axes: _sum(x * x, axes))
 _reduction("LogSum", _in_floats(lambda x, axes: ops.log(_sum(x, axes))), -math.inf)
-_reduction("LogSumExp", _in_floats(_log_sum_exp), -math.inf)
+_reduction("LogSumExp", _in_floats(ops.logsumexp), -math.inf)
 
 
-@operator("CumSum")
-def _cumulative_sum(x: Tensor, *, axis: Any, exclusive: int, reverse: int) -> Tensor:
-    axis, step = axis_number(np.reshape(axis, ()).item(), x.ndim), -1 if reverse else 1
-    sums = _running(along(x, axis, None, None, step).astype(widened(x.dtype)), axis, ops.add, 0)
-    return along(_shifted(sums, axis, exclusive, 0), axis, None, None, step).astype(x.dtype)
+def _running(name: str, total: Callable[..., Tensor]) -> None:
+    @operator(name)
+    def rule(x: Tensor, *, axis: Any, exclusive: int, reverse: int) -> Tensor:
+        axis, step = axis_number(np.reshape(axis, ()).item(), x.ndim), -1 if reverse else 1
+        y = total(along(x, axis, None, None, step), axis=axis, dtype=x.dtype, include_initial=bool(exclusive))
+        return along(along(y, axis, x.shape[axis]), axis, None, None, step)
+
+
+_running("CumSum", ops.cumulative_sum)
+_running("CumProd", ops.cumulative_prod)
 
 
 @operator("ArgMax")
@@ -138,11 +112,37 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """Unlike PyTorch's, ONNX's must be accurate for a probability near 1, so the sum leaves out the largest term."""
     shifted = x.astype(widened(x.dtype)) - ops.stop_gradient(x).max(axis, keepdims=True)
     rest = _sum(ops.exp(shifted) - (shifted == 0), (axis,)) + (_sum(shifted == 0, (axis,)) - 1)
-    return shifted - compute(log_of_one_plus, rest)
+    return shifted - ops.log1p(rest)
 
 
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return shapes.positions(x, axis_number(axis, x.ndim)) == x.argmax(axis, keepdims=True)
+
+
+_softmax("Hardmax", _hardmax)
 _softmax("Softmax", ops.softmax)
 _softmax("LogSoftmax", _log_softmax)
+
+
+@operator("NegativeLogLikelihoodLoss", reduction=among(*REDUCTIONS))
+def _negative_log_likelihood(
+    x: Tensor, labels: Tensor, weight: Tensor | None = None, *, reduction: str, ignore_index: int = -(2**62)
+) -> Tensor:
+    return ops.nll_loss(x, labels, weight, ignore_index=ignore_index, reduction=reduction).astype(x.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss", outputs=2, reduction=among(*REDUCTIONS))
+def _cross_entropy(
+    x: Tensor, labels: Tensor, weight: Tensor | None = None, *, reduction: str, ignore_index: int = -(2**62)
+) -> tuple[Tensor, Tensor]:
+    log_probs = _log_softmax(x, 1)
+    loss = _negative_log_likelihood(log_probs, labels, weight, reduction=reduction, ignore_index=ignore_index)
+    return loss.astype(x.dtype), log_probs.astype(x.dtype)
+
+
+@operator("MeanVarianceNormalization")
+def _standardise(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
+    return ((x - x.mean(axes, keepdims=True)) / (x.std(axes, keepdims=True) + epsilon)).astype(x.dtype)
 
 
 @operator("BatchNormalization")

@@ -9,13 +9,13 @@ import numpy as np
 
 from minidl import ops
 from minidl.core import shapes
-from minidl.core.conversion import operands
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, Array, widened
 from minidl.ir.spec import broadcast
 from minidl.onnx.operators.table import Operand, among, enter, operator, unrolled
+from minidl.onnx.reading import TYPES
 from minidl.ops.arranging import PADDING_MODES, along
-from minidl.support.arguments import axis_number, axis_numbers
+from minidl.support.arguments import axis_numbers
 from minidl.support.errors import ShapeError
 from minidl.support.sizes import ceil_div
 
@@ -25,7 +25,10 @@ enter(
     Concat=lambda *parts, axis: ops.concatenate(parts, axis),
     Expand=lambda x, *, shape: ops.broadcast_to(x, broadcast(x.shape, tuple(shape))),
     Flatten=lambda x, *, axis: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
+    Tile=lambda x, *, repeats: ops.tile(x, repeats),
     Transpose=lambda x, *, perm=None: ops.transpose(x, perm),
+    Trilu=lambda x, *, k=0, upper: (ops.triu if upper else ops.tril)(x, np.reshape(k, ()).item()),
+    Unsqueeze=lambda x, *, axes: ops.expand_dims(x, axes),
 )
 
 
@@ -78,14 +81,6 @@ def _squeeze(x: Tensor, *, axes: Sizes | None = None) -> Tensor:
     return x.reshape([size for axis, size in enumerate(x.shape) if axis not in gone])
 
 
-@operator("Unsqueeze")
-def _unsqueeze(x: Tensor, *, axes: Sizes) -> Tensor:
-    shape = list(x.shape)
-    for axis in sorted(axis_numbers(axes, x.ndim + np.size(axes))):
-        shape.insert(axis, 1)
-    return x.reshape(shape)
-
-
 @operator("Split", outputs=None)
 def _split(x: Tensor, *, axis: int, split: Sizes | None = None, num_outputs: int = 0, count: int) -> list[Tensor]:
     size = x.shape[axis]
@@ -100,13 +95,6 @@ def _slice(x: Tensor, *, starts: Sizes, ends: Sizes, axes: Sizes | None = None, 
     for axis, start, end, step in zip(axes or range(len(ends)), starts, ends, steps or [1] * len(ends), strict=True):
         key[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(key)]
-
-
-@operator("Tile")
-def _tile(x: Tensor, *, repeats: Sizes) -> Tensor:
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spread = x.reshape([each for size in x.shape for each in (1, size)])
-    return ops.broadcast_to(spread, [each for pair in pairs for each in pair]).reshape([a * b for a, b in pairs])
 
 
 @operator("Pad", mode=among(*PADDING_MODES))
@@ -127,10 +115,10 @@ def _pad(
     return y[tuple(kept)] if min(pads, default=0) < 0 else y
 
 
-@operator("Trilu")
-def _triangle(x: Tensor, *, k: int = 0, upper: int) -> Tensor:
-    above = shapes.positions(x, x.ndim - 1) - shapes.positions(x, x.ndim - 2)
-    return ops.where(above >= k if upper else above <= k, x, False)
+@operator("EyeLike", dtype=TYPES.__contains__)
+def _eye(x: Tensor, *, k: int, dtype: int = 0) -> Tensor:
+    rows, columns = x.shape
+    return ops.eye(rows, columns, k, TYPES.get(dtype, x.dtype), like=x)
 
 
 @operator("DepthToSpace", mode=among("DCR", "CRD"))
@@ -148,54 +136,3 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (n, c, h, w), b = x.shape, blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return x.reshape(n, c, h // b, b, w // b, b).transpose(order).reshape(n, c * b * b, h // b, w // b)
-
-
-@operator("Gather")
-def _gather(x: Tensor, indices: Operand, *, axis: int) -> Tensor:
-    if isinstance(indices, np.ndarray) and not indices.ndim:
-        return x[(slice(None),) * axis_number(axis, x.ndim) + (indices.item(),)]
-    return ops.take(x, indices, axis)
-
-
-@operator("GatherElements")
-def _gather_elements(x: Tensor, indices: Operand, *, axis: int) -> Tensor:
-    key = [slice(size) for size in indices.shape]
-    key[axis] = slice(None)
-    return ops.take_along_axis(x[tuple(key)], indices, axis)
-
-
-def _rows(x: Tensor, indices: Any, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
-    """`x` with the axes that each tuple of `indices` spans as one, and the tuples as positions along that."""
-    spanned = x.shape[: batch_dims + indices.shape[-1]]
-    rows = operands(x, np.zeros(indices.shape[:-1], INT64))[1]
-    for axis, size in enumerate(spanned):
-        if axis < batch_dims:
-            rows = rows * size + shapes.positions(rows, axis)
-        else:
-            rows = rows * size + ops.take(shapes.positions(x, axis), indices[..., axis - batch_dims])
-    return x.reshape(math.prod(spanned), *x.shape[len(spanned) :]), rows
-
-
-@operator("GatherND")
-def _gather_tuples(x: Tensor, indices: Operand, *, batch_dims: int = 0) -> Tensor:
-    return ops.take(*_rows(x, indices, batch_dims), axis=0)
-
-
-def _scattered(x: Tensor, updates: Tensor, at: tuple[Array, ...]) -> Tensor:
-    """`x` after `x[at] = updates`, by taking from both. The positions must be known on the host."""
-    spanned, shape = x.shape[: len(at)], np.broadcast(*at).shape
-    sources = np.arange(unrolled(math.prod(spanned), "rows", 2**27)).reshape(spanned)
-    sources[at] = sources.size + np.arange(math.prod(shape)).reshape(shape)
-    return ops.take(ops.concatenate([each.reshape(-1, *x.shape[len(at) :]) for each in (x, updates)]), sources, 0)
-
-
-@operator("ScatterND")
-def _scatter_tuples(x: Tensor, updates: Tensor, *, indices: Operand) -> Tensor:
-    return _scattered(x, updates, tuple(np.moveaxis(np.asarray(indices), -1, 0)))
-
-
-@operator("ScatterElements")
-def _scatter_elements(x: Tensor, updates: Tensor, *, indices: Operand, axis: int) -> Tensor:
-    at = list(np.indices(indices.shape, sparse=True))
-    at[axis] = np.asarray(indices)
-    return _scattered(x, updates, tuple(at))

@@ -3,7 +3,8 @@
 Positional parameters are the node's inputs, as tensors. Keyword-only ones are attributes, or inputs of the same name,
 as Python values: so one rule serves the opsets before and after `axes`, say, became an input. A parameter annotated
 `Operand` gets a value that is known on the host as an array. A rule may also ask for `opset`, for `count`, the number
-of the node's outputs, and for `training`. It gets a subgraph as a function.
+of the node's outputs, for `training`, and for `narrow_types`: each input's type if that is a narrow one, or else 0. It
+gets a subgraph as a function.
 """
 
 import inspect

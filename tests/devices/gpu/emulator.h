@@ -6,7 +6,7 @@
 #define BINARY(name) double name(double, double); float name##f(float, float);
 extern "C" {
 UNARY(cos) UNARY(erf) UNARY(exp) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(rint) UNARY(sin) UNARY(sqrt) UNARY(tanh)
-BINARY(fmax) BINARY(fmin) BINARY(fmod) BINARY(pow)
+UNARY(expm1) UNARY(log1p) UNARY(log2) UNARY(log10) BINARY(atan2) BINARY(fmax) BINARY(fmin) BINARY(fmod) BINARY(pow)
 }
 #undef UNARY
 #undef BINARY
@@ -30,6 +30,15 @@ inline float quick_reciprocal(float a) { return 1 / a; }
 inline float quick_divide(float a, float b) { return a / b; }
 inline float quick_sqrt(float a) { return sqrtf(a); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+
+// Only one fibre runs at a time, so nothing needs to be atomic.
+template <class T> T atomicCAS(T* target, T expected, T value) {
+  const T old = *target;
+  if (old == expected) *target = value;
+  return old;
+}
+template <class T> void atomicAdd(T* target, T value) { *target += value; }
+template <class T> void atomicMax(T* target, T value) { *target = *target < value ? value : *target; }
 
 inline unsigned one_bf16(float x) {
   unsigned bits;

@@ -13,7 +13,10 @@ from pathlib import Path
 
 from minidl.core.relocation import Relocatable
 from minidl.devices.base import HostDevice
+from minidl.devices.gpu.cumulative import RunningTotals
 from minidl.devices.gpu.generated import Generated
+from minidl.devices.gpu.scatter import Scatters
+from minidl.devices.gpu.sorting import Sorts
 from minidl.devices.gpu.sources import headers
 from minidl.devices.gpu.target import Target
 
@@ -79,7 +82,8 @@ class EmulatedGpu(HostDevice):
 
     def __init__(self, *specialists, target=TARGET):
         self.emulator = Emulator(target)
-        super().__init__("emulated", "the host", "g++", [make(self.emulator) for make in (*specialists, Generated)])
+        solvers = [make(self.emulator) for make in (*specialists, Scatters, Sorts, RunningTotals, Generated)]
+        super().__init__("emulated", "the host", "g++", solvers)
         for solver in self.selector.solvers:
             solver.takes_placeholders = True
 

@@ -20,6 +20,12 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_half = same<T, bf16> || same<T, f16>;
 
+template <int BYTES> struct Word { using type = u64; };
+template <> struct Word<1> { using type = u8; };
+template <> struct Word<2> { using type = u16; };
+template <> struct Word<4> { using type = u32; };
+template <class T> using Unsigned = typename Word<sizeof(T)>::type;  // The integer that holds a value's bits.
+
 template <class To, class From> __device__ inline To reinterpret(From from) {
   To to;
   memcpy(&to, &from, sizeof to);

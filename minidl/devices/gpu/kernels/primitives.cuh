@@ -17,6 +17,11 @@ template <class T> __device__ inline T floor(T a) { return same<T, f32> ? floorf
 template <class T> __device__ inline T sqrt(T a) { return quick<T> ? quick_sqrt(a) : same<T, f32> ? sqrtf(a) : ::sqrt(f64(a)); }
 template <class T> __device__ inline T exp(T a) { return quick<T> ? quick_exp(a) : same<T, f32> ? expf(a) : ::exp(f64(a)); }
 template <class T> __device__ inline T log(T a) { return same<T, f32> ? logf(a) : ::log(f64(a)); }
+template <class T> __device__ inline T expm1(T a) { return same<T, f32> ? expm1f(a) : ::expm1(f64(a)); }
+template <class T> __device__ inline T log1p(T a) { return same<T, f32> ? log1pf(a) : ::log1p(f64(a)); }
+template <class T> __device__ inline T log2(T a) { return same<T, f32> ? log2f(a) : ::log2(f64(a)); }
+template <class T> __device__ inline T log10(T a) { return same<T, f32> ? log10f(a) : ::log10(f64(a)); }
+template <class T> __device__ inline T arctan2(T a, T b) { return same<T, f32> ? atan2f(a, b) : ::atan2(f64(a), f64(b)); }
 template <class T> __device__ inline T sin(T a) { return same<T, f32> ? sinf(a) : ::sin(f64(a)); }
 template <class T> __device__ inline T cos(T a) { return same<T, f32> ? cosf(a) : ::cos(f64(a)); }
 template <class T> __device__ inline T tanh(T a) { return same<T, f32> ? tanhf(a) : ::tanh(f64(a)); }
@@ -29,6 +34,15 @@ __device__ inline bool logical_and(bool a, bool b) { return a & b; }
 __device__ inline bool logical_or(bool a, bool b) { return a | b; }
 __device__ inline bool logical_not(bool a) { return !a; }
 __device__ inline bool bit(u8 byte, int number) { return byte >> number & 1; }
+
+template <class T> __device__ inline T bitwise_and(T a, T b) { return a & b; }
+template <class T> __device__ inline T bitwise_or(T a, T b) { return a | b; }
+template <class T> __device__ inline T bitwise_xor(T a, T b) { return a ^ b; }
+template <class T> __device__ inline T invert(T a) { return ~a; }
+
+// As in NumPy, a count that is negative or too large shifts every bit out.
+template <class T> __device__ inline T left_shift(T a, T count) { return u64(count) < 8 * sizeof(T) ? T(u64(a) << count) : T(0); }
+template <class T> __device__ inline T right_shift(T a, T count) { return u64(count) < 8 * sizeof(T) ? T(a >> count) : T(-(a < 0)); }
 
 // As in NumPy, a NaN wins.
 template <class T> __device__ inline T maximum(T a, T b) {

@@ -1,0 +1,211 @@
+"""`x[index]` by NumPy's rules, and `x.at[index]`, which gives a new tensor with those elements changed.
+
+An index is taken in two steps. Its integers and slices give a view, and its arrays then gather from that.
+"""
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minidl.core import shapes
+from minidl.core.conversion import as_array, operands
+from minidl.core.dispatch import apply
+from minidl.core.elementwise import compute, primitive
+from minidl.core.movement import Unslice
+from minidl.core.tensor import Tensor
+from minidl.ir import expr
+from minidl.ir.dtypes import BOOL, FLOATS, Array
+from minidl.ir.spec import Shape, broadcast
+from minidl.ops.axes import moveaxis
+from minidl.ops.creation import asarray
+from minidl.ops.gather import gather, scatter
+from minidl.ops.indexing import integers, positions_along
+from minidl.ops.pointwise import where
+from minidl.ops.searching import deciding_a_shape
+from minidl.support.arguments import is_integer
+from minidl.support.errors import DTypeError, ShapeError
+
+_BASIC = (int, slice, NoneType, EllipsisType)
+
+
+class _Index(NamedTuple):
+    """An index, as a basic one and the arrays that then index its view."""
+
+    basic: tuple[Any, ...]
+    arrays: dict[int, Tensor | Array]  # By the view's axis. A mask covers as many axes as it has.
+    in_front: bool  # Whether the arrays' axes come first in the result, as they do if anything lies between them.
+
+
+def _as_array(item: Any) -> Tensor | Array | None:
+    """Return a part of an index as integers or bools, or None if it is basic."""
+    if is_integer(item) or not (isinstance(item, list | tuple | range | bool) or hasattr(item, "__array__")):
+        return None
+    array = item if isinstance(item, Tensor) else as_array(item)
+    return array if array.dtype == BOOL else integers("indices", item)
+
+
+def _parsed(x: Tensor, key: Any) -> _Index:
+    items = key if isinstance(key, tuple) else (key,)
+    given = list(map(_as_array, items))
+    spans = [
+        array.ndim if array is not None and array.dtype == BOOL else int(item is not None and item is not Ellipsis)
+        for item, array in zip(items, given, strict=True)
+    ]
+    if sum(spans) > x.ndim:
+        raise ShapeError(f"the index takes {sum(spans)} axes, which is too many for shape {x.shape}.")
+    basic, arrays, axis = list[Any](), {}, 0
+    for item, array, span in zip(items, given, spans, strict=True):
+        if array is None:
+            basic.append(item)
+            axis += x.ndim - sum(spans) if item is Ellipsis else not is_integer(item)
+        else:  # A mask of no dimensions adds an axis, and picks its one entry or none.
+            arrays[axis] = array if span else array.reshape(1)
+            basic += [slice(None)] * span or [None]
+            axis += span or 1
+    advanced = [n for n, array in enumerate(given) if array is not None or is_integer(items[n])]
+    return _Index(tuple(basic), arrays, bool(arrays) and advanced[-1] - advanced[0] >= len(advanced))
+
+
+def _check_mask(mask: Tensor | Array, view: Tensor, axis: int) -> None:
+    if mask.shape != (sizes := view.shape[axis : axis + mask.ndim]):
+        raise ShapeError(f"a mask of shape {mask.shape} cannot index axes of sizes {sizes}.")
+
+
+class _Picks(NamedTuple):
+    """The operands of a `Gather` from a view, and how its result becomes that of the index."""
+
+    axes: Sequence[int]
+    indices: Sequence[Tensor]  # Each is flattened along the first of the axes.
+    picked: Shape  # The shape that the arrays broadcast to.
+    others: Shape  # The sizes of the view's other axes.
+    place: int  # How many of those come before the picked axes in the result.
+
+    @classmethod
+    def of(cls, view: Tensor, index: _Index) -> "_Picks":
+        positions: dict[int, Tensor] = {}
+        for first, array in index.arrays.items():
+            parts: Sequence[Any] = [array]
+            if array.dtype == BOOL:
+                _check_mask(array, view, first)
+                parts = np.nonzero(deciding_a_shape("x[mask]", array))
+            positions |= {axis: positions_along(view, part, axis) for axis, part in enumerate(parts, first)}
+        axes, picked = list(positions), broadcast(*(each.shape for each in positions.values()))
+        flat = [math.prod(picked) if axis == axes[0] else 1 for axis in range(view.ndim)]
+        indices = [shapes.broadcast_to(each, picked).reshape(flat) for each in positions.values()]
+        others = tuple(size for axis, size in enumerate(view.shape) if axis not in axes)
+        return cls(axes, indices, picked, others, 0 if index.in_front else axes[0])
+
+    def shape_with(self, picked: Shape, place: int) -> Shape:
+        return (*self.others[:place], *picked, *self.others[place:])
+
+    def _moved(self, x: Tensor, source: int, target: int) -> Tensor:
+        return moveaxis(x, *(range(start, start + len(self.picked)) for start in (source, target)))
+
+    def result(self, gathered: Tensor) -> Tensor:
+        return self._moved(gathered.reshape(self.shape_with(self.picked, self.axes[0])), self.axes[0], self.place)
+
+    def as_gathered(self, values: Tensor) -> Tensor:
+        """Return values for the index's result in the shape of the `Gather`'s."""
+        spread = _spread(values, self.shape_with(self.picked, self.place))
+        others = iter(self.others)
+        shape = [size if axis in self.axes else next(others) for axis, size in enumerate(self.indices[0].shape)]
+        return self._moved(spread, self.place, self.axes[0]).reshape(shape)
+
+
+def _spread(values: Tensor, shape: Shape) -> Tensor:
+    extra = max(values.ndim - len(shape), 0)
+    sizes = zip(values.shape[::-1], shape[::-1] + (1,) * extra, strict=False)
+    if any(own not in (1, size) for own, size in sizes):
+        raise ShapeError(f"values of shape {values.shape} do not broadcast to the shape {shape} of the index's result.")
+    return shapes.broadcast_to(values.reshape(values.shape[extra:]), shape)
+
+
+def _beside(x: Tensor, others: Sequence[Any]) -> Tensor:
+    """Return `x`, which may stand for a NumPy array, on the device of any tensor among the others."""
+    return operands(x, *(each for each in others if isinstance(each, Tensor)))[0]
+
+
+def subscript(x: Tensor, key: Any) -> Tensor:
+    """Return `x[key]`."""
+    for item in key if type(key) is tuple else (key,):
+        if type(item) not in _BASIC:
+            break
+    else:
+        return shapes.index(x, key)
+    index = _parsed(x, key)
+    view = shapes.index(_beside(x, list(index.arrays.values())), index.basic)
+    if not index.arrays:
+        return view
+    picks = _Picks.of(view, index)
+    return picks.result(gather(view, picks.axes, *picks.indices))
+
+
+def _combined(combine: str, old: Tensor, new: Tensor) -> Tensor:
+    return new if combine == "set" else primitive(combine, old, new).astype(old.dtype)
+
+
+def _updated_view(view: Tensor, index: _Index, values: Tensor, combine: str) -> Tensor:
+    if not index.arrays:
+        return _combined(combine, view, _spread(values, view.shape))
+    (first, mask), *more = index.arrays.items()
+    if mask.dtype == BOOL and not more:
+        _check_mask(mask, view, first)
+        before, after = view.shape[:first], view.shape[first + mask.ndim :]
+        shape = (1, *before, *after) if index.in_front else (*before, 1, *after)
+        counted = (0 if index.in_front else first) - len(shape)  # The axis along which the result has the picks.
+        if values.ndim < -counted or values.shape[counted] == 1:  # Then it does not matter how many there are.
+            new = _spread(values, shape).reshape(*before, *(1,) * mask.ndim, *after)
+            return where(mask.reshape(mask.shape + (1,) * len(after)), _combined(combine, view, new), view)
+    picks = _Picks.of(view, index)
+    return scatter(view, picks.axes, picks.indices, picks.as_gathered(values), combine)
+
+
+class At:
+    """What `x.at[index]` gives. Each method returns a new tensor, from values that broadcast to `x[index]`."""
+
+    def __init__(self, x: Tensor, key: Any = ()) -> None:
+        self._x, self._key = x, key
+
+    def __getitem__(self, key: Any) -> "At":
+        return At(self._x, key)
+
+    def _updated(self, values: Any, combine: str) -> Tensor:
+        index, dtype = _parsed(self._x, self._key), self._x.dtype
+        own = (values if isinstance(values, Tensor) else as_array(values)).dtype
+        if own in FLOATS and dtype not in FLOATS and combine != "set":
+            raise DTypeError(f"a tensor of {dtype} cannot hold what {own} values make of it. Try x.astype('{own}').")
+        x = _beside(self._x, [values, *index.arrays.values()])
+        ranges, _ = shapes.basic_index(x, index.basic)
+        new = _updated_view(shapes.index(x, index.basic), index, asarray(values, dtype, like=x), combine)
+        if ranges == tuple(map(range, x.shape)):
+            return shapes.snapshot(new.reshape(x.shape))
+        placing, part = Unslice(ranges, x.shape), tuple(map(len, ranges))
+        (inside,) = apply(placing, shapes.full(part, True, BOOL, x._device))
+        return compute(expr.where, inside, apply(placing, new.reshape(part))[0], x, masks=True)
+
+    def get(self) -> Tensor:
+        """`x[index]`."""
+        return subscript(self._x, self._key)
+
+    def set(self, values: Any) -> Tensor:
+        """`x` with the values at the index. Where that names an element twice, the last value stays."""
+        return self._updated(values, "set")
+
+    def add(self, values: Any) -> Tensor:
+        """`x` with the values added at the index. Where that names an element twice, both are added."""
+        return self._updated(values, "add")
+
+    def multiply(self, values: Any) -> Tensor:
+        """`x` multiplied by the values at the index."""
+        return self._updated(values, "multiply")
+
+    def max(self, values: Any) -> Tensor:
+        """`x` raised to the values at the index, where they are larger. Values that tie share the gradient."""
+        return self._updated(values, "maximum")
+
+    def min(self, values: Any) -> Tensor:
+        """`x` lowered to the values at the index, where they are smaller. Values that tie share the gradient."""
+        return self._updated(values, "minimum")
