@@ -14,6 +14,7 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.relocation import Relocatable, as_words, from_words
 from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.devices.cuda.cudnn_errors import decline_reason
+from minidl.devices.cuda.cudnn_execution import execution
 from minidl.devices.cuda.libraries import blamed, broken
 from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import KernelCache
@@ -183,12 +184,13 @@ class Plans:
         """Return a launch of a plan, with the address of each of the tensors."""
         position, uids = self.positions[configuration], tuple(tensor.get_uid() for tensor in self.tensors)
         self.workspace_bytes(position)
+        execute = execution(self.graph, position, self.handle)
 
         def start(argument: bytes) -> None:
             *pointers, scratch = from_words(argument)
-            self.graph.execute_plan_at_index(dict(zip(uids, pointers, strict=True)), scratch, position, self.handle)
+            execute(dict(zip(uids, pointers, strict=True)), scratch)
 
-        return Relocatable(start, as_words([*addresses, workspace]))
+        return Relocatable(start, as_words([*addresses, workspace]), self)
 
 
 _live: weakref.WeakSet[Plans] = weakref.WeakSet()

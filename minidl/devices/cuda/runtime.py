@@ -73,6 +73,7 @@ class CudaRuntime(Runtime):
             checked((driver.CUresult(status),))
 
     def allocate(self, nbytes: int) -> Buffer | None:
+        self._set_context()  # CuPy has a pool for each GPU. It reports a context that has failed.
         try:
             memory = self.pool.malloc(nbytes)
         except (cupy.cuda.memory.OutOfMemoryError, OverflowError):

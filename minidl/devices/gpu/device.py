@@ -65,7 +65,6 @@ class GpuDevice(SolverDevice):
     def allocate(self, nbytes: int) -> Buffer:
         if not nbytes:
             return _NOTHING
-        self.runtime.activate()
         with self._backlog.lock:  # Growing the pool may free blocks, which would spoil a capture.
             buffer = self.runtime.allocate(nbytes)
         if buffer is None:

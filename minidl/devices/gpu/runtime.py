@@ -42,7 +42,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer | None:
-        """Return memory from a pool, or None if there is too little. `stream` may still be at work on it."""
+        """Return memory from a pool, or None if there is too little. `stream` may still be at work on it.
+
+        It activates the GPU itself, if it needs to.
+        """
 
     @abstractmethod
     def trim_pool(self) -> None:

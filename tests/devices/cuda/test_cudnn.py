@@ -18,6 +18,16 @@ from tests.support.views import by_rows_and_by_columns
 pytestmark = pytest.mark.gpu
 
 
+def test_the_frontend_still_has_the_quick_way_to_run_a_plan():
+    from minidl.devices.cuda.cudnn_execution import direct_execution
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    device, problem = md.device("cuda"), problems((2, 16, 8, 8), (16, 16, 3, 3), BFLOAT16)[0]
+    solver, context = solver_of(device, Cudnn), context_of(device)
+    candidate, plans = next(solver.candidates(problem, context)), solver._planner.plans(problem, context)
+    assert direct_execution(plans.graph, plans.positions[candidate.configuration], plans.handle) is not None
+
+
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [(1, {}), (3, {}), (5, {}), (7, {}), (3, {"stride": (2, 2)}), (3, {"dilation": (2, 2)}), (3, {"groups": 4})],

@@ -1,0 +1,35 @@
+"""Running a plan of cuDNN's. This is the only use of its frontend's private parts.
+
+The frontend's `execute_plan_at_index` looks through all of a graph's plans and describes each operand anew, which takes
+several times as long as the launch, and it has no way to do that once. So a call goes to the compiled function beneath
+it. A frontend that lacks this function is used the slow way, and tests/devices/cuda/test_cudnn.py then fails.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Execution = Callable[[dict[int, int], int], None]  # It takes each tensor's address, by its uid, and the workspace's.
+_NO_OVERRIDES = (None,) * 4  # Of the uids, the shapes, the strides and the workspace's size.
+
+
+def direct_execution(graph: Any, position: int, handle: Any) -> Execution | None:
+    """Return the quick way to run a plan that has been built, unless the plan is one of the frontend's own."""
+    try:
+        plan = graph._materialize_backend_plan(position)
+        if graph._engine_for(plan) is not None or plan.cpp_index is None or graph._data_bindings:
+            return None
+        index, backend, _ = plan.cpp_index, handle.backend_handle, graph._lowered_graph._execute_plan_at_index
+    except (AttributeError, TypeError):
+        return None
+
+    def run(addresses: dict[int, int], workspace: int) -> None:
+        graph._lowered_graph._execute_plan_at_index(addresses, workspace, index, backend, *_NO_OVERRIDES)
+
+    return run
+
+
+def execution(graph: Any, position: int, handle: Any) -> Execution:
+    """Return a function that runs a plan that has been built. The GPU must be the calling thread's."""
+    return direct_execution(graph, position, handle) or (
+        lambda addresses, workspace: graph.execute_plan_at_index(addresses, workspace, position, handle)
+    )
