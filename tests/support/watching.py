@@ -1,12 +1,13 @@
 """Looking into a device while it runs: which solvers it chooses, and whether they read memory that nobody wrote."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
 
 from minidl.compiler.program import Program
-from minidl.core.device import Step
+from minidl.core.device import OnHost, in_order
 from minidl.ir.dtypes import UINT8
 from minidl.ir.spec import Spec
 
@@ -40,14 +41,14 @@ def poisoned(device):
         lifetimes = {name: life for name, life in program.memory.lifetimes.items() if life.nbytes}
         poison = allocate_poisoned(max((life.nbytes for life in lifetimes.values()), default=0))
 
-        def spoil(buffer):
-            source = poison.part(0, buffer.nbytes)
-            return Step(lambda: device.copy(buffer, source), [source], [buffer])
+        def spoiling(number, step):
+            dead = [locate(name) for name, life in lifetimes.items() if life.last == number]
+            copies = [partial(device.copy, buffer, poison.part(0, buffer.nbytes)) for buffer in dead]
+            launch = in_order([step.launch, *copies])
+            launch = OnHost(launch) if isinstance(step.launch, OnHost) else launch
+            return step._replace(launch=launch, writes=[*step.writes, *dead])
 
-        interleaved = []
-        for number, step in enumerate(steps(program, locate)):
-            interleaved += [step, *(spoil(locate(name)) for name, life in lifetimes.items() if life.last == number)]
-        return interleaved
+        return [spoiling(number, step) for number, step in enumerate(steps(program, locate))]
 
     with (
         mock.patch.object(device, "allocate", allocate_poisoned),
