@@ -57,7 +57,7 @@ class Generated(Solver):
     def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
         """Return the problem's kernel. The parts of a batch differ only in length, so the longest's serves all."""
         longest = max(parts_of(problem), key=lambda part: part.outputs[0].size)
-        return _kernel(longest, self.runner.target, bool(configuration), True)
+        return _kernel(longest, self.runner.target, bool(configuration), context.fixed_sizes)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
@@ -124,4 +124,4 @@ class SmallProducts(Generated):
     last_resort = False
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return is_small_product(problem, SMALL_PRODUCT)
+        return is_small_product(problem, SMALL_PRODUCT if context.fixed_sizes else SMALL_OPEN_PRODUCT)

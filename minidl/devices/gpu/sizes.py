@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from minidl.support.sizes import reciprocal
 
-SMALL = 8  # Up to here, a number in an index counts lanes or bits, and is hardly ever a length.
+SMALL = 8  # Up to here, a stride or an offset counts lanes, and is hardly ever a length.
 # A size is taken with what it multiplies, so that two which are equal by chance stay apart.
 _MARK = re.compile(r"(\w+ \* )?@(\w+)\[([^\]]+)\]")
 _TYPES = {"size": "int", "extent": "int", "divisor": "Divisor", "radix": "Divisor"}
@@ -28,8 +28,8 @@ def extent(number: int) -> str:
 
 
 def divisor(number: int) -> str:
-    """Return C for the right operand of `/` or `%` in an index."""
-    return str(number) if number <= SMALL else f"@divisor[{number}]"
+    """Return C for the right operand of `/` or `%` in an index. It may be a short length, counted in vectors."""
+    return str(number) if number <= 2 else f"@divisor[{number}]"
 
 
 def radix(number: int) -> str:
