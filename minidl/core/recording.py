@@ -32,11 +32,14 @@ class Replay(NamedTuple):
 
     steps: list[_Step]
     constants: list[Tensor]
+    unused: list[int]  # The given tensors that no step reads, or reads from another slot.
     results: list[int]
 
     def __call__(self, tensors: list[Any], scopes: Sequence[Scope]) -> list[Tensor]:
         """Return the results. The list of tensors is taken over, and becomes the slots after the constants."""
         tensors[:0], scope = self.constants, current_scope()
+        for slot in self.unused:
+            tensors[slot] = None
         pick, token = tensors.__getitem__, scope_variable.set(scope)
         try:
             for plan, position, changes, inputs, dead in self.steps:
@@ -61,7 +64,7 @@ class Recording:
         self._slots = {x._id: slot for slot, x in enumerate(tensors)}  # Constants count down from -1.
         self._scopes = {id(scope): position for position, scope in enumerate(scopes)}
         self._by_layers = {id(scope.layers): position for position, scope in enumerate(scopes)}
-        self._count, self._start = len(tensors), next_number()
+        self._given, self._count, self._start = len(tensors), len(tensors), next_number()
         self._steps: list[_Step] = []
         self._constants: list[Tensor] = []
 
@@ -95,7 +98,8 @@ class Recording:
             dead[:] = [slot + shift for slot in {*inputs, *dead} - read_later]
             read_later.update(inputs)
             inputs[:] = [slot + shift for slot in inputs]
-        return Replay(self._steps, self._constants, [slot + shift for slot in slots])
+        unused = [slot + shift for slot in range(self._given) if slot not in read_later]
+        return Replay(self._steps, self._constants, unused, [slot + shift for slot in slots])
 
 
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)

@@ -107,15 +107,23 @@ def test_a_rule_that_looks_at_a_value_runs_every_time(monkeypatch):
     assert [gradients(ops.exp, n * X)[0][0, 0] for n in (1, 1, 1, 1, 2)] == [1, 1, 1, 1, 2]
 
 
-def test_a_replay_keeps_nothing_alive():
-    for _ in range(4):
-        x = md.tensor(X, "reference")
+def test_a_replay_lets_go_of_each_tensor_as_soon_as_the_rules_do(by_rules):
+    device, alive_at_the_end = md.device("reference"), []
+
+    def step():
+        x, allocate, alive = md.tensor(X, device), device.allocate, []
         with md.Tape() as tape:
-            y = (hidden := x * x) * x
-        tape.gradients(y, [x], np.ones_like(X))
-        alive = weakref.ref(hidden)
+            hidden = ops.exp(ops.exp(x / 9))
+            y, saved_twice = hidden * hidden, weakref.ref(hidden)
         del hidden
-        assert alive() is None
+        with mock.patch.object(device, "allocate", lambda n: alive.append(saved_twice() is not None) or allocate(n)):
+            tape.gradients(y, [x], np.ones_like(X))
+        assert alive[0]
+        alive_at_the_end.append(alive[-1])
+
+    for _ in range(4):
+        step()
+    assert by_rules.call_count < 4 and not any(alive_at_the_end)
 
 
 def test_ever_new_passes_leave_a_bounded_number():
