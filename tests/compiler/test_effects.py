@@ -17,6 +17,7 @@ import pytest
 import minidl as md
 from minidl import layers, ops, optim
 from minidl.support.errors import StateError, TraceError
+from tests.compiler import traces_of
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.training import batch, tiny_cnn
 
@@ -38,7 +39,7 @@ def test_a_tensor_kept_in_an_attribute_is_carried_from_call_to_call(device):
     assert function(one).item() == 11
     del model.hidden
     assert [function(one).item() for _ in range(2)] == [1, 2]
-    assert function._traces == 2
+    assert traces_of(function) == 2
 
 
 def test_state_may_be_in_closures_dicts_and_tuples(device, mode):
@@ -88,7 +89,7 @@ def test_functions_that_set_the_mode_themselves_take_turns_without_tracing_again
         assert_close(y, plain_y, 1e-4)
         assert training == plain_training
     assert_same_state(model, plain)
-    assert (train._traces, test._traces) == (2, 1)
+    assert (traces_of(train), traces_of(test)) == (2, 1)
 
 
 def test_what_is_made_when_first_needed_is_made_once(device):
@@ -123,7 +124,7 @@ def test_a_list_that_is_filled_afresh_by_each_call_is_repeated(device):
     for n in range(4):
         function(md.tensor(float(n), device))
         assert [y.item() for y in own.outputs] == [2 * n, 3 * n]
-    assert function._traces == 2
+    assert traces_of(function) == 2
 
 
 def test_caches_that_a_function_fills_stay_usable(device):
@@ -280,7 +281,7 @@ def test_a_change_to_a_container_among_the_arguments_reaches_the_caller(device):
         assert add(batch, metrics, state=state) is metrics
         assert (list(batch), state.batch is batch, state.recent is recent) == (["x"], True, True)
     assert (metrics["total"].item(), [x.item() for x in recent]) == (15, [4, 5])
-    assert add._traces == 3
+    assert traces_of(add) == 3
 
 
 def test_changing_an_array_argument_in_place_is_refused():

@@ -11,6 +11,7 @@ import pytest
 import minidl as md
 from minidl import layers, ops, optim
 from minidl.compiler.function import CACHED_PROGRAMS, TRACES_BEFORE_WARNING
+from tests.compiler import traces_of
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.training import batch, step_of, tiny_cnn
 from tests.support.watching import poisoned
@@ -29,11 +30,11 @@ def test_floats_and_values_are_inputs_while_specs_other_arguments_and_settings_a
     function = md.compile(lambda x, n: x * n)
     for x, n, expected in [(normal(2), 1.0, 1), (normal(2, seed=1), 2.0, 1), (normal(3), 2.0, 2), (normal(3), 2, 3)]:
         assert_close(function(x, n), x * n)
-        assert function._traces == expected
+        assert traces_of(function) == expected
     with md.settings(precision="bf16"):
         function(normal(2), 1.0)
     function(normal(2), 1.0)
-    assert function._traces == 4
+    assert traces_of(function) == 4
 
 
 def test_repeated_tracing_warns_of_its_cause_and_the_cache_is_bounded():
@@ -42,9 +43,9 @@ def test_repeated_tracing_warns_of_its_cause_and_the_cache_is_bounded():
         for size in range(1, CACHED_PROGRAMS + 2):
             function(normal(size))
     function(normal(2))
-    assert function._traces == CACHED_PROGRAMS + 1
+    assert traces_of(function) == CACHED_PROGRAMS + 1
     function(normal(1))
-    assert function._traces == CACHED_PROGRAMS + 2
+    assert traces_of(function) == CACHED_PROGRAMS + 2
 
 
 CHANGES = {
@@ -89,7 +90,7 @@ def test_switching_between_training_and_eval_reuses_both_traces():
     for switch in (model.eval, model.train) * 3:
         function(batch()[0])
         switch()
-    assert function._traces == 2
+    assert traces_of(function) == 2
 
 
 @pytest.mark.parametrize("prefer", ["fastest", "autotune"])

@@ -21,6 +21,7 @@ import pytest
 import minidl as md
 from minidl import layers, ops, optim
 from minidl.compiler.function import TRACES_BEFORE_WARNING
+from tests.compiler import traces_of
 from tests.support.arrays import assert_close, normal
 from tests.support.training import batch, step_of, tiny_cnn
 
@@ -404,12 +405,12 @@ def test_a_change_to_what_was_read_gives_the_plain_result(name, device):
     function, change = CASES[name]()
     compiled, x = md.compile(function), md.tensor([[-1.0, 2.0]], device)
     before = [compiled(x).numpy() for _ in range(2)]
-    assert compiled._traces == 1
+    assert traces_of(compiled) == 1
     assert_close(before[1], function(x))
     change()
     assert_close(compiled(x), function(x))
     assert not np.array_equal(compiled(x).numpy(), before[0])
-    assert compiled._traces == 2
+    assert traces_of(compiled) == 2
 
 
 @pytest.mark.parametrize("make", [Config, lambda: Holder(gain=1.0), lambda: types.SimpleNamespace(gain=1.0)])
@@ -462,7 +463,7 @@ def test_what_was_not_read_causes_no_tracing():
         trainer.state.update(scale=float("0.5"), epoch=number)
         trainer.model(batch()[0])
         tiny_cnn().eval()
-    assert trainer.train._traces == 1
+    assert traces_of(trainer.train) == 1
 
 
 def test_a_model_that_its_first_call_builds_is_traced_once(device):
@@ -470,7 +471,7 @@ def test_a_model_that_its_first_call_builds_is_traced_once(device):
     function = md.compile(model)
     for _ in range(3):
         function(batch()[0])
-    assert function._traces == 1
+    assert traces_of(function) == 1
 
 
 def test_repeated_tracing_names_what_changed():

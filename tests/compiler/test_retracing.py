@@ -21,6 +21,7 @@ import minidl as md
 from minidl import layers, ops
 from minidl.support import tree
 from minidl.support.errors import TraceError
+from tests.compiler import traces_of
 
 CALLS = 6
 PROGRAMS = {}
@@ -294,7 +295,7 @@ def test_a_program_gives_the_plain_results_with_few_traces(name):
     for mine, right in zip(found, expected, strict=True):
         assert type(mine) is type(right)
         assert mine.numpy() == pytest.approx(right.numpy()) if isinstance(right, md.Tensor) else mine == right
-    assert compiled[0]._traces <= most_traces
+    assert traces_of(compiled[0]) <= most_traces
 
 
 def test_another_tracing_hook_stays_and_sees_the_lines():
