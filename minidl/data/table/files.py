@@ -154,7 +154,7 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             sheets = {
-                each.name: book.get_sheet_by_name(each.name)
+                each.name: book.get_sheet_by_name(each.name, load_merged_cells=False)
                 for each in book.sheets_metadata
                 if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
             }
