@@ -173,14 +173,7 @@ class Tape:
         if self._entries is None:
             raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
         entries, wanted = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
-        for entry in entries:
-            if entry.versions and any(variable._version != version for variable, version in entry.versions):
-                error = StateError(
-                    "a Variable that backward needs has changed since the forward pass. "
-                    "Take the gradients before updating, loading or moving the weights."
-                )
-                error.where = entry.scope.where
-                raise error
+        _require_unchanged(entries)
         used = {number for entry in entries for number in entry.inputs}
         sources = _upstream(self._entries, {y._id for y, _ in seeds})
         reached = [x for x in targets if x._id in used]
@@ -213,6 +206,18 @@ class Tape:
         for tape in recorders:
             tape._tied.update(gradient._id for gradient in results.values())
         return results
+
+
+def _require_unchanged(entries: Sequence[Entry]) -> None:
+    for entry in entries:
+        for variable, version in entry.versions:
+            if variable._version != version:
+                error = StateError(
+                    "a Variable that backward needs has changed since the forward pass. "
+                    "Take the gradients before updating, loading or moving the weights."
+                )
+                error.where = entry.scope.where
+                raise error
 
 
 def _may_drop(entry: Entry) -> bool:
