@@ -125,6 +125,7 @@ class Builder:
         self._declarations: dict[str, None] = {}
         self._given: dict[Given, Value] = {}
         self._block, self._count = "entry", 0
+        self._gathers = False
 
     def source(self, optimised: bool = True) -> str:
         attributes = "#0" if optimised else "#0 noinline optnone"
@@ -232,10 +233,11 @@ class Builder:
     def store_result(self, pointer: Pointer, value: Value, mask: Value | int | None, is_large: Value | bool) -> None:
         """Store a vector of a result. One that `is_large` would leave the cache unread, so whole lines go past it.
 
-        That saves reading each line from memory first. The atomic operation that ends a task is their fence.
+        That saves reading each line from memory first. The atomic operation that ends a task is their fence. A kernel
+        that gathers stores as usual, since a gather waits for all such stores to reach memory.
         """
         is_whole = mask is None or (isinstance(mask, int) and mask >= value.type.lanes)
-        if is_large is False or not is_whole or value.type.lanes * value.type.bits != 8 * LINE:
+        if is_large is False or self._gathers or not is_whole or value.type.lanes * value.type.bits != 8 * LINE:
             return self.store(pointer, value, mask)
         passes = (self.emit(I64, f"ptrtoint {pointer} to i64") & (LINE - 1)).equals(0) & is_large
         with self.when(passes):
@@ -245,6 +247,7 @@ class Builder:
 
     def gather(self, pointer: Pointer, offsets: Value) -> Value:
         """Return a vector with each lane from its own offset."""
+        self._gathers = True
         type, lanes = pointer.element.vector(offsets.type.lanes), offsets.type.lanes
         addresses = f"<{lanes} x ptr> {self.emit(I64, f'getelementptr {pointer.element}, {pointer}, {offsets}').name}"
         function = f"{type} @llvm.masked.gather.{type.mangled}.v{lanes}p0"

@@ -76,7 +76,7 @@ class Point:
             return self.load(self.inputs[node.value.slot], node.value.offset, *operands)
         if node.op == "gather":
             start, operand = self.inputs[node.value.slot]
-            return primitives.from_memory(self._gather(start, *operands), operand.dtype)
+            return primitives.from_memory(self._look_up(start, *operands), operand.dtype)
         if node.op == "add" and node.value == expr.FUSED and node.args[0].op == "multiply":
             left, right = map(self.value, node.args[0].args)
             return self.b.fmuladd(left, right, operands[1])
@@ -193,6 +193,19 @@ class Point:
         if length == 1:
             return b.pack([(low, high)[place] for place in places])
         return b.shuffle(low, high, [place if place < length else place + 2 * length - reach - 1 for place in places])
+
+    def _look_up(self, start: Pointer, at: Value) -> Value:
+        """Return the elements at offsets that are data. Those of a table's row are neighbours, and take one load."""
+        b, lanes = self.b, at.type.lanes
+        if lanes < FEWEST_GATHERED:
+            return self._gather(start, at)
+        first, word = b.lane(at, 0), Type("i", lanes)
+        is_run = b.emit(word, f"bitcast {at.equals(b.constants(I32, range(lanes)) + first)} to {word}").equals(-1)
+        with b.when(is_run, [b.constant(start.element.vector(lanes), 0)]) as found:
+            found[0] = b.load(start + first, lanes)
+        with b.when(~is_run, found) as found:
+            found[0] = self._gather(start, at)
+        return found[0]
 
     def _gather(self, start: Pointer, at: Value) -> Value:
         b, type = self.b, start.element.vector(at.type.lanes)
