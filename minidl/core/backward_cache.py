@@ -46,15 +46,14 @@ def gradients_of(
     moves, scopes = reordering.moves, [*(entry.scope for entry in entries), current_scope()]
     tensors = [*chain.from_iterable([entry.saved.values() for entry in entries]), *(seed for _, seed in seeds)]
     key = _key_of(entries, seeds, targets, tensors), guards_all, scopes[-1].settings
-    known = _replays.get(key, False)
-    if known:
+    if known := _replays.get(key):
         replay, reached = known
         # Should another thread reorder a Variable meanwhile, its old buffer serves.
         tensors = [Tensor(x._spec, x._device, x._buffer) if _may_move(x) else x for x in tensors]
         if reordering.moves == moves:
             entries.clear()
             return dict(zip([targets[position] for position in reached], replay(tensors, scopes), strict=True))
-    recorded = Recording(tensors, scopes) if known is None else None
+    recorded = Recording(tensors, scopes) if not known and key in _replays else None
     del tensors
     with holding(recording, recorded):
         found = by_rules()
