@@ -74,7 +74,7 @@ ROWS = {
     "custom": Row("A user's network, training", "custom", 256, 113, 1.0, classes=100),
     "unet": Row("U-Net training", "unet", 32, 256, 1.0, classes=8),
     "unet3d": Row("3-D U-Net training", "unet", 4, 96, 1.2, channels=1, classes=8, axes=3),
-    "lstm": Row("Character LSTM training", "lstm", 64, 64, None, classes=96),
+    "lstm": Row("Character LSTM training", "lstm", 64, 64, 1.0, classes=96),
     "vit": Row("ViT-B/16 training", "vit", 128, 224, 1.2),
     "gpt2": Row("GPT-2 small training", "gpt2", 8, 1024, 1.15, classes=50304),
     "llama": Row("Llama-style 135M training", "llama", 4, 2048, 1.1, classes=49152),

@@ -26,7 +26,7 @@ from minidl.core.device import Device
 from minidl.ir.graph import Graph
 
 
-def _sized(graph: Graph, fixed_sizes: bool) -> Graph:
+def sized(graph: Graph, fixed_sizes: bool) -> Graph:
     """Return the graph with every node's scope saying whether sizes are fixed. Passes add nodes with new scopes."""
     if not fixed_sizes:
         return graph
@@ -41,7 +41,7 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
     """
     # Which shapes a function met first is history, and bits that must repeat may not depend on that.
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
-    graph = normalise_from_narrow_inputs(_sized(graph, fixed_sizes), device)
+    graph = normalise_from_narrow_inputs(sized(graph, fixed_sizes), device)
     graph = cast_before_transposing(decompose(graph, device))
     graph = trim_control(prune(deduplicate(guard_writes(graph, device))))
     if device.supports(Fused):
@@ -52,9 +52,9 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
 
     def program(graph: Graph, filler: Program | None) -> Program:
         if device.supports(Fused):
-            graph = _sized(fuse(concatenate_in_place(graph, device)), fixed_sizes)
+            graph = sized(fuse(concatenate_in_place(graph, device)), fixed_sizes)
             graph = recompute(absorb_products(graph, device))
-        return Program(_sized(graph, fixed_sizes), device, filler, will_run)
+        return Program(sized(graph, fixed_sizes), device, filler, will_run)
 
     return program(graph, program(filling, None) if filling.writes else None)
 

@@ -93,7 +93,7 @@ class PreparedGraph:
         parts = [list(times) for _, times in runs]
         routines = [device.routine([choices[n] for n in part], sizes, functools.partial(bind, part)) for part in parts]
         self._routine = routines[0] if len(routines) == 1 else functools.partial(_run_each, routines)
-        self.launch_count = len(launches)
+        self.choices = tuple(choices)
         self._outputs = [(y.spec, slots[roots.get(y, y)], starts.get(y, 0), y.spec.nbytes) for y in graph.outputs]
 
     def on_buffers(self, given: Sequence[int], made: Sequence[int]) -> Routine:

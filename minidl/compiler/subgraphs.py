@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.lowering import sized
 from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
@@ -49,11 +50,13 @@ def _with_own_buffers(graph: Graph, olds: Sequence[Value]) -> Graph:
     return replace(graph, nodes=nodes, outputs=outputs)
 
 
-def lower_update(update: Update, inputs: Sequence[Spec], updated: Sequence[Spec], device: Device) -> InPlace:
+def lower_update(
+    update: Update, inputs: Sequence[Spec], updated: Sequence[Spec], device: Device, fixed_sizes: bool
+) -> InPlace:
     """Return the launches of a function. Where it reads a result's old value, that is updated as a Variable is."""
     trace, variables = Trace(), [stand_in_variable(spec, device) for spec in updated]
     trace.graph.inputs = list(map(Value, inputs))
-    with untraced(), in_scope(Scope()):
+    with untraced(), in_scope(Scope(fixed_sizes=fixed_sizes)):
         tracing.set(trace)
         olds = [Tensor._traced(trace, trace.read(variable), device) for variable in variables]
         news = update([Tensor._traced(trace, value, device) for value in trace.graph.inputs], olds)
@@ -68,11 +71,11 @@ def lower_update(update: Update, inputs: Sequence[Spec], updated: Sequence[Spec]
     if fuses:
         graph = attach_to_contractions(_with_own_buffers(graph, replaced), device)
         graph = fuse(concatenate_in_place(graph, device, in_a_loop=True), MOST_ROOTS)
-    graph = _with_own_buffers(graph, replaced)
+    graph = sized(_with_own_buffers(graph, replaced), fixed_sizes)
     results = dict(zip(written, graph.outputs, strict=True))
     writes = {variable: results.pop(variable) for variable in written if variable in graph.reads}
     plan = PreparedGraph(replace(graph, outputs=list(results.values()), writes=writes), device)
 
     position = {variable: n for n, variable in enumerate(variables, len(inputs))}
     given, made = [*range(len(inputs)), *(position[x] for x in graph.reads)], [position[x] for x in results]
-    return InPlace(plan.on_buffers(given, made), plan.scratch_bytes, plan.launch_count)
+    return InPlace(plan.on_buffers(given, made), plan.scratch_bytes, plan.choices)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 from minidl.core.device import Device, Routine
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
-from minidl.ir.operation import Problem
+from minidl.ir.operation import Choice, Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 
@@ -30,7 +30,7 @@ class InPlace(NamedTuple):
 
     routine: Routine
     scratch_bytes: int
-    launches: int
+    choices: tuple[Choice, ...]  # Of its launches.
 
 
 class Fuser(NamedTuple):
@@ -38,7 +38,7 @@ class Fuser(NamedTuple):
 
     plan: Callable[[Problem, Device, Scope], Plan | None]
     call: Callable[[Callable[..., Any], tuple[Any, ...]], Any]
-    in_place: Callable[[Update, Sequence[Spec], Sequence[Spec], Device], InPlace]
+    in_place: Callable[[Update, Sequence[Spec], Sequence[Spec], Device, bool], InPlace]
 
 
 _fuser: Fuser
@@ -55,9 +55,11 @@ def fused_plan(problem: Problem, device: Device, scope: Scope) -> Plan | None:
     return _fuser.plan(problem, device, scope)
 
 
-def in_place(update: Update, inputs: Sequence[Spec], updated: Sequence[Spec], device: Device) -> InPlace:
+def in_place(
+    update: Update, inputs: Sequence[Spec], updated: Sequence[Spec], device: Device, fixed_sizes: bool
+) -> InPlace:
     """Return a function as fused kernels that write its results over the values that they replace."""
-    return _fuser.in_place(update, inputs, updated, device)
+    return _fuser.in_place(update, inputs, updated, device, fixed_sizes)
 
 
 def fused(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments], _Result]:

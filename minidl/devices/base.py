@@ -43,9 +43,12 @@ class SolverDevice(Device):
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
         with self.exclusive, self._choosing:
-            if isinstance(problem.op, self.control.ops):
-                return self.control.choose(problem, self.context(scope))
-            return self.selector.choose(problem, self.context(scope), scope)
+            return self._choose(problem, scope)
+
+    def _choose(self, problem: Problem, scope: Scope) -> Choice:
+        if isinstance(problem.op, self.control.ops):
+            return self.control.choose(problem, self.context(scope))
+        return self.selector.choose(problem, self.context(scope), scope)
 
     def beats_decomposition(self, choice: Choice) -> bool:
         solver, _, context = Binding.of(choice)

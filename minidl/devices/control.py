@@ -83,25 +83,25 @@ class ControlFlow(Solver):
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         op = problem.op
         if isinstance(op, Scan):
-            step = self._lowered_step(op, problem.inputs)
+            step = self._lowered_step(op, problem.inputs, context.fixed_sizes)
             workspace = aligned(step.scratch_bytes) + self.staging_bytes(op)
-            yield Candidate(f"{op.length} steps of {step.launches} launches", workspace, (step,))
+            yield Candidate(f"{op.length} steps of {len(step.choices)} launches", workspace, (step,))
         else:
             assert isinstance(op, Cond)
-            branches = self._lowered_branches(op, problem.inputs)
-            launches = " or ".join(str(each.launches) for each in branches)
+            branches = self._lowered_branches(op, problem.inputs, context.fixed_sizes)
+            launches = " or ".join(str(len(each.choices)) for each in branches)
             yield Candidate(f"{launches} launches", max(each.scratch_bytes for each in branches), tuple(branches))
 
-    def _lowered_step(self, op: Scan, specs: Sequence[Spec]) -> fusing.InPlace:
+    def _lowered_step(self, op: Scan, specs: Sequence[Spec], fixed_sizes: bool) -> fusing.InPlace:
         body, dense = op.body, op.dense_operands
 
         def step(inputs: Sequence[Tensor], olds: Sequence[Tensor]) -> Sequence[Tensor]:
             return body([*olds[: op.carries], *inputs], self.device)
 
         inputs = [*_dense(body.inputs[op.carries : dense]), *_as_given(body.inputs[dense:], specs[dense:])]
-        return fusing.in_place(step, inputs, _dense(body.outputs), self.device)
+        return fusing.in_place(step, inputs, _dense(body.outputs), self.device, fixed_sizes)
 
-    def _lowered_branches(self, op: Cond, specs: Sequence[Spec]) -> list[fusing.InPlace]:
+    def _lowered_branches(self, op: Cond, specs: Sequence[Spec], fixed_sizes: bool) -> list[fusing.InPlace]:
         def one(branch: Subgraph, inputs: Sequence[Tensor], olds: Sequence[Tensor]) -> Sequence[Tensor]:
             return branch(inputs[1:], self.device)
 
@@ -112,7 +112,13 @@ class ControlFlow(Solver):
         inputs = [specs[0], *_as_given(op.if_true.inputs, specs[1:])]
         apart: list[fusing.Update] = [functools.partial(one, branch) for branch in op.subgraphs]
         updates, outputs = apart if self.skips_branches else [both], _dense(op.if_true.outputs)
-        return [fusing.in_place(update, inputs, outputs, self.device) for update in updates]
+        return [fusing.in_place(update, inputs, outputs, self.device, fixed_sizes) for update in updates]
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        """A GPU would put off a routine whose kernels are still compiling, and so leave it out of a capture."""
+        lowered: Any = candidate.configuration
+        choices = (choice for each in lowered for choice in each.choices)
+        return [source for choice in choices for source in Binding.of(choice).sources(choice.problem)]
 
     def bind(
         self,

@@ -31,7 +31,7 @@ class Request:
     ) -> None:
         self.device, self._offered, self.problem, self.context = device, solvers, problem, context
         self.scope, self.settings = scope, scope.settings
-        self.limit = scope.settings.limit if problem.op.is_tuned else None
+        self.limit = scope.settings.limit if problem.op.is_tuned or problem.op.family == "matmul" else None
         has_engine = any(solver.engine == scope.engine for solver in solvers)
         self.required = scope.engine if problem.op.direction and has_engine else None
         self.solvers: dict[Solver, str | None] = {}  # The best comes first, and one that is out has the reason why.

@@ -6,6 +6,7 @@ import cupy
 from minidl.devices.cuda.cublas import Cublas
 from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
+from minidl.devices.cuda.recurrent import PersistentSteps
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
 from minidl.devices.gpu.cumulative import RunningTotals
@@ -28,11 +29,13 @@ AMPERE = (8, 0)  # the first compute capability with bf16 and TF32
 def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
-    special = [SmallProducts(kernels), Cublas(kernels), Depthwise(kernels), Thin(kernels, plans)]
+    products, generated = Cublas(kernels), Generated(kernels)
+    special = [SmallProducts(kernels), products, Depthwise(kernels), Thin(kernels, plans)]
     attention = [DecodingAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
     return [
         *special,
         *attention,
+        PersistentSteps(kernels, products, generated),
         Scatters(kernels),
         Sorts(kernels),
         RunningTotals(kernels),
@@ -40,7 +43,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         SumsOfSquares(kernels),
         plans,
         ProductNests(kernels),
-        Generated(kernels),
+        generated,
         Naive(planner),
     ]
 

@@ -62,6 +62,7 @@ class CudaRuntime(Runtime):
         self._set_context = functools.partial(_entry_point("cuCtxSetCurrent", 4000, 1), context)
         self._launch_kernel = _entry_point("cuLaunchKernelEx", 11060, 4)
         self._launches_early = capability >= (9, 0) and driver_version() >= (12, 3)  # as graphs can from then on
+        self._has_clusters = capability >= (9, 0)
         self.activate()
         self.stream = self.new_stream()
         # The pool is our own. All work on it goes through one stream, so freed memory can be reused at once.
@@ -179,6 +180,9 @@ class CudaRuntime(Runtime):
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
+        if self._has_clusters:  # A kernel may then ask for clusters of more than eight blocks.
+            allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            checked(driver.cuFuncSetAttribute(function, allowed, 1))
         value = ctypes.create_string_buffer(len(argument))
         values = (ctypes.c_void_p * 1)(ctypes.addressof(value))
         pointers = map(ctypes.c_void_p, (config.getPtr(), int(function), ctypes.addressof(values), 0))

@@ -129,7 +129,7 @@ class GpuDevice(SolverDevice):
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
         with self._backlog.lock:
-            return self.selector.choose(problem, self.context(scope), scope)
+            return self._choose(problem, scope)
 
     def routine(
         self, choices: Sequence[Choice], sizes: Sequence[int], bind: Callable[[Sequence[Buffer]], Launch]

@@ -25,12 +25,17 @@ def headers(target: Target) -> dict[str, str]:
 
 def filled(file: str, constants: Mapping[str, int], sections: Mapping[str, Sequence[str]]) -> str:
     """Return a file's source, with the lines of each section, and the constants, in place of its `$name`."""
+    return filled_text(kernel_files()[file], constants, sections)
+
+
+def filled_text(text: str, constants: Mapping[str, int], sections: Mapping[str, Sequence[str]]) -> str:
+    """Return what `filled` does, for the text of a vendor's own kernel."""
     lines = {**sections, "constants": [f"constexpr int {name} = {value:d};" for name, value in constants.items()]}
 
     def section(match: re.Match[str]) -> str:
         return "".join(f"{match[1]}{line}\n" for line in lines[match[2]])
 
-    return re.sub(r"^( *)\$(\w+)\n", section, kernel_files()[file], flags=re.MULTILINE)
+    return re.sub(r"^( *)\$(\w+)\n", section, text, flags=re.MULTILINE)
 
 
 def specialised(file: str, dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> str:
