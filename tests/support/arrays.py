@@ -42,6 +42,12 @@ def assert_close(got, expected, tolerance=1e-5, label=""):
     np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=False, err_msg=label)
 
 
+def assert_close_to_scale(got, expected, tolerance):
+    """As `assert_close`, but relative to the largest value however large, as suits long sums whose terms cancel."""
+    got, expected = (host(x).astype(np.float64) for x in (got, expected))
+    assert_close(got / _largest(expected), expected / _largest(expected), tolerance)
+
+
 def assert_same_state(got, expected, tolerance=1e-5):
     got, expected = (x if isinstance(x, dict) else x.state_dict() for x in (got, expected))
     assert list(got) == list(expected)
