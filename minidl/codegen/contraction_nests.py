@@ -62,24 +62,29 @@ def _evaluate(
     return expr.substitute(formula.value, values)
 
 
+def epilogue_results(problem: Problem, at: At, total: Expr) -> list[Result]:
+    """Return what a Contraction does at one element of its core's result, whose sum is `total`."""
+    op, (spec,) = problem.op, problem.core.outputs
+    assert isinstance(op, Contraction)
+    results: list[Result] = []
+    for formula in op.epilogue:
+        slot = results[-1].outputs[-1] + 1 if results else 0
+        value = _evaluate(formula, problem, spec, at, TRUE, as_stored(total, spec.dtype))
+        if (reduction := formula.reduction) is None:
+            results.append(Result("store", (slot,), value, at))
+        else:
+            slots = (slot, slot + 1) if reduction.kind == "moments" else (slot,)
+            term = value.cast(widened(problem.outputs[slot].dtype))
+            results.append(Result(reduction.kind, slots, term, row_of(at, reduction.axes)))
+    return results
+
+
 def _with_epilogue(nest: Nest, problem: Problem) -> Nest:
     """Return a core's nest with the epilogue after it: in a stage of its own after a long sum, unless it reduces."""
     op, (spec,) = problem.op, problem.core.outputs
     assert isinstance(op, Contraction)
     summed = nest.shape[len(spec.shape) :]
-
-    def epilogue(at: At, total: Expr) -> list[Result]:
-        results: list[Result] = []
-        for formula in op.epilogue:
-            slot = results[-1].outputs[-1] + 1 if results else 0
-            value = _evaluate(formula, problem, spec, at, TRUE, as_stored(total, spec.dtype))
-            if (reduction := formula.reduction) is None:
-                results.append(Result("store", (slot,), value, at))
-            else:
-                slots = (slot, slot + 1) if reduction.kind == "moments" else (slot,)
-                term = value.cast(widened(problem.outputs[slot].dtype))
-                results.append(Result(reduction.kind, slots, term, row_of(at, reduction.axes)))
-        return results
+    epilogue = functools.partial(epilogue_results, problem)
 
     def in_stages(at: At) -> list[Result]:
         (term,), total = nest.body(at), Expr("total", (), widened(spec.dtype), 0)

@@ -12,12 +12,15 @@ from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
+from minidl.compiler.passes.fusion.column_sums import join_column_sums
 from minidl.compiler.passes.in_place import end_with_writes, numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.compiler.passes.recompute import recompute
+from minidl.compiler.passes.rows import keep_rows_that_count
+from minidl.compiler.passes.siblings import merge_sibling_gradients
 from minidl.compiler.passes.strided import skip_strided_zeros
 from minidl.compiler.passes.sums import sum_before_reshaping
 from minidl.compiler.passes.unslice import join_unslices
@@ -42,6 +45,7 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
     # Which shapes a function met first is history, and bits that must repeat may not depend on that.
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
     graph = normalise_from_narrow_inputs(sized(graph, fixed_sizes), device)
+    graph = merge_sibling_gradients(keep_rows_that_count(graph, device))
     graph = cast_before_transposing(decompose(graph, device))
     graph = trim_control(prune(deduplicate(guard_writes(graph, device))))
     if device.supports(Fused):
@@ -52,8 +56,8 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
 
     def program(graph: Graph, filler: Program | None) -> Program:
         if device.supports(Fused):
-            graph = sized(fuse(concatenate_in_place(graph, device)), fixed_sizes)
-            graph = recompute(absorb_products(graph, device))
+            graph = fuse(concatenate_in_place(graph, device), overwrites_rows=device.overwrites_rows)
+            graph = recompute(absorb_products(join_column_sums(sized(graph, fixed_sizes), device), device))
         return Program(sized(graph, fixed_sizes), device, filler, will_run)
 
     return program(graph, program(filling, None) if filling.writes else None)

@@ -107,7 +107,7 @@ class Program:
         self.graph: Graph = graph
         self.device = device
         launches = place(graph, device, will_run)
-        self._roots, self._starts = with_donated_buffers(graph), view_starts(graph)
+        self._roots, self._starts = with_donated_buffers(graph, device.overwrites_rows), view_starts(graph)
         self._steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
         self._variables = [(variable, variable._storage) for variable in graph.reads]
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}

@@ -81,6 +81,7 @@ class Device(ABC):
 
     name: str
     on_host = False  # whether its memory is the host's, which can be read without waiting
+    overwrites_rows = False  # Whether the last stage of a kernel may write its result over an operand.
     precisions: tuple[str, ...] = PRECISIONS  # those in which it can run convolutions and matrix products
     asynchronous = False  # whether launches return before they have run
     # Held around each use of the device, if its launches must not come from two threads at once.

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl.compiler.memory import Lifetime, plan_memory
 from minidl.compiler.passes import donate
+from minidl.compiler.passes.fusion import stages
 from tests.compiler import random_programs
+from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close, normal
 
 LIFETIMES = st.builds(
@@ -46,6 +48,30 @@ def test_a_result_takes_the_buffer_of_an_operand_that_nothing_reads_afterwards(d
     step = md.compile(scaled)
     assert round((apart - step.explain(x).arena_bytes) / (256 * 512 * 4)) == saved
     for found, right in zip(step(x), scaled(x), strict=True):
+        assert_close(found, right.numpy())
+
+
+@pytest.mark.parametrize("name", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_loss_and_its_gradient_are_one_pass_that_writes_over_the_logits(name, monkeypatch):
+    if name == "emulated" and COMPILER is None:
+        pytest.skip("needs g++")
+    device = EmulatedGpu() if name == "emulated" else md.device(name)
+    monkeypatch.setattr(device, "overwrites_rows", True)
+    arrays = normal(32, 4), normal(4, 1031), np.arange(32) * 33
+    inputs = [md.tensor(array, device) for array in arrays]
+
+    def step(x, weight, labels):
+        with md.Tape() as tape:
+            loss = md.ops.cross_entropy(x @ tape.watch(weight), labels)
+        return loss, tape.gradients(loss, [weight])[weight]
+
+    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    monkeypatch.setattr(stages, "LARGE_LOOP", 2**15)
+    compiled, logit_bytes = md.compile(step), 32 * 1031 * 4
+    explained = compiled.explain(*inputs)
+    assert sum(launch.bytes_moved >= logit_bytes and not launch.operations for launch in explained.launches) == 1
+    assert explained.arena_bytes - max(launch.workspace_bytes for launch in explained.launches) < 1.5 * logit_bytes
+    for found, right in zip(compiled(*inputs), step(*(md.tensor(x, "reference") for x in arrays)), strict=True):
         assert_close(found, right.numpy())
 
 

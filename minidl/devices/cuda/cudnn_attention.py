@@ -109,6 +109,7 @@ class AttentionPlans(Plans):
 class CudnnAttention(Solver):
     engine = "cudnn"
     ops = (Attention, Backward)
+    writes_strided = True
 
     def __init__(self, planner: Planner) -> None:
         self._planner = planner

@@ -69,9 +69,9 @@ __device__ inline float quick_reciprocal(float a) {
 }
 
 // A result below the normal range is 0.
-__device__ inline float quick_exp(float a) {
+__device__ inline float quick_exp2(float a) {
   float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(a * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(a));
   return power;
 }
 

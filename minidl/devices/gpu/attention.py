@@ -113,6 +113,7 @@ class TiledAttention(Solver):
 
     engine = "cuda"
     ops = (Attention, Backward)
+    writes_strided = True
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner

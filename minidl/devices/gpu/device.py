@@ -38,7 +38,7 @@ def _without_hold(buffer: Buffer) -> Buffer:
 class GpuDevice(SolverDevice):
     """A GPU of any vendor. `solvers` makes its solvers, best first, from its kernel cache."""
 
-    asynchronous = True
+    asynchronous = overwrites_rows = True
     alignment = 16  # The vendors' libraries and the generated kernels assume this.
 
     def __init__(

@@ -157,6 +157,8 @@ class Block:
             return f"op::rounded<{c_type(node.value)}>({operands[0]})"
         if node.op == "cast":
             return f"{c_type(node.dtype)}({operands[0]})"
+        if node.op in ("exp", "sigmoid") and node.args[0].op == "multiply" and node.args[0].args[1].op == "const":
+            operands = [self.value(factor) for factor in node.args[0].args]  # The constant joins the function's own.
         return f"op::{node.op}({', '.join(operands)})"
 
     def _loop(self, loop: Expr) -> str:

@@ -49,7 +49,7 @@ class GeneratedKernel(NamedTuple):
         return filled("nest.cu", self.constants | {"JOBS": jobs}, self.sections)
 
 
-def _merge(
+def merge_kernel(
     problem: Problem, reductions: Sequence[Accumulator], splits: int, target: Target, fixed_sizes: bool
 ) -> Merge:
     outputs = tuple(reduction.terms[0].outputs for reduction in reductions)
@@ -108,7 +108,11 @@ def kernel_of(writer: Writer, target: Target) -> GeneratedKernel:
         "POINTERS": len(pointers),
         "QUICK": any(spec.dtype in HALVES for spec in (*problem.inputs, *problem.outputs)),
     }
-    merge = _merge(problem, writer.reductions, schedule.splits, target, table.fixed_sizes) if writer.is_split else None
+    merge = (
+        merge_kernel(problem, writer.reductions, schedule.splits, target, table.fixed_sizes)
+        if writer.is_split
+        else None
+    )
     marked = writer.body()
     body, words = (sizes.fixed(marked), b"") if table.fixed_sizes else sizes.opened(marked)
     if len(words) + 8 * len(pointers) > target.argument_bytes // 2:

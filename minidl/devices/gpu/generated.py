@@ -11,7 +11,7 @@ from minidl.codegen.fused import REDUCTIONS, Batch, Fused, parts_of, parts_with_
 from minidl.codegen.limits import counts_in_32_bits
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.generate import MERGE_THREADS, GeneratedKernel, generate
+from minidl.devices.gpu.generate import MERGE_THREADS, GeneratedKernel, Merge, generate
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.target import Target
 from minidl.ir.operation import Problem
@@ -84,18 +84,30 @@ class Generated(Solver):
             jobs, blocks = _batch_jobs(kernel, problem, inputs, outputs)
             return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs + kernel.sizes)
         merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
-        partials = list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
-        job = _job([*addresses, *partials], kernel.extent, schedule.row_tiles, 0, schedule.splits) + kernel.sizes
+        addresses += partials_in(workspace, merge)
+        job = _job(addresses, kernel.extent, schedule.row_tiles, 0, schedule.splits) + kernel.sizes
         grid = schedule.tiles, schedule.splits
         first = self.runner.launcher(source, "nest", grid, schedule.threads, job, shared_bytes=kernel.shared_bytes)
-        if merge is None:
-            return first
-        pointers = []
-        for address, slots in zip(partials, merge.outputs, strict=True):
-            pointers += [address, *(outputs[slot].address for slot in slots)]
-        job = struct.pack(f"{len(pointers)}Q2i", *pointers, schedule.splits, merge.width)
-        grid = (merge.blocks, len(partials))
-        return in_order([first, self.runner.launcher(merge.source, "merge", grid, MERGE_THREADS, job, early=True)])
+        return then_merging(self.runner, first, merge, schedule.splits, outputs, workspace)
+
+
+def partials_in(workspace: Buffer, merge: Merge | None) -> list[int]:
+    """Return the address of each split reduction's partial results."""
+    return list(itertools.accumulate(merge.partial_bytes if merge else (), initial=workspace.address))[:-1]
+
+
+def then_merging(
+    runner: Runner, first: Launch, merge: Merge | None, splits: int, outputs: Sequence[Buffer], workspace: Buffer
+) -> Launch:
+    """Return a launch that is followed by the merge of its partial results, if it leaves any."""
+    if merge is None:
+        return first
+    pointers = []
+    for address, slots in zip(partials_in(workspace, merge), merge.outputs, strict=True):
+        pointers += [address, *(outputs[slot].address for slot in slots)]
+    job = struct.pack(f"{len(pointers)}Q2i", *pointers, splits, merge.width)
+    grid = (merge.blocks, len(merge.outputs))
+    return in_order([first, runner.launcher(merge.source, "merge", grid, MERGE_THREADS, job, early=True)])
 
 
 def _job(pointers: Sequence[int], extent: int, row_tiles: int, first_block: int, splits: int) -> bytes:

@@ -58,13 +58,13 @@ def _frontier(roots: Iterable[Expr], stops: Callable[[Expr], bool]) -> list[Expr
     return found
 
 
-def _stored_value(result: Result, spec: Spec) -> Expr:
+def stored_value(result: Result, spec: Spec) -> Expr:
     """Return the value without a last rounding that storing it would repeat."""
     value = result.value
     return value.args[0] if expr.rounds(value) and value.value == spec.dtype else value
 
 
-def _store(slot: int, spec: Spec, offset: Index, lanes: int, values: str, aligned: Index = ZERO) -> str:
+def store_statement(slot: int, spec: Spec, offset: Index, lanes: int, values: str, aligned: Index = ZERO) -> str:
     """Return the statement that writes an array with a value for each lane. `aligned` is as a Block has it."""
     base, is_shifted = first_lane(offset, lanes, aligned), aligned != ZERO
     if spec.bits:
@@ -186,17 +186,19 @@ class Writer:
         from_tiles = []
         for result in stores:
             slot, spec = result.outputs[0], self.problem.outputs[result.outputs[0]]
-            values = body.array(_stored_value(result, spec))
+            values = body.array(stored_value(result, spec))
             if result not in self.crossings:
                 body.lines.append(
-                    _store(slot, spec, result.offset_in(self.problem.outputs), body.lanes, values, body.aligned)
+                    store_statement(
+                        slot, spec, result.offset_in(self.problem.outputs), body.lanes, values, body.aligned
+                    )
                 )
                 continue
             tile, transfer, own = self.crossings[result]
             lanes, order = own.tiling.lanes, own.tiling.order
             body.lines.append(f"EACH({LANE}, LANES) {tile}[{self.main.place_in_tile(order)}] = {values}[{LANE}];")
             gather = f"EACH({LANE}, {lanes}) {values}[{LANE}] = {tile}[{own.place_in_tile(order)}];"
-            store = _store(slot, spec, offset_in(own.tiling, self.table, transfer), lanes, values)
+            store = store_statement(slot, spec, offset_in(own.tiling, self.table, transfer), lanes, values)
             from_tiles += own.each_point([f"{c_type(result.value.dtype)} {values}[{lanes}];", gather, store])
         return ["__syncthreads();", *from_tiles, "__syncthreads();"] if from_tiles else []
 
@@ -270,7 +272,7 @@ class Writer:
         """Add to `block` the store of a value that a whole row shares."""
         name = block.declare(result.value.dtype, block.fresh("v"), value, self.own_lanes)
         offset = result._replace(outputs=(slot,)).offset_in(self.problem.outputs)
-        block.lines.append(_store(slot, self.problem.outputs[slot], offset, self.own_lanes, name))
+        block.lines.append(store_statement(slot, self.problem.outputs[slot], offset, self.own_lanes, name))
 
     def _finish(self, stage: int) -> None:
         """Merge a stage's reductions across the block, and write what is then known of each row."""

@@ -23,7 +23,7 @@ struct uint2 { unsigned x, y; } __attribute__((aligned(8)));
 struct uint4 { unsigned x, y, z, w; } __attribute__((aligned(16)));
 static struct { unsigned x, y; } threadIdx, blockIdx;
 
-inline float quick_exp(float a) { return expf(a); }
+inline float quick_exp2(float a) { return __builtin_exp2f(a); }
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel() {}
 inline float quick_reciprocal(float a) { return 1 / a; }

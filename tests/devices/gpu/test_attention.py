@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minidl as md
+from minidl import ops
 from minidl.codegen.heads import attention_of
 from minidl.devices.gpu.attention import TiledAttention
 from minidl.devices.gpu.decoding import DecodingAttention
@@ -11,6 +12,7 @@ from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.devices.attention_cases import Case, assert_candidates_match, assert_matches_decomposition, results
 from tests.devices.gpu.candidates import assert_compiles
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
+from tests.support.arrays import assert_close_to_scale, normal
 from tests.support.watching import choices_of
 
 NAN, INF = np.nan, np.inf
@@ -123,6 +125,23 @@ def checked_run(case, mode, **settings):
 )
 def test_attention_at_the_edges_of_what_cudnn_takes_is_right(case):
     checked_run(case, lambda function: function)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [200, 300])
+def test_the_gradients_of_one_projection_are_written_and_mended_where_they_belong(length):
+    values = normal(24, length, 3 * 4 * 64)
+    values[-1, -1] = np.nan  # No query that counts may see this position.
+
+    def gradient(x):
+        with md.Tape() as tape:
+            heads = (part.reshape(24, length, 4, 64).transpose(0, 2, 1, 3) for part in ops.split(tape.watch(x), 3, -1))
+            loss = (ops.scaled_dot_product_attention(*heads, is_causal=True)[:, :, :-1] ** 2).sum()
+        return tape.gradients(loss, [x])[x]
+
+    x, compiled = md.tensor(values, "cuda", BFLOAT16), md.compile(gradient)
+    assert "AttentionBackward" in compiled.explain(x).launches[-1].op
+    assert_close_to_scale(compiled(x), gradient(x.astype(FLOAT32)), 2e-2)
 
 
 @pytest.mark.gpu

@@ -13,11 +13,11 @@ from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.ir.graph import Graph
 
 
-def fuse(graph: Graph, most_roots: int = MOST_ROOTS) -> Graph:
+def fuse(graph: Graph, most_roots: int = MOST_ROOTS, overwrites_rows: bool = False) -> Graph:
     """Return the graph with all the nodes that a nest can hold replaced by fused nodes."""
     flow = Dataflow(deduplicate(separate_masks(graph)))
     stored, exposed = nodes_to_materialise(flow), set(map(flow.base, flow.required))
-    flow, stored = with_staged_kernels(flow, stored)
+    flow, stored = with_staged_kernels(flow, stored, large_first=overwrites_rows)
     levels, used = flow.levels(stored), {*flow.graph.results, *flow.users}
     kernels = [
         Pending(flow.fused_node(roots, stored, used), roots[0], levels[roots[0]])

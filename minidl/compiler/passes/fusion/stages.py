@@ -19,6 +19,7 @@ from minidl.compiler.passes.prune import prune
 from minidl.ir.graph import Node, Value
 
 MOST_ROOTS, MOST_REDUCTIONS, MOST_MEMBERS = 16, 8, 192  # A staged kernel holds its values for a whole row.
+LARGE_LOOP = 2**24  # Elements.
 MOST_READERS = 256  # Each merge looks at them all, and one launch less hardly matters among so many.
 
 # One task or block works alone on a staged row, so a long one pays only where there are many to keep the others busy.
@@ -26,9 +27,19 @@ LONG_ROW, LONGEST_ROW, MANY_ROWS = 2**16, 2**19, 128  # These are for rows that 
 SHORT_ROW, LONGEST_STRIDED_ROW = 2**10, 2**11  # On an H100, strided rows of 4,096 are quicker in separate launches.
 
 
-def with_staged_kernels(flow: Dataflow, stored: set[int]) -> tuple[Dataflow, set[int]]:
-    """Return the graph with a fused node for each staged kernel, and the nodes that are still to be materialised."""
-    reductions = {n for n in flow.reductions if _stages_pay(flow, n)}
+def with_staged_kernels(flow: Dataflow, stored: set[int], large_first: bool) -> tuple[Dataflow, set[int]]:
+    """Return the graph with a fused node for each staged kernel, and the nodes that are still to be materialised.
+
+    A small kernel with work from both before and after a large one, such as a loss's count and its mean, keeps that one
+    in two parts. `large_first` prevents this, but the whole then needs its operand and its result at the same time.
+    """
+    for smallest in (LARGE_LOOP, 0) if large_first else (0,):
+        reductions = {n for n in flow.reductions if math.prod(flow.shape(n)) >= smallest and _stages_pay(flow, n)}
+        flow, stored = _with_stages_of(flow, stored, reductions)
+    return flow, stored
+
+
+def _with_stages_of(flow: Dataflow, stored: set[int], reductions: set[int]) -> tuple[Dataflow, set[int]]:
     kernels = _Groups(flow, stored, reductions).staged_kernels() if reductions else {}
     if not kernels:
         return flow, stored

@@ -199,23 +199,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) key_gradients(const __grid
   });
 }
 
-// Returns 0 if this thread's share of a dense result is finite, and otherwise NaN. The rows are whole 16-byte pieces.
-__device__ inline A zero_if_finite(const Operand& result, i64 count) {
-  constexpr int PIECE = 16 / sizeof(T), AHEAD = 4;  // A thread has AHEAD loads in flight, to reach memory's speed.
-  constexpr i64 STEP = i64(BLOCKS) * THREADS * PIECE;
+// Returns 0 if this thread's share of a result is finite, and otherwise NaN. Its rows are whole 16-byte pieces, and
+// `group` neighbouring heads share each matrix.
+template <int COLUMNS> __device__ inline A zero_if_finite(const Job& job, const Operand& result, u32 group, u32 rows) {
+  constexpr u32 PIECE = 16 / sizeof(T), PIECES = (COLUMNS + PIECE - 1) / PIECE;
+  constexpr u32 AHEAD = 4, STEP = BLOCKS * THREADS;  // A thread has AHEAD loads in flight, to reach memory's speed.
+  const u32 heads = u32(job.heads) / group, count = heads * rows * PIECES;
+  const bool heads_interleave = result.row > COLUMNS;
   A zero = 0;
-  for (i64 at = (blockIdx.x * THREADS + threadIdx.x) * PIECE; at < count; at += AHEAD * STEP) {
+  for (u32 at = blockIdx.x * THREADS + threadIdx.x; at < count; at += AHEAD * STEP) {
     Pack<T, PIECE> pieces[AHEAD];
-    EACH(n, AHEAD) pieces[n].load_if(at + n * STEP < count, (const T*)result.data + at + n * STEP);
+    EACH(n, AHEAD) {
+      const u32 piece = at + n * STEP, line = piece / PIECES, inner = heads_interleave ? heads : rows;
+      const u32 head = heads_interleave ? line % inner : line / inner, row = heads_interleave ? line / inner : line % inner;
+      pieces[n].load_if(piece < count, row_of(job, result, head * group, row) + piece % PIECES * PIECE);
+    }
     EACH(n, AHEAD) EACH(i, PIECE) zero += 0 * pieces[n][i];
   }
   return zero;
 }
 
+// Whatever spoils the gradient of a value spoils that of its key, so the values' need no look.
 extern "C" __global__ void __launch_bounds__(THREADS) inspect(const __grid_constant__ Job job) {
-  const i64 queries = job.heads * job.queries, keys = job.heads / job.group * job.keys;
-  const A zero = BACKWARD ? zero_if_finite(job.dq, queries * WIDTH) + zero_if_finite(job.dk, keys * WIDTH) + zero_if_finite(job.dv, keys * VALUE_WIDTH)
-                          : zero_if_finite(job.y, queries * VALUE_WIDTH);
+  const i64 queries = job.heads * job.queries;
+  const A zero = BACKWARD ? zero_if_finite<WIDTH>(job, job.dq, 1, job.queries) + zero_if_finite<WIDTH>(job, job.dk, job.group, job.keys)
+                          : zero_if_finite<VALUE_WIDTH>(job, job.y, 1, job.queries);
   bool alarm = zero != 0;
   if constexpr (ADDS_MASKS)
     for (i64 at = blockIdx.x * THREADS + threadIdx.x; at < queries; at += BLOCKS * THREADS) {

@@ -3,6 +3,7 @@
 
 namespace op {
 
+constexpr f32 LOG2_E = 1.44269504f;
 template <class T> constexpr bool is_float = same<T, f32> || same<T, f64>;
 template <class T> constexpr bool quick = QUICK && same<T, f32>;
 
@@ -15,7 +16,7 @@ template <class T> __device__ inline T negative(T a) { return -a; }
 template <class T> __device__ inline T abs(T a) { return a <= 0 ? T(0) - a : a; }
 template <class T> __device__ inline T floor(T a) { return same<T, f32> ? floorf(a) : ::floor(f64(a)); }
 template <class T> __device__ inline T sqrt(T a) { return quick<T> ? quick_sqrt(a) : same<T, f32> ? sqrtf(a) : ::sqrt(f64(a)); }
-template <class T> __device__ inline T exp(T a) { return quick<T> ? quick_exp(a) : same<T, f32> ? expf(a) : ::exp(f64(a)); }
+template <class T> __device__ inline T exp(T a) { return quick<T> ? quick_exp2(a * LOG2_E) : same<T, f32> ? expf(a) : ::exp(f64(a)); }
 template <class T> __device__ inline T log(T a) { return same<T, f32> ? logf(a) : ::log(f64(a)); }
 template <class T> __device__ inline T expm1(T a) { return same<T, f32> ? expm1f(a) : ::expm1(f64(a)); }
 template <class T> __device__ inline T log1p(T a) { return same<T, f32> ? log1pf(a) : ::log1p(f64(a)); }
@@ -25,7 +26,10 @@ template <class T> __device__ inline T arctan2(T a, T b) { return same<T, f32> ?
 template <class T> __device__ inline T sin(T a) { return same<T, f32> ? sinf(a) : ::sin(f64(a)); }
 template <class T> __device__ inline T cos(T a) { return same<T, f32> ? cosf(a) : ::cos(f64(a)); }
 template <class T> __device__ inline T tanh(T a) { return same<T, f32> ? tanhf(a) : ::tanh(f64(a)); }
-template <class T> __device__ inline T sigmoid(T a) { return quick<T> ? quick_reciprocal(1 + quick_exp(-a)) : 1 / (1 + exp(-a)); }
+template <class T> __device__ inline T sigmoid(T a) { return quick<T> ? quick_reciprocal(1 + quick_exp2(a * -LOG2_E)) : 1 / (1 + exp(-a)); }
+// The same of `a * factor`. A constant factor then costs no instruction.
+template <class T> __device__ inline T exp(T a, T factor) { return quick<T> ? quick_exp2(a * (factor * LOG2_E)) : exp(a * factor); }
+template <class T> __device__ inline T sigmoid(T a, T factor) { return quick<T> ? quick_reciprocal(1 + exp(a, -factor)) : sigmoid(a * factor); }
 template <class T> __device__ inline bool less(T a, T b) { return a < b; }
 template <class T> __device__ inline bool less_equal(T a, T b) { return a <= b; }
 template <class T> __device__ inline bool equal(T a, T b) { return a == b; }
