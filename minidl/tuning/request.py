@@ -50,12 +50,15 @@ class Request:
     def _fast_solvers(self) -> list[tuple[Solver, str | None]]:
         """Return the solvers of a Contraction, which is not worth having at the price of a slower core.
 
-        None is a last resort. Unless the problem is folded, the core's own first solver must be among them.
+        None is a last resort. Unless the problem is folded, the core's own first solver must be among them, or
+        else only its rivals count.
         """
         assert isinstance(self.problem.op, Contraction)
         first = next((solver for solver, reason in self._solvers(self.problem.core) if reason is None), None)
         fast = [(solver, reason) for solver, reason in self._solvers(self.problem) if not solver.last_resort]
-        return fast if self.problem.op.folded or (first, None) in fast else []
+        if self.problem.op.folded or (first, None) in fast:
+            return fast
+        return [(solver, reason) for solver, reason in fast if solver.rivals_any_core]
 
     def like(self, other: Choice) -> Choice | None:
         """Return the choice of the algorithm that was measured for a related problem, if it serves this one."""

@@ -6,9 +6,12 @@ import cupy
 from minidl.devices.cuda.cublas import Cublas
 from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
+from minidl.devices.cuda.hopper.attention import ShortAttention
+from minidl.devices.cuda.hopper.products import HopperProducts
 from minidl.devices.cuda.recurrent import PersistentSteps
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.column_sums import SummedColumns
 from minidl.devices.gpu.cumulative import RunningTotals
 from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.depthwise import Depthwise
@@ -30,8 +33,8 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
     products, generated = Cublas(kernels), Generated(kernels)
-    special = [SmallProducts(kernels), products, Depthwise(kernels), Thin(kernels, plans)]
-    attention = [DecodingAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
+    special = [SmallProducts(kernels), products, HopperProducts(kernels), Depthwise(kernels), Thin(kernels, plans)]
+    attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
     return [
         *special,
         *attention,
@@ -41,6 +44,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         RunningTotals(kernels),
         RowWriter(kernels),
         SumsOfSquares(kernels),
+        SummedColumns(kernels),
         plans,
         ProductNests(kernels),
         generated,

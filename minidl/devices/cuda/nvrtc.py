@@ -51,7 +51,13 @@ class Nvrtc:
         architecture, included = self.target.architecture, headers(self.target)
         names, texts = [name.encode() for name in included], [text.encode() for text in included.values()]
         program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
-        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--disable-warnings", b"--minimal"]
+        own = "a" * (architecture == "sm_90")  # This allows the instructions that only Hopper has.
+        options = [
+            f"--gpu-architecture={architecture}{own}".encode(),
+            b"--std=c++17",
+            b"--disable-warnings",
+            b"--minimal",
+        ]
         try:
             result = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if result[0] == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:

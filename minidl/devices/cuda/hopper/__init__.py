@@ -1,0 +1,1 @@
+"""Kernels of our own for the tensor cores and the copy engine of Hopper GPUs, such as the H100."""
