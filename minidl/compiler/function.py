@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
-import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
@@ -24,6 +22,7 @@ from minidl.core.trace import tracing
 from minidl.ir.scope import Settings
 from minidl.layers.calling import observers
 from minidl.layers.layer import Layer
+from minidl.support.context import without_collecting
 from minidl.support.errors import ArgumentError
 from minidl.support.forks import Lock
 from minidl.support.structure import Wrapper
@@ -41,23 +40,11 @@ def _circumstances() -> Circumstances:
     return scope.settings, bool(scope.layers)
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Pause the garbage collector. The passes make many objects and few circles, and it took a sixth of their time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool) -> Program:
     """Return a trace's program. It is made again if another thread's convolution reorders a Variable meanwhile."""
     while True:
         specs = [variable._spec for variable in recording.graph.reads]
-        with _without_collecting():
+        with without_collecting():
             program = lower(recording.graph, recording.device, will_run, fixed_sizes)
         if specs == [variable._spec for variable in recording.graph.reads]:
             return program

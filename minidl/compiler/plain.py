@@ -25,6 +25,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.support import tree
+from minidl.support.context import without_collecting
 from minidl.support.forks import Lock
 
 REMEMBERED_FUNCTIONS = 512  # This counts each kind of arguments.
@@ -48,7 +49,8 @@ def _plan(problem: Problem, device: Device, scope: Scope) -> fusing.Plan | None:
     graph = trace_decomposition(problem, scope.settings, device)
     if scope.engine is not None:
         graph.nodes = [node._replace(scope=node.scope._replace(engine=scope.engine)) for node in graph.nodes]
-    return PreparedGraph(lower_in_place(graph, device), device)
+    with without_collecting():
+        return PreparedGraph(lower_in_place(graph, device), device)
 
 
 class _Lowered(NamedTuple):

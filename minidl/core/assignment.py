@@ -19,8 +19,7 @@ def assign(variable: Variable, value: Any) -> None:
     trace = tracing.get()
     spoil_recording()
     if not isinstance(value, Tensor):
-        traced = conversion.traced_input(value, conversion.as_array, variable.dtype)
-        value = conversion.as_array(value, variable.dtype) if traced is None else traced
+        value = conversion.array_or_tensor(value, variable.dtype)
     elif value._number:
         value = Tensor.astype(value, variable.dtype)
     if value.shape not in (variable.shape, ()):

@@ -62,9 +62,23 @@ def traced_input(value: Any, convert: Callable[..., Array], *settings: Hashable)
     return None
 
 
+def array_or_tensor(value: Any, dtype: DType | None = None) -> Tensor | Array:
+    """Return a tensor as it is, and anything else as `as_array` does or, where it can be one, as a `traced_input`."""
+    if isinstance(value, Tensor):
+        return value
+    traced = traced_input(value, as_array, dtype)
+    return as_array(value, dtype) if traced is None else traced
+
+
 def is_open(value: object) -> bool:
     """Whether a value stands for one that a compiled function computes at each call, on the host."""
     return hasattr(type(value), "_as_input")
+
+
+def distance(start: Any, stop: Any) -> int:
+    """Return the difference of two integers. In `t` and `t + 4`, an open `t` stays open."""
+    found = start._distance_to(stop) if is_open(start) else None
+    return int(stop) - int(start) if found is None else int(found)
 
 
 def _dtype_as_tensor(x: Tensor) -> DType:

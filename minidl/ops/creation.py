@@ -44,7 +44,7 @@ def asarray(values: Any, dtype: Any = None, *, device: Place = None, like: Any =
     """A tensor of an array, a list or a number. Unlike `md.tensor`, it leaves a tensor where it is unless told."""
     home, dtype = home_of(device, like), None if dtype is None else as_dtype(dtype)
     if not isinstance(values, Tensor):
-        return conversion.placed(conversion.as_array(values, dtype), home, None)
+        return conversion.placed(conversion.array_or_tensor(values, dtype), home, None)
     x = conversion.placed(values if dtype is None else Tensor.astype(values, dtype), home, None)
     return x if home is None else conversion.move(x, home)
 
@@ -108,9 +108,12 @@ def arange(
         start, stop, step = (real("a bound or a step", each, least=-math.inf) for each in (start, stop, step))
     if not step:
         raise ArgumentError("the step of arange cannot be 0.")
-    count = len(range(int(start), int(stop), int(step))) if are_whole else max(math.ceil((stop - start) / step), 0)
+    if are_whole:
+        count = len(range(0, conversion.distance(start, stop), int(step)))
+    else:
+        count = max(math.ceil((stop - start) / step), 0)
     dtype, steps = _or(dtype, INT64 if are_whole else FLOAT32), counting(count, home)
-    if (start, step) == (0, 1):
+    if not conversion.is_open(start) and (start, step) == (0, 1):
         return steps.astype(dtype)
     exact = steps if are_whole else steps.astype(FLOAT64)
     return compute(lambda n, start, step: start + n * step, exact, start, step, dtype=dtype)

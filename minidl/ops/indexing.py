@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from minidl.core import status
-from minidl.core.conversion import as_array, operands
+from minidl.core.conversion import array_or_tensor, operands
 from minidl.core.elementwise import compute
 from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Tensor
@@ -23,6 +23,8 @@ def _known_within(given: Tensor | Array, allowed: range) -> bool:
     if not isinstance(given, Tensor):
         return not given.size or (allowed.start <= given.min() and given.max() < allowed.stop)
     spoil_recording()
+    if given.device.on_host and tracing.get() is None:  # Looking takes less time than the launches of a check.
+        return _known_within(given.device.view(given._storage, given._spec), allowed)
     return given._bounds is not None and allowed.start <= given._bounds.low and given._bounds.high < allowed.stop
 
 
@@ -50,7 +52,7 @@ def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, i
 
 def integers(what: str, values: Any) -> Tensor | Array:
     """Return indices as a tensor or an array, or raise unless they are integers."""
-    given = values if isinstance(values, Tensor) else as_array(values)
+    given = array_or_tensor(values)
     if not given.size and isinstance(values, list | tuple | range):
         return np.zeros(given.shape, INT64)
     if given.dtype == BOOL:  # Converted to integers, a mask would pick the entries 0 and 1.

@@ -4,24 +4,25 @@ An index is taken in two steps. Its integers and slices give a view, and its arr
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.core import shapes
-from minidl.core.conversion import as_array, operands
+from minidl.core.conversion import array_or_tensor, distance, is_open, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, primitive
 from minidl.core.movement import Unslice
 from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOATS, Array
 from minidl.ir.spec import Shape, broadcast
 from minidl.ops.axes import moveaxis
-from minidl.ops.creation import asarray
-from minidl.ops.gather import gather, scatter
+from minidl.ops.creation import asarray, counting
+from minidl.ops.gather import gather, scatter, taken
 from minidl.ops.indexing import integers, positions_along
 from minidl.ops.pointwise import where
 from minidl.ops.searching import deciding_a_shape
@@ -41,9 +42,11 @@ class _Index(NamedTuple):
 
 def _as_array(item: Any) -> Tensor | Array | None:
     """Return a part of an index as integers or bools, or None if it is basic."""
-    if is_integer(item) or not (isinstance(item, list | tuple | range | bool) or hasattr(item, "__array__")):
+    if is_integer(item) or not (
+        isinstance(item, list | tuple | range | bool | np.ndarray) or hasattr(item, "__array__")
+    ):
         return None
-    array = item if isinstance(item, Tensor) else as_array(item)
+    array = array_or_tensor(item)
     return array if array.dtype == BOOL else integers("indices", item)
 
 
@@ -128,8 +131,43 @@ def _beside(x: Tensor, others: Sequence[Any]) -> Tensor:
     return operands(x, *(each for each in others if isinstance(each, Tensor)))[0]
 
 
+def _open_parts(x: Tensor, key: Any) -> Iterator[tuple[int, Any, int]]:
+    """Yield each part of a basic index that starts at an open integer, with its place in the index and its axis."""
+    items = key if isinstance(key, tuple) else (key,)
+    if not all(type(item) in _BASIC or is_integer(item) for item in items) or sum(item is ... for item in items) > 1:
+        return
+    skipped, axis = x.ndim - sum(item is not None and item is not ... for item in items), 0
+    for place, item in enumerate(items if skipped >= 0 else ()):
+        if is_open(item.start if type(item) is slice else item):
+            yield place, item, axis
+        axis += skipped if item is ... else item is not None
+
+
+def _replaced(key: Any, place: int, item: Any) -> tuple[Any, ...]:
+    items = key if isinstance(key, tuple) else (key,)
+    return (*items[:place], item, *items[place + 1 :])
+
+
+def _at_open_positions(x: Tensor, key: Any) -> tuple[Tensor, Any]:
+    """Return `x` at a compiled function's `t` or `t : t + n`, for any `t` in the axis, and the rest of the index."""
+    for place, item, axis in _open_parts(x, key):
+        size = x.shape[axis]
+        if type(item) is not slice:
+            start, count = item, 1
+        elif item.step is None and is_open(item.stop) and is_integer(item.start) and is_integer(item.stop):
+            start, count = item.start, distance(item.start, item.stop)
+        else:
+            continue
+        if count > 0 and 0 <= start <= size - count:
+            x = taken(x, counting(count, x._device) + start, axis)
+            key = _replaced(key, place, slice(None) if type(item) is slice else 0)
+    return x, key
+
+
 def subscript(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`."""
+    if tracing.get() is not None:
+        x, key = _at_open_positions(x, key)
     for item in key if type(key) is tuple else (key,):
         if type(item) not in _BASIC:
             break
@@ -173,8 +211,12 @@ class At:
         return At(self._x, key)
 
     def _updated(self, values: Any, combine: str) -> Tensor:
-        index, dtype = _parsed(self._x, self._key), self._x.dtype
-        own = (values if isinstance(values, Tensor) else as_array(values)).dtype
+        key = self._key
+        for place, item, axis in _open_parts(self._x, key) if tracing.get() is not None else ():
+            if type(item) is not slice and 0 <= item < self._x.shape[axis]:
+                key = _replaced(key, place, array_or_tensor(item))
+        index, dtype = _parsed(self._x, key), self._x.dtype
+        own = array_or_tensor(values).dtype
         if own in FLOATS and dtype not in FLOATS and combine != "set":
             raise DTypeError(f"a tensor of {dtype} cannot hold what {own} values make of it. Try x.astype('{own}').")
         x = _beside(self._x, [values, *index.arrays.values()])

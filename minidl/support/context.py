@@ -1,5 +1,8 @@
-"""Context variables that have a value for the length of a block."""
+"""Context variables, and the garbage collector, set for the length of a block."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Generic, TypeVar
 
@@ -19,3 +22,15 @@ class holding(Generic[T]):
 
     def __exit__(self, *exception: object) -> None:
         self._variable.reset(self._token)
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pause the garbage collector. It takes a sixth of the time of the compiler's passes, which make few circles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl import ops
+from minidl import layers, ops
 from minidl.support import tree
 
 STEPS = [3, 0, 1, 7, 2, 6]
@@ -38,6 +38,9 @@ VALUES = {
     "numpy's functions": lambda x, t: x * np.cos(t / 8 * math.pi),
     "positions": lambda x, t: x + (np.arange(8) + t)[:, None].astype(np.float32),
     "a tensor": lambda x, t: (on(t), on([t, t + 1, 5]), on(t / 2), md.tensor(t, "reference", "float64")),
+    "an index": lambda x, t: (x[t], x[None, t, t % 4], x[..., t // 2], x[t // 2 : t // 2 + 3, 1], x[np.arange(2) * t]),
+    "an update": lambda x, t: (x.at[t].set(t), x.at[:, t // 2].add(x[:, 0])),
+    "new tensors": lambda x, t: (ops.full((2,), t, like=x), ops.arange(t, t + 3, like=x), ops.embedding([t], x)),
     "a result": lambda x, t: (x, t + 1, t / 4, np.arange(3) * t),
     "beside integers": lambda x, t: (x.astype("int32") + t, x.astype("uint8") - t),
 }
@@ -52,6 +55,29 @@ def test_a_value_takes_one_trace(name, kind):
 def test_an_integer_beside_a_float_or_an_array_argument_takes_one_trace():
     assert assert_as_plain(lambda x, both: x * (both[0] * both[1] + 1), [(t, t / 3) for t in STEPS]) == 1
     assert assert_as_plain(lambda x, t: (x / (t + 1), t - x.astype(np.int16)), make=np.array) == 1
+
+
+def test_a_position_in_a_cache_takes_one_trace():
+    attention = layers.SelfAttention(1, causal=True, rotary=layers.RotaryPositions()).to_device("reference")
+    x = on(TABLE[None] / 32)
+    whole, cache = attention(x).numpy(), attention.new_cache(1, 8)
+    step = md.compile(lambda token, start: attention(token, cache=cache, start=start))
+    np.testing.assert_allclose(np.hstack([step(x[:, t : t + 1], t).numpy() for t in range(8)]), whole, atol=1e-5)
+    assert step._traces == 1
+    with pytest.raises(md.MinidlError, match="outside this cache"):
+        step(x[:, :1], 8)
+
+
+def test_an_index_has_a_gradient_and_may_leave_its_axis():
+    def gradient(x, t):
+        with md.Tape() as tape:
+            loss = (tape.watch(x)[t] * x[t : t + 2]).sum()
+        return tape.gradients(loss, [x])[x]
+
+    assert assert_as_plain(gradient, [3, 0, 6]) == 1
+    assert_as_plain(lambda x, t: (x[t], x[t : t + 3], x.at[t].set(0)), [3, -1, 7, -8, 0])
+    with pytest.raises(md.MinidlError, match="cannot index"):
+        assert_as_plain(lambda x, t: x[t], [3, 8])
 
 
 def test_an_assigned_integer_takes_one_trace():
