@@ -1,4 +1,4 @@
-"""ProductNest: a fused kernel that computes some of its operands itself, as matrix products."""
+"""ProductNest: a fused kernel that computes some of its operands itself, as matrix products or convolutions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from minidl.ir.spec import Spec
 
 @dataclass(frozen=True)
 class ProductNest(Operation):
-    """A fused op in which the inputs at `slots` are the results of `cores`, each a product or a 1×1 convolution.
+    """A fused op in which the inputs at `slots` are the results of `cores`, each a product or a convolution.
 
     A core's first operand stands in the place of its result, and the second operands are the last inputs. Unlike a
     Contraction it is made after fusion, so it has all that a fused kernel can: masks as bits, views, and many outputs.
@@ -23,6 +23,7 @@ class ProductNest(Operation):
     nest: Fused
     slots: tuple[int, ...] = ()
     cores: tuple[Operation, ...] = ()
+    stores_last: bool = False  # Whether the last output is the last core's result.
 
     @property
     def name(self) -> str:
@@ -58,4 +59,4 @@ class ProductNest(Operation):
             members.append(Member(Elementwise.copying(specs[slot].dtype, specs[slot].dtype), (slot,)))
             outputs += (len(specs_within(self.nest, specs)) + 1,)
         nest = replace(self.nest, members=(*members,), outputs=outputs, packed=frozenset(moved((*self.nest.packed,))))
-        return ProductNest(nest, (*self.slots, slot), (*self.cores, core))
+        return ProductNest(nest, (*self.slots, slot), (*self.cores, core), stored)

@@ -7,6 +7,7 @@ of one row. An axis along which the filter does not slide can join the batch, or
 import functools
 from typing import NamedTuple
 
+from minidl.ir.layout import channels_last, dense_strides
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Convolve, Geometry
@@ -54,3 +55,11 @@ def planar(problem: Problem) -> Problem:
     forward = ConvForward(Geometry(stride, padding, dilation, op.geometry.groups))
     specs = Spec.channels_last((batch, x[1], *size), dtype), Spec.channels_last((*w[:2], *kernel), dtype)
     return forward.in_direction(op.direction, *specs)
+
+
+def channel_pitch(spec: Spec) -> int | None:
+    """Return the channels of the images of which these are the first few channels, or None if they lie otherwise."""
+    (batch, channels, *size), moving = spec.shape, spec.moving_axes
+    pitch = spec.strides[moving[-2]] if len(moving) > 1 else channels
+    strides = dense_strides((batch, pitch, *size), channels_last(len(spec.shape)))
+    return pitch if spec == Spec.strided(spec.shape, spec.dtype, strides) else None

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
-from minidl.codegen.matrices import is_gemm
 from minidl.codegen.nest import nest_of
 from minidl.codegen.product_nest import ProductNest
 from minidl.core.device import Device
 from minidl.ir.graph import Graph, Node
+from minidl.ops.convolution import ConvBackwardData, ConvForward
+from minidl.ops.products import Matmul
 from minidl.support.errors import UnavailableError
+
+_CORES = (Matmul, ConvForward, ConvBackwardData)
 
 
 def _with_product(kernel: Node, product: Node, stored: bool) -> Node:
@@ -39,7 +42,7 @@ def absorb_products(graph: Graph, device: Device) -> Graph:
     if not device.supports(ProductNest):
         return graph
     nodes, users, results = dict(enumerate(graph.nodes)), graph.users(), set(graph.results)
-    products = [n for n, node in nodes.items() if is_gemm(node.problem) and not node.scope.engine]
+    products = [n for n, node in nodes.items() if isinstance(node.op, _CORES) and not node.scope.engine]
     for position in sorted(products, key=lambda n: nodes[n].problem.operations):
         (result,) = nodes[position].outputs
         first, *others = users[result] or [position]

@@ -25,9 +25,10 @@ def _parts(graph: Graph) -> dict[Value, tuple[Value, ...]]:
     """Return the parts of each concatenation. If it begins with all those of an earlier one, that stands for them."""
     leaves: dict[Value, tuple[int, tuple[Value, ...]]] = {}  # A concatenation's axis, and its parts as they were given.
     groups: dict[Value, tuple[int, tuple[Value, ...]]] = {}  # The same for the groups that a long one is made in.
+    users = graph.users()
     for node in graph.nodes:
-        if isinstance(node.op, Stored) and node.inputs[0] in leaves:
-            groups[node.outputs[0]] = leaves.pop(node.inputs[0])
+        if isinstance(node.op, Stored) and (group := node.inputs[0]) in leaves:
+            groups[node.outputs[0]] = leaves[group] if len(users[group]) > 1 else leaves.pop(group)
         elif isinstance(node.op, Concatenate) and node.scope.settings.allows_fusion and node.outputs[0].spec.size:
             axis = node.op.axis
             ungrouped = (groups[x][1] if x in groups and groups[x][0] == axis else (x,) for x in node.inputs)
@@ -112,7 +113,7 @@ class _Placing:
             readers = self._readers(value := pending.pop())
             if value in self.results or not all(map(_is_fusable, readers)):
                 return True
-            pending += [node.outputs[0] for node in readers if node.is_view and not isinstance(node.op, Stored)]
+            pending += [node.outputs[0] for node in readers if node.is_view]
         return False
 
     def _is_computed_with(self, value: Value) -> bool:

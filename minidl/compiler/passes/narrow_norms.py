@@ -265,7 +265,7 @@ class _Rewriter:
         with self._replacing(norm, unlogged):
             pixels = x[tuple(slice(None, None, stride) for stride in strides)] if max(strides) > 1 else x
             maths = _NarrowNorm(pixels, weight, norm.op.eps, product.scope)
-            outputs = maths.forward(match.bias and self._tensor(match.bias), scale, shift)
+            outputs = maths.forward(self._tensor(match.bias) if match.bias else None, scale, shift)
             for old, new in zip(norm.outputs, outputs, strict=True):
                 self._rename(old, new)
         with self._replacing(match.backward, unlogged):

@@ -25,7 +25,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.ops.products import Matmul
-from minidl.tuning.planar import planar
+from minidl.tuning.planar import channel_pitch, planar
 from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # Further problems keep their plans only while a compiled function uses them.
@@ -55,12 +55,6 @@ def _as_images(spec: Spec, pitch: int | None = None) -> tuple[list[int], list[in
     return list(spec.shape), list(dense_strides((batch, pitch or channels, *size), channels_last(len(spec.shape))))
 
 
-def _pitch(spec: Spec) -> int | None:
-    """Return the channels of the images of which these are the first few channels, or None if they lie otherwise."""
-    pitch = spec.strides[spec.moving_axes[-2]] if len(spec.moving_axes) > 1 else spec.shape[1]
-    return pitch if spec == Spec.strided(spec.shape, spec.dtype, _as_images(spec, pitch)[1]) else None
-
-
 def _convolution_options(op: Convolve, inputs: Sequence[Spec]) -> dict[str, list[int]]:
     """Return cuDNN's options. Few engines take unequal padding, so it is made equal where that changes nothing."""
     (x, w, y), geometry = op.shapes(*inputs), op.geometry
@@ -78,7 +72,7 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
     """Add the problem to an empty graph, and return the tensors of its inputs and its output."""
     form = standard_epilogue(problem)
     assert form is not None
-    pitch = _pitch(problem.outputs[0]) if problem.op.output_strides else None
+    pitch = channel_pitch(problem.outputs[0]) if problem.op.output_strides else None
     if problem.op.direction:  # cuDNN has no 1-D convolutions, and its best kernels are for two axes.
         problem = form.attached_to(planar(problem.core), problem.inputs[2].dtype if form.bias else None)
     (op, operands), (result,) = problem.core, problem.outputs
@@ -268,7 +262,7 @@ class Cudnn(Solver):
         if isinstance(problem.op, Matmul) and problem.inputs[0].dtype == FLOAT32 and context.precision != "tf32":
             return "its matrix product rounds float32 to TF32, though no plan carries that note"
         if problem.op.output_strides:
-            is_images = problem.op.direction in ("forward", "backward_data") and _pitch(problem.outputs[0])
+            is_images = problem.op.direction in ("forward", "backward_data") and channel_pitch(problem.outputs[0])
             if not is_images or _gains_from_transforms(problem, context):
                 return "it writes no such slice"
         return size_refusal(problem)

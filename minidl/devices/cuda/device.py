@@ -15,12 +15,14 @@ from minidl.devices.gpu.column_sums import SummedColumns
 from minidl.devices.gpu.cumulative import RunningTotals
 from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.depthwise import Depthwise
+from minidl.devices.gpu.depthwise_nests import DepthwiseNests
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.generated import Generated, SmallProducts
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.overwrite import RowWriter
 from minidl.devices.gpu.product_nests import ProductNests
 from minidl.devices.gpu.scatter import Scatters
+from minidl.devices.gpu.slim import Slim
 from minidl.devices.gpu.sorting import Sorts
 from minidl.devices.gpu.squares import SumsOfSquares
 from minidl.devices.gpu.thin import Thin
@@ -33,7 +35,8 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
     products, generated = Cublas(kernels), Generated(kernels)
-    special = [SmallProducts(kernels), products, HopperProducts(kernels), Depthwise(kernels), Thin(kernels, plans)]
+    special = [SmallProducts(kernels), products, HopperProducts(kernels)]
+    special += [Depthwise(kernels), Slim(kernels), Thin(kernels, plans)]
     attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
     return [
         *special,
@@ -47,6 +50,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         SummedColumns(kernels),
         plans,
         ProductNests(kernels),
+        DepthwiseNests(kernels),
         generated,
         Naive(planner),
     ]

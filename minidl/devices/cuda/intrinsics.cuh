@@ -81,14 +81,14 @@ __device__ inline float quick_sqrt(float a) {
   return root;
 }
 
-// The rest is for kernels/products.cuh, and needs Ampere or later.
+// The rest is for kernels/products.cuh and kernels/slim.cuh, and needs Ampere or later.
 
 __device__ inline void* dynamic_shared() {
   extern __shared__ uint4 dynamic_pieces[];
   return dynamic_pieces;
 }
 
-// Starts to copy 16 bytes into shared memory, or to write zeros there.
+// Starts to copy 16 bytes into shared memory, or to write zeros there without reading anything.
 __device__ inline void start_copy(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
@@ -97,9 +97,13 @@ __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "m
 
 // A warp loads a matrix of 8 × 8 halves for each word. Thread 8 n + r gives the address of row r of matrix n, and thread
 // 4 r + c gets columns 2 c and 2 c + 1 of row r of each matrix, or of its transpose.
-__device__ inline void load_fragment(unsigned (&words)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory");
+template <bool TRANSPOSED> __device__ inline void load_fragment(unsigned (&words)[4], const void* row) {
+#define LOAD(how)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(unsigned(__cvta_generic_to_shared(row))) : "memory")
+  if constexpr (TRANSPOSED) LOAD(".trans");
+  else LOAD("");
+#undef LOAD
 }
 
 template <bool TRANSPOSED> __device__ inline void load_fragment(unsigned (&words)[2], const void* row) {
@@ -109,11 +113,11 @@ template <bool TRANSPOSED> __device__ inline void load_fragment(unsigned (&words
 }
 
 // A warp adds the product of 16 × 16 and 16 × 8 halves to its sums. The words of `a` are its quarters, down and then
-// across, and those of `b` its halves, transposed. Thread 4 r + c has the sums of columns 2 c and 2 c + 1 in rows r and r + 8.
-template <bool BF16> __device__ inline void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+// across, and `b0` and `b1` the other's halves, transposed. Thread 4 r + c has the sums of columns 2 c and 2 c + 1 in rows r and r + 8.
+template <bool BF16> __device__ inline void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #define MULTIPLY(type)                                                                                                           \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (BF16) MULTIPLY("bf16");
   else MULTIPLY("f16");
 #undef MULTIPLY

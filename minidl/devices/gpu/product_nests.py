@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from minidl.codegen.dependence import dependence
 from minidl.codegen.index import Index
-from minidl.codegen.matrices import Gemm, gemm_of
+from minidl.codegen.matrices import Gemm, gemm_of, is_gemm
 from minidl.codegen.nest import by_patches, nest_of
 from minidl.codegen.product_nest import ProductNest
 from minidl.devices.gpu.emit import LANE, Block, c_type, indented
@@ -15,7 +16,7 @@ from minidl.devices.gpu.generate import GeneratedKernel, kernel_of
 from minidl.devices.gpu.generated import Generated, size_refusal
 from minidl.devices.gpu.schedule import Schedule
 from minidl.devices.gpu.table import Table, by_channels
-from minidl.devices.gpu.target import Target
+from minidl.devices.gpu.target import RESERVED_BYTES, Target
 from minidl.devices.gpu.tiling import Tiling
 from minidl.devices.gpu.writer import Writer
 from minidl.ir.dtypes import HALVES
@@ -25,11 +26,15 @@ from minidl.support.sizes import ceil_div, round_up
 from minidl.tuning.solver import Candidate, Context
 
 PIECE, PIECE_BYTES, FRAGMENT_ROWS = 8, 16, 16
-RESERVED_BYTES = 2**10  # Each block takes this much more of its multiprocessor's shared memory.
-FEWEST_THREADS, MOST_THREADS, RESIDENT_THREADS = 128, 512, 576
+FEWEST_THREADS, MOST_THREADS, RESIDENT_THREADS = 128, 512, 512
 WIDEST, MOST_PADDING = 32, 1.15  # A tile is at most this many pieces wide, and may stick out of the columns a little.
 LONGEST_INNER = 512
 FEWEST_ROW_TILES = 2  # For each block. With fewer, fetching the second operand would take most of its time.
+
+# Times are estimated in bytes of traffic. These figures fit some 70 kernels, timed both ways on an H200.
+OWN_OPERATIONS, LIBRARY_OPERATIONS, INSTRUCTIONS = 100, 190, 9  # These take as long as a byte.
+OWN_LAUNCH, OTHER_LAUNCH = 45e6, 18e6
+LONE_BLOCK = 1.25  # With one block on a multiprocessor, nothing runs while it waits.
 
 
 class Tile(NamedTuple):
@@ -66,9 +71,9 @@ class Tile(NamedTuple):
         return PIECE_BYTES * sum(rows * (pieces | 1 if pieces % 8 else pieces) for rows, pieces in matrices)
 
 
-def _gemms(problem: Problem) -> list[Gemm]:
+def _gemms(problem: Problem) -> tuple[Gemm, ...]:
     assert isinstance(problem.op, ProductNest)
-    return list(map(gemm_of, problem.op.products(*problem.inputs)))
+    return tuple(map(gemm_of, problem.op.products(*problem.inputs)))
 
 
 def _is_simple(gemm: Gemm) -> bool:
@@ -79,48 +84,64 @@ def _is_simple(gemm: Gemm) -> bool:
 
 
 @functools.lru_cache(maxsize=512)
-def _table(problem: Problem) -> Table | None:
-    """Return the table in which each product is read at the point itself, if the nest has one."""
+def table_with_products(problem: Problem, lanes: int) -> Table | None:
+    """Return the table of a ProductNest, if it has one in which each product is read at the point itself."""
     assert isinstance(problem.op, ProductNest)
-    gemms, inner = _gemms(problem), problem.op.nest_problem(*problem.inputs)
-    if not all(map(_is_simple, gemms)) or any(problem.inputs[slot].dtype not in HALVES for slot in problem.op.slots):
-        return None
+    inner, slots = problem.op.nest_problem(*problem.inputs), problem.op.slots
     nest = nest_of(inner)
-    table = by_channels(nest, inner, PIECE) if by_patches(nest, inner) is nest else None
-    if table is None or any((gemm.columns, gemm.rows) != tuple(d.extent for d in table.dimensions) for gemm in gemms):
+    if by_patches(nest, inner) is not nest or (table := by_channels(nest, inner, lanes)) is None:
+        return None
+    (columns, rows), results = (each.extent for each in table.dimensions), [inner.inputs[slot] for slot in slots]
+    if any((y.shape[y.order[-1]], y.size) != (columns, columns * rows) for y in results):
         return None
     across, down = (Index.counting(f"x{d}", count) for d, count in enumerate(table.counts))
-    point = down * gemms[0].columns + across * PIECE + Index.counting(LANE, PIECE)
+    point = down * columns + across * lanes + Index.counting(LANE, lanes)
     nodes = walk(result.value for result in table.results)
-    reads = [node for node in nodes if node.op in ("load", "gather") and node.value.slot in problem.op.slots]
+    reads = [node for node in nodes if node.op in ("load", "gather") and node.value.slot in slots]
     return table if all(node.op == "load" and node.value.offset == point for node in reads) else None
 
 
-def _tiles(gemms: Sequence[Gemm], target: Target) -> list[Tile]:
-    """Return the tiles that fit, the likely fastest first."""
+@functools.lru_cache(maxsize=512)
+def _tiles(gemms: tuple[Gemm, ...], target: Target) -> list[Tile]:
+    """Return the tiles that fit, the likely fastest first. Tiles side by side must not share a sector of memory."""
     pieces, found = gemms[0].columns // PIECE, []
-    widths = [width for width in range(1, WIDEST + 1) if round_up(pieces, width) <= MOST_PADDING * pieces]
-    for width, height, points in itertools.product(widths, (8, 16, 32, 64, 128), (4, 2)):
-        tile = Tile(width, height, points, 1)
-        if not FEWEST_THREADS <= tile.threads <= MOST_THREADS or not tile.part_of_a_warp(target.warp_width):
-            continue
-        fitting = target.product_bytes // (tile.shared_bytes(gemms) + RESERVED_BYTES)
-        if resident := min(fitting, RESIDENT_THREADS // tile.threads):
-            found.append(tile._replace(resident=resident))
+    widths = {*range(2, WIDEST + 1, 2), min(pieces, WIDEST)}
+    for width in sorted(width for width in widths if round_up(pieces, width) <= MOST_PADDING * pieces):
+        for height, points in itertools.product((8, 16, 32, 64, 128), (4, 2)):
+            tile = Tile(width, height, points, 1)
+            if FEWEST_THREADS <= tile.threads <= MOST_THREADS and tile.part_of_a_warp(target.warp_width):
+                fitting = target.product_bytes // (tile.shared_bytes(gemms) + RESERVED_BYTES)
+                found.append(tile._replace(resident=min(fitting, RESIDENT_THREADS // tile.threads)))
 
     def cost(tile: Tile) -> float:
-        across, inner = ceil_div(pieces, tile.width), sum(gemm.inner for gemm in gemms)
-        moved = across * (inner / 2 + 2 * round_up(tile.width, 4) * PIECE)
-        idle = max(512 / (tile.threads * tile.resident), 1) ** 0.5 * (1.3 if tile.resident == 1 else 1)
-        return (
-            moved
-            * idle
-            * (1 + 0.4 / tile.points)
-            * (1 + abs(math.log2(tile.threads / 256)) / 20)
-            * (1 + 0.2 / tile.width)
+        work = ceil_div(pieces, tile.width) * (sum(gemm.inner for gemm in gemms) / 128 + tile.width + 0.2)
+        idle = math.pow(RESIDENT_THREADS / (tile.threads * tile.resident), 0.15) * (
+            LONE_BLOCK if tile.resident == 1 else 1
         )
+        return work * idle * (1 + 1.4 / tile.points) * math.pow(tile.threads, 0.06) * (1.05 if tile.width % 4 else 1)
 
-    return sorted(found, key=cost)
+    return sorted((tile for tile in found if tile.resident), key=cost)
+
+
+def _last_product_pays(problem: Problem, table: Table, target: Target) -> bool:
+    """Whether the kernel is likely to be faster than one without its last product, and a library's launch for that."""
+    assert isinstance(problem.op, ProductNest)
+    gemms, products = _gemms(problem), problem.op.products(*problem.inputs)
+    (a, _), (y,) = products[-1].inputs, products[-1].outputs
+    values = dependence((result.value for result in table.results), LANE, lambda total: frozenset())
+    arithmetic = y.size * sum({"x1", LANE} <= counters for counters in values.values()) / INSTRUCTIONS
+
+    def time(count: int, nbytes: int) -> float:
+        if not count:
+            return math.hypot(nbytes, arithmetic) + OTHER_LAUNCH
+        multiplying = sum(each.operations for each in products[:count]) / OWN_OPERATIONS
+        waits = LONE_BLOCK if _tiles(gemms[:count], target)[0].resident == 1 else 1
+        return math.hypot(nbytes, (multiplying + arithmetic) * waits) + OWN_LAUNCH
+
+    nbytes = sum(spec.distinct_bytes for spec in (*problem.inputs, *problem.outputs))
+    library = max(1.15 * (a.distinct_bytes + y.nbytes), products[-1].operations / LIBRARY_OPERATIONS) + OTHER_LAUNCH
+    without = nbytes - a.distinct_bytes + (0 if problem.op.stores_last else y.nbytes)
+    return time(len(gemms), nbytes) < time(len(gemms) - 1, without) + library
 
 
 class _ProductWriter(Writer):
@@ -168,7 +189,7 @@ class _ProductWriter(Writer):
 
 @functools.lru_cache(maxsize=512)
 def _kernel(problem: Problem, tile: Tile, target: Target, fixed_sizes: bool) -> GeneratedKernel:
-    table, part = _table(problem), tile.part_of_a_warp(target.warp_width)
+    table, part = table_with_products(problem, PIECE), tile.part_of_a_warp(target.warp_width)
     assert table is not None and part is not None
     kernel, shared_bytes = (
         kernel_of(_ProductWriter(problem, table._replace(fixed_sizes=fixed_sizes), tile, target), target),
@@ -187,16 +208,17 @@ class ProductNests(Generated):
     last_resort = False
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        gemms, target = _gemms(problem), self.runner.target
-        if (
-            sum(gemm.inner for gemm in gemms) > 160
-            or not all(map(_is_simple, gemms))
-            or not (tiles := _tiles(gemms, target))
-        ):
+        assert isinstance(problem.op, ProductNest)
+        if not all(is_gemm(each) and each.inputs[0].dtype in HALVES for each in problem.op.products(*problem.inputs)):
             return False
-        tile = tiles[0]
-        count = ceil_div(gemms[0].rows, tile.rows) * ceil_div(gemms[0].columns, tile.width * PIECE)
-        return count >= FEWEST_ROW_TILES * target.multiprocessors * tile.resident and _table(problem) is not None
+        gemms, target = _gemms(problem), self.runner.target
+        if not all(map(_is_simple, gemms)) or not (tiles := _tiles(gemms, target)):
+            return False
+        count = ceil_div(gemms[0].rows, tiles[0].rows) * ceil_div(gemms[0].columns, tiles[0].width * PIECE)
+        if count < FEWEST_ROW_TILES * target.multiprocessors * tiles[0].resident:
+            return False
+        table = table_with_products(problem, PIECE)
+        return table is not None and _last_product_pays(problem, table, target)
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         assert isinstance(problem.op, ProductNest)

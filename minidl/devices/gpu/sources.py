@@ -38,12 +38,17 @@ def filled_text(text: str, constants: Mapping[str, int], sections: Mapping[str, 
     return re.sub(r"^( *)\$(\w+)\n", section, text, flags=re.MULTILINE)
 
 
-def specialised(file: str, dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> str:
-    """Return a hand-written file's source after its constants. Its element type is ELEMENT, and a tuple is an array."""
+def definitions(dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> list[str]:
+    """Return the lines that define constants. The element type is ELEMENT, and a tuple is an array."""
     lines = [f"#define ELEMENT {c_type(dtype)}"]
     for name, value in constants.items():
         if isinstance(value, tuple):
             lines.append(f"__device__ constexpr int {name}[] = {{{', '.join(map(str, value))}}};")
         else:
             lines.append(f"constexpr int {name} = {value:d};")
-    return "\n".join([*lines, kernel_files()[file]])
+    return lines
+
+
+def specialised(file: str, dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> str:
+    """Return a hand-written file's source after the `definitions` of its constants."""
+    return "\n".join([*definitions(dtype, constants), kernel_files()[file]])

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+RESERVED_BYTES = 2**10  # Each block takes this much of `product_bytes` beyond its own.
+
 
 class Target(NamedTuple):
     """One model of GPU, as the author of a kernel sees it."""

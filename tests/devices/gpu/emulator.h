@@ -131,16 +131,16 @@ template <class T, class Use> inline void with_warp(T own, Use use) {
   __syncthreads();
 }
 
-template <bool TRANSPOSED = false, int N> inline void load_fragment(unsigned (&words)[N], const void* row) {
+template <bool TRANSPOSED, int N> inline void load_fragment(unsigned (&words)[N], const void* row) {
   with_warp((const unsigned short*)row, [&](const unsigned short** rows, int r, int c) {
     for (int n = 0; n < N; ++n, rows += 8) words[n] = TRANSPOSED ? rows[c][r] | rows[c + 1][r] << 16 : rows[r][c] | rows[r][c + 1] << 16;
   });
 }
 
-template <bool BF16> inline void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+template <bool BF16> inline void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   struct Halves { float a[8], b[4]; } own;
   for (int n = 0; n < 12; ++n) {
-    const unsigned bits = (n < 8 ? a[n / 2] : b[n / 2 - 4]) >> n % 2 * 16 << 16;
+    const unsigned bits = (n < 8 ? a[n / 2] : n < 10 ? b0 : b1) >> n % 2 * 16 << 16;
     (n < 8 ? own.a[n] : own.b[n - 8]) = BF16 ? __builtin_bit_cast(float, bits) : from_f16(bits >> 16);
   }
   with_warp(own, [&](Halves* warp, int r, int c) {

@@ -33,7 +33,7 @@ def host_source(source, target):
     kernels = re.findall(r"__global__ .*?(\w+)\(const __grid_constant__ (\w+)", source)
     for name, text in headers(target).items():
         source = source.replace(f'#include "{name}"', text)
-    return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in dict.fromkeys(kernels))
+    return source + "".join(f"EMULATE({name}, {argument})\n" for name, argument in kernels)
 
 
 @functools.cache

@@ -58,6 +58,32 @@ def test_workers_that_take_several_tiles_match_the_reference(channels):
         assert_candidates_match(device, Depthwise, problem, pick=first)
 
 
+LARGE_FILTERS = [
+    ((3, 72, 9, 19), (7, 7), BFLOAT16, {"padding": ((3, 3), (3, 3))}),
+    ((2, 6, 12, 40), (5, 9), FLOAT32, {"stride": (2, 3), "padding": ((4, 1), (0, 5)), "dilation": (2, 1)}),
+    ((1, 32, 7, 7), (31, 31), FLOAT16, {"padding": ((15, 15), (15, 15))}),
+    ((2, 131, 50), (33,), BFLOAT16, {"padding": ((32, 0),)}),
+]
+
+
+def check_large_filter(device, x, kernel, dtype, options, pick=list):
+    for problem in problems(x, (x[1], 1, *kernel), dtype, **options, groups=x[1]):
+        assert chosen(device, problem).algorithm.startswith("depthwise")
+        assert_candidates_match(device, Depthwise, problem, pick=pick)
+
+
+@needs_compiler
+@pytest.mark.parametrize("case", [LARGE_FILTERS[0], pytest.param(LARGE_FILTERS[1], marks=pytest.mark.thorough)])
+def test_a_large_filter_matches_the_reference(case):
+    check_large_filter(EmulatedGpu(Depthwise), *case, first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LARGE_FILTERS)
+def test_a_large_filter_matches_the_reference_on_the_gpu(case):
+    check_large_filter(md.device("cuda"), *case)
+
+
 VOLUMES = [
     ((2, 6, 7, 6, 9), (3, 3, 3), {"padding": ((1, 1),) * 3}),
     ((2, 20, 8, 7, 5), (3, 2, 3), {"stride": (2, 1, 2), "padding": ((2, 0), (0, 1), (1, 1)), "dilation": (1, 2, 1)}),
@@ -95,7 +121,7 @@ def test_one_kernel_serves_every_batch_size():
         pytest.param((2, 8, 9, 9), (8, 2, 3, 3), BFLOAT16, 4, id="two channels a group"),
         pytest.param((2, 8, 9, 9), (8, 1, 3, 3), FLOAT64, 8, id="float64"),
         pytest.param((0, 8, 9, 9), (8, 1, 3, 3), BFLOAT16, 8, id="no images"),
-        pytest.param((2, 8, 31, 31), (8, 1, 31, 31), BFLOAT16, 8, id="too many taps"),
+        pytest.param((2, 8, 1, 300), (8, 1, 1, 255), BFLOAT16, 8, id="too many taps in a line"),
     ],
 )
 def test_other_convolutions_are_left_to_other_solvers(x, w, dtype, groups):

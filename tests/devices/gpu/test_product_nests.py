@@ -4,12 +4,19 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
+from minidl.codegen.fused import Fused
 from minidl.codegen.product_nest import ProductNest
 from minidl.core.dispatch import apply
 from minidl.core.reductions import Moments
 from minidl.devices.gpu import product_nests
+from minidl.devices.gpu.depthwise_nests import DepthwiseNests
 from minidl.devices.gpu.kernel_cache import binary_of
 from minidl.devices.gpu.product_nests import ProductNests
+from minidl.ir.dtypes import BFLOAT16
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul
+from tests.devices.gpu.candidates import context_of, solver_of
 from tests.devices.gpu.emulator import COMPILER, TARGET, EmulatedGpu
 from tests.support.arrays import assert_close, normal
 from tests.support.watching import poisoned
@@ -18,11 +25,12 @@ from tests.support.watching import poisoned
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     monkeypatch.setattr(product_nests, "FEWEST_ROW_TILES", 0)
+    monkeypatch.setattr(product_nests, "OWN_LAUNCH", 0)
     if request.param == "cuda":
         return md.device("cuda")
     if COMPILER is None:
         pytest.skip("needs g++")
-    return EmulatedGpu(ProductNests, target=TARGET._replace(multiprocessors=1))
+    return EmulatedGpu(ProductNests, DepthwiseNests, target=TARGET._replace(multiprocessors=1))
 
 
 def halves(device, *shapes, dtype="bfloat16"):
@@ -65,7 +73,21 @@ def test_a_product_of_matrices_takes_any_whole_number_of_pieces(inner, columns, 
     def function(x, w, skip):
         return [abs(x[:, 8:] @ w).reshape(skip.shape) * skip[::-1]]
 
-    assert products_in(function, device, (150, inner + 8), (inner, columns), (3, 50, columns), dtype=dtype) == [1]
+    with md.settings(deterministic=inner == 128):  # Its kernels take their sizes at launch.
+        assert products_in(function, device, (150, inner + 8), (inner, columns), (3, 50, columns), dtype=dtype) == [1]
+
+
+@pytest.mark.parametrize(
+    ("x", "stride"), [((3, 24, 9, 11), 1), pytest.param((5, 136, 13, 8), 2, marks=pytest.mark.thorough)]
+)
+def test_a_depthwise_convolution_shares_a_kernel_with_what_follows_it_each_way(x, stride, device):
+    def function(x, w):
+        y = ops.conv2d(x, w, stride=stride, padding=1, groups=len(w))
+        moments, extra = apply(Moments((0, 2, 3)), y), [(size - 1) % stride for size in x.shape[2:]]
+        back = ops.where(x > 0, ops.conv_transpose2d(y, w, None, stride, 1, extra, len(w)), 0)
+        return y, *moments, back, back.sum((0, 2, 3))
+
+    assert products_in(function, device, x, (x[1], 1, 3, 3)) == [1, 1]
 
 
 @pytest.mark.thorough
@@ -88,3 +110,12 @@ def test_a_layer_reports_the_kernel_that_ran_it_and_keeps_its_limit_and_engine(d
     assert "with products" in algorithm(layers.Convolution(16, 1, bias=False))
     assert "with products" not in algorithm(layers.Convolution(16, 1, bias=False, prefer="no_workspace"))
     assert "with products" not in algorithm(layers.CudnnConvolution(16, 1, bias=False))
+
+
+@pytest.mark.parametrize(("inner", "columns", "wanted"), [(64, 256, True), (256, 64, True), (512, 256, False)])
+def test_a_product_that_waits_for_arithmetic_is_left_to_a_library(inner, columns, wanted):
+    device = EmulatedGpu(ProductNests, target=TARGET._replace(multiprocessors=132))
+    specs = Spec((2**18, inner), BFLOAT16), Spec((inner, columns), BFLOAT16)
+    moments = Problem(Moments((0,)), Matmul().infer(*specs))
+    op = ProductNest(Fused.of(moments)).computing(0, Matmul(), moments.inputs, stored=True)
+    assert solver_of(device, ProductNests).suits(Problem(op, specs), context_of(device)) == wanted

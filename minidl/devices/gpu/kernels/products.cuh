@@ -10,6 +10,14 @@
 
 #define HAS_PRODUCTS
 
+// Returns the thread's number so that the compiler cannot see that it stays the same. It would otherwise work out every
+// address that follows from it once for all tiles, and run out of registers.
+__device__ inline u32 fresh_thread() {
+  u32 thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread;
+}
+
 // A matrix in shared memory, in which the same piece of eight neighbouring rows lies in all the banks.
 template <int ROWS, int PIECES> struct Matrix {
   static constexpr int PITCH = PIECES % 8 ? PIECES | 1 : PIECES;
@@ -19,20 +27,12 @@ template <int ROWS, int PIECES> struct Matrix {
 
   // Starts to copy the corner of a matrix whose rows are STEP elements apart, with zeros for whatever that lacks.
   template <int STEP, class T> __device__ void fetch(const T* corner, u32 rows, u32 width) {
-    if constexpr (THREADS % PIECES == 0) {
-      const u32 piece = threadIdx.x % PIECES;
-      EACH(n, (ROWS * PIECES - 1) / THREADS + 1) {
-        const u32 row = threadIdx.x / PIECES + n * (THREADS / PIECES);
-        const bool inside = row < rows && piece < width;
-        if (ROWS * PIECES % THREADS == 0 || row < ROWS) start_copy(at(row, piece), corner + (inside ? row * STEP + piece * 8 : 0), inside);
-      }
-    } else {
-#pragma unroll 1
-      for (u32 n = threadIdx.x; n < ROWS * PIECES; n += THREADS) {
-        const u32 row = n / PIECES, piece = n % PIECES;
-        const bool inside = row < rows && piece < width;
-        start_copy(at(row, piece), corner + (inside ? row * STEP + piece * 8 : 0), inside);
-      }
+    const u32 thread = fresh_thread(), piece = thread % PIECES;
+    if (thread >= THREADS / PIECES * PIECES) return;
+#pragma unroll 4
+    for (u32 row = thread / PIECES; row < ROWS; row += THREADS / PIECES) {
+      const bool inside = row < rows && piece < width;
+      start_copy(at(row, piece), corner + (inside ? row * STEP + piece * 8 : 0), inside);
     }
   }
 };
@@ -56,29 +56,33 @@ template <class T, int INNER, int A_STEP, int B_STEP, bool B_BY_COLUMNS> struct 
   }
 
   __device__ void multiply() {
-    constexpr int ACROSS = TILE_PIECES / WARP_ACROSS;
-    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    constexpr int ACROSS = TILE_PIECES / WARP_ACROSS, SPAN = WARP_ACROSS % 2 ? 1 : 2;  // One load of `b` spans so many pieces.
+    const u32 thread = fresh_thread(), warp = thread / WARP, lane = thread % WARP;
     const u32 top = warp / ACROSS * WARP_DOWN * 16, left = warp % ACROSS * WARP_ACROSS;
     f32 sums[WARP_DOWN][WARP_ACROSS][4] = {};
+    // Eight rows on, or eight pieces on, a piece is permuted in the same way, so its address is a constant away.
     EACH(step, DEPTH / 2) {
-      u32 rows[WARP_DOWN][4], columns[WARP_ACROSS][2];
-      EACH(i, WARP_DOWN) load_fragment(rows[i], a.at(top + i * 16 + lane % 16, 2 * step + lane / 16));
-      EACH(j, WARP_ACROSS) {
-        if constexpr (B_BY_COLUMNS) load_fragment<false>(columns[j], b.at((left + j) * 8 + lane % 8, 2 * step + lane / 8 % 2));
-        else load_fragment<true>(columns[j], b.at(16 * step + lane % 16, left + j));
+      const int near = step % 4 * 2, far = step / 4 * 8;
+      u32 rows[WARP_DOWN][4];
+      EACH(i, WARP_DOWN) load_fragment<false>(rows[i], a.at(top + lane % 16, near + lane / 16) + (i * 16 * a.PITCH + far));
+      EACH(j, WARP_ACROSS / SPAN) {
+        const u32 piece = left + lane / 16 % SPAN;
+        u32 columns[2 * SPAN];
+        if constexpr (B_BY_COLUMNS) load_fragment<false>(columns, b.at(piece * 8 + lane % 8, near + lane / 8 % 2) + (j * SPAN * 8 * b.PITCH + far));
+        else load_fragment<true>(columns, b.at(lane % 16, piece + j * SPAN) + step * 16 * b.PITCH);
+        EACH(i, WARP_DOWN) EACH(n, SPAN) multiply_fragments<same<T, bf16>>(sums[i][j * SPAN + n], rows[i], columns[2 * n], columns[2 * n + 1]);
       }
-      EACH(i, WARP_DOWN) EACH(j, WARP_ACROSS) multiply_fragments<same<T, bf16>>(sums[i][j], rows[i], columns[j]);
     }
-    EACH(i, WARP_DOWN) EACH(j, WARP_ACROSS) EACH(half, 2) {
-      u32* const piece = (u32*)result.at(top + i * 16 + half * 8 + lane / 4, left + j);
-      piece[lane % 4] = two_halves<T>(sums[i][j][2 * half], sums[i][j][2 * half + 1]);
+    EACH(j, WARP_ACROSS) EACH(i, 2 * WARP_DOWN) {
+      u32* const piece = (u32*)(result.at(top + lane / 4, left + j) + i * 8 * result.PITCH);
+      piece[lane % 4] = two_halves<T>(sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]);
     }
   }
 
   // Returns the piece at this thread's point `u`.
   __device__ Pack<T, 8> point(int u) {
     Pack<T, 8> pack;
-    pack.load((const T*)result.at(threadIdx.x / TILE_PIECES + u * (THREADS / TILE_PIECES), threadIdx.x % TILE_PIECES));
+    pack.load((const T*)(result.at(threadIdx.x / TILE_PIECES, threadIdx.x % TILE_PIECES) + u * (THREADS / TILE_PIECES) * result.PITCH));
     return pack;
   }
 };

@@ -1,0 +1,105 @@
+"""The solver of slim convolutions: on the emulator, compiled by NVRTC, and on a GPU."""
+
+import numpy as np
+import pytest
+
+import minidl as md
+from minidl import ops
+from minidl.compiler.passes import concatenation
+from minidl.devices.gpu import slim
+from minidl.devices.gpu.kernel_cache import binary_of
+from minidl.devices.gpu.slim import Slim
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.devices.gpu.candidates import (
+    assert_candidates_match,
+    chosen,
+    first_result,
+    in_float64,
+    operands,
+    problems,
+    solver_of,
+)
+from tests.devices.gpu.emulator import COMPILER, TARGET, EmulatedGpu
+from tests.support.arrays import assert_close, normal
+from tests.support.watching import is_gpu
+
+ONE = ((1, 1), (1, 1))
+SLOW = pytest.mark.thorough
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setattr(slim, "FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(slim, "FEW_CHANNELS", 64)
+    monkeypatch.setattr(slim, "MOST_WORKSPACE", 1000)
+    if request.param == "cuda":
+        return md.device("cuda")
+    if COMPILER is None:
+        pytest.skip("needs g++")
+    return EmulatedGpu(Slim, target=TARGET._replace(multiprocessors=1))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "options"),
+    [
+        pytest.param((3, 64, 9, 11), (64, 4, 3, 3), BFLOAT16, {"stride": (2, 2), "padding": ONE, "groups": 16}),
+        pytest.param((2, 48, 3, 9, 10), (32, 48, 2, 1, 3), FLOAT16, {"padding": ((1, 0), *ONE)}, marks=SLOW),
+        pytest.param((3, 64, 7, 7), (64, 32, 3, 2), BFLOAT16, {"dilation": (2, 3), "groups": 2}, marks=pytest.mark.gpu),
+        pytest.param(
+            (5, 16, 300), (16, 16, 5), BFLOAT16, {"stride": (3,), "padding": ((4, 1),)}, marks=pytest.mark.gpu
+        ),
+        pytest.param((40, 64, 30, 29), (32, 64, 3, 3), BFLOAT16, {"padding": ONE}, marks=pytest.mark.gpu),
+    ],
+    ids=["small groups", "volumes", "large groups", "signals", "many tiles"],
+)
+def test_each_direction_matches_the_reference(x, w, dtype, options, device):
+    for problem in problems(x, w, dtype, **options):
+        assert_candidates_match(device, Slim, problem, pick=lambda found: list(found)[: 2 if is_gpu(device) else 1])
+    if not is_gpu(device):
+        pytest.importorskip("cuda.bindings.nvrtc")
+        from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
+
+        source = list(device.emulator.libraries)[-len(x) % 3]
+        assert binary_of(Nvrtc(nvidia_target("sm_80", 1)), source).startswith(b"\x7fELF")
+
+
+@SLOW
+def test_what_is_not_finite_stays_in_its_own_group_and_windows(device):
+    for problem in problems((1, 32, 6, 6), (32, 4, 3, 3), BFLOAT16, padding=ONE, groups=8)[:2]:
+        arrays = operands(problem)
+        arrays[0][0, 5, 1, 1], arrays[0][0, 30, 4, 4] = np.inf, np.nan
+        got, exact = first_result(device, solver_of(device, Slim), problem, arrays), in_float64(problem, arrays)
+        np.testing.assert_allclose(got.astype(FLOAT32), exact, rtol=2**-7)
+
+
+@SLOW
+def test_it_adds_a_bias_and_a_residual_and_writes_into_a_concatenation(device, monkeypatch):
+    monkeypatch.setattr(concatenation, "LAUNCH_BYTES", 0)
+
+    def function(x, w, bias):
+        y = ops.relu(ops.conv2d(x, w, bias, padding=1, groups=4) + x)
+        return ops.concatenate([x, ops.conv2d(y, w, padding=1, groups=4)], 1)
+
+    arrays = [(normal(*shape) * 0.6).round() for shape in ((2, 5, 6, 32), (32, 8, 3, 3), (32,))]
+    arrays[0] = arrays[0].transpose(0, 3, 1, 2)
+    compiled, inputs = md.compile(function), [md.tensor(array, device, BFLOAT16) for array in arrays]
+    assert_close(compiled(*inputs), function(*(md.tensor(array, "reference", BFLOAT16) for array in arrays)), 1e-6)
+    plan = compiled.explain(*inputs)
+    assert next(each.op.split()[0] for each in plan.launches if "slim" in each.algorithm) == "ConvForward+add+relu"
+    assert any(node.op.output_strides and node.op.direction for node in plan.graph.nodes)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "groups"),
+    [
+        pytest.param((64, 64, 32, 32), (64, 64, 3, 3), BFLOAT16, 1, id="many channels"),
+        pytest.param((64, 24, 32, 32), (24, 24, 3, 3), BFLOAT16, 1, id="odd channels"),
+        pytest.param((64, 64, 32, 32), (32, 8, 3, 3), BFLOAT16, 8, id="groups that narrow"),
+        pytest.param((64, 32, 32, 32), (32, 32, 3, 3), FLOAT32, 1, id="float32"),
+        pytest.param((1, 32, 8, 8), (32, 32, 3, 3), BFLOAT16, 1, id="little work"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*last resort")
+def test_other_convolutions_are_left_to_other_solvers(x, w, dtype, groups):
+    device = EmulatedGpu(Slim)
+    assert not any("slim" in chosen(device, problem).algorithm for problem in problems(x, w, dtype, groups=groups))
