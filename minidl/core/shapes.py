@@ -71,11 +71,13 @@ def broadcast_to(x: Any, shape: int | Sequence[int]) -> Tensor:
     return tensor if shape == tensor.shape else apply(Broadcast(shape), tensor)[0]
 
 
-def concatenate(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    """Tensors joined along an axis that they already have."""
+def concatenate(tensors: Sequence[Any], axis: int | None = 0) -> Tensor:
+    """Tensors joined along an axis that they already have, or flattened and joined if that is None."""
     if not isinstance(tensors, list | tuple) or not tensors:
         raise ShapeError("concatenate needs a list or tuple of at least one tensor.")
     parts = conversion.operands(*tensors)
+    if axis is None:
+        parts, axis = [part.reshape(part.size) for part in parts], 0
     dtype = promoted(part.dtype for part in parts)
     op = Concatenate(axis_number(axis, parts[0].ndim))
     op.infer(*(part._spec for part in parts))

@@ -12,11 +12,13 @@ from minidl.core.elementwise import compute
 from minidl.core.fill import Arange
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, as_dtype
+from minidl.ir.bounds import of_dtype
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType, as_dtype
 from minidl.ops.axes import broadcast_arrays
 from minidl.ops.indexing import checked_integers, integers
 from minidl.support.arguments import flag, integer, is_integer, one_of, real, sizes
-from minidl.support.errors import ArgumentError
+from minidl.support.errors import ArgumentError, DTypeError
+from minidl.support.sizes import ceil_div
 
 Place = str | Device | None
 Sizes = int | Sequence[int]
@@ -43,6 +45,8 @@ def counting(count: int, device: Device | None) -> Tensor:
 def asarray(values: Any, dtype: Any = None, *, device: Place = None, like: Any = None) -> Tensor:
     """A tensor of an array, a list or a number. Unlike `md.tensor`, it leaves a tensor where it is unless told."""
     home, dtype = home_of(device, like), None if dtype is None else as_dtype(dtype)
+    if type(values) is int and dtype is not None and dtype in INTEGERS and not of_dtype(dtype).includes(values):
+        raise DTypeError(f"{values} does not fit {dtype}. Use a wider type.")
     if not isinstance(values, Tensor):
         return conversion.placed(conversion.array_or_tensor(values, dtype), home, None)
     x = conversion.placed(values if dtype is None else Tensor.astype(values, dtype), home, None)
@@ -102,14 +106,15 @@ def arange(
     like: Any = None,
 ) -> Tensor:
     """The numbers from `start`, or from 0, up to but not including `stop`. They are int64, or float32 from floats."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    bounds: tuple[Any, ...] = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (each.item() if isinstance(each, Tensor) else each for each in bounds)
     are_whole, home = all(map(is_integer, (start, stop, step))), home_of(device, like)
     if not are_whole:
         start, stop, step = (real("a bound or a step", each, least=-math.inf) for each in (start, stop, step))
     if not step:
         raise ArgumentError("the step of arange cannot be 0.")
     if are_whole:
-        count = len(range(0, conversion.distance(start, stop), int(step)))
+        count = max(ceil_div(conversion.distance(start, stop), int(step)), 0)
     else:
         count = max(math.ceil((stop - start) / step), 0)
     dtype, steps = _or(dtype, INT64 if are_whole else FLOAT32), counting(count, home)

@@ -207,6 +207,8 @@ class At:
     def __init__(self, x: Tensor, key: Any = ()) -> None:
         self._x, self._key = x, key
 
+    __iter__ = None  # Python would otherwise index it for ever.
+
     def __getitem__(self, key: Any) -> "At":
         return At(self._x, key)
 

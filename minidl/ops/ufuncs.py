@@ -82,7 +82,9 @@ def call_function(x: Tensor, function: Any, inputs: Sequence[Any], options: Mapp
         return by_numpy(function, inputs, options)
     try:
         return op(*inputs, **own)
-    except (ShapeError, DTypeError) as error:  # NumPy may take more, such as a matrix's spectral norm.
+    except (ShapeError, DTypeError, ArgumentError) as error:  # NumPy may take more, such as a matrix's spectral norm.
+        if isinstance(error, ArgumentError) and function is not np.pad:  # It may be an earlier step's failed check.
+            raise
         try:
             return by_numpy(function, inputs, options)
         except Exception:

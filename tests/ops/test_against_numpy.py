@@ -90,7 +90,13 @@ CALLS = {
         x.clip(0, 1),
     ),
     "bits": lambda x: (x & x.T.T, x | True, x ^ np.flip(x), ~x, x << 3, 77 >> x, x >> 70),
-    "concat": lambda x: (np.concat([x, x], axis=-1), np.stack([x, x]), np.where(x > 0, x, -x), np.take(x, [0], 0)),
+    "concat": lambda x: (
+        np.concat([x, x], axis=-1),
+        np.concat([x, x], axis=None),
+        np.stack([x, x]),
+        np.where(x > 0, x, -x),
+        np.take(x, [0], 0),
+    ),
 }
 
 
@@ -153,6 +159,7 @@ def test_new_tensors_are_made_on_the_device_of_like(mode):
     for got, right in zip(mode(made)(x), made(np.zeros(1)), strict=True):
         assert_agrees(got, right, 1e-7, "")
         assert (got.device, got.dtype) == (x.device, FLOAT32 if right.dtype == FLOAT64 else right.dtype)
+    assert ops.arange(on_reference(np.array(3))).tolist() == [0, 1, 2]
     for arguments in [(0, 1, 7), (2, -1, 4, False), (3, 4, 1), ([0, 1], 5, 3)]:
         assert_agrees(ops.linspace(*arguments, like=x), np.linspace(*arguments), 1e-7, "")
 
@@ -169,6 +176,7 @@ def test_a_compiled_functions_numpy_arguments_keep_numpys_types():
 def test_what_an_op_does_not_take_is_left_to_numpy():
     x = on_reference(np.diag([3.0, 4.0]))
     assert np.linalg.norm(x, 2) == 4
+    assert np.pad(x[0], 1, "symmetric").tolist() == [3, 3, 0, 0]
     assert [each.tolist() for each in np.where(x)] == [[0, 1], [0, 1]]
     with md.Tape(), pytest.raises(md.MinidlError, match="norm has no ord=2"):
         np.linalg.norm(x, 2)

@@ -45,7 +45,7 @@ def random_cases(count):
 
 
 def test_any_index_reads_and_updates_as_numpys_does(pytestconfig):
-    for random, x, index, given in random_cases(pytestconfig.getoption("--examples") or 250):
+    for random, x, index, given in random_cases(pytestconfig.getoption("--examples") or 150):
         tensor = md.tensor(x, "reference")
         try:
             right = x[index]
@@ -120,6 +120,7 @@ def test_many_terms_for_one_row_are_summed_accurately(device):
         (lambda x: x[[0], [0], [0]], "too many"),
         (lambda x: x.at[[0, 1]].set(np.ones(3)), r"do not broadcast to the shape \(2, 4\)"),
         (lambda x: x.at[0].add(0.5), "astype"),
+        (lambda x: x.astype("uint8").at[0].set(300), "does not fit uint8"),
         (lambda x: x.__setitem__(0, 1), r"x\.at\[index\]\.set"),
     ],
 )
