@@ -69,11 +69,12 @@ def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
 
 
 def _products(dtype: DType, side: int) -> Iterator[Problem]:
-    """Yield a dense layer's three directions, a small and a thin product, and a fused one."""
+    """Yield a dense layer's three directions, a small, a thin and a long product, and a fused one."""
     by_rows, by_columns = (Spec.dense((side, side), dtype, order) for order in ((0, 1), (1, 0)))
     for operands in ((by_rows, by_columns), (by_rows, by_rows), (by_columns, by_rows)):
         yield Problem(Matmul(), operands)
     yield Problem(Matmul(), (Spec((32, 40), dtype), Spec((40, 24), dtype)))
+    yield Problem(Matmul(), (Spec.dense((256, 4096), dtype, (1, 0)), Spec((4096, 256), dtype)))
     yield Problem(Matmul(), (Spec((2, side), dtype), by_columns))
     yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(Matmul(), (Spec((side, side), dtype),) * 2))
 

@@ -74,10 +74,11 @@ def test_a_product_is_searched_once_and_then_found(device):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_product_keeps_within_the_workspace_limit(device, precision):
     a, b = normal(4096, 64).round(), normal(4096, 48, seed=1).round()  # Whole numbers are exact in 16 bits.
+    dtype = "bfloat16" if precision == "bf16" else "float32"
 
     def multiplied(**settings):
         with md.settings(precision=precision, **settings), choices_of(device) as choices:
-            y = md.tensor(a, device).T @ md.tensor(b, device)
+            y = md.compile(lambda a, b: a.T @ b)(md.tensor(a, device, dtype), md.tensor(b, device, dtype))
         assert_close(y, a.T @ b, 2**-8)
         return next(choice for choice in choices if choice.problem.op.contraction)
 

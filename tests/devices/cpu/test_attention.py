@@ -59,3 +59,18 @@ def test_memory_is_linear_in_the_length():
 
     x = np.zeros((16384, 64), np.float32)
     assert md.compile(gradient).explain(md.tensor(x, "cpu")).peak_bytes < 60 * x.nbytes  # The scores would be 256.
+
+
+@pytest.mark.parametrize("width", [16, 5])
+def test_gradients_are_written_straight_into_a_joint_projections(width):
+    def step(qkv):
+        with md.Tape() as tape:
+            parts = md.ops.split(tape.watch(qkv), 3, -1)
+            heads = [x.reshape(2, 24, 3, width).transpose(0, 2, 1, 3) for x in parts]
+            y = md.ops.scaled_dot_product_attention(*heads, is_causal=True)
+            loss = (md.ops.concatenate([y, y.sum(2, keepdims=True)], 2) ** 2).sum()
+        return next(iter(tape.gradients(loss, [qkv]).values()))
+
+    qkv = np.random.default_rng(0).standard_normal((2, 24, 9 * width), np.float32)
+    expected = step(md.tensor(qkv, "reference", "float64")).numpy()
+    np.testing.assert_allclose(md.compile(step)(md.tensor(qkv, "cpu")).numpy(), expected, atol=1e-4)

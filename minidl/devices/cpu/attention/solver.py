@@ -47,6 +47,7 @@ class TiledAttention(Solver):
 
     engine = "jit"
     ops = (Attention, Backward)
+    writes_strided = True
     whole_at_open_sizes = True
 
     def __init__(self, machine: Machine) -> None:
