@@ -68,7 +68,7 @@ def matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]
     before, after = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old, new))
     while before:
         source, target = [before.pop(0)], [after.pop(0)]
-        while excess := math.prod(old[axis] for axis in source) - math.prod(new[axis] for axis in target):
+        while excess := math.prod([old[axis] for axis in source]) - math.prod([new[axis] for axis in target]):
             if excess < 0:
                 source.append(before.pop(0))
             else:

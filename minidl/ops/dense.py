@@ -71,7 +71,8 @@ class Linear(Op):
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, weight, *bias = inputs
         (y,) = apply(Matmul(), x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), weight.T)
-        return [with_bias(y, bias[0] if bias else None).reshape(*x.shape[:-1], weight.shape[0])]
+        (y,) = BiasAdd().decompose(y, *bias) if bias else (y,)  # As an op of its own it would be traced apart.
+        return [y.reshape(*x.shape[:-1], weight.shape[0])]
 
     def operations(self, *inputs: Spec) -> int:
         return 2 * inputs[0].size * inputs[1].shape[0]

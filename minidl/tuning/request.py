@@ -32,7 +32,7 @@ class Request:
         self.device, self._offered, self.problem, self.context = device, solvers, problem, context
         self.scope, self.settings = scope, scope.settings
         self.limit = scope.settings.limit if problem.op.is_tuned or problem.op.family == "matmul" else None
-        has_engine = any(solver.engine == scope.engine for solver in solvers)
+        has_engine = scope.engine is not None and any(solver.engine == scope.engine for solver in solvers)
         self.required = scope.engine if problem.op.direction and has_engine else None
         self.solvers: dict[Solver, str | None] = {}  # The best comes first, and one that is out has the reason why.
         for solver, reason in self._fast_solvers() if isinstance(problem.op, Contraction) else self._solvers(problem):

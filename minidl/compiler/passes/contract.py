@@ -242,8 +242,10 @@ class _Draft:
 
     def narrow_bias(self) -> bool:
         """Round a bias that is wider than the result, as libraries ask and as the weights have been."""
+        if len(self.inputs) < 3 or self.inputs[2].spec.dtype == self.result.dtype:
+            return False
         form = standard_epilogue(standard_part(self.nodes()[0].problem))
-        if not (form and form.bias) or self.inputs[2].spec.dtype == self.result.dtype:
+        if not (form and form.bias):
             return False
         cast = Elementwise.copying(self.inputs[2].spec.dtype, self.result.dtype)
         self.inputs[2] = self.before.add(cast, self.inputs[2])
