@@ -27,6 +27,7 @@ from minidl.ops.gather import Scatter
 from minidl.ops.overwrite import Overwrite
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
+from minidl.ops.recurrent import RecurrentSteps
 from minidl.ops.sorting import Argsort
 from minidl.tuning.measure import Bench
 from minidl.tuning.solver import Binding, Solver
@@ -87,6 +88,13 @@ def _attention(dtype: DType, batch: int, length: int) -> Iterator[Problem]:
     yield Problem(backward, (*inputs, y, log_sums, y))
 
 
+def _recurrence(dtype: DType, batch: int) -> Problem:
+    """Return a short, narrow LSTM. The weights are drawn as large as any operand, so a wide one would be chaotic."""
+    state = Spec((batch, 4), FLOAT32)
+    inputs = Spec((2, batch, 16), dtype), Spec((16, 4), dtype), state, state
+    return Problem(RecurrentSteps("lstm", reverse=False, has_bias=False, is_masked=False), inputs)
+
+
 def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
     x = Spec.channels_last((batch, 64, 28, 28), dtype)
     yield Problem(Elementwise(expr.call("tanh", expr.arg(0, dtype)) * expr.arg(1, dtype), dtype), (x, x))
@@ -105,7 +113,7 @@ def _problems(device: SolverDevice, precision: str) -> list[Problem]:
     if precision != "fp32" and not device.asynchronous:
         return [] if precision == "tf32" else [next(_convolutions(dtype, batch)), next(_products(dtype, side))]
     contractions = [*_convolutions(dtype, batch), *_products(dtype, side)]
-    others = [*_attention(dtype, 2, side // 2), *_memory_bound(dtype, batch)]
+    others = [*_attention(dtype, 2, side // 2), _recurrence(dtype, batch), *_memory_bound(dtype, batch)]
     return contractions if precision == "tf32" else [*contractions, *others]
 
 

@@ -56,16 +56,21 @@ class RecurrentSteps(Op):
         sequences, weights, first = self.operands(inputs)
         cell, narrow, wide = CELLS[self.cell], inputs[0].dtype, first[0].dtype
 
-        def step(states: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
-            (product,) = apply(Linear(), states[0].astype(narrow), *weights)
+        def carried(states: Tensors) -> Tensors:
+            """A 16-bit copy of the hidden state goes first, so that the product needs no launch to make one."""
+            return states if narrow == wide else [states[0].astype(narrow), *states]
+
+        def step(carries: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+            (product,), states = apply(Linear(), carries[0], *weights), carries[-cell.states :]
             x, h = ([gate.astype(wide) for gate in split(each, cell.gates, 1)] for each in (rows[0], product))
             new = cell.step(primitive, x, h, states)
             if self.is_masked:
                 new = [compute(expr.where, rows[1], *pair) for pair in zip(new, states, strict=True)]
-            return new, [new[0].astype(narrow), product, *states]
+            new = carried(new)
+            return new, [new[0], product, *states]
 
-        last, (y, *kept) = scan_tensors(step, first, sequences, len(inputs[0]), self.reverse)
-        return y, *last, *kept
+        last, (y, *kept) = scan_tensors(step, carried(first), sequences, len(inputs[0]), self.reverse)
+        return y, *last[-cell.states :], *kept
 
     def operations(self, *inputs: Spec) -> int:
         return 2 * inputs[0].size * inputs[1].shape[1]
