@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from minidl.ir.dtypes import BFLOAT16, FLOAT16
 from minidl.support.errors import MinidlError
 
+CONVOLUTION_LIBRARIES = ("cudnn", "miopen")  # A layer that requires one of these engines takes the one that a GPU has.
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 LOW_PRECISION = {"bf16": BFLOAT16, "fp16": FLOAT16}
 DEFAULT_LIMITS = {"fastest": None, "limited_workspace": 2**30, "no_workspace": 0, "autotune": 2**30}
@@ -36,7 +37,7 @@ class Settings(NamedTuple):
     @property
     def allows_fusion(self) -> bool:
         """False if an engine of generated kernels is confined, as placement must then judge each op by its family."""
-        return all(engine == "cudnn" for engine, _ in self.engines)
+        return all(engine in CONVOLUTION_LIBRARIES for engine, _ in self.engines)
 
     def allows(self, engine: str, family: str) -> bool:
         """Return whether an engine may run this family of ops."""

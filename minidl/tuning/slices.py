@@ -70,7 +70,7 @@ class Sliced(Solver):
     def __init__(self, inner: Solver, device: Device) -> None:
         self.inner, self.device = inner, device
         self.engine, self.ops, self.last_resort = inner.engine, inner.ops, inner.last_resort
-        self.takes_placeholders = inner.takes_placeholders
+        self.takes_placeholders, self.needs_proof = inner.takes_placeholders, inner.needs_proof
 
     @property
     def name(self) -> str:

@@ -62,6 +62,7 @@ class Solver(ABC):
     writes_strided = False  # Whether it follows the strides of `problem.outputs`, which may then have gaps.
     # Whether `bind` only passes its buffers' addresses on, so that plain calls can bind once: see core/relocation.py.
     takes_placeholders = False
+    needs_proof = False  # Whether each candidate is compared with the reference before its first use: see proof.py.
     rivals_any_core = False  # Whether it is worth taking for a Contraction even if another would be for its core.
 
     @property

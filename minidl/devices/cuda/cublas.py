@@ -5,18 +5,18 @@ twice as long over it.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.codegen.contraction import Contraction, standard_epilogue
-from minidl.codegen.matrices import Gemm, StackAxis, Steps, WideMatmul, gemm_of, is_gemm
+from minidl.codegen.matrices import Steps, WideMatmul, gemm_of, is_gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.cublaslt import ALIGNMENT, Algorithm, Described, Library, Operand, Product
 from minidl.devices.gpu.addresses import listing, listing_source, table_bytes
 from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
 from minidl.devices.gpu.kernel_cache import KernelCache
+from minidl.devices.gpu.stacks import call_offsets, leading_dimension, split_stack
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 from minidl.ops.products import Matmul
@@ -28,21 +28,15 @@ REMEMBERED_ANSWERS = 4096
 LISTED = "cuBLAS gemm on lists of matrices"
 
 
-def _split_stack(gemm: Gemm) -> tuple[StackAxis, list[StackAxis]]:
-    """Return the one axis of the stack that a call can take, which is the longest, and the others."""
-    longest, *others = sorted(gemm.stack, key=lambda axis: -axis.size) or [StackAxis(1, (0, 0, 0))]
-    return longest, others
-
-
 def _product(problem: Problem, context: Context) -> Product:
     """Return the transposed product, with `b` as its first operand, since cuBLAS reads by columns."""
     gemm, form, dtype = gemm_of(problem), standard_epilogue(problem), problem.inputs[0].dtype
     assert form is not None
-    within_call, _ = _split_stack(gemm)
+    within_call, _ = split_stack(gemm)
 
     def operand(position: int, steps: Steps, rows: int, columns: int) -> Operand:
         alignment = math.gcd(ALIGNMENT, *(axis.strides[position] * dtype.itemsize for axis in gemm.stack))
-        leading = max(steps.down, columns) if steps.across == 1 else max(steps.across, rows)
+        leading = leading_dimension(steps, rows, columns)
         return Operand(steps.across != 1, leading, within_call.strides[position], alignment)
 
     rows, inner, columns = gemm.rows, gemm.inner, gemm.columns
@@ -142,10 +136,8 @@ class Cublas(Solver):
         if product.listed:
             fill, (a, b, y) = listing(self._kernels, gemm, itemsize, (first, second, result), workspace)
             return in_order([fill, described.launch(algorithm, b, a, y, y, workspace.address + table_bytes(gemm))])
-        addend, (_, outer), launches = inputs[-1] if product.addend else result, _split_stack(gemm), []
-        for indices in itertools.product(*(range(axis.size) for axis in outer)):
-            steps = list(zip(indices, outer, strict=True))
-            a, b, y = (itemsize * sum(index * axis.strides[n] for index, axis in steps) for n in range(3))
+        addend, launches = inputs[-1] if product.addend else result, []
+        for a, b, y in call_offsets(gemm, itemsize):
             addresses = second.address + b, first.address + a, addend.address + y, result.address + y
             launches.append(described.launch(algorithm, *addresses, workspace.address, bias))
         return in_order(launches)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from minidl.codegen.contraction import Contraction
 from minidl.codegen.contraction_nests import contraction_nest, is_small_product
@@ -19,6 +20,8 @@ from minidl.ops.convolution import Convolve
 from minidl.ops.products import Matmul
 from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
+
+T = TypeVar("T")
 
 OTHER_ARGUMENTS = 95  # A kernel's sizes and its pointers to partial results take less room than this many pointers.
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
@@ -67,7 +70,8 @@ class Generated(Solver):
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         kernel = self.kernel(problem, context, candidate.configuration)
-        return [kernel.source(len(parts_of(problem))), *([kernel.merge.source] if kernel.merge else [])]
+        counts = dict.fromkeys(map(len, _groups(kernel, parts_of(problem), self.runner.target)))
+        return [*map(kernel.source, counts), *([kernel.merge.source] if kernel.merge else [])]
 
     def bind(
         self,
@@ -78,11 +82,11 @@ class Generated(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        kernel, parts = self.kernel(problem, context, candidate.configuration), parts_of(problem)
-        source, schedule = kernel.source(len(parts)), kernel.schedule
-        if len(parts) > 1:
-            jobs, blocks = _batch_jobs(kernel, problem, inputs, outputs)
-            return self.runner.launcher(source, "nest", (blocks, 1), schedule.threads, jobs + kernel.sizes)
+        kernel = self.kernel(problem, context, candidate.configuration)
+        if len(parts_of(problem)) > 1:
+            groups = _groups(kernel, list(parts_with_buffers(problem, inputs, outputs)), self.runner.target)
+            return in_order([_batch_launch(self.runner, kernel, group) for group in groups])
+        source, schedule = kernel.source(), kernel.schedule
         merge, addresses = kernel.merge, [buffer.address for buffer in (*inputs, *outputs)]
         addresses += partials_in(workspace, merge)
         job = _job(addresses, kernel.extent, schedule.row_tiles, 0, schedule.splits) + kernel.sizes
@@ -114,19 +118,27 @@ def _job(pointers: Sequence[int], extent: int, row_tiles: int, first_block: int,
     return struct.pack(f"{len(pointers)}Q4I", *pointers, extent, row_tiles, first_block, splits)
 
 
-def _batch_jobs(
-    kernel: GeneratedKernel, batch: Problem, inputs: Sequence[Buffer], outputs: Sequence[Buffer]
-) -> tuple[bytes, int]:
-    """Return the argument of a batch's launch, and its number of blocks."""
+def _groups(kernel: GeneratedKernel, parts: Sequence[T], target: Target) -> list[Sequence[T]]:
+    """Cut a batch's parts into groups whose jobs fit in the argument of one launch."""
+    job_bytes = len(_job([0] * kernel.constants["POINTERS"], 0, 0, 0, 0))
+    most = max((target.argument_bytes - len(kernel.sizes)) // job_bytes, 1)
+    return [parts[start : start + most] for start in range(0, len(parts), most)]
+
+
+def _batch_launch(
+    runner: Runner, kernel: GeneratedKernel, parts: Sequence[tuple[Problem, Sequence[Buffer], Sequence[Buffer]]]
+) -> Launch:
+    """Return one launch for some parts of a batch, each with its inputs and outputs."""
     tiling, jobs, blocks = kernel.schedule.tiling, b"", 0
     assert len(tiling.order) == 1, "only flat kernels are batched"
-    for part, reads, writes in parts_with_buffers(batch, inputs, outputs):
+    for part, reads, writes in parts:
         extent = part.outputs[0].size
         row_tiles = ceil_div(extent, tiling.lanes * tiling.span(0))
         splits = min(row_tiles, kernel.schedule.splits)
         jobs += _job([buffer.address for buffer in (*reads, *writes)], extent, row_tiles, blocks, splits)
         blocks += splits
-    return jobs, blocks
+    grid = (blocks, 1) if len(parts) > 1 else (1, blocks)  # A lone job has its splits along the second axis.
+    return runner.launcher(kernel.source(len(parts)), "nest", grid, kernel.schedule.threads, jobs + kernel.sizes)
 
 
 class SmallProducts(Generated):
