@@ -13,9 +13,9 @@ from minidl import models
         ("resnet18_32px", 10, 11_173_962),
         ("resnet50", 1000, 25_557_032),
         ("mobilenet_v2", 1000, 3_504_872),
-        ("convnext_tiny", 1000, 28_589_128),
-        ("densenet121", 1000, 7_978_856),
-        ("efficientnet_b0", 1000, 5_288_548),
+        pytest.param("convnext_tiny", 1000, 28_589_128, marks=pytest.mark.thorough),
+        pytest.param("densenet121", 1000, 7_978_856, marks=pytest.mark.thorough),
+        pytest.param("efficientnet_b0", 1000, 5_288_548, marks=pytest.mark.thorough),
     ],
 )
 def test_a_model_has_the_published_number_of_parameters(name, classes, count):

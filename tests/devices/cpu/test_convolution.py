@@ -227,7 +227,9 @@ LARGE = {  # past the sizes at which the algorithms start to cut their work up
 }
 
 
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * ("groups" in LARGE[name][2])) for name in LARGE]
+)
 def test_work_that_is_cut_into_blocks_is_right(name):
     (x, w, options), solver = LARGE[name], solver_for(runnable()[0])
     for number, problem in enumerate(with_fused(x, w, FLOAT32, **options)[not thorough() :], len(name)):
