@@ -104,6 +104,9 @@ def _kernel(problem: Problem, target: Target) -> GeneratedKernel | None:
 class SummedColumns(Generated):
     ops = (ColumnSums,)
 
+    def suits(self, problem: Problem, context: Context) -> bool:
+        return context.fixed_sizes  # Its code has the sizes in it.
+
     def refusal(self, problem: Problem, context: Context) -> str | None:
         too_long = "its rows are too long for a block's registers, or are not contiguous"
         return super().refusal(problem, context) or (None if _kernel(problem, self.runner.target) else too_long)

@@ -138,7 +138,7 @@ class DepthwiseNests(ProductNests):
     """Runs a ProductNest whose one core is a depthwise convolution with a small filter."""
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return bool(_plans(problem, self.runner.target))
+        return context.fixed_sizes and bool(_plans(problem, self.runner.target))
 
     def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
         assert isinstance(configuration, int)
