@@ -34,13 +34,15 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
-def _entry_point(name: str, since: int, arguments: int) -> Any:
+def _entry_point(name: str, since: int, arguments: int, may_wait: bool) -> Any:
     """Return a function of the driver's that takes pointers, as it has been since a version of CUDA.
 
     Through ctypes, with its arguments made beforehand, a call costs a fraction of what it does through the bindings.
+    One that never waits keeps the interpreter's lock, which a loader's thread would be slow to give back.
     """
     address, _ = checked(driver.cuGetProcAddress(name.encode(), since, 0))
-    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * arguments)(int(address))
+    prototype = ctypes.CFUNCTYPE if may_wait else ctypes.PYFUNCTYPE
+    return prototype(ctypes.c_int, *[ctypes.c_void_p] * arguments)(int(address))
 
 
 def driver_version() -> tuple[int, int]:
@@ -59,8 +61,8 @@ class CudaRuntime(Runtime):
         self.uuid = bytes(checked(driver.cuDeviceGetUuid(device)).bytes)
         self.memory_bytes = checked(driver.cuDeviceTotalMem(device))
         context = ctypes.c_void_p(int(checked(driver.cuDevicePrimaryCtxRetain(device))))
-        self._set_context = functools.partial(_entry_point("cuCtxSetCurrent", 4000, 1), context)
-        self._launch_kernel = _entry_point("cuLaunchKernelEx", 11060, 4)
+        self._set_context = functools.partial(_entry_point("cuCtxSetCurrent", 4000, 1, may_wait=False), context)
+        self._launch_kernel = _entry_point("cuLaunchKernelEx", 11060, 4, may_wait=True)
         self._launches_early = capability >= (9, 0) and driver_version() >= (12, 3)  # as graphs can from then on
         self._has_clusters = capability >= (9, 0)
         self.activate()
