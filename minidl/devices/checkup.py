@@ -103,6 +103,7 @@ def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
     rows, keys = Spec((128 * batch, 256), dtype), Spec((1, 128 * batch, 1), INT64)
     yield Problem(Scatter("add", INDICES), (Spec((), FLOAT32), Spec((1, *rows.shape), dtype), keys))
     yield Problem(Argsort(100, descending=True), (Spec((batch, 5000), dtype),))
+    yield Problem(Argsort(batch << 14, descending=False), (Spec((1, batch << 14), dtype),))
     yield Problem(Cumulative("add"), (Spec((batch, 5000, 1), FLOAT32),))
     yield Problem(Overwrite(0), (rows, Spec((2, 256), dtype), Spec((), INT64)))
 

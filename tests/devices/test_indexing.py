@@ -5,6 +5,7 @@ import pytest
 
 import minidl as md
 from minidl.core.dispatch import apply
+from minidl.devices.gpu import sorting
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8
 from minidl.ops.cumulative import Cumulative
 from minidl.ops.gather import Scatter, accumulated
@@ -17,7 +18,7 @@ EMULATED = pytest.param("emulated", marks=[pytest.mark.skipif(not COMPILER, reas
 
 @pytest.fixture(scope="module", params=["cpu", EMULATED, pytest.param("cuda", marks=pytest.mark.gpu)])
 def tested(request):
-    return EmulatedGpu() if request.param == "emulated" else md.device(request.param)
+    return EmulatedGpu(sorting.RadixSorts) if request.param == "emulated" else md.device(request.param)
 
 
 def assert_matches_the_reference(device, op, *arrays):
@@ -71,6 +72,18 @@ def test_sorting_is_stable_with_nan_last_and_both_zeros_equal(tested, dtype):
         else:
             x.flat[random.integers(x.size, size=6)] = [np.iinfo(dtype).min, np.iinfo(dtype).max] * 3
         assert_matches_the_reference(tested, Argsort(count, descending=number % 2 == 1), x)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_long_rows_are_sorted_a_byte_at_a_time(tested, dtype, monkeypatch):
+    length = sorting.LONG_ROW + 5 if tested.asynchronous else 4500
+    monkeypatch.setattr(sorting, "LONG_ROW", length - 5)
+    x = np.random.default_rng(0).standard_normal((2, length)).astype(dtype)
+    x[0, ::7], x[1, :9] = np.nan, 0
+    for op in (Argsort(length, descending=False), Argsort(length // 2, descending=True)):
+        with choices_of(tested) as choices:
+            assert_matches_the_reference(tested, op, x)
+        assert {choice.algorithm for choice in choices} == {"radix"}
 
 
 @pytest.mark.parametrize(("combine", "dtype"), [("add", FLOAT32), ("maximum", INT32), ("multiply", FLOAT64)], ids=str)

@@ -23,7 +23,7 @@ from minidl.devices.gpu.overwrite import RowWriter
 from minidl.devices.gpu.product_nests import ProductNests
 from minidl.devices.gpu.scatter import Scatters
 from minidl.devices.gpu.slim import Slim
-from minidl.devices.gpu.sorting import Sorts
+from minidl.devices.gpu.sorting import RadixSorts, Sorts
 from minidl.devices.gpu.squares import SumsOfSquares
 from minidl.devices.gpu.thin import Thin
 from minidl.tuning.solver import Solver
@@ -43,6 +43,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         *attention,
         PersistentSteps(kernels, products, generated),
         Scatters(kernels),
+        RadixSorts(kernels),
         Sorts(kernels),
         RunningTotals(kernels),
         RowWriter(kernels),

@@ -1,22 +1,34 @@
-"""Argsort by the merge sort of kernels/sort.cu."""
+"""Argsort by the merge sort of kernels/sort.cu or, for long rows, by the radix sort of kernels/radix.cu."""
 
+import itertools
 import struct
 from collections.abc import Iterator, Sequence
 
 import ml_dtypes
 
 from minidl.core.device import Buffer, Launch, in_order
+from minidl.devices.gpu.cumulative import RunningTotals
 from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
-from minidl.ir.dtypes import FLOATS
+from minidl.ir.dtypes import FLOATS, INT32, DType
 from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.ops.cumulative import Cumulative
 from minidl.ops.sorting import Argsort
 from minidl.support.sizes import aligned, ceil_div, power_of_two_above
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Binding, Candidate, Context, Solver
 
 THREADS = 256
 ITEMS = 8  # A thread's. A tile of the widest items then takes 36 KiB of shared memory.
+DIGITS = 256
+LONG_ROW = 2**19  # From here on, the merges take more passes over memory than the bytes of a key do.
+
+
+def _source(file: str, dtype: DType) -> str:
+    fraction = ml_dtypes.finfo(dtype).nmant if dtype in FLOATS else 0  # type: ignore[no-untyped-call]
+    constants = {"THREADS": THREADS, "ITEMS": ITEMS, "FRACTION_BITS": fraction, "SIGNED": dtype.kind == "i"}
+    return specialised(file, dtype, constants)
 
 
 def _pitch(problem: Problem) -> int:
@@ -42,10 +54,7 @@ class Sorts(Solver):
         yield Candidate("merges", 2 * aligned(x.shape[0] * _pitch(problem) * (16 if x.dtype.itemsize == 8 else 8)))
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        dtype = problem.inputs[0].dtype
-        fraction = ml_dtypes.finfo(dtype).nmant if dtype in FLOATS else 0  # type: ignore[no-untyped-call]
-        constants = {"THREADS": THREADS, "ITEMS": ITEMS, "FRACTION_BITS": fraction, "SIGNED": dtype.kind == "i"}
-        return [specialised("sort.cu", dtype, constants)]
+        return [_source("sort.cu", problem.inputs[0].dtype)]
 
     def bind(
         self,
@@ -71,4 +80,53 @@ class Sorts(Solver):
         while span < length:
             span *= 2
             launches.append(launch("merge_runs", span, rows * ceil_div(min(span, op.count), tile)))
+        return in_order(launches)
+
+
+class RadixSorts(Sorts):
+    """The workspace is two lists of items, each tile's counts of the digits, their running sums, and room for those."""
+
+    def suits(self, problem: Problem, context: Context) -> bool:
+        (x,), (y,) = problem.inputs, problem.outputs
+        return x.dtype.itemsize <= 4 and x.shape[1] >= LONG_ROW and 8 * y.size > x.size
+
+    def _sums(self, problem: Problem, context: Context) -> tuple[Problem, Binding]:
+        (rows, length), solver = problem.inputs[0].shape, RunningTotals(self.runner)
+        sums = Problem(Cumulative("add"), (Spec((rows, ceil_div(length, THREADS * ITEMS), DIGITS), INT32),))
+        return sums, Binding(solver, next(solver.candidates(sums, context)), context)
+
+    def _workspace(self, problem: Problem, context: Context) -> list[int]:
+        sums, binding = self._sums(problem, context)
+        items, counts = aligned(8 * problem.inputs[0].size), aligned(sums.inputs[0].nbytes)
+        return [items, items, counts, counts, binding.candidate.workspace_bytes]
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        yield Candidate("radix", sum(self._workspace(problem, context)))
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        sums, binding = self._sums(problem, context)
+        return [_source("radix.cu", problem.inputs[0].dtype), *binding.sources(sums)]
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        op, (x,), sizes = problem.op, problem.inputs, self._workspace(problem, context)
+        assert isinstance(op, Argsort)
+        *lists, counts, ends, spare = map(workspace.part, itertools.accumulate(sizes, initial=0), sizes)
+        (sums, binding), source = self._sums(problem, context), _source("radix.cu", x.dtype)
+        (rows, tiles, _), launches = sums.inputs[0].shape, []
+        for byte in range(x.dtype.itemsize):
+            positions = outputs[0].address if byte == x.dtype.itemsize - 1 else 0
+            pointers = (each.address for each in (inputs[0], lists[byte % 2], lists[1 - byte % 2], counts, ends))
+            job = struct.pack("6Q4I", *pointers, positions, x.shape[1], op.count, op.descending, byte)
+            count, place = (
+                self.runner.launcher(source, name, (tiles, rows), THREADS, job) for name in ("count", "place")
+            )
+            launches += [count, binding.bind(sums, [counts], [ends], spare), place]
         return in_order(launches)

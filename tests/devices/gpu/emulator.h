@@ -38,6 +38,8 @@ template <class T> T atomicCAS(T* target, T expected, T value) {
   return old;
 }
 template <class T> void atomicAdd(T* target, T value) { *target += value; }
+template <class T> void atomicOr(T* target, T value) { *target |= value; }
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
 template <class T> void atomicMax(T* target, T value) { *target = *target < value ? value : *target; }
 
 inline unsigned one_bf16(float x) {

@@ -30,8 +30,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) running_totals(const __gri
   for (u32 step = first; step < end; step += job.team * ITEMS) {
     // Whatever lies beyond the end reaches only later results, and only the last part can have any.
     const u32 start = step + member * ITEMS;
+    const bool is_vector = job.inner == 1 && exists && start + ITEMS <= end && top * sizeof(T) % 16 == 0;
     T values[ITEMS];
-    EACH(n, ITEMS) values[n] = exists && start + n < end ? job.x[top + (start + n) * job.inner] : T(0);
+    if (is_vector) {
+      Pack<T, ITEMS> pack;
+      pack.load(job.x + top + start);
+      EACH(n, ITEMS) values[n] = pack[n];
+    } else EACH(n, ITEMS) values[n] = exists && start + n < end ? job.x[top + (start + n) * job.inner] : T(0);
     EACH(n, ITEMS - 1) values[n + 1] = COMBINE(values[n], values[n + 1]);
     T total = has_carry && member == 0 ? COMBINE(carry, values[ITEMS - 1]) : values[ITEMS - 1];
     for (u32 distance = 1;; distance *= 2) {
@@ -42,10 +47,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) running_totals(const __gri
       if (member >= distance) total = COMBINE(table[threadIdx.x - distance * apart], total);
     }
     if (member > 0) carry = table[threadIdx.x - apart];
-    EACH(n, ITEMS) {
-      if (job.y && exists && start + n < end)
-        job.y[top + (start + n) * job.inner] = has_carry || member > 0 ? COMBINE(carry, values[n]) : values[n];
-    }
+    if (has_carry || member > 0) EACH(n, ITEMS) values[n] = COMBINE(carry, values[n]);
+    if (job.y && is_vector) store(job.y + top + start, values);
+    else if (job.y && exists) EACH(n, ITEMS) if (start + n < end) job.y[top + (start + n) * job.inner] = values[n];
     carry = table[threadIdx.x + (job.team - 1 - member) * apart], has_carry = true;
   }
   if (job.totals && exists && member == 0) job.totals[own_total] = carry;

@@ -1,33 +1,14 @@
 // The first `count` of the positions that sort each row: a merge sort that cuts every run back to `count`.
 //
-// An item is a key that sorts as the value should, and then its position. No two are equal, so any sort is stable.
 // `sort_tiles` sorts runs of up to TILE items, with several short rows in a block. Each launch of `merge_runs` then joins
 // neighbouring runs, and the last launch writes the positions. In both, a thread gives ITEMS neighbouring results, and
 // finds by a search how many of those before them come from the left run. Threads share only memory, never registers.
 
 #include "intrinsics.cuh"
 #include "memory.cuh"
+#include "sorting.cuh"
 
-using T = ELEMENT;
-using Key = Unsigned<T>;
-constexpr u32 TILE = THREADS * ITEMS;
 constexpr u32 PROBES = 16;  // A search through memory tries this many places at once, as each try waits so long.
-
-template <class K> struct Ordered {
-  u64 both;
-  __device__ static Ordered of(K key, u32 position) { return {u64(key) << 32 | position}; }
-  __device__ u32 position() const { return both; }
-  __device__ bool operator<(Ordered other) const { return both < other.both; }
-};
-
-template <> struct alignas(16) Ordered<u64> {
-  u64 key, place;
-  __device__ static Ordered of(u64 key, u32 position) { return {key, position}; }
-  __device__ u32 position() const { return place; }
-  __device__ bool operator<(Ordered other) const { return key < other.key || (key == other.key && place < other.place); }
-};
-
-using Item = Ordered<Key>;
 
 struct Job {
   const Key* x;
@@ -39,16 +20,7 @@ struct Job {
   u32 pitch;  // The distance between rows in `from` and `to`.
 };
 
-__device__ inline u32 least(u32 a, u32 b) { return a < b ? a : b; }
 __device__ inline Item after_all() { return Item::of(Key(-1), ~0u); }
-
-// Both zeros have one key, and every NaN the last.
-__device__ inline Key key_of(Key bits) {
-  constexpr Key SIGN = Key(1) << (8 * sizeof(Key) - 1);
-  if constexpr (FRACTION_BITS == 0) return SIGNED ? bits ^ SIGN : bits;
-  const Key size = bits & (SIGN - 1), infinity = Key(SIGN - 1) >> FRACTION_BITS << FRACTION_BITS;
-  return size > infinity ? Key(-1) : Key(bits & SIGN ? SIGN - size : SIGN + size);
-}
 
 // A tile in shared memory. A gap after each thread's items puts the threads of a warp on different banks.
 struct Tile {
@@ -125,8 +97,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_tiles(const __grid_co
   EACH(n, ITEMS) {
     const u32 at = n * THREADS + threadIdx.x, row = first_row + (at >> span_bits), position = run * TILE + (at & inside);
     const bool exists = row < job.rows && position < job.length;
-    const Key key = key_of(exists ? job.x[row * job.length + position] : 0);
-    own[n] = exists ? Item::of(job.descending ? Key(~key) : key, position) : after_all();
+    const Item item = item_of(exists ? job.x[row * job.length + position] : 0, job.descending, position);
+    own[n] = exists ? item : after_all();
   }
   EACH(n, ITEMS) tile[n * THREADS + threadIdx.x] = own[n];
   __syncthreads();
