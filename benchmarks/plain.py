@@ -208,8 +208,9 @@ def resnet50():
         device.synchronize()
         torch.cuda.synchronize()
 
-    for precision in ("tf32", "bf16"):
-        steps = {**resnet_steps(row, device, precision), "torch": torch_resnet_step(row, "cuda", precision)}
+    batch = workloads.batch_for(row)
+    for precision in ("bf16", "tf32"):
+        steps = {**resnet_steps(row, device, precision, batch), "torch": torch_resnet_step(row, "cuda", precision)}
         for step in steps.values():
             seconds_of(step, 1, synchronize)
         # The trial workspaces of PyTorch's tuning do not count. From here on, each pool's size is its high-water mark.

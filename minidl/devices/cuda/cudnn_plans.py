@@ -178,13 +178,13 @@ class Plans:
         """Return a launch of a plan, with the address of each of the tensors."""
         position, uids = self.positions[configuration], tuple(tensor.get_uid() for tensor in self.tensors)
         self.workspace_bytes(position)
-        execute = execution(self.graph, position, self.handle)
+        execute = execution(self, position)
 
         def start(argument: bytes) -> None:
             *pointers, scratch = from_words(argument)
             execute(dict(zip(uids, pointers, strict=True)), scratch)
 
-        return Relocatable(start, as_words([*addresses, workspace]), self)
+        return Relocatable(start, as_words([*addresses, workspace]))
 
 
 _live: weakref.WeakSet[Plans] = weakref.WeakSet()

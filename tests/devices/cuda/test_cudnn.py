@@ -25,7 +25,7 @@ def test_the_frontend_still_has_the_quick_way_to_run_a_plan():
     device, problem = md.device("cuda"), problems((2, 16, 8, 8), (16, 16, 3, 3), BFLOAT16)[0]
     solver, context = solver_of(device, Cudnn), context_of(device)
     candidate, plans = next(solver.candidates(problem, context)), solver._planner.plans(problem, context)
-    assert direct_execution(plans.graph, plans.positions[candidate.configuration], plans.handle) is not None
+    assert direct_execution(plans, plans.positions[candidate.configuration]) is not None
 
 
 @pytest.mark.parametrize(
