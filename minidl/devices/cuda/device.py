@@ -3,6 +3,7 @@
 import cudnn
 import cupy
 
+from minidl.devices.cuda.conditions import CudaConditions, has_conditions
 from minidl.devices.cuda.cublas import Cublas
 from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
@@ -12,6 +13,7 @@ from minidl.devices.cuda.recurrent import PersistentSteps
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
 from minidl.devices.gpu.column_sums import SummedColumns
+from minidl.devices.gpu.control import CapturedControlFlow
 from minidl.devices.gpu.cumulative import RunningTotals
 from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.depthwise import Depthwise
@@ -67,3 +69,5 @@ class CudaDevice(GpuDevice):
             f"(frontend {cudnn.__version__}), NVRTC {runtime.compiler.version}, CuPy {cupy.__version__}"
         )
         super().__init__(f"cuda:{index}", runtime, libraries, _solvers)
+        if has_conditions():
+            self.control = CapturedControlFlow(self, self.kernels, CudaConditions(runtime))

@@ -20,7 +20,8 @@ from minidl.support.errors import DeviceError, DeviceMemoryError
 
 POOL_SLACK = 2**28  # bytes
 # From CUDA 13 on, the calls on a capture's dependencies also take and return data about each edge.
-_NO_EDGE_DATA = (None,) if driver.CUDA_VERSION >= 13000 else ()
+NO_EDGE_DATA = (None,) if driver.CUDA_VERSION >= 13000 else ()
+CAPTURE_MODE = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -198,7 +199,7 @@ class CudaRuntime(Runtime):
         return Relocatable(start, argument, (config, values))
 
     def capture_graph(self, record: Callable[[], None]) -> Handle:
-        checked(driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        checked(driver.cuStreamBeginCapture(self.stream, CAPTURE_MODE))
         try:
             record()
         finally:
@@ -215,7 +216,7 @@ class CudaRuntime(Runtime):
 
     def capture_after(self, nodes: Sequence[Handle]) -> None:
         replace = driver.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-        checked(driver.cuStreamUpdateCaptureDependencies(self.stream, list(nodes), *_NO_EDGE_DATA, len(nodes), replace))
+        checked(driver.cuStreamUpdateCaptureDependencies(self.stream, list(nodes), *NO_EDGE_DATA, len(nodes), replace))
 
     def launch_graph(self, graph: Handle) -> None:
         checked(driver.cuGraphLaunch(graph, self.stream))

@@ -23,6 +23,23 @@ class Compiler(Protocol):
     def compile(self, source: str) -> bytes: ...
 
 
+class Conditions(ABC):
+    """Parts of a captured graph that run only if, or while, a kernel has set a condition. Not every driver has them."""
+
+    setter: str  # the source of a kernel's `set_condition(u64 condition, bool value)`
+
+    @abstractmethod
+    def is_capturing(self) -> bool: ...
+
+    @abstractmethod
+    def new(self) -> int:
+        """During a capture, return a new condition."""
+
+    @abstractmethod
+    def capture(self, condition: int, record: Callable[[], None], repeats: bool) -> None:
+        """During a capture, add the work of `record`, to run if a condition is set or, if it `repeats`, while it is."""
+
+
 class Runtime(ABC):
     """One GPU as its driver sees it. Work goes to `stream`, and no call waits for it unless it says so."""
 

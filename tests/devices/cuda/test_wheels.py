@@ -66,7 +66,7 @@ def test_every_call_agrees_with_the_installed_bindings():
     """`.ci/platforms cuda` runs this under the bindings of CUDA 12 and of CUDA 13."""
     from cuda.bindings import nvrtc
 
-    lengths = {"grid": 2, "_NO_EDGE_DATA": int(driver.CUDA_VERSION >= 13000)}
+    lengths = {"grid": 2, "NO_EDGE_DATA": int(driver.CUDA_VERSION >= 13000)}
     uses = list(uses_of_the_bindings())
     assert len(uses) > 40
     for name, call in uses:
