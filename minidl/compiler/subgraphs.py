@@ -19,6 +19,7 @@ from minidl.compiler.prepared_graph import PreparedGraph, stand_in_variable
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import Elementwise
+from minidl.core.fill import Fill
 from minidl.core.fusing import InPlace, Update
 from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor
@@ -34,16 +35,19 @@ MOST_ROOTS = 12  # Of one kernel. A step stores many values for backward, and a 
 def _with_own_buffers(graph: Graph, olds: Sequence[Value]) -> Graph:
     """Return the graph with a copy for each output that is not all of a buffer which only it has.
 
-    `olds` are the values that the outputs replace. The copy of one names its successor, so that one kernel makes both.
+    `olds` are the values that the outputs replace. The copy of one names its successor, and that of a constant any
+    computed output of its shape, so that one kernel makes both.
     """
     roots, makers, nodes, outputs = storage_roots(graph), graph.makers(), list(graph.nodes), []
     free, successors = set(makers), dict(zip(olds, graph.outputs, strict=True))
+    computed = [y for y in graph.outputs if y in makers and isinstance(makers[y].op, Elementwise)]
     for y in graph.outputs:
-        root, new = roots.get(y, y), successors.get(y)
-        if root in free and root.spec.nbytes == y.spec.nbytes:
+        root, is_constant = roots.get(y, y), y in makers and isinstance(makers[y].op, Fill)
+        partners = [x for x in computed if x is successors.get(y) or (is_constant and x.spec.shape == y.spec.shape)]
+        if root in free and root.spec.nbytes == y.spec.nbytes and not (is_constant and partners):
             free.remove(root)
         else:
-            operands = (y, new) if new in makers and isinstance(makers[new].op, Elementwise) else (y,)
+            operands = (y, *partners[:1])
             nodes.append(Node.of(Elementwise(expr.arg(0, y.spec.dtype), y.spec.dtype), operands, Scope()))
             y = nodes[-1].outputs[0]
         outputs.append(y)

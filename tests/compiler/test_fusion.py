@@ -224,9 +224,11 @@ def test_a_unet_stores_no_skipped_or_enlarged_activation_but_the_joined_one(enla
     assert not any("Concatenate" in name for name in found)  # Each half is written where it belongs.
 
 
-def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way():
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_step_of_an_lstm_is_a_product_and_one_kernel_each_way(precision):
     lstm, x = layers.LSTM(64), md.tensor(normal(8, 48, 16))
-    launches = md.compile(lambda x: lstm.backward((lstm(x)[0], None))).explain(x).launches
+    with md.settings(precision=precision):
+        launches = md.compile(lambda x: lstm.backward((lstm(x)[0], None))).explain(x).launches
     assert [each.algorithm for each in launches if each.engine == "control"] == ["48 steps of 2 launches"] * 2
 
 
