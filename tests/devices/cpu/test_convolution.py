@@ -158,6 +158,26 @@ def test_each_algorithm_matches_the_reference(isa, rank, algorithm, direction):
         test(case)
 
 
+@pytest.mark.parametrize(
+    ("w", "options"),
+    [
+        ((20, 12, 3), {"padding": ((1, 1),)}),
+        ((12, 1, 4), {"groups": 12, "padding": ((3, 0),)}),
+        pytest.param((12, 12, 5), {"stride": (3,), "dilation": (2,), "padding": ((4, 2),)}, marks=pytest.mark.thorough),
+    ],
+)
+def test_one_kernel_serves_a_signal_of_any_length(w, options):
+    solver, sources = solver_for(runnable()[0]), []
+    for length in (40, 7, 133):
+        sources.append(set())
+        for problem in with_fused((2, 12, length), w, FLOAT32, **options):
+            found = solver.candidates(problem, CONTEXT)
+            candidate = next(x for x in found if x.configuration[0] in ("direct", "depthwise", "gemm_gradient"))
+            assert_right(solver, problem, [candidate])
+            sources[-1].update(solver.sources(problem, CONTEXT, candidate))
+    assert sources[0] == sources[2]
+
+
 @pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
 def test_a_value_that_is_not_finite_reaches_only_its_own_windows(algorithm, direction):
     inputs, groups = {"depthwise": (9, 9), "narrow": (6, 3), "thin": (3, 1), "grey_gradient": (1, 1)}.get(

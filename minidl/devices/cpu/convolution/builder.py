@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from minidl.devices.cpu.builder import I64, Value
+from minidl.devices.cpu.builder import I64, Type, Value
 from minidl.devices.cpu.convolution.plan import Conv, Side
 from minidl.devices.cpu.epilogue import EpilogueEmitter
 from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES, Isa
@@ -31,7 +31,7 @@ class ConvBuilder(TileBuilder):
         x, self.filter, y, self.workspace = (self.pointer(slot, self.element) for slot in range(4))
         self.read, self.written = (y, x) if conv.by_data else (x, y)  # These are `conv.source` and `conv.target`.
         self.packed = self.address(self.load(self.pointer(4, I64)))
-        sample_bytes = math.prod(conv.target.size) * conv.target.channels * conv.groups * conv.itemsize
+        sample_bytes = math.prod(self.size_of(conv.target)) * conv.target.channels * conv.groups * conv.itemsize
         self.is_large = may_bypass_cache and self.batch * sample_bytes > UNCACHED_BYTES
         self._epilogue = EpilogueEmitter(self, conv.epilogue, 5, self.is_large) if conv.epilogue else None
         self.side_outputs = self._epilogue.side_outputs if self._epilogue else []
@@ -41,13 +41,21 @@ class ConvBuilder(TileBuilder):
     def batch(self) -> Index:
         return self.size(self.conv.counts[0])
 
+    def size_of(self, side: Side, type: Type = I64) -> tuple[Any, ...]:
+        """Return a side's spatial axes, of which a signal's length may be a Value of this type."""
+        if not self.conv.lengths:
+            return side.size
+        (length,) = self.alike(self.size(self.conv.lengths[side.size != self.conv.x.size]))
+        return *side.size[:-1], self.convert(length, type.vector(1))
+
     def prefetch_distance(self, step: int) -> int:
         """Return how many elements ahead to prefetch, as a whole number of steps."""
         return round_up(PREFETCH_BYTES // self.conv.itemsize, step)
 
     def pixel(self, side: Side, sample: Value, *at: Value) -> tuple[Value, Value]:
         """Return a pixel's number, and whether it is real rather than padding. `at` has an index for each axis."""
-        return ravel([sample, *at], side.size), functools.reduce(Value.__and__, map(self.inside, at, side.size))
+        size = self.size_of(side, sample.type)
+        return ravel([sample, *at], size), functools.reduce(Value.__and__, map(self.inside, at, size))
 
     @contextmanager
     def each_filter_plane(self) -> Iterator[Index]:

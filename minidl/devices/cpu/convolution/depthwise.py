@@ -67,7 +67,7 @@ def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) 
     count = min(strips, (2 if conv.by_filter else 8) * machine.threads) if may_split else 1
     channels = even_block(conv.groups, conv.groups * count // machine.threads, lanes)
     blocks = ceil_div(conv.groups, channels)
-    call = KernelCall(_source, conv, (Blocking(tile, channels, may_split),), blocks * count, (count,))
+    call = KernelCall(_source, conv, (Blocking(tile, channels, may_split),), blocks * count, (count,), any_length=True)
     if not conv.by_filter:
         as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), epilogue=None)
         as_matrix = as_matrix._replace(x=Side(size, conv.taps), y=Side(size, conv.groups))
@@ -117,7 +117,7 @@ class _Depthwise(ConvBuilder):
                 self.store(self.weights + at.index, self.zero)
         with (
             self.loop("strips", *splits.partition(split, count, self.batch * math.prod(strips))) as strip,
-            self.loop("tiles", 0, ceil_div(conv.target.size[-1], self.tile[1])) as across,
+            self.loop("tiles", 0, self.blocks(self.size_of(conv.target)[-1], self.tile[1])) as across,
             self.each_filter_plane() as filter_plane,
         ):
             sample, *plane, down = self.unravel(strip.index, *strips)
@@ -131,9 +131,9 @@ class _Depthwise(ConvBuilder):
         """Locate some cells around a tile's corner. `plane` is the sample and the outer indices."""
         top, left, pitch = tile[0] * steps[0], tile[1] * steps[1], self.conv.groups
         corner = self.pixel(side, *plane, top, left)[0] * pitch + self.first_channel
+        width = self.size_of(side)[-1]
         return {
-            (r, s): (corner + (r * side.size[-1] + s) * pitch, self.pixel(side, *plane, top + r, left + s)[1])
-            for r, s in cells
+            (r, s): (corner + (r * width + s) * pitch, self.pixel(side, *plane, top + r, left + s)[1]) for r, s in cells
         }
 
     def _addresses(self, start: Pointer, cells: Cells) -> dict[Pair, Pointer]:
@@ -181,7 +181,8 @@ class _Depthwise(ConvBuilder):
         self, source: Callable[[Pair], Value], target: Callable[[Pair], Value], cells: Cells, gradient: Pointer
     ) -> None:
         """Add a tile's terms. Those of a cell beyond the target are left out, since 0 × ∞ is NaN."""
-        in_every_tile = [(size - 1) % tile + 1 for size, tile in zip(self.conv.y.size[-2:], self.tile, strict=True)]
+        plane = (1, 1) if self.conv.lengths else self.conv.y.size[-2:]  # A last tile may then have only one cell.
+        in_every_tile = [(size - 1) % tile + 1 for size, tile in zip(plane, self.tile, strict=True)]
         totals: dict[int, Value] = {}
         for term in self.terms:
             factors = source(term.source), target(term.target)

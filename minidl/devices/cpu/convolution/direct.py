@@ -77,7 +77,7 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     runs = even_block(conv.taps * depth // run, cached_rows // run)
     blocking = Blocking(Tile(rows, vectors), run, runs)
     tasks = conv.groups * ceil_div(panels, task_panels) * ceil_div(tiles, task_tiles)
-    call = KernelCall(_source, conv, (blocking,), tasks, (task_panels, task_tiles))
+    call = KernelCall(_source, conv, (blocking,), tasks, (task_panels, task_tiles), any_length=True)
     name = f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}"
     return Plan(name, (call,), 0, *packing(machine.isa, conv, width))
 
@@ -124,8 +124,9 @@ class _Direct(ConvBuilder):
 
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv, may_bypass_cache=_stores_past_cache(conv))
-        self.blocking, self.grid, self.width = blocking, conv.grid, blocking.tile.vectors * self.lanes
+        self.blocking, self.width = blocking, blocking.tile.vectors * self.lanes
         self.task_panels, task_tiles = self.counts
+        self.grid = list(map(self.blocks, self.size_of(conv.target), conv.target_step))
         self.pixels, self.panels = self.batch * math.prod(self.grid), ceil_div(conv.target.channels, self.width)
         self.source_pitch, self.target_pitch = conv.source.channels * conv.groups, conv.target.channels * conv.groups
         passes, runs = _schedule(conv, blocking)
@@ -152,7 +153,9 @@ class _Direct(ConvBuilder):
         pixels = self._locate(first_pixel, current.phase)
         loops = [(1, current.first_run)]  # Each has the taps in one product and the first run. Only one is not empty.
         if self.joined_taps > 1:
-            clear_columns = max(conv.source.size[-1] - self.joined_taps + 1, 0)
+            clear_columns = self.maximum(
+                self.size_of(conv.source, I32)[-1] - (self.joined_taps - 1), self.constant(I32, 0)
+            )
             at_edge = ~self.inside(pixels.window[-1] + conv.tap_offsets(-1)[0], clear_columns)
             clear, ends = self.total(self._narrow(at_edge)).equals(0), (current.first_run, current.end_run)
             loops = [(self.joined_taps, self.select(clear, *ends)), (1, self.select(clear, *ends[::-1]))]
@@ -179,12 +182,12 @@ class _Direct(ConvBuilder):
         conv, rows = self.conv, self.blocking.tile.rows
         lanes = 4 if rows <= 4 else 8 if rows <= 8 else 16
         numbers = self.constants(I32, [min(n, rows - 1) for n in range(lanes)]) + self._narrow(first)
-        batch, pixels = map(self._narrow, self.alike(self.batch, self.pixels))
+        batch, pixels, *grid = map(self._narrow, self.alike(self.batch, self.pixels, *self.grid))
         existing = self.minimum(numbers, pixels - 1)
         if self.skips_padding:  # With the samples innermost, a tile's pixels meet the padding together.
-            *at, sample = self.unravel(existing, *self.grid[1:], batch)
+            *at, sample = self.unravel(existing, *grid[1:], batch)
         else:
-            sample, *at = self.unravel(existing, *self.grid)
+            sample, *at = self.unravel(existing, *grid)
         in_target = (n * step + self._narrow(own) for n, step, own in zip(at, conv.target_step, phase, strict=True))
         target, real = self.pixel(conv.target, sample, *in_target)
         targets = self.convert(self.select(real & (numbers < pixels), target, -1), I64)
@@ -201,7 +204,7 @@ class _Direct(ConvBuilder):
         *offsets, channel, panel_row = self.run_at(run)
         met = (index + self._narrow(offset) for index, offset in zip(pixels.window, offsets, strict=True))
         _, real = self.pixel(source, pixels.sample, *met)
-        shift = ravel(offsets, source.size[1:]) * self.source_pitch + self.group * source.channels + channel
+        shift = ravel(offsets, self.size_of(source)[1:]) * self.source_pitch + self.group * source.channels + channel
         addresses = self.select(real, pixels.window_bytes + self._number(self.read + shift), self._number(self.padding))
         lefts = list(map(self.address, self._scalars(addresses, rows)))
         right = Matrix(weights + panel_row * self.width, self.width)

@@ -74,7 +74,7 @@ def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> 
     count = splits.count(machine, blocks, ceil_div(conv.pixels(conv.y), pixels))
     room = pixels if conv.fixed_sizes else most_pixels
     blocking = Blocking(tile, outputs, block_spans, piece, round_up(block_spans * piece, width), room)
-    call = KernelCall(_source, conv, (blocking,), blocks * count, (count, pixels))
+    call = KernelCall(_source, conv, (blocking,), blocks * count, (count, pixels), any_length=True)
     return splits.plan(machine, f"gemm {outputs}x{block_spans * piece}", call, count, sum(blocking.sizes(conv)))
 
 
@@ -87,7 +87,7 @@ class _Gemm(ConvBuilder):
         super().__init__(isa, conv)
         x, y, (spans, length), room = conv.x, conv.y, windows.spans(conv), blocking.sizes(conv)
         self.blocking, self.width = blocking, blocking.tile.vectors * self.lanes
-        (count, self.chunk_pixels), self.pixels = self.counts, self.batch * math.prod(y.size)
+        (count, self.chunk_pixels), self.pixels = self.counts, self.batch * math.prod(self.size_of(y))
         self.x_pitch, self.y_pitch = x.channels * conv.groups, y.channels * conv.groups
         self.gradient_pitch, self.window_pitch, self.sum_pitch = blocking.pitches(conv)
 

@@ -35,7 +35,7 @@ def packing(isa: Isa, conv: Conv, width: int) -> tuple[int, KernelCall]:
     """Return the bytes of a filter in panels `width` target channels wide, and the call that packs it."""
     depth, columns = conv.source.channels, conv.groups * round_up(conv.target.channels, width)
     tasks = columns // width * ceil_div(depth, TASK_CHANNELS)
-    call = KernelCall(_pack, conv._replace(epilogue=None), (width,), tasks)
+    call = KernelCall(_pack, conv._replace(epilogue=None), (width,), tasks, any_length=True)
     return columns * conv.taps * depth * conv.itemsize, call
 
 

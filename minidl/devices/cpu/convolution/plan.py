@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from minidl.codegen.contraction import Contraction
 from minidl.devices.cpu.epilogue import Epilogue
 from minidl.devices.cpu.isa import LINE
-from minidl.devices.cpu.sizes import Size
+from minidl.devices.cpu.sizes import SMALL, Size, Sizes
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import Convolve
 from minidl.support.sizes import ceil_div
 from minidl.tuning.planar import planar
+
+LONG_SIGNAL = 2**20
 
 
 class Side(NamedTuple):
@@ -59,6 +61,7 @@ class Conv(NamedTuple):
     fixed_sizes: bool = True
     # In a kernel's signature `batch` is 0, and these are the batch and then the `counts` of its KernelCall.
     counts: tuple[Size, ...] = ()
+    lengths: tuple[Size, ...] = ()  # Those of `x` and `y`, if they are arguments: see `at_any_length`.
 
     @classmethod
     def of(cls, problem: Problem, fixed_sizes: bool = True) -> "Conv":
@@ -70,6 +73,14 @@ class Conv(NamedTuple):
         epilogue = Epilogue.of(problem, 1), isinstance(problem.op, Contraction) and problem.op.folded
         sizes = inputs[0].dtype.itemsize, x[0], geometry.groups, x_side, y_side
         return cls(op.direction, *sizes, *window, *epilogue, fixed_sizes)
+
+    def at_any_length(self, sizes: Sizes) -> "Conv":
+        """Return a signal's convolution as that of a long one, with the true lengths as arguments if sizes are open."""
+        if sizes.fixed or {self.x.size[:-1], self.y.size[:-1]} != {(1,)} or self.x.size[-1] <= SMALL:
+            return self
+        inputs = LONG_SIGNAL * self.stride[-1] + (not self.pointwise)
+        x, y = self.x._replace(size=(1, inputs)), self.y._replace(size=(1, LONG_SIGNAL))
+        return self._replace(x=x, y=y, lengths=(sizes.open(self.x.size[-1]), sizes.open(self.y.size[-1])))
 
     @property
     def by_data(self) -> bool:
@@ -175,6 +186,7 @@ class KernelCall(NamedTuple):
     settings: tuple[Any, ...]
     tasks: int
     counts: tuple[int, ...] = ()
+    any_length: bool = False  # Whether the kernel takes a signal's length from `ConvBuilder.size_of` alone.
 
 
 class Plan(NamedTuple):

@@ -96,10 +96,11 @@ class Convolutions(Solver):
             [],
             len(problem.inputs) + len(problem.outputs) + 2,
         )  # The two are the workspace and the words.
-        for generate, conv, settings, tasks, counts in filter(None, calls):
+        for generate, conv, settings, tasks, counts, any_length in filter(None, calls):
             sizes = Sizes(conv.fixed_sizes, buffers)
             given = tuple(map(sizes.open, (conv.batch, *counts)))
             signature = conv._replace(batch=0, counts=given, epilogue=conv.epilogue and Epilogue.of(problem, 1, sizes))
+            signature = signature.at_any_length(sizes) if any_length else signature
             kernels.append(_Kernel(_source(generate, self.machine.isa, signature, settings), tasks, sizes.words))
         return kernels
 

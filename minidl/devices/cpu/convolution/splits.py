@@ -30,7 +30,7 @@ def plan(machine: Machine, name: str, call: KernelCall, splits: int, scratch: in
     conv, calls = call.conv, [call]
     if splits > 1 or not conv.fixed_sizes:  # It is then there for any batch that needs it.
         tasks = ceil_div(conv.weights, MERGED_WEIGHTS) if splits > 1 else 0
-        calls.append(KernelCall(_merge, conv, (), tasks, (splits,)))
+        calls.append(KernelCall(_merge, conv, (), tasks, (splits,), any_length=True))
     elements = machine.threads * scratch + (splits * _pitch(conv) if splits > 1 else 0)
     return Plan(name, tuple(calls), elements * conv.itemsize)
 

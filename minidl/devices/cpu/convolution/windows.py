@@ -49,7 +49,7 @@ def start_of(b: ConvBuilder, pixel: Value, span: Value) -> Value:
     conv = b.conv
     if conv.pointwise:
         return pixel * (conv.x.channels * conv.groups)
-    sample, *at = b.unravel(pixel, *conv.y.size)
+    sample, *at = b.unravel(pixel, *b.size_of(conv.y))
     axes = zip(at, conv.stride, b.table(_offsets(conv))(span), strict=True)
     corner, _ = b.pixel(conv.x, sample, *(index * stride + offset for index, stride, offset in axes))
     return corner * (conv.x.channels * conv.groups)
@@ -63,7 +63,7 @@ def each_span(
 
     Pixels that follow one another in the loop are `apart` from each other in their row.
     """
-    conv, pitch, width = b.conv, b.conv.x.channels * b.conv.groups, b.conv.y.size[-1]
+    conv, pitch, width = b.conv, b.conv.x.channels * b.conv.groups, b.size_of(b.conv.y)[-1]
     offsets_of = b.table(_offsets(conv))
     with b.loop("rows", first // width, (end + width - 1) // width) as row, b.loop("spans", *numbers) as span:
         sample, *output_row = b.unravel(row.index, *conv.y.size[:-1])
@@ -72,7 +72,7 @@ def each_span(
         input_row = [index * stride + offset for index, stride, offset in axes]
         row_start = row.index * width
         start, real = b.pixel(conv.x, sample, *input_row, input_row[-1] * 0)
-        length = b.select(real, b.constant(start.type, conv.x.size[-1] * pitch), 0)
+        length = b.select(real, b.size_of(conv.x)[-1] * pitch, 0)
         with (
             b.loop("phases", 0, apart) as phase,
             b.loop(
