@@ -142,7 +142,7 @@ class CudnnAttention(Solver):
         heads = Heads.of(problem)
         if heads.dtype not in HALVES:
             return "its attention is for 16-bit operands"
-        if heads.op.dropout_p:
+        if heads.op.dropout_p:  # It can be given a mask instead, but cuDNN 9.19's gradients were then wrong.
             return "its dropout draws other numbers than minidl's"
         if heads.width % VECTOR or heads.value_width % VECTOR or heads.op.scale <= 0:
             return f"it needs a positive scale, and widths that are multiples of {VECTOR}"

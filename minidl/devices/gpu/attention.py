@@ -21,8 +21,10 @@ from minidl.tuning.solver import Candidate, Context, Solver
 THREADS = 128
 PART_BYTES = 128  # A thread keeps this much of each of up to four rows in registers.
 MOST_TILE_ROWS = 32
-BLOCKS_EACH = 8  # For each multiprocessor. Blocks loop over the work, so a launch with nothing to mend is short.
+BLOCKS_EACH = 8  # For each multiprocessor. Blocks loop over the work.
+MENDING_BLOCKS_EACH = 2  # So few all start at once, and a launch with nothing to mend is short.
 LARGE_SCORES = 2**30  # Up to this many bytes the decomposition is taken, as its products have the libraries' speed.
+_BY_ROWS = ("attend", "query_gradients", "key_gradients")
 _MASK_TYPES = (BOOL, BFLOAT16, FLOAT16, FLOAT32, FLOAT64)  # The kernels know each by its place here.
 
 
@@ -40,6 +42,7 @@ class AttentionKernels:
     def __init__(self, heads: Heads, target: Target, mends: bool, bias: Bias | None = None) -> None:
         self.heads, self.mends, self.bias = heads, mends, bias
         self.blocks, itemsize = BLOCKS_EACH * target.multiprocessors, widened(heads.dtype).itemsize
+        self.row_blocks = MENDING_BLOCKS_EACH * target.multiprocessors if mends else self.blocks
         pieces = ceil_div(max(heads.width, heads.value_width) * itemsize, PART_BYTES)
         self.lanes = min(1 << (pieces - 1).bit_length(), target.warp_width)
         padded = sum(ceil_div(width, 4 * self.lanes) * 4 * self.lanes for width in (heads.width, heads.value_width))
@@ -63,6 +66,7 @@ class AttentionKernels:
     @property
     def source(self) -> str:
         constants = {"THREADS": THREADS, "LANES": self.lanes, "TILE": self.tile_rows, "BLOCKS": self.blocks}
+        constants["ROW_BLOCKS"] = self.row_blocks
         return self.specialised("attention.cu", constants)
 
     def specialised(self, file: str, own: Mapping[str, int]) -> str:
@@ -105,7 +109,8 @@ class AttentionKernels:
             names = ["query_gradients", "key_gradients"] if self.heads.is_backward else ["attend"]
             names = ["inspect", *names] if self.mends else names
         source, job = self.source, self.job(at)
-        return [runner.launcher(source, name, (self.blocks, 1), THREADS, job) for name in names]
+        grids = [(self.row_blocks if name in _BY_ROWS else self.blocks, 1) for name in names]
+        return [runner.launcher(source, name, grid, THREADS, job) for name, grid in zip(names, grids, strict=True)]
 
 
 class TiledAttention(Solver):

@@ -43,7 +43,7 @@ def _job(heads: Heads, addresses: list[int]) -> bytes:
 
 
 class ShortAttention(Solver):
-    """cuDNN shares a head among blocks, and so passes over the queries' gradients three times, in 32 bits."""
+    """Takes attention's backward where a head fits in a block. cuDNN would sum `dq` in global memory, in 32 bits."""
 
     engine = "cuda"
     ops = (Backward,)

@@ -12,7 +12,7 @@ from minidl.codegen.nest import Result, reductions_among
 from minidl.devices.cuda.hopper import frames
 from minidl.devices.cuda.hopper.frames import LANES, SIDE
 from minidl.devices.gpu import sizes
-from minidl.devices.gpu.emit import LANE, Block, c_index, c_type, first_lane
+from minidl.devices.gpu.emit import LANE, Block, c_type
 from minidl.devices.gpu.generate import Merge, merge_kernel
 from minidl.devices.gpu.target import Target
 from minidl.devices.gpu.writer import Accumulator, store_statement, stored_value
@@ -24,7 +24,6 @@ from minidl.support.sizes import ceil_div
 # product.cu explains these.
 DOWN, ACROSS, CLUSTER, THREADS, SHARED_BYTES = 2, 4, 2, 384, 209 * 2**10
 WORDS_IN_FLIGHT, FEWEST_POINTS, MOST_POINTS = 32, 2, 4  # of a thread that finishes
-LINE_BYTES = 128
 
 _PRODUCT = Expr("total", (), FLOAT32, 0)
 
@@ -66,14 +65,12 @@ class _Epilogue:
         self.words = sum(ceil_div(math.prod(self.body.packs_of(x)) * x.value.dtype.itemsize, 4) for x in self.loads)
 
     def loading(self) -> dict[str, list[str]]:
-        block, packs, prefetches = self.before.inner(), list[str](), list[str]()
+        block, packs = self.before.inner(), list[str]()
         for load in self.loads:
-            pack, step = block.fresh("p"), LINE_BYTES // load.value.dtype.itemsize
+            pack = block.fresh("p")
             packs.append(f"{block.pack_declaration(load, f'{pack}[POINTS]')};")
             self.body.names[load] = block.fetch(load, f"operands.{pack}[u]")
-            if (start := first_lane(load.value.offset, LANES)) is not None:
-                prefetches += [f"prefetch(in{load.value.slot} + ({c_index(start + n)}));" for n in range(0, SIDE, step)]
-        return {"packs": packs, "loads": block.lines, "prefetches": prefetches}
+        return {"packs": packs, "loads": block.lines}
 
     def computing(self) -> dict[str, list[str]]:
         before, body, after = self.before.lines, self.body, list[str]()

@@ -147,18 +147,9 @@ __device__ inline Tile multiply(const Job& job, Shared& shared, u32 group, u32 w
 template <class A> __device__ inline void leave_partials(A (&own)[LANES], A* partials, bool writes) {
 #pragma unroll
   for (int step = PIECES; step < WARP; step *= 2) EACH(l, LANES) own[l].merge(shuffled(own[l], threadIdx.x % WARP ^ step));
-  if (writes) EACH(l, LANES) partials[l] = own[l];
-}
-
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
-// Brings what a column of boxes will load into the L2 cache. `x1` is a row, and `x0` a piece of the columns.
-__device__ inline void prefetch_operands(const Job& job, const Tile& tile, u32 box) {
-  $pointers
-  const int x0 = tile.column / LANES + box * PIECES;
-  EACH(n, DOWN * SIDE / WARP) if (const int x1 = tile.row + n * WARP + threadIdx.x % WARP; x1 < job.rows && x0 * LANES < job.columns) {
-    $prefetches
-  }
+  Pack<u32, sizeof own / 4> words;  // Stores of less than 16 bytes each would be slow.
+  memcpy(&words, own, sizeof own);
+  if (writes) words.store((u32*)partials);
 }
 
 // What the epilogue loads for POINTS of a thread's rows. It loads the next while it works on these.
@@ -220,9 +211,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THR
     return;
   }
   Tile tile(job);
-  prefetch_operands(job, tile, box);
   for (Tile next = tile.next(job); next.exists; tile = next, next = tile.next(job)) {
-    prefetch_operands(job, next, box);
 #pragma unroll 1
     for (u32 group = 0; group < DOWN; ++group) finish(job, shared, tile, group, box);
   }

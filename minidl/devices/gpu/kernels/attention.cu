@@ -89,7 +89,7 @@ __device__ inline bool has_work(const Job& job) {
 template <bool LAST_FIRST, class Body> __device__ inline void for_own_rows(const Job& job, int matrices, int rows, Body body) {
   if (!has_work(job)) return;
   const int runs = (rows - 1) / ROWS + 1;
-  for (i64 task = blockIdx.x; task < i64(matrices) * runs; task += BLOCKS)
+  for (i64 task = blockIdx.x; task < i64(matrices) * runs; task += ROW_BLOCKS)
     body(u32(task % matrices), int(LAST_FIRST ? runs - 1 - task / matrices : task / matrices) * ROWS);
 }
 
