@@ -51,9 +51,13 @@ def tensor_map(address: int, sizes: Sequence[int], strides: Sequence[int]) -> by
     """
     box = [SIDE, SIDE, *[1] * (len(sizes) - 2)]
     status, found = driver.cuTensorMapEncodeTiled(
-        *(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, len(sizes), address),
-        *([driver.cuuint64_t(size) for size in sizes], [driver.cuuint64_t(2 * stride) for stride in strides]),
-        *([driver.cuuint32_t(side) for side in box], [driver.cuuint32_t(1)] * len(sizes)),
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        len(sizes),
+        address,
+        [driver.cuuint64_t(size) for size in sizes],
+        [driver.cuuint64_t(2 * stride) for stride in strides],
+        [driver.cuuint32_t(side) for side in box],
+        [driver.cuuint32_t(1)] * len(sizes),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
