@@ -32,7 +32,7 @@ REREADING_THREADS, REREADING_RUN_BYTES = 1024, 128  # Few tall blocks leave more
 
 # Where sizes are open, tiles are shaped for a nominal table, which stands for all of about the same proportions.
 NOMINAL_POINTS = 2**22  # So many fill the GPU.
-SHORTEST_ROW, SHORT_ROW = 4, 128  # A reduced axis counts as one of these, or as a larger power of two.
+SHORTEST_ROW, SHORT_ROW = 4, 128  # In a small table a reduced axis counts as one of these, or as a larger power of two.
 WIDEST_STREAM = 32  # threads, across the channels of a table that reduces nothing
 
 
@@ -189,7 +189,9 @@ def _nominal(table: Table) -> Table:
     """Return the table with each extent rounded up to one of a few, and the outermost as long as fills the GPU."""
     reduces, counts = table.nest.reduced is not None, list(map(power_of_two_above, table.counts))
     for d in (d for d in table.rows if reduces and table.dimensions[d].extent > SHORTEST_ROW):
-        counts[d] = max(counts[d], SHORT_ROW // (table.lanes if d == 0 else 1) if d in (0, len(counts) - 1) else 1)
+        padded = max(counts[d], SHORT_ROW // (table.lanes if d == 0 else 1) if d in (0, len(counts) - 1) else 1)
+        if math.prod(counts) // counts[d] * padded <= NOMINAL_POINTS:  # In a larger table, idle threads cost time.
+            counts[d] = padded
     if not (reduces or _needs_square_tiles(table)) and table.columns:
         counts[0] = min(counts[0], WIDEST_STREAM)
     stretchable = table.columns if table.nest.staged and table.columns else range(len(counts))

@@ -138,6 +138,13 @@ def test_short_rows_leave_few_threads_idle_and_keep_loads_in_flight(length):
     assert math.prod(tiling.unroll) * tiling.lanes >= 12
 
 
+@pytest.mark.parametrize("length", [7, 10, 49])
+def test_many_short_rows_of_an_open_length_leave_less_than_half_of_the_threads_idle(length):
+    with md.settings(deterministic=True):
+        (schedule,) = schedules(lambda x: x.sum(1), (2**22 // length, length))
+    assert schedule.tiling.span(0) * schedule.tiling.lanes * schedule.row_tiles < 2 * length
+
+
 def test_a_reduction_through_a_transpose_is_scheduled_as_that_of_the_stored_tensor():
     through_a_view = schedules(lambda x: x.transpose(2, 0, 1).sum((1, 2)), (64, 197, 96))
     assert through_a_view == schedules(lambda x: x.sum((0, 1)), (64, 197, 96))
