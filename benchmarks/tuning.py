@@ -11,6 +11,8 @@ import time
 import minidl as md
 from benchmarks import report, workloads
 from benchmarks.schedule import ROOT
+from minidl.compiler.passes import narrow_norms
+from minidl.devices.gpu.product_nests import ProductNests
 from minidl.support.sizes import format_bytes
 
 MIB = 2**20
@@ -26,8 +28,15 @@ def convolutions(plan):
     return [launch for launch in plan.launches if launch.op.startswith("Conv")]
 
 
+def keep_convolutions_whole(device):
+    """So that every limit has the same convolutions to choose algorithms for, each in a launch of its own."""
+    narrow_norms.pays = lambda product, device: False
+    device.selector.solvers = [solver for solver in device.selector.solvers if not isinstance(solver, ProductNests)]
+
+
 def first_step(device, row, precision):
     """Run in a process of its own."""
+    keep_convolutions_whole(device)
     step, inputs = workloads.build(row, device, precision)
     with md.settings(prefer="autotune"):
         step(*inputs).item()
@@ -57,13 +66,14 @@ def step_seconds(device, step, inputs, rounds=ROUNDS):
 
 def under_limits(device, row, precision, limits):
     """Each case with its times, from the choices that the one search stored."""
+    keep_convolutions_whole(device)
     selector, (step, inputs) = device.selector, workloads.build(row, device, precision)
     cases = [(limit, sliced, False) for limit in limits for sliced in (True, False)]
     timed = {}
     for limit, sliced, alone in cases + [(limits[-1], False, True)] * device.asynchronous:
         selector.micro_batching = sliced
         if alone:  # which takes a search of its own, as a search checks only its winners
-            selector.solvers = [solver for solver in selector.solvers if solver.name != "cudnn Thin"]
+            selector.solvers = [solver for solver in selector.solvers if solver.name not in ("cudnn Thin", "cuda Stem")]
             os.environ["MINIDL_CACHE_DIR"] += "/alone"
         selector.forget()
         with md.settings(prefer="autotune", workspace_byte_limit=limit):

@@ -27,7 +27,9 @@ from minidl.devices.gpu.scatter import Scatters
 from minidl.devices.gpu.slim import Slim
 from minidl.devices.gpu.sorting import RadixSorts, Sorts
 from minidl.devices.gpu.squares import SumsOfSquares
+from minidl.devices.gpu.stem import Stem
 from minidl.devices.gpu.thin import Thin
+from minidl.devices.gpu.unfolded import Unfolded
 from minidl.tuning.solver import Solver
 
 AMPERE = (8, 0)  # the first compute capability with bf16 and TF32
@@ -38,7 +40,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     plans = Cudnn(planner)
     products, generated = Cublas(kernels), Generated(kernels)
     special = [SmallProducts(kernels), products, HopperProducts(kernels)]
-    special += [Depthwise(kernels), Slim(kernels), Thin(kernels, plans)]
+    special += [Depthwise(kernels), Slim(kernels), Stem(kernels), Thin(kernels, plans)]
     attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
     return [
         *special,
@@ -52,6 +54,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         SumsOfSquares(kernels),
         SummedColumns(kernels),
         plans,
+        Unfolded(kernels, products),
         ProductNests(kernels),
         DepthwiseNests(kernels),
         generated,

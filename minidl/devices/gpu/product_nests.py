@@ -226,7 +226,7 @@ class ProductNests(Generated):
 
     def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
         assert isinstance(configuration, Tile)
-        return _kernel(problem, configuration, self.runner.target, True)
+        return _kernel(problem, configuration, self.runner.target, context.fixed_sizes)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         for tile in _tiles(_gemms(problem), self.runner.target):

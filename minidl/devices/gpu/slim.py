@@ -13,7 +13,7 @@ from minidl.devices.gpu.slim_plans import Plan, Volume, plans
 from minidl.devices.gpu.sources import specialised
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import HALVES
-from minidl.ir.operation import Problem
+from minidl.ir.operation import Operation, Problem
 from minidl.ops.convolution import Convolve
 from minidl.support.sizes import ceil_div
 from minidl.tuning.planar import channel_pitch, planar
@@ -27,44 +27,66 @@ OFFERED_PLANS = 6
 PACK_THREADS, MERGE_THREADS, MERGE_COLUMNS = 128, 256, 32
 
 
-def _volume(problem: Problem) -> Volume:
+def takes(problem: Problem) -> bool:
+    """Whether a problem is a 16-bit convolution, with no other epilogue than kernels/slim.cuh has."""
+    (op, (x, _)), form = problem.core, standard_epilogue(problem)
+    if not isinstance(op, Convolve) or op.geometry.rank > 3 or x.dtype not in HALVES or not x.size or form is None:
+        return False
+    return not any(form) or (op.direction != "backward_filter" and all(y.dtype == x.dtype for y in problem.inputs))
+
+
+def volume_of(problem: Problem) -> Volume:
     return Volume.of(planar(problem.core))
 
 
-def _source(problem: Problem, plan: Plan, target: Target) -> str:
-    volume, form = _volume(problem), standard_epilogue(problem)
-    assert form is not None and volume.unit is not None
+def volume_constants(problem: Problem, tile: Sequence[int]) -> dict[str, int | tuple[int, ...]]:
+    """Return what kernels/slim.cuh must know of a problem and its tiles."""
+    volume, form = volume_of(problem), standard_epilogue(problem)
+    assert form is not None
     constants: dict[str, int | tuple[int, ...]] = {}
-    for name, axis, cells in zip("DHW", volume.axes, plan.tile, strict=True):
-        own = {
-            "TILE": cells,
-            "BOX": axis.box(cells),
-            "STEP": axis.step,
-            "START": axis.start,
-            "PHASES": len(axis.reaches),
-        }
+    for name, axis, cells in zip("DHW", volume.axes, tile, strict=True):
+        own = {"TILE": cells, "BOX": axis.box(cells), "STEP": axis.step, "START": axis.start}
         sizes = {} if name == "D" else {"TILED": axis.tiled, "WINDOWED": axis.windowed}
-        constants |= {f"{what}_{name}": value for what, value in (own | sizes).items()}
-    constants |= {
-        "OFFSETS": volume.offsets(plan.tile),
+        constants |= {f"{what}_{name}": n for what, n in (own | sizes | {"PHASES": len(axis.reaches)}).items()}
+    return constants | {
+        "OFFSETS": volume.offsets(tile),
         "TAPS": volume.taps,
         "GROUPS": volume.groups,
         "IN_CHANNELS": volume.inputs,
         "OUT_CHANNELS": volume.outputs,
+        "OUT_PITCH": channel_pitch(problem.outputs[0]) or 0,
+        "BIAS": form.bias,
+        "RESIDUAL": form.residual,
+        "RELU": form.relu,
+        "QUICK": False,
+    }
+
+
+def job_of(
+    volume: Volume, tile: Sequence[int], blocks: int, inputs: Sequence[Buffer], output: Buffer, workspace: Buffer
+) -> bytes:
+    """Return the kernels' argument. A bias is the third input, and a residual the last."""
+    buffers, depth = (*inputs[:2], output, workspace, inputs[min(2, len(inputs) - 1)], inputs[-1]), volume.axes[0]
+    sizes = volume.tiles(tile), depth.tiles(tile[0]), depth.tiled, depth.windowed, blocks
+    return struct.pack("6Q5I0Q", *(buffer.address for buffer in buffers), *sizes)
+
+
+def _source(problem: Problem, plan: Plan, target: Target) -> str:
+    volume = volume_of(problem)
+    assert volume.unit is not None
+    constants = volume_constants(problem, plan.tile) | {
         "UNIT_IN": volume.unit[0],
         "UNIT_OUT": volume.unit[1],
         "UNITS": plan.units,
         "DIAGONAL": volume.groups > 1,
         "THREADS": plan.all_warps(volume) * target.warp_width,
         "RESIDENT_BLOCKS": plan.resident,
-        "QUICK": False,
     }
     if volume.by_filter:
         constants |= {"OWN_TAPS": plan.own, "SHARES": plan.warps}
         constants |= {"MERGE_THREADS": MERGE_THREADS, "MERGE_COLUMNS": MERGE_COLUMNS}
     else:
-        constants |= {"DOWN": plan.own, "CHUNK": plan.chunk, "OUT_PITCH": channel_pitch(problem.outputs[0]) or 0}
-        constants |= {"BIAS": form.bias, "RESIDUAL": form.residual, "RELU": form.relu, "PACK_THREADS": PACK_THREADS}
+        constants |= {"DOWN": plan.own, "CHUNK": plan.chunk, "PACK_THREADS": PACK_THREADS}
         constants["BY_DATA"] = problem.op.direction == "backward_data"
     return specialised("slim_gradient.cu" if volume.by_filter else "slim.cu", problem.inputs[0].dtype, constants)
 
@@ -78,19 +100,16 @@ class Slim(Solver):
     """Runs slim convolutions of 16-bit floats. The workspace is the packed filter, or its gradient's partial sums."""
 
     engine = "cuda"
-    ops = (Convolve, Contraction)
+    ops: tuple[type[Operation], ...] = (Convolve, Contraction)
     sliceable, writes_strided = False, True
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        (op, (x, _)), form, target = problem.core, standard_epilogue(problem), self.runner.target
-        if not isinstance(op, Convolve) or op.geometry.rank > 3 or x.dtype not in HALVES or not x.size or form is None:
+        if not takes(problem):
             return False
-        volume = _volume(problem)
-        if any(form) and (volume.by_filter or any(each.dtype != x.dtype for each in problem.inputs)):
-            return False
+        volume, target = volume_of(problem), self.runner.target
         narrowest = min(volume.inputs, volume.outputs) if volume.by_filter else volume.outputs
         if volume.unit is None or (volume.groups == 1 and narrowest > FEW_CHANNELS):
             return False
@@ -102,12 +121,12 @@ class Slim(Solver):
         return any(plan.workspace_bytes(volume, target) <= most_workspace for plan in plans(volume, target)[:1])
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        if problem.op.output_strides and (_volume(problem).by_filter or not channel_pitch(problem.outputs[0])):
+        if problem.op.output_strides and (volume_of(problem).by_filter or not channel_pitch(problem.outputs[0])):
             return "it writes no such slice"
         return size_refusal(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        volume, target = _volume(problem), self.runner.target
+        volume, target = volume_of(problem), self.runner.target
         for plan in itertools.islice(plans(volume, target), OFFERED_PLANS):
             name = f"slim {'x'.join(map(str, plan.tile))}, {'.'.join(map(str, plan[1:]))}"
             yield Candidate(name, plan.workspace_bytes(volume, target), plan)
@@ -124,11 +143,9 @@ class Slim(Solver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        volume, plan, runner = _volume(problem), _plan(candidate), self.runner
-        source, grid, depth = _source(problem, plan, runner.target), plan.blocks(volume, runner.target), volume.axes[0]
-        buffers = *inputs[:2], outputs[0], workspace, inputs[min(2, len(inputs) - 1)], inputs[-1]
-        sizes = volume.tiles(plan.tile), depth.tiles(plan.tile[0]), depth.tiled, depth.windowed, grid[1]
-        job = struct.pack("6Q5I0Q", *(buffer.address for buffer in buffers), *sizes)
+        volume, plan, runner = volume_of(problem), _plan(candidate), self.runner
+        source, grid = _source(problem, plan, runner.target), plan.blocks(volume, runner.target)
+        job = job_of(volume, plan.tile, grid[1], inputs, outputs[0], workspace)
         threads = plan.all_warps(volume) * runner.target.warp_width
         main = runner.launcher(source, "slim", grid, threads, job, shared_bytes=plan.shared_bytes(volume))
         if volume.by_filter:

@@ -176,7 +176,7 @@ def _unit(volume: Volume) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=256)
-def _tile(volume: Volume, cells: int) -> tuple[int, ...]:
+def best_tile(volume: Volume, cells: int) -> tuple[int, ...]:
     """Return the tile of at most so many cells that covers the volume with the least work."""
 
     def sides(axis: Axis) -> set[int]:
@@ -202,12 +202,12 @@ def _drafts(volume: Volume) -> Iterator[tuple[Plan, int]]:
             fitting = range(1, MOST_SUMS * 32 // (unit_in * unit_out) + 1)
             own = max(n for n in fitting if volume.taps % n == 0)
             for warps, cells in itertools.product((1, 2, 4), (64, 128, 256, 512)):
-                yield Plan(_tile(volume, cells), units, warps, own, unit_in), own * unit_in * unit_out // 32
+                yield Plan(best_tile(volume, cells), units, warps, own, unit_in), own * unit_in * unit_out // 32
             continue
         may_chunk = is_dense and volume.phases == 1
         chunks = [n for n in (16, 32, 64) if unit_in % n == 0] if may_chunk else [unit_in]
         for warps, own, chunk in itertools.product((1, 2, 4, 8), (2, 4), chunks):
-            yield Plan(_tile(volume, warps * own * FRAGMENT), units, warps, own, chunk), own * unit_out // 2
+            yield Plan(best_tile(volume, warps * own * FRAGMENT), units, warps, own, chunk), own * unit_out // 2
 
 
 @functools.lru_cache(maxsize=512)

@@ -1,4 +1,4 @@
-"""Thin convolutions, such as a network's first: repacked by kernels/thin.cu into ones that fill the tensor cores.
+"""Thin convolutions that stem.py does not take: repacked by kernels/thin.cu into ones that fill the tensor cores.
 
 The zeros of a repacked filter meet only zeros, or inputs of the same window, so a value that is not finite reaches no
 other outputs. Only the last two spatial axes are repacked: a volume is packed plane by plane, and its filter keeps its

@@ -6,9 +6,10 @@ import pytest
 import minidl as md
 from minidl import ops
 from minidl.compiler.passes import concatenation
-from minidl.devices.gpu import slim
+from minidl.devices.gpu import slim, stem
 from minidl.devices.gpu.kernel_cache import binary_of
 from minidl.devices.gpu.slim import Slim
+from minidl.devices.gpu.stem import Stem
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.devices.gpu.candidates import (
     assert_candidates_match,
@@ -24,7 +25,7 @@ from tests.support.arrays import assert_close, normal
 from tests.support.watching import is_gpu
 
 ONE = ((1, 1), (1, 1))
-SLOW = pytest.mark.thorough
+SLOW, GPU = pytest.mark.thorough, pytest.mark.gpu
 
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -32,11 +33,23 @@ def device(request, monkeypatch):
     monkeypatch.setattr(slim, "FEWEST_PRODUCTS", 0)
     monkeypatch.setattr(slim, "FEW_CHANNELS", 64)
     monkeypatch.setattr(slim, "MOST_WORKSPACE", 1000)
+    monkeypatch.setattr(stem, "MOST_WORKSPACE", 1000)
+    monkeypatch.setattr(stem, "FEWEST_TILES", 0)
     if request.param == "cuda":
         return md.device("cuda")
     if COMPILER is None:
         pytest.skip("needs g++")
-    return EmulatedGpu(Slim, target=TARGET._replace(multiprocessors=1))
+    return EmulatedGpu(Slim, Stem, target=TARGET._replace(multiprocessors=1))
+
+
+def assert_compiles_for_ampere(device, number):
+    """One of the kernels that the emulator has run."""
+    if not is_gpu(device):
+        pytest.importorskip("cuda.bindings.nvrtc")
+        from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
+
+        source = list(device.emulator.libraries)[number]
+        assert binary_of(Nvrtc(nvidia_target("sm_80", 1)), source).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -44,23 +57,41 @@ def device(request, monkeypatch):
     [
         pytest.param((3, 64, 9, 11), (64, 4, 3, 3), BFLOAT16, {"stride": (2, 2), "padding": ONE, "groups": 16}),
         pytest.param((2, 48, 3, 9, 10), (32, 48, 2, 1, 3), FLOAT16, {"padding": ((1, 0), *ONE)}, marks=SLOW),
-        pytest.param((3, 64, 7, 7), (64, 32, 3, 2), BFLOAT16, {"dilation": (2, 3), "groups": 2}, marks=pytest.mark.gpu),
+        pytest.param((3, 64, 7, 7), (64, 32, 3, 2), BFLOAT16, {"dilation": (2, 3), "groups": 2}, marks=GPU),
         pytest.param(
             (5, 16, 300), (16, 16, 5), BFLOAT16, {"stride": (3,), "padding": ((4, 1),)}, marks=pytest.mark.gpu
         ),
-        pytest.param((40, 64, 30, 29), (32, 64, 3, 3), BFLOAT16, {"padding": ONE}, marks=pytest.mark.gpu),
+        pytest.param((40, 64, 30, 29), (32, 64, 3, 3), BFLOAT16, {"padding": ONE}, marks=GPU),
     ],
     ids=["small groups", "volumes", "large groups", "signals", "many tiles"],
 )
 def test_each_direction_matches_the_reference(x, w, dtype, options, device):
     for problem in problems(x, w, dtype, **options):
         assert_candidates_match(device, Slim, problem, pick=lambda found: list(found)[: 2 if is_gpu(device) else 1])
-    if not is_gpu(device):
-        pytest.importorskip("cuda.bindings.nvrtc")
-        from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
+    assert_compiles_for_ampere(device, -len(x) % 3)
 
-        source = list(device.emulator.libraries)[-len(x) % 3]
-        assert binary_of(Nvrtc(nvidia_target("sm_80", 1)), source).startswith(b"\x7fELF")
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "options"),
+    [
+        pytest.param((2, 3, 21, 18), (32, 3, 3, 3), BFLOAT16, {"stride": (2, 2), "padding": ONE}),
+        pytest.param(
+            (5, 3, 60, 75), (128, 3, 7, 7), BFLOAT16, {"stride": (2, 2), "padding": ((3, 3), (3, 2))}, marks=GPU
+        ),
+        pytest.param((2, 2, 7, 9, 10), (48, 2, 3, 2, 4), FLOAT16, {"padding": ((1, 0), *ONE)}, marks=GPU),
+        pytest.param((3, 1, 700), (16, 1, 80), BFLOAT16, {"stride": (4,), "dilation": (2,)}, marks=GPU),
+    ],
+    ids=["small filter", "large filter", "volumes", "signals"],
+)
+def test_a_stem_matches_the_reference_and_keeps_an_infinity_in_its_windows(x, w, dtype, options, device):
+    forward, _, by_filter = problems(x, w, dtype, **options)
+    for problem in (forward, by_filter):
+        assert_candidates_match(device, Stem, problem, pick=lambda found: list(found)[: 2 if is_gpu(device) else 1])
+    arrays = operands(forward)
+    arrays[0][1, 0].flat[50] = np.inf
+    got, exact = first_result(device, solver_of(device, Stem), forward, arrays), in_float64(forward, arrays)
+    assert np.array_equal(np.isfinite(got.astype(FLOAT32)), np.isfinite(exact))
+    assert_compiles_for_ampere(device, 1)
 
 
 @SLOW

@@ -136,5 +136,5 @@ def test_every_packing_matches_the_reference_on_the_gpu(pytestconfig, rank):
 def test_large_stems_match_plain_cudnn(size, kernel, stride):
     device = md.device("cuda")
     for problem in stem((8, 3, size, size), 64, kernel, stride):
-        assert chosen(device, problem).algorithm.startswith("repacked")
+        assert chosen(device, problem).algorithm.startswith(("repacked", "stem"))
         assert_candidates_match(device, Thin, problem, plain_cudnn, pick=one_of_each_packing)

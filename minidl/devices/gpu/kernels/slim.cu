@@ -43,23 +43,6 @@ __device__ __attribute__((noinline)) f32 mended(const T* filter, const uint4* co
   return sum;
 }
 
-__device__ inline void finish(const Job& job, const Tile& tile, int phase, u32 cell, int channel, f32 (&values)[LANES]) {
-  const u32 d = (tile.plane + cell / (TILE_H * TILE_W)) * PHASES_D + phase / (PHASES_H * PHASES_W);
-  const u32 h = (tile.row + cell / TILE_W % TILE_H) * PHASES_H + phase / PHASES_W % PHASES_H;
-  const u32 w = (tile.column + cell % TILE_W) * PHASES_W + phase % PHASES_W;
-  if (cell >= CELLS || d >= job.tiled_d || h >= TILED_H || w >= TILED_W) return;
-  const u32 at = ((tile.sample * job.tiled_d + d) * TILED_H + h) * TILED_W + w;
-  auto add = [&](const T* from) {
-    Pack<T, LANES> terms;
-    terms.load(from);
-    EACH(l, LANES) values[l] = op::rounded<T>(values[l]) + terms[l];
-  };
-  if (BIAS) add(job.bias + channel);
-  if (RESIDUAL) add(job.residual + at * OUT_CHANNELS + channel);
-  if (RELU) EACH(l, LANES) values[l] = op::relu(values[l]);
-  store(job.result + at * OUT_PITCH + channel, values);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) slim(const __grid_constant__ Job job) {
   Shared& shared = *(Shared*)dynamic_shared();
   const int lane = threadIdx.x % WARP, unit = threadIdx.x / WARP % UNITS, top = threadIdx.x / WARP / UNITS * DOWN * 16;

@@ -71,3 +71,21 @@ template <int PIECES> struct Window : Box<BOX_CELLS, PIECES> {
     return cell < CELLS ? at * (PIECES | 1) : 0;
   }
 };
+
+// Stores some channels of one of a tile's cells, after the standard epilogue.
+template <int LANES> __device__ inline void finish(const Job& job, const Tile& tile, int phase, u32 cell, int channel, f32 (&values)[LANES]) {
+  const u32 d = (tile.plane + cell / (TILE_H * TILE_W)) * PHASES_D + phase / (PHASES_H * PHASES_W);
+  const u32 h = (tile.row + cell / TILE_W % TILE_H) * PHASES_H + phase / PHASES_W % PHASES_H;
+  const u32 w = (tile.column + cell % TILE_W) * PHASES_W + phase % PHASES_W;
+  if (cell >= CELLS || d >= job.tiled_d || h >= TILED_H || w >= TILED_W) return;
+  const u32 at = ((tile.sample * job.tiled_d + d) * TILED_H + h) * TILED_W + w;
+  auto add = [&](const T* from) {
+    Pack<T, LANES> terms;
+    terms.load(from);
+    EACH(l, LANES) values[l] = op::rounded<T>(values[l]) + terms[l];
+  };
+  if (BIAS) add(job.bias + channel);
+  if (RESIDUAL) add(job.residual + at * OUT_CHANNELS + channel);
+  if (RELU) EACH(l, LANES) values[l] = op::relu(values[l]);
+  store(job.result + at * OUT_PITCH + channel, values);
+}
