@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from minidl.core import shapes
-from minidl.core.dispatch import apply, open_tapes, reordered, spec_of
+from minidl.core.dispatch import apply, open_tapes, reordered
 from minidl.core.elementwise import compute
 from minidl.core.movement import Reshape
 from minidl.core.narrowing import WeightCast, converted
@@ -24,8 +23,6 @@ from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.context import holding
 from minidl.support.errors import MinidlError
-
-_number_of = operator.attrgetter("_id")
 
 
 class Entry(NamedTuple):
@@ -44,17 +41,19 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> Entry:
-        specs, tensors = tuple(map(spec_of, inputs)), (*inputs, *outputs)
-        saved, versions = {}, []
+        specs, numbers, saved, versions = [], [], {}, []
+        for x in inputs:
+            specs.append(x._spec)
+            numbers.append(x._id if x._spec.dtype in FLOATS else None)
         for position in op.saves(*specs):
-            x = tensors[position]
+            x = inputs[position] if position < len(inputs) else outputs[position - len(inputs)]
             if position == 0 and op.output_serves_as_input and outputs[0]._buffer is not None:
                 x = outputs[0]  # The next op usually keeps it anyway. In a trace, the compiler chooses.
             saved[position] = x
             if isinstance(x, Variable):
                 versions.append((x, x._version))
-        numbers = tuple([x._id if x._spec.dtype in FLOATS else None for x in inputs])
-        return tuple.__new__(cls, (op, numbers, tuple(map(_number_of, outputs)), specs, saved, tuple(versions), scope))
+        results = (outputs[0]._id,) if len(outputs) == 1 else tuple([y._id for y in outputs])
+        return tuple.__new__(cls, (op, tuple(numbers), results, tuple(specs), saved, tuple(versions), scope))
 
 
 def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:

@@ -58,9 +58,9 @@ def gradients_of(
     with holding(recording, recorded):
         found = by_rules()
     reached = [position for position, number in enumerate(targets) if number in found]
-    replay = recorded.finished([found[targets[position]] for position in reached]) if recorded else None
+    new = recorded.finished([found[targets[position]] for position in reached]) if recorded else None
     with _adding:
-        _replays[key] = (replay, reached) if replay and reordering.moves == moves else None
+        _replays[key] = (new, reached) if new and reordering.moves == moves else None
         if len(_replays) > REMEMBERED_PASSES:
             del _replays[next(iter(_replays))]
     return found
@@ -81,8 +81,8 @@ def _may_move(x: Tensor) -> bool:
 
 def _key_of(entries: Sequence[Entry], seeds: Seeds, targets: Sequence[int], tensors: Sequence[Tensor]) -> Hashable:
     """Return all that a pass depends on. Which tensors, or scopes, are the same counts, and not which they are."""
-    calls = [
-        (op, op.drops_values(False, *specs), specs, len(saved), scope.settings, scope.engine)
+    calls = [  # Ops that differ only in `masks` count as equal, but backward guards only one of them.
+        (op, getattr(op, "masks", None), specs, len(saved), scope.settings, scope.engine)
         for op, _, _, specs, saved, _, scope in entries
     ]
     numbers = [*chain.from_iterable([entry.inputs + entry.outputs for entry in entries]), *(x._id for x in tensors)]

@@ -18,7 +18,7 @@ from minidl.core import alarms
 from minidl.core.conversion import from_foreign, is_foreign, placed
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import open_tapes, untraced
-from minidl.core.settings import current_scope, in_scope
+from minidl.core.settings import current_scope, scope_variable
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
@@ -65,21 +65,25 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
         callers = outer.layers
         if callers and callers[-1] is layer:  # super().forward
             return forward(layer, *inputs, **options)
-        scope = Scope(outer.settings, (*callers, layer), *outer[2:])
+        scope = tuple.__new__(Scope, (outer.settings, (*callers, layer), *outer[2:]))  # `_replace` is slow.
         try:
             if callers:
                 callers[-1]._adopt(layer)  # type: ignore[attr-defined]
-            inputs, options = _placed(layer, inputs, options)
-            if takes_one and inputs and isinstance(inputs[0], (tuple, list)):
-                require_tensor(inputs[0])
+            if options or not _are_placed(inputs):
+                inputs, options = _placed(layer, inputs, options)
+                if takes_one and inputs and isinstance(inputs[0], (tuple, list)):
+                    require_tensor(inputs[0])
             unready = not layer._built or id(layer) in state.being_built
             if unready and build_once(layer, _by_position(layer, forward, inputs, options) if options else inputs):
                 _warn_if_stray(layer, callers)
-            with in_scope(layer._scope(scope)):
+            token = scope_variable.set(layer._scope(scope))
+            try:
                 if callers:
                     outputs = forward(layer, *inputs, **options)
                 else:
                     outputs = _run_outermost(layer, functools.partial(forward, layer, **options), inputs)
+            finally:
+                scope_variable.reset(token)
         except MinidlError as error:
             error.where = error.where or scope.where
             raise

@@ -1,5 +1,6 @@
 """The norms. Each decomposes into moments and elementwise maths, which the compiler fuses with their neighbours."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -222,11 +223,14 @@ def _standardised(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, bias: 
 
 def with_affine(x: Any, shape: Shape | None, *affine: Any) -> list[Tensor]:
     """Return `x`, its weight and its bias as tensors, with ones or zeros of `shape` (or a channel each) for None."""
-    x = operands(x, *(each for each in affine if each is not None))[0]
+    given = [each for each in affine if each is not None]
+    x, *placed = operands(x, *given)
     require_floats("normalising", x.dtype)
+    if len(given) == len(affine) and all(map(operator.is_, placed, given)):
+        return [x, *placed]
     shape, found = x.shape[1:2] if shape is None else shape, [x]
-    for given, neutral in zip(affine, (1, 0), strict=False):
-        found.append(full(shape, neutral, widened(x.dtype), x._device) if given is None else operands(x, given)[1])
+    for each, neutral in zip(affine, (1, 0), strict=False):
+        found.append(full(shape, neutral, widened(x.dtype), x._device) if each is None else operands(x, each)[1])
     return found
 
 

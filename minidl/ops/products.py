@@ -42,10 +42,8 @@ def factors(a: Any, b: Any) -> list[Tensor]:
     Under a 16-bit `precision` they are left as they are if `apply` is about to give them one type.
     """
     pair = conversion.operands(a, b)
-    if pair[0].dtype == pair[1].dtype:
-        return pair
-    dtypes = {product_type(x.dtype) for x in pair}
-    if len(dtypes) == 2 and all(widened(dtype) == FLOAT32 for dtype in dtypes):
+    first, second = pair[0]._spec.dtype, pair[1]._spec.dtype
+    if first != second and product_type(first) != product_type(second) and widened(first) == widened(second) == FLOAT32:
         return [x.astype(FLOAT32) for x in pair]
     return pair
 

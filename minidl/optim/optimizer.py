@@ -189,7 +189,8 @@ class Optimizer(SlotOwner):
         options, rate = self._options_of(group), self._rate_of(group).at(self._steps)
         variables = [variable for variable in group.variables if variable in gradients]
         with unobserved(type(self).__module__.startswith("minidl.")):  # Our own classes read only their arguments.
-            parts = [(x, snapshot(gradients[x]), self._slots_of(x, options), idle_flags(x)) for x in variables]
+            needs = {spec: self._needs(spec, options) for spec in dict.fromkeys([x._spec for x in variables])}
+            parts = [(x, snapshot(gradients[x]), self._slots_for(x, needs[x._spec]), idle_flags(x)) for x in variables]
         return rate, options, parts
 
     def state_shapes(self, shape: Shape, options: Mapping[str, Any]) -> StateShapes:
@@ -222,13 +223,21 @@ class Optimizer(SlotOwner):
 
     def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
         """The slots that a Variable needs, in its present type and under these options."""
-        slots, like = variable._slots.setdefault(self, {}), _widened(variable._spec)
-        specs = self._slot_specs(like, options) | ({MASTER: like} if variable.dtype in HALVES else {})
+        return self._slots_for(variable, self._needs(variable._spec, options))
+
+    def _needs(self, weight: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
+        """The specs of a weight's slots, with that of its master copy if it has one."""
+        like = _widened(weight)
+        return self._slot_specs(like, options) | ({MASTER: like} if weight.dtype in HALVES else {})
+
+    def _slots_for(self, variable: Variable, specs: Mapping[str, Spec]) -> dict[str, Variable]:
+        slots, found = variable._slots.setdefault(self, {}), {}
         for name in specs:
             if name not in slots:
                 with untraced():
                     slots[name] = Variable._zeros(specs[name], variable.device)
-        return {name: slots[name] for name in specs}
+            found[name] = slots[name]
+        return found
 
     def _rates(self) -> dict[str, Rate]:
         """Each group's rate and, if some group has one of its own, the optimiser's."""
