@@ -95,7 +95,7 @@ def test_running_statistics_stay_in_32_bits_after_as_type(device, mode, built):
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32, FLOAT64], ids=str)
 def test_random_uniform_stays_within_its_bounds_in_every_type(device, mode, dtype, monkeypatch):
-    monkeypatch.setattr(random, "_uniform", lambda *_: md.tensor([0, 1 - 2**-24], device))
+    monkeypatch.setattr(random, "uniform_draw", lambda *_: md.tensor([0, 1 - 2**-24], device))
     draw = mode(lambda low, high: ops.random_uniform(2, low, high, dtype=dtype, device=device))
     for low, high in [(0.0, 1.0), (-1.0, 0.0), (0.7, 0.9), (100.0, 101.0), (-3.0, -2.0)]:
         first, last = draw(low, high).numpy()
