@@ -13,7 +13,7 @@ RESULTS = {"resnet50": {"minidl": entry(40, 9), "torch-compile": entry(44, 12), 
 
 
 def test_speed_is_against_the_fastest_peer_and_memory_against_the_leanest():
-    expected = "1.10× as fast as torch-compile (target 1.25×: MISSED), in 0.90× the memory of jax\n"
+    expected = "1.10× as fast as torch-compile (target 1.55×: MISSED), in 0.90× the memory of jax\n"
     assert expected in report.table(RESULTS)
 
 
@@ -22,7 +22,7 @@ def test_a_later_file_wins_and_the_verdict_admits_what_weakens_it(tmp_path):
     report.save(RESULTS, tmp_path / "first")
     report.save({"resnet50": later}, tmp_path / "second")
     text = report.table(report.load([tmp_path / "first", tmp_path / "second"]))
-    assert "3.00× as fast as jax (target 1.25×: met, but a peer failed)" in text
+    assert "3.00× as fast as jax (target 1.55×: met, but a peer failed)" in text
     assert "from separate runs" in text
 
 
