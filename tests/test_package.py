@@ -9,9 +9,9 @@ import pytest
 
 import minidl as md
 
-HEAVY = {"cupy", "cudnn", "cuda", "llvmlite", "onnx", "mpi4py", "torch", "jax", "tqdm", "http", "ssl"}
+HEAVY = {"cupy", "cudnn", "cuda", "rocm", "llvmlite", "onnx", "mpi4py", "torch", "jax", "tqdm", "http", "ssl"}
 HEAVY |= {"PIL", "jinja2", "filelock", "huggingface_hub", "tensorboardX"}
-DEVICES = {f"minidl.devices.{name}" for name in ("base", "cpu", "cuda", "reference")}
+DEVICES = {f"minidl.devices.{name}" for name in ("base", "cpu", "cuda", "hip", "reference")}
 
 
 def test_importing_minidl_loads_no_device_and_no_heavy_library():

@@ -12,7 +12,7 @@ from minidl.support.text import table
 from minidl.tuning import database
 from minidl.tuning.records import Record
 
-KERNEL_FOLDERS = ("cpu", "cuda")
+KERNEL_FOLDERS = ("cpu", "cuda", "hip", "proofs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,21 +4,14 @@ import argparse
 import platform
 from collections.abc import Sequence
 
-import numpy as np
-
-from minidl import __version__, layers, ops
-from minidl.compiler.function import compile
+from minidl import __version__
+from minidl.acceptance import examine
 from minidl.core.device import Device, device, survey
-from minidl.core.tape import Tape
-from minidl.core.tensor import Tensor
-from minidl.devices.base import SolverDevice
-from minidl.devices.checkup import Finding, checkup
-from minidl.ir.dtypes import Array
-from minidl.support.errors import DeviceError, MinidlError, UnavailableError
+from minidl.devices.checkup import Finding
+from minidl.support.errors import DeviceError, UnavailableError
 from minidl.support.text import table
 
 WORKS = ("forward", "backward data", "backward filter", "product", "other")
-STEP_TOLERANCE = 1e-3  # as a fraction of each gradient's largest value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,19 +47,11 @@ def _passes(target: Device | DeviceError) -> bool:
     if isinstance(target, DeviceError):
         return False
     print(f"\n{target}")
-    faults = []
-    try:
-        if isinstance(target, SolverDevice):
-            findings = checkup(target)
-            print(_summary(findings))
-            firsts = {(f.solver, f.fault): f for f in reversed(findings) if f.fault}  # A broken library fails alike.
-            faults += [f"{f.solver.name} in {f.precision} on {f.problem}: {f.fault}" for f in firsts.values()][::-1]
-        error = _step_error(target)
-        print(f"A compiled training step is within {error:.0e} of the reference.")
-        if not error <= STEP_TOLERANCE:
-            faults.append("a compiled training step gives wrong gradients")
-    except MinidlError as raised:
-        faults.append(str(raised))
+    findings, step_error, faults = examine(target)
+    if findings:
+        print(_summary(findings))
+    if step_error is not None:
+        print(f"A compiled training step is within {step_error:.0e} of the reference.")
     for fault in faults:
         print(f"FAILED: {fault}")
     return not faults
@@ -100,26 +85,3 @@ def _summary(findings: Sequence[Finding]) -> str:
         errors = [finding.error for finding in group if finding.error is not None]
         rows.append((name, precision, *rates, f"{max(errors):.0e}" if errors else "-"))
     return table(rows)
-
-
-def _step_error(target: Device) -> float:
-    """The worst error of a small network's compiled gradients, which tries fusion and the replay of a whole step."""
-    random = np.random.default_rng(0)
-    images, labels = random.standard_normal((8, 3, 16, 16), np.float32), random.integers(10, size=8)
-    model = layers.Sequential(
-        layers.Convolution(16, 3, bias=False), layers.BatchNorm(), layers.Tanh(), layers.Flatten(), layers.Dense(10)
-    )
-    model.to_device("reference").setup(images.shape[1:])
-
-    def gradients(model: layers.Layer, images: Array, labels: Array) -> list[Tensor]:
-        with Tape() as tape:
-            loss = ops.cross_entropy(model(images), labels)
-        found = tape.gradients(loss)
-        return [found[parameter] for parameter in model.parameters()]
-
-    expected = [gradient.numpy() for gradient in gradients(model, images, labels)]
-    model.to_device(target)
-    step = compile(gradients)
-    step(model, -images, labels)
-    pairs = zip(step(model, images, labels), expected, strict=True)
-    return float(np.max([np.abs(got.numpy() - right).max() / np.abs(right).max() for got, right in pairs]))

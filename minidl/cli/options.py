@@ -14,7 +14,7 @@ def add_preference(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda, cuda:1 or reference (default: the best there is)")
+    parser.add_argument("--device", help="cpu, cuda, cuda:1, hip or reference (default: the best there is)")
 
 
 def add_place(parser: argparse.ArgumentParser) -> None:

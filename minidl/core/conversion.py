@@ -25,7 +25,8 @@ from minidl.ir.spec import Spec
 from minidl.support import tree
 from minidl.support.errors import DeviceError, DTypeError
 
-_DLPACK_HOST, _DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
+# DLPack's kinds of memory. The host's may be pinned.
+_DLPACK_HOSTS, _DLPACK_GPUS = (1, 3), {2: "cuda", 10: "hip"}
 
 
 def _is_float_tensor(value: object) -> bool:
@@ -101,9 +102,9 @@ def from_dlpack(foreign: Any) -> Tensor:
     if not hasattr(foreign, "__dlpack_device__"):
         raise DTypeError(f"from_dlpack needs an object with __dlpack__, but got {type(foreign).__name__}.")
     kind, index = foreign.__dlpack_device__()
-    if kind not in (_DLPACK_HOST, _DLPACK_PINNED, _DLPACK_CUDA):
-        raise DeviceError(f"from_dlpack takes CPU and CUDA memory, but got DLPack device type {kind}.")
-    device = find_device(f"cuda:{index}" if kind == _DLPACK_CUDA else "cpu")
+    if kind not in (*_DLPACK_HOSTS, *_DLPACK_GPUS):
+        raise DeviceError(f"from_dlpack takes CPU, CUDA and ROCm memory, but got DLPack device type {kind}.")
+    device = find_device(f"{_DLPACK_GPUS[kind]}:{index}" if kind in _DLPACK_GPUS else "cpu")
     try:
         buffer, spec = device.adopt(foreign)
     except (BufferError, RuntimeError) as error:
@@ -118,7 +119,7 @@ def is_foreign(value: object) -> bool:
 
 def from_foreign(foreign: Any) -> Array | Tensor:
     """Another library's tensor as a NumPy array or, if it is on a GPU, as a copy there."""
-    if foreign.__dlpack_device__()[0] != _DLPACK_CUDA:
+    if foreign.__dlpack_device__()[0] not in _DLPACK_GPUS:
         return as_array(foreign)
     shared = from_dlpack(foreign)
     own = raw_copy(shared)

@@ -203,7 +203,8 @@ def strided(memory: Array, offset: int, spec: Spec) -> Array:
 
 
 # Each module has `open_device(index)` and `count()`. None is imported until it is asked for.
-_MODULES = {"cuda": "minidl.devices.cuda", "cpu": "minidl.devices.cpu", "reference": "minidl.devices.reference"}
+_GPUS = {"cuda": "minidl.devices.cuda", "hip": "minidl.acceptance"}  # The second opens devices/hip, and checks it.
+_MODULES = {**_GPUS, "cpu": "minidl.devices.cpu", "reference": "minidl.devices.reference"}
 _opened: dict[str, Device] = {}
 _opening = Lock()
 _registered: list[str] = []
@@ -222,44 +223,52 @@ def register_device(new: Device) -> None:
 
 
 def device(name: str | Device | None = None) -> Device:
-    """The device called "cpu", "cuda", "cuda:1" or "reference"; with no name, the best there is.
+    """The device called "cpu", "cuda", "cuda:1", "hip" or "reference"; with no name, the best there is.
 
-    "cuda" is the first GPU or, under mpiexec or srun, that of this process's rank on its host. A GPU whose driver or
-    libraries are broken is an error, and not a reason to take the CPU.
+    "cuda" is NVIDIA's first GPU or, under mpiexec or srun, that of this process's rank on its host. "hip" is the same
+    for AMD's. A GPU whose driver or libraries are broken is an error, and not a reason to take the CPU.
     """
     if isinstance(name, Device):
         return name
     if name is None:
-        try:
-            return device("cuda")
-        except UnavailableError as error:
-            if isinstance(error, UnusedGpuError):
-                warn_once(UnusedGpuError, f"using the CPU, though there is a GPU: {error}")
-            return device("cpu")
+        return _best_device()
     if isinstance(name, str) and name in _opened:
         return _opened[name]
-    match = (
-        re.fullmatch(r"(cpu|reference)|(cuda)(?::([0-9]{1,4}))?", name.strip().lower()) if type(name) is str else None
-    )
+    pattern = r"(cpu|reference)|(cuda|hip)(?::([0-9]{1,4}))?"
+    match = re.fullmatch(pattern, name.strip().lower()) if type(name) is str else None
     if not match:
-        raise DeviceError(f"there is no device called {name!r}. Use 'cpu', 'cuda', 'cuda:1' or 'reference'.")
+        raise DeviceError(f"there is no device called {name!r}. Use 'cpu', 'cuda', 'cuda:1', 'hip' or 'reference'.")
     index = int(match[3] or 0)
     if match[2] and match[3] is None and place().local_rank:
-        index = place().local_rank % max(importlib.import_module(_MODULES["cuda"]).count(), 1)
-    canonical = match[1] or f"cuda:{index}"
+        index = place().local_rank % max(importlib.import_module(_GPUS[match[2]]).count(), 1)
+    canonical = match[1] or f"{match[2]}:{index}"
     with undisturbed(), _opening:  # A forked child could never finish an import that another thread had begun.
         if canonical not in _opened:
             _opened[canonical] = importlib.import_module(_MODULES[match[1] or match[2]]).open_device(index)
         return _opened.setdefault(name, _opened[canonical])
 
 
+def _best_device() -> Device:
+    unused = None
+    for kind in _GPUS:
+        try:
+            return device(kind)
+        except UnavailableError as error:
+            unused = unused or (str(error) if isinstance(error, UnusedGpuError) else None)
+    if unused:
+        warn_once(UnusedGpuError, f"using the CPU, though there is a GPU: {unused}")
+    return device("cpu")
+
+
 def survey() -> dict[str, Device | DeviceError]:
     """Every device by name, best first, or why it cannot be used."""
     found: dict[str, Device | DeviceError] = {}
-    try:
-        names = [f"cuda:{index}" for index in range(importlib.import_module(_MODULES["cuda"]).count())]
-    except DeviceError as error:
-        names, found["cuda"] = [], error
+    names: list[str] = []
+    for kind, module in _GPUS.items():
+        try:
+            names += [f"{kind}:{index}" for index in range(importlib.import_module(module).count())]
+        except DeviceError as error:
+            found[kind] = error
     for name in (*names, "cpu", "reference", *_registered):
         try:
             found[name] = device(name)

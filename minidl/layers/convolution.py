@@ -153,7 +153,7 @@ class Convolution(Layer):
 
 
 class CudnnConvolution(Convolution):
-    """A Convolution that requires cuDNN while it is on a GPU. On the CPU its preference governs the CPU's solvers."""
+    """A Convolution that requires cuDNN, or MIOpen on an AMD GPU. On the CPU its preference governs the solvers."""
 
     _engine = "cudnn"
 

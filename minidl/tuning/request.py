@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Device
 from minidl.ir.operation import Choice, Problem
-from minidl.ir.scope import Scope, Settings
+from minidl.ir.scope import CONVOLUTION_LIBRARIES, Scope, Settings
 from minidl.support.errors import UnavailableError
 from minidl.support.sizes import format_bytes
 from minidl.tuning.measure import keeps_nan
+from minidl.tuning.proof import fault_on_first_use
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.search import LOSES_NAN, trial_of
 from minidl.tuning.slices import Sliced, is_sliceable
@@ -32,8 +33,7 @@ class Request:
         self.device, self._offered, self.problem, self.context = device, solvers, problem, context
         self.scope, self.settings = scope, scope.settings
         self.limit = scope.settings.limit if problem.op.is_tuned or problem.op.family == "matmul" else None
-        has_engine = scope.engine is not None and any(solver.engine == scope.engine for solver in solvers)
-        self.required = scope.engine if problem.op.direction and has_engine else None
+        self.required = _engine_for(scope.engine, solvers) if scope.engine and problem.op.direction else None
         self.solvers: dict[Solver, str | None] = {}  # The best comes first, and one that is out has the reason why.
         for solver, reason in self._fast_solvers() if isinstance(problem.op, Contraction) else self._solvers(problem):
             self.solvers[solver] = reason
@@ -82,9 +82,14 @@ class Request:
                 candidate = solver.restore(self.problem, self.context, trial.algorithm, trial.configuration)
                 if candidate is not None and self.fits(candidate.workspace_bytes):
                     binding = Binding(solver, candidate, self.context)
-                    is_sound = keeps_nan(self.device, self.problem, binding)
-                    return self._choice(binding, source, reasons) if is_sound else None
+                    return None if self._fault(binding) else self._choice(binding, source, reasons)
         return None
+
+    def _fault(self, binding: Binding) -> str | None:
+        """Return why a candidate that is in doubt may not be used, once it has been tried on scratch buffers."""
+        if not keeps_nan(self.device, self.problem, binding):
+            return LOSES_NAN
+        return fault_on_first_use(self.device, self.problem, binding)
 
     def fits(self, workspace_bytes: int) -> bool:
         return self.limit is None or workspace_bytes <= self.limit
@@ -139,13 +144,13 @@ class Request:
         return self._restored(best, source, reasons)
 
     def ranked(self, record: Record | None = None) -> Choice:
-        """Return the heuristic's choice, which is never one that a search rejected or that loses NaN."""
+        """Return the heuristic's choice, which is never one that a search rejected or that fails its trial."""
         faults = {trial.identity: trial.fault for trial in record.candidates if trial.fault} if record else {}
         reasons: list[str] = []
         too_large: list[Binding] = []
         for binding in self.fitting(reasons, too_large):
             fault = faults.get(trial_of(binding).identity) if faults else None
-            if fault := fault or (None if keeps_nan(self.device, self.problem, binding) else LOSES_NAN):
+            if fault := fault or self._fault(binding):
                 reasons.append(f"{binding.solver.engine} {binding.candidate.algorithm}: {fault}")
                 continue
             for solver, (algorithm, workspace_bytes, _), _ in too_large[:1]:
@@ -161,6 +166,12 @@ class Request:
         algorithm, workspace_bytes, _ = binding.candidate
         passed_over = tuple(dict.fromkeys(reasons))
         return Choice(self.problem, binding.solver.engine, algorithm, workspace_bytes, source, passed_over, binding)
+
+
+def _engine_for(asked: str, solvers: Sequence[Solver]) -> str | None:
+    """Return the engine of a device's that a layer's requirement stands for, if it has one."""
+    accepted = CONVOLUTION_LIBRARIES if asked in CONVOLUTION_LIBRARIES else (asked,)
+    return next((solver.engine for solver in solvers if solver.engine in accepted), None)
 
 
 def _over_the_limit(name: str, workspace_bytes: int) -> str:

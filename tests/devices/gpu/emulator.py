@@ -56,6 +56,11 @@ def library(source, target, folder):
     return ctypes.CDLL(path)
 
 
+def has_barriers(source):
+    """Whether a generated kernel needs fibres, which are slow."""
+    return re.search(r"merge_block\(total|skewed\(THREADS|products.cuh", source) is not None
+
+
 class Emulator:
     def __init__(self, target=TARGET):
         self.target, self.libraries = target, {}
@@ -69,9 +74,7 @@ class Emulator:
     def launcher(self, source, name, grid, threads, argument, early=False, shared_bytes=0):
         self.compile([source])
         run = getattr(self.libraries[source], f"run_{name}")
-        barriers = (
-            name != "nest" or re.search(r"merge_block\(total|skewed\(THREADS|products.cuh", source) is not None
-        )  # Fibres are slow.
+        barriers = name != "nest" or has_barriers(source)
         return Relocatable(functools.partial(run, *grid, threads, barriers, STACKS), argument)
 
 
