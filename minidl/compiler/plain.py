@@ -1,8 +1,10 @@
 """Lowering the small graphs that plain mode runs as fused kernels: see `core/fusing.py`."""
 
 import functools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from minidl.codegen.fused import Fused
@@ -13,7 +15,7 @@ from minidl.compiler.stand_ins import as_host_value
 from minidl.compiler.subgraphs import lower_update
 from minidl.core import conversion, fusing, nans, sharing
 from minidl.core.device import Device
-from minidl.core.dispatch import is_claimed, open_tapes, untraced
+from minidl.core.dispatch import is_claimed, open_tapes, spec_of, untraced
 from minidl.core.op import Op
 from minidl.core.recording import recording
 from minidl.core.settings import current_scope, in_scope
@@ -33,6 +35,7 @@ WORTH_LOWERING = 2**28  # Operations. A smaller problem goes to any solver that 
 # A call with more tensors than this takes long to lower, which is wasted if it never comes again, as when another set
 # of parameters has gradients at each step. So after a function's first few, such a call is lowered when it recurs.
 MANY_TENSORS, LOWERED_AT_ONCE, AWAITED_CALLS = 32, 8, 64
+_device_of = operator.attrgetter("_device")
 
 
 def _may_fuse(device: Device, settings: Settings) -> bool:
@@ -59,22 +62,38 @@ class _Lowered(NamedTuple):
     plan: PreparedGraph
     inputs: list[int]  # The positions among the arguments' leaves of the plan's inputs,
     written: list[int]  # and of the Variables that it writes.
+    numbers: list[int]  # The positions among the plan's inputs of those that are given as floats.
     result: tree.Structure | None
 
 
-def _survey(leaves: Sequence[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:
-    """Return what a trace may know of each leaf, and the tensors. Of a Variable it also knows where that first is."""
-    kinds: list[Hashable] = []
-    tensors, firsts = list[Tensor](), dict[int, int]()
+class _Roles(NamedTuple):
+    """Which leaves are tensors and which are Variables, and the positions of those that are neither."""
+
+    are_tensors: list[bool]
+    are_variables: list[bool]
+    others: list[int]
+
+
+@functools.lru_cache(maxsize=REMEMBERED_FUNCTIONS)
+def _roles(types: tuple[type, ...]) -> _Roles:
+    """Return the roles of leaves of these types. An optimiser's call has too many to look at one by one."""
+    are_tensors, are_variables = ([issubclass(each, kind) for each in types] for kind in (Tensor, Variable))
+    return _Roles(are_tensors, are_variables, [position for position, each in enumerate(are_tensors) if not each])
+
+
+def _kinds(leaves: Sequence[Any]) -> list[Hashable]:
+    """Return what a trace may know of each leaf. Of a Variable it also knows where that first is."""
+    kinds, firsts = list[Hashable](), dict[int, int]()
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor):
-            tensors.append(leaf)
-            kinds.append(
-                (leaf._spec, firsts.setdefault(leaf._id, position)) if isinstance(leaf, Variable) else leaf._spec
-            )
+        if isinstance(leaf, Variable):
+            kinds.append((leaf._spec, firsts.setdefault(leaf._id, position)))
         else:
-            kinds.append(float if type(leaf) is float and leaf else leaf)
-    return tuple(kinds), tensors
+            kinds.append(leaf._spec if isinstance(leaf, Tensor) else _kind_of_value(leaf))
+    return kinds
+
+
+def _kind_of_value(leaf: Hashable) -> Hashable:
+    return float if type(leaf) is float and leaf else leaf
 
 
 def _lowered(
@@ -106,9 +125,10 @@ def _lowered(
         trace.graph.outputs = [trace.read(y) if isinstance(y, Variable) else trace.value_of(y) for y in outputs]
     assert not trace.draws and trace.graph.reads.keys() <= variables.keys(), "it uses more than its arguments"
     graph = lower_in_place(trace.graph, device)
+    numbers = [number for number, position in enumerate(inputs) if kinds[position] is float]
     inputs += [variables[variable] for variable in graph.reads]
     written = [variables[variable] for variable in graph.writes]
-    return _Lowered(PreparedGraph(graph, device), inputs, written, result_structure)
+    return _Lowered(PreparedGraph(graph, device), inputs, written, numbers, result_structure)
 
 
 class _Functions:
@@ -143,29 +163,37 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     if settings.debug_nans:  # These functions deal with overflows, whose NaNs they drop.
         with nans.unchecked():
             return _call(function, arguments)
-    is_flat = tree.leaf_types.issuperset(map(type, arguments))  # Taking a tree apart costs as much as a launch.
-    leaves, structure = (arguments, None) if is_flat else tree.flatten(arguments)
-    kinds, tensors = _survey(leaves)
+    leaves: Sequence[Any] = arguments
+    structure, types = None, tuple(map(type, leaves))
+    if not tree.leaf_types.issuperset(types):  # Taking a tree apart costs as much as a launch.
+        leaves, structure = tree.flatten(arguments)
+        types = tuple(map(type, leaves))
+    are_tensors, are_variables, others = _roles(types)
+    tensors, variables = [*compress(leaves, are_tensors)], [*compress(leaves, are_variables)]
     device = tensors[0]._device if tensors else None
-    if device is None or [x for x in tensors if x._device is not device]:
+    if device is None or [*map(_device_of, tensors)].count(device) < len(tensors):
         return function(*arguments)
-    key = function, structure, kinds, device, device.revision, settings
+    pick, specs = leaves.__getitem__, tuple(map(spec_of, tensors))
+    # The second form says the same as the first, where no Variable comes twice.
+    kinds = tuple(_kinds(leaves) if len(set(variables)) < len(variables) else map(_kind_of_value, map(pick, others)))
+    key = function, structure, types, specs, kinds, device, device.revision, settings
     lowered = _functions.lowered.get(key)
     if lowered is None:
         if not (_may_fuse(device, settings) and _functions.is_worth_lowering(function, key, len(tensors))):
             return function(*arguments)
-        _functions.add(key, lowered := _lowered(function, structure, kinds, device, settings))
+        _functions.add(key, lowered := _lowered(function, structure, _kinds(leaves), device, settings))
     tapes = open_tapes.get()
     if tapes and lowered.result is not None:
         return function(*arguments)  # Its results may need a gradient.
-    written = [leaves[position] for position in lowered.written]
-    for variable in written:
-        for tape in tapes:
+    written, inputs = [*map(pick, lowered.written)], [*map(pick, lowered.inputs)]
+    for tape in tapes:
+        for variable in written:
             tape._note_assignment(variable)
+    for variable in written:
         if variable._borrowers:
             sharing.before_writing(variable)
-    inputs = [leaves[position] for position in lowered.inputs]
-    inputs = [conversion.scalar(x, FLOAT64, device) if type(x) is float else x for x in inputs]
+    for position in lowered.numbers:
+        inputs[position] = conversion.scalar(inputs[position], FLOAT64, device)
     outputs = lowered.plan(inputs)
     if (recorded := recording.get()) is not None:
         recorded.is_spoilt |= bool(written)

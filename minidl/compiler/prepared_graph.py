@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Hashable, Sequence
 
 from minidl.compiler.memory import Lifetime, plan_memory
@@ -11,11 +12,13 @@ from minidl.core import conversion, sharing
 from minidl.core.device import Buffer, Device, Launch, Routine, in_order
 from minidl.core.settings import current_scope
 from minidl.core.subgraph import Control
-from minidl.core.tensor import Tensor, Variable, upload
+from minidl.core.tensor import Tensor, Variable, new_tensor, upload
 from minidl.ir.dtypes import Array
 from minidl.ir.graph import Graph, Value
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
+
+_own_buffer = operator.attrgetter("_buffer")
 
 
 def _buffer_of(constant: Tensor | Array, value: Value, device: Device) -> Buffer:
@@ -94,7 +97,11 @@ class PreparedGraph:
         routines = [device.routine([choices[n] for n in part], sizes, functools.partial(bind, part)) for part in parts]
         self._routine = routines[0] if len(routines) == 1 else functools.partial(_run_each, routines)
         self.choices = tuple(choices)
-        self._outputs = [(y.spec, slots[roots.get(y, y)], starts.get(y, 0), y.spec.nbytes) for y in graph.outputs]
+        specs = [Tensor(y.spec)._spec for y in graph.outputs]  # That refuses a size past the limit.
+        self._outputs = [
+            (spec, slots[roots.get(y, y)], starts.get(y, 0), spec.nbytes)
+            for y, spec in zip(graph.outputs, specs, strict=True)
+        ]
 
     def on_buffers(self, given: Sequence[int], made: Sequence[int]) -> Routine:
         """Return it as a routine whose buffers are the inputs and the outputs, at these positions, and then scratch.
@@ -106,9 +113,12 @@ class PreparedGraph:
         return lambda buffers: routine([*[buffers[n] for n in given], *constants, *[buffers[n] for n in last]])
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        device, buffers = self._device, [x._buffer or x._storage for x in inputs]
+        device, buffers = self._device, [*map(_own_buffer, inputs)]
+        if not all(buffers):
+            buffers = [x._storage for x in inputs]
         try:
-            buffers += [*self._constants, *map(device.allocate, self._sizes)]
+            buffers += self._constants
+            buffers += map(device.allocate, self._sizes)
             buffers.append(device.allocate(self.scratch_bytes) if self.scratch_bytes else self._no_scratch)
         except DeviceMemoryError:
             if (launches := leaner(self._launches, device)) is None:
@@ -118,11 +128,11 @@ class PreparedGraph:
         for choice in self._convolutions:
             if (scope := current_scope()).log is not None:
                 scope.log.note(choice, scope, device)
-        outputs = []
+        outputs, given = [], len(inputs)
         for spec, slot, start, nbytes in self._outputs:
-            if slot < len(inputs):
+            if slot < given:
                 outputs.append(sharing.view_of(inputs[slot], spec, start))
             else:
                 whole = buffers[slot]
-                outputs.append(Tensor(spec, device, whole if whole.nbytes == nbytes else whole.part(start, nbytes)))
+                outputs.append(new_tensor(spec, device, whole if whole.nbytes == nbytes else whole.part(start, nbytes)))
         return tuple(outputs)

@@ -43,15 +43,16 @@ class Entry(NamedTuple):
     def of(cls, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> Entry:
         specs, numbers, saved, versions = [], [], {}, []
         for x in inputs:
-            specs.append(x._spec)
-            numbers.append(x._id if x._spec.dtype in FLOATS else None)
-        for position in op.saves(*specs):
-            x = inputs[position] if position < len(inputs) else outputs[position - len(inputs)]
-            if position == 0 and op.output_serves_as_input and outputs[0]._buffer is not None:
-                x = outputs[0]  # The next op usually keeps it anyway. In a trace, the compiler chooses.
-            saved[position] = x
-            if isinstance(x, Variable):
-                versions.append((x, x._version))
+            specs.append(spec := x._spec)
+            numbers.append(x._id if spec.dtype in FLOATS else None)
+        if positions := op.saves(*specs):
+            tensors = [*inputs, *outputs]
+            if op.output_serves_as_input and outputs[0]._buffer is not None:
+                tensors[0] = outputs[0]  # The next op usually keeps it anyway. In a trace, the compiler chooses.
+            for position in positions:
+                x = saved[position] = tensors[position]
+                if isinstance(x, Variable):
+                    versions.append((x, x._version))
         results = (outputs[0]._id,) if len(outputs) == 1 else tuple([y._id for y in outputs])
         return tuple.__new__(cls, (op, tuple(numbers), results, tuple(specs), saved, tuple(versions), scope))
 

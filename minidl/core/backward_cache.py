@@ -4,8 +4,9 @@ minidl's rules are functions of their ops, specs and settings alone, as they mus
 entries are alike, and are joined alike, have the same backward pass.
 """
 
+import operator
 from collections.abc import Hashable, Sequence
-from itertools import chain
+from itertools import chain, repeat
 
 from minidl.core import reordering
 from minidl.core.backprop import Entry, GradientSums, propagate
@@ -13,7 +14,7 @@ from minidl.core.dispatch import open_tapes, spec_of
 from minidl.core.recording import Recording, Replay, recording
 from minidl.core.selection import Selection
 from minidl.core.settings import current_scope
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Tensor, Variable, new_tensor
 from minidl.core.trace import tracing
 from minidl.support.context import holding
 from minidl.support.forks import Lock
@@ -24,6 +25,11 @@ Seeds = Sequence[tuple[int, Tensor]]  # Each output's number, with its gradient.
 # Each replay, with the positions of the targets that it reaches. A pass that has only been seen has None.
 _replays: dict[Hashable, tuple[Replay, list[int]] | None] = {}
 _adding = Lock()
+# A tape has thousands of entries, and `map` goes through them several times as fast as a loop does.
+_id_of, _scope_of, _saved_of, _runs_users_code, _is_collective, _may_compile = map(
+    operator.attrgetter, ("_id", "scope", "saved", "op.runs_users_code", "op.collective", "scope.settings.compile")
+)
+_request_of = operator.attrgetter("settings", "engine")
 
 
 def gradients_of(
@@ -43,13 +49,16 @@ def gradients_of(
 
     if not _may_replay(entries):
         return by_rules()
-    moves, scopes = reordering.moves, [*(entry.scope for entry in entries), current_scope()]
-    tensors = [*chain.from_iterable([entry.saved.values() for entry in entries]), *(seed for _, seed in seeds)]
+    moves, scopes = reordering.moves, [*map(_scope_of, entries), current_scope()]
+    tensors = [*chain.from_iterable(map(dict.values, map(_saved_of, entries))), *(seed for _, seed in seeds)]
     key = _key_of(entries, seeds, targets, tensors), guards_all, scopes[-1].settings
     if known := _replays.get(key):
         replay, reached = known
         # Should another thread reorder a Variable meanwhile, its old buffer serves.
-        tensors = [Tensor(x._spec, x._device, x._buffer) if _may_move(x) else x for x in tensors]
+        tensors = [
+            new_tensor(x._spec, x._device, x._buffer) if isinstance(x, Variable) and len(x._spec.shape) > 2 else x
+            for x in tensors
+        ]
         if reordering.moves == moves:
             entries.clear()
             return dict(zip([targets[position] for position in reached], replay(tensors, scopes), strict=True))
@@ -69,27 +78,20 @@ def gradients_of(
 def _may_replay(entries: Sequence[Entry]) -> bool:
     if tracing.get() is not None or open_tapes.get() or recording.get() is not None:
         return False
-    for entry in entries:
-        if entry.op.runs_users_code or entry.op.collective or not entry.scope.settings.compile:
-            return False
-    return True
-
-
-def _may_move(x: Tensor) -> bool:
-    return isinstance(x, Variable) and len(x._spec.shape) > 2
+    if any(map(_runs_users_code, entries)) or any(map(_is_collective, entries)):
+        return False
+    return all(map(_may_compile, entries))
 
 
 def _key_of(entries: Sequence[Entry], seeds: Seeds, targets: Sequence[int], tensors: Sequence[Tensor]) -> Hashable:
     """Return all that a pass depends on. Which tensors, or scopes, are the same counts, and not which they are."""
-    calls = [  # Ops that differ only in `masks` count as equal, but backward guards only one of them.
-        (op, getattr(op, "masks", None), specs, len(saved), scope.settings, scope.engine)
-        for op, _, _, specs, saved, _, scope in entries
-    ]
-    numbers = [*chain.from_iterable([entry.inputs + entry.outputs for entry in entries]), *(x._id for x in tensors)]
+    ops, inputs, outputs, specs, saved, _, scopes = zip(*entries, strict=True) if entries else [()] * len(Entry._fields)
+    masks = tuple(map(getattr, ops, repeat("masks"), repeat(None)))  # Equality ignores this, but backward does not.
+    calls = ops, masks, specs, tuple(map(len, saved)), tuple(map(_request_of, scopes))
+    numbers = [*chain.from_iterable(map(operator.add, inputs, outputs)), *map(_id_of, tensors)]
     numbers += [None, *(number for number, _ in seeds), None, *targets]
-    devices = [(seed._device, seed.device.revision) for _, seed in seeds]
-    scopes = _pattern([id(entry.scope) for entry in entries])
-    return tuple(calls), _pattern(numbers), scopes, tuple(map(spec_of, tensors)), tuple(devices)
+    devices = tuple([(seed._device, seed.device.revision) for _, seed in seeds])
+    return calls, _pattern(numbers), _pattern([*map(id, scopes)]), tuple(map(spec_of, tensors)), devices
 
 
 def _pattern(items: Sequence[Hashable]) -> tuple[int, ...]:

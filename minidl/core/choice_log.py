@@ -13,7 +13,7 @@ class Choices(NamedTuple):
     """The choice for each direction of one call of a layer."""
 
     by_direction: dict[str, Choice]
-    scope: Scope
+    scope: Scope  # It has no layers and no log, which would keep the model alive in a circle.
     device: Device
 
 
@@ -21,6 +21,7 @@ class ChoiceLog:
     """The choices made for a convolution layer's latest input."""
 
     latest: Choices | None = None
+    _noted: tuple[int, dict[str, Choice]] = 0, {}  # The identity of the last noted call's scope, and its choices.
 
     def __init__(self, first: str = "forward") -> None:
         self.first = first  # the direction that the layer's forward runs
@@ -28,9 +29,11 @@ class ChoiceLog:
     def note(self, choice: Choice, scope: Scope, device: Device) -> None:
         direction = choice.problem.op.direction
         if direction == self.first:
-            self.latest = Choices({direction: choice}, scope, device)
-        elif direction and self.latest and self.latest.scope is scope:
-            self.latest.by_direction[direction] = choice
+            self._noted = _, choices = id(scope), {direction: choice}
+            bare = tuple.__new__(Scope, (scope.settings, (), scope.engine, None, *scope[4:]))  # `_replace` is slow.
+            self.latest = tuple.__new__(Choices, (choices, bare, device))
+        elif direction and (noted := self._noted)[0] == id(scope):
+            noted[1][direction] = choice
 
     def __deepcopy__(self, memo: object) -> ChoiceLog:
         return ChoiceLog(self.first)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from minidl.core import nans, reordering
 from minidl.core.device import Device
@@ -73,6 +73,15 @@ def common_device(inputs: Sequence[Tensor]) -> Device | None:
                 f"Tensors are never moved for you: call to_device('{found}') on the tensor or the layer."
             )
     return found
+
+
+def are_on_one_device(values: Sequence[Any]) -> bool:
+    """Whether all are tensors on one device, as they usually are, so that none has to be converted."""
+    device = values[0]._device if isinstance(values[0], Tensor) else None
+    for x in values:
+        if not isinstance(x, Tensor) or x._device is not device:
+            return False
+    return device is not None
 
 
 class _CheckedCall(NamedTuple):

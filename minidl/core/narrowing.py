@@ -13,7 +13,7 @@ from minidl.core.fusing import fused
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reordering import adopt_order
 from minidl.core.settings import current_scope
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Tensor, Variable, new_tensor
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT32, DType
 from minidl.ir.layout import Order
@@ -44,16 +44,16 @@ def narrowed(weight: Tensor, order: Order | None = None) -> Tensor:
     dtype = LOW_PRECISION.get(settings.precision)
     if dtype is None or tracing.get() is not None or settings.debug_nans:
         return weight
-    if not isinstance(weight, Variable) or weight.dtype != FLOAT32 or weight._exported:
+    if not isinstance(weight, Variable) or weight._spec.dtype != FLOAT32 or weight._exported:
         return weight
     copy, version = weight._narrowed, weight._version
-    if copy is None or copy.version != version or copy.values.dtype != dtype:
+    if copy is None or copy.version != version or copy.values._spec.dtype != dtype:
         if order is not None and len(order) == weight.ndim:
             adopt_order(weight, order, copied_now)
         with untaped():
             copy = weight._narrowed = _Copy(weight.astype(dtype), version)
-    copy.was_used = True
-    use = Tensor(copy.values._spec, copy.values._device, copy.values._buffer)
+    copy.was_used, values = True, copy.values
+    use = new_tensor(values._spec, values._device, values._buffer)
     note_on_tapes(_CAST, (weight,), (use,))
     return use
 
@@ -65,7 +65,7 @@ def refresh(weights: Iterable[Variable]) -> None:
         if (copy := weight._narrowed) is not None:
             weight._narrowed = None
             if copy.was_used:
-                wanted.append((weight, weight._version, copy.values.dtype))
+                wanted.append((weight, weight._version, copy.values._spec.dtype))
     copies = converted([weight for weight, _, _ in wanted], [dtype for _, _, dtype in wanted]) if wanted else []
     for (weight, version, _), values in zip(wanted, copies, strict=True):
         weight._narrowed = _Copy(values, version)

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from minidl.core.device import Buffer, Device, Launch, Routine
 from minidl.core.settings import current_scope
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, new_tensor
 from minidl.ir.operation import Choice
-from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 
@@ -18,7 +17,7 @@ class Prepared:
 
     def __init__(self, device: Device, outputs: Sequence[Spec], scratch_bytes: int, routine: Routine) -> None:
         self.device, self.scratch_bytes, self.routine = device, scratch_bytes, routine
-        self._outputs = [(spec, spec.nbytes) for spec in outputs]
+        self._outputs = [(Tensor(spec)._spec, spec.nbytes) for spec in outputs]  # That refuses a size past the limit.
         self._no_scratch = device.allocate(0)
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -27,7 +26,7 @@ class Prepared:
             buffers.append(x._buffer or x._storage)
         for spec, nbytes in self._outputs:
             buffers.append(buffer := device.allocate(nbytes))
-            outputs.append(Tensor(spec, device, buffer))
+            outputs.append(new_tensor(spec, device, buffer))
         try:
             buffers.append(device.allocate(self.scratch_bytes) if self.scratch_bytes else self._no_scratch)
         except DeviceMemoryError as error:
@@ -63,7 +62,8 @@ class PreparedContraction(PreparedChoice):
 
         def noting(buffers: Sequence[Buffer]) -> None:
             routine(buffers)
-            _note(choice, current_scope(), device)
+            if (scope := current_scope()).log is not None:
+                scope.log.note(choice, scope, device)
 
         self.routine = noting
 
@@ -79,10 +79,7 @@ class PreparedContraction(PreparedChoice):
                 continue
             with device.exclusive:
                 device.bind(choice, buffers[:count], buffers[count:], workspace)()
-            return _note(choice, scope, device)
+            if scope.log is not None:
+                scope.log.note(choice, scope, device)
+            return
         raise error
-
-
-def _note(choice: Choice, scope: Scope, device: Device) -> None:
-    if scope.log is not None:
-        scope.log.note(choice, scope, device)

@@ -1,5 +1,7 @@
 """Views in plain mode: which memory they share with their base, and when they stop sharing it."""
 
+import weakref
+
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.spec import Spec
 
@@ -23,8 +25,8 @@ def view_of(base: Tensor, spec: Spec, start: int) -> Tensor:
     view = Tensor(spec, base._device, base._storage.part(start, spec.nbytes))
     lender = base if isinstance(base, Variable) else base._lender
     if lender is not None:
-        view._lender = lender
-        lender._borrowers[view._id] = view
+        view._lender, borrowers, number = lender, lender._borrowers, view._id
+        borrowers[number] = weakref.ref(view, lambda _: borrowers.pop(number, None))
         if lender._exported:  # Another library can write to it without notice.
             detach(view)
     return view
@@ -39,7 +41,7 @@ def detach(view: Tensor) -> None:
 
 def before_writing(variable: Variable) -> None:
     """Detach the views that are still alive, so that they keep the values that the Variable has now."""
-    for reference in variable._borrowers.valuerefs():  # This is a list, so other threads may make views meanwhile.
+    for reference in variable._borrowers.copy().values():  # Other threads may make views meanwhile.
         if (view := reference()) is not None:
             detach(view)
 

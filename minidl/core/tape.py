@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 from minidl.core import conversion, shapes
@@ -22,6 +24,11 @@ from minidl.ir.dtypes import FLOATS
 from minidl.ir.scope import Scope
 from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
+
+# A tape has thousands of entries, and `map` goes through them several times as fast as a loop does.
+_inputs_of, _versions_of, _runs_users_code, _precision_of = map(
+    operator.attrgetter, ("inputs", "versions", "op.runs_users_code", "scope.settings.precision")
+)
 
 
 @dataclass(frozen=True)
@@ -174,7 +181,7 @@ class Tape:
             raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
         entries, wanted = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
         _require_unchanged(entries)
-        used = {number for entry in entries for number in entry.inputs}
+        used = set(chain.from_iterable(map(_inputs_of, entries)))
         sources = _upstream(self._entries, {y._id for y, _ in seeds})
         reached = [x for x in targets if x._id in used]
         listeners = self._listeners(sources, keep)
@@ -183,9 +190,9 @@ class Tape:
         guards_all = self._recorded_drops
         for tape in recorders:
             tape._recorded_drops |= self._recorded_drops or any(map(_may_drop, entries))
-        with holding(open_tapes, tuple(listeners)), unobserved(not any(each.op.runs_users_code for each in entries)):
+        with holding(open_tapes, tuple(listeners)), unobserved(not any(map(_runs_users_code, entries))):
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
-            half = any(entry.scope.settings.precision == "fp16" for entry in entries)
+            half = "fp16" in map(_precision_of, entries)
             scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
             scaled = [(y._id, scale.scaled(seed) if scale else seed) for y, seed in starts]
             if not keep:
@@ -209,7 +216,7 @@ class Tape:
 
 
 def _require_unchanged(entries: Sequence[Entry]) -> None:
-    for entry in entries:
+    for entry in filter(_versions_of, entries):
         for variable, version in entry.versions:
             if variable._version != version:
                 error = StateError(
@@ -242,8 +249,9 @@ def _seed_for(y: Tensor, seed: Any) -> Tensor:
 
 def _upstream(entries: Sequence[Entry], sinks: set[int]) -> set[int]:
     """The sinks, and every tensor that they depend on."""
-    found: set[int | None] = set(sinks)
+    found: set[Any] = set(sinks)
     for entry in reversed(entries):
         if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, StopGradient):
             found.update(entry.inputs)
-    return {number for number in found if number is not None}
+    found.discard(None)
+    return found

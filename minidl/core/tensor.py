@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol, Self
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -77,6 +77,7 @@ class Recording(Protocol):
 NUMBERS = (bool, int, float, np.number, np.bool_)
 LARGEST_EMPTY = 2**60  # NumPy multiplies an empty array's other sizes by the bytes of an element, in 63 bits.
 _ids = itertools.count()
+_blank = object.__new__
 _ops: Methods
 
 
@@ -331,6 +332,15 @@ class Tensor:
         return _ops.not_equal(self, other) if is_operand(other) else NotImplemented
 
 
+def new_tensor(spec: Spec, device: Device | None, buffer: Buffer | None) -> Tensor:
+    """Return `Tensor(spec, device, buffer)` in half the time, for a spec that another tensor has had."""
+    x = _blank(Tensor)
+    x._spec, x._device, x._buffer = spec, device, buffer
+    x._id, x._number = next(_ids), False
+    x._trace = x._value = x._origin = x._lender = x._bounds = None
+    return x
+
+
 class Variable(Tensor):
     """A tensor that can be assigned to: a weight, a running statistic, an optimiser's state.
 
@@ -356,7 +366,7 @@ class Variable(Tensor):
         array = value.numpy() if isinstance(value, Tensor) else _ops.as_array(value)
         self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
         self._bounds = self._lender = None
-        self._borrowers: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Its views, by their numbers.
+        self._borrowers: dict[int, ref[Tensor]] = {}  # Its views, by their numbers.
         self._exported = False  # Whether another library may share its buffer.
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
         self._loss_scale: Any = None  # its model's LossScale, from the first backward pass in fp16

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minidl.core.conversion import operands
-from minidl.core.dispatch import apply, for_contraction, note_on_tapes, reordered, untaped
+from minidl.core.dispatch import REMEMBERED_CALLS, apply, for_contraction, note_on_tapes, reordered, untaped
 from minidl.core.movement import Unslice
 from minidl.core.narrowing import narrowed
 from minidl.core.op import Call, Gradients, Op
@@ -295,9 +295,11 @@ class _Biased(Op):
 
 def _with_its_bias(op: ConvForward, x: Tensor, weight: Tensor, bias: Any) -> Tensor:
     """Return a convolution with its bias, if it has one. The tapes hear of two ops, even where they run as one."""
+    if bias is None:
+        return apply(op, x, weight)[0]
     scope = current_scope()
     # A search is for the convolution alone, whose record serves every epilogue.
-    if bias is None or tracing.get() is not None or scope.settings.prefer == "autotune" or scope.settings.debug_nans:
+    if tracing.get() is not None or scope.settings.prefer == "autotune" or scope.settings.debug_nans:
         return with_bias(apply(op, x, weight)[0], bias)
     pair = for_contraction(op, (x, weight), scope)
     if x.ndim == weight.ndim == op.geometry.rank + 2:  # The op reports any other shapes.
@@ -321,12 +323,43 @@ def convolve(
 ) -> Tensor:
     """Return the convolution over `rank` spatial axes. The other arguments are those of `conv2d`."""
     x, weight = factors(x, weight)
+    key = rank, id(stride), id(padding), id(dilation), id(groups)
+    op, is_same, _ = _parsed.get(key) or _parse(key, rank, stride, padding, dilation, groups)
+    if is_same and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
+        strides, _, dilations, groups = op.geometry
+        edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
+        op = _forward_op(strides, edges, dilations, groups)
+    return _with_its_bias(op, x, narrowed(weight, channels_last(rank + 2)), bias)
+
+
+class _Parsed(NamedTuple):
+    """What a convolution's settings come to."""
+
+    op: ConvForward
+    is_same: bool  # Whether the op's padding has yet to be worked out from the shapes.
+    settings: tuple[Any, ...]  # While these are kept, no other objects can have their identities.
+
+
+# A layer passes the same objects at each call. Equal ones would not do as a key: 1.0 equals 1, but is no stride.
+_parsed: dict[Hashable, _Parsed] = {}
+
+
+def _parse(key: Hashable, rank: int, *settings: Any) -> _Parsed:
+    """Check a stride, a padding, a dilation and the groups. Unless they can change, the result is kept under `key`."""
+    stride, padding, dilation, groups = settings
     strides, dilations = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
     edges = parse_padding(padding, rank)
-    if edges is None and x.ndim == weight.ndim == rank + 2:  # The op reports any other shapes.
-        edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
     op = _forward_op(strides, edges or ((0, 0),) * rank, dilations, integer("groups", groups))
-    return _with_its_bias(op, x, narrowed(weight, channels_last(rank + 2)), bias)
+    parsed = _Parsed(op, edges is None, settings)
+    if _is_constant(settings):
+        if len(_parsed) >= REMEMBERED_CALLS:
+            _parsed.clear()
+        _parsed[key] = parsed
+    return parsed
+
+
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in (int, str)
 
 
 @functools.lru_cache(maxsize=1024)

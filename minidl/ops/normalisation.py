@@ -1,14 +1,15 @@
 """The norms. Each decomposes into moments and elementwise maths, which the compiler fuses with their neighbours."""
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from minidl.core.conversion import operands
-from minidl.core.dispatch import apply, note_on_tapes, open_tapes, untaped
+from minidl.core.dispatch import apply, are_on_one_device, note_on_tapes, open_tapes, untaped
 from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.op import Call, Gradients, Op
@@ -18,7 +19,7 @@ from minidl.core.shapes import broadcast_to, full, snapshot
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing, unobserved
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT16, DType, require_floats, widened
+from minidl.ir.dtypes import FLOAT16, FLOATS, DType, require_floats, widened
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.products import has_gradient, zero_unless
 from minidl.ops.resampling import Neighbours, resample
@@ -156,22 +157,31 @@ def batch_norm_by(
     op: type[BatchNormTraining], inputs: Sequence[Any], training: bool, momentum: float, eps: float
 ) -> Tensor:
     """Return `batch_norm` of the inputs, with `op` for training, which several ranks replace by their own."""
-    x, running_mean, running_var = operands(*inputs[:3])
-    x, weight, bias = with_affine(x, running_mean.shape, *inputs[3:])
+    x, running_mean, running_var, weight, bias = inputs
+    if not are_on_one_device(inputs) or x._spec.dtype not in FLOATS:
+        x, running_mean, running_var = operands(x, running_mean, running_var)
+        x, weight, bias = with_affine(x, running_mean.shape, weight, bias)
     momentum, eps = real("momentum", momentum, most=1), real("eps", eps)
     if not training:
         if open_tapes.get():
             weight, running_mean, running_var = map(snapshot, (weight, running_mean, running_var))
         return apply(BatchNormInference(eps), x, weight, bias, running_mean, running_var)[0]
-    arguments = op(eps), x, weight, bias, running_mean, running_var, momentum
+    training_op = _training_op(op, eps)  # type: ignore[arg-type]  # mypy takes the class's hash for an instance's
+    arguments = training_op, x, weight, bias, running_mean, running_var, momentum
     settings = current_scope().settings
     # The tapes must hear of the assignments of an fp16 step, to undo them if it overflows.
     if tracing.get() is not None or op.collective or settings.debug_nans or settings.precision == "fp16":
         return _train(*arguments)[0]
     with untaped():
         outputs = _train_fused(*arguments)
-    note_on_tapes(arguments[0], (x, weight, bias), outputs)
+    note_on_tapes(training_op, (x, weight, bias), outputs)
     return outputs[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _training_op(kind: Callable[[float], BatchNormTraining], eps: float) -> BatchNormTraining:
+    """Return the op. A call is looked up sooner if that is the same object as before."""
+    return kind(eps)
 
 
 def _train(
@@ -223,6 +233,8 @@ def _standardised(x: Tensor, mean: Tensor, scale: Tensor, weight: Tensor, bias: 
 
 def with_affine(x: Any, shape: Shape | None, *affine: Any) -> list[Tensor]:
     """Return `x`, its weight and its bias as tensors, with ones or zeros of `shape` (or a channel each) for None."""
+    if are_on_one_device(usual := [x, *affine]) and x._spec.dtype in FLOATS:
+        return usual
     given = [each for each in affine if each is not None]
     x, *placed = operands(x, *given)
     require_floats("normalising", x.dtype)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from minidl.core import conversion, elementwise, shapes
-from minidl.core.dispatch import apply, open_tapes
+from minidl.core.dispatch import apply, are_on_one_device, open_tapes
 from minidl.core.movement import Transpose
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
@@ -41,11 +41,17 @@ def factors(a: Any, b: Any) -> list[Tensor]:
 
     Under a 16-bit `precision` they are left as they are if `apply` is about to give them one type.
     """
-    pair = conversion.operands(a, b)
+    pair = [a, b] if are_on_one_device((a, b)) else conversion.operands(a, b)
     first, second = pair[0]._spec.dtype, pair[1]._spec.dtype
-    if first != second and product_type(first) != product_type(second) and widened(first) == widened(second) == FLOAT32:
+    if first is not second and _are_widened(first, second, current_scope().settings.precision):
         return [x.astype(FLOAT32) for x in pair]
     return pair
+
+
+@functools.cache
+def _are_widened(first: DType, second: DType, precision: str) -> bool:
+    """Whether two factors become float32. `precision` is the current one."""
+    return product_type(first) != product_type(second) and widened(first) == widened(second) == FLOAT32
 
 
 def has_gradient(g: Tensor, axis: int | tuple[int, ...]) -> Tensor:

@@ -20,7 +20,7 @@ from minidl.support.errors import ArgumentError, ShapeError
 def gradient_for(variable: Tensor, gradient: Any) -> Tensor:
     is_placed = type(gradient) is Tensor and gradient._device is variable._device is not None
     tensor = gradient if is_placed else operands(variable, gradient)[1]
-    if tensor.shape != variable.shape:
+    if tensor._spec.shape != variable._spec.shape:
         raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
     return tensor
 

@@ -231,7 +231,7 @@ class Optimizer(SlotOwner):
         return self._slot_specs(like, options) | ({MASTER: like} if weight.dtype in HALVES else {})
 
     def _slots_for(self, variable: Variable, specs: Mapping[str, Spec]) -> dict[str, Variable]:
-        slots, found = variable._slots.setdefault(self, {}), {}
+        slots, found = variable._slots.get(self) or variable._slots.setdefault(self, {}), {}
         for name in specs:
             if name not in slots:
                 with untraced():

@@ -41,6 +41,8 @@ def integer(name: str, value: Any, least: int = 1) -> int:
 
 def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
     """Return the argument as a float, or raise unless it is a finite number from `least` to `most`."""
+    if type(value) is float and least < value < most:
+        return value
     if getattr(value, "_number", False):
         # This tensor stands for a Python float while a function is traced. Converting it raises, which makes the
         # compiler trace again with the float as a constant.

@@ -105,6 +105,8 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     while True:
         with undisturbed():  # optree aborts the process if Python ends a daemon thread inside it.
             leaves, structure = optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=_NAMESPACE)
+        if leaf_types.issuperset(map(type, leaves)):
+            return leaves, structure
         unclassified = [leaf for leaf in leaves if type(leaf) not in leaf_types and not (is_leaf and is_leaf(leaf))]
         if not unclassified:
             return leaves, structure

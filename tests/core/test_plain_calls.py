@@ -1,6 +1,7 @@
 """A plain call that was seen before is a lookup and a launch, and still follows whatever its choice depends on."""
 
 import struct
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -8,13 +9,15 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl import extend, ops
+from minidl import extend, layers, ops
 from minidl.core import dispatch
 from minidl.core.device import Buffer, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.core.relocation import Relocatable, relocated
 from minidl.devices.cpu import isa, memory
 from minidl.devices.cpu.device import CpuDevice
+from minidl.support.context import without_collecting
+from minidl.support.errors import ArgumentError
 
 
 def normal(*shape, seed=0):
@@ -117,3 +120,28 @@ def test_the_pool_gives_back_what_is_idle():
     device.release_unused_memory()
     assert device.recycler.idle_bytes() == 0
     assert not {buffer.address for buffer in kept} & {device.allocate(buffer.nbytes).address for buffer in kept}
+
+
+def test_a_convolutions_settings_are_checked_though_equal_ones_were_seen():
+    x, weight = (md.tensor(np.ones(shape, "float32"), "reference") for shape in [(1, 1, 4, 4), (1, 1, 1, 1)])
+    stride = [1, 1]
+    assert ops.conv2d(x, weight, stride=(1, 1)).shape == ops.conv2d(x, weight, stride=stride).shape == x.shape
+    stride[0] = 2
+    assert ops.conv2d(x, weight, stride=stride).shape == (1, 1, 2, 4)
+    for wrong in [(1.0, 1), (True, 1)]:
+        with pytest.raises(ArgumentError, match="stride must be a whole number"):
+            ops.conv2d(x, weight, stride=wrong)
+
+
+def test_a_trained_convolutional_model_is_freed_without_the_garbage_collector():
+    model = layers.Sequential(layers.Convolution(2, 3), layers.BatchNorm())
+    model.to_device("reference")
+    with without_collecting():
+        for _ in range(3):
+            with md.Tape() as tape:
+                loss = model(np.ones((2, 1, 4, 4), "float32")).sum()
+            tape.gradients(loss)
+        assert len(model[0].plans()) == 3
+        weight = weakref.ref(model[0].weight)
+        del model, tape, loss
+        assert weight() is None
