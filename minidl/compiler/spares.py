@@ -136,6 +136,10 @@ class Arithmetic:
         self.trace, self._leaves, self._known = None, [], {}
 
 
+def _difference(stop: Any, start: Any) -> int:
+    return int(stop) - int(start)  # NumPy's unsigned integers would wrap round.
+
+
 def _is_numeric(operand: Any) -> bool:
     """Return whether an operand is a number or a plain array, or a Spare of one."""
     value = operand._value if type(operand) is Spare else operand
@@ -169,7 +173,7 @@ class Spare:
         """Return `other - self`, if both follow from the same arguments. The trace then serves only that distance."""
         if type(other) is not Spare or other._sources != self._sources:
             return None
-        return int(self._arithmetic.computed(operator.sub, other, self, decides=True))
+        return int(self._arithmetic.computed(_difference, other, self, decides=True))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and not name.startswith("__array"):  # Such a name asks what it is, not what it holds.

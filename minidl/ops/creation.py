@@ -45,7 +45,7 @@ def counting(count: int, device: Device | None) -> Tensor:
 def asarray(values: Any, dtype: Any = None, *, device: Place = None, like: Any = None) -> Tensor:
     """A tensor of an array, a list or a number. Unlike `md.tensor`, it leaves a tensor where it is unless told."""
     home, dtype = home_of(device, like), None if dtype is None else as_dtype(dtype)
-    if type(values) is int and dtype is not None and dtype in INTEGERS and not of_dtype(dtype).includes(values):
+    if isinstance(values, int) and dtype is not None and dtype in INTEGERS and not of_dtype(dtype).includes(values):
         raise DTypeError(f"{values} does not fit {dtype}. Use a wider type.")
     if not isinstance(values, Tensor):
         return conversion.placed(conversion.array_or_tensor(values, dtype), home, None)
@@ -140,7 +140,7 @@ def linspace(
     steps, dtype = counting(integer("num", num, least=0), home), _or(dtype, FLOAT32)
 
     def formula(n: expr.Expr, gaps: expr.Expr, first: expr.Expr, last: expr.Expr) -> expr.Expr:
-        y = expr.where(n.equals(gaps), last, first + n * ((last - first) / gaps))
+        y = expr.where(n.equals(0), first, expr.where(n.equals(gaps), last, first + n * ((last - first) / gaps)))
         return y if dtype in FLOATS else expr.call("floor", y)
 
     gaps = max(num - flag("endpoint", endpoint), 1)

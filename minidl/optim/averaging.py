@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from minidl.core.dispatch import untaped
+from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.tensor import Tensor, Variable
+from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64
 from minidl.layers import Layer
 from minidl.support.arguments import real
@@ -67,4 +69,8 @@ def _update(means: Sequence[Variable], values: Sequence[Variable], updates: Vari
 
 @fused
 def _move(mean: Variable, value: Variable, share: Tensor) -> None:
-    mean.assign(mean + (value - mean) * share.astype(mean.dtype) if mean.dtype in FLOATS else value)
+    def moved(old: expr.Expr, new: expr.Expr, share: expr.Expr) -> expr.Expr:
+        return expr.where(old.equals(new) | share.equals(1), new, old + (new - old) * share)  # A mask holds infinities.
+
+    is_float = mean.dtype in FLOATS
+    mean.assign(compute(moved, mean, value, share.astype(mean.dtype)) if is_float else value)

@@ -10,6 +10,7 @@ from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.loss_scale import any_not_finite, settle_statistics
 from minidl.core.settings import current_scope
+from minidl.core.shapes import snapshot
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing, unobserved
 from minidl.ir import expr
@@ -62,13 +63,13 @@ def _writes(rule: Rule, lr: Tensor, options: Mapping[str, Any], part: Part) -> W
 
 
 def _checked(update: Any, weight: Variable, slots: Mapping[str, Variable]) -> Update:
-    """Return what a rule gave, or raise before anything is written."""
+    """Return what a rule gave, with a Variable as its present values, or raise before anything is written."""
     match update:
         case (Tensor() as new, Mapping() as state) if state.keys() <= slots.keys():
             for name, value, old in [("weight", new, weight), *((name, state[name], slots[name]) for name in state)]:
                 if getattr(value, "shape", ()) != old.shape:
                     raise ShapeError(f"update gave another shape for the {name} than its {old.shape}.")
-            return new, dict(state)
+            return snapshot(new), {name: snapshot(value) for name, value in state.items()}
     raise ArgumentError(
         f"update returns the new weight and a dict with names from state_shapes, but gave {update!r:.200}."
     )

@@ -129,3 +129,11 @@ def test_an_integer_that_is_kept_is_a_plain_one_afterwards():
     for t in range(6):
         assert (compiled(on(2.0), t).item(), held.last, type(held.last)) == (2 * t + 2, t + 1, int)
     assert compiled._traces <= 3
+
+
+def test_an_open_integer_never_wraps_round():
+    assert_as_plain(lambda x, t: ops.arange(t + 3, t, -1, like=x), [np.uint8(3), np.uint8(4)])
+    fill = md.compile(lambda x, t: x.astype("uint8").at[0].set(t))
+    fill(on(TABLE), 3)
+    with pytest.raises(md.MinidlError, match="300 does not fit uint8"):
+        fill(on(TABLE), 300)

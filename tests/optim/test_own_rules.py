@@ -114,3 +114,30 @@ def test_an_average_of_16_bit_weights_keeps_small_changes_and_follows_the_model(
         model.weight.assign(value)
         average.update(model)
     assert (average.model.weight.item(), average.model.weight.device) == (257, model.weight.device)
+
+
+@MODES
+def test_a_rule_may_pass_one_part_of_its_state_on_to_another(wrap):
+    class Delayed(optim.Optimizer):
+        def state_shapes(self, shape, options):
+            return {"last": shape, "older": shape}
+
+        def update(self, weight, gradient, lr, state):
+            return state["older"], {"last": gradient, "older": state["last"]}
+
+    w, seen = weight(9), []
+    delayed = Delayed([w], 1.0)
+    step = wrap(lambda g: delayed.step({w: g}))
+    for value in (1, 2, 3, 4):
+        step(np.float32([[value]]))
+        seen.append(w.item())
+    assert seen == [0, 0, 1, 2]
+
+
+def test_an_average_keeps_the_infinities_of_a_mask():
+    model = layers.Identity()
+    model.mask = md.Variable(np.float32([0, -np.inf]), trainable=False, device="reference")
+    average = optim.WeightAverage(model)
+    for _ in range(2):
+        average.update(model)
+    assert average.model.mask.tolist() == [0, -np.inf]
