@@ -25,10 +25,10 @@ from minidl.support.errors import DTypeError, ShapeError
 _T = TypeVar("_T")
 
 
-def _finite_part(x: Tensor, masks: bool) -> tuple[Tensor, Tensor]:
+def _finite_part(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return `x` with zeros for what is not finite, and whether each row of it held any such value."""
     spoiled = compute(lambda x: ~expr.is_finite(x), x)
-    return compute(lambda x, bad: expr.where(bad, 0, x), x, spoiled, masks=masks), spoiled.sum(-1, keepdims=True) > 0
+    return compute(lambda x, bad: expr.where(bad, 0, x), x, spoiled, masks=True), spoiled.sum(-1, keepdims=True) > 0
 
 
 def _scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
@@ -104,10 +104,7 @@ class Attention(Op):
         query, key, value = (shapes.broadcast_to(x, (*stack, *x.shape[-2:])) for x in (query, key, value))
         is_masked = self.is_causal or bool(masks)
         if is_masked:
-            drops = self.drops_values(False, *(x._spec for x in inputs))
-            (query, bad_queries), (key, bad_keys), (value, bad_values) = (
-                _finite_part(x, drops) for x in (query, key, value)
-            )
+            (query, bad_queries), (key, bad_keys), (value, bad_values) = map(_finite_part, (query, key, value))
         scores = _scores(query, key, self.scale)
         if self.is_causal:
             rows, columns = (shapes.positions(scores, axis) for axis in (len(stack), len(stack) + 1))

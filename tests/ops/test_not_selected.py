@@ -447,3 +447,13 @@ def test_a_mask_is_never_taken_for_the_positions_0_and_1(device, mask):
     with pytest.raises(md.MinidlError, match=r"write x\[mask\]"):
         ops.take(x, mask, 0)
     assert x[mask].tolist() == x[md.tensor(mask, device)].tolist() == [[0, 1], [2, 3]]
+
+
+def test_a_later_token_that_no_selected_query_sees_reaches_no_weight(device, mode):
+    weight = md.Variable(np.float32([[1, 2]]), device=device)
+
+    def first_token(x):
+        return attended(ops.linear(x, weight), is_causal=True)[0]
+
+    found = total_and_gradients(mode, device, first_token, [[3, 4], [NAN, 1]], variables=[weight])
+    assert found[2].tolist() == [[3, 4]]
