@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensorboard", action="store_true", help="also log the metrics in RUN/tensorboard")
     add("--precision", choices=PRECISIONS, help="weights stay in fp32 (default: fp32; for images on a GPU, bf16)")
     add("--deterministic", action="store_true", default=None, help="give the same bits every time, resumed or not")
+    add("--memory-limit", metavar="SIZE", help="the most memory for a step, such as 8GiB (default: what is free)")
     add("--workers", type=int, metavar="N", help="how many images are decoded at once (default: one for each core)")
     both_ways = "under mpiexec, use the whole batch's statistics (default: if the ranks' shares are small)"
     add("--sync-batch-norm", action=argparse.BooleanOptionalAction, help=both_ways)
@@ -71,6 +72,7 @@ def run(given: argparse.Namespace) -> None:
             raise ArgumentError(f"--resume takes the folder of a run, the same as any --out, but got {folder}.")
         given.out = folder
     chosen = [*Recipe.__struct_fields__, "out", "device", "workers", "sync_batch_norm", "save_every", "tensorboard"]
+    chosen += ["memory_limit"]
     with settings(prefer=given.prefer, workspace_byte_limit=given.workspace_limit):
         fit(given.data, resume=bool(given.resume), **{name: getattr(given, name) for name in chosen})
 

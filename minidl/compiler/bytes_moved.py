@@ -1,17 +1,31 @@
-"""How many bytes a launch has to move: each input's elements that it reads, once, and each output's."""
+"""How many bytes a launch has to move, and from that, roughly how long it takes."""
 
 from collections import Counter
 
 from minidl.codegen.fused import Batch, Fused, numbered, specs_within
+from minidl.compiler.passes.fusion.traffic import LAUNCH_BYTES
+from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import View
 from minidl.ir.graph import Node, Value
 from minidl.ir.operation import Problem
 from minidl.ops.gather import Gather
 
+# About so many operations of a contraction take the time of moving one byte.
+ON_A_CPU, ON_A_GPU, ON_TENSOR_CORES = 8, 20, 250
+
+
+def estimated_time(node: Node, device: Device) -> float:
+    """Return roughly how long a node takes, as the bytes that memory could deliver meanwhile."""
+    operations = node.problem.operations
+    if not device.asynchronous:
+        return bytes_moved(node) + operations / ON_A_CPU + LAUNCH_BYTES / 64
+    rate = ON_A_GPU if node.scope.settings.precision == "fp32" else ON_TENSOR_CORES
+    return bytes_moved(node) + operations / rate + LAUNCH_BYTES
+
 
 def bytes_moved(node: Node) -> int:
-    """Return the least traffic with which a node can run."""
+    """Return the least traffic with which a node can run: what it reads of each input, once, and each output."""
     read = Counter[Value]()
     for value, count in zip(node.inputs, _elements_read(node.problem), strict=True):
         read[value] += count

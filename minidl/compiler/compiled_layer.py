@@ -13,6 +13,7 @@ class CompiledLayer(Wrapper):
     """What a compiled layer does differently from the layer that it wraps."""
 
     __wrapped__: Layer
+    _compile: Callable[[Layer], Any]
     _compiled_call: Any
 
     @property
@@ -33,22 +34,24 @@ class CompiledLayer(Wrapper):
         return self._compiled_call.explain(*inputs, **options)
 
     def __copy__(self) -> Any:
-        return compiled_layer(copy.copy(self.__wrapped__), type(self._compiled_call))
+        return compiled_layer(copy.copy(self.__wrapped__), self._compile)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = object.__new__(type(self))
         memo[id(self)] = twin  # The layer may hold its own compiled form.
-        return _wrap(twin, copy.deepcopy(self.__wrapped__, memo), type(self._compiled_call))
+        return _wrap(twin, copy.deepcopy(self.__wrapped__, memo), self._compile)
 
 
 @functools.lru_cache(maxsize=256)
 def _subclass_of(kind: type) -> type:
-    members = {"__slots__": ("__wrapped__", "_compiled_call"), "__module__": kind.__module__, "__doc__": kind.__doc__}
+    slots = ("__wrapped__", "_compile", "_compiled_call")
+    members = {"__slots__": slots, "__module__": kind.__module__, "__doc__": kind.__doc__}
     return type(kind.__name__, (CompiledLayer, kind), members)
 
 
 def _wrap(twin: Any, layer: Layer, compile: Callable[[Layer], Any]) -> Any:
-    for name, value in {"__dict__": vars(layer), "__wrapped__": layer, "_compiled_call": compile(layer)}.items():
+    members = {"__dict__": vars(layer), "__wrapped__": layer, "_compile": compile, "_compiled_call": compile(layer)}
+    for name, value in members.items():
         object.__setattr__(twin, name, value)
     return twin
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minidl.compiler.bytes_moved import bytes_moved
+from minidl.compiler.bytes_moved import bytes_moved, estimated_time
 from minidl.compiler.passes.place import Placed
 from minidl.compiler.program import Program
 from minidl.core.device import Buffer
 from minidl.ir.dtypes import FLOAT32
-from minidl.ir.graph import Graph
+from minidl.ir.graph import Graph, Value
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
@@ -32,6 +32,7 @@ class Launched(NamedTuple):
     operations: int  # Of floats, in convolutions and matrix products.
     seconds: float | None = None
     floor_seconds: float | None = None  # Bytes over bandwidth or operations over peak, whichever is more.
+    recomputed: bool = False  # Whether it repeats an earlier launch, so that the result need not be held meanwhile.
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,10 @@ class Explanation:
 
     device: str
     launches: tuple[Launched, ...]
-    peak_bytes: int  # The arena, and the Variables and constants that the step uses.
+    peak_bytes: int  # The arena, the Variables and constants that the step uses, and its arguments and results.
     arena_bytes: int
     graph: Graph = field(repr=False, compare=False)  # It prints as one node a line, the views among them.
+    recompute_cost: float = 0  # The recomputed launches' time over that of the rest. Unless profiled, an estimate.
 
     def __str__(self) -> str:
         timed = any(launch.seconds is not None for launch in self.launches)
@@ -51,24 +53,40 @@ class Explanation:
             times = [f"{1e6 * (s or 0):.1f}" for s in (launch.seconds, launch.floor_seconds)] if timed else []
             layers = ", ".join(launch.layers[:4]) + (f" and {len(launch.layers) - 4} more" if launch.layers[4:] else "")
             choice = [launch.engine, launch.algorithm, format_bytes(launch.workspace_bytes)]
-            note = f"passed over: {'; '.join(launch.passed_over)}" if launch.passed_over else ""
-            rows.append([str(number), launch.op, layers, *choice, *times, note])
+            notes = ["computed again"] if launch.recomputed else []
+            notes += [f"passed over: {'; '.join(launch.passed_over)}"] if launch.passed_over else []
+            rows.append([str(number), launch.op, layers, *choice, *times, "; ".join(notes)])
         lines = [table(rows)]
         summary = f"{len(self.launches)} launches on {self.device}. Planned peak memory {format_bytes(self.peak_bytes)}"
         lines.append(f"{summary}, of which the arena is {format_bytes(self.arena_bytes)}.")
+        if repeats := sum(launch.recomputed for launch in self.launches):
+            cost = f"{'' if timed else 'an estimated '}{self.recompute_cost:.1%}"
+            lines.append(f"To save memory, {repeats} of them compute values again, which adds {cost} to the time.")
         if timed:
             total, floor = (sum(getattr(each, f) for each in self.launches) for f in ("seconds", "floor_seconds"))
             lines.append(f"One at a time they take {1e3 * total:.3f} ms, against a floor of {1e3 * floor:.3f} ms.")
         return "\n".join(lines)
 
 
-def _described(placed: Placed, names: dict[int, dict[int, str]]) -> Launched:
+def _recomputed(graph: Graph) -> set[Value]:
+    """Return the results of the nodes that repeat an earlier one."""
+    firsts: dict[object, tuple[Value, ...]] = {}
+    originals: dict[Value, Value] = {}
+    for node in graph.nodes:
+        first = firsts.setdefault((node.op, node.reading(originals).inputs), node.outputs)
+        if first is not node.outputs:
+            originals.update(zip(node.outputs, first, strict=True))
+    return set(originals)
+
+
+def _described(placed: Placed, names: dict[int, dict[int, str]], recomputed: set[Value]) -> Launched:
     node, choice = placed
     scopes = {tuple(map(id, scope.layers)): scope for scope in node.scopes if scope.layers}
     layers = tuple(scope.path_using(names) for scope in scopes.values())
     largest = max((*node.inputs, *node.outputs), key=lambda value: value.spec.size).spec
     chosen = choice.engine, choice.algorithm, choice.workspace_bytes, choice.passed_over
-    return Launched(f"{node.op.name} {largest}", layers, *chosen, bytes_moved(node), choice.problem.operations)
+    work = bytes_moved(node), choice.problem.operations
+    return Launched(f"{node.op.name} {largest}", layers, *chosen, *work, recomputed=node.outputs[0] in recomputed)
 
 
 def launch_seconds(program: Program, runs: int = PROFILE_RUNS) -> list[float]:
@@ -118,7 +136,8 @@ def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...],
 
 def explain(program: Program, profile: bool) -> Explanation:
     names: dict[int, dict[int, str]] = {}
-    launches = [_described(placed, names) for placed in program.launches]
+    recomputed = _recomputed(program.graph)
+    launches = [_described(placed, names, recomputed) for placed in program.launches]
     if profile:
         bandwidth, rates = _bandwidth(program), dict[tuple[object, ...], float]()
         for number, (placed, seconds) in enumerate(zip(program.launches, launch_seconds(program), strict=True)):
@@ -127,4 +146,9 @@ def explain(program: Program, profile: bool) -> Explanation:
             launches[number] = launch._replace(
                 seconds=seconds, floor_seconds=max(launch.bytes_moved / bandwidth, computing)
             )
-    return Explanation(program.device.name, tuple(launches), program.peak_bytes, program.arena_bytes, program.graph)
+    estimates = [estimated_time(node, program.device) for node, _ in program.launches]
+    times = [launch.seconds or 0 for launch in launches] if profile else estimates
+    again = sum(time for time, launch in zip(times, launches, strict=True) if launch.recomputed)
+    cost = again and again / (sum(times) - again)
+    memory = program.peak_bytes, program.arena_bytes
+    return Explanation(program.device.name, tuple(launches), *memory, program.graph, cost)

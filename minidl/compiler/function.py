@@ -10,7 +10,7 @@ from types import MethodType
 from typing import Any, NamedTuple, overload
 
 from minidl.compiler.arguments import Flat, Key, describe_settings
-from minidl.compiler.compiled_layer import compiled_layer
+from minidl.compiler.compiled_layer import CompiledLayer, compiled_layer
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
@@ -23,8 +23,9 @@ from minidl.ir.scope import Settings
 from minidl.layers.calling import observers
 from minidl.layers.layer import Layer
 from minidl.support.context import without_collecting
-from minidl.support.errors import ArgumentError
+from minidl.support.errors import ArgumentError, DeviceMemoryError
 from minidl.support.forks import Lock
+from minidl.support.sizes import parse_bytes
 from minidl.support.structure import Wrapper
 
 CACHED_PROGRAMS = 32
@@ -40,12 +41,12 @@ def _circumstances() -> Circumstances:
     return scope.settings, bool(scope.layers)
 
 
-def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool) -> Program:
+def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool, memory_limit: int | None) -> Program:
     """Return a trace's program. It is made again if another thread's convolution reorders a Variable meanwhile."""
     while True:
         specs = [variable._spec for variable in recording.graph.reads]
         with without_collecting():
-            program = lower(recording.graph, recording.device, will_run, fixed_sizes)
+            program = lower(recording.graph, recording.device, will_run, fixed_sizes, memory_limit)
         if specs == [variable._spec for variable in recording.graph.reads]:
             return program
 
@@ -62,10 +63,12 @@ class Compiled(Wrapper):
     Its programs share one arena, so the threads that call it take turns.
     """
 
-    __slots__ = ("_arena", "_entries", "_first_sizes", "_tracer", "_traces", "_turn")  # Its dict is left to the user.
+    # Its dict is left to the user.
+    __slots__ = ("_arena", "_entries", "_first_sizes", "_memory_limit", "_tracer", "_traces", "_turn")
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], memory_limit: int | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
+        self._memory_limit = memory_limit
         self._entries: list[_Entry] = []  # the latest used first
         self._arena = Arena()
         self._tracer = Tracer()
@@ -83,12 +86,12 @@ class Compiled(Wrapper):
         if methods is None or methods.owner != id(instance):  # A shallow copy has the original's.
             methods = vars(instance)["_compiled_methods"] = _Methods(id(instance))
         if self not in methods.bound:
-            methods.bound.setdefault(self, Compiled(self.__wrapped__.__get__(instance, owner)))
+            methods.bound.setdefault(self, Compiled(self.__wrapped__.__get__(instance, owner), self._memory_limit))
         return methods.bound[self]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
         """A copy of a compiled layer or method has a copy of the object. It is traced afresh."""
-        twin = memo[id(self)] = Compiled(self.__wrapped__)
+        twin = memo[id(self)] = Compiled(self.__wrapped__, self._memory_limit)
         twin.__wrapped__ = copy.deepcopy(self.__wrapped__, memo)
         return twin
 
@@ -138,7 +141,11 @@ class Compiled(Wrapper):
         # Sizes that have changed once will change again, so only the first get kernels of their own.
         sizes = replay.arguments.sizes()
         fixed_sizes = self._first_sizes.setdefault(len(sizes), sizes) == sizes
-        entry = _Entry(_circumstances(), replay, _lowered(recording, will_run, fixed_sizes))
+        try:
+            entry = _Entry(_circumstances(), replay, _lowered(recording, will_run, fixed_sizes, self._memory_limit))
+        except DeviceMemoryError:
+            recording.undo()
+            raise
         if reusable:
             self._entries.insert(0, entry)
         return entry, recording.leaves
@@ -184,10 +191,12 @@ class _Methods:
 
 
 @overload
-def compile(function: Layer) -> Any: ...
+def compile(function: Layer, *, memory_limit: int | str | None = None) -> Any: ...
 @overload
-def compile(function: Callable[..., Any]) -> Compiled: ...
-def compile(function: Callable[..., Any]) -> Any:
+def compile(function: Callable[..., Any], *, memory_limit: int | str | None = None) -> Compiled: ...
+@overload
+def compile(*, memory_limit: int | str | None = None) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(function: Any = ..., *, memory_limit: int | str | None = None) -> Any:
     """Make a function of tensors fast. It computes the same as before, within rounding.
 
     Its Python code runs only while it is traced. Tensors, arrays and numbers among the arguments are inputs. It is
@@ -195,13 +204,24 @@ def compile(function: Callable[..., Any]) -> Any:
     it read has changed. What a replay could not repeat, such as counting in Python or drawing from NumPy, is an error.
     `print` and logging happen only while it is traced.
 
+    `memory_limit`, in bytes or as text such as "8GiB", bounds all the memory of a call: the weights and optimiser state
+    that it uses, its arguments and results, activations and workspace. It is met by computing values again. If it
+    cannot be, the error gives the least limit that can. With no limit, a call that would not fit the free memory is
+    made to. As a decorator, write `@md.compile(memory_limit="8GiB")`.
+
     The result has `explain(*args, profile=False)`, which says what a call would launch and changes nothing. Print that,
     or read its `peak_bytes` and its `launches`, each with `op`, `layers`, `engine`, `algorithm`, `workspace_bytes`,
-    `passed_over` and, if profiled, `seconds` and `floor_seconds`. Its `graph` prints as one node a line, with each
-    value's dtype, shape and layout.
+    `passed_over`, `recomputed` and, if profiled, `seconds` and `floor_seconds`. `recompute_cost` is the share of time
+    that computing values again adds. Its `graph` prints as one node a line, with each value's dtype, shape and layout.
 
     A compiled layer is still that layer, with the same attributes, methods and Variables.
     """
+    limit = None if memory_limit is None else parse_bytes(memory_limit, "a memory limit")
+    if function is ...:
+        return functools.partial(compile, memory_limit=limit)
     if not callable(function):
         raise ArgumentError(f"md.compile takes a function or a layer, but got {type(function).__name__}.")
-    return compiled_layer(function, Compiled) if isinstance(function, Layer) else Compiled(function)
+    if isinstance(function, CompiledLayer) and limit is not None:
+        function = function.__wrapped__
+    compiled = functools.partial(Compiled, memory_limit=limit)
+    return compiled_layer(function, compiled) if isinstance(function, Layer) else compiled(function)

@@ -15,6 +15,7 @@ from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.fusion.column_sums import join_column_sums
 from minidl.compiler.passes.in_place import end_with_writes, numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
+from minidl.compiler.passes.limit import fitted, too_little_memory
 from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune
@@ -25,8 +26,10 @@ from minidl.compiler.passes.strided import skip_strided_zeros
 from minidl.compiler.passes.sums import sum_before_reshaping
 from minidl.compiler.passes.unslice import join_unslices
 from minidl.compiler.program import Program
+from minidl.compiler.schedule import Schedule
 from minidl.core.device import Device
 from minidl.ir.graph import Graph
+from minidl.support.sizes import format_bytes
 
 
 def sized(graph: Graph, fixed_sizes: bool) -> Graph:
@@ -37,10 +40,13 @@ def sized(graph: Graph, fixed_sizes: bool) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool = True) -> Program:
+def lower(
+    graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool = True, memory_limit: int | None = None
+) -> Program:
     """Return the program of a trace. If it `will_run`, the device may begin to compile its kernels meanwhile.
 
     With `fixed_sizes` its kernels are written for its very shapes, and otherwise they serve others too.
+    If it cannot meet the `memory_limit`, the error comes before any of its memory is allocated.
     """
     # Which shapes a function met first is history, and bits that must repeat may not depend on that.
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
@@ -54,13 +60,16 @@ def lower(graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool
     graph = attach_to_contractions(fold_convolutions(graph), device)
     graph, filling = keep_derived(graph, device)
 
-    def program(graph: Graph, filler: Program | None) -> Program:
+    def scheduled(graph: Graph, filler: Schedule | None) -> Schedule:
         if device.supports(Fused):
             graph = fuse(concatenate_in_place(graph, device), overwrites_rows=device.overwrites_rows)
             graph = recompute(absorb_products(join_column_sums(sized(graph, fixed_sizes), device), device))
-        return Program(sized(graph, fixed_sizes), device, filler, will_run)
+        return Schedule.of(sized(graph, fixed_sizes), device, filler, will_run)
 
-    return program(graph, program(filling, None) if filling.writes else None)
+    schedule = scheduled(graph, scheduled(filling, None) if filling.writes else None)
+    if memory_limit is not None and (schedule := fitted(schedule, memory_limit)).peak_bytes > memory_limit:
+        raise too_little_memory(schedule, f"its limit of {format_bytes(memory_limit)}")
+    return Program(schedule, has_limit=memory_limit is not None)
 
 
 def lower_in_place(graph: Graph, device: Device) -> Graph:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import order_writes, view_starts
-from minidl.compiler.passes.donate import with_donated_buffers
-from minidl.compiler.passes.place import Placed, leaner, place
+from minidl.compiler.passes.commit import view_starts
+from minidl.compiler.passes.limit import fitted, too_little_memory
+from minidl.compiler.schedule import Schedule
 from minidl.core import sharing, status
 from minidl.core.choice_log import ChoiceLog
 from minidl.core.device import Buffer, Device, Launch, Step, in_order
 from minidl.core.elementwise import Elementwise
-from minidl.core.tensor import Tensor, upload
-from minidl.ir.graph import Graph, Node, Value
+from minidl.core.tensor import Tensor, Variable, upload
+from minidl.ir.graph import Graph, Value
 from minidl.ir.layout import order_of
 from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope
@@ -29,7 +29,8 @@ from minidl.support.interrupts import uninterrupted
 from minidl.support.sizes import format_bytes
 from minidl.tuning.solver import Binding
 
-BESIDE_FILTER = 3  # So many launches run beside a filter's gradient. More would hold its operands for longer.
+SHARE_OF_FREE = 0.9  # A step that must shrink leaves the rest of the free memory to kernels, libraries and the caller.
+SURELY_FREE = 2**24  # Bytes. For less, the host is not asked how much it has.
 USED_IN_PLACE = 2**17  # Bytes. A smaller argument or result is copied in less time than it takes to pass its address.
 
 
@@ -40,24 +41,52 @@ class Arena:
         self.device: Device | None = None
         self.buffer: Buffer | None = None
         self.bound: dict[Program, Bound] = {}
+        self._has_warned = False
 
     def keep_only(self, programs: Sequence[Program]) -> None:
         self.bound = {program: self.bound[program] for program in programs if program in self.bound}
 
     def bind(self, program: Program) -> Bound:
-        while self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.arena_bytes:
+        if self.buffer is None or self.device is not program.device or self.buffer.nbytes < program.arena_bytes:
+            grows = self.buffer is not None
             self.buffer, self.device, self.bound = None, program.device, {}
-            try:
-                self.buffer = program.device.allocate(program.arena_bytes)
-            except DeviceMemoryError as error:
-                if program.give_up_workspace():
-                    continue
-                raise DeviceMemoryError(
-                    f"this compiled step needs {format_bytes(program.peak_bytes)}, of which "
-                    f"{format_bytes(program.arena_bytes)} grows with the batch: {error}"
-                ) from None
+            if grows and program.has_limit:  # The device would keep the smaller arena beside the new one.
+                program.device.release_unused_memory()
+            self.buffer = self._allocate(program)
         self.bound[program] = program.bind(self.buffer)
         return self.bound[program]
+
+    def _allocate(self, program: Program) -> Buffer:
+        """Return memory for a program's arena. If the device has too little, the program is planned again to fit."""
+        device, wanted = program.device, program.peak_bytes
+        while (buffer := _if_free(device, program.arena_bytes)) is None:
+            device.release_unused_memory()
+            free = device.free_bytes()
+            room = program.arena_bytes - 1 if free is None else min(free, program.arena_bytes - 1)
+            outside = program.peak_bytes - program.arena_bytes
+            leaner = fitted(program.schedule, outside + int(SHARE_OF_FREE * room))
+            if leaner.arena_bytes > room:
+                raise too_little_memory(leaner, f"the memory that {device} has free")
+            program.adopt(leaner)
+        if program.peak_bytes < wanted and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"this compiled step would take {format_bytes(wanted)}, which {device} does not have free. It now "
+                f"takes {format_bytes(program.peak_bytes)}, and more time: see its `explain`. Give md.compile a "
+                "memory_limit to choose for yourself.",
+                stacklevel=5,
+            )
+        return buffer
+
+
+def _if_free(device: Device, nbytes: int) -> Buffer | None:
+    """Return new memory, or None if the device has too little. A host would promise more than it has."""
+    if device.on_host and nbytes >= SURELY_FREE and (free := device.free_bytes()) is not None and free < nbytes:
+        return None
+    try:
+        return device.allocate(nbytes)
+    except DeviceMemoryError:
+        return None
 
 
 class Bound(NamedTuple):
@@ -95,96 +124,40 @@ def _copy_in(x: Any, buffer: Buffer, spec: Spec, device: Device) -> None:
 
 
 class Program:
-    """A graph's launches and memory plan.
+    """A schedule, with the memory that it keeps outside the arena."""
 
-    `filling` computes the Variables in which this program keeps what it derives from the user's.
-    """
-
-    def __init__(self, graph: Graph, device: Device, filling: Program | None = None, will_run: bool = True) -> None:
-        self.filling = filling
+    def __init__(self, schedule: Schedule, has_limit: bool = False) -> None:
+        graph, device = schedule.graph, schedule.device
+        for variable in graph.reads:
+            if variable._buffer is None:  # It is one of `keep_derived`'s, which wait until the step is known to fit.
+                variable._buffer = Variable._zeros(variable._spec, device)._buffer
+        self.device, self.has_limit = device, has_limit
+        self.filling: Program | None = Program(schedule.filling) if schedule.filling else None
+        filling = self.filling
         self._sources = [v for v in filling.graph.reads if v not in filling.graph.writes] if filling else []
-        graph = order_writes(graph)
-        self.graph: Graph = graph
-        self.device = device
-        launches = place(graph, device, will_run)
-        self._roots, self._starts = with_donated_buffers(graph, device.overwrites_rows), view_starts(graph)
-        self._steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
         self._variables = [(variable, variable._storage) for variable in graph.reads]
         self._fixed = {value: v._storage for v, value in (*graph.reads.items(), *graph.writes.items())}
         for value, constant in graph.constants.items():
             tensor = constant if isinstance(constant, Tensor) else upload(constant, device, value.spec.order)
             sharing.detach(tensor)
             self._fixed[value] = tensor._storage
-        self._plan(launches)
+        self.adopt(schedule)
 
-    def _plan(self, launches: list[Placed]) -> None:
-        self.launches = launches
+    def adopt(self, schedule: Schedule) -> None:
+        """Follow this schedule of the same step from now on."""
+        self.schedule, self.launches, self.memory = schedule, schedule.launches, schedule.memory
+        self.graph: Graph = schedule.graph
+        self.arena_bytes, self.peak_bytes = schedule.arena_bytes, schedule.peak_bytes
+        self._roots, self._starts = schedule.roots, view_starts(schedule.graph)
         self._filled_from: list[int] | None = None
-        self._packed: dict[int, Buffer] = {}  # The launches whose filters never change keep them packed here.
-        self._watched = list(self._sources)
-        for number, (node, choice) in enumerate(launches):
-            nbytes = choice.binding.packed_bytes(choice.problem) if isinstance(choice.binding, Binding) else 0
-            if nbytes and (filter := self._roots.get(node.inputs[1], node.inputs[1])) in self._steady:
-                self._packed[number] = self.device.allocate(nbytes)
-                self._watched.append(self._steady[filter])
-        self.memory = plan_memory(self._lifetimes())
-        self.arena_bytes: int = max(self.memory.nbytes, self.filling.arena_bytes if self.filling else 0)
+        self._packed = {number: self.device.allocate(nbytes) for number, nbytes in schedule.packed_bytes.items()}
+        filters = [schedule.root_of(self.launches[number].node.inputs[1]) for number in self._packed]
+        self._watched = [*self._sources, *(schedule.steady[filter] for filter in filters)]
         logs: dict[ChoiceLog, ChoiceLog] = {}
         for scope, choice in (each for placed in self.launches for each in placed.by_scope()):
             if scope.log is not None:
                 logs.setdefault(scope.log, ChoiceLog(scope.log.first)).note(choice, scope, self.device)
         self._choices = [(log, noted.latest) for log, noted in logs.items() if noted.latest]
-
-    def give_up_workspace(self) -> bool:
-        """Shrink the arena by taking leaner convolutions. If that gains nothing, nothing changes."""
-        before, arena_bytes = self.launches, self.arena_bytes
-        while self.arena_bytes >= arena_bytes and (launches := leaner(self.launches, self.device)):
-            self._plan(launches)
-        if self.arena_bytes >= arena_bytes:
-            self._plan(before)
-        return self.arena_bytes < arena_bytes
-
-    def _launches_beside(self, node: Node) -> int:
-        """How many later launches may overlap with a node whose result only the update needs.
-
-        A sum over ranks mostly waits. A filter's gradient takes the multiprocessors that the others leave idle.
-        """
-        if not self.device.asynchronous:
-            return 0
-        return len(self.launches) if node.op.collective else BESIDE_FILTER * (node.op.direction == "backward_filter")
-
-    def _lifetimes(self) -> dict[Hashable, Lifetime]:
-        """Return each buffer's lifetime, by its value or, for a workspace, by the number of its launch."""
-        lifetimes: dict[Hashable, Lifetime] = {}
-
-        def use(values: Sequence[Value], time: int, born: int) -> None:
-            for value in values:
-                root = self._roots.get(value, value)
-                if root not in self._fixed:
-                    first = lifetimes[root].first if root in lifetimes else born
-                    lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
-
-        for time, (node, choice) in enumerate(self.launches):
-            use(node.inputs, time, born=-1)
-            use(node.outputs, time, born=time)
-            lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
-        use(self.graph.outputs, len(self.launches), born=-1)
-        for time, (node, _) in enumerate(self.launches):
-            if beside := self._launches_beside(node):  # Whatever took its memory would have to wait for it.
-                for name in lifetimes.keys() & {time, *(self._roots.get(value, value) for value in node.inputs)}:
-                    last = max(lifetimes[name].last, min(time + beside, len(self.launches)))
-                    lifetimes[name] = lifetimes[name]._replace(last=last)
-        return lifetimes
-
-    @property
-    def fixed_bytes(self) -> int:
-        """What the Variables, constants and packed filters that it uses take up."""
-        buffers = [*self._fixed.values(), *self._packed.values(), *(variable._storage for variable in self._sources)]
-        return sum({buffer.address: buffer.nbytes for buffer in buffers}.values())
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.fixed_bytes + self.arena_bytes
 
     def is_stale(self) -> bool:
         """Whether a Variable has left the buffer that this program would use, so that it can never run again."""
@@ -210,7 +183,7 @@ class Program:
         reads, writes, workspace = list(map(locate, node.inputs)), list(map(locate, node.outputs)), locate(number)
         reads += [self._packed[number]] if number in self._packed else []
         launch = self.device.bind(choice, reads, writes, workspace)
-        return Step(launch, reads, [*writes, workspace], self._launches_beside(node) > 0)
+        return Step(launch, reads, [*writes, workspace], self.schedule.beside[number] > 0)
 
     def steps(self, locate: Callable[[Any], Buffer]) -> list[Step]:
         self.device.prepare([choice for program in (self, self.filling) if program for _, choice in program.launches])

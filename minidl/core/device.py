@@ -180,6 +180,10 @@ class Device(ABC):
     def await_sent(self) -> None:  # noqa: B027 - optional
         """Wait until everything sent has arrived."""
 
+    def free_bytes(self) -> int | None:
+        """Return how much more memory can be allocated, or None if the device cannot tell."""
+        return None
+
     def release_unused_memory(self) -> None:  # noqa: B027 - optional
         """Give back any memory that is kept only for later allocations."""
 

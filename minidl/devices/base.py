@@ -16,6 +16,7 @@ from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import Lock
+from minidl.support.host_memory import free_host_bytes
 from minidl.support.sizes import format_bytes
 from minidl.tuning.selector import Selector
 from minidl.tuning.solver import Binding, Context, Solver
@@ -98,6 +99,9 @@ class HostDevice(SolverDevice):
 
     ALIGNMENT = 64
     on_host = True
+
+    def free_bytes(self) -> int | None:
+        return free_host_bytes()
 
     def allocate(self, nbytes: int) -> Buffer:
         try:

@@ -27,14 +27,19 @@ def _affinity(process: int) -> int:
     return len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """Yield the limit, in cores, of each control group that this process is in, under cgroup v1 or v2."""
+def control_groups(root: Path) -> set[Path]:
+    """Return the paths of the control groups that this process is in, with their ancestors, under cgroup v1 or v2."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
-        return
+        return set()
     own_groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in lines]
-    for group in {ancestor for own in own_groups for ancestor in (own, *own.parents)}:
+    return {ancestor for own in own_groups for ancestor in (own, *own.parents)}
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """Yield the limit, in cores, of each control group that this process is in."""
+    for group in control_groups(root):
         for mount, files in _QUOTA_FILES.items():
             # Where there is no limit, the quota is "max", which is not a number, or -1.
             with contextlib.suppress(OSError, ValueError, ZeroDivisionError):

@@ -52,7 +52,7 @@ def reciprocal(divisor: int) -> tuple[int, int]:
     return ceil_div(1 << shift, divisor), shift
 
 
-def parse_bytes(size: Any) -> int:
+def parse_bytes(size: Any, what: str = "a workspace limit") -> int:
     """Return a number of bytes from a whole number, or from text such as "64MiB" or "1.5 GB"."""
     if (is_integer(size) or (isinstance(size, float) and size.is_integer())) and size >= 0:
         return int(size)
@@ -60,7 +60,7 @@ def parse_bytes(size: Any) -> int:
     if isinstance(size, str) and (match := re.fullmatch(pattern, size.lower())):
         return int(Fraction(match[1]) * _UNITS[match[2] or ""])
     raise ArgumentError(
-        f"a workspace limit is a whole number of bytes, 0 or more, or text such as '64MiB' or '1GB', but got {size!r}."
+        f"{what} is a whole number of bytes, 0 or more, or text such as '64MiB' or '1GB', but got {size!r}."
     )
 
 
@@ -68,3 +68,9 @@ def format_bytes(count: int) -> str:
     """Return a number of bytes as text, such as "1.5 GiB"."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
+
+
+def format_bytes_above(count: int) -> str:
+    """Return text such as "1434MiB", which `parse_bytes` reads as at least `count`, and at most 1% more."""
+    power = max((power for power in range(1, 5) if count >= 100 * 1024**power), default=0)
+    return f"{ceil_div(count, 1024**power)}{'KMGT'[power - 1]}iB" if power else f"{count}B"

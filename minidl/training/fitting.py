@@ -17,6 +17,7 @@ from minidl.distributed import world
 from minidl.layers import Layer
 from minidl.support.arguments import PairLike, flag, integer, real
 from minidl.support.errors import ArgumentError, MinidlError, MissingExtraError
+from minidl.support.sizes import parse_bytes
 from minidl.support.text import headed
 from minidl.training import account, networks, report, run_folder, saving, sharing
 from minidl.training.classifier import Classifier
@@ -59,6 +60,7 @@ def fit(
     precision: str | None = None,
     deterministic: bool | None = None,
     device: str | Device | None = None,
+    memory_limit: int | str | None = None,
     workers: int | None = None,
     sync_batch_norm: bool | None = None,
     save_every: float = SAVE_EVERY,
@@ -101,6 +103,7 @@ def fit(
     if not isinstance(out, str | os.PathLike | None) or out == "" or "\0" in str(out):
         raise ArgumentError(f"out is the path of the run's folder, but got {out!r:.80}.")
     workers = None if workers is None else integer("the number of workers", workers, least=0)
+    memory_limit = None if memory_limit is None else parse_bytes(memory_limit, "a memory limit")
     if not (loss is None or callable(loss)):
         raise ArgumentError(f"loss is a function of outputs and labels, such as ops.l1_loss, but got {loss!r:.80}.")
     sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
@@ -118,7 +121,7 @@ def fit(
         recipe = recipe.completed(seed=0, precision=precision, deterministic=usual.deterministic)
         dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place, workers)
         stack.enter_context(settings(precision=chosen.recipe.precision, deterministic=chosen.recipe.deterministic))
-        trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm)
+        trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm, memory_limit)
         (keeper := Keeper(trainer, folder, save_every)).restore()
         if trainer.progress.epoch - (not trainer.progress.steps) > (chosen.recipe.epochs or 0):
             raise ArgumentError(f"{folder} is already past epoch {chosen.recipe.epochs}. Ask for more epochs.")

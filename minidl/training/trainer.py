@@ -40,6 +40,7 @@ class Trainer:
         recipe: Recipe,
         workers: int | None,
         synchronised: bool | None,
+        memory_limit: int | None = None,
     ) -> None:
         assert recipe.batch_size
         self.classifier, self.recipe, self.progress = classifier, recipe, Progress()
@@ -59,7 +60,8 @@ class Trainer:
         # This sum stays on the device, so that the host can run ahead of it.
         self._loss = Variable(np.float64(0), trainable=False, device=device)
         self.recent_loss: float | None = None  # The epoch's mean when it was last read.
-        self.step, self._compiled_for, self._clock = compile(self._train_on), set[int](), time.perf_counter()
+        self.step = compile(self._train_on, memory_limit=memory_limit)
+        self._compiled_for, self._clock = set[int](), time.perf_counter()
 
     def _train_on(self, inputs: Tensor, labels: Tensor, draws: Tensor, count: int) -> None:
         """`count` is the size of the batch, of which this rank has a share."""

@@ -66,6 +66,7 @@ def test_the_heuristic_serves_where_not_even_scratch_operands_fit():
     assert FakeDevice(memory=10).tune().source == "heuristic"
 
 
+@pytest.mark.filterwarnings("ignore:this compiled step would take")
 def test_a_workspace_that_free_memory_lacks_gives_way_to_a_leaner_algorithm(mode):
     device, x = FakeDevice(Fake(HUGE, MEDIUM, NONE), memory=MIB), normal(2, 3, 5, 5)
     layer = layers.Convolution(4, 3).to_device(device)

@@ -10,6 +10,7 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Transpose
 from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.spec import Spec
 
 
 class Dependence(IntEnum):
@@ -60,6 +61,13 @@ def cast_before_transposing(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes)
 
 
+def _without_buffer(spec: Spec, device: Device) -> Variable:
+    """Return a Variable that gets its memory only when a Program is made."""
+    variable = Variable._zeros(Spec((0,), spec.dtype), device)
+    variable._spec, variable._buffer = spec, None
+    return variable
+
+
 def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
     """Return the graph with its products' derived operands read from new Variables, and the graph that fills those.
 
@@ -70,7 +78,7 @@ def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
     roots = storage_roots(graph)
     operands = dict.fromkeys(roots.get(x, x) for node in graph.nodes if node.op.contraction for x in node.inputs)
     stores = {
-        value: Variable._zeros(value.spec, device)
+        value: _without_buffer(value.spec, device)
         for value in operands
         if value in computed and dependence.get(value, Dependence.NOTHING) is not Dependence.NOTHING and value.spec.size
     }

@@ -166,6 +166,10 @@ class GpuDevice(SolverDevice):
         with self._backlog.lock:
             self.kernels.compile(sources)
 
+    def free_bytes(self) -> int:
+        self.runtime.activate()
+        return self.runtime.free_bytes()
+
     def release_unused_memory(self) -> None:
         self.runtime.activate()
         with self.exclusive:
