@@ -45,6 +45,8 @@ def element(op: Operation, at: At, read: Read, inputs: Sequence[Spec]) -> Elemen
 
 
 def _broadcast_from(at: At, shape: Shape) -> At:
+    if len(at) == len(shape) and min(shape, default=2) > 1:
+        return at
     return tuple(index if size > 1 else ZERO for index, size in zip(at[len(at) - len(shape) :], shape, strict=True))
 
 

@@ -63,18 +63,25 @@ class Fused(Operation):
         return tuple(specs[n]._replace(bits=True) if n in self.packed else specs[n] for n in self.outputs)
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
-        if is_staged(Problem(self, inputs)):
-            return False  # A later stage may read the input again after an earlier one has written an output.
-        specs, in_step, out_of_step = specs_within(self, inputs), {position}, set[int]()
-        for member, results in numbered(self, inputs):
-            operands = [specs[n] for n in member.inputs]
-            for slot, number in enumerate(member.inputs):
-                same = member.op.reads_in_step(slot, *operands)
-                if number in out_of_step or (number in in_step and not same):
-                    out_of_step.update(results)
-                elif number in in_step:
-                    in_step.update(results)
-        return out_of_step.isdisjoint(self.outputs)
+        return position in _read_in_step(self, inputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_in_step(op: Fused, inputs: tuple[Spec, ...]) -> frozenset[int]:
+    """Return the positions of the inputs that reach the outputs only through members that read them in step."""
+    if is_staged(Problem(op, inputs)):
+        return frozenset()  # A later stage may read an input again after an earlier one has written an output.
+    specs = specs_within(op, inputs)
+    behind = [{position} for position in range(len(inputs))]  # For each value, the inputs that it is computed from,
+    out_of_step = [set[int]() for _ in inputs]  # and those of them that it reads at other offsets.
+    for member, results in numbered(op, inputs):
+        operands, used, elsewhere = [specs[n] for n in member.inputs], set[int](), set[int]()
+        for slot, number in enumerate(member.inputs):
+            used |= behind[number]
+            elsewhere |= out_of_step[number] if member.op.reads_in_step(slot, *operands) else behind[number]
+        behind += [used] * len(results)
+        out_of_step += [elsewhere] * len(results)
+    return frozenset(range(len(inputs))).difference(*(out_of_step[number] for number in op.outputs))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -102,6 +109,7 @@ def reduced_values(op: Fused, inputs: tuple[Spec, ...]) -> set[int]:
     return {n for member, outputs in numbered(op, inputs) if isinstance(member.op, REDUCTIONS) for n in outputs}
 
 
+@functools.lru_cache(maxsize=1024)
 def is_staged(problem: Problem) -> bool:
     """Return whether the problem is a fused op in which a member reads the result of a reduction."""
     if not isinstance(problem.op, Fused):

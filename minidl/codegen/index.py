@@ -32,11 +32,12 @@ Term = tuple[Atom, int]  # An atom, and its factor.
 class Index:
     """A constant plus multiples of counters and digits. Its value is always from `low` to `high`."""
 
-    __slots__ = ("_unordered", "constant", "counters", "high", "low", "terms")
+    __slots__ = ("_hash", "_unordered", "constant", "counters", "high", "low", "terms")
 
     def __init__(self, terms: Iterable[Term] = (), constant: int = 0) -> None:
         self.terms, self._unordered, low, high, self.counters = _sum_of(tuple(terms))
         self.constant, self.low, self.high = constant, low + constant, high + constant
+        self._hash = hash((self._unordered, constant))
 
     @classmethod
     def counting(cls, name: str, size: int) -> Index:
@@ -44,7 +45,7 @@ class Index:
         return cls([(Counter(name, size), 1)] if size > 1 else [])
 
     def __hash__(self) -> int:
-        return hash((self._unordered, self.constant))
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.constant == other.constant and self._unordered == other._unordered

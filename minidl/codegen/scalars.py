@@ -77,6 +77,7 @@ def divides(divisor: int, index: Index) -> Expr:
     return below(index % divisor, 1)
 
 
+@functools.lru_cache(maxsize=2**12)
 def load(slot: int, spec: Spec, offset: Index, valid: Expr) -> Expr:
     """Return an input's element. Where `valid` is false the offset may lie outside it, and the result is anything."""
     if spec.bits:
@@ -110,6 +111,7 @@ def _holds_only(value: Expr, dtype: DType) -> bool:
     return value.value.dtype == dtype if value.op in ("load", "gather") else value.op == "cast" and value.value == dtype
 
 
+@functools.lru_cache(maxsize=2**12)
 def as_stored(value: Expr, dtype: DType) -> Expr:
     """Return the value that a tensor of this type would hold. Fusion keeps every rounding, so it changes no result."""
     value = value.cast(widened(dtype))

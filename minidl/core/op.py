@@ -39,6 +39,7 @@ class Op(Operation):
     _is_users: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         cls._is_users = not cls.__module__.startswith("minidl.")
         cls.has_decomposition = cls.decompose is not Op.decompose
         cls.derives_gradient = cls.has_decomposition and cls.gradient is Op.gradient

@@ -71,6 +71,7 @@ FUSED = "fused"  # The `value` of an "add" that `multiply_add` has made.
 _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
 
 
+@functools.lru_cache(maxsize=1024)
 def arg(position: int, dtype: DType) -> Expr:
     """Return the expression that reads the operand at this position."""
     return Expr("arg", (), widened(dtype), position)
@@ -78,6 +79,12 @@ def arg(position: int, dtype: DType) -> Expr:
 
 def const(value: float, dtype: DType) -> Expr:
     """Return a constant, rounded to the type in which `dtype` is computed."""
+    return _const(value, dtype, repr(value)) if type(value) in (int, float) else _const.__wrapped__(value, dtype, "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _const(value: float, dtype: DType, spelling: str) -> Expr:
+    """The `spelling` tells apart the numbers that are equal as keys, such as -0.0 and 0.0."""
     with np.errstate(over="ignore"):
         return Expr("const", (), widened(dtype), repr(widened(dtype).type(value).item()))
 
@@ -256,15 +263,23 @@ def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Yield every node under `roots` once, each after its operands."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, expanded = stack.pop()
-        if expanded:
-            yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            stack.append((expr, True))
-            stack += [(operand, False) for operand in reversed(expr.args) if operand not in seen]
+    path, operands = (
+        list[Expr](),
+        [iter(list(roots))],
+    )  # The way down, and what is left to visit at each depth.
+    while operands:
+        for expr in operands[-1]:
+            if expr not in seen:
+                seen.add(expr)
+                if expr.args:
+                    path.append(expr)
+                    operands.append(iter(expr.args))
+                    break
+                yield expr
+        else:
+            operands.pop()
+            if path:
+                yield path.pop()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -278,7 +293,7 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
     done = dict(replacements)
     for expr in nodes_of(root):
         if expr not in done:
-            done[expr] = Expr(expr.op, tuple([done[operand] for operand in expr.args]), expr.dtype, expr.value)
+            done[expr] = Expr(expr.op, tuple(map(done.__getitem__, expr.args)), expr.dtype, expr.value)
     return done[root]
 
 

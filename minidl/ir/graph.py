@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -21,10 +22,10 @@ AnyTensor = Any
 class Value:
     """An edge of a graph. It is equal only to itself."""
 
-    __slots__ = ("spec",)
+    __slots__ = ("size", "spec")
 
     def __init__(self, spec: Spec) -> None:
-        self.spec = spec
+        self.spec, self.size = spec, math.prod(spec.shape)
 
 
 class Node(NamedTuple):
@@ -52,7 +53,15 @@ class Node(NamedTuple):
 
     @property
     def is_view(self) -> bool:
-        return self.op.is_view(*[value.spec for value in self.inputs])
+        return self.op.may_be_view and self.op.is_view(*[value.spec for value in self.inputs])
+
+    @property
+    def needed_in_memory(self) -> list[Value]:
+        """The inputs that fusion must store, and not compute inside this node's kernel."""
+        if not self.op.may_need_memory:
+            return []
+        specs = [value.spec for value in self.inputs]
+        return [value for position, value in enumerate(self.inputs) if self.op.needs_in_memory(position, *specs)]
 
     @property
     def scopes(self) -> tuple[Scope, ...]:
@@ -61,7 +70,10 @@ class Node(NamedTuple):
 
     def reading(self, renamed: Mapping[Value, Value]) -> Node:
         """Return the node with each input that is a key of `renamed` replaced by its value."""
-        return Node(self.op, tuple([renamed.get(value, value) for value in self.inputs]), *self[2:])
+        if renamed.keys().isdisjoint(self.inputs):
+            return self
+        op, inputs, outputs, scope, merged = self
+        return Node(op, tuple(map(renamed.get, inputs, inputs)), outputs, scope, merged)
 
 
 class NodeList(list[Node]):
@@ -98,10 +110,11 @@ class Graph:
 
     def users(self) -> defaultdict[Value, list[int]]:
         """Return the positions of the nodes that read each value, in order and each once."""
-        users = defaultdict(list)
+        users = defaultdict[Value, list[int]](list)
         for position, node in enumerate(self.nodes):
-            for value in dict.fromkeys(node.inputs):
-                users[value].append(position)
+            for value in node.inputs:
+                if not (earlier := users[value]) or earlier[-1] != position:
+                    earlier.append(position)
         return users
 
     def with_nodes(self, nodes: Iterable[Node], renamed: Mapping[Value, Value]) -> Graph:

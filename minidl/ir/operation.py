@@ -25,9 +25,16 @@ class Operation:
     collective: ClassVar[bool] = False  # Whether it waits for other ranks.
     has_decomposition: ClassVar[bool] = False  # Whether it is an `Op` that defines `decompose`.
     takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
+    # Few ops define `is_view` or `needs_in_memory`, so passes look here before they gather a node's specs.
+    may_be_view: ClassVar[bool] = False
+    may_need_memory: ClassVar[bool] = False
 
     # The compiler gives strides to each output that is to be written into a slice of a larger buffer.
     output_strides: tuple[Strides | None, ...] = field(default=(), kw_only=True, repr=False)
+
+    def __init_subclass__(cls) -> None:
+        cls.may_be_view = cls.is_view is not Operation.is_view
+        cls.may_need_memory = cls.needs_in_memory is not Operation.needs_in_memory
 
     @property
     def name(self) -> str:
@@ -82,7 +89,7 @@ class Problem(NamedTuple):
     inputs: tuple[Spec, ...]
 
     @property
-    @functools.lru_cache(maxsize=1024)  # noqa: B019 - each pass asks again, as does each layer that repeats another
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 - each pass asks again, as does each layer that repeats another
     def outputs(self) -> tuple[Spec, ...]:
         specs = self.op.infer(*self.inputs)
         if not self.op.output_strides:

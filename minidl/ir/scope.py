@@ -37,7 +37,7 @@ class Settings(NamedTuple):
     @property
     def allows_fusion(self) -> bool:
         """False if an engine of generated kernels is confined, as placement must then judge each op by its family."""
-        return all(engine in CONVOLUTION_LIBRARIES for engine, _ in self.engines)
+        return not self.engines or all(engine in CONVOLUTION_LIBRARIES for engine, _ in self.engines)
 
     def allows(self, engine: str, family: str) -> bool:
         """Return whether an engine may run this family of ops."""

@@ -4,6 +4,7 @@ Work is attached where ordinary fusion would have to launch a kernel for it, and
 form. Anything else is left alone: fusion computes it for nothing inside a kernel that has to run anyway.
 """
 
+import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from minidl.codegen.contraction import Contraction, Formula, no_epilogue, standa
 from minidl.codegen.fused import REDUCTIONS
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.codegen.scalars import as_stored
-from minidl.compiler.passes.derived import constant_values, derived_values
+from minidl.compiler.passes.derived import Dependence, dependences
 from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
@@ -31,7 +32,13 @@ from minidl.support.errors import UnavailableError
 LONGEST_EPILOGUE = 12  # This counts nodes. A fast kernel repeats the epilogue's code for each vector of a tile.
 LONGEST_CHAIN = 3  # This counts the nodes that it computes for each of its operands.
 LONGEST_PROLOGUE = 4  # This counts primitives. A plain nest computes a prologue again for each term.
+_FUSABLE = (*ELEMENT_OPS, *REDUCTIONS)
 _CHEAP = {"cast", "add", "subtract", "multiply", "negative", "abs", "relu", "maximum", "minimum", "less", "where"}
+
+
+def _lies_like(a: Spec, b: Spec) -> bool:
+    """Whether two specs differ at most in their types."""
+    return a.shape == b.shape and a.layout == b.layout and a.bits == b.bits
 
 
 class _Uses:
@@ -41,25 +48,31 @@ class _Uses:
         self.nodes, self.results, self.written = list(graph.nodes), set(graph.results), set(graph.writes.values())
         self.maker = graph.makers()
         self.made_at = {value: position for position, node in enumerate(graph.nodes) for value in node.outputs}
-        self.derived = derived_values(graph)
-        self.constant = constant_values(graph)
+        self._dependences = dependences(graph)
         self.users: dict[Value, set[int]] = defaultdict(set)  # Nodes are known by their positions.
         self.required = set(graph.outputs)
         self.replacements: dict[int, list[Node]] = {}  # What stands in the place of each node that has been taken.
         for position, node in reversed(list(enumerate(graph.nodes))):
-            fusable, specs = isinstance(node.op, (*ELEMENT_OPS, *REDUCTIONS)), node.problem.inputs
-            passes_on = node.is_view and node.outputs[0] in self.required
-            for slot, value in enumerate(node.inputs):
+            for value in node.inputs:
                 self.users[value].add(position)
-                if not fusable or passes_on or node.op.needs_in_memory(slot, *specs):
-                    self.required.add(value)
+            passes_on = node.outputs[0] in self.required and node.is_view
+            is_fusable = isinstance(node.op, _FUSABLE) and not passes_on
+            self.required.update(node.needed_in_memory if is_fusable else node.inputs)
+
+    def is_derived(self, value: Value) -> bool:
+        """Whether a value depends on Variables, and on nothing else."""
+        return self._dependences.get(value, Dependence.NOTHING) is not Dependence.NOTHING
+
+    def is_constant(self, value: Value) -> bool:
+        """Whether a value depends on nothing but Variables that the graph does not write."""
+        return self._dependences.get(value, Dependence.WRITTEN_VARIABLES) is not Dependence.WRITTEN_VARIABLES
 
     def in_memory(self, value: Value) -> bool:
         """Whether a value will be in memory whatever fusion does, so that reading it costs no launch."""
         maker = self.maker.get(value)
         if maker is None or value in self.required or not isinstance(maker.op, ELEMENT_OPS):
             return True
-        return self.in_memory(maker.inputs[0]) if maker.is_view else value in self.derived
+        return self.in_memory(maker.inputs[0]) if maker.is_view else self.is_derived(value)
 
     def constant_of(self, value: Value) -> Expr | None:
         """Return the constant that a value is filled with, which a formula holds in its place."""
@@ -72,7 +85,7 @@ class _Uses:
         A gate's bias and activation are such nodes: each has one operand as large as the result. The last comes first.
         """
         chain: list[Node] = []
-        if value.spec._replace(dtype=reader.outputs[0].spec.dtype) != reader.outputs[0].spec:
+        if not _lies_like(value.spec, reader.outputs[0].spec):
             return []
         while not self.in_memory(value):
             chain.append(maker := self.maker[value])
@@ -104,7 +117,7 @@ class _Uses:
 
 def _shape_before_reshape(operand: Spec, reshaped: Spec, result: Spec) -> tuple[int, ...] | None:
     """Return the shape in which an operand broadcasts to `result` as it does to `reshaped`, if a view can have it."""
-    if operand._replace(dtype=reshaped.dtype) == reshaped:
+    if _lies_like(operand, reshaped):
         return result.shape
     along_last_axis = operand.shape[-1:] == reshaped.shape[-1:] == result.shape[-1:] == (operand.size,)
     return () if operand.size == 1 else (operand.size,) if along_last_axis and operand.is_dense else None
@@ -120,7 +133,8 @@ def _before_reshape(node: Node, result: Spec) -> Reduce | Moments | None:
     return replace(node.op, axes=tuple(range(len(result.shape) - 1))) if keeps_columns else None
 
 
-def _applied(op: Elementwise, terms: Sequence[Expr]) -> Expr:
+@functools.lru_cache(maxsize=1024)
+def _applied(op: Elementwise, *terms: Expr) -> Expr:
     """Return what an op stores, as a formula of the terms that stand for its operands."""
     arguments = {expr.arg(position, term.dtype): term for position, term in enumerate(terms)}
     return as_stored(expr.substitute(op.formula, arguments), op.dtype)
@@ -161,7 +175,7 @@ class _Draft:
         if isinstance(node.op, Elementwise):
             known = [self.formulas.get(value) for value in node.inputs]
             terms = [own.value if own else self._operand(x, node) for own, x in zip(known, node.inputs, strict=True)]
-            formula = _applied(node.op, terms)
+            formula = _applied(node.op, *terms)
             self.formulas[output] = Formula(formula, node.op.dtype)
             is_relu = node.op.formula.op == "relu" and node.op.formula.args[0].op == "arg"
             if is_relu and output.spec == node.inputs[0].spec:
@@ -179,7 +193,7 @@ class _Draft:
             while isinstance(maker.op, Reshape):
                 maker = self.uses.maker[maker.inputs[0]]
             assert isinstance(maker.op, Elementwise)
-            return _applied(maker.op, [self._operand(x, maker) for x in maker.inputs])
+            return _applied(maker.op, *[self._operand(x, maker) for x in maker.inputs])
         (output,) = reader.outputs
         self.operands.append(value)
         if output.spec.shape != self.result.shape:
@@ -220,13 +234,13 @@ class _Draft:
             value, views = maker.inputs[0], [maker, *views]
         if maker is None or not isinstance(maker.op, Elementwise) or not all(view.is_view for view in views):
             return False
-        if value in uses.derived or not uses.has_one_user(value) or self.core.inputs[0] is self.core.inputs[1]:
+        if uses.is_derived(value) or not uses.has_one_user(value) or self.core.inputs[0] is self.core.inputs[1]:
             return False
         primitives = [node.op for node in expr.walk([maker.op.formula]) if node.args]
         if len(primitives) > LONGEST_PROLOGUE or not _CHEAP.issuperset(primitives):
             return False
         sources = [x for x in maker.inputs if uses.constant_of(x) is None]
-        source = next((x for x in sources if x.spec._replace(dtype=value.spec.dtype) == value.spec), None)
+        source = next((x for x in sources if _lies_like(x.spec, value.spec)), None)
         others_broadcast = not views or all(x is source or not x.spec.shape for x in sources)
         if source is None or not others_broadcast or not all(map(uses.in_memory, sources)):
             return False
@@ -234,7 +248,7 @@ class _Draft:
             expr.arg(slot, x.spec.dtype) if x is source else uses.constant_of(x) or self._argument(x)
             for x in maker.inputs
         ]
-        formula = _applied(maker.op, terms)
+        formula = _applied(maker.op, *terms)
         for view in views:
             source = self.before.add(view.op, source)
         self.inputs[slot], self.prologues[slot] = source, Formula(formula, maker.op.dtype)
@@ -311,11 +325,11 @@ class _Attaching:
 
     def _is_folded(self, core: Node, followers: Sequence[int]) -> bool:
         """Whether a convolution has a constant filter and is followed by a constant bias, as `fold` leaves it."""
-        if not (followers and isinstance(core.op, ConvForward) and core.inputs[1] in self.uses.constant):
+        if not (followers and isinstance(core.op, ConvForward) and self.uses.is_constant(core.inputs[1])):
             return False
         draft = _Draft(self.uses, core, followers[:1], False)
         form = standard_epilogue(draft.nodes()[0].problem)
-        return form is not None and form.bias and draft.inputs[2] in self.uses.constant
+        return form is not None and form.bias and self.uses.is_constant(draft.inputs[2])
 
     def _drafts(self, core: Node, followers: Sequence[int]) -> Iterator[_Draft]:
         """Yield the forms that are worth having, the best first.
@@ -328,13 +342,15 @@ class _Attaching:
                 continue
             # Libraries take no prologue, and only a narrowed bias. A folded convolution's is narrowed on any device.
             for with_prologues, narrowed in ((True, folded), (False, folded), (False, not folded)):
+                if not (count or with_prologues):
+                    break  # It would be the core alone.
                 draft = _Draft(self.uses, core, followers[:count], folded and count > 0)
                 if count and not (draft.pays() or (folded and len(draft.outputs) == 1)):
                     break
                 if with_prologues and not draft.attach_prologue(0) | draft.attach_prologue(1):
                     continue
                 changed = narrowed and draft.narrow_bias()
-                if (count or with_prologues) and (changed or narrowed == folded):
+                if changed or narrowed == folded:
                     yield draft
 
     def attach(self, position: int) -> None:
@@ -370,7 +386,7 @@ def _continues(node: Node, inside: set[Value], result: Spec) -> bool:
     if not isinstance(node.op, Elementwise):
         return False
     own, others = ([x.spec for x in node.inputs if (x in inside) == wanted] for wanted in (True, False))
-    in_step = all(spec._replace(dtype=output.dtype) == output for spec in own)
+    in_step = all(_lies_like(spec, output) for spec in own)
     reshaped = output.shape != result.shape
     return in_step and not (reshaped and any(_shape_before_reshape(x, output, result) is None for x in others))
 

@@ -55,8 +55,10 @@ class _Inliner:
         body = self.bodies[key]
         renamed = dict(zip(body.inputs, node.inputs, strict=True))
         for inner in body.nodes:
-            scope = node.scope._replace(settings=inner.scope.settings)
-            copy = inner.reading(renamed)._replace(outputs=tuple([Value(y.spec) for y in inner.outputs]), scope=scope)
+            settings = inner.scope.settings
+            scope = node.scope if settings == node.scope.settings else node.scope._replace(settings=settings)
+            inputs = tuple(map(renamed.get, inner.inputs, inner.inputs))
+            copy = Node(inner.op, inputs, tuple([Value(y.spec) for y in inner.outputs]), scope, inner.merged)
             renamed.update(zip(inner.outputs, self.add(copy), strict=True))
         return [renamed.get(value, value) for value in body.outputs]
 
@@ -70,6 +72,9 @@ def decompose(graph: Graph, device: Device, stays_whole: Callable[[Node], bool] 
     graph = prune(graph)
     inliner, renamed = _Inliner(graph, device, stays_whole or claimed), dict[Value, Value]()
     for node in graph.nodes:
+        if not node.op.has_decomposition:
+            inliner.nodes.append(node.reading(renamed))
+            continue
         with node.scope.locating_errors():
             renamed.update(zip(node.outputs, inliner.add(node.reading(renamed)), strict=True))
     return replace(graph.with_nodes(inliner.nodes, renamed), constants=inliner.constants)

@@ -9,6 +9,7 @@ A trace is logical: it has no copies, and the layouts in its specs are provision
    goal. A copy goes before any op that still does not take its input, and fusion joins it to the producer.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from minidl.core.sharing import wastes_memory
 from minidl.core.tensor import Tensor
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.layout import Order, order_of, reshaped_strides, row_major
-from minidl.ir.operation import Problem
+from minidl.ir.operation import Operation, Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 
@@ -63,18 +64,28 @@ def choose_layouts(graph: Graph, moves_inputs: bool = True) -> Graph:
 
 def _followed(node: Node) -> list[int]:
     """Return the positions of the operands whose axes are the output's, and whose order it can therefore follow."""
-    if node.op.contraction or not node.op.takes_views or isinstance(node.op, Reshape):
+    op = node.op
+    if isinstance(op, Elementwise):
+        shape = node.outputs[0].spec.shape
+        return [position for position, x in enumerate(node.inputs) if x.spec.shape == shape]
+    if op.contraction or not op.takes_views or isinstance(op, Reshape):
         return []
-    shape, shapes = node.outputs[0].spec.shape, [value.spec.shape for value in node.inputs]
-    if isinstance(node.op, Elementwise):
-        return [position for position, own in enumerate(shapes) if own == shape]
-    return [position for position, own in enumerate(shapes) if len(own) == len(shape)]
+    rank = len(node.outputs[0].spec.shape)
+    return [position for position, x in enumerate(node.inputs) if len(x.spec.shape) == rank]
 
 
+@functools.lru_cache(maxsize=4096)
 def _settles_order(operand: Spec, result: Spec) -> bool:
     """Return whether an operand has a place for each of the result's axes, which a broadcast one has not."""
     moving = operand.moving_axes
     return all(size == 1 or axis in moving for axis, size in enumerate(result.shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _operand_orders(op: Operation, *specs: Spec) -> list[tuple[int, Order]]:
+    """Return the position of each operand that must be dense in some order, with that order."""
+    orders = ((position, op.operand_order(position, *specs)) for position in range(len(specs)))
+    return [(position, order) for position, order in orders if order is not None]
 
 
 def _anchored(graph: Graph, sources: dict[Value, Spec]) -> dict[Value, Spec]:
@@ -91,7 +102,8 @@ def _anchored(graph: Graph, sources: dict[Value, Spec]) -> dict[Value, Spec]:
         else:
             operands = [specs[position] for position in _followed(node) if node.inputs[position] in anchored]
             if leaders := [operand for operand in operands if _settles_order(operand, result)]:
-                anchored |= {y: Spec.like(y.spec.shape, y.spec.dtype, *leaders) for y in node.outputs}
+                for y in node.outputs:
+                    anchored[y] = Spec.like(y.spec.shape, y.spec.dtype, *leaders)
     return anchored
 
 
@@ -104,7 +116,7 @@ def _goals(graph: Graph, anchored: dict[Value, Spec]) -> dict[Value, Goal]:
             goals[value] = goal
 
     for node in reversed(graph.nodes):
-        op, y, specs = node.op, node.outputs[0], node.problem.inputs
+        op, y, specs = node.op, node.outputs[0], [value.spec for value in node.inputs]
         if y in anchored:
             ask(y, Goal(anchored[y].order))
         if isinstance(op, View):
@@ -113,11 +125,11 @@ def _goals(graph: Graph, anchored: dict[Value, Spec]) -> dict[Value, Goal]:
                 ask(node.inputs[0], goal)
             continue
         if y in goals and not isinstance(op, Reduce | Moments):  # These have no place for the axes that they reduce.
+            goal = Goal(goals[y].order)
             for position in _followed(node):
-                ask(node.inputs[position], Goal(goals[y].order))
-        for position, value in enumerate(node.inputs):
-            if (order := op.operand_order(position, *specs)) is not None:
-                ask(value, Goal(order, firm=not op.takes_views))
+                ask(node.inputs[position], goal)
+        for position, order in _operand_orders(op, *specs):
+            ask(node.inputs[position], Goal(order, firm=not op.takes_views))
     return goals
 
 
@@ -147,12 +159,11 @@ class _Builder:
     def add(self, old: Node, goal: Goal | None, is_anchored: bool) -> None:
         inputs = [self.new[value] for value in old.inputs]
         specs = [value.spec for value in inputs]
-        for position, value in enumerate(inputs):
-            if (order := old.op.operand_order(position, *specs)) is not None:
-                inputs[position] = self.in_order(value, order, old.scope)
+        for position, wanted in _operand_orders(old.op, *specs):
+            inputs[position] = self.in_order(inputs[position], wanted, old.scope)
         order = None if old.op.is_view(*specs) else _output_order(old, specs, goal, is_anchored)
-        node = Node.of(old.op, tuple(inputs), old.scope, order)._replace(merged=old.merged)
-        self.nodes.append(node)
+        node = Node.of(old.op, tuple(inputs), old.scope, order)
+        self.nodes.append(node._replace(merged=old.merged) if old.merged else node)
         if not node.is_view or inputs[0] in self._computed:
             self._computed.update(node.outputs)
         self.new.update(zip(old.outputs, node.outputs, strict=True))
@@ -181,10 +192,15 @@ class _Builder:
 
 def _output_order(node: Node, specs: Sequence[Spec], goal: Goal | None, is_anchored: bool) -> Order | None:
     """Return the order in which a node should give its first output, or None to leave that to its shape rule."""
-    result = node.outputs[0].spec
-    operands = [specs[position] for position in _followed(node)]
-    offers = {Spec.like(result.shape, result.dtype, x) for x in operands if _settles_order(x, result)}
     is_free = isinstance(node.op, Elementwise) and not is_anchored
-    if goal is not None and (goal.firm or is_free or len(offers) != 1):
+    if goal is not None and (goal.firm or is_free):
         return goal.order
+    agreed = _agreed_order(node.outputs[0].spec, *map(specs.__getitem__, _followed(node)))
+    return goal.order if agreed is None and goal is not None else agreed
+
+
+@functools.lru_cache(maxsize=4096)
+def _agreed_order(result: Spec, *operands: Spec) -> Order | None:
+    """Return the order that the operands would give the result, unless they disagree or none settles it."""
+    offers = {Spec.like(result.shape, result.dtype, x) for x in operands if _settles_order(x, result)}
     return offers.pop().order if len(offers) == 1 else None

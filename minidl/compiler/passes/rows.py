@@ -141,7 +141,8 @@ def _without_padding(node: Node, is_padded: list[bool], cut: _Cut) -> _OnRows | 
 def _pad_late(graph: Graph) -> Graph:
     new, padded = _Rewriting(), dict[Value, _Cut]()
     for node in graph.nodes:
-        cut = next((padded[x] for x in node.inputs if x in padded), None)
+        is_reached = not padded.keys().isdisjoint(node.inputs)
+        cut = next(padded[x] for x in node.inputs if x in padded) if is_reached else None
         if cut is None or (found := _without_padding(node, [padded.get(x) == cut for x in node.inputs], cut)) is None:
             new.nodes.append(node.reading(new.renamed))
             if isinstance(node.op, Unslice) and (cut := _Cut.of(node.op.ranges, node.outputs[0].spec)):
@@ -158,20 +159,26 @@ def _pad_late(graph: Graph) -> Graph:
 
 
 def _slice_early(graph: Graph) -> Graph:
-    wanted: dict[Value, set[_Cut | None]] = {value: {None} for value in graph.results}  # None stands for all rows.
+    whole, wanted = set(graph.results), dict[Value, set[_Cut]]()  # The values of which all rows are read, and some.
     plans: dict[int, tuple[_Cut, list[bool]]] = {}
     variables = set(graph.reads.values())  # What is made of these alone is kept whole between calls.
     for position, node in reversed(list(enumerate(graph.nodes))):
-        cuts, specs = set[_Cut | None]().union(*(wanted.get(y, ()) for y in node.outputs)), node.problem.inputs
-        cut, inputs = cuts.pop() if len(cuts) == 1 else None, None
+        cut, inputs = None, None
         if isinstance(node.op, Slice):
-            cut, inputs = _Cut.of(node.op.ranges, specs[0]), [True]
-        elif cut and not variables.issuperset(node.inputs):
-            inputs = _by_rows(node.op, specs, cut)
-        if cut and inputs:
-            plans[position] = cut, inputs
-        for slot, x in enumerate(node.inputs):
-            wanted.setdefault(x, set()).add(cut if inputs and inputs[slot] else None)
+            cut, inputs = _Cut.of(node.op.ranges, node.inputs[0].spec), [True]
+        elif whole.isdisjoint(node.outputs) and not variables.issuperset(node.inputs):
+            cuts = set[_Cut]().union(*(wanted.get(y, ()) for y in node.outputs))
+            cut = cuts.pop() if len(cuts) == 1 else None
+            inputs = _by_rows(node.op, node.problem.inputs, cut) if cut else None
+        if not (cut and inputs):
+            whole.update(node.inputs)
+            continue
+        plans[position] = cut, inputs
+        for x, is_cut in zip(node.inputs, inputs, strict=False):
+            if is_cut:
+                wanted.setdefault(x, set()).add(cut)
+            else:
+                whole.add(x)
     new = _Rewriting()
     for position, node in enumerate(graph.nodes):
         if position not in plans:

@@ -110,7 +110,8 @@ class _Merging:
 
 def merge_sibling_gradients(graph: Graph) -> Graph:
     """Return the graph with one backward pass for each few narrow dense layers that share their input."""
-    if not any(isinstance(node.op, Backward) and isinstance(node.op.forward, Linear) for node in graph.nodes):
+    dense = sum(isinstance(node.op, Backward) and isinstance(node.op.forward, Linear) for node in graph.nodes)
+    if dense < 2:
         return graph
     merging, families = _Merging(graph := prune(graph)), defaultdict(list)
     for position, node in enumerate(graph.nodes):

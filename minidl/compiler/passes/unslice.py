@@ -26,6 +26,8 @@ _Piece = tuple[range, Value]  # A slice's gradient, and where it lies along one 
 
 def join_unslices(graph: Graph) -> Graph:
     """Return the graph with each sum of many padded slices replaced by a sum of few concatenations."""
+    if not any(isinstance(node.op, Unslice) for node in graph.nodes):
+        return graph
     makers = {node.outputs[0]: node for node in graph.nodes if isinstance(node.op, Unslice) or _is_sum(node)}
     uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
     sums = {value: node for value, node in makers.items() if not isinstance(node.op, Unslice)}

@@ -53,6 +53,7 @@ class Tile(NamedTuple):
     def threads(self) -> int:
         return self.width * self.height
 
+    @functools.lru_cache(maxsize=512)  # noqa: B019 - there are only so many tiles
     def part_of_a_warp(self, warp_width: int) -> tuple[int, int] | None:
         """Return the fragments down and across that one warp multiplies, if the tile can be shared evenly."""
         if self.threads % warp_width or self.rows % FRAGMENT_ROWS:
@@ -108,8 +109,9 @@ def _tiles(gemms: tuple[Gemm, ...], target: Target) -> list[Tile]:
     widths = {*range(2, WIDEST + 1, 2), min(pieces, WIDEST)}
     for width in sorted(width for width in widths if round_up(pieces, width) <= MOST_PADDING * pieces):
         for height, points in itertools.product((8, 16, 32, 64, 128), (4, 2)):
-            tile = Tile(width, height, points, 1)
-            if FEWEST_THREADS <= tile.threads <= MOST_THREADS and tile.part_of_a_warp(target.warp_width):
+            if not FEWEST_THREADS <= width * height <= MOST_THREADS:
+                continue
+            if (tile := Tile(width, height, points, 1)).part_of_a_warp(target.warp_width):
                 fitting = target.product_bytes // (tile.shared_bytes(gemms) + RESERVED_BYTES)
                 found.append(tile._replace(resident=min(fitting, RESIDENT_THREADS // tile.threads)))
 

@@ -4,6 +4,7 @@ A writer marks each number that can change with a tensor's shape. Where sizes ar
 Where they are open each becomes a word of the kernel's argument, and the source is the same at other sizes.
 """
 
+import operator
 import re
 import struct
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from minidl.support.sizes import reciprocal
 SMALL = 8  # Up to here, a stride or an offset counts lanes, and is hardly ever a length.
 # A size is taken with what it multiplies, so that two which are equal by chance stay apart.
 _MARK = re.compile(r"(\w+ \* )?@(\w+)\[([^\]]+)\]")
+_BARE_MARK = re.compile(r"@\w+\[([^\]]+)\]")
 _TYPES = {"size": "int", "extent": "int", "divisor": "Divisor", "radix": "Divisor"}
 _FORMATS = {"f32": "f4x", "f64": "d"}
 
@@ -44,7 +46,7 @@ def constant(c_type: str, literal: str) -> str:
 
 def fixed(lines: Sequence[str]) -> list[str]:
     """Return statements with their numbers in the code."""
-    return _MARK.sub(r"\1\3", "\n".join(lines)).split("\n")
+    return _BARE_MARK.sub(operator.itemgetter(1), "\n".join(lines)).split("\n")
 
 
 def opened(lines: Sequence[str]) -> tuple[list[str], bytes]:

@@ -20,6 +20,13 @@ LONGEST_SIDE = 64  # of a tile
 CYCLES_TO_MULTIPLY, CYCLES_TO_LOAD, CYCLES_TO_COPY, CYCLES_TO_MEET, BYTES_IN_A_CYCLE = 1.6, 4, 0.25, 400, 13
 
 
+@functools.lru_cache(maxsize=256)
+def _ends_of(reaches: tuple[tuple[int | None, ...], ...]) -> tuple[int, int]:
+    """Return the first and the last place in a window at which a tap lies."""
+    places = [reach for each in reaches for reach in each if reach is not None]
+    return min(places, default=0), max(places, default=0)
+
+
 class Axis(NamedTuple):
     """A spatial axis. `tiled` is the size of the output or, for the input's gradient, of the input."""
 
@@ -30,11 +37,11 @@ class Axis(NamedTuple):
 
     @property
     def start(self) -> int:
-        return min((reach for each in self.reaches for reach in each if reach is not None), default=0)
+        return _ends_of(self.reaches)[0]
 
     def box(self, cells: int) -> int:
-        end = max((reach for each in self.reaches for reach in each if reach is not None), default=0)
-        return (cells - 1) * self.step + end - self.start + 1
+        start, end = _ends_of(self.reaches)
+        return (cells - 1) * self.step + end - start + 1
 
     def tiles(self, cells: int) -> int:
         return ceil_div(self.tiled, cells * len(self.reaches))

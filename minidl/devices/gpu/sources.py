@@ -31,11 +31,17 @@ def filled(file: str, constants: Mapping[str, int], sections: Mapping[str, Seque
 def filled_text(text: str, constants: Mapping[str, int], sections: Mapping[str, Sequence[str]]) -> str:
     """Return what `filled` does, for the text of a vendor's own kernel."""
     lines = {**sections, "constants": [f"constexpr int {name} = {value:d};" for name, value in constants.items()]}
+    start, *rest = _split_at_sections(text)
+    pieces = [start]
+    for indent, name, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        pieces += [*[f"{indent}{line}\n" for line in lines[name]], after]
+    return "".join(pieces)
 
-    def section(match: re.Match[str]) -> str:
-        return "".join(f"{match[1]}{line}\n" for line in lines[match[2]])
 
-    return re.sub(r"^( *)\$(\w+)\n", section, text, flags=re.MULTILINE)
+@functools.lru_cache(maxsize=64)
+def _split_at_sections(text: str) -> list[str]:
+    """Return the text before the first `$name`, and for each its indent, its name and the text after it."""
+    return re.split(r"^( *)\$(\w+)\n", text, flags=re.MULTILINE)
 
 
 def definitions(dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> list[str]:

@@ -3,14 +3,16 @@
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from minidl.codegen.fused import REDUCTIONS, Fused, Member
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Slice, Stored
 from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
+from minidl.support.forks import cached_property
 
 LAST = 1 << 30  # The level of the writes to Variables.
 MOST_FUSED_VIEWS = 8  # In a row.
@@ -36,11 +38,10 @@ class Dataflow:
         self.users = graph.users()
         # Otherwise fusion decides alike at every size, so that other sizes find their kernels compiled.
         self.fixed_sizes = any(node.scope.fixed_sizes for node in self.nodes)
-        fusable = [n for n, node in enumerate(self.nodes) if _may_fuse(node)]
-        self.elements = {n for n in fusable if isinstance(self.nodes[n].op, ELEMENT_OPS)}
-        self.reductions = {n for n in fusable if isinstance(self.nodes[n].op, REDUCTIONS)}
-        self.views = {n for n in self.elements if self.nodes[n].is_view}
-        self.unfused = [n for n in range(len(self.nodes)) if n not in self.elements and n not in self.reductions]
+        self.elements, self.reductions, self.views, self.unfused = set[int](), set[int](), set[int](), list[int]()
+        self._loops: list[Loop] = []
+        for n, node in enumerate(self.nodes):
+            self._classify(n, node)
         self._bases: dict[Value, Value] = {}
         # A kernel takes these views as its inputs, if their base is in memory. Slices that differ only in where they
         # start then share one kernel, and no kernel holds a long chain of views.
@@ -52,20 +53,45 @@ class Dataflow:
                 self.passed_as_views.add(view)
         # These values must be in memory whatever fusion does.
         self.required = [*graph.results, *(value for n in self.unfused for value in self.nodes[n].inputs)]
-        self.required += [value for node in self.nodes for value in _needed_in_memory(node)]
+        self.required += [value for node in self.nodes for value in node.needed_in_memory]
+        # A kernel computes a node's result if it computes this one, which is the node itself or the base of a view.
+        self._inlined_with = {n: n for n in self.elements}
+        for view in self.passed_as_views:
+            if (source := self.source(view)) in self.elements:
+                self._inlined_with[self.maker[view]] = source
+            else:
+                del self._inlined_with[self.maker[view]]
+
+    def _classify(self, n: int, node: Node) -> None:
+        kind = _kind_of(type(node.op))
+        if kind is None or not _may_fuse(node):
+            kind = None
+            self.unfused.append(n)
+        elif kind == "reduction":
+            self.reductions.add(n)
+        else:
+            self.elements.add(n)
+            if node.is_view:
+                self.views.add(n)
+        self._loops.append(_loop_over((node.inputs if kind == "reduction" else node.outputs)[0].spec))
 
     def loop(self, n: int) -> Loop:
         """Return the loop that computes a node."""
-        return _loop_over((self.nodes[n].inputs if n in self.reductions else self.nodes[n].outputs)[0].spec)
+        return self._loops[n]
 
     def shape(self, n: int) -> Shape:
-        return self.loop(n)[0]
+        return self._loops[n][0]
 
-    def in_step(self, n: int, operand: Value) -> bool:
-        """Return whether a node reads an operand only at the point of the loop that it is itself computed at."""
-        return n in self.reductions or (
-            isinstance(self.nodes[n].op, Elementwise) and _loop_over(operand.spec) == self.loop(n)
-        )
+    @cached_property
+    def _operands(self) -> list[list[tuple[int, bool]]]:
+        """For each node, the makers of its operands, and whether it reads each only at its own point of the loop."""
+        maker, loops, reductions, found = self.maker, self._loops, self.reductions, []
+        for n, node in enumerate(self.nodes):
+            if n in self.elements and isinstance(node.op, Elementwise):
+                found.append([(maker[x], _loop_over(x.spec) == loops[n]) for x in node.inputs if x in maker])
+            else:
+                found.append([(maker[x], n in reductions) for x in node.inputs if x in maker])
+        return found
 
     def levels(self, stored: Collection[int]) -> list[int]:
         """Return, for each node, how many launches must run one after another before it can.
@@ -73,39 +99,41 @@ class Dataflow:
         Nodes of one level depend on each other only in step, so merging them cannot make a cycle.
         """
         levels: list[int] = []
-        along: dict[Value, int] = {}  # The level from which a value can be used in step.
-        after: dict[Value, int] = {}  # The level from which it can be used anywhere.
-        for n, node in enumerate(self.nodes):
-            fusable = n in self.elements or n in self.reductions
-            ready = [(along if fusable and self.in_step(n, x) else after).get(x, 0) for x in node.inputs]
-            level = max([*ready, LAST if node.outputs[0] in self.written else 0])
-            virtual = n in self.elements and n not in stored
-            for value in node.outputs:
-                along[value] = level if n in self.elements else level + 1
-                after[value] = max((after.get(x, 0) for x in node.inputs), default=0) if virtual else level + 1
+        along: list[int] = []  # The level from which a node's result can be used in step.
+        after: list[int] = []  # The level from which it can be used anywhere.
+        for n, operands in enumerate(self._operands):
+            level, latest = LAST if self.nodes[n].outputs[0] in self.written else 0, 0
+            for maker, in_step in operands:
+                if (ready := along[maker] if in_step else after[maker]) > level:
+                    level = ready
+                if after[maker] > latest:
+                    latest = after[maker]
+            is_element = n in self.elements
             levels.append(level)
+            along.append(level if is_element else level + 1)
+            after.append(latest if is_element and n not in stored else level + 1)
         return levels
 
     def reach(self, roots: Collection[int], stored: Collection[int]) -> Reach:
         """Return what one kernel with these roots computes, and what it loads."""
-        found, pending = Reach(set(roots), set()), list(roots)
-        while pending:
-            for value in self.nodes[pending.pop()].inputs:
-                maker = self.maker.get(value, -1)
-                if maker in found.computed:
-                    continue
-                if self.is_inlined(maker, stored) or (value in self.passed_as_views and self.source(value) in roots):
-                    found.computed.add(maker)
-                    pending.append(maker)
-                else:
-                    found.loaded.add(value)
-        return found
+        computed, loaded, pending = set(roots), set[Value](), list(roots)
+        for n in pending:  # It grows meanwhile.
+            for value in self.nodes[n].inputs:
+                if (maker := self.maker.get(value)) is None:
+                    loaded.add(value)
+                elif maker not in computed:
+                    source = self._inlined_with.get(maker)
+                    is_inlined = source is not None and source not in stored
+                    if is_inlined or (value in self.passed_as_views and self.source(value) in roots):
+                        computed.add(maker)
+                        pending.append(maker)
+                    else:
+                        loaded.add(value)
+        return Reach(computed, loaded)
 
     def is_inlined(self, n: int, stored: Collection[int]) -> bool:
         """Return whether the kernels that use a node's result compute it, rather than load it."""
-        if n in self.views and (view := self.nodes[n].outputs[0]) in self.passed_as_views:
-            n = self.source(view)
-        return n in self.elements and n not in stored
+        return n in self._inlined_with and self._inlined_with[n] not in stored
 
     def slots(self, roots: Iterable[int], levels: Sequence[int]) -> dict[Slot, list[int]]:
         """Return the roots of each loop and level, in running order."""
@@ -120,7 +148,7 @@ class Dataflow:
 
     def source(self, value: Value) -> int:
         """Return the node that makes a value's bytes, or -1 if none does."""
-        return self.maker.get(self.base(value), -1)
+        return self.maker.get(self._bases.get(value, value), -1)
 
     def fused_node(
         self, roots: Sequence[int], stored: Collection[int], wanted: Container[Value], whole_reductions: bool = True
@@ -128,12 +156,12 @@ class Dataflow:
         """Return one node that gives the roots' `wanted` outputs, and with `whole_reductions` all a reduction's."""
         computed, loaded = self.reach(roots, stored)
         nodes = [self.nodes[n] for n in sorted(computed)]
-        inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value in loaded))
+        inputs = tuple({value: None for node in nodes for value in node.inputs if value in loaded})
         whole = self.reductions if whole_reductions else ()
         outputs = tuple(value for n in roots for value in self.nodes[n].outputs if value in wanted or n in whole)
-        values = [*inputs, *(value for node in nodes for value in node.outputs)]
+        values = [*inputs, *[value for node in nodes for value in node.outputs]]
         numbers = {value: number for number, value in enumerate(values)}
-        members = tuple(Member(node.op, tuple(numbers[value] for value in node.inputs)) for node in nodes)
+        members = tuple([Member(node.op, tuple(map(numbers.__getitem__, node.inputs))) for node in nodes])
         op, scopes = Fused(members, tuple(numbers[y] for y in outputs)), [node.scope for node in nodes if node.inputs]
         return Node(op, inputs, outputs, self.nodes[roots[0]].scope, tuple(scopes))
 
@@ -143,10 +171,12 @@ def _loop_over(spec: Spec) -> Loop:
     return spec.shape, tuple(axis for axis in spec.order if spec.shape[axis] > 1)
 
 
-def _needed_in_memory(node: Node) -> list[Value]:
-    specs = node.problem.inputs
-    return [value for position, value in enumerate(node.inputs) if node.op.needs_in_memory(position, *specs)]
+@functools.lru_cache(maxsize=256)
+def _kind_of(op: type[Operation]) -> Literal["element", "reduction"] | None:
+    """Return what a nest makes of a class of ops, if it can hold them."""
+    return "element" if issubclass(op, ELEMENT_OPS) else "reduction" if issubclass(op, REDUCTIONS) else None
 
 
 def _may_fuse(node: Node) -> bool:
-    return node.scope.settings.allows_fusion and all(value.spec.size for value in node.outputs)
+    has_elements = node.outputs[0].size > 0 and (len(node.outputs) == 1 or all(value.size for value in node.outputs))
+    return has_elements and node.scope.settings.allows_fusion

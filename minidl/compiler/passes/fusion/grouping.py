@@ -31,9 +31,9 @@ def _linked(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> li
 
     for root in roots:
         computed, loaded = flow.reach([root], stored)
-        for value in (*map(flow.base, loaded), *(value for n in computed for value in flow.nodes[n].outputs)):
-            if value.spec.size >= size:
-                leader[find(root)] = find(first_to_touch.setdefault(value, root))
+        for value in (*map(flow.base, loaded), *[value for n in computed for value in flow.nodes[n].outputs]):
+            if value.size >= size and (first := first_to_touch.setdefault(value, root)) != root:
+                leader[find(root)] = find(first)
     groups: dict[int, list[int]] = defaultdict(list)
     for root in roots:
         groups[find(root)].append(root)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 from minidl.codegen.scalars import UNROLLED_ITERATIONS
 from minidl.compiler.passes.fusion.dataflow import Dataflow
@@ -39,7 +40,7 @@ def nodes_to_materialise(flow: Dataflow) -> set[int]:
         n
         for n in sorted(flow.elements - flow.views - stored)
         for value in flow.nodes[n].outputs
-        if value.spec.size > least and (len(flow.users[value]) > 1 or value.spec.dtype == BOOL)
+        if value.size > least and (len(flow.users[value]) > 1 or value.spec.dtype == BOOL)
     ]
     if not candidates:
         return stored
@@ -67,14 +68,19 @@ class _Limits:
         self.stored &= flow.elements
 
     def _visit(self, n: int, node: Node) -> None:
-        flow = self.flow
-        for value, maker in self._fused_operands(node):
-            source = flow.source(value)
-            if self._repeats(node, value, maker) and not isinstance(flow.nodes[source].op, Fill | Arange):
-                self.stored.add(source)
-        self._limit_chain(n, node)
-        self._limit_operands(n, node)
-        makers = [maker for _, maker in self._fused_operands(node)]
+        flow, fused = self.flow, self._still_fused(node.inputs)
+        if fused:
+            count = len(self.stored)
+            for value, maker in fused.items():
+                if self._repeats(node, value, maker):
+                    source = flow.source(value)
+                    if not isinstance(flow.nodes[source].op, Fill | Arange):
+                        self.stored.add(source)
+            fused = fused if len(self.stored) == count else self._still_fused(fused)
+        if self._limit_chain(n, node, fused):
+            fused = self._still_fused(fused)
+        self._limit_operands(n, node, fused)
+        makers = fused.values()
         if isinstance(node.op, Pool) or not self.reads_pooling.isdisjoint(makers):
             self.reads_pooling.add(n)
         if _is_slow(node) or not self.slow.isdisjoint(makers):
@@ -82,11 +88,12 @@ class _Limits:
         if isinstance(node.op, Pool) and (not isinstance(node.op, PoolBackward) or taps(node) > UNROLLED_ITERATIONS):
             self.stored.add(n)
 
-    def _fused_operands(self, node: Node) -> list[tuple[Value, int]]:
-        """Return the operands that would be computed inside the node's kernel, each with the node that makes it."""
-        flow = self.flow
-        computed = [x for x in node.inputs if (source := flow.source(x)) in flow.elements and source not in self.stored]
-        return [(value, flow.maker[value]) for value in computed]
+    def _still_fused(self, operands: Iterable[Value]) -> dict[Value, int]:
+        """Return the operands that would be computed inside their reader's kernel, each with the node that makes it."""
+        flow, stored = self.flow, self.stored
+        return {
+            x: flow.maker[x] for x in operands if (source := flow.source(x)) in flow.elements and source not in stored
+        }
 
     def _repeats(self, node: Node, operand: Value, maker: int) -> bool:
         """Return whether a node would compute each element of an operand too many times."""
@@ -95,36 +102,42 @@ class _Limits:
             overlap = op.window.cells / math.prod(op.window.stride)
             wide = overlap > 4 or taps(node) > UNROLLED_ITERATIONS
             return isinstance(op, PoolBackward) or wide or maker in self.reads_pooling
-        if isinstance(op, Elementwise | Broadcast) and operand.spec.size < result.size:
+        if operand.size < node.outputs[0].size and isinstance(op, Elementwise | Broadcast):
             once = _is_per_channel(operand.spec, result) or (self.flow.fixed_sizes and result.size <= SMALL_LOOP)
             return maker in self.slow or maker in self.reads_pooling or not once
         return False
 
-    def _limit_chain(self, n: int, node: Node) -> None:
-        """Store a node's operands if too much lies behind them for one kernel."""
-        operands, is_view = self._fused_operands(node), n in self.flow.views
-        chain = set[_Use]().union(*(self.chains[maker] for _, maker in operands))
+    def _limit_chain(self, n: int, node: Node, fused: dict[Value, int]) -> bool:
+        """Store a node's operands if too much lies behind them for one kernel. Return whether that is so."""
+        chain: set[_Use] = set()
+        for maker in fused.values():
+            chain |= self.chains[maker]
+        is_view = n in self.flow.views
         if not (isinstance(node.op, Elementwise) or (is_view and isinstance(node.op, Reshape))):
             chain = {(earlier, (*way, n)) for earlier, way in chain}
-        if len(chain) >= LONGEST_CHAIN and not is_view:
-            self.stored.update(self.flow.source(value) for value, maker in operands if len(self.chains[maker]) > 1)
+        if is_too_long := len(chain) >= LONGEST_CHAIN and not is_view:
+            self.stored.update(self.flow.source(x) for x, maker in fused.items() if len(self.chains[maker]) > 1)
             chain = set()
-        self.chains[n] = chain | {(n, ())}
+        chain.add((n, ()))
+        self.chains[n] = chain
+        return is_too_long
 
-    def _limit_operands(self, n: int, node: Node) -> None:
+    def _limit_operands(self, n: int, node: Node, fused: dict[Value, int]) -> None:
         """Store a small value that has many operands and several users, such as the running sum of residual layers.
 
         Each user would otherwise compute all of it again, in a kernel unlike any other.
         """
-        fused, value = dict(self._fused_operands(node)), node.outputs[0]
-        behind = (self.operands[fused[x]] if x in fused else {x} for x in node.inputs)
-        self.operands[n] = {x for each in behind for x in each if x.spec.size == value.spec.size}
-        is_small = value.spec.size <= WORTH_STORING or not self.flow.fixed_sizes
+        value = node.outputs[0]
+        operands = self.operands[n] = set()
+        for x in node.inputs:
+            if x.size == value.size:
+                operands |= self.operands[fused[x]] if x in fused else {x}
+        is_small = value.size <= WORTH_STORING or not self.flow.fixed_sizes
         if (
-            value.spec.size > 1
+            len(operands) > MOST_SHARED_OPERANDS
+            and value.size > 1
             and is_small
             and n not in self.flow.views
-            and len(self.operands[n]) > MOST_SHARED_OPERANDS
             and len(self.flow.users[value]) > 1
         ):
             self.stored.add(n)
@@ -147,7 +160,7 @@ def _has_slow_primitive(formula: Expr) -> bool:
 
 def _is_slow(node: Node) -> bool:
     slow = isinstance(node.op, Elementwise) and _has_slow_primitive(node.op.formula)
-    return slow or isinstance(node.op, Uniform) or any(value.spec.dtype == FLOAT64 for value in node.inputs)
+    return slow or isinstance(node.op, Uniform) or FLOAT64 in [value.spec.dtype for value in node.inputs]
 
 
 def _is_per_channel(operand: Spec, loop: Spec) -> bool:

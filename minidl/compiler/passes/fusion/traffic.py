@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 
 from minidl.codegen.elements import overlapping_windows
@@ -59,7 +59,7 @@ def _arithmetic_bytes(node: Node) -> int:
         instructions = _formula_instructions(node.op.formula)
     else:
         instructions = 60 if isinstance(node.op, Uniform) else 4 * taps(node) if isinstance(node.op, Pool) else 0
-    return round(BYTES_PER_INSTRUCTION * instructions * node.outputs[0].spec.size)
+    return round(BYTES_PER_INSTRUCTION * instructions * node.outputs[0].size)
 
 
 def _open_launch_bytes(flow: Dataflow) -> int:
@@ -73,7 +73,7 @@ class _Launch:
     def __init__(self) -> None:
         self.roots: set[int] = set()
         self.computed: set[int] = set()
-        self.reads: Counter[Value] = Counter()  # By the computed nodes.
+        self.reads: dict[Value, int] = {}  # By the computed nodes.
 
 
 class Traffic:
@@ -84,7 +84,7 @@ class Traffic:
 
     def __init__(self, flow: Dataflow, stored: Collection[int]) -> None:
         self.flow, self.stored, self.total = flow, set(stored), 0
-        self._bytes = functools.partial(_bytes, fixed_sizes=flow.fixed_sizes)
+        self._bytes = {value: _bytes(value.spec, flow.fixed_sizes) for value in {*flow.maker, *flow.users}}
         self._launch_bytes = LAUNCH_BYTES if flow.fixed_sizes else _open_launch_bytes(flow)
         self._levels = flow.levels(stored)  # Storing one more value seldom changes these.
         self._kernels: dict[Slot, _Launch] = defaultdict(_Launch)
@@ -108,7 +108,7 @@ class Traffic:
         kernel = self._kernels[self.flow.loop(n), self._levels[n]]
         launched = bool(kernel.roots)
         kernel.roots ^= {n}
-        written = sum(self._bytes(value.spec) for value in self.flow.nodes[n].outputs)
+        written = sum(map(self._bytes.__getitem__, self.flow.nodes[n].outputs))
         self.total += self._launch_bytes * (bool(kernel.roots) - launched) + (
             written if n in kernel.roots else -written
         )
@@ -116,24 +116,30 @@ class Traffic:
 
     def _update(self, kernel: _Launch, changed: int) -> None:
         """Bring what a kernel computes and loads up to date, from one node backwards."""
-        flow, reads, pending = self.flow, kernel.reads, [changed]
+        flow, reads, computed, pending = self.flow, kernel.reads, kernel.computed, [changed]
         while pending:
             n = pending.pop()
-            node = flow.nodes[n]
-            read_bytes = [self._bytes(value.spec) for value in node.outputs if reads[value]]
-            is_computed = n in kernel.roots or (bool(read_bytes) and flow.is_inlined(n, self.stored))
-            if is_computed == (n in kernel.computed):
+            node, is_read, read_bytes = flow.nodes[n], False, 0
+            for value in node.outputs:
+                if value in reads:
+                    is_read, read_bytes = True, read_bytes + self._bytes[value]
+            is_computed = n in kernel.roots or (is_read and flow.is_inlined(n, self.stored))
+            if is_computed == (n in computed):
                 continue
             sign = 1 if is_computed else -1
-            kernel.computed ^= {n}
-            self.total += sign * (self._arithmetic.get(n, 0) - sum(read_bytes))
+            (computed.add if is_computed else computed.remove)(n)
+            self.total += sign * (self._arithmetic.get(n, 0) - read_bytes)
             for value in node.inputs:
-                reads[value] += sign
-                if reads[value] != is_computed:  # Only its first reader's arrival and its last one's going matter.
+                reads[value] = count = reads.get(value, 0) + sign
+                if count != is_computed:  # Only its first reader's arrival and its last one's going matter.
                     continue
-                (self._readers[value].add if is_computed else self._readers[value].remove)(kernel)
+                if is_computed:
+                    self._readers[value].add(kernel)
+                else:
+                    self._readers[value].remove(kernel)
+                    del reads[value]
                 maker = flow.maker.get(value)
-                if maker not in kernel.computed:
-                    self.total += sign * self._bytes(value.spec)
+                if maker not in computed:
+                    self.total += sign * self._bytes[value]
                 if maker is not None:
                     pending.append(maker)
