@@ -3,14 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from minidl.codegen.fused import REDUCTIONS, Fused, Member
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Slice, Stored
 from minidl.ir.graph import Graph, Node, Value
-from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
 from minidl.support.forks import cached_property
 
@@ -63,17 +62,17 @@ class Dataflow:
                 del self._inlined_with[self.maker[view]]
 
     def _classify(self, n: int, node: Node) -> None:
-        kind = _kind_of(type(node.op))
-        if kind is None or not _may_fuse(node):
-            kind = None
-            self.unfused.append(n)
-        elif kind == "reduction":
+        looped_over = node.outputs[0]
+        if isinstance(node.op, REDUCTIONS) and _may_fuse(node):
             self.reductions.add(n)
-        else:
+            looped_over = node.inputs[0]
+        elif isinstance(node.op, ELEMENT_OPS) and _may_fuse(node):
             self.elements.add(n)
             if node.is_view:
                 self.views.add(n)
-        self._loops.append(_loop_over((node.inputs if kind == "reduction" else node.outputs)[0].spec))
+        else:
+            self.unfused.append(n)
+        self._loops.append(_loop_over(looped_over.spec))
 
     def loop(self, n: int) -> Loop:
         """Return the loop that computes a node."""
@@ -169,12 +168,6 @@ class Dataflow:
 @functools.lru_cache(maxsize=4096)
 def _loop_over(spec: Spec) -> Loop:
     return spec.shape, tuple(axis for axis in spec.order if spec.shape[axis] > 1)
-
-
-@functools.lru_cache(maxsize=256)
-def _kind_of(op: type[Operation]) -> Literal["element", "reduction"] | None:
-    """Return what a nest makes of a class of ops, if it can hold them."""
-    return "element" if issubclass(op, ELEMENT_OPS) else "reduction" if issubclass(op, REDUCTIONS) else None
 
 
 def _may_fuse(node: Node) -> bool:
