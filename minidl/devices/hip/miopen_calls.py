@@ -133,9 +133,11 @@ class Described:
         found = (Solution * count.value)()
         library.call(f"{self._prefix}GetSolution", *self._described, len(found), byref(count), found)
         solutions: list[Solution] = found[: count.value]
-        for solution in solutions:  # The sizes in the list may come from a database that another release wrote.
-            library.call(f"{self._prefix}GetSolutionWorkspaceSize", *self._described, solution.id, byref(size))
-            solution.workspace_bytes = size.value
+        # The listed sizes may come from a database that another release wrote, so they stand only if asking fails.
+        for solution in solutions:
+            arguments = (*self._described, solution.id, byref(size))
+            if not library.status(f"{self._prefix}GetSolutionWorkspaceSize", *arguments):
+                solution.workspace_bytes = size.value
         return solutions
 
     def _use(self, name: str, *arguments: Any) -> None:
