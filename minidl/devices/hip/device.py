@@ -26,7 +26,7 @@ from minidl.ir.dtypes import Array
 from minidl.ir.spec import Spec
 from minidl.tuning.solver import Solver
 
-# The shared solvers that run here, best first. The others are made for NVIDIA's tensor cores.
+# The shared solvers that run here, best first. The others are made for NVIDIA's tensor cores or libraries.
 OWN_SOLVERS = (
     Depthwise,
     DecodingAttention,

@@ -23,7 +23,7 @@ def families():
 @pytest.fixture
 def restart(families, stand_in, monkeypatch, tmp_path):
     """A function that makes this like a new process, on a machine with one GPU that has never been checked."""
-    problems = checkup._problems
+    problems, products = checkup._problems, checkup._products
 
     def small_problems(device, precision):
         return [
@@ -34,6 +34,7 @@ def restart(families, stand_in, monkeypatch, tmp_path):
 
     monkeypatch.setattr(checkup, "_LAYERS", [(8, 8, 6, 3, 1, 1), (8, 8, 6, 3, 1, 8)])
     monkeypatch.setattr(checkup, "_problems", small_problems)
+    monkeypatch.setattr(checkup, "_products", lambda dtype, side: products(dtype, 64))
     monkeypatch.setattr(hip, "count", lambda: 1)
     monkeypatch.setattr(acceptance, "cached_kernel", lambda _, *rest: files.cached_kernel(tmp_path, *rest))
 

@@ -22,16 +22,18 @@ from tests.devices.gpu import test_schedule as schedule
 from tests.devices.gpu.candidates import assert_candidates_match, problems
 from tests.support.watching import poisoned
 
-FOR_TENSOR_CORES = {"ProductNests", "DepthwiseNests", "Slim", "Thin"}
+# The first four need NVIDIA's tensor cores, and the next two make up for what cuDNN is slow at. The last needs graphs
+# with conditions.
+FOR_NVIDIA = {"ProductNests", "DepthwiseNests", "Slim", "Stem", "Thin", "Unfolded", "CapturedControlFlow"}
 
 
-def test_each_shared_solver_is_offered_unless_it_needs_nvidias_tensor_cores(gpu):
+def test_each_shared_solver_is_offered_unless_it_is_made_for_nvidia(gpu):
     modules = [
         importlib.import_module(each.name) for each in pkgutil.iter_modules(shared.__path__, "minidl.devices.gpu.")
     ]
     classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
-    defined = {each.__name__ for each in classes - {Solver} if issubclass(each, Solver)}
-    assert defined - {type(solver).__name__ for solver in gpu.selector.solvers} == FOR_TENSOR_CORES
+    defined = {each.__name__ for each in classes if issubclass(each, Solver) and shared.__name__ in each.__module__}
+    assert defined - {type(solver).__name__ for solver in gpu.selector.solvers} == FOR_NVIDIA
 
 
 @pytest.mark.parametrize("name", schedule.CASES)
