@@ -244,7 +244,8 @@ class Program:
         with self.device.exclusive:
             bound = arena.bound.get(self) or arena.bind(self)
             versions = [variable._version for variable in self._watched]
-            if self._filled_from != versions:
+            # Another library that shares a Variable's memory can write to it without notice.
+            if self._filled_from != versions or any(variable._exported for variable in self._watched):
                 bound.fill()
                 self._filled_from = versions
             for log, choices in self._choices:

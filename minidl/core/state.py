@@ -1,6 +1,7 @@
 """Checking saved values against the Variables that are to take them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from minidl.core.conversion import as_array
@@ -31,3 +32,16 @@ def require_match(expected: Mapping[str, Spec], values: Mapping[str, Array]) -> 
             raise ShapeError(f"{name} has shape {spec.shape}, but {values[name].shape} was saved. Nothing was loaded.")
         if (values[name].dtype in FLOATS) != (spec.dtype in FLOATS):
             raise DTypeError(f"{name} holds {spec.dtype}, but {values[name].dtype} was saved. Nothing was loaded.")
+
+
+@contextmanager
+def loading_by_own_method(owner: Any, values: Mapping[str, Any], can_undo: bool = True) -> Iterator[None]:
+    """Call the `load_state_dict` of a user's subclass, and load the old state again if that or the block fails."""
+    before = owner.state_dict() if can_undo else None
+    try:
+        owner.load_state_dict(values)
+        yield
+    except BaseException:
+        if before is not None:
+            owner.load_state_dict(before)
+        raise

@@ -166,4 +166,4 @@ class DataParallel(Optimizer):
         return self.optimizer.state_dict()
 
     def _loading(self, values: Mapping[str, Any]) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.optimizer._loading(values)
+        return self.optimizer._restoring(values)

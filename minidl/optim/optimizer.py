@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.shapes import snapshot
-from minidl.core.state import as_arrays, require_match
+from minidl.core.state import as_arrays, loading_by_own_method, require_match
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import unobserved
 from minidl.ir.dtypes import HALVES, INT64, Array, widened
@@ -280,6 +280,11 @@ class Optimizer(SlotOwner):
         """
         with self._loading(values):
             pass
+
+    def _restoring(self, values: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Return a context that loads the values unless its block fails, by any `load_state_dict` of a subclass."""
+        is_inherited = type(self).load_state_dict is Optimizer.load_state_dict
+        return self._loading(values) if is_inherited else loading_by_own_method(self, values)
 
     @contextmanager
     def _loading(self, values: Mapping[str, Any]) -> Iterator[None]:

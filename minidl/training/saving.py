@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from minidl.core import random, tensor_file
-from minidl.core.state import require_match
+from minidl.core.state import loading_by_own_method, require_match
 from minidl.core.tensor import Tensor
 from minidl.core.tensor_file import TensorFile
 from minidl.core.trace import tracing
@@ -170,6 +170,13 @@ def restore(what: Layer | Mapping[str, Any], content: TensorFile, file: Path, st
     return {name: saved[name] for name in saved if name in found.values or name in others}
 
 
+def _restoring(layer: Layer, values: Values) -> AbstractContextManager[Any]:
+    """Return a context that loads the values unless its block fails, by any `load_state_dict` of a subclass."""
+    if type(layer).load_state_dict is Layer.load_state_dict:
+        return loading(layer, values)
+    return loading_by_own_method(layer, values, can_undo=all(each._built for _, each in layer._named_layers()))
+
+
 def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, file: Path, whole: bool) -> None:
     arrays, header = content
     process, part = _part(content, _PROCESS), saved.__getitem__
@@ -178,7 +185,7 @@ def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, 
         for name, item in items.items():
             if isinstance(item, Layer):  # Layers come first, as loading builds them and so names their Variables.
                 with _blaming(f"{file}, item {name!r}"):
-                    checked.enter_context(loading(item, part(name)))
+                    checked.enter_context(_restoring(item, part(name)))
         with _blaming(str(file)):
             owners = _owners(items, header, process)
             if whole:
@@ -197,7 +204,7 @@ def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, 
                     elif header["version"] == 1:
                         unsaved = {x for x, saved_as in by_name.names_in(items).items() if saved_as not in arrays}
                         state = by_name.with_room_for(unsaved, item, state)
-                    checked.enter_context(item._loading(state))
+                    checked.enter_context(item._restoring(state))
         by_name.restore_loss_scales(items, owners.loss_scales)
         _remember_names(items)
 

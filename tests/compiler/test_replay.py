@@ -130,3 +130,14 @@ def test_large_arguments_and_results_are_not_copied_on_the_cpu(monkeypatch):
     np.testing.assert_array_equal(add(fresh, calls[0][1]), arrays[2] + arrays[1])
     del fresh
     assert alive() is None
+
+
+def test_a_weight_that_another_library_writes_is_not_read_from_an_old_copy():
+    layer, x = layers.Dense(2), np.ones((1, 2), np.float32)
+    compiled = md.compile(layer.eval())
+    with md.settings(precision="bf16"):
+        compiled(x)
+        shared = np.from_dlpack(layer.weight)
+        for value in (1, 2):
+            shared[:] = value
+            assert compiled(x).tolist() == layer(x).tolist() == [[2 * value] * 2]

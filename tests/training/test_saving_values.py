@@ -82,3 +82,29 @@ def test_a_part_is_loaded_with_a_report(tmp_path):
     assert unbuilt[2].weight.numpy().all()
     with pytest.raises(md.MinidlError, match=r"1\.weight has shape"):
         md.load(made(2, 7), path, strict=False)
+
+
+class WithCount:
+    count = 0
+
+    def state_dict(self):
+        return super().state_dict() | {"count": np.array(self.count)}
+
+    def load_state_dict(self, values):
+        super().load_state_dict({name: value for name, value in values.items() if name != "count"})
+        self.count = int(values["count"])
+
+
+@pytest.mark.parametrize("wrap", [lambda sgd: sgd, md.distributed.DataParallel], ids=["alone", "wrapped"])
+def test_a_checkpoint_is_loaded_by_a_subclasses_own_method_or_not_at_all(tmp_path, wrap):
+    model = type("Counting", (WithCount, layers.LayerNorm), {})(2)
+    sgd = type("Counting", (WithCount, md.optim.SGD), {})(model.parameters(), 0.1)
+    items = {"model": model, "sgd": wrap(sgd), "other": md.optim.SGD(made(2).parameters(), 0.1)}
+    model.count, sgd.count = 3, 4
+    md.save(items, tmp_path / "run")
+    model.count = sgd.count = 0
+    with pytest.raises(md.MinidlError):
+        md.load(items | {"other": md.optim.Adam(made(2).parameters(), 0.1)}, tmp_path / "run")
+    assert (model.count, sgd.count) == (0, 0)
+    md.load(items, tmp_path / "run")
+    assert (model.count, sgd.count) == (3, 4)
