@@ -67,7 +67,11 @@ def limited(step, inputs, device, targets):
     """Return the points of a step with no limit, and with each of those that `targets(peak)` gives."""
     points = [measured(step, inputs, None, device)]
     for limit, target in targets(points[0].peak_bytes).items():
-        points.append(measured(step, inputs, limit, device))
+        try:
+            points.append(measured(step, inputs, limit, device))
+        except MemoryError as error:
+            print(f"    MISSED: {error}", flush=True)
+            continue
         ratio = points[-1].ms / points[0].ms
         verdict = "met" if ratio <= target and points[-1].peak_bytes <= limit else "MISSED"
         print(f"    {ratio:.2f}× the time" + (f", at most {target}×: {verdict}" if target < np.inf else ""), flush=True)

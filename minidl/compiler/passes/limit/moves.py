@@ -3,8 +3,9 @@
 import bisect
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from minidl.compiler.passes.limit.tasks import Task
@@ -51,7 +52,11 @@ class Moves:
 
     def __iter__(self) -> Iterator[Move]:
         peak, ties = self.peak_time, itertools.count()
-        queue: list[tuple[float, int, Move | Life]] = [(-move.merit, next(ties), move) for move in self._leaner()]
+        # A function in the queue stands for the moves that it returns, under a merit that none of them passes.
+        queue: list[tuple[float, int, Move | Callable[[], list[Move]]]] = []
+        queue += [(-move.merit, next(ties), move) for move in self._overlapping_less()]
+        if peak < len(self.plan) and (task := self.plan[peak]).workspace > NEGLIGIBLE * self.timeline.peak:
+            queue.append((-task.workspace / (1 + WITH_HALF_THE_WORKSPACE * task.time), next(ties), self._leaner))
         for buffer, size in enumerate(self.sizes):
             life = self.timeline.life_before(buffer, peak) if size > NEGLIGIBLE * self.timeline.peak else None
             if life is None or life.uses[-1] <= peak or peak in life.uses:
@@ -61,14 +66,14 @@ class Moves:
             before, after = self._idle_span(life)
             if maker := self._maker(life, after):
                 at_best = size * self._weight(before, after) / (1 + maker.time * self._is_read_before_peak(life))
-                queue.append((-at_best, next(ties), life))
+                queue.append((-at_best, next(ties), partial(self._computing_again, life)))
         heapq.heapify(queue)
         while queue:
             _, _, best = heapq.heappop(queue)
             if isinstance(best, Move):
                 yield best
                 continue
-            for move in self._computing_again(best):
+            for move in best():
                 heapq.heappush(queue, (-move.merit, next(ties), move))
 
     def _weight(self, before: int, after: int) -> float:
@@ -154,32 +159,30 @@ class Moves:
         at = 1 + max(before, *(operand.uses[0] for operand in operands if operand))
         return Move(saved * self._weight(at, after + 1), saved, at, [reader], [after]) if at <= self.peak_time else None
 
-    def _leaner(self) -> Iterator[Move]:
-        """Yield the moves that give the task at the peak less workspace, or end an earlier one before it."""
+    def _overlapping_less(self) -> Iterator[Move]:
+        """Yield the moves that end a task before the peak, where it would run on beside later ones."""
         peak = self.peak_time
-        for time in range(max(peak - BESIDE_FILTER, 0), min(peak + 1, len(self.plan))):
+        for time in range(max(peak - BESIDE_FILTER, 0), peak):
             task = self.plan[time]
-            if time < peak <= time + task.beside and not task.is_pinned:
+            if peak <= time + task.beside and not task.is_pinned:
                 operands = [self.timeline.life_before(buffer, time) for buffer in task.reads]
                 saved = task.workspace + sum(self.sizes[x.buffer] for x in operands if x and x.uses[-1] < peak)
-                alone = replace(task, beside=0, time=task.time * (1 + WITH_NOTHING_BESIDE))
-                yield from self._swapping(time, alone, saved)
-            if time == peak and task.workspace > NEGLIGIBLE * self.timeline.peak and (lean := self._lean(task)):
-                yield from self._swapping(time, lean, task.workspace - lean.workspace)
+                yield from self._swapping(time, replace(task, beside=0), saved, WITH_NOTHING_BESIDE)
 
-    def _swapping(self, time: int, task: Task, saved: int) -> Iterator[Move]:
-        if saved > 0:
-            yield Move(saved / (1 + task.time - self.plan[time].time), saved, time, [task], [time])
-
-    def _lean(self, task: Task) -> Task | None:
-        """Return a task with at most half the workspace, unless its very bits must repeat."""
-        scope, device = task.node.scope, self.timeline.tasks.schedule.device
-        if not (task.choice and task.node.op.is_tuned) or scope.settings.deterministic:
-            return None
+    def _leaner(self) -> list[Move]:
+        """Return the move that gives the task at the peak half its workspace or less, unless its bits must repeat."""
+        task, device = self.plan[self.peak_time], self.timeline.tasks.schedule.device
+        if not (task.choice and task.node.op.is_tuned) or task.node.scope.settings.deterministic:
+            return []
         try:
-            choice = device.choose(task.choice.problem, scope.short_of_memory(task.workspace))
+            choice = device.choose(task.choice.problem, task.node.scope.short_of_memory(task.choice.workspace_bytes))
         except UnavailableError:
-            return None
+            return []
         is_last_resort = isinstance(choice.binding, Binding) and choice.binding.solver.last_resort
+        lean = replace(task, choice=choice, workspace=aligned(choice.workspace_bytes))
         slowdown = AS_A_LAST_RESORT if is_last_resort else WITH_HALF_THE_WORKSPACE
-        return replace(task, choice=choice, workspace=aligned(choice.workspace_bytes), time=task.time * (1 + slowdown))
+        return self._swapping(self.peak_time, lean, task.workspace - lean.workspace, slowdown)
+
+    def _swapping(self, time: int, task: Task, saved: int, slowdown: float) -> list[Move]:
+        slower = replace(task, time=task.time * (1 + slowdown))
+        return [Move(saved / (1 + slowdown * task.time), saved, time, [slower], [time])] if saved > 0 else []

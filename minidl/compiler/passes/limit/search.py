@@ -16,7 +16,7 @@ from minidl.support.sizes import format_bytes, format_bytes_above
 
 STRIDE = 0.02  # Moves are made together until they save this share of the peak.
 TRIES = 24  # If so many moves in a row make a plan no leaner, it is the leanest.
-PATIENCE = 100  # So it is if this many plans in a row have not lowered the peak by 1%.
+PATIENCE = 40  # So it is if this many plans in a row have not lowered the peak by 1%.
 MOST_REPEATS = 6  # No plan has more than so many times the launches of the first.
 
 
@@ -49,19 +49,18 @@ def too_little_memory(leanest: Schedule, room: str) -> DeviceMemoryError:
 
 
 def _ever_leaner(tasks: Tasks) -> Iterator[Timeline]:
-    """Yield the plans that have a lower peak than all before them."""
-    timeline = Timeline(tasks, tasks.plan)
-    lowest = milestone = timeline.peak
+    """Yield plans that each have a peak 1% lower than the one before, and at last the leanest."""
+    timeline = latest = Timeline(tasks, tasks.plan)
     waited = 0
     while timeline.peak and waited < PATIENCE and len(timeline.plan) <= MOST_REPEATS * len(tasks.plan):
         if (leaner := _next_plan(timeline)) is None:
-            return
+            break
         timeline, waited = leaner, waited + 1
-        if timeline.peak < 0.99 * milestone:
-            milestone, waited = timeline.peak, 0
-        if timeline.peak < lowest:
-            lowest = timeline.peak
+        if timeline.peak < 0.99 * latest.peak:
+            latest, waited = timeline, 0
             yield timeline
+    if timeline.peak < latest.peak:
+        yield timeline
 
 
 def _next_plan(timeline: Timeline) -> Timeline | None:

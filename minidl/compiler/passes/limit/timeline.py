@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from minidl.compiler.memory import Lifetime, plan_memory
 from minidl.compiler.passes.limit.tasks import Task, Tasks
+from minidl.compiler.schedule import BESIDE_FILTER
 from minidl.support.forks import cached_property
 
 
@@ -74,8 +75,11 @@ class Timeline:
         """A quick and low estimate of the arena with its gaps, from the large buffers alone."""
         lifetimes: dict[Hashable, Lifetime] = {}
         for size, lives in zip(self.tasks.sizes, self.lives, strict=True):
-            for life in lives if size * 128 > self.peak else ():
+            for life in lives if size * 512 > self.peak else ():
                 lifetimes[life] = Lifetime(life.uses[0], max(life.last - self._is_donated(life), life.uses[0]), size)
+        for time, task in enumerate(self.plan):
+            if task.workspace * 512 > self.peak:
+                lifetimes[time] = Lifetime(time, time + min(task.beside, BESIDE_FILTER), task.workspace)
         return plan_memory(lifetimes).nbytes
 
     def _is_donated(self, life: Life) -> bool:
