@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.limit import fitted, too_little_memory
 from minidl.compiler.passes.absorb import absorb_products
 from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.concatenation import concatenate_in_place
@@ -15,7 +16,6 @@ from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.fusion.column_sums import join_column_sums
 from minidl.compiler.passes.in_place import end_with_writes, numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
-from minidl.compiler.passes.limit import fitted, too_little_memory
 from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune

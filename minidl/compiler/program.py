@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl.compiler.limit import fitted, too_little_memory
 from minidl.compiler.passes.commit import view_starts
-from minidl.compiler.passes.limit import fitted, too_little_memory
 from minidl.compiler.schedule import Schedule
 from minidl.core import sharing, status
 from minidl.core.choice_log import ChoiceLog

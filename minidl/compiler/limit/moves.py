@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from minidl.compiler.passes.limit.tasks import Task
-from minidl.compiler.passes.limit.timeline import Life, Timeline
+from minidl.compiler.limit.tasks import Task
+from minidl.compiler.limit.timeline import Life, Timeline
 from minidl.compiler.schedule import BESIDE_FILTER
 from minidl.support.errors import UnavailableError
 from minidl.support.sizes import aligned

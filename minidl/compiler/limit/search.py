@@ -7,9 +7,9 @@ limit can be met, so can every larger one, and the least is known.
 import itertools
 from collections.abc import Iterator
 
-from minidl.compiler.passes.limit.moves import Move, Moves, edited
-from minidl.compiler.passes.limit.tasks import Tasks
-from minidl.compiler.passes.limit.timeline import Timeline
+from minidl.compiler.limit.moves import Move, Moves, edited
+from minidl.compiler.limit.tasks import Tasks
+from minidl.compiler.limit.timeline import Timeline
 from minidl.compiler.schedule import Schedule
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.sizes import format_bytes, format_bytes_above

@@ -7,6 +7,6 @@
 4. `search` makes the best moves until the plan fits.
 """
 
-from minidl.compiler.passes.limit.search import fitted, too_little_memory
+from minidl.compiler.limit.search import fitted, too_little_memory
 
 __all__ = ["fitted", "too_little_memory"]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Sequence
 
+from minidl.compiler.limit.tasks import Task, Tasks
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.limit.tasks import Task, Tasks
 from minidl.compiler.schedule import BESIDE_FILTER
 from minidl.support.forks import cached_property
 
