@@ -123,6 +123,8 @@ def test_a_split_is_reported(capsys):
         ("--seed -1", 1, "seed"),
         ("--device tpu", 1, "no device called 'tpu'"),
         ("--workspace-limit lots", 1, "64MiB"),
+        ("--memory-limit lots", 1, "a memory limit is"),
+        ("--memory-limit 1kB", 1, "The least memory_limit that would do"),
         (f"--out stripes/{NAMES[0]}/run", 1, "a folder that you can write to"),
         (f"--out stripes/{NAMES[0]}", 1, "a folder that you can write to"),
         ("--lr 1e30", 1, "training diverged"),

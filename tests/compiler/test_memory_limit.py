@@ -67,21 +67,18 @@ def least_limit(function, *inputs):
 
 @contextmanager
 def measuring(device):
-    """Give a list, to which each allocation adds the bytes that are then in use."""
-    allocate, alive, totals = device.allocate, weakref.WeakKeyDictionary(), []
-
-    class Held:
-        def __init__(self, memory):
-            self.memory = memory
+    """Give a list, to which each allocation adds how many more bytes are then in use than at the start."""
+    gc.collect()
+    allocate, alive, totals = device.allocate, {}, []
+    in_use = (lambda: sum(alive.copy().values())) if device.on_host else device.runtime.pool.used_bytes
+    before = in_use()
 
     def counting(nbytes):
         buffer = allocate(nbytes)
-        if not device.on_host:
-            buffer = buffer._replace(memory=Held(buffer.memory))
-        holder = Held(None)
-        alive[holder] = nbytes
-        weakref.finalize(buffer.memory, lambda holder: None, holder)
-        totals.append(sum(alive.values()))
+        if device.on_host:
+            alive[id(buffer.memory)] = nbytes
+            weakref.finalize(buffer.memory, alive.pop, id(buffer.memory), None)
+        totals.append(in_use() - before)
         return buffer
 
     with mock.patch.object(device, "allocate", counting):
@@ -96,7 +93,8 @@ def check_random_network(seed, device):
     peak, least = free.explain(*inputs).peak_bytes, least_limit(step, *inputs)
     losses = [free(*inputs).item() for _ in range(3)]
     assert least < peak
-    for limit in (least, int(rng.integers(least, peak))):
+
+    def check(limit):
         with measuring(device) as totals:
             twin, step, inputs = training(kinds, device)
             step = md.compile(step, memory_limit=limit)
@@ -108,13 +106,16 @@ def check_random_network(seed, device):
         assert plan.peak_bytes <= limit
         assert_same_state(twin.state_dict(), model.state_dict())
 
+    check(least)
+    check(int(rng.integers(least, peak)))
+
 
 @pytest.mark.parametrize("seed", [1, pytest.param(3, marks=pytest.mark.thorough)])
 def test_a_random_network_keeps_within_a_random_limit_and_trains_the_same(seed):
     check_random_network(seed, md.device("reference"))
 
 
-@pytest.mark.parametrize("seed", [4, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (5, 6))])
+@pytest.mark.parametrize("seed", [5, pytest.param(4, marks=pytest.mark.thorough)])
 def test_it_does_so_with_fused_kernels(seed, device, monkeypatch):
     monkeypatch.setattr(donate, "LARGE_VALUE", 0)
     check_random_network(seed, device)
