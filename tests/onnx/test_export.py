@@ -259,3 +259,7 @@ def test_without_the_extra_the_error_says_how_to_get_it():
         "import sys, minidl\nsys.modules['onnx'] = None\ntry: minidl.onnx\nexcept minidl.MinidlError as e: print(e)"
     )
     assert "pip install '.[onnx]'" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_numbers_spaced_over_the_batch_begin_at_the_start_in_a_batch_of_one(path):
+    exported(Function(lambda x: x * ops.linspace(2, 3, len(x), like=x)[:, None]), path, normal(1, 4))
