@@ -18,9 +18,9 @@ def counts_in_32_bits(problem: Problem, terms_too: bool = False) -> bool:
     """
     if isinstance(problem.op, Batch):
         return all(counts_in_32_bits(part, terms_too) for part in problem.op.parts)
-    if any(max(spec.size, spec.span) > MOST_ELEMENTS for spec in (*problem.inputs, *problem.outputs)):
+    if any(max(spec.size, spec.span) > MOST_ELEMENTS for spec in {*problem.inputs, *problem.outputs}):
         return False
-    within = specs_within(problem.op, problem.inputs) if isinstance(problem.op, Fused) else []
+    within = set(specs_within(problem.op, problem.inputs) if isinstance(problem.op, Fused) else ())
     if all(spec.size <= MOST_ELEMENTS for spec in within):
         return True
     if any(size > MOST_ELEMENTS for spec in within for size in spec.shape):

@@ -129,7 +129,8 @@ class _Subgraph:
     def in_stages(self, staging: Staging, at: At) -> list[Result]:
         """Return the body of a staged nest, in the order of its stages."""
         counters = {f"i{axis}": index for axis, index in enumerate(at)}
-        points = {n: tuple(substituted(index, counters) for index in point) for n, point in staging.points.items()}
+        moved = {point: tuple(substituted(each, counters) for each in point) for point in set(staging.points.values())}
+        points = {number: moved[point] for number, point in staging.points.items()}
         value, results = self.reader({number: points[number] for number in staging.stages}), []
         for member, outputs in self.members:
             if isinstance(member.op, REDUCTIONS):

@@ -17,6 +17,8 @@ from minidl.core.movement import Broadcast, Reshape, Slice, Transpose
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Shape
 
+_KEEPING_ROWS = (Elementwise, *REDUCTIONS, Broadcast, Reshape, Transpose)
+
 
 class Staging(NamedTuple):
     """How the values of a staged subgraph, known by their numbers, lie in its loop."""
@@ -41,12 +43,12 @@ def staging_of(problem: Problem) -> Staging | None:
     stages, points, own_point = staging.stages, staging.points, counters_of(staging.shape)
     written = set(fused.outputs)  # These, and what follows from them, are known only within the row.
     for (op, inputs), outputs in members:
-        if any(number in written or number in stages for number in inputs):
+        known = [number for number in inputs if number in stages]
+        if known or not written.isdisjoint(inputs):
             if not _keeps_rows(op, shapes[inputs[0]]):
                 return None
             written.update(outputs)
-        known = [number for number in inputs if number in stages]
-        stage = max((stages[number] for number in known), default=0)
+        stage = max(map(stages.__getitem__, known)) if known else 0
         point: At | None
         if isinstance(op, REDUCTIONS):
             if known and points[known[0]] != own_point:
@@ -54,10 +56,12 @@ def staging_of(problem: Problem) -> Staging | None:
             stage, point = stage + 1, row_of(own_point, staging.reduced)
         elif not known:
             continue
-        elif (point := _forwards(op, [(points[n], shapes[n]) for n in known], shapes[outputs[0]], staging)) is None:
-            return None
-        stages.update(dict.fromkeys(outputs, stage))
-        points.update(dict.fromkeys(outputs, point))
+        else:
+            operands = tuple([(points[n], shapes[n]) for n in known])
+            if (point := _forwards(op, operands, shapes[outputs[0]], staging.shape, staging.reduced)) is None:
+                return None
+        for number in outputs:
+            stages[number], points[number] = stage, point
 
     # An output that needs no reduction, such as a residual sum before a norm, is written where it is read.
     for (op, inputs), outputs in reversed(members):
@@ -80,27 +84,38 @@ def row_of(at: At, reduced: Sequence[int]) -> At:
 
 def _keeps_rows(op: Operation, operand_shape: Shape) -> bool:
     """Return whether a row can be followed through an op."""
-    whole_slice = isinstance(op, Slice) and op.ranges == tuple(map(range, operand_shape))  # `top[:, None]` makes one.
-    return whole_slice or isinstance(op, (*REDUCTIONS, Elementwise, Broadcast, Reshape, Transpose))
+    if isinstance(op, _KEEPING_ROWS):
+        return True
+    return isinstance(op, Slice) and op.ranges == tuple(map(range, operand_shape))  # `top[:, None]` makes one.
 
 
-def _row_counters(staging: Staging) -> frozenset[str]:
-    own_point = counters_of(staging.shape)
-    return frozenset[str]().union(*(own_point[axis].counters for axis in staging.reduced))
+def _row_counters(loop: Shape, reduced: tuple[int, ...]) -> frozenset[str]:
+    own_point = counters_of(loop)
+    return frozenset[str]().union(*(own_point[axis].counters for axis in reduced))
 
 
 def _splits_row(at: At, staging: Staging) -> bool:
     """Return whether a reshape has cut a row into several axes, after which its cells are seldom neighbours."""
     digits = [atom for index in at for atom, _ in index.terms if isinstance(atom, Digit)]
-    return any(digit.base.counters & _row_counters(staging) for digit in digits)
+    return any(digit.base.counters & _row_counters(staging.shape, staging.reduced) for digit in digits)
 
 
-def _forwards(op: Operation, operands: Sequence[tuple[At, Shape]], shape: Shape, staging: Staging) -> At | None:
+def _forwards(
+    op: Operation, operands: tuple[tuple[At, Shape], ...], shape: Shape, loop: Shape, reduced: tuple[int, ...]
+) -> At | None:
     """Return the element of an op's output that these elements of its operands give, if there is just one."""
     if isinstance(op, Reshape):
         return reshaped(*operands[0], shape)
     if isinstance(op, Transpose):
         return tuple(operands[0][0][axis] for axis in op.axes)
+    return _broadcast_to(operands, shape, loop, reduced)
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_to(
+    operands: tuple[tuple[At, Shape], ...], shape: Shape, loop: Shape, reduced: tuple[int, ...]
+) -> At | None:
+    """Return the element of a shape that these elements of operands are broadcast to, if there is just one."""
     found = {axis: ZERO for axis, size in enumerate(shape) if size == 1}
     for at, operand_shape in operands:
         for axis, (index, size) in enumerate(zip(at, operand_shape, strict=True), len(shape) - len(at)):
@@ -113,13 +128,13 @@ def _forwards(op: Operation, operands: Sequence[tuple[At, Shape]], shape: Shape,
         return tuple(found[axis] for axis in range(len(shape)))
 
     # A row's result may be broadcast along the row, and along nothing else.
-    own_point, along = counters_of(staging.shape), [axis for axis in staging.reduced if staging.shape[axis] > 1]
-    fits = [shape[axis] for axis in spread] == [staging.shape[axis] for axis in along]
-    if not fits or any(index.counters & _row_counters(staging) for index in found.values()):
+    own_point, along = counters_of(loop), [axis for axis in reduced if loop[axis] > 1]
+    fits = [shape[axis] for axis in spread] == [loop[axis] for axis in along]
+    if not fits or any(index.counters & _row_counters(loop, reduced) for index in found.values()):
         return None
     found.update(zip(spread, (own_point[axis] for axis in along), strict=True))
     point = tuple(found[axis] for axis in range(len(shape)))
-    return point if shape != staging.shape or point == own_point else None
+    return point if shape != loop or point == own_point else None
 
 
 def _backwards(op: Operation, at: At, shape: Shape, operand_shape: Shape) -> At:

@@ -14,7 +14,7 @@ from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import fuse
 from minidl.compiler.passes.fusion.column_sums import join_column_sums
-from minidl.compiler.passes.in_place import end_with_writes, numbers_as_data
+from minidl.compiler.passes.in_place import end_with_writes, lay_out_in_place, numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
 from minidl.compiler.passes.overlap import hoist_collectives
@@ -75,6 +75,6 @@ def lower(
 def lower_in_place(graph: Graph, device: Device) -> Graph:
     """Return a graph of plain mode's as fused kernels. Its inputs stay as they lie, and it keeps nothing for later."""
     graph = trim_control(deduplicate(end_with_writes(decompose(graph, device))))
-    graph = choose_layouts(numbers_as_data(prune(join_unslices(graph))), moves_inputs=False)
+    graph = lay_out_in_place(numbers_as_data(prune(join_unslices(graph))))
     graph = attach_to_contractions(graph, device)
     return fuse(graph) if sum(not (node.op.contraction or node.is_view) for node in graph.nodes) > 1 else graph

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Hashable, Sequence
 
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import order_writes, storage_roots, view_starts
+from minidl.compiler.passes.commit import homes_of, order_writes
 from minidl.compiler.passes.place import Placed, leaner, place
 from minidl.core import conversion, sharing
 from minidl.core.device import Buffer, Device, Launch, Routine, in_order
@@ -54,7 +54,8 @@ class PreparedGraph:
         graph = order_writes(graph) if graph.writes and launches is None else graph
         launches = place(graph, device, will_run=True) if launches is None else launches
         self._graph, self._device, self._launches = graph, device, launches
-        roots, starts = storage_roots(graph), view_starts(graph)
+        homes = homes_of(graph).items()
+        roots, starts = {value: root for value, (root, _) in homes}, {value: start for value, (_, start) in homes}
         given = [*graph.inputs, *graph.reads.values(), *graph.constants]
         slots = {value: slot for slot, value in enumerate(given)}
         slots |= {value: slots[graph.reads[variable]] for variable, value in graph.writes.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from minidl.ir.dtypes import Array
@@ -121,7 +121,7 @@ class Graph:
         """Return the graph with other nodes, in which the values of `renamed` stand for its keys among the results."""
         outputs = [renamed.get(value, value) for value in self.outputs]
         writes = {variable: renamed.get(value, value) for variable, value in self.writes.items()}
-        return replace(self, nodes=list(nodes), outputs=outputs, writes=writes)
+        return Graph(list(nodes), self.inputs, outputs, self.constants, self.reads, writes, self.status_word)
 
     def __repr__(self) -> str:
         """One node a line. Arguments are named x, Variables v, constants c, and what nodes make %."""

@@ -109,8 +109,10 @@ class Problem(NamedTuple):
     def as_taken(self) -> Problem:
         """Return the problem with each input in a layout that the op takes."""
         op, inputs = self
-        orders = [op.operand_order(position, *inputs) for position in range(len(inputs))]
-        specs = [spec if order is None else spec.in_order(order) for spec, order in zip(inputs, orders, strict=True)]
+        specs = list(inputs)
+        for position, spec in enumerate(inputs):
+            if (order := op.operand_order(position, *inputs)) is not None:
+                specs[position] = spec.in_order(order)
         return Problem(op, tuple(specs))
 
     def __str__(self) -> str:

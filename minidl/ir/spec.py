@@ -107,7 +107,9 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size of the buffer."""
-        return self.size // 8 if self.bits else self.span * self.dtype.itemsize
+        if self.bits:
+            return self.size // 8
+        return (math.prod(self.shape) if self.layout == "native" else self.span) * self.dtype.itemsize
 
     @property
     def distinct_bytes(self) -> int:

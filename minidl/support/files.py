@@ -29,7 +29,12 @@ _writes: dict[Path, Iterator[int]] = defaultdict(itertools.count)  # By the fold
 
 def cache_folder() -> Path:
     """Return the folder that holds every cache. MINIDL_CACHE_DIR moves it."""
-    return Path(os.environ.get("MINIDL_CACHE_DIR") or platformdirs.user_cache_dir("minidl"))
+    return _cache_folder(os.environ.get("MINIDL_CACHE_DIR"))
+
+
+@functools.lru_cache(maxsize=1)
+def _cache_folder(setting: str | None) -> Path:
+    return Path(setting or platformdirs.user_cache_dir("minidl"))
 
 
 def warn_once(subject: Hashable, message: str) -> None:

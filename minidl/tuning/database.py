@@ -4,6 +4,7 @@ A connection lasts for one transaction, which a fork waits for, as a child must 
 default and not a write-ahead log, which would not work on a network drive or in a read-only folder.
 """
 
+import functools
 import json
 import os
 import sqlite3
@@ -111,7 +112,13 @@ def _find(connection: sqlite3.Connection, like: Record) -> Record | None:
 
 
 def users_database() -> Database:
-    return Database(cache_folder() / "tuning.sqlite")
+    return Database(_file_in(cache_folder()))
+
+
+@functools.lru_cache(maxsize=1)
+def _file_in(folder: Path) -> Path:
+    """Return the path of a cache folder's database. Each new product asks, and making a Path is slow."""
+    return folder / "tuning.sqlite"
 
 
 def in_use() -> list[Database]:

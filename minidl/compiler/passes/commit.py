@@ -61,7 +61,7 @@ def _guard_overwrites(graph: Graph, status: Value) -> tuple[list[Node], set[tupl
     return nodes, guarded
 
 
-def _homes(graph: Graph) -> dict[Value, tuple[Value, int]]:
+def homes_of(graph: Graph) -> dict[Value, tuple[Value, int]]:
     """Return, for each view and each part of a `Joined`, the value in whose buffer it lies, and how many bytes in."""
     homes: dict[Value, tuple[Value, int]] = {}
     for node in reversed(graph.nodes):
@@ -77,12 +77,12 @@ def _homes(graph: Graph) -> dict[Value, tuple[Value, int]]:
 
 def storage_roots(graph: Graph) -> dict[Value, Value]:
     """Return, for each value that has no buffer of its own, the value in whose buffer it lies."""
-    return {value: root for value, (root, _) in _homes(graph).items()}
+    return {value: root for value, (root, _) in homes_of(graph).items()}
 
 
 def view_starts(graph: Graph) -> dict[Value, int]:
     """Return, for each value that has no buffer of its own, how many bytes into its root's it starts."""
-    return {value: start for value, (_, start) in _homes(graph).items()}
+    return {value: start for value, (_, start) in homes_of(graph).items()}
 
 
 def order_writes(graph: Graph) -> Graph:

@@ -391,10 +391,24 @@ def _continues(node: Node, inside: set[Value], result: Spec) -> bool:
     return in_step and not (reshaped and any(_shape_before_reshape(x, output, result) is None for x in others))
 
 
+def _has_work_to_attach(graph: Graph) -> bool:
+    """Whether there is an elementwise op, or a reduction of a contraction's result."""
+    results: set[Value] = set()
+    for op, inputs, outputs, *_ in graph.nodes:
+        follows = not results.isdisjoint(inputs)
+        if isinstance(op, Elementwise) or (follows and isinstance(op, REDUCTIONS)):
+            return True
+        if follows or op.contraction:
+            results.update(outputs)
+    return False
+
+
 def attach_to_contractions(graph: Graph, device: Device) -> Graph:
     """Return the graph with a Contraction for each product or convolution that gains from one."""
     if not device.supports(Contraction) or not any(node.op.contraction for node in graph.nodes):
         return graph
+    if not _has_work_to_attach(graph):
+        return prune(graph)
     attaching = _Attaching(graph, device)
     for position, node in enumerate(graph.nodes):
         if node.op.contraction and node.outputs[0].spec.size and node.scope.settings.allows_fusion:

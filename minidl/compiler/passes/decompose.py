@@ -70,6 +70,8 @@ def decompose(graph: Graph, device: Device, stays_whole: Callable[[Node], bool] 
         return is_claimed(node.problem.as_taken(), device, node.scope, would_fuse=True)
 
     graph = prune(graph)
+    if not any(node.op.has_decomposition for node in graph.nodes):
+        return graph
     inliner, renamed = _Inliner(graph, device, stays_whole or claimed), dict[Value, Value]()
     for node in graph.nodes:
         if not node.op.has_decomposition:

@@ -1,7 +1,6 @@
 """Removing work: nodes that nothing needs, and nodes that repeat an earlier one."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,7 +20,7 @@ def prune(graph: Graph) -> Graph:
             live.append(node)
     constants = {value: constant for value, constant in graph.constants.items() if value in needed}
     reads = {variable: value for variable, value in graph.reads.items() if value in needed or variable in graph.writes}
-    return replace(graph, nodes=live[::-1], constants=constants, reads=reads)
+    return Graph(live[::-1], graph.inputs, graph.outputs, constants, reads, graph.writes, graph.status_word)
 
 
 def rewire(graph: Graph, equivalent: Callable[[Node], tuple[Value, ...] | None]) -> Graph:

@@ -75,7 +75,8 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
 
 def _pieces(extent: int, count: int, unit: int = 1) -> Sequence[tuple[int, int]]:
     units = ceil_div(extent, unit)
-    count = max(1, min(count, units))
+    if (count := min(count, units)) <= 1:
+        return [(0, extent)]
     return list(itertools.pairwise(min(extent, units * n // count * unit) for n in range(count + 1)))
 
 

@@ -10,7 +10,7 @@ from minidl.codegen.contraction_nests import contraction_nest
 from minidl.codegen.index import ZERO, Atom, Counter, Digit, Index, Term, counters_of
 from minidl.codegen.limits import MOST_ELEMENTS
 from minidl.codegen.nest import Nest, by_patches, nest_of, reductions_among
-from minidl.codegen.scalars import INNER_COUNTER
+from minidl.codegen.scalars import INNER_COUNTER, Access
 from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES
 from minidl.devices.cpu.schedule import Loops, loops_of
 from minidl.devices.cpu.sizes import SMALL, Size, Sizes
@@ -99,8 +99,16 @@ class _Offsets:
         self.running = {*names, INNER_COUNTER}
         self._terms: dict[Term, tuple[str | Quotient, Size]] = {}
         self._digits: dict[Digit, Quotient] = {}
+        self._offsets: dict[tuple[tuple[Term, ...], bool], Offset] = {}
 
     def of(self, index: Index, bits: bool = False) -> Offset:
+        if index.constant:  # Each constant is an argument of its own.
+            return self._new_offset(index, bits)
+        if (known := self._offsets.get((index.terms, bits))) is None:
+            known = self._offsets[index.terms, bits] = self._new_offset(index, bits)
+        return known
+
+    def _new_offset(self, index: Index, bits: bool) -> Offset:
         terms = [term for term in index.terms if isinstance(term[0], Digit) or term[0].name in self.running]
         others = (factor for atom, factor in terms if atom[0] != self.lane)
         return Offset(
@@ -123,7 +131,8 @@ class _Offsets:
     def value_of(self, node: Expr) -> Any:
         """Return a node's `value`, with an Offset for any Index."""
         if node.op == "load":
-            return node.value._replace(offset=self.of(node.value.offset, self.inputs[node.value.slot].bits))
+            slot, offset, dtype = node.value
+            return Access(slot, self.of(offset, self.inputs[slot].bits), dtype)  # type: ignore[arg-type]
         if node.op == "gather":
             return node.value._replace(offset=ZERO)
         return self.of(node.value) if node.op == "index" else node.value
@@ -158,19 +167,19 @@ def signature_of(problem: Problem, sizes: Sizes) -> tuple[Signature, Loops]:
         offset = offsets.of(index, bool(result.outputs) and outputs[result.outputs[0]].bits)
         actions[result] = Action(result.kind, result.outputs, value, offset, result.stage, result.totals)
 
-    def operand(spec: Spec, has_conditions: bool = False) -> Operand:
-        is_streamed = spec.nbytes > STREAMED_BYTES or not sizes.fixed
-        return Operand(spec.dtype, spec.bits, is_streamed, has_conditions and spec.span < WIDEST_VECTOR)
+    def operand(spec: Spec, has_conditions: bool = False, large: bool = False) -> Operand:
+        is_streamed = not sizes.fixed or spec.nbytes > STREAMED_BYTES
+        return Operand(spec.dtype, spec.bits, is_streamed, has_conditions and spec.span < WIDEST_VECTOR, large)
 
     def is_large(spec: Spec) -> bool:
         has_whole_lines = loops.columns.size * spec.dtype.itemsize % LINE == 0 or loops.columns.size == spec.size
-        return sizes.fixed and spec.nbytes > UNCACHED_BYTES and spec.is_dense and has_whole_lines
+        return spec.nbytes > UNCACHED_BYTES and spec.is_dense and has_whole_lines
 
     conditional, width = {load.value.slot for load in loads if load.args}, loops.columns.size
     is_narrow = width <= (SMALL if loops.groups or loops.rows else 1)
     signature = Signature(
         tuple(operand(spec, slot in conditional) for slot, spec in enumerate(problem.inputs)),
-        tuple(operand(spec)._replace(is_large=is_large(spec)) for spec in outputs),
+        tuple(operand(spec, large=sizes.fixed and is_large(spec)) for spec in outputs),
         tuple(actions[result] for result in results),
         tuple(tuple(actions[term] for term in terms) for terms in reductions_among(results)),
         _counters(loops.groups, sizes),

@@ -4,6 +4,7 @@ A kernel's source is a function of a *signature*, a value that the kernel cache 
 signature has a `Given` in place of each one, and so is the same at every batch size and length.
 """
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ class Given(NamedTuple):
 
 
 Size = int | Given
+_given_at = functools.cache(Given)
 
 
 class Sizes:
@@ -32,8 +34,9 @@ class Sizes:
         self.fixed, self.words, self._first = fixed, list[int](), first
 
     def _given(self, *words: int) -> Given:
+        slot = self._first + len(self.words)
         self.words += words
-        return Given(self._first + len(self.words) - len(words))
+        return _given_at(slot)
 
     def open(self, number: int) -> Size:
         """Return what stands for a number in a signature."""
@@ -57,7 +60,7 @@ class Sizes:
             if node.op == "const" and not (self.fixed or expr.is_trivial(node)):
                 done[node] = Expr("given", (), node.dtype, self._given(_as_word(node)))
             else:
-                done[node] = Expr(node.op, tuple([done[each] for each in node.args]), node.dtype, value_of(node))
+                done[node] = Expr(node.op, tuple(map(done.__getitem__, node.args)), node.dtype, value_of(node))
         return [done[root] for root in roots]
 
 
