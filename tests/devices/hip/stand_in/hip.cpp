@@ -12,8 +12,9 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONFIGURATION = 9, INVALID_
 enum { NOT_READY = 600, UNSUPPORTED_IN_CAPTURE = 900 };
 
 // The first two are small, so that small tensors take several tiles. The others are of real sizes, and only plan.
+// No two have one architecture, or they would share their cached modules.
 const struct { const char* architecture; int units, width; } GPUS[] = {
-    {"gfx90a:sramecc+:xnack-", 3, 64}, {"gfx1100", 3, 32},
+    {"gfx908:sramecc+:xnack-", 3, 64}, {"gfx1101", 3, 32},
     {"gfx90a:sramecc+:xnack-", 104, 64}, {"gfx942:sramecc+:xnack-", 304, 64}, {"gfx1100", 48, 32}};
 constexpr size_t MEMORY_BYTES = size_t(1) << 33;
 constexpr int PINNED = -1;

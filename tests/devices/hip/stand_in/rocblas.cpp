@@ -61,8 +61,8 @@ API rocblas_gemm_strided_batched_ex(Blas* handle, int a_form, int b_form, int m,
   REQUIRE(d_type == a_type || d_type == compute_type, NOT_IMPLEMENTED);
   const Matrices a = {a_data, type_of(a_type), lda, a_stride, a_form == TRANSPOSED};
   const Matrices b = {b_data, type_of(b_type), ldb, b_stride, b_form == TRANSPOSED}, d = {d_data, type_of(d_type), ldd, d_stride};
-  if (handle->querying) {  // Long sums of 16-bit floats would be split.
-    handle->wanted_bytes = size_of(a.type) == 2 && k >= 256 ? size_t(m) * n * 256 : 0;
+  if (handle->querying) {  // Few, long sums of 16-bit floats would be split.
+    handle->wanted_bytes = size_of(a.type) == 2 && k >= 256 && size_t(m) * n < 1 << 16 ? size_t(m) * n * 256 : 0;
     return handle->wanted_bytes ? SIZE_INCREASED : SIZE_UNCHANGED;
   }
   const int gpu = handle->stream->gpu;
