@@ -11,8 +11,17 @@ import pytest
 import minidl as md
 from minidl import layers, ops, optim
 from minidl.compiler import plain
+from minidl.compiler.passes.decompose import decompose
+from minidl.compiler.passes.in_place import lay_out_in_place
+from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.prepared_graph import PreparedGraph
 from minidl.core.fusing import fused
+from minidl.core.trace import Trace, tracing
+from minidl.ir.dtypes import FLOAT32
+from minidl.ir.expr import const
+from minidl.ir.graph import Value
+from minidl.ir.spec import Spec
+from minidl.support.context import holding
 from minidl.support.errors import DeviceMemoryError
 
 
@@ -198,3 +207,30 @@ def test_clipping_is_a_few_launches_on_a_gpu():
             clipped = optim.clip_by_global_norm(grads, 2)
     assert len(launches) <= 5
     assert optim.global_norm(clipped).item() == pytest.approx(2, rel=1e-5)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 0, 2), (2, 1, 0)])
+@pytest.mark.parametrize("shape", [(3, 5, 8), (1, 1, 8), (4, 1, 1)])
+def test_layouts_are_left_alone_only_where_choosing_them_would_change_nothing(shape, axes):
+    x = Spec(tuple(shape[axis] for axis in axes), FLOAT32).transposed(axes)
+    weight, bias = Spec((6, shape[-1]), FLOAT32), Spec((6,), FLOAT32)
+
+    def step(x, weight, bias):
+        with md.Tape() as tape:
+            inputs = [tape.watch(each) for each in (x, weight, bias)]
+            y = ops.softmax(ops.linear(*inputs))
+        return [y, *tape.gradients(y, inputs, seed=y).values()]
+
+    trace, device = Trace(), md.device("reference")
+    trace.graph.inputs = list(map(Value, (x, weight, bias)))
+    with holding(tracing, trace):
+        results = step(*(md.Tensor._traced(trace, value, device) for value in trace.graph.inputs))
+    trace.graph.outputs = list(map(trace.value_of, results))
+    graph = decompose(trace.graph, device)
+    laid_out = lay_out_in_place(graph)
+    assert repr(laid_out) == repr(choose_layouts(graph, moves_inputs=False))
+    assert (laid_out is graph) == (x.layout == "native")
+
+
+def test_remembered_constants_keep_the_sign_of_zero():
+    assert [repr(const(zero, FLOAT32)) for zero in (0.0, -0.0, 0, -0.0)] == ["0.0", "-0.0", "0.0", "-0.0"]

@@ -34,11 +34,6 @@ def dependences(graph: Graph) -> dict[Value, Dependence]:
     return found
 
 
-def derived_values(graph: Graph) -> set[Value]:
-    """Return the values that depend on Variables, and on nothing else."""
-    return {value for value, dependence in dependences(graph).items() if dependence is not Dependence.NOTHING}
-
-
 def constant_values(graph: Graph) -> set[Value]:
     """Return the values that depend on nothing but Variables that the graph does not write."""
     return {value for value, dependence in dependences(graph).items() if dependence is not Dependence.WRITTEN_VARIABLES}

@@ -45,11 +45,15 @@ def nodes_to_materialise(flow: Dataflow) -> set[int]:
     if not candidates:
         return stored
     traffic = Traffic(flow, stored)
+    rejected = 0  # In a row.
     for n in candidates * 2:  # A second round lets an early choice answer the later ones.
         before = traffic.total
         traffic.toggle(n)
-        if traffic.total >= before:
+        rejected = rejected + 1 if traffic.total >= before else 0
+        if rejected:
             traffic.toggle(n)
+        if rejected == len(candidates):
+            break
     return traffic.stored
 
 
