@@ -211,10 +211,17 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:
     """`x` held between two bounds, either of which may be None."""
     if min is not None:
-        x = compute(lambda x, low: expr.where(x < low, low, x), x, min)
+        x = _bounded(x, min, lambda x, low: expr.where(x < low, low, x))
     if max is not None:
-        x = compute(lambda x, high: expr.where(x > high, high, x), x, max)
+        x = _bounded(x, max, lambda x, high: expr.where(x > high, high, x))
     return operands(x)[0]
+
+
+def _bounded(x: Any, bound: Any, formula: Callable[[expr.Expr, expr.Expr], expr.Expr]) -> Tensor:
+    """Apply one of `clip`'s formulas. A bound that is NaN gives NaN, which a plain number is spared the test for."""
+    if type(bound) is int or (type(bound) is float and not math.isnan(bound)):
+        return compute(formula, x, bound)
+    return compute(lambda x, bound: expr.where(bound.equals(bound), formula(x, bound), bound), x, bound)
 
 
 def stop_gradient(x: Any) -> Tensor:

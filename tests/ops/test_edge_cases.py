@@ -123,3 +123,9 @@ def test_when_every_label_is_ignored_the_loss_and_its_gradient_are_zero(device, 
     loss, gradient = loss_and_gradient(md.tensor(normal(4, 3), device), np.full(4, -100))
     assert loss.item() == 0
     assert_close(gradient, np.zeros((4, 3)), 0)
+
+
+@pytest.mark.parametrize("bounds", [(np.nan, 1), (0, np.nan), (np.float32([0, np.nan]), None)])
+def test_a_bound_that_is_nan_clips_to_nan_as_in_numpy(bounds, mode):
+    x = np.float32([-1, 2])
+    np.testing.assert_array_equal(mode(ops.clip)(md.tensor(x, "reference"), *bounds).numpy(), np.clip(x, *bounds))
