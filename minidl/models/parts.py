@@ -33,7 +33,9 @@ def head_of(model: Layer) -> Layer | None:
 
 def he_normal(shape: Shape, generator: np.random.Generator) -> Array:
     """A filter of variance 2 / fan-out, which keeps the size of gradients through a ReLU."""
-    return generator.standard_normal(shape, np.float32) * math.sqrt(2 / (shape[0] * math.prod(shape[2:])))
+    values = generator.standard_normal(shape, np.float32)
+    values *= math.sqrt(2 / (shape[0] * math.prod(shape[2:])))
+    return values
 
 
 class HeConvolution(Convolution):
