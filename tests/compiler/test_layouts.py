@@ -1,12 +1,14 @@
 """Which layouts values get, and how few copies that takes."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl import extend, layers, ops, optim
+from minidl.core import reordering
 from minidl.core.dispatch import apply
 from minidl.core.op import Op
 from minidl.ir.spec import Spec
@@ -93,10 +95,20 @@ def test_a_users_filter_and_its_optimiser_state_are_not_copied_at_each_step(rank
                 loss = ops.sin(model(x)).sum()
             sgd.step(tape.gradients(loss))
 
-        with choices_of(md.device(device)) as choices:
+        def moving(*arguments, adopt=reordering.adopt_order):
+            """A GPU makes the one move with a kernel, which is no part of a step. The moves are counted instead."""
+            count = len(choices)
+            adopt(*arguments)
+            del choices[count:]
+
+        moves = reordering.moves
+        with choices_of(md.device(device)) as choices, mock.patch.object(reordering, "adopt_order", moving):
             step(x)
+        assert reordering.moves == moves + 2  # the filter and its momentum
+        with choices_of(md.device(device)) as later:
             step(x)
-        return model.weight, choices
+        assert reordering.moves == moves + 2
+        return model.weight, choices + later
 
     weight, choices = trained(device, mode)
     assert is_channels_last(weight)
