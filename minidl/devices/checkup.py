@@ -1,23 +1,28 @@
 """The checkup: every solver of a device, run on a few problems, compared with the reference, and timed."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from minidl.codegen.contraction import StandardEpilogue
+from minidl.codegen.column_sums import ColumnSums
+from minidl.codegen.contraction import Contraction, Formula, StandardEpilogue, standard_epilogue
+from minidl.codegen.fused import Fused, Member
+from minidl.codegen.product_nest import ProductNest
 from minidl.core.backprop import Backward
 from minidl.core.device import device as find_device
 from minidl.core.device import strided
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import Elementwise
 from minidl.core.op import Op
-from minidl.core.reductions import Reduce
-from minidl.core.tensor import upload
+from minidl.core.reductions import Moments, Reduce
+from minidl.core.squares import SumOfSquares
+from minidl.core.tensor import Tensor, upload
 from minidl.devices.base import SolverDevice
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT8, Array, DType
-from minidl.ir.operation import Problem
+from minidl.ir.operation import Operation, Problem
 from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.ops.attention import Attention
@@ -30,7 +35,7 @@ from minidl.ops.products import Matmul
 from minidl.ops.recurrent import RecurrentSteps
 from minidl.ops.sorting import Argsort
 from minidl.tuning.measure import Bench
-from minidl.tuning.solver import Binding, Solver
+from minidl.tuning.solver import Binding, Context, Solver
 
 TIMED_RUNS = 3
 INDICES = 20  # Integer operands are sorted, and below this.
@@ -43,6 +48,7 @@ _LAYERS = [
     (3, 64, 112, 7, 2, 1),
     (96, 96, 56, 3, 1, 96),
 ]
+_SPECIAL_LAYERS = [(32, 32, 112, 3, 1, 1), (32, 8, 12, 5, 1, 1)]  # a slim one, and a large filter with few outputs
 
 
 class Finding(NamedTuple):
@@ -56,17 +62,19 @@ class Finding(NamedTuple):
     fault: str | None = None
 
 
+def _directions(dtype: DType, batch: int, layer: Sequence[int]) -> list[Problem]:
+    channels, outputs, side, kernel, stride, groups = layer
+    op = ConvForward(Geometry((stride, stride), ((kernel // 2,) * 2,) * 2, groups=groups))
+    x = Spec.channels_last((batch, channels, side, side), dtype)
+    w = Spec.channels_last((outputs, channels // groups, kernel, kernel), dtype)
+    return [Problem(op, (x, w)), *op.backward_problems(x, w)]
+
+
 def _convolutions(dtype: DType, batch: int) -> Iterator[Problem]:
-    for channels, outputs, side, kernel, stride, groups in _LAYERS:
-        op = ConvForward(Geometry((stride, stride), ((kernel // 2,) * 2,) * 2, groups=groups))
-        x, w = (
-            Spec.channels_last((batch, channels, side, side), dtype),
-            Spec.channels_last((outputs, channels // groups, kernel, kernel), dtype),
-        )
-        yield Problem(op, (x, w))
-        yield from op.backward_problems(x, w)
-        if (channels, outputs, side, kernel, stride, groups) == _LAYERS[0]:
-            yield StandardEpilogue(bias=True, relu=True).attached_to(Problem(op, (x, w)), folded=True)
+    for layer in _LAYERS:
+        yield from (directions := _directions(dtype, batch, layer))
+        if layer == _LAYERS[0]:
+            yield StandardEpilogue(bias=True, relu=True).attached_to(directions[0], folded=True)
 
 
 def _products(dtype: DType, side: int) -> Iterator[Problem]:
@@ -118,6 +126,69 @@ def _problems(device: SolverDevice, precision: str) -> list[Problem]:
     return contractions if precision == "tf32" else [*contractions, *others]
 
 
+def _with_moments(core: Problem, axes: tuple[int, ...]) -> Problem:
+    """Return a product or a convolution in one kernel with the statistics that a batch norm takes of it."""
+    moments = Problem(Moments(axes), core.outputs)
+    return Problem(ProductNest(Fused.of(moments)).computing(0, core.op, core.outputs, stored=True), core.inputs)
+
+
+def _gated_product(dtype: DType) -> Problem:
+    gated = Formula(expr.arg(0, dtype) * expr.call("sigmoid", expr.arg(2, dtype)), dtype)
+    inputs = Spec((4096, 256), dtype), Spec((256, 1280), dtype), Spec((4096, 1280), dtype)
+    return Problem(Contraction(Matmul(), (None, None), (gated,)), inputs)
+
+
+def _column_sums(dtype: DType) -> Problem:
+    """Return a kernel that centres rows, and sums their products with a second operand down the columns."""
+    x, first = Spec((512, 256), dtype), expr.arg(0, dtype)
+    members = (
+        Member(Reduce("sum", (1,), FLOAT32), (0,)),
+        Member(Elementwise(first - expr.arg(1, FLOAT32) / x.shape[1], dtype), (0, 2)),
+        Member(Elementwise(first * expr.arg(1, dtype), FLOAT32), (3, 1)),
+    )
+    return Problem(ColumnSums(Fused(members, (3, 4)), (Reduce("sum", (0,), FLOAT32),)), (x, x))
+
+
+def _special_problems(device: SolverDevice, precision: str) -> Iterator[Problem]:
+    """Yield problems for a GPU's narrow solvers. Several of those take only what fills all the multiprocessors."""
+    if not device.asynchronous or precision == "tf32":
+        return
+    dtype = LOW_PRECISION.get(precision, FLOAT32)
+    for layer in _SPECIAL_LAYERS:
+        yield from _directions(dtype, 32, layer)
+    yield from _attention(dtype, 32, 128)
+    keys = Spec((2, 4, 1024, 64), dtype)
+    yield Problem(Attention(0.125, is_causal=False), (Spec((2, 4, 1, 64), dtype), keys, keys))
+    yield _gated_product(dtype)
+    yield _with_moments(Problem(Matmul(), (Spec((2**16, 64), dtype), Spec((64, 128), dtype))), (0,))
+    yield _with_moments(_directions(dtype, 8, (32, 32, 28, 3, 1, 32))[0], (0, 2, 3))
+    yield _column_sums(dtype)
+    yield Problem(SumOfSquares(), (Spec((300, 256), dtype), Spec((77,), dtype)))
+
+
+def _evaluated(op: Operation, *inputs: Tensor) -> Sequence[Tensor]:
+    """Return an op's results. One that the compiler makes is run as the ops that it is made of."""
+    values = list(inputs)
+    if isinstance(op, Fused):
+        for member in op.members:
+            values += _evaluated(member.op, *(values[n] for n in member.inputs))
+        return [values[n] for n in op.outputs]
+    if isinstance(op, ProductNest):
+        for slot, core, second in zip(op.slots, op.cores, inputs[-len(op.cores) :], strict=True):
+            (values[slot],) = _evaluated(core, inputs[slot], second)
+        return _evaluated(op.nest, *values)
+    if isinstance(op, ColumnSums):
+        outputs, count = _evaluated(op.by_rows, *inputs), len(op.sums)
+        return [*outputs[:-count], *(apply(*each)[0] for each in zip(op.sums, outputs[-count:], strict=True))]
+    if isinstance(op, Contraction):
+        assert not (any(op.prologues) or op.reduces)
+        (values[0],) = _evaluated(op.core, *inputs[:2])
+        compacted = (expr.compact(formula.value) for formula in op.epilogue)
+        return [apply(Elementwise(value, FLOAT64), *(values[n] for n in used))[0] for value, used in compacted]
+    assert isinstance(op, Op)
+    return apply(op, *inputs)
+
+
 class _ReferenceOracle:
     """Random operands, and their result in float64 on the reference device. Both are in the order of memory."""
 
@@ -131,11 +202,16 @@ class _ReferenceOracle:
         ]
 
     def results(self, problem: Problem, arrays: list[Array]) -> list[Array]:
-        assert isinstance(problem.op, Op)
         values = [strided(array.view(UINT8), 0, spec) for array, spec in zip(arrays, problem.inputs, strict=True)]
         inputs = [upload(x if x.dtype == INT64 else x.astype(FLOAT64), find_device("reference")) for x in values]
-        outputs = zip(apply(problem.op, *inputs), problem.outputs, strict=True)
+        outputs = zip(_evaluated(problem.op, *inputs), problem.outputs, strict=True)
         return [y.numpy().astype(FLOAT64).transpose(spec.order) for y, spec in outputs]
+
+
+def _bench(device: SolverDevice, problem: Problem) -> Bench:
+    """Return a bench with a search's own oracle, which is the quicker, if that knows the problem."""
+    is_known = problem.op.is_tuned and standard_epilogue(problem) is not None
+    return Bench(device, problem, None if is_known else _ReferenceOracle())
 
 
 def _describe(error: Exception) -> str:
@@ -145,26 +221,35 @@ def _describe(error: Exception) -> str:
 def _plan(device: SolverDevice) -> tuple[dict[tuple[str, Problem], list[Binding]], list[Finding]]:
     """Each solver's first candidate for each problem that it takes, and the solvers that failed to offer one.
 
-    A last resort is slow to compile and to run, so it gets only one problem of each kind.
+    A last resort is slow to compile and to run, so it gets only one problem of each kind. The special problems go only
+    to the solvers that took none of the others.
     """
     bindings: dict[tuple[str, Problem], list[Binding]] = {}
     failures: list[Finding] = []
+
+    def offer(problems: Iterable[Problem], solvers: Sequence[Solver], context: Context) -> set[Solver]:
+        """Return the solvers that took any of the problems."""
+        tried = set[tuple[Solver, type]]()
+        for problem, solver in itertools.product(problems, solvers):
+            kind = (solver, type(problem.op))
+            if not isinstance(problem.op, solver.ops) or (solver.last_resort and kind in tried):
+                continue
+            try:
+                takes = solver.suits(problem, context) and not solver.refusal(problem, context)
+                candidate = next(iter(solver.candidates(problem, context)), None) if takes else None
+            except Exception as error:
+                failures.append(Finding(solver, context.precision, problem, fault=_describe(error)))
+                continue
+            if candidate is not None:
+                tried.add(kind)
+                bindings.setdefault((context.precision, problem), []).append(Binding(solver, candidate, context))
+        return {solver for solver, _ in tried}
+
     for precision in device.precisions:
-        context, tried = device.context(Scope(Settings(precision))), set[tuple[Solver, type]]()
-        for problem in _problems(device, precision):
-            for solver in device.selector.solvers:
-                kind = (solver, type(problem.op))
-                if not isinstance(problem.op, solver.ops) or (solver.last_resort and kind in tried):
-                    continue
-                try:
-                    takes = solver.suits(problem, context) and not solver.refusal(problem, context)
-                    candidate = next(iter(solver.candidates(problem, context)), None) if takes else None
-                except Exception as error:
-                    failures.append(Finding(solver, precision, problem, fault=_describe(error)))
-                    continue
-                if candidate is not None:
-                    tried.add(kind)
-                    bindings.setdefault((precision, problem), []).append(Binding(solver, candidate, context))
+        context = device.context(Scope(Settings(precision)))
+        busy = offer(_problems(device, precision), device.selector.solvers, context)
+        idle = [solver for solver in device.selector.solvers if solver not in busy]
+        offer(_special_problems(device, precision), idle, context._replace(fixed_sizes=True))
     return bindings, failures
 
 
@@ -174,7 +259,7 @@ def checkup(device: SolverDevice) -> list[Finding]:
     planned = [(problem, binding) for (_, problem), each in bindings.items() for binding in each]
     device.compile([source for problem, binding in planned for source in binding.sources(problem)])
     for (precision, problem), each in bindings.items():
-        bench = Bench(device, problem) if problem.op.is_tuned else Bench(device, problem, _ReferenceOracle())
+        bench = _bench(device, problem)
         for binding in each:
             try:
                 error, fault = bench.check(binding)

@@ -1,14 +1,22 @@
 """`minidl devices --check`."""
 
+import importlib
+import inspect
+import pkgutil
+
 import pytest
 
 from minidl.cli import devices, main
-from minidl.devices import checkup
+from minidl.devices import checkup, cuda, gpu
 from minidl.devices.base import HostDevice, as_array
+from minidl.devices.control import ControlFlow
+from minidl.devices.gpu.generated import Generated
 from minidl.devices.reference import numpy_solvers
 from minidl.devices.reference.functions import NumpyFunctions
 from minidl.ops.products import Matmul
 from minidl.support.errors import LibraryError, UnavailableError
+from minidl.tuning.solver import Solver
+from tests.devices.gpu.emulator import Emulator
 from tests.tuning.fakes import Candidate, Fake
 
 
@@ -30,6 +38,36 @@ def test_every_engine_passes_and_has_a_rate(device, check, monkeypatch):
     for solver in device.selector.solvers:
         assert solver.engine in ("mpi", "nccl") or any(row.startswith(solver.name) for row in rows), solver.name
     assert any(row.count("GFLOP/s") >= 3 for row in rows)
+
+
+def h100_with_our_solvers():
+    """Every solver whose kernels are ours. Generated kernels stand in for the libraries that some of them call."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from minidl.devices.cuda import hopper
+    from minidl.devices.cuda.nvrtc import nvidia_target
+
+    found = [
+        each for package in (gpu, hopper) for each in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    ]
+    modules = map(importlib.import_module, [f"{cuda.__name__}.recurrent", *(each.name for each in found)])
+    kinds = {kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)}
+    runner = Emulator(nvidia_target("sm_90", 132))
+    solvers = [
+        kind(runner, *[Generated(runner)] * (len(inspect.signature(kind).parameters) - 1))
+        for kind in sorted(kinds - {Solver}, key=str)
+        if issubclass(kind, Solver) and not issubclass(kind, ControlFlow)
+    ]
+    device = HostDevice("h100", "no hardware", "no libraries", solvers)
+    device.asynchronous, device.precisions, device.compile = True, ("fp32", "bf16"), runner.compile
+    return device
+
+
+def test_every_gpu_solver_of_ours_has_a_problem_on_an_h100():
+    device = h100_with_our_solvers()
+    bindings, failures = checkup._plan(device)
+    busy = {binding.solver.name for each in bindings.values() for binding in each}
+    assert not failures and "cuda HopperProducts" in busy
+    assert busy == {solver.name for solver in device.selector.solvers}
 
 
 class WrongProducts(NumpyFunctions):

@@ -23,7 +23,7 @@ def families():
 @pytest.fixture
 def restart(families, stand_in, monkeypatch, tmp_path):
     """A function that makes this like a new process, on a machine with one GPU that has never been checked."""
-    problems, products = checkup._problems, checkup._products
+    problems, products, special = checkup._problems, checkup._products, checkup._special_problems
 
     def small_problems(device, precision):
         return [
@@ -32,6 +32,11 @@ def restart(families, stand_in, monkeypatch, tmp_path):
             if each.operations <= 2**25 and each.op.family in families
         ]
 
+    def small_special_problems(device, precision):
+        wanted = (each for each in special(device, precision) if precision == "fp32" and each.op.family in families)
+        return [each for each in wanted if each.inputs[0].size <= 2**17]
+
+    monkeypatch.setattr(checkup, "_special_problems", small_special_problems)
     monkeypatch.setattr(checkup, "_LAYERS", [(8, 8, 6, 3, 1, 1), (8, 8, 6, 3, 1, 8)])
     monkeypatch.setattr(checkup, "_problems", small_problems)
     monkeypatch.setattr(checkup, "_products", lambda dtype, side: products(dtype, 64))
