@@ -39,12 +39,16 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("thorough" if examples else "sample")
 
 
+def _is_slow(item):
+    return any(item.get_closest_marker(tier) for tier in ("thorough", "exhaustive"))
+
+
 def pytest_collection_modifyitems(config, items):
-    """Plain `pytest` leaves out the thorough tests. Naming a path or a marker, or giving `--examples`, does not."""
+    """Plain `pytest` leaves out the slower tiers. Naming a path or a marker, or giving `--examples`, does not."""
     named = config.args_source is pytest.Config.ArgsSource.ARGS
     if not (named or config.getoption("-m") or config.getoption("-k") or config.getoption("--examples")):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
     gc.freeze()  # Otherwise every full collection walks through all that has been imported.
     gc.set_threshold(50_000)  # Compiling makes many small objects, and few cycles.
 

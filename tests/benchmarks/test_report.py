@@ -33,6 +33,7 @@ def test_the_chart_has_a_bar_for_each_time():
     assert [bar.get_width() for bar in chart.draw(RESULTS).axes[0].patches] == pytest.approx([1.1, 1, 44 / 60])
 
 
+@pytest.mark.exhaustive
 def test_the_command_times_minidl_and_a_peer_on_the_same_work(tmp_path):
     pytest.importorskip("torch")
     flags = "--device cpu --tiny --only custom --contestants minidl torch-eager --json"

@@ -3,7 +3,7 @@ import functools
 import numpy as np
 import pytest
 
-from benchmarks import transformer_models, workloads
+from benchmarks import cpu, transformer_models, workloads
 
 pytestmark = pytest.mark.thorough
 
@@ -45,6 +45,7 @@ def test_the_jax_twin_has_pytorchs_logits_in_training_and_folded(name):
         np.testing.assert_allclose(found, twin.train(training)(images), atol=2e-2)
 
 
+@pytest.mark.exhaustive
 def test_the_timed_steps_loss_and_gradients_are_about_as_accurate_as_pytorchs():
     errors = accuracy.errors(workloads.ROWS["custom"].tiny(), "cpu", batches=64)
     assert 0 < errors["gradients"]["minidl"] < 1.5 * errors["gradients"]["torch"] < 0.1
@@ -55,7 +56,7 @@ def test_the_timed_steps_loss_and_gradients_are_about_as_accurate_as_pytorchs():
 def test_a_transformers_twin_has_its_logits(name, monkeypatch):
     for models in (transformer_models.MODELS, torch_models.torch_transformers.MODELS):
         monkeypatch.setitem(models, name, functools.partial(models[name], depth=1))
-    row = workloads.ROWS[name].tiny()._replace(classes=50)
+    row = (cpu.ROWS[name].work if name in cpu.ROWS else workloads.ROWS[name]).tiny()._replace(classes=50)
     model, (x, _) = workloads.model_for(row, "reference"), workloads.batch_for(row)
     x = x if row.reads_text else x.astype(np.float32)
     with torch.no_grad():

@@ -85,7 +85,7 @@ def test_the_device_preference_and_limit_reach_the_step(monkeypatch):
     assert seen == [("reference", "autotune", 2**21)]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_another_model_trains_in_bf16_with_augmentation_and_its_weights_load(device):
     flags = f"--model resnet18_32px --precision bf16 --augment --epochs 1 --device {device}"
     assert main([*SMALL, *flags.split()]) == 0

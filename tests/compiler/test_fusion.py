@@ -35,6 +35,13 @@ def fusing(request):
     return EmulatedGpu() if request.param == "emulated" else md.device(request.param)
 
 
+emulated_only_if_exhaustive = pytest.mark.parametrize(
+    "fusing",
+    ["cpu", pytest.param("emulated", marks=pytest.mark.exhaustive), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+
+
 def read(device, buffer, spec):
     if not spec.bits:
         return device.read(buffer, spec)
@@ -161,6 +168,7 @@ def trained(drawn, device, mode, steps):
 
 
 @pytest.mark.thorough
+@emulated_only_if_exhaustive
 def test_fused_kernels_of_drawn_networks_match_their_subgraphs(fusing, pytestconfig):
     for drawn in sample(networks, pytestconfig.getoption("--examples") or (8 if is_gpu(fusing) else 4), "kernels"):
         with poisoned(fusing), each_fused_kernel_checked(fusing) as checked:
@@ -239,6 +247,7 @@ def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights()
 
 
 @pytest.mark.thorough
+@emulated_only_if_exhaustive
 def test_recomputing_activations_lowers_the_peak_and_keeps_the_result(fusing):
     drawn = Drawn(["conv", "norm", "relu"] * 4, (8, 16, 12, 12), "fp32", False)
     plain, before = trained(drawn, fusing, md.compile, steps=2), explained(Network(drawn.stages, 16), drawn.shape)

@@ -17,6 +17,7 @@ from minidl.compiler.passes.fusion.stages import MOST_MEMBERS
 from minidl.core.device import Buffer, Step
 from minidl.devices.gpu.hazards import dependencies
 from tests.support.arrays import assert_close, normal
+from tests.support.tiers import exhaustive_but
 
 
 def calls_made_by(function):
@@ -103,7 +104,7 @@ def work_of(function, shape):
     return Work(calls[0], moved, len({node.problem for node in nodes}), largest)
 
 
-@pytest.mark.parametrize("network", [chain, branches, blocks, unrolled_lstm])
+@pytest.mark.parametrize("network", exhaustive_but([chain, blocks], [chain, branches, blocks, unrolled_lstm]))
 @pytest.mark.thorough
 def test_twice_the_graph_takes_about_twice_the_work(network):
     """The smaller graph is already too large for one kernel to hold a chain of it."""

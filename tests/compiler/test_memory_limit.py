@@ -19,6 +19,7 @@ from minidl.support.host_memory import free_host_bytes
 from minidl.support.sizes import format_bytes_above, parse_bytes
 from tests.compiler import random_programs
 from tests.support.arrays import assert_close, assert_same_state, normal
+from tests.support.tiers import exhaustive_but
 from tests.support.training import step_of
 from tests.support.watching import poisoned
 from tests.tuning.fakes import MIB, FakeDevice
@@ -110,12 +111,13 @@ def check_random_network(seed, device):
     check(int(rng.integers(least, peak)))
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(3, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("seed", exhaustive_but([1], [1, 3]))
 def test_a_random_network_keeps_within_a_random_limit_and_trains_the_same(seed):
     check_random_network(seed, md.device("reference"))
 
 
-@pytest.mark.parametrize("seed", [5, pytest.param(4, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("seed", exhaustive_but([4], [4, 5]))
+@pytest.mark.thorough
 def test_it_does_so_with_fused_kernels(seed, device, monkeypatch):
     monkeypatch.setattr(donate, "LARGE_VALUE", 0)
     check_random_network(seed, device)

@@ -4,6 +4,7 @@ import pytest
 import minidl as md
 from benchmarks import workloads
 from minidl import models
+from tests.support.tiers import exhaustive_but
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_relu6_keeps_nan_and_has_no_gradient_at_its_bounds(device):
     assert layer.backward(md.tensor([2.0] * 6, device))[0].numpy()[:5].tolist() == [0, 0, 2, 0, 0]
 
 
-@pytest.mark.parametrize("name", workloads.MODELS)
+@pytest.mark.parametrize("name", exhaustive_but(["resnet18", "mobilenet_v2", "unet", "small_cnn"], workloads.MODELS))
 @pytest.mark.thorough
 def test_a_model_has_the_logits_and_gradients_of_its_pytorch_twin(name):
     torch = pytest.importorskip("torch")

@@ -16,6 +16,7 @@ from tests.onnx.support import Function, as_if_trained, assert_all_close, in_run
 from tests.ops.table import ROWS
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.sampling import sample
+from tests.support.tiers import exhaustive_but
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -37,7 +38,9 @@ def exported(model, path, *inputs, tolerance=1e-4):
     return op_types(path)
 
 
-@pytest.mark.parametrize("name", ["mobilenet_v2", "resnet18", "resnet18_32px", "resnet50", "small_cnn"])
+@pytest.mark.parametrize(
+    "name", ["mobilenet_v2", "resnet18", "small_cnn", *exhaustive_but([], ["resnet18_32px", "resnet50"])]
+)
 @pytest.mark.thorough
 def test_each_model_is_an_ordinary_graph_that_agrees(name, path):
     found = exported(getattr(md.models, name)(10), path, normal(3, 3, 32, 32), tolerance=1e-3)

@@ -225,7 +225,9 @@ def from_pytorch(twin, x, path, **options):
     return md.onnx.load(path)
 
 
-@pytest.mark.parametrize("name, dynamo", [("resnet18", True), ("mobilenet_v2", False)])
+@pytest.mark.parametrize(
+    "name, dynamo", [pytest.param("resnet18", True, marks=pytest.mark.exhaustive), ("mobilenet_v2", False)]
+)
 @pytest.mark.thorough
 def test_a_network_from_pytorch_agrees_and_fuses_as_ours(name, dynamo, path, monkeypatch):
     torch, torch_models = pytest.importorskip("torch"), pytest.importorskip("benchmarks.torch_models")

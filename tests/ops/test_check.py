@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.compiler import memory, program
+from minidl.compiler import memory, schedule
 from minidl.devices.base import HostDevice
 from minidl.devices.reference.functions import NumpyFunctions
 from minidl.ir.dtypes import FLOAT64, FLOATS
@@ -38,7 +38,7 @@ def test_a_read_of_freed_arena_space_is_noticed_even_if_nothing_has_reused_it(mo
         plan = memory.plan_memory(lifetimes)
         return plan._replace(lifetimes={name: life._replace(last=life.first) for name, life in lifetimes.items()})
 
-    monkeypatch.setattr(program, "plan_memory", freeing_early)
+    monkeypatch.setattr(schedule, "plan_memory", freeing_early)
     with pytest.raises(AssertionError, match="nan"):
         check(BY_NAME["exp"], HostDevice("plain", "", "", [NumpyFunctions()]), True, case(normal(4)))
 
