@@ -33,7 +33,7 @@ def follows(arrays, expected, tolerance):
 @pytest.mark.parametrize(
     ("ranks", "device", "engine"),
     [
-        (2, "cpu", "mpi"),
+        pytest.param(2, "cpu", "mpi", marks=pytest.mark.exhaustive),
         (3, "cpu", "mpi"),
         pytest.param(1, "cuda", "nccl", marks=pytest.mark.gpu),
         pytest.param(2, "cuda:0", "mpi", marks=pytest.mark.gpu),

@@ -19,6 +19,7 @@ MODEL = """
 import os, signal
 from minidl import distributed, layers
 from minidl.training.keeper import Keeper
+from tests.support.tiers import exhaustive_but
 
 def after_step(self, usual=Keeper.after_step):
     progress, mishap = self.trainer.progress, os.environ.get("MISHAP")
@@ -81,7 +82,7 @@ def assert_follows(folder, expected):
         np.testing.assert_allclose(found[name], value, rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", exhaustive_but([3], [2, 3]))
 def test_ranks_follow_one_process_and_only_the_first_speaks(train, alone, tmp_path, ranks):
     output = run(ranks, *train(tmp_path)).stdout
     assert_follows(tmp_path, alone)
@@ -97,7 +98,11 @@ def test_batch_norm_can_keep_to_each_ranks_share(train, alone, tmp_path):
 
 @pytest.mark.parametrize(
     "mishap, said, resumed_on",
-    [("raise", "out of memory", 3), ("SIGKILL", "signal 9", None), ("SIGTERM", "interrupted, and saved", 2)],
+    [
+        pytest.param("raise", "out of memory", 3, marks=pytest.mark.exhaustive),
+        ("SIGKILL", "signal 9", None),
+        ("SIGTERM", "interrupted, and saved", 2),
+    ],
 )
 def test_one_ranks_mishap_ends_the_job_and_it_resumes_on_any_number(train, alone, tmp_path, mishap, said, resumed_on):
     done = run(2, *train(tmp_path), check=False, MISHAP=mishap)

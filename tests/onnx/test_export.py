@@ -74,9 +74,10 @@ def test_each_example_agrees(file, path):
 
 
 NOT_REPEATABLE = ("dropout", "random_uniform", "random_normal", "to_device")
+REPEATABLE = [row for row in ROWS if row.name not in NOT_REPEATABLE]
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if row.name not in NOT_REPEATABLE], ids=lambda row: row.name)
+@pytest.mark.parametrize("row", exhaustive_but(REPEATABLE[::3], REPEATABLE))
 @pytest.mark.thorough
 def test_each_op_of_the_table_agrees(row, path):
     usable = row.cases().filter(lambda case: all(x.size and x.dtype not in (BFLOAT16, FLOAT64) for x in case.arrays))

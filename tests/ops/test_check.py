@@ -12,6 +12,7 @@ from tests.ops.check import assert_all_match, check, evaluate, forward_and_backw
 from tests.ops.table import BY_NAME, ROWS, case
 from tests.support.arrays import assert_close, assert_within_rounding, normal, without_noise
 from tests.support.sampling import sample
+from tests.support.tiers import exhaustive_but
 
 
 class Forgetful(NumpyFunctions):
@@ -52,7 +53,7 @@ def wrong_versions(right, exact):
     return [np.zeros_like(right), ~right if right.dtype == bool else right + 1]
 
 
-@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+@pytest.mark.parametrize("row", exhaustive_but(ROWS[::6], ROWS))
 @pytest.mark.thorough
 def test_zeros_and_an_error_of_one_percent_are_noticed_in_every_result_and_gradient(row):
     tried = 0

@@ -35,9 +35,11 @@ def assert_views_match(row, case, seed, device, mode):
     assert_all_match(results, on_the_reference(row, case), case)
 
 
-@pytest.mark.parametrize(
-    "row", [pytest.param(row, id=row.name, marks=[] if row.name in QUICK else [pytest.mark.thorough]) for row in ROWS]
-)
+OTHERS = [row for row in ROWS if row.name not in QUICK]
+TIERS = {row.name: pytest.mark.exhaustive if n % 4 else pytest.mark.thorough for n, row in enumerate(OTHERS)}
+
+
+@pytest.mark.parametrize("row", [pytest.param(row, id=row.name, marks=TIERS.get(row.name, [])) for row in ROWS])
 def test_ops_read_their_inputs_through_views(row, device, request):
     cases = sample(row.cases(), request.config.getoption("--examples") or 2, row.name)
     for seed, case in enumerate(cases):

@@ -43,7 +43,7 @@ def arrow(generator, label):
     return image
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_arrows_are_not_mirrored(tmp_path):
     assert fit(write_classes(tmp_path / "arrows", arrow, counts=(24, 12))).evaluate().accuracy == 1
 

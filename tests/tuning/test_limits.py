@@ -119,7 +119,7 @@ print(hashlib.sha256(b"".join(value.tobytes() for value in model.state_dict().va
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_deterministic_training_gives_the_same_bits_with_a_full_database_and_with_none(device, cache_folder):
     def train(mode):
         return subprocess.check_output([sys.executable, "-c", TRAIN, device.name, mode])

@@ -10,6 +10,7 @@ from minidl.devices.cpu.device import CpuDevice
 from minidl.devices.cpu.isa import runnable
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.devices.attention_cases import Case, assert_candidates_match, assert_matches_decomposition, results
+from tests.support.tiers import exhaustive_but
 from tests.support.watching import choices_of
 
 NAN, INF = np.nan, np.inf
@@ -37,7 +38,7 @@ def test_each_candidate_matches_the_decomposition(name):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("isa", runnable()[1:], ids=lambda isa: isa.name)
-@pytest.mark.parametrize("name", ["everything", "decoding"])
+@pytest.mark.parametrize("name", exhaustive_but(["everything"], ["everything", "decoding"]))
 def test_other_instruction_sets_match_too(name, isa):
     assert_candidates_match(CpuDevice(isa), TiledAttention, *CASES[name])
 

@@ -24,6 +24,7 @@ from tests.devices.gpu.candidates import chosen, context_of, geometries, in_floa
 from tests.support.arrays import assert_close, assert_within_rounding, normal
 from tests.support.sampling import for_all, sample
 from tests.support.systems import forbid_page
+from tests.support.tiers import exhaustive_but
 
 CPU = md.device("cpu")
 CONTEXT, CHANNELS, SAME = context_of(CPU), st.integers(1, 70), ((1, 1), (1, 1))
@@ -137,11 +138,15 @@ DIRECTIONS = {  # as `with_fused` numbers them
     "direct_gradient": (2,),
     "direct": (0, 1, 3),
 }
+TIERS = {"avx": pytest.mark.exhaustive, "generic": pytest.mark.thorough}
 
 
 @pytest.mark.parametrize(
     ("isa", "rank"),
-    [*(pytest.param(isa, 2, id=isa.name) for isa in runnable()), pytest.param(runnable()[0], 3, id="3d")],
+    [
+        *(pytest.param(isa, 2, id=isa.name, marks=TIERS.get(isa.name, [])) for isa in runnable()),
+        pytest.param(runnable()[0], 3, id="3d"),
+    ],
 )
 @pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
 def test_each_algorithm_matches_the_reference(isa, rank, algorithm, direction):
@@ -220,7 +225,7 @@ def test_winograd_falls_back_only_for_the_launches_that_need_it(monkeypatch):
     assert counts[0] == counts[2] < counts[1]
 
 
-@pytest.mark.parametrize("channels", range(1, 71))
+@pytest.mark.parametrize("channels", exhaustive_but(range(1, 71, 5), range(1, 71)))
 @pytest.mark.thorough
 def test_every_channel_count_is_right(channels):
     cross = list(itertools.product(runnable(), range(4)))
@@ -259,6 +264,7 @@ def test_work_that_is_cut_into_blocks_is_right(name):
 
 
 @pytest.mark.parametrize("isa", ISAS.values(), **by_name)
+@pytest.mark.thorough
 def test_a_transformed_filter_too_large_for_the_cache_is_stored_past_it_in_whole_lines(isa):
     solver = solver_for(isa, more_threads=3)
     for problem in problems((1, 347, 4, 5), (341, 347, 3, 3), FLOAT32, padding=SAME)[:2]:

@@ -49,12 +49,21 @@ def assert_matches(function, arrays, device, terms):
         assert_within_rounding(got, exact, terms, f"{arrays[0].dtype}{arrays[0].shape}")
 
 
-@pytest.mark.thorough
-def test_every_op_matches_the_reference(cpu, pytestconfig):
-    for row in ROWS:
-        for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, f"{row.name} {cpu.isa.name}"):
+def assert_rows_match(rows, cpu, examples):
+    for row in rows:
+        for case in sample(row.cases(), examples, f"{row.name} {cpu.isa.name}"):
             with guarded(cpu):
                 assert_engines(check(row, cpu, row.compiles, case), cpu)
+
+
+@pytest.mark.exhaustive
+def test_every_op_matches_the_reference(cpu, pytestconfig):
+    assert_rows_match(ROWS, cpu, pytestconfig.getoption("--examples") or 1)
+
+
+@pytest.mark.thorough
+def test_each_sets_own_share_of_the_ops_matches_the_reference(cpu):
+    assert_rows_match(ROWS[list(isa.ISAS).index(cpu.isa.name) :: len(isa.ISAS)], cpu, examples=1)
 
 
 def test_residual_blocks_match_their_subgraphs(cpu):
@@ -63,6 +72,7 @@ def test_residual_blocks_match_their_subgraphs(cpu):
     assert any(spec.bits for problem in checked for spec in problem.outputs)
 
 
+@pytest.mark.thorough
 def test_channel_counts_below_at_and_between_vector_widths(cpu):
     def function(x, scale):
         y = ops.relu(x * ops.sqrt(abs(scale)))
@@ -74,12 +84,20 @@ def test_channel_counts_below_at_and_between_vector_widths(cpu):
         assert_matches(md.compile(function), arrays, cpu, terms=6)
 
 
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(ROWS[::6], id="some"), pytest.param(ROWS, id="all", marks=pytest.mark.exhaustive)],
+)
+def rows(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def problems():
-    """What the generator is given for a network and for each row of the op table."""
+def problems(rows):
+    """What the generator is given for a network and for these rows of the op table."""
     with choices_of(md.device("cpu")) as choices:
         trained(BLOCKS, "cpu", md.compile, steps=1)
-        for row in ROWS:
+        for row in rows:
             cases = sample(row.cases(), 1, row.name)  # The op table's own tests leave its kernels in the cache.
             check(row, md.device("cpu"), row.compiles, *cases)
     return {part for choice in choices if choice.algorithm == "generated" for part in parts_of(choice.problem)}
@@ -87,8 +105,8 @@ def problems():
 
 @pytest.mark.parametrize("name", [name for name, each in isa.ISAS.items() if each not in isa.runnable()])
 @pytest.mark.thorough
-def test_sets_that_cannot_run_here_compile(name, problems):
-    assert len(problems) > len(ROWS)
+def test_sets_that_cannot_run_here_compile(name, rows, problems):
+    assert len(problems) > len(rows)
     assert all(
         kernel_cache.machine_code(generate(problem, isa.ISAS[name]).source, isa.ISAS[name]) for problem in problems
     )

@@ -112,6 +112,7 @@ def test_a_child_forked_in_the_middle_of_a_launch_can_run_kernels():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
+@pytest.mark.thorough
 def test_ctrl_c_leaves_all_of_a_compiled_step_or_none_and_the_pool_survives():
     script = """
         import signal

@@ -7,12 +7,13 @@ from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.ops.check import check
 from tests.ops.table import ROWS
 from tests.support.sampling import sample
+from tests.support.tiers import exhaustive_but
 
 pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
-@pytest.mark.parametrize("row", [pytest.param(row, id=row.name) for row in ROWS])
+@pytest.mark.parametrize("row", exhaustive_but(ROWS[::3], ROWS))
 def test_generated_kernels_match_the_reference_and_compile(row, pytestconfig):
     device = EmulatedGpu()
     for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, row.name):
