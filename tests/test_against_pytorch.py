@@ -119,6 +119,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.thorough
 def test_an_optimiser_with_groups_clipping_and_accumulation_is_pytorchs(name):
     def groups(weights):
         return [{"params": weights[:1]}, {"params": weights[1:], "lr": 0.02, "weight_decay": 0.3}]

@@ -35,6 +35,7 @@ def test_a_block_is_code_that_is_run_or_is_output(page):
 
 
 @each_page("python")
+@pytest.mark.thorough
 def test_the_python_of_a_page_runs_as_one_program(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code(page, "python"), page.name, "exec"), {"__name__": "__main__"})
@@ -54,23 +55,38 @@ def write_what_the_commands_name(folder):
     (folder / "convolutions.txt").write_text("conv -n 2 -c 4 -H 8 -W 8 -k 4 -y 1 -x 1\n")
 
 
-@each_page("sh")
-@pytest.mark.thorough
-def test_the_commands_of_a_page_succeed_in_order(page, tmp_path, monkeypatch):
-    write_what_the_commands_name(tmp_path)
-    monkeypatch.chdir(tmp_path)
+def run_commands(page, folder, monkeypatch, device=None):
+    write_what_the_commands_name(folder)
+    monkeypatch.chdir(folder)
     for line in re.split(r"\n|&&", code(page, "sh")):
         if "--pretrained" in line:
             use_weights("resnet18", monkeypatch)
         if not re.search("--epochs|--resume", line):  # Other tests check how well the defaults learn.
             line = line.replace("minidl train", "minidl train --epochs 1")
+        if device:
+            line = re.sub("minidl (train|evaluate|predict)", rf"\g<0> --device {device}", line)
         match shlex.split(line, comments=True):
             case ["minidl", *arguments]:
                 assert main(arguments) == 0, line
             case ["mpiexec", "-n", ranks, "minidl", *arguments]:
-                distributed.run(ranks, "-m", "minidl", *arguments, cwd=tmp_path)
+                distributed.run(ranks, "-m", "minidl", *arguments, cwd=folder)
             case words:  # installing, and running these tests, are left to .ci/run
                 assert words[:2] in ([], ["pip", "install"], ["pytest"]), line
+
+
+WITH_LARGE_NETWORKS = ["images.md", "training.md"]  # Compiling these takes far longer than an epoch on the reference.
+
+
+@each_page("sh")
+@pytest.mark.thorough
+def test_the_commands_of_a_page_succeed_in_order(page, tmp_path, monkeypatch):
+    run_commands(page, tmp_path, monkeypatch, "reference" if page.name in WITH_LARGE_NETWORKS else None)
+
+
+@pytest.mark.parametrize("name", WITH_LARGE_NETWORKS)
+@pytest.mark.exhaustive
+def test_the_commands_with_large_networks_succeed_on_the_default_device(name, tmp_path, monkeypatch):
+    run_commands(ROOT / "docs" / name, tmp_path, monkeypatch)
 
 
 @each_page()

@@ -29,6 +29,7 @@ def check(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.thorough
 def test_every_engine_passes_and_has_a_rate(device, check, monkeypatch):
     if device == "cpu":  # Each kernel takes a while to compile.
         monkeypatch.setattr(checkup, "_LAYERS", checkup._LAYERS[:1])

@@ -40,7 +40,7 @@ def only_message(stderr):
     return line
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_with_no_arguments_it_passes_80_percent_and_leaves_weights_that_do_too(capsys):
     assert main(["train"]) == 0
     assert [list(line) for line in metrics()] == [["epoch", "loss", "accuracy", "seconds"]] * 2
@@ -161,7 +161,7 @@ def test_resume_finds_the_run_and_its_data_however_it_is_written(capsys):
     assert [line["epoch"] for line in metrics()] == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(tmp_path):
     assert kills.trial(tmp_path / "trial", kills=3, device="cpu").differing == []
 
@@ -176,6 +176,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_bits_of_an_unbroken_one(tm
     ],
     ids=["ctrl-c", "sigterm", "closed pipe"],
 )
+@pytest.mark.thorough
 def test_a_stopped_run_gives_one_message_and_keeps_its_epochs(stop, status, message):
     # A test runner started in the background ignores SIGINT, and its children would inherit that.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

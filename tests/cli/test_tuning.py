@@ -104,7 +104,7 @@ def test_what_is_not_supported_is_refused_by_name(cli, command, status, cause):
     assert cause in cli(command, status)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_a_tuned_model_is_served_from_the_database(cli, device):
     flags = f"--model small_cnn --input 4x1x12x12 --device {device}"
     assert "searched 8 problems" in cli(f"tune {flags}")

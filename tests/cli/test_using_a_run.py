@@ -64,6 +64,7 @@ class Page(HTMLParser):
 
 
 @needs_posix
+@pytest.mark.thorough
 def test_pictures_of_many_sizes_are_learnt_evaluated_and_predicted_and_odd_names_stay_text(command):
     write_pictures(Path("all/train"), NAMES, sizes=((120, 80), (90, 70), (33, 21)))
     write_pictures(Path("all/val"), NAMES, count=6, sizes=((13, 9),), seed=1)
@@ -91,6 +92,7 @@ def test_a_files_name_in_a_message_cannot_command_the_terminal(command):
     assert r"cannot read a\x1b[2Jb" in command("train a\x1b[2Jb", status=1)
 
 
+@pytest.mark.thorough
 def test_a_table_gets_the_tabular_network_and_its_own_split_is_found_again(command):
     write_table(Path("a.csv"))
     assert "model   tabular" in command("train a.csv --epochs 8")
@@ -139,7 +141,7 @@ def in_onnx_runtime(path, inputs):
     return [classes[n] for n in logits.argmax(1)], (powers / powers.sum(1, keepdims=True)).max(1)
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_photographs_are_fine_tuned_from_resnet_18_and_onnx_runtime_agrees_with_predict(command, monkeypatch):
     use_weights("resnet18", monkeypatch)
     write_pictures(Path("all"), count=15, sizes=((120, 80), (90, 70)))

@@ -177,6 +177,7 @@ def test_fused_kernels_of_drawn_networks_match_their_subgraphs(fusing, pytestcon
 
 
 @pytest.mark.thorough
+@emulated_only_if_exhaustive
 def test_drawn_networks_train_the_same_fused_as_not(fusing, pytestconfig):
     for drawn in sample(networks, pytestconfig.getoption("--examples") or (4 if is_gpu(fusing) else 2), "training"):
         drawn = drawn._replace(precision="fp32")

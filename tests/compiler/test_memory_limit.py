@@ -111,7 +111,8 @@ def check_random_network(seed, device):
     check(int(rng.integers(least, peak)))
 
 
-@pytest.mark.parametrize("seed", exhaustive_but([1], [1, 3]))
+@pytest.mark.parametrize("seed", [1, 3])
+@pytest.mark.exhaustive
 def test_a_random_network_keeps_within_a_random_limit_and_trains_the_same(seed):
     check_random_network(seed, md.device("reference"))
 

@@ -113,6 +113,7 @@ def test_only_the_first_shapes_of_a_compiled_function_are_fixed_unless_bits_must
         assert fixed(8, 9) == [False, False]
 
 
+@pytest.mark.thorough
 def test_a_thousand_shapes_leave_the_caches_bounded():
     def function(x):
         return (x * x).sum(1)

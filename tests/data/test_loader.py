@@ -95,6 +95,7 @@ def test_labels_that_are_no_class_numbers_are_refused():
         Samples(np.zeros((2, 1), "f4"), np.array([1, 2]), ("cat", "dog"))
 
 
+@pytest.mark.thorough
 def test_0_1_and_4_workers_give_the_same_batches(pictures):
     alone, *others = (read(Loader(pictures, 8, device="cpu", seed=1, workers=n)) for n in (0, 1, 4))
     np.testing.assert_equal(others, [alone, alone])

@@ -58,6 +58,7 @@ def test_ranks_with_uneven_and_empty_shares_follow_one_process(trained, ranks, d
         assert not np.array_equal(other["mask"], first["mask"])
 
 
+@pytest.mark.thorough
 def test_every_rank_undoes_an_fp16_step_in_which_one_overflowed(tmp_path):
     run(2, *JOB, "overflow", "reference", tmp_path)
     for rank, mode in itertools.product(range(2), ["eager", "compiled"]):
@@ -67,6 +68,7 @@ def test_every_rank_undoes_an_fp16_step_in_which_one_overflowed(tmp_path):
         assert not np.array_equal(after["1.running_mean"], before["1.running_mean"])
 
 
+@pytest.mark.thorough
 def test_buckets_start_before_backward_has_ended(device):
     launches = run(1, *JOB, "order", device, "").stdout.splitlines()[-1].split()
     convolutions = [n for n, name in enumerate(launches) if name == "ConvBackwardFilter"]
@@ -75,7 +77,10 @@ def test_buckets_start_before_backward_has_ended(device):
         assert "AllReduce" in launches[earlier:later]
 
 
-@pytest.mark.parametrize(("how", "said"), [("raises", "the second rank met something bad"), ("killed", "signal 9")])
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [("raises", "the second rank met something bad"), pytest.param("killed", "signal 9", marks=pytest.mark.exhaustive)],
+)
 def test_a_rank_that_fails_ends_the_job_with_its_error(how, said):
     done = run(2, *JOB, "fail", "cpu", "", how, check=False)
     assert done.returncode

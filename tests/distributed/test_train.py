@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 from tests.data.files import stripes
 from tests.distributed import command, run
+from tests.support.tiers import exhaustive_but
 
 pytestmark = pytest.mark.thorough
 
@@ -19,7 +20,6 @@ MODEL = """
 import os, signal
 from minidl import distributed, layers
 from minidl.training.keeper import Keeper
-from tests.support.tiers import exhaustive_but
 
 def after_step(self, usual=Keeper.after_step):
     progress, mishap = self.trainer.progress, os.environ.get("MISHAP")
@@ -91,6 +91,7 @@ def test_ranks_follow_one_process_and_only_the_first_speaks(train, alone, tmp_pa
     assert "sums over ranks" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.exhaustive
 def test_batch_norm_can_keep_to_each_ranks_share(train, alone, tmp_path):
     run(2, *train(tmp_path, "--no-sync-batch-norm"))
     assert not np.allclose(outcome(tmp_path)["1.running_var"], alone["1.running_var"], rtol=1e-4)
@@ -112,6 +113,7 @@ def test_one_ranks_mishap_ends_the_job_and_it_resumes_on_any_number(train, alone
     assert_follows(tmp_path, alone)
 
 
+@pytest.mark.exhaustive
 def test_ctrl_c_at_mpiexec_saves_the_run(train, tmp_path):
     arguments = command(2, *train(tmp_path, "--epochs", "1000000", "--save-every", "1000"))
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:

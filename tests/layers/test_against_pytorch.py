@@ -343,6 +343,7 @@ def assert_agree(example, device, mode, dtype, tolerance):
 
 
 @pytest.mark.parametrize("name", TWINS)
+@pytest.mark.thorough
 def test_the_reference_agrees_with_pytorch(name):
     tolerance = 1e-7 if name == "accuracy" else 1e-11  # which is always float32
     for_all(TWINS[name], lambda example: assert_agree(example, "reference", lambda f: f, FLOAT64, tolerance), name)

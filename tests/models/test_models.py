@@ -26,6 +26,7 @@ def test_a_model_has_the_published_number_of_parameters(name, classes, count):
 
 
 @pytest.mark.parametrize("name", models.NETWORKS)
+@pytest.mark.thorough
 def test_every_model_takes_a_number_of_classes(name):
     assert getattr(models, name)(classes=7).setup((1, 32, 34)) == ((7, 32, 34) if name == "unet" else (7,))
     with pytest.raises(md.MinidlError, match="classes must be"):

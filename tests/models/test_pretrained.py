@@ -95,7 +95,7 @@ def test_a_config_gives_the_statistics_and_tells_variants_with_equal_shapes_apar
         ("efficientnet_b0", "classifier", "blocks.5.3.se.conv_reduce.weight", (48, 1152, 1, 1)),
     ],
 )
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_the_newer_networks_load_timms_names_and_are_fine_tuned_by_their_head(tmp_path, name, head, inner, shape):
     (model := getattr(md.models, name)(4)).setup((3, 32, 32))
     save_file(weights := model.state_dict(), path := tmp_path / "model.safetensors")

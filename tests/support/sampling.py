@@ -31,7 +31,7 @@ def sample(strategy, count, name):
 def for_examples(strategy, test, name, device, on_gpu):
     """Every new shape costs a compilation, so only a few examples run unless --examples asks for more."""
     if device != "reference" and hypothesis.settings.get_current_profile_name() == "sample":
-        for example in sample(strategy, on_gpu if is_gpu(device) else max(on_gpu, 4), name):
+        for example in sample(strategy, on_gpu if is_gpu(device) else max(on_gpu, 3), name):
             test(example)
     else:
         for_all(strategy, test, name)

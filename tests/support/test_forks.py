@@ -103,6 +103,7 @@ def test_a_loader_gives_right_batches_in_children_even_from_the_middle_of_an_epo
     ],
     ids=["in a kernel", "in a compiled function", "tracing", "compiling"],
 )
+@pytest.mark.thorough
 def test_a_process_ends_cleanly_while_daemon_threads_are_busy(work):
     script = f"""
         import itertools

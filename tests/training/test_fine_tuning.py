@@ -51,6 +51,7 @@ def test_what_a_user_has_frozen_stays_frozen(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [2, 6], ids=["in the head's epochs", "in the body's"])
+@pytest.mark.thorough
 def test_fine_tuning_resumes_to_the_same_bits(tmp_path, monkeypatch, steps):
     def stop(keeper, after_step=Keeper.after_step):
         after_step(keeper)

@@ -69,6 +69,7 @@ def test_a_task_is_learnt_opened_again_and_exported(case):
 
 
 @pytest.mark.parametrize("case", ["skewed quantity", "several labels", "masks", "tokens"])
+@pytest.mark.thorough
 def test_a_stopped_run_of_any_task_resumes_to_the_same_bits(case, device, monkeypatch):
     def stopping(keeper, after_step=Keeper.after_step):
         if (keeper.trainer.progress.epoch, keeper.trainer.progress.steps) == (2, 3):

@@ -78,7 +78,7 @@ def test_a_record_cannot_talk_a_candidate_under_the_limit():
     assert FakeDevice(LADDER).pick(prefer="no_workspace").algorithm == "none"
 
 
-@pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_eight_processes_each_add_a_record():
     program = "import sys; from tests.tuning.fakes import *; print(flush=True); input(); FakeDevice().tune(width={})"
     commands = [[sys.executable, "-W", "error", "-c", program.format(width)] for width in range(1, 9)]

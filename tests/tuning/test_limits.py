@@ -43,6 +43,7 @@ def test_the_oracle_agrees_with_the_reference_on_the_whole_batch(drawn):
 @anywhere
 @settings(max_examples=10)
 @given(geometries(), st.integers(1, 9), st.sampled_from([3, 16]), st.sampled_from(PREFERENCES), st.integers(0, 19))
+@pytest.mark.thorough
 def test_the_workspace_really_allocated_never_passes_the_limit(name, geometry, batch, channels, prefer, power):
     (kernel, size, options), device, limit = geometry, md.device(name), 2**power - 1
     layer, x = layers.Convolution(16, kernel, bias=False, **options).to_device(device), normal(batch, channels, *size)

@@ -49,6 +49,12 @@ def test_fastest_uses_a_measurement_that_covers_its_candidates(fake):
     assert fake.pick().algorithm == "huge"
 
 
+def test_a_deterministic_choice_ignores_what_was_measured(fake):
+    fake.pick(prefer="autotune")
+    assert fake.pick(workspace_byte_limit=16 * MIB).algorithm == "none"
+    assert fake.pick(workspace_byte_limit=16 * MIB, deterministic=True).algorithm == "medium"
+
+
 def test_when_nothing_fits_the_error_names_the_smallest_limit_that_would():
     with pytest.raises(md.MinidlError, match=f"would work is {8 * MIB}"):
         FakeDevice(Fake(HUGE, MEDIUM)).pick(prefer="no_workspace")

@@ -263,7 +263,7 @@ def test_work_that_is_cut_into_blocks_is_right(name):
         assert_right(solver, problem, itertools.chain(*own), context)
 
 
-@pytest.mark.parametrize("isa", ISAS.values(), **by_name)
+@pytest.mark.parametrize("isa", exhaustive_but(runnable()[:1], ISAS.values()))
 @pytest.mark.thorough
 def test_a_transformed_filter_too_large_for_the_cache_is_stored_past_it_in_whole_lines(isa):
     solver = solver_for(isa, more_threads=3)
@@ -292,6 +292,7 @@ def test_a_step_aligns_the_workspace_that_such_stores_need(precision):
 
 
 @pytest.mark.parametrize("isa", [isa for isa in ISAS.values() if isa not in runnable()], **by_name)
+@pytest.mark.thorough
 def test_sets_that_cannot_run_here_compile(isa):
     solver, compiled = solver_for(isa), set()
     shapes = ((9, 9, 3, 3), 1), ((9, 1, 3, 3), 1), ((9, 1, 3, 3), 9)
@@ -359,6 +360,7 @@ for got, expected in zip(ours, results(), strict=True):
 """
 
 
+@pytest.mark.thorough
 def test_sixteen_threads_give_the_same_bits_every_time():
     subprocess.run([sys.executable, "-c", REPEATED], env=os.environ | {"MINIDL_THREADS": "16"}, check=True, timeout=120)
 

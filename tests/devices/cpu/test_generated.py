@@ -19,6 +19,7 @@ from tests.ops.check import assert_engines, check, evaluate, in_float64
 from tests.ops.table import ROWS
 from tests.support.arrays import assert_within_rounding, normal
 from tests.support.sampling import sample
+from tests.support.tiers import exhaustive_but
 from tests.support.watching import choices_of
 
 
@@ -66,12 +67,14 @@ def test_each_sets_own_share_of_the_ops_matches_the_reference(cpu):
     assert_rows_match(ROWS[list(isa.ISAS).index(cpu.isa.name) :: len(isa.ISAS)], cpu, examples=1)
 
 
+@pytest.mark.thorough
 def test_residual_blocks_match_their_subgraphs(cpu):
     with guarded(cpu), each_fused_kernel_checked(cpu) as checked:
         trained(BLOCKS._replace(precision="fp32"), cpu, md.compile, steps=1)
     assert any(spec.bits for problem in checked for spec in problem.outputs)
 
 
+@pytest.mark.parametrize("cpu", exhaustive_but(isa.runnable()[:2], isa.runnable()), indirect=True)
 @pytest.mark.thorough
 def test_channel_counts_below_at_and_between_vector_widths(cpu):
     def function(x, scale):

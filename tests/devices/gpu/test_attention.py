@@ -13,6 +13,7 @@ from tests.devices.attention_cases import Case, assert_candidates_match, assert_
 from tests.devices.gpu.candidates import assert_compiles
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close_to_scale, normal
+from tests.support.tiers import thorough_but
 from tests.support.watching import choices_of
 
 NAN, INF = np.nan, np.inf
@@ -52,9 +53,7 @@ FUSED = {
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name == "everything" else [pytest.mark.thorough]) for name in TILED]
-)
+@pytest.mark.parametrize("name", thorough_but(["everything"], TILED))
 def test_the_tiled_kernels_match_the_decomposition_in_the_emulator(name):
     device = EmulatedGpu(TiledAttention)
     device.selector.solvers[1:] = md.device("reference").selector.solvers

@@ -13,6 +13,7 @@ from minidl.ir.dtypes import as_dtype
 from minidl.ir.spec import Spec
 from tests.devices.gpu.candidates import assert_compiles
 from tests.devices.gpu.emulator import COMPILER, TARGET, EmulatedGpu
+from tests.support.tiers import thorough_but
 from tests.support.watching import poisoned
 
 H100 = TARGET._replace(multiprocessors=132)
@@ -98,9 +99,7 @@ def assert_matches_the_reference(function, shapes, dtype, device, fixed_sizes):
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.thorough) for name in CASES]
-)
+@pytest.mark.parametrize("name", thorough_but(QUICK, CASES))
 @pytest.mark.parametrize("fixed_sizes", [True, False], ids=["fixed", "open"])
 def test_emulated_kernels_match_the_reference(name, fixed_sizes):
     function, *shapes = CASES[name]
