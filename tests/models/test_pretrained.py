@@ -11,13 +11,12 @@ import minidl as md
 from minidl.support.errors import ArgumentError, FileError
 from minidl.training import fine_tuning
 from tests.support.hub import use_weights
-from tests.support.tiers import exhaustive_but
 
 PHOTOGRAPHS = [Path(skimage.__file__).parent / "data" / name for name in ("chelsea.png", "coffee.png")]
 
 
-@pytest.mark.parametrize("name", exhaustive_but(["resnet18"], ["resnet18", "resnet50"]))
-@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.exhaustive
 def test_the_logits_are_pytorchs_and_name_the_cat_and_the_coffee(name, device, monkeypatch):
     path = use_weights(name, monkeypatch)
     model = getattr(md.models, name)(pretrained=f"timm/{name}.a1_in1k").to_device(device).eval()

@@ -20,11 +20,13 @@ def cases():
     return conformance.node_cases()
 
 
+@pytest.mark.exhaustive
 def test_onnxs_cases_pass_but_for_the_listed_ones(cases):
     """The expanded cases, which spell an operator out in others, are left to the full run."""
     assert conformance.surprises([case for case in cases if "_expanded" not in case.name], "reference") == {}
 
 
+@pytest.mark.exhaustive
 def test_the_manual_counts_the_cases_and_lists_the_operators(cases):
     rows = conformance.exclusions()
     excluded = collections.Counter(rows.index(row) for case in cases if (row := conformance.excluded_by(case, rows)))

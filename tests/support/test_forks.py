@@ -71,6 +71,7 @@ def test_a_child_runs_whenever_it_is_forked_from_threads_that_open_trace_and_com
 
 
 @needs_fork
+@pytest.mark.thorough
 def test_a_loader_gives_right_batches_in_children_even_from_the_middle_of_an_epoch(tmp_path):
     script = """
         from minidl.data import Loader, decoders, loader as module

@@ -83,6 +83,7 @@ def test_the_exported_model_carries_the_encoding_and_describes_its_input(model):
 
 
 @pytest.mark.filterwarnings("ignore:.*may not be reliable")
+@pytest.mark.thorough
 def test_the_encoding_knows_only_the_training_rows_and_takes_a_data_sets_arrays():
     kinds = np.array(["b", "c", "d", "a"])[[*[0, 1, 2] * 10, 3]]
     write("a.csv", kind=kinds, x=np.arange(31) / 2, label=["yes", "no", "no"] * 10 + ["no"])

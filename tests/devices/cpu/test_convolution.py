@@ -145,7 +145,7 @@ TIERS = {"avx": pytest.mark.exhaustive, "generic": pytest.mark.thorough}
     ("isa", "rank"),
     [
         *(pytest.param(isa, 2, id=isa.name, marks=TIERS.get(isa.name, [])) for isa in runnable()),
-        pytest.param(runnable()[0], 3, id="3d"),
+        pytest.param(runnable()[0], 3, id="3d", marks=pytest.mark.thorough),
     ],
 )
 @pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])

@@ -89,7 +89,7 @@ def test_channel_counts_below_at_and_between_vector_widths(cpu):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(ROWS[::6], id="some"), pytest.param(ROWS, id="all", marks=pytest.mark.exhaustive)],
+    params=[pytest.param(ROWS[::10], id="some"), pytest.param(ROWS, id="all", marks=pytest.mark.exhaustive)],
 )
 def rows(request):
     return request.param

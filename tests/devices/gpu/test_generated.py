@@ -13,7 +13,7 @@ pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
-@pytest.mark.parametrize("row", exhaustive_but(ROWS[::4], ROWS))
+@pytest.mark.parametrize("row", exhaustive_but(ROWS[1::4], ROWS))
 def test_generated_kernels_match_the_reference_and_compile(row, pytestconfig):
     device = EmulatedGpu()
     for case in sample(row.cases(), pytestconfig.getoption("--examples") or 1, row.name):

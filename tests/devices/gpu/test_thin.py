@@ -64,6 +64,7 @@ def check_drawn(device, count, rank):
 
 @needs_compiler
 @pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.thorough
 def test_every_packing_matches_the_reference_and_compiles(pytestconfig, rank):
     device = emulated()
     check_drawn(device, pytestconfig.getoption("--examples") or 1, rank)
