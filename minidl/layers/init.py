@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
 from minidl.support.arguments import one_of, real
+from minidl.support.cores import usable_cores
 from minidl.support.errors import ArgumentError, ShapeError
 
 __all__ = [
@@ -28,6 +30,20 @@ __all__ = [
 ]
 
 Initialiser = Callable[[Shape, np.random.Generator], Array]
+
+BLOCK = 2**17  # A larger weight is drawn in blocks of this size, side by side.
+
+
+def standard_normal(shape: Shape, generator: np.random.Generator) -> Array:
+    """Return normal values in float32. Each block has a generator of its own, so the number of cores changes none."""
+    if math.prod(shape) <= BLOCK:
+        return generator.standard_normal(shape, np.float32)
+    values = np.empty(math.prod(shape), np.float32)
+    blocks = np.split(values, range(BLOCK, values.size, BLOCK))
+    generators = map(np.random.default_rng, generator.integers(2**63, size=len(blocks)))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        list(pool.map(lambda own, block: own.standard_normal(out=block, dtype=np.float32), generators, blocks))
+    return values.reshape(shape)
 
 
 def drawn(initialiser: Initialiser, shape: Shape) -> Array:

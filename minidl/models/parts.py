@@ -10,7 +10,7 @@ from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
 from minidl.layers import Convolution, Layer
-from minidl.layers.init import Initialiser
+from minidl.layers.init import Initialiser, standard_normal
 
 
 class Backbone(Layer):
@@ -33,7 +33,7 @@ def head_of(model: Layer) -> Layer | None:
 
 def he_normal(shape: Shape, generator: np.random.Generator) -> Array:
     """A filter of variance 2 / fan-out, which keeps the size of gradients through a ReLU."""
-    values = generator.standard_normal(shape, np.float32)
+    values = standard_normal(shape, generator)
     values *= math.sqrt(2 / (shape[0] * math.prod(shape[2:])))
     return values
 
