@@ -150,6 +150,8 @@ def main(argv=None):
     targets = {int(limit * GIB): np.inf for limit in given.limits} | TARGETS
     for row in [workloads.ROWS[name] for name in given.only] if device.asynchronous else ():
         print(title := f"{row.title}, batch {row.batch}")
+        gc.collect()
+        device.release_unused_memory()  # Or these weights would be cut from the last row's arena, and keep all of it.
         step, inputs = workloads.build(row, device)
         results[title] = {"minidl": limited(step.__wrapped__, inputs, device, lambda peak: targets)}
         del step, inputs
