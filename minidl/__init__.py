@@ -15,9 +15,9 @@ from minidl.core.settings import set_default_settings, settings
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.calling import record
-from minidl.layers.checking import check_gradients
+from minidl.layers.gradient_check import check_gradients
 from minidl.ops.control import cond, scan
-from minidl.support import habits as _habits
+from minidl.support import torch_names as _torch_names
 from minidl.support.errors import MinidlError
 
 _implement(_FUSER)
@@ -66,7 +66,7 @@ else:
         if name in ("load", "save"):
             return getattr(importlib.import_module("minidl.training.saving"), name)
         functions = {each: f"Write md.ops.{each}" for each in ops.__all__}
-        return _habits.module_getattr("minidl", functions | _habits.PACKAGE)(name)
+        return _torch_names.module_getattr("minidl", functions | _torch_names.PACKAGE)(name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

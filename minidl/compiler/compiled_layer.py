@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minidl.layers.layer import Layer
-from minidl.support.structure import Wrapper
+from minidl.support.containers import Wrapper
 
 
 class CompiledLayer(Wrapper):

@@ -9,24 +9,24 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
-from minidl.compiler.arguments import Flat, Key, describe_settings
 from minidl.compiler.compiled_layer import CompiledLayer, compiled_layer
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
-from minidl.compiler.retracing import Tracer
-from minidl.compiler.trace import Recording, Replay
+from minidl.compiler.tracing.arguments import Flat, Key, describe_settings
+from minidl.compiler.tracing.recording import Recording, Replay
+from minidl.compiler.tracing.tracer import Tracer
 from minidl.core.dispatch import open_tapes
 from minidl.core.settings import current_scope
 from minidl.core.trace import tracing
 from minidl.ir.scope import Settings
 from minidl.layers.calling import observers
 from minidl.layers.layer import Layer
+from minidl.support.containers import Wrapper
 from minidl.support.context import without_collecting
 from minidl.support.errors import ArgumentError, DeviceMemoryError
 from minidl.support.forks import Lock
 from minidl.support.sizes import parse_bytes
-from minidl.support.structure import Wrapper
 
 CACHED_PROGRAMS = 32
 TRACES_BEFORE_WARNING = 8
@@ -164,8 +164,8 @@ class Compiled(Wrapper):
         now = _circumstances()
         for circumstances, replay, _ in self._entries:
             if circumstances == now and replay.arguments.matches(arguments):
-                if places := replay.guards.broken():
-                    return places[0].describe_change()
+                if changed := replay.guards.broken():
+                    return changed[0].describe_change()
                 if replay.fixed:
                     return "its code needs the value of a float argument, and that has changed"
                 if replay.steps:

@@ -53,7 +53,7 @@ def traced_input(value: Any, convert: Callable[..., Array], *settings: Hashable)
     """Return the array `convert(value, *settings)` as an input of the trace, if `value` follows from open integers.
 
     A compiled function's integer arguments, and what Python and NumPy compute from them, are stand-ins that have the
-    method used here: see `compiler/spares.py`. The tensor has no device yet.
+    method used here: see `compiler/stand_ins/symbols.py`. The tensor has no device yet.
     """
     if tracing.get() is not None:
         for leaf in tree.leaves_of(value) if type(value) in (list, tuple) else (value,):

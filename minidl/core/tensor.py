@@ -23,7 +23,7 @@ from minidl.ir.layout import Order, order_of, row_major
 from minidl.ir.spec import Shape, Spec
 from minidl.support.arguments import flag
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
-from minidl.support.habits import Size
+from minidl.support.torch_names import Size
 
 
 class Methods(NamedTuple):

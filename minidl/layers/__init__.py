@@ -35,7 +35,7 @@ from minidl.layers.shaping import (
     Upsampling,
 )
 from minidl.layers.transformer import MLP, RotaryPositions, SelfAttention, TransformerBlock
-from minidl.support import habits as _habits
+from minidl.support import torch_names as _torch_names
 
 __all__ = [
     "GELU",
@@ -91,4 +91,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # which would take the module to have every name
-    __getattr__ = _habits.module_getattr(__name__, _habits.LAYERS)
+    __getattr__ = _torch_names.module_getattr(__name__, _torch_names.LAYERS)

@@ -15,7 +15,7 @@ from minidl.core.tensor import Variable
 from minidl.ir.dtypes import FLOAT32, FLOATS, Array, DType
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Shape
-from minidl.support import structure
+from minidl.support import containers
 
 Outline = tuple[tuple[Any, ...], dict[str, Any]]  # A call's inputs and options, with a Value for each tensor.
 
@@ -74,19 +74,19 @@ class LayerBase:
 
     def _members(self, kind: Any) -> list[tuple[str, Any]]:
         """Return the attributes of a type, and those inside containers, each under its dotted name."""
-        return structure.search(kind, self._attributes().items())
+        return containers.search(kind, self._attributes().items())
 
     def _named_layers(self, prefix: str = "", above: tuple[LayerBase, ...] = ()) -> Iterator[tuple[str, Any]]:
         """Yield this layer and every layer below it, parents first, each under its path."""
         yield prefix, self
         for name, child in self._members(LayerBase):
             if child is not self and not any(child is ancestor for ancestor in above):
-                yield from child._named_layers(structure.joined(prefix, name), (*above, self))
+                yield from child._named_layers(containers.joined(prefix, name), (*above, self))
 
     def _named_variables(self) -> list[tuple[str, Variable]]:
         """Return the Variables of the whole tree. A tied Variable appears under each of its names."""
         return [
-            (structure.joined(prefix, name), variable)
+            (containers.joined(prefix, name), variable)
             for prefix, layer in self._named_layers()
             for name, variable in layer._members(Variable)
         ]

@@ -29,9 +29,9 @@ from minidl.layers import state
 from minidl.layers.base import LayerBase, Outline
 from minidl.ops import stop_gradient
 from minidl.support import tree
+from minidl.support.containers import unwrapped
 from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
-from minidl.support.structure import unwrapped
 
 observers: ContextVar[tuple[tuple[LayerBase, list[Any]], ...]] = ContextVar("observers", default=())
 

@@ -17,10 +17,11 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOAT32, FLOATS, Array, as_dtype, widened
 from minidl.ir.graph import Value
 from minidl.ir.spec import Shape, Spec
-from minidl.layers import calling, describing, state
+from minidl.layers import calling, state
 from minidl.layers.base import LayerBase, Outline
 from minidl.layers.init import Initialiser, drawn
-from minidl.support import habits, structure, tree
+from minidl.layers.summary import as_text, summary_table
+from minidl.support import containers, torch_names, tree
 from minidl.support.arguments import flag, is_integer, sizes
 from minidl.support.errors import ArgumentError, DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
 
@@ -104,10 +105,10 @@ class Layer(LayerBase):
         call = self._outline(sample_shapes, dtype) if sample_shapes else self._first_call
         if call is None:
             raise StateError("this model has not seen an input. Give one sample's shape, as in summary((3, 224, 224)).")
-        print(describing.summary(self, call))
+        print(summary_table(self, call))
 
     def __repr__(self) -> str:
-        return describing.as_text(self)
+        return as_text(self)
 
     def _outline(self, sample_shapes: Sequence[Sequence[int]], dtype: Any) -> Outline:
         dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(sample_shapes)
@@ -140,7 +141,7 @@ class Layer(LayerBase):
             (parent, name, child)
             for path, parent in self._named_layers()
             for name, child in parent._members(Layer)
-            if (structure.joined(path, name) == old if isinstance(old, str) else child is structure.unwrapped(old))
+            if (containers.joined(path, name) == old if isinstance(old, str) else child is containers.unwrapped(old))
         ]
         if not places:
             raise ArgumentError(f"this model does not hold {old!r:.80}. model.named_layers() lists what it holds.")
@@ -152,8 +153,8 @@ class Layer(LayerBase):
     def _put(self, name: str, child: Layer) -> None:
         """Put a child in the place of the one that has this name."""
         attributes = self._attributes().items()
-        key, value = next(each for each in attributes if name in dict(structure.members(*each)))
-        setattr(self, key, structure.with_member(value, key, name, child))
+        key, value = next(each for each in attributes if name in dict(containers.members(*each)))
+        setattr(self, key, containers.with_member(value, key, name, child))
 
     # Modes and placement
 
@@ -277,7 +278,7 @@ class Layer(LayerBase):
                 f"{type(self).__name__}.{name} is a Variable, and a plain value in its place would be neither trained "
                 f"nor saved. Write layer.{name}.assign(value), or put in an md.Variable."
             )
-        for _, member in structure.members(name, value):
+        for _, member in containers.members(name, value):
             if isinstance(member, Layer):
                 self._adopt(member)
         super().__setattr__(name, value)
@@ -290,8 +291,8 @@ class Layer(LayerBase):
     if not TYPE_CHECKING:  # which would take it to mean that a layer has every attribute
 
         def __getattr__(self, name: str) -> Any:
-            if name in habits.LAYER:
-                raise habits.error(f"a layer has no {name}", habits.LAYER[name])
+            if name in torch_names.LAYER:
+                raise torch_names.error(f"a layer has no {name}", torch_names.LAYER[name])
             if not (self._built or name.startswith("_") or hasattr(type(self), name)):
                 state.build_if_sized(self)
                 if not self._built:

@@ -16,11 +16,11 @@ from minidl.core.tensor import Variable
 from minidl.core.trace import unobserved
 from minidl.ir.dtypes import Array, DType
 from minidl.layers.base import LayerBase
-from minidl.layers.hidden import refuse_hidden
+from minidl.layers.unregistered import refuse_hidden
+from minidl.support.containers import joined
 from minidl.support.errors import ShapeError, StateError
 from minidl.support.forks import Lock
 from minidl.support.interrupts import uninterrupted
-from minidl.support.structure import joined
 
 setting_up = Lock()  # It is held while a layer is built, or placed by its first call.
 being_built: set[int] = set()  # Such a layer counts as built a moment before it has its loaded values.

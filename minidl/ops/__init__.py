@@ -60,7 +60,7 @@ from minidl.ops.statistics import all, any, count_nonzero, logsumexp, norm, prod
 from minidl.ops.summation import einsum
 from minidl.ops.ufuncs import enter as _enter
 from minidl.ops.warping import affine_grid, grid_sample, pixel_shuffle, pixel_unshuffle
-from minidl.support import habits as _habits
+from minidl.support import torch_names as _torch_names
 
 # The other names that the array API standard and NumPy have. A tensor never changes, so an empty one holds zeros.
 acos, acosh, asin, asinh, atan, atan2, atanh = arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh
@@ -97,7 +97,7 @@ __all__ = [
 
 _implement(_METHODS)
 _enter({name: globals()[name] for name in __all__})
-_habits.refuse_on(_Tensor, "a tensor", {name: f"Write ops.{name}(x)" for name in __all__} | _habits.TENSOR)
+_torch_names.refuse_on(_Tensor, "a tensor", {name: f"Write ops.{name}(x)" for name in __all__} | _torch_names.TENSOR)
 
 if not TYPE_CHECKING:  # which would take the module to have every name
-    __getattr__ = _habits.module_getattr(__name__, _habits.OPS)
+    __getattr__ = _torch_names.module_getattr(__name__, _torch_names.OPS)

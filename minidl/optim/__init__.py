@@ -11,7 +11,7 @@ from minidl.optim.gradients import clip_by_global_norm, global_norm
 from minidl.optim.optimizer import Optimizer
 from minidl.optim.rules import SGD, AdaGrad, Adam, AdamW, RMSProp
 from minidl.optim.schedules import CosineDecay, ExponentialDecay, OneCycle, StepDecay, WarmUp
-from minidl.support import habits as _habits
+from minidl.support import torch_names as _torch_names
 
 __all__ = [
     "SGD",
@@ -32,4 +32,4 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # which would take the module to have every name
-    __getattr__ = _habits.module_getattr(__name__, _habits.OPTIM)
+    __getattr__ = _torch_names.module_getattr(__name__, _torch_names.OPTIM)

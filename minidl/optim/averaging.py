@@ -14,9 +14,9 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, INT64
 from minidl.layers import Layer
 from minidl.support.arguments import real
+from minidl.support.containers import unwrapped
 from minidl.support.errors import ArgumentError
 from minidl.support.interrupts import uninterrupted
-from minidl.support.structure import unwrapped
 
 
 class WeightAverage(Layer):

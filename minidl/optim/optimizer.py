@@ -20,7 +20,7 @@ from minidl.optim.gradients import gradient_for
 from minidl.optim.groups import Group, Rate, Schedule, listed_variables
 from minidl.optim.slots import SlotOwner, idle_flags
 from minidl.optim.stepping import MASTER, GroupStep, Update, take_step
-from minidl.support import habits, structure
+from minidl.support import containers, torch_names
 from minidl.support.arguments import sizes
 from minidl.support.errors import ArgumentError, StateError
 from minidl.support.interrupts import uninterrupted
@@ -266,7 +266,7 @@ class Optimizer(SlotOwner):
     def _refuse_loose_state(self) -> None:
         """Raise if an optimiser of the user's keeps tensors where no checkpoint would have them."""
         own = set(self._variables)
-        for name, held in structure.search(Tensor, vars(self).items()):
+        for name, held in containers.search(Tensor, vars(self).items()):
             if held not in own and held is not self._steps and name not in self._options:
                 raise StateError(
                     f"{type(self).__name__}.{name.partition('.')[0]} holds a tensor that would not be saved. "
@@ -313,7 +313,7 @@ class Optimizer(SlotOwner):
                 self._override(group, "lr", lr)
 
 
-habits.refuse_on(Optimizer, "an optimiser", habits.OPTIMIZER)
+torch_names.refuse_on(Optimizer, "an optimiser", torch_names.OPTIMIZER)
 
 
 class ParameterGroup(Mapping[str, Any]):

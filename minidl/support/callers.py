@@ -7,7 +7,8 @@ from types import FrameType
 
 import numpy as np
 
-_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(np.__file__) + os.sep)
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep)
 
 
 def users_line() -> str:

@@ -51,7 +51,7 @@ class UnbuiltError(StateError, AttributeError):
     """A layer was asked for a Variable before its first input."""
 
 
-class HabitError(MinidlError, AttributeError):
+class TorchNameError(MinidlError, AttributeError):
     """A name of PyTorch's was used, for which minidl has another way."""
 
 

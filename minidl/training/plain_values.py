@@ -13,7 +13,7 @@ import numpy as np
 from minidl.core.state import require_match
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import Array, as_dtype
-from minidl.support import structure
+from minidl.support import containers
 from minidl.support.errors import ArgumentError, FileError
 
 DEEPEST = 64  # Containers may be nested this deep, which also stops one that holds itself.
@@ -78,9 +78,9 @@ def matched(
     entries: Mapping[str, Any], saved: Mapping[str, Any]
 ) -> tuple[list[tuple[Variable, Array]], dict[str, Any]]:
     """Return the saved values of the Variables among the entries, checked, and those of the entries that have none."""
-    variables = dict(structure.search(Variable, entries.items()))
-    arrays = dict(structure.search(np.ndarray, [(name, saved[name]) for name in entries]))
+    variables = dict(containers.search(Variable, entries.items()))
+    arrays = dict(containers.search(np.ndarray, [(name, saved[name]) for name in entries]))
     values = {name: arrays[name] for name in variables if name in arrays}
     require_match({name: variable._spec for name, variable in variables.items()}, values)
-    plain = {name: saved[name] for name, entry in entries.items() if not structure.search(Variable, [(name, entry)])}
+    plain = {name: saved[name] for name, entry in entries.items() if not containers.search(Variable, [(name, entry)])}
     return [(variable, values[name]) for name, variable in variables.items()], plain

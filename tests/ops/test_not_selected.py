@@ -8,8 +8,8 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
-from minidl.compiler.arguments import Flat
-from minidl.compiler.trace import Recording, TracePlan
+from minidl.compiler.tracing.arguments import Flat
+from minidl.compiler.tracing.recording import Recording, TracePlan
 from minidl.core.elementwise import Elementwise
 from minidl.ops.spatial import windows_cover
 from tests.support.arrays import assert_close, normal

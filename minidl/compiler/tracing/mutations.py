@@ -13,10 +13,10 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from minidl.compiler.arguments import Flat, Input
-from minidl.compiler.places import Draws, Place, Remaining
-from minidl.compiler.refusals import DRAW_WITH_OPS, PASS_IT_IN, Effect
-from minidl.compiler.trace import Change, Recording, Replay, TracePlan
+from minidl.compiler.guards.locations import Draws, Location, Remaining
+from minidl.compiler.guards.side_effects import DRAW_WITH_OPS, PASS_IT_IN, Effect
+from minidl.compiler.tracing.arguments import Flat, Input
+from minidl.compiler.tracing.recording import Change, Recording, Replay, TracePlan
 
 RUNS_TO_SETTLE = 4
 
@@ -30,13 +30,13 @@ class Traced(NamedTuple):
 
 
 def _effect_of(change: Change) -> Effect:
-    place = change.place
-    if isinstance(place, Draws):
-        return Effect(place.source, f"draws random numbers from `{place.path}`", DRAW_WITH_OPS)
-    if isinstance(place, Remaining):
-        return Effect(place.source, f"takes items from `{place.path}`", PASS_IT_IN)
+    location = change.location
+    if isinstance(location, Draws):
+        return Effect(location.source, f"draws random numbers from `{location.path}`", DRAW_WITH_OPS)
+    if isinstance(location, Remaining):
+        return Effect(location.source, f"takes items from `{location.path}`", PASS_IT_IN)
     way_out = "Keep the value in an md.Variable and assign to that, or return it and make the change outside."
-    return Effect(place.source, f"changes `{place.path}` anew at every call", way_out)
+    return Effect(location.source, f"changes `{location.path}` anew at every call", way_out)
 
 
 def _once_only(recording: Recording) -> list[Effect]:
@@ -50,10 +50,10 @@ def _has_settled(change: Change) -> bool:
     return before.matches(after)
 
 
-def _places_to_carry(function: Callable[..., Any], plan: TracePlan, first: Recording) -> list[Place]:
-    """Run the function on until it settles, and undo those runs. Return every place that it changes."""
-    carried: dict[Hashable, Place] = {place.identity: place for place in plan.carried}
-    carried |= {each.place.identity: each.place for each in first.changes if each.repeatable}
+def _locations_to_carry(function: Callable[..., Any], plan: TracePlan, first: Recording) -> list[Location]:
+    """Run the function on until it settles, and undo those runs. Return every location that it changes."""
+    carried: dict[Hashable, Location] = {location.identity: location for location in plan.carried}
+    carried |= {each.location.identity: each.location for each in first.changes if each.repeatable}
     with ExitStack() as undoing:
         for _ in range(RUNS_TO_SETTLE):
             run = Recording(function, plan._replace(carried=tuple(carried.values())))
@@ -61,7 +61,7 @@ def _places_to_carry(function: Callable[..., Any], plan: TracePlan, first: Recor
             if effects := _once_only(run):
                 raise effects[0].refusal()
             unsettled = [change for change in run.changes if not _has_settled(change)]
-            carried |= {change.place.identity: change.place for change in run.changes}
+            carried |= {change.location.identity: change.location for change in run.changes}
             if not unsettled:
                 return list(carried.values())
     raise _effect_of(unsettled[0]).refusal()
@@ -75,7 +75,7 @@ def trace(function: Callable[..., Any], plan: TracePlan) -> Traced:
         outcome = recording.outcome()
         once_only = bool(_once_only(recording))
         if recording.changes or once_only:
-            carried = _places_to_carry(function, plan, recording)
+            carried = _locations_to_carry(function, plan, recording)
             if not once_only:
                 recording.undo()
                 recording = Recording(function, plan._replace(carried=tuple(carried), open_state=open_state))

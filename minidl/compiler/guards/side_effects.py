@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minidl.compiler.modules import is_users
-from minidl.compiler.places import Source
+from minidl.compiler.guards.locations import Source
+from minidl.compiler.guards.roles import is_users
 from minidl.support.errors import TraceError
 
 PASS_IT_IN = "Do that outside the function, and pass the result as an argument."

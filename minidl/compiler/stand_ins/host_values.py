@@ -13,9 +13,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from minidl.compiler import numpy_rules
-from minidl.compiler.modules import is_users
-from minidl.compiler.spares import Spare
+from minidl.compiler.guards.roles import is_users
+from minidl.compiler.stand_ins import numpy_types
+from minidl.compiler.stand_ins.symbols import Symbol
 from minidl.core.tensor import Tensor, is_operand
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT64, FLOATS, INTEGERS
@@ -69,22 +69,22 @@ def _with_own_type(x: Any, also_numbers: bool = False) -> Any:
 def _call_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """NumPy's result, as an array, where a plain call would leave the work to NumPy."""
     if all(map(_is_on_host, inputs)) and method == "__call__" and not options and ufuncs.is_op(ufunc):
-        return _numpys_result(numpy_rules.call_ufunc(ufunc, tuple(map(_with_own_type, inputs))), inputs)
+        return _numpys_result(numpy_types.call_ufunc(ufunc, tuple(map(_with_own_type, inputs))), inputs)
     return ufuncs.call(ufunc, method, inputs, options)
 
 
-def _as_operand(spare: Spare, beside: Tensor, ufunc: np.ufunc) -> Any:
+def _as_operand(symbol: Symbol, beside: Tensor, ufunc: np.ufunc) -> Any:
     """Return an open integer, or what follows from one, as a stand-in that acts as it would beside another."""
-    value, dtype = spare._value, None
+    value, dtype = symbol._value, None
     is_numpys = isinstance(value, np.ndarray | np.generic)
     if is_numpys:
         dtype = value.dtype
     elif type(value) is float or (type(value) is int and beside.dtype in FLOATS):
         dtype = FLOAT64
     elif type(value) is int and beside.dtype in INTEGERS and _is_numpys(beside):
-        dtype = beside.dtype if np.iinfo(beside.dtype).min <= cast(int, spare) <= np.iinfo(beside.dtype).max else None
-    if dtype is None or ufunc is np.power or (x := spare._as_input(spare, np.asarray, dtype)) is None:
-        return spare._use()
+        dtype = beside.dtype if np.iinfo(beside.dtype).min <= cast(int, symbol) <= np.iinfo(beside.dtype).max else None
+    if dtype is None or ufunc is np.power or (x := symbol._as_input(symbol, np.asarray, dtype)) is None:
+        return symbol._use()
     x._number = not isinstance(value, np.ndarray)
     return as_host_value(x, is_numpys)
 
@@ -102,7 +102,7 @@ def _call_function(self: Tensor, function: Any, types: Any, inputs: Any, options
 def _as_numpy_would(function: Any, op: Callable[..., Any], inputs: Any, options: Any) -> Any:
     """An op's results, as the arrays that a function of NumPy's would give. Any may be a view of an operand."""
     given = [x for x in tree.leaves_of(inputs) if type(x) is _Array]
-    results = numpy_rules.call_function(function, op, *tree.map_leaves(_with_own_type, (inputs, options)))
+    results = numpy_types.call_function(function, op, *tree.map_leaves(_with_own_type, (inputs, options)))
     is_view = function.__name__ in _VIEWS
     for x in given:
         x._shared |= is_view
@@ -118,7 +118,7 @@ def _numpys_method(name: str) -> Callable[..., Any]:
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operator(self: Tensor, *others: Any) -> Any:
-        others = tuple(_as_operand(x, self, ufunc) if type(x) is Spare else x for x in others)
+        others = tuple(_as_operand(x, self, ufunc) if type(x) is Symbol else x for x in others)
         operands = (*others, self) if reflected else (self, *others)
         if all(map(_is_on_host, others)) and any(map(_is_numpys, operands)):
             return _call_ufunc(self, ufunc, "__call__", *operands)
@@ -219,7 +219,7 @@ _OF_NUMPY: dict[str, Any] = dict(
     **_OPERATORS,
     **{f"__i{name}__": _in_place(f"__{name}__", ufunc) for name, ufunc in _ARITHMETIC.items()},
     **{name: _array_method(getattr(Tensor, name)) for name in ("astype", "max", "min", "argmax")},
-    **{name: _array_method(partial(numpy_rules.reduce, getattr(Tensor, name))) for name in ("sum", "mean")},
+    **{name: _array_method(partial(numpy_types.reduce, getattr(Tensor, name))) for name in ("sum", "mean")},
     **{name: _array_method(getattr(Tensor, name), gives_view=True) for name in ("__getitem__", "reshape", "transpose")},
     **{name: _numpys_method(name) for name in (*_METHODS, *_VIEW_METHODS)},
     T=property(_array_method(Tensor.transpose, gives_view=True)),

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key
-from minidl.compiler.guards import Guards
-from minidl.compiler.modules import is_installed
-from minidl.compiler.objects import is_traced
-from minidl.compiler.observer import Observer
-from minidl.compiler.places import ABSENT, PLAIN, Cached, Draws, Field, Mode, Place, Source, equivalent
-from minidl.compiler.reads import Reads
-from minidl.compiler.refusals import Effect
-from minidl.compiler.results import Outcome, places_in
-from minidl.compiler.spares import Arithmetic, Spare, Step, with_results
-from minidl.compiler.stand_ins import as_host_value
+from minidl.compiler.guards.check import Guards
+from minidl.compiler.guards.introspection import is_traced
+from minidl.compiler.guards.locations import ABSENT, PLAIN, Cached, Draws, Field, Location, Mode, Source, equivalent
+from minidl.compiler.guards.observer import Observer
+from minidl.compiler.guards.reads import Reads
+from minidl.compiler.guards.roles import is_installed
+from minidl.compiler.guards.side_effects import Effect
+from minidl.compiler.stand_ins.host_values import as_host_value
+from minidl.compiler.stand_ins.symbols import Arithmetic, Step, Symbol, with_results
+from minidl.compiler.tracing.arguments import AnyOf, Flat, Input, Key, constant_key
+from minidl.compiler.tracing.results import Outcome, locations_in
 from minidl.core import random
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
@@ -35,27 +35,29 @@ class TracePlan(NamedTuple):
     """How a call is to be traced."""
 
     arguments: Flat
-    carried: tuple[Place, ...] = ()  # The places whose tensors are inputs.
+    carried: tuple[Location, ...] = ()  # The locations whose tensors are inputs.
     fixed: tuple[int, ...] = ()  # The positions of the float arguments that are not inputs.
     by_line: bool = False  # Whether to follow only the lines that run, which takes longer.
-    open_state: bool = False  # Whether the numbers in the carried places are left open, as they are only overwritten.
+    open_state: bool = (
+        False  # Whether the numbers in the carried locations are left open, as they are only overwritten.
+    )
 
 
 class Change(NamedTuple):
-    place: Place
+    location: Location
     before: Any
     after: Any
 
     @property
     def is_private(self) -> bool:
         """Whether it is an installed library's own business, as filling a cache is. To undo it could do harm."""
-        if not is_installed(self.place.source.file) or isinstance(self.place, Mode | Draws):
+        if not is_installed(self.location.source.file) or isinstance(self.location, Mode | Draws):
             return False
         return not any(map(is_traced, tree.leaves_of(self.after)))
 
     @property
     def repeatable(self) -> bool:
-        return self.place.repeatable and not self.is_private
+        return self.location.repeatable and not self.is_private
 
 
 class Replay(NamedTuple):
@@ -63,7 +65,7 @@ class Replay(NamedTuple):
 
     arguments: Flat
     fixed: list[tuple[int, Key]]  # The float arguments whose values it has taken as fixed, by position.
-    carried: list[Place]  # The places that the function changes. What they hold counts as further arguments.
+    carried: list[Location]  # The locations that the function changes. What they hold counts as further arguments.
     state: Flat | None
     steps: tuple[Step, ...]  # The arithmetic on open arguments. Its results count as further leaves.
     guards: Guards
@@ -84,7 +86,7 @@ class Replay(NamedTuple):
         if self.fixed and any(constant_key(leaves[position]) != key for position, key in self.fixed):
             return None
         if self.state is not None:
-            state = Flat.of_state([place.read() for place in self.carried])
+            state = Flat.of_state([location.read() for location in self.carried])
             if not self.state.matches(state):
                 return None
             leaves = [*leaves, *state.leaves]
@@ -131,7 +133,7 @@ class Recording:
         self._trace.as_float = as_host_value
         self._arguments, self._carried = arguments, list(carried)
         self._positions: list[int] = []
-        originals = [place.read() for place in carried]
+        originals = [location.read() for location in carried]
         self._state = Flat.of_state(originals)
         if open_state:
             keyed = zip(self._state.leaves, self._state.keys, strict=True)
@@ -169,17 +171,17 @@ class Recording:
     def undo(self, only_repeatable: bool = False) -> None:
         for change in reversed(self.changes):
             if change.repeatable if only_repeatable else not change.is_private:
-                change.place.write(change.before)
+                change.location.write(change.before)
 
-    def spares_used(self) -> set[int]:
+    def symbols_used(self) -> set[int]:
         """The positions of the leaves that were left open, but whose values turned out to matter."""
         # `type` sees through a stand-in, and a handler could hide that a builtin has rejected one.
-        if self._reads.catches_errors or any(place.key == "type" for place in self._reads.places.values()):
-            return {stand_in.position for stand_in in self._stand_ins if type(stand_in) is Spare}
+        if self._reads.catches_errors or any(location.key == "type" for location in self._reads.locations.values()):
+            return {stand_in.position for stand_in in self._stand_ins if type(stand_in) is Symbol}
         return self._arithmetic.used
 
     def changes_arguments(self) -> bool:
-        return not all(place.holds() for place in self._argument_places)
+        return not all(location.holds() for location in self._argument_locations)
 
     def reaches(self, container: object) -> bool:
         """Whether the function has a container from elsewhere than its arguments."""
@@ -203,7 +205,7 @@ class Recording:
         stand_ins, by_number = list(self.leaves), dict[int, Tensor]()
         for position, (leaf, key) in enumerate(zip(self.leaves, keys, strict=True)):
             if isinstance(key, AnyOf):
-                stand_ins[position] = Spare(leaf, position, self._arithmetic, frozenset({position}))
+                stand_ins[position] = Symbol(leaf, position, self._arithmetic, frozenset({position}))
             if not isinstance(key, Input):
                 continue
             if isinstance(leaf, Tensor) and leaf._id in by_number:
@@ -229,24 +231,24 @@ class Recording:
         for kind in tree.classes_in(structure) if structure is not None else ():
             self._reads.take(kind, kind.__name__)
         for leaf in (*self._stand_ins, *dict_keys):
-            if type(leaf) not in (*PLAIN, Spare) and not is_traced(leaf):
+            if type(leaf) not in (*PLAIN, Symbol) and not is_traced(leaf):
                 self._reads.take(leaf, f"(the {type(leaf).__name__} passed in)")
 
     def _install_state(self, originals: Sequence[Any]) -> list[Any]:
         """Put stand-ins in place of the tensors that the function carries from call to call."""
         assert self._state.structure is not None
         values = self._state.structure.unflatten(self._stand_ins[len(self._arguments.leaves) :])
-        for place, value in zip(self._carried, values, strict=True):
-            if any(type(leaf) is Spare or is_traced(leaf) for leaf in tree.leaves_of(value)):
-                place.write(value)
-        return [place.read() for place in self._carried]
+        for location, value in zip(self._carried, values, strict=True):
+            if any(type(leaf) is Symbol or is_traced(leaf) for leaf in tree.leaves_of(value)):
+                location.write(value)
+        return [location.read() for location in self._carried]
 
     def _run(self, function: Callable[..., Any], observer: Observer) -> Any:
         structure, given = self._arguments.structure, self._stand_ins[: len(self._arguments.leaves)]
         args, kwargs = structure.unflatten(given) if structure is not None else (tuple(given), {})
         # The function gets copies of the containers among its arguments. A replay makes its changes in the caller's.
         self._containers = tree.mutable_containers((args, kwargs)) if structure is not None else []
-        self._argument_places = [place.noted(self._reads.source) for place in places_in(self._containers)]
+        self._argument_locations = [location.noted(self._reads.source) for location in locations_in(self._containers)]
         token = tracing.set(self._trace)
         try:
             return observer.call(self._trace, function, args, kwargs)
@@ -257,29 +259,33 @@ class Recording:
 
     def _collect_changes(self, originals: Sequence[Any], installed: Sequence[Any]) -> None:
         self.changes: list[Change] = []
-        carried = {place.identity for place in self._carried}
-        for place in list(self._reads.places.values()):
-            if place.identity in carried or place.holds():
+        carried = {location.identity for location in self._carried}
+        for location in list(self._reads.locations.values()):
+            if location.identity in carried or location.holds():
                 continue
-            if place.seen is ABSENT and isinstance(place.read(), ModuleType):  # An import happens once, and stays.
-                self._reads.take(place.noted(place.source).seen, place.path)
-            elif self._is_own_change(place):
-                self.changes.append(Change(place, place.seen, place.read()))
-        afters = [place.read() for place in self._carried]
-        for place, original, value, after in zip(self._carried, originals, installed, afters, strict=True):
+            if location.seen is ABSENT and isinstance(
+                location.read(), ModuleType
+            ):  # An import happens once, and stays.
+                self._reads.take(location.noted(location.source).seen, location.path)
+            elif self._is_own_change(location):
+                self.changes.append(Change(location, location.seen, location.read()))
+        afters = [location.read() for location in self._carried]
+        for location, original, value, after in zip(self._carried, originals, installed, afters, strict=True):
             if equivalent(after, value):
-                place.write(original)
-            elif self._is_own_change(place):
-                self.changes.append(Change(place, original, after))
+                location.write(original)
+            elif self._is_own_change(location):
+                self.changes.append(Change(location, original, after))
 
-    def _is_own_change(self, place: Place) -> bool:
-        """Whether the function, rather than another thread, has changed a place."""
-        return self._reads.could_have_changed(place) or any(map(is_traced, tree.leaves_of(place.read())))
+    def _is_own_change(self, location: Location) -> bool:
+        """Whether the function, rather than another thread, has changed a location."""
+        return self._reads.could_have_changed(location) or any(map(is_traced, tree.leaves_of(location.read())))
 
     def outcome(self) -> Outcome:
-        """Make the graph's outputs of the result, and of what the function left in places that a replay can write."""
-        writes: list[tuple[Place | int, Any]] = [(each.place, each.after) for each in self.changes if each.repeatable]
-        writes += [(n, place.read()) for n, place in enumerate(self._argument_places) if not place.holds()]
+        """Make the graph's outputs of the result, and of what the function left where a replay can write."""
+        writes: list[tuple[Location | int, Any]] = [
+            (each.location, each.after) for each in self.changes if each.repeatable
+        ]
+        writes += [(n, location.read()) for n, location in enumerate(self._argument_locations) if not location.holds()]
         passed = {id(leaf): position for position, leaf in enumerate(self._stand_ins) if is_traced(leaf)}
         passed |= {id(container): position for position, container in enumerate(self._containers, len(self.leaves))}
         return Outcome(self._result, writes, self._trace, passed, len(self.leaves), self._reads.known)
@@ -300,26 +306,26 @@ class Recording:
             n for n, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and is_traced(self._stand_ins[n])
         ]
 
-        carried = {place.identity for place in self._carried}
-        places = [place for place in reads.places.values() if place.identity not in carried]
-        places += [Cached(cache, None, reads.path_of(cache)).noted(reads.source) for cache in reads.caches]
+        carried = {location.identity for location in self._carried}
+        locations = [location for location in reads.locations.values() if location.identity not in carried]
+        locations += [Cached(cache, None, reads.path_of(cache)).noted(reads.source) for cache in reads.caches]
         # A Variable may have been moved during the trace, before anything read it, so its buffer is noted only now.
         variables = dict.fromkeys([*self.graph.reads, *(x for x in tensors if isinstance(x, Variable))])
         for variable in variables:
             path = reads.path_of(variable) if id(variable) in reads.known else "a Variable"
-            places.append(Field(variable, "_buffer", f"the device or dtype of {path}").noted(reads.source))
+            locations.append(Field(variable, "_buffer", f"the device or dtype of {path}").noted(reads.source))
             if variable in self.graph.writes:  # These tell an optimiser whether to check a gradient, and are set once.
                 for mark, what in (("_loss_scale", "the loss scale"), ("_may_be_idle", "the accumulation")):
-                    places.append(Field(variable, mark, f"{what} of {path}").noted(reads.source))
+                    locations.append(Field(variable, mark, f"{what} of {path}").noted(reads.source))
         for scale in dict.fromkeys(x._loss_scale for x in self.graph.writes if x._loss_scale is not None):
-            places.append(Field(scale, "statistics", "the statistics of a model in fp16").noted(reads.source))
+            locations.append(Field(scale, "statistics", "the statistics of a model in fp16").noted(reads.source))
         return Replay(
             self._arguments.with_floats_at(self._fixed).without_values(),
             [(position, self._arguments.keys[position]) for position in self._fixed],
             self._carried,
             self._state.without_values() if self._carried else None,
             tuple(self._arithmetic.steps),
-            Guards(places, reads.reporting | set(map(id, variables))),
+            Guards(locations, reads.reporting | set(map(id, variables))),
             constants,
             positions,
             _aliases(self.leaves, positions, constants),

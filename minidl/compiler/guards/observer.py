@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FrameType, MethodWrapperType
 from typing import Any
 
-from minidl.compiler.bytecode import accesses
-from minidl.compiler.modules import Role, is_ours, is_users, role_of
-from minidl.compiler.objects import is_traced
-from minidl.compiler.places import Source
-from minidl.compiler.reads import Reads
-from minidl.compiler.refusals import (
+from minidl.compiler.guards.bytecode import accesses
+from minidl.compiler.guards.introspection import is_traced
+from minidl.compiler.guards.locations import Source
+from minidl.compiler.guards.reads import Reads
+from minidl.compiler.guards.roles import Role, is_ours, is_users, role_of
+from minidl.compiler.guards.side_effects import (
     DRAW_WITH_OPS,
     FILE_SYSTEM,
     PASS_IT_IN,
@@ -46,7 +46,7 @@ def _handles_signal(frame: FrameType) -> bool:
 
 
 class Observer:
-    """Tells `reads` of each frame that runs, and collects the effects that leave no mark in any place."""
+    """Tells `reads` of each frame that runs, and collects the effects that leave no mark in any location."""
 
     def __init__(self, reads: Reads, by_line: bool = False) -> None:
         # The lines that have run. They cannot be watched while a debugger or a coverage tool has the tracing hook.

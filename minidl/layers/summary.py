@@ -68,7 +68,7 @@ def _shape_text(tensors: Any) -> str:
     )
 
 
-def summary(root: LayerBase, call: Outline) -> str:
+def summary_table(root: LayerBase, call: Outline) -> str:
     calling.sketch(root, call)  # which may build children that are then to be observed
     seen: dict[int, list[Any]] = defaultdict(list)
     with holding(calling.observers, tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values())):

@@ -4,10 +4,10 @@ A first trace takes floats as inputs, leaves integers open, and takes all else a
 Where that fails, or did not serve the next call:
 
 - A float whose value the code needs, to branch on or to hand to `math`, is fixed.
-- So is an integer that is a size, an axis or an index of a list: see spares.py.
+- So is an integer that is a size, an axis or an index of a list: see stand_ins/symbols.py.
 - A container that the function changes, and has both as an argument and by another way, is passed whole, not copied.
 - An argument that differs from call to call but is never looked at, such as a file's name in a batch, is left open.
-- A place in which the caller has put another tensor becomes an input.
+- A location in which the caller has put another tensor becomes an input.
 - A number that the function overwrites unread, as in `self.temperature = temperature`, is left open.
 - Only the lines that run are followed, so that what an untaken branch would read may change freely.
 """
@@ -22,23 +22,23 @@ from typing import Any
 
 import numpy as np
 
-from minidl.compiler.arguments import AnyOf, Flat, Input, Key, constant_key, is_number
-from minidl.compiler.effects import Traced, trace
-from minidl.compiler.places import Place
-from minidl.compiler.spares import Spare
-from minidl.compiler.trace import Recording, Replay, TracePlan
+from minidl.compiler.guards.locations import Location
+from minidl.compiler.stand_ins.symbols import Symbol
+from minidl.compiler.tracing.arguments import AnyOf, Flat, Input, Key, constant_key, is_number
+from minidl.compiler.tracing.mutations import Traced, trace
+from minidl.compiler.tracing.recording import Recording, Replay, TracePlan
 from minidl.support import tree
 from minidl.support.errors import TraceError
 
 MOST_OPEN_INTEGERS = 16  # More in one call are data, such as a list of tokens.
 
 
-def _holds_other_tensors(place: Place) -> bool:
-    """Whether a place differs from what a trace saw there only in the values of tensors."""
-    if not place.repeatable or tree.mutable_containers(place.seen):
+def _holds_other_tensors(location: Location) -> bool:
+    """Whether a location differs from what a trace saw there only in the values of tensors."""
+    if not location.repeatable or tree.mutable_containers(location.seen):
         return False
-    before = Flat.of_state([place.seen])
-    return any(type(key) is Input for key in before.keys) and before.matches(Flat.of_state([place.read()]))
+    before = Flat.of_state([location.seen])
+    return any(type(key) is Input for key in before.keys) and before.matches(Flat.of_state([location.read()]))
 
 
 def _differences(arguments: Flat, earlier: Flat) -> set[int]:
@@ -48,7 +48,7 @@ def _differences(arguments: Flat, earlier: Flat) -> set[int]:
     return {
         position
         for position, (leaf, key, old) in enumerate(zip(arguments.leaves, arguments.keys, earlier.keys, strict=True))
-        if Spare.can_stand_for(leaf) and type(key) is not Input and (type(old) is AnyOf or old != key)
+        if Symbol.can_stand_for(leaf) and type(key) is not Input and (type(old) is AnyOf or old != key)
     }
 
 
@@ -82,7 +82,7 @@ class Tracer:
     def __init__(self) -> None:
         self.whole: dict[int, Any] = {}  # The containers that are not taken apart, by identity.
         self._needed: set[tuple[int, int]] = set()  # The values known to matter, by structure's hash and position.
-        self._inputs: dict[Hashable, Place] = {}
+        self._inputs: dict[Hashable, Location] = {}
         self._by_line = self._state_is_needed = False
 
     def trace(
@@ -112,42 +112,42 @@ class Tracer:
         """A trace that is indifferent to what kept the earlier ones from serving, if there is one."""
         arguments, structure = plan.arguments, hash(plan.arguments.structure)
         self._learn_from(arguments, earlier)
-        spare = _integers(arguments) | (_differences(arguments, earlier[0].arguments) if earlier else set())
+        symbolic = _integers(arguments) | (_differences(arguments, earlier[0].arguments) if earlier else set())
         has_state = any(each.carried and each.arguments.matches(arguments) for each in earlier)
         plan = plan._replace(carried=tuple(self._inputs.values()), by_line=self._by_line)
         while True:
-            spare = {position for position in spare if (structure, position) not in self._needed}
+            symbolic = {position for position in symbolic if (structure, position) not in self._needed}
             plan = plan._replace(open_state=has_state and not self._state_is_needed)
-            if not (spare or plan.carried or plan.by_line or plan.open_state):
+            if not (symbolic or plan.carried or plan.by_line or plan.open_state):
                 return None
-            keys: dict[int, Key] = {position: AnyOf(type(arguments.leaves[position])) for position in spare}
+            keys: dict[int, Key] = {position: AnyOf(type(arguments.leaves[position])) for position in symbolic}
             try:
                 traced = self._trace_somehow(function, _with_keys(plan, keys))
             except Exception as error:  # If the fault is the function's own, an ordinary trace will raise it.
-                used = spare & error.wanted_inputs if isinstance(error, TraceError) else set()
+                used = symbolic & error.wanted_inputs if isinstance(error, TraceError) else set()
                 if not used:
-                    self._needed |= {(structure, position) for position in spare}
+                    self._needed |= {(structure, position) for position in symbolic}
                     self._inputs.clear()
                     self._state_is_needed |= plan.open_state
                     return None
             else:
-                if not (used := traced.recording.spares_used()):
+                if not (used := traced.recording.symbols_used()):
                     return traced
                 traced.recording.undo()
             self._needed |= {(structure, position) for position in used}
             self._state_is_needed |= max(used) >= len(arguments.leaves)
 
     def _learn_from(self, arguments: Flat, earlier: Sequence[Replay]) -> None:
-        # A place that is an input holds a stand-in during the trace, which the other workers of a pool would meet.
+        # A location that is an input holds a stand-in during the trace, which the other workers of a pool would meet.
         is_worker = threading.current_thread() is not threading.main_thread()
         replay = next((each for each in earlier if each.arguments.matches(arguments)), None)
         if is_worker:
             self._inputs.clear()
-        for place in replay.guards.broken() if replay else ():
-            if not is_worker and _holds_other_tensors(place):
-                unread = self._inputs[place.identity] = copy.copy(place)
+        for location in replay.guards.broken() if replay else ():
+            if not is_worker and _holds_other_tensors(location):
+                unread = self._inputs[location.identity] = copy.copy(location)
                 unread.seen = None
-            elif place.is_users:
+            elif location.is_users:
                 self._by_line = True
 
     def _shared_containers(self, recording: Recording, arguments: Any) -> list[Any]:
@@ -157,7 +157,7 @@ class Tracer:
         containers = tree.mutable_containers(arguments)
         counts = Counter(map(id, containers))
         shared = [each for each in containers if counts[id(each)] > 1 or recording.reaches(each)]
-        written = {id(change.place.owner) for change in recording.changes}
+        written = {id(change.location.owner) for change in recording.changes}
         owners = {id(owner) for each in shared for owner in (each, getattr(each, "__dict__", each))}
         changed = recording.changes_arguments() or not written.isdisjoint(owners)
         return shared if changed and any(id(each) not in self.whole for each in shared) else []

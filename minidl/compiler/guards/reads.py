@@ -1,6 +1,6 @@
-"""Finding the places that a traced function can read, by following its code through the objects that it meets.
+"""Finding the locations that a traced function can read, by following its code through the objects that it meets.
 
-An object is *known* once a guarded place leads to it. What the function makes itself is never known, so it may change
+An object is *known* once a guard leads to it. What the function makes itself is never known, so it may change
 that freely. A known object that is only ever a link in a chain, as `self` is in `self.model(x)`, is guarded in just the
 attributes that chains name. One at the end of a chain has *escaped*, as it could go anywhere from there: all its items
 are guarded, and each attribute that any code takes from an object that no chain names.
@@ -33,10 +33,16 @@ from typing import Any
 
 import numpy as np
 
-from minidl.compiler.bytecode import EVERY_NAME, Chain, Link, accesses
-from minidl.compiler.modules import Role, is_installed, is_ours, is_users, role_of
-from minidl.compiler.objects import has_attribute, has_attributes, is_on_host, is_own_module, items_of, own_attributes
-from minidl.compiler.places import (
+from minidl.compiler.guards.bytecode import EVERY_NAME, Chain, Link, accesses
+from minidl.compiler.guards.introspection import (
+    has_attribute,
+    has_attributes,
+    is_on_host,
+    is_own_module,
+    items_of,
+    own_attributes,
+)
+from minidl.compiler.guards.locations import (
     ABSENT,
     PLAIN,
     Answer,
@@ -50,19 +56,20 @@ from minidl.compiler.places import (
     Form,
     Item,
     Length,
+    Location,
     Mode,
     Names,
-    Place,
     Remaining,
     Source,
     ThreadField,
     Values,
 )
+from minidl.compiler.guards.roles import Role, is_installed, is_ours, is_users, role_of
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor, Variable
 from minidl.layers.base import BOOKKEEPING
 from minidl.layers.layer import Layer
-from minidl.support import structure, tree
+from minidl.support import containers, tree
 
 # What minidl reads of every layer and Variable in code that is not followed.
 _LAYER_MODES = ("_training", "_frozen", "_device", "_dtype")
@@ -80,12 +87,12 @@ _NOT_CALLED_BY_OPERATORS = {"__init__", "__new__", "__init_subclass__", "__repr_
 
 
 class Reads:
-    """The places that one trace depends on."""
+    """The locations that one trace depends on."""
 
     def __init__(self, source: Source) -> None:
-        self.places: dict[Hashable, Place] = {}
+        self.locations: dict[Hashable, Location] = {}
         self.known: dict[int, tuple[Any, str]] = {}  # Each object by its identity, with its path.
-        self.reporting: set[int] = set()  # The owners of places that ring an alarm when they change.
+        self.reporting: set[int] = set()  # The owners of locations that ring an alarm when they change.
         self.source = source  # The line being followed.
         self.assigned: set[str] = set()  # The names that any followed code may assign to.
         self.catches_errors = False  # Whether any of the user's code that has run may do so.
@@ -99,11 +106,14 @@ class Reads:
     def path_of(self, thing: object) -> str:
         return self.known[id(thing)][1]
 
-    def could_have_changed(self, place: Place) -> bool:
-        """Whether the function has code that can change a place. If not, a change is another thread's."""
-        if not isinstance(place, Entry | ClassEntry | Field) or (Contents, id(place.owner), None) in self.places:
+    def could_have_changed(self, location: Location) -> bool:
+        """Whether the function has code that can change a location. If not, a change is another thread's."""
+        if (
+            not isinstance(location, Entry | ClassEntry | Field)
+            or (Contents, id(location.owner), None) in self.locations
+        ):
             return True
-        name = place.path if isinstance(place.owner, CellType) else str(place.key)
+        name = location.path if isinstance(location.owner, CellType) else str(location.key)
         return not self.assigned.isdisjoint({EVERY_NAME, name, name.lstrip("_")})
 
     def take(self, thing: object, path: str) -> None:
@@ -169,7 +179,7 @@ class Reads:
             return
         self._guard(Names(vars(layer), _NO_MEMBERS, self.path_of(layer)))
         for name, value in [(name, value) for name, value in vars(layer).copy().items() if name not in _NO_MEMBERS]:
-            found = [member for _, member in structure.members(name, value)]
+            found = [member for _, member in containers.members(name, value)]
             if value is None or not found or any(isinstance(member, Layer | Variable) for member in found):
                 self._take_holder(self._attribute(layer, name))
         self._finish()
@@ -185,15 +195,15 @@ class Reads:
     def forget_setup(self, layer: Layer) -> None:
         """Take a layer that has just been built as if it had been so from the start."""
         owners = {id(vars(each)) for _, each in layer._named_layers()}
-        owners |= {id(holder) for value in vars(layer).values() for holder in structure.holders(value)}
-        for place in list(self.places.values()):
-            if (id(place.owner) in owners or isinstance(place, Draws)) and not place.holds():
-                place.seen = place.read()
-                if isinstance(place, Contents):
-                    for name, item in items_of(place.owner):
-                        self._escape(item, f"{place.path}{name}")
+        owners |= {id(holder) for value in vars(layer).values() for holder in containers.holders(value)}
+        for location in list(self.locations.values()):
+            if (id(location.owner) in owners or isinstance(location, Draws)) and not location.holds():
+                location.seen = location.read()
+                if isinstance(location, Contents):
+                    for name, item in items_of(location.owner):
+                        self._escape(item, f"{location.path}{name}")
                 else:
-                    self._escape(place.seen, place.path)
+                    self._escape(location.seen, location.path)
         self._done.discard(("members", id(layer)))
         if id(layer) in self._escaped:
             self._apply_loose_names(layer)
@@ -248,7 +258,7 @@ class Reads:
     # Attributes
 
     def _attribute(self, thing: Any, name: str, assigns: bool = False) -> Any:
-        """Guard each place in which Python would look for an attribute, and return its value if it is stored."""
+        """Guard each location in which Python would look for an attribute, and return its value if it is stored."""
         path = f"{self.path_of(thing)}.{name}"
         if isinstance(thing, ModuleType):
             if name not in vars(thing) and not assigns:
@@ -320,13 +330,13 @@ class Reads:
 
     # Objects
 
-    def _guard(self, place: Place, assigns: bool = False) -> Any:
-        """Note a place with what it holds, unless it has been noted. Return what it holds now."""
-        noted, value = self.places.setdefault(place.identity, place), place.read()
-        if noted is place:
-            place.seen, place.source = value, self.source
-            if isinstance(place, Entry | ClassEntry | Field | Item | Context):
-                self._meet(value, place.path)
+    def _guard(self, location: Location, assigns: bool = False) -> Any:
+        """Note a location with what it holds, unless it has been noted. Return what it holds now."""
+        noted, value = self.locations.setdefault(location.identity, location), location.read()
+        if noted is location:
+            location.seen, location.source = value, self.source
+            if isinstance(location, Entry | ClassEntry | Field | Item | Context):
+                self._meet(value, location.path)
         elif assigns:
             noted.source = self.source
         return value
@@ -351,8 +361,8 @@ class Reads:
             self.reporting.add(id(own))
         elif not is_ours(type(thing).__module__):
             for name in ("__class__", "__dict__") if own is not None else ("__class__",):
-                place = Field(thing, name, f"{path}.{name}").noted(self.source)
-                self.places[place.identity] = place
+                location = Field(thing, name, f"{path}.{name}").noted(self.source)
+                self.locations[location.identity] = location
         if isinstance(thing, Layer):
             for name in _LAYER_MODES:
                 self._guard(Mode(thing, name, f"{path}.{name.lstrip('_')}"))
@@ -391,7 +401,7 @@ class Reads:
         if thing is sys.modules:
             modules = {} if is_installed(self.source.file) else sys.modules.copy()
             return [(f"[{name!r}]", module) for name, module in modules.items() if is_own_module(module)]
-        if isinstance(thing, structure.Wrapper):
+        if isinstance(thing, containers.Wrapper):
             return [("", thing.__wrapped__)]
         if (
             isinstance(thing, np.ndarray | bytearray | memoryview)
@@ -439,12 +449,12 @@ class Reads:
     def _look_into_function(self, function: FunctionType, path: str) -> list[tuple[str, Any]]:
         module = function.__globals__.get("__name__")
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        places = [Field.of_cell(cell, name) for name, cell in cells if name != "__class__"]
+        locations = [Field.of_cell(cell, name) for name, cell in cells if name != "__class__"]
         if role_of(module) is not Role.FOLLOWED:  # A decorator's wrapper leads on to the function that it wraps.
-            wrapped = [("", place.read()) for place in places if callable(place.read())]
+            wrapped = [("", location.read()) for location in locations if callable(location.read())]
             return [*wrapped, (".registry", vars(function).get("registry"))]  # Single dispatch has several.
-        for place in places:
-            self._guard(place)
+        for location in locations:
+            self._guard(location)
         if is_ours(module):
             return []
         names = ["__code__", *(name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))]

@@ -4,8 +4,8 @@ import abc
 from collections.abc import Container
 from typing import Any, Generic, NamedTuple
 
-from minidl.compiler.modules import is_users
-from minidl.compiler.objects import is_traced
+from minidl.compiler.guards.introspection import is_traced
+from minidl.compiler.guards.roles import is_users
 from minidl.support import tree
 
 

@@ -1,6 +1,6 @@
 """Arguments that a trace leaves open: integers and, once they are seen to change, strings and other settings.
 
-The function gets a `Spare` in place of each. What it then does with one is of three kinds:
+The function gets a `Symbol` in place of each. What it then does with one is of three kinds:
 
 - **Arithmetic and comparisons** are Python's or NumPy's own. They are noted as steps, which each replay takes again on
   the host. A comparison must come out as it did, so a branch costs one trace for each way and not for each value.
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.modules import is_ours
+from minidl.compiler.guards.roles import is_ours
 from minidl.core.tensor import Tensor
 from minidl.core.trace import Trace, tracing
 from minidl.ir.graph import Value
@@ -62,22 +62,22 @@ def with_results(steps: Sequence[Step], leaves: Sequence[Any]) -> list[Any] | No
 
 
 class Arithmetic:
-    """What one trace does with its Spares. It adds each step's result to `leaves`, and to `inputs` where ops get it."""
+    """What one trace does with its Symbols. Each step's result joins `leaves`, and `inputs` if an op gets it."""
 
     def __init__(self, trace: Trace, leaves: list[Any], inputs: list[int]) -> None:
-        self.trace: Trace | None = trace  # Once that has ended, whatever touches a Spare uses its value.
+        self.trace: Trace | None = trace  # Once that has ended, whatever touches a Symbol uses its value.
         self.steps: list[Step] = []
         self.used: set[int] = set()  # The positions of the leaves whose values matter.
         self._leaves, self._inputs = leaves, inputs
         self._known: dict[Hashable, Any] = {}  # Each layer of a network may ask for the same.
 
     def _is_open(self, operand: Any) -> bool:
-        return type(operand) is Spare and operand._arithmetic is self
+        return type(operand) is Symbol and operand._arithmetic is self
 
     def _noted(self, operand: Any) -> Any:
         if self._is_open(operand):
             return _Leaf(operand.position)
-        value = operand._use() if type(operand) is Spare else operand
+        value = operand._use() if type(operand) is Symbol else operand
         return value.copy() if isinstance(value, np.ndarray) else value
 
     def _add(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any, decides: bool) -> int:
@@ -89,9 +89,9 @@ class Arithmetic:
         return function(*[self._leaves[x.position] if type(x) is _Leaf else x for x in noted])
 
     def computed(self, function: Callable[..., Any], *operands: Any, decides: bool = False) -> Any:
-        """Return a function's result, as a Spare if it is a number or an array. With `decides` it is never one."""
+        """Return a function's result, as a Symbol if it is a number or an array. With `decides` it is never one."""
         if self.trace is None:
-            return function(*(x._use() if type(x) is Spare else x for x in operands))
+            return function(*(x._use() if type(x) is Symbol else x for x in operands))
         sources = frozenset[int]().union(*(x._sources for x in operands if self._is_open(x)))
         noted = tuple(map(self._noted, operands))
         key = (function, repr(noted)) if all(type(x) in (_Leaf, int, float) for x in noted) else None
@@ -105,7 +105,7 @@ class Arithmetic:
         if decides or isinstance(result, bool | np.bool_):
             self._add(function, noted, result, decides=True)
         elif isinstance(result, _NUMBERS) or type(result) is np.ndarray:
-            result = Spare(result, self._add(function, noted, result, decides=False), self, sources)
+            result = Symbol(result, self._add(function, noted, result, decides=False), self, sources)
         else:
             self.used |= sources
         if key is not None and not isinstance(result, np.ndarray):
@@ -141,12 +141,12 @@ def _difference(stop: Any, start: Any) -> int:
 
 
 def _is_numeric(operand: Any) -> bool:
-    """Return whether an operand is a number or a plain array, or a Spare of one."""
-    value = operand._value if type(operand) is Spare else operand
+    """Return whether an operand is a number or a plain array, or a Symbol of one."""
+    value = operand._value if type(operand) is Symbol else operand
     return issubclass(type(value), _NUMBERS) or (type(value) is np.ndarray and not value.dtype.hasobject)
 
 
-class Spare:
+class Symbol:
     """Stands for the value at `position` among the leaves, which follows from those at the positions `sources`."""
 
     __slots__ = ("_arithmetic", "_sources", "_value", "position")
@@ -171,7 +171,7 @@ class Spare:
 
     def _distance_to(self, other: Any) -> int | None:
         """Return `other - self`, if both follow from the same arguments. The trace then serves only that distance."""
-        if type(other) is not Spare or other._sources != self._sources:
+        if type(other) is not Symbol or other._sources != self._sources:
             return None
         return int(self._arithmetic.computed(_difference, other, self, decides=True))
 
@@ -202,7 +202,7 @@ class Spare:
             return NotImplemented
         if method == "__call__" and not options and all(map(_is_numeric, inputs)):
             return self._arithmetic.computed(ufunc, *inputs)
-        inputs, options = tree.map_leaves(lambda x: x._use() if type(x) is Spare else x, (inputs, options))
+        inputs, options = tree.map_leaves(lambda x: x._use() if type(x) is Symbol else x, (inputs, options))
         return getattr(ufunc, method)(*inputs, **options)
 
     def __bool__(self) -> bool:
@@ -216,7 +216,7 @@ class Spare:
 
 
 def _passed_to_value(name: str) -> Callable[..., Any]:
-    def method(self: Spare, *others: Any, **options: Any) -> Any:
+    def method(self: Symbol, *others: Any, **options: Any) -> Any:
         operation = getattr(self._use(), name, None)
         return NotImplemented if operation is None else operation(*others, **options)
 
@@ -224,7 +224,7 @@ def _passed_to_value(name: str) -> Callable[..., Any]:
 
 
 def _as_step(name: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Spare, *others: Any) -> Any:
+    def method(self: Symbol, *others: Any) -> Any:
         if any(isinstance(x, Tensor) for x in others):
             return NotImplemented  # The tensor's own operator comes next.
         if len(others) > 1 or not all(map(_is_numeric, (self, *others))):
@@ -242,9 +242,9 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
     _function = getattr(operator, f"__{_name}__")
-    setattr(Spare, f"__{_name}__", _as_step(f"__{_name}__", _function))
-    setattr(Spare, f"__r{_name}__", _as_step(f"__r{_name}__", _function, reflected=True))
-    setattr(Spare, f"__i{_name}__", _in_place(f"__i{_name}__"))
+    setattr(Symbol, f"__{_name}__", _as_step(f"__{_name}__", _function))
+    setattr(Symbol, f"__r{_name}__", _as_step(f"__r{_name}__", _function, reflected=True))
+    setattr(Symbol, f"__i{_name}__", _in_place(f"__i{_name}__"))
 for _name in (
     "__neg__",
     "__pos__",
@@ -257,7 +257,7 @@ for _name in (
     "__gt__",
     "__ge__",
 ):
-    setattr(Spare, _name, _as_step(_name, getattr(operator, _name)))
+    setattr(Symbol, _name, _as_step(_name, getattr(operator, _name)))
 
 _OF_THE_STAND_IN = {
     "__new__",
@@ -269,5 +269,5 @@ _OF_THE_STAND_IN = {
 }
 _OF_ARRAYS = {"__setitem__", "__matmul__", "__rmatmul__", "__imatmul__", "__copy__", "__deepcopy__"}
 for _name in {name for kind in (int, float, str) for name in dir(kind) if name.startswith("__")} | _OF_ARRAYS:
-    if _name not in vars(Spare) and _name not in _OF_THE_STAND_IN:
-        setattr(Spare, _name, _passed_to_value(_name))
+    if _name not in vars(Symbol) and _name not in _OF_THE_STAND_IN:
+        setattr(Symbol, _name, _passed_to_value(_name))

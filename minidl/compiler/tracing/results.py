@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.modules import is_users
-from minidl.compiler.objects import is_traced
-from minidl.compiler.opening import closed, opened
-from minidl.compiler.places import PLAIN, Attributes, Contents, Place
-from minidl.compiler.spares import Spare
-from minidl.compiler.stand_ins import is_scalar
+from minidl.compiler.guards.introspection import is_traced
+from minidl.compiler.guards.locations import PLAIN, Attributes, Contents, Location
+from minidl.compiler.guards.roles import is_users
+from minidl.compiler.stand_ins.host_values import is_scalar
+from minidl.compiler.stand_ins.symbols import Symbol
+from minidl.compiler.tracing.result_objects import closed, opened
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import Trace
 from minidl.layers import calling
@@ -23,12 +23,14 @@ from minidl.support import tree
 from minidl.support.errors import TraceError
 
 
-def places_in(containers: Sequence[Any]) -> list[Place]:
-    """The places of the containers among a call's arguments: the items of each, and its attributes."""
-    places: list[Place] = [
+def locations_in(containers: Sequence[Any]) -> list[Location]:
+    """The locations of the containers among a call's arguments: the items of each, and its attributes."""
+    locations: list[Location] = [
         Contents(each, None, "an argument") for each in containers if isinstance(each, Contents.KINDS)
     ]
-    return places + [Attributes(each, None, "an argument") for each in containers if type(each) not in Contents.KINDS]
+    return locations + [
+        Attributes(each, None, "an argument") for each in containers if type(each) not in Contents.KINDS
+    ]
 
 
 class _Computed(NamedTuple):
@@ -61,7 +63,7 @@ def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
     waiting, seen = [thing], set[int]()
     while waiting:
         thing = waiting.pop()
-        if type(thing) is Spare or is_traced(thing):
+        if type(thing) is Symbol or is_traced(thing):
             return True
         if id(thing) not in seen and id(thing) not in known and not isinstance(thing, type | ModuleType | Tensor):
             seen.add(id(thing))
@@ -72,14 +74,14 @@ def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
 class Outcome:
     """A function's result and assignments, with a mark in place of each leaf that differs from call to call.
 
-    `writes` pairs each new value with its place or, for a place in the arguments, with its number in `places_in`.
+    `writes` pairs each new value with its location or, for one in the arguments, with its number in `locations_in`.
     `passed` gives the position of each stand-in by its identity. `known` has the objects from before the call.
     """
 
     def __init__(
         self,
         result: Any,
-        writes: Sequence[tuple[Place | int, Any]],
+        writes: Sequence[tuple[Location | int, Any]],
         trace: Trace,
         passed: Mapping[int, int],
         leaf_count: int,
@@ -89,21 +91,24 @@ class Outcome:
             return id(value) in passed or (id(value) in known and not any(map(is_traced, tree.leaves_of(value))))
 
         writes = [*writes, *trace.printed]
-        self._places, self._called_layers = [place for place, _ in writes], list(trace.outermost_layers.values())
+        self._locations, self._called_layers = (
+            [location for location, _ in writes],
+            list(trace.outermost_layers.values()),
+        )
         self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
         whole = (result, *(value for _, value in writes)) if writes else result
         in_parts = opened(whole, known)
         self._was_opened, whole = in_parts is not whole, in_parts
         self._leaves, self._structure = tree.flatten(whole, is_from_outside)
-        # A float that is kept in another place stays a tensor, or each of its values would need a trace of its own.
-        handed_back = [result, *(value for place, value in writes if isinstance(place, int))]
+        # A float that is kept in another location stays a tensor, or each of its values would need a trace of its own.
+        handed_back = [result, *(value for location, value in writes if isinstance(location, int))]
         floats = {id(leaf) for leaf in tree.leaves_of(handed_back) if is_scalar(leaf)}
         outputs: dict[int, _Computed] = {}
         gradients: dict[int, tuple[tuple[Variable, ...], list[int]]] = {}  # By origin: its Variables and its outputs.
         for position, leaf in enumerate(self._leaves):
             if id(leaf) in passed:
                 self._leaves[position] = _Passed(passed[id(leaf)])
-            elif type(leaf) is Spare:
+            elif type(leaf) is Symbol:
                 self._leaves[position] = _Passed(leaf.position)
             elif is_traced(leaf):
                 if id(leaf) not in outputs:
@@ -124,7 +129,7 @@ class Outcome:
                 self._leaves[position] = _Fresh(leaf)
             elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
                 self.repeatable = False
-        self._needs_containers = any(isinstance(place, int) for place in self._places) or any(
+        self._needs_containers = any(isinstance(location, int) for location in self._locations) or any(
             type(leaf) is _Passed and leaf.position >= leaf_count for leaf in self._leaves
         )
         self._gradients = list(gradients.values())
@@ -140,10 +145,10 @@ class Outcome:
                 outputs[number]._origin = origin
         if self._is_one_output:
             return outputs[0]
-        leaves, argument_places = [], []
+        leaves, argument_locations = [], []
         if self._needs_containers:
             containers = tree.mutable_containers(arguments)
-            given, argument_places = [*given, *containers], places_in(containers)
+            given, argument_locations = [*given, *containers], locations_in(containers)
         for leaf in self._leaves:
             kind = type(leaf)
             if kind is _Computed:
@@ -158,10 +163,10 @@ class Outcome:
         whole = self._structure.unflatten(leaves)
         if self._was_opened:
             whole = closed(whole)
-        if not self._places:
+        if not self._locations:
             return whole
-        for place, value in zip(self._places, whole[1:], strict=True):
-            (argument_places[place] if isinstance(place, int) else place).write(value)
+        for location, value in zip(self._locations, whole[1:], strict=True):
+            (argument_locations[location] if isinstance(location, int) else location).write(value)
         return whole[0]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from minidl.support.errors import DTypeError, HabitError
+from minidl.support.errors import DTypeError, TorchNameError
 
 
 def _table(repairs: Mapping[str, str]) -> dict[str, str]:
@@ -132,8 +132,8 @@ OPTIM = _table(
 )
 
 
-def error(complaint: str, repair: str) -> HabitError:
-    return HabitError(f"{complaint}. {repair}.")
+def error(complaint: str, repair: str) -> TorchNameError:
+    return TorchNameError(f"{complaint}. {repair}.")
 
 
 def module_getattr(module: str, repairs: Mapping[str, str]) -> Callable[[str], NoReturn]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.modules import is_users
+from minidl.compiler.guards.roles import is_users
 from minidl.core.conversion import from_foreign, is_foreign
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor, Variable

@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from minidl.support.callers import PACKAGE_FOLDER
+
 
 class Role(enum.Enum):
     FOLLOWED = enum.auto()  # What its code reads is guarded: the user's, and that of layers and optimisers.
@@ -23,7 +25,7 @@ _ROLES = {
     **dict.fromkeys(["minidl.distributed.world", "minidl.distributed.solvers"], Role.IGNORED),
     **dict.fromkeys(["debugpy", "pydevd", "_pydevd_bundle", "ipdb"], Role.IGNORED),
     "tqdm": Role.GENERIC,
-    "minidl.layers.hidden": Role.IGNORED,
+    "minidl.layers.unregistered": Role.IGNORED,
     "minidl.onnx.imported": Role.FOLLOWED,
 }
 _STANDARD_ROLES = {
@@ -66,7 +68,5 @@ def is_users(module: str | None) -> bool:
 @functools.cache
 def is_installed(file: str | None) -> bool:
     """Whether a file belongs to an installed package other than minidl."""
-    path = Path(file or "")
-    return (
-        not {"site-packages", "dist-packages"}.isdisjoint(path.parts) and Path(__file__).parents[1] not in path.parents
-    )
+    file = file or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts) and not file.startswith(PACKAGE_FOLDER)

@@ -13,7 +13,7 @@ import numpy as np
 
 from minidl.core.tensor import Variable
 from minidl.layers.base import LayerBase
-from minidl.support import structure, tree
+from minidl.support import containers, tree
 from minidl.support.errors import StateError
 
 
@@ -38,7 +38,7 @@ def _held_by(holder: Any) -> Iterator[Any]:
             yield thing
         elif not isinstance(thing, int | float | str | type | None):
             inside = list(_inside(thing))
-            for _, part in structure.members("", [inside, *_layers_among_keys(inside)]):
+            for _, part in containers.members("", [inside, *_layers_among_keys(inside)]):
                 if id(part) not in seen:
                     seen[id(part)] = part
                     waiting.append(part)
@@ -46,8 +46,8 @@ def _held_by(holder: Any) -> Iterator[Any]:
 
 def _layers_among_keys(value: Any) -> Iterator[LayerBase]:
     """The layers that are keys of a dict in `value`. A Variable there is taken for the key of a table about it."""
-    keys = [key for holder in structure.holders(value) if isinstance(holder, Mapping) for key in holder]
-    return (part for _, part in structure.members("", keys) if isinstance(part, LayerBase))
+    keys = [key for holder in containers.holders(value) if isinstance(holder, Mapping) for key in holder]
+    return (part for _, part in containers.members("", keys) if isinstance(part, LayerBase))
 
 
 def _unnamed(layer: LayerBase) -> Iterator[tuple[str, str, list[Any]]]:
@@ -59,7 +59,7 @@ def _unnamed(layer: LayerBase) -> Iterator[tuple[str, str, list[Any]]]:
             yield name, f"is a {type(value).__name__} that holds", list(_held_by(value))
     for kind in type(layer).__mro__:
         for name, value in vars(kind).items() if not kind.__module__.startswith("minidl.") else ():
-            parts = [part for _, part in structure.members(name, value) if isinstance(part, LayerBase | Variable)]
+            parts = [part for _, part in containers.members(name, value) if isinstance(part, LayerBase | Variable)]
             yield name, "belongs to the class, not to the object, and holds", parts
 
 
@@ -80,7 +80,7 @@ def refuse_hidden(root: LayerBase) -> None:
             below = (inner for each in held if isinstance(each, LayerBase) for _, inner in each._named_layers())
             if left_out and not any(inner is layer for inner in below):
                 raise StateError(
-                    f"{structure.joined(prefix, name)} {how} a {type(left_out[0]).__name__}, which would be neither "
+                    f"{containers.joined(prefix, name)} {how} a {type(left_out[0]).__name__}, which would be neither "
                     "trained nor saved there. Keep that in an attribute of the layer too, or in a list, a dict or a "
                     "dataclass. Freeze it if it is not to be trained."
                 )

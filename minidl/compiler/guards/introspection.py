@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from minidl.compiler.modules import Role, is_installed, is_ours, is_users, role_of
-from minidl.compiler.places import PLAIN, Contents, Draws
+from minidl.compiler.guards.locations import PLAIN, Contents, Draws
+from minidl.compiler.guards.roles import Role, is_installed, is_ours, is_users, role_of
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor
 from minidl.layers.layer import Layer
-from minidl.support import structure
+from minidl.support import containers
 
 
 def is_traced(leaf: object) -> bool:
@@ -66,7 +66,7 @@ def has_attribute(thing: Any, name: str) -> bool:
 
 def has_attributes(thing: Any) -> bool:
     """Whether an object has attributes that can change, and that followed code or its caller may depend on."""
-    if isinstance(thing, ModuleType | Layer | structure.Wrapper | threading.local):
+    if isinstance(thing, ModuleType | Layer | containers.Wrapper | threading.local):
         return True
     kind = thing if isinstance(thing, type) else type(thing)
     if isinstance(thing, FunctionType):

@@ -6,7 +6,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops, optim
-from minidl.support import habits
+from minidl.support import torch_names
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,15 @@ def test_the_names_still_count_as_absent():
 
 
 def test_every_name_that_a_repair_shows_exists():
-    tables = [habits.TENSOR, habits.LAYER, habits.OPTIMIZER, habits.PACKAGE, habits.LAYERS, habits.OPS, habits.OPTIM]
+    tables = [
+        torch_names.TENSOR,
+        torch_names.LAYER,
+        torch_names.OPTIMIZER,
+        torch_names.PACKAGE,
+        torch_names.LAYERS,
+        torch_names.OPS,
+        torch_names.OPTIM,
+    ]
     owners = {"md": md, "ops": ops, "layers": layers, "optim": optim, "model": layers.Layer, "x": md.Variable}
     shown = re.findall(
         r"\b(md|ops|layers|optim|model|x)\.(\w+)", " ".join(text for each in tables for text in each.values())

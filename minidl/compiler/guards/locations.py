@@ -1,11 +1,10 @@
-"""The places in Python's memory that a traced function can read and change, each with what it held at first."""
+"""The locations in Python's memory that a traced function can read and change, each with what it held at first."""
 
 from __future__ import annotations
 
 import gc
 import itertools
 import operator
-import os
 import random
 from collections import deque
 from collections.abc import Mapping
@@ -17,8 +16,8 @@ import numpy as np
 
 from minidl.core.alarms import ring
 from minidl.support import tree
+from minidl.support.callers import PACKAGE_FOLDER
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "nothing"})()
 PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), range, type(...)})
 
@@ -41,7 +40,7 @@ class Source(NamedTuple):
     line: int
 
 
-class Place:
+class Location:
     """`path` is how the code spells it, such as "model.config.gain", and `source` is where."""
 
     # Whether a replay can put into it what the traced function did.
@@ -60,10 +59,10 @@ class Place:
     @property
     def is_users(self) -> bool:
         """Whether the line that reads it is outside minidl, and it is no mode of a layer."""
-        return not isinstance(self, Mode) and not self.source.file.startswith(_PACKAGE)
+        return not isinstance(self, Mode) and not self.source.file.startswith(PACKAGE_FOLDER)
 
     def noted(self, source: Source) -> Self:
-        """Remember what the place holds now, and which line reads it."""
+        """Remember what the location holds now, and which line reads it."""
         self.seen, self.source = self.read(), source
         return self
 
@@ -83,7 +82,7 @@ class Place:
         return f"`{self.path}` has changed"
 
 
-class Entry(Place):
+class Entry(Location):
     """One key of a dict, which may hold a module's globals or an object's attributes."""
 
     def read(self) -> Any:
@@ -108,7 +107,7 @@ class Mode(Entry):
         return self.owner.get(self.key, self._default)
 
 
-class Item(Place):
+class Item(Location):
     """One position of a list."""
 
     def read(self) -> Any:
@@ -120,7 +119,7 @@ class Item(Place):
             self.owner[self.key] = value
 
 
-class ClassEntry(Place):
+class ClassEntry(Location):
     """An attribute that a class itself defines, or does not."""
 
     def read(self) -> Any:
@@ -133,7 +132,7 @@ class ClassEntry(Place):
             delattr(self.owner, self.key)
 
 
-class Field(Place):
+class Field(Location):
     """An attribute that is in no dict: a slot, or the contents of a closure's cell."""
 
     def read(self) -> Any:
@@ -164,7 +163,7 @@ class ThreadField(Field):
         Entry(vars(self.owner), self.key, self.path).write(value)
 
 
-class Contents(Place):
+class Contents(Location):
     """All that is in a list, a set or a deque, as a tuple; or in a dict, as a tuple of pairs."""
 
     KINDS = (list, dict, set, deque, MappingProxyType)
@@ -181,7 +180,7 @@ class Contents(Place):
             (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
 
 
-class Attributes(Place):
+class Attributes(Location):
     """All of a record's attributes, as a tuple of pairs."""
 
     def read(self) -> tuple[Any, ...]:
@@ -192,7 +191,7 @@ class Attributes(Place):
             Field(self.owner, name, self.path).write(item)
 
 
-class Names(Place):
+class Names(Location):
     """Which attributes an object has in its dict, apart from those that `key` lists."""
 
     repeatable = False
@@ -201,7 +200,7 @@ class Names(Place):
         return tuple(name for name in list(self.owner) if name not in self.key)
 
 
-class Length(Place):
+class Length(Location):
     """The length of a container."""
 
     repeatable = False
@@ -210,7 +209,7 @@ class Length(Place):
         return len(self.owner)
 
 
-class Remaining(Place):
+class Remaining(Location):
     """How far an iterator has come, as well as can be told."""
 
     repeatable = guarded = False
@@ -221,7 +220,7 @@ class Remaining(Place):
         return operator.length_hint(self.owner, -1), isinstance(self.owner, itertools.count) and repr(self.owner)
 
 
-class Context(Place):
+class Context(Location):
     """The value of a context variable."""
 
     repeatable = False
@@ -231,7 +230,7 @@ class Context(Place):
         return self.owner.get(ABSENT)
 
 
-class Answer(Place):
+class Answer(Location):
     """What the bound method `owner` returns for the arguments `key`, such as an environment variable."""
 
     repeatable = False
@@ -244,7 +243,7 @@ class Answer(Place):
         return self.owner(*self.key)
 
 
-class Cached(Place):
+class Cached(Location):
     """All that a `functools.lru_cache` holds, which only the collector can list. It may come to hold more."""
 
     repeatable = False
@@ -257,7 +256,7 @@ class Cached(Place):
         return set(map(id, self.seen)).issubset(map(id, self.read()))
 
 
-class Form(Place):
+class Form(Location):
     """The shape and dtype of an array whose values are not used."""
 
     repeatable = False
@@ -266,7 +265,7 @@ class Form(Place):
         return tuple(self.owner.shape), str(self.owner.dtype)
 
 
-class Values(Place):
+class Values(Location):
     """The elements of a NumPy array, or of anything else that NumPy can look into."""
 
     repeatable = False
@@ -284,7 +283,7 @@ class Values(Place):
         return bool(self.read() == self.seen)
 
 
-class Draws(Place):
+class Draws(Location):
     """The state of a random generator of Python's, NumPy's or PyTorch's."""
 
     repeatable = guarded = False
