@@ -16,7 +16,7 @@ from minidl.ir.expr import Expr
 from minidl.ir.layout import matching_axes
 from minidl.ir.operation import Operation
 from minidl.ir.spec import Shape, Spec
-from minidl.ops.gather import Gather
+from minidl.ops.gathering import Gather
 from minidl.ops.pooling import (
     AtWinners,
     AveragePool,

@@ -9,7 +9,7 @@ from minidl.core.elementwise import Elementwise
 from minidl.core.movement import View
 from minidl.ir.graph import Node, Value
 from minidl.ir.operation import Problem
-from minidl.ops.gather import Gather
+from minidl.ops.gathering import Gather
 
 # About so many operations of a contraction take the time of moving one byte.
 ON_A_CPU, ON_A_GPU, ON_TENSOR_CORES = 8, 20, 250

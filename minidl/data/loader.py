@@ -25,7 +25,7 @@ from minidl.ir import bounds
 from minidl.ir.dtypes import INT32, Array, as_dtype
 from minidl.ir.layout import Order, channels_last, completed, moving_axes, row_major
 from minidl.ir.spec import Spec
-from minidl.ops.gather import taken
+from minidl.ops.gathering import taken
 from minidl.support import tree
 from minidl.support.arguments import integer
 from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError

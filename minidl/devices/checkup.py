@@ -28,8 +28,7 @@ from minidl.ir.spec import Spec
 from minidl.ops.attention import Attention
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.cumulative import Cumulative
-from minidl.ops.gather import Scatter
-from minidl.ops.overwrite import Overwrite
+from minidl.ops.gathering import Overwrite, Scatter
 from minidl.ops.pooling import AveragePool, Window
 from minidl.ops.products import Matmul
 from minidl.ops.recurrent import RecurrentSteps

@@ -13,8 +13,8 @@ from minidl.ir import expr
 from minidl.ir.graph import Value
 from minidl.ir.operation import Choice, Problem
 from minidl.ir.spec import Spec
-from minidl.ops.branches import Cond
-from minidl.ops.loops import Scan
+from minidl.ops.control.cond_op import Cond
+from minidl.ops.control.scan_op import Scan
 from minidl.support.sizes import aligned
 from minidl.tuning.solver import Binding, Candidate, Context, Solver
 

@@ -18,7 +18,8 @@ from minidl.ir.spec import Shape
 from minidl.layers import init
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.convolution import ConvForward, Convolve, convolve, convolve_transposed, transposed_geometry
+from minidl.ops.conv_functions import convolve, convolve_transposed, transposed_geometry
+from minidl.ops.convolution import ConvForward, Convolve
 from minidl.ops.spatial import PaddingLike, PerAxis, parse_padding, per_axis, rank_given_by, rank_of, require_rank
 from minidl.support.arguments import flag, integer, one_of
 from minidl.support.errors import ArgumentError, ShapeError

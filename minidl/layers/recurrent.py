@@ -14,9 +14,8 @@ from minidl.layers import init
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.cells import CELLS
 from minidl.ops.indexing import checked_integers, integers
-from minidl.ops.recurrent import recur
+from minidl.ops.recurrent import CELLS, recur
 from minidl.support.arguments import flag, integer, one_of, real
 from minidl.support.errors import ArgumentError, ShapeError
 

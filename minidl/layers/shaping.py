@@ -10,7 +10,7 @@ from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
-from minidl.ops.arranging import PADDING_MODES
+from minidl.ops.padding import PADDING_MODES
 from minidl.ops.resampling import check_upsampling
 from minidl.support.arguments import integer, one_of, real, sizes
 from minidl.support.errors import ArgumentError, ShapeError

@@ -15,8 +15,8 @@ from minidl.layers.basic import Dense, Dropout
 from minidl.layers.layer import Layer
 from minidl.layers.normalisation import LayerNorm
 from minidl.layers.state import saved_width
+from minidl.ops.gathering import overwritten
 from minidl.ops.indexing import checked_integers, integers
-from minidl.ops.overwrite import overwritten
 from minidl.ops.products import product_type
 from minidl.support.arguments import flag, integer, one_of, real
 from minidl.support.errors import ArgumentError, ShapeError

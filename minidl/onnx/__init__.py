@@ -8,7 +8,7 @@ except ImportError as error:
     raise MissingExtraError(f"ONNX files need minidl's `onnx` extra ({error}): pip install '.[onnx]'.") from None
 
 from minidl.onnx import backend
-from minidl.onnx.exporting import export
-from minidl.onnx.imported import load
+from minidl.onnx.exporter.model import export
+from minidl.onnx.importer.layer import load
 
 __all__ = ["backend", "export", "load"]

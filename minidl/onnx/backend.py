@@ -10,9 +10,9 @@ from onnx.backend.base import BackendRep, namedtupledict
 from minidl.compiler.function import compile
 from minidl.core.conversion import tensor
 from minidl.core.device import device as find_device
-from minidl.onnx.imported import Imported
-from minidl.onnx.narrow import NARROW, held_in
-from minidl.onnx.steps import NEWEST_OPSET
+from minidl.onnx.importer.layer import Imported
+from minidl.onnx.importer.steps import NEWEST_OPSET
+from minidl.onnx.narrow_types import NARROW, held_in
 from minidl.support import tree
 from minidl.support.errors import ArgumentError, DeviceError, FileError
 

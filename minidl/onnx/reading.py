@@ -13,7 +13,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from minidl.ir.dtypes import DTYPES, Array, DType
-from minidl.onnx.narrow import NARROW, held_in, limits_of
+from minidl.onnx.narrow_types import NARROW, held_in, limits_of
 from minidl.support.errors import FileError
 from minidl.support.sizes import ceil_div
 

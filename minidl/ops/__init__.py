@@ -13,13 +13,8 @@ from minidl.core.shapes import broadcast_to, concatenate, reshape, transpose
 from minidl.core.tensor import Tensor as _Tensor
 from minidl.core.tensor import implement as _implement
 from minidl.ops.activations import erf, gelu, hard_swish, leaky_relu, prelu, relu6, softplus
-from minidl.ops.arranging import pad, split, stack
 from minidl.ops.attention import scaled_dot_product_attention
-from minidl.ops.axes import (
-    broadcast_arrays, diff, expand_dims, flatten, flip, matrix_transpose, moveaxis, ravel, repeat, roll, squeeze,
-    swapaxes, tile, unstack,
-)
-from minidl.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from minidl.ops.conv_functions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from minidl.ops.creation import (
     arange, asarray, astype, eye, full, full_like, linspace, meshgrid, one_hot, ones, ones_like, zeros, zeros_like,
 )
@@ -27,29 +22,33 @@ from minidl.ops.ctc import ctc_loss
 from minidl.ops.cumulative import cummax, cummin, cumprod, cumsum, cumulative_prod, cumulative_sum
 from minidl.ops.custom import with_gradient
 from minidl.ops.dense import linear
-from minidl.ops.draws import random_categorical, random_integers, random_permutation
+from minidl.ops.dropout import dropout
+from minidl.ops.einsum import einsum
 from minidl.ops.indexing import embedding, take, take_along_axis
+from minidl.ops.linalg import cross, diag, diagonal, dot, outer, tensordot, trace, tril, triu, vecdot
 from minidl.ops.losses import (
     accuracy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, l1_loss, mse_loss, nll_loss,
     smooth_l1_loss,
 )
-from minidl.ops.maths import (
-    arccos, arccosh, arcsin, arcsinh, arctan, arctanh, copysign, cosh, hypot, logaddexp, nan_to_num, nextafter, sinh,
-    tan,
+from minidl.ops.manipulation import (
+    broadcast_arrays, diff, expand_dims, flatten, flip, matrix_transpose, moveaxis, ravel, repeat, roll, split, squeeze,
+    stack, swapaxes, tile, unstack,
 )
-from minidl.ops.matrices import cross, diag, diagonal, dot, outer, tensordot, trace, tril, triu, vecdot
 from minidl.ops.methods import METHODS as _METHODS
 from minidl.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm, rms_norm
+from minidl.ops.numpy_dispatch import enter as _enter
+from minidl.ops.padding import pad
 from minidl.ops.pointwise import (
-    abs, add, arctan2, bitwise_and, bitwise_or, bitwise_xor, ceil, clip, cos, divide, equal, exp, expm1, floor,
-    floor_divide, greater, greater_equal, invert, isfinite, isinf, isnan, left_shift, less, less_equal, log, log1p,
-    log2, log10, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative, not_equal,
-    positive, power, reciprocal, relu, remainder, right_shift, round, rsqrt, sigmoid, sign, signbit, silu, sin, sqrt,
-    square, stop_gradient, subtract, tanh, trunc, where,
+    abs, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, bitwise_and, bitwise_or, bitwise_xor, ceil,
+    clip, copysign, cos, cosh, divide, equal, exp, expm1, floor, floor_divide, greater, greater_equal, hypot, invert,
+    isfinite, isinf, isnan, left_shift, less, less_equal, log, log10, log1p, log2, logaddexp, logical_and, logical_not,
+    logical_or, logical_xor, maximum, minimum, multiply, nan_to_num, negative, nextafter, not_equal, positive, power,
+    reciprocal, relu, remainder, right_shift, round, rsqrt, sigmoid, sign, signbit, silu, sin, sinh, sqrt, square,
+    stop_gradient, subtract, tan, tanh, trunc, where,
 )
 from minidl.ops.pooling import average_pool1d, average_pool2d, average_pool3d, max_pool1d, max_pool2d, max_pool3d
 from minidl.ops.products import matmul
-from minidl.ops.random import dropout, random_normal, random_uniform
+from minidl.ops.random import random_categorical, random_integers, random_normal, random_permutation, random_uniform
 from minidl.ops.resampling import adaptive_average_pool, upsample
 from minidl.ops.searching import (
     isin, nonzero, searchsorted, unique, unique_all, unique_counts, unique_inverse, unique_values,
@@ -57,8 +56,6 @@ from minidl.ops.searching import (
 from minidl.ops.softmax import log_softmax, softmax
 from minidl.ops.sorting import argsort, sort, top_k
 from minidl.ops.statistics import all, any, count_nonzero, logsumexp, norm, prod, std, vector_norm
-from minidl.ops.summation import einsum
-from minidl.ops.ufuncs import enter as _enter
 from minidl.ops.warping import affine_grid, grid_sample, pixel_shuffle, pixel_unshuffle
 from minidl.support import torch_names as _torch_names
 

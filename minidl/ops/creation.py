@@ -14,8 +14,8 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.bounds import of_dtype
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType, as_dtype
-from minidl.ops.axes import broadcast_arrays
 from minidl.ops.indexing import checked_integers, integers
+from minidl.ops.manipulation import broadcast_arrays
 from minidl.support.arguments import flag, integer, is_integer, one_of, real, sizes
 from minidl.support.errors import ArgumentError, DTypeError
 from minidl.support.sizes import ceil_div

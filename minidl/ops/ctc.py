@@ -11,13 +11,14 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import INT64, Array, require_floats, widened
 from minidl.ir.expr import Expr
-from minidl.ops.arranging import pad, stack
 from minidl.ops.control import scan
 from minidl.ops.creation import counting
 from minidl.ops.cumulative import cumsum
-from minidl.ops.gather import gather, taken
+from minidl.ops.gathering import gather, taken
 from minidl.ops.indexing import checked_integers, integers
 from minidl.ops.losses import REDUCTIONS
+from minidl.ops.manipulation import stack
+from minidl.ops.padding import pad
 from minidl.ops.pointwise import maximum, where
 from minidl.ops.statistics import logsumexp
 from minidl.support.arguments import flag, integer, one_of

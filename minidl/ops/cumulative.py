@@ -13,8 +13,9 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS, INT64, widened
 from minidl.ir.spec import Spec
-from minidl.ops.arranging import operand_and_axis, pad
-from minidl.ops.gather import accumulated, gather
+from minidl.ops.gathering import accumulated, gather
+from minidl.ops.manipulation import operand_and_axis
+from minidl.ops.padding import pad
 from minidl.ops.pointwise import where
 from minidl.support.arguments import flag
 

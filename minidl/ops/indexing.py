@@ -12,7 +12,7 @@ from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, INT64, INTEGERS, Array
-from minidl.ops.gather import gather, taken
+from minidl.ops.gathering import gather, taken
 from minidl.ops.pointwise import stop_gradient, where
 from minidl.support.arguments import axis_number, integer
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError

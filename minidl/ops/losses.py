@@ -17,7 +17,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS, require_floats, widened
 from minidl.ir.spec import Spec
 from minidl.ops.activations import soft_plus
-from minidl.ops.gather import gather, taken
+from minidl.ops.gathering import gather, taken
 from minidl.ops.indexing import checked_integers
 from minidl.ops.pointwise import exp, maximum, stop_gradient, where
 from minidl.ops.softmax import largest, log_softmax

@@ -8,7 +8,7 @@ from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Methods, Tensor, Variable
 from minidl.core.trace import refuse_read, tracing
 from minidl.ir.dtypes import Array
-from minidl.ops import products, subscripts, ufuncs
+from minidl.ops import numpy_dispatch, products, subscripts
 
 
 def _read(x: Tensor) -> Array:
@@ -44,7 +44,7 @@ METHODS = Methods(
     at=subscripts.At,
     reshape=shapes.reshape,
     transpose=shapes.transpose,
-    method=ufuncs.call_method,
+    method=numpy_dispatch.call_method,
     convert=elementwise.convert,
     move=conversion.move,
     assign=assignment.assign,
@@ -53,9 +53,9 @@ METHODS = Methods(
     as_array=conversion.as_array,
     read=_read,
     export=_export,
-    call_ufunc=ufuncs.call,
-    call_function=ufuncs.call_function,
+    call_ufunc=numpy_dispatch.call,
+    call_function=numpy_dispatch.call_function,
     refuse_read=refuse_read,
-    refuse_copy_with_gradient=ufuncs.refuse_copy_with_gradient,
-    refuse_store_with_gradient=ufuncs.refuse_store_with_gradient,
+    refuse_copy_with_gradient=numpy_dispatch.refuse_copy_with_gradient,
+    refuse_store_with_gradient=numpy_dispatch.refuse_store_with_gradient,
 )

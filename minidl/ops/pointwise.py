@@ -1,17 +1,22 @@
-"""Elementwise functions. Operands broadcast, and a Python number takes the dtype of the tensor beside it."""
+"""Elementwise functions. Operands broadcast, and a Python number takes the dtype of the tensor beside it.
+
+Those that are formulas over the primitives are written to keep their accuracy at the extremes.
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from minidl.core.conversion import operands
+import ml_dtypes
+
+from minidl.core.conversion import as_floats, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, power, primitive
 from minidl.core.elementwise import not_equal as _not_equal
 from minidl.core.movement import StopGradient
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOATS
+from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS
 from minidl.ir.expr import Expr
 from minidl.support.arguments import integer
 
@@ -199,6 +204,157 @@ def square(x: Any) -> Tensor:
 def silu(x: Any) -> Tensor:
     """`x * sigmoid(x)`."""
     return compute(lambda x: x * expr.call("sigmoid", x), x)
+
+
+def _size(x: Expr) -> Expr:
+    """Return `abs(x)` with a slope of 1 at 0, for an odd function that puts the sign back."""
+    return expr.where(x < 0, -x, x)
+
+
+def _floating(x: Expr) -> Expr:
+    return x if x.dtype in FLOATS else x * 1.0
+
+
+def tan(x: Any) -> Tensor:
+    """The tangent, of radians."""
+    return compute(lambda x: expr.call("sin", x) / expr.call("cos", x), x)
+
+
+def _other_side(x: Expr) -> Expr:
+    return expr.call("sqrt", (1 - x) * (1 + x))
+
+
+def arcsin(x: Any) -> Tensor:
+    """The inverse of the sine, from -π/2 to π/2."""
+    return compute(lambda x: expr.call("arctan2", x, _other_side(x)), as_floats(x))
+
+
+def arccos(x: Any) -> Tensor:
+    """The inverse of the cosine, from 0 to π."""
+    return compute(lambda x: expr.call("arctan2", _other_side(x), x), as_floats(x))
+
+
+def arctan(x: Any) -> Tensor:
+    """The inverse of the tangent, from -π/2 to π/2."""
+    return compute(lambda x: expr.call("arctan2", x, 1.0), x)
+
+
+def _half_exp(x: Expr) -> Expr:
+    """Return `exp(x) / 2`, which is finite a little beyond where `exp(x)` is."""
+    root = expr.call("exp", x * 0.5)
+    return root * (root * 0.5)
+
+
+def sinh(x: Any) -> Tensor:
+    """The hyperbolic sine."""
+
+    def formula(x: Expr) -> Expr:
+        return expr.where(
+            _size(x) < 1, (expr.call("expm1", x) - expr.call("expm1", -x)) * 0.5, _half_exp(x) - _half_exp(-x)
+        )
+
+    return compute(formula, as_floats(x))
+
+
+def cosh(x: Any) -> Tensor:
+    """The hyperbolic cosine."""
+    return compute(lambda x: _half_exp(x) + _half_exp(-x), as_floats(x))
+
+
+def _log1p_unless_huge(growth: Expr, x: Expr) -> Expr:
+    """Return an inverse hyperbolic function. For a huge `x` that is `log(2 * x)`, and `growth` may overflow."""
+    return expr.where(x > 2.0**28, expr.call("log", x) + math.log(2), expr.call("log1p", growth))
+
+
+def arcsinh(x: Any) -> Tensor:
+    """The inverse of the hyperbolic sine."""
+
+    def formula(x: Expr) -> Expr:
+        size = _size(x)
+        y = _log1p_unless_huge(size + x * x / (1 + expr.call("sqrt", 1 + x * x)), size)
+        return expr.where(x < 0, -y, y)
+
+    return compute(formula, as_floats(x))
+
+
+def arccosh(x: Any) -> Tensor:
+    """The inverse of the hyperbolic cosine."""
+    return compute(
+        lambda x: _log1p_unless_huge(x - 1 + expr.call("sqrt", x - 1) * expr.call("sqrt", x + 1), x), as_floats(x)
+    )
+
+
+def arctanh(x: Any) -> Tensor:
+    """The inverse of the hyperbolic tangent."""
+    return compute(lambda x: (expr.call("log1p", x) - expr.call("log1p", -x)) * 0.5, as_floats(x))
+
+
+def hypot(x1: Any, x2: Any) -> Tensor:
+    """`sqrt(x1**2 + x2**2)`, without overflow. Its gradient at the origin is 0."""
+
+    def formula(a: Expr, b: Expr) -> Expr:
+        a, b = _floating(a), _floating(b)
+        larger = expr.call("maximum", expr.call("abs", a), expr.call("abs", b))
+        far, one = 2.0 ** (500 if larger.dtype == FLOAT64 else 60), larger.equals(larger).cast(larger.dtype)
+        scale = expr.where(larger > far, one * far**-1.5, expr.where(larger < 1 / far, one * far**1.5, one))
+        length = expr.call("sqrt", (a * scale) * (a * scale) + (b * scale) * (b * scale)) / scale
+        is_infinite = expr.call("abs", a).equals(math.inf) | expr.call("abs", b).equals(math.inf)
+        return expr.where(is_infinite, math.inf, expr.where(larger.equals(0), 0, length))
+
+    return compute(formula, x1, x2)
+
+
+def logaddexp(x1: Any, x2: Any) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+
+    def formula(a: Expr, b: Expr) -> Expr:
+        a, b = _floating(a), _floating(b)
+        high, low = expr.where(a > b, a, b), expr.where(a > b, b, a)
+        return expr.where(a.equals(b) & ~expr.is_finite(a), a, high + expr.call("log1p", expr.call("exp", low - high)))
+
+    return compute(formula, x1, x2)
+
+
+def copysign(x1: Any, x2: Any) -> Tensor:
+    """The size of `x1` with the sign of `x2`."""
+    return compute(lambda a, b: expr.call("abs", _floating(a)) * expr.where(has_sign_bit(b), -1.0, 1.0), x1, x2)
+
+
+def nextafter(x1: Any, x2: Any) -> Tensor:
+    """The next float of its own type after `x1`, in the direction of `x2`."""
+    x = as_floats(operands(x1, x2)[0] if isinstance(x2, Tensor) else x1)
+    limits = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
+    unit, least, largest = float(limits.eps), float(limits.smallest_subnormal), float(limits.max)
+
+    def formula(a: Expr, b: Expr) -> Expr:
+        # A step of a little over half a unit in the last place rounds to the neighbour. A small value is scaled up
+        # meanwhile, so that this step does not underflow.
+        a, b = a.cast(FLOAT64), b.cast(FLOAT64)
+        scale = expr.where(expr.call("abs", a) < 1, 2.0**100, 1.0).cast(FLOAT64)
+        step = expr.call("maximum", expr.call("abs", a) * scale * (unit / 2 * (1 + unit)), scale * least)
+        moved = (a * scale + expr.where(b > a, step, -step)) / scale
+        moved = expr.where(
+            expr.call("abs", a) > largest, expr.call("minimum", expr.call("maximum", a, -largest), largest), moved
+        )
+        return expr.where(
+            (b > a) | (b < a), expr.where(moved.equals(0), a * 0, moved), expr.where(a.equals(b), b, math.nan)
+        )
+
+    return compute(formula, x, x2, dtype=x.dtype)
+
+
+def nan_to_num(x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    """`x` with numbers in place of NaN and the infinities. Those default to the largest of its type."""
+    (x,) = operands(x)
+    if x.dtype not in FLOATS:
+        return x  # type: ignore[no-any-return]
+    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+
+    def formula(x: Expr, nan: Expr, high: Expr, low: Expr) -> Expr:
+        return expr.where(expr.is_finite(x), x, expr.where(x > 0, high, expr.where(x < 0, low, nan)))
+
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return compute(formula, x, nan, high, low, dtype=x.dtype, masks=True)
 
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:

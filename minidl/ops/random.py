@@ -1,4 +1,4 @@
-"""Random tensors and dropout."""
+"""Random floats, integers, permutations and classes. All are made from the draws of one op, `Uniform`."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from minidl.core.conversion import operands
+from minidl.core import status
+from minidl.core.conversion import as_floats, operands
 from minidl.core.device import Device
 from minidl.core.dispatch import apply, untaped
 from minidl.core.elementwise import compute
@@ -16,12 +17,21 @@ from minidl.core.op import Op
 from minidl.core.random import next_draw
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOATS, DType, as_dtype, require_floats, widened
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType, as_dtype, widened
+from minidl.ir.expr import Expr
 from minidl.ir.spec import Shape, Spec
-from minidl.ops.creation import home_of
-from minidl.support.arguments import real, sizes
-from minidl.support.errors import DTypeError
-from minidl.support.ranks import place
+from minidl.ops.creation import Place, Sizes, home_of
+from minidl.ops.cumulative import cumsum
+from minidl.ops.gathering import taken
+from minidl.ops.pointwise import isfinite
+from minidl.ops.searching import searchsorted
+from minidl.ops.softmax import largest, shifted_exp
+from minidl.ops.sorting import argsort, top_k
+from minidl.support.arguments import flag, integer, is_integer, sizes
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
+
+WEIGHT_BITS = 32  # A class whose probability is this many halvings below the likeliest's is never drawn.
+_UINT64 = as_dtype("uint64")
 
 
 @dataclass(frozen=True)
@@ -98,42 +108,74 @@ def random_normal(
     return compute(box_muller, uniform_draw(shape, home), uniform_draw(shape, home), mean, std, dtype=dtype)
 
 
-def dropout_draw(device: Device | None) -> tuple[Tensor, Tensor]:
-    """Return the seed and the number of a new draw for dropout. Each rank has other samples, and so its own masks."""
-    seed, draw = next_draw(device)
-    return seed, draw + (place().rank << 44) if place().rank else draw
+def _random_bits(shape: Sizes, device: Device | None, draws: int) -> Tensor:
+    """Return int64 with 24 random bits from each draw. Those beyond the 63rd are dropped."""
+
+    def joined(*uniforms: Expr) -> Expr:
+        bits = expr.const(0, INT64)
+        for uniform in uniforms:
+            bits = expr.call("remainder", bits, 2**39) * 2**24 + (uniform * 2.0**24).cast(INT64)
+        return bits
+
+    return compute(joined, *(uniform_draw(shape, device) for _ in range(draws)))
 
 
-def dropout_by_draw(x: Tensor, p: float, seed: Tensor, draw: Tensor) -> Tensor:
-    """Return `x` after dropout with the mask of a given draw."""
+def _fine_uniform(shape: Sizes, device: Device | None) -> Tensor:
+    """Return float64 strictly between 0 and 1, in steps of 2⁻⁴⁸."""
+    return compute(lambda bits: (bits.cast(FLOAT64) + 0.5) * 2.0**-48, _random_bits(shape, device, 2))
+
+
+def random_integers(
+    shape: Sizes, low: int, high: int | None = None, *, dtype: Any = "int64", device: Place = None, like: Any = None
+) -> Tensor:
+    """Uniform integers from `low` up to, but not including, `high`. With one bound, they are from 0 up to that."""
+    if (dtype := as_dtype(dtype)) not in INTEGERS:
+        raise DTypeError(f"random_integers gives integers, but got dtype {dtype}. Draw them, then use astype.")
+    low, high = (0, low) if high is None else (low, high)
+    least, most = np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
+    if not (is_integer(low) and is_integer(high) and least <= low < high <= min(most + 1, int(low) + 2**63)):
+        raise ArgumentError(f"random_integers needs whole numbers low < high that fit {dtype}, not {low!r}, {high!r}.")
+    home, last = home_of(device, like), int(high) - int(low) - 1
+
+    def drawn(low: Expr, last: Expr, bits: Expr, *more: Expr) -> Expr:
+        """The random number has at least 24 bits more than the span, so that no remainder is favoured."""
+        span = last.cast(_UINT64) + 1
+        rest = expr.call("remainder", bits.cast(_UINT64), span)
+        for bit in (expr.call("right_shift", word, n) for word in more for n in range(24)):
+            rest = rest * 2 + expr.call("bitwise_and", bit, 1).cast(_UINT64)
+            rest = expr.where(rest < span, rest, rest - span)
+        return low + rest.cast(INT64)
+
+    draws = (2,) if last < 2**24 else (3,) if last < 2**39 else (3, 1)
+    return compute(drawn, int(low), last, *(_random_bits(shape, home, count) for count in draws), dtype=dtype)
+
+
+def random_permutation(x: Any, *, device: Place = None, like: Any = None) -> Tensor:
+    """The integers below `x` in a random order or, if `x` is a tensor, its entries along the first axis."""
+    if is_integer(x):
+        return argsort(_random_bits(integer("the length", x, least=0), home_of(device, like), 2))
+    (x,) = operands(x)
+    return taken(x, random_permutation(len(x), like=x))
+
+
+def random_categorical(logits: Any, samples: int | None = None, *, replace: bool = True) -> Tensor:
+    """A class for each row of `logits`, drawn with the probabilities `softmax(logits)` along the last axis.
+
+    With `samples`, that many are drawn along a new last axis, and without `replace` they all differ. A class whose
+    logit is -inf is never drawn.
+    """
+    x, count = as_floats(logits), 1 if samples is None else integer("samples", samples, least=0)
+    if not x.ndim or x.shape[-1] < (1 if flag("replace", replace) else count):
+        raise ShapeError(f"logits of shape {x.shape} have too few classes along their last axis to draw {count}.")
     with untaped():
-        stays = apply(Uniform(x.shape), seed, draw, device=x._device)[0] >= p
-    return compute(lambda stays, x, scale: expr.where(stays, x * scale, 0), stays, x, 1 / (1 - p) if p < 1 else 0.0)
-
-
-@dataclass(frozen=True)
-class Dropout(Op):
-    """From (x, seed, draw) to `x` after dropout. Its gradient draws the mask again."""
-
-    family = "random"
-    p: float
-
-    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (Spec(inputs[0].shape, inputs[0].dtype),)
-
-    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        x, seed, draw = inputs
-        return [dropout_by_draw(x, self.p, seed, draw)]
-
-    def saves(self, *inputs: Spec) -> Sequence[int]:
-        return (1, 2)
-
-    def mixed_axes(self, position: int, *inputs: Spec) -> tuple[int, ...] | None:
-        return ()
-
-
-def dropout(x: Any, p: float = 0.5) -> Tensor:
-    """Zero each value with probability `p`, and scale the rest so that the expected value stays."""
-    (tensor,), p = operands(x), real("p", p, most=1)
-    require_floats("dropout", tensor.dtype)
-    return apply(Dropout(p), tensor, *dropout_draw(tensor._device))[0] if p else tensor
+        top, possible = largest(x, -1), (x > -np.inf).sum(-1, keepdims=True)
+        message = "random_categorical got a row with NaN, with infinity, or with too few logits above -inf ({value})."
+        status.forbid(~isfinite(top) | (possible < (1 if replace else count)), possible, message)
+        if replace:  # Whole weights have exact running sums, so a weight of 0 leaves no sliver to be drawn from.
+            ends = cumsum((shifted_exp(x, top) * 2.0**WEIGHT_BITS).astype(INT64), -1)
+            targets = _fine_uniform((*x.shape[:-1], count), x._device) * ends[..., -1:]
+            drawn = searchsorted(ends, targets.astype(INT64), "right")
+        else:  # The best few of the logits plus Gumbel's noise are a draw without replacement.
+            noise = _fine_uniform(x.shape, x._device)
+            drawn = top_k(compute(lambda x, u: x - expr.call("log", -expr.call("log", u)), x, noise), count)[1]
+    return drawn[..., 0] if samples is None else drawn

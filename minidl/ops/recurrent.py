@@ -1,9 +1,12 @@
-"""One direction of one recurrent layer over a whole sequence: one product for all the inputs, and then a loop."""
+"""One direction of one recurrent layer over a whole sequence: one product for all the inputs, and then a loop.
+
+A cell's step is written once, for tensors and for a kernel's scalar expressions alike.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from minidl.core import shapes
 from minidl.core.dispatch import apply, open_tapes
@@ -13,13 +16,44 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import widened
 from minidl.ir.spec import Spec
-from minidl.ops.arranging import split
-from minidl.ops.cells import CELLS
+from minidl.ops.control.scan_op import Tensors, scan_tensors
 from minidl.ops.dense import Linear, linear_operands
-from minidl.ops.loops import Tensors, scan_tensors
+from minidl.ops.manipulation import split
 from minidl.support.errors import ShapeError
 
 _T = TypeVar("_T")
+Terms = Sequence[Any]
+Primitive = Callable[[str, Any], Any]  # It applies the primitive of that name to a term.
+
+
+class Cell(NamedTuple):
+    """A kind of recurrent cell: how many gates and states it has, and its step."""
+
+    gates: int
+    states: int
+    # It returns the new states, given each gate's term from the input, its term from the hidden state, and the states.
+    step: Callable[[Primitive, Terms, Terms, Terms], Terms]
+    adds_terms: bool = True  # Whether it reads only the sum of each gate's two terms, so that one bias serves for both.
+
+
+def _lstm(call: Primitive, x: Terms, h: Terms, states: Terms) -> Terms:
+    i, f, g, o = (call(name, x[n] + h[n]) for n, name in enumerate(("sigmoid", "sigmoid", "tanh", "sigmoid")))
+    memory = f * states[1] + i * g
+    return [o * call("tanh", memory), memory]
+
+
+def _gru(call: Primitive, x: Terms, h: Terms, states: Terms) -> Terms:
+    r, z = call("sigmoid", x[0] + h[0]), call("sigmoid", x[1] + h[1])
+    n = call("tanh", x[2] + r * h[2])
+    return [n + z * (states[0] - n)]
+
+
+CELLS = {
+    "tanh": Cell(1, 1, lambda call, x, h, states: [call("tanh", x[0] + h[0])]),
+    "relu": Cell(1, 1, lambda call, x, h, states: [call("relu", x[0] + h[0])]),
+    "lstm": Cell(4, 2, _lstm),
+    "gru": Cell(3, 1, _gru, adds_terms=False),
+}
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import INT64, Array, widened
-from minidl.ops.axes import ravel
-from minidl.ops.gather import gather, taken
+from minidl.ops.gathering import gather, taken
+from minidl.ops.manipulation import ravel
 from minidl.ops.pointwise import equal, not_equal
 from minidl.ops.sorting import sort
 from minidl.support.arguments import axis_number, flag, one_of

@@ -10,9 +10,8 @@ from minidl.core.op import Op
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT64
 from minidl.ir.spec import Spec
-from minidl.ops.arranging import operand_and_axis
-from minidl.ops.axes import moveaxis
-from minidl.ops.gather import gather
+from minidl.ops.gathering import gather
+from minidl.ops.manipulation import moveaxis, operand_and_axis
 from minidl.support.arguments import axis_number, flag, integer, one_of
 from minidl.support.errors import ShapeError
 

@@ -12,8 +12,8 @@ from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, widened
 from minidl.ir.expr import Expr
 from minidl.ir.spec import Shape
-from minidl.ops.axes import moveaxis
 from minidl.ops.cumulative import cumulative_prod
+from minidl.ops.manipulation import moveaxis
 from minidl.ops.softmax import largest, shifted_exp
 from minidl.support.arguments import Axes, axis_numbers, real
 from minidl.support.errors import ArgumentError, ShapeError

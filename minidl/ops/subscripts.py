@@ -20,10 +20,10 @@ from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOATS, Array
 from minidl.ir.spec import Shape, broadcast
-from minidl.ops.axes import moveaxis
 from minidl.ops.creation import asarray, counting
-from minidl.ops.gather import gather, scatter, taken
+from minidl.ops.gathering import gather, scatter, taken
 from minidl.ops.indexing import integers, positions_along
+from minidl.ops.manipulation import moveaxis
 from minidl.ops.pointwise import where
 from minidl.ops.searching import deciding_a_shape
 from minidl.support.arguments import is_integer

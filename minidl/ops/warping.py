@@ -10,9 +10,9 @@ from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT64, require_floats, widened
 from minidl.ir.expr import Expr, call, const, where
-from minidl.ops.axes import moveaxis
 from minidl.ops.creation import counting, linspace
-from minidl.ops.gather import gather
+from minidl.ops.gathering import gather
+from minidl.ops.manipulation import moveaxis
 from minidl.ops.pointwise import nearest_whole
 from minidl.ops.resampling import cubic_weights
 from minidl.support.arguments import flag, integer, one_of, sizes

@@ -7,9 +7,8 @@ import minidl as md
 from minidl import ops
 from minidl.core.dispatch import apply
 from minidl.ops.attention import Attention
-from minidl.ops.cells import CELLS
 from minidl.ops.normalisation import BatchNormTraining
-from minidl.ops.recurrent import recur
+from minidl.ops.recurrent import CELLS, recur
 from tests.support.arrays import assert_close, normal
 
 LABELS, LENGTHS = np.array([2, 0, -100, 1]), np.array([3, 1])

@@ -8,7 +8,7 @@ from minidl.core.dispatch import apply
 from minidl.devices.gpu import sorting
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8
 from minidl.ops.cumulative import Cumulative
-from minidl.ops.gather import Scatter, accumulated
+from minidl.ops.gathering import Scatter, accumulated
 from minidl.ops.sorting import Argsort
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.watching import choices_of, poisoned

@@ -15,11 +15,10 @@ from minidl import ops
 from minidl.core.dispatch import apply
 from minidl.core.squares import sum_of_squares
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
-from minidl.ops.arranging import PADDING_MODES
-from minidl.ops.cells import CELLS
+from minidl.ops.gathering import overwritten
 from minidl.ops.normalisation import BatchNormTraining
-from minidl.ops.overwrite import overwritten
-from minidl.ops.recurrent import recur
+from minidl.ops.padding import PADDING_MODES
+from minidl.ops.recurrent import CELLS, recur
 from tests.ops import strategies
 from tests.ops.strategies import CHANNELS, SIZES, arrays, broadcastable, pairs, shapes
 

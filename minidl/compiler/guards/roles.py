@@ -26,7 +26,7 @@ _ROLES = {
     **dict.fromkeys(["debugpy", "pydevd", "_pydevd_bundle", "ipdb"], Role.IGNORED),
     "tqdm": Role.GENERIC,
     "minidl.layers.unregistered": Role.IGNORED,
-    "minidl.onnx.imported": Role.FOLLOWED,
+    "minidl.onnx.importer.layer": Role.FOLLOWED,
 }
 _STANDARD_ROLES = {
     **dict.fromkeys(["importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"], Role.IGNORED),

@@ -13,7 +13,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import INT64
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.scope import Scope
-from minidl.ops.overwrite import Overwrite
+from minidl.ops.gathering import Overwrite
 
 
 def _copy_of(value: Value) -> Node:

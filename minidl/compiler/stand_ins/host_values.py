@@ -19,7 +19,7 @@ from minidl.compiler.stand_ins.symbols import Symbol
 from minidl.core.tensor import Tensor, is_operand
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import FLOAT64, FLOATS, INTEGERS
-from minidl.ops import ufuncs
+from minidl.ops import numpy_dispatch
 from minidl.support import tree
 from minidl.support.errors import ArgumentError, TraceError
 
@@ -68,9 +68,9 @@ def _with_own_type(x: Any, also_numbers: bool = False) -> Any:
 
 def _call_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     """NumPy's result, as an array, where a plain call would leave the work to NumPy."""
-    if all(map(_is_on_host, inputs)) and method == "__call__" and not options and ufuncs.is_op(ufunc):
+    if all(map(_is_on_host, inputs)) and method == "__call__" and not options and numpy_dispatch.is_op(ufunc):
         return _numpys_result(numpy_types.call_ufunc(ufunc, tuple(map(_with_own_type, inputs))), inputs)
-    return ufuncs.call(ufunc, method, inputs, options)
+    return numpy_dispatch.call(ufunc, method, inputs, options)
 
 
 def _as_operand(symbol: Symbol, beside: Tensor, ufunc: np.ufunc) -> Any:
@@ -94,8 +94,8 @@ def _call_function(self: Tensor, function: Any, types: Any, inputs: Any, options
     tensors = [x for x in tree.leaves_of((inputs, options)) if isinstance(x, Tensor)]
     if not all(map(_is_on_host, tensors)):
         return NotImplemented  # NumPy then asks the real tensor.
-    if not tensors or (op := ufuncs.op_for(function, inputs, options)) is None:
-        return ufuncs.by_numpy(function, inputs, options)
+    if not tensors or (op := numpy_dispatch.op_for(function, inputs, options)) is None:
+        return numpy_dispatch.by_numpy(function, inputs, options)
     return _as_numpy_would(function, op, inputs, options)
 
 

@@ -13,7 +13,7 @@ from minidl.core.elementwise import convert
 from minidl.core.settings import settings
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT64, FLOATS, DType
-from minidl.ops import ufuncs
+from minidl.ops import numpy_dispatch
 from minidl.support import tree
 
 
@@ -44,7 +44,7 @@ def call_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tensor:
     typed = zip(operands, dtypes, strict=True)
     converted = [x if type(x) in (int, float) else _as_type(x, dtype) for x, dtype in typed]
     with settings(precision="fp32"):
-        y: Tensor = ufuncs.call(ufunc, "__call__", converted, {})
+        y: Tensor = numpy_dispatch.call(ufunc, "__call__", converted, {})
     return y.astype(result)
 
 

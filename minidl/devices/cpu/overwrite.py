@@ -8,7 +8,7 @@ from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.builder import I8, I64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import Isa
 from minidl.ir.operation import Problem
-from minidl.ops.overwrite import Overwrite
+from minidl.ops.gathering import Overwrite
 from minidl.tuning.solver import Candidate, Context, Solver
 
 

@@ -9,7 +9,7 @@ from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.primitives import from_memory, primitive, stored_as
 from minidl.ir.dtypes import DType
 from minidl.ir.operation import Problem
-from minidl.ops.gather import Scatter, accumulated
+from minidl.ops.gathering import Scatter, accumulated
 from minidl.support.sizes import ceil_div, power_of_two_above
 from minidl.tuning.solver import Candidate, Context, Solver
 

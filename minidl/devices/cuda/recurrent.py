@@ -20,9 +20,8 @@ from minidl.ir.dtypes import BOOL, FLOAT32, HALVES, DType
 from minidl.ir.expr import Expr
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
-from minidl.ops.cells import CELLS
 from minidl.ops.products import Matmul
-from minidl.ops.recurrent import RecurrentSteps
+from minidl.ops.recurrent import CELLS, RecurrentSteps
 from minidl.support.sizes import aligned, ceil_div
 from minidl.tuning.solver import Binding, Candidate, Context, Solver
 

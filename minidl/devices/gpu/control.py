@@ -10,7 +10,7 @@ from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.runtime import Conditions
 from minidl.devices.gpu.sources import filled
 from minidl.ir.spec import Spec
-from minidl.ops.loops import Scan
+from minidl.ops.control.scan_op import Scan
 from minidl.support.sizes import aligned, ceil_div
 
 THREADS = 256

@@ -9,7 +9,7 @@ from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
 from minidl.ir.operation import Problem
-from minidl.ops.overwrite import Overwrite
+from minidl.ops.gathering import Overwrite
 from minidl.support.sizes import ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 

@@ -11,7 +11,7 @@ from minidl.devices.gpu.sources import specialised
 from minidl.ir.dtypes import FLOATS
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
-from minidl.ops.gather import Scatter
+from minidl.ops.gathering import Scatter
 from minidl.ops.sorting import Argsort
 from minidl.support.sizes import aligned, ceil_div
 from minidl.tuning.solver import Binding, Candidate, Context, Solver

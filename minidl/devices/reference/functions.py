@@ -16,7 +16,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.ir.operation import Operation, Problem
 from minidl.ops.cumulative import Cumulative
-from minidl.ops.gather import Gather, Scatter
+from minidl.ops.gathering import Gather, Scatter
 from minidl.ops.pooling import AtWinners, AveragePool, AveragePoolBackward, MaxPool, MaxPoolBackward
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform

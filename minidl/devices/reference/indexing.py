@@ -5,7 +5,7 @@ import numpy as np
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.ops.cumulative import Cumulative
-from minidl.ops.gather import Gather, Scatter
+from minidl.ops.gathering import Gather, Scatter
 from minidl.ops.resampling import Resample, band_of
 from minidl.ops.sorting import Argsort
 

@@ -9,8 +9,8 @@ from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.table import Operand, enter, operator
-from minidl.ops.arranging import along
 from minidl.ops.attention import Attention, attend, masked
+from minidl.ops.manipulation import along
 from minidl.ops.products import exact_matmul, matrix_transpose
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.errors import ShapeError

@@ -11,8 +11,8 @@ from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import INT64
 from minidl.onnx.operators.table import MOST_UNROLLED, DynamicError, Operand, operator
-from minidl.ops.axes import moveaxis
 from minidl.ops.control import cond, scan
+from minidl.ops.manipulation import moveaxis
 from minidl.support.errors import ShapeError, TraceError
 
 _T = TypeVar("_T")

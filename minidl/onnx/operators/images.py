@@ -14,9 +14,9 @@ from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
 from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
-from minidl.ops.arranging import along
-from minidl.ops.convolution import convolve, convolve_transposed
+from minidl.ops.conv_functions import convolve, convolve_transposed
 from minidl.ops.dense import with_bias
+from minidl.ops.manipulation import along
 from minidl.ops.pooling import average_pool, max_pool
 from minidl.ops.resampling import Entries, Interpolated, Nearest, Stencil, cubic_weights, resample
 from minidl.ops.spatial import rank_of

@@ -9,7 +9,7 @@ from minidl.core import shapes
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOATS, INT64
 from minidl.onnx.operators.table import Operand, among, operator
-from minidl.ops.gather import gather
+from minidl.ops.gathering import gather
 from minidl.ops.indexing import positions_along
 from minidl.support.arguments import axis_number
 from minidl.support.errors import ShapeError

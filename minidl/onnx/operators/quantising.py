@@ -4,7 +4,7 @@ from minidl import ops
 from minidl.core import shapes
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOATS, INT32, UINT8, widened
-from minidl.onnx.narrow import NARROW, held_in, limits_of, narrowed
+from minidl.onnx.narrow_types import NARROW, held_in, limits_of, narrowed
 from minidl.onnx.operators.table import Operand, among, operator
 from minidl.onnx.reading import TYPES
 from minidl.ops.products import exact_matmul

@@ -7,9 +7,8 @@ from minidl import ops
 from minidl.core import shapes
 from minidl.core.tensor import Tensor
 from minidl.onnx.operators.table import among, operator, unrolled
-from minidl.ops.cells import CELLS
 from minidl.ops.control import scan
-from minidl.ops.recurrent import recur
+from minidl.ops.recurrent import CELLS, recur
 from minidl.support.errors import ShapeError
 
 # For each of minidl's gates, its place in ONNX's order.

@@ -13,8 +13,8 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from minidl.onnx.operators.elementwise import divide
 from minidl.onnx.operators.table import among, operator
-from minidl.ops.arranging import along
 from minidl.ops.losses import REDUCTIONS
+from minidl.ops.manipulation import along
 from minidl.ops.normalisation import LayerNorm, LocalResponseNorm, with_affine
 from minidl.support.arguments import axis_number, axis_numbers, integer
 

@@ -14,7 +14,8 @@ from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, Array, widened
 from minidl.ir.spec import broadcast
 from minidl.onnx.operators.table import Operand, among, enter, operator, unrolled
 from minidl.onnx.reading import TYPES
-from minidl.ops.arranging import PADDING_MODES, along
+from minidl.ops.manipulation import along
+from minidl.ops.padding import PADDING_MODES
 from minidl.support.arguments import axis_numbers
 from minidl.support.errors import ShapeError
 from minidl.support.sizes import ceil_div

@@ -6,8 +6,7 @@ import pytest
 import minidl as md
 from minidl.core.dispatch import apply
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS
-from minidl.ops.cells import CELLS
-from minidl.ops.recurrent import RecurrentSteps
+from minidl.ops.recurrent import CELLS, RecurrentSteps
 from tests.support.arrays import normal
 from tests.support.watching import choices_of, poisoned
 

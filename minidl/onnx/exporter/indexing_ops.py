@@ -1,11 +1,11 @@
 """Gathering, scattering, sorting and running totals in ONNX's operators."""
 
 from minidl.ir.dtypes import FLOATS, INT64, widened
-from minidl.onnx.tracing import Term
-from minidl.onnx.translation import translate
-from minidl.onnx.writer import Writer
+from minidl.onnx.exporter.primitive_ops import translate
+from minidl.onnx.exporter.tracing import Term
+from minidl.onnx.exporter.writer import Writer
 from minidl.ops.cumulative import Cumulative
-from minidl.ops.gather import Gather, Scatter
+from minidl.ops.gathering import Gather, Scatter
 from minidl.ops.sorting import Argsort
 
 _REDUCTIONS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}

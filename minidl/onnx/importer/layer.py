@@ -15,9 +15,9 @@ from minidl.layers import Layer
 from minidl.layers.base import Outline
 from minidl.layers.calling import require_tensor
 from minidl.onnx import reading
-from minidl.onnx.plan import Plan
-from minidl.onnx.running import Pass
-from minidl.onnx.sketching import examine
+from minidl.onnx.importer.batch_size import examine
+from minidl.onnx.importer.plan import Plan
+from minidl.onnx.importer.running import Pass
 from minidl.support.errors import ArgumentError, DTypeError, FileError, MinidlError, ShapeError
 
 # What ONNX's checker, and the reading of a node, raise for a model that breaks the format's rules.

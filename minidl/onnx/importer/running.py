@@ -22,8 +22,8 @@ from minidl.devices.reference import numpy_solvers
 from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
+from minidl.onnx.importer.steps import Step, Subgraph
 from minidl.onnx.operators.table import DynamicError, Operand
-from minidl.onnx.steps import Step, Subgraph
 from minidl.support.errors import FileError, MinidlError
 
 MOST_HOST_BYTES = 2**31  # computed from constants and shapes, in one pass over a model

@@ -11,9 +11,9 @@ from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored,
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
-from minidl.onnx.spelling import spelt_out
-from minidl.onnx.tracing import Term, batch_dependent
-from minidl.onnx.writer import Writer
+from minidl.onnx.exporter.formulas import spelt_out
+from minidl.onnx.exporter.tracing import Term, batch_dependent
+from minidl.onnx.exporter.writer import Writer
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
 from minidl.ops.pooling import AveragePool, MaxPool, Pool
 from minidl.ops.products import Matmul

@@ -1,7 +1,5 @@
-"""Stacking, splitting and padding, made of slices and concatenation so that they fuse with their neighbours."""
+"""NumPy's `pad`, made of slices and concatenation so that it fuses with its neighbours."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from minidl.core import shapes
@@ -9,47 +7,12 @@ from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
 from minidl.core.movement import Unslice
 from minidl.core.tensor import Tensor
-from minidl.support.arguments import axis_number, integer, is_integer, one_of, sizes
+from minidl.ops.manipulation import along
+from minidl.support.arguments import is_integer, one_of, sizes
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.sizes import ceil_div
 
 PADDING_MODES = ("constant", "reflect", "edge", "wrap")
-
-
-def operand_and_axis(x: Any, axis: int | None) -> tuple[Tensor, int]:
-    """Return a tensor and one of its axes, counted from the front. As in NumPy, None flattens the tensor."""
-    (x,) = operands(x)
-    return (x.reshape(x.size), 0) if axis is None else (x, axis_number(axis, x.ndim))
-
-
-def along(x: Tensor, axis: int, *bounds: int | None) -> Tensor:
-    """A slice of one axis."""
-    return x[(slice(None),) * axis + (slice(*bounds),)]
-
-
-def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
-    """Tensors of one shape, joined along a new axis."""
-    if not isinstance(tensors, list | tuple) or not tensors:
-        raise ShapeError("stack needs a list or tuple of at least one tensor.")
-    parts = operands(*tensors)
-    shape, axis = parts[0].shape, axis_number(axis, parts[0].ndim + 1)
-    if any(part.shape != shape for part in parts):
-        raise ShapeError(f"stacked tensors have one shape, but got {', '.join({str(p.shape): 0 for p in parts})}.")
-    return shapes.concatenate([part.reshape(*shape[:axis], 1, *shape[axis:]) for part in parts], axis)
-
-
-def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
-    """`x` cut along an axis into a number of equal parts, or before each of the listed positions."""
-    (x,) = operands(x)
-    axis = axis_number(axis, x.ndim)
-    size = x.shape[axis]
-    if isinstance(indices_or_sections, list | tuple) or getattr(indices_or_sections, "ndim", 0) == 1:
-        cuts = sizes("the positions of a split", indices_or_sections, least=-size)
-    elif size % (parts := integer("the number of parts", indices_or_sections)):
-        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {parts} equal parts.")
-    else:
-        cuts = tuple(n * size // parts for n in range(1, parts))
-    return [along(x, axis, *edges) for edges in itertools.pairwise((0, *cuts, size))]
 
 
 def _pad_widths(widths: Any, rank: int) -> list[tuple[int, ...]]:

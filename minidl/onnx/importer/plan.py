@@ -10,9 +10,10 @@ import onnx
 
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import FLOATS, Array, DType
-from minidl.onnx import reading, weights
-from minidl.onnx.running import Pass, Values, on_host
-from minidl.onnx.steps import Step, steps_of, with_inner_steps
+from minidl.onnx import reading
+from minidl.onnx.importer import weights
+from minidl.onnx.importer.running import Pass, Values, on_host
+from minidl.onnx.importer.steps import Step, steps_of, with_inner_steps
 from minidl.support.errors import DTypeError, ShapeError
 
 # The first release made weights of these operators' constants, in a file that had no others.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from minidl.onnx import reading
-from minidl.onnx.narrow import narrow_values
+from minidl.onnx.narrow_types import narrow_values
 from minidl.onnx.operators import OPERATORS
 from minidl.onnx.operators.table import Operator
 from minidl.support.errors import FileError

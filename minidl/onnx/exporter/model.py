@@ -10,11 +10,11 @@ import onnx
 
 from minidl.core.tensor_file import save_file
 from minidl.layers import Layer
-from minidl.onnx import index_translation  # noqa: F401 - Importing it enters its rules.
-from minidl.onnx.layer_operators import has_operator
-from minidl.onnx.tracing import Term, batch_dependent, terms_of
-from minidl.onnx.translation import translate
-from minidl.onnx.writer import Writer
+from minidl.onnx.exporter import indexing_ops  # noqa: F401 - Importing it enters its rules.
+from minidl.onnx.exporter.primitive_ops import translate
+from minidl.onnx.exporter.tracing import Term, batch_dependent, terms_of
+from minidl.onnx.exporter.whole_ops import has_operator
+from minidl.onnx.exporter.writer import Writer
 from minidl.support.errors import ArgumentError, MinidlError
 
 OPSET, IR_VERSION = 18, 8

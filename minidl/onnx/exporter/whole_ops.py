@@ -9,16 +9,15 @@ from minidl.core.reductions import Mean
 from minidl.ir.dtypes import FLOAT32, INT32, widened
 from minidl.ir.graph import Node
 from minidl.layers import BatchNorm
+from minidl.onnx.exporter.primitive_ops import convolution, reduced, reshaped, translate
+from minidl.onnx.exporter.tracing import Term, batch_dependent
+from minidl.onnx.exporter.writer import Writer
 from minidl.onnx.operators.recurrent import GATES
-from minidl.onnx.tracing import Term, batch_dependent
-from minidl.onnx.translation import convolution, reduced, reshaped, translate
-from minidl.onnx.writer import Writer
 from minidl.ops.activations import Erf, Gelu, HardSwish, LeakyRelu, PRelu, Relu6
-from minidl.ops.cells import CELLS
 from minidl.ops.convolution import ConvBackwardData, ConvForward
 from minidl.ops.dense import BiasAdd, Linear
 from minidl.ops.normalisation import BatchNormInference, LayerNorm, LocalResponseNorm
-from minidl.ops.recurrent import Recurrence
+from minidl.ops.recurrent import CELLS, Recurrence
 from minidl.ops.softmax import LogSoftmax, Softmax
 
 

@@ -8,12 +8,11 @@ from minidl.core.conversion import operands
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ops.arranging import stack
-from minidl.ops.axes import moveaxis, ravel, unstack
 from minidl.ops.creation import counting, eye
-from minidl.ops.gather import gather
+from minidl.ops.einsum import einsum
+from minidl.ops.gathering import gather
+from minidl.ops.manipulation import moveaxis, ravel, stack, unstack
 from minidl.ops.pointwise import where
-from minidl.ops.summation import einsum
 from minidl.support.arguments import axis_numbers, integer, is_integer
 from minidl.support.errors import ShapeError
 

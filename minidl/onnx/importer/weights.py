@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from minidl.ir.dtypes import Array
-from minidl.onnx.steps import Step
+from minidl.onnx.importer.steps import Step
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 _CELLS = ("RNN", "GRU", "LSTM")

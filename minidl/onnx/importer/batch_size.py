@@ -9,10 +9,10 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir.graph import Value
 from minidl.ir.spec import Spec
+from minidl.onnx.importer.plan import Plan
+from minidl.onnx.importer.running import Pass, Values
+from minidl.onnx.importer.steps import Step
 from minidl.onnx.operators.table import DynamicError
-from minidl.onnx.plan import Plan
-from minidl.onnx.running import Pass, Values
-from minidl.onnx.steps import Step
 from minidl.support.errors import MinidlError
 
 _OTHER_BATCH = 101  # a prime, so that no other sizes multiply to it

@@ -10,9 +10,9 @@ import onnx
 
 from minidl.core.tensor import Variable
 from minidl.ir.dtypes import FLOATS, INT64, Array, DType
+from minidl.onnx.exporter.tracing import BATCHES, Term, batch_dependent
+from minidl.onnx.importer.steps import needed
 from minidl.onnx.reading import LEARNT, MOST_FILE_BYTES, NOT_LEARNT
-from minidl.onnx.steps import needed
-from minidl.onnx.tracing import BATCHES, Term, batch_dependent
 from minidl.support.errors import FileError
 
 

@@ -1,5 +1,9 @@
-"""Adding, dropping, moving, reversing and repeating axes. All but the repetitions are views."""
+"""Stacking and splitting, and adding, dropping, moving, reversing and repeating axes.
 
+All are made of views and concatenation, so that they fuse with their neighbours.
+"""
+
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +14,45 @@ from minidl.core import shapes
 from minidl.core.conversion import operands
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import broadcast
-from minidl.ops.arranging import along, operand_and_axis
 from minidl.ops.indexing import take
 from minidl.support.arguments import Axes, axis_number, axis_numbers, integer, is_integer, sizes
 from minidl.support.errors import ShapeError
+
+
+def operand_and_axis(x: Any, axis: int | None) -> tuple[Tensor, int]:
+    """Return a tensor and one of its axes, counted from the front. As in NumPy, None flattens the tensor."""
+    (x,) = operands(x)
+    return (x.reshape(x.size), 0) if axis is None else (x, axis_number(axis, x.ndim))
+
+
+def along(x: Tensor, axis: int, *bounds: int | None) -> Tensor:
+    """A slice of one axis."""
+    return x[(slice(None),) * axis + (slice(*bounds),)]
+
+
+def stack(tensors: Sequence[Any], axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise ShapeError("stack needs a list or tuple of at least one tensor.")
+    parts = operands(*tensors)
+    shape, axis = parts[0].shape, axis_number(axis, parts[0].ndim + 1)
+    if any(part.shape != shape for part in parts):
+        raise ShapeError(f"stacked tensors have one shape, but got {', '.join({str(p.shape): 0 for p in parts})}.")
+    return shapes.concatenate([part.reshape(*shape[:axis], 1, *shape[axis:]) for part in parts], axis)
+
+
+def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """`x` cut along an axis into a number of equal parts, or before each of the listed positions."""
+    (x,) = operands(x)
+    axis = axis_number(axis, x.ndim)
+    size = x.shape[axis]
+    if isinstance(indices_or_sections, list | tuple) or getattr(indices_or_sections, "ndim", 0) == 1:
+        cuts = sizes("the positions of a split", indices_or_sections, least=-size)
+    elif size % (parts := integer("the number of parts", indices_or_sections)):
+        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {parts} equal parts.")
+    else:
+        cuts = tuple(n * size // parts for n in range(1, parts))
+    return [along(x, axis, *edges) for edges in itertools.pairwise((0, *cuts, size))]
 
 
 def expand_dims(x: Any, axis: int | Sequence[int] = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""`scan` and `cond`: loops and branches over nested structures of tensors, which a compiled function keeps whole."""
+"""`md.scan` and `md.cond`, which take a user's nested structures apart for the ops `Scan` and `Cond`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, widened
 from minidl.ir.spec import Spec
-from minidl.ops.branches import cond_tensors
-from minidl.ops.loops import Tensors, scan_tensors
+from minidl.ops.control.cond_op import cond_tensors
+from minidl.ops.control.scan_op import Tensors, scan_tensors
 from minidl.support import tree
 from minidl.support.arguments import flag, integer
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError

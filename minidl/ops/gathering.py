@@ -1,6 +1,6 @@
-"""Gather and Scatter, the ops whose addresses are data. Each is the other's gradient.
+"""The ops whose addresses are data: Gather and Scatter, each the other's gradient, and Overwrite.
 
-Neither checks its indices: `ops/indexing.py` does that for users. Their kernels never leave a buffer, whatever the
+None checks its indices: `ops/indexing.py` does that for users. Their kernels never leave a buffer, whatever the
 indices hold, since a compiled step runs on after a check has failed.
 """
 
@@ -18,7 +18,8 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS, INT32, INT64, DType, widened
 from minidl.ir.spec import Shape, Spec, broadcast
-from minidl.ops.pointwise import where
+from minidl.ops.pointwise import clip, where
+from minidl.support.errors import ShapeError
 
 TERMS_OF_A_PART = 256  # Where a gradient has many terms for each row, they are first summed about this many at a time.
 
@@ -211,3 +212,42 @@ def scatter(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], values: T
     wide = accumulated(x.dtype)
     (y,) = apply(Scatter(combine, count), old.astype(wide), rows if wide in FLOATS else rows.astype(wide), keys)
     return y.reshape(x.shape).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class Overwrite(Op):
+    """From (x, rows, start) to `x` with `rows` along an axis from the int64 `start` on. Rows outside `x` are dropped.
+
+    Where the result is assigned to the Variable `x`, a solver gets one buffer for both, and writes only the rows.
+    """
+
+    family = "shape"
+    axis: int
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        (x, rows, _), axis = inputs, self.axis
+        if rows.shape[:axis] + rows.shape[axis + 1 :] != x.shape[:axis] + x.shape[axis + 1 :]:
+            raise ShapeError(f"rows of shape {rows.shape} do not fit into shape {x.shape} along axis {axis}.")
+        return (Spec(x.shape, x.dtype),)
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        x, rows, start = inputs
+        count, offsets = rows.shape[self.axis], shapes.positions(x, self.axis) - start
+        if not count:
+            return [x]
+        spread = rows if count == 1 else gather(rows, (self.axis,), clip(offsets, 0, count - 1))
+        return [where((offsets >= 0) & (offsets < count), spread, x)]
+
+    def reads_in_step(self, position: int, *inputs: Spec) -> bool:
+        return position == 0
+
+    def saves(self, *inputs: Spec) -> Sequence[int]:
+        return (2,)
+
+    def drops_values(self, later: bool, *inputs: Spec) -> bool:
+        return True
+
+
+def overwritten(x: Tensor, rows: Tensor, start: Tensor, axis: int) -> Tensor:
+    """Return `x` with `rows`, in its type, in the place of its own from `start` on."""
+    return apply(Overwrite(axis), x, rows.astype(x.dtype), start)[0]

@@ -10,7 +10,7 @@ from minidl.core import shapes
 from minidl.core.conversion import operands
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOATS, promoted, widened
-from minidl.ops.gather import gather
+from minidl.ops.gathering import gather
 from minidl.ops.products import exact_matmul
 from minidl.support.errors import ArgumentError, ShapeError
 
