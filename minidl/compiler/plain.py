@@ -8,9 +8,9 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.graph_plan import PreparedGraph, stand_in_variable
 from minidl.compiler.lowering import lower_in_place
 from minidl.compiler.passes.decompose import trace_decomposition
-from minidl.compiler.prepared_graph import PreparedGraph, stand_in_variable
 from minidl.compiler.stand_ins.host_values import as_host_value
 from minidl.compiler.subgraphs import lower_update
 from minidl.core import conversion, fusing, nans, sharing

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.graph_plan import PreparedGraph, stand_in_variable
 from minidl.compiler.lowering import sized
 from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.concatenation import concatenate_in_place
@@ -15,7 +16,6 @@ from minidl.compiler.passes.in_place import numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.compiler.passes.unslice import join_unslices
-from minidl.compiler.prepared_graph import PreparedGraph, stand_in_variable
 from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import Elementwise

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from minidl.core import shapes
 from minidl.core.dispatch import apply, open_tapes, reordered
+from minidl.core.dropped_values import NOTHING, Selection, concerns
 from minidl.core.elementwise import compute
 from minidl.core.movement import Reshape
-from minidl.core.narrowing import WeightCast, converted
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import sum_to
-from minidl.core.selection import NOTHING, Selection, concerns
 from minidl.core.settings import in_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
+from minidl.core.weight_casts import WeightCast, converted
 from minidl.ir.dtypes import FLOAT32, FLOATS, DType, widened
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec

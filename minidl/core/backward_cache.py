@@ -11,8 +11,8 @@ from itertools import chain, repeat
 from minidl.core import reordering
 from minidl.core.backprop import Entry, GradientSums, propagate
 from minidl.core.dispatch import open_tapes, spec_of
+from minidl.core.dropped_values import Selection
 from minidl.core.recording import Recording, Replay, recording
-from minidl.core.selection import Selection
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor, Variable, new_tensor
 from minidl.core.trace import tracing

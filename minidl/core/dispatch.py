@@ -214,7 +214,7 @@ def decomposed(op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]) -> tuple
 
 
 def _pass_bounds_on(op: Op, inputs: Sequence[Tensor], output: Tensor) -> None:
-    """Give an output that only copies its inputs' values their bounds: see peeking.py."""
+    """Give an output that only copies its inputs' values their bounds: see value_bounds.py."""
     known = hull(inputs[position]._bounds for position in op.copies(*[x._spec for x in inputs]))
     if known is not None:
         output._bounds = known if output.dtype == inputs[0].dtype else known.cast(output.dtype)

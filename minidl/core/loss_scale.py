@@ -18,7 +18,7 @@ from minidl.core.dispatch import untraced
 from minidl.core.elementwise import compute, convert, primitive
 from minidl.core.fusing import fused
 from minidl.core.shapes import snapshot
-from minidl.core.squares import sum_of_squares
+from minidl.core.sum_of_squares import sum_of_squares
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir import expr
 from minidl.support.ranks import place

@@ -387,7 +387,7 @@ class Variable(Tensor):
 
     def _rehouse(self, tensor: Tensor) -> None:
         self._spec, self._device, self._buffer = tensor._spec, tensor._device, tensor._buffer
-        self._narrowed: Any = None  # Its copy in 16 bits: see narrowing.py.
+        self._narrowed: Any = None  # Its copy in 16 bits: see weight_casts.py.
         self._version += 1
         ring(self)
 

@@ -17,7 +17,7 @@ from minidl.core.dispatch import apply
 from minidl.core.elementwise import Elementwise
 from minidl.core.op import Op
 from minidl.core.reductions import Moments, Reduce
-from minidl.core.squares import SumOfSquares
+from minidl.core.sum_of_squares import SumOfSquares
 from minidl.core.tensor import Tensor, upload
 from minidl.devices.base import SolverDevice
 from minidl.ir import expr

@@ -11,7 +11,7 @@ import numpy as np
 from minidl.core.assignment import relocate
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
-from minidl.core.state import as_arrays, require_match
+from minidl.core.state_checks import as_arrays, require_match
 from minidl.core.tensor import Variable
 from minidl.core.trace import unobserved
 from minidl.ir.dtypes import Array, DType

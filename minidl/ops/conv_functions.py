@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from minidl.core.conversion import operands
 from minidl.core.dispatch import REMEMBERED_CALLS, apply, for_contraction, note_on_tapes, reordered, untaped
-from minidl.core.narrowing import narrowed
 from minidl.core.op import Op
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
+from minidl.core.weight_casts import narrowed
 from minidl.ir.layout import channels_last
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Geometry

@@ -8,9 +8,9 @@ from typing import Any
 from minidl.core.conversion import operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
-from minidl.core.narrowing import narrowed
 from minidl.core.op import Op
 from minidl.core.tensor import Tensor
+from minidl.core.weight_casts import narrowed
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul, factors, product_type, require_one_float_type
 from minidl.ops.spatial import channel_shape

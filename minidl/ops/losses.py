@@ -10,9 +10,9 @@ from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.op import Call, Gradients, Op
-from minidl.core.peeking import may_hold
 from minidl.core.shapes import positions, snapshot
 from minidl.core.tensor import Tensor
+from minidl.core.value_bounds import may_hold
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, INTEGERS, require_floats, widened
 from minidl.ir.spec import Spec

@@ -10,7 +10,7 @@ import numpy as np
 from minidl.core.conversion import operands
 from minidl.core.elementwise import compute, primitive
 from minidl.core.fusing import fused
-from minidl.core.squares import sum_of_squares
+from minidl.core.sum_of_squares import sum_of_squares
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64

@@ -11,7 +11,7 @@ import numpy as np
 from minidl.core.device import Device
 from minidl.core.dispatch import untaped, untraced
 from minidl.core.shapes import snapshot
-from minidl.core.state import as_arrays, loading_by_own_method, require_match
+from minidl.core.state_checks import as_arrays, loading_by_own_method, require_match
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import unobserved
 from minidl.ir.dtypes import HALVES, INT64, Array, widened

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minidl.core import nans, narrowing
+from minidl.core import nans, weight_casts
 from minidl.core.elementwise import compute
 from minidl.core.fusing import fused
 from minidl.core.loss_scale import any_not_finite, settle_statistics
@@ -43,7 +43,7 @@ def take_step(rule: Rule, steps: Variable, groups: Sequence[GroupStep], scaled: 
                 settle_statistics(scaled, skipped)
     if tracing.get() is None:
         weights = [part[0] for _, _, parts in groups for part in parts]
-        narrowing.refresh(weights)
+        weight_casts.refresh(weights)
         if current_scope().settings.debug_nans:
             nans.check_update(weights)
 

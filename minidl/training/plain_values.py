@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.core.state import require_match
+from minidl.core.state_checks import require_match
 from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import Array, as_dtype
 from minidl.support import containers

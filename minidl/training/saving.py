@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from minidl.core import random, tensor_file
-from minidl.core.state import loading_by_own_method, require_match
+from minidl.core.state_checks import loading_by_own_method, require_match
 from minidl.core.tensor import Tensor
 from minidl.core.tensor_file import TensorFile
 from minidl.core.trace import tracing

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import minidl as md
 from minidl import ops
 from minidl.core.dispatch import apply
-from minidl.core.squares import sum_of_squares
+from minidl.core.sum_of_squares import sum_of_squares
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
 from minidl.ops.gathering import overwritten
 from minidl.ops.normalisation import BatchNormTraining

@@ -12,9 +12,9 @@ import minidl as md
 from minidl.core import dispatch
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Rearrangement, View
-from minidl.core.narrowing import WeightCast
 from minidl.core.op import Op
 from minidl.core.subgraph import Control
+from minidl.core.weight_casts import WeightCast
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS
 from minidl.ops.activations import Activation, Approximated

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.core.squares import MOST_TENSORS, SumOfSquares
+from minidl.core.sum_of_squares import MOST_TENSORS, SumOfSquares
 from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
