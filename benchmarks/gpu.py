@@ -44,24 +44,33 @@ def parse(argv):
     add("--tiny", action="store_true", help="use very little data, to check the code; the times mean nothing")
     add("--jobs", type=int, default=max(os.cpu_count() * 3 // 4, 1), help="how many processes may run at once")
     add("--memory", type=float, default=75, metavar="GIB", help="the GPU memory that they may take together")
-    add("--timeout", type=float, default=300, metavar="SECONDS", help="for one process, not counting its waits")
+    add("--timeout", type=float, default=480, metavar="SECONDS", help="for one process, not counting its waits")
     return parser.parse_args(argv)
+
+
+def job_for(row, contestant, device, size):
+    # Only torch.compile gives way with activations alive: it compiles backward after running forward.
+    held = 1 + (PLAN[row][0] if contestant.startswith("torch-compile") else 0)
+    return schedule.Job(row, contestant, held, ("-m", "benchmarks.worker", row, contestant, device, size))
 
 
 def jobs_for(arguments, size):
     for name in ORDER:
-        for row, (gib, peers) in PLAN.items():
+        for row, (_, peers) in PLAN.items():
             chosen = arguments.contestants or (MODULES if arguments.all_peers else ["minidl", *peers])
             if row in arguments.only and name in chosen:
-                # Only torch.compile gives way with activations alive: it compiles backward after running forward.
-                held = 1 + (gib if name == "torch-compile" else 0)
-                yield schedule.Job(row, name, held, ("-m", "benchmarks.worker", row, name, arguments.device, size))
+                yield job_for(row, name, arguments.device, size)
+
+
+def run(jobs, arguments):
+    """Yield each job with its result, running as many at once as the cores and the GPU's memory allow."""
+    spare = arguments.memory - 1.5 * max(gib for gib, _ in PLAN.values())  # the rest is for whoever has the turn
+    return schedule.run(jobs, arguments.jobs, spare, arguments.timeout)
 
 
 def measurements(arguments):
     size = "tiny" if arguments.tiny else "full"
-    spare = arguments.memory - 1.5 * max(gib for gib, _ in PLAN.values())  # the rest is for whoever has the turn
-    for job, result in schedule.run(jobs_for(arguments, size), arguments.jobs, spare, arguments.timeout):
+    for job, result in run(jobs_for(arguments, size), arguments):
         yield job.row, job.contestant, result
     for key, start in startup.ON_A_GPU.items():
         if key in arguments.only and "minidl" in (arguments.contestants or ["minidl"]):

@@ -2,7 +2,7 @@
 
 On a GPU the steps are ResNet-50's and ViT-B/16's in bf16, and the peak is what the device's pool holds. On the CPU the
 step is that of a plain stack of convolution, norm, dropout and SiLU. `--torch` adds torch.compile at several values of
-its `activation_memory_budget`, which takes minutes, and `--chart FILE.svg` draws the results.
+its `activation_memory_budget`, which takes two minutes, and `--chart FILE.svg` draws the results.
 """
 
 import argparse
@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 import minidl as md
-from benchmarks import workloads
+from benchmarks import gpu, report, workloads
 from minidl import layers
 
 GIB = 2**30
 TARGETS = {5 * GIB: 1.25, 7 * GIB // 2: 1.45}  # For each limit on a GPU, the most time over that with no limit.
 STACK_SHARE, STACK_TARGET = 0.6, 1.35
-BUDGETS = (1.0, 0.7, 0.5, 0.3, 0.15)
+BUDGETS = (1.0, 0.6, 0.35, 0.15)
 
 
 class Point(NamedTuple):
@@ -97,24 +97,22 @@ def stack(device, depth=12, width=32, shape=(32, 3, 64, 64)):
     return step, [md.tensor(array, device) for array in arrays]
 
 
-def with_torch(row, budget):
-    import torch
+def peer_jobs(rows, budgets):
+    """Return a job for torch.compile on each row at each budget."""
+    return [gpu.job_for(row, f"torch-compile@{budget}", "cuda", "full") for row in rows for budget in budgets]
 
-    from benchmarks.contestants.with_torch import build
 
-    torch.compiler.reset()
-    gc.collect()
-    torch.backends.cudnn.benchmark = True
-    torch._functorch.config.activation_memory_budget = budget
-    step = build(row, "cuda", lambda function: torch.compile(function, dynamic=False))
-    for _ in range(3):
-        step()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    ms = milliseconds(step, torch.cuda.synchronize)
-    point = Point(torch.cuda.max_memory_allocated(), ms)
-    print(f"  torch.compile, budget {budget}: peak {point.peak_bytes / GIB:.3f} GiB; {ms:.2f} ms", flush=True)
-    return point
+def with_torch(rows, budgets):
+    """Yield each row's title with a point of torch.compile's. The budgets compile side by side."""
+    for job, result in gpu.run(peer_jobs(rows, budgets), gpu.parse([])):
+        print(f"  {job.row:<12}{job.contestant:<20}{report.describe(result)}", flush=True)
+        if "error" not in result:
+            yield title_of(job.row), Point(result["peak_bytes"], result["ms"])
+
+
+def title_of(name):
+    row = workloads.ROWS[name]
+    return f"{row.title}, batch {row.batch}"
 
 
 def draw(results, path):
@@ -139,6 +137,7 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", default=["resnet50", "vit"], choices=workloads.ROWS, help="on a GPU")
     parser.add_argument("--limits", nargs="+", type=float, default=[], metavar="GIB", help="more limits, on a GPU")
     parser.add_argument("--torch", nargs="*", type=float, metavar="BUDGET", help=f"(default budgets: {BUDGETS})")
+    parser.add_argument("--json", metavar="FILE", help="keep each curve's peaks and times here")
     parser.add_argument("--chart", metavar="FILE")
     given = parser.parse_args(argv)
     device, results = md.device(given.device), {}
@@ -148,15 +147,19 @@ def main(argv=None):
         points = limited(*stack(device), device, lambda peak: {int(STACK_SHARE * peak): STACK_TARGET})
         results[title] = {"minidl": points}
     targets = {int(limit * GIB): np.inf for limit in given.limits} | TARGETS
-    for row in [workloads.ROWS[name] for name in given.only] if device.asynchronous else ():
-        print(title := f"{row.title}, batch {row.batch}")
+    for name in given.only if device.asynchronous else ():
+        print(title := title_of(name))
         gc.collect()
         device.release_unused_memory()  # Or these weights would be cut from the last row's arena, and keep all of it.
-        step, inputs = workloads.build(row, device)
+        step, inputs = workloads.build(workloads.ROWS[name], device)
         results[title] = {"minidl": limited(step.__wrapped__, inputs, device, lambda peak: targets)}
         del step, inputs
-        if given.torch is not None:
-            results[title]["torch-compile"] = [with_torch(row, budget) for budget in given.torch or BUDGETS]
+    if given.torch is not None and device.asynchronous:
+        device.release_unused_memory()
+        for title, point in with_torch(given.only, given.torch or BUDGETS):
+            results[title].setdefault("torch-compile", []).append(point)
+    if given.json:
+        report.save(results, given.json)
     if given.chart:
         draw(results, given.chart)
 

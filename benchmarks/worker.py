@@ -52,7 +52,8 @@ def seconds_a_step(contestant, steps):
 
 def measure(name, row, device, turn, tiny):
     start = time.perf_counter()
-    contestant = importlib.import_module(f"benchmarks.contestants.{MODULES[name]}").enter(name, row, device, turn)
+    module = importlib.import_module(f"benchmarks.contestants.{MODULES[name.partition('@')[0]]}")
+    contestant = module.enter(name, row, device, turn)
     warm_up = time.perf_counter() - start - turn.waited
     turn.be_alone()
     # An untimed round, in which the clocks rise and anything that the stopped processes had queued runs out.

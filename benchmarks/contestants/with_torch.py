@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import nn
+from torch._functorch import config as functorch_config
 
 from benchmarks import torch_models, workloads
 from benchmarks.contestants import Contestant
@@ -96,6 +97,9 @@ def captured(step, stream):
 
 def enter(name, row, device, turn):
     torch.backends.cudnn.benchmark = True
+    name, _, budget = name.partition("@")  # "torch-compile@0.5" keeps half of the activations
+    if budget:
+        functorch_config.activation_memory_budget = float(budget)
     if name == "torch-compile":
         step = compiled(row, device, turn)  # whose first call begins by compiling, and then takes the turn
     else:
