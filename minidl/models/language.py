@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,11 @@ from minidl.ir.dtypes import INT64, Array
 from minidl.ir.spec import Shape
 from minidl.layers import Dense, Dropout, Layer, LayerNorm, init
 from minidl.layers.transformer import KeyValueCache
-from minidl.models.sampling import NOT_FINITE, Sampler
+from minidl.models.sampling import Chosen, Sampler
 from minidl.ops.indexing import integers
 from minidl.ops.products import product_type
 from minidl.support.arguments import flag, integer
-from minidl.support.errors import ArgumentError, ShapeError, StateError
+from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.forks import Lock
 from minidl.support.sizes import power_of_two_above, round_up
 
@@ -27,7 +27,7 @@ EMBEDDING = init.normal(std=0.02)  # A tied head then starts with logits near ze
 CHUNK = 32  # A prompt is read this many tokens at a time, so that one program serves prompts of every length.
 LONG_CHUNK = 256  # This uses each weight more often. A prompt with two of these repays a program for them.
 SMALLEST_CACHE, SMALLEST_CACHES = 128, 512  # These are the fewest positions for one row, and for a whole batch.
-AHEAD = 8  # A GPU writes so many greedy tokens before the host waits for them, and looks for `stop`.
+AHEAD = 8  # A GPU writes so many tokens before the host waits for them, and looks for `stop`.
 
 
 def require_tokens(tokens: Tensor, positions: int) -> None:
@@ -36,20 +36,6 @@ def require_tokens(tokens: Tensor, positions: int) -> None:
         raise ShapeError(f"expected tokens as (batch, length), but got shape {tokens.shape}.")
     if tokens.shape[1] > positions:
         raise ShapeError(f"this model has {positions} positions, but got {tokens.shape[1]} tokens. Give it fewer.")
-
-
-class _Next(NamedTuple):
-    """What a step says of the token that follows each row."""
-
-    logits: Tensor
-    likeliest: Tensor  # (batch, 1)
-    checked: Tensor  # The same tokens as a vector, with -1 for a row whose logits are not finite.
-
-
-def _read_checked(checked: Tensor) -> Array:
-    if ((tokens := checked.numpy()) < 0).any():
-        raise StateError(NOT_FINITE)
-    return tokens
 
 
 class _Caches:
@@ -125,23 +111,31 @@ class LanguageModel(Layer):
         x = self.norm(x)
         return ops.linear(x, self.token_embedding) if self.head is None else self.head(x)
 
-    def _step(self, tokens: Tensor, start: Tensor, padding: Tensor, caches: list[KeyValueCache]) -> _Next:
-        """Read tokens into the caches at `start`. Each row's first `padding` is masked."""
+    def _step(
+        self, tokens: Tensor, start: Tensor, padding: Tensor, caches: list[KeyValueCache]
+    ) -> tuple[Tensor, Chosen]:
+        """Read tokens into the caches at `start`, and return the logits of the next ones, and the likeliest.
+
+        Each row's first `padding` is masked.
+        """
         x = self._embedded(tokens, start + np.arange(tokens.shape[1]) - padding)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block(x, np.arange(cache.keys.shape[2]) >= padding, cache, start)
         logits = self._logits(x[:, -1]).astype("float32")
-        likeliest = logits.argmax(1)
-        return _Next(logits, likeliest[:, None], ops.where(abs(logits.max(1)) < np.inf, likeliest, -1))
+        return logits, Chosen.of(logits.argmax(1, keepdims=True), logits)
 
     # A compiled function writes its quickest kernels for the first shapes that it meets, so each length has its own.
     _read_long_chunk, _read_chunk, _read_token = compile(_step), compile(_step), compile(_step)
 
+    @compile
+    def _sample(self, sampler: Sampler, logits: Tensor, uniform: Tensor) -> Chosen:
+        return sampler.choose(logits, uniform)
+
     def _following(
-        self, prompts: Array, padding: Array, n: int, sampler: Sampler, caches: list[KeyValueCache]
+        self, prompts: Array, padding: Array, n: int, sampler: Sampler | None, caches: list[KeyValueCache]
     ) -> Iterator[Array]:
-        """Yield each of the `n` next columns of tokens. Greedy ones go from step to step without leaving the device."""
-        end, device, unread = prompts.shape[1], self.token_embedding.device, list[Tensor]()
+        """Yield each of the `n` next columns of tokens. They go from step to step without leaving the device."""
+        end, device, unread = prompts.shape[1], self.token_embedding.device, list[Chosen]()
         masked, ahead = tensor(padding, device), AHEAD if device.asynchronous else 1
         start, before_last = 0, end - CHUNK if n else 0
         while start < before_last:
@@ -150,18 +144,16 @@ class LanguageModel(Layer):
             read(tensor(prompts[:, start : start + length], device), np.array([start]), masked, caches)
             start += length
         tokens = tensor(prompts[:, -CHUNK:], device)
+        # One draw serves all the steps, so later random numbers do not depend on how far a device has run ahead.
+        uniform = ops.random_uniform((n, len(prompts), 1)).numpy() if sampler else np.empty(0)
         for position in range(end, end + n):
             read = self._read_chunk if position == end else self._read_token
-            step = read(tokens, np.array([position - tokens.shape[1]]), masked, caches)
-            if sampler.is_greedy:
-                tokens = step.likeliest
-                unread.append(step.checked)
-                if len(unread) == ahead or position + 1 == end + n:
-                    yield from map(_read_checked, unread)
-                    unread.clear()
-            else:
-                yield (drawn := sampler.choose(step.logits.numpy()))
-                tokens = tensor(drawn[:, None], device)
+            logits, likeliest = read(tokens, np.array([position - tokens.shape[1]]), masked, caches)
+            unread.append(self._sample(sampler, logits, uniform[position - end]) if sampler else likeliest)
+            tokens = unread[-1].tokens
+            if len(unread) == ahead or position + 1 == end + n:
+                yield from map(Chosen.read, unread)
+                unread.clear()
 
     def generate(
         self,
@@ -179,7 +171,7 @@ class LanguageModel(Layer):
         `top_p`. It follows `md.seed`. A row that has written `stop` repeats it to the end. Prompts of unequal length
         are a list of lists, and come back padded on the left with `stop`, or else with 0.
         """
-        sampler, n = Sampler(temperature, top_k, top_p), integer("n", n, least=0)
+        sampler, n = Sampler.of(self.vocabulary, temperature, top_k, top_p), integer("n", n, least=0)
         if stop is not None and integer("stop", stop, least=0) >= self.vocabulary:
             raise ArgumentError(f"stop must be one of the {self.vocabulary} tokens, but got {stop}.")
         prompts = self._prompts(tokens, n)

@@ -1,41 +1,57 @@
-"""Choosing the next token from its logits."""
+"""Choosing the next token from its logits, on their device."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from minidl import ops
+from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOAT64, Array
 from minidl.support.arguments import integer, real
 from minidl.support.errors import StateError
 
-NOT_FINITE = "the model's logits are not finite. Check its weights, or use a wider precision."
+FEW = 128  # Finding so many of the likeliest tokens takes a fraction of the time of sorting them all.
 
 
-class Sampler:
-    """Draws on the host, so that other options need no other program. A greedy choice is left to the device."""
+class Chosen(NamedTuple):
+    """The next token of each row."""
 
-    def __init__(self, temperature: float | None, top_k: int | None, top_p: float | None) -> None:
-        self.is_greedy = temperature == 0 or (temperature, top_k, top_p) == (None, None, None)
-        self.temperature = 1.0 if temperature is None else real("temperature", temperature)
-        self.top_k = None if top_k is None else integer("top_k", top_k)
-        self.top_p = 1.0 if top_p is None else real("top_p", top_p, most=1)
+    tokens: Tensor  # (batch, 1)
+    checked: Tensor  # The same tokens as a vector, with -1 for a row whose logits are not finite.
 
-    def choose(self, logits: Array) -> Array:
-        """Draw a token for each row of (batch, vocabulary) logits."""
-        best = logits.max(1, keepdims=True)
-        if not np.isfinite(best).all():
-            raise StateError(NOT_FINITE)
-        order = self._candidates(logits)
-        weights = np.exp((np.take_along_axis(logits, order, 1).astype(FLOAT64) - best) / self.temperature)
-        totals = weights.cumsum(1)
-        last_kept = (totals >= self.top_p * totals[:, -1:]).argmax(1, keepdims=True)
-        draws = ops.random_uniform((len(logits), 1)).numpy() * np.take_along_axis(totals, last_kept, 1)
-        return np.take_along_axis(order, (totals > draws).argmax(1, keepdims=True), 1)[:, 0]
+    @staticmethod
+    def of(tokens: Tensor, logits: Tensor) -> "Chosen":
+        return Chosen(tokens, ops.where(abs(logits.max(1)) < np.inf, tokens[:, 0], -1))
 
-    def _candidates(self, logits: Array) -> Array:
-        """Return each row's `top_k` tokens. A sort takes longer than a GPU's step, so it is only done for `top_p`."""
-        tokens = np.broadcast_to(np.arange(logits.shape[1]), logits.shape)
-        if self.top_k is not None and self.top_k < logits.shape[1]:
-            tokens = np.sort(np.argpartition(logits, -self.top_k, 1)[:, -self.top_k :], 1)
-        if self.top_p == 1:
-            return tokens
-        return np.take_along_axis(tokens, np.argsort(-np.take_along_axis(logits, tokens, 1), 1), 1)
+    def read(self) -> Array:
+        if ((tokens := self.checked.numpy()) < 0).any():
+            raise StateError("the model's logits are not finite. Check its weights, or use a wider precision.")
+        return tokens
+
+
+class Sampler(NamedTuple):
+    """The options of sampling. They are arrays, so that one compiled program serves any values."""
+
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    ranked: int | None  # So many of the likeliest tokens are put in order. None takes all, in their own order.
+
+    @staticmethod
+    def of(vocabulary: int, temperature: float | None, top_k: int | None, top_p: float | None) -> "Sampler | None":
+        """Return the Sampler that `generate`'s options ask for, or None for the likeliest token."""
+        is_greedy = temperature == 0 or (temperature, top_k, top_p) == (None, None, None)
+        temperature = 1.0 if temperature is None else real("temperature", temperature)
+        top_k = vocabulary if top_k is None else min(integer("top_k", top_k), vocabulary)
+        top_p = 1.0 if top_p is None else real("top_p", top_p, most=1)
+        ranked = None if (top_k, top_p) == (vocabulary, 1) else min(FEW, vocabulary) if top_k <= FEW else vocabulary
+        return None if is_greedy else Sampler(np.array([temperature]), np.array([top_k]), np.array([top_p]), ranked)
+
+    def choose(self, logits: Tensor, uniform: Tensor) -> Chosen:
+        """Draw a token for each row of (batch, vocabulary) logits, given (batch, 1) numbers in [0, 1)."""
+        kept, order = (logits, None) if self.ranked is None else ops.top_k(logits, self.ranked)
+        weights = ops.exp((kept.astype(FLOAT64) - kept.max(1, keepdims=True)) / self.temperature)
+        totals = ops.cumsum(ops.where(ops.arange(kept.shape[1], like=kept) < self.top_k, weights, 0), 1)
+        total = ops.where(totals >= totals[:, -1:] * self.top_p, totals, np.inf).min(1, keepdims=True)
+        drawn = (totals > total * uniform).argmax(1, keepdims=True)
+        return Chosen.of(drawn if order is None else ops.take_along_axis(order, drawn, 1), logits)

@@ -61,6 +61,13 @@ def test_a_row_ends_at_stop_and_a_seed_repeats_a_sample(gpt2):
     np.testing.assert_array_equal(sampled(stop=stop), np.where((free == stop).cumsum(1), stop, free))
 
 
+def test_other_values_of_the_sampling_options_compile_nothing(gpt2):
+    model = copy.deepcopy(gpt2[0])
+    for top_k in (1, 2, 3):
+        model.generate([[1]], 2, temperature=1 / top_k, top_k=top_k, top_p=1 / top_k)
+    assert model._sample._traces == 1
+
+
 @pytest.mark.parametrize("options", [{}, {"top_k": 2}])
 def test_logits_that_are_not_finite_are_an_error(gpt2, options):
     model = copy.deepcopy(gpt2[0])
@@ -78,10 +85,12 @@ def test_logits_that_are_not_finite_are_an_error(gpt2, options):
         ((None, 2, 0.5), [0, 1, 0, 0]),
     ],
 )
-def test_tokens_are_drawn_in_proportion(options, weights):
-    md.seed(0)
-    drawn = Sampler(*options).choose(np.log(np.tile([1.0, 4, 2, 3], (20_000, 1))))
-    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 20_000, np.divide(weights, sum(weights)), rtol=0.1)
+def test_tokens_are_drawn_in_proportion(options, weights, device):
+    count = 10 * sum(weights)
+    logits = md.tensor(np.log(np.tile([1.0, 4, 2, 3], (300, 1))), device, "float32")
+    uniform = np.resize((np.arange(count) + 0.5) / count, (300, 1))
+    drawn = md.compile(Sampler.choose)(Sampler.of(4, *options), logits, uniform).read()
+    assert np.bincount(drawn[:count], minlength=4).tolist() == [10 * weight for weight in weights]
 
 
 @pytest.mark.parametrize(
