@@ -21,6 +21,8 @@ from minidl.ir.layout import Order
 from minidl.ir.spec import Shape, Spec, broadcast
 from minidl.support.errors import DTypeError
 
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal")
+
 
 @dataclass(frozen=True)
 class Elementwise(Op):
@@ -225,37 +227,32 @@ def _op_for_code(code: int, kinds: Kinds, dtype: DType | None, masks: bool) -> E
     return _op_for(_formulas[code], kinds, dtype, masks)
 
 
-def _beyond_a_byte(term: Expr) -> Expr:
+def beyond_a_byte(term: Expr) -> Expr:
     """Return pixels widened for a Python integer, so that `image - 128` does not wrap round."""
     return term.cast(INT32) if term.dtype == UINT8 else term
 
 
 def primitive(name: str, *values: Any) -> Tensor:
-    """Return one of `expr.PRIMITIVES` applied to tensors, arrays and numbers."""
+    """Return one of `expr.PRIMITIVES`, or "not_equal", applied to tensors, arrays and numbers."""
     inputs, kinds = _as_usual_inputs(values) or _as_inputs(values)
     return apply(_primitive_op(name, kinds), *inputs)[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _primitive_op(name: str, kinds: Kinds) -> Elementwise:
-    if name in ("add", "subtract", "multiply") and any(given is not None for _, given in kinds):
-        return _op_for(lambda *terms: expr.call(name, *map(_beyond_a_byte, terms)), kinds)
-    return _op_for(functools.partial(expr.call, name), kinds)
+    """Return a primitive's op. Beside a Python number some operands are converted first."""
 
+    def operand(term: Expr, given: DType | None) -> Expr:
+        if name in ("add", "subtract", "multiply") and any(given is not None for _, given in kinds):
+            return beyond_a_byte(term)
+        # As in NumPy, 0.1 equals a 16-bit float that was made from it.
+        return term.cast(given) if given is not None and name in _COMPARISONS else term
 
-def not_equal(a: Any, b: Any) -> Tensor:
-    return compute(lambda a, b: ~a.equals(b), a, b)
+    def formula(*terms: Expr) -> Expr:
+        operands = [operand(term, given) for term, (_, given) in zip(terms, kinds, strict=True)]
+        return ~expr.call("equal", *operands) if name == "not_equal" else expr.call(name, *operands)
 
-
-def power(base: Any, exponent: Any) -> Tensor:
-    """`base ** exponent`. It is a float, unless the exponent is a Python integer from 1 to 64."""
-    if isinstance(exponent, Tensor | bool) or not isinstance(exponent, int) or not 1 <= exponent <= 64:
-        return primitive("power", base, exponent)
-
-    def by_squaring(x: Expr, n: int = int(exponent)) -> Expr:
-        return x if n == 1 else by_squaring(x * x, n // 2) if n % 2 == 0 else x * by_squaring(x, n - 1)
-
-    return compute(lambda x: by_squaring(_beyond_a_byte(x)), base)
+    return _op_for(formula, kinds)
 
 
 def convert(x: Tensor, dtype: DType, order: Order | None = None) -> Tensor:

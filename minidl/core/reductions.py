@@ -12,7 +12,7 @@ from minidl.core.dispatch import apply, untaped
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, DType, widened
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, UINT64, DType, widened
 from minidl.ir.spec import Shape, Spec
 from minidl.support.arguments import Axes, axis_number, axis_numbers, integer, real
 from minidl.support.errors import ArgumentError, ShapeError
@@ -121,10 +121,12 @@ def _finished(y: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return y if keepdims else y.reshape([size for axis, size in enumerate(y.shape) if axis not in axes])
 
 
-def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum along axes. 16-bit floats give float32, and integers and bools int64."""
+def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The sum along axes. Without a `dtype`, 16-bit floats give float32, and bools and integers but uint64 int64."""
     x, axes = _operand(x, axis)
-    return _finished(apply(Reduce("sum", axes, widened(x.dtype) if x.dtype in FLOATS else INT64), x)[0], axes, keepdims)
+    x = x if dtype is None else x.astype(dtype)
+    y = _finished(apply(Reduce("sum", axes, widened(x.dtype) if x.dtype in FLOATS else INT64), x)[0], axes, keepdims)
+    return y if dtype is None and x.dtype != UINT64 else y.astype(x.dtype)
 
 
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -142,7 +144,7 @@ def var(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False, cor
         raise ArgumentError("ddof and correction mean the same. Give one of them.")
     x, axes = _operand(conversion.as_floats(x), axis)
     count, lost = _count(x.shape, axes), integer("ddof", ddof, least=0) + real("correction", correction)
-    factor = count / (count - lost) if count > lost else math.nan
+    factor = count / (count - lost) if count > lost else math.inf
     return _finished(apply(Moments(axes), x)[1] * factor, axes, keepdims)
 
 

@@ -31,7 +31,6 @@ class Methods(NamedTuple):
 
     primitive: Callable[..., Tensor]
     power: Callable[[Any, Any], Tensor]
-    not_equal: Callable[[Any, Any], Tensor]
     matmul: Callable[[Any, Any], Tensor]
     subscript: Callable[[Tensor, Any], Tensor]
     at: Callable[[Tensor], Indexer]
@@ -329,7 +328,7 @@ class Tensor:
         return _ops.primitive("equal", self, other) if is_operand(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
-        return _ops.not_equal(self, other) if is_operand(other) else NotImplemented
+        return _ops.primitive("not_equal", self, other) if is_operand(other) else NotImplemented
 
 
 def new_tensor(spec: Spec, device: Device | None, buffer: Buffer | None) -> Tensor:

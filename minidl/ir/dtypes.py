@@ -12,7 +12,7 @@ from minidl.support.errors import DTypeError
 DType = np.dtype[Any]
 Array = npt.NDArray[Any]
 
-BOOL, UINT8, INT32, INT64 = (np.dtype(name) for name in ("bool", "uint8", "int32", "int64"))
+BOOL, UINT8, UINT64, INT32, INT64 = (np.dtype(name) for name in ("bool", "uint8", "uint64", "int32", "int64"))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("float16", "float32", "float64"))
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 

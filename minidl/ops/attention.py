@@ -17,7 +17,8 @@ from minidl.ir.dtypes import BOOL, FLOATS, HALVES, require_floats, widened
 from minidl.ir.scope import LOW_PRECISION
 from minidl.ir.spec import Spec, broadcast
 from minidl.ops.dropout import dropout_by_draw, dropout_draw
-from minidl.ops.products import Matmul, matrix_transpose, product_type, require_one_float_type
+from minidl.ops.manipulation import matrix_transpose
+from minidl.ops.products import Matmul, product_type, require_one_float_type
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.arguments import flag, real
 from minidl.support.errors import DTypeError, ShapeError

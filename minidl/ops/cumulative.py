@@ -11,7 +11,7 @@ from minidl.core.elementwise import compute
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOATS, INT64, widened
+from minidl.ir.dtypes import FLOATS, INT64, UINT64, widened
 from minidl.ir.spec import Spec
 from minidl.ops.gathering import accumulated, gather
 from minidl.ops.manipulation import operand_and_axis
@@ -74,7 +74,7 @@ def _running(combine: str, x: Tensor, axis: int) -> Tensor:
 def _running_total(combine: str, x: Any, axis: int | None, dtype: Any, include_initial: bool = False) -> Tensor:
     x, axis = operand_and_axis(x, axis)
     x = x if dtype is None else x.astype(dtype)
-    y = _running(combine, x.astype(widened(x.dtype) if x.dtype in FLOATS or x.dtype == "uint64" else INT64), axis)
+    y = _running(combine, x.astype(widened(x.dtype) if x.dtype in FLOATS or x.dtype == UINT64 else INT64), axis)
     if flag("include_initial", include_initial):
         y = pad(y, [(int(n == axis), 0) for n in range(y.ndim)], constant_values=int(combine == "multiply"))
     return y if dtype is None else y.astype(dtype)

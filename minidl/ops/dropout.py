@@ -15,7 +15,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import require_floats
 from minidl.ir.spec import Spec
 from minidl.ops.random import Uniform
-from minidl.support.arguments import real
+from minidl.support.arguments import flag, real
 from minidl.support.ranks import place
 
 
@@ -53,8 +53,8 @@ class Dropout(Op):
         return ()
 
 
-def dropout(x: Any, p: float = 0.5) -> Tensor:
-    """Zero each value with probability `p`, and scale the rest so that the expected value stays."""
-    (tensor,), p = operands(x), real("p", p, most=1)
+def dropout(x: Any, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each value with probability `p`, and scale the rest so that the expected value stays, if `training`."""
+    (tensor,), p = operands(x), real("p", p, most=1) * flag("training", training)
     require_floats("dropout", tensor.dtype)
     return apply(Dropout(p), tensor, *dropout_draw(tensor._device))[0] if p else tensor

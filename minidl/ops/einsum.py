@@ -11,7 +11,7 @@ from minidl.core.conversion import operands
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import FLOATS, promoted, widened
 from minidl.ops.gathering import gather
-from minidl.ops.products import exact_matmul
+from minidl.ops.products import matmul
 from minidl.support.errors import ArgumentError, ShapeError
 
 Label = str | int  # A letter, or the place of one of an ellipsis's axes, counted backwards from -1.
@@ -101,7 +101,7 @@ def _product(a: Factor, b: Factor, wanted: Sequence[Label]) -> Factor:
         terms = Factor(x.astype(widened(dtype)) * y, labels).keeping(wanted)
         return terms._replace(x=terms.x.astype(dtype))
     each = [[label] for label in stack]
-    y = exact_matmul(a.arranged(*each, rows, inner), b.arranged(*each, inner, columns))
+    y = matmul(a.arranged(*each, rows, inner), b.arranged(*each, inner, columns))
     return Factor(y.reshape([*map(a.size, stack + rows), *map(b.size, columns)]), stack + rows + columns)
 
 

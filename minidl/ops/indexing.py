@@ -1,5 +1,6 @@
 """Taking by index, and the checks on the indices that users give."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, INT64, INTEGERS, Array
 from minidl.ops.gathering import gather, taken
+from minidl.ops.manipulation import operand_and_axis
 from minidl.ops.pointwise import stop_gradient, where
-from minidl.support.arguments import axis_number, integer
+from minidl.support.arguments import integer
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 
@@ -28,8 +30,8 @@ def _known_within(given: Tensor | Array, allowed: range) -> bool:
     return given._bounds is not None and allowed.start <= given._bounds.low and given._bounds.high < allowed.stop
 
 
-def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, ignored: int | None = None) -> Tensor:
-    """Integers as int64 where `beside` is. One outside the range raises the message, which names it as `{value}`."""
+def checked_integers(given: Any, x: Tensor, allowed: range, message: str, ignored: int | None = None) -> Tensor:
+    """Return integers as int64 where `x` is. One outside the range raises the message, which names it as `{value}`."""
 
     def check_on_host(values: Array) -> None:
         bad = values[((values < allowed.start) | (values >= allowed.stop)) & (values != ignored)]
@@ -40,7 +42,7 @@ def checked_integers(given: Any, beside: Tensor, allowed: range, message: str, i
         outside = (value < allowed.start) | (value >= allowed.stop)
         return outside if ignored is None else outside & ~value.equals(ignored)
 
-    values, trace = operands(beside, given)[1].astype(INT64), tracing.get()
+    values, trace = operands(x, given)[1].astype(INT64), tracing.get()
     if not isinstance(given, Tensor):
         check_on_host(given)
     elif not _known_within(given, allowed):
@@ -67,6 +69,11 @@ def integers(what: str, values: Any) -> Tensor | Array:
     return given
 
 
+def beside(x: Any, others: Iterable[Any]) -> Tensor:
+    """Return `x`, which may be a NumPy array or stand for one, on the device of any tensor among the others."""
+    return operands(x, *(each for each in others if isinstance(each, Tensor)))[0]
+
+
 def positions_along(x: Tensor, indices: Any, axis: int) -> Tensor:
     """Return indices into an axis as int64 from 0 on, or raise if one is outside it."""
     size, given = x.shape[axis], integers("indices", indices)
@@ -82,17 +89,13 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Tensor:
 
     A position outside the axis is an error.
     """
-    x = operands(x, indices)[0] if isinstance(indices, Tensor) else operands(x)[0]
-    if axis is None:
-        x, axis = x.reshape(x.size), 0
-    axis = axis_number(axis, x.ndim)
+    x, axis = operand_and_axis(beside(x, [indices]), axis)
     return taken(x, positions_along(x, indices, axis), axis)
 
 
-def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Tensor:
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tensor:
     """From each line of `x` along an axis, the entries at that line's own positions: PyTorch's `gather`."""
-    x = operands(x, indices)[0] if isinstance(indices, Tensor) else operands(x)[0]
-    axis = axis_number(axis, x.ndim)
+    x, axis = operand_and_axis(beside(x, [indices]), axis)
     positions = positions_along(x, indices, axis)
     if positions.ndim != x.ndim:
         raise ShapeError(f"the indices need as many dimensions as shape {x.shape}, but have shape {positions.shape}.")

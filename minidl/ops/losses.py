@@ -228,21 +228,21 @@ def cross_entropy(
         (loss,) = apply(WeightedCrossEntropy(*options, masks, smoothing), logits, labels)
     else:
         loss = apply(CrossEntropy(*options, masks), logits, labels)[0]
-    return loss.reshape(logits.shape[0], *logits.shape[2:]) if reduction == "none" else loss
+    return loss.reshape(np.shape(given_labels)) if reduction == "none" else loss
 
 
 def nll_loss(
     log_probs: Any, labels: Any, weight: Any = None, *, ignore_index: int = USUALLY_IGNORED, reduction: str = "mean"
 ) -> Tensor:
     """`cross_entropy` of integer labels, from log-probabilities such as those of `log_softmax`."""
-    log_probs, labels = _labelled("nll_loss", log_probs, labels, ignore_index)
+    shape, (log_probs, labels) = np.shape(labels), _labelled("nll_loss", log_probs, labels, ignore_index)
     counted = labels != ignore_index
     classes = where(counted, labels, 0)
     weights = where(counted, 1.0 if weight is None else taken(_class_weights(weight, log_probs, 1), classes), 0)
     picked = gather(log_probs, (1,), classes)
-    losses = compute(lambda weight, x: _weighted(weight, -x), weights, picked, dtype=widened(picked.dtype))[:, 0]
+    losses = compute(lambda weight, x: _weighted(weight, -x), weights, picked, dtype=widened(picked.dtype))
     if reduction != "mean":
-        return _reduced(losses, reduction)
+        return _reduced(losses.reshape(shape), reduction)
     total = weights.sum()
     return losses.sum() / where(total == 0, 1, total)
 

@@ -12,9 +12,11 @@ import numpy as np
 
 from minidl.core import shapes
 from minidl.core.conversion import operands
+from minidl.core.dispatch import apply
+from minidl.core.movement import Transpose
 from minidl.core.tensor import Tensor
 from minidl.ir.spec import broadcast
-from minidl.ops.indexing import take
+from minidl.ops.gathering import taken
 from minidl.support.arguments import Axes, axis_number, axis_numbers, integer, is_integer, sizes
 from minidl.support.errors import ShapeError
 
@@ -47,7 +49,7 @@ def split(x: Any, indices_or_sections: int | Sequence[int], axis: int = 0) -> li
     axis = axis_number(axis, x.ndim)
     size = x.shape[axis]
     if isinstance(indices_or_sections, list | tuple) or getattr(indices_or_sections, "ndim", 0) == 1:
-        cuts = sizes("the positions of a split", indices_or_sections, least=-size)
+        cuts = sizes("the positions of a split", indices_or_sections, least=-(2**63))
     elif size % (parts := integer("the number of parts", indices_or_sections)):
         raise ShapeError(f"axis {axis} of shape {x.shape} cannot be split into {parts} equal parts.")
     else:
@@ -106,7 +108,9 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
 
 def matrix_transpose(x: Any) -> Tensor:
     """`x` with its last two axes exchanged."""
-    return swapaxes(x, -2, -1)
+    (x,) = operands(x)
+    rows = axis_number(-2, x.ndim)
+    return apply(Transpose((*range(rows), rows + 1, rows)), x)[0]
 
 
 def flip(x: Any, axis: Axes = None) -> Tensor:
@@ -164,7 +168,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Tensor:
         return spread.reshape(*before, size * counts[0], *after)
     if len(counts) != size:
         raise ShapeError(f"repeats is one number, or {size} for axis {axis} of {x.shape}, but has {len(counts)}.")
-    return take(x, np.repeat(np.arange(size), counts), axis)
+    return taken(x, operands(x, np.repeat(np.arange(size), counts))[1], axis)
 
 
 def diff(x: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:

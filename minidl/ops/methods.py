@@ -8,7 +8,7 @@ from minidl.core.recording import spoil_recording
 from minidl.core.tensor import Methods, Tensor, Variable
 from minidl.core.trace import refuse_read, tracing
 from minidl.ir.dtypes import Array
-from minidl.ops import numpy_dispatch, products, subscripts
+from minidl.ops import numpy_dispatch, pointwise, products, subscripts
 
 
 def _read(x: Tensor) -> Array:
@@ -37,8 +37,7 @@ def _export(x: Tensor) -> Any:
 
 METHODS = Methods(
     primitive=elementwise.primitive,
-    power=elementwise.power,
-    not_equal=elementwise.not_equal,
+    power=pointwise.power,
     matmul=products.matmul,
     subscript=subscripts.subscript,
     at=subscripts.At,

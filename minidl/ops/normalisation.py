@@ -149,7 +149,10 @@ def batch_norm(
     """Normalise each channel of (batch, channels, ...), then scale and shift it.
 
     In training it uses the batch's statistics, and moves the running ones (Variables) towards them by `momentum`.
+    They may then both be None.
     """
+    if training and running_mean is None and running_var is None:
+        return apply(BatchNormTraining(real("eps", eps)), *with_affine(x, None, weight, bias))[0]
     return batch_norm_by(BatchNormTraining, (x, running_mean, running_var, weight, bias), training, momentum, eps)
 
 

@@ -1,41 +1,54 @@
 """NumPy's `pad`, made of slices and concatenation so that it fuses with its neighbours."""
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from minidl.core import shapes
 from minidl.core.conversion import as_array, operands
 from minidl.core.dispatch import apply
 from minidl.core.movement import Unslice
 from minidl.core.tensor import Tensor
+from minidl.ir.dtypes import FLOAT64, INTEGERS, Array, DType
 from minidl.ops.manipulation import along
-from minidl.support.arguments import is_integer, one_of, sizes
-from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.arguments import one_of, sizes
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 from minidl.support.sizes import ceil_div
 
 PADDING_MODES = ("constant", "reflect", "edge", "wrap")
 
 
-def _pad_widths(widths: Any, rank: int) -> list[tuple[int, ...]]:
-    listed = widths.tolist() if hasattr(widths, "tolist") else widths
-    listed = (listed, listed) if is_integer(listed) else listed
-    if isinstance(listed, list | tuple):
-        pairs = [listed] * rank if all(map(is_integer, listed)) else list(listed) * (rank if len(listed) == 1 else 1)
-        found = [sizes("padding", pair) for pair in pairs]
-        if len(found) == rank and all(len(pair) == 2 for pair in found):
-            return found
-    raise ArgumentError(
-        f"pad_width is one number, one (before, after) pair, or a pair for each of the {rank} axes, but got {widths!r}."
-    )
+def _for_each_edge(name: str, values: Array, rank: int) -> list[list[Any]]:
+    """Return a (before, after) pair for each axis, from values that broadcast to that."""
+    try:
+        pairs: list[list[Any]] = np.broadcast_to(values, (rank, 2)).tolist()
+    except ValueError:
+        raise ArgumentError(
+            f"{name} is one number, one (before, after) pair, or a pair for each of the {rank} axes, "
+            f"but got {values.tolist()!r}."
+        ) from None
+    return pairs
 
 
-def _padded_along(x: Tensor, axis: int, before: int, after: int, mode: str, value: Any) -> Tensor:
+def _constants(given: Any, dtype: DType) -> Array:
+    """Return the padding's values in a tensor's type, or raise if an integer cannot hold one."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = as_array(given, dtype)
+    if dtype in INTEGERS and not (abs(values - as_array(given, FLOAT64)) < 1).all():
+        raise DTypeError(f"a tensor of {dtype} cannot be padded with {given!r}. Convert it first, with astype.")
+    return values
+
+
+def _padded_along(x: Tensor, axis: int, before: int, after: int, mode: str, values: Sequence[Any]) -> Tensor:
     size = x.shape[axis]
 
     def shape(length: int) -> tuple[int, ...]:
         return (*x.shape[:axis], length, *x.shape[axis + 1 :])
 
     if mode == "constant":
-        head, tail = (shapes.full(shape(length), value, x.dtype, x._device) for length in (before, after))
+        edges = zip((before, after), values, strict=True)
+        head, tail = (shapes.full(shape(length), value, x.dtype, x._device) for length, value in edges)
     elif not size:
         raise ShapeError(f"axis {axis} of shape {x.shape} is empty, so only mode='constant' can pad it.")
     elif mode == "edge" or size == 1:
@@ -54,21 +67,21 @@ def _padded_along(x: Tensor, axis: int, before: int, after: int, mode: str, valu
     return shapes.concatenate([head, x, tail], axis)
 
 
-def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Tensor:
+def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
     """`x` with cells added at the ends of its axes. `pad_width` is a (before, after) pair for each axis, or for all.
 
     `mode` is "constant", "reflect" (about the last cell), "edge" (the last cell again) or "wrap" (the other end).
+    `constant_values` may differ between the edges, as the widths do.
     """
     (x,) = operands(x)
-    widths, mode = _pad_widths(pad_width, x.ndim), one_of("mode", mode, PADDING_MODES)
-    value = as_array(constant_values, x.dtype)
-    if value.ndim:
-        raise ArgumentError(f"constant_values is one number, but got {constant_values!r}.")
-    if mode == "constant" and value == 0:
+    widths = [sizes("padding", pair) for pair in _for_each_edge("pad_width", np.array(pad_width, object), x.ndim)]
+    mode, constants = one_of("mode", mode, PADDING_MODES), _constants(constant_values, x.dtype)
+    values = _for_each_edge("constant_values", constants, x.ndim)
+    if mode == "constant" and not any(constants.tobytes()):  # Unlike -0.0, 0 has no bit set.
         ranges = tuple(range(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
         return x if shape == x.shape else apply(Unslice(ranges, shape), x)[0]
     for axis, (before, after) in enumerate(widths):
         if before or after:
-            x = _padded_along(x, axis, before, after, mode, value.item())
+            x = _padded_along(x, axis, before, after, mode, values[axis])
     return x  # type: ignore[no-any-return]

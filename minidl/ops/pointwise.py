@@ -9,18 +9,16 @@ from typing import Any
 
 import ml_dtypes
 
-from minidl.core.conversion import as_floats, operands
+from minidl.core import status
+from minidl.core.conversion import array_or_tensor, as_floats, operands
 from minidl.core.dispatch import apply
-from minidl.core.elementwise import compute, power, primitive
-from minidl.core.elementwise import not_equal as _not_equal
+from minidl.core.elementwise import beyond_a_byte, compute, primitive
 from minidl.core.movement import StopGradient
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS
+from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
 from minidl.ir.expr import Expr
-from minidl.support.arguments import integer
-
-__all__ = ["power"]
+from minidl.support.arguments import integer, is_integer
 
 
 def _unary(name: str, doc: str) -> Callable[[Any], Tensor]:
@@ -64,6 +62,7 @@ floor_divide = _binary("floor_divide", "`x1 // x2`. An integer divided by 0 give
 remainder = _binary("remainder", "`x1 % x2`, which has the sign of `x2`.")
 arctan2 = _binary("arctan2", "The angle of the point (x2, x1), from -π to π.")
 equal = _binary("equal", "`x1 == x2`.")
+not_equal = _binary("not_equal", "`x1 != x2`.")
 less = _binary("less", "`x1 < x2`.")
 less_equal = _binary("less_equal", "`x1 <= x2`.")
 bitwise_and = _binary("bitwise_and", "`x1 & x2`, of integers or bools.")
@@ -71,11 +70,6 @@ bitwise_or = _binary("bitwise_or", "`x1 | x2`, of integers or bools.")
 bitwise_xor = _binary("bitwise_xor", "`x1 ^ x2`, of integers or bools.")
 left_shift = _binary("left_shift", "`x1 << x2`, of integers.")
 right_shift = _binary("right_shift", "`x1 >> x2`, of integers.")
-
-
-def not_equal(x1: Any, x2: Any) -> Tensor:
-    """`x1 != x2`."""
-    return _not_equal(x1, x2)
 
 
 def greater(x1: Any, x2: Any) -> Tensor:
@@ -196,6 +190,43 @@ def rsqrt(x: Any) -> Tensor:
     return compute(lambda x: 1 / expr.call("sqrt", x), x)
 
 
+def _by_squaring(x: Expr, n: int) -> Expr:
+    return x if n == 1 else _by_squaring(x * x, n // 2) if n % 2 == 0 else x * _by_squaring(x, n - 1)
+
+
+def whole_power(base: Expr, exponent: Expr) -> Expr:
+    """Return an integer's power in int64, wrapped round as a product would be. It takes a step for each bit."""
+    result, square = expr.const(1, INT64), base.cast(INT64)
+    for bit in range(8 * exponent.dtype.itemsize):
+        is_set = expr.call("bitwise_and", expr.call("right_shift", exponent, bit), 1)
+        result, square = expr.where(is_set, result * square, result), square * square
+    return result
+
+
+def _is_whole(x: Any) -> bool:
+    return is_integer(x) or (type(x) is not float and array_or_tensor(x).dtype not in FLOATS)
+
+
+def power(base: Any, exponent: Any) -> Tensor:
+    """`base ** exponent`. Integers give exact integers, so negative exponents are refused, unless one plain number."""
+    if not isinstance(exponent, Tensor | bool) and isinstance(exponent, int) and 1 <= exponent <= 64:
+        count = int(exponent)
+        return compute(lambda x: _by_squaring(beyond_a_byte(x), count), base)
+    if not (_is_whole(exponent) and _is_whole(base)) or (is_integer(exponent) and exponent < 0):
+        return primitive("power", base, exponent)
+    if not is_integer(exponent):
+        exponents = operands(base, exponent)[1]
+        message = "an integer has no whole power of {value}. Make the base a float, as in 2.0 ** x."
+        status.forbid(exponents < 0, exponents, message)
+    has_number = is_integer(base) or is_integer(exponent)
+
+    def formula(base: Expr, exponent: Expr) -> Expr:
+        product = base * exponent  # The result has its type.
+        return whole_power(base, exponent).cast((beyond_a_byte(product) if has_number else product).dtype)
+
+    return compute(formula, base, exponent)
+
+
 def square(x: Any) -> Tensor:
     """`x * x`."""
     return power(x, 2)
@@ -208,7 +239,7 @@ def silu(x: Any) -> Tensor:
 
 def _size(x: Expr) -> Expr:
     """Return `abs(x)` with a slope of 1 at 0, for an odd function that puts the sign back."""
-    return expr.where(x < 0, -x, x)
+    return expr.where(has_sign_bit(x), -x, x)
 
 
 def _floating(x: Expr) -> Expr:
@@ -221,7 +252,7 @@ def tan(x: Any) -> Tensor:
 
 
 def _other_side(x: Expr) -> Expr:
-    return expr.call("sqrt", (1 - x) * (1 + x))
+    return expr.call("sqrt", 1 - x) * expr.call("sqrt", 1 + x)
 
 
 def arcsin(x: Any) -> Tensor:
@@ -272,7 +303,7 @@ def arcsinh(x: Any) -> Tensor:
     def formula(x: Expr) -> Expr:
         size = _size(x)
         y = _log1p_unless_huge(size + x * x / (1 + expr.call("sqrt", 1 + x * x)), size)
-        return expr.where(x < 0, -y, y)
+        return expr.where(has_sign_bit(x), -y, y)
 
     return compute(formula, as_floats(x))
 
@@ -359,8 +390,9 @@ def nan_to_num(x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf:
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     """`x` where the condition holds, and `y` elsewhere."""
-    if getattr(condition, "dtype", BOOL) != BOOL:  # so that its type has no say in the result's
-        condition = condition.astype(BOOL)
+    if not isinstance(condition, bool):  # Its own type must have no say in the result's.
+        condition = array_or_tensor(condition)
+        condition = condition if condition.dtype == BOOL else condition.astype(BOOL)
     return compute(expr.where, condition, x, y, masks=True)
 
 

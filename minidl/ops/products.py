@@ -11,7 +11,6 @@ from typing import Any, Self
 
 from minidl.core import conversion, elementwise, shapes
 from minidl.core.dispatch import apply, are_on_one_device, open_tapes
-from minidl.core.movement import Transpose
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor
@@ -20,6 +19,7 @@ from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, DType, promoted, w
 from minidl.ir.layout import Order, row_major
 from minidl.ir.scope import LOW_PRECISION
 from minidl.ir.spec import Shape, Spec, broadcast
+from minidl.ops.manipulation import matrix_transpose
 from minidl.support.errors import DTypeError, ShapeError
 
 
@@ -141,11 +141,6 @@ class Matmul(Op):
         ]
 
 
-def matrix_transpose(x: Tensor) -> Tensor:
-    """Return a view with the last two axes swapped."""
-    return apply(Transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)), x)[0]
-
-
 def _times_matrix(x: Tensor, matrix: Tensor) -> Tensor:
     """Return `x @ matrix` as one product of all the rows of `x`, which are taken in the order that they lie in."""
     order = x._spec.order
@@ -156,10 +151,13 @@ def _times_matrix(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def matmul(a: Any, b: Any) -> Tensor:
-    """NumPy's `a @ b` for floats: vectors, matrices, and stacks of matrices that broadcast."""
+    """NumPy's `a @ b`: vectors, matrices, and stacks of matrices that broadcast. Integers give exact integers."""
     x, y = factors(a, b)
     if not x.ndim or not y.ndim or x.shape[-1] != y.shape[-2 if y.ndim > 1 else 0]:
         raise ShapeError(f"shapes {x.shape} and {y.shape} cannot be multiplied: the inner sizes must be equal.")
+    if x.dtype not in FLOATS or y.dtype not in FLOATS:
+        dtype = promoted([x.dtype, y.dtype])
+        return matmul(x.astype(dtype), y.astype(dtype)) if dtype in FLOATS else _integer_product(x, y, dtype)
     if y.ndim == 1:
         return matmul(x, y.reshape(y.size, 1)).reshape(x.shape[:-1])
     if y.ndim == 2:
@@ -172,12 +170,9 @@ def matmul(a: Any, b: Any) -> Tensor:
     return apply(Matmul(), x, y)[0]
 
 
-def exact_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Return `a @ b` for integers too: by long multiplication, with digits so short that their sums never round."""
-    dtype = promoted([a.dtype, b.dtype])
-    if dtype in FLOATS:
-        return matmul(a, b)
-    bits = (53 - max(a.shape[-1:], default=1).bit_length()) // 2
+def _integer_product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    """Return `a @ b` by long multiplication in float64, with digits so short that their sums never round."""
+    bits = (53 - a.shape[-1].bit_length()) // 2
     count = math.ceil(8 * dtype.itemsize / bits)
 
     def digits(x: Tensor) -> list[Tensor]:

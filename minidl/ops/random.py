@@ -17,7 +17,7 @@ from minidl.core.op import Op
 from minidl.core.random import next_draw
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, DType, as_dtype, widened
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT64, INTEGERS, UINT64, DType, as_dtype, widened
 from minidl.ir.expr import Expr
 from minidl.ir.spec import Shape, Spec
 from minidl.ops.creation import Place, Sizes, home_of
@@ -31,7 +31,6 @@ from minidl.support.arguments import flag, integer, is_integer, sizes
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 WEIGHT_BITS = 32  # A class whose probability is this many halvings below the likeliest's is never drawn.
-_UINT64 = as_dtype("uint64")
 
 
 @dataclass(frozen=True)
@@ -139,10 +138,10 @@ def random_integers(
 
     def drawn(low: Expr, last: Expr, bits: Expr, *more: Expr) -> Expr:
         """The random number has at least 24 bits more than the span, so that no remainder is favoured."""
-        span = last.cast(_UINT64) + 1
-        rest = expr.call("remainder", bits.cast(_UINT64), span)
+        span = last.cast(UINT64) + 1
+        rest = expr.call("remainder", bits.cast(UINT64), span)
         for bit in (expr.call("right_shift", word, n) for word in more for n in range(24)):
-            rest = rest * 2 + expr.call("bitwise_and", bit, 1).cast(_UINT64)
+            rest = rest * 2 + expr.call("bitwise_and", bit, 1).cast(UINT64)
             rest = expr.where(rest < span, rest, rest - span)
         return low + rest.cast(INT64)
 

@@ -6,7 +6,7 @@ from typing import Any
 from minidl.core import reductions, shapes
 from minidl.core.conversion import as_floats, operands
 from minidl.core.dispatch import untaped
-from minidl.core.elementwise import compute, power
+from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, widened
@@ -14,6 +14,7 @@ from minidl.ir.expr import Expr
 from minidl.ir.spec import Shape
 from minidl.ops.cumulative import cumulative_prod
 from minidl.ops.manipulation import moveaxis
+from minidl.ops.pointwise import square
 from minidl.ops.softmax import largest, shifted_exp
 from minidl.support.arguments import Axes, axis_numbers, real
 from minidl.support.errors import ArgumentError, ShapeError
@@ -100,7 +101,7 @@ def vector_norm(x: Any, *, axis: Axes = None, keepdims: bool = False, ord: float
         return (reductions.max if order > 0 else reductions.min)(abs(x), axis, keepdims=keepdims)
     scale = _scale_of(abs(x), axis, order)
     if order == 2:
-        y = compute(_root, power(x / scale, 2).sum(axis, keepdims=True))
+        y = compute(_root, square(x / scale).sum(axis, keepdims=True))
     else:
 
         def raised(size: Expr, exponent: Expr) -> Expr:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.core import shapes
-from minidl.core.conversion import array_or_tensor, distance, is_open, operands
+from minidl.core.conversion import array_or_tensor, distance, is_open
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, primitive
 from minidl.core.movement import Unslice
@@ -22,7 +22,7 @@ from minidl.ir.dtypes import BOOL, FLOATS, Array
 from minidl.ir.spec import Shape, broadcast
 from minidl.ops.creation import asarray, counting
 from minidl.ops.gathering import gather, scatter, taken
-from minidl.ops.indexing import integers, positions_along
+from minidl.ops.indexing import beside, integers, positions_along
 from minidl.ops.manipulation import moveaxis
 from minidl.ops.pointwise import where
 from minidl.ops.searching import deciding_a_shape
@@ -126,11 +126,6 @@ def _spread(values: Tensor, shape: Shape) -> Tensor:
     return shapes.broadcast_to(values.reshape(values.shape[extra:]), shape)
 
 
-def _beside(x: Tensor, others: Sequence[Any]) -> Tensor:
-    """Return `x`, which may stand for a NumPy array, on the device of any tensor among the others."""
-    return operands(x, *(each for each in others if isinstance(each, Tensor)))[0]
-
-
 def _open_parts(x: Tensor, key: Any) -> Iterator[tuple[int, Any, int]]:
     """Yield each part of a basic index that starts at an open integer, with its place in the index and its axis."""
     items = key if isinstance(key, tuple) else (key,)
@@ -174,7 +169,7 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     else:
         return shapes.index(x, key)
     index = _parsed(x, key)
-    view = shapes.index(_beside(x, list(index.arrays.values())), index.basic)
+    view = shapes.index(beside(x, index.arrays.values()), index.basic)
     if not index.arrays:
         return view
     picks = _Picks.of(view, index)
@@ -221,7 +216,7 @@ class At:
         own = array_or_tensor(values).dtype
         if own in FLOATS and dtype not in FLOATS and combine != "set":
             raise DTypeError(f"a tensor of {dtype} cannot hold what {own} values make of it. Try x.astype('{own}').")
-        x = _beside(self._x, [values, *index.arrays.values()])
+        x = beside(self._x, [values, *index.arrays.values()])
         ranges, _ = shapes.basic_index(x, index.basic)
         new = _updated_view(shapes.index(x, index.basic), index, asarray(values, dtype, like=x), combine)
         if ranges == tuple(map(range, x.shape)):

@@ -116,7 +116,8 @@ def axis_numbers(axes: Axes, rank: int) -> tuple[int, ...]:
     """Return distinct axes counted from the front, in the order given. None means all of them."""
     if axes is None:
         return tuple(range(rank))
-    found = tuple(axis_number(axis, rank) for axis in (axes if isinstance(axes, Sequence) else (axes,)))
+    listed = axes if isinstance(axes, Sequence) else np.ravel(axes) if isinstance(axes, np.ndarray) else (axes,)
+    found = tuple(axis_number(axis, rank) for axis in listed)
     if len(set(found)) != len(found):
         raise ShapeError(f"axes {axes!r} name an axis twice.")
     return found

@@ -76,6 +76,9 @@ CALLS = {
     "triangles": lambda x: (np.tril(x.mT), np.triu(x, -1), np.diagonal(x, 1, -1, 0), np.trace(x, -1), np.trace(x, 9)),
     "diag": lambda x: (np.diag(x.ravel(), -2), np.diag(x.ravel(), 1), np.outer(x, x)),
     "dot": lambda x: (np.tensordot(x, x, x.ndim), np.dot(x, x.mT), np.tensordot(x, x, (0, 0)), np.vecdot(x, x[:1])),
+    "matmul": lambda x: (x @ x.mT, x.ravel() @ x.ravel().astype(FLOAT32 if x.dtype not in FLOATS else x.dtype)),
+    "pad": lambda x: (np.pad(x, [[1]] * x.ndim), np.pad(x, (2, 1), constant_values=(1, 0))),
+    "axes_in_an_array": lambda x: np.transpose(x, np.arange(x.ndim)[::-1]),
     "cross": lambda x: np.cross(x, np.flip(x)),
     "like": lambda x: (np.zeros_like(x), np.ones_like(x, "int32"), np.full_like(x, 3), np.zeros_like(x, shape=2)),
     "unique": lambda x: (np.unique(x, True, True, True), np.unique_counts(x).counts.sum(), np.nonzero(x[None])),
@@ -96,6 +99,8 @@ CALLS = {
         np.stack([x, x]),
         np.where(x > 0, x, -x),
         np.take(x, [0], 0),
+        np.take_along_axis(x, np.array([-1, 0]), None),
+        np.split(x, [-9, 1], -1),
     ),
 }
 
@@ -180,6 +185,48 @@ def test_what_an_op_does_not_take_is_left_to_numpy():
     assert [each.tolist() for each in np.where(x)] == [[0, 1], [0, 1]]
     with md.Tape(), pytest.raises(md.MinidlError, match="norm has no ord=2"):
         np.linalg.norm(x, 2)
+
+
+def test_integers_have_exact_powers_products_and_sums(device, mode):
+    def functions(x, n):
+        return x**n, 3**n, x**0, x**70, x[:, None] @ (x * 2**40 + 1)[None], x.astype("uint64").sum()
+
+    x, n = np.array([-3, 0, 7, 31, -9]), np.array([39, 0, 22, 200, 2**40 + 1])
+    for got, right in zip(mode(functions)(md.tensor(x, device), md.tensor(n, device)), functions(x, n), strict=True):
+        np.testing.assert_array_equal(got.numpy(), right, strict=True)
+
+
+def test_a_negative_power_of_integers_is_a_float_or_an_error(mode):
+    n = on_reference(np.array([1, 2]))
+    assert mode(lambda n: n**-1)(n).tolist() == [1, 0.5]
+    with pytest.raises(md.MinidlError, match="no whole power of -1"):
+        mode(lambda n: 2**-n)(n).numpy()
+
+
+def test_a_zero_keeps_its_sign(device, mode):
+    def functions(x):
+        return np.pad(x, 1), np.pad(x, 1, constant_values=-0.0), np.arcsinh(x)
+
+    x = np.float32([0, -0.0])
+    for got, right in zip(mode(functions)(md.tensor(x, device)), functions(x), strict=True):
+        assert got.numpy().tobytes() == right.tobytes()
+
+
+def test_padding_that_an_integer_cannot_hold_is_refused():
+    for value in (np.nan, -1, 256):
+        with pytest.raises(md.MinidlError, match="uint8 cannot be padded"):
+            ops.pad(np.uint8([1]), 1, constant_values=value)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_a_number_is_rounded_like_the_tensor_that_it_is_compared_with(dtype, mode):
+    compared = mode(lambda x, c: ops.stack([x == c, x != c, x < c, x <= c, x > c, x >= c]))
+    x = ops.full((), 0.1, dtype, device="reference")
+    assert compared(x, 0.1).tolist() == [True, False, False, True, False, True]
+
+
+def test_the_condition_of_where_has_no_say_in_the_type():
+    assert ops.where([0.5, 0], np.uint8([1, 2]), 0).dtype == UINT8
 
 
 def test_a_norm_neither_overflows_nor_vanishes():

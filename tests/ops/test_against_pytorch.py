@@ -96,6 +96,8 @@ def test_losses(reduction):
     x, soft, weight = normal(2, 3, 4), RANDOM.dirichlet([1] * 3, (2, 4)).transpose(0, 2, 1), np.array([0.5, 2, 1])
     assert_same_loss("cross_entropy", x, soft, label_smoothing=0.1)
     assert_same_loss("cross_entropy", x[0, :, 0], soft[0, :, 0])
+    for name in ("cross_entropy", "nll_loss"):
+        assert_same_loss(name, x[0, :, 0], np.array(2))
     assert_same_loss("huber_loss", x, soft, delta=0.5)
     assert_same_loss("smooth_l1_loss", x, soft, beta=0.5)
     assert_same_loss("kl_div", x, np.log(soft), log_target=True)
@@ -184,6 +186,9 @@ def test_layers_without_weights():
     for ours, theirs in twins:
         assert_same(ours, theirs.double(), normal(2, 8, 3, 6), orders=1)
         assert list(ours.parameters()) == []
+    untracked = {"running_mean": None, "running_var": None, "weight": None, "bias": None, "training": True}
+    assert_same(partial(ops.batch_norm, **untracked), partial(F.batch_norm, **untracked), normal(3, 2))
+    assert_same(partial(ops.dropout, training=False), partial(F.dropout, training=False), normal(9), orders=0)
     loaded = layers.BatchNorm(affine=False).as_type("float64")
     loaded.load_state_dict({name: x.numpy() for name, x in theirs.state_dict().items()})
     assert_same(loaded.eval().to_device("reference"), theirs.eval(), normal(2, 8, 3, 6), orders=1)

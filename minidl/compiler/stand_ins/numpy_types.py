@@ -39,8 +39,6 @@ def call_ufunc(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Tensor:
     with np.errstate(all="ignore"):
         ufunc(*examples)  # This raises NumPy's own error for a number that the array's type cannot hold.
     *dtypes, result = ufunc.resolve_dtypes((*(getattr(x, "dtype", type(x)) for x in examples), None))
-    if ufunc is np.power and result not in FLOATS and type(operands[1]) is not int:
-        dtypes = [FLOAT64, FLOAT64]  # minidl would take such a power in float32, which holds few integers.
     typed = zip(operands, dtypes, strict=True)
     converted = [x if type(x) in (int, float) else _as_type(x, dtype) for x, dtype in typed]
     with settings(precision="fp32"):

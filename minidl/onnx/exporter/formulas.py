@@ -5,11 +5,9 @@ import math
 from collections.abc import Callable
 
 from minidl.ir import expr
-from minidl.ir.dtypes import as_dtype
+from minidl.ir.dtypes import UINT64
 from minidl.ir.expr import Expr, call, where
 from minidl.ops.pointwise import has_sign_bit
-
-_UINT64 = as_dtype("uint64")
 
 
 def _expm1(x: Expr) -> Expr:
@@ -30,7 +28,7 @@ def _arctan2(y: Expr, x: Expr) -> Expr:
 def _shift(name: str, x: Expr, count: Expr) -> Expr:
     """BitShift takes only unsigned integers, so a negative one is inverted before and after a shift to the right."""
     signs = -(x < 0).cast(x.dtype) if name == "right_shift" and x.dtype.kind == "i" else expr.const(0, x.dtype)
-    shifted = call(name, call("bitwise_xor", x, signs).cast(_UINT64), count.cast(_UINT64)).cast(x.dtype)
+    shifted = call(name, call("bitwise_xor", x, signs).cast(UINT64), count.cast(UINT64)).cast(x.dtype)
     return call("bitwise_xor", where((count >= 0) & (count < 8 * x.dtype.itemsize), shifted, 0), signs)
 
 

@@ -10,12 +10,12 @@ from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.table import Operand, enter, operator
 from minidl.ops.attention import Attention, attend, masked
-from minidl.ops.manipulation import along
-from minidl.ops.products import exact_matmul, matrix_transpose
+from minidl.ops.manipulation import along, matrix_transpose
+from minidl.ops.products import matmul
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.errors import ShapeError
 
-enter(MatMul=exact_matmul, Einsum=lambda *factors, equation: ops.einsum(equation, *factors))
+enter(MatMul=matmul, Einsum=lambda *factors, equation: ops.einsum(equation, *factors))
 
 
 @operator("Gemm")
@@ -24,7 +24,7 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise ShapeError(f"the second operand is a matrix, but got shape {b.shape}.")
-    y = exact_matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
+    y = matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
     if y.dtype not in FLOATS:  # whole factors keep the sum exact
         wide, factor = (INT64, int) if alpha.is_integer() and beta.is_integer() else (FLOAT64, float)
         return (y.astype(wide) * factor(alpha) + (0 if c is None else c.astype(wide) * factor(beta))).astype(y.dtype)

@@ -12,10 +12,11 @@ from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
-from minidl.ir.expr import Expr, call, const, where
+from minidl.ir.expr import Expr, call, where
 from minidl.onnx.operators.table import Operand, among, enter, operator
 from minidl.onnx.reading import TYPES
 from minidl.ops.activations import PRelu
+from minidl.ops.pointwise import whole_power
 
 
 def _number(value: Any) -> Any:
@@ -133,15 +134,9 @@ def _remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
 
 
 def _whole_power(base: Expr, exponent: Expr) -> Expr:
-    """The power of an integer to a whole exponent, by squaring. A negative exponent gives the quotient, cut to zero."""
+    """Return an integer's power to a whole exponent. A negative exponent gives the quotient, cut to zero."""
     base, exponent = base.cast(INT64), exponent.cast(INT64)
-    # Only the powers of 0, 1 and -1 fit beyond the 63rd, or are not 0 below the 0th, and those repeat in twos.
-    bits = where((exponent < 0) | (exponent > 63), 62 + call("remainder", exponent, 2), exponent)
-    power, square = const(1, INT64), base
-    for _ in range(6):
-        power = where(call("remainder", bits, 2).equals(1), power * square, power)
-        square, bits = square * square, call("floor_divide", bits, 2)
-    return where((exponent < 0) & ((base > 1) | (base < -1)), 0, power)
+    return where((exponent < 0) & ((base > 1) | (base < -1)), 0, whole_power(base, exponent))
 
 
 def _power_of_integer(base: Expr, exponent: Expr) -> Expr:
