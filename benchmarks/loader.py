@@ -16,7 +16,8 @@ from PIL import Image, ImageOps
 
 import minidl as md
 from minidl import cli, ops, optim
-from minidl.data import dataset, decoders, loader, sources
+from minidl.data import dataset, loader, sources
+from minidl.data.images import decoders
 
 SIDE, BATCH = 256, 128  # of the photographs as they reach the device
 # A model, an image's shape, the batch size, the steps in an epoch, and the epochs.

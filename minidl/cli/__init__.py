@@ -14,7 +14,7 @@ from minidl.cli import cache, conv, devices, driver_flags, evaluate, explain, ex
 from minidl.distributed import world
 from minidl.support.errors import MinidlError
 from minidl.support.text import printable
-from minidl.training.keeper import Stopped
+from minidl.training.checkpointer import Stopped
 
 COMMANDS = {
     "train": train,

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from minidl.cli import options
-from minidl.data import masks, table
+from minidl.data import table
+from minidl.data.images import masks
 from minidl.support.errors import ArgumentError, FileError
 from minidl.support.text import headed, printable
 from minidl.training import predicting

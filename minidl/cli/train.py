@@ -8,7 +8,7 @@ from pathlib import Path
 from minidl.cli import options
 from minidl.core.settings import settings
 from minidl.data.dataset import TASKS
-from minidl.data.paths import KINDS
+from minidl.data.formats import KINDS
 from minidl.ir.scope import PRECISIONS
 from minidl.support.errors import ArgumentError
 from minidl.training import networks, run_folder

@@ -13,16 +13,16 @@ import msgspec
 import numpy as np
 
 from minidl.data.images import Decoding
-from minidl.data.lazy import IGNORED as IGNORED
-from minidl.data.lazy import Lazy as Lazy
-from minidl.data.lazy import LazyMasks
+from minidl.data.lazy import Lazy, LazyMasks
 from minidl.ir.dtypes import INT64, UINT8, Array
 from minidl.ir.spec import Shape
 from minidl.support.arguments import flag
 from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError
+from minidl.support.text import listed
 
 TASKS = ("classification", "regression", "multilabel", "segmentation")
 MOST_CLASSES = 2**16
+LARGEST_BYTES = 16 * 2**30  # No file may hold a larger array.
 FEATURE_ROLES = ("number", "category", "boolean", "date")
 _OTHER_NAMES = {"classes": TASKS[0], "quantity": TASKS[1], "labels": TASKS[2], "multi-label": TASKS[2]}
 
@@ -175,11 +175,6 @@ def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) ->
     inputs = Lazy.of(inputs)
     inputs = replace(inputs, sample=shape, dtype=dtype, decoding=decoding or inputs.decoding)
     return replace(samples, inputs=inputs, labels=labels)
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few, for a message."""
-    return ", ".join(f"{name!r:.80}" for name in names[:12]) + ", …" * (len(names) > 12)
 
 
 def folded(name: str) -> str:

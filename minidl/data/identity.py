@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import copies
 from minidl.data.counters import zeroed
 from minidl.data.dataset import Found, Samples
+from minidl.data.images import copies
 from minidl.ir.dtypes import FLOAT32, UINT8, Array
 
 UINT64 = np.dtype(np.uint64)

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from minidl.data import decoders, images
+from minidl.data import images
 from minidl.data.dataset import Reading, Samples
-from minidl.data.images import Decoding
+from minidl.data.images import decoders
 from minidl.data.lazy import Lazy, spread
-from minidl.ir.dtypes import UINT8, Array
+from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
 from minidl.support.errors import ArgumentError, FileError
+from minidl.support.text import some_of
 
 PHOTOGRAPH = (3, 224, 224)
 SMALL_SIDE = 64  # Images that are no larger keep their size.
@@ -62,11 +63,6 @@ def warn_of_passed_over(folder: Path, kinds: Counter[str]) -> None:
         warnings.warn(f"passed over in {folder}: {'; '.join(counts[:8])}{rest}.", stacklevel=3)
 
 
-def some_of(paths: Sequence[object]) -> str:
-    """Return the first few, for a message."""
-    return ", ".join(map(str, paths[:10])) + ", …" * (len(paths) > 10)
-
-
 def shapes_of(paths: Sequence[str] | Array) -> list[Shape]:
     """Return (channels, height, width) of some of the images."""
     shapes = []
@@ -105,32 +101,13 @@ def groups_of(paths: Sequence[str], folders: Sequence[Sequence[str]], reading: R
     return None if "" in groups else np.array(groups, object)
 
 
-def thumbnails(
-    paths: Sequence[str], shape: Shape, decoding: Decoding, workers: int | None = None
-) -> tuple[Array, list[str | None]]:
-    """Decode every image at a small `shape`. Return the pixels, and each file's error or None."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    decode = decoders.decode_elsewhere if len(paths) >= decoders.FEWEST_FILES and workers != 0 else decoders.decode_here
-    pixels = np.zeros((len(paths), *shape[1:], shape[0]), UINT8).transpose(0, 3, 1, 2)
-    runs = [slice(start, start + 32) for start in range(0, len(paths), 32)]
-    with ThreadPoolExecutor(decoders.default_workers() if workers is None else max(workers, 1)) as pool:
-        found = pool.map(lambda rows: decode(paths[rows], pixels[rows], decoding), runs)
-        errors = [error for some in found for error in some]
-    decoders.release()
-    return pixels, errors
-
-
-def errors_of(paths: Sequence[str], channels: int = 1, decoding: Decoding = images.WHOLE) -> list[str | None]:
-    """Return for each file why it cannot be decoded to so many channels, or None."""
-    return thumbnails(list(paths), (channels, 1, 1), decoding)[1]
-
-
 def without_damaged(samples: Samples, version: int = 2) -> Samples:
     """Decode every image once, and leave out, with a warning, those that fail."""
     if (files := samples.files) is None:
         return samples
-    errors = errors_of(files.tolist(), samples.inputs.shape[1], images.FIRST_RELEASE if version == 1 else images.WHOLE)
+    errors = decoders.errors_of(
+        files.tolist(), samples.inputs.shape[1], images.FIRST_RELEASE if version == 1 else images.WHOLE
+    )
     damaged = np.array([error is not None for error in errors])
     if damaged.all():
         raise FileError(f"none of the {len(files):,} images can be read. For one, {errors[0]}")

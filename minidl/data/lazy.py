@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import deep_images, images
-from minidl.data.deep_images import Bands, ValueRange
-from minidl.data.images import Decoding
+from minidl.data import images
+from minidl.data.images import Decoding, deep
+from minidl.data.images.deep import Bands, ValueRange
+from minidl.data.images.masks import IGNORED
 from minidl.ir.dtypes import UINT8, Array, DType
 from minidl.ir.spec import Shape
 from minidl.support.errors import FileError, ShapeError
 from minidl.support.sizes import ceil_div
 
-IGNORED = 255  # In a mask, this marks a pixel that counts for no class.
 SURVEYED_FOR_RANGE = 256
 
 
@@ -69,7 +69,7 @@ class Lazy:
         return row if row.shape == self.sample else images.rescaled(row, self.sample, self.decoding)
 
     def extremes(self, key: Any) -> Array | None:
-        """Return `deep_images.extremes` of a key's image, or None if it has 8 bits or cannot be read."""
+        """Return `deep.extremes` of a key's image, or None if it has 8 bits or cannot be read."""
         if self.get:
             values = self.get(key)
         else:
@@ -79,7 +79,7 @@ class Lazy:
             except FileError:  # Decoding the file will report this.
                 return None
             values = bands.values
-        return None if values.dtype == UINT8 else deep_images.extremes(values)
+        return None if values.dtype == UINT8 else deep.extremes(values)
 
 
 class LazyMasks(Lazy):
@@ -115,4 +115,4 @@ def value_range(inputs: Lazy) -> ValueRange | None:
     else:
         keys = spread(keys, SURVEYED_FOR_RANGE)
     found = [extremes for extremes in map(inputs.extremes, keys) if extremes is not None]
-    return deep_images.common_range(found) if found else None
+    return deep.common_range(found) if found else None

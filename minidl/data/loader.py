@@ -18,8 +18,9 @@ from minidl.core.conversion import as_array
 from minidl.core.device import Buffer, Device, strided
 from minidl.core.device import device as find_device
 from minidl.core.tensor import Tensor, upload
-from minidl.data import decoders
-from minidl.data.dataset import Lazy, Samples, batches, shuffled_batches
+from minidl.data.dataset import Samples, batches, shuffled_batches
+from minidl.data.images import decoders
+from minidl.data.lazy import Lazy
 from minidl.data.readers import Readers
 from minidl.ir import bounds
 from minidl.ir.dtypes import INT32, Array, as_dtype

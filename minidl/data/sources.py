@@ -13,22 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import (
-    arrays,
-    fashion_mnist,
-    image_files,
-    table,
-)
-from minidl.data.dataset import Dataset, Found, Lazy, Reading, Samples, features, listed, resized
+from minidl.data import arrays, image_files, table
+from minidl.data.dataset import Dataset, Found, Reading, Samples, features, resized
+from minidl.data.formats import KINDS, fashion_mnist, read_path
 from minidl.data.identity import fingerprint, identified
 from minidl.data.images import Decoding
-from minidl.data.lazy import value_range
-from minidl.data.paths import KINDS, read_path
+from minidl.data.lazy import Lazy, value_range
 from minidl.data.splitting import described, split, without_copies
 from minidl.data.table.rows import coded_like
 from minidl.data.targets import relabelled
 from minidl.support.arguments import integer
 from minidl.support.errors import ArgumentError, FileError
+from minidl.support.text import listed
 
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 

@@ -4,10 +4,11 @@ import warnings
 
 import numpy as np
 
-from minidl.data.dataset import Samples, listed
+from minidl.data.dataset import Samples
 from minidl.data.identity import Seen, identified, units
 from minidl.ir.dtypes import INT64, Array
 from minidl.support.errors import FileError
+from minidl.support.text import listed
 
 HELD_OUT_ONE_IN = 10
 BANDS = 5  # A quantity's range is cut into this many bands, and each gives its share.

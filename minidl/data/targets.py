@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from minidl.data import dataset
-from minidl.data.dataset import MOST_CLASSES, Reading, Samples, folded, listed
+from minidl.data.dataset import MOST_CLASSES, Reading, Samples, folded
+from minidl.data.images.masks import IGNORED
 from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.support.errors import ArgumentError, FileError, MinidlError
+from minidl.support.text import listed
 
 # A label with few different whole numbers is taken for classes, and one with more than some for a quantity, unless its
 # name or its spread says otherwise.
@@ -51,7 +53,7 @@ def labelled(
         return Samples(inputs, present, names, task=task)
     if task == "segmentation":
         masks = _masks(array, inputs, what)
-        count = int(masks.max(initial=0, where=masks != dataset.IGNORED)) + 1
+        count = int(masks.max(initial=0, where=masks != IGNORED)) + 1
         return Samples(inputs, masks, tuple(map(str, range(count))), task=task)
     return Samples(inputs, _quantities(array, what), task="regression")
 
@@ -217,12 +219,12 @@ def _label_sets(array: Array, name: str | Sequence[str] | None, what: str) -> tu
 def _masks(array: Array, inputs: Any, what: str) -> Array:
     masks = array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array
     fits = masks.ndim == 3 and masks.shape[1:] == inputs.shape[2:] and _is_numeric(masks) and _is_whole(masks)
-    if not fits or masks.min() < 0 or masks.max() > dataset.IGNORED:
+    if not fits or masks.min() < 0 or masks.max() > IGNORED:
         raise ArgumentError(
             f"{what} is {array.dtype} of shape {array.shape}. Segmentation needs a mask of each image's size, with "
             "classes from 0 to 254: in a folder, as images/ and masks/. For any other target, give fit a loss."
         )
-    if set(np.unique(masks).tolist()) == {0, dataset.IGNORED}:  # A black-and-white mask has no pixels to ignore.
+    if set(np.unique(masks).tolist()) == {0, IGNORED}:  # A black-and-white mask has no pixels to ignore.
         masks = masks > 0
     return masks.astype(UINT8)
 

@@ -1,5 +1,6 @@
 """Text for people to read."""
 
+import unicodedata
 from collections.abc import Sequence
 
 
@@ -19,3 +20,33 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     """Return the rows as lines of text, with their columns aligned on the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def some_of(items: Sequence[object], most: int = 10) -> str:
+    """Return the first few items, for a message."""
+    return ", ".join(map(str, items[:most])) + ", …" * (len(items) > most)
+
+
+def listed(names: Sequence[str]) -> str:
+    """Return the first few names in quotes, for a message."""
+    return some_of([f"{name!r:.80}" for name in names[:13]], 12)
+
+
+def tidied(text: str) -> str:
+    """Return a text with its accents composed, single spaces, and none of the characters that cannot be seen."""
+    visible = "".join(c for c in text if c.isspace() or unicodedata.category(c) not in ("Cf", "Cc"))
+    return unicodedata.normalize("NFC", " ".join(visible.split()))
+
+
+def decoded(data: bytes, legacy: str = "cp1252") -> str | None:
+    """Return bytes as text: in UTF-16 or UTF-32 by their byte-order mark, in UTF-8, or else in the `legacy` encoding.
+
+    The result is None if they are in none of those.
+    """
+    from charset_normalizer import from_bytes
+
+    # Given no chunk to judge by, the library takes the first encoding that fits. Its judgement misreads some UTF-8.
+    match = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=["utf_32", "utf_16", "utf_8", legacy], preemptive_behaviour=False
+    ).best()
+    return None if match is None else str(match)

@@ -24,7 +24,7 @@ from minidl.data.loader import Loader
 from minidl.ir.dtypes import FLOAT32, INT64, Array
 from minidl.layers import Layer
 from minidl.support.errors import ArgumentError, FileError, ShapeError
-from minidl.training import networks, run_folder, saving, unseen
+from minidl.training import held_out, networks, run_folder, saving
 from minidl.training.description import Description
 from minidl.training.evaluation import Evaluation
 from minidl.training.tasks import Custom, Loss
@@ -92,7 +92,7 @@ class Classifier:
         """
         if isinstance(self._task, Custom) and self._own_loss is None:
             raise ArgumentError("this run is scored by a loss of your own. In Python, give that to open_run as loss=.")
-        chosen = unseen.samples_of(data, self._description, self.run, label, skip_damaged)
+        chosen = held_out.samples_of(data, self._description, self.run, label, skip_damaged)
         samples = self._conformed(chosen.samples, chosen.origin)
         summaries = self._summaries(self._loader(samples))
         _require_finite(summaries, samples, f" of {chosen.origin}")

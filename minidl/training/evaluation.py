@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data.dataset import Samples, listed
+from minidl.data.dataset import Samples
 from minidl.data.identity import units
 from minidl.ir.dtypes import FLOAT64, Array
 from minidl.support.errors import StateError
+from minidl.support.text import listed
+from minidl.training.held_out import ALL_TRAINED_ON
 from minidl.training.tasks import Classification, Custom, Task
-from minidl.training.unseen import ALL_TRAINED_ON
 
 Z_95 = 1.959964  # A normal value lies within this many deviations of its mean 95 times in 100.
 RESAMPLES = 1000

@@ -10,25 +10,25 @@ from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.settings import current_scope, settings
-from minidl.data import decoders
 from minidl.data.dataset import Dataset
 from minidl.data.identity import Seen
+from minidl.data.images import decoders
 from minidl.distributed import world
 from minidl.layers import Layer
 from minidl.support.arguments import PairLike, flag, integer, real
 from minidl.support.errors import ArgumentError, MinidlError, MissingExtraError
 from minidl.support.sizes import parse_bytes
 from minidl.support.text import headed
-from minidl.training import account, networks, report, run_folder, saving, sharing
+from minidl.training import networks, overview, report, run_folder, saving, sharding
+from minidl.training.checkpointer import Checkpointer
 from minidl.training.classifier import Classifier
 from minidl.training.evaluation import Evaluation, in_words
-from minidl.training.keeper import Keeper
+from minidl.training.held_out import CHOSEN_ON_HELD_OUT
 from minidl.training.planning import planned
 from minidl.training.progress import Metrics
 from minidl.training.recipe import Recipe
 from minidl.training.tasks import Loss
 from minidl.training.trainer import Trainer
-from minidl.training.unseen import CHOSEN_ON_HELD_OUT
 
 SAVE_EVERY = 60.0  # seconds
 HELD_OUT = "the held-out part"
@@ -109,10 +109,10 @@ def fit(
     sync_batch_norm = None if sync_batch_norm is None else flag("sync_batch_norm", sync_batch_norm)
     verbose = flag("verbose", verbose) and world.leads()
     tensorboard = flag("tensorboard", tensorboard) and world.leads()
-    say: Callable[[account.Lines], None] = (lambda lines: print(headed(lines))) if verbose else lambda lines: None
+    say: Callable[[overview.Lines], None] = (lambda lines: print(headed(lines))) if verbose else lambda lines: None
     with ExitStack() as stack:
         stack.callback(decoders.release)
-        folder, begun = stack.enter_context(sharing.claimed(None if out is None else Path(out), resume))
+        folder, begun = stack.enter_context(sharding.claimed(None if out is None else Path(out), resume))
         saved = run_folder.read_settings(folder) if begun else None
         if saved:
             data = run_folder.recorded_data(saved, folder) if data is None else data
@@ -122,7 +122,7 @@ def fit(
         dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place, workers)
         stack.enter_context(settings(precision=chosen.recipe.precision, deterministic=chosen.recipe.deterministic))
         trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm, memory_limit)
-        (keeper := Keeper(trainer, folder, save_every)).restore()
+        (checkpointer := Checkpointer(trainer, folder, save_every)).restore()
         if trainer.progress.epoch - (not trainer.progress.steps) > (chosen.recipe.epochs or 0):
             raise ArgumentError(f"{folder} is already past epoch {chosen.recipe.epochs}. Ask for more epochs.")
         if world.leads():
@@ -131,11 +131,11 @@ def fit(
         log = stack.enter_context(_tensorboard(folder, trainer.progress.epoch)) if tensorboard else lambda metrics: None
         say(_introduction(dataset, trainer, folder))
         try:
-            with keeper.catching_signals():
-                _train(keeper, log, verbose)
+            with checkpointer.catching_signals():
+                _train(checkpointer, log, verbose)
         except BaseException:
             with suppress(MinidlError):
-                keeper.save_best()
+                checkpointer.save_best()
                 so_far = trainer.latest_summaries
                 result = None if so_far is None else Evaluation(HELD_OUT, 0, classifier._task, trainer.held_out, so_far)
                 report.write(trainer, dataset, chosen.warnings, result)
@@ -149,22 +149,25 @@ def fit(
     return classifier
 
 
-def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> account.Lines:
+def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> overview.Lines:
     progress, run = trainer.progress, str(folder)
     if progress.history or progress.steps:
         run += f", resumed after {len(progress.history)} epochs and {progress.steps} steps"
     return (
-        account.of_data(dataset, trainer) + account.of_columns(trainer) + account.of_training(trainer) + [("run", run)]
+        overview.of_data(dataset, trainer)
+        + overview.of_columns(trainer)
+        + overview.of_training(trainer)
+        + [("run", run)]
     )
 
 
-def _train(keeper: Keeper, log: Callable[[Metrics], None], verbose: bool) -> None:
+def _train(checkpointer: Checkpointer, log: Callable[[Metrics], None], verbose: bool) -> None:
     from tqdm import tqdm
 
-    trainer, epochs = keeper.trainer, keeper.trainer.recipe.epochs or 0
+    trainer, epochs = checkpointer.trainer, checkpointer.trainer.recipe.epochs or 0
 
     def between() -> None:
-        keeper.after_step()
+        checkpointer.after_step()
         if bar.update(trainer.progress.steps - bar.n) and (loss := trainer.recent_loss) is not None:
             bar.set_postfix_str(f"loss {loss:.4f}", refresh=False)
 
@@ -173,7 +176,7 @@ def _train(keeper: Keeper, log: Callable[[Metrics], None], verbose: bool) -> Non
         # `disable=None` shows the bar only on a terminal.
         with tqdm(desc=title, unit="step", leave=False, disable=None if verbose else True, **steps) as bar:  # type: ignore[call-overload]
             metrics = trainer.run_epoch(between)
-        keeper.after_epoch(last=epoch == epochs)
+        checkpointer.after_epoch(last=epoch == epochs)
         log(metrics)
         if verbose:
             scores = "validation " * trainer.validates + in_words(metrics.scores, "  ")

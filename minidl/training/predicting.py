@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.data import archives, image_files
+from minidl.data import image_files
 from minidl.data.dataset import Samples
+from minidl.data.formats import archives
+from minidl.data.images import decoders
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
 from minidl.training.classifier import OVERFLOW, Classifier, are_finite
@@ -82,7 +84,7 @@ def _outcomes(classifier: Classifier, samples: Samples) -> Iterator[_Outcome]:
     except FileError:
         if (rest := samples.take(slice(done, None))).files is None or not isinstance(preparation, Images):
             raise
-        errors = image_files.errors_of(rest.files.tolist(), preparation.shape[0], preparation.decoding)
+        errors = decoders.errors_of(rest.files.tolist(), preparation.shape[0], preparation.decoding)
         if not any(errors):
             raise
         others = _outcomes(classifier, rest.take(np.array([not error for error in errors])))

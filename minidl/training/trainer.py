@@ -14,7 +14,7 @@ from minidl.data.dataset import Dataset, batches
 from minidl.distributed import DataParallel, average, synchronise_batch_norm, world
 from minidl.ir.dtypes import FLOAT64, Array
 from minidl.support.errors import MinidlError
-from minidl.training import sharing
+from minidl.training import sharding
 from minidl.training.classifier import Classifier
 from minidl.training.progress import Kept, Metrics, Progress
 from minidl.training.recipe import Recipe
@@ -46,15 +46,15 @@ class Trainer:
         self.classifier, self.recipe, self.progress = classifier, recipe, Progress()
         device, preparation, self._workers = classifier._device, classifier._preparation, workers
         training = preparation.for_training(dataset.training, recipe)
-        self.loader = sharing.SharesLoader(
+        self.loader = sharding.SharesLoader(
             training, recipe.batch_size, device=device, seed=recipe.seed, workers=workers
         )
         self.batch_sizes = [rows.stop - rows.start for rows in batches(len(training), recipe.batch_size)]
         self.validates, self.held_out = dataset.validation is not None, preparation.conformed(dataset.held_out)
         self._watched = self.held_out if dataset.validation is None else preparation.conformed(dataset.validation)
-        self._summarise = sharing.evaluator(classifier, self._watched, recipe.batch_size, workers)
+        self._summarise = sharding.evaluator(classifier, self._watched, recipe.batch_size, workers)
         self.latest_summaries: Array | None = None  # Of the held-out samples, if this process has watched them.
-        if sharing.too_small_for_batch_norm(self.batch_sizes) if synchronised is None else synchronised:
+        if sharding.too_small_for_batch_norm(self.batch_sizes) if synchronised is None else synchronised:
             synchronise_batch_norm(classifier.model)
         self.optimizer = DataParallel(preparation.optimizer(classifier.model, recipe, len(self.loader)))
         # This sum stays on the device, so that the host can run ahead of it.
@@ -116,7 +116,7 @@ class Trainer:
         if self.latest_summaries is not None:
             return self.latest_summaries
         assert self.recipe.batch_size
-        return sharing.evaluator(self.classifier, self.held_out, self.recipe.batch_size, self._workers)(lambda: None)
+        return sharding.evaluator(self.classifier, self.held_out, self.recipe.batch_size, self._workers)(lambda: None)
 
     def catch_up(self) -> None:
         """Wait for the device, and bring the loss and the times in `progress` up to date."""

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from minidl.data import arrays, image_files, images, table
-from minidl.data.dataset import Lazy, Samples
+from minidl.data.dataset import Samples
+from minidl.data.formats import npz
+from minidl.data.lazy import Lazy
 from minidl.ir.dtypes import INT64, Array
 from minidl.ir.spec import Shape
 from minidl.support.errors import FileError, ShapeError
@@ -34,7 +36,7 @@ def _in_file(path: Path, description: Description) -> Samples:
         raise FileError(f"there is no file {path}. Check its path.")
     reading = replace(description.reading(), labelled=False, group=None)
     if path.suffix.lower() == ".npz":
-        found = arrays.read_npz(path, reading)
+        found = npz.read_npz(path, reading)
         return found.held_out or found.training
     if not description.columns:
         raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")

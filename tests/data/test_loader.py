@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.data import Loader, Samples, decoders, sources
+from minidl.data import Loader, Samples, sources
 from minidl.data import loader as module
 from minidl.data.dataset import resized, shuffled_batches
+from minidl.data.images import decoders
 from minidl.support.errors import FileError
 from minidl.support.tree import leaves_of, map_leaves
 from tests.data.files import write_pictures

@@ -19,9 +19,9 @@ pytestmark = pytest.mark.thorough
 MODEL = """
 import os, signal
 from minidl import distributed, layers
-from minidl.training.keeper import Keeper
+from minidl.training.checkpointer import Checkpointer
 
-def after_step(self, usual=Keeper.after_step):
+def after_step(self, usual=Checkpointer.after_step):
     progress, mishap = self.trainer.progress, os.environ.get("MISHAP")
     if mishap and (progress.epoch, progress.steps, distributed.rank()) == (2, 2, distributed.size() - 1):
         if mishap == "raise":
@@ -29,7 +29,7 @@ def after_step(self, usual=Keeper.after_step):
         signal.raise_signal(getattr(signal, mishap))
     usual(self)
 
-Keeper.after_step = after_step
+Checkpointer.after_step = after_step
 
 def net(classes):
     return layers.Sequential(

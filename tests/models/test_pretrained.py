@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import minidl as md
 from minidl.support.errors import ArgumentError, FileError
-from minidl.training import fine_tuning
+from minidl.training.preparations import fine_tuning
 from tests.support.hub import use_weights
 
 PHOTOGRAPHS = [Path(skimage.__file__).parent / "data" / name for name in ("chelsea.png", "coffee.png")]

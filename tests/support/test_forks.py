@@ -74,7 +74,8 @@ def test_a_child_runs_whenever_it_is_forked_from_threads_that_open_trace_and_com
 @pytest.mark.thorough
 def test_a_loader_gives_right_batches_in_children_even_from_the_middle_of_an_epoch(tmp_path):
     script = """
-        from minidl.data import Loader, decoders, loader as module
+        from minidl.data import Loader, loader as module
+        from minidl.data.images import decoders
 
         decoders.FEWEST_FILES, module.BLOCK_BATCHES = 0, 1
         samples = md.data.load(sys.argv[1]).training

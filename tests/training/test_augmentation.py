@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.training.augmentation import cropped, mirrored, moved, moved_masks, with_margin
+from minidl.training.preparations.augmentation import cropped, mirrored, moved, moved_masks, with_margin
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 
 IMAGE = np.arange(1, 235, dtype=np.uint8).reshape(2, 9, 13)

@@ -3,9 +3,9 @@ import pytest
 
 import minidl as md
 from minidl import training
-from minidl.training import image_defaults, run_folder
-from minidl.training.keeper import Keeper
-from minidl.training.preparations import Images
+from minidl.training import run_folder
+from minidl.training.checkpointer import Checkpointer
+from minidl.training.preparations import Images, image_defaults
 from minidl.training.recipe import Recipe
 from tests.data.files import write_pictures
 
@@ -53,16 +53,16 @@ def test_what_a_user_has_frozen_stays_frozen(tmp_path):
 @pytest.mark.parametrize("steps", [2, 6], ids=["in the head's epochs", "in the body's"])
 @pytest.mark.thorough
 def test_fine_tuning_resumes_to_the_same_bits(tmp_path, monkeypatch, steps):
-    def stop(keeper, after_step=Keeper.after_step):
-        after_step(keeper)
-        if int(keeper.trainer.progress.steps) + 4 * (keeper.trainer.progress.epoch - 1) == steps:
+    def stop(checkpointer, after_step=Checkpointer.after_step):
+        after_step(checkpointer)
+        if int(checkpointer.trainer.progress.steps) + 4 * (checkpointer.trainer.progress.epoch - 1) == steps:
             raise RuntimeError
 
     folder = write_pictures(tmp_path / "pictures")
     options = {"image_size": (8, 12), "epochs": 2, "deterministic": True, "augment": True, "save_every": 0}
     unbroken = fit(folder, Pretrained(), out="unbroken", **options)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-        patch.setattr(Keeper, "after_step", stop)
+        patch.setattr(Checkpointer, "after_step", stop)
         fit(folder, Pretrained(), **options)
     np.testing.assert_equal(fit(folder, Pretrained(), resume=True).model.state_dict(), unbroken.model.state_dict())
 

@@ -15,7 +15,7 @@ import minidl as md
 from minidl import layers, ops, training
 from minidl.support import files, ranks
 from minidl.support.errors import ArgumentError, FileError
-from minidl.training import keeper, networks, trainer
+from minidl.training import checkpointer, networks, trainer
 from minidl.training.trainer import DivergenceError
 from tests.data.files import stripes
 from tests.support.systems import in_use
@@ -46,15 +46,15 @@ def metrics(run="run"):
 
 
 def at_step(monkeypatch, epoch, steps, action):
-    after_step = keeper.Keeper.after_step
+    after_step = checkpointer.Checkpointer.after_step
 
     def acting(self):
         if (self.trainer.progress.epoch, self.trainer.progress.steps) == (epoch, steps):
-            monkeypatch.setattr(keeper.Keeper, "after_step", after_step)
+            monkeypatch.setattr(checkpointer.Checkpointer, "after_step", after_step)
             action(self.trainer)
         after_step(self)
 
-    monkeypatch.setattr(keeper.Keeper, "after_step", acting)
+    monkeypatch.setattr(checkpointer.Checkpointer, "after_step", acting)
 
 
 def stop(trainer):
@@ -97,7 +97,7 @@ def test_the_host_does_not_wait_for_the_device_at_each_step(device, monkeypatch)
     monkeypatch.setattr(trainer, "SECONDS_BETWEEN_READS", 1000)
     reads, numpy, seen = [], md.Tensor.numpy, []
     monkeypatch.setattr(md.Tensor, "numpy", lambda tensor: reads.append(1) or numpy(tensor))
-    monkeypatch.setattr(keeper.Keeper, "after_step", lambda self: seen.append(len(reads)))
+    monkeypatch.setattr(checkpointer.Checkpointer, "after_step", lambda self: seen.append(len(reads)))
     fit(batch_size=2, epochs=1, device=device)
     assert seen[0] == seen[22] > 0
 
@@ -144,7 +144,7 @@ def test_the_best_weights_are_of_the_best_epoch_even_if_that_was_not_saved_at_on
         assert trainer.progress.kept.epoch == 2
         (weight := trainer.classifier.model[1].weight).assign(-100 * weight.numpy())
 
-    monkeypatch.setattr(keeper, "SHARE_FOR_SAVING", 0)
+    monkeypatch.setattr(checkpointer, "SHARE_FOR_SAVING", 0)
     at_step(monkeypatch, 3, 5, spoil)
     best = fit(epochs=3, lr=0.1, validate=True, device=device).evaluate(stripes(12, seed=1)).accuracy
     latest = training.open_run("run/weights.safetensors", linear()).evaluate(stripes(12, seed=1)).accuracy
@@ -164,7 +164,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(device, mon
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_divergence_loses_no_best_weights_that_were_waiting_to_be_saved(monkeypatch):
-    monkeypatch.setattr(keeper, "SHARE_FOR_SAVING", 0)
+    monkeypatch.setattr(checkpointer, "SHARE_FOR_SAVING", 0)
     at_step(monkeypatch, 3, 1, lambda trainer: setattr(trainer.optimizer, "lr", 1e300))
     with pytest.raises(DivergenceError):
         fit(epochs=3, lr=0.01)

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 import minidl as md
 from minidl import training
 from minidl.cli import main
-from minidl.data import masks
+from minidl.data.images import masks
 from tests.data.files import write_pictures, write_segmented
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -9,8 +9,8 @@ import pytest
 import minidl as md
 from minidl import training
 from minidl.cli import main
-from minidl.training.keeper import Keeper
-from minidl.training.table_encoding import Encoder, fitted_category, fitted_number
+from minidl.training.checkpointer import Checkpointer
+from minidl.training.preparations.table_encoding import Encoder, fitted_category, fitted_number
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -101,15 +101,15 @@ def test_the_encoding_knows_only_the_training_rows_and_takes_a_data_sets_arrays(
 def test_an_interrupted_run_resumes_to_the_same_bits(monkeypatch):
     options = {"epochs": 2, "batch_size": 32, "deterministic": True, "save_every": 0, **ON_THE_HOST}
     whole = training.fit(write("a.csv", **birds(100)), out="whole", **options)
-    after_step = Keeper.after_step
+    after_step = Checkpointer.after_step
 
-    def interrupt(keeper):
-        after_step(keeper)
-        if (keeper.trainer.progress.epoch, keeper.trainer.progress.steps) == (2, 1):
+    def interrupt(checkpointer):
+        after_step(checkpointer)
+        if (checkpointer.trainer.progress.epoch, checkpointer.trainer.progress.steps) == (2, 1):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Keeper, "after_step", interrupt)
+        patch.setattr(Checkpointer, "after_step", interrupt)
         training.fit("a.csv", out="broken", **options)
     resumed = training.fit(out="broken", resume=True, **ON_THE_HOST)
     for found, expected in zip(resumed.model.parameters(), whole.model.parameters(), strict=True):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from minidl import Variable, data, layers, ops, training
 from minidl.support.errors import ArgumentError, ShapeError, StateError
-from minidl.training.keeper import Keeper
+from minidl.training.checkpointer import Checkpointer
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -71,15 +71,15 @@ def test_a_task_is_learnt_opened_again_and_exported(case):
 @pytest.mark.parametrize("case", ["skewed quantity", "several labels", "masks", "tokens"])
 @pytest.mark.thorough
 def test_a_stopped_run_of_any_task_resumes_to_the_same_bits(case, device, monkeypatch):
-    def stopping(keeper, after_step=Keeper.after_step):
-        if (keeper.trainer.progress.epoch, keeper.trainer.progress.steps) == (2, 3):
+    def stopping(checkpointer, after_step=Checkpointer.after_step):
+        if (checkpointer.trainer.progress.epoch, checkpointer.trainer.progress.steps) == (2, 3):
             signal.raise_signal(signal.SIGTERM)
-        after_step(keeper)
+        after_step(checkpointer)
 
     options = {"epochs": 2, "batch_size": 28, "validate": True, "deterministic": True, "device": device}
     fit(case, "unbroken", **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Keeper, "after_step", stopping)
+        patch.setattr(Checkpointer, "after_step", stopping)
         fit(case, **options)
     assert "no score yet" in Path("run/report.html").read_text("utf-8")
     fit(case, resume=True, **options)

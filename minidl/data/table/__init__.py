@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minidl.data.dataset import Found, Reading, Records
-from minidl.data.table.formats import WRITTEN, check_destination, is_frame, is_table
+from minidl.data.table.suffixes import WRITTEN, check_destination, is_frame, is_table
 
 __all__ = ["WRITTEN", "check_destination", "is_frame", "is_table", "read_table", "write_predictions"]
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from minidl.ir.dtypes import Array
+from minidl.support.text import tidied
 
 # These stand for a missing value in any column. Their case counts, since Na is sodium and Nan is a name.
 MISSING = r"|NA|na|N/A|n/a|N\.A\.|n\.a\.|NaN|nan|NAN|NaT|NULL|null|<NA>|\\N|\?|#[A-Z][A-Z/0_.]*[!?]?|#{3,}"
@@ -28,12 +29,6 @@ def is_gap(text: str) -> bool:
 def matches(texts: pa.Array, pattern: str) -> Array:
     """Return which of the texts match a regular expression as a whole."""
     return np.asarray(pc.match_substring_regex(texts, f"^(?:{pattern})$").to_numpy(zero_copy_only=False))
-
-
-def tidied(text: str) -> str:
-    """Return a text with its accents composed, single spaces, and none of the characters that cannot be seen."""
-    visible = "".join(c for c in text if c.isspace() or unicodedata.category(c) not in ("Cf", "Cc"))
-    return unicodedata.normalize("NFC", " ".join(visible.split()))
 
 
 def category_key(text: str, cased: bool = False) -> str:

@@ -18,11 +18,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from minidl.data.dataset import listed
-from minidl.data.table.formats import PARQUET, WORKBOOKS
 from minidl.data.table.layout import SURVEYED, Header, Sheet, find_header, sheet_below
+from minidl.data.table.suffixes import PARQUET, WORKBOOKS
 from minidl.support.errors import FileError
 from minidl.support.sizes import format_bytes
+from minidl.support.text import listed
 
 LARGEST_BYTES = 2**32  # of a file, once it is unpacked
 MOST_CELLS = 2**29

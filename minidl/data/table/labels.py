@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from minidl.data.counters import FEW
-from minidl.data.dataset import Reading, listed
+from minidl.data.dataset import Reading
 from minidl.data.table.cells import Cells, category_key, matches
 from minidl.data.table.layout import Sheet, name_key
 from minidl.data.table.numbers import Numbers
@@ -16,6 +16,7 @@ from minidl.data.table.values import Reader, is_mostly
 from minidl.data.targets import label_separator
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
+from minidl.support.text import listed
 
 USUAL_NAMES = ("label", "labels", "target", "class", "species", "category")
 _ALSO_OF_FEATURES = USUAL_NAMES[3:]

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from minidl.data.dataset import listed
 from minidl.data.table.cells import is_gap
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
+from minidl.support.text import listed
 
 SURVEYED = 100  # The header is among this many rows.
 FOOT = 12  # Rows of totals and means are among this many.

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from minidl.data.counters import FEW, numbers_the_rows
-from minidl.data.dataset import listed
 from minidl.data.table.cells import Cells, matches
 from minidl.data.table.dates import Dates, from_serial_numbers
 from minidl.data.table.numbers import Numbers
 from minidl.data.table.values import Format, Reader, Values, is_mostly
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
+from minidl.support.text import listed
 
 _INDIVIDUAL = (
     "specimen|subject|patient|participant|individual|person|animal|mouse|customer|client|user|member|employee|student|"

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import image_table, targets
-from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, features, listed
-from minidl.data.table import files
+from minidl.data import targets
+from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, features
+from minidl.data.table import files, image_names
 from minidl.data.table.cells import Cells
-from minidl.data.table.formats import is_frame
 from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels
 from minidl.data.table.layout import SURVEYED, Sheet, name_key, rows_that_are_no_samples
 from minidl.data.table.roles import guess_role, role_beside_images
 from minidl.data.table.rows import Rows
+from minidl.data.table.suffixes import is_frame
 from minidl.data.table.values import Format, Reader, Values
 from minidl.ir.dtypes import FLOAT32, INT64, Array
 from minidl.support.errors import ArgumentError, FileError
+from minidl.support.text import listed
 
 
 def read(source: Any, reading: Reading) -> Found:
@@ -42,7 +43,7 @@ def read(source: Any, reading: Reading) -> Found:
     position_of = {role: position for position, role in fixed.items()}
     if "image" in position_of:
         names = [name.strip() for name in sheet.columns[position_of["image"]].take(rows).to_pylist()]
-        inputs: Any = image_table.images_named(path, names, sheet.row_numbers[rows], reading)
+        inputs: Any = image_names.images_named(path, names, sheet.row_numbers[rows], reading)
     else:
         inputs = records.values[rows]
     if label_at:
@@ -114,7 +115,7 @@ def _image_role(path: Path, reader: Reader, reading: Reading, fixed: dict[int, s
         return {sheet.position(column.name): "image" for column in reading.columns if column.role == "image"}
     free = (n for n, name in enumerate(sheet.names) if n not in fixed and name.strip())
     start = {sheet.names[n]: sheet.columns[n].take(reader.rows[:SURVEYED]).to_pylist() for n in free}
-    name = image_table.image_column(path, {name: list(map(str.strip, cells)) for name, cells in start.items()})
+    name = image_names.image_column(path, {name: list(map(str.strip, cells)) for name, cells in start.items()})
     return {} if name is None else {sheet.position(name): "image"}
 
 

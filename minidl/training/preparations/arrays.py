@@ -13,7 +13,8 @@ from minidl import ops
 from minidl.core import random
 from minidl.core.tensor import Tensor
 from minidl.data.counters import zeroed
-from minidl.data.dataset import Column, Lazy, Samples
+from minidl.data.dataset import Column, Samples
+from minidl.data.lazy import Lazy
 from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array, DType
 from minidl.ir.spec import Shape
 from minidl.layers import Embedding, Layer

@@ -18,7 +18,7 @@ from minidl.ir.spec import Shape
 from minidl.layers import Layer
 from minidl.optim import SGD, AdamW, OneCycle, Optimizer
 from minidl.support.errors import ArgumentError
-from minidl.training import augmentation, fine_tuning, image_defaults
+from minidl.training.preparations import augmentation, fine_tuning, image_defaults
 from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
 from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe
 from minidl.training.tasks import Loss

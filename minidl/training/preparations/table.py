@@ -18,11 +18,11 @@ from minidl.ir.spec import Shape
 from minidl.layers import Layer
 from minidl.optim import Adam, AdamW, OneCycle, Optimizer
 from minidl.support.errors import ArgumentError
+from minidl.training.networks.tabular import MEMBERS, TableNetwork
 from minidl.training.preparations.arrays import ADAM_LR, FEWEST_TO_VALIDATE
 from minidl.training.preparations.base import Floats, Preparation
+from minidl.training.preparations.table_encoding import Encoder, Feature, Scale, fitted_category, fitted_number
 from minidl.training.recipe import Recipe, batch_size_for, epochs_for
-from minidl.training.table_encoding import Encoder, Feature, Scale, fitted_category, fitted_number
-from minidl.training.table_network import MEMBERS, TableNetwork
 from minidl.training.tasks import Loss
 
 LR, GATES_FASTER = 0.015, 5

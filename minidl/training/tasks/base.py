@@ -7,9 +7,10 @@ import msgspec
 import numpy as np
 
 from minidl.core.tensor import Tensor
-from minidl.data.dataset import Samples, listed
+from minidl.data.dataset import Samples
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
+from minidl.support.text import listed
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # From a batch's outputs and labels to one number.
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from minidl import ops
 from minidl.core.tensor import Tensor
-from minidl.data.dataset import Samples, listed
+from minidl.data.dataset import Samples
 from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array
+from minidl.support.text import listed
 from minidl.training.tasks.base import Task, mean_ratio, rarity_weights, rounded
 
 THRESHOLD = 0.5  # A sample is given each label that is likelier than this.

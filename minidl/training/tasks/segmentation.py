@@ -7,7 +7,7 @@ import numpy as np
 from minidl import ops
 from minidl.core.shapes import positions
 from minidl.core.tensor import Tensor
-from minidl.data.dataset import IGNORED
+from minidl.data.images.masks import IGNORED
 from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, Array
 from minidl.ir.spec import Shape
 from minidl.training.tasks.base import Task, mean_ratio

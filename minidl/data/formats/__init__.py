@@ -1,0 +1,64 @@
+"""Finding the reader that a file or a folder needs."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+
+from minidl.data import image_files, table
+from minidl.data.dataset import Found, Reading, folded
+from minidl.data.formats import archives, cifar, class_folder, idx_folder, mask_folder, npz, table_folder
+from minidl.support.errors import FileError
+from minidl.support.text import listed
+
+KINDS = (
+    "a folder or a zip file with a subfolder of images for each class, or with images and labels.csv or masks, "
+    "a folder of IDX or CIFAR-10 files, a table or an NPZ file"
+)
+_ABOUT_THE_DATA = re.compile(r"(read_?me|licen[cs]e|copying|citation|notes?\b).*|.*\.(md|pdf|html?|docx?|rtf|url|zip)")
+
+
+def read_path(path: Path, reading: Reading) -> Found:
+    """Return what a file or a folder holds."""
+    instead = ""
+    try:
+        if path.is_dir():
+            if found := _read_folder(path if reading.version == 1 else _unwrapped(path, reading), reading):
+                return found
+            if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
+                instead = f": its files end in {listed(suffixes)}"
+        elif path.stat() and path.is_file():
+            if table.is_table(path):
+                return table.read_table(path, reading)
+            if path.suffix.lower() == ".npz":
+                return npz.read_npz(path, reading)
+            if path.suffix.lower() == ".zip":
+                return read_path(archives.unpacked(path), reading)
+    except OSError as error:
+        raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
+    raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
+
+
+def _unwrapped(folder: Path, reading: Reading) -> Path:
+    """Return the folder that holds the data, where archives and those who unpack them have put others round it."""
+    classes = set(map(folded, reading.classes))
+    while len(below := image_files.subfolders(folder)) == 1 and not below[0].is_symlink():
+        beside = (name.lower() for name in image_files.shown(os.listdir(folder)) if name != below[0].name)
+        if folded(below[0].name) in classes or not all(map(_ABOUT_THE_DATA.fullmatch, beside)):
+            break
+        inside = image_files.shown(os.listdir(below[0]))
+        has_labels = image_files.subfolders(below[0]) or any(map(table.is_table, inside))
+        if not has_labels and any(map(image_files.is_image, inside)):
+            break  # This is the only class.
+        folder = below[0]
+    return folder
+
+
+def _read_folder(folder: Path, reading: Reading) -> Found | None:
+    return (
+        idx_folder.read_folder(folder)
+        or cifar.read_folder(folder)
+        or mask_folder.read_folder(folder, reading)
+        or table_folder.read_folder(folder, reading)
+        or class_folder.read_folder(folder, reading)
+    )
