@@ -12,6 +12,7 @@ import minidl as md
 from benchmarks import kills
 from minidl.cli import main
 from minidl.core.settings import current_scope
+from minidl.data.formats import fashion_mnist
 from minidl.training.trainer import Trainer
 from tests.data.files import NAMES, stripes, write, write_folder
 from tests.support.systems import needs_posix
@@ -58,7 +59,7 @@ def test_with_no_arguments_it_passes_80_percent_and_leaves_weights_that_do_too(c
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not md.data.fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.skipif(not fashion_mnist.DEBIAN_FOLDER.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_two_epochs_of_fashion_mnist_reach_90_and_a_half_percent():
     assert main(["train", "fashion-mnist", "--epochs", "2", "--device", "cuda"]) == 0
     assert metrics()[-1]["accuracy"] >= 0.905
