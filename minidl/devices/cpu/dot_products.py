@@ -11,7 +11,7 @@ from typing import NamedTuple
 from minidl.codegen.matrices import Gemm
 from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.builder import Value
-from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
+from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
 from minidl.devices.cpu.sizes import Size, Sizes
@@ -80,7 +80,7 @@ def _source(isa: Isa, signature: _Signature) -> str:
         with k.loop("rows", 0, row_count) as row:
             value, mask = k.load(results + row.index * k.lanes, k.lanes), k.tail_mask(vector.index, column_count)
             offset = row.index * y_pitch + vector.index
-            value = emitter.apply(value, vector.index, offset, mask) if emitter else value
+            (value,) = emitter.apply(Vector(value, vector.index, offset, mask)) if emitter else [value]
             k.store(y + offset, to_memory(value, output_dtype), mask)
     return k.source()
 

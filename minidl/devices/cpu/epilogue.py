@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from minidl.codegen.contraction import Contraction, Formula
@@ -66,10 +67,24 @@ class Epilogue(NamedTuple):
             tuple(Operand.of(spec, result, axis, sizes) for spec in problem.inputs[2:]),
         )
 
+    @property
+    def is_long(self) -> bool:
+        """Whether it has a function such as `exp`, which takes tens of instructions."""
+        return any(node.op in expr.TRANSCENDENTALS for node in expr.walk(formula.value for formula in self.formulas))
+
     def fits_tiles(self) -> bool:
         """Whether it has no reduction, and each operand gives a vector either neighbours or one value."""
         steps = {operand.step for operand in self.operands}
         return steps <= {0, 1} and not any(formula.reduction for formula in self.formulas)
+
+
+class Vector(NamedTuple):
+    """A vector of the core's result, and where it belongs."""
+
+    value: Value
+    position: Value  # The first lane's index along the axis that vectors run along.
+    offset: Value  # The first lane's offset in the result.
+    mask: Value | int | None
 
 
 class EpilogueEmitter:
@@ -91,29 +106,34 @@ class EpilogueEmitter:
         pairs = zip(self.operands, self.epilogue.operands, strict=True)
         return [start for start, operand in pairs if operand.axes is None]
 
-    def apply(self, total: Value, position: Value, offset: Value, mask: Value | int | None) -> Value:
-        """Store a vector of each side output, and return that of the first output.
+    def apply(self, *vectors: Vector) -> list[Value]:
+        """Store these vectors of each side output, and return those of the first output.
 
-        `total` is the core's result from `offset` on, and `position` is its first lane's index along the vector's axis.
+        Their instructions alternate, since the processor cannot look far enough ahead to overlap long formulas.
         """
-        b, epilogue, lanes = self.b, self.epilogue, total.type.lanes
-        point, dtype = Point(b, [], {}, ""), epilogue.dtype
-        point.lanes, point.values = lanes, dict(self.given)
-        point.values[expr.arg(0, dtype)] = from_memory(to_memory(total, dtype), dtype)
-        for number, (start, operand) in enumerate(zip(self.operands, epilogue.operands, strict=True), 2):
-            raw = self._load(start, operand, position, offset, lanes, mask)
-            point.values[expr.arg(number, operand.dtype)] = from_memory(raw, operand.dtype)
-        first, *others = (point.vector(formula.value) for formula in epilogue.formulas)
-        for start, formula, value in zip(self.side_outputs, epilogue.formulas[1:], others, strict=True):
-            b.store_result(start + offset, to_memory(value, formula.dtype), mask, self.is_large)
-        return first
+        formulas, points = self.epilogue.formulas, [self._point(vector) for vector in vectors]
+        for node, point in itertools.product(expr.walk(formula.value for formula in formulas), points):
+            point.value(node)
+        for start, formula in zip(self.side_outputs, formulas[1:], strict=True):
+            for point, vector in zip(points, vectors, strict=True):
+                value = to_memory(point.vector(formula.value), formula.dtype)
+                self.b.store_result(start + vector.offset, value, vector.mask, self.is_large)
+        return [point.vector(formulas[0].value) for point in points]
 
-    def _load(
-        self, start: Pointer, operand: Operand, position: Value, offset: Value, lanes: int, mask: Value | int | None
-    ) -> Value:
-        b = self.b
+    def _point(self, vector: Vector) -> Point:
+        """Return the point at which the formulas' arguments have a vector's values."""
+        point, dtype = Point(self.b, [], {}, ""), self.epilogue.dtype
+        point.lanes, point.values = vector.value.type.lanes, dict(self.given)
+        point.values[expr.arg(0, dtype)] = from_memory(to_memory(vector.value, dtype), dtype)
+        for number, (start, operand) in enumerate(zip(self.operands, self.epilogue.operands, strict=True), 2):
+            raw = self._load(start, operand, vector)
+            point.values[expr.arg(number, operand.dtype)] = from_memory(raw, operand.dtype)
+        return point
+
+    def _load(self, start: Pointer, operand: Operand, vector: Vector) -> Value:
+        b, (value, position, offset, mask) = self.b, vector
         if operand.axes is None:
-            return b.load(start + offset, lanes, mask)
+            return b.load(start + offset, value.type.lanes, mask)
         for result_stride, size, stride in operand.axes:
             start += b.remainder(b.divided(offset, result_stride), size) * b.size(stride)
-        return b.load(start + position, lanes, mask) if operand.step else b.load(start)
+        return b.load(start + position, value.type.lanes, mask) if operand.step else b.load(start)

@@ -15,7 +15,7 @@ from minidl.codegen.matrices import Gemm
 from minidl.core.device import Buffer, Launch
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.builder import Pointer, Value
-from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter
+from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
 from minidl.devices.cpu.sizes import Size, Sizes
@@ -232,20 +232,24 @@ def _source(isa: Isa, signature: _Signature) -> str:
     columns = k.minimum(gemm.columns - first_column, k.width)
     k.accumulate(k.pointer(0, stored_as(dtype)) + a, k.pointer(1, stored_as(dtype)) + b, first_row, rows, first_column)
 
-    def store(row: Value, column: Value, mask: Index | None) -> None:
-        value = k.load(k.sums + row * k.width + column, k.lanes)
-        offset = (first_row + row) * gemm.y_down + first_column + column + y
-        value = emitter.apply(value, first_column + column, offset, mask) if emitter else value
-        k.store(output + offset, to_memory(value, output_dtype), mask)
+    def store(row: Value, column: Value, count: int, mask: Index | None = None) -> None:
+        vectors, row_start = [], (first_row + row) * gemm.y_down + y
+        for at in (column + n * k.lanes for n in range(count)):
+            value = k.load(k.sums + row * k.width + at, k.lanes)
+            vectors.append(Vector(value, first_column + at, row_start + first_column + at, mask))
+        values = emitter.apply(*vectors) if emitter else [vector.value for vector in vectors]
+        for vector, value in zip(vectors, values, strict=True):
+            k.store(output + vector.offset, to_memory(value, output_dtype), mask)
 
     # Only a row's last vector has a mask, as some processors take many times as long over a masked store.
     output, whole = k.pointer(2, stored_as(output_dtype)), columns & -k.lanes
+    together = signature.tile.vectors if divides(k.width, gemm.columns) else 1
     with k.loop("results", 0, rows) as row:
-        with k.loop("vectors", 0, whole, k.lanes) as vector:
-            store(row.index, vector.index, None)
+        with k.loop("vectors", 0, whole, together * k.lanes) as vector:
+            store(row.index, vector.index, together)
         if not divides(k.lanes, gemm.columns):
             with k.when(whole < columns):
-                store(row.index, whole, gemm.columns & (k.lanes - 1))
+                store(row.index, whole, 1, gemm.columns & (k.lanes - 1))
     return k.source()
 
 

@@ -1,7 +1,6 @@
 """Register tiles, in which the kernels of convolutions and matrix products do their multiplications."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from minidl.support.sizes import ceil_div, round_up
 
 MOST_FETCHES = 8  # So many prefetches in one turn of a loop already ask for more than memory can give.
 MOST_SUMS = 25  # With more, LLVM spills some of a tile's sums around its loop.
-MOST_ROWS = 12  # Each row of a tile takes a general register for its address, and x86-64 has no more to spare.
+MOST_ROWS = 8  # Each row of a tile takes a general register for its address, and x86-64 has no more to spare.
 
 Index = Value | int
 
@@ -104,6 +103,14 @@ class TileBuilder(Builder):
     def either(self, condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
         return Pointer(self, self.element, self.emit(I64, f"select {condition}, {then}, {otherwise}").name)
 
+    def spilled(self, *vectors: Value) -> Pointer:
+        """Store some vectors one after another on the stack, and return their address."""
+        type = vectors[0].type
+        start = self.stack(type.vector(1), len(vectors) * type.lanes)
+        for number, vector in enumerate(vectors):
+            self.store(start + number * type.lanes, vector)
+        return start
+
     def vectors(self, start: Pointer, step: Index) -> Callable[[int], Value]:
         """Return a function that loads one, by its number, of the vectors that lie `step` elements apart."""
         return lambda number: self.load(start + number * step, self.lanes)
@@ -163,14 +170,11 @@ class TileBuilder(Builder):
         A depth that is known only at launch is a multiple of `unit`, and at most `longest`.
         """
         vectors = len(sums) // len(rows)
-        most_unrolled = 2 if len(sums) > 12 else 4  # This is enough work to hide the loop's own instructions.
-        is_short = isinstance(depth, int) and depth <= 3
         unit = depth if isinstance(depth, int) else unit
-        unrolled = unit if is_short else math.gcd(unit, most_unrolled)
+        # Two turns of a large tile, or four of a small one, are enough work to hide the loop's own instructions.
+        unrolled = next(n for n in ((2, 3, 1) if len(sums) > 12 else (4, 2, 3, 1)) if unit % n == 0)
         with self.loop("depth", 0, depth, unrolled, sums) as loop:
             start, lefts = right.start + loop.index * right.row_step, [row + loop.index * step for row in rows]
-            for fetch in fetches:
-                self._fetch_share(fetch, loop.index, unrolled, depth if isinstance(depth, int) else longest)
             for k in range(unrolled):
                 columns = [
                     self.load(start + (k * right.row_step + n * self.lanes), self.lanes, masks[n] if masks else None)
@@ -180,6 +184,12 @@ class TileBuilder(Builder):
                     factor = self.splat(self.load(pointer + k * step), self.lanes)
                     for n, column in enumerate(columns, row * vectors):
                         loop.carried[n] = self.fmuladd(factor, column, loop.carried[n])
+            # These come last. If they come first, LLVM may hoist every broadcast above them, and spill the sums.
+            if isinstance(step, int) and step >= self.line:  # The next tiles read the next line of each column.
+                for k in range(unrolled):
+                    self.prefetch(lefts[0] + (k * step + self.line))
+            for fetch in fetches:
+                self._fetch_share(fetch, loop.index, unrolled, depth if isinstance(depth, int) else longest)
         return loop.carried
 
     def _fetch_share(self, fetch: Fetch, index: Value, step: int, end: int) -> None:

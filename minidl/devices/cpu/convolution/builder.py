@@ -9,7 +9,7 @@ from typing import Any
 
 from minidl.devices.cpu.builder import I64, Type, Value
 from minidl.devices.cpu.convolution.plan import Conv, Side
-from minidl.devices.cpu.epilogue import EpilogueEmitter
+from minidl.devices.cpu.epilogue import EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES, Isa
 from minidl.devices.cpu.tiles import Index, TileBuilder, ravel
 from minidl.support.sizes import round_up
@@ -85,13 +85,14 @@ class ConvBuilder(TileBuilder):
         distances = [(index - offset, stride) for index, offset, stride in axes]
         return [self.select((distance % stride).equals(0), distance // stride, -1) for distance, stride in distances]
 
-    def finished(self, value: Value, channel: Value, offset: Value, mask: Index | None) -> Value:
-        """Return a vector of the target after the epilogue, whose side outputs this stores."""
-        return self._epilogue.apply(value, channel, offset, mask) if self._epilogue else value
+    def finished(self, *vectors: Vector) -> list[Value]:
+        """Return some vectors of the target after the epilogue, whose side outputs this stores."""
+        return self._epilogue.apply(*vectors) if self._epilogue else [vector.value for vector in vectors]
 
-    def store_target(self, offset: Value, value: Value, mask: Index | None) -> None:
-        """Store a vector of the target that this kernel does not read again."""
-        self.store_result(self.written + offset, value, mask, self.is_large)
+    def store_target(self, *vectors: Vector) -> None:
+        """Apply the epilogue to some vectors of the target that this kernel does not read again, and store them."""
+        for vector, value in zip(vectors, self.finished(*vectors), strict=True):
+            self.store_result(self.written + vector.offset, value, vector.mask, self.is_large)
 
     @property
     def bypasses_cache(self) -> bool:

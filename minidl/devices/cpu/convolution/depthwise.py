@@ -19,6 +19,7 @@ from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Side
+from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Index
 from minidl.support.arguments import Pair
@@ -171,7 +172,9 @@ class _Depthwise(ConvBuilder):
                 self._add_to_gradient(source, target, target_cells, weights)
             else:
                 for cell, value in self._sums(source, target, weights, filter_plane).items():
-                    self._store_cell(value, *target_cells[cell], at.index, mask, filter_plane)
+                    offset, real = target_cells[cell]
+                    with self.when(real):
+                        self._store(Vector(value, self.first_channel + at.index, offset + at.index, mask), filter_plane)
 
     def _loader(self, addresses: dict[Pair, Pointer], channel: Value, mask: Index | None) -> Callable[[Pair], Value]:
         """Return a function that gives a vector of a cell's channels, and loads each only once."""
@@ -208,17 +211,12 @@ class _Depthwise(ConvBuilder):
             sums[term.target] = self.fmuladd(source(term.source), weight(term.tap), sums[term.target])
         return sums
 
-    def _store_cell(
-        self, value: Value, offset: Value, real: Value, channel: Value, mask: Index | None, filter_plane: Index
-    ) -> None:
-        with self.when(real):
-            if isinstance(filter_plane, Value):
-                with self.when(filter_plane.equals(self.conv.planes - 1), [value]) as last:
-                    last[0] = self.finished(value, self.first_channel + channel, offset + channel, mask)
-                value = last[0]
-            else:
-                value = self.finished(value, self.first_channel + channel, offset + channel, mask)
-            self.store_result(self.written + offset + channel, value, mask, self.conv.planes == 1 and self.is_large)
+    def _store(self, vector: Vector, filter_plane: Index) -> None:
+        if isinstance(filter_plane, int):
+            return self.store_target(vector)
+        with self.when(filter_plane.equals(self.conv.planes - 1), [vector.value]) as last:
+            last[:] = self.finished(vector)
+        self.store(self.written + vector.offset, last[0], vector.mask)
 
     def _store_gradient(self, result: Pointer) -> None:
         taps = self.conv.taps

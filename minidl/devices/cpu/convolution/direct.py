@@ -19,9 +19,9 @@ from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
+from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles, ravel
-from minidl.ir import expr
 from minidl.support.sizes import ceil_div, even_block
 
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
@@ -111,8 +111,7 @@ def _stores_past_cache(conv: Conv) -> bool:
 
     It is if the products are too short to hide the prefetches, or if the epilogue is long enough to hide the stores.
     """
-    nodes = expr.walk(formula.value for formula in conv.epilogue.formulas) if conv.epilogue else ()
-    return conv.taps * conv.source.channels < LONG_SUM or any(node.op in expr.TRANSCENDENTALS for node in nodes)
+    return conv.taps * conv.source.channels < LONG_SUM or bool(conv.epilogue and conv.epilogue.is_long)
 
 
 def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
@@ -218,26 +217,45 @@ class _Direct(ConvBuilder):
         return sums
 
     def _store_tile(self, sums: list[Value], pixels: Pixels, panel: Value, current: Pass) -> None:
-        channels, (rows, vectors) = self.conv.target.channels, self.blocking.tile
-        columns = [panel * self.width + n * self.lanes for n in range(vectors)]
-        for row, pixel in enumerate(self._scalars(pixels.targets, rows)):
+        channels, columns = (
+            self.conv.target.channels,
+            [panel * self.width + n for n in range(0, self.width, self.lanes)],
+        )
+        for pixel, values in self._each_row(sums, pixels):
             with self.when(pixel >= 0):
-                for column, value in zip(columns, sums[row * vectors :], strict=False):
+                vectors = []
+                for column, value in zip(columns, values, strict=True):
                     channel, mask = self.group * channels + column, self.tail_mask(column, channels, self.width)
-                    offset = pixel * self.target_pitch + channel
-                    if self.has_partial_sums:
-                        with self.when(current.adds > 0, [value]) as total:
-                            total[0] += self.load(self.written + offset, self.lanes, mask)
-                        with self.when(current.last > 0, total) as total:
-                            total[0] = self.finished(total[0], channel, offset, mask)
-                        self.store(self.written + offset, total[0], mask)
-                    else:
-                        self.store_target(offset, self.finished(value, channel, offset, mask), mask)
+                    vectors.append(Vector(value, channel, pixel * self.target_pitch + channel, mask))
+                if self.has_partial_sums:
+                    self._accumulate(vectors, current)
+                else:
+                    self.store_target(*vectors)
+
+    def _each_row(self, sums: list[Value], pixels: Pixels) -> Iterator[tuple[Value, list[Value]]]:
+        """Yield each row's pixel and sums. A long epilogue needs the registers, so it gets one row inside a loop."""
+        (rows, vectors), epilogue = self.blocking.tile, self.conv.epilogue
+        if not (epilogue and epilogue.is_long):
+            for row, pixel in enumerate(self._scalars(pixels.targets, rows)):
+                yield pixel, sums[row * vectors : (row + 1) * vectors]
+            return
+        tile, targets = self.spilled(*sums), self.spilled(pixels.targets)
+        with self.loop("rows", 0, rows) as each:
+            vector_at = self.vectors(tile + each.index * self.width, self.lanes)
+            yield self.load(targets + each.index), list(map(vector_at, range(vectors)))
+
+    def _accumulate(self, vectors: list[Vector], current: Pass) -> None:
+        """Add a pass's sums to those that earlier passes left in the target. The last pass applies the epilogue."""
+        with self.when(current.adds > 0, [vector.value for vector in vectors]) as totals:
+            totals[:] = [each.value + self.load(self.written + each.offset, self.lanes, each.mask) for each in vectors]
+        with self.when(current.last > 0, totals) as totals:
+            totals[:] = self.finished(*(each._replace(value=x) for each, x in zip(vectors, totals, strict=True)))
+        for vector, total in zip(vectors, totals, strict=True):
+            self.store(self.written + vector.offset, total, vector.mask)
 
     def _scalars(self, vector: Value, count: int) -> list[Value]:
         """Return the first lanes by way of memory, since extracting them would compete with the multiplications."""
-        spill = self.stack(I64, vector.type.lanes)
-        self.store(spill, vector)
+        spill = self.spilled(vector)
         return [self.emit(I64, f"load volatile i64, {spill + lane}") for lane in range(count)]
 
     def _number(self, pointer: Pointer) -> Value:

@@ -14,7 +14,7 @@ from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import MOST_ROWS, Fetch, Index, Matrix
+from minidl.devices.cpu.tiles import Fetch, Index, Matrix
 from minidl.support.sizes import ceil_div, even_block
 
 LONGEST_ROW = 2**14  # In elements. The kernel holds a row of zeros, which stands for the padding.
@@ -23,7 +23,7 @@ MOST_VECTORS = 4
 
 def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     cells, row = conv.plane_taps * conv.x.channels, conv.x.size[-1] * conv.x.channels
-    if conv.by_filter and conv.groups == 1 and cells <= MOST_ROWS and row <= LONGEST_ROW:
+    if conv.by_filter and conv.groups == 1 and cells <= 12 and row <= LONGEST_ROW:
         needed = ceil_div(conv.y.channels, machine.isa.lanes(conv.itemsize))
         yield 1.5, (even_block(needed, min((machine.isa.registers - 2) // (cells + 1), MOST_VECTORS)),)
 

@@ -20,6 +20,7 @@ from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.narrow_builder import Blocking, NarrowBuilder
 from minidl.devices.cpu.convolution.narrow_gradient import gradient
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Tap
+from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.support.sizes import ceil_div, even_block
 
@@ -139,4 +140,4 @@ def _store_tile(b: NarrowBuilder, sums: list[Value], corner: list[Value], vector
     for cell, value in enumerate(sums):
         with b.when(real if always_whole else real & (corner[-1] + cell * step < target.size[-1])):
             offset = (pixel + cell * step) * (target.channels * b.conv.groups) + channel
-            b.store_target(offset, b.finished(value, channel, offset, count), count)
+            b.store_target(Vector(value, channel, offset, count))

@@ -22,6 +22,7 @@ from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import copy_square
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.transforms import POINTS, Transforms, load_cell, transform, transform_back
+from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.devices.cpu.tiles import Fetch, Index, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
@@ -223,7 +224,7 @@ def _store_results(
                 for stream in b.streams if b.bypasses_cache else (b.written, *b.streams):
                     b.prefetch(stream + offset + size * target.channels)
                 with b.when(b.pixel(target, *plane, top + r, left + s)[1]):
-                    b.store_target(offset, b.finished(value, first_channel + channel.index, offset, mask), mask)
+                    b.store_target(Vector(value, first_channel + channel.index, offset, mask))
         at.carried = channel.carried
     b.report_unless_finite(at.carried[0])
 
