@@ -12,7 +12,7 @@ import minidl as md
 from benchmarks import report, workloads
 from benchmarks.schedule import ROOT
 from minidl.compiler.passes import narrow_norms
-from minidl.devices.gpu.product_nests import ProductNests
+from minidl.devices.gpu.nests.products import ProductNests
 from minidl.support.sizes import format_bytes
 
 MIB = 2**20

@@ -10,7 +10,7 @@ from minidl.cli import devices, main
 from minidl.devices import checkup, cuda, gpu
 from minidl.devices.base import HostDevice, as_array
 from minidl.devices.control import ControlFlow
-from minidl.devices.gpu.generated import Generated
+from minidl.devices.gpu.nests.solver import Generated
 from minidl.devices.reference import numpy_solvers
 from minidl.devices.reference.functions import NumpyFunctions
 from minidl.ops.products import Matmul

@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl import ops
-from minidl.devices.gpu.overwrite import RowWriter
+from minidl.devices.gpu.indexing.overwrite import RowWriter
 from minidl.ops.gathering import overwritten
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 

@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl.core.dispatch import apply
-from minidl.devices.gpu import sorting
+from minidl.devices.gpu.indexing import sorting
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, FLOATS, INT32, INT64, UINT8
 from minidl.ops.cumulative import Cumulative
 from minidl.ops.gathering import Scatter, accumulated

@@ -4,7 +4,7 @@ import pytest
 import minidl as md
 from minidl.core.dispatch import apply
 from minidl.core.sum_of_squares import SumOfSquares, sum_of_squares
-from minidl.devices.gpu.squares import CHUNK, SumsOfSquares
+from minidl.devices.gpu.sum_of_squares import CHUNK, SumsOfSquares
 from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.watching import choices_of, poisoned

@@ -15,7 +15,7 @@ from minidl.codegen.limits import counts_in_32_bits
 from minidl.core.elementwise import Elementwise
 from minidl.core.reductions import Reduce
 from minidl.devices.cpu.isa import runnable
-from minidl.devices.gpu.depthwise import Depthwise
+from minidl.devices.gpu.convolution.depthwise import Depthwise
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.operation import Problem

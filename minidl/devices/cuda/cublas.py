@@ -13,10 +13,10 @@ from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.codegen.matrices import Steps, WideMatmul, gemm_of, is_gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.cublaslt import ALIGNMENT, Algorithm, Described, Library, Operand, Product
-from minidl.devices.gpu.addresses import listing, listing_source, table_bytes
-from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
+from minidl.devices.gpu.blas import call_offsets, leading_dimension, listing, listing_source, split_stack, table_bytes
 from minidl.devices.gpu.kernel_cache import KernelCache
-from minidl.devices.gpu.stacks import call_offsets, leading_dimension, split_stack
+from minidl.devices.gpu.nests.solver import SMALL_PRODUCT
+from minidl.devices.gpu.solver import size_refusal
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 from minidl.ops.products import Matmul

@@ -10,7 +10,7 @@ from minidl.core.backprop import Backward
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.cudnn_plans import LIVE_PROBLEMS, Planner, Plans, data_type
 from minidl.devices.gpu.attention import AttentionKernels, Bias
-from minidl.devices.gpu.generated import size_refusal
+from minidl.devices.gpu.solver import size_refusal
 from minidl.ir.dtypes import BOOL, FLOAT32, HALVES
 from minidl.ir.layout import dense_strides, row_major
 from minidl.ir.operation import Problem

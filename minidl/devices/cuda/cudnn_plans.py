@@ -16,9 +16,9 @@ from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.devices.cuda.cudnn_errors import decline_reason
 from minidl.devices.cuda.cudnn_execution import execution
 from minidl.devices.cuda.libraries import blamed, broken
-from minidl.devices.gpu.generated import size_refusal
+from minidl.devices.gpu.convolution.non_finite import repair, repair_source
 from minidl.devices.gpu.kernel_cache import KernelCache
-from minidl.devices.gpu.mending import mending, mending_source
+from minidl.devices.gpu.solver import size_refusal
 from minidl.ir.dtypes import FLOAT32, FLOAT64, HALVES, DType
 from minidl.ir.layout import channels_last, dense_strides
 from minidl.ir.operation import Problem
@@ -95,7 +95,7 @@ def _describe(graph: Any, problem: Problem) -> list[Any]:
 
 
 def _gains_from_transforms(problem: Problem, context: Context) -> bool:
-    """Whether Winograd and FFT plans are worth mending. Beside tensor cores they gain nothing, and are left out.
+    """Whether Winograd and FFT plans are worth repairing. Beside tensor cores they gain nothing, and are left out.
 
     A fused ReLU would turn a spoilt output into a finite one, which could not be found again.
     """
@@ -244,7 +244,7 @@ class Cudnn(Solver):
     def suits(self, problem: Problem, context: Context) -> bool:
         """Of epilogues, cuDNN has ready-made kernels only for a forward convolution's with a bias.
 
-        Thin and grouped convolutions gain more from their own solvers than from an epilogue.
+        Convolutions with groups or odd channels gain more from their own solvers than from an epilogue.
         """
         op, (_, weight) = problem.core
         if isinstance(problem.op, Contraction):
@@ -292,7 +292,7 @@ class Cudnn(Solver):
         return first is not None and self._planner.is_transform(problem, context, first)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [mending_source(problem)] if self._planner.is_transform(problem, context, candidate) else []
+        return [repair_source(problem)] if self._planner.is_transform(problem, context, candidate) else []
 
     def why_no_candidate(self, problem: Problem, context: Context) -> str:
         plans = self._planner.plans(problem, context)
@@ -316,7 +316,7 @@ class Cudnn(Solver):
         addresses = [buffer.address for buffer in (*inputs, *outputs)]
         launch = self._planner.plans(problem, context).launch(candidate.configuration, addresses, workspace.address)
         if self._planner.is_transform(problem, context, candidate):
-            return in_order([launch, mending(self._planner.kernels, problem, inputs, outputs[0])])
+            return in_order([launch, repair(self._planner.kernels, problem, inputs, outputs[0])])
         return launch
 
 

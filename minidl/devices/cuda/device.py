@@ -12,24 +12,24 @@ from minidl.devices.cuda.hopper.products import HopperProducts
 from minidl.devices.cuda.recurrent import PersistentSteps
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
-from minidl.devices.gpu.column_sums import SummedColumns
 from minidl.devices.gpu.control import CapturedControlFlow
-from minidl.devices.gpu.cumulative import RunningTotals
+from minidl.devices.gpu.convolution.depthwise import Depthwise
+from minidl.devices.gpu.convolution.few_channels import FewChannels
+from minidl.devices.gpu.convolution.repacked import Repacked
+from minidl.devices.gpu.convolution.stem import Stem
+from minidl.devices.gpu.convolution.unfolded import Unfolded
 from minidl.devices.gpu.decoding import DecodingAttention
-from minidl.devices.gpu.depthwise import Depthwise
-from minidl.devices.gpu.depthwise_nests import DepthwiseNests
 from minidl.devices.gpu.device import GpuDevice
-from minidl.devices.gpu.generated import Generated, SmallProducts
+from minidl.devices.gpu.indexing.cumulative import RunningTotals
+from minidl.devices.gpu.indexing.overwrite import RowWriter
+from minidl.devices.gpu.indexing.scatter import Scatters
+from minidl.devices.gpu.indexing.sorting import RadixSorts, Sorts
 from minidl.devices.gpu.kernel_cache import KernelCache
-from minidl.devices.gpu.overwrite import RowWriter
-from minidl.devices.gpu.product_nests import ProductNests
-from minidl.devices.gpu.scatter import Scatters
-from minidl.devices.gpu.slim import Slim
-from minidl.devices.gpu.sorting import RadixSorts, Sorts
-from minidl.devices.gpu.squares import SumsOfSquares
-from minidl.devices.gpu.stem import Stem
-from minidl.devices.gpu.thin import Thin
-from minidl.devices.gpu.unfolded import Unfolded
+from minidl.devices.gpu.nests.column_sums import SummedColumns
+from minidl.devices.gpu.nests.depthwise import DepthwiseNests
+from minidl.devices.gpu.nests.products import ProductNests
+from minidl.devices.gpu.nests.solver import Generated, SmallProducts
+from minidl.devices.gpu.sum_of_squares import SumsOfSquares
 from minidl.tuning.solver import Solver
 
 AMPERE = (8, 0)  # the first compute capability with bf16 and TF32
@@ -40,7 +40,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     plans = Cudnn(planner)
     products, generated = Cublas(kernels), Generated(kernels)
     special = [SmallProducts(kernels), products, HopperProducts(kernels)]
-    special += [Depthwise(kernels), Slim(kernels), Stem(kernels), Thin(kernels, plans)]
+    special += [Depthwise(kernels), FewChannels(kernels), Stem(kernels), Repacked(kernels, plans)]
     attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
     return [
         *special,

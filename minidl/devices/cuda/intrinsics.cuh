@@ -81,7 +81,7 @@ __device__ inline float quick_sqrt(float a) {
   return root;
 }
 
-// The rest is for kernels/products.cuh and kernels/slim.cuh, and needs Ampere or later.
+// The rest is for kernels/products.cuh and kernels/few_channels.cuh, and needs Ampere or later.
 
 __device__ inline void* dynamic_shared() {
   extern __shared__ uint4 dynamic_pieces[];

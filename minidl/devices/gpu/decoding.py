@@ -7,8 +7,8 @@ from typing import NamedTuple
 from minidl.codegen.heads import Heads, fusing_refusal
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.attention import AttentionKernels
-from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.solver import size_refusal
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import HALVES, widened
 from minidl.ir.operation import Problem

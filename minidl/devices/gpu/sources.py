@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
-from minidl.devices.gpu.emit import c_type
+from minidl.devices.gpu.nests.emit import c_type
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import DType
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from minidl.core.device import Buffer, Launch, OnHost, Step
 from minidl.devices.gpu.attention import TiledAttention
-from minidl.devices.gpu.column_sums import SummedColumns
-from minidl.devices.gpu.cumulative import RunningTotals
+from minidl.devices.gpu.convolution.depthwise import Depthwise
 from minidl.devices.gpu.decoding import DecodingAttention
-from minidl.devices.gpu.depthwise import Depthwise
 from minidl.devices.gpu.device import GpuDevice
-from minidl.devices.gpu.generated import Generated, SmallProducts
+from minidl.devices.gpu.indexing.cumulative import RunningTotals
+from minidl.devices.gpu.indexing.overwrite import RowWriter
+from minidl.devices.gpu.indexing.scatter import Scatters
+from minidl.devices.gpu.indexing.sorting import RadixSorts, Sorts
 from minidl.devices.gpu.kernel_cache import KernelCache
-from minidl.devices.gpu.overwrite import RowWriter
-from minidl.devices.gpu.scatter import Scatters
-from minidl.devices.gpu.sorting import RadixSorts, Sorts
-from minidl.devices.gpu.squares import SumsOfSquares
+from minidl.devices.gpu.nests.column_sums import SummedColumns
+from minidl.devices.gpu.nests.solver import Generated, SmallProducts
+from minidl.devices.gpu.sum_of_squares import SumsOfSquares
 from minidl.devices.hip import miopen_calls, rocblas
 from minidl.devices.hip.miopen import Miopen, NaiveMiopen
 from minidl.devices.hip.runtime import HipRuntime

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Unslice
-from minidl.devices.gpu.generated import Generated, size_refusal
+from minidl.devices.gpu.nests.solver import Generated
+from minidl.devices.gpu.solver import size_refusal
 from minidl.devices.hip.miopen_calls import DATA_TYPES, Described, Library
 from minidl.ir import expr
 from minidl.ir.operation import Problem

@@ -10,9 +10,10 @@ from typing import Any
 from minidl.codegen.matrices import Steps, WideMatmul, gemm_of, is_gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.relocation import Relocatable, as_words, from_words
-from minidl.devices.gpu.generated import SMALL_PRODUCT, size_refusal
+from minidl.devices.gpu.blas import call_offsets, leading_dimension, split_stack
+from minidl.devices.gpu.nests.solver import SMALL_PRODUCT
 from minidl.devices.gpu.runtime import Runtime
-from minidl.devices.gpu.stacks import call_offsets, leading_dimension, split_stack
+from minidl.devices.gpu.solver import size_refusal
 from minidl.devices.hip import libraries
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, widened
 from minidl.ir.operation import Problem

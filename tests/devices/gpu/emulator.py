@@ -13,10 +13,10 @@ from pathlib import Path
 
 from minidl.core.relocation import Relocatable
 from minidl.devices.base import HostDevice
-from minidl.devices.gpu.cumulative import RunningTotals
-from minidl.devices.gpu.generated import Generated
-from minidl.devices.gpu.scatter import Scatters
-from minidl.devices.gpu.sorting import Sorts
+from minidl.devices.gpu.indexing.cumulative import RunningTotals
+from minidl.devices.gpu.indexing.scatter import Scatters
+from minidl.devices.gpu.indexing.sorting import Sorts
+from minidl.devices.gpu.nests.solver import Generated
 from minidl.devices.gpu.sources import headers
 from minidl.devices.gpu.target import Target
 

@@ -14,7 +14,7 @@ from minidl.devices.base import host_buffer
 from minidl.devices.cpu.memory import Recycler
 from minidl.devices.gpu.backlog import Backlog
 from minidl.devices.gpu.device import GpuDevice
-from minidl.devices.gpu.generated import Generated
+from minidl.devices.gpu.nests.solver import Generated
 from minidl.support.errors import DeviceError
 from tests.devices.gpu import emulator
 

@@ -4,7 +4,7 @@ import pytest
 
 import minidl as md
 from minidl import ops
-from minidl.devices.gpu.column_sums import SummedColumns
+from minidl.devices.gpu.nests.column_sums import SummedColumns
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close_to_scale, normal
 from tests.support.watching import poisoned

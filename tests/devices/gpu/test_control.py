@@ -11,7 +11,7 @@ import minidl as md
 from minidl.core.relocation import Relocatable
 from minidl.devices.gpu.control import CapturedControlFlow
 from minidl.devices.gpu.device import GpuDevice
-from minidl.devices.gpu.generated import Generated
+from minidl.devices.gpu.nests.solver import Generated
 from minidl.devices.gpu.runtime import Conditions
 from tests.devices.gpu.test_backlog import HostRuntime, needs_compiler
 

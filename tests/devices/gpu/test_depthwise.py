@@ -4,7 +4,7 @@ import pytest
 from hypothesis import strategies as st
 
 import minidl as md
-from minidl.devices.gpu.depthwise import Depthwise
+from minidl.devices.gpu.convolution.depthwise import Depthwise
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.devices.gpu.candidates import (
     Drawn,

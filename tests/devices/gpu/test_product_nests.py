@@ -8,10 +8,10 @@ from minidl.codegen.fused import Fused
 from minidl.codegen.product_nest import ProductNest
 from minidl.core.dispatch import apply
 from minidl.core.reductions import Moments
-from minidl.devices.gpu import product_nests
-from minidl.devices.gpu.depthwise_nests import DepthwiseNests
 from minidl.devices.gpu.kernel_cache import binary_of
-from minidl.devices.gpu.product_nests import ProductNests
+from minidl.devices.gpu.nests import products
+from minidl.devices.gpu.nests.depthwise import DepthwiseNests
+from minidl.devices.gpu.nests.products import ProductNests
 from minidl.ir.dtypes import BFLOAT16
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -24,8 +24,8 @@ from tests.support.watching import poisoned
 
 @pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(product_nests, "FEWEST_ROW_TILES", 0)
-    monkeypatch.setattr(product_nests, "OWN_LAUNCH", 0)
+    monkeypatch.setattr(products, "FEWEST_ROW_TILES", 0)
+    monkeypatch.setattr(products, "OWN_LAUNCH", 0)
     if request.param == "cuda":
         return md.device("cuda")
     if COMPILER is None:

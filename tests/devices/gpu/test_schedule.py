@@ -152,20 +152,20 @@ def test_a_reduction_through_a_transpose_is_scheduled_as_that_of_the_stored_tens
 
 def test_tensors_in_two_orders_are_both_read_in_whole_vectors():
     (schedule,) = schedules(lambda x, y: x + swapped(y), (4, 256, 512), (4, 512, 256))
-    ((_, crossing),) = schedule.crossings
-    for tiling in (schedule.tiling, crossing):
+    ((_, transposing),) = schedule.transposes
+    for tiling in (schedule.tiling, transposing):
         assert tiling.lanes == 8
         assert tiling.threads[tiling.order[0]] >= 4
 
 
 def test_a_mask_of_bits_is_read_in_its_own_order():
     *_, last = schedules(masked_across, (202, 136, 72), (202, 72, 136))
-    assert [transfer.spec.bits for transfer, _ in last.crossings] == [True]
+    assert [transfer.spec.bits for transfer, _ in last.transposes] == [True]
 
 
 def test_a_long_row_does_not_hide_that_another_operand_lies_across_it():
     (schedule,) = schedules(lambda x, y: (x * swapped(y)).sum(2), (32, 33, 4097), (32, 4097, 33))
-    assert len(schedule.crossings) == 1
+    assert len(schedule.transposes) == 1
 
 
 @pytest.mark.parametrize("function", [lambda x: x.sum(1), lambda x: x[:, 3:-2].max(), ops.softmax])

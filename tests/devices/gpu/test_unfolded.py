@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import minidl as md
-from minidl.devices.gpu.generated import Generated
-from minidl.devices.gpu.unfolded import Unfolded
+from minidl.devices.gpu.convolution.unfolded import Unfolded
+from minidl.devices.gpu.nests.solver import Generated
 from minidl.ir.dtypes import FLOAT32
 from tests.devices.gpu.candidates import first_result, in_float64, operands, problems, solver_of
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu

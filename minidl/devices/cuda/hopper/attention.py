@@ -10,8 +10,8 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cuda.hopper import frames
 from minidl.devices.cuda.hopper.frames import LANES, SIDE
 from minidl.devices.gpu.attention import AttentionKernels
-from minidl.devices.gpu.generated import size_refusal
 from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.solver import size_refusal
 from minidl.ir.dtypes import HALVES, DType
 from minidl.ir.operation import Problem
 from minidl.tuning.solver import Candidate, Context, Solver

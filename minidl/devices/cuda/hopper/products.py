@@ -18,8 +18,9 @@ from minidl.devices.cuda.hopper.epilogue import (
     hopper_kernel,
 )
 from minidl.devices.cuda.hopper.frames import LANES, SIDE
-from minidl.devices.gpu.generated import partials_in, size_refusal, then_merging
 from minidl.devices.gpu.kernel_cache import Runner
+from minidl.devices.gpu.nests.solver import partials_in, then_merging
+from minidl.devices.gpu.solver import size_refusal
 from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul

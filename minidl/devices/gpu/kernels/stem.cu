@@ -1,5 +1,5 @@
 // A convolution of so few input channels that a window's elements are multiplied as one row: its output, or its filter's
-// gradient. slim.cuh explains tiles and boxes. A cell is no whole piece here, so threads gather their operands one by one.
+// gradient. few_channels.cuh explains tiles and boxes. A cell is no whole piece here, so threads gather their operands one by one.
 //
 // A block takes UNIT_OUT of the outputs. It waits for each box, while the others on its multiprocessor work.
 
@@ -7,7 +7,7 @@
 #include "memory.cuh"
 #include "primitives.cuh"
 #include "reductions.cuh"
-#include "slim.cuh"
+#include "few_channels.cuh"
 
 constexpr int INNER = TAPS * IN_CHANNELS;
 

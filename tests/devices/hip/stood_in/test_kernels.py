@@ -10,8 +10,8 @@ import minidl as md
 from minidl import ops
 from minidl.devices import gpu as shared
 from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.convolution.depthwise import Depthwise
 from minidl.devices.gpu.decoding import DecodingAttention
-from minidl.devices.gpu.depthwise import Depthwise
 from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minidl.tuning.solver import Solver
 from tests.devices import test_indexing as indexing
@@ -24,15 +24,16 @@ from tests.support.watching import poisoned
 
 # The first four need NVIDIA's tensor cores, and the next two make up for what cuDNN is slow at. The last needs graphs
 # with conditions.
-FOR_NVIDIA = {"ProductNests", "DepthwiseNests", "Slim", "Stem", "Thin", "Unfolded", "CapturedControlFlow"}
+FOR_NVIDIA = {"ProductNests", "DepthwiseNests", "FewChannels", "Stem", "Repacked", "Unfolded", "CapturedControlFlow"}
 
 
 def test_each_shared_solver_is_offered_unless_it_is_made_for_nvidia(gpu):
     modules = [
-        importlib.import_module(each.name) for each in pkgutil.iter_modules(shared.__path__, "minidl.devices.gpu.")
+        importlib.import_module(each.name) for each in pkgutil.walk_packages(shared.__path__, "minidl.devices.gpu.")
     ]
     classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
     defined = {each.__name__ for each in classes if issubclass(each, Solver) and shared.__name__ in each.__module__}
+    defined.remove("KernelSolver")
     assert defined - {type(solver).__name__ for solver in gpu.selector.solvers} == FOR_NVIDIA
 
 

@@ -1,0 +1,1 @@
+"""The convolutions that the vendors' libraries run slowly."""

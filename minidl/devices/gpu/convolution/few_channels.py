@@ -1,0 +1,152 @@
+"""Convolutions with small groups or few channels, for which libraries leave most of each tile empty."""
+
+import itertools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+
+from minidl.codegen.contraction import Contraction, standard_epilogue
+from minidl.core.device import Buffer, Launch, in_order
+from minidl.devices.gpu.convolution.few_channels_plans import Plan, Volume, plans
+from minidl.devices.gpu.solver import KernelSolver, size_refusal
+from minidl.devices.gpu.sources import specialised
+from minidl.devices.gpu.target import Target
+from minidl.ir.dtypes import HALVES
+from minidl.ir.operation import Operation, Problem
+from minidl.ops.convolution import Convolve
+from minidl.support.sizes import ceil_div
+from minidl.tuning.planar import channel_pitch, planar
+from minidl.tuning.solver import Candidate, Context
+
+FEW_CHANNELS = 32  # With more in its result, a library's kernel is faster.
+MOST_TAPS, MOST_PHASES = 49, 8  # Their code is unrolled.
+FEWEST_PRODUCTS = 2**17  # For each tap and multiprocessor. Fewer do not repay a second launch.
+MOST_WORKSPACE = 0.5  # As a share of the operands. More partial sums than this take longer than the kernel gains.
+OFFERED_PLANS = 6
+PACK_THREADS, MERGE_THREADS, MERGE_COLUMNS = 128, 256, 32
+
+
+def takes(problem: Problem) -> bool:
+    """Whether a problem is a 16-bit convolution, with no other epilogue than kernels/few_channels.cuh has."""
+    (op, (x, _)), form = problem.core, standard_epilogue(problem)
+    if not isinstance(op, Convolve) or op.geometry.rank > 3 or x.dtype not in HALVES or not x.size or form is None:
+        return False
+    return not any(form) or (op.direction != "backward_filter" and all(y.dtype == x.dtype for y in problem.inputs))
+
+
+def volume_of(problem: Problem) -> Volume:
+    return Volume.of(planar(problem.core))
+
+
+def volume_constants(problem: Problem, tile: Sequence[int]) -> dict[str, int | tuple[int, ...]]:
+    """Return what kernels/few_channels.cuh must know of a problem and its tiles."""
+    volume, form = volume_of(problem), standard_epilogue(problem)
+    assert form is not None
+    constants: dict[str, int | tuple[int, ...]] = {}
+    for name, axis, cells in zip("DHW", volume.axes, tile, strict=True):
+        own = {"TILE": cells, "BOX": axis.box(cells), "STEP": axis.step, "START": axis.start}
+        sizes = {} if name == "D" else {"TILED": axis.tiled, "WINDOWED": axis.windowed}
+        constants |= {f"{what}_{name}": n for what, n in (own | sizes | {"PHASES": len(axis.reaches)}).items()}
+    return constants | {
+        "OFFSETS": volume.offsets(tile),
+        "TAPS": volume.taps,
+        "GROUPS": volume.groups,
+        "IN_CHANNELS": volume.inputs,
+        "OUT_CHANNELS": volume.outputs,
+        "OUT_PITCH": channel_pitch(problem.outputs[0]) or 0,
+        "BIAS": form.bias,
+        "RESIDUAL": form.residual,
+        "RELU": form.relu,
+        "QUICK": False,
+    }
+
+
+def job_of(
+    volume: Volume, tile: Sequence[int], blocks: int, inputs: Sequence[Buffer], output: Buffer, workspace: Buffer
+) -> bytes:
+    """Return the kernels' argument. A bias is the third input, and a residual the last."""
+    buffers, depth = (*inputs[:2], output, workspace, inputs[min(2, len(inputs) - 1)], inputs[-1]), volume.axes[0]
+    sizes = volume.tiles(tile), depth.tiles(tile[0]), depth.tiled, depth.windowed, blocks
+    return struct.pack("6Q5I0Q", *(buffer.address for buffer in buffers), *sizes)
+
+
+def _source(problem: Problem, plan: Plan, target: Target) -> str:
+    volume = volume_of(problem)
+    assert volume.unit is not None
+    constants = volume_constants(problem, plan.tile) | {
+        "UNIT_IN": volume.unit[0],
+        "UNIT_OUT": volume.unit[1],
+        "UNITS": plan.units,
+        "DIAGONAL": volume.groups > 1,
+        "THREADS": plan.all_warps(volume) * target.warp_width,
+        "RESIDENT_BLOCKS": plan.resident,
+    }
+    if volume.by_filter:
+        constants |= {"OWN_TAPS": plan.own, "SHARES": plan.warps}
+        constants |= {"MERGE_THREADS": MERGE_THREADS, "MERGE_COLUMNS": MERGE_COLUMNS}
+    else:
+        constants |= {"DOWN": plan.own, "CHUNK": plan.chunk, "PACK_THREADS": PACK_THREADS}
+        constants["BY_DATA"] = problem.op.direction == "backward_data"
+    return specialised(
+        "few_channels_gradient.cu" if volume.by_filter else "few_channels.cu", problem.inputs[0].dtype, constants
+    )
+
+
+def _plan(candidate: Candidate) -> Plan:
+    assert isinstance(candidate.configuration, Plan)
+    return candidate.configuration
+
+
+class FewChannels(KernelSolver):
+    """Runs kernels/few_channels.cuh. The workspace is the packed filter, or its gradient's partial sums."""
+
+    ops: tuple[type[Operation], ...] = (Convolve, Contraction)
+    sliceable, writes_strided = False, True
+
+    def suits(self, problem: Problem, context: Context) -> bool:
+        if not takes(problem):
+            return False
+        volume, target = volume_of(problem), self.target
+        narrowest = min(volume.inputs, volume.outputs) if volume.by_filter else volume.outputs
+        if volume.unit is None or (volume.groups == 1 and narrowest > FEW_CHANNELS):
+            return False
+        overlaps = volume.taps > math.prod(axis.step for axis in volume.axes)  # Or else a box serves only one tap.
+        is_large = problem.core.operations // 2 // volume.taps >= FEWEST_PRODUCTS * target.multiprocessors
+        if not (overlaps and is_large and volume.taps <= MOST_TAPS and volume.phases <= MOST_PHASES):
+            return False
+        most_workspace = MOST_WORKSPACE * sum(spec.nbytes for spec in problem.inputs)
+        return any(plan.workspace_bytes(volume, target) <= most_workspace for plan in plans(volume, target)[:1])
+
+    def refusal(self, problem: Problem, context: Context) -> str | None:
+        if problem.op.output_strides and (volume_of(problem).by_filter or not channel_pitch(problem.outputs[0])):
+            return "it writes no such slice"
+        return size_refusal(problem)
+
+    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
+        volume, target = volume_of(problem), self.target
+        for plan in itertools.islice(plans(volume, target), OFFERED_PLANS):
+            name = f"few channels {'x'.join(map(str, plan.tile))}, {'.'.join(map(str, plan[1:]))}"
+            yield Candidate(name, plan.workspace_bytes(volume, target), plan)
+
+    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
+        return [_source(problem, _plan(candidate), self.target)]
+
+    def bind(
+        self,
+        problem: Problem,
+        context: Context,
+        candidate: Candidate,
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        workspace: Buffer,
+    ) -> Launch:
+        volume, plan, runner = volume_of(problem), _plan(candidate), self.runner
+        source, grid = _source(problem, plan, runner.target), plan.blocks(volume, runner.target)
+        job = job_of(volume, plan.tile, grid[1], inputs, outputs[0], workspace)
+        threads = plan.all_warps(volume) * runner.target.warp_width
+        main = runner.launcher(source, "convolve", grid, threads, job, shared_bytes=plan.shared_bytes(volume))
+        if volume.by_filter:
+            blocks = ceil_div(problem.outputs[0].size, MERGE_COLUMNS)
+            return in_order([main, runner.launcher(source, "merge", (blocks, 1), MERGE_THREADS, job)])
+        blocks = candidate.workspace_bytes // 4 // PACK_THREADS
+        return in_order([runner.launcher(source, "pack", (blocks, 1), PACK_THREADS, job), main])
