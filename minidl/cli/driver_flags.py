@@ -14,6 +14,7 @@ from minidl.ir.scope import LOW_PRECISION
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvForward, Geometry
 from minidl.support.errors import ArgumentError, FileError, MinidlError
+from minidl.support.text import decoded
 
 PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 LAYOUTS = ("NCW", "NWC", "NCHW", "NHWC", "NCDHW", "NDHWC")
@@ -128,17 +129,17 @@ class _LineParser(argparse.ArgumentParser):
 def read_lines(path: Path) -> tuple[list[tuple[str, list[tuple[str, Problem]]]], int]:
     """Each distinct convolution in a file or a log, with its precision, and how many other lines were passed over."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MOST_FILE_BYTES + 1)
-    except UnicodeError:
-        raise FileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        with path.open("rb") as file:
+            data = file.read(MOST_FILE_BYTES + 1)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}.") from None
-    if len(text) > MOST_FILE_BYTES:
+    if len(data) > MOST_FILE_BYTES:
         raise FileError(f"{path} is over {MOST_FILE_BYTES >> 20} MiB. Keep only its distinct lines, as `sort -u` does.")
+    if (text := decoded(data)) is None:
+        raise FileError(f"{path} is not text. Save it as UTF-8.")
     parser, found, others = _LineParser(add_help=False, allow_abbrev=False), {}, 0
     add_to(parser)
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         line = re.split("(?<!-)#", line)[0]  # A comment starts at "#", but "-#" is a flag.
         if not (match := re.search(r"""(?:^|[\s"',;])(conv[a-z0-9]{0,8})\s+(-[^"',;]*)""", line, re.IGNORECASE)):
             others += bool(line.strip())

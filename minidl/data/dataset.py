@@ -18,7 +18,7 @@ from minidl.ir.dtypes import INT64, UINT8, Array
 from minidl.ir.spec import Shape
 from minidl.support.arguments import flag
 from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError
-from minidl.support.text import listed
+from minidl.support.text import listed, tidied
 
 TASKS = ("classification", "regression", "multilabel", "segmentation")
 MOST_CLASSES = 2**16
@@ -179,8 +179,7 @@ def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) ->
 
 def folded(name: str) -> str:
     """The same for names that a spreadsheet or a file system may have made of each other: Cat and cat, 1.0 and 1."""
-    name = "".join(character for character in name if unicodedata.category(character) != "Cf")  # which are invisible
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", " ".join(name.split())).casefold())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", tidied(name)).casefold())
 
 
 def labelled(inputs: Array | Lazy, names: Sequence[str], origin: str, exact: bool = False) -> Samples:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minidl.data import sources
-from minidl.data.dataset import Dataset, Found, Samples, features
+from minidl.data.dataset import Dataset, Found, Samples, features, folded
 from minidl.data.identity import Seen, fingerprint
 from minidl.data.splitting import set_aside
 from minidl.support.errors import ArgumentError, FileError
@@ -62,8 +62,7 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
 
 def _require_columns(dataset: Dataset, description: Description) -> None:
     taken = features(description.columns)
-    given, wanted = ([" ".join(name.split()).casefold() for name in each] for each in (dataset.columns, taken))
-    if given and wanted and given != wanted:
+    if taken and dataset.columns and list(map(folded, dataset.columns)) != list(map(folded, taken)):
         raise ArgumentError(
             f"the model takes the columns {listed(taken)}, but the data set has {listed(dataset.columns)}. "
             "Give the file's path instead, so that they are found by name."

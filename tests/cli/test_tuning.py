@@ -126,7 +126,7 @@ def test_a_log_as_people_save_it_tunes_like_clean_lines(cli, tmp_path):
         (b"\nconv -n 1 -S 4", "line 2"),
         (b"convint8 -n 1", "convint8"),
         (b"", "no line"),
-        ("conv".encode("utf-16"), "UTF-8"),
+        (b"conv \x81\xff", "UTF-8"),
     ],
 )
 def test_a_bad_file_of_lines_names_its_cause_before_any_search(cli, tmp_path, tuning_database, data, cause):

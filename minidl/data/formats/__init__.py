@@ -20,23 +20,35 @@ _ABOUT_THE_DATA = re.compile(r"(read_?me|licen[cs]e|copying|citation|notes?\b).*
 
 def read_path(path: Path, reading: Reading) -> Found:
     """Return what a file or a folder holds."""
-    instead = ""
     try:
         if path.is_dir():
             if found := _read_folder(path if reading.version == 1 else _unwrapped(path, reading), reading):
                 return found
-            if suffixes := sorted({Path(file).suffix for file in itertools.islice(image_files.files_in(path), 1000)}):
-                instead = f": its files end in {listed(suffixes)}"
         elif path.stat() and path.is_file():
             if table.is_table(path):
                 return table.read_table(path, reading)
             if path.suffix.lower() == ".npz":
                 return npz.read_npz(path, reading)
             if path.suffix.lower() == ".zip":
-                return read_path(archives.unpacked(path), reading)
+                found = read_path(archives.unpacked(path), reading)
+                return found._replace(origin=archives.as_named(found.origin))
+        raise FileError(f"{archives.as_named(str(path))} holds no data that minidl can read{_advice(path)}.")
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
-    raise FileError(f"{path} holds no data that minidl can read{instead}. Give {KINDS}, or fashion-mnist.")
+
+
+def _advice(path: Path) -> str:
+    """Return the end of the message for a path that holds no data: what it has instead, and what to do."""
+    files = list(itertools.islice(image_files.files_in(path), 1000)) if path.is_dir() else [str(path)]
+    suffixes = sorted({Path(file).suffix for file in files})
+    if any(map(image_files.is_image, files)):
+        return ": images need labels. Give a folder with a subfolder for each class, or with labels.csv or masks/"
+    if ".npy" in suffixes:
+        return ": an .npy file is one array. Save inputs and labels together, with numpy.savez('data.npz', x=x, y=y)"
+    if tables := list(filter(table.is_table, files)):
+        return f" as a whole. To train on a table, give its file, such as {tables[0]}"
+    found = f": its files end in {listed(suffixes)}" if suffixes and path.is_dir() else ""
+    return f"{found}. Give {KINDS}, or fashion-mnist"
 
 
 def _unwrapped(folder: Path, reading: Reading) -> Path:

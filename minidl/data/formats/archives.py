@@ -1,34 +1,32 @@
 """A zip file as a folder. It is unpacked once, into the cache."""
 
 import hashlib
+import lzma
+import re
 import shutil
 import tempfile
+import zipfile
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from minidl.support.errors import FileError
 from minidl.support.files import cache_folder
 from minidl.support.sizes import format_bytes
-
-if TYPE_CHECKING:
-    from zipfile import ZipFile
+from minidl.support.text import decoded
 
 MOST_FILES = 5_000_000
 # Even blank images pack less well than this, and an archive that is small enough may pack as well as it likes.
 LARGEST_RATIO, ALWAYS_ALLOWED_BYTES = 200, 2**30
+_DIGITS = 16  # An archive's folder is named by this many digits of a hash of its listing.
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 
 
 def unpacked(path: Path) -> Path:
     """Return the folder with the archive's content."""
-    import lzma
-    import zipfile
-
     try:
         with zipfile.ZipFile(path) as archive:
             listing = repr([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
-            folder = cache_folder() / "archives" / hashlib.sha256(listing.encode()).hexdigest()[:16] / path.name
+            folder = _store() / hashlib.sha256(listing.encode()).hexdigest()[:_DIGITS] / path.name
             if not folder.is_dir():
                 _unpack(archive, path, folder)
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
@@ -36,7 +34,23 @@ def unpacked(path: Path) -> Path:
     return folder
 
 
-def _unpack(archive: "ZipFile", path: Path, folder: Path) -> None:
+def as_named(text: str) -> str:
+    """Return a text in which each path to an unpacked file starts at its archive's name, and not at the cache."""
+    return re.sub(rf"{re.escape(str(_store()))}.[0-9a-f]{{{_DIGITS}}}.", "", text)
+
+
+def _store() -> Path:
+    return cache_folder() / "archives"
+
+
+def _name_of(member: zipfile.ZipInfo) -> str:
+    """Return a member's name. Unless it says otherwise, `zipfile` takes it for code page 437, but Macs write UTF-8."""
+    name = member.filename
+    is_settled = name.isascii() or member.flag_bits & _UTF8_FLAG or name != member.orig_filename
+    return name if is_settled else decoded(name.encode("cp437"), "cp437") or name
+
+
+def _unpack(archive: zipfile.ZipFile, path: Path, folder: Path) -> None:
     members, instead = archive.infolist(), "Unpack it yourself, and give the folder."
     size = sum(member.file_size for member in members)
     if len(members) > MOST_FILES or size > max(ALWAYS_ALLOWED_BYTES, LARGEST_RATIO * path.stat().st_size):
@@ -50,10 +64,7 @@ def _unpack(archive: "ZipFile", path: Path, folder: Path) -> None:
         (partial := Path(scratch, "content")).mkdir()
         written = set[str]()
         for member in members:
-            if not member.flag_bits & _UTF8_FLAG:  # Macs write UTF-8 without saying so.
-                name = member.filename.encode("cp437", "replace").decode(errors="replace")
-                member.filename = member.filename if "\ufffd" in name or "?" in name else name
-            member.filename = member.filename.replace("\\", "/")
+            member.filename = _name_of(member).replace("\\", "/")
             # `extract` keeps every name inside the folder, makes no links, and writes no more than is claimed.
             if (file := archive.extract(member, partial)) in written and not member.is_dir():
                 raise FileError(f"{path} holds {member.filename!r} twice. {instead}")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from minidl.data.image_files import (
 )
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
 from minidl.support.errors import ArgumentError, FileError
-from minidl.support.text import listed
+from minidl.support.text import listed, tidied
 
 LONGEST_SYMBOL = 2  # In names as short as this, letter case may be what tells classes apart: a and A, or Aa and AA.
 _MASK = re.compile(r"[-_. ](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)
@@ -171,15 +170,9 @@ def _recurs(chains: set[tuple[str, ...]], level: int) -> bool:
     return len(parents) > 1 and max(parents.values()) > 1
 
 
-def _tidied(name: str) -> str:
-    """Return a folder's name without what cannot be seen: stray spaces, format marks, and how accents are stored."""
-    visible = "".join(character for character in name if unicodedata.category(character) != "Cf")
-    return unicodedata.normalize("NFC", " ".join(visible.split())) or name
-
-
 def _key(name: str) -> str:
     """Return the same text for names that can only mean one class."""
-    return tidy.casefold() if len(tidy := _tidied(name)) > LONGEST_SYMBOL else tidy
+    return tidy.casefold() if len(tidy := tidied(name)) > LONGEST_SYMBOL else tidy
 
 
 def _class_names(folders: list[str], origin: str) -> list[str]:
@@ -189,7 +182,7 @@ def _class_names(folders: list[str], origin: str) -> list[str]:
     for names in spellings.values():
         if len(names) > 1:
             warnings.warn(f"the folders {listed(names)} in {origin} are taken for one class.", stacklevel=2)
-    classes = {name: _tidied(names[0]) for names in spellings.values() for name in names}
+    classes = {name: tidied(names[0]) or names[0] for names in spellings.values() for name in names}
     return [classes[name] for name in folders]
 
 

@@ -19,7 +19,7 @@ _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí"], 1.0),
     **dict.fromkeys(["false", "f", "no", "n", "0", "falsch", "nein", "faux", "non", "falso"], 0.0),
 }
-_WHOLE_NUMBER = re.compile(r"^(-?)0*(\d+?)(?:[.,]0{1,2})?$")
+_WHOLE_NUMBER = re.compile(r"^(-?)(?:0(?=\d))*+(\d++)(?:[.,]0{1,2})?$")
 
 
 def is_gap(text: str) -> bool:

@@ -24,6 +24,18 @@ _TIME = (
     r" ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?"
 )
 _MOMENT = rf"^(?P<date>{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})?(?:(?:^|,? |t){_TIME})?$"
+# These rewrite rarer spellings, in lower case, as ones that `_MOMENT` matches.
+_RESPELLINGS = (
+    (r"^([12]\d{3})[ _:.年년]+(\d\d?)[ _:.月월]+(\d\d?)[.日일]?", r"\1-\2-\3"),  # 2024. 1. 31. and 2024:01:31
+    (r"^((?:19|20)\d\d)([01]\d)([0-3]\d)$", r"\1-\2-\3"),  # 20240131
+    (rf"^([12]\d{{3}})[- /]({_MONTH})[- /](\d\d?)", r"\3 \2 \1"),  # 2024-Jan-31
+    (r"^(\d\d?) (\d\d?) ([12]\d{3})", r"\1/\2/\3"),  # 31 01 2024
+    (r"^(0[1-9]|1[0-2])[-/]((?:19|20)\d\d)$", r"\2-\1"),  # 01/2024
+    (r"^(.+) (\d\d?:\S+(?: utc| gmt| [-+]\d{4})?) ([12]\d{3})$", r"\1 \3 \2"),  # Wed Jan 31 09:30:00 2024
+    (r"(:\d\d),(\d)", r"\1.\2"),  # 09:30:00,250
+    (r"([ap])\.m\.", r"\1m"),
+    (" at ", " "),
+)
 
 
 class Dates:
@@ -39,7 +51,7 @@ class Dates:
         self.doubtful: Array = np.abs(self._day_first - self._month_first) > 0
 
     def _read(self, chosen: Array) -> None:
-        parts = pc.extract_regex(pc.utf8_lower(self.cells.texts.take(chosen)), _MOMENT)
+        parts = pc.extract_regex(_respelt(pc.utf8_lower(self.cells.texts.take(chosen))), _MOMENT)
         chosen, parts = chosen[parts.is_valid().to_numpy(zero_copy_only=False)], parts.drop_null()
         if len(chosen):
             dates = parts.field("date").dictionary_encode()
@@ -61,6 +73,15 @@ class Dates:
 def from_serial_numbers(numbers: Array) -> Array:
     """Return the days that a spreadsheet means by numbers, where they fall between 1927 and 2119."""
     return np.where((numbers > 10_000) & (numbers < 80_000), numbers - _SERIAL_OF_EPOCH, np.nan)
+
+
+def _respelt(texts: pa.Array) -> pa.Array:
+    """Return the texts with `_RESPELLINGS` applied to those that need them."""
+    unusual = ~matches(texts, _MOMENT)
+    rewritten = texts.filter(unusual)
+    for pattern, replacement in _RESPELLINGS:
+        rewritten = pc.replace_substring_regex(rewritten, pattern, replacement)
+    return pc.replace_with_mask(texts, unusual, rewritten)
 
 
 def _days(text: str) -> tuple[float, float]:

@@ -22,13 +22,14 @@ from minidl.data.table.layout import SURVEYED, Header, Sheet, find_header, sheet
 from minidl.data.table.suffixes import PARQUET, WORKBOOKS
 from minidl.support.errors import FileError
 from minidl.support.sizes import format_bytes
-from minidl.support.text import listed
+from minidl.support.text import decoded, listed
 
-LARGEST_BYTES = 2**32  # of a file, once it is unpacked
+LARGEST_BYTES = 2**32  # This holds for a file once it is unpacked.
 MOST_CELLS = 2**29
 MOST_COLUMNS = 2**16
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]  # Of those that fit a file, the first is taken.
+MOST_LINES_READ_AGAIN = 10**6  # An open quote sends the reader back, which must not happen over and over.
 _SEPARATORS = "\t;|,"
+_GARBLED = re.compile("[¡-ÿ]{4,}")  # Russian or Chinese looks like this when it is read as Windows-1252.
 _TEXT = pa.large_string()
 
 
@@ -40,7 +41,7 @@ def read_sheet(path: Path, wanted: Collection[str]) -> Sheet:
         if suffix in PARQUET:
             return _read_parquet(path)
         return _read_workbook(path, wanted) if suffix in WORKBOOKS else _read_csv(path, wanted)
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error, pa.ArrowException) as error:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise FileError(f"cannot read {path}: {reason}. Check its path, or save it again.") from None
 
@@ -81,28 +82,36 @@ def _gathered(rows: Iterable[Sequence[str]], origin: object) -> pa.Array:
 
 
 def _read_csv(path: Path, wanted: Collection[str]) -> Sheet:
-    from charset_normalizer import from_bytes
-
-    data = _unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes()
-    fitting = from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0, preemptive_behaviour=False)
-    encodings = [name for match in fitting for name in match.could_be_from_charset]
-    del fitting
-    if not encodings:
-        raise FileError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8'.")
-    encoding = min(encodings, key=ENCODINGS.index).replace("utf_8", "utf_8_sig")
+    data = _as_utf_8(path)
 
     def rows(separator: str, faults: dict[int, str]) -> Iterator[list[str]]:
-        return _split(io.TextIOWrapper(io.BytesIO(data), encoding, newline=""), separator, faults)
+        return _split(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), separator, faults)
 
-    headers = {each: find_header(list(itertools.islice(rows(each, {}), SURVEYED)), wanted) for each in _SEPARATORS}
+    def header_by(separator: str) -> Header:
+        return find_header(list(itertools.islice(rows(separator, {}), SURVEYED)), wanted)
+
+    headers = {separator: header_by(separator) for separator in _SEPARATORS}
     separator = max(headers, key=lambda each: headers[each].merit)
     header, faults = headers[separator], dict[int, str]()
+    # Spaces also stand inside cells, so they count only where nothing else does, and all rows agree.
+    if len(header.names) == 1 and (spaced := header_by(" ")).hits > header.hits and spaced.agreement == 1:
+        separator, header = " ", spaced
     if not header.names:
         raise FileError(f"{path} is empty. Give a table with a header, and a row for each sample.")
     if "\0" in "".join(header.names):
         raise FileError(f"{path} has zero bytes in its header, and so is no CSV file. Save it as 'CSV UTF-8'.")
     gathered = _gathered(rows(separator, faults), path)
     return sheet_below(header, gathered, str(path), separator if len(header.names) > 1 else ",", faults)
+
+
+def _as_utf_8(path: Path) -> bytes:
+    """Return a file's text in the form that takes the least memory to read line by line."""
+    text = decoded(_unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes())
+    if text is None:
+        raise FileError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8'.")
+    if garbled := _GARBLED.search(text, 0, 2**20):
+        warnings.warn(f"{path} has {garbled[0]!r:.40}. If that is garbled, save the file as 'CSV UTF-8'.", stacklevel=2)
+    return text.encode()
 
 
 def _unpacked(path: Path) -> bytes:
@@ -123,7 +132,7 @@ def _split(file: Iterator[str], separator: str, faults: dict[int, str]) -> Itera
             taken.append(line)
             yield line
 
-    count = 0
+    count = read_again = 0
     while True:
         try:
             for row in csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True):
@@ -134,6 +143,8 @@ def _split(file: Iterator[str], separator: str, faults: dict[int, str]) -> Itera
         except csv.Error as error:
             too_long = "field limit" in str(error) and len(taken) == 1
             first = taken[0].rstrip("\r\n")
+            if (read_again := read_again + len(taken) - 1) > MOST_LINES_READ_AGAIN + 10 * count:
+                raise csv.Error(f"many rows, such as row {count + 1}, have a quote that is not closed") from None
             returned.extendleft(reversed(taken[1:]))
             taken.clear()
             if too_long:
@@ -178,6 +189,8 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
 
 def _require_small_workbook(path: Path) -> None:
     """A sheet is held as a full rectangle, so its size is checked from the claim at its start."""
+    from xlsxwriter.utility import xl_cell_to_rowcol
+
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
@@ -185,10 +198,10 @@ def _require_small_workbook(path: Path) -> None:
         for name in archive.namelist():
             if name.startswith("xl/worksheets/"):
                 with archive.open(name) as part:
-                    corner = re.search(rb'dimension ref="\w+:([A-Z]{1,3})(\d{1,9})"', part.read(4096))
+                    corner = re.search(rb'dimension ref="\w+:([A-Z]{1,3}\d{1,9})"', part.read(4096))
                 if corner:
-                    columns = sum((letter - ord("@")) * 26**place for place, letter in enumerate(corner[1][::-1]))
-                    _require_cells(path, int(corner[2]), columns)
+                    row, column = xl_cell_to_rowcol(corner[1].decode())
+                    _require_cells(path, row + 1, column + 1)
 
 
 def _text_of_cell(value: Any) -> str:

@@ -1,5 +1,7 @@
 """The images that a table's rows name: by path or by name, with or without the suffix."""
 
+import functools
+import itertools
 import os
 import re
 import unicodedata
@@ -22,6 +24,7 @@ IMAGE_FOLDER = re.compile(
     rf"image|img|photo|picture|(?<![a-z])({'|'.join(('pics', *TRAINING, *HELD_OUT))})(?![a-z])", re.IGNORECASE
 )
 LABELS_FILE = re.compile("label|annotation|truth|target|class|metadata", re.IGNORECASE)
+PROBED_FILES = 1000
 USUAL_SHARE = 0.8  # So many of a column's cells must name images.
 
 
@@ -35,7 +38,9 @@ class _Index:
             found += [str(table.parent / name) for name in shown(os.listdir(table.parent))]
             for folder in subfolders(table.parent):
                 if IMAGE_FOLDER.search(folder.name) or folder.name == table.stem:
-                    found += files_in(folder)
+                    # A guess must not search all of a large folder, such as ~/dev, that only has such a name.
+                    if everywhere or any(map(is_image, itertools.islice(files_in(folder), PROBED_FILES))):
+                        found += files_in(folder)
                 elif everywhere:
                     found += [str(folder / name) for name in shown(os.listdir(folder))]
         self.files = list(filter(is_image, found))
@@ -73,10 +78,10 @@ def image_column(path: Path, columns: Mapping[str, list[str]]) -> str | None:
     filled = {name: [cell.strip() for cell in cells if cell.strip()] for name, cells in columns.items()}
     if suffixed := next((name for name, cells in filled.items() if _mostly(map(is_image, cells))), None):
         return suffixed
-    if not (index := _Index(path, everywhere=bool(LABELS_FILE.search(path.stem)))).files:
-        return None
     # A column of small numbers can match files called 1.png and 2.png by chance, but it repeats them.
     varied = {name: cells for name, cells in filled.items() if len(set(cells)) >= USUAL_SHARE * len(cells)}
+    if not varied or not (index := _Index(path, everywhere=bool(LABELS_FILE.search(path.stem)))).files:
+        return None
     named = [name for name, cells in varied.items() if _mostly(map(index.matches, cells))]
     if len(named) > 1:
         raise FileError(f"the columns {some_of(named)} of {path} could each name its images. --ignore all but one.")
@@ -88,11 +93,12 @@ def images_named(path: Path, names: list[str], rows: Array, reading: Reading) ->
     paths = [str(path.parent / name.strip().replace("\\", "/")) for name in names]
     if reading.version == 1:
         return image_files(paths)
-    lacking = [number for number, each in enumerate(paths) if not os.path.isfile(each)]
-    index = _Index(path, everywhere=True) if lacking else None
-    for number in lacking:
-        assert index is not None
-        matches, cell = index.matches(names[number]), f"row {rows[number]} of {path} names the image {names[number]!r}"
+    index = functools.cache(lambda: _Index(path, everywhere=True))
+    for number in [number for number, each in enumerate(paths) if not os.path.isfile(each)]:
+        matches, cell = (
+            index().matches(names[number]),
+            f"row {rows[number]} of {path} names the image {names[number]!r}",
+        )
         if len(matches) > 1:
             raise FileError(f"{cell}, which may be any of {some_of(matches)}. Give its path from the table's folder.")
         if matches:

@@ -16,7 +16,7 @@ from minidl.data.table.values import Reader, is_mostly
 from minidl.data.targets import label_separator
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
-from minidl.support.text import listed
+from minidl.support.text import listed, some_of
 
 USUAL_NAMES = ("label", "labels", "target", "class", "species", "category")
 _ALSO_OF_FEATURES = USUAL_NAMES[3:]
@@ -65,7 +65,7 @@ def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple
     if not present.any():
         raise FileError(f"{sheet.origin} has no row with a value for {name}. Fill them in, or name another --label.")
     if len(absent := sheet.row_numbers[reader.rows[~present]]):
-        shown = ", ".join(map(str, absent[:8])) + ", …" * (len(absent) > 8)
+        shown = some_of(absent[:9].tolist(), 8)
         warnings.warn(
             f"left out of {sheet.origin}, for having no {name}: {len(absent):,} of its rows ({shown}).", stacklevel=2
         )
@@ -114,7 +114,9 @@ def _class_names(cells: Cells, reading: Reading) -> tuple[Array, Array]:
     counts = Counter[str]()
     for text, count in zip(texts, cells.counts.tolist(), strict=True):
         counts[text] += count
-    # Short names such as `Aa` and `AA` may well be two classes, so they are left for the user to be asked about.
-    keys = {text: category_key(text) if len(text) > 2 and not text[0].isdigit() else text for text in counts}
+    # Short names such as `Aa` and `AA` may well be two classes, so the user is asked, unless they are as `No` and `no`.
+    are_answers = set(cells.truths()[~missing].tolist()) == {0, 1} or set(cells.keys()) - {""} == {"m", "f"}
+    longest_symbol = 0 if are_answers else 2
+    keys = {t: category_key(t) if len(t) > longest_symbol and not t[0].isdigit() else t for t in counts}
     spellings = {keys[text]: text for text in sorted(counts, key=lambda text: (counts[text], text))}
     return np.array([spellings[keys[text]] for text in texts], object), ~missing

@@ -19,6 +19,7 @@ from minidl.support.text import listed
 
 SURVEYED = 100  # The header is among this many rows.
 FOOT = 12  # Rows of totals and means are among this many.
+SPARE_COLUMNS = 64  # The last of so many beyond the header's takes the rest of a row, so one long row costs little.
 _NUMBER = re.compile(r"\W{0,3}\d[\d.,'\s]{0,400}([eE][-+]?\d+)?\W{0,3}")
 _SUMMARY = re.compile(
     r"(grand|sub|column|overall)?(totals?|sum|mean|average|avg|median|sd|std|stdev|stddev|standarddeviation|variance)"
@@ -135,9 +136,14 @@ def sheet_below(
         is_filled = np.logical_or.accumulate(is_filled[::-1])[::-1]
     kept = np.flatnonzero(is_filled & (np.arange(len(rows)) > header.position))
     starts, lengths, widths = offsets[kept], np.diff(offsets)[kept], widths[kept]
-    named, count = len(header.names), max(len(header.names), widths.max(initial=0))
+    named, widest = len(header.names), max(len(header.names), widths.max(initial=0))
+    count = widest if typed is not None else min(widest, named + SPARE_COLUMNS)
     columns = [cells.take(pa.array(starts + n, mask=lengths <= n)).fill_null("") for n in range(count)]
-    found = {row: f"has {widths[row]} cells, but the header has {named}" for row in np.flatnonzero(widths > named)}
+    if count < widest:
+        columns[-1] = pc.binary_join(pc.list_slice(rows.take(kept), count - 1), pa.scalar(separator, cells.type))
+    # Spaces cannot show which cell of a short row is the empty one.
+    misfits = widths != _width(header.names) if separator == " " else widths > named
+    found = {row: f"has {widths[row]} cells, but the header has {named}" for row in np.flatnonzero(misfits)}
     found |= {np.searchsorted(kept, n): fault for n, fault in (faults or {}).items() if n > header.position}
     names = header.names + [""] * (count - named)
     by_row = {int(row): found[row] for row in sorted(found) if row < len(kept)}
@@ -179,14 +185,18 @@ def _starts_with_units(sheet: Sheet) -> bool:
 
 
 def _summaries(sheet: Sheet) -> dict[int, str]:
-    """A summary is a row at the foot whose only text is a word such as Mean, which no other row has in that column."""
+    """Return the summaries and the notes at the foot.
+
+    A summary's only text is a word such as Mean, which no other row has in that column. A note is a few words in the
+    first cell alone.
+    """
     start = max(len(sheet) - FOOT, 1)
     foot = zip(*(column[start:].to_pylist() for column in sheet.columns), strict=True)
     found: dict[int, str] = {}
     is_certain = False
     for row, cells in reversed(list(enumerate(foot, start))):
         texts = {n: cell for n, cell in enumerate(cells) if not (is_gap(cell) or _is_number(cell))}
-        words = {re.sub(r"\(.*\)|\W", "", cell).casefold() for cell in texts.values()}
+        words = {re.sub(r"\([^()]*\)|\W", "", cell).casefold() for cell in texts.values()}
         word = words.pop() if len(words) == 1 else ""
         is_alone = (pc.sum(pc.equal(sheet.columns[n], cell)).as_py() == 1 for n, cell in texts.items())
         if (_SUMMARY.fullmatch(word) or _SUMMARY_OR_NAME.fullmatch(word)) and all(is_alone):
@@ -194,6 +204,7 @@ def _summaries(sheet: Sheet) -> dict[int, str]:
             is_certain |= bool(_SUMMARY.fullmatch(word))
         elif len(cells) > 1 and not any(cell.strip() for cell in cells[1:]) and word and " " in cells[0].strip():
             found[row] = "a note"
+            is_certain |= bool(sheet.row_numbers[row] > sheet.row_numbers[row - 1] + 1)  # An empty row sets it apart.
         else:
             break
     return found if is_certain else {}

@@ -1,6 +1,7 @@
 """What a column is taken for, by its name and its values."""
 
 import re
+import shlex
 import warnings
 from collections import Counter
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from minidl.data.table.cells import Cells, matches
 from minidl.data.table.dates import Dates, from_serial_numbers
 from minidl.data.table.numbers import Numbers
 from minidl.data.table.values import Format, Reader, Values, is_mostly
-from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
 from minidl.support.text import listed
 
@@ -28,9 +28,12 @@ _NAMES_A_SAMPLE = re.compile(
 )
 _NAMES_AN_ID = re.compile(r"(.* )?(id|identifier)( .*)?|key")
 _NAMES_A_PERSON = re.compile(r"subject|patient|participant|specimen")  # A subject may also be Biology.
-_NAMES_A_DATE = re.compile(r"(.* )?date( .*)?")
+_NAMES_A_DATE = re.compile(r"(.* )?(date|datetime|timestamp|datum|fecha)( .*)?")
 _NAMES_A_CODE = re.compile(r"(.* )?(zip|(zip|post|postal)? ?code)")
 _NAMES_A_TIME = re.compile(r"(.* )?(year|month|week|day|date|hour|time|age)s?( .*)?")
+# These are matched against cells that could be read neither as dates nor as numbers.
+_LIKE_A_DATE = r"\d\d?\.? (de )?\pL{3,}\.? (de )?[12]\d{3}( .*)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4} \d\d?[:.h]\d\d.*"
+_LIKE_AN_AMOUNT = r"\D{0,4}\d+[.,]\d+(\D{0,6}| ?±.*)"
 
 
 class Guess(NamedTuple):
@@ -51,8 +54,10 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
         return Guess("unused", "it has no name")
     numbers = Numbers(cells)
     is_numeric = holds_numbers(numbers)
-    if is_numeric and _NAMES_A_DATE.fullmatch(words) and is_mostly(cells, _are_serial_dates(numbers)):
-        return Guess("date", "as a spreadsheet's serial numbers", reader.dates(position, Dates(cells)))
+    if is_numeric and _NAMES_A_DATE.fullmatch(words) and not numbers.units():
+        dates = Dates(cells)
+        if is_mostly(cells, dates.readable | ~np.isnan(from_serial_numbers(numbers.values(".")))):
+            return Guess("date", "written as numbers", reader.dates(position, dates))
     if not (is_numeric and _has_fractions(numbers)):
         if _is_named_as_an_identifier(words, cells):
             if not grouped:
@@ -65,9 +70,10 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
     if is_numeric and not _has_several_units(reader, position, numbers):
         values = reader.numbers(position, numbers)
         return Guess("number", values.format.unit and f"in {values.format.unit}", values)
-    if is_mostly(cells, (dates := Dates(cells)).readable):
+    if is_mostly(cells, (dates := Dates(cells)).readable & ~numbers.readable):
         values = reader.dates(position, dates)
         return Guess("date", values.format.first and f"{values.format.first} first", values)
+    _warn_of_unread_spelling(reader, position, cells, words)
     return _role_of_text(cells)
 
 
@@ -101,10 +107,6 @@ def _has_fractions(numbers: Numbers) -> bool:
     return bool((numbers.values("") % 1 > 0).any() or "." in numbers.marks)
 
 
-def _are_serial_dates(numbers: Numbers) -> Array:
-    return ~np.isnan(from_serial_numbers(numbers.values("."))) & (not numbers.units())
-
-
 def _is_named_as_an_identifier(words: str, cells: Cells) -> bool:
     if _NAMES_A_PERSON.fullmatch(words):
         return is_mostly(cells, matches(cells.texts, r".*\d.*"))
@@ -122,10 +124,25 @@ def _warn_of_groups(origin: str, name: str, numbers: Numbers) -> None:
     restarts = counts_up and not re.search(_INDIVIDUAL, _words(name))
     if distinct > 1 and rows >= 2 * distinct and not restarts:
         warnings.warn(
-            f"the {rows:,} rows of {origin} have only {distinct:,} values of {name!r}. If rows with the "
-            f"same one are alike, the score will be too high for new ones. Keep them together with --group {name!r}.",
+            f"the {rows:,} rows of {origin} have only {distinct:,} values of {name!r}. If rows with the same one are "
+            f"alike, the score will be too high for new ones. Keep them together with --group {shlex.quote(name)}.",
             stacklevel=2,
         )
+
+
+def _warn_of_unread_spelling(reader: Reader, position: int, cells: Cells, words: str) -> None:
+    """Warn of a column of many dates or amounts that are about to be taken for mere text."""
+    if len(cells.texts) <= FEW or _NAMES_A_CODE.fullmatch(words):
+        return
+    like_a_date = r".*\d.*" if _NAMES_A_DATE.fullmatch(words) else _LIKE_A_DATE
+    for pattern, kind, plainly in ((like_a_date, "date", "2024-01-31 09:30"), (_LIKE_AN_AMOUNT, "number", "12.5")):
+        if is_mostly(cells, alike := matches(cells.texts, pattern)):
+            warnings.warn(
+                f"{reader.example(position, cells, alike)}, which cannot be read as a {kind}, so the column counts as "
+                f"text. If it holds {kind}s, write them as {plainly}.",
+                stacklevel=2,
+            )
+            return
 
 
 def _has_several_units(reader: Reader, position: int, numbers: Numbers) -> bool:

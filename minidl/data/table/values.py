@@ -84,11 +84,11 @@ class Reader:
                 f"{self.example(position, numbers.cells, numbers.doubtful)}, in which the mark may stand for decimals "
                 "or for thousands. Write every number with the same decimal mark, and with no separator of thousands."
             )
-        return Values(numbers.values(decimal, unit), Format(decimal or "." * (self.sheet.separator == ","), unit))
+        return Values(numbers.values(decimal, unit), Format(decimal or "." * (self.sheet.separator in ", "), unit))
 
     def _usual_mark(self, numbers: Numbers) -> str:
         """Where commas mark decimals, spreadsheets separate cells with semicolons or tabs."""
-        return "." if self.sheet.separator in ",|" and "," not in numbers.marks else ""
+        return "." if self.sheet.separator in ",| " and "," not in numbers.marks else ""
 
     def dates(self, position: int, dates: Dates, known: Format | None = None) -> Values:
         """What comes first is what the column shows or, failing that, the rest of the file."""

@@ -23,7 +23,7 @@ from minidl.support.files import write_atomically
 WORKBOOK_ROWS, WORKBOOK_COLUMNS = 2**20, 2**14
 _ROWS_AT_ONCE = 4096
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@＝＋－＠]")
-_HARMLESS = re.compile(r"\s*[-+]?[$€£]?([\d.,']|\s(?=\d{3}\b))*([eE][-+]?\d+)?\s*[%€]?\s*")  # a number, or a lone sign
+_NUMBER_OR_SIGN = re.compile(r"\s*+[-+]?[$€£]?([\d.,']|\s(?=\d{3}\b))*+([eE][-+]?\d+)?\s*+[%€]?\s*+")
 
 
 class _Table(NamedTuple):
@@ -102,10 +102,10 @@ def _as_csv(table: _Table, suffix: str) -> bytes:
     def written(value: Any) -> Any:
         if isinstance(value, float):
             return repr(value).replace(".", table.decimal)
-        is_formula = isinstance(value, str) and _FORMULA.match(value) and not _HARMLESS.fullmatch(value)
+        is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER_OR_SIGN.fullmatch(value)
         return f"'{value}" if is_formula else value
 
-    separator = "\t" if suffix == ".tsv" else ";" if ";" in (table.separator, table.decimal.replace(",", ";")) else ","
+    separator = "\t" if suffix == ".tsv" else ";" if table.separator == ";" or table.decimal == "," else ","
     file = io.TextIOWrapper(buffer := io.BytesIO(), "utf-8-sig", errors="backslashreplace", newline="")
     writer = csv.writer(file, delimiter=separator)
     writer.writerow(map(written, table.names))

@@ -1,5 +1,6 @@
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,3 +86,20 @@ def test_folders_round_the_data_are_looked_through(tmp_path, layout):
 def test_the_only_folder_is_a_class_if_the_model_knows_it(tmp_path):
     write_pictures(tmp_path, names=("cat/a", "cat/b", "cat/c"), count=3)
     assert read(tmp_path, classes=("cat", "dog")).training.class_names == ("cat",)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_a_zip_that_does_not_name_its_encoding_keeps_its_accents(tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("MINIDL_CACHE_DIR", str(tmp_path / "cache"))
+    name = "Bär".encode(encoding)
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
+        archive.writestr("@" * len(name), "")
+    path.write_bytes(path.read_bytes().replace(b"@" * len(name), name))
+    assert [archives.as_named(str(file)) for file in archives.unpacked(path).iterdir()] == [str(Path("a.zip", "Bär"))]
+
+
+@pytest.mark.parametrize(("name", "advice"), [("a.png", "need labels"), ("x.npy", "savez"), ("a.csv", "give its file")])
+def test_a_folder_that_is_no_data_set_is_told_what_it_lacks(tmp_path, name, advice):
+    (tmp_path / name).touch()
+    with pytest.raises(FileError, match=advice):
+        md.data.load(tmp_path)

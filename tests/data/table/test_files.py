@@ -38,6 +38,7 @@ SAVED = {
     "CR": CLEAN.replace("\n", "\r"),
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("3800", "3.800"),
+    "spaces": CLEAN.replace(",", "  "),
     "bars": CLEAN.replace(",", "|"),
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": 'Flowers, by label; 2024,,\n"open\n,,\n' + CLEAN,
@@ -46,6 +47,7 @@ SAVED = {
     "units": HEADER + "mm,(g),,,,\n" + ROWS,
     "summaries": CLEAN + ",,,,,\n5.4,1898,,,,Mean\n0.7,#DIV/0!,,,,SD\n3,2,,,,n\nSource: our garden,,,,,\n",
     "total in a column of numbers": CLEAN + "Total:,3796.75\n",
+    "note": CLEAN + "\nExported by our lab\n",
     "header repeated": CLEAN.replace("6.125", HEADER + "6.125"),
     "blank rows": CLEAN.replace("\n", "\n\n,,\n \n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
@@ -66,6 +68,9 @@ SAVED = {
     "day first": dated("11/11/2007", "26/11/2007", "02/01/08"),
     "month first": dated("11/11/2007", "11/26/2007", "1/2/2008"),
     "named months": dated("11 Nov 2007", '"November 26, 2007"', "02-JAN-08"),
+    "dates with other marks": dated("2007年11月11日", "2007. 11. 26.", '"2008:01:02 00:00:00,000"'),
+    "dates in words": dated("2007-Nov-11", "Mon Nov 26 00:00:00 2007", "2 January 2008 at 12:00 a.m."),
+    "dates with spaces": dated("11 11 2007", "26 11 2007", "02 01 2008"),
     "times": dated("2007/11/11 00:00", "2007-11-26T05:30:00+05:30", "2008-01-02 12:00 AM"),
 }  # fmt: skip
 
@@ -82,6 +87,34 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
     found = read(tmp_path, SAVED[form])
     assert_clean(found)
     np.testing.assert_array_equal(found.training.digests, read(tmp_path, CLEAN).training.digests)
+
+
+@pytest.mark.parametrize("name", ["✓", "€5", "°°", "№ 猫"])
+def test_text_that_looks_like_noise_keeps_its_characters(tmp_path, name):
+    text = f"{name},label\n" + f"1,{name}\n2,b\n" * 400
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        if text.encode(encoding, "ignore").decode(encoding) == text:
+            found = read(tmp_path, text.encode(encoding))
+            assert (found.columns[0].name, set(found.training.class_names)) == (name, {name, "b"})
+
+
+def test_text_in_another_code_page_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="'ðîçà'. If that is garbled"):
+        read(tmp_path, CLEAN.replace("rosé", "роза").encode("cp1251"))
+
+
+def test_one_very_long_row_adds_few_columns_and_loses_no_cell(tmp_path):
+    columns = read(tmp_path, "x,label\n1,a\n2,b\n").columns
+    cells = list(map(str, range(5000)))
+    sheet = read(tmp_path, "x,y\n1,2\n" + ",".join(cells), columns=columns, labelled=False).training.records.sheet
+    assert len(sheet.columns) < 100
+    assert ",".join(column[1].as_py() for column in sheet.columns) == ",".join(cells)
+
+
+def test_quotes_that_reopen_in_every_row_are_refused_before_they_take_quadratic_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MOST_LINES_READ_AGAIN", 1000)
+    with pytest.raises(FileError, match=r"many rows.*quote that is not closed"):
+        read(tmp_path, "x,y,label\n" + '5","a,b\n' * 500)
 
 
 def test_rows_that_are_passed_over_are_named_and_the_rest_keep_a_spreadsheets_numbers(tmp_path):
@@ -131,7 +164,8 @@ def test_gzip_parquet_a_frame_and_a_workbook_read_as_the_clean_file(tmp_path):
         ('mass,label\n"1,200",a\n950,b\n', "has '1,200', in which the mark may stand for"),
         ('mass,label\n"1,200",a\n9.5,b\n"9,5",b\n', "has '1,200', in which the mark may stand for"),
         (dated("01/02/2007", "01/03/2007", "01/04/2007"), "row 2, column 'laid', has '01/02/2007', in which the day"),
-        (CLEAN.replace(",", " "), "Separate the columns with commas"),
+        (CLEAN.replace("3800,", ",").replace(",", " "), "Separate the columns with commas"),
+        ("x y label\n" + "1 2 a\n" * 100 + "1 a\n", "row 102, has 2 cells, but the header has 3"),
         (CLEAN.replace("label", "kind"), "only 'length', 'mass', .*--label"),
         (CLEAN.replace("length", "mass"), "one column called 'mass', but has 2"),
         (CLEAN.encode("utf-16-le")[:60], "zero bytes"),
@@ -192,7 +226,7 @@ def test_beside_images_a_lone_column_is_the_label_and_a_repeated_identifier_sugg
     paths = [path.relative_to(tmp_path) for path in sorted(write_pictures(tmp_path / "all", count=6).glob("*/*"))]
     samples = read(tmp_path, "id,breed\n" + "".join(f"{path},{path.parent.name}\n" for path in paths)).training
     assert samples.class_names == ("cat", "dog", "fox")
-    with pytest.warns(UserWarning, match="--group 'patient_id'"):
+    with pytest.warns(UserWarning, match="--group patient_id"):
         read(tmp_path, "file,patient_id,label\n" + "".join(f"{p},P{n // 3},{n % 2}\n" for n, p in enumerate(paths)))
 
 

@@ -70,3 +70,9 @@ def test_several_labels_come_from_one_column_or_from_several(tmp_path):
     assert (samples.task, samples.labels.tolist()) == ("multilabel", [[1, 1], [0, 0], [0, 1], [1, 1]])
     samples = read(tmp_path, "x,a,b\n1,yes,1\n2,no,0\n3,no,1\n", label="a, b").training
     assert (samples.class_names, samples.labels.tolist()) == (("a", "b"), [[1, 1], [0, 0], [0, 1]])
+
+
+@pytest.mark.parametrize("labels", ["No no No Yes", "Y y Y N", "M m M F"])
+def test_short_answers_are_one_class_in_any_letter_case(tmp_path, labels):
+    samples = read(tmp_path, "x,label\n" + "".join(f"{n},{each}\n" for n, each in enumerate(labels.split()))).training
+    assert samples.class_names == tuple(sorted(labels.split()[2:]))

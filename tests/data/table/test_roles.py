@@ -90,7 +90,7 @@ def test_an_identifier_that_repeats_suggests_groups_and_a_group_is_no_feature(tm
     text = "patient_id,x,y,label\n" + "".join(
         f"{'pP'[n % 2]}{n // 6},{age},1,{'ab'[n % 2]}\n" for n, age in enumerate(AGES)
     )
-    with pytest.warns(UserWarning, match="--group 'patient_id'"):
+    with pytest.warns(UserWarning, match="--group patient_id"):
         assert read(tmp_path, text).training.name(1) == "row 3 (patient_id P0)"
     found = read(tmp_path, text, group="Patient ID", ignore=("Y",))
     assert [each.role for each in found.columns] == ["group", "number", "ignored", "label"]
@@ -106,3 +106,18 @@ def test_patients_who_are_listed_again_for_each_visit_suggest_groups_but_a_count
     with pytest.warns(UserWarning, match="only 50 values of 'patient_id'"):
         column(tmp_path, cells, "patient_id")
     assert column(tmp_path, cells, "sample_no")[0].role == "identifier"
+
+
+def test_eight_digits_are_a_date_only_under_such_a_name(tmp_path):
+    cells = ["20071111", "20071126", "20080102"]
+    found, values = column(tmp_path, cells, "order date")
+    assert (found.role, values.tolist()) == ("date", [13828, 13843, 13880])
+    assert [column(tmp_path, cells, name)[0].role for name in ("x", "code")] == ["number", "category"]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind"), [("{}. März 2024", "date"), ("2024-01-{:02} 09:30 EST", "date"), ("{}.5mph", "number")]
+)
+def test_a_column_in_a_spelling_that_is_not_read_is_named(tmp_path, spelling, kind):
+    with pytest.warns(UserWarning, match=f"row 2, column 'x', .* cannot be read as a {kind}"):
+        column(tmp_path, [spelling.format(day) for day in range(1, 30)])
