@@ -1,22 +1,22 @@
 """Lowering the small graphs that plain mode runs as fused kernels: see `core/fusing.py`."""
 
 import functools
-import operator
-from collections import defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from itertools import compress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minidl.codegen.fused import Fused
-from minidl.compiler.graph_plan import PreparedGraph, stand_in_variable
+from minidl.compiler.graph_plan import plan_of_graph, stand_in_variable
 from minidl.compiler.lowering import lower_in_place
 from minidl.compiler.passes.decompose import trace_decomposition
 from minidl.compiler.stand_ins.host_values import as_host_value
 from minidl.compiler.subgraphs import lower_update
 from minidl.core import conversion, fusing, nans, sharing
 from minidl.core.device import Device
-from minidl.core.dispatch import is_claimed, open_tapes, spec_of, untraced
+from minidl.core.dispatch import is_claimed, open_tapes, untraced
 from minidl.core.op import Op
+from minidl.core.plan import Plan
 from minidl.core.recording import recording
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.tensor import Tensor, Variable
@@ -28,21 +28,19 @@ from minidl.ir.scope import Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.support import tree
 from minidl.support.context import without_collecting
-from minidl.support.forks import Lock
 
 REMEMBERED_FUNCTIONS = 512  # This counts each kind of arguments.
 WORTH_LOWERING = 2**28  # Operations. A smaller problem goes to any solver that takes it, as that is ready sooner.
 # A call with more tensors than this takes long to lower, which is wasted if it never comes again, as when another set
 # of parameters has gradients at each step. So after a function's first few, such a call is lowered when it recurs.
-MANY_TENSORS, LOWERED_AT_ONCE, AWAITED_CALLS = 32, 8, 64
-_device_of = operator.attrgetter("_device")
+MANY_TENSORS, LOWERED_AT_ONCE = 32, 8
 
 
 def _may_fuse(device: Device, settings: Settings) -> bool:
     return settings.compile and settings.allows_fusion and device.supports(Fused)
 
 
-def _plan(problem: Problem, device: Device, scope: Scope) -> fusing.Plan | None:
+def _plan(problem: Problem, device: Device, scope: Scope) -> Plan | None:
     op = problem.op
     assert isinstance(op, Op)
     if op.runs_users_code or not op.runs_fused or not _may_fuse(device, scope.settings):
@@ -53,47 +51,39 @@ def _plan(problem: Problem, device: Device, scope: Scope) -> fusing.Plan | None:
     if scope.engine is not None:
         graph.nodes = [node._replace(scope=node.scope._replace(engine=scope.engine)) for node in graph.nodes]
     with without_collecting():
-        return PreparedGraph(lower_in_place(graph, device), device)
+        return plan_of_graph(lower_in_place(graph, device), device)
 
 
 class _Lowered(NamedTuple):
     """A function's launches for one kind of arguments."""
 
-    plan: PreparedGraph
+    plan: Plan
     inputs: list[int]  # The positions among the arguments' leaves of the plan's inputs,
     written: list[int]  # and of the Variables that it writes.
     numbers: list[int]  # The positions among the plan's inputs of those that are given as floats.
     result: tree.Structure | None
 
 
-class _Roles(NamedTuple):
-    """Which leaves are tensors and which are Variables, and the positions of those that are neither."""
+def _kinds(leaves: Sequence[Any]) -> tuple[tuple[Hashable, ...], Device | None]:
+    """Return what a trace may know of each leaf, and the device of the tensors if they all have the same.
 
-    are_tensors: list[bool]
-    are_variables: list[bool]
-    others: list[int]
-
-
-@functools.lru_cache(maxsize=REMEMBERED_FUNCTIONS)
-def _roles(types: tuple[type, ...]) -> _Roles:
-    """Return the roles of leaves of these types. An optimiser's call has too many to look at one by one."""
-    are_tensors, are_variables = ([issubclass(each, kind) for each in types] for kind in (Tensor, Variable))
-    return _Roles(are_tensors, are_variables, [position for position, each in enumerate(are_tensors) if not each])
-
-
-def _kinds(leaves: Sequence[Any]) -> list[Hashable]:
-    """Return what a trace may know of each leaf. Of a Variable it also knows where that first is."""
-    kinds, firsts = list[Hashable](), dict[int, int]()
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Variable):
-            kinds.append((leaf._spec, firsts.setdefault(leaf._id, position)))
-        else:
-            kinds.append(leaf._spec if isinstance(leaf, Tensor) else _kind_of_value(leaf))
-    return kinds
-
-
-def _kind_of_value(leaf: Hashable) -> Hashable:
-    return float if type(leaf) is float and leaf else leaf
+    Of a Variable it also knows where that first is, as it may be passed twice.
+    """
+    kinds: list[Hashable] = []
+    firsts: dict[int, int] = {}
+    device = None
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            kinds.append(float if type(leaf) is float and leaf else leaf)
+            continue
+        if leaf._device is not device:
+            if device is not None:
+                return (), None
+            device = leaf._device
+        kinds.append(
+            (leaf._spec, firsts.setdefault(leaf._id, len(kinds))) if isinstance(leaf, Variable) else leaf._spec
+        )
+    return tuple(kinds), device
 
 
 def _lowered(
@@ -128,76 +118,67 @@ def _lowered(
     numbers = [number for number, position in enumerate(inputs) if kinds[position] is float]
     inputs += [variables[variable] for variable in graph.reads]
     written = [variables[variable] for variable in graph.writes]
-    return _Lowered(PreparedGraph(graph, device), inputs, written, numbers, result_structure)
+    return _Lowered(plan_of_graph(graph, device), inputs, written, numbers, result_structure)
 
 
-class _Functions:
-    """The functions that have been lowered. When it is full, the oldest goes."""
+@dataclass
+class _Call:
+    """What is known of the calls of a function with one kind of arguments."""
 
-    def __init__(self) -> None:
-        self.lowered: dict[Hashable, _Lowered] = {}
-        self._large_calls: dict[Hashable, deque[int]] = defaultdict(functools.partial(deque, maxlen=AWAITED_CALLS))
-        self._adding = Lock()
-
-    def is_worth_lowering(self, function: Hashable, key: Hashable, tensors: int) -> bool:
-        if tensors <= MANY_TENSORS:
-            return True
-        with self._adding:
-            earlier = self._large_calls[function]
-            is_worth_it = len(earlier) < LOWERED_AT_ONCE or hash(key) in earlier
-            earlier.append(hash(key))
-        return is_worth_it
-
-    def add(self, key: Hashable, lowered: _Lowered) -> None:
-        with self._adding:
-            self.lowered[key] = lowered
-            if len(self.lowered) > REMEMBERED_FUNCTIONS:
-                del self.lowered[next(iter(self.lowered))]
+    lowered: _Lowered | None = None
+    was_seen: bool = False
 
 
-_functions = _Functions()
+@functools.lru_cache(maxsize=REMEMBERED_FUNCTIONS)
+def _known_call(*key: Hashable) -> _Call:
+    return _Call()
+
+
+_large_calls: Counter[Hashable] = Counter()  # How many kinds of them each function has had.
+
+
+def _is_worth_lowering(function: Hashable, call: _Call, leaves: Sequence[Any]) -> bool:
+    if call.was_seen or sum(isinstance(leaf, Tensor) for leaf in leaves) <= MANY_TENSORS:
+        return True
+    call.was_seen = True
+    _large_calls[function] += 1
+    return _large_calls[function] <= LOWERED_AT_ONCE
 
 
 def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    settings = current_scope().settings
-    if settings.debug_nans:  # These functions deal with overflows, whose NaNs they drop.
+    scope = current_scope()
+    if scope.settings.debug_nans:  # These functions deal with overflows, whose NaNs they drop.
         with nans.unchecked():
             return _call(function, arguments)
-    leaves: Sequence[Any] = arguments
-    structure, types = None, tuple(map(type, leaves))
-    if not tree.leaf_types.issuperset(types):  # Taking a tree apart costs as much as a launch.
-        leaves, structure = tree.flatten(arguments)
-        types = tuple(map(type, leaves))
-    are_tensors, are_variables, others = _roles(types)
-    tensors, variables = [*compress(leaves, are_tensors)], [*compress(leaves, are_variables)]
-    device = tensors[0]._device if tensors else None
-    if device is None or [*map(_device_of, tensors)].count(device) < len(tensors):
+    is_flat = tree.leaf_types.issuperset(map(type, arguments))  # Taking a tree apart costs as much as a launch.
+    leaves, structure = (arguments, None) if is_flat else tree.flatten(arguments)
+    kinds, device = _kinds(leaves)
+    if device is None:
         return function(*arguments)
-    pick, specs = leaves.__getitem__, tuple(map(spec_of, tensors))
-    # The second form says the same as the first, where no Variable comes twice.
-    kinds = tuple(_kinds(leaves) if len(set(variables)) < len(variables) else map(_kind_of_value, map(pick, others)))
-    key = function, structure, types, specs, kinds, device, device.revision, settings
-    lowered = _functions.lowered.get(key)
-    if lowered is None:
-        if not (_may_fuse(device, settings) and _functions.is_worth_lowering(function, key, len(tensors))):
+    call = _known_call(function, structure, kinds, tuple(map(type, leaves)), device, device.revision, scope.settings)
+    if call.lowered is None:
+        if not (_may_fuse(device, scope.settings) and _is_worth_lowering(function, call, leaves)):
             return function(*arguments)
-        _functions.add(key, lowered := _lowered(function, structure, _kinds(leaves), device, settings))
-    tapes = open_tapes.get()
-    if tapes and lowered.result is not None:
+        call.lowered = _lowered(function, structure, kinds, device, scope.settings)
+    if call.lowered.result is not None and open_tapes.get():
         return function(*arguments)  # Its results may need a gradient.
+    return _run(call.lowered, leaves, scope)
+
+
+def _run(lowered: _Lowered, leaves: Sequence[Any], scope: Scope) -> Any:
+    plan, pick, tapes = lowered.plan, leaves.__getitem__, open_tapes.get()
     written, inputs = [*map(pick, lowered.written)], [*map(pick, lowered.inputs)]
-    for tape in tapes:
-        for variable in written:
-            tape._note_assignment(variable)
     for variable in written:
+        for tape in tapes:
+            tape._note_assignment(variable)
         if variable._borrowers:
             sharing.before_writing(variable)
     for position in lowered.numbers:
-        inputs[position] = conversion.scalar(inputs[position], FLOAT64, device)
-    outputs = lowered.plan(inputs)
+        inputs[position] = conversion.scalar(inputs[position], FLOAT64, plan.device)
+    outputs = plan(inputs, scope)
     if (recorded := recording.get()) is not None:
         recorded.is_spoilt |= bool(written)
-        recorded.note(lowered.plan, inputs, outputs, current_scope())
+        recorded.note(plan, inputs, outputs, scope)
     for variable in written:
         variable._version += 1
     return None if lowered.result is None else lowered.result.unflatten(outputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
-from minidl.compiler.graph_plan import PreparedGraph, stand_in_variable
+from minidl.compiler.graph_plan import plan_of_graph, stand_in_variable
 from minidl.compiler.lowering import sized
 from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.concatenation import concatenate_in_place
@@ -16,7 +16,7 @@ from minidl.compiler.passes.in_place import numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.compiler.passes.unslice import join_unslices
-from minidl.core.device import Device
+from minidl.core.device import Buffer, Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Fill
@@ -78,8 +78,13 @@ def lower_update(
     graph = sized(_with_own_buffers(graph, replaced), fixed_sizes)
     results = dict(zip(written, graph.outputs, strict=True))
     writes = {variable: results.pop(variable) for variable in written if variable in graph.reads}
-    plan = PreparedGraph(replace(graph, outputs=list(results.values()), writes=writes), device)
+    plan = plan_of_graph(replace(graph, outputs=list(results.values()), writes=writes), device)
 
     position = {variable: n for n, variable in enumerate(variables, len(inputs))}
     given, made = [*range(len(inputs)), *(position[x] for x in graph.reads)], [position[x] for x in results]
-    return InPlace(plan.on_buffers(given, made), plan.scratch_bytes, plan.choices)
+    run, constants, last = plan.routine, plan.constants, [*made, -1]
+
+    def routine(buffers: Sequence[Buffer]) -> None:
+        run([*[buffers[n] for n in given], *constants, *[buffers[n] for n in last]])
+
+    return InPlace(routine, plan.scratch_bytes, tuple(plan.choices))

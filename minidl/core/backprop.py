@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minidl.core import shapes
 from minidl.core.dispatch import apply, open_tapes, reordered
 from minidl.core.dropped_values import NOTHING, Selection, concerns
 from minidl.core.elementwise import compute
-from minidl.core.movement import Reshape
+from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.reductions import sum_to
-from minidl.core.settings import in_scope
+from minidl.core.settings import current_scope, in_scope
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.core.weight_casts import WeightCast, converted
@@ -57,42 +57,66 @@ class Entry(NamedTuple):
         return tuple.__new__(cls, (op, tuple(numbers), results, tuple(specs), saved, tuple(versions), scope))
 
 
-def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int]]:
-    """Return the entries on a path from a source to a sink, and every tensor that depends on a source."""
-    downstream, reached = set(sources), []
-    for entry in entries:
+def between(entries: Sequence[Entry], sources: set[int], sinks: set[int]) -> tuple[list[Entry], set[int], set[int]]:
+    """Return the entries that carry a gradient from a sink to a source.
+
+    With them come the sources and what those entries compute from them, and the sinks and all that they depend on.
+    """
+    upstream: set[Any] = set(sinks)
+    reaching = []
+    for entry in reversed(entries):
+        if not upstream.isdisjoint(entry.outputs) and not isinstance(entry.op, StopGradient):
+            upstream.update(entry.inputs)
+            reaching.append(entry)
+    upstream.discard(None)
+    downstream, needed = set(sources), []
+    for entry in reversed(reaching):
         if not downstream.isdisjoint(entry.inputs):
             downstream.update(entry.outputs)
-            reached.append(entry)
-    upstream: set[int | None] = set(sinks)
-    needed = []
-    for entry in reversed(reached):
-        if not upstream.isdisjoint(entry.outputs):
-            upstream.update(entry.inputs)
             needed.append(entry)
-    return needed[::-1], downstream
+    return needed, downstream, upstream
 
 
 class GradientSums:
-    """Each tensor's gradient, as the sum of those from its uses so far."""
+    """Each tensor's gradient, as the sum of those from its uses so far.
+
+    In plain mode the latest sum of two terms waits, as the next gradient rule may be able to take it into its kernel.
+    """
 
     def __init__(self) -> None:
         self._totals: dict[int, Tensor] = {}
         self._dtypes: dict[int, DType] = {}  # Of the gradients that have had more than one term.
+        self._waiting: dict[int, Tensor] = {}  # At most one second term.
+        self._may_wait = tracing.get() is None and not open_tapes.get() and not current_scope().settings.debug_nans
 
     def __contains__(self, number: int) -> bool:
         return number in self._totals
 
     def add(self, number: int, gradient: Tensor) -> None:
-        """Add a term. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
-        if number in self._totals:
+        if number not in self._totals:
+            self._totals[number] = gradient
+            return
+        self.settle()
+        self._waiting[number] = gradient
+        if number in self._dtypes or not self._may_wait:
+            self.settle()
+
+    def settle(self) -> None:
+        """Add the term that waits. Two of 16 bits are rounded once in any case, but a longer sum is kept in 32."""
+        if self._waiting:
+            number, term = self._waiting.popitem()
             total = self._totals[number]
             dtype = widened(total.dtype) if number in self._dtypes else None
-            gradient = compute(lambda a, b: a + b, total, gradient, dtype=dtype)
-            self._dtypes.setdefault(number, gradient.dtype)
-        self._totals[number] = gradient
+            self._totals[number] = total = compute(lambda a, b: a + b, total, term, dtype=dtype)
+            self._dtypes.setdefault(number, total.dtype)
+
+    def take_waiting(self, number: int) -> Tensor | None:
+        """Return a gradient's second term if it has yet to be added. Its `total` is then the first."""
+        return self._waiting.pop(number, None)
 
     def total(self, number: int, keep: bool = True) -> Tensor:
+        if number in self._waiting:
+            self.settle()
         total = self._totals[number] if keep else self._totals.pop(number)
         return total.astype(self._dtypes[number]) if number in self._dtypes else total
 
@@ -104,6 +128,8 @@ def propagate(
     narrow: dict[int, Tensor] = {}  # The gradients of weights' 16-bit copies, which are widened together at the end.
     while entries:
         op, inputs, outputs, specs, saved, _, scope = entries.pop()
+        takes_sum = bool(saved) and len(outputs) == 1 and outputs[0] not in targets and _is_pointwise(op)
+        second_term = sums.take_waiting(outputs[0]) if takes_sum else None
         arriving, dropped = list[Tensor | None](), None
         for y in outputs:
             arriving.append(sums.total(y, keep=y in targets) if y in sums else None)
@@ -114,10 +140,11 @@ def propagate(
         if type(op) is WeightCast and inputs[0] is not None and arriving[0] is not None and inputs[0] not in narrow:
             narrow[inputs[0]] = arriving[0]
             continue
+        sums.settle()
         call = Call(specs, saved, tuple(map(wanted.__contains__, inputs)), concerns(dropped, op, specs))
         try:
             with in_scope(scope):
-                gradients, uses = input_gradients(op, call, arriving), []
+                gradients, uses = input_gradients(op, call, arriving, second_term), []
                 for position, (number, gradient) in enumerate(zip(inputs, gradients, strict=True)):
                     if gradient is not None and number in wanted:
                         spec = specs[position]
@@ -131,19 +158,29 @@ def propagate(
         sums.add(number, gradient)
 
 
-def input_gradients(op: Op, call: Call, arriving: Gradients) -> Gradients:
-    """Return the gradients of a call's inputs: by the op's rule or, if that is to be fused, as one `Backward`."""
+def _is_pointwise(op: Op) -> bool:
+    """Whether it is an elementwise op of minidl's. One that only tapes know has no family."""
+    return getattr(op, "family", None) == "elementwise" and not op.runs_users_code
+
+
+def input_gradients(op: Op, call: Call, arriving: Gradients, second_term: Tensor | None = None) -> Gradients:
+    """Return the gradients of a call's inputs: by the op's rule or, if that is to be fused, as one `Backward`.
+
+    A `second_term` has yet to be added to the gradient of the op's only output.
+    """
     if op.contraction and arriving[0] is not None:
         # Both inputs' gradients take it as an operand, and would each copy it if it lay otherwise.
         arriving = [reordered(arriving[0], op.operand_order(0, arriving[0]._spec))]
     # A trace fuses any rule, and a tape that records this pass needs the rule's own ops.
-    if not op.has_decomposition and (tracing.get() is not None or open_tapes.get() or not op.fuses_gradient(call)):
+    is_plain = tracing.get() is None and not open_tapes.get()
+    if not (op.has_decomposition or second_term is not None or (is_plain and op.fuses_gradient(call))):
         return op.gradient(call, *arriving)
     if op.collective:  # It takes its turn among the ranks' exchanges now, so it cannot wait in a node.
         return _by_rule_or_decomposition(op, call, arriving)
     given = tuple([g is not None for g in arriving])
     backward = Backward(op, call.specs, tuple(call.saved), given, call.needs_grad, call.selected)
-    found = iter(apply(backward, *call.saved.values(), *[g for g in arriving if g is not None]))
+    inputs = [*call.saved.values(), *[g for g in arriving if g is not None]]
+    found = iter(apply(backward, *inputs) if second_term is None else apply(_OfSum(backward), *inputs, second_term))
     return [next(found) if needed else None for needed in call.needs_grad]
 
 
@@ -204,6 +241,20 @@ class Backward(Op):
         ]
 
 
+@dataclass(frozen=True)
+class _OfSum(Op):
+    """A pointwise op's `Backward` whose last input comes as two terms, so that their sum is never stored."""
+
+    family = "elementwise"
+    backward: Backward
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.backward.infer(*inputs[:-1])
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return self.backward.decompose(*inputs[:-2], inputs[-2] + inputs[-1])
+
+
 def _by_rule_or_decomposition(op: Op, call: Call, arriving: Gradients) -> Gradients:
     if op.derives_gradient or any(g is not None for g in arriving[op.result_count :]):
         return _derived_gradients(op, call, arriving)
@@ -251,7 +302,7 @@ def pull_back(
             sums.add(y._id, gradient)
             sinks.append(y._id)
     sources = {x._id for x, needed in zip(inputs, needs_grad, strict=True) if needed}
-    entries, wanted = between(noted, sources, set(sinks))
+    entries, wanted, _ = between(noted, sources, set(sinks))
     noted.clear()
     propagate(entries, sums, Selection([] if selected else sinks), wanted, sources)
     return [sums.total(x._id) if x._id in sums else None for x in inputs]

@@ -4,8 +4,10 @@ minidl's rules are functions of their ops, specs and settings alone, as they mus
 entries are alike, and are joined alike, have the same backward pass.
 """
 
+import functools
 import operator
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import chain, repeat
 
 from minidl.core import reordering
@@ -14,30 +16,41 @@ from minidl.core.dispatch import open_tapes, spec_of
 from minidl.core.dropped_values import Selection
 from minidl.core.recording import Recording, Replay, recording
 from minidl.core.settings import current_scope
-from minidl.core.tensor import Tensor, Variable, new_tensor
+from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.support.context import holding
-from minidl.support.forks import Lock
 
-REMEMBERED_PASSES = 32  # When there are more, the oldest goes.
+REMEMBERED_PASSES = 32
 
 Seeds = Sequence[tuple[int, Tensor]]  # Each output's number, with its gradient.
-# Each replay, with the positions of the targets that it reaches. A pass that has only been seen has None.
-_replays: dict[Hashable, tuple[Replay, list[int]] | None] = {}
-_adding = Lock()
 # A tape has thousands of entries, and `map` goes through them several times as fast as a loop does.
-_id_of, _scope_of, _saved_of, _runs_users_code, _is_collective, _may_compile = map(
-    operator.attrgetter, ("_id", "scope", "saved", "op.runs_users_code", "op.collective", "scope.settings.compile")
+_id_of, _buffer_of, _scope_of, _saved_of, _is_collective, _may_compile = map(
+    operator.attrgetter, ("_id", "_buffer", "scope", "saved", "op.collective", "scope.settings.compile")
 )
 _request_of = operator.attrgetter("settings", "engine")
 
 
+@dataclass
+class _Pass:
+    """What is known of the backward passes that are alike."""
+
+    was_seen: bool = False
+    replay: Replay | None = None
+    reached: Sequence[int] = ()  # The positions among the targets of the replay's results.
+
+
+@functools.lru_cache(maxsize=REMEMBERED_PASSES)
+def _known_pass(*key: Hashable) -> _Pass:
+    return _Pass()
+
+
 def gradients_of(
-    entries: list[Entry], seeds: Seeds, wanted: set[int], targets: Sequence[int], guards_all: bool
+    entries: list[Entry], seeds: Seeds, wanted: set[int], targets: Sequence[int], guards_all: bool, is_pure: bool
 ) -> dict[int, Tensor]:
     """Return the gradient of each target that the seeds reach, by its number. This empties `entries`.
 
-    With `guards_all`, any value counts as one that may have been dropped: see `Selection`.
+    With `guards_all`, any value counts as one that may have been dropped: see `Selection`. A pass `is_pure` if all its
+    rules are minidl's.
     """
 
     def by_rules() -> dict[int, Tensor]:
@@ -47,40 +60,32 @@ def gradients_of(
         propagate(entries, sums, selection, wanted, set(targets))
         return {number: sums.total(number) for number in targets if number in sums}
 
-    if not _may_replay(entries):
+    if not (is_pure and _may_replay(entries, seeds)):
         return by_rules()
     moves, scopes = reordering.moves, [*map(_scope_of, entries), current_scope()]
     tensors = [*chain.from_iterable(map(dict.values, map(_saved_of, entries))), *(seed for _, seed in seeds)]
-    key = _key_of(entries, seeds, targets, tensors), guards_all, scopes[-1].settings
-    if known := _replays.get(key):
-        replay, reached = known
-        # Should another thread reorder a Variable meanwhile, its old buffer serves.
-        tensors = [
-            new_tensor(x._spec, x._device, x._buffer) if isinstance(x, Variable) and len(x._spec.shape) > 2 else x
-            for x in tensors
-        ]
-        if reordering.moves == moves:
-            entries.clear()
-            return dict(zip([targets[position] for position in reached], replay(tensors, scopes), strict=True))
-    recorded = Recording(tensors, scopes) if not known and key in _replays else None
+    known = _known_pass(_key_of(entries, seeds, targets, tensors), guards_all, scopes[-1].settings)
+    if known.replay is not None:
+        buffers = [*map(_buffer_of, tensors)]
+        if all(buffers) and reordering.moves == moves:  # Should another thread reorder a Variable later, these serve.
+            del tensors, entries[:]
+            return dict(zip([targets[n] for n in known.reached], known.replay(buffers, scopes), strict=True))
+    recorded, known.was_seen = Recording(tensors, scopes) if known.was_seen else None, True
     del tensors
     with holding(recording, recorded):
         found = by_rules()
-    reached = [position for position, number in enumerate(targets) if number in found]
-    new = recorded.finished([found[targets[position]] for position in reached]) if recorded else None
-    with _adding:
-        _replays[key] = (new, reached) if new and reordering.moves == moves else None
-        if len(_replays) > REMEMBERED_PASSES:
-            del _replays[next(iter(_replays))]
+    if recorded is not None and reordering.moves == moves:
+        known.reached = [position for position, number in enumerate(targets) if number in found]
+        known.replay = recorded.finished([found[targets[position]] for position in known.reached])
     return found
 
 
-def _may_replay(entries: Sequence[Entry]) -> bool:
+def _may_replay(entries: Sequence[Entry], seeds: Seeds) -> bool:
     if tracing.get() is not None or open_tapes.get() or recording.get() is not None:
         return False
-    if any(map(_runs_users_code, entries)) or any(map(_is_collective, entries)):
-        return False
-    return all(map(_may_compile, entries))
+    if any(isinstance(seed, Variable) or seed._lender is not None for _, seed in seeds):
+        return False  # A gradient may be a view of it, and a replay's results borrow nothing.
+    return not any(map(_is_collective, entries)) and all(map(_may_compile, entries))
 
 
 def _key_of(entries: Sequence[Entry], seeds: Seeds, targets: Sequence[int], tensors: Sequence[Tensor]) -> Hashable:

@@ -13,12 +13,12 @@ from minidl.core import nans, reordering
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
-from minidl.core.fusing import Plan, fused_plan
+from minidl.core.fusing import fused_plan
 from minidl.core.op import Op
-from minidl.core.prepared import Prepared, PreparedChoice, PreparedContraction
+from minidl.core.plan import Output, Plan, in_new_buffers, plan_of_choice
 from minidl.core.recording import recording
 from minidl.core.settings import current_scope, in_scope
-from minidl.core.sharing import view_of, wastes_memory
+from minidl.core.sharing import wastes_memory
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import Trace, tracing
 from minidl.ir.bounds import hull
@@ -116,11 +116,14 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     plan = _plan(op, device, device.revision, scope.settings, scope.engine, *map(spec_of, inputs))
     if plan is None:
         return _apply_unplanned(op, inputs, device, scope)
-    outputs = plan(inputs)
+    outputs = plan(inputs, scope)
     if reordering.moves != moves and not op.collective:  # Another thread's convolution may have reordered an input.
         return apply(op, *inputs, device=device)
     if (recorded := recording.get()) is not None:
         recorded.note(plan, inputs, outputs, scope)
+    if plan.copies_view:
+        with untaped():
+            outputs = (outputs[0]._converted(outputs[0].dtype),)
     if inputs and inputs[0]._bounds is not None:
         _pass_bounds_on(op, inputs, outputs[0])
     for tape in open_tapes.get():
@@ -140,12 +143,14 @@ def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str
             return fused
     if call.needs_copies:
         return None
-    if call.view_start is not None:
-        return functools.partial(_view, call.outputs[0], call.view_start, call.outputs[0].size < specs[0].size)
     if not any(spec.size for spec in call.outputs):
-        return Prepared(device, call.outputs, 0, lambda buffers: None)
-    prepare = PreparedContraction if op.contraction else PreparedChoice
-    return prepare(device, device.choose(call.problem, scope), call.outputs)
+        return Plan(device, len(specs), *in_new_buffers(len(specs), call.outputs))
+    if call.view_start is None:
+        return plan_of_choice(device.choose(call.problem, scope), device, scope)
+    base, view = specs[0], call.outputs[0]
+    plan = Plan(device, len(specs), [Output(view, 0, call.view_start)])
+    plan.copies_view = view.size < base.size and wastes_memory(view, base.nbytes)
+    return plan
 
 
 def _apply_unplanned(op: Op, inputs: Sequence[Tensor], device: Device | None, scope: Scope) -> tuple[Tensor, ...]:
@@ -261,14 +266,6 @@ def reordered(x: Tensor, order: Order | None) -> Tensor:
 
 def _lying_as(x: Tensor, spec: Spec) -> Tensor:
     return x if x._spec == spec else x._converted(spec.dtype, spec.order)
-
-
-def _view(spec: Spec, start: int, is_part: bool, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    view = view_of(inputs[0], spec, start)
-    if is_part and wastes_memory(spec, inputs[0]._storage.nbytes):
-        with untaped():
-            view = view._converted(view.dtype)
-    return (view,)
 
 
 def _record(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from minidl.core.device import Device, Routine
+from minidl.core.plan import Plan
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir.operation import Choice, Problem
@@ -17,9 +18,6 @@ from minidl.ir.spec import Spec
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
-
-Plan = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]  # It gives a plain call's outputs, and tells no tape.
-
 
 # From some inputs, and the old values of some buffers, to the new values of those.
 Update = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]

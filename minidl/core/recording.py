@@ -1,7 +1,7 @@
 """Recording which plans a piece of plain code runs, so that they can be run again without that code.
 
 Unlike a trace, a recording is made while the code really runs, and nothing is fused or reordered. A replay therefore
-gives the same bits, and it lets go of each tensor after its last use.
+gives the same bits. It makes no tensors but its results, and lets go of each buffer after its last use.
 """
 
 from __future__ import annotations
@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from minidl.core.fusing import Plan
-from minidl.core.settings import current_scope, scope_variable
-from minidl.core.tensor import Tensor, Variable, next_number
+from minidl.core.device import Buffer, Device
+from minidl.core.plan import Plan
+from minidl.core.tensor import Tensor, Variable, new_tensor, next_number
 from minidl.ir.scope import Scope
+from minidl.ir.spec import Spec
 from minidl.support.errors import MinidlError
 
 
@@ -21,39 +22,33 @@ class _Step(NamedTuple):
     """One plan. Its outputs take the next slots."""
 
     plan: Plan
-    scope: int  # The position of its scope among the given ones.
-    changes: dict[str, Any] | None  # The settings and the engine, if the code had entered a block with its own.
+    scope: int  # The position among the given scopes of that of its layer.
     inputs: list[int]
     dead: list[int]  # The slots that no later step reads.
 
 
 class Replay(NamedTuple):
-    """A function from tensors and scopes like those of the recording to its results."""
+    """A function from buffers and scopes like those of the recording to its results."""
 
     steps: list[_Step]
-    constants: list[Tensor]
-    unused: list[int]  # The given tensors that no step reads, or reads from another slot.
-    results: list[int]
+    constants: list[Buffer]
+    unused: list[int]  # The given buffers that no step reads, or reads from another slot.
+    results: list[tuple[Spec, Device, int]]  # Each has its slot.
 
-    def __call__(self, tensors: list[Any], scopes: Sequence[Scope]) -> list[Tensor]:
-        """Return the results. The list of tensors is taken over, and becomes the slots after the constants."""
-        tensors[:0], scope = self.constants, current_scope()
+    def __call__(self, slots: list[Any], scopes: Sequence[Scope]) -> list[Tensor]:
+        """Return the results. The list of given buffers is taken over, and becomes the slots after the constants."""
+        slots[:0], pick, scope = self.constants, slots.__getitem__, -1
         for slot in self.unused:
-            tensors[slot] = None
-        pick, token = tensors.__getitem__, scope_variable.set(scope)
+            slots[slot] = None
         try:
-            for plan, position, changes, inputs, dead in self.steps:
-                scope = scopes[position]
-                scope_variable.set(scope._replace(**changes) if changes else scope)
-                tensors += plan([*map(pick, inputs)])
+            for plan, scope, inputs, dead in self.steps:
+                slots += plan.run([*map(pick, inputs)], scopes[scope])
                 for slot in dead:
-                    tensors[slot] = None
+                    slots[slot] = None
         except MinidlError as error:
-            error.where = error.where or scope.where
+            error.where = error.where or scopes[scope].where
             raise
-        finally:
-            scope_variable.reset(token)
-        return [tensors[slot] for slot in self.results]
+        return [new_tensor(spec, device, slots[slot]) for spec, device, slot in self.results]
 
 
 class Recording:
@@ -62,11 +57,10 @@ class Recording:
     def __init__(self, tensors: Sequence[Tensor], scopes: Sequence[Scope]) -> None:
         self.is_spoilt = False
         self._slots = {x._id: slot for slot, x in enumerate(tensors)}  # Constants count down from -1.
-        self._scopes = {id(scope): position for position, scope in enumerate(scopes)}
-        self._by_layers = {id(scope.layers): position for position, scope in enumerate(scopes)}
+        self._scopes = {id(scope.layers): position for position, scope in enumerate(scopes)}
         self._given, self._count, self._start = len(tensors), len(tensors), next_number()
         self._steps: list[_Step] = []
-        self._constants: list[Tensor] = []
+        self._constants: list[Buffer] = []
 
     def note(self, plan: Plan, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
         if self.is_spoilt:
@@ -78,13 +72,9 @@ class Recording:
                     self.is_spoilt = True
                     return
                 self._slots[x._id] = ~len(self._constants)
-                self._constants.insert(0, x)
-        position, changes = self._scopes.get(id(scope)), None
-        if position is None:
-            position = self._by_layers.get(id(scope.layers), -1)
-            changes = {"settings": scope.settings, "engine": scope.engine}
-        slots = range(self._count, self._count + len(outputs))
-        self._steps.append(_Step(plan, position, changes, [self._slots[x._id] for x in inputs], list(slots)))
+                self._constants.insert(0, x._storage)
+        slots, position = range(self._count, self._count + len(outputs)), self._scopes.get(id(scope.layers), -1)
+        self._steps.append(_Step(plan, position, [self._slots[x._id] for x in inputs], list(slots)))
         self._slots.update(zip([y._id for y in outputs], slots, strict=True))
         self._count = slots.stop
 
@@ -99,7 +89,8 @@ class Recording:
             read_later.update(inputs)
             inputs[:] = [slot + shift for slot in inputs]
         unused = [slot + shift for slot in range(self._given) if slot not in read_later]
-        return Replay(self._steps, self._constants, unused, [slot + shift for slot in slots])
+        made = [(y._spec, y.device, slot + shift) for y, slot in zip(results, slots, strict=True)]
+        return Replay(self._steps, self._constants, unused, made)
 
 
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)

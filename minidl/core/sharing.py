@@ -17,19 +17,17 @@ def wastes_memory(view: Spec, held_bytes: int) -> bool:
     return held_bytes - used > MOST_WASTED_BYTES and used < LEAST_FRACTION * held_bytes
 
 
-def view_of(base: Tensor, spec: Spec, start: int) -> Tensor:
-    """Return a tensor whose buffer starts so many bytes into that of `base`.
+def borrow(view: Tensor, base: Tensor) -> None:
+    """Note that a new tensor lies in the buffer of `base`.
 
     A Tensor never changes, so one in a Variable's buffer only borrows it, until the Variable is next written.
     """
-    view = Tensor(spec, base._device, base._storage.part(start, spec.nbytes))
     lender = base if isinstance(base, Variable) else base._lender
     if lender is not None:
         view._lender, borrowers, number = lender, lender._borrowers, view._id
         borrowers[number] = weakref.ref(view, lambda _: borrowers.pop(number, None))
         if lender._exported:  # Another library can write to it without notice.
             detach(view)
-    return view
 
 
 def detach(view: Tensor) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Self
 
 from minidl.core import conversion, shapes
@@ -26,8 +25,8 @@ from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateError
 
 # A tape has thousands of entries, and `map` goes through them several times as fast as a loop does.
-_inputs_of, _versions_of, _runs_users_code, _precision_of = map(
-    operator.attrgetter, ("inputs", "versions", "op.runs_users_code", "scope.settings.precision")
+_versions_of, _runs_users_code, _precision_of = map(
+    operator.attrgetter, ("versions", "op.runs_users_code", "scope.settings.precision")
 )
 
 
@@ -179,25 +178,23 @@ class Tape:
         """Return the targets' gradients from those of the seeds. With `zeros`, a target that none reaches has zeros."""
         if self._entries is None:
             raise StateError("this Tape has already given its gradients. Pass keep=True to ask it more than once.")
-        entries, wanted = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
+        entries, wanted, sources = between(self._entries, {x._id for x in targets}, {y._id for y, _ in seeds})
         _require_unchanged(entries)
-        used = set(chain.from_iterable(map(_inputs_of, entries)))
-        sources = _upstream(self._entries, {y._id for y, _ in seeds})
-        reached = [x for x in targets if x._id in used]
         listeners = self._listeners(sources, keep)
         recorders = [tape for tape in listeners if isinstance(tape, Tape)]
         # A gradient rule's own ops do not show what the forward pass dropped, so a second pass guards all its products.
         guards_all = self._recorded_drops
         for tape in recorders:
             tape._recorded_drops |= self._recorded_drops or any(map(_may_drop, entries))
-        with holding(open_tapes, tuple(listeners)), unobserved(not any(map(_runs_users_code, entries))):
+        is_pure = not any(map(_runs_users_code, entries))
+        with holding(open_tapes, tuple(listeners)), unobserved(is_pure):
             starts = [(y, _seed_for(y, seed)) for y, seed in seeds]
-            half = "fp16" in map(_precision_of, entries)
-            scale = self._scaling(reached, seeds[0][0].device) if half and all(g is None for _, g in seeds) else None
+            is_scaled = all(g is None for _, g in seeds) and "fp16" in map(_precision_of, entries)
+            scale = self._scaling([x for x in targets if x._id in sources], seeds[0][0].device) if is_scaled else None
             scaled = [(y._id, scale.scaled(seed) if scale else seed) for y, seed in starts]
             if not keep:
                 self._entries = None
-            found = gradients_of(entries, scaled, wanted, [x._id for x in targets], guards_all)
+            found = gradients_of(entries, scaled, wanted, [x._id for x in targets], guards_all, is_pure)
             results = {
                 x: found[x._id] if x._id in found else shapes.zeros(x, x) for x in targets if zeros or x._id in found
             }
@@ -245,13 +242,3 @@ def _seed_for(y: Tensor, seed: Any) -> Tensor:
     if tensor.shape != y.shape:
         raise ShapeError(f"the gradient of an output of shape {y.shape} has that shape too, but got {tensor.shape}.")
     return tensor.astype(y.dtype)
-
-
-def _upstream(entries: Sequence[Entry], sinks: set[int]) -> set[int]:
-    """The sinks, and every tensor that they depend on."""
-    found: set[Any] = set(sinks)
-    for entry in reversed(entries):
-        if not found.isdisjoint(entry.outputs) and not isinstance(entry.op, StopGradient):
-            found.update(entry.inputs)
-    found.discard(None)
-    return found

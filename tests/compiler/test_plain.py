@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -11,7 +12,6 @@ import pytest
 import minidl as md
 from minidl import layers, ops, optim
 from minidl.compiler import plain
-from minidl.compiler.graph_plan import PreparedGraph
 from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.in_place import lay_out_in_place
 from minidl.compiler.passes.layouts import choose_layouts
@@ -90,7 +90,7 @@ def test_a_step_is_a_few_launches_however_its_options_change(device):
         for _ in range(2):
             sgd.step(grads)
         launches.clear()
-        with mock.patch.object(PreparedGraph, "__init__", side_effect=AssertionError):
+        with mock.patch.object(plain, "plan_of_graph", side_effect=AssertionError):
             sgd.step(grads)
     assert len(launches) <= 9
     velocities = np.array([0.5, 0.625, 0.578125])
@@ -99,13 +99,14 @@ def test_a_step_is_a_few_launches_however_its_options_change(device):
 
 
 def test_steps_over_ever_other_variables_are_not_each_lowered(monkeypatch):
-    monkeypatch.setattr(plain, "_functions", plain._Functions())
+    monkeypatch.setattr(plain, "_large_calls", Counter())
+    monkeypatch.setattr(plain, "_lowered", lowered := mock.Mock(wraps=plain._lowered))
     weights, random = [md.Variable(np.zeros(n % 3 + 1, "f")) for n in range(60)], np.random.default_rng(0)
     sgd, used = optim.SGD(weights, lr=2), random.random((30, 60)) < 0.7
     for row in used:
         sgd.step(gradients_for([w for w, is_used in zip(weights, row, strict=True) if is_used]))
     assert [w.numpy()[0] for w in weights] == list(-used.sum(0))
-    assert len(plain._functions.lowered) <= plain.LOWERED_AT_ONCE + 4
+    assert plain.LOWERED_AT_ONCE <= lowered.call_count <= plain.LOWERED_AT_ONCE + 4
 
 
 def test_a_step_in_place_leaves_earlier_views_and_keeps_no_model_alive():

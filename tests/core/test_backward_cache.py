@@ -16,7 +16,7 @@ X = np.array([[1, -2, 3], [4, 5, -6]], np.float32)
 
 @pytest.fixture(autouse=True)
 def by_rules():
-    backward_cache._replays.clear()
+    backward_cache._known_pass.cache_clear()
     with mock.patch.object(backward_cache, "propagate", wraps=backward_cache.propagate) as propagate:
         yield propagate
 
@@ -114,7 +114,7 @@ def test_a_replay_lets_go_of_each_tensor_as_soon_as_the_rules_do(by_rules):
         x, allocate, alive = md.tensor(X, device), device.allocate, []
         with md.Tape() as tape:
             hidden = ops.exp(ops.exp(x / 9))
-            y, saved_twice = hidden * hidden, weakref.ref(hidden)
+            y, saved_twice = hidden * hidden, weakref.ref(hidden._buffer.memory)
         del hidden
         with mock.patch.object(device, "allocate", lambda n: alive.append(saved_twice() is not None) or allocate(n)):
             tape.gradients(y, [x], np.ones_like(X))
@@ -129,4 +129,4 @@ def test_a_replay_lets_go_of_each_tensor_as_soon_as_the_rules_do(by_rules):
 def test_ever_new_passes_leave_a_bounded_number():
     for size in range(1, backward_cache.REMEMBERED_PASSES + 10):
         gradients(ops.exp, np.ones(size, np.float32))
-    assert len(backward_cache._replays) == backward_cache.REMEMBERED_PASSES
+    assert backward_cache._known_pass.cache_info().currsize == backward_cache.REMEMBERED_PASSES
