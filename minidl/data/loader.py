@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -304,12 +304,13 @@ class _Rows:
     """Cuts a tensor into runs of rows, which share its memory where they are aligned as the device needs."""
 
     def __init__(self, whole: Tensor) -> None:
-        self._spec, self._sample = whole._spec, whole.shape[1:]
+        spec, sample = whole._spec, whole.shape[1:]
+        self._spec_of = cache(lambda count: spec.resized((count, *sample)))
         self._device, self._buffer, self._bounds = whole.device, whole._storage, whole._bounds
-        self._row_bytes = math.prod(self._sample) * whole.dtype.itemsize
+        self._row_bytes = math.prod(sample) * whole.dtype.itemsize
 
     def at(self, first: int, count: int) -> Tensor:
         buffer = part = self._buffer.part(first * self._row_bytes, count * self._row_bytes)
         if part.address % self._device.alignment:
             self._device.copy(buffer := self._device.allocate(part.nbytes), part)
-        return _tensor(self._spec.resized((count, *self._sample)), self._device, buffer, self._bounds)
+        return _tensor(self._spec_of(count), self._device, buffer, self._bounds)

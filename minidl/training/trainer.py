@@ -71,7 +71,8 @@ class Trainer:
                 classifier._network, inputs, labels, draws, classifier._loss, self.recipe
             )
         self.optimizer.step(tape.gradients(loss), len(labels))
-        self._loss.assign(self._loss + average({"loss": loss}, len(labels))["loss"] * count)
+        # `int` makes the count a constant. As an input it would be sent to the device at every step.
+        self._loss.assign(self._loss + average({"loss": loss}, len(labels))["loss"] * int(count))
 
     def run_epoch(self, between: Callable[[], None]) -> Metrics:
         """Train on the rest of the epoch's samples, then evaluate. Between batches, the run can be saved or stopped."""

@@ -262,7 +262,10 @@ class Form(Location):
     repeatable = False
 
     def read(self) -> Any:
-        return tuple(self.owner.shape), str(self.owner.dtype)
+        return tuple(self.owner.shape), self.owner.dtype
+
+    def holds(self) -> bool:
+        return bool(self.read() == self.seen)
 
 
 class Values(Location):
