@@ -59,7 +59,7 @@ class Scope(NamedTuple):
     """The settings and the layers in which an op was called. Its gradient runs in the same scope."""
 
     settings: Settings = Settings()
-    layers: tuple[Named, ...] = ()  # The outermost layer comes first.
+    layers: tuple[Named, ...] = ()  # The outermost layer comes first. It may be a weak proxy.
     engine: str | None = None  # Convolutions must use this engine, on a device that has it.
     log: Any = None  # This is the ChoiceLog of the innermost convolution layer, if there is one.
     call: str | None = None  # Under `debug_nans`, this names the op and the user's line whose gradient is being taken.
@@ -82,7 +82,7 @@ class Scope(NamedTuple):
     @property
     def where(self) -> str | None:
         """The innermost layer's path and class, for an error message, or None outside any layer."""
-        return f"{self.path} ({type(self.layers[-1]).__name__})" if self.layers else None
+        return f"{self.path} ({self.layers[-1].__class__.__name__})" if self.layers else None
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,9 +64,10 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(layer: LayerBase, *inputs: Any, **options: Any) -> Any:
         outer = current_scope()
         callers = outer.layers
-        if callers and callers[-1] is layer:  # super().forward
-            return forward(layer, *inputs, **options)
-        scope = tuple.__new__(Scope, (outer.settings, (*callers, layer), *outer[2:]))  # `_replace` is slow.
+        if callers and (callers[-1] is layer or (len(callers) == 1 and callers[0] is weakref.proxy(layer))):
+            return forward(layer, *inputs, **options)  # This is super().forward.
+        layers = (*callers, layer) if callers else (_as_outermost(layer),)
+        scope = tuple.__new__(Scope, (outer.settings, layers, *outer[2:]))  # `_replace` is slow.
         try:
             if callers:
                 callers[-1]._adopt(layer)  # type: ignore[attr-defined]
@@ -100,6 +102,12 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     wrapped._wrapped = True  # type: ignore[attr-defined]
     return wrapped
+
+
+def _as_outermost(layer: LayerBase) -> LayerBase:
+    """Return the layer for its scope. The record that it keeps for `backward` has that scope, and must not hold it."""
+    keeps_record = layer._training and not open_tapes.get() and tracing.get() is None
+    return weakref.proxy(layer) if keeps_record else layer
 
 
 def _outline(x: Any) -> Any:
@@ -213,7 +221,7 @@ def _warn_if_stray(layer: LayerBase, callers: Sequence[Any]) -> None:
     held = (found for caller in reversed(callers) for _, found in caller._named_layers())
     if callers and layer._members(Variable) and not any(found is layer for found in held):
         warnings.warn(
-            f"{type(callers[-1]).__name__} calls a {type(layer).__name__} that is not among its attributes, so its "
+            f"{callers[-1].__class__.__name__} calls a {type(layer).__name__} that is not among its attributes, so its "
             "Variables are neither trained nor saved. Keep it in an attribute, or in a list or a dict there.",
             stacklevel=3,
         )

@@ -173,6 +173,23 @@ def test_the_gradients_of_a_formulas_operands_share_a_launch(device):
     assert (len(launches), found[a].numpy().tolist(), found[b].numpy().tolist()) == (1, [9, 16], [3, 8])
 
 
+@pytest.mark.parametrize("activation", [ops.relu, ops.silu])
+def test_the_sum_of_two_gradients_joins_the_kernel_of_the_elementwise_rule_that_reads_it(activation, device):
+    def gradient_and_launches(device, is_used_twice):
+        x = md.tensor([[-1.0, 2.0], [3.0, 0.5]], device)
+        with md.Tape() as tape:
+            hidden = activation(x)
+            y = ops.exp(hidden) + hidden if is_used_twice else ops.exp(hidden)
+        with launches_on(x.device) as launches:
+            return tape.gradients(y, [x], seed=x)[x].numpy(), len(launches)
+
+    found, launches = gradient_and_launches(device, True)
+    assert launches == gradient_and_launches(device, False)[1]
+    with md.Tape():  # While a tape is open, each sum is made at once.
+        right, _ = gradient_and_launches("reference", True)
+    np.testing.assert_allclose(found, right, rtol=1e-5)
+
+
 def test_weights_are_narrowed_for_a_whole_model_at_once_and_follow_every_change(device):
     model = layers.Sequential(*(layers.Dense(8, bias=False) for _ in range(5))).to_device(device)
     model.setup((8,))

@@ -133,15 +133,23 @@ def test_a_convolutions_settings_are_checked_though_equal_ones_were_seen():
             ops.conv2d(x, weight, stride=wrong)
 
 
-def test_a_trained_convolutional_model_is_freed_without_the_garbage_collector():
-    model = layers.Sequential(layers.Convolution(2, 3), layers.BatchNorm())
+@pytest.mark.parametrize("taped", [True, False])
+def test_a_trained_convolutional_model_is_freed_without_the_garbage_collector(taped):
+    model, x = layers.Sequential(layers.Convolution(2, 3), layers.BatchNorm()), np.ones((2, 1, 4, 4), "float32")
     model.to_device("reference")
+
+    def step(model):
+        if not taped:
+            model.backward(model(x))
+            return model(x)  # This leaves a record for backward.
+        with md.Tape() as tape:
+            loss = model(x).sum()
+        return tape.gradients(loss)
+
     with without_collecting():
         for _ in range(3):
-            with md.Tape() as tape:
-                loss = model(np.ones((2, 1, 4, 4), "float32")).sum()
-            tape.gradients(loss)
+            step(model)
         assert len(model[0].plans()) == 3
         weight = weakref.ref(model[0].weight)
-        del model, tape, loss
+        del model
         assert weight() is None
