@@ -37,9 +37,10 @@ class CompiledLayer(Wrapper):
         return compiled_layer(copy.copy(self.__wrapped__), self._compile)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = object.__new__(type(self))
-        memo[id(self)] = twin  # The layer may hold its own compiled form.
-        return _wrap(twin, copy.deepcopy(self.__wrapped__, memo), self._compile)
+        return compiled_layer(copy.deepcopy(self.__wrapped__, memo), self._compile)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return compiled_layer, (self.__wrapped__, self._compile)
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,14 +50,13 @@ def _subclass_of(kind: type) -> type:
     return type(kind.__name__, (CompiledLayer, kind), members)
 
 
-def _wrap(twin: Any, layer: Layer, compile: Callable[[Layer], Any]) -> Any:
+def compiled_layer(layer: Layer, compile: Callable[[Layer], Any]) -> Any:
+    """Return a layer whose calls go to `compile(layer)`."""
+    if isinstance(layer, CompiledLayer):
+        return layer
+    kind: type = type(layer)
+    twin: Any = object.__new__(_subclass_of(kind))
     members = {"__dict__": vars(layer), "__wrapped__": layer, "_compile": compile, "_compiled_call": compile(layer)}
     for name, value in members.items():
         object.__setattr__(twin, name, value)
     return twin
-
-
-def compiled_layer(layer: Layer, compile: Callable[[Layer], Any]) -> Any:
-    """Return a layer whose calls go to `compile(layer)`."""
-    kind: type = type(layer)
-    return layer if isinstance(layer, CompiledLayer) else _wrap(object.__new__(_subclass_of(kind)), layer, compile)

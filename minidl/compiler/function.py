@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -14,7 +14,8 @@ from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
 from minidl.compiler.program import Arena, Program
 from minidl.compiler.tracing.arguments import Flat, Key, describe_settings
-from minidl.compiler.tracing.recording import Recording, Replay
+from minidl.compiler.tracing.recording import Recording
+from minidl.compiler.tracing.replay import Replay
 from minidl.compiler.tracing.tracer import Tracer
 from minidl.core.dispatch import open_tapes
 from minidl.core.settings import current_scope
@@ -77,10 +78,10 @@ class Compiled(Wrapper):
         self._turn = Lock()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        """As a method, it is compiled for each object separately, unless the object has only slots to keep that in."""
+        """As a method, it is compiled for each object separately, unless that is a class or has only slots."""
         if instance is None or not hasattr(self.__wrapped__, "__get__"):
             return self
-        if not hasattr(instance, "__dict__"):
+        if not isinstance(getattr(instance, "__dict__", None), dict):
             return MethodType(self, instance)
         methods: _Methods | None = vars(instance).get("_compiled_methods")
         if methods is None or methods.owner != id(instance):  # A shallow copy has the original's.
@@ -89,11 +90,12 @@ class Compiled(Wrapper):
             methods.bound.setdefault(self, Compiled(self.__wrapped__.__get__(instance, owner), self._memory_limit))
         return methods.bound[self]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Compiled:
-        """A copy of a compiled layer or method has a copy of the object. It is traced afresh."""
-        twin = memo[id(self)] = Compiled(self.__wrapped__, self._memory_limit)
-        twin.__wrapped__ = copy.deepcopy(self.__wrapped__, memo)
-        return twin
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A module's own function is pickled by its name. Any other copy wraps a copy, and is traced afresh."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Compiled, (self.__wrapped__, self._memory_limit)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         settings = current_scope().settings

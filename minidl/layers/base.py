@@ -19,6 +19,7 @@ from minidl.support import containers
 
 Outline = tuple[tuple[Any, ...], dict[str, Any]]  # A call's inputs and options, with a Value for each tensor.
 
+MODES = ("_training", "_frozen", "_device", "_dtype")
 BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods", "_unused", "_listed_without")
 
 

@@ -1,6 +1,7 @@
 """Finding the user's line, for an error that names it."""
 
 import linecache
+import logging
 import os
 import sys
 from types import FrameType
@@ -8,11 +9,11 @@ from types import FrameType
 import numpy as np
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(np.__file__) + os.sep)
+_LIBRARIES = (PACKAGE_FOLDER, *(os.path.dirname(str(module.__file__)) + os.sep for module in (np, logging)))
 
 
 def users_line() -> str:
-    """Return the file, number and text of the innermost running line that is neither minidl's nor NumPy's."""
+    """Return the file, number and text of the innermost running line outside minidl, NumPy and `logging`."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

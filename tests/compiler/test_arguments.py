@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import pickle
 import types
 
 import numpy as np
@@ -129,6 +130,21 @@ def test_a_deep_copy_of_a_compiled_layer_has_weights_of_its_own(device):
     assert (twin(x).item(), function(x).item(), twin_step(x).item()) == (6, 10, 10)
 
 
+@md.compile
+def doubled(x):
+    return x * 2
+
+
+def test_a_compiled_function_or_layer_is_pickled_where_the_plain_one_is():
+    x = np.float32([-1, 2])
+    for function in (doubled, md.compile(ops.relu), md.compile(layers.ReLU())):
+        assert_close(function(x), pickle.loads(pickle.dumps(function))(x))
+    dense = md.compile(layers.Dense(1))
+    dense(x)
+    with pytest.raises(md.MinidlError, match="state_dict"):
+        pickle.dumps(dense)
+
+
 def test_a_shallow_copy_has_its_own_compiled_methods():
     class Scale:
         gain = 1
@@ -164,6 +180,7 @@ ON_ARRAYS = {
     "sum": lambda x, gain: x.sum(0),
     "mean": lambda x, gain: np.mean(x, axis=1) + x.reshape(4).max(),
     "product": lambda x, gain: (x / 7) @ (x / 3),
+    "methods": lambda x, gain: x.repeat(2, 0).take([0, 3], 0).astype(np.float32).dot(x),
     "in place": centred_in_place,
 }
 

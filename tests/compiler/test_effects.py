@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import itertools
+import queue
 import random
 import signal
 import sys
@@ -221,6 +222,10 @@ def take_from_an_iterator(own, x):
     return x * next(own.counter)
 
 
+def take_from_a_queue(own, x):
+    return x * own.queue.get()
+
+
 def make_a_variable(own, x):
     return md.Variable(0.0, device=x.device).assign(x) * 1
 
@@ -248,6 +253,7 @@ REFUSED = {
     draw_first_values: "random numbers",
     read_the_clock: "reads the clock",
     take_from_an_iterator: r"takes items from `own\.counter`",
+    take_from_a_queue: "uses a queue",
     make_a_variable: "makes a new Variable.*outside",
     make_a_layer: "makes a new Variable, layer",
     make_an_optimiser: "makes a new Variable, layer or optimiser",
@@ -259,11 +265,20 @@ REFUSED = {
 def test_what_no_replay_could_repeat_is_refused_by_its_line_and_changes_nothing(effect, device):
     own = types.SimpleNamespace(calls=0, array=np.zeros(1), history=[], generator=np.random.default_rng(0))
     own.counter, own.weight = itertools.count(), md.Variable(1.0, device=device)
+    own.queue = queue.SimpleQueue()
+    own.queue.put(1)
+    own.queue.put(2)
     line = effect.__code__.co_firstlineno + 1
     with pytest.raises(TraceError, match=rf"test_effects\.py, line {line} \(`.*`\) .*{REFUSED[effect]}"):
         md.compile(lambda x: effect(own, x))(md.tensor(2.0, device))
     assert (own.calls, own.array[0], own.history, own.weight.item()) == (0, 0, [], 1)
     assert own.generator.random() == np.random.default_rng(0).random()
+
+
+def test_a_draw_by_a_function_imported_from_pytorch_is_refused():
+    rand = pytest.importorskip("torch").rand
+    with pytest.raises(TraceError, match="random numbers"):
+        md.compile(lambda x: x * rand(1).item())(md.tensor(1.0))
 
 
 def test_a_change_to_a_container_among_the_arguments_reaches_the_caller(device):

@@ -4,10 +4,13 @@ import argparse
 import collections
 import contextvars
 import cProfile
+import ctypes
 import dataclasses
 import enum
 import functools
+import importlib.util
 import logging
+import multiprocessing
 import operator
 import os
 import sys
@@ -17,10 +20,12 @@ import weakref
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import minidl as md
 from minidl import layers, ops, optim
 from minidl.compiler.function import TRACES_BEFORE_WARNING
+from minidl.compiler.guards import roles
 from tests.compiler import traces_of
 from tests.support.arrays import assert_close, normal
 from tests.support.training import batch, step_of, tiny_cnn
@@ -395,6 +400,31 @@ def parameters_of_a_model():
 
 
 @case
+def number_shared_between_processes():
+    gain = multiprocessing.Value(ctypes.c_double, 1.0)
+    return lambda x: x * gain.value, setter(gain, "value")
+
+
+@case
+def record_of_an_array():
+    records = np.ones(2, [("gain", "f4")])
+    first = records[0]
+    return lambda x: x * float(first["gain"]), lambda: records["gain"].fill(2)
+
+
+@case
+def pixel_of_an_image():
+    canvas = Image.new("L", (2, 1), 1)
+    return lambda x: x * np.asarray(canvas, np.float32), lambda: canvas.putpixel((0, 0), 9)
+
+
+@case
+def mask_of_an_array():
+    gains = np.ma.array([1.0, 3.0], mask=False)
+    return lambda x: x * float(gains.mean()), lambda: gains.mask.__setitem__(0, True)
+
+
+@case
 def tensor_of_pytorch():
     gain = pytest.importorskip("torch").ones(2)
     return lambda x: x * gain.numpy(), lambda: gain.mul_(2)
@@ -420,6 +450,14 @@ def test_a_field_of_an_argument_is_guarded_and_may_be_branched_on(make, device):
     assert function(x, config).item() == -3
     config.gain = 2.0
     assert function(x, config).item() == 6
+
+
+def test_a_new_column_of_a_data_frame_is_noticed():
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1.0]})
+    function = md.compile(lambda x: x * float(frame.values.sum()))
+    assert function(md.tensor(1.0)).item() == 1
+    frame["b"] = 2.0
+    assert function(md.tensor(1.0)).item() == 3
 
 
 def test_a_schedule_and_an_option_of_the_optimiser_are_guarded(device, mode):
@@ -480,6 +518,10 @@ def test_repeated_tracing_names_what_changed():
     with pytest.warns(UserWarning, match=r"`model\.config\.gain` has changed from 6 to 7"):
         for model.config.gain in range(TRACES_BEFORE_WARNING):
             function(normal(2))
+
+
+def test_every_module_of_ours_that_has_a_role_exists():
+    assert [name for name in roles._ROLES if roles.is_ours(name) and not importlib.util.find_spec(name)] == []
 
 
 def test_a_profiler_goes_on_after_a_trace():

@@ -141,6 +141,38 @@ def names_in_a_batch_that_a_layer_gets(compile, xs):
 
 
 @traced_at_most(2)
+def an_array_of_names_that_is_passed_through(compile, xs):
+    function = compile(lambda x, files, notes: (x * 2, files))
+    found = [function(x, np.array(["a"] * n + [f"{n}.png"]), np.array([None, str(n)])) for n, x in enumerate(xs)]
+    return [(y, files.tolist()) for y, files in found]
+
+
+@traced_at_most(CALLS)
+def an_array_of_names_that_is_read(compile, xs):
+    function = compile(lambda x, names: x * names.size + int((names == "b").sum()))
+    return [function(xs[1], np.array(list(names))) for names in ("a", "b", "ab", "bb")]
+
+
+@traced_at_most(3)
+def arrays_that_compute_in_their_own_way(compile, xs):
+    function = compile(lambda x, gains: x * gains.mean())
+    return [function(xs[1], np.ma.array([1, 3, n], "f4", mask=[0, 0, n % 2])) for n in range(4)]
+
+
+@traced_at_most(1)
+def a_class_method(compile, xs):
+    class Scaler:
+        gain = 2
+
+        @classmethod
+        @compile
+        def scale(cls, x):
+            return x * cls.gain
+
+    return [Scaler.scale(x) for x in xs]
+
+
+@traced_at_most(2)
 def fields_that_are_not_read(compile, xs):
     state = dataclasses.make_dataclass("State", ["gain", "step", "best"])
     function = compile(lambda x, state: x * state.gain)

@@ -1,51 +1,32 @@
-"""Looking into the objects that a traced function meets."""
+"""Questions about the objects that a traced function meets, answered without running any code of theirs."""
 
 from __future__ import annotations
 
 import io
 import threading
-from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
-from minidl.compiler.guards.locations import PLAIN, Contents, Draws
+from minidl.compiler.guards.locations import Draws
 from minidl.compiler.guards.roles import Role, is_installed, is_ours, is_users, role_of
 from minidl.core.conversion import is_foreign
 from minidl.core.tensor import Tensor
 from minidl.layers.layer import Layer
-from minidl.support import containers
+from minidl.support import containers, tree
 
 
 def is_traced(leaf: object) -> bool:
+    """Whether it is a tensor that stands for a value of a graph, and has no elements."""
     return isinstance(leaf, Tensor) and leaf._value is not None
+
+
+def holds_traced(value: Any) -> bool:
+    return any(map(is_traced, tree.leaves_of(value)))
 
 
 def is_own_module(module: Any) -> bool:
     """Whether a module is of the user's own program. One that is installed can lead on to thousands of others."""
     return type(module) is ModuleType and is_users(module.__name__) and not is_installed(vars(module).get("__file__"))
-
-
-def is_on_host(array: Any) -> bool:
-    """Whether NumPy can look into an array of any library."""
-    try:
-        return np.asarray(array) is not None
-    except (TypeError, RuntimeError):
-        return False
-
-
-def items_of(thing: Any) -> Sequence[tuple[str, Any]]:
-    """The objects in a container, each with what its path adds to the container's."""
-    if isinstance(thing, np.ndarray) and thing.dtype.hasobject:
-        thing = tuple(thing.flat)
-    if not isinstance(thing, (tuple, frozenset, *Contents.KINDS)):
-        return []
-    if not hasattr(type(thing), "items"):
-        return [(f"[{number}]", item) for number, item in enumerate(thing) if type(item) not in PLAIN]
-    pairs = list(thing.items())  # type: ignore[union-attr]
-    named = [(f"[{key!r}]" if type(key) in PLAIN else "[...]", item) for key, item in pairs if type(item) not in PLAIN]
-    return named + [("[...]", key) for key, _ in pairs if type(key) not in PLAIN]
 
 
 def own_attributes(thing: Any) -> dict[str, Any] | None:

@@ -8,8 +8,7 @@ import operator
 import random
 from collections import deque
 from collections.abc import Mapping
-from contextvars import ContextVar
-from types import CellType, GeneratorType, MappingProxyType, MethodType
+from types import GeneratorType, MappingProxyType, MethodType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -41,13 +40,12 @@ class Source(NamedTuple):
 
 
 class Location:
-    """`path` is how the code spells it, such as "model.config.gain", and `source` is where."""
+    """The part `key` of the object `owner`. `path` is how the code spells it, such as "model.config.gain"."""
 
-    # Whether a replay can put into it what the traced function did.
-    repeatable = True
-    guarded = True  # Whether a trace depends on what it holds, rather than only on its not being changed.
-    seen: Any
-    source: Source
+    repeatable = True  # Whether a replay can put into it what the traced function did.
+    guarded = True  # Whether a trace depends on what it holds, rather than only on the function not changing it.
+    seen: Any  # What it held when it was noted.
+    source: Source  # The line that reads it.
 
     def __init__(self, owner: Any, key: Any, path: str) -> None:
         self.owner, self.key, self.path = owner, key, path
@@ -148,10 +146,6 @@ class Field(Location):
             object.__delattr__(self.owner, self.key)
         ring(self.owner)
 
-    @classmethod
-    def of_cell(cls, cell: CellType, name: str) -> Field:
-        return cls(cell, "cell_contents", name)
-
 
 class ThreadField(Field):
     """An attribute of a `threading.local`, as the calling thread sees it."""
@@ -200,15 +194,6 @@ class Names(Location):
         return tuple(name for name in list(self.owner) if name not in self.key)
 
 
-class Length(Location):
-    """The length of a container."""
-
-    repeatable = False
-
-    def read(self) -> int:
-        return len(self.owner)
-
-
 class Remaining(Location):
     """How far an iterator has come, as well as can be told."""
 
@@ -220,27 +205,14 @@ class Remaining(Location):
         return operator.length_hint(self.owner, -1), isinstance(self.owner, itertools.count) and repr(self.owner)
 
 
-class Context(Location):
-    """The value of a context variable."""
-
-    repeatable = False
-    owner: ContextVar[Any]
-
-    def read(self) -> Any:
-        return self.owner.get(ABSENT)
-
-
 class Answer(Location):
-    """What the bound method `owner` returns for the arguments `key`, such as an environment variable."""
+    """What a function says of `owner`, such as its length. `key` is that function and its further arguments."""
 
     repeatable = False
 
-    @property
-    def identity(self) -> tuple[Any, ...]:
-        return Answer, id(self.owner.__self__), self.key
-
     def read(self) -> Any:
-        return self.owner(*self.key)
+        function, *arguments = self.key
+        return function(self.owner, *arguments)
 
 
 class Cached(Location):
@@ -256,30 +228,18 @@ class Cached(Location):
         return set(map(id, self.seen)).issubset(map(id, self.read()))
 
 
-class Form(Location):
-    """The shape and dtype of an array whose values are not used."""
-
-    repeatable = False
-
-    def read(self) -> Any:
-        return tuple(self.owner.shape), self.owner.dtype
-
-    def holds(self) -> bool:
-        return bool(self.read() == self.seen)
-
-
-class Values(Location):
+class Elements(Location):
     """The elements of a NumPy array, or of anything else that NumPy can look into."""
 
     repeatable = False
 
     def read(self) -> tuple[Any, ...]:
-        array = np.asarray(self.owner)
+        array = np.asanyarray(self.owner)  # A masked array's bytes show its mask.
         return array.shape, array.dtype, array.tobytes()
 
     def write(self, value: Any) -> None:
         array, (shape, dtype, data) = np.asarray(self.owner), value
-        if (array.shape, array.dtype) == (shape, dtype) and not dtype.hasobject:
+        if (array.shape, array.dtype) == (shape, dtype) and array.flags.writeable and not dtype.hasobject:
             array[...] = np.frombuffer(data, dtype).reshape(shape)
 
     def holds(self) -> bool:

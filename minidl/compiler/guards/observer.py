@@ -8,16 +8,18 @@ import random
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType, FrameType, MethodWrapperType
 from typing import Any
 
 from minidl.compiler.guards.bytecode import accesses
-from minidl.compiler.guards.introspection import is_traced
-from minidl.compiler.guards.locations import Source
+from minidl.compiler.guards.chains import follow_frame
+from minidl.compiler.guards.introspection import holds_traced
+from minidl.compiler.guards.layer_members import LayerMembers
+from minidl.compiler.guards.locations import Answer, Source
 from minidl.compiler.guards.reads import Reads
-from minidl.compiler.guards.roles import Role, is_ours, is_users, role_of
+from minidl.compiler.guards.roles import Role, is_ours, is_users, module_of, role_of
 from minidl.compiler.guards.side_effects import (
     DRAW_WITH_OPS,
     FILE_SYSTEM,
@@ -26,17 +28,13 @@ from minidl.compiler.guards.side_effects import (
     effect_of_builtin,
     is_opaque_iterator,
 )
+from minidl.core import loss_scale
 from minidl.core.random import initialisation_generator
 from minidl.core.tensor import Variable
 from minidl.core.trace import Trace, tracing
 from minidl.layers import calling, state
 from minidl.layers.layer import Layer
-from minidl.support import tree
 from minidl.support.errors import TraceError
-
-
-def _module_of(frame: FrameType) -> str | None:
-    return frame.f_globals.get("__name__")
 
 
 def _handles_signal(frame: FrameType) -> bool:
@@ -53,7 +51,7 @@ class Observer:
         self._lines: dict[CodeType, set[int]] | None = defaultdict(set) if by_line and not sys.gettrace() else None
         self._cached_call: tuple[FrameType, Any] | None = None  # With the trace that goes on when it returns.
         self.effects: list[Effect] = []
-        self._reads = reads
+        self._reads, self._members = reads, LayerMembers(reads)
         self._root: FrameType | None = None
         self._ignored: FrameType | None = None  # Nothing counts until this frame returns, or its `print` does.
         self._afterwards: Callable[[], None] | None = None
@@ -105,7 +103,7 @@ class Observer:
         return hook
 
     def _on_frame(self, frame: FrameType, event: str, argument: Any) -> Any:
-        return self._on_line if is_users(_module_of(frame)) else None
+        return self._on_line if is_users(module_of(frame)) else None
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         assert self._lines is not None
@@ -124,7 +122,7 @@ class Observer:
                 if afterwards is not None:
                     afterwards()
         elif event == "call":
-            role = role_of(frame.f_globals.get("__name__"))
+            role = role_of(module_of(frame))
             if handler := _HANDLERS.get(id(frame.f_code)):
                 handler(self, frame)
             elif role is not Role.LIBRARY:
@@ -136,9 +134,9 @@ class Observer:
                 self._draw(frame)
             elif id(argument) in FILE_SYSTEM and self._is_for_user(frame):
                 self._note(frame, FILE_SYSTEM[id(argument)], PASS_IT_IN)
-            elif is_users(frame.f_globals.get("__name__")):
+            elif is_users(module_of(frame)):
                 self._call_builtin(frame, argument)
-        elif event == "return" and is_users(frame.f_globals.get("__name__")):
+        elif event == "return" and is_users(module_of(frame)):
             self._follow(frame, leaving=True)  # What the frame has called may have made its chains lead elsewhere.
             if self._cached_call is not None and self._cached_call[0] is frame:
                 tracing.set(self._cached_call[1])
@@ -151,22 +149,22 @@ class Observer:
             self._follow(frame)
             if any(frame.f_code is getattr(cache.__wrapped__, "__code__", None) for cache in self._reads.caches):
                 self._compute_for_cache(frame)
-        elif frame.f_back is not None and is_users(_module_of(frame.f_back)):
+        elif frame.f_back is not None and is_users(module_of(frame.f_back)):
             self._reads.source = Source(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)
             self._reads.assigned |= accesses(frame.f_code).assigned
             for argument in list(frame.f_locals.values()):
                 self._reads.take_whole(argument)
 
     def _follow(self, frame: FrameType, leaving: bool = False) -> None:
-        by_line = self._lines is not None and is_users(_module_of(frame))
-        for end, source in self._reads.enter(frame, self._lines[frame.f_code] if by_line else None):  # type: ignore[index]
+        lines = self._lines[frame.f_code] if self._lines is not None and is_users(module_of(frame)) else None
+        for end, source in follow_frame(self._reads, frame, lines):
             if not leaving and is_opaque_iterator(end.__self__ if isinstance(end, MethodWrapperType) else end):
                 what = f"takes items from `{self._reads.path_of(end)}`"
                 self.effects.append(Effect(source, what, PASS_IT_IN, certain=False))
 
     def _compute_for_cache(self, frame: FrameType) -> None:
         """Let the ops of a cached function really run, since its result outlives the trace."""
-        if self._cached_call is None and not any(map(is_traced, tree.leaves_of(list(frame.f_locals.values())))):
+        if self._cached_call is None and not holds_traced(list(frame.f_locals.values())):
             self._cached_call = frame, tracing.get()
             tracing.set(None)
 
@@ -180,13 +178,13 @@ class Observer:
         """The frame and its callers, as far as the first of the user's."""
         while frame is not None and frame is not self._root:
             yield frame
-            if is_users(_module_of(frame)):
+            if is_users(module_of(frame)):
                 return
             frame = frame.f_back
 
     def _is_for_user(self, frame: FrameType) -> bool:
         """Whether a frame is the user's, or works for one of the user's with none of minidl's in between."""
-        modules = [_module_of(caller) for caller in self._callers(frame)]
+        modules = [module_of(caller) for caller in self._callers(frame)]
         return bool(modules) and is_users(modules[-1]) and not any(map(is_ours, modules))
 
     def _note(self, frame: FrameType, what: str, way_out: str) -> None:
@@ -196,14 +194,14 @@ class Observer:
     def _set_up(self, frame: FrameType) -> None:
         """A layer from outside is built or placed only once, so that is no effect of the function's."""
         layer = frame.f_locals[frame.f_code.co_varnames[0]]
-        if id(layer) in self._reads.known:
-            self._ignored, self._afterwards = frame, lambda: self._reads.forget_setup(layer)
+        if self._reads.knows(layer):
+            self._ignored, self._afterwards = frame, lambda: self._members.accept_building(layer)
 
     def _set_modes(self, frame: FrameType) -> None:
         self._reads.assigned |= {*frame.f_locals["attributes"], "trainable"}
 
     def _list_members(self, frame: FrameType) -> None:
-        self._reads.take_members(frame.f_locals["self"])
+        self._members.guard(frame.f_locals["self"])
 
     def _find_placement(self, frame: FrameType) -> None:
         """This depends only on where a layer's Variables are, which is guarded anyway."""
@@ -211,11 +209,9 @@ class Observer:
 
     def _make_variable(self, frame: FrameType) -> None:
         for caller in self._callers(frame):
-            module = _module_of(caller)
+            module = module_of(caller)
             keeps_state = is_ours(module) and role_of(module) is Role.FOLLOWED  # An optimiser makes its state once.
-            if module == "minidl.core.loss_scale" or (
-                keeps_state and id(caller.f_locals.get("self")) in self._reads.known
-            ):
+            if module == loss_scale.__name__ or (keeps_state and self._reads.knows(caller.f_locals.get("self"))):
                 return
         self._note(frame, "makes a new Variable, layer or optimiser", "Make it once, outside the function.")
 
@@ -226,11 +222,11 @@ class Observer:
     def _read_environment(self, frame: FrameType) -> None:
         if frame.f_locals["self"] is os.environ and self._is_for_user(frame):
             name = frame.f_locals["key"]
-            self._reads.take_answer(os.environ.get, (name,), f"os.environ[{name!r}]")
+            self._reads.guard(Answer(os.environ, (Mapping.get, name), f"os.environ[{name!r}]"))
 
     def _read_event(self, frame: FrameType) -> None:
-        if id(event := frame.f_locals["self"]) in self._reads.known:
-            self._reads.take_answer(event.is_set, (), f"{self._reads.path_of(event)}.is_set()")
+        if self._reads.knows(event := frame.f_locals["self"]):
+            self._reads.guard(Answer(event, (threading.Event.is_set,), f"{self._reads.path_of(event)}.is_set()"))
 
     def _use_thread(self, frame: FrameType) -> None:
         if self._is_for_user(frame):
@@ -262,6 +258,6 @@ _quiet: dict[int, CodeType] = {}
 
 
 def _is_quiet(frame: FrameType) -> bool:
-    module = str(_module_of(frame))
+    module = str(module_of(frame))
     own = is_ours(module) or module.startswith("namedtuple_")
     return own and role_of(module) is Role.LIBRARY and id(frame.f_code) not in _HANDLERS

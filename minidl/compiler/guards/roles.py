@@ -5,6 +5,7 @@ import functools
 import sys
 import sysconfig
 from pathlib import Path
+from types import FrameType
 
 from minidl.support.callers import PACKAGE_FOLDER
 
@@ -32,7 +33,7 @@ _STANDARD_ROLES = {
     **dict.fromkeys(["importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings"], Role.IGNORED),
     **dict.fromkeys(["bdb", "linecache", "pdb", "traceback"], Role.IGNORED),
     **dict.fromkeys(["collections", "_collections_abc", "configparser", "copy", "dataclasses", "json"], Role.GENERIC),
-    **dict.fromkeys(["os", "pickle", "queue", "string", "weakref"], Role.GENERIC),
+    **dict.fromkeys(["multiprocessing", "os", "pickle", "queue", "string", "weakref"], Role.GENERIC),
 }
 
 
@@ -62,7 +63,21 @@ def is_ours(module: str | None) -> bool:
 
 
 def is_users(module: str | None) -> bool:
+    """Whether a module is followed and is not minidl's. That includes the installed packages that have no role."""
     return role_of(module) is Role.FOLLOWED and not is_ours(module)
+
+
+def is_followed(function: object) -> bool:
+    return role_of(getattr(function, "__module__", None)) is Role.FOLLOWED
+
+
+def module_of(frame: FrameType) -> str | None:
+    return frame.f_globals.get("__name__")
+
+
+def users_bases(kind: type) -> list[type]:
+    """Those of a class and its bases that the user's code, or a package that is followed, defines."""
+    return [base for base in kind.__mro__ if is_users(base.__module__)]
 
 
 @functools.cache

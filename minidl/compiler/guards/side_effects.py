@@ -15,14 +15,17 @@ from minidl.support.errors import TraceError
 PASS_IT_IN = "Do that outside the function, and pass the result as an argument."
 DRAW_WITH_OPS = "Use ops.random_uniform or ops.random_normal, or draw outside the function and pass the array."
 
-_CLOCKS = [getattr(time, name + unit) for name in ("time", "perf_counter", "monotonic") for unit in ("", "_ns")]
+_CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
 _OUTSIDE_WORLD = {
-    **{id(clock): "reads the clock" for clock in _CLOCKS},
+    **{id(getattr(time, name + unit)): "reads the clock" for name in _CLOCKS for unit in ("", "_ns")},
     id(input): "asks for input",
 }
+# The objects of these modules keep their state where no guard can see it.
+_CHANNELS = {"_queue": "uses a queue", "socket": "uses a socket", "sqlite3": "uses a database"}
 # These count even when a library calls them for the user, as `np.load` and `Path.exists` do.
 FILE_SYSTEM = {
     id(open): "opens a file",
+    id(os.read): "reads a file or a pipe",
     **dict.fromkeys(map(id, (os.stat, os.lstat, os.listdir, os.scandir)), "looks for a file"),
 }
 
@@ -65,4 +68,5 @@ def effect_of_builtin(builtin: Any) -> tuple[str, str] | None:
         return "writes to a file", "Return the value, and write it outside the function."
     if getattr(builtin, "__qualname__", "") in ("datetime.now", "datetime.today", "date.today"):
         return "reads the clock", PASS_IT_IN
-    return (_OUTSIDE_WORLD[id(builtin)], PASS_IT_IN) if id(builtin) in _OUTSIDE_WORLD else None
+    what = _OUTSIDE_WORLD.get(id(builtin)) or _CHANNELS.get(type(builtin.__self__).__module__)
+    return (what, PASS_IT_IN) if what else None

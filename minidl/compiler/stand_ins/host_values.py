@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from minidl.compiler.guards.roles import is_users
+from minidl.compiler.guards.roles import is_users, module_of
 from minidl.compiler.stand_ins import numpy_types
 from minidl.compiler.stand_ins.symbols import Symbol
 from minidl.core.tensor import Tensor, is_operand
@@ -34,7 +34,7 @@ def _tensor_posing_as(kind: Callable[[Any], type], **methods: Any) -> type:
         frame = sys._getframe(1)
         if frame.f_code.co_name == "__instancecheck__" and frame.f_back:  # It asks for an abstract class's caller.
             frame = frame.f_back
-        return kind(self) if is_users(frame.f_globals.get("__name__")) else Tensor
+        return kind(self) if is_users(module_of(frame)) else Tensor
 
     shared = {name: value for name, value in vars(Tensor).items() if name not in Tensor.__slots__}
     return type("Tensor", (), {**shared, **methods, "__class__": property(apparent_class)})
@@ -116,6 +116,10 @@ def _numpys_method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments, **options: function(self, *arguments, **options)
+
+
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def operator(self: Tensor, *others: Any) -> Any:
         others = tuple(_as_operand(x, self, ufunc) if type(x) is Symbol else x for x in others)
@@ -168,7 +172,7 @@ def _needing_the_value(name: str) -> Callable[..., Any]:
     """A method that is the float's for the traced code of the user, who may make a name or a dict's key of it."""
 
     def method(self: Tensor, *others: Any) -> Any:
-        if tracing.get() is not None and is_users(sys._getframe(1).f_globals.get("__name__")):
+        if tracing.get() is not None and is_users(module_of(sys._getframe(1))):
             return getattr(self.item(), name)(*others)
         return getattr(Tensor, name)(self, *others)
 
@@ -224,6 +228,7 @@ _OF_NUMPY: dict[str, Any] = dict(
     **{name: _numpys_method(name) for name in (*_METHODS, *_VIEW_METHODS)},
     T=property(_array_method(Tensor.transpose, gives_view=True)),
     copy=_array_method(Tensor.__pos__),
+    **{name: _as_method(getattr(np, name)) for name in ("dot", "repeat", "take")},
 )
 _Scalar: Any = _tensor_posing_as(lambda x: x.dtype.type, **_OF_NUMPY, **_AS_KEY_OR_TEXT)
 _Array: Any = _tensor_posing_as(lambda x: x.dtype.type if x._number else np.ndarray, **_OF_NUMPY)

@@ -1,4 +1,4 @@
-"""Arguments that a trace leaves open: integers and, once they are seen to change, strings and other settings.
+"""Symbols: the arguments whose values a trace leaves open. Integers are, and strings and settings once they change.
 
 The function gets a `Symbol` in place of each. What it then does with one is of three kinds:
 
@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.guards.roles import is_ours
+from minidl.compiler.guards.introspection import is_traced
+from minidl.compiler.guards.roles import is_ours, module_of
 from minidl.core.tensor import Tensor
 from minidl.core.trace import Trace, tracing
 from minidl.ir.graph import Value
@@ -26,6 +27,7 @@ from minidl.support import tree
 from minidl.support.errors import TraceError
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_TEXT_KINDS = "USTOMm"  # These are NumPy's kinds of strings, objects and times.
 
 
 class _Leaf(NamedTuple):
@@ -143,7 +145,7 @@ def _difference(stop: Any, start: Any) -> int:
 def _is_numeric(operand: Any) -> bool:
     """Return whether an operand is a number or a plain array, or a Symbol of one."""
     value = operand._value if type(operand) is Symbol else operand
-    return issubclass(type(value), _NUMBERS) or (type(value) is np.ndarray and not value.dtype.hasobject)
+    return issubclass(type(value), _NUMBERS) or (type(value) is np.ndarray and value.dtype.kind not in _TEXT_KINDS)
 
 
 class Symbol:
@@ -156,7 +158,8 @@ class Symbol:
 
     @staticmethod
     def can_stand_for(leaf: Any) -> bool:
-        return type(leaf) in (int, float, str) or isinstance(leaf, np.integer)
+        is_text = type(leaf) is np.ndarray and leaf.dtype.kind in _TEXT_KINDS
+        return is_text or type(leaf) in (int, float, str) or isinstance(leaf, np.integer | np.str_)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -178,7 +181,7 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and not name.startswith("__array"):  # Such a name asks what it is, not what it holds.
             raise AttributeError(name)
-        if name in ("shape", "ndim", "size", "dtype"):  # These are the same at every replay.
+        if name in ("shape", "ndim", "size", "dtype") and _is_numeric(self):  # These are the same at every replay.
             return getattr(self._value, name)
         if name in ("astype", "reshape") and hasattr(self._value, name):
             return lambda *args, **options: self._by_method(name, args, options)
@@ -210,9 +213,14 @@ class Symbol:
 
     def __hash__(self) -> int:
         value = self._use()
-        if self._arithmetic.trace is not None and is_ours(sys._getframe(1).f_globals.get("__name__")):
+        if self._arithmetic.trace is not None and is_ours(module_of(sys._getframe(1))):
             raise TraceError("an op needs the value of an argument.")  # Its caches must not keep a stand-in.
         return hash(value)
+
+
+def is_stand_in(leaf: object) -> bool:
+    """Return whether a value is a Symbol or a traced tensor, and so means nothing outside its trace."""
+    return type(leaf) is Symbol or is_traced(leaf)
 
 
 def _passed_to_value(name: str) -> Callable[..., Any]:
@@ -245,29 +253,12 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "
     setattr(Symbol, f"__{_name}__", _as_step(f"__{_name}__", _function))
     setattr(Symbol, f"__r{_name}__", _as_step(f"__r{_name}__", _function, reflected=True))
     setattr(Symbol, f"__i{_name}__", _in_place(f"__i{_name}__"))
-for _name in (
-    "__neg__",
-    "__pos__",
-    "__abs__",
-    "__invert__",
-    "__eq__",
-    "__ne__",
-    "__lt__",
-    "__le__",
-    "__gt__",
-    "__ge__",
-):
-    setattr(Symbol, _name, _as_step(_name, getattr(operator, _name)))
+for _name in ("neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Symbol, f"__{_name}__", _as_step(f"__{_name}__", getattr(operator, _name)))
 
-_OF_THE_STAND_IN = {
-    "__new__",
-    "__getattribute__",
-    "__setattr__",
-    "__delattr__",
-    "__init_subclass__",
-    "__subclasshook__",
-}
+# Every other special method of a number or a string uses the value.
+_OF_OBJECTS = {"__new__", "__getattribute__", "__setattr__", "__delattr__", "__init_subclass__", "__subclasshook__"}
 _OF_ARRAYS = {"__setitem__", "__matmul__", "__rmatmul__", "__imatmul__", "__copy__", "__deepcopy__"}
 for _name in {name for kind in (int, float, str) for name in dir(kind) if name.startswith("__")} | _OF_ARRAYS:
-    if _name not in vars(Symbol) and _name not in _OF_THE_STAND_IN:
+    if _name not in vars(Symbol) and _name not in _OF_OBJECTS:
         setattr(Symbol, _name, _passed_to_value(_name))

@@ -17,6 +17,7 @@ from minidl.ir.layout import order_of
 from minidl.ir.scope import Settings
 from minidl.ir.spec import Spec
 from minidl.support import tree
+from minidl.support.errors import DTypeError
 
 Key = object  # Keys are only ever compared.
 
@@ -70,7 +71,10 @@ def constant_key(leaf: Any) -> Key:
     if type(leaf) is float:
         return float, leaf.hex()
     if isinstance(leaf, float | complex | np.generic | np.ndarray):
-        return type(leaf), np.shape(leaf), np.asarray(leaf).dtype, np.asarray(leaf).tobytes()
+        array = np.asanyarray(leaf)
+        # The bytes of these kinds are addresses, which other objects may come to have.
+        elements = list(map(constant_key, array.flat)) if array.dtype.kind in "OT" else array.tobytes()
+        return type(leaf), array.shape, array.dtype, elements
     if isinstance(leaf, set | frozenset | slice):
         parts = (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else leaf
         return type(leaf), tuple(map(constant_key, parts))
@@ -85,13 +89,23 @@ def _logical(spec: Spec) -> Spec:
     return spec if spec.layout == "native" else Spec(spec.shape, spec.dtype)
 
 
+def _array_key(array: Any) -> Key:
+    """An array is an input, unless no tensor could hold its elements or its class computes in its own way."""
+    if type(array) is not np.ndarray and (isinstance(array, np.matrix) or np.ma.is_masked(array)):
+        return constant_key(array)
+    try:
+        return Input(Spec(array.shape, as_dtype(array.dtype)), None)
+    except DTypeError:
+        return constant_key(array)
+
+
 def _argument_key(leaf: Any) -> Key:
     if isinstance(leaf, Tensor):
         if isinstance(leaf, Variable):
             return Same(leaf)
         return Input(_logical(leaf._spec), leaf._device, False, leaf._origin is not None)
     if isinstance(leaf, np.ndarray):
-        return Input(Spec(leaf.shape, as_dtype(leaf.dtype)), None)
+        return _array_key(leaf)
     if type(leaf) in (int, bool, str):
         return type(leaf), leaf
     if isinstance(leaf, float | np.floating):
@@ -136,10 +150,11 @@ class Flat(NamedTuple):
         return cls(leaves, structure, keys)
 
     @classmethod
-    def of_state(cls, values: Sequence[Any]) -> Flat:
+    def of_state(cls, values: Sequence[Any], open_numbers: bool = False) -> Flat:
         """What a function leaves in Python's objects for its next call. Only the tensors in it are inputs."""
         leaves, structure = tree.flatten(tuple(values))
-        return cls(leaves, structure, list(map(_state_key, leaves)))
+        keys = [AnyOf(type(x)) if open_numbers and type(x) in (int, float) else _state_key(x) for x in leaves]
+        return cls(leaves, structure, keys)
 
     def matches(self, other: Flat) -> bool:
         if self.keys != other.keys:

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 from minidl.compiler.guards.locations import Draws, Location, Remaining
 from minidl.compiler.guards.side_effects import DRAW_WITH_OPS, PASS_IT_IN, Effect
 from minidl.compiler.tracing.arguments import Flat, Input
-from minidl.compiler.tracing.recording import Change, Recording, Replay, TracePlan
+from minidl.compiler.tracing.changes import Change
+from minidl.compiler.tracing.recording import Recording, TracePlan
+from minidl.compiler.tracing.replay import Replay
 
 RUNS_TO_SETTLE = 4
 

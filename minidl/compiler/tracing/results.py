@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minidl.compiler.guards.introspection import is_traced
+from minidl.compiler.guards.introspection import holds_traced, is_traced
 from minidl.compiler.guards.locations import PLAIN, Attributes, Contents, Location
 from minidl.compiler.guards.roles import is_users
 from minidl.compiler.stand_ins.host_values import is_scalar
-from minidl.compiler.stand_ins.symbols import Symbol
+from minidl.compiler.stand_ins.symbols import Symbol, is_stand_in
 from minidl.compiler.tracing.result_objects import closed, opened
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import Trace
 from minidl.layers import calling
 from minidl.support import tree
 from minidl.support.errors import TraceError
+
+# A new value with its location or, for one in the arguments, with its number in `locations_in`.
+Write = tuple[Location | int, Any]
 
 
 def locations_in(containers: Sequence[Any]) -> list[Location]:
@@ -63,7 +66,7 @@ def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
     waiting, seen = [thing], set[int]()
     while waiting:
         thing = waiting.pop()
-        if type(thing) is Symbol or is_traced(thing):
+        if is_stand_in(thing):
             return True
         if id(thing) not in seen and id(thing) not in known and not isinstance(thing, type | ModuleType | Tensor):
             seen.add(id(thing))
@@ -74,21 +77,20 @@ def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
 class Outcome:
     """A function's result and assignments, with a mark in place of each leaf that differs from call to call.
 
-    `writes` pairs each new value with its location or, for one in the arguments, with its number in `locations_in`.
     `passed` gives the position of each stand-in by its identity. `known` has the objects from before the call.
     """
 
     def __init__(
         self,
         result: Any,
-        writes: Sequence[tuple[Location | int, Any]],
+        writes: Sequence[Write],
         trace: Trace,
         passed: Mapping[int, int],
         leaf_count: int,
         known: Container[int],
     ) -> None:
         def is_from_outside(value: Any) -> bool:
-            return id(value) in passed or (id(value) in known and not any(map(is_traced, tree.leaves_of(value))))
+            return id(value) in passed or (id(value) in known and not holds_traced(value))
 
         writes = [*writes, *trace.printed]
         self._locations, self._called_layers = (
@@ -125,7 +127,7 @@ class Outcome:
                     f"a compiled function returns or keeps a {type(leaf).__name__} that holds tensors, which a replay "
                     "cannot make again. Put them in a dataclass, a tuple or a dict."
                 )
-            elif isinstance(leaf, set | bytearray) or (isinstance(leaf, np.ndarray) and not _is_view_of(leaf, known)):
+            elif isinstance(leaf, set | bytearray) or (isinstance(leaf, np.ndarray) and id(leaf.base) not in known):
                 self._leaves[position] = _Fresh(leaf)
             elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
                 self.repeatable = False
@@ -168,7 +170,3 @@ class Outcome:
         for location, value in zip(self._locations, whole[1:], strict=True):
             (argument_locations[location] if isinstance(location, int) else location).write(value)
         return whole[0]
-
-
-def _is_view_of(array: Any, known: Container[int]) -> bool:
-    return id(array.base) in known

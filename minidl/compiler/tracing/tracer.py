@@ -26,7 +26,8 @@ from minidl.compiler.guards.locations import Location
 from minidl.compiler.stand_ins.symbols import Symbol
 from minidl.compiler.tracing.arguments import AnyOf, Flat, Input, Key, constant_key, is_number
 from minidl.compiler.tracing.mutations import Traced, trace
-from minidl.compiler.tracing.recording import Recording, Replay, TracePlan
+from minidl.compiler.tracing.recording import Recording, TracePlan
+from minidl.compiler.tracing.replay import Replay
 from minidl.support import tree
 from minidl.support.errors import TraceError
 
