@@ -1,6 +1,6 @@
 """ResNeXt-50, 32×4d: ResNet-50 with 3×3 convolutions that are twice as wide, and in 32 groups."""
 
-from minidl.models.parts import HeConvolution
+from minidl.models.backbone import HeConvolution
 from minidl.models.resnet import Bottleneck, ResNet
 
 GROUPS = 32

@@ -8,8 +8,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.spec import Shape
 from minidl.layers import Convolution, Dense, GlobalAveragePooling, Layer, LayerNorm, Sequential, init
 from minidl.layers.init import Initialiser
-from minidl.models.parts import Backbone
-from minidl.models.pretrained import with_weights
+from minidl.models.backbone import Backbone, with_weights
 from minidl.support.arguments import integer
 
 EPS = 1e-6

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import AveragePooling, BatchNorm, Dense, GlobalAveragePooling, Layer, MaxPooling, ReLU
-from minidl.models.parts import Backbone, HeConvolution
-from minidl.models.pretrained import with_weights
+from minidl.models.backbone import Backbone, HeConvolution, with_weights
 from minidl.support.arguments import integer
 
 GROWTH = 32  # Each layer of a block adds this many channels.

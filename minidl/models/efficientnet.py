@@ -5,8 +5,7 @@ import os
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Convolution, Dense, GlobalAveragePooling, Layer, Sequential
-from minidl.models.parts import Backbone, HeConvolution
-from minidl.models.pretrained import with_weights
+from minidl.models.backbone import Backbone, HeConvolution, with_weights
 from minidl.support.arguments import integer
 
 EXPANSION = 6

@@ -14,9 +14,9 @@ import numpy as np
 
 from minidl.ir.dtypes import Array
 from minidl.layers import MLP, Dense, Layer, LayerNorm, RMSNorm, RotaryPositions, SelfAttention, TransformerBlock
+from minidl.models.config import Options
 from minidl.models.encoders import Bert, ClassHead, MaskedTokenHead, VisionTransformer
 from minidl.models.language import LanguageModel
-from minidl.models.options import Options
 
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]

@@ -9,11 +9,11 @@ import numpy as np
 
 from minidl.ir.dtypes import INT64, Array
 from minidl.layers import Dense, Layer
+from minidl.models.config import Options
 from minidl.models.encoders import VisionTransformer
 from minidl.models.families import ARCHITECTURES, Architecture
+from minidl.models.hub import CONFIG, AbsentFileError, Source, read_json, read_weights
 from minidl.models.language import LanguageModel
-from minidl.models.options import Options
-from minidl.models.pretrained import CONFIG, AbsentFileError, Source, read_json, read_weights
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 
 PREPROCESSING = "preprocessor_config.json"

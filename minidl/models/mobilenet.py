@@ -2,7 +2,7 @@
 
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Dense, Dropout, GlobalAveragePooling, Layer, ReLU6, Sequential
-from minidl.models.parts import HeConvolution
+from minidl.models.backbone import HeConvolution
 from minidl.support.arguments import integer
 
 # Expansion, channels, blocks, and the stride of the first block.

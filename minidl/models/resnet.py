@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Dense, GlobalAveragePooling, Layer, MaxPooling, Sequential
-from minidl.models.parts import Backbone, HeConvolution
-from minidl.models.pretrained import with_weights
+from minidl.models.backbone import Backbone, HeConvolution, with_weights
 from minidl.support.arguments import integer
 
 

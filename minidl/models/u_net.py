@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Convolution, Layer, ReLU, Sequential, TransposedConvolution
-from minidl.models.parts import HeConvolution
+from minidl.models.backbone import HeConvolution
 from minidl.support.arguments import integer, sizes
 
 

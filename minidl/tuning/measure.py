@@ -11,8 +11,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import cached_property
-from minidl.tuning import attention_oracle
-from minidl.tuning import oracle as contraction_oracle
+from minidl.tuning import attention_oracle, contraction_oracle
 from minidl.tuning.solver import Binding
 
 GUARD_BYTES = 4096

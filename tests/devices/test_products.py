@@ -10,7 +10,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.ops.products import Matmul
-from minidl.tuning import oracle
+from minidl.tuning import contraction_oracle
 from minidl.tuning.measure import Bench
 from tests.support.arrays import assert_close
 from tests.support.candidates import every_binding
@@ -59,10 +59,10 @@ def test_every_candidate_is_right_and_stays_in_its_buffers(device, name, fixed_s
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_oracle_agrees_with_numpy(name):
     problem = PROBLEMS[name]
-    arrays = oracle.operands(problem)
+    arrays = contraction_oracle.operands(problem)
     a, b, *terms = (
         strided(np.resize(array, spec.span).view(UINT8), 0, spec).astype(FLOAT64)
         for array, spec in zip(arrays, problem.inputs, strict=True)
     )
     expected = np.maximum(a @ b + sum(terms), 0) if terms else a @ b
-    assert_close(oracle.results(problem, arrays)[0], expected.transpose(problem.outputs[0].order), 1e-6)
+    assert_close(contraction_oracle.results(problem, arrays)[0], expected.transpose(problem.outputs[0].order), 1e-6)

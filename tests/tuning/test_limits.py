@@ -13,7 +13,7 @@ import minidl as md
 from minidl import layers
 from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minidl.ir.scope import PREFERENCES, Scope
-from minidl.tuning import database, measure, oracle
+from minidl.tuning import contraction_oracle, database, measure
 from minidl.tuning.slices import Sliced
 from minidl.tuning.solver import Binding, plain
 from tests.devices.gpu.candidates import geometries, in_float64, operands, problems, run
@@ -34,10 +34,12 @@ def drawn_problems(draw, dtype):
 @given(drawn_problems(FLOAT64))
 def test_the_oracle_agrees_with_the_reference_on_the_whole_batch(drawn):
     for problem in drawn:
-        few = oracle.operands(problem)
+        few = contraction_oracle.operands(problem)
         whole = [np.resize(a, [s.shape[i] for i in (0, 2, 3, 1)]) for a, s in zip(few, problem.inputs, strict=True)]
         exact = in_float64(problem, [array.transpose(0, 3, 1, 2) for array in whole]).transpose(0, 2, 3, 1)
-        np.testing.assert_allclose(np.resize(oracle.results(problem, few)[0], exact.shape), exact, atol=1e-12)
+        np.testing.assert_allclose(
+            np.resize(contraction_oracle.results(problem, few)[0], exact.shape), exact, atol=1e-12
+        )
 
 
 @anywhere

@@ -10,7 +10,7 @@ from typing import Any
 from minidl import ops
 from minidl.core.tensor import Tensor
 from minidl.layers import BatchNorm, Layer
-from minidl.models.parts import head_of
+from minidl.models.backbone import head_of
 from minidl.optim import OneCycle
 
 BODY_SHARE = 0.01  # The body's rate is this share of the head's.

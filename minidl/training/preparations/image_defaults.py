@@ -9,10 +9,10 @@ from minidl.data.image_files import PHOTOGRAPH, SMALL_SIDE, shapes_of
 from minidl.data.images import LARGEST_SIDE, Fit
 from minidl.ir.spec import Shape
 from minidl.layers import Layer
+from minidl.models.backbone import timm_config
 from minidl.models.convnext import ConvNeXt
 from minidl.models.encoders import VisionTransformer
 from minidl.models.loading import is_transformer
-from minidl.models.pretrained import timm_config
 from minidl.support.errors import ArgumentError
 from minidl.training import networks
 from minidl.training.preparations import fine_tuning

@@ -5,75 +5,23 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from minidl.core import tensor_file
 from minidl.ir.dtypes import FLOATS, Array
-from minidl.models.parts import Backbone
-from minidl.support.errors import ArgumentError, FileError, MinidlError
+from minidl.support.errors import FileError
 
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # the mean and deviation of red, green and blue
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 Source = str | os.PathLike[str]
-_Model = TypeVar("_Model", bound=Backbone)
 
 
 class AbsentFileError(FileError):
     """A model has no file of this name."""
-
-
-class _Inputs(msgspec.Struct):
-    mean: tuple[float, float, float] = IMAGENET[0]
-    std: tuple[float, float, float] = IMAGENET[1]
-
-
-class TimmConfig(msgspec.Struct):
-    """What minidl reads of the config that timm publishes beside its weights."""
-
-    architecture: str | None = None
-    pretrained_cfg: _Inputs = msgspec.field(default_factory=_Inputs)
-    model_args: dict[str, Any] = {}
-
-
-def timm_config(source: Source) -> TimmConfig:
-    """Return a source's config. Weights without one are taken to be for ImageNet's statistics."""
-    try:
-        return msgspec.convert(read_json(source, CONFIG), TimmConfig)
-    except AbsentFileError:
-        return TimmConfig()
-    except msgspec.ValidationError as error:
-        raise FileError(f"the {CONFIG} of {source} is not one of timm's for RGB images: {error}.") from None
-
-
-def with_weights(model: _Model, architecture: str, source: Source | None) -> _Model:
-    """Return the model with timm's weights, if there is a source. Its head keeps its own if theirs do not fit it."""
-    if source is None:
-        return model
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"pretrained is a name such as 'timm/resnet18.a1_in1k', or a file, but got {source!r:.80}.")
-    weights = read_weights(source) if is_on_hub(source) or os.path.isdir(source) else finite_arrays(Path(source))
-    # Some variants have the same weights but other padding or activations, so only the config tells them apart.
-    config = timm_config(source)
-    if config.architecture not in (None, architecture) or config.model_args:
-        variant = f"{config.architecture} with {config.model_args}" if config.model_args else config.architecture
-        raise FileError(f"{os.fspath(source)} holds the weights of another network: {variant}, not {architecture}.")
-    model.setup((3, 224, 224))  # so that every saved shape is checked against the architecture's
-    head = model.head_path
-    fresh = {name: x.numpy() for name, x in model._named_variables() if name.startswith(f"{head}.")}
-    saved = weights.get(f"{head}.weight")
-    if saved is None or saved.shape[:1] != fresh[f"{head}.weight"].shape[:1]:
-        weights |= fresh
-    try:
-        model.load_state_dict(weights)
-    except MinidlError as error:
-        raise FileError(f"{os.fspath(source)} holds the weights of another network: {error}") from None
-    model.input_statistics = config.pretrained_cfg.mean, config.pretrained_cfg.std
-    return model
 
 
 def finite_arrays(path: Path) -> dict[str, Array]:
