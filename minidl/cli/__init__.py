@@ -27,8 +27,9 @@ COMMANDS = {
     "cache": cache,
     **dict.fromkeys(driver_flags.PRECISIONS, conv),
 }
+EXAMPLE = "Start with `minidl train photos` or `minidl train table.csv --label price`. Each command has a --help."
 FAILED, BAD_USAGE = 1, 2
-INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+INTERRUPTED, PIPE_CLOSED = 130, 141  # A shell reports SIGINT and SIGPIPE by these.
 
 
 class _UsageError(Exception):
@@ -40,16 +41,26 @@ class _Parser(argparse.ArgumentParser):
         raise _UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsed(argv: Sequence[str]) -> argparse.Namespace:
     # Without abbreviations, a new flag cannot break a script that shortened an old one.
-    parser = _Parser(prog="minidl", description="Train neural networks.", allow_abbrev=False)
+    parser = _Parser(prog="minidl", description="Train neural networks.", epilog=EXAMPLE, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"minidl {__version__}")
-    commands = parser.add_subparsers(title="commands", required=True)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, module in COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        precision = driver_flags.PRECISIONS.get(name, "fp32")
+        summary = module.__doc__ if precision == "fp32" else f"The same as conv, in {precision}."
+        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run=module.run, command=name)
-    return parser
+    arguments, left_over = parser.parse_known_args(argv)
+    if "command" not in arguments:
+        parser.error(f"name a command: {', '.join(COMMANDS)}")
+    if not left_over:
+        return arguments
+    if argv[0] != arguments.command or arguments.command == "cache":
+        return parser.parse_args(argv)
+    # Only this way of parsing finds a file that comes after a flag, as in `evaluate RUN --json DATA`.
+    return commands.choices[arguments.command].parse_intermixed_args(argv[1:])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -58,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A pipe gets each line when it is printed, and a path that the locale cannot spell is no error.
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parsed(sys.argv[1:] if argv is None else argv)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             arguments.run(arguments)

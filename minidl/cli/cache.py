@@ -8,7 +8,7 @@ from pathlib import Path
 from minidl.core.tensor_file import save_file
 from minidl.support.files import cache_folder
 from minidl.support.sizes import format_bytes
-from minidl.support.text import table
+from minidl.support.text import printable, table
 from minidl.tuning import database
 from minidl.tuning.records import Record
 
@@ -42,9 +42,11 @@ def _list(arguments: argparse.Namespace) -> None:
         best = min((trial for trial in record.candidates if trial.proven), key=lambda t: t.seconds, default=None)
         winner = [f"{1e3 * best.seconds:.4f}", format_bytes(best.workspace_bytes), best.algorithm] if best else [""] * 3
         context = f"{record.hardware}; {record.libraries}; {record.precision}"
-        by_context.setdefault(context, []).append([record.problem, str(len(record.candidates)), *winner])
+        by_context.setdefault(context, []).append(
+            list(map(printable, [record.problem, str(len(record.candidates)), *winner]))
+        )
     for context, rows in by_context.items():
-        print(context, table([["problem", "candidates", "ms", "workspace", "fastest"], *rows]), "", sep="\n")
+        print(printable(context), table([["problem", "candidates", "ms", "workspace", "fastest"], *rows]), "", sep="\n")
     print(f"{len(records)} records in {database.users_database().path}")
 
 

@@ -26,7 +26,7 @@ PLOT_FORMATS = ("png", "svg", "pdf")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     driver_flags.add_to(parser)
-    options.add_place(parser)
+    options.add_device_and_limit(parser.add_argument)
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw time against workspace, as .png, .svg or .pdf")
 

@@ -9,11 +9,11 @@ from minidl.training import open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run(parser)
-    options.add_device(parser)
     add = parser.add_argument
+    options.add_run(add)
+    options.add_device(add)
     add("data", nargs="?", metavar="DATA", help="as for train; only any held-out part counts (default: the run's own)")
-    options.add_reading(parser)
+    options.add_reading(add)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -24,13 +24,8 @@ def run(given: argparse.Namespace) -> None:
         print(json.dumps(result._record()))
         return
     if counts := result._class_counts():
-        heading = [
-            "class",
-            "right",
-            "pixels" if classifier.task == "segmentation" else "samples",
-            "recall",
-            "precision",
-        ]
+        counted = "pixels" if classifier.task == "segmentation" else "samples"
+        heading = ["class", "right", counted, "recall", "precision"]
         rows = [
             [printable(name), f"{right:,}", f"{count:,}", _share(right, count), _share(right, predicted)]
             for name, right, predicted, count in counts

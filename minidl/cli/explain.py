@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, options.DEFAULT
     add("--model", choices=models.NETWORKS, default="small_cnn", help="the network" + default)
     add("--precision", choices=PRECISIONS, default="fp32", help="weights stay in fp32" + default)
-    options.add_preference(parser)
+    options.add_device_and_limit(add)
+    options.add_preference(add)
     add("--profile", action="store_true", help="run it, and show each launch's time beside its floor")
 
 

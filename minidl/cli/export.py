@@ -8,7 +8,7 @@ from minidl.training import open_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run(parser)
+    options.add_run(parser.add_argument)
     parser.add_argument("path", metavar="OUT.onnx", help="the file to write")
 
 

@@ -25,9 +25,9 @@ from minidl.training.unlabelled import holds_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run(parser)
-    options.add_device(parser)
     add = parser.add_argument
+    options.add_run(add)
+    options.add_device(add)
     add("files", nargs="+", metavar="FILE", help="images, folders or zip files of them, tables or NPZ files")
     add("--out", type=Path, metavar="PATH", help="a table to write the predictions to, or a folder for masks")
     add("--json", action="store_true", help="print a JSON object for each sample")

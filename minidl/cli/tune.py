@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", choices=models.NETWORKS, help="a network to tune instead, with --input")
     step.add_to(parser, required=False)
     add("--precision", choices=PRECISIONS, help="the network's (default: fp32); a line names its own")
-    options.add_place(parser)
+    options.add_device_and_limit(add)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -58,20 +58,30 @@ class Reading:
     version: int = 2  # A run of version 1 must find the samples that it began with.
 
     @classmethod
-    def checked(
-        cls, label: Any = None, task: Any = None, group: Any = None, ignore: Any = None, skip_damaged: Any = False
-    ) -> Reading:
+    def checked(cls, label: Any, task: Any, group: Any, ignore: Any, skip_damaged: Any) -> Reading:
         """Return what a user asked for, in plain types."""
-        for what, name in (("label", label), ("group", group)):
-            if not isinstance(name, str | None):
-                raise ArgumentError(f"{what} is the name of a table's column, but got {name!r:.80}.")
-        ignore = () if ignore is None else ignore if isinstance(ignore, list | tuple) else [ignore]
-        if not all(isinstance(name, str) for name in ignore):
-            raise ArgumentError(f"ignore is a list of the names of a table's columns, but got {ignore!r:.80}.")
-        task = _OTHER_NAMES.get(task.lower(), task.lower()) if isinstance(task, str) else task
-        if not isinstance(task, str | None) or task not in (None, *TASKS):
-            raise ArgumentError(f"the task is one of {', '.join(TASKS)}, but got {task!r:.80}.")
-        return cls(label, task, group, tuple(ignore), flag("skip_damaged", skip_damaged))
+        label, group = column_name("label", label), column_name("group", group)
+        return cls(label, task_named(task), group, column_names(ignore), flag("skip_damaged", skip_damaged))
+
+
+def column_name(what: str, name: Any) -> str | None:
+    if not isinstance(name, str | None):
+        raise ArgumentError(f"{what} is the name of a table's column, but got {name!r:.80}.")
+    return name
+
+
+def column_names(ignore: Any) -> tuple[str, ...]:
+    names = () if ignore is None else ignore if isinstance(ignore, list | tuple) else [ignore]
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentError(f"ignore is a list of the names of a table's columns, but got {ignore!r:.80}.")
+    return tuple(names)
+
+
+def task_named(name: Any) -> str | None:
+    task = _OTHER_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else name
+    if not isinstance(task, str | None) or task not in (None, *TASKS):
+        raise ArgumentError(f"the task is one of {', '.join(TASKS)}, but got {name!r:.80}.")
+    return task
 
 
 class Records(Protocol):

@@ -1,16 +1,17 @@
-"""All that is needed to use a run's weights, beside the model's code."""
+"""What a run records of itself: all that is needed to use its weights, and to go on training them."""
 
 from typing import Any, Literal
 
 import msgspec
 
 from minidl.data.dataset import Column, Dataset, Reading
-from minidl.training.preparations import AnyPreparation, Arrays, Images, Table
-from minidl.training.tasks import AnyTask, Classification
+from minidl.training.preparations import AnyPreparation, Arrays
+from minidl.training.recipe import Recipe
+from minidl.training.tasks import AnyTask
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
-    """What is stored beside the weights."""
+    """All that is needed to use a run's weights, beside the model's code. It is stored in their files."""
 
     model: str
     config: dict[str, Any] | None = None  # A published model was made from this.
@@ -44,35 +45,19 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
         return self.began_in > 1 and dataset.training.counters == self.reading().counters
 
 
-class DescriptionOfVersion1(msgspec.Struct, frozen=True):
-    """What version 1 stored as `task`. The model took (input - mean) / std, with 8-bit images first in [0, 1]."""
+class Settings(msgspec.Struct, frozen=True):
+    """A run's settings.json."""
 
-    model: str
-    classes: tuple[str, ...]
-    shape: tuple[int, ...]
-    eight_bit: bool
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    columns: tuple[str, ...]
-    label: str | None
-    seed: int
-    fingerprint: str
+    data: str | None  # This is None for the slice of Fashion-MNIST, and for data from Python.
+    recipe: Recipe
+    description: Description
+    warnings: tuple[str, ...] = ()
+    precision_by_device: bool = False  # The user named none, so each device that the run goes on with gets its own.
 
     def __post_init__(self) -> None:
-        if len(self.shape) not in (1, 3) or min(self.shape) < 1:
-            raise ValueError(f"{self.shape} is no shape of a sample")
-        self.migrated()  # Whatever else is amiss then shows while the file is being read.
+        if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
+            raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
 
-    def migrated(self) -> Description:
-        kind = Table if self.columns else Images if len(self.shape) == 3 else Arrays
-        return Description(
-            model=self.model,
-            task=Classification(self.classes),
-            preparation=kind.of_version_1(self.shape, self.eight_bit, self.mean, self.std, self.columns),
-            columns=tuple(Column(name, "number") for name in self.columns),
-            label=self.label,
-            seed=self.seed,
-            fingerprint=self.fingerprint,
-            began_in=1,
-            chosen_on_held_out=True,
-        )
+    def kept_recipe(self) -> Recipe:
+        """Return the choices that hold when the run is resumed."""
+        return msgspec.structs.replace(self.recipe, precision=None) if self.precision_by_device else self.recipe

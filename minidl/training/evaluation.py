@@ -190,4 +190,4 @@ def _wilson(share: float, count: int) -> tuple[float, float]:
     pull = Z_95**2 / count
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return max(centre - half, 0.0), min(centre + half, 1.0)
+    return (centre - half if share > 0 else 0.0), (centre + half if share < 1 else 1.0)

@@ -74,29 +74,12 @@ def fit(
     those left out get defaults that suit the data or, on resuming, the run's own. `md.settings` stands for `--prefer`
     and `--workspace-limit`. Training begins with `md.seed(seed)`.
     """
+    flags = {name: value for name, value in locals().items() if name in Recipe.__struct_fields__}
     world.join()
     # Everything that is quick to refuse comes before the data, which may have to be downloaded.
-    recipe = Recipe(
-        model=networks.name_of(model),
-        pretrained=os.fspath(pretrained) if isinstance(pretrained, os.PathLike) else pretrained,
-        image_size=image_size,  # type: ignore[arg-type]
-        epochs=epochs,
-        batch_size=batch_size,
-        lr=lr,
-        seed=seed,
-        augment=augment,
-        mirror=mirror,
-        crop=crop,
-        head_epochs=head_epochs,
-        label=label,
-        task=task,
-        group=group,
-        ignore=ignore,  # type: ignore[arg-type]
-        validate=validate,
-        skip_damaged=skip_damaged,
-        precision=precision,
-        deterministic=deterministic,
-    ).checked()
+    flags["model"] = networks.name_of(model)
+    flags["pretrained"] = os.fspath(pretrained) if isinstance(pretrained, os.PathLike) else pretrained
+    recipe = Recipe(**flags).checked()
     place = find_device(device or (model._device if isinstance(model, Layer) else None))
     save_every, usual = real("the seconds between saves", save_every), current_scope().settings
     resume = flag("resume", resume, " Name the run's folder with out=.")

@@ -35,7 +35,7 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         own = data._fingerprint == description.fingerprint and data._seed in (None, description.seed)
         kept_apart = own and not data._only_copies_held_out
     else:
-        found = _own_data(description, run) if data is None else _read(data, description, label, skip_damaged)
+        found = _own_data(description, run, label) if data is None else _read(data, description, label, skip_damaged)
         samples, origin = found.held_out or found.training, f"the held-out part of {found.origin}"
         own = data is None or fingerprint(found, description.began_in) == description.fingerprint
         if kept_apart := own and (found.held_out is None or description.split):
@@ -82,14 +82,14 @@ def _read(data: Any, description: Description, label: str | None, skip_damaged: 
     return found
 
 
-def _own_data(description: Description, run: Path) -> Found:
+def _own_data(description: Description, run: Path, label: str | None = None) -> Found:
     settings = run_folder.read_settings(run)
     source, recipe = run_folder.recorded_data(settings, run), settings.recipe
     changed = FileError(f"{run} was trained on data that has changed, or came from Python. Name the data.")
     if source is None and (description.task.name != "classification" or description.group or description.columns):
         raise changed
     reading = replace(description.reading(), ignore=recipe.ignore or (), skip_damaged=bool(recipe.skip_damaged))
-    found = sources.read(source, reading)
+    found = sources.read(source, replace(reading, label=label or reading.label))
     if fingerprint(found, description.began_in) != description.fingerprint:
         raise changed
     return found

@@ -16,9 +16,8 @@ from minidl.models.encoders import VisionTransformer
 from minidl.support.errors import ArgumentError, FileError
 from minidl.training import networks, preparations, run_folder
 from minidl.training.classifier import Classifier
-from minidl.training.description import Description
+from minidl.training.description import Description, Settings
 from minidl.training.recipe import Recipe
-from minidl.training.run_folder import Settings
 from minidl.training.tasks import Custom, Loss, task_for
 
 
@@ -88,7 +87,7 @@ def _begun(
     if model is None:
         model = networks.make(name, None, task.outputs, recipe.pretrained or False)
     recipe = recipe.completed(model=name)
-    preparation = kind.fitted(training, recipe, model, dataset._roles)
+    preparation = kind.fitted(training, recipe, model)
     if loss is not None:  # The user's loss may not allow for images and masks that have moved.
         recipe = recipe.completed(augment=False)
     recipe = preparation.suited(recipe, training, model)

@@ -42,24 +42,3 @@ class Progress(msgspec.Struct):
     @property
     def epoch(self) -> int:
         return len(self.history) + 1
-
-
-class _MetricsOfVersion1(msgspec.Struct):
-    epoch: int
-    loss: float
-    accuracy: float
-    seconds: float
-
-
-class _BestOfVersion1(msgspec.Struct):
-    metrics: _MetricsOfVersion1
-
-
-class ProgressOfVersion1(Progress):
-    history: list[_MetricsOfVersion1] = []  # type: ignore[assignment]
-    best: _BestOfVersion1 | None = None
-
-    def migrated(self) -> Progress:
-        history = [Metrics(each.epoch, each.loss, {"accuracy": each.accuracy}, each.seconds) for each in self.history]
-        kept = Kept(self.best.metrics.epoch) if self.best else None
-        return Progress(history, kept, self.steps, self.samples, self.loss, self.seconds, self.spent)

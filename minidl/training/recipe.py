@@ -1,17 +1,33 @@
 """How a model is trained: what the user chose, and defaults that suit the data for the rest."""
 
 import math
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from minidl.data.dataset import Reading, batches
+from minidl.data.dataset import batches, column_name, column_names, task_named
 from minidl.data.images import checked_size
+from minidl.optim import SGD, AdamW, OneCycle, Optimizer
 from minidl.support.arguments import flag, integer, real
 from minidl.support.errors import ArgumentError
 
 MOMENTUM, WEIGHT_DECAY, LR = 0.9, 5e-4, 0.03
 MOST_EPOCHS = 10**9  # so that the count of steps fits the schedule's 64 bits
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "image_size": checked_size,
+    "epochs": partial(integer, "the number of epochs"),
+    "batch_size": partial(integer, "the batch size", least=2),  # Batch norm cannot train on one sample.
+    "lr": partial(real, "the learning rate"),
+    "seed": partial(integer, "a seed", least=0),
+    "head_epochs": partial(integer, "the number of head epochs", least=0),
+    "task": task_named,
+    "ignore": column_names,
+    **{name: partial(column_name, name) for name in ("label", "group")},
+    **{name: partial(flag, name) for name in ("augment", "mirror", "crop", "validate", "skip_damaged")},
+}
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,24 +55,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     def checked(self) -> "Recipe":
         """With every choice in its plain Python type."""
-        checks: dict[str, Any] = {
-            "image_size": checked_size,
-            "epochs": lambda value: integer("the number of epochs", value),
-            "batch_size": lambda value: integer("the batch size", value, least=2),  # batch norm cannot train on one
-            "lr": lambda value: real("the learning rate", value),
-            "seed": lambda value: integer("a seed", value, least=0),
-            "augment": lambda value: flag("augment", value),
-            "mirror": lambda value: flag("mirror", value),
-            "crop": lambda value: flag("crop", value),
-            "head_epochs": lambda value: integer("the number of head epochs", value, least=0),
-            "validate": lambda value: flag("validate", value),
-            "task": lambda value: Reading.checked(task=value).task,
-            "ignore": lambda value: Reading.checked(ignore=value).ignore,
-            "label": lambda value: Reading.checked(label=value).label,
-            "group": lambda value: Reading.checked(group=value).group,
-            "skip_damaged": lambda value: flag("skip_damaged", value),
-        }
-        recipe = Recipe(**{name: checks[name](v) if name in checks else v for name, v in self.chosen().items()})
+        recipe = Recipe(**{name: _CHECKS[name](v) if name in _CHECKS else v for name, v in self.chosen().items()})
         if (recipe.epochs or 0) > MOST_EPOCHS:
             raise ArgumentError(f"the number of epochs must be at most {MOST_EPOCHS:,}, but got {self.epochs}.")
         if recipe.pretrained == "" or not isinstance(recipe.pretrained, str | bool | None):
@@ -70,6 +69,16 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
 
     def completed(self, **defaults: Any) -> "Recipe":
         return Recipe(**defaults | self.chosen())
+
+    def optimizer(self, parameters: Iterable[Any], steps_per_epoch: int, adam: bool) -> Optimizer:
+        """Return AdamW, or else SGD with momentum, under one cycle that peaks at `lr`."""
+        assert self.lr and self.epochs
+        schedule = OneCycle(self.lr, self.epochs * steps_per_epoch)
+        return AdamW(parameters, schedule) if adam else SGD(parameters, schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
+
+    def require_no_image_flags(self) -> None:
+        if self.image_size or self.augment or self.mirror or self.crop or self.pretrained:
+            raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
 
     def continuing(self, saved: "Recipe", run: object) -> "Recipe":
         """A resumed run keeps what it began with, but for its length, its arithmetic and where its model's file is."""

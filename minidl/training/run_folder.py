@@ -14,9 +14,9 @@ from minidl.core import tensor_file
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.data.identity import Seen
 from minidl.support.errors import FileError
-from minidl.training.description import Description, DescriptionOfVersion1
-from minidl.training.progress import Progress, ProgressOfVersion1
-from minidl.training.recipe import Recipe
+from minidl.training.description import Description, Settings
+from minidl.training.progress import Progress
+from minidl.training.version_1 import OldDescription, OldProgress, OldSettings
 
 VERSION = 2
 DEFAULT_PARENT = Path("runs")
@@ -29,42 +29,15 @@ _LOCK = ".lock"
 T = TypeVar("T")
 
 
-class Settings(msgspec.Struct, frozen=True):
-    """A run's settings.json."""
-
-    data: str | None  # None for the slice, and for data from Python
-    recipe: Recipe
-    description: Description
-    warnings: tuple[str, ...] = ()
-    precision_by_device: bool = False  # The user named none, so each device that the run goes on with gets its own.
-
-    def __post_init__(self) -> None:
-        if None in (self.recipe.model, self.recipe.epochs, self.recipe.batch_size, self.recipe.lr):
-            raise ValueError("its recipe needs a model, epochs, a batch size and a rate")
-
-    def kept_recipe(self) -> Recipe:
-        """Return the choices that hold when the run is resumed."""
-        return msgspec.structs.replace(self.recipe, precision=None) if self.precision_by_device else self.recipe
-
-
-class _SettingsOfVersion1(msgspec.Struct, frozen=True):
-    data: str | None
-    recipe: Recipe
-    task: DescriptionOfVersion1
-
-    def __post_init__(self) -> None:
-        self.migrated()
-
-    def migrated(self) -> Settings:
-        recipe = self.recipe.completed(crop=len(self.task.shape) == 3, mirror=self.recipe.augment)
-        return Settings(self.data, recipe, self.task.migrated())
-
-
-def parsed(value: Any, kind: type[T], path: Path) -> T:
+def _parsed(value: Any, version: Any, kind: type[T], old_kind: Any, path: Path) -> T:
+    """Return a record from a file's JSON, checked. One of version 1 is read as `old_kind`, and migrated."""
     try:
-        return msgspec.convert(value, kind)
+        if msgspec.convert(version, int) > VERSION:
+            raise FileError(f"{path} has version {version}, but this minidl reads up to {VERSION}. Upgrade.")
+        record: T = msgspec.convert(value, old_kind).migrated() if version == 1 else msgspec.convert(value, kind)
     except ValueError as error:
         raise FileError(f"{path} is damaged: {error}. Restore it from a copy, or start a new run.") from None
+    return record
 
 
 def write_settings(folder: Path, settings: Settings) -> None:
@@ -78,15 +51,7 @@ def read_settings(folder: Path) -> Settings:
         version = settings["version"]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise FileError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
-    if _checked_version(version, path) == 1:
-        return parsed(settings, _SettingsOfVersion1, path).migrated()
-    return parsed(settings, Settings, path)
-
-
-def _checked_version(version: Any, path: Path) -> int:
-    if (number := parsed(version, int, path)) > VERSION:
-        raise FileError(f"{path} has version {number}, but this minidl reads up to {VERSION}. Upgrade.")
-    return number
+    return _parsed(settings, version, Settings, OldSettings, path)
 
 
 def header(**parts: Description | Progress) -> dict[str, Any]:
@@ -95,18 +60,14 @@ def header(**parts: Description | Progress) -> dict[str, Any]:
 
 
 def description_in(header: Mapping[str, Any], path: Path) -> Description:
-    version = _checked_version(header.get("run_version", 1), path)
-    if ("task" if version == 1 else "description") not in header:
+    version = header.get("run_version", 1)
+    if (stored := header.get("task" if version == 1 else "description")) is None and version in (1, VERSION):
         raise FileError(f"{path} does not describe its task. Give a run's folder, or its best or latest weights.")
-    if version == 1:
-        return parsed(header["task"], DescriptionOfVersion1, path).migrated()
-    return parsed(header["description"], Description, path)
+    return _parsed(stored, version, Description, OldDescription, path)
 
 
 def progress_in(header: Mapping[str, Any], path: Path) -> Progress:
-    if _checked_version(header.get("run_version", 1), path) == 1:
-        return parsed(header.get("progress"), ProgressOfVersion1, path).migrated()
-    return parsed(header.get("progress"), Progress, path)
+    return _parsed(header.get("progress"), header.get("run_version", 1), Progress, OldProgress, path)
 
 
 def write_seen(folder: Path, seen: Seen) -> None:

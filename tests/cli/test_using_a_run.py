@@ -109,6 +109,9 @@ def test_a_table_gets_the_tabular_network_and_its_own_split_is_found_again(comma
     write_pictures(Path("pictures"))
     for line, message in (
         ("predict runs/1 pictures", "trained on floats of shape (3,)"),
+        ("predict runs/1 pictures", "got image files. Give it a table with the columns 'mass', "),
+        ("evaluate runs/1 --label mass", "one of the model's features"),
+        ("evaluate runs/1 --json gone.csv", "cannot read gone.csv"),
         ("predict runs/1 gone.csv", "no file gone.csv"),
         (f"evaluate runs/1 {write_table(Path('c.csv'), ('cat', 'dog', 'owl'))}", "class 'owl'"),
         ("evaluate pictures a.csv", "holds no run"),

@@ -3,24 +3,22 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from minidl import ops
 from minidl.core import random
-from minidl.core.tensor import Tensor
 from minidl.data.counters import zeroed
-from minidl.data.dataset import Column, Samples
+from minidl.data.dataset import Samples
 from minidl.data.lazy import Lazy
 from minidl.ir.dtypes import FLOAT32, INT64, UINT8, Array, DType
 from minidl.ir.spec import Shape
 from minidl.layers import Embedding, Layer
-from minidl.optim import AdamW, OneCycle, Optimizer
+from minidl.optim import Optimizer
 from minidl.support.errors import ArgumentError, MinidlError
-from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
+from minidl.support.text import some_of
+from minidl.training.preparations.base import Floats, Normalised, Preparation, of_another_kind, some_inputs, statistics
 from minidl.training.recipe import LR, Recipe, batch_size_for, epochs_for
 
 ADAM_LR = 0.005
@@ -64,9 +62,8 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         return "dense" if len(training.inputs.shape) == 2 else "signal_cnn"
 
     @classmethod
-    def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
-        if recipe.image_size or recipe.augment or recipe.mirror or recipe.crop or recipe.pretrained:
-            raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
+    def fitted(cls, training: Samples, recipe: Recipe, model: Layer) -> Self:
+        recipe.require_no_image_flags()
         values = some_inputs(training)
         shape = values.shape[1:][-2:]
         if _whole(values).all() and _takes_tokens(model, shape):
@@ -84,10 +81,6 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
             counters=training.counters,
         )
 
-    @classmethod
-    def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
-        return cls(shape, mean, std)
-
     def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         batch_size = recipe.batch_size or batch_size_for(len(training), 128)
         epochs = epochs_for(len(training), batch_size, fewest=10, steps=1000, most=100)
@@ -97,10 +90,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         )
 
     def optimizer(self, model: Layer, recipe: Recipe, steps_per_epoch: int) -> Optimizer:
-        if not self.adam:
-            return super().optimizer(model, recipe, steps_per_epoch)
-        assert recipe.lr and recipe.epochs
-        return AdamW(model.parameters(), OneCycle(recipe.lr, recipe.epochs * steps_per_epoch))
+        return recipe.optimizer(model.parameters(), steps_per_epoch, self.adam)
 
     @property
     def dtype(self) -> DType:
@@ -109,10 +99,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
     def conformed(self, samples: Samples) -> Samples:
         inputs = samples.inputs
         if inputs.dtype == UINT8 or _long_axes(inputs.shape[1:]) != _long_axes(self.shape):
-            raise ArgumentError(
-                f"this model was trained on {'tokens' if self.tokens else 'floats'} of shape {self.shape}, but got "
-                f"{inputs.dtype} of shape {inputs.shape[1:]}. Give it samples of the kind that it was trained on."
-            )
+            raise of_another_kind(samples, f"{'tokens' if self.tokens else 'floats'} of shape {self.shape}")
         if (inputs.shape[1:], inputs.dtype) == (self.shape, self.dtype):
             return samples
         if isinstance(inputs, np.ndarray):
@@ -129,8 +116,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         return inputs.reshape(-1, *self.shape).astype(self.dtype, copy=False)
 
     def network(self, model: Layer) -> Layer:
-        network = Normalised(model, self.mean, self.std, len(self.shape), self.axis)
-        return _WithoutCounters(network, self.shape, self.counters) if self.counters and not self.tokens else network
+        return Normalised(model, self.mean, self.std, self.shape, self.axis, () if self.tokens else self.counters)
 
     def faults(self, samples: Samples) -> dict[int, str]:
         if not isinstance(inputs := samples.inputs, np.ndarray):
@@ -156,19 +142,8 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
         )
 
 
-class _WithoutCounters(Layer):
-    """A network that gets zeros for the columns that number the rows, so that its input keeps the user's width."""
-
-    def __init__(self, network: Layer, shape: Shape, counters: tuple[int, ...]) -> None:
-        super().__init__()
-        self.network, self.is_counter = network, np.isin(np.arange(math.prod(shape)), counters).reshape(shape)
-
-    def forward(self, x: Tensor) -> Any:
-        return self.network(ops.where(self.is_counter, 0, x))
-
-
 def _warn_of_counters(counters: tuple[int, ...]) -> None:
-    columns = ", ".join(f"x[:, {counter}]" for counter in counters[:12]) + ", …" * (len(counters) > 12)
+    columns = some_of([f"x[:, {counter}]" for counter in counters])
     warnings.warn(
         f"the model does not get what only numbers the rows: {columns}. To use such a column as a measurement, such "
         "as a year, scale it to lie between 0 and 1.",

@@ -1,18 +1,22 @@
 """What every kind of input offers to training, to prediction and to export."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
 
+from minidl import ops
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor
-from minidl.data.dataset import Column, Samples
+from minidl.data.dataset import Samples
 from minidl.ir.dtypes import FLOAT32, FLOAT64, UINT8, Array, DType
+from minidl.ir.spec import Shape
 from minidl.layers import Layer
-from minidl.optim import SGD, OneCycle, Optimizer
-from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe
+from minidl.optim import Optimizer
+from minidl.support.errors import ArgumentError
+from minidl.training.recipe import Recipe
 from minidl.training.tasks import Loss
 
 MEASURED_VALUES = 2**24  # A mean and a deviation are measured on no more values than this.
@@ -36,7 +40,7 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
         raise NotImplementedError
 
     @classmethod
-    def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
+    def fitted(cls, training: Samples, recipe: Recipe, model: Layer) -> Self:
         raise NotImplementedError
 
     def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
@@ -85,9 +89,7 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
         return loss(network(inputs), labels)
 
     def optimizer(self, model: Layer, recipe: Recipe, steps_per_epoch: int) -> Optimizer:
-        assert recipe.lr and recipe.epochs
-        schedule = OneCycle(recipe.lr, recipe.epochs * steps_per_epoch)
-        return SGD(model.parameters(), schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
+        raise NotImplementedError
 
     def begin_epoch(self, model: Layer, recipe: Recipe, epoch: int) -> None:
         """Choose what trains in this epoch. A resumed run calls it again, perhaps halfway through the epoch."""
@@ -108,16 +110,32 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
 
 
 class Normalised(Layer):
-    """A model that gets `(x - mean) / std`, with a value for each position along `axis`. 8-bit images are in [0, 1]."""
+    """A model that gets `(x - mean) / std`, with a value for each position along `axis`. 8-bit images are in [0, 1].
 
-    def __init__(self, model: Layer, mean: Floats, std: Floats, rank: int, axis: int = 0) -> None:
+    It gets zeros at the flat positions `zeroed`, so that an input keeps its width though those columns are no features.
+    """
+
+    def __init__(
+        self, model: Layer, mean: Floats, std: Floats, shape: Shape, axis: int = 0, zeroed: Sequence[int] = ()
+    ) -> None:
         super().__init__()
-        spread = (1, *(-1 if each == axis else 1 for each in range(rank)))
+        spread = (1, *(-1 if each == axis else 1 for each in range(len(shape))))
         self.model, self.mean, self.std = model, *(np.array(x, FLOAT32).reshape(spread) for x in (mean, std))
+        self.zeroed = np.isin(np.arange(math.prod(shape)), zeroed).reshape(shape) if zeroed else None
 
     def forward(self, x: Tensor) -> Any:
         x = x.astype(FLOAT32) / 255 if x.dtype == UINT8 else x
+        x = x if self.zeroed is None else ops.where(self.zeroed, 0, x)
         return self.model((x - self.mean) / self.std if self.mean.size else x)
+
+
+def of_another_kind(
+    samples: Samples, taken: str, advice: str = "samples of the kind that it was trained on"
+) -> ArgumentError:
+    """Return the error for samples that a model cannot take, as it was trained on what `taken` says."""
+    inputs = samples.inputs
+    got = f"{inputs.dtype} of shape {inputs.shape[1:]}" if samples.files is None else "image files"
+    return ArgumentError(f"this model was trained on {taken}, but got {got}. Give it {advice}.")
 
 
 def some_inputs(samples: Samples) -> Array:

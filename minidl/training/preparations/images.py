@@ -1,7 +1,6 @@
-"""Images."""
+"""Images, of 8 bits or floats."""
 
 import json
-from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -9,18 +8,17 @@ import numpy as np
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor
 from minidl.data import images, lazy
-from minidl.data.dataset import Column, Samples, resized
+from minidl.data.dataset import Samples, resized
 from minidl.data.image_files import SMALL_SIDE
 from minidl.data.images import Decoding
 from minidl.data.lazy import Lazy
 from minidl.ir.dtypes import UINT8, Array
-from minidl.ir.spec import Shape
 from minidl.layers import Layer
-from minidl.optim import SGD, AdamW, OneCycle, Optimizer
+from minidl.optim import Optimizer
 from minidl.support.errors import ArgumentError
 from minidl.training.preparations import augmentation, fine_tuning, image_defaults
-from minidl.training.preparations.base import Floats, Normalised, Preparation, some_inputs, statistics
-from minidl.training.recipe import MOMENTUM, WEIGHT_DECAY, Recipe
+from minidl.training.preparations.base import Floats, Normalised, Preparation, of_another_kind, some_inputs, statistics
+from minidl.training.recipe import Recipe
 from minidl.training.tasks import Loss
 
 
@@ -44,7 +42,7 @@ class Images(Preparation, frozen=True, tag="images"):
         return image_defaults.model_for(training, recipe)
 
     @classmethod
-    def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
+    def fitted(cls, training: Samples, recipe: Recipe, model: Layer) -> Self:
         inputs, expected = training.inputs, getattr(model, "input_statistics", None)
         channels, size = inputs.shape[1], image_defaults.size_for(training, recipe, model)
         if recipe.crop and training.task == "segmentation":
@@ -59,10 +57,6 @@ class Images(Preparation, frozen=True, tag="images"):
         decoding, (mean, std) = Decoding(fit, lazy.value_range(Lazy.of(inputs))), expected or ((), ())
         return cls((3 if expected else channels, *size), True, mean, std, decoding, adam)
 
-    @classmethod
-    def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
-        return cls(shape, eight_bit, mean, std, images.FIRST_RELEASE)
-
     def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         return image_defaults.suited(recipe, training, model, self.shape)
 
@@ -71,15 +65,11 @@ class Images(Preparation, frozen=True, tag="images"):
 
     def conformed(self, samples: Samples) -> Samples:
         if (samples.inputs.dtype == UINT8) != self.eight_bit and not self.decoding.value_range:
-            taken = "8-bit images" if self.eight_bit else f"floats of shape {self.shape}"
-            raise ArgumentError(
-                f"this model was trained on {taken}, but got {samples.inputs.dtype} of shape "
-                f"{samples.inputs.shape[1:]}. Give it samples of the kind that it was trained on."
-            )
+            raise of_another_kind(samples, "8-bit images" if self.eight_bit else f"floats of shape {self.shape}")
         return resized(samples, self.shape, self.decoding)
 
     def network(self, model: Layer) -> Layer:
-        return Normalised(model, self.mean, self.std, len(self.shape))
+        return Normalised(model, self.mean, self.std, self.shape)
 
     def remarks(self, samples: Samples) -> list[str]:
         inputs = samples.inputs
@@ -139,9 +129,7 @@ class Images(Preparation, frozen=True, tag="images"):
         if recipe.head_epochs is not None:
             body_lr = recipe.lr * fine_tuning.BODY_SHARE
             groups = fine_tuning.groups(model, body_lr, recipe.head_epochs * steps_per_epoch, steps)
-        if self.adam:
-            return AdamW(groups, OneCycle(recipe.lr, steps))
-        return SGD(groups, OneCycle(recipe.lr, steps), MOMENTUM, WEIGHT_DECAY, nesterov=True)
+        return recipe.optimizer(groups, steps_per_epoch, self.adam)
 
     def begin_epoch(self, model: Layer, recipe: Recipe, epoch: int) -> None:
         if recipe.head_epochs is not None:

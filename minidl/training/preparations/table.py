@@ -14,14 +14,14 @@ from minidl.core.tensor import Tensor
 from minidl.data.dataset import FEATURE_ROLES, Column, Samples
 from minidl.data.table.rows import UNKNOWN, Rows
 from minidl.ir.dtypes import FLOAT32, UINT8
-from minidl.ir.spec import Shape
 from minidl.layers import Layer
-from minidl.optim import Adam, AdamW, OneCycle, Optimizer
+from minidl.optim import Adam, OneCycle, Optimizer
 from minidl.support.errors import ArgumentError
+from minidl.support.text import listed
 from minidl.training.networks.tabular import MEMBERS, TableNetwork
 from minidl.training.preparations.arrays import ADAM_LR, FEWEST_TO_VALIDATE
-from minidl.training.preparations.base import Floats, Preparation
-from minidl.training.preparations.table_encoding import Encoder, Feature, Scale, fitted_category, fitted_number
+from minidl.training.preparations.base import Preparation, of_another_kind
+from minidl.training.preparations.table_encoding import Encoder, Feature, fitted_category, fitted_number
 from minidl.training.recipe import Recipe, batch_size_for, epochs_for
 from minidl.training.tasks import Loss
 
@@ -46,9 +46,8 @@ class Table(Preparation, frozen=True, tag="table"):
         return "tabular"
 
     @classmethod
-    def fitted(cls, training: Samples, recipe: Recipe, model: Layer, columns: Sequence[Column]) -> Self:
-        if recipe.image_size or recipe.augment or recipe.mirror or recipe.crop or recipe.pretrained:
-            raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
+    def fitted(cls, training: Samples, recipe: Recipe, model: Layer) -> Self:
+        recipe.require_no_image_flags()
         records, count = training.records, len(training)
         assert isinstance(records, Rows)
         roles = [column.role for column in records.features]
@@ -65,11 +64,6 @@ class Table(Preparation, frozen=True, tag="table"):
         )
         return cls((len(features),), features, count, training.task == "regression")
 
-    @classmethod
-    def of_version_1(cls, shape: Shape, eight_bit: bool, mean: Floats, std: Floats, columns: Sequence[str]) -> Self:
-        scales = (Scale(*each) for each in zip(mean, std, strict=True))
-        return cls(shape, tuple(Feature(name, "number", scales=(s,)) for name, s in zip(columns, scales, strict=True)))
-
     def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         """The default network is kept from overfitting by its penalty. Any other needs its epoch chosen."""
         count, is_default = len(training), isinstance(model, TableNetwork)
@@ -84,12 +78,10 @@ class Table(Preparation, frozen=True, tag="table"):
         )
 
     def optimizer(self, model: Layer, recipe: Recipe, steps_per_epoch: int) -> Optimizer:
+        if not (self.rows and isinstance(model, TableNetwork)):
+            return recipe.optimizer(model.parameters(), steps_per_epoch, adam=self.rows > 0)
         assert recipe.lr and recipe.epochs
         steps = recipe.epochs * steps_per_epoch
-        if not self.rows:
-            return super().optimizer(model, recipe, steps_per_epoch)
-        if not isinstance(model, TableNetwork):
-            return AdamW(model.parameters(), OneCycle(recipe.lr, steps))
         rate, faster = (OneCycle(recipe.lr * factor, steps, pct_start=0.1) for factor in (1, GATES_FASTER))
         others = [variable for variable in model.parameters() if variable is not model.gates]
         groups: list[dict[str, Any]] = [{"params": others}, {"params": [model.gates], "lr": faster}]
@@ -117,10 +109,8 @@ class Table(Preparation, frozen=True, tag="table"):
     def conformed(self, samples: Samples) -> Samples:
         inputs, records = samples.inputs, samples.records
         if inputs.dtype == UINT8 or inputs.shape[1:] != self.shape:
-            raise ArgumentError(
-                f"this model was trained on floats of shape {self.shape}, but got {inputs.dtype} of shape "
-                f"{inputs.shape[1:]}. Give it samples of the kind that it was trained on."
-            )
+            columns = listed([feature.name for feature in self.features])
+            raise of_another_kind(samples, f"floats of shape {self.shape}", f"a table with the columns {columns}")
         if isinstance(records, Rows):
             self._require_roles(records.features)
         if not (categorical := [n for n, feature in enumerate(self.features) if feature.role == "category"]):
