@@ -68,7 +68,8 @@ class Trace:
 
 def escaped() -> TraceError:
     return TraceError(
-        "this tensor was made inside a compiled function and has no value outside it. Return it from that function."
+        "this tensor was made inside a compiled function, or by a model's setup, summary or export, and has no value "
+        "outside that. Return it from the function, or keep it in an attribute of the layer."
     )
 
 
@@ -98,7 +99,9 @@ def refuse_read(tensor: Tensor) -> NoReturn:
         raise escaped()
     trace.wanted.append(tensor)
     as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
+    is_array = tensor._device is None and not tensor._number
+    as_array = " A NumPy argument is a tensor here: for np.asarray(x, dtype), write x.astype(dtype)." * is_array
     raise TraceError(
         f"{users_line()} reads the value of a {tensor._spec} tensor inside {trace.name}, where values do not exist "
-        f"yet. {trace.advice}{as_index}"
+        f"yet. {trace.advice}{as_index}{as_array}"
     )

@@ -90,5 +90,5 @@ __all__ = [
     "init",
 ]
 
-if not TYPE_CHECKING:  # which would take the module to have every name
+if not TYPE_CHECKING:  # A type checker that saw this would take the module to have every name.
     __getattr__ = _torch_names.module_getattr(__name__, _torch_names.LAYERS)

@@ -19,8 +19,10 @@ from minidl.support import containers
 
 Outline = tuple[tuple[Any, ...], dict[str, Any]]  # A call's inputs and options, with a Value for each tensor.
 
+# These attributes are minidl's own. None of them holds a member.
 MODES = ("_training", "_frozen", "_device", "_dtype")
 BOOKKEEPING = ("_records", "_first_call", "_loaded", "_compiled_methods", "_unused", "_listed_without")
+INTERNAL_NAMES = frozenset({*MODES, *BOOKKEEPING, "_built"})
 
 
 class LayerBase:
@@ -111,13 +113,14 @@ class LayerBase:
 
     def _placement(self) -> tuple[Device | None, DType | None]:
         """Where the weights are and their float type, or will be; None where nothing says."""
-        unbuilt = False
+        device, dtype, unbuilt = self._device, self._dtype, False
         for _, layer in self._named_layers():
-            unbuilt = unbuilt or not layer._built
             for _, variable in layer._members(Variable):
                 if variable.dtype in FLOATS:
                     # A child put into a list or a dict follows its parent only once it is called.
                     device = self._device if layer._device is None else None
                     dtype = self._dtype if layer._dtype is None else None
                     return device or variable.device, variable.dtype if dtype is None else dtype
-        return self._device, self._dtype or (FLOAT32 if unbuilt else None)
+            if not layer._built:  # It may have been told where to be, although this layer was not.
+                device, dtype, unbuilt = device or layer._device, dtype or layer._dtype, True
+        return device, dtype or (FLOAT32 if unbuilt else None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from minidl.support.errors import ArgumentError, ShapeError
 
 
 class Sequential(Layer):
-    """Layers applied in order. It can be indexed, sliced and assigned to like a list."""
+    """Layers applied in order. It can be indexed, sliced and changed like a list."""
 
     def __init__(self, *layers: Layer) -> None:
         super().__init__()
@@ -45,6 +45,14 @@ class Sequential(Layer):
         """Add a layer at the end."""
         self._hold([*self._layers, layer])
 
+    def extend(self, layers: Iterable[Layer]) -> None:
+        """Add several layers at the end."""
+        self._hold([*self._layers, *layers])
+
+    def insert(self, index: int, layer: Layer) -> None:
+        """Add a layer before the one at a position."""
+        self._hold([*self._layers[:index], layer, *self._layers[index:]])
+
     def __len__(self) -> int:
         return len(self._layers)
 
@@ -61,6 +69,11 @@ class Sequential(Layer):
     def __setitem__(self, index: int, layer: Layer) -> None:
         layers = list(self._layers)
         layers[index] = layer
+        self._hold(layers)
+
+    def __delitem__(self, index: int | slice) -> None:
+        layers = list(self._layers)
+        del layers[index]
         self._hold(layers)
 
     def _put(self, name: str, child: Any) -> None:

@@ -1,48 +1,38 @@
-"""Around a layer's `forward`: inputs are placed, the layer is built, and a record is kept for `backward`."""
+"""Around a layer's `forward`: its inputs are placed, it is built, and its ops run in its scope."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import warnings
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from minidl.core import alarms
 from minidl.core.conversion import from_foreign, is_foreign, placed
 from minidl.core.device import device as find_device
-from minidl.core.dispatch import open_tapes, untraced
+from minidl.core.dispatch import open_tapes
 from minidl.core.settings import current_scope, scope_variable
-from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
-from minidl.core.trace import Trace, tracing
-from minidl.ir.dtypes import FLOAT64, FLOATS
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import FLOAT64
 from minidl.ir.graph import Value
 from minidl.ir.scope import Scope
 from minidl.layers import state
-from minidl.layers.base import LayerBase, Outline
-from minidl.ops import stop_gradient
+from minidl.layers.backward import run_outermost
+from minidl.layers.base import LayerBase
 from minidl.support import tree
 from minidl.support.containers import unwrapped
 from minidl.support.context import holding
-from minidl.support.errors import ArgumentError, DTypeError, MinidlError, ShapeError, StateError
+from minidl.support.errors import ArgumentError, DTypeError, MinidlError
 
 observers: ContextVar[tuple[tuple[LayerBase, list[Any]], ...]] = ContextVar("observers", default=())
 
 _PLAIN_TYPES = (type(None), bool, int, float, str)
-
-
-class Record(NamedTuple):
-    tape: Tape
-    inputs: tuple[Any, ...]
-    outputs: Any
 
 
 @contextmanager
@@ -56,6 +46,7 @@ def record(layer: LayerBase) -> Iterator[list[Any]]:
 
 
 def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the method that takes the place of a class's own `forward`."""
     ours = str(forward.__module__).startswith("minidl.")
     # An op would read a list of tensors as one array, which has no gradient.
     takes_one = ours and forward.__annotations__.get("x") in (Tensor, "Tensor")
@@ -83,7 +74,7 @@ def wrap(forward: Callable[..., Any]) -> Callable[..., Any]:
                 if callers:
                     outputs = forward(layer, *inputs, **options)
                 else:
-                    outputs = _run_outermost(layer, functools.partial(forward, layer, **options), inputs)
+                    outputs = run_outermost(layer, functools.partial(forward, layer, **options), inputs)
             finally:
                 scope_variable.reset(token)
         except MinidlError as error:
@@ -114,22 +105,10 @@ def _outline(x: Any) -> Any:
     return Value(x._spec) if isinstance(x, Tensor) else x
 
 
-def sketch(layer: LayerBase, call: Outline) -> Any:
-    """Trace a call without computing anything, for the shapes of its outputs. What is unbuilt gets built."""
-    trace, device = Trace(), layer._placement()[0]
-    inputs, options = tree.map_leaves(lambda x: Tensor._traced(trace, x, device) if isinstance(x, Value) else x, call)
-    with untraced():
-        tracing.set(trace)
-        try:
-            return layer.forward(*inputs, **options)
-        finally:
-            trace.records.clear()  # They point back to the trace, and would keep the model alive with it.
-
-
 def _require_signature(
     where: str | None, method: Callable[..., Any], inputs: Sequence[Any], options: dict[str, Any]
 ) -> None:
-    """Called only after a TypeError, to tell a call that does not fit from a fault inside the method."""
+    """Raise if a call does not fit a method. After a TypeError, this tells that from a fault inside the method."""
     try:
         inspect.signature(method).bind(*inputs, **options)
     except TypeError as mismatch:
@@ -141,7 +120,7 @@ def _require_signature(
 
 
 def require_tensor(x: Any) -> Tensor:
-    """For a layer that reads its input's shape before any op has seen it. A layer may be given numbers as well."""
+    """Return an input, or raise unless it is a tensor. This is for a layer that reads a shape before any op does."""
     if not isinstance(x, Tensor):
         hint = "If it is a recurrent layer's (y, state), pass on y alone" if isinstance(x, tuple) else "Try md.tensor"
         raise DTypeError(f"expected a tensor or a NumPy array, but got {type(x).__name__}. {hint}.")
@@ -155,14 +134,8 @@ def _is_array(x: Any) -> bool:
 def _replaced(
     inputs: tuple[Any, ...], options: dict[str, Any], wanted: Callable[[Any], bool], convert: Callable[[Any], Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments with some leaves converted. One that has none is not copied, so that `forward` can change it."""
-
-    def replaced(argument: Any) -> Any:
-        leaves, structure = tree.flatten(argument)
-        if not any(map(wanted, leaves)):
-            return argument
-        return structure.unflatten([convert(leaf) if wanted(leaf) else leaf for leaf in leaves])
-
+    """Return the arguments with some leaves converted. One that has none is not copied, so `forward` can change it."""
+    replaced = functools.partial(tree.replace_leaves, wanted=wanted, convert=convert)
     return tuple(map(replaced, inputs)), {name: replaced(value) for name, value in options.items()}
 
 
@@ -175,6 +148,7 @@ def _are_placed(arguments: Iterable[Any], or_plain: bool = False) -> bool:
 
 
 def _placed(layer: LayerBase, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Return the inputs and options, with each array as a tensor on the layer's device and in its float type."""
     if _are_placed(inputs) and (not options or (inputs and _are_placed(options.values(), or_plain=True))):
         return inputs, options
     leaves = tree.leaves_of((inputs, options))
@@ -192,7 +166,7 @@ def _placed(layer: LayerBase, inputs: tuple[Any, ...], options: dict[str, Any]) 
 def _by_position(
     layer: LayerBase, forward: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    """Inputs given by name count for `build` too, as far as it takes them."""
+    """Return the inputs for `build`, with those that were given by name, as far as it takes them."""
     named = inspect.signature(forward).bind(layer, *inputs, **options).args[1:]
     kinds = [parameter.kind for parameter in inspect.signature(layer.build).parameters.values()]
     return named if inspect.Parameter.VAR_POSITIONAL in kinds else named[: max(len(inputs), len(kinds))]
@@ -224,93 +198,4 @@ def _warn_if_stray(layer: LayerBase, callers: Sequence[Any]) -> None:
             f"{callers[-1].__class__.__name__} calls a {type(layer).__name__} that is not among its attributes, so its "
             "Variables are neither trained nor saved. Keep it in an attribute, or in a list or a dict there.",
             stacklevel=3,
-        )
-
-
-def _keep(layer: LayerBase, kept: Record | None) -> None:
-    if trace := tracing.get():
-        trace.records[id(layer)], trace.outermost_layers[id(layer)] = kept, layer
-    elif kept is None:
-        forget_record(layer)
-    else:
-        (layer._records or vars(layer).setdefault("_records", threading.local())).latest = kept
-
-
-def forget_record(layer: LayerBase) -> None:
-    if layer._records is not None:
-        layer._records.latest = None
-
-
-def _run_outermost(layer: LayerBase, run: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
-    if not layer._training or not open_tapes.get():
-        _keep(layer, None)
-    if not layer._training or open_tapes.get():
-        return run(*inputs)
-    # An input gets an identity of its own, so that one tensor passed twice gets two gradients. A container is copied
-    # for that only where it must be.
-    counts = Counter(map(id, tree.leaves_of(inputs)))
-
-    def is_shared(x: Any) -> bool:
-        return _has_gradient(x) and (counts[id(x)] > 1 or isinstance(x, Variable) or any(x is each for each in inputs))
-
-    inputs, _ = _replaced(inputs, {}, is_shared, stop_gradient)
-    as_given = tree.map_leaves(lambda x: x, inputs)
-    with Tape() as tape:
-        for x in filter(_has_gradient, tree.leaves_of(inputs)):
-            tape.watch(x)
-        outputs = run(*inputs)
-    _keep(layer, Record(tape, as_given, outputs))
-    return outputs
-
-
-def _has_gradient(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype in FLOATS and not x._number
-
-
-def backward(layer: LayerBase, dy: Any) -> tuple[Any, dict[Variable, Tensor]]:
-    trace = tracing.get()
-    kept: Record | None = trace.records.get(id(layer)) if trace else getattr(layer._records, "latest", None)
-    if kept is None:
-        raise StateError(
-            f"{type(layer).__name__}.backward needs a forward before it: one on this very layer and thread, in "
-            "training mode and outside any Tape. Compile both in one function, or neither. Each forward serves one "
-            "backward; for more, use md.Tape."
-        )
-    seeds = [(y, seed) for y, seed in _paired(kept.outputs, dy) if seed is not None and _has_gradient(y)]
-    inputs = [x for x in tree.leaves_of(kept.inputs) if _has_gradient(x)]
-    used = _own_parameters(layer, {number: x for number, x in kept.tape._variables.items() if x.trainable})
-    found = kept.tape._backward(seeds, [*inputs, *used], keep=False, zeros=True)
-    _keep(layer, None)
-    dx = tree.map_leaves(lambda x: found[x] if _has_gradient(x) else None, kept.inputs)
-    return dx[0] if len(dx) == 1 else dx, {variable: found[variable] for variable in used}
-
-
-def _own_parameters(layer: LayerBase, used: dict[int, Variable]) -> list[Variable]:
-    """Return those of some Variables that the layer has, in its order.
-
-    Searching a large model takes a tenth of a plain step. So if it had them all last time, and no layer has changed
-    since, it is not searched.
-    """
-    memory = None if tracing.get() else layer._records
-    changes, order = getattr(memory, "searched", (-1, ()))
-    if changes != alarms.changes or used.keys() != set(order):
-        changes, order = alarms.changes, [x._id for x in layer._unnamed_variables() if x._id in used]
-        if memory is not None:
-            memory.searched = changes, order
-    return [used[number] for number in order]
-
-
-def _paired(outputs: Any, dy: Any) -> Iterator[tuple[Any, Any]]:
-    if dy is None or not isinstance(outputs, tuple | list | dict):
-        yield outputs, dy
-    elif isinstance(outputs, dict) and isinstance(dy, dict) and outputs.keys() == dy.keys():
-        for key in outputs:
-            yield from _paired(outputs[key], dy[key])
-    elif not isinstance(outputs, dict) and isinstance(dy, tuple | list) and len(dy) == len(outputs):
-        for output, gradient in zip(outputs, dy, strict=True):
-            yield from _paired(output, gradient)
-    else:
-        raise ShapeError(
-            f"dy must mirror the outputs, a {type(outputs).__name__} of {len(outputs)}, but got a "
-            f"{type(dy).__name__} that does not. Put None for an output without a gradient."
         )

@@ -18,7 +18,9 @@ from minidl.ir.dtypes import FLOAT32, FLOATS, Array, as_dtype, widened
 from minidl.ir.graph import Value
 from minidl.ir.spec import Shape, Spec
 from minidl.layers import calling, state
-from minidl.layers.base import LayerBase, Outline
+from minidl.layers.backward import backward
+from minidl.layers.base import INTERNAL_NAMES, LayerBase, Outline
+from minidl.layers.dry_run import dry_run
 from minidl.layers.init import Initialiser, drawn
 from minidl.layers.summary import as_text, summary_table
 from minidl.support import containers, torch_names, tree
@@ -32,7 +34,7 @@ class Layer(LayerBase):
     Children and Variables are found among the attributes, inside lists, dicts, dataclasses and the like too.
     """
 
-    if not TYPE_CHECKING:  # which would no longer check the arguments of a layer
+    if not TYPE_CHECKING:  # A type checker that saw this would no longer check a layer's arguments.
 
         @functools.wraps(lambda cls: None, assigned=())  # So `help` shows no arguments where there are none.
         def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -69,7 +71,7 @@ class Layer(LayerBase):
         It returns `(dx, grads)`. `dy` mirrors the outputs and `dx` the positional inputs, with None for integers.
         `grads` is a dict from Variables to their gradients.
         """
-        return calling.backward(self, dy)
+        return backward(self, dy)
 
     def parameter(self, shape: int | Sequence[int], initialiser: Initialiser, *, trainable: bool = True) -> Variable:
         """A new Variable in this layer's float type and on its device, for `build` to keep as an attribute."""
@@ -92,7 +94,7 @@ class Layer(LayerBase):
         `dtype` is the inputs' type, or a list of one for each; by default the layer's float type.
         """
         call = self._outline(sample_shapes, dtype)
-        outputs = calling.sketch(self, call)
+        outputs = dry_run(self, call)
         vars(self)["_first_call"] = call
         state.note_unused(self)
         return tree.map_leaves(lambda y: y.shape[1:] if isinstance(y, Tensor) else y, outputs)
@@ -116,7 +118,7 @@ class Layer(LayerBase):
         if not sample_shapes or unpacked or len(dtypes) != len(sample_shapes):
             raise ShapeError("setup takes one sample's shape for each input, such as setup((3, 224, 224)).")
         own_dtype = self._placement()[1] or FLOAT32
-        specs = (  # a batch of two, because batch norm refuses to train on one
+        specs = (  # The batch is of two, because batch norm refuses to train on one.
             Spec((2, *sizes("a sample's shape", shape, 1)), as_dtype(each or own_dtype))
             for shape, each in zip(sample_shapes, dtypes, strict=True)
         )
@@ -126,8 +128,10 @@ class Layer(LayerBase):
 
     def named_layers(self) -> list[tuple[str, Layer]]:
         """This layer, under the name "", and each one below it once, parents first, under its dotted name."""
-        first = {id(layer): (name, layer) for name, layer in reversed(list(self._named_layers()))}
-        return [first[key] for key in dict.fromkeys(id(layer) for _, layer in self._named_layers())]
+        first: dict[int, tuple[str, Layer]] = {}
+        for name, layer in self._named_layers():
+            first.setdefault(id(layer), (name, layer))
+        return list(first.values())
 
     def named_children(self) -> list[tuple[str, Layer]]:
         """The layers that this one holds itself, each under its name."""
@@ -154,7 +158,7 @@ class Layer(LayerBase):
         """Put a child in the place of the one that has this name."""
         attributes = self._attributes().items()
         key, value = next(each for each in attributes if name in dict(containers.members(*each)))
-        setattr(self, key, containers.with_member(value, key, name, child))
+        setattr(self, key, containers.map_members(lambda path, old: child if path == name else old, key, value))
 
     # Modes and placement
 
@@ -187,7 +191,7 @@ class Layer(LayerBase):
         target = find_device(device)
         relocate([variable for _, variable in self._named_variables()], target)
         for _, layer in self._named_layers():
-            layer._device = target
+            Layer.__setattr__(layer, "_device", target)  # The layer may be a frozen dataclass.
             layer._moved(target)
         return self
 
@@ -235,10 +239,14 @@ class Layer(LayerBase):
 
     def _moved(self, device: Device) -> None:
         """Move the plain tensors among the attributes, after `to_device` has moved the Variables."""
-        for name, value in list(vars(self).items()):
-            if type(value) is Tensor and value._buffer is not None:
-                with untraced():
-                    setattr(self, name, value.to_device(device))
+
+        def moved(path: str, x: Any) -> Any:
+            return x.to_device(device) if type(x) is Tensor and x._buffer is not None else x
+
+        with untraced():
+            for name, value in vars(self).copy().items():
+                if name not in INTERNAL_NAMES and (new := containers.map_members(moved, name, value)) is not value:
+                    Layer.__setattr__(self, name, new)
 
     def _adopt(self, child: Layer) -> None:
         """A child that was never told where to be, or which type to have, follows its parent."""
@@ -278,9 +286,8 @@ class Layer(LayerBase):
                 f"{type(self).__name__}.{name} is a Variable, and a plain value in its place would be neither trained "
                 f"nor saved. Write layer.{name}.assign(value), or put in an md.Variable."
             )
-        for _, member in containers.members(name, value):
-            if isinstance(member, Layer):
-                self._adopt(member)
+        for _, child in containers.search(Layer, [(name, value)]):
+            self._adopt(child)
         super().__setattr__(name, value)
         ring(vars(self))
 
@@ -288,7 +295,7 @@ class Layer(LayerBase):
         super().__delattr__(name)
         ring(vars(self))
 
-    if not TYPE_CHECKING:  # which would take it to mean that a layer has every attribute
+    if not TYPE_CHECKING:  # A type checker that saw this would take a layer to have every attribute.
 
         def __getattr__(self, name: str) -> Any:
             if name in torch_names.LAYER:

@@ -1,4 +1,7 @@
-"""Making a layer's Variables, and reading and loading their values."""
+"""Making a layer's Variables, and reading and loading their values.
+
+Each can lead to the other: values that are loaded build a layer, and a layer that is built takes values that waited.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,8 @@ from minidl.core.tensor import Variable
 from minidl.core.trace import unobserved
 from minidl.ir.dtypes import Array, DType
 from minidl.layers.base import LayerBase
-from minidl.layers.unregistered import refuse_hidden
+from minidl.layers.dry_run import keep_as_built
+from minidl.layers.unregistered import refuse_unregistered
 from minidl.support.containers import joined
 from minidl.support.errors import ShapeError, StateError
 from minidl.support.forks import Lock
@@ -55,6 +59,7 @@ def _undone_on_error(layer: LayerBase) -> Iterator[None]:
 def make_variables(
     layer: LayerBase, shapes: Sequence[Any], device: Device | None = None, dtype: DType | None = None
 ) -> None:
+    """Run a layer's `build`. Its Variables get `device` and `dtype`, unless the layer has been told its own."""
     told = layer._device, layer._dtype
     layer._device, layer._dtype = layer._device or device, layer._dtype or dtype
     given = {name: value for name, value in vars(layer).items() if isinstance(value, Variable)}
@@ -103,6 +108,7 @@ def build(layer: LayerBase, shapes: Sequence[Any], device: Device | None = None,
                 make_variables(layer, shapes, device, dtype)
                 if loaded is not None:
                     layer.load_state_dict(loaded)
+            keep_as_built(layer)
         finally:
             being_built.discard(id(layer))
         return True
@@ -143,11 +149,12 @@ def require_built(root: LayerBase, or_loaded: bool = False) -> dict[str, LayerBa
                 "Call model.setup(sample_shape), or run the model once."
             )
         unused[path] = layer
-    refuse_hidden(root)
+    refuse_unregistered(root)
     return unused
 
 
 def collect(root: LayerBase) -> Values:
+    """Return a copy of each Variable's values by name, and of the loaded values that are waiting for `build`."""
     values = uncopied(root)
     return Values({name: x.numpy() if isinstance(x, Variable) else x for name, x in values.items()}, values.unused)
 
@@ -192,7 +199,7 @@ def loading(root: LayerBase, values: Mapping[str, Any], strict: bool = True) -> 
     with ExitStack() as undo:
         owned = {name for name, _ in root._named_variables()}
         optional, device = set() if strict else set(owned), root._placement()[0]
-        for prefix, layer in reversed(list(root._named_layers())):  # children first, so that each claims its own
+        for prefix, layer in reversed(list(root._named_layers())):  # Children claim their values first.
             if layer._built:
                 continue
             undo.enter_context(_undone_on_error(layer))
@@ -202,7 +209,7 @@ def loading(root: LayerBase, values: Mapping[str, Any], strict: bool = True) -> 
             shapes = layer._given_shapes()
             if shapes is not None and not strict:
                 make_variables(layer, shapes, device)
-                optional.update(name for name, _ in root._named_variables() if name.startswith(start))
+                optional.update(start + name for name, _ in layer._named_variables())
                 owned.update(names)
             elif shapes is None and not names and (prefix in unused or layer._unused or not strict):
                 layer._unused = layer._unused or prefix in unused
@@ -210,7 +217,7 @@ def loading(root: LayerBase, values: Mapping[str, Any], strict: bool = True) -> 
             elif shapes is None and (shapes := layer._shapes_for(saved)) is None:
                 layer._loaded = {name.removeprefix(start): unclaimed.pop(name).copy() for name in names}
             else:
-                layer._loaded = {}  # so that no first values are drawn
+                layer._loaded = {}  # No first values are drawn then.
                 make_variables(layer, shapes, device)
                 owned.update(names)
         variables = dict(root._named_variables())

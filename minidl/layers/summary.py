@@ -11,6 +11,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.graph import Value
 from minidl.layers import calling, state
 from minidl.layers.base import LayerBase, Outline
+from minidl.layers.dry_run import dry_run
 from minidl.support import tree
 from minidl.support.context import holding
 from minidl.support.text import table
@@ -38,6 +39,7 @@ def _all_are(leaves: list[Any], default: Any) -> bool:
 
 
 def as_text(root: LayerBase) -> str:
+    """Return a line for each layer, with its settings, its Variables and its number of parameters."""
     lines = []
     for _, layer in root._named_layers():
         state.build_if_sized(layer, root)
@@ -69,10 +71,11 @@ def _shape_text(tensors: Any) -> str:
 
 
 def summary_table(root: LayerBase, call: Outline) -> str:
-    calling.sketch(root, call)  # which may build children that are then to be observed
+    """Return a row for each layer, with the shapes of its outputs in a call and its number of parameters."""
+    dry_run(root, call)  # This may make children, which the next run is to observe too.
     seen: dict[int, list[Any]] = defaultdict(list)
     with holding(calling.observers, tuple({id(x): (x, seen[id(x)]) for _, x in root._named_layers()}.values())):
-        calling.sketch(root, call)
+        dry_run(root, call)
     rows = [("layer", "type", "output shape", "parameters"), ("input", "", _shape_text(call), "")]
     for _, depth, name, layer in _walk(root):
         shapes = "; ".join(dict.fromkeys(map(_shape_text, seen[id(layer)]))) or "not called"

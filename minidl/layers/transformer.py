@@ -12,6 +12,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.ir.dtypes import Array, widened
 from minidl.ir.spec import Shape
 from minidl.layers.basic import Dense, Dropout
+from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.normalisation import LayerNorm
 from minidl.layers.state import saved_width
@@ -42,7 +43,7 @@ class RotaryPositions(Layer):
         self.stretch = tuple(real("stretch", each, least=1e-6) for each in np.ravel(stretch).tolist())
 
     def forward(self, x: Tensor, positions: Any = None) -> Tensor:
-        if x.ndim < 2 or x.shape[-1] % 2 or len(self.stretch) not in (1, x.shape[-1] // 2):
+        if require_tensor(x).ndim < 2 or x.shape[-1] % 2 or len(self.stretch) not in (1, x.shape[-1] // 2):
             width = "an even width" if len(self.stretch) == 1 else 2 * len(self.stretch)
             raise ShapeError(f"expected (..., length, {width}), but got shape {x.shape}.")
         (length, width), wide = x.shape[-2:], widened(x.dtype)

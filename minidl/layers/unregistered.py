@@ -63,8 +63,20 @@ def _unnamed(layer: LayerBase) -> Iterator[tuple[str, str, list[Any]]]:
             yield name, "belongs to the class, not to the object, and holds", parts
 
 
-def refuse_hidden(root: LayerBase) -> None:
-    variables = {variable for _, variable in root._named_variables()}
+def _refuse_shared_names(named: list[tuple[str, Variable]]) -> None:
+    firsts: dict[str, Variable] = {}
+    for name, variable in named:
+        if firsts.setdefault(name, variable) is not variable:
+            raise StateError(
+                f"two Variables have the name {name}, so only one would be saved. Give the dict that holds them keys "
+                "that differ as text, and have no dots."
+            )
+
+
+def refuse_unregistered(root: LayerBase) -> None:
+    """Raise if a model holds a layer or a Variable that has no name of its own among the model's."""
+    _refuse_shared_names(named := root._named_variables())
+    variables = {variable for _, variable in named}
     layers = {id(layer) for _, layer in root._named_layers()}
 
     def is_left_out(held: Any) -> bool:

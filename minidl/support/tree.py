@@ -125,6 +125,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     return structure.unflatten(map(function, leaves))
 
 
+def replace_leaves(tree: Any, wanted: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
+    """Return a tree with the wanted leaves converted, or the very same tree if it has none."""
+    leaves, structure = flatten(tree)
+    if not any(map(wanted, leaves)):
+        return tree
+    return structure.unflatten([convert(leaf) if wanted(leaf) else leaf for leaf in leaves])
+
+
 def _is_record_type(kind: type | None) -> bool:
     return kind in _container_types and not issubclass(kind, dict | list | tuple | deque | UserDict | UserList)
 

@@ -154,3 +154,33 @@ def test_a_parameter_that_is_too_large_is_an_error_and_leaves_the_layer_unbuilt(
     with pytest.raises(md.MinidlError, match=r"\(1000000, 1000000\)"):
         model.setup((10**6,))
     assert model.setup((1,)) == (10**6,)
+
+
+def test_two_variables_under_one_name_are_refused():
+    model = layers.Identity()
+    model.gains = {1: md.Variable(1.0), "1": md.Variable(2.0)}
+    with pytest.raises(StateError, match=r"two Variables have the name gains\.1"):
+        model.state_dict()
+
+
+def test_tensors_in_containers_move_with_their_layer(other_device):
+    model, x = layers.Identity(), md.tensor([1.0], "cpu")
+    model.state, model.tables = (x, [x, 3]), {"parts": SlottedParts(x)}
+    model.to_device(other_device)
+    assert {model.state[0].device, model.state[1][0].device, model.tables["parts"].inner.device} == {other_device}
+
+
+def test_a_frozen_dataclass_can_be_a_layer(other_device):
+    @dataclasses.dataclass(frozen=True)
+    class Doubled(layers.Layer):
+        inner: layers.Layer
+
+        def forward(self, x):
+            return self.inner(x) * 2
+
+    assert Doubled(layers.Dense(1)).to_device(other_device).eval()(normal(1, 2)).device is other_device
+
+
+def test_arrays_go_to_where_an_unbuilt_child_was_told_to_be(other_device):
+    model = layers.Sequential(layers.ReLU(), layers.Dense(2), layers.Dense(1)).to_device(other_device)
+    assert model[:2](normal(1, 2)).device is other_device

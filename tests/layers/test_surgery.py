@@ -248,3 +248,12 @@ def test_a_compiled_function_may_be_the_first_to_ask_for_a_weight():
     np.testing.assert_allclose(function(X).numpy(), X.numpy() @ embedding.weight.numpy().T, rtol=1e-6)
     embedding.weight.assign(0)
     assert not function(X).numpy().any()
+
+
+def test_a_sequential_is_changed_like_a_list():
+    a, b, c, d = (layers.Identity() for _ in range(4))
+    model = layers.Sequential(a)
+    model.extend(iter([b, c]))
+    model.insert(-1, d)
+    del model[0]
+    assert model.named_children() == [("0", b), ("1", d), ("2", c)]

@@ -4,8 +4,9 @@ from typing import Any
 
 from minidl.compiler.guards.contents import items_of
 from minidl.compiler.guards.locations import Contents, Draws, Names
-from minidl.compiler.guards.reads import INTERNAL_NAMES, Reads
+from minidl.compiler.guards.reads import Reads
 from minidl.core.tensor import Variable
+from minidl.layers.base import INTERNAL_NAMES
 from minidl.layers.layer import Layer
 from minidl.support import containers, tree
 

@@ -46,11 +46,10 @@ from minidl.compiler.guards.locations import (
 )
 from minidl.compiler.guards.roles import is_followed, is_installed, is_ours, is_users, users_bases
 from minidl.core.tensor import Variable
-from minidl.layers.base import BOOKKEEPING, MODES
+from minidl.layers.base import INTERNAL_NAMES, MODES
 from minidl.layers.layer import Layer
 
 COMPUTED: Any = object()  # This stands for the value of an attribute that only running code could give.
-INTERNAL_NAMES = frozenset({*BOOKKEEPING, *MODES, "_built"})  # These attributes of a layer are never its members.
 
 
 class Reads:

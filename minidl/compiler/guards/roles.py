@@ -17,11 +17,12 @@ class Role(enum.Enum):
     IGNORED = enum.auto()  # Neither it nor what it calls has a bearing on the graph.
 
 
+_MACHINERY_OF_LAYERS = ("backward", "base", "calling", "dry_run", "layer", "state")
 _ROLES = {
     **dict.fromkeys(["numpy", "ml_dtypes", "optree", "torch"], Role.LIBRARY),
     **dict.fromkeys(["minidl.support", "minidl.ir", "minidl.core", "minidl.ops"], Role.LIBRARY),
     **dict.fromkeys(["minidl.codegen", "minidl.compiler", "minidl.onnx"], Role.LIBRARY),
-    **dict.fromkeys([f"minidl.layers.{name}" for name in ("base", "calling", "layer", "state")], Role.LIBRARY),
+    **dict.fromkeys([f"minidl.layers.{name}" for name in _MACHINERY_OF_LAYERS], Role.LIBRARY),
     **dict.fromkeys(["minidl.devices", "minidl.tuning", "minidl.core.device", "minidl.core.status"], Role.IGNORED),
     **dict.fromkeys(["minidl.distributed.world", "minidl.distributed.solvers"], Role.IGNORED),
     **dict.fromkeys(["debugpy", "pydevd", "_pydevd_bundle", "ipdb"], Role.IGNORED),

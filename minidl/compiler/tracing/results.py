@@ -18,7 +18,7 @@ from minidl.compiler.stand_ins.symbols import Symbol, is_stand_in
 from minidl.compiler.tracing.result_objects import closed, opened
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import Trace
-from minidl.layers import calling
+from minidl.layers.backward import forget_call
 from minidl.support import tree
 from minidl.support.errors import TraceError
 
@@ -140,7 +140,7 @@ class Outcome:
     def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any], arguments: Any) -> Any:
         """Make the function's assignments, and return its result."""
         for layer in self._called_layers:  # Otherwise `backward` would take the latest plain call for this one.
-            calling.forget_record(layer)
+            forget_call(layer)
         for variables, numbers in self._gradients:  # A later Tape must not take these for constants.
             origin = Origin.of(variables, [x._id for x in given if isinstance(x, Tensor)])
             for number in numbers:

@@ -20,6 +20,7 @@ from minidl.ir.graph import Node, Value
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Shape, Spec
 from minidl.layers import Layer
+from minidl.layers.dry_run import attributes_restored
 from minidl.ops.random import Uniform
 from minidl.support import tree
 from minidl.support.errors import DTypeError, TraceError
@@ -68,7 +69,7 @@ class _Recording:
         trace, device = Trace(), model._placement()[0]
         trace.unrolls = True
         self.inputs = [Value(spec._replace(shape=(batch, *spec.shape[1:]))) for spec in specs]
-        with untraced(), in_scope(Scope()):
+        with untraced(), in_scope(Scope()), attributes_restored(model):
             tracing.set(trace)
             result = model(*(Tensor._traced(trace, value, device) for value in self.inputs))
         tensors = [leaf for leaf in tree.leaves_of(result) if leaf is not None]
