@@ -17,10 +17,10 @@ from minidl.onnx.narrow_types import NARROW, held_in, limits_of
 from minidl.support.errors import FileError
 from minidl.support.sizes import ceil_div
 
-MOST_FILE_BYTES = 2**31  # protobuf's own limit
-MOST_WEIGHT_BYTES = 2**36  # with external data
+MOST_FILE_BYTES = 2**31  # This is protobuf's own limit.
+MOST_WEIGHT_BYTES = 2**36  # It includes external data.
 MOST_NODES = 200_000
-LEARNT, NOT_LEARNT = "parameter", "not a parameter"  # the descriptions that minidl gives a Variable's initializer
+LEARNT, NOT_LEARNT = "parameter", "not a parameter"  # minidl describes a Variable's initializer by one of these.
 
 TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 TYPES |= {number: held_in(dtype) for number, dtype in NARROW.items()}
@@ -48,7 +48,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of their subgraphs."""
+    """Yield the nodes, and those of their subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -56,7 +56,7 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With each call of one of the model's own functions replaced by its body."""
+    """Return the model with each call of one of its own functions replaced by its body."""
     bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
     calls = {key: [(n.domain, n.op_type, n.overload) for n in all_nodes(nodes)] for key, nodes in bodies.items()}
     sizes: dict[Any, int] = {}
@@ -78,18 +78,18 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def in_constant_nodes(nodes: Iterable[onnx.NodeProto]) -> dict[str, onnx.TensorProto]:
-    """The tensors that Constant nodes hold, by the name of the node's output."""
+    """Return the tensors that Constant nodes hold, by the name of the node's output."""
     constants = (node for node in nodes if node.op_type == "Constant" and node.output)
     return {node.output[0]: each.t for node in constants for each in node.attribute if each.type == each.TENSOR}
 
 
 def read_tensors(tensors: list[onnx.TensorProto], folder: Path | None) -> list[Array]:
-    """Their values. What they claim is checked before anything is allocated."""
+    """Return the tensors' values. What they claim is checked before anything is allocated."""
     return [_values(tensor, size, folder) for tensor, size in zip(tensors, claimed_bytes(tensors), strict=True)]
 
 
 def claimed_bytes(tensors: list[onnx.TensorProto]) -> list[int]:
-    """The size of each, if together they are within the limit."""
+    """Return the bytes of each tensor, or raise if together they are beyond the limit."""
     if any(min(tensor.dims, default=0) < 0 for tensor in tensors):
         raise damaged("a tensor has a negative size")
     claimed = [math.prod(tensor.dims) * TYPES[tensor.data_type].itemsize for tensor in tensors]

@@ -111,16 +111,10 @@ def prelu(x: Any, weight: Any) -> Tensor:
     return apply(PRelu(), x, weight.reshape(() if weight.size == 1 else (-1, *(1,) * (x.ndim - 2))))[0]
 
 
-def log_of_one_plus(x: Expr) -> Expr:
-    """Return `log(1 + x)`, accurately, for `x` of 0 or more."""
-    series_holds = x < (2.0**-18 if x.dtype == FLOAT64 else 2.0**-8)  # Below this, 1 + x would round x away.
-    return expr.where(series_holds, x * (1 - x * (0.5 - x * (1 / 3))), expr.call("log", 1 + x))
-
-
 def soft_plus(x: Expr) -> Expr:
     """Return `log(1 + exp(x))`, without overflow."""
     small = expr.call("exp", expr.where(x > 0, -x, x))  # With abs, the gradient at 0 would be 0 and not a half.
-    return expr.where(x > 0, x, 0) + log_of_one_plus(small)
+    return expr.where(x > 0, x, 0) + expr.call("log1p", small)
 
 
 def softplus(x: Any) -> Tensor:

@@ -96,9 +96,10 @@ class Attention(Op):
         return y, Spec((*rows, 1), wide), *weights
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        """A masked pair still meets in the products, where its weight of 0 would not cancel a NaN.
+        """Return the outputs of two products around a softmax.
 
-        So the products get only finite values, and a query that is allowed to meet any other gets NaN afterwards.
+        A masked pair still meets in the products, where its weight of 0 would not cancel a NaN. So the products get
+        only finite values, and a query that is allowed to meet any other gets NaN afterwards.
         """
         (query, key, value), masks = inputs[:3], self.masks(inputs)
         stack = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
@@ -147,7 +148,7 @@ def attend(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequ
     return apply(op, *(x.astype(product_type(x.dtype)) for x in (query, key, value)), *masks, *draw)
 
 
-def _attend_in_groups(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor:
+def attend_in_groups(op: Attention, query: Tensor, key: Tensor, value: Tensor, masks: Sequence[Tensor]) -> Tensor:
     """Return attention in which neighbouring query heads share a head of the keys and one of the values.
 
     The axis of the heads is split into (groups, heads of a group), and keys and values broadcast along the second.
@@ -203,5 +204,5 @@ def scaled_dot_product_attention(
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else real("scale", scale, least=-math.inf)
     op = Attention(scale, flag("is_causal", is_causal), real("dropout_p", dropout_p, most=1))
     if flag("enable_gqa", enable_gqa):
-        return _attend_in_groups(op, query, key, value, masks)
+        return attend_in_groups(op, query, key, value, masks)
     return attend(op, query, key, value, masks)[0]

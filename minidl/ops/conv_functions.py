@@ -22,6 +22,7 @@ from minidl.ops.spatial import (
     PaddingLike,
     PerAxis,
     axis_names,
+    for_rank,
     parse_padding,
     per_axis,
     require_rank,
@@ -75,7 +76,14 @@ def _same_padding(size: int, kernel: int, stride: int, dilation: int) -> Pair:
 
 
 def convolve(
-    rank: int, x: Any, weight: Any, bias: Any, stride: PerAxis, padding: PaddingLike, dilation: PerAxis, groups: int
+    rank: int,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
 ) -> Tensor:
     """Return the convolution over `rank` spatial axes. The other arguments are those of `conv2d`."""
     x, weight = factors(x, weight)
@@ -141,12 +149,12 @@ def convolve_transposed(
     rank: int,
     x: Any,
     weight: Any,
-    bias: Any,
-    stride: PerAxis,
-    padding: PaddingLike,
-    output_padding: PerAxis,
-    groups: int,
-    dilation: PerAxis,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: PaddingLike = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
 ) -> Tensor:
     """Return the transposed convolution over `rank` spatial axes. The other arguments are `conv_transpose2d`'s."""
     x, weight = factors(x, weight)
@@ -175,95 +183,26 @@ def convolve_transposed(
     return with_bias(pad(y, [(0, 0), (0, 0), *zeros]), bias)
 
 
-def conv1d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: PerAxis = 1,
-    padding: PaddingLike = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate (batch, channels, length) with a filter of shape (outputs, inputs / groups, length).
+_OF_SIGNALS = """Cross-correlate (batch, channels, length) with a filter of shape (outputs, inputs / groups, length).
 
-    `padding` is a number, (before, after) or "same".
-    """
-    return convolve(1, x, weight, bias, stride, padding, dilation, groups)
+`padding` is a number, (before, after) or "same".
+"""
+_OF_IMAGES = """Cross-correlate images with a filter of shape (outputs, inputs / groups, height, width).
 
+`padding` is a number, (height, width), ((top, bottom), (left, right)), or "same": an output of ceil(size / stride),
+with any odd cell at the end.
+"""
+_OF_VOLUMES = """Cross-correlate volumes with a filter of shape (outputs, inputs / groups, depth, height, width).
 
-def conv2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: PerAxis = 1,
-    padding: PaddingLike = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate images with a filter of shape (outputs, inputs / groups, height, width).
+The settings are those of `conv2d`, for three axes.
+"""
+_TRANSPOSED = """The transpose of `{}`, which enlarges by its stride. The filter is (inputs, outputs / groups, {}).
 
-    `padding` is a number, (height, width), ((top, bottom), (left, right)), or "same": an output of ceil(size / stride),
-    with any odd cell at the end.
-    """
-    return convolve(2, x, weight, bias, stride, padding, dilation, groups)
-
-
-def conv3d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: PerAxis = 1,
-    padding: PaddingLike = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Cross-correlate volumes with a filter of shape (outputs, inputs / groups, depth, height, width).
-
-    The settings are those of `conv2d`, for three axes.
-    """
-    return convolve(3, x, weight, bias, stride, padding, dilation, groups)
-
-
-def conv_transpose1d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: PerAxis = 1,
-    padding: PaddingLike = 0,
-    output_padding: PerAxis = 0,
-    groups: int = 1,
-    dilation: PerAxis = 1,
-) -> Tensor:
-    """The transpose of `conv1d`. The filter is (inputs, outputs / groups, length). See `conv_transpose2d`."""
-    return convolve_transposed(1, x, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose2d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: PerAxis = 1,
-    padding: PaddingLike = 0,
-    output_padding: PerAxis = 0,
-    groups: int = 1,
-    dilation: PerAxis = 1,
-) -> Tensor:
-    """The transpose of `conv2d`, which enlarges images by its stride. The filter is (inputs, outputs / groups, h, w).
-
-    `padding` is cropped from the edges of the result, and `output_padding` is given back at the bottom and the right.
-    """
-    return convolve_transposed(2, x, weight, bias, stride, padding, output_padding, groups, dilation)
-
-
-def conv_transpose3d(
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: PerAxis = 1,
-    padding: PaddingLike = 0,
-    output_padding: PerAxis = 0,
-    groups: int = 1,
-    dilation: PerAxis = 1,
-) -> Tensor:
-    """The transpose of `conv3d`. The filter is (inputs, outputs / groups, d, h, w). See `conv_transpose2d`."""
-    return convolve_transposed(3, x, weight, bias, stride, padding, output_padding, groups, dilation)
+`padding` is cropped from the edges of the result, and `output_padding` is given back at the end of each axis.
+"""
+conv1d = for_rank(convolve, 1, "conv1d", _OF_SIGNALS)
+conv2d = for_rank(convolve, 2, "conv2d", _OF_IMAGES)
+conv3d = for_rank(convolve, 3, "conv3d", _OF_VOLUMES)
+conv_transpose1d = for_rank(convolve_transposed, 1, "conv_transpose1d", _TRANSPOSED.format("conv1d", axis_names(1)))
+conv_transpose2d = for_rank(convolve_transposed, 2, "conv_transpose2d", _TRANSPOSED.format("conv2d", axis_names(2)))
+conv_transpose3d = for_rank(convolve_transposed, 3, "conv_transpose3d", _TRANSPOSED.format("conv3d", axis_names(3)))

@@ -41,7 +41,7 @@ class Cumulative(Op):
         return () if self.combine == "add" else (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """The extremes need no rule, as they only serve to find the positions that `_running_extreme` gathers."""
+        """Return a sum's or a product's gradient. The extremes need no rule, as they only serve to find positions."""
         if self.combine == "add":
             return [apply(self, outputs[0][:, ::-1])[0][:, ::-1]]
         assert self.combine == "multiply"

@@ -108,9 +108,10 @@ class Scatter(Op):
         return apply(Scatter(combine, self.count), first, rows, keys)[0]
 
     def _product_gradients(self, g: Tensor, x: Tensor, rows: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """A factor's slope is the product of the others. Zeros are kept apart, as they cannot be divided out.
+        """Return the gradients of `x` and of the rows. A factor's derivative is the product of the others.
 
-        A lone zero among the others stays a factor, so that the second derivative finds it.
+        Zeros are kept apart, as they cannot be divided out. A lone zero among the others stays a factor, so that the
+        second derivative finds it.
         """
         is_zero = rows == 0
         zeros, nonzero = where(is_zero, rows, 0), where(is_zero, 1, rows)
@@ -124,8 +125,8 @@ class Scatter(Op):
         return _times(g, self._into("multiply", 1, rows, keys)), _times(gather(g, (1,), keys), others)
 
 
-def _times(g: Tensor, slope: Tensor) -> Tensor:
-    return compute(lambda g, slope: expr.unless_zero(g, g * slope), g, slope)
+def _times(g: Tensor, derivative: Tensor) -> Tensor:
+    return compute(lambda g, derivative: expr.unless_zero(g, g * derivative), g, derivative)
 
 
 def gathered_shape(shape: Shape, axes: Sequence[int], indices: Sequence[Spec | Tensor]) -> Shape:

@@ -36,7 +36,7 @@ def _loss_spec(logits: Spec, labels: Spec, reduction: str) -> Spec:
 
 
 def _is_label(position: expr.Expr, label: expr.Expr) -> expr.Expr:
-    """Compare in 32 bits. Over a large vocabulary, the instructions for each logit take as long as reading it."""
+    """Return whether they are equal, in 32 bits: the instructions for a logit take as long as reading it."""
     return position.cast(INT32).equals(label.cast(INT32))
 
 
@@ -104,12 +104,7 @@ class WeightedCrossEntropy(Op):
     smoothing: float
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        logits, labels, *weight = inputs
-        loss = _loss_spec(logits, labels, self.reduction)
-        if weight and weight[0].shape != logits.shape[1:2]:
-            classes, shape = logits.shape[1], weight[0].shape
-            raise ShapeError(f"weight needs one value for each of the {classes} classes, but has shape {shape}.")
-        return (loss,)
+        return (_loss_spec(inputs[0], inputs[1], self.reduction),)
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         logits, labels, *weight = inputs
@@ -221,11 +216,10 @@ def cross_entropy(
     logits, labels = _labelled("cross_entropy", logits, labels, ignore_index)
     masks = is_given or may_hold(given_labels, ignore_index)
     options = int(ignore_index), one_of("reduction", reduction, REDUCTIONS)
-    if weight is not None:
-        masks = masks or may_hold(given_weight, 0)
-        (loss,) = apply(WeightedCrossEntropy(*options, masks, smoothing), logits, labels, snapshot(weight))
-    elif smoothing:
-        (loss,) = apply(WeightedCrossEntropy(*options, masks, smoothing), logits, labels)
+    if weight is not None or smoothing:
+        weights = [] if weight is None else [snapshot(_class_weights(weight, logits, 1))]
+        masks = masks or (weight is not None and may_hold(given_weight, 0))
+        (loss,) = apply(WeightedCrossEntropy(*options, masks, smoothing), logits, labels, *weights)
     else:
         loss = apply(CrossEntropy(*options, masks), logits, labels)[0]
     return loss.reshape(np.shape(given_labels)) if reduction == "none" else loss

@@ -11,7 +11,7 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import INT32, UINT8, require_floats
 from minidl.ir.spec import Shape, Spec
-from minidl.ops.spatial import PerAxis, per_axis, require_rank, sample_name, windows_cover
+from minidl.ops.spatial import PerAxis, for_rank, per_axis, require_rank, sample_name, windows_cover
 from minidl.support.arguments import flag, require_window_fits
 from minidl.support.errors import ArgumentError, ShapeError
 
@@ -152,9 +152,14 @@ class AveragePoolBackward(PoolBackward):
 
 
 def max_pool(
-    rank: int, x: Any, kernel_size: PerAxis, stride: PerAxis | None, padding: PerAxis, ceil_mode: bool
+    rank: int,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
 ) -> Tensor:
-    """Return the max pooling over `rank` spatial axes. The other arguments are those of `max_pool2d`."""
+    """Return the max pooling over `rank` spatial axes."""
     return apply(MaxPool(Window.parse(kernel_size, stride, padding, ceil_mode, rank)), *operands(x))[0]
 
 
@@ -162,68 +167,21 @@ def average_pool(
     rank: int,
     x: Any,
     kernel_size: PerAxis,
-    stride: PerAxis | None,
-    padding: PerAxis,
-    ceil_mode: bool,
-    count_include_pad: bool,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
 ) -> Tensor:
-    """Return the average pooling over `rank` spatial axes. The other arguments are those of `average_pool2d`."""
+    """Return the average pooling over `rank` spatial axes."""
     window = Window.parse(kernel_size, stride, padding, ceil_mode, rank)
     return apply(AveragePool(window, flag("count_include_pad", count_include_pad)), *operands(x))[0]
 
 
-def max_pool1d(
-    x: Any, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
-) -> Tensor:
-    """The largest value in each window of (batch, channels, length). See `max_pool2d`."""
-    return max_pool(1, x, kernel_size, stride, padding, ceil_mode)
-
-
-def max_pool2d(
-    x: Any, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
-) -> Tensor:
-    """The largest value in each window. The stride defaults to the kernel, and padding never wins."""
-    return max_pool(2, x, kernel_size, stride, padding, ceil_mode)
-
-
-def max_pool3d(
-    x: Any, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False
-) -> Tensor:
-    """The largest value in each window of (batch, channels, depth, height, width). See `max_pool2d`."""
-    return max_pool(3, x, kernel_size, stride, padding, ceil_mode)
-
-
-def average_pool1d(
-    x: Any,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: PerAxis = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window of (batch, channels, length). See `average_pool2d`."""
-    return average_pool(1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
-
-
-def average_pool2d(
-    x: Any,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: PerAxis = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window. The stride defaults to the kernel."""
-    return average_pool(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
-
-
-def average_pool3d(
-    x: Any,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: PerAxis = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window of (batch, channels, depth, height, width). See `average_pool2d`."""
-    return average_pool(3, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+_LARGEST = "The largest value in each window of {}. The stride defaults to the kernel, and padding never wins."
+_MEAN = "The mean of each window of {}. The stride defaults to the kernel."
+max_pool1d = for_rank(max_pool, 1, "max_pool1d", _LARGEST.format("signals"))
+max_pool2d = for_rank(max_pool, 2, "max_pool2d", _LARGEST.format("images"))
+max_pool3d = for_rank(max_pool, 3, "max_pool3d", _LARGEST.format("volumes"))
+average_pool1d = for_rank(average_pool, 1, "average_pool1d", _MEAN.format("signals"))
+average_pool2d = for_rank(average_pool, 2, "average_pool2d", _MEAN.format("images"))
+average_pool3d = for_rank(average_pool, 3, "average_pool3d", _MEAN.format("volumes"))

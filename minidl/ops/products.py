@@ -32,12 +32,12 @@ def require_one_float_type(what: str, a: Spec, b: Spec) -> None:
 
 
 def product_type(dtype: DType) -> DType:
-    """The type that the current `precision` gives an operand of a product or a convolution."""
+    """Return the type that the current `precision` gives an operand of a product or a convolution."""
     return LOW_PRECISION.get(current_scope().settings.precision, dtype) if dtype == FLOAT32 else dtype
 
 
 def factors(a: Any, b: Any) -> list[Tensor]:
-    """The operands of a product or a convolution. A float32 one, such as a sum, widens a 16-bit one beside it.
+    """Return the operands of a product or a convolution. A float32 one, such as a sum, widens a 16-bit one beside it.
 
     Under a 16-bit `precision` they are left as they are if `apply` is about to give them one type.
     """
@@ -60,7 +60,7 @@ def has_gradient(g: Tensor, axis: int | tuple[int, ...]) -> Tensor:
 
 
 def zero_unless(used: Tensor, x: Tensor, instead: int = 0) -> Tensor:
-    """A factor with zeros where it is not used. A product's sums would multiply a NaN there by 0, and give NaN.
+    """Return a factor with zeros where it is not used. A product would multiply a NaN there by 0, and give NaN.
 
     If a tape records this, what is finite stays: a gradient that is 0 by chance has it as its second derivative.
     """

@@ -1,7 +1,6 @@
 """Random floats, integers, permutations and classes. All are made from the draws of one op, `Uniform`."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +47,7 @@ class Uniform(Op):
         return (Spec(self.shape, FLOAT32),)
 
 
-def uniform_draw(shape: int | Sequence[int], home: Device | None) -> Tensor:
+def uniform_draw(shape: Sizes, home: Device | None) -> Tensor:
     """Return a new draw of `Uniform`."""
     op = Uniform(sizes("a shape", shape))
     with untaped():
@@ -62,7 +61,7 @@ def _float_type(dtype: Any) -> DType:
 
 
 def _gap(y: expr.Expr, dtype: DType) -> expr.Expr:
-    """A step from `y` that rounds to its neighbour in `dtype`: a little over half a unit in the last place."""
+    """Return a step from `y` that rounds to its neighbour in `dtype`: a little over half a unit in the last place."""
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     half_unit = float(limits.eps) / 2
     least = max(float(limits.smallest_subnormal), float(np.finfo(y.dtype).tiny))
@@ -70,13 +69,7 @@ def _gap(y: expr.Expr, dtype: DType) -> expr.Expr:
 
 
 def random_uniform(
-    shape: int | Sequence[int],
-    low: float = 0.0,
-    high: float = 1.0,
-    *,
-    dtype: Any = "float32",
-    device: str | Device | None = None,
-    like: Any = None,
+    shape: Sizes, low: float = 0.0, high: float = 1.0, *, dtype: Any = "float32", device: Place = None, like: Any = None
 ) -> Tensor:
     """Uniform values from `low` up to, but not including, `high`, on `device`, that of `like`, or else the CPU."""
     dtype = _float_type(dtype)
@@ -90,13 +83,7 @@ def random_uniform(
 
 
 def random_normal(
-    shape: int | Sequence[int],
-    mean: float = 0.0,
-    std: float = 1.0,
-    *,
-    dtype: Any = "float32",
-    device: str | Device | None = None,
-    like: Any = None,
+    shape: Sizes, mean: float = 0.0, std: float = 1.0, *, dtype: Any = "float32", device: Place = None, like: Any = None
 ) -> Tensor:
     """Normal values, on `device`, that of `like`, or else the CPU."""
 
@@ -104,7 +91,8 @@ def random_normal(
         return mean + std * expr.call("sqrt", -2 * expr.call("log", 1 - u)) * expr.call("cos", 2 * math.pi * v)
 
     dtype, home = _float_type(dtype), home_of(device, like)
-    return compute(box_muller, uniform_draw(shape, home), uniform_draw(shape, home), mean, std, dtype=dtype)
+    u, v = (uniform_draw(shape, home).astype(widened(dtype)) for _ in range(2))
+    return compute(box_muller, u, v, mean, std, dtype=dtype)
 
 
 def _random_bits(shape: Sizes, device: Device | None, draws: int) -> Tensor:
@@ -137,7 +125,7 @@ def random_integers(
     home, last = home_of(device, like), int(high) - int(low) - 1
 
     def drawn(low: Expr, last: Expr, bits: Expr, *more: Expr) -> Expr:
-        """The random number has at least 24 bits more than the span, so that no remainder is favoured."""
+        """Return `low` plus a remainder. The random number has 24 bits more than the span, to favour none."""
         span = last.cast(UINT64) + 1
         rest = expr.call("remainder", bits.cast(UINT64), span)
         for bit in (expr.call("right_shift", word, n) for word in more for n in range(24)):

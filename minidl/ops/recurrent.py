@@ -91,7 +91,7 @@ class RecurrentSteps(Op):
         cell, narrow, wide = CELLS[self.cell], inputs[0].dtype, first[0].dtype
 
         def carried(states: Tensors) -> Tensors:
-            """A 16-bit copy of the hidden state goes first, so that the product needs no launch to make one."""
+            """Return the states, after any 16-bit copy of the hidden one, which saves the product a launch."""
             return states if narrow == wide else [states[0].astype(narrow), *states]
 
         def step(carries: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:

@@ -26,10 +26,10 @@ from minidl.support.sizes import ceil_div
 
 UPSAMPLING_MODES = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 CUBIC_SLOPE = -0.75  # That of the cubic kernel at a distance of 1, as PyTorch and OpenCV have it.
-LONGEST_AXIS = 2**26  # cells: the weights for an axis are worked out on the host, at about 100 bytes a cell
-FUSED_TAPS = 2  # with more, computing the operand again for each costs more than storing it
+LONGEST_AXIS = 2**26  # The weights for an axis are worked out on the host, at about 100 bytes a cell.
+FUSED_TAPS = 2  # With more, computing the operand again for each costs more than storing it.
 
-Entries = tuple[Array, Array, Array]  # rows, columns and weights, of one length; those of one cell add up
+Entries = tuple[Array, Array, Array]  # Rows, columns and weights, of one length. The weights of one cell add up.
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ class Transposed(Stencil):
 class Nearest(Stencil):
     """Each output cell copies the input cell that it starts in."""
 
-    step: float  # input cells for each output cell
+    step: float  # The input cells for each output cell.
 
     def entries(self) -> Entries:
         rows = np.arange(self.outputs)
-        sources = np.floor(rows.astype(np.float32) * np.float32(self.step))  # in PyTorch's precision, for its cells
+        sources = np.floor(rows.astype(np.float32) * np.float32(self.step))  # PyTorch picks its cells in float32.
         return rows, np.minimum(sources.astype(int), self.inputs - 1), np.ones(self.outputs)
 
 
@@ -69,7 +69,7 @@ class Interpolated(Stencil):
     """Each output cell is the linear interpolation of the two input cells around it."""
 
     step: float
-    first: float  # where the first output cell lies in the input
+    first: float  # Where the first output cell lies in the input.
 
     def entries(self) -> Entries:
         rows = np.arange(self.outputs)
@@ -133,7 +133,7 @@ class Band(NamedTuple):
     phase: int
     shift: int
     weights: Array
-    common_weight: float | None  # if every tap inside the input has the same one
+    common_weight: float | None  # The weight of every tap inside the input, if they all have the same.
 
     def first(self, output: Any) -> Any:
         return (output * self.rise + self.phase) // self.run + self.shift
@@ -219,6 +219,7 @@ def _per_axis(name: str, value: Any, x: Tensor) -> list[Any]:
 
 
 def check_upsampling(size: Any, scale_factor: Any, mode: str, align_corners: bool) -> None:
+    """Raise unless these are sound arguments of `upsample`."""
     if (size is None) == (scale_factor is None):
         raise ArgumentError("upsampling takes either size= or scale_factor=, such as scale_factor=2.")
     given = scale_factor if size is None else size

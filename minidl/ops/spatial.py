@@ -5,11 +5,13 @@ number throughout.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
+from minidl.core.tensor import Tensor
 from minidl.ir.spec import Shape
 from minidl.support.arguments import Pair, are_plain_integers, integer
 from minidl.support.errors import ArgumentError, ShapeError
@@ -18,7 +20,19 @@ PerAxis = int | Sequence[int]  # One number stands for every spatial axis.
 Padding = tuple[Pair, ...]  # Each spatial axis has its (before, after).
 PaddingLike = PerAxis | Sequence[Sequence[int]] | str
 
+_P = ParamSpec("_P")
 _NAMES = {1: ("signal", "length"), 2: ("image", "height, width"), 3: ("volume", "depth, height, width")}
+
+
+def for_rank(general: Callable[Concatenate[int, _P], Tensor], rank: int, name: str, doc: str) -> Callable[_P, Tensor]:
+    """Return a public function such as `conv2d`, from one that takes the number of spatial axes first."""
+
+    def function(*arguments: _P.args, **options: _P.kwargs) -> Tensor:
+        return general(rank, *arguments, **options)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    function.__signature__ = inspect.signature(functools.partial(general, rank))  # type: ignore[attr-defined]
+    return function
 
 
 def sample_name(rank: int) -> str:

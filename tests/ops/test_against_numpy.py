@@ -234,6 +234,10 @@ def test_a_norm_neither_overflows_nor_vanishes():
         assert ops.norm(on_reference(np.float32([3, 4]) * scale)).item() == pytest.approx(5 * scale, 1e-6, 0)
 
 
+def test_normal_values_in_float64_keep_their_spread_around_a_large_mean():
+    assert ops.random_normal(1000, 1e10, dtype="float64", device="reference").std().item() == pytest.approx(1, 0.1)
+
+
 def test_random_integers_and_permutations_are_uniform(mode):
     def draws(x):
         wide = ops.random_integers(4000, 3 * 2**59, like=x) // 2**59

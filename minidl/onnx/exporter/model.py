@@ -10,7 +10,6 @@ import onnx
 
 from minidl.core.tensor_file import save_file
 from minidl.layers import Layer
-from minidl.onnx.exporter import indexing_ops  # noqa: F401 - Importing it enters its rules.
 from minidl.onnx.exporter.primitive_ops import translate
 from minidl.onnx.exporter.tracing import Term, batch_dependent, terms_of
 from minidl.onnx.exporter.whole_ops import has_operator
@@ -21,7 +20,7 @@ OPSET, IR_VERSION = 18, 8
 
 
 def _constant(term: Term, w: Writer) -> str:
-    """An array that has the batch among its axes must be the same all along it, as a first state of zeros is."""
+    """Write an array. If the batch is among its axes it must be the same all along that, as zeros are."""
     sizes = zip(*(spec.shape for spec in term.specs), strict=True)
     one = term.op[(..., *(slice(1) if len(set(each)) > 1 else slice(None) for each in sizes))]
     if not all(np.array_equal(np.broadcast_to(one, array.shape), array, equal_nan=True) for array in term.ops):

@@ -1,4 +1,4 @@
-"""Each of minidl's primitive ops, and each scalar primitive, in ONNX's operators."""
+"""Each of minidl's primitive ops in ONNX's operators."""
 
 import functools
 from typing import Any
@@ -10,70 +10,32 @@ from minidl.core.fill import Arange, Fill
 from minidl.core.movement import Broadcast, Concatenate, Reshape, Slice, Stored, Transpose, Unslice
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType, widened
-from minidl.onnx.exporter.formulas import spelt_out
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, widened
+from minidl.onnx.exporter.formulas import write_formula
 from minidl.onnx.exporter.tracing import Term, batch_dependent
 from minidl.onnx.exporter.writer import Writer
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Convolve
+from minidl.ops.cumulative import Cumulative
+from minidl.ops.gathering import Gather, Scatter
 from minidl.ops.pooling import AveragePool, MaxPool, Pool
 from minidl.ops.products import Matmul
 from minidl.ops.random import Uniform
 from minidl.ops.resampling import Interpolated, Nearest, Resample, band_of
+from minidl.ops.sorting import Argsort
 from minidl.support.errors import TraceError
 
-_RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "remainder": "Mod", "power": "Pow"}
-_RENAMED |= {"maximum": "Max", "minimum": "Min", "negative": "Neg", "less_equal": "LessOrEqual"}
-_RENAMED |= {
-    "bitwise_and": "BitwiseAnd",
-    "bitwise_or": "BitwiseOr",
-    "bitwise_xor": "BitwiseXor",
-    "invert": "BitwiseNot",
-}
+_REDUCTIONS = {"add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
 
 
 @functools.singledispatch
 def translate(op: Any, term: Term, w: Writer) -> str:
-    """Write the nodes that compute a term, whose operands are written, and give its name."""
+    """Write the nodes that compute a term, whose operands are written, and return its name."""
     raise TraceError(f"ONNX has no operator for {op.name}. Export a model that takes no gradients in its forward.")
-
-
-def _primitive(name: str, dtype: DType, args: list[str], w: Writer) -> str:
-    """Write a scalar primitive on operands of `dtype`, and return its name."""
-    if name == "remainder" and dtype in FLOATS:  # Before opset 28, Mod of floats has the sign of the dividend.
-        rest, zero = w.node("Mod", *args, fmod=1), w.constant(0, dtype)
-        differs = w.node("Less", w.node("Mul", rest, w.node("Sign", args[1])), zero)
-        return w.node("Where", differs, w.node("Add", rest, args[1]), rest)
-    if name == "floor_divide":
-        exact = w.node("Div", w.node("Sub", args[0], _primitive("remainder", dtype, args, w)), args[1])
-        return w.node("Round", exact) if dtype in FLOATS else exact
-    if name in ("left_shift", "right_shift"):
-        return w.node("BitShift", *args, direction=name.removesuffix("_shift").upper())
-    if name == "relu" and dtype not in FLOATS:
-        return w.node("Max", *args, w.constant(0, dtype))
-    return w.node(_RENAMED.get(name, name.removeprefix("logical_").title()), *args)
 
 
 @translate.register
 def _elementwise(op: Elementwise, term: Term, w: Writer) -> str:
-    walks = [list(expr.walk([spelt_out(each.formula)])) for each in term.ops]
-    if len({tuple(part.op for part in walk) for walk in walks}) > 1:
-        raise batch_dependent("a formula differs between batch sizes")
-    names: dict[expr.Expr, str] = {}
-    for part, *others in zip(*walks, strict=True):
-        args = [names[operand] for operand in part.args]
-        if part.op == "arg":
-            names[part] = w.cast(w[term.args[part.value]], term.args[part.value].dtype, part.dtype)
-        elif part.op == "const":
-            names[part] = w.number([expr.constant_value(each) for each in (part, *others)], part.dtype)
-        elif part.op == "cast":
-            names[part] = w.cast(w.cast(args[0], part.args[0].dtype, part.value), part.value, part.dtype)
-        else:  # ONNX has no arithmetic on bools, and runtimes have little on narrow integers
-            own, first = part.args[-1].dtype, int(part.op == "where")
-            wide = INT32 if own.itemsize < 4 and not part.op.startswith("logical") else own
-            args[first:] = [w.cast(arg, own, wide) for arg in args[first:]]
-            compares = part.op in ("less", "less_equal", "equal")
-            names[part] = w.cast(_primitive(part.op, wide, args, w), BOOL if compares else wide, part.dtype)
-    return w.cast(names[walks[0][-1]], op.formula.dtype, op.dtype)
+    return write_formula(op, term, w)
 
 
 @translate.register
@@ -202,7 +164,7 @@ def convolution(op: Convolve, term: Term, w: Writer, *bias: str) -> str:
 @translate.register(MaxPool)
 @translate.register(AveragePool)
 def _pool(op: Pool, term: Term, w: Writer) -> str:
-    """Runtimes differ over `ceil_mode`, so it is written as padding unless that would be counted."""
+    """Write a pooling. Runtimes differ over `ceil_mode`, so it is written as padding that is not counted."""
     (x,), (kernel, stride, padding, _) = term.args, op.window
     axes = zip(x.shape[2:], term.shape[2:], kernel, stride, padding, strict=True)
     ends = tuple(max((count - 1) * s + k - size - pad, pad) for size, count, k, s, pad in axes)
@@ -259,3 +221,53 @@ def _resample(op: Resample, term: Term, w: Writer) -> str:
     weights = w.constant(band.weights.reshape(band.weights.shape + (1,) * (len(x.shape) - op.axis - 1)), wide)
     sums = w.node("ReduceSum", w.node("Mul", taps, weights), w.constant([op.axis + 1]), keepdims=0)
     return w.cast(sums, wide, x.dtype)
+
+
+def _counting(term: Term, axis: int, w: Writer) -> str:
+    """Write 0, 1, 2 and so on along an axis of a term, with axes of size 1 after it."""
+    counted = w.node("Range", w.constant(0), w.number([spec.shape[axis] for spec in term.specs]), w.constant(1))
+    return w.node("Reshape", counted, w.constant([-1, *[1] * (len(term.shape) - axis - 1)]))
+
+
+@translate.register
+def _gather(op: Gather, term: Term, w: Writer) -> str:
+    (x, *indices), first = term.args, op.axes[0]
+    if len(indices) == 1 and all(spec.size == spec.shape[first] for spec in indices[0].specs):
+        return w.node("Gather", w[x], w.node("Reshape", w[indices[0]], w.constant([-1])), axis=first)
+    given = dict(zip(op.axes, indices, strict=True))
+    places = [w[given[axis]] if axis in given else _counting(x, axis, w) for axis in range(len(x.shape))]
+    places = [w.node("Expand", place, w.shape(term)) for place in places]
+    if len(indices) == 1 and all(size == 1 or size == x.shape[n] for n, size in enumerate(term.shape) if n != first):
+        return w.node("GatherElements", w[x], places[first], axis=first)
+    points = w.node("Concat", *(w.node("Unsqueeze", place, w.constant([-1])) for place in places), axis=-1)
+    return w.node("GatherND", w[x], points)
+
+
+@translate.register
+def _scatter(op: Scatter, term: Term, w: Writer) -> str:
+    x, rows, keys = term.args
+    start, places = w.node("Expand", w[x], w.shape(term)), w.node("Expand", w[keys], w.shape(rows))
+    updates = w.cast(w[rows], rows.dtype, x.dtype)
+    return w.node("ScatterElements", start, places, updates, axis=1, reduction=_REDUCTIONS[op.combine])
+
+
+@translate.register
+def _argsort(op: Argsort, term: Term, w: Writer) -> str:
+    (x,), count = term.args, w.vector([[each.count] for each in term.ops])
+    keys = w.cast(w[x], x.dtype, widened(x.dtype) if x.dtype in FLOATS else INT64)
+    return w.several(2, "TopK", keys, count, largest=int(op.descending))[1]
+
+
+@translate.register
+def _cumulative(op: Cumulative, term: Term, w: Writer) -> str:
+    """Write a running total. ONNX has only the sum, so the others double their reach until it spans any axis."""
+    name = w[term.args[0]]
+    if op.combine == "add":
+        return w.node("CumSum", name, w.constant(1))
+    lengths, places = {spec.shape[1] for spec in term.specs}, _counting(term, 1, w)
+    for level in range((lengths.pop() - 1).bit_length() if len(lengths) == 1 else 31):
+        earlier = w.node("Sub", places, w.constant(1 << level))
+        sources = w.node("Reshape", w.node("Max", earlier, w.constant(0)), w.constant([-1]))
+        combined = w.node(_REDUCTIONS[op.combine].title(), name, w.node("Gather", name, sources, axis=1))
+        name = w.node("Where", w.node("Less", earlier, w.constant(0)), name, combined)
+    return name

@@ -64,7 +64,7 @@ def _leaky_relu(op: LeakyRelu, term: Term, w: Writer) -> str:
 
 @translate.register
 def _error_function(op: Erf | Gelu, term: Term, w: Writer) -> str:
-    """This opset has no Gelu, so it is written in the form that runtimes look for."""
+    """Write Erf, or GELU in the form that runtimes look for, as this opset has no operator for it."""
     x = w.cast(w[term.args[0]], term.dtype, wide := widened(term.dtype))
     if isinstance(op, Erf):
         return w.cast(w.node("Erf", x), wide, term.dtype)

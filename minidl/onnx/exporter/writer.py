@@ -17,6 +17,8 @@ from minidl.support.errors import FileError
 
 
 class Writer:
+    """The nodes and initializers so far. Its methods return the names of values, and `w[term]` is a term's."""
+
     def __init__(self, inputs: dict[str, Term], outputs: dict[str, Term], variables: dict[Variable, str]) -> None:
         self.names = {term: name for name, term in inputs.items()}
         self._inputs, self._outputs, self._variables = inputs, outputs, variables
@@ -25,7 +27,7 @@ class Writer:
         self._nodes: list[onnx.NodeProto] = []
         self._initializers: dict[str, Array] = {}
         self._marks: dict[str, str] = {}
-        self._written: dict[Hashable, list[str]] = {}  # the outputs of each distinct node
+        self._written: dict[Hashable, list[str]] = {}  # The outputs of each distinct node.
         self._constants: dict[Hashable, str] = {}
 
     def _fresh(self, stem: str) -> str:
@@ -37,7 +39,7 @@ class Writer:
         return self.names[term]
 
     def several(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
-        """A node's outputs. An equal node is written once."""
+        """Write a node with `count` outputs. An equal node is written once."""
         node = onnx.helper.make_node(op_type, inputs, [], **attributes)
         key = count, node.SerializeToString(), op_type.startswith("Random") and len(self._nodes)
         if key not in self._written:
@@ -51,7 +53,7 @@ class Writer:
         return self.several(1, op_type, *inputs, **attributes)[0]
 
     def constant(self, values: Any, dtype: DType = INT64) -> str:
-        """Arrays of floats are Constant nodes, which tells them from weights."""
+        """Write a constant. An array of floats is a Constant node, which tells it from a weight."""
         array = np.asarray(values, dtype)
         if array.ndim and dtype in FLOATS:
             return self.node("Constant", value=onnx.numpy_helper.from_array(array))
@@ -73,7 +75,7 @@ class Writer:
         return name if source == target else self.node("Cast", name, to=onnx.helper.np_dtype_to_tensor_dtype(target))
 
     def number(self, values: Sequence[Any], dtype: DType = INT64) -> str:
-        """A scalar, from its value in each trace."""
+        """Write a scalar, from its value in each trace."""
         if len(set(map(repr, values))) == 1:
             return self.constant(values[0], dtype)
         slope = Fraction(values[1] - values[0]) / (BATCHES[1] - BATCHES[0]) if np.isfinite(values).all() else None
@@ -90,7 +92,7 @@ class Writer:
         return name
 
     def vector(self, lists: Sequence[Sequence[int]]) -> str:
-        """A vector of int64, from its values in each trace."""
+        """Write a vector of int64, from its values in each trace."""
         if len(set(map(tuple, lists))) == 1:
             return self.constant(lists[0])
         parts = [
@@ -105,7 +107,7 @@ class Writer:
         return self.vector([spec.shape for spec in term.specs])
 
     def graph(self, name: str) -> onnx.GraphProto:
-        """With only what the outputs need."""
+        """Return the finished graph, with only what the outputs need."""
         if (size := sum(array.nbytes for array in self._initializers.values())) > MOST_FILE_BYTES - 2**26:
             raise FileError(
                 f"the model has {size:,} bytes of weights, but an ONNX file holds under 2 GiB. Export it in parts."

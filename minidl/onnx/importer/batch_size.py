@@ -15,16 +15,16 @@ from minidl.onnx.importer.steps import Step
 from minidl.onnx.operators.table import DynamicError
 from minidl.support.errors import MinidlError
 
-_OTHER_BATCH = 101  # a prime, so that no other sizes multiply to it
+_OTHER_BATCH = 101  # It is a prime, so that no other sizes multiply to it.
 
 
 def examine(plan: Plan, variables: dict[str, Variable]) -> None:
-    """Exporters fix the batch size unless told otherwise. That is lifted, if every value then grows in step with it."""
+    """Trace a model, and lift the batch size that its exporter fixed if every value grows in step with another."""
     shapes = [each.shape for each in plan.inputs if each.shape and None not in each.shape[1:]]
     if not plan.compiles or not shapes or len(shapes) < len(plan.inputs):
         return
     try:
-        values = _sketch(plan, variables, [(shape[0] or 1, *shape[1:]) for shape in shapes])
+        values = _traced_values(plan, variables, [(shape[0] or 1, *shape[1:]) for shape in shapes])
     except DynamicError:
         plan.compiles = False
         return
@@ -34,14 +34,14 @@ def examine(plan: Plan, variables: dict[str, Variable]) -> None:
     with suppress(MinidlError):
         for step in plan.steps:
             _leave_batch_open(step, plan.constants, values, batch)
-        others = _sketch(plan, variables, [(_OTHER_BATCH, *shape[1:]) for shape in shapes])
+        others = _traced_values(plan, variables, [(_OTHER_BATCH, *shape[1:]) for shape in shapes])
         outputs_follow = all(others[y].shape == (_OTHER_BATCH, *values[y].shape[1:]) for y in plan.outputs)
         if outputs_follow and all(_follows(step, values, others, batch) for step in plan.steps):
             for n, shape in enumerate(shapes):
                 plan.inputs[n] = plan.inputs[n]._replace(shape=(None, *shape[1:]))
 
 
-def _sketch(plan: Plan, variables: dict[str, Variable], shapes: list[Any]) -> Values:
+def _traced_values(plan: Plan, variables: dict[str, Variable], shapes: list[Any]) -> Values:
     trace, run = Trace(), Pass(plan.constants | variables, find_device("cpu"), None, False)
     for each, shape in zip(plan.inputs, shapes, strict=True):
         run.values[each.name] = Tensor._traced(trace, Value(Spec(shape, each.dtype)), run.device)
@@ -73,7 +73,7 @@ def _follows(step: Step, values: Values, others: Values, batch: int) -> bool:
         return True
     if step.subgraphs:  # Their own steps may hold the batch size in any way.
         return False
-    if step.op_type.startswith("Gather"):  # positions among the samples were worked out for the file's own batch
+    if step.op_type.startswith("Gather"):  # Positions among the samples were worked out for the file's batch.
         x, axis = step.operands[0], step.attributes.get("axis", step.attributes.get("batch_dims", 0))
         if others[x].shape[axis] != values[x].shape[axis]:
             return False

@@ -64,11 +64,11 @@ class Imported(Layer):
         return {"" if name == "_weights" else name: value for name, value in super()._attributes().items()}
 
     def _unless_saved(self) -> Mapping[str, Array]:
-        """The first release left these constants out of its files, and never changed them."""
+        """Return the weights that the first release took for constants, and so left out of its files."""
         return self._plan.optional
 
     def _placement(self) -> tuple[Device | None, DType | None]:
-        """Arrays keep their type until `accept` gives each the one that the file declares."""
+        """Return the device, and only a type from `as_type`: `accept` gives each array the one that it needs."""
         return super()._placement()[0], self._dtype
 
 

@@ -21,9 +21,11 @@ _FIRST_WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormaliz
 
 
 class Input(NamedTuple):
+    """An input of the model, as its file declares it."""
+
     name: str
     dtype: DType
-    shape: tuple[int | None, ...] | None  # None for what the file leaves open
+    shape: tuple[int | None, ...] | None  # None stands for what the file leaves open.
 
     @classmethod
     def of(cls, value: onnx.ValueInfoProto) -> Self:
@@ -32,10 +34,11 @@ class Input(NamedTuple):
         return cls(value.name, reading.TYPES[declared.elem_type], shape if declared.HasField("shape") else None)
 
     def dtype_in(self, float_dtype: DType | None) -> DType:
-        """Its type in a layer that `as_type` may have converted."""
+        """Return its type in a layer that `as_type` may have converted."""
         return (float_dtype or self.dtype) if self.dtype in FLOATS else self.dtype
 
     def accept(self, x: Tensor, float_dtype: DType | None) -> Tensor:
+        """Return a tensor in this input's type, or raise if it does not fit."""
         shape = x.shape if self.shape is None else self.shape
         if len(shape) != x.ndim or any(size not in (None, own) for size, own in zip(shape, x.shape, strict=True)):
             declared = str(shape).replace("None", "any")
@@ -66,9 +69,9 @@ class Plan:
         described = {tensor.name: tensor.doc_string for tensor in tensors}
         described |= {name: tensor.doc_string for name, tensor in reading.in_constant_nodes(graph.node).items()}
         self._marks = {name: text for name, text in described.items() if text in (reading.LEARNT, reading.NOT_LEARNT)}
-        self.optional: dict[str, Array] = {}  # the first values of the Variables that saved weights may lack
+        self.optional: dict[str, Array] = {}  # The first values of the Variables that saved weights may lack.
 
-        varying = {each.name for each in self.inputs}  # with the inputs' values, and not only with their shapes
+        varying = {each.name for each in self.inputs}  # These depend on the inputs' values, not only on shapes.
         steps = with_inner_steps(self.steps)
         varying.update(name for step in steps for each in step.subgraphs.values() for name in each.inputs)
         for step in steps:
@@ -77,7 +80,7 @@ class Plan:
         # Sizes, axes and the like, and what they are computed from. Clip takes its limits from anywhere.
         self._settings = {name for step in steps if step.op_type != "Clip" for name in step.named.values()}
         self.compiles = self._settings.isdisjoint(varying)
-        self.compiles &= all("m" in step.named for step in steps if step.op_type == "Loop")  # its number of steps
+        self.compiles &= all("m" in step.named for step in steps if step.op_type == "Loop")  # M counts the steps.
         for step in reversed(steps):
             if varying.isdisjoint(step.outputs) and not self._settings.isdisjoint(step.outputs):
                 self._settings.update(step.values_read)
@@ -91,12 +94,14 @@ class Plan:
         twins = self._untie()
         stored = [name for name in self.constants if twins.get(name, name) in self._initializers or name in self._marks]
         found = self._taken(stored)
-        if found and not self._marks:  # minidl's own files mark all their weights
+        if found and not self._marks:  # minidl's own files mark all their weights.
             floats = self._floats()
-            hidden = set(weights.placed_as_weights(self.steps, floats | found)) - weights.stand_ins(self.steps, floats)
+            hidden = set(weights.placed_as_weights(self.steps, floats | found)) - weights.neutral_affines(
+                self.steps, floats
+            )
             self.optional = self._taken(name for name in floats if name in hidden)
         self._fold()
-        if not found:  # some exporters keep them all in Constant nodes
+        if not found:  # Some exporters keep them all in Constant nodes.
             read = (name for step in self.steps if step.op_type in _FIRST_WITH_WEIGHTS for name in step.operands)
             placed = list(weights.placed_as_weights(self.steps, self._floats()))
             placed += weights.vectors_after_weights(self.steps, self._floats(), placed.copy())
@@ -123,7 +128,7 @@ class Plan:
         return name in self._marks or (array.dtype in FLOATS and array.ndim > 0)
 
     def _untie(self) -> dict[str, str]:
-        """Copy the constants that were never one, and give each copy's original.
+        """Copy the constants that were never one, and return each copy's original.
 
         Other exporters store equal tensors once. What they pass through Identity, and statistics, are such tensors.
         """
@@ -146,6 +151,7 @@ class Plan:
         return twins
 
     def _fold(self, chosen: Callable[[Step], bool] = lambda step: True) -> None:
+        """Replace the chosen steps that read only constants by their results."""
         folding, remaining = Pass(self.constants, None, None, False), []
         for step in self.steps:
             if chosen(step) and on_host(step, self.constants):

@@ -26,7 +26,7 @@ from minidl.onnx.importer.steps import Step, Subgraph
 from minidl.onnx.operators.table import DynamicError, Operand
 from minidl.support.errors import FileError, MinidlError
 
-MOST_HOST_BYTES = 2**31  # computed from constants and shapes, in one pass over a model
+MOST_HOST_BYTES = 2**31  # One pass over a model computes at most this much from constants and shapes.
 
 Values = dict[str, Any]
 
@@ -38,6 +38,8 @@ def _within_limit(nbytes: int) -> int:
 
 
 class _Host(HostDevice):
+    """The device on which constants and shapes are computed. It refuses what a damaged file may ask for."""
+
     def allocate(self, nbytes: int) -> Buffer:
         return super().allocate(_within_limit(nbytes))
 
@@ -52,16 +54,16 @@ def _host() -> Device:
 
 
 def _as_tensor(value: Any, device: Device | None, float_dtype: DType | None = None) -> Any:
-    """A single number keeps its type, since an epsilon may be too small for the layer's."""
+    """Return an array as a tensor. A single number keeps its type, as an epsilon may be too small for the layer's."""
     if not isinstance(value, np.ndarray):
         return value
-    if value.size == 1 and tracing.get() is not None:  # as code, which the compiler can fold
+    if value.size == 1 and tracing.get() is not None:  # The compiler can fold a fill.
         return shapes.full(value.shape, value.item(), value.dtype, device)
     x = placed(value, device, None)
     return x.astype(float_dtype) if float_dtype is not None and x.dtype in FLOATS and x.size != 1 else x
 
 
-def _plain(value: Tensor | Array, keyword: str) -> Any:
+def _python_value(value: Tensor | Array, keyword: str) -> Any:
     if isinstance(value, Tensor) and tracing.get() is not None:
         raise DynamicError(f"its {keyword} depends on the values of the model's inputs")
     return np.asarray(value).tolist()
@@ -107,14 +109,14 @@ def _call(step: Step, values: Values, device: Device | None, dtype: DType | None
     keywords = step.attributes | ({"training": training} if operator.takes("training") else {})
     for keyword, name in step.named.items():
         given = operator.parameters[keyword].annotation is Operand
-        keywords[keyword] = values[name] if given else _plain(values[name], keyword)
+        keywords[keyword] = values[name] if given else _python_value(values[name], keyword)
     keywords |= {name: _Body(each, values, device, dtype, training) for name, each in step.subgraphs.items()}
     results = operator.rule(*operands, **keywords)
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
 def on_host(step: Step, values: Values) -> bool:
-    """Rules that ask for `training` draw random numbers or keep statistics, and always run on the device."""
+    """Whether the host has all a step's inputs. A rule that asks for `training` has effects, and never runs there."""
     return not step.operator.takes("training") and all(isinstance(values.get(x), np.ndarray) for x in step.inputs)
 
 
@@ -132,7 +134,7 @@ class Pass:
                     results = list(map(np.asarray, _call(step, self.values, _host(), None, False)))
             else:
                 results = _call(step, self.values, self.device, self.dtype, self.training)
-                if self.dtype is not None:  # the file's constants and casts must not undo `as_type`
+                if self.dtype is not None:  # The file's constants and casts must not undo `as_type`.
                     results = [y.astype(self.dtype) if y.dtype in FLOATS else y for y in results]
             self.host_bytes = _within_limit(self.host_bytes + sum(y.nbytes for y in results if type(y) is np.ndarray))
             self.values.update(zip(step.outputs, results[: len(step.outputs)], strict=True))

@@ -22,17 +22,19 @@ class Subgraph(NamedTuple):
     """The body of a loop or a branch, by the names of its values."""
 
     inputs: list[str]
-    captured: list[str]  # what it reads of the graphs around it
+    captured: list[str]  # What it reads of the graphs around it.
     steps: list["Step"]
     outputs: list[str]
 
 
 @dataclasses.dataclass
 class Step:
+    """A node as a call of its rule. Values are known by their names."""
+
     name: str
     op_type: str
-    operands: list[str]  # the names of the positional arguments; "" for one that is left out
-    named: dict[str, str]  # those of the inputs that the rule takes by keyword
+    operands: list[str]  # The positional arguments, with "" for one that is left out.
+    named: dict[str, str]  # The inputs that the rule takes by keyword.
     attributes: dict[str, Any]
     outputs: list[str]
     subgraphs: dict[str, Subgraph] = dataclasses.field(default_factory=dict)
@@ -53,7 +55,7 @@ class Step:
 
 
 def with_inner_steps(steps: Sequence[Step]) -> list[Step]:
-    """The steps, each after those of its subgraphs."""
+    """Return the steps, each after those of its subgraphs."""
     found = []
     for step in steps:
         found += [inner for each in step.subgraphs.values() for inner in with_inner_steps(each.steps)]
@@ -87,7 +89,7 @@ def _defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
 
 
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes that the outputs depend on, and the values that are read."""
+    """Return the nodes that the outputs depend on, and the values that are read."""
     read, kept = set(outputs), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.output):
@@ -131,7 +133,7 @@ def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str],
     values = _defaults(schema) | {attribute.name: _value(attribute) for attribute in node.attribute}
     checked = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
     for attribute in node.attribute:
-        if attribute.type == attribute.TENSOR:  # which is checked as it is read, and may be external
+        if attribute.type == attribute.TENSOR:  # It is checked as it is read, and may be external.
             (values[attribute.name],) = reading.read_tensors([attribute.t], folder)
         else:
             checked.attribute.append(attribute)
@@ -173,7 +175,7 @@ def _lacking_in_graph(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
 def _steps(
     graph: onnx.GraphProto, opset: int, folder: Path | None, narrow: dict[str, int], around: Iterable[str] = ()
 ) -> list[Step]:
-    """The steps of a graph, which may also read the values `around` it."""
+    """Return the steps of a graph, which may also read the values `around` it."""
     nodes, read = needed(graph.node, (value.name for value in graph.output))
     made = {"", *around, *_given_to(graph)}
     for node in nodes:
@@ -186,7 +188,7 @@ def _steps(
 
 
 def _subgraph(graph: onnx.GraphProto, opset: int, folder: Path | None, narrow: dict[str, int]) -> Subgraph:
-    """Its own initializers become constants."""
+    """Return a loop's or a branch's body, whose own initializers become constants."""
     captured, inputs = _captured_by(graph), [value.name for value in graph.input]
     stored = [tensor for tensor in graph.initializer if tensor.data_type in reading.TYPES and tensor.name not in inputs]
     arrays = zip(stored, reading.read_tensors(stored, folder), strict=True)
@@ -196,6 +198,7 @@ def _subgraph(graph: onnx.GraphProto, opset: int, folder: Path | None, narrow: d
 
 
 def steps_of(model: onnx.ModelProto, folder: Path | None) -> list[Step]:
+    """Return a model's steps, or raise with the list of all that it needs and minidl lacks."""
     graph = model.graph
     opset = max((each.version for each in model.opset_import if each.domain in _STANDARD), default=0)
     if not graph.output or not model.opset_import:

@@ -16,7 +16,7 @@ _FIXED |= dict.fromkeys(_CELLS, (5, 6))
 
 
 def carried_from(steps: Sequence[Step]) -> Callable[[str], str]:
-    """A function from a value's name to that of the value which it only rearranges or converts, or else its own."""
+    """Return a function from a value's name to that of the value which it only rearranges or converts, if any."""
     sources: dict[str, str] = {}
     for step in steps:
         if step.op_type in _CARRIERS:
@@ -25,7 +25,7 @@ def carried_from(steps: Sequence[Step]) -> Callable[[str], str]:
 
 
 def placed_as_weights(steps: Sequence[Step], floats: Mapping[str, Array]) -> Iterator[str]:
-    """The arrays that lie where a layer has its weights, in the order of their use.
+    """Yield the arrays that lie where a layer has its weights, in the order of their use.
 
     Those are the operands of a product, a norm, a recurrent cell or PRelu, a table of embeddings, and a vector that
     shifts or scales the result of one of those.
@@ -57,7 +57,7 @@ def _shifts_or_scales(step: Step, array: Array) -> bool:
 
 
 def vectors_after_weights(steps: Sequence[Step], floats: Mapping[str, Array], weights: Iterable[str]) -> Iterator[str]:
-    """The vectors that shift or scale any value which depends on these weights, as those of a spelt-out norm do."""
+    """Yield the vectors that shift or scale a value which depends on these weights, as a spelt-out norm's do."""
     dependent = set(weights)
     for step in steps:
         if not dependent.isdisjoint(step.values_read):
@@ -66,8 +66,8 @@ def vectors_after_weights(steps: Sequence[Step], floats: Mapping[str, Array], we
                 yield from (name for name in step.operands if name in floats and _shifts_or_scales(step, floats[name]))
 
 
-def stand_ins(steps: Sequence[Step], floats: Mapping[str, Array]) -> set[str]:
-    """The ones and zeros that an exporter gives a norm which has no scale and shift of its own."""
+def neutral_affines(steps: Sequence[Step], floats: Mapping[str, Array]) -> set[str]:
+    """Return the ones and zeros that an exporter gives a norm which has no scale and shift of its own."""
     found = set[str]()
     for step in steps:
         if step.op_type in _NORMS:
@@ -78,7 +78,7 @@ def stand_ins(steps: Sequence[Step], floats: Mapping[str, Array]) -> set[str]:
 
 
 def used_as_parameters(steps: Sequence[Step], weights: Mapping[str, Array]) -> set[str]:
-    """The weights that are no statistic, first state, fixed figure or mask."""
+    """Return the weights that are no statistic, first state, fixed figure or mask."""
     source = carried_from(steps)
     used = {
         name
@@ -87,7 +87,7 @@ def used_as_parameters(steps: Sequence[Step], weights: Mapping[str, Array]) -> s
         if name in weights
         and step.op_type not in _CARRIERS
         and position not in _FIXED.get(step.op_type, ())
-        and not (step.op_type == "Mul" and weights[name].size == 1)  # as the scale of attention is
+        and not (step.op_type == "Mul" and weights[name].size == 1)  # The scale of attention is such a value.
     }
     certain = set(placed_as_weights(steps, weights))
     return {name for name in used if not _holds_beyond(weights[name], 1e30 if name in certain else 1e4)}

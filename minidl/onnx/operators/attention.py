@@ -9,13 +9,12 @@ from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.table import Operand, enter, operator
-from minidl.ops.attention import Attention, attend, masked
+from minidl.ops.attention import Attention, attend_in_groups, masked
 from minidl.ops.manipulation import along, matrix_transpose
-from minidl.ops.products import matmul
 from minidl.ops.softmax import MaskedSoftmax
 from minidl.support.errors import ShapeError
 
-enter(MatMul=matmul, Einsum=lambda *factors, equation: ops.einsum(equation, *factors))
+enter(MatMul=ops.matmul, Einsum=lambda *factors, equation: ops.einsum(equation, *factors))
 
 
 @operator("Gemm")
@@ -24,8 +23,8 @@ def _gemm(
 ) -> Tensor:
     if b.ndim != 2:
         raise ShapeError(f"the second operand is a matrix, but got shape {b.shape}.")
-    y = matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
-    if y.dtype not in FLOATS:  # whole factors keep the sum exact
+    y = ops.matmul(matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
+    if y.dtype not in FLOATS:  # Whole factors keep the sum exact.
         wide, factor = (INT64, int) if alpha.is_integer() and beta.is_integer() else (FLOAT64, float)
         return (y.astype(wide) * factor(alpha) + (0 if c is None else c.astype(wide) * factor(beta))).astype(y.dtype)
     if c is None or not beta:
@@ -36,10 +35,12 @@ def _gemm(
 
 
 def _in_heads(x: Tensor, heads: int) -> Tensor:
+    """Return `x` as (batch, heads, length, width), if it is (batch, length, heads * width)."""
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).transpose(0, 2, 1, 3)
 
 
 def _like(y: Tensor, x: Tensor) -> Tensor:
+    """Return heads in the form and the type that `x` had before `_in_heads`."""
     return (y if x.ndim == 4 else y.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1)).astype(x.dtype)
 
 
@@ -65,12 +66,14 @@ def _attention(
     count: int,
 ) -> tuple[Tensor, ...]:
     q, k, v = _in_heads(query, q_num_heads), _in_heads(key, kv_num_heads), _in_heads(value, kv_num_heads)
-    own, keys = shapes.positions(q, 2), k.shape[2]  # each query's place among the keys
+    own, keys = shapes.positions(q, 2), k.shape[2]  # `own` is each query's place among the keys.
     if past_key is not None and past_value is not None:
         k, v = ops.concatenate([past_key, k], 2), ops.concatenate([past_value, v], 2)
         own, keys = own + past_key.shape[2], k.shape[2]
     (batch, heads, _, width), groups, wide = q.shape, k.shape[1], widened(q.dtype)
     scale = 1 / math.sqrt(width) if scale is None else scale
+    is_ours = not softcap and count < 4  # Nothing is asked for that minidl's own op lacks.
+    is_plain_causal = is_ours and bool(is_causal) and past_key is None and lengths is None
     at, masks = shapes.positions(k, 2).reshape(-1), []
     if mask is not None:
         bias = ops.where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask.astype(wide)
@@ -78,15 +81,15 @@ def _attention(
     if lengths is not None:
         masks.append(at < (lengths := lengths.reshape(-1, 1, 1, 1)))
         own = own + lengths - q.shape[2]
-    if is_causal or right_window_size >= 0:
+    if (is_causal or right_window_size >= 0) and not is_plain_causal:
         masks.append(at <= own + (0 if is_causal else right_window_size))
     if left_window_size >= 0:
         masks.append(at >= own - left_window_size)
-    if groups == heads and not softcap and count < 4:  # Nothing is asked for that minidl's own op lacks.
-        return _like(attend(Attention(scale), q, k, v.astype(wide), masks)[0], query), k, v
+    if is_ours:
+        return _like(attend_in_groups(Attention(scale, is_plain_causal), q, k, v.astype(wide), masks), query), k, v
 
     def product(a: Tensor, b: Tensor) -> Tensor:
-        """A group of heads shares its keys and values, so its queries are rows of one matrix."""
+        """Return each head's product. A group shares its keys and values, so its queries are rows of one matrix."""
         rows = a.astype(wide).reshape(batch, groups, -1, a.shape[3])
         return (rows @ b.astype(wide)).reshape(batch, heads, -1, b.shape[3]).astype(wide)
 

@@ -20,12 +20,12 @@ from minidl.ops.pointwise import whole_power
 
 
 def _number(value: Any) -> Any:
-    """One value that is known on the host, as a Python number, which leaves the other operand its type."""
+    """Return one value that is known on the host as a Python number, which leaves the other operand its type."""
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
 
 
 def _below_zero(x: Expr, scale: float = 1.0) -> Expr:
-    """`exp(x * scale) - 1`, with no infinity in the other half to spoil the gradient."""
+    """Return `exp(x * scale) - 1` for negative `x`. Above 0 an infinity would spoil the gradient, so it is 0."""
     return call("expm1", where(x > 0, 0, x) * scale)
 
 
@@ -34,73 +34,43 @@ def _towards_zero(a: Expr, b: Expr) -> Expr:
     return ~call("remainder", a, b).equals(0) & ~(a < 0).equals(b < 0)
 
 
+_NAMED_AS_OURS = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Erf Exp Expm1 Floor Greater IsNaN Less
+    Log Log1p Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh Where"""
+enter(**{name: getattr(ops, name.lower()) for name in _NAMED_AS_OURS.split()})
 enter(
-    Abs=ops.abs,
-    Acos=ops.acos,
-    Acosh=ops.acosh,
-    Add=ops.add,
-    And=lambda a, b: a & b,
-    Asin=ops.asin,
-    Asinh=ops.asinh,
-    Atan=ops.atan,
-    Atanh=ops.atanh,
+    And=ops.logical_and,
     BitwiseAnd=ops.bitwise_and,
     BitwiseNot=ops.invert,
     BitwiseOr=ops.bitwise_or,
     BitwiseXor=ops.bitwise_xor,
-    Ceil=ops.ceil,
     Celu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x, 1 / alpha)), x),
-    Cos=ops.cos,
-    Cosh=ops.cosh,
     Elu=lambda x, *, alpha: compute(lambda x: where(x > 0, x, alpha * _below_zero(x)), x),
-    Equal=lambda a, b: a == b,
-    Erf=ops.erf,
-    Exp=ops.exp,
-    Expm1=ops.expm1,
-    Floor=ops.floor,
     GeGLU=lambda gate, x, *, approximate: ops.gelu(gate, approximate) * x,
     Gelu=lambda x, *, approximate: ops.gelu(x, approximate),
-    Greater=lambda a, b: a > b,
-    GreaterOrEqual=lambda a, b: a >= b,
+    GreaterOrEqual=ops.greater_equal,
     HardSigmoid=lambda x, *, alpha, beta: ops.clip(x * alpha + beta, 0, 1),
     HardSwish=ops.hard_swish,
     Identity=lambda x: x,
-    IsNaN=ops.isnan,
     LeakyRelu=lambda x, *, alpha: ops.leaky_relu(x, alpha),
-    Less=lambda a, b: a < b,
-    LessOrEqual=lambda a, b: a <= b,
-    Log=ops.log,
-    Log1p=ops.log1p,
+    LessOrEqual=ops.less_equal,
     Max=lambda *terms: functools.reduce(ops.maximum, terms),
     Mean=lambda *terms: functools.reduce(ops.add, terms) / len(terms),
     Min=lambda *terms: functools.reduce(ops.minimum, terms),
     Mish=lambda x: x * ops.tanh(ops.softplus(x)),
     Mul=ops.multiply,
     Neg=ops.negative,
-    Not=lambda x: ~x,
-    Or=lambda a, b: a | b,
+    Not=ops.logical_not,
+    Or=ops.logical_or,
     PRelu=lambda x, slope: apply(PRelu(), x, slope)[0],
-    Reciprocal=lambda x: 1 / x,
-    Relu=ops.relu,
-    Round=lambda x: ops.round(x),
     Selu=lambda x, *, alpha, gamma: compute(lambda x: gamma * where(x > 0, x, alpha * _below_zero(x)), x),
     Shrink=lambda x, *, bias, lambd: ops.where(abs(x) > lambd, x - ops.sign(x) * bias, 0).astype(x.dtype),
-    Sigmoid=ops.sigmoid,
-    Sign=ops.sign,
-    Sin=ops.sin,
-    Sinh=ops.sinh,
-    Softplus=ops.softplus,
     Softsign=lambda x: x / (1 + abs(x)),
-    Sqrt=ops.sqrt,
     Sub=ops.subtract,
     Sum=lambda *terms: functools.reduce(ops.add, terms),
     SwiGLU=lambda gate, x, *, alpha: gate * ops.sigmoid(gate * alpha) * x,
     Swish=lambda x, *, alpha: x * ops.sigmoid(x * alpha),
-    Tan=ops.tan,
-    Tanh=ops.tanh,
     ThresholdedRelu=lambda x, *, alpha: ops.where(x > alpha, x, 0),
-    Where=ops.where,
-    Xor=lambda a, b: a != b,
+    Xor=ops.logical_xor,
 )
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from minidl import ops
 from minidl.core.tensor import Tensor
+from minidl.ir.bounds import of_dtype
 from minidl.ir.dtypes import FLOAT64, FLOATS, Array
-from minidl.onnx.operators.reducing import extremes
 from minidl.onnx.operators.table import among, enter, operator, unrolled
 from minidl.ops.conv_functions import convolve, convolve_transposed
 from minidl.ops.dense import with_bias
@@ -24,7 +24,7 @@ from minidl.support.arguments import axis_numbers, integer
 from minidl.support.errors import ShapeError
 from minidl.support.sizes import ceil_div
 
-MOST_ENTRIES = 2**24  # in the table of weights that resizes or averages one axis
+MOST_ENTRIES = 2**24  # The table of weights that resizes or averages one axis has at most this many.
 
 Sizes = Sequence[int]
 _AUTO_PAD = among("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -68,7 +68,7 @@ class Sliding(Stencil):
         return (self.outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1 - self.before - self.inputs
 
 
-def _shared(total: int, auto_pad: str) -> tuple[int, ...]:
+def _same_padding(total: int, auto_pad: str) -> tuple[int, ...]:
     return (total // 2, total - total // 2)[:: 1 if auto_pad == "SAME_UPPER" else -1]
 
 
@@ -82,6 +82,7 @@ def _windows(
     ceil_mode: int = 0,
     counted: int = 0,
 ) -> list[Sliding]:
+    """Return the window along each spatial axis, from a node's attributes."""
     rank, found = x.ndim - 2, []
     pads = pads or [0] * 2 * rank
     axes = zip(
@@ -90,7 +91,7 @@ def _windows(
     for size, k, s, d, before, after in axes:
         span = (integer("a kernel's size", k) - 1) * integer("a dilation", d) + 1
         if auto_pad.startswith("SAME"):
-            before, after = _shared(max((ceil_div(size, s) - 1) * s + span - size, 0), auto_pad)
+            before, after = _same_padding(max((ceil_div(size, s) - 1) * s + span - size, 0), auto_pad)
         count = (size + before + after - span + (s - 1) * ceil_mode) // integer("a stride", s) + 1
         count -= bool(ceil_mode and (count - 1) * s >= size + before)
         if count < 1:
@@ -138,14 +139,14 @@ def _transposed_convolution(
         wanted = output_shape[-rank:] or np.multiply(x.shape[2:], strides).tolist()
         axes = zip(x.shape[2:], weight.shape[2:], strides, dilations, extra, wanted, strict=True)
         totals = [(n - 1) * s + (k - 1) * d + 1 + more - size for n, k, s, d, more, size in axes]
-        edges = [_shared(total, auto_pad) if total > 0 else (0, total) for total in totals]
+        edges = [_same_padding(total, auto_pad) if total > 0 else (0, total) for total in totals]
     cropped = [(before, max(after, 0)) for before, after in edges]
     y = convolve_transposed(rank, x, weight, None, strides, cropped, extra, group, dilations)
     return with_bias(ops.pad(y, [(0, 0), (0, 0), *((0, max(-after, 0)) for _, after in edges)]), bias)
 
 
-def _natively(x: Tensor, windows: list[Sliding]) -> tuple[list[int], list[int], list[int], bool] | None:
-    """The kernel, stride, padding and ceil mode with which minidl's own pooling has these windows, if any do."""
+def _native_settings(x: Tensor, windows: list[Sliding]) -> tuple[list[int], list[int], list[int], bool] | None:
+    """Return the kernel, stride, padding and ceil mode with which minidl's pooling has these windows, if any do."""
     if x.dtype not in FLOATS:
         return None
     if any(w.dilation > 1 or 2 * w.before > w.kernel or (w.count_include_pad and w.before != w.after) for w in windows):
@@ -172,10 +173,10 @@ def _max_pool(
     storage_order: int = 0,
 ) -> Tensor:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if settings := _natively(x, windows):
+    if settings := _native_settings(x, windows):
         return max_pool(len(windows), x, *settings)
     widths = [(0, 0), (0, 0), *((w.before, max(w.overhang, 0)) for w in windows)]
-    x = ops.pad(x, widths, constant_values=extremes(x.dtype)[0])
+    x = ops.pad(x, widths, constant_values=of_dtype(x.dtype).low)
     for axis, w in enumerate(windows, 2):
         starts = [tap * w.dilation for tap in range(unrolled(w.kernel, "cells in a window", 256))]
         x = functools.reduce(
@@ -197,7 +198,7 @@ def _average_pool(
     count_include_pad: int = 0,
 ) -> Tensor:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, count_include_pad)
-    if settings := _natively(x, windows):
+    if settings := _native_settings(x, windows):
         return average_pool(len(windows), x, *settings, bool(count_include_pad))
     for axis, window in enumerate(windows, 2):
         x = resample(x, axis, window)
@@ -212,12 +213,12 @@ class Interpolation(Stencil):
     first: float
     mode: str
     cubic: float
-    width: float  # of the filter, above 1 to antialias
+    width: float  # The filter's width, which is above 1 to antialias.
     exclude_outside: bool
 
     def entries(self) -> Entries:
         rows = np.arange(self.outputs)
-        at = np.round(self.first + rows * self.step, 9)  # so that a tie is exact
+        at = np.round(self.first + rows * self.step, 9)  # Rounding makes a tie exact.
         if self.mode in _ROUNDINGS:
             return rows, np.clip(_ROUNDINGS[self.mode](at), 0, self.inputs - 1).astype(int), np.ones(self.outputs)
         reach = math.ceil(self.width * (2 if self.mode == "cubic" else 1))
@@ -233,7 +234,7 @@ class Interpolation(Stencil):
 
 
 def _as_meant(scale: float) -> float:
-    """The simple fraction that a float32 scale is the rounding of, such as 1/3, or else the scale itself.
+    """Return the simple fraction that a float32 scale is the rounding of, such as 1/3, or else the scale itself.
 
     Positions that lie exactly on a cell, or half way between two, would otherwise all fall to one side.
     """
@@ -244,7 +245,7 @@ def _as_meant(scale: float) -> float:
 def _placing(
     transformation: str, inputs: int, outputs: int, scale: float, region: tuple[float, float]
 ) -> tuple[float, float]:
-    """The step and the first position."""
+    """Return the step from one output cell to the next, and where the first lies, both in the input's cells."""
     if transformation == "tf_crop_and_resize":
         start, end = (edge * (inputs - 1) for edge in region)
         return ((end - start) / (outputs - 1), start) if outputs > 1 else (0, (start + end) / 2)
@@ -311,14 +312,14 @@ def _resize(
             y = ops.take(y, stencil.entries()[1], axis)
         elif way == "linear" and width == 1:
             y = resample(y, axis, Interpolated(inputs, outputs, step, first))
-        elif (way, first) == ("floor", 0) and step in (0.5, 0.25, 0.125):  # which float32 holds exactly
+        elif (way, first) == ("floor", 0) and step in (0.5, 0.25, 0.125):  # Float32 holds these exactly.
             y = resample(y, axis, Nearest(inputs, outputs, step))
         else:
             y = resample(y, axis, stencil)
     for mask in outside:
         y = ops.where(mask, extrapolation_value, y).astype(y.dtype)
     if y.dtype != x.dtype:  # Integers are rounded, and a cubic's overshoot must not wrap around.
-        y = ops.clip(ops.round(y), *map(float, extremes(x.dtype)))
+        y = ops.clip(ops.round(y), *map(float, of_dtype(x.dtype)))
     return y.astype(x.dtype)
 
 

@@ -7,7 +7,6 @@ from minidl.ir.dtypes import FLOATS, INT32, UINT8, widened
 from minidl.onnx.narrow_types import NARROW, held_in, limits_of, narrowed
 from minidl.onnx.operators.table import Operand, among, operator
 from minidl.onnx.reading import TYPES
-from minidl.ops.products import matmul
 from minidl.support.arguments import axis_number
 
 _ROUND_MODES = among("up", "down", "nearest")
@@ -80,4 +79,4 @@ def _quantise_to_fit(x: Tensor) -> tuple[Tensor, ...]:
 @operator("MatMulInteger")
 def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     a_zero = a_zero[:, None] if a_zero is not None and a_zero.ndim == 1 else a_zero  # It has one for each row.
-    return matmul(*(x.astype(INT32) - (0 if zero is None else zero) for x, zero in ((a, a_zero), (b, b_zero))))
+    return ops.matmul(*(x.astype(INT32) - (0 if zero is None else zero) for x, zero in ((a, a_zero), (b, b_zero))))

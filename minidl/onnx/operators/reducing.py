@@ -10,7 +10,8 @@ from minidl import ops
 from minidl.core import shapes
 from minidl.core.dispatch import apply
 from minidl.core.tensor import Tensor, Variable
-from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
+from minidl.ir.bounds import of_dtype
+from minidl.ir.dtypes import FLOAT64, FLOATS, INT64, widened
 from minidl.onnx.operators.elementwise import divide
 from minidl.onnx.operators.table import among, operator
 from minidl.ops.losses import REDUCTIONS
@@ -19,12 +20,6 @@ from minidl.ops.normalisation import LayerNorm, LocalResponseNorm, with_affine
 from minidl.support.arguments import axis_number, axis_numbers, integer
 
 Axes = tuple[int, ...]
-
-
-def extremes(dtype: DType) -> tuple[float, float]:
-    if dtype in FLOATS or dtype == BOOL:
-        return (False, True) if dtype == BOOL else (-math.inf, math.inf)
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def _sum(x: Tensor, axes: Axes) -> Tensor:
@@ -39,7 +34,7 @@ def _mean(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _in_floats(reduce: Callable[[Tensor, Axes], Tensor]) -> Callable[[Tensor, Axes], Tensor]:
-    """A reduction that takes integers as float64, where minidl's own ops would take them as float32."""
+    """Return a reduction that takes integers as float64, where minidl's own ops would take them as float32."""
     return lambda x, axes: reduce(x if x.dtype in FLOATS else x.astype(FLOAT64), axes)
 
 
@@ -55,8 +50,8 @@ def _reduction(name: str, reduce: Callable[[Tensor, Axes], Tensor], of_nothing: 
 
 _reduction("Sum", _sum)
 _reduction("Mean", _mean)
-_reduction("Max", lambda x, axes: x.max(axes, keepdims=True), lambda dtype: extremes(dtype)[0])
-_reduction("Min", lambda x, axes: x.min(axes, keepdims=True), lambda dtype: extremes(dtype)[1])
+_reduction("Max", lambda x, axes: x.max(axes, keepdims=True), lambda dtype: of_dtype(dtype).low)
+_reduction("Min", lambda x, axes: x.min(axes, keepdims=True), lambda dtype: of_dtype(dtype).high)
 _reduction("Prod", lambda x, axes: x.prod(axes), 1)
 _reduction("L1", lambda x, axes: _sum(abs(x), axes))
 _reduction("L2", _in_floats(lambda x, axes: ops.vector_norm(x, axis=axes)))
@@ -77,20 +72,16 @@ _running("CumSum", ops.cumulative_sum)
 _running("CumProd", ops.cumulative_prod)
 
 
-@operator("ArgMax")
-def _position_of_largest(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    if not select_last_index:
-        return x.argmax(axis, keepdims=bool(keepdims))
-    backwards = along(x, axis_number(axis, x.ndim), None, None, -1)
-    return x.shape[axis] - 1 - backwards.argmax(axis, keepdims=bool(keepdims))
+def _position(name: str, first: Callable[..., Tensor]) -> None:
+    @operator(name)
+    def rule(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        if select_last_index:
+            return x.shape[axis] - 1 - first(ops.flip(x, axis), axis, keepdims=bool(keepdims))
+        return first(x, axis, keepdims=bool(keepdims))
 
 
-@operator("ArgMin")
-def _position_of_smallest(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
-    smallest = x == x.min(axis, keepdims=True)
-    return _position_of_largest(
-        smallest.astype("int32"), axis=axis, keepdims=keepdims, select_last_index=select_last_index
-    )
+_position("ArgMax", ops.argmax)
+_position("ArgMin", ops.argmin)
 
 
 @operator("TopK", outputs=2)
@@ -109,7 +100,7 @@ def _softmax(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """Unlike PyTorch's, ONNX's must be accurate for a probability near 1, so the sum leaves out the largest term."""
+    """Return ONNX's LogSoftmax. It must be accurate for a probability near 1, so the sum leaves out the largest."""
     shifted = x.astype(widened(x.dtype)) - ops.stop_gradient(x).max(axis, keepdims=True)
     rest = _sum(ops.exp(shifted) - (shifted == 0), (axis,)) + (_sum(shifted == 0, (axis,)) - 1)
     return shifted - ops.log1p(rest)
@@ -158,8 +149,8 @@ def _batch_norm(
     training: bool,
 ) -> Tensor:
     learning = training and isinstance(mean, Variable) and isinstance(var, Variable)
-    if isinstance(weight, Variable) and weight._is_parameter and not weight.trainable:  # frozen
-        learning = False
+    if isinstance(weight, Variable) and weight._is_parameter and not weight.trainable:
+        learning = False  # The norm is frozen.
     return ops.batch_norm(x, mean, var, weight, bias, learning, 1 - momentum, epsilon)
 
 
@@ -171,7 +162,7 @@ def _instance_norm(x: Tensor, weight: Tensor, bias: Tensor, *, epsilon: float) -
 @operator("GroupNormalization")
 def _group_norm(x: Tensor, *affine: Tensor, num_groups: int, epsilon: float, stash_type: int = 1) -> Tensor:
     # Before opset 21 they have one value for each group.
-    weight, bias = (ops.broadcast_to(a.reshape(-1, 1), (a.size, x.shape[1] // a.size)).reshape(-1) for a in affine)
+    weight, bias = (ops.repeat(each, x.shape[1] // each.size) for each in affine)
     return ops.group_norm(x, num_groups, weight, bias, epsilon)
 
 
@@ -195,9 +186,8 @@ def _rms_norm(x: Tensor, weight: Tensor, *, axis: int, epsilon: float, stash_typ
 
 @operator("LpNormalization", p=among(1, 2))
 def _unit_length(x: Tensor, *, axis: int, p: int) -> Tensor:
-    total = _sum(abs(x) if p == 1 else x * x, (axis,))
-    total = ops.where(total == 0, 1, total)
-    return x / (total if p == 1 else ops.sqrt(total))
+    length = ops.vector_norm(x, axis=axis, keepdims=True, ord=p)
+    return (x / ops.where(length == 0, 1, length)).astype(x.dtype)
 
 
 @operator("LRN")

@@ -2,15 +2,13 @@
 
 import itertools
 import math
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from minidl import ops
-from minidl.core import shapes
 from minidl.core.tensor import Tensor
-from minidl.ir.dtypes import FLOAT32, FLOATS, INT64, Array, widened
+from minidl.ir.dtypes import FLOAT32, INT64, Array
 from minidl.ir.spec import broadcast
 from minidl.onnx.operators.table import Operand, among, enter, operator, unrolled
 from minidl.onnx.reading import TYPES
@@ -26,6 +24,7 @@ enter(
     Concat=lambda *parts, axis: ops.concatenate(parts, axis),
     Expand=lambda x, *, shape: ops.broadcast_to(x, broadcast(x.shape, tuple(shape))),
     Flatten=lambda x, *, axis: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
+    Squeeze=lambda x, *, axes=None: ops.squeeze(x, axes),
     Tile=lambda x, *, repeats: ops.tile(x, repeats),
     Transpose=lambda x, *, perm=None: ops.transpose(x, perm),
     Trilu=lambda x, *, k=0, upper: (ops.triu if upper else ops.tril)(x, np.reshape(k, ()).item()),
@@ -64,22 +63,13 @@ def _constant_of_shape(*, input: Sizes, value: Operand = None) -> Array:
 
 @operator("Range")
 def _range(start: Tensor, *, limit: Any, delta: Any, stash_type: int = 1) -> Tensor:
-    limit, delta = (np.asarray(each).item() for each in (limit, delta))  # Some files give them an axis.
-    span = limit - start.item()
-    count = max(math.ceil(span / delta if start.dtype in FLOATS else Fraction(span, delta)), 0)
-    steps = shapes.positions(shapes.full((count,), 0, start.dtype, start._device), 0)
-    return ops.add(start, steps.astype(widened(start.dtype)) * delta).astype(start.dtype)
+    first, limit, delta = start.item(), *(np.asarray(each).item() for each in (limit, delta))  # Some have an axis.
+    return ops.arange(first, limit, delta, start.dtype, like=start)
 
 
 @operator("Reshape")
 def _reshape(x: Tensor, *, shape: Sizes, allowzero: int = 0) -> Tensor:
     return x.reshape([size or (0 if allowzero else x.shape[axis]) for axis, size in enumerate(shape)])
-
-
-@operator("Squeeze")
-def _squeeze(x: Tensor, *, axes: Sizes | None = None) -> Tensor:
-    gone = [axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axis_numbers(axes, x.ndim)
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in gone])
 
 
 @operator("Split", outputs=None)
@@ -107,7 +97,7 @@ def _pad(
     for axis, before, after in zip(axis_numbers(axes, x.ndim), pads[:half], pads[half:], strict=True):
         widths[axis] = max(before, 0), max(after, 0)
         cut = max(-before, 0), min(after, 0) or None
-        if mode == "constant":  # which may be cut into from the far side
+        if mode == "constant":  # A negative width may then cut into the other edge's padding.
             kept[axis] = slice(*cut)
         else:
             x = along(x, axis, *cut) if min(before, after) < 0 else x
@@ -122,18 +112,17 @@ def _eye(x: Tensor, *, k: int, dtype: int = 0) -> Tensor:
     return ops.eye(rows, columns, k, TYPES.get(dtype, x.dtype), like=x)
 
 
+def _channels_transposed(x: Tensor, rows: int) -> Tensor:
+    """Return images whose channels, as a matrix of this many rows, are taken column by column."""
+    return x.reshape(len(x), rows, x.shape[1] // rows, *x.shape[2:]).swapaxes(1, 2).reshape(x.shape)
+
+
 @operator("DepthToSpace", mode=among("DCR", "CRD"))
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    (n, c, h, w), b = x.shape, blocksize
-    if mode == "DCR":
-        blocks = x.reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = x.reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(n, c // b**2, h * b, w * b)
+    return ops.pixel_shuffle(x if mode == "CRD" else _channels_transposed(x, blocksize**2), blocksize)
 
 
 @operator("SpaceToDepth", mode=among("DCR", "CRD"))
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    (n, c, h, w), b = x.shape, blocksize
-    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
-    return x.reshape(n, c, h // b, b, w // b, b).transpose(order).reshape(n, c * b * b, h // b, w // b)
+    y = ops.pixel_unshuffle(x, blocksize)
+    return y if mode == "CRD" else _channels_transposed(y, x.shape[1])

@@ -30,8 +30,8 @@ class DynamicError(TraceError):
 class Operator(NamedTuple):
     rule: Callable[..., Any]
     parameters: Mapping[str, inspect.Parameter]
-    outputs: int | None  # how many of the operator's outputs the rule gives; None for any number
-    allows: Mapping[str, Test]  # for attributes of which only some values are supported
+    outputs: int | None  # How many of the operator's outputs the rule gives. None means any number.
+    allows: Mapping[str, Test]  # The tests for attributes of which only some values are supported.
 
     def takes(self, keyword: str) -> bool:
         return keyword in self.parameters and self.parameters[keyword].kind is inspect.Parameter.KEYWORD_ONLY
@@ -41,6 +41,8 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(*names: str, outputs: int | None = 1, **allows: Test) -> Callable[[Rule], Rule]:
+    """Return a decorator that enters a rule in the table under these names."""
+
     def enter(rule: Rule) -> Rule:
         OPERATORS.update(dict.fromkeys(names, Operator(rule, inspect.signature(rule).parameters, outputs, allows)))
         return rule
@@ -49,6 +51,7 @@ def operator(*names: str, outputs: int | None = 1, **allows: Test) -> Callable[[
 
 
 def enter(**rules: Callable[..., Any]) -> None:
+    """Enter rules that have one output and take any value of their attributes."""
     for name, rule in rules.items():
         operator(name)(rule)
 
@@ -58,7 +61,7 @@ def among(*values: Any) -> Test:
 
 
 def unrolled(count: int, what: str, most: int = MOST_UNROLLED) -> int:
-    """A number that a file can claim, and that costs time on the host even while nothing is computed."""
+    """Return a count that a file claims, or raise if it is too large: it costs time on the host even in a trace."""
     if count > most:
         raise ShapeError(f"it asks for {count:,} {what}, but minidl's limit is {most:,}.")
     return count

@@ -39,7 +39,7 @@ class Cond(Control):
         return range(len(inputs))
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """The branch that was taken runs again, as nothing of it is kept. The other has no part in the result."""
+        """Return the gradients through the branch that was taken, which runs again, as nothing of it is kept."""
         predicate, needs_grad = call.saved[0], call.needs_grad[1:]
         inputs = list(saved_inputs(call, self.if_true.inputs, predicate, 1).values())
 

@@ -24,7 +24,7 @@ from minidl.support.arguments import flag, integer
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 
 
-class _Nest:
+class _Nested:
     """A nested structure of tensors, arrays, numbers and None, taken apart."""
 
     def __init__(self, value: Any, what: str) -> None:
@@ -40,7 +40,7 @@ class _Nest:
         given = iter(leaves)
         return self.structure.unflatten([next(given) if present else None for present in self._present])
 
-    def like(self, other: _Nest, message: str) -> list[Any]:
+    def like(self, other: _Nested, message: str) -> list[Any]:
         """Return the leaves in another's order, which differs where a dict has its keys in another."""
         try:
             leaves = other.structure.flatten_up_to(self.filled(self.leaves))
@@ -147,9 +147,9 @@ def scan(
     compile it grows with the length. The result can be differentiated to any order.
     """
     _require_function("md.scan's f", f)
-    first, rows, reverse = _Nest(carry, "md.scan's carry"), _Nest(xs, "md.scan's xs"), flag("reverse", reverse)
+    first, rows, reverse = _Nested(carry, "md.scan's carry"), _Nested(xs, "md.scan's xs"), flag("reverse", reverse)
     sequences = list(map(_operand, rows.leaves))
-    count, results = _length_of(sequences, length), list[_Nest]()
+    count, results = _length_of(sequences, length), list[_Nested]()
     message = "md.scan's f must return a carry like the one that it gets, {}, but returned {}."
 
     def step(carries: Tensors, parts: Tensors, may_retype: bool) -> tuple[Tensors, Tensors]:
@@ -159,8 +159,8 @@ def scan(
                 f"md.scan's f must return a pair (carry, y), but returned {type(returned).__name__}. "
                 "If it has no y, return (carry, None)."
             )
-        new = _Nest(returned[0], "md.scan's carry")
-        results.append(_Nest(returned[1], "md.scan's y"))
+        new = _Nested(returned[0], "md.scan's carry")
+        results.append(_Nested(returned[1], "md.scan's y"))
         leaves = new.like(first, message)
         if [_spec(leaf).shape for leaf in leaves] != [old.shape for old in carries]:
             raise ShapeError(message.format(first, new))
@@ -204,11 +204,11 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         return (if_true if predicate else if_false)(*operands)
     test = _operand(predicate)
     test = shapes.reshape(test.astype(BOOL), ()) if isinstance(test, Tensor) else test.astype(BOOL).reshape(())
-    nests, leaves = list[_Nest](), list[list[Any]]()
+    nests, leaves = list[_Nested](), list[list[Any]]()
     message = "md.cond's functions must return the same structure, shapes and types, but returned {} and {}."
 
     def branch(function: Callable[..., Any]) -> list[Tensor]:
-        nests.append(_Nest(function(*operands), "the result of md.cond"))
+        nests.append(_Nested(function(*operands), "the result of md.cond"))
         leaves.append(nests[-1].like(nests[0], message))
         return list(map(_tensor, leaves[-1]))
 

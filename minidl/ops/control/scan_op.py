@@ -59,7 +59,7 @@ class Scan(Control):
         return (*range(self.carries, len(inputs)), *range(first_stack, len(inputs) + len(self.body.outputs)))
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        return _WalkBack(self, call, outputs).gradients()
+        return _ReverseLoop(self, call, outputs).gradients()
 
     def trimmed(self, used: Collection[int]) -> tuple[Scan, list[int], list[int]]:
         body, kept = self.body, set(used)
@@ -77,10 +77,10 @@ class Scan(Control):
 
 def _is_costly(node: Node) -> bool:
     """Whether a node's outputs are kept for backward, which computes all the others again from those and the carry."""
-    return isinstance(node.op, Control) or node.problem.operations > 0 or _tells_its_slope(node)
+    return isinstance(node.op, Control) or node.problem.operations > 0 or _has_derivative_in_result(node)
 
 
-def _tells_its_slope(node: Node) -> bool:
+def _has_derivative_in_result(node: Node) -> bool:
     """Whether a node is one slow function of one operand, whose derivative follows from its result."""
     if not isinstance(node.op, Elementwise) or node.op.formula.op not in ("exp", "sigmoid", "tanh"):
         return False
@@ -174,7 +174,10 @@ class _ByInputAlone(Op):
         return (0, 1)
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
-        """A weight that is not finite must not meet a gradient of 0. One pass before the loop sees to that."""
+        """Return the input's gradient. A weight that is not finite counts as 0, as it must not meet a gradient of 0.
+
+        That does not depend on the step, and so takes one pass before the loop.
+        """
         weight = compute(lambda w: expr.where(expr.is_finite(w), w, 0), call.saved[1])
         needs_grad = (True, *[False] * (len(call.specs) - 1))
         return input_gradients(self.product, Call(call.specs, {0: call.saved[0], 1: weight}, needs_grad), outputs)
@@ -194,7 +197,7 @@ class _ByOutput(Op):
         return apply(Elementwise(rule, rule.dtype), call.saved[1], outputs[0])
 
 
-class _WalkBack:
+class _ReverseLoop:
     """The gradients of one call of a Scan.
 
     A step of the reverse loop differentiates the body at that step's kept values. A constant's gradient is summed in a
