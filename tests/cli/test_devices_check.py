@@ -48,15 +48,15 @@ def h100_with_our_solvers():
     from minidl.devices.cuda.nvrtc import nvidia_target
 
     found = [
-        each for package in (gpu, hopper) for each in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+        each for package in (gpu, hopper) for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     ]
     modules = map(importlib.import_module, [f"{cuda.__name__}.recurrent", *(each.name for each in found)])
     kinds = {kind for module in modules for _, kind in inspect.getmembers(module, inspect.isclass)}
     runner = Emulator(nvidia_target("sm_90", 132))
     solvers = [
         kind(runner, *[Generated(runner)] * (len(inspect.signature(kind).parameters) - 1))
-        for kind in sorted(kinds - {Solver}, key=str)
-        if issubclass(kind, Solver) and not issubclass(kind, ControlFlow)
+        for kind in sorted(kinds, key=str)
+        if issubclass(kind, Solver) and not (issubclass(kind, ControlFlow) or inspect.isabstract(kind))
     ]
     device = HostDevice("h100", "no hardware", "no libraries", solvers)
     device.asynchronous, device.precisions, device.compile = True, ("fp32", "bf16"), runner.compile
