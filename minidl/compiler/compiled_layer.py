@@ -16,6 +16,9 @@ class CompiledLayer(Wrapper):
     _compile: Callable[[Layer], Any]
     _compiled_call: Any
 
+    def __init_subclass__(cls) -> None:
+        """The hooks of the layer's own class, such as one that fills a registry, do not hear of its compiled form."""
+
     @property
     def __call__(self) -> Any:
         return self._compiled_call
@@ -24,8 +27,6 @@ class CompiledLayer(Wrapper):
         """In training mode it is the plain layer's, which keeps the record that `backward` needs."""
         layer = self.__wrapped__
         return (layer.forward if layer.training else self._compiled_call)(*inputs, **options)
-
-    forward._wrapped = True  # type: ignore[attr-defined]
 
     def backward(self, dy: Any) -> Any:
         return self.__wrapped__.backward(dy)

@@ -68,8 +68,8 @@ class Trace:
 
 def escaped() -> TraceError:
     return TraceError(
-        "this tensor was made inside a compiled function, or by a model's setup, summary or export, and has no value "
-        "outside that. Return it from the function, or keep it in an attribute of the layer."
+        "this tensor was made while a function was traced, by md.compile, md.scan, md.cond or a model's setup, and has "
+        "no value outside that. Return it from the function, or make it beforehand."
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -46,6 +47,9 @@ class Layer(LayerBase):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        # Members are found, and attributes guarded and copied, in the dict that every layer has. So it has no slots.
+        for name in [name for name, value in vars(cls).items() if isinstance(value, MemberDescriptorType)]:
+            delattr(cls, name)
         cls._built = cls.build is Layer.build
         if "build" in vars(cls) and "_given_shapes" not in vars(cls):  # This `build` may need more than its base's.
             cls._given_shapes = LayerBase._given_shapes  # type: ignore[method-assign]

@@ -151,6 +151,12 @@ def method_replaced_on_one_layer():
 
 
 @case
+def class_replaced_on_one_layer():
+    model = layers.Sequential(layers.Flatten())
+    return model, setter(model[0], "__class__", layers.ReLU)
+
+
+@case
 def global_of_a_helper():
     def helper(x):
         return x * GAIN

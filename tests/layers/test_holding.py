@@ -1,6 +1,7 @@
 """A layer is found wherever its parent holds it, or holding it there is an error."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import types
@@ -184,3 +185,35 @@ def test_a_frozen_dataclass_can_be_a_layer(other_device):
 def test_arrays_go_to_where_an_unbuilt_child_was_told_to_be(other_device):
     model = layers.Sequential(layers.ReLU(), layers.Dense(2), layers.Dense(1)).to_device(other_device)
     assert model[:2](normal(1, 2)).device is other_device
+
+
+def test_a_layer_that_declares_slots_is_like_any_other():
+    @dataclasses.dataclass(slots=True)
+    class Scaled(layers.Layer):
+        inner: layers.Layer
+        gain: float = 2.0
+
+        def forward(self, x):
+            return self.inner(x) * self.gain
+
+    model, x = Scaled(layers.Dense(1, bias=False)).to_device("reference"), np.ones((1, 1), np.float32)
+    model.load_state_dict({"inner.weight": [[3.0]]})
+    compiled = md.compile(model)
+    compiled.gain = 5.0
+    assert (compiled(x).item(), copy.deepcopy(model)(x).item(), len(model.parameters())) == (15, 15, 1)
+
+
+def test_compiling_a_layer_defines_no_subclass_that_its_class_hears_of():
+    registry = {}
+
+    class Registered(layers.Layer):
+        def __init_subclass__(cls, name):
+            super().__init_subclass__()
+            registry[name] = cls
+
+    class Doubling(Registered, name="doubling"):
+        def forward(self, x):
+            return x * 2
+
+    assert md.compile(Doubling())(md.tensor(1.0, "reference")).item() == 2
+    assert registry == {"doubling": Doubling}

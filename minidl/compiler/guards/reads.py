@@ -32,6 +32,7 @@ from minidl.compiler.guards.introspection import has_attribute, has_attributes, 
 from minidl.compiler.guards.locations import (
     ABSENT,
     PLAIN,
+    Answer,
     ClassEntry,
     Contents,
     Entry,
@@ -114,6 +115,7 @@ class Reads:
                 self.locations[location.identity] = location
         elif isinstance(thing, Layer):
             self.reporting.add(id(own))
+            self.guard(Answer(own, (lambda _: type(thing),), f"{path}.__class__"))  # The dict reports this change too.
         if isinstance(thing, Layer):
             for name in MODES:
                 self.guard(Mode(thing, name, f"{path}.{name.lstrip('_')}"))

@@ -269,7 +269,7 @@ def test_what_no_replay_could_repeat_is_refused_by_its_line_and_changes_nothing(
     own.queue.put(1)
     own.queue.put(2)
     line = effect.__code__.co_firstlineno + 1
-    with pytest.raises(TraceError, match=rf"test_effects\.py, line {line} \(`.*`\) .*{REFUSED[effect]}"):
+    with pytest.raises(TraceError, match=rf"test_mutations\.py, line {line} \(`.*`\) .*{REFUSED[effect]}"):
         md.compile(lambda x: effect(own, x))(md.tensor(2.0, device))
     assert (own.calls, own.array[0], own.history, own.weight.item()) == (0, 0, [], 1)
     assert own.generator.random() == np.random.default_rng(0).random()

@@ -381,5 +381,5 @@ LOG, BAR = io.StringIO(), tqdm(file=io.StringIO())
 )
 def test_what_a_library_does_for_the_function_is_refused_too(effect, message, tmp_path):
     np.save(tmp_path / "mask.npy", np.ones(1))
-    with pytest.raises(TraceError, match=f"test_retracing.py, line .*{message}"):
+    with pytest.raises(TraceError, match=f"test_tracer.py, line .*{message}"):
         md.compile(lambda x: [effect(tmp_path / "mask.npy"), x][1])(md.tensor(1.0))
