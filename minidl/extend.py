@@ -8,10 +8,11 @@ from minidl.devices.reference import numpy_solvers
 from minidl.ir.operation import Problem
 from minidl.ops.activations import Erf, Gelu
 from minidl.ops.attention import Attention
+from minidl.ops.batch_norm import BatchNormInference, BatchNormTraining
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward
 from minidl.ops.dense import Linear
 from minidl.ops.losses import CrossEntropy
-from minidl.ops.normalisation import BatchNormInference, BatchNormTraining, GroupNorm, LayerNorm, RMSNorm
+from minidl.ops.normalisation import GroupNorm, LayerNorm, RMSNorm
 from minidl.ops.recurrent import Recurrence
 from minidl.ops.softmax import LogSoftmax, Softmax
 from minidl.support.errors import ArgumentError

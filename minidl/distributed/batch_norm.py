@@ -10,7 +10,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64
 from minidl.ir.spec import Spec
 from minidl.layers import BatchNorm, Layer
-from minidl.ops.normalisation import BatchNormTraining
+from minidl.ops.batch_norm import BatchNormTraining
 from minidl.support.errors import ArgumentError
 from minidl.support.ranks import place
 

@@ -10,7 +10,7 @@ from minidl.layers import init
 from minidl.layers.calling import require_tensor
 from minidl.layers.layer import Layer
 from minidl.layers.state import saved_width
-from minidl.ops.normalisation import BatchNormTraining, batch_norm_by
+from minidl.ops.batch_norm import BatchNormTraining, batch_norm_by
 from minidl.support.arguments import flag, integer, real, sizes
 from minidl.support.errors import ShapeError
 

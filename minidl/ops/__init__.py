@@ -14,6 +14,7 @@ from minidl.core.tensor import Tensor as _Tensor
 from minidl.core.tensor import implement as _implement
 from minidl.ops.activations import erf, gelu, hard_swish, leaky_relu, prelu, relu6, softplus
 from minidl.ops.attention import scaled_dot_product_attention
+from minidl.ops.batch_norm import batch_norm
 from minidl.ops.conv_functions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from minidl.ops.creation import (
     arange, asarray, astype, eye, full, full_like, linspace, meshgrid, one_hot, ones, ones_like, zeros, zeros_like,
@@ -35,16 +36,15 @@ from minidl.ops.manipulation import (
     stack, swapaxes, tile, unstack,
 )
 from minidl.ops.methods import METHODS as _METHODS
-from minidl.ops.normalisation import batch_norm, group_norm, layer_norm, local_response_norm, rms_norm
+from minidl.ops.normalisation import group_norm, layer_norm, local_response_norm, rms_norm
 from minidl.ops.numpy_dispatch import enter as _enter
 from minidl.ops.padding import pad
 from minidl.ops.pointwise import (
-    abs, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, bitwise_and, bitwise_or, bitwise_xor, ceil,
-    clip, copysign, cos, cosh, divide, equal, exp, expm1, floor, floor_divide, greater, greater_equal, hypot, invert,
-    isfinite, isinf, isnan, left_shift, less, less_equal, log, log10, log1p, log2, logaddexp, logical_and, logical_not,
-    logical_or, logical_xor, maximum, minimum, multiply, nan_to_num, negative, nextafter, not_equal, positive, power,
-    reciprocal, relu, remainder, right_shift, round, rsqrt, sigmoid, sign, signbit, silu, sin, sinh, sqrt, square,
-    stop_gradient, subtract, tan, tanh, trunc, where,
+    abs, add, arctan2, bitwise_and, bitwise_or, bitwise_xor, ceil, clip, copysign, cos, divide, equal, exp, expm1,
+    floor, floor_divide, greater, greater_equal, invert, isfinite, isinf, isnan, left_shift, less, less_equal, log,
+    log10, log1p, log2, logaddexp, logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply,
+    nan_to_num, negative, nextafter, not_equal, positive, power, reciprocal, relu, remainder, right_shift, round, rsqrt,
+    sigmoid, sign, signbit, silu, sin, sqrt, square, stop_gradient, subtract, tanh, trunc, where,
 )
 from minidl.ops.pooling import average_pool1d, average_pool2d, average_pool3d, max_pool1d, max_pool2d, max_pool3d
 from minidl.ops.products import matmul
@@ -56,6 +56,7 @@ from minidl.ops.searching import (
 from minidl.ops.softmax import log_softmax, softmax
 from minidl.ops.sorting import argsort, sort, top_k
 from minidl.ops.statistics import all, any, count_nonzero, logsumexp, norm, prod, std, vector_norm
+from minidl.ops.trigonometry import arccos, arccosh, arcsin, arcsinh, arctan, arctanh, cosh, hypot, sinh, tan
 from minidl.ops.warping import affine_grid, grid_sample, pixel_shuffle, pixel_unshuffle
 from minidl.support import torch_names as _torch_names
 

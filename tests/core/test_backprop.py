@@ -7,7 +7,7 @@ import minidl as md
 from minidl import ops
 from minidl.core.dispatch import apply
 from minidl.ops.attention import Attention
-from minidl.ops.normalisation import BatchNormTraining
+from minidl.ops.batch_norm import BatchNormTraining
 from minidl.ops.recurrent import CELLS, recur
 from tests.support.arrays import assert_close, normal
 

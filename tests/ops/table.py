@@ -15,8 +15,8 @@ from minidl import ops
 from minidl.core.dispatch import apply
 from minidl.core.sum_of_squares import sum_of_squares
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT8, widened
+from minidl.ops.batch_norm import BatchNormTraining
 from minidl.ops.gathering import overwritten
-from minidl.ops.normalisation import BatchNormTraining
 from minidl.ops.padding import PADDING_MODES
 from minidl.ops.recurrent import CELLS, recur
 from tests.ops import strategies

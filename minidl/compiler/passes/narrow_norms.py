@@ -30,9 +30,9 @@ from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
+from minidl.ops.batch_norm import BatchNormTraining
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Geometry
 from minidl.ops.dense import BiasAdd, Linear
-from minidl.ops.normalisation import BatchNormTraining
 from minidl.ops.products import Matmul
 from minidl.ops.spatial import channel_shape
 from minidl.support.sizes import ceil_div

@@ -14,9 +14,10 @@ from minidl.onnx.exporter.tracing import Term, batch_dependent
 from minidl.onnx.exporter.writer import Writer
 from minidl.onnx.operators.recurrent import GATES
 from minidl.ops.activations import Erf, Gelu, HardSwish, LeakyRelu, PRelu, Relu6
+from minidl.ops.batch_norm import BatchNormInference
 from minidl.ops.convolution import ConvBackwardData, ConvForward
 from minidl.ops.dense import BiasAdd, Linear
-from minidl.ops.normalisation import BatchNormInference, LayerNorm, LocalResponseNorm
+from minidl.ops.normalisation import LayerNorm, LocalResponseNorm
 from minidl.ops.recurrent import CELLS, Recurrence
 from minidl.ops.softmax import LogSoftmax, Softmax
 
