@@ -102,7 +102,10 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: object, *
 
 
 def _fail(status: int, message: str) -> int:
-    """Of ranks that all fail, the first speaks. One that fails alone ends the others, which may be waiting for it."""
+    """Print an error, and return the status.
+
+    Of ranks that all fail, the first speaks. One that fails alone ends the others, which may be waiting for it.
+    """
     together = world.all_fail()
     with suppress(OSError):
         if not together or world.leads():
@@ -113,7 +116,7 @@ def _fail(status: int, message: str) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes standard output as it exits, and would report the same failure a second time."""
+    """Discard output that cannot be written. Python would report the same failure again as it exits."""
     try:
         print(end="", flush=True)
     except OSError:

@@ -53,12 +53,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _measure(device: SolverDevice, problem: Problem, effort: Effort, keep: bool) -> dict[str, Any]:
+    """Time a problem's candidates, and return them as JSON, fastest first. With `keep`, they go in the database."""
     scope = current_scope()
     context, selector, limit = device.context(scope), device.selector, scope.settings.limit
     try:
         device.choose(problem, scope)
     except UnavailableError:
-        if len(problem.inputs) == 2:  # a model does without the fused forward where there is none
+        if len(problem.inputs) == 2:  # Only the fused forward has more, and a model can do without that.
             raise
     solvers, empty = selector.searchable(problem, context, scope), Record.empty(problem, context)
     with selector.budget.spending(problem) as tick:
@@ -100,7 +101,7 @@ def _blank_figure(path: Path) -> Any:
 
 
 def _plot(figure: Any, results: list[dict[str, Any]], path: Path) -> None:
-    """A dot for each candidate, and a line for the best time within each limit."""
+    """Draw a dot for each candidate, and a line for the best time within each limit."""
     axes = figure.subplots()
     for result in results:
         points = sorted(

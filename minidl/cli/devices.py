@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _default() -> Device | None:
-    """None where a broken GPU makes the default an error, which the list shows."""
+    """Return the default device, or None if a broken GPU makes that an error, which the list shows."""
     try:
         return device()
     except DeviceError:
@@ -63,7 +63,7 @@ def _work(finding: Finding) -> str:
 
 
 def _best_rate(findings: Sequence[Finding]) -> str:
-    """Operations a second for contractions, and bytes a second for the rest."""
+    """Return the best rate in words: operations a second for contractions, and bytes a second for the rest."""
     if any(finding.fault for finding in findings):
         return "FAILED"
     rates = []
@@ -75,7 +75,7 @@ def _best_rate(findings: Sequence[Finding]) -> str:
 
 
 def _summary(findings: Sequence[Finding]) -> str:
-    """A row for each solver in each precision, with its best rate in each direction and its worst error."""
+    """Return a row for each solver in each precision, with its best rate in each direction and its worst error."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.solver.name, finding.precision), []).append(finding)

@@ -18,11 +18,11 @@ from minidl.support.text import decoded
 
 PRECISIONS = {"conv": "fp32", "convfp16": "fp16", "convbfp16": "bf16"}
 LAYOUTS = ("NCW", "NWC", "NCHW", "NHWC", "NCDHW", "NDHWC")
-MOST = 2**31 - 1  # of any one flag, and of the elements of a tensor
+MOST = 2**31 - 1  # No flag may be larger, and no tensor may have more elements.
 MOST_ITERATIONS = 10_000
 MOST_FILE_BYTES = 256 * 2**20
 
-_SIZES = [  # flag, long name, default, least, meaning
+_SIZES = [  # Each has a flag, a long name, a default, a least value and a meaning.
     ("-n", "batchsize", 100, 1, "samples in the batch"),
     ("-c", "in_channels", 3, 1, "input channels"),
     ("-!", "in_d", 32, 1, "input depth"),
@@ -52,6 +52,8 @@ _SWITCHES = [
 
 
 def _between(least: int, most: int) -> Callable[[str], int]:
+    """Return a type for argparse that takes whole numbers within these bounds."""
+
     def number(text: str) -> int:
         if not (re.fullmatch("[0-9]{1,10}", text) and least <= int(text) <= most):
             raise argparse.ArgumentTypeError(f"expected a whole number from {least} to {most}, but got {text!r}")
@@ -91,7 +93,7 @@ def _refuse_flags_of_absent_axes(flags: argparse.Namespace) -> None:
 
 
 def problems(flags: argparse.Namespace, precision: str) -> list[tuple[str, Problem]]:
-    """The problems that the flags ask for, each under the name of its direction."""
+    """Return the problems that the flags ask for, each under the name of its direction."""
     f, dtype = flags, LOW_PRECISION.get(precision, FLOAT32)
     if f.in_channels % f.group_count or f.out_channels % f.group_count:
         raise ArgumentError(f"-g {f.group_count} must divide -c {f.in_channels} and -k {f.out_channels}.")
@@ -127,7 +129,7 @@ class _LineParser(argparse.ArgumentParser):
 
 
 def read_lines(path: Path) -> tuple[list[tuple[str, list[tuple[str, Problem]]]], int]:
-    """Each distinct convolution in a file or a log, with its precision, and how many other lines were passed over."""
+    """Return each distinct convolution in a file or a log, with its precision, and the number of other lines."""
     try:
         with path.open("rb") as file:
             data = file.read(MOST_FILE_BYTES + 1)

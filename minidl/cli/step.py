@@ -17,7 +17,7 @@ from minidl.optim import SGD
 from minidl.support.errors import ShapeError
 from minidl.training.recipe import LR, MOMENTUM, WEIGHT_DECAY
 
-MOST_VALUES = 2**44  # so that the size of every tensor fits in 64 bits
+MOST_VALUES = 2**44  # The size of every tensor must fit in 64 bits.
 
 
 def add_to(parser: argparse.ArgumentParser, required: bool) -> None:
@@ -38,6 +38,7 @@ def _shape(text: str) -> Shape:
 
 
 def explained(arguments: argparse.Namespace, profile: bool = False) -> Explanation:
+    """Return the explanation of a training step, or a forward pass, of the network that the flags name."""
     shape, device = arguments.input, find_device(arguments.device)
     # Only the shapes and types of the images and labels are used, so they need no memory.
     images = np.broadcast_to(np.float32(0), shape)

@@ -85,6 +85,7 @@ def run(given: argparse.Namespace) -> None:
 
 
 def _is_data(word: object) -> bool:
+    """Return whether a word names data, and neither weights nor a run."""
     if not isinstance(word, str) or word.endswith(".safetensors") or run_folder.holds_run(Path(word)):
         return False
     return word == "fashion-mnist" or (os.path.exists(word) and not any(Path(word).glob("model.safetensors*")))

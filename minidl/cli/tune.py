@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     device, users = find_device(arguments.device), database.users_database()
     assert isinstance(device, SolverDevice)
     with settings(prefer="autotune", precision=arguments.precision, workspace_byte_limit=arguments.workspace_limit):
-        users.add([])  # a search that cannot be kept is of no use
+        users.add([])  # This fails at once if the results could not be kept.
         budget = device.selector.budget = Budget(bounded=False)
         print(f"device  {device} ({device.describe()})")
         if others:
@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
             step.explained(arguments)
         for precision, problems in lines:
             for direction, problem in problems:
-                with settings(precision=precision), suppress(*[UnavailableError] * (direction == "fused_forward")):
+                harmless = [UnavailableError] if direction == "fused_forward" else []  # A model can do without that.
+                with settings(precision=precision), suppress(*harmless):
                     print(device.choose(problem, current_scope()))
     print(f"searched {budget.searches} problems in {budget.spent:.1f} s; the results are in {users.path}")

@@ -20,7 +20,7 @@ MOST_CHANNELS = 4  # An axis so short holds channels. So does a longer one, if i
 
 
 def channels_first(array: Array) -> Array | None:
-    """Images as (count, channels, height, width), if that is what they can be."""
+    """Return an array as (count, channels, height, width), or None if it cannot hold images."""
     if array.ndim == 3:
         return array[:, None]
     if array.ndim != 4:
@@ -56,13 +56,17 @@ def with_counters(samples: Samples, values: Any, reading: Reading) -> Samples:
 def from_pair(
     inputs: Any, labels: Any, origin: str, reading: Reading, error: type[MinidlError] = ArgumentError
 ) -> Samples:
+    """Return the samples in two arrays. The inputs may also be paths, Pillow's images, or a memmap, which stays on disk.
+
+    `error` is the class of error to raise. Arrays from a file get FileError, and are never taken for paths.
+    """
     if isinstance(inputs, list | tuple) and inputs and all(map(images.is_pillows, inputs)):
         return targets.labelled(pictures(inputs), np.asarray(labels), origin, reading, exact=True)
     try:
         array, labels = np.asanyarray(inputs), np.asarray(labels)
     except ValueError as cause:
         raise error(f"{origin} cannot be read as two arrays ({cause}). Give a list of (input, label) pairs.") from None
-    if isinstance(array, np.memmap) and array.ndim > 1:  # which may be larger than memory
+    if isinstance(array, np.memmap) and array.ndim > 1:  # It may be larger than the memory.
         first = as_inputs(np.asarray(array[:1]), origin, error)
         rows: Array | Lazy = Lazy(
             np.arange(len(array)), first.shape[1:], first.dtype, lambda n: _sample(array[n], f"sample {n}")
@@ -79,6 +83,7 @@ def from_pair(
 
 
 def _sample(given: Any, origin: str) -> Array:
+    """Return one input as an array, from an array, a path or one of Pillow's images."""
     if isinstance(given, str | os.PathLike):
         return images.decode(os.fspath(given), None)
     if images.is_pillows(given) and not deep.is_deep(given):
@@ -87,7 +92,7 @@ def _sample(given: Any, origin: str) -> Array:
 
 
 def from_items(items: Any, origin: str, reading: Reading) -> Samples:
-    """Each item is (input, label). All are visited once now for their labels, and again as they are needed."""
+    """Return the samples in a sequence of (input, label). All are read now for their labels, and again as needed."""
     labels, paths = [], []
     for number in range(len(items)):
         if not isinstance(item := items[number], tuple | list) or len(item) != 2:

@@ -1,4 +1,4 @@
-"""Labelled samples, and the seeded way to divide them into batches."""
+"""The types that every source of data is read into, and the seeded way to divide samples into batches."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ import numpy as np
 
 from minidl.data.images import Decoding
 from minidl.data.lazy import Lazy, LazyMasks
-from minidl.ir.dtypes import INT64, UINT8, Array
+from minidl.ir.dtypes import UINT8, Array
 from minidl.ir.spec import Shape
 from minidl.support.arguments import flag
-from minidl.support.errors import ArgumentError, DTypeError, FileError, ShapeError
+from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 from minidl.support.text import listed, tidied
 
 TASKS = ("classification", "regression", "multilabel", "segmentation")
@@ -71,6 +71,7 @@ def column_name(what: str, name: Any) -> str | None:
 
 
 def column_names(ignore: Any) -> tuple[str, ...]:
+    """Return the columns that `ignore` names, which is None, one name or several."""
     names = () if ignore is None else ignore if isinstance(ignore, list | tuple) else [ignore]
     if not all(isinstance(name, str) for name in names):
         raise ArgumentError(f"ignore is a list of the names of a table's columns, but got {ignore!r:.80}.")
@@ -78,6 +79,7 @@ def column_names(ignore: Any) -> tuple[str, ...]:
 
 
 def task_named(name: Any) -> str | None:
+    """Return the task that a user means by a name, in any letter case."""
     task = _OTHER_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else name
     if not isinstance(task, str | None) or task not in (None, *TASKS):
         raise ArgumentError(f"the task is one of {', '.join(TASKS)}, but got {name!r:.80}.")
@@ -104,15 +106,15 @@ class Samples:
     Where `load` reads the `inputs` only as needed, they are no array, but have its `shape` and `dtype`.
     """
 
-    inputs: Array | Lazy  # uint8 images, or float32
-    labels: Any  # An array; masks may be Lazy.
+    inputs: Array | Lazy  # These are uint8 images, or float32.
+    labels: Any  # This is an array, but masks may be Lazy.
     class_names: tuple[str, ...] = ()
     task: str = "classification"
     groups: Array | None = None  # Samples with the same name here stay on one side of a split.
     records: Records | None = None
     digests: Array | None = None  # See `identity.identified`.
     sketches: Array | None = None  # See `copies.sketches`.
-    positions: Array | None = None  # Where each sample stood in its source.
+    positions: Array | None = None  # These say where each sample stood in its source.
     counters: tuple[int, ...] = ()  # These columns of `inputs` number the rows, and are no features.
 
     def __post_init__(self) -> None:
@@ -188,23 +190,8 @@ def resized(samples: Samples, shape: Shape, decoding: Decoding | None = None) ->
 
 
 def folded(name: str) -> str:
-    """The same for names that a spreadsheet or a file system may have made of each other: Cat and cat, 1.0 and 1."""
+    """Return one text for names that a spreadsheet or a file system may make of each other: Cat and cat, 1.0 and 1."""
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", tidied(name)).casefold())
-
-
-def labelled(inputs: Array | Lazy, names: Sequence[str], origin: str, exact: bool = False) -> Samples:
-    """From each sample's class name. Unless names are `exact`, two that look like one class misspelt are refused."""
-    distinct = sorted(
-        set(names), key=lambda name: (0, int(name), name) if re.fullmatch(r"-?\d{1,18}", name) else (1, 0, name)
-    )
-    if len(distinct) > MOST_CLASSES:
-        raise FileError(f"{origin} has {len(distinct):,} classes, but the limit is {MOST_CLASSES:,}. Check its labels.")
-    spellings: dict[str, str] = {}
-    for name in () if exact else distinct:
-        if (other := spellings.setdefault(folded(name), name)) != name:
-            raise FileError(f"{origin} has both {other!r} and {name!r} as labels. Spell one class in one way.")
-    numbers = {name: number for number, name in enumerate(distinct)}
-    return Samples(inputs, np.fromiter(map(numbers.__getitem__, names), INT64, len(names)), tuple(distinct))
 
 
 class Found(NamedTuple):
@@ -228,25 +215,25 @@ class Dataset:
     training: Samples
     held_out: Samples
     origin: str
-    columns: tuple[str, ...]  # The names of the features.
+    columns: tuple[str, ...]  # These name the features.
     validation: Samples | None
     _roles: tuple[Column, ...]
     _reading: Reading
-    _read_again: Callable[[Reading], Dataset]  # This is for a run that keeps to the rules of version 1.
+    _read_again: Callable[[Reading], Dataset]  # A stored run may need the source read by its own rules.
     _notes: tuple[str, ...]
     _warnings: tuple[str, ...]
     _fingerprint: str  # This tells whether a run meets the same source again.
-    _seed: int | None  # Of the split, if one was made.
+    _seed: int | None  # This picked the held-out samples, unless the source set them apart.
     _only_copies_held_out: bool
 
 
 def batches(count: int, batch_size: int) -> list[slice]:
-    """Cover `count` rows. One row left over joins the batch before it, as batch norm cannot train on a lone sample."""
+    """Return slices that cover `count` rows. One left over joins the batch before it, as batch norm needs two."""
     edges = [*range(0, max(count - (batch_size > 1), 1), batch_size), count]
     return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 def shuffled_batches(count: int, batch_size: int, seed: int, epoch: int) -> list[Array]:
-    """The rows of each of an epoch's batches. They depend only on the arguments, so a run can resume anywhere."""
+    """Return the rows of each of an epoch's batches. Only the arguments decide them, so a run can resume anywhere."""
     order = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[epoch])).permutation(count)
     return [order[rows] for rows in batches(count, batch_size)]

@@ -89,6 +89,7 @@ def _combined(columns: Iterable[Array], count: int) -> Array:
 
 
 def _share_with_a_twin(digests: Array) -> float:
+    """Return the share of the digests that equal another."""
     counts = np.unique(digests, return_counts=True)[1]
     return float(counts[counts > 1].sum() / len(digests))
 
@@ -115,6 +116,7 @@ def coincidence(samples: Samples) -> float:
 
 
 def _twins_after_shuffling(cells: Array, shuffled: Container[int]) -> float:
+    """Return the share of rows that equal another, once each `shuffled` column has a random order of its own."""
     bits = np.random.PCG64(0)  # A split must be found again, and NumPy promises to keep only the raw stream.
     order = np.argsort(bits.random_raw(len(cells)))
     columns = (
@@ -124,12 +126,12 @@ def _twins_after_shuffling(cells: Array, shuffled: Container[int]) -> float:
     return _share_with_a_twin(_combined(columns, len(cells)))
 
 
-def units(samples: Samples) -> Array:
-    """Return for each sample the position of the first that it is tied to, through any chain of copies and groups."""
+def clusters(samples: Samples) -> Array:
+    """Return for each sample the first of its cluster: those tied to it through any chain of copies and groups."""
     samples = identified(samples)
-    keys = [samples.digests] * (coincidence(samples) < 1) + [samples.groups]
-    keys += [] if samples.sketches is None else [copies.families(samples.sketches)]
-    ties = [np.unique(key, return_inverse=True)[1] for key in keys if key is not None]
+    equal = samples.digests if coincidence(samples) < 1 else None
+    alike = None if samples.sketches is None else copies.families(samples.sketches)
+    ties = [np.unique(key, return_inverse=True)[1] for key in (equal, samples.groups, alike) if key is not None]
     first = np.arange(len(samples))
     while True:
         before = first
@@ -142,13 +144,11 @@ def units(samples: Samples) -> Array:
 
 
 def _group_digests(samples: Samples) -> Array:
+    """Return a digest of each sample's group, or none if the samples have no groups."""
     if samples.groups is None:
         return np.empty(0, UINT64)
     names, positions = np.unique(samples.groups, return_inverse=True)
     return np.array([_digest(str(name).encode(errors="backslashreplace")) for name in names], UINT64)[positions]
-
-
-_LAYOUT = (UINT64, UINT64, (copies.SKETCH_BYTES,), ())
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,10 +158,11 @@ class Seen:
     samples: Array
     groups: Array
     sketches: Array
-    coincidence: Array  # One number; see the function of that name.
+    coincidence: Array  # This is one number, from the function of that name.
 
     @classmethod
     def of(cls, training: Samples, validation: Samples | None = None) -> Seen:
+        """Return what a model has seen once it is trained on these parts."""
         parts = [identified(part) for part in (training, validation) if part is not None]
         digests = np.unique(np.concatenate([part.digests for part in parts if part.digests is not None]))
         groups = np.unique(np.concatenate([_group_digests(part) for part in parts]))
@@ -179,7 +180,8 @@ class Seen:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Seen:
         seen = cls(**arrays)
-        if (seen.samples.dtype, seen.groups.dtype, seen.sketches.shape[1:], seen.coincidence.shape) != _LAYOUT:
+        has_digests = seen.samples.dtype == seen.groups.dtype == UINT64
+        if not has_digests or seen.sketches.shape[1:] != (copies.SKETCH_BYTES,) or seen.coincidence.shape:
             raise ValueError("its arrays have other types or shapes")
         return seen
 
@@ -218,5 +220,5 @@ def _checked_arrays(samples: Samples, version: int) -> list[tuple[Array, Any]]:
     if version == 1:
         return [(samples.labels, "<i8"), *([(samples.images, samples.inputs.dtype)] if in_memory else [])]
     # A damaged file may be replaced before a run resumes, as long as the split stays the same.
-    arrays = [(samples.digests if in_memory else None, "<u8"), (units(samples), "<i8"), (samples.labels, "<f4")]
+    arrays = [(samples.digests if in_memory else None, "<u8"), (clusters(samples), "<i8"), (samples.labels, "<f4")]
     return [(array, dtype) for array, dtype in arrays if isinstance(array, np.ndarray)]

@@ -13,15 +13,15 @@ import numpy as np
 from minidl.data import images
 from minidl.data.dataset import Reading, Samples
 from minidl.data.images import decoders
-from minidl.data.lazy import Lazy, spread
+from minidl.data.lazy import Lazy, evenly_spaced
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
 from minidl.support.errors import ArgumentError, FileError
 from minidl.support.text import some_of
 
-PHOTOGRAPH = (3, 224, 224)
+PHOTOGRAPH = (3, 224, 224)  # Large images are read at this shape until a model asks for another.
 SMALL_SIDE = 64  # Images that are no larger keep their size.
-SURVEYED = 64
+SURVEYED = 64  # The size of a set's images is judged by this many.
 _GROUPS = "For images, --group is `folder`, or a pattern to find in each file's name, such as 'patient[0-9]+'."
 _LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 
@@ -30,13 +30,13 @@ def is_image(name: str, version: int = 2) -> bool:
     return name.lower().endswith(images.FIRST_SUFFIXES if version == 1 else images.SUFFIXES)
 
 
-def shown(names: Iterable[str]) -> list[str]:
+def visible(names: Iterable[str]) -> list[str]:
     """Return the names in order, without hidden ones and systems' litter."""
     return sorted(name for name in names if not name.startswith(".") and name.lower() not in _LITTER)
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [folder / name for name in shown(os.listdir(folder)) if (folder / name).is_dir()]
+    return [folder / name for name in visible(os.listdir(folder)) if (folder / name).is_dir()]
 
 
 def _refuse(error: OSError) -> None:
@@ -44,19 +44,21 @@ def _refuse(error: OSError) -> None:
 
 
 def files_in(folder: str | Path) -> Iterator[str]:
-    """Yield every file that is `shown` below a folder, in an order that is the same everywhere."""
+    """Yield every file that is `visible` below a folder, in an order that is the same everywhere."""
     seen = set(Path(folder).resolve().parents)  # A link that leads back up is not followed.
     for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
         seen.add(Path(parent).resolve())
-        folders[:] = [name for name in shown(folders) if Path(parent, name).resolve() not in seen]
-        yield from (os.path.join(parent, name) for name in shown(names))
+        folders[:] = [name for name in visible(folders) if Path(parent, name).resolve() not in seen]
+        yield from (os.path.join(parent, name) for name in visible(names))
 
 
 def kinds_of(paths: Iterable[str]) -> Counter[str]:
+    """Return how many of the paths have each suffix."""
     return Counter(Path(path).suffix.lower() or "no suffix" for path in paths)
 
 
 def warn_of_passed_over(folder: Path, kinds: Counter[str]) -> None:
+    """Warn of the files in a folder that are not used, given how many there are of each kind."""
     counts = [f"{count:,} × {what}" for what, count in kinds.most_common() if count]
     if counts:
         rest = f"; and {len(counts) - 8:,} other kinds" * (len(counts) > 8)
@@ -66,7 +68,7 @@ def warn_of_passed_over(folder: Path, kinds: Counter[str]) -> None:
 def shapes_of(paths: Sequence[str] | Array) -> list[Shape]:
     """Return (channels, height, width) of some of the images."""
     shapes = []
-    for path in spread(paths, SURVEYED):
+    for path in evenly_spaced(paths, SURVEYED):
         with suppress(FileError):  # This is reported, or the file is skipped, when it is decoded.
             shapes.append(images.shape_of(path))
     return shapes

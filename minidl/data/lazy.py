@@ -99,7 +99,7 @@ def nearest(size: int, count: int) -> Array:
     return (2 * np.arange(count) + 1) * size // (2 * count)
 
 
-def spread(keys: Any, count: int) -> Any:
+def evenly_spaced(keys: Any, count: int) -> Any:
     """Return at most `count` of the keys, from all over."""
     return keys[:: max(ceil_div(len(keys), count), 1)]
 
@@ -109,10 +109,10 @@ def value_range(inputs: Lazy) -> ValueRange | None:
     keys = inputs.keys.tolist()
     if inputs.get is None:  # A few TIFFs among many photographs must not be missed.
         tiffs = [path for path in keys if path.lower().endswith((".tif", ".tiff"))]
-        keys = list(dict.fromkeys(spread(keys, SURVEYED_FOR_RANGE) + spread(tiffs, SURVEYED_FOR_RANGE)))
+        keys = list(dict.fromkeys(evenly_spaced(keys, SURVEYED_FOR_RANGE) + evenly_spaced(tiffs, SURVEYED_FOR_RANGE)))
     elif inputs.extremes(keys[0]) is None:
         return None
     else:
-        keys = spread(keys, SURVEYED_FOR_RANGE)
+        keys = evenly_spaced(keys, SURVEYED_FOR_RANGE)
     found = [extremes for extremes in map(inputs.extremes, keys) if extremes is not None]
     return deep.common_range(found) if found else None

@@ -50,6 +50,7 @@ def load(
 
 
 def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Dataset:
+    """Return a source read and split, as `load` does. The data set keeps the warnings, for a run's report."""
     seed = integer("a seed", seed, least=0)
     with recording_warnings() as warned:
         found = read(source, reading)
@@ -101,6 +102,7 @@ def recording_warnings() -> Iterator[list[str]]:
 
 
 def _with_held_out(found: Found, source: Any, reading: Reading) -> Found:
+    """Return `found` with the samples of a second source as its held-out part."""
     task = "custom" if reading.task == "custom" else found.training.task
     classes, counters = found.training.class_names, found.training.counters
     other = read(source, replace(reading, task=task, columns=found.columns, classes=classes, counters=counters))
@@ -120,6 +122,7 @@ def _parts_alike(found: Found, held_out: Samples) -> tuple[Samples | None, Sampl
 
 
 def _require_variety(samples: Samples, origin: str) -> None:
+    """Raise if all the samples have one label, and warn of classes that look like mistakes."""
     if samples.task == "regression" and (samples.labels == samples.labels[0]).all():
         raise FileError(f"every sample in {origin} has the label {samples.labels[0]}, so there is nothing to learn.")
     if samples.task != "classification":
@@ -132,7 +135,7 @@ def _require_variety(samples: Samples, origin: str) -> None:
 
 
 def _warn_of_odd_classes(samples: Samples, origin: str) -> None:
-    """Each may be meant, but is more often a gap, a row of totals, a measurement or a slip of the shift key."""
+    """Warn of classes that may be meant, but are more often a gap, a row of totals or a slip of the shift key."""
     names, spellings = samples.class_names, Counter(map(str.casefold, samples.class_names))
     odd = {
         "look like missing values": list(filter(_MISSING.fullmatch, names)),
@@ -162,6 +165,7 @@ def read(source: Any, reading: Reading = Reading()) -> Found:  # noqa: B008 - A 
 
 
 def _found(source: Any, reading: Reading) -> Found:
+    """Return what a source holds, by the reader for its type."""
     if source is None or (isinstance(source, str) and source == "fashion-mnist"):
         found = read_path(fashion_mnist.folder() if source else fashion_mnist.SLICE_FOLDER, reading)
         names = fashion_mnist.CLASSES[: len(found.training.class_names)]

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from minidl.data.dataset import Samples
-from minidl.data.identity import Seen, identified, units
+from minidl.data.identity import Seen, clusters, identified
 from minidl.ir.dtypes import INT64, Array
 from minidl.support.errors import FileError
 from minidl.support.text import listed
@@ -14,32 +14,33 @@ HELD_OUT_ONE_IN = 10
 BANDS = 5  # A quantity's range is cut into this many bands, and each gives its share.
 
 
-def set_aside(samples: Samples, seed: int, one_in: int = HELD_OUT_ONE_IN, version: int = 2) -> Array:
-    """Return a mask of one sample in ten or so, from each class, but never a class's only sample.
+def set_aside(samples: Samples, seed: int, version: int = 2) -> Array:
+    """Return which samples to hold out: about one in ten of each class, but never a class's only sample.
 
     Copies of a sample go to one side together, and so do the members of a group. In runs of version 1 they did not.
     """
-    first = np.arange(len(samples)) if version == 1 else units(samples)
-    leaders, unit_of, sizes = np.unique(first, return_inverse=True, return_counts=True)
-    strata = _strata(samples, first, one_in)[leaders]
+    first = np.arange(len(samples)) if version == 1 else clusters(samples)
+    leaders, cluster_of, sizes = np.unique(first, return_inverse=True, return_counts=True)
+    strata = _strata(samples, first)[leaders]
     # A stored run finds its held-out samples again this way, and NumPy promises to keep only the raw stream.
     shuffled = np.argsort(np.random.PCG64(seed).random_raw(len(leaders)), kind="stable")
     by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
     aside = np.zeros(len(leaders), bool)
     for members in np.split(by_stratum, np.cumsum(np.bincount(strata))[:-1]):
-        if 2 * sizes[members[1::one_in]].sum() > sizes[members].sum():  # One large group must not take most samples.
+        # One large group must not take most samples.
+        if 2 * sizes[members[1::HELD_OUT_ONE_IN]].sum() > sizes[members].sum():
             members = members[np.argsort(sizes[members] < sizes[members].max(), kind="stable")]
-        aside[members[1::one_in]] = True
-    return aside[unit_of]
+        aside[members[1::HELD_OUT_ONE_IN]] = True
+    return aside[cluster_of]
 
 
-def _strata(samples: Samples, first: Array, one_in: int) -> Array:
+def _strata(samples: Samples, first: Array) -> Array:
     """Return a number for each sample, such that each number should be equally common on both sides."""
     if samples.task == "classification":
         strata = samples.labels.astype(INT64)
-        strata[first[strata != strata[first]]] = len(samples.class_names)  # These units hold several classes.
+        strata[first[strata != strata[first]]] = len(samples.class_names)  # These clusters hold several classes.
         return np.asarray(strata)
-    if samples.task == "regression" and samples.groups is None and len(samples) >= 2 * BANDS * one_in:
+    if samples.task == "regression" and samples.groups is None and len(samples) >= 2 * BANDS * HELD_OUT_ONE_IN:
         order = np.argsort(samples.labels.reshape(len(samples), -1)[:, 0], kind="stable")
         return np.asarray(np.argsort(order) * BANDS // len(samples))
     return np.zeros(len(samples), INT64)
@@ -79,6 +80,7 @@ def without_copies(
 
 
 def _without_seen(samples: Samples, seen: Seen, part: str) -> Samples | None:
+    """Return the samples that were not seen, with a warning of any others, or None if all were."""
     samples = identified(samples)
     copies = seen.among(samples)
     tied = "copies of training samples" + " or in their groups" * (samples.groups is not None)

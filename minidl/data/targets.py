@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from minidl.data import dataset
 from minidl.data.dataset import MOST_CLASSES, Reading, Samples, folded
 from minidl.data.images.masks import IGNORED
+from minidl.data.lazy import Lazy
 from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, UINT8, Array
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 from minidl.support.text import listed
@@ -47,7 +47,7 @@ def labelled(
         raise ArgumentError(f"{what} is NaN or infinite in row {finite.argmin()}. Fill it in, or remove the row.")
     task = _guessed_task(array, name, what) if reading.task in (None, "custom") else reading.task
     if task == "classification":
-        return dataset.labelled(inputs, _class_names(array, name, what), origin, exact)
+        return classified(inputs, _class_names(array, name, what), origin, exact)
     if task == "multilabel":
         present, names = _label_sets(array, name, what)
         return Samples(inputs, present, names, task=task)
@@ -56,6 +56,21 @@ def labelled(
         count = int(masks.max(initial=0, where=masks != IGNORED)) + 1
         return Samples(inputs, masks, tuple(map(str, range(count))), task=task)
     return Samples(inputs, _quantities(array, what), task="regression")
+
+
+def classified(inputs: Array | Lazy, names: Sequence[str], origin: str, exact: bool = False) -> Samples:
+    """Return samples from each one's class name. Unless names are `exact`, two spellings of one are refused."""
+    distinct = sorted(
+        set(names), key=lambda name: (0, int(name), name) if re.fullmatch(r"-?\d{1,18}", name) else (1, 0, name)
+    )
+    if len(distinct) > MOST_CLASSES:
+        raise FileError(f"{origin} has {len(distinct):,} classes, but the limit is {MOST_CLASSES:,}. Check its labels.")
+    spellings: dict[str, str] = {}
+    for name in () if exact else distinct:
+        if (other := spellings.setdefault(folded(name), name)) != name:
+            raise FileError(f"{origin} has both {other!r} and {name!r} as labels. Spell one class in one way.")
+    numbers = {name: number for number, name in enumerate(distinct)}
+    return Samples(inputs, np.fromiter(map(numbers.__getitem__, names), INT64, len(names)), tuple(distinct))
 
 
 def _as_they_are(inputs: Any, array: Array, origin: str, name: str | Sequence[str] | None) -> Samples:
@@ -120,6 +135,7 @@ def _texts(array: Array) -> list[str]:
 
 
 def _guessed_task(array: Array, name: str | Sequence[str] | None, what: str) -> str:
+    """Return the task that labels suggest by their shape and values, or raise if they suit two."""
     if array.ndim > 2:
         return "segmentation"
     if array.ndim == 2 and array.shape[1] > 1:
@@ -146,6 +162,7 @@ def _guessed_task(array: Array, name: str | Sequence[str] | None, what: str) -> 
 
 
 def _task_of_numbers(column: Array, name: str | None, what: str) -> str:
+    """Return whether a column of numbers is for a classification or a regression, or raise if it could be either."""
     distinct, counts = np.unique(column, return_counts=True)
     if len(distinct) <= 2:
         return "classification"
@@ -185,6 +202,7 @@ def _parts(text: str, mark: str) -> list[str]:
 
 
 def _class_names(array: Array, name: str | Sequence[str] | None, what: str) -> list[str]:
+    """Return each sample's class as a text, from texts, numbers or one-hot rows."""
     if array.ndim == 2 and array.shape[1] > 1 and _is_binary(array) and (array.sum(1) == 1).all():
         array = array.argmax(1) if name is None else np.array(name, object)[array.argmax(1)]
     if array.size != len(array):
@@ -217,6 +235,7 @@ def _label_sets(array: Array, name: str | Sequence[str] | None, what: str) -> tu
 
 
 def _masks(array: Array, inputs: Any, what: str) -> Array:
+    """Return the labels as uint8 (samples, height, width), having checked that they are masks of the inputs."""
     masks = array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array
     fits = masks.ndim == 3 and masks.shape[1:] == inputs.shape[2:] and _is_numeric(masks) and _is_whole(masks)
     if not fits or masks.min() < 0 or masks.max() > IGNORED:

@@ -38,12 +38,12 @@ class AllReduce(Op):
 @functools.cache
 def connected(device: Device) -> Variable:
     """Give a device its solver, and return its token. Every rank must come here at the same point."""
-    from minidl.distributed import solvers  # which only a job needs, so `import minidl` is spared the selector
+    from minidl.distributed import solvers  # Only a job needs it, and it is slow to import.
 
     solvers.install(AllReduce, device)
     with untraced():
         token = Variable(np.zeros((), INT32), trainable=False, device=device)
-        apply(AllReduce(), token, token)  # NCCL connects on first use, which is better not inside a capture
+        apply(AllReduce(), token, token)  # NCCL connects on first use, which must not be inside a capture.
     return token
 
 

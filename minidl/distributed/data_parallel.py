@@ -25,7 +25,7 @@ from minidl.support.errors import ArgumentError, StateError, TraceError
 from minidl.support.ranks import place
 
 BUCKET_BYTES = 25 * 2**20
-LAST_BUCKET_BYTES = 2**20  # the first layers' gradients come last, when no work is left to hide them behind
+LAST_BUCKET_BYTES = 2**20  # The first layers' gradients come last, when no work is left to hide them behind.
 
 Key = TypeVar("Key")
 
@@ -131,7 +131,7 @@ class DataParallel(Optimizer):
             connected(variables[0].device)
 
     def __getattr__(self, name: str) -> Any:
-        if "optimizer" not in vars(self):  # it is being copied
+        if "optimizer" not in vars(self):  # The wrapper is being copied, and is still empty.
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 

@@ -27,6 +27,8 @@ def _bucket(problem: Problem) -> Spec:
 
 
 class _Bucketed(Solver):
+    """A solver that copies the tensors into its workspace, sums that over the ranks, and copies them out."""
+
     def __init__(self, op: type[Op], device: Device) -> None:
         self.ops, self.device = (op,), device
 
@@ -108,6 +110,7 @@ class Nccl(_Bucketed):
 
 
 def install(op: type[Op], device: Device) -> None:
+    """Give a device the solver for `op`: NCCL if every rank has a GPU of its own, and otherwise MPI."""
     if not isinstance(device, SolverDevice):
         raise DeviceError(f"{device} cannot sum over ranks, as it takes no solvers. Derive it from SolverDevice.")
     uuid = device.runtime.uuid if isinstance(device, GpuDevice) else bytes(16)

@@ -15,15 +15,15 @@ from minidl.ir.dtypes import UINT8, Array
 from minidl.support.errors import DeviceError
 from minidl.support.ranks import place
 
-PIECE_BYTES = 2**30  # older MPIs count in 32 bits
-PATIENCE = 5.0  # seconds that a failing rank gives the others to fail too, and rank 0 to save what it can
+PIECE_BYTES = 2**30  # Older MPI libraries count in 32 bits.
+PATIENCE = 5.0  # A failing rank gives the others so many seconds to fail too, and rank 0 to save what it can.
 
-_failing: list[Any] = []  # a communicator on which no other call can be waiting
+_failing: list[Any] = []  # This holds a communicator on which no other call can be waiting.
 
 
 @functools.cache
 def communicator() -> Any:
-    """From here on an uncaught exception ends the whole job, whose other ranks would otherwise wait for ever."""
+    """Return the job's communicator. From then on an uncaught exception ends every rank, lest they wait for ever."""
     try:
         world = importlib.import_module("mpi4py.MPI").COMM_WORLD
     except (ImportError, RuntimeError, OSError) as error:
@@ -44,12 +44,13 @@ def communicator() -> Any:
         abort(1)
 
     sys.excepthook = report_and_abort
-    own = world.Dup()  # so that a script's own messages cannot be taken for ours
+    own = world.Dup()  # A script's own messages must not be taken for ours.
     _failing.append(world.Dup())
     return own
 
 
 def join() -> None:
+    """Connect to the other ranks, if a launcher started this process."""
     if place().launched:
         communicator()
 
@@ -85,7 +86,7 @@ def _pieces(array: Array) -> list[Array]:
 
 
 def from_first(array: Array) -> Array:
-    """Rank 0's values, of an array that has the same size on every rank."""
+    """Return rank 0's values of an array that has the same size on every rank."""
     array = np.array(array, order="C")
     for piece in _pieces(array) if place().launched else ():
         communicator().Bcast(piece.view(UINT8))
@@ -93,7 +94,7 @@ def from_first(array: Array) -> Array:
 
 
 def equalise(variables: Iterable[Variable]) -> None:
-    """Give them rank 0's values."""
+    """Give the Variables rank 0's values."""
     for variable in variables if place().size > 1 else ():
         variable.assign(from_first(variable.numpy()))
 
@@ -104,7 +105,7 @@ def text_from_first(text: str) -> str:
 
 
 def from_each(array: Array) -> Array:
-    """Every rank's values, stacked."""
+    """Return every rank's values, stacked."""
     stacked = np.repeat(array[None], place().size, 0)
     if place().launched:
         communicator().Allgather(np.array(array, order="C").reshape(-1).view(UINT8), stacked.reshape(-1).view(UINT8))

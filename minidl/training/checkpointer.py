@@ -75,7 +75,7 @@ class Checkpointer:
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """The first signal waits for the step to end. A second has its usual effect at once."""
+        """Inside the block, Ctrl-C or SIGTERM waits for the step to end. A second has its usual effect at once."""
 
         def note(number: int, frame: Any) -> None:
             self._signal = number
@@ -95,6 +95,7 @@ class Checkpointer:
             put_back()
 
     def after_step(self) -> None:
+        """Save if that is due, and stop the run if a signal has come."""
         # All ranks stop after the same step.
         number = self._signal if self._alone else int(world.from_each(np.array(self._signal)).max())
         if self._leads and (number or time.monotonic() - self._saved_at >= self.save_every):
@@ -103,6 +104,7 @@ class Checkpointer:
             raise Stopped(number, self.folder)
 
     def after_epoch(self, last: bool) -> None:
+        """Keep a copy of the weights if they are the best so far, save if that is cheap, and log the metrics."""
         if not self._leads:
             return
         progress = self.trainer.progress
@@ -118,7 +120,7 @@ class Checkpointer:
             raise FileError(f"cannot write the metrics in {self.folder}: {error.strerror}. Make room.") from None
 
     def _save_around_readers(self, final: bool) -> None:
-        """On Windows a program that keeps a run's file open puts a save off, and the final one waits for it."""
+        """Save. On Windows a program that keeps a run's file open puts that off, and a `final` save waits for it."""
         while True:
             try:
                 return self.save()
@@ -129,11 +131,11 @@ class Checkpointer:
                     return
 
     def save(self) -> None:
-        """The checkpoint goes last, so that whatever it says has been written really has."""
+        """Write the weights and then the checkpoint, so that whatever it says has been written really has."""
         trainer, start = self.trainer, time.monotonic()
         with trainer.spending("saving", of_epoch=False):
             arrays, header = saving.checkpoint(self._items)
-            for name, value in arrays.items():  # the loss knows nothing yet of the last update
+            for name, value in arrays.items():  # No loss has been computed yet from the last update.
                 array = np.asarray(value)
                 if array.dtype in FLOATS and not (finite := np.isfinite(array)).all():
                     trainer.require_finite(float(array[~finite][0]), name)
@@ -145,6 +147,7 @@ class Checkpointer:
         self._saving_took = self._saved_at - start
 
     def save_best(self) -> None:
+        """Write the best weights, if they have changed since they were last written."""
         if best := self._unsaved_best:
             self._write_weights(
                 run_folder.BEST, {name: v.device.read(best[v]._storage, best[v]._spec) for name, v in self._named}

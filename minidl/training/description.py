@@ -23,9 +23,9 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     label: str | None = None
     group: str | None = None
     seed: int
-    split: bool = False  # Whether the seed picked the held-out samples, even if the source has such a part.
+    split: bool = False  # If so, the seed picked the held-out samples, even if the source has such a part.
     fingerprint: str
-    began_in: Literal[1, 2] = 2  # The version whose rules of reading and splitting the run keeps to.
+    began_in: Literal[1, 2] = 2  # The run keeps to this version's rules of reading and splitting.
     chosen_on_held_out: bool = False  # Version 1 chose the best epoch on the samples that it reported.
 
     def reading(self) -> Reading:

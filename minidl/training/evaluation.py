@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minidl.data.dataset import Samples
-from minidl.data.identity import units
+from minidl.data.identity import clusters
 from minidl.ir.dtypes import FLOAT64, Array
 from minidl.support.errors import StateError
 from minidl.support.text import listed
@@ -17,8 +17,8 @@ from minidl.training.tasks import Classification, Custom, Task
 
 Z_95 = 1.959964  # A normal value lies within this many deviations of its mean 95 times in 100.
 RESAMPLES = 1000
-MOST_BLOCKS = 1000  # More units than this are resampled in blocks, which costs less and has the same variance.
-FEWEST_UNITS = 3  # Resampling fewer than these would give an interval of next to no width.
+MOST_BLOCKS = 1000  # More clusters than this are resampled in blocks, which costs less and has the same variance.
+FEWEST_CLUSTERS = 3  # Resampling fewer than these would give an interval of next to no width.
 UNEVEN = 2  # Recall is told by class once one class has this many times the samples of another.
 _TITLES = {"r2": "R²", "rmse": "RMSE", "mae": "MAE", "f1": "F1", "iou": "mean IoU", "dice": "Dice"}
 
@@ -116,14 +116,14 @@ class Evaluation:
 
     @cached_property
     def _interval(self) -> tuple[float, float] | None:
-        leaders, unit_of = np.unique(units(self._samples), return_inverse=True)
+        leaders, cluster_of = np.unique(clusters(self._samples), return_inverse=True)
         if isinstance(self._task, Classification):
             return _wilson(self.accuracy, len(leaders))
-        if len(leaders) < FEWEST_UNITS or isinstance(self._task, Custom):
+        if len(leaders) < FEWEST_CLUSTERS or isinstance(self._task, Custom):
             return None
         count = min(len(leaders), MOST_BLOCKS)
         blocks = np.zeros((count, *self._tallies.shape[1:]), FLOAT64)
-        np.add.at(blocks, unit_of % count, self._tallies)
+        np.add.at(blocks, cluster_of % count, self._tallies)
         draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
         scores = [self._task.metrics(sums)[self._task.headline] for sums in np.tensordot(draws, blocks, 1)]
         low, high = np.quantile(scores, (0.025, 0.975))

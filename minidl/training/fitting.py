@@ -30,7 +30,7 @@ from minidl.training.recipe import Recipe
 from minidl.training.tasks import Loss
 from minidl.training.trainer import Trainer
 
-SAVE_EVERY = 60.0  # seconds
+SAVE_EVERY = 60.0  # This is in seconds.
 HELD_OUT = "the held-out part"
 
 
@@ -106,7 +106,8 @@ def fit(
         stack.enter_context(settings(precision=chosen.recipe.precision, deterministic=chosen.recipe.deterministic))
         trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm, memory_limit)
         (checkpointer := Checkpointer(trainer, folder, save_every)).restore()
-        if trainer.progress.epoch - (not trainer.progress.steps) > (chosen.recipe.epochs or 0):
+        epochs_begun = len(trainer.progress.history) + bool(trainer.progress.steps)
+        if epochs_begun > (chosen.recipe.epochs or 0):
             raise ArgumentError(f"{folder} is already past epoch {chosen.recipe.epochs}. Ask for more epochs.")
         if world.leads():
             run_folder.write_settings(folder, chosen)
@@ -145,6 +146,7 @@ def _introduction(dataset: Dataset, trainer: Trainer, folder: Path) -> overview.
 
 
 def _train(checkpointer: Checkpointer, log: Callable[[Metrics], None], verbose: bool) -> None:
+    """Run the remaining epochs, with a progress bar and a line for each."""
     from tqdm import tqdm
 
     trainer, epochs = checkpointer.trainer, checkpointer.trainer.recipe.epochs or 0
@@ -182,6 +184,7 @@ def _finished(trainer: Trainer, folder: Path) -> Evaluation:
 
 @contextmanager
 def _tensorboard(folder: Path, first_epoch: int) -> Iterator[Callable[[Metrics], None]]:
+    """Yield a function that logs an epoch's metrics. What an earlier run logged from `first_epoch` on is dropped."""
     try:
         from tensorboardX import SummaryWriter
     except ImportError:

@@ -19,9 +19,11 @@ ALL_TRAINED_ON = "all these samples were trained on, so the score says nothing o
 
 
 class Chosen(NamedTuple):
+    """The samples to score, where they are from in words, and any reasons to distrust their score."""
+
     samples: Samples
     origin: str
-    left_out: int  # The number of other samples, which were trained on.
+    left_out: int  # So many other samples were trained on.
     doubts: tuple[str, ...]
 
 
@@ -70,6 +72,7 @@ def _require_columns(dataset: Dataset, description: Description) -> None:
 
 
 def _read(data: Any, description: Description, label: str | None, skip_damaged: bool) -> Found:
+    """Return what `data` holds, read as the training data was."""
     reading = replace(description.reading(), label=label or description.label, skip_damaged=skip_damaged)
     if reading.group is not None:
         try:
@@ -83,6 +86,7 @@ def _read(data: Any, description: Description, label: str | None, skip_damaged: 
 
 
 def _own_data(description: Description, run: Path, label: str | None = None) -> Found:
+    """Return the data that a run was trained on, or raise if that has changed or gone."""
     settings = run_folder.read_settings(run)
     source, recipe = run_folder.recorded_data(settings, run), settings.recipe
     changed = FileError(f"{run} was trained on data that has changed, or came from Python. Name the data.")

@@ -12,6 +12,7 @@ Lines = list[tuple[str, str]]  # Each has a heading, which is empty if the line 
 
 
 def of_data(dataset: Dataset, trainer: Trainer) -> Lines:
+    """Return lines on where the samples are from, how many there are, and the task."""
     description = trainer.classifier._description
     counts = [f"{len(dataset.training):,} training"]
     counts += [f"{len(dataset.validation):,} validation"] if dataset.validation else []
@@ -39,6 +40,7 @@ def _some(names: Sequence[str]) -> str:
 
 
 def of_training(trainer: Trainer) -> Lines:
+    """Return lines on the model, the recipe and the device."""
     recipe, device = trainer.recipe, trainer.classifier._device
     model = f"{recipe.model}{', pretrained' * bool(recipe.pretrained)}"
     steps = f"batches of {recipe.batch_size}, rate {recipe.lr:g}{', augmented' * bool(recipe.augment)}"

@@ -31,7 +31,10 @@ def planned(
     device: Device,
     workers: int | None,
 ) -> tuple[Dataset, Settings, Classifier]:
-    """`given` is the user's model. A resumed run keeps all that was decided when it began, which is in `saved`."""
+    """Return a run's data, its settings with every default filled in, and its model.
+
+    `given` is the user's model. A resumed run keeps all that was decided when it began, which is in `saved`.
+    """
     random.seed(recipe.seed or 0)
     if saved and saved.description.own_loss != (loss is not None):
         began = "a loss of your own. Give fit that again" if loss is None else "its task's loss. Leave yours out"
@@ -57,6 +60,7 @@ def planned(
 
 
 def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool, workers: int | None) -> Dataset:
+    """Return the data, read as the recipe says or, for a resumed run, as it was when that began."""
     if isinstance(data, Dataset):
         for name in () if saved else ("task", "group", "ignore"):
             if getattr(recipe, name) not in (None, getattr(data._reading, name), data.training.task):
@@ -79,6 +83,7 @@ def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool, 
 def _begun(
     dataset: Dataset, given: Any, loss: Loss | None, recipe: Recipe, folder: Path, device: Device
 ) -> tuple[Recipe, Classifier]:
+    """Return a new run's whole recipe, and its model with a task and a preparation fitted to the training samples."""
     training, task = dataset.training, task_for(dataset.training, loss is not None)
     own = recipe.model is not None and recipe.model not in networks.NAMES
     model = networks.make(recipe.model or "", given, task.outputs, recipe.pretrained or False) if own else None
@@ -90,7 +95,7 @@ def _begun(
     preparation = kind.fitted(training, recipe, model)
     if loss is not None:  # The user's loss may not allow for images and masks that have moved.
         recipe = recipe.completed(augment=False)
-    recipe = preparation.suited(recipe, training, model)
+    recipe = preparation.with_defaults(recipe, training, model)
     description = Description(
         model=name,
         config=model._config if isinstance(model, VisionTransformer) else None,
@@ -116,6 +121,7 @@ def _begun(
 def _resumed(
     dataset: Dataset, given: Any, loss: Loss | None, recipe: Recipe, saved: Description, folder: Path, device: Device
 ) -> Classifier:
+    """Return a resumed run's model, having checked that the data is what it began with."""
     if dataset._fingerprint != saved.fingerprint or dataset._seed not in (None, saved.seed):
         raise FileError(f"this is not the data that {folder} began with: {dataset.origin}. Give that, or start anew.")
     name, restoring = recipe.model or saved.model, (folder / run_folder.CHECKPOINT).exists()

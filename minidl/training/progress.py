@@ -11,9 +11,9 @@ class Metrics(msgspec.Struct, frozen=True):
     """One epoch's results."""
 
     epoch: int  # The first is 1.
-    loss: float  # The mean over the training samples.
-    scores: dict[str, float]  # The task's metrics on the validation samples or, if there are none, the held-out ones.
-    seconds: float  # Of training and evaluation together.
+    loss: float  # This is the mean over the training samples.
+    scores: dict[str, float]  # These are on the validation samples or, if there are none, the held-out ones.
+    seconds: float  # Training and evaluation took this long together.
 
     def record(self) -> dict[str, Any]:
         """Return the line of metrics.jsonl."""
@@ -24,7 +24,7 @@ class Kept(msgspec.Struct, frozen=True):
     """The epoch whose weights the run would end with now."""
 
     epoch: int
-    merit: float | None = None  # On the validation samples, if there are any.
+    merit: float | None = None  # This is `Task.merit` of the validation samples, if there are any.
 
 
 class Progress(msgspec.Struct):
@@ -35,9 +35,9 @@ class Progress(msgspec.Struct):
     # These are of the epoch under way.
     steps: Count = 0
     samples: Count = 0
-    loss: float = 0.0  # The sum over those samples.
+    loss: float = 0.0  # This is the sum over those samples.
     seconds: float = 0.0
-    spent: dict[str, float] = {}  # The whole run's seconds, by what they went on.
+    spent: dict[str, float] = {}  # These are the whole run's seconds, by what they went on.
 
     @property
     def epoch(self) -> int:

@@ -14,7 +14,7 @@ from minidl.support.arguments import flag, integer, real
 from minidl.support.errors import ArgumentError
 
 MOMENTUM, WEIGHT_DECAY, LR = 0.9, 5e-4, 0.03
-MOST_EPOCHS = 10**9  # so that the count of steps fits the schedule's 64 bits
+MOST_EPOCHS = 10**9  # The count of steps must fit the schedule's 64 bits.
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "image_size": checked_size,
@@ -54,7 +54,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     deterministic: bool | None = None
 
     def checked(self) -> "Recipe":
-        """With every choice in its plain Python type."""
+        """Return the recipe with every choice in its plain Python type, or raise at one that is not allowed."""
         recipe = Recipe(**{name: _CHECKS[name](v) if name in _CHECKS else v for name, v in self.chosen().items()})
         if (recipe.epochs or 0) > MOST_EPOCHS:
             raise ArgumentError(f"the number of epochs must be at most {MOST_EPOCHS:,}, but got {self.epochs}.")
@@ -65,9 +65,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return recipe
 
     def chosen(self) -> dict[str, Any]:
+        """Return what has been decided, by name."""
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
 
     def completed(self, **defaults: Any) -> "Recipe":
+        """Return the recipe with the `defaults` for whatever has not been decided."""
         return Recipe(**defaults | self.chosen())
 
     def optimizer(self, parameters: Iterable[Any], steps_per_epoch: int, adam: bool) -> Optimizer:
@@ -81,7 +83,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
             raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
 
     def continuing(self, saved: "Recipe", run: object) -> "Recipe":
-        """A resumed run keeps what it began with, but for its length, its arithmetic and where its model's file is."""
+        """Return the recipe of a resumed run. Only its length, its arithmetic and its model's path may change."""
         for name, value in self.chosen().items():
             free = name in ("epochs", "precision", "deterministic") or (name == "model" and "." in value)
             if not free and value != (before := getattr(saved, name)):

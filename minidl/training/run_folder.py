@@ -85,6 +85,7 @@ def read_seen(folder: Path) -> Seen | None:
 
 
 def recorded_data(settings: Settings, folder: Path) -> str | None:
+    """Return the data that a run began with, or raise if its path has gone."""
     if settings.data and os.path.isabs(settings.data) and not os.path.exists(settings.data):
         raise FileError(f"{folder} trained on {settings.data}, which has gone. Name the data where it is now.")
     return settings.data
@@ -96,9 +97,10 @@ def holds_run(folder: Path) -> bool:
 
 @contextmanager
 def claimed(path: Path | None, resume: bool) -> Iterator[Path]:
-    """`path`, or else the next of runs/1, runs/2 and so on; to resume, the last. Only then may it hold a run already.
+    """Lock and yield a run's folder: `path`, or else the next of runs/1, runs/2 and so on; to resume, the last.
 
-    A new run that ends before it has saved any weights gives the folder up again, so that the command can be repeated.
+    Only to resume may it hold a run already. A new run that ends before it has saved any weights gives the folder up
+    again, so that the command can be repeated.
     """
     import filelock
 
@@ -108,7 +110,7 @@ def claimed(path: Path | None, resume: bool) -> Iterator[Path]:
         if path is None and resume and not holds_run(folder):
             raise FileError(f"there is no run in {DEFAULT_PARENT}/ to resume. Name the run's folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK)  # the system lets go of it however the process ends
+        lock = filelock.FileLock(folder / _LOCK)  # The system lets go of it however the process ends.
         lock.acquire(timeout=0)
     except filelock.Timeout:
         raise FileError(f"{folder} already holds a run, which is still going. Stop it, or name another.") from None
@@ -147,6 +149,6 @@ def _next_numbered() -> Path:
     DEFAULT_PARENT.mkdir(exist_ok=True)
     names = itertools.count(_last_number() + 1)
     while True:
-        with suppress(FileExistsError):  # another run has just taken this number
+        with suppress(FileExistsError):  # Another run has just taken this number.
             (path := DEFAULT_PARENT / str(next(names))).mkdir()
             return path

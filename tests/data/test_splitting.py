@@ -5,7 +5,7 @@ import pytest
 
 import minidl as md
 from minidl.data import Samples
-from minidl.data.identity import Seen, identified, units
+from minidl.data.identity import Seen, clusters, identified
 from minidl.data.splitting import set_aside
 from minidl.support.errors import FileError, ShapeError
 
@@ -23,7 +23,7 @@ def answers(count, seed, columns):
 def test_copies_and_groups_are_tied_through_any_chain():
     samples = noise(40).take(np.array([0, 1, 2, 1, 3, 3, *range(4, 40)]))
     groups = np.array(["p", "p", "q", "r", "r", "s", *map(str, range(36))])
-    assert units(replace(samples, groups=groups))[:7].tolist() == [0, 0, 2, 0, 0, 0, 6]
+    assert clusters(replace(samples, groups=groups))[:7].tolist() == [0, 0, 2, 0, 0, 0, 6]
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])

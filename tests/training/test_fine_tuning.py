@@ -89,7 +89,7 @@ def test_a_new_convnext_gets_adam_and_images_that_are_large_enough():
     model, recipe = md.models.convnext_tiny(2), Recipe(model="convnext_tiny")
     assert image_defaults.size_for(samples, recipe, model) == (32, 40)
     assert image_defaults.needs_adam(model)
-    assert image_defaults.suited(recipe, samples, model, (1, 32, 40)).lr == image_defaults.CONVNEXT_LR
+    assert image_defaults.with_defaults(recipe, samples, model, (1, 32, 40)).lr == image_defaults.CONVNEXT_LR
 
 
 def test_timms_config_names_the_model(tmp_path):

@@ -1,4 +1,4 @@
-"""Finding the reader that a file or a folder needs."""
+"""The files and folders that hold a data set, with a module for each kind, and the choice among them."""
 
 import itertools
 import os
@@ -55,10 +55,10 @@ def _unwrapped(folder: Path, reading: Reading) -> Path:
     """Return the folder that holds the data, where archives and those who unpack them have put others round it."""
     classes = set(map(folded, reading.classes))
     while len(below := image_files.subfolders(folder)) == 1 and not below[0].is_symlink():
-        beside = (name.lower() for name in image_files.shown(os.listdir(folder)) if name != below[0].name)
+        beside = (name.lower() for name in image_files.visible(os.listdir(folder)) if name != below[0].name)
         if folded(below[0].name) in classes or not all(map(_ABOUT_THE_DATA.fullmatch, beside)):
             break
-        inside = image_files.shown(os.listdir(below[0]))
+        inside = image_files.visible(os.listdir(below[0]))
         has_labels = image_files.subfolders(below[0]) or any(map(table.is_table, inside))
         if not has_labels and any(map(image_files.is_image, inside)):
             break  # This is the only class.

@@ -51,6 +51,7 @@ def _name_of(member: zipfile.ZipInfo) -> str:
 
 
 def _unpack(archive: zipfile.ZipFile, path: Path, folder: Path) -> None:
+    """Unpack an archive that is within the limits. The folder appears only once it is whole."""
     members, instead = archive.infolist(), "Unpack it yourself, and give the folder."
     size = sum(member.file_size for member in members)
     if len(members) > MOST_FILES or size > max(ALWAYS_ALLOWED_BYTES, LARGEST_RATIO * path.stat().st_size):

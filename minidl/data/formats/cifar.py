@@ -15,6 +15,7 @@ RECORD_BYTES = 1 + 3 * 32 * 32
 
 
 def read_folder(folder: Path) -> Found | None:
+    """Return the samples in a folder of CIFAR-10's batches, or None if it has none."""
     if (folder / "data_batch_1").is_file():
         raise FileError(f"{folder} is CIFAR-10's Python version, whose pickles could run code. Use its binary version.")
     training, held_out = sorted(folder.glob("data_batch_*.bin")), list(folder.glob("test_batch.bin"))

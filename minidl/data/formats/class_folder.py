@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minidl.data import targets
-from minidl.data.dataset import Found, Reading, Samples, labelled
+from minidl.data.dataset import Found, Reading, Samples
 from minidl.data.image_files import (
     files_in,
     groups_of,
     image_files,
     is_image,
     kinds_of,
-    shown,
     subfolders,
+    visible,
     warn_of_passed_over,
 )
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
@@ -60,6 +60,7 @@ def _has_several_folders_a_class(files: Sequence[_File], level: int) -> bool:
 
 
 def _parts(folder: Path, version: int) -> Parts:
+    """Return the parts that a folder is divided into, with a warning of any images outside them."""
     # A folder called train or test that has no subfolders is a class, or holds images without labels.
     below = subfolders(folder)
     names = [path.name for path in below if path.name.lower() in TRAINING + HELD_OUT and subfolders(path)]
@@ -81,7 +82,7 @@ def _parts(folder: Path, version: int) -> Parts:
 
 
 def _refuse_parts_by_other_names(folder: Path) -> None:
-    """Or a model would learn to tell seg_train/ from seg_test/."""
+    """Raise at folders such as seg_train/ and seg_test/, which a model would otherwise learn to tell apart."""
     for first in (path for path in subfolders(folder) if "train" in path.name.lower()):
         classes = [path.name for path in subfolders(first)]
         for other in subfolders(folder) if len(classes) > 1 else ():
@@ -105,10 +106,11 @@ def _parts_inside_classes(folder: Path, files: list[_File], version: int) -> tup
 
 
 def _loose_images(folder: Path) -> Counter[str]:
-    return Counter({"images outside any class's folder": sum(map(is_image, shown(os.listdir(folder))))})
+    return Counter({"images outside any class's folder": sum(map(is_image, visible(os.listdir(folder))))})
 
 
 def _images_in(folder: Path, version: int) -> list[_File]:
+    """Return the images in a folder's subfolders, with a warning of whatever else is there."""
     files, others = list[_File](), Counter[str]()
     for subfolder in subfolders(folder):
         found = list(files_in(subfolder))
@@ -176,6 +178,7 @@ def _key(name: str) -> str:
 
 
 def _class_names(folders: list[str], origin: str) -> list[str]:
+    """Return the class of each folder's name, which is the commonest of the spellings that mean the same."""
     spellings = defaultdict[str, list[str]](list)
     for name, _ in Counter(folders).most_common():
         spellings[_key(name)].append(name)
@@ -187,6 +190,7 @@ def _class_names(folders: list[str], origin: str) -> list[str]:
 
 
 def _samples(files: Sequence[_File], level: int, reading: Reading, origin: str) -> Samples | None:
+    """Return the files as samples, labelled by their folders at `level`, or None if there are none."""
     if not files:
         return None
     if above := next((file.path for file in files if len(file.folders) <= level), None):
@@ -194,7 +198,7 @@ def _samples(files: Sequence[_File], level: int, reading: Reading, origin: str) 
     paths, names = [file.path for file in files], [file.folders[level] for file in files]
     names = names if reading.version == 1 else _class_names(names, origin)
     if reading.task in (None, "classification", "custom"):
-        samples = labelled(image_files(paths), names, origin, exact=True)
+        samples = targets.classified(image_files(paths), names, origin, exact=True)
     else:
         samples = targets.labelled(image_files(paths), names, origin, reading, exact=True)
     other_folders = [file.folders[:level] + file.folders[level + 1 :] for file in files]

@@ -48,6 +48,7 @@ def fetch(url: str, path: Path, content: Content) -> None:
 
 
 def _download(url: str, path: Path, most: int) -> bytes:
+    """Return what a URL holds, stopping soon after `most` bytes."""
     # Imported here, to keep `import minidl` quick.
     import http.client
     import urllib.request

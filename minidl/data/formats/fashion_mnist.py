@@ -7,8 +7,8 @@ from minidl.data.formats.download import Content, fetch
 from minidl.support.files import cache_folder
 
 SLICE_FOLDER = Path(__file__).parents[1] / "fashion_mnist_slice"
-DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # of the package dataset-fashion-mnist
-URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"  # it has no TLS; the checksums vouch for the files
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # The package dataset-fashion-mnist fills it.
+URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"  # It has no TLS, so checksums vouch for the files.
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 FILES = {
     "train-images-idx3-ubyte.gz": Content(
@@ -21,7 +21,7 @@ FILES = {
 
 
 def folder() -> Path:
-    """A folder with the whole set: Debian's copy if there is one, else the cache, filled by download."""
+    """Return a folder with the whole set: Debian's copy if there is one, else the cache, filled by download."""
     if all(os.access(DEBIAN_FOLDER / name, os.R_OK) for name in FILES):
         return DEBIAN_FOLDER
     cached = cache_folder() / "datasets" / "fashion-mnist"

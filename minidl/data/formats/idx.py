@@ -21,16 +21,16 @@ GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 _TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
-_BEST_COMPRESSION = 1032  # the highest ratio that deflate's format allows
+_BEST_COMPRESSION = 1032  # Deflate's format allows no higher ratio.
 _CHUNK_BYTES = 2**20
 _ADVICE = "The file is damaged or incomplete: copy or download it again."
 
 
 def read_idx(path: Path) -> Array:
-    """The array in an IDX file, plain or gzipped, of up to 16 GiB."""
+    """Return the array in an IDX file, plain or gzipped, of up to 16 GiB."""
     try:
         with path.open("rb") as raw:
-            packed = raw.peek(2).startswith(_GZIP_MAGIC)  # not by its name: browsers unpack files and keep the .gz
+            packed = raw.peek(2).startswith(_GZIP_MAGIC)  # Browsers unpack files but keep the .gz in the name.
             file: io.BufferedIOBase = gzip.GzipFile(fileobj=raw) if packed else raw
             shape, dtype = _header(path, file)
             size = os.fstat(raw.fileno()).st_size
@@ -64,17 +64,18 @@ def _claim(path: Path, shape: Shape, dtype: DType) -> str:
 
 
 def _check_claim(path: Path, shape: Shape, dtype: DType, stored: int, packed: bool) -> None:
+    """Raise unless the `stored` bytes can hold what the header claims, and that is within the limit."""
     claimed, claim = math.prod(shape) * dtype.itemsize, _claim(path, shape, dtype)
     if packed and claimed > stored * _BEST_COMPRESSION:
         raise FileError(f"{claim}, but its {stored:,} bytes of gzip cannot hold that many. {_ADVICE}")
     if not packed and claimed != stored:
         raise FileError(f"{claim}, but holds {stored:,}. {_ADVICE}")
-    if math.prod(filter(None, shape)) * dtype.itemsize > LARGEST_BYTES:  # a size of 0 must not hide absurd others
+    if math.prod(filter(None, shape)) * dtype.itemsize > LARGEST_BYTES:  # A size of 0 must not hide absurd others.
         raise FileError(f"{claim}, but the limit is {format_bytes(LARGEST_BYTES)}. Use a file with fewer samples.")
 
 
 def _values(path: Path, file: io.BufferedIOBase, shape: Shape, dtype: DType) -> bytearray:
-    """Memory grows with what really arrives, and reading stops one byte past the claim, whatever gzip would give."""
+    """Return the values' bytes. Memory grows with what really arrives, and reading stops one byte past the claim."""
     claimed, data = math.prod(shape) * dtype.itemsize, bytearray()
     while chunk := file.read(min(_CHUNK_BYTES, claimed + 1 - len(data))):
         data += chunk

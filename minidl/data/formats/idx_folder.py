@@ -17,6 +17,7 @@ _NAME = re.compile(
 
 
 def read_folder(folder: Path) -> Found | None:
+    """Return the samples in a folder of IDX files, or None if it has none."""
     if not (found := _find(folder)):
         return None
     training = _samples(folder, found, "train")
@@ -36,7 +37,7 @@ def read_folder(folder: Path) -> Found | None:
 
 
 def _find(folder: Path) -> dict[tuple[str, str], Path]:
-    """The files by ("train" or "test", "images" or "labels"). One that is there both plain and packed is read plain."""
+    """Return the files by ("train" or "test", "images" or "labels"). A plain file is preferred to its packed copy."""
     named = [(path, _NAME.fullmatch(path.name.lower())) for path in sorted(folder.iterdir())]
     matches = [(path, match) for path, match in named if match and path.is_file()]
     found: dict[tuple[str, str], tuple[Path, re.Match[str]]] = {}

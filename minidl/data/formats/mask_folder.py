@@ -109,6 +109,8 @@ def _by_name(folder: Path) -> dict[tuple[str, ...], list[str]]:
 
 
 def _pairs(image_folder: Path, mask_folder: Path, reading: Reading) -> list[_Pair]:
+    """Return each image with the mask of its name, and warn of any that have no partner."""
+
     def bare(name: tuple[str, ...]) -> tuple[str, ...]:
         stem = os.path.splitext(name[-1])[0] if is_image(name[-1]) else name[-1]  # A mask may be a.jpg.png.
         return (*name[:-1], _AFFIX.sub("", stem.casefold()))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from minidl.data import table
 from minidl.data.dataset import Found, Reading
-from minidl.data.image_files import files_in, is_image, shown, subfolders
+from minidl.data.image_files import files_in, is_image, subfolders, visible
 from minidl.data.parts import HELD_OUT, TRAINING, Parts
 from minidl.data.table.image_names import IMAGE_FOLDER, LABELS_FILE
 from minidl.support.errors import FileError
@@ -42,7 +42,7 @@ def _tables(folder: Path) -> dict[str, list[Path]]:
     """Return the tables by the part that their names or folders give, or else under "". Notes in .txt are none."""
     found: dict[str, list[Path]] = {}
     for place in (folder, *(path for path in subfolders(folder) if path.name.lower() in TRAINING + HELD_OUT)):
-        for name in filter(table.is_table, shown(os.listdir(place))):
+        for name in filter(table.is_table, visible(os.listdir(place))):
             if not name.lower().endswith(".txt") or LABELS_FILE.search(name):
                 words = re.findall("[a-z]+", (name if place == folder else place.name).lower())
                 part = next((word for word in words if word in TRAINING + HELD_OUT), "")

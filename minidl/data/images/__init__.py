@@ -22,8 +22,9 @@ from minidl.support.errors import ArgumentError, FileError, MinidlError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-LARGEST_SIDE = 4096  # of an image as a model takes it
+LARGEST_SIDE = 4096  # No model takes a larger image.
 SMALLEST_DRAFT = 64  # A draft's size is rounded up, which would shift a smaller one noticeably.
+# The first release read only these, so its runs must pass over the others.
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 SUFFIXES = (*FIRST_SUFFIXES, ".heic", ".heif", ".hif", ".avif", ".jpe", ".pbm", ".pnm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # Pillow would hand some others to outside programs.
@@ -167,6 +168,7 @@ def opened(path: str) -> Iterator[Image]:
 
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
+    """Turn whatever goes wrong with an image file inside the block into a FileError."""
     from PIL import Image, UnidentifiedImageError
 
     if not os.path.isfile(path):  # Opening a pipe would wait for ever.
@@ -188,6 +190,7 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def is_pillows(thing: object) -> bool:
+    """Return whether something is one of Pillow's images, without importing Pillow."""
     return hasattr(thing, "getbands")
 
 
@@ -208,7 +211,10 @@ def as_shown(image: Image) -> Image:
 
 
 def _fitted(image: Image, shape: Shape, decoding: Decoding, size: Shape) -> Array:
-    """`size` is the image's before any draft, whose rounding would otherwise move it against its mask."""
+    """Return an image as uint8 of `shape`: padded, cropped or stretched.
+
+    `size` is the image's before any draft, whose rounding would otherwise move it against its mask.
+    """
     from PIL import Image, ImageOps
 
     (channels, height, width), smooth = shape, Image.Resampling.BILINEAR

@@ -26,7 +26,7 @@ from minidl.support.errors import FileError
 from minidl.support.forks import in_forked_child, undisturbed
 
 USUAL_WORKERS, MOST_WORKERS = 16, 256
-FEWEST_FILES = 256  # that repay starting processes
+FEWEST_FILES = 256  # Fewer files than this do not repay starting processes.
 _PIPE_BYTES = 2**19
 
 _started: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
@@ -38,7 +38,7 @@ def default_workers() -> int:
 
 
 def decode_here(paths: Sequence[str], out: Array, decoding: Decoding = WHOLE) -> list[str | None]:
-    """Fill `out`, (files, channels, height, width), and give each file's error, or None."""
+    """Fill `out`, (files, channels, height, width), in this process. Return each file's error, or None."""
     errors: list[str | None] = [None] * len(paths)
     for number, path in enumerate(paths):
         try:
@@ -49,7 +49,7 @@ def decode_here(paths: Sequence[str], out: Array, decoding: Decoding = WHOLE) ->
 
 
 def decode_elsewhere(paths: Sequence[str], out: Array, decoding: Decoding = WHOLE) -> list[str | None]:
-    """The same, for an `out` that is channels-last in memory. Each thread that calls this has a decoder to itself."""
+    """Do as `decode_here`, in a decoder that the calling thread has to itself. `out` must be channels-last."""
     try:
         process = _idle.pop()
     except IndexError:
@@ -78,6 +78,7 @@ def release() -> None:
 
 @undisturbed()
 def _start() -> subprocess.Popen[bytes]:
+    """Start a decoder."""
     # In a session or a group of its own, it misses the terminal's Ctrl-C while the parent finishes a step and saves.
     process = subprocess.Popen(
         [sys.executable, "-P", "-Wignore", "-c", f"import {__name__} as decoders; decoders.serve()"],
@@ -117,7 +118,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def serve() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job scheduler sends it to every process, and the parent saves
+    """Be a decoder: answer requests until the input closes."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A job scheduler sends it to all, and the parent must save.
     for line in sys.stdin.buffer:
         (count, channels, *size), paths, decoding = json.loads(line)
         pixels = np.empty((count, *size, channels), UINT8)

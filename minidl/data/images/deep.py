@@ -70,6 +70,7 @@ def _read_png(path: str, pixels: int) -> Bands:
 
 
 def _read_tiff(path: str) -> Bands | None:
+    """Return a TIFF's upright values, or None if it is an ordinary picture of 8 bits."""
     import tifffile
 
     with tifffile.TiffFile(path) as file:
@@ -105,6 +106,7 @@ def _with_opacity(values: Array) -> Bands:
 
 
 def _upright(values: Array, orientation: int) -> Array:
+    """Return (bands, height, width) values turned as an EXIF orientation says."""
     values = values.swapaxes(1, 2) if orientation > 4 else values
     return values[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 

@@ -59,6 +59,7 @@ class Legend:
 
 
 def _read(path: str) -> _Pixels:
+    """Return a mask's upright pixels, as codes or as indices into a palette."""
     from PIL import ImageOps
 
     if (bands := images.bands_of(path)) is not None:
@@ -87,12 +88,13 @@ def _codes(colours: Array) -> Array:
 
 
 def _distinct(values: Array) -> frozenset[int]:
-    """Masks are mostly long runs, so only the start of each is sorted."""
+    """Return the different values. Masks are mostly long runs, so only the start of each is sorted."""
     flat = values.ravel()
     return frozenset([*flat[:1].tolist(), *np.unique(flat[1:][flat[1:] != flat[:-1]]).tolist()])
 
 
 def content_of(path: str) -> Content:
+    """Return what a mask's file holds."""
     values, palette, lossy = _read(path)
     codes = values if palette is None else palette[values]
     across = (codes[:, :-2] == codes[:, 1:-1]) & (codes[:, 1:-1] == codes[:, 2:])
@@ -150,6 +152,7 @@ def legend_for(contents: Mapping[str, Content], known: tuple[str, ...] = ()) -> 
 
 
 def _two_classes(codes: set[int], least: int, known: tuple[str, ...], by_index: bool = False) -> Legend:
+    """Return the legend of masks in which every code from `least` up is the object."""
     if len(known) > 2:
         raise FileError(f"the masks are black and white, but the model has the classes {listed(known)}. Correct them.")
     return Legend(known or ("0", str(WHITE)), {code: int(code >= least) for code in codes}, by_index)

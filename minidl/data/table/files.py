@@ -82,6 +82,7 @@ def _gathered(rows: Iterable[Sequence[str]], origin: object) -> pa.Array:
 
 
 def _read_csv(path: Path, wanted: Collection[str]) -> Sheet:
+    """Return the table in a text file, split by the separator that gives the best header."""
     data = _as_utf_8(path)
 
     def rows(separator: str, faults: dict[int, str]) -> Iterator[list[str]]:
@@ -115,7 +116,7 @@ def _as_utf_8(path: Path) -> bytes:
 
 
 def _unpacked(path: Path) -> bytes:
-    """The size is measured first, so that a file past the limit is refused without filling the memory."""
+    """Return a gzipped file's content. It is measured first, so that one past the limit does not fill the memory."""
     with gzip.open(path) as file:
         _require_size(path, file.seek(LARGEST_BYTES + 1))
         file.seek(0)
@@ -158,6 +159,7 @@ def _split(file: Iterator[str], separator: str, faults: dict[int, str]) -> Itera
 
 
 def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
+    """Return the table on the first visible sheet that has most of the `wanted` names."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     _require_small_workbook(path)
@@ -188,7 +190,7 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
 
 
 def _require_small_workbook(path: Path) -> None:
-    """A sheet is held as a full rectangle, so its size is checked from the claim at its start."""
+    """Raise if a sheet claims too many cells. It would be held as a full rectangle, however few are filled."""
     from xlsxwriter.utility import xl_cell_to_rowcol
 
     if not zipfile.is_zipfile(path):
@@ -224,7 +226,7 @@ def _read_parquet(path: Path) -> Sheet:
 
 
 def _texts_of_column(column: pa.Array) -> pa.Array:
-    """A list becomes its items with semicolons between them. What has no form as text is empty."""
+    """Return a typed column as texts. A list's items are joined by semicolons, and what has no text is empty."""
     try:
         if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
             column = pc.binary_join(column.cast(pa.large_list(_TEXT)), pa.scalar(";", _TEXT))

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from minidl.data.dataset import Reading
-from minidl.data.image_files import files_in, image_files, is_image, shown, subfolders
+from minidl.data.image_files import files_in, image_files, is_image, subfolders, visible
 from minidl.data.lazy import Lazy
 from minidl.data.parts import HELD_OUT, TRAINING
 from minidl.ir.dtypes import Array
@@ -35,14 +35,14 @@ class _Index:
         self._table, self._paths = table, defaultdict[str, list[str]](list)
         found = []
         with suppress(OSError):  # The table may lie in a folder that the user cannot list.
-            found += [str(table.parent / name) for name in shown(os.listdir(table.parent))]
+            found += [str(table.parent / name) for name in visible(os.listdir(table.parent))]
             for folder in subfolders(table.parent):
                 if IMAGE_FOLDER.search(folder.name) or folder.name == table.stem:
                     # A guess must not search all of a large folder, such as ~/dev, that only has such a name.
                     if everywhere or any(map(is_image, itertools.islice(files_in(folder), PROBED_FILES))):
                         found += files_in(folder)
                 elif everywhere:
-                    found += [str(folder / name) for name in shown(os.listdir(folder))]
+                    found += [str(folder / name) for name in visible(os.listdir(folder))]
         self.files = list(filter(is_image, found))
         for path in self.files:
             self._paths[_key(os.path.basename(path))].append(path)
@@ -114,7 +114,7 @@ def images_named(path: Path, names: list[str], rows: Array, reading: Reading) ->
 
 def _warn_of_unnamed(table: Path, paths: list[str]) -> None:
     folders = sorted(filter(os.path.isdir, set(map(os.path.dirname, paths))))
-    beside = (os.path.join(folder, name) for folder in folders for name in shown(os.listdir(folder)))
+    beside = (os.path.join(folder, name) for folder in folders for name in visible(os.listdir(folder)))
     if unnamed := sorted(set(filter(is_image, beside)) - set(paths)):
         warnings.warn(
             f"passed over {len(unnamed):,} images that {table} does not name: {some_of(unnamed)}.", stacklevel=3

@@ -33,6 +33,7 @@ def label_positions(sheet: Sheet, reading: Reading) -> list[int]:
 
 
 def _guessed(sheet: Sheet, reading: Reading) -> int:
+    """Return the column with a usual name for a label, or raise if another could be meant."""
     taken = {n for name in (*reading.ignore, reading.group) if name for n in sheet.positions(name)}
     keys = {n: name_key(name) for n, name in enumerate(sheet.names) if name.strip() and n not in taken}
     found = [n for n, key in keys.items() if key == "label"] or [n for n, key in keys.items() if key in USUAL_NAMES]
@@ -73,6 +74,7 @@ def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple
 
 
 def _labels_in(reader: Reader, position: int, reading: Reading, alone: bool) -> tuple[Array, Array]:
+    """Return one column's labels, and which rows have one. It is `alone` unless the label has several columns."""
     cells = reader.cells(position)
     if reading.version == 1:  # The first release took each spelling for a class, NA too.
         written = reader.sheet.columns[position].take(reader.rows).to_pylist()
@@ -93,7 +95,7 @@ def _labels_in(reader: Reader, position: int, reading: Reading, alone: bool) -> 
 
 
 def _is_numeric(numbers: Numbers, reading: Reading) -> bool:
-    """Classes keep their spelling unless all are bare numbers: `007`, `5 mg` and `none` are names."""
+    """Return whether a label is a number. Classes keep their spelling unless all are bare, unlike `007` or `5 mg`."""
     cells = numbers.cells
     if reading.task in ("regression", "custom", "multilabel"):
         return reading.task != "multilabel"

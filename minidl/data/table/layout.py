@@ -111,6 +111,7 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> Heade
 
 
 def _width(row: Sequence[str]) -> int:
+    """Return how many cells a row has, up to its last filled one."""
     return next((len(row) - n for n, cell in enumerate(reversed(row)) if cell.strip()), 0)
 
 
@@ -167,7 +168,7 @@ def _repeated_headers(sheet: Sheet) -> list[int]:
 
 
 def _starts_with_units(sheet: Sheet) -> bool:
-    """Units are words above numbers, in a row that has no number and nothing in common with the rows below."""
+    """Return whether the first row holds units: words above numbers, with nothing in common with the rows below."""
     words = others = 0
     for column in sheet.columns:
         first, *rest = (cell.strip() for cell in column[:SURVEYED].to_pylist())

@@ -19,7 +19,7 @@ _AMOUNT = (
 # Digits come in threes or, in India, in twos before the last three.
 _WITH_POINT = r"(?:\d*|[1-9]\d{0,2}(?:[,' ]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?:\.\d+)?"
 _WITH_COMMA = r"(?:\d*|[1-9]\d{0,2}(?:[.' ]\d{3})+)(?:,\d+)?"
-_ENOUGH_EVIDENCE = 5  # cells
+_ENOUGH_EVIDENCE = 5  # Fewer cells than this show no decimal mark.
 
 
 class Numbers:
@@ -43,6 +43,7 @@ class Numbers:
         self.readable: Array = ~(np.isnan(self._with_point) & np.isnan(self._with_comma))
 
     def _read_amounts(self, chosen: Array) -> None:
+        """Read the chosen texts, which may have separators of thousands, a currency, a unit or an unusual sign."""
         texts = pc.utf8_normalize(self.cells.texts.take(chosen), "NFKC")
         texts = pc.replace_substring(pc.replace_substring_regex(texts, "[−–]", "-"), "’", "'")
         parts = pc.extract_regex(texts, _AMOUNT)

@@ -45,7 +45,7 @@ class Guess(NamedTuple):
 
 
 def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Guess:
-    """`grouped` says whether the user has named the groups already."""
+    """Return what a column seems to be. `grouped` says whether the user has named the groups already."""
     name = reader.sheet.names[position]
     words = _words(name)
     if cells.gaps.all() and (~cells.missing).sum() < 2:
@@ -78,7 +78,7 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
 
 
 def role_beside_images(origin: str, name: str, cells: Cells, grouped: bool) -> Guess:
-    """No other column is a feature of a table that names images, but an identifier still says which belong together."""
+    """Return a column's role in a table that names images. None is a feature, but an identifier may show groups."""
     if not _is_named_as_an_identifier(_words(name), cells):
         return Guess("unused")
     if not grouped:
@@ -87,6 +87,7 @@ def role_beside_images(origin: str, name: str, cells: Cells, grouped: bool) -> G
 
 
 def _words(name: str) -> str:
+    """Return a name's words in lower case, with a space between each two."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).replace("#", " no")
     return " ".join(re.findall(r"[^\W_]+", spaced)).lower()
 
@@ -146,7 +147,7 @@ def _warn_of_unread_spelling(reader: Reader, position: int, cells: Cells, words:
 
 
 def _has_several_units(reader: Reader, position: int, numbers: Numbers) -> bool:
-    """A few amounts in different units, such as `6 months` and `1 year`, are categories. Many are an error."""
+    """Return whether amounts such as `6 months` and `1 year` are categories, by their units. Many such are an error."""
     units = numbers.units()
     if len(units) < 2 or max(units.values()) >= 0.95 * units.total():
         return False
@@ -159,6 +160,7 @@ def _has_several_units(reader: Reader, position: int, numbers: Numbers) -> bool:
 
 
 def _role_of_text(cells: Cells) -> Guess:
+    """Return the role of a column that holds neither numbers nor dates."""
     present, distinct = cells.rows(~cells.missing), int((~cells.missing).sum())
     if distinct > FEW and distinct > present / 2:
         if cells.rows(matches(cells.texts, r"\S+ \S+ \S+ .*")) > present / 2:

@@ -21,10 +21,10 @@ class Rows:
     """Some rows of a sheet. It is a table's `Records`."""
 
     sheet: "Sheet"
-    positions: Array  # in the sheet
+    positions: Array  # These are the rows' positions in the sheet.
     features: tuple[Column, ...]
     values: Array  # This is float32 (rows of the sheet, features), with a category as its position in `categories`.
-    categories: tuple[tuple[str, ...], ...]  # for each feature
+    categories: tuple[tuple[str, ...], ...]  # Each feature has its own, or none.
     identifiers: tuple[int, ...]  # These columns help a user to find a row.
     remarks: Mapping[int, str]  # These say what could not be read, by position in the sheet.
 

@@ -37,9 +37,9 @@ def read(source: Any, reading: Reading) -> Found:
     reader = Reader(sheet, rows, strict=reading.labelled)
     fixed = _fixed_roles(sheet, reading, label_at)
     fixed |= _image_role(path, reader, reading, fixed)
-    gathering = _Gathering(reader)
-    columns = gathering.known(reading.columns, fixed) if reading.columns else gathering.guessed(fixed)
-    records = gathering.records(columns)
+    collected = _Features(reader)
+    columns = collected.known(reading.columns, fixed) if reading.columns else collected.guessed(fixed)
+    records = collected.records(columns)
     position_of = {role: position for position, role in fixed.items()}
     if "image" in position_of:
         names = [name.strip() for name in sheet.columns[position_of["image"]].take(rows).to_pylist()]
@@ -110,6 +110,7 @@ def _fixed_roles(sheet: Sheet, reading: Reading, label_at: list[int]) -> dict[in
 
 
 def _image_role(path: Path, reader: Reader, reading: Reading, fixed: dict[int, str]) -> dict[int, str]:
+    """Return the role of the column that names images, by its position, if there is one."""
     sheet = reader.sheet
     if reading.columns:
         return {sheet.position(column.name): "image" for column in reading.columns if column.role == "image"}
@@ -128,7 +129,7 @@ def _groups(reader: Reader, position: int) -> Array:
     return groups
 
 
-class _Gathering:
+class _Features:
     """Collects the features of a sheet, one column at a time."""
 
     def __init__(self, reader: Reader) -> None:
@@ -177,6 +178,7 @@ class _Gathering:
         return columns
 
     def _add(self, position: int, cells: Cells, role: str, values: Values) -> None:
+        """Keep a feature's values. Cells that cannot be read get a warning or, in prediction, a remark each."""
         self.values.append(values.numbers.astype(FLOAT32)[cells.codes])
         self.categories.append(values.categories)
         if not (unread := np.isnan(values.numbers) & ~cells.gaps).any():

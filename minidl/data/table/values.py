@@ -13,7 +13,7 @@ from minidl.data.table.numbers import Numbers
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
 
-_SAMPLED = 2000  # This many rows of each column show the habits of a file.
+_SAMPLED = 2000  # This many rows of each column show how a file writes numbers and dates.
 
 
 class Format(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -21,8 +21,8 @@ class Format(msgspec.Struct, frozen=True, omit_defaults=True):
 
     decimal: str = ""
     unit: str = ""
-    first: str = ""  # "day" or "month"
-    cased: bool = False  # whether `Aa` and `AA` are two categories
+    first: str = ""  # This is "day" or "month".
+    cased: bool = False  # If so, `Aa` and `AA` are two categories.
 
     @classmethod
     def parsed(cls, text: str) -> "Format":
@@ -59,6 +59,7 @@ class Reader:
         return f"{self.sheet.where(self.rows[row], position)} has {text!r:.60}"
 
     def values(self, position: int, cells: Cells, role: str, known: Format) -> Values:
+        """Return a column's values in the role, and by the `known` format, that it had in training."""
         if role == "category":
             categories, codes = cells.categories(known.cased)
             return Values(codes, known, categories)
@@ -72,7 +73,7 @@ class Reader:
         return values
 
     def numbers(self, position: int, numbers: Numbers, known: Format | None = None) -> Values:
-        """The decimal mark is the one that the column shows or, failing that, the rest of the file."""
+        """Return a column's numbers. The decimal mark is the one that it shows or, failing that, the rest of the file."""
         units, marks = numbers.units(), numbers.decimal_marks()
         unit = (known and known.unit) or max(units, key=units.__getitem__, default="")
         if not marks and numbers.doubtful.any():
@@ -87,11 +88,11 @@ class Reader:
         return Values(numbers.values(decimal, unit), Format(decimal or "." * (self.sheet.separator in ", "), unit))
 
     def _usual_mark(self, numbers: Numbers) -> str:
-        """Where commas mark decimals, spreadsheets separate cells with semicolons or tabs."""
+        """Return a point if the separator suggests one: files with decimal commas have semicolons or tabs."""
         return "." if self.sheet.separator in ",| " and "," not in numbers.marks else ""
 
     def dates(self, position: int, dates: Dates, known: Format | None = None) -> Values:
-        """What comes first is what the column shows or, failing that, the rest of the file."""
+        """Return a column's days. The order of day and month is what it shows or, failing that, the file."""
         orders = dates.orders()
         if not orders and dates.doubtful.any():
             orders = self._orders or ({known.first} if known else set())

@@ -44,6 +44,7 @@ class _Table(NamedTuple):
 
 
 def write(out: Path, added: Mapping[str, Sequence[Any]], source: Records | None) -> None:
+    """Write the table that `source` came from with the `added` columns, in the format that `out`'s suffix names."""
     suffix = out.suffix.lower()
     table = _joined(added, source if isinstance(source, Rows) else None)
     if suffix == ".xlsx":
@@ -60,7 +61,7 @@ def write(out: Path, added: Mapping[str, Sequence[Any]], source: Records | None)
 
 
 def _joined(added: Mapping[str, Sequence[Any]], source: Rows | None) -> _Table:
-    """A row that is no sample, such as one of units, keeps its place and gets empty cells."""
+    """Return the user's table with the added columns. A row that is no sample keeps its place, and gets empty cells."""
     columns = [[_plain(value) for value in column] for column in added.values()]
     if source is None:
         return _Table(list(added), [], None, columns, ",", ".")
@@ -97,7 +98,7 @@ def _decimal_mark(sheet: Sheet) -> str:
 
 
 def _as_csv(table: _Table, suffix: str) -> bytes:
-    """The byte-order mark tells Excel that the file is UTF-8, and an apostrophe keeps a text from being a formula."""
+    """Return a CSV file. A byte-order mark tells Excel that it is UTF-8, and an apostrophe stops a formula."""
 
     def written(value: Any) -> Any:
         if isinstance(value, float):
@@ -115,6 +116,7 @@ def _as_csv(table: _Table, suffix: str) -> bytes:
 
 
 def _as_workbook(table: _Table, out: Path) -> bytes:
+    """Return an .xlsx file, in which every text is stored as a string, and so is never a formula."""
     import xlsxwriter
 
     if len(table.added[0]) >= WORKBOOK_ROWS or len(table.names) > WORKBOOK_COLUMNS:
@@ -136,13 +138,13 @@ def _as_workbook(table: _Table, out: Path) -> bytes:
                 kind = next((kind for kind in formats if isinstance(value, kind)), None)
                 if kind or isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**15):
                     sheet.write(row, column, value, formats[kind] if kind else None)
-                elif value not in (None, "") and sheet.write_string(row, column, _printable(str(value))):
+                elif value not in (None, "") and sheet.write_string(row, column, _encodable(str(value))):
                     raise FileError(f"row {row + 1} has a text too long for a workbook. Write a .csv or .parquet file.")
     return buffer.getvalue()
 
 
-def _printable(text: str) -> str:
-    """A file's name may hold bytes that are no text."""
+def _encodable(text: str) -> str:
+    """Return a text with escapes for any bytes that are no text, as a file's name may hold."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -150,7 +152,7 @@ def _as_parquet(table: _Table) -> bytes:
     from pyarrow import parquet
 
     is_arrow = table.typed is not None and all(isinstance(column, pa.Array) for column in table.typed)
-    added = [pa.array([_printable(x) if isinstance(x, str) else x for x in column]) for column in table.added]
+    added = [pa.array([_encodable(x) if isinstance(x, str) else x for x in column]) for column in table.added]
     own = table.typed if table.typed and is_arrow else table.texts
     parquet.write_table(pa.table([*own, *added], _distinct(table.names, [])), buffer := io.BytesIO())
     return buffer.getvalue()

@@ -37,7 +37,7 @@ NAMES = tuple(_MAKERS)
 
 
 def name_of(model: Any) -> str | None:
-    """What a run records, by which the model can be found again from any folder."""
+    """Return the name that a run records, by which the model can be found again from any folder."""
     if model is None or isinstance(model, Layer):
         return None if model is None else IN_PYTHON
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
@@ -51,7 +51,7 @@ def name_of(model: Any) -> str | None:
 def make(
     recorded: str, given: Any, classes: int, pretrained: str | bool = False, config: dict[str, Any] | None = None
 ) -> Layer:
-    """The model that the user has `given` or, failing that, the `recorded` one, unless making it would run code."""
+    """Return the model that the user has `given` or, failing that, the `recorded` one, unless that would run code."""
     name = name_of(given) or recorded
     if name == VIT:
         return pretrained_vit(str(pretrained), classes) if pretrained else vit_like(config or {}, classes)
@@ -72,14 +72,15 @@ def make(
             f"this run's model is {name!r}, and opening a run never runs code that you did not name. "
             "Name it with --model file.py:Class or, in Python, pass model=."
         )
-    return _from_code(*name.rsplit(":", 1), classes=classes)
+    file, _, maker = name.rpartition(":")
+    return _from_code(file, maker, classes)
 
 
-def _from_code(*where: str, classes: int) -> Layer:
-    file, name = where
+def _from_code(file: str, name: str, classes: int) -> Layer:
+    """Return the model that a class or function in a user's file makes."""
     if not Path(file).is_file():
         raise FileError(f"there is no file {file}. Give the model as file.py:Class.")
-    sys.path.append(str(Path(file).parent))  # for the modules beside it
+    sys.path.append(str(Path(file).parent))  # The file may import the modules beside it.
     try:
         if not callable(maker := runpy.run_path(file).get(name)):
             raise ArgumentError(f"{file} has no class or function called {name!r}. Give the model as file.py:Class.")

@@ -81,7 +81,7 @@ class Arrays(Preparation, frozen=True, tag="arrays"):
             counters=training.counters,
         )
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
+    def with_defaults(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         batch_size = recipe.batch_size or batch_size_for(len(training), 128)
         epochs = epochs_for(len(training), batch_size, fewest=10, steps=1000, most=100)
         validate = len(training) >= FEWEST_TO_VALIDATE

@@ -31,7 +31,7 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
     compiled into each step and exported with the model.
     """
 
-    shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]  # Of one sample, once it is conformed.
+    shape: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]  # One sample has this shape once it is conformed.
 
     # These begin a run.
 
@@ -43,7 +43,7 @@ class Preparation(msgspec.Struct, frozen=True, tag_field="kind"):
     def fitted(cls, training: Samples, recipe: Recipe, model: Layer) -> Self:
         raise NotImplementedError
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
+    def with_defaults(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         """Return the recipe with defaults for whatever the user left open."""
         raise NotImplementedError
 

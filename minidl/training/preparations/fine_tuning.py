@@ -15,7 +15,7 @@ from minidl.optim import OneCycle
 
 BODY_SHARE = 0.01  # The body's rate is this share of the head's.
 HEAD_STEPS = 60  # In so many steps a head learns most of what it can.
-LARGEST_HEAD_SHARE = 0.6  # of the epochs
+LARGEST_HEAD_SHARE = 0.6  # The head trains alone for at most this share of the epochs.
 
 
 def applies_to(model: Layer) -> bool:

@@ -76,7 +76,7 @@ def size_for(training: Samples, recipe: Recipe, model: Layer) -> Shape:
     return tuple((multiple * multiples.clip(2, LARGEST_SIDE // multiple)).tolist())
 
 
-def suited(recipe: Recipe, training: Samples, model: Layer, shape: Shape) -> Recipe:
+def with_defaults(recipe: Recipe, training: Samples, model: Layer, shape: Shape) -> Recipe:
     """Return the recipe with defaults for whatever the user left open."""
     pretrained, masks = bool(getattr(model, "input_statistics", None)), training.task == "segmentation"
     if (recipe.augment or recipe.mirror) and not masks and len(training.labels.shape) > 2:

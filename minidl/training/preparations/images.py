@@ -57,8 +57,8 @@ class Images(Preparation, frozen=True, tag="images"):
         decoding, (mean, std) = Decoding(fit, lazy.value_range(Lazy.of(inputs))), expected or ((), ())
         return cls((3 if expected else channels, *size), True, mean, std, decoding, adam)
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
-        return image_defaults.suited(recipe, training, model, self.shape)
+    def with_defaults(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
+        return image_defaults.with_defaults(recipe, training, model, self.shape)
 
     def usual_precision(self, device: Device) -> str:
         return "bf16" if device.asynchronous and "bf16" in device.precisions else "fp32"

@@ -34,8 +34,8 @@ class Table(Preparation, frozen=True, tag="table"):
     """A sample has one number for each feature: a quantity as it stands, a category's code, or NaN for a gap."""
 
     features: tuple[Feature, ...] = ()
-    rows: int = 0  # The number of training rows. A run of the first release has none, and keeps to SGD.
-    quantities: bool = False  # whether the task is a regression
+    rows: int = 0  # This counts the training rows. It is 0 in a run of the first release, which keeps to SGD.
+    quantities: bool = False  # This is true for a regression.
 
     def __post_init__(self) -> None:
         if self.shape != (len(self.features),):
@@ -64,7 +64,7 @@ class Table(Preparation, frozen=True, tag="table"):
         )
         return cls((len(features),), features, count, training.task == "regression")
 
-    def suited(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
+    def with_defaults(self, recipe: Recipe, training: Samples, model: Layer) -> Recipe:
         """The default network is kept from overfitting by its penalty. Any other needs its epoch chosen."""
         count, is_default = len(training), isinstance(model, TableNetwork)
         largest = 128 if count < 20_000 else 256 if count < 200_000 else 512

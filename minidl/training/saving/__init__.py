@@ -49,12 +49,12 @@ def save(what: Layer | Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 
 
 def header_for(state: Mapping[str, Any]) -> dict[str, Any]:
-    """What a file's header says of a layer's values: the layers that had none."""
+    """Return what a file's header says of a layer's values: the layers that had none."""
     return {"unused": state.unused} if isinstance(state, Values) and state.unused else {}
 
 
 def _state_of(item: Layer | Optimizer | Mapping[str, Any]) -> Mapping[str, Tensor | Array]:
-    """An item's `state_dict`. Unless a subclass has its own, the Variables are not copied, which spares memory."""
+    """Return an item's `state_dict`. Unless a subclass has its own, the Variables are not copied, to spare memory."""
     if isinstance(item, Mapping):
         return item
     if isinstance(item, Layer):
@@ -67,7 +67,7 @@ def _items_in(entries: Mapping[str, Any]) -> Items:
 
 
 def checkpoint(entries: Mapping[str, Any]) -> TensorFile:
-    """A checkpoint's content. It holds the Variables themselves, so write it before they change."""
+    """Return a checkpoint's content. It holds the Variables themselves, so write it before they change."""
     items = _items_in(entries)
     states = {name: _state_of(x) for name, x in entries.items() if name in items or plain_values.is_state(x)}
     header: dict[str, Any] = {"version": CHECKPOINT_VERSION, "items": list(states)}
@@ -126,7 +126,7 @@ def _contents(content: TensorFile, file: Path) -> _Contents:
 
 
 def _part(content: TensorFile, item: str, unused: Iterable[str] = ()) -> Values:
-    """The arrays of one item of a checkpoint."""
+    """Return the arrays of one item of a checkpoint."""
     start = f"{item}/"
     arrays = {name.removeprefix(start): array for name, array in content.arrays.items() if name.startswith(start)}
     return Values(arrays, [path.removeprefix(start) for path in unused if path.startswith(start)])
@@ -142,6 +142,7 @@ def _as_dict(content: TensorFile, file: Path) -> dict[str, Any]:
 
 
 def restore(what: Layer | Mapping[str, Any], content: TensorFile, file: Path, strict: bool = True) -> Any:
+    """Load a file's `content` into a layer or a dict, as `load` does."""
     found, saved = _contents(content, file), _as_dict(content, file)
     if isinstance(what, Layer):
         if found.items is not None:
@@ -178,6 +179,7 @@ def _restoring(layer: Layer, values: Values) -> AbstractContextManager[Any]:
 
 
 def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, file: Path, whole: bool) -> None:
+    """Load the layers and optimisers of a checkpoint and, if they are its `whole`, the random state."""
     arrays, header = content
     process, part = _part(content, _PROCESS), saved.__getitem__
     # Every item is checked on the way in, and none is written until the way out.
@@ -235,6 +237,7 @@ def _loading_random_state(values: Array) -> Iterator[None]:
 
 @contextmanager
 def _blaming(where: str) -> Iterator[None]:
+    """Make an error inside the block say `where` it was met."""
     try:
         yield
     except MinidlError as error:
@@ -247,6 +250,7 @@ def _is_item_name(name: object) -> bool:
 
 
 def _checked(function: str, what: object, path: object) -> Path:
+    """Return the path, having checked the arguments of `md.save` or `md.load`."""
     if not isinstance(what, Layer | Mapping) or (isinstance(what, Mapping) and not what):
         raise ArgumentError(
             f"{function} takes a layer, or a dict of one or more layers, optimisers and values, and then a path, "

@@ -19,7 +19,7 @@ from minidl.support.errors import FileError, StateError
 
 Items = Mapping[str, Layer | Optimizer]
 Names = Mapping[Variable, str]
-Groups = list[list[str | None]]  # an optimiser's parameters, group by group
+Groups = list[list[str | None]]  # These name an optimiser's parameters, group by group.
 
 
 class SavedScale(msgspec.Struct):
@@ -31,24 +31,25 @@ class SavedScale(msgspec.Struct):
 class Owners(msgspec.Struct):
     """The part of a checkpoint's header that says whose state is whose."""
 
-    parameters: dict[str, Groups]  # by optimiser
+    parameters: dict[str, Groups]  # The keys name optimisers.
     loss_scales: list[SavedScale]
 
 
 def names_in(items: Items) -> dict[Variable, str]:
-    """Each Variable of the layers under the least of its names, which does not depend on the order of the items."""
+    """Return the least of the names of each Variable of the layers, which does not depend on the items' order."""
     layers = ((item, layer) for item, layer in items.items() if isinstance(layer, Layer))
     named = {f"{item}/{name}": variable for item, layer in layers for name, variable in layer._named_variables()}
     return {named[name]: name for name in sorted(named, reverse=True)}
 
 
 def _labels(items: Items, names: Names) -> dict[Variable, str]:
-    """The names, and for an optimiser's other Variables their positions, such as "adam/3"."""
+    """Return the names, and for an optimiser's other Variables their positions, such as "adam/3"."""
     optimizers = ((item, each) for item, each in items.items() if isinstance(each, Optimizer))
     return {x: f"{item}/{n}" for item, each in optimizers for n, x in enumerate(each._variables)} | dict(names)
 
 
 def owners_in(items: Items) -> Owners:
+    """Return the names of each optimiser's parameters, and of the Variables that share each loss scale."""
     names = names_in(items)
     parameters = {
         item: [[names.get(variable) for variable in group.variables] for group in optimizer._groups]
@@ -64,7 +65,7 @@ def owners_in(items: Items) -> Owners:
 
 
 def owners_in_version_1(items: Items, scale: Array, good_steps: Array) -> Owners:
-    """Version 1 keeps an optimiser's state by position, and one loss scale, with which each item now starts."""
+    """Return the owners in a checkpoint of version 1, which has no names, and one loss scale for all its items."""
     if not 0 < scale <= LARGEST_SCALE:
         raise FileError(f"the loss scale {scale} is damaged.")
     if (float(scale), int(good_steps)) == (INITIAL_SCALE, 0):  # It was never used.
@@ -75,7 +76,7 @@ def owners_in_version_1(items: Items, scale: Array, good_steps: Array) -> Owners
 
 
 def restore_loss_scales(items: Items, saved: list[SavedScale]) -> None:
-    """A scale that exists is assigned to and not replaced, so that compiled functions see its value."""
+    """Give the Variables their saved loss scales. One that exists is assigned to, so that compiled functions see it."""
     variables = {label: variable for variable, label in _labels(items, names_in(items)).items()}
     values = {x._loss_scale: (INITIAL_SCALE, 0) for x in variables.values() if x._loss_scale is not None}
     for each in saved:
@@ -90,7 +91,7 @@ def restore_loss_scales(items: Items, saved: list[SavedScale]) -> None:
 
 
 def in_own_order(optimizer: Optimizer, state: Mapping[str, Array], saved: Groups, names: Names) -> dict[str, Array]:
-    """A saved state, renumbered for an optimiser that may list its parameters and groups in another order."""
+    """Return a saved state, renumbered for an optimiser that may list its parameters and groups in another order."""
     positions = _saved_positions(optimizer, [name for group in saved for name in group], names)
     now_at = {str(position): number for number, position in enumerate(positions.values())}
     renumbered = {}
@@ -112,7 +113,7 @@ def in_own_order(optimizer: Optimizer, state: Mapping[str, Array], saved: Groups
 
 
 def with_room_for(unsaved: Set[Variable], optimizer: Optimizer, state: Mapping[str, Array]) -> dict[str, Array]:
-    """A state of version 1, with empty slots for parameters that its release took for constants, as in ONNX models."""
+    """Return a state of version 1 with empty slots for the parameters that it took for constants, as in ONNX models."""
     variables = optimizer._variables
     now_at = dict(enumerate(number for number, x in enumerate(variables) if x not in unsaved))
     renumbered = {}
@@ -129,7 +130,7 @@ def with_room_for(unsaved: Set[Variable], optimizer: Optimizer, state: Mapping[s
 
 
 def _saved_positions(optimizer: Optimizer, saved: list[str | None], names: Names) -> dict[Variable, int]:
-    """Where each parameter was in the saved optimiser. Those that cannot be found by name fill the gaps in order."""
+    """Return where each parameter was in the saved optimiser. Those not found by name fill the gaps in order."""
     variables, at = optimizer._variables, {name: position for position, name in enumerate(saved) if name is not None}
     if len(variables) != len(saved):
         raise StateError(f"the optimiser has {len(variables)} parameters, but had {len(saved)}. Nothing was loaded.")

@@ -32,7 +32,7 @@ def is_state(value: object) -> bool:
 def encoded(value: Any, path: str, arrays: dict[str, Any], depth: int = 0) -> Any:
     """Return a value as JSON can hold it. Its arrays are added to `arrays`, under `path` and a number."""
     if isinstance(value, Tensor | np.ndarray | np.number | np.bool_):
-        as_dtype(value.dtype)  # which refuses objects and text
+        as_dtype(value.dtype)  # This refuses objects and text.
         name = f"{path}{len(arrays)}"
         arrays[name] = value
         return {"scalar" if isinstance(value, np.generic) else "array": name}
