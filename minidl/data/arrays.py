@@ -33,6 +33,7 @@ def channels_first(array: Array) -> Array | None:
 
 def as_inputs(array: Array, origin: str, error: type[MinidlError] = ArgumentError, finite: bool = True) -> Array:
     """Return 8-bit images as they are, and any other numbers as float32. If `finite`, NaN and infinity are refused."""
+    array = targets.unboxed(array)
     inputs = array if array.ndim == 2 else channels_first(array)
     if inputs is None or not inputs.size or inputs.dtype.kind not in "buif":
         raise error(
@@ -56,7 +57,7 @@ def with_counters(samples: Samples, values: Any, reading: Reading) -> Samples:
 def from_pair(
     inputs: Any, labels: Any, origin: str, reading: Reading, error: type[MinidlError] = ArgumentError
 ) -> Samples:
-    """Return the samples in two arrays. The inputs may also be paths, Pillow's images, or a memmap, which stays on disk.
+    """Return the samples in two arrays. The inputs may also be paths, Pillow's images, or a memmap, left on disk.
 
     `error` is the class of error to raise. Arrays from a file get FileError, and are never taken for paths.
     """

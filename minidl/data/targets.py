@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,13 @@ def relabelled(samples: Samples, task: str, classes: tuple[str, ...], origin: st
     return replace(samples, labels=labels, class_names=classes)
 
 
+def unboxed(array: Array) -> Array:
+    """Return an array of Python's numbers, as a data frame of mixed columns gives, in one of NumPy's types."""
+    if array.dtype == object and all(isinstance(each, Real) for each in array.flat):
+        return np.array(array.tolist())
+    return array
+
+
 def _is_numeric(array: Array) -> bool:
     return array.dtype.kind in "buif"
 
@@ -136,6 +144,7 @@ def _texts(array: Array) -> list[str]:
 
 def _guessed_task(array: Array, name: str | Sequence[str] | None, what: str) -> str:
     """Return the task that labels suggest by their shape and values, or raise if they suit two."""
+    array = unboxed(array)
     if array.ndim > 2:
         return "segmentation"
     if array.ndim == 2 and array.shape[1] > 1:

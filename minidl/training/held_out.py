@@ -89,13 +89,10 @@ def _own_data(description: Description, run: Path, label: str | None = None) -> 
     """Return the data that a run was trained on, or raise if that has changed or gone."""
     settings = run_folder.read_settings(run)
     source, recipe = run_folder.recorded_data(settings, run), settings.recipe
-    changed = FileError(f"{run} was trained on data that has changed, or came from Python. Name the data.")
-    if source is None and (description.task.name != "classification" or description.group or description.columns):
-        raise changed
     reading = replace(description.reading(), ignore=recipe.ignore or (), skip_damaged=bool(recipe.skip_damaged))
     found = sources.read(source, replace(reading, label=label or reading.label))
     if fingerprint(found, description.began_in) != description.fingerprint:
-        raise changed
+        raise FileError(f"{run} was trained on data that has changed, or came from Python. Name the data.")
     return found
 
 

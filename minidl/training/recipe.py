@@ -79,7 +79,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         return AdamW(parameters, schedule) if adam else SGD(parameters, schedule, MOMENTUM, WEIGHT_DECAY, nesterov=True)
 
     def require_no_image_flags(self) -> None:
-        if self.image_size or self.augment or self.mirror or self.crop or self.pretrained:
+        if self.image_size or self.augment or self.mirror or self.crop or self.pretrained or self.head_epochs:
             raise ArgumentError("an image size, augmentation and pretrained weights are for images, not for a table.")
 
     def continuing(self, saved: "Recipe", run: object) -> "Recipe":

@@ -12,6 +12,7 @@ import msgspec
 
 from minidl.core import tensor_file
 from minidl.core.tensor_file import TensorFile, save_file
+from minidl.data.formats import fashion_mnist
 from minidl.data.identity import Seen
 from minidl.support.errors import FileError
 from minidl.training.description import Description, Settings
@@ -85,7 +86,9 @@ def read_seen(folder: Path) -> Seen | None:
 
 
 def recorded_data(settings: Settings, folder: Path) -> str | None:
-    """Return the data that a run began with, or raise if its path has gone."""
+    """Return the data that a run began with, or raise if that cannot be found again. None is the slice."""
+    if settings.data is None and settings.description.task.classes != fashion_mnist.CLASSES:
+        raise FileError(f"{folder} was trained on data that came from Python. Give that data again.")
     if settings.data and os.path.isabs(settings.data) and not os.path.exists(settings.data):
         raise FileError(f"{folder} trained on {settings.data}, which has gone. Name the data where it is now.")
     return settings.data

@@ -131,3 +131,10 @@ def test_cifar_10s_batches_are_read_and_checked(tmp_path):
 def test_images_may_have_many_bands_first_or_last(shape):
     images = np.random.default_rng(0).random((10, *shape))
     assert md.data.load((images, np.arange(10) % 2)).training.inputs.shape[1:] == (6, 8, 12)
+
+
+def test_numbers_in_an_array_of_objects_are_numbers():
+    values = (np.arange(120).reshape(40, 3) % 7 / 2).astype(object)
+    samples = sources.read((values[:, :2], values[:, 2])).training
+    assert samples.task == "regression"
+    np.testing.assert_array_equal(np.c_[samples.inputs, samples.labels], values.astype("float32"), strict=True)

@@ -42,9 +42,11 @@ def test_without_data_the_runs_own_held_out_samples_are_evaluated():
     classifier = trained(table := write_table(Path("a.csv")), seed=4)
     np.testing.assert_array_equal(classifier.evaluate().labels, md.data.load(table, seed=4).held_out.labels)
     write_table(table, count=60)
-    for other in (classifier, trained(stripes(30), "from arrays")):
-        with pytest.raises(FileError, match="has changed, or came from Python"):
-            other.evaluate()
+    with pytest.raises(FileError, match="has changed"):
+        classifier.evaluate()
+    for without_data in (trained(stripes(30), "arrays").evaluate, lambda: trained(None, "arrays", resume=True)):
+        with pytest.raises(FileError, match="came from Python"):
+            without_data()
 
 
 def test_a_run_keeps_the_split_of_a_data_set_that_had_its_own_seed():

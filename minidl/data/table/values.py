@@ -73,7 +73,7 @@ class Reader:
         return values
 
     def numbers(self, position: int, numbers: Numbers, known: Format | None = None) -> Values:
-        """Return a column's numbers. The decimal mark is the one that it shows or, failing that, the rest of the file."""
+        """Return a column's numbers. The decimal mark is what it shows or, failing that, the rest of the file."""
         units, marks = numbers.units(), numbers.decimal_marks()
         unit = (known and known.unit) or max(units, key=units.__getitem__, default="")
         if not marks and numbers.doubtful.any():

@@ -45,6 +45,8 @@ def name_of(model: Any) -> str | None:
         return name
     if name.lower().endswith(".onnx") or name.rpartition(":")[0].endswith(".py"):
         return os.path.abspath(name)
+    if hasattr(model, "shape"):
+        raise ArgumentError("the second argument is the model, but got an array. Give labels as fit((inputs, labels)).")
     raise ArgumentError(f"a model is one of {', '.join(NAMES)}, file.py:Class or file.onnx, but got {model!r:.80}.")
 
 

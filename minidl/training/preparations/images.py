@@ -65,7 +65,9 @@ class Images(Preparation, frozen=True, tag="images"):
 
     def conformed(self, samples: Samples) -> Samples:
         if (samples.inputs.dtype == UINT8) != self.eight_bit and not self.decoding.value_range:
-            raise of_another_kind(samples, "8-bit images" if self.eight_bit else f"floats of shape {self.shape}")
+            if self.eight_bit:
+                raise of_another_kind(samples, "8-bit images", "image files, or images in an array of uint8")
+            raise of_another_kind(samples, f"floats of shape {self.shape}")
         return resized(samples, self.shape, self.decoding)
 
     def network(self, model: Layer) -> Layer:
