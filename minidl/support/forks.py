@@ -43,7 +43,10 @@ class Lock(_thread.RLock):  # type: ignore[misc]
         return Lock, ()
 
     def _free_if_orphaned(self) -> None:
-        """Reset the lock if a thread that the fork left behind was holding it, as `logging` does with its own."""
+        """Reset the lock if a thread that the fork left behind was holding it, as `logging` does with its own.
+
+        Python has no public way. tests/support/test_forks.py fails if this one changes.
+        """
         if self.acquire(blocking=False):
             self.release()
         else:

@@ -17,7 +17,7 @@ Structure = Any  # This is an optree.PyTreeSpec, whose own annotations cannot sa
 
 _NAMESPACE = "minidl"
 # By default optree sorts a dict's keys, but the keys of gradients are Variables, which have no order. Its only switch
-# is a context manager, so that is entered here and never left.
+# is a context manager, so that is entered here and never left. tests/support/test_tree.py fails if that stops working.
 _insertion_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _insertion_order.__enter__()
 

@@ -32,6 +32,22 @@ def with_children(script, *arguments, **environment):
 
 
 @needs_fork
+def test_a_child_finds_a_lock_free_that_another_thread_held():
+    with_children(
+        """
+        import threading
+        from minidl.support.forks import Lock
+
+        lock = Lock()
+        (holder := threading.Thread(target=lock.acquire)).start()
+        holder.join()
+        succeed([forked(lambda: os._exit(not lock.acquire(blocking=False)))])
+        assert not lock.acquire(blocking=False)
+        """
+    )
+
+
+@needs_fork
 def test_children_draw_apart_unless_a_seed_was_chosen():
     script = """
         def draw():

@@ -12,78 +12,34 @@ _END = (object(),)
 _NOTHING = repeat(ABSENT)
 
 
-def _is_bound_anew(location: ClassEntry) -> bool:
-    """Whether each lookup on the class gives a new object, as it does for a class method."""
-    return getattr(location.owner, location.key, ABSENT) is not getattr(location.owner, location.key, ABSENT)
+def _is_plain_attribute(location: Location) -> bool:
+    """Return whether `getattr` reads a location, as the same object each time. A class method is bound anew."""
+    if not isinstance(location, ClassEntry):
+        return isinstance(location, Field)
+    return getattr(location.owner, location.key, ABSENT) is getattr(location.owner, location.key, ABSENT)
 
 
-class Guards:
-    """The locations that a trace read, with a test of them all that runs no Python code for each.
+class _ByIdentity:
+    """A test of many locations that runs no Python code for each: does each hold the very same object as before?
 
-    `reporting` has the identities of the owners that ring an alarm when they change. Of the other locations, the quick
-    test asks whether each holds the very same object as before. Only if it fails are they asked one by one, since an
-    equal number in another object is no change.
+    Only if it fails are they asked one by one, since an equal number in another object is no change.
     """
 
-    def __init__(self, locations: Iterable[Location], reporting: Container[int]) -> None:
-        self._locations = [location for location in locations if location.guarded]
-        self._reported: dict[int, list[Location]] = {}
-        self._compared: list[Location] = []
-        self._asked: list[Location] = []  # Those that hold no object, such as an array's values.
-        self._containers: list[Any] = []
-        self._views: list[Iterable[Any]] = []
-        entries, attributes = list[Location](), list[Location]()
-        for location in self._locations:
-            owner = location.owner
-            if id(owner) in reporting:
-                self._reported.setdefault(id(owner), []).append(location)
-            elif isinstance(location, Entry | Field) or (
-                isinstance(location, ClassEntry) and not _is_bound_anew(location)
-            ):
-                (entries if isinstance(location, Entry) else attributes).append(location)
-                self._compared.append(location)
-            elif isinstance(location, Contents | Names):
-                with_values = isinstance(location, Contents) and isinstance(owner, Mapping)
-                self._views += [owner, owner.values()] if with_values else [owner]
-                self._containers.append(owner)
-                self._compared.append(location)
-            else:
-                self._asked.append(location)
-        self._dicts, self._keys = [location.owner for location in entries], [location.key for location in entries]
-        self._owners, self._names = (
-            [location.owner for location in attributes],
-            [location.key for location in attributes],
-        )
-        self._objects: list[Any] = [None]  # So the first test fails, and takes them.
+    def __init__(self, entries: list[Location], attributes: list[Location], containers: list[Location]) -> None:
+        self._locations = [*entries, *attributes, *containers]
+        self._dicts, self._keys = [each.owner for each in entries], [each.key for each in entries]
+        self._owners, self._names = [each.owner for each in attributes], [each.key for each in attributes]
+        self._containers = [each.owner for each in containers]
+        mappings = [each.owner for each in containers if isinstance(each, Contents) and isinstance(each.owner, Mapping)]
+        self._views = [*self._containers, *(mapping.values() for mapping in mappings)]
+        self._objects: list[Any] = [None]  # The first test fails on this, and so takes the real ones.
         self._sizes: list[int] = []
-        self._alarm = Alarm(self._reported)
-        self._alarm.rung.update(self._reported)
-
-    def hold(self) -> bool:
-        if self._alarm.rung and not self._reported_locations_hold():
-            return False
-        return self._compared_locations_hold() and (
-            not self._asked or all(location.holds() for location in self._asked)
-        )
-
-    def broken(self) -> list[Location]:
-        """The locations that have changed."""
-        return [location for location in self._locations if not location.holds()]
-
-    def _reported_locations_hold(self) -> bool:
-        rung = self._alarm.rung
-        while rung:
-            owner = rung.pop()
-            if not all(location.holds() for location in self._reported[owner]):
-                rung.add(owner)
-                return False
-        return True
 
     def _current_objects(self) -> Iterator[Any]:
         entries = map(dict.get, self._dicts, self._keys, _NOTHING)
         return chain(entries, map(getattr, self._owners, self._names, _NOTHING), *self._views, _END)
 
-    def _compared_locations_hold(self) -> bool:
+    def hold(self) -> bool:
         try:
             same = all(map(operator.is_, self._current_objects(), self._objects))
             if same and (not self._containers or list(map(len, self._containers)) == self._sizes):
@@ -92,7 +48,50 @@ class Guards:
             objects, sizes = list(self._current_objects()), list(map(len, self._containers))
         except (ValueError, RuntimeError):  # A closure's cell is empty, or another thread is adding to a dict.
             objects, sizes = [None], []
-        if not all(location.holds() for location in self._compared):
+        if not all(location.holds() for location in self._locations):
             return False
         self._objects, self._sizes = objects, sizes
+        return True
+
+
+class Guards:
+    """The locations that a trace read. `reporting` has the identities of the owners that ring an alarm on a change."""
+
+    def __init__(self, locations: Iterable[Location], reporting: Container[int]) -> None:
+        self._locations = [location for location in locations if location.guarded]
+        self._reported: dict[int, list[Location]] = {}  # By the identity of their owner.
+        self._asked: list[Location] = []  # These hold no object, as an array's elements do not.
+        entries, attributes, containers = list[Location](), list[Location](), list[Location]()
+        for location in self._locations:
+            if id(location.owner) in reporting:
+                self._reported.setdefault(id(location.owner), []).append(location)
+            elif isinstance(location, Entry):
+                entries.append(location)
+            elif _is_plain_attribute(location):
+                attributes.append(location)
+            elif isinstance(location, Contents | Names):
+                containers.append(location)
+            else:
+                self._asked.append(location)
+        self._compared = _ByIdentity(entries, attributes, containers)
+        self._alarm = Alarm(self._reported)
+        self._alarm.rung.update(self._reported)
+
+    def hold(self) -> bool:
+        """Return whether every location holds what the trace saw."""
+        if self._alarm.rung and not self._reported_hold():
+            return False
+        return self._compared.hold() and (not self._asked or all(location.holds() for location in self._asked))
+
+    def broken(self) -> list[Location]:
+        """Return the locations that have changed."""
+        return [location for location in self._locations if not location.holds()]
+
+    def _reported_hold(self) -> bool:
+        rung = self._alarm.rung
+        while rung:
+            owner = rung.pop()
+            if not all(location.holds() for location in self._reported[owner]):
+                rung.add(owner)
+                return False
         return True

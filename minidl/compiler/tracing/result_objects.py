@@ -33,39 +33,39 @@ def _is_only_attributes(value: Any) -> bool:
     return bool(kinds) and ordinary and not any({"__new__", "__del__"} & vars(kind).keys() for kind in kinds)
 
 
-def opened(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> Any:
+def unpacked(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> Any:
     """A tree in which what `tree` cannot take apart, but a replay can put together, is `_Pairs` or an `_Object`."""
 
-    def is_closed(node: Any) -> bool:
+    def is_opaque(node: Any) -> bool:
         is_new = id(node) not in known and id(node) not in above
         return _has_traced_keys(node) or (is_new and _is_only_attributes(node) and not tree.is_record(node))
 
-    def open_one(node: Any) -> Any:
+    def unpack(node: Any) -> Any:
         if _has_traced_keys(node):
-            return _Pairs([(key, opened(item, known, above)) for key, item in node.items()])
-        if is_closed(node):
-            return _Object(type(node), opened(tree.attributes_of(node), known, (*above, id(node))))
+            return _Pairs([(key, unpacked(item, known, above)) for key, item in node.items()])
+        if is_opaque(node):
+            return _Object(type(node), unpacked(tree.attributes_of(node), known, (*above, id(node))))
         return node
 
     def is_leaf(node: Any) -> bool:
-        return is_closed(node) or not any(map(is_closed, tree.leaves_of(node, is_closed)))
+        return is_opaque(node) or not any(map(is_opaque, tree.leaves_of(node, is_opaque)))
 
-    return tree.map_leaves(open_one, value, is_leaf)
+    return tree.map_leaves(unpack, value, is_leaf)
 
 
-def closed(value: Any) -> Any:
-    """The inverse of `opened`."""
+def repacked(value: Any) -> Any:
+    """The inverse of `unpacked`."""
 
-    def is_open(node: Any) -> bool:
+    def is_unpacked(node: Any) -> bool:
         return isinstance(node, _Pairs | _Object)
 
-    def close_one(node: Any) -> Any:
+    def repack(node: Any) -> Any:
         if isinstance(node, _Pairs):
-            return {key: closed(item) for key, item in node.items}
+            return {key: repacked(item) for key, item in node.items}
         if isinstance(node, _Object):
-            return tree.with_attributes(node.kind, {name: closed(item) for name, item in node.attributes.items()})
+            return tree.with_attributes(node.kind, {name: repacked(item) for name, item in node.attributes.items()})
         return node
 
     return tree.map_leaves(
-        close_one, value, lambda node: is_open(node) or not any(map(is_open, tree.leaves_of(node, is_open)))
+        repack, value, lambda node: is_unpacked(node) or not any(map(is_unpacked, tree.leaves_of(node, is_unpacked)))
     )

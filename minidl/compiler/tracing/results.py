@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import gc
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from minidl.compiler.guards.locations import PLAIN, Attributes, Contents, Locati
 from minidl.compiler.guards.roles import is_users
 from minidl.compiler.stand_ins.host_values import is_scalar
 from minidl.compiler.stand_ins.symbols import Symbol, is_stand_in
-from minidl.compiler.tracing.result_objects import closed, opened
+from minidl.compiler.tracing.result_objects import repacked, unpacked
 from minidl.core.tensor import Origin, Tensor, Variable
 from minidl.core.trace import Trace
 from minidl.layers.backward import forget_call
@@ -28,12 +28,9 @@ Write = tuple[Location | int, Any]
 
 def locations_in(containers: Sequence[Any]) -> list[Location]:
     """The locations of the containers among a call's arguments: the items of each, and its attributes."""
-    locations: list[Location] = [
-        Contents(each, None, "an argument") for each in containers if isinstance(each, Contents.KINDS)
-    ]
-    return locations + [
-        Attributes(each, None, "an argument") for each in containers if type(each) not in Contents.KINDS
-    ]
+    items = [Contents(each, None, "an argument") for each in containers if isinstance(each, Contents.KINDS)]
+    attributes = [Attributes(each, None, "an argument") for each in containers if type(each) not in Contents.KINDS]
+    return [*items, *attributes]
 
 
 class _Computed(NamedTuple):
@@ -74,6 +71,15 @@ def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
     return False
 
 
+def _gradients_among(outputs: Iterable[tuple[int, Tensor]]) -> list[tuple[tuple[Variable, ...], list[int]]]:
+    """For each backward pass that gave some of the outputs, return its Variables and those outputs' numbers."""
+    passes: dict[int, tuple[tuple[Variable, ...], list[int]]] = {}
+    for number, tensor in outputs:
+        if (origin := tensor._origin) is not None:
+            passes.setdefault(id(origin), (origin.unchanged(), []))[1].append(number)
+    return list(passes.values())
+
+
 class Outcome:
     """A function's result and assignments, with a mark in place of each leaf that differs from call to call.
 
@@ -92,50 +98,50 @@ class Outcome:
         def is_from_outside(value: Any) -> bool:
             return id(value) in passed or (id(value) in known and not holds_traced(value))
 
+        def marked(leaf: Any) -> Any:
+            if id(leaf) in passed:
+                return _Passed(passed[id(leaf)])
+            if type(leaf) is Symbol:
+                return _Passed(leaf.position)
+            if is_traced(leaf):
+                number = outputs.setdefault(id(leaf), (len(outputs), leaf))[0]
+                return _Float(number, leaf._is_python_number) if id(leaf) in floats else _Computed(number)
+            return self._constant(leaf, known)
+
         writes = [*writes, *trace.printed]
-        self._locations, self._called_layers = (
-            [location for location, _ in writes],
-            list(trace.outermost_layers.values()),
-        )
+        self._locations = [location for location, _ in writes]
+        self._called_layers = list(trace.outermost_layers.values())
         self.repeatable = True  # Whether it holds no object that every call of the function would make anew.
-        whole = (result, *(value for _, value in writes)) if writes else result
-        in_parts = opened(whole, known)
-        self._was_opened, whole = in_parts is not whole, in_parts
-        self._leaves, self._structure = tree.flatten(whole, is_from_outside)
         # A float that is kept in another location stays a tensor, or each of its values would need a trace of its own.
         handed_back = [result, *(value for location, value in writes if isinstance(location, int))]
         floats = {id(leaf) for leaf in tree.leaves_of(handed_back) if is_scalar(leaf)}
-        outputs: dict[int, _Computed] = {}
-        gradients: dict[int, tuple[tuple[Variable, ...], list[int]]] = {}  # By origin: its Variables and its outputs.
-        for position, leaf in enumerate(self._leaves):
-            if id(leaf) in passed:
-                self._leaves[position] = _Passed(passed[id(leaf)])
-            elif type(leaf) is Symbol:
-                self._leaves[position] = _Passed(leaf.position)
-            elif is_traced(leaf):
-                if id(leaf) not in outputs:
-                    outputs[id(leaf)] = _Computed(len(outputs))
-                    trace.graph.outputs.append(trace.value_of(leaf))
-                    if (origin := leaf._origin) is not None:
-                        gradients.setdefault(id(origin), (origin.unchanged(), []))[1].append(len(outputs) - 1)
-                output = outputs[id(leaf)]
-                self._leaves[position] = _Float(*output, leaf._is_python_number) if id(leaf) in floats else output
-            elif type(leaf) in PLAIN or id(leaf) in known or isinstance(leaf, Tensor):
-                continue
-            elif _hides_traced_tensor(leaf, known):
-                raise TraceError(
-                    f"a compiled function returns or keeps a {type(leaf).__name__} that holds tensors, which a replay "
-                    "cannot make again. Put them in a dataclass, a tuple or a dict."
-                )
-            elif isinstance(leaf, set | bytearray) or (isinstance(leaf, np.ndarray) and id(leaf.base) not in known):
-                self._leaves[position] = _Fresh(leaf)
-            elif is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
-                self.repeatable = False
-        self._needs_containers = any(isinstance(location, int) for location in self._locations) or any(
-            type(leaf) is _Passed and leaf.position >= leaf_count for leaf in self._leaves
-        )
-        self._gradients = list(gradients.values())
+        outputs: dict[int, tuple[int, Tensor]] = {}  # Each traced tensor by its identity, with its number.
+
+        whole = (result, *(value for _, value in writes)) if writes else result
+        in_parts = unpacked(whole, known)
+        self._was_unpacked = in_parts is not whole
+        leaves, self._structure = tree.flatten(in_parts, is_from_outside)
+        self._leaves = list(map(marked, leaves))
+        trace.graph.outputs += [trace.value_of(tensor) for _, tensor in outputs.values()]
+        self._gradients = _gradients_among(outputs.values())
         self._is_one_output = bool(outputs) and not floats and self._structure.is_leaf()
+        returns_container = any(type(leaf) is _Passed and leaf.position >= leaf_count for leaf in self._leaves)
+        self._needs_containers = returns_container or any(isinstance(location, int) for location in self._locations)
+
+    def _constant(self, leaf: Any, known: Container[int]) -> Any:
+        """Return what stands for a leaf that is not traced, and so is alike at every call."""
+        if type(leaf) in PLAIN or id(leaf) in known or isinstance(leaf, Tensor):
+            return leaf
+        if _hides_traced_tensor(leaf, known):
+            raise TraceError(
+                f"a compiled function returns or keeps a {type(leaf).__name__} that holds tensors, which a replay "
+                "cannot make again. Put them in a dataclass, a tuple or a dict."
+            )
+        if isinstance(leaf, set | bytearray) or (isinstance(leaf, np.ndarray) and id(leaf.base) not in known):
+            return _Fresh(leaf)
+        if is_users(type(leaf).__module__) and not isinstance(leaf, enum.Enum):
+            self.repeatable = False
+        return leaf
 
     def deliver(self, outputs: Sequence[Tensor], given: Sequence[Any], arguments: Any) -> Any:
         """Make the function's assignments, and return its result."""
@@ -163,8 +169,8 @@ class Outcome:
                 leaf = leaf.value.copy()
             leaves.append(leaf)
         whole = self._structure.unflatten(leaves)
-        if self._was_opened:
-            whole = closed(whole)
+        if self._was_unpacked:
+            whole = repacked(whole)
         if not self._locations:
             return whole
         for location, value in zip(self._locations, whole[1:], strict=True):

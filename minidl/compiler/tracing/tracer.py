@@ -89,6 +89,7 @@ class Tracer:
     def trace(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], earlier: Sequence[Replay]
     ) -> Traced:
+        """Trace a call that none of the `earlier` traces, the latest first, has served."""
         plan = TracePlan(Flat.of_arguments(args, kwargs, self.whole))
         traced = self._trace_widely(function, plan, earlier) or self._trace_somehow(function, plan)
         if shared := self._shared_containers(traced.recording, (args, kwargs)):
@@ -98,6 +99,7 @@ class Tracer:
         return traced
 
     def _trace_somehow(self, function: Callable[..., Any], plan: TracePlan) -> Traced:
+        """Trace by a plan or, where that fails, with floats fixed or with only the lines that run followed."""
         while True:
             try:
                 return trace(function, plan)
@@ -139,6 +141,7 @@ class Tracer:
             self._state_is_needed |= max(used) >= len(arguments.leaves)
 
     def _learn_from(self, arguments: Flat, earlier: Sequence[Replay]) -> None:
+        """Note which guards kept an earlier trace of the same arguments from serving, for the next to do without."""
         # A location that is an input holds a stand-in during the trace, which the other workers of a pool would meet.
         is_worker = threading.current_thread() is not threading.main_thread()
         replay = next((each for each in earlier if each.arguments.matches(arguments)), None)

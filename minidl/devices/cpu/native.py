@@ -1,4 +1,4 @@
-"""Threads and locks that machine code can use. This is the only use of CPython's C interface.
+"""Threads and locks that machine code can use.
 
 The pool's workers sleep and wake without the GIL, which no lock of `threading` allows. The systems' own primitives
 differ: macOS has no unnamed semaphores, and Windows no pthreads. CPython wraps them all in the functions below. These
