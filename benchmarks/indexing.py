@@ -88,17 +88,16 @@ def our_timer(case: Case, device: str) -> tuple[Any, Callable[[], float]]:
     result = step(*inputs)
     if device == "cpu":
         return result, lambda: cpu_seconds(lambda: step(*inputs))
-    program = step._program_for(*inputs)
-    locate = program.locator(arena := home.allocate(program.arena_bytes))
+    buffers = step._arena.executor_of(step._program_for(*inputs)).refreshed()
     copies: list[Launch] = [
-        functools.partial(home.copy, locate(value), x._storage)
-        for x, value in zip(inputs, program.graph.inputs, strict=True)
+        functools.partial(home.copy, buffers.of(value), x._storage)
+        for x, value in zip(inputs, buffers.schedule.graph.inputs, strict=True)
     ]
     # The program may write over its inputs, so each run follows copies of them, whose own time is taken off.
-    everything = [*copies, *(each.launch for each in program.steps(locate))]
+    everything = [*copies, *(each.launch for each in buffers.steps())]
     replays = [OnHost(home.capture([Step(in_order(each * REPEATS), [], [])])) for each in (everything, copies)]
 
-    def seconds(keep: object = arena) -> float:
+    def seconds(keep: object = buffers) -> float:
         both, copying = (min(home.time_each([replay] * ROUNDS)) for replay in replays)
         return (both - copying) / REPEATS
 

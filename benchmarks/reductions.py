@@ -180,11 +180,13 @@ class Bench:
     def prepare(self, case: Case) -> Prepared:
         dtype = as_dtype(case.dtype)
         inputs = [md.tensor(Spec(shape, dtype).zeros(), self.device) for shape in case.shapes]
-        program = md.compile(case.function)._program_for(*inputs)
+        function = md.compile(case.function)
+        buffers = function._arena.executor_of(function._program_for(*inputs)).refreshed()
+        program = buffers.schedule
         size = round_up(program.arena_bytes, 512)
         parts = [self.pool.part(n * size, size) for n in range(ceil_div(ROTATED_BYTES, size))]
         assert len(parts) * size <= POOL_BYTES, "the inputs are too large for the pool"
-        launches = [step.launch for part in parts for step in program.steps(program.locator(part))]
+        launches = [step.launch for part in parts for step in buffers._replace(scratch=part).steps()]
         replay = self.device.capture([Step(in_order(launches), [], [])])
         written = sum(value.spec.size * value.spec.dtype.itemsize for value in program.graph.outputs)
         return Prepared(replay, len(parts), len(program.launches), case.read_elements * dtype.itemsize + written)

@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from minidl.compiler.bytes_moved import bytes_moved, estimated_time
+import numpy as np
+
+from minidl.compiler.arena import Arena
+from minidl.compiler.cost import bytes_moved, estimated_time
 from minidl.compiler.passes.place import Placed
 from minidl.compiler.program import Program
-from minidl.core.device import Buffer
-from minidl.ir.dtypes import FLOAT32
+from minidl.core.device import Device
+from minidl.core.tensor import upload
+from minidl.ir.dtypes import FLOAT32, INT64
 from minidl.ir.graph import Graph, Value
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -89,39 +93,34 @@ def _described(placed: Placed, names: dict[int, dict[int, str]], recomputed: set
     return Launched(f"{node.op.name} {largest}", layers, *chosen, *work, recomputed=node.outputs[0] in recomputed)
 
 
-def launch_seconds(program: Program, runs: int = PROFILE_RUNS) -> list[float]:
-    """Each launch's time within a run of them all in order, on copies of the Variables and on random inputs."""
-    device, copies = program.device, dict[int, Buffer]()
+def launch_seconds(program: Program, arena: Arena, runs: int = PROFILE_RUNS) -> list[float]:
+    """Return each launch's time within a run of them all, on random inputs. It takes no more memory than a call.
 
-    def copied(buffer: Buffer) -> Buffer:
-        if buffer.address not in copies:
-            copies[buffer.address] = device.allocate(buffer.nbytes)
-            device.copy(copies[buffer.address], buffer)
-        return copies[buffer.address]
-
-    arena = device.allocate(program.arena_bytes)
-    locate = program.locator(arena, copied)
-    program.refill(arena, copied)()
-    inputs = [x for x in program.graph.inputs if x in program.memory.offsets]
-    launches = [step.launch for step in program.steps(locate)]
-    timings = []
+    The launches find a status word that is set, as after a failed check, so they leave every Variable as it was.
+    """
+    device, buffers = program.device, arena.executor_of(program).refreshed()
+    graph, word = buffers.schedule.graph, upload(np.ones((), INT64), device)._storage
+    words = [values[graph.status_word] for values in (graph.reads, graph.writes) if graph.status_word in values]
+    buffers = buffers.moving(dict.fromkeys(words, word))
+    launches, timings = [step.launch for step in buffers.steps()], []
     for _ in range(runs):
-        for x in inputs:
-            device.copy(locate(x), scratch(device, x.spec))
+        for x in graph.inputs:
+            if x in buffers.schedule.memory.offsets:
+                device.copy(buffers.of(x), scratch(device, x.spec))
         timings.append(device.time_each(launches))
     return [sorted(times)[runs // 2] for times in zip(*timings, strict=True)]
 
 
-def _bandwidth(program: Program) -> float:
+def _bandwidth(device: Device) -> float:
     """Bytes a second, read plus written, of a copy far larger than any cache."""
-    device, spec = program.device, Spec((2**26,), FLOAT32)
+    spec = Spec((2**26,), FLOAT32)
     source, target = scratch(device, spec), device.allocate(spec.nbytes)
     return 2 * spec.nbytes / min(device.time_each([lambda: device.copy(target, source)] * PROFILE_RUNS))
 
 
-def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...], float]) -> float:
+def _peak_rate(device: Device, placed: Placed, rates: dict[tuple[object, ...], float]) -> float:
     """Operations a second of a large matrix product in this launch's precision."""
-    device, scope, dtype = program.device, placed.node.scope, placed.node.problem.core.inputs[0].dtype
+    scope, dtype = placed.node.scope, placed.node.problem.core.inputs[0].dtype
     key = (dtype, scope.settings.precision)
     if key not in rates:
         side = 8192 if device.asynchronous else 1024
@@ -134,21 +133,19 @@ def _peak_rate(program: Program, placed: Placed, rates: dict[tuple[object, ...],
     return rates[key]
 
 
-def explain(program: Program, profile: bool) -> Explanation:
-    names: dict[int, dict[int, str]] = {}
-    recomputed = _recomputed(program.graph)
-    launches = [_described(placed, names, recomputed) for placed in program.launches]
-    if profile:
-        bandwidth, rates = _bandwidth(program), dict[tuple[object, ...], float]()
-        for number, (placed, seconds) in enumerate(zip(program.launches, launch_seconds(program), strict=True)):
-            launch = launches[number]
-            computing = launch.operations and launch.operations / _peak_rate(program, placed, rates)
-            launches[number] = launch._replace(
-                seconds=seconds, floor_seconds=max(launch.bytes_moved / bandwidth, computing)
-            )
-    estimates = [estimated_time(node, program.device) for node, _ in program.launches]
-    times = [launch.seconds or 0 for launch in launches] if profile else estimates
+def explain(program: Program, arena: Arena, profile: bool) -> Explanation:
+    """Return the Explanation of a program. The caller has the arena and the device to itself."""
+    seconds = launch_seconds(program, arena) if profile else None  # If memory is short, this changes the schedule.
+    schedule, device, names = program.schedule, program.device, dict[int, dict[int, str]]()
+    recomputed = _recomputed(schedule.graph)
+    launches = [_described(placed, names, recomputed) for placed in schedule.launches]
+    if seconds is not None:
+        bandwidth, rates = _bandwidth(device), dict[tuple[object, ...], float]()
+        for number, (launch, placed) in enumerate(zip(launches, schedule.launches, strict=True)):
+            computing = launch.operations and launch.operations / _peak_rate(device, placed, rates)
+            floor = max(launch.bytes_moved / bandwidth, computing)
+            launches[number] = launch._replace(seconds=seconds[number], floor_seconds=floor)
+    times = seconds or [estimated_time(node, device) for node, _ in schedule.launches]
     again = sum(time for time, launch in zip(times, launches, strict=True) if launch.recomputed)
     cost = again and again / (sum(times) - again)
-    memory = program.peak_bytes, program.arena_bytes
-    return Explanation(program.device.name, tuple(launches), *memory, program.graph, cost)
+    return Explanation(device.name, tuple(launches), schedule.peak_bytes, schedule.arena_bytes, schedule.graph, cost)

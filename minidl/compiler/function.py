@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
+from minidl.compiler.arena import Arena
 from minidl.compiler.compiled_layer import CompiledLayer, compiled_layer
 from minidl.compiler.explain import Explanation, explain
 from minidl.compiler.lowering import lower
-from minidl.compiler.program import Arena, Program
+from minidl.compiler.program import Program
 from minidl.compiler.tracing.arguments import Flat, Key, describe_settings
 from minidl.compiler.tracing.recording import Recording
 from minidl.compiler.tracing.replay import Replay
@@ -26,7 +27,6 @@ from minidl.layers.layer import Layer
 from minidl.support.containers import Wrapper
 from minidl.support.context import without_collecting
 from minidl.support.errors import ArgumentError, DeviceMemoryError
-from minidl.support.forks import Lock
 from minidl.support.sizes import parse_bytes
 
 CACHED_PROGRAMS = 32
@@ -42,12 +42,19 @@ def _circumstances() -> Circumstances:
     return scope.settings, bool(scope.layers)
 
 
-def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool, memory_limit: int | None) -> Program:
+def _lowered(recording: Recording, will_run: bool, fixed_sizes: bool, arena: Arena) -> Program:
     """Return a trace's program. It is made again if another thread's convolution reorders a Variable meanwhile."""
     while True:
         specs = [variable._spec for variable in recording.graph.reads]
         with without_collecting():
-            program = lower(recording.graph, recording.device, will_run, fixed_sizes, memory_limit)
+            program = Program(lower(recording.graph, recording.device, will_run, fixed_sizes))
+            try:
+                arena.fit(program)
+            except DeviceMemoryError:
+                if fixed_sizes:
+                    raise
+                fixed_sizes = True  # Fusion then stores less, so a limit that suits a batch suits a smaller one.
+                continue
         if specs == [variable._spec for variable in recording.graph.reads]:
             return program
 
@@ -61,21 +68,20 @@ class _Entry(NamedTuple):
 class Compiled(Wrapper):
     """A function that is traced on its first call with each kind of arguments, and replayed from then on.
 
-    Its programs share one arena, so the threads that call it take turns.
+    Its programs share one arena, so the threads that call it take turns. Two functions may share an arena too, and
+    so a memory limit.
     """
 
     # Its dict is left to the user.
-    __slots__ = ("_arena", "_entries", "_first_sizes", "_memory_limit", "_tracer", "_traces", "_turn")
+    __slots__ = ("_arena", "_entries", "_first_sizes", "_tracer", "_traces")
 
-    def __init__(self, function: Callable[..., Any], memory_limit: int | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], arena: Arena | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._memory_limit = memory_limit
         self._entries: list[_Entry] = []  # the latest used first
-        self._arena = Arena()
+        self._arena = arena or Arena()
         self._tracer = Tracer()
         self._traces = 0
         self._first_sizes: dict[int, list[Key]] = {}  # By their number, since other arguments make another function.
-        self._turn = Lock()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """As a method, it is compiled for each object separately, unless that is a class or has only slots."""
@@ -87,7 +93,8 @@ class Compiled(Wrapper):
         if methods is None or methods.owner != id(instance):  # A shallow copy has the original's.
             methods = vars(instance)["_compiled_methods"] = _Methods(id(instance))
         if self not in methods.bound:
-            methods.bound.setdefault(self, Compiled(self.__wrapped__.__get__(instance, owner), self._memory_limit))
+            method = self.__wrapped__.__get__(instance, owner)
+            methods.bound.setdefault(self, Compiled(method, Arena(self._arena.limit)))
         return methods.bound[self]
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -95,29 +102,30 @@ class Compiled(Wrapper):
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return Compiled, (self.__wrapped__, self._memory_limit)
+        return Compiled, (self.__wrapped__, self._arena)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         settings = current_scope().settings
         is_watched = tracing.get() is not None or open_tapes.get() or observers.get() or settings.debug_nans
         if is_watched or not settings.compile:  # Whoever is listening must see the ops.
             return self.__wrapped__(*args, **kwargs)
-        with self._turn:
+        with self._arena.turn:
             (_, replay, program), leaves = self._find(args, kwargs) or self._trace(args, kwargs)
-            outputs = program.run(replay.inputs_from(leaves), self._arena)
+            with program.device.exclusive:
+                outputs = self._arena.executor_of(program).run(replay.inputs_from(leaves))
             return replay.outcome.deliver(outputs, leaves, (args, kwargs))
 
     def explain(self, *args: Any, profile: bool = False, **kwargs: Any) -> Explanation:
         """What a call with these arguments would launch, and the memory that it would need. No Variable changes.
 
-        Nothing is allocated or run unless `profile` is true; then each launch is timed on scratch memory.
+        Nothing is allocated or run unless `profile` is true; then each launch is timed on random inputs.
         """
         program = self._program_for(*args, **kwargs)
-        with self._turn, program.device.exclusive:
-            return explain(program, profile)
+        with self._arena.turn, program.device.exclusive:
+            return explain(program, self._arena, profile)
 
     def _program_for(self, /, *args: Any, **kwargs: Any) -> Program:
-        with self._turn:
+        with self._arena.turn:
             entry, _ = self._find(args, kwargs) or self._trace(args, kwargs, will_run=False)
         return entry.program
 
@@ -135,7 +143,7 @@ class Compiled(Wrapper):
     ) -> tuple[_Entry, Sequence[Any]]:
         self._count_trace(Flat.of_arguments(args, kwargs, self._tracer.whole))
         self._entries = [entry for entry in self._entries[: CACHED_PROGRAMS - 1] if not entry.program.is_stale()]
-        self._arena.keep_only([entry.program for entry in self._entries])
+        self._arena.make_way()
         earlier = [entry.replay for entry in self._entries]
         recording, replay, reusable = self._tracer.trace(self.__wrapped__, args, kwargs, earlier)
         if not will_run:
@@ -144,7 +152,7 @@ class Compiled(Wrapper):
         sizes = replay.arguments.sizes()
         fixed_sizes = self._first_sizes.setdefault(len(sizes), sizes) == sizes
         try:
-            entry = _Entry(_circumstances(), replay, _lowered(recording, will_run, fixed_sizes, self._memory_limit))
+            entry = _Entry(_circumstances(), replay, _lowered(recording, will_run, fixed_sizes, self._arena))
         except DeviceMemoryError:
             recording.undo()
             raise
@@ -225,5 +233,8 @@ def compile(function: Any = ..., *, memory_limit: int | str | None = None) -> An
         raise ArgumentError(f"md.compile takes a function or a layer, but got {type(function).__name__}.")
     if isinstance(function, CompiledLayer) and limit is not None:
         function = function.__wrapped__
-    compiled = functools.partial(Compiled, memory_limit=limit)
+
+    def compiled(function: Callable[..., Any]) -> Compiled:
+        return Compiled(function, Arena(limit))
+
     return compiled_layer(function, compiled) if isinstance(function, Layer) else compiled(function)

@@ -4,9 +4,10 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 
+from minidl.compiler.aliasing import homes_of
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import homes_of, order_writes
 from minidl.compiler.passes.place import Placed, leaner, place
+from minidl.compiler.passes.writes import order_writes
 from minidl.core import conversion, sharing
 from minidl.core.device import Buffer, Device, Launch, Routine, in_order
 from minidl.core.plan import Output, Plan

@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
-from minidl.compiler.limit import fitted, too_little_memory
 from minidl.compiler.passes.absorb import absorb_products
-from minidl.compiler.passes.commit import guard_writes
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
 from minidl.compiler.passes.control import trim_control
@@ -25,11 +23,10 @@ from minidl.compiler.passes.siblings import merge_sibling_gradients
 from minidl.compiler.passes.strided import skip_strided_zeros
 from minidl.compiler.passes.sums import sum_before_reshaping
 from minidl.compiler.passes.unslice import join_unslices
-from minidl.compiler.program import Program
+from minidl.compiler.passes.writes import guard_writes
 from minidl.compiler.schedule import Schedule
 from minidl.core.device import Device
 from minidl.ir.graph import Graph
-from minidl.support.sizes import format_bytes
 
 
 def sized(graph: Graph, fixed_sizes: bool) -> Graph:
@@ -40,13 +37,10 @@ def sized(graph: Graph, fixed_sizes: bool) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def lower(
-    graph: Graph, device: Device, will_run: bool = True, fixed_sizes: bool = True, memory_limit: int | None = None
-) -> Program:
-    """Return the program of a trace. If it `will_run`, the device may begin to compile its kernels meanwhile.
+def lower(graph: Graph, device: Device, will_run: bool, fixed_sizes: bool) -> Schedule:
+    """Return a trace's fastest schedule. If it `will_run`, the device may begin to compile its kernels meanwhile.
 
     With `fixed_sizes` its kernels are written for its very shapes, and otherwise they serve others too.
-    If it cannot meet the `memory_limit`, the error comes before any of its memory is allocated.
     """
     # Which shapes a function met first is history, and bits that must repeat may not depend on that.
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
@@ -58,7 +52,7 @@ def lower(
         graph = prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph))))
     graph = hoist_collectives(choose_layouts(graph))
     graph = attach_to_contractions(fold_convolutions(graph), device)
-    graph, filling = keep_derived(graph, device)
+    graph, filling = keep_derived(graph)
 
     def scheduled(graph: Graph, filler: Schedule | None) -> Schedule:
         if device.supports(Fused):
@@ -66,10 +60,7 @@ def lower(
             graph = recompute(absorb_products(join_column_sums(sized(graph, fixed_sizes), device), device))
         return Schedule.of(sized(graph, fixed_sizes), device, filler, will_run)
 
-    schedule = scheduled(graph, scheduled(filling, None) if filling.writes else None)
-    if memory_limit is not None and (schedule := fitted(schedule, memory_limit)).peak_bytes > memory_limit:
-        raise too_little_memory(schedule, f"its limit of {format_bytes(memory_limit)}")
-    return Program(schedule, has_limit=memory_limit is not None)
+    return scheduled(graph, scheduled(filling, None) if filling.writes else None)
 
 
 def lower_in_place(graph: Graph, device: Device) -> Graph:

@@ -2,14 +2,16 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from minidl.ir.graph import Node, Value
+from minidl.ir.operation import Choice
 from minidl.support.sizes import aligned
 
 
 class Lifetime(NamedTuple):
-    """A buffer's size, and the numbers of the launch that writes it and of the last one that reads it."""
+    """A buffer's size, and the numbers of the launch that writes it, or -1, and of the last one that reads it."""
 
     first: int
     last: int
@@ -20,6 +22,21 @@ class MemoryPlan(NamedTuple):
     lifetimes: Mapping[Hashable, Lifetime]
     offsets: Mapping[Hashable, int]
     nbytes: int
+
+
+def lifetimes_of(
+    launches: Sequence[tuple[Node, Choice]], roots: Mapping[Value, Value], outside: Container[Value]
+) -> dict[Hashable, Lifetime]:
+    """Return the lifetime of each buffer but those `outside`, by its value or, for a workspace, its launch's number."""
+    lifetimes: dict[Hashable, Lifetime] = {}
+    for time, (node, choice) in enumerate(launches):
+        for values, born in ((node.inputs, -1), (node.outputs, time)):
+            for root in map(roots.get, values, values):
+                if root not in outside:
+                    first = lifetimes[root].first if root in lifetimes else born
+                    lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
+        lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
+    return lifetimes
 
 
 def plan_memory(lifetimes: Mapping[Hashable, Lifetime]) -> MemoryPlan:

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
-from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.commit import order_writes
-from minidl.compiler.passes.donate import with_donated_buffers
+import numpy as np
+
+from minidl.compiler.aliasing import homes_of, with_donated_buffers
+from minidl.compiler.memory import Lifetime, lifetimes_of, plan_memory
+from minidl.compiler.passes.derived import Derived
 from minidl.compiler.passes.place import Placed, place
+from minidl.compiler.passes.writes import order_writes
 from minidl.core.device import Device
+from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value
-from minidl.support.sizes import round_up
+from minidl.support.sizes import aligned, round_up
 from minidl.tuning.solver import Binding
 
 BESIDE_FILTER = 3  # So many launches run beside a filter's gradient. More would hold its operands for longer.
 UNTIL_THE_END = 2**31
 GPU_BLOCK = 512  # A GPU's pool hands out multiples of so many bytes.
+
+
+class PackedFilter(NamedTuple):
+    """A filter in the order in which a solver reads it. Equal ones hold the same bytes."""
+
+    source: Variable | Derived
+    layout: Hashable
+    nbytes: int
 
 
 def _launches_beside(node: Node, device: Device) -> int:
@@ -29,72 +43,92 @@ def _launches_beside(node: Node, device: Device) -> int:
 
 
 class Schedule:
-    """A graph's launches, how many later ones may run `beside` each, and its memory plan.
+    """A graph's launches, how many later ones may run `beside` each, and the memory of a call, which is of three kinds.
 
-    `filling` computes the Variables in which the graph keeps what it derives from the user's.
+    | Memory | Holds |
+    |---|---|
+    | `callers_bytes` | Variables, tensors that the function has from elsewhere, arguments and results |
+    | `kept` | What lasts between calls, but can be made again: derived values, packed filters and arrays |
+    | `arena_bytes` | Short-lived values and workspace, at the offsets of `memory` |
+
+    `filling` is the schedule that computes the derived values. Packed filters are kept within `packing_bytes`, and
+    any others are packed at each call.
     """
 
     def __init__(
-        self, graph: Graph, device: Device, launches: list[Placed], beside: list[int], filling: Schedule | None
+        self,
+        graph: Graph,
+        device: Device,
+        launches: list[Placed],
+        beside: list[int],
+        filling: Schedule | None,
+        packing_bytes: float,
     ) -> None:
         self.graph, self.device, self.launches, self.beside, self.filling = graph, device, launches, beside, filling
-        self.roots = with_donated_buffers(graph, device.overwrites_rows)
-        self.fixed = {*graph.reads.values(), *graph.writes.values(), *graph.constants}  # These lie outside the arena.
-        self.steady = {value: variable for variable, value in graph.reads.items() if variable not in graph.writes}
-        self.packed_bytes: dict[int, int] = {}  # The launches whose filters never change keep them packed.
-        for number, (node, choice) in enumerate(launches):
-            nbytes = choice.binding.packed_bytes(choice.problem) if isinstance(choice.binding, Binding) else 0
-            if nbytes and self.root_of(node.inputs[1]) in self.steady:
-                self.packed_bytes[number] = nbytes
+        homes = homes_of(graph)
+        self.starts = {value: home.start for value, home in homes.items()}
+        roots = {value: home.root for value, home in homes.items()}
+        self.roots = with_donated_buffers(graph, roots, device.overwrites_rows)
+        # These values lie outside the arena, each in the buffer of its owner: a Variable, a Derived or itself.
+        self.owners: dict[Value, Any] = {value: owner for owner, value in (*graph.reads.items(), *graph.writes.items())}
+        self.owners |= {value: value for value in graph.constants}
         self.memory = plan_memory(self._lifetimes())
         self.arena_bytes: int = max(self.memory.nbytes, filling.arena_bytes if filling else 0)
+
+        reads = (filling.graph.reads if filling else {}) | graph.reads
+        self.variables = [owner for owner in reads if isinstance(owner, Variable)]
+        self.arrays = {value: array for value, array in graph.constants.items() if isinstance(array, np.ndarray)}
+        self.packed = self._packed_filters(packing_bytes)
+        sizes: dict[Hashable, int] = {owner: x.spec.nbytes for owner, x in reads.items() if isinstance(owner, Derived)}
+        sizes.update({value: value.spec.nbytes for value in self.arrays})
+        sizes.update({packed: packed.nbytes for packed in self.packed.values()})
+        self.kept = {owner: aligned(self._allocated(nbytes)) for owner, nbytes in sizes.items()}
+
+        lasting = [*map(reads.__getitem__, self.variables), *(graph.constants.keys() - self.arrays.keys())]
+        self.passing_bytes = sum(self._allocated(value.spec.nbytes) for value in (*graph.inputs, *graph.outputs))
+        self.callers_bytes = self.passing_bytes + sum(self._allocated(value.spec.nbytes) for value in lasting)
+        self.own_bytes = sum(self.kept.values()) + self.arena_bytes
+        self.peak_bytes = self.callers_bytes + self.own_bytes
 
     @classmethod
     def of(cls, graph: Graph, device: Device, filling: Schedule | None, will_run: bool) -> Schedule:
         """Return the fastest schedule of a graph."""
         graph = order_writes(graph)
         launches = place(graph, device, will_run)
-        return cls(graph, device, launches, [_launches_beside(node, device) for node, _ in launches], filling)
+        return cls(graph, device, launches, [_launches_beside(node, device) for node, _ in launches], filling, math.inf)
+
+    def packing_within(self, nbytes: int) -> Schedule:
+        """Return the same launches, with only so many bytes of packed filters kept between calls."""
+        return Schedule(self.graph, self.device, self.launches, self.beside, self.filling, nbytes)
 
     def root_of(self, value: Value) -> Value:
         """Return the value in whose buffer this one lies."""
         return self.roots.get(value, value)
 
-    @property
-    def passing_bytes(self) -> int:
-        """What a call's arguments and results take outside the arena, where the caller has them."""
-        return self._allocated([*self.graph.inputs, *self.graph.outputs])
+    def _allocated(self, nbytes: int) -> int:
+        return round_up(nbytes, GPU_BLOCK if self.device.asynchronous else 1)
 
-    @property
-    def peak_bytes(self) -> int:
-        """All the memory of a call: Variables, constants, packed filters, arguments, results and the arena."""
-        graphs = [self.graph, *([self.filling.graph] if self.filling else [])]
-        variables = {variable: value for graph in graphs for variable, value in graph.reads.items()}
-        fixed = self._allocated([*variables.values(), *self.graph.constants])
-        return fixed + sum(self.packed_bytes.values()) + self.passing_bytes + self.arena_bytes
-
-    def _allocated(self, values: Sequence[Value]) -> int:
-        """Return the memory of values that each have a buffer of their own."""
-        return sum(round_up(value.spec.nbytes, GPU_BLOCK if self.device.asynchronous else 1) for value in values)
+    def _packed_filters(self, room: float) -> dict[int, PackedFilter]:
+        """Return, by the number of its launch, each filter that a solver packs and that the graph does not change."""
+        steady = {value: owner for owner, value in self.graph.reads.items() if owner not in self.graph.writes}
+        found = {}
+        for number, (node, choice) in enumerate(self.launches):
+            binding = choice.binding
+            nbytes = binding.packed_bytes(choice.problem) if isinstance(binding, Binding) else 0
+            size = aligned(self._allocated(nbytes))
+            if 0 < size <= room and (root := self.root_of(filter := node.inputs[1])) in steady:
+                layout = self.starts.get(filter, 0), filter.spec, Binding.of(choice).packed_layout(choice.problem)
+                found[number], room = PackedFilter(steady[root], layout, nbytes), room - size
+        return found
 
     def _lifetimes(self) -> dict[Hashable, Lifetime]:
-        """Return each buffer's lifetime, by its value or, for a workspace, by the number of its launch."""
-        lifetimes: dict[Hashable, Lifetime] = {}
-
-        def use(values: Sequence[Value], time: int, born: int) -> None:
-            for root in map(self.root_of, values):
-                if root not in self.fixed:
-                    first = lifetimes[root].first if root in lifetimes else born
-                    lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
-
-        for time, (node, choice) in enumerate(self.launches):
-            use(node.inputs, time, born=-1)
-            use(node.outputs, time, born=time)
-            lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
-        use(self.graph.outputs, len(self.launches), born=-1)
+        lifetimes, end = lifetimes_of(self.launches, self.roots, self.owners), len(self.launches)
+        for root in map(self.root_of, self.graph.outputs):
+            if root not in self.owners:
+                lifetimes[root] = Lifetime(lifetimes[root].first if root in lifetimes else -1, end, root.spec.nbytes)
         for time, ((node, _), beside) in enumerate(zip(self.launches, self.beside, strict=True)):
             if beside:  # Whatever took its memory would have to wait for it.
                 for name in lifetimes.keys() & {time, *map(self.root_of, node.inputs)}:
-                    last = max(lifetimes[name].last, min(time + beside, len(self.launches)))
+                    last = max(lifetimes[name].last, min(time + beside, end))
                     lifetimes[name] = lifetimes[name]._replace(last=last)
         return lifetimes

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.aliasing import storage_roots
 from minidl.compiler.graph_plan import plan_of_graph, stand_in_variable
 from minidl.compiler.lowering import sized
-from minidl.compiler.passes.commit import storage_roots
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
 from minidl.compiler.passes.control import trim_control

@@ -16,7 +16,7 @@ import numpy as np
 
 from minidl.core import tensor_file
 from minidl.core.sharing import raw_copy
-from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor import Tensor
 from minidl.core.tensor_file import TensorFile, save_file
 from minidl.distributed import size, world
 from minidl.ir.dtypes import FLOATS, Array
@@ -51,7 +51,7 @@ class Checkpointer:
         self._saved_at, self._saving_took, self._signal = time.monotonic(), 0.0, 0
         self._leads, self._alone = world.leads(), size() == 1
         self._named = trainer.classifier.model._named_variables()
-        self._unsaved_best: dict[Variable, Tensor] = {}
+        self._unsaved_best: dict[str, Tensor | Array] = {}
 
     def restore(self) -> None:
         """Go back to the checkpoint, if there is one yet. The metrics may have run ahead of it."""
@@ -109,8 +109,8 @@ class Checkpointer:
             return
         progress = self.trainer.progress
         if progress.kept and progress.kept.epoch == len(progress.history):
-            for _, variable in self._named:
-                self._unsaved_best[variable] = raw_copy(variable)
+            for name, x in self._named:  # A copy on the device is quicker, but a memory limit leaves no room for it.
+                self._unsaved_best[name] = _on_host(x) if self.trainer.arena.is_tight else raw_copy(x)
         if last or self._saving_took <= SHARE_FOR_SAVING * (time.monotonic() - self._saved_at):
             self._save_around_readers(final=last)
         try:
@@ -149,15 +149,18 @@ class Checkpointer:
     def save_best(self) -> None:
         """Write the best weights, if they have changed since they were last written."""
         if best := self._unsaved_best:
-            self._write_weights(
-                run_folder.BEST, {name: v.device.read(best[v]._storage, best[v]._spec) for name, v in self._named}
-            )
+            self._write_weights(run_folder.BEST, {name: _on_host(x) for name, x in best.items()})
             self._unsaved_best = {}
 
     def _write_weights(self, name: str, weights: dict[str, Array]) -> None:
         classifier = self.trainer.classifier
         header = run_folder.header(description=classifier._description) | saving.header_for(uncopied(classifier.model))
         tensor_file.write(self.folder / name, TensorFile(weights, header))
+
+
+def _on_host(x: Tensor | Array) -> Array:
+    """Return a tensor's values without raising for a step's failed check, so that a failed run can still be saved."""
+    return x.device.read(x._storage, x._spec) if isinstance(x, Tensor) else x
 
 
 def _line(metrics: Metrics) -> bytes:

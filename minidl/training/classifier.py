@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from minidl.compiler.function import compile
+from minidl.compiler.function import Compiled, compile
 from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
@@ -94,7 +94,7 @@ class Classifier:
             raise ArgumentError("this run is scored by a loss of your own. In Python, give that to open_run as loss=.")
         chosen = held_out.samples_of(data, self._description, self.run, label, skip_damaged)
         samples = self._conformed(chosen.samples, chosen.origin)
-        summaries = self._summaries(self._loader(samples))
+        summaries = self._summaries(self._loader(samples), self._summarised)
         _require_finite(summaries, samples, f" of {chosen.origin}")
         doubts = list(chosen.doubts)
         if remarks := list(filter(None, self._preparation.remarks(chosen.samples))):
@@ -152,13 +152,13 @@ class Classifier:
     def _loader(self, samples: Samples) -> Loader:
         return Loader(samples, ROWS_IN_A_BATCH if len(samples.inputs.shape) == 2 else BATCH_SIZE, device=self._device)
 
-    def _summaries(self, loader: Loader, between: Callable[[], None] = lambda: None) -> Array:
-        """Return the task's summary of each sample. Nothing is read until all has been launched."""
+    def _summaries(self, loader: Loader, summarised: Compiled, between: Callable[[], None] = lambda: None) -> Array:
+        """Return the task's summary of each sample, by a compiled `_summaries_of`. Nothing is read until the end."""
         self._network.eval()
         results = []
         with closing(loader.epoch(1)) as batches:
             for inputs, labels in batches:
-                results.append(self._summarised(inputs, labels))
+                results.append(summarised(inputs, labels))
                 between()
         return np.concatenate([result.numpy() for result in results])
 

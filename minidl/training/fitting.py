@@ -174,6 +174,7 @@ def _finished(trainer: Trainer, folder: Path) -> Evaluation:
     doubts: tuple[str, ...] = ()
     if world.leads():
         content = tensor_file.read(path)
+        trainer.arena.make_way()  # Restoring takes a second copy of the weights.
         saving.restore(classifier.model, content, path)
         doubts = (CHOSEN_ON_HELD_OUT,) * run_folder.description_in(content.header, path).chosen_on_held_out
     world.equalise(classifier.model.eval().variables())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from minidl.compiler.function import Compiled
 from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
 from minidl.distributed import share, size, world
@@ -40,7 +41,7 @@ def too_small_for_batch_norm(batch_sizes: Sequence[int]) -> bool:
 
 
 def evaluator(
-    classifier: Classifier, samples: Samples, batch_size: int, workers: int | None
+    classifier: Classifier, summarised: Compiled, samples: Samples, batch_size: int, workers: int | None
 ) -> Callable[[Callable[[], None]], Array]:
     """Return a function that summarises every sample once, with the statistics of rank 0, which are the ones saved."""
     rows = share(len(samples))
@@ -49,10 +50,10 @@ def evaluator(
 
     def summarise(between: Callable[[], None]) -> Array:
         if loader is not None and size() == 1:
-            return classifier._summaries(loader, between)
+            return classifier._summaries(loader, summarised, between)
         world.equalise(variable for variable in classifier.model.variables() if not variable.trainable)
         # The ranks' numbers of batches differ, so they do nothing together between batches.
-        found = np.zeros((0, 0)) if loader is None else classifier._summaries(loader)
+        found = np.zeros((0, 0)) if loader is None else classifier._summaries(loader, summarised)
         summaries = np.zeros((len(samples), int(world.from_each(np.array(found.shape[1])).max())), FLOAT32)
         summaries[rows, : found.shape[1]] = found
         world.add_up(summaries)

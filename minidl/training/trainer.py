@@ -7,7 +7,8 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from minidl.compiler.function import compile
+from minidl.compiler.arena import Arena
+from minidl.compiler.function import Compiled
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.data.dataset import Dataset, batches
@@ -52,7 +53,10 @@ class Trainer:
         self.batch_sizes = [rows.stop - rows.start for rows in batches(len(training), recipe.batch_size)]
         self.validates, self.held_out = dataset.validation is not None, preparation.conformed(dataset.held_out)
         self._watched = self.held_out if dataset.validation is None else preparation.conformed(dataset.validation)
-        self._summarise = sharding.evaluator(classifier, self._watched, recipe.batch_size, workers)
+        self.arena = Arena(memory_limit)  # Training and evaluation share it, so the limit holds for the two together.
+        self.step = Compiled(self._train_on, self.arena)
+        self._summarised = Compiled(classifier._summaries_of, self.arena)
+        self._summarise = sharding.evaluator(classifier, self._summarised, self._watched, recipe.batch_size, workers)
         self.latest_summaries: Array | None = None  # Of the held-out samples, if this process has watched them.
         if sharding.too_small_for_batch_norm(self.batch_sizes) if synchronised is None else synchronised:
             synchronise_batch_norm(classifier.model)
@@ -60,7 +64,6 @@ class Trainer:
         # This sum stays on the device, so that the host can run ahead of it.
         self._loss = Variable(np.float64(0), trainable=False, device=device)
         self.recent_loss: float | None = None  # The epoch's mean when it was last read.
-        self.step = compile(self._train_on, memory_limit=memory_limit)
         self._compiled_for, self._clock = set[int](), time.perf_counter()
 
     def _train_on(self, inputs: Tensor, labels: Tensor, draws: Tensor, count: int) -> None:
@@ -116,8 +119,9 @@ class Trainer:
         """Return the summaries of the held-out samples. The model must have the weights that were kept."""
         if self.latest_summaries is not None:
             return self.latest_summaries
-        assert self.recipe.batch_size
-        return sharding.evaluator(self.classifier, self.held_out, self.recipe.batch_size, self._workers)(lambda: None)
+        size = self.recipe.batch_size
+        assert size
+        return sharding.evaluator(self.classifier, self._summarised, self.held_out, size, self._workers)(lambda: None)
 
     def catch_up(self) -> None:
         """Wait for the device, and bring the loss and the times in `progress` up to date."""

@@ -109,6 +109,10 @@ class Solver(ABC):
         """
         return 0
 
+    def packed_layout(self, problem: Problem, context: Context, candidate: Candidate) -> Hashable:
+        """Return a key that problems share only if they pack a filter alike, so that one packed copy can serve them."""
+        return self, problem, context, candidate
+
     def bind_packing(
         self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer
     ) -> Launch:
@@ -147,6 +151,9 @@ class Binding(NamedTuple):
 
     def packed_bytes(self, problem: Problem) -> int:
         return self.solver.packed_bytes(problem, self.context, self.candidate)
+
+    def packed_layout(self, problem: Problem) -> Hashable:
+        return self.solver.packed_layout(problem, self.context, self.candidate)
 
     def bind_packing(self, problem: Problem, filter: Buffer, packed: Buffer) -> Launch:
         return self.solver.bind_packing(problem, self.context, self.candidate, filter, packed)

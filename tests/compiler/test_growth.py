@@ -168,7 +168,7 @@ def test_deeper_residual_layers_of_one_row_need_no_more_kernels():
             return x
 
         program = md.compile(layers)._program_for(np.ones((1, 64), np.float32))
-        return len({choice.problem for _, choice in program.launches})
+        return len({choice.problem for _, choice in program.schedule.launches})
 
     assert kernels(40) <= kernels(24) + 1
 
@@ -177,4 +177,4 @@ def test_what_each_layer_computes_from_equal_arrays_is_computed_once():
     def layers(x):
         return [md.ops.cos(x + np.arange(3)) for _ in range(4)]
 
-    assert len(set(md.compile(layers)._program_for(np.ones(3, np.float32)).graph.outputs)) == 1
+    assert len(set(md.compile(layers)._program_for(np.ones(3, np.float32)).schedule.graph.outputs)) == 1

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import minidl as md
+from minidl.compiler import aliasing
 from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes import donate
 from minidl.compiler.passes.fusion import stages
 from tests.compiler import random_programs
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
@@ -44,7 +44,7 @@ def test_a_result_takes_the_buffer_of_an_operand_that_nothing_reads_afterwards(d
         return [y / y.max(), *[y.T] * reads_again]
 
     apart = md.compile(scaled).explain(x).arena_bytes
-    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    monkeypatch.setattr(aliasing, "LARGE_VALUE", 0)
     step = md.compile(scaled)
     assert round((apart - step.explain(x).arena_bytes) / (256 * 512 * 4)) == saved
     for found, right in zip(step(x), scaled(x), strict=True):
@@ -65,7 +65,7 @@ def test_a_loss_and_its_gradient_are_one_pass_that_writes_over_the_logits(name, 
             loss = md.ops.cross_entropy(x @ tape.watch(weight), labels)
         return loss, tape.gradients(loss, [weight])[weight]
 
-    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    monkeypatch.setattr(aliasing, "LARGE_VALUE", 0)
     monkeypatch.setattr(stages, "LARGE_LOOP", 2**15)
     compiled, logit_bytes = md.compile(step), 32 * 1031 * 4
     explained = compiled.explain(*inputs)
@@ -78,5 +78,5 @@ def test_a_loss_and_its_gradient_are_one_pass_that_writes_over_the_logits(name, 
 @pytest.mark.parametrize("seed", range(3))
 def test_donated_buffers_change_no_result(device, seed, monkeypatch):
     apart = random_programs.run(seed, device, "float32", md.compile)
-    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    monkeypatch.setattr(aliasing, "LARGE_VALUE", 0)
     np.testing.assert_equal(random_programs.run(seed, device, "float32", md.compile), apart)

@@ -12,12 +12,13 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops, optim
-from minidl.compiler import program, schedule
-from minidl.compiler.passes import donate
+from minidl.compiler import aliasing, arena, schedule
+from minidl.compiler.explain import launch_seconds
 from minidl.support.errors import ArgumentError, DeviceMemoryError
 from minidl.support.host_memory import free_host_bytes
 from minidl.support.sizes import format_bytes_above, parse_bytes
 from tests.compiler import random_programs
+from tests.data.files import stripes
 from tests.support.arrays import assert_close, assert_same_state, normal
 from tests.support.tiers import exhaustive_but
 from tests.support.training import step_of
@@ -63,7 +64,11 @@ def training(kinds, device):
 def least_limit(function, *inputs):
     with pytest.raises(DeviceMemoryError, match="does not fit in its limit of 0 B") as caught:
         md.compile(function, memory_limit=0).explain(*inputs)
-    return parse_bytes(re.search(r"would do is '(\w+)'", str(caught.value))[1])
+    return limit_in(caught.value)
+
+
+def limit_in(error):
+    return parse_bytes(re.search(r"would do is '(\w+)'", str(error))[1])
 
 
 @contextmanager
@@ -120,7 +125,7 @@ def test_a_random_network_keeps_within_a_random_limit_and_trains_the_same(seed):
 @pytest.mark.parametrize("seed", exhaustive_but([4], [4, 5]))
 @pytest.mark.thorough
 def test_it_does_so_with_fused_kernels(seed, device, monkeypatch):
-    monkeypatch.setattr(donate, "LARGE_VALUE", 0)
+    monkeypatch.setattr(aliasing, "LARGE_VALUE", 0)
     check_random_network(seed, device)
 
 
@@ -143,8 +148,8 @@ def test_a_random_program_computes_the_same_in_its_least_memory(seed, monkeypatc
         with md.settings(deterministic=True):  # Otherwise a leaner algorithm may round differently.
             return random_programs.run(seed, md.device("reference"), "float32", md.compile)
 
-    expected, make = run(), program.Program.__init__
-    monkeypatch.setattr(program.Program, "__init__", lambda self, plan, **_: make(self, program.fitted(plan, 0)))
+    expected = run()
+    monkeypatch.setattr(arena.Arena, "fit", lambda _, each: setattr(each, "schedule", arena.fitted(each.fastest, 0)))
     np.testing.assert_equal(run(), expected)
 
 
@@ -184,7 +189,7 @@ def test_with_no_limit_a_step_is_made_to_fit_the_free_memory_and_says_so_once(te
             raise DeviceMemoryError("too large")
         return allocate(nbytes)
 
-    monkeypatch.setattr(program, "SURELY_FREE", 0)
+    monkeypatch.setattr(arena, "SURELY_FREE", 0)
     monkeypatch.setattr(device, "allocate", within_room)
     monkeypatch.setattr(device, "free_bytes", lambda: room if tells else None)
     with pytest.warns(UserWarning, match="does not have free") as warned:
@@ -195,6 +200,145 @@ def test_with_no_limit_a_step_is_made_to_fit_the_free_memory_and_says_so_once(te
     room = 1000
     with pytest.raises(DeviceMemoryError, match=r"has free\. The least memory_limit"):
         md.compile(step.__wrapped__)(*inputs)
+
+
+def wide_step(device):
+    """Return a model whose weights outweigh its activations, and its step."""
+    md.seed(0)
+    model = layers.Sequential(*[each for _ in range(4) for each in (layers.Dense(128), layers.Tanh())])
+    model.to_device(device).setup((128,))
+    return model, step_of(model, optim.SGD(model.parameters(), 0.05))
+
+
+@pytest.mark.parametrize("sizes", [(64, 63, 8, 64), (8, 64, 8, 64)])
+def test_all_of_a_functions_traces_keep_within_the_limit_together(sizes):
+    device, states = md.device("reference"), []
+    batches = [(normal(size, 128), np.arange(size)) for size in sizes]
+    with md.settings(precision="bf16"):
+        limit = least_limit(wide_step(device)[1], *(md.tensor(x, device) for x in batches[-1]))
+        for chosen in (None, limit):
+            with measuring(device) as totals:
+                model, step = wide_step(device)
+                step = md.compile(step, memory_limit=chosen)
+                for batch in batches:
+                    step(*(md.tensor(x, device) for x in batch))
+            states.append(model.state_dict())
+            assert (max(totals) <= limit) == (chosen is not None)
+    assert_same_state(*states, tolerance=0)
+
+
+def test_the_state_that_an_optimiser_makes_at_its_first_update_is_within_the_limit():
+    device = md.device("reference")
+
+    def accumulating():
+        model, _ = wide_step(device)
+        adam, accumulator = optim.Adam(model.parameters()), optim.Accumulator()
+
+        def step(x, updates):
+            with md.Tape() as tape:
+                loss = model(x).sum()
+            accumulator.add(tape.gradients(loss))
+            if updates:
+                adam.step(accumulator.take())
+
+        return step
+
+    limit = least_limit(accumulating(), md.tensor(x := normal(512, 128), device), True)
+    with measuring(device) as totals:
+        step = md.compile(accumulating(), memory_limit=limit)
+        for updates in (False, True, False, True):
+            step(md.tensor(x, device), updates)
+    assert max(totals) <= limit
+
+
+def test_traces_that_take_turns_under_a_limit_find_their_own_arrays_and_todays_weights():
+    weight = md.Variable(normal(4, 4), device="reference")
+
+    def product(x):
+        return x @ ops.tanh(weight * len(x)) + np.arange(len(x), dtype=np.float32)[:, None]
+
+    limited = md.compile(product, memory_limit="1MB")
+    for number, rows in enumerate((2, 3, 2, 2, 3, 3)):
+        if number == 3:
+            weight.assign(weight + 1)
+        assert_close(limited(x := md.tensor(normal(rows, 4), "reference")), product(x).numpy())
+
+
+@pytest.mark.parametrize(("name", "precision"), [("reference", "bf16"), ("cpu", "fp32")])
+def test_with_no_limit_traces_share_what_they_derive_from_the_weights(name, precision):
+    device = md.device(name)
+    model = layers.Sequential(layers.Convolution(256, 1), layers.BatchNorm()).to_device(device).eval()
+    model.setup((256, 1, 1))
+    compiled, x = md.compile(model), normal(4, 256, 1, 1)
+    with md.settings(precision=precision):
+        compiled(x[:2])
+        with measuring(device) as totals:
+            compiled(x[:1])
+        assert max(totals) < model[0].weight.size
+        model[0].weight.assign(-model[0].weight)
+        for size in (1, 2):
+            assert_close(compiled(x[:size]), model(x[:size]).numpy().astype(np.float32), 2e-2)
+
+
+def test_when_memory_is_short_a_second_trace_takes_the_place_of_what_the_first_keeps(monkeypatch):
+    device = md.device("reference")
+    weight, x = md.Variable(normal(128, 128), device=device), md.tensor(normal(2, 128), device)
+    product = md.compile(lambda x, name: x @ getattr(ops, name)(weight))
+    monkeypatch.setattr(arena, "SURELY_FREE", 0)
+    with measuring(device) as totals:
+        monkeypatch.setattr(device, "free_bytes", lambda: 100_000 - (device.allocate(0) and totals[-1]))
+        results = [product(x, name).numpy() for name in ("sin", "cos", "sin")]
+    assert max(totals) <= 100_000
+    for found, function in zip(results, (np.sin, np.cos, np.sin), strict=True):
+        assert_close(found, x.numpy() @ function(weight.numpy()))
+
+
+def test_arrays_that_must_be_rearranged_take_no_memory_beyond_the_limit():
+    device = md.device("reference")
+    weight, x = md.tensor(normal(1, 3, 1, 1), device), normal(4, 3, 32, 32)
+    convolve = md.compile(lambda x: ops.conv2d(x, weight))
+    with measuring(device) as totals:
+        found = convolve(x)
+    assert_close(found, ops.conv2d(x, weight).numpy())
+    assert max(totals) + x.nbytes <= convolve.explain(x).peak_bytes
+
+
+def test_explaining_allocates_nothing_and_profiling_no_more_than_a_call():
+    device = md.device("reference")
+    model, step = wide_step(device)
+    step, before = md.compile(step), model.state_dict()
+    inputs = md.tensor(normal(8, 128), device), md.tensor(np.arange(8), device)
+    with md.settings(precision="bf16"), measuring(device) as totals:
+        peak = step.explain(*inputs).peak_bytes
+        assert max(totals) < 100
+        assert min(launch_seconds(step._program_for(*inputs), step._arena, runs=2)) > 0
+    assert max(totals) + sum(x.nbytes for x in before.values()) <= peak
+    assert_same_state(model.state_dict(), before, tolerance=0)
+
+
+def test_the_cpu_keeps_only_as_many_packed_filters_as_fit():
+    model = layers.Sequential(*[layers.Convolution(256, 1, bias=False) for _ in range(4)]).to_device("cpu").eval()
+    x = md.tensor(normal(2, 256, 1, 1), "cpu")
+    expected, filter_bytes = model(x).numpy(), 256 * 256 * 4
+    limit = md.compile(model).explain(x).peak_bytes - filter_bytes
+    limited = md.compile(model, memory_limit=limit)
+    assert limit - filter_bytes < limited.explain(x).peak_bytes <= limit
+    assert least_limit(model, x) < 5 * filter_bytes
+    assert_close(limited(x), expected)
+
+
+def test_a_runs_evaluation_is_within_its_limit(tmp_path):
+    def run(limit, folder):
+        model = layers.Sequential(layers.Flatten(), layers.Dense(2048), layers.Tanh(), layers.Dense(3))
+        options = {"batch_size": 16, "epochs": 2, "device": "reference", "precision": "bf16", "verbose": False}
+        md.training.fit(data, model, out=tmp_path / folder, memory_limit=limit, workers=0, **options)
+
+    data = md.data.load(stripes(24), held_out=stripes(20, seed=1))
+    with pytest.raises(DeviceMemoryError) as caught:
+        run(0, "refused")
+    with measuring(md.device("reference")) as totals:
+        run(limit := limit_in(caught.value), "run")
+    assert max(totals) <= limit + 2**16  # The loaders' batches are beside it.
 
 
 def test_a_convolution_gives_up_workspace():

@@ -76,7 +76,7 @@ def test_a_gpu_has_kernels_only_for_each_alignment_of_a_length():
     step = md.compile(functools.partial(gradients, model))
 
     def nests_for(*lengths):
-        launches = [each for n in lengths for each in step._program_for(md.tensor(data(n), device)).launches]
+        launches = [each for n in lengths for each in step._program_for(md.tensor(data(n), device)).schedule.launches]
         return sources(choice for _, choice in launches if not choice.problem.op.contraction)
 
     nests_for(38)
@@ -137,7 +137,7 @@ def test_a_thousand_shapes_leave_the_caches_bounded():
             assert (function if number % 20 else compiled)(x).numpy()[-1] == shape[1]
     assert counts() == before  # Nothing was loaded, and so nothing was written to the disk either.
     assert len(cpu.selector._known) == 100
-    assert len(compiled._entries) == CACHED_PROGRAMS >= len(compiled._arena.bound)
+    assert len(compiled._entries) == CACHED_PROGRAMS >= len(compiled._arena._programs)
 
 
 def test_a_reciprocal_divides_every_index_exactly():

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from minidl.compiler.program import Program
+from minidl.compiler.executor import Buffers
 from minidl.core.device import OnHost, in_order
 from minidl.ir.dtypes import UINT8
 from minidl.ir.spec import Spec
@@ -29,7 +29,7 @@ def choices_of(device):
 @contextmanager
 def poisoned(device):
     """Fill new buffers, and arena space from the moment that it is free, with bytes that are NaN in any float type."""
-    allocate, steps = device.allocate, Program.steps
+    allocate, steps = device.allocate, Buffers.steps
 
     def allocate_poisoned(nbytes):
         buffer = allocate(nbytes)
@@ -37,22 +37,22 @@ def poisoned(device):
             device.write(buffer, Spec((nbytes,), UINT8), np.full(nbytes, 0xFF, UINT8))
         return buffer
 
-    def steps_with_poison(program, locate):
-        lifetimes = {name: life for name, life in program.memory.lifetimes.items() if life.nbytes}
+    def steps_with_poison(buffers):
+        lifetimes = {name: life for name, life in buffers.schedule.memory.lifetimes.items() if life.nbytes}
         poison = allocate_poisoned(max((life.nbytes for life in lifetimes.values()), default=0))
 
         def spoiling(number, step):
-            dead = [locate(name) for name, life in lifetimes.items() if life.last == number]
+            dead = [buffers.of(name) for name, life in lifetimes.items() if life.last == number]
             copies = [partial(device.copy, buffer, poison.part(0, buffer.nbytes)) for buffer in dead]
             launch = in_order([step.launch, *copies])
             launch = OnHost(launch) if isinstance(step.launch, OnHost) else launch
             return step._replace(launch=launch, writes=[*step.writes, *dead])
 
-        return [spoiling(number, step) for number, step in enumerate(steps(program, locate))]
+        return [spoiling(number, step) for number, step in enumerate(steps(buffers))]
 
     with (
         mock.patch.object(device, "allocate", allocate_poisoned),
-        mock.patch.object(Program, "steps", steps_with_poison),
+        mock.patch.object(Buffers, "steps", steps_with_poison),
     ):
         yield
 

@@ -24,6 +24,15 @@ def fitted(schedule: Schedule, limit: int) -> Schedule:
     """Return a schedule that computes the same within `limit` bytes or, if there is none, the leanest one."""
     if schedule.peak_bytes <= limit:
         return schedule
+    if not schedule.packed:
+        return _searched(schedule, limit)
+    lean = _searched(schedule.packing_within(0), limit)  # Packing a filter again costs less than a repeat does.
+    return lean.packing_within(limit - lean.peak_bytes)
+
+
+def _searched(schedule: Schedule, limit: int) -> Schedule:
+    if schedule.peak_bytes <= limit:
+        return schedule
     tasks, outside = Tasks(schedule), schedule.peak_bytes - schedule.arena_bytes
     timelines = []
     for timeline in _ever_leaner(tasks):

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from minidl.compiler.bytes_moved import estimated_time
-from minidl.compiler.passes.commit import storage_roots
+from minidl.compiler.aliasing import storage_roots
+from minidl.compiler.cost import estimated_time
 from minidl.compiler.passes.place import Placed
 from minidl.compiler.schedule import Schedule
 from minidl.core.subgraph import Control
@@ -52,7 +52,7 @@ class Tasks:
                 self.plan.append(self._task(number, node, *ways.get(node.outputs[0], (None, 0))))
             made_by.update(dict.fromkeys(node.outputs, number))
         self.results = self._buffers(graph.outputs)
-        self.sizes = [0 if value in schedule.fixed else aligned(value.spec.nbytes) for value in self._numbers]
+        self.sizes = [0 if value in schedule.owners else aligned(value.spec.nbytes) for value in self._numbers]
         writers = Counter(buffer for task in self.plan for buffer in task.writes)
         self.joined = {buffer for buffer, count in writers.items() if count > 1}  # These are written part by part.
 
@@ -86,5 +86,5 @@ class Tasks:
             if task.choice:
                 launches.append(Placed(nodes[first], task.choice))
                 beside.append(task.beside)
-        original = self.schedule
-        return Schedule(original.graph.with_nodes(nodes, latest), original.device, launches, beside, original.filling)
+        graph = self.schedule.graph.with_nodes(nodes, latest)
+        return Schedule(graph, self.schedule.device, launches, beside, self.schedule.filling, packing_bytes=0)

@@ -1,16 +1,15 @@
 """Keeping what is computed from Variables alone, such as bf16 weights and folded norms, from one call to the next."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from enum import IntEnum
+from weakref import WeakValueDictionary
 
-from minidl.compiler.passes.commit import storage_roots
+from minidl.compiler.aliasing import storage_roots
 from minidl.compiler.passes.prune import prune, rewire
-from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Transpose
-from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value
-from minidl.ir.spec import Spec
 
 
 class Dependence(IntEnum):
@@ -56,37 +55,48 @@ def cast_before_transposing(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes)
 
 
-def _without_buffer(spec: Spec, device: Device) -> Variable:
-    """Return a Variable that gets its memory only when a Program is made."""
-    variable = Variable._zeros(Spec((0,), spec.dtype), device)
-    variable._spec, variable._buffer = spec, None
-    return variable
+class Derived:
+    """A value that is computed from Variables alone, and kept between calls. A graph has it in a Variable's place.
+
+    The same ops on the same Variables give the very same object in every trace, so programs can share its buffer.
+    """
+
+    __slots__ = ("__weakref__",)
 
 
-def keep_derived(graph: Graph, device: Device) -> tuple[Graph, Graph]:
-    """Return the graph with its products' derived operands read from new Variables, and the graph that fills those.
+_known: WeakValueDictionary[Hashable, Derived] = WeakValueDictionary()
+
+
+def _identities(graph: Graph) -> dict[Value, Derived]:
+    """Return the Derived of each value of a graph that reads only Variables."""
+    found = {value: _known.setdefault((variable._id, value.spec), Derived()) for variable, value in graph.reads.items()}
+    for node in graph.nodes:
+        call = node.op, *map(found.__getitem__, node.inputs)
+        found |= {y: _known.setdefault((call, position), Derived()) for position, y in enumerate(node.outputs)}
+    return found
+
+
+def keep_derived(graph: Graph) -> tuple[Graph, Graph]:
+    """Return the graph with its products' derived operands read as Variables are, and the graph that fills those.
 
     A graph that writes their sources refreshes them too, which fusion makes part of the same pass over the weights.
     """
-    dependence = dependences(graph)
+    dependence, roots = dependences(graph), storage_roots(graph)
     computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
-    roots = storage_roots(graph)
     operands = dict.fromkeys(roots.get(x, x) for node in graph.nodes if node.op.contraction for x in node.inputs)
-    stores = {
-        value: _without_buffer(value.spec, device)
-        for value in operands
-        if value in computed and dependence.get(value, Dependence.NOTHING) is not Dependence.NOTHING and value.spec.size
-    }
-    filling = prune(Graph(graph.nodes, reads=graph.reads, writes={stores[value]: value for value in stores}))
-    reads = {variable: Value(variable._spec) for variable in stores.values()}
-    filling.reads |= {variable: Value(variable._spec) for variable in stores.values()}
-    graph = rewire(graph, lambda node: (reads[stores[node.outputs[0]]],) if node.outputs[0] in stores else None)
+    kept = [x for x in operands if x in computed and dependence.get(x, Dependence.NOTHING) and x.size]
+    identities = _identities(sources := prune(Graph(graph.nodes, outputs=kept, reads=graph.reads)))
+    stores = {identities[value]: value for value in kept}
+    reads = {derived: Value(value.spec) for derived, value in stores.items()}
+    filling = prune(Graph(sources.nodes, reads=sources.reads | reads, writes=stores))
+    loaded = {value: (reads[identities[value]],) for value in kept}
+    graph = rewire(graph, lambda node: loaded.get(node.outputs[0]))
 
     newer = {graph.reads[variable]: value for variable, value in graph.writes.items()}
     refresh: list[Node] = []
     for node in filling.nodes:
-        refresh.append(Node.of(node.op, tuple(newer.get(value, value) for value in node.inputs), node.scope))
+        refresh.append(Node.of(node.op, node.reading(newer).inputs, node.scope))
         newer.update(zip(node.outputs, refresh[-1].outputs, strict=True))
-    stale = {stores[value]: newer[value] for value in stores if dependence[value] is Dependence.WRITTEN_VARIABLES}
+    stale = {derived: newer[x] for derived, x in stores.items() if dependence[x] is Dependence.WRITTEN_VARIABLES}
     graph = replace(graph, nodes=graph.nodes + refresh, reads=graph.reads | reads, writes=graph.writes | stale)
     return prune(graph), filling

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minidl.compiler.explain import launch_seconds
-from minidl.compiler.program import Arena
 from minidl.core.tensor_file import save_file
 from minidl.data.dataset import Dataset, Samples
 from minidl.data.images.masks import IGNORED
@@ -153,14 +152,14 @@ def _thumbnail(pixels: Array) -> str:
 
 
 def launches(trainer: Trainer) -> list[tuple[str, float]]:
-    """One step's seconds by kind of launch, on scratch memory, which takes the place of the step's own."""
+    """One step's seconds by kind of launch."""
     trainer.classifier._network.train()
-    trainer.step._arena, seconds = Arena(), dict[str, float]()
+    seconds: dict[str, float] = {}
     with closing(trainer.loader.epoch(1, draws=True)) as batches, suppress(DeviceMemoryError):
         program = trainer.step._program_for(*next(batches), trainer.batch_sizes[0])
         batches.close()
-        timed = launch_seconds(program, runs=3 if program.device.asynchronous else 1)
-        for (node, _), taken in zip(program.launches, timed, strict=True):
+        timed = launch_seconds(program, trainer.arena, runs=3 if program.device.asynchronous else 1)
+        for (node, _), taken in zip(program.schedule.launches, timed, strict=True):
             kind = "matrix products" if node.op.contraction else "norms, activations, pooling, update"
             kind = f"convolution, {node.op.direction.replace('_', ' ')}" if node.op.direction else kind
             kind = "sums over ranks" if node.op.collective else kind

@@ -125,7 +125,7 @@ def schedules(function, *shapes):
     """Return the schedule of each launch on an H100."""
     device = EmulatedGpu(target=H100)
     inputs = [md.tensor(Spec(shape, as_dtype("bfloat16")).zeros(), device) for shape in shapes]
-    choices = [choice for _, choice in md.compile(function)._program_for(*inputs).launches]
+    choices = [choice for _, choice in md.compile(function)._program_for(*inputs).schedule.launches]
     return [each.binding.solver.kernel(each.problem, each.binding.context, True).schedule for each in choices]
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.codegen.contraction import Contraction
@@ -143,6 +143,10 @@ class Convolutions(Solver):
     def packed_bytes(self, problem: Problem, context: Context, candidate: Candidate) -> int:
         plan = self._plan(problem, context, candidate)
         return plan.packed_bytes if plan.packing else 0
+
+    def packed_layout(self, problem: Problem, context: Context, candidate: Candidate) -> Hashable:
+        call = self._plan(problem, context, candidate).packing
+        return call and call._replace(conv=call.conv._replace(batch=0, fixed_sizes=False))
 
     def bind_packing(
         self, problem: Problem, context: Context, candidate: Candidate, filter: Buffer, packed: Buffer

@@ -1,10 +1,9 @@
 """How a step's assignments reach their Variables: last, unless a check has failed, and in place where that is safe."""
 
 import functools
-from collections import defaultdict
 from dataclasses import replace
 
-from minidl.codegen.fused import Joined, parts_of
+from minidl.compiler.aliasing import may_overwrite, positions_by_root, storage_roots
 from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
@@ -61,30 +60,6 @@ def _guard_overwrites(graph: Graph, status: Value) -> tuple[list[Node], set[tupl
     return nodes, guarded
 
 
-def homes_of(graph: Graph) -> dict[Value, tuple[Value, int]]:
-    """Return, for each view and each part of a `Joined`, the value in whose buffer it lies, and how many bytes in."""
-    homes: dict[Value, tuple[Value, int]] = {}
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, Joined):
-            root, start = homes.get(node.outputs[0], (node.outputs[0], 0))
-            homes |= {part: (root, start + own) for part, own in zip(node.inputs, node.op.starts, strict=True)}
-    for node in graph.nodes:
-        if node.is_view and not isinstance(node.op, Joined):
-            root, start = homes.get(node.inputs[0], (node.inputs[0], 0))
-            homes[node.outputs[0]] = root, start + node.op.view_start(*node.problem.inputs)
-    return homes
-
-
-def storage_roots(graph: Graph) -> dict[Value, Value]:
-    """Return, for each value that has no buffer of its own, the value in whose buffer it lies."""
-    return {value: root for value, (root, _) in homes_of(graph).items()}
-
-
-def view_starts(graph: Graph) -> dict[Value, int]:
-    """Return, for each value that has no buffer of its own, how many bytes into its root's it starts."""
-    return {value: start for value, (_, start) in homes_of(graph).items()}
-
-
 def order_writes(graph: Graph) -> Graph:
     """Return a graph in which each written value can be computed straight into its Variable's buffer.
 
@@ -108,24 +83,3 @@ def order_writes(graph: Graph) -> Graph:
             value = nodes[-1].outputs[0]
         writes[variable] = value
     return replace(graph, nodes=nodes, outputs=outputs, writes=writes)
-
-
-def positions_by_root(node: Node, roots: dict[Value, Value]) -> dict[Value, list[int]]:
-    """Return the positions of a node's inputs, by the value in whose buffer they lie."""
-    positions = defaultdict(list)
-    for position, value in enumerate(node.inputs):
-        positions[roots.get(value, value)].append(position)
-    return positions
-
-
-def may_overwrite(node: Node, old: Value, new: Value, readers: list[int]) -> bool:
-    """Return whether a node can write `new` over `old`, which it reads as its inputs at the positions `readers`."""
-    parts = parts_of(node.problem)  # These run side by side.
-    own_part = node.outputs.index(new) * len(parts) // len(node.outputs)
-    op, specs = parts[own_part]
-    slots = [position - own_part * len(specs) for position in readers]
-    if not all(0 <= slot < len(specs) for slot in slots):
-        return False
-    # A slice or a broadcast of the old value has its elements at other offsets.
-    whole = all(specs[slot].is_dense and specs[slot].size == old.spec.size for slot in slots)
-    return whole and all(op.reads_in_step(slot, *specs) for slot in slots)
