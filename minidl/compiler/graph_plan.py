@@ -57,7 +57,8 @@ def _plan_of_launches(graph: Graph, device: Device, launches: list[Placed]) -> P
     inputs, outputs = len(graph.inputs) + len(graph.reads), [*map(memory.output, graph.outputs)]
     routine = _routine(device, choices, [*memory.sizes, memory.scratch_bytes], bind)
     new, scratch_bytes = memory.sizes[inputs + len(constants) :], memory.scratch_bytes
-    return Plan(device, inputs, outputs, new, routine, scratch_bytes, choices, constants, with_less_workspace)
+    fallback = with_less_workspace if any(choice.workspace_bytes for choice in choices) else None  # It holds the graph.
+    return Plan(device, inputs, outputs, new, routine, scratch_bytes, choices, constants, fallback)
 
 
 class _Memory:

@@ -20,7 +20,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.support.context import holding
 
-REMEMBERED_PASSES = 32
+REMEMBERED_PASSES = 256  # That of a small transformer takes about 100 kB.
 
 Seeds = Sequence[tuple[int, Tensor]]  # Each output's number, with its gradient.
 # A tape has thousands of entries, and `map` goes through them several times as fast as a loop does.

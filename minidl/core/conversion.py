@@ -46,6 +46,11 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     own = as_dtype(array.dtype)
     if dtype is None:
         dtype = FLOAT32 if own == FLOAT64 and type(value) in (float, list, tuple) else own
+    if dtype != own and own.kind in "iu" and dtype.kind in "iu" and type(value) in (int, list, tuple):
+        try:
+            return np.array(value, dtype)  # Unlike `astype`, this does not wrap a Python integer round.
+        except OverflowError as error:
+            raise DTypeError(f"{error}. Use a wider type.") from None
     return array.astype(dtype, copy=False)
 
 
@@ -201,10 +206,7 @@ def scalar(number: Any, dtype: DType, device: Device | None) -> Tensor:
     if tracing.get() is not None:
         traced = traced_input(number, _rounded, dtype)
         return apply(Fill((), const(number, dtype), dtype))[0] if traced is None else traced
-    device = device or find_device("cpu")
-    if (type(number) is float or type(number) is int) and number:  # As keys, -0.0 and 0.0 would be equal.
-        return _uploaded_number(number, dtype, device)
-    return _uploaded(_rounded(number, dtype).tobytes(), dtype, device)
+    return _uploaded(number, not number and repr(number), dtype, device or find_device("cpu"))
 
 
 def _rounded(number: Any, dtype: DType) -> Array:
@@ -212,11 +214,7 @@ def _rounded(number: Any, dtype: DType) -> Array:
         return np.array(number, dtype)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def _uploaded_number(number: float, dtype: DType, device: Device) -> Tensor:
+@functools.lru_cache(maxsize=2048, typed=True)
+def _uploaded(number: Any, zero: str | bool, dtype: DType, device: Device) -> Tensor:
+    """Return a number as a tensor. `zero` tells -0.0 from 0.0, which are equal as keys."""
     return upload(_rounded(number, dtype), device)
-
-
-@functools.lru_cache(maxsize=1024)
-def _uploaded(data: bytes, dtype: DType, device: Device) -> Tensor:
-    return upload(np.frombuffer(data, dtype).reshape(()), device)

@@ -9,11 +9,10 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
-from minidl.core import nans, reordering
+from minidl.core import fusing, nans, reordering
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
-from minidl.core.fusing import fused_plan
 from minidl.core.op import Op
 from minidl.core.plan import Output, Plan, in_new_buffers, plan_of_choice
 from minidl.core.recording import recording
@@ -33,6 +32,7 @@ from minidl.support.context import holding
 from minidl.support.errors import DeviceError, ShapeError, UnavailableError
 
 REMEMBERED_CALLS = 4096
+REMEMBERED_PLANS = 2**14  # Each takes about 5 kB, and a transformer has some fifty for each length.
 spec_of = operator.attrgetter("_spec")
 
 
@@ -131,14 +131,14 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     return outputs
 
 
-@functools.lru_cache(maxsize=REMEMBERED_CALLS)
+@functools.lru_cache(maxsize=REMEMBERED_PLANS)
 def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str | None, *specs: Spec) -> Plan | None:
     """Return how a plain call runs, or None if it takes other calls. The arguments are all that this depends on."""
     call, scope = _checked(op, specs), current_scope()
     if call.is_empty:
         return None
     if op.has_decomposition:
-        fused = None if op.collective else fused_plan(Problem(op, specs), device, scope)
+        fused = None if op.collective else fusing.fuser.plan(Problem(op, specs), device, scope)
         if fused is not None or op.collective or not is_claimed(call.problem, device, scope):
             return fused
     if call.needs_copies:
@@ -174,8 +174,7 @@ def _apply_unplanned(op: Op, inputs: Sequence[Tensor], device: Device | None, sc
             with untaped():  # Nothing uses the nodes that this records, but the trace must guard what that code reads.
                 decomposed(op, inputs, specs)
         outputs = _record(trace, op, inputs, specs, device, scope)
-    for tape in open_tapes.get():
-        tape._note(op, inputs, outputs, scope)
+    note_on_tapes(op, inputs, outputs)
     return outputs
 
 
@@ -184,13 +183,13 @@ def _apply_checked(op: Op, inputs: Sequence[Tensor], device: Device | None, scop
     with untaped(), nans.unchecked():
         outputs = apply(op, *inputs, device=device)
         scope = nans.check_call(op, inputs, outputs, scope)
-    for tape in open_tapes.get():
-        tape._note(op, inputs, outputs, scope)
+    with in_scope(scope):
+        note_on_tapes(op, inputs, outputs)
     return outputs
 
 
 def note_on_tapes(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """Give new tensors, which were computed out of the tapes' sight, the gradient rule of an op that never runs."""
+    """Tell the open tapes of a call. New tensors that were computed out of their sight so get the op's gradient."""
     for tape in open_tapes.get():
         tape._note(op, inputs, outputs, current_scope())
 

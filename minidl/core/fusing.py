@@ -34,30 +34,20 @@ class InPlace(NamedTuple):
 class Fuser(NamedTuple):
     """What plain mode, loops and branches need of the compiler."""
 
+    # An op's decomposition as fused kernels, or None if it is to run op by op or by a solver of its own.
     plan: Callable[[Problem, Device, Scope], Plan | None]
-    call: Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+    call: Callable[[Callable[..., Any], tuple[Any, ...]], Any]  # A plain call of a function that is `fused`.
+    # An update's launches, from the specs of its inputs and of what it updates, and whether sizes are fixed.
     in_place: Callable[[Update, Sequence[Spec], Sequence[Spec], Device, bool], InPlace]
 
 
-_fuser: Fuser
+fuser: Fuser
 
 
-def implement(fuser: Fuser) -> None:
+def implement(compiler: Fuser) -> None:
     """Give plain mode the compiler. Importing `minidl` does this once."""
-    global _fuser
-    _fuser = fuser
-
-
-def fused_plan(problem: Problem, device: Device, scope: Scope) -> Plan | None:
-    """Return an op's decomposition as fused kernels, or None if it is to run op by op or by a solver of its own."""
-    return _fuser.plan(problem, device, scope)
-
-
-def in_place(
-    update: Update, inputs: Sequence[Spec], updated: Sequence[Spec], device: Device, fixed_sizes: bool
-) -> InPlace:
-    """Return a function as fused kernels that write its results over the values that they replace."""
-    return _fuser.in_place(update, inputs, updated, device, fixed_sizes)
+    global fuser
+    fuser = compiler
 
 
 def fused(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments], _Result]:
@@ -70,7 +60,7 @@ def fused(function: Callable[[*_Arguments], _Result]) -> Callable[[*_Arguments],
 
     @functools.wraps(function)
     def call(*arguments: *_Arguments) -> _Result:
-        result: _Result = _fuser.call(function, arguments) if tracing.get() is None else function(*arguments)
+        result: _Result = fuser.call(function, arguments) if tracing.get() is None else function(*arguments)
         return result
 
     return call

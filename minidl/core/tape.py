@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from minidl.core import conversion, shapes
 from minidl.core.backprop import Entry, between
@@ -17,7 +17,7 @@ from minidl.core.loss_scale import ScaledBackward, restore_if
 from minidl.core.movement import Reshape, StopGradient
 from minidl.core.op import Call, Gradients, Op
 from minidl.core.settings import current_scope
-from minidl.core.tensor import Origin, Tensor, Variable
+from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import unobserved
 from minidl.ir.dtypes import FLOATS
 from minidl.ir.scope import Scope
@@ -28,6 +28,27 @@ from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateEr
 _versions_of, _runs_users_code, _precision_of = map(
     operator.attrgetter, ("versions", "op.runs_users_code", "scope.settings.precision")
 )
+
+
+class Origin(NamedTuple):
+    """What a gradient was computed from."""
+
+    tensors: frozenset[int]
+    versions: tuple[tuple[Variable, int], ...]
+
+    def dependencies(self) -> tuple[int, ...]:
+        """The tensors that it is still a function of. It is a constant for a Variable that has changed since."""
+        changed = {variable._id for variable, version in self.versions if variable._version != version}
+        return tuple(self.tensors - changed)
+
+    def unchanged(self) -> tuple[Variable, ...]:
+        return tuple([variable for variable, version in self.versions if variable._version == version])
+
+    @classmethod
+    def of(cls, variables: Iterable[Variable], tensors: Iterable[int]) -> Origin:
+        """The origin of a gradient of these Variables as they are now, and of the tensors with these numbers."""
+        versions = tuple([(x, x._version) for x in variables])
+        return cls(frozenset([*tensors, *(x._id for x, _ in versions)]), versions)
 
 
 @dataclass(frozen=True)
@@ -51,11 +72,11 @@ class Tape:
         self._entries: list[Entry] | None = []
         self._variables: dict[int, Variable] = {}
         self._seen: set[int] = set()
-        self._stopped: set[int] = set()  # the results of stop_gradient
-        self._tied: set[int] = set()  # the gradients of earlier queries that it has met or recorded
-        self._recorded_drops = False  # whether it has recorded a backward pass through ops that drop values
-        self._models: dict[int, int] = {}  # for each Variable, the identity of the outermost layer that first used it
-        self._assigned: dict[Variable, tuple[Tensor, int]] = {}  # each statistic's old value, and its version now
+        self._stopped: set[int] = set()  # The results of stop_gradient.
+        self._tied: set[int] = set()  # The gradients of earlier queries that it has met or recorded.
+        self._recorded_drops = False  # Whether it has recorded a backward pass through ops that drop values.
+        self._models: dict[int, int] = {}  # For each Variable, the identity of the outermost layer that first used it.
+        self._assigned: dict[Variable, tuple[Tensor, int]] = {}  # Each statistic's old value, and its version now.
 
     def __enter__(self) -> Self:
         if self in open_tapes.get():

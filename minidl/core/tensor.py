@@ -6,9 +6,8 @@ import copy
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple, NoReturn, Protocol, Self
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, Protocol, Self
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from minidl.core.alarms import ring
 from minidl.core.device import Buffer, Device
 from minidl.core.device import device as find_device
+from minidl.core.tensor_methods import Indexer, Methods
 from minidl.ir import bounds
 from minidl.ir.dtypes import FLOATS, Array, DType, as_dtype
 from minidl.ir.graph import Value
@@ -26,48 +26,7 @@ from minidl.support.errors import ArgumentError, DTypeError, ShapeError, StateEr
 from minidl.support.torch_names import Size
 
 
-class Methods(NamedTuple):
-    """The functions that a tensor's methods call. Ops make tensors, so `ops/methods.py` hands them down to here."""
-
-    primitive: Callable[..., Tensor]
-    power: Callable[[Any, Any], Tensor]
-    matmul: Callable[[Any, Any], Tensor]
-    subscript: Callable[[Tensor, Any], Tensor]
-    at: Callable[[Tensor], Indexer]
-    reshape: Callable[[Tensor, Any], Tensor]
-    transpose: Callable[[Tensor, Any], Tensor]
-    method: Callable[..., Tensor]
-    convert: Callable[[Tensor, DType, Order | None], Tensor]
-    move: Callable[[Tensor, Device], Tensor]
-    assign: Callable[[Variable, Any], None]
-    relocate: Callable[[list[Variable], Device], None]
-    duplicate: Callable[[Any], Any]
-    as_array: Callable[[Any], Array]
-    read: Callable[[Tensor], Array]
-    export: Callable[[Tensor], Any]
-    call_ufunc: Callable[..., Any]
-    call_function: Callable[..., Any]
-    refuse_read: Callable[[Tensor], NoReturn]
-    refuse_copy_with_gradient: Callable[[Tensor], None]
-    refuse_store_with_gradient: Callable[[Tensor, FrameType | None], None]
-
-
-class Updates(Protocol):
-    """What `x.at[index]` is: see `ops/subscripts.py`."""
-
-    def get(self) -> Tensor: ...
-    def set(self, values: Any) -> Tensor: ...
-    def add(self, values: Any) -> Tensor: ...
-    def multiply(self, values: Any) -> Tensor: ...
-    def max(self, values: Any) -> Tensor: ...
-    def min(self, values: Any) -> Tensor: ...
-
-
-class Indexer(Protocol):
-    def __getitem__(self, index: Any) -> Updates: ...
-
-
-class Recording(Protocol):
+class TraceLike(Protocol):
     """What a tensor needs of the trace that it belongs to."""
 
     device: Device | None
@@ -77,7 +36,7 @@ NUMBERS = (bool, int, float, np.number, np.bool_)
 LARGEST_EMPTY = 2**60  # NumPy multiplies an empty array's other sizes by the bytes of an element, in 63 bits.
 _ids = itertools.count()
 _blank = object.__new__
-_ops: Methods
+_ops: Methods[Tensor, Variable]
 
 
 def next_number() -> int:
@@ -85,7 +44,7 @@ def next_number() -> int:
     return next(_ids)
 
 
-def implement(methods: Methods) -> None:
+def implement(methods: Methods[Tensor, Variable]) -> None:
     """Give tensors their methods. Importing `minidl` does this once."""
     global _ops
     _ops = methods
@@ -131,18 +90,18 @@ class Tensor:
         if 0 in spec.shape and math.prod(filter(None, spec.shape)) >= LARGEST_EMPTY:
             raise ShapeError(f"shape {spec.shape} is too large, even for a tensor without elements.")
         self._spec = spec
-        self._device = device  # None only while tracing, for what a plain call would hold as a NumPy array or a number
+        self._device = device  # It is None only in a trace, for what a plain call would hold as an array or a number.
         self._buffer = buffer
         self._id = next(_ids)
-        self._trace: Recording | None = None
+        self._trace: TraceLike | None = None
         self._value: Value | None = None
-        self._number = False  # whether it stands for a Python number, which takes the dtype of what it meets
-        self._origin: Origin | None = None  # set on a gradient that a Tape gave
+        self._number = False  # Whether it stands for a Python number, which takes the dtype of what it meets.
+        self._origin: Any = None  # A gradient that a Tape gave has its `Origin` here.
         self._lender: Variable | None = None  # The Variable whose buffer this view borrows: see sharing.py.
         self._bounds: bounds.Bounds | None = None  # Known for values that were copied from the host's memory.
 
     @staticmethod
-    def _traced(trace: Recording, value: Value, device: Device | None, number: bool = False) -> Tensor:
+    def _traced(trace: TraceLike, value: Value, device: Device | None, number: bool = False) -> Tensor:
         tensor = Tensor(value.spec, device, None)
         tensor._trace, tensor._value, tensor._number = trace, value, number
         return tensor
@@ -220,7 +179,7 @@ class Tensor:
         return _ops.method("matrix_transpose", self)
 
     @property
-    def at(self) -> Indexer:
+    def at(self) -> Indexer[Tensor]:
         """`x.at[index].set(values)` is a new tensor with these values at any index that `x[index]` takes.
 
         `add`, `multiply`, `max` and `min` combine them with the old ones. Where the index names an element twice,
@@ -251,6 +210,11 @@ class Tensor:
     def __float__(self) -> float:
         _ops.refuse_store_with_gradient(self, sys._getframe().f_back)
         return float(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise DTypeError(f"only one integer of no dimensions is an index, but this tensor is {self._spec}.")
+        return int(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         _ops.refuse_copy_with_gradient(self)
@@ -287,6 +251,7 @@ class Tensor:
     # fmt: off
     def __bool__(self) -> bool: return bool(self.item())
     def __int__(self) -> int: return int(self.item())
+    def __contains__(self, value: Any) -> bool: return is_operand(value) and bool((self == value).any())
     def __getitem__(self, index: Any) -> Tensor: return _ops.subscript(self, index)
     def __pos__(self) -> Tensor: return self
     def __neg__(self) -> Tensor: return _ops.primitive("negative", self)
@@ -363,19 +328,19 @@ class Variable(Tensor):
 
     def __init__(self, value: Any, trainable: bool = True, *, device: str | Device | None = None) -> None:
         array = value.numpy() if isinstance(value, Tensor) else _ops.as_array(value)
-        self._id, self._trace, self._value, self._number, self._origin = next(_ids), None, None, False, None
-        self._bounds = self._lender = None
+        home = find_device(device or (value.device if isinstance(value, Tensor) else "cpu"))
+        held = upload(array, home, value._spec.order if isinstance(value, Variable) else row_major(array.ndim))
+        super().__init__(held._spec)
         self._borrowers: dict[int, ref[Tensor]] = {}  # Its views, by their numbers.
         self._exported = False  # Whether another library may share its buffer.
         self._is_parameter = self._trainable = _checked_trainable(trainable, array.dtype)
-        self._loss_scale: Any = None  # its model's LossScale, from the first backward pass in fp16
-        self._may_be_idle = False  # whether a compiled Accumulator may give it zeros in place of no gradient
-        self._missing_from: tuple[Variable, ...] = ()  # a `parameters()` from before its layer was first used
-        self._saved_as: str | None = None  # its name in the latest checkpoint that its layer took part in
+        self._loss_scale: Any = None  # Its model's LossScale, from the first backward pass in fp16 on.
+        self._may_be_idle = False  # Whether a compiled Accumulator may give it zeros in place of no gradient.
+        self._missing_from: tuple[Variable, ...] = ()  # A `parameters()` from before its layer was first used.
+        self._saved_as: str | None = None  # Its name in the latest checkpoint that its layer took part in.
         self._version = 0
-        self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # by optimiser
-        home = find_device(device or (value.device if isinstance(value, Tensor) else "cpu"))
-        self._rehouse(upload(array, home, value._spec.order if isinstance(value, Variable) else row_major(array.ndim)))
+        self._slots: WeakKeyDictionary[Any, dict[str, Variable]] = WeakKeyDictionary()  # Each optimiser's state.
+        self._rehouse(held)
 
     @staticmethod
     def _zeros(spec: Spec, device: Device) -> Variable:
@@ -429,27 +394,6 @@ def _checked_trainable(trainable: bool, dtype: DType) -> bool:
     if flag("trainable", trainable) and dtype not in FLOATS:
         raise DTypeError(f"a trainable Variable holds floats, but got {dtype}. Pass trainable=False.")
     return bool(trainable)
-
-
-class Origin(NamedTuple):
-    """What a gradient was computed from."""
-
-    tensors: frozenset[int]
-    versions: tuple[tuple[Variable, int], ...]
-
-    def dependencies(self) -> tuple[int, ...]:
-        """The tensors that it is still a function of. It is a constant for a Variable that has changed since."""
-        changed = {variable._id for variable, version in self.versions if variable._version != version}
-        return tuple(self.tensors - changed)
-
-    def unchanged(self) -> tuple[Variable, ...]:
-        return tuple([variable for variable, version in self.versions if variable._version == version])
-
-    @classmethod
-    def of(cls, variables: Iterable[Variable], tensors: Iterable[int]) -> Origin:
-        """The origin of a gradient of these Variables as they are now, and of the tensors with these numbers."""
-        versions = tuple([(x, x._version) for x in variables])
-        return cls(frozenset([*tensors, *(x._id for x, _ in versions)]), versions)
 
 
 def upload(array: Array, device: Device, order: Order | None = None) -> Tensor:

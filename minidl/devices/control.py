@@ -99,7 +99,7 @@ class ControlFlow(Solver):
             return body([*olds[: op.carries], *inputs], self.device)
 
         inputs = [*_dense(body.inputs[op.carries : dense]), *_as_given(body.inputs[dense:], specs[dense:])]
-        return fusing.in_place(step, inputs, _dense(body.outputs), self.device, fixed_sizes)
+        return fusing.fuser.in_place(step, inputs, _dense(body.outputs), self.device, fixed_sizes)
 
     def _lowered_branches(self, op: Cond, specs: Sequence[Spec], fixed_sizes: bool) -> list[fusing.InPlace]:
         def one(branch: Subgraph, inputs: Sequence[Tensor], olds: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -112,7 +112,7 @@ class ControlFlow(Solver):
         inputs = [specs[0], *_as_given(op.if_true.inputs, specs[1:])]
         apart: list[fusing.Update] = [functools.partial(one, branch) for branch in op.subgraphs]
         updates, outputs = apart if self.skips_branches else [both], _dense(op.if_true.outputs)
-        return [fusing.in_place(update, inputs, outputs, self.device, fixed_sizes) for update in updates]
+        return [fusing.fuser.in_place(update, inputs, outputs, self.device, fixed_sizes) for update in updates]
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         """A GPU would put off a routine whose kernels are still compiling, and so leave it out of a capture."""

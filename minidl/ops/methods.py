@@ -5,7 +5,8 @@ from typing import Any
 from minidl.core import assignment, conversion, elementwise, shapes, sharing, status
 from minidl.core.dispatch import untraced
 from minidl.core.recording import spoil_recording
-from minidl.core.tensor import Methods, Tensor, Variable
+from minidl.core.tensor import Tensor, Variable
+from minidl.core.tensor_methods import Methods
 from minidl.core.trace import refuse_read, tracing
 from minidl.ir.dtypes import Array
 from minidl.ops import numpy_dispatch, pointwise, products, subscripts
@@ -35,7 +36,7 @@ def _export(x: Tensor) -> Any:
     return x.device.view(buffer, x._spec)
 
 
-METHODS = Methods(
+METHODS = Methods[Tensor, Variable](
     primitive=elementwise.primitive,
     power=pointwise.power,
     matmul=products.matmul,

@@ -1,7 +1,6 @@
 """Checking gradients, and clipping them."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,16 +12,17 @@ from minidl.core.fusing import fused
 from minidl.core.sum_of_squares import sum_of_squares
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT32, FLOAT64
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS
 from minidl.support.errors import ArgumentError, ShapeError
 
 
 def gradient_for(variable: Tensor, gradient: Any) -> Tensor:
+    """Return a Variable's gradient as a tensor of floats on its device, or raise if it has another shape."""
     is_placed = type(gradient) is Tensor and gradient._device is variable._device is not None
     tensor = gradient if is_placed else operands(variable, gradient)[1]
     if tensor._spec.shape != variable._spec.shape:
         raise ShapeError(f"a Variable of shape {variable.shape} got a gradient of shape {tensor.shape}.")
-    return tensor
+    return tensor if tensor._spec.dtype in FLOATS else tensor.astype(variable.dtype)
 
 
 def checked_gradients(what: str, grads: Any) -> dict[Tensor, Tensor]:
@@ -57,9 +57,8 @@ def _clipping_factor(norm: expr.Expr, most: expr.Expr) -> expr.Expr:
 def clip_by_global_norm(grads: Mapping[Any, Any], max_norm: float | Tensor) -> dict[Tensor, Tensor]:
     """The gradients, all scaled by one factor if their `global_norm` is above `max_norm`."""
     gradients = checked_gradients("clip_by_global_norm", grads)
-    if not isinstance(max_norm, Tensor) and not (
-        isinstance(max_norm, int | float | np.number) and 0 <= max_norm <= math.inf
-    ):
+    is_number = isinstance(max_norm, int | float | np.number)
+    if max_norm.shape if isinstance(max_norm, Tensor) else not (is_number and max_norm >= 0):
         raise ArgumentError(f"max_norm must be a number of at least 0, but got {max_norm!r}.")
     tensors = list(gradients.values())
     return dict(zip(gradients, _scaled(tensors, compute(_clipping_factor, _norm(tensors), max_norm)), strict=True))

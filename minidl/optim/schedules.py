@@ -8,7 +8,7 @@ from minidl.core.conversion import tensor
 from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import FLOAT64
+from minidl.ir.dtypes import FLOAT64, FLOATS
 from minidl.ops import maximum, minimum
 from minidl.optim.groups import Schedule
 from minidl.support.arguments import integer, real
@@ -17,7 +17,9 @@ from minidl.support.arguments import integer, real
 class _Schedule:
     def __call__(self, step: Any) -> Any:
         """The rate after `step` steps: a tensor for a tensor, and a float for a number."""
-        return self._at(step) if isinstance(step, Tensor) else self._at(tensor(step, dtype=FLOAT64)).item()
+        if not isinstance(step, Tensor):
+            return self._at(tensor(step, dtype=FLOAT64)).item()
+        return self._at(step if step.dtype in FLOATS else step.astype(FLOAT64))
 
     def _at(self, step: Tensor) -> Tensor:
         raise NotImplementedError

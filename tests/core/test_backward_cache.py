@@ -128,5 +128,5 @@ def test_a_replay_lets_go_of_each_tensor_as_soon_as_the_rules_do(by_rules):
 
 def test_ever_new_passes_leave_a_bounded_number():
     for size in range(1, backward_cache.REMEMBERED_PASSES + 10):
-        gradients(ops.exp, np.ones(size, np.float32))
+        gradients(lambda x: x, np.ones(size, np.float32))
     assert backward_cache._known_pass.cache_info().currsize == backward_cache.REMEMBERED_PASSES

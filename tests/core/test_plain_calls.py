@@ -106,10 +106,12 @@ def test_relocation_changes_addresses_and_nothing_else():
     assert relocated(lambda buffers: in_order([bind(buffers), lambda: None]), [8, 24]) is None
 
 
-def test_ever_new_shapes_leave_a_bounded_number_of_calls():
-    x = md.tensor(np.zeros(dispatch.REMEMBERED_CALLS + 100, np.float32))
-    assert sum(x[:n].size for n in range(x.size)) == sum(range(x.size))
-    assert dispatch._plan.cache_info().currsize == dispatch.REMEMBERED_CALLS
+def test_the_plans_of_hundreds_of_lengths_are_all_kept():
+    x = md.tensor(np.zeros(5000, np.float32))
+    assert sum(x[:n].size for n in range(1, x.size)) == sum(range(x.size))
+    with mock.patch.object(dispatch, "Plan", side_effect=AssertionError):
+        assert x[:1].size == 1
+    assert dispatch._plan.cache_info().maxsize is not None
 
 
 def test_the_pool_gives_back_what_is_idle():

@@ -124,3 +124,20 @@ def test_activations_take_integers_as_floats(op):
 def test_bytes_do_not_wrap_round_with_python_numbers(device, mode):
     results = mode(lambda x: (x + 100, x - 128, 1 - x, 2 * x, x**2))(md.tensor(np.array([3, 200], "uint8"), device))
     assert [y.numpy().tolist() for y in results] == [[103, 300], [-125, 72], [-2, -199], [6, 400], [9, 40000]]
+
+
+def test_a_tensor_of_one_integer_is_an_index_and_in_looks_at_all_elements():
+    scores = md.tensor([[1.0, 5.0], [3.0, 2.0]], "reference")
+    assert ["cat", "dog"][scores[0].argmax()] == "dog"
+    assert (3 in scores, 4 in scores, None in scores) == (True, False, False)
+    assert np.arange(3)[scores[:1].argmax(1)].shape == (1,)
+    with pytest.raises(TypeError, match="only one integer"):
+        range(scores[0, 0])
+
+
+def test_a_python_integer_that_does_not_fit_its_type_is_refused():
+    count = md.Variable(np.uint8(1), trainable=False)
+    for make in (lambda: count.assign(300), lambda: md.tensor([1, -1], dtype="uint8")):
+        with pytest.raises(md.MinidlError, match="out of bounds for uint8"):
+            make()
+    assert (count.item(), md.tensor(np.array(300), dtype="uint8").item()) == (1, 44)

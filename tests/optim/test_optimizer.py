@@ -302,3 +302,14 @@ def test_a_compiled_update_learns_that_its_gradients_may_stand_for_none_or_have_
         loss = (one @ body + one @ head).sum() * 1e9
     update(tape.gradients(loss))
     assert (body.item(), head.item()) == (-2.5, -1)
+
+
+def test_clipping_takes_integers_as_floats_and_one_number_as_its_bound():
+    w = md.Variable([0.0, 0.0], device="reference")
+    np.testing.assert_allclose(optim.clip_by_global_norm({w: np.array([3, 4])}, 1)[w].numpy(), [0.6, 0.8], rtol=1e-5)
+    with pytest.raises(md.MinidlError, match="max_norm must be a number"):
+        optim.clip_by_global_norm({w: w}, w + 1)
+
+
+def test_a_schedule_counts_an_integer_tensors_steps_in_floats():
+    assert optim.ExponentialDecay(1, 2)(md.tensor(70, "reference")).item() == 2.0**70

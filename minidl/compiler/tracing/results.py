@@ -16,7 +16,8 @@ from minidl.compiler.guards.roles import is_users
 from minidl.compiler.stand_ins.host_values import is_scalar
 from minidl.compiler.stand_ins.symbols import Symbol, is_stand_in
 from minidl.compiler.tracing.result_objects import repacked, unpacked
-from minidl.core.tensor import Origin, Tensor, Variable
+from minidl.core.tape import Origin
+from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace
 from minidl.layers.backward import forget_call
 from minidl.support import tree
