@@ -101,9 +101,9 @@ def torch_resnet_step(row, device, precision):
     return with_torch.build(row, device, lambda function: function, dtype)
 
 
-def transformer():
+def transformer(**changes):
     md.seed(0)
-    model = transformer_models.Gpt2(VOCABULARY, **TRANSFORMER)
+    model = transformer_models.Gpt2(VOCABULARY, **TRANSFORMER | changes)
     model.setup((LENGTH,), dtype="int64")
     return model
 
@@ -185,10 +185,13 @@ def peak_mib():
 
 
 def shapes():
-    """The second half of the shapes must add next to nothing to what the first half has left behind."""
+    """The second half of the shapes must add next to nothing to what the first half has left behind.
+
+    Equal blocks share their plans and kernels, so one block leaves as much behind as four.
+    """
     from minidl.devices.cpu import kernel_cache
 
-    model, held = transformer(), []
+    model, held = transformer(depth=1), []
     sizes = [(length, batch) for length in range(2, 127) for batch in range(1, 9)]
     for half in np.split(np.random.default_rng(0).permutation(sizes), 2):
         for length, batch in half.tolist():
