@@ -24,7 +24,7 @@ class ChoiceLog:
     _noted: tuple[int, dict[str, Choice]] = 0, {}  # The identity of the last noted call's scope, and its choices.
 
     def __init__(self, first: str = "forward") -> None:
-        self.first = first  # the direction that the layer's forward runs
+        self.first = first  # The direction that the layer's forward runs.
 
     def note(self, choice: Choice, scope: Scope, device: Device) -> None:
         direction = choice.problem.op.direction

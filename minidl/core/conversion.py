@@ -148,7 +148,7 @@ def move(x: Tensor, device: Device) -> Tensor:
         return x
     trace = tracing.get()
     if trace is not None and x._value is not None:
-        trace.place(device)  # which refuses a second device
+        trace.place(device)  # That refuses a second device.
         return apply(Reshape(x.shape), x, device=device)[0]
     moved = upload(x.numpy(), device, x._spec.order)
     note_on_tapes(Move(x.device), [x], [moved])

@@ -61,7 +61,7 @@ class Step(NamedTuple):
     launch: Launch
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
-    aside: bool = False  # whether the steps after it are meant to run meanwhile
+    aside: bool = False  # Whether the steps after it are meant to run meanwhile.
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,13 @@ class Device(ABC):
     # All but `describe`, `precisions` and `synchronize` is for writing a device, and is as provisional as `extend`.
 
     name: str
-    on_host = False  # whether its memory is the host's, which can be read without waiting
+    on_host = False  # Whether its memory is the host's, which can be read without waiting.
     overwrites_rows = False  # Whether the last stage of a kernel may write its result over an operand.
-    precisions: tuple[str, ...] = PRECISIONS  # those in which it can run convolutions and matrix products
-    asynchronous = False  # whether launches return before they have run
+    precisions: tuple[str, ...] = PRECISIONS  # Those in which it can run convolutions and matrix products.
+    asynchronous = False  # Whether launches return before they have run.
     # Held around each use of the device, if its launches must not come from two threads at once.
     exclusive: AbstractContextManager[None] = nullcontext()
-    alignment = 1  # in bytes, of the addresses that its solvers take, beyond that of one element
+    alignment = 1  # The addresses that its solvers take are multiples of this, and of an element's bytes.
     revision = 0  # It goes up whenever `choose` may answer otherwise than before, as plain calls keep the answers.
 
     def __repr__(self) -> str:

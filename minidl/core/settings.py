@@ -15,7 +15,7 @@ from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, StateError, TraceError
 from minidl.support.sizes import parse_bytes
 
-ENGINES = ["cudnn", "cuda", "miopen", "hip", "jit", "numpy"]  # and those of registered solvers
+ENGINES = ["cudnn", "cuda", "miopen", "hip", "jit", "numpy"]  # Registering a solver adds its engine.
 FAMILIES = ("conv", "matmul", "pool", "elementwise", "reduce", "shape", "random", "fused")
 
 _SWITCHES = dict.fromkeys(["1", "true", "on", "yes"], True) | dict.fromkeys(["0", "false", "off", "no"], False)

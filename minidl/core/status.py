@@ -36,7 +36,7 @@ class _Status:
     """The word of an asynchronous device."""
 
     word: Variable
-    unread: bool = False  # whether the main thread has launched a check since it last looked
+    unread: bool = False  # Whether the main thread has launched a check since it last looked.
 
 
 _statuses: dict[Device, _Status] = {}

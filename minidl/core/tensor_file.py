@@ -16,9 +16,9 @@ from minidl.ir.spec import Spec
 from minidl.support.errors import FileError, FileInUseError
 from minidl.support.files import Content, is_in_use, write_atomically
 
-VERSION = 1  # what a file has unless its header says otherwise
+VERSION = 1  # A file has this version unless its header says otherwise.
 NEWEST_VERSION = 2
-PIECE_BYTES = 2**22  # how much of a tensor is fetched from its device at a time
+PIECE_BYTES = 2**22  # So much of a tensor is fetched from its device at a time.
 # One key holds the whole header, because safetensors writes several in an order that differs from run to run.
 _KEY = "minidl"
 # The format's names for the dtypes, in the order that it stores them in: widest first, so that each is aligned.
@@ -43,7 +43,7 @@ class TensorFile(NamedTuple):
     """What a safetensors file holds."""
 
     arrays: Mapping[str, Any]  # NumPy arrays or, for `write`, tensors too
-    header: Mapping[str, Any]  # empty for a file that another program wrote
+    header: Mapping[str, Any]  # It is empty if another program wrote the file.
 
 
 def write(path: Path, content: TensorFile) -> None:
@@ -86,7 +86,7 @@ def _pieces_of(x: Tensor) -> Iterator[Array]:
 def save_file(path: Path, content: Content, durable: bool = True) -> None:
     """Write atomically to a path that the user chose."""
     try:
-        if path.exists() and not path.is_file():  # the rename would replace a device or a pipe
+        if path.exists() and not path.is_file():  # The rename would replace a device or a pipe.
             raise FileError(f"cannot save to {path}, which is not an ordinary file. Give a file's name.")
         write_atomically(path, content, durable)
     except OSError as error:
@@ -114,7 +114,7 @@ def read(path: Path) -> TensorFile:
             return TensorFile({name: file.get_tensor(name) for name in names}, header)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}. Check its permissions.") from None
-    except (SafetensorError, ValueError) as error:  # the second is NumPy's, for a shape that it cannot hold
+    except (SafetensorError, ValueError) as error:  # NumPy raises the second for a shape that it cannot hold.
         raise FileError(
             f"{path} is damaged, or is not a safetensors file ({error}). Copy it again or, if it is a pickle such as "
             "PyTorch's .pt, convert it to safetensors."

@@ -20,20 +20,20 @@ class Trace:
     """Records op calls into a graph, without running them."""
 
     name = "a compiled function"
-    advice = "Return the tensor and read it outside, or use ops.where or md.cond."  # for code that reads a value
+    advice = "Return the tensor and read it outside, or use ops.where or md.cond."  # For code that reads a value.
 
     def __init__(self) -> None:
         self.graph = Graph()
         self.device: Device | None = None
-        self.draws = 0  # random ops so far
-        self.random_state: tuple[Tensor, Tensor] | None = None  # the seed and the counter, given at each replay
-        self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # for inputs that come as NumPy arrays
-        self.examples: dict[Value, Any] = {}  # what the call that is being traced gave for each input
-        self.exclusions: list[tuple[Value, Callable[[Any], bool]]] = []  # tests for inputs that it does not serve
-        self.records: dict[int, Any] = {}  # what layers keep for `backward`, which must not outlive the trace
-        self.outermost_layers: dict[int, Any] = {}  # those whose record for `backward` a plain call would replace
-        self.printed: list[tuple[Any, Any]] = []  # each `md.print`, with its values
-        self.wanted: list[Tensor] = []  # those whose values the function asked for, in vain
+        self.draws = 0  # How many random ops it has.
+        self.random_state: tuple[Tensor, Tensor] | None = None  # The seed and the counter, given at each replay.
+        self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # Checks of inputs that are arrays.
+        self.examples: dict[Value, Any] = {}  # What the call that is being traced gave for each input.
+        self.exclusions: list[tuple[Value, Callable[[Any], bool]]] = []  # Tests for inputs that it does not serve.
+        self.records: dict[int, Any] = {}  # What layers keep for `backward`, which must not outlive the trace.
+        self.outermost_layers: dict[int, Any] = {}  # Those whose record for `backward` a plain call would replace.
+        self.printed: list[tuple[Any, Any]] = []  # Each `md.print`, with its values.
+        self.wanted: list[Tensor] = []  # The tensors whose values the function tried to read.
         self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
         self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
         self.unrolls = False  # Whether `scan` and `cond` record all their ops here, as an export needs.

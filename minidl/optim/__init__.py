@@ -31,5 +31,5 @@ __all__ = [
     "global_norm",
 ]
 
-if not TYPE_CHECKING:  # which would take the module to have every name
+if not TYPE_CHECKING:  # A type checker would take the module to have every name.
     __getattr__ = _torch_names.module_getattr(__name__, _torch_names.OPTIM)

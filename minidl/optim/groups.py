@@ -16,7 +16,7 @@ from minidl.ir.dtypes import FLOAT64
 from minidl.support.arguments import real
 from minidl.support.errors import ArgumentError, ShapeError
 
-Schedule = Callable[[Tensor], Any]  # from the number of steps taken, as a float64 tensor, to the learning rate
+Schedule = Callable[[Tensor], Any]  # From the number of steps taken, as a float64 tensor, to the learning rate.
 
 
 class Rate:

@@ -28,18 +28,7 @@ from minidl.support.interrupts import uninterrupted
 StateShapes = Mapping[str, Shape | type[int]]
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
-SCHEDULED = -1.0  # saved as the rate of a group that follows a schedule
-
-
-_COUNTER = Spec((), INT64)
-
-
-def _floats(shape: Any, like: Spec) -> Spec:
-    return Spec(sizes("a state's shape", shape), like.dtype)
-
-
-def _widened(spec: Spec) -> Spec:
-    return spec._replace(dtype=widened(spec.dtype)) if spec.dtype in HALVES else spec
+SCHEDULED = -1.0  # This is saved as the rate of a group that follows a schedule.
 
 
 class Optimizer(SlotOwner):
@@ -213,22 +202,23 @@ class Optimizer(SlotOwner):
             raise ArgumentError("state_of takes one of this optimiser's Variables.")
         return self._slots_of(variable, self._options_of(group))
 
-    def _slot_specs(self, like: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
-        specs = {}
-        for name, shape in self.state_shapes(like.shape, options).items():
-            if not name.isidentifier() or name in ("lr", MASTER):
-                raise ArgumentError(f"state is named by a word other than lr and {MASTER}, not {name!r}.")
-            specs[name] = _COUNTER if shape is int else like if shape == like.shape else _floats(shape, like)
-        return specs
-
     def _slots_of(self, variable: Variable, options: Mapping[str, Any]) -> dict[str, Variable]:
         """The slots that a Variable needs, in its present type and under these options."""
         return self._slots_for(variable, self._needs(variable._spec, options))
 
     def _needs(self, weight: Spec, options: Mapping[str, Any]) -> dict[str, Spec]:
         """The specs of a weight's slots, with that of its master copy if it has one."""
-        like = _widened(weight)
-        return self._slot_specs(like, options) | ({MASTER: like} if weight.dtype in HALVES else {})
+        like, specs = weight._replace(dtype=widened(weight.dtype)), {}
+        for name, shape in self.state_shapes(like.shape, options).items():
+            if not name.isidentifier() or name in ("lr", MASTER):
+                raise ArgumentError(f"state is named by a word other than lr and {MASTER}, not {name!r}.")
+            if shape is int:
+                specs[name] = Spec((), INT64)
+            else:
+                specs[name] = like if shape == like.shape else Spec(sizes("a state's shape", shape), like.dtype)
+        if weight.dtype in HALVES:
+            specs[MASTER] = like
+        return specs
 
     def _slots_for(self, variable: Variable, specs: Mapping[str, Spec]) -> dict[str, Variable]:
         slots, found = variable._slots.get(self) or variable._slots.setdefault(self, {}), {}

@@ -109,10 +109,10 @@ class Adam(Optimizer):
     ) -> Update:
         (beta1, beta2), decay = options["betas"], options["weight_decay"]
         start = weight
-        if _is_used(decay) and cls._decoupled:
-            start = compute(lambda w, lr, decay: w * (1 - lr * decay), weight, lr, decay)
+        if not cls._decoupled:
+            gradient = _decayed(gradient, decay, weight)
         elif _is_used(decay):
-            gradient = _plus_scaled(gradient, decay, weight)
+            start = compute(lambda w, lr, decay: w * (1 - lr * decay), weight, lr, decay)
         count = state["count"] + 1
         mean = compute(lambda m, g, rest: m + (g - m) * rest, state["mean"], gradient, 1 - beta1)
         square = _mean_square(state["square"], gradient, beta2)
@@ -179,7 +179,8 @@ class RMSProp(Optimizer):
         if options["centered"]:
             mean = _plus_scaled(state["mean"], 1 - options["alpha"], gradient - state["mean"])
             new["mean"] = mean
-            square = compute(lambda v, m: expr.call("maximum", v - m * m, 0), square, mean)  # rounding can go below
+            # Rounding can take the variance below zero.
+            square = compute(lambda v, m: expr.call("maximum", v - m * m, 0), square, mean)
         direction = _over_root(gradient, square, options["eps"])
         if _is_used(options["momentum"]):
             direction = _plus_scaled(direction, options["momentum"], state["velocity"])
