@@ -19,7 +19,7 @@ from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
 from minidl.devices.cpu.sizes import Size, Sizes
-from minidl.devices.cpu.tiles import Fetch, Index, Matrix, Tile, TileBuilder, best_tiles, divides
+from minidl.devices.cpu.tiles import Count, Fetch, Index, Matrix, Tile, TileBuilder, best_tiles, divides
 from minidl.ir.dtypes import HALVES, DType, widened
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
@@ -199,9 +199,8 @@ class _ProductBuilder(TileBuilder):
                 ahead = [self.share_of_next(b, first_column, inner.index, number)] if signature.fetching_tiles else []
                 lefts, step = self.rows_of_tile(a + inner.index * gemm.a_across, first_row + row.index, depth)
                 cells = [self.sums + row.index * width + n * self.lanes for n in range(tile.rows * tile.vectors)]
-                sums = self.product(
-                    [self.zero] * len(cells), lefts, panel, depth, step, (), ahead, longest=signature.most_depth
-                )
+                terms = depth if isinstance(depth, int) else Count(depth, signature.most_depth)
+                sums = self.product([self.zero] * len(cells), lefts, panel, terms, step, (), ahead)
                 if stretch != gemm.inner:
                     with self.when(inner.index > 0, sums) as sums:
                         sums[:] = [each + self.load(cell, self.lanes) for each, cell in zip(sums, cells, strict=True)]

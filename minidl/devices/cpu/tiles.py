@@ -1,10 +1,11 @@
 """Register tiles, in which the kernels of convolutions and matrix products do their multiplications."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from minidl.devices.cpu.builder import I64, Builder, Pointer, Type, Value
+from minidl.devices.cpu.builder import I1, I64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE, Isa
 from minidl.support.sizes import ceil_div, round_up
 
@@ -22,6 +23,19 @@ class Fetch(NamedTuple):
     length: int
     rows: int = 1
     pitch: Index = 0
+
+    @classmethod
+    def share(cls, start: Pointer, size: int, part: Value, parts: int) -> "Fetch":
+        """Return one of some equal parts of a run of memory."""
+        return cls(start + part * ceil_div(size, parts), ceil_div(size, parts))
+
+
+class Count(NamedTuple):
+    """A number of rows or of terms that is known only at launch."""
+
+    value: Index
+    most: int = 0  # Prefetches are spread over this many terms, and a last tile suits this many rows.
+    unit: int = 1  # The terms are taken in groups of this many, so a last group must be filled up with zeros.
 
 
 def divides(unit: Index, count: Index) -> bool:
@@ -65,7 +79,10 @@ class Matrix(NamedTuple):
 
     start: Pointer
     row_step: Index
-    column_step: int = 1
+    column_step: Index = 1
+
+    def moved(self, offset: Index) -> "Matrix":
+        return self._replace(start=self.start + offset)
 
 
 class TileBuilder(Builder):
@@ -103,6 +120,11 @@ class TileBuilder(Builder):
     def either(self, condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
         return Pointer(self, self.element, self.emit(I64, f"select {condition}, {then}, {otherwise}").name)
 
+    def fill(self, start: Pointer, count: Index, number: float = 0) -> None:
+        """Set `count` elements, rounded up to whole vectors."""
+        with self.loop("fill", 0, count, self.lanes) as at:
+            self.store(start + at.index, self.constant(self.zero.type, number))
+
     def spilled(self, *vectors: Value) -> Pointer:
         """Store some vectors one after another on the stack, and return their address."""
         type = vectors[0].type
@@ -120,6 +142,15 @@ class TileBuilder(Builder):
         return None if divides(block or self.lanes, total) else total - first
 
     # Positions
+
+    @contextmanager
+    def each(self, count: int) -> Iterator[Index]:
+        """Loop over the numbers below `count`. One number takes no loop."""
+        if count == 1:
+            yield 0
+            return
+        with self.loop("each", 0, count) as loop:
+            yield loop.index
 
     def blocks(self, count: Index, size: Index) -> Index:
         """Return how many blocks of `size` it takes to hold `count` items."""
@@ -157,23 +188,19 @@ class TileBuilder(Builder):
         sums: Sequence[Value],
         rows: Sequence[Pointer],
         right: Matrix,
-        depth: Index,
+        depth: int | Count,
         step: Index = 1,
         masks: Sequence[Index | None] = (),
         fetches: Sequence[Fetch] = (),
-        unit: int = 1,
-        longest: int = 0,
     ) -> list[Value]:
         """Return a register tile's sums, row by row, after adding `depth` outer products to them.
 
         Each multiplies the next element of each of `rows`, which lie `step` apart, by the next row of `right`.
-        A depth that is known only at launch is a multiple of `unit`, and at most `longest`.
         """
-        vectors = len(sums) // len(rows)
-        unit = depth if isinstance(depth, int) else unit
+        vectors, (count, most, unit) = len(sums) // len(rows), (depth,) * 3 if isinstance(depth, int) else depth
         # Two turns of a large tile, or four of a small one, are enough work to hide the loop's own instructions.
         unrolled = next(n for n in ((2, 3, 1) if len(sums) > 12 else (4, 2, 3, 1)) if unit % n == 0)
-        with self.loop("depth", 0, depth, unrolled, sums) as loop:
+        with self.loop("depth", 0, count, unrolled, sums) as loop:
             start, lefts = right.start + loop.index * right.row_step, [row + loop.index * step for row in rows]
             for k in range(unrolled):
                 columns = [
@@ -189,18 +216,19 @@ class TileBuilder(Builder):
                 for k in range(unrolled):
                     self.prefetch(lefts[0] + (k * step + self.line))
             for fetch in fetches:
-                self._fetch_share(fetch, loop.index, unrolled, depth if isinstance(depth, int) else longest)
+                self._fetch_share(fetch, loop.index, unrolled, most)
         return loop.carried
 
     def _fetch_share(self, fetch: Fetch, index: Value, step: int, end: int) -> None:
         """Prefetch the lines that fall to one turn of a loop over `range(0, end, step)`."""
         columns, turns = range(0, fetch.length, self.line), ceil_div(end, step)
         together = min(ceil_div(fetch.rows * len(columns), turns), MOST_FETCHES)
-        shares = min(ceil_div(fetch.rows * len(columns), together), turns)
-        share = index * ceil_div(shares << 16, end) >> 16
         if fetch.rows == 1:
-            offsets = [share * (together * self.line) + column for column in columns[:together]]
+            pace = min(ceil_div(fetch.length, end), MOST_FETCHES * self.line // step)
+            offsets = [index * pace + column for column in columns[:together]]
         else:
+            shares = min(ceil_div(fetch.rows * len(columns), together), turns)
+            share = index * ceil_div(shares << 16, end) >> 16
             lines = list(itertools.islice(itertools.product(range(fetch.rows), columns), shares * together))
             lines += lines[-1:] * ((shares + 1) * together - len(lines))  # Rounding can reach one share more.
             if isinstance(fetch.pitch, int):
@@ -215,28 +243,23 @@ class TileBuilder(Builder):
     def multiply(
         self,
         tile: Tile,
-        sizes: tuple[Index, Index, Index],
+        sizes: tuple[int | Count, int | Count, Index],
         left: Matrix,
         right: Matrix,
         result: Matrix,
-        adding: Value | None = None,
+        adding: Value | bool = False,
         fetches: Callable[[Value, Value], Sequence[Fetch]] = lambda panel, row: (),
-        unit: int = 1,
-        longest: int = 0,
     ) -> None:
         """Store `left @ right` in `result`, or add it to that if `adding`. `sizes` are (rows, depth, columns).
 
         The columns are taken in whole panels of a tile's width, and `right.column_step` leads from one to the next.
         `fetches` is given the number of each tile's panel, and of its row of tiles. Rows that are known only at
-        launch must fill whole tiles, and `unit` and `longest` are as for `product`.
+        launch are computed up to the end of their last tile.
         """
         (rows, depth, columns), width = sizes, tile.vectors * self.lanes
-        stretches: list[tuple[Index, Index, int]] = [(0, rows, tile.rows)]  # Each is a range, and its tiles' height.
-        if isinstance(rows, int) and (left_over := rows % tile.rows):
-            whole = rows - left_over
-            stretches = [(0, whole, tile.rows), (whole, rows, left_over)] if whole else [(0, rows, rows)]
+        stretches = self._stretches(rows, tile.rows)
         with self.loop("panels", 0, self.blocks(columns, width)) as panel:
-            factors = right._replace(start=right.start + panel.index * right.column_step)
+            factors = right.moved(panel.index * right.column_step)
             for first, stop, height in stretches:
                 with self.loop("tiles", first, stop, height) as row:
                     corner = result.start + (row.index * result.row_step + panel.index * width)
@@ -245,13 +268,22 @@ class TileBuilder(Builder):
                     ]
                     lefts = [left.start + row.index * left.row_step + r * left.row_step for r in range(height)]
                     wanted = fetches(panel.index, row.index // tile.rows)
-                    sums = [self.zero] * len(cells)
-                    sums = self.product(sums, lefts, factors, depth, left.column_step, (), wanted, unit, longest)
-                    if adding is not None:
-                        with self.when(adding, sums) as sums:
+                    for cell in cells[:: self.line // self.lanes] if isinstance(adding, Value) else ():
+                        self.prefetch(cell)
+                    sums = self.product([self.zero] * len(cells), lefts, factors, depth, left.column_step, (), wanted)
+                    if adding is not False:
+                        with self.when(self.constant(I1, 1) if adding is True else adding, sums) as sums:
                             sums[:] = [a + self.load(cell, self.lanes) for a, cell in zip(sums, cells, strict=True)]
                     for cell, value in zip(cells, sums, strict=True):
                         self.store(cell, value)
+
+    def _stretches(self, rows: int | Count, height: int) -> list[tuple[Index, Index, int]]:
+        """Return the range of the rows that whole tiles take and any that a lower one does, each with its height."""
+        count, left_over = (rows, rows % height) if isinstance(rows, int) else (rows.value, rows.most % height)
+        if not left_over:
+            return [(0, count, height)]
+        whole = self.blocks(count + (height - left_over), height) * height - height
+        return [(0, whole, height), (whole, count, left_over)][whole == 0 :]
 
 
 def ravel(indices: Sequence[Any], sizes: Sequence[int]) -> Any:

@@ -111,14 +111,16 @@ def cases(draw, algorithm, direction, rank=2):
     elif algorithm == "thin":
         groups, inputs, kernel = 1, draw(st.integers(1, 3)), (*kernel[:-1], kernel[-1] + 1)
         size[-1] += options["dilation"][-1]
-    elif algorithm == "grey_gradient":
-        groups, kernel = 1, (*outer, min(kernel[-2], 3), min(kernel[-1], 4))
-        inputs = draw(st.integers(1, 12 // (kernel[-2] * kernel[-1])))
+    elif algorithm == "direct_gradient":
+        inputs = draw(st.sampled_from([1, 3, inputs]))
+        size[-1] += draw(st.sampled_from([0, 0, 70]))
     elif algorithm == "winograd":
         groups, inputs, outputs = 1, max(inputs, 8), max(outputs, 8)
-        kernel = (*outer, *draw(st.sampled_from([(3, 3), (5, 5)])))
+        stride = draw(st.integers(1, 2))
+        kernel = (*outer, *[draw(st.integers(stride + 1, 5 * stride))] * 2)
+        size = [*size[:-2], *(n + draw(st.integers(0, 12)) for n in size[-2:])]
         size = [max(n, k - sum(pads)) for n, k, pads in zip(size, kernel, options["padding"], strict=True)]
-        options |= {"stride": (1,) * rank, "dilation": (*options["dilation"][:-2], 1, 1)}
+        options |= {"stride": (*(1 for _ in outer), stride, stride), "dilation": (*options["dilation"][:-2], 1, 1)}
     elif draw(st.integers(0, 3)) == 3 and rank == 2:
         kernel, options = (1, 1), {}
     x, w = (draw(st.integers(1, 3)), groups * inputs, *size), (groups * outputs, inputs, *kernel)
@@ -133,7 +135,6 @@ DIRECTIONS = {  # as `with_fused` numbers them
     "narrow": (0, 1, 2, 3),
     "winograd": (0, 1, 2, 3),
     "thin": (1,),
-    "grey_gradient": (2,),
     "gemm_gradient": (2,),
     "direct_gradient": (2,),
     "direct": (0, 1, 3),
@@ -185,9 +186,7 @@ def test_one_kernel_serves_a_signal_of_any_length(w, options):
 
 @pytest.mark.parametrize(("algorithm", "direction"), [(a, n) for a in ALGORITHMS for n in DIRECTIONS[a]])
 def test_a_value_that_is_not_finite_reaches_only_its_own_windows(algorithm, direction):
-    inputs, groups = {"depthwise": (9, 9), "narrow": (6, 3), "thin": (3, 1), "grey_gradient": (1, 1)}.get(
-        algorithm, (9, 1)
-    )
+    inputs, groups = {"depthwise": (9, 9), "narrow": (6, 3), "thin": (3, 1)}.get(algorithm, (9, 1))
     problem = with_fused((2, inputs, 9, 10), (9, inputs // groups, 3, 3), FLOAT32, padding=SAME, groups=groups)
     solver, arrays = solver_for(runnable()[0]), operands(problem := problem[direction])
     arrays[0][0, 0, 0, 0], arrays[0][1, -1, 5, 4] = np.inf, np.nan if direction != 2 else 1
@@ -243,12 +242,13 @@ LARGE = {  # past the sizes at which the algorithms start to cut their work up
     "wide": ((1, 20, 4, 3), (1100, 20, 3, 3), {"padding": SAME, "stride": (2, 1)}),
     "pointwise": ((3, 300, 9, 11), (270, 300, 1, 1), {}),
     "stem": ((2, 3, 60, 70), (24, 3, 7, 7), {"padding": ((3, 3), (3, 2)), "stride": (2, 2)}),
-    "grey": ((3, 1, 9, 40), (70, 1, 3, 3), {"padding": SAME}),
+    "grey": ((3, 1, 5, 300), (70, 1, 3, 3), {"padding": SAME}),
     "mostly padding": ((5, 20, 7, 6), (24, 20, 3, 3), {"padding": ((6, 6), (6, 7)), "dilation": (6, 5)}),
     "thin and mostly padding": ((5, 2, 3, 4), (9, 2, 2, 3), {"padding": ((5, 4), (3, 6)), "stride": (2, 1)}),
     "narrow groups": ((2, 148, 19, 35), (111, 4, 3, 3), {"padding": SAME, "groups": 37, "stride": (1, 2)}),
     "many taps": ((1, 17, 20, 40), (17, 1, 13, 19), {"padding": ((6, 6), (9, 9)), "groups": 17}),
-    "many tiles": ((3, 16, 50, 54), (8, 16, 3, 3), {}),
+    "many tiles, some short": ((3, 16, 47, 52), (8, 16, 3, 3), {}),
+    "many tiles of four phases": ((3, 9, 45, 56), (8, 9, 3, 3), {"padding": ((1, 1), (0, 1)), "stride": (2, 2)}),
 }
 
 
@@ -309,11 +309,12 @@ def test_sets_that_cannot_run_here_compile(isa):
     ("x", "w", "options", "expected"),
     [
         ((32, 64, 56, 56), (64, 64, 3, 3), {}, ["winograd"] * 3),
-        ((32, 64, 56, 56), (64, 64, 3, 3), {"stride": (2, 2)}, ["direct", "direct", "gemm"]),
-        ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": (2, 2)}, ["direct", "col2im", "gemm"]),
+        ((32, 128, 28, 28), (256, 128, 3, 3), {"stride": (2, 2), "padding": SAME}, ["winograd"] * 3),
+        ((32, 256, 14, 14), (512, 256, 3, 3), {"stride": (2, 2), "padding": SAME}, ["direct", "direct", "gemm"]),
+        ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": (2, 2)}, ["direct", "col2im", "direct"]),
         ((32, 96, 56, 56), (96, 1, 3, 3), {"groups": 96}, ["depthwise"] * 3),
         ((2, 32, 48, 48, 48), (32, 32, 3, 3, 3), {}, ["winograd"] * 3),
-        ((2, 1, 48, 48, 48), (32, 1, 3, 3, 3), {}, ["direct", "col2im", "windows"]),
+        ((2, 1, 48, 48, 48), (32, 1, 3, 3, 3), {}, ["direct", "col2im", "direct"]),
         ((2, 32, 24, 24, 24), (32, 1, 7, 7, 7), {"groups": 32}, ["narrow"] * 3),
         ((8, 96, 56, 56), (96, 1, 31, 31), {"groups": 96}, ["narrow"] * 3),
         ((8, 64, 56, 56), (64, 2, 3, 3), {"groups": 32}, ["narrow"] * 3),
@@ -399,10 +400,10 @@ def test_a_large_result_is_right_when_it_goes_past_the_cache(monkeypatch):
             assert_right(solver, problem, [candidate])
 
 
-@pytest.mark.parametrize("algorithm", ["depthwise", "narrow", "grey_gradient", "gemm_gradient", "direct_gradient"])
+@pytest.mark.parametrize("algorithm", ["depthwise", "narrow", "winograd", "gemm_gradient", "direct_gradient"])
 def test_a_cell_that_only_an_output_beyond_the_edge_would_read_reaches_no_filter(algorithm):
     groups = 9 if algorithm in ("depthwise", "narrow") else 1
-    problem = problems((1, groups, 8, 20), (9, 1, 3, 3), FLOAT32, stride=(2, 2), groups=groups)[2]
+    problem = problems((1, 9, 8, 20), (9, 9 // groups, 3, 3), FLOAT32, stride=(2, 2), groups=groups)[2]
     solver, arrays = solver_for(runnable()[0]), operands(problem)
     exact = in_float64(problem, arrays)
     arrays[0][..., -1] = arrays[0][..., -1, :] = np.nan

@@ -15,7 +15,7 @@ from minidl.codegen.heads import GRADIENTS, Addresses, Heads
 from minidl.devices.cpu.builder import F32, F64, I1, I64, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE, Isa
 from minidl.devices.cpu.primitives import from_memory, primitive, stored_as, to_memory
-from minidl.devices.cpu.tiles import Index, Matrix, Tile, TileBuilder
+from minidl.devices.cpu.tiles import Count, Index, Matrix, Tile, TileBuilder
 from minidl.ir.dtypes import BOOL, FLOAT32, DType, widened
 from minidl.support.sizes import round_up
 
@@ -138,10 +138,6 @@ class AttentionBuilder(TileBuilder):
 
     # Memory
 
-    def fill(self, start: Pointer, count: Index, value: float) -> None:
-        with self.loop("fill", 0, count, self.lanes) as at:
-            self.store(start + at.index, self.constant(self.zero.type, value))
-
     def read(self, start: Pointer, column: int, width: int) -> Value:
         """Return the vector at a column of an operand's row, with zeros beyond its width."""
         if column >= width:
@@ -211,18 +207,10 @@ class AttentionBuilder(TileBuilder):
 
     def times(self, left: Matrix, right: Matrix, result: Matrix, sizes: tuple[Index, Index, Index], adds: bool) -> None:
         """Store or add `left @ right`. `sizes` are (rows, depth, columns), and the result is written in whole tiles."""
-        (rows, depth, columns), tile = sizes, self.sizes.tile
-        with self.loop("panels", 0, columns, self.sizes.panel) as panel, self.loop("tiles", 0, rows, tile.rows) as row:
-            corner = result.start + row.index * result.row_step + panel.index
-            cells = [
-                corner + (r * result.row_step + n * self.lanes) for r in range(tile.rows) for n in range(tile.vectors)
-            ]
-            start = left.start + row.index * left.row_step
-            lefts = [start + r * left.row_step for r in range(tile.rows)]
-            factors = right._replace(start=right.start + panel.index)
-            sums = self.product([self.zero] * len(cells), lefts, factors, depth, left.column_step)
-            for cell, value in zip(cells, sums, strict=True):
-                self.store(cell, value + self.load(cell, self.lanes) if adds else value)
+        rows, depth = (n if isinstance(n, int) else Count(n) for n in sizes[:2])
+        rows = round_up(rows, self.sizes.tile.rows) if isinstance(rows, int) else rows
+        panels = right._replace(column_step=self.sizes.panel)
+        self.multiply(self.sizes.tile, (rows, depth, sizes[2]), left, panels, result, adds)
 
     def whole(self, count: Value, multiple: int) -> Value:
         return (count + (multiple - 1)) // multiple * multiple

@@ -3,8 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from minidl.devices.cpu.builder import I64, Type, Value
@@ -21,7 +20,7 @@ class ConvBuilder(TileBuilder):
     """A TileBuilder for one convolution.
 
     Every kernel takes the same arguments: x, w, y, the workspace, the launch's two words, the epilogue's, and sizes.
-    The first word is the address of the packed filter, and `report_unless_finite` sets the second.
+    The first word is the address of the packed filter, and Winograd's kernels set the second if a result is not finite.
     """
 
     def __init__(self, isa: Isa, conv: Conv, may_bypass_cache: bool = True) -> None:
@@ -57,19 +56,6 @@ class ConvBuilder(TileBuilder):
         size = self.size_of(side, sample.type)
         return ravel([sample, *at], size), functools.reduce(Value.__and__, map(self.inside, at, size))
 
-    @contextmanager
-    def each_filter_plane(self) -> Iterator[Index]:
-        """Loop over the numbers of the filter's planes. One plane takes no loop."""
-        if self.conv.planes == 1:
-            yield 0
-            return
-        with self.loop("planes", 0, self.conv.planes) as plane:
-            yield plane.index
-
-    def task_and_filter_plane(self) -> Sequence[Any]:
-        """Return the task's number among those of its plane, and that plane, where each plane has its own tasks."""
-        return self.unravel(self.task, self.conv.planes) if self.conv.planes > 1 else (self.task, 0)
-
     def source_plane(self, target_plane: Sequence[Value], filter_plane: Index) -> list[Value]:
         """Return the outer indices of the source that one plane of the filter connects with a plane of the target.
 
@@ -99,9 +85,3 @@ class ConvBuilder(TileBuilder):
         """Whether the whole target is known to be stored past the cache, so that prefetching it would be a waste."""
         is_in_lines = self.isa.vector_bytes == LINE and self.conv.target.channels * self.conv.groups % self.line == 0
         return self.is_large is True and is_in_lines
-
-    def report_unless_finite(self, total: Value) -> None:
-        """Tell the launch if a sum of results, lane by lane, is infinite or NaN."""
-        total = self.total(total)
-        with self.when(~(total - total).equals(0)):
-            self.store(self.pointer(4, I64) + 1, self.constant(I64, 1))

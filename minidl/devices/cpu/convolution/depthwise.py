@@ -119,7 +119,7 @@ class _Depthwise(ConvBuilder):
         with (
             self.loop("strips", *splits.partition(split, count, self.batch * math.prod(strips))) as strip,
             self.loop("tiles", 0, self.blocks(self.size_of(conv.target)[-1], self.tile[1])) as across,
-            self.each_filter_plane() as filter_plane,
+            self.each(conv.planes) as filter_plane,
         ):
             sample, *plane, down = self.unravel(strip.index, *strips)
             self._compute_tile(sample, plane, (down, across.index), filter_plane)

@@ -15,7 +15,7 @@ from minidl.devices.cpu.convolution import splits, windows
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.tiles import Count, Fetch, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.
@@ -103,8 +103,7 @@ class _Gemm(ConvBuilder):
         self.x_channel = self.group * x.channels + self.first_column
         self.columns = block_spans * self.minimum(length - self.first_column, blocking.piece)
 
-        with self.loop("clear", 0, sum(room[:2]), self.lanes) as at:  # Stale bytes might be denormals, which are slow.
-            self.store(self.gradients + at.index, self.zero)
+        self.fill(self.gradients, sum(room[:2]))  # Stale bytes might be denormals, which are slow.
         first_chunk, end_chunk = splits.partition(split, count, self.blocks(self.pixels, self.chunk_pixels))
         with self.loop("chunks", first_chunk, end_chunk) as chunk:
             self._add_chunk(chunk.index, first_chunk)
@@ -131,11 +130,10 @@ class _Gemm(ConvBuilder):
 
         left = Matrix(self.either(copies_dy, self.gradients, dy), 1, self.gradient_pitch)
         right = Matrix(self.either(copies_x, self.windows, x), self.window_pitch, self.width)
-        sizes, total = (blocking.outputs, self.chunk_pixels, self.columns), Matrix(self.sums, self.sum_pitch)
+        depth = Count(self.chunk_pixels, blocking.pixels, PIXEL_UNIT)
+        sizes, total = (blocking.outputs, depth, self.columns), Matrix(self.sums, self.sum_pitch)
         next_chunk = partial(self._fetch_next_chunk, end)
-        self.multiply(
-            blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk, PIXEL_UNIT, blocking.pixels
-        )
+        self.multiply(blocking.tile, sizes, left, right, total, chunk > first_chunk, next_chunk)
 
     def _fetch_next_chunk(self, end: Value, panel: Value, row: Value) -> list[Fetch]:
         """Return one register tile's part of the next chunk: some pixels' gradients, and their windows' last spans."""

@@ -123,7 +123,7 @@ class NarrowBuilder(ConvBuilder):
     def copy_window(self, block: Block, vector: Value, window: Pointer) -> None:
         conv, size = self.conv, (self.height, self.width)
         top, left = (at * conv.source_step[n] + reach(conv, n).start for n, at in ((-2, block.top), (-1, block.left)))
-        with self.each_filter_plane() as plane:
+        with self.each(conv.planes) as plane:
             corner = [block.sample, *self.source_plane(block.plane, plane), top, left]
             to = window + plane * (self.sheets * math.prod(size) * self.lanes)
             self.copy(conv.source, self.read, corner, size, vector, to)
