@@ -60,11 +60,11 @@ class _Gradient(WinogradBuilder):
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv, blocking.side)
         (count, self.tiles), layouts, (*_, inputs, outputs) = self.counts, blocking.layouts(conv), blocking
-        self.blocking, self.slots = blocking, sum(slot for _, slot in layouts)
+        self.blocking, self.slots = blocking, [slot for _, slot in layouts]
         blocks = ceil_div(conv.y.channels, outputs), ceil_div(conv.x.channels, inputs), conv.planes
         split, output_block, input_block, plane = self.unravel(self.task, *blocks)
         self.first_output, self.first_input = output_block * outputs, input_block * inputs
-        (result, start), self.scratch = splits.buffers(self, split, count, self.cells * self.slots), []
+        (result, start), self.scratch = splits.buffers(self, split, count, self.cells * sum(self.slots)), []
         for pitch, slot in layouts:
             self.scratch.append(Matrix(start, pitch, slot))
             start += self.cells * slot
@@ -98,8 +98,8 @@ class _Gradient(WinogradBuilder):
         rows, panels = ceil_div(outputs, tile.rows), len(self.tiling.phases) * inputs // (tile.vectors * self.lanes)
         own = (cell * panels + panel) * rows + row, self.cells * panels * rows
         fetches = [self.share_of_pixels(side, (chunk + 1) * self.tiles, room, *own) for side in (True, False)]
-        for start, _, slot in self.scratch if self.spills(self.slots) else ():
-            fetches.append(Fetch.share(start + (cell + 1) * slot, slot, panel * rows + row, panels * rows))
+        for each, slot in zip(self.scratch, self.slots, strict=True) if self.spills(sum(self.slots)) else ():
+            fetches.append(Fetch.share(each.start + (cell + 1) * slot, slot, panel * rows + row, panels * rows))
         return fetches
 
     def _store_block(self, result: Pointer) -> None:
