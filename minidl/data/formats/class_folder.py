@@ -157,6 +157,11 @@ def _level_of_classes(files: Sequence[_File], reading: Reading, origin: str) -> 
             f"the labels of {origin} are its folders' names, so it has no label {reading.label!r}. Leave that out, or "
             f"give the level of the folders: {'; '.join(map(choice, range(len(levels))))}."
         )
+    if len(levels[0]) > 1 and levels[0] <= {*TRAINING, *HELD_OUT}:
+        raise FileError(
+            f"the folders in {origin} seem to be parts of the data, whose images have no labels. Give each a subfolder "
+            f"for each class, or a table such as train.csv. If they are the classes, give {choice(0)}."
+        )
     first = next((level for level, names in enumerate(levels) if len(names) > 1), 0)  # As in train/train/ants.
     if doubtful := [level for level in range(first + 1, len(levels)) if _recurs(chains, level)]:
         raise FileError(

@@ -10,6 +10,7 @@ import numpy as np
 
 from minidl.data import targets
 from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, features
+from minidl.data.image_files import is_image
 from minidl.data.table import files, image_names
 from minidl.data.table.cells import Cells
 from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels
@@ -117,6 +118,8 @@ def _image_role(path: Path, reader: Reader, reading: Reading, fixed: dict[int, s
     free = (n for n, name in enumerate(sheet.names) if n not in fixed and name.strip())
     start = {sheet.names[n]: sheet.columns[n].take(reader.rows[:SURVEYED]).to_pylist() for n in free}
     name = image_names.image_column(path, {name: list(map(str.strip, cells)) for name, cells in start.items()})
+    if name is not None and is_image(name.strip()) and reading.version > 1:
+        raise FileError(f"{sheet.origin} starts with the image {name!r:.80}. Add a header, such as file,label.")
     return {} if name is None else {sheet.position(name): "image"}
 
 

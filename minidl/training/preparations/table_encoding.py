@@ -72,7 +72,7 @@ def fitted_number(name: str, role: str, values: Array, ramps: int) -> Feature:
     present = values[~np.isnan(values)]
     if not len(present):
         return Feature(name, role, 1.0)
-    scales = [_scale(present, 0, ramps)]
+    scales = [_scale(present, 0.0, ramps)]
     for period in PERIODS if role == "date" else ():
         if np.ptp(present) > period and np.ptp(phases := _phases(present, np.float32(period))) > 0:
             scales.append(_scale(phases, period, min(ramps, 12)))

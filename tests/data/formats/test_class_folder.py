@@ -103,3 +103,10 @@ def test_a_folder_that_is_no_data_set_is_told_what_it_lacks(tmp_path, name, advi
     (tmp_path / name).touch()
     with pytest.raises(FileError, match=advice):
         md.data.load(tmp_path)
+
+
+def test_parts_whose_images_have_no_labels_are_not_learnt_as_classes(tmp_path):
+    write_pictures(tmp_path, names=["Train", "test", "val"], count=9)
+    with pytest.raises(FileError, match=r"seem to be parts.*--label 1"):
+        read(tmp_path)
+    assert read(tmp_path, label="1").training.class_names == ("Train", "test", "val")

@@ -239,3 +239,8 @@ def test_a_run_of_the_first_release_finds_the_rows_and_classes_that_it_had(tmp_p
 def test_no_library_for_tables_is_loaded_until_one_is_read():
     code = "import sys, minidl.training; print({'pyarrow', 'python_calamine', 'xlsxwriter'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_table_of_images_with_no_header_does_not_lose_its_first_row(tmp_path):
+    with pytest.raises(FileError, match=r"starts with the image 'a\.png'\. Add a header"):
+        read(tmp_path, "a.png,cat\nb.png,dog\nc.png,cat\n")
