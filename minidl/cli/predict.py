@@ -1,42 +1,61 @@
 """Make predictions for images, or for the rows of a table, with a trained model."""
 
 import argparse
+import itertools
 import json
 import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.cli import options
-from minidl.data import table
+from minidl.data import image_files, table
+from minidl.data.dataset import Samples
+from minidl.data.formats import archives
 from minidl.data.images import masks
+from minidl.ir.dtypes import Array
 from minidl.support.errors import ArgumentError, FileError
 from minidl.support.text import headed, printable
-from minidl.training import predicting
 from minidl.training.classifier import Classifier, open_run
-from minidl.training.predicting import Answer
 from minidl.training.preparations import Images
 from minidl.training.tasks import Task
-from minidl.training.unlabelled import holds_rows
+from minidl.training.unlabelled import holds_rows, unlabelled
+
+
+class Answer(NamedTuple):
+    """What one sample gets."""
+
+    file: str
+    row: int | None  # This counts from 1 among the samples of a table or an NPZ file.
+    prediction: Array | None
+    remark: str  # This says why there is no prediction, or why it may not be trusted.
+    samples: Samples | None = None  # These are all the samples of the row's file.
+
+    @property
+    def name(self) -> str:
+        file = archives.as_named(self.file)
+        if self.row is None or self.samples is None:
+            return file
+        return f"{file}, {self.samples.name(self.row - 1) if self.samples.records else f'row {self.row}'}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     options.add_run(add)
     options.add_device(add)
-    add("files", nargs="+", metavar="FILE", help="images, folders or zip files of them, tables or NPZ files")
+    add("files", nargs="+", metavar="FILE", help="images, folders or zip files of them, tables, or NPY or NPZ files")
     add("--out", type=Path, metavar="PATH", help="a table to write the predictions to, or a folder for masks")
     add("--json", action="store_true", help="print a JSON object for each sample")
 
 
 def run(given: argparse.Namespace) -> None:
     classifier = open_run(given.folder, given.model, device=given.device)
-    files = predicting.files_at(given.files)
-    answers = predicting.answers(classifier, files)
+    files = _files_at(given.files)
+    answers = _answers(classifier, files)
     if classifier.task == "segmentation":
         answers = _as_masks(answers, classifier, _mask_paths(files, given.out) if given.out else {})
     elif given.out:
@@ -54,7 +73,8 @@ def run(given: argparse.Namespace) -> None:
         elif answer.remark:
             remarked.append(answer._replace(prediction=None))
     if given.out and not given.json:
-        print(headed([("saved", f"{given.out}, with {count - len(failed):,} predictions")]))
+        made = count - len(failed)
+        print(headed([("saved", f"{given.out}, with {made:,} prediction{'s' * (made != 1)}")]))
     if remarked:
         warnings.warn(
             f"{len(remarked):,} of {count:,} predictions may not be reliable. {_first(remarked)}", stacklevel=1
@@ -63,12 +83,45 @@ def run(given: argparse.Namespace) -> None:
         raise FileError(f"{len(failed):,} of {count:,} samples got no prediction. {_first(failed)}")
 
 
+def _files_at(paths: Sequence[str]) -> list[str]:
+    """Return the paths, with each folder or zip file replaced by the images below it."""
+    files = []
+    for path in paths:
+        zipped = path.lower().endswith(".zip") and os.path.isfile(path)
+        if not (zipped or os.path.isdir(path)):
+            files.append(path)
+            continue
+        found = list(image_files.files_in(archives.unpacked(Path(path)) if zipped else path))
+        if not (images := list(filter(image_files.is_image, found))):
+            raise FileError(f"{path} holds no images. Give image files, or a folder of them.")
+        others = image_files.kinds_of(itertools.filterfalse(image_files.is_image, found))
+        image_files.warn_of_passed_over(Path(path), others)
+        files += images
+    return files
+
+
+def _answers(classifier: Classifier, files: Sequence[str]) -> Iterator[Answer]:
+    """Yield an answer for each image, and for each row of any other file, in their order."""
+    for have_rows, group in itertools.groupby(files, holds_rows):
+        paths = list(group)
+        if have_rows:
+            for path in paths:
+                samples = unlabelled(path, classifier._description)
+                for row, (prediction, remark) in enumerate(classifier._predictor.each(samples), 1):
+                    yield Answer(path, row, prediction, remark, samples)
+        else:
+            outcomes = classifier._predictor.each(unlabelled(paths, classifier._description))
+            yield from (Answer(path, None, *outcome) for path, outcome in zip(paths, outcomes, strict=True))
+
+
 def _first(answers: Sequence[Answer]) -> str:
     return f"The first is {answers[0].name}: {answers[0].remark.removesuffix('.')}."
 
 
 def _line(answer: Answer, task: Task, as_json: bool) -> str:
-    place: dict[str, Any] = {"file": answer.file} | ({} if answer.row is None else {"row": answer.row})
+    place: dict[str, Any] = {"file": archives.as_named(answer.file)} | (
+        {} if answer.row is None else {"row": answer.row}
+    )
     if answer.prediction is None:
         record, words = {"error": answer.remark}, f"no prediction: {answer.remark}"
     else:
@@ -83,7 +136,7 @@ def _written(answers: list[Answer], task: Task, out: Path) -> Iterator[Answer]:
     source = answers[0].samples.records if answers[0].samples else None
     added: dict[str, Sequence[Any]] = {}
     if source is None:
-        added["file"] = [answer.file for answer in answers]
+        added["file"] = [archives.as_named(answer.file) for answer in answers]
         if any(answer.row for answer in answers):
             added["row"] = [answer.row for answer in answers]
     if predictions := [answer.prediction for answer in answers if answer.prediction is not None]:

@@ -35,7 +35,7 @@ RESIDENT_BYTES = 2**30
 # Samples travel in blocks of whole batches, so that small batches share the cost of a transfer.
 BLOCK_BYTES, BLOCK_BATCHES = 2**23, 16
 BLOCKS_AHEAD = 4
-GATHERED_BYTES = 2**26  # a block's size where it is gathered on the device
+GATHERED_BYTES = 2**26  # A block has this size where it is gathered on the device.
 BYTES_FOR_A_THREAD = 2**21  # Copying less than this from memory is not worth waking another thread.
 
 
@@ -107,7 +107,7 @@ class Loader:
         self._resident: Block | None = None
         self._upcoming: dict[int, _Arranged] = {}
         self._loops = itertools.count(1)
-        self._seconds_waited = 0.0  # for samples that had not been read yet
+        self._seconds_waited = 0.0  # So long was spent waiting for samples to be read.
         if any(isinstance(array, Lazy) and array.get is None for array in arrays):
             weakref.finalize(self, decoders.release)
 
@@ -145,7 +145,7 @@ class Loader:
         if self._seed is None:
             self._upcoming = {number: arranged}
         else:
-            self._upcoming = {number + 1: self._arranged(number + 1)}  # while the device still has steps to run
+            self._upcoming = {number + 1: self._arranged(number + 1)}  # The device is still busy meanwhile.
 
     def _arranged(self, epoch: int) -> _Arranged:
         generator = np.random.default_rng(np.random.SeedSequence(self._seed or 0, spawn_key=[epoch, 1]))
@@ -239,7 +239,7 @@ class Loader:
             arriving = next(sent, None)
             while arriving is not None:
                 device.await_sent()
-                fill(1)  # the stage that has just been emptied
+                fill(1)  # This refills the stage that has just been emptied.
                 arrived, arriving = arriving, next(sent, None)
                 yield arrived
         finally:

@@ -125,9 +125,9 @@ class DataParallel(Optimizer):
         if place().launched:
             variables = optimizer._variables
             layout = np.array(zlib.crc32(repr([(v.shape, v.dtype) for v in variables]).encode()))
-            if (world.from_each(layout) != layout).any():
+            if (world.all_gather(layout) != layout).any():
                 raise StateError("the ranks' optimisers have different Variables. Make the same model on every rank.")
-            world.equalise(variables)
+            world.broadcast_variables(variables)
             connected(variables[0].device)
 
     def __getattr__(self, name: str) -> Any:
@@ -156,7 +156,7 @@ class DataParallel(Optimizer):
         """The wrapped optimiser's. Every rank must call it, and gets the new weights that rank 0 has."""
         self.optimizer.add_param_group(group)
         if place().launched:
-            world.equalise(self.optimizer._groups[-1].variables)
+            world.broadcast_variables(self.optimizer._groups[-1].variables)
 
     def state_of(self, variable: Variable) -> dict[str, Variable]:
         return self.optimizer.state_of(variable)

@@ -83,7 +83,7 @@ class Nccl(_Bucketed):
             importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nccl")
             self.nccl = importlib.import_module("cupy.cuda.nccl")
             gpu.activate()
-            name = world.from_first(np.frombuffer(self.nccl.get_unique_id(), UINT8)).tobytes()
+            name = world.broadcast(np.frombuffer(self.nccl.get_unique_id(), UINT8)).tobytes()
             self.communicator = self.nccl.NcclCommunicator(place().size, name, place().rank)
         except (ImportError, OSError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0]
@@ -114,7 +114,7 @@ def install(op: type[Op], device: Device) -> None:
     if not isinstance(device, SolverDevice):
         raise DeviceError(f"{device} cannot sum over ranks, as it takes no solvers. Derive it from SolverDevice.")
     uuid = device.runtime.uuid if isinstance(device, GpuDevice) else bytes(16)
-    gpus = [row.tobytes() for row in world.from_each(np.frombuffer(uuid, UINT8))]
+    gpus = [row.tobytes() for row in world.all_gather(np.frombuffer(uuid, UINT8))]
     direct = len(set(gpus)) == len(gpus) and bytes(16) not in gpus
     if not direct and any(map(any, gpus)) and place().rank == 0:
         warnings.warn("not every rank has a GPU of its own, so sums go through MPI, which is slower.", stacklevel=1)

@@ -85,7 +85,7 @@ def _pieces(array: Array) -> list[Array]:
     return [flat[start : start + step] for start in range(0, flat.size, step)]
 
 
-def from_first(array: Array) -> Array:
+def broadcast(array: Array) -> Array:
     """Return rank 0's values of an array that has the same size on every rank."""
     array = np.array(array, order="C")
     for piece in _pieces(array) if place().launched else ():
@@ -93,18 +93,18 @@ def from_first(array: Array) -> Array:
     return array
 
 
-def equalise(variables: Iterable[Variable]) -> None:
+def broadcast_variables(variables: Iterable[Variable]) -> None:
     """Give the Variables rank 0's values."""
     for variable in variables if place().size > 1 else ():
-        variable.assign(from_first(variable.numpy()))
+        variable.assign(broadcast(variable.numpy()))
 
 
-def text_from_first(text: str) -> str:
+def broadcast_text(text: str) -> str:
     own = np.frombuffer(os.fsencode(text), UINT8)
-    return os.fsdecode(from_first(np.resize(own, int(from_first(np.array(own.size))))).tobytes())
+    return os.fsdecode(broadcast(np.resize(own, int(broadcast(np.array(own.size))))).tobytes())
 
 
-def from_each(array: Array) -> Array:
+def all_gather(array: Array) -> Array:
     """Return every rank's values, stacked."""
     stacked = np.repeat(array[None], place().size, 0)
     if place().launched:

@@ -33,8 +33,8 @@ def listed(names: Sequence[str]) -> str:
 
 
 def tidied(text: str) -> str:
-    """Return a text with its accents composed, single spaces, and none of the characters that cannot be seen."""
-    visible = "".join(c for c in text if c.isspace() or unicodedata.category(c) not in ("Cf", "Cc"))
+    """Return a text with its accents composed, single spaces, and no invisible marks, such as a zero-width space."""
+    visible = "".join(character for character in text if unicodedata.category(character) != "Cf")
     return unicodedata.normalize("NFC", " ".join(visible.split()))
 
 

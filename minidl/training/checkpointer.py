@@ -97,7 +97,7 @@ class Checkpointer:
     def after_step(self) -> None:
         """Save if that is due, and stop the run if a signal has come."""
         # All ranks stop after the same step.
-        number = self._signal if self._alone else int(world.from_each(np.array(self._signal)).max())
+        number = self._signal if self._alone else int(world.all_gather(np.array(self._signal)).max())
         if self._leads and (number or time.monotonic() - self._saved_at >= self.save_every):
             self._save_around_readers(final=bool(number))
         if number:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,23 +17,21 @@ from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.tensor import Tensor
 from minidl.data import targets
-from minidl.data.dataset import Samples
 from minidl.data.loader import Loader
-from minidl.ir.dtypes import FLOAT32, INT64, Array
+from minidl.ir.dtypes import FLOAT32, Array
 from minidl.layers import Layer
 from minidl.support.errors import ArgumentError, FileError, ShapeError
 from minidl.training import held_out, networks, run_folder, saving
 from minidl.training.description import Description
 from minidl.training.evaluation import Evaluation
+from minidl.training.predicting import OVERFLOW, Predictor, are_finite, loader_for
 from minidl.training.tasks import Custom, Loss
 from minidl.training.unlabelled import unlabelled
 
-BATCH_SIZE = 64
-ROWS_IN_A_BATCH = 1024  # The rows of a table are so small that they go in larger batches.
-OVERFLOW = "the model overflows on it. Check that its values are on the scale of the training data"
-
 
 class _Exported(Layer):
+    """A network whose outputs go through `finish`."""
+
     def __init__(self, network: Layer, finish: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.network, self.finish = network, finish
@@ -53,39 +49,21 @@ class Classifier:
         self._description, self._device, self._own_loss = description, device, loss
         self._task, self._preparation = description.task, description.preparation
         self._network = self._preparation.network(model).to_device(device)
-        self._predicted = compile(lambda inputs: self._task.predictions(self._network(inputs)))
+        self._predictor = Predictor(self._network, description, device)
         self._summarised = compile(self._summaries_of)
 
     def predict(self, inputs: Any) -> Array:
-        """The predictions for an array of samples, some images, a table or an NPZ file.
+        """The predictions for an array of samples, some images, a table, or an NPY or NPZ file.
 
         They are probabilities (samples, classes), or (samples, classes, height, width) for segmentation. For a
         regression they are the quantities. An image is a path or one of Pillow's. An array is of the kind that was
         trained on: uint8 for image files. A row that can get no prediction, as one with an infinity or an unknown
         token, gets NaN and a warning. It is an error if no row gets one.
         """
-        samples = unlabelled(inputs, self._description)
-        usable, faults = self._usable(samples)
-        refused: dict[int, str] = {}
-        found = np.concatenate(list(self._predictions(usable, refused))) if len(usable) else np.empty(0)
-        rows = np.delete(np.arange(len(samples)), list(faults))
-        faults |= {int(rows[n]): refused.get(n, OVERFLOW) for n in np.flatnonzero(~are_finite(found)).tolist()}
-        if len(faults) == len(samples):
-            raise ArgumentError(f"{samples.name(0)} gets no prediction, as {faults[0]}.")
-        if remarks := [(row, text) for row, text in enumerate(self._preparation.remarks(usable)) if text]:
-            row, text = remarks[0]
-            some = f"{len(remarks):,} of {len(samples):,} predictions"
-            warnings.warn(f"{some} may not be reliable. In {usable.name(row)}: {text}.", stacklevel=2)
-        if not faults:
-            return found
-        some, first = f"{len(faults):,} of {len(samples):,} samples", min(faults)
-        warnings.warn(f"{some} get NaN for a prediction. In {samples.name(first)}: {faults[first]}.", stacklevel=2)
-        predictions = np.empty((len(samples), *found.shape[1:]), found.dtype)
-        predictions[rows], predictions[list(faults)] = found, np.nan
-        return predictions
+        return self._predictor.stacked(unlabelled(inputs, self._description))
 
     def evaluate(self, data: Any = None, *, label: str | None = None, skip_damaged: bool = False) -> Evaluation:
-        """On the part of `data` that it sets apart, or that training held out of it. Of other data, on the whole.
+        """The scores on the part of `data` that it sets apart or that training held out, or else on all of it.
 
         Samples that were trained on are left out, and counted. By default it reads the run's own data again, which
         must not have changed.
@@ -93,9 +71,12 @@ class Classifier:
         if isinstance(self._task, Custom) and self._own_loss is None:
             raise ArgumentError("this run is scored by a loss of your own. In Python, give that to open_run as loss=.")
         chosen = held_out.samples_of(data, self._description, self.run, label, skip_damaged)
-        samples = self._conformed(chosen.samples, chosen.origin)
-        summaries = self._summaries(self._loader(samples), self._summarised)
-        _require_finite(summaries, samples, f" of {chosen.origin}")
+        samples = targets.relabelled(
+            self._preparation.conformed(chosen.samples), self.task, self.classes, chosen.origin
+        )
+        summaries = self._summaries(loader_for(samples, self._device), self._summarised)
+        if not (finite := are_finite(summaries)).all():
+            raise ArgumentError(f"{samples.name(int(finite.argmin()))} of {chosen.origin} has no score, as {OVERFLOW}.")
         doubts = list(chosen.doubts)
         if remarks := list(filter(None, self._preparation.remarks(chosen.samples))):
             doubts.append(f"{len(remarks):,} of the samples are unlike the training data. In the first, {remarks[0]}.")
@@ -125,6 +106,7 @@ class Classifier:
             raise ShapeError(f"{self._preparation.describe()} do not fit the network. {error}") from None
 
     def _require_fit(self) -> None:
+        """Raise unless the model gives what the task needs."""
         if not self._task.fits(output := self._output_shape(), self._preparation.shape):
             raise ShapeError(
                 f"the data has {self._task.describe()}, but for {self._preparation.describe()} the model gives shape "
@@ -146,12 +128,6 @@ class Classifier:
             return self._loss(outputs, labels).astype(FLOAT32) * np.ones((len(labels), 1), FLOAT32)
         return self._task.summaries(outputs, labels)
 
-    def _conformed(self, samples: Samples, origin: str) -> Samples:
-        return self._preparation.conformed(targets.relabelled(samples, self._task.name, self.classes, origin))
-
-    def _loader(self, samples: Samples) -> Loader:
-        return Loader(samples, ROWS_IN_A_BATCH if len(samples.inputs.shape) == 2 else BATCH_SIZE, device=self._device)
-
     def _summaries(self, loader: Loader, summarised: Compiled, between: Callable[[], None] = lambda: None) -> Array:
         """Return the task's summary of each sample, by a compiled `_summaries_of`. Nothing is read until the end."""
         self._network.eval()
@@ -161,57 +137,6 @@ class Classifier:
                 results.append(summarised(inputs, labels))
                 between()
         return np.concatenate([result.numpy() for result in results])
-
-    def _usable(self, samples: Samples) -> tuple[Samples, dict[int, str]]:
-        """Return the samples that can be predicted, and by its position why each other cannot."""
-        faults = self._preparation.faults(samples)
-        return samples.take(np.delete(np.arange(len(samples)), list(faults))) if faults else samples, faults
-
-    def _predictions(self, samples: Samples, refused: dict[int, str] | None = None) -> Iterator[Array]:
-        """Yield the predictions batch by batch.
-
-        With `refused`, a row of tokens that the model cannot look up gets NaN, and the reason is entered by position.
-        """
-        samples = self._preparation.conformed(replace(samples, labels=np.zeros(len(samples), int), task="custom"))
-        self._network.eval()
-        with closing(self._loader(samples).epoch(1)) as batches:
-            done = 0
-            for inputs, _ in batches:
-                try:
-                    found = self._predicted(inputs).numpy()
-                except ArgumentError:
-                    if refused is None or inputs.dtype != INT64:
-                        raise
-                    found, reasons = self._predicted_despite_refusals(inputs.numpy())
-                    refused |= {done + row: reason for row, reason in reasons.items()}
-                done += len(found)
-                yield found
-
-    def _predicted_despite_refusals(self, tokens: Array) -> tuple[Array, dict[int, str]]:
-        """Return a batch's predictions, with NaN for each row that the model refuses alone, and those rows' reasons."""
-        reasons = {}
-        for row in range(len(tokens)):
-            try:
-                self._predicted(tokens[row : row + 1]).numpy()
-            except ArgumentError as error:
-                reasons[row] = str(error).removesuffix(".")
-        tokens[list(reasons)] = 0
-        found = self._predicted(tokens).numpy()
-        found[list(reasons)] = np.nan
-        return found, reasons
-
-
-def are_finite(results: Array) -> Array:
-    """Return for each sample whether all its results are finite."""
-    return np.asarray(np.isfinite(results).all(tuple(range(1, results.ndim))))
-
-
-def _require_finite(results: Array, samples: Samples, place: str) -> None:
-    if (undefined := ~are_finite(results)).any():
-        raise ArgumentError(
-            f"the model overflows on {samples.name(int(undefined.argmax()))}{place}. "
-            "Check that its values are on the scale of the training data."
-        )
 
 
 def open_run(

@@ -177,7 +177,7 @@ def _finished(trainer: Trainer, folder: Path) -> Evaluation:
         trainer.arena.make_way()  # Restoring takes a second copy of the weights.
         saving.restore(classifier.model, content, path)
         doubts = (CHOSEN_ON_HELD_OUT,) * run_folder.description_in(content.header, path).chosen_on_held_out
-    world.equalise(classifier.model.eval().variables())
+    world.broadcast_variables(classifier.model.eval().variables())
     summaries = trainer.final_summaries()
     trainer.require_finite(float(summaries.sum(dtype=float)), "a held-out prediction")
     return Evaluation(HELD_OUT, 0, classifier._task, trainer.held_out, summaries, doubts)

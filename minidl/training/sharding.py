@@ -15,16 +15,16 @@ from minidl.support.sizes import ceil_div
 from minidl.training import run_folder
 from minidl.training.classifier import Classifier
 
-FEWEST_FOR_STATISTICS = 16  # samples in a usual share
+FEWEST_FOR_STATISTICS = 16  # Batch norm is synchronised where a usual share has fewer samples.
 
 
 @contextmanager
 def claimed(path: Path | None, resume: bool) -> Iterator[tuple[Path, bool]]:
-    """The folder that rank 0 has claimed, and whether a run has begun in it."""
+    """Yield the folder that rank 0 has claimed, and whether a run has begun in it."""
     with ExitStack() as stack:
         folder = stack.enter_context(run_folder.claimed(path, resume)) if world.leads() else Path()
-        begun = world.from_first(np.array(run_folder.holds_run(folder)))
-        yield Path(world.text_from_first(str(folder))), bool(begun)
+        begun = world.broadcast(np.array(run_folder.holds_run(folder)))
+        yield Path(world.broadcast_text(str(folder))), bool(begun)
 
 
 class SharesLoader(Loader):
@@ -51,10 +51,10 @@ def evaluator(
     def summarise(between: Callable[[], None]) -> Array:
         if loader is not None and size() == 1:
             return classifier._summaries(loader, summarised, between)
-        world.equalise(variable for variable in classifier.model.variables() if not variable.trainable)
+        world.broadcast_variables(variable for variable in classifier.model.variables() if not variable.trainable)
         # The ranks' numbers of batches differ, so they do nothing together between batches.
         found = np.zeros((0, 0)) if loader is None else classifier._summaries(loader, summarised)
-        summaries = np.zeros((len(samples), int(world.from_each(np.array(found.shape[1])).max())), FLOAT32)
+        summaries = np.zeros((len(samples), int(world.all_gather(np.array(found.shape[1])).max())), FLOAT32)
         summaries[rows, : found.shape[1]] = found
         world.add_up(summaries)
         return summaries

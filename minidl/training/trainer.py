@@ -57,17 +57,17 @@ class Trainer:
         self.step = Compiled(self._train_on, self.arena)
         self._summarised = Compiled(classifier._summaries_of, self.arena)
         self._summarise = sharding.evaluator(classifier, self._summarised, self._watched, recipe.batch_size, workers)
-        self.latest_summaries: Array | None = None  # Of the held-out samples, if this process has watched them.
+        self.latest_summaries: Array | None = None  # These are of the held-out samples, if those are watched.
         if sharding.too_small_for_batch_norm(self.batch_sizes) if synchronised is None else synchronised:
             synchronise_batch_norm(classifier.model)
         self.optimizer = DataParallel(preparation.optimizer(classifier.model, recipe, len(self.loader)))
         # This sum stays on the device, so that the host can run ahead of it.
         self._loss = Variable(np.float64(0), trainable=False, device=device)
-        self.recent_loss: float | None = None  # The epoch's mean when it was last read.
+        self.recent_loss: float | None = None  # This is the epoch's mean when it was last read.
         self._compiled_for, self._clock = set[int](), time.perf_counter()
 
     def _train_on(self, inputs: Tensor, labels: Tensor, draws: Tensor, count: int) -> None:
-        """`count` is the size of the batch, of which this rank has a share."""
+        """Take a step on this rank's share of a batch of `count` samples."""
         classifier = self.classifier
         with Tape() as tape:
             loss = classifier._preparation.training_loss(
@@ -131,6 +131,7 @@ class Trainer:
 
     @contextmanager
     def spending(self, activity: str, of_epoch: bool = True) -> Iterator[None]:
+        """Count the time inside the block as spent on `activity`."""
         self.catch_up()
         yield
         self._count(activity, of_epoch)

@@ -18,7 +18,8 @@ from minidl.training.description import Description
 
 
 def holds_rows(path: str | os.PathLike[str]) -> bool:
-    return table.is_table(path) or Path(path).suffix.lower() == ".npz"
+    """Return whether a file's name is that of many samples, and not of one image."""
+    return table.is_table(path) or Path(path).suffix.lower() in (".npy", ".npz")
 
 
 def unlabelled(given: Any, description: Description) -> Samples:
@@ -32,18 +33,26 @@ def unlabelled(given: Any, description: Description) -> Samples:
 
 
 def _in_file(path: Path, description: Description) -> Samples:
+    """Return the samples in a table, an NPY file or an NPZ file."""
     if not path.is_file():
         raise FileError(f"there is no file {path}. Check its path.")
     reading = replace(description.reading(), labelled=False, group=None)
     if path.suffix.lower() == ".npz":
         found = npz.read_npz(path, reading)
         return found.held_out or found.training
+    if path.suffix.lower() == ".npy":
+        try:  # A mapped file cannot claim more than it holds, and cannot be a pickle.
+            array = np.lib.format.open_memmap(path, "r")
+        except ValueError as error:
+            raise FileError(f"{path} is no array of numbers ({error}). Write it with numpy.save.") from None
+        return unlabelled(array, description)
     if not description.columns:
         raise FileError(f"this model was not trained on a table's columns, so it cannot take {path}.")
     return table.read_table(path, reading).training
 
 
 def _inputs(given: Any, shape: Shape) -> Array | Lazy:
+    """Return paths, Pillow's images or an array as inputs. `shape` is that of one sample as the model takes it."""
     if isinstance(given, str | os.PathLike) or images.is_pillows(given):
         given = [given]
     elif isinstance(given, np.ndarray) and given.dtype.kind in "OU":

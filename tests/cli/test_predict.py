@@ -40,7 +40,9 @@ def rows(path):
     return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
 
 
-def test_a_file_that_cannot_be_read_is_named_and_does_not_stop_the_rest(command):
+def test_a_file_that_cannot_be_read_is_named_and_does_not_stop_the_rest(command, monkeypatch):
+    monkeypatch.setattr("minidl.training.predicting.BATCH_SIZE", 2)
+    monkeypatch.setattr("minidl.data.loader.BLOCK_BATCHES", 1)
     command(f"train {write_pictures(Path('all'))} --epochs 3 --out run")
     shutil.copytree("all/dog", "new")
     Path("new/0004.jpg").write_bytes(b"no image")
@@ -57,6 +59,9 @@ def test_a_file_that_cannot_be_read_is_named_and_does_not_stop_the_rest(command)
     assert "no file gone.png" in records[-2]["error"] == rows("out.csv")[-2]["remark"]
     assert "1 × .pdf" in err
     assert "2 of 13 samples got no prediction" in err
+    late = command("predict run all/cat gone.png all/dog/0001.jpg --json", status=1).out.splitlines()
+    assert [json.loads(line).get("class") for line in late][-4:] == ["cat", "cat", None, "dog"]
+    assert len(late) == len(list(Path("all/cat").iterdir())) + 2
 
 
 def test_a_quantity_is_guessed_scored_and_written_back_beside_the_users_own_cells(command):
@@ -109,7 +114,10 @@ def test_a_row_whose_image_is_missing_and_a_zip_of_images_get_their_answers(comm
     assert "1 of 9 samples got no prediction" in command("predict run a.csv --out out.csv", status=1).err
     assert [bool(row["prediction"]) for row in rows("out.csv")] == [True, False, *[True] * 7]
     shutil.make_archive("new", "zip", "all")
-    assert len(command("predict run new.zip").out.splitlines()) == 8
+    lines = command("predict run new.zip").out.splitlines()
+    assert [line.partition(":")[0] for line in lines] == [
+        str(Path("new.zip", *file.parts[1:])) for file in files if file.exists()
+    ]
 
 
 @pytest.mark.parametrize("sample", [(3,), (2, 40), (1, 16, 16)], ids=["features", "signals", "float images"])
@@ -125,11 +133,14 @@ def test_a_row_of_an_array_that_is_not_finite_does_not_stop_the_rest(command, sa
     assert [(row["row"], bool(row["prediction"]), "NaN" in row["remark"]) for row in rows("out.csv")] == [
         (str(n + 1), n % 2 == 1, n % 2 == 0) for n in range(4)
     ]
-    for given in (new, "new.npz"):
+    np.save("new.npy", new)
+    for given in (new, "new.npz", "new.npy"):
         with pytest.warns(UserWarning, match="2 of 4 samples get NaN .* index 0: it has NaN"):
             np.testing.assert_allclose(classifier.predict(given), expected, atol=1e-6)
     with pytest.raises(MinidlError, match="gets no prediction, as it has NaN"):
         classifier.predict(new[::2])
+    np.save("new.npy", new.astype(object))
+    assert "no array of numbers" in command("predict run new.npy", status=1).err
 
 
 def test_a_tables_model_takes_nan_in_an_array_for_a_gap(command):

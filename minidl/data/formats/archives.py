@@ -17,6 +17,7 @@ from minidl.support.text import decoded
 MOST_FILES = 5_000_000
 # Even blank images pack less well than this, and an archive that is small enough may pack as well as it likes.
 LARGEST_RATIO, ALWAYS_ALLOWED_BYTES = 200, 2**30
+_STORE = "archives"
 _DIGITS = 16  # An archive's folder is named by this many digits of a hash of its listing.
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 
@@ -26,7 +27,7 @@ def unpacked(path: Path) -> Path:
     try:
         with zipfile.ZipFile(path) as archive:
             listing = repr([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
-            folder = _store() / hashlib.sha256(listing.encode()).hexdigest()[:_DIGITS] / path.name
+            folder = cache_folder() / _STORE / hashlib.sha256(listing.encode()).hexdigest()[:_DIGITS] / path.name
             if not folder.is_dir():
                 _unpack(archive, path, folder)
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
@@ -36,11 +37,9 @@ def unpacked(path: Path) -> Path:
 
 def as_named(text: str) -> str:
     """Return a text in which each path to an unpacked file starts at its archive's name, and not at the cache."""
-    return re.sub(rf"{re.escape(str(_store()))}.[0-9a-f]{{{_DIGITS}}}.", "", text)
-
-
-def _store() -> Path:
-    return cache_folder() / "archives"
+    if _STORE not in text:  # This is called for each of a table's rows.
+        return text
+    return re.sub(rf"{re.escape(str(cache_folder() / _STORE))}.[0-9a-f]{{{_DIGITS}}}.", "", text)
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:

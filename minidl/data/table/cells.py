@@ -19,6 +19,7 @@ _TRUTHS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí"], 1.0),
     **dict.fromkeys(["false", "f", "no", "n", "0", "falsch", "nein", "faux", "non", "falso"], 0.0),
 }
+_CONTROL = r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f]"  # These are the control characters that are no spaces.
 _WHOLE_NUMBER = re.compile(r"^(-?)(?:0(?=\d))*+(\d++)(?:[.,]0{1,2})?$")
 
 
@@ -50,7 +51,8 @@ class Cells:
         self.texts: pa.Array = encoded.dictionary
         self.counts = np.bincount(self.codes, minlength=len(self.texts))
         if (untidy := ~matches(self.texts, r"(?:[!-~]+ ?)*")).any():
-            tidy = pa.array(map(tidied, self.texts.filter(untidy).to_pylist()), self.texts.type)
+            stripped = pc.replace_substring_regex(self.texts.filter(untidy), _CONTROL, "")
+            tidy = pa.array(map(tidied, stripped.to_pylist()), self.texts.type)
             self.texts = pc.replace_with_mask(self.texts, untidy, tidy)
 
     @cached_property

@@ -15,6 +15,7 @@ import numpy as np
 from minidl.compiler.explain import launch_seconds
 from minidl.core.tensor_file import save_file
 from minidl.data.dataset import Dataset, Samples
+from minidl.data.formats import archives
 from minidl.data.images.masks import IGNORED
 from minidl.distributed import world
 from minidl.ir.dtypes import UINT8, Array
@@ -86,6 +87,7 @@ def _template() -> Any:
 
 
 def _matrix(result: Evaluation) -> dict[str, Any]:
+    """Return the confusion matrix's counts, each class's total, and which classes to show."""
     counts = Counter(zip(result.labels.tolist(), result.predicted.tolist(), strict=True))
     totals, missed = Counter[int](), Counter(dict.fromkeys(range(len(result.classes)), 0))
     for (label, predicted), count in counts.items():
@@ -107,6 +109,7 @@ def _scatters(result: Evaluation) -> list[charts.Chart]:
 
 
 def _mistakes(result: Evaluation, classifier: Classifier, finished: bool) -> list[Mistake]:
+    """Return the worst mistakes. Masks are predicted only if the run has `finished`, as a stopped one must end soon."""
     task, samples = result._task, result._samples
     errors, segments = task.errors(result._summaries, samples.labels), samples.task == "segmentation"
     worst = np.argsort(-errors, kind="stable")[: SEGMENTATION_MISTAKES if segments else MISTAKES]
@@ -117,7 +120,8 @@ def _mistakes(result: Evaluation, classifier: Classifier, finished: bool) -> lis
             with suppress(FileError):  # The file has gone since, but its name is still of use.
                 pictures = _pictures(sample, classifier if finished else None)
         label = None if segments else samples.labels[row]
-        mistakes.append(Mistake(samples.name(row), task.mistake(result._summaries[row], label), pictures))
+        name = archives.as_named(samples.name(row))
+        mistakes.append(Mistake(name, task.mistake(result._summaries[row], label), pictures))
     return mistakes
 
 
@@ -130,7 +134,8 @@ def _pictures(sample: Samples, classifier: Classifier | None) -> list[str]:
     if sample.task == "segmentation":
         masks = [true := np.asarray(sample.labels)[0]]
         if classifier is not None:
-            masks.append(np.where(true == IGNORED, IGNORED, next(classifier._predictions(sample))[0].argmax(0)))
+            for _, found in classifier._predictor.batches(sample, {}):
+                masks += [np.where(true == IGNORED, IGNORED, each.argmax(0)) for each in found]
         pictures += [_palette()[mask] for mask in masks]
     return list(map(_thumbnail, pictures))
 
@@ -152,7 +157,7 @@ def _thumbnail(pixels: Array) -> str:
 
 
 def launches(trainer: Trainer) -> list[tuple[str, float]]:
-    """One step's seconds by kind of launch."""
+    """Return one step's seconds by kind of launch, with the longest first."""
     trainer.classifier._network.train()
     seconds: dict[str, float] = {}
     with closing(trainer.loader.epoch(1, draws=True)) as batches, suppress(DeviceMemoryError):
