@@ -14,6 +14,7 @@ from minidl.devices.cuda.runtime import CudaRuntime, driver_version
 from minidl.devices.gpu.attention import TiledAttention
 from minidl.devices.gpu.control import CapturedControlFlow
 from minidl.devices.gpu.convolution.depthwise import Depthwise
+from minidl.devices.gpu.convolution.depthwise_nests import DepthwiseNests
 from minidl.devices.gpu.convolution.few_channels import FewChannels
 from minidl.devices.gpu.convolution.repacked import Repacked
 from minidl.devices.gpu.convolution.stem import Stem
@@ -26,7 +27,6 @@ from minidl.devices.gpu.indexing.scatter import Scatters
 from minidl.devices.gpu.indexing.sorting import RadixSorts, Sorts
 from minidl.devices.gpu.kernel_cache import KernelCache
 from minidl.devices.gpu.nests.column_sums import SummedColumns
-from minidl.devices.gpu.nests.depthwise import DepthwiseNests
 from minidl.devices.gpu.nests.products import ProductNests
 from minidl.devices.gpu.nests.solver import Generated, SmallProducts
 from minidl.devices.gpu.sum_of_squares import SumsOfSquares

@@ -12,9 +12,9 @@ from minidl.core.backprop import Backward
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.reductions import Reduce
 from minidl.devices.gpu.kernel_cache import Runner
-from minidl.devices.gpu.nests.emit import Block, c_type
+from minidl.devices.gpu.nests.emit import Block
 from minidl.devices.gpu.solver import size_refusal
-from minidl.devices.gpu.sources import filled_text
+from minidl.devices.gpu.sources import c_type, filled_text
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, HALVES, DType
 from minidl.ir.expr import Expr

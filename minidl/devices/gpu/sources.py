@@ -5,9 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
-from minidl.devices.gpu.nests.emit import c_type
 from minidl.devices.gpu.target import Target
-from minidl.ir.dtypes import DType
+from minidl.ir.dtypes import BFLOAT16, BOOL, DType
+
+
+def c_type(dtype: DType) -> str:
+    return "bool" if dtype == BOOL else "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 @functools.cache

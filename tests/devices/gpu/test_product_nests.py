@@ -8,9 +8,9 @@ from minidl.codegen.fused import Fused
 from minidl.codegen.product_nest import ProductNest
 from minidl.core.dispatch import apply
 from minidl.core.reductions import Moments
+from minidl.devices.gpu.convolution.depthwise_nests import DepthwiseNests
 from minidl.devices.gpu.kernel_cache import binary_of
 from minidl.devices.gpu.nests import products
-from minidl.devices.gpu.nests.depthwise import DepthwiseNests
 from minidl.devices.gpu.nests.products import ProductNests
 from minidl.ir.dtypes import BFLOAT16
 from minidl.ir.operation import Problem

@@ -12,9 +12,10 @@ from minidl.codegen.nest import Result, reductions_among
 from minidl.devices.cuda.hopper import frames
 from minidl.devices.cuda.hopper.frames import LANES, SIDE
 from minidl.devices.gpu.nests import sizes
-from minidl.devices.gpu.nests.emit import LANE, Block, c_type
+from minidl.devices.gpu.nests.emit import LANE, Block
 from minidl.devices.gpu.nests.kernel import Merge, merge_kernel
 from minidl.devices.gpu.nests.writer import Accumulator, store_statement, stored_value
+from minidl.devices.gpu.sources import c_type
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.expr import Expr, rounds

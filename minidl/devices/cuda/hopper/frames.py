@@ -8,8 +8,7 @@ from cuda.bindings import driver
 
 from minidl.core.device import Launch
 from minidl.core.relocation import Relocatable, as_words, from_words
-from minidl.devices.gpu.nests.emit import c_type
-from minidl.devices.gpu.sources import filled_text
+from minidl.devices.gpu.sources import c_type, filled_text
 from minidl.ir.dtypes import DType
 from minidl.support.errors import DeviceError
 

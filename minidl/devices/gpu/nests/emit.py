@@ -10,15 +10,12 @@ from collections.abc import Sequence
 from minidl.codegen.dependence import Dependence, unknown_nodes
 from minidl.codegen.index import ZERO, Atom, Counter, Index
 from minidl.devices.gpu.nests import sizes
+from minidl.devices.gpu.sources import c_type
 from minidl.ir import expr
-from minidl.ir.dtypes import BFLOAT16, BOOL, FLOATS, DType
+from minidl.ir.dtypes import FLOATS, DType
 from minidl.ir.expr import Expr
 
 LANE, SHIFT = "l", "shift"  # the names of two counters
-
-
-def c_type(dtype: DType) -> str:
-    return "bool" if dtype == BOOL else "bf16" if dtype == BFLOAT16 else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 def indented(header: str, lines: Sequence[str]) -> list[str]:

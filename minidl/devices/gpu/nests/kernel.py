@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from minidl.codegen.nest import Nest
 from minidl.devices.gpu.nests import sizes
-from minidl.devices.gpu.nests.emit import c_type
 from minidl.devices.gpu.nests.schedule import Schedule
 from minidl.devices.gpu.nests.table import tabulate
 from minidl.devices.gpu.nests.writer import Accumulator, Writer
-from minidl.devices.gpu.sources import filled
+from minidl.devices.gpu.sources import c_type, filled
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Problem

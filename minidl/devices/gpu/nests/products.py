@@ -11,7 +11,7 @@ from minidl.codegen.index import Index
 from minidl.codegen.matrices import Gemm, gemm_of, is_gemm
 from minidl.codegen.nest import by_patches, nest_of
 from minidl.codegen.product_nest import ProductNest
-from minidl.devices.gpu.nests.emit import LANE, Block, c_type, indented
+from minidl.devices.gpu.nests.emit import LANE, Block, indented
 from minidl.devices.gpu.nests.kernel import GeneratedKernel, kernel_of
 from minidl.devices.gpu.nests.schedule import Schedule
 from minidl.devices.gpu.nests.solver import Generated
@@ -19,6 +19,7 @@ from minidl.devices.gpu.nests.table import Table, by_channels
 from minidl.devices.gpu.nests.tiling import Tiling
 from minidl.devices.gpu.nests.writer import Writer
 from minidl.devices.gpu.solver import size_refusal
+from minidl.devices.gpu.sources import c_type
 from minidl.devices.gpu.target import RESERVED_BYTES, Target
 from minidl.ir.dtypes import HALVES
 from minidl.ir.expr import Expr, walk

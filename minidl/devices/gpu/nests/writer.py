@@ -9,7 +9,7 @@ from minidl.codegen.index import ZERO, Index, simplified
 from minidl.codegen.nest import Result, reductions_among
 from minidl.devices.gpu.nests import sizes
 from minidl.devices.gpu.nests.coordinates import Coordinates
-from minidl.devices.gpu.nests.emit import LANE, SHIFT, Block, c_index, c_type, first_lane, indented
+from minidl.devices.gpu.nests.emit import LANE, SHIFT, Block, c_index, first_lane, indented
 from minidl.devices.gpu.nests.schedule import (
     MOST_POINTS,
     WORDS_IN_FLIGHT,
@@ -19,6 +19,7 @@ from minidl.devices.gpu.nests.schedule import (
 )
 from minidl.devices.gpu.nests.table import Table, most_lanes
 from minidl.devices.gpu.nests.transposes import offset_in
+from minidl.devices.gpu.sources import c_type
 from minidl.devices.gpu.target import Target
 from minidl.ir import expr
 from minidl.ir.expr import Expr
