@@ -16,7 +16,6 @@ from minidl.data.images import Decoding
 from minidl.data.lazy import Lazy, LazyMasks
 from minidl.ir.dtypes import UINT8, Array
 from minidl.ir.spec import Shape
-from minidl.support.arguments import flag
 from minidl.support.errors import ArgumentError, DTypeError, ShapeError
 from minidl.support.text import listed, tidied
 
@@ -56,12 +55,6 @@ class Reading:
     labelled: bool = True  # Without labels, every row is kept, so that each gets a prediction.
     workers: int | None = None  # This many images are decoded at once.
     version: int = 2  # A run of version 1 must find the samples that it began with.
-
-    @classmethod
-    def checked(cls, label: Any, task: Any, group: Any, ignore: Any, skip_damaged: Any) -> Reading:
-        """Return what a user asked for, in plain types."""
-        label, group = column_name("label", label), column_name("group", group)
-        return cls(label, task_named(task), group, column_names(ignore), flag("skip_damaged", skip_damaged))
 
 
 def column_name(what: str, name: Any) -> str | None:

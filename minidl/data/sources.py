@@ -14,7 +14,17 @@ from typing import Any
 import numpy as np
 
 from minidl.data import arrays, image_files, table
-from minidl.data.dataset import Dataset, Found, Reading, Samples, features, resized
+from minidl.data.dataset import (
+    Dataset,
+    Found,
+    Reading,
+    Samples,
+    column_name,
+    column_names,
+    features,
+    resized,
+    task_named,
+)
 from minidl.data.formats import KINDS, fashion_mnist, read_path
 from minidl.data.identity import fingerprint, identified
 from minidl.data.images import Decoding
@@ -22,7 +32,7 @@ from minidl.data.lazy import Lazy, value_range
 from minidl.data.splitting import described, split, without_copies
 from minidl.data.table.rows import coded_like
 from minidl.data.targets import relabelled
-from minidl.support.arguments import integer
+from minidl.support.arguments import flag, integer
 from minidl.support.errors import ArgumentError, FileError
 from minidl.support.text import listed
 
@@ -46,7 +56,9 @@ def load(
     `__getitem__` that gives (input, label). `held_out` is a second source; if there is none and the first has no such
     part, `seed` picks one. The rest are the flags of `minidl train`.
     """
-    return loaded(source, Reading.checked(label, task, group, ignore, skip_damaged), seed, held_out)
+    label, group = column_name("label", label), column_name("group", group)
+    reading = Reading(label, task_named(task), group, column_names(ignore), flag("skip_damaged", skip_damaged))
+    return loaded(source, reading, seed, held_out)
 
 
 def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Dataset:

@@ -67,17 +67,14 @@ def _dataset(data: Any, recipe: Recipe, saved: Settings | None, own_loss: bool, 
                 raise ArgumentError(f"this data set has been read and split already. Give {name} to data.load instead.")
         if own_loss and data._reading.task is None and data.training.task != "classification":
             return data._read_again(replace(data._reading, task="custom"))  # The loss gets its labels unchanged.
-        return (
-            data._read_again(saved.description.reading()) if saved and not saved.description.read_alike(data) else data
-        )
-    reading = Reading.checked(recipe.label, recipe.task, recipe.group, recipe.ignore, bool(recipe.skip_damaged))
-    if saved:
-        reading = replace(saved.description.reading(), ignore=reading.ignore, skip_damaged=reading.skip_damaged)
+        if saved and not saved.description.read_alike(data):
+            return data._read_again(saved.description.reading())
+        return data
+    reading = saved.description.reading() if saved else Reading(recipe.label, recipe.task, recipe.group)
+    reading = replace(reading, ignore=recipe.ignore or (), skip_damaged=bool(recipe.skip_damaged), workers=workers)
     if own_loss and recipe.task is None:
         reading = replace(reading, task="custom")
-    return sources.loaded(
-        data, replace(reading, workers=workers), saved.description.seed if saved else recipe.seed or 0
-    )
+    return sources.loaded(data, reading, saved.description.seed if saved else recipe.seed or 0)
 
 
 def _begun(

@@ -7,18 +7,19 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from minidl.core.tensor_file import save_file
 from minidl.data.dataset import Records
 from minidl.data.table.layout import Sheet, name_key
 from minidl.data.table.rows import Rows
 from minidl.data.table.values import Reader
 from minidl.support.errors import FileError
-from minidl.support.files import write_atomically
 
 WORKBOOK_ROWS, WORKBOOK_COLUMNS = 2**20, 2**14
 _ROWS_AT_ONCE = 4096
@@ -51,13 +52,9 @@ def write(out: Path, added: Mapping[str, Sequence[Any]], source: Records | None)
         data = _as_workbook(table, out)
     else:
         data = _as_parquet(table) if suffix == ".parquet" else _as_csv(table, suffix)
-    try:
+    with suppress(OSError):  # Saving will say what is wrong.
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, data)
-    except OSError as error:
-        raise FileError(
-            f"cannot write {out}: {error.strerror}. Close it if it is open, or give another path."
-        ) from None
+    save_file(out, data)
 
 
 def _joined(added: Mapping[str, Sequence[Any]], source: Rows | None) -> _Table:

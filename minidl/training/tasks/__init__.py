@@ -8,17 +8,7 @@ from minidl.training.tasks.multilabel import Multilabel
 from minidl.training.tasks.regression import Regression
 from minidl.training.tasks.segmentation import Segmentation
 
-__all__ = [
-    "AnyTask",
-    "Classification",
-    "Custom",
-    "Loss",
-    "Multilabel",
-    "Regression",
-    "Segmentation",
-    "Task",
-    "task_for",
-]
+__all__ = ["AnyTask", "Classification", "Custom", "Loss", "Task", "task_for"]
 
 AnyTask = Classification | Regression | Multilabel | Segmentation | Custom
 

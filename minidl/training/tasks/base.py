@@ -111,6 +111,9 @@ class Task(msgspec.Struct, frozen=True, tag_field="kind"):
         names = [f"prediction {n + 1}" for n in range(flat.shape[1])] if flat.shape[1] > 1 else ["prediction"]
         return {name: rounded(column) for name, column in zip(names, flat.T, strict=True)}
 
+    def _probability_columns(self, predictions: Array) -> dict[str, Sequence[Any]]:
+        return {f"probability of {name}": rounded(p) for name, p in zip(self.classes, predictions.T, strict=True)}
+
     def explanation(self) -> str:
         """Say what the exported model gives."""
         return f"logits (batch, {self.outputs}); the metadata's `classes` names them"

@@ -87,12 +87,6 @@ class Classification(Task, frozen=True, tag="classification"):
         return record, f"{best} (then {', '.join(others)})"
 
     def columns(self, predictions: Array) -> dict[str, Sequence[Any]]:
-        columns: dict[str, Sequence[Any]] = {
-            "prediction": [self.classes[number] for number in predictions.argmax(1).tolist()],
-            "probability": rounded(predictions.max(1)),
-        }
-        if len(self.classes) <= MOST_COLUMNS:
-            columns |= {
-                f"probability of {name}": rounded(p) for name, p in zip(self.classes, predictions.T, strict=True)
-            }
-        return columns
+        likeliest = [self.classes[number] for number in predictions.argmax(1).tolist()]
+        each = self._probability_columns(predictions) if len(self.classes) <= MOST_COLUMNS else {}
+        return {"prediction": likeliest, "probability": rounded(predictions.max(1)), **each}

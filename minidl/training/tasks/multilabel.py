@@ -80,7 +80,7 @@ class Multilabel(Task, frozen=True, tag="multilabel"):
         return {"labels": given, "probabilities": probabilities}, words
 
     def columns(self, predictions: Array) -> dict[str, Sequence[Any]]:
-        each = {f"probability of {name}": rounded(p) for name, p in zip(self.classes, predictions.T, strict=True)}
+        each = self._probability_columns(predictions)
         return {"prediction": ["; ".join(self._given(row)) for row in predictions], **each}
 
     def explanation(self) -> str:

@@ -8,7 +8,7 @@ import pytest
 
 import minidl as md
 from minidl.data.formats import fashion_mnist
-from minidl.data.formats.download import Content
+from minidl.data.formats.fashion_mnist import Content
 from minidl.support.errors import FileError
 from tests.data.files import NAMES, write_folder
 
