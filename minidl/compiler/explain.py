@@ -137,7 +137,7 @@ def explain(program: Program, arena: Arena, profile: bool) -> Explanation:
     """Return the Explanation of a program. The caller has the arena and the device to itself."""
     seconds = launch_seconds(program, arena) if profile else None  # If memory is short, this changes the schedule.
     schedule, device, names = program.schedule, program.device, dict[int, dict[int, str]]()
-    recomputed = _recomputed(schedule.graph)
+    recomputed = set() if schedule is program.fastest else _recomputed(schedule.graph)
     launches = [_described(placed, names, recomputed) for placed in schedule.launches]
     if seconds is not None:
         bandwidth, rates = _bandwidth(device), dict[tuple[object, ...], float]()

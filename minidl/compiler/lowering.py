@@ -17,7 +17,6 @@ from minidl.compiler.passes.layouts import choose_layouts
 from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
 from minidl.compiler.passes.overlap import hoist_collectives
 from minidl.compiler.passes.prune import deduplicate, prune
-from minidl.compiler.passes.recompute import recompute
 from minidl.compiler.passes.rows import keep_rows_that_count
 from minidl.compiler.passes.siblings import merge_sibling_gradients
 from minidl.compiler.passes.strided import skip_strided_zeros
@@ -57,7 +56,7 @@ def lower(graph: Graph, device: Device, will_run: bool, fixed_sizes: bool) -> Sc
     def scheduled(graph: Graph, filler: Schedule | None) -> Schedule:
         if device.supports(Fused):
             graph = fuse(concatenate_in_place(graph, device), overwrites_rows=device.overwrites_rows)
-            graph = recompute(absorb_products(join_column_sums(sized(graph, fixed_sizes), device), device))
+            graph = absorb_products(join_column_sums(sized(graph, fixed_sizes), device), device)
         return Schedule.of(sized(graph, fixed_sizes), device, filler, will_run)
 
     return scheduled(graph, scheduled(filling, None) if filling.writes else None)

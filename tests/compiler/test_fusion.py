@@ -13,7 +13,6 @@ import minidl as md
 from examples.unet import UNet
 from minidl import layers, ops, optim
 from minidl.codegen.fused import Batch, Fused
-from minidl.compiler.passes import recompute
 from minidl.core.dispatch import apply
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.settings import in_scope
@@ -245,16 +244,6 @@ def test_the_optimiser_takes_few_launches_and_writes_the_low_precision_weights()
     names = Counter(each.op.split()[0] for each in explained(md.models.resnet18(10), (8, 3, 64, 64)).launches)
     assert sum(count for name, count in names.items() if name.isdigit()) <= 12
     assert names["copy"] == 1  # the input's; no weight is cast on its way into a convolution
-
-
-@pytest.mark.thorough
-@emulated_only_if_exhaustive
-def test_recomputing_activations_lowers_the_peak_and_keeps_the_result(fusing):
-    drawn = Drawn(["conv", "norm", "relu"] * 4, (8, 16, 12, 12), "fp32", False)
-    plain, before = trained(drawn, fusing, md.compile, steps=2), explained(Network(drawn.stages, 16), drawn.shape)
-    with mock.patch.multiple(recompute, LARGE_STEP=0, TRAFFIC_BUDGET=1), poisoned(fusing):
-        assert explained(Network(drawn.stages, 16), drawn.shape).arena_bytes < before.arena_bytes
-        assert_same_state(trained(drawn, fusing, md.compile, steps=2), plain)
 
 
 def test_statistics_stay_accurate_under_a_large_mean(fusing):
