@@ -1,13 +1,14 @@
-"""The ops that the compiler makes out of others."""
+"""The ops that the compiler makes out of others: a fused kernel, and the forms that are built on one."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from minidl.core.device import Buffer
+from minidl.core.elementwise import Elementwise
 from minidl.core.reductions import Moments, Reduce
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Spec
@@ -163,3 +164,77 @@ def parts_with_buffers(
     reads, writes = len(inputs) // len(parts), len(outputs) // len(parts)
     for n, part in enumerate(parts):
         yield part, inputs[n * reads : (n + 1) * reads], outputs[n * writes : (n + 1) * writes]
+
+
+@dataclass(frozen=True)
+class ColumnSums(Operation):
+    """The outputs of a staged subgraph, with each of the last few replaced by its sum over all the rows.
+
+    The gradient of a norm's weight is such a sum.
+    """
+
+    family = "fused"
+    takes_views = True
+    by_rows: Fused
+    sums: tuple[Reduce, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.by_rows.name} and column sums"
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        outputs, count = self.by_rows.infer(*inputs), len(self.sums)
+        totals = (total.infer(terms)[0] for total, terms in zip(self.sums, outputs[-count:], strict=True))
+        return (*outputs[:-count], *totals)
+
+
+@dataclass(frozen=True)
+class ProductNest(Operation):
+    """A fused op in which the inputs at `slots` are the results of `cores`, each a product or a convolution.
+
+    A core's first operand stands in the place of its result, and the second operands are the last inputs. Unlike a
+    Contraction it is made after fusion, so it has all that a fused kernel can: masks as bits, views, and many outputs.
+    """
+
+    family = "fused"
+    takes_views = True
+    nest: Fused
+    slots: tuple[int, ...] = ()
+    cores: tuple[Operation, ...] = ()
+    stores_last: bool = False  # Whether the last output is the last core's result.
+
+    @property
+    def name(self) -> str:
+        return "+".join([*(core.name for core in self.cores), self.nest.name])
+
+    def products(self, *inputs: Spec) -> list[Problem]:
+        seconds = inputs[len(inputs) - len(self.cores) :]
+        return [Problem(core, (inputs[n], b)) for core, n, b in zip(self.cores, self.slots, seconds, strict=True)]
+
+    def nest_problem(self, *inputs: Spec) -> Problem:
+        """Return the fused op on the products' results."""
+        results = {slot: each.outputs[0] for slot, each in zip(self.slots, self.products(*inputs), strict=True)}
+        return Problem(self.nest, tuple(results.get(slot, spec) for slot, spec in enumerate(inputs)))
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return self.nest_problem(*inputs).outputs
+
+    def core_problem(self, *inputs: Spec) -> Problem:
+        return self.products(*inputs)[0]
+
+    def operations(self, *inputs: Spec) -> int:
+        return sum(product.operations for product in self.products(*inputs))
+
+    def computing(self, slot: int, core: Operation, inputs: tuple[Spec, ...], stored: bool) -> ProductNest:
+        """Return this op with one more of its `inputs` made by a core. If that is `stored`, it is a last output."""
+        _, specs = self.nest_problem(*inputs)
+
+        def moved(numbers: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(number + (number >= len(inputs)) for number in numbers)
+
+        members, outputs = [Member(op, moved(own)) for op, own in self.nest.members], moved(self.nest.outputs)
+        if stored:
+            members.append(Member(Elementwise.copying(specs[slot].dtype, specs[slot].dtype), (slot,)))
+            outputs += (len(specs_within(self.nest, specs)) + 1,)
+        nest = replace(self.nest, members=(*members,), outputs=outputs, packed=frozenset(moved((*self.nest.packed,))))
+        return ProductNest(nest, (*self.slots, slot), (*self.cores, core), stored)

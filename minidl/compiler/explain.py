@@ -9,7 +9,7 @@ import numpy as np
 
 from minidl.compiler.arena import Arena
 from minidl.compiler.cost import bytes_moved, estimated_time
-from minidl.compiler.passes.place import Placed
+from minidl.compiler.placement import Placed
 from minidl.compiler.program import Program
 from minidl.core.device import Device
 from minidl.core.tensor import upload

@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from minidl.compiler.aliasing import homes_of
-from minidl.compiler.memory import Lifetime, plan_memory
-from minidl.compiler.passes.place import Placed, leaner, place
+from minidl.compiler.memory import lifetimes_of, plan_memory
 from minidl.compiler.passes.writes import order_writes
+from minidl.compiler.placement import Placed, leaner, place
 from minidl.core import conversion, sharing
 from minidl.core.device import Buffer, Device, Launch, Routine, in_order
 from minidl.core.plan import Output, Plan
@@ -73,13 +73,7 @@ class _Memory:
         self._slots |= {root: slot for slot, root in enumerate(new, len(given))}
         self.sizes = [value.spec.nbytes for value in (*given, *new)]
 
-        lifetimes: dict[Hashable, Lifetime] = {}  # By value or, for a workspace, by the number of its launch.
-        for time, (node, choice) in enumerate(launches):
-            lifetimes[time] = Lifetime(time, time, choice.workspace_bytes)
-            for root, _ in map(self._home, (*node.inputs, *node.outputs)):
-                if root not in self._slots:
-                    first = lifetimes[root].first if root in lifetimes else time
-                    lifetimes[root] = Lifetime(first, time, root.spec.nbytes)
+        lifetimes = lifetimes_of(launches, {value: home.root for value, home in self._homes.items()}, self._slots)
         self.offsets = plan_memory(lifetimes).offsets
         self.scratch_bytes = max((self.offsets[name] + life.nbytes for name, life in lifetimes.items()), default=0)
 

@@ -3,26 +3,26 @@
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
-from minidl.compiler.passes.absorb import absorb_products
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
-from minidl.compiler.passes.control import trim_control
 from minidl.compiler.passes.decompose import decompose
-from minidl.compiler.passes.derived import cast_before_transposing, keep_derived
+from minidl.compiler.passes.derived import keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
-from minidl.compiler.passes.fusion import fuse
-from minidl.compiler.passes.fusion.column_sums import join_column_sums
-from minidl.compiler.passes.in_place import end_with_writes, lay_out_in_place, numbers_as_data
-from minidl.compiler.passes.layouts import choose_layouts
+from minidl.compiler.passes.fusion import absorb_products, fuse, join_column_sums
+from minidl.compiler.passes.layouts import choose_layouts, lay_out_in_place
 from minidl.compiler.passes.narrow_norms import normalise_from_narrow_inputs
-from minidl.compiler.passes.overlap import hoist_collectives
-from minidl.compiler.passes.prune import deduplicate, prune
-from minidl.compiler.passes.rows import keep_rows_that_count
-from minidl.compiler.passes.siblings import merge_sibling_gradients
-from minidl.compiler.passes.strided import skip_strided_zeros
-from minidl.compiler.passes.sums import sum_before_reshaping
-from minidl.compiler.passes.unslice import join_unslices
-from minidl.compiler.passes.writes import guard_writes
+from minidl.compiler.passes.ordering import hoist_collectives
+from minidl.compiler.passes.peephole import (
+    cast_before_transposing,
+    numbers_as_data,
+    skip_strided_zeros,
+    sum_before_reshaping,
+)
+from minidl.compiler.passes.prune import deduplicate, prune, trim_control
+from minidl.compiler.passes.sibling_layers import merge_sibling_gradients
+from minidl.compiler.passes.slice_gradients import join_unslices
+from minidl.compiler.passes.thin_slices import keep_rows_that_count
+from minidl.compiler.passes.writes import end_with_writes, guard_writes
 from minidl.compiler.schedule import Schedule
 from minidl.core.device import Device
 from minidl.ir.graph import Graph

@@ -11,8 +11,8 @@ import numpy as np
 from minidl.compiler.aliasing import homes_of, with_donated_buffers
 from minidl.compiler.memory import Lifetime, lifetimes_of, plan_memory
 from minidl.compiler.passes.derived import Derived
-from minidl.compiler.passes.place import Placed, place
 from minidl.compiler.passes.writes import order_writes
+from minidl.compiler.placement import Placed, place
 from minidl.core.device import Device
 from minidl.core.tensor import Variable
 from minidl.ir.graph import Graph, Node, Value

@@ -9,13 +9,12 @@ from minidl.compiler.graph_plan import plan_of_graph, stand_in_variable
 from minidl.compiler.lowering import sized
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
-from minidl.compiler.passes.control import trim_control
 from minidl.compiler.passes.decompose import decompose
 from minidl.compiler.passes.fusion import fuse
-from minidl.compiler.passes.in_place import numbers_as_data
 from minidl.compiler.passes.layouts import choose_layouts
-from minidl.compiler.passes.prune import deduplicate, prune
-from minidl.compiler.passes.unslice import join_unslices
+from minidl.compiler.passes.peephole import numbers_as_data
+from minidl.compiler.passes.prune import deduplicate, prune, trim_control
+from minidl.compiler.passes.slice_gradients import join_unslices
 from minidl.core.device import Buffer, Device
 from minidl.core.dispatch import untraced
 from minidl.core.elementwise import Elementwise

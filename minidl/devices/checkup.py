@@ -6,10 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.codegen.column_sums import ColumnSums
 from minidl.codegen.contraction import Contraction, Formula, StandardEpilogue, standard_epilogue
-from minidl.codegen.fused import Fused, Member
-from minidl.codegen.product_nest import ProductNest
+from minidl.codegen.fused import ColumnSums, Fused, Member, ProductNest
 from minidl.core.backprop import Backward
 from minidl.core.device import device as find_device
 from minidl.core.device import strided

@@ -263,10 +263,8 @@ def _operand_gradients(node: Expr, g: Expr) -> Sequence[Expr | None]:
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Yield every node under `roots` once, each after its operands."""
     seen: set[Expr] = set()
-    path, operands = (
-        list[Expr](),
-        [iter(list(roots))],
-    )  # The way down, and what is left to visit at each depth.
+    path: list[Expr] = []  # The way down from a root.
+    operands = [iter(list(roots))]  # What is left to visit at each depth.
     while operands:
         for expr in operands[-1]:
             if expr not in seen:

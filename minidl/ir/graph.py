@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -116,6 +116,13 @@ class Graph:
                 if not (earlier := users[value]) or earlier[-1] != position:
                     earlier.append(position)
         return users
+
+    def rewritten(self, rewrite: Callable[[Node], Sequence[Node] | None]) -> Graph:
+        """Return the graph with each node replaced by those that `rewrite` returns for it, unless that is None."""
+        nodes: list[Node] = []
+        for node in self.nodes:
+            nodes += (node,) if (new := rewrite(node)) is None else new
+        return self.with_nodes(nodes, {})
 
     def with_nodes(self, nodes: Iterable[Node], renamed: Mapping[Value, Value]) -> Graph:
         """Return the graph with other nodes, in which the values of `renamed` stand for its keys among the results."""

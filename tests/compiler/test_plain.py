@@ -13,8 +13,7 @@ import minidl as md
 from minidl import layers, ops, optim
 from minidl.compiler import plain
 from minidl.compiler.passes.decompose import decompose
-from minidl.compiler.passes.in_place import lay_out_in_place
-from minidl.compiler.passes.layouts import choose_layouts
+from minidl.compiler.passes.layouts import choose_layouts, lay_out_in_place
 from minidl.core.fusing import fused
 from minidl.core.trace import Trace, tracing
 from minidl.ir.dtypes import FLOAT32

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from minidl.compiler.aliasing import storage_roots
 from minidl.compiler.cost import estimated_time
-from minidl.compiler.passes.place import Placed
+from minidl.compiler.placement import Placed
 from minidl.compiler.schedule import Schedule
 from minidl.core.subgraph import Control
 from minidl.ir.graph import Node, Value

@@ -225,5 +225,4 @@ def concatenate_in_place(graph: Graph, device: Device, in_a_loop: bool = False) 
     for value in reversed(placing.parts):
         if value not in placing.placed:
             placing.place(value, in_a_loop)
-    nodes = [new for node in graph.nodes for new in placing.replacements.get(node.outputs[0], [node])]
-    return prune(replace(graph, nodes=nodes))
+    return prune(graph.rewritten(lambda node: placing.replacements.get(node.outputs[0])))

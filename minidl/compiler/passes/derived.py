@@ -7,8 +7,6 @@ from weakref import WeakValueDictionary
 
 from minidl.compiler.aliasing import storage_roots
 from minidl.compiler.passes.prune import prune, rewire
-from minidl.core.elementwise import Elementwise
-from minidl.core.movement import Transpose
 from minidl.ir.graph import Graph, Node, Value
 
 
@@ -36,23 +34,6 @@ def dependences(graph: Graph) -> dict[Value, Dependence]:
 def constant_values(graph: Graph) -> set[Value]:
     """Return the values that depend on nothing but Variables that the graph does not write."""
     return {value for value, dependence in dependences(graph).items() if dependence is not Dependence.WRITTEN_VARIABLES}
-
-
-def cast_before_transposing(graph: Graph) -> Graph:
-    """Return the graph with each cast of a transposed Variable turned into a view of the Variable's cast.
-
-    That has the Variable's own shape, so the kernel that updates the Variable can write it too.
-    """
-    variables, transposes, nodes = set(graph.reads.values()), dict[Value, Node](), []
-    for node in graph.nodes:
-        transpose = transposes.get(node.inputs[0]) if len(node.inputs) == 1 else None
-        if transpose and node.op == Elementwise.copying(node.inputs[0].spec.dtype, node.outputs[0].spec.dtype):
-            nodes.append(Node.of(node.op, transpose.inputs, node.scope))
-            node = node._replace(op=transpose.op, inputs=nodes[-1].outputs)
-        elif isinstance(node.op, Transpose) and node.inputs[0] in variables:
-            transposes[node.outputs[0]] = node
-        nodes.append(node)
-    return replace(graph, nodes=nodes)
 
 
 class Derived:
@@ -84,7 +65,7 @@ def keep_derived(graph: Graph) -> tuple[Graph, Graph]:
     dependence, roots = dependences(graph), storage_roots(graph)
     computed = {node.outputs[0] for node in graph.nodes if len(node.outputs) == 1 and not node.is_view}
     operands = dict.fromkeys(roots.get(x, x) for node in graph.nodes if node.op.contraction for x in node.inputs)
-    kept = [x for x in operands if x in computed and dependence.get(x, Dependence.NOTHING) and x.size]
+    kept = [x for x in operands if x in computed and x.size and dependence.get(x) not in (None, Dependence.NOTHING)]
     identities = _identities(sources := prune(Graph(graph.nodes, outputs=kept, reads=graph.reads)))
     stores = {identities[value]: value for value in kept}
     reads = {derived: Value(value.spec) for derived, value in stores.items()}

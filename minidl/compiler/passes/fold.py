@@ -1,7 +1,5 @@
 """Constant folding for inference: what scales and shifts a convolution's channels becomes its filter and one bias."""
 
-from dataclasses import replace
-
 from minidl.compiler.passes.derived import constant_values
 from minidl.compiler.passes.prune import prune
 from minidl.core.elementwise import Elementwise
@@ -80,5 +78,4 @@ def fold_convolutions(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node.op, ConvForward) and node.inputs[1] in folding.constant:
             folding.fold(node)
-    nodes = [new for node in graph.nodes for new in folding.replacements.get(node.outputs[0], [node])]
-    return prune(replace(graph, nodes=nodes))
+    return prune(graph.rewritten(lambda node: folding.replacements.get(node.outputs[0])))

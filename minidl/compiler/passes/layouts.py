@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from minidl.core.elementwise import Elementwise
+from minidl.core.fill import Arange, Fill
 from minidl.core.movement import Broadcast, Reshape, Slice, Transpose, View
 from minidl.core.reductions import Moments, Reduce
 from minidl.core.sharing import wastes_memory
@@ -24,6 +25,10 @@ from minidl.ir.layout import Order, order_of, reshaped_strides, row_major
 from minidl.ir.operation import Operation, Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul
+
+# These ops ask for no order of their own.
+_FOLLOWING_OPERANDS = (Elementwise, Reshape, Transpose, Matmul, Reduce, Moments, Broadcast, Fill, Arange)
 
 
 class Goal(NamedTuple):
@@ -60,6 +65,37 @@ def choose_layouts(graph: Graph, moves_inputs: bool = True) -> Graph:
         reads={variable: builder.new[value] for variable, value in graph.reads.items()},
         writes=writes,
     )
+
+
+def lay_out_in_place(graph: Graph) -> Graph:
+    """Return the graph with its final layouts, and its inputs as they lie. Most often there is nothing to choose."""
+    return graph if _is_row_major(graph) else choose_layouts(graph, moves_inputs=False)
+
+
+def _is_row_major(graph: Graph) -> bool:
+    """Whether all values are row-major, apart from broadcasts and the transposed matrices of products."""
+    given = [*graph.inputs, *graph.reads.values(), *graph.constants]
+    if any(value.spec.layout != "native" for value in given):
+        return False
+    readers: dict[Value, tuple[type[Operation], ...]] = {}  # The ops that take each other value as it lies.
+    for node in graph.nodes:
+        op, result = node.op, node.outputs[0]
+        if not isinstance(op, _FOLLOWING_OPERANDS):
+            return False
+        for value in node.inputs:
+            if value in readers and not isinstance(op, readers[value]):
+                return False
+        if isinstance(op, Transpose | Broadcast | Matmul) and node.problem.outputs != (result.spec,):
+            return False  # Since it was traced, a decomposition has given its operand another layout.
+        if result.spec.layout == "native":
+            continue
+        if isinstance(op, Broadcast):
+            readers[result] = (Elementwise,)
+        elif isinstance(op, Transpose | Matmul) and len(result.spec.shape) == 2:
+            readers[result] = (Transpose,) if isinstance(op, Matmul) else (Transpose, Matmul)
+        else:
+            return False
+    return readers.keys().isdisjoint(graph.results)
 
 
 def _followed(node: Node) -> list[int]:
@@ -108,10 +144,11 @@ def _anchored(graph: Graph, sources: dict[Value, Spec]) -> dict[Value, Spec]:
 
 
 def _goals(graph: Graph, anchored: dict[Value, Spec]) -> dict[Value, Goal]:
+    """Return the goal of each value that has one."""
     goals = {value: Goal(variable._spec.order, firm=True) for variable, value in graph.writes.items()}
 
     def ask(value: Value, goal: Goal | None) -> None:
-        """The sweep runs backwards, so the first user has the last word."""
+        """Set a value's goal, unless it has a firmer one. The sweep runs backwards, so the first user decides."""
         if goal is not None and (goal.firm or value not in goals or not goals[value].firm):
             goals[value] = goal
 

@@ -287,6 +287,6 @@ def normalise_from_narrow_inputs(graph: Graph, device: Device) -> Graph:
     for node in graph.nodes:
         if type(node.op) is BatchNormTraining and (match := finder.match(node)) and pays(match.product, device):
             rewriter.rewrite(match)
-    nodes = (new for node in graph.nodes for new in rewriter.replacements.get(node.outputs[0], [node]))
+    nodes = graph.rewritten(lambda node: rewriter.replacements.get(node.outputs[0])).nodes
     graph = graph.with_nodes((node.reading(rewriter.renamed) for node in nodes), rewriter.renamed)
     return replace(graph, constants=graph.constants | rewriter.trace.graph.constants)

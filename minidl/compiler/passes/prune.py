@@ -1,11 +1,13 @@
 """Removing work: nodes that nothing needs, and nodes that repeat an earlier one."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import numpy as np
 
 from minidl.codegen.fused import Joined
 from minidl.core.movement import Reshape
+from minidl.core.subgraph import Control
 from minidl.ir.graph import Graph, Node, Value
 
 SMALL_CONSTANT = 2**16  # Elements.
@@ -69,3 +71,24 @@ def _with_equal_constants_merged(graph: Graph) -> Graph:
         if isinstance(constant, np.ndarray) and constant.size <= SMALL_CONSTANT
     }
     return graph.with_nodes((node.reading(renamed) for node in graph.nodes), renamed) if renamed else graph
+
+
+def trim_control(graph: Graph) -> Graph:
+    """Return the graph with each op that holds subgraphs giving only the outputs that are used.
+
+    A loop has further outputs for what backward might want. The work that only those need goes with them.
+    """
+    if not any(isinstance(node.op, Control) for node in graph.nodes):
+        return graph
+    needed, nodes = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if not (used := [position for position, y in enumerate(node.outputs) if y in needed]):
+            continue
+        if isinstance(node.op, Control):
+            op, inputs, outputs = node.op.trimmed(used)
+            node = node._replace(
+                op=op, inputs=tuple(node.inputs[n] for n in inputs), outputs=tuple(node.outputs[n] for n in outputs)
+            )
+        needed.update(node.inputs)
+        nodes.append(node)
+    return prune(replace(graph, nodes=nodes[::-1]))

@@ -37,6 +37,22 @@ def guard_writes(graph: Graph, device: Device) -> Graph:
     return replace(graph, nodes=nodes, reads=reads, writes=writes)
 
 
+def end_with_writes(graph: Graph) -> Graph:
+    """Return the graph with a final node for each write, but no status word, as plain mode needs none.
+
+    Fusion runs those nodes last, and batches them. Each names the old value, so that no two count as equal.
+    """
+    if not graph.writes:
+        return graph
+    nodes, writes = list(graph.nodes), {}
+    for variable, value in graph.writes.items():
+        if variable.size:
+            take = Elementwise(expr.arg(1, variable.dtype), variable.dtype)
+            nodes.append(Node.of(take, (graph.reads[variable], value), Scope()))
+            writes[variable] = nodes[-1].outputs[0]
+    return replace(graph, nodes=nodes, writes=writes)
+
+
 def _guard_overwrites(graph: Graph, status: Value) -> tuple[list[Node], set[tuple[Value, Value]]]:
     """Return the nodes with each write of a few rows guarded where it stands, and those writes' old and new values.
 

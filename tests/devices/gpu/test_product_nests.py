@@ -4,8 +4,7 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops
-from minidl.codegen.fused import Fused
-from minidl.codegen.product_nest import ProductNest
+from minidl.codegen.fused import Fused, ProductNest
 from minidl.core.dispatch import apply
 from minidl.core.reductions import Moments
 from minidl.devices.gpu.convolution.depthwise_nests import DepthwiseNests

@@ -5,8 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from minidl.codegen.fused import Batch
 from minidl.codegen.nest import flat_signature
-from minidl.compiler.passes.fusion.dataflow import LAST
-from minidl.compiler.passes.fusion.ordering import Pending
+from minidl.compiler.passes.ordering import LAST, Pending
 from minidl.ir.graph import Node
 
 MOST_POINTERS = 2000  # A kernel's arguments must fit in 32 KiB.

@@ -8,15 +8,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from minidl.codegen.column_sums import ColumnSums
-from minidl.codegen.fused import Fused, Member, is_staged, numbered, specs_within
+from minidl.codegen.fused import ColumnSums, Fused, Member, is_staged, numbered, specs_within
 from minidl.codegen.stages import staging_of
-from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
+from minidl.compiler.passes.ordering import Pending, can_merge, in_running_order
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.reductions import Reduce
 from minidl.ir.dtypes import FLOATS, widened
-from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.graph import Graph, Node
 from minidl.ir.operation import Problem
 from minidl.support.errors import UnavailableError
 
@@ -38,7 +37,8 @@ def join_column_sums(graph: Graph, device: Device) -> Graph:
         for count in range(len(partners), 0, -1):
             members = sorted([position, *partners[:count]])
             whole = _joined(node, [nodes[n] for n in partners[:count]])
-            if _are_adjacent(nodes, members) and _runs(whole, device):
+            totals = {value for n in partners[:count] for value in nodes[n].outputs}
+            if can_merge(nodes, members, withheld=totals) and _runs(whole, device):
                 joined |= dict.fromkeys(members, whole)
                 last = members[-1]
                 break
@@ -62,20 +62,6 @@ def _sums_columns_of(node: Node, staged: Node) -> bool:
             return False
     unshared = set(node.inputs).difference(staged.inputs, staged.outputs)
     return all(2 * value.spec.size <= math.prod(staging.shape) for value in unshared)
-
-
-def _are_adjacent(nodes: Sequence[Node], members: Sequence[int]) -> bool:
-    """Return whether no other node has to run between those at these positions."""
-    inside, beyond = set[Value](), set[Value]()  # What they give, and what other nodes make of that.
-    for n in range(members[0], members[-1] + 1):
-        if n in members:
-            if not beyond.isdisjoint(nodes[n].inputs):
-                return False
-            inside.update(nodes[n].outputs)
-        elif any(value in inside or value in beyond for value in nodes[n].inputs):
-            beyond.update(nodes[n].outputs)
-    totals = {value for n in members if not is_staged(nodes[n].problem) for value in nodes[n].outputs}
-    return all(totals.isdisjoint(nodes[n].inputs) for n in members)
 
 
 def _joined(staged: Node, partners: Sequence[Node]) -> Node:

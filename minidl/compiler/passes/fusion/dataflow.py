@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from minidl.codegen.fused import REDUCTIONS, Fused, Member
 from minidl.codegen.nest import ELEMENT_OPS
+from minidl.compiler.passes.ordering import LAST
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Slice, Stored
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.spec import Shape, Spec
 from minidl.support.forks import cached_property
 
-LAST = 1 << 30  # The level of the writes to Variables.
 MOST_FUSED_VIEWS = 8  # In a row.
 
 Loop = tuple[Shape, tuple[int, ...]]  # A shape, and its axes of more than one element in the order of memory.

@@ -12,7 +12,7 @@ from minidl.ir.graph import Value
 MOST_ROOTS, MOST_REDUCTIONS, MOST_LOADS, MOST_MEMBERS = 8, 4, 64, 128
 
 
-def siblings(flow: Dataflow, stored: Collection[int], levels: Sequence[int]) -> Iterator[list[int]]:
+def related_roots(flow: Dataflow, stored: Collection[int], levels: Sequence[int]) -> Iterator[list[int]]:
     """Yield the sets of roots that have one shape and level, and are linked by values of that size that they share."""
     for roots in flow.slots({*stored, *flow.reductions}, levels).values():
         yield from _linked(flow, roots, stored) if len(roots) > 1 else [roots]
@@ -41,7 +41,7 @@ def _linked(flow: Dataflow, roots: Sequence[int], stored: Collection[int]) -> li
 
 
 def partitioned(flow: Dataflow, roots: Sequence[int], stored: Collection[int], most_roots: int) -> list[list[int]]:
-    """Return siblings divided into kernels, in an order in which a later kernel can load what an earlier one stores."""
+    """Return related roots divided into kernels, so ordered that a later one can load what an earlier one stores."""
 
     def fits(kernel: list[int]) -> bool:
         axes = [op.axes for n in kernel if isinstance(op := flow.nodes[n].op, REDUCTIONS)]

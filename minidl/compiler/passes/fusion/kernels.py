@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from minidl.compiler.passes.fusion.batches import batched
 from minidl.compiler.passes.fusion.dataflow import Dataflow
-from minidl.compiler.passes.fusion.grouping import MOST_ROOTS, partitioned, siblings
+from minidl.compiler.passes.fusion.grouping import MOST_ROOTS, partitioned, related_roots
 from minidl.compiler.passes.fusion.masks import pack_masks, separate_masks
-from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
 from minidl.compiler.passes.fusion.stages import with_staged_kernels
 from minidl.compiler.passes.fusion.storage import nodes_to_materialise
+from minidl.compiler.passes.ordering import Pending, in_running_order
 from minidl.compiler.passes.prune import deduplicate, prune
 from minidl.ir.graph import Graph
 
@@ -21,7 +21,7 @@ def fuse(graph: Graph, most_roots: int = MOST_ROOTS, overwrites_rows: bool = Fal
     levels, used = flow.levels(stored), {*flow.graph.results, *flow.users}
     kernels = [
         Pending(flow.fused_node(roots, stored, used), roots[0], levels[roots[0]])
-        for related in siblings(flow, stored, levels)
+        for related in related_roots(flow, stored, levels)
         for roots in partitioned(flow, related, stored, most_roots)
     ]
     fused = [*(each.node for each in kernels), *(flow.nodes[n] for n in flow.unfused)]

@@ -8,11 +8,11 @@ from minidl.codegen.fused import Fused, is_staged, reduced_values
 from minidl.codegen.index import counters_of
 from minidl.codegen.nest import nest_of
 from minidl.codegen.stages import staging_of
-from minidl.compiler.passes.fusion.ordering import Pending
 from minidl.compiler.passes.fusion.traffic import packs_as_bits
+from minidl.compiler.passes.ordering import Pending
 from minidl.core.elementwise import Elementwise
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL
+from minidl.ir.dtypes import BOOL, DType
 from minidl.ir.expr import Expr
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.spec import Spec, broadcast
@@ -35,28 +35,29 @@ def _with_one_condition(formula: Expr) -> Expr:
 
 def separate_masks(graph: Graph) -> Graph:
     """Return the graph with the separable conditions of its formulas computed by nodes of their own."""
-    nodes: list[Node] = []
+    return graph.rewritten(_with_separate_masks)
 
-    def on_used(formula: Expr, operands: list[Value]) -> tuple[Expr, tuple[Value, ...]]:
+
+def _with_separate_masks(node: Node) -> list[Node] | None:
+    if not isinstance(node.op, Elementwise) or node.outputs[0].size <= 1:
+        return None
+    operands, result = list(node.inputs), node.outputs[0].spec
+
+    def computing(formula: Expr, dtype: DType) -> Node:
+        """Return a node with a formula, and with only those operands that it uses."""
         compact, used = expr.compact(formula)
-        return compact, tuple(operands[position] for position in used)
+        return Node.of(Elementwise(compact, dtype), tuple(operands[n] for n in used), node.scope, result.order)
 
-    for node in graph.nodes:
-        if isinstance(node.op, Elementwise) and node.outputs[0].spec.size > 1:
-            operands, masks, result = list(node.inputs), {}, node.outputs[0].spec
-            for condition in _separable(whole := _with_one_condition(node.op.formula)):
-                formula, inputs = on_used(condition, operands)
-                if broadcast(*(value.spec.shape for value in inputs)) == result.shape:
-                    mask = Node.of(Elementwise(formula, BOOL), inputs, node.scope, result.order)
-                    masks[condition] = expr.arg(len(operands), BOOL)
-                    operands += mask.outputs
-                    nodes.append(mask)
-            if masks:
-                formula, inputs = on_used(expr.substitute(whole, masks), operands)
-                op = Node.of(Elementwise(formula, result.dtype), inputs, node.scope, result.order).op
-                node = node._replace(op=op, inputs=inputs)
-        nodes.append(node)
-    return replace(graph, nodes=nodes)
+    masks, arguments = [], {}
+    for condition in _separable(whole := _with_one_condition(node.op.formula)):
+        if broadcast(*(operands[n].spec.shape for n in expr.compact(condition)[1])) == result.shape:
+            masks.append(computing(condition, BOOL))
+            arguments[condition] = expr.arg(len(operands), BOOL)
+            operands += masks[-1].outputs
+    if not masks:
+        return None
+    rest = computing(expr.substitute(whole, arguments), result.dtype)
+    return [*masks, node._replace(op=rest.op, inputs=rest.inputs)]
 
 
 def pack_masks(pending: Sequence[Pending], exposed: Container[Value]) -> list[Pending]:

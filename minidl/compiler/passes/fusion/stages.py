@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from minidl.codegen.fused import REDUCTIONS, Fused
 from minidl.codegen.stages import staging_of
 from minidl.compiler.passes.fusion.dataflow import Dataflow
-from minidl.compiler.passes.fusion.grouping import MOST_LOADS, siblings
-from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
+from minidl.compiler.passes.fusion.grouping import MOST_LOADS, related_roots
+from minidl.compiler.passes.ordering import Pending, in_running_order
 from minidl.compiler.passes.prune import prune
 from minidl.ir.graph import Node, Value
 
@@ -30,8 +30,9 @@ SHORT_ROW, LONGEST_STRIDED_ROW = 2**10, 2**11  # On an H100, strided rows of 4,0
 def with_staged_kernels(flow: Dataflow, stored: set[int], large_first: bool) -> tuple[Dataflow, set[int]]:
     """Return the graph with a fused node for each staged kernel, and the nodes that are still to be materialised.
 
-    A small kernel with work from both before and after a large one, such as a loss's count and its mean, keeps that one
-    in two parts. `large_first` prevents this, but the whole then needs its operand and its result at the same time.
+    A small kernel may take work from both before and after a large one, as a loss's count and its mean do. The large
+    one then has to stay two launches. `large_first` forms the large kernels first, which suits a device that lets such
+    a kernel write over its operand: elsewhere it would hold its operand and its result at the same time.
     """
     for smallest in (LARGE_LOOP, 0) if large_first else (0,):
         reductions = {n for n in flow.reductions if math.prod(flow.shape(n)) >= smallest and _stages_pay(flow, n)}
@@ -91,7 +92,7 @@ class _Groups:
         flow = self.flow
         for n in sorted({*self.stored, *flow.reductions, *flow.unfused}):
             self._add(n)
-        related = {n: roots for roots in siblings(flow, self.stored, self.levels) for n in roots}
+        related = {n: roots for roots in related_roots(flow, self.stored, self.levels) for n in roots}
         for n in sorted(self.reductions):
             if self._is_staged(self.group_of[n]):
                 self._take_in_neighbours(n, related[n])
@@ -162,7 +163,7 @@ class _Groups:
         return any(not totals.isdisjoint(self.loads[n]) for n in group.roots)
 
     def _gains(self, group: _Group, related: dict[int, list[int]]) -> bool:
-        """Return whether a group saves a pass over its rows or, like a mean, saves a launch and parts no siblings."""
+        """Return whether a group saves a pass over its rows or, like a mean, a launch without parting related roots."""
         flow, reductions = self.flow, self.reductions.intersection(group.roots)
         size = math.prod(flow.shape(min(reductions)))
         passes = {self.levels[n] for n in group.roots if math.prod(flow.shape(n)) == size}

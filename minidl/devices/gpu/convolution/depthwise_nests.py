@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from minidl.codegen.fused import ProductNest
 from minidl.codegen.nest import reductions_among
-from minidl.codegen.product_nest import ProductNest
 from minidl.devices.gpu.convolution import depthwise
 from minidl.devices.gpu.convolution.depthwise import Blocking, Registers, best_blocking, is_depthwise, tile_constants
 from minidl.devices.gpu.nests.coordinates import Coordinates

@@ -7,7 +7,7 @@ their sums in registers. At the end a block leaves one partial result for each p
 import functools
 from collections.abc import Iterable, Iterator
 
-from minidl.codegen.column_sums import ColumnSums
+from minidl.codegen.fused import ColumnSums
 from minidl.codegen.index import Index
 from minidl.codegen.nest import Result, nest_of
 from minidl.codegen.stages import row_of

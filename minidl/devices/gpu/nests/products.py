@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from minidl.codegen.dependence import dependence
+from minidl.codegen.fused import ProductNest
 from minidl.codegen.index import Index
 from minidl.codegen.matrices import Gemm, gemm_of, is_gemm
 from minidl.codegen.nest import by_patches, nest_of
-from minidl.codegen.product_nest import ProductNest
 from minidl.devices.gpu.nests.emit import LANE, Block, indented
 from minidl.devices.gpu.nests.kernel import GeneratedKernel, kernel_of
 from minidl.devices.gpu.nests.schedule import Schedule

@@ -9,7 +9,6 @@ import heapq
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from minidl.core.elementwise import Elementwise
 from minidl.core.fill import Fill
@@ -31,21 +30,21 @@ def join_unslices(graph: Graph) -> Graph:
     makers = {node.outputs[0]: node for node in graph.nodes if isinstance(node.op, Unslice) or _is_sum(node)}
     uses = Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
     sums = {value: node for value, node in makers.items() if not isinstance(node.op, Unslice)}
-    partial = {value for node in sums.values() for value in node.inputs if value in sums and uses[value] == 1}
-    partial = {value for value in partial if len(sums[value].inputs) == 2}
-    nodes = []
-    for node in graph.nodes:
+    # A partial sum is an addition that only another sum reads.
+    partial = {x for node in sums.values() for x in node.inputs if x in sums and uses[x] == 1 and sums[x].inputs[1:]}
+
+    def rewritten(node: Node) -> list[Node] | None:
         if node.outputs[0] not in sums or node.outputs[0] in partial:
-            nodes.append(node)
-            continue
+            return None
         terms, pending = [], list(node.inputs)
         while pending:
             if (value := pending.pop()) in partial:
                 pending += sums[value].inputs
             else:
                 terms.append(value)
-        nodes += _Sum(node, makers).of(terms) if len(terms) > 1 else [node]
-    return replace(graph, nodes=nodes)
+        return _Sum(node, makers).of(terms) if len(terms) > 1 else None
+
+    return graph.rewritten(rewritten)
 
 
 def _is_sum(node: Node) -> bool:

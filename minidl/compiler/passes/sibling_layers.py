@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from minidl.compiler.passes.fusion.ordering import Pending, in_running_order
+from minidl.compiler.passes.ordering import Pending, can_merge, in_running_order
 from minidl.compiler.passes.prune import prune
 from minidl.core.backprop import Backward
 from minidl.core.elementwise import Elementwise
@@ -74,16 +74,6 @@ class _Merging:
         dtypes = tuple(spec.dtype for spec in op.specs)
         return self._before_cast(x), self._sum_with(node.outputs[0]), op.needs_grad, dtypes, settings
 
-    def are_independent(self, positions: Sequence[int]) -> bool:
-        made = set[Value]()
-        for position in range(positions[0], positions[-1] + 1):
-            node = self.nodes[position]
-            if position in positions and not made.isdisjoint(node.inputs):
-                return False
-            if position in positions or not made.isdisjoint(node.inputs):
-                made.update(node.outputs)
-        return True
-
     def merge(self, positions: Sequence[int]) -> None:
         """Give the last sibling's input the whole gradient, and the others' zeros, which are then added to it."""
         siblings = [self.nodes[position] for position in positions]
@@ -119,7 +109,9 @@ def merge_sibling_gradients(graph: Graph) -> Graph:
             families[family].append(position)
     end = -1  # Families do not interleave, so that merging them makes no cycle.
     for positions in families.values():
-        if 1 < len(positions) <= MOST_SIBLINGS and positions[0] > end and merging.are_independent(positions):
+        gradients = {value for position in positions for value in graph.nodes[position].outputs}
+        is_due = 1 < len(positions) <= MOST_SIBLINGS and positions[0] > end
+        if is_due and can_merge(graph.nodes, positions, withheld=gradients):
             merging.merge(positions)
             end = positions[-1]
     if not merging.merged:

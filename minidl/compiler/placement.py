@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from minidl.codegen.product_nest import ProductNest
+from minidl.codegen.fused import ProductNest
 from minidl.core.device import Device
 from minidl.ir.graph import Graph, Node
 from minidl.ir.operation import Choice

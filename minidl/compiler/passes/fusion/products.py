@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from minidl.codegen.fused import Fused
+from minidl.codegen.fused import Fused, ProductNest
 from minidl.codegen.nest import nest_of
-from minidl.codegen.product_nest import ProductNest
 from minidl.core.device import Device
 from minidl.ir.graph import Graph, Node
 from minidl.ops.convolution import ConvBackwardData, ConvForward
