@@ -31,6 +31,10 @@ from minidl.support.sizes import parse_bytes
 
 CACHED_PROGRAMS = 32
 TRACES_BEFORE_WARNING = 8
+_IDLE_LIMIT = (
+    "this memory_limit has no effect, as the call is under a Tape or inside another compiled function. Compile the "
+    "whole step, with its Tape, and give that the limit."
+)
 
 
 Circumstances = tuple[Settings, bool]
@@ -106,8 +110,11 @@ class Compiled(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         settings = current_scope().settings
-        is_watched = tracing.get() is not None or open_tapes.get() or observers.get() or settings.debug_nans
-        if is_watched or not settings.compile:  # Whoever is listening must see the ops.
+        is_recorded = tracing.get() is not None or open_tapes.get()
+        # Whoever is listening must see the ops.
+        if is_recorded or observers.get() or settings.debug_nans or not settings.compile:
+            if is_recorded and self._arena.limit is not None:
+                warnings.warn(_IDLE_LIMIT, stacklevel=2)
             return self.__wrapped__(*args, **kwargs)
         with self._arena.turn:
             (_, replay, program), leaves = self._find(args, kwargs) or self._trace(args, kwargs)

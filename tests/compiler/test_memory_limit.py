@@ -361,6 +361,14 @@ def test_layers_methods_and_their_copies_keep_the_limit():
             function(md.tensor(np.ones((1, 999), np.float32), "reference"))
 
 
+def test_a_limit_that_can_have_no_effect_says_so():
+    limited, x = md.compile(layers.ReLU(), memory_limit="1MB"), md.tensor(normal(2, 3), "reference")
+    with md.Tape(), pytest.warns(UserWarning, match="Compile the whole step"):
+        limited(x)
+    with pytest.warns(UserWarning, match="Compile the whole step"):
+        assert_close(md.compile(lambda x: limited(x))(x), np.maximum(x.numpy(), 0))
+
+
 @pytest.mark.parametrize("limit", [-1, "lots", 0.5, True])
 def test_a_limit_that_is_no_size_is_refused(limit):
     with pytest.raises(ArgumentError, match="a memory limit is a whole number of bytes"):
