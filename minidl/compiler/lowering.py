@@ -6,6 +6,7 @@ from minidl.codegen.fused import Fused
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
 from minidl.compiler.passes.decompose import decompose
+from minidl.compiler.passes.derivatives import save_derivatives
 from minidl.compiler.passes.derived import keep_derived
 from minidl.compiler.passes.fold import fold_convolutions
 from minidl.compiler.passes.fusion import absorb_products, fuse, join_column_sums
@@ -50,7 +51,7 @@ def lower(graph: Graph, device: Device, will_run: bool, fixed_sizes: bool) -> Sc
     if device.supports(Fused):
         graph = prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph))))
     graph = hoist_collectives(choose_layouts(graph))
-    graph = attach_to_contractions(fold_convolutions(graph), device)
+    graph = attach_to_contractions(save_derivatives(fold_convolutions(graph), device), device)
     graph, filling = keep_derived(graph)
 
     def scheduled(graph: Graph, filler: Schedule | None) -> Schedule:
