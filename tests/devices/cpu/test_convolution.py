@@ -115,8 +115,9 @@ def cases(draw, algorithm, direction, rank=2):
         inputs = draw(st.sampled_from([1, 3, inputs]))
         size[-1] += draw(st.sampled_from([0, 0, 70]))
     elif algorithm == "winograd":
-        groups, inputs, outputs = 1, max(inputs, 8), max(outputs, 8)
         stride = draw(st.integers(1, 2))
+        is_thin = stride == 2 and direction in (0, 3) and draw(st.booleans())
+        groups, inputs, outputs = 1, draw(st.integers(2, 4)) if is_thin else max(inputs, 8), max(outputs, 8)
         kernel = (*outer, *[draw(st.integers(stride + 1, 5 * stride))] * 2)
         size = [*size[:-2], *(n + draw(st.integers(0, 12)) for n in size[-2:])]
         size = [max(n, k - sum(pads)) for n, k, pads in zip(size, kernel, options["padding"], strict=True)]
@@ -267,7 +268,7 @@ def test_work_that_is_cut_into_blocks_is_right(name):
 @pytest.mark.thorough
 def test_a_transformed_filter_too_large_for_the_cache_is_stored_past_it_in_whole_lines(isa):
     solver = solver_for(isa, more_threads=3)
-    for problem in problems((1, 347, 4, 5), (341, 347, 3, 3), FLOAT32, padding=SAME)[:2]:
+    for problem in problems((1, 131, 4, 5), (125, 131, 3, 3), FLOAT32, padding=SAME)[:2]:
         candidate = next(each for each in offered(solver, problem, "winograd") if "4x4" in each.algorithm)
         packing = solver.sources(problem, CONTEXT, candidate)[0]
         assert ("nontemporal" in packing) == (isa.vector_bytes == 64)
@@ -278,7 +279,7 @@ def test_a_transformed_filter_too_large_for_the_cache_is_stored_past_it_in_whole
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_step_aligns_the_workspace_that_such_stores_need(precision):
-    layer, x = layers.CudnnConvolution(341, 3, padding=1), md.tensor(normal(3, 347, 13, 13), CPU)
+    layer, x = layers.CudnnConvolution(125, 3, padding=1), md.tensor(normal(3, 131, 13, 13), CPU)
     layer.to_device(CPU).setup(x.shape[1:])
     with md.settings(prefer="no_workspace"):
         direct = layer(x).numpy()
@@ -311,7 +312,7 @@ def test_sets_that_cannot_run_here_compile(isa):
         ((32, 64, 56, 56), (64, 64, 3, 3), {}, ["winograd"] * 3),
         ((32, 128, 28, 28), (256, 128, 3, 3), {"stride": (2, 2), "padding": SAME}, ["winograd"] * 3),
         ((32, 256, 14, 14), (512, 256, 3, 3), {"stride": (2, 2), "padding": SAME}, ["direct", "direct", "gemm"]),
-        ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": (2, 2)}, ["direct", "col2im", "direct"]),
+        ((32, 3, 224, 224), (64, 3, 7, 7), {"stride": (2, 2)}, ["winograd", "col2im", "direct"]),
         ((32, 96, 56, 56), (96, 1, 3, 3), {"groups": 96}, ["depthwise"] * 3),
         ((2, 32, 48, 48, 48), (32, 32, 3, 3, 3), {}, ["winograd"] * 3),
         ((2, 1, 48, 48, 48), (32, 1, 3, 3, 3), {}, ["direct", "col2im", "direct"]),

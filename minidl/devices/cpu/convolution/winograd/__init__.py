@@ -51,7 +51,8 @@ def _speedup(machine: Machine, conv: Conv, tiling: Tiling) -> float:
     direct = conv.plane_taps * (1.07 * conv.batch * math.prod(conv.grid) * product + 0.1 * tap_bytes + packing)
     # A tile of the target is transformed once for all planes, but for the filter's gradient once for each.
     target_vectors = tiling.target_step**2 * ceil_div(targets, lanes) / (1 if conv.by_filter else conv.planes)
-    vectors = conv.batch * tiling.sample_tiles * (tiling.source_step**2 * ceil_div(sources, lanes) + target_vectors)
+    source_vectors = 1 if tiling.is_thin(lanes) else tiling.source_step**2 * ceil_div(sources, lanes)
+    vectors = conv.batch * tiling.sample_tiles * (source_vectors + target_vectors)
     slowness = 1.1 if tiling.stride == 1 else 1.3  # The scratch of four phases is seldom in a core's own cache.
     products = max(slowness * conv.batch * tiling.sample_products * product, 0.18 * cells * tap_bytes)
     return direct / (products + 7 * tiling.side**2 * vectors + cells * packing)

@@ -5,7 +5,6 @@ and take turns with the same windows. The transformed filter is laid out as
 [part of the target channels][target phase][cell][panel][source phase][plane][source channel][target channel].
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from minidl.devices.cpu.isa import LINE, Isa, Machine
 from minidl.devices.cpu.tiles import Count, Fetch, Index, Matrix, Tile, best_tiles
 from minidl.support.sizes import ceil_div, round_up
 
-CACHED_BYTES = 2**24  # A larger transformed filter has left the cache by the time it is read.
+CACHED_BYTES = 2**21  # A larger transformed filter is written three times as fast past the cache.
 
 
 class Blocking(NamedTuple):
@@ -34,13 +33,15 @@ class Blocking(NamedTuple):
     filter_step: int  # The room for one cell of the transformed filter.
 
 
-def blocks(machine: Machine, conv: Conv) -> Sequence[tuple[int, ...]]:
+def blocks(machine: Machine, conv: Conv) -> list[tuple[int, ...]]:
     """Return choices of the most tiles in a block, the likely fastest first.
 
     Each block passes over the whole transformed filter, so many channels repay more tiles.
     """
-    pairs = conv.planes * conv.stride[-1] ** 2 * conv.x.channels * conv.y.channels
-    return [(144,)] * (pairs >= 512**2) + ([(72,), (36,), (18,)] if pairs > 128**2 else [(36,), (18,), (72,)])
+    pairs = conv.x.channels * conv.y.channels
+    if pairs >= 256**2:  # With open sizes, each thread has the room for the most tiles, however few it gets.
+        return [(144,), (72,), (36,), (18,)] if conv.fixed_sizes else [(72,), (36,), (18,), (144,)]
+    return [(72,), (36,), (18,)] if conv.planes * conv.stride[-1] ** 2 * pairs > 128**2 else [(36,), (18,), (72,)]
 
 
 def plan(machine: Machine, conv: Conv, tiling: Tiling, most_tiles: int) -> Plan:
@@ -103,20 +104,15 @@ def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
 class _Convolution(WinogradBuilder):
     def __init__(self, isa: Isa, conv: Conv, blocking: Blocking) -> None:
         super().__init__(isa, conv, blocking.side)
-        self.blocking, (self.tiles,), sources = blocking, self.counts, conv.source.channels
+        self.blocking, (self.tiles,) = blocking, self.counts
         self.width, self.target_phases = blocking.tile.vectors * self.lanes, self.tiling.target_step**2
         scratch = self.workspace + self.thread * ((blocking.lead + self.cells) * blocking.slot)
         self.products = Matrix(scratch, blocking.pitch, blocking.slot)
         self.windows = self.products.moved(blocking.lead * blocking.slot)
         self.part, block = self.unravel(self.task, self.blocks(self.all_tiles, self.tiles))
         self.first_tile = block * self.tiles
-        with (
-            self.each_tile(self.first_tile, self.tiles) as place,
-            self.each(self.tiling.source_step**2) as phase,
-            self.each(conv.planes) as plane,
-        ):
-            to = self.windows.moved((phase * conv.planes + plane) * sources)
-            self.transform_window(place, plane, phase, 0, round_up(sources, self.lanes), to)
+        with self.each_tile(self.first_tile, self.tiles) as place:
+            self._transform_windows(place)
         self.pad_rows(self.windows, blocking.tile.rows)
         with self.each(self.target_phases) as phase:
             with self.loop("cells", 0, self.cells) as cell:
@@ -124,6 +120,14 @@ class _Convolution(WinogradBuilder):
             with self.each_tile(self.first_tile, self.tiles) as place:
                 self._store_tile(place, phase)
         self.report_unless_finite()
+
+    def _transform_windows(self, place: Place) -> None:
+        if self.tiling.is_thin(self.lanes):
+            return self.transform_thin_window(place, self.windows)
+        planes, sources = self.conv.planes, self.conv.source.channels
+        with self.each(self.tiling.source_step**2) as phase, self.each(planes) as plane:
+            to = self.windows.moved((phase * planes + plane) * sources)
+            self.transform_window(place, plane, phase, 0, round_up(sources, self.lanes), to)
 
     def _multiply_cell(self, phase: Index, cell: Value) -> None:
         blocking, number = self.blocking, cell + phase * self.cells

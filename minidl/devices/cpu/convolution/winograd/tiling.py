@@ -18,10 +18,11 @@ from typing import NamedTuple
 from minidl.devices.cpu.builder import I1, I64, Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv
+from minidl.devices.cpu.convolution.windows import move
 from minidl.devices.cpu.convolution.winograd.transforms import Matrices, transform
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.tiles import Fetch, Index, Matrix
-from minidl.support.sizes import ceil_div
+from minidl.support.sizes import ceil_div, round_up
 
 LINES_AHEAD = 2  # Each cell of the scratch is a stream, and those are more than the processor follows by itself.
 SMALL_SCRATCH = 2**19  # Bytes. More may leave a core's own cache between its uses, so it is prefetched.
@@ -61,6 +62,10 @@ class Tiling:
 
     def name(self, tiles: int) -> str:
         return f"winograd F({self.outputs}x{self.outputs}, {self.taps}x{self.taps}) by {tiles}"
+
+    def is_thin(self, lanes: int) -> bool:
+        """Return whether the source is an image with several phases, whose channels together fit one vector."""
+        return self.source_step > 1 and len(self.conv.axes) == 2 and len(self.phases) * self.conv.x.channels <= lanes
 
     @property
     def sample_products(self) -> int:
@@ -146,7 +151,7 @@ class WinogradBuilder(ConvBuilder):
             end = scratch.start + cell.index * scratch.column_step + rows * scratch.row_step
             self.fill(end, (self.blocks(rows, unit) * unit - rows) * scratch.row_step)
 
-    def cell_of(self, scratch: Matrix, place: Place, column: Value, cell: int) -> Pointer:
+    def cell_of(self, scratch: Matrix, place: Place, column: Index, cell: int) -> Pointer:
         """Return the address of a vector of one of a tile's cells, and prefetch what follows it."""
         row = scratch.start + place.rows[self.tiling.kind(cell)] * scratch.row_step
         self.prefetch(row + column + (cell * scratch.column_step + LINES_AHEAD * self.line))
@@ -163,6 +168,28 @@ class WinogradBuilder(ConvBuilder):
         axes = zip(place.corner, tiling.axes, self.shifts(phase), strict=True)
         corner = [index * tiling.source_step + axis.source + shift for index, axis, shift in axes]
         self._transform(True, place, [sample, *self.source_plane(outer, plane), *corner], first, count, to)
+
+    def transform_thin_window(self, place: Place, to: Matrix) -> None:
+        """Transform a tile's window in all phases at once, where one vector holds all their channels."""
+        tiling, channels, (height, width) = self.tiling, self.conv.x.channels, self.conv.x.size
+        top, left = (index * tiling.stride + axis.source for index, axis in zip(place.corner, tiling.axes, strict=True))
+        side = tiling.side * tiling.stride
+        pitch = round_up(side * channels, self.lanes)
+        window = self.stack(self.element, side * pitch + self.lanes)
+        with self.loop("rows", 0, side) as row:
+            start = self.read + self.pixel(self.conv.x, *place.plane, top + row.index, left)[0] * channels
+            high = self.select(self.inside(top + row.index, height), width - left, 0) * channels
+            self.prefetch(start + pitch)
+            move(self, window + row.index * pitch, start, side * channels, left * -channels, high)
+        picks = [p * self.lanes + q * channels + n for p, q in tiling.phases for n in range(channels)]
+
+        def cell(number: int) -> Value:
+            r, s = (index * tiling.stride for index in divmod(number, tiling.side))
+            upper, lower = (self.load(window + ((r + p) * pitch + s * channels), self.lanes) for p in (0, 1))
+            return self.shuffle(upper, lower, (picks * self.lanes)[: self.lanes])
+
+        for n, value in transform(self, self.matrices.b, cell):
+            self.store(self.cell_of(to, place, 0, n), value)
 
     def transform_gradient(self, place: Place, first: Index, count: int, to: Matrix) -> None:
         """Transform those channels of the tile itself, of the target's gradient."""
