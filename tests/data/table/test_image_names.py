@@ -71,3 +71,18 @@ def test_a_row_without_an_image_is_an_error_and_an_image_without_a_row_is_counte
 def test_a_folder_never_trains_on_the_other_columns_of_a_table_that_names_no_images(tmp_path):
     with pytest.raises(FileError, match=r"no column of .* names the images"):
         read(write(tmp_path, "other{}"))
+
+
+def test_a_large_folder_with_no_images_is_not_searched_to_its_end_for_a_guess(tmp_path, monkeypatch):
+    (tmp_path / "dev").mkdir()
+    (table := tmp_path / "a.csv").write_text("x,label\n1.5,a\n2.5,b\n")
+    visited = []
+
+    def many_files(folder):
+        for number in range(100_000):
+            visited.append(number)
+            yield str(folder / f"{number}.js")
+
+    monkeypatch.setattr("minidl.data.table.image_names.files_in", many_files)
+    assert sources.read(table).training.files is None
+    assert 0 < len(visited) <= 1000
