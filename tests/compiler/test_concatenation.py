@@ -8,8 +8,8 @@ from minidl.codegen.fused import Fused, Joined, numbered, specs_within
 from minidl.compiler.passes import concatenation
 from minidl.core.movement import Concatenate, Unslice
 from minidl.core.reductions import Moments
-from minidl.devices.cpu.generated import Generated
 from minidl.devices.cpu.isa import chosen
+from minidl.devices.cpu.nests.solver import Generated
 from minidl.ops.convolution import ConvForward
 from minidl.ops.products import Matmul
 from tests.support.arrays import assert_close, normal

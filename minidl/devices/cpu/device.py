@@ -9,16 +9,17 @@ from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention.solver import TiledAttention
 from minidl.devices.cpu.convolution.solver import Convolutions
-from minidl.devices.cpu.cumulative import RunningTotals
-from minidl.devices.cpu.dot_products import DotProducts
-from minidl.devices.cpu.generated import Generated
+from minidl.devices.cpu.indexing.cumulative import RunningTotals
+from minidl.devices.cpu.indexing.overwrite import RowWriter
+from minidl.devices.cpu.indexing.scatter import Scatters
+from minidl.devices.cpu.indexing.sorting import Sorts
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.memory import Recycler
-from minidl.devices.cpu.overwrite import RowWriter
-from minidl.devices.cpu.products import MatrixProducts, SmallProducts, Widened
-from minidl.devices.cpu.scatter import Scatters
-from minidl.devices.cpu.sorting import Sorts
-from minidl.devices.cpu.tiled_products import TiledProducts
+from minidl.devices.cpu.nests.solver import Generated, SmallProducts
+from minidl.devices.cpu.products.as_convolution import MatrixProducts
+from minidl.devices.cpu.products.dot import DotProducts
+from minidl.devices.cpu.products.tiled import TiledProducts
+from minidl.devices.cpu.widened import Widened
 from minidl.devices.reference import numpy_solvers
 
 MOST_COMPILERS = 8
@@ -37,8 +38,8 @@ class CpuDevice(HostDevice):
         generated, convolutions = Generated(isa), Convolutions(machine)
         products = [convolutions, MatrixProducts(convolutions)]
         widened = [Widened(solver, generated) for solver in products]
-        solvers = [generated, DotProducts(isa), SmallProducts(isa), *widened, *products, TiledProducts(machine)]
-        solvers += [TiledAttention(machine), Scatters(machine), Sorts(machine), RunningTotals(isa), RowWriter(isa)]
+        solvers = [generated, DotProducts(machine), SmallProducts(isa), *widened, *products, TiledProducts(machine)]
+        solvers += [solver(machine) for solver in (TiledAttention, Scatters, Sorts, RunningTotals, RowWriter)]
         for solver in solvers:
             solver.takes_placeholders = True
         super().__init__("cpu", hardware, libraries, [*solvers, *fallbacks])
@@ -47,9 +48,7 @@ class CpuDevice(HostDevice):
         self.recycler.release()
 
     def compile(self, sources: Sequence[str]) -> None:
-        if (
-            len(distinct := {source for source in sources if not kernel_cache.is_loaded(source, self.isa)}) > 2
-        ):  # fewer are compiled when they are bound
-            kernel_cache.load_all(
-                sorted(distinct, key=len, reverse=True), self.isa, min(threads.count(), MOST_COMPILERS)
-            )
+        missing = {source for source in sources if not kernel_cache.is_loaded(source, self.isa)}
+        if len(missing) > 2:  # Fewer are not worth any threads, and are compiled when they are bound.
+            longest_first = sorted(missing, key=len, reverse=True)
+            kernel_cache.load_all(longest_first, self.isa, min(threads.count(), MOST_COMPILERS))

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from minidl.codegen.contraction import Contraction, Formula
 from minidl.codegen.limits import counts_in_32_bits
-from minidl.devices.cpu.builder import Builder, Pointer, Value
-from minidl.devices.cpu.emit import Point
-from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
-from minidl.devices.cpu.sizes import Size, Sizes
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.llvm.sizes import Size, Sizes
+from minidl.devices.cpu.llvm.values import Value
+from minidl.devices.cpu.nests.emit import Point
 from minidl.ir import expr
 from minidl.ir.dtypes import DType
 from minidl.ir.operation import Problem

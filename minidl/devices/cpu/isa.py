@@ -20,10 +20,10 @@ class Isa(NamedTuple):
 
     name: str
     vector_bytes: int
-    registers: int  # vector registers
+    registers: int  # This counts vector registers.
     fma: bool
     triple: str
-    features: tuple[str, ...]  # in LLVM's spelling
+    features: tuple[str, ...]  # These are in LLVM's spelling.
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -51,7 +51,7 @@ class Machine(NamedTuple):
 
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-ISAS = {  # best first
+ISAS = {  # The best is first.
     isa.name: isa
     for isa in (
         Isa("avx512", 64, 32, True, _X86, (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")),
@@ -65,17 +65,17 @@ ISAS = {  # best first
 
 @functools.cache
 def runnable() -> tuple[Isa, ...]:
-    """The sets that this processor and its operating system support, best first."""
+    """Return the sets that this processor and its operating system support, best first."""
     try:
         present = {name for name, has in llvm.get_host_cpu_features().items() if has}
-    except RuntimeError:  # LLVM cannot ask on every system
+    except RuntimeError:  # LLVM cannot ask on every system.
         present = set()
-    present.add("neon")  # it is part of every 64-bit Arm
+    present.add("neon")  # It is part of every 64-bit Arm.
     return tuple(isa for isa in ISAS.values() if isa.triple == _HOST and present.issuperset(isa.features))
 
 
 def chosen() -> Isa:
-    """The best set that runs here, or the one that MINIDL_ISA names."""
+    """Return the best set that runs here, or the one that MINIDL_ISA names."""
     name = os.environ.get("MINIDL_ISA", "").strip().lower().replace("-", "")
     if not name:
         return runnable()[0]

@@ -17,8 +17,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from minidl.devices.cpu import unlocked
 from minidl.devices.cpu.isa import ISAS, Isa
+from minidl.devices.cpu.llvm import unlocked
 from minidl.support.files import cached_kernel
 from minidl.support.forks import Lock, undisturbed
 
@@ -40,9 +40,14 @@ class LoadedKernel:
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)
+def source(generate: Callable[..., str], isa: Isa, *key: Hashable) -> str:
+    """Return the IR `generate(isa, *key)`, which is written only once."""
+    return generate(isa, *key)
+
+
 def kernel(generate: Callable[..., str], isa: Isa, *key: Hashable) -> LoadedKernel:
     """Return the kernel whose IR is `generate(isa, *key)`."""
-    return load(generate(isa, *key), isa)
+    return load(source(generate, isa, *key), isa)
 
 
 @functools.lru_cache(maxsize=KEPT_KERNELS)

@@ -16,8 +16,8 @@ from minidl.ir.dtypes import UINT8
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.sizes import round_up
 
-LARGEST_KEPT = 2**28  # bytes: larger blocks go back to the system
-SLACK = 2**26
+LARGEST_KEPT = 2**28  # A block of this many bytes goes back to the system at once.
+SLACK = 2**26  # The pool may always hold this many bytes.
 BOOKKEEPING = 2**10  # About this many bytes of Python's objects go with each block.
 
 

@@ -18,14 +18,15 @@ from collections.abc import Iterator, Sequence
 
 from minidl.core.relocation import Relocatable, as_words
 from minidl.devices.cpu import kernel_cache, native
-from minidl.devices.cpu.builder import I1, I32, I64, Builder, Pointer, Value
 from minidl.devices.cpu.isa import ISAS, Isa
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.values import I1, I32, I64, Value
 from minidl.support.cores import usable_cores
 from minidl.support.errors import DeviceError
 from minidl.support.forks import Lock, in_forked_child
 
 MOST_THREADS = 1024
-SPINS = 1 << 15  # about a millisecond: longer than Python takes between two eager ops
+SPINS = 1 << 15  # These last about a millisecond, which is longer than Python takes between two plain ops.
 SPINS_BETWEEN_YIELDS = 1 << 8
 
 # The shared state, in 64-bit words. What different threads write lies in different cache lines.
@@ -38,7 +39,7 @@ _LEFT, _END, _ASLEEP, _ALARM, _NUMBER = range(5)
 
 @functools.cache
 def count() -> int:
-    """How many threads run a kernel, the caller included. It is fixed when first asked for."""
+    """Return how many threads run a kernel, the caller included. It is fixed when first asked for."""
     text = os.environ.get("MINIDL_THREADS", "").strip()
     if not text:
         return min(usable_cores(), MOST_THREADS)
@@ -48,7 +49,7 @@ def count() -> int:
 
 
 def launch(kernel: kernel_cache.LoadedKernel, arguments: Sequence[int], tasks: int, keep: object = None) -> Relocatable:
-    """A call of `kernel(arguments, task, thread)` for every task. It keeps `keep`, the buffers, alive."""
+    """Return a call of `kernel(arguments, task, thread)` for every task. It keeps `keep`, the buffers, alive."""
     return Relocatable(run, as_words([kernel.address, tasks, *arguments]), (kernel, keep))
 
 
@@ -96,16 +97,17 @@ def _forget_team() -> None:
 
 
 def _leader(isa: Isa) -> str:
-    """`(state, job)`: deal out a job's tasks, work on them, and wait for the last."""
+    """Return the function of `(state, job)` that deals out a job's tasks, works on them, and waits for the last."""
     b = Builder(isa)
-    state, job = Pointer(b, I64, "%arguments"), Pointer(b, I64, b.emit(I64, f"inttoptr {b.task} to ptr").name)
+    state, job = b.arguments, b.address(b.task, I64)
     function, tasks, threads, zero = b.load(job), b.load(job + 1), b.load(state + _THREADS), b.constant(I64, 0)
-    arguments = b.emit(I64, f"ptrtoint {job + 2} to i64")
+    arguments = (job + 2).as_integer()
     if isa.arm:  # Another Python thread may have written the code.
         _refetch_instructions(b)
     with b.when((tasks > 1) & (threads > 1), [b.constant(I64, 1)]) as busy:
         busy[0] = b.emit(I64, f"atomicrmw xchg {state + _BUSY}, i64 1 acquire")
-    with b.when(busy[0].equals(1)), b.loop("alone", 0, tasks) as task:  # one task, or another caller has the workers
+    # The caller works alone if there is one task, or if another caller has the workers.
+    with b.when(busy[0].equals(1)), b.loop("alone", 0, tasks) as task:
         _call(b, function, arguments, task.index, zero)
     with b.when(busy[0].equals(0)):
         for word, value in ((_FUNCTION, function), (_ARGUMENTS, arguments), (_UNFINISHED, tasks)):
@@ -126,10 +128,9 @@ def _leader(isa: Isa) -> str:
 
 
 def _worker(isa: Isa) -> str:
-    """`(queue)`: run tasks for ever. One that falls asleep just as a job is dealt leaves its share to the others."""
+    """Return a worker's function of its queue. One that falls asleep as a job is dealt leaves its share to the rest."""
     b = Builder(isa)
-    queue = Pointer(b, I64, "%arguments")
-    thread = b.load(queue + _NUMBER)
+    queue, thread = b.arguments, b.integer(_NUMBER)
     state = queue + (-thread * _LINE - _QUEUES)
     with b.repeat("serve") as ever:
         with _spinning(b) as (spins, again):
@@ -145,6 +146,7 @@ def _worker(isa: Isa) -> str:
 
 
 def _drain(b: Builder, state: Pointer, thread: Value, threads: Value) -> None:
+    """Run the tasks that are left, first in a thread's own queue and then in the others."""
     with b.loop("queues", 0, threads) as turn:
         queue = state + ((thread + turn.index) % threads * _LINE + _QUEUES)
         with b.when(_observe(b, queue + _LEFT) > 0), b.repeat("take") as again:
@@ -160,7 +162,7 @@ def _drain(b: Builder, state: Pointer, thread: Value, threads: Value) -> None:
 
 
 def _call(b: Builder, function: Value, address: Value, *numbers: Value) -> None:
-    target, first = (b.emit(I64, f"inttoptr {each} to ptr").name for each in (function, address))
+    target, first = (b.address(each, I64).name for each in (function, address))
     b.do(f"call void {target}({', '.join([f'ptr {first}', *map(str, numbers)])})")
 
 
@@ -178,9 +180,8 @@ def _publish(b: Builder, word: Pointer, value: Value) -> None:
 
 @contextlib.contextmanager
 def _spinning(b: Builder) -> Iterator[tuple[Value, list[Value]]]:
-    """A `repeat` that counts its turns. It offers its core now and then, as what it waits for may need just that."""
-    counter = b.stack(I64, 1)
-    b.store(counter, b.constant(I64, 0))
+    """Write a `repeat` that counts its turns. It yields its core now and then, as the awaited thread may need it."""
+    counter = b.spilled(b.constant(I64, 0))
     with b.repeat("spin") as again:
         spins = b.load(counter) + 1
         b.store(counter, spins)

@@ -410,3 +410,11 @@ def test_a_cell_that_only_an_output_beyond_the_edge_would_read_reaches_no_filter
     arrays[0][..., -1] = arrays[0][..., -1, :] = np.nan
     got = run(solver, problem, offered(solver, problem, algorithm)[0], arrays, 0, 0)
     np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-5)
+
+
+def test_every_batch_size_shares_one_transformed_filter():
+    solver, context, layouts = Convolutions(Machine(runnable()[0], 1)), CONTEXT._replace(fixed_sizes=True), set()
+    for batch in (1, 3):
+        problem = problems((batch, 16, 12, 12), (16, 16, 3, 3), FLOAT32, padding=SAME)[0]
+        layouts.add(solver.packed_layout(problem, context, offered(solver, problem, "winograd", context)[-1]))
+    assert len(layouts) == 1

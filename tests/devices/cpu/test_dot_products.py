@@ -2,7 +2,7 @@ import pytest
 
 import minidl as md
 from minidl.codegen.contraction import StandardEpilogue
-from minidl.devices.cpu.dot_products import DotProducts
+from minidl.devices.cpu.products.dot import DotProducts
 from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope

@@ -9,10 +9,10 @@ import pytest
 
 import minidl as md
 from minidl import ops
+from minidl.codegen.fused import parts_of
 from minidl.devices.cpu import isa, kernel_cache
 from minidl.devices.cpu.device import CpuDevice
-from minidl.devices.cpu.generate import generate
-from minidl.devices.cpu.generated import parts_of
+from minidl.devices.cpu.nests.writer import generate
 from minidl.tuning.measure import Guarded
 from tests.compiler.test_fusion import BLOCKS, each_fused_kernel_checked, trained
 from tests.ops.check import assert_engines, check, evaluate, in_float64

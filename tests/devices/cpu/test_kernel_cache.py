@@ -9,8 +9,9 @@ import pytest
 
 import minidl as md
 from minidl.devices.cpu import isa, kernel_cache, memory, threads
-from minidl.devices.cpu.builder import I64, Builder, Pointer
 from minidl.devices.cpu.device import CpuDevice
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.values import I64
 from minidl.support import files
 
 GENERIC = isa.ISAS["generic"]

@@ -41,7 +41,8 @@ def test_a_bad_number_of_threads_is_refused(monkeypatch, text):
 def test_every_task_runs_once_and_workers_wake_to_take_part():
     script = """
         from minidl.devices.cpu import isa, kernel_cache, threads
-        from minidl.devices.cpu.builder import I64, Builder
+        from minidl.devices.cpu.llvm.builder import Builder
+        from minidl.devices.cpu.llvm.values import I64
         b = Builder(isa.chosen())
         for slot, index in enumerate((b.task, b.thread)):
             b.emit(I64, f"atomicrmw add {b.pointer(slot, I64) + index}, i64 1 monotonic")

@@ -5,7 +5,8 @@ from unittest import mock
 
 from llvmlite.binding import ffi
 
-from minidl.devices.cpu import kernel_cache, unlocked
+from minidl.devices.cpu import kernel_cache
+from minidl.devices.cpu.llvm import unlocked
 from tests.devices.cpu.test_kernel_cache import GENERIC, storing
 
 

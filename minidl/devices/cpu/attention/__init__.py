@@ -1,1 +1,1 @@
-"""Attention without its matrices of scores. `kernel` has the shared parts, and `solver` chooses among the rest."""
+"""Attention without its matrices of scores. `builder` has the shared parts, and `solver` chooses among the rest."""

@@ -7,11 +7,12 @@ those of the group's keys and values in a *slab* of the workspace. With several 
 import functools
 import math
 
-from minidl.devices.cpu import maths
-from minidl.devices.cpu.attention.kernel import KEYS, PITCH, QUERIES, ROWS_AHEAD, AttentionBuilder, Signature
-from minidl.devices.cpu.builder import I64, Pointer, Value
+from minidl.devices.cpu.attention.builder import KEYS, PITCH, QUERIES, ROWS_AHEAD, AttentionBuilder, Signature
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.tiles import Matrix
+from minidl.devices.cpu.llvm import maths
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import Matrix
+from minidl.devices.cpu.llvm.values import I64, Value
 
 # Beyond this, a log-sum-exp has too few bits left for the weights, as under a mask of -1e9. They are then summed first.
 LARGEST_LOG_SUM = 64
@@ -19,8 +20,8 @@ LARGEST_LOG_SUM = 64
 
 def _slab(b: AttentionBuilder, number: Value) -> tuple[Pointer, Value]:
     """Return a slab's start and size. Each of its rows has a key's gradient, and then its value's."""
-    size = (b.keys + KEYS) * (b.sizes.key_row + b.sizes.value_row)
-    return b.address(b.numbers["slabs"]) + number * size, size
+    size = (b.keys + KEYS) * (b.layout.key_row + b.layout.value_row)
+    return b.address(b.numbers["slabs"], b.element) + number * size, size
 
 
 def _prepare_queries(b: AttentionBuilder, first: Value, count: Value, padded: Value) -> Value:
@@ -31,7 +32,7 @@ def _prepare_queries(b: AttentionBuilder, first: Value, count: Value, padded: Va
     b.copy_in("y", scratch["rows"], first, padded, cleans=False)
     b.transpose(b.rows_of("q"), b.rows_of("q_columns"), padded, signature.width)
     b.transpose(b.rows_of("dy"), b.rows_of("dy_columns"), padded, signature.value_width)
-    b.transpose(Matrix(scratch["rows"], b.sizes.value_row), b.rows_of("sum_columns"), padded, signature.value_width)
+    b.transpose(Matrix(scratch["rows"], b.layout.value_row), b.rows_of("sum_columns"), padded, signature.value_width)
     b.fill(scratch["top"], QUERIES, 0)
     b.fill(scratch["total"], QUERIES, 0)
     with b.loop("log_sums", 0, count, carried=[b.constant(b.element, 0)]) as row:
@@ -46,7 +47,7 @@ def _prepare_queries(b: AttentionBuilder, first: Value, count: Value, padded: Va
             column.carried = [b.select(dy.equals(0), expected, expected + dy * y), b.select(dy.equals(0), counts, 1)]
         for name, value in zip(("expected", "counts"), column.carried, strict=True):
             b.store(scratch[name] + lane.index, value)
-    b.clear_sums(b.sizes.key_row, padded)
+    b.clear_sums(b.layout.key_row, padded)
     return row.carried[0] > LARGEST_LOG_SUM
 
 
@@ -70,9 +71,9 @@ def _weigh(b: AttentionBuilder, lane: Value, first_query: Value, first_key: Valu
 
 
 def _block_of_queries(b: AttentionBuilder, first: Value, slab: Pointer) -> None:
-    scratch, sizes, width, value_width = b.scratch, b.sizes, b.signature.width, b.signature.value_width
+    scratch, layout, width, value_width = b.scratch, b.layout, b.signature.width, b.signature.value_width
     count = b.minimum(b.queries - first, QUERIES)
-    padded, pitch = b.whole(count, sizes.panel), sizes.key_row + sizes.value_row
+    padded, pitch = b.whole(count, layout.panel), layout.key_row + layout.value_row
     is_large = _prepare_queries(b, first, count, padded)
     with b.loop("passes", b.convert(~is_large, I64), 2) as turn, b.key_blocks(first, count) as (first_key, keys):
         # Idle pairs meet in the products too, so those get only finite values. `expected` has what the values held.
@@ -85,8 +86,8 @@ def _block_of_queries(b: AttentionBuilder, first: Value, slab: Pointer) -> None:
         with b.loop("lanes", blind, padded, b.lanes) as lane:
             _weigh(b, lane.index, first, first_key, keys, turn.index.equals(0))
         with b.when(turn.index.equals(1)):
-            dk, dv = (Matrix(slab + first_key * pitch + start, pitch) for start in (0, sizes.key_row))
-            transposed_keys = Matrix(scratch["k"], 1, sizes.key_row)
+            dk, dv = (Matrix(slab + first_key * pitch + start, pitch) for start in (0, layout.key_row))
+            transposed_keys = Matrix(scratch["k"], 1, layout.key_row)
             b.times(transposed_keys, part("d_scores"), part("sum_columns"), (width, keys, seeing), adds=True)
             b.times(part("d_scores"), part("q"), dk, (keys, count - blind, width), adds=True)
             b.times(part("scores"), part("dy"), dv, (keys, count - blind, value_width), adds=True)
@@ -95,12 +96,12 @@ def _block_of_queries(b: AttentionBuilder, first: Value, slab: Pointer) -> None:
 
 def _store_slabs(b: AttentionBuilder, group: Value, first_slab: Value) -> None:
     """Write the gradients of a group's keys and values, as the sum of its parts' slabs."""
-    (slab, size), sizes = _slab(b, first_slab), b.sizes
+    (slab, size), layout = _slab(b, first_slab), b.layout
     b.enter_head(group * b.numbers["group"])
     with b.loop("keys", 0, b.keys) as key:
-        for name, start in (("dk", 0), ("dv", sizes.key_row)):
+        for name, start in (("dk", 0), ("dv", layout.key_row)):
             b.prefetch_row(name, key.index + ROWS_AHEAD)
-            width, row = b.shape_of(name)[0], slab + key.index * (sizes.key_row + sizes.value_row) + start
+            width, row = b.shape_of(name)[0], slab + key.index * (layout.key_row + layout.value_row) + start
             columns = range(0, width, b.lanes)
             with b.loop("parts", 0, b.numbers["parts"], carried=[b.zero for _ in columns]) as part:
                 vector = b.vectors(row + part.index * size, b.lanes)
@@ -112,10 +113,10 @@ def _store_slabs(b: AttentionBuilder, group: Value, first_slab: Value) -> None:
 def gradients(isa: Isa, signature: Signature) -> str:
     """Return the kernel whose tasks are the parts of each group. With one part, each thread has one slab."""
     b = AttentionBuilder(isa, signature)
-    parts, heads, blocks = b.numbers["parts"], b.numbers["group"], b.whole(b.queries, QUERIES) // QUERIES
+    parts, heads, blocks = b.numbers["parts"], b.numbers["group"], b.blocks(b.queries, QUERIES)
     group, number = b.task // parts, b.select(parts > 1, b.task, b.thread)
     slab, _ = _slab(b, number)
-    b.fill(slab, (b.keys + b.sizes.tile.rows) * (b.sizes.key_row + b.sizes.value_row), 0)
+    b.fill(slab, (b.keys + b.layout.tile.rows) * (b.layout.key_row + b.layout.value_row), 0)
     with b.loop("blocks", b.task % parts, heads * blocks, parts) as block:
         b.enter_head(group * heads + block.index // blocks)
         _block_of_queries(b, block.index % blocks * QUERIES, slab)

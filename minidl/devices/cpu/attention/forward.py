@@ -2,11 +2,11 @@
 
 import math
 
-from minidl.devices.cpu import maths
-from minidl.devices.cpu.attention.kernel import KEYS, PITCH, QUERIES, AttentionBuilder, Signature
-from minidl.devices.cpu.builder import I1, Value
+from minidl.devices.cpu.attention.builder import KEYS, PITCH, QUERIES, AttentionBuilder, Signature
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.tiles import Matrix
+from minidl.devices.cpu.llvm import maths
+from minidl.devices.cpu.llvm.tiles import Matrix
+from minidl.devices.cpu.llvm.values import I1, Value
 
 
 def _finite_top(b: AttentionBuilder, top: Value) -> Value:
@@ -47,14 +47,14 @@ def _scale_sums(b: AttentionBuilder, lane: Value, factor: Value) -> None:
 def tiled(isa: Isa, signature: Signature) -> str:
     """Return the kernel whose tasks are each head's blocks of queries."""
     b = AttentionBuilder(isa, signature)
-    scratch, blocks = b.scratch, b.whole(b.queries, QUERIES) // QUERIES
+    scratch, blocks = b.scratch, b.blocks(b.queries, QUERIES)
     b.enter_head(b.task // blocks)
     first = (blocks - 1 - b.task % blocks) * QUERIES  # Under a causal mask the last take longest.
     count = b.minimum(b.queries - first, QUERIES)
-    padded = b.whole(count, b.sizes.panel)
+    padded = b.whole(count, b.layout.panel)
     b.copy_in("q", scratch["q"], first, padded, cleans=False)
     b.transpose(b.rows_of("q"), b.rows_of("q_columns"), padded, signature.width)
-    b.clear_sums(b.sizes.value_row, padded)
+    b.clear_sums(b.layout.value_row, padded)
     b.fill(scratch["top"], QUERIES, -math.inf)
     b.fill(scratch["total"], QUERIES, 0)
     with b.key_blocks(first, count) as (first_key, keys):
@@ -66,7 +66,7 @@ def tiled(isa: Isa, signature: Signature) -> str:
         b.times(b.rows_of("k"), q, scores, (keys, signature.width, padded - blind), adds=False)
         with b.loop("lanes", blind, padded, b.lanes) as lane:
             _weigh(b, lane.index, first, first_key, keys)
-        values = Matrix(scratch["v"], 1, b.sizes.value_row)
+        values = Matrix(scratch["v"], 1, b.layout.value_row)
         b.times(values, scores, y, (signature.value_width, keys, padded - blind), adds=True)
     with b.loop("lanes", 0, count, b.lanes) as lane:
         top, total = (b.load(scratch[name] + lane.index, b.lanes) for name in ("top", "total"))

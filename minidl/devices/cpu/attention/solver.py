@@ -1,6 +1,5 @@
 """The `jit` engine's solver for attention."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from minidl.core.backprop import Backward
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention import backward, forward
-from minidl.devices.cpu.attention.kernel import QUERIES, Signature, Sizes, arguments
+from minidl.devices.cpu.attention.builder import QUERIES, Layout, Signature, arguments
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.ir.operation import Problem
 from minidl.ops.attention import Attention
@@ -17,16 +16,11 @@ from minidl.support.sizes import aligned, ceil_div
 from minidl.tuning.solver import Candidate, Context, Solver
 
 FEW_QUERIES = 4  # Up to here, most lanes of a tile would be idle.
-FEW_SCORES = 512  # for one head
-LARGE_SCORES = 2**24  # bytes
+FEW_SCORES = 512  # This counts those of one head.
+LARGE_SCORE_BYTES = 2**24
 MOST_PARTS = 16  # Each part of a group has a slab as large as its keys and values.
 
 Generator = Callable[[Isa, Signature], str]
-
-
-@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(generate: Generator, isa: Isa, signature: Signature) -> str:
-    return generate(isa, signature)
 
 
 def _goes_by_query(heads: Heads) -> bool:
@@ -63,21 +57,21 @@ class TiledAttention(Solver):
         """Tiny heads leave most of a tile idle, so their scores are quicker to keep in the cache."""
         heads = Heads.of(problem)
         fills_tiles = heads.queries >= QUERIES // 8 and heads.queries * heads.keys >= FEW_SCORES
-        return _goes_by_query(heads) or fills_tiles or heads.score_bytes > LARGE_SCORES
+        return _goes_by_query(heads) or fills_tiles or heads.score_bytes > LARGE_SCORE_BYTES
 
     def _start_of_slabs(self, heads: Heads) -> int:
-        sizes = Sizes(self.isa, Signature.of(heads))
-        return heads.unwanted_bytes + aligned(self.threads * sizes.scratch * sizes.itemsize)
+        layout = Layout(self.isa, Signature.of(heads))
+        return heads.unwanted_bytes + aligned(self.threads * layout.scratch * layout.itemsize)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         heads = Heads.of(problem)
-        sizes, start = Sizes(self.isa, Signature.of(heads)), self._start_of_slabs(heads)
+        layout, start = Layout(self.isa, Signature.of(heads)), self._start_of_slabs(heads)
         if not heads.is_backward:
             if _goes_by_query(heads):
                 yield Candidate("query by query", start, 1)
             yield Candidate("tiled", start, QUERIES)
             return
-        groups, slab_bytes = heads.count // heads.group, sizes.slab(heads.keys) * sizes.itemsize
+        groups, slab_bytes = heads.count // heads.group, layout.slab(heads.keys) * layout.itemsize
         most = min(heads.group * ceil_div(heads.queries, QUERIES), MOST_PARTS)
         # These are the fewest parts that keep the threads about as busy as any number would.
         times = {parts: ceil_div(groups * parts, self.threads) / parts for parts in range(1, most + 1)}
@@ -87,8 +81,8 @@ class TiledAttention(Solver):
         yield Candidate("tiled", start + self.threads * slab_bytes, 1)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        heads = Heads.of(problem)
-        return [_source(each, self.isa, Signature.of(heads)) for each, _ in _kernels(heads, candidate.configuration)]
+        signature = Signature.of(heads := Heads.of(problem))
+        return [kernel_cache.source(each, self.isa, signature) for each, _ in _kernels(heads, candidate.configuration)]
 
     def bind(
         self,

@@ -1,4 +1,4 @@
-"""ConvBuilder: what the kernels of all convolution algorithms share, such as their arguments and their epilogue."""
+"""What the kernels of all convolution algorithms share, such as their arguments and their epilogue."""
 
 import functools
 import itertools
@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from minidl.devices.cpu.builder import I64, Type, Value
 from minidl.devices.cpu.convolution.plan import Conv, Side
 from minidl.devices.cpu.epilogue import EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES, Isa
-from minidl.devices.cpu.tiles import Index, TileBuilder, ravel
+from minidl.devices.cpu.llvm.builder import ravel
+from minidl.devices.cpu.llvm.tiles import TileBuilder
+from minidl.devices.cpu.llvm.values import I64, Index, Type, Value
 from minidl.support.sizes import round_up
 
 PREFETCH_BYTES = 3072  # A stream is fetched this far ahead, which hides the latency of memory.
@@ -29,7 +30,7 @@ class ConvBuilder(TileBuilder):
         self.counts = list(map(self.size, conv.counts[1:]))
         x, self.filter, y, self.workspace = (self.pointer(slot, self.element) for slot in range(4))
         self.read, self.written = (y, x) if conv.by_data else (x, y)  # These are `conv.source` and `conv.target`.
-        self.packed = self.address(self.load(self.pointer(4, I64)))
+        self.packed = self.address(self.load(self.pointer(4, I64)), self.element)
         sample_bytes = math.prod(self.size_of(conv.target)) * conv.target.channels * conv.groups * conv.itemsize
         self.is_large = may_bypass_cache and self.batch * sample_bytes > UNCACHED_BYTES
         self._epilogue = EpilogueEmitter(self, conv.epilogue, 5, self.is_large) if conv.epilogue else None

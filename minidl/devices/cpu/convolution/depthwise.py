@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Side
 from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import Index
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.arguments import Pair
 from minidl.support.sizes import ceil_div, even_block, round_up
 
@@ -50,7 +50,7 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     depthwise = conv.x.channels == conv.y.channels == 1 < conv.groups
     if depthwise and conv.plane_taps <= MOST_TAPS and max(conv.stride[-2:]) <= MOST_STRIDE:
         # Taller tiles save loads, but read more rows at once, which pays only where those are short.
-        columns = 4 if conv.plane_taps <= 25 and conv.stride[-1] == 1 else 2
+        columns = 4 if conv.plane_taps <= FEW_TAPS and conv.stride[-1] == 1 else 2
         tiles = [(2 if conv.target.size[-1] <= 8 else 1, columns), (1, columns), (2, columns), (1, 2)]
         # A tile holds the address of each cell of its window, and with many taps those no longer fit in registers.
         speed = machine.isa.lanes(conv.itemsize) * (2 if conv.plane_taps <= FEW_TAPS else 0.5)
@@ -114,8 +114,7 @@ class _Depthwise(ConvBuilder):
         if conv.by_filter:
             if may_split:
                 result, self.weights = splits.buffers(self, split, count, conv.pitch(channels * conv.taps))
-            with self.loop("clear", 0, channels * conv.taps, self.lanes) as at:
-                self.store(self.weights + at.index, self.zero)
+            self.fill(self.weights, channels * conv.taps)
         with (
             self.loop("strips", *splits.partition(split, count, self.batch * math.prod(strips))) as strip,
             self.loop("tiles", 0, self.blocks(self.size_of(conv.target)[-1], self.tile[1])) as across,
@@ -186,12 +185,10 @@ class _Depthwise(ConvBuilder):
         """Add a tile's terms. Those of a cell beyond the target are left out, since 0 × ∞ is NaN."""
         plane = (1, 1) if self.conv.lengths else self.conv.y.size[-2:]  # A last tile may then have only one cell.
         in_every_tile = [(size - 1) % tile + 1 for size, tile in zip(plane, self.tile, strict=True)]
-        totals: dict[int, Value] = {}
+        totals, stored = dict[int, Value](), self.vectors(gradient, self.lanes)
         for term in self.terms:
             factors = source(term.source), target(term.target)
-            earlier = (
-                totals[term.tap] if term.tap in totals else self.load(gradient + term.tap * self.lanes, self.lanes)
-            )
+            earlier = totals[term.tap] if term.tap in totals else stored(term.tap)
             totals[term.tap] = self.fmuladd(*factors, earlier)
             if any(map(operator.ge, term.target, in_every_tile)):
                 totals[term.tap] = self.select(cells[term.target][1], totals[term.tap], earlier)

@@ -14,18 +14,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import I1, I32, I64, Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles, ravel
+from minidl.devices.cpu.llvm.builder import Pointer, ravel
+from minidl.devices.cpu.llvm.tiles import Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.values import I1, I32, I64, Value
 from minidl.support.sizes import ceil_div, even_block
 
 THIN_CHANNELS = 16  # A run over fewer channels is too short to repay finding its pixels.
-LONG_SUM = 48  # terms
+LONG_SUM = 48  # A product of this many terms hides the prefetching of its result.
 MOST_TILES = 64  # A task has at most this many, so that threads end together.
 LONGEST_RUN = 2048  # A pixel of more channels is cut into several runs, if its channels divide evenly.
 
@@ -152,11 +153,10 @@ class _Direct(ConvBuilder):
         pixels = self._locate(first_pixel, current.phase)
         loops = [(1, current.first_run)]  # Each has the taps in one product and the first run. Only one is not empty.
         if self.joined_taps > 1:
-            clear_columns = self.maximum(
-                self.size_of(conv.source, I32)[-1] - (self.joined_taps - 1), self.constant(I32, 0)
-            )
+            width = self.size_of(conv.source, I32)[-1]
+            clear_columns = self.maximum(width - (self.joined_taps - 1), self.constant(I32, 0))
             at_edge = ~self.inside(pixels.window[-1] + conv.tap_offsets(-1)[0], clear_columns)
-            clear, ends = self.total(self._narrow(at_edge)).equals(0), (current.first_run, current.end_run)
+            clear, ends = ~self.any(at_edge), (current.first_run, current.end_run)
             loops = [(self.joined_taps, self.select(clear, *ends)), (1, self.select(clear, *ends[::-1]))]
         panel_size = conv.taps * conv.source.channels * self.width
         with self.loop("panels", first_panel, self.minimum(first_panel + self.task_panels, self.panels)) as panel:
@@ -204,14 +204,14 @@ class _Direct(ConvBuilder):
         met = (index + self._narrow(offset) for index, offset in zip(pixels.window, offsets, strict=True))
         _, real = self.pixel(source, pixels.sample, *met)
         shift = ravel(offsets, self.size_of(source)[1:]) * self.source_pitch + self.group * source.channels + channel
-        addresses = self.select(real, pixels.window_bytes + self._number(self.read + shift), self._number(self.padding))
-        lefts = list(map(self.address, self._scalars(addresses, rows)))
+        addresses = self.select(real, pixels.window_bytes + (self.read + shift).as_integer(), self.padding.as_integer())
+        lefts = [self.address(each, self.element) for each in self._scalars(addresses, rows)]
         right = Matrix(weights + panel_row * self.width, self.width)
         step = rows * self.conv.source_step[-1] * self.source_pitch
         if source.channels >= THIN_CHANNELS:  # The runs of one pixel share out a later tile's source.
             share = step * self.blocking.run // self.source_pitch
             fetches = [*fetches, Fetch(lefts[0] + self.prefetch_distance(step), share)]
-        needed = self.total(self._narrow(real)) > 0 if self.skips_padding else self.constant(I1, 1)
+        needed = self.any(real) if self.skips_padding else self.constant(I1, 1)
         with self.when(needed, sums) as sums:
             sums[:] = self.product(sums, lefts, right, taps * self.blocking.run, fetches=fetches)
         return sums
@@ -257,9 +257,6 @@ class _Direct(ConvBuilder):
         """Return the first lanes by way of memory, since extracting them would compete with the multiplications."""
         spill = self.spilled(vector)
         return [self.emit(I64, f"load volatile i64, {spill + lane}") for lane in range(count)]
-
-    def _number(self, pointer: Pointer) -> Value:
-        return self.emit(I64, f"ptrtoint {pointer} to i64")
 
     def _narrow(self, value: Value) -> Value:
         return self.convert(value, I32)

@@ -11,13 +11,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.convolution.windows import spans
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import MOST_ROWS, Count, Fetch, Matrix, Tile, best_tiles, ravel
+from minidl.devices.cpu.llvm.builder import Pointer, ravel
+from minidl.devices.cpu.llvm.tiles import MOST_ROWS, Count, Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.values import Value
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 BAND_PIXELS = 256  # This many repay finding a tile's cells, and their gradients stay in the cache.

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits, windows
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Count, Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import Count, Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.values import Value
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 PANEL_BYTES = 12 * 1024  # This much of a chunk's windows stays in the first-level cache.

@@ -1,10 +1,10 @@
 """Repacking a filter into panels, [group][panel][tap][source channel][target channel], as products read it."""
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.tiles import Index
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.sizes import ceil_div, round_up
 
 TASK_CHANNELS = 64  # One task packs this many source channels of one panel.

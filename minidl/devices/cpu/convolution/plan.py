@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from minidl.codegen.contraction import Contraction
 from minidl.devices.cpu.epilogue import Epilogue
 from minidl.devices.cpu.isa import LINE
-from minidl.devices.cpu.sizes import SMALL, Size, Sizes
+from minidl.devices.cpu.llvm.sizes import SMALL, Size, Sizes
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
 from minidl.ops.convolution import Convolve

@@ -4,38 +4,31 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Launch
 from minidl.core.relocation import Relocatable, as_words, from_words
 from minidl.devices.base import host_buffer
 from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.convolution import (
-    depthwise,
-    direct,
-    direct_gradient,
-    gemm_gradient,
-    narrow,
-    thin,
-    winograd,
-)
+from minidl.devices.cpu.convolution import col2im, depthwise, direct, direct_gradient, gemm_gradient, narrow, winograd
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
 from minidl.devices.cpu.epilogue import Epilogue
-from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.sizes import Sizes
+from minidl.devices.cpu.isa import Machine
+from minidl.devices.cpu.llvm.sizes import Sizes
+from minidl.devices.cpu.solver import Kernel
 from minidl.ir.dtypes import FLOAT32, FLOAT64
 from minidl.ir.operation import Problem
 from minidl.ops.convolution import Convolve
 from minidl.tuning.solver import Candidate, Context, Solver
 
 # In each module, `offers(machine, conv)` yields an Offer for each way in which it could run a convolution, and
-# `plan(machine, conv, *parameters)` returns the plan of one of them.
+# `plan(machine, conv, *parameters)` returns the plan of one of them. The tuning database stores these keys.
 ALGORITHMS = {
     "depthwise": depthwise,
     "narrow": narrow,
     "winograd": winograd,
-    "thin": thin,
+    "thin": col2im,
     "gemm_gradient": gemm_gradient,
     "direct_gradient": direct_gradient,
     "direct": direct,
@@ -65,17 +58,6 @@ def _plan(machine: Machine, conv: Conv, configuration: tuple[Any, ...]) -> Plan:
     return plan
 
 
-@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(generate: Callable[..., str], isa: Isa, conv: Conv, settings: tuple[Any, ...]) -> str:
-    return generate(isa, conv, *settings)
-
-
-class _Kernel(NamedTuple):
-    source: str
-    tasks: int
-    sizes: list[int]  # These are its last arguments.
-
-
 class Convolutions(Solver):
     """Runs convolutions in float32 and float64. A configuration is an algorithm's name and its parameters."""
 
@@ -89,17 +71,17 @@ class Convolutions(Solver):
     def _plan(self, problem: Problem, context: Context, candidate: Candidate) -> Plan:
         return _plan(self.machine, Conv.of(problem, context.fixed_sizes), candidate.configuration)
 
-    def _kernels(self, problem: Problem, calls: Sequence[KernelCall | None]) -> list[_Kernel]:
-        kernels, buffers = (
-            [],
-            len(problem.inputs) + len(problem.outputs) + 2,
-        )  # The two are the workspace and the words.
+    def _kernels(self, problem: Problem, calls: Sequence[KernelCall | None]) -> list[Kernel]:
+        kernels = []
+        buffers = len(problem.inputs) + len(problem.outputs) + 2  # The two are the workspace and the words.
         for generate, conv, settings, tasks, counts, any_length in filter(None, calls):
             sizes = Sizes(conv.fixed_sizes, buffers)
             given = tuple(map(sizes.open, (conv.batch, *counts)))
             signature = conv._replace(batch=0, counts=given, epilogue=conv.epilogue and Epilogue.of(problem, 1, sizes))
             signature = signature.at_any_length(sizes) if any_length else signature
-            kernels.append(_Kernel(_source(generate, self.machine.isa, signature, settings), tasks, sizes.words))
+            kernels.append(
+                Kernel(kernel_cache.source(generate, self.machine.isa, signature, *settings), tasks, sizes.words)
+            )
         return kernels
 
     def suits(self, problem: Problem, context: Context) -> bool:
@@ -109,7 +91,7 @@ class Convolutions(Solver):
         if not isinstance(op, Contraction):
             return True
         conv = Conv.of(problem)
-        adds_up_in_output = conv.by_filter or any(thin.offers(self.machine, conv))
+        adds_up_in_output = conv.by_filter or any(col2im.offers(self.machine, conv))
         if adds_up_in_output or any(op.prologues) or op.epilogue[0].dtype != core.inputs[0].dtype:
             return False
         return conv.epilogue is not None and conv.epilogue.fits_tiles()
@@ -184,11 +166,7 @@ class Convolutions(Solver):
         return self._launch(self._kernels(problem, [plan.packing, *plan.calls]), buffers, packed, again)
 
     def _launch(
-        self,
-        kernels: Sequence[_Kernel],
-        buffers: Sequence[Buffer],
-        packed: Buffer | int,
-        again: _Again | None = None,
+        self, kernels: Sequence[Kernel], buffers: Sequence[Buffer], packed: Buffer | int, again: _Again | None = None
     ) -> Launch:
         """Return the launch of some kernels, in order.
 
@@ -200,7 +178,7 @@ class Convolutions(Solver):
         ends = [(as_words([code.address, tasks]), as_words(sizes)) for code, (_, tasks, sizes) in pairs if tasks]
 
         def start(argument: bytes) -> None:
-            # This call holds the room, as Python frees a daemon thread's while a kernel runs.
+            # This call holds the room itself, as Python may free a daemon thread's locals while a kernel runs.
             room, addresses = spare.reserve(packed) if isinstance(packed, int) else None, from_words(argument)
             given = addresses.pop()
             words = _TwoWords(room.address if room else given, 0)

@@ -3,11 +3,11 @@
 Which task sums what depends only on the number of threads, so the result does not depend on their timing.
 """
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Index
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.sizes import ceil_div, round_up
 
 MERGED_WEIGHTS = 4096  # One task adds up the splits of this many weights.

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import I32, Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv
-from minidl.devices.cpu.tiles import Index
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.values import I32, Index, Value
 from minidl.support.sizes import power_of_two_above
 
 
@@ -65,7 +65,7 @@ def each_span(
     """
     conv, pitch, width = b.conv, b.conv.x.channels * b.conv.groups, b.size_of(b.conv.y)[-1]
     offsets_of = b.table(_offsets(conv))
-    with b.loop("rows", first // width, (end + width - 1) // width) as row, b.loop("spans", *numbers) as span:
+    with b.loop("rows", first // width, b.blocks(end, width)) as row, b.loop("spans", *numbers) as span:
         sample, *output_row = b.unravel(row.index, *conv.y.size[:-1])
         *offsets, across = offsets_of(span.index)
         axes = zip(output_row, conv.stride[:-1], offsets, strict=True)
@@ -73,12 +73,8 @@ def each_span(
         row_start = row.index * width
         start, real = b.pixel(conv.x, sample, *input_row, input_row[-1] * 0)
         length = b.select(real, b.size_of(conv.x)[-1] * pitch, 0)
-        with (
-            b.loop("phases", 0, apart) as phase,
-            b.loop(
-                "pixels", b.maximum(first, row_start) + phase.index, b.minimum(end, row_start + width), apart
-            ) as pixel,
-        ):
+        left, right = b.maximum(first, row_start), b.minimum(end, row_start + width)
+        with b.each(apart) as phase, b.loop("pixels", left + phase, right, apart) as pixel:
             within = ((pixel.index - row_start) * conv.stride[-1] + across) * pitch + skip
             yield Span(pixel.index, span.index, input_row[0], start * pitch + within, -within, length - within)
 

@@ -8,14 +8,15 @@ and take turns with the same windows. The transformed filter is laid out as
 from functools import partial
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.packing import copy_square
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
 from minidl.devices.cpu.convolution.winograd.tiling import Place, Tiling, WinogradBuilder
 from minidl.devices.cpu.convolution.winograd.transforms import transform, transform_back
 from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import LINE, Isa, Machine
-from minidl.devices.cpu.tiles import Count, Fetch, Index, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import Count, Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.sizes import ceil_div, round_up
 
 CACHED_BYTES = 2**21  # A larger transformed filter is written three times as fast past the cache.
@@ -64,7 +65,8 @@ def plan(machine: Machine, conv: Conv, tiling: Tiling, most_tiles: int) -> Plan:
     blocking = Blocking(tiling.side, tile, room, targets, depth, pitch, slot, lead, conv.pitch(depth * targets))
     call = KernelCall(_convolve, conv, (blocking,), parts * ceil_div(all_tiles, tiles), (tiles,))
     packing_tasks = parts * targets // width * ceil_div(sources, lanes)
-    packing = KernelCall(_transform_filter, conv._replace(epilogue=None), (blocking,), packing_tasks)
+    for_any_batch = blocking._replace(tiles=0, slot=0)  # Traces of other batch sizes then share the transformed filter.
+    packing = KernelCall(_transform_filter, conv._replace(epilogue=None), (for_any_batch,), packing_tasks)
     scratch = machine.threads * (lead + cells) * slot * conv.itemsize
     packed = parts * tiling.target_step**2 * cells * blocking.filter_step * conv.itemsize
     return Plan(tiling.name(room), (call,), scratch, packed, packing, transformed=True)

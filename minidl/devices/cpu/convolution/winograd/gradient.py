@@ -6,13 +6,14 @@ A task sums some channels of one plane, in all phases, over a split of the tiles
 from functools import partial
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
 from minidl.devices.cpu.convolution.winograd.tiling import LINES_AHEAD, Tiling, WinogradBuilder
 from minidl.devices.cpu.convolution.winograd.transforms import transform_back
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import Count, Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import Count, Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.values import Value
 from minidl.support.sizes import ceil_div, even_block
 
 TILE_UNIT = 2  # A product is over a multiple of this many tiles, which lets it be unrolled.

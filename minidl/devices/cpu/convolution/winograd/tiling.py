@@ -15,13 +15,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import I1, I64, Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv
 from minidl.devices.cpu.convolution.windows import move
 from minidl.devices.cpu.convolution.winograd.transforms import Matrices, transform
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.tiles import Fetch, Index, Matrix
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import Fetch, Matrix
+from minidl.devices.cpu.llvm.values import I1, I64, Index, Value
 from minidl.support.sizes import ceil_div, round_up
 
 LINES_AHEAD = 2  # Each cell of the scratch is a stream, and those are more than the processor follows by itself.

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.devices.cpu.builder import Builder, Value
+from minidl.devices.cpu.llvm.builder import Builder
+from minidl.devices.cpu.llvm.values import Value
 
 Rows = list[list[float]]
 Cells = Iterator[tuple[int, Value]]  # Each cell of a square comes with its number, row by row.

@@ -5,20 +5,21 @@ list. Whenever that is full it is sorted and cut back to the wanted count, and f
 enter. So the best 50 of 50,000 take some ten short sorts, and one comparison for each vector of the row.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from minidl.core.device import Buffer, Launch
-from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.builder import I1, I8, I32, I64, Builder, Pointer, Type, Value
-from minidl.devices.cpu.isa import LINE, Isa, Machine
+from minidl.devices.cpu import kernel_cache
+from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.values import I1, I8, I32, I64, Type, Value
+from minidl.devices.cpu.solver import Kernel, KernelSolver
 from minidl.ir.dtypes import FLOATS, DType
 from minidl.ir.operation import Problem
 from minidl.ops.sorting import Argsort
 from minidl.support.sizes import ceil_div, round_up
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate, Context
 
 LANES = 16
 DIGITS = 256  # A pass sorts by one byte.
@@ -36,14 +37,12 @@ class _List(NamedTuple):
         return self.keys.builder.load(self.keys + at), self.keys.builder.load(self.positions + at)
 
     def write(self, at: Value, key: Value, position: Value) -> None:
-        key.builder.store(self.keys + at, key)
-        key.builder.store(self.positions + at, position)
+        self.keys.builder.store(self.keys + at, key)
+        self.keys.builder.store(self.positions + at, position)
 
     def unless(self, swapped: Value, other: "_List") -> "_List":
         """Return this list, or the other one if `swapped` holds."""
-        b = swapped.builder
-        chosen = (b.emit(I64, f"select {swapped}, {theirs}, {own}") for own, theirs in zip(self, other, strict=True))
-        return _List(*(Pointer(b, own.element, each.name) for own, each in zip(self, chosen, strict=True)))
+        return _List(*(own.builder.either(swapped, theirs, own) for own, theirs in zip(self, other, strict=True)))
 
 
 def _below(key: Value, other: Value) -> Value:
@@ -123,7 +122,7 @@ def _source(isa: Isa, dtype: DType) -> str:
     rows, length, count, flip, task_rows, capacity, room = map(b.integer, range(3, 10))
     starts = [workspace + (b.task * 2 + n) * room * (4 + dtype.itemsize) for n in range(2)]
     items, spare = (_List((start + room * 4).to(key_type), start.to(I32)) for start in starts)
-    staged, zero, mask_type = b.stack(key_type, LANES), b.constant(I64, 0), Type("i", LANES)
+    zero = b.constant(I64, 0)
 
     def keys_at(source: Pointer, left: Value) -> Value:
         with b.when(left >= LANES, [b.constant(key_type.vector(LANES), 0)]) as bits:
@@ -134,8 +133,7 @@ def _source(isa: Isa, dtype: DType) -> str:
 
     def appended(filled: Value, keys: Value, first: Value, lanes: Value) -> Value:
         """Append the keys of the lanes whose bits are set, and return the list's new length."""
-        b.store(staged, keys)
-        end = filled + b.cast("zext", b.intrinsic("ctpop", lanes), I64)
+        staged, end = b.spilled(keys), filled + b.cast("zext", b.intrinsic("ctpop", lanes), I64)
         with b.loop("append", filled, end, carried=[lanes]) as item:
             left = item.carried[0]
             lane = b.cast("zext", b.intrinsic("cttz", left, b.constant(I1, 1)), I64)
@@ -148,7 +146,7 @@ def _source(isa: Isa, dtype: DType) -> str:
             (filled, in_order, limit), left = vector.carried, length - vector.index
             keys = keys_at(x + row.index * length + vector.index, left)
             enters = (_below(keys, limit) | in_order.equals(0)) & b.first_lanes(left, LANES)
-            lanes = b.emit(mask_type, f"bitcast {enters} to {mask_type}")
+            lanes = b.as_bits(enters)
             with b.when(~lanes.equals(0) | (left <= LANES), vector.carried) as state:
                 filled = appended(filled, keys, vector.index, lanes)
                 with b.when((filled >= capacity) | (left <= LANES), [filled, in_order, limit]) as cut:
@@ -164,12 +162,8 @@ def _source(isa: Isa, dtype: DType) -> str:
     return b.source()
 
 
-class Sorts(Solver):
-    engine = "jit"
+class Sorts(KernelSolver):
     ops = (Argsort,)
-
-    def __init__(self, machine: Machine) -> None:
-        self.isa, self.threads = machine
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         return "a sorted axis must have fewer than 2³¹ elements" if problem.inputs[0].shape[1] >= 2**31 else None
@@ -178,27 +172,15 @@ class Sorts(Solver):
         """Return the number of tasks, the length at which a list is sorted, and the items that it has room for."""
         (x,), (y,) = problem.inputs, problem.outputs
         capacity = min(2 * y.shape[1], x.shape[1])
-        return (
-            min(self.threads, x.shape[0], ceil_div(x.size, TASK_ELEMENTS)),
-            capacity,
-            round_up(capacity + LANES, LINE),
-        )
+        tasks = min(self.machine.threads, x.shape[0], ceil_div(x.size, TASK_ELEMENTS))
+        return tasks, capacity, round_up(capacity + LANES, LINE)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         tasks, _, room = self._plan(problem)
         yield Candidate("radix", tasks * 2 * room * (4 + problem.inputs[0].dtype.itemsize))
 
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
+    def kernel(self, problem: Problem, candidate: Candidate, fixed_sizes: bool) -> Kernel:
         assert isinstance(problem.op, Argsort)
-        (x,), (tasks, capacity, room), buffers = problem.inputs, self._plan(problem), (*inputs, *outputs, workspace)
+        (x,), (tasks, capacity, room) = problem.inputs, self._plan(problem)
         sizes = *x.shape, problem.op.count, -problem.op.descending, ceil_div(x.shape[0], tasks), capacity, room
-        arguments = [*(buffer.address for buffer in buffers), *sizes]
-        return threads.launch(kernel_cache.kernel(_source, self.isa, x.dtype), arguments, tasks, buffers)
+        return Kernel(kernel_cache.source(_source, self.isa, x.dtype), tasks, sizes)

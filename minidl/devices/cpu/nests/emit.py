@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.codegen.dependence import Dependence, unknown_nodes
-from minidl.devices.cpu import primitives
-from minidl.devices.cpu.builder import F64, I1, I8, I32, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE
-from minidl.devices.cpu.signature import Offset, Operand, Quotient
-from minidl.devices.cpu.sizes import SMALL, Size
+from minidl.devices.cpu.llvm import primitives
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.sizes import SMALL, Size
+from minidl.devices.cpu.llvm.values import F64, I1, I8, I32, Type, Value
+from minidl.devices.cpu.nests.signature import Offset, Operand, Quotient
 from minidl.ir import expr
 from minidl.ir.expr import Expr
 from minidl.support.sizes import power_of_two_below
@@ -199,8 +200,8 @@ class Point:
         b, lanes = self.b, at.type.lanes
         if lanes < FEWEST_GATHERED:
             return self._gather(start, at)
-        first, word = b.lane(at, 0), Type("i", lanes)
-        is_run = b.emit(word, f"bitcast {at.equals(b.constants(I32, range(lanes)) + first)} to {word}").equals(-1)
+        first = b.lane(at, 0)
+        is_run = b.as_bits(at.equals(b.constants(I32, range(lanes)) + first)).equals(-1)
         with b.when(is_run, [b.constant(start.element.vector(lanes), 0)]) as found:
             found[0] = b.load(start + first, lanes)
         with b.when(~is_run, found) as found:
@@ -217,9 +218,9 @@ class Point:
         b, (start, operand), (count, mask) = self.b, memory, self.tail or (None, None)
         if operand.bits:
             assert self._is_run(offset, packed=True)
-            address, type = start + (self._parts(offset)[0] >> 3), Type("i", self.lanes)
+            address = start + (self._parts(offset)[0] >> 3)
             if count is None:
-                b.do(f"store {b.emit(type, f'bitcast {value} to {type}')}, {address}, align 1")
+                b.do(f"store {b.as_bits(value)}, {address}, align 1")
             else:
                 type = I8.vector(self.lanes // 8)
                 b.store(address, b.emit(type, f"bitcast {value} to {type}"), count >> 3)

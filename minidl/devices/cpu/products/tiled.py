@@ -5,26 +5,22 @@ it packs that panel of `b` on its own stack, and multiplies it by the rows of `a
 stack too, in at least 32 bits, until the epilogue stores them.
 """
 
-import functools
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
 
-from minidl.codegen.contraction import Contraction
 from minidl.codegen.matrices import Gemm
-from minidl.core.device import Buffer, Launch
-from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
-from minidl.devices.cpu.sizes import Size, Sizes
-from minidl.devices.cpu.tiles import Count, Fetch, Index, Matrix, Tile, TileBuilder, best_tiles, divides
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.llvm.sizes import Size, Sizes
+from minidl.devices.cpu.llvm.tiles import Count, Fetch, Matrix, Tile, TileBuilder, best_tiles, divides
+from minidl.devices.cpu.llvm.values import Index, Value
+from minidl.devices.cpu.products.solver import ProductSolver, epilogue_of
 from minidl.ir.dtypes import HALVES, DType, widened
 from minidl.ir.operation import Problem
-from minidl.ops.products import Matmul
 from minidl.support.sizes import ceil_div, even_block, round_up
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate, Context
 
 PANEL_BYTES = 72 * 1024  # A longer stretch outruns the first-level cache, but adds up fewer partial sums.
 SUMS_BYTES = 96 * 1024  # More rows repay the packing better, but a thread's stack is small.
@@ -208,17 +204,6 @@ class _ProductBuilder(TileBuilder):
                     self.store(cell, value)
 
 
-def epilogue_of(problem: Problem, gemm: Gemm, sizes: Sizes | None = None) -> Epilogue | None:
-    return Epilogue.of(problem, len(problem.inputs[0].shape) - 1 - gemm.swapped, sizes)
-
-
-@functools.lru_cache(maxsize=256)
-def _epilogue_fits_tiles(problem: Problem) -> bool:
-    epilogue = epilogue_of(problem, Gemm.of(problem.core))
-    return epilogue is None or epilogue.fits_tiles()
-
-
-@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _source(isa: Isa, signature: _Signature) -> str:
     k, dtype, output_dtype = _ProductBuilder(isa, signature), signature.dtype, signature.output_dtype
     gemm, stack = k.extents, [list(map(k.size, axis)) for axis in signature.stack]
@@ -252,68 +237,18 @@ def _source(isa: Isa, signature: _Signature) -> str:
     return k.source()
 
 
-class ProductSolver(Solver):
-    """Runs a matrix product as one kernel. Its arguments are `a`, `b`, the first output, the epilogue's and sizes."""
-
-    engine = "jit"
-    ops = (Matmul, Contraction)
-
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
-
-    @abstractmethod
-    def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
-        """Return the kernel's source, and its number of tasks."""
-
-    def suits(self, problem: Problem, context: Context) -> bool:
-        op = problem.op
-        if not isinstance(problem.core.op, Matmul) or (isinstance(op, Contraction) and any(op.prologues)):
-            return False
-        return not isinstance(op, Contraction) or _epilogue_fits_tiles(problem)
-
-    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_launch_of(self, problem, candidate, context.fixed_sizes)[0]]
-
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
-        swapped = Gemm.of(problem.core).swapped
-        buffers = (inputs[swapped], inputs[not swapped], outputs[0], *inputs[2:], *outputs[1:])
-        source, tasks, sizes = _launch_of(self, problem, candidate, context.fixed_sizes)
-        arguments = [*(buffer.address for buffer in buffers), *sizes]
-        return threads.launch(kernel_cache.load(source, self.isa), arguments, tasks, buffers)
-
-
-@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _launch_of(
-    solver: ProductSolver, problem: Problem, candidate: Candidate, fixed_sizes: bool
-) -> tuple[str, int, list[int]]:
-    """Return a product's source, its number of tasks and its sizes. A network's layers repeat the same products."""
-    sizes = Sizes(fixed_sizes, len(problem.inputs) + len(problem.outputs))
-    return *solver.kernel(problem, candidate, sizes), sizes.words
-
-
 class TiledProducts(ProductSolver):
     """Runs any matrix product that has no prologue. A configuration is its register tile."""
 
-    def __init__(self, machine: Machine) -> None:
-        super().__init__(machine.isa)
-        self.machine = machine
-
-    def _blocking(self, problem: Problem, tile: Any) -> Blocking:
-        return _blocking(self.machine, Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize, Tile(*tile))
+    generate = staticmethod(_source)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         gemm, itemsize = Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize
         for tile in _tiles(self.isa, itemsize, gemm, context.fixed_sizes):
             yield Candidate(f"tiled gemm {tile.rows}x{tile.vectors * self.isa.lanes(itemsize)}", 0, tuple(tile))
 
-    def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
-        gemm, blocking = Gemm.of(problem.core), self._blocking(problem, candidate.configuration)
-        return _source(self.isa, _signature(self.isa, problem, gemm, blocking, sizes)), blocking.tasks(gemm)
+    def signature(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[_Signature, int]:
+        assert isinstance(candidate.configuration, tuple)
+        gemm, itemsize = Gemm.of(problem.core), widened(problem.inputs[0].dtype).itemsize
+        blocking = _blocking(self.machine, gemm, itemsize, Tile(*candidate.configuration))
+        return _signature(self.isa, problem, gemm, blocking, sizes), blocking.tasks(gemm)

@@ -4,19 +4,16 @@ Each weight is used once, so the time is that of reading the matrix. A task take
 time, and keeps a vector of partial sums for each pair of a row and a column. Nothing is packed.
 """
 
-import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from minidl.codegen.matrices import Gemm
-from minidl.devices.cpu import kernel_cache
-from minidl.devices.cpu.builder import Value
 from minidl.devices.cpu.epilogue import Epilogue, EpilogueEmitter, Vector
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.primitives import from_memory, stored_as, to_memory
-from minidl.devices.cpu.sizes import Size, Sizes
-from minidl.devices.cpu.tiled_products import ProductSolver, epilogue_of
-from minidl.devices.cpu.tiles import Index, TileBuilder, divides
+from minidl.devices.cpu.llvm.primitives import from_memory, stored_as, to_memory
+from minidl.devices.cpu.llvm.sizes import Size, Sizes
+from minidl.devices.cpu.llvm.tiles import TileBuilder, divides
+from minidl.devices.cpu.llvm.values import Index, Value
+from minidl.devices.cpu.products.solver import ProductSolver, epilogue_of
 from minidl.ir.dtypes import DType, widened
 from minidl.ir.operation import Problem
 from minidl.support.sizes import ceil_div, power_of_two_above, power_of_two_below, round_up
@@ -44,7 +41,6 @@ class _Signature(NamedTuple):
     epilogue: Epilogue | None
 
 
-@functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
 def _source(isa: Isa, signature: _Signature) -> str:
     dtype, output_dtype, held_rows, sizes, epilogue = signature
     k = TileBuilder(isa, widened(dtype).itemsize)
@@ -86,6 +82,9 @@ def _source(isa: Isa, signature: _Signature) -> str:
 
 
 class DotProducts(ProductSolver):
+    algorithm = "dot products"
+    generate = staticmethod(_source)
+
     def suits(self, problem: Problem, context: Context) -> bool:
         if not super().suits(problem, context):
             return False
@@ -93,12 +92,9 @@ class DotProducts(ProductSolver):
         contiguous = gemm.a.across == gemm.b.down == 1 and not (gemm.stack or gemm.swapped)
         return contiguous and gemm.rows in ROWS and gemm.inner >= LEAST_INNER and gemm.columns >= LEAST_COLUMNS
 
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        yield Candidate("dot products", 0)
-
-    def kernel(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[str, int]:
+    def signature(self, problem: Problem, candidate: Candidate, sizes: Sizes) -> tuple[_Signature, int]:
         gemm, dtypes = Gemm.of(problem.core), (problem.inputs[0].dtype, problem.outputs[0].dtype)
         numbers = gemm.rows, gemm.inner, gemm.columns, _columns_in_task(gemm), gemm.a.down, gemm.b.across, gemm.y.down
         held_rows = gemm.rows if sizes.fixed else power_of_two_above(max(gemm.rows, FEWEST_OPEN_ROWS))
         signature = _Signature(*dtypes, held_rows, tuple(map(sizes.open, numbers)), epilogue_of(problem, gemm, sizes))
-        return _source(self.isa, signature), ceil_div(gemm.columns, _columns_in_task(gemm))
+        return signature, ceil_div(gemm.columns, _columns_in_task(gemm))

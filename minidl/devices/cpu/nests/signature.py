@@ -1,4 +1,4 @@
-"""A nest's signature: all that its kernel's code depends on. sizes.py explains the term."""
+"""A nest's signature: all that its kernel's code depends on. llvm/sizes.py explains the term."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from minidl.codegen.limits import MOST_ELEMENTS
 from minidl.codegen.nest import Nest, by_patches, nest_of, reductions_among
 from minidl.codegen.scalars import INNER_COUNTER, Access
 from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES
-from minidl.devices.cpu.schedule import Loops, loops_of
-from minidl.devices.cpu.sizes import SMALL, Size, Sizes
+from minidl.devices.cpu.llvm.sizes import SMALL, Size, Sizes
+from minidl.devices.cpu.nests.schedule import Loops, loops_of
 from minidl.ir import expr
 from minidl.ir.dtypes import DType
 from minidl.ir.expr import Expr
@@ -75,7 +75,7 @@ Counters = tuple[tuple[str, Size], ...]
 
 
 class Signature(NamedTuple):
-    """The "index" and "load" nodes of its expressions have Offsets. generate.py explains groups, rows and columns."""
+    """The "index" and "load" nodes of its expressions have Offsets. The package explains groups, rows and columns."""
 
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]

@@ -1,24 +1,24 @@
 """The solver that writes a few rows into a tensor. If the result takes that tensor's buffer, it does no more."""
 
 import math
-from collections.abc import Iterator, Sequence
 
-from minidl.core.device import Buffer, Launch
-from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.builder import I8, I64, Builder, Pointer, Value
+from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.values import I8, I64, Value
+from minidl.devices.cpu.solver import Kernel, KernelSolver
 from minidl.ir.operation import Problem
 from minidl.ops.gathering import Overwrite
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate
 
 
 def _source(isa: Isa) -> str:
     """Return the kernel, in which a task has one position of the axes before the rows'.
 
-    Its arguments are the three inputs, the output, the number of rows in `x` and in `rows`, and the bytes in a row.
+    Its numbers are those of the rows in `x` and in `rows`, and the bytes in a row.
     """
     b = Builder(isa)
-    size, count, row_bytes = (b.integer(slot) for slot in (4, 5, 6))
+    size, count, row_bytes = (b.integer(slot) for slot in (5, 6, 7))
     x, rows, y = (b.pointer(slot, I8) + b.task * n * row_bytes for slot, n in ((0, size), (1, count), (3, size)))
 
     def copy(target: Pointer, source: Pointer, nbytes: Value) -> None:
@@ -35,27 +35,12 @@ def _source(isa: Isa) -> str:
     return b.source()
 
 
-class RowWriter(Solver):
-    engine = "jit"
+class RowWriter(KernelSolver):
     ops = (Overwrite,)
+    algorithm = "copy of rows"
 
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        yield Candidate("copy of rows", 0)
-
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
+    def kernel(self, problem: Problem, candidate: Candidate, fixed_sizes: bool) -> Kernel:
         assert isinstance(problem.op, Overwrite)
-        (x, rows, _), axis, buffers = problem.inputs, problem.op.axis, (*inputs, *outputs)
+        (x, rows, _), axis = problem.inputs, problem.op.axis
         sizes = x.shape[axis], rows.shape[axis], math.prod(x.shape[axis + 1 :]) * x.dtype.itemsize
-        arguments = [*(buffer.address for buffer in buffers), *sizes]
-        return threads.launch(kernel_cache.kernel(_source, self.isa), arguments, math.prod(x.shape[:axis]), buffers)
+        return Kernel(kernel_cache.source(_source, self.isa), math.prod(x.shape[:axis]), sizes)

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 
-from minidl.devices.cpu import maths
-from minidl.devices.cpu.builder import F32, I1, I8, I16, I32, I64, Type, Value
+from minidl.devices.cpu.llvm import maths
+from minidl.devices.cpu.llvm.values import F32, I1, I8, I16, I32, I64, Type, Value
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT32, FLOATS, HALVES, DType
 
 
 def held_as(dtype: DType) -> Type:
-    """In a register. 16-bit floats are never there."""
+    """Return the type that a dtype has in a register, where 16-bit floats never are."""
     return I1 if dtype == BOOL else Type("f" if dtype in FLOATS else "i", 8 * dtype.itemsize)
 
 
 def stored_as(dtype: DType) -> Type:
+    """Return the type that a dtype has in memory."""
     return I8 if dtype == BOOL else I16 if dtype in HALVES else held_as(dtype)
 
 
 def from_memory(raw: Value, dtype: DType) -> Value:
+    """Return a loaded value as registers hold it. 16-bit floats become float32."""
     b = raw.builder
     if dtype not in HALVES:
         return ~raw.equals(0) if dtype == BOOL else raw
@@ -31,7 +33,7 @@ def from_memory(raw: Value, dtype: DType) -> Value:
 
 
 def to_memory(value: Value, dtype: DType) -> Value:
-    """16-bit floats are rounded to the nearest, and ties to even."""
+    """Return a value as it is stored. 16-bit floats are rounded to the nearest, and ties to even."""
     b = value.builder
     if dtype not in HALVES:
         return b.cast("zext", value, I8) if dtype == BOOL else value
@@ -40,7 +42,7 @@ def to_memory(value: Value, dtype: DType) -> Value:
         return b.convert(b.select(is_number, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0), I16)
     size = bits & 0x7FFFFFFF
     normal = b.minimum((size + (0xFFF - (112 << 23)) + ((size >> 13) & 1)) >> 13, 0x7C00)
-    subnormal = b.cast("bitcast", b.intrinsic("fabs", value) + 0.5, I32) - (126 << 23)  # the addition rounds
+    subnormal = b.cast("bitcast", b.intrinsic("fabs", value) + 0.5, I32) - (126 << 23)  # The addition rounds.
     rounded = b.select(size < 113 << 23, subnormal, normal) | ((bits >> 16) & 0x8000)
     return b.convert(b.select(is_number, rounded, 0x7E00), I16)
 
@@ -57,7 +59,7 @@ def cast(value: Value, source: DType, target: DType) -> Value:
     if source in FLOATS and type.kind == "i":
         wide = I64 if type.bits == 64 or target == "uint32" else I32
         whole = b.cast("fptoui" if target == "uint64" else "fptosi", value, wide)
-        return b.convert(b.emit(whole.type, f"freeze {whole}"), type)  # out of range is any number, but a number
+        return b.convert(b.emit(whole.type, f"freeze {whole}"), type)  # Without this, one out of range is poison.
     return b.convert(value, type)
 
 
@@ -78,7 +80,7 @@ def _divmod(dtype: DType, x: Value, y: Value) -> tuple[Value, Value]:
         rest = maths.fmod(x, y)
         whole, by_zero = b.intrinsic("floor", (x - rest) / y + 0.5), x / y
     else:
-        negated = y.equals(-1) if dtype.kind == "i" else y.equals(0)  # the processor traps on these
+        negated = y.equals(-1) if dtype.kind == "i" else y.equals(0)  # The processor traps on these.
         divisor = b.select(negated | y.equals(0), 1, y)
         whole = b.binary("sdiv" if dtype.kind == "i" else "udiv", x, divisor)
         whole, rest, by_zero = b.select(negated, -x, whole), x - whole * divisor, b.constant(x.type, 0)
@@ -160,8 +162,8 @@ _RULES: dict[str, Callable[..., Value]] = {
 
 
 def primitive(name: str, dtype: DType, *operands: Value) -> Value:
-    """One that has no rule here is the C library's function of that name."""
+    """Apply a primitive. One that has no rule here is the C library's function of that name."""
     lanes = max(x.type.lanes for x in operands)
-    if name != "philox":  # whose keys are best left as scalars
+    if name != "philox":  # Its keys are best left as scalars.
         operands = tuple(x.builder.splat(x, lanes) for x in operands)
     return _RULES[name](dtype, *operands) if name in _RULES else maths.from_library(name, *operands)

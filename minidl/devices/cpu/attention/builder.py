@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from minidl.codegen.heads import GRADIENTS, Addresses, Heads
-from minidl.devices.cpu.builder import F32, F64, I1, I64, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE, Isa
-from minidl.devices.cpu.primitives import from_memory, primitive, stored_as, to_memory
-from minidl.devices.cpu.tiles import Count, Index, Matrix, Tile, TileBuilder
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.primitives import from_memory, primitive, stored_as, to_memory
+from minidl.devices.cpu.llvm.tiles import Count, Matrix, Tile, TileBuilder
+from minidl.devices.cpu.llvm.values import F32, F64, I1, I64, Index, Value
 from minidl.ir.dtypes import BOOL, FLOAT32, DType, widened
 from minidl.support.sizes import round_up
 
@@ -49,7 +50,7 @@ class Signature(NamedTuple):
         return self.is_causal or bool(self.masks)
 
 
-class Sizes:
+class Layout:
     """How a kernel's scratch is laid out, in elements. Rows are padded to whole register tiles either way."""
 
     def __init__(self, isa: Isa, signature: Signature) -> None:
@@ -104,14 +105,14 @@ class Head(NamedTuple):
 
 class AttentionBuilder(TileBuilder):
     def __init__(self, isa: Isa, signature: Signature) -> None:
-        self.signature, self.sizes = signature, Sizes(isa, signature)
-        super().__init__(isa, self.sizes.itemsize)
+        self.signature, self.layout = signature, Layout(isa, signature)
+        super().__init__(isa, self.layout.itemsize)
         self.numbers = {name: self.integer(slot) for slot, name in enumerate(_NUMBERS)}
         self.queries, self.keys = self.numbers["queries"], self.numbers["keys"]
         self.scale = self.real("scale")
         self.scratch: dict[str, Pointer] = {}
-        start = self.address(self.numbers["scratch"]) + self.thread * self.sizes.scratch
-        for name, size in self.sizes.parts.items():
+        start = self.address(self.numbers["scratch"], self.element) + self.thread * self.layout.scratch
+        for name, size in self.layout.parts.items():
             self.scratch[name], start = start, start + size
         self.head: dict[str, Head] = {}
         self.masks: list[Head] = []
@@ -121,10 +122,8 @@ class AttentionBuilder(TileBuilder):
 
     def enter_head(self, head: Value) -> None:
         """Point `head` and `masks` at the matrices of the head with this number."""
-        signature, indices = self.signature, list[Value]()
-        for axis in reversed(range(signature.axes)):
-            size = self.integer(len(_NUMBERS) + axis)
-            indices, head = [head % size, *indices], head // size
+        signature = self.signature
+        _, *indices = self.unravel(head, *(self.integer(len(_NUMBERS) + axis) for axis in range(signature.axes)))
 
         def matrix(number: int, dtype: DType) -> Head:
             slot = len(_NUMBERS) + signature.axes + number * (3 + signature.axes)
@@ -150,8 +149,8 @@ class AttentionBuilder(TileBuilder):
     def shape_of(self, name: str) -> tuple[int, int]:
         """Return the width of an operand, and that of its rows in the scratch."""
         if name in ("q", "k", "dq", "dk"):
-            return self.signature.width, self.sizes.key_row
-        return self.signature.value_width, self.sizes.value_row
+            return self.signature.width, self.layout.key_row
+        return self.signature.value_width, self.layout.value_row
 
     def prefetch_row(self, name: str, row: Value) -> None:
         for column in range(0, self.shape_of(name)[0], LINE // self.signature.dtype.itemsize):
@@ -208,11 +207,12 @@ class AttentionBuilder(TileBuilder):
     def times(self, left: Matrix, right: Matrix, result: Matrix, sizes: tuple[Index, Index, Index], adds: bool) -> None:
         """Store or add `left @ right`. `sizes` are (rows, depth, columns), and the result is written in whole tiles."""
         rows, depth = (n if isinstance(n, int) else Count(n) for n in sizes[:2])
-        rows = round_up(rows, self.sizes.tile.rows) if isinstance(rows, int) else rows
-        panels = right._replace(column_step=self.sizes.panel)
-        self.multiply(self.sizes.tile, (rows, depth, sizes[2]), left, panels, result, adds)
+        rows = round_up(rows, self.layout.tile.rows) if isinstance(rows, int) else rows
+        panels = right._replace(column_step=self.layout.panel)
+        self.multiply(self.layout.tile, (rows, depth, sizes[2]), left, panels, result, adds)
 
     def whole(self, count: Value, multiple: int) -> Value:
+        """Return a count, rounded up to a multiple."""
         return (count + (multiple - 1)) // multiple * multiple
 
     @contextmanager
@@ -220,7 +220,7 @@ class AttentionBuilder(TileBuilder):
         """Loop over the blocks of keys that these queries can see, as (first, count). The count fills whole tiles."""
         visible = self.minimum(self.keys, first_query + queries) if self.signature.is_causal else self.keys
         with self.loop("keys", 0, visible, KEYS) as block:
-            keys = self.minimum(self.whole(visible - block.index, self.sizes.tile.rows), KEYS)
+            keys = self.minimum(self.whole(visible - block.index, self.layout.tile.rows), KEYS)
             with self.when(self._any_allowed(first_query, queries, block.index, keys)):
                 yield block.index, keys
 
@@ -231,8 +231,7 @@ class AttentionBuilder(TileBuilder):
             with self.when(~key.carried[0], key.carried) as found:
                 with self.loop("lanes", 0, queries, self.lanes, found) as lane:
                     allowed, _ = self.mask_terms(self.query_numbers(first_query + lane.index), first_key + key.index)
-                    bits = self.emit(Type("i", allowed.type.lanes), f"bitcast {allowed} to i{allowed.type.lanes}")
-                    lane.carried = [lane.carried[0] | ~bits.equals(0)]
+                    lane.carried = [lane.carried[0] | self.any(allowed)]
                 found[:] = lane.carried
             key.carried = found
         return key.carried[0]
@@ -241,7 +240,7 @@ class AttentionBuilder(TileBuilder):
         """Return how many of a block's queries, in whole panels, come before all these keys under a causal mask."""
         if not self.signature.is_causal:
             return 0
-        return self.maximum(first_key - first_query, 0) // self.sizes.panel * self.sizes.panel
+        return self.maximum(first_key - first_query, 0) // self.layout.panel * self.layout.panel
 
     def query_numbers(self, first: Value) -> Value:
         """Return the queries of a vector that starts at one. Lanes past the last repeat it."""
@@ -275,7 +274,7 @@ class AttentionBuilder(TileBuilder):
         """Return values of these pairs after dropout."""
         if not self.signature.has_dropout:
             return values
-        seed, draw = (self.load(self.address(self.numbers[name]).to(I64)) for name in ("seed", "draw"))
+        seed, draw = (self.load(self.address(self.numbers[name], I64)) for name in ("seed", "draw"))
         draws = self.head["draws"]
         uniform = primitive("philox", FLOAT32, seed, draw, queries * draws.row + (draws.offset + key))
         stays = uniform >= self.convert(self.cast("bitcast", self.numbers["dropout"], F64), F32)

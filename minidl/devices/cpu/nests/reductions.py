@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minidl.devices.cpu import primitives
-from minidl.devices.cpu.builder import F64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.llvm import primitives
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.values import F64, Type, Value
 from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 
 State = list[Value]

@@ -1,4 +1,4 @@
-"""How a nest becomes loops, and its loops tasks. generate.py explains groups, rows and columns."""
+"""How a nest becomes loops, and its loops tasks. The package explains groups, rows and columns."""
 
 import itertools
 import math

@@ -1,17 +1,15 @@
 """Running totals. A lane walks down each line, and holds floats in 64 bits, so that a long line loses no accuracy."""
 
-from collections.abc import Iterator, Sequence
-
-from minidl.core.device import Buffer, Launch
-from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.builder import Builder
+from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.isa import LINE, Isa
-from minidl.devices.cpu.primitives import cast, primitive, stored_as
+from minidl.devices.cpu.llvm.builder import Builder
+from minidl.devices.cpu.llvm.primitives import cast, primitive, stored_as
+from minidl.devices.cpu.solver import Kernel, KernelSolver
 from minidl.ir.dtypes import FLOAT64, FLOATS, DType
 from minidl.ir.operation import Problem
 from minidl.ops.cumulative import Cumulative
 from minidl.support.sizes import ceil_div, power_of_two_above
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate
 
 TASK_ELEMENTS = 2**14
 
@@ -20,8 +18,8 @@ def _source(isa: Isa, combine: str, dtype: DType, lanes: int) -> str:
     """Return the kernel, in which a task has some strips of `lanes` neighbouring lines."""
     b, held = Builder(isa), FLOAT64 if dtype in FLOATS else dtype
     x, y = (b.pointer(slot, stored_as(dtype)) for slot in range(2))
-    length, inner, strips, task_strips = map(b.integer, range(2, 6))
-    across = (inner + (lanes - 1)) // lanes
+    length, inner, strips, task_strips = map(b.integer, range(3, 7))
+    across = b.blocks(inner, lanes)
     with b.loop("strips", b.task * task_strips, b.minimum((b.task + 1) * task_strips, strips)) as strip:
         column = strip.index % across * lanes
         top, mask = strip.index // across * length * inner + column, inner - column if lanes > 1 else None
@@ -33,29 +31,14 @@ def _source(isa: Isa, combine: str, dtype: DType, lanes: int) -> str:
     return b.source()
 
 
-class RunningTotals(Solver):
-    engine = "jit"
+class RunningTotals(KernelSolver):
     ops = (Cumulative,)
+    algorithm = "in order"
 
-    def __init__(self, isa: Isa) -> None:
-        self.isa = isa
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        yield Candidate("in order")
-
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
+    def kernel(self, problem: Problem, candidate: Candidate, fixed_sizes: bool) -> Kernel:
         assert isinstance(problem.op, Cumulative)
-        (outer, length, inner), dtype, buffers = problem.inputs[0].shape, problem.inputs[0].dtype, (*inputs, *outputs)
+        (outer, length, inner), dtype = problem.inputs[0].shape, problem.inputs[0].dtype
         lanes = min(power_of_two_above(inner), LINE // dtype.itemsize)
-        kernel = kernel_cache.kernel(_source, self.isa, problem.op.combine, dtype, lanes)
+        source = kernel_cache.source(_source, self.isa, problem.op.combine, dtype, lanes)
         strips, task_strips = outer * ceil_div(inner, lanes), ceil_div(TASK_ELEMENTS, length * lanes)
-        arguments = [*(buffer.address for buffer in buffers), length, inner, strips, task_strips]
-        return threads.launch(kernel, arguments, ceil_div(strips, task_strips), buffers)
+        return Kernel(source, ceil_div(strips, task_strips), (length, inner, strips, task_strips))

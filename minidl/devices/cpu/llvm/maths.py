@@ -7,26 +7,25 @@ depends on neither its neighbours nor their number, so a value that two kernels 
 import math
 from collections.abc import Callable, Sequence
 
-from minidl.devices.cpu.builder import F32, F64, I16, I32, Type, Value
+from minidl.devices.cpu.llvm.values import F32, F64, I16, I32, Type, Value
 
-# In two parts, of which the first is short enough for its product with a whole number to be exact.
+# Each constant is in two parts, of which the first is short enough for its product with a whole number to be exact.
 _LN2 = (0.693145751953125, 1.4286068203094172321e-06)
 _HALF_PI = (1.57079632673412561417, 6.07710050650619224932e-11)
-LARGEST_ANGLE = 2.0**20  # beyond it, that product is no longer exact
+LARGEST_ANGLE = 2.0**20  # Beyond it, that product is no longer exact.
 
 
 def from_library(name: str, *operands: Value) -> Value:
-    """The C library's function, a lane at a time."""
+    """Call the C library's function, a lane at a time."""
     b, type = operands[0].builder, operands[0].type
     function = name + "f" * (type.bits == 32)
     return b.pack([b.call(function, type.vector(1), *(b.lane(x, n) for x in operands)) for n in range(type.lanes)])
 
 
 def unless_rare(rare: Value, usual: Value, exact: Callable[[], Value]) -> Value:
-    """`usual`, but `exact()` in the lanes that are rare. That is only computed if there is one."""
+    """Return `usual`, but `exact()` in the lanes that are rare. That is only computed if there is one."""
     b = rare.builder
-    word = Type("i", rare.type.lanes)
-    with b.when(~b.emit(word, f"bitcast {rare} to {word}").equals(0), [usual]) as result:
+    with b.when(b.any(rare), [usual]) as result:
         result[0] = b.select(rare, exact(), usual)
     return result[0]
 
@@ -39,7 +38,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _format(x: Value) -> tuple[int, int]:
-    """The number of bits in the fraction, and the exponent's bias."""
+    """Return the number of bits in the fraction, and the exponent's bias."""
     return (23, 127) if x.type.bits == 32 else (52, 1023)
 
 
@@ -52,9 +51,9 @@ def _from_bits(bits: Value) -> Value:
 
 
 def _reduced(x: Value, period: tuple[float, float]) -> tuple[Value, Value]:
-    """The nearest whole number of periods, as an integer, and what is left over."""
+    """Return the nearest whole number of periods, as an integer, and what is left over."""
     b = x.builder
-    shifter = b.constant(x.type, 1.5 * 2 ** _format(x)[0])  # adding it pushes the fraction out
+    shifter = b.constant(x.type, 1.5 * 2 ** _format(x)[0])  # Adding it pushes the fraction out.
     shifted = b.fmuladd(x, 1 / sum(period), shifter)
     whole = shifted - shifter
     return _bits(shifted) - _bits(shifter), b.fmuladd(whole, -period[1], b.fmuladd(whole, -period[0], x))
@@ -69,10 +68,8 @@ def _scaled(x: Value, exponent: Value) -> Value:
     """Return `x * 2 ** exponent`, rounded once, so that it can be subnormal or infinite."""
     b = x.builder
     if b.isa.name == "avx512" and x.type == F32.vector(16):
-        every_lane, usual_rounding = b.constant(I16, -1), b.constant(I32, 4)
-        return b.call(
-            "llvm.x86.avx512.mask.scalef.ps.512", x.type, x, b.convert(exponent, F32), x, every_lane, usual_rounding
-        )
+        operands = x, b.convert(exponent, F32), x, b.constant(I16, -1), b.constant(I32, 4)  # No mask, usual rounding.
+        return b.call("llvm.x86.avx512.mask.scalef.ps.512", x.type, *operands)
     half = exponent >> 1
     return x * _power_of_two(half) * _power_of_two(exponent - half)
 
@@ -89,7 +86,7 @@ def exp(x: Value) -> Value:
 
 
 def exp_or_zero(x: Value) -> Value:
-    """For arguments that cannot overflow. A result whose products would be subnormal, and so slow, is 0."""
+    """Return `exp(x)` where that cannot overflow, or 0 if its products would be subnormal, and so slow."""
     is_tiny = x < (-70 if x.type.bits == 32 else -600)
     whole, rest = _reduced(x.builder.select(is_tiny, 0, x), _LN2)
     scale = _power_of_two(whole)
@@ -135,7 +132,7 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """The logarithm of the rounded sum, plus its slope times what the rounding lost."""
+    """Return the logarithm of the rounded sum, plus its slope times what the rounding lost."""
     b, rounded = x.builder, x + 1
     lost = b.select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
     return b.intrinsic("copysign", log(rounded) + lost, x)

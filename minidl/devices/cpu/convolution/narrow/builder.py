@@ -1,15 +1,16 @@
-"""What the kernels of `narrow` share: their blocking, and the copy of a window. That module explains the terms."""
+"""What the kernels of `narrow` share: their blocking, and the copy of a window. The package explains the terms."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.plan import Conv, Side, Tap
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.tiles import Index, divides
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import divides
+from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.arguments import Pair
 from minidl.support.sizes import ceil_div, even_block, power_of_two_above
 

@@ -1,4 +1,4 @@
-"""A small typed builder of LLVM IR. It writes text, which is several times quicker than llvmlite's own classes."""
+"""Typed values of LLVM IR, and the instructions on them. Text is several times quicker to write than llvmlite's IR."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from minidl.devices.cpu.isa import LINE, Isa
-from minidl.devices.cpu.sizes import Given, Size
+from minidl.devices.cpu.isa import Isa
 
 
 class Type(NamedTuple):
@@ -42,7 +41,7 @@ F32, F64 = Type("f", 32), Type("f", 64)
 class Value:
     """A number or a vector. Operators emit instructions; integers are signed, and `//` and `%` round towards zero."""
 
-    builder: Builder
+    builder: Function
     type: Type
     name: str
 
@@ -69,7 +68,7 @@ class Value:
     def __lshift__(self, other: Operand) -> Value: return self.builder.binary("shl", self, other)
     def __rshift__(self, other: Operand) -> Value: return self.builder.binary("ashr", self, other)
     def __invert__(self) -> Value: return self ^ -1
-    def __neg__(self) -> Value: return -0.0 - self  # the zero's sign matters only to floats
+    def __neg__(self) -> Value: return -0.0 - self  # The zero's sign matters only to floats.
     def __lt__(self, other: Operand) -> Value: return self.builder.compare("lt", self, other)
     def __le__(self, other: Operand) -> Value: return self.builder.compare("le", self, other)
     def __gt__(self, other: Operand) -> Value: return self.builder.compare("gt", self, other)
@@ -79,28 +78,7 @@ class Value:
 
 
 Operand = Value | float
-
-
-@dataclass(slots=True, eq=False)
-class Pointer:
-    """An address of scalars. Adding to it counts in elements, and may leave the buffer as long as nothing is read."""
-
-    builder: Builder
-    element: Type
-    name: str
-
-    def __str__(self) -> str:
-        return f"ptr {self.name}"
-
-    def __add__(self, offset: Value | int) -> Pointer:
-        if isinstance(offset, int) and not offset:
-            return self
-        index = f"i64 {offset}" if isinstance(offset, int) else offset
-        moved = self.builder.emit(I64, f"getelementptr {self.element}, {self}, {index}")
-        return Pointer(self.builder, self.element, moved.name)
-
-    def to(self, element: Type) -> Pointer:
-        return Pointer(self.builder, element, self.name)
+Index = Value | int  # An integer that may be known while the kernel is written.
 
 
 @dataclass(slots=True)
@@ -114,25 +92,14 @@ class Loop:
     carried: list[Value]
 
 
-class Builder:
-    """Builds one kernel, `void kernel(i64 *arguments, i64 task, i64 thread)`."""
+class Function:
+    """The instructions of one function: its arithmetic and its control flow. `Builder` adds arguments and memory."""
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self.task, self.thread = Value(self, I64, "%task"), Value(self, I64, "%thread")
         self._lines: list[str] = []
-        self._entry: list[str] = []
         self._declarations: dict[str, None] = {}
-        self._given: dict[Given, Value] = {}
         self._block, self._count = "entry", 0
-        self._gathers = False
-
-    def source(self, optimised: bool = True) -> str:
-        attributes = "#0" if optimised else "#0 noinline optnone"
-        head = f"define void @kernel(ptr %arguments, i64 %task, i64 %thread) {attributes} {{\nentry:"
-        width = self.isa.vector_bytes * 8  # without these, LLVM splits 512-bit vectors in two
-        tail = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}'
-        return "\n".join([*self._declarations, head, *self._entry, *self._lines, "ret void\n}", tail])
 
     def emit(self, type: Type, instruction: str) -> Value:
         """Add an instruction that has a result, and return that."""
@@ -141,9 +108,11 @@ class Builder:
         return Value(self, type, f"%v{self._count}")
 
     def do(self, instruction: str) -> None:
+        """Add an instruction that has no result."""
         self._lines.append(instruction)
 
-    def call(self, function: str, result: Type | None, *operands: Value | Pointer) -> Value:
+    def call(self, function: str, result: Type | None, *operands: object) -> Value:
+        """Call a function by its name. An operand that is not a Value is a pointer."""
         types = ", ".join(str(x.type) if isinstance(x, Value) else "ptr" for x in operands)
         self._declarations[f"declare {result or 'void'} @{function}({types})"] = None
         instruction = f"call {result or 'void'} @{function}({', '.join(map(str, operands))})"
@@ -155,119 +124,6 @@ class Builder:
     def intrinsic(self, name: str, *operands: Value) -> Value:
         """Call an intrinsic whose result has its first operand's type, such as "sqrt", "fabs" or "smin"."""
         return self.call(f"llvm.{name}.{operands[0].type.mangled}", operands[0].type, *operands)
-
-    # Arguments and memory
-
-    def integer(self, slot: Value | int) -> Value:
-        return self.load(Pointer(self, I64, "%arguments") + slot)
-
-    def size(self, size: Size) -> Value | int:
-        """Return a number of a signature. One that is given at launch is loaded once, at the kernel's start."""
-        return size if isinstance(size, int) else self.given(size)
-
-    def given(self, number: Given) -> Value:
-        if number not in self._given:
-            name = f"%given{number.slot}"
-            self._entry.append(f"{name}.at = getelementptr i64, ptr %arguments, i64 {number.slot}")
-            self._entry.append(f"{name} = load i64, ptr {name}.at")
-            self._given[number] = Value(self, I64, name)
-        return self._given[number]
-
-    def divided(self, value: Value, divisor: Size, signed: bool = False) -> Value:
-        """Return a quotient, rounded towards zero, by one of `Sizes.divisor`. `value` must fit in an int32."""
-        if isinstance(divisor, int):
-            return self.binary("sdiv" if signed else "udiv", value, divisor) if divisor > 1 else value
-        if signed:
-            magnitude = self.divided(self.maximum(value, 0 - value), divisor)
-            return self.select(value < 0, 0 - magnitude, magnitude)
-        factor, shift = (self.given(Given(divisor.slot + n)) for n in (1, 2))
-        product = self.cast("zext", value, I64) * (self.splat(factor, value.type.lanes) & (2**32 - 1))
-        return self.convert(self.binary("lshr", product, shift), value.type)
-
-    def remainder(self, value: Value, divisor: Size, signed: bool = False) -> Value:
-        """Return what `divided` leaves."""
-        if isinstance(divisor, int):
-            return self.binary("srem" if signed else "urem", value, divisor)
-        return value - self.divided(value, divisor, signed) * self.convert(self.given(divisor), value.type)
-
-    def pointer(self, slot: Value | int, element: Type) -> Pointer:
-        address = Pointer(self, I64, "%arguments") + slot
-        return Pointer(self, element, self.emit(I64, f"load ptr, {address}").name)
-
-    def stack(self, element: Type, count: int) -> Pointer:
-        """Scratch for one task. Keep it to some KiB: a thread's stack can be as small as 512 KiB."""
-        name = f"%stack{len(self._entry)}"
-        self._entry.append(f"{name} = alloca [{count} x {element}], align 64")
-        return Pointer(self, element, name)
-
-    def load(self, pointer: Pointer, lanes: int = 1, mask: Value | int | None = None) -> Value:
-        """Return `lanes` neighbours. `mask` is a vector of bools, or how many to read. The rest are zero."""
-        type, align = pointer.element.vector(lanes), pointer.element.bits // 8
-        if (mask := self._mask(mask, lanes)) is None:
-            return self.emit(type, f"load {type}, {pointer}, align {align}")
-        if lanes == 1:
-            with self.when(mask, [self.constant(type, 0)]) as loaded:
-                loaded[0] = self.load(pointer)
-            return loaded[0]
-        operands = (pointer, self.constant(I32, align), mask, self.constant(type, 0))
-        return self.call(f"llvm.masked.load.{type.mangled}.p0", type, *operands)
-
-    def store(self, pointer: Pointer, value: Value, mask: Value | int | None = None) -> None:
-        assert value.type.vector(1) == pointer.element, f"{value.type} stored as {pointer.element}"
-        align = pointer.element.bits // 8
-        if (mask := self._mask(mask, value.type.lanes)) is None:
-            self.do(f"store {value}, {pointer}, align {align}")
-        elif value.type.lanes == 1:
-            with self.when(mask):
-                self.store(pointer, value)
-        else:
-            self.call(
-                f"llvm.masked.store.{value.type.mangled}.p0", None, value, pointer, self.constant(I32, align), mask
-            )
-
-    def store_uncached(self, pointer: Pointer, value: Value) -> None:
-        """Store an aligned vector without first fetching its line. Other threads see it only after a fence."""
-        align = value.type.lanes * pointer.element.bits // 8
-        self.do(f"store {value}, {pointer}, align {align}, !nontemporal !{{i32 1}}")
-
-    def store_result(self, pointer: Pointer, value: Value, mask: Value | int | None, is_large: Value | bool) -> None:
-        """Store a vector of a result. One that `is_large` would leave the cache unread, so whole lines go past it.
-
-        That saves reading each line from memory first. The atomic operation that ends a task is their fence. A kernel
-        that gathers stores as usual, since a gather waits for all such stores to reach memory.
-        """
-        is_whole = mask is None or (isinstance(mask, int) and mask >= value.type.lanes)
-        if is_large is False or self._gathers or not is_whole or value.type.lanes * value.type.bits != 8 * LINE:
-            return self.store(pointer, value, mask)
-        passes = (self.emit(I64, f"ptrtoint {pointer} to i64") & (LINE - 1)).equals(0) & is_large
-        with self.when(passes):
-            self.store_uncached(pointer, value)
-        with self.when(~passes):
-            self.store(pointer, value)
-
-    def gather(self, pointer: Pointer, offsets: Value) -> Value:
-        """Return a vector with each lane from its own offset."""
-        self._gathers = True
-        type, lanes = pointer.element.vector(offsets.type.lanes), offsets.type.lanes
-        addresses = f"<{lanes} x ptr> {self.emit(I64, f'getelementptr {pointer.element}, {pointer}, {offsets}').name}"
-        function = f"{type} @llvm.masked.gather.{type.mangled}.v{lanes}p0"
-        self._declarations[f"declare {function}(<{lanes} x ptr>, <{lanes} x i1>, {type})"] = None
-        return self.emit(type, f"call {function}({addresses}, {self.constant(I1.vector(lanes), 1)}, {type} poison)")
-
-    def _mask(self, mask: Value | int | None, lanes: int) -> Value | None:
-        if isinstance(mask, int):
-            return None if mask >= lanes else self.constants(I1, [lane < mask for lane in range(lanes)])
-        if mask is None:
-            return None
-        return self.splat(mask, lanes) if mask.type.bits == 1 else self.first_lanes(mask, lanes)
-
-    def first_lanes(self, count: Value, lanes: int) -> Value:
-        """The mask of the lanes below `count`."""
-        return self.constants(I32, range(lanes)) < self.convert(count, I32)
-
-    def prefetch(self, pointer: Pointer, soon: bool = True) -> None:
-        """Fetch a line into the first-level cache or, unless it is needed `soon`, into the second."""
-        self.call("llvm.prefetch.p0", None, pointer, *(self.constant(I32, n) for n in (0, 3 if soon else 2, 1)))
 
     # Values
 
@@ -290,15 +146,22 @@ class Builder:
         return self.emit(type, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
 
     def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
-        """The chosen lanes of `a` followed by `b`."""
+        """Return the chosen lanes of `a` followed by `b`."""
         if len(lanes) == 1:
             return self.lane((a, b)[lanes[0] // a.type.lanes], lanes[0] % a.type.lanes)
         return self.emit(a.type.vector(len(lanes)), f"shufflevector {a}, {b}, {self.constants(I32, lanes)}")
 
     def lane(self, value: Value, lane: int) -> Value:
-        return (
-            value if value.type.lanes == 1 else self.emit(value.type.vector(1), f"extractelement {value}, i32 {lane}")
-        )
+        if value.type.lanes == 1:
+            return value
+        return self.emit(value.type.vector(1), f"extractelement {value}, i32 {lane}")
+
+    def as_bits(self, mask: Value) -> Value:
+        """Return a vector of bools as one integer, with a bit for each lane."""
+        return self.emit(Type("i", mask.type.lanes), f"bitcast {mask} to i{mask.type.lanes}")
+
+    def any(self, mask: Value) -> Value:
+        return ~self.as_bits(mask).equals(0)
 
     def pack(self, scalars: Sequence[Value]) -> Value:
         packed = Value(self, scalars[0].type.vector(len(scalars)), "poison")
@@ -307,18 +170,18 @@ class Builder:
         return packed if len(scalars) > 1 else scalars[0]
 
     def total(self, value: Value) -> Value:
-        """The sum of the lanes, by halves."""
+        """Return the sum of the lanes, added by halves."""
         while (half := value.type.lanes // 2) > 0:
             value = self.shuffle(value, value, range(half)) + self.shuffle(value, value, range(half, 2 * half))
         return value
 
     def cast(self, instruction: str, value: Value, element: Type) -> Value:
-        """An LLVM conversion, such as "zext" or "bitcast", of each lane."""
+        """Apply an LLVM conversion, such as "zext" or "bitcast", to each lane."""
         type = element.vector(value.type.lanes)
         return value if type == value.type else self.emit(type, f"{instruction} {value} to {type}")
 
     def convert(self, value: Value, element: Type) -> Value:
-        """The same number in another type. Integers are signed, but a bool is 0 or 1."""
+        """Return the same number in another type. Integers are signed, but a bool is 0 or 1."""
         wider, kinds, boolean = element.bits > value.type.bits, value.type.kind + element.kind, value.type.bits == 1
         instructions = {
             "ii": ("zext" if boolean else "sext") if wider else "trunc",
@@ -331,7 +194,7 @@ class Builder:
     def alike(self, *operands: Operand, lanes: int = 1) -> list[Value]:
         """Return the operands in one type. Numbers become constants, and scalars fill the lanes of any vector."""
         types = [x.type for x in operands if isinstance(x, Value)] or [I64]
-        if types.count(type := types[0]) == len(types) and lanes <= type.lanes:  # as they mostly are
+        if types.count(type := types[0]) == len(types) and lanes <= type.lanes:  # They mostly have one type.
             return [x if isinstance(x, Value) else self.constant(type, x) for x in operands]
         type = types[0].vector(max(lanes, *(t.lanes for t in types)))
         assert all(t[:2] == type[:2] for t in types), f"operands of types {', '.join(map(str, types))}"
@@ -359,7 +222,7 @@ class Builder:
         return self.select(self.compare("gt", b, a), b, a)
 
     def fmuladd(self, a: Operand, b: Operand, c: Operand) -> Value:
-        """`a * b + c`, in one instruction where the set has one."""
+        """Return `a * b + c`, in one instruction where the set has one."""
         return self.intrinsic("fmuladd", *self.alike(a, b, c))
 
     # Control
@@ -380,7 +243,7 @@ class Builder:
     def loop(
         self, name: str, start: Value | int, stop: Value | int, step: Value | int = 1, carried: Sequence[Value] = ()
     ) -> Iterator[Loop]:
-        """`for index in range(start, stop, step)`, with a positive step."""
+        """Write `for index in range(start, stop, step)`, with a positive step."""
         first, end = self.alike(start, stop)
         before, body, after = self._block, self._label(name), self._label(f"{name}.done")
         self.do(f"br {first < end}, label %{body}, label %{after}")
@@ -399,7 +262,7 @@ class Builder:
 
     @contextmanager
     def repeat(self, name: str) -> Iterator[list[Value]]:
-        """Code that runs once, and again for as long as the condition that it appends to the list holds."""
+        """Write code that runs once, and again for as long as the condition that it appends to the list holds."""
         body, after, again = self._label(name), self._label(f"{name}.done"), list[Value]()
         self.do(f"br label %{body}")
         self._enter(body)
@@ -409,7 +272,7 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value, carried: Sequence[Value] = ()) -> Iterator[list[Value]]:
-        """Code that runs if `condition` holds. Change the list in place; after the block it holds whichever applies."""
+        """Write code that runs if `condition` holds. It may change the list in place, which then has either values."""
         before, body, after = self._block, self._label("then"), self._label("end")
         self.do(f"br {condition}, label %{body}, label %{after}")
         self._enter(body)
@@ -425,6 +288,6 @@ def _literal(type: Type, number: float) -> str:
     if type.kind == "i":
         assert number == int(number), f"{number} as an integer"
         return str(int(number) & 1 if type.bits == 1 else int(number))
-    if type.bits == 32 and math.isfinite(number):  # LLVM spells a float as the double that equals it
+    if type.bits == 32 and math.isfinite(number):  # LLVM spells a float as the double that equals it.
         (number,) = struct.unpack("f", struct.pack("f", number))
     return f"0x{struct.pack('>d', number).hex()}"

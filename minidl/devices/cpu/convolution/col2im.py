@@ -8,13 +8,14 @@ shares with its neighbours.
 import math
 from collections.abc import Iterator
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution.builder import ConvBuilder
 from minidl.devices.cpu.convolution.packing import packing
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Side
 from minidl.devices.cpu.convolution.windows import each_span, move, spans
 from minidl.devices.cpu.isa import Isa, Machine
-from minidl.devices.cpu.tiles import Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.tiles import Fetch, Matrix, Tile, best_tiles
+from minidl.devices.cpu.llvm.values import Value
 from minidl.support.sizes import ceil_div, even_block, round_up
 
 LONGEST_WINDOW = 1024

@@ -1,17 +1,4 @@
-"""From a nest to its kernel.
-
-The innermost loop runs over columns, which are neighbours in memory, a vector at a time; the last vector is as short
-as what is left. The loops around it that a reduction sums over are rows, and the others are groups. Memory is thus
-read in order, and whatever depends on the column alone (a channel's scale, or its running sum) lies in a table on the
-stack, which a tile of columns keeps small enough for the first-level cache.
-
-A staged nest passes over a group's rows and columns once for each stage, while they are still in the cache. A costly
-value that a later pass needs again, such as an exponential, waits in a buffer.
-
-A task's bounds are data. Unless sizes are fixed, so are the strides, and the last vector has a mask in place of a
-length. A kernel's arguments are the address of the tasks, the inputs, the outputs, the sizes and, if tasks share a
-reduction, an array for each word of its partial results.
-"""
+"""Writing a nest's kernel. The package explains groups, rows and columns."""
 
 import functools
 import itertools
@@ -20,16 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from minidl.codegen.dependence import dependence
-from minidl.devices.cpu import kernel_cache, reuse
-from minidl.devices.cpu.builder import I64, Builder, Value
-from minidl.devices.cpu.emit import Memory, Point
+from minidl.devices.cpu import kernel_cache
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.primitives import stored_as
-from minidl.devices.cpu.reductions import Reduction, Table
-from minidl.devices.cpu.schedule import LEAST_COLUMNS, Loops, Task, tasks_of, widest_table, widest_tile
-from minidl.devices.cpu.signature import Action, Counters, Offset, Operand, Signature, signature_of
-from minidl.devices.cpu.sizes import Size, Sizes
+from minidl.devices.cpu.llvm.builder import Builder
+from minidl.devices.cpu.llvm.primitives import stored_as
+from minidl.devices.cpu.llvm.sizes import Size, Sizes
+from minidl.devices.cpu.llvm.values import I64, Value
+from minidl.devices.cpu.nests.emit import Memory, Point
+from minidl.devices.cpu.nests.plan import Accumulation, Plan, across_stages, after
+from minidl.devices.cpu.nests.reductions import Reduction, Table
+from minidl.devices.cpu.nests.schedule import LEAST_COLUMNS, Loops, Task, tasks_of, widest_table, widest_tile
+from minidl.devices.cpu.nests.signature import Counters, Offset, Operand, signature_of
 from minidl.ir.dtypes import DType
 from minidl.ir.expr import Expr
 from minidl.ir.operation import Problem
@@ -50,14 +38,6 @@ class GeneratedKernel(NamedTuple):
     loops: Loops
     parts: int  # The number of partial results behind each result. With 1, tasks write the outputs themselves.
     reductions: dict[tuple[int, ...], Reduction]  # Those that write outputs, by their outputs.
-
-
-class _Accumulation(NamedTuple):
-    """A reduction in a kernel. It has several terms at a point that is a patch of cells."""
-
-    reduction: Reduction
-    action: Action
-    terms: list[Expr]
 
 
 class _Frame(NamedTuple):
@@ -102,64 +82,18 @@ def _room(points: int) -> int:
     return power_of_two_above(min(max(points, LEAST_ROOM), 2 * TABLE_BYTES))
 
 
-class _Plan:
-    """What follows from a signature: the passes, what each value changes with, and which are held in tables."""
-
-    def __init__(self, signature: Signature, isa: Isa) -> None:
-        self.signature, self.isa, actions, lane = signature, isa, signature.actions, signature.lane
-        self.accumulations = []
-        for first, *others in signature.reductions:
-            dtype = signature.outputs[first.outputs[0]].dtype if first.outputs else first.value.dtype
-            terms = [term.value for term in (first, *others)]
-            self.accumulations.append(_Accumulation(Reduction(first.kind, dtype), first, terms))
-        self.reductions = {action.outputs: reduction for reduction, action, _ in self.accumulations if action.outputs}
-        stages = range(1 + max(action.stage for action in actions if action.kind != "row"))
-        self.passes = [[each.value for each in actions if each.stage == n and each.kind != "row"] for n in stages]
-        packed = any(operand.bits for operand in (*signature.inputs, *signature.outputs))
-        self.lanes = max(isa.lanes(4), 8 if packed else 1)
-        self.lanes = min(self.lanes, power_of_two_above(signature.width or self.lanes))
-        self.has_outer_loops = bool(signature.groups or signature.rows)
-
-        # A total changes with what the reduction keeps, and with a counter that is set once its stage is over.
-        kept = {name for name, _ in signature.groups} | (set() if signature.columns_reduced else {lane})
-        totals = {total: frozenset({*kept, _after(each.stage)}) for each in actions for total in each.totals}
-        self.depends = dependence([action.value for action in actions], lane, totals.__getitem__)
-        self.work = reuse.instructions(self.depends, self.depends, lane) + 2 * len(actions)
-
-        self._choose_tables()
-        states = [] if signature.columns_reduced else [each.reduction for each in self.accumulations]
-        tabled = itertools.chain(self.task_tabled, *self.stage_tabled)
-        # This is how much of the stack each column of a tile takes.
-        self.column_bytes = sum(node.dtype.itemsize for node in tabled) + sum(r.held.itemsize * r.words for r in states)
-
-    def _choose_tables(self) -> None:
-        """Choose the values that are tabulated once a task, and those tabulated once a group, before each pass."""
-        signature, roots, lane = self.signature, self.passes, self.signature.lane
-        self.task_tabled = reuse.per_column([*itertools.chain(*roots)], self.depends, lane, ()) * self.has_outer_loops
-        self.stage_tabled: list[list[Expr]] = [[] for _ in range(len(roots) + 1)]
-        if signature.columns_reduced:
-            return
-        fixed = [*(name for name, _ in signature.groups), *map(_after, range(len(roots)))]
-        seen = set(self.task_tabled)
-        for stage in range(1, len(roots)):
-            totals = [total for each in signature.actions if each.stage == stage - 1 for total in each.totals]
-            wanted = dict.fromkeys([*totals, *reuse.per_column(roots[stage], self.depends, lane, fixed)])
-            self.stage_tabled[stage] = [node for node in wanted if node not in seen]
-            seen.update(wanted)
-
-
-_plan = functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)(_Plan)
+_plan = functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)(Plan)
 
 
 @functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)
-def _source(plan: _Plan, frame: _Frame) -> str:
+def _source(plan: Plan, frame: _Frame) -> str:
     return _Writer(plan, frame).source()
 
 
 class _Writer:
     """Writes a kernel's code."""
 
-    def __init__(self, plan: _Plan, frame: _Frame) -> None:
+    def __init__(self, plan: Plan, frame: _Frame) -> None:
         self.b, self.plan, self.frame, self.signature = Builder(plan.isa), plan, frame, plan.signature
         self.lane, self.lanes = plan.signature.lane, plan.lanes
 
@@ -221,7 +155,7 @@ class _Writer:
         runs = {each.outputs[0]: each.offset for each in stores if each.offset.step(lane) == 1}
         spare = {slot: offset for slot, offset in runs.items() if not outputs[slot].bits}
         on_stack, room, found = Offset(((_ROW_START, 1), (lane, 1)), 0, frozenset({_ROW_START, lane})), TABLE_BYTES, {}
-        for node, stage in reuse.across_stages(passes, self.plan.depends, lane, self.tables).items():
+        for node, stage in across_stages(passes, self.plan.depends, lane, self.tables).items():
             slot = next((slot for slot in spare if outputs[slot].dtype == node.dtype), None)
             if slot is not None:
                 self.outputs[slot] = self.outputs[slot]._replace(operand=outputs[slot]._replace(is_large=False))
@@ -279,7 +213,7 @@ class _Writer:
 
     # One pass
 
-    def _reducing(self, stage: int) -> list[_Accumulation]:
+    def _reducing(self, stage: int) -> list[Accumulation]:
         return [each for each in self.plan.accumulations if each.action.stage == stage]
 
     def _begin(self, stage: int, first_row: Point) -> None:
@@ -301,9 +235,8 @@ class _Writer:
         for node, (written, memory, offset) in self.buffers.items():
             if written < stage:
                 point.values[node] = point.load(memory, offset)
-        for root in self.plan.passes[
-            stage
-        ]:  # Every value comes before any store, as an output may be an input's buffer.
+        # Every value comes before any store, as an output may be an input's buffer.
+        for root in self.plan.passes[stage]:
             point.value(root)
         for node, (written, memory, offset) in self.buffers.items():
             if written == stage:
@@ -312,10 +245,10 @@ class _Writer:
         for reduction, action, terms in self._reducing(stage):
             states, place = self.states[action], 0 if self.signature.columns_reduced else at
             before = states.load(place, point.lanes)
-            after = reduction.add(before, [*map(point.vector, terms)])
+            updated = reduction.add(before, [*map(point.vector, terms)])
             if point.tail is not None and self.signature.columns_reduced:
-                after = [self.b.select(point.tail[1], *pair) for pair in zip(after, before, strict=False)]
-            states.store(place, after)
+                updated = [self.b.select(point.tail[1], *pair) for pair in zip(updated, before, strict=False)]
+            states.store(place, updated)
 
     def _write(self, point: Point, kind: str, stage: int) -> None:
         for action in self.signature.actions:
@@ -327,7 +260,7 @@ class _Writer:
         if not (accumulations := self._reducing(stage)):
             return
         rows, tabled = self.end_row - self.first_row, self.plan.stage_tabled[stage + 1]
-        group.counters[_after(stage)] = rows
+        group.counters[after(stage)] = rows
 
         def finish_columns(point: Point, at: Value) -> None:
             for each in accumulations:
@@ -344,7 +277,7 @@ class _Writer:
             self._deliver(each, state, rows * (self.end - self.start), group)
         self._write(group.hoist(), "row", stage + 1)
 
-    def _deliver(self, accumulation: _Accumulation, state: list[Value], count: Value, point: Point) -> None:
+    def _deliver(self, accumulation: Accumulation, state: list[Value], count: Value, point: Point) -> None:
         (reduction, action, _), parts = accumulation, self.b.size(self.frame.parts)
 
         def as_partial_result() -> None:
@@ -362,8 +295,3 @@ class _Writer:
         for condition, deliver in ((parts > 1, as_partial_result), (parts <= 1, as_result)):
             with self.b.when(condition):
                 deliver()
-
-
-def _after(stage: int) -> str:
-    """Return the name of the counter that is set once a stage's reductions are complete."""
-    return f"after stage {stage}"

@@ -15,13 +15,14 @@ import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
-from minidl.devices.cpu.builder import I32, Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.narrow_builder import Blocking, NarrowBuilder
-from minidl.devices.cpu.convolution.narrow_gradient import gradient
+from minidl.devices.cpu.convolution.narrow.builder import Blocking, NarrowBuilder
+from minidl.devices.cpu.convolution.narrow.gradient import gradient
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Offer, Plan, Tap
 from minidl.devices.cpu.epilogue import Vector
 from minidl.devices.cpu.isa import Isa, Machine
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.values import I32, Value
 from minidl.support.sizes import ceil_div, even_block
 
 CACHED_BYTES = 2**15  # A larger window leaves the first-level cache, and takes twice as long to write.
@@ -70,9 +71,8 @@ def plan(machine: Machine, conv: Conv) -> Plan:
     scratch = sum(blocking.scratch(conv, lanes))
     if conv.by_filter:
         count = splits.count(machine, parts, blocks)
-        return splits.plan(
-            machine, name, KernelCall(gradient, conv, (blocking,), parts * count, (count,)), count, scratch
-        )
+        call = KernelCall(gradient, conv, (blocking,), parts * count, (count,))
+        return splits.plan(machine, name, call, count, scratch)
     call, packed = KernelCall(_convolve, conv, (blocking,), parts * blocks), vectors * conv.taps * conv.source.channels
     packing = KernelCall(_pack, conv._replace(epilogue=None), (blocking,), vectors)
     return Plan(name, (call,), machine.threads * scratch * conv.itemsize, packed * lanes * conv.itemsize, packing)

@@ -5,18 +5,26 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from minidl.codegen.contraction import Contraction
+from minidl.codegen.contraction_nests import is_small_product
 from minidl.codegen.fused import REDUCTIONS, Batch, Fused, parts_of, parts_with_buffers
 from minidl.codegen.limits import counts_in_32_bits
+from minidl.codegen.matrices import Gemm
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
-from minidl.devices.cpu.generate import generate
 from minidl.devices.cpu.isa import LINE, Isa
-from minidl.devices.cpu.reductions import MERGED_COLUMNS, merge
+from minidl.devices.cpu.nests.reductions import MERGED_COLUMNS, merge
+from minidl.devices.cpu.nests.writer import generate
 from minidl.ir.operation import Problem
+from minidl.ops.products import Matmul
 from minidl.support.forks import cached_property
 from minidl.support.sizes import ceil_div, round_up
 from minidl.tuning.solver import Candidate, Context, Solver
+
+SMALL_PRODUCT = 2**16  # Multiplications, in the whole stack.
+SMALL_MATRICES = 2**6  # Multiplications, for one matrix of a stack of any length.
+FEW_ROWS = 2
 
 
 class _Prepared:
@@ -76,10 +84,10 @@ class Generated(Solver):
         return None
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        is_batch = isinstance(problem.op, Batch)
-        yield Candidate(
-            "generated", 0 if is_batch else _prepared(problem, self.isa, context.fixed_sizes).workspace_bytes
+        nbytes = (
+            0 if isinstance(problem.op, Batch) else _prepared(problem, self.isa, context.fixed_sizes).workspace_bytes
         )
+        yield Candidate("generated", nbytes)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         return [_prepared(part, self.isa, context.fixed_sizes).generated.source for part in parts_of(problem)]
@@ -97,3 +105,18 @@ class Generated(Solver):
         for part, reads, writes in parts_with_buffers(problem, inputs, outputs):
             launches += _prepared(part, self.isa, context.fixed_sizes).bind(reads, writes, workspace)
         return in_order(launches)
+
+
+class SmallProducts(Generated):
+    """Runs a matrix product as a plain nest, where packing an operand would cost more than it saves."""
+
+    ops = (Matmul, Contraction)
+
+    def suits(self, problem: Problem, context: Context) -> bool:
+        if not isinstance(problem.core.op, Matmul):
+            return False
+        gemm = Gemm.of(problem.core)
+        thin = min(gemm.rows, gemm.inner, gemm.columns) <= FEW_ROWS
+        # With open sizes the tiles' kernel is there already, and one more would not repay compiling it.
+        most = max(SMALL_PRODUCT * context.fixed_sizes, gemm.matrices * SMALL_MATRICES)
+        return is_small_product(problem, problem.operations if thin else most)

@@ -1,16 +1,16 @@
-"""The filter's gradient by the algorithm `narrow`. That module explains the terms."""
+"""The filter's gradient by the algorithm `narrow`. The package explains the terms."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from functools import cache
 
-from minidl.devices.cpu.builder import Pointer, Value
 from minidl.devices.cpu.convolution import splits
-from minidl.devices.cpu.convolution.narrow_builder import Block, Blocking, NarrowBuilder
+from minidl.devices.cpu.convolution.narrow.builder import Block, Blocking, NarrowBuilder
 from minidl.devices.cpu.convolution.plan import Conv, Tap
 from minidl.devices.cpu.isa import Isa
-from minidl.devices.cpu.tiles import Index
+from minidl.devices.cpu.llvm.builder import Pointer
+from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.sizes import ceil_div, even_block
 
 
@@ -24,8 +24,7 @@ def gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     # Several lines go together if the registers hold their sums, beside a tile's gradients and a column.
     most = (isa.registers - blocking.cells - 1) // even_block(len(taps), blocking.taps)
     together = max(n for n in range(1, most + 1) if len(lines) % n == 0)
-    with b.loop("clear", 0, room[2], b.lanes) as at:
-        b.store(sums + at.index, b.zero)
+    b.fill(sums, room[2])
     with (
         b.loop("blocks", *splits.partition(split, count, b.batch * math.prod(blocking.blocks(conv)))) as number,
         b.loop("vectors", first_vector, end_vector) as vector,

@@ -1,19 +1,17 @@
 """Register tiles, in which the kernels of convolutions and matrix products do their multiplications."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from minidl.devices.cpu.builder import I1, I64, Builder, Pointer, Type, Value
 from minidl.devices.cpu.isa import LINE, Isa
+from minidl.devices.cpu.llvm.builder import Builder, Pointer
+from minidl.devices.cpu.llvm.values import I1, Index, Type, Value
 from minidl.support.sizes import ceil_div, round_up
 
 MOST_FETCHES = 8  # So many prefetches in one turn of a loop already ask for more than memory can give.
 MOST_SUMS = 25  # With more, LLVM spills some of a tile's sums around its loop.
 MOST_ROWS = 8  # Each row of a tile takes a general register for its address, and x86-64 has no more to spare.
-
-Index = Value | int
 
 
 class Fetch(NamedTuple):
@@ -92,46 +90,17 @@ class TileBuilder(Builder):
         super().__init__(isa)
         self.element, self.lanes, self.line = Type("f", 8 * itemsize), isa.lanes(itemsize), LINE // itemsize
         self.zero = self.constant(self.element.vector(self.lanes), 0)
-        self._constants: list[str] = []
-
-    def source(self, optimised: bool = True) -> str:
-        return "\n".join([*self._constants, super().source(optimised)])
 
     # Memory
-
-    def _constant(self, element: Type, count: int, contents: str) -> Pointer:
-        name = f"@constant{len(self._constants)}"
-        self._constants.append(f"{name} = private constant [{count} x {element}] {contents}, align {LINE}")
-        return Pointer(self, element, name)
 
     def zeros(self, count: int) -> Pointer:
         """Return the address of this many zeros, which stand for a pixel of the padding."""
         return self._constant(self.element, round_up(count, self.lanes), "zeroinitializer")
 
-    def table(self, rows: Sequence[Sequence[int]]) -> Callable[[Index], list[Value]]:
-        """Store a table of integers with the kernel, and return a function that loads one of its rows."""
-        cells, width = [f"i64 {int(cell)}" for row in rows for cell in row], len(rows[0])
-        start = self._constant(I64, len(cells), f"[{', '.join(cells)}]")
-        return lambda row: [self.load(start + row * width + column) for column in range(width)]
-
-    def address(self, number: Value) -> Pointer:
-        return Pointer(self, self.element, self.emit(I64, f"inttoptr {number} to ptr").name)
-
-    def either(self, condition: Value, then: Pointer, otherwise: Pointer) -> Pointer:
-        return Pointer(self, self.element, self.emit(I64, f"select {condition}, {then}, {otherwise}").name)
-
     def fill(self, start: Pointer, count: Index, number: float = 0) -> None:
         """Set `count` elements, rounded up to whole vectors."""
         with self.loop("fill", 0, count, self.lanes) as at:
             self.store(start + at.index, self.constant(self.zero.type, number))
-
-    def spilled(self, *vectors: Value) -> Pointer:
-        """Store some vectors one after another on the stack, and return their address."""
-        type = vectors[0].type
-        start = self.stack(type.vector(1), len(vectors) * type.lanes)
-        for number, vector in enumerate(vectors):
-            self.store(start + number * type.lanes, vector)
-        return start
 
     def vectors(self, start: Pointer, step: Index) -> Callable[[int], Value]:
         """Return a function that loads one, by its number, of the vectors that lie `step` elements apart."""
@@ -140,36 +109,6 @@ class TileBuilder(Builder):
     def tail_mask(self, first: Index, total: Index, block: int | None = None) -> Index | None:
         """Return the mask of a vector that starts at column `first` of `total`, or None if `block` divides `total`."""
         return None if divides(block or self.lanes, total) else total - first
-
-    # Positions
-
-    @contextmanager
-    def each(self, count: int) -> Iterator[Index]:
-        """Loop over the numbers below `count`. One number takes no loop."""
-        if count == 1:
-            yield 0
-            return
-        with self.loop("each", 0, count) as loop:
-            yield loop.index
-
-    def blocks(self, count: Index, size: Index) -> Index:
-        """Return how many blocks of `size` it takes to hold `count` items."""
-        if isinstance(count, int) and isinstance(size, int):
-            return ceil_div(count, size)
-        return self.binary("udiv", count + (size - 1), size)
-
-    def unravel(self, position: Value, *sizes: Index) -> list[Value]:
-        """Return the indices of an array's element, given the sizes of all its axes but the first."""
-        indices = []
-        for size in reversed(sizes):
-            above = self.binary("udiv", position, size)
-            indices.append(position - above * size)
-            position = above
-        return [position, *reversed(indices)]
-
-    def inside(self, index: Value, size: Index) -> Value:
-        """Return whether `0 <= index < size`."""
-        return self.compare("lt", index, size, unsigned=True)
 
     # Products
 
@@ -284,11 +223,3 @@ class TileBuilder(Builder):
             return [(0, count, height)]
         whole = self.blocks(count + (height - left_over), height) * height - height
         return [(0, whole, height), (whole, count, left_over)][whole == 0 :]
-
-
-def ravel(indices: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Return the row-major position of an array's element, given the sizes of all its axes but the first."""
-    position = indices[0]
-    for index, size in zip(indices[1:], sizes, strict=True):
-        position = position * size + index
-    return position
