@@ -416,5 +416,6 @@ def test_every_batch_size_shares_one_transformed_filter():
     solver, context, layouts = Convolutions(Machine(runnable()[0], 1)), CONTEXT._replace(fixed_sizes=True), set()
     for batch in (1, 3):
         problem = problems((batch, 16, 12, 12), (16, 16, 3, 3), FLOAT32, padding=SAME)[0]
-        layouts.add(solver.packed_layout(problem, context, offered(solver, problem, "winograd", context)[-1]))
+        candidate = next(x for x in offered(solver, problem, "winograd", context) if "F(4x4" in x.algorithm)
+        layouts.add(solver.packed_layout(problem, context, candidate))
     assert len(layouts) == 1
