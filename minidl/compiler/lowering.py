@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from minidl.codegen.fused import Fused
+from minidl.compiler.passes.alignment import align_products
 from minidl.compiler.passes.concatenation import concatenate_in_place
 from minidl.compiler.passes.contract import attach_to_contractions
 from minidl.compiler.passes.decompose import decompose
@@ -49,7 +50,7 @@ def lower(graph: Graph, device: Device, will_run: bool, fixed_sizes: bool) -> Sc
     graph = cast_before_transposing(decompose(graph, device))
     graph = trim_control(prune(deduplicate(guard_writes(graph, device))))
     if device.supports(Fused):
-        graph = prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph))))
+        graph = align_products(prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph)))), device)
     graph = hoist_collectives(choose_layouts(graph))
     graph = attach_to_contractions(save_derivatives(fold_convolutions(graph), device), device)
     graph, filling = keep_derived(graph)
