@@ -87,15 +87,8 @@ struct Tile {
 
   // Adds the products with ROWS columns. A lane's sums are for its two rows, each with columns 2 × part and the next.
   __device__ void multiply(uint4 terms, f32 (&even)[4], f32 (&odd)[4]) const {
-    add(even, 0, terms.x, terms.y);
-    add(odd, 2, terms.z, terms.w);
-  }
-
-  __device__ void add(f32 (&sums)[4], int n, u32 low, u32 high) const {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(words[0][n]), "r"(words[1][n]), "r"(words[0][n + 1]), "r"(words[1][n + 1]), "r"(low), "r"(high));
+    multiply_fragments<same<T, bf16>>(even, {words[0][0], words[1][0], words[0][1], words[1][1]}, terms.x, terms.y);
+    multiply_fragments<same<T, bf16>>(odd, {words[0][2], words[1][2], words[0][3], words[1][3]}, terms.z, terms.w);
   }
 };
 

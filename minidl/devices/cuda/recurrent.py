@@ -59,9 +59,8 @@ def _source(op: RecurrentSteps, width: int, dtype: DType, bias: DType) -> str:
     gradients = expr.backpropagate(dict(zip(new, array("d", cell.states), strict=True)))
     constants = {"GATES": cell.gates, "STATES": cell.states, "WIDTH": width, "BLOCKS": ceil_div(width, UNITS)}
     constants |= {"REVERSE": op.reverse, "BIASED": op.has_bias, "MASKED": op.is_masked, "QUICK": True}
-    element = c_type(dtype)
     sections = {
-        "element": [f'#define ELEMENT "{element}"', f"using T = {element};", f"using Bias = {c_type(bias)};"],
+        "element": [f"using T = {c_type(dtype)};", f"using Bias = {c_type(bias)};"],
         "cell": _statements(new, names),
         "cell_gradient": _statements([gradients[each] for each in (*x, *product, *old)], names),
     }
