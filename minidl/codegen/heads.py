@@ -59,6 +59,7 @@ class Heads:
 
     op: Attention
     is_backward: bool
+    is_selected: bool  # Whether some queries may have no gradient, and must then reach no other.
     stack: Shape  # At least one axis.
     group: int  # The number of heads in a group.
     queries: int
@@ -95,6 +96,7 @@ class Heads:
         return Heads(
             op,
             isinstance(problem.op, Backward),
+            isinstance(problem.op, Backward) and problem.op.selected,
             tuple(query.shape[axis] for axis in axes) or (1,),
             math.prod(query.shape[axis] for axis in axes if key_shape[axis] == 1),
             *(query.shape[-2], key.shape[-2], query.shape[-1], value.shape[-1]),
@@ -115,6 +117,16 @@ class Heads:
     @property
     def is_masked(self) -> bool:
         return self.op.is_causal or bool(self.masks)
+
+    @property
+    def is_only_causal(self) -> bool:
+        """Whether every query meets the first key, the last query meets every key, and all of them count."""
+        return self.op.is_causal and not (self.masks or self.is_selected) and self.keys <= self.queries
+
+    def is_aligned(self, elements: int) -> bool:
+        """Whether the rows of all the matrices start at multiples of so many elements, and are as long."""
+        steps = [step for name, x in self.operands.items() if name != "lse" for step in (*x.stack, x.row)]
+        return all(step >= 0 and step % elements == 0 for step in (self.width, self.value_width, *steps))
 
     @property
     def score_bytes(self) -> int:

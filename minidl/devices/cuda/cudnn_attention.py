@@ -5,19 +5,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidl.codegen.heads import GRADIENTS, Heads, Operand, attention_of, fusing_refusal
-from minidl.core.backprop import Backward
-from minidl.core.device import Buffer, Launch, in_order
+from minidl.codegen.heads import GRADIENTS, Addresses, Heads, Operand, attention_of, fusing_refusal
+from minidl.core.device import Launch
 from minidl.devices.cuda.cudnn_plans import LIVE_PROBLEMS, Planner, Plans, data_type
-from minidl.devices.gpu.attention import AttentionKernels, Bias
+from minidl.devices.gpu.attention.kernels import AttentionKernels, Bias
+from minidl.devices.gpu.attention.solver import AttentionSolver
 from minidl.devices.gpu.solver import size_refusal
 from minidl.ir.dtypes import BOOL, FLOAT32, HALVES
 from minidl.ir.layout import dense_strides, row_major
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
-from minidl.ops.attention import Attention
 from minidl.support.sizes import aligned, ceil_div
-from minidl.tuning.solver import Candidate, Context, Solver, plain
+from minidl.tuning.solver import Candidate, Context, plain
 
 VECTOR = 8  # cuDNN takes widths and strides in multiples of this many elements.
 FIRST_PYTHON_ENGINE = 20_000  # The frontend's own engines need a compiler and libraries that minidl does not load.
@@ -65,15 +64,15 @@ def _four_axes(heads: Heads) -> tuple[int, Layouts] | None:
     return None
 
 
-def _bias(heads: Heads, split: int) -> Bias | None:
+def _bias(heads: Heads) -> Bias | None:
     """Return the one additive mask that cuDNN takes. It has 32 bits, unless the operands' type holds it exactly.
 
     It has a row for each query even if all are the same, since cuDNN 9.19 gives wrong gradients for a single row.
     """
-    if not heads.masks:
+    if not (heads.masks and (found := _four_axes(heads))):
         return None
     stack: list[int] = []
-    for axes in (slice(split), slice(split, None)):
+    for axes in (slice(found[0]), slice(found[0], None)):
         varies = any(any(mask.stack[axes]) for mask in heads.masks)
         stack += [size if varies else 1 for size in heads.stack[axes]]
     is_exact = [mask.dtype for mask in heads.masks if mask.dtype != BOOL] in ([], [heads.dtype])
@@ -91,7 +90,7 @@ class AttentionPlans(Plans):
         types = {name: data_type(x.dtype) for name, x in heads.operands.items()}
         tensors = {name: graph.tensor(*layouts[name], types[name]) for name in layouts if name not in results}
         options = {"attn_scale": heads.op.scale, "use_causal_mask": heads.op.is_causal}
-        if bias := _bias(heads, split):
+        if bias := _bias(heads):
             sizes = (math.prod(bias.stack[:split]), math.prod(bias.stack[split:]), heads.queries)
             strides = dense_strides((*sizes, bias.row), row_major(4))
             options["bias"] = graph.tensor([*sizes, heads.keys], list(strides), data_type(bias.dtype))
@@ -106,12 +105,13 @@ class AttentionPlans(Plans):
         return [tensors[name] for name in heads.operands] + ([options["bias"]] if bias else [])
 
 
-class CudnnAttention(Solver):
+class CudnnAttention(AttentionSolver):
+    """Its part of the workspace comes after the mending's."""
+
     engine = "cudnn"
-    ops = (Attention, Backward)
-    writes_strided = True
 
     def __init__(self, planner: Planner) -> None:
+        super().__init__(planner.kernels)
         self._planner = planner
         self._cached_plans = functools.lru_cache(LIVE_PROBLEMS)(functools.partial(AttentionPlans, planner.handle))
 
@@ -119,19 +119,8 @@ class CudnnAttention(Solver):
         self._planner.gpu.activate()
         return self._cached_plans(problem, context, False)
 
-    def _kernels(self, problem: Problem) -> AttentionKernels | None:
-        """Return the kernels that run beside cuDNN's. There are none if every value counts."""
-        heads = Heads.of(problem)
-        found = _four_axes(heads)
-        assert found is not None
-        if not (heads.is_masked or (isinstance(problem.op, Backward) and problem.op.selected)):
-            return None
-        return AttentionKernels(heads, self._planner.kernels.target, True, _bias(heads, found[0]))
-
-    def _own_bytes(self, problem: Problem) -> int:
-        """Return how much of the workspace comes before cuDNN's part."""
-        kernels = self._kernels(problem)
-        return aligned(kernels.workspace_bytes if kernels else Heads.of(problem).unwanted_bytes)
+    def bias(self, heads: Heads) -> Bias | None:
+        return _bias(heads)
 
     def suits(self, problem: Problem, context: Context) -> bool:
         return attention_of(problem) is not None
@@ -142,19 +131,19 @@ class CudnnAttention(Solver):
         heads = Heads.of(problem)
         if heads.dtype not in HALVES:
             return "its attention is for 16-bit operands"
-        if heads.op.dropout_p:  # It can be given a mask instead, but cuDNN 9.19's gradients were then wrong.
+        if heads.op.dropout_p:
             return "its dropout draws other numbers than minidl's"
         if heads.width % VECTOR or heads.value_width % VECTOR or heads.op.scale <= 0:
             return f"it needs a positive scale, and widths that are multiples of {VECTOR}"
-        if (found := _four_axes(heads)) is None:
+        if _four_axes(heads) is None:
             return "the heads do not lie as (batch, heads, length, width) with aligned rows"
-        bias = _bias(heads, found[0])
+        bias = _bias(heads)
         is_too_large = bias is not None and math.prod(bias.stack) * heads.queries * bias.row >= 2**31
         return "its mask would have 2³¹ elements or more" if is_too_large else None
 
     def _candidate(self, problem: Problem, plans: Plans, name: Any) -> Candidate | None:
         found = plans.candidate(name) if name[0] < FIRST_PYTHON_ENGINE else None
-        return found and found._replace(workspace_bytes=self._own_bytes(problem) + found.workspace_bytes)
+        return found and found._replace(workspace_bytes=aligned(self.mending_bytes(problem)) + found.workspace_bytes)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         plans = self._plans(problem, context)
@@ -173,25 +162,14 @@ class CudnnAttention(Solver):
         named = (name for name in plans.positions if plain(name) == configuration)
         return next((self._candidate(problem, plans, name) for name in named), None)
 
-    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [kernels.source] if (kernels := self._kernels(problem)) else []
+    def own_sources(self, kernels: AttentionKernels, candidate: Candidate) -> list[str]:
+        return []
 
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
-        plans, heads, kernels = self._plans(problem, context), Heads.of(problem), self._kernels(problem)
-        at = heads.addresses(inputs, outputs, workspace)
-        addresses = [at.operands[name] for name in heads.operands]
-        addresses += [kernels.bias_address(at)] if kernels and kernels.bias else []
-        scratch, runner = workspace.address + self._own_bytes(problem), self._planner.kernels
-        launch = plans.launch(candidate.configuration, addresses, scratch)
-        if kernels is None:
-            return launch
-        before = kernels.launches(runner, at, ["join_masks"] if kernels.bias else [])
-        return in_order([*before, launch, *kernels.launches(runner, at)])
+    def own_launches(self, problem: Problem, context: Context, candidate: Candidate, at: Addresses) -> Iterator[Launch]:
+        kernels = self.kernels(problem)
+        addresses = [at.operands[name] for name in kernels.heads.operands]
+        if kernels.bias:
+            addresses.append(kernels.bias_address(at))
+            yield from kernels.launches(self.runner, at, ["join_masks"])
+        scratch = at.free - kernels.heads.unwanted_bytes + aligned(self.mending_bytes(problem))
+        yield self._plans(problem, context).launch(candidate.configuration, addresses, scratch)

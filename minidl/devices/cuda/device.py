@@ -11,7 +11,9 @@ from minidl.devices.cuda.hopper.attention import ShortAttention
 from minidl.devices.cuda.hopper.products import HopperProducts
 from minidl.devices.cuda.recurrent import PersistentSteps
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
-from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.attention.decoding import DecodingAttention
+from minidl.devices.gpu.attention.flash import FlashAttention
+from minidl.devices.gpu.attention.solver import TiledAttention
 from minidl.devices.gpu.control import CapturedControlFlow
 from minidl.devices.gpu.convolution.depthwise import Depthwise
 from minidl.devices.gpu.convolution.depthwise_nests import DepthwiseNests
@@ -19,7 +21,6 @@ from minidl.devices.gpu.convolution.few_channels import FewChannels
 from minidl.devices.gpu.convolution.repacked import Repacked
 from minidl.devices.gpu.convolution.stem import Stem
 from minidl.devices.gpu.convolution.unfolded import Unfolded
-from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.indexing.cumulative import RunningTotals
 from minidl.devices.gpu.indexing.overwrite import RowWriter
@@ -41,7 +42,8 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     products, generated = Cublas(kernels), Generated(kernels)
     special = [SmallProducts(kernels), products, HopperProducts(kernels)]
     special += [Depthwise(kernels), FewChannels(kernels), Stem(kernels), Repacked(kernels, plans)]
-    attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner), TiledAttention(kernels)]
+    attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner)]
+    attention += [FlashAttention(kernels), TiledAttention(kernels)]
     return [
         *special,
         *attention,

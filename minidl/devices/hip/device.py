@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from minidl.core.device import Buffer, Launch, OnHost, Step
-from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.attention.decoding import DecodingAttention
+from minidl.devices.gpu.attention.solver import TiledAttention
 from minidl.devices.gpu.convolution.depthwise import Depthwise
-from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.indexing.cumulative import RunningTotals
 from minidl.devices.gpu.indexing.overwrite import RowWriter

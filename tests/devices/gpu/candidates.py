@@ -115,12 +115,12 @@ def plain_cudnn(problem, arrays):
     return first_result(device, solver_of(device, Cudnn), problem, arrays)
 
 
-def assert_compiles(sources):
+def assert_compiles(sources, architectures=ARCHITECTURES):
     """Each for one of the architectures, or for all under MINIDL_TEST_EVERY_ARCHITECTURE, as in `.ci/platforms`."""
     pytest.importorskip("cuda.bindings.nvrtc")
     from minidl.devices.cuda.nvrtc import Nvrtc, nvidia_target
 
     every = os.environ.get("MINIDL_TEST_EVERY_ARCHITECTURE")
-    for number, architecture in enumerate(ARCHITECTURES):
-        own = [source for source in sources if every or len(source) % len(ARCHITECTURES) == number]
+    for number, architecture in enumerate(architectures):
+        own = [source for source in sources if every or len(source) % len(architectures) == number]
         assert all(binary_of(Nvrtc(nvidia_target(architecture, 1)), source).startswith(b"\x7fELF") for source in own)

@@ -39,6 +39,7 @@ template <class T> T atomicCAS(T* target, T expected, T value) {
 }
 template <class T> void atomicAdd(T* target, T value) { *target += value; }
 template <class T> void atomicOr(T* target, T value) { *target |= value; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline int __popc(unsigned word) { return __builtin_popcount(word); }
 template <class T> void atomicMax(T* target, T value) { *target = *target < value ? value : *target; }
 

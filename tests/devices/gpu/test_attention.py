@@ -6,8 +6,9 @@ import pytest
 import minidl as md
 from minidl import ops
 from minidl.codegen.heads import attention_of
-from minidl.devices.gpu.attention import TiledAttention
-from minidl.devices.gpu.decoding import DecodingAttention
+from minidl.devices.gpu.attention.decoding import DecodingAttention
+from minidl.devices.gpu.attention.flash import FlashAttention
+from minidl.devices.gpu.attention.solver import TiledAttention
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.devices.attention_cases import Case, assert_candidates_match, assert_matches_decomposition, results
 from tests.devices.gpu.candidates import assert_compiles
@@ -28,6 +29,11 @@ DECODING = {
     "a padded cache": (Case(1, 150, 64, 64, 2, 2, 1, "padding", filling=NAN), BFLOAT16),
     "splits of odd widths": (Case(1, 140, 37, 5, 2, 2, 2, "floats", dropout_p=0.25, filling=INF), FLOAT32),
     "no mask": (Case(1, 9, 24, 136, 1, 3, 3), FLOAT64),
+}
+FLASH = {
+    "odd draws": (Case(70, 75, 24, 8, 2, 2, 1, "floats", True, 0.25), FLOAT16),
+    "whole draws": (Case(66, 132, 16, 16, 1, 1, 1, dropout_p=0.5), BFLOAT16),
+    "no dropout": (Case(20, 70, 16, 16, 2, 1, 1, "padding", filling=NAN), BFLOAT16),
 }
 FUSED = {
     "plain": (Case(197, 197, 64, 64), BFLOAT16),
@@ -69,6 +75,23 @@ def test_the_tiled_kernels_match_the_decomposition_in_the_emulator(name):
 )
 def test_the_tiled_kernels_match_the_decomposition(case, dtype):
     assert_candidates_match(md.device("cuda"), TiledAttention, case, dtype, md.compile)
+
+
+@pytest.mark.skipif(COMPILER is None, reason="needs g++")
+@pytest.mark.parametrize("name", FLASH)
+@pytest.mark.exhaustive
+def test_flash_attention_matches_the_decomposition_in_the_emulator(name):
+    device = EmulatedGpu(FlashAttention)
+    device.selector.solvers[1:] = md.device("reference").selector.solvers
+    assert_candidates_match(device, FlashAttention, *FLASH[name])
+    assert_compiles(list(device.emulator.libraries), ("sm_80", "sm_120"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [*FLASH, *FUSED])
+def test_flash_attention_matches_the_decomposition(name):
+    case, dtype = FLASH.get(name) or (FUSED[name][0]._replace(dropout_p=0.1), FUSED[name][1])
+    assert_candidates_match(md.device("cuda"), FlashAttention, case, dtype, md.compile)
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
@@ -141,6 +164,31 @@ def test_the_gradients_of_one_projection_are_written_and_mended_where_they_belon
     x, compiled = md.tensor(values, "cuda", BFLOAT16), md.compile(gradient)
     assert "AttentionBackward" in compiled.explain(x).launches[-1].op
     assert_close_to_scale(compiled(x), gradient(x.astype(FLOAT32)), 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "dropout_p"), [(200, 0), (300, 0), (200, 0.5)])
+def test_under_a_causal_mask_alone_a_value_that_is_not_finite_reaches_only_what_meets_it(length, dropout_p):
+    @md.compile
+    def attend(q, k, v, dy):
+        with md.Tape() as tape:
+            y = ops.scaled_dot_product_attention(*map(tape.watch, (q, k, v)), dropout_p=dropout_p, is_causal=True)
+            loss = (y * dy).sum()
+        return y, tape.gradients(loss, [k])[k]
+
+    def results_with(position, value):
+        arrays = clean.copy()
+        arrays[position, 5, 2, 100, 7] = value
+        md.seed(0)
+        return [x.numpy().astype(FLOAT32)[5, 2] for x in attend(*(md.tensor(x, "cuda", BFLOAT16) for x in arrays))]
+
+    clean = normal(4, 18, 4, length, 64)
+    y, dk = results_with(0, 1)
+    for value in (NAN, INF, -INF):
+        for position in range(3):
+            assert_close_to_scale(results_with(position, value)[0][:100], y[:100], 2e-2)
+        for position in (0, 3):
+            assert_close_to_scale(results_with(position, value)[1][101:], dk[101:], 2e-2)
 
 
 @pytest.mark.gpu

@@ -2,19 +2,18 @@
 
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from minidl.codegen.heads import GRADIENTS, Heads, Operand, attention_of, fusing_refusal
+from minidl.codegen.heads import GRADIENTS, Addresses, Heads, Operand, attention_of, fusing_refusal
 from minidl.core.backprop import Backward
-from minidl.core.device import Buffer, Launch, in_order
+from minidl.core.device import Launch
 from minidl.devices.cuda.hopper import frames
 from minidl.devices.cuda.hopper.frames import LANES, SIDE
-from minidl.devices.gpu.attention import AttentionKernels
-from minidl.devices.gpu.kernel_cache import Runner
-from minidl.devices.gpu.solver import size_refusal
+from minidl.devices.gpu.attention.kernels import AttentionKernels
+from minidl.devices.gpu.attention.solver import AttentionSolver
 from minidl.ir.dtypes import HALVES, DType
 from minidl.ir.operation import Problem
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate, Context
 
 THREADS, SHARED_BYTES, MOST_KEYS = 256, 227 * 2**10, 256
 _FETCHED, _ADDRESSED = ("q", "k", "v", "y", "dy"), ("lse", *GRADIENTS)
@@ -42,62 +41,38 @@ def _job(heads: Heads, addresses: list[int]) -> bytes:
     return job + struct.pack("4If", heads.count, inner, heads.queries, heads.keys, heads.op.scale)
 
 
-class ShortAttention(Solver):
+class ShortAttention(AttentionSolver):
     """Takes attention's backward where a head fits in a block. cuDNN would sum `dq` in global memory, in 32 bits."""
 
-    engine = "cuda"
     ops = (Backward,)
-    writes_strided = True
-
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        target = self.runner.target
+        target = self.target
         if target.architecture != frames.ARCHITECTURE or attention_of(problem) is None or fusing_refusal(problem):
             return False
         heads = Heads.of(problem)
         is_plain = not (heads.masks or heads.op.dropout_p) and heads.group == 1 and len(heads.stack) <= 2
         fits = heads.dtype in HALVES and heads.width == heads.value_width == SIDE and 1 < heads.keys <= MOST_KEYS
-        strides = [step for name, x in heads.operands.items() if name != "lse" for step in (*x.stack, x.row)]
-        is_aligned = all(step > 0 and step % LANES == 0 for step in strides)
-        return is_plain and fits and is_aligned and 2 * heads.count >= target.multiprocessors
-
-    def refusal(self, problem: Problem, context: Context) -> str | None:
-        return size_refusal(problem)
-
-    def _mending(self, problem: Problem) -> AttentionKernels | None:
-        """Return the kernels that put right what a NaN that should not count has spoilt, if any value may not count."""
-        assert isinstance(problem.op, Backward)
-        heads = Heads.of(problem)
-        return (
-            AttentionKernels(heads, self.runner.target, mends=True) if heads.is_masked or problem.op.selected else None
-        )
+        is_broadcast = not all(
+            all((*x.stack, x.row)) for x in heads.operands.values()
+        )  # Tensor maps have no such axes.
+        is_dense = heads.is_aligned(LANES) and not is_broadcast
+        return is_plain and fits and is_dense and 2 * heads.count >= target.multiprocessors
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        mending = self._mending(problem)
-        yield Candidate("whole heads", mending.workspace_bytes if mending else Heads.of(problem).unwanted_bytes)
+        yield Candidate("whole heads", self.mending_bytes(problem))
 
-    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        heads, mending = Heads.of(problem), self._mending(problem)
-        return [_source(heads.dtype, heads.op.is_causal), *([mending.source] if mending else [])]
+    def own_sources(self, kernels: AttentionKernels, candidate: Candidate) -> list[str]:
+        return [_source(kernels.heads.dtype, kernels.heads.op.is_causal)]
 
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
-        heads, mending = Heads.of(problem), self._mending(problem)
-        at, grid = (
-            heads.addresses(inputs, outputs, workspace),
-            (min(heads.count, self.runner.target.multiprocessors), 1),
+    def own_launches(self, problem: Problem, context: Context, candidate: Candidate, at: Addresses) -> Iterator[Launch]:
+        heads = Heads.of(problem)
+        source, grid = (
+            _source(heads.dtype, heads.op.is_causal),
+            (min(heads.count, self.target.multiprocessors), 1),
         )
-        kernel = _source(heads.dtype, heads.op.is_causal), "gradients", grid, THREADS
-        launcher = functools.partial(self.runner.launcher, *kernel, shared_bytes=SHARED_BYTES)
+        launcher = functools.partial(
+            self.runner.launcher, source, "gradients", grid, THREADS, shared_bytes=SHARED_BYTES
+        )
         addresses = [at.operands[name] for name in (*_FETCHED, *_ADDRESSED)]
-        launch = frames.with_tensor_maps(launcher, functools.partial(_job, heads), addresses)
-        return in_order([launch, *mending.launches(self.runner, at)]) if mending else launch
+        yield frames.with_tensor_maps(launcher, functools.partial(_job, heads), addresses)

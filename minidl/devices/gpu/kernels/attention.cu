@@ -4,8 +4,8 @@
 // at a time. LANES neighbouring threads keep one owned row in registers, in alternating pieces of four columns. A pair
 // that is masked, or whose query has no gradient, is skipped, so what it holds reaches nothing.
 //
-// With MENDS these kernels follow a library's, which multiplies such a pair by 0 and so spreads its NaN. `inspect` looks
-// over the library's results, and the others return at once unless it has found one that cannot be trusted.
+// With MENDS these kernels follow some on the tensor cores, which multiply such a pair by 0 and so spread its NaN.
+// `inspect` looks over their results, and the others return at once unless it has found one that cannot be trusted.
 
 #include "intrinsics.cuh"
 #include "memory.cuh"
@@ -15,8 +15,6 @@
 constexpr int ROWS = THREADS / LANES;
 // Beyond this, a log-sum-exp has too few bits left for the weights. A row under a mask of -1e9 has such a one.
 constexpr A LARGEST_LOG_SUM = 4096;
-// A library could scale a lower term of a mask to minus infinity, and take a row of them for one with nothing allowed.
-constexpr A LEAST_TERM = -1e30;
 
 // This thread's columns of a row of WIDE. Those beyond the row are zeros.
 template <int WIDE> struct Part {
@@ -199,9 +197,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) key_gradients(const __grid
   });
 }
 
-// Returns 0 if this thread's share of a result is finite, and otherwise NaN. Its rows are whole 16-byte pieces, and
-// `group` neighbouring heads share each matrix.
-template <int COLUMNS> __device__ inline A zero_if_finite(const Job& job, const Operand& result, u32 group, u32 rows) {
+// Returns 0 if this thread's share of some rows of a result is finite, and otherwise NaN. They are whole 16-byte pieces,
+// and `group` neighbouring heads share each matrix.
+template <int COLUMNS> __device__ inline A zero_if_finite(const Job& job, const Operand& result, u32 group, u32 first, u32 rows) {
   constexpr u32 PIECE = 16 / sizeof(T), PIECES = (COLUMNS + PIECE - 1) / PIECE;
   constexpr u32 AHEAD = 4, STEP = BLOCKS * THREADS;  // A thread has AHEAD loads in flight, to reach memory's speed.
   const u32 heads = u32(job.heads) / group, count = heads * rows * PIECES;
@@ -212,18 +210,20 @@ template <int COLUMNS> __device__ inline A zero_if_finite(const Job& job, const 
     EACH(n, AHEAD) {
       const u32 piece = at + n * STEP, line = piece / PIECES, inner = heads_interleave ? heads : rows;
       const u32 head = heads_interleave ? line % inner : line / inner, row = heads_interleave ? line / inner : line % inner;
-      pieces[n].load_if(piece < count, row_of(job, result, head * group, row) + piece % PIECES * PIECE);
+      pieces[n].load_if(piece < count, row_of(job, result, head * group, first + row) + piece % PIECES * PIECE);
     }
     EACH(n, AHEAD) EACH(i, PIECE) zero += 0 * pieces[n][i];
   }
   return zero;
 }
 
-// Whatever spoils the gradient of a value spoils that of its key, so the values' need no look.
+// Whatever spoils the gradient of a value spoils that of its key, so the values' need no look. Under a causal mask alone,
+// two rows are witnesses for all: the last query meets every key, and the first key meets every query.
 extern "C" __global__ void __launch_bounds__(THREADS) inspect(const __grid_constant__ Job job) {
   const i64 queries = job.heads * job.queries;
-  const A zero = BACKWARD ? zero_if_finite<WIDTH>(job, job.dq, 1, job.queries) + zero_if_finite<WIDTH>(job, job.dk, job.group, job.keys)
-                          : zero_if_finite<VALUE_WIDTH>(job, job.y, 1, job.queries);
+  const u32 rows = HAS_WITNESSES ? 1 : job.queries, first = job.queries - rows;
+  const A zero = BACKWARD ? zero_if_finite<WIDTH>(job, job.dq, 1, first, rows) + zero_if_finite<WIDTH>(job, job.dk, job.group, 0, HAS_WITNESSES ? 1 : job.keys)
+                          : zero_if_finite<VALUE_WIDTH>(job, job.y, 1, first, rows);
   bool alarm = zero != 0;
   if constexpr (ADDS_MASKS)
     for (i64 at = blockIdx.x * THREADS + threadIdx.x; at < queries; at += BLOCKS * THREADS) {
@@ -241,10 +241,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) join_masks(const __grid_co
     const Pairs pairs(job, job.bias_sizes, line / job.queries);
     for (int first = threadIdx.x % WARP * 4; first < job.bias.row; first += WARP * 4) {
       A terms[4];
-      EACH(i, 4) {
-        const A term = first + i < job.keys ? pairs.masked(0, query, first + i) : A(0);
-        terms[i] = term == minus_infinity() ? term : op::maximum(term, LEAST_TERM);
-      }
+      EACH(i, 4) terms[i] = first + i < job.keys ? pairs.term(query, first + i) : A(0);
       if constexpr (WIDE_BIAS) store((A*)job.bias.data + line * job.bias.row + first, terms);
       else store((T*)job.bias.data + line * job.bias.row + first, terms);
     }

@@ -66,6 +66,13 @@ struct Pairs {
     return allowed ? score : minus_infinity();
   }
 
+  // Returns the sum of the masks, for kernels that add it to every score. Those could scale a very low one to minus
+  // infinity, and take a row of them for one with nothing allowed, so it is raised.
+  __device__ A term(int query, int key) const {
+    const A sum = masked(0, query, key);
+    return !ADDS_MASKS || sum == minus_infinity() ? sum : op::maximum(sum, A(-1e30));
+  }
+
   // Under a mask, a product that is not finite becomes NaN, so that it cannot pass for a masked one.
   __device__ A score(A product, int query, int key) const {
     if (query >= job.queries || key >= job.keys || (CAUSAL && key > query)) return minus_infinity();

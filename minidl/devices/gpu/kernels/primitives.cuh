@@ -80,14 +80,20 @@ template <class Half> __device__ inline f32 rounded(f32 value) {
 }
 
 // Philox-4x32-10, from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (2011).
-template <class Position> __device__ inline f32 philox(i64 seed, i64 draw, Position position) {
-  u32 a = position / 4, b = sizeof position > 4 ? u64(position) >> 34 : 0, c = draw, d = draw >> 32, key0 = seed, key1 = seed >> 32;
+__device__ inline uint4 philox_block(i64 seed, i64 draw, u64 number) {
+  u32 a = number, b = number >> 32, c = draw, d = draw >> 32, key0 = seed, key1 = seed >> 32;
   EACH(turn, 10) {
-    const u64 left = u64(a) * 0xD2511F53u, right = u64(c) * 0xCD9E8D57u;
-    a = u32(right >> 32) ^ b ^ key0, b = right, c = u32(left >> 32) ^ d ^ key1, d = left;
+    const u32 left = a, right = c;  // Written as products of 64 bits, these would take half as many instructions again.
+    a = __umulhi(right, 0xCD9E8D57u) ^ b ^ key0, b = right * 0xCD9E8D57u;
+    c = __umulhi(left, 0xD2511F53u) ^ d ^ key1, d = left * 0xD2511F53u;
     key0 += 0x9E3779B9u, key1 += 0xBB67AE85u;
   }
-  const u32 word = position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a);
+  return {a, b, c, d};
+}
+
+template <class Position> __device__ inline f32 philox(i64 seed, i64 draw, Position position) {
+  const uint4 block = philox_block(seed, draw, Unsigned<Position>(position / 4));
+  const u32 word = position & 2 ? (position & 1 ? block.w : block.z) : (position & 1 ? block.y : block.x);
   return (word >> 8) * 0x1p-24f;
 }
 

@@ -9,9 +9,9 @@ import pytest
 import minidl as md
 from minidl import ops
 from minidl.devices import gpu as shared
-from minidl.devices.gpu.attention import TiledAttention
+from minidl.devices.gpu.attention.decoding import DecodingAttention
+from minidl.devices.gpu.attention.solver import TiledAttention
 from minidl.devices.gpu.convolution.depthwise import Depthwise
-from minidl.devices.gpu.decoding import DecodingAttention
 from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minidl.tuning.solver import Solver
 from tests.devices import test_indexing as indexing

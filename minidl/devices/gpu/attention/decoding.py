@@ -1,20 +1,19 @@
 """Attention of a few queries, as in a step of decoding, by kernels/decoding.cu."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from minidl.codegen.heads import Heads, fusing_refusal
-from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.attention import AttentionKernels
-from minidl.devices.gpu.kernel_cache import Runner
-from minidl.devices.gpu.solver import size_refusal
+from minidl.codegen.heads import Addresses, Heads, fusing_refusal
+from minidl.core.device import Launch
+from minidl.devices.gpu.attention.kernels import AttentionKernels
+from minidl.devices.gpu.attention.solver import AttentionSolver
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import HALVES, widened
 from minidl.ir.operation import Problem
 from minidl.ops.attention import Attention
 from minidl.support.sizes import ceil_div
-from minidl.tuning.solver import Candidate, Context, Solver
+from minidl.tuning.solver import Candidate, Context
 
 MOST_QUERIES = 1  # Each query reads the keys again, so more are better served by tiles.
 # Each head of a group reads their keys again. Beyond so many elements, tensor cores that read them once are quicker.
@@ -47,14 +46,11 @@ class _Shares(NamedTuple):
         return _Shares(piece, lanes, splits, rows * numbers * widened(heads.dtype).itemsize)
 
 
-class DecodingAttention(Solver):
+class DecodingAttention(AttentionSolver):
     """Its time follows the keys that the masks allow, and not the size of the cache."""
 
-    engine = "cuda"
     ops = (Attention,)
-
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    writes_strided = spreads_nan = False
 
     def suits(self, problem: Problem, context: Context) -> bool:
         (*_, queries, width), value = problem.inputs[0].shape, problem.inputs[2]
@@ -64,36 +60,23 @@ class DecodingAttention(Solver):
         heads = Heads.of(problem)
         return heads.group == 1 or heads.dtype not in HALVES or heads.count * heads.keys * width <= MOST_SHARED_KEYS
 
-    def refusal(self, problem: Problem, context: Context) -> str | None:
-        return size_refusal(problem)
-
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        shares = _Shares.of(Heads.of(problem), self.runner.target)
+        shares = _Shares.of(Heads.of(problem), self.target)
         if shares.splits > 1:
             yield Candidate("few queries, split", shares.splits * shares.split_bytes, shares.splits)
         yield Candidate("few queries", 0, 1)
 
-    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        heads, target = Heads.of(problem), self.runner.target
-        shares, splits = _Shares.of(heads, target), candidate.configuration
+    def own_sources(self, kernels: AttentionKernels, candidate: Candidate) -> list[str]:
+        shares, splits = _Shares.of(kernels.heads, self.target), candidate.configuration
         assert isinstance(splits, int)
         constants = {"THREADS": THREADS, "AHEAD": AHEAD, "PIECE": shares.piece, "LANES": shares.lanes, "SPLITS": splits}
-        return [AttentionKernels(heads, target, mends=False).specialised("decoding.cu", constants)]
+        return [kernels.specialised("decoding.cu", constants)]
 
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
-        heads, target, splits = Heads.of(problem), self.runner.target, candidate.configuration
+    def own_launches(self, problem: Problem, context: Context, candidate: Candidate, at: Addresses) -> Iterator[Launch]:
+        kernels, splits = self.kernels(problem), candidate.configuration
         assert isinstance(splits, int)
-        job = AttentionKernels(heads, target, mends=False).job(heads.addresses(inputs, outputs, workspace))
-        (source,), rows = self.sources(problem, context, candidate), heads.count * heads.queries
-        attend = self.runner.launcher(source, "attend", (rows, splits), THREADS, job)
-        if splits == 1:
-            return attend
-        return in_order([attend, self.runner.launcher(source, "merge_splits", (rows, 1), target.warp_width, job)])
+        (source,), job = self.own_sources(kernels, candidate), kernels.job(at)
+        rows = kernels.heads.count * kernels.heads.queries
+        yield self.runner.launcher(source, "attend", (rows, splits), THREADS, job)
+        if splits > 1:
+            yield self.runner.launcher(source, "merge_splits", (rows, 1), self.target.warp_width, job)

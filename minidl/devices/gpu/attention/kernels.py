@@ -1,29 +1,24 @@
-"""Attention by kernels/attention.cu: as a solver of its own, and to mend a library's results."""
+"""The kernels of kernels/attention.cu, which compute attention without tensor cores, or mend what those computed."""
 
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.heads import GRADIENTS, Addresses, Heads, Operand, attention_of, fusing_refusal
-from minidl.core.backprop import Backward
-from minidl.core.device import Buffer, Launch, in_order
+from minidl.codegen.heads import GRADIENTS, Addresses, Heads, Operand
+from minidl.core.device import Launch
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.sources import specialised
 from minidl.devices.gpu.target import Target
 from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, DType, widened
-from minidl.ir.operation import Problem
 from minidl.ir.spec import Shape
-from minidl.ops.attention import Attention
 from minidl.support.sizes import aligned, ceil_div
-from minidl.tuning.solver import Candidate, Context, Solver
 
 THREADS = 128
 PART_BYTES = 128  # A thread keeps this much of each of up to four rows in registers.
 MOST_TILE_ROWS = 32
 BLOCKS_EACH = 8  # For each multiprocessor. Blocks loop over the work.
 MENDING_BLOCKS_EACH = 2  # So few all start at once, and a launch with nothing to mend is short.
-LARGE_SCORES = 2**30  # Up to this many bytes the decomposition is taken, as its products have the libraries' speed.
 _BY_ROWS = ("attend", "query_gradients", "key_gradients")
 _MASK_TYPES = (BOOL, BFLOAT16, FLOAT16, FLOAT32, FLOAT64)  # The kernels know each by its place here.
 
@@ -37,11 +32,12 @@ class Bias(NamedTuple):
 
 
 class AttentionKernels:
-    """The kernels of one problem. Those that mend follow a library's, and change nothing if its results are sound."""
+    """The kernels of one problem. Those that mend follow another solver's, and change nothing if it was right."""
 
     def __init__(self, heads: Heads, target: Target, mends: bool, bias: Bias | None = None) -> None:
         self.heads, self.mends, self.bias = heads, mends, bias
-        self.blocks, itemsize = BLOCKS_EACH * target.multiprocessors, widened(heads.dtype).itemsize
+        blocks_each, itemsize = 1 if mends and heads.is_only_causal else BLOCKS_EACH, widened(heads.dtype).itemsize
+        self.blocks = blocks_each * target.multiprocessors
         self.row_blocks = MENDING_BLOCKS_EACH * target.multiprocessors if mends else self.blocks
         pieces = ceil_div(max(heads.width, heads.value_width) * itemsize, PART_BYTES)
         self.lanes = min(1 << (pieces - 1).bit_length(), target.warp_width)
@@ -66,7 +62,7 @@ class AttentionKernels:
     @property
     def source(self) -> str:
         constants = {"THREADS": THREADS, "LANES": self.lanes, "TILE": self.tile_rows, "BLOCKS": self.blocks}
-        constants["ROW_BLOCKS"] = self.row_blocks
+        constants |= {"ROW_BLOCKS": self.row_blocks, "HAS_WITNESSES": self.heads.is_only_causal}
         return self.specialised("attention.cu", constants)
 
     def specialised(self, file: str, own: Mapping[str, int]) -> str:
@@ -111,45 +107,3 @@ class AttentionKernels:
         source, job = self.source, self.job(at)
         grids = [(self.row_blocks if name in _BY_ROWS else self.blocks, 1) for name in names]
         return [runner.launcher(source, name, grid, THREADS, job) for name, grid in zip(names, grids, strict=True)]
-
-
-class TiledAttention(Solver):
-    """Attention in memory that is linear in the length, for what no library takes. It uses no tensor cores."""
-
-    engine = "cuda"
-    ops = (Attention, Backward)
-    writes_strided = True
-
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
-
-    def _kernels(self, problem: Problem) -> AttentionKernels:
-        return AttentionKernels(Heads.of(problem), self.runner.target, mends=False)
-
-    def suits(self, problem: Problem, context: Context) -> bool:
-        return attention_of(problem) is not None
-
-    def refusal(self, problem: Problem, context: Context) -> str | None:
-        too_wide = "a row of its heads does not fit in shared memory"
-        return fusing_refusal(problem) or (None if self._kernels(problem).tile_rows else too_wide)
-
-    def beats_decomposition(self, problem: Problem) -> bool:
-        return Heads.of(problem).score_bytes > LARGE_SCORES
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        yield Candidate("tiled", self._kernels(problem).workspace_bytes)
-
-    def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [self._kernels(problem).source]
-
-    def bind(
-        self,
-        problem: Problem,
-        context: Context,
-        candidate: Candidate,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        workspace: Buffer,
-    ) -> Launch:
-        kernels = self._kernels(problem)
-        return in_order(kernels.launches(self.runner, kernels.heads.addresses(inputs, outputs, workspace)))

@@ -1,0 +1,1 @@
+"""Attention on a GPU, without its matrices of scores."""
