@@ -4,7 +4,6 @@ minidl's rules are functions of their ops, specs and settings alone, as they mus
 entries are alike, and are joined alike, have the same backward pass.
 """
 
-import functools
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from minidl.core import reordering
 from minidl.core.backprop import Entry, GradientSums, propagate
 from minidl.core.dispatch import open_tapes, spec_of
 from minidl.core.dropped_values import Selection
+from minidl.core.plan import plan_cache
 from minidl.core.recording import Recording, Replay, recording
 from minidl.core.settings import current_scope
 from minidl.core.tensor import Tensor, Variable
@@ -39,7 +39,7 @@ class _Pass:
     reached: Sequence[int] = ()  # The positions among the targets of the replay's results.
 
 
-@functools.lru_cache(maxsize=REMEMBERED_PASSES)
+@plan_cache(REMEMBERED_PASSES)
 def _known_pass(*key: Hashable) -> _Pass:
     return _Pass()
 

@@ -14,7 +14,7 @@ from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
 from minidl.core.op import Op
-from minidl.core.plan import Output, Plan, in_new_buffers, plan_of_choice
+from minidl.core.plan import Output, Plan, in_new_buffers, plan_cache, plan_of_choice
 from minidl.core.recording import recording
 from minidl.core.settings import current_scope, in_scope
 from minidl.core.sharing import wastes_memory
@@ -32,7 +32,7 @@ from minidl.support.context import holding
 from minidl.support.errors import DeviceError, ShapeError, UnavailableError
 
 REMEMBERED_CALLS = 4096
-REMEMBERED_PLANS = 2**14  # Each takes about 5 kB, and a transformer has some fifty for each length.
+REMEMBERED_PLANS = 2**14  # A transformer has some fifty for each length.
 spec_of = operator.attrgetter("_spec")
 
 
@@ -131,7 +131,7 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
     return outputs
 
 
-@functools.lru_cache(maxsize=REMEMBERED_PLANS)
+@plan_cache(REMEMBERED_PLANS)
 def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str | None, *specs: Spec) -> Plan | None:
     """Return how a plain call runs, or None if it takes other calls. The arguments are all that this depends on."""
     call, scope = _checked(op, specs), current_scope()

@@ -2,16 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from minidl.core.device import Buffer, Device, Launch, Routine
 from minidl.core.sharing import borrow
 from minidl.core.tensor import Tensor, new_tensor
 from minidl.ir.operation import Choice
-from minidl.ir.scope import Scope
+from minidl.ir.scope import CONVOLUTION_LIBRARIES, Scope
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
+
+_T = TypeVar("_T")
+
+# A plan takes about 5 kB, but one of cuDNN's holds over 1 MB. The caches start afresh when they may hold so many.
+MOST_LIBRARY_PLANS = 2048
+_library_plans = 0
+_clear_caches: list[Callable[[], None]] = []
+
+
+def plan_cache(size: int) -> Callable[[Callable[..., _T]], Callable[..., _T]]:
+    """Return an `lru_cache` for a function whose results hold plans."""
+
+    def decorate(function: Callable[..., _T]) -> Callable[..., _T]:
+        cached = functools.lru_cache(size)(function)
+        _clear_caches.append(cached.cache_clear)
+        return cached
+
+    return decorate
+
+
+def _count_library_plans(choices: Sequence[Choice]) -> None:
+    global _library_plans
+    _library_plans += sum(choice.engine in CONVOLUTION_LIBRARIES for choice in choices)
+    if _library_plans > MOST_LIBRARY_PLANS:
+        _library_plans = 0
+        for clear in _clear_caches:
+            clear()
 
 
 class Output(NamedTuple):
@@ -50,6 +78,7 @@ class Plan:
         self.device, self.routine, self.scratch_bytes, self.constants = device, routine, scratch_bytes, constants
         self.choices, self._inputs, self._sizes, self._leaner = choices, inputs, sizes, leaner
         self._convolutions = [choice for choice in choices if choice.problem.op.direction]
+        _count_library_plans(choices)
         self._no_scratch = device.allocate(0)
         self._specs = [Tensor(y.spec)._spec for y in outputs]  # That refuses a size past the limit.
         self._outputs = [(y.buffer, y.start, y.spec.nbytes) for y in outputs]

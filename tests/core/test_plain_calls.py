@@ -10,7 +10,7 @@ import pytest
 
 import minidl as md
 from minidl import extend, layers, ops
-from minidl.core import dispatch
+from minidl.core import dispatch, plan
 from minidl.core.device import Buffer, in_order
 from minidl.core.elementwise import Elementwise
 from minidl.core.relocation import Relocatable, relocated
@@ -112,6 +112,21 @@ def test_the_plans_of_hundreds_of_lengths_are_all_kept():
     with mock.patch.object(dispatch, "Plan", side_effect=AssertionError):
         assert x[:1].size == 1
     assert dispatch._plan.cache_info().maxsize is not None
+
+
+def test_ever_new_shapes_keep_few_of_a_librarys_plans_alive(monkeypatch):
+    monkeypatch.setattr(plan, "CONVOLUTION_LIBRARIES", ("numpy",))
+    monkeypatch.setattr(plan, "MOST_LIBRARY_PLANS", 20)
+    made, init = weakref.WeakSet(), plan.Plan.__init__
+    monkeypatch.setattr(
+        plan.Plan, "__init__", lambda self, *given, **more: made.add(self) or init(self, *given, **more)
+    )
+    for size in np.repeat(np.arange(1, 40), 3).tolist():
+        x = md.tensor(np.zeros(size, np.float32), "reference")
+        with md.Tape() as tape:
+            y = ops.exp(x)
+        assert tape.gradients(y, [x], seed=x + 2)[x].numpy()[-1] == 2
+    assert 0 < len(made) <= 21
 
 
 def test_the_pool_gives_back_what_is_idle():
