@@ -129,8 +129,13 @@ class NarrowBuilder(ConvBuilder):
             to = window + plane * (self.sheets * math.prod(size) * self.lanes)
             self.copy(conv.source, self.read, corner, size, vector, to)
 
-    def fetch_ahead(self, block: Block, vector: Value, row: Value, column: Value) -> None:
-        """Prefetch one tile's share of the next row of blocks, on both sides and in the order of memory."""
+    def fetch_ahead(
+        self, block: Block, vector: Value, row: Value, column: Value, turn: Index = 0, turns: int = 1
+    ) -> None:
+        """Prefetch one tile's share of the next row of blocks, on both sides and in the order of memory.
+
+        A tile that is visited in several turns fetches a part in each.
+        """
         conv, blocking = self.conv, self.blocking
         (rows, columns), blocks, (_, vectors) = blocking.block, blocking.blocks(conv), blocking.vectors(conv)
         tiles, part = vectors * rows * columns // blocking.cells, vector // vectors
@@ -142,8 +147,11 @@ class NarrowBuilder(ConvBuilder):
             pixel = (block.number + blocks[-1]) * pixels // math.prod(blocks) + lead * side.size[-1] + tile * share
             first = start + (pixel * pitch + part * (vectors * width))
             lines = itertools.product(range(share), range(0, vectors * width, self.line))
-            for n, channel in itertools.islice(lines, MOST_FETCHED_LINES):
-                self.prefetch(first + (n * pitch + channel), soon=False)
+            offsets = [n * pitch + channel for n, channel in itertools.islice(lines, MOST_FETCHED_LINES)]
+            count = ceil_div(len(offsets), turns)
+            parts = [[offsets[min(n * count + k, len(offsets) - 1)] for k in range(count)] for n in range(turns)]
+            for offset in self.table(parts)(turn):
+                self.prefetch(first + offset, soon=False)
 
     def stretches(self, taps: Sequence[Tap]) -> Iterator[tuple[Sequence[Tap], int, Tap]]:
         """Cut a row's taps into stretches. Yield the first of each length, how many there are, and their distance."""

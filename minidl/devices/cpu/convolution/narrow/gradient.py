@@ -39,8 +39,8 @@ def gradient(isa: Isa, conv: Conv, blocking: Blocking) -> str:
                 with b.loop("stretches", 0, stretches) as stretch:
                     sources = [window + at + stretch.index * (distance.offset * b.lanes) for at, _ in starts]
                     totals = [own + at + stretch.index * (distance.number * b.lanes) for _, at in starts]
-                    is_first = (line.index + stretch.index + first[0].number).equals(0)
-                    found = _sum_block(b, block, sources, gradients, first, vector.index, is_first)
+                    turn = line.index // together, len(lines) // together
+                    found = _sum_block(b, block, sources, gradients, first, vector.index, turn)
                     for (start, tap), value in zip(itertools.product(totals, first), found, strict=True):
                         cell = start + tap.number * b.lanes
                         b.store(cell, b.load(cell, b.lanes) + value)
@@ -55,7 +55,7 @@ def _sum_block(
     gradients: Pointer,
     taps: Sequence[Tap],
     vector: Value,
-    is_first: Value,
+    turn: tuple[Value, int],
 ) -> list[Value]:
     """Return a block's sum for each line and tap. Cells beyond the target are left out, since 0 × ∞ is NaN."""
     conv, cells, (rows, columns) = b.conv, b.blocking.cells, b.blocking.block
@@ -65,8 +65,7 @@ def _sum_block(
     with b.loop("rows", 0, b.minimum(conv.grid[-2] - block.top, rows), 1, nothing) as row:
         for first, end, count in ranges[: 2 if left_over else 1]:
             with b.loop("tiles", first, end, count, row.carried) as tile:
-                with b.when(is_first):
-                    b.fetch_ahead(block, vector, row.index, tile.index)
+                b.fetch_ahead(block, vector, row.index, tile.index, *turn)
                 gradient = cache(b.vectors(gradients + (row.index * columns + tile.index) * b.lanes, b.lanes))
                 corner = (row.index * (conv.stride[-2] * b.width) + tile.index * conv.stride[-1]) * b.lanes
                 columns_of = [cache(b.vectors(source + corner, b.lanes)) for source in sources]
