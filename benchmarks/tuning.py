@@ -12,7 +12,7 @@ import minidl as md
 from benchmarks import report, workloads
 from benchmarks.schedule import ROOT
 from minidl.compiler.passes import narrow_norms
-from minidl.devices.gpu.nests.products import ProductNests
+from minidl.devices.gpu.nests.with_cores import NestsWithCores
 from minidl.support.sizes import format_bytes
 
 MIB = 2**20
@@ -31,7 +31,7 @@ def convolutions(plan):
 def keep_convolutions_whole(device):
     """So that every limit has the same convolutions to choose algorithms for, each in a launch of its own."""
     narrow_norms.pays = lambda product, device: False
-    device.selector.solvers = [solver for solver in device.selector.solvers if not isinstance(solver, ProductNests)]
+    device.selector.solvers = [solver for solver in device.selector.solvers if not isinstance(solver, NestsWithCores)]
 
 
 def first_step(device, row, precision):

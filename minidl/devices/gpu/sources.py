@@ -60,4 +60,4 @@ def definitions(dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) ->
 
 def specialised(file: str, dtype: DType, constants: Mapping[str, int | tuple[int, ...]]) -> str:
     """Return a hand-written file's source after the `definitions` of its constants."""
-    return "\n".join([*definitions(dtype, constants), kernel_files()[file]])
+    return "\n".join([*definitions(dtype, {"QUICK": False, **constants}), kernel_files()[file]])

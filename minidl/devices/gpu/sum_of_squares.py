@@ -32,7 +32,7 @@ class SumsOfSquares(KernelSolver):
         yield Candidate("many tensors", 8 * _ends(problem)[-1])
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        constants = {"THREADS": THREADS, "CHUNK": CHUNK, "TENSORS": MOST_TENSORS, "QUICK": False}
+        constants = {"THREADS": THREADS, "CHUNK": CHUNK, "TENSORS": MOST_TENSORS}
         return [specialised("sum_of_squares.cu", problem.inputs[0].dtype, constants)]
 
     def bind(

@@ -108,6 +108,15 @@ def assert_candidates_match(device, kind, problem, expected=in_float64, precisio
         assert_within_rounding(got, exact, terms, f"{candidate.algorithm} on {problem} with {problem.op}")
 
 
+def assert_keeps_nan_to_its_taps(device, kind, problem):
+    """For a filter's gradient, whose last tiles should stick out of the output."""
+    arrays = operands(problem)
+    arrays[0][(slice(None), 1, *[slice(-2, None)] * problem.op.geometry.rank)] = np.nan
+    got, exact = first_result(device, solver_of(device, kind), problem, arrays), in_float64(problem, arrays)
+    assert 0 < np.isnan(exact).sum() < exact.size / problem.inputs[0].shape[1]
+    assert np.array_equal(np.isnan(got.astype(FLOAT64)), np.isnan(exact))
+
+
 def plain_cudnn(problem, arrays):
     from minidl.devices.cuda.cudnn_plans import Cudnn
 

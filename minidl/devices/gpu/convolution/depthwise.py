@@ -215,7 +215,6 @@ def _source(problem: Problem, blocking: Blocking, target: Target) -> str:
         "RESIDENT_BLOCKS": blocking.resident_blocks,
         "MERGE_THREADS": MERGE_THREADS,
         "MERGE_COLUMNS": MERGE_COLUMNS,
-        "QUICK": False,
     }
     if blocking.by_lines:
         constants["WIDTH"] = width = _width(problem, blocking.lanes, target) or 1

@@ -2,54 +2,48 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from minidl.codegen.fused import ProductNest
 from minidl.codegen.nest import reductions_among
 from minidl.devices.gpu.convolution import depthwise
 from minidl.devices.gpu.convolution.depthwise import Blocking, Registers, best_blocking, is_depthwise, tile_constants
 from minidl.devices.gpu.nests.coordinates import Coordinates
-from minidl.devices.gpu.nests.emit import LANE, Block, indented
+from minidl.devices.gpu.nests.emit import Block, indented
 from minidl.devices.gpu.nests.kernel import GeneratedKernel, kernel_of
-from minidl.devices.gpu.nests.products import ProductNests, table_with_products
 from minidl.devices.gpu.nests.schedule import Schedule
 from minidl.devices.gpu.nests.table import Order, Table
 from minidl.devices.gpu.nests.tiling import Tiling
-from minidl.devices.gpu.nests.writer import Writer
+from minidl.devices.gpu.nests.with_cores import (
+    CoreWriter,
+    NestsWithCores,
+    cores_of,
+    other_operands,
+    table_with_products,
+)
 from minidl.devices.gpu.sources import definitions
 from minidl.devices.gpu.target import Target
 from minidl.ir.expr import Expr
 from minidl.ir.operation import Problem
 from minidl.support.sizes import ceil_div, round_up
 from minidl.tuning.planar import planar
-from minidl.tuning.solver import Candidate, Context
+from minidl.tuning.solver import Context
 
 LANES = 4
 RESIDENT_BLOCKS = (3, 2)  # of `depthwise.THREADS`
 FEWEST_CELLS = 4  # With smaller tiles, the convolution loses more than fusing gains.
 
 
-class _Plan(NamedTuple):
-    core: Problem
-    table: Table
-    blocking: Blocking
-
-
 def _taken(problem: Problem, table: Table) -> Registers:
     """Return about how many registers a nest needs beside the convolution's."""
-    assert isinstance(problem.op, ProductNest)
-    others = [spec for slot, spec in enumerate(problem.inputs[:-1]) if slot not in problem.op.slots]
-    large = [spec for spec in others if spec.size > table.dimensions[0].extent]
+    large, small = other_operands(problem)
     accumulators = sum(1 + (terms[0].kind == "moments") for terms in reductions_among(table.results))
     words = sum(1 if spec.bits else ceil_div(LANES * spec.dtype.itemsize, 4) for spec in large)
-    return Registers(by_lane=accumulators + len(others) - len(large), by_cell=words)
+    return Registers(by_lane=accumulators + len(small), by_cell=words)
 
 
 @functools.lru_cache(maxsize=512)
-def _plans(problem: Problem, target: Target) -> list[_Plan]:
-    assert isinstance(problem.op, ProductNest)
-    core, *others = problem.op.products(*problem.inputs)
+def _blockings(problem: Problem, target: Target) -> list[Blocking]:
+    core, *others = cores_of(problem)
     if others or not is_depthwise(core) or any(spec.bits for spec in problem.outputs):
         return []
     core, table = planar(core), table_with_products(problem, LANES)
@@ -57,7 +51,7 @@ def _plans(problem: Problem, target: Target) -> list[_Plan]:
         return []
     load_bytes, taken = LANES * core.inputs[0].dtype.itemsize, _taken(problem, table)
     found = filter(None, (best_blocking(core, target, load_bytes, blocks, taken) for blocks in RESIDENT_BLOCKS))
-    return [_Plan(core, table, each) for each in found if each.lanes == LANES and each.cells >= FEWEST_CELLS]
+    return [each for each in found if each.lanes == LANES and each.cells >= FEWEST_CELLS]
 
 
 def _block(team: int, target: Target) -> tuple[int, int]:
@@ -74,6 +68,8 @@ def _block(team: int, target: Target) -> tuple[int, int]:
 class _Cells(Coordinates):
     """Coordinates in which a step down the rows is a tile of the convolution's for each thread."""
 
+    copies_whole_tiles = False
+
     def corner(self, number: str, dimensions: Order) -> list[str]:
         if dimensions != self.table.rows:
             return super().corner(number, dimensions)
@@ -89,37 +85,28 @@ class _Cells(Coordinates):
         row = "const int x1 = cells.corner() + (h * TILED_H + i) * TILED_W + j;"
         return indented("EACH_CELL(h, i, j) if (cells.holds(h, i, j))", [names, row, *lines]) if lines else []
 
-    def each_point_twice(self, lines: Sequence[str]) -> list[str]:
-        return self.each_point(lines)
 
+class _DepthwiseWriter(CoreWriter):
+    product = "product"
 
-class _DepthwiseWriter(Writer):
-    """Writes a nest's statements, with the convolution in the place of its load."""
-
-    def __init__(self, problem: Problem, plan: _Plan, target: Target) -> None:
-        assert isinstance(problem.op, ProductNest)
-        self.plan, (self.slot,) = plan, problem.op.slots
-        super().__init__(problem.op.nest_problem(*problem.inputs), plan.table, target, may_split=True)
+    def __init__(self, problem: Problem, table: Table, blocking: Blocking, target: Target) -> None:
+        self.batch, self.blocking = planar(problem.core).outputs[0].shape[0], blocking
+        super().__init__(problem, table, target)
         self.main = _Cells(self.table, self.schedule.tiling, holds_whole_rows=False)
 
     def _schedule(self, target: Target, may_split: bool) -> Schedule:
-        core, table, blocking = self.plan
+        table, blocking = self.table, self.blocking
         (width, height), resident = _block(table.counts[0], target), blocking.resident_blocks
-        cells = core.outputs[0].shape[0] * math.prod(span.tiles for span in blocking.spans)
+        cells = self.batch * math.prod(span.tiles for span in blocking.spans)
         tiles, row_tiles = ceil_div(table.counts[0], width), ceil_div(cells, height)
         splits = min(max(target.multiprocessors * resident // tiles, 1), row_tiles)
         tiling = Tiling((0, 1), LANES, (width, height), (1, blocking.cells))
         return Schedule(tiling, [], tiles, row_tiles, splits, resident)
 
     def _fetch(self, loads: Sequence[Expr], body: Block) -> list[str]:
-        lines = super()._fetch([load for load in loads if load.value.slot != self.slot], body)
+        lines = [*super()._fetch(loads, body), "f32 sums[TILE_D][TILE_H][TILE_W][LANES] = {};"]
         body.lines += ["Cell product;", "product.fill(sums[h][i][j]);"]
-        body.names |= {load: f"product[{LANE}]" for load in loads if load.value.slot == self.slot}
-        return [
-            *lines,
-            "f32 sums[TILE_D][TILE_H][TILE_W][LANES] = {};",
-            f"filter.convolve(cells, in{self.slot}, sums);",
-        ]
+        return [*lines, f"filter.convolve(cells, in{self.slots[0]}, sums);"]
 
     def body(self) -> list[str]:
         width, last = self.schedule.tiling.threads[0], len(self.problem.inputs) - 1
@@ -127,24 +114,23 @@ class _DepthwiseWriter(Writer):
 
 
 @functools.lru_cache(maxsize=512)
-def _kernel(problem: Problem, number: int, target: Target) -> GeneratedKernel:
-    plan = _plans(problem, target)[number]
-    kernel = kernel_of(_DepthwiseWriter(problem, plan, target), target)
-    constants = definitions(plan.core.inputs[0].dtype, tile_constants(plan.core, plan.blocking))
+def _kernel(problem: Problem, blocking: Blocking, target: Target) -> GeneratedKernel:
+    core, table = planar(problem.core), table_with_products(problem, LANES)
+    assert table is not None
+    kernel = kernel_of(_DepthwiseWriter(problem, table, blocking, target), target)
+    constants = definitions(core.inputs[0].dtype, tile_constants(core, blocking))
     return kernel._replace(sections=kernel.sections | {"headers": [*constants, '#include "depthwise.cuh"']})
 
 
-class DepthwiseNests(ProductNests):
+class DepthwiseNests(NestsWithCores):
     """Runs a ProductNest whose one core is a depthwise convolution with a small filter."""
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return context.fixed_sizes and bool(_plans(problem, self.target))
+        return context.fixed_sizes and bool(self.configurations(problem))
+
+    def configurations(self, problem: Problem) -> list[Blocking]:
+        return _blockings(problem, self.target)
 
     def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
-        assert isinstance(configuration, int)
+        assert isinstance(configuration, Blocking)
         return _kernel(problem, configuration, self.target)
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        for number, (_, _, blocking) in enumerate(_plans(problem, self.target)):
-            merge = self.kernel(problem, context, number).merge
-            yield Candidate(f"generated with {blocking}", sum(merge.partial_bytes) if merge else 0, number)

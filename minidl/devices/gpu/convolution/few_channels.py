@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.convolution.few_channels_plans import Plan, Volume, plans
+from minidl.devices.gpu.convolution.few_channels_plans import Plan, has_units, plans, unit_of
+from minidl.devices.gpu.convolution.volume import Volume
 from minidl.devices.gpu.solver import KernelSolver, size_refusal
 from minidl.devices.gpu.sources import specialised
 from minidl.devices.gpu.target import Target
@@ -15,7 +16,7 @@ from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Operation, Problem
 from minidl.ops.convolution import Convolve
 from minidl.support.sizes import ceil_div
-from minidl.tuning.planar import channel_pitch, planar
+from minidl.tuning.planar import channel_pitch
 from minidl.tuning.solver import Candidate, Context
 
 FEW_CHANNELS = 32  # With more in its result, a library's kernel is faster.
@@ -26,7 +27,7 @@ OFFERED_PLANS = 6
 PACK_THREADS, MERGE_THREADS, MERGE_COLUMNS = 128, 256, 32
 
 
-def takes(problem: Problem) -> bool:
+def is_standard_in_16_bits(problem: Problem) -> bool:
     """Whether a problem is a 16-bit convolution, with no other epilogue than kernels/few_channels.cuh has."""
     (op, (x, _)), form = problem.core, standard_epilogue(problem)
     if not isinstance(op, Convolve) or op.geometry.rank > 3 or x.dtype not in HALVES or not x.size or form is None:
@@ -34,31 +35,12 @@ def takes(problem: Problem) -> bool:
     return not any(form) or (op.direction != "backward_filter" and all(y.dtype == x.dtype for y in problem.inputs))
 
 
-def volume_of(problem: Problem) -> Volume:
-    return Volume.of(planar(problem.core))
-
-
 def volume_constants(problem: Problem, tile: Sequence[int]) -> dict[str, int | tuple[int, ...]]:
     """Return what kernels/few_channels.cuh must know of a problem and its tiles."""
-    volume, form = volume_of(problem), standard_epilogue(problem)
+    form = standard_epilogue(problem)
     assert form is not None
-    constants: dict[str, int | tuple[int, ...]] = {}
-    for name, axis, cells in zip("DHW", volume.axes, tile, strict=True):
-        own = {"TILE": cells, "BOX": axis.box(cells), "STEP": axis.step, "START": axis.start}
-        sizes = {} if name == "D" else {"TILED": axis.tiled, "WINDOWED": axis.windowed}
-        constants |= {f"{what}_{name}": n for what, n in (own | sizes | {"PHASES": len(axis.reaches)}).items()}
-    return constants | {
-        "OFFSETS": volume.offsets(tile),
-        "TAPS": volume.taps,
-        "GROUPS": volume.groups,
-        "IN_CHANNELS": volume.inputs,
-        "OUT_CHANNELS": volume.outputs,
-        "OUT_PITCH": channel_pitch(problem.outputs[0]) or 0,
-        "BIAS": form.bias,
-        "RESIDUAL": form.residual,
-        "RELU": form.relu,
-        "QUICK": False,
-    }
+    epilogue = {"BIAS": form.bias, "RESIDUAL": form.residual, "RELU": form.relu}
+    return Volume.of(problem).constants(tile) | epilogue | {"OUT_PITCH": channel_pitch(problem.outputs[0]) or 0}
 
 
 def job_of(
@@ -71,11 +53,10 @@ def job_of(
 
 
 def _source(problem: Problem, plan: Plan, target: Target) -> str:
-    volume = volume_of(problem)
-    assert volume.unit is not None
+    volume = Volume.of(problem)
     constants = volume_constants(problem, plan.tile) | {
-        "UNIT_IN": volume.unit[0],
-        "UNIT_OUT": volume.unit[1],
+        "UNIT_IN": unit_of(volume)[0],
+        "UNIT_OUT": unit_of(volume)[1],
         "UNITS": plan.units,
         "DIAGONAL": volume.groups > 1,
         "THREADS": plan.all_warps(volume) * target.warp_width,
@@ -104,11 +85,11 @@ class FewChannels(KernelSolver):
     sliceable, writes_strided = False, True
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        if not takes(problem):
+        if not is_standard_in_16_bits(problem):
             return False
-        volume, target = volume_of(problem), self.target
+        volume, target = Volume.of(problem), self.target
         narrowest = min(volume.inputs, volume.outputs) if volume.by_filter else volume.outputs
-        if volume.unit is None or (volume.groups == 1 and narrowest > FEW_CHANNELS):
+        if not has_units(volume) or (volume.groups == 1 and narrowest > FEW_CHANNELS):
             return False
         overlaps = volume.taps > math.prod(axis.step for axis in volume.axes)  # Or else a box serves only one tap.
         is_large = problem.core.operations // 2 // volume.taps >= FEWEST_PRODUCTS * target.multiprocessors
@@ -118,12 +99,12 @@ class FewChannels(KernelSolver):
         return any(plan.workspace_bytes(volume, target) <= most_workspace for plan in plans(volume, target)[:1])
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
-        if problem.op.output_strides and (volume_of(problem).by_filter or not channel_pitch(problem.outputs[0])):
+        if problem.op.output_strides and (Volume.of(problem).by_filter or not channel_pitch(problem.outputs[0])):
             return "it writes no such slice"
         return size_refusal(problem)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        volume, target = volume_of(problem), self.target
+        volume, target = Volume.of(problem), self.target
         for plan in itertools.islice(plans(volume, target), OFFERED_PLANS):
             name = f"few channels {'x'.join(map(str, plan.tile))}, {'.'.join(map(str, plan[1:]))}"
             yield Candidate(name, plan.workspace_bytes(volume, target), plan)
@@ -140,7 +121,7 @@ class FewChannels(KernelSolver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        volume, plan, runner = volume_of(problem), _plan(candidate), self.runner
+        volume, plan, runner = Volume.of(problem), _plan(candidate), self.runner
         source, grid = _source(problem, plan, runner.target), plan.blocks(volume, runner.target)
         job = job_of(volume, plan.tile, grid[1], inputs, outputs[0], workspace)
         threads = plan.all_warps(volume) * runner.target.warp_width

@@ -10,12 +10,12 @@ from minidl.devices.gpu.convolution.few_channels import (
     MERGE_THREADS,
     MOST_WORKSPACE,
     FewChannels,
+    is_standard_in_16_bits,
     job_of,
-    takes,
     volume_constants,
-    volume_of,
 )
-from minidl.devices.gpu.convolution.few_channels_plans import FRAGMENT, PIECE, Volume, best_tile
+from minidl.devices.gpu.convolution.few_channels_plans import FRAGMENT, PIECE
+from minidl.devices.gpu.convolution.volume import Volume, best_tile
 from minidl.devices.gpu.sources import specialised
 from minidl.devices.gpu.target import RESERVED_BYTES, Target
 from minidl.ir.operation import Problem
@@ -62,16 +62,15 @@ class _Plan(NamedTuple):
 
     def blocks(self, target: Target) -> tuple[int, int]:
         across = self.volume.outputs // self.outputs
-        return across, min(
-            max(target.multiprocessors * self.resident(target) // across, 1), self.volume.tiles(self.tile)
-        )
+        down = max(target.multiprocessors * self.resident(target) // across, 1)
+        return across, min(down, self.volume.tiles(self.tile))
 
     def workspace_bytes(self, target: Target) -> int:
         return 4 * self.blocks(target)[1] * self.volume.outputs * self.inner * self.volume.by_filter
 
 
 def _plan(problem: Problem, candidate: Candidate, target: Target) -> _Plan:
-    return next(plan for plan in _Plan.all_of(volume_of(problem), target) if plan.down == candidate.configuration)
+    return next(plan for plan in _Plan.all_of(Volume.of(problem), target) if plan.down == candidate.configuration)
 
 
 def _source(problem: Problem, plan: _Plan, target: Target) -> str:
@@ -98,19 +97,19 @@ class Stem(FewChannels):
 
     def suits(self, problem: Problem, context: Context) -> bool:
         target = self.target
-        if not (takes(problem) and target.product_bytes) or problem.op.direction == "backward_data":
+        if not (is_standard_in_16_bits(problem) and target.product_bytes) or problem.op.direction == "backward_data":
             return False
-        volume = volume_of(problem)
-        is_thin = (
-            volume.groups == 1 and volume.inputs < PIECE and volume.taps * volume.inputs <= WARPS * MOST_OWN * PIECE
-        )
-        if not is_thin or volume.outputs % FRAGMENT or not (plans := _Plan.all_of(volume, target)):
+        volume = Volume.of(problem)
+        has_short_windows = volume.inputs < PIECE and volume.taps * volume.inputs <= WARPS * MOST_OWN * PIECE
+        if volume.groups > 1 or not has_short_windows or volume.outputs % FRAGMENT:
+            return False
+        if not (plans := _Plan.all_of(volume, target)):
             return False
         is_large = volume.tiles(plans[0].tile) >= FEWEST_TILES * target.multiprocessors * RESIDENT_BLOCKS
         return is_large and plans[0].workspace_bytes(target) <= MOST_WORKSPACE * sum(x.nbytes for x in problem.inputs)
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        for plan in _Plan.all_of(volume_of(problem), self.target):
+        for plan in _Plan.all_of(Volume.of(problem), self.target):
             yield Candidate(f"stem {'x'.join(map(str, plan.tile))}", plan.workspace_bytes(self.target), plan.down)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:

@@ -54,7 +54,7 @@ class RunningTotals(KernelSolver):
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         assert isinstance(problem.op, Cumulative)
-        constants = {"THREADS": THREADS, "ITEMS": ITEMS, "QUICK": False}
+        constants = {"THREADS": THREADS, "ITEMS": ITEMS}
         source = specialised("cumulative.cu", problem.inputs[0].dtype, constants)
         return [f"#define COMBINE op::{problem.op.combine}\n{source}"]
 

@@ -43,7 +43,7 @@ class Scatters(KernelSolver):
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         assert isinstance(problem.op, Scatter)
-        constants = {"THREADS": THREADS, "LANES": LANES, "SPREAD": SPREAD, "CHUNK": CHUNK, "QUICK": False}
+        constants = {"THREADS": THREADS, "LANES": LANES, "SPREAD": SPREAD, "CHUNK": CHUNK}
         source = specialised("scatter.cu", problem.inputs[1].dtype, constants | {"ADDS": problem.op.combine == "add"})
         sort, binding = self._sort(problem, context)
         sorting = binding.sources(sort) if candidate.algorithm == SORTED_RUNS else []

@@ -26,7 +26,8 @@ __device__ inline void correlate(const Job& job, u32 first, u32 tiles, int chann
     Cell dy[TILE_D][TILE_H][TILE_W];
     EACH_CELL(h, i, j) dy[h][i][j].load_if(tile.holds(h, i, j), tile.cell(job.other, h, i, j));
     tile.sweep(job.windowed, [&](int h, int i, int j, int tap, const Cell& cell) {
-      EACH(lane, LANES) sums[tap][lane] += cell[lane] * dy[h][i][j][lane];
+      // A cell past the edge has a gradient of 0, but its window may hold what is not finite.
+      if (tile.holds(h, i, j)) EACH(lane, LANES) sums[tap][lane] += cell[lane] * dy[h][i][j][lane];
     });
   }
   const int split = TEAM < THREADS ? blockIdx.x : first;

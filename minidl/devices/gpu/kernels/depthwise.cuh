@@ -45,9 +45,10 @@ struct Tile {
         column(number % TILES_W * TILE_W),
         channel(channel) {}
 
+  // Returns whether a cell lies inside the operand. For those that the last tile has, that is known at compile time.
   __device__ bool holds(int h, int i, int j) const {
-    return (TILED_D % TILE_D == 0 || plane + h < TILED_D) && (TILED_H % TILE_H == 0 || row + i < TILED_H) &&
-           (TILED_W % TILE_W == 0 || column + j < TILED_W);
+    auto inside = [](int first, int cell, int tile, int size) { return cell <= (size - 1) % tile || first + cell < size; };
+    return inside(plane, h, TILE_D, TILED_D) && inside(row, i, TILE_H, TILED_H) && inside(column, j, TILE_W, TILED_W);
   }
 
   __device__ int corner() const { return ((sample * TILED_D + plane) * TILED_H + row) * TILED_W + column; }

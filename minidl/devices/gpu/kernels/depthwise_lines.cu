@@ -100,7 +100,9 @@ __device__ inline void correlate_by_lines(const Job& job) {
     if (!start) continue;
     Cell dy[TILE_W];
     EACH(j, TILE_W) dy[j].load_if(strip.holds(j), strip.cell(job.other, j));
-    strip.sweep(start, [&](int j, int s, const Cell& cell) { EACH(lane, LANES) sums[s][lane] += cell[lane] * dy[j][lane]; });
+    strip.sweep(start, [&](int j, int s, const Cell& cell) {
+      if (strip.holds(j)) EACH(lane, LANES) sums[s][lane] += cell[lane] * dy[j][lane];
+    });
   }
   EACH(s, KERNEL_W) store(job.partials + (worker * TAPS + line * KERNEL_W + s) * CHANNELS + channel, sums[s]);
 }

@@ -33,6 +33,14 @@ struct Tile {
         plane(number / (TILES_H * TILES_W) % job.tiles_d * TILE_D),
         row(number / TILES_W % TILES_H * TILE_H),
         column(number % TILES_W * TILE_W) {}
+
+  // Returns one of the tile's cells, or its first for one past the edge of the output. That has a gradient of 0, which
+  // must not meet what is not finite at taps that no real window has there.
+  __device__ u32 within(const Job& job, u32 cell) const {
+    const bool in_planes = TILE_D == 1 || (BOX_D == TILE_D && START_D == 0) || plane + cell / (TILE_H * TILE_W) < job.tiled_d;
+    const bool in_rows = TILED_H % TILE_H == 0 || row + cell / TILE_W % TILE_H < TILED_H;
+    return in_planes && in_rows && (TILED_W % TILE_W == 0 || column + cell % TILE_W < TILED_W) ? cell : 0;
+  }
 };
 
 // Cells of PIECES times 8 channels. They lie an odd number of pieces apart, so eight in a row are in different banks.

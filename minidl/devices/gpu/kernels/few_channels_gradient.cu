@@ -38,11 +38,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(
     await_copies();
     __syncthreads();
     if (number + job.blocks < job.tiles) stages[turn ^ 1].fetch(job, number + job.blocks, first_in, first_out);
+    const Tile tile(job, number);
     const uint4* const window = stages[turn].window.pieces + unit * (UNIT_IN / 8) + lane / 16;
     const uint4* const gradient = stages[turn].gradient.pieces + (lane / 16 * 8 + lane % 8) * (OUT_PIECES | 1) + DIAGONAL * unit * (UNIT_OUT / 8) + lane / 8 % 2;
 #pragma unroll 2
     for (int step = share; step < STEPS; step += SHARES) {
-      const uint4* const corner = window + Window<IN_PIECES>::corner(step * 16 + lane % 16);
+      const uint4* const corner = window + Window<IN_PIECES>::corner(tile.within(job, step * 16 + lane % 16));
       u32 outs[OUT_PAIRS][4], ins[4];
       EACH(i, OUT_PAIRS) load_fragment<true>(outs[i], gradient + step * 16 * (OUT_PIECES | 1) + 2 * i);
       EACH(tap, OWN_TAPS) EACH(j, IN_PAIRS) {

@@ -109,7 +109,7 @@ __device__ inline void correlate(const Job& job) {
     for (int step = share; step < STEPS; step += SHARES) {
       int corners[4];
       u32 outs[PAIRS][4];
-      EACH(n, 4) corners[n] = Pixels::corner(step * 16 + n / 2 * 8 + lane % 4 * 2 + n % 2);
+      EACH(n, 4) corners[n] = Pixels::corner(tile.within(job, step * 16 + n / 2 * 8 + lane % 4 * 2 + n % 2));
       EACH(i, PAIRS) load_fragment<true>(outs[i], gradient.pieces + (step * 16 + lane / 16 * 8 + lane % 8) * gradient.PITCH + 2 * i + lane / 8 % 2);
       EACH(j, OWN) {
         const u32 near = pixels.pair(corners[0] + offsets[j], corners[1] + offsets[j]), far = pixels.pair(corners[2] + offsets[j], corners[3] + offsets[j]);

@@ -51,6 +51,8 @@ class Coordinates:
     are open, all are.
     """
 
+    copies_whole_tiles = True  # Whether `each_point_twice` can tell the tiles that need no conditions.
+
     def __init__(self, table: Table, tiling: Tiling, holds_whole_rows: bool, suffix: str = "") -> None:
         self.table, self.tiling, self.suffix = table, tiling, suffix
         extents = [dimension.extent for dimension in table.dimensions]
@@ -120,7 +122,7 @@ class Coordinates:
         by using the first loads before it has issued the last.
         """
         unrolled = tuple(d for d in self.table.rows if self.tiling.unroll[d] > 1 and self._is_bounded(d))
-        if not unrolled:
+        if not (unrolled and self.copies_whole_tiles):
             return self.each_point(lines)
         is_whole = " && ".join(f"left{d} + int({self._thread[d]}) >= {self.tiling.span(d)}" for d in unrolled)
         return indented(f"if ({is_whole})", self.each_point(lines, unrolled)) + indented("else", self.each_point(lines))

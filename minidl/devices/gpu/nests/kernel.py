@@ -43,6 +43,10 @@ class GeneratedKernel(NamedTuple):
     sizes: bytes  # These follow the jobs in its argument.
     shared_bytes: int = 0  # of dynamic shared memory
 
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(self.merge.partial_bytes) if self.merge else 0
+
     def source(self, jobs: int = 1) -> str:
         """Return the source of a kernel that serves this many tensors in one launch."""
         return filled("nest.cu", self.constants | {"JOBS": jobs}, self.sections)
@@ -107,11 +111,9 @@ def kernel_of(writer: Writer, target: Target) -> GeneratedKernel:
         "POINTERS": len(pointers),
         "QUICK": any(spec.dtype in HALVES for spec in (*problem.inputs, *problem.outputs)),
     }
-    merge = (
-        merge_kernel(problem, writer.reductions, schedule.splits, target, table.fixed_sizes)
-        if writer.is_split
-        else None
-    )
+    merge = None
+    if writer.is_split:
+        merge = merge_kernel(problem, writer.reductions, schedule.splits, target, table.fixed_sizes)
     marked = writer.body()
     body, words = (sizes.fixed(marked), b"") if table.fixed_sizes else sizes.opened(marked)
     if len(words) + 8 * len(pointers) > target.argument_bytes // 2:

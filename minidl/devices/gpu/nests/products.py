@@ -3,29 +3,25 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from minidl.codegen.dependence import dependence
 from minidl.codegen.fused import ProductNest
-from minidl.codegen.index import Index
 from minidl.codegen.matrices import Gemm, gemm_of, is_gemm
-from minidl.codegen.nest import by_patches, nest_of
 from minidl.devices.gpu.nests.emit import LANE, Block, indented
 from minidl.devices.gpu.nests.kernel import GeneratedKernel, kernel_of
 from minidl.devices.gpu.nests.schedule import Schedule
-from minidl.devices.gpu.nests.solver import Generated
-from minidl.devices.gpu.nests.table import Table, by_channels
+from minidl.devices.gpu.nests.table import Table
 from minidl.devices.gpu.nests.tiling import Tiling
-from minidl.devices.gpu.nests.writer import Writer
-from minidl.devices.gpu.solver import size_refusal
+from minidl.devices.gpu.nests.with_cores import CoreWriter, NestsWithCores, cores_of, table_with_products
 from minidl.devices.gpu.sources import c_type
 from minidl.devices.gpu.target import RESERVED_BYTES, Target
 from minidl.ir.dtypes import HALVES
-from minidl.ir.expr import Expr, walk
+from minidl.ir.expr import Expr
 from minidl.ir.operation import Problem
 from minidl.support.sizes import ceil_div, round_up
-from minidl.tuning.solver import Candidate, Context
+from minidl.tuning.solver import Context
 
 PIECE, PIECE_BYTES, FRAGMENT_ROWS = 8, 16, 16
 FEWEST_THREADS, MOST_THREADS, RESIDENT_THREADS = 128, 512, 512
@@ -46,6 +42,9 @@ class Tile(NamedTuple):
     height: int
     points: int
     resident: int
+
+    def __str__(self) -> str:
+        return f"products, {self.rows}x{self.width * PIECE} by {self.threads} threads"
 
     @property
     def rows(self) -> int:
@@ -75,8 +74,7 @@ class Tile(NamedTuple):
 
 
 def _gemms(problem: Problem) -> tuple[Gemm, ...]:
-    assert isinstance(problem.op, ProductNest)
-    return tuple(map(gemm_of, problem.op.products(*problem.inputs)))
+    return tuple(map(gemm_of, cores_of(problem)))
 
 
 def _is_simple(gemm: Gemm) -> bool:
@@ -84,24 +82,6 @@ def _is_simple(gemm: Gemm) -> bool:
     sizes = gemm.inner, gemm.columns, gemm.a.down, max(gemm.b)
     by_rows = gemm.a.across == 1 and gemm.y == (gemm.columns, 1) and not (gemm.swapped or gemm.stack)
     return by_rows and gemm.inner <= LONGEST_INNER and all(size > 0 and size % PIECE == 0 for size in sizes)
-
-
-@functools.lru_cache(maxsize=512)
-def table_with_products(problem: Problem, lanes: int) -> Table | None:
-    """Return the table of a ProductNest, if it has one in which each product is read at the point itself."""
-    assert isinstance(problem.op, ProductNest)
-    inner, slots = problem.op.nest_problem(*problem.inputs), problem.op.slots
-    nest = nest_of(inner)
-    if by_patches(nest, inner) is not nest or (table := by_channels(nest, inner, lanes)) is None:
-        return None
-    (columns, rows), results = (each.extent for each in table.dimensions), [inner.inputs[slot] for slot in slots]
-    if any((y.shape[y.order[-1]], y.size) != (columns, columns * rows) for y in results):
-        return None
-    across, down = (Index.counting(f"x{d}", count) for d, count in enumerate(table.counts))
-    point = down * columns + across * lanes + Index.counting(LANE, lanes)
-    nodes = walk(result.value for result in table.results)
-    reads = [node for node in nodes if node.op in ("load", "gather") and node.value.slot in slots]
-    return table if all(node.op == "load" and node.value.offset == point for node in reads) else None
 
 
 @functools.lru_cache(maxsize=512)
@@ -119,9 +99,8 @@ def _tiles(gemms: tuple[Gemm, ...], target: Target) -> list[Tile]:
 
     def cost(tile: Tile) -> float:
         work = ceil_div(pieces, tile.width) * (sum(gemm.inner for gemm in gemms) / 128 + tile.width + 0.2)
-        idle = math.pow(RESIDENT_THREADS / (tile.threads * tile.resident), 0.15) * (
-            LONE_BLOCK if tile.resident == 1 else 1
-        )
+        waits = LONE_BLOCK if tile.resident == 1 else 1
+        idle = math.pow(RESIDENT_THREADS / (tile.threads * tile.resident), 0.15) * waits
         return work * idle * (1 + 1.4 / tile.points) * math.pow(tile.threads, 0.06) * (1.05 if tile.width % 4 else 1)
 
     return sorted((tile for tile in found if tile.resident), key=cost)
@@ -130,7 +109,7 @@ def _tiles(gemms: tuple[Gemm, ...], target: Target) -> list[Tile]:
 def _last_product_pays(problem: Problem, table: Table, target: Target) -> bool:
     """Whether the kernel is likely to be faster than one without its last product, and a library's launch for that."""
     assert isinstance(problem.op, ProductNest)
-    gemms, products = _gemms(problem), problem.op.products(*problem.inputs)
+    gemms, products = _gemms(problem), cores_of(problem)
     (a, _), (y,) = products[-1].inputs, products[-1].outputs
     values = dependence((result.value for result in table.results), LANE, lambda total: frozenset())
     arithmetic = y.size * sum({"x1", LANE} <= counters for counters in values.values()) / INSTRUCTIONS
@@ -148,13 +127,13 @@ def _last_product_pays(problem: Problem, table: Table, target: Target) -> bool:
     return time(len(gemms), nbytes) < time(len(gemms) - 1, without) + library
 
 
-class _ProductWriter(Writer):
-    """Writes a nest's statements, with the products in the place of their loads."""
+class _ProductWriter(CoreWriter):
+    product = "product{}"
 
     def __init__(self, problem: Problem, table: Table, tile: Tile, target: Target) -> None:
-        assert isinstance(problem.op, ProductNest)
-        self.tile, self.gemms = tile, dict(zip(problem.op.slots, _gemms(problem), strict=True))
-        super().__init__(problem.op.nest_problem(*problem.inputs), table, target, may_split=True)
+        self.tile = tile
+        super().__init__(problem, table, target)
+        self.gemms = dict(zip(self.slots, _gemms(problem), strict=True))
 
     def _schedule(self, target: Target, may_split: bool) -> Schedule:
         tile, (pieces, rows) = self.tile, self.table.counts
@@ -165,15 +144,12 @@ class _ProductWriter(Writer):
 
     def _fetch_rows(self, step: str) -> list[str]:
         """Return the statements that start to fetch the first operands for a step down the rows, if there is one."""
-        row_tile = f"job.row_tiles - 1 - ({step})" if self.reductions else step
-        lines = [f"products.of{slot}.fetch_rows(in{slot}, {row_tile}, job.extent);" for slot in self.gemms]
+        lines = [f"products.of{slot}.fetch_rows(in{slot}, {self._row_tile(step)}, job.extent);" for slot in self.slots]
         return indented(f"if ({step} < job.row_tiles)", lines)
 
     def _fetch(self, loads: Sequence[Expr], body: Block) -> list[str]:
-        lines = super()._fetch([load for load in loads if load.value.slot not in self.gemms], body)
-        for slot in self.gemms:
-            body.lines.append(f"const auto product{slot} = products.of{slot}.point(u);")
-            body.names |= {load: f"product{slot}[{LANE}]" for load in loads if load.value.slot == slot}
+        lines = super()._fetch(loads, body)
+        body.lines += [f"const auto product{slot} = products.of{slot}.point(u);" for slot in self.slots]
         lines += ["await_copies();", "__syncthreads();", *(f"products.of{slot}.multiply();" for slot in self.gemms)]
         return [*lines, "__syncthreads();", *self._fetch_rows("step + job.splits")]
 
@@ -195,25 +171,19 @@ class _ProductWriter(Writer):
 def _kernel(problem: Problem, tile: Tile, target: Target, fixed_sizes: bool) -> GeneratedKernel:
     table, part = table_with_products(problem, PIECE), tile.part_of_a_warp(target.warp_width)
     assert table is not None and part is not None
-    kernel, shared_bytes = (
-        kernel_of(_ProductWriter(problem, table._replace(fixed_sizes=fixed_sizes), tile, target), target),
-        tile.shared_bytes(_gemms(problem)),
-    )
+    kernel = kernel_of(_ProductWriter(problem, table._replace(fixed_sizes=fixed_sizes), tile, target), target)
+    shared_bytes = tile.shared_bytes(_gemms(problem))
     constants = {"TILE_ROWS": tile.rows, "TILE_PIECES": tile.width, "WARP_DOWN": part[0], "WARP_ACROSS": part[1]}
     constants["SCRATCH_BYTES"] = min(kernel.constants["SCRATCH_BYTES"], shared_bytes)
     sections = kernel.sections | {"headers": ['#include "products.cuh"']}
     return kernel._replace(sections=sections, constants=kernel.constants | constants, shared_bytes=shared_bytes)
 
 
-class ProductNests(Generated):
+class ProductNests(NestsWithCores):
     """Runs the ProductNests that are likely to beat a library's product and a kernel after it."""
 
-    ops = (ProductNest,)
-    last_resort = False
-
     def suits(self, problem: Problem, context: Context) -> bool:
-        assert isinstance(problem.op, ProductNest)
-        if not all(is_gemm(each) and each.inputs[0].dtype in HALVES for each in problem.op.products(*problem.inputs)):
+        if not all(is_gemm(each) and each.inputs[0].dtype in HALVES for each in cores_of(problem)):
             return False
         gemms, target = _gemms(problem), self.target
         if not all(map(_is_simple, gemms)) or not (tiles := _tiles(gemms, target)):
@@ -224,16 +194,9 @@ class ProductNests(Generated):
         table = table_with_products(problem, PIECE)
         return table is not None and _last_product_pays(problem, table, target)
 
-    def refusal(self, problem: Problem, context: Context) -> str | None:
-        assert isinstance(problem.op, ProductNest)
-        return size_refusal(problem) or size_refusal(problem.op.nest_problem(*problem.inputs))
+    def configurations(self, problem: Problem) -> list[Tile]:
+        return _tiles(_gemms(problem), self.target)
 
     def kernel(self, problem: Problem, context: Context, configuration: object) -> GeneratedKernel:
         assert isinstance(configuration, Tile)
         return _kernel(problem, configuration, self.target, context.fixed_sizes)
-
-    def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
-        for tile in _tiles(_gemms(problem), self.target):
-            merge = self.kernel(problem, context, tile).merge
-            name = f"generated with products, {tile.rows}x{tile.width * PIECE} by {tile.threads} threads"
-            yield Candidate(name, sum(merge.partial_bytes) if merge else 0, tile)

@@ -141,9 +141,8 @@ def _one_stage(table: Table, points: int, target: Target) -> Tiling:
     if table.columns == (1,) and len(table.counts) == 3:
         inner, columns, outer = table.counts
         height = THREADS // (inner * columns)
-        if (
-            0 < height * points * FEW_ROW_TILES <= outer
-        ):  # Short rows and few columns are one run that a block reads whole.
+        # Short rows and few columns are one run, which a block reads whole.
+        if 0 < height * points * FEW_ROW_TILES <= outer:
             return Tiling((0, 1, 2), table.lanes, (inner, columns, height), (1, 1, points))
     rows, columns = (math.prod(table.counts[d] for d in each) for each in (table.rows, table.columns))
     row_threads = min(ceil_div(rows, points), ceil_div(target.multiprocessors * THREADS_IN_A_GRID, columns))

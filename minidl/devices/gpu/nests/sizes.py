@@ -56,9 +56,8 @@ def opened(lines: Sequence[str]) -> tuple[list[str], bytes]:
 
     def argument(mark: re.Match[str]) -> str:
         before, kind, literal = mark.groups("")
-        key = (
-            mark.start() if kind in ("extent", "radix") else mark[0]
-        )  # Equal terms share a word, and so their instructions.
+        # Equal terms share a word, so that the compiler can share their instructions.
+        key = mark.start() if kind in ("extent", "radix") else mark[0]
         if key not in slots:
             slots[key] = len(words) // 8
             words.extend(_words(kind, literal))

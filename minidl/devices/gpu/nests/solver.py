@@ -53,9 +53,10 @@ class Generated(KernelSolver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         name = "direct" if problem.op.contraction else "generated"
-        if merge := self.kernel(problem, context, True).merge:
-            yield Candidate(f"{name}, split", sum(merge.partial_bytes), True)
-        yield Candidate(name, 0, not merge)
+        kernel = self.kernel(problem, context, True)
+        if kernel.merge:
+            yield Candidate(f"{name}, split", kernel.workspace_bytes, True)
+        yield Candidate(name, 0, not kernel.merge)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
         kernel = self.kernel(problem, context, candidate.configuration)

@@ -189,11 +189,8 @@ class Writer:
             slot, spec = result.outputs[0], self.problem.outputs[result.outputs[0]]
             values = body.array(stored_value(result, spec))
             if result not in self.transposes:
-                body.lines.append(
-                    store_statement(
-                        slot, spec, result.offset_in(self.problem.outputs), body.lanes, values, body.aligned
-                    )
-                )
+                offset = result.offset_in(self.problem.outputs)
+                body.lines.append(store_statement(slot, spec, offset, body.lanes, values, body.aligned))
                 continue
             tile, transfer, own = self.transposes[result]
             lanes, order = own.tiling.lanes, own.tiling.order
@@ -215,9 +212,8 @@ class Writer:
                 self.scope.lines.append(f"int {name}_seen[{columns}] = {{}};")
             for term in reduction.terms:
                 if lanes < self.table.lanes:
-                    body.lines.append(
-                        f"add_lanes({name}[c], {body.array(term.value)}{', live' * (body.aligned != ZERO)});"
-                    )
+                    live = ", live" * (body.aligned != ZERO)
+                    body.lines.append(f"add_lanes({name}[c], {body.array(term.value)}{live});")
                     continue
                 value, seen = body.value(term.value), f", {name}_seen[c]" if counts else ""
                 body.lines += [f"++{name}_seen[c];"] * counts
@@ -310,9 +306,9 @@ class Writer:
             at_launch = f"job.extent * {sizes.extent(width // outermost.extent)}"
             lines.append(f"const int width = {sizes.extent(width) if outermost.is_row else at_launch};")
         for each in self._all_coordinates():
-            lines += each.corner("tile", table.columns) + (
-                each.corner("0", table.rows) if self.holds_whole_rows else []
-            )
+            lines += each.corner("tile", table.columns)
+            if self.holds_whole_rows:
+                lines += each.corner("0", table.rows)
         self._finish(-1)
         for stage in sorted({result.stage for result in table.results if result.kind != "row"}):
             self._pass(stage)

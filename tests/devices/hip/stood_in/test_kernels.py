@@ -16,10 +16,10 @@ from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from minidl.tuning.solver import Solver
 from tests.devices import test_indexing as indexing
 from tests.devices.gpu import test_attention as attention
-from tests.devices.gpu import test_column_sums as column_sums
-from tests.devices.gpu import test_depthwise as depthwise
-from tests.devices.gpu import test_schedule as schedule
 from tests.devices.gpu.candidates import assert_candidates_match, problems
+from tests.devices.gpu.convolution import test_depthwise as depthwise
+from tests.devices.gpu.nests import test_column_sums as column_sums
+from tests.devices.gpu.nests import test_schedule as schedule
 from tests.support.watching import poisoned
 
 # The first four need NVIDIA's tensor cores, and the next two make up for what cuDNN is slow at. The last needs graphs
@@ -33,7 +33,7 @@ def test_each_shared_solver_is_offered_unless_it_is_made_for_nvidia(gpu):
     ]
     classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
     defined = {each.__name__ for each in classes if issubclass(each, Solver) and shared.__name__ in each.__module__}
-    defined.remove("KernelSolver")
+    defined -= {"KernelSolver", "NestsWithCores"}  # These are abstract.
     assert defined - {type(solver).__name__ for solver in gpu.selector.solvers} == FOR_NVIDIA
 
 

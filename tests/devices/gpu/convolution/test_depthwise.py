@@ -10,6 +10,7 @@ from tests.devices.gpu.candidates import (
     Drawn,
     assert_candidates_match,
     assert_compiles,
+    assert_keeps_nan_to_its_taps,
     chosen,
     context_of,
     geometries,
@@ -82,6 +83,13 @@ def test_a_large_filter_matches_the_reference(case):
 @pytest.mark.parametrize("case", LARGE_FILTERS)
 def test_a_large_filter_matches_the_reference_on_the_gpu(case):
     check_large_filter(md.device("cuda"), *case)
+
+
+@needs_compiler
+@pytest.mark.parametrize("kernel", [3, pytest.param(7, marks=pytest.mark.thorough)])
+def test_a_nan_at_the_edge_reaches_only_its_own_taps(kernel):
+    problem = problems((2, 8, 13, 25), (8, 1, kernel, kernel), BFLOAT16, groups=8)[2]
+    assert_keeps_nan_to_its_taps(EmulatedGpu(Depthwise), Depthwise, problem)
 
 
 VOLUMES = [

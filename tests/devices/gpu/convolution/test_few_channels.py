@@ -13,6 +13,7 @@ from minidl.devices.gpu.kernel_cache import binary_of
 from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from tests.devices.gpu.candidates import (
     assert_candidates_match,
+    assert_keeps_nan_to_its_taps,
     chosen,
     first_result,
     in_float64,
@@ -103,6 +104,12 @@ def test_what_is_not_finite_stays_in_its_own_group_and_windows(device):
         arrays[0][0, 5, 1, 1], arrays[0][0, 30, 4, 4] = np.inf, np.nan
         got, exact = first_result(device, solver_of(device, FewChannels), problem, arrays), in_float64(problem, arrays)
         np.testing.assert_allclose(got.astype(FLOAT32), exact, rtol=2**-7)
+
+
+@SLOW
+@pytest.mark.parametrize(("kind", "channels"), [(FewChannels, 16), (Stem, 3)])
+def test_a_nan_at_the_edge_reaches_only_its_own_taps(kind, channels, device):
+    assert_keeps_nan_to_its_taps(device, kind, problems((1, channels, 39, 69), (16, channels, 3, 3), BFLOAT16)[2])
 
 
 @SLOW
