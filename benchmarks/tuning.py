@@ -73,7 +73,8 @@ def under_limits(device, row, precision, limits):
     for limit, sliced, alone in cases + [(limits[-1], False, True)] * device.asynchronous:
         selector.micro_batching = sliced
         if alone:  # which takes a search of its own, as a search checks only its winners
-            selector.solvers = [solver for solver in selector.solvers if solver.name not in ("cudnn Thin", "cuda Stem")]
+            ours = "cudnn Thin", "cuda Stem", "cuda HopperFilterGradient"
+            selector.solvers = [solver for solver in selector.solvers if solver.name not in ours]
             os.environ["MINIDL_CACHE_DIR"] += "/alone"
         selector.forget()
         with md.settings(prefer="autotune", workspace_byte_limit=limit):

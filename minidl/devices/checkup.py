@@ -45,7 +45,7 @@ _LAYERS = [
     (3, 64, 112, 7, 2, 1),
     (96, 96, 56, 3, 1, 96),
 ]
-_SPECIAL_LAYERS = [(32, 32, 112, 3, 1, 1), (32, 8, 12, 5, 1, 1)]  # a slim one, and a large filter with few outputs
+_SPECIAL_LAYERS = [(32, 32, 112, 3, 1, 1), (32, 8, 12, 5, 1, 1)]  # few channels, and a large filter with few outputs
 
 
 class Finding(NamedTuple):
@@ -159,6 +159,7 @@ def _special_problems(device: SolverDevice, precision: str) -> Iterator[Problem]
     yield _gated_product(dtype)
     yield _with_moments(Problem(Matmul(), (Spec((2**16, 64), dtype), Spec((64, 128), dtype))), (0,))
     yield _with_moments(_directions(dtype, 8, (32, 32, 28, 3, 1, 32))[0], (0, 2, 3))
+    yield _with_moments(_directions(dtype, 16, _LAYERS[0])[0], (0, 2, 3))
     yield _column_sums(dtype)
     yield Problem(SumOfSquares(), (Spec((300, 256), dtype), Spec((77,), dtype)))
 

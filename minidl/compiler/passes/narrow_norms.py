@@ -37,7 +37,7 @@ from minidl.ops.products import Matmul
 from minidl.ops.spatial import channel_shape
 from minidl.support.sizes import ceil_div
 
-WIDE_PASSES_SAVED, NARROW_PASSES_ADDED, LAUNCHES_ADDED = 5, 6, 20
+WIDE_PASSES_SAVED, NARROW_PASSES_ADDED, LAUNCHES_ADDED = 5, 6, 40
 OPERATIONS_PER_BYTE, EXACT_OPERATIONS_PER_BYTE = 200, 8  # These take as long as a byte of traffic.
 LEAST_WORKSPACE = 2**24  # The sums over all pixels have few results, so they are slow unless they can be split.
 SAMPLED = 16  # One in this many samples decides where the input is centred.

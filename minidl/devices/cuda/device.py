@@ -8,6 +8,8 @@ from minidl.devices.cuda.cublas import Cublas
 from minidl.devices.cuda.cudnn_attention import CudnnAttention
 from minidl.devices.cuda.cudnn_plans import Cudnn, Naive, Planner
 from minidl.devices.cuda.hopper.attention import ShortAttention
+from minidl.devices.cuda.hopper.convolution import HopperConvolutionNests
+from minidl.devices.cuda.hopper.filter_gradient import HopperFilterGradient
 from minidl.devices.cuda.hopper.products import HopperProducts
 from minidl.devices.cuda.recurrent import PersistentSteps
 from minidl.devices.cuda.runtime import CudaRuntime, driver_version
@@ -40,7 +42,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     planner = Planner(kernels)
     plans = Cudnn(planner)
     products, generated = Cublas(kernels), Generated(kernels)
-    special = [SmallProducts(kernels), products, HopperProducts(kernels)]
+    special = [SmallProducts(kernels), products, HopperProducts(kernels), HopperFilterGradient(kernels)]
     special += [Depthwise(kernels), FewChannels(kernels), Stem(kernels), Repacked(kernels, plans)]
     attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner)]
     attention += [FlashAttention(kernels), TiledAttention(kernels)]
@@ -59,6 +61,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         Unfolded(kernels, products),
         ProductNests(kernels),
         DepthwiseNests(kernels),
+        HopperConvolutionNests(kernels),
         generated,
         Naive(planner),
     ]

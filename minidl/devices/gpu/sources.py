@@ -23,7 +23,7 @@ def kernel_files() -> dict[str, str]:
 def headers(target: Target) -> dict[str, str]:
     """Return the text of each header that a kernel may include, by its name."""
     shared = {name: text for name, text in kernel_files().items() if name.endswith(".cuh")}
-    return shared | {"intrinsics.cuh": f"constexpr int WARP = {target.warp_width};\n{target.intrinsics}"}
+    return shared | {"intrinsics.cuh": f"#pragma once\nconstexpr int WARP = {target.warp_width};\n{target.intrinsics}"}
 
 
 def filled(file: str, constants: Mapping[str, int], sections: Mapping[str, Sequence[str]]) -> str:

@@ -15,6 +15,7 @@ from minidl.support.sizes import ceil_div
 from minidl.tuning.planar import planar
 
 LONGEST_SIDE = 64  # of a tile
+NARROWEST = 4  # The rows of a narrower tile are too short to be fetched quickly.
 
 
 @functools.lru_cache(maxsize=256)
@@ -121,5 +122,7 @@ def best_tile(volume: Volume, cells: int) -> tuple[int, ...]:
         return volume.tiles(tile) * (cells * (1 if tile[-1] % 8 == 0 else 1.15) + math.prod(volume.box(tile)) / 2)
 
     planes = volume.axes[0].tiles(1)
-    faces = [face for face in itertools.product(*map(sides, volume.axes[1:])) if math.prod(face) <= cells]
+    heights, widths = map(sides, volume.axes[1:])
+    widths = {width for width in widths if width >= min(NARROWEST, max(widths))}
+    faces = [face for face in itertools.product(heights, widths) if math.prod(face) <= cells]
     return min(((min(cells // math.prod(face), planes), *face) for face in faces), key=work)

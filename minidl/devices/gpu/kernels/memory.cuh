@@ -1,6 +1,8 @@
 // Moving N neighbouring elements between memory and registers, in accesses of up to 16 bytes.
 // The 16-bit floats are storage only: in registers they are floats.
 
+#pragma once
+
 using i8 = signed char;
 using i16 = short;
 using i32 = int;

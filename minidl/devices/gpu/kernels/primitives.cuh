@@ -1,6 +1,8 @@
 // The scalar primitives, under the names that they have in the expression table.
 // QUICK is set in kernels that handle 16-bit floats, where exact division and exponentials would set the pace.
 
+#pragma once
+
 namespace op {
 
 constexpr f32 LOG2_E = 1.44269504f;

@@ -3,6 +3,8 @@
 //
 // An accumulator starts `empty`, or as that `of` a few values. It can `add` a value and `merge` another accumulator.
 
+#pragma once
+
 template <int N, class T> __device__ inline T pairwise_sum(const T* values) {
   if constexpr (N == 1) return values[0];
   else return pairwise_sum<N / 2>(values) + pairwise_sum<N - N / 2>(values + N / 2);

@@ -10,13 +10,7 @@ from minidl.codegen.nest import Result, reductions_among
 from minidl.devices.gpu.nests import sizes
 from minidl.devices.gpu.nests.coordinates import Coordinates
 from minidl.devices.gpu.nests.emit import LANE, SHIFT, Block, c_index, first_lane, indented
-from minidl.devices.gpu.nests.schedule import (
-    MOST_POINTS,
-    WORDS_IN_FLIGHT,
-    Demand,
-    Schedule,
-    schedule,
-)
+from minidl.devices.gpu.nests.schedule import MOST_POINTS, WORDS_IN_FLIGHT, Demand, Schedule, schedule
 from minidl.devices.gpu.nests.table import Table, most_lanes
 from minidl.devices.gpu.nests.transposes import offset_in
 from minidl.devices.gpu.sources import c_type
