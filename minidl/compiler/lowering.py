@@ -1,4 +1,4 @@
-"""The passes, in order."""
+"""Lowering: the passes that turn a trace into kernels, in their order."""
 
 from dataclasses import replace
 
@@ -45,23 +45,44 @@ def lower(graph: Graph, device: Device, will_run: bool, fixed_sizes: bool) -> Sc
     """
     # Which shapes a function met first is history, and bits that must repeat may not depend on that.
     fixed_sizes = fixed_sizes and not any(node.scope.settings.deterministic for node in graph.nodes)
-    graph = normalise_from_narrow_inputs(sized(graph, fixed_sizes), device)
-    graph = merge_sibling_gradients(keep_rows_that_count(graph, device))
-    graph = cast_before_transposing(decompose(graph, device))
-    graph = trim_control(prune(deduplicate(guard_writes(graph, device))))
-    if device.supports(Fused):
-        graph = align_products(prune(join_unslices(sum_before_reshaping(skip_strided_zeros(graph)))), device)
-    graph = hoist_collectives(choose_layouts(graph))
-    graph = attach_to_contractions(save_derivatives(fold_convolutions(graph), device), device)
+    graph = _laid_out(_simplified(sized(graph, fixed_sizes), device), device)
     graph, filling = keep_derived(graph)
 
     def scheduled(graph: Graph, filler: Schedule | None) -> Schedule:
         if device.supports(Fused):
-            graph = fuse(concatenate_in_place(graph, device), overwrites_rows=device.overwrites_rows)
-            graph = absorb_products(join_column_sums(sized(graph, fixed_sizes), device), device)
+            graph = concatenate_in_place(graph, device)
+            graph = sized(fuse(graph, overwrites_rows=device.overwrites_rows), fixed_sizes)
+            graph = join_column_sums(graph, device)
+            graph = absorb_products(graph, device)
         return Schedule.of(sized(graph, fixed_sizes), device, filler, will_run)
 
     return scheduled(graph, scheduled(filling, None) if filling.writes else None)
+
+
+def _simplified(graph: Graph, device: Device) -> Graph:
+    """Return a trace with less work, and with only ops that the device runs. Its layouts are still provisional."""
+    graph = normalise_from_narrow_inputs(graph, device)
+    graph = keep_rows_that_count(graph, device)
+    graph = merge_sibling_gradients(graph)
+    graph = decompose(graph, device)
+    graph = cast_before_transposing(graph)
+    graph = guard_writes(graph, device)
+    graph = trim_control(prune(deduplicate(graph)))
+    if device.supports(Fused):
+        graph = skip_strided_zeros(graph)
+        graph = sum_before_reshaping(graph)
+        graph = prune(join_unslices(graph))
+        graph = align_products(graph, device)
+    return graph
+
+
+def _laid_out(graph: Graph, device: Device) -> Graph:
+    """Return the graph with its final layouts, and its products and convolutions in their final forms."""
+    graph = choose_layouts(graph)
+    graph = hoist_collectives(graph)
+    graph = fold_convolutions(graph)
+    graph = save_derivatives(graph, device)
+    return attach_to_contractions(graph, device)
 
 
 def lower_in_place(graph: Graph, device: Device) -> Graph:
