@@ -142,7 +142,7 @@ def test_the_leanest_plan_gives_the_very_same_bits_and_reads_no_freed_memory(dev
     assert_same_state(states[1][1], states[0][1], tolerance=0)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", exhaustive_but([0], range(3)))
 def test_a_random_program_computes_the_same_in_its_least_memory(seed, monkeypatch):
     def run():
         with md.settings(deterministic=True):  # Otherwise a leaner algorithm may round differently.
@@ -175,7 +175,7 @@ def test_the_error_comes_before_any_allocation_and_no_smaller_limit_would_do():
     assert max((call.args[0] for call in allocate.call_args_list), default=0) <= 8
 
 
-@pytest.mark.parametrize("tells", [True, False])
+@pytest.mark.parametrize("tells", exhaustive_but([True], [True, False]))
 def test_with_no_limit_a_step_is_made_to_fit_the_free_memory_and_says_so_once(tells, monkeypatch):
     device = md.device("reference")
     model, step, inputs = training(["plain"] * 4, device)
