@@ -15,8 +15,8 @@ from minidl.devices.cpu.llvm.values import Value
 
 Rows = list[list[float]]
 Cells = Iterator[tuple[int, Value]]  # Each cell of a square comes with its number, row by row.
-# The points for each side of a transformed tile. ±5/8 and ±3/2 round several times less than the usual ±1 and ±2.
-POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+# The points for each side of a transformed tile. ±11/16 and ±3/2 round several times less than the usual ±1 and ±2.
+POINTS = {4: (0, 1, -1), 6: (0, 0.6875, -0.6875, 1.5, -1.5)}
 
 
 class Matrices(NamedTuple):
