@@ -9,6 +9,7 @@ import minidl as md
 from minidl import models, optim
 from minidl.ir.dtypes import FLOAT64, FLOATS
 from minidl.layers import init
+from minidl.ops.pooling import Pool
 from tests.ops.check import assert_all_match, on_the_reference, seed_for
 from tests.ops.strategies import shapes
 from tests.ops.table import BY_NAME
@@ -73,6 +74,33 @@ def test_an_op_and_its_gradients_are_pytorchs(name):
         assert_all_match(on_the_reference(BY_NAME[name], case), [x.detach().numpy() for x in (y, *gradients)], case)
 
     for_all(BY_NAME[name].cases(FLOAT64), test, name)
+
+
+@pytest.mark.parametrize("kind", ["max", "average"])
+@pytest.mark.parametrize(
+    ("size", "window"),
+    [
+        ((300,), (300,)),
+        ((41, 35), ((41, 35),)),
+        ((9, 37), ((3, 37), 2, (1, 0), True)),
+        ((5, 9, 8), ((1, 7, 6), 2, 0, True)),
+    ],
+    ids=str,
+)
+def test_a_large_window_is_pooled_in_short_passes_with_pytorchs_ties(kind, size, window):
+    def pooled(x):
+        with md.Tape() as tape:
+            y = getattr(md.ops, f"{kind}_pool{len(size)}d")(tape.watch(x), *window)
+        return y, tape.gradients(y, [x], y + 9)[x]
+
+    theirs = torch.tensor(normal(2, 3, *size).round(), requires_grad=True)
+    options = dict(zip(("kernel_size", "stride", "padding", "ceil_mode"), window, strict=False))
+    y = of_rank("max_pool" if kind == "max" else "avg_pool", theirs)(theirs, **options)
+    x, compiled = md.tensor(theirs.detach().numpy(), "reference"), md.compile(pooled)
+    for got, wanted in zip(compiled(x), (y, *torch.autograd.grad(y, theirs, y + 9)), strict=True):
+        assert_close(got, wanted.detach().numpy())
+    windows = [node.op.window for node in compiled.explain(x).graph.nodes if isinstance(node.op, Pool)]
+    assert all(each.cells <= 32 for each in windows)
 
 
 def their_class(name):

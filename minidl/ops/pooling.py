@@ -17,6 +17,7 @@ from minidl.support.errors import ArgumentError, ShapeError
 
 # A kernel visits the padding too, so a window of more cells than this must be in proportion to its input.
 WIDEST_WINDOW = 2**16
+MOST_CELLS = 32  # A kernel visits a window's cells one after another, so a larger window is pooled in several passes.
 
 
 class Window(NamedTuple):
@@ -48,6 +49,25 @@ class Window(NamedTuple):
 
     def reads_every_cell(self, x: Spec) -> bool:
         return all(map(windows_cover, x.shape[2:], self.output(x).shape[2:], self.kernel, self.stride, self.padding))
+
+    def passes(self, x: Spec) -> list["Window"]:
+        """Return windows that in turn have this one's effect. A large one takes an axis at a time, from the last."""
+        self.output(x)
+        if self.cells <= MOST_CELLS:
+            return [self]
+        axes = [axis for axis in reversed(range(self.rank)) if self.kernel[axis] > 1 or self.stride[axis] > 1]
+        return [self.along(axis, self.kernel[axis], self.stride[axis], self.padding[axis]) for axis in axes]
+
+    def along(self, axis: int, kernel: int, stride: int, padding: int) -> "Window":
+        """Return a window that pools only one of the spatial axes."""
+        lines = [(kernel, stride, padding) if n == axis else (1, 1, 0) for n in range(self.rank)]
+        kernels, strides, paddings = zip(*lines, strict=True)
+        return Window(kernels, strides, paddings, self.ceil_mode)
+
+    def spanned_axis(self, x: Spec) -> int | None:
+        """Return the spatial axis that the window covers whole, if that is longer than a kernel should walk along."""
+        lines = enumerate(zip(x.shape[2:], self.kernel, self.padding, strict=True))
+        return next((axis for axis, (size, kernel, pad) in lines if size == kernel > MOST_CELLS and not pad), None)
 
     def output(self, x: Spec) -> Spec:
         require_rank(x.shape, self.rank)
@@ -160,7 +180,13 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """Return the max pooling over `rank` spatial axes."""
-    return apply(MaxPool(Window.parse(kernel_size, stride, padding, ceil_mode, rank)), *operands(x))[0]
+    whole, (y,) = Window.parse(kernel_size, stride, padding, ceil_mode, rank), operands(x)
+    for window in whole.passes(y._spec):
+        if (axis := window.spanned_axis(y._spec)) is None:
+            y = apply(MaxPool(window), y)[0]
+        while axis is not None and (size := min(y.shape[2 + axis], MOST_CELLS // 2)) > 1:
+            y = apply(MaxPool(window.along(axis, size, size, 0)._replace(ceil_mode=True)), y)[0]
+    return y
 
 
 def average_pool(
@@ -173,8 +199,12 @@ def average_pool(
     count_include_pad: bool = True,
 ) -> Tensor:
     """Return the average pooling over `rank` spatial axes."""
-    window = Window.parse(kernel_size, stride, padding, ceil_mode, rank)
-    return apply(AveragePool(window, flag("count_include_pad", count_include_pad)), *operands(x))[0]
+    whole, (y,) = Window.parse(kernel_size, stride, padding, ceil_mode, rank), operands(x)
+    counts_padding, dtype = flag("count_include_pad", count_include_pad), y.dtype
+    for window in whole.passes(y._spec):
+        axis = window.spanned_axis(y._spec)
+        y = apply(AveragePool(window, counts_padding), y)[0] if axis is None else y.mean(2 + axis, keepdims=True)
+    return y.astype(dtype)
 
 
 _LARGEST = "The largest value in each window of {}. The stride defaults to the kernel, and padding never wins."
