@@ -154,10 +154,13 @@ class Conv(NamedTuple):
     def pixels(self, side: Side) -> int:
         return self.batch * math.prod(side.size)
 
-    def pitch(self, elements: int) -> int:
-        """Round up to an odd number of cache lines, so that rows this far apart fall into different sets."""
-        line = LINE // self.itemsize
-        return (ceil_div(elements, line) | 1) * line
+    def pitch(self, elements: int, dense_lines: int = 0) -> int:
+        """Round up to an odd number of cache lines, so that rows this far apart fall into different sets.
+
+        Rows of up to `dense_lines` lines get no gap, as prefetching would bring that into the cache too.
+        """
+        lines = ceil_div(elements, line := LINE // self.itemsize)
+        return (lines if lines <= dense_lines else lines | 1) * line
 
     def tap_offsets(self, axis: int) -> list[int]:
         """Return where each tap meets the input along an axis, counted from an output's index times the stride."""

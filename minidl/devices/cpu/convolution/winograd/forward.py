@@ -19,6 +19,7 @@ from minidl.devices.cpu.llvm.tiles import Count, Fetch, Matrix, Tile, best_tiles
 from minidl.devices.cpu.llvm.values import Index, Value
 from minidl.support.sizes import ceil_div, round_up
 
+DENSE_LINES = 8  # A register tile's few rows do not crowd the cache's sets if they are this close.
 CACHED_BYTES = 2**21  # A larger transformed filter is written three times as fast past the cache.
 
 
@@ -58,9 +59,8 @@ def plan(machine: Machine, conv: Conv, tiling: Tiling, most_tiles: int) -> Plan:
     room = tiles if conv.fixed_sizes else round_up(most_tiles, tile.rows)
 
     depth = tiling.source_step**2 * conv.planes * sources
-    pitch = conv.pitch(
-        max(depth - sources + round_up(sources, lanes), targets)
-    )  # Channels are stored in whole vectors.
+    stored = depth - sources + round_up(sources, lanes)  # The last channels are stored as a whole vector.
+    pitch = conv.pitch(max(stored, targets), DENSE_LINES)
     slot, lead = conv.pitch(round_up(room, tile.rows) * pitch), 1 if tiling.target_step == 1 else cells
     blocking = Blocking(tiling.side, tile, room, targets, depth, pitch, slot, lead, conv.pitch(depth * targets))
     call = KernelCall(_convolve, conv, (blocking,), parts * ceil_div(all_tiles, tiles), (tiles,))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from minidl.devices.cpu.convolution import splits
 from minidl.devices.cpu.convolution.plan import Conv, KernelCall, Plan
-from minidl.devices.cpu.convolution.winograd.tiling import LINES_AHEAD, Tiling, WinogradBuilder
+from minidl.devices.cpu.convolution.winograd.tiling import Tiling, WinogradBuilder
 from minidl.devices.cpu.convolution.winograd.transforms import transform_back
 from minidl.devices.cpu.isa import Isa, Machine
 from minidl.devices.cpu.llvm.builder import Pointer
@@ -16,6 +16,7 @@ from minidl.devices.cpu.llvm.tiles import Count, Fetch, Matrix, Tile, best_tiles
 from minidl.devices.cpu.llvm.values import Value
 from minidl.support.sizes import ceil_div, even_block
 
+DENSE_LINES = 4  # A product walks down all a chunk's rows, so longer ones would crowd into a few sets of the cache.
 TILE_UNIT = 2  # A product is over a multiple of this many tiles, which lets it be unrolled.
 
 
@@ -30,7 +31,8 @@ class Blocking(NamedTuple):
         """Return the pitch of a row and the room for a cell: of the windows, of the gradients and of the sums."""
         columns = conv.stride[-1] ** 2 * self.inputs
         shapes = (self.tiles, columns), (self.tiles, self.outputs), (self.outputs, columns)
-        return [(conv.pitch(length), conv.pitch(rows * conv.pitch(length))) for rows, length in shapes]
+        pitches = [(rows, conv.pitch(length, DENSE_LINES)) for rows, length in shapes]
+        return [(pitch, conv.pitch(rows * pitch)) for rows, pitch in pitches]
 
 
 def blocks(machine: Machine, conv: Conv) -> list[tuple[int, ...]]:
@@ -117,7 +119,7 @@ class _Gradient(WinogradBuilder):
             )
             to = result + ((self.first_output + output.index) * (conv.taps * conv.x.channels) + channel)
             for cell in range(self.cells):
-                self.prefetch(start + (cell * slot + LINES_AHEAD * self.line))
+                self.prefetch(start + (cell * slot + self.line))
             for n, value in transform_back(self, self.matrices.g, self.vectors(start, slot)):
                 (tap,) = self.tap_at(phase * taps + n)
                 with self.when(tap >= 0):

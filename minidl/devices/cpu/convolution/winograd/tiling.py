@@ -25,7 +25,6 @@ from minidl.devices.cpu.llvm.tiles import Fetch, Matrix
 from minidl.devices.cpu.llvm.values import I1, I64, Index, Value
 from minidl.support.sizes import ceil_div, round_up
 
-LINES_AHEAD = 2  # Each cell of the scratch is a stream, and those are more than the processor follows by itself.
 SMALL_SCRATCH = 2**19  # Bytes. More may leave a core's own cache between its uses, so it is prefetched.
 
 
@@ -153,9 +152,12 @@ class WinogradBuilder(ConvBuilder):
             self.fill(end, (self.blocks(rows, unit) * unit - rows) * scratch.row_step)
 
     def cell_of(self, scratch: Matrix, place: Place, column: Index, cell: int) -> Pointer:
-        """Return the address of a vector of one of a tile's cells, and prefetch what follows it."""
+        """Return the address of a vector of one of a tile's cells.
+
+        It prefetches what follows, as each cell is a stream, and those are more than the processor follows by itself.
+        """
         row = scratch.start + place.rows[self.tiling.kind(cell)] * scratch.row_step
-        self.prefetch(row + column + (cell * scratch.column_step + LINES_AHEAD * self.line))
+        self.prefetch(row + column + (cell * scratch.column_step + self.line))
         return row + column + cell * scratch.column_step
 
     def has_output(self, place: Place, at: Sequence[int]) -> Value:
