@@ -13,7 +13,7 @@ from minidl.ops.pooling import Pool
 from tests.ops.check import assert_all_match, on_the_reference, seed_for
 from tests.ops.strategies import shapes
 from tests.ops.table import BY_NAME
-from tests.support.arrays import assert_close, assert_same_state, normal
+from tests.support.arrays import assert_close, assert_close_to_scale, assert_same_state, normal
 from tests.support.sampling import for_all
 from tests.support.training import step_of
 
@@ -101,6 +101,21 @@ def test_a_large_window_is_pooled_in_short_passes_with_pytorchs_ties(kind, size,
         assert_close(got, wanted.detach().numpy())
     windows = [node.op.window for node in compiled.explain(x).graph.nodes if isinstance(node.op, Pool)]
     assert all(each.cells <= 32 for each in windows)
+
+
+@pytest.mark.parametrize(("size", "kernel"), [((9, 40), (3, 40)), ((33,), (33,)), ((3, 4, 35), (2, 2, 35))], ids=str)
+def test_a_filter_that_spans_long_rows_takes_them_as_channels(size, kernel):
+    def convolved(*operands):
+        with md.Tape() as tape:
+            y = getattr(md.ops, f"conv{len(size)}d")(*map(tape.watch, operands), stride=2)
+        return y, *tape.gradients(y, operands, y).values()
+
+    arrays = normal(2, 3, *size), normal(4, 3, *kernel), normal(4)
+    theirs, ours = [torch.tensor(x, requires_grad=True) for x in arrays], [md.tensor(x, "reference") for x in arrays]
+    y, compiled = of_rank("conv", theirs[0])(*theirs, stride=2), md.compile(convolved)
+    for got, wanted in zip(compiled(*ours), (y, *torch.autograd.grad(y, theirs, y)), strict=True):
+        assert_close_to_scale(got, wanted.detach().numpy(), 1e-5)
+    assert f"[4×{3 * size[-1]}×" in str(compiled.explain(*ours).graph)
 
 
 def their_class(name):

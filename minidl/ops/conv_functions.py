@@ -1,6 +1,7 @@
 """`conv2d` and its siblings, which check a user's settings and apply the ops of `ops/convolution.py`."""
 
 import functools
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.core.weight_casts import narrowed
 from minidl.ir.layout import channels_last
-from minidl.ir.spec import Spec
+from minidl.ir.spec import Shape, Spec
 from minidl.ops.convolution import ConvBackwardData, ConvForward, Geometry
 from minidl.ops.dense import BiasAdd, with_bias
 from minidl.ops.padding import pad
@@ -31,6 +32,8 @@ from minidl.ops.spatial import (
 from minidl.support.arguments import Pair, integer
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.sizes import ceil_div
+
+LONG_ROW = 32  # Where a filter spans a longer one, the data gradient would try all its taps to find the one that fits.
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,24 @@ def convolve(
         strides, _, dilations, groups = op.geometry
         edges = tuple(map(_same_padding, x.shape[2:], weight.shape[2:], strides, dilations))
         op = _forward_op(strides, edges, dilations, groups)
-    return _with_its_bias(op, x, narrowed(weight, channels_last(rank + 2)), bias)
+    weight = narrowed(weight, channels_last(rank + 2))
+    if _spans_long_rows(op.geometry, x._spec.shape, weight._spec.shape):
+        x, weight = _rows_as_channels(x), _rows_as_channels(weight)
+    return _with_its_bias(op, x, weight, bias)
+
+
+def _spans_long_rows(geometry: Geometry, x: Shape, weight: Shape) -> bool:
+    """Whether a filter covers the whole of a long last axis, as one over a sentence's embeddings does."""
+    if len(weight) < 3 or weight[-1] <= LONG_ROW or not len(x) == len(weight) == geometry.rank + 2:
+        return False
+    is_plain = geometry.padding[-1] == (0, 0) and geometry.dilation[-1] == geometry.groups == 1
+    return is_plain and (x[1], x[-1]) == (weight[1], weight[-1]) and all(map(operator.ge, x[2:], weight[2:]))
+
+
+def _rows_as_channels(x: Tensor) -> Tensor:
+    """Return an operand with its last axis among the channels, which is a view if it is channels-last."""
+    rows = x.transpose(channels_last(x.ndim)).reshape(len(x), *x.shape[2:-1], 1, x.shape[-1] * x.shape[1])
+    return rows.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
 class _Parsed(NamedTuple):
