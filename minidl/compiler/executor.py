@@ -131,7 +131,7 @@ class Executor:
                 if slot is not None and (own := _lying_as(x, spec)):
                     self._movable[slot] = own
                 else:
-                    _copy_in(x, buffer, spec, self._device)
+                    copy_in(x, buffer, spec, self._device)
         for _, _, slot in self._outputs:
             if slot is not None:
                 self._movable[slot] = self._device.allocate(self._movable[slot].nbytes)
@@ -217,7 +217,7 @@ def _lying_as(x: Any, spec: Spec) -> Buffer | None:
     return Buffer(nested.reshape(-1).view(UINT8), 0, x.nbytes, x.ctypes.data)
 
 
-def _copy_in(x: Any, buffer: Buffer, spec: Spec, device: Device) -> None:
+def copy_in(x: Any, buffer: Buffer, spec: Spec, device: Device) -> None:
     """Copy an argument to its place in the arena. One that lies otherwise is rearranged on the way, by the device."""
     if not isinstance(x, Tensor):
         array = np.asarray(x)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minidl.compiler.arena import Arena
 from minidl.compiler.cost import bytes_moved, estimated_time
+from minidl.compiler.executor import copy_in
 from minidl.compiler.placement import Placed
 from minidl.compiler.program import Program
 from minidl.core.device import Device
 from minidl.core.tensor import upload
-from minidl.ir.dtypes import FLOAT32, INT64
+from minidl.ir.dtypes import FLOAT32, FLOATS, INT64
 from minidl.ir.graph import Graph, Value
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
@@ -93,9 +96,10 @@ def _described(placed: Placed, names: dict[int, dict[int, str]], recomputed: set
     return Launched(f"{node.op.name} {largest}", layers, *chosen, *work, recomputed=node.outputs[0] in recomputed)
 
 
-def launch_seconds(program: Program, arena: Arena, runs: int = PROFILE_RUNS) -> list[float]:
-    """Return each launch's time within a run of them all, on random inputs. It takes no more memory than a call.
+def launch_seconds(program: Program, arena: Arena, given: Sequence[Any] = (), runs: int = PROFILE_RUNS) -> list[float]:
+    """Return each launch's time within a run of them all. It takes no more memory than a call.
 
+    Inputs are random, but for the integers and masks among the first ones, `given`, on which some times depend.
     The launches find a status word that is set, as after a failed check, so they leave every Variable as it was.
     """
     device, buffers = program.device, arena.executor_of(program).refreshed()
@@ -104,9 +108,13 @@ def launch_seconds(program: Program, arena: Arena, runs: int = PROFILE_RUNS) -> 
     buffers = buffers.moving(dict.fromkeys(words, word))
     launches, timings = [step.launch for step in buffers.steps()], []
     for _ in range(runs):
-        for x in graph.inputs:
-            if x in buffers.schedule.memory.offsets:
+        for x, value in itertools.zip_longest(graph.inputs, given):
+            if x not in buffers.schedule.memory.offsets:
+                continue
+            if value is None or x.spec.dtype in FLOATS:
                 device.copy(buffers.of(x), scratch(device, x.spec))
+            else:
+                copy_in(value, buffers.of(x), x.spec, device)
         timings.append(device.time_each(launches))
     return [sorted(times)[runs // 2] for times in zip(*timings, strict=True)]
 
@@ -133,9 +141,9 @@ def _peak_rate(device: Device, placed: Placed, rates: dict[tuple[object, ...], f
     return rates[key]
 
 
-def explain(program: Program, arena: Arena, profile: bool) -> Explanation:
+def explain(program: Program, arena: Arena, profile: bool, given: Sequence[Any]) -> Explanation:
     """Return the Explanation of a program. The caller has the arena and the device to itself."""
-    seconds = launch_seconds(program, arena) if profile else None  # If memory is short, this changes the schedule.
+    seconds = launch_seconds(program, arena, given) if profile else None  # Short memory changes the schedule here.
     schedule, device, names = program.schedule, program.device, dict[int, dict[int, str]]()
     recomputed = set() if schedule is program.fastest else _recomputed(schedule.graph)
     launches = [_described(placed, names, recomputed) for placed in schedule.launches]

@@ -125,11 +125,13 @@ class Compiled(Wrapper):
     def explain(self, *args: Any, profile: bool = False, **kwargs: Any) -> Explanation:
         """What a call with these arguments would launch, and the memory that it would need. No Variable changes.
 
-        Nothing is allocated or run unless `profile` is true; then each launch is timed on random inputs.
+        Nothing is allocated or run unless `profile` is true; then each launch is timed, with the arguments' own
+        integers and masks, and random floats.
         """
-        program = self._program_for(*args, **kwargs)
-        with self._arena.turn, program.device.exclusive:
-            return explain(program, self._arena, profile)
+        with self._arena.turn:
+            (_, replay, program), leaves = self._find(args, kwargs) or self._trace(args, kwargs, will_run=False)
+            with program.device.exclusive:
+                return explain(program, self._arena, profile, [leaves[n] for n in replay.input_positions])
 
     def _program_for(self, /, *args: Any, **kwargs: Any) -> Program:
         with self._arena.turn:

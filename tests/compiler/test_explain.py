@@ -5,6 +5,9 @@ import pytest
 
 import minidl as md
 from minidl import ops
+from minidl.compiler.explain import PROFILE_RUNS
+from minidl.devices.reference.functions import run
+from minidl.ops.gathering import Gather
 from tests.support.arrays import normal
 
 
@@ -35,3 +38,13 @@ def test_a_launch_is_charged_only_for_what_it_reads(function, elements, device):
     table, rows = md.tensor(normal(1000, 64), device), md.tensor(np.arange(4), device)
     moved = sum(launch.bytes_moved for launch in md.compile(function).explain(table, rows).launches)
     assert 4 * elements <= moved <= 4 * elements + 200  # The indices and their check are the rest.
+
+
+def test_a_profile_takes_the_arguments_own_indices():
+    seen, gather = [], run.dispatch(Gather)
+    run.register(Gather, lambda op, x, indices, y: seen.append(indices.ravel().tolist()))
+    try:
+        md.compile(lambda x, rows: x[rows]).explain(md.tensor(normal(9), "reference"), np.array([8, 5]), profile=True)
+    finally:
+        run.register(Gather, gather)
+    assert seen == [[8, 5]] * PROFILE_RUNS
