@@ -35,9 +35,11 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
     if conv.by_filter:
         lanes, cells, outputs = machine.isa.lanes(conv.itemsize), conv.taps * conv.x.channels, conv.y.channels
         tile = best_tiles(machine.isa, conv.itemsize, outputs, cells, cells if cells <= SMALL_WINDOW else MOST_ROWS)[0]
-        by_gemm = outputs * ceil_div(cells, lanes) + COPY_COST * spans(conv)[0] * (not conv.pointwise)
+        # Groups get no credit for the copies that this saves, or it would outrank the algorithms that suit them.
+        copies = 0 if conv.pointwise or conv.groups > 1 else spans(conv)[0]
+        by_gemm = outputs * ceil_div(cells, lanes) + COPY_COST * copies
         # A tile of one vector is bound by its loads, and starting a row costs as much as a few of its pixels.
-        own = cells * max(ceil_div(outputs, lanes), 1.5) * (1.1 + 4 / conv.y.size[-1])
+        own = cells * (ceil_div(outputs, lanes) if outputs > lanes else 2.5) * (1.1 + 4 / conv.y.size[-1])
         own *= 1 if conv.stride[-1] * conv.x.channels <= NEAR else 1.25
         yield by_gemm / own, (*tile, 1)
         yield by_gemm / own / 2, (*tile, 0)  # Without splits it needs no workspace.
