@@ -57,10 +57,13 @@ class _Padding:
         new, maker, dtype = self.new, self.makers.get(x), x.spec.dtype
         if x.spec.shape == shape:
             return self.renamed.get(x, x)
+        if maker and isinstance(maker.op, Arange):  # Positions meet no product, so they need no zeros.
+            return new.add(Arange(shape[0]))
+        if maker and isinstance(maker.op, Reshape) and shape[:-1] == x.spec.shape[:-1]:
+            (source,) = maker.inputs
+            if source.spec.shape[-1:] == x.spec.shape[-1:]:  # The kernel that computes the source can fill it too.
+                return new.add(Reshape(shape), self.filled(source, (*source.spec.shape[:-1], shape[-1]), filling))
         if x in self.wide and self.wide[x].spec.shape == shape:
-            if maker and isinstance(maker.op, Reshape):  # The kernel that computes it can then fill it too.
-                (source,) = maker.inputs
-                return new.add(Reshape(shape), self.filled(source, self.wide[source].spec.shape, filling))
             formula = expr.where(expr.arg(1, INT64) < x.spec.shape[-1], expr.arg(0, widened(dtype)), filling)
             return new.add(Elementwise(formula, dtype), self.wide[x], new.add(Arange(shape[-1])))
         if maker and maker.op == Transpose((1, 0)):  # A matrix and its transpose share one padded copy.

@@ -94,7 +94,7 @@ __device__ inline uint4 philox_block(i64 seed, i64 draw, u64 number) {
 }
 
 template <class Position> __device__ inline f32 philox(i64 seed, i64 draw, Position position) {
-  const uint4 block = philox_block(seed, draw, Unsigned<Position>(position / 4));
+  const uint4 block = philox_block(seed, draw, Unsigned<Position>(position) / 4);  // Unsigned, neighbours are seen to share it.
   const u32 word = position & 2 ? (position & 1 ? block.w : block.z) : (position & 1 ? block.y : block.x);
   return (word >> 8) * 0x1p-24f;
 }
