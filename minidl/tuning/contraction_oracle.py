@@ -18,6 +18,7 @@ from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, Convolv
 from minidl.tuning.slices import batched, with_batch
 
 PERIOD = 3  # No tile or slice is a multiple of it for long, so samples that change places are noticed.
+DISTINCT_VALUES = (65521, 65519, 65497, 65479)  # Drawing more takes long. No two of these primes keep in step.
 PRODUCT_PERIODS = (251, 241, 239, 233, 229)  # A product takes a prime that divides none of its strides.
 
 
@@ -51,8 +52,9 @@ def _convolution_operands(problem: Problem) -> list[Array]:
     terms = math.prod(w[1:]) if batched(problem)[-1] else y[0] ** 2 * math.prod(y[2:])
     random, arrays = np.random.default_rng(0), []
     for position, spec in enumerate(_few(problem).inputs):
-        values = random.standard_normal([spec.shape[axis] for axis in channels_last(len(spec.shape))], np.float32)
-        arrays.append((values * (terms**-0.25 if position < 2 else 1)).astype(spec.dtype))
+        values = random.standard_normal(min(spec.size, DISTINCT_VALUES[position]), np.float32)
+        values = (values * (terms**-0.25 if position < 2 else 1)).astype(spec.dtype)
+        arrays.append(np.resize(values, [spec.shape[axis] for axis in channels_last(len(spec.shape))]))
     return arrays
 
 

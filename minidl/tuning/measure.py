@@ -6,7 +6,7 @@ import numpy as np
 
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Device, Launch
-from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8, Array
+from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, UINT8, Array
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
@@ -33,6 +33,11 @@ def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
         device.copy(buffer.part(filled, count), buffer.part(0, count))
         filled += count
     return buffer
+
+
+def _largest(values: Array) -> float:
+    """Return the largest magnitude, or NaN if there is one."""
+    return float(np.maximum(values.max(), -values.min()))
 
 
 def scratch(device: Device, spec: Spec) -> Buffer:
@@ -120,7 +125,7 @@ class Bench:
         self._fill()
         # It runs twice, so that one that spoils its inputs is wrong.
         self.device.time_each([self._bind(binding, workspace)] * 2)
-        error = max(map(self._error, self._outputs, self.problem.outputs, self._expected))
+        error = max(map(self._error, self._outputs, self.problem.outputs, self.expected))
         dtype = self.problem.inputs[0].dtype
         if not all(guarded.is_intact() for guarded in (*self._inputs, *self._outputs, workspace)):
             return error, "it writes outside its buffers"
@@ -128,8 +133,10 @@ class Bench:
         return error, None if error <= tolerance else f"its result is off by {error:.2g} of the largest value"
 
     @cached_property
-    def _expected(self) -> list[Array]:
-        return [result.reshape(-1) for result in self._oracle.results(self.problem, self._operands)]
+    def expected(self) -> list[Array]:
+        """The true outputs, each flat and with enough bits to measure an error."""
+        results = zip(self._oracle.results(self.problem, self._operands), self.problem.outputs, strict=True)
+        return [np.ravel(x).astype(FLOAT32 if spec.dtype in HALVES else FLOAT64, copy=False) for x, spec in results]
 
     def _error(self, output: Guarded, spec: Spec, expected: Array) -> float:
         """Return the error over the whole output, at most 1. A piece that repeats the first needs no arithmetic."""
@@ -141,7 +148,8 @@ class Bench:
             got = self.device.read(output.buffer.part(start * itemsize, piece.nbytes), piece)
             if not (repeats and first.startswith(got.view(UINT8).data)):
                 first = first or got.tobytes()
-                wanted = np.resize(expected, got.size) if repeats else expected[start : start + step]
-                with np.errstate(invalid="ignore"):
-                    worst = np.maximum(worst, np.abs(got.astype(FLOAT64) - wanted).max())
-        return float(np.fmin(worst / (np.abs(expected).max() or 1), 1))
+                errors = got.astype(expected.dtype)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    errors -= np.resize(expected, got.size) if repeats else expected[start : start + step]
+                    worst = np.maximum(worst, _largest(errors))
+        return float(np.fmin(worst / (_largest(expected) or 1), 1))

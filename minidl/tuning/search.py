@@ -5,7 +5,8 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -116,8 +117,8 @@ class _Search:
         times = (t.seconds for b, t in others if b.solver.engine == engine and t.workspace_bytes <= workspace)
         return min(times, default=math.inf)
 
-    def survey(self, solver: Solver, context: Context, limit: int | None, known: Record) -> None:
-        """Time each of a solver's candidates that fits the limit and that `known` lacks."""
+    def untried(self, solver: Solver, context: Context, limit: int | None, known: Record) -> list[Binding]:
+        """Return a solver's candidates that fit the limit and that `known` lacks. The others keep their trials."""
         self.searched.setdefault(solver.name, None)
         earlier, fresh = {trial.identity: trial for trial in known.candidates}, []
         for candidate in solver.candidates(self.problem, context):
@@ -131,7 +132,10 @@ class _Search:
                     self.try_on_nan(binding)
             else:
                 fresh.append(binding)
-        self.device.compile([source for binding in fresh for source in binding.sources(self.problem)])
+        return fresh
+
+    def survey(self, fresh: list[Binding]) -> None:
+        """Time one solver's candidates."""
         deadline = time.monotonic() + self.effort.seconds
         for binding in fresh:
             rival = self.rival(binding)
@@ -180,9 +184,15 @@ def search(
 ) -> Record:
     """Return a record of what `known` lacks for this limit. A DeviceMemoryError means that the operands do not fit."""
     run = _Search(device, problem, effort, tick)
-    for solver in solvers:
-        run.survey(solver, context, limit, known)
-    run.time_finalists()
+    with ThreadPoolExecutor(1) as meanwhile:
+        if device.asynchronous:  # The host's work does not disturb such a device's times.
+            with suppress(RuntimeError):  # Python refuses new work once the main thread has ended.
+                meanwhile.submit(lambda: run.bench.expected)
+        untried = [run.untried(solver, context, limit, known) for solver in solvers]
+        device.compile([source for fresh in untried for binding in fresh for source in binding.sources(problem)])
+        for fresh in untried:
+            run.survey(fresh)
+        run.time_finalists()
     run.check_winners()
     gone = [t for t in known.candidates if t.solver in run.searched and t.identity not in run.offered]
     trials = [*run.trials.values(), *(msgspec.structs.replace(t, fault="it no longer builds") for t in gone)]
