@@ -17,6 +17,9 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// Starts to bring an address into the L2 cache. It is only a hint.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Two floats rounded to 16 bits each, `low` in the low half.
 __device__ inline unsigned two_bf16(float low, float high) {
 #if __CUDA_ARCH__ >= 800

@@ -14,6 +14,8 @@ __device__ inline unsigned shuffle(unsigned word, int place_in_warp) { return __
 __device__ inline void let_next_kernel_start() {}
 __device__ inline void await_previous_kernel() {}
 
+__device__ inline void prefetch(const void*) {}
+
 __device__ inline unsigned two_bf16(float low, float high) {
   auto nearest_even = [](float x) {
     const unsigned bits = __builtin_bit_cast(unsigned, x);

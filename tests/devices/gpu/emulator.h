@@ -25,6 +25,7 @@ static struct { unsigned x, y; } threadIdx, blockIdx;
 
 inline float quick_exp2(float a) { return __builtin_exp2f(a); }
 inline void let_next_kernel_start() {}
+inline void prefetch(const void*) {}
 inline void await_previous_kernel() {}
 inline float quick_reciprocal(float a) { return 1 / a; }
 inline float quick_divide(float a, float b) { return a / b; }

@@ -111,6 +111,11 @@ class Block:
         self.lines.append(f"{f'EACH({LANE}, LANES) ' if packs > 1 else ''}{pack}.{call};")
         return f"{pack}[{LANE if count > 1 else 0}]"
 
+    def prefetch(self, load: Expr) -> list[str]:
+        """Return the statement that starts to bring a load into the L2 cache, if it is one unconditional vector."""
+        offset = None if load.args or not self.varies(load) else self._vector_offset(load)
+        return [] if offset is None else [f"prefetch(in{load.value.slot} + ({c_index(offset)}));"]
+
     def value(self, root: Expr) -> str:
         """Return C for the expression's value in the current lane, after any statements that it needs."""
         for node in unknown_nodes(root, self.names, opaque="loop"):

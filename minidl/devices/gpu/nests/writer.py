@@ -22,6 +22,7 @@ from minidl.ir.spec import Spec
 from minidl.support.sizes import ceil_div
 
 FEW_POINTS = 4  # This many whole vectors keep enough bytes in flight, and each can have a predicate register.
+LONE_THREADS = 512  # A block of so many threads that holds a row has a multiprocessor's registers to itself.
 _COSTLY = {"power", "exp", "log", "sin", "cos", "tanh", "sigmoid", "philox", "gather", "result"}
 
 
@@ -75,7 +76,7 @@ class Writer:
     """Writes the statements of one kernel. Each stage is a pass down the rows, and then a merge of its reductions."""
 
     def __init__(self, problem: Problem, table: Table, target: Target, may_split: bool) -> None:
-        self.problem, self.table = problem, table
+        self.problem, self.table, self.target = problem, table, target
         self.reductions = [Accumulator(f"total{n}", terms) for n, terms in enumerate(reductions_among(table.results))]
         self.lanes_along_columns = not table.dimensions[0].is_row
         self.own_lanes = table.lanes if self.lanes_along_columns else 1  # that have an accumulator each
@@ -176,6 +177,21 @@ class Writer:
         lines += self.main.each_point(direct.lines)
         return [*lines, "__syncthreads();", *into_tiles, "__syncthreads();"] if into_tiles else lines
 
+    def _prefetch(self, loads: Sequence[Expr]) -> list[str]:
+        """Return the statements with which a block that runs alone prefetches the row of the block that follows it.
+
+        Memory would otherwise stand idle while it computes.
+        """
+        last = len(self.table.dimensions) - 1
+        is_alone = self.holds_whole_rows and self.schedule.threads >= LONE_THREADS and self.table.nest.staged
+        if not is_alone or tuple(self.table.columns) != (last,) or not last or self.transposes:
+            return []
+        ahead = self.target.multiprocessors * self.schedule.tiling.span(last)
+        if not (lines := [line for load in loads for line in self.scope.prefetch(load)]):
+            return []
+        later = indented(f"if (const int x{last} = later; x{last} < job.extent)", lines)
+        return self.main.each_point([f"const int later = x{last} + {ahead};", *later])
+
     def _write(self, stores: Iterable[Result], body: Block) -> list[str]:
         """Add the stores to `body`, and return the statements that finish the transposed ones after it."""
         from_tiles = []
@@ -236,6 +252,7 @@ class Writer:
         # Exact division branches, and the compiler moves no load past a branch. Many scalars would wait one by one.
         is_room = self.main.points * sum(map(self._words, small)) <= WORDS_IN_FLIGHT
         fetching = self._fetch([*loads, *(small if is_room and self.table.lanes == 1 else ())], body)
+        fetching += self._prefetch(loads)
         if self.holds_whole_rows:  # The tile holds whole rows, so what it has loaded serves every stage.
             self.scope.names |= {load: body.names[load] for load in loads}
         for root in roots:  # Every value comes before any store, as an output may be in an input's buffer.
