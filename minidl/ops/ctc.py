@@ -19,7 +19,7 @@ from minidl.ops.indexing import checked_integers, integers
 from minidl.ops.losses import REDUCTIONS
 from minidl.ops.manipulation import stack
 from minidl.ops.padding import pad
-from minidl.ops.pointwise import maximum, where
+from minidl.ops.pointwise import maximum, stop_gradient, where
 from minidl.ops.statistics import logsumexp
 from minidl.support.arguments import flag, integer, one_of
 from minidl.support.errors import ArgumentError, ShapeError
@@ -64,11 +64,9 @@ def _earlier(x: Tensor, distance: int, filling: float) -> Tensor:
     return pad(x, ((0, 0), (distance, 0)), constant_values=filling)[:, : x.shape[1]]
 
 
-def _advanced(is_live: Expr, score: Expr, may_skip: Expr, stay: Expr, step: Expr, skip: Expr) -> Expr:
-    ways = stay, step, expr.where(may_skip, skip, IMPOSSIBLE)
-    top = functools.reduce(functools.partial(expr.call, "maximum"), ways)
+def _advanced(is_live: Expr, score: Expr, top: Expr, *ways: Expr) -> Expr:
     total = functools.reduce(Expr.__add__, [expr.call("exp", way - top) for way in ways])
-    return expr.where(is_live, expr.call("log", total) + top + score, stay)
+    return expr.where(is_live, expr.call("log", total) + top + score, ways[0])
 
 
 def _log_likelihoods(x: Tensor, states: Tensor, input_lengths: Tensor, target_lengths: Tensor) -> Tensor:
@@ -78,8 +76,9 @@ def _log_likelihoods(x: Tensor, states: Tensor, input_lengths: Tensor, target_le
     scores = where(is_live, maximum(gather(x, (2,), states[None]).astype(wide), IMPOSSIBLE), 0)
 
     def step(paths: Tensor, now: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
-        ways = paths, _earlier(paths, 1, IMPOSSIBLE), _earlier(paths, 2, IMPOSSIBLE)
-        return compute(_advanced, *now, may_skip, *ways), None
+        ways = paths, _earlier(paths, 1, IMPOSSIBLE), where(may_skip, _earlier(paths, 2, IMPOSSIBLE), IMPOSSIBLE)
+        top = stop_gradient(functools.reduce(maximum, ways))  # It cancels, so its gradient would only cost time.
+        return compute(_advanced, *now, top, *ways), None
 
     places = shapes.broadcast_to(shapes.positions(states, 1), states.shape)
     paths, _ = scan(step, where(places == 0, 0, IMPOSSIBLE).astype(wide), (is_live, scores))
