@@ -9,6 +9,7 @@ from typing import TypeVar
 from minidl.codegen.contraction import Contraction
 from minidl.codegen.contraction_nests import contraction_nest, is_small_product
 from minidl.codegen.fused import REDUCTIONS, Batch, Fused, parts_of, parts_with_buffers
+from minidl.codegen.matrices import Gemm
 from minidl.codegen.nest import ELEMENT_OPS, by_patches, nest_of
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.kernel_cache import Runner
@@ -26,6 +27,7 @@ T = TypeVar("T")
 OTHER_ARGUMENTS = 95  # A kernel's sizes and its pointers to partial results take less room than this many pointers.
 SMALL_PRODUCT = 2**23  # multiplications: up to here a product takes about as long as its launch
 SMALL_OPEN_PRODUCT = 2**16  # A library compiles nothing for a new length, whereas a nest has classes of lengths.
+SMALL_MATRICES = 2**12  # The multiplications for one matrix of a stack of any length.
 
 
 @functools.lru_cache(maxsize=2048)
@@ -132,10 +134,12 @@ def _batch_launch(
 
 
 class SmallProducts(Generated):
-    """Goes before the libraries for matrix products that are too small to repay their planning."""
+    """Goes before the libraries for matrix products that are too small to repay their planning, or fill a tile."""
 
     ops = (Matmul, Contraction)
     last_resort = False
 
     def suits(self, problem: Problem, context: Context) -> bool:
-        return is_small_product(problem, SMALL_PRODUCT if context.fixed_sizes else SMALL_OPEN_PRODUCT)
+        most = SMALL_PRODUCT if context.fixed_sizes else SMALL_OPEN_PRODUCT
+        matrices = Gemm.of(problem.core).matrices if isinstance(problem.core.op, Matmul) else 0
+        return is_small_product(problem, max(most, matrices * SMALL_MATRICES))

@@ -6,11 +6,13 @@ import pytest
 import minidl as md
 from minidl.codegen.contraction import Contraction, Formula
 from minidl.core.reductions import Moments
+from minidl.devices.gpu.nests.solver import SmallProducts
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT32
 from minidl.ir.operation import Problem
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
+from minidl.ops.products import Matmul
 from tests.devices.gpu.candidates import operands, problems
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close
@@ -43,3 +45,9 @@ def test_a_norm_before_a_convolution_leaves_the_padding_zero_and_moments_can_fol
     for outputs in results(EmulatedGpu() if name == "emulated" else md.device(name), problem, arrays):
         for pair in zip(outputs, expected, strict=True):
             assert_close(*pair, 1e-4)
+
+
+@pytest.mark.parametrize(("side", "is_direct"), [(3, True), (16, True), (32, False)])
+def test_a_long_stack_of_tiny_matrices_is_kept_from_the_libraries(side, is_direct):
+    gpu, stack = EmulatedGpu(), Spec((10**6, side, side), FLOAT32)
+    assert SmallProducts(gpu.emulator).suits(Problem(Matmul(), (stack, stack)), gpu.context(Scope())) == is_direct
