@@ -9,6 +9,7 @@ import pytest
 
 import minidl as md
 from minidl.core.relocation import Relocatable
+from minidl.devices.gpu import control
 from minidl.devices.gpu.control import CapturedControlFlow
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.nests.solver import Generated
@@ -94,3 +95,15 @@ def test_rows_of_any_size_go_through_a_loop_with_a_branch(has_conditions, compil
     tested = md.compile(function) if compiled else function
     for flags in ([True, False, True, True, False], [False, True, False, False, True]):
         assert results(tested, device, flags) == results(function, "reference", flags)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loop_runs_its_whole_turns_and_then_the_steps_that_are_left(reverse, monkeypatch):
+    monkeypatch.setattr(control, "MOST_STEPS", 3)
+    device = GpuDevice("captured", CapturingRuntime(), "g++", lambda kernels: [Generated(kernels)])
+    device.control = CapturedControlFlow(device, device.kernels, device.runtime)
+    function = md.compile(lambda x: md.scan(lambda total, row: (total + row,) * 2, x[0] * 0, x, reverse=reverse)[1])
+    x, way = np.arange(8 * 1027, dtype=np.int32).reshape(8, -1), np.s_[:: -1 if reverse else 1]
+    for rows in (x, -x, x[::-1]):
+        assert np.array_equal(function(md.tensor(rows, device)).numpy(), rows[way].cumsum(0)[way])
+    assert device.runtime.flags
