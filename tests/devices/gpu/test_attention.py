@@ -14,7 +14,7 @@ from tests.devices.attention_cases import Case, assert_candidates_match, assert_
 from tests.devices.gpu.candidates import assert_compiles
 from tests.devices.gpu.emulator import COMPILER, EmulatedGpu
 from tests.support.arrays import assert_close_to_scale, normal
-from tests.support.tiers import thorough_but
+from tests.support.tiers import exhaustive_but, thorough_but
 from tests.support.watching import choices_of
 
 NAN, INF = np.nan, np.inf
@@ -78,8 +78,8 @@ def test_the_tiled_kernels_match_the_decomposition(case, dtype):
 
 
 @pytest.mark.skipif(COMPILER is None, reason="needs g++")
-@pytest.mark.parametrize("name", FLASH)
-@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", exhaustive_but(["whole draws"], FLASH))
+@pytest.mark.thorough
 def test_flash_attention_matches_the_decomposition_in_the_emulator(name):
     device = EmulatedGpu(FlashAttention)
     device.selector.solvers[1:] = md.device("reference").selector.solvers
