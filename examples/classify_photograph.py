@@ -1,4 +1,7 @@
-"""Classify a photograph with a pretrained ResNet-18: the one named as an argument, or else scikit-image's cat."""
+"""Classify a photograph with a pretrained ResNet-18: `python classify_photograph.py [IMAGE]`.
+
+With no image it takes the cat that comes with `scikit-image`, which must then be installed. It downloads 47 MB once.
+"""
 
 import sys
 from importlib import resources

@@ -1,6 +1,7 @@
 """Teach a language model a sentence with LoRA, and save only the adapters: `python lora.py [MODEL]`.
 
-It needs `tokenizers` 1.0 or later. The model is a name on the Hugging Face hub, or a folder.
+It needs `tokenizers` 1.0 or later. The model is a name on the Hugging Face hub, or a folder. By default it is
+SmolLM2-135M-Instruct, a download of 270 MB. The adapters go into `adapters.safetensors` in the current folder.
 """
 
 import sys
