@@ -1,6 +1,7 @@
 """Write docs/api.md from the public names' signatures and docstrings: `python docs/make_api.py`."""
 
 import inspect
+import re
 from pathlib import Path
 
 import minidl as md
@@ -9,8 +10,9 @@ HEAD = """# Reference
 
 Made from the docstrings by `python docs/make_api.py`. `md` is `import minidl as md`.
 
-What is named here, and the command line, keep working in every later release. All else in the package is internal,
-but for [`minidl.extend`](tuning.md#a-solver-or-a-device-of-your-own), which is provisional."""
+What is named here, and the command line, are public. Where a release changes what they do, the
+[changelog](../CHANGELOG.md) gives the upgrade step. All else in the package is internal, except
+[`minidl.extend`](tuning.md#a-solver-or-a-device-of-your-own), which is provisional."""
 DEVICE_METHODS = ("describe", "synchronize")
 # Users are given these, and do not make them.
 GIVEN = (md.Tensor, md.Device, md.MinidlError, md.data.Dataset, md.training.Classifier, md.training.Evaluation)
@@ -19,7 +21,9 @@ GIVEN = (md.Tensor, md.Device, md.MinidlError, md.data.Dataset, md.training.Clas
 def signature(name, function):
     """Without `self` and annotations, whose text differs between versions of Python."""
     listed = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
-    return f"`{name}{inspect.Signature([each.replace(annotation=each.empty) for each in listed])}`"
+    text = str(inspect.Signature([each.replace(annotation=each.empty) for each in listed]))
+    text = re.sub(r"<class '[\w.]*\.(\w+)'>", r"\1", text).replace("=Ellipsis", "=...")  # As a user would write them.
+    return f"`{name}{text}`"
 
 
 def methods(cls):
@@ -45,7 +49,7 @@ def sections(prefix, module):
     yield from (entry(prefix, name, thing) for name, thing in things.items() if callable(thing))
     for name, thing in things.items():
         if inspect.ismodule(thing):
-            yield from sections(f"{prefix}.{name}".removeprefix("md."), thing)
+            yield from sections(name if module is md else f"{prefix}.{name}", thing)
 
 
 def reference():

@@ -122,7 +122,7 @@ def _finished(y: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
 
 
 def sum(x: Any, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    """The sum along axes. Without a `dtype`, 16-bit floats give float32, and bools and integers but uint64 int64."""
+    """The sum along axes. Without a `dtype`, 16-bit floats give float32, and bools and integers int64. uint64 stays."""
     x, axes = _operand(x, axis)
     x = x if dtype is None else x.astype(dtype)
     y = _finished(apply(Reduce("sum", axes, widened(x.dtype) if x.dtype in FLOATS else INT64), x)[0], axes, keepdims)

@@ -63,7 +63,7 @@ class _Derivative(Op):
 
 
 class Tape:
-    """Notes the ops inside a `with` block, so that `gradients` can differentiate them.
+    """Records the ops inside a `with` block, so that `gradients` can differentiate them.
 
     Tapes nest. One that is open around another's block and its `gradients` call gives second derivatives.
     """

@@ -96,7 +96,7 @@ class Samples:
     """Images (count, channels, height, width) or features (count, columns), and a label for each.
 
     By the `task`, a label is a position in `class_names`, a quantity, a 0 or 1 for each class, or a mask of positions.
-    Where `load` reads the `inputs` only as needed, they are no array, but have its `shape` and `dtype`.
+    Where `load` reads the `inputs` only as needed, they are not an array, but still have a `shape` and a `dtype`.
     """
 
     inputs: Array | Lazy  # These are uint8 images, or float32.
@@ -150,7 +150,7 @@ class Samples:
         return replace(self, **{name: each[rows] for name, each in aligned.items() if each is not None})
 
     def name(self, row: int) -> str:
-        """What lets a user find a sample again: its file, or its row's number and identifier."""
+        """A sample's name in messages and reports: its file, or its row's number and identifier."""
         if self.files is not None:
             return str(self.files[row])
         if self.records is not None:

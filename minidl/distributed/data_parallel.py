@@ -66,7 +66,7 @@ def average(values: Mapping[Key, Any], samples: float | Tensor = 1, dtype: str |
     """Each value's mean over the ranks, in which this rank's counts as `samples`. They may be gradients or metrics.
 
     Every rank must call it at the same point, with values of the same shapes in the same order. The last are sent
-    first, as backward finishes them first. `dtype="bfloat16"` rounds float32 values for the journey.
+    first, as backward finishes them first. `dtype="bfloat16"` rounds float32 values before they are sent.
     """
     if not isinstance(values, Mapping) or not values:
         raise ArgumentError(f"average takes a dict of one or more tensors, but got {values!r:.80}.")

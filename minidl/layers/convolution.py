@@ -154,7 +154,7 @@ class Convolution(Layer):
 
 
 class CudnnConvolution(Convolution):
-    """A Convolution that requires cuDNN, or MIOpen on an AMD GPU. On the CPU its preference governs the solvers."""
+    """A Convolution that requires cuDNN, or MIOpen on an AMD GPU. On the CPU it is an ordinary Convolution."""
 
     _engine = "cudnn"
 

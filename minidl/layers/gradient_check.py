@@ -25,7 +25,7 @@ STEPS = (1e-6, 1e-8, 1e-4)  # another serves where the first crosses a kink, or 
 
 
 def check_gradients(function: Callable[..., Any], *inputs: Any, tolerance: float = 1e-5, **options: Any) -> None:
-    """Raise unless the gradients of `function(*inputs, **options)`, a layer or a function, agree with its slopes.
+    """Raise unless the gradients of `function(*inputs, **options)`, which may be a layer, match finite differences.
 
     Each float input and each trainable parameter is moved along random directions, in float64. A layer is checked as
     a copy, and random numbers are the same in every run and are left as they were. `tolerance` is relative.

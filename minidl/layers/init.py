@@ -1,4 +1,4 @@
-"""Initialisers: functions from a shape and a NumPy generator to a Variable's first values."""
+"""Initialisers: functions from a shape and a NumPy generator to a Variable's initial values."""
 
 import math
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def drawn(initialiser: Initialiser, shape: Shape) -> Array:
 
 
 def fill(variable: Variable, initialiser: Initialiser) -> None:
-    """Give a Variable new first values, as in `init.fill(dense.weight, init.orthogonal())`."""
+    """Give a Variable new initial values, as in `init.fill(dense.weight, init.orthogonal())`."""
     if not isinstance(variable, Variable):
         raise ArgumentError(f"fill takes a Variable, such as layer.weight, but got {type(variable).__name__}.")
     variable.assign(drawn(initialiser, variable.shape))

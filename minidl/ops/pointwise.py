@@ -205,7 +205,10 @@ def _is_whole(x: Any) -> bool:
 
 
 def power(base: Any, exponent: Any) -> Tensor:
-    """`base ** exponent`. Integers give exact integers, so negative exponents are refused, unless one plain number."""
+    """`base ** exponent`. Integers give exact integers, so an integer tensor of exponents may hold no negative one.
+
+    A negative Python integer as the exponent gives floats.
+    """
     if not isinstance(exponent, Tensor | bool) and isinstance(exponent, int) and 1 <= exponent <= 64:
         count = int(exponent)
         return compute(lambda x: _by_squaring(beyond_a_byte(x), count), base)

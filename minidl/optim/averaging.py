@@ -23,7 +23,7 @@ class WeightAverage(Layer):
     """A frozen copy of a model, in eval mode, whose weights and statistics are a running mean of the model's.
 
     Call `update(model)` after each step, compiled or not. Each earlier step counts `decay` times as much as the next,
-    so `decay=1` is their plain mean, and the first weights count for nothing. The copy is the attribute `model`. It
+    so `decay=1` is their plain mean, and the initial weights count for nothing. The copy is the attribute `model`. It
     keeps 16-bit weights in float32, where small changes add up.
     """
 

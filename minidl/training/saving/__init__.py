@@ -36,9 +36,9 @@ _SCALE_IN_VERSION_1 = {"loss_scale": Spec((), FLOAT32), "good_steps": Spec((), I
 def save(what: Layer | Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write a safetensors file. If that fails halfway, any earlier file at `path` is untouched.
 
-    A layer gives its `state_dict`, and a dict of arrays just those. Any other dict, such as `{"model": model, "sgd":
-    sgd, "epoch": 3}`, gives a checkpoint, which also holds the random state and fp16's loss scale. Beside layers and
-    optimisers it may hold arrays, numbers, text and None, also in lists and dicts.
+    A layer, or a dict of arrays, is saved as weights. Any other dict, such as `{"model": model, "sgd": sgd}`, is saved
+    as a checkpoint, which also holds the random state and fp16's loss scale. Beside layers and optimisers, the dict may
+    hold arrays, numbers, text and None, also in lists and dicts.
     """
     file = _checked("md.save", what, path)
     if isinstance(what, Layer) or plain_values.is_state(what):
@@ -92,7 +92,7 @@ def load(what: Any, path: str | os.PathLike[str] | None = None, *, strict: bool 
 
     Values go to wherever the Variables are now. A dict may name only some of a checkpoint's items; the random state
     is restored when it names them all. An optimiser's state goes to its parameters by their names in the layers. The
-    result is a dict of the checkpoint's other values, such as its epoch. Those that the given dict names are put there.
+    result is a dict of the checkpoint's other values, such as its epoch. The given dict gets those that it names.
 
     `md.load(path)` only reads a file into a dict. For a layer, `strict` and the result are those of `load_state_dict`.
     """
