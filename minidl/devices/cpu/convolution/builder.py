@@ -37,6 +37,11 @@ class ConvBuilder(TileBuilder):
         self.side_outputs = self._epilogue.side_outputs if self._epilogue else []
         self.streams = self._epilogue.streams if self._epilogue else []
 
+    @classmethod
+    def generate(cls, isa: Isa, conv: Conv, *settings: Any) -> str:
+        """Return the kernel of a subclass that writes all its code as it is made."""
+        return cls(isa, conv, *settings).source()
+
     @property
     def batch(self) -> Index:
         return self.size(self.conv.counts[0])

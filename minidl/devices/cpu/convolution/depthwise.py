@@ -68,7 +68,8 @@ def plan(machine: Machine, conv: Conv, rows: int, columns: int, may_split: int) 
     count = min(strips, (2 if conv.by_filter else 8) * machine.threads) if may_split else 1
     channels = even_block(conv.groups, conv.groups * count // machine.threads, lanes)
     blocks = ceil_div(conv.groups, channels)
-    call = KernelCall(_source, conv, (Blocking(tile, channels, may_split),), blocks * count, (count,), any_length=True)
+    blocking = Blocking(tile, channels, may_split)
+    call = KernelCall(_Depthwise.generate, conv, (blocking,), blocks * count, (count,), any_length=True)
     if not conv.by_filter:
         as_matrix = conv._replace(direction="forward", groups=1, kernel=(1, 1), epilogue=None)
         as_matrix = as_matrix._replace(x=Side(size, conv.taps), y=Side(size, conv.groups))
@@ -96,10 +97,6 @@ def _terms(conv: Conv, tile: Pair) -> list[Term]:
     pairs = itertools.product(_meetings(conv, -2, tile[0]), _meetings(conv, -1, tile[1]))
     terms = [Term((r, s), up * conv.kernel[-1] + over, (row, column)) for (r, up, row), (s, over, column) in pairs]
     return sorted(terms, key=lambda term: term.source)
-
-
-def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    return _Depthwise(isa, conv, blocking).source()
 
 
 class _Depthwise(ConvBuilder):

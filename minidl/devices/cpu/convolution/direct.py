@@ -78,7 +78,7 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int) -> Plan:
     runs = even_block(conv.taps * depth // run, cached_rows // run)
     blocking = Blocking(Tile(rows, vectors), run, runs)
     tasks = conv.groups * ceil_div(panels, task_panels) * ceil_div(tiles, task_tiles)
-    call = KernelCall(_source, conv, (blocking,), tasks, (task_panels, task_tiles), any_length=True)
+    call = KernelCall(_Direct.generate, conv, (blocking,), tasks, (task_panels, task_tiles), any_length=True)
     name = f"{'gemm' if conv.taps == 1 else 'direct'} {rows}x{width}"
     return Plan(name, (call,), 0, *packing(machine.isa, conv, width))
 
@@ -103,8 +103,7 @@ def _schedule(conv: Conv, blocking: Blocking) -> tuple[list[tuple[int, ...]], li
 
 def _mostly_padding(conv: Conv) -> bool:
     """Return whether most taps meet padding, as under wide padding or dilation. A tile then skips those that it can."""
-    met = (sum(max(end - first, 0) for _, first, end in conv.tap_ranges(axis)) for axis in conv.axes)
-    return 2 * math.prod(met) < conv.taps * math.prod(conv.y.size)
+    return 2 * math.prod(map(conv.taps_on_input, conv.axes)) < conv.taps * math.prod(conv.y.size)
 
 
 def _stores_past_cache(conv: Conv) -> bool:
@@ -113,10 +112,6 @@ def _stores_past_cache(conv: Conv) -> bool:
     It is if the products are too short to hide the prefetches, or if the epilogue is long enough to hide the stores.
     """
     return conv.taps * conv.source.channels < LONG_SUM or bool(conv.epilogue and conv.epilogue.is_long)
-
-
-def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    return _Direct(isa, conv, blocking).source()
 
 
 class _Direct(ConvBuilder):

@@ -58,12 +58,8 @@ def plan(machine: Machine, conv: Conv, rows: int, vectors: int, may_split: int) 
     block = even_block(cells, most_cells, rows)
     blocks, bands = panels * ceil_div(cells, block), conv.batch * math.prod(map(ceil_div, conv.y.size, _bands(conv)))
     count = splits.count(machine, blocks, bands) if may_split else 1
-    call = KernelCall(_source, conv, (Tile(rows, vectors), block), blocks * count, (count,))
+    call = KernelCall(_Gradient.generate, conv, (Tile(rows, vectors), block), blocks * count, (count,))
     return splits.plan(machine, f"direct {rows}x{width}", call, count, 0)
-
-
-def _source(isa: Isa, conv: Conv, tile: Tile, block: int) -> str:
-    return _Gradient(isa, conv, tile, block).source()
 
 
 class _Cell(NamedTuple):

@@ -75,12 +75,8 @@ def plan(machine: Machine, conv: Conv, most_outputs: int, most_columns: int) -> 
     count = splits.count(machine, blocks, ceil_div(conv.pixels(conv.y), pixels))
     room = pixels if conv.fixed_sizes else most_pixels
     blocking = Blocking(tile, outputs, block_spans, piece, round_up(block_spans * piece, width), room)
-    call = KernelCall(_source, conv, (blocking,), blocks * count, (count, pixels), any_length=True)
+    call = KernelCall(_Gemm.generate, conv, (blocking,), blocks * count, (count, pixels), any_length=True)
     return splits.plan(machine, f"gemm {outputs}x{block_spans * piece}", call, count, sum(blocking.sizes(conv)))
-
-
-def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    return _Gemm(isa, conv, blocking).source()
 
 
 class _Gemm(ConvBuilder):

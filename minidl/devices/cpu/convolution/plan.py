@@ -28,14 +28,6 @@ class Side(NamedTuple):
     channels: int  # The channels of one group.
 
 
-class TapRange(NamedTuple):
-    """Along one axis: a tap's offset, and the range of the outputs for which it meets the input and not padding."""
-
-    offset: int
-    first: int
-    end: int
-
-
 class Tap(NamedTuple):
     """Along one axis: a tap, and where it meets the source, counted from a cell of the grid times the source's step."""
 
@@ -166,12 +158,13 @@ class Conv(NamedTuple):
         """Return where each tap meets the input along an axis, counted from an output's index times the stride."""
         return [tap * self.dilation[axis] - self.before[axis] for tap in range(self.kernel[axis])]
 
-    def tap_ranges(self, axis: int) -> list[TapRange]:
+    def taps_on_input(self, axis: int) -> int:
+        """Return how many pairs of a tap and an output along an axis meet the input, and not its padding."""
         stride, size, outputs = self.stride[axis], self.x.size[axis], self.y.size[axis]
-        return [
-            TapRange(offset, max(ceil_div(-offset, stride), 0), min(ceil_div(size - offset, stride), outputs))
+        return sum(
+            len(range(max(ceil_div(-offset, stride), 0), min(ceil_div(size - offset, stride), outputs)))
             for offset in self.tap_offsets(axis)
-        ]
+        )
 
 
 # An estimate of an algorithm's speed, where the direct algorithm's is 1, and the parameters for its `plan`.

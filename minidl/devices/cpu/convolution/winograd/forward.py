@@ -63,7 +63,7 @@ def plan(machine: Machine, conv: Conv, tiling: Tiling, most_tiles: int) -> Plan:
     pitch = conv.pitch(max(stored, targets), DENSE_LINES)
     slot, lead = conv.pitch(round_up(room, tile.rows) * pitch), 1 if tiling.target_step == 1 else cells
     blocking = Blocking(tiling.side, tile, room, targets, depth, pitch, slot, lead, conv.pitch(depth * targets))
-    call = KernelCall(_convolve, conv, (blocking,), parts * ceil_div(all_tiles, tiles), (tiles,))
+    call = KernelCall(_Convolution.generate, conv, (blocking,), parts * ceil_div(all_tiles, tiles), (tiles,))
     packing_tasks = parts * targets // width * ceil_div(sources, lanes)
     for_any_batch = blocking._replace(tiles=0, slot=0)  # Traces of other batch sizes then share the transformed filter.
     packing = KernelCall(_transform_filter, conv._replace(epilogue=None), (for_any_batch,), packing_tasks)
@@ -97,10 +97,6 @@ def _transform_filter(isa: Isa, conv: Conv, blocking: Blocking) -> str:
     if uncached:
         b.do("fence seq_cst")
     return b.source()
-
-
-def _convolve(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    return _Convolution(isa, conv, blocking).source()
 
 
 class _Convolution(WinogradBuilder):

@@ -50,13 +50,9 @@ def plan(machine: Machine, conv: Conv, tiling: Tiling, most_tiles: int, most_cha
     blocks = conv.planes * ceil_div(conv.x.channels, inputs) * ceil_div(conv.y.channels, outputs)
     count = splits.count(machine, blocks, ceil_div(all_tiles, tiles))
     blocking = Blocking(tiling.side, tile, tiles if conv.fixed_sizes else most_tiles, inputs, outputs)
-    call = KernelCall(_source, conv, (blocking,), blocks * count, (count, tiles))
+    call = KernelCall(_Gradient.generate, conv, (blocking,), blocks * count, (count, tiles))
     scratch = tiling.side**2 * sum(slot for _, slot in blocking.layouts(conv))
     return splits.plan(machine, tiling.name(blocking.tiles), call, count, scratch)
-
-
-def _source(isa: Isa, conv: Conv, blocking: Blocking) -> str:
-    return _Gradient(isa, conv, blocking).source()
 
 
 class _Gradient(WinogradBuilder):
