@@ -199,6 +199,14 @@ class Device(ABC):
         """Run the launches in order, and give the seconds that each took on the device."""
 
 
+def offered_choice(device: Device, problem: Problem, scope: Scope) -> Choice | None:
+    """Return a device's choice for a problem, or None if it cannot run that within the scope's settings."""
+    try:
+        return device.choose(problem, scope)
+    except UnavailableError:
+        return None
+
+
 def strided(memory: Array, offset: int, spec: Spec) -> Array:
     """Host bytes seen as the array that a spec describes."""
     strides = [stride * spec.dtype.itemsize for stride in spec.strides]

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from minidl.core import fusing, nans, reordering
-from minidl.core.device import Device
+from minidl.core.device import Device, offered_choice
 from minidl.core.device import device as find_device
 from minidl.core.fill import Fill
 from minidl.core.op import Op
@@ -29,7 +29,7 @@ from minidl.ir.operation import Problem
 from minidl.ir.scope import LOW_PRECISION, Scope, Settings
 from minidl.ir.spec import Spec
 from minidl.support.context import holding
-from minidl.support.errors import DeviceError, ShapeError, UnavailableError
+from minidl.support.errors import DeviceError, ShapeError
 
 REMEMBERED_CALLS = 4096
 REMEMBERED_PLANS = 2**14  # A transformer has some fifty for each length.
@@ -201,11 +201,8 @@ def is_claimed(problem: Problem, device: Device | None, scope: Scope, would_fuse
     """
     if device is None or not device.supports(type(problem.op)):
         return False
-    try:
-        choice = device.choose(problem, scope)
-    except UnavailableError:
-        return False
-    return not would_fuse or device.beats_decomposition(choice)
+    choice = offered_choice(device, problem, scope)
+    return choice is not None and (not would_fuse or device.beats_decomposition(choice))
 
 
 def decomposed(op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]) -> tuple[Tensor, ...]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from minidl.compiler.limit.tasks import Task
 from minidl.compiler.limit.timeline import Life, Timeline
 from minidl.compiler.schedule import BESIDE_FILTER
-from minidl.support.errors import UnavailableError
+from minidl.core.device import offered_choice
 from minidl.support.sizes import aligned
 from minidl.tuning.solver import Binding
 
@@ -174,9 +174,10 @@ class Moves:
         task, device = self.plan[self.peak_time], self.timeline.tasks.schedule.device
         if not (task.choice and task.node.op.is_tuned) or task.node.scope.settings.deterministic:
             return []
-        try:
-            choice = device.choose(task.choice.problem, task.node.scope.short_of_memory(task.choice.workspace_bytes))
-        except UnavailableError:
+        choice = offered_choice(
+            device, task.choice.problem, task.node.scope.short_of_memory(task.choice.workspace_bytes)
+        )
+        if choice is None:
             return []
         is_last_resort = isinstance(choice.binding, Binding) and choice.binding.solver.last_resort
         lean = replace(task, choice=choice, workspace=aligned(choice.workspace_bytes))

@@ -11,14 +11,13 @@ from minidl.codegen.fused import REDUCTIONS, Joined
 from minidl.codegen.nest import ELEMENT_OPS
 from minidl.compiler.passes.fusion.traffic import LAUNCH_BYTES
 from minidl.compiler.passes.prune import prune
-from minidl.core.device import Device
+from minidl.core.device import Device, offered_choice
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Concatenate, Reshape, Stored, Transpose
 from minidl.core.reductions import Moments
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.layout import Strides, reshaped_strides
 from minidl.ir.spec import ALIGNMENT, Spec
-from minidl.support.errors import UnavailableError
 
 
 def _parts(graph: Graph) -> dict[Value, tuple[Value, ...]]:
@@ -204,9 +203,7 @@ class _Placing:
         outputs = (*maker.outputs[:slot], home, *maker.outputs[slot + 1 :])
         output_strides = tuple(None if y.spec.is_dense else y.spec.strides for y in outputs)
         maker = maker._replace(op=replace(node.op, output_strides=output_strides), outputs=outputs)
-        try:
-            self.device.choose(maker.problem, maker.scope)
-        except UnavailableError:
+        if offered_choice(self.device, maker.problem, maker.scope) is None:
             return None
         self.placed.add(value)
         self.replacements[node.outputs[0]] = [maker, *copies, _copy(home, value, node)]

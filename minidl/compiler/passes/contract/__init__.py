@@ -14,12 +14,11 @@ from minidl.compiler.passes.contract.draft import Draft
 from minidl.compiler.passes.contract.shapes import is_in_step, reduction_before_reshape
 from minidl.compiler.passes.contract.uses import Uses
 from minidl.compiler.passes.prune import prune
-from minidl.core.device import Device
+from minidl.core.device import Device, offered_choice
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Reshape
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ops.convolution import ConvForward
-from minidl.support.errors import UnavailableError
 
 LONGEST_EPILOGUE = 12  # This counts nodes. A fast kernel repeats the epilogue's code for each vector of a tile.
 
@@ -98,9 +97,7 @@ class _Attaching:
         followers, latest = self._followers(core.outputs[0])
         for draft in self._drafts(core, followers):
             node, views = draft.nodes()
-            try:
-                self.device.choose(node.problem, node.scope)
-            except UnavailableError:
+            if offered_choice(self.device, node.problem, node.scope) is None:
                 continue
             draft.read_signs_from_activations()
             self.uses.required.update(draft.operands, node.outputs)

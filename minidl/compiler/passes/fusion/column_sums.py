@@ -11,13 +11,12 @@ from dataclasses import replace
 from minidl.codegen.fused import ColumnSums, Fused, Member, is_staged, numbered, specs_within
 from minidl.codegen.stages import staging_of
 from minidl.compiler.passes.ordering import Pending, can_merge, in_running_order
-from minidl.core.device import Device
+from minidl.core.device import Device, offered_choice
 from minidl.core.elementwise import Elementwise
 from minidl.core.reductions import Reduce
 from minidl.ir.dtypes import FLOATS, widened
 from minidl.ir.graph import Graph, Node
 from minidl.ir.operation import Problem
-from minidl.support.errors import UnavailableError
 
 FARTHEST = 16  # Nodes between the two kernels. Joining distant ones would hold their operands for longer.
 
@@ -93,8 +92,6 @@ def _runs(node: Node, device: Device) -> bool:
     assert isinstance(node.op, ColumnSums)
     if staging_of(Problem(node.op.by_rows, node.problem.inputs)) is None:
         return False
-    try:
-        device.choose(node.problem, node.scope)
-    except UnavailableError:
+    if offered_choice(device, node.problem, node.scope) is None:
         return False
     return node.problem.outputs == tuple(value.spec for value in node.outputs)

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from minidl.codegen.fused import Fused, ProductNest
 from minidl.codegen.nest import nest_of
-from minidl.core.device import Device
+from minidl.core.device import Device, offered_choice
 from minidl.ir.graph import Graph, Node
 from minidl.ops.convolution import ConvBackwardData, ConvForward
 from minidl.ops.products import Matmul
-from minidl.support.errors import UnavailableError
 
 _CORES = (Matmul, ConvForward, ConvBackwardData)
 
@@ -28,9 +27,7 @@ def _with_product(kernel: Node, product: Node, stored: bool) -> Node:
 def _is_offered(kernel: Node, device: Device) -> bool:
     """Whether the device has a solver for a ProductNest, within the workspace limit of each of its products."""
     assert isinstance(kernel.op, ProductNest)
-    try:
-        choice = device.choose(kernel.problem, kernel.scope)
-    except UnavailableError:
+    if (choice := offered_choice(device, kernel.problem, kernel.scope)) is None:
         return False
     limits = (scope.settings.limit for scope in kernel.scopes[: len(kernel.op.cores)])
     return all(limit is None or choice.workspace_bytes <= limit for limit in limits)
