@@ -19,7 +19,7 @@ from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOATS, Array
-from minidl.ir.graph import Node, Value
+from minidl.ir.graph import Node, Value, needed_for
 from minidl.ir.layout import Order, row_major
 from minidl.ir.operation import Operation
 from minidl.ir.scope import Scope
@@ -48,12 +48,8 @@ class Subgraph:
         self, inputs: Sequence[Value], nodes: Sequence[Node], outputs: Sequence[Value], hidden: Collection[Node]
     ) -> None:
         self.inputs, self.outputs, self.hidden = tuple(inputs), tuple(outputs), hidden
-        needed, live = set(outputs), []
-        for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                live.append(node)
-        self.nodes, self.needed = tuple(live[::-1]), needed
+        live, self.needed = needed_for(outputs, nodes)
+        self.nodes = tuple(live)
         numbers = {x: n for n, x in enumerate((*inputs, *(y for node in self.nodes for y in node.outputs)))}
         calls = [(node.op, node.scope, node in hidden, *map(numbers.get, node.inputs)) for node in live]
         self._key = tuple(x.spec[:2] for x in inputs), tuple(calls), tuple(map(numbers.get, outputs))

@@ -88,6 +88,16 @@ class NodeList(list[Node]):
         return self[-1].outputs[0]
 
 
+def needed_for(results: Iterable[Value], nodes: Sequence[Node]) -> tuple[list[Node], set[Value]]:
+    """Return the nodes that some results depend on, in order, and the results with all that those nodes read."""
+    needed, live = set(results), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            live.append(node)
+    return live[::-1], needed
+
+
 @dataclass(repr=False)
 class Graph:
     """A pure function of its inputs and of the Variables as they were when it began. Nodes are in running order."""

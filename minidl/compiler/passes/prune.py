@@ -8,21 +8,17 @@ import numpy as np
 from minidl.codegen.fused import Joined
 from minidl.core.movement import Reshape
 from minidl.core.subgraph import Control
-from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.graph import Graph, Node, Value, needed_for
 
 SMALL_CONSTANT = 2**16  # Elements.
 
 
 def prune(graph: Graph) -> Graph:
     """Return the graph without what its results do not need."""
-    needed, live = set(graph.results), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            live.append(node)
+    live, needed = needed_for(graph.results, graph.nodes)
     constants = {value: constant for value, constant in graph.constants.items() if value in needed}
     reads = {variable: value for variable, value in graph.reads.items() if value in needed or variable in graph.writes}
-    return Graph(live[::-1], graph.inputs, graph.outputs, constants, reads, graph.writes, graph.status_word)
+    return Graph(live, graph.inputs, graph.outputs, constants, reads, graph.writes, graph.status_word)
 
 
 def rewire(graph: Graph, equivalent: Callable[[Node], tuple[Value, ...] | None]) -> Graph:

@@ -4,13 +4,12 @@ import functools
 from dataclasses import replace
 
 from minidl.compiler.aliasing import may_overwrite, positions_by_root, storage_roots
-from minidl.compiler.passes.prune import prune
 from minidl.core.device import Device
 from minidl.core.elementwise import Elementwise
 from minidl.core.status import word_in
 from minidl.ir import expr
 from minidl.ir.dtypes import INT64
-from minidl.ir.graph import Graph, Node, Value
+from minidl.ir.graph import Graph, Node, Value, needed_for
 from minidl.ir.scope import Scope
 from minidl.ops.gathering import Overwrite
 
@@ -63,7 +62,7 @@ def _guard_overwrites(graph: Graph, status: Value) -> tuple[list[Node], set[tupl
     guarded = changes & {(node.inputs[0], node.outputs[0]) for node in found}
     if not guarded:
         return list(graph.nodes), guarded
-    nodes = prune(Graph(graph.nodes, outputs=[status])).nodes
+    nodes, _ = needed_for([status], graph.nodes)
     checking = {node.outputs[0] for node in nodes}
     guarded = {(old, new) for old, new in guarded if new not in checking}
     for node in (node for node in graph.nodes if node.outputs[0] not in checking):

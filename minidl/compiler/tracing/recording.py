@@ -23,7 +23,7 @@ from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
-from minidl.ir.graph import Graph, Value
+from minidl.ir.graph import Graph, Value, needed_for
 from minidl.support import tree
 from minidl.support.errors import TraceError
 
@@ -108,13 +108,10 @@ class Recording:
 
     def _floats_behind(self, tensor: Any) -> frozenset[int]:
         """The positions of the floats from which a value is computed; none if it has another input or a Variable."""
-        sources = {tensor._value}
-        for node in reversed(self.graph.nodes):
-            if not sources.isdisjoint(node.outputs):
-                sources = sources.difference(node.outputs).union(node.inputs)
+        nodes, needed = needed_for([tensor._value], self.graph.nodes)
+        sources = needed.difference(self.graph.constants, *(node.outputs for node in nodes))
         inputs = zip(self.graph.inputs, self._input_positions, strict=True)
         floats = {value: n for value, n in inputs if n < len(self._stand_ins) and self._stand_ins[n]._number}
-        sources -= self.graph.constants.keys()
         return frozenset(floats[value] for value in sources) if sources <= floats.keys() else frozenset()
 
     def _make_stand_ins(self, keys: Sequence[Key]) -> list[Any]:
