@@ -36,9 +36,6 @@ class Buffers(NamedTuple):
     scratch: Buffer
     moved: Mapping[Value, Buffer] = {}
 
-    def moving(self, moved: Mapping[Value, Buffer]) -> Buffers:
-        return self._replace(moved=moved)
-
     def of(self, name: Any) -> Buffer:
         """Return the buffer of a value or, given a launch's number, of its workspace."""
         schedule, root = self.schedule, self.schedule.root_of(name)
@@ -203,7 +200,7 @@ def _movable(schedule: Schedule) -> dict[Value, list[int]]:
 
 
 def _launch_on(buffers: Buffers, number: int, values: Sequence[Value], given: Sequence[Buffer]) -> Launch:
-    return buffers.moving(dict(zip(values, given, strict=True))).step(number).launch
+    return buffers._replace(moved=dict(zip(values, given, strict=True))).step(number).launch
 
 
 def _lying_as(x: Any, spec: Spec) -> Buffer | None:

@@ -105,7 +105,7 @@ def launch_seconds(program: Program, arena: Arena, given: Sequence[Any] = (), ru
     device, buffers = program.device, arena.executor_of(program).refreshed()
     graph, word = buffers.schedule.graph, upload(np.ones((), INT64), device)._storage
     words = [values[graph.status_word] for values in (graph.reads, graph.writes) if graph.status_word in values]
-    buffers = buffers.moving(dict.fromkeys(words, word))
+    buffers = buffers._replace(moved=dict.fromkeys(words, word))
     launches, timings = [step.launch for step in buffers.steps()], []
     for _ in range(runs):
         for x, value in itertools.zip_longest(graph.inputs, given):

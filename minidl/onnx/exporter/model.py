@@ -14,7 +14,7 @@ from minidl.onnx.exporter.primitive_ops import translate
 from minidl.onnx.exporter.tracing import Term, batch_dependent, terms_of
 from minidl.onnx.exporter.whole_ops import has_operator
 from minidl.onnx.exporter.writer import Writer
-from minidl.support.errors import ArgumentError, MinidlError
+from minidl.support.errors import ArgumentError
 
 OPSET, IR_VERSION = 18, 8
 
@@ -39,16 +39,13 @@ def _graph(model: Layer, shapes: Sequence[Any], dtype: Any) -> onnx.GraphProto:
     first_names = {variable: name for name, variable in reversed(model._named_variables())}
     w = Writer(_numbered("input", inputs), _numbered("output", outputs), first_names)
     for term in terms:
-        try:
+        with term.scope.locating_errors():
             if term.kind == "Variable":
                 w.names[term] = w.variable(term.op)
             elif term.kind == "Constant":
                 w.names[term] = _constant(term, w)
             else:
                 w.names[term] = translate(term.op, term, w)
-        except MinidlError as error:
-            error.where = term.scope.where
-            raise
     return w.graph(type(model).__name__)
 
 
