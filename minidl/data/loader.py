@@ -260,7 +260,7 @@ class Loader:
 def _as_arrays(given: Any) -> Any:
     """The same tuples and dicts, with an array in the place of whatever can be read as one."""
     if isinstance(given, Samples):
-        return _as_arrays((given.inputs,) if given.labels is None else (given.inputs, given.labels))
+        return _as_arrays((given.inputs, given.labels))
     if isinstance(given, Mapping):
         return {name: _as_arrays(item) for name, item in given.items()}
     if isinstance(given, tuple):

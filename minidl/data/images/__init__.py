@@ -28,7 +28,6 @@ SMALLEST_DRAFT = 64  # A draft's size is rounded up, which would shift a smaller
 FIRST_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 SUFFIXES = (*FIRST_SUFFIXES, ".heic", ".heif", ".hif", ".avif", ".jpe", ".pbm", ".pnm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # Pillow would hand some others to outside programs.
-_ORIENTATION_TAG = 274
 
 # An image of other proportions is padded with its mean colour, cropped about its centre, or stretched.
 Fit = Literal["pad", "crop", "stretch"]
@@ -123,7 +122,7 @@ def shape_of(path: str) -> Shape:
     with opened(path) as image:
         # Pillow gives a TIFF's size upright already, and would decode a whole PNG in search of its orientation.
         tagged = image.format != "TIFF" and "exif" in image.info
-        turned = tagged and image.getexif().get(_ORIENTATION_TAG) in (5, 6, 7, 8)
+        turned = tagged and image.getexif().get(deep.ORIENTATION_TAG) in (5, 6, 7, 8)
         return (1 if image.getbands()[0] in "1LIF" else 3, *(image.size if turned else image.size[::-1]))
 
 

@@ -22,7 +22,7 @@ MOST_BANDS = 32
 LARGEST_VALUE = 1e30  # Maps mark a lack of data with numbers beyond this.
 USUAL_SHARE = 0.98  # So many of the images decide the range, which the others can widen only so far.
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_NO_DATA_TAG, _ORIENTATION_TAG = 42113, 274
+_NO_DATA_TAG, ORIENTATION_TAG = 42113, 274
 
 
 class Bands(NamedTuple):
@@ -90,7 +90,7 @@ def _read_tiff(path: str) -> Bands | None:
                 "real numbers. Save the slices that you want, or their projection."
             )
         values = np.moveaxis(series.asarray(), (axes.index("Y"), axes.index("X")), (-2, -1))
-        values = _upright(values.reshape(-1, *values.shape[-2:]), page.tags.valueof(_ORIENTATION_TAG, 1))
+        values = _upright(values.reshape(-1, *values.shape[-2:]), page.tags.valueof(ORIENTATION_TAG, 1))
         with suppress(ValueError):
             if (missing := values == float(page.tags.valueof(_NO_DATA_TAG, "nan"))).any():
                 values = np.where(missing, FLOAT32.type(np.nan), values)

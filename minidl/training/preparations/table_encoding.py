@@ -13,13 +13,12 @@ from minidl.core.tensor import Tensor
 from minidl.data.table.rows import UNKNOWN
 from minidl.ir.dtypes import FLOAT32, FLOAT64, INT64, Array
 from minidl.layers import Layer
+from minidl.training.preparations.base import Floats
 
 PERIODS = (365.2425, 7.0, 1.0)  # A date also counts by its place in the year, the week and the day.
 FEW_CATEGORIES, FEWEST_ROWS = 32, 3  # Of more categories than the first, those with fewer rows get no input.
 SOFT_LIMIT = 4.0  # In deviations from the mean.
 RAMPS_NORM = 2.4  # A number's ramps are scaled so that this is the distance from its lowest value to its highest.
-
-Floats = tuple[float, ...]
 
 
 class Scale(msgspec.Struct, frozen=True, omit_defaults=True):

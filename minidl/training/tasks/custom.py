@@ -44,9 +44,6 @@ class Custom(Task, frozen=True, tag="custom"):
     def metrics(self, sums: Array) -> dict[str, float]:
         return {self.headline: float(sums[0] / sums[1])}
 
-    def errors(self, summaries: Array, labels: Any) -> Array:
-        return np.zeros(len(summaries))
-
     def merit(self, summaries: Array, labels: Any) -> float:
         return -float(summaries.mean())
 
