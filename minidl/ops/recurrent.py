@@ -89,6 +89,7 @@ class RecurrentSteps(Op):
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
         sequences, weights, first = self.operands(inputs)
         cell, narrow, wide = CELLS[self.cell], inputs[0].dtype, first[0].dtype
+        weights = [each.astype(narrow) for each in weights]  # A GPU would otherwise cast the bias at every step.
 
         def carried(states: Tensors) -> Tensors:
             """Return the states, after any 16-bit copy of the hidden one, which saves the product a launch."""
