@@ -214,7 +214,7 @@ def test_a_zero_keeps_its_sign(device, mode):
 
 def test_padding_that_an_integer_cannot_hold_is_refused():
     for value in (np.nan, -1, 256):
-        with pytest.raises(md.MinidlError, match="uint8 cannot be padded"):
+        with pytest.raises(md.MinidlError, match=r"uint8 cannot be padded|out of bounds for uint8"):
             ops.pad(np.uint8([1]), 1, constant_values=value)
 
 
