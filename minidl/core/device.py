@@ -75,7 +75,10 @@ class OnHost:
 
 
 class Device(ABC):
-    """Memory, and a way to run ops on it. Get one with `md.device`. It equals its `name`."""
+    """Memory, and a way to run ops on it. Get one with `md.device`. It equals its `name`.
+
+    `precisions` lists the values of the setting `precision` that it supports.
+    """
 
     # All but `describe`, `precisions` and `synchronize` is for writing a device, and is as provisional as `extend`.
 

@@ -108,7 +108,8 @@ def basic_index(x: Tensor, key: Any) -> tuple[tuple[range, ...], Shape]:
                 )
             picked = range(size)[item]
         except (IndexError, TypeError, ValueError) as error:
-            raise ShapeError(f"{item!r} cannot index axis {len(ranges)} of shape {x.shape}: {error}") from None
+            reason = f"that axis has a length of {size}." if isinstance(error, IndexError) else error
+            raise ShapeError(f"{item!r} cannot index axis {len(ranges)} of shape {x.shape}: {reason}") from None
         taken_here = picked if isinstance(picked, range) else range(picked, picked + 1)
         # A step that is never taken may be of any size, which a kernel could not count.
         ranges.append(range(taken_here[0], taken_here[0] + 1) if len(taken_here) == 1 else taken_here)

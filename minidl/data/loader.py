@@ -118,7 +118,7 @@ class Loader:
         return self.epoch(next(self._loops))
 
     def epoch(self, number: int, *, start: int = 0, draws: bool = False) -> Generator[Any]:
-        """The batches of this epoch, counted from 1, but for the first `start` of them.
+        """The batches of an epoch, skipping the first `start` of them. Epochs are numbered from 1.
 
         With `draws`, each is a tuple with one more item: a random int32 of at least 0 for each sample, to augment it
         with.

@@ -139,7 +139,7 @@ class Upsampling(Layer):
 
 
 class PixelShuffle(Layer):
-    """Makes images `upscale_factor` times as high and as wide, from as many squared channels for each."""
+    """Makes images `upscale_factor` times as high and as wide, with `upscale_factor²` times fewer channels."""
 
     def __init__(self, upscale_factor: int) -> None:
         super().__init__()

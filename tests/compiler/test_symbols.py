@@ -76,7 +76,7 @@ def test_an_index_has_a_gradient_and_may_leave_its_axis():
 
     assert assert_as_plain(gradient, [3, 0, 6]) == 1
     assert_as_plain(lambda x, t: (x[t], x[t : t + 3], x.at[t].set(0)), [3, -1, 7, -8, 0])
-    with pytest.raises(md.MinidlError, match="cannot index"):
+    with pytest.raises(md.MinidlError, match=r"cannot index .* has a length of 8"):
         assert_as_plain(lambda x, t: x[t], [3, 8])
 
 
