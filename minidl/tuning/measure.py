@@ -1,13 +1,17 @@
 """Timing and checking candidates on scratch buffers, so that a search never touches the user's data."""
 
+import math
 from typing import Protocol
 
 import numpy as np
 
 from minidl.codegen.contraction import Contraction
 from minidl.core.device import Buffer, Device, Launch
-from minidl.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES, UINT8, Array
+from minidl.core.elementwise import Elementwise
+from minidl.ir import expr
+from minidl.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT64, UINT8, Array
 from minidl.ir.operation import Problem
+from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import cached_property
@@ -21,6 +25,7 @@ READ_BYTES = 2**22  # A result comes to the host in pieces of about this size.
 # As fractions of the largest true value: several times the rounding of an honest algorithm, Winograd's included.
 TOLERANCES = {FLOAT64: 1e-9, FLOAT32: 2e-4, FLOAT16: 1e-2, BFLOAT16: 3e-2}
 TF32_TOLERANCE = 1e-2
+_EQUAL_WORDS = Elementwise(expr.arg(0, INT64).equals(expr.arg(1, INT64)), BOOL)
 
 
 def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
@@ -33,6 +38,19 @@ def _repeat(device: Device, buffer: Buffer, block: Array) -> Buffer:
         device.copy(buffer.part(filled, count), buffer.part(0, count))
         filled += count
     return buffer
+
+
+def _is_periodic(device: Device, buffer: Buffer, period: int) -> bool:
+    """Whether the device finds that a buffer repeats after so many bytes. It is not asked if those are unaligned."""
+    if period >= buffer.nbytes or math.gcd(period, buffer.nbytes) % max(device.alignment, INT64.itemsize):
+        return False
+    words = Spec(((buffer.nbytes - period) // INT64.itemsize,), INT64)
+    choice = device.choose(Problem(_EQUAL_WORDS, (words, words)), Scope())
+    equal, workspace = device.allocate(words.size), device.allocate(choice.workspace_bytes)
+    device.prepare([choice])
+    with device.exclusive:
+        device.bind(choice, [buffer.part(0, words.nbytes), buffer.part(period, words.nbytes)], [equal], workspace)()
+    return bool(device.read(equal, words._replace(dtype=BOOL)).all())
 
 
 def _largest(values: Array) -> float:
@@ -139,17 +157,15 @@ class Bench:
         return [np.ravel(x).astype(FLOAT32 if spec.dtype in HALVES else FLOAT64, copy=False) for x, spec in results]
 
     def _error(self, output: Guarded, spec: Spec, expected: Array) -> float:
-        """Return the error over the whole output, at most 1. A piece that repeats the first needs no arithmetic."""
-        repeats, itemsize = expected.size < spec.size, spec.dtype.itemsize
+        """Return the error over the whole output, at most 1. What repeats its start bit for bit is not read."""
+        itemsize, repeats = spec.dtype.itemsize, expected.size < spec.size
         step = expected.size * max(READ_BYTES // expected.nbytes, 1) if repeats else READ_BYTES // itemsize
-        first, worst = b"", 0.0
-        for start in range(0, spec.size, step):
+        end = step if repeats and _is_periodic(self.device, output.buffer, step * itemsize) else spec.size
+        worst = 0.0
+        for start in range(0, end, step):
             piece = Spec((min(step, spec.size - start),), spec.dtype)
-            got = self.device.read(output.buffer.part(start * itemsize, piece.nbytes), piece)
-            if not (repeats and first.startswith(got.view(UINT8).data)):
-                first = first or got.tobytes()
-                errors = got.astype(expected.dtype)
-                with np.errstate(invalid="ignore", over="ignore"):
-                    errors -= np.resize(expected, got.size) if repeats else expected[start : start + step]
-                    worst = np.maximum(worst, _largest(errors))
+            errors = self.device.read(output.buffer.part(start * itemsize, piece.nbytes), piece).astype(expected.dtype)
+            with np.errstate(invalid="ignore", over="ignore"):
+                errors -= np.resize(expected, errors.size) if repeats else expected[start : start + step]
+                worst = np.maximum(worst, _largest(errors))
         return float(np.fmin(worst / (_largest(expected) or 1), 1))

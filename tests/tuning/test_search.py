@@ -7,8 +7,11 @@ import pytest
 
 import minidl as md
 from minidl import layers
+from minidl.ir.operation import Problem
+from minidl.ir.spec import Spec
+from minidl.tuning import measure
 from minidl.tuning.search import Budget
-from minidl.tuning.solver import Candidate
+from minidl.tuning.solver import Binding, Candidate
 from tests.support.arrays import assert_close, normal
 from tests.tuning.fakes import HUGE, MEDIUM, MIB, NONE, Fake, FakeDevice, problem
 
@@ -132,3 +135,12 @@ def test_a_network_fed_200_sizes_holds_its_gpu_memory_flat(monkeypatch):
             model(images[..., :width])
             held.append(device.runtime.pool.total_bytes() - start)
     assert max(held) < max(device.runtime.pool_bound, 8 * images.nbytes) + images.nbytes < 100 * images.nbytes
+
+
+@pytest.mark.parametrize("name", ["honest", "wrong in one cell", "skips a cell"])
+def test_a_fault_is_found_in_the_last_of_many_samples_that_repeat(name, monkeypatch):
+    monkeypatch.setattr(measure, "READ_BYTES", 1)
+    device, (op, (image, weight)) = FakeDevice(Fake(Candidate(name, 0, 1.0))), problem()
+    many = Problem(op, (Spec((32, *image.shape[1:]), image.dtype), weight))
+    _, fault = measure.Bench(device, many).check(Binding.of(device.pick(of=many)))
+    assert (fault is None) == (name == "honest")
