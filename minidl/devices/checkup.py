@@ -45,7 +45,11 @@ _LAYERS = [
     (3, 64, 112, 7, 2, 1),
     (96, 96, 56, 3, 1, 96),
 ]
-_SPECIAL_LAYERS = [(32, 32, 112, 3, 1, 1), (32, 8, 12, 5, 1, 1)]  # few channels, and a large filter with few outputs
+_SPECIAL_LAYERS = [
+    (32, 32, 112, 3, 1, 1),  # few channels
+    (32, 8, 12, 5, 1, 1),  # a large filter with few outputs
+    (32, 64, 28, 3, 1, 32),  # a depth multiplier
+]
 
 
 class Finding(NamedTuple):

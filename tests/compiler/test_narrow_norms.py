@@ -121,7 +121,8 @@ def test_a_norm_with_dropped_channels_or_a_shared_input_is_left_alone(device):
         ((256, 16, 112, 112), 96, {}, True),
         ((256, 512, 7, 7), 2048, {}, False),
         ((256, 64, 56, 56), 64, {}, False),
-        ((2, 64, 56, 56), 256, {}, False),
+        ((8, 64, 56, 56), 256, {}, False),
+        ((128, 72, 56, 56), 168, {}, False),
         ((256, 64, 56, 56), 256, {"prefer": "no_workspace"}, False),
     ],
 )

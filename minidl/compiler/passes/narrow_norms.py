@@ -37,7 +37,9 @@ from minidl.ops.products import Matmul
 from minidl.ops.spatial import channel_shape
 from minidl.support.sizes import ceil_div
 
-WIDE_PASSES_SAVED, NARROW_PASSES_ADDED, LAUNCHES_ADDED = 5, 6, 40
+WIDE_PASSES_SAVED, NARROW_PASSES_ADDED = 5, 6
+RAGGED_PASSES_ADDED = 12  # They count double where a pixel is not whole sectors of 32 bytes.
+LAUNCHES_ADDED, STRIDED_LAUNCHES_ADDED = 40, 20  # A strided convolution's own gradients are slow, so it pays sooner.
 OPERATIONS_PER_BYTE, EXACT_OPERATIONS_PER_BYTE = 200, 8  # These take as long as a byte of traffic.
 LEAST_WORKSPACE = 2**24  # The sums over all pixels have few results, so they are slow unless they can be split.
 SAMPLED = 16  # One in this many samples decides where the input is centred.
@@ -137,9 +139,11 @@ def pays(product: Node, device: Device) -> bool:
     limit, pixels = product.scope.settings.limit, y.size // outputs
     if y.dtype != BFLOAT16 or channels % 8 or outputs % 8 or (limit is not None and limit < LEAST_WORKSPACE):
         return False
-    saved = y.dtype.itemsize * pixels * (WIDE_PASSES_SAVED * outputs - NARROW_PASSES_ADDED * channels)
+    narrow_passes = RAGGED_PASSES_ADDED if channels % 16 else NARROW_PASSES_ADDED
+    saved = y.dtype.itemsize * pixels * (WIDE_PASSES_SAVED * outputs - narrow_passes * channels)
     arithmetic = 2 * channels**2 * (2 * pixels / OPERATIONS_PER_BYTE + outputs / EXACT_OPERATIONS_PER_BYTE)
-    if saved <= arithmetic + LAUNCHES_ADDED * LAUNCH_BYTES:
+    is_strided = product.inputs[0].spec.size > pixels * channels
+    if saved <= arithmetic + (STRIDED_LAUNCHES_ADDED if is_strided else LAUNCHES_ADDED) * LAUNCH_BYTES:
         return False
     x = Spec((pixels, channels), y.dtype)
     return is_claimed(Problem(WideMatmul(), (x.transposed((1, 0)), x)), device, product.scope)

@@ -19,6 +19,7 @@ from minidl.devices.gpu.attention.solver import TiledAttention
 from minidl.devices.gpu.control import CapturedControlFlow
 from minidl.devices.gpu.convolution.depthwise import Depthwise
 from minidl.devices.gpu.convolution.depthwise_nests import DepthwiseNests
+from minidl.devices.gpu.convolution.direct import DirectConvolutions
 from minidl.devices.gpu.convolution.few_channels import FewChannels
 from minidl.devices.gpu.convolution.repacked import Repacked
 from minidl.devices.gpu.convolution.stem import Stem
@@ -57,6 +58,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         RowWriter(kernels),
         SumsOfSquares(kernels),
         SummedColumns(kernels),
+        DirectConvolutions(kernels),
         plans,
         Unfolded(kernels, products),
         ProductNests(kernels),

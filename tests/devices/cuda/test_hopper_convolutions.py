@@ -40,7 +40,7 @@ def hopper(monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(convolution, "FEWEST_TILES", 0)
     monkeypatch.setattr(convolution, "MOST_COST", 1000)
-    monkeypatch.setattr(filter_gradient, "FEWEST_TILES", 0)
+    monkeypatch.setattr(filter_gradient, "FEWEST_PIXELS", 0)
     monkeypatch.setattr(filter_gradient, "LEAST_BUSY", 0)
     return device
 
@@ -101,6 +101,7 @@ def with_moments(core):
         pytest.param((256, 128, 28, 28), (True, False), id="ragged tiles"),
         pytest.param((256, 256, 16, 16), (False, True), id="a large filter"),
         pytest.param((256, 64, 9, 9), (False, False), id="mostly padding"),
+        pytest.param((4, 512, 8, 8), (False, False), id="few pixels for its filter"),
         pytest.param((1, 64, 32, 32), (False, False), id="little work"),
     ],
 )

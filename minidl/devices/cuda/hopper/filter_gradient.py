@@ -18,7 +18,7 @@ from minidl.tuning.solver import Candidate, Context
 
 KERNEL, STAGES = 3, 5
 MERGE_THREADS, MERGE_AHEAD = 256, 16
-FEWEST_TILES = 2  # For each block. With fewer, merging their sums would take most of the time.
+FEWEST_PIXELS = 128  # of a block, for each part of the filter. With fewer, cuDNN's smaller tiles and fewer sums win.
 LEAST_BUSY = 0.85  # If its blocks keep a smaller share of the multiprocessors busy, cuDNN is as fast.
 
 
@@ -69,7 +69,7 @@ class HopperFilterGradient(KernelSolver):
 
     def suits(self, problem: Problem, context: Context) -> bool:
         plan = _plan(problem, self.target)
-        if plan is None or plan.tiles < FEWEST_TILES * plan.splits:
+        if plan is None or plan.tiles * plan.height * STRIP < FEWEST_PIXELS * plan.parts * plan.splits:
             return False
         blocks = plan.parts * plan.splits
         return blocks >= LEAST_BUSY * round_up(blocks, self.target.multiprocessors)

@@ -1,4 +1,4 @@
-"""Convolutions with an odd number of input channels, repacked by kernels/repack.cu to fill the tensor cores.
+"""Convolutions whose input channels are no multiple of 8, repacked by kernels/repack.cu for the tensor cores.
 
 The zeros of a repacked filter meet only zeros, or inputs of the same window, so a value that is not finite reaches no
 other outputs. Only the last two spatial axes are repacked: a volume is packed plane by plane, and its filter keeps its
@@ -14,10 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minidl.codegen.matrices import is_gemm
 from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.kernel_cache import Runner
 from minidl.devices.gpu.solver import KernelSolver, size_refusal
 from minidl.devices.gpu.sources import specialised
+from minidl.ir.dtypes import HALVES
 from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardFilter, ConvForward, Convolve, Geometry
@@ -178,8 +180,12 @@ class Repacked(KernelSolver):
         problem = planar(problem)
         assert isinstance(problem.op, Convolve)
         x = problem.inputs[0]
-        is_thin = problem.op.geometry.groups == 1 and x.size > 0 and x.shape[1] % ALIGNED_CHANNELS != 0
-        return is_thin and not context.is_exact(x.dtype) and bool(_packings(problem))
+        if problem.op.geometry.groups > 1 or not x.size or x.shape[1] % ALIGNED_CHANNELS == 0:
+            return False
+        # cuDNN reads pairs of 16-bit channels where they lie, if the convolution is a plain product.
+        # Up to 16 channels, repacking is still as fast.
+        has_pairs = x.dtype in HALVES and x.shape[1] % 2 == 0 and x.shape[1] > 2 * ALIGNED_CHANNELS
+        return not ((has_pairs and is_gemm(problem)) or context.is_exact(x.dtype)) and bool(_packings(problem))
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         problem = planar(problem)

@@ -22,9 +22,18 @@ from tests.devices.gpu.nests import test_column_sums as column_sums
 from tests.devices.gpu.nests import test_schedule as schedule
 from tests.support.watching import poisoned
 
-# The first four need NVIDIA's tensor cores, and the next two make up for what cuDNN is slow at. The last needs graphs
-# with conditions.
-FOR_NVIDIA = {"ProductNests", "DepthwiseNests", "FewChannels", "Stem", "Repacked", "Unfolded", "CapturedControlFlow"}
+# The first four need NVIDIA's tensor cores, and the next three make up for what cuDNN is slow at. The last needs
+# graphs with conditions.
+FOR_NVIDIA = {
+    "ProductNests",
+    "DepthwiseNests",
+    "FewChannels",
+    "Stem",
+    "Repacked",
+    "Unfolded",
+    "DirectConvolutions",
+    "CapturedControlFlow",
+}
 
 
 def test_each_shared_solver_is_offered_unless_it_is_made_for_nvidia(gpu):
