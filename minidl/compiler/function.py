@@ -242,8 +242,9 @@ def compile(function: Any = ..., *, memory_limit: int | str | None = None) -> An
         raise ArgumentError(f"md.compile takes a function or a layer, but got {type(function).__name__}.")
     if isinstance(function, CompiledLayer) and limit is not None:
         function = function.__wrapped__
-
-    def compiled(function: Callable[..., Any]) -> Compiled:
-        return Compiled(function, Arena(limit))
-
+    compiled = functools.partial(_compiled_within, limit)  # Unlike a closure, this can be pickled with a layer.
     return compiled_layer(function, compiled) if isinstance(function, Layer) else compiled(function)
+
+
+def _compiled_within(limit: int | None, function: Callable[..., Any]) -> Compiled:
+    return Compiled(function, Arena(limit))
