@@ -18,7 +18,7 @@ from minidl.core import elementwise
 from minidl.core.device import Device, Launch
 from minidl.core.dispatch import untaped
 from minidl.core.tensor import Tensor, Variable
-from minidl.core.trace import tracing
+from minidl.core.trace import Trace, tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import INT64
 from minidl.ir.graph import Graph
@@ -72,10 +72,19 @@ def forbid(bad: Tensor, values: Tensor, message: str) -> None:
 
 def report(code: Tensor) -> None:
     """Fail if a status word is set: at once or, in a compiled function, by setting that function's own."""
+    if (trace := tracing.get()) is None:
+        _raise_for(code.item())
+        return
+    trace.waiting_checks.append(code)
+    if trace.device is not None or not trace.checks_may_wait:
+        record_checks(trace)
+
+
+def record_checks(trace: Trace) -> None:
+    """Have the checks that are waiting set the trace's word, which fixes its device. The first that fails counts."""
     with untaped():
-        if (trace := tracing.get()) is None:
-            _raise_for(code.item())
-        else:
+        while trace.waiting_checks:
+            code = trace.waiting_checks.pop(0)
             word = word_in(trace.graph, code.device)
             word.assign(elementwise.compute(lambda old, new: expr.where(old, old, new), word, code))
 

@@ -28,6 +28,9 @@ class Trace:
         self.draws = 0  # How many random ops it has.
         self.random_state: tuple[Tensor, Tensor] | None = None  # The seed and the counter, given at each replay.
         self.host_checks: list[tuple[Value, Callable[[Array], None]]] = []  # Checks of inputs that are arrays.
+        # A check of an array may come before anything that names the device, and must not settle on the CPU.
+        self.waiting_checks: list[Tensor] = []
+        self.checks_may_wait = False
         self.examples: dict[Value, Any] = {}  # What the call that is being traced gave for each input.
         self.exclusions: list[tuple[Value, Callable[[Any], bool]]] = []  # Tests for inputs that it does not serve.
         self.records: dict[int, Any] = {}  # What layers keep for `backward`, which must not outlive the trace.

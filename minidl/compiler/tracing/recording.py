@@ -21,6 +21,7 @@ from minidl.compiler.tracing.replay import Replay, aliases_among
 from minidl.compiler.tracing.results import Outcome, Write, locations_in
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
+from minidl.core.status import record_checks
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
 from minidl.ir.graph import Graph, Value, needed_for
@@ -49,7 +50,7 @@ class Recording:
 
     def __init__(self, function: Callable[..., Any], plan: TracePlan) -> None:
         self._plan, self._trace, self._reads = plan, Trace(), Reads(_source_of(function))
-        self._trace.as_float = as_host_value
+        self._trace.as_float, self._trace.checks_may_wait = as_host_value, True
         originals = [location.read() for location in plan.carried]
         self._state = Flat.of_state(originals, open_numbers=plan.open_state)
         self.leaves = [*plan.arguments.leaves, *self._state.leaves]
@@ -168,7 +169,9 @@ class Recording:
         self._argument_locations = [location.noted(self._reads.source) for location in locations_in(self._containers)]
         token = tracing.set(self._trace)
         try:
-            return observer.call(self._trace, function, args, kwargs)
+            result = observer.call(self._trace, function, args, kwargs)
+            record_checks(self._trace)
+            return result
         finally:
             tracing.reset(token)
             self._trace.records.clear()

@@ -196,6 +196,26 @@ def test_arithmetic_on_a_numpy_argument_follows_numpys_rules(device, function):
     assert compiled._traces == 1
 
 
+@pytest.mark.parametrize(
+    "checked",
+    [lambda n: ops.one_hot(n, 3).sum(1), lambda n: ops.take(n, n), lambda n: n**n],
+    ids=["one_hot", "take", "power"],
+)
+def test_a_check_of_a_numpy_argument_does_not_choose_the_device(other_device, checked):
+    total = md.Variable(np.zeros(3, np.float32), device=other_device)
+
+    @md.compile
+    def add(numbers):
+        total.assign(checked(numbers) + total)
+
+    numbers = np.array([2, 0, 1])
+    add(numbers)
+    with pytest.raises(md.MinidlError, match="-7"):
+        add(np.array([2, -7, 1]))
+        other_device.synchronize()
+    assert_close(total, checked(numbers))
+
+
 ON_SCALARS = {
     "activation": ops.gelu,
     "primitive": ops.exp,
