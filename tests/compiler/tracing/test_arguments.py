@@ -212,7 +212,7 @@ def test_a_check_of_a_numpy_argument_does_not_choose_the_device(other_device, ch
     add(numbers)
     with pytest.raises(md.MinidlError, match="-7"):
         add(np.array([2, -7, 1]))
-        other_device.synchronize()
+        total.numpy()
     assert_close(total, checked(numbers))
 
 
