@@ -114,6 +114,15 @@ def _unwanted(dtype: DType, context: Context, transforms: bool) -> list[Any]:
     return [*notes, note.NONDETERMINISTIC] if context.deterministic else notes
 
 
+def _sums_in_16_bits(problem: Problem, knobs: dict[int, int]) -> bool:
+    """Whether a plan adds up the parts of a filter's gradient in its 16-bit output, which no numerical note tells.
+
+    Where the terms have one sign, as below a detector's head, that sum can be 5% off.
+    """
+    in_the_output = knobs.get(int(cudnn.knob_type.WORKSPACE)) == 1
+    return in_the_output and isinstance(problem.op, ConvBackwardFilter) and problem.outputs[0].dtype in HALVES
+
+
 class Plans:
     """cuDNN's plans for one problem, in its own order of merit. Each is built when it is first asked for."""
 
@@ -139,7 +148,9 @@ class Plans:
         self.graph.deselect_numeric_notes(_unwanted(dtype, context, transforms))
         for position in range(self.graph.get_execution_plan_count()):
             engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
-            self.positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
+            name = engine, tuple(sorted((int(k), v) for k, v in knobs.items()))
+            if not _sums_in_16_bits(problem, dict(name[1])):
+                self.positions.setdefault(name, position)
         if dtype in HALVES and isinstance(problem.op, Convolve):
             # Now and then cuDNN puts an engine for older GPUs first, and loses up to tenfold. Hopper's have this knob.
             leading = list(self.positions.items())[:LEADING_PLANS]

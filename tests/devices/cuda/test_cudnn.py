@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import minidl as md
@@ -12,7 +13,7 @@ from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
 from minidl.tuning.measure import Bench
 from minidl.tuning.solver import Binding
-from tests.devices.gpu.candidates import assert_candidates_match, chosen, context_of, problems, solver_of
+from tests.devices.gpu.candidates import assert_candidates_match, chosen, context_of, problems, run, solver_of
 from tests.support.views import by_rows_and_by_columns
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +64,33 @@ def test_a_large_product_of_any_sizes_is_right_on_cudnn(sizes, dtype):
         with md.settings(precision="tf32", engines={"cuda": []}):
             assert chosen(device, problem).engine == "cudnn"
         assert_candidates_match(device, Cudnn, problem, precision="tf32", pick=lambda each: [next(each)])
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "direction"),
+    [
+        ((8, 144, 160, 160), (75, 144, 1, 1), 2),
+        ((8, 32, 160, 160), (32, 32, 3, 3), 2),
+        ((1, 8192, 4, 4), (64, 8192, 3, 3), 0),
+        ((1, 64, 4, 4), (8192, 64, 3, 3), 1),
+    ],
+    ids=str,
+)
+def test_no_plan_adds_up_in_16_bits(x, w, direction):
+    """Terms of one sign show it, as their sum soon grows too large for the next part to count."""
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    device, problem = md.device("cuda"), problems(x, w, BFLOAT16)[direction]
+    solver, context = solver_of(device, Cudnn), context_of(device)
+    arrays = [np.full(spec.shape, value, BFLOAT16) for spec, value in zip(problem.inputs, (0.75, 1.125), strict=True)]
+    pixels = x[0] * (x[2] - w[2] + 1) * (x[3] - w[3] + 1)
+    largest = 0.75 * 1.125 * (w[1] * 9, w[0] * 4, pixels)[direction]
+    found = {
+        each.algorithm: float(run(device, problem, Binding(solver, each, context), arrays).max())
+        for each in itertools.islice(solver.candidates(problem, context), 12)
+    }
+    assert found
+    assert {name: value for name, value in found.items() if abs(value / largest - 1) > 2**-8} == {}
 
 
 def plans_of_engines(problem, wanted):
