@@ -123,11 +123,11 @@ def draw(results, path):
     figure = Figure((4 * len(results), 3.2), layout="constrained")
     for axes, (title, curves) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
         for name, points in curves.items():
-            peaks, times = zip(*sorted(points), strict=True)
+            peaks, times = zip(*sorted(points, key=lambda point: point.ms), strict=True)
             axes.plot(np.array(peaks) / GIB, times, "o-", label=STYLES[name][0], color=STYLES[name][1])
         axes.set(title=title, xlabel="Peak memory (GiB)", ylabel="Step (ms)", xlim=0, ylim=0)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="lower left")
     save(figure, path)
 
 
