@@ -137,11 +137,11 @@ def read_lines(path: Path) -> tuple[list[tuple[str, list[tuple[str, Problem]]]],
         raise FileError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > MOST_FILE_BYTES:
         raise FileError(f"{path} is over {MOST_FILE_BYTES >> 20} MiB. Keep only its distinct lines, as `sort -u` does.")
-    if (text := decoded(data)) is None:
+    if (log := decoded(data)) is None:
         raise FileError(f"{path} is not text. Save it as UTF-8.")
     parser, found, others = _LineParser(add_help=False, allow_abbrev=False), {}, 0
     add_to(parser)
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(log.text.splitlines(), 1):
         line = re.split("(?<!-)#", line)[0]  # A comment starts at "#", but "-#" is a flag.
         if not (match := re.search(r"""(?:^|[\s"',;])(conv[a-z0-9]{0,8})\s+(-[^"',;]*)""", line, re.IGNORECASE)):
             others += bool(line.strip())

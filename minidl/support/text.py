@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import NamedTuple
 
 
 def printable(text: str) -> str:
@@ -38,7 +39,14 @@ def tidied(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(visible.split()))
 
 
-def decoded(data: bytes, legacy: str = "cp1252") -> str | None:
+class Decoded(NamedTuple):
+    """The text that some bytes hold."""
+
+    text: str
+    is_assumed: bool  # Whether it was read in the legacy encoding, which the bytes cannot confirm.
+
+
+def decoded(data: bytes, legacy: str = "cp1252") -> Decoded | None:
     """Return bytes as text: in UTF-16 or UTF-32 by their byte-order mark, in UTF-8, or else in the `legacy` encoding.
 
     The result is None if they are in none of those.
@@ -49,4 +57,4 @@ def decoded(data: bytes, legacy: str = "cp1252") -> str | None:
     match = from_bytes(
         data, steps=1, chunk_size=0, cp_isolation=["utf_32", "utf_16", "utf_8", legacy], preemptive_behaviour=False
     ).best()
-    return None if match is None else str(match)
+    return None if match is None else Decoded(str(match), match.encoding == legacy)

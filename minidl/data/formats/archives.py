@@ -46,7 +46,8 @@ def _name_of(member: zipfile.ZipInfo) -> str:
     """Return a member's name. Unless it says otherwise, `zipfile` takes it for code page 437, but Macs write UTF-8."""
     name = member.filename
     is_settled = name.isascii() or member.flag_bits & _UTF8_FLAG or name != member.orig_filename
-    return name if is_settled else decoded(name.encode("cp437"), "cp437") or name
+    found = None if is_settled else decoded(name.encode("cp437"), "cp437")
+    return found.text if found else name
 
 
 def _unpack(archive: zipfile.ZipFile, path: Path, folder: Path) -> None:

@@ -29,7 +29,7 @@ MOST_CELLS = 2**29
 MOST_COLUMNS = 2**16
 MOST_LINES_READ_AGAIN = 10**6  # An open quote sends the reader back, which must not happen over and over.
 _SEPARATORS = "\t;|,"
-_GARBLED = re.compile("[¡-ÿ]{4,}")  # Russian or Chinese looks like this when it is read as Windows-1252.
+_BEYOND_ASCII = re.compile(r"[^\0-\x7f]")
 _TEXT = pa.large_string()
 
 
@@ -106,13 +106,21 @@ def _read_csv(path: Path, wanted: Collection[str]) -> Sheet:
 
 
 def _as_utf_8(path: Path) -> bytes:
-    """Return a file's text in the form that takes the least memory to read line by line."""
-    text = decoded(_unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes())
-    if text is None:
+    """Return a file's text in the form that takes the least memory to read line by line.
+
+    Nearly any bytes fit Windows-1252, and a table has too few words to tell its code page by, so the user is asked.
+    """
+    found = decoded(_unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes())
+    if found is None:
         raise FileError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8'.")
-    if garbled := _GARBLED.search(text, 0, 2**20):
-        warnings.warn(f"{path} has {garbled[0]!r:.40}. If that is garbled, save the file as 'CSV UTF-8'.", stacklevel=2)
-    return text.encode()
+    if found.is_assumed and (first := _BEYOND_ASCII.search(found.text)):
+        around = found.text[max(first.start() - 12, 0) : first.end() + 12]
+        warnings.warn(
+            f"{path} is not UTF-8, so it is read as Windows-1252, which gives {around!r}. If that is garbled, the "
+            "file has another encoding: save it as 'CSV UTF-8'.",
+            stacklevel=2,
+        )
+    return found.text.encode()
 
 
 def _unpacked(path: Path) -> bytes:

@@ -2,6 +2,7 @@ import datetime
 import gzip
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,6 @@ def dated(*dates):
 SAVED = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
-    "Windows-1252": CLEAN.encode("cp1252"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -94,13 +94,27 @@ def test_text_that_looks_like_noise_keeps_its_characters(tmp_path, name):
     text = f"{name},label\n" + f"1,{name}\n2,b\n" * 400
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         if text.encode(encoding, "ignore").decode(encoding) == text:
-            found = read(tmp_path, text.encode(encoding))
+            with pytest.warns(UserWarning, match=name) if encoding == "cp1252" else nullcontext():
+                found = read(tmp_path, text.encode(encoding))
             assert (found.columns[0].name, set(found.training.class_names)) == (name, {name, "b"})
 
 
-def test_text_in_another_code_page_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="'ðîçà'. If that is garbled"):
-        read(tmp_path, CLEAN.replace("rosé", "роза").encode("cp1251"))
+def test_windows_1252_reads_as_the_clean_file_and_shows_what_it_gave(tmp_path):
+    with pytest.warns(UserWarning, match="read as Windows-1252, which gives .*rosé"):
+        found = read(tmp_path, CLEAN.encode("cp1252"))
+    assert_clean(found)
+    np.testing.assert_array_equal(found.training.digests, read(tmp_path, CLEAN).training.digests)
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("роза", "cp1251"), ("да", "cp1251"), ("はい", "cp932"), ("東京", "cp932"), ("男", "gbk"), ("łąka", "cp1250")],
+)
+def test_text_in_another_code_page_is_never_garbled_in_silence(tmp_path, word, encoding):
+    text = "x,label\n" + "1,a\n" * 300 + f"2,{word}\n"
+    assert word in read(tmp_path, text).training.class_names
+    with pytest.raises((UserWarning, FileError), match=r"is not (text in )?UTF-8.*Windows-1252.*'CSV UTF-8'"):
+        read(tmp_path, text.encode(encoding))
 
 
 def test_one_very_long_row_adds_few_columns_and_loses_no_cell(tmp_path):

@@ -26,7 +26,10 @@ def cells(path):
 
 def test_rows_come_back_as_they_were_in_their_own_separator_and_decimal_mark(tmp_path):
     text = "Title\nx;prediction\n(g);\n1,5;été\nNA;007\n2;b\nMean;1,75\n".encode("cp1252")
-    with pytest.warns(UserWarning, match="no prediction: row 3, a row of units; row 7, a summary"):
+    with (
+        pytest.warns(UserWarning, match="read as Windows-1252"),
+        pytest.warns(UserWarning, match="no prediction: row 3, a row of units; row 7, a summary"),
+    ):
         written = write(tmp_path, text, {"prediction": [0.25, 1.0, None]}).read_bytes().decode()
     assert written.split("\r\n") == [
         *["\ufeffx;prediction;prediction 2", "(g);;", "1,5;été;0,25", "NA;007;1,0", "2;b;", "Mean;1,75;", ""]
