@@ -22,9 +22,10 @@ from tests.devices.gpu.nests import test_column_sums as column_sums
 from tests.devices.gpu.nests import test_schedule as schedule
 from tests.support.watching import poisoned
 
-# The first four need NVIDIA's tensor cores, and the next three make up for what cuDNN is slow at. The last needs
+# The first five need NVIDIA's tensor cores, and the next three make up for what cuDNN is slow at. The last needs
 # graphs with conditions.
 FOR_NVIDIA = {
+    "FlashAttention",
     "ProductNests",
     "DepthwiseNests",
     "FewChannels",
@@ -42,7 +43,7 @@ def test_each_shared_solver_is_offered_unless_it_is_made_for_nvidia(gpu):
     ]
     classes = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
     defined = {each.__name__ for each in classes if issubclass(each, Solver) and shared.__name__ in each.__module__}
-    defined -= {"KernelSolver", "NestsWithCores"}  # These are abstract.
+    defined -= {"AttentionSolver", "KernelSolver", "NestsWithCores"}  # These are abstract.
     assert defined - {type(solver).__name__ for solver in gpu.selector.solvers} == FOR_NVIDIA
 
 
