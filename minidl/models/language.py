@@ -19,6 +19,7 @@ from minidl.models.sampling import Chosen, Sampler
 from minidl.ops.indexing import integers
 from minidl.ops.products import product_type
 from minidl.support.arguments import flag, integer
+from minidl.support.containers import unwrapped
 from minidl.support.errors import ArgumentError, ShapeError
 from minidl.support.forks import Lock
 from minidl.support.sizes import power_of_two_above, round_up
@@ -51,7 +52,29 @@ class _Caches:
         return _Caches, ()  # A copy of the model starts without any.
 
 
-class LanguageModel(Layer):
+class _Programs:
+    """The compiled functions with which a model writes into some caches.
+
+    They are traced on a twin that shares the model's attributes, and the model keeps them in a slot outside those.
+    Nothing then leads back to the model, so its memory is free as soon as it is dropped.
+    """
+
+    def __init__(self, model: "LanguageModel", caches: list[KeyValueCache]) -> None:
+        twin = object.__new__(type(model))
+        object.__setattr__(twin, "__dict__", vars(model))
+        self.caches, self.sample = caches, compile(Sampler.choose)
+        # A compiled function writes its quickest kernels for the first shapes that it meets, so each length has one.
+        self.read_long_chunk, self.read_chunk, self.read_token = (compile(twin._step) for _ in range(3))
+
+
+class _WithPrograms:
+    """The slot for a model's programs, which a layer's own class cannot have."""
+
+    __slots__ = ("_programs",)
+    _programs: _Programs
+
+
+class LanguageModel(Layer, _WithPrograms):
     """From (batch, length) tokens to the (batch, length, vocabulary) logits of the token after each.
 
     `blocks` are `TransformerBlock`s with causal `SelfAttention`, and `norm` makes the norm after them. A sequence has
@@ -124,32 +147,25 @@ class LanguageModel(Layer):
         logits = self._logits(x[:, -1]).astype("float32")
         return logits, Chosen.of(logits.argmax(1, keepdims=True), logits)
 
-    # A compiled function writes its quickest kernels for the first shapes that it meets, so each length has its own.
-    _read_long_chunk, _read_chunk, _read_token = compile(_step), compile(_step), compile(_step)
-
-    @compile
-    def _sample(self, sampler: Sampler, logits: Tensor, uniform: Tensor) -> Chosen:
-        return sampler.choose(logits, uniform)
-
     def _following(
-        self, prompts: Array, padding: Array, n: int, sampler: Sampler | None, caches: list[KeyValueCache]
+        self, prompts: Array, padding: Array, n: int, sampler: Sampler | None, programs: _Programs
     ) -> Iterator[Array]:
         """Yield each of the `n` next columns of tokens. They go from step to step without leaving the device."""
         end, device, unread = prompts.shape[1], self.token_embedding.device, list[Chosen]()
         masked, ahead = tensor(padding, device), AHEAD if device.asynchronous else 1
-        start, before_last = 0, end - CHUNK if n else 0
+        start, before_last, caches = 0, end - CHUNK if n else 0, programs.caches
         while start < before_last:
             is_long = before_last >= 2 * LONG_CHUNK and start + LONG_CHUNK <= before_last
-            read, length = (self._read_long_chunk, LONG_CHUNK) if is_long else (self._read_chunk, CHUNK)
+            read, length = (programs.read_long_chunk, LONG_CHUNK) if is_long else (programs.read_chunk, CHUNK)
             read(tensor(prompts[:, start : start + length], device), np.array([start]), masked, caches)
             start += length
         tokens = tensor(prompts[:, -CHUNK:], device)
         # One draw serves all the steps, so later random numbers do not depend on how far a device has run ahead.
         uniform = ops.random_uniform((n, len(prompts), 1)).numpy() if sampler else np.empty(0)
         for position in range(end, end + n):
-            read = self._read_chunk if position == end else self._read_token
+            read = programs.read_chunk if position == end else programs.read_token
             logits, likeliest = read(tokens, np.array([position - tokens.shape[1]]), masked, caches)
-            unread.append(self._sample(sampler, logits, uniform[position - end]) if sampler else likeliest)
+            unread.append(programs.sample(sampler, logits, uniform[position - end]) if sampler else likeliest)
             tokens = unread[-1].tokens
             if len(unread) == ahead or position + 1 == end + n:
                 yield from map(Chosen.read, unread)
@@ -182,9 +198,9 @@ class LanguageModel(Layer):
         for row, prompt in zip(written, prompts, strict=True):
             row[end - len(prompt) : end] = prompt
 
-        with self._writing(*written.shape) as caches:
+        with self._writing(*written.shape) as programs:
             going = np.ones(len(prompts), bool)
-            for position, column in enumerate(self._following(written[:, :end], padding, n, sampler, caches), end):
+            for position, column in enumerate(self._following(written[:, :end], padding, n, sampler, programs), end):
                 written[going, position] = column[going]
                 going &= written[:, position] != stop
                 if not going.any():
@@ -208,8 +224,8 @@ class LanguageModel(Layer):
         return prompts
 
     @contextmanager
-    def _writing(self, batch: int, length: int) -> Iterator[list[KeyValueCache]]:
-        """Give caches for at least `length` positions, with the model in eval mode and to this thread alone."""
+    def _writing(self, batch: int, length: int) -> Iterator[_Programs]:
+        """Give programs for at least `length` positions, with the model in eval mode and to this thread alone."""
         with self._caches.turn, untaped():
             layers, kept = [layer for _, layer in self._named_layers()], self._caches
             if not all(layer._built for layer in layers):
@@ -221,12 +237,14 @@ class LanguageModel(Layer):
                 size = min(size, self.positions + CHUNK)
                 kept.each = [block.attention.new_cache(batch, size) for block in self.blocks]
                 kept.made_for, kept.size = wanted, size
-                vars(self).pop("_compiled_methods", None)  # The earlier programs would keep their caches alive.
+            model = unwrapped(self)
+            if not hasattr(model, "_programs") or model._programs.caches is not kept.each:
+                object.__setattr__(model, "_programs", _Programs(model, kept.each))
             training = [layer for layer in layers if layer.training]
             try:
                 for layer in training:
                     layer._training = False
-                yield kept.each
+                yield model._programs
             finally:
                 for layer in training:
                     layer._training = True

@@ -1,10 +1,12 @@
 import copy
+import weakref
 
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl.models.sampling import Sampler
+from minidl.support.context import without_collecting
 from tests.models.published import FORMULAS, POSITIONS, TOKENS, publish
 
 PROMPTS = [list(range(29)) + list(range(9)), [5, 3]]  # The first is read in two chunks.
@@ -28,7 +30,7 @@ def test_unequal_prompts_continue_as_each_would_alone_without_a_cache(tmp_path, 
     for prompts, n in ((PROMPTS, 10), ([[1, 2, 3], [4]], 5)):  # The second finds the caches filled.
         found = model.generate(prompts, n).numpy().tolist()
         assert found == [[0] * (len(prompts[0]) - len(p)) + continued("llama", weights, p, n) for p in prompts]
-    assert model._read_chunk._traces == model._read_token._traces == 1
+    assert model._programs.read_chunk._traces == model._programs.read_token._traces == 1
 
 
 def test_a_long_prompt_is_read_in_long_chunks_and_then_in_short_ones(gpt2, monkeypatch):
@@ -36,7 +38,7 @@ def test_a_long_prompt_is_read_in_long_chunks_and_then_in_short_ones(gpt2, monke
     monkeypatch.setattr("minidl.models.language.LONG_CHUNK", 16)
     model, weights = copy.deepcopy(gpt2[0]), gpt2[1]
     assert model.generate(PROMPTS[:1], 3).numpy().tolist() == [continued("gpt2", weights, PROMPTS[0], 3)]
-    assert model._read_long_chunk._traces == model._read_chunk._traces == 1
+    assert model._programs.read_long_chunk._traces == model._programs.read_chunk._traces == 1
 
 
 def test_generating_uses_no_dropout_keeps_the_mode_and_follows_new_weights(gpt2):
@@ -65,7 +67,7 @@ def test_other_values_of_the_sampling_options_compile_nothing(gpt2):
     model = copy.deepcopy(gpt2[0])
     for top_k in (1, 2, 3):
         model.generate([[1]], 2, temperature=1 / top_k, top_k=top_k, top_p=1 / top_k)
-    assert model._sample._traces == 1
+    assert model._programs.sample._traces == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 2}])
@@ -108,3 +110,13 @@ def test_tokens_are_drawn_in_proportion(options, weights, device):
 def test_a_bad_request_is_refused(gpt2, tokens, n, options, message):
     with pytest.raises(md.MinidlError, match=message):
         gpt2[0].generate(tokens, n, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, md.compile], ids=["plain", "compiled"])
+def test_a_model_that_has_written_frees_its_weights_and_caches_as_soon_as_it_is_dropped(gpt2, wrap):
+    model = wrap(copy.deepcopy(gpt2[0]))
+    with without_collecting():
+        model.generate([[5, 3]], 2, top_k=2)
+        held = list(map(weakref.ref, [*model.variables(), model._caches.each[0].keys]))
+        del model
+        assert all(each() is None for each in held)
