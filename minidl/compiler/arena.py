@@ -1,15 +1,17 @@
 """The Arena: the memory that a compiled function's programs share, within a limit or within what is free."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Hashable, Sequence
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from minidl.compiler.executor import Executor
 from minidl.compiler.limit import fitted, too_little_memory
 from minidl.compiler.program import Program
 from minidl.compiler.schedule import Schedule
 from minidl.core.device import Buffer, Device
+from minidl.core.tensor import Variable
 from minidl.support.errors import DeviceMemoryError
 from minidl.support.forks import Lock
 from minidl.support.sizes import format_bytes
@@ -30,7 +32,8 @@ class Arena:
         self.limit, self.turn = limit, Lock()
         self.buffer: Buffer | None = None
         self._device: Device | None = None
-        self._programs: WeakSet[Program] = WeakSet()  # Those that have run.
+        self._programs: WeakSet[Program] = WeakSet()  # Those that have run, or have been fitted to the limit.
+        self._variables: WeakValueDictionary[int, Variable] = WeakValueDictionary()  # Of all traces, under a limit.
         self._latest: Executor | None = None
         self.is_tight, self._has_warned = limit is not None, False
 
@@ -46,18 +49,35 @@ class Arena:
     def fit(self, program: Program) -> None:
         """Give a program a schedule within the limit, or raise. It allocates nothing.
 
-        As far as it can, the schedule leaves room for the other programs' arguments and Variables, so that one
-        buffer serves them all.
+        Each program must fit beside the Variables of all the others. As far as it can, the schedule also leaves room
+        for their arguments, so that one buffer serves them all.
         """
         if self.limit is None:
             return
-        room = self.limit - max(each.fastest.callers_bytes for each in (program, *self._programs))
-        if program.schedule.own_bytes <= room or (program.room is not None and program.room <= room):
-            return
-        schedule = fitted(program.fastest, program.fastest.callers_bytes + room)
-        if schedule.peak_bytes > self.limit:
-            raise too_little_memory(schedule, f"its limit of {format_bytes(self.limit)}")
-        program.schedule, program.room = schedule, room
+        fastest = program.fastest
+        self._variables.update({id(x): x for x in fastest.variables if x is not fastest.graph.status_word})
+        unused = {each: self._unused_bytes(each.fastest) for each in (program, *self._programs)}
+        room = self.limit - max(each.fastest.callers_bytes + nbytes for each, nbytes in unused.items())
+        if program.schedule.own_bytes > room and (program.room is None or program.room > room):
+            program.schedule, program.room = fitted(fastest, fastest.callers_bytes + room), room
+        plans = [
+            (each.schedule if each is program else fitted(each.fastest, self.limit - nbytes), nbytes)
+            for each, nbytes in unused.items()
+            if each.schedule.peak_bytes + nbytes > self.limit
+        ]
+        largest, beside = max(plans, key=lambda plan: plan[0].peak_bytes + plan[1], default=(program.schedule, 0))
+        if largest.peak_bytes + beside > self.limit:
+            raise too_little_memory(largest, f"its limit of {format_bytes(self.limit)}", beside)
+        self._programs.add(program)
+
+    def spare_bytes(self, schedule: Schedule) -> float:
+        """Return what the limit leaves beside the Variables and a schedule's arguments and results."""
+        return math.inf if self.limit is None else self.limit - schedule.callers_bytes - self._unused_bytes(schedule)
+
+    def _unused_bytes(self, schedule: Schedule) -> int:
+        """Return the size of the Variables that only other traces use, such as an optimiser's state."""
+        others = set(self._variables.values()).difference(schedule.variables)
+        return sum(schedule.allocated(x._spec.nbytes) for x in others if x.device is schedule.device)
 
     def executor_of(self, program: Program) -> Executor:
         """Return a program's executor, which serves until another is asked for. The caller has the device to itself."""
@@ -92,7 +112,7 @@ class Arena:
         """Return the buffers of what a schedule keeps, and that of the rest, or None if the device has too little."""
         device, nbytes = schedule.device, schedule.own_bytes if self.is_tight else schedule.arena_bytes
         if self.buffer is not None:
-            passes_limit = self.limit is not None and schedule.callers_bytes + self.buffer.nbytes > self.limit
+            passes_limit = self.buffer.nbytes > self.spare_bytes(schedule)
             if self._device is not device or self.buffer.nbytes < nbytes or passes_limit:
                 self._release(device)
         kept = {} if self.is_tight else self._kept_by_others(schedule)

@@ -119,22 +119,27 @@ def launch_seconds(program: Program, arena: Arena, given: Sequence[Any] = (), ru
     return [sorted(times)[runs // 2] for times in zip(*timings, strict=True)]
 
 
-def _bandwidth(device: Device) -> float:
-    """Bytes a second, read plus written, of a copy far larger than any cache."""
-    spec = Spec((2**26,), FLOAT32)
+def _bandwidth(device: Device, room: float) -> float:
+    """Bytes a second, read plus written, of a copy far larger than any cache, or as large as `room` bytes allow."""
+    spec = Spec((max(int(min(2**26, room / 8)), 1),), FLOAT32)
     source, target = scratch(device, spec), device.allocate(spec.nbytes)
     return 2 * spec.nbytes / min(device.time_each([lambda: device.copy(target, source)] * PROFILE_RUNS))
 
 
-def _peak_rate(device: Device, placed: Placed, rates: dict[tuple[object, ...], float]) -> float:
-    """Operations a second of a large matrix product in this launch's precision."""
+def _peak_rate(device: Device, placed: Placed, rates: dict[tuple[object, ...], float], room: float) -> float:
+    """Operations a second of a large matrix product in this launch's precision, within `room` bytes."""
     scope, dtype = placed.node.scope, placed.node.problem.core.inputs[0].dtype
     key = (dtype, scope.settings.precision)
     if key not in rates:
         side = 8192 if device.asynchronous else 1024
-        square = Spec((side, side), dtype)
-        problem = Problem(Matmul(), (square, square.transposed((1, 0))))
-        choice = device.choose(problem, scope._replace(settings=scope.settings._replace(engines=())))
+        while True:
+            square = Spec((side, side), dtype)
+            problem = Problem(Matmul(), (square, square.transposed((1, 0))))
+            if 3 * square.nbytes <= room or side == 1:  # Choosing may run the candidates.
+                choice = device.choose(problem, scope._replace(settings=scope.settings._replace(engines=())))
+                if 3 * square.nbytes + choice.workspace_bytes <= room or side == 1:
+                    break
+            side //= 2
         a, b, y = (scratch(device, problem.inputs[0]) for _ in range(3))
         launch = device.bind(choice, [a, b], [y], device.allocate(choice.workspace_bytes))
         rates[key] = problem.operations / min(device.time_each([launch] * PROFILE_RUNS))
@@ -148,9 +153,11 @@ def explain(program: Program, arena: Arena, profile: bool, given: Sequence[Any])
     recomputed = set() if schedule is program.fastest else _recomputed(schedule.graph)
     launches = [_described(placed, names, recomputed) for placed in schedule.launches]
     if seconds is not None:
-        bandwidth, rates = _bandwidth(device), dict[tuple[object, ...], float]()
+        arena.make_way()
+        room = arena.spare_bytes(schedule)
+        bandwidth, rates = _bandwidth(device, room), dict[tuple[object, ...], float]()
         for number, (launch, placed) in enumerate(zip(launches, schedule.launches, strict=True)):
-            computing = launch.operations and launch.operations / _peak_rate(device, placed, rates)
+            computing = launch.operations and launch.operations / _peak_rate(device, placed, rates, room)
             floor = max(launch.bytes_moved / bandwidth, computing)
             launches[number] = launch._replace(seconds=seconds[number], floor_seconds=floor)
     times = seconds or [estimated_time(node, device) for node, _ in schedule.launches]

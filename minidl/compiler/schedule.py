@@ -82,11 +82,11 @@ class Schedule:
         sizes: dict[Hashable, int] = {owner: x.spec.nbytes for owner, x in reads.items() if isinstance(owner, Derived)}
         sizes.update({value: value.spec.nbytes for value in self.arrays})
         sizes.update({packed: packed.nbytes for packed in self.packed.values()})
-        self.kept = {owner: aligned(self._allocated(nbytes)) for owner, nbytes in sizes.items()}
+        self.kept = {owner: aligned(self.allocated(nbytes)) for owner, nbytes in sizes.items()}
 
         lasting = [*map(reads.__getitem__, self.variables), *(graph.constants.keys() - self.arrays.keys())]
-        self.passing_bytes = sum(self._allocated(value.spec.nbytes) for value in (*graph.inputs, *graph.outputs))
-        self.callers_bytes = self.passing_bytes + sum(self._allocated(value.spec.nbytes) for value in lasting)
+        self.passing_bytes = sum(self.allocated(value.spec.nbytes) for value in (*graph.inputs, *graph.outputs))
+        self.callers_bytes = self.passing_bytes + sum(self.allocated(value.spec.nbytes) for value in lasting)
         self.own_bytes = sum(self.kept.values()) + self.arena_bytes
         self.peak_bytes = self.callers_bytes + self.own_bytes
 
@@ -105,7 +105,8 @@ class Schedule:
         """Return the value in whose buffer this one lies."""
         return self.roots.get(value, value)
 
-    def _allocated(self, nbytes: int) -> int:
+    def allocated(self, nbytes: int) -> int:
+        """Return the memory that the device takes for a buffer of this size."""
         return round_up(nbytes, GPU_BLOCK if self.device.asynchronous else 1)
 
     def _packed_filters(self, room: float) -> dict[int, PackedFilter]:
@@ -115,7 +116,7 @@ class Schedule:
         for number, (node, choice) in enumerate(self.launches):
             binding = choice.binding
             nbytes = binding.packed_bytes(choice.problem) if isinstance(binding, Binding) else 0
-            size = aligned(self._allocated(nbytes))
+            size = aligned(self.allocated(nbytes))
             if 0 < size <= room and (root := self.root_of(filter := node.inputs[1])) in steady:
                 layout = self.starts.get(filter, 0), filter.spec, Binding.of(choice).packed_layout(choice.problem)
                 found[number], room = PackedFilter(steady[root], layout, nbytes), room - size

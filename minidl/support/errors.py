@@ -42,6 +42,8 @@ class LibraryError(DeviceError):
 class DeviceMemoryError(DeviceError, MemoryError):
     """A device has too little free memory."""
 
+    least_limit = 0  # If a compiled function cannot be made to fit, this is the memory limit that would do.
+
 
 class StateError(MinidlError):
     """A call came at the wrong moment, such as `backward` with no `forward` before it."""

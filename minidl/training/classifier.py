@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from minidl.training import held_out, networks, run_folder, saving
 from minidl.training.description import Description
 from minidl.training.evaluation import Evaluation
 from minidl.training.predicting import OVERFLOW, Predictor, are_finite, loader_for
-from minidl.training.tasks import Custom, Loss
+from minidl.training.tasks import Custom, Loss, Task
 from minidl.training.unlabelled import unlabelled
 
 
@@ -40,6 +41,21 @@ class _Exported(Layer):
         return self.finish(self.network(x))
 
 
+def _checked_loss(function: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
+    loss = function(outputs, labels)
+    if not isinstance(loss, Tensor) or loss.shape != ():
+        found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ShapeError(f"a loss gives a Tensor of one number, but this gave {found}. Use ops, and end with a mean.")
+    return loss
+
+
+def _summaries_of(network: Layer, task: Task, loss: Loss, inputs: Tensor, labels: Tensor) -> Tensor:
+    outputs = network(inputs)
+    if isinstance(task, Custom):
+        return loss(outputs, labels).astype(FLOAT32) * np.ones((len(labels), 1), FLOAT32)
+    return task.summaries(outputs, labels)
+
+
 class Classifier:
     """What `fit` and `open_run` give: a trained `model`, its `task`, any `classes`, and its `run` folder."""
 
@@ -50,6 +66,9 @@ class Classifier:
         self._task, self._preparation = description.task, description.preparation
         self._network = self._preparation.network(model).to_device(device)
         self._predictor = Predictor(self._network, description, device)
+        # These do not refer to the classifier, so that its memory is free as soon as it is dropped.
+        self._loss = partial(_checked_loss, loss or self._task.loss)
+        self._summaries_of = partial(_summaries_of, self._network, self._task, self._loss)
         self._summarised = compile(self._summaries_of)
 
     def predict(self, inputs: Any) -> Array:
@@ -112,21 +131,6 @@ class Classifier:
                 f"the data has {self._task.describe()}, but for {self._preparation.describe()} the model gives shape "
                 f"{output}. {self._task.advice}"
             )
-
-    def _loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        loss = (self._own_loss or self._task.loss)(outputs, labels)
-        if not isinstance(loss, Tensor) or loss.shape != ():
-            found = f"shape {loss.shape}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            raise ShapeError(
-                f"a loss gives a Tensor of one number, but this gave {found}. Use ops, and end with a mean."
-            )
-        return loss
-
-    def _summaries_of(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        outputs = self._network(inputs)
-        if isinstance(self._task, Custom):
-            return self._loss(outputs, labels).astype(FLOAT32) * np.ones((len(labels), 1), FLOAT32)
-        return self._task.summaries(outputs, labels)
 
     def _summaries(self, loader: Loader, summarised: Compiled, between: Callable[[], None] = lambda: None) -> Array:
         """Return the task's summary of each sample, by a compiled `_summaries_of`. Nothing is read until the end."""

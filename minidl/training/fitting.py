@@ -105,6 +105,7 @@ def fit(
         dataset, chosen, classifier = planned(data, model, loss, recipe, saved, folder, place, workers)
         stack.enter_context(settings(precision=chosen.recipe.precision, deterministic=chosen.recipe.deterministic))
         trainer = Trainer(classifier, dataset, chosen.recipe, workers, sync_batch_norm, memory_limit)
+        stack.callback(trainer.close)
         (checkpointer := Checkpointer(trainer, folder, save_every)).restore()
         epochs_begun = len(trainer.progress.history) + bool(trainer.progress.steps)
         if epochs_begun > (chosen.recipe.epochs or 0):

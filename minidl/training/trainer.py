@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -12,9 +12,11 @@ from minidl.compiler.function import Compiled
 from minidl.core.tape import Tape
 from minidl.core.tensor import Tensor, Variable
 from minidl.data.dataset import Dataset, batches
-from minidl.distributed import DataParallel, average, synchronise_batch_norm, world
+from minidl.data.loader import Loader
+from minidl.distributed import DataParallel, average, size, synchronise_batch_norm, world
 from minidl.ir.dtypes import FLOAT64, Array
-from minidl.support.errors import MinidlError
+from minidl.support.errors import DeviceMemoryError, MinidlError
+from minidl.support.sizes import ceil_div
 from minidl.training import sharding
 from minidl.training.classifier import Classifier
 from minidl.training.progress import Kept, Metrics, Progress
@@ -46,7 +48,7 @@ class Trainer:
         assert recipe.batch_size
         self.classifier, self.recipe, self.progress = classifier, recipe, Progress()
         device, preparation, self._workers = classifier._device, classifier._preparation, workers
-        training = preparation.for_training(dataset.training, recipe)
+        self._training = training = preparation.for_training(dataset.training, recipe)
         self.loader = sharding.SharesLoader(
             training, recipe.batch_size, device=device, seed=recipe.seed, workers=workers
         )
@@ -96,8 +98,7 @@ class Trainer:
 
     def _train_on_the_rest(self, between: Callable[[], None]) -> None:
         progress, waited, leads = self.progress, self.loader._seconds_waited, world.leads()
-        self.classifier._network.train()
-        self.classifier._preparation.begin_epoch(self.classifier.model, self.recipe, progress.epoch)
+        self._set_modes()
         self._loss.assign(progress.loss)
         self._clock = time.perf_counter()
         with closing(self.loader.epoch(progress.epoch, start=progress.steps, draws=True)) as shares:
@@ -105,9 +106,9 @@ class Trainer:
                 if (count := self.batch_sizes[progress.steps]) in self._compiled_for:
                     self.step(*share, count)
                 else:
-                    self._compiled_for.add(count)
                     with self.spending("compiling, and first steps"):
-                        self.step(*share, count)
+                        self._take_first_step(share, count)
+                    self._compiled_for.add(count)
                 progress.steps, progress.samples = progress.steps + 1, progress.samples + count
                 if leads and time.perf_counter() - self._clock >= SECONDS_BETWEEN_READS:
                     self.catch_up()
@@ -115,13 +116,57 @@ class Trainer:
         for activity, sign in (("waiting for data", 1), ("training steps", -1)):
             progress.spent[activity] = progress.spent.get(activity, 0) + sign * (self.loader._seconds_waited - waited)
 
+    def _set_modes(self) -> None:
+        self.classifier._network.train()
+        self.classifier._preparation.begin_epoch(self.classifier.model, self.recipe, self.progress.epoch)
+
+    def _take_first_step(self, share: Sequence[Tensor], count: int) -> None:
+        """Take the first step of a batch size. A limit that is too low for what follows is refused now too."""
+        errors, looks_ahead = [], self.arena.limit is not None and not self._compiled_for
+        ahead = [self._plan_largest_step, self._plan_evaluation] if looks_ahead else []
+        for attempt in (lambda: self.step(*share, count), *ahead):
+            try:
+                attempt()
+            except DeviceMemoryError as error:
+                if not error.least_limit:
+                    raise
+                errors.append(error)
+        if errors:
+            raise max(errors, key=lambda error: error.least_limit)
+
+    def _plan_largest_step(self) -> None:
+        """Raise if the largest batch cannot keep within the limit in the last epoch, when the most layers train."""
+        count, recipe, classifier = max(self.batch_sizes), self.recipe, self.classifier
+        if count > self.batch_sizes[self.progress.steps] or self.progress.epoch <= (recipe.head_epochs or 0):
+            loader = sharding.SharesLoader(
+                self._training.take(slice(count)), count, device=classifier._device, workers=0
+            )
+            (share,) = loader.epoch(1, draws=True)
+            classifier._preparation.begin_epoch(classifier.model, recipe, recipe.epochs or 1)
+            Compiled(self._train_on, self.arena)._program_for(*share, count)
+
+    def _plan_evaluation(self) -> None:
+        """Raise if evaluation cannot keep within the limit, beside the optimiser's state."""
+        assert self.recipe.batch_size
+        samples = max(self._watched, self.held_out, key=len)
+        parts = batches(ceil_div(len(samples), size()), ceil_div(self.recipe.batch_size, size()))
+        most = max(rows.stop - rows.start for rows in parts)
+        (batch,) = Loader(samples.take(slice(most)), most, device=self.classifier._device, workers=0).epoch(1)
+        self.classifier._network.eval()
+        Compiled(self.classifier._summaries_of, self.arena)._program_for(*batch)
+        self._set_modes()
+
     def final_summaries(self) -> Array:
         """Return the summaries of the held-out samples. The model must have the weights that were kept."""
         if self.latest_summaries is not None:
             return self.latest_summaries
-        size = self.recipe.batch_size
-        assert size
-        return sharding.evaluator(self.classifier, self._summarised, self.held_out, size, self._workers)(lambda: None)
+        rows = self.recipe.batch_size
+        assert rows
+        return sharding.evaluator(self.classifier, self._summarised, self.held_out, rows, self._workers)(lambda: None)
+
+    def close(self) -> None:
+        """Drop the step, which refers back to the trainer, so that no memory waits for the garbage collector."""
+        del self.step
 
     def catch_up(self) -> None:
         """Wait for the device, and bring the loss and the times in `progress` up to date."""

@@ -12,8 +12,9 @@ import pytest
 
 import minidl as md
 from minidl import layers, ops, optim
-from minidl.compiler import aliasing, arena, schedule
+from minidl.compiler import aliasing, arena, lowering, schedule
 from minidl.compiler.explain import launch_seconds
+from minidl.support.context import without_collecting
 from minidl.support.errors import ArgumentError, DeviceMemoryError
 from minidl.support.host_memory import free_host_bytes
 from minidl.support.sizes import format_bytes_above, parse_bytes
@@ -251,6 +252,51 @@ def test_the_state_that_an_optimiser_makes_at_its_first_update_is_within_the_lim
     assert max(totals) <= limit
 
 
+def test_a_trace_must_fit_beside_the_variables_of_the_others_and_the_error_names_a_limit_for_all():
+    def run(limit):
+        state = md.Variable(normal(128, 128), device=device)
+
+        @md.compile(memory_limit=limit)
+        def step(x, updates):
+            return state.assign(state * x.mean()).sum() if updates else ops.tanh(x @ x.T).sum()
+
+        for updates in order:
+            step(md.tensor(normal(2 if updates else 192, 2), device), updates)
+
+    device = md.device("reference")
+    for order in ((False, True, False), (True, False, True)):  # noqa: B007 - `run` reads it
+        with pytest.raises(DeviceMemoryError) as caught:
+            run(330_000)
+        with measuring(device) as totals:
+            run(limit := limit_in(caught.value))
+        assert 330_000 < max(totals) <= limit
+
+
+def test_a_limit_that_suits_a_batch_suits_a_smaller_one_whose_kernels_would_store_more(monkeypatch):
+    def lower(graph, device, will_run, fixed_sizes):
+        found = lowering.lower(graph, device, will_run, fixed_sizes)
+        return found if fixed_sizes else lowering.lower(larger, device, will_run, False)
+
+    def total(x):
+        return (x @ x.T).sum()
+
+    x = md.tensor(normal(8, 4), "reference")
+    larger = md.compile(total).explain(md.tensor(normal(64, 4), "reference")).graph
+    limited = md.compile(total, memory_limit=md.compile(total).explain(x).peak_bytes)
+    monkeypatch.setattr("minidl.compiler.function.lower", lower)
+    for rows in (8, 7):
+        assert_close(limited(x[:rows] + 0), total(x[:rows]).numpy())
+
+
+def test_profiling_measures_the_device_within_the_limit():
+    device = md.device("reference")
+    with measuring(device) as totals:
+        x = md.tensor(normal(32, 32), device)
+        plan = md.compile(ops.matmul, memory_limit=100_000).explain(x, x, profile=True)
+    assert max(totals) <= 100_000
+    assert all(launch.floor_seconds > 0 for launch in plan.launches)
+
+
 def test_traces_that_take_turns_under_a_limit_find_their_own_arrays_and_todays_weights():
     weight = md.Variable(normal(4, 4), device="reference")
 
@@ -327,18 +373,41 @@ def test_the_cpu_keeps_only_as_many_packed_filters_as_fit():
     assert_close(limited(x), expected)
 
 
-def test_a_runs_evaluation_is_within_its_limit(tmp_path):
+def test_a_runs_evaluation_and_its_largest_batch_are_within_its_limit(tmp_path):
     def run(limit, folder):
         model = layers.Sequential(layers.Flatten(), layers.Dense(2048), layers.Tanh(), layers.Dense(3))
         options = {"batch_size": 16, "epochs": 2, "device": "reference", "precision": "bf16", "verbose": False}
         md.training.fit(data, model, out=tmp_path / folder, memory_limit=limit, workers=0, **options)
 
-    data = md.data.load(stripes(24), held_out=stripes(20, seed=1))
+    data = md.data.load(stripes(33), held_out=stripes(20, seed=1))  # The last batch has 17 samples.
     with pytest.raises(DeviceMemoryError) as caught:
         run(0, "refused")
     with measuring(md.device("reference")) as totals:
         run(limit := limit_in(caught.value), "run")
     assert max(totals) <= limit + 2**16  # The loaders' batches are beside it.
+
+
+def test_the_limit_that_a_runs_error_names_does_for_an_evaluation_that_needs_more_than_training(tmp_path):
+    class Wide(layers.Sequential):
+        def forward(self, x):
+            y = super().forward(x)
+            return y if self.training else y + (y[:, :1, None] * ones).sum((1, 2))[:, None]
+
+    def run(limit, folder):
+        options = {"batch_size": 16, "epochs": 1, "device": "reference", "verbose": False, "workers": 0}
+        model = Wide(layers.Flatten(), layers.Dense(3))
+        return md.training.fit(data, model, out=tmp_path / folder, memory_limit=limit, **options)
+
+    data, ones = md.data.load(stripes(24), held_out=stripes(20, seed=1)), np.ones((1, 128, 128), np.float32)
+    with pytest.raises(DeviceMemoryError) as caught:
+        run(0, "refused")
+    assert limit_in(caught.value) > ones.nbytes
+    with without_collecting():
+        result = run(limit_in(caught.value), "run")
+        result.evaluate(data)
+        weight = weakref.ref(result.model[1].weight)
+        del result
+        assert weight() is None  # Nor does a run's model wait for the collector.
 
 
 def test_a_convolution_gives_up_workspace():

@@ -45,6 +45,14 @@ def test_fine_tuning_trains_the_head_first_and_then_the_body_gently(tmp_path):
     assert both["norm.running_mean"] == both["norm.running_var"] == 0
 
 
+def test_the_memory_limit_that_the_first_step_names_does_for_the_body_too(tmp_path):
+    folder, options = write_pictures(tmp_path / "pictures"), {"epochs": 2, "head_epochs": 1, "deterministic": True}
+    with pytest.raises(MemoryError) as caught:
+        changes(folder, Pretrained(), memory_limit=0, out="refused", **options)
+    limited = changes(folder, Pretrained(), memory_limit=caught.value.least_limit, out="limited", **options)
+    assert limited == changes(folder, Pretrained(), **options)
+
+
 def test_what_a_user_has_frozen_stays_frozen(tmp_path):
     (model := Pretrained()).conv.freeze()
     assert changes(write_pictures(tmp_path / "pictures"), model, epochs=3)["conv.weight"] == 0

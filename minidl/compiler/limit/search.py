@@ -47,14 +47,17 @@ def _searched(schedule: Schedule, limit: int) -> Schedule:
     return leanest
 
 
-def too_little_memory(leanest: Schedule, room: str) -> DeviceMemoryError:
-    """Return the error for a step whose leanest schedule does not fit in the `room` that is described."""
-    lasting = leanest.peak_bytes - leanest.arena_bytes - leanest.passing_bytes
-    return DeviceMemoryError(
+def too_little_memory(leanest: Schedule, room: str, beside: int = 0) -> DeviceMemoryError:
+    """Return the error for a step whose leanest schedule, with some bytes `beside` it, does not fit in `room`."""
+    least = leanest.peak_bytes + beside
+    lasting = least - leanest.arena_bytes - leanest.passing_bytes
+    error = DeviceMemoryError(
         f"this compiled step does not fit in {room}. The least memory_limit that would do is "
-        f"'{format_bytes_above(leanest.peak_bytes)}', of which {format_bytes(lasting)} is for weights and other state. "
+        f"'{format_bytes_above(least)}', of which {format_bytes(lasting)} is for weights and other state. "
         "A smaller batch needs less."
     )
+    error.least_limit = least
+    return error
 
 
 def _ever_leaner(tasks: Tasks) -> Iterator[Timeline]:
