@@ -75,6 +75,8 @@ def report(code: Tensor) -> None:
     if (trace := tracing.get()) is None:
         _raise_for(code.item())
         return
+    if trace.takes_check(code):
+        return
     trace.waiting_checks.append(code)
     if trace.device is not None or not trace.checks_may_wait:
         record_checks(trace)
@@ -86,7 +88,12 @@ def record_checks(trace: Trace) -> None:
         while trace.waiting_checks:
             code = trace.waiting_checks.pop(0)
             word = word_in(trace.graph, code.device)
-            word.assign(elementwise.compute(lambda old, new: expr.where(old, old, new), word, code))
+            word.assign(first_failure(word, code))
+
+
+def first_failure(earlier: Tensor, later: Tensor) -> Tensor:
+    """Return the first of two status words that is set, or else 0."""
+    return elementwise.compute(lambda old, new: expr.where(old, old, new), earlier, later)
 
 
 def _raise_for(code: int, note: str = "") -> None:

@@ -183,6 +183,15 @@ class SubgraphTrace(Trace):
             return value
         return self.add(StopGradient(variable.shape), value)
 
+    def takes_check(self, code: Tensor) -> bool:
+        """The word here only names a further result, which is reported outside. So it does not fix the device."""
+        word = status.word_in(self.graph, code.device)
+        self.graph.reads.setdefault(word, Value(word._spec))
+        with untaped():
+            earlier = Tensor._traced(self, self.read(word), code._device)
+            self.graph.writes[word] = self.value_of(status.first_failure(earlier, code))
+        return True
+
     def add(self, op: Op, *inputs: Value) -> Value:
         """Add a node that no tape sees, and return its first output."""
         self.graph.nodes.append(Node.of(op, inputs, current_scope()))

@@ -57,6 +57,10 @@ class Trace:
             self.graph.reads[variable] = Value(variable._spec)
         return self.graph.writes.get(variable) or self.graph.reads[variable]
 
+    def takes_check(self, code: Tensor) -> bool:
+        """Record a check in a way of this trace's own, if it has one, and return whether it has."""
+        return False
+
     def value_of(self, tensor: Tensor) -> Value:
         if tensor._value is not None:
             if tensor._trace is not self:

@@ -198,8 +198,14 @@ def test_arithmetic_on_a_numpy_argument_follows_numpys_rules(device, function):
 
 @pytest.mark.parametrize(
     "checked",
-    [lambda n: ops.one_hot(n, 3).sum(1), lambda n: ops.take(n, n), lambda n: n**n],
-    ids=["one_hot", "take", "power"],
+    [
+        lambda n: ops.one_hot(n, 3).sum(1),
+        lambda n: ops.take(n, n),
+        lambda n: n**n,
+        lambda n: md.scan(lambda carry, row: (carry, ops.one_hot(row, 3)), n[0], n)[1].sum(1),
+        lambda n: md.cond(n[0] > 0, lambda: ops.take(n, n), lambda: n),
+    ],
+    ids=["one_hot", "take", "power", "scan", "cond"],
 )
 def test_a_check_of_a_numpy_argument_does_not_choose_the_device(other_device, checked):
     total = md.Variable(np.zeros(3, np.float32), device=other_device)
