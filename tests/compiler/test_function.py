@@ -189,3 +189,22 @@ def test_a_step_holds_no_batch_and_frees_its_weights_as_soon_as_it_is_dropped(de
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_what_a_result_holds_twice_is_one_object_and_a_new_one_at_each_call():
+    class Box:
+        pass
+
+    @md.compile
+    def function(x):
+        items, box = [x + 1], Box()
+        box.items = items
+        parts = items, {"items": items}, np.zeros(2), box
+        return *parts, *parts
+
+    x = md.tensor(normal(2), "reference")
+    first, second = function(x), function(x)
+    for n in range(4):
+        assert first[n] is first[n + 4] is not second[n]
+    assert first[0] is first[1]["items"] is first[3].items
+    assert_close(second[0][0], x.numpy() + 1)

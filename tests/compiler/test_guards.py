@@ -94,6 +94,18 @@ def nested_attribute():
 
 
 @case
+def coefficient_of_a_polynomial():
+    line = np.poly1d([1.0, 2.0])
+    return lambda x: x * float(line(2)), lambda: operator.setitem(line, 0, 5)
+
+
+@case
+def coefficients_of_a_series():
+    series = np.polynomial.Chebyshev([1.0, 2.0])
+    return lambda x: x * float(series(2)), setter(series, "coef", np.ones(3))
+
+
+@case
 def element_of_an_array():
     model = layer_of(lambda self, x: x * self.mask, mask=np.ones(2, np.float32))
     return model, lambda: model.mask.__setitem__(0, 0)

@@ -69,6 +69,8 @@ def contents_of(thing: Any, path: str) -> tuple[Sequence[Location], Parts]:
         return [], [("()", thing())]
     if isinstance(thing, GeneratorType):
         return [Remaining(thing, None, path)], [("", value) for value in inspect.getgeneratorlocals(thing).values()]
+    if _is_callable_of_library(thing):
+        return [], [(".__dict__", vars(thing))]
     if type(thing).__module__ not in _WRITTEN_IN_C:
         return [], []
     if hasattr(thing, "cache_info"):  # What is cached may be read, but the cache's own dict is not for changing.
@@ -93,6 +95,12 @@ def items_of(thing: Any) -> Parts:
 def users_cache(thing: Any) -> bool:
     """Return whether an object is a function of the user's under `functools.lru_cache`."""
     return type(thing).__module__ == "functools" and hasattr(thing, "cache_info") and is_users(thing.__module__)
+
+
+def _is_callable_of_library(thing: Any) -> bool:
+    """Return whether it is such as a polynomial of NumPy's, whose calls read its attributes in code that is unseen."""
+    is_theirs = str(type(thing).__module__).partition(".")[0] in ("numpy", "torch") and hasattr(thing, "__dict__")
+    return is_theirs and callable(thing) and isinstance(type(thing).__call__, FunctionType)
 
 
 def _has_elements(thing: Any) -> bool:

@@ -33,8 +33,11 @@ def _is_only_attributes(value: Any) -> bool:
     return bool(kinds) and ordinary and not any({"__new__", "__del__"} & vars(kind).keys() for kind in kinds)
 
 
-def unpacked(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> Any:
-    """A tree in which what `tree` cannot take apart, but a replay can put together, is `_Pairs` or an `_Object`."""
+def unpacked(value: Any, known: Container[int], done: dict[int, _Object], above: tuple[int, ...] = ()) -> Any:
+    """A tree in which what `tree` cannot take apart, but a replay can put together, is `_Pairs` or an `_Object`.
+
+    `done` gains the objects by their identity, so that one that is met twice stays one.
+    """
 
     def is_opaque(node: Any) -> bool:
         is_new = id(node) not in known and id(node) not in above
@@ -42,10 +45,12 @@ def unpacked(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> 
 
     def unpack(node: Any) -> Any:
         if _has_traced_keys(node):
-            return _Pairs([(key, unpacked(item, known, above)) for key, item in node.items()])
-        if is_opaque(node):
-            return _Object(type(node), unpacked(tree.attributes_of(node), known, (*above, id(node))))
-        return node
+            return _Pairs([(key, unpacked(item, known, done, above)) for key, item in node.items()])
+        if not is_opaque(node):
+            return node
+        if id(node) not in done:
+            done[id(node)] = _Object(type(node), unpacked(tree.attributes_of(node), known, done, (*above, id(node))))
+        return done[id(node)]
 
     def is_leaf(node: Any) -> bool:
         return is_opaque(node) or not any(map(is_opaque, tree.leaves_of(node, is_opaque)))
@@ -53,18 +58,20 @@ def unpacked(value: Any, known: Container[int], above: tuple[int, ...] = ()) -> 
     return tree.map_leaves(unpack, value, is_leaf)
 
 
-def repacked(value: Any) -> Any:
-    """The inverse of `unpacked`."""
+def repacked(value: Any, done: dict[int, Any]) -> Any:
+    """The inverse of `unpacked`. `done` gains the objects by the identity of their attributes."""
 
     def is_unpacked(node: Any) -> bool:
         return isinstance(node, _Pairs | _Object)
 
     def repack(node: Any) -> Any:
         if isinstance(node, _Pairs):
-            return {key: repacked(item) for key, item in node.items}
-        if isinstance(node, _Object):
-            return tree.with_attributes(node.kind, {name: repacked(item) for name, item in node.attributes.items()})
-        return node
+            return {key: repacked(item, done) for key, item in node.items}
+        if not isinstance(node, _Object):
+            return node
+        if id(node.attributes) not in done:
+            done[id(node.attributes)] = tree.with_attributes(node.kind, repacked(node.attributes, done))
+        return done[id(node.attributes)]
 
     return tree.map_leaves(
         repack, value, lambda node: is_unpacked(node) or not any(map(is_unpacked, tree.leaves_of(node, is_unpacked)))

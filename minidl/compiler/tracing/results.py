@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import gc
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -59,6 +60,19 @@ class _Fresh(NamedTuple):
     value: Any
 
 
+class _Shared(NamedTuple):
+    """A container or an array that the result holds in several places, and that a replay makes only once."""
+
+    number: int
+
+
+def _repeated(result: Any) -> set[int]:
+    """The identities of the containers and arrays that occur in a result more than once."""
+    mutable = [leaf for leaf in tree.leaves_of(result) if isinstance(leaf, set | bytearray | np.ndarray)]
+    counts = Counter(map(id, [*tree.mutable_containers(result), *mutable]))
+    return {identity for identity, count in counts.items() if count > 1}
+
+
 def _hides_traced_tensor(thing: Any, known: Container[int]) -> bool:
     """Whether an object that the function made, and that cannot be made again from parts, holds a traced tensor."""
     waiting, seen = [thing], set[int]()
@@ -79,6 +93,25 @@ def _gradients_among(outputs: Iterable[tuple[int, Tensor]]) -> list[tuple[tuple[
         if (origin := tensor._origin) is not None:
             passes.setdefault(id(origin), (origin.unchanged(), []))[1].append(number)
     return list(passes.values())
+
+
+def _add_part(
+    value: Any,
+    parts: list[tuple[tree.Structure, list[Any]]],
+    shared: dict[int, _Shared | None],
+    is_from_outside: Callable[[Any], bool],
+    marked: Callable[[Any], Any],
+) -> _Shared:
+    """Add a value's structure and marked leaves to `parts`, after those of the `shared` objects that it holds."""
+
+    def is_shared(node: Any) -> bool:
+        return node is not value and id(node) in shared and not is_from_outside(node)
+
+    leaves, structure = tree.flatten(value, lambda node: is_from_outside(node) or is_shared(node))
+    for leaf in filter(is_shared, leaves):
+        shared[id(leaf)] = shared[id(leaf)] or _add_part(leaf, parts, shared, is_from_outside, marked)
+    parts.append((structure, [shared[id(leaf)] if is_shared(leaf) else marked(leaf) for leaf in leaves]))
+    return _Shared(len(parts) - 1)
 
 
 class Outcome:
@@ -119,14 +152,15 @@ class Outcome:
         outputs: dict[int, tuple[int, Tensor]] = {}  # Each traced tensor by its identity, with its number.
 
         whole = (result, *(value for _, value in writes)) if writes else result
-        in_parts = unpacked(whole, known)
+        in_parts = unpacked(whole, known, {})
         self._was_unpacked = in_parts is not whole
-        leaves, self._structure = tree.flatten(in_parts, is_from_outside)
-        self._leaves = list(map(marked, leaves))
+        self._parts: list[tuple[tree.Structure, list[Any]]] = []  # What is shared comes first, and the whole last.
+        _add_part(in_parts, self._parts, dict.fromkeys(_repeated(in_parts)), is_from_outside, marked)
+        marks = [mark for _, part in self._parts for mark in part]
         trace.graph.outputs += [trace.value_of(tensor) for _, tensor in outputs.values()]
         self._gradients = _gradients_among(outputs.values())
-        self._is_one_output = bool(outputs) and not floats and self._structure.is_leaf()
-        returns_container = any(type(leaf) is _Passed and leaf.position >= leaf_count for leaf in self._leaves)
+        self._is_one_output = bool(outputs) and not floats and self._parts[-1][0].is_leaf()
+        returns_container = any(type(leaf) is _Passed and leaf.position >= leaf_count for leaf in marks)
         self._needs_containers = returns_container or any(isinstance(location, int) for location in self._locations)
 
     def _constant(self, leaf: Any, known: Container[int]) -> Any:
@@ -154,24 +188,27 @@ class Outcome:
                 outputs[number]._origin = origin
         if self._is_one_output:
             return outputs[0]
-        leaves, argument_locations = [], []
+        made, argument_locations = list[Any](), []
         if self._needs_containers:
             containers = tree.mutable_containers(arguments)
             given, argument_locations = [*given, *containers], locations_in(containers)
-        for leaf in self._leaves:
-            kind = type(leaf)
-            if kind is _Computed:
-                leaf = outputs[leaf.number]
-            elif kind is _Float:
-                leaf = outputs[leaf.number].item() if leaf.is_pythons else outputs[leaf.number].numpy()[()]
-            elif kind is _Passed:
-                leaf = given[leaf.position]
-            elif kind is _Fresh:
-                leaf = leaf.value.copy()
-            leaves.append(leaf)
-        whole = self._structure.unflatten(leaves)
-        if self._was_unpacked:
-            whole = repacked(whole)
+        for structure, marks in self._parts:
+            leaves = []
+            for leaf in marks:
+                kind = type(leaf)
+                if kind is _Computed:
+                    leaf = outputs[leaf.number]
+                elif kind is _Float:
+                    leaf = outputs[leaf.number].item() if leaf.is_pythons else outputs[leaf.number].numpy()[()]
+                elif kind is _Passed:
+                    leaf = given[leaf.position]
+                elif kind is _Fresh:
+                    leaf = leaf.value.copy()
+                elif kind is _Shared:
+                    leaf = made[leaf.number]
+                leaves.append(leaf)
+            made.append(structure.unflatten(leaves))
+        whole = repacked(made[-1], {}) if self._was_unpacked else made[-1]
         if not self._locations:
             return whole
         for location, value in zip(self._locations, whole[1:], strict=True):
