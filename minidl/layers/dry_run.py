@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from minidl.core.device import Device
 from minidl.core.dispatch import untraced
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import Trace, tracing
@@ -75,9 +76,15 @@ def keep_as_built(layer: LayerBase) -> None:
         snapshot.add(layer)
 
 
+def _device_of_state(root: LayerBase) -> Device | None:
+    """Return the device of the tensors that a model without weights keeps, such as a hidden state."""
+    held = (x for _, layer in root._named_layers() for _, x in layer._members(Tensor))
+    return next((x._device for x in held if x._device), None)
+
+
 def dry_run(layer: LayerBase, call: Outline) -> Any:
     """Return a call's outputs, as tensors that have shapes but no values. What is unbuilt gets built."""
-    trace, device = Trace(), layer._placement()[0]
+    trace, device = Trace(), layer._placement()[0] or _device_of_state(layer)
     inputs, options = tree.map_leaves(lambda x: Tensor._traced(trace, x, device) if isinstance(x, Value) else x, call)
     with untraced(), attributes_restored(layer):
         tracing.set(trace)

@@ -88,3 +88,18 @@ def test_a_table_that_forward_keeps_survives_an_export(tmp_path):
     model, x = Shifted().to_device("reference"), np.ones((1, 3), np.float32)
     md.onnx.export(model, (3,), tmp_path / "shifted.onnx")
     assert model(x).tolist() == [[1, 3, 5]]
+
+
+def test_a_layer_with_a_state_and_no_weights_is_summarised_on_the_states_device(capsys):
+    class Total(layers.Layer):
+        total = 0
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total
+
+    model = layers.Sequential(Total())
+    total = model(md.tensor(normal(2, 3), "reference"))
+    model.summary()
+    assert "Total       (2, 3)" in capsys.readouterr().out
+    assert model[0].total is total
