@@ -1,5 +1,6 @@
 """Where the table lies among a file's rows: its header, and the rows below it that are no samples."""
 
+import itertools
 import re
 import statistics
 import unicodedata
@@ -148,7 +149,27 @@ def sheet_below(
     found |= {np.searchsorted(kept, n): fault for n, fault in (faults or {}).items() if n > header.position}
     names = header.names + [""] * (count - named)
     by_row = {int(row): found[row] for row in sorted(found) if row < len(kept)}
-    return Sheet(origin, names, columns, kept + 1, separator, by_row, None if typed is None else list(typed[kept].T))
+    sheet = Sheet(origin, names, columns, kept + 1, separator, by_row, None if typed is None else list(typed[kept].T))
+    if (joined := _names_in_two_rows(sheet)) != names and kept[0] == header.position + 1:
+        return sheet_below(header._replace(position=int(kept[0]), names=joined), rows, origin, separator, faults, typed)
+    return sheet
+
+
+def _names_in_two_rows(sheet: Sheet) -> list[str]:
+    """Return the names, with each one that is merged over several columns joined to the different words below it.
+
+    A merged cell reads as its text and then empty cells, in a workbook and in a CSV file that was saved from one.
+    """
+    names = list(sheet.names)
+    if all(map(str.strip, names)) or len(sheet) < 2 or not _starts_with_units(sheet):
+        return names
+    below = [column[0].as_py().strip() for column in sheet.columns]
+    starts = [n for n, name in enumerate(names) if name.strip()]
+    for start, stop in itertools.pairwise([*starts, len(names)]):
+        words = list(itertools.takewhile(bool, below[start:stop]))
+        if len(set(words)) == len(words) > 1:
+            names[start : start + len(words)] = [f"{sheet.names[start].strip()} {word}" for word in words]
+    return names
 
 
 def rows_that_are_no_samples(sheet: Sheet) -> dict[int, str]:

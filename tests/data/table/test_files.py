@@ -258,3 +258,18 @@ def test_no_library_for_tables_is_loaded_until_one_is_read():
 def test_a_table_of_images_with_no_header_does_not_lose_its_first_row(tmp_path):
     with pytest.raises(FileError, match=r"starts with the image 'a\.png'\. Add a header"):
         read(tmp_path, "a.png,cat\nb.png,dog\nc.png,cat\n")
+
+
+def test_a_header_in_two_rows_gives_each_column_under_a_merged_cell_its_own_name(tmp_path):
+    rows = [["", "length", "depth", "g"], *(["ab"[n % 2], 39.5 + n, 18.5 - n, 3750.5 + n * n] for n in range(4))]
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["label", "", "", "mass"])
+        sheet.merge_range("B1:C1", "bill")
+        for number, row in enumerate(rows, 1):
+            sheet.write_row(number, 0, row)
+    saved = "label,bill,,mass\n" + "\n".join(",".join(map(str, row)) for row in rows)
+    for found in (sources.read(tmp_path / "a.xlsx", Reading()), read(tmp_path, saved)):
+        assert [column.name for column in found.columns] == ["label", "bill length", "bill depth", "mass"]
+        assert found.training.inputs.tolist() == [row[1:] for row in rows[1:]]
+        assert (found.notes, found.training.name(0)) == ((), "row 3")
