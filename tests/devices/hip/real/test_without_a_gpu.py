@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from minidl.devices.gpu.sources import headers
 from minidl.devices.hip.hiprtc import Hiprtc, amd_target
 from minidl.support.errors import DeviceError
 from tests.devices.hip.conftest import FOLDER
@@ -28,10 +29,17 @@ def sources(gpu):
     return found
 
 
+def with_its_headers(source, architecture):
+    """Paste in each header, once, as `#pragma once` would give it only to the first kernel of a program."""
+    unused = headers(amd_target(architecture, 1))
+    return re.sub(r'#include "(.*)"', lambda found: unused.pop(found[1], "").replace("#pragma once", ""), source)
+
+
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_that_has_run_or_been_planned_compiles(architecture, share):
     own = sorted({source for gpu in ARCHITECTURES[architecture] for source in sources(gpu)})[share::SHARES]
+    own = [with_its_headers(source, architecture) for source in own]
     apart = [f"namespace kernel{n} {{\n{source}\n}}\n".replace('extern "C" ', "") for n, source in enumerate(own)]
     for start in range(0, len(apart), TOGETHER):
         binary = compiler(architecture).compile("".join(apart[start : start + TOGETHER]))
