@@ -9,6 +9,7 @@ from minidl.codegen.index import counters_of, simplified
 from minidl.codegen.nest import nest_of
 from minidl.ir.expr import walk
 from minidl.ir.graph import Graph, Node, Value
+from minidl.ops.gathering import Overwrite
 
 LARGE_VALUE = 2**28  # Bytes. A smaller result gets a buffer of its own, as it seldom decides a step's peak.
 
@@ -74,7 +75,10 @@ def _last_stage_may_overwrite(node: Node, new: Value, readers: Sequence[int]) ->
 
 
 def with_donated_buffers(graph: Graph, roots: Mapping[Value, Value], staged_too: bool) -> dict[Value, Value]:
-    """Return `roots` with each large fused result in the buffer of an operand that nothing reads afterwards."""
+    """Return `roots` with each large fused result in the buffer of an operand that nothing reads afterwards.
+
+    An `Overwrite` of any size takes such a buffer too, and then touches only its rows.
+    """
     kept, last_read = set(graph.results), dict[Value, int]()
     launches = [node for node in graph.nodes if not node.is_view]
     for position, node in enumerate(launches):
@@ -86,7 +90,8 @@ def with_donated_buffers(graph: Graph, roots: Mapping[Value, Value], staged_too:
     for position, node in enumerate(launches):
         *others, new = sorted(node.outputs, key=lambda value: value.spec.size)
         has_a_place = new in written or new in roots
-        if not isinstance(node.op, Fused) or has_a_place or new.spec.nbytes < LARGE_VALUE:
+        gains = isinstance(node.op, Overwrite) or (isinstance(node.op, Fused) and new.spec.nbytes >= LARGE_VALUE)
+        if has_a_place or not gains:
             continue
         for old, readers in positions_by_root(node, roots).items():
             fits = (old.spec.size, old.spec.nbytes) == (new.spec.size, new.spec.nbytes)

@@ -18,7 +18,7 @@ from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS, INT32, INT64, DType, widened
 from minidl.ir.spec import Shape, Spec, broadcast
-from minidl.ops.pointwise import clip, where
+from minidl.ops.pointwise import where
 from minidl.support.errors import ShapeError
 
 TERMS_OF_A_PART = 256  # Where a gradient has many terms for each row, they are first summed about this many at a time.
@@ -146,7 +146,7 @@ def taken(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
     return y.reshape(*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
 
 
-class _Rows(NamedTuple):
+class _Updates(NamedTuple):
     """Updates as `Scatter` takes them."""
 
     rows: Tensor
@@ -154,7 +154,7 @@ class _Rows(NamedTuple):
     targets: int  # How many rows the result has in each batch.
 
 
-def _as_rows(shape: Shape, axes: Sequence[int], indices: Sequence[Tensor], updates: Tensor) -> _Rows:
+def _as_rows(shape: Shape, axes: Sequence[int], indices: Sequence[Tensor], updates: Tensor) -> _Updates:
     """Return the updates of what a `Gather` would pick, with no axis moved.
 
     The axes before the first indexed one are the batch, and those at the end along which no index changes the width.
@@ -176,10 +176,10 @@ def _as_rows(shape: Shape, axes: Sequence[int], indices: Sequence[Tensor], updat
     keys = shapes.broadcast_to(keys, (*batches, *picked[first:end], *(1,) * (len(shape) - end)))
     length = math.prod(picked[first:end])
     rows = updates.reshape(math.prod(picked[:first]), length, math.prod(picked[end:]))
-    return _Rows(rows, keys.reshape(math.prod(batches), length, 1), math.prod(shape[first:end]))
+    return _Updates(rows, keys.reshape(math.prod(batches), length, 1), math.prod(shape[first:end]))
 
 
-def _summed(updates: _Rows) -> Tensor:
+def _summed(updates: _Updates) -> Tensor:
     """Return the sums of the rows that have each key.
 
     Many rows for few keys are summed in parts, which keeps the rounding small and gives each thread its own sums.
@@ -217,9 +217,10 @@ def scatter(x: Tensor, axes: Sequence[int], indices: Sequence[Tensor], values: T
 
 @dataclass(frozen=True)
 class Overwrite(Op):
-    """From (x, rows, start) to `x` with `rows` along an axis from the int64 `start` on. Rows outside `x` are dropped.
+    """From (x, rows, places) to `x` with `rows` in the place of its own along an axis. Rows outside `x` are dropped.
 
-    Where the result is assigned to the Variable `x`, a solver gets one buffer for both, and writes only the rows.
+    `places` is int64: a distinct position for each row, or else only that of the first, which the others follow.
+    Where the result can take the buffer of `x`, as when it is assigned to that Variable, a solver writes only the rows.
     """
 
     family = "shape"
@@ -231,13 +232,14 @@ class Overwrite(Op):
             raise ShapeError(f"rows of shape {rows.shape} do not fit into shape {x.shape} along axis {axis}.")
         return (Spec(x.shape, x.dtype),)
 
+    def _each_place(self, rows: Tensor, places: Tensor) -> Tensor:
+        """Return the position of every row, shaped to broadcast against the rows."""
+        steps = shapes.positions(rows, self.axis)
+        return places.reshape(steps.shape) if places.size == steps.size else places.reshape(()) + steps
+
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        x, rows, start = inputs
-        count, offsets = rows.shape[self.axis], shapes.positions(x, self.axis) - start
-        if not count:
-            return [x]
-        spread = rows if count == 1 else gather(rows, (self.axis,), clip(offsets, 0, count - 1))
-        return [where((offsets >= 0) & (offsets < count), spread, x)]
+        x, rows, places = inputs
+        return [scatter(x, (self.axis,), [self._each_place(rows, places)], rows, "set")]
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
         return position == 0
@@ -248,7 +250,14 @@ class Overwrite(Op):
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return True
 
+    def gradient(self, call: Call, *outputs: Any) -> Gradients:
+        (g,), places = outputs, call.saved[2]
+        zeros = shapes.zeros(call.specs[1], g)
+        at = self._each_place(zeros, places)
+        by_rows = where((at >= 0) & (at < g.shape[self.axis]), gather(g, (self.axis,), at), 0)
+        return [overwritten(g, zeros, places, self.axis), by_rows, None]
 
-def overwritten(x: Tensor, rows: Tensor, start: Tensor, axis: int) -> Tensor:
-    """Return `x` with `rows`, in its type, in the place of its own from `start` on."""
-    return apply(Overwrite(axis), x, rows.astype(x.dtype), start)[0]
+
+def overwritten(x: Tensor, rows: Tensor, places: Tensor, axis: int) -> Tensor:
+    """Return the result of `Overwrite`, with the rows in the type of `x`."""
+    return apply(Overwrite(axis), x, rows.astype(x.dtype), places)[0]

@@ -1,6 +1,7 @@
 """`x[index]` by NumPy's rules, and `x.at[index]`, which gives a new tensor with those elements changed.
 
-An index is taken in two steps. Its integers and slices give a view, and its arrays then gather from that.
+An index is taken in two steps. Its integers and slices give a view, and its arrays then gather from that. Under a
+trace, an update of a few rows takes them out, updates them, and puts them back by `Overwrite`, which can run in place.
 """
 
 import math
@@ -15,13 +16,13 @@ from minidl.core.conversion import array_or_tensor, distance, is_open
 from minidl.core.dispatch import apply
 from minidl.core.elementwise import compute, primitive
 from minidl.core.movement import Unslice
-from minidl.core.tensor import Tensor
+from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOATS, Array
 from minidl.ir.spec import Shape, broadcast
 from minidl.ops.creation import asarray, counting
-from minidl.ops.gathering import gather, scatter, taken
+from minidl.ops.gathering import gather, overwritten, scatter, taken
 from minidl.ops.indexing import beside, integers, positions_along
 from minidl.ops.manipulation import moveaxis
 from minidl.ops.pointwise import where
@@ -29,6 +30,9 @@ from minidl.ops.searching import deciding_a_shape
 from minidl.support.arguments import is_integer
 from minidl.support.errors import DTypeError, ShapeError
 
+FEW = 8  # Rows are updated apart from the rest if the axis has at least this many for each,
+LARGE_TENSOR = 2**18  # the tensor has this many bytes, a pass over which takes longer than the further launches,
+LARGE_MATRIX = 2**12  # and that axis with those after it has this many, which is worth a task on the CPU.
 _BASIC = (int, slice, NoneType, EllipsisType)
 
 
@@ -126,14 +130,18 @@ def _spread(values: Tensor, shape: Shape) -> Tensor:
     return shapes.broadcast_to(values.reshape(values.shape[extra:]), shape)
 
 
-def _open_parts(x: Tensor, key: Any) -> Iterator[tuple[int, Any, int]]:
-    """Yield each part of a basic index that starts at an open integer, with its place in the index and its axis."""
+def _parts(x: Tensor, key: Any) -> Iterator[tuple[int, Any, int]]:
+    """Yield each part of an index that takes one axis, with its place in the index and that axis.
+
+    An index with a mask, or with too many parts, yields nothing.
+    """
     items = key if isinstance(key, tuple) else (key,)
-    if not all(type(item) in _BASIC or is_integer(item) for item in items) or sum(item is ... for item in items) > 1:
-        return
+    has_mask = any((array := _as_array(item)) is not None and array.dtype == BOOL for item in items)
     skipped, axis = x.ndim - sum(item is not None and item is not ... for item in items), 0
-    for place, item in enumerate(items if skipped >= 0 else ()):
-        if is_open(item.start if type(item) is slice else item):
+    if has_mask or skipped < 0 or sum(item is ... for item in items) > 1:
+        return
+    for place, item in enumerate(items):
+        if item is not None and item is not ...:
             yield place, item, axis
         axis += skipped if item is ... else item is not None
 
@@ -143,26 +151,55 @@ def _replaced(key: Any, place: int, item: Any) -> tuple[Any, ...]:
     return (*items[:place], item, *items[place + 1 :])
 
 
-def _at_open_positions(x: Tensor, key: Any) -> tuple[Tensor, Any]:
-    """Return `x` at a compiled function's `t` or `t : t + n`, for any `t` in the axis, and the rest of the index."""
-    for place, item, axis in _open_parts(x, key):
-        size = x.shape[axis]
-        if type(item) is not slice:
-            start, count = item, 1
-        elif item.step is None and is_open(item.stop) and is_integer(item.start) and is_integer(item.stop):
-            start, count = item.start, distance(item.start, item.stop)
-        else:
-            continue
-        if count > 0 and 0 <= start <= size - count:
-            x = taken(x, counting(count, x._device) + start, axis)
-            key = _replaced(key, place, slice(None) if type(item) is slice else 0)
-    return x, key
+class _Rows(NamedTuple):
+    """What one part of an index reaches along its axis."""
+
+    positions: Tensor  # A vector of int64.
+    item: Any  # The part that gives the same result from these rows alone.
+    places: Tensor  # Where the rows are written back. Of those with one position, all but one are outside the axis.
+
+
+def _run(x: Tensor, item: Any, start: Any, count: int, step: int = 1) -> _Rows:
+    """Return the rows of an integer or a slice."""
+    positions = compute(lambda n, step, start: start + n * step, counting(count, x._device), step, start)
+    return _Rows(positions, slice(None) if type(item) is slice else 0, positions)
+
+
+def _open_rows(x: Tensor, item: Any, axis: int) -> _Rows | None:
+    """Return the rows of a compiled function's `t` or `t : t + n`, which then serves any `t` in the axis."""
+    ends = (item.start, item.stop) if type(item) is slice and item.step is None else (item,)
+    if not all(is_open(end) and is_integer(end) for end in ends):
+        return None
+    start, count = ends[0], distance(*ends) if len(ends) == 2 else 1
+    return _run(x, item, start, count) if count > 0 and 0 <= start <= x.shape[axis] - count else None
+
+
+def _few_rows(x: Tensor, item: Any, axis: int) -> _Rows | None:
+    """Return the rows that one part of an index reaches, if updating them alone saves a pass over a large tensor."""
+    size, array = x.shape[axis], _as_array(item)
+    matrix_bytes = math.prod(x.shape[axis:]) * x.dtype.itemsize
+    if x._spec.layout != "native" or x._spec.nbytes < LARGE_TENSOR or matrix_bytes < LARGE_MATRIX:
+        return None
+    if array is None:
+        if not isinstance(x, Variable):  # A fixed part of any other tensor is updated by a formula, which fuses.
+            return None
+        picked = shapes.basic_index(x, (slice(None),) * axis + (item,))[0][axis]
+        return _run(x, item, picked.start, len(picked), picked.step) if 0 < len(picked) * FEW <= size else None
+    if not 0 < array.size * FEW <= size or array.size**2 > x.size:
+        return None
+    positions = positions_along(x, array, axis).reshape(-1)
+    if not array.ndim:
+        return _Rows(positions, 0, positions)
+    firsts = (positions[:, None] == positions).argmax(1)  # The first row with a position takes all its updates.
+    places = where(firsts == counting(array.size, x._device), positions, size)
+    return _Rows(positions, firsts.reshape(array.shape), places)
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`."""
-    if tracing.get() is not None:
-        x, key = _at_open_positions(x, key)
+    for place, item, axis in _parts(x, key) if tracing.get() is not None else ():
+        if rows := _open_rows(x, item, axis):
+            x, key = taken(x, rows.positions, axis), _replaced(key, place, rows.item)
     for item in key if type(key) is tuple else (key,):
         if type(item) not in _BASIC:
             break
@@ -208,22 +245,23 @@ class At:
         return At(self._x, key)
 
     def _updated(self, values: Any, combine: str) -> Tensor:
-        key = self._key
-        for place, item, axis in _open_parts(self._x, key) if tracing.get() is not None else ():
-            if type(item) is not slice and 0 <= item < self._x.shape[axis]:
-                key = _replaced(key, place, array_or_tensor(item))
-        index, dtype = _parsed(self._x, key), self._x.dtype
+        index, dtype = _parsed(self._x, self._key), self._x.dtype
         own = array_or_tensor(values).dtype
         if own in FLOATS and dtype not in FLOATS and combine != "set":
             raise DTypeError(f"a tensor of {dtype} cannot hold what {own} values make of it. Try x.astype('{own}').")
         x = beside(self._x, [values, *index.arrays.values()])
+        trace = tracing.get()
+        for place, item, axis in _parts(x, self._key) if trace is not None and not trace.unrolls else ():
+            if rows := _open_rows(x, item, axis) or _few_rows(x, item, axis):
+                part = At(taken(x, rows.positions, axis), _replaced(self._key, place, rows.item))
+                return overwritten(x, part._updated(values, combine), rows.places, axis)
         ranges, _ = shapes.basic_index(x, index.basic)
         new = _updated_view(shapes.index(x, index.basic), index, asarray(values, dtype, like=x), combine)
         if ranges == tuple(map(range, x.shape)):
             return shapes.snapshot(new.reshape(x.shape))
-        placing, part = Unslice(ranges, x.shape), tuple(map(len, ranges))
-        (inside,) = apply(placing, shapes.full(part, True, BOOL, x._device))
-        return compute(expr.where, inside, apply(placing, new.reshape(part))[0], x, masks=True)
+        placing, sizes = Unslice(ranges, x.shape), tuple(map(len, ranges))
+        (inside,) = apply(placing, shapes.full(sizes, True, BOOL, x._device))
+        return compute(expr.where, inside, apply(placing, new.reshape(sizes))[0], x, masks=True)
 
     def get(self) -> Tensor:
         """`x[index]`."""

@@ -238,7 +238,8 @@ def overwriting(draw, dtype):
     (x,), options = draw(along_an_axis()(dtype))
     axis = options["axis"] % x.ndim
     rows = draw(arrays((*x.shape[:axis], draw(st.integers(1, 3)), *x.shape[axis + 1 :]), dtype))
-    return case(x, rows, integers_below(draw, (), x.shape[axis] + 1, -2), axis=axis)
+    places = draw(st.permutations(range(-2, x.shape[axis] + 1)))
+    return case(x, rows, np.array(places[: rows.shape[axis]] if draw(st.booleans()) else places[0]), axis=axis)
 
 
 @st.composite

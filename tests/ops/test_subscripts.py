@@ -5,6 +5,8 @@ import pytest
 
 import minidl as md
 from minidl import ops
+from minidl.ops import subscripts
+from minidl.ops.gathering import overwritten
 from tests.support.arrays import assert_close, normal
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -70,6 +72,31 @@ def test_any_index_reads_and_updates_as_numpys_does(pytestconfig):
         np.put(updated, places, spread) if how == "set" else UFUNCS[how].at(updated, places.ravel(), spread)
         got = getattr(tensor.at[given], how)(values).numpy()
         np.testing.assert_array_equal(got, updated.reshape(x.shape), f"{how} at {index}", strict=True)
+
+
+def test_updating_a_few_rows_apart_changes_no_result_or_gradient(pytestconfig, monkeypatch):
+    for name, least in (("FEW", 2), ("LARGE_TENSOR", 0), ("LARGE_MATRIX", 0)):
+        monkeypatch.setattr(subscripts, name, least)
+    calls = []
+    monkeypatch.setattr(subscripts, "overwritten", lambda *inputs: calls.append(1) or overwritten(*inputs))
+    for random, x, index, given in random_cases(pytestconfig.getoption("--examples") or 80):
+        if any(np.asarray(item).dtype == bool for item in index):
+            continue
+        try:
+            values = md.tensor(np.asarray(random.integers(-3, 4, x[index].shape), "float64"), "reference")
+        except (IndexError, DeprecationWarning):
+            continue
+        table, how = md.Variable(x, device="reference"), random.choice(["set", *UFUNCS])
+
+        def update(values, table=table, given=given, how=how):
+            with md.Tape() as tape:
+                y = getattr(table.at[given], how)(tape.watch(values))
+                total = (y * y).sum()
+            return y, *tape.gradients(total, [table, values]).values()
+
+        for got, right in zip(md.compile(update)(values), update(values), strict=True) if values.size else ():
+            np.testing.assert_allclose(got.numpy(), right.numpy(), err_msg=f"{how} at {index}", strict=True)
+    assert len(calls) >= 5
 
 
 def test_an_index_outside_its_axis_is_an_error(device, mode):

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 
-from minidl.core.device import Buffer, Launch
+from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.gpu.solver import KernelSolver
 from minidl.devices.gpu.sources import specialised
 from minidl.ir.operation import Problem
@@ -41,7 +41,8 @@ class RowWriter(KernelSolver):
         yield Candidate("copy of rows", 0)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        constants = {"THREADS": THREADS, "PIECE_BYTES": _pieces(problem)[1]}
+        copied_bytes = math.gcd(problem.inputs[0].nbytes, VECTOR_BYTES)
+        constants = {"THREADS": THREADS, "PIECE_BYTES": _pieces(problem)[1], "COPIED_BYTES": copied_bytes}
         return [specialised("overwrite.cu", problem.inputs[0].dtype, constants)]
 
     def bind(
@@ -53,9 +54,12 @@ class RowWriter(KernelSolver):
         outputs: Sequence[Buffer],
         workspace: Buffer,
     ) -> Launch:
-        (x, rows, _), axis, (pieces, _) = problem.inputs, _axis(problem), _pieces(problem)
+        (x, rows, places), axis, (pieces, _) = problem.inputs, _axis(problem), _pieces(problem)
         matrices, size, count = math.prod(x.shape[:axis]), x.shape[axis], rows.shape[axis]
-        covered = count if inputs[0].address == outputs[0].address else size
-        job = struct.pack("4Q4q", *(buffer.address for buffer in (*inputs, *outputs)), matrices, size, count, pieces)
-        (source,), blocks = self.sources(problem, context, candidate), ceil_div(matrices * covered * pieces, THREADS)
-        return self.runner.launcher(source, "overwrite", (blocks, 1), THREADS, job)
+        sizes = matrices, size, count, pieces, count // places.size
+        job = struct.pack("4Q5q", *(buffer.address for buffer in (*inputs, *outputs)), *sizes)
+        (source,), threads = self.sources(problem, context, candidate), {"overwrite": matrices * count * pieces}
+        if inputs[0].address != outputs[0].address:
+            threads = {"copy": x.nbytes // math.gcd(x.nbytes, VECTOR_BYTES)} | threads
+        grids = {name: (ceil_div(number, THREADS), 1) for name, number in threads.items()}
+        return in_order([self.runner.launcher(source, name, grid, THREADS, job) for name, grid in grids.items()])
