@@ -163,8 +163,8 @@ def _max_pool(op: MaxPool, at: At, read: Read, inputs: Sequence[Spec]) -> Elemen
         cell = iteration * -1 + (op.window.cells - 1)
         source, valid = _cell_of_window(op.window, at, cell, inputs[0].shape)
         value = read(0, source, valid)
-        wins = both(valid, value >= best)
-        return select(valid, expr.call("maximum", value, best), best), select(wins, number(cell), winner)
+        wins = both(valid, (value >= best) | ~value.equals(value))
+        return select(wins, value, best), select(wins, number(cell), winner)
 
     return loop(op.window.cells, (expr.const(-math.inf, inputs[0].dtype), expr.const(0, INT32)), step)
 

@@ -59,7 +59,7 @@ class Reduce(Op):
         spec = call.specs[0]
         if self.kind == "sum":
             return [shapes.broadcast_to(outputs[0].astype(spec.dtype), spec.shape)]
-        ties = call.saved[0] == call.saved[1]  # Values that tie divide the gradient evenly.
+        ties = elementwise.compute(expr.attains, call.saved[0], call.saved[1])  # They share the gradient evenly.
         each = outputs[0] / ties.sum(self.axes, keepdims=True)
         return [elementwise.compute(lambda tie, g: expr.where(tie, g, 0), ties, each)]
 
@@ -168,7 +168,7 @@ def _position_of(extreme: Callable[..., Tensor], x: Any, axis: int | None, keepd
     with untaped():
         positions = shapes.positions(x, axis)
         where_best = elementwise.compute(
-            lambda x, best, at: expr.where(x.equals(best) | ~x.equals(x), at, 2**62),
+            lambda x, best, at: expr.where(expr.attains(x, best), at, 2**62),
             *(x, extreme(x, axis, keepdims=True), positions),
         )
         return min(where_best, axis, keepdims=keepdims)

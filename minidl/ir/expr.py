@@ -125,6 +125,11 @@ def call(name: str, *terms: Term) -> Expr:
     return Expr(name, args, BOOL if kind == "compare" else args[0].dtype)
 
 
+def attains(x: Expr, extreme: Expr) -> Expr:
+    """Return whether `x` is the maximum or the minimum of some values that it is among, as any NaN is."""
+    return x.equals(extreme) | ~x.equals(x)
+
+
 def is_finite(x: Expr) -> Expr:
     """Return whether `x` is neither infinite nor NaN."""
     return call("abs", x) < math.inf

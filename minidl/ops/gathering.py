@@ -98,7 +98,7 @@ class Scatter(Op):
             by_x, by_rows = self._product_gradients(g, call.saved[0], call.saved[1].astype(g.dtype), keys)
         else:  # Values that tie divide the gradient evenly.
             x, rows, _, y = call.saved.values()
-            x_wins, row_wins = x == y, rows == gather(y, (1,), keys)
+            x_wins, row_wins = compute(expr.attains, x, y), compute(expr.attains, rows, gather(y, (1,), keys))
             share = g / self._into("add", x_wins.astype(INT32), row_wins.astype(INT32), keys)
             by_x, by_rows = where(x_wins, share, 0), where(row_wins, gather(share, (1,), keys), 0)
         return [by_x, by_rows.astype(call.specs[1].dtype), None]

@@ -53,6 +53,25 @@ def test_a_nan_survives_relu_max_and_max_pooling(device, mode):
     assert np.isnan(largest.item())
 
 
+@pytest.mark.parametrize(
+    "select",
+    [
+        ops.max,
+        ops.min,
+        lambda x: ops.max_pool2d(x, (1, 3), padding=(0, 1)),
+        lambda x: x[0, 0, 0, :1].at[[0, 0]].max(x[0, 0, 0, 1:]),
+    ],
+    ids=["max", "min", "max_pool", "at"],
+)
+def test_the_gradient_of_an_extreme_goes_to_the_nan_that_it_returns(device, mode, select):
+    def gradient(x):
+        with md.Tape() as tape:
+            total = select(tape.watch(x)).sum()
+        return tape.gradients(total, [x])[x]
+
+    assert mode(gradient)(md.tensor(flat([1, np.nan, 2]), device)).numpy().ravel().tolist() == [0, 1, 0]
+
+
 def test_batch_norm_is_accurate_around_a_large_mean(device, mode):
     y = mode(layers.BatchNorm().to_device(device))(flat([10000, 10001, 10002, 10003]))
     assert_close(y, flat([-1.341635, -0.447212, 0.447212, 1.341635]))

@@ -18,7 +18,7 @@ def max_pool(op: MaxPool, x: Array, y: Array, winner: Array) -> None:
     for tap in reversed(_taps(op, x, y)):  # The first of equal cells is then the last to claim the window.
         cells, best, claimed = x[..., *tap.input], y[..., *tap.output], winner[..., *tap.output]
         number = winner.dtype.type(np.ravel_multi_index(tap.cell, op.window.kernel))
-        claimed += (cells >= best) * (number - claimed)
+        claimed += ((cells >= best) | np.isnan(cells)) * (number - claimed)
         np.maximum(best, cells, out=best)
 
 
