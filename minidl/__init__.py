@@ -22,7 +22,7 @@ from minidl.support.errors import MinidlError
 
 _implement(_FUSER)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Device",
