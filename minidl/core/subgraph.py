@@ -152,10 +152,11 @@ class SubgraphTrace(Trace):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name, self._outer_tapes = name, open_tapes.get()
+        self.name, self.outer, self.outer_tapes = name, tracing.get(), open_tapes.get()
         self._noted: set[Value] = set()  # The first output of each node that a tape would see.
-        if outer := tracing.get():
-            self.device, self.hook, self.wanted, self.as_float = outer.device, outer.hook, outer.wanted, outer.as_float
+        if outer := self.outer:
+            self.device, self.hook, self.as_float = outer.device, outer.hook, outer.as_float
+            self.wanted, self.refusals = outer.wanted, outer.refusals
 
     def stand_in(self, like: Operand, shape: Sequence[int] | None = None) -> Tensor:
         """Return a tensor for a new input."""
@@ -230,7 +231,7 @@ class SubgraphTrace(Trace):
     def _note(self, op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scope: Scope) -> None:
         nodes = self.graph.nodes
         if outputs[0]._trace is not self:  # It really ran, as a copy between devices does.
-            for tape in self._outer_tapes:
+            for tape in self.outer_tapes:
                 tape._note(op, inputs, outputs, scope)
             return
         if not (nodes and nodes[-1].op is op and nodes[-1].outputs[0] is outputs[0]._value):
@@ -244,7 +245,7 @@ class SubgraphTrace(Trace):
         """The tapes outside hear of it when the op's result is assigned."""
 
     def _follows(self, tensor: Tensor) -> bool:
-        return (tensor._trace is self and tensor.dtype in FLOATS) or any(t._follows(tensor) for t in self._outer_tapes)
+        return (tensor._trace is self and tensor.dtype in FLOATS) or any(t._follows(tensor) for t in self.outer_tapes)
 
     def captures(self) -> dict[Value, Operand]:
         """Return what the functions have taken from outside, with the Variables as they were before."""

@@ -30,6 +30,7 @@ class TraceLike(Protocol):
     """What a tensor needs of the trace that it belongs to."""
 
     device: Device | None
+    watched: list[ref[Tensor]] | None
 
 
 NUMBERS = (bool, int, float, np.number, np.bool_)
@@ -104,14 +105,20 @@ class Tensor:
     def _traced(trace: TraceLike, value: Value, device: Device | None, number: bool = False) -> Tensor:
         tensor = Tensor(value.spec, device, None)
         tensor._trace, tensor._value, tensor._number = trace, value, number
+        if trace.watched is not None:
+            trace.watched.append(ref(tensor))
         return tensor
 
     def _copy_as(self, kind: type) -> Tensor:
         """The same tensor as an object of another class with the same slots."""
         twin: Tensor = object.__new__(kind)
-        for name in Tensor.__slots__[1:]:
-            setattr(twin, name, getattr(self, name))
+        Tensor._become(twin, self)
         return twin
+
+    def _become(self, other: Tensor) -> None:
+        """Make this object stand for another tensor."""
+        for name in Tensor.__slots__[1:]:
+            setattr(self, name, getattr(other, name))
 
     @property
     def shape(self) -> Shape:

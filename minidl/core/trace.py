@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
+from weakref import ref
 
 from minidl.core.device import Device
 from minidl.core.tensor import Tensor, Variable
@@ -37,6 +38,8 @@ class Trace:
         self.outermost_layers: dict[int, Any] = {}  # Those whose record for `backward` a plain call would replace.
         self.printed: list[tuple[Any, Any]] = []  # Each `md.print`, with its values.
         self.wanted: list[Tensor] = []  # The tensors whose values the function tried to read.
+        self.refusals: list[TraceError] = []  # The errors that it got for those.
+        self.watched: list[ref[Tensor]] | None = None  # If this is a list, it gains each new tensor.
         self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
         self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
         self.unrolls = False  # Whether `scan` and `cond` record all their ops here, as an export needs.
@@ -106,9 +109,11 @@ def refuse_read(tensor: Tensor) -> NoReturn:
         raise escaped()
     trace.wanted.append(tensor)
     as_index = " To index a NumPy array by it, use ops.take." if tensor.dtype.kind == "i" else ""
-    is_array = tensor._device is None and not tensor._number
+    is_array = hasattr(tensor, "_shared") and not tensor._number  # Only the stand-ins for NumPy's values have that.
     as_array = " A NumPy argument is a tensor here: for np.asarray(x, dtype), write x.astype(dtype)." * is_array
-    raise TraceError(
+    refusal = TraceError(
         f"{users_line()} reads the value of a {tensor._spec} tensor inside {trace.name}, where values do not exist "
         f"yet. {trace.advice}{as_index}{as_array}"
     )
+    trace.refusals.append(refusal)
+    raise refusal

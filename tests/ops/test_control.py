@@ -327,3 +327,66 @@ X = np.zeros((3, 2), np.float32)
 def test_misuse_is_explained(call, message):
     with pytest.raises(md.MinidlError, match=message):
         call()
+
+
+class Cached(layers.Layer):
+    """It makes a table and a projection at its first call, and keeps its latest result for whoever wants to look."""
+
+    def __init__(self, keeps_latest):
+        super().__init__()
+        self.weight, self.keeps_latest, self.cache = md.Variable([1.0, 2.0], device=REFERENCE), keeps_latest, None
+
+    def forward(self, x):
+        if self.cache is None:
+            self.cache = ops.arange(2.0, like=x) + 1, self.weight * 3
+        y = x * self.cache[0] + self.cache[1]
+        self.latest = y if self.keeps_latest else None
+        return y
+
+
+@pytest.mark.parametrize(
+    "twice",
+    [
+        lambda f, x: md.scan(lambda h, _: (f(h), None), x, length=2)[0],
+        lambda f, x: f(md.cond(x.sum() > 0, f, lambda x: -f(x), x)),
+        lambda f, x: md.scan(lambda h, _: (md.cond(h.sum() > 0, f, ops.negative, h), None), x, length=2)[0],
+    ],
+)
+def test_what_a_layer_first_caches_inside_has_its_values_and_its_gradient(twice, mode):
+    layer, x = Cached(keeps_latest=mode is not md.compile), md.tensor([1.0, 1.0], REFERENCE)
+
+    @mode
+    def step(x):
+        layer.cache = None
+        with md.Tape() as tape:
+            y = twice(layer, x)
+        return y, tape.gradients(y, seed=[1.0, 1.0])[layer.weight]
+
+    for _ in range(2):
+        assert [each.tolist() for each in step(x)] == [[7, 22], [6, 9]]
+        assert [each.tolist() for each in layer.cache] == [[1, 2], [3, 6]]
+
+
+@pytest.mark.parametrize("new", [lambda old, x: old + x, lambda old, x: old + 1, lambda old, x: x])
+def test_state_that_is_kept_in_python_from_step_to_step_is_refused(new, mode):
+    state = {"hidden": md.tensor(0.0, REFERENCE)}
+
+    def step(_, x):
+        old, state["hidden"] = state["hidden"], new(state["hidden"], x)
+        return None, old
+
+    with pytest.raises(md.MinidlError, match="keeps a tensor in an attribute"):
+        mode(lambda xs: md.scan(step, None, xs))(md.tensor([1.0, 1.0, 1.0], REFERENCE))
+
+
+def test_a_function_that_keeps_nothing_is_called_once():
+    cell, calls = layers.Sequential(layers.Dense(2), layers.BatchNorm(), layers.Dropout()).to_device(REFERENCE), []
+
+    def step(h, _):
+        calls.append(None)
+        with md.Tape() as tape:
+            y = cell(tape.watch(h)).sum()
+        return cell(h) + tape.gradients(y, [h])[h], None
+
+    md.scan(step, md.tensor(normal(3, 2), REFERENCE), length=2)
+    assert len(calls) == 1

@@ -13,6 +13,7 @@ from minidl.compiler.guards.introspection import is_traced
 from minidl.compiler.guards.locations import PLAIN, Cached, Field, Location, Source
 from minidl.compiler.guards.observer import Observer
 from minidl.compiler.guards.reads import Reads
+from minidl.compiler.guards.roles import is_installed, is_users, module_of
 from minidl.compiler.stand_ins.host_values import as_host_value
 from minidl.compiler.stand_ins.symbols import Arithmetic, Symbol, is_stand_in
 from minidl.compiler.tracing.arguments import AnyOf, Flat, Input, Key
@@ -45,6 +46,12 @@ def _source_of(function: Any) -> Source:
     return Source(code.co_filename, code.co_firstlineno) if code else Source(type(function).__name__, 0)
 
 
+def _was_caught_by_user(error: BaseException) -> bool:
+    """Whether an error's traceback ends in the user's own program, and not in a library that tries out conversions."""
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    return frame is not None and is_users(module_of(frame)) and not is_installed(frame.f_code.co_filename)
+
+
 class Recording:
     """One run of a function on stand-ins. Its changes to Python's objects stay until they are undone."""
 
@@ -63,6 +70,9 @@ class Recording:
             self._result = self._run(function, observer)
             if self._reads.catches_errors and self._floats_wanted():
                 raise TraceError("a compiled function has caught the error that asks for a float to be fixed.")
+            # A replay would take the handler's path at every call, where the plain function never does.
+            if caught := next(filter(_was_caught_by_user, self._trace.refusals), None):
+                raise caught
         except BaseException as error:
             self.changes = changes_made(self._reads, carried)
             self.undo()
@@ -71,6 +81,7 @@ class Recording:
             raise
         finally:
             self._trace.wanted.clear()  # They point back to the trace.
+            self._trace.refusals.clear()
             self._arithmetic.end()
         self.changes = changes_made(self._reads, carried)
         self.effects = observer.effects

@@ -383,3 +383,15 @@ def test_what_a_library_does_for_the_function_is_refused_too(effect, message, tm
     np.save(tmp_path / "mask.npy", np.ones(1))
     with pytest.raises(TraceError, match=f"test_tracer.py, line .*{message}"):
         md.compile(lambda x: [effect(tmp_path / "mask.npy"), x][1])(md.tensor(1.0))
+
+
+def test_a_handler_cannot_hide_that_a_value_was_read():
+    @md.compile
+    def scaled(x):
+        try:
+            return x * x.sum().item()
+        except Exception:
+            return x
+
+    with pytest.raises(md.MinidlError, match="reads the value"):
+        scaled(md.tensor([1.0, 2.0], "reference"))
