@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -26,7 +28,10 @@ from minidl.layers.init import Initialiser, drawn
 from minidl.layers.summary import as_text, summary_table
 from minidl.support import containers, torch_names, tree
 from minidl.support.arguments import flag, is_integer, sizes
+from minidl.support.context import holding
 from minidl.support.errors import ArgumentError, DeviceMemoryError, DTypeError, ShapeError, StateError, UnbuiltError
+
+_switching: ContextVar[tuple[int, ...]] = ContextVar("switching", default=())  # The layers whose `train` is running.
 
 
 class Layer(LayerBase):
@@ -153,7 +158,7 @@ class Layer(LayerBase):
         ]
         if not places:
             raise ArgumentError(f"this model does not hold {old!r:.80}. model.named_layers() lists what it holds.")
-        new.train(places[0][2].training)
+        new._switch_to(places[0][2].training)
         for parent, name, _ in places:
             parent._put(name, new)
         return self
@@ -168,19 +173,30 @@ class Layer(LayerBase):
 
     @property
     def training(self) -> bool:
-        """Whether the layer is in training mode, as a new one is."""
+        """Whether the layer is in training mode, as a new one is. Setting it leaves its children as they are."""
         return self._training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._set_mode(flag("training", mode))
 
     def train(self, mode: bool = True) -> Self:
         """Use batch statistics and dropout, and keep a record for `backward`. Frozen layers stay frozen.
 
-        `train(False)` is `eval()`.
+        `train(False)` is `eval()`. Each child's own `train(mode)` is called, so a subclass can override it to keep a
+        part in eval mode.
         """
-        return self._set_everywhere(_training=flag("mode", mode))
+        self._set_mode(mode := flag("mode", mode))
+        with holding(_switching, (*_switching.get(), id(vars(self)))):
+            for _, child in self.named_children():
+                if id(vars(child)) not in _switching.get():  # A child may hold its parent.
+                    child._switch_to(mode)
+        return self
 
     def eval(self) -> Self:
         """Use the stored statistics and no dropout."""
-        return self._set_everywhere(_training=False)
+        self._switch_to(False)
+        return self
 
     def freeze(self) -> Self:
         """Give the parameters no gradients, and make batch norms use and keep their stored statistics."""
@@ -268,6 +284,19 @@ class Layer(LayerBase):
         """Build a child made in `build` along with this layer, so that saved values find its Variables too."""
         child._loaded = None if self._loaded is None else {}
         state.make_variables(child, [shape], self._device, self._dtype)
+
+    def _switch_to(self, mode: bool) -> None:
+        """Call `train(mode)`, unless the layer uses that name for something else, such as a training loop."""
+        own = self.train
+        is_inherited = getattr(own, "__func__", None) is Layer.train or id(vars(self)) in _switching.get()
+        if is_inherited or not callable(own) or "mode" not in inspect.signature(own).parameters:
+            Layer.train(self, mode)
+        else:
+            with holding(_switching, (*_switching.get(), id(vars(self)))):
+                own(mode)
+
+    def _set_mode(self, mode: bool) -> None:
+        Layer.__setattr__(self, "_training", mode)  # The layer may be a frozen dataclass.
 
     def _set_everywhere(self, **attributes: Any) -> Self:
         for _, layer in self._named_layers():

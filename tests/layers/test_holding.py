@@ -217,3 +217,29 @@ def test_compiling_a_layer_defines_no_subclass_that_its_class_hears_of():
 
     assert md.compile(Doubling())(md.tensor(1.0, "reference")).item() == 2
     assert registry == {"doubling": Doubling}
+
+
+def test_a_childs_own_train_decides_its_mode(mode):
+    class Backbone(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.owner = layers.Dropout(1), None
+
+        def train(self, mode=True):
+            super().train(mode)
+            self.dropout.training, self.told = False, mode
+            return self
+
+        def forward(self, x):
+            return self.dropout(x)
+
+    class Agent(layers.Identity):
+        def train(self, batch):
+            raise AssertionError("This is a training loop.")
+
+    model = layers.Sequential(backbone := Backbone(), agent := Agent())
+    backbone.owner = model
+    assert mode(lambda x: model.train()(x))(md.tensor([2.0], "reference")).item() == 2
+    assert (backbone.told, backbone.training, agent.training) == (True, True, True)
+    model.eval()
+    assert (backbone.told, backbone.training, agent.training) == (False, False, False)

@@ -198,7 +198,7 @@ class Observer:
             self._ignored, self._afterwards = frame, lambda: self._members.accept_building(layer)
 
     def _set_modes(self, frame: FrameType) -> None:
-        self._reads.assigned |= {*frame.f_locals["attributes"], "trainable"}
+        self._reads.assigned |= {*frame.f_locals.get("attributes", ["_training"]), "trainable"}
 
     def _list_members(self, frame: FrameType) -> None:
         self._members.guard(frame.f_locals["self"])
@@ -243,6 +243,7 @@ _HANDLERS: dict[int, Callable[[Observer, FrameType], None]] = {
     id(state.build_if_sized.__code__): Observer._set_up,
     id(Layer._follow_parent.__code__): Observer._set_up,
     id(Layer._set_everywhere.__code__): Observer._set_modes,
+    id(Layer._set_mode.__code__): Observer._set_modes,
     id(Layer._members.__code__): Observer._list_members,
     id(Layer._placement.__code__): Observer._find_placement,
     id(Variable.__init__.__code__): Observer._make_variable,

@@ -91,6 +91,7 @@ def _in_eval_mode(model: Layer) -> Iterator[None]:
         model.eval()
         yield
     finally:
+        model._switch_to(before[0][1])  # A layer's own `train` may have more to undo than its mode.
         for layer, training, first_call in before:
             layer._training, layer._first_call = training, first_call
 
