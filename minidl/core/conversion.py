@@ -18,7 +18,7 @@ from minidl.core.op import Call, Gradients, Op
 from minidl.core.sharing import raw_copy
 from minidl.core.tensor import Tensor, Variable, upload
 from minidl.core.trace import tracing
-from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, Array, DType, as_dtype, widened
+from minidl.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS, Array, DType, as_dtype, widened
 from minidl.ir.expr import const
 from minidl.ir.graph import Value
 from minidl.ir.spec import Spec
@@ -37,6 +37,8 @@ def as_array(value: Any, dtype: DType | None = None) -> Array:
     """Return a value as a NumPy array. An array keeps its dtype, and Python floats, alone or in lists, are float32."""
     if isinstance(value, list | tuple) and open_tapes.get() and any(map(_is_float_tensor, tree.leaves_of(value))):
         raise DTypeError("a list of tensors would be read as an array, which has no gradient. Join it with ops.stack.")
+    if is_foreign(value) and str(getattr(value, "dtype", None)) == "torch.bfloat16":  # PyTorch gives NumPy none.
+        return as_array(value.float(), BFLOAT16 if dtype is None else dtype)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -224,8 +224,10 @@ class Optimizer(SlotOwner):
         slots, found = variable._slots.get(self) or variable._slots.setdefault(self, {}), {}
         for name in specs:
             if name not in slots:
+                # Optimisers that share a weight share its master copy, or each would discard the other's small updates.
+                masters = [other[MASTER] for other in variable._slots.values() if name == MASTER and MASTER in other]
                 with untraced():
-                    slots[name] = Variable._zeros(specs[name], variable.device)
+                    slots[name] = masters[0] if masters else Variable._zeros(specs[name], variable.device)
             found[name] = slots[name]
         return found
 

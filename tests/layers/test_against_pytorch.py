@@ -354,3 +354,9 @@ def test_the_reference_agrees_with_pytorch(name):
 def test_a_compiled_run_on_a_device_agrees_with_pytorch(name, device):
     (example,) = sample(TWINS[name], 1, name)
     assert_agree(example, device, md.compile, FLOAT32, 1e-5)
+
+
+def test_a_state_dict_of_pytorch_in_bfloat16_loads():
+    theirs, ours = nn.Linear(3, 2).bfloat16(), layers.Dense(2)
+    ours.load_state_dict(theirs.state_dict())
+    assert ours.weight.tolist() == theirs.weight.tolist()

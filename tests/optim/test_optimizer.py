@@ -313,3 +313,19 @@ def test_clipping_takes_integers_as_floats_and_one_number_as_its_bound():
 
 def test_a_schedule_counts_an_integer_tensors_steps_in_floats():
     assert optim.ExponentialDecay(1, 2)(md.tensor(70, "reference")).item() == 2.0**70
+
+
+def test_small_updates_by_two_optimisers_of_one_16_bit_weight_add_up():
+    weight = md.Variable(md.tensor(1.0, "reference", "bfloat16"))
+    for sgd in [optim.SGD([weight], 0.001), optim.SGD([weight], 0.001)] * 50:
+        sgd.step({weight: 1.0})
+    assert weight.item() == pytest.approx(0.9, abs=0.002)
+
+
+def test_the_state_of_variables_outside_layers_is_loaded_by_their_names(tmp_path):
+    a, b, c = (md.Variable(0.0, device="reference") for _ in range(3))
+    saved, loaded = optim.SGD([a, b, c], 0.1, 0.9), optim.SGD([c, a, b], 0.1, 0.9)
+    saved.step({a: 1.0, b: 2.0, c: 3.0})
+    md.save({"a": a, "others": {"b": b, "c": c}, "sgd": saved}, tmp_path / "run")
+    md.load({"a": a, "others": {"b": b, "c": c}, "sgd": loaded}, tmp_path / "run")
+    assert [loaded.state_of(x)["velocity"].item() for x in (a, b, c)] == [1, 2, 3]

@@ -78,7 +78,7 @@ def checkpoint(entries: Mapping[str, Any]) -> TensorFile:
     if others := {name: x for name, x in entries.items() if name not in states}:
         header["values"] = {name: plain_values.encoded(x, f"{name}/", arrays) for name, x in others.items()}
     _remember_names(items)
-    return TensorFile(arrays, header | msgspec.to_builtins(by_name.owners_in(items)))
+    return TensorFile(arrays, header | msgspec.to_builtins(by_name.owners_in(items, by_name.loose_names_in(entries))))
 
 
 def _remember_names(items: Items) -> None:
@@ -163,7 +163,7 @@ def restore(what: Layer | Mapping[str, Any], content: TensorFile, file: Path, st
         with _blaming(str(file)):
             writes, replaced = plain_values.matched(others, saved)
         if items:
-            _load_items(items, saved, content, file, whole=what.keys() >= set(found.items or ()))
+            _load_items(what, saved, content, file, whole=what.keys() >= set(found.items or ()))
         for variable, value in writes:
             variable.assign(value)
         if isinstance(what, MutableMapping):
@@ -178,9 +178,11 @@ def _restoring(layer: Layer, values: Values) -> AbstractContextManager[Any]:
     return loading_by_own_method(layer, values, can_undo=all(each._built for _, each in layer._named_layers()))
 
 
-def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, file: Path, whole: bool) -> None:
+def _load_items(
+    entries: Mapping[str, Any], saved: Mapping[str, Values], content: TensorFile, file: Path, whole: bool
+) -> None:
     """Load the layers and optimisers of a checkpoint and, if they are its `whole`, the random state."""
-    arrays, header = content
+    (arrays, header), items = content, _items_in(entries)
     process, part = _part(content, _PROCESS), saved.__getitem__
     # Every item is checked on the way in, and none is written until the way out.
     with ExitStack() as checked:
@@ -202,7 +204,8 @@ def _load_items(items: Items, saved: Mapping[str, Values], content: TensorFile, 
                             x for x, saved_as in by_name.names_in(items).items() if saved_as in wanted
                         )
                         earlier = {x: x._saved_as for x in item._variables if x._saved_as and x._saved_as in arrays}
-                        state = by_name.in_own_order(item, state, groups, earlier | by_name.names_in(items))
+                        names = by_name.loose_names_in(entries) | earlier | by_name.names_in(items)
+                        state = by_name.in_own_order(item, state, groups, names)
                     elif header["version"] == 1:
                         unsaved = {x for x, saved_as in by_name.names_in(items).items() if saved_as not in arrays}
                         state = by_name.with_room_for(unsaved, item, state)

@@ -1,11 +1,11 @@
 """State that a checkpoint keeps by the names of the Variables it belongs to: an optimiser's, and fp16's loss scales.
 
-A Variable's name is that of its array in the checkpoint, such as "model/0.weight". One that no layer of the checkpoint
-holds has none, and goes by its position in its optimiser.
+A Variable's name is that of its array in the checkpoint, such as "model/0.weight". One that is saved outside any layer
+has its path in the dict, such as "/scales.0". Any other has none, and goes by its position in its optimiser.
 """
 
 from collections.abc import Mapping, Set
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array
 from minidl.layers import Layer
 from minidl.optim import Optimizer
+from minidl.support import containers
 from minidl.support.errors import FileError, StateError
 
 Items = Mapping[str, Layer | Optimizer]
@@ -42,17 +43,23 @@ def names_in(items: Items) -> dict[Variable, str]:
     return {named[name]: name for name in sorted(named, reverse=True)}
 
 
+def loose_names_in(entries: Mapping[str, Any]) -> dict[Variable, str]:
+    """Return the least of the names of each Variable that a checkpoint's entries hold outside layers."""
+    named = dict(containers.search(Variable, entries.items()))
+    return {named[name]: f"/{name}" for name in sorted(named, reverse=True)}
+
+
 def _labels(items: Items, names: Names) -> dict[Variable, str]:
     """Return the names, and for an optimiser's other Variables their positions, such as "adam/3"."""
     optimizers = ((item, each) for item, each in items.items() if isinstance(each, Optimizer))
     return {x: f"{item}/{n}" for item, each in optimizers for n, x in enumerate(each._variables)} | dict(names)
 
 
-def owners_in(items: Items) -> Owners:
+def owners_in(items: Items, loose: Names) -> Owners:
     """Return the names of each optimiser's parameters, and of the Variables that share each loss scale."""
     names = names_in(items)
     parameters = {
-        item: [[names.get(variable) for variable in group.variables] for group in optimizer._groups]
+        item: [[names.get(x, loose.get(x)) for x in group.variables] for group in optimizer._groups]
         for item, optimizer in items.items()
         if isinstance(optimizer, Optimizer)
     }
@@ -137,9 +144,8 @@ def _saved_positions(optimizer: Optimizer, saved: list[str | None], names: Names
     positions = {x: at.pop(names[x]) for x in variables if names.get(x) in at}
     gaps = sorted(set(range(len(saved))) - set(positions.values()))
     for x, position in zip([x for x in variables if x not in positions], gaps, strict=True):
-        if x in names and saved[position] is not None:
-            raise StateError(
-                f"the optimiser has {names[x]}, but was saved with {saved[position]} instead. Nothing was loaded."
-            )
+        was = saved[position]
+        if x in names and was is not None and names[x].startswith("/") == was.startswith("/"):
+            raise StateError(f"the optimiser has {names[x]}, but was saved with {was} instead. Nothing was loaded.")
         positions[x] = position
     return {x: positions[x] for x in variables}
