@@ -13,6 +13,7 @@ from minidl.data.table.cells import Cells, matches
 from minidl.ir.dtypes import Array
 
 EPOCH = datetime.datetime(1970, 1, 1)
+FIRST_SHORT_YEAR = 1940  # A year of two digits is one of the hundred from this on.
 _SERIAL_OF_EPOCH = 25569  # Spreadsheets count days from the end of 1899.
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY, _YEAR = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:[12]\d)?\d\d"
@@ -29,6 +30,7 @@ _RESPELLINGS = (
     (r"^([12]\d{3})[ _:.年년]+(\d\d?)[ _:.月월]+(\d\d?)[.日일]?", r"\1-\2-\3"),  # 2024. 1. 31. and 2024:01:31
     (r"^((?:19|20)\d\d)([01]\d)([0-3]\d)$", r"\1-\2-\3"),  # 20240131
     (rf"^([12]\d{{3}})[- /]({_MONTH})[- /](\d\d?)", r"\3 \2 \1"),  # 2024-Jan-31
+    (rf"^({_MONTH})-(\d\d)$", r"1 \1 \2"),  # Jan-24, as Excel saves a month
     (r"^(\d\d?) (\d\d?) ([12]\d{3})", r"\1/\2/\3"),  # 31 01 2024
     (r"^(0[1-9]|1[0-2])[-/]((?:19|20)\d\d)$", r"\2-\1"),  # 01/2024
     (r"^(.+) (\d\d?:\S+(?: utc| gmt| [-+]\d{4})?) ([12]\d{3})$", r"\1 \3 \2"),  # Wed Jan 31 09:30:00 2024
@@ -69,6 +71,21 @@ class Dates:
         values = np.asarray(np.where(np.isnan(one), other, one))
         return values if first else np.where(self.doubtful, np.nan, values)
 
+    def of_unclear_century(self, days: Array) -> Array:
+        """Return which of the `days` are the latest, if years of two digits put them nearly a century after others."""
+        short = np.where(matches(self.cells.texts, r".*\d{4}.*"), np.nan, days)
+        return np.asarray(short > np.fmin.reduce(short) + 90 * 365)
+
+
+class _ShortYears(parser.parserinfo):
+    """The library would choose a century by today's date, and so read a file differently from one year to the next."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if year >= 100 else FIRST_SHORT_YEAR + (year - FIRST_SHORT_YEAR) % 100
+
+
+_PARSER = parser.parser(_ShortYears())
+
 
 def from_serial_numbers(numbers: Array) -> Array:
     """Return the days that a spreadsheet means by numbers, where they fall between 1927 and 2119."""
@@ -91,15 +108,14 @@ def _days(text: str) -> tuple[float, float]:
     if not re.fullmatch(_YEAR_LAST, text):
         return (_parsed(text),) * 2
     one, other, year = re.findall(r"\d+", text)
-    if len(year) == 2:
-        year = str(datetime.datetime.strptime(year, "%y").year)
+    year = str(_PARSER.info.convertyear(int(year)))
     day_first = _parsed(f"{year}-{other}-{one}")
     return day_first, day_first if "." in text else _parsed(f"{year}-{one}-{other}")  # Dots always follow the day.
 
 
 def _parsed(text: str) -> float:
     with suppress(ValueError, OverflowError):
-        return (parser.parse(text, default=EPOCH, ignoretz=True) - EPOCH).days
+        return (_PARSER.parse(text, default=EPOCH, ignoretz=True) - EPOCH).days
     return np.nan
 
 

@@ -5,7 +5,6 @@ import datetime
 import gzip
 import io
 import itertools
-import re
 import warnings
 import zipfile
 import zlib
@@ -18,7 +17,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from minidl.data.table.layout import SURVEYED, Header, Sheet, find_header, sheet_below
+from minidl.data.table.cells import is_gap
+from minidl.data.table.layout import SURVEYED, Header, Sheet, find_header, is_number, sheet_below
 from minidl.data.table.suffixes import PARQUET, WORKBOOKS
 from minidl.support.errors import FileError
 from minidl.support.sizes import format_bytes
@@ -29,7 +29,6 @@ MOST_CELLS = 2**29
 MOST_COLUMNS = 2**16
 MOST_LINES_READ_AGAIN = 10**6  # An open quote sends the reader back, which must not happen over and over.
 _SEPARATORS = "\t;|,"
-_BEYOND_ASCII = re.compile(r"[^\0-\x7f]")
 _TEXT = pa.large_string()
 
 
@@ -83,7 +82,7 @@ def _gathered(rows: Iterable[Sequence[str]], origin: object) -> pa.Array:
 
 def _read_csv(path: Path, wanted: Collection[str]) -> Sheet:
     """Return the table in a text file, split by the separator that gives the best header."""
-    data = _as_utf_8(path)
+    data, origin = _as_utf_8(path)
 
     def rows(separator: str, faults: dict[int, str]) -> Iterator[list[str]]:
         return _split(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), separator, faults)
@@ -102,25 +101,15 @@ def _read_csv(path: Path, wanted: Collection[str]) -> Sheet:
     if "\0" in "".join(header.names):
         raise FileError(f"{path} has zero bytes in its header, and so is no CSV file. Save it as 'CSV UTF-8'.")
     gathered = _gathered(rows(separator, faults), path)
-    return sheet_below(header, gathered, str(path), separator if len(header.names) > 1 else ",", faults)
+    return sheet_below(header, gathered, origin, separator if len(header.names) > 1 else ",", faults)
 
 
-def _as_utf_8(path: Path) -> bytes:
-    """Return a file's text in the form that takes the least memory to read line by line.
-
-    Nearly any bytes fit Windows-1252, and a table has too few words to tell its code page by, so the user is asked.
-    """
+def _as_utf_8(path: Path) -> tuple[bytes, str]:
+    """Return a file's text in the form that takes the least memory to read line by line, and its name for messages."""
     found = decoded(_unpacked(path) if path.suffix.lower() == ".gz" else path.read_bytes())
     if found is None:
         raise FileError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8'.")
-    if found.is_assumed and (first := _BEYOND_ASCII.search(found.text)):
-        around = found.text[max(first.start() - 12, 0) : first.end() + 12]
-        warnings.warn(
-            f"{path} is not UTF-8, so it is read as Windows-1252, which gives {around!r}. If that is garbled, the "
-            "file has another encoding: save it as 'CSV UTF-8'.",
-            stacklevel=2,
-        )
-    return found.text.encode()
+    return found.text.encode(), str(path) + " (not UTF-8, so read as Windows-1252)" * found.is_assumed
 
 
 def _unpacked(path: Path) -> bytes:
@@ -145,6 +134,8 @@ def _split(file: Iterator[str], separator: str, faults: dict[int, str]) -> Itera
     while True:
         try:
             for row in csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True):
+                if len(taken) > 1 and _are_rows(taken, separator, len(row)):
+                    raise csv.Error("two stray quotes enclose whole rows")
                 yield row
                 count += 1
                 taken.clear()
@@ -166,11 +157,22 @@ def _split(file: Iterator[str], separator: str, faults: dict[int, str]) -> Itera
             count += 1
 
 
+def _are_rows(lines: list[str], separator: str, width: int) -> bool:
+    """Return whether the lines of a quoted cell are whole rows, as they are between two ditto or inch marks."""
+    if width < 3 or any(line.count(separator) != width - 1 for line in lines if line.strip()):
+        return False
+    pairs = zip(lines[0].split(separator), lines[-1].split(separator), strict=True)
+    numbers = [sum(map(is_number, pair)) for pair in pairs if not any('"' in cell or is_gap(cell) for cell in pair)]
+    return 2 in numbers and 1 not in numbers  # The first and the last line have their numbers in the same columns.
+
+
 def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
     """Return the table on the first visible sheet that has most of the `wanted` names."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-    _require_small_workbook(path)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            _require_size(path, sum(entry.file_size for entry in archive.infolist()))
     found: dict[str, Header] = {}
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
@@ -180,7 +182,10 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
                 if each.typ == SheetTypeEnum.WorkSheet and each.visible == SheetVisibleEnum.Visible
             }
     except CalamineError as error:
-        raise FileError(f"{path} cannot be read as a workbook: {error}. Save it again, with no password.") from None
+        raise FileError(
+            f"{path} cannot be read as a workbook: {error}. Save it again, with no password and no stray cell far from "
+            "the rest."
+        ) from None
     for name, sheet in sheets.items():
         _require_cells(path, sheet.total_height, sheet.total_width)
         start = sheet.to_python(skip_empty_area=False, nrows=SURVEYED)
@@ -195,23 +200,6 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Sheet:
     rows = _gathered((list(map(_text_of_cell, row)) for row in values), path)
     origin = f"{path} (sheet {name!r})" if len(found) > 1 else str(path)
     return sheet_below(found[name], rows, origin, typed=np.array(values, object))
-
-
-def _require_small_workbook(path: Path) -> None:
-    """Raise if a sheet claims too many cells. It would be held as a full rectangle, however few are filled."""
-    from xlsxwriter.utility import xl_cell_to_rowcol
-
-    if not zipfile.is_zipfile(path):
-        return
-    with zipfile.ZipFile(path) as archive:
-        _require_size(path, sum(entry.file_size for entry in archive.infolist()))
-        for name in archive.namelist():
-            if name.startswith("xl/worksheets/"):
-                with archive.open(name) as part:
-                    corner = re.search(rb'dimension ref="\w+:([A-Z]{1,3}\d{1,9})"', part.read(4096))
-                if corner:
-                    row, column = xl_cell_to_rowcol(corner[1].decode())
-                    _require_cells(path, row + 1, column + 1)
 
 
 def _text_of_cell(value: Any) -> str:

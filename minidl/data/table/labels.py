@@ -1,5 +1,6 @@
 """Which of a table's columns holds the label, and what it says for each row."""
 
+import math
 import unicodedata
 import warnings
 from collections import Counter
@@ -20,6 +21,7 @@ from minidl.support.text import listed, some_of
 
 USUAL_NAMES = ("label", "labels", "target", "class", "species", "category")
 _ALSO_OF_FEATURES = USUAL_NAMES[3:]
+FEWEST_FOR_TOTALS = 12  # Among fewer rows, one may be the sum of others by chance.
 
 
 def label_positions(sheet: Sheet, reading: Reading) -> list[int]:
@@ -71,6 +73,27 @@ def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple
             f"left out of {sheet.origin}, for having no {name}: {len(absent):,} of its rows ({shown}).", stacklevel=2
         )
     return labels, present
+
+
+def totals_among(labels: Array) -> list[int]:
+    """Return the rows whose label is the sum of those above or below it, if such sums cover the whole table."""
+    if labels.dtype.kind != "f" or len(labels) < FEWEST_FOR_TOTALS:
+        return []
+    values = labels.reshape(len(labels), -1)[:, 0].tolist()
+    return _totals_below(values) or [len(values) - 1 - row for row in _totals_below(values[::-1])][::-1]
+
+
+def _totals_below(values: list[float]) -> list[int]:
+    """Return the positions of the sums, if the values are runs that each end with their own."""
+    rows, total, largest = [], 0.0, 0.0
+    for row, value in enumerate(values):
+        if abs(value) > 1.01 * largest and math.isclose(value, total, rel_tol=1e-3):  # A CSV file has them rounded.
+            rows.append(row)
+            total = largest = 0.0
+        else:
+            total, largest = total + value, max(largest, abs(value))
+    differ = 2 * len({values[row] for row in rows}) > len(rows)  # The classes 1, 2, 3, 1, 2, 3 hold no sums.
+    return rows if differ and rows[-1] == len(values) - 1 else []
 
 
 def _labels_in(reader: Reader, position: int, reading: Reading, alone: bool) -> tuple[Array, Array]:

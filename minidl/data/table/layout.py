@@ -21,6 +21,8 @@ from minidl.support.text import listed
 SURVEYED = 100  # The header is among this many rows.
 FOOT = 12  # Rows of totals and means are among this many.
 SPARE_COLUMNS = 64  # The last of so many beyond the header's takes the rest of a row, so one long row costs little.
+NAMES_COMPARED = 8  # Another header further down is recognised by this many columns.
+_AROUND_A_NAME = ' \t\ufeff"'  # A byte-order mark in the middle of a file keeps the quotes after it in the cell.
 _NUMBER = re.compile(r"\W{0,3}\d[\d.,'\s]{0,400}([eE][-+]?\d+)?\W{0,3}")
 _SUMMARY = re.compile(
     r"(grand|sub|column|overall)?(totals?|sum|mean|average|avg|median|sd|std|stdev|stddev|standarddeviation|variance)"
@@ -61,7 +63,16 @@ class Sheet:
             raise FileError(f"{self.origin} needs one column called {name!r}, but has {len(found)}. Rename the rest.")
         if len(self.names) == 1 and name_key(name) in name_key(self.names[0]):
             advice = "Separate the columns with commas, semicolons, tabs or bars"
+            if re.search(r"[,;\t|]", self.names[0]):
+                advice = "Each row is a single cell: split it into columns, as a spreadsheet's Text to Columns does"
         raise FileError(f"{self.origin} has no column called {name!r}, but only {listed(self.names)}. {advice}.")
+
+    def holds_floats(self, position: int) -> bool:
+        """Return whether the file stores a column's fractions as numbers, so that their texts have a decimal point."""
+        column = () if self.typed is None else self.typed[position]
+        if isinstance(column, pa.Array):
+            return bool(pa.types.is_floating(column.type) or pa.types.is_decimal(column.type))
+        return any(isinstance(value, float) and not value.is_integer() for value in column)
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -73,8 +84,8 @@ class Sheet:
 
 
 def name_key(name: str) -> str:
-    """Return what is the same for `Body Mass`, `body_mass` and `bodyMass`."""
-    return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+    """Return what is the same for `Body Mass`, `body_mass`, `bodyMass` and, as NumPy writes it, `# body_mass`."""
+    return re.sub(r"^# |[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 class Header(NamedTuple):
@@ -98,12 +109,12 @@ def find_header(rows: Sequence[Sequence[str]], wanted: Collection[str]) -> Heade
         return Header(0, [], 0, 0)
     usual, keys = statistics.median_high(widths.values()), set(map(name_key, wanted))
     first_wide = next(n for n, width in widths.items() if width >= usual)
-    # Titles do not reach past the first few full rows, and looking further would be slow in a wide table.
-    candidates = [n for n in widths if n <= first_wide + 10]
+    # To look at every row would be slow in a wide table. Below a long preamble, the header is the first of the widest.
+    candidates = [*(n for n in widths if n <= first_wide + 10), max(widths, key=widths.__getitem__)]
     hits = {n: len(keys.intersection(map(name_key, rows[n]))) for n in candidates}
 
     def doubts(n: int) -> tuple[int, ...]:
-        is_sample = n > first_wide and any(map(_is_number, rows[n]))
+        is_sample = n > first_wide and any(map(is_number, rows[n]))
         return 2 * widths[n] <= usual, is_sample or not hits[n], widths[n] < usual, -hits[n] * (not is_sample)
 
     best = min(candidates, key=doubts)
@@ -116,7 +127,7 @@ def _width(row: Sequence[str]) -> int:
     return next((len(row) - n for n, cell in enumerate(reversed(row)) if cell.strip()), 0)
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.strip()) is not None
 
 
@@ -177,15 +188,37 @@ def rows_that_are_no_samples(sheet: Sheet) -> dict[int, str]:
     found = dict.fromkeys(_repeated_headers(sheet), "the header again")
     if len(sheet) > 1 and _starts_with_units(sheet):
         found[0] = "a row of units"
-    return dict(sorted((found | _summaries(sheet)).items()))
+    return found | _summaries(sheet)
 
 
 def _repeated_headers(sheet: Sheet) -> list[int]:
+    """Return the rows that repeat the header, as where files were joined. Raise at one that has other columns."""
+    named = {n: name.strip(_AROUND_A_NAME).lower() for n, name in enumerate(sheet.names) if name.strip()}
+
+    def are_among(names: list[str], cells: pa.Array) -> Array:
+        spelt = pc.utf8_lower(pc.utf8_trim(cells, _AROUND_A_NAME))
+        return np.asarray(pc.is_in(spelt, pa.array(names, cells.type)).to_numpy(zero_copy_only=False))
+
     rows = np.arange(len(sheet))
-    for name, column in zip(sheet.names, sheet.columns, strict=True):
+    for n, name in named.items():
         if len(rows):
-            rows = rows[pc.equal(column.take(rows), name).to_numpy(zero_copy_only=False)]
+            rows = rows[are_among([name], sheet.columns[n].take(rows))]
+    # Another table's header has two of the names, and one of those where a number should be.
+    words = [name for name in named.values() if not (is_number(name) or is_gap(name))]
+    names_in = {n: are_among(words, sheet.columns[n]) for n in list(named)[:NAMES_COMPARED]}
+    misplaced = [found for n, found in names_in.items() if _are_numbers(sheet.columns[n][:SURVEYED].to_pylist())]
+    if len(others := np.setdiff1d(np.flatnonzero(np.any(misplaced, 0) & (sum(names_in.values()) > 1)), rows)):
+        raise FileError(
+            f"{sheet.where(others[0])} is a header with other columns than the first, or in another order. Give all "
+            "the rows the same columns, or remove that part."
+        )
     return list(rows.tolist())
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    """Return whether most of the cells that hold anything are numbers."""
+    present = [cell for cell in cells if not is_gap(cell)]
+    return 2 * sum(map(is_number, present)) > len(present)
 
 
 def _starts_with_units(sheet: Sheet) -> bool:
@@ -195,10 +228,9 @@ def _starts_with_units(sheet: Sheet) -> bool:
         first, *rest = (cell.strip() for cell in column[:SURVEYED].to_pylist())
         if is_gap(first):
             continue
-        if first in rest or (_is_number(first) and first[0] not in "(["):
+        if first in rest or (is_number(first) and first[0] not in "(["):
             return False
-        present = [cell for cell in rest if not is_gap(cell)]
-        if present and 2 * sum(map(_is_number, present)) > len(present):
+        if _are_numbers(rest):
             words += 1
         elif first[0] not in "([":
             others += 1
@@ -217,7 +249,7 @@ def _summaries(sheet: Sheet) -> dict[int, str]:
     found: dict[int, str] = {}
     is_certain = False
     for row, cells in reversed(list(enumerate(foot, start))):
-        texts = {n: cell for n, cell in enumerate(cells) if not (is_gap(cell) or _is_number(cell))}
+        texts = {n: cell for n, cell in enumerate(cells) if not (is_gap(cell) or is_number(cell))}
         words = {re.sub(r"\([^()]*\)|\W", "", cell).casefold() for cell in texts.values()}
         word = words.pop() if len(words) == 1 else ""
         is_alone = (pc.sum(pc.equal(sheet.columns[n], cell)).as_py() == 1 for n, cell in texts.items())

@@ -11,7 +11,7 @@ from minidl.ir.dtypes import FLOAT32, Array
 
 _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # A unit that touches its number must be a known one, since `1A` and `11th` are codes.
-_UNIT = r" ?(?:\p{Sc}|%|‰|° ?[CF]?|[kmcμn]?[gmls]|m[L23]|h|min|lbs?|oz|ft|in)| [A-Za-zÀ-ӿ][A-Za-zÀ-ӿ/23]*\.?"
+_UNIT = r" ?(?:\p{Sc}|%|‰|\x22|° ?[CF]?|[kmcμn]?[gmls]|m[L23]|h|min|lbs?|oz|ft|in)| [A-Za-zÀ-ӿ][A-Za-zÀ-ӿ/23]*\.?"
 _AMOUNT = (
     r"^(?P<before>\(?[-+]?)(?P<currency>[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF)? ?(?P<sign>[-+]?)"
     rf"(?P<digits>[\d.,' ]*\d)(?P<exponent>[eE][-+]?\d+)?(?P<unit>{_UNIT})?(?P<after>[-)]?)$"
@@ -84,12 +84,15 @@ class Numbers:
         return {mark for mark, count in counts.items() if count > sum(counts.values()) / 20}
 
     def mark_implied_by_whole_numbers(self) -> str:
-        """Return the decimal mark if 950 and 1,200 are both common: no format gives three decimals to only some."""
+        """Return the decimal mark if 950 and 1,200 are both common. Thirds, as in 1.333, 1.667 and 2, show none."""
         marked, marks = self.doubtful, self.marks
         bare = self.readable & (self._with_point == self._with_comma)
-        if len(marks) > 1 or min(marked.sum(), self.cells.rows(bare)) < _ENOUGH_EVIDENCE:
+        if len(marks) != 1 or min(marked.sum(), self.cells.rows(bare)) < _ENOUGH_EVIDENCE:
             return ""
-        return "" if (np.abs(self._with_point[bare]) >= 1000).any() else "," if marks == {"."} else "."
+        wholes, as_decimals = np.abs(self._with_point[bare]), np.abs(self.values(*marks)[marked])
+        # Whole numbers among fractions have lost their zeros, so the fractions would have none at the end either.
+        are_fractions = np.median(wholes) <= as_decimals.max() and (np.round(1000 * as_decimals) % 10).all()
+        return "" if are_fractions or wholes.max() >= 1000 else "," if marks == {"."} else "."
 
     def units(self) -> Counter[str]:
         """Return how many rows have each unit or currency."""

@@ -13,7 +13,7 @@ from minidl.data.dataset import FEATURE_ROLES, Column, Found, Reading, Samples, 
 from minidl.data.image_files import is_image
 from minidl.data.table import files, image_names
 from minidl.data.table.cells import Cells
-from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels
+from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels, totals_among
 from minidl.data.table.layout import SURVEYED, Sheet, name_key, rows_that_are_no_samples
 from minidl.data.table.roles import guess_role, role_beside_images
 from minidl.data.table.rows import Rows
@@ -31,10 +31,14 @@ def read(source: Any, reading: Reading) -> Found:
     else:
         path, sheet = Path(source), files.read_sheet(Path(source), _wanted_names(reading))
     label_at = _label_positions(path, sheet, reading) if reading.labelled else []
-    rows, notes = _sample_rows(sheet, reading)
+    rows, others = _sample_rows(sheet, reading)
     if label_at:
         labels, present = read_labels(Reader(sheet, rows, strict=True), label_at, reading)
         labels, rows = labels[present], rows[present]
+        totals = totals_among(labels)
+        others |= dict.fromkeys(rows[totals].tolist(), "a total")
+        labels, rows = np.delete(labels, totals, 0), np.delete(rows, totals)
+    notes = (f"passed over: {_named(sheet, others)}",) * bool(others)
     reader = Reader(sheet, rows, strict=reading.labelled)
     fixed = _fixed_roles(sheet, reading, label_at)
     fixed |= _image_role(path, reader, reading, fixed)
@@ -76,8 +80,8 @@ def _label_positions(path: Path, sheet: Sheet, reading: Reading) -> list[int]:
     return label_positions(sheet, reading)
 
 
-def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]]:
-    """Return the positions of the rows that are samples, and a note of any others."""
+def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, dict[int, str]]:
+    """Return the positions of the rows that are samples, and what each of the others is."""
     others = {} if reading.version == 1 and reading.labelled else rows_that_are_no_samples(sheet)
     rows = np.delete(np.arange(len(sheet)), list(others))
     if not len(rows):
@@ -87,11 +91,15 @@ def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, tuple[str, ...]
             f"{sheet.where(row)} {sheet.faults[row]}. Name every column, and put quotes round any value that contains "
             f"{sheet.separator!r}."
         )
-    first = [f"row {sheet.row_numbers[row]}, {what}" for row, what in list(others.items())[:8]]
-    named = "; ".join(first) + "; …" * (len(others) > len(first))
     if others and not reading.labelled:
-        warnings.warn(f"in {sheet.origin}, these rows get no prediction: {named}.", stacklevel=2)
-    return rows, (f"passed over: {named}",) if others else ()
+        warnings.warn(f"in {sheet.origin}, these rows get no prediction: {_named(sheet, others)}.", stacklevel=2)
+    return rows, others
+
+
+def _named(sheet: Sheet, others: dict[int, str]) -> str:
+    """Return the first few rows that are no samples, in words."""
+    first = [f"row {sheet.row_numbers[row]}, {others[row]}" for row in sorted(others)[:8]]
+    return "; ".join(first) + "; …" * (len(others) > len(first))
 
 
 def _fixed_roles(sheet: Sheet, reading: Reading, label_at: list[int]) -> dict[int, str]:

@@ -22,6 +22,7 @@ class Format(msgspec.Struct, frozen=True, omit_defaults=True):
     decimal: str = ""
     unit: str = ""
     first: str = ""  # This is "day" or "month".
+    fractions: bool = False  # A workbook stored small numbers, which it may have shown as percentages.
     cased: bool = False  # If so, `Aa` and `AA` are two categories.
 
     @classmethod
@@ -74,7 +75,8 @@ class Reader:
 
     def numbers(self, position: int, numbers: Numbers, known: Format | None = None) -> Values:
         """Return a column's numbers. The decimal mark is what it shows or, failing that, the rest of the file."""
-        units, marks = numbers.units(), numbers.decimal_marks()
+        units, is_stored = numbers.units(), self.sheet.holds_floats(position)
+        marks = {"."} if is_stored else numbers.decimal_marks()
         unit = (known and known.unit) or max(units, key=units.__getitem__, default="")
         if not marks and numbers.doubtful.any():
             marks = self.decimal_marks or set(numbers.mark_implied_by_whole_numbers())
@@ -85,7 +87,14 @@ class Reader:
                 f"{self.example(position, numbers.cells, numbers.doubtful)}, in which the mark may stand for decimals "
                 "or for thousands. Write every number with the same decimal mark, and with no separator of thousands."
             )
-        return Values(numbers.values(decimal, unit), Format(decimal or "." * (self.sheet.separator in ", "), unit))
+        values = numbers.values(decimal, unit)
+        fractions = is_stored and not units and is_mostly(numbers.cells, np.abs(values) <= 1)
+        # A workbook stores 0.05 where it shows 5%, and a CSV file that is saved from it has what was shown.
+        if known and known.unit == "%" and fractions:
+            values = values * 100
+        elif known and known.fractions and unit == "%":
+            values = values / 100
+        return Values(values, Format(decimal or "." * (self.sheet.separator in ", "), unit, fractions=fractions))
 
     def _usual_mark(self, numbers: Numbers) -> str:
         """Return a point if the separator suggests one: files with decimal commas have semicolons or tabs."""
@@ -103,6 +112,11 @@ class Reader:
                 "Write the dates as 2024-01-31, or leave the column out with --ignore."
             )
         days, serial = dates.values(first), from_serial_numbers(Numbers(dates.cells).values("."))
+        if self.strict and (latest := dates.of_unclear_century(days)).any():
+            raise FileError(
+                f"{self.example(position, dates.cells, latest)}, whose century is not clear. Write the years with "
+                "four digits, or leave the column out with --ignore."
+            )
         return Values(np.where(np.isnan(days), serial, days), Format(first=first))
 
     @cached_property

@@ -1,8 +1,9 @@
 import datetime
 import gzip
+import itertools
+import re
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from minidl.data.dataset import Reading, features
 from minidl.data.table import files
 from minidl.support.errors import FileError
 from tests.data.files import write_pictures
-from tests.data.table import read
+from tests.data.table import column, read
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -33,6 +34,7 @@ def dated(*dates):
 SAVED = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
+    "Windows-1252": CLEAN.encode("cp1252"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -43,12 +45,14 @@ SAVED = {
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "title": 'Flowers, by label; 2024,,\n"open\n,,\n' + CLEAN,
     "title with a label's name": "Species,,\nClass,Biology,\n" + CLEAN,
+    "an instrument's settings": "Gain,4\n" * 70 + CLEAN,
     "two rows of names": "size,,,,,what\n" + CLEAN,
     "units": HEADER + "mm,(g),,,,\n" + ROWS,
     "summaries": CLEAN + ",,,,,\n5.4,1898,,,,Mean\n0.7,#DIV/0!,,,,SD\n3,2,,,,n\nSource: our garden,,,,,\n",
     "total in a column of numbers": CLEAN + "Total:,3796.75\n",
     "note": CLEAN + "\nExported by our lab\n",
     "header repeated": CLEAN.replace("6.125", HEADER + "6.125"),
+    "files joined": CLEAN.replace("6.125", '\ufeff"Length"' + HEADER[6:].upper() + "6.125"),
     "blank rows": CLEAN.replace("\n", "\n\n,,\n \n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "quotes and spaces": "".join(" , ".join(f'"{c} "' for c in line.split(",")) + "\n" for line in CLEAN.splitlines()),
@@ -62,6 +66,7 @@ SAVED = {
     "units in cells": CLEAN.replace("3800", "3800 g").replace("-3.25", "-3.25g"),
     "typographic minus": CLEAN.replace("-3.", "−3."),
     "trailing minus": CLEAN.replace("-3.25", "3.25-"),
+    "inches": CLEAN.replace("5.1", '5.1"').replace("4.9", '4.9"'),
     "exponent": CLEAN.replace("3800", "3.8E+03"),
     **{f"gap as {gap}": CLEAN.replace("NA", gap) for gap in ("", "#DIV/0!", "n/a", "?", "-", "NaN", "inf")},
     "dates with dots": dated("11.11.2007", "26.11.2007", "2.1.2008"),
@@ -94,27 +99,68 @@ def test_text_that_looks_like_noise_keeps_its_characters(tmp_path, name):
     text = f"{name},label\n" + f"1,{name}\n2,b\n" * 400
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         if text.encode(encoding, "ignore").decode(encoding) == text:
-            with pytest.warns(UserWarning, match=name) if encoding == "cp1252" else nullcontext():
-                found = read(tmp_path, text.encode(encoding))
+            found = read(tmp_path, text.encode(encoding))
             assert (found.columns[0].name, set(found.training.class_names)) == (name, {name, "b"})
 
 
-def test_windows_1252_reads_as_the_clean_file_and_shows_what_it_gave(tmp_path):
-    with pytest.warns(UserWarning, match="read as Windows-1252, which gives .*rosé"):
-        found = read(tmp_path, CLEAN.encode("cp1252"))
-    assert_clean(found)
-    np.testing.assert_array_equal(found.training.digests, read(tmp_path, CLEAN).training.digests)
+def test_what_is_said_of_a_file_in_a_legacy_encoding_names_the_one_assumed(tmp_path):
+    assumed = "a.csv (not UTF-8, so read as Windows-1252)"
+    assert read(tmp_path, CLEAN.encode("cp1252")).origin.endswith(assumed)
+    assert read(tmp_path, CLEAN).origin.endswith("a.csv")
+    with pytest.raises(FileError, match=re.escape(f"{assumed} has no column called 'цена'")):
+        read(tmp_path, "x,цена\n1,2\n".encode("cp1251"), label="цена")
 
 
-@pytest.mark.parametrize(
-    ("word", "encoding"),
-    [("роза", "cp1251"), ("да", "cp1251"), ("はい", "cp932"), ("東京", "cp932"), ("男", "gbk"), ("łąka", "cp1250")],
-)
-def test_text_in_another_code_page_is_never_garbled_in_silence(tmp_path, word, encoding):
-    text = "x,label\n" + "1,a\n" * 300 + f"2,{word}\n"
-    assert word in read(tmp_path, text).training.class_names
-    with pytest.raises((UserWarning, FileError), match=r"is not (text in )?UTF-8.*Windows-1252.*'CSV UTF-8'"):
-        read(tmp_path, text.encode(encoding))
+def test_a_quoted_text_of_several_lines_is_one_cell_whatever_its_commas(tmp_path):
+    assert len(read(tmp_path, 'x,note,label\n1,"so, so\nbut, still",a\n2,b,b\n').training) == 2
+
+
+def test_numpys_mark_before_a_header_is_no_part_of_a_name(tmp_path):
+    assert read(tmp_path, "# label,x\na,1\nb,2\n").training.class_names == ("a", "b")
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%d-%b-%y", "%b-%y"])
+def test_a_year_of_two_digits_means_the_same_in_every_spelling(tmp_path, form):
+    dates = [datetime.date(year, 1, 20 if "%d" in form else 1) for year in (1955, 1970, 2024)]
+    found, values = column(tmp_path, [f"{date:{form}}" for date in dates])
+    assert (found.role, values.tolist()) == ("date", [(date - datetime.date(1970, 1, 1)).days for date in dates])
+
+
+def test_thirds_among_whole_numbers_are_no_thousands(tmp_path):
+    thirds = [round(n / 3, 3) for n in range(3, 21)]
+    np.testing.assert_array_equal(column(tmp_path, [f"{x:g}" for x in thirds])[1], np.float32(thirds))
+
+
+def workbook(path, *rows):
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate(rows):
+            sheet.write_row(number, 0, row)
+    return path
+
+
+def test_a_stored_number_is_not_read_by_the_decimal_mark_of_any_text(tmp_path):
+    reading = Reading(columns=read(tmp_path, "x;label\n1,5;a\n2,5;b\n").columns, labelled=False)
+    for source in (workbook(tmp_path / "a.xlsx", ["x"], [1.125]), pa.table({"x": [1.125], "y": ["2,5"]})):
+        assert sources.read(source, reading).training.inputs.tolist() == [[1.125]]
+
+
+def test_percentages_mean_the_same_in_a_workbook_and_in_the_csv_file_saved_from_it(tmp_path):
+    (tmp_path / "a.csv").write_text("x,label\n25%,a\n50%,b\n")
+    both = [tmp_path / "a.csv", workbook(tmp_path / "a.xlsx", ["x", "label"], [0.25, "a"], [0.5, "b"])]
+    for first, later in itertools.product(both, both):
+        trained = sources.read(first)
+        found = sources.read(later, Reading(columns=trained.columns, labelled=False))
+        np.testing.assert_array_equal(found.training.inputs, trained.training.inputs)
+
+
+def test_a_far_cell_that_has_only_a_format_does_not_count_against_the_limit(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("A1", ["x", 1, 2])
+        sheet.write_column("B1", ["label", "a", "b"])
+        sheet.write_blank("AMJ1048576", None, book.add_format({"bold": True}))
+    assert len(sources.read(tmp_path / "a.xlsx").training) == 2
 
 
 def test_one_very_long_row_adds_few_columns_and_loses_no_cell(tmp_path):
@@ -173,6 +219,11 @@ def test_gzip_parquet_a_frame_and_a_workbook_read_as_the_clean_file(tmp_path):
     [
         (CLEAN.replace("3800", "3,800"), "row 2, has 7 cells, but the header has 6"),
         (CLEAN.replace("rosé", '"rosé'), "row 3, has a quote that is not closed"),
+        (CLEAN.replace("1A", '"'), "row 2, has a quote that is not closed"),
+        (CLEAN + HEADER.replace("length,mass", "mass,length") + ROWS, "row 5, is a header with other columns"),
+        (CLEAN + HEADER.replace("mass,", "") + ROWS, "row 5, is a header with other columns"),
+        ('"x,label"\n"1,a"\n', "Each row is a single cell"),
+        (dated("20/1/35", "20/1/45", "20/1/70"), "has '20/1/35', whose century is not clear"),
         (CLEAN.replace("rosé", "x" * 200_000), "row 3, has a cell of more than 131,072 characters"),
         ("mass;label\n1.200;a\n950;b\n", "row 2, column 'mass', has '1.200', in which the mark may stand for"),
         ('mass,label\n"1,200",a\n950,b\n', "has '1,200', in which the mark may stand for"),
@@ -206,7 +257,7 @@ def test_a_table_past_a_limit_is_refused_before_it_is_held(tmp_path, monkeypatch
         sheet = book.add_worksheet()
         sheet.write("A1", "label")
         sheet.write("XFD1048576", 1)
-    with pytest.raises(FileError, match=r"1,048,576 rows and 16,384 columns.*stray cell"):
+    with pytest.raises(FileError, match=r"limit exceeded.*stray cell"):
         sources.read(tmp_path / "a.xlsx")
     with pytest.raises(FileError, match="the limits are 65,536 columns"):
         read(tmp_path, "label" + ",x" * 70_000 + "\na" + ",1" * 70_000)

@@ -76,3 +76,17 @@ def test_several_labels_come_from_one_column_or_from_several(tmp_path):
 def test_short_answers_are_one_class_in_any_letter_case(tmp_path, labels):
     samples = read(tmp_path, "x,label\n" + "".join(f"{n},{each}\n" for n, each in enumerate(labels.split()))).training
     assert samples.class_names == tuple(sorted(labels.split()[2:]))
+
+
+@pytest.mark.parametrize(
+    "arranged", ["{a} {b} {all}", "{all} {a} {b}", "{a} {of_a} {b} {of_b}", "{of_a} {a} {of_b} {b}"]
+)
+def test_a_sum_of_the_labels_is_no_sample_even_without_a_name(tmp_path, arranged):
+    a, b = [3.5, 9.25, 4, 7.5, 1, 8], [6.5, 2, 5.25, 9, 3, 12]
+    texts = {"a": " ".join(map(str, a)), "b": " ".join(map(str, b))}
+    labels = arranged.format(**texts, of_a=sum(a), of_b=sum(b), all=sum(a + b)).split()
+    assert labelled(tmp_path, labels).labels.tolist() == a + b
+
+
+def test_classes_that_take_turns_are_no_sums(tmp_path):
+    assert len(labelled(tmp_path, [1, 2, 3] * 6)) == 18

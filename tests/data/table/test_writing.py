@@ -21,15 +21,12 @@ def write(tmp_path, text, added, name="out.csv"):
 
 
 def cells(path):
-    return CalamineWorkbook.from_object(path).get_sheet_by_index(0).to_python()
+    return CalamineWorkbook.from_object(path).get_sheet_by_index(0, load_merged_cells=False).to_python()
 
 
 def test_rows_come_back_as_they_were_in_their_own_separator_and_decimal_mark(tmp_path):
     text = "Title\nx;prediction\n(g);\n1,5;été\nNA;007\n2;b\nMean;1,75\n".encode("cp1252")
-    with (
-        pytest.warns(UserWarning, match="read as Windows-1252"),
-        pytest.warns(UserWarning, match="no prediction: row 3, a row of units; row 7, a summary"),
-    ):
+    with pytest.warns(UserWarning, match="no prediction: row 3, a row of units; row 7, a summary"):
         written = write(tmp_path, text, {"prediction": [0.25, 1.0, None]}).read_bytes().decode()
     assert written.split("\r\n") == [
         *["\ufeffx;prediction;prediction 2", "(g);;", "1,5;été;0,25", "NA;007;1,0", "2;b;", "Mean;1,75;", ""]
@@ -45,6 +42,8 @@ def test_text_that_a_spreadsheet_would_run_stays_text(tmp_path):
     assert cells(path)[1:] == [*([-1.5, each, each] for each in texts), [2, "007", "7"]]
     with zipfile.ZipFile(path) as archive:
         assert b"<f>" not in archive.read("xl/worksheets/sheet1.xml")
+    markup = "<r><t>a</t></r>"
+    assert cells(write(tmp_path, "x\n1\n", {"class": [markup]}, "out.xlsx"))[1] == [1, markup]
 
 
 def test_a_bad_row_is_remarked_on_and_stops_no_other(tmp_path):
