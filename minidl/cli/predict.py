@@ -15,11 +15,13 @@ import numpy as np
 from minidl.cli import options
 from minidl.data import image_files, table
 from minidl.data.dataset import Samples
-from minidl.data.formats import archives
+from minidl.data.formats import archives, table_folder, unzipped
 from minidl.data.images import masks
+from minidl.data.table.rows import Rows
 from minidl.ir.dtypes import Array
 from minidl.support.errors import ArgumentError, FileError
 from minidl.support.text import headed, printable
+from minidl.training import run_folder
 from minidl.training.classifier import Classifier, open_run
 from minidl.training.preparations import Images
 from minidl.training.tasks import Task
@@ -59,7 +61,7 @@ def run(given: argparse.Namespace) -> None:
     if classifier.task == "segmentation":
         answers = _as_masks(answers, classifier, _mask_paths(files, given.out) if given.out else {})
     elif given.out:
-        table.check_destination(given.out, files)
+        table.check_destination(given.out, [*files, *_training_tables(classifier)])
         if len(files) > 1 and any(map(table.is_table, files)):
             raise ArgumentError("--out writes a table back with its predictions, so it takes one table at a time.")
         answers = _written(list(answers), classifier._task, given.out)
@@ -74,7 +76,9 @@ def run(given: argparse.Namespace) -> None:
             remarked.append(answer._replace(prediction=None))
     if given.out and not given.json:
         made = count - len(failed)
-        print(headed([("saved", f"{given.out}, with {made:,} prediction{'s' * (made != 1)}")]))
+        rows = answer.samples and answer.samples.records
+        source = f" for {archives.as_named(rows.sheet.origin)}" if isinstance(rows, Rows) else ""
+        print(headed([("saved", f"{given.out}, with {made:,} prediction{'s' * (made != 1)}{source}")]))
     if remarked:
         warnings.warn(
             f"{len(remarked):,} of {count:,} predictions may not be reliable. {_first(remarked)}", stacklevel=1
@@ -84,20 +88,31 @@ def run(given: argparse.Namespace) -> None:
 
 
 def _files_at(paths: Sequence[str]) -> list[str]:
-    """Return the paths, with each folder or zip file replaced by the images below it."""
+    """Return the paths, with each folder or zip file replaced by the images below it, or by a zipped table."""
     files = []
     for path in paths:
-        zipped = path.lower().endswith(".zip") and os.path.isfile(path)
-        if not (zipped or os.path.isdir(path)):
-            files.append(path)
+        content = str(unzipped(Path(path))) if path.lower().endswith(".zip") and os.path.isfile(path) else path
+        if not os.path.isdir(content):
+            files.append(content)
             continue
-        found = list(image_files.files_in(archives.unpacked(Path(path)) if zipped else path))
+        found = list(image_files.files_in(content))
         if not (images := list(filter(image_files.is_image, found))):
             raise FileError(f"{path} holds no images. Give image files, or a folder of them.")
         others = image_files.kinds_of(itertools.filterfalse(image_files.is_image, found))
         image_files.warn_of_passed_over(Path(path), others)
         files += images
     return files
+
+
+def _training_tables(classifier: Classifier) -> list[str]:
+    """Return the table that the run was trained on or, if that lay in a folder of images, the tables there."""
+    try:
+        source = run_folder.read_settings(classifier.run).data
+    except FileError:  # Weights can be used without their run's folder.
+        return []
+    if source and classifier._description.columns and os.path.isdir(source):
+        return [str(path) for paths in table_folder.tables_in(Path(source)).values() for path in paths]
+    return [source] if source else []
 
 
 def _answers(classifier: Classifier, files: Sequence[str]) -> Iterator[Answer]:

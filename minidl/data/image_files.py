@@ -31,8 +31,8 @@ def is_image(name: str, version: int = 2) -> bool:
 
 
 def visible(names: Iterable[str]) -> list[str]:
-    """Return the names in order, without hidden ones and systems' litter."""
-    return sorted(name for name in names if not name.startswith(".") and name.lower() not in _LITTER)
+    """Return the names in order, without hidden ones, systems' litter, or the ~$ file of a workbook that is open."""
+    return sorted(name for name in names if not name.startswith((".", "~$")) and name.lower() not in _LITTER)
 
 
 def subfolders(folder: Path) -> list[Path]:

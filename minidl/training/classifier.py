@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from minidl.compiler.function import Compiled, compile
@@ -111,6 +112,8 @@ class Classifier:
         is_path = isinstance(path, str | os.PathLike)
         if not is_path or Path(path).suffix.lower() != ".onnx":  # No slip may replace one of the run's files.
             raise ArgumentError(f"the exported file's name must end in .onnx, but is {path}.")
+        if Path(path).resolve() == Path(self._description.model).resolve():
+            raise ArgumentError(f"{path} is the model that the run began with, and still needs. Name another file.")
         task, preparation = self._task, self._preparation
         metadata = {"task": task.name, "input": preparation.explanation(), "output": task.explanation()}
         metadata |= {"classes": json.dumps(task.classes)} if task.classes else {}
@@ -163,6 +166,7 @@ def open_run(
     content = tensor_file.read(path)
     description = run_folder.description_in(content.header, path)
     made = networks.make(description.model, model, description.task.outputs, config=description.config)
+    description = msgspec.structs.replace(description, model=networks.name_of(model) or description.model)
     classifier = Classifier(made.eval(), description, find_device(device), path.parent, loss)
     saving.restore(made, content, path)
     classifier._require_fit()

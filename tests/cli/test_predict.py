@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +85,7 @@ def test_a_quantity_is_guessed_scored_and_written_back_beside_the_users_own_cell
     assert float(first["prediction"]) == pytest.approx(290_000, rel=0.05)
     assert gap["prediction"]
     assert "outside the training range" in absurd["remark"]
-    assert "also an input" in command("predict run new.csv --out new.csv", status=1).err
+    assert "is an input" in command("predict run new.csv --out new.csv", status=1).err
     assert "one table at a time" in command("predict run new.csv a.csv --out out.csv", status=1).err
 
 
@@ -152,3 +153,24 @@ def test_a_tables_model_takes_nan_in_an_array_for_a_gap(command):
         gap, infinite = classifier.predict(np.array([[np.nan, 1.5], [np.inf, 1.5]]))
     np.testing.assert_allclose(gap, classifier.predict("new.csv")[0])
     assert np.isnan(infinite).all()
+
+
+def test_a_zipped_table_is_read_as_the_table(command, monkeypatch):
+    monkeypatch.setenv("MINIDL_CACHE_DIR", "cache")
+    with zipfile.ZipFile("a.csv.zip", "w") as archive:
+        archive.writestr("a.csv", "x,label\n" + "".join(f"{n / 8},{'aé'[n > 9]}\n" for n in range(20)))
+        archive.writestr("README.txt", "Measured by us.")
+    command("train a.csv.zip --epochs 1 --out run")
+    assert f"20 predictions for {Path('a.csv.zip/a.csv')}" in command("predict run a.csv.zip --out out.csv").out
+    assert [row["label"] for row in rows("out.csv")] == ["a"] * 10 + ["é"] * 10
+
+
+@pytest.mark.parametrize("data", ["all", "all/labels.csv"])
+def test_predictions_never_replace_the_table_that_was_trained_on(command, data):
+    images = sorted(write_pictures(Path("all/images"), count=9).glob("*/*"))
+    labels = "file,label\n" + "".join(f"{path.name},{path.parent.name}\n" for path in images)
+    Path("all/labels.csv").write_text(labels)
+    Path("all/~$labels.xlsx").touch()  # Excel keeps this beside a workbook that is open.
+    command(f"train {data} --epochs 1 --out run")
+    assert "the training data" in command("predict run all/images --out all/labels.csv", status=1).err
+    assert Path("all/labels.csv").read_text() == labels

@@ -166,6 +166,8 @@ def test_an_onnx_model_is_trained_further_and_exported_with_its_normalisation(co
     md.onnx.export(md.layers.Sequential(md.layers.Dense(8), md.layers.ReLU(), md.layers.Dense(3)), (3,), "start.onnx")
     command(f"train {write_table(Path('a.csv'))} --model start.onnx --epochs 10 --lr 0.1")
     assert "accuracy 100.00%" in command("evaluate runs/1 a.csv")
+    with pytest.raises(md.MinidlError, match="the model that the run began with"):
+        md.training.open_run("runs/1").export("start.onnx")
     command("export runs/1 out.onnx")
     _, probabilities = in_onnx_runtime(
         "out.onnx", np.loadtxt("a.csv", "f4", delimiter=",", skiprows=1, usecols=range(3))

@@ -16,6 +16,7 @@ KINDS = (
     "a folder of IDX or CIFAR-10 files, a table or an NPZ file"
 )
 _ABOUT_THE_DATA = re.compile(r"(read_?me|licen[cs]e|copying|citation|notes?\b).*|.*\.(md|pdf|html?|docx?|rtf|url|zip)")
+_LEGACY_NAMES = "the zip file's names are not UTF-8, so they are read as code page 437; if they are garbled, unpack it"
 
 
 def read_path(path: Path, reading: Reading) -> Found:
@@ -30,11 +31,20 @@ def read_path(path: Path, reading: Reading) -> Found:
             if path.suffix.lower() == ".npz":
                 return npz.read_npz(path, reading)
             if path.suffix.lower() == ".zip":
-                found = read_path(archives.unpacked(path), reading)
-                return found._replace(origin=archives.as_named(found.origin))
+                found = read_path(unzipped(path), reading)
+                notes = (_LEGACY_NAMES,) * (archives.name_encoding(path) == archives.USUAL_ENCODING)
+                return found._replace(origin=archives.as_named(found.origin), notes=notes + found.notes)
         raise FileError(f"{archives.as_named(str(path))} holds no data that minidl can read{_advice(path)}.")
     except OSError as error:
         raise FileError(f"cannot read {error.filename or path}: {error.strerror}. Give {KINDS}.") from None
+
+
+def unzipped(path: Path) -> Path:
+    """Return a zip file's content: its folder or, if it holds just one table, as data.csv.zip does, that table."""
+    folder = archives.unpacked(path)
+    files = (Path(file) for file in image_files.files_in(folder))
+    data = list(itertools.islice((file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name.lower())), 2))
+    return data[0] if len(data) == 1 and table.is_table(data[0]) else folder
 
 
 def _advice(path: Path) -> str:

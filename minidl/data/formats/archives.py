@@ -17,6 +17,7 @@ from minidl.support.text import decoded
 MOST_FILES = 5_000_000
 # Even blank images pack less well than this, and an archive that is small enough may pack as well as it likes.
 LARGEST_RATIO, ALWAYS_ALLOWED_BYTES = 200, 2**30
+USUAL_ENCODING = "cp437"  # The format prescribes it for names, but Windows writes its own code page.
 _STORE = "archives"
 _DIGITS = 16  # An archive's folder is named by this many digits of a hash of its listing.
 _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
@@ -25,7 +26,7 @@ _UTF8_FLAG, _ENCRYPTED_FLAG = 0x800, 0x1
 def unpacked(path: Path) -> Path:
     """Return the folder with the archive's content."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path, metadata_encoding=name_encoding(path)) as archive:
             listing = repr([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
             folder = cache_folder() / _STORE / hashlib.sha256(listing.encode()).hexdigest()[:_DIGITS] / path.name
             if not folder.is_dir():
@@ -42,12 +43,12 @@ def as_named(text: str) -> str:
     return re.sub(rf"{re.escape(str(cache_folder() / _STORE))}.[0-9a-f]{{{_DIGITS}}}.", "", text)
 
 
-def _name_of(member: zipfile.ZipInfo) -> str:
-    """Return a member's name. Unless it says otherwise, `zipfile` takes it for code page 437, but Macs write UTF-8."""
-    name = member.filename
-    is_settled = name.isascii() or member.flag_bits & _UTF8_FLAG or name != member.orig_filename
-    found = None if is_settled else decoded(name.encode("cp437"), "cp437")
-    return found.text if found else name
+def name_encoding(path: Path) -> str:
+    """Return the encoding of the names that an archive does not mark as UTF-8. Macs write that all the same."""
+    with zipfile.ZipFile(path) as archive:
+        unmarked = [member.orig_filename for member in archive.infolist() if not member.flag_bits & _UTF8_FLAG]
+    found = decoded("/".join(unmarked).encode(USUAL_ENCODING), USUAL_ENCODING)
+    return "utf-8" if found and not found.is_assumed else USUAL_ENCODING
 
 
 def _unpack(archive: zipfile.ZipFile, path: Path, folder: Path) -> None:
@@ -65,7 +66,7 @@ def _unpack(archive: zipfile.ZipFile, path: Path, folder: Path) -> None:
         (partial := Path(scratch, "content")).mkdir()
         written = set[str]()
         for member in members:
-            member.filename = _name_of(member).replace("\\", "/")
+            member.filename = member.filename.replace("\\", "/")
             # `extract` keeps every name inside the folder, makes no links, and writes no more than is claimed.
             if (file := archive.extract(member, partial)) in written and not member.is_dir():
                 raise FileError(f"{path} holds {member.filename!r} twice. {instead}")

@@ -17,7 +17,7 @@ from minidl.support.text import listed
 
 def read_folder(folder: Path, reading: Reading) -> Found | None:
     """Return the images that the folder's tables name, or None if it has no table or its subfolders are the classes."""
-    if reading.version == 1 or not (tables := _tables(folder)) or not _needs_a_table(folder, reading):
+    if reading.version == 1 or not (tables := tables_in(folder)) or not _needs_a_table(folder, reading):
         return None
     parts = Parts.among(tables)
     found = _read(
@@ -38,7 +38,7 @@ def read_folder(folder: Path, reading: Reading) -> Found | None:
     )
 
 
-def _tables(folder: Path) -> dict[str, list[Path]]:
+def tables_in(folder: Path) -> dict[str, list[Path]]:
     """Return the tables by the part that their names or folders give, or else under "". Notes in .txt are none."""
     found: dict[str, list[Path]] = {}
     for place in (folder, *(path for path in subfolders(folder) if path.name.lower() in TRAINING + HELD_OUT)):

@@ -28,4 +28,6 @@ def check_destination(out: Path, inputs: Iterable[str | os.PathLike[str]] = ()) 
     if out.suffix.lower() not in WRITTEN:
         raise ArgumentError(f"the name of a file of predictions ends in {', '.join(WRITTEN)}, but got {out}.")
     if out.exists() and any(os.path.exists(path) and out.samefile(path) for path in inputs):
-        raise ArgumentError(f"{out} is also an input, and would be replaced. Give the predictions another name.")
+        raise ArgumentError(
+            f"{out} is an input or the training data, and would be replaced. Give the predictions another name."
+        )

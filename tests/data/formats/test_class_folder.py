@@ -91,11 +91,13 @@ def test_the_only_folder_is_a_class_if_the_model_knows_it(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
 def test_a_zip_that_does_not_name_its_encoding_keeps_its_accents(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("MINIDL_CACHE_DIR", str(tmp_path / "cache"))
-    name = "Bär".encode(encoding)
-    with zipfile.ZipFile(path := tmp_path / "a.zip", "w") as archive:
-        archive.writestr("@" * len(name), "")
+    name = "Bären".encode(encoding)
+    write_pictures(tmp_path / "all", names=("@" * len(name), "dog"), count=2)
+    path = Path(shutil.make_archive(tmp_path / "a", "zip", tmp_path / "all"))
     path.write_bytes(path.read_bytes().replace(b"@" * len(name), name))
-    assert [archives.as_named(str(file)) for file in archives.unpacked(path).iterdir()] == [str(Path("a.zip", "Bär"))]
+    found = read(path)
+    assert (found.origin, found.training.class_names) == ("a.zip", ("Bären", "dog"))
+    assert ("read as code page 437" in "".join(found.notes)) == (encoding == "cp437")
 
 
 @pytest.mark.parametrize(("name", "advice"), [("a.png", "need labels"), ("x.npy", "savez"), ("a.csv", "give its file")])
