@@ -34,8 +34,8 @@ def checked_integers(given: Any, x: Tensor, allowed: range, message: str, ignore
     """Return integers as int64 where `x` is. One outside the range raises the message, which names it as `{value}`."""
 
     def check_on_host(values: Array) -> None:
-        bad = values[((values < allowed.start) | (values >= allowed.stop)) & (values != ignored)]
-        if bad.size:
+        outside = values[(values < allowed.start) | (values >= allowed.stop)]
+        if (bad := outside[outside != ignored]).size:  # NumPy compares with None one element at a time.
             raise ArgumentError(message.format(value=bad[0]))
 
     def is_bad(value: expr.Expr) -> expr.Expr:
