@@ -168,15 +168,23 @@ def test_a_softmax_computes_each_exponential_once(shape, axis):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", ["exp", "log", "sin", "cos", "tanh", "sigmoid"])
+@pytest.mark.parametrize("name", ["exp", "log", "log10", "sin", "cos", "tanh", "sigmoid"])
 def test_functions_are_within_a_few_units_over_the_whole_range(cpu, name, dtype):
     info = np.finfo(dtype)
     sizes = np.concatenate([np.geomspace(info.smallest_subnormal, info.max / 2, 3000), np.linspace(0, 80, 3000)])
+    sizes = np.concatenate([sizes, np.geomspace(1, 2**20, 3000).round() * (np.pi / 2)])  # Sines and cosines near 0.
     x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(dtype)
     with np.errstate(all="ignore"):
         exact = getattr(np, name, lambda x: 1 / (1 + np.exp(-x)))(x.astype(np.longdouble)).astype(dtype)
     got = getattr(ops, name)(md.tensor(x, cpu)).numpy()
     np.testing.assert_allclose(got, exact, rtol=4 * info.eps, atol=info.tiny)
+
+
+@pytest.mark.parametrize("base", [2, 10])
+def test_the_logarithm_of_a_power_of_the_base_is_whole(base):
+    powers = np.arange(-20, 23)
+    x = md.tensor(np.array([float(f"1e{n}") if base == 10 else 2.0**n for n in powers]), "cpu", "float64")
+    np.testing.assert_array_equal(getattr(ops, f"log{base}")(x).numpy(), powers)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 
 from minidl.devices.cpu.llvm.values import F32, F64, I16, I32, Type, Value
 
-# Each constant is in two parts, of which the first is short enough for its product with a whole number to be exact.
+# Each constant is in parts. All but the last are short enough for their product with a whole number to be exact.
 _LN2 = (0.693145751953125, 1.4286068203094172321e-06)
 _HALF_PI = (1.57079632673412561417, 6.07710050650619224932e-11)
+_LONG_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
 LARGEST_ANGLE = 2.0**20  # Beyond it, that product is no longer exact.
 
 
@@ -50,13 +51,16 @@ def _from_bits(bits: Value) -> Value:
     return bits.builder.cast("bitcast", bits, Type("f", bits.type.bits))
 
 
-def _reduced(x: Value, period: tuple[float, float]) -> tuple[Value, Value]:
+def _reduced(x: Value, period: Sequence[float]) -> tuple[Value, Value]:
     """Return the nearest whole number of periods, as an integer, and what is left over."""
     b = x.builder
     shifter = b.constant(x.type, 1.5 * 2 ** _format(x)[0])  # Adding it pushes the fraction out.
     shifted = b.fmuladd(x, 1 / sum(period), shifter)
     whole = shifted - shifter
-    return _bits(shifted) - _bits(shifter), b.fmuladd(whole, -period[1], b.fmuladd(whole, -period[0], x))
+    count = _bits(shifted) - _bits(shifter)
+    for part in period:
+        x = b.fmuladd(whole, -part, x)
+    return count, x
 
 
 def _power_of_two(exponent: Value) -> Value:
@@ -139,10 +143,13 @@ def log1p(x: Value) -> Value:
 
 
 def log_to_base(base: int, x: Value) -> Value:
-    """Float32 goes by way of float64, so that the logarithm of a power of the base is a whole number."""
-    if x.type.bits == 64:
-        return from_library(f"log{base}", x)
-    return x.builder.convert(log(x.builder.convert(x, F64)) * (1 / math.log(base)), F32)
+    """The logarithm of a power of the base must be whole. Float32 gets that from rounding, and float64 from C."""
+    b = x.builder
+    wide = log(b.convert(x, F64)) * (1 / math.log(base))
+    if x.type.bits == 32:
+        return b.convert(wide, F32)
+    is_nearly_whole = b.intrinsic("fabs", wide - b.intrinsic("floor", wide + 0.5)) < 1e-12
+    return unless_rare(is_nearly_whole, wide, lambda: from_library(f"log{base}", x))
 
 
 def arctan2(y: Value, x: Value) -> Value:
@@ -161,12 +168,10 @@ def arctan2(y: Value, x: Value) -> Value:
 
 
 def _wave(name: str, x: Value, quarter_turns: int) -> Value:
-    if x.type.bits == 64:
-        return from_library(name, x)
-    b = x.builder
-    whole, rest = _reduced(b.convert(x, F64), _HALF_PI)
-    quadrant, rest = b.convert(whole, Type("i", 32)) + quarter_turns, b.convert(rest, F32)
-    cosine, sine = (_polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + n) for k in range(6)]) for n in (0, 1))
+    b, (half_pi, terms) = x.builder, (_HALF_PI, range(6)) if x.type.bits == 32 else (_LONG_HALF_PI, range(9))
+    whole, rest = _reduced(b.convert(x, F64), half_pi)
+    quadrant, rest = b.convert(whole, Type("i", x.type.bits)) + quarter_turns, b.convert(rest, x.type.vector(1))
+    cosine, sine = (_polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + n) for k in terms]) for n in (0, 1))
     value = b.select((quadrant & 1).equals(0), sine * rest, cosine)
     value = b.select((quadrant & 2).equals(0), value, -value)
     return unless_rare(b.intrinsic("fabs", x) > LARGEST_ANGLE, value, lambda: from_library(name, x))
