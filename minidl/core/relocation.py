@@ -44,12 +44,25 @@ def from_words(argument: bytes) -> list[int]:
     return memoryview(argument).cast("q").tolist()
 
 
+def placeholders(sizes: Sequence[int]) -> list[Buffer]:
+    """Return stand-ins for buffers of these sizes."""
+    return [Buffer(None, 0, size, _FIRST + (number << _OFFSET_BITS)) for number, size in enumerate(sizes)]
+
+
+def places_in(words: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Yield the position of each word that is an address in a placeholder, the number of that, and the offset."""
+    for position, word in enumerate(words):
+        if word >= _FIRST:
+            number, offset = divmod(word - _FIRST, 1 << _OFFSET_BITS)
+            if number < len(sizes) and offset <= sizes[number]:
+                yield position, number, offset
+
+
 def relocated(bind: Callable[[Sequence[Buffer]], Launch], sizes: Sequence[int]) -> Routine | None:
     """Bind once, and return a routine for any buffers of these sizes. There is none unless all is `Relocatable`."""
     if len(sizes) > MOST_BUFFERS or max(sizes, default=0) > LARGEST_BUFFER:
         return None
-    placeholders = [Buffer(None, 0, size, _FIRST + (number << _OFFSET_BITS)) for number, size in enumerate(sizes)]
-    launches = list(_flattened(bind(placeholders)))
+    launches = list(_flattened(bind(placeholders(sizes))))
     relocatables = [launch for launch in launches if isinstance(launch, Relocatable)]
     if len(relocatables) < len(launches):
         return None
@@ -86,12 +99,9 @@ def _fields(argument: bytes, sizes: Sequence[int]) -> Iterator[bytes | tuple[int
     """Split an argument into fixed bytes and addresses, each of which is a buffer's number and an offset."""
     yield b""  # An itemgetter gives a tuple only for several items.
     done = 0
-    for position, word in enumerate(from_words(argument[: len(argument) // 8 * 8])):
-        if word >= _FIRST:
-            number, offset = divmod(word - _FIRST, 1 << _OFFSET_BITS)
-            if number < len(sizes) and offset <= sizes[number]:
-                if done < 8 * position:
-                    yield argument[done : 8 * position]
-                yield number, offset
-                done = 8 * position + 8
+    for position, number, offset in places_in(from_words(argument[: len(argument) // 8 * 8]), sizes):
+        if done < 8 * position:
+            yield argument[done : 8 * position]
+        yield number, offset
+        done = 8 * position + 8
     yield argument[done:]

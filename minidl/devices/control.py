@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.core import fusing
-from minidl.core.device import Buffer, Device, Launch, Routine
+from minidl.core.device import Buffer, Device, Launch
 from minidl.core.elementwise import compute
 from minidl.core.subgraph import Subgraph
 from minidl.core.tensor import Tensor
@@ -141,7 +141,7 @@ class ControlFlow(Solver):
         operands += [*inputs[dense:], *outputs[:carries]]
         operands += [*(Rows(buffer, row.nbytes, True) for buffer, row in written), workspace.part(0, scratch_bytes)]
         staging = workspace.part(scratch_bytes, workspace.nbytes - scratch_bytes)
-        loop = self.loop(op, lowered[0].routine, operands, staging)
+        loop = self.loop(op, lowered[0], operands, staging)
         starts = [(carry, first) for carry, first in zip(outputs[:carries], inputs, strict=False) if carry.nbytes]
 
         def launch() -> None:
@@ -158,7 +158,7 @@ class ControlFlow(Solver):
         """Return how much memory `loop` needs."""
         return sum(map(aligned, filter(self._is_misaligned, row_sizes(op))))
 
-    def loop(self, op: Scan, step: Routine, operands: Sequence[Buffer | Rows], staging: Buffer) -> Launch:
+    def loop(self, op: Scan, step: fusing.InPlace, operands: Sequence[Buffer | Rows], staging: Buffer) -> Launch:
         """Return a launch that calls `step` on each row where it lies, or on a copy if no kernel could start there."""
         first, staged = with_staged_rows(operands, staging, self._is_misaligned)
         moving = [(n, *x.whole, x.row_bytes) for n, x in enumerate(operands) if isinstance(x, Rows) and n not in staged]
@@ -173,7 +173,7 @@ class ControlFlow(Solver):
                     buffers[position] = tuple.__new__(Buffer, (memory, offset + start, nbytes, address + start))
                 for place, rows in read:
                     copy(place, rows.row(number))
-                step(buffers)
+                step.routine(buffers)
                 for place, rows in written:
                     copy(rows.row(number), place)
 

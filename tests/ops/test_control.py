@@ -7,6 +7,7 @@ import minidl as md
 from minidl import layers, ops, optim
 from minidl.support import tree
 from tests.support.arrays import assert_close, normal
+from tests.support.tiers import exhaustive_but
 
 REFERENCE = md.device("reference")
 
@@ -151,6 +152,19 @@ def test_a_third_derivative():
 @pytest.mark.parametrize("program", [nested_structures, branches_in_a_loop, a_loop_in_a_branch])
 def test_each_device_runs_them(program, device, mode):
     compare(program, operands(np.float32), device, mode)
+
+
+@pytest.mark.parametrize("program", exhaustive_but([nested_structures], PROGRAMS))
+def test_the_cpu_runs_many_steps_from_machine_code(program):
+    compare(program, operands(np.float64, steps=9), md.device("cpu"), md.compile)
+
+
+def test_so_it_does_with_products_that_pack_their_weights(mode):
+    def recurrence(scan, cond, x, w, h):
+        return scan(lambda h, row: (ops.tanh(h @ w + row),) * 2, h, x)
+
+    arrays = [normal(*shape, seed=n) / 8 for n, shape in enumerate([(9, 24, 64), (64, 64), (24, 64)])]
+    compare(recurrence, arrays, md.device("cpu"), mode, order=0)
 
 
 @pytest.mark.gpu

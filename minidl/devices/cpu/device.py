@@ -8,6 +8,7 @@ import numpy as np
 from minidl.devices.base import HostDevice
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.attention.solver import TiledAttention
+from minidl.devices.cpu.control import NativeLoops
 from minidl.devices.cpu.convolution.solver import Convolutions
 from minidl.devices.cpu.indexing.cumulative import RunningTotals
 from minidl.devices.cpu.indexing.overwrite import RowWriter
@@ -43,6 +44,7 @@ class CpuDevice(HostDevice):
         for solver in solvers:
             solver.takes_placeholders = True
         super().__init__("cpu", hardware, libraries, [*solvers, *fallbacks])
+        self.control = NativeLoops(self)
 
     def release_unused_memory(self) -> None:
         self.recycler.release()

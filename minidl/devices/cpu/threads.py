@@ -14,6 +14,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Iterator, Sequence
 
 from minidl.core.relocation import Relocatable, as_words
@@ -53,9 +54,33 @@ def launch(kernel: kernel_cache.LoadedKernel, arguments: Sequence[int], tasks: i
     return Relocatable(run, as_words([kernel.address, tasks, *arguments]), (kernel, keep))
 
 
-def run(job: bytes) -> None:
-    """Run a job, whose words are a kernel's address, the number of tasks, and the kernel's arguments."""
-    (_team or _start_team()).lead(job)
+def run(job: bytes, keep: object = None) -> None:
+    """Run a job, whose words are a kernel's address, the number of tasks, and the kernel's arguments.
+
+    `keep` holds any memory that they point to and that only this call has.
+    """
+    if _recordings and (jobs := _recordings.get(threading.get_ident())) is not None:
+        jobs.append((job, keep))
+    else:
+        (_team or _start_team()).lead(job)
+
+
+_recordings: dict[int, list[tuple[bytes, object]]] = {}  # By thread.
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[bytes, object]]]:
+    """Collect the arguments of this thread's calls of `run`, and run nothing."""
+    try:
+        yield _recordings.setdefault(threading.get_ident(), [])
+    finally:
+        _recordings.pop(threading.get_ident(), None)
+
+
+def leader() -> tuple[int, int]:
+    """Return the address of a function with which a kernel of one task may run a job, and its first argument."""
+    team = _team or _start_team()
+    return team.leader, team.address
 
 
 class _Team:
@@ -66,6 +91,7 @@ class _Team:
         self.address = ctypes.addressof(state)
         leader, worker = (kernel_cache.kernel(generate, ISAS["generic"]) for generate in (_leader, _worker))
         native.keep_for_ever((self, leader, worker))  # The workers outlive the interpreter.
+        self.leader = leader.address
         lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)(leader.address)
         self.lead = functools.partial(lead, ctypes.c_void_p(self.address))
         state[_THREADS] = count()
@@ -94,6 +120,7 @@ def _forget_team() -> None:
     """A child has no workers, and starts its own."""
     global _team
     _team = None
+    _recordings.clear()
 
 
 def _leader(isa: Isa) -> str:
@@ -108,7 +135,7 @@ def _leader(isa: Isa) -> str:
         busy[0] = b.emit(I64, f"atomicrmw xchg {state + _BUSY}, i64 1 acquire")
     # The caller works alone if there is one task, or if another caller has the workers.
     with b.when(busy[0].equals(1)), b.loop("alone", 0, tasks) as task:
-        _call(b, function, arguments, task.index, zero)
+        call(b, function, arguments, task.index, zero)
     with b.when(busy[0].equals(0)):
         for word, value in ((_FUNCTION, function), (_ARGUMENTS, arguments), (_UNFINISHED, tasks)):
             _publish(b, state + word, value)
@@ -119,7 +146,7 @@ def _leader(isa: Isa) -> str:
             _publish(b, queue + _LEFT, end - start)
             with b.when((end > start) & (_observe(b, queue + _ASLEEP) > 0)):
                 _publish(b, queue + _ASLEEP, zero)
-                _call(b, b.load(state + _WAKE), b.load(queue + _ALARM))
+                call(b, b.load(state + _WAKE), b.load(queue + _ALARM))
         _drain(b, state, zero, threads)
         with _spinning(b) as (_, again):
             again.append(_observe(b, state + _UNFINISHED) > 0)
@@ -139,7 +166,7 @@ def _worker(isa: Isa) -> str:
             again.append(idle & (spins < b.select(_observe(b, state + _BUSY) > 0, 8 * SPINS, SPINS)))
         with b.when(idle):
             _publish(b, queue + _ASLEEP, b.constant(I64, 1))
-            _call(b, b.load(state + _SLEEP), b.load(queue + _ALARM), b.constant(I32, 1))
+            call(b, b.load(state + _SLEEP), b.load(queue + _ALARM), b.constant(I32, 1))
         _drain(b, state, thread, b.load(state + _THREADS))
         ever.append(b.constant(I1, 1))
     return b.source()
@@ -156,12 +183,13 @@ def _drain(b: Builder, state: Pointer, thread: Value, threads: Value) -> None:
                 task, function = _observe(b, queue + _END) - left, _observe(b, state + _FUNCTION)
                 if b.isa.arm:  # Another core wrote the code, and this one may have fetched what lay there before.
                     _refetch_instructions(b)
-                _call(b, function, _observe(b, state + _ARGUMENTS), task, thread)
+                call(b, function, _observe(b, state + _ARGUMENTS), task, thread)
                 b.emit(I64, f"atomicrmw sub {state + _UNFINISHED}, i64 1 release")
             again.append(left > 1)
 
 
-def _call(b: Builder, function: Value, address: Value, *numbers: Value) -> None:
+def call(b: Builder, function: Value, address: Value, *numbers: Value) -> None:
+    """Write a call of a function whose arguments are a pointer and some integers."""
     target, first = (b.address(each, I64).name for each in (function, address))
     b.do(f"call void {target}({', '.join([f'ptr {first}', *map(str, numbers)])})")
 

@@ -5,7 +5,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minidl.core.device import Buffer, Device, Launch, Routine
+from minidl.core.device import Buffer, Device, Launch
+from minidl.core.fusing import InPlace
 from minidl.core.subgraph import Control
 from minidl.devices.control import ControlFlow, Rows, row_sizes, with_staged_rows
 from minidl.devices.gpu.kernel_cache import Runner
@@ -60,7 +61,7 @@ class CapturedControlFlow(ControlFlow):
         turn = _Turn.of(op, self.device.alignment)
         return turn.steps * turn.step_bytes + aligned(8 * math.prod(turn.grid)) if turn else 0
 
-    def loop(self, op: Scan, step: Routine, operands: Sequence[Buffer | Rows], staging: Buffer) -> Launch:
+    def loop(self, op: Scan, step: InPlace, operands: Sequence[Buffer | Rows], staging: Buffer) -> Launch:
         step_by_step, conditions = super().loop(op, step, operands, staging), self._conditions
         if (turn := _Turn.of(op, self.device.alignment)) is None:
             return step_by_step
@@ -83,7 +84,7 @@ class CapturedControlFlow(ControlFlow):
 
             def run(steps: int) -> None:
                 for each in buffers[:steps]:
-                    step(each)
+                    step.routine(each)
                 advance(condition)
 
             advance(condition, is_first=True)

@@ -213,7 +213,7 @@ def test_an_infinity_in_a_volume_reaches_only_its_own_windows(groups):
 def test_winograd_falls_back_only_for_the_launches_that_need_it(monkeypatch):
     problem, solver = problems((1, 9, 9, 10), (9, 9, 3, 3), FLOAT32, padding=SAME)[0], solver_for(runnable()[0])
     candidate, launched, run_job = offered(solver, problem, "winograd")[0], [], threads.run
-    monkeypatch.setattr(threads, "run", lambda job: launched.append(run_job(job)))
+    monkeypatch.setattr(threads, "run", lambda job, keep: launched.append(run_job(job)))
     buffers = [guarded(n, 0) for n in (*(spec.nbytes for spec in (*problem.inputs, *problem.outputs)), 2**20)]
     CPU.write(buffers[1], problem.inputs[1], operands(problem)[1])
     convolve, counts = solver.bind(problem, CONTEXT, candidate, buffers[:2], buffers[2:3], buffers[3]), []

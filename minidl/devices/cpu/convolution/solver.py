@@ -184,7 +184,7 @@ class Convolutions(Solver):
             words = _TwoWords(room.address if room else given, 0)
             arguments = argument[:32] + as_words([ctypes.addressof(words)]) + argument[32:-8]
             for header, sizes in ends:
-                threads.run(header + arguments + sizes)
+                threads.run(header + arguments + sizes, (room, words))
             if again and words[1]:
                 again(addresses)
 
