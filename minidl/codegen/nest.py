@@ -51,7 +51,7 @@ def reductions_among(results: Iterable[Result]) -> list[list[Result]]:
     terms: dict[Hashable, list[Result]] = {}
     for result in results:
         if result.kind not in ("store", "row"):
-            terms.setdefault((result.outputs, result.totals), []).append(result)
+            terms.setdefault((result.outputs, result.at, result.totals), []).append(result)
     return list(terms.values())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Iterator, Sequence
@@ -150,6 +151,13 @@ class Function:
         if len(lanes) == 1:
             return self.lane((a, b)[lanes[0] // a.type.lanes], lanes[0] % a.type.lanes)
         return self.emit(a.type.vector(len(lanes)), f"shufflevector {a}, {b}, {self.constants(I32, lanes)}")
+
+    def concatenated(self, vectors: Sequence[Value]) -> Value:
+        """Return one vector that begins with the lanes of several of one type."""
+        while len(vectors) > 1:
+            pairs = itertools.zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[-1])
+            vectors = [self.shuffle(a, b, range(2 * a.type.lanes)) for a, b in pairs]
+        return vectors[0]
 
     def lane(self, value: Value, lane: int) -> Value:
         if value.type.lanes == 1:

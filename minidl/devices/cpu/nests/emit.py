@@ -9,8 +9,9 @@ from minidl.codegen.dependence import Dependence, unknown_nodes
 from minidl.devices.cpu.isa import LINE
 from minidl.devices.cpu.llvm import primitives
 from minidl.devices.cpu.llvm.builder import Builder, Pointer
-from minidl.devices.cpu.llvm.sizes import SMALL, Size
+from minidl.devices.cpu.llvm.sizes import Size
 from minidl.devices.cpu.llvm.values import F64, I1, I8, I32, Type, Value
+from minidl.devices.cpu.nests.schedule import widest_step
 from minidl.devices.cpu.nests.signature import Offset, Operand, Quotient
 from minidl.ir import expr
 from minidl.ir.expr import Expr
@@ -166,8 +167,13 @@ class Point:
             if not packed:
                 return primitives.from_memory(b.load(start + first, self.lanes, valid), operand.dtype)
         step = offset.step(self.lane)
-        if isinstance(step, int) and 0 < abs(step) <= SMALL and valid is None and not packed and self.lanes > 1:
-            return primitives.from_memory(self._load_strided(memory, offset, step), operand.dtype)
+        if isinstance(step, int) and 0 < abs(step) <= widest_step(self.lanes) and not packed and self.lanes > 1:
+            if valid is None:
+                return primitives.from_memory(self._load_strided(memory, offset, step), operand.dtype)
+            if valid.type.lanes == 1:
+                with b.when(valid, [b.constant(start.element.vector(self.lanes), 0)]) as found:
+                    found[0] = self._load_strided(memory, offset, step)
+                return primitives.from_memory(found[0], operand.dtype)
         at = self._index(offset)
         at = at if valid is None else b.select(valid, at, 0)
         if packed:
@@ -234,3 +240,12 @@ class Point:
             raw, at = primitives.to_memory(value, operand.dtype), self._index(offset)
             for n in range(self.lanes):
                 b.store(start + b.lane(at, n), b.lane(raw, n), None if count is None or n == 0 else count > n)
+
+    def store_interleaved(self, memory: Memory, offset: Offset, values: Sequence[Value]) -> None:
+        """Store the first lane of each value, then the second of each, and so on, from `offset` onwards."""
+        b, lanes, count, first = self.b, self.lanes, len(values), self._parts(offset)[0]
+        joined = b.concatenated([primitives.to_memory(value, memory.operand.dtype) for value in values])
+        for start in range(0, count * lanes, lanes):
+            vector = b.shuffle(joined, joined, [n % count * lanes + n // count for n in range(start, start + lanes)])
+            mask = None if self.tail is None else self.tail[0] * count - start
+            b.store(self._streamed(memory, first + start, offset), vector, mask)

@@ -7,13 +7,12 @@ from typing import NamedTuple
 from minidl.codegen.dependence import Dependence, dependence
 from minidl.devices.cpu.isa import Isa
 from minidl.devices.cpu.nests.reductions import Reduction
+from minidl.devices.cpu.nests.schedule import INSTRUCTIONS
 from minidl.devices.cpu.nests.signature import Action, Signature
 from minidl.ir import expr
 from minidl.ir.expr import Expr
 from minidl.support.sizes import power_of_two_above
 
-_INSTRUCTIONS = {"power": 60, "philox": 60, "remainder": 30, "floor_divide": 30, "load": 2, "const": 0}
-_INSTRUCTIONS |= dict.fromkeys(expr.TRANSCENDENTALS, 16)
 GATHERING = 12  # Instructions that a load takes if its lanes are not neighbours.
 WORTH_KEEPING = 10  # Instructions. Fewer cost no more than storing a value and loading it again.
 
@@ -81,7 +80,7 @@ def _instructions(nodes: Iterable[Expr], depends: Dependence, lane: str) -> int:
     """Return roughly how many vector instructions these nodes take at one point."""
     iterations = {node.value.name: node.value.size for node in depends if node.op == "loop"}
     return sum(
-        _INSTRUCTIONS.get(node.op, 1) * max(iterations.get(name, 1) for name in depends[node])
+        INSTRUCTIONS.get(node.op, 1) * max(iterations.get(name, 1) for name in depends[node])
         for node in nodes
         if lane in depends[node]
     )

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from minidl.codegen.index import Counter, Digit, Index
 from minidl.codegen.nest import Nest
+from minidl.devices.cpu.llvm.sizes import SMALL
+from minidl.ir import expr
 from minidl.support.sizes import ceil_div
+
+# Roughly how many vector instructions a node takes, if not one.
+INSTRUCTIONS = {"power": 60, "philox": 60, "remainder": 30, "floor_divide": 30, "load": 2, "const": 0}
+INSTRUCTIONS |= dict.fromkeys(expr.TRANSCENDENTALS, 16)
 
 # None of these depends on the number of threads, and so neither does the order of any sum.
 MOST_TASKS = 128
@@ -26,6 +32,7 @@ class Loops(NamedTuple):
     rows: tuple[Counter, ...]
     columns: Counter
     columns_reduced: bool
+    results_at_point: int = 1  # Those of each reduction. There are several if an axis that it keeps is unrolled.
 
     @property
     def extents(self) -> tuple[int, int, int]:
@@ -34,7 +41,7 @@ class Loops(NamedTuple):
     @property
     def results(self) -> int:
         """How many results a reduction has."""
-        return self.extents[0] * (1 if self.columns_reduced else self.columns.size)
+        return self.results_at_point * self.extents[0] * (1 if self.columns_reduced else self.columns.size)
 
 
 class Task(NamedTuple):
@@ -71,6 +78,11 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
     columns, *outer = found or [(Counter("i", 1), False)]
     groups, rows = (tuple(c for c, reduced in reversed(outer) if reduced == wanted) for wanted in (False, True))
     return Loops(groups, rows, *columns)
+
+
+def widest_step(lanes: int) -> int:
+    """Return how far apart lanes may lie for it to be quicker to load all between them than to gather them."""
+    return max(SMALL, lanes // 2)
 
 
 def _pieces(extent: int, count: int, unit: int = 1) -> Sequence[tuple[int, int]]:

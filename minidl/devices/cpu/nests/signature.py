@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minidl.codegen.contraction_nests import contraction_nest
-from minidl.codegen.index import ZERO, Atom, Counter, Digit, Index, Term, counters_of
+from minidl.codegen.index import ZERO, Atom, Counter, Digit, Index, Term
 from minidl.codegen.limits import MOST_ELEMENTS
 from minidl.codegen.nest import Nest, by_patches, nest_of, reductions_among
 from minidl.codegen.scalars import INNER_COUNTER, Access
 from minidl.devices.cpu.isa import LINE, UNCACHED_BYTES
 from minidl.devices.cpu.llvm.sizes import SMALL, Size, Sizes
-from minidl.devices.cpu.nests.schedule import Loops, loops_of
-from minidl.ir import expr
+from minidl.devices.cpu.nests.schedule import Loops
+from minidl.devices.cpu.nests.unrolling import cheapest_body
 from minidl.ir.dtypes import DType
 from minidl.ir.expr import Expr
 from minidl.ir.operation import Problem
@@ -57,6 +57,7 @@ class Operand(NamedTuple):
     is_streamed: bool = False  # Whether it may be worth prefetching.
     is_short: bool = False  # Whether a load has a condition, and there may be no whole vector to read in its place.
     is_large: bool = False  # Whether it is a result that is best stored past the cache.
+    is_interleaved: bool = False  # Whether it is a result of which a point has a run of neighbouring elements.
 
 
 class Action(NamedTuple):
@@ -151,15 +152,10 @@ def _counters(counters: Sequence[Counter], sizes: Sizes) -> Counters:
     return ((counters[0].name, 0), *inner) if counters else ()
 
 
-def signature_of(problem: Problem, sizes: Sizes) -> tuple[Signature, Loops]:
+def signature_of(problem: Problem, sizes: Sizes, lanes: int) -> tuple[Signature, Loops]:
     """Return the signature of a problem that a nest can hold, and its loops."""
     nest, outputs = _nest(problem), problem.outputs
-    results = nest.body(counters_of(nest.shape))
-    written = [result.offset_in(outputs) if result.outputs else ZERO for result in results]
-    nodes = list(expr.walk(result.value for result in results))
-    loads = [node for node in nodes if node.op == "load"]
-    indices = [*(node.value for node in nodes if node.op == "index"), *(load.value.offset for load in loads)]
-    loops = loops_of(nest, [*indices, *written])
+    results, written, nodes, loops = body = cheapest_body(nest, problem, lanes, sizes.fixed)
 
     offsets, actions = _Offsets(loops, problem.inputs, sizes), {}
     values = sizes.expressions([result.value for result in results], offsets.value_of)
@@ -167,19 +163,23 @@ def signature_of(problem: Problem, sizes: Sizes) -> tuple[Signature, Loops]:
         offset = offsets.of(index, bool(result.outputs) and outputs[result.outputs[0]].bits)
         actions[result] = Action(result.kind, result.outputs, value, offset, result.stage, result.totals)
 
-    def operand(spec: Spec, has_conditions: bool = False, large: bool = False) -> Operand:
+    def operand(spec: Spec, has_conditions: bool = False) -> Operand:
         is_streamed = not sizes.fixed or spec.nbytes > STREAMED_BYTES
-        return Operand(spec.dtype, spec.bits, is_streamed, has_conditions and spec.span < WIDEST_VECTOR, large)
+        return Operand(spec.dtype, spec.bits, is_streamed, has_conditions and spec.span < WIDEST_VECTOR)
 
     def is_large(spec: Spec) -> bool:
         has_whole_lines = loops.columns.size * spec.dtype.itemsize % LINE == 0 or loops.columns.size == spec.size
         return spec.nbytes > UNCACHED_BYTES and spec.is_dense and has_whole_lines
 
-    conditional, width = {load.value.slot for load in loads if load.args}, loops.columns.size
+    def output(slot: int, spec: Spec) -> Operand:
+        is_interleaved = len(results) > len(outputs) and body.is_interleaved(slot)
+        return operand(spec)._replace(is_large=sizes.fixed and is_large(spec), is_interleaved=is_interleaved)
+
+    conditional, width = {node.value.slot for node in nodes if node.op == "load" and node.args}, loops.columns.size
     is_narrow = width <= (SMALL if loops.groups or loops.rows else 1)
     signature = Signature(
         tuple(operand(spec, slot in conditional) for slot, spec in enumerate(problem.inputs)),
-        tuple(operand(spec, large=sizes.fixed and is_large(spec)) for spec in outputs),
+        tuple(output(slot, spec) for slot, spec in enumerate(outputs)),
         tuple(actions[result] for result in results),
         tuple(tuple(actions[term] for term in terms) for terms in reductions_among(results)),
         _counters(loops.groups, sizes),

@@ -56,7 +56,7 @@ def generate(problem: Problem, isa: Isa, fixed_sizes: bool = False) -> Generated
     """Return the kernel for a problem that a nest can hold."""
     first_size = 1 + len(problem.inputs) + len(problem.outputs)
     sizes = Sizes(fixed_sizes, first_size)
-    signature, loops = signature_of(problem, sizes)
+    signature, loops = signature_of(problem, sizes, isa.lanes(4))
     plan, staged, (_, rows, width) = _plan(signature, isa), signature.staged, loops.extents
     widest = widest_tile(loops, plan.column_bytes, TABLE_BYTES, staged)
     tasks, parts = tasks_of(loops, plan.work, widest, whole_rows=staged)
@@ -251,9 +251,13 @@ class _Writer:
             states.store(place, updated)
 
     def _write(self, point: Point, kind: str, stage: int) -> None:
-        for action in self.signature.actions:
-            if (action.kind, action.stage) == (kind, stage):
-                point.store(self.outputs[action.outputs[0]], action.offset, point.vector(action.value))
+        actions = [action for action in self.signature.actions if (action.kind, action.stage) == (kind, stage)]
+        for action in actions:
+            memory = self.outputs[action.outputs[0]]
+            if not memory.operand.is_interleaved or point.lanes == 1:
+                point.store(memory, action.offset, point.vector(action.value))
+            elif action is (run := [each for each in actions if each.outputs == action.outputs])[0]:
+                point.store_interleaved(memory, action.offset, [point.vector(each.value) for each in run])
 
     def _finish(self, stage: int, group: Point) -> None:
         """Hand a pass's reductions to the outputs, to the partial results, or to the stages after it."""
