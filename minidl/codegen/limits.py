@@ -20,10 +20,10 @@ def counts_in_32_bits(problem: Problem, terms_too: bool = False) -> bool:
         return all(counts_in_32_bits(part, terms_too) for part in problem.op.parts)
     if any(max(spec.size, spec.span) > MOST_ELEMENTS for spec in {*problem.inputs, *problem.outputs}):
         return False
-    within = set(specs_within(problem.op, problem.inputs) if isinstance(problem.op, Fused) else ())
-    if all(spec.size <= MOST_ELEMENTS for spec in within):
+    within = {x.shape for x in specs_within(problem.op, problem.inputs)} if isinstance(problem.op, Fused) else ()
+    if max(map(math.prod, within), default=0) <= MOST_ELEMENTS:
         return True
-    if any(size > MOST_ELEMENTS for spec in within for size in spec.shape):
+    if any(size > MOST_ELEMENTS for shape in within for size in shape):
         return False
     nest = nest_of(problem)
     if terms_too and math.prod(nest.shape[axis] for axis in nest.reduced or ()) > MOST_ELEMENTS:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.elements import Elements, element
+from minidl.codegen.elements import element
 from minidl.codegen.fused import REDUCTIONS, Fused, is_staged, numbered, specs_within
-from minidl.codegen.index import ZERO, At, Index, ravel, simplified, substituted, unravel
+from minidl.codegen.index import ZERO, At, Index, counters_of, ravel, simplified, substituted, unravel
 from minidl.codegen.scalars import TRUE, as_stored, both, load
 from minidl.codegen.stages import Staging, row_of, staging_of
 from minidl.core.reductions import Moments
@@ -77,32 +77,6 @@ class _Subgraph:
         self.specs, self.members = specs_within(self.fused, self.inputs), numbered(self.fused, self.inputs)
         self.makers = {number: (member, outputs) for member, outputs in self.members for number in outputs}
 
-    def reader(self, pinned: Mapping[int, At]) -> Callable[..., Expr]:
-        """Return a function from a value's number and a place in it to that element.
-
-        A `pinned` value is known at one place only, which is the only one that its users ask for.
-        """
-        known: dict[tuple[int, At, Expr], Elements] = {}
-
-        def value(number: int, at: At, valid: Expr = TRUE) -> Expr:
-            if number < len(self.inputs):
-                spec = self.inputs[number]
-                return load(number, spec, ravel(at, spec.strides), valid)
-            (op, inputs), outputs = self.makers[number]
-            if isinstance(op, REDUCTIONS):
-                return as_stored(self.total(number), self.specs[number].dtype)
-            at = pinned.get(number, at)
-            if (outputs[0], at, valid) not in known:
-
-                def read(position: int, at: At, valid: Expr = TRUE, outer: Expr = valid) -> Expr:
-                    return value(inputs[position], at, both(outer, valid))
-
-                elements = zip(element(op, at, read, [self.specs[n] for n in inputs]), outputs, strict=True)
-                known[outputs[0], at, valid] = tuple(as_stored(each, self.specs[n].dtype) for each, n in elements)
-            return known[outputs[0], at, valid][number - outputs[0]]
-
-        return value
-
     def total(self, number: int) -> Expr:
         """Return the expression that stands for a reduction's result in later stages."""
         return Expr("total", (), widened(self.specs[number].dtype), number)
@@ -116,7 +90,7 @@ class _Subgraph:
 
     def one_stage(self, at: At) -> list[Result]:
         """Return the body of a nest in which nothing reads a reduction."""
-        value, results = self.reader({}), []
+        value, results = _Reader(self, {}).value, []
         for slot, number in enumerate(self.fused.outputs):
             (op, _), outputs = self.makers[number]
             if not isinstance(op, REDUCTIONS):
@@ -126,12 +100,14 @@ class _Subgraph:
                 results.append(Result(kind, tuple(range(slot, slot + len(outputs))), term, row_of(at, op.axes)))
         return results
 
-    def in_stages(self, staging: Staging, at: At) -> list[Result]:
+    def in_stages(self, staging: Staging[int], at: At) -> list[Result]:
         """Return the body of a staged nest, in the order of its stages."""
-        counters = {f"i{axis}": index for axis, index in enumerate(at)}
-        moved = {point: tuple(substituted(each, counters) for each in point) for point in set(staging.points.values())}
-        points = {number: moved[point] for number, point in staging.points.items()}
-        value, results = self.reader({number: points[number] for number in staging.stages}), []
+        points = staging.points
+        if at != counters_of(staging.shape):
+            counters = {f"i{axis}": index for axis, index in enumerate(at)}
+            moved = {point: tuple(substituted(each, counters) for each in point) for point in set(points.values())}
+            points = {number: moved[point] for number, point in points.items()}
+        value, results = _Reader(self, {number: points[number] for number in staging.stages}).value, []
         for member, outputs in self.members:
             if isinstance(member.op, REDUCTIONS):
                 kind, term = self.term(outputs[0], at, value)
@@ -141,6 +117,33 @@ class _Subgraph:
             point = points[number]
             results.append(Result(kind, (slot,), value(number, point), point, staging.stages.get(number, 0)))
         return sorted(results, key=lambda result: result.stage)
+
+
+class _Reader:
+    """Reads a subgraph's values. A `pinned` one is known at one place only, which is all that its users ask for."""
+
+    def __init__(self, subgraph: _Subgraph, pinned: Mapping[int, At]) -> None:
+        self.subgraph, self.pinned, self.known = subgraph, pinned, dict[tuple[int, At, Expr], list[Expr]]()
+
+    def value(self, number: int, at: At, valid: Expr = TRUE) -> Expr:
+        """Return the element at a place of the value with this number."""
+        subgraph = self.subgraph
+        if number < len(subgraph.inputs):
+            spec = subgraph.inputs[number]
+            return load(number, spec, ravel(at, spec.strides), valid)
+        ((op, inputs), outputs), specs = subgraph.makers[number], subgraph.specs
+        if isinstance(op, REDUCTIONS):
+            return as_stored(subgraph.total(number), specs[number].dtype)
+        at = self.pinned.get(number, at)
+        if (known := self.known.get(key := (outputs[0], at, valid))) is not None:
+            return known[number - outputs[0]]
+
+        def read(position: int, at: At, valid: Expr = TRUE, outer: Expr = valid) -> Expr:
+            return self.value(inputs[position], at, outer if valid is TRUE else both(outer, valid))
+
+        elements = zip(element(op, at, read, [specs[n] for n in inputs]), outputs, strict=True)
+        known = self.known[key] = [as_stored(each, specs[n].dtype) for each, n in elements]
+        return known[number - outputs[0]]
 
 
 def nest_of(problem: Problem) -> Nest:

@@ -111,11 +111,15 @@ def _holds_only(value: Expr, dtype: DType) -> bool:
     return value.value.dtype == dtype if value.op in ("load", "gather") else value.op == "cast" and value.value == dtype
 
 
-@functools.lru_cache(maxsize=2**12)
 def as_stored(value: Expr, dtype: DType) -> Expr:
     """Return the value that a tensor of this type would hold. Fusion keeps every rounding, so it changes no result."""
-    value = value.cast(widened(dtype))
-    return value.cast(dtype) if dtype in HALVES and not _holds_only(value, dtype) else value
+    return _rounded(value, dtype) if dtype in HALVES else value.cast(dtype)
+
+
+@functools.lru_cache(maxsize=2**12)
+def _rounded(value: Expr, half: DType) -> Expr:
+    value = value.cast(widened(half))
+    return value if _holds_only(value, half) else value.cast(half)
 
 
 def loop(iterations: int, first: tuple[Expr, ...], step: Callable[..., tuple[Expr, ...]]) -> tuple[Expr, ...]:

@@ -7,8 +7,8 @@ broadcasts, reshapes and transposes, to the one element of it that a point of th
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 from minidl.codegen.fused import REDUCTIONS, Fused, numbered, specs_within
 from minidl.codegen.index import ZERO, At, Digit, counters_of, reshaped
@@ -18,32 +18,46 @@ from minidl.ir.operation import Operation, Problem
 from minidl.ir.spec import Shape
 
 _KEEPING_ROWS = (Elementwise, *REDUCTIONS, Broadcast, Reshape, Transpose)
+_Name = TypeVar("_Name")  # Of a value: its number in a fused op, or the Value itself in a graph.
 
 
-class Staging(NamedTuple):
-    """How the values of a staged subgraph, known by their numbers, lie in its loop."""
+class Staging(NamedTuple, Generic[_Name]):
+    """How the values of a staged subgraph lie in its loop."""
 
     shape: Shape
     reduced: tuple[int, ...]
     # The first stage that knows each value that depends on a reduction. All other values are known in stage 0.
-    stages: dict[int, int]
+    stages: dict[_Name, int]
     # The element of each such value, and of each output, that the point `counters_of(shape)` computes.
-    points: dict[int, At]
+    points: dict[_Name, At]
 
 
 @functools.lru_cache(maxsize=1024)
-def staging_of(problem: Problem) -> Staging | None:
-    """Return how a subgraph with reductions runs row by row, or None if a row would need another row's results."""
+def staging_of(problem: Problem) -> Staging[int] | None:
+    """Return the `staging_among` the members of a fused op."""
     fused = Fused.of(problem)
-    members, shapes = numbered(fused, problem.inputs), [spec.shape for spec in specs_within(fused, problem.inputs)]
-    loops = {(shapes[inputs[0]], op.axes) for (op, inputs), _ in members if isinstance(op, REDUCTIONS)}
+    members = [(op, inputs, outputs) for (op, inputs), outputs in numbered(fused, problem.inputs)]
+    shapes = {number: spec.shape for number, spec in enumerate(specs_within(fused, problem.inputs))}
+    return staging_among(members, shapes, fused.outputs)
+
+
+def staging_among(
+    members: Sequence[tuple[Operation, Sequence[_Name], Sequence[_Name]]],
+    shapes: Mapping[_Name, Shape],
+    results: Sequence[_Name],
+) -> Staging[_Name] | None:
+    """Return how a subgraph with reductions runs row by row, or None if a row would need another row's results.
+
+    Each member is an op with its inputs and its outputs.
+    """
+    loops = {(shapes[inputs[0]], op.axes) for op, inputs, _ in members if isinstance(op, REDUCTIONS)}
     if len(loops) != 1:
         return None
-    staging = Staging(*loops.pop(), stages={}, points={})
-    stages, points, own_point = staging.stages, staging.points, counters_of(staging.shape)
-    written = set(fused.outputs)  # These, and what follows from them, are known only within the row.
-    for (op, inputs), outputs in members:
-        known = [number for number in inputs if number in stages]
+    (loop, reduced), stages, points = loops.pop(), dict[_Name, int](), dict[_Name, At]()
+    own_point = counters_of(loop)
+    own_row, written = row_of(own_point, reduced), set(results)  # What follows from those is known only within the row.
+    for op, inputs, outputs in members:
+        known = [name for name in inputs if name in stages]
         if known or not written.isdisjoint(inputs):
             if not _keeps_rows(op, shapes[inputs[0]]):
                 return None
@@ -53,28 +67,28 @@ def staging_of(problem: Problem) -> Staging | None:
         if isinstance(op, REDUCTIONS):
             if known and points[known[0]] != own_point:
                 return None
-            stage, point = stage + 1, row_of(own_point, staging.reduced)
+            stage, point = stage + 1, own_row
         elif not known:
             continue
         else:
-            operands = tuple([(points[n], shapes[n]) for n in known])
-            if (point := _forwards(op, operands, shapes[outputs[0]], staging.shape, staging.reduced)) is None:
+            operands = tuple([(points[name], shapes[name]) for name in known])
+            if (point := _forwards(op, operands, shapes[outputs[0]], loop, reduced)) is None:
                 return None
-        for number in outputs:
-            stages[number], points[number] = stage, point
+        for name in outputs:
+            stages[name], points[name] = stage, point
 
     # An output that needs no reduction, such as a residual sum before a norm, is written where it is read.
-    for (op, inputs), outputs in reversed(members):
-        for number in inputs:
+    for op, inputs, outputs in reversed(members) if set(results) - stages.keys() else ():
+        for name in inputs:
             if isinstance(op, REDUCTIONS):
-                points.setdefault(number, own_point)
-            elif outputs[0] in points and number not in points and _keeps_rows(op, shapes[number]):
-                shape, operand_shape = shapes[outputs[0]], shapes[number]
-                if math.prod(operand_shape) == math.prod(shape) == math.prod(staging.shape):
-                    points[number] = _backwards(op, points[outputs[0]], shape, operand_shape)
-    points.update({n: own_point for n in fused.outputs if n not in points and shapes[n] == staging.shape})
-    writable = all(number in points and not _splits_row(points[number], staging) for number in fused.outputs)
-    return staging if writable else None
+                points.setdefault(name, own_point)
+            elif outputs[0] in points and name not in points and _keeps_rows(op, shapes[name]):
+                shape, operand_shape = shapes[outputs[0]], shapes[name]
+                if math.prod(operand_shape) == math.prod(shape) == math.prod(loop):
+                    points[name] = _backwards(op, points[outputs[0]], shape, operand_shape)
+    points.update({name: own_point for name in results if name not in points and shapes[name] == loop})
+    writable = all(name in points and not _splits_row(points[name], loop, reduced) for name in results)
+    return Staging(loop, reduced, stages, points) if writable else None
 
 
 def row_of(at: At, reduced: Sequence[int]) -> At:
@@ -94,10 +108,10 @@ def _row_counters(loop: Shape, reduced: tuple[int, ...]) -> frozenset[str]:
     return frozenset[str]().union(*(own_point[axis].counters for axis in reduced))
 
 
-def _splits_row(at: At, staging: Staging) -> bool:
+def _splits_row(at: At, loop: Shape, reduced: tuple[int, ...]) -> bool:
     """Return whether a reshape has cut a row into several axes, after which its cells are seldom neighbours."""
     digits = [atom for index in at for atom, _ in index.terms if isinstance(atom, Digit)]
-    return any(digit.base.counters & _row_counters(staging.shape, staging.reduced) for digit in digits)
+    return any(digit.base.counters & _row_counters(loop, reduced) for digit in digits)
 
 
 def _forwards(
@@ -141,4 +155,4 @@ def _backwards(op: Operation, at: At, shape: Shape, operand_shape: Shape) -> At:
     """Return the element that an op reads, for its own element `at`, of an operand as large as its output."""
     if isinstance(op, Transpose):
         return tuple(at[op.axes.index(axis)] for axis in range(len(at)))
-    return reshaped(at, shape, operand_shape)
+    return at if shape == operand_shape else reshaped(at, shape, operand_shape)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from minidl.codegen.fused import Fused, Joined, is_staged, parts_of
+from minidl.codegen.fused import Batch, Fused, Joined, is_staged
 from minidl.codegen.index import counters_of, simplified
 from minidl.codegen.nest import nest_of
 from minidl.ir.expr import walk
@@ -50,7 +50,7 @@ def positions_by_root(node: Node, roots: Mapping[Value, Value]) -> dict[Value, l
 
 def may_overwrite(node: Node, old: Value, new: Value, readers: Sequence[int]) -> bool:
     """Return whether a node can write `new` over `old`, which it reads as its inputs at the positions `readers`."""
-    parts = parts_of(node.problem)  # These run side by side.
+    parts = node.op.parts if isinstance(node.op, Batch) else (node.problem,)  # These run side by side.
     own_part = node.outputs.index(new) * len(parts) // len(node.outputs)
     op, specs = parts[own_part]
     slots = [position - own_part * len(specs) for position in readers]

@@ -1,5 +1,6 @@
 """The Arena: the memory that a compiled function's programs share, within a limit or within what is free."""
 
+import gc
 import itertools
 import math
 import warnings
@@ -90,7 +91,10 @@ class Arena:
     def _bind(self, program: Program) -> Executor:
         self.fit(program)
         wanted = program.schedule.peak_bytes
-        while (memory := self._memory_for(program.schedule)) is None:
+        # A model that holds its own compiled step keeps its memory, once it is dropped, until the collector runs.
+        if (memory := self._memory_for(program.schedule)) is None and gc.collect():
+            program.device.release_unused_memory()
+        while (memory := memory or self._memory_for(program.schedule)) is None:
             if self.is_tight and self.buffer is None:  # There was nothing more to give up.
                 _fit_to_free_memory(program)
             self.is_tight = True

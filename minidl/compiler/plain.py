@@ -159,7 +159,8 @@ def _call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     if call.lowered is None:
         if not (_may_fuse(device, scope.settings) and _is_worth_lowering(function, call, leaves)):
             return function(*arguments)
-        call.lowered = _lowered(function, structure, kinds, device, scope.settings)
+        with without_collecting():
+            call.lowered = _lowered(function, structure, kinds, device, scope.settings)
     if call.lowered.result is not None and open_tapes.get():
         return function(*arguments)  # Its results may need a gradient.
     return _run(call.lowered, leaves, scope)

@@ -18,7 +18,7 @@ from minidl.ir.scope import PRECISIONS, Scope
 from minidl.ir.spec import Spec
 from minidl.support.errors import ArgumentError, DeviceError, UnavailableError, UnusedGpuError
 from minidl.support.files import warn_once
-from minidl.support.forks import Lock, undisturbed
+from minidl.support.forks import Lock, cached_property, undisturbed
 from minidl.support.ranks import place
 
 Launch = Callable[[], None]
@@ -49,7 +49,8 @@ class Buffer(NamedTuple):
     address: int
 
     def part(self, offset: int, nbytes: int) -> Buffer:
-        return Buffer(self.memory, self.offset + offset, nbytes, self.address + offset)
+        memory, start, _, address = self
+        return tuple.__new__(Buffer, (memory, start + offset, nbytes, address + offset))  # Calling the class is slower.
 
 
 Routine = Callable[[Sequence[Buffer]], None]  # A launch that is given its buffers at each call.
@@ -113,6 +114,11 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
+
+    @cached_property
+    def no_bytes(self) -> Buffer:
+        """A buffer of no size, for all the launches that need no scratch."""
+        return self.allocate(0)
 
     @abstractmethod
     def write(self, buffer: Buffer, spec: Spec, array: Array) -> None:

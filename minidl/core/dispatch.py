@@ -94,12 +94,14 @@ class _CheckedCall(NamedTuple):
     view_start: int | None  # None unless the op is a view.
 
 
-@functools.lru_cache(maxsize=REMEMBERED_CALLS)
-def _checked(op: Op, inputs: tuple[Spec, ...]) -> _CheckedCall:
+def _check(op: Op, inputs: tuple[Spec, ...]) -> _CheckedCall:
     problem = Problem(op, inputs).as_taken()
-    outputs, is_empty = problem.outputs, not all(spec.size for spec in inputs)
-    start = op.view_start(*problem.inputs) if op.is_view(*problem.inputs) else None
+    outputs, is_empty = problem.outputs, any(0 in spec.shape for spec in inputs)
+    start = op.view_start(*problem.inputs) if op.may_be_view and op.is_view(*problem.inputs) else None
     return _CheckedCall(problem, outputs, problem.inputs != inputs, is_empty, start)
+
+
+_checked = functools.lru_cache(maxsize=REMEMBERED_CALLS)(_check)  # This is for the calls that have no plan to remember.
 
 
 def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor, ...]:
@@ -134,7 +136,7 @@ def apply(op: Op, *inputs: Tensor, device: Device | None = None) -> tuple[Tensor
 @plan_cache(REMEMBERED_PLANS)
 def _plan(op: Op, device: Device, revision: int, settings: Settings, engine: str | None, *specs: Spec) -> Plan | None:
     """Return how a plain call runs, or None if it takes other calls. The arguments are all that this depends on."""
-    call, scope = _checked(op, specs), current_scope()
+    call, scope = _check(op, specs), current_scope()
     if call.is_empty:
         return None
     if op.has_decomposition:

@@ -138,27 +138,32 @@ class Slice(View):
     ranges: tuple[range, ...]
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return self._located(inputs[0])[:1]
+        return _located(inputs[0], self.ranges)[:1]
 
     def view_start(self, *inputs: Spec) -> int:
-        return self._located(inputs[0])[1]
-
-    def _located(self, x: Spec) -> tuple[Spec, int]:
-        shape = tuple(map(len, self.ranges))
-        if 0 in shape:
-            return Spec(shape, x.dtype), 0
-        axes = list(zip(self.ranges, x.strides, strict=True))
-        first = x.offset + sum(taken[0] * stride for taken, stride in axes)
-        lowest = x.offset + sum(min(taken[0] * stride, taken[-1] * stride) for taken, stride in axes)
-        start = lowest - lowest % (ALIGNMENT // x.dtype.itemsize)
-        strides = [taken.step * stride for taken, stride in axes]
-        return Spec.strided(shape, x.dtype, strides, first - start), start * x.dtype.itemsize
+        return _located(inputs[0], self.ranges)[1]
 
     def drops_values(self, later: bool, *inputs: Spec) -> bool:
         return later or tuple(map(len, self.ranges)) != inputs[0].shape
 
     def gradient(self, call: Call, *outputs: Any) -> Gradients:
         return apply(Unslice(self.ranges, call.specs[0].shape), outputs[0])
+
+
+@functools.lru_cache(maxsize=4096)
+def _located(x: Spec, ranges: tuple[range, ...]) -> tuple[Spec, int]:
+    """Return a slice's spec, and how many bytes into the buffer of `x` its own starts."""
+    shape = tuple(map(len, ranges))
+    if 0 in shape:
+        return Spec(shape, x.dtype), 0
+    first = lowest = x.offset
+    strides = []
+    for taken, stride in zip(ranges, x.strides, strict=True):
+        first += taken[0] * stride
+        lowest += min(taken[0] * stride, taken[-1] * stride)
+        strides.append(taken.step * stride)
+    start = lowest - lowest % (ALIGNMENT // x.dtype.itemsize)
+    return Spec.strided(shape, x.dtype, strides, first - start), start * x.dtype.itemsize
 
 
 @dataclass(frozen=True)

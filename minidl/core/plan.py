@@ -75,16 +75,17 @@ class Plan:
         constants: Sequence[Buffer] = (),
         leaner: Callable[[], Plan | None] | None = None,
     ) -> None:
-        self.device, self.routine, self.scratch_bytes, self.constants = device, routine, scratch_bytes, constants
-        self.choices, self._inputs, self._sizes, self._leaner = choices, inputs, sizes, leaner
-        self._convolutions = [choice for choice in choices if choice.problem.op.direction]
+        # Thousands of plans are kept, and the garbage collector passes over their tuples of numbers but not over lists.
+        self.device, self.routine, self.scratch_bytes, self.constants = device, routine, scratch_bytes, tuple(constants)
+        self.choices, self._inputs, self._sizes, self._leaner = choices, inputs, tuple(sizes), leaner
+        self._convolutions = tuple([choice for choice in choices if choice.problem.op.direction])
         _count_library_plans(choices)
-        self._no_scratch = device.allocate(0)
+        self._no_scratch = device.no_bytes
         self._specs = [Tensor(y.spec)._spec for y in outputs]  # That refuses a size past the limit.
-        self._outputs = [(y.buffer, y.start, y.spec.nbytes) for y in outputs]
-        self._views = [(position, y.buffer) for position, y in enumerate(outputs) if y.buffer < inputs]
+        self._outputs = tuple([(y.buffer, y.start, y.spec.nbytes) for y in outputs])
+        self._views = tuple([(position, y.buffer) for position, y in enumerate(outputs) if y.buffer < inputs])
         self._first_new = inputs + len(constants)
-        self._gives_new_buffers = self._outputs == [(n, 0, size) for n, size in enumerate(sizes, self._first_new)]
+        self._gives_new_buffers = [*self._outputs] == [(n, 0, size) for n, size in enumerate(sizes, self._first_new)]
 
     def run(self, buffers: list[Buffer], scope: Scope) -> list[Buffer]:
         """Return the outputs' buffers, given a list of the inputs' that it may change."""

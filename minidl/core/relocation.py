@@ -4,6 +4,7 @@ Binding is slow, and all that it takes from a buffer is an address. So a launch 
 addresses no memory has. As a linker does, each later call writes real addresses wherever those ended up.
 """
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -62,22 +63,26 @@ def relocated(bind: Callable[[Sequence[Buffer]], Launch], sizes: Sequence[int]) 
     """Bind once, and return a routine for any buffers of these sizes. There is none unless all is `Relocatable`."""
     if len(sizes) > MOST_BUFFERS or max(sizes, default=0) > LARGEST_BUFFER:
         return None
-    launches = list(_flattened(bind(placeholders(sizes))))
-    relocatables = [launch for launch in launches if isinstance(launch, Relocatable)]
-    if len(relocatables) < len(launches):
-        return None
-    # A call makes one table: the buffers' addresses, the fixed bytes, and the addresses inside buffers. Each launch
-    # then picks the fields of its argument from there.
-    fields = [list(_fields(launch.argument, sizes)) for launch in relocatables]
-    fixed = [field for each in fields for field in each if isinstance(field, bytes)]
-    inside = list({field for each in fields for field in each if isinstance(field, tuple) and field[1]})
-    table = [*((number, 0) for number in range(len(sizes))), *fixed, *inside]
-    positions, steps = {field: position for position, field in enumerate(table)}, []
-    for launch, own in zip(relocatables, fields, strict=True):
-        layout = struct.Struct("=" + "".join(f"{len(field)}s" if isinstance(field, bytes) else "q" for field in own))
-        steps.append((launch.start, layout.pack, operator.itemgetter(*map(positions.__getitem__, own))))
+    # A call makes one table: the buffers' addresses, the fixed bytes, and the addresses inside buffers, which are
+    # counted from the end. Each launch then picks the fields of its argument from there.
+    pieces, places, steps, kept = list[bytes](), dict[tuple[int, int], int](), [], []
+    for launch in _flattened(bind(placeholders(sizes))):
+        if not isinstance(launch, Relocatable):
+            return None
+        layout, positions = "=", []
+        for field in _fields(launch.argument, sizes):
+            if isinstance(field, bytes):
+                layout += f"{len(field)}s"
+                positions.append(len(sizes) + len(pieces))
+                pieces.append(field)
+            else:
+                layout += "q"
+                positions.append(places.setdefault(field, ~len(places)) if field[1] else field[0])
+        steps.append((launch.start, _packer(layout), operator.itemgetter(*positions)))
+        kept.append(launch.keep)
+    fixed, inside = tuple(pieces), tuple(reversed(places))
 
-    def routine(buffers: Sequence[Buffer], keep: object = relocatables) -> None:
+    def routine(buffers: Sequence[Buffer], keep: object = kept) -> None:
         values: list[Any] = [*map(_address_of, buffers), *fixed]
         for number, offset in inside:
             values.append(values[number] + offset)
@@ -85,6 +90,11 @@ def relocated(bind: Callable[[Sequence[Buffer]], Launch], sizes: Sequence[int]) 
             start(pack(*pick(values)))
 
     return routine
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(layout: str) -> Callable[..., bytes]:
+    return struct.Struct(layout).pack
 
 
 def _flattened(launch: Launch) -> Iterator[Launch]:

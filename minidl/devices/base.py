@@ -1,5 +1,7 @@
 """What the devices share: running problems through the selector and, for two of them, host memory."""
 
+import ctypes
+import functools
 import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +21,9 @@ from minidl.support.forks import Lock
 from minidl.support.host_memory import free_host_bytes
 from minidl.support.sizes import format_bytes
 from minidl.tuning.selector import Selector
-from minidl.tuning.solver import Binding, Context, Solver
+from minidl.tuning.solver import Binding, Context, Solver, listing
+
+_context = functools.lru_cache(maxsize=64)(Context)  # Every choice that is remembered holds one.
 
 
 def sources_of(choice: Choice) -> list[str]:
@@ -40,7 +44,7 @@ class SolverDevice(Device):
         return f"{self.hardware}; {self.libraries}"
 
     def supports(self, op: type[Operation]) -> bool:
-        return any(issubclass(op, solver.ops) for solver in self.selector.solvers)
+        return bool(listing(op, *self.selector.solvers))
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
         with self.exclusive, self._choosing:
@@ -57,7 +61,7 @@ class SolverDevice(Device):
 
     def context(self, scope: Scope) -> Context:
         settings = scope.settings
-        return Context(self.hardware, self.libraries, settings.precision, settings.deterministic, scope.fixed_sizes)
+        return _context(self.hardware, self.libraries, settings.precision, settings.deterministic, scope.fixed_sizes)
 
     def prepare(self, choices: Sequence[Choice]) -> None:
         self.compile([source for choice in choices for source in sources_of(choice)])
@@ -90,7 +94,7 @@ def as_array(buffer: Buffer, spec: Spec) -> Array:
 def host_buffer(nbytes: int) -> Buffer:
     """Return new memory of NumPy's that starts on a cache line."""
     memory = np.empty(nbytes + HostDevice.ALIGNMENT, np.uint8)
-    address = memory.ctypes.data
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # `memory.ctypes` is far slower.
     return Buffer(memory, 0, memory.size, address).part(-address % HostDevice.ALIGNMENT, nbytes)
 
 

@@ -25,9 +25,10 @@ class Operation:
     collective: ClassVar[bool] = False  # Whether it waits for other ranks.
     has_decomposition: ClassVar[bool] = False  # Whether it is an `Op` that defines `decompose`.
     takes_views: ClassVar[bool] = False  # Whether its solvers read their inputs through any strides and offset.
-    # Few ops define `is_view` or `needs_in_memory`, so passes look here before they gather a node's specs.
+    # Few ops define `is_view`, `needs_in_memory` or `core_problem`, so callers look here before they gather specs.
     may_be_view: ClassVar[bool] = False
     may_need_memory: ClassVar[bool] = False
+    has_core: ClassVar[bool] = False
 
     # The compiler gives strides to each output that is to be written into a slice of a larger buffer.
     output_strides: tuple[Strides | None, ...] = field(default=(), kw_only=True, repr=False)
@@ -35,6 +36,7 @@ class Operation:
     def __init_subclass__(cls) -> None:
         cls.may_be_view = cls.is_view is not Operation.is_view
         cls.may_need_memory = cls.needs_in_memory is not Operation.needs_in_memory
+        cls.has_core = cls.core_problem is not Operation.core_problem
 
     @property
     def name(self) -> str:
@@ -98,9 +100,8 @@ class Problem(NamedTuple):
         return tuple(y if strides is None else Spec.strided(y.shape, y.dtype, strides) for y, strides in pairs)
 
     @property
-    @functools.lru_cache(maxsize=256)  # noqa: B019
     def core(self) -> Problem:
-        return self.op.core_problem(*self.inputs)
+        return _core_of(self) if self.op.has_core else self
 
     @property
     def operations(self) -> int:
@@ -113,10 +114,15 @@ class Problem(NamedTuple):
         for position, spec in enumerate(inputs):
             if (order := op.operand_order(position, *inputs)) is not None:
                 specs[position] = spec.in_order(order)
-        return Problem(op, tuple(specs))
+        return self if (taken := tuple(specs)) == inputs else Problem(op, taken)
 
     def __str__(self) -> str:
         return f"{self.op.name}({', '.join(map(str, self.inputs))})"
+
+
+@functools.lru_cache(maxsize=256)
+def _core_of(problem: Problem) -> Problem:
+    return problem.op.core_problem(*problem.inputs)
 
 
 @dataclass(frozen=True)

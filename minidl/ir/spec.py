@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -21,12 +22,13 @@ ALIGNMENT = 16  # A view's buffer starts a multiple of this many bytes into its 
 @functools.lru_cache(maxsize=4096)
 def broadcast(*shapes: Shape) -> Shape:
     """Return the shape that these shapes broadcast to."""
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
+    axes = [set(sizes) - {1} for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    shape = tuple([max(sizes, default=1) for sizes in reversed(axes)])
+    if max(map(len, axes), default=0) > 1 or math.prod(shape) >= 2**63:
         raise ShapeError(
             f"shapes {' and '.join(map(str, shapes))} do not broadcast: from the right, sizes must be equal or 1."
-        ) from None
+        )
+    return shape
 
 
 class Spec(NamedTuple):
@@ -124,7 +126,8 @@ class Spec(NamedTuple):
 
     def in_order(self, order: Order) -> Spec:
         """Return the dense spec of the same shape whose axes nest in this order."""
-        return Spec(self.shape, self.dtype, _dense(self.shape, order))
+        layout = _dense(self.shape, order)
+        return self if layout == self.layout and not self.bits else Spec(self.shape, self.dtype, layout)
 
     def transposed(self, axes: Sequence[int]) -> Spec:
         """Return the spec of the same memory with its axes in another order."""
@@ -152,7 +155,10 @@ class Spec(NamedTuple):
         return f"{words} bits" if self.bits else words
 
     def __str__(self) -> str:
-        return f"{self.dtype}[{'×'.join(map(str, self.shape))}]"
+        return f"{_name_of(self.dtype)}[{'×'.join(map(str, self.shape))}]"
+
+
+_name_of = functools.cache(str)  # NumPy is slow to spell a type, and each problem that a device declines is spelt out.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -172,9 +178,11 @@ def _dense(shape: Shape, order: Order) -> Layout | Literal["native"]:
 
 def _canonical(shape: Shape, strides: Strides, offset: int) -> Layout | Literal["native"]:
     """Return the one layout that stands for all that differ only in the strides of axes of size 1."""
-    usual = zip(shape, strides, dense_strides(shape, row_major(len(shape))), strict=True)
-    if 0 in shape or (not offset and all(size == 1 or stride == own for size, stride, own in usual)):
+    usual = zip(shape, strides, _row_major_strides(shape), strict=True)
+    if 0 in shape or not (offset or [size for size, stride, own in usual if size > 1 and stride != own]):
         return "native"
+    if 1 not in shape:
+        return Layout(strides, offset)
     settled, extent = list(strides), 1
     for axis in reversed(order_of(shape, strides)):
         if shape[axis] == 1:

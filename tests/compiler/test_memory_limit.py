@@ -203,6 +203,23 @@ def test_with_no_limit_a_step_is_made_to_fit_the_free_memory_and_says_so_once(te
         md.compile(step.__wrapped__)(*inputs)
 
 
+def test_a_dropped_model_that_holds_its_compiled_step_is_collected_before_another_step_has_to_shrink(monkeypatch):
+    class Tuned(layers.Dense):
+        @md.compile
+        def score(self, x):
+            return self(x).sum()
+
+    device, x = md.device("reference"), normal(2, 4)
+    with without_collecting():
+        model = Tuned(3).to_device(device)
+        model.score(x)
+        dropped = weakref.ref(model.weight)
+        del model
+        monkeypatch.setattr(arena, "SURELY_FREE", 0)
+        monkeypatch.setattr(device, "free_bytes", lambda: 0 if dropped() is not None else MIB)
+        assert_close(md.compile(ops.exp)(md.tensor(x, device)), np.exp(x))
+
+
 def wide_step(device):
     """Return a model whose weights outweigh its activations, and its step."""
     md.seed(0)

@@ -1,5 +1,6 @@
 """A plain call that was seen before is a lookup and a launch, and still follows whatever its choice depends on."""
 
+import gc
 import struct
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -148,6 +149,21 @@ def test_a_convolutions_settings_are_checked_though_equal_ones_were_seen():
     for wrong in [(1.0, 1), (True, 1)]:
         with pytest.raises(ArgumentError, match="stride must be a whole number"):
             ops.conv2d(x, weight, stride=wrong)
+
+
+def test_a_new_length_leaves_the_garbage_collector_nothing_to_free():
+    model = layers.Sequential(layers.Dense(8), layers.LayerNorm()).to_device("cpu")
+
+    def step(length):
+        with md.Tape() as tape:
+            loss = model(np.ones((length, 8), "float32")).sum()
+        tape.gradients(loss)
+
+    step(11)  # This one may write kernels.
+    with without_collecting():
+        gc.collect(1)
+        step(13)
+        assert gc.collect(0) == 0
 
 
 @pytest.mark.parametrize("taped", [True, False])

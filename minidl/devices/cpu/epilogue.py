@@ -61,9 +61,9 @@ class Epilogue(NamedTuple):
         if sizes is None or not counts_in_32_bits(problem):
             sizes = Sizes(True, 0)
         formulas, result = problem.op.epilogue, problem.core.outputs[0]
-        values = sizes.expressions([formula.value for formula in formulas])
+        values = sizes.expressions(expr.walk([formula.value for formula in formulas]))
         return cls(
-            tuple(formula._replace(value=value) for formula, value in zip(formulas, values, strict=True)),
+            tuple(formula._replace(value=values[formula.value]) for formula in formulas),
             result.dtype,
             tuple(Operand.of(spec, result, axis, sizes) for spec in problem.inputs[2:]),
         )

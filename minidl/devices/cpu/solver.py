@@ -57,7 +57,7 @@ class KernelSolver(Solver):
         source, tasks, numbers = self._kernel(problem, candidate, context.fixed_sizes)
         buffers = self.buffers(problem, inputs, outputs, workspace)
         arguments = [*(buffer.address for buffer in buffers), *numbers]
-        return threads.launch(kernel_cache.load(source, self.isa), arguments, tasks, buffers)
+        return threads.launch(kernel_cache.load(source, self.isa), arguments, tasks, tuple([x.memory for x in buffers]))
 
 
 class Delegating(Solver):

@@ -41,23 +41,30 @@ def separate_masks(graph: Graph) -> Graph:
 def _with_separate_masks(node: Node) -> list[Node] | None:
     if not isinstance(node.op, Elementwise) or node.outputs[0].size <= 1:
         return None
-    operands, result = list(node.inputs), node.outputs[0].spec
+    whole, result = _with_one_condition(node.op.formula), node.outputs[0].spec
+    conditions = [
+        condition
+        for condition in _separable(whole)
+        if broadcast(*[node.inputs[n].spec.shape for n in expr.compact(condition)[1]]) == result.shape
+    ]
+    if not conditions:
+        return None
 
-    def computing(formula: Expr, dtype: DType) -> Node:
+    def computing(formula: Expr, dtype: DType, operands: Sequence[Value]) -> Node:
         """Return a node with a formula, and with only those operands that it uses."""
         compact, used = expr.compact(formula)
-        return Node.of(Elementwise(compact, dtype), tuple(operands[n] for n in used), node.scope, result.order)
+        return Node.of(Elementwise(compact, dtype), tuple([operands[n] for n in used]), node.scope, result.order)
 
-    masks, arguments = [], {}
-    for condition in _separable(whole := _with_one_condition(node.op.formula)):
-        if broadcast(*(operands[n].spec.shape for n in expr.compact(condition)[1])) == result.shape:
-            masks.append(computing(condition, BOOL))
-            arguments[condition] = expr.arg(len(operands), BOOL)
-            operands += masks[-1].outputs
-    if not masks:
-        return None
-    rest = computing(expr.substitute(whole, arguments), result.dtype)
+    masks = [computing(condition, BOOL, node.inputs) for condition in conditions]
+    operands = [*node.inputs, *[mask.outputs[0] for mask in masks]]
+    rest = computing(_reading_masks(whole, len(node.inputs), *conditions), result.dtype, operands)
     return [*masks, node._replace(op=rest.op, inputs=rest.inputs)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _reading_masks(formula: Expr, first: int, *conditions: Expr) -> Expr:
+    """Return a formula that takes these conditions as its operands from the position `first` on."""
+    return expr.substitute(formula, {each: expr.arg(n, BOOL) for n, each in enumerate(conditions, first)})
 
 
 def pack_masks(pending: Sequence[Pending], exposed: Container[Value]) -> list[Pending]:

@@ -10,8 +10,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from minidl.codegen.fused import REDUCTIONS, Fused
-from minidl.codegen.stages import staging_of
+from minidl.codegen.fused import REDUCTIONS
+from minidl.codegen.stages import staging_among
 from minidl.compiler.passes.fusion.dataflow import Dataflow
 from minidl.compiler.passes.fusion.grouping import MOST_LOADS, related_roots
 from minidl.compiler.passes.ordering import Pending, in_running_order
@@ -152,10 +152,13 @@ class _Groups:
         time = min(after + 1, (after + before) / 2)
         if not after < time < before:
             return
-        problem = flow.fused_node(roots, self.stored, flow.maker).problem
-        assert isinstance(problem.op, Fused)
-        fits = len(problem.inputs) <= MOST_LOADS and len(problem.op.members) <= MOST_MEMBERS
-        if fits and staging_of(problem) is not None:
+        computed, operands = flow.reach(roots, self.stored)
+        if len(operands) > MOST_LOADS or len(computed) > MOST_MEMBERS:
+            return
+        members = [flow.nodes[n][:3] for n in sorted(computed)]
+        made = [value for _, _, outputs in members for value in outputs]
+        shapes = {value: value.spec.shape for value in (*operands, *made)}
+        if staging_among(members, shapes, [value for n in roots for value in flow.nodes[n].outputs]) is not None:
             self.group_of.update(dict.fromkeys(roots, _Group(roots, time, loaded, readers)))
 
     def _is_staged(self, group: _Group) -> bool:

@@ -5,8 +5,9 @@ signature has a `Given` in place of each one, and so is the same at every batch 
 """
 
 import functools
+import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from minidl.ir import expr
@@ -50,18 +51,22 @@ class Sizes:
         """Return what stands for a number that `Builder.divided` divides by."""
         return number if self.fixed or number <= SMALL else self._given(number, *reciprocal(number))
 
-    def expressions(self, roots: Sequence[Expr], value_of: Callable[[Expr], Any] = lambda x: x.value) -> list[Expr]:
-        """Return expressions whose constants, such as a mean's `1 / count`, are nodes with the op "given".
+    def expressions(
+        self, nodes: Iterable[Expr], value_of: Callable[[Expr], Any] = operator.attrgetter("value")
+    ) -> dict[Expr, Expr]:
+        """Return each node of a walk with its constants, such as a mean's `1 / count`, as nodes with the op "given".
 
-        `value_of` gives each other node's new `value`.
+        `value_of` gives the new `value` of each other node that has one.
         """
         done: dict[Expr, Expr] = {}
-        for node in expr.walk(roots):
-            if node.op == "const" and not (self.fixed or expr.is_trivial(node)):
-                done[node] = Expr("given", (), node.dtype, self._given(_as_word(node)))
+        for node in nodes:
+            if node.op == "const":
+                stays = self.fixed or expr.is_trivial(node)
+                done[node] = node if stays else Expr("given", (), node.dtype, self._given(_as_word(node)))
             else:
-                done[node] = Expr(node.op, tuple(map(done.__getitem__, node.args)), node.dtype, value_of(node))
-        return [done[root] for root in roots]
+                value = None if node.value is None else value_of(node)
+                done[node] = Expr(node.op, tuple(map(done.__getitem__, node.args)), node.dtype, value)
+        return done
 
 
 def _as_word(constant: Expr) -> int:

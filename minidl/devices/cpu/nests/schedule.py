@@ -36,7 +36,7 @@ class Loops(NamedTuple):
 
     @property
     def extents(self) -> tuple[int, int, int]:
-        return math.prod(c.size for c in self.groups), math.prod(c.size for c in self.rows), self.columns.size
+        return math.prod([c.size for c in self.groups]), math.prod([c.size for c in self.rows]), self.columns.size
 
     @property
     def results(self) -> int:
@@ -61,8 +61,9 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
 
     `indices` are in terms of `counters_of(nest.shape)`.
     """
-    factors = [{atom.name: f for atom, f in index.terms if isinstance(atom, Counter)} for index in set(indices)]
-    divided = {name for i in indices for atom, _ in i.terms if isinstance(atom, Digit) for name in atom.base.counters}
+    distinct = {index.terms for index in indices}
+    factors = [{atom.name: f for atom, f in terms if isinstance(atom, Counter)} for terms in distinct]
+    divided = {name for terms in distinct for x, _ in terms if isinstance(x, Digit) for name in x.base.counters}
     found: list[tuple[Counter, bool]] = []  # Innermost first, each with whether it is reduced.
     for axis in reversed(nest.order):
         name, size, reduced = f"i{axis}", nest.shape[axis], axis in (nest.reduced or ())
@@ -76,8 +77,8 @@ def loops_of(nest: Nest, indices: Iterable[Index]) -> Loops:
     if len(found) > 1 and found[0][1] and not found[1][1] and found[0][0].size <= SHORT_ROW < found[1][0].size // 4:
         found[:2] = found[1::-1]  # So short a row would leave most lanes idle, so each lane takes a row of its own.
     columns, *outer = found or [(Counter("i", 1), False)]
-    groups, rows = (tuple(c for c, reduced in reversed(outer) if reduced == wanted) for wanted in (False, True))
-    return Loops(groups, rows, *columns)
+    groups, rows = [c for c, reduced in outer if not reduced], [c for c, reduced in outer if reduced]
+    return Loops(tuple(groups[::-1]), tuple(rows[::-1]), *columns)
 
 
 def widest_step(lanes: int) -> int:
@@ -89,7 +90,7 @@ def _pieces(extent: int, count: int, unit: int = 1) -> Sequence[tuple[int, int]]
     units = ceil_div(extent, unit)
     if (count := min(count, units)) <= 1:
         return [(0, extent)]
-    return list(itertools.pairwise(min(extent, units * n // count * unit) for n in range(count + 1)))
+    return list(itertools.pairwise([min(extent, units * n // count * unit) for n in range(count + 1)]))
 
 
 def widest_table(column_bytes: int, room: int) -> int:
@@ -121,9 +122,9 @@ def tasks_of(loops: Loops, work: int, widest: int | None, whole_rows: bool) -> t
     if whole_rows:
         most_tiles = 1 if loops.columns_reduced else columns // TILE_UNIT
     tiles = _pieces(columns, max(least_tiles, min(wanted // len(across_rows), most_tiles)), TILE_UNIT)
-    each = len(tiles) if loops.columns_reduced else 1
+    each, results = len(tiles) if loops.columns_reduced else 1, loops.results
     tasks = [
-        Task(*group, *row, *tile, (split * each + number % each) * loops.results)
+        Task(*group, *row, *tile, (split * each + number % each) * results)
         for group in across_groups
         for split, row in enumerate(across_rows)
         for number, tile in enumerate(tiles)

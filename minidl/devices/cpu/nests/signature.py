@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -58,6 +59,9 @@ class Operand(NamedTuple):
     is_short: bool = False  # Whether a load has a condition, and there may be no whole vector to read in its place.
     is_large: bool = False  # Whether it is a result that is best stored past the cache.
     is_interleaved: bool = False  # Whether it is a result of which a point has a run of neighbouring elements.
+
+
+_operand = functools.cache(Operand)  # There are few, and looking one up is quicker than making it.
 
 
 class Action(NamedTuple):
@@ -158,14 +162,15 @@ def signature_of(problem: Problem, sizes: Sizes, lanes: int) -> tuple[Signature,
     results, written, nodes, loops = body = cheapest_body(nest, problem, lanes, sizes.fixed)
 
     offsets, actions = _Offsets(loops, problem.inputs, sizes), {}
-    values = sizes.expressions([result.value for result in results], offsets.value_of)
-    for result, value, index in zip(results, values, written, strict=True):
-        offset = offsets.of(index, bool(result.outputs) and outputs[result.outputs[0]].bits)
-        actions[result] = Action(result.kind, result.outputs, value, offset, result.stage, result.totals)
+    values = sizes.expressions(nodes, offsets.value_of)
+    for result, index in zip(results, written, strict=True):
+        kind, slots, value, _, stage, totals = result
+        offset = offsets.of(index, bool(slots) and outputs[slots[0]].bits)
+        actions[id(result)] = Action(kind, slots, values[value], offset, stage, totals)
 
-    def operand(spec: Spec, has_conditions: bool = False) -> Operand:
+    def operand(spec: Spec, is_short: bool, is_large: bool = False, is_interleaved: bool = False) -> Operand:
         is_streamed = not sizes.fixed or spec.nbytes > STREAMED_BYTES
-        return Operand(spec.dtype, spec.bits, is_streamed, has_conditions and spec.span < WIDEST_VECTOR)
+        return _operand(spec.dtype, spec.bits, is_streamed, is_short, is_large, is_interleaved)
 
     def is_large(spec: Spec) -> bool:
         has_whole_lines = loops.columns.size * spec.dtype.itemsize % LINE == 0 or loops.columns.size == spec.size
@@ -173,15 +178,15 @@ def signature_of(problem: Problem, sizes: Sizes, lanes: int) -> tuple[Signature,
 
     def output(slot: int, spec: Spec) -> Operand:
         is_interleaved = len(results) > len(outputs) and body.is_interleaved(slot)
-        return operand(spec)._replace(is_large=sizes.fixed and is_large(spec), is_interleaved=is_interleaved)
+        return operand(spec, False, sizes.fixed and is_large(spec), is_interleaved)
 
     conditional, width = {node.value.slot for node in nodes if node.op == "load" and node.args}, loops.columns.size
     is_narrow = width <= (SMALL if loops.groups or loops.rows else 1)
     signature = Signature(
-        tuple(operand(spec, slot in conditional) for slot, spec in enumerate(problem.inputs)),
+        tuple([operand(x, slot in conditional and x.span < WIDEST_VECTOR) for slot, x in enumerate(problem.inputs)]),
         tuple(output(slot, spec) for slot, spec in enumerate(outputs)),
-        tuple(actions[result] for result in results),
-        tuple(tuple(actions[term] for term in terms) for terms in reductions_among(results)),
+        tuple(actions.values()),
+        tuple([tuple([actions[id(term)] for term in terms]) for terms in reductions_among(results)]),
         _counters(loops.groups, sizes),
         _counters(loops.rows, sizes),
         loops.columns.name,

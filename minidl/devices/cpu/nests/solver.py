@@ -1,9 +1,9 @@
 """The `jit` engine's solver for everything that a nest can hold."""
 
 import functools
+import itertools
+from array import array
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from minidl.codegen.contraction import Contraction
 from minidl.codegen.contraction_nests import is_small_product
@@ -15,6 +15,7 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.isa import LINE, Isa
 from minidl.devices.cpu.nests.reductions import MERGED_COLUMNS, merge
+from minidl.devices.cpu.nests.schedule import Task
 from minidl.devices.cpu.nests.writer import generate
 from minidl.ir.operation import Problem
 from minidl.ops.products import Matmul
@@ -31,39 +32,40 @@ class _Prepared:
     """All that binding a problem needs. Its code is compiled when it is first bound."""
 
     def __init__(self, problem: Problem, isa: Isa, fixed_sizes: bool) -> None:
-        self.isa, self.generated = isa, generate(problem, isa, fixed_sizes)
-        _, _, tasks, loops, parts, reductions = self.generated
+        self.source, self.sizes, tasks, loops, self.parts, self.reductions = generate(problem, isa, fixed_sizes)
+        self.isa, self.tasks, self.results = isa, len(tasks), loops.results
         counts = {
             task.destination: (task.end_row - task.first_row)
             * (task.end_column - task.first_column if loops.columns_reduced else 1)
             for task in tasks
         }
-        self.arrays = np.array(tasks, np.int64), np.array(list(counts.values()), np.int64)
-        self.tasks, self.counts = (array.ctypes.data for array in self.arrays)
-        self.partials: dict[tuple[int, ...], list[int]] = {}  # Each word's offset in the workspace.
+        # This has each task's bounds, and then the number of terms behind each partial result.
+        self.table = array("q", itertools.chain(*tasks, counts.values()))
+        self.partials: dict[tuple[int, ...], tuple[int, ...]] = {}  # Each word's offset in the workspace.
         self.workspace_bytes = 0
         # With open sizes a kernel takes the arrays, and its merges are loaded, even while one task has all the terms.
-        for outputs, reduction in reductions.items() if parts > 1 or not fixed_sizes else ():
-            step = round_up(parts * loops.results * reduction.held.itemsize, LINE) if parts > 1 else 0
-            self.partials[outputs] = [self.workspace_bytes + word * step for word in range(reduction.words)]
+        for outputs, reduction in self.reductions.items() if self.parts > 1 or not fixed_sizes else ():
+            step = round_up(self.parts * self.results * reduction.held.itemsize, LINE) if self.parts > 1 else 0
+            self.partials[outputs] = tuple([self.workspace_bytes + word * step for word in range(reduction.words)])
             self.workspace_bytes += reduction.words * step
 
     @cached_property
     def kernel(self) -> kernel_cache.LoadedKernel:
-        return kernel_cache.load(self.generated.source, self.isa)
+        return kernel_cache.load(self.source, self.isa)
 
     def bind(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer], workspace: Buffer) -> list[Launch]:
-        keep = (self, inputs, outputs, workspace)
-        arguments = [self.tasks, *[buffer.address for buffer in (*inputs, *outputs)], *self.generated.sizes]
-        merges = []
+        keep = (self.table, *[buffer.memory for buffer in (*inputs, *outputs, workspace)])
+        table, _ = self.table.buffer_info()
+        counts = table + self.tasks * len(Task._fields) * self.table.itemsize
+        arguments, merges = [table, *[buffer.address for buffer in (*inputs, *outputs)], *self.sizes], []
         for slots, offsets in self.partials.items():
-            width, partials = self.generated.loops.results, [workspace.address + offset for offset in offsets]
-            kernel = kernel_cache.kernel(merge, self.isa, self.generated.reductions[slots])
-            own = [width, self.generated.parts, self.counts, *partials, *(outputs[slot].address for slot in slots)]
-            if self.generated.parts > 1:
-                merges.append(threads.launch(kernel, own, ceil_div(width, MERGED_COLUMNS), keep))
+            partials = [workspace.address + offset for offset in offsets]
+            kernel = kernel_cache.kernel(merge, self.isa, self.reductions[slots])
+            own = [self.results, self.parts, counts, *partials, *(outputs[slot].address for slot in slots)]
+            if self.parts > 1:
+                merges.append(threads.launch(kernel, own, ceil_div(self.results, MERGED_COLUMNS), keep))
             arguments += partials
-        return [threads.launch(self.kernel, arguments, len(self.generated.tasks), keep), *merges]
+        return [threads.launch(self.kernel, arguments, self.tasks, keep), *merges]
 
 
 _prepared = functools.lru_cache(maxsize=kernel_cache.KEPT_KERNELS)(_Prepared)
@@ -90,7 +92,7 @@ class Generated(Solver):
         yield Candidate("generated", nbytes)
 
     def sources(self, problem: Problem, context: Context, candidate: Candidate) -> list[str]:
-        return [_prepared(part, self.isa, context.fixed_sizes).generated.source for part in parts_of(problem)]
+        return [_prepared(part, self.isa, context.fixed_sizes).source for part in parts_of(problem)]
 
     def bind(
         self,
