@@ -144,7 +144,7 @@ def _number_dtype(number: Any, dtype: DType | None) -> DType:
     raise DTypeError(f"the integer {number} does not fit in 64 bits. Write it as a float.")
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return value._number if isinstance(value, Tensor) else isinstance(value, NUMBERS)
 
 
@@ -167,7 +167,7 @@ _formulas: dict[int, Callable[..., Expr]] = {}  # By the identity of their code.
 
 def _as_inputs(values: Sequence[Any]) -> tuple[Sequence[Tensor], Kinds]:
     """Return the values as an op's inputs, with all that its formula depends on."""
-    numeric = [_is_number(value) for value in values]
+    numeric = [is_number(value) for value in values]
     arrays = conversion.operands(*[value for value, number in zip(values, numeric, strict=True) if not number])
     common = promoted(array.dtype for array in arrays) if arrays else None
     for value, number in zip(values, numeric, strict=True):

@@ -9,11 +9,11 @@ import ml_dtypes
 from minidl.core import status
 from minidl.core.conversion import array_or_tensor, as_floats, operands
 from minidl.core.dispatch import apply
-from minidl.core.elementwise import beyond_a_byte, compute, primitive
+from minidl.core.elementwise import beyond_a_byte, compute, is_number, primitive
 from minidl.core.movement import StopGradient
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64
+from minidl.ir.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT64
 from minidl.ir.expr import Expr
 from minidl.support.arguments import integer, is_integer
 
@@ -296,11 +296,23 @@ def nan_to_num(x: Any, *, nan: float = 0.0, posinf: float | None = None, neginf:
 
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:
-    """`x` where the condition holds, and `y` elsewhere."""
+    """`x` where the condition holds, and `y` elsewhere. A number such as -1e9 stays finite beside float16."""
     if not isinstance(condition, bool):  # Its own type must have no say in the result's.
         condition = array_or_tensor(condition)
         condition = condition if condition.dtype == BOOL else condition.astype(BOOL)
+    if getattr(x, "dtype", None) == FLOAT16 and is_number(y):
+        return compute(lambda kept, x, y: expr.where(kept, x, _saturated(y)), condition, x, y, masks=True)
+    if getattr(y, "dtype", None) == FLOAT16 and is_number(x):
+        return compute(lambda kept, x, y: expr.where(kept, _saturated(x), y), condition, x, y, masks=True)
     return compute(expr.where, condition, x, y, masks=True)
+
+
+def _saturated(number: Expr) -> Expr:
+    """Return a finite number as one that float16 holds. As an infinity, a mask's would turn a padded row into NaN."""
+    largest = float(ml_dtypes.finfo(FLOAT16).max)
+    return expr.where(
+        expr.is_finite(number), expr.call("minimum", expr.call("maximum", number, -largest), largest), number
+    )
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:

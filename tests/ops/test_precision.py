@@ -103,3 +103,12 @@ def test_random_uniform_stays_within_its_bounds_in_every_type(device, mode, dtyp
             low, high = np.float32([low, high])
         assert low <= float(first) < float(last) < high
         assert dtype == FLOAT64 or high <= float(np.nextafter(last, dtype.type(np.inf))) + 2**-23
+
+
+def test_a_large_number_as_a_mask_stays_finite_in_float16(device, mode):
+    @mode
+    def masked(scores, fill):
+        return ops.softmax(ops.where(scores > 0, scores, fill)), ops.where(scores < 0, -np.inf, scores)
+
+    weights, infinite = masked(md.tensor([[-1, -1], [1, -1]], device, "float16"), -1e9)
+    assert weights.tolist() == [[0.5, 0.5], [1, 0]] and infinite[1].tolist() == [1, -np.inf]
