@@ -42,7 +42,6 @@ class LayerBase:
     # `Layer` defines these. They are called on the layer, since a subclass may override them.
     build: Callable[..., None]
     forward: Callable[..., Any]
-    freeze: Callable[..., Any]
     load_state_dict: Callable[..., Any]
 
     # For minidl's own layers to override

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
@@ -243,6 +244,23 @@ class Layer(LayerBase):
                 layer._listed_without = tuple(variables)
         return variables
 
+    def with_parameters(self, values: Mapping[Variable, Tensor]) -> Self:
+        """A copy that computes with these tensors in place of some Variables, and shares the others, statistics too.
+
+        Gradients pass through to whatever the tensors were computed from, as meta-learning and weight norms need.
+        """
+        own = set(self.variables())
+        if not (isinstance(values, Mapping) and all(x in own and isinstance(values[x], Tensor) for x in values)):
+            raise ArgumentError(f"with_parameters takes a dict from this model's Variables to tensors: {values!r:.80}.")
+        for x, value in values.items():
+            if value.shape != x.shape:
+                raise ShapeError(
+                    f"a Variable of shape {x.shape} cannot be replaced by a tensor of shape {value.shape}."
+                )
+        twin = copy.deepcopy(containers.unwrapped(self), {id(x): values.get(x, x) for x in own})
+        twin._device, twin._dtype = self._placement()  # It may have no Variable left to show where arrays should go.
+        return twin  # type: ignore[no-any-return]
+
     def state_dict(self) -> dict[str, Array]:
         """A copy of every Variable, by name."""
         return state.collect(self)
@@ -319,6 +337,8 @@ class Layer(LayerBase):
                 f"{type(self).__name__}.{name} is a Variable, and a plain value in its place would be neither trained "
                 f"nor saved. Write layer.{name}.assign(value), or put in an md.Variable."
             )
+        if name in ("trainable", "requires_grad") and type(self).__module__.startswith("minidl."):
+            raise torch_names.error(f"a layer has no {name}", torch_names.LAYER["requires_grad_"])
         for _, child in containers.search(Layer, [(name, value)]):
             self._adopt(child)
         super().__setattr__(name, value)

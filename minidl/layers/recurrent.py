@@ -124,7 +124,15 @@ class RNN(Recurrent):
         bidirectional: bool = False,
     ) -> None:
         super().__init__(hidden_size, num_layers=num_layers, bias=bias, dropout=dropout, bidirectional=bidirectional)
-        self._cell = self.nonlinearity = one_of("nonlinearity", nonlinearity, ("tanh", "relu"))
+        self.nonlinearity = nonlinearity
+
+    @property
+    def nonlinearity(self) -> str:
+        return self._cell
+
+    @nonlinearity.setter
+    def nonlinearity(self, name: str) -> None:
+        self._cell = one_of("nonlinearity", name, ("tanh", "relu"))
 
 
 class LSTM(Recurrent):

@@ -62,26 +62,57 @@ def make_variables(
     """Run a layer's `build`. Its Variables get `device` and `dtype`, unless the layer has been told its own."""
     told = layer._device, layer._dtype
     layer._device, layer._dtype = layer._device or device, layer._dtype or dtype
-    given = {name: value for name, value in vars(layer).items() if isinstance(value, Variable)}
+    given, earlier = vars(layer).copy(), _all_members(layer)
     with untraced():
         layer.build(*shapes)
-    _restore_ties(layer, given)
+    _restore_given(layer, given)
     if layer._listed_without:
         _mark_latecomers(layer)
     relocate([variable for _, variable in layer._members(Variable)], layer._device, told[1])
     (layer._device, layer._dtype), layer._built, layer._loaded = told, True, None
-    if layer._frozen:
-        layer.freeze()
+    _pass_modes_on(layer, [member for key, member in _all_members(layer).items() if key not in earlier])
 
 
-def _restore_ties(layer: LayerBase, given: Mapping[str, Variable]) -> None:
-    """Put back the Variables that a layer was given before `build` made its own, as a weight is that is to be tied."""
-    for name, variable in given.items():
+def _all_members(layer: LayerBase) -> dict[int, Any]:
+    """Return the layers and Variables of a tree by their identity, if its root has any mode to pass on."""
+    if layer._training and not layer._frozen:
+        return {}
+    return {id(x): x for x in (*(each for _, each in layer._named_layers()), *layer._unnamed_variables())}
+
+
+def _pass_modes_on(layer: LayerBase, made: Sequence[Any]) -> None:
+    """Give what `build` has made the effects of an `eval()` or a `freeze()` that came before it."""
+    for member in made:
+        if isinstance(member, Variable):
+            member.trainable &= not layer._frozen
+            continue
+        if layer._frozen:
+            vars(member)["_frozen"] = True
+        if not layer._training and "_training" not in vars(member):
+            member.eval()
+
+
+def _restore_given(layer: LayerBase, given: Mapping[str, Any]) -> None:
+    """Put back what a layer was given before `build` made its own, such as a weight that is to be tied.
+
+    A user's `build` may well replace a placeholder, so there only Variables count as given.
+    """
+    is_ours = type(layer).build.__module__.startswith("minidl.")
+    for name, value in given.items():
         made = vars(layer).get(name)
-        if isinstance(made, Variable) and made is not variable:
-            if made.shape != variable.shape:
-                raise ShapeError(f"this layer needs a {name} of shape {made.shape}, but was given {variable.shape}.")
-            setattr(layer, name, variable)
+        if made is value or not isinstance(made, Variable | LayerBase):
+            continue
+        if isinstance(made, Variable) and isinstance(value, Variable):
+            if made.shape != value.shape:
+                raise ShapeError(f"this layer needs a {name} of shape {made.shape}, but was given {value.shape}.")
+        elif not is_ours:
+            continue
+        elif not (isinstance(value, LayerBase) or (value is None and name.endswith("bias"))):
+            raise StateError(
+                f"this layer was given a plain {type(value).__name__} as its {name}, which would be neither trained "
+                f"nor saved. Write layer.{name} = md.Variable(values)."
+            )
+        setattr(layer, name, value)
 
 
 def _mark_latecomers(layer: LayerBase) -> None:

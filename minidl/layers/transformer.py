@@ -43,8 +43,9 @@ class RotaryPositions(Layer):
         self.stretch = tuple(real("stretch", each, least=1e-6) for each in np.ravel(stretch).tolist())
 
     def forward(self, x: Tensor, positions: Any = None) -> Tensor:
-        if require_tensor(x).ndim < 2 or x.shape[-1] % 2 or len(self.stretch) not in (1, x.shape[-1] // 2):
-            width = "an even width" if len(self.stretch) == 1 else 2 * len(self.stretch)
+        stretches = np.size(self.stretch)
+        if require_tensor(x).ndim < 2 or x.shape[-1] % 2 or stretches not in (1, x.shape[-1] // 2):
+            width = "an even width" if stretches == 1 else 2 * stretches
             raise ShapeError(f"expected (..., length, {width}), but got shape {x.shape}.")
         (length, width), wide = x.shape[-2:], widened(x.dtype)
         rates = self.base ** (-np.arange(0, width, 2) / width) / self.stretch

@@ -16,6 +16,7 @@ _GRADIENTS = (
     "Variable to its gradient, for `optimizer.step(grads)`"
 )
 _NOTHING_TO_ZERO = "Leave it out: `tape.gradients(loss)` starts from zero. optim.Accumulator adds up several"
+_CHANNEL_DROPOUT = "Write x * ops.dropout(ops.ones_like(x[:, :, :1, :1]), p, self.training)"
 _NO_GRAD = "Leave it out: only `with md.Tape():` and a layer in training mode record anything. Call model.eval()"
 
 TENSOR = _table(
@@ -43,6 +44,8 @@ TENSOR = _table(
         "topk": "Write ops.top_k(x, k)",
         "pow add sub mul div mm bmm eq": "Write the operator, as in x ** 2, x @ y or x == y",
         "copy_ fill_ zero_ add_ sub_ mul_ div_": "A tensor never changes. Change a Variable with x.assign(values)",
+        "new_zeros new_ones new_full new_tensor": "Write ops.zeros(shape, like=x), ops.full or ops.asarray",
+        "register_hook": "Write tape.gradients(loss, [x]) to see a gradient, and ops.with_gradient to change one",
         "normal_ uniform_": "Write layers.init.fill(x, layers.init.normal())",
     }
 )
@@ -70,6 +73,8 @@ PACKAGE = _table(
         "nn": "Layers are in md.layers, and functions in md.ops",
         "no_grad inference_mode enable_grad set_grad_enabled": _NO_GRAD,
         "autograd grad": _GRADIENTS,
+        "func functional_call": "Write model.with_parameters({variable: tensor})(x)",
+        "jit": "Write @md.compile",
         "autocast amp": 'Write `with md.settings(precision="bf16"):`',
         "manual_seed": "Write md.seed(n)",
         "from_numpy as_tensor": "Write md.tensor(array)",
@@ -96,6 +101,13 @@ LAYERS = _table(
         "Parameter": "Write md.Variable(values), or self.parameter(shape, initialiser)",
         "TransformerEncoderLayer TransformerDecoderLayer": "Write layers.TransformerBlock",
         "CrossEntropyLoss MSELoss L1Loss BCEWithLogitsLoss": "A loss is a function, such as ops.cross_entropy",
+        "Dropout1d Dropout2d Dropout3d": _CHANNEL_DROPOUT,
+        "LSTMCell GRUCell RNNCell": "Call layers.LSTM, GRU or RNN on one step, as in lstm(x[:, None], state)",
+        "ZeroPad2d ConstantPad2d ReflectionPad2d ReplicationPad2d": "Write layers.Padding(padding, mode)",
+        "Unflatten": "Write layers.Reshape(shape)",
+        "Hardswish": "Write layers.HardSwish",
+        "LocalResponseNorm": "Write layers.LRN",
+        "ELU SELU Mish GLU Softplus LogSoftmax Hardsigmoid": "Subclass layers.Layer, with that function as its forward",
         "functional": "Functions are in md.ops",
     }
 )
@@ -119,12 +131,32 @@ OPS = _table(
         "repeat_interleave": "Write ops.repeat(x, count, axis)",
         "interpolate": "Write ops.upsample",
         "avg_pool1d avg_pool2d avg_pool3d": "Write ops.average_pool2d, or 1d or 3d",
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d": "Write ops.adaptive_average_pool",
+        "index_select": "Write ops.take(x, indices, axis)",
+        "bucketize": "Write ops.searchsorted(edges, x)",
+        "hardswish": "Write ops.hard_swish(x)",
+        "dropout1d dropout2d dropout3d": _CHANNEL_DROPOUT,
+        "binary_cross_entropy": "Leave out the sigmoid, and write ops.binary_cross_entropy_with_logits",
+        "normalize": "Write x / ops.norm(x, axis=1, keepdims=True).clip(1e-12)",
+        "cosine_similarity": "Write ops.vecdot(x, y) / (ops.norm(x, axis=-1) * ops.norm(y, axis=-1)).clip(1e-8)",
+        "cdist": "Write ops.norm(x[..., None, :] - y[..., None, :, :], axis=-1)",
+        "elu": "Write ops.where(x > 0, x, ops.expm1(x))",
+        "mish": "Write x * ops.tanh(ops.softplus(x))",
+        "logsigmoid": "Write -ops.softplus(-x)",
+        "hardsigmoid": "Write ops.relu6(x + 3) / 6",
+        "bernoulli": "Write ops.random_uniform(x.shape, like=x) < x",
+        "bincount": 'Write ops.zeros(length, "int64", like=x).at[x].add(1)',
+        "median": "Write ops.sort(x)[..., (x.shape[-1] - 1) // 2]",
     }
 )
 
 OPTIM = _table(
     {
         "lr_scheduler": "A schedule is the optimiser's rate, as in SGD(params, lr=optim.CosineDecay(0.1, steps))",
+        "StepLR ExponentialLR CosineAnnealingLR OneCycleLR LinearLR": "Give as lr one of optim.StepDecay, "
+        "optim.ExponentialDecay, optim.CosineDecay, optim.OneCycle and optim.WarmUp",
+        "LambdaLR MultiStepLR ReduceLROnPlateau": "Assign to optimizer.lr between steps, compiled or not",
+        "clip_grad_norm_": "Write grads = optim.clip_by_global_norm(grads, 1.0)",
         "RMSprop": "Write optim.RMSProp",
         "Adagrad": "Write optim.AdaGrad",
         "swa_utils": "Write optim.WeightAverage(model)",

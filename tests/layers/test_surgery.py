@@ -257,3 +257,62 @@ def test_a_sequential_is_changed_like_a_list():
     model.insert(-1, d)
     del model[0]
     assert model.named_children() == [("0", b), ("1", d), ("2", c)]
+
+
+class Noisy(Layer):
+    def __init__(self):
+        super().__init__()
+        self.head = Dense(4)
+
+    def build(self, input_shape):
+        self.gain, self.body = self.parameter(4, init.ones), Sequential(layers.BatchNorm(eps=0), layers.Dropout(1))
+
+    def forward(self, x):
+        return self.body(x * self.gain) + 0 * self.head(x)
+
+
+def test_what_build_makes_takes_the_modes_that_were_set_before(mode):
+    model = Noisy().to_device("reference").eval().freeze()
+    model.head.unfreeze()
+    np.testing.assert_allclose(mode(model)(X).numpy(), X)
+    assert [name for name, x in model.named_parameters() if x.trainable] == ["head.weight", "head.bias"]
+
+
+@pytest.mark.parametrize("values", [X, md.tensor(X)])
+def test_plain_values_given_as_a_weight_before_build_are_refused(values):
+    embedding = Embedding(2, 4)
+    embedding.weight = values
+    with pytest.raises(md.MinidlError, match=r"layer.weight = md.Variable"):
+        embedding(np.array([0]))
+    embedding.weight = md.Variable(values, device="reference")
+    assert embedding(np.array([1])).tolist() == X[1:].tolist()
+
+
+def test_a_child_or_no_bias_given_before_build_stays():
+    mlp, own = layers.MLP(3), Dense(3)
+    mlp.up, own.bias = own, None
+    mlp.setup((4,))
+    assert mlp.up is own and sorted(mlp.state_dict()) == ["down.bias", "down.weight", "up.weight"]
+
+
+def test_a_gradient_passes_through_a_step_of_adaptation(mode):
+    model = Sequential(Dense(1, bias=False), layers.Identity()).to_device("reference")
+    model.setup((1,))
+    weight = model[0].weight.assign(3)
+
+    @mode
+    def meta_gradient(x):
+        with md.Tape() as outer:
+            with md.Tape() as inner:
+                loss = (model(x) ** 2).sum()
+            adapted = model.with_parameters({w: w - 0.125 * g for w, g in inner.gradients(loss).items()})
+            loss = (adapted(x) ** 2).sum()
+        return outer.gradients(loss)[weight].sum()
+
+    for value in (3, 4):  # The adapted weight is 0.75 of the model's.
+        weight.assign(value)
+        assert meta_gradient(np.ones((1, 1))).item() == 2 * 0.75**2 * value
+    assert model[0].weight is weight
+    for bad in ({"0.weight": weight}, {weight: weight[0]}):
+        with pytest.raises(md.MinidlError, match="Variable"):
+            model.with_parameters(bad)

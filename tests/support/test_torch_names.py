@@ -25,6 +25,7 @@ from minidl.support import torch_names
         ("layers.ReLU().modules()", "named_layers"),
         ("optim.SGD([x], 0.1).zero_grad()", "starts from zero"),
         ("optim.SGD([x], 0.1).step()", r"step\(tape.gradients"),
+        ("layers.Dense(2).trainable = False", "freeze"),
         ("optim.lr_scheduler", "CosineDecay"),
         ("ops.cat([x, x])", "concatenate"),
         ("md.no_grad()", "Leave it out"),
