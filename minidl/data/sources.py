@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ from minidl.support.arguments import flag, integer
 from minidl.support.errors import ArgumentError, FileError
 from minidl.support.text import listed
 
+ROWS_TO_SHOW_A_LEAK = 20  # With fewer rows a class, a column may match the label by chance.
 _MISSING = re.compile(r"NA|N/A|n/a|NaN|nan|None|NULL|null|<NA>|\?|#N/A|#[A-Z/0]+[!?]")
 
 
@@ -70,6 +72,9 @@ def loaded(source: Any, reading: Reading, seed: int, held_out: Any = None) -> Da
             found = _with_held_out(found, held_out, reading)
         training, validation, origin, only_copies = found.training, found.validation, found.origin, False
         _require_variety(training, origin)
+        if training.task == "classification":
+            _warn_of_copies_in_several_classes(training)
+            _warn_of_the_label_among_the_features(found)
         if found.held_out is None:
             training, others = split(training, seed, origin, reading.version)
             origin = f"{origin}; {described(training, seed)}"
@@ -157,6 +162,36 @@ def _warn_of_odd_classes(samples: Samples, origin: str) -> None:
     for what, found in odd.items():
         if found:
             warnings.warn(f"{origin} has classes that {what}: {listed(found)}. Check its labels.", stacklevel=3)
+
+
+def _warn_of_copies_in_several_classes(samples: Samples) -> None:
+    if samples.files is None or samples.digests is None:
+        return
+    _, first, kind = np.unique(samples.digests, return_index=True, return_inverse=True)
+    if len(rivals := np.flatnonzero(samples.labels != samples.labels[first[kind]])):
+        pair = (first[kind[rivals[0]]], rivals[0])
+        shown = " and ".join(f"{samples.name(int(n))} ({samples.class_names[samples.labels[n]]})" for n in pair)
+        warnings.warn(
+            f"{len(rivals):,} of the images repeat one of another class, such as {shown}. Remove the wrong ones or, if "
+            "an image has several labels, give them in one cell of a table, as a;b.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_the_label_among_the_features(found: Found) -> None:
+    """Warn of a table's column that has one value for each class, as `alive` has beside `survived`."""
+    samples = found.training
+    classes, first, labels = np.unique(samples.labels, return_index=True, return_inverse=True)
+    if len(samples) < ROWS_TO_SHOW_A_LEAK * len(classes):
+        return
+    for position, name in enumerate(features(found.columns)):
+        column = samples.images[:, position]
+        if len(set(column[first])) == len(classes) and (column == column[first][labels]).all():
+            warnings.warn(
+                f"the column {name!r} of {found.origin} is the label in other words, so the score will be perfect. "
+                f"Unless new rows have it too, leave it out with --ignore {shlex.quote(name)}.",
+                stacklevel=3,
+            )
 
 
 def read(source: Any, reading: Reading = Reading()) -> Found:  # noqa: B008 - A Reading is immutable.

@@ -1,5 +1,6 @@
 """Which of a table's columns holds the label, and what it says for each row."""
 
+import itertools
 import math
 import unicodedata
 import warnings
@@ -139,9 +140,9 @@ def _class_names(cells: Cells, reading: Reading) -> tuple[Array, Array]:
     counts = Counter[str]()
     for text, count in zip(texts, cells.counts.tolist(), strict=True):
         counts[text] += count
-    # Short names such as `Aa` and `AA` may well be two classes, so the user is asked, unless they are as `No` and `no`.
-    are_answers = set(cells.truths()[~missing].tolist()) == {0, 1} or set(cells.keys()) - {""} == {"m", "f"}
-    longest_symbol = 0 if are_answers else 2
-    keys = {t: category_key(t) if len(t) > longest_symbol and not t[0].isdigit() else t for t in counts}
+    # Short names such as `Aa` and `AA` may well be two classes, so the user is asked.
+    keys = {t: category_key(t) if len(t) > 2 and not t[0].isdigit() else t for t in counts}
+    if set(cells.truths()[~missing].tolist()) == {0, 1} or set(cells.keys()) - {""} <= {"m", "male", "f", "female"}:
+        keys |= {t: category_key(t)[:1] for t in itertools.compress(texts, ~missing)}  # `No`, `no` and `N` are one.
     spellings = {keys[text]: text for text in sorted(counts, key=lambda text: (counts[text], text))}
     return np.array([spellings[keys[text]] for text in texts], object), ~missing

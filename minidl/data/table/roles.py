@@ -30,10 +30,14 @@ _NAMES_AN_ID = re.compile(r"(.* )?(id|identifier)( .*)?|key")
 _NAMES_A_PERSON = re.compile(r"subject|patient|participant|specimen")  # A subject may also be Biology.
 _NAMES_A_DATE = re.compile(r"(.* )?(date|datetime|timestamp|datum|fecha)( .*)?")
 _NAMES_A_CODE = re.compile(r"(.* )?(zip|(zip|post|postal)? ?code)")
-_NAMES_A_TIME = re.compile(r"(.* )?(year|month|week|day|date|hour|time|age)s?( .*)?")
+_NAMES_A_MEASURE = re.compile(  # A table may well be sorted by one of these.
+    r"(.* )?(year|month|week|day|date|hour|minute|second|time|age|size|area|sqft|length|width|height|depth|distance|"
+    r"volume|weight|mass|speed|temperature|dose|wavelength|frequency|price|cost|salary|income|population)s?( .*)?"
+)
 # These are matched against cells that could be read neither as dates nor as numbers.
 _LIKE_A_DATE = r"\d\d?\.? (de )?\pL{3,}\.? (de )?[12]\d{3}( .*)?|\d{1,4}[-/.]\d\d?[-/.]\d{1,4} \d\d?[:.h]\d\d.*"
 _LIKE_AN_AMOUNT = r"\D{0,4}\d+[.,]\d+(\D{0,6}| ?±.*)"
+COUNTER = "it numbers the rows"
 
 
 class Guess(NamedTuple):
@@ -63,9 +67,9 @@ def guess_role(reader: Reader, position: int, cells: Cells, grouped: bool) -> Gu
             if not grouped:
                 _warn_of_groups(reader.sheet.origin, name, numbers)
             return Guess("identifier", "by its name")
-        may_count = is_numeric and not (numbers.units() or _NAMES_A_TIME.fullmatch(words))
+        may_count = is_numeric and not (numbers.units() or _NAMES_A_MEASURE.fullmatch(words))
         if may_count and numbers_the_rows(numbers.values(".")[cells.codes], is_first=position == 0):
-            return Guess("identifier", "it numbers the rows")
+            return Guess("identifier", COUNTER)
         is_numeric &= not (_NAMES_A_CODE.fullmatch(words) or _NAMES_AN_ID.fullmatch(words))
     if is_numeric and not _has_several_units(reader, position, numbers):
         values = reader.numbers(position, numbers)

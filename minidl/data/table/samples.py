@@ -15,7 +15,8 @@ from minidl.data.table import files, image_names
 from minidl.data.table.cells import Cells
 from minidl.data.table.labels import USUAL_NAMES, label_positions, read_labels, totals_among
 from minidl.data.table.layout import SURVEYED, Sheet, name_key, rows_that_are_no_samples
-from minidl.data.table.roles import guess_role, role_beside_images
+from minidl.data.table.numbers import Numbers
+from minidl.data.table.roles import COUNTER, guess_role, role_beside_images
 from minidl.data.table.rows import Rows
 from minidl.data.table.suffixes import is_frame
 from minidl.data.table.values import Format, Reader, Values
@@ -169,6 +170,11 @@ class _Features:
                 detail = ", ".join(filter(None, [detail, *_summary(cells, values)]))
             if name or detail != "empty":
                 columns.append(Column(name, role, detail, str(values.format) if values else ""))
+        counters = [n for n, column in enumerate(columns) if column.detail == COUNTER]
+        if counters and not self.values:  # With nothing else to learn from, this is a function sampled at 1, 2, 3.
+            cells = self.reader.cells(position := self.sheet.position(name := columns[counters[-1]].name))
+            self._add(position, cells, "number", values := self.reader.numbers(position, Numbers(cells)))
+            columns[counters[-1]] = Column(name, "number", f"though {COUNTER}", str(values.format))
         if not (self.values or has_images):
             roles = "; ".join(f"{each.name!r:.40}: {each.detail or each.role}" for each in columns[:12])
             raise FileError(f"{self.sheet.origin} has no column to learn from ({roles}). Add some measurements.")

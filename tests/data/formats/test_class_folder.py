@@ -112,3 +112,10 @@ def test_parts_whose_images_have_no_labels_are_not_learnt_as_classes(tmp_path):
     with pytest.raises(FileError, match=r"seem to be parts.*--label 1"):
         read(tmp_path)
     assert read(tmp_path, label="1").training.class_names == ("Train", "test", "val")
+
+
+def test_an_image_in_two_classes_is_named(tmp_path):
+    write_pictures(tmp_path)
+    shutil.copy(tmp_path / "cat/0000.png", tmp_path / "dog/copy.png")
+    with pytest.warns(UserWarning, match=r"1 of the images repeat .*0000\.png \(cat\) and .*copy\.png \(dog\)"):
+        md.data.load(tmp_path)

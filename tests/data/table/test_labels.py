@@ -1,5 +1,6 @@
 import pytest
 
+from minidl.data import load
 from minidl.support.errors import FileError
 from tests.data.table import read
 
@@ -90,3 +91,17 @@ def test_a_sum_of_the_labels_is_no_sample_even_without_a_name(tmp_path, arranged
 
 def test_classes_that_take_turns_are_no_sums(tmp_path):
     assert len(labelled(tmp_path, [1, 2, 3] * 6)) == 18
+
+
+@pytest.mark.parametrize("spellings", [("yes", "no", "Y", "n"), ("Male", "Female", "M", "f")])
+def test_an_answer_and_its_initial_are_one_class(tmp_path, spellings):
+    samples = labelled(tmp_path, [*spellings[:2], *spellings])
+    assert [samples.class_names[n] for n in samples.labels] == [*spellings[:2]] * 3
+
+
+def test_a_column_that_is_the_label_in_other_words_is_named(tmp_path):
+    rows = (f"{n / 4},{n % 4 // 2},{['no', 'yes'][n % 2]},{n % 2}\n" for n in range(40))
+    (path := tmp_path / "a.csv").write_text("fare,deck,alive,label\n" + "".join(rows))
+    with pytest.warns(UserWarning, match="'alive' .* is the label in other words.*--ignore alive"):
+        load(path)
+    assert load(path, ignore="alive").columns == ("fare", "deck")

@@ -121,3 +121,13 @@ def test_eight_digits_are_a_date_only_under_such_a_name(tmp_path):
 def test_a_column_in_a_spelling_that_is_not_read_is_named(tmp_path, spelling, kind):
     with pytest.warns(UserWarning, match=f"row 2, column 'x', .* cannot be read as a {kind}"):
         column(tmp_path, [spelling.format(day) for day in range(1, 30)])
+
+
+def test_a_measure_that_the_rows_are_sorted_by_is_no_counter(tmp_path):
+    assert column(tmp_path, range(500, 2500, 40), "Floor area")[0].role == "number"
+
+
+def test_a_counter_is_a_feature_if_there_is_no_other(tmp_path):
+    found = read(tmp_path, "id,x,target\n" + "".join(f"{n},{n},{n**2 / 8}\n" for n in range(30)))
+    assert [each.role for each in found.columns] == ["identifier", "number", "label"]
+    assert found.training.inputs.tolist() == [[n] for n in range(30)]
