@@ -56,7 +56,7 @@ class Checkpointer:
     def restore(self) -> None:
         """Go back to the checkpoint, if there is one yet. The metrics may have run ahead of it."""
         if (path := self.folder / run_folder.CHECKPOINT).exists():
-            content = tensor_file.read(path)
+            content = run_folder.read_weights(path)
             progress = run_folder.progress_in(content.header, path)
             if progress.steps > len(self.trainer.loader) or bool(progress.history) != bool(progress.kept):
                 raise FileError(f"{path} is not of this run. Restore it from a copy, or start a new run.")

@@ -14,7 +14,6 @@ import msgspec
 import numpy as np
 
 from minidl.compiler.function import Compiled, compile
-from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.tensor import Tensor
@@ -163,7 +162,7 @@ def open_run(
     path = Path(run) / run_folder.BEST if os.path.isdir(run) else Path(run)
     if not os.path.isfile(path):
         raise FileError(f"{run} holds no run that has finished an epoch. Give the folder that `minidl train` named.")
-    content = tensor_file.read(path)
+    content = run_folder.read_weights(path)
     description = run_folder.description_in(content.header, path)
     made = networks.make(description.model, model, description.task.outputs, config=description.config)
     description = msgspec.structs.replace(description, model=networks.name_of(model) or description.model)

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from minidl.core import tensor_file
 from minidl.core.device import Device
 from minidl.core.device import device as find_device
 from minidl.core.settings import current_scope, settings
@@ -174,7 +173,7 @@ def _finished(trainer: Trainer, folder: Path) -> Evaluation:
     classifier, path = trainer.classifier, folder / run_folder.BEST
     doubts: tuple[str, ...] = ()
     if world.leads():
-        content = tensor_file.read(path)
+        content = run_folder.read_weights(path)
         trainer.arena.make_way()  # Restoring takes a second copy of the weights.
         saving.restore(classifier.model, content, path)
         doubts = (CHOSEN_ON_HELD_OUT,) * run_folder.description_in(content.header, path).chosen_on_held_out

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from minidl.core import tensor_file
 from minidl.core.tensor_file import TensorFile, save_file
@@ -58,6 +59,15 @@ def read_settings(folder: Path) -> Settings:
 def header(**parts: Description | Progress) -> dict[str, Any]:
     """Return the metadata for one of a run's safetensors files."""
     return {"run_version": VERSION, **msgspec.to_builtins(parts)}
+
+
+def read_weights(path: Path) -> TensorFile:
+    """Return a run's weights or checkpoint. A run saves no NaN, so a file that has one was damaged afterwards."""
+    content = tensor_file.read(path)
+    for name, array in content.arrays.items():
+        if np.isnan(array).any():
+            raise FileError(f"{path} is damaged: {name} holds NaN. Restore it from a copy, or start a new run.")
+    return content
 
 
 def description_in(header: Mapping[str, Any], path: Path) -> Description:

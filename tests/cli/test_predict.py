@@ -10,7 +10,7 @@ from PIL import Image
 
 from minidl import MinidlError, training
 from minidl.cli import main
-from tests.data.files import write_pictures
+from tests.data.files import write_pictures, write_table
 
 pytestmark = pytest.mark.filterwarnings("default")
 
@@ -174,3 +174,11 @@ def test_predictions_never_replace_the_table_that_was_trained_on(command, data):
     command(f"train {data} --epochs 1 --out run")
     assert "the training data" in command("predict run all/images --out all/labels.csv", status=1).err
     assert Path("all/labels.csv").read_text() == labels
+
+
+def test_weights_that_hold_nan_are_blamed_and_not_the_data(command):
+    command(f"train {write_table(Path('a.csv'))} --epochs 1 --out run")
+    for name, line in (("best", "predict run a.csv"), ("checkpoint", "train --resume run --epochs 2")):
+        path = Path(f"run/{name}.safetensors")
+        path.write_bytes(path.read_bytes()[:-64] + b"\xff" * 64)
+        assert f"{path} is damaged" in command(line, status=1).err

@@ -29,8 +29,14 @@ def unpacked(path: Path) -> Path:
         with zipfile.ZipFile(path, metadata_encoding=name_encoding(path)) as archive:
             listing = repr([(member.filename, member.CRC, member.file_size) for member in archive.infolist()])
             folder = cache_folder() / _STORE / hashlib.sha256(listing.encode()).hexdigest()[:_DIGITS] / path.name
-            if not folder.is_dir():
-                _unpack(archive, path, folder)
+            try:
+                if not folder.is_dir():
+                    _unpack(archive, path, folder)
+            except OSError as error:
+                raise FileError(
+                    f"cannot unpack {path} into {cache_folder()}: {error.strerror or error}. Set MINIDL_CACHE_DIR to "
+                    "a writable folder, or unpack it and give the folder."
+                ) from None
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, UnicodeError) as error:
         raise FileError(f"cannot unpack {path} ({error}). Copy it again, or unpack it and give the folder.") from None
     return folder

@@ -88,7 +88,10 @@ def _read_csv(path: Path, wanted: Collection[str]) -> Sheet:
         return _split(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), separator, faults)
 
     def header_by(separator: str) -> Header:
-        return find_header(list(itertools.islice(rows(separator, {}), SURVEYED)), wanted)
+        start = list(itertools.islice(rows(separator, {}), SURVEYED))
+        if separator != " ":  # Spaces may be those of long texts.
+            _require_cells(path, len(start), max(map(len, start), default=0))
+        return find_header(start, wanted)
 
     headers = {separator: header_by(separator) for separator in _SEPARATORS}
     separator = max(headers, key=lambda each: headers[each].merit)

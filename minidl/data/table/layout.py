@@ -85,7 +85,7 @@ class Sheet:
 
 def name_key(name: str) -> str:
     """Return what is the same for `Body Mass`, `body_mass`, `bodyMass` and, as NumPy writes it, `# body_mass`."""
-    return re.sub(r"^# |[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
+    return re.sub(r"[\s_\ufeff]", "", unicodedata.normalize("NFKC", name.removeprefix("# "))).casefold()
 
 
 class Header(NamedTuple):

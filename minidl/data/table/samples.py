@@ -190,6 +190,9 @@ class _Features:
                 if fixed.get(position) == "label":
                     raise ArgumentError(f"{column.name!r} is one of the model's features, so it cannot be the label.")
                 cells = self.reader.cells(position)
+                if len(cells.codes) > 1 and cells.missing.all() and "missing" not in column.detail:
+                    empty = f"the column {column.name!r} of {self.sheet.origin} is empty, so every row gets its average"
+                    warnings.warn(f"{empty}. If it has formulas, open and save the file again.", stacklevel=2)
                 values = self.reader.values(position, cells, column.role, Format.parsed(column.format))
                 self._add(position, cells, column.role, values)
         return columns

@@ -31,3 +31,5 @@ def check_destination(out: Path, inputs: Iterable[str | os.PathLike[str]] = ()) 
         raise ArgumentError(
             f"{out} is an input or the training data, and would be replaced. Give the predictions another name."
         )
+    if out.exists() and not os.access(out, os.W_OK):  # Saving replaces a file, which its mode would not prevent.
+        raise ArgumentError(f"{out} is read-only. Give the predictions another name.")

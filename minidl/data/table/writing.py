@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +50,12 @@ def write(out: Path, added: Mapping[str, Sequence[Any]], source: Records | None)
     suffix = out.suffix.lower()
     table = _joined(added, source if isinstance(source, Rows) else None)
     if suffix == ".xlsx":
-        data = _as_workbook(table, out)
+        from xlsxwriter.exceptions import FileCreateError
+
+        try:
+            data = _as_workbook(table, out)
+        except (OSError, FileCreateError) as error:
+            raise FileError(f"cannot make {out} ({error}). Make room in {tempfile.gettempdir()}.") from None
     else:
         data = _as_parquet(table) if suffix == ".parquet" else _as_csv(table, suffix)
     with suppress(OSError):  # Saving will say what is wrong.

@@ -66,6 +66,9 @@ def test_a_zip_is_unpacked_only_into_its_own_folder_and_within_limits(tmp_path, 
     with monkeypatch.context() as patch, pytest.raises(FileError, match="claims to hold 2 files"):
         patch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 0)
         archives.unpacked(path)
+    with monkeypatch.context() as patch, pytest.raises(FileError, match=r"cannot unpack .* into .*MINIDL_CACHE_DIR"):
+        patch.setenv("MINIDL_CACHE_DIR", str(path))
+        archives.unpacked(path)
     folder = archives.unpacked(path)
     assert {file for file in tmp_path.rglob("*") if file.is_file()} == {path, folder / "up.txt", folder / "cat/a.png"}
     path.write_bytes(path.read_bytes()[:100])

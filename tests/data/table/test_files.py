@@ -259,7 +259,8 @@ def test_a_table_past_a_limit_is_refused_before_it_is_held(tmp_path, monkeypatch
         sheet.write("XFD1048576", 1)
     with pytest.raises(FileError, match=r"limit exceeded.*stray cell"):
         sources.read(tmp_path / "a.xlsx")
-    with pytest.raises(FileError, match="the limits are 65,536 columns"):
+    with monkeypatch.context() as patch, pytest.raises(FileError, match="the limits are 65,536 columns"):
+        patch.setattr(files, "_gathered", None)  # The first rows are enough to refuse it.
         read(tmp_path, "label" + ",x" * 70_000 + "\na" + ",1" * 70_000)
     monkeypatch.setattr(files, "LARGEST_BYTES", 2**16)
     with pytest.raises(FileError, match="more than the limit"):

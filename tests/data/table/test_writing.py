@@ -1,5 +1,6 @@
 import csv
 import datetime
+import errno
 import zipfile
 
 import pyarrow as pa
@@ -9,6 +10,7 @@ from python_calamine import CalamineWorkbook
 
 from minidl.data import sources, table
 from minidl.data.dataset import Column, Reading
+from minidl.support.errors import ArgumentError, FileError
 from tests.data.table import read
 
 COLUMNS = (Column("x", "number"),)
@@ -76,3 +78,25 @@ def test_a_typed_table_keeps_its_types(tmp_path, name):
     else:
         found = parquet.read_table(tmp_path / name).to_pydict()
     assert found == given | {"p": [0.5, 1.0]}
+
+
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("xlsxwriter.Workbook._store_workbook", full)
+    with pytest.raises(FileError, match=r"cannot make .*out\.xlsx .*No space.*Make room in"):
+        write(tmp_path, "x\n1\n", {"p": [1]}, "out.xlsx")
+
+
+def test_a_feature_that_is_empty_throughout_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="the column 'x' .* is empty"):
+        write(tmp_path, "x,note\n,a\n,b\n", {"p": [1, 2]})
+
+
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    (path := tmp_path / "mine.csv").write_text("kept")
+    monkeypatch.setattr("os.access", lambda *args: False)  # No mode would stop the superuser.
+    with pytest.raises(ArgumentError, match="is read-only"):
+        table.write_predictions(path, {"p": [1]}, None)
+    assert path.read_text() == "kept"
