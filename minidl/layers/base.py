@@ -43,6 +43,7 @@ class LayerBase:
     build: Callable[..., None]
     forward: Callable[..., Any]
     load_state_dict: Callable[..., Any]
+    _moved: Callable[..., None]
 
     # For minidl's own layers to override
 

@@ -38,6 +38,10 @@ class Values(dict[str, Any]):
         self.unused = list(unused)
 
 
+class _Part(dict[str, Array]):
+    """Values that wait for `build` after a load that was not strict, and so need not match its Variables' names."""
+
+
 class Mismatch(NamedTuple):
     """The names of the Variables that got no value, and of the values that no Variable took."""
 
@@ -69,6 +73,8 @@ def make_variables(
     if layer._listed_without:
         _mark_latecomers(layer)
     relocate([variable for _, variable in layer._members(Variable)], layer._device, told[1])
+    if layer._device is not None:
+        layer._moved(layer._device)  # This moves the tables and masks that `build` has made.
     (layer._device, layer._dtype), layer._built, layer._loaded = told, True, None
     _pass_modes_on(layer, [member for key, member in _all_members(layer).items() if key not in earlier])
 
@@ -136,9 +142,11 @@ def build(layer: LayerBase, shapes: Sequence[Any], device: Device | None = None,
         try:
             with _undone_on_error(layer), untraced():
                 loaded = None if layer._loaded is None else collect(layer)
+                if may_lack := isinstance(layer._loaded, _Part):
+                    layer._loaded = None  # The Variables that get no value need their first ones.
                 make_variables(layer, shapes, device, dtype)
-                if loaded is not None:
-                    layer.load_state_dict(loaded)
+                if loaded is not None:  # A subclass's own method need not take the option.
+                    layer.load_state_dict(loaded, *([False] if may_lack else []))
             keep_as_built(layer)
         finally:
             being_built.discard(id(layer))
@@ -246,7 +254,8 @@ def loading(root: LayerBase, values: Mapping[str, Any], strict: bool = True) -> 
                 layer._unused = layer._unused or prefix in unused
                 left_unbuilt += [] if layer._unused else [f"{start}*"]
             elif shapes is None and (shapes := layer._shapes_for(saved)) is None:
-                layer._loaded = {name.removeprefix(start): unclaimed.pop(name).copy() for name in names}
+                waiting = {name.removeprefix(start): unclaimed.pop(name).copy() for name in names}
+                layer._loaded = waiting if strict else _Part(waiting)
             else:
                 layer._loaded = {}  # No first values are drawn then.
                 make_variables(layer, shapes, device)
@@ -257,6 +266,11 @@ def loading(root: LayerBase, values: Mapping[str, Any], strict: bool = True) -> 
         unexpected = [] if strict else [name for name in unclaimed if name not in variables]
         variables = {name: x for name, x in variables.items() if name in unclaimed or name not in optional}
         unclaimed = {name: x for name, x in unclaimed.items() if strict or name in variables}
+        if not strict and (lacking := sorted(variables.keys() - unclaimed.keys())):
+            raise StateError(
+                f"{lacking[0]} has no value, and a layer that is not built takes all of its values or none. "
+                "Call model.setup(sample_shape) first. Nothing was loaded."
+            )
         require_match({name: variable._spec for name, variable in variables.items()}, unclaimed)
         _require_ties_agree(variables, unclaimed)
         yield Mismatch(missing + left_unbuilt[::-1], unexpected)

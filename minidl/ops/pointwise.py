@@ -17,6 +17,8 @@ from minidl.ir.dtypes import BOOL, FLOAT16, FLOAT64, FLOATS, INT64
 from minidl.ir.expr import Expr
 from minidl.support.arguments import integer, is_integer
 
+LARGEST_FLOAT16 = 65504.0
+
 
 def _unary(name: str, doc: str) -> Callable[[Any], Tensor]:
     def function(x: Any) -> Tensor:
@@ -309,10 +311,8 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 def _saturated(number: Expr) -> Expr:
     """Return a finite number as one that float16 holds. As an infinity, a mask's would turn a padded row into NaN."""
-    largest = float(ml_dtypes.finfo(FLOAT16).max)
-    return expr.where(
-        expr.is_finite(number), expr.call("minimum", expr.call("maximum", number, -largest), largest), number
-    )
+    held = expr.call("minimum", expr.call("maximum", number, -LARGEST_FLOAT16), LARGEST_FLOAT16)
+    return expr.where(expr.is_finite(number), held, number)
 
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Tensor:

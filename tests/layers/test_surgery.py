@@ -316,3 +316,26 @@ def test_a_gradient_passes_through_a_step_of_adaptation(mode):
     for bad in ({"0.weight": weight}, {weight: weight[0]}):
         with pytest.raises(md.MinidlError, match="Variable"):
             model.with_parameters(bad)
+
+
+class Shifted(Layer):
+    def build(self, input_shape):
+        self.gain, self.shift = self.parameter(4, init.ones), self.parameter(4, init.constant(2))
+        self.table = ops.arange(4.0)
+
+    def forward(self, x):
+        return x * self.gain + self.shift + self.table
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_a_table_that_build_makes_goes_where_the_variables_go(is_told, mode):
+    model = Shifted().to_device("reference") if is_told else Scaled()
+    assert mode(model)(md.tensor([[1.0] * 4], "reference")).tolist() == [[3, 4, 5, 6]]
+
+
+def test_a_part_loads_into_a_layer_that_is_not_built():
+    model = Shifted().to_device("reference")
+    model.load_state_dict({"gain": np.full(4, 3.0), "surplus": X}, strict=False)
+    assert model(np.ones((1, 4))).tolist() == [[5, 6, 7, 8]]
+    with pytest.raises(md.MinidlError, match=r"bias has no value.*setup"):
+        Dense(2).load_state_dict({"weight": X}, strict=False)
