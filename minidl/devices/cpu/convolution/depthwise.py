@@ -27,6 +27,7 @@ from minidl.support.sizes import ceil_div, even_block, round_up
 
 MOST_TAPS = 128  # Every tap of a plane is unrolled.
 FEW_TAPS = 25
+FEW_MASKED_TAPS = 9
 MOST_STRIDE = 4  # So is every phase of a plane's stride, in the data gradient.
 
 Cells = dict[Pair, tuple[Value, Value]]  # By row and column in a tile: a pixel's offset, and whether it is real.
@@ -53,7 +54,12 @@ def offers(machine: Machine, conv: Conv) -> Iterator[Offer]:
         columns = 4 if conv.plane_taps <= FEW_TAPS and conv.stride[-1] == 1 else 2
         tiles = [(2 if conv.target.size[-1] <= 8 else 1, columns), (1, columns), (2, columns), (1, 2)]
         # A tile holds the address of each cell of its window, and with many taps those no longer fit in registers.
-        speed = machine.isa.lanes(conv.itemsize) * (2 if conv.plane_taps <= FEW_TAPS else 0.5)
+        lanes = machine.isa.lanes(conv.itemsize)
+        speed = lanes * (2 if conv.plane_taps <= FEW_TAPS else 0.5)
+        # Part of a vector is loaded with a mask at every tap, and by `narrow` only once. Signals stay here even so, as
+        # these kernels take any length.
+        if conv.groups < lanes and conv.plane_taps > FEW_MASKED_TAPS and conv.x.size[-2] > 1:
+            speed = min(speed, 1 + conv.groups / 2)
         yield from ((speed, (*tile, 1)) for tile in dict.fromkeys(tiles))
         if conv.by_filter:  # Without splits it needs no workspace.
             yield speed / 2, (*tiles[0], 0)
