@@ -199,6 +199,14 @@ def test_every_16_bit_float_widens_exactly_and_ties_round_to_even(cpu, dtype):
     np.testing.assert_array_equal(md.tensor(x, cpu).astype(dtype).numpy().astype(np.float32), expected)
 
 
+def test_a_large_transposed_operand_is_read_in_tiles(mode):
+    x, y = normal(700, 391), normal(391, 700, seed=1)
+    with choices_of(md.device("cpu")) as choices:
+        total = mode(lambda x, y: x * x[0] + y.T)(md.tensor(x, "cpu"), md.tensor(y, "cpu"))
+    np.testing.assert_allclose(total.numpy(), x * x[0] + y.T, rtol=1e-6, atol=1e-6)
+    assert max(task.end_column - task.first_column for task in generate(choices[-1].problem, isa.chosen()).tasks) <= 128
+
+
 def test_large_results_are_right_when_they_go_past_the_cache():
     x = np.random.default_rng(0).standard_normal((2**14 + 1, 128), np.float32)
     scaled, softmax = md.compile(lambda x: (x * x[0], md.ops.softmax(x, -1)))(md.tensor(x, "cpu"))

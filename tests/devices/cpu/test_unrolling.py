@@ -1,4 +1,4 @@
-"""Kernels that are unrolled along a short axis, with fixed and open sizes, under each instruction set."""
+"""Kernels that are unrolled or split, with fixed and open sizes, under each instruction set."""
 
 import pytest
 
@@ -43,6 +43,11 @@ def gradient_of_pairs(x):
     return [tape.gradients(total, [flat])[flat]]
 
 
+def flattened_transpose(x):
+    flat = x.T.reshape(-1)
+    return [flat + 1, (flat * x.reshape(-1)).sum()]
+
+
 PATTERNS = [
     scaled_points,
     sums_that_keep_the_short_axis,
@@ -50,6 +55,7 @@ PATTERNS = [
     stacked_columns,
     narrow_results,
     gradient_of_pairs,
+    flattened_transpose,
 ]
 CASES = [(pattern, width, each) for pattern in PATTERNS for width in (2, 3, 4, 7) for each in isa.runnable()]
 SAMPLE = [(pattern, 3 - n % 2, isa.runnable()[:2][-(n % 2)]) for n, pattern in enumerate(PATTERNS)]
@@ -66,7 +72,9 @@ def test_results_are_right_with_any_number_of_rows(case):
         assert_matches(function, [normal(rows, width)], cpu, terms=rows * width)
 
 
-@pytest.mark.parametrize("pattern", [scaled_points, sums_that_keep_the_short_axis, stacked_columns])
+@pytest.mark.parametrize(
+    "pattern", [scaled_points, flattened_transpose, sums_that_keep_the_short_axis, stacked_columns]
+)
 @pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
 def test_the_lanes_run_along_the_long_axis_with_one_kernel_for_all_its_lengths(pattern, name):
     def kernel(rows, fixed_sizes):

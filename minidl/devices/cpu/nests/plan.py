@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from minidl.codegen.dependence import Dependence, dependence
 from minidl.devices.cpu.isa import Isa
+from minidl.devices.cpu.llvm.sizes import SMALL, Given
 from minidl.devices.cpu.nests.reductions import Reduction
 from minidl.devices.cpu.nests.schedule import INSTRUCTIONS
-from minidl.devices.cpu.nests.signature import Action, Signature
+from minidl.devices.cpu.nests.signature import Action, Offset, Signature
 from minidl.ir import expr
 from minidl.ir.expr import Expr
 from minidl.support.sizes import power_of_two_above
@@ -48,6 +49,8 @@ class Plan:
         totals = {total: frozenset({*kept, after(each.stage)}) for each in actions for total in each.totals}
         self.depends = dependence([action.value for action in actions], lane, totals.__getitem__)
         self.work = _instructions(self.depends, self.depends, lane) + 2 * len(actions)
+        loaded = [node.value.offset for node in self.depends if node.op == "load"]
+        self.transposes = not signature.reductions and any(_is_transposed(each, signature) for each in loaded)
 
         self._choose_tables()
         states = [] if signature.columns_reduced else [each.reduction for each in self.accumulations]
@@ -74,6 +77,13 @@ class Plan:
 def after(stage: int) -> str:
     """Return the name of the counter that is set once a stage's reductions are complete."""
     return f"after stage {stage}"
+
+
+def _is_transposed(offset: Offset, signature: Signature) -> bool:
+    """Return whether the lanes of a load lie far apart, and the next group reads their neighbours."""
+    step = offset.step(signature.lane)
+    is_far = isinstance(step, Given) or abs(step or 0) > SMALL
+    return is_far and bool(signature.groups) and offset.step(signature.groups[-1][0]) == 1
 
 
 def _instructions(nodes: Iterable[Expr], depends: Dependence, lane: str) -> int:

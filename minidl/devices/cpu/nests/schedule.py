@@ -23,6 +23,8 @@ LEAST_COLUMNS = 1024  # In a tile. Shorter runs of memory defeat the prefetcher.
 SHORT_ROW = 4
 TILE_UNIT = 64  # Columns. Tasks never write to the same cache line, and every vector width divides it.
 STAGED_POINTS = 2**17  # Of a tile that is passed over several times, and so should stay in the second-level cache.
+TRANSPOSED_COLUMNS = 128  # In a tile. Each is read from a line of its own, which must last in the cache for 16 groups.
+CACHED_POINTS = 2**18
 
 
 class Loops(NamedTuple):
@@ -104,6 +106,13 @@ def widest_tile(loops: Loops, column_bytes: int, room: int, staged: bool) -> int
         return None
     widest = widest_table(column_bytes, room)
     return min(widest, widest_table(loops.extents[1], STAGED_POINTS)) if staged else widest
+
+
+def widest_transposed(loops: Loops, widest: int | None) -> int | None:
+    """Return the most columns that a task may have if it reads an operand across that one's rows."""
+    if math.prod(loops.extents) <= CACHED_POINTS:
+        return widest
+    return min(widest or loops.columns.size, max(TRANSPOSED_COLUMNS, loops.columns.size // MOST_TASKS))
 
 
 def tasks_of(loops: Loops, work: int, widest: int | None, whole_rows: bool) -> tuple[list[Task], int]:

@@ -3,10 +3,13 @@
 An innermost axis of three coordinates would fill three lanes of a vector. Unrolled, each point of the nest has all
 three, and the lanes run along the next axis. Whatever depends on the coordinate alone, such as which part of a
 concatenation it lies in, is then settled before the kernel runs. So is `i % 2` when an axis is unrolled by two.
+
+An axis that a reshape has made out of longer ones is *split* into two loops instead, so that no lane divides its index.
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,6 +26,7 @@ LEAST_SPEED_UP = 1.5
 LEAST_POINTS = 2**12  # With fixed sizes.
 LEAST_SAVING = 3  # Instructions for each element, with open sizes, where the number of points must not decide.
 MOST_INSTRUCTIONS = 2**11
+DIVISION = 10  # The instructions for one digit of a vector of indices.
 
 Factors = dict[int, int]  # By axis, how many neighbours along it one point has.
 
@@ -66,40 +70,58 @@ def _step(index: Index, counter: Counter) -> int | None:
 
 
 def cheapest_body(nest: Nest, problem: Problem, lanes: int, fixed_sizes: bool) -> Body:
-    """Return a nest's body as it is, or unrolled if that takes far fewer instructions."""
+    """Return a nest's body as it is, or unrolled or split if that takes far fewer instructions."""
     best = plain = Body.of(nest, problem.outputs)
     if nest.staged or (fixed_sizes and math.prod(nest.shape) < LEAST_POINTS):
         return plain
     ways = list(_ways(nest, plain, widest_step(lanes) if fixed_sizes else SMALL, fixed_sizes))
     if not ways or any(spec.bits for spec in (*problem.inputs, *problem.outputs)):
         return plain
-    instructions, used = _cost(plain, lanes, fixed_sizes)
-    least = min(instructions / used / LEAST_SPEED_UP, instructions / used - (0 if fixed_sizes else LEAST_SAVING))
-    for factors in ways if least > 0 else ():
+    before = operator.truediv(*_cost(plain, lanes, fixed_sizes))
+    least, has_moments = before / LEAST_SPEED_UP, any(result.kind == "moments" for result in plain.results)
+    for changed, factors in ways:
         cells = math.prod(factors.values())
         kept = math.prod(factor for axis, factor in factors.items() if axis not in (nest.reduced or ()))
-        if kept < cells and any(result.kind == "moments" for result in plain.results):
-            continue  # Moments take one term at a point.
-        body = Body.of(_unrolled(nest, factors), problem.outputs)
+        most = least if fixed_sizes or cells == 1 else min(least, before - LEAST_SAVING)
+        if most <= 0 or (kept < cells and has_moments):  # Moments take one term at a point.
+            continue
+        body = Body.of(changed, problem.outputs)
         instructions, used = _cost(body, lanes, fixed_sizes)
-        if instructions <= MOST_INSTRUCTIONS and (each := instructions / used / cells) < least:
+        if instructions <= MOST_INSTRUCTIONS and (each := instructions / used / cells) < most:
             best, least = body._replace(loops=body.loops._replace(results_at_point=kept)), each
     return best
 
 
-def _ways(nest: Nest, body: Body, most: int, fixed_sizes: bool) -> Iterator[Factors]:
-    """Yield the ways to unroll a nest by no more than `most` that may be worth it."""
+def _ways(nest: Nest, body: Body, most: int, fixed_sizes: bool) -> Iterator[tuple[Nest, Factors]]:
+    """Yield the nests that may be quicker than this one, each with how far it is unrolled, which is up to `most`."""
     columns, axes = body.loops.columns, [axis for axis in reversed(nest.order) if nest.shape[axis] > 1]
     if columns.size <= most and (body.loops.groups or body.loops.rows):
         for count in range(1, len(axes)):
-            factors = {axis: nest.shape[axis] for axis in reversed(axes[:count])}
+            factors = {axis: nest.shape[axis] for axis in axes[:count]}
             if columns.size <= math.prod(factors.values()) <= (most if fixed_sizes else columns.size):
-                yield factors
+                yield _unrolled(nest, factors), factors
     elif axes and columns.name == f"i{axes[0]}":
         digits = [digit for index in _indices(body.nodes) for digit in _digits_along(index, columns)]
-        for period in sorted({digit.divisor * (digit.modulus or 1) for digit in digits}):
-            if period <= most and nest.shape[axes[0]] % period == 0:
-                yield {axes[0]: period}
+        periods = {digit.divisor * (digit.modulus or 1) for digit in digits}
+        periods = {period for period in periods if nest.shape[axes[0]] % period == 0}
+        if not fixed_sizes and any(_digits_along(node.value, columns) for node in body.nodes if node.op == "index"):
+            periods &= {2}  # A slice's step divides only some lengths. Odd and even ones have their own kernels anyway.
+        for period in sorted(periods):
+            if period <= most:
+                yield _unrolled(nest, {axes[0]: period}), {axes[0]: period}
+        if periods and SMALL < min(periods) < nest.shape[axes[0]]:
+            yield _split(nest, axes[0], min(periods)), {}
+
+
+def _split(nest: Nest, axis: int, period: int) -> Nest:
+    """Return the nest with a new innermost axis, for the runs of `period` elements along `axis`."""
+
+    def body(at: At) -> list[Result]:
+        return nest.body((*at[:axis], at[axis] * period + at[-1], *at[axis + 1 : -1]))
+
+    new, shape = len(nest.shape), (*nest.shape[:axis], nest.shape[axis] // period, *nest.shape[axis + 1 :], period)
+    reduced = (*nest.reduced, new) if nest.reduced and axis in nest.reduced else nest.reduced
+    return Nest(shape, (*nest.order, new), reduced, body)
 
 
 def _unrolled(nest: Nest, factors: Factors) -> Nest:
@@ -124,7 +146,7 @@ def _cost(body: Body, lanes: int, fixed_sizes: bool) -> tuple[int, int]:
     def moving(offset: Index, can_shuffle: bool) -> int:
         step = _step(offset, loops.columns)
         if step is None or (step not in (0, 1) and not (can_shuffle and abs(step) <= widest)):
-            return one_by_one
+            return one_by_one + DIVISION * len(_digits_along(offset, loops.columns))
         return 2 * abs(step) or bool(offset.terms)
 
     total = 0

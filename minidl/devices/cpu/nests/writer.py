@@ -16,7 +16,15 @@ from minidl.devices.cpu.llvm.values import I64, Value
 from minidl.devices.cpu.nests.emit import Memory, Point
 from minidl.devices.cpu.nests.plan import Accumulation, Plan, across_stages, after
 from minidl.devices.cpu.nests.reductions import Reduction, Table
-from minidl.devices.cpu.nests.schedule import LEAST_COLUMNS, Loops, Task, tasks_of, widest_table, widest_tile
+from minidl.devices.cpu.nests.schedule import (
+    LEAST_COLUMNS,
+    Loops,
+    Task,
+    tasks_of,
+    widest_table,
+    widest_tile,
+    widest_transposed,
+)
 from minidl.devices.cpu.nests.signature import Counters, Offset, Operand, signature_of
 from minidl.ir.dtypes import DType
 from minidl.ir.expr import Expr
@@ -59,7 +67,8 @@ def generate(problem: Problem, isa: Isa, fixed_sizes: bool = False) -> Generated
     signature, loops = signature_of(problem, sizes, isa.lanes(4))
     plan, staged, (_, rows, width) = _plan(signature, isa), signature.staged, loops.extents
     widest = widest_tile(loops, plan.column_bytes, TABLE_BYTES, staged)
-    tasks, parts = tasks_of(loops, plan.work, widest, whole_rows=staged)
+    in_task = widest_transposed(loops, widest) if plan.transposes else widest
+    tasks, parts = tasks_of(loops, plan.work, in_task, whole_rows=staged)
     has_many_passes, first_tile = len(plan.passes) > 1 and bool(loops.rows), tasks[0].end_column
     if fixed_sizes:
         # Where addresses spell out the width anyway, so does the loop.
