@@ -86,7 +86,7 @@ def _sample_rows(sheet: Sheet, reading: Reading) -> tuple[Array, dict[int, str]]
     others = {} if reading.version == 1 and reading.labelled else rows_that_are_no_samples(sheet)
     rows = np.delete(np.arange(len(sheet)), list(others))
     if not len(rows):
-        raise FileError(f"{sheet.origin} has a header but no rows. Add a row for each sample.")
+        raise FileError(f"{sheet.origin} has the header {listed(sheet.names)} but no rows. Give a header, and samples.")
     if reading.labelled and (row := min(sheet.faults.keys() - others.keys(), default=None)) is not None:
         raise FileError(
             f"{sheet.where(row)} {sheet.faults[row]}. Name every column, and put quotes round any value that contains "

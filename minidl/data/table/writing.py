@@ -138,6 +138,8 @@ def _as_workbook(table: _Table, out: Path) -> bytes:
             for column, value in enumerate(map(_plain, values)):
                 if row and column < untyped and number.fullmatch(value.strip()):
                     value = float(value.replace(",", "."))
+                if isinstance(value, datetime.date) and value.year < 1900:  # A workbook has no earlier dates.
+                    value = str(value)
                 kind = next((kind for kind in formats if isinstance(value, kind)), None)
                 if kind or isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**15):
                     sheet.write(row, column, value, formats[kind] if kind else None)

@@ -100,3 +100,8 @@ def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
     with pytest.raises(ArgumentError, match="is read-only"):
         table.write_predictions(path, {"p": [1]}, None)
     assert path.read_text() == "kept"
+
+
+def test_a_date_before_a_workbooks_first_is_written_as_text(tmp_path):
+    table.write_predictions(tmp_path / "a.xlsx", {"day": [datetime.date(1850, 1, 31)]}, None)
+    assert cells(tmp_path / "a.xlsx") == [["day"], ["1850-01-31"]]
