@@ -329,7 +329,7 @@ class Shifted(Layer):
 
 @pytest.mark.parametrize("is_told", [True, False])
 def test_a_table_that_build_makes_goes_where_the_variables_go(is_told, mode):
-    model = Shifted().to_device("reference") if is_told else Scaled()
+    model = Shifted().to_device("reference") if is_told else Shifted()
     assert mode(model)(md.tensor([[1.0] * 4], "reference")).tolist() == [[3, 4, 5, 6]]
 
 
