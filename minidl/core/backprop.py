@@ -225,7 +225,7 @@ class Backward(Op):
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         needed = itertools.compress(self.specs, self.needs_grad)
-        return tuple([x.in_order(x.order) if self.takes_strided_rows else Spec(x.shape, x.dtype) for x in needed])
+        return tuple([_with_dense_rows(x) if self.takes_strided_rows else Spec(x.shape, x.dtype) for x in needed])
 
     def operations(self, *inputs: Spec) -> int:
         return 2 * self.forward.operations(*self.specs)
@@ -239,6 +239,11 @@ class Backward(Op):
             for gradient, spec, needed in zip(found, self.specs, self.needs_grad, strict=True)
             if needed
         ]
+
+
+def _with_dense_rows(x: Spec) -> Spec:
+    """Return the dense spec that lies like `x`, except that its last axis is innermost."""
+    return x.in_order(tuple(sorted(x.order, key=lambda axis: axis == len(x.shape) - 1)))
 
 
 @dataclass(frozen=True)

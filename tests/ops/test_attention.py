@@ -39,3 +39,16 @@ def test_heads_that_do_not_divide_are_refused(key_shape, mask_shape):
     query, key = np.ones((6, 4, 3)), np.ones(key_shape)
     with pytest.raises(ShapeError, match="heads"):
         ops.scaled_dot_product_attention(query, key, key, np.ones(mask_shape, bool), enable_gqa=True)
+
+
+def test_operands_whose_features_are_not_innermost_get_their_gradients(device, mode):
+    def gradients(*inputs):
+        with md.Tape() as tape:
+            y = ops.scaled_dot_product_attention(*(tape.watch(x).mT for x in inputs))
+            loss = (y * y).sum()
+        return list(tape.gradients(loss, inputs).values())
+
+    arrays = np.random.default_rng(0).standard_normal((3, 2, 2, 16, 32), np.float32)
+    expected = gradients(*(md.tensor(x, "reference") for x in arrays))
+    for got, right in zip(mode(gradients)(*(md.tensor(x, device) for x in arrays)), expected, strict=True):
+        np.testing.assert_allclose(got.numpy(), right.numpy(), atol=1e-4)
