@@ -10,6 +10,7 @@ from minidl.core.movement import View
 from minidl.ir.graph import Node, Value
 from minidl.ir.operation import Problem
 from minidl.ops.gathering import Gather
+from minidl.ops.products import UsedLines
 
 # About so many operations of a contraction take the time of moving one byte.
 ON_A_CPU, ON_A_GPU, ON_TENSOR_CORES = 8, 20, 250
@@ -37,6 +38,8 @@ def _elements_read(problem: Problem) -> list[int]:
     """Return, for each input, at most how many of its elements the outputs depend on."""
     if isinstance(problem.op, Batch):
         return [count for part in problem.op.parts for count in _elements_read(part)]
+    if isinstance(problem.op, UsedLines):  # Its solver looks at the gradient only where the factor is not finite.
+        return [problem.inputs[0].size, 0]
     fused = Fused.of(problem)
     specs = specs_within(fused, problem.inputs)
     needed = Counter({number: specs[number].size for number in fused.outputs})

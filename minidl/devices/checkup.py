@@ -28,7 +28,7 @@ from minidl.ops.convolution import ConvForward, Geometry
 from minidl.ops.cumulative import Cumulative
 from minidl.ops.gathering import Overwrite, Scatter
 from minidl.ops.pooling import AveragePool, Window
-from minidl.ops.products import Matmul
+from minidl.ops.products import Matmul, UsedLines
 from minidl.ops.recurrent import RecurrentSteps
 from minidl.ops.sorting import Argsort
 from minidl.tuning.measure import Bench
@@ -114,6 +114,7 @@ def _memory_bound(dtype: DType, batch: int) -> Iterator[Problem]:
     yield Problem(Argsort(100, descending=True), (Spec((batch, 5000), dtype),))
     yield Problem(Argsort(batch << 14, descending=False), (Spec((1, batch << 14), dtype),))
     yield Problem(Cumulative("add"), (Spec((batch, 5000, 1), FLOAT32),))
+    yield Problem(UsedLines(0), (rows, rows))
     yield Problem(Overwrite(0), (rows, Spec((2, 256), dtype), Spec((), INT64)))
 
 

@@ -69,6 +69,32 @@ def zero_unless(used: Tensor, x: Tensor, instead: int = 0) -> Tensor:
     return elementwise.compute(expr.where, used, x, instead)
 
 
+@dataclass(frozen=True)
+class UsedLines(Op):
+    """From a product's factor and its output's gradient to the factor with only finite values in its unused lines.
+
+    A line is a row or a column, and is unused if the same line of the gradient is all zeros. Its finite values add
+    nothing to a product with the gradient, so a solver may keep them, and need not read the gradient to do that.
+    """
+
+    family = "reduce"
+    axis: int  # Of a matrix: 0 if the lines are rows, and 1 if they are columns.
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (inputs[0].in_order(inputs[0].order),)
+
+    def operand_order(self, position: int, *inputs: Spec) -> Order | None:
+        return None if position or inputs[0].is_dense else inputs[0].order
+
+    def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [zero_unless(has_gradient(inputs[1], -1 - self.axis), inputs[0])]
+
+
+def _used_lines(x: Tensor, g: Tensor, axis: int) -> Tensor:
+    op = UsedLines(axis)
+    return (op.decompose(x, g) if open_tapes.get() else apply(op, x, g))[0]
+
+
 def _has_blas_layout(spec: Spec) -> bool:
     """Return whether each matrix of a stack is whole rows or columns a fixed distance apart, as BLAS takes it."""
     if spec.layout == "native":
@@ -132,9 +158,9 @@ class Matmul(Op):
         """Return gradients that lie like their operands, so that the views that made those are undone for nothing."""
         a, b, g = call.saved[0], call.saved[1], outputs[0]
         if call.selected and call.needs_grad[1]:
-            a = zero_unless(has_gradient(g, -1), a)
+            a = _used_lines(a, g, 0)
         if call.selected and call.needs_grad[0]:
-            b = zero_unless(has_gradient(g, -2), b)
+            b = _used_lines(b, g, 1)
         return [
             apply(Matmul(call.specs[0].order), g, matrix_transpose(b))[0] if call.needs_grad[0] else None,
             apply(Matmul(call.specs[1].order), matrix_transpose(a), g)[0] if call.needs_grad[1] else None,

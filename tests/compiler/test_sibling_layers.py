@@ -1,5 +1,6 @@
 """Dense layers with one input, whose backward passes become one."""
 
+import numpy as np
 import pytest
 
 import minidl as md
@@ -39,3 +40,29 @@ def test_siblings_share_two_products_and_keep_their_own_gradients(other_device, 
         for got, wanted in zip(compiled(x), step(x), strict=True):
             assert_close_to_scale(got, wanted, 2**-6)
         dense[1].weight.assign(dense[1].weight * -2)  # The joined copy must follow.
+
+
+def padded_attention(x, q, k, v):
+    return ops.scaled_dot_product_attention(q(x), k(x), v(x), np.arange(32) < 30)[:, :30]
+
+
+def heads_with_their_own_rows(x, q, k, v):
+    return q(x)[:, :30] * k(x)[:, :30] + v(x)[:, 2:]
+
+
+@pytest.mark.parametrize(("function", "is_joined"), [(padded_attention, True), (heads_with_their_own_rows, False)])
+def test_a_dropped_nan_reaches_the_same_gradients_as_in_plain_code(function, is_joined):
+    values, dense = normal(32, 32, 8), [layers.Dense(8).to_device("reference") for _ in range(3)]
+    values[:, -1] = np.nan
+    function(x := md.tensor(values, "reference"), *dense)
+
+    def step(x):
+        with md.settings(precision="bf16"), md.Tape() as tape:
+            total = function(tape.watch(x), *dense).astype("float32").sum()
+        return list(tape.gradients(total, [x, *(layer.weight for layer in dense)]).values())[:3]
+
+    compiled = md.compile(step)
+    assert ("bfloat16[24×8]" in str(compiled.explain(x).graph)) == is_joined
+    for got, wanted in zip(compiled(x), step(x), strict=True):
+        assert np.isfinite(wanted.numpy()).all()
+        assert_close_to_scale(got, wanted, 2**-6)

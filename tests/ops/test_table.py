@@ -21,6 +21,7 @@ from minidl.ops.activations import Activation, Approximated
 from minidl.ops.convolution import Convolve
 from minidl.ops.normalisation import RowNorm
 from minidl.ops.pooling import Pool, PoolBackward
+from minidl.ops.products import UsedLines
 from tests.ops.check import (
     assert_all_match,
     assert_engines,
@@ -179,6 +180,7 @@ def test_every_op_has_a_row(ops_that_ran):
     defined = {op for op in _subclasses(Op) if op.__module__.startswith(packages) and not op.__name__.startswith("_")}
     abstract = {Control, Activation, Approximated, Rearrangement, RowNorm, Convolve, Pool, PoolBackward, View}
     abstract.add(WeightCast)  # Only a tape meets it, under a 16-bit precision.
+    abstract.add(UsedLines)  # Only a product's gradient applies it, as in test_not_selected.py.
     assert defined - abstract - set(map(type, ops_that_ran)) == set()
 
 

@@ -18,7 +18,7 @@ from minidl.ir.dtypes import FLOATS, HALVES, INT64, widened
 from minidl.ir.graph import Graph, Node, NodeList, Value
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Shape
-from minidl.ops.products import Matmul
+from minidl.ops.products import Matmul, UsedLines
 from minidl.support.sizes import round_up
 
 PIECE, LINE = 8, 64  # The elements in 16 bytes, and in a line of the cache, to which rows that need it are padded.
@@ -74,6 +74,17 @@ class _Padding:
         shapes = (tuple(round_up(n, LINE) if n in sizes else n for n in x.spec.shape) for x in node.inputs)
         return self.new.add(node.op, *map(self.filled, node.inputs, shapes))
 
+    def used_lines(self, node: Node) -> Value:
+        """Add a `UsedLines` on the padded operands that its product will take."""
+        assert isinstance(node.op, UsedLines)
+        x_shape, g_shape = (self.wide.get(x, x).spec.shape for x in node.inputs)
+        if node.op.axis == 1:
+            columns = max(x_shape[1], g_shape[1])
+            x_shape, g_shape = (x_shape[0], columns), (g_shape[0], columns)
+        result = self.new.add(node.op, *map(self.filled, node.inputs, (x_shape, g_shape)))
+        self._filled[node.outputs[0], x_shape, 0.0] = result
+        return result
+
     def on_wide_rows(self, node: Node) -> Value | None:
         """Add a node that reads a wide value as one on the wide rows, if it can be, and return its result."""
         op, y, x = node.op, node.outputs[0].spec, next(x for x in node.inputs if x in self.wide)
@@ -97,7 +108,7 @@ class _Padding:
             # A weight's gradient has a transposed first operand. The optimiser takes it, and its state is not padded.
             result, goes_on = self.product(node, sizes), node.inputs[0].spec.order == (0, 1)
         elif not self.wide.keys().isdisjoint(node.inputs):
-            result = self.on_wide_rows(node)
+            result = self.used_lines(node) if isinstance(node.op, UsedLines) else self.on_wide_rows(node)
         if result is None:
             self.new.append(node.reading(self.renamed))
             return

@@ -19,6 +19,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import FLOATS
 from minidl.ir.graph import Graph, Node, NodeList, Value
 from minidl.ir.spec import Spec
+from minidl.ops.attention import Attention
 from minidl.ops.dense import Linear
 
 MOST_SIBLINGS = 4
@@ -57,22 +58,33 @@ class _Merging:
             term = user.outputs[0]
         return term
 
+    def _attention_behind(self, gradient: Value) -> Value | None:
+        """Return the first result of the attention's backward from which a gradient comes, if no product is between."""
+        while (maker := self.makers.get(gradient)) and maker.inputs and not maker.problem.operations:
+            gradient = max(reversed(maker.inputs), key=lambda value: value.size)
+        is_attention = maker and isinstance(maker.op, Backward) and isinstance(maker.op.forward, Attention)
+        return maker.outputs[0] if maker and is_attention else None
+
     def family_of(self, node: Node) -> Hashable:
         """Return what a node has in common with its siblings, or None if it can have none.
 
         Its weight must be a cast of a Variable, so that a joined copy takes the place of one that is kept anyway.
+        Joined layers drop a row of their input only if all of them do. So those that may drop any must feed one
+        attention, which would take a NaN that one of them keeps to the others' gradients in any case.
         """
         op, settings = node.op, node.scope.settings
         if not isinstance(op, Backward) or not isinstance(op.forward, Linear) or not all(op.needs_grad[:2]):
             return None
-        x, weight, _ = node.inputs
+        x, weight, dy = node.inputs
         outputs, features = weight.spec.shape
         is_narrow = outputs <= features and x.spec.size >= FEWEST_ROWS * features
         is_kept = weight not in self.variables and self._before_cast(weight) in self.variables
-        if not (is_narrow and is_kept and settings.allows_fusion) or op.selected:
+        if not (is_narrow and is_kept and settings.allows_fusion):
+            return None
+        if (attention := op.selected and self._attention_behind(dy)) is None:
             return None
         dtypes = tuple(spec.dtype for spec in op.specs)
-        return self._before_cast(x), self._sum_with(node.outputs[0]), op.needs_grad, dtypes, settings
+        return self._before_cast(x), self._sum_with(node.outputs[0]), op.needs_grad, dtypes, settings, attention
 
     def merge(self, positions: Sequence[int]) -> None:
         """Give the last sibling's input the whole gradient, and the others' zeros, which are then added to it."""

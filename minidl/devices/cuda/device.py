@@ -34,6 +34,7 @@ from minidl.devices.gpu.nests.column_sums import SummedColumns
 from minidl.devices.gpu.nests.products import ProductNests
 from minidl.devices.gpu.nests.solver import Generated, SmallProducts
 from minidl.devices.gpu.sum_of_squares import SumsOfSquares
+from minidl.devices.gpu.used_lines import UsedLineCopies
 from minidl.tuning.solver import Solver
 
 AMPERE = (8, 0)  # the first compute capability with bf16 and TF32
@@ -44,7 +45,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     plans = Cudnn(planner)
     products, generated = Cublas(kernels), Generated(kernels)
     special = [SmallProducts(kernels), products, HopperProducts(kernels), HopperFilterGradient(kernels)]
-    special += [Depthwise(kernels), FewChannels(kernels), Stem(kernels), Repacked(kernels, plans)]
+    special += [Depthwise(kernels), Stem(kernels), FewChannels(kernels), Repacked(kernels, plans)]
     attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner)]
     attention += [FlashAttention(kernels), TiledAttention(kernels)]
     return [
@@ -57,6 +58,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
         RunningTotals(kernels),
         RowWriter(kernels),
         SumsOfSquares(kernels),
+        UsedLineCopies(kernels),
         SummedColumns(kernels),
         DirectConvolutions(kernels),
         plans,

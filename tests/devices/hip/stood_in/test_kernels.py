@@ -22,8 +22,8 @@ from tests.devices.gpu.nests import test_column_sums as column_sums
 from tests.devices.gpu.nests import test_schedule as schedule
 from tests.support.watching import poisoned
 
-# The first five need NVIDIA's tensor cores, and the next three make up for what cuDNN is slow at. The last needs
-# graphs with conditions.
+# The first five need NVIDIA's tensor cores, and the next three make up for what cuDNN is slow at. The next needs
+# graphs with conditions, and the last only stands in for generated kernels.
 FOR_NVIDIA = {
     "FlashAttention",
     "ProductNests",
@@ -34,6 +34,7 @@ FOR_NVIDIA = {
     "Unfolded",
     "DirectConvolutions",
     "CapturedControlFlow",
+    "UsedLineCopies",
 }
 
 
