@@ -23,6 +23,7 @@ from minidl.compiler.passes.peephole import (
 from minidl.compiler.passes.prune import deduplicate, prune, trim_control
 from minidl.compiler.passes.sibling_layers import merge_sibling_gradients
 from minidl.compiler.passes.slice_gradients import join_unslices
+from minidl.compiler.passes.sliced_losses import take_losses_of_all_rows
 from minidl.compiler.passes.thin_slices import keep_rows_that_count
 from minidl.compiler.passes.writes import end_with_writes, guard_writes
 from minidl.compiler.schedule import Schedule
@@ -62,6 +63,7 @@ def lower(graph: Graph, device: Device, will_run: bool, fixed_sizes: bool) -> Sc
 def _simplified(graph: Graph, device: Device) -> Graph:
     """Return a trace with less work, and with only ops that the device runs. Its layouts are still provisional."""
     graph = normalise_from_narrow_inputs(graph, device)
+    graph = take_losses_of_all_rows(graph)
     graph = keep_rows_that_count(graph, device)
     graph = merge_sibling_gradients(graph)
     graph = decompose(graph, device)
