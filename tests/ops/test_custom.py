@@ -62,3 +62,20 @@ def test_checking_names_the_parameter_and_leaves_the_layer_as_it_was():
     assert_close(ops.random_normal((3,)), draw, 0)
     for name, values in model.state_dict().items():
         np.testing.assert_array_equal(values, before[name], strict=True)
+
+
+@pytest.mark.parametrize("is_looped", [False, True])
+def test_a_keyword_that_needs_a_gradient_is_refused_and_a_constant_one_is_not(is_looped, mode):
+    scaled = ops.with_gradient(lambda dy, y, x, by: dy * by)(lambda x, by: x * by)
+    weight, three = md.Variable(2.0, device="reference"), md.tensor(3.0, "reference")
+
+    def gradient(factor):
+        with md.Tape() as tape:
+            x, by = weight * 1, factor()
+            loss = md.scan(lambda x, _: (scaled(x, by=by), None), x, length=1)[0] if is_looped else scaled(x, by=by)
+        return tape.gradients(loss)[weight]
+
+    assert mode(gradient)(lambda: three * 2).item() == 6
+    assert mode(gradient)(lambda: ops.stop_gradient(weight * 3)).item() == 6
+    with pytest.raises(md.MinidlError, match="keyword or a closure"):
+        mode(gradient)(lambda: weight * 3)
