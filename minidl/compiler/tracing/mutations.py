@@ -58,7 +58,10 @@ def _locations_to_carry(function: Callable[..., Any], plan: TracePlan, first: Re
     carried |= {each.location.identity: each.location for each in first.changes if each.repeatable}
     with ExitStack() as undoing:
         for _ in range(RUNS_TO_SETTLE):
-            run = Recording(function, plan._replace(carried=tuple(carried.values())))
+            try:
+                run = Recording(function, plan._replace(carried=tuple(carried.values())))
+            except (StopIteration, LookupError) as error:  # The earlier runs have used up what it takes items from.
+                raise [*_once_only(first), *map(_effect_of, first.changes)][0].refusal() from error
             undoing.callback(run.undo)
             if effects := _once_only(run):
                 raise effects[0].refusal()

@@ -100,14 +100,17 @@ class Tracer:
 
     def _trace_somehow(self, function: Callable[..., Any], plan: TracePlan) -> Traced:
         """Trace by a plan or, where that fails, with floats fixed or with only the lines that run followed."""
+        doubted: TraceError | None = None
         while True:
             try:
                 return trace(function, plan)
             except Exception as error:
+                if doubted and isinstance(error, StopIteration):  # So the iterator was in use after all.
+                    raise doubted from None
                 if narrower := _with_floats_fixed(plan, error):
                     plan = narrower
                 elif isinstance(error, TraceError) and error.perhaps_not_run and not plan.by_line:
-                    plan = plan._replace(by_line=True)
+                    plan, doubted = plan._replace(by_line=True), error
                 else:
                     raise
 

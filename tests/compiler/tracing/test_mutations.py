@@ -342,3 +342,12 @@ def test_backward_after_a_compiled_forward_does_not_use_an_earlier_one(device):
         y = function(normal(1, 2, seed=1))
         with pytest.raises(StateError, match="Compile both"):
             model.backward(y)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: iter([1.0]).__next__, lambda: itertools.cycle([1.0, 2.0]).__next__, lambda: [1.0].pop]
+)
+def test_a_supply_that_tracing_uses_up_is_refused_like_any_other(make):
+    take = make()
+    with pytest.raises(md.MinidlError, match="a replay cannot repeat"):
+        md.compile(lambda x: x * take())(md.tensor(1.0, "reference"))
