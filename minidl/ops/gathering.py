@@ -238,8 +238,11 @@ class Overwrite(Op):
         return places.reshape(steps.shape) if places.size == steps.size else places.reshape(()) + steps
 
     def decompose(self, *inputs: Tensor) -> Sequence[Tensor]:
-        x, rows, places = inputs
-        return [scatter(x, (self.axis,), [self._each_place(rows, places)], rows, "set")]
+        (x, rows, places), axis = inputs, self.axis
+        at, size = self._each_place(rows, places), x.shape[axis]
+        # ONNX cannot drop a row, so those outside go to spare rows after the last.
+        at, longer = where((at >= 0) & (at < size), at, size), shapes.concatenate([x, rows], axis)
+        return [shapes.index(scatter(longer, (axis,), [at], rows, "set"), (slice(None),) * axis + (slice(size),))]
 
     def reads_in_step(self, position: int, *inputs: Spec) -> bool:
         return position == 0
