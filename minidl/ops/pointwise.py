@@ -303,13 +303,13 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
         condition = array_or_tensor(condition)
         condition = condition if condition.dtype == BOOL else condition.astype(BOOL)
     if getattr(x, "dtype", None) == FLOAT16 and is_number(y):
-        return compute(lambda kept, x, y: expr.where(kept, x, _saturated(y)), condition, x, y, masks=True)
+        return compute(lambda kept, x, y: expr.where(kept, x, finite_in_float16(y)), condition, x, y, masks=True)
     if getattr(y, "dtype", None) == FLOAT16 and is_number(x):
-        return compute(lambda kept, x, y: expr.where(kept, _saturated(x), y), condition, x, y, masks=True)
+        return compute(lambda kept, x, y: expr.where(kept, finite_in_float16(x), y), condition, x, y, masks=True)
     return compute(expr.where, condition, x, y, masks=True)
 
 
-def _saturated(number: Expr) -> Expr:
+def finite_in_float16(number: Expr) -> Expr:
     """Return a finite number as one that float16 holds. As an infinity, a mask's would turn a padded row into NaN."""
     held = expr.call("minimum", expr.call("maximum", number, -LARGEST_FLOAT16), LARGEST_FLOAT16)
     return expr.where(expr.is_finite(number), held, number)

@@ -14,18 +14,18 @@ import numpy as np
 from minidl.core import shapes
 from minidl.core.conversion import array_or_tensor, distance, is_open
 from minidl.core.dispatch import apply
-from minidl.core.elementwise import compute, primitive
+from minidl.core.elementwise import compute, is_number, primitive
 from minidl.core.movement import Unslice
 from minidl.core.tensor import Tensor, Variable
 from minidl.core.trace import tracing
 from minidl.ir import expr
-from minidl.ir.dtypes import BOOL, FLOATS, Array
+from minidl.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOATS, Array
 from minidl.ir.spec import Shape, broadcast
 from minidl.ops.creation import asarray, counting
 from minidl.ops.gathering import gather, overwritten, scatter, taken
 from minidl.ops.indexing import beside, integers, positions_along
 from minidl.ops.manipulation import moveaxis
-from minidl.ops.pointwise import where
+from minidl.ops.pointwise import finite_in_float16, where
 from minidl.ops.searching import deciding_a_shape
 from minidl.support.arguments import is_integer
 from minidl.support.errors import DTypeError, ShapeError
@@ -250,6 +250,8 @@ class At:
         if own in FLOATS and dtype not in FLOATS and combine != "set":
             raise DTypeError(f"a tensor of {dtype} cannot hold what {own} values make of it. Try x.astype('{own}').")
         x = beside(self._x, [values, *index.arrays.values()])
+        if dtype == FLOAT16 and combine == "set" and is_number(values):
+            values = compute(finite_in_float16, asarray(values, FLOAT32, like=x))
         trace = tracing.get()
         for place, item, axis in _parts(x, self._key) if trace is not None and not trace.unrolls else ():
             if rows := _open_rows(x, item, axis) or _few_rows(x, item, axis):

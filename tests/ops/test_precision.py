@@ -105,10 +105,11 @@ def test_random_uniform_stays_within_its_bounds_in_every_type(device, mode, dtyp
         assert dtype == FLOAT64 or high <= float(np.nextafter(last, dtype.type(np.inf))) + 2**-23
 
 
-def test_a_large_number_as_a_mask_stays_finite_in_float16(device, mode):
+@pytest.mark.parametrize("filled", [lambda x, fill: ops.where(x > 0, x, fill), lambda x, fill: x.at[x <= 0].set(fill)])
+def test_a_large_number_as_a_mask_stays_finite_in_float16(device, mode, filled):
     @mode
     def masked(scores, fill):
-        return ops.softmax(ops.where(scores > 0, scores, fill)), ops.where(scores < 0, -np.inf, scores)
+        return ops.softmax(filled(scores, fill)), ops.where(scores < 0, -np.inf, scores)
 
     weights, infinite = masked(md.tensor([[-1, -1], [1, -1]], device, "float16"), -1e9)
     assert weights.tolist() == [[0.5, 0.5], [1, 0]] and infinite[1].tolist() == [1, -np.inf]
