@@ -73,7 +73,7 @@ class SelfAttention(Layer):
     """Attention of (batch, length, width) to itself, through the Dense layers `query`, `key`, `value` and `output`.
 
     The query's heads share `kv_heads` heads of keys and values. `rotary` is a `RotaryPositions` for queries and keys.
-    `output_bias` is as `bias` unless given.
+    `output_bias` is as `bias` unless given. With a `window`, a position sees only those less than so far from it.
 
     `forward(x, mask=None, cache=None, start=0)`: `mask` is (batch, keys), and is 0 or False for padding. `x` begins at
     the position `start`. With a `cache` from `new_cache`, its keys and values are stored there, and it attends to the
@@ -87,6 +87,7 @@ class SelfAttention(Layer):
         kv_heads: int | None = None,
         head_width: int | None = None,
         causal: bool = False,
+        window: int | None = None,
         rotary: RotaryPositions | None = None,
         bias: bool = True,
         output_bias: bool | None = None,
@@ -101,6 +102,7 @@ class SelfAttention(Layer):
             raise ArgumentError(f"rotary is a layer, such as RotaryPositions(), or None, but got {rotary!r}.")
         self.head_width = None if head_width is None else integer("head_width", head_width)
         self.causal, self.rotary, self.dropout = flag("causal", causal), rotary, real("dropout", dropout, most=1)
+        self.window = None if window is None else integer("window", window)
         self._has_bias = flag("bias", bias)
         self._has_output_bias = self._has_bias if output_bias is None else flag("output_bias", output_bias)
 
@@ -142,6 +144,10 @@ class SelfAttention(Layer):
             rows = checked_integers(positions, x, range(size), message)
             key, value = cache.updated(key, value, rows[0])
             allowed = np.arange(size) <= (rows[:, None] if self.causal else rows[-1])
+        if self.window is not None and key.shape[2] > self.window:
+            places = ops.arange(key.shape[2], like=x)
+            near = abs((places if cache is None else operands(x, rows)[1])[:, None] - places) < self.window
+            allowed = near if allowed is None else near & allowed
         if mask is not None:
             mask = operands(x, mask)[1]
             if mask.shape != (batch, key.shape[2]):

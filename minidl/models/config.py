@@ -17,7 +17,8 @@ _INERT = re.compile(
     | return_dict.* | output_(attentions|hidden_states|past|scores) | reorder_and_upcast_attn | n_ctx | summary_.*
     | directionality | pooler_.* | encoder_stride | do_sample | temperature | top_[kp] | typical_p | (min|max)_length
     | num_(beams|beam_groups|return_sequences) | .*_penalty | .*no_repeat_ngram_size | early_stopping
-    | remove_invalid_values""",
+    | remove_invalid_values | bad_words_ids | .*suppress_tokens | predict_special_tokens | max_sequence_length
+    | unsloth_fixed""",
     re.VERBOSE,
 )
 REQUIRED: Any = object()

@@ -21,11 +21,11 @@ from minidl.models.language import LanguageModel
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _ACTIVATIONS = {"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu"}
-_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh")
+_ACTIVATIONS |= {"gelu_python": "gelu"} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 
 
 def _gpt2(config: Options) -> Layer:
-    config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, n_special=0)
     width, norm = config.get("n_embd", int), partial(LayerNorm, eps=config.get("layer_norm_epsilon", float, 1e-5))
     blocks = [
         TransformerBlock(
@@ -73,11 +73,16 @@ _GPT2_NAMES = {
 
 
 def _rotary(config: Options, head_width: int) -> RotaryPositions:
-    given = config.get("rope_parameters", dict, {}) | config.get("rope_scaling", dict, {})
+    new, old = config.get("rope_parameters", dict, {}), config.get("rope_scaling", dict, {})
+    if new and old and new != old:  # Other readers drop the first, and its rope_theta with it.
+        raise config.unsupported("rope_scaling", "It differs from rope_parameters, so merge it into those.")
+    given = dict(new or old)
     rope = Options({"rope_type": given.pop("type", None), **given}, config.file)
     base = rope.get("rope_theta", _Positive, config.get("rope_theta", _Positive, 10000.0))
-    kind = rope.choice("rope_type", {name: name for name in ("default", "linear", "llama3")}, "default")
+    kind = rope.choice("rope_type", {name: name for name in ("default", "linear", "dynamic", "llama3")}, "default")
     stretch = 1.0 if kind == "default" else rope.get("factor", _Positive)
+    if kind == "dynamic":  # It begins beyond the model's positions, where a text is refused.
+        stretch = 1.0
     if kind == "llama3":
         # Pairs that turned often within the first context keep their rate, and those that turned seldom are stretched.
         rates = base ** (-np.arange(0, head_width, 2) / head_width)
@@ -90,7 +95,8 @@ def _rotary(config: Options, head_width: int) -> RotaryPositions:
     return RotaryPositions(base, stretch)
 
 
-def _llama(config: Options, qkv_bias: bool = False) -> LanguageModel:
+def _llama(config: Options, qkv_bias: bool = False, windows: Mapping[int, int | None] = {}) -> Layer:
+    """Return a Llama. `windows` has the sliding windows of any blocks, by their numbers."""
     width, heads = config.get("hidden_size", int), config.get("num_attention_heads", _Count)
     head_width, bias = config.get("head_dim", int, width // heads), config.get("attention_bias", bool, False)
     norm = partial(RMSNorm, eps=config.get("rms_norm_eps", float, 1e-6))
@@ -102,6 +108,7 @@ def _llama(config: Options, qkv_bias: bool = False) -> LanguageModel:
                 kv_heads=config.get("num_key_value_heads", int, heads),
                 head_width=head_width,
                 causal=True,
+                window=windows.get(number),
                 rotary=_rotary(config, head_width),
                 bias=bias or qkv_bias,
                 output_bias=bias,
@@ -110,7 +117,7 @@ def _llama(config: Options, qkv_bias: bool = False) -> LanguageModel:
             MLP(config.get("intermediate_size", int), activation, gated=True, bias=config.get("mlp_bias", bool, False)),
             norm=norm,
         )
-        for _ in range(config.get("num_hidden_layers", _Count))
+        for number in range(config.get("num_hidden_layers", _Count))
     ]
     return LanguageModel(
         config.get("vocab_size", int),
@@ -123,19 +130,22 @@ def _llama(config: Options, qkv_bias: bool = False) -> LanguageModel:
     )
 
 
+def _window(config: Options) -> int | None:
+    return None if "sliding_window" in config.nulls else int(config.get("sliding_window", _Count, 4096))
+
+
 def _mistral(config: Options) -> Layer:
-    """Return a Llama for texts that fit the sliding window, since that hides nothing from those."""
-    model = _llama(config)
-    if "sliding_window" not in config.nulls:
-        model.positions = min(model.positions, config.get("sliding_window", _Count, 4096))
-    return model
+    return _llama(config, windows=dict.fromkeys(range(config.get("num_hidden_layers", _Count)), _window(config)))
 
 
 def _qwen2(config: Options) -> Layer:
-    full = ["full_attention"] * config.get("num_hidden_layers", _Count)
-    config.require(use_sliding_window=False, use_mrope=False, layer_types=full)
-    config.asked |= {"sliding_window", "max_window_layers"}  # They describe the window that is turned off.
-    return _llama(config, qkv_bias=True)
+    numbers, first = range(config.get("num_hidden_layers", _Count)), config.get("max_window_layers", int, 28)
+    window = _window(config) if config.get("use_sliding_window", bool, False) else None
+    windows = dict.fromkeys(numbers[first:] if window else (), window)
+    kinds = ["sliding_attention" if number in windows else "full_attention" for number in numbers]
+    config.require(use_mrope=False, layer_types=kinds)
+    config.asked.add("sliding_window")
+    return _llama(config, qkv_bias=True, windows=windows)
 
 
 _LLAMA_NAMES = {
@@ -253,11 +263,17 @@ ARCHITECTURES = {
     "Qwen2ForCausalLM": Architecture(_qwen2, "model.", _LLAMA_NAMES),
     "BertModel": Architecture(_bert, "bert.", _BERT_NAMES),
     "BertForMaskedLM": Architecture(partial(_bert, task="masked tokens"), "bert.", _BERT_NAMES | _MASKED_TOKEN_NAMES),
+    "BertForPreTraining": Architecture(
+        partial(_bert, task="masked tokens"), "bert.", _BERT_NAMES | _MASKED_TOKEN_NAMES
+    ),
     "BertForSequenceClassification": Architecture(
         partial(_bert, task="texts"), "bert.", _BERT_NAMES | {"pooler.dense": "head.pooler", "classifier": "head.fc"}
     ),
     "BertForTokenClassification": Architecture(
         partial(_bert, task="tokens"), "bert.", _BERT_NAMES | {"classifier": "head.fc"}
+    ),
+    "BertForQuestionAnswering": Architecture(
+        partial(_bert, task="tokens"), "bert.", _BERT_NAMES | {"qa_outputs": "head.fc"}
     ),
     "ViTModel": Architecture(_vit, "vit.", _VIT_NAMES),
     "ViTForImageClassification": Architecture(partial(_vit, classifies=True), "vit.", _VIT_NAMES),

@@ -179,21 +179,23 @@ class LanguageModel(Layer, _WithPrograms):
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
-        stop: int | None = None,
+        stop: int | Sequence[int] | None = None,
     ) -> Tensor:
         """The (batch, length) `tokens` with `n` more in each row: the likeliest, unless a way to sample is given.
 
         Sampling divides the logits by `temperature`, keeps the `top_k` best, and of those the fewest that make up
-        `top_p`. It follows `md.seed`. A row that has written `stop` repeats it to the end. Prompts of unequal length
-        are a list of lists, and come back padded on the left with `stop`, or else with 0.
+        `top_p`. It follows `md.seed`. `stop` is a token or a list of them, and a row that has written one repeats it to
+        the end. Prompts of unequal length are a list of lists, and come back padded on the left with the first `stop`,
+        or else with 0.
         """
         sampler, n = Sampler.of(self.vocabulary, temperature, top_k, top_p), integer("n", n, least=0)
-        if stop is not None and integer("stop", stop, least=0) >= self.vocabulary:
+        stops = [] if stop is None else [integer("stop", each, least=0) for each in np.ravel(stop).tolist()]
+        if max(stops, default=0) >= self.vocabulary:
             raise ArgumentError(f"stop must be one of the {self.vocabulary} tokens, but got {stop}.")
         prompts = self._prompts(tokens, n)
         longest = max(map(len, prompts))
         end = round_up(longest, CHUNK)
-        written = np.full((len(prompts), end + n), stop or 0, INT64)
+        written = np.full((len(prompts), end + n), stops[0] if stops else 0, INT64)
         padding = np.array([[end - len(prompt)] for prompt in prompts])
         for row, prompt in zip(written, prompts, strict=True):
             row[end - len(prompt) : end] = prompt
@@ -202,7 +204,9 @@ class LanguageModel(Layer, _WithPrograms):
             going = np.ones(len(prompts), bool)
             for position, column in enumerate(self._following(written[:, :end], padding, n, sampler, programs), end):
                 written[going, position] = column[going]
-                going &= written[:, position] != stop
+                stopping = going & np.isin(column, stops)
+                written[stopping, position:] = column[stopping, None]
+                going &= ~stopping
                 if not going.any():
                     break
         return tensor(written[:, end - longest :], self.token_embedding.device)

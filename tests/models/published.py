@@ -54,7 +54,7 @@ def gelu(x):
     return x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
 
 
-def attention(q, k, v, causal=False, base=None):
+def attention(q, k, v, causal=False, base=None, window=POSITIONS):
     """Each is one sequence's (length, features)."""
     length, width = len(q), WIDTH // HEADS
     q, k, v = (x.reshape(length, -1, width).repeat(WIDTH // x.shape[1], 1) for x in (q, k, v))
@@ -62,7 +62,7 @@ def attention(q, k, v, causal=False, base=None):
         turns = np.exp(1j * np.arange(length)[:, None, None] * base ** (-np.arange(0, width, 2) / width))
         q, k = ((x[..., : width // 2] + 1j * x[..., width // 2 :]) * turns for x in (q, k))
     scores = np.einsum("qhw,khw->hqk", q, k.conj()).real / math.sqrt(width)
-    weights = np.exp(scores - scores.max(-1, keepdims=True)) * (np.tri(length) if causal else 1)
+    weights = np.exp(scores - scores.max(-1, keepdims=True)) * (np.triu(np.tri(length), 1 - window) if causal else 1)
     return np.einsum("hqk,khw->qhw", weights / weights.sum(-1, keepdims=True), v).reshape(length, WIDTH)
 
 
@@ -76,12 +76,12 @@ def gpt2(w, tokens):
     return w.norm("ln_f", x, 1e-5) @ w("wte.weight").T
 
 
-def llama(w, tokens):
+def llama(w, tokens, window=POSITIONS):
     x = w("model.embed_tokens.weight", TOKENS, WIDTH)[tokens]
     for at in ("model.layers.0", "model.layers.1"):
         y = w.rms(f"{at}.input_layernorm", x)
         qkv = (w.dense(f"{at}.self_attn.{n}_proj", y, WIDTH if n == "q" else WIDTH // 2, False) for n in "qkv")
-        x = x + w.dense(f"{at}.self_attn.o_proj", attention(*qkv, causal=True, base=100), bias=False)
+        x = x + w.dense(f"{at}.self_attn.o_proj", attention(*qkv, True, 100, window), bias=False)
         y = w.rms(f"{at}.post_attention_layernorm", x)
         gate, up = (w.dense(f"{at}.mlp.{n}_proj", y, HIDDEN, False) for n in ("gate", "up"))
         x = x + w.dense(f"{at}.mlp.down_proj", gate / (1 + np.exp(-gate)) * up, bias=False)

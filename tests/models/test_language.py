@@ -61,6 +61,9 @@ def test_a_row_ends_at_stop_and_a_seed_repeats_a_sample(gpt2):
     stop = int(free[0, 2])
     assert len(set(free[0, 2:])) > 1
     np.testing.assert_array_equal(sampled(stop=stop), np.where((free == stop).cumsum(1), stop, free))
+    stops = [int(free[1, 4]), stop]
+    ends = np.isin(free, stops).argmax(1, keepdims=True)
+    np.testing.assert_array_equal(sampled(stop=stops), np.take_along_axis(free, np.minimum(range(8), ends), 1))
 
 
 def test_other_values_of_the_sampling_options_compile_nothing(gpt2):

@@ -29,10 +29,14 @@ def test_padding_has_no_effect(tmp_path, family, kept):
     assert_close(found[1, kept], FORMULAS[family](weights, tokens[1, kept]), 1e-4)
 
 
-@pytest.mark.parametrize(("window", "positions"), [(None, 48), (5, 5)])
-def test_a_sliding_window_bounds_the_length(tmp_path, window, positions):
-    publish(tmp_path, "llama", {"architectures": ["MistralForCausalLM"], "sliding_window": window})
-    assert md.models.load(tmp_path).positions == positions
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_sliding_window_hides_earlier_tokens_with_and_without_a_cache(tmp_path, window):
+    weights = publish(tmp_path, "llama", {"architectures": ["MistralForCausalLM"], "sliding_window": window})
+    model = md.models.load(tmp_path).to_device("reference")
+    tokens = model.generate(inputs_for("llama")[:1], 5).numpy()
+    expected = FORMULAS["llama"](weights, tokens[0], window or 12)
+    assert_close(model(tokens).numpy()[0], expected, 1e-4)
+    assert tokens[0, -5:].tolist() == expected[-6:-1].argmax(1).tolist()
 
 
 def test_shards_are_joined_and_a_lost_one_is_an_error(tmp_path):
@@ -55,6 +59,7 @@ def test_shards_are_joined_and_a_lost_one_is_an_error(tmp_path):
     [
         ("llama", {"architectures": ["T5Model"]}, {}, "T5Model.*It has GPT2LMHeadModel"),
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, {}, "rope_type='yarn'"),
+        ("llama", {"rope_scaling": {"type": "linear"}, "rope_parameters": {"rope_theta": 9}}, {}, "merge it"),
         ("llama", {"sliding_window": 4}, {}, "sliding_window=4"),
         ("llama", {"hidden_act": "mish"}, {}, "hidden_act='mish'"),
         ("llama", {"hidden_size": "wide"}, {}, "hidden_size='wide'"),
