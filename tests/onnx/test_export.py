@@ -21,11 +21,6 @@ from tests.support.tiers import exhaustive_but
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
 def exported(model, path, *inputs, tolerance=1e-4):
     """Export, and compare ONNX Runtime and the file read back with the model. Gives the operators written."""
     shapes, dtypes = [x.shape[1:] for x in inputs], [x.dtype for x in inputs]
@@ -185,13 +180,28 @@ def test_a_users_own_maths_follows_the_batch(function, batch, path):
         lambda x: x[: len(x) // 2],
         lambda x: x[:100],
         lambda x: x * (1 / len(x)),
-        lambda x: x + np.arange(len(x))[:, None],
+        lambda x: x + np.arange(len(x))[:, None] ** 2,
+        lambda x: x + np.arange(len(x))[::-1, None],
     ],
 )
 def test_what_would_be_wrong_at_another_batch_size_is_refused(function, path):
     with pytest.raises(md.MinidlError, match="cannot be exported for any batch"):
         md.onnx.export(Function(function), (4,), path)
     assert not path.exists()
+
+
+def test_arrays_that_count_or_repeat_for_each_sample_follow_the_batch(path):
+    def function(x):
+        rows, column = np.arange(len(x)), np.float32([1, 5, 2, 9])
+        flat = x.reshape(-1)
+        return (
+            x[rows, x.argmax(1)],
+            flat * np.tile(column, len(x)),
+            flat * np.repeat(column, len(x)),
+            flat[rows * 4 + 1],
+        )
+
+    exported(Function(function), path, normal(3, 4))
 
 
 def test_random_values_are_drawn_afresh(path):

@@ -40,9 +40,9 @@ def refusal(model, path):
 def test_all_that_is_missing_is_listed_at_once(path):
     text = """(float[1, 1, 4, 4, 4] x, string[2] s) => (float[1] y) {
         a = Det(x) b = Det(a) c = own.Fancy(b) d = Conv<kernel_shape = [1, 1, 1]>(c, c)
-        e, at = MaxPool<kernel_shape = [1, 1, 1]>(d) f = Cast<to = 8>(at) unused = DFT(f) y = Col2Im(f) }"""
-    listed = "Cast with to=STRING; Col2Im; Det; MaxPool with the output Indices; own.Fancy; tensors of STRING."
-    assert f"lacks: {listed}" in refusal(model_of(text), path)
+        e, at = BatchNormalization(d, d, d, d, d) f = Cast<to = 8>(at) unused = HannWindow(f) y = Multinomial(f) }"""
+    listed = "BatchNormalization with the output running_mean; Cast with to=STRING; Det; Multinomial; own.Fancy"
+    assert f"lacks: {listed}; tensors of STRING." in refusal(model_of(text), path)
     assert "Add of opset 6" in refusal(model_of("(float[1] x) => (float[1] y) { y = Add(x, x) }", opset=6), path)
 
 
@@ -65,7 +65,7 @@ def test_all_that_is_missing_is_listed_at_once(path):
 )
 def test_a_graph_that_makes_no_sense_is_refused_on_loading(body, message, path):
     constants = {"w": WEIGHT, "huge": np.array([2**23, 2**23]), "one": np.array(1)}
-    assert message in refusal(model_of(f"(float[n, 4] x) => (float[n, 3] y) {{ {body} }}", **constants), path)
+    assert message in refusal(model_of(f"(float[1, 4] x) => (float[1, 3] y) {{ {body} }}", **constants), path)
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,6 @@ from tests.support.arrays import assert_close, assert_same_state, normal
 
 
 @pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
-@pytest.fixture
 def ours(path):
     model = layers.Sequential(
         *(layers.Convolution(4, 3), layers.BatchNorm(0.3), layers.ReLU(), layers.MaxPooling(2)),
@@ -149,7 +144,7 @@ def test_shape_arithmetic_launches_nothing(path):
 def test_a_shape_that_depends_on_values_runs_but_does_not_compile(path):
     loaded = md.onnx.load(saved(model_of("(float[6] x, int64[2] to) => (float[a, b] y) { y = Reshape(x, to) }"), path))
     assert loaded(normal(6), np.array([3, -1])).shape == (3, 2)
-    with pytest.raises(md.MinidlError, match="its shape depends on the values"):
+    with pytest.raises(md.MinidlError, match="needs the values of its input 'shape'"):
         md.compile(loaded)(normal(6), np.array([3, -1]))
 
 
@@ -161,10 +156,20 @@ def test_a_shape_that_depends_on_values_runs_but_does_not_compile(path):
         ("a = ReduceMax<keepdims = 1>(x) y = Sub(x, a)", False),
         ("a = Transpose<perm = [1, 0, 2, 3]>(x) y = Reshape(a, flat)", False),
         ("a = Flatten<axis = 2>(x) b = ArgMax<axis = 1>(x) y = Gather(a, b)", False),
+        ("y = Softmax<axis = 0>(x)", False),
+        ("a = Concat<axis = 0>(x, x) y = Reshape(a, pairs)", False),
+        ("a = Transpose<perm = [1, 0, 2, 3]>(x) y = Reshape(a, rows)", False),
+        ("a = Reshape(x, planes) y = Transpose<perm = [1, 0, 2]>(a)", False),
+        (
+            "a = Transpose<perm = [1, 0, 2, 3]>(x) b = Flatten<axis = 2>(a) c = Reshape(b, planes)"
+            " y = Transpose<perm = [1, 0, 2]>(c)",
+            True,
+        ),
     ],
 )
 def test_a_file_fixed_at_a_batch_of_one_gives_three_right_rows_or_refuses_them(body, free, path):
     constants = {"flat": np.array([1, -1]), "larger": np.array([1, 2, 5, 4])}
+    constants |= {"rows": np.array([-1, 18]), "pairs": np.array([-1, 36]), "planes": np.array([2, -1, 9])}
     saved(model_of(f"(float[1, 2, 3, 3] x) => (y) {{ {body} }}", **constants), path)
     loaded, x = md.onnx.load(path).to_device("reference"), normal(3, 2, 3, 3)
     rows = [in_runtime(path, row[None])[0] for row in x]

@@ -245,10 +245,13 @@ def _gather(op: Gather, term: Term, w: Writer) -> str:
 
 @translate.register
 def _scatter(op: Scatter, term: Term, w: Writer) -> str:
-    x, rows, keys = term.args
-    start, places = w.node("Expand", w[x], w.shape(term)), w.node("Expand", w[keys], w.shape(rows))
-    updates = w.cast(w[rows], rows.dtype, x.dtype)
-    return w.node("ScatterElements", start, places, updates, axis=1, reduction=_REDUCTIONS[op.combine])
+    """Write a scatter. Rows whose keys lie outside are dropped, by way of a spare row at the end."""
+    (x, rows, keys), count = term.args, w.number([each.count for each in term.ops])
+    start = w.node("Pad", w.node("Expand", w[x], w.shape(term)), w.constant([0, 0, 0, 0, 1, 0]))
+    places = w.node("Where", w.node("Less", w[keys], w.constant(0)), count, w.node("Min", w[keys], count))
+    places, updates = w.node("Expand", places, w.shape(rows)), w.cast(w[rows], rows.dtype, x.dtype)
+    y = w.node("ScatterElements", start, places, updates, axis=1, reduction=_REDUCTIONS[op.combine])
+    return w.node("Slice", y, w.constant([0]), w.constant([-1]), w.constant([1]))
 
 
 @translate.register

@@ -1,7 +1,11 @@
 """Tracing an imported model, to find parts that do not fit and to learn whether it takes any batch size."""
 
+import itertools
+import math
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from minidl.core.device import device as find_device
 from minidl.core.dispatch import untraced
@@ -12,8 +16,9 @@ from minidl.ir.spec import Spec
 from minidl.onnx.importer.plan import Plan
 from minidl.onnx.importer.running import Pass, Values
 from minidl.onnx.importer.steps import Step
+from minidl.onnx.operators.sequences import TensorList
 from minidl.onnx.operators.table import DynamicError
-from minidl.support.errors import MinidlError
+from minidl.support.errors import ArgumentError, MinidlError, ShapeError
 
 _OTHER_BATCH = 101  # It is a prime, so that no other sizes multiply to it.
 
@@ -28,15 +33,21 @@ def examine(plan: Plan, variables: dict[str, Variable]) -> None:
     except DynamicError:
         plan.compiles = False
         return
+    except (ShapeError, ArgumentError):
+        if all(shape[0] for shape in shapes):
+            raise
+        return  # The model may need an open axis to be longer, as one that takes its 5 best rows does.
     batch = shapes[0][0]
-    if batch is None or any(shape[0] != batch for shape in shapes):
+    has_lists = any(isinstance(value, TensorList) for value in values.values())
+    if batch is None or has_lists or any(shape[0] != batch for shape in shapes):
         return
     with suppress(MinidlError):
         for step in plan.steps:
             _leave_batch_open(step, plan.constants, values, batch)
         others = _traced_values(plan, variables, [(_OTHER_BATCH, *shape[1:]) for shape in shapes])
         outputs_follow = all(others[y].shape == (_OTHER_BATCH, *values[y].shape[1:]) for y in plan.outputs)
-        if outputs_follow and all(_follows(step, values, others, batch) for step in plan.steps):
+        steps_follow = all(_follows(step, values, others, batch) for step in plan.steps)
+        if outputs_follow and steps_follow and _keeps_samples_apart(plan, values, others):
             for n, shape in enumerate(shapes):
                 plan.inputs[n] = plan.inputs[n]._replace(shape=(None, *shape[1:]))
 
@@ -80,3 +91,47 @@ def _follows(step: Step, values: Values, others: Values, batch: int) -> bool:
     if step.op_type.startswith("Scatter") and others[step.operands[1]].shape == values[step.operands[1]].shape:
         return False
     return all(others[y].size * batch == values[y].size * _OTHER_BATCH for y in step.outputs)
+
+
+def _keeps_samples_apart(plan: Plan, values: Values, others: Values) -> bool:
+    """Whether each row of the outputs comes from its own sample, which the sizes alone do not show.
+
+    A reshape may join the batch to other axes, so a value's growing axis runs through the samples one or more times.
+    """
+
+    def growing_axis(name: str) -> int:
+        sizes = itertools.zip_longest(values[name].shape, others[name].shape)
+        return [own == other for own, other in sizes].index(False)
+
+    runs = {each.name: 1 for each in plan.inputs}
+    for step in plan.steps:
+        if not (grown := [x for x in step.values_read if x in runs]):
+            continue
+        x, count = grown[0], runs[grown[0]]
+        if any(
+            runs[each] != count or _works_along(step, growing_axis(each), others[each].ndim, others) for each in grown
+        ):
+            return False
+        if step.op_type in ("Reshape", "Flatten"):
+            y = step.outputs[0]
+            before, after = (math.prod(others[each].shape[: growing_axis(each)]) for each in (x, y))
+            count, rest = divmod(count * before, after or 1)
+            if rest or not count or others[y].shape[growing_axis(y)] % (count * _OTHER_BATCH):
+                return False
+        runs |= {y: count for y in step.outputs if others[y].shape != values[y].shape}
+    return all(runs.get(y, 1) == 1 for y in plan.outputs)
+
+
+def _works_along(step: Step, axis: int, rank: int, values: Values) -> bool:
+    """Whether a step mixes or reorders the values along this axis of an operand."""
+    given = step.attributes | {key: values[name] for key, name in step.named.items()}
+    if step.op_type == "Tile":
+        return bool(given["repeats"][axis] != 1)
+    if step.op_type == "Slice":
+        steps = zip(given.get("axes", range(rank)), given.get("steps", ()), strict=False)
+        return any(along % rank == axis and size != 1 for along, size in steps)
+    if "axis" not in given or step.op_type.startswith(("Flatten", "Gather", "Scatter", "Quantize", "Dequantize")):
+        return False
+    first = np.reshape(given["axis"], ()) % rank
+    takes_the_rest = step.op_type in ("LayerNormalization", "RMSNormalization") or given.get("opset", 13) < 13
+    return bool(first <= axis if takes_the_rest else first == axis)

@@ -23,7 +23,8 @@ from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.onnx.importer.steps import Step, Subgraph
-from minidl.onnx.operators.table import DynamicError, Operand
+from minidl.onnx.operators.sequences import TensorList
+from minidl.onnx.operators.table import Operand, read
 from minidl.support.errors import FileError, MinidlError
 
 MOST_HOST_BYTES = 2**31  # One pass over a model computes at most this much from constants and shapes.
@@ -63,10 +64,8 @@ def _as_tensor(value: Any, device: Device | None, float_dtype: DType | None = No
     return x.astype(float_dtype) if float_dtype is not None and x.dtype in FLOATS and x.size != 1 else x
 
 
-def _python_value(value: Tensor | Array, keyword: str) -> Any:
-    if isinstance(value, Tensor) and tracing.get() is not None:
-        raise DynamicError(f"its {keyword} depends on the values of the model's inputs")
-    return np.asarray(value).tolist()
+def _holds_floats(value: Any) -> bool:
+    return not isinstance(value, TensorList) and value.dtype in FLOATS
 
 
 @contextmanager
@@ -106,10 +105,11 @@ def _call(step: Step, values: Values, device: Device | None, dtype: DType | None
     as_given = {n for n, parameter in enumerate(operator.parameters.values()) if parameter.annotation is Operand}
     operands = [values[name] if name else None for name in step.operands]
     operands = [x if n in as_given else _as_tensor(x, device, dtype) for n, x in enumerate(operands)]
-    keywords = step.attributes | ({"training": training} if operator.takes("training") else {})
+    context = {"training": training, "device": device}
+    keywords = step.attributes | {name: value for name, value in context.items() if operator.takes(name)}
     for keyword, name in step.named.items():
         given = operator.parameters[keyword].annotation is Operand
-        keywords[keyword] = values[name] if given else _python_value(values[name], keyword)
+        keywords[keyword] = values[name] if given else read(values[name], keyword).tolist()
     keywords |= {name: _Body(each, values, device, dtype, training) for name, each in step.subgraphs.items()}
     results = operator.rule(*operands, **keywords)
     return list(results) if isinstance(results, list | tuple) else [results]
@@ -135,7 +135,7 @@ class Pass:
             else:
                 results = _call(step, self.values, self.device, self.dtype, self.training)
                 if self.dtype is not None:  # The file's constants and casts must not undo `as_type`.
-                    results = [y.astype(self.dtype) if y.dtype in FLOATS else y for y in results]
+                    results = [y.astype(self.dtype) if _holds_floats(y) else y for y in results]
             self.host_bytes = _within_limit(self.host_bytes + sum(y.nbytes for y in results if type(y) is np.ndarray))
             self.values.update(zip(step.outputs, results[: len(step.outputs)], strict=True))
 

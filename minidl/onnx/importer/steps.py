@@ -1,8 +1,10 @@
 """From a model's nodes to steps, each a rule with its arguments; or to the list of all that minidl lacks."""
 
 import dataclasses
+import graphlib
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,12 +91,19 @@ def _defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
 
 
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-    """Return the nodes that the outputs depend on, and the values that are read."""
+    """Return the nodes that the outputs depend on, each after those that it reads, and the values that are read."""
+    makers = {name: n for n, node in enumerate(nodes) for name in node.output}
+    inputs = [_read_by(node) for node in nodes]
+    sources = {n: [makers[name] for name in names if name in makers] for n, names in enumerate(inputs)}
+    order = list(sources)
+    if any(source >= n for n in sources for source in sources[n]):  # Converters to float16 put their Casts last.
+        with suppress(graphlib.CycleError):  # `_steps` names a node that is then out of order.
+            order = list(graphlib.TopologicalSorter(sources).static_order())
     read, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not read.isdisjoint(node.output):
-            read.update(_read_by(node))
-            kept.append(node)
+    for n in reversed(order):
+        if not read.isdisjoint(nodes[n].output):
+            read.update(inputs[n])
+            kept.append(nodes[n])
     return kept[::-1], read
 
 
@@ -115,7 +124,7 @@ def _lacking_in(node: onnx.NodeProto, opset: int, read: set[str]) -> Iterator[st
         if isinstance(value, onnx.TensorProto):
             yield from _lacking_types(value.data_type)
         elif isinstance(value, onnx.GraphProto) and supported:
-            yield from _lacking_in_graph(value, opset)
+            yield from _lacking_in_graph(value, opset, "sequence_type")
         elif not supported and (name not in defaults or value != defaults[name]):
             shown = onnx.TensorProto.DataType.Name(value) if name == "to" else value
             yield f"{kind} with {name}" + (f"={shown}" if isinstance(shown, int | float | str | list) else "")
@@ -159,14 +168,15 @@ def _step(node: onnx.NodeProto, opset: int, folder: Path | None, read: set[str],
     return step
 
 
-def _lacking_in_graph(graph: onnx.GraphProto, opset: int) -> Iterator[str]:
+def _lacking_in_graph(graph: onnx.GraphProto, opset: int, *other_kinds: str) -> Iterator[str]:
+    """Yield what minidl lacks for a graph, whose inputs and outputs are tensors or of `other_kinds`."""
     nodes, read = needed(graph.node, (value.name for value in graph.output))
     for node in nodes:
         yield from _lacking_in(node, opset, read)
     yield from _lacking_types(*(tensor.data_type for tensor in graph.initializer if tensor.name in read))
     yield from ["sparse tensors"] if graph.sparse_initializer else []
     for value in (*graph.input, *graph.output):
-        if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+        if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None, *other_kinds):
             yield f"values of {kind}"
         elif value.type.tensor_type.elem_type:
             yield from _lacking_types(value.type.tensor_type.elem_type)

@@ -2,6 +2,7 @@
 
 from minidl.onnx.operators import (  # noqa: F401
     attention,
+    boxes,
     control,
     elementwise,
     images,
@@ -9,7 +10,9 @@ from minidl.onnx.operators import (  # noqa: F401
     quantising,
     recurrent,
     reducing,
+    sequences,
     shaping,
+    signals,
 )
 from minidl.onnx.operators.table import OPERATORS
 

@@ -10,6 +10,7 @@ from minidl.core import shapes
 from minidl.core.tensor import Tensor
 from minidl.core.trace import tracing
 from minidl.ir.dtypes import INT64
+from minidl.onnx.operators.sequences import TensorList
 from minidl.onnx.operators.table import MOST_UNROLLED, DynamicError, Operand, operator
 from minidl.ops.control import cond, scan
 from minidl.ops.manipulation import moveaxis
@@ -136,6 +137,10 @@ class _Loop:
         if not isinstance(self.count, np.ndarray):
             raise TraceError("it has no fixed number of steps.")
         count = max(int(self.count.item()), 0)
+        if any(isinstance(carry, TensorList) for carry in self.carries):  # A list grows, so each step is written out.
+            if count > MOST_UNROLLED:
+                raise TraceError("it has too many steps to write out.")
+            return self.in_python()
         try:
             if isinstance(self.going, np.ndarray):
                 return self._all_steps(count if self.going else 0)

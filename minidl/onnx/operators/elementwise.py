@@ -146,11 +146,38 @@ def _dropout(
     return x * scales if p else x, scales.astype(BOOL)
 
 
-@operator("RandomUniformLike")
-def _uniform(x: Tensor, *, low: float, high: float, dtype: int = 0, seed: float = 0, training: bool) -> Tensor:
-    return ops.random_uniform(x.shape, low, high, dtype=TYPES.get(dtype, x.dtype), device=x._device)
+@operator("RandomUniform", "RandomUniformLike")
+def _uniform(
+    x: Any = None,
+    *,
+    shape: Any = (),
+    low: float,
+    high: float,
+    dtype: int = 0,
+    seed: float = 0,
+    training: bool,
+    device: Any,
+) -> Tensor:
+    shape, kind = (shape, TYPES[dtype]) if x is None else (x.shape, TYPES.get(dtype, x.dtype))
+    return ops.random_uniform(shape, low, high, dtype=kind, device=device)
 
 
-@operator("RandomNormalLike")
-def _normal(x: Tensor, *, mean: float, scale: float, dtype: int = 0, seed: float = 0, training: bool) -> Tensor:
-    return ops.random_normal(x.shape, mean, scale, dtype=TYPES.get(dtype, x.dtype), device=x._device)
+@operator("RandomNormal", "RandomNormalLike")
+def _normal(
+    x: Any = None,
+    *,
+    shape: Any = (),
+    mean: float,
+    scale: float,
+    dtype: int = 0,
+    seed: float = 0,
+    training: bool,
+    device: Any,
+) -> Tensor:
+    shape, kind = (shape, TYPES[dtype]) if x is None else (x.shape, TYPES.get(dtype, x.dtype))
+    return ops.random_normal(shape, mean, scale, dtype=kind, device=device)
+
+
+@operator("Bernoulli")
+def _bernoulli(x: Tensor, *, dtype: int = 0, seed: float = 0, training: bool) -> Tensor:
+    return (ops.random_uniform(x.shape, device=x._device) < x).astype(TYPES.get(dtype, x.dtype))

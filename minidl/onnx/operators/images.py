@@ -27,7 +27,7 @@ from minidl.support.sizes import ceil_div
 MOST_ENTRIES = 2**24  # The table of weights that resizes or averages one axis has at most this many.
 
 Sizes = Sequence[int]
-_AUTO_PAD = among("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+AUTO_PAD = among("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _ROUNDINGS: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -100,8 +100,8 @@ def _windows(
     return found
 
 
-@operator("Conv", auto_pad=_AUTO_PAD)
-def _convolution(
+@operator("Conv", auto_pad=AUTO_PAD)
+def convolution(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -117,7 +117,7 @@ def _convolution(
     return convolve(rank_of(x.shape), x, weight, bias, strides or 1, edges, dilations or 1, group)
 
 
-@operator("ConvTranspose", auto_pad=_AUTO_PAD)
+@operator("ConvTranspose", auto_pad=AUTO_PAD)
 def _transposed_convolution(
     x: Tensor,
     weight: Tensor,
@@ -160,7 +160,31 @@ def _native_settings(x: Tensor, windows: list[Sliding]) -> tuple[list[int], list
     return None
 
 
-@operator("MaxPool", auto_pad=_AUTO_PAD)
+def _cells_of(windows: list[Sliding]) -> Array:
+    """Return the flat position of each cell of each window, as (*outputs, cells), with -1 for padding."""
+    rank, sizes = len(windows), [w.inputs for w in windows]
+    unrolled(math.prod(w.outputs * w.kernel for w in windows), "cells in all windows", 4 * MOST_ENTRIES)
+    grid = np.ix_(*(np.arange(w.outputs) for w in windows), *(np.arange(w.kernel) for w in windows))
+    at = [grid[n] * w.stride + grid[rank + n] * w.dilation - w.before for n, w in enumerate(windows)]
+    inside = functools.reduce(np.logical_and, ((each >= 0) & (each < n) for each, n in zip(at, sizes, strict=True)))
+    cells = np.where(inside, np.ravel_multi_index(at, sizes, "clip"), -1)
+    return cells.reshape(*cells.shape[:rank], -1)
+
+
+def _maxima_and_positions(x: Tensor, windows: list[Sliding], column_major: bool) -> tuple[Tensor, Tensor]:
+    """Return each window's first maximum, and its position in the whole flattened batch."""
+    cells, area = _cells_of(windows), math.prod(x.shape[2:])
+    cells = np.where(cells < 0, np.where(cells < 0, area, cells).min(-1, keepdims=True), cells)  # It wins any tie.
+    values = ops.take(x.reshape(*x.shape[:2], area), cells, 2)
+    best = values.argmax(-1, keepdims=True)
+    if column_major:
+        cells = np.ravel_multi_index(np.unravel_index(cells, x.shape[2:]), x.shape[2:], order="F")
+    planes = ops.arange(math.prod(x.shape[:2]), like=x).reshape(*x.shape[:2], *(1,) * cells.ndim)
+    maxima, positions = (ops.take_along_axis(each, best, -1)[..., 0] for each in (values, planes * area + cells))
+    return maxima, positions
+
+
+@operator("MaxPool", outputs=2, auto_pad=AUTO_PAD)
 def _max_pool(
     x: Tensor,
     *,
@@ -171,8 +195,11 @@ def _max_pool(
     pads: Sizes = (),
     ceil_mode: int = 0,
     storage_order: int = 0,
-) -> Tensor:
+    count: int,
+) -> Tensor | tuple[Tensor, Tensor]:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if count == 2:
+        return _maxima_and_positions(x, windows, bool(storage_order))
     if settings := _native_settings(x, windows):
         return max_pool(len(windows), x, *settings)
     widths = [(0, 0), (0, 0), *((w.before, max(w.overhang, 0)) for w in windows)]
@@ -185,7 +212,17 @@ def _max_pool(
     return x
 
 
-@operator("AveragePool", auto_pad=_AUTO_PAD)
+@operator("Col2Im")
+def _fold(
+    x: Tensor, *, image_shape: Sizes, block_shape: Sizes, strides: Sizes = (), dilations: Sizes = (), pads: Sizes = ()
+) -> Tensor:
+    images = ops.zeros((len(x), x.shape[1] // math.prod(block_shape), *image_shape), x.dtype, like=x)
+    cells = _cells_of(_windows(images, block_shape, strides, dilations, pads, "NOTSET")).reshape(x.shape[2], -1).T
+    flat = ops.pad(images.reshape(*images.shape[:2], -1), [(0, 0), (0, 0), (0, 1)])  # The last cell takes the padding.
+    return flat.at[:, :, cells].add(x.reshape(*images.shape[:2], *cells.shape))[..., :-1].reshape(images.shape)
+
+
+@operator("AveragePool", auto_pad=AUTO_PAD)
 def _average_pool(
     x: Tensor,
     *,

@@ -7,8 +7,8 @@ import numpy as np
 from minidl import ops
 from minidl.core import shapes
 from minidl.core.tensor import Tensor
-from minidl.ir.dtypes import FLOATS, INT64
-from minidl.onnx.operators.table import Operand, among, operator
+from minidl.ir.dtypes import FLOATS, INT64, Array
+from minidl.onnx.operators.table import Operand, among, operator, read
 from minidl.ops.gathering import gather
 from minidl.ops.indexing import positions_along
 from minidl.support.arguments import axis_number
@@ -91,10 +91,8 @@ def _one_hot(indices: Tensor, values: Tensor, *, depth: Any, axis: int) -> Tenso
 
 
 @operator("NonZero")
-def _nonzero(*, x: Operand) -> Tensor:
-    if not x.ndim:
-        return ops.zeros((0, int(x != 0)), INT64, like=x)
-    return ops.stack(ops.nonzero(x))
+def _nonzero(*, x: Operand) -> Array:
+    return np.argwhere(read(x, "x")).T.astype(INT64)
 
 
 @operator("Compress")

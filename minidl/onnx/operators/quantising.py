@@ -3,11 +3,13 @@
 from minidl import ops
 from minidl.core import shapes
 from minidl.core.tensor import Tensor
-from minidl.ir.dtypes import FLOATS, INT32, UINT8, widened
+from minidl.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT32, UINT8, widened
 from minidl.onnx.narrow_types import NARROW, held_in, limits_of, narrowed
+from minidl.onnx.operators.images import AUTO_PAD, Sizes, convolution
 from minidl.onnx.operators.table import Operand, among, operator
 from minidl.onnx.reading import TYPES
 from minidl.support.arguments import axis_number
+from minidl.support.errors import DTypeError
 
 _ROUND_MODES = among("up", "down", "nearest")
 
@@ -80,3 +82,75 @@ def _quantise_to_fit(x: Tensor) -> tuple[Tensor, ...]:
 def _integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     a_zero = a_zero[:, None] if a_zero is not None and a_zero.ndim == 1 else a_zero  # It has one for each row.
     return ops.matmul(*(x.astype(INT32) - (0 if zero is None else zero) for x, zero in ((a, a_zero), (b, b_zero))))
+
+
+def _requantised(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
+    limits = limits_of(zero.dtype)
+    return ops.clip(ops.round(sums.astype(FLOAT32) * factor) + zero, limits.min, limits.max).astype(zero.dtype)
+
+
+@operator("QLinearMatMul")
+def _quantised_product(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    *,
+    narrow_types: list[int],
+) -> Tensor:
+    if any(narrow_types):
+        raise DTypeError("it has floats of 8 bits, but minidl takes only integers here.")
+    a_scale = a_scale[:, None] if a_scale.ndim == 1 and a_scale.size > 1 else a_scale
+    return _requantised(_integer_product(a, b, a_zero, b_zero), a_scale.astype(FLOAT32) * b_scale / scale, zero)
+
+
+@operator("ConvInteger", auto_pad=AUTO_PAD)
+def _integer_convolution(
+    x: Tensor,
+    weight: Tensor,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+) -> Tensor:
+    x, weight = (  # Float64 holds the sums exactly.
+        each.astype(FLOAT64) - (0 if zero is None else _spread(zero, each, 0, 0))
+        for each, zero in ((x, x_zero), (weight, weight_zero))
+    )
+    y = convolution(x, weight, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads)
+    return ops.round(y).astype(INT32)
+
+
+@operator("QLinearConv", auto_pad=AUTO_PAD)
+def _quantised_convolution(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    kernel_shape: Sizes = (),
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+) -> Tensor:
+    sums = _integer_convolution(
+        x, weight, x_zero, weight_zero, auto_pad=auto_pad, group=group, strides=strides, dilations=dilations, pads=pads
+    )
+    sums = sums if bias is None else sums + _spread(bias, sums, 1, 0)
+    return _requantised(sums, x_scale * _spread(weight_scale, sums, 1, 0) / scale, zero)

@@ -3,14 +3,19 @@
 Positional parameters are the node's inputs, as tensors. Keyword-only ones are attributes, or inputs of the same name,
 as Python values: so one rule serves the opsets before and after `axes`, say, became an input. A parameter annotated
 `Operand` gets a value that is known on the host as an array. A rule may also ask for `opset`, for `count`, the number
-of the node's outputs, for `training`, and for `narrow_types`: each input's type if that is a narrow one, or else 0. It
-gets a subgraph as a function.
+of the node's outputs, for `training`, for `device`, and for `narrow_types`: each input's type if that is a narrow one,
+or else 0. It gets a subgraph as a function.
 """
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from minidl.core.tensor import Tensor
+from minidl.core.trace import tracing
+from minidl.ir.dtypes import Array
 from minidl.support.errors import ShapeError, TraceError
 
 Operand = Annotated[Any, "a Tensor, or an array if it is known on the host"]
@@ -25,6 +30,13 @@ class DynamicError(TraceError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"{reason}, so the model cannot be compiled or exported. Call it as it is.")
+
+
+def read(value: Operand, name: str) -> Array:
+    """Return an operand's values on the host. No gradient flows through them."""
+    if isinstance(value, Tensor) and tracing.get() is not None:
+        raise DynamicError(f"it needs the values of its input {name!r}, which depend on the model's inputs")
+    return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
 
 
 class Operator(NamedTuple):
