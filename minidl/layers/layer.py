@@ -258,7 +258,9 @@ class Layer(LayerBase):
                     f"a Variable of shape {x.shape} cannot be replaced by a tensor of shape {value.shape}."
                 )
         twin = copy.deepcopy(containers.unwrapped(self), {id(x): values.get(x, x) for x in own})
-        twin._device, twin._dtype = self._placement()  # It may have no Variable left to show where arrays should go.
+        # A copy may have no Variable left to show where arrays should go, and must not convert those that it shares.
+        for (_, layer), (_, copied) in zip(self._named_layers(), twin._named_layers(), strict=True):
+            vars(copied)["_device"], vars(copied)["_dtype"] = layer._placement()
         return twin  # type: ignore[no-any-return]
 
     def state_dict(self) -> dict[str, Array]:

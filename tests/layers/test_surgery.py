@@ -339,3 +339,12 @@ def test_a_part_loads_into_a_layer_that_is_not_built():
     assert model(np.ones((1, 4))).tolist() == [[5, 6, 7, 8]]
     with pytest.raises(md.MinidlError, match=r"bias has no value.*setup"):
         Dense(2).load_state_dict({"weight": X}, strict=False)
+
+
+def test_a_copy_with_other_parameters_leaves_the_types_of_those_that_it_shares():
+    model = Sequential(Dense(4), Dense(1)).to_device("reference")
+    model.setup((4,))
+    model[0].as_type("float16")
+    weight = model[0].weight
+    np.testing.assert_array_equal(model.with_parameters({weight: weight * 1})(X).numpy(), model(X).numpy())
+    assert (model[0].bias.dtype, model[1].weight.dtype) == (np.float16, np.float32)
