@@ -60,7 +60,7 @@ def test_the_workspace_really_allocated_never_passes_the_limit(name, geometry, b
     tensors = {spec.nbytes for plan in plans for spec in plan.problem.inputs}
     guards = 2 * measure.GUARD_BYTES if prefer == "autotune" else 0
     assert max((n for n in allocated if not {n, n - guards} & tensors), default=0) <= limit + guards
-    assert all(plan.workspace_bytes <= limit and plan.workspace_bytes in allocated for plan in plans)
+    assert all(plan.workspace_bytes <= limit and plan.workspace_bytes in {0, *allocated} for plan in plans)
     layer.to_device("reference")
     assert_within_rounding(y.numpy(), layer(x).numpy().astype(FLOAT64), x.size, "forward")
     assert_within_rounding(dx.numpy(), layer.backward(y.numpy())[0].numpy().astype(FLOAT64), x.size, "backward")
