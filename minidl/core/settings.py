@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ContextDecorator
+from contextvars import ContextVar, Token
 from typing import Any
 
 from minidl.core.trace import tracing
@@ -51,7 +51,26 @@ def _allow_list(engines: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
     )
 
 
-@contextmanager
+_open_blocks: ContextVar[tuple[Token[Scope], ...]] = ContextVar("open blocks", default=())
+
+
+class _Block(ContextDecorator):
+    """A change of the settings. One object serves any number of `with` blocks, on any thread."""
+
+    def __init__(self, changed: Callable[[Settings], Settings]) -> None:
+        self._changed = changed
+
+    def __enter__(self) -> None:
+        scope = current_scope()
+        token = scope_variable.set(scope._replace(settings=self._changed(scope.settings)))
+        _open_blocks.set((*_open_blocks.get(), token))
+
+    def __exit__(self, *exception: object) -> None:
+        *outer, token = _open_blocks.get()
+        _open_blocks.set(tuple(outer))
+        scope_variable.reset(token)
+
+
 def settings(
     *,
     precision: str | None = None,
@@ -61,7 +80,7 @@ def settings(
     engines: Mapping[str, Iterable[str]] | None = None,
     compile: bool | None = None,
     debug_nans: bool | None = None,
-) -> Iterator[None]:
+) -> _Block:
     """Change how ops run on this thread, inside a `with` block. What is left out keeps its value.
 
     `precision` is "fp32", "tf32", "bf16" or "fp16". `deterministic=True` gives the same bits in every run. `prefer` is
@@ -72,11 +91,8 @@ def settings(
     With `compile=False`, compiled functions run as plain Python, and every op on its own. `debug_nans=True` raises at
     the first op to make a NaN, forward or backward. MINIDL_COMPILE=0 and MINIDL_DEBUG_NANS=1 set these for a process.
     """
-    scope = current_scope()
-    new = _changed(scope.settings, precision, deterministic, prefer, workspace_byte_limit, engines)
-    new = _for_debugging(new, compile, debug_nans)
-    with in_scope(scope._replace(settings=new)):
-        yield
+    given = precision, deterministic, prefer, workspace_byte_limit, engines
+    return _Block(lambda old: _for_debugging(_changed(old, *given), compile, debug_nans))
 
 
 def set_default_settings(

@@ -45,3 +45,18 @@ def test_mixed_precision_runs_products_in_its_type_and_follows_fp32(device, mode
     assert {str(variable.dtype) for variable in model.variables()} == {"float32"}
     assert expected[0] - expected[2] > 0.2
     assert_close(losses, expected, 4 * 2**-8)  # four roundings to bfloat16
+
+
+def test_one_object_serves_many_blocks(mode):
+    in_bf16, x = md.settings(precision="bf16"), md.tensor([[1.0]], "reference")
+
+    @mode
+    def products(x):
+        with in_bf16:
+            with in_bf16:
+                inner = x @ x
+            outer = x @ x
+        return inner, outer, x @ x
+
+    for _ in range(2):
+        assert [y.dtype.name for y in products(x)] == ["bfloat16", "bfloat16", "float32"]
