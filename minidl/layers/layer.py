@@ -288,17 +288,20 @@ class Layer(LayerBase):
                 if name not in INTERNAL_NAMES and (new := containers.map_members(moved, name, value)) is not value:
                     Layer.__setattr__(self, name, new)
 
-    def _adopt(self, child: Layer) -> None:
+    def _adopt(self, child: Layer, is_assigned: bool = False) -> None:
         """A child that was never told where to be, or which type to have, follows its parent."""
         if (self._device is not None and child._device is None) or (self._dtype is not None and child._dtype is None):
-            child._follow_parent(self)
+            child._follow_parent(self, is_assigned)
 
-    def _follow_parent(self, parent: Layer) -> None:
+    def _follow_parent(self, parent: Layer, is_assigned: bool) -> None:
         with state.setting_up:
             if parent._device is not None and self._device is None:
                 self.to_device(parent._device)
             if parent._dtype is not None and self._dtype is None:
-                self.as_type(parent._dtype)
+                # Another model that is only called, such as a teacher, must not have its weights rounded for good.
+                is_held = is_assigned or any(layer is self for _, layer in parent._named_layers())
+                if is_held or not self._unnamed_variables():
+                    self.as_type(parent._dtype)
 
     def _build_child(self, child: Layer, shape: Shape) -> None:
         """Build a child made in `build` along with this layer, so that saved values find its Variables too."""
@@ -342,7 +345,7 @@ class Layer(LayerBase):
         if name in ("trainable", "requires_grad") and type(self).__module__.startswith("minidl."):
             raise torch_names.error(f"a layer has no {name}", torch_names.LAYER["requires_grad_"])
         for _, child in containers.search(Layer, [(name, value)]):
-            self._adopt(child)
+            self._adopt(child, is_assigned=True)
         super().__setattr__(name, value)
         ring(vars(self))
 

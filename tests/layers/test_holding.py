@@ -243,3 +243,14 @@ def test_a_childs_own_train_decides_its_mode(mode):
     assert (backbone.told, backbone.training, agent.training) == (True, True, True)
     model.eval()
     assert (backbone.told, backbone.training, agent.training) == (False, False, False)
+
+
+def test_a_model_that_is_only_called_keeps_its_type(mode):
+    class Student(layers.Layer):
+        def forward(self, x, teacher):
+            return teacher(x)
+
+    teacher = layers.Dense(1).to_device("reference")
+    teacher.setup((1,))
+    mode(Student().as_type("bfloat16"))(md.tensor([[1.0]], "reference", "bfloat16"), teacher)
+    assert teacher.weight.dtype == np.float32
