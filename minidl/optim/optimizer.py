@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
@@ -29,6 +29,7 @@ StateShapes = Mapping[str, Shape | type[int]]
 Params = Iterable[Variable] | Iterable[Mapping[str, Any]]
 
 SCHEDULED = -1.0  # This is saved as the rate of a group that follows a schedule.
+STATELESS = "no state"  # This is saved in place of the slots of a frozen Variable that has never needed them.
 
 
 class Optimizer(SlotOwner):
@@ -56,7 +57,7 @@ class Optimizer(SlotOwner):
             setattr(self, name, value)
         if not isinstance(params, Iterable) or isinstance(params, Tensor):
             raise ArgumentError(
-                f"an optimiser takes Variables, but got {type(params).__name__}. Try model.parameters()."
+                f"an optimiser takes a list of Variables, but got {type(params).__name__}. Try model.parameters()."
             )
         listed: Any = params if isinstance(params, set | frozenset) else list(params)
         grouped = listed and all(isinstance(item, Mapping) for item in listed)
@@ -236,13 +237,11 @@ class Optimizer(SlotOwner):
         rates = {f"lr.{n}": self._rate_of(group) for n, group in enumerate(self._groups)}
         return rates | ({"lr": self._rate} if any(group.has_own_rate for group in self._groups) else {})
 
-    def _state(self) -> dict[str, Variable]:
-        """The step count and the slots."""
-        slots = [
-            self._slots_of(variable, self._options_of(group)) for group in self._groups for variable in group.variables
-        ]
-        named = {f"{name}.{n}": slot for n, own in enumerate(slots) for name, slot in own.items()}
-        return {"steps": self._steps} | named
+    def _state(self, left_out: Container[int]) -> dict[str, Variable]:
+        """The step count, and the slots of the Variables whose positions are not left out."""
+        members = enumerate((x, group) for group in self._groups for x in group.variables)
+        slots = {n: self._slots_of(x, self._options_of(group)) for n, (x, group) in members if n not in left_out}
+        return {"steps": self._steps} | {f"{name}.{n}": slot for n in slots for name, slot in slots[n].items()}
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of the step count, the rates, and each Variable's state by its position among the parameters."""
@@ -252,8 +251,9 @@ class Optimizer(SlotOwner):
         """What `state_dict` copies, with each Variable standing for its values."""
         if not self._checks and type(self).state_dict is Optimizer.state_dict:
             self._refuse_loose_state()
-        rates = self._rates().items()
-        return {**self._state(), **{name: np.array(SCHEDULED) if r.schedule else r.variable for name, r in rates}}
+        rates = {name: np.array(SCHEDULED) if r.schedule else r.variable for name, r in self._rates().items()}
+        stateless = {n: x for n, x in enumerate(self._variables) if not (x.trainable or x._slots.get(self))}
+        return {**self._state(stateless), **{f"{STATELESS}.{n}": np.array(True) for n in stateless}, **rates}
 
     def _refuse_loose_state(self) -> None:
         """Raise if an optimiser of the user's keeps tensors where no checkpoint would have them."""
@@ -281,7 +281,9 @@ class Optimizer(SlotOwner):
     @contextmanager
     def _loading(self, values: Mapping[str, Any]) -> Iterator[None]:
         """Check the values on entry, and take them over when the block ends."""
-        arrays, state = as_arrays(values), self._state()
+        arrays = as_arrays(values)
+        stateless = {n: x for n, x in enumerate(self._variables) if arrays.pop(f"{STATELESS}.{n}", None) is not None}
+        state = self._state(stateless)
         # The weights may have had another type when they were saved. A master copy of zeros yields to its weight.
         masters = {name: arrays.pop(name) for name in list(arrays) if name.startswith(f"{MASTER}.")}
         arrays |= {n: masters.get(n, slot._spec.zeros()) for n, slot in state.items() if n.startswith(f"{MASTER}.")}
@@ -292,6 +294,8 @@ class Optimizer(SlotOwner):
         with untaped(), uninterrupted():
             for name, variable in state.items():
                 variable.assign(arrays[name])
+            for slot in (slot for x in stateless.values() for slot in x._slots.get(self, {}).values()):
+                slot.assign(0)
             self._load_rates([float(arrays[name]) for name in rates])
 
     def _load_rates(self, saved: list[float]) -> None:

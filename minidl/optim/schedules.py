@@ -9,7 +9,7 @@ from minidl.core.elementwise import compute
 from minidl.core.tensor import Tensor
 from minidl.ir import expr
 from minidl.ir.dtypes import FLOAT64, FLOATS
-from minidl.ops import maximum, minimum
+from minidl.ops import maximum, where
 from minidl.optim.groups import Schedule
 from minidl.support.arguments import integer, real
 
@@ -91,12 +91,13 @@ class WarmUp(_Schedule):
     def __post_init__(self) -> None:
         if not callable(self.lr) or isinstance(self.lr, type):
             real("lr", self.lr)
-        integer("steps", self.steps)
+        integer("steps", self.steps, least=0)
         real("start_factor", self.start_factor, most=1)
 
     def _at(self, step: Tensor) -> Tensor:
         rate = self.lr(maximum(step - self.steps, 0)) if callable(self.lr) else self.lr
-        return minimum(self.start_factor + (1 - self.start_factor) * step / self.steps, 1) * rate
+        rising = self.start_factor + (1 - self.start_factor) * step / max(self.steps, 1)
+        return where(step < self.steps, rising, 1) * rate
 
 
 @dataclass(frozen=True)

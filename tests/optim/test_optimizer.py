@@ -329,3 +329,24 @@ def test_the_state_of_variables_outside_layers_is_loaded_by_their_names(tmp_path
     md.save({"a": a, "others": {"b": b, "c": c}, "sgd": saved}, tmp_path / "run")
     md.load({"a": a, "others": {"b": b, "c": c}, "sgd": loaded}, tmp_path / "run")
     assert [loaded.state_of(x)["velocity"].item() for x in (a, b, c)] == [1, 2, 3]
+
+
+def test_a_frozen_weight_takes_no_state_to_save_or_to_load(tmp_path):
+    frozen, trained = (md.Variable(np.ones(size, np.float32), device="reference") for size in (10_000, 1))
+    frozen.trainable = False
+    adam = optim.Adam([frozen, trained], 0.5)
+    adam.step({trained: np.ones(1)})
+    md.save({"frozen": frozen, "trained": trained, "adam": adam}, tmp_path / "run")
+    assert sum(x.size for x in md.load(tmp_path / "run")["adam"].values()) < 10
+
+    loaded = optim.Adam([trained, frozen], 0.5)
+    md.load({"frozen": frozen, "trained": trained, "adam": loaded}, tmp_path / "run")
+    assert not any(frozen._slots.values()) and loaded.state_of(trained)["count"].item() == 1
+    frozen.trainable = True
+    loaded.step({frozen: np.ones(10_000)})
+    md.load({"frozen": frozen, "trained": trained, "adam": loaded}, tmp_path / "run")
+    assert not any(slot.any() for slot in loaded.state_of(frozen).values())
+
+
+def test_a_warm_up_may_have_no_steps():
+    assert [optim.WarmUp(optim.ExponentialDecay(1, 0.5), 0)(n) for n in range(3)] == [1, 0.5, 0.25]
