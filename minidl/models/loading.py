@@ -90,12 +90,10 @@ def _input_statistics(source: Source, model: VisionTransformer) -> tuple[tuple[f
         options = Options(read_json(source, PREPROCESSING), f"the {PREPROCESSING} of {source}")
     except AbsentFileError:
         return None
-    channels, height, width = model.input_shape
-    bilinear = 2  # This is Pillow's number for it.
-    options.require(do_resize=True, resample=bilinear, do_center_crop=False, do_rescale=True, rescale_factor=1 / 255)
-    options.require(do_convert_rgb=True, data_format="channels_first", default_to_square=True)
-    options.require(size=height if type(options.values.get("size")) is int else {"height": height, "width": width})
-    statistics = []
+    options.require(do_rescale=True, rescale_factor=1 / 255, do_convert_rgb=True, data_format="channels_first")
+    # How a picture was brought to the model's size has no bearing on the statistics.
+    options.asked |= {"do_resize", "size", "resample", "default_to_square", "do_center_crop", "crop_size"}
+    channels, statistics = model.input_shape[0], []
     for name, neutral in (("image_mean", 0.0), ("image_std", 1.0)):
         values = np.ravel(options.get(name, float | list[float], 0.5))
         if len(values) not in (1, channels):

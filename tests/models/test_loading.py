@@ -83,6 +83,13 @@ def test_what_is_not_supported_or_does_not_fit_is_refused(tmp_path, family, conf
         md.models.load(tmp_path)
 
 
+def test_a_vit_opens_however_its_pictures_were_cut_to_size(tmp_path):
+    publish(tmp_path, "vit")
+    cropped = {"size": 20, "resample": 3, "do_center_crop": True, "crop_size": 16, "image_mean": 0.4}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(cropped))
+    assert md.models.load(tmp_path).input_statistics == ((0.4,) * 3, (0.5,) * 3)
+
+
 def test_a_vit_is_fine_tuned_on_its_own_kind_of_input_and_its_run_needs_no_other_file(tmp_path):
     publish(source := tmp_path / "vit", "vit")
     (source / "preprocessor_config.json").write_text('{"size": 16, "image_mean": [0.1, 0.2, 0.3], "image_std": 0.5}')

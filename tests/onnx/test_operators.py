@@ -33,6 +33,13 @@ GRAPHS = {
             still = Identity(going) row = SequenceAt(rows, n) new = SequenceInsert(old, row) }>(three, yes, empty)
         y = ConcatFromSequence<axis = 1, new_axis = 1>(all)""",
     ),
+    "loop over no rows": (
+        (2, 3),
+        """none = Slice(x, block, block) count = Size(none)
+        y = Loop<body = step (int64 n, bool going, float[2, 3] old) => (bool still, float[2, 3] new) {
+            still = Identity(going) row = Gather(none, n) sum = ReduceSum(row)
+            new = Add(old, sum) }>(count, yes, x)""",
+    ),
     "padded inverse transform": ((2, 5, 2), "y = DFT<inverse = 1>(x, seven)"),
     "short-time transform": ((2, 9, 1), "y = STFT(x, three, window)"),
     "positions of maxima": (
@@ -75,3 +82,11 @@ def test_random_values_of_a_given_shape_are_drawn_at_each_call_on_the_models_dev
 def test_a_model_that_needs_more_than_one_row_of_an_open_axis_loads(body, path):
     saved(model_of(f"(float[n, 3] x) => (y) {{ {body} }}", two=np.array([2]), square=np.array([3, 3])), path)
     assert_all_close(md.onnx.load(path).to_device("reference")(x := normal(3, 3)), in_runtime(path, x))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_row_that_is_all_masked_stays_finite_in_16_bits(dtype, path):
+    text = "(float[2, 2] x) => (y) { a = Where(hidden, lowest, x) y = Softmax(a) }"
+    model = model_of(text, hidden=np.array([[True, True], [True, False]]), lowest=np.finfo("float32").min)
+    loaded = md.onnx.load(saved(model, path)).to_device("reference").as_type(dtype)
+    assert_close(loaded(normal(2, 2)).astype("float32"), [[0.5, 0.5], [0, 1]])

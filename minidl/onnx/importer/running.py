@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minidl import ops
 from minidl.core import shapes
 from minidl.core.conversion import placed
 from minidl.core.device import Buffer, Device
@@ -23,6 +24,7 @@ from minidl.ir.dtypes import FLOATS, Array, DType
 from minidl.ir.scope import Scope
 from minidl.ir.spec import Spec
 from minidl.onnx.importer.steps import Step, Subgraph
+from minidl.onnx.narrow_types import limits_of
 from minidl.onnx.operators.sequences import TensorList
 from minidl.onnx.operators.table import Operand, read
 from minidl.support.errors import FileError, MinidlError
@@ -61,11 +63,17 @@ def _as_tensor(value: Any, device: Device | None, float_dtype: DType | None = No
     if value.size == 1 and tracing.get() is not None:  # The compiler can fold a fill.
         return shapes.full(value.shape, value.item(), value.dtype, device)
     x = placed(value, device, None)
-    return x.astype(float_dtype) if float_dtype is not None and x.dtype in FLOATS and x.size != 1 else x
+    return x if x.size == 1 else _converted(x, float_dtype)
 
 
-def _holds_floats(value: Any) -> bool:
-    return not isinstance(value, TensorList) and value.dtype in FLOATS
+def _converted(value: Any, float_dtype: DType | None) -> Any:
+    """Return floats in the layer's type. A mask of float32's lowest value stays finite, or its softmax could be NaN."""
+    if float_dtype is None or isinstance(value, TensorList) or value.dtype not in FLOATS:
+        return value
+    if value.dtype.itemsize > float_dtype.itemsize:
+        library, most = np if isinstance(value, np.ndarray) else ops, float(limits_of(float_dtype).max)
+        value = library.where(library.isinf(value), value, library.clip(value, -most, most))
+    return value.astype(float_dtype)
 
 
 @contextmanager
@@ -134,8 +142,7 @@ class Pass:
                     results = list(map(np.asarray, _call(step, self.values, _host(), None, False)))
             else:
                 results = _call(step, self.values, self.device, self.dtype, self.training)
-                if self.dtype is not None:  # The file's constants and casts must not undo `as_type`.
-                    results = [y.astype(self.dtype) if _holds_floats(y) else y for y in results]
+                results = [_converted(y, self.dtype) for y in results]  # The file's casts must not undo `as_type`.
             self.host_bytes = _within_limit(self.host_bytes + sum(y.nbytes for y in results if type(y) is np.ndarray))
             self.values.update(zip(step.outputs, results[: len(step.outputs)], strict=True))
 

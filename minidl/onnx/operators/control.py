@@ -92,8 +92,8 @@ def _scan(
 class _Loop:
     """One Loop node. Its body goes from (step, whether to go on, *carries) to (whether to go on, *carries, *rows)."""
 
-    def __init__(self, body: Body, count: Any, going: Any, carries: Sequence[Tensor]) -> None:
-        self.body, self.count, self.carries = body, count, list(carries)
+    def __init__(self, body: Body, count: Any, going: Any, carries: Sequence[Tensor], has_rows: bool) -> None:
+        self.body, self.count, self.carries, self.has_rows = body, count, list(carries), has_rows
         self.may_stop, self.going = going is not None, np.array(True) if going is None else going
 
     def _step(self, number: Any, carries: Sequence[Any]) -> tuple[Any, list[Any], list[Tensor]]:
@@ -137,9 +137,10 @@ class _Loop:
         if not isinstance(self.count, np.ndarray):
             raise TraceError("it has no fixed number of steps.")
         count = max(int(self.count.item()), 0)
-        if any(isinstance(carry, TensorList) for carry in self.carries):  # A list grows, so each step is written out.
-            if count > MOST_UNROLLED:
-                raise TraceError("it has too many steps to write out.")
+        grows = any(isinstance(carry, TensorList) for carry in self.carries)
+        if grows and count > MOST_UNROLLED:
+            raise TraceError("it has too many steps to write out.")
+        if grows or not (count or self.has_rows):
             return self.in_python()
         try:
             if isinstance(self.going, np.ndarray):
@@ -156,13 +157,13 @@ class _Loop:
         while len(results) < count and going:
             going, carries, rows = self._step(np.array(len(results), INT64), carries)
             results.append(rows)
-        if results:
+        if results or not self.has_rows:
             return [*carries, *_stacked(results)]
         _, _, rows = self._step(np.array(0, INT64), carries)  # This is only for their shapes.
         return [*carries, *(shapes.full((0, *row.shape), 0, row.dtype, row._device) for row in rows)]
 
 
 @operator("Loop", outputs=None)
-def _loop(going: Operand = None, *carries: Tensor, body: Body, training: bool, m: Operand = None) -> list[Any]:
-    loop = _Loop(body, m, going, carries)
+def _loop(going: Operand = None, *carries: Tensor, body: Body, training: bool, count: int, m: Operand = None) -> Any:
+    loop = _Loop(body, m, going, carries, has_rows=count > len(carries))
     return _static_if_possible(loop.static, loop.in_python)
