@@ -258,6 +258,7 @@ class Tensor:
     # fmt: off
     def __bool__(self) -> bool: return bool(self.item())
     def __int__(self) -> int: return int(self.item())
+    def __round__(self, digits: int | None = None) -> Any: return round(self.item(), digits)
     def __contains__(self, value: Any) -> bool: return is_operand(value) and bool((self == value).any())
     def __getitem__(self, index: Any) -> Tensor: return _ops.subscript(self, index)
     def __pos__(self) -> Tensor: return self

@@ -27,7 +27,7 @@ TENSOR = _table(
         "float double half bfloat16 long int bool type type_as": 'Write x.astype("float32"), or name another type',
         "detach": "Write ops.stop_gradient(x), or x.numpy() for the values",
         "data": "Write x.numpy() to read it, and x.assign(values) to change a Variable",
-        "clone contiguous": "Leave the call out: a tensor never changes, and any layout will do",
+        "clone contiguous copy": "Leave the call out: a tensor never changes, and any layout will do",
         "view view_as reshape_as unflatten": "Write x.reshape(shape)",
         "permute": "Write x.transpose(0, 2, 1), which takes the whole order of the axes",
         "t": "Write x.T",

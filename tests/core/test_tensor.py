@@ -141,3 +141,7 @@ def test_a_python_integer_that_does_not_fit_its_type_is_refused():
         with pytest.raises(md.MinidlError, match="out of bounds for uint8"):
             make()
     assert (count.item(), md.tensor(np.array(300), dtype="uint8").item()) == (1, 44)
+
+
+def test_round_gives_a_python_number():
+    assert (round(md.tensor(1.26), 1), round(md.tensor([2.6]))) == (1.3, 3)
