@@ -135,7 +135,7 @@ class SelfAttention(Layer):
         positions = integers("positions", start + np.arange(length))
         if self.rotary is not None:
             query, key = self.rotary(query, positions), self.rotary(key, positions)
-        allowed = None
+        allowed: Any = None
         if cache is not None:
             cached_batch, _, size, _ = cache.keys.shape
             if cached_batch != batch:
