@@ -42,6 +42,7 @@ def mask_of(case, random):
     terms = random.integers(-64, 64, pairs.shape) / 32
     masks = {
         "padding": kept,
+        "ragged": pairs[:, :1, :1],
         "bools": pairs,
         "floats": np.where(pairs, terms + 1 / 512, -np.inf).astype(np.float32),
         "large": np.where(pairs, 0, -(2.0**40)).astype(np.float32),

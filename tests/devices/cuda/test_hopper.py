@@ -109,6 +109,9 @@ SHORT = {
     "causal": (Case(256, 256, 64, 64, 1, 70, 70, is_causal=True), BFLOAT16),
     "later keys": (Case(77, 150, 64, 64, 35, 4, 4, is_causal=True, filling=np.nan), BFLOAT16),
     "unused queries": (Case(140, 130, 64, 64, 35, 2, 2, filling=np.nan, used=1), BFLOAT16),
+    "padding": (Case(200, 210, 64, 64, 25, 6, 6, "ragged"), BFLOAT16),
+    "causal padding": (Case(130, 130, 64, 64, 70, 1, 1, "ragged", is_causal=True), FLOAT16),
+    "padding of NaN": (Case(70, 70, 64, 64, 35, 2, 2, "padding", filling=np.nan), BFLOAT16),
 }
 
 

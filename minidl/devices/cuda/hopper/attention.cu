@@ -18,7 +18,7 @@ struct Strided {
 };
 struct Job {
   TensorMap q, k, v, y, dy;
-  Strided lse, dq, dk, dv;
+  Strided lse, dq, dk, dv, mask;  // The mask has a bool for each key.
   u32 heads, inner_heads, queries, keys;
   f32 scale;
 };
@@ -110,8 +110,18 @@ struct Gradients {
   f32 k[SUMS], v[SUMS];
 };
 
+// Returns a bit for each of the two keys that this thread has in each of its boxes, which is set if that key is allowed.
+__device__ inline u32 allowed_keys(const Job& job, u32 head) {
+  u32 bits = 0;
+  EACH(n, 2 * OWN_KEYS) {
+    const u32 box = n / 2 * GROUPS + threadIdx.x / WARP / GROUP, key = box * SIDE + threadIdx.x / WARP % GROUP * 16 + threadIdx.x % WARP / 4 + n % 2 * 8;
+    bits |= u32(load_one(row_of<bool>(job, job.mask, head, key), key < job.keys)) << n;
+  }
+  return bits;
+}
+
 // Adds the terms of one box of queries to the gradients of one box of keys. `diagonal` tells that they start together.
-__device__ inline void meet(const Job& job, Shared& shared, Gradients& own, int place, u32 query_box, u32 key_box, bool diagonal) {
+__device__ inline void meet(const Job& job, Shared& shared, Gradients& own, int place, u32 query_box, u32 key_box, bool diagonal, u32 allowed) {
   const Box &q = shared.q[place][query_box], &dy = shared.dy[place][query_box];
   f32 weights[SUMS], d_weights[SUMS];
   begin_products();
@@ -127,7 +137,8 @@ __device__ inline void meet(const Job& job, Shared& shared, Gradients& own, int 
   await_products<1>(weights);
   EACH(i, SUMS) weights[i] = quick_exp2(weights[i] * scale - ((const Pair*)log_sums)[i / 4 * 4].each[i % 2]);
   if (CAUSAL && diagonal) EACH(i, SUMS) if (row + i / 2 % 2 * 8 > column + i / 4 * 8 + i % 2) weights[i] = 0;
-  if ((key_box + 1) * SIDE > job.keys) EACH(i, SUMS) if (key_box * SIDE + row + i / 2 % 2 * 8 >= job.keys) weights[i] = 0;
+  if (MASKED) EACH(i, SUMS) weights[i] = allowed >> i / 2 % 2 & 1 ? weights[i] : 0;
+  else if ((key_box + 1) * SIDE > job.keys) EACH(i, SUMS) if (key_box * SIDE + row + i / 2 % 2 * 8 >= job.keys) weights[i] = 0;
   await_products<0>(d_weights);
   u32 rounded[SUMS / 2], d_scores[SUMS / 2];
   EACH(i, SUMS) d_weights[i] = weights[i] * (d_weights[i] - ((const Pair*)expected)[i / 4 * 4].each[i % 2]);
@@ -175,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gradients(const __grid_
   if (threadIdx.x == 0) fetch_queries(job, shared, step.next(job), 1);
 
   for (int place = 0, parity = 0; step.head < job.heads; parity ^= 1) {
-    const u32 head = step.head, next_head = head + gridDim.x;
+    const u32 head = step.head, next_head = head + gridDim.x, allowed = MASKED ? allowed_keys(job, head) : 0;
     Gradients own[OWN_KEYS] = {};
     if (warp == GROUP && is_elected()) prefetch_keys(job, next_head);
     shared.keys_fetched.await(parity);
@@ -185,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gradients(const __grid_
 #pragma unroll 1
       for (u32 box = 0, first = step.first; box < GROUPS && first < job.queries; ++box, first += SIDE)
         EACH(n, OWN_KEYS) if (const u32 key_box = n * GROUPS + group; key_box * SIDE < job.keys && (!CAUSAL || key_box * SIDE <= first))
-          meet(job, shared, own[n], place, box, key_box, key_box * SIDE == first);
+          meet(job, shared, own[n], place, box, key_box, key_box * SIDE == first, allowed >> 2 * n);
       if (next.head < job.heads) summarise(shared, place ^ 1, next_log_sum);
       let_copy_engine_see();
       __syncthreads();
