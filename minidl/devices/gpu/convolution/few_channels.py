@@ -7,7 +7,15 @@ from collections.abc import Iterator, Sequence
 
 from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.core.device import Buffer, Launch, in_order
-from minidl.devices.gpu.convolution.few_channels_plans import Plan, has_units, plans, unit_of
+from minidl.devices.gpu.convolution.few_channels_plans import (
+    FRAGMENT,
+    PIECE,
+    Plan,
+    is_diagonal,
+    plans,
+    spans_of,
+    unit_of,
+)
 from minidl.devices.gpu.convolution.volume import Volume
 from minidl.devices.gpu.solver import KernelSolver, size_refusal
 from minidl.devices.gpu.sources import specialised
@@ -19,10 +27,15 @@ from minidl.support.sizes import ceil_div
 from minidl.tuning.planar import channel_pitch
 from minidl.tuning.solver import Candidate, Context
 
-FEW_CHANNELS = 32  # With more in its result, a library's kernel is faster.
-MOST_TAPS, MOST_PHASES = 49, 8  # Their code is unrolled.
-FEWEST_PRODUCTS = 2**17  # For each tap and multiprocessor. Fewer do not repay a second launch.
+FEW_CHANNELS = 32  # With more in its result, a library's kernel is faster, unless both operands are narrow.
+NARROW = 48
+SHORT_WINDOW = 160  # Elements.
+NARROWEST_GROUP, WIDEST_GROUP = 3, 64  # Its inputs and its outputs, unless it is diagonal.
+MOST_TAPS, MOST_PHASES = 81, 8  # Their code is unrolled.
+USUAL_TAPS = 9
+FEWEST_PRODUCTS = 2**17  # For each multiprocessor, and each tap up to the usual. Fewer do not repay a second launch.
 MOST_WORKSPACE = 0.5  # As a share of the operands. More partial sums than this take longer than the kernel gains.
+AWKWARD = 4  # The kernel gains this many times as much with channels or groups that do not fill a library's tiles.
 OFFERED_PLANS = 6
 PACK_THREADS, MERGE_THREADS, MERGE_COLUMNS = 128, 256, 32
 
@@ -35,12 +48,28 @@ def is_standard_in_16_bits(problem: Problem) -> bool:
     return not any(form) or (op.direction != "backward_filter" and all(y.dtype == x.dtype for y in problem.inputs))
 
 
+def _has_few_channels(volume: Volume, by_data: bool) -> bool:
+    """Whether the channels are such that these kernels beat a library's."""
+    group = inputs, outputs = volume.inputs // volume.groups, volume.outputs // volume.groups
+    if volume.groups > 1:
+        if group == (WIDEST_GROUP, WIDEST_GROUP):  # These fill a library's tiles, which serve the usual filters well.
+            return by_data or (volume.taps > USUAL_TAPS and not volume.by_filter)
+        return is_diagonal(volume) or NARROWEST_GROUP <= min(group) <= max(group) <= WIDEST_GROUP
+    if inputs < PIECE and not by_data:  # Multiplying a short window as one row wastes less than padding each tap.
+        return outputs <= FEW_CHANNELS and volume.taps * inputs > SHORT_WINDOW
+    is_part_of_a_step = inputs < FRAGMENT and inputs != PIECE
+    return (min(group) if volume.by_filter else outputs) <= FEW_CHANNELS or max(group) <= NARROW or is_part_of_a_step
+
+
 def volume_constants(problem: Problem, tile: Sequence[int]) -> dict[str, int | tuple[int, ...]]:
     """Return what kernels/few_channels.cuh must know of a problem and its tiles."""
     form = standard_epilogue(problem)
     assert form is not None
     epilogue = {"BIAS": form.bias, "RESIDUAL": form.residual, "RELU": form.relu}
-    return Volume.of(problem).constants(tile) | epilogue | {"OUT_PITCH": channel_pitch(problem.outputs[0]) or 0}
+    volume = Volume.of(problem)
+    pitch = channel_pitch(problem.outputs[0]) if problem.op.output_strides else volume.outputs
+    spans = dict(zip(("SPANS", "PADDED_IN", "PADDED_OUT"), spans_of(volume), strict=True))
+    return volume.constants(tile) | epilogue | spans | {"OUT_PITCH": pitch or 0}
 
 
 def job_of(
@@ -58,7 +87,7 @@ def _source(problem: Problem, plan: Plan, target: Target) -> str:
         "UNIT_IN": unit_of(volume)[0],
         "UNIT_OUT": unit_of(volume)[1],
         "UNITS": plan.units,
-        "DIAGONAL": volume.groups > 1,
+        "DIAGONAL": is_diagonal(volume),
         "THREADS": plan.all_warps(volume) * target.warp_width,
         "RESIDENT_BLOCKS": plan.resident,
     }
@@ -88,15 +117,22 @@ class FewChannels(KernelSolver):
         if not is_standard_in_16_bits(problem):
             return False
         volume, target = Volume.of(problem), self.target
-        narrowest = min(volume.inputs, volume.outputs) if volume.by_filter else volume.outputs
-        if not has_units(volume) or (volume.groups == 1 and narrowest > FEW_CHANNELS):
-            return False
         overlaps = volume.taps > math.prod(axis.step for axis in volume.axes)  # Or else a box serves only one tap.
-        is_large = problem.core.operations // 2 // volume.taps >= FEWEST_PRODUCTS * target.multiprocessors
-        if not (overlaps and is_large and volume.taps <= MOST_TAPS and volume.phases <= MOST_PHASES):
+        if not (overlaps and volume.taps <= MOST_TAPS and volume.phases <= MOST_PHASES):
             return False
-        most_workspace = MOST_WORKSPACE * sum(spec.nbytes for spec in problem.inputs)
-        return any(plan.workspace_bytes(volume, target) <= most_workspace for plan in plans(volume, target)[:1])
+        if not _has_few_channels(volume, by_data=problem.op.direction == "backward_data"):
+            return False
+        products = problem.core.operations / 2 / min(volume.taps, USUAL_TAPS)
+        spans, inputs, outputs = spans_of(volume)
+        # A library multiplies padding too. But with one group it loses too little to repay compiling for each size.
+        if volume.groups > 1 or context.fixed_sizes:
+            pairs = spans * outputs * (unit_of(volume)[0] if is_diagonal(volume) else inputs)
+            products *= pairs / (volume.inputs * volume.outputs // volume.groups)
+        if products < FEWEST_PRODUCTS * target.multiprocessors or not (found := plans(volume, target)):
+            return False
+        is_awkward = spans > 1 or (inputs, outputs) != (volume.inputs, volume.outputs)
+        most_sums = MOST_WORKSPACE * (AWKWARD if is_awkward else 1) * sum(spec.nbytes for spec in problem.inputs)
+        return not volume.by_filter or found[0].workspace_bytes(volume, target) <= most_sums
 
     def refusal(self, problem: Problem, context: Context) -> str | None:
         if problem.op.output_strides and (Volume.of(problem).by_filter or not channel_pitch(problem.outputs[0])):

@@ -9,11 +9,12 @@
 
 constexpr int CHUNKS = UNIT_IN / CHUNK, STEPS = CHUNK / 16, PAIRS = UNIT_OUT / 16, LANES = UNIT_OUT / 4;
 constexpr int BOX_PIECES = (DIAGONAL ? UNITS : 1) * CHUNK / 8, UNIT_FRAGMENTS = CHUNKS * TAPS * STEPS * PAIRS;
+constexpr int SPAN_UNITS = PADDED_OUT / UNIT_OUT, RUN = ALIGNED_RUN<SPAN_OUT, LANES & -LANES>;
 
 // Returns the filter's element that joins a channel of the windowed operand to one of the result, which may be of another group.
 __device__ inline f32 weight(const T* filter, int in, int tap, int out) {
   const int at = BY_DATA ? (in * TAPS + tap) * GROUP_OUT + out % GROUP_OUT : (out * TAPS + tap) * GROUP_IN + in % GROUP_IN;
-  return load_one(filter + at, in / GROUP_IN == out / GROUP_OUT);
+  return load_one(filter + at, in / GROUP_IN == out / GROUP_OUT && (SPAN_OUT == PADDED_OUT || out < OUT_CHANNELS));
 }
 
 // Writes the filter as the words that each thread gives to the tensor cores, by unit, chunk, tap, step and pair of
@@ -22,9 +23,9 @@ extern "C" __global__ void __launch_bounds__(PACK_THREADS) pack(const __grid_con
   const u32 n = blockIdx.x * PACK_THREADS + threadIdx.x, word = n % 4, lane = n / 4 % WARP, fragment = n / 4 / WARP;
   const u32 pair = fragment % PAIRS, step = fragment / PAIRS % STEPS, tap = fragment / (PAIRS * STEPS) % TAPS;
   const u32 chunk = fragment / (PAIRS * STEPS * TAPS) % CHUNKS, unit = fragment / UNIT_FRAGMENTS;
-  const int in = DIAGONAL * unit * UNIT_IN + chunk * CHUNK + step * 16 + word % 2 * 8 + lane % 4 * 2;
-  const int out = unit * UNIT_OUT + lane / 8 * LANES + (2 * pair + word / 2) * 2 + lane / 4 % 2;
-  ((u32*)job.workspace)[n] = two_halves<T>(weight(job.other, in, tap, out), weight(job.other, in + 1, tap, out));
+  const int span = unit / SPAN_UNITS, own = unit % SPAN_UNITS * UNIT_OUT + lane / 8 * LANES + (2 * pair + word / 2) * 2 + lane / 4 % 2;
+  const int in = span * SPAN_IN + DIAGONAL * unit * UNIT_IN + chunk * CHUNK + step * 16 + word % 2 * 8 + lane % 4 * 2, out = span * SPAN_OUT + own;
+  ((u32*)job.workspace)[n] = own < SPAN_OUT ? two_halves<T>(weight(job.other, in, tap, out), weight(job.other, in + 1, tap, out)) : 0;
 }
 
 struct Shared {
@@ -46,8 +47,9 @@ __device__ __attribute__((noinline)) f32 direct_sum(const T* filter, const uint4
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(const __grid_constant__ Job job) {
   Shared& shared = *(Shared*)dynamic_shared();
   const int lane = threadIdx.x % WARP, unit = threadIdx.x / WARP % UNITS, top = threadIdx.x / WARP / UNITS * DOWN * 16;
-  const int first_in = DIAGONAL * blockIdx.x * UNITS * UNIT_IN, channel = (blockIdx.x * UNITS + unit) * UNIT_OUT + lane % 4 * LANES;
-  shared.windows[0].fetch(job, Tile(job, blockIdx.y), first_in);
+  const int span = SPANS > 1 ? blockIdx.x * UNITS / SPAN_UNITS : 0, first_in = DIAGONAL * blockIdx.x * UNITS * UNIT_IN;
+  const int channel = (blockIdx.x * UNITS + unit - span * SPAN_UNITS) * UNIT_OUT + lane % 4 * LANES;
+  shared.windows[0].fetch(job, Tile(job, blockIdx.y), span, first_in);
   constexpr int FILTER_PIECES = UNITS * UNIT_FRAGMENTS * WARP;
   for (int n = threadIdx.x; n < FILTER_PIECES; n += THREADS) start_copy(shared.filter + n, (const uint4*)job.workspace + blockIdx.x * FILTER_PIECES + n, true);
   int corners[DOWN], turn = 0;
@@ -62,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(
       __syncthreads();
       const bool is_last = chunk == CHUNKS - 1;
       if (const u32 next = is_last ? number + job.blocks : number; next < job.tiles)
-        shared.windows[turn ^ 1].fetch(job, Tile(job, next), first_in + (is_last ? 0 : chunk + 1) * CHUNK);
+        shared.windows[turn ^ 1].fetch(job, Tile(job, next), span, first_in + (is_last ? 0 : chunk + 1) * CHUNK);
       const uint4* const box = shared.windows[turn].pieces;
       const uint4* const filter = shared.filter + (unit * UNIT_FRAGMENTS + chunk * TAPS * STEPS * PAIRS) * WARP + lane;
       EACH(phase, PHASES) {  // With several phases there is one chunk.
@@ -80,11 +82,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(
         }
         if (is_last) EACH(i, DOWN) EACH(half, 2) {
           const u32 cell = top + i * 16 + half * 8 + lane / 4;
-          f32 values[LANES], total = 0;
-          EACH(l, LANES) total += values[l] = sums[i][l / 2][2 * half + l % 2];
-          if (GROUP_IN < UNIT_IN && total - total != 0)
-            EACH(l, LANES) values[l] = direct_sum(job.other, box + Window<BOX_PIECES>::corner(cell), phase, channel + l);
-          finish(job, tile, phase, cell, channel, values);
+          f32 values[LANES / RUN][RUN], total = 0;
+          EACH(l, LANES) total += values[l / RUN][l % RUN] = sums[i][l / 2][2 * half + l % 2];
+          if (DIAGONAL && GROUP_IN < UNIT_IN && total - total != 0)
+            EACH(l, LANES) values[l / RUN][l % RUN] = direct_sum(job.other, box + Window<BOX_PIECES>::corner(cell), phase, channel + l);
+          EACH(run, LANES / RUN) if (SPAN_OUT == PADDED_OUT || channel + run * RUN < SPAN_OUT)
+            finish(job, tile, phase, cell, span * SPAN_OUT + channel + run * RUN, values[run]);
         }
       }
     }

@@ -8,6 +8,9 @@
 // of them side by side. If they are DIAGONAL, each has channels of its own in both operands, which are whole groups.
 // Otherwise they share the windowed operand's or, for the filter's gradient, the tiled one's.
 //
+// Units are cut from a span of channels, which is one group or, if they are DIAGONAL, all of them. In shared memory a span
+// is PADDED with zeros to whole units, and the results of that padding are not stored.
+//
 // A strided convolution's data gradient has a phase for each cell within a stride, which only some of the taps reach.
 
 using T = ELEMENT;
@@ -15,6 +18,21 @@ using T = ELEMENT;
 constexpr int CELLS = TILE_D * TILE_H * TILE_W, BOX_CELLS = BOX_D * BOX_H * BOX_W, PHASES = PHASES_D * PHASES_H * PHASES_W;
 constexpr int TILES_H = (TILED_H - 1) / (TILE_H * PHASES_H) + 1, TILES_W = (TILED_W - 1) / (TILE_W * PHASES_W) + 1;
 constexpr int GROUP_IN = IN_CHANNELS / GROUPS, GROUP_OUT = OUT_CHANNELS / GROUPS;
+constexpr int SPAN_IN = IN_CHANNELS / SPANS, SPAN_OUT = OUT_CHANNELS / SPANS;
+
+// The most channels, of up to MOST, that can be moved at once in spans of this width.
+template <int SPAN, int MOST> constexpr int ALIGNED_RUN = SPAN % MOST ? SPAN & -SPAN : MOST;
+
+// Returns a piece of which only `count` channels are read, RUN at a time. The rest are zeros.
+template <int RUN> __device__ inline uint4 gathered(const T* from, int count) {
+  u32 words[4] = {};
+  EACH(i, 8 / RUN) {
+    Pack<T, RUN> run;
+    run.load_if(i * RUN < count, from + i * RUN);
+    EACH(word, run.WORDS) words[i * RUN / 2 + word] |= run.words[word] << (i * RUN % 2 * 16);
+  }
+  return uint4{words[0], words[1], words[2], words[3]};
+}
 
 struct Job {
   const T* windowed;
@@ -49,28 +67,33 @@ template <int COUNT, int PIECES> struct Box {
   uint4 pieces[COUNT * PITCH];
 
   // Starts to copy D × H × W cells of a volume of `depth` × HEIGHT × WIDTH, with zeros outside it. A thread keeps its place
-  // in a row, so that it works out little for each piece.
-  template <int D, int H, int W, int HEIGHT, int WIDTH, int CHANNELS>
-  __device__ void fetch(const T* volumes, int sample, u32 depth, int plane, int row, int column) {
-    constexpr int ROW = W * PIECES, TOGETHER = ROW < THREADS ? THREADS / ROW : 1;
+  // in a row, so that it works out little for each piece. The box starts at `channel` of a span.
+  template <int D, int H, int W, int HEIGHT, int WIDTH, int CHANNELS, int PADDED>
+  __device__ void fetch(const T* volumes, int span, int channel, int sample, u32 depth, int plane, int row, int column) {
+    constexpr int SPAN = CHANNELS / SPANS, ROW = W * PIECES, TOGETHER = ROW < THREADS ? THREADS / ROW : 1;
     const u32 first = TOGETHER > 1 ? threadIdx.x / ROW : 0;
+    volumes += span * SPAN + channel;
     if (first >= TOGETHER) return;
     for (u32 place = threadIdx.x - first * ROW; place < ROW; place += THREADS) {
       const u32 w = place / PIECES, piece = place % PIECES;
       const T* const from = volumes + ((((i64(sample) * depth + plane) * HEIGHT + row) * WIDTH + column + w) * CHANNELS + piece * 8);
       uint4* const to = pieces + (first * W + w) * PITCH + piece;
+      const int left = SPAN < PADDED ? SPAN - channel - int(piece) * 8 : 8;
       EACH(n, (D * H - 1) / TOGETHER + 1) if (const u32 line = first + n * TOGETHER; (n + 1) * TOGETHER <= D * H || line < D * H) {
         const u32 d = D > 1 ? line / H : 0, h = line - d * H;
-        start_copy(to + n * TOGETHER * W * PITCH, from + (d * HEIGHT + h) * (WIDTH * CHANNELS), (plane + d < depth) & (row + h < HEIGHT) & (column + w < WIDTH));
+        const bool inside = (plane + d < depth) & (row + h < HEIGHT) & (column + w < WIDTH) & (left > 0);
+        const T* const source = from + (d * HEIGHT + h) * (WIDTH * CHANNELS);
+        if constexpr (SPAN % 8 == 0) start_copy(to + n * TOGETHER * W * PITCH, source, inside);
+        else to[n * TOGETHER * W * PITCH] = gathered<ALIGNED_RUN<SPAN, 8>>(source, inside ? left : 0);
       }
     }
   }
 };
 
 template <int PIECES> struct Window : Box<BOX_CELLS, PIECES> {
-  __device__ void fetch(const Job& job, const Tile& tile, int channel) {
-    Box<BOX_CELLS, PIECES>::template fetch<BOX_D, BOX_H, BOX_W, WINDOWED_H, WINDOWED_W, IN_CHANNELS>(
-        job.windowed + channel, tile.sample, job.windowed_d, tile.plane * STEP_D + START_D, tile.row * STEP_H + START_H, tile.column * STEP_W + START_W);
+  __device__ void fetch(const Job& job, const Tile& tile, int span, int channel) {
+    Box<BOX_CELLS, PIECES>::template fetch<BOX_D, BOX_H, BOX_W, WINDOWED_H, WINDOWED_W, IN_CHANNELS, PADDED_IN>(
+        job.windowed, span, channel, tile.sample, job.windowed_d, tile.plane * STEP_D + START_D, tile.row * STEP_H + START_H, tile.column * STEP_W + START_W);
   }
 
   // Returns the first piece of the window of a tile's cell. Those past the tile's last are given its first.

@@ -101,7 +101,7 @@ __device__ inline void correlate(const Job& job) {
   for (u32 number = blockIdx.y; number < job.tiles; number += job.blocks) {
     const Tile tile(job, number);
     __syncthreads();
-    gradient.template fetch<TILE_D, TILE_H, TILE_W, TILED_H, TILED_W, OUT_CHANNELS>(job.other + blockIdx.x * UNIT_OUT, tile.sample, job.tiled_d, tile.plane, tile.row, tile.column);
+    gradient.template fetch<TILE_D, TILE_H, TILE_W, TILED_H, TILED_W, OUT_CHANNELS, PADDED_OUT>(job.other, 0, blockIdx.x * UNIT_OUT, tile.sample, job.tiled_d, tile.plane, tile.row, tile.column);
     pixels.fetch(job, tile);
     await_copies();
     __syncthreads();

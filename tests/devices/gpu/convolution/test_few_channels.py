@@ -40,7 +40,7 @@ def device(request, monkeypatch):
         return md.device("cuda")
     if COMPILER is None:
         pytest.skip("needs g++")
-    return EmulatedGpu(FewChannels, Stem, target=TARGET._replace(multiprocessors=1))
+    return EmulatedGpu(Stem, FewChannels, target=TARGET._replace(multiprocessors=1))
 
 
 def assert_compiles_for_ampere(device, number):
@@ -63,8 +63,20 @@ def assert_compiles_for_ampere(device, number):
             (5, 16, 300), (16, 16, 5), BFLOAT16, {"stride": (3,), "padding": ((4, 1),)}, marks=pytest.mark.gpu
         ),
         pytest.param((40, 64, 30, 29), (32, 64, 3, 3), BFLOAT16, {"padding": ONE}, marks=GPU),
+        pytest.param(
+            (2, 10, 90), (80, 5, 41), BFLOAT16, {"stride": (4,), "padding": ((20, 20),), "groups": 2}, marks=SLOW
+        ),
+        pytest.param(
+            (9, 72, 17, 14), (72, 24, 3, 3), BFLOAT16, {"stride": (2, 2), "padding": ONE, "groups": 3}, marks=GPU
+        ),
+        pytest.param((9, 104, 9, 7), (104, 8, 3, 3), FLOAT16, {"padding": ONE, "groups": 13}, marks=GPU),
+        pytest.param((3, 20, 30, 21), (3, 20, 9, 9), BFLOAT16, {"padding": ((4, 4), (4, 4))}, marks=GPU),
+        pytest.param((3, 18, 4, 9, 10), (1, 18, 3, 3, 3), BFLOAT16, {"padding": ((1, 0), *ONE)}, marks=GPU),
     ],
-    ids=["small groups", "volumes", "large groups", "signals", "many tiles"],
+    ids=[
+        *("small groups", "volumes", "large groups", "signals", "many tiles"),
+        *("odd groups and many taps", "padded groups", "a last unit of padding", "three outputs", "one output"),
+    ],
 )
 def test_each_direction_matches_the_reference(x, w, dtype, options, device):
     for problem in problems(x, w, dtype, **options):
@@ -98,10 +110,11 @@ def test_a_stem_matches_the_reference_and_keeps_an_infinity_in_its_windows(x, w,
 
 
 @SLOW
-def test_what_is_not_finite_stays_in_its_own_group_and_windows(device):
-    for problem in problems((1, 32, 6, 6), (32, 4, 3, 3), BFLOAT16, padding=ONE, groups=8)[:2]:
+@pytest.mark.parametrize("width", [4, pytest.param(12, marks=pytest.mark.exhaustive)])
+def test_what_is_not_finite_stays_in_its_own_group_and_windows(device, width):
+    for problem in problems((1, 36, 6, 6), (36, width, 3, 3), BFLOAT16, padding=ONE, groups=36 // width)[:2]:
         arrays = operands(problem)
-        arrays[0][0, 5, 1, 1], arrays[0][0, 30, 4, 4] = np.inf, np.nan
+        arrays[0][0, 13, 1, 1], arrays[0][0, 34, 4, 4] = np.inf, np.nan
         got, exact = first_result(device, solver_of(device, FewChannels), problem, arrays), in_float64(problem, arrays)
         np.testing.assert_allclose(got.astype(FLOAT32), exact, rtol=2**-7)
 
@@ -132,11 +145,20 @@ def test_it_adds_a_bias_and_a_residual_and_writes_into_a_concatenation(device, m
 
 
 @pytest.mark.parametrize(
+    ("x", "w", "groups"),
+    [((64, 168, 28, 28), (168, 24, 3, 3), 7), ((4, 64, 96, 96), (3, 64, 9, 9), 1), ((16, 128, 2048), (256, 8, 41), 16)],
+)
+def test_it_is_chosen_for_channels_that_fill_no_tile_of_a_librarys(x, w, groups):
+    device = EmulatedGpu(FewChannels)
+    assert all("few channels" in chosen(device, each).algorithm for each in problems(x, w, BFLOAT16, groups=groups))
+
+
+@pytest.mark.parametrize(
     ("x", "w", "dtype", "groups"),
     [
         pytest.param((64, 64, 32, 32), (64, 64, 3, 3), BFLOAT16, 1, id="many channels"),
-        pytest.param((64, 24, 32, 32), (24, 24, 3, 3), BFLOAT16, 1, id="odd channels"),
-        pytest.param((64, 64, 32, 32), (32, 8, 3, 3), BFLOAT16, 8, id="groups that narrow"),
+        pytest.param((64, 256, 32, 32), (256, 128, 3, 3), BFLOAT16, 2, id="wide groups"),
+        pytest.param((64, 32, 32, 32), (64, 1, 3, 3), BFLOAT16, 32, id="a depth multiplier"),
         pytest.param((64, 32, 32, 32), (32, 32, 3, 3), FLOAT32, 1, id="float32"),
         pytest.param((1, 32, 8, 8), (32, 32, 3, 3), BFLOAT16, 1, id="little work"),
     ],
