@@ -1,5 +1,6 @@
 """Initialisers: functions from a shape and a NumPy generator to a Variable's initial values."""
 
+import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from minidl.ir.spec import Shape
 from minidl.support.arguments import one_of, real
 from minidl.support.cores import usable_cores
 from minidl.support.errors import ArgumentError, ShapeError
+from minidl.support.forks import in_forked_child
 
 __all__ = [
     "constant",
@@ -34,15 +36,29 @@ Initialiser = Callable[[Shape, np.random.Generator], Array]
 BLOCK = 2**17  # A larger weight is drawn in blocks of this size, side by side.
 
 
-def standard_normal(shape: Shape, generator: np.random.Generator) -> Array:
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    """Return the threads that draw blocks. They are kept, as to start them can take longer than to draw a weight."""
+    return ThreadPoolExecutor(usable_cores(), "minidl-initialiser")
+
+
+in_forked_child(_threads.cache_clear)
+
+
+def normal_in_blocks(shape: Shape, generator: np.random.Generator, std: float) -> Array:
     """Return normal values in float32. Each block has a generator of its own, so the number of cores changes none."""
-    if math.prod(shape) <= BLOCK:
-        return generator.standard_normal(shape, np.float32)
+
+    def draw(own: np.random.Generator, block: Array) -> None:
+        own.standard_normal(out=block, dtype=np.float32)
+        block *= std
+
     values = np.empty(math.prod(shape), np.float32)
-    blocks = np.split(values, range(BLOCK, values.size, BLOCK))
-    generators = map(np.random.default_rng, generator.integers(2**63, size=len(blocks)))
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(lambda own, block: own.standard_normal(out=block, dtype=np.float32), generators, blocks))
+    if values.size <= BLOCK:
+        draw(generator, values)
+    else:
+        blocks = np.split(values, range(BLOCK, values.size, BLOCK))
+        generators = map(np.random.default_rng, generator.integers(2**63, size=len(blocks)))
+        list(_threads().map(draw, generators, blocks))
     return values.reshape(shape)
 
 

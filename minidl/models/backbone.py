@@ -14,7 +14,7 @@ from minidl.core.tensor import Variable
 from minidl.ir.dtypes import Array
 from minidl.ir.spec import Shape
 from minidl.layers import Convolution, Layer
-from minidl.layers.init import Initialiser, standard_normal
+from minidl.layers.init import Initialiser, normal_in_blocks
 from minidl.models.hub import CONFIG, AbsentFileError, Source, finite_arrays, is_on_hub, read_json, read_weights
 from minidl.support.errors import ArgumentError, FileError, MinidlError
 
@@ -42,9 +42,7 @@ def head_of(model: Layer) -> Layer | None:
 
 def he_normal(shape: Shape, generator: np.random.Generator) -> Array:
     """A filter of variance 2 / fan-out, which keeps the size of gradients through a ReLU."""
-    values = standard_normal(shape, generator)
-    values *= math.sqrt(2 / (shape[0] * math.prod(shape[2:])))
-    return values
+    return normal_in_blocks(shape, generator, math.sqrt(2 / (shape[0] * math.prod(shape[2:]))))
 
 
 class HeConvolution(Convolution):

@@ -48,6 +48,23 @@ def test_a_child_finds_a_lock_free_that_another_thread_held():
 
 
 @needs_fork
+def test_a_child_draws_a_large_weight_as_its_parent_does():
+    with_children(
+        """
+        import numpy as np
+        from minidl.layers import init
+
+        def draw():
+            return init.normal_in_blocks((5, init.BLOCK // 2), np.random.default_rng(0), 3.0)
+
+        expected = draw()
+        assert np.allclose(expected.std(axis=1), 3, rtol=0.02)
+        succeed([forked(lambda: np.testing.assert_array_equal(draw(), expected))])
+        """
+    )
+
+
+@needs_fork
 def test_children_draw_apart_unless_a_seed_was_chosen():
     script = """
         def draw():
