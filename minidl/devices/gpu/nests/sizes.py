@@ -13,7 +13,7 @@ from minidl.support.sizes import reciprocal
 
 SMALL = 8  # Up to here, a stride or an offset counts lanes, and is hardly ever a length.
 # A size is taken with what it multiplies, so that two which are equal by chance stay apart.
-_MARK = re.compile(r"(\w+ \* )?@(\w+)\[([^\]]+)\]")
+_MARK = re.compile(r"(\b\w+ \* )?@(\w+)\[([^\]]+)\]")
 _BARE_MARK = re.compile(r"@\w+\[([^\]]+)\]")
 _TYPES = {"size": "int", "extent": "int", "divisor": "Divisor", "radix": "Divisor"}
 _FORMATS = {"f32": "f4x", "f64": "d"}
