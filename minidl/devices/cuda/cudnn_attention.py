@@ -7,7 +7,7 @@ from typing import Any
 
 from minidl.codegen.heads import GRADIENTS, Addresses, Heads, Operand, attention_of, fusing_refusal
 from minidl.core.device import Launch
-from minidl.devices.cuda.cudnn_plans import LIVE_PROBLEMS, Planner, Plans, data_type
+from minidl.devices.cuda.cudnn_plans import LIVE_PROBLEMS, Name, Planner, Plans, data_type
 from minidl.devices.gpu.attention.kernels import AttentionKernels, Bias
 from minidl.devices.gpu.attention.solver import AttentionSolver
 from minidl.devices.gpu.solver import size_refusal
@@ -82,6 +82,9 @@ def _bias(heads: Heads) -> Bias | None:
 class AttentionPlans(Plans):
     """Its tensors are in the order of `Heads.operands`, and the bias is last."""
 
+    def ranking(self, problem: Problem, context: Context) -> list[Name]:
+        return self.ask_heuristics()  # That is nothing beside compiling the plan.
+
     def describe(self, problem: Problem, context: Context) -> list[Any]:
         graph, heads = self.graph, Heads.of(problem)
         found = _four_axes(heads)
@@ -147,7 +150,7 @@ class CudnnAttention(AttentionSolver):
 
     def candidates(self, problem: Problem, context: Context) -> Iterator[Candidate]:
         plans = self._plans(problem, context)
-        built = filter(None, (self._candidate(problem, plans, name) for name in plans.positions))
+        built = filter(None, (self._candidate(problem, plans, name) for name in plans.names))
         if first := next(built, None):
             yield first
             yield from built
@@ -159,7 +162,7 @@ class CudnnAttention(AttentionSolver):
 
     def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
         plans = self._plans(problem, context)
-        named = (name for name in plans.positions if plain(name) == configuration)
+        named = (name for name in plans.names if plain(name) == configuration)
         return next((self._candidate(problem, plans, name) for name in named), None)
 
     def own_sources(self, kernels: AttentionKernels, candidate: Candidate) -> list[str]:

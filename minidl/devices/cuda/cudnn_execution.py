@@ -1,8 +1,8 @@
-"""Running a plan of cuDNN's. This is the only use of its frontend's private parts.
+"""Shortcuts to building and running a plan of cuDNN's. They are the only use of its frontend's private parts.
 
 The frontend's `execute_plan_at_index` looks through all of a graph's plans and describes each operand anew, which takes
 several times as long as the launch, and it has no way to do that once. So a call goes to the compiled function beneath
-it. A frontend that lacks this function is used the slow way, and tests/devices/cuda/test_cudnn.py then fails.
+it. A frontend that lacks either shortcut is used the slow way, and tests/devices/cuda/test_cudnn.py then fails.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,11 @@ class Owner(Protocol):
 
     graph: Any
     handle: Any
+
+
+def forgo_heuristics(owner: Owner) -> None:
+    """Keep the frontend from asking the heuristics, which it does even to build a plan that it was given by name."""
+    owner.graph._cpp_plans_created = True
 
 
 def direct_execution(owner: Owner, position: int) -> Execution | None:

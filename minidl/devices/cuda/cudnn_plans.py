@@ -2,11 +2,13 @@
 
 import atexit
 import functools
+import os
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cudnn
+import msgspec
 
 from minidl.codegen.contraction import Contraction, standard_epilogue
 from minidl.codegen.matrices import Gemm
@@ -14,7 +16,7 @@ from minidl.core.device import Buffer, Launch, in_order
 from minidl.core.relocation import Relocatable, as_words, from_words
 from minidl.devices.cuda.cudnn_engines import is_coarse, is_naive
 from minidl.devices.cuda.cudnn_errors import decline_reason
-from minidl.devices.cuda.cudnn_execution import execution
+from minidl.devices.cuda.cudnn_execution import execution, forgo_heuristics
 from minidl.devices.cuda.libraries import blamed, broken
 from minidl.devices.gpu.convolution.non_finite import repair, repair_source
 from minidl.devices.gpu.kernel_cache import KernelCache
@@ -25,13 +27,18 @@ from minidl.ir.operation import Problem
 from minidl.ir.spec import Spec
 from minidl.ops.convolution import ConvBackwardData, ConvBackwardFilter, ConvForward, Convolve, Geometry
 from minidl.ops.products import Matmul
+from minidl.support.files import cached_kernel
 from minidl.tuning.planar import channel_pitch, planar
+from minidl.tuning.records import describe as describe_problem
 from minidl.tuning.solver import LARGE_OPERATIONS, Candidate, Context, Solver, plain
 
 LIVE_PROBLEMS = 512  # Further problems keep their plans only while a compiled function uses them.
 LEADING_PLANS = 4  # Among this many of cuDNN's first plans, that of a newer engine is moved to the front.
 # Any working cuDNN has a plan for this, on any GPU and under any settings.
 _EASY_PROBLEM = Problem(ConvForward(Geometry()), (Spec((1, 8, 8, 8), FLOAT32), Spec((8, 8, 3, 3), FLOAT32))).as_taken()
+_WORKSPACE_KNOB = int(cudnn.knob_type.WORKSPACE)
+
+Name = tuple[int, tuple[tuple[int, int], ...]]  # A plan's engine and knobs, which mean the same in any process.
 
 
 def data_type(dtype: DType) -> Any:
@@ -119,8 +126,15 @@ def _sums_in_16_bits(problem: Problem, knobs: dict[int, int]) -> bool:
 
     Where the terms have one sign, as below a detector's head, that sum can be 5% off.
     """
-    in_the_output = knobs.get(int(cudnn.knob_type.WORKSPACE)) == 1
+    in_the_output = knobs.get(_WORKSPACE_KNOB) == 1
     return in_the_output and isinstance(problem.op, ConvBackwardFilter) and problem.outputs[0].dtype in HALVES
+
+
+def _ranking_key(problem: Problem, context: Context) -> bytes:
+    """Return all that the answer of cuDNN's heuristics depends on. They know nothing of precision or determinism."""
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("CUDNN_", "NVIDIA_TF32")))
+    described = describe_problem(problem), problem.outputs
+    return repr(("cuDNN's ranking", described, context.hardware, context.libraries, variables)).encode()
 
 
 class Plans:
@@ -133,62 +147,84 @@ class Plans:
             handle=handle, io_data_type=data_type(dtype), intermediate_data_type=wide, compute_data_type=wide
         )
         self.tensors = self.describe(problem, context)
-        # A plan is known by its engine and knobs, which mean the same in any process.
-        self.positions: dict[Any, int] = {}
-        self._workspaces: dict[int, int | None] = {}
+        self.names: list[Name] = []
+        self._positions: dict[Name, int | None] = {}  # In the graph's list of plans.
+        self._workspaces: dict[Name, int | None] = {}
         self.declined: str | None = None  # This is cuDNN's first reason for having no plan, or for not building one.
         _live.add(self)
         try:
             self.graph.validate()
             self.graph.build_operation_graph()
-            self.graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+            ranked = self.ranking(problem, context)
         except Exception as error:
             self._note_decline(error)
             return
         self.graph.deselect_numeric_notes(_unwanted(dtype, context, transforms))
-        for position in range(self.graph.get_execution_plan_count()):
-            engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
-            name = engine, tuple(sorted((int(k), v) for k, v in knobs.items()))
-            if not _sums_in_16_bits(problem, dict(name[1])):
-                self.positions.setdefault(name, position)
+        self.names = [name for name in ranked if not _sums_in_16_bits(problem, dict(name[1]))]
         if dtype in HALVES and isinstance(problem.op, Convolve):
             # Now and then cuDNN puts an engine for older GPUs first, and loses up to tenfold. Hopper's have this knob.
-            leading = list(self.positions.items())[:LEADING_PLANS]
-            self.positions = {
-                n: at for n, at in leading if int(cudnn.knob_type.WORKSPACE) in dict(n[1])
-            } | self.positions
+            newer = [name for name in self.names[:LEADING_PLANS] if _WORKSPACE_KNOB in dict(name[1])]
+            self.names = list(dict.fromkeys([*newer, *self.names]))
 
     def describe(self, problem: Problem, context: Context) -> list[Any]:
         """Add the problem to the empty graph, and return the tensors that a launch gives addresses to."""
         return _describe(self.graph, problem)
 
+    def ranking(self, problem: Problem, context: Context) -> list[Name]:
+        """Return what the heuristics answer. That takes longer than to build a plan, so it is kept with the kernels."""
+        key = _ranking_key(problem, context)
+        stored = cached_kernel("cuda", key, lambda: msgspec.json.encode(self.ask_heuristics()))
+        forgo_heuristics(self)
+        return msgspec.json.decode(stored, type=list[Name])
+
+    def ask_heuristics(self) -> list[Name]:
+        """Have cuDNN list its plans in the graph, and return their names. This can be done once."""
+        self.graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        for position in range(self.graph.get_execution_plan_count()):
+            engine, knobs = self.graph.get_engine_and_knobs_at_index(position)
+            self._positions.setdefault((engine, tuple(sorted((int(k), v) for k, v in knobs.items()))), position)
+        return list(self._positions)
+
     def _note_decline(self, error: Exception) -> None:
         reason = decline_reason(error, cudnn.cudnnGraphNotSupportedError)
         self.declined = self.declined or reason
 
-    def needs_compiling(self, position: int) -> bool:
-        return cudnn.behavior_note.RUNTIME_COMPILATION in self.graph.get_behavior_notes_for_plan_at_index(position)
-
-    def workspace_bytes(self, position: int) -> int | None:
-        """Build a plan, and return its workspace, or None if it is ruled out or does not build, which is common."""
-        if position not in self._workspaces:
+    def position(self, name: Name) -> int | None:
+        """Return a plan's place in the graph's list, to which one from a stored ranking is added first."""
+        if name not in self._positions:
             try:
-                self.graph.build_plan_at_index(position)
-                self._workspaces[position] = self.graph.get_workspace_size_plan_at_index(position)
+                self.graph.create_execution_plan(name[0], {cudnn.knob_type(knob): value for knob, value in name[1]})
+                self._positions[name] = self.graph.get_execution_plan_count() - 1
             except Exception as error:
                 self._note_decline(error)
-                self._workspaces[position] = None
-        return self._workspaces[position]
+                self._positions[name] = None
+        return self._positions[name]
 
-    def candidate(self, configuration: Hashable) -> Candidate | None:
-        position = self.positions[configuration]
-        size = self.workspace_bytes(position)
-        return None if size is None else Candidate(self.graph.get_plan_name_at_index(position), size, configuration)
+    def needs_compiling(self, name: Name) -> bool:
+        position = self.position(name)
+        notes = () if position is None else self.graph.get_behavior_notes_for_plan_at_index(position)
+        return cudnn.behavior_note.RUNTIME_COMPILATION in notes
 
-    def launch(self, configuration: Hashable, addresses: Sequence[int], workspace: int) -> Launch:
+    def workspace_bytes(self, name: Name) -> int | None:
+        """Build a plan, and return its workspace, or None if it is ruled out or does not build, which is common."""
+        if name not in self._workspaces and (position := self.position(name)) is not None:
+            try:
+                self.graph.build_plan_at_index(position)
+                self._workspaces[name] = self.graph.get_workspace_size_plan_at_index(position)
+            except Exception as error:
+                self._note_decline(error)
+                self._workspaces[name] = None
+        return self._workspaces.get(name)
+
+    def candidate(self, name: Any) -> Candidate | None:
+        size = self.workspace_bytes(name)
+        return None if size is None else Candidate(self.graph.get_plan_name_at_index(self.position(name)), size, name)
+
+    def launch(self, name: Any, addresses: Sequence[int], workspace: int) -> Launch:
         """Return a launch of a plan, with the address of each of the tensors."""
-        position, uids = self.positions[configuration], tuple(tensor.get_uid() for tensor in self.tensors)
-        self.workspace_bytes(position)
+        position, uids = self.position(name), tuple(tensor.get_uid() for tensor in self.tensors)
+        assert position is not None
+        self.workspace_bytes(name)
         execute = execution(self, position)
 
         def start(argument: bytes) -> None:
@@ -235,12 +271,12 @@ class Planner:
             return False
         self.gpu.activate()
         direct = self._plans(problem, context, False)
-        return candidate.configuration not in direct.positions or direct.candidate(candidate.configuration) is None
+        return candidate.configuration not in direct.names or direct.candidate(candidate.configuration) is None
 
     def require_working(self, context: Context) -> None:
         """Raise unless cuDNN can plan an easy problem. The frontend reports some of its own failures as declines."""
         plans = self.plans(_EASY_PROBLEM, context._replace(precision="fp32", deterministic=False))
-        if not any(map(plans.candidate, plans.positions)):
+        if not any(map(plans.candidate, plans.names)):
             raise broken("cuDNN", RuntimeError(plans.declined or "it has no plan for a small convolution"))
 
 
@@ -288,8 +324,8 @@ class Cudnn(Solver):
         # A plan that cuDNN must compile takes most of a second in every process. Those are offered only where there is
         # no other, and not at all where the unfused convolution can serve.
         for compiled in (False,) if isinstance(problem.op, Contraction) else (False, True):
-            offered = (name for name in plans.positions if self._offers(problem, name[0]))
-            wanted = (name for name in offered if plans.needs_compiling(plans.positions[name]) == compiled)
+            offered = (name for name in plans.names if self._offers(problem, name[0]))
+            wanted = (name for name in offered if plans.needs_compiling(name) == compiled)
             built = filter(None, map(plans.candidate, wanted))
             if first := next(built, None):
                 yield first
@@ -307,13 +343,13 @@ class Cudnn(Solver):
 
     def why_no_candidate(self, problem: Problem, context: Context) -> str:
         plans = self._planner.plans(problem, context)
-        if plans.positions:
+        if plans.names:
             return "none of its fast plans builds under these settings"
         return f"it declines this problem: {plans.declined}"
 
     def restore(self, problem: Problem, context: Context, algorithm: str, configuration: Any) -> Candidate | None:
         plans = self._planner.plans(problem, context)
-        return next((plans.candidate(name) for name in plans.positions if plain(name) == configuration), None)
+        return next((plans.candidate(name) for name in plans.names if plain(name) == configuration), None)
 
     def bind(
         self,

@@ -26,7 +26,36 @@ def test_the_frontend_still_has_the_quick_way_to_run_a_plan():
     device, problem = md.device("cuda"), problems((2, 16, 8, 8), (16, 16, 3, 3), BFLOAT16)[0]
     solver, context = solver_of(device, Cudnn), context_of(device)
     candidate, plans = next(solver.candidates(problem, context)), solver._planner.plans(problem, context)
-    assert direct_execution(plans, plans.positions[candidate.configuration]) is not None
+    assert direct_execution(plans, plans.position(candidate.configuration)) is not None
+
+
+def leading_plans(device, problem, precision):
+    """Return the first candidates of a solver that has planned nothing yet, each with the bytes of its result."""
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    solver, context = solver_of(device, Cudnn), context_of(device, precision)._replace(deterministic=True)
+    solver._planner._plans.cache_clear()
+    arrays = [np.random.default_rng(0).standard_normal(spec.shape) for spec in problem.inputs]
+    candidates = itertools.islice(solver.candidates(problem, context), 4)
+    return [(each, run(device, problem, Binding(solver, each, context), arrays).tobytes()) for each in candidates]
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(BFLOAT16, "fp32"), (FLOAT32, "tf32"), (FLOAT32, "fp32")], ids=str)
+def test_a_stored_ranking_gives_the_same_plans_without_the_heuristics(tmp_path, monkeypatch, dtype, precision):
+    from minidl.devices.cuda.cudnn_plans import Cudnn
+
+    device = md.device("cuda")
+    monkeypatch.setenv("MINIDL_CACHE_DIR", str(tmp_path))
+    for problem in problems((8, 64, 28, 28), (128, 64, 3, 3), dtype, padding=((1, 1), (1, 1))):
+        asked = leading_plans(device, problem, precision)
+        assert asked
+        assert leading_plans(device, problem, precision) == asked
+        plans = solver_of(device, Cudnn)._planner.plans(problem, context_of(device, precision))
+        assert any(map(plans.candidate, plans.names))
+        assert plans.graph._lowered_graph.get_execution_plan_count() < len(plans.names)
+        for file in (tmp_path / "cuda").iterdir():
+            file.write_bytes(file.read_bytes()[:-9])
+        assert leading_plans(device, problem, precision) == asked
 
 
 @pytest.mark.parametrize(
@@ -100,7 +129,7 @@ def plans_of_engines(problem, wanted):
     device = md.device("cuda")
     solver, context, found = solver_of(device, Cudnn), context_of(device), {}
     plans = solver._planner.plans(problem, context)
-    for name in plans.positions:
+    for name in plans.names:
         if wanted(name[0]) and name[0] not in found and (candidate := plans.candidate(name)):
             found[name[0]] = Binding(solver, candidate, context)
     return list(found.values())
