@@ -23,6 +23,7 @@ from minidl.devices.gpu.convolution.direct import DirectConvolutions
 from minidl.devices.gpu.convolution.few_channels import FewChannels
 from minidl.devices.gpu.convolution.repacked import Repacked
 from minidl.devices.gpu.convolution.stem import Stem
+from minidl.devices.gpu.convolution.subpixel import Subpixel
 from minidl.devices.gpu.convolution.unfolded import Unfolded
 from minidl.devices.gpu.device import GpuDevice
 from minidl.devices.gpu.indexing.cumulative import RunningTotals
@@ -46,6 +47,7 @@ def _solvers(kernels: KernelCache) -> list[Solver]:
     products, generated = Cublas(kernels), Generated(kernels)
     special = [SmallProducts(kernels), products, HopperProducts(kernels), HopperFilterGradient(kernels)]
     special += [Depthwise(kernels), Stem(kernels), FewChannels(kernels), Repacked(kernels, plans)]
+    special += [Subpixel(kernels, plans)]
     attention = [DecodingAttention(kernels), ShortAttention(kernels), CudnnAttention(planner)]
     attention += [FlashAttention(kernels), TiledAttention(kernels)]
     return [

@@ -22,7 +22,7 @@ from tests.devices.gpu.nests import test_column_sums as column_sums
 from tests.devices.gpu.nests import test_schedule as schedule
 from tests.support.watching import poisoned
 
-# The first five need NVIDIA's tensor cores, and the next three make up for what cuDNN is slow at. The next needs
+# The first five need NVIDIA's tensor cores, and the next four make up for what cuDNN is slow at. The next needs
 # graphs with conditions, and the last only stands in for generated kernels.
 FOR_NVIDIA = {
     "FlashAttention",
@@ -31,6 +31,7 @@ FOR_NVIDIA = {
     "FewChannels",
     "Stem",
     "Repacked",
+    "Subpixel",
     "Unfolded",
     "DirectConvolutions",
     "CapturedControlFlow",
