@@ -1,5 +1,6 @@
 """Compiling grows with the graph and no faster. Work is counted in Python's calls, kernels and bytes, never timed."""
 
+import functools
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -15,6 +16,7 @@ from minidl.compiler.lowering import lower
 from minidl.compiler.memory import Lifetime, plan_memory
 from minidl.compiler.passes.fusion.stages import MOST_MEMBERS
 from minidl.core.device import Buffer, Step
+from minidl.core.elementwise import compute
 from minidl.devices.gpu.hazards import dependencies
 from tests.support.arrays import assert_close, normal
 from tests.support.tiers import exhaustive_but
@@ -113,6 +115,16 @@ def test_twice_the_graph_takes_about_twice_the_work(network):
     assert large.bytes_moved < 2.4 * small.bytes_moved
     assert large.largest_kernel <= MOST_MEMBERS
     assert large.kernels < small.kernels + 24  # The steps of a loop share theirs.
+
+
+def test_a_few_long_formulas_are_cut_into_kernels_as_many_short_ones_are():
+    """A GPU's compiler takes most of a minute for the 2,000 terms that a third derivative can put in one kernel."""
+
+    def formula(x):
+        return functools.reduce(lambda y, _: y * x + x, range(50), x)
+
+    step = md.compile(lambda x: functools.reduce(lambda y, _: compute(formula, y), range(40), x))
+    assert 4 <= len(step.explain(md.tensor(normal(100), "cpu")).launches) <= 8
 
 
 def test_a_long_chain_of_views_makes_no_deep_kernel():

@@ -10,11 +10,13 @@ from minidl.codegen.nest import ELEMENT_OPS
 from minidl.compiler.passes.ordering import LAST
 from minidl.core.elementwise import Elementwise
 from minidl.core.movement import Slice, Stored
+from minidl.ir.expr import Expr, walk
 from minidl.ir.graph import Graph, Node, Value
 from minidl.ir.spec import Shape, Spec
 from minidl.support.forks import cached_property
 
 MOST_FUSED_VIEWS = 8  # In a row.
+TERMS_OF_A_NODE = 8  # About so many are in a usual formula. Those of higher derivatives can have hundreds.
 
 Loop = tuple[Shape, tuple[int, ...]]  # A shape, and its axes of more than one element in the order of memory.
 Slot = tuple[Loop, int]  # A kernel's loop and level.
@@ -39,6 +41,7 @@ class Dataflow:
         self.fixed_sizes = any(node.scope.fixed_sizes for node in self.nodes)
         self.elements, self.reductions, self.views, self.unfused = set[int](), set[int](), set[int](), list[int]()
         self._loops: list[Loop] = []
+        self._code_sizes = [_size_of(op.formula) if isinstance(op, Elementwise) else 1 for op, *_ in self.nodes]
         for n, node in enumerate(self.nodes):
             self._classify(n, node)
         self._bases: dict[Value, Value] = {}
@@ -60,6 +63,10 @@ class Dataflow:
                 self._inlined_with[self.maker[view]] = source
             else:
                 del self._inlined_with[self.maker[view]]
+
+    def code_size(self, nodes: Iterable[int]) -> int:
+        """Return how much code some nodes make, in units of a usual node. A long formula counts as several."""
+        return sum(map(self._code_sizes.__getitem__, nodes))
 
     def _classify(self, n: int, node: Node) -> None:
         looped_over = node.outputs[0]
@@ -168,6 +175,11 @@ class Dataflow:
 @functools.lru_cache(maxsize=4096)
 def _loop_over(spec: Spec) -> Loop:
     return spec.shape, tuple(axis for axis in spec.order if spec.shape[axis] > 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def _size_of(formula: Expr) -> int:
+    return max(len(list(walk([formula]))) // TERMS_OF_A_NODE, 1)
 
 
 def _may_fuse(node: Node) -> bool:

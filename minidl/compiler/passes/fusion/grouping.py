@@ -49,7 +49,7 @@ def partitioned(flow: Dataflow, roots: Sequence[int], stored: Collection[int], m
         if not few:
             return False
         computed, loaded = flow.reach(kernel, stored)
-        return len(loaded) <= MOST_LOADS and len(computed) <= MOST_MEMBERS
+        return len(loaded) <= MOST_LOADS and flow.code_size(computed) <= MOST_MEMBERS
 
     kernels, kernel_of = [[roots[0]]], {roots[0]: 0}
     for root in roots[1:]:

@@ -153,7 +153,7 @@ class _Groups:
         if not after < time < before:
             return
         computed, operands = flow.reach(roots, self.stored)
-        if len(operands) > MOST_LOADS or len(computed) > MOST_MEMBERS:
+        if len(operands) > MOST_LOADS or flow.code_size(computed) > MOST_MEMBERS:
             return
         members = [flow.nodes[n][:3] for n in sorted(computed)]
         made = [value for _, _, outputs in members for value in outputs]

@@ -19,7 +19,7 @@ from minidl.ir.spec import Spec
 from minidl.ops.pooling import Pool, PoolBackward
 from minidl.ops.random import Uniform
 
-LONGEST_CHAIN = 96  # Nodes behind one value, each counted once for every place that it is computed at.
+LONGEST_CHAIN = 96  # The `code_size` behind one value, with a node counted for every place that it is computed at.
 MOST_SLICES = 4  # Of a value that is not stored. The code that computes it is repeated for each.
 MOST_SHARED_OPERANDS = 8  # Of a small value that is computed again by each of its users.
 SMALL_LOOP = 2**15  # Elements. Up to here a launch costs more than any arithmetic.
@@ -119,12 +119,16 @@ class _Limits:
         is_view = n in self.flow.views
         if not (isinstance(node.op, Elementwise) or (is_view and isinstance(node.op, Reshape))):
             chain = {(earlier, (*way, n)) for earlier, way in chain}
-        if is_too_long := len(chain) >= LONGEST_CHAIN and not is_view:
-            self.stored.update(self.flow.source(x) for x, maker in fused.items() if len(self.chains[maker]) > 1)
+        if is_too_long := not is_view and self._code_size(chain) >= LONGEST_CHAIN:
+            sizes = {x: self._code_size(self.chains[maker]) for x, maker in fused.items()}
+            self.stored.update(self.flow.source(x) for x, size in sizes.items() if size > 1)
             chain = set()
         chain.add((n, ()))
         self.chains[n] = chain
         return is_too_long
+
+    def _code_size(self, chain: set[_Use]) -> int:
+        return self.flow.code_size([n for n, _ in chain])
 
     def _limit_operands(self, n: int, node: Node, fused: dict[Value, int]) -> None:
         """Store a small value that has many operands and several users, such as the running sum of residual layers.
