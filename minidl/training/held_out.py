@@ -33,6 +33,8 @@ def samples_of(data: Any, description: Description, run: Path, label: str | None
         if not description.read_alike(data) or description.task.name == "custom":
             data = data._read_again(description.reading())
         _require_columns(data, description)
+        if _has_other_formats(data, description):
+            data = data._read_again(replace(data._reading, columns=description.columns))
         samples, origin = data.held_out, f"the held-out part of {data.origin}"
         own = data._fingerprint == description.fingerprint and data._seed in (None, description.seed)
         kept_apart = own and not data._only_copies_held_out
@@ -69,6 +71,12 @@ def _require_columns(dataset: Dataset, description: Description) -> None:
             f"the model takes the columns {listed(taken)}, but the data set has {listed(dataset.columns)}. "
             "Give the file's path instead, so that they are found by name."
         )
+
+
+def _has_other_formats(dataset: Dataset, description: Description) -> bool:
+    """Return whether a column is written otherwise than in training, as with 5% in the place of 0.05."""
+    trained = {folded(column.name): column.format for column in description.columns if column.format}
+    return any(trained.get(folded(column.name), column.format) != column.format for column in dataset._roles)
 
 
 def _read(data: Any, description: Description, label: str | None, skip_damaged: bool) -> Found:

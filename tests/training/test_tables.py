@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import xlsxwriter
 
 import minidl as md
 from minidl import training
@@ -151,3 +152,26 @@ def test_a_gap_and_an_unknown_category_are_encoded_as_the_average(device):
 def test_a_table_trains_on_a_gpu():
     model = training.fit(write("a.csv", **birds(400)), out="run", device="cuda", deterministic=True, verbose=False)
     assert model.evaluate(write("new.csv", **birds(300, seed=1))).accuracy > 0.93
+
+
+def percentages(name, values):
+    """Write a feature and a label in percent, as a workbook stores them or as the CSV file saved from it has them."""
+    if name.endswith(".csv"):
+        return write(name, share=[f"{100 - x}%" for x in values], label=[f"{x}%" for x in values])
+    with xlsxwriter.Workbook(name) as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("A1", ["share", *((100 - values) / 100)])
+        sheet.write_column("B1", ["label", *(values / 100)])
+    return name
+
+
+@pytest.mark.parametrize(("own", "other"), [(".csv", ".xlsx"), (".xlsx", ".csv")])
+def test_percentages_get_the_same_score_in_a_workbook_and_in_a_csv_file(own, other):
+    values = np.random.default_rng(0).permutation(np.arange(5, 95))
+    source, model = percentages(f"old{own}", values[:50]), md.layers.Dense(1)
+    classifier = training.fit(source, model, task="regression", epochs=1, out="run", **ON_THE_HOST)
+    expected = classifier.evaluate(percentages(f"new{own}", values[50:]))
+    found = classifier.evaluate(path := percentages(f"new{other}", values[50:]))
+    np.testing.assert_allclose([found.labels, found.predicted], [expected.labels, expected.predicted], rtol=1e-5)
+    loaded = classifier.evaluate(md.data.load(path, task="regression"))
+    assert set(loaded.labels.tolist()) < set(found.labels.tolist())

@@ -14,7 +14,7 @@ from minidl.data.table.cells import Cells, category_key, matches
 from minidl.data.table.layout import Sheet, name_key
 from minidl.data.table.numbers import Numbers
 from minidl.data.table.roles import holds_numbers
-from minidl.data.table.values import Reader, is_mostly
+from minidl.data.table.values import Format, Reader, is_mostly
 from minidl.data.targets import label_separator
 from minidl.ir.dtypes import Array
 from minidl.support.errors import FileError
@@ -60,11 +60,11 @@ def _may_be_classes(sheet: Sheet, position: int) -> bool:
     return bool(distinct == 2 or (2 < distinct <= min(FEW, len(sheet) / 2) and not holds_numbers(Numbers(cells))))
 
 
-def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple[Array, Array]:
-    """Return each row's label, as numbers or texts, and which rows have one."""
+def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple[Array, Array, dict[int, Format]]:
+    """Return each row's label, as numbers or texts, which rows have one, and each column's format by its position."""
     columns = [_labels_in(reader, position, reading, alone=len(positions) == 1) for position in positions]
-    labels = columns[0][0] if len(columns) == 1 else np.stack([labels for labels, _ in columns], 1)
-    present = np.all([present for _, present in columns], 0)
+    values, presences, formats = zip(*columns, strict=True)
+    labels, present = values[0] if len(values) == 1 else np.stack(values, 1), np.all(presences, 0)
     sheet, name = reader.sheet, listed([reader.sheet.names[n] for n in positions])
     if not present.any():
         raise FileError(f"{sheet.origin} has no row with a value for {name}. Fill them in, or name another --label.")
@@ -73,7 +73,7 @@ def read_labels(reader: Reader, positions: list[int], reading: Reading) -> tuple
         warnings.warn(
             f"left out of {sheet.origin}, for having no {name}: {len(absent):,} of its rows ({shown}).", stacklevel=2
         )
-    return labels, present
+    return labels, present, dict(zip(positions, formats, strict=True))
 
 
 def totals_among(labels: Array) -> list[int]:
@@ -97,25 +97,32 @@ def _totals_below(values: list[float]) -> list[int]:
     return rows if differ and rows[-1] == len(values) - 1 else []
 
 
-def _labels_in(reader: Reader, position: int, reading: Reading, alone: bool) -> tuple[Array, Array]:
-    """Return one column's labels, and which rows have one. It is `alone` unless the label has several columns."""
+def _labels_in(reader: Reader, position: int, reading: Reading, alone: bool) -> tuple[Array, Array, Format]:
+    """Return one column's labels, which rows have one, and its format. It is `alone` if the label has no others."""
     cells = reader.cells(position)
     if reading.version == 1:  # The first release took each spelling for a class, NA too.
         written = reader.sheet.columns[position].take(reader.rows).to_pylist()
         names = np.array([unicodedata.normalize("NFC", " ".join(text.split())) for text in written], object)
-        return names, names != ""
+        return names, names != "", Format()
     numbers = Numbers(cells)
     if not alone and not np.isnan((truths := cells.truths())[~cells.gaps]).any():
-        values = truths
+        values, found = truths, Format()
     elif not alone or _is_numeric(numbers, reading):
-        values = reader.numbers(position, numbers).numbers
+        values, found, _ = reader.numbers(position, numbers, _trained_format(reader.sheet.names[position], reading))
         if not is_mostly(cells, ~np.isnan(values)):
             example = reader.example(position, cells, np.isnan(values))
             raise FileError(f"{example}, but this label must be a number in one unit. Correct it, or the --label.")
     else:
         names, present = _class_names(cells, reading)
-        return names[cells.codes], present[cells.codes]
-    return values[cells.codes], ~np.isnan(values)[cells.codes]
+        return names[cells.codes], present[cells.codes], Format()
+    return values[cells.codes], ~np.isnan(values)[cells.codes], found
+
+
+def _trained_format(name: str, reading: Reading) -> Format:
+    """Return how a label's column was written in the training data, where a lone one may have had another name."""
+    labels = [column for column in reading.columns if column.role == "label"]
+    formats = (column.format for column in labels if len(labels) == 1 or name_key(column.name) == name_key(name))
+    return Format.parsed(next(formats, ""))
 
 
 def _is_numeric(numbers: Numbers, reading: Reading) -> bool:

@@ -33,8 +33,9 @@ def read(source: Any, reading: Reading) -> Found:
         path, sheet = Path(source), files.read_sheet(Path(source), _wanted_names(reading))
     label_at = _label_positions(path, sheet, reading) if reading.labelled else []
     rows, others = _sample_rows(sheet, reading)
+    label_formats: dict[int, Format] = {}
     if label_at:
-        labels, present = read_labels(Reader(sheet, rows, strict=True), label_at, reading)
+        labels, present, label_formats = read_labels(Reader(sheet, rows, strict=True), label_at, reading)
         labels, rows = labels[present], rows[present]
         totals = totals_among(labels)
         others |= dict.fromkeys(rows[totals].tolist(), "a total")
@@ -44,7 +45,7 @@ def read(source: Any, reading: Reading) -> Found:
     fixed = _fixed_roles(sheet, reading, label_at)
     fixed |= _image_role(path, reader, reading, fixed)
     collected = _Features(reader)
-    columns = collected.known(reading.columns, fixed) if reading.columns else collected.guessed(fixed)
+    columns = collected.known(reading.columns, fixed) if reading.columns else collected.guessed(fixed, label_formats)
     records = collected.records(columns)
     position_of = {role: position for position, role in fixed.items()}
     if "image" in position_of:
@@ -152,12 +153,12 @@ class _Features:
         for row, fault in self.sheet.faults.items():
             self.remarks[row].append(f"the row {fault}")
 
-    def guessed(self, fixed: dict[int, str]) -> tuple[Column, ...]:
+    def guessed(self, fixed: dict[int, str], label_formats: dict[int, Format]) -> tuple[Column, ...]:
         """Take each column that has no fixed role for what it seems to be."""
         columns, has_images, grouped = [], "image" in fixed.values(), "group" in fixed.values()
         for position, name in enumerate(map(str.strip, self.sheet.names)):
             if position in fixed:
-                columns.append(Column(name, fixed[position]))
+                columns.append(Column(name, fixed[position], format=str(label_formats.get(position, ""))))
                 continue
             cells = self.reader.cells(position)
             if has_images:
