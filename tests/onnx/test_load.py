@@ -181,6 +181,11 @@ def test_a_file_fixed_at_a_batch_of_one_gives_three_right_rows_or_refuses_them(b
             loaded(x)
 
 
+def test_a_file_fixed_at_the_batch_size_that_loading_tries_takes_others_too(path):
+    saved(model_of("(float[101, 2] x) => (y) { y = Relu(x) }"), path)
+    assert_close(md.onnx.load(path).to_device("reference")(x := normal(3, 2)), np.maximum(x, 0))
+
+
 @pytest.mark.parametrize(
     "auto_pad, expected", [("SAME_UPPER", [30, 41, 52, 3, 4]), ("SAME_LOWER", [20, 30, 41, 52, 3])]
 )

@@ -20,7 +20,10 @@ from minidl.onnx.operators.sequences import TensorList
 from minidl.onnx.operators.table import DynamicError
 from minidl.support.errors import ArgumentError, MinidlError, ShapeError
 
-_OTHER_BATCH = 101  # It is a prime, so that no other sizes multiply to it.
+
+def _other_batch(batch: int) -> int:
+    """Return a batch size to compare with the file's own. It is a prime, so that no other sizes multiply to it."""
+    return 103 if batch == 101 else 101
 
 
 def examine(plan: Plan, variables: dict[str, Variable]) -> None:
@@ -44,10 +47,10 @@ def examine(plan: Plan, variables: dict[str, Variable]) -> None:
     with suppress(MinidlError):
         for step in plan.steps:
             _leave_batch_open(step, plan.constants, values, batch)
-        others = _traced_values(plan, variables, [(_OTHER_BATCH, *shape[1:]) for shape in shapes])
-        outputs_follow = all(others[y].shape == (_OTHER_BATCH, *values[y].shape[1:]) for y in plan.outputs)
+        others = _traced_values(plan, variables, [(_other_batch(batch), *shape[1:]) for shape in shapes])
+        outputs_follow = all(others[y].shape == (_other_batch(batch), *values[y].shape[1:]) for y in plan.outputs)
         steps_follow = all(_follows(step, values, others, batch) for step in plan.steps)
-        if outputs_follow and steps_follow and _keeps_samples_apart(plan, values, others):
+        if outputs_follow and steps_follow and _keeps_samples_apart(plan, values, others, batch):
             for n, shape in enumerate(shapes):
                 plan.inputs[n] = plan.inputs[n]._replace(shape=(None, *shape[1:]))
 
@@ -90,10 +93,10 @@ def _follows(step: Step, values: Values, others: Values, batch: int) -> bool:
             return False
     if step.op_type.startswith("Scatter") and others[step.operands[1]].shape == values[step.operands[1]].shape:
         return False
-    return all(others[y].size * batch == values[y].size * _OTHER_BATCH for y in step.outputs)
+    return all(others[y].size * batch == values[y].size * _other_batch(batch) for y in step.outputs)
 
 
-def _keeps_samples_apart(plan: Plan, values: Values, others: Values) -> bool:
+def _keeps_samples_apart(plan: Plan, values: Values, others: Values, batch: int) -> bool:
     """Whether each row of the outputs comes from its own sample, which the sizes alone do not show.
 
     A reshape may join the batch to other axes, so a value's growing axis runs through the samples one or more times.
@@ -116,7 +119,7 @@ def _keeps_samples_apart(plan: Plan, values: Values, others: Values) -> bool:
             y = step.outputs[0]
             before, after = (math.prod(others[each].shape[: growing_axis(each)]) for each in (x, y))
             count, rest = divmod(count * before, after or 1)
-            if rest or not count or others[y].shape[growing_axis(y)] % (count * _OTHER_BATCH):
+            if rest or not count or others[y].shape[growing_axis(y)] % (count * _other_batch(batch)):
                 return False
         runs |= {y: count for y in step.outputs if others[y].shape != values[y].shape}
     return all(runs.get(y, 1) == 1 for y in plan.outputs)
