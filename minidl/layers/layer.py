@@ -312,7 +312,7 @@ class Layer(LayerBase):
         """Call `train(mode)`, unless the layer uses that name for something else, such as a training loop."""
         own = self.train
         is_inherited = getattr(own, "__func__", None) is Layer.train or id(vars(self)) in _switching.get()
-        if is_inherited or not callable(own) or "mode" not in inspect.signature(own).parameters:
+        if is_inherited or not callable(own) or next(iter(inspect.signature(own).parameters), "") != "mode":
             Layer.train(self, mode)
         else:
             with holding(_switching, (*_switching.get(), id(vars(self)))):

@@ -234,7 +234,7 @@ def test_a_childs_own_train_decides_its_mode(mode):
             return self.dropout(x)
 
     class Agent(layers.Identity):
-        def train(self, batch):
+        def train(self, batch, mode="fast"):
             raise AssertionError("This is a training loop.")
 
     model = layers.Sequential(backbone := Backbone(), agent := Agent())
