@@ -74,14 +74,14 @@ _GPT2_NAMES = {
 
 def _rotary(config: Options, head_width: int) -> RotaryPositions:
     new, old = config.get("rope_parameters", dict, {}), config.get("rope_scaling", dict, {})
-    if new and old and new != old:  # Other readers drop the first, and its rope_theta with it.
+    if new and old and new != old:  # The transformers library would drop rope_parameters, and its rope_theta.
         raise config.unsupported("rope_scaling", "It differs from rope_parameters, so merge it into those.")
     given = dict(new or old)
     rope = Options({"rope_type": given.pop("type", None), **given}, config.file)
     base = rope.get("rope_theta", _Positive, config.get("rope_theta", _Positive, 10000.0))
     kind = rope.choice("rope_type", {name: name for name in ("default", "linear", "dynamic", "llama3")}, "default")
     stretch = 1.0 if kind == "default" else rope.get("factor", _Positive)
-    if kind == "dynamic":  # It begins beyond the model's positions, where a text is refused.
+    if kind == "dynamic":  # This kind stretches only texts longer than the model's positions, which are refused.
         stretch = 1.0
     if kind == "llama3":
         # Pairs that turned often within the first context keep their rate, and those that turned seldom are stretched.
@@ -144,7 +144,7 @@ def _qwen2(config: Options) -> Layer:
     windows = dict.fromkeys(numbers[first:] if window else (), window)
     kinds = ["sliding_attention" if number in windows else "full_attention" for number in numbers]
     config.require(use_mrope=False, layer_types=kinds)
-    config.asked.add("sliding_window")
+    config.asked.add("sliding_window")  # A config gives its size even where it is turned off.
     return _llama(config, qkv_bias=True, windows=windows)
 
 

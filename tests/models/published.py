@@ -88,7 +88,7 @@ def llama(w, tokens, window=POSITIONS):
     return w.dense("lm_head", w.rms("model.norm", x), TOKENS, False)
 
 
-def bert(w, tokens):
+def bert_states(w, tokens):
     table = w("bert.embeddings.word_embeddings.weight", TOKENS, WIDTH)
     x = table[tokens] + w("bert.embeddings.position_embeddings.weight", POSITIONS, WIDTH)[: len(tokens)]
     x = w.norm("bert.embeddings.LayerNorm", x + w("bert.embeddings.token_type_embeddings.weight", 2, WIDTH)[0])
@@ -97,8 +97,13 @@ def bert(w, tokens):
         x = w.norm(f"{at}.attention.output.LayerNorm", x + w.dense(f"{at}.attention.output.dense", y))
         y = w.dense(f"{at}.output.dense", gelu(w.dense(f"{at}.intermediate.dense", x, HIDDEN)))
         x = w.norm(f"{at}.output.LayerNorm", x + y)
-    x = w.norm("cls.predictions.transform.LayerNorm", gelu(w.dense("cls.predictions.transform.dense", x)))
-    return x @ table.T + w("cls.predictions.bias", TOKENS)
+    return x
+
+
+def bert(w, tokens):
+    x = gelu(w.dense("cls.predictions.transform.dense", bert_states(w, tokens)))
+    x = w.norm("cls.predictions.transform.LayerNorm", x)
+    return x @ w("bert.embeddings.word_embeddings.weight").T + w("cls.predictions.bias", TOKENS)
 
 
 def vit(w, image):

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import minidl as md
 from minidl.support.errors import FileError
 from tests.data.files import write_pictures
-from tests.models.published import FORMULAS, TOKENS, WIDTH, inputs_for, publish
+from tests.models.published import FORMULAS, TOKENS, WIDTH, Weights, bert_states, inputs_for, publish
 from tests.support.arrays import assert_close
 
 
@@ -19,6 +19,37 @@ def test_a_family_computes_its_formulas_and_has_each_weight_once(tmp_path, famil
     model = md.models.load(tmp_path).to_device("reference")
     assert_close(model(inputs).numpy(), np.stack([FORMULAS[family](weights, x) for x in inputs]), 1e-4)
     assert sum(x.size for x in model.parameters()) == sum(x.size for x in weights.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4}}),
+        ("llama", {"rope_theta": None, "rope_parameters": {"rope_type": "dynamic", "factor": 4, "rope_theta": 100}}),
+        ("llama", {"max_sequence_length": 2, "unsloth_fixed": True, "bad_words_ids": [[1]], "suppress_tokens": [2]}),
+        ("gpt2", {"activation_function": "gelu_fast", "n_special": 0, "predict_special_tokens": True}),
+        ("bert", {"hidden_act": "gelu_python"}),
+    ],
+)
+def test_other_spellings_of_a_config_give_the_same_logits(tmp_path, family, config):
+    weights, tokens = publish(tmp_path, family, config), inputs_for(family)[:1]
+    found = md.models.load(tmp_path).to_device("reference")(tokens).numpy()
+    assert_close(found[0], FORMULAS[family](weights, tokens[0]), 1e-4)
+
+
+def test_a_bert_from_pretraining_gives_the_logits_of_masked_tokens(tmp_path):
+    unused = {"bert.pooler.dense.bias": np.ones(WIDTH, "f4"), "cls.seq_relationship.bias": np.ones(2, "f4")}
+    weights, tokens = publish(tmp_path, "bert", {"architectures": ["BertForPreTraining"]}, unused), inputs_for("bert")
+    found = md.models.load(tmp_path).to_device("reference")(tokens).numpy()
+    assert_close(found[0], FORMULAS["bert"](weights, tokens[0]), 1e-4)
+
+
+def test_a_bert_for_questions_gives_the_logits_of_the_start_and_the_end(tmp_path):
+    weights, tokens = Weights(), inputs_for("bert")
+    expected = weights.dense("qa_outputs", bert_states(weights, tokens[0]), 2)
+    publish(tmp_path, "bert", {"architectures": ["BertForQuestionAnswering"]})
+    save_file(weights, tmp_path / "model.safetensors")
+    assert_close(md.models.load(tmp_path).to_device("reference")(tokens).numpy()[0], expected, 1e-4)
 
 
 @pytest.mark.parametrize(("family", "kept"), [("gpt2", np.s_[3:]), ("llama", np.s_[3:]), ("bert", np.s_[:4])])
@@ -70,6 +101,7 @@ def test_shards_are_joined_and_a_lost_one_is_an_error(tmp_path):
         ("llama", {}, {"lm_head.weight": np.ones((TOKENS, WIDTH + 1), "f4")}, "17 input features"),
         ("llama", {}, {"model.layers.0.self_attn.q_norm.weight": np.ones(4, "f4")}, "q_norm"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, {}, "only False"),
+        ("gpt2", {"n_special": 2}, {}, "n_special=2"),
         ("gpt2", {"n_positions": 5}, {}, r"position_embedding has shape \(5, 16\)"),
         ("gpt2", {}, {"ln_f.bias": np.full(WIDTH, np.nan, "f4")}, "holds NaN"),
         ("bert", {"position_embedding_type": "relative_key"}, {}, "relative_key"),
