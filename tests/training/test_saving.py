@@ -70,6 +70,36 @@ def test_files_of_version_1_still_load():
     assert (sgd.lr, random.state.seed) == (0.25, 7)
 
 
+class WithSpare(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body, self.spare = layers.Dense(3), layers.Dense(1)
+
+    def forward(self, x):
+        return self.body(x)
+
+
+def test_stored_weights_that_name_an_unused_layer_still_load():
+    md.load(model := WithSpare().to_device("reference"), FIXTURES / "unused-layer-v1.safetensors")
+    assert model(np.ones((1, 2), np.float32)).numpy().tolist() == [[2, 6, 10]]
+
+
+def test_a_checkpoint_of_version_2_still_loads():
+    """It is one Adam step in fp16, of a weight, a frozen bias and a gain outside the model, saved in that order."""
+    model, gain = WithSpare().to_device("reference"), md.Variable([0.0], device="reference")
+    model.setup((2,))
+    adam = optim.Adam([{"params": [gain], "lr": 1.0}, {"params": [model.body.bias, model.body.weight]}], lr=1.0)
+    values = md.load({"model": model, "adam": adam, "gain": gain}, FIXTURES / "checkpoint-v2.safetensors")
+    plain = {"epoch": 3, "history": [(1, 0.5), {2: np.arange(3), "best": None}], "loss": np.float32(0.25), "name": "é"}
+    assert repr({name: values[name] for name in plain}) == repr(plain)
+    np.testing.assert_allclose(model.body.weight.numpy(), np.arange(6).reshape(3, 2) - 0.25, atol=1e-6)
+    state = adam.state_dict()
+    assert [state[name].item() for name in ("steps", "count.0", "count.1", "count.2")] == [1, 1, 0, 1]
+    np.testing.assert_allclose([*state["mean.0"], *state["mean.2"][0]], np.array([18, 2, 2]) / 640, rtol=1e-6)
+    assert (gain.item(), state["lr.0"], state["lr.1"], random.state.seed) == (1.5, 0.5, 0.25, 7)
+    assert model.body.weight._loss_scale.good_steps.item() == 1
+
+
 @pytest.mark.parametrize(
     ("header", "message"),
     [

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from minidl import training
+from minidl import layers, training
 from minidl.support.errors import FileError
 from tests.training.test_version_1 import FIXTURES, MODELS
 
@@ -43,3 +43,16 @@ def test_a_run_on_photographs_predicts_evaluates_and_resumes():
     assert classifier.evaluate("photos").labels.tolist() == expected["held_out_labels"]
     classifier = training.fit("photos", model(), out=".", resume=True, device="reference", verbose=False)
     np.testing.assert_allclose(classifier.predict(expected["inputs"]), expected["finished_predictions"], atol=1e-3)
+
+
+def partly_frozen():
+    return layers.Sequential(layers.Dense(2).freeze(), layers.Dense(1))
+
+
+def test_a_run_on_percentages_with_a_frozen_layer_predicts_evaluates_and_resumes():
+    expected = unpacked("percentages")
+    classifier = training.open_run(".", partly_frozen(), device="reference")
+    np.testing.assert_allclose(classifier.predict("table.csv"), expected["predictions"], rtol=1e-4)
+    assert classifier.evaluate("table.csv").labels.tolist() == expected["held_out_labels"]
+    classifier = training.fit("table.csv", partly_frozen(), out=".", resume=True, device="reference", verbose=False)
+    np.testing.assert_allclose(classifier.predict("table.csv"), expected["finished_predictions"], rtol=1e-4)

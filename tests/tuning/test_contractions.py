@@ -1,5 +1,6 @@
 """Matrix products and fused problems in the selector, the search and the database."""
 
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -20,6 +21,7 @@ from tests.support.watching import choices_of
 from tests.tuning.fakes import MEDIUM, NONE, Fake, FakeDevice, problem
 
 FIRST_RELEASE = Path(__file__).parents[1] / "fixtures" / "tuning-v1-fused.json"
+SECOND_RELEASE = FIRST_RELEASE.with_name("tuning-v1-fused.sqlite")
 FUSED = StandardEpilogue(bias=True, relu=True).attached_to(problem())
 LOSING = Candidate("loses NaN", 0, 1.0)
 
@@ -111,6 +113,13 @@ def test_fusing_keeps_what_was_measured_for_the_core():
     assert (choice.algorithm, choice.source, device.timings) == ("none", "database", 0)
     with pytest.raises(UnavailableError, match="takes no epilogue"):
         FakeDevice(FakeFusing(MEDIUM, NONE, fusing=[MEDIUM])).pick(of=FUSED)
+
+
+def test_a_database_of_the_second_release_serves_a_fused_problem(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIDL_TUNING_DB", str(shutil.copy(SECOND_RELEASE, tmp_path)))
+    device = FakeDevice(FakeFusing(MEDIUM, NONE))
+    choice = device.tune(of=FUSED)
+    assert (choice.algorithm, choice.source, device.timings) == ("none", "database", 0)
 
 
 def test_nothing_is_fused_at_the_price_of_the_cores_first_solver():
