@@ -302,15 +302,20 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     if not isinstance(condition, bool):  # Its own type must have no say in the result's.
         condition = array_or_tensor(condition)
         condition = condition if condition.dtype == BOOL else condition.astype(BOOL)
-    if getattr(x, "dtype", None) == FLOAT16 and is_number(y):
+    if _is_float16(x) and is_number(y):
         return compute(lambda kept, x, y: expr.where(kept, x, finite_in_float16(y)), condition, x, y, masks=True)
-    if getattr(y, "dtype", None) == FLOAT16 and is_number(x):
+    if _is_float16(y) and is_number(x):
         return compute(lambda kept, x, y: expr.where(kept, finite_in_float16(x), y), condition, x, y, masks=True)
     return compute(expr.where, condition, x, y, masks=True)
 
 
+def _is_float16(x: Any) -> bool:
+    """Return whether a value makes a result float16. A NumPy scalar does not, as it counts as a number."""
+    return getattr(x, "dtype", None) == FLOAT16 and not is_number(x)
+
+
 def finite_in_float16(number: Expr) -> Expr:
-    """Return a finite number as one that float16 holds. As an infinity, a mask's would turn a padded row into NaN."""
+    """Clip a finite number to float16's range. A mask's -1e9 would become -inf, and a padded row's softmax NaN."""
     held = expr.call("minimum", expr.call("maximum", number, -LARGEST_FLOAT16), LARGEST_FLOAT16)
     return expr.where(expr.is_finite(number), held, number)
 

@@ -113,3 +113,8 @@ def test_a_large_number_as_a_mask_stays_finite_in_float16(device, mode, filled):
 
     weights, infinite = masked(md.tensor([[-1, -1], [1, -1]], device, "float16"), -1e9)
     assert weights.tolist() == [[0.5, 0.5], [1, 0]] and infinite[1].tolist() == [1, -np.inf]
+
+
+def test_where_keeps_a_large_number_beside_a_float16_scalar():
+    condition, one = np.array([True, False]), np.float16(1)
+    assert ops.where(condition, one, 1e9).tolist() == ops.where(~condition, 1e9, one).tolist() == [1, 1e9]
