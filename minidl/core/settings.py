@@ -51,6 +51,7 @@ def _allow_list(engines: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
     )
 
 
+# For each open `with settings(...)`, innermost last, this has the token that restores the scope before it.
 _open_blocks: ContextVar[tuple[Token[Scope], ...]] = ContextVar("open blocks", default=())
 
 

@@ -39,7 +39,7 @@ class Trace:
         self.printed: list[tuple[Any, Any]] = []  # Each `md.print`, with its values.
         self.wanted: list[Tensor] = []  # The tensors whose values the function tried to read.
         self.refusals: list[TraceError] = []  # The errors that it got for those.
-        self.watched: list[ref[Tensor]] | None = None  # If this is a list, it gains each new tensor.
+        self.watched: list[ref[Tensor]] | None = None  # Gains each new tensor, for ops/control/kept.py.
         self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
         self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
         self.unrolls = False  # Whether `scan` and `cond` record all their ops here, as an export needs.

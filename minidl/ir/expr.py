@@ -126,7 +126,7 @@ def call(name: str, *terms: Term) -> Expr:
 
 
 def attains(x: Expr, extreme: Expr) -> Expr:
-    """Return whether `x` is the maximum or the minimum of some values that it is among, as any NaN is."""
+    """Return whether `x` equals the maximum or minimum of the values that it is among. A NaN always does."""
     return x.equals(extreme) | ~x.equals(x)
 
 

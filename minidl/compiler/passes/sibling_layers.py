@@ -81,7 +81,8 @@ class _Merging:
         is_kept = weight not in self.variables and self._before_cast(weight) in self.variables
         if not (is_narrow and is_kept and settings.allows_fusion):
             return None
-        if (attention := op.selected and self._attention_behind(dy)) is None:
+        attention = self._attention_behind(dy) if op.selected else None
+        if op.selected and attention is None:
             return None
         dtypes = tuple(spec.dtype for spec in op.specs)
         return self._before_cast(x), self._sum_with(node.outputs[0]), op.needs_grad, dtypes, settings, attention

@@ -22,7 +22,7 @@ from minidl.ops.convolution import Convolve
 from minidl.tuning.solver import Binding
 
 FEWEST_STEPS = 5  # Fewer do not repay the recording.
-LONGEST_TURN = 0.01  # Seconds. Python sees Ctrl-C only between two turns.
+LONGEST_TURN = 0.01  # Seconds that one call of the kernel aims at. Python sees Ctrl-C only between two calls.
 
 
 def _is_only_jobs(choice: Choice) -> bool:

@@ -18,7 +18,7 @@ from minidl.ir import expr
 from minidl.ir.dtypes import BOOL, FLOAT32, FLOATS, DType, widened
 from minidl.ir.spec import Spec
 from minidl.ops.control.cond_op import cond_tensors
-from minidl.ops.control.kept import call_once
+from minidl.ops.control.kept import call_watched
 from minidl.ops.control.scan_op import Tensors, scan_tensors
 from minidl.support import tree
 from minidl.support.arguments import flag, integer
@@ -154,7 +154,7 @@ def scan(
     message = "md.scan's f must return a carry like the one that it gets, {}, but returned {}."
 
     def step(carries: Tensors, parts: Tensors, may_retype: bool) -> tuple[Tensors, Tensors]:
-        returned = call_once(f, first.filled(carries), rows.filled(parts))
+        returned = call_watched(f, first.filled(carries), rows.filled(parts))
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise ArgumentError(
                 f"md.scan's f must return a pair (carry, y), but returned {type(returned).__name__}. "
@@ -209,7 +209,7 @@ def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     message = "md.cond's functions must return the same structure, shapes and types, but returned {} and {}."
 
     def branch(function: Callable[..., Any]) -> list[Tensor]:
-        nests.append(_Nested(call_once(function, *operands), "the result of md.cond"))
+        nests.append(_Nested(call_watched(function, *operands), "the result of md.cond"))
         leaves.append(nests[-1].like(nests[0], message))
         return list(map(_tensor, leaves[-1]))
 

@@ -1,6 +1,7 @@
 """The tensors that the function of a loop or a branch leaves in Python's objects.
 
-That function is called once, on tensors without values, so each tensor that outlives the call is one of three kinds:
+That function is traced, on tensors without values. If any of those outlives the call, a second call shows which of
+three kinds it is:
 
 - A *cache*, such as a table that a layer makes on first use. It is computed outside, and so gets its values.
 - *State*, such as `self.hidden = self.hidden + x`. The loop would not pass it from step to step, so it is refused.
@@ -23,8 +24,8 @@ from minidl.support.context import holding
 from minidl.support.errors import TraceError
 
 
-def call_once(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Return a function's result, after seeing to the tensors that it keeps from the trace of a loop or a branch."""
+def call_watched(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function of a loop or a branch. Give values to the tensors that it caches, and refuse any state."""
     trace = tracing.get()
     if not isinstance(trace, SubgraphTrace):
         return function(*arguments)

@@ -27,7 +27,7 @@ from minidl.support.sizes import ceil_div, even_block, round_up
 
 MOST_TAPS = 128  # Every tap of a plane is unrolled.
 FEW_TAPS = 25
-FEW_MASKED_TAPS = 9
+FEW_MASKED_TAPS = 9  # This takes the place of FEW_TAPS where the channels do not fill a vector.
 MOST_STRIDE = 4  # So is every phase of a plane's stride, in the data gradient.
 
 Cells = dict[Pair, tuple[Value, Value]]  # By row and column in a tile: a pixel's offset, and whether it is real.

@@ -24,7 +24,7 @@ SHORT_ROW = 4
 TILE_UNIT = 64  # Columns. Tasks never write to the same cache line, and every vector width divides it.
 STAGED_POINTS = 2**17  # Of a tile that is passed over several times, and so should stay in the second-level cache.
 TRANSPOSED_COLUMNS = 128  # In a tile. Each is read from a line of its own, which must last in the cache for 16 groups.
-CACHED_POINTS = 2**18
+CACHED_POINTS = 2**18  # Up to here a transposed operand stays in the cache whole, and needs no tiles.
 
 
 class Loops(NamedTuple):

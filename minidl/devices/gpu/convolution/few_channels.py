@@ -28,9 +28,9 @@ from minidl.tuning.planar import channel_pitch
 from minidl.tuning.solver import Candidate, Context
 
 FEW_CHANNELS = 32  # With more in its result, a library's kernel is faster, unless both operands are narrow.
-NARROW = 48
-SHORT_WINDOW = 160  # Elements.
-NARROWEST_GROUP, WIDEST_GROUP = 3, 64  # Its inputs and its outputs, unless it is diagonal.
+NARROW = 48  # Channels.
+SHORT_WINDOW = 160  # Taps times input channels. Up to here, `stem` is faster.
+NARROWEST_GROUP, WIDEST_GROUP = 3, 64  # These bound the inputs and outputs of a group that is not diagonal.
 MOST_TAPS, MOST_PHASES = 81, 8  # Their code is unrolled.
 USUAL_TAPS = 9
 FEWEST_PRODUCTS = 2**17  # For each multiprocessor, and each tap up to the usual. Fewer do not repay a second launch.

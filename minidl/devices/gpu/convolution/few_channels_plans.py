@@ -95,7 +95,10 @@ def is_diagonal(volume: Volume) -> bool:
 
 
 def spans_of(volume: Volume) -> tuple[int, int, int]:
-    """Return the number of spans, and the inputs and the outputs of one with its padding."""
+    """Return the number of spans, and the inputs and the outputs of one with its padding.
+
+    A span is the channels that units are cut from: one group or, if the groups are diagonal, all of them.
+    """
     if not is_diagonal(volume):
         inputs, outputs = (
             round_up(channels // volume.groups, FRAGMENT) for channels in (volume.inputs, volume.outputs)
