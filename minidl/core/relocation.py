@@ -45,6 +45,11 @@ def from_words(argument: bytes) -> list[int]:
     return memoryview(argument).cast("q").tolist()
 
 
+def have_placeholders(sizes: Sequence[int]) -> bool:
+    """Return whether there are stand-ins for so many buffers, of these sizes."""
+    return len(sizes) <= MOST_BUFFERS and max(sizes, default=0) <= LARGEST_BUFFER
+
+
 def placeholders(sizes: Sequence[int]) -> list[Buffer]:
     """Return stand-ins for buffers of these sizes."""
     return [Buffer(None, 0, size, _FIRST + (number << _OFFSET_BITS)) for number, size in enumerate(sizes)]
@@ -61,7 +66,7 @@ def places_in(words: Sequence[int], sizes: Sequence[int]) -> Iterator[tuple[int,
 
 def relocated(bind: Callable[[Sequence[Buffer]], Launch], sizes: Sequence[int]) -> Routine | None:
     """Bind once, and return a routine for any buffers of these sizes. There is none unless all is `Relocatable`."""
-    if len(sizes) > MOST_BUFFERS or max(sizes, default=0) > LARGEST_BUFFER:
+    if not have_placeholders(sizes):
         return None
     # A call makes one table: the buffers' addresses, the fixed bytes, and the addresses inside buffers, which are
     # counted from the end. Each launch then picks the fields of its argument from there.

@@ -1,10 +1,13 @@
 """`md.scan` and `md.cond`, against the Python loops and branches that they stand for."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import minidl as md
 from minidl import layers, ops, optim
+from minidl.devices.cpu import threads
 from minidl.support import tree
 from tests.support.arrays import assert_close, normal
 from tests.support.tiers import exhaustive_but
@@ -165,6 +168,23 @@ def test_so_it_does_with_products_that_pack_their_weights(mode):
 
     arrays = [normal(*shape, seed=n) / 8 for n, shape in enumerate([(9, 24, 64), (64, 64), (24, 64)])]
     compare(recurrence, arrays, md.device("cpu"), mode, order=0)
+
+
+def test_a_signal_handler_may_run_ops_and_loops_while_a_step_is_recorded(monkeypatch):
+    x, recording, sums = md.tensor(np.arange(9, dtype=np.float32)), threads.recording, []
+
+    def total(x):
+        return md.scan(lambda total, row: (total + row, None), 0.0, x)[0].item()
+
+    @contextlib.contextmanager
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        with recording(*arguments) as recorded:
+            sums.append(total(x * 2))
+            yield recorded
+
+    monkeypatch.setattr(threads, "recording", interrupted)
+    assert (total(x), sums) == (36, [72])
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """Running the steps of a loop from machine code. Python would take several microseconds to start each.
 
-One step's jobs are recorded, with placeholders for the rows. A kernel runs them, moves each address in a row on to the
-next row, and repeats.
+One step's jobs are recorded, with placeholders for its buffers. A kernel runs them, moves each address in a row on to
+the next row, and repeats.
 """
 
 import time
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from minidl.core.device import Buffer, Launch
 from minidl.core.fusing import InPlace
-from minidl.core.relocation import from_words, placeholders, places_in
+from minidl.core.relocation import from_words, have_placeholders, placeholders, places_in
 from minidl.devices.control import ControlFlow, Rows
 from minidl.devices.cpu import kernel_cache, threads
 from minidl.devices.cpu.isa import ISAS, Isa
@@ -44,20 +44,28 @@ def _source(isa: Isa) -> str:
     return b.source()
 
 
-def _run_steps(kernel: kernel_cache.LoadedKernel, op: Scan, step: InPlace, operands: Sequence[Buffer | Rows]) -> None:
-    rows = [each for each in operands if isinstance(each, Rows)]
-    sizes, first = [each.row_bytes for each in rows], (op.length - 1) * op.reverse
-    stand_ins = iter(placeholders(sizes))
-    with threads.recording() as jobs:
-        step.routine([next(stand_ins) if isinstance(each, Rows) else each for each in operands])
+def _run_steps(
+    kernel: kernel_cache.LoadedKernel, op: Scan, step: InPlace, firsts: Sequence[Buffer], strides: Sequence[int]
+) -> None:
+    """Run a loop, given the first step's buffers and how many bytes each of them moves at a step."""
+    sizes = [buffer.nbytes for buffer in firsts]
+    words, starts, moves, kept = array("q"), array("q"), array("q"), []
 
-    words, starts, moves = array("q"), array("q"), array("q")
-    for job, _ in jobs:
+    def record(job: bytes, keep: object) -> bool:
+        own = from_words(job)
+        if not (places := [*places_in(own, sizes)]):  # The job is not the step's, but a signal handler's.
+            return False
+        for position, number, offset in places:
+            own[position] = firsts[number].address + offset
+            if strides[number]:
+                moves.extend((len(words) + position, strides[number]))
         starts.append(len(words))
-        words.extend(from_words(job))
-    for position, number, offset in places_in(words.tolist(), sizes):
-        words[position] = rows[number].row(first).address + offset
-        moves.extend((position, -sizes[number] if op.reverse else sizes[number]))
+        words.extend(own)
+        kept.append(keep)
+        return True
+
+    with threads.recording(record):
+        step.routine(placeholders(sizes))
 
     arguments = [len(starts), len(moves) // 2, *(table.buffer_info()[0] for table in (words, starts, moves))]
     left, turn = op.length, 1
@@ -73,6 +81,10 @@ class NativeLoops(ControlFlow):
 
     def loop(self, op: Scan, step: InPlace, operands: Sequence[Buffer | Rows], staging: Buffer) -> Launch:
         kernel = kernel_cache.kernel(_source, ISAS["generic"])  # For a short loop too, so a longer compiles nothing.
-        if op.length < FEWEST_STEPS or not all(map(_is_only_jobs, step.choices)):
+        number, direction = (op.length - 1, -1) if op.reverse else (0, 1)
+        firsts = [each.row(number) if isinstance(each, Rows) else each for each in operands]
+        can_record = all(map(_is_only_jobs, step.choices)) and have_placeholders([each.nbytes for each in firsts])
+        if op.length < FEWEST_STEPS or not can_record:
             return super().loop(op, step, operands, staging)
-        return lambda: _run_steps(kernel, op, step, operands)
+        strides = [direction * each.row_bytes if isinstance(each, Rows) else 0 for each in operands]
+        return lambda: _run_steps(kernel, op, step, firsts, strides)

@@ -15,7 +15,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from minidl.core.relocation import Relocatable, as_words
 from minidl.devices.cpu import kernel_cache, native
@@ -59,22 +59,27 @@ def run(job: bytes, keep: object = None) -> None:
 
     `keep` holds any memory that they point to and that only this call has.
     """
-    if _recordings and (jobs := _recordings.get(threading.get_ident())) is not None:
-        jobs.append((job, keep))
-    else:
+    record = _recorders and _recorders.get(threading.get_ident())
+    if not (record and record(job, keep)):
         (_team or _start_team()).lead(job)
 
 
-_recordings: dict[int, list[tuple[bytes, object]]] = {}  # By thread.
+Recorder = Callable[[bytes, object], bool]  # It returns whether it has taken a job, which then does not run.
+_recorders: dict[int, Recorder] = {}  # By thread.
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[tuple[bytes, object]]]:
-    """Collect the arguments of this thread's calls of `run`, and run nothing."""
+def recording(record: Recorder) -> Iterator[None]:
+    """Offer each of this thread's jobs to `record`. Some may be a signal handler's, which it must not take."""
+    outer = _recorders.get(thread := threading.get_ident())
     try:
-        yield _recordings.setdefault(threading.get_ident(), [])
+        _recorders[thread] = record
+        yield
     finally:
-        _recordings.pop(threading.get_ident(), None)
+        if outer is None:
+            _recorders.pop(thread, None)
+        else:
+            _recorders[thread] = outer
 
 
 def leader() -> tuple[int, int]:
@@ -120,7 +125,7 @@ def _forget_team() -> None:
     """A child has no workers, and starts its own."""
     global _team
     _team = None
-    _recordings.clear()
+    _recorders.clear()
 
 
 def _leader(isa: Isa) -> str:
