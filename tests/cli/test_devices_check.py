@@ -59,7 +59,7 @@ def h100_with_our_solvers():
         if issubclass(kind, Solver) and not (issubclass(kind, ControlFlow) or inspect.isabstract(kind))
     ]
     device = HostDevice("h100", "no hardware", "no libraries", solvers)
-    device.asynchronous, device.precisions, device.compile = True, ("fp32", "bf16"), runner.compile
+    device.asynchronous, device.precisions, device.compile = True, ("fp32", "tf32", "bf16"), runner.compile
     return device
 
 
