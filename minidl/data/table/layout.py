@@ -67,6 +67,11 @@ class Sheet:
                 advice = "Each row is a single cell: split it into columns, as a spreadsheet's Text to Columns does"
         raise FileError(f"{self.origin} has no column called {name!r}, but only {listed(self.names)}. {advice}.")
 
+    @property
+    def is_arrow(self) -> bool:
+        """Whether it is a data frame or a Parquet file, which shows its numbers as it stores them."""
+        return self.typed is not None and all(isinstance(column, pa.Array) for column in self.typed)
+
     def holds_floats(self, position: int) -> bool:
         """Return whether the file stores a column's fractions as numbers, so that their texts have a decimal point."""
         column = () if self.typed is None else self.typed[position]

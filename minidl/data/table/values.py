@@ -91,6 +91,11 @@ class Reader:
         fractions = is_stored and not units and is_mostly(numbers.cells, np.abs(values) <= 1)
         # A workbook stores 0.05 where it shows 5%, and a CSV file that is saved from it has what was shown.
         if known and known.unit == "%" and fractions:
+            if self.sheet.is_arrow:
+                raise FileError(
+                    f"{self.example(position, numbers.cells, np.abs(values) <= 1)}, which may be a fraction or a "
+                    "percentage: in training, this column had a percent sign. Give its values as text, such as '0.5%'."
+                )
             values = values * 100
         elif known and known.fractions and unit == "%":
             values = values / 100

@@ -145,6 +145,14 @@ def test_a_stored_number_is_not_read_by_the_decimal_mark_of_any_text(tmp_path):
         assert sources.read(source, reading).training.inputs.tolist() == [[1.125]]
 
 
+def test_small_numbers_in_a_frame_are_not_guessed_to_be_fractions_or_percentages(tmp_path):
+    reading = Reading(columns=read(tmp_path, "x,label\n25%,a\n0.5%,b\n").columns, labelled=False)
+    with pytest.raises(FileError, match=r"0\.5.*may be a fraction or a percentage"):
+        sources.read(pa.table({"x": [0.5]}), reading)
+    for values in (["0.5%", "25%"], [0.5, 25.0, 30.0]):
+        assert sources.read(pa.table({"x": values}), reading).training.inputs[:2, 0].tolist() == [0.5, 25]
+
+
 def test_percentages_mean_the_same_in_a_workbook_and_in_the_csv_file_saved_from_it(tmp_path):
     (tmp_path / "a.csv").write_text("x,label\n25%,a\n50%,b\n")
     both = [tmp_path / "a.csv", workbook(tmp_path / "a.xlsx", ["x", "label"], [0.25, "a"], [0.5, "b"])]
