@@ -21,7 +21,7 @@ from minidl.support.forks import Lock
 from minidl.support.host_memory import free_host_bytes
 from minidl.support.sizes import format_bytes
 from minidl.tuning.selector import Selector
-from minidl.tuning.solver import Binding, Context, Solver, listing
+from minidl.tuning.solver import Binding, Context, Solver
 
 _context = functools.lru_cache(maxsize=64)(Context)  # Every choice that is remembered holds one.
 
@@ -44,7 +44,7 @@ class SolverDevice(Device):
         return f"{self.hardware}; {self.libraries}"
 
     def supports(self, op: type[Operation]) -> bool:
-        return bool(listing(op, *self.selector.solvers))
+        return any(issubclass(op, solver.ops) for solver in self.selector.solvers)
 
     def choose(self, problem: Problem, scope: Scope) -> Choice:
         with self.exclusive, self._choosing:

@@ -15,7 +15,7 @@ from minidl.tuning.proof import fault_on_first_use
 from minidl.tuning.records import Record, Trial
 from minidl.tuning.search import LOSES_NAN, trial_of
 from minidl.tuning.slices import Sliced, is_sliceable
-from minidl.tuning.solver import Binding, Context, Solver, listing, plain
+from minidl.tuning.solver import Binding, Context, Solver, plain
 
 
 class Request:
@@ -42,8 +42,8 @@ class Request:
         self.allowed = [solver for solver, reason in self.solvers.items() if reason is None]
 
     def _solvers(self, problem: Problem) -> Iterator[tuple[Solver, str | None]]:
-        for solver in listing(type(problem.op), *self._offered):
-            if solver.suits(problem, self.context):
+        for solver in self._offered:
+            if isinstance(problem.op, solver.ops) and solver.suits(problem, self.context):
                 barred = _barred(solver, problem, self.settings, self.required)
                 yield solver, barred or solver.refusal(problem, self.context)
 

@@ -1,9 +1,8 @@
 """Solver, the unit of hardware support, and the Context that its choices hold for."""
 
-import functools
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minidl.core.device import Buffer, Launch
@@ -130,14 +129,6 @@ class Solver(ABC):
         workspace: Buffer,
     ) -> Launch:
         """Return a launch that reads the inputs as they are each time it is called, and writes every output element."""
-
-
-def _listing(op: type[Operation], *solvers: Solver) -> list[Solver]:
-    """Return the solvers that have this kind of op among their `ops`."""
-    return [solver for solver in solvers if issubclass(op, solver.ops)]
-
-
-listing: Callable[..., list[Solver]] = functools.lru_cache(maxsize=256)(_listing)
 
 
 class Binding(NamedTuple):
