@@ -128,13 +128,15 @@ def test_a_network_fed_200_sizes_holds_its_gpu_memory_flat(monkeypatch):
     model = layers.Sequential(*(layers.Convolution(64, 3, padding=1, bias=False) for _ in range(2))).eval()
     images = normal(4, 64, 200, 400)
     model.to_device(device)
+    monkeypatch.setattr(device.runtime, "pool_bound", 8 * images.nbytes)  # Earlier tests may have raised it.
+    assert device.runtime.allocate(2**50) is None
     device.runtime.pool.free_all_blocks()
     start, held = device.runtime.pool.total_bytes(), []
     with md.settings(prefer="autotune", workspace_byte_limit="8MiB"), pytest.warns(UserWarning, match="heuristic"):
         for width in range(200, 400):
             model(images[..., :width])
             held.append(device.runtime.pool.total_bytes() - start)
-    assert max(held) < max(device.runtime.pool_bound, 8 * images.nbytes) + images.nbytes < 100 * images.nbytes
+    assert max(held) < device.runtime.pool_bound + images.nbytes < 100 * images.nbytes
 
 
 @pytest.mark.parametrize("name", ["honest", "wrong in one cell", "skips a cell"])

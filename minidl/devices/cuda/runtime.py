@@ -86,14 +86,16 @@ class CudaRuntime(Runtime):
 
     def _grow_pool(self, nbytes: int) -> Any:
         """Return new memory. Changing sizes leave blocks that nothing fits, so the pool keeps to twice its peak use."""
-        self.pool_bound = max(self.pool_bound, 2 * (self.pool.used_bytes() + nbytes))
-        if self.pool.total_bytes() > self.pool_bound:
+        bound = max(self.pool_bound, 2 * (self.pool.used_bytes() + nbytes))
+        if self.pool.total_bytes() > bound:
             self.trim_pool()
         try:
-            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+            memory = cupy.cuda.Memory(nbytes)
         except cupy.cuda.runtime.CUDARuntimeError:  # CuPy trims the pool, and tries again.
             self.before_freeing()
             raise
+        self.pool_bound = bound  # A request that fails is no use of memory.
+        return cupy.cuda.MemoryPointer(memory, 0)
 
     def trim_pool(self) -> None:
         self.before_freeing()
