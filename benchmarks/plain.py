@@ -220,7 +220,7 @@ def resnet50():
         device.release_unused_memory()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        report_race(f"ResNet-50, batch 64, {precision}", race(steps, 5, 6, synchronize), 1)
+        report_race(f"ResNet-50, batch 64, {precision}", race(steps, 11, 6, synchronize), 1)
         ours, theirs = device.runtime.pool.total_bytes(), torch.cuda.max_memory_reserved()
         figures = f"{ours / 2**30:.2f} GiB, PyTorch {theirs / 2**30:.2f}: {ours / theirs:.2f} of its pool, target 1.1"
         in_use = f"PyTorch used at most {torch.cuda.max_memory_allocated() / 2**30:.2f}"
