@@ -43,6 +43,7 @@ class Trace:
         self.as_float: Callable[[Tensor], Any] = lambda x: x  # Makes a traced number pose as a Python float.
         self.hook: Callable[..., None] | None = None  # The profiling hook that follows the function's code.
         self.unrolls = False  # Whether `scan` and `cond` record all their ops here, as an export needs.
+        self.far_bounds: set[tuple[int, int]] = set()  # In an export, slices' bounds beyond an axis, with its size.
         self._captured: dict[int, Value] = {}
 
     def place(self, device: Device) -> None:

@@ -33,6 +33,7 @@ from minidl.support.errors import DTypeError, ShapeError
 FEW = 8  # Rows are updated apart from the rest if the axis has at least this many for each,
 LARGE_TENSOR = 2**18  # the tensor has this many bytes, a pass over which takes longer than the further launches,
 LARGE_MATRIX = 2**12  # and that axis with those after it has this many, which is worth a task on the CPU.
+NO_BOUND = 2**31 - 1  # A slice that ends here or later means "to the end".
 _BASIC = (int, slice, NoneType, EllipsisType)
 
 
@@ -195,8 +196,19 @@ def _few_rows(x: Tensor, item: Any, axis: int) -> _Rows | None:
     return _Rows(positions, firsts.reshape(array.shape), places)
 
 
+def _note_far_bounds(x: Tensor, key: Any) -> None:
+    """Tell an export of the bounds that lie beyond their axis. They leave no mark, but would cut a larger batch."""
+    if (trace := tracing.get()) is not None and trace.unrolls:
+        for _, item, axis in _parts(x, key):
+            bounds = (
+                [abs(int(end)) for end in (item.start, item.stop) if is_integer(end)] if type(item) is slice else []
+            )
+            trace.far_bounds.update((bound, x.shape[axis]) for bound in bounds if x.shape[axis] < bound < NO_BOUND)
+
+
 def subscript(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`."""
+    _note_far_bounds(x, key)
     for place, item, axis in _parts(x, key) if tracing.get() is not None else ():
         if rows := _open_rows(x, item, axis):
             x, key = taken(x, rows.positions, axis), _replaced(key, place, rows.item)
@@ -252,6 +264,7 @@ class At:
         x = beside(self._x, [values, *index.arrays.values()])
         if dtype == FLOAT16 and combine == "set" and is_number(values):
             values = compute(finite_in_float16, asarray(values, FLOAT32, like=x))
+        _note_far_bounds(x, self._key)
         trace = tracing.get()
         for place, item, axis in _parts(x, self._key) if trace is not None and not trace.unrolls else ():
             if rows := _open_rows(x, item, axis) or _few_rows(x, item, axis):

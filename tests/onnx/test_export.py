@@ -277,3 +277,13 @@ def test_without_the_extra_the_error_says_how_to_get_it():
 
 def test_numbers_spaced_over_the_batch_begin_at_the_start_in_a_batch_of_one(path):
     exported(Function(lambda x: x * ops.linspace(2, 3, len(x), like=x)[:, None]), path, normal(1, 4))
+
+
+@pytest.mark.parametrize("cut", [lambda x: x[:500], lambda x: x[-500:], lambda x: x.at[:500].set(0)])
+def test_a_slice_that_would_cut_only_a_larger_batch_is_refused(cut, path):
+    with pytest.raises(md.MinidlError, match="cuts the batch at 500"):
+        md.onnx.export(Function(cut), (4,), path)
+
+
+def test_bounds_that_cut_no_batch_are_exported(path):
+    exported(Function(lambda x: x[: 2**63 - 1, :500] + x[: len(x) + 1] * 2), path, normal(600, 4))

@@ -80,8 +80,14 @@ class _Recording:
         # A runtime has its own random state.
         graph.nodes = [node._replace(inputs=()) if isinstance(node.op, Uniform) else node for node in graph.nodes]
         graph = prune(graph)
-        self.nodes, self.outputs = graph.nodes, graph.outputs
+        self.nodes, self.outputs, self.far_bounds = graph.nodes, graph.outputs, trace.far_bounds
         self.held: dict[Value, Any] = {value: variable for variable, value in graph.reads.items()} | graph.constants
+
+
+def _refuse_bounded_batch(small: _Recording, large: _Recording) -> None:
+    """Raise if a slice has a fixed bound that no traced batch reaches, on an axis that grows with the batch."""
+    if fixed := {bound for bound, _ in large.far_bounds - small.far_bounds} & {bound for bound, _ in small.far_bounds}:
+        raise batch_dependent(f"a slice cuts the batch at {min(fixed)}")
 
 
 @contextmanager
@@ -104,6 +110,7 @@ def terms_of(
         if not all(layer._built for _, layer in model._named_layers()):
             _Recording(model, specs, BATCHES[0], has_operator)
         recordings = [_Recording(model, specs, batch, has_operator) for batch in BATCHES]
+    _refuse_bounded_batch(recordings[0], recordings[-1])
     known: dict[tuple[Value, ...], Term] = {}
     terms: list[Term] = []
 
